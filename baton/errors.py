@@ -1,0 +1,30 @@
+"""Errors that are not Baton's own bugs, sorted by whose fault they are."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SetupError(Exception):
+    """The operator's settings, model or machine cannot work. Shown as one line, without a traceback."""
+
+
+class RequestError(Exception):
+    """A request that will not be answered. `status` is its HTTP status, `param` the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A suggestion to append to a message about a mistyped name, or nothing."""
+    close = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
+    return f"; did you mean '{close[0]}'?" if close else ""

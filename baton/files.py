@@ -1,0 +1,39 @@
+"""Reading the small text files that people edit: YAML, and a model's JSON."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from baton.errors import SetupError, first_line
+
+MAX_JSON_BYTES = 256 << 20  # the largest tokenizer files are about 35 MiB
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """UTF-8 or, after a byte order mark, UTF-16; with any line endings."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > max_bytes:
+        raise SetupError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_object(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path, MAX_JSON_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {first_line(error)}") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return value

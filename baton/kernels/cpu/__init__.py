@@ -1,0 +1,1 @@
+"""Fixed-order CPU kernels, written in Numba on explicit LLVM vectors."""

@@ -1,0 +1,209 @@
+"""Paged causal attention, the same arithmetic for prefill and decode.
+
+A task is a few consecutive tokens of one sequence, with all the query heads of one KV head.
+
+Order: keys come in tiles of KEY_TILE at fixed absolute positions. A score is one chain over the head's
+dimensions. After each tile the running sums are rescaled to the largest score so far. The weights' total is
+16 chains, by position % 16; each output is one chain over the positions. Slots that a query may not see hold
+anything, NaN included: their scores are selected out, and their values never enter a chain.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from baton.kernels.cpu.elementary import exp
+from baton.kernels.cpu.jit import inline_kernel, kernel
+from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, multiply
+from baton.kernels.cpu.vectors import (
+    LANES,
+    address_of,
+    first_lanes,
+    floats_at,
+    fma,
+    integers_at,
+    lane_max,
+    lane_sum,
+    larger,
+    load,
+    pointer,
+    round_up,
+    splat,
+    store,
+)
+
+KEY_TILE = 128  # part of the numerics
+QUERY_TILE = 32  # tokens in a task; speed only
+
+
+def attention_scratch_floats(heads_per_kv_head: int, head_dim: int) -> int:
+    assert head_dim <= MAX_DEPTH
+    padded = head_dim + LANES
+    return KEY_TILE * (1 + padded) + QUERY_TILE * heads_per_kv_head * (padded + 2 * LEFT_STRIDE + 2 * LANES)
+
+
+@inline_kernel
+def _keys_at(op: Any, paged: Any, position: int) -> Any:
+    head, table, _ = paged
+    return head + (table[position // op.tokens_per_block] * op.block_stride + position % op.tokens_per_block)
+
+
+@inline_kernel
+def _values_at(op: Any, paged: Any, position: int) -> Any:
+    head, table, _ = paged
+    slots = op.tokens_per_block
+    return head + (table[position // slots] * op.block_stride + (slots + position % slots) * op.head_dim)
+
+
+@kernel
+def _score_in_place(op: Any, paged: Any, first: int, count: int, queries: Any, scores: Any, zeros: Any) -> None:
+    """For one token, which waits on memory: reads each block where it lies, and prefetches its values."""
+    slots = op.tokens_per_block
+    for offset in range(0, count, slots):
+        keys, values = _keys_at(op, paged, first + offset), _values_at(op, paged, first + offset)
+        right = (keys, slots, np.int64(LANES), op.head_dim, (min(slots, count - offset) + LANES - 1) // LANES)
+        ahead = (address_of(values), address_of(values) - address_of(keys))
+        multiply(queries, right, (zeros, np.int64(0)), (scores + offset, np.int64(LEFT_STRIDE)), ahead)
+
+
+@kernel
+def _mix_in_place(op: Any, paged: Any, first: int, count: int, weights: Any, rows: int, sums: Any) -> None:
+    """The same for the values, prefetching the next tile's keys."""
+    slots, end = op.tokens_per_block, paged[2]
+    for offset in range(0, count, slots):
+        values, steps, upcoming = (
+            _values_at(op, paged, first + offset),
+            min(slots, count - offset),
+            first + offset + KEY_TILE,
+        )
+        ahead = (address_of(values), np.int64(0))
+        if upcoming < end:
+            ahead = (
+                address_of(_keys_at(op, paged, upcoming)),
+                address_of(values + steps * op.head_dim) - address_of(values),
+            )
+        multiply(
+            (weights + offset, rows), (values, op.head_dim, np.int64(LANES), steps, sums[1] // LANES), sums, sums, ahead
+        )
+
+
+@kernel
+def _score_staged(
+    op: Any, paged: Any, first: int, count: int, queries: Any, scores: Any, zeros: Any, staged: Any
+) -> None:
+    """For many tokens: widens the keys once, to fp32 panels of [16 positions][dimension][16]."""
+    dim, slots = op.head_dim, op.tokens_per_block
+    for offset in range(0, count, LANES):
+        keys = _keys_at(op, paged, first + offset)
+        for i in range(dim):
+            store(staged + (offset * dim + i * LANES), load(keys + i * slots))
+    right = (staged, np.int64(LANES), dim * LANES, dim, (count + LANES - 1) // LANES)
+    multiply(queries, right, (zeros, np.int64(0)), (scores, np.int64(LEFT_STRIDE)), (address_of(staged), np.int64(0)))
+
+
+@kernel
+def _stage_values(op: Any, paged: Any, first: int, count: int, staged: Any) -> None:
+    """Widens values to fp32 panels of [16 dimensions][position][16]."""
+    dim = op.head_dim
+    for offset in range(0, count, LANES):
+        values = _values_at(op, paged, first + offset)
+        for i in range(0, dim, LANES):
+            for slot in range(LANES):
+                store(staged + (i * KEY_TILE + (offset + slot) * LANES), load(values + (slot * dim + i)))
+
+
+@kernel
+def _mix_staged(staged: Any, begin: int, end: int, weights: Any, rows: int, sums: Any) -> None:
+    right = (staged + begin * LANES, np.int64(LANES), np.int64(KEY_TILE * LANES), end - begin, sums[1] // LANES)
+    multiply((weights + begin, rows), right, sums, sums, (address_of(staged), np.int64(0)))
+
+
+@kernel
+def _scores_to_weights(scores: Any, visible: int, state: Any, padded_dim: int) -> None:
+    """One row's softmax step over one tile."""
+    peak, total, output = state
+    whole = (visible - 1) // LANES * LANES
+    last = first_lanes(load(scores + whole), visible - whole, -np.inf)
+    store(scores + whole, last)
+    old_peak = load(peak)
+    highest = larger(last, old_peak)
+    for i in range(0, whole, LANES):
+        highest = larger(load(scores + i), highest)
+    new_peak = splat(lane_max(highest))
+    added = splat(0.0)
+    for i in range(0, visible, LANES):
+        weights = exp(load(scores + i) - new_peak)
+        store(scores + i, weights)
+        added = added + weights
+    shrink = exp(old_peak - new_peak)
+    store(peak, new_peak)
+    store(total, fma(load(total), shrink, added))
+    for i in range(0, padded_dim, LANES):
+        store(output + i, load(output + i) * shrink)
+
+
+@kernel
+def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
+    kv_head, tile = task // batch.query_tiles, task % batch.query_tiles
+    first_row = integers_at(batch.query_tile_starts)[tile]
+    tokens = integers_at(batch.query_tile_starts)[tile + 1] - first_row
+    position = integers_at(batch.positions)[first_row]
+    table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[first_row])
+    dim, padded = op.head_dim, round_up(op.head_dim, LANES)
+    group = op.source_width // dim // op.kv_heads
+    rows, end = tokens * group, position + tokens
+    paged = (pointer(op.cache, kv_tag) + kv_head * 2 * dim * op.tokens_per_block, table, end)
+
+    zeros = scratch
+    staged = zeros + KEY_TILE
+    queries = staged + KEY_TILE * padded
+    outputs = queries + rows * LEFT_STRIDE
+    scores = outputs + rows * padded
+    peaks = scores + rows * LEFT_STRIDE
+    totals = peaks + rows * LANES
+    for i in range(0, KEY_TILE, LANES):
+        store(zeros + i, splat(0.0))
+    for row in range(rows):
+        query = floats_at(op.source) + (
+            (first_row + row // group) * op.source_stride + (kv_head * group + row % group) * dim
+        )
+        for i in range(0, padded, LANES):
+            store(queries + (row * LEFT_STRIDE + i), load(query + i) * splat(op.scale))
+            store(outputs + (row * padded + i), splat(0.0))
+        store(peaks + row * LANES, splat(-np.inf))
+        store(totals + row * LANES, splat(0.0))
+
+    for first in range(0, end, KEY_TILE):
+        count = min(KEY_TILE, end - first)
+        skipped = max(0, first - position)  # tokens that come before this whole tile
+        top = skipped * group
+        left, weights = (queries + top * LEFT_STRIDE, rows - top), scores + top * LEFT_STRIDE
+        if tokens == 1:
+            _score_in_place(op, paged, first, count, left, weights, zeros)
+        else:
+            _score_staged(op, paged, first, count, left, weights, zeros, staged)
+
+        for token in range(skipped, tokens):
+            visible = min(count, position + token + 1 - first)
+            for row in range(token * group, (token + 1) * group):
+                state = (peaks + row * LANES, totals + row * LANES, outputs + row * padded)
+                _scores_to_weights(scores + row * LEFT_STRIDE, visible, state, padded)
+
+        if tokens == 1:
+            _mix_in_place(op, paged, first, count, weights, rows, (outputs, padded))
+            continue
+        # First the positions that all these tokens see, then each later token continues its own chains.
+        _stage_values(op, paged, first, count, staged)
+        shared = min(count, position + skipped + 1 - first)
+        _mix_staged(staged, np.int64(0), shared, weights, rows - top, (outputs + top * padded, padded))
+        for token in range(skipped + 1, tokens if shared < count else 0):
+            visible, row = min(count, position + token + 1 - first), token * group
+            _mix_staged(staged, shared, visible, scores + row * LEFT_STRIDE, group, (outputs + row * padded, padded))
+
+    for row in range(rows):
+        target = floats_at(op.target) + (
+            (first_row + row // group) * op.target_stride + (kv_head * group + row % group) * dim
+        )
+        total = lane_sum(load(totals + row * LANES))
+        for i in range(dim):
+            target[i] = outputs[row * padded + i] / total

@@ -1,0 +1,141 @@
+"""The kernel interface on the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from baton.kernels.cpu import memory, packing, records
+from baton.kernels.cpu.attention import QUERY_TILE
+from baton.kernels.cpu.forward import run_forward
+from baton.kernels.cpu.jit import CACHE_DIRECTORY
+from baton.kernels.cpu.recorder import Recorder
+from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
+from baton.kernels.cpu.target import TARGET
+from baton.kernels.cpu.threads import Team
+from baton.kernels.cpu.vectors import DTYPE_TAGS
+from baton.kernels.interface import DTYPES, Draw, Drawn, KVCache, Ops, Rows, Span
+from baton.kernels.kv_layout import KVLayout
+
+_TAGS = {DTYPES[name]: tag for name, tag in DTYPE_TAGS.items()}
+
+
+class CpuKernels:
+    family = TARGET.family
+    instruction_set = TARGET.name
+
+    def __init__(self, threads: int) -> None:
+        self._team = Team(threads)
+        self._arena = memory.Arena()
+        self._progress = np.zeros(1, np.int64)
+        self._scratch = torch.empty(threads, 0)
+        self._scratch_addresses = np.zeros(threads, np.int64)
+        self._loaded: set[Any] = set()
+
+    @property
+    def progress(self) -> int:
+        return int(self._progress[0])
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> packing.PackedMatrix:
+        return packing.pack(self._arena, weight, bias)
+
+    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> packing.PackedMatrix:
+        return packing.pack_gated(self._arena, weight, bias)
+
+    def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
+        return KVCache(layout, memory.zeros((num_blocks, *layout.block_shape), DTYPES[layout.dtype]))
+
+    def prepare(
+        self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int
+    ) -> Callable[[Sequence[Span]], torch.Tensor]:
+        recorder = Recorder()
+        result = forward(recorder)
+        operations, output = recorder.assemble(result, max_tokens, max_logit_rows)
+        (weight_dtype,) = recorder.weight_dtypes
+        (kv_dtype,) = recorder.kv_dtypes or recorder.weight_dtypes
+        tags = _TAGS[weight_dtype], _TAGS[kv_dtype]
+
+        def run(spans: Sequence[Span]) -> torch.Tensor:
+            batch, _arrays_in_use = _describe_batch(spans)
+            rows, logit_rows = int(batch["rows"][0]), int(batch["logit_rows"][0])
+            assert rows <= max_tokens and logit_rows <= max_logit_rows
+            args = operations, batch, self._scratches(recorder.scratch_floats), self._progress, *tags
+            self._load(run_forward, (weight_dtype, kv_dtype), operations[:0], *args[1:])
+            self._team.run(run_forward, len(operations), *args)
+            return output[: logit_rows if result.on_logit_rows else rows]
+
+        return run
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
+        assert len(logits) == len(draws) and logits.dtype == torch.float32 and logits.stride(1) == 1
+        assert num_tokens <= logits.shape[1]
+        first, row_bytes = logits.data_ptr(), 4 * logits.stride(0)
+        table = np.array(
+            [_describe_draw(d, first + row * row_bytes, num_tokens) for row, d in enumerate(draws)], records.DRAW
+        )
+        top_ids = np.empty((len(draws), max((draw.logprobs or 0 for draw in draws), default=0)), np.int64)
+        top_logprobs = np.empty(top_ids.shape, np.float32)
+        args = logits.shape[1], num_tokens, self._scratches(sampling_scratch_floats(num_tokens)), top_ids, top_logprobs
+        self._load(run_sampling, "sampling", table[:0], *args)
+        self._team.run(run_sampling, 1, table, *args, alone=len(draws) < 2)
+
+        results = []
+        for row, (*_, wanted, token, _, _, logprob) in enumerate(table.tolist()):
+            if token < 0 or wanted < 0:
+                results.append(Drawn(token if token >= 0 else None, None, []))
+            else:
+                top = zip(top_ids[row, :wanted].tolist(), top_logprobs[row, :wanted].tolist(), strict=True)
+                results.append(Drawn(token, logprob, list(top)))
+        return results
+
+    def _load(self, entry: Any, variant: Any, *args_without_work: Any) -> None:
+        """Compiles or loads a kernel. Of workers that start together, one compiles and the others read its cache."""
+        if variant not in self._loaded:
+            with FileLock(CACHE_DIRECTORY / "compile.lock"):
+                self._team.run(entry, 1, *args_without_work, alone=True)
+            self._loaded.add(variant)
+
+    def _scratches(self, floats: int) -> np.ndarray:
+        """The address of each thread's working memory."""
+        if floats > self._scratch.shape[1]:
+            self._scratch = memory.zeros((self._team.threads, floats + -floats % 1024), torch.float32)
+            self._scratch_addresses = np.array([row.data_ptr() for row in self._scratch], np.int64)
+        return self._scratch_addresses
+
+
+def _describe_batch(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
+    """The batch's record, and the array that it points into."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    table_starts: list[int] = []
+    tables: list[int] = []
+    logit_rows: list[int] = []
+    tile_starts: list[int] = []
+    for span in spans:
+        first, count = len(tokens), len(span.tokens)
+        tokens += span.tokens
+        positions += range(span.start, span.start + count)
+        table_starts += [len(tables)] * count
+        tables += span.blocks
+        logit_rows += range(first + count - span.logit_rows, first + count)
+        tile_starts += range(first, first + count, QUERY_TILE)
+    joined: list[int] = []
+    offsets = []
+    for part in (tokens, positions, table_starts, tables, logit_rows, [*tile_starts, len(tokens)]):
+        offsets.append(8 * len(joined))
+        joined += part
+    arrays = np.array(joined, np.int64)
+    base = arrays.ctypes.data
+    *row_arrays, logit_rows_at, tile_starts_at = (base + offset for offset in offsets)
+    fields = len(tokens), *row_arrays, len(logit_rows), logit_rows_at, len(tile_starts), tile_starts_at
+    return np.array([fields], records.BATCH), arrays
+
+
+def _describe_draw(draw: Draw, logits_address: int, num_tokens: int) -> tuple[Any, ...]:
+    assert draw.allowed is None or 32 * len(draw.allowed) >= num_tokens
+    allowed = 0 if draw.allowed is None else draw.allowed.ctypes.data
+    signed_key = draw.noise_key - (draw.noise_key >> 63 << 64)
+    logprobs = -1 if draw.logprobs is None else min(draw.logprobs, num_tokens)
+    return logits_address, allowed, draw.top_k, signed_key, logprobs, -1, draw.temperature, draw.top_p, 0.0

@@ -1,0 +1,141 @@
+"""Linear layers and SwiGLU on packed weights. A task is one block of rows times one strip of columns.
+
+Order: bias, then the chain over the inputs (see matmul), then the residual.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from baton.kernels.cpu.elementary import exp
+from baton.kernels.cpu.jit import kernel
+from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, TILE_ROWS, multiply, store_operand, widen_step
+from baton.kernels.cpu.records import STRIP, SWIGLU
+from baton.kernels.cpu.target import TARGET
+from baton.kernels.cpu.vectors import (
+    LANES,
+    address_of,
+    first_lanes,
+    floats_at,
+    load,
+    packed_pointer,
+    round_up,
+    splat,
+    store,
+)
+
+MAX_BLOCK_ROWS = 96
+_PANELS = STRIP // LANES
+_HALF_STRIP = STRIP // 2
+_NEAR_BYTES = 512
+
+
+def widen_from_rows(dtype: torch.dtype) -> int:
+    """A full tile that is one panel wide has neither the registers nor the time to convert its weights."""
+    narrow_tiles = TARGET.accumulators == TILE_ROWS
+    return TILE_ROWS if narrow_tiles and dtype != torch.float32 else MAX_BLOCK_ROWS + 1
+
+
+def rows_per_block(inputs: int) -> int:
+    """Few enough rows to stay in a core's L2 cache, and enough to hide reading the weights from memory."""
+    return max(48, min(MAX_BLOCK_ROWS, 256 * 1024 // (4 * inputs) // TILE_ROWS * TILE_ROWS))
+
+
+def depths_per_part(inputs: int) -> int:
+    return math.ceil(inputs / math.ceil(inputs / MAX_DEPTH) / LANES) * LANES
+
+
+def linear_scratch_floats(inputs: int) -> int:
+    return (
+        MAX_BLOCK_ROWS * STRIP
+        + MAX_DEPTH * LANES
+        + math.ceil(inputs / MAX_DEPTH) * rows_per_block(inputs) * LEFT_STRIDE
+    )
+
+
+@kernel
+def linear_tasks(op: Any, rows: int) -> int:
+    return (rows + op.block_rows - 1) // op.block_rows * op.strips
+
+
+@kernel
+def _stage_rows(op: Any, first: int, height: int, staged: Any, weights: Any) -> None:
+    """Copies input rows into `staged`, as [part][row][LEFT_STRIDE]."""
+    for begin in range(0, op.source_width, op.part_depths):
+        depths = min(op.part_depths, op.source_width - begin)
+        for row in range(first, first + height):
+            source = floats_at(op.source) + (row * op.source_stride + begin)
+            for column in range(0, depths, LANES):
+                store_operand(staged, column, first_lanes(load(source + column), depths - column, 0.0), weights)
+            staged = staged + LEFT_STRIDE
+
+
+@kernel
+def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, sums: Any, widened: Any) -> None:
+    """Each part continues the chains that the last one left in `sums`."""
+    step_stride, part_steps = op.step_depths * LANES, op.part_depths // op.step_depths
+    panel_stride, step_bytes = op.strips * op.steps * step_stride, op.panel_bytes // op.steps
+    # Few rows wait on memory, and want the next lines. More rows have time to fetch the whole next strip.
+    distance = _NEAR_BYTES if height < 4 else op.panel_bytes
+    widen = height >= op.widen_from_rows
+    for first in range(0, op.steps, part_steps):
+        steps = min(part_steps, op.steps - first)
+        for panel in range(_PANELS if widen else 1):
+            part = weights + (panel * panel_stride + first * step_stride)
+            out = (sums + panel * LANES, np.int64(STRIP))
+            start = out if first else (bias + panel * LANES, np.int64(0))
+            ahead = (address_of(part) + distance, steps * step_bytes)
+            if widen:
+                for step in range(steps):
+                    widen_step(part + step * step_stride, widened + step * step_stride)
+                multiply(
+                    (staged, height),
+                    (widened, np.int64(LANES), np.int64(0), steps * op.step_depths, np.int64(1)),
+                    start,
+                    out,
+                    ahead,
+                )
+            else:
+                multiply(
+                    (staged, height), (part, step_stride, panel_stride, steps, np.int64(_PANELS)), start, out, ahead
+                )
+        staged = staged + height * LEFT_STRIDE
+
+
+@kernel
+def _write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> None:
+    target, residual = floats_at(op.target), floats_at(op.residual)
+    for row in range(height):
+        line, offset = sums + row * STRIP, (first + row) * op.target_stride
+        if op.code == SWIGLU:
+            for column in range(0, _HALF_STRIP, LANES):
+                gate, up = load(line + column), load(line + (_HALF_STRIP + column))
+                store(
+                    target + (offset + strip * _HALF_STRIP + column), gate / (splat(1.0) + exp(splat(0.0) - gate)) * up
+                )
+        else:
+            for column in range(0, STRIP, LANES):
+                at, value = offset + strip * STRIP + column, load(line + column)
+                store(target + at, value + load(residual + at) if op.residual else value)
+
+
+@kernel
+def linear(op: Any, rows: int, task: int, staged_block: int, scratch: Any, weight_tag: Any) -> int:
+    """Returns the block of rows now staged in `scratch`, which this thread's next task will probably want too."""
+    block, strip = task // op.strips, task % op.strips
+    blocks = (rows + op.block_rows - 1) // op.block_rows
+    even_share = round_up((rows + blocks - 1) // blocks, TILE_ROWS)
+    first = block * even_share
+    height = min(even_share, rows - first)
+
+    weights = packed_pointer(op.weights + strip * op.panel_bytes, weight_tag)
+    sums = scratch
+    widened = sums + MAX_BLOCK_ROWS * STRIP
+    staged = widened + MAX_DEPTH * LANES
+    if block != staged_block:
+        _stage_rows(op, first, height, staged, weights)
+    _multiply_strip(op, staged, height, weights, floats_at(op.bias) + strip * STRIP, sums, widened)
+    _write_strip(op, first, height, strip, sums)
+    return block

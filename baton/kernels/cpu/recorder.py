@@ -1,0 +1,137 @@
+"""Turns a model's forward pass into a table of operations, and gives each result a buffer."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from baton.kernels.cpu import memory, records
+from baton.kernels.cpu.attention import KEY_TILE, attention_scratch_floats
+from baton.kernels.cpu.linear import depths_per_part, linear_scratch_floats, rows_per_block, widen_from_rows
+from baton.kernels.cpu.packing import PackedMatrix
+from baton.kernels.cpu.records import STRIP
+from baton.kernels.cpu.vectors import LANES
+from baton.kernels.interface import KVCache, Rotary
+
+
+@dataclass(eq=False)
+class Value:
+    """Rows that an operation will produce."""
+
+    width: int
+    on_logit_rows: bool
+
+    @property
+    def stride(self) -> int:
+        return self.width + -self.width % STRIP
+
+
+class Recorder:
+    """Implements `Ops` by writing the calls down."""
+
+    def __init__(self) -> None:
+        self.scratch_floats = 1
+        self.weight_dtypes: set[torch.dtype] = set()
+        self.kv_dtypes: set[torch.dtype] = set()
+        self._calls: list[dict[str, Any]] = []
+
+    def embed(self, table: PackedMatrix) -> Value:
+        return self._record(records.EMBED, Value(table.inputs, False), **self._matrix_fields(table))
+
+    def rms_norm(self, x: Value, gain: torch.Tensor, eps: float) -> Value:
+        padded = F.pad(gain.float(), (0, LANES))
+        return self._record(records.RMS_NORM, Value(x.width, x.on_logit_rows), source=x, weights=padded, scale=eps)
+
+    def linear(self, x: Value, weights: PackedMatrix, residual: Value | None = None) -> Value:
+        return self._product(records.LINEAR, x, weights, residual)
+
+    def swiglu(self, x: Value, weights: PackedMatrix) -> Value:
+        return self._product(records.SWIGLU, x, weights, None)
+
+    def rope_and_store(self, qkv: Value, rotary: Rotary, cache: KVCache, layer: int) -> Value:
+        queries = Value(qkv.width - 2 * cache.layout.kv_heads * cache.layout.head_dim, False)
+        fields = self._cache_fields(cache, layer)
+        return self._record(records.ROPE_AND_STORE, queries, source=qkv, cos=rotary.cos, sin=rotary.sin, **fields)
+
+    def attend(self, queries: Value, cache: KVCache, layer: int) -> Value:
+        dim = cache.layout.head_dim
+        needed = attention_scratch_floats(queries.width // dim // cache.layout.kv_heads, dim)
+        self.scratch_floats = max(self.scratch_floats, needed)
+        fields = self._cache_fields(cache, layer)
+        return self._record(
+            records.ATTEND, Value(queries.width, False), source=queries, scale=1 / math.sqrt(dim), **fields
+        )
+
+    def keep_logit_rows(self, x: Value) -> Value:
+        return self._record(records.KEEP_LOGIT_ROWS, Value(x.width, True), source=x)
+
+    def assemble(self, result: Value, max_tokens: int, max_logit_rows: int) -> tuple[np.ndarray, torch.Tensor]:
+        """The table, and the buffer of `result`. The table points into memory that this recorder keeps alive."""
+        last_use = {v: i for i, call in enumerate(self._calls) for v in call.values() if isinstance(v, Value)}
+        last_use[result] = len(self._calls)
+        self._buffers: dict[Value, torch.Tensor] = {}
+        spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+
+        def shape_of(value: Value) -> tuple[int, int]:
+            return max_logit_rows if value.on_logit_rows else max_tokens, value.stride
+
+        table = np.zeros(len(self._calls), records.OPERATION)
+        for index, call in enumerate(self._calls):
+            shape = shape_of(call["target"])
+            self._buffers[call["target"]] = spare[shape].pop() if spare[shape] else memory.zeros(shape, torch.float32)
+            for name, field in call.items():
+                held = self._buffers[field] if isinstance(field, Value) else field
+                table[name][index] = held.data_ptr() if isinstance(held, torch.Tensor) else held
+            for value in {field for field in call.values() if isinstance(field, Value) and last_use[field] == index}:
+                spare[shape_of(value)].append(self._buffers[value])
+        return table, self._buffers[result][:, : result.width]
+
+    def _product(self, code: int, x: Value, weights: PackedMatrix, residual: Value | None) -> Value:
+        assert x.width == weights.inputs
+        assert residual is None or (residual.width, residual.on_logit_rows) == (weights.outputs, x.on_logit_rows)
+        self.scratch_floats = max(self.scratch_floats, linear_scratch_floats(x.width))
+        return self._record(
+            code,
+            Value(weights.outputs, x.on_logit_rows),
+            source=x,
+            residual=residual or 0,
+            part_depths=depths_per_part(x.width),
+            block_rows=rows_per_block(x.width),
+            **self._matrix_fields(weights),
+        )
+
+    def _record(self, code: int, target: Value, **fields: Any) -> Value:
+        fields.update(code=code, on_logit_rows=target.on_logit_rows)
+        fields.update(target=target, target_width=target.width, target_stride=target.stride)
+        if source := fields.get("source"):
+            fields.update(source_width=source.width, source_stride=source.stride)
+        self._calls.append(fields)
+        return target
+
+    def _matrix_fields(self, matrix: PackedMatrix) -> dict[str, Any]:
+        panels = matrix.panels
+        self.weight_dtypes.add(panels.dtype)
+        return {
+            "weights": panels,
+            "bias": matrix.bias,
+            "strips": panels.shape[1],
+            "steps": panels.shape[2],
+            "step_depths": panels.shape[4],
+            "panel_bytes": panels.stride(1) * panels.itemsize,
+            "widen_from_rows": widen_from_rows(panels.dtype),
+        }
+
+    def _cache_fields(self, cache: KVCache, layer: int) -> dict[str, Any]:
+        assert cache.layout.tokens_per_block % LANES == 0 and KEY_TILE % cache.layout.tokens_per_block == 0
+        self.kv_dtypes.add(cache.data.dtype)
+        return {
+            "cache": cache.data[0, layer],
+            "block_stride": cache.data.stride(0),
+            "tokens_per_block": cache.layout.tokens_per_block,
+            "kv_heads": cache.layout.kv_heads,
+            "head_dim": cache.layout.head_dim,
+        }

@@ -1,0 +1,67 @@
+"""The plain records that Python fills in and compiled code reads. Buffers are given by address."""
+
+import numpy as np
+
+EMBED, RMS_NORM, LINEAR, SWIGLU, ROPE_AND_STORE, ATTEND, KEEP_LOGIT_ROWS = range(7)
+
+# Weights are padded to whole strips of four panels, and so are the rows of every activation buffer.
+STRIP = 64
+
+
+def _record(*integers: str, floats: tuple[str, ...] = ()) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in integers] + [(name, np.float64) for name in floats])
+
+
+# One operation of a recorded forward pass. Widths and strides count elements.
+OPERATION = _record(
+    "code",
+    "on_logit_rows",  # 1 once only the rows that need logits are left
+    "source",
+    "source_width",
+    "source_stride",
+    "target",
+    "target_width",
+    "target_stride",
+    "residual",  # 0 for none; laid out like the target
+    "weights",  # a packed matrix, or a norm's gain
+    "bias",
+    "strips",
+    "steps",  # of one panel
+    "step_depths",
+    "part_depths",  # the inputs are staged and multiplied in parts of this length
+    "panel_bytes",
+    "widen_from_rows",  # from this many rows up, a panel is converted to fp32 once instead of in every tile
+    "block_rows",  # most rows that one task multiplies
+    "cos",
+    "sin",
+    "cache",  # this layer's part of block 0
+    "block_stride",
+    "tokens_per_block",
+    "kv_heads",
+    "head_dim",
+    floats=("scale",),  # a norm's epsilon, or attention's factor on the scores
+)
+
+# One batch. All but the counts are addresses of int64 arrays.
+BATCH = _record(
+    "rows",
+    "tokens",  # [rows]
+    "positions",  # [rows]
+    "table_starts",  # [rows]: where the row's block table begins in `tables`
+    "tables",
+    "logit_rows",
+    "logit_row_indices",  # [logit_rows]
+    "query_tiles",
+    "query_tile_starts",  # [query_tiles + 1]: the rows at which attention's tasks begin
+)
+
+# One token to draw, and its result.
+DRAW = _record(
+    "logits",
+    "allowed",  # 0 where every token is
+    "top_k",
+    "noise_key",
+    "logprobs",  # -1 for none
+    "token",  # -1 where none could be drawn
+    floats=("temperature", "top_p", "logprob"),
+)

@@ -1,0 +1,84 @@
+"""Kernels that work on one row at a time."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from baton.kernels.cpu.jit import kernel
+from baton.kernels.cpu.records import STRIP
+from baton.kernels.cpu.vectors import (
+    LANES,
+    first_lanes,
+    floats_at,
+    fma,
+    integers_at,
+    lane_sum,
+    load,
+    packed_pointer,
+    pointer,
+    splat,
+    store,
+)
+
+
+@kernel
+def embed(op: Any, batch: Any, row: int, weight_tag: Any) -> None:
+    """Reads one column of a packed matrix, so that tied embeddings are held once."""
+    token = integers_at(batch.tokens)[row]
+    panel = packed_pointer(
+        op.weights + (token % STRIP // LANES * op.strips + token // STRIP) * op.panel_bytes, weight_tag
+    )
+    target = floats_at(op.target) + row * op.target_stride
+    if op.step_depths == 1:
+        for i in range(op.target_width):
+            target[i] = panel[i * LANES + token % LANES]
+    else:
+        for i in range(op.target_width):
+            target[i] = panel[i // 2 * 2 * LANES + token % LANES * 2 + (1 - i % 2)]
+
+
+@kernel
+def rms_norm(op: Any, row: int) -> None:
+    """Order: column i joins lane i % 16's chain of squares; the lanes then meet in a fixed tree."""
+    source, target = floats_at(op.source) + row * op.source_stride, floats_at(op.target) + row * op.target_stride
+    squares = splat(0.0)
+    for column in range(0, op.source_width, LANES):
+        x = first_lanes(load(source + column), op.source_width - column, 0.0)
+        squares = fma(x, x, squares)
+    factor = splat(1.0 / math.sqrt(np.float64(lane_sum(squares)) / op.source_width + op.scale))
+    for column in range(0, op.source_width, LANES):
+        store(target + column, load(source + column) * factor * load(floats_at(op.weights) + column))
+
+
+@kernel
+def keep_logit_row(op: Any, batch: Any, row: int) -> None:
+    source = floats_at(op.source) + integers_at(batch.logit_row_indices)[row] * op.source_stride
+    for column in range(0, op.source_width, LANES):
+        store(floats_at(op.target) + (row * op.target_stride + column), load(source + column))
+
+
+@kernel
+def rope_and_store(op: Any, batch: Any, row: int, kv_tag: Any) -> None:
+    dim, half, slots = op.head_dim, op.head_dim // 2, op.tokens_per_block
+    position = integers_at(batch.positions)[row]
+    cos, sin = floats_at(op.cos) + position * half, floats_at(op.sin) + position * half
+    source, target = floats_at(op.source) + row * op.source_stride, floats_at(op.target) + row * op.target_stride
+    for head in range(0, op.target_width, dim):
+        for i in range(half):
+            x, y = source[head + i], source[head + half + i]
+            target[head + i] = x * cos[i] - y * sin[i]
+            target[head + half + i] = y * cos[i] + x * sin[i]
+
+    block = integers_at(batch.tables)[integers_at(batch.table_starts)[row] + position // slots]
+    for head in range(op.kv_heads):
+        key = source + (op.target_width + head * dim)
+        value = key + op.kv_heads * dim
+        cached = pointer(op.cache, kv_tag) + (block * op.block_stride + head * 2 * dim * slots)
+        cached_key, cached_value = cached + position % slots, cached + (slots + position % slots) * dim
+        for i in range(half):
+            x, y = key[i], key[half + i]
+            cached_key[i * slots] = x * cos[i] - y * sin[i]
+            cached_key[(half + i) * slots] = y * cos[i] + x * sin[i]
+        for i in range(dim):
+            cached_value[i] = value[i]

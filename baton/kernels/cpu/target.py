@@ -1,0 +1,39 @@
+"""The instruction set that the kernels are compiled for. It picks tile shapes, and never changes a result."""
+
+import platform
+from dataclasses import dataclass
+
+from numba.core.registry import cpu_target
+
+from baton.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    family: str
+    accumulators: int  # 16-lane sums that fit in registers beside their operands
+    bf16_dot: bool = False
+
+
+AVX2 = Target("avx2", "x86", accumulators=6)
+AVX512 = Target("avx512", "x86", accumulators=24)
+AVX512_BF16 = Target("avx512_bf16", "x86", accumulators=24, bf16_dot=True)
+NEON = Target("neon", "arm", accumulators=6)
+
+# Numba's own view of the CPU, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES are honoured.
+TRIPLE, CPU_NAME, CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()
+
+
+def _detect() -> Target:
+    if TRIPLE.startswith(("aarch64", "arm64")):
+        return NEON
+    features = {feature[1:] for feature in CPU_FEATURES.split(",") if feature.startswith("+")}
+    if not {"avx2", "fma", "f16c"} <= features:
+        raise SetupError(f"the CPU kernels need AVX2 or NEON, which this CPU ({platform.machine()} {CPU_NAME}) lacks")
+    if "avx512f" not in features:
+        return AVX2
+    return AVX512_BF16 if "avx512bf16" in features else AVX512
+
+
+TARGET = _detect()

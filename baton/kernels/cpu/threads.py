@@ -1,0 +1,141 @@
+"""A team of threads that share out the tasks of compiled code, and the instructions they do it with.
+
+No thread waits for another to arrive, only for tasks to be finished. A thread that starts late, or has no core
+to run on, costs nothing: the others take its tasks.
+"""
+
+import ctypes
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+
+from baton.kernels.cpu.jit import inline_kernel, kernel
+from baton.kernels.cpu.target import TARGET
+from baton.kernels.cpu.vectors import I8, I32, I64, emit_call, instruction
+
+_LINE_BYTES = 64  # each counter has a cache line to itself
+_SPINS_BEFORE_YIELD = 200
+_X86 = TARGET.family == "x86"
+_FLUSH_DENORMALS = 0x8040 if _X86 else 1 << 24  # MXCSR's FTZ and DAZ; FPCR's FZ
+_VOID = ir.VoidType()
+
+binding.add_symbol("sched_yield", ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value)
+
+
+@instruction(types.int64, types.int64, types.int64)
+def fetch_add(b: Any, address: Any, amount: Any) -> Any:
+    return b.atomic_rmw("add", b.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
+
+
+@instruction(types.int64, types.int64)
+def _read(b: Any, address: Any) -> Any:
+    return b.load_atomic(b.inttoptr(address, I64.as_pointer()), "acquire", 8)
+
+
+@instruction(types.none)
+def _pause(b: Any) -> None:
+    if _X86:
+        emit_call(b, "llvm.x86.sse2.pause", _VOID)
+    else:
+        emit_call(b, "llvm.aarch64.hint", _VOID, I32(1))
+
+
+@instruction(types.int32)
+def _yield_core(b: Any) -> Any:
+    return emit_call(b, "sched_yield", I32)
+
+
+def _emit_set_float_mode(b: Any, mode: Any) -> None:
+    if _X86:
+        slot = cgutils.alloca_once_value(b, b.trunc(mode, I32))
+        emit_call(b, "llvm.x86.sse.ldmxcsr", _VOID, b.bitcast(slot, I8.as_pointer()))
+    else:
+        emit_call(b, "llvm.aarch64.set.fpcr", _VOID, mode)
+
+
+restore_float_mode = instruction(types.none, types.int64)(_emit_set_float_mode)
+
+
+@instruction(types.int64)
+def flush_denormals(b: Any) -> Any:
+    """Makes this thread treat denormals as zero, as the bf16 dot instruction does. Returns the mode it had."""
+    if _X86:
+        slot = cgutils.alloca_once(b, I32)
+        emit_call(b, "llvm.x86.sse.stmxcsr", _VOID, b.bitcast(slot, I8.as_pointer()))
+        mode = b.zext(b.load(slot), I64)
+    else:
+        mode = emit_call(b, "llvm.aarch64.get.fpcr", I64)
+    _emit_set_float_mode(b, b.or_(mode, I64(_FLUSH_DENORMALS)))
+    return mode
+
+
+@inline_kernel
+def stage_counters(counters: Any, stage: int, threads: int) -> int:
+    """The address of a stage's counters: tasks finished, then tasks taken from each thread's share."""
+    return np.int64(counters.ctypes.data) + stage * (threads + 1) * _LINE_BYTES
+
+
+@kernel
+def take_task(stage: int, tasks: int, thread: int, threads: int) -> int:
+    """The next task, or -1. A thread works through its own share first, so it reads weights as one stream."""
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        taken = stage + (1 + owner) * _LINE_BYTES
+        first, end = (tasks * owner + threads - 1) // threads, (tasks * (owner + 1) + threads - 1) // threads
+        if first + _read(taken) < end:
+            task = first + fetch_add(taken, 1)
+            if task < end:
+                return task
+    return -1
+
+
+@kernel
+def finish_stage(stage: int, tasks: int, mine: int) -> None:
+    """Reports this thread's finished tasks, and waits for the rest."""
+    if mine:
+        fetch_add(stage, mine)
+    spins = 0
+    while _read(stage) < tasks:
+        spins += 1
+        if spins < _SPINS_BEFORE_YIELD:
+            _pause()
+        else:
+            _yield_core()
+
+
+class Team:
+    """The calling thread and `threads - 1` helpers, which sleep between calls."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._inboxes: list[queue.SimpleQueue[tuple[Any, ...] | None]] = [
+            queue.SimpleQueue() for _ in range(threads - 1)
+        ]
+        for thread, inbox in enumerate(self._inboxes, start=1):
+            threading.Thread(target=_help, args=(thread, inbox), name=f"kernel-{thread}", daemon=True).start()
+
+    def run(self, entry: Callable[..., None], stages: int, *args: Any, alone: bool = False) -> None:
+        """Calls `entry(thread, threads, counters, *args)` on each thread, and returns once every task is done.
+
+        The counters are new for each call, so a helper that wakes after it has returned finds nothing to do.
+        """
+        threads = 1 if alone else self.threads
+        counters = np.zeros(stages * (threads + 1) * _LINE_BYTES // 8, np.int64)
+        for inbox in self._inboxes[: threads - 1]:
+            inbox.put((entry, threads, counters, *args))
+        entry(0, threads, counters, *args)
+
+    def __del__(self) -> None:
+        for inbox in self._inboxes:
+            inbox.put(None)
+
+
+def _help(thread: int, inbox: "queue.SimpleQueue[tuple[Any, ...] | None]") -> None:
+    while call := inbox.get():
+        call[0](thread, *call[1:])

@@ -1,0 +1,118 @@
+"""What a kernel back end offers. Models are written once against `Ops`.
+
+The contract of a production back end: a row's result depends on that row's tokens and the model's shapes
+alone, never on its batch mates, the chunk it came in, the threads or the block size.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
+
+from baton.kernels.kv_layout import KVLayout
+
+# Raise this with any change to the bits that a kernel returns. The golden hashes in the tests guard it.
+NUMERICS_VERSION = 1
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+Matrix: TypeAlias = Any  # weights in the back end's own layout
+Rows: TypeAlias = Any  # fp32 activations, one row a token, in the back end's own form
+
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive tokens of one sequence: a prefill chunk, or the single token of a decode."""
+
+    tokens: Sequence[int]
+    start: int  # position of the first token; the KV of all earlier ones is in the cache
+    blocks: Sequence[int]  # the sequence's block table, covering these tokens too
+    logit_rows: int  # how many of the last tokens need logits
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """The memory of the block pool."""
+
+    layout: KVLayout
+    data: torch.Tensor  # [blocks, layers, kv_heads, 2, head_dim * tokens_per_block]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    cos: torch.Tensor  # [positions, head_dim / 2], fp32
+    sin: torch.Tensor
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to pick one token from one row of logits."""
+
+    temperature: float  # 0 is greedy
+    top_k: int  # 0 keeps all
+    top_p: float
+    noise_key: int  # 64 bits that, with a token id, fix that token's noise
+    logprobs: int | None = None  # None: no log-probabilities; n: the token's own and the n likeliest
+    allowed: np.ndarray | None = None  # int32 words; bit i set where token i may be drawn
+
+
+@dataclass(slots=True)
+class Drawn:
+    token: int | None  # None where no allowed token has a finite logit
+    logprob: float | None
+    top_logprobs: list[tuple[int, float]]
+
+
+class Ops(Protocol):
+    """The operations of a forward pass, over the batch at hand. None changes its inputs."""
+
+    def embed(self, table: Matrix) -> Rows:
+        """The table's row for each token of the batch."""
+
+    def rms_norm(self, x: Rows, gain: torch.Tensor, eps: float) -> Rows: ...
+
+    def linear(self, x: Rows, weights: Matrix, residual: Rows | None = None) -> Rows:
+        """x @ weights.T + bias + residual. With bf16 weights, x is rounded to bf16 first."""
+
+    def swiglu(self, x: Rows, weights: Matrix) -> Rows:
+        """silu(gate(x)) * up(x), for weights made by `pack_gated`."""
+
+    def rope_and_store(self, qkv: Rows, rotary: Rotary, cache: KVCache, layer: int) -> Rows:
+        """Rotates queries and keys, writes keys and values to the cache, and returns the queries."""
+
+    def attend(self, queries: Rows, cache: KVCache, layer: int) -> Rows:
+        """Causal attention over the cache, which already holds the batch's own keys and values."""
+
+    def keep_logit_rows(self, x: Rows) -> Rows:
+        """Only the rows that `Span.logit_rows` asks for, in order."""
+
+
+class Kernels(Protocol):
+    """One back end. It belongs to one engine, and one thread at a time calls it."""
+
+    family: str  # back ends of one family return the same bits
+
+    @property
+    def progress(self) -> int:
+        """A count that rises while a pass runs. Any thread may read it."""
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """Copies an [outputs, inputs] matrix into the back end's layout, keeping its dtype."""
+
+    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """The same for `swiglu`: the gate's rows, then the up projection's."""
+
+    def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache: ...
+
+    def prepare(
+        self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int
+    ) -> Callable[[Sequence[Span]], torch.Tensor]:
+        """Makes `forward` runnable on batches within these limits. A result lasts until the next run.
+
+        A back end may call `forward` once and replay it, so it must not depend on the batch.
+        """
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
+        """One token from each row. Ids from `num_tokens` up are padding, and are never returned."""

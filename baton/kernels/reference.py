@@ -1,0 +1,127 @@
+"""The kernel interface in plain torch: slow, readable, and what the tuned kernels are compared with.
+
+It uses library reductions, so its last bits depend on the batch and the machine.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from baton.kernels.interface import DTYPES, Draw, Drawn, KVCache, Ops, Rotary, Rows, Span
+from baton.kernels.kv_layout import KVLayout
+from baton.kernels.noise import mix
+
+Weights = tuple[torch.Tensor, torch.Tensor | None]
+
+
+class ReferenceOps:
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self._spans = spans
+
+    def embed(self, table: Weights) -> torch.Tensor:
+        return table[0][[token for span in self._spans for token in span.tokens]].float()
+
+    def rms_norm(self, x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+        return F.rms_norm(x, gain.shape, gain.float(), eps)
+
+    def linear(self, x: torch.Tensor, weights: Weights, residual: torch.Tensor | None = None) -> torch.Tensor:
+        weight, bias = weights
+        if weight.dtype == torch.bfloat16:
+            x = x.bfloat16().float()
+        y = F.linear(x, weight.float(), None if bias is None else bias.float())
+        return y if residual is None else y + residual
+
+    def swiglu(self, x: torch.Tensor, weights: Weights) -> torch.Tensor:
+        gate, up = self.linear(x, weights).chunk(2, dim=1)
+        return F.silu(gate) * up
+
+    def rope_and_store(self, qkv: torch.Tensor, rotary: Rotary, cache: KVCache, layer: int) -> torch.Tensor:
+        layout = cache.layout
+        places = [(span.blocks, span.start + i) for span in self._spans for i in range(len(span.tokens))]
+        positions = [position for _, position in places]
+        heads = qkv.view(len(qkv), -1, layout.head_dim)
+        cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
+        first, second = heads[:, : -layout.kv_heads].chunk(2, dim=2)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+        keys, values = _keys_and_values(cache, layer)
+        for row, (blocks, position) in enumerate(places):
+            index, slot = divmod(position, layout.tokens_per_block)
+            keys[blocks[index], :, slot] = rotated[row, -layout.kv_heads :]
+            values[blocks[index], :, slot] = heads[row, -layout.kv_heads :]
+        return rotated[:, : -layout.kv_heads].flatten(1)
+
+    def attend(self, queries: torch.Tensor, cache: KVCache, layer: int) -> torch.Tensor:
+        outputs = []
+        for span, rows in zip(self._spans, self._by_span(queries), strict=True):
+            end = span.start + len(rows)
+            keys, values = (
+                part[list(span.blocks)].transpose(0, 1).flatten(1, 2)[:, :end].float()
+                for part in _keys_and_values(cache, layer)
+            )
+            visible = torch.arange(end) <= torch.arange(span.start, end)[:, None]
+            heads = rows.view(len(rows), -1, cache.layout.head_dim).transpose(0, 1)
+            mixed = F.scaled_dot_product_attention(heads, keys, values, visible, enable_gqa=True)
+            outputs.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def keep_logit_rows(self, x: torch.Tensor) -> torch.Tensor:
+        parts = zip(self._spans, self._by_span(x), strict=True)
+        return torch.cat([rows[len(rows) - span.logit_rows :] for span, rows in parts])
+
+    def _by_span(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.split(x, [len(span.tokens) for span in self._spans])
+
+
+def _keys_and_values(cache: KVCache, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of one layer, both [blocks, kv_heads, tokens_per_block, head_dim]."""
+    dim, tokens = cache.layout.head_dim, cache.layout.tokens_per_block
+    keys, values = cache.data[:, layer].unbind(2)
+    return keys.unflatten(2, (dim, tokens)).transpose(2, 3), values.unflatten(2, (tokens, dim))
+
+
+class ReferenceKernels:
+    family = "reference"
+
+    def __init__(self) -> None:
+        self.progress = 0
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Weights:
+        return weight.clone(), bias
+
+    pack_gated = pack
+
+    def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
+        return KVCache(layout, torch.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype]))
+
+    def prepare(
+        self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int
+    ) -> Callable[[Sequence[Span]], torch.Tensor]:
+        def run(spans: Sequence[Span]) -> torch.Tensor:
+            self.progress += 1
+            return forward(ReferenceOps(spans))
+
+        return run
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
+        return [_sample_row(row.double(), draw, num_tokens) for row, draw in zip(logits, draws, strict=True)]
+
+
+def _sample_row(logits: torch.Tensor, draw: Draw, num_tokens: int) -> Drawn:
+    ranked: list[int] = logits[:num_tokens].argsort(descending=True, stable=True).tolist()
+    allowed = [i for i in ranked if draw.allowed is None or draw.allowed[i // 32] >> (i % 32) & 1]
+    kept = [i for i in allowed if logits[i].isfinite()][: draw.top_k or None]
+    if not kept:
+        return Drawn(None, None, [])
+    token = kept[0]
+    if draw.temperature > 0:
+        chances = torch.softmax(logits[kept] / draw.temperature, 0)
+        needed = chances.cumsum(0) - chances < draw.top_p
+        needed[0] = True
+        waits = torch.tensor([-math.log1p(-((mix(draw.noise_key, i) >> 12) + 0.5) / 2**52) for i in kept])
+        token = kept[int(torch.where(needed, chances / waits, 0).argmax())]
+    if draw.logprobs is None:
+        return Drawn(token, None, [])
+    logprobs = torch.log_softmax(logits, 0).tolist()
+    return Drawn(token, logprobs[token], [(i, logprobs[i]) for i in ranked[: draw.logprobs]])

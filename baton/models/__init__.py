@@ -1,0 +1,1 @@
+"""Model architectures, written against the kernel interface, and their checkpoints."""

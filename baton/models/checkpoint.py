@@ -1,0 +1,46 @@
+"""Reads a checkpoint's tensors one at a time."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from baton.errors import SetupError, first_line
+from baton.kernels.interface import DTYPES
+from baton.models.locate import weight_files
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, dtype: str) -> None:
+        self._folder = folder
+        self._dtype = DTYPES[dtype]
+        self._digest = hashlib.sha256()
+        self._paths: dict[str, Path] = {}
+        for path in weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._paths.update(dict.fromkeys(file.keys(), path))
+            except (SafetensorError, OSError) as error:
+                raise SetupError(f"cannot read {path}: {first_line(error)}") from None
+
+    @property
+    def identity(self) -> str:
+        """A hash of every tensor read so far, whatever files they came in."""
+        return self._digest.hexdigest()
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._paths:
+            raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
+        # Opened for each tensor, so that the file's pages are unmapped as soon as the tensor is packed.
+        with safe_open(self._paths[name], "pt") as file:
+            tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise SetupError(
+                f"{name} in {self._folder} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
+        if tensor.dtype not in DTYPES.values():
+            raise SetupError(f"{name} in {self._folder} is {tensor.dtype}; quantized checkpoints are not supported")
+        tensor = tensor.to(self._dtype)
+        self._digest.update(tensor.view(torch.uint8).numpy().data)
+        return tensor

@@ -1,0 +1,60 @@
+"""What this machine can do at best: its memory read bandwidth, and its rate of fp32 multiply-adds."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import torch
+
+from baton.kernels.cpu import memory
+from baton.kernels.cpu.vectors import floats_at, fma, lane_sum, load, splat
+
+_STREAMS = (1, 2, 4, 8)
+
+
+@numba.njit(nogil=True)
+def _read(address: int, floats: int, streams: int) -> float:
+    data, share = floats_at(address), floats // streams // 64 * 64 - 1024 - 64
+    even, odd = splat(0.0), splat(0.0)
+    for i in range(0, share, 32):
+        for stream in range(streams):
+            even = even + load(data + (stream * share + i))
+            odd = odd + load(data + (stream * share + i + 16))
+    return lane_sum(even + odd)
+
+
+@numba.njit(nogil=True)
+def _multiply_add(rounds: int, seed: float) -> float:
+    x = splat(seed)
+    a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
+    for _ in range(rounds):
+        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
+    return lane_sum(a + b + c + d + e + f)
+
+
+class Limits:
+    """Reads `size_bytes` of huge pages with `threads` threads, as a decode step reads its weights."""
+
+    def __init__(self, threads: int, size_bytes: int) -> None:
+        self._pool = ThreadPoolExecutor(threads)
+        self._shares = list(memory.zeros((threads, size_bytes // threads // 4096 * 1024), torch.float32).fill_(1))
+
+    def read_bytes_per_second(self) -> float:
+        """The best over several access patterns, since some CPUs need more than one stream to be saturated."""
+        seconds = min(
+            self._seconds(lambda share, streams=streams: _read(share.data_ptr(), len(share), streams))
+            for streams in _STREAMS
+            for _ in range(4)
+        )
+        return sum(share.nbytes for share in self._shares) / seconds
+
+    def flops_per_second(self) -> float:
+        rounds = 10_000_000
+        seconds = min(self._seconds(lambda _: _multiply_add(rounds, 0.5)) for _ in range(3))
+        return len(self._shares) * rounds * 6 * 16 * 2 / seconds
+
+    def _seconds(self, work: Callable[[torch.Tensor], float]) -> float:
+        start = time.perf_counter()
+        list(self._pool.map(work, self._shares))
+        return time.perf_counter() - start
