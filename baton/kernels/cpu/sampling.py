@@ -50,19 +50,19 @@ def _uniform(key: int, token: int) -> float:
 
 
 @inline_kernel
-def _rank(score: float, token: int) -> int:
+def _rank(score: float, token: int) -> Any:
     """An integer that orders tokens by score, and equal scores by lower id."""
     bits = np.int64(float_bits(score + np.float32(0.0)))
     return ((bits ^ 0x7FFFFFFF if bits < 0 else bits) << 30) - token
 
 
 @inline_kernel
-def _bucket(score: float, peak: float, sharpness: float) -> int:
+def _bucket(score: float, peak: float, sharpness: float) -> Any:
     return np.int64(min((peak - score) * sharpness * np.float32(_BUCKETS_PER_NAT), np.float32(_BUCKETS - 1)))
 
 
 @inline_kernel
-def _mass(weight: float, by_weight: bool) -> int:
+def _mass(weight: float, by_weight: bool) -> Any:
     return np.int64(weight * np.float32(_MASS_UNIT)) if by_weight else 1
 
 
@@ -89,7 +89,7 @@ def _keep_best(race: Any, count: int, by_weight: bool, limit: float, spare: int)
         edge += 1
 
     kept, tied = 0, 0
-    low, high = np.iinfo(np.int64).max, np.iinfo(np.int64).min
+    low, high = 1 << 62, -(1 << 62)
     for i in range(count):
         token = candidates[i]
         bucket = _bucket(scores[token], peak, sharpness)
@@ -151,7 +151,7 @@ def _choose(draw: Any, num_tokens: int, scratch: int) -> int:
 
     winner, earliest = -1, np.inf
     for i in range(count):
-        token = np.int64(candidates[i])
+        token = candidates[i]
         u = _uniform(draw.noise_key, token)
         if u < earliest * weights[token]:  # -log(1 - u) is at least u, so most tokens need no logarithm
             arrival = -log(1.0 - u) / weights[token]

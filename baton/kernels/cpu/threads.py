@@ -76,7 +76,7 @@ def flush_denormals(b: Any) -> Any:
 
 
 @inline_kernel
-def stage_counters(counters: Any, stage: int, threads: int) -> int:
+def stage_counters(counters: Any, stage: int, threads: int) -> Any:
     """The address of a stage's counters: tasks finished, then tasks taken from each thread's share."""
     return np.int64(counters.ctypes.data) + stage * (threads + 1) * _LINE_BYTES
 

@@ -1,0 +1,35 @@
+# Each target sets up what it needs. PYTHON must be 3.11, 3.12 or 3.13.
+PYTHON ?= python3
+CONFIG ?= configs/disagg.yaml
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: serve test test-slow lint bench model
+
+serve: $(INSTALLED)
+	exec $(BIN)/baton disaggregated -c $(CONFIG) $(ARGS)
+
+test: model
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: model
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.versus_transformers $(ARGS)
+
+# Fetched before the tests, since pytest would hide the progress bar.
+model: $(INSTALLED)
+	$(BIN)/python -c "from baton.models.locate import locate_model; locate_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c "import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 14) else 'Baton needs Python 3.11 to 3.13; try: make PYTHON=python3.12')"
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	touch $@

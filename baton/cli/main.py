@@ -1,0 +1,35 @@
+"""The entry point. Whatever the operator got wrong ends as one line."""
+
+import logging
+import sys
+
+import click
+
+from baton import __version__
+from baton.cli.check import check
+from baton.cli.disaggregated import disaggregated
+from baton.cli.serve import serve
+from baton.errors import SetupError
+
+_SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda token: token.replace("-", "_")}
+
+
+@click.group(commands=[disaggregated, serve, check], context_settings=_SETTINGS)
+@click.version_option(__version__, prog_name="baton")
+def baton() -> None:
+    """Serve a language model from a cluster whose answers do not depend on the cluster."""
+
+
+def main() -> None:
+    logging.basicConfig(format="baton: %(message)s")
+    try:
+        baton(prog_name="baton", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except (click.ClickException, SetupError) as error:
+        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        print("baton: error:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in message), file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))
+    except click.Abort:
+        sys.exit(130)

@@ -1,0 +1,64 @@
+"""The launcher's end of a child process. `baton.lifeline` is the other."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+# Libraries that size a thread pool by the machine would take cores that belong to other workers.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class ChildDied(Exception):
+    """Says how."""
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process = process
+        self.pid = process.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
+    async def ask(self, **fields: Any) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        line = b""
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(json.dumps(fields).encode() + b"\n")
+            line = await self._process.stdout.readline()
+        if not line:
+            raise ChildDied(await self.death())
+        return json.loads(line)
+
+    async def death(self) -> str:
+        code = await self._process.wait()
+        if code == -signal.SIGKILL:
+            return "was killed, perhaps for lack of memory"
+        return f"exited with code {code}" if code >= 0 else f"ended on signal {-code}"
+
+
+@contextlib.asynccontextmanager
+async def child_process(module: str) -> AsyncIterator[Child]:
+    """Runs `python -m module` until the block ends. A child keeps nothing worth saving, so it is simply killed."""
+    process = await asyncio.create_subprocess_exec(
+        sys.executable,
+        "-P",  # a file in the working directory must not shadow a library
+        "-m",
+        module,
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        env={**os.environ, **_ONE_THREAD},
+        start_new_session=True,  # Ctrl-C reaches the launcher alone
+    )
+    try:
+        yield Child(process)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()

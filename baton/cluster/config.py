@@ -1,0 +1,208 @@
+"""The settings of a cluster as its operator wrote them, under `trtllm-serve`'s names."""
+
+import re
+import reprlib
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from baton.errors import SetupError, did_you_mean
+
+MAX_INSTANCES = 1024
+_ALIASES = {
+    **dict.fromkeys(["ucx", "mpi", "mooncake"], "default"),
+    **dict.fromkeys(["fp16", "half"], "float16"),
+    "bf16": "bfloat16",
+    "fp32": "float32",
+}
+
+
+def _name(value: Any) -> Any:
+    return _ALIASES.get(value.strip().lower(), value.strip().lower()) if isinstance(value, str) else value
+
+
+def _whole_number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a whole number")
+    return value
+
+
+def _address(url: Any) -> tuple[str, int]:
+    parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}") if isinstance(url, str) else None
+    if not (parts and parts.scheme == "http" and parts.hostname and parts.port and parts.path in ("", "/")):
+        raise ValueError("should be host:port")
+    return parts.hostname, parts.port
+
+
+Count = Annotated[int, BeforeValidator(_whole_number)]
+Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_name)]
+Address = Annotated[tuple[str, int], BeforeValidator(_address)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+    # Keys of TensorRT-LLM that change no output, and nothing here. They are accepted, and reported.
+    no_effect: ClassVar[tuple[str, ...]] = ()
+    # Its keys for features that would change what is served.
+    unsupported: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_keys(cls, fields: Any, info: ValidationInfo) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        kept = {}
+        for key, value in fields.items():
+            is_null = value is None or value == "None"
+            if key in cls.no_effect:
+                (info.context or {}).get("no_effect", set()).add(key)
+            elif key in cls.unsupported:
+                if not is_null:
+                    raise ValueError(f"{key} is not supported")
+            elif key not in cls.model_fields:
+                raise ValueError(f"unknown key {reprlib.repr(key)}{_hint(str(key), cls)}")
+            elif not is_null:
+                kept[key] = value
+        return kept
+
+
+class KVCacheConfig(_Section):
+    no_effect = ("enable_block_reuse", "enable_partial_reuse", "event_buffer_max_size")
+    dtype: Dtype = "auto"
+    tokens_per_block: Count = 32
+    max_tokens: Count | None = Field(default=None, ge=2)
+    free_gpu_memory_fraction: float | None = Field(default=None, gt=0, le=1)
+
+    @field_validator("tokens_per_block")
+    @classmethod
+    def _fits_the_kernels(cls, tokens: int) -> int:
+        if tokens not in (16, 32, 64, 128):
+            raise ValueError("should be 16, 32, 64 or 128")
+        return tokens
+
+
+class TransceiverConfig(_Section):
+    no_effect = ("enable_cache_transceiver", "max_tokens_in_buffer", "max_num_tokens")
+    backend: Annotated[Literal["default", "nixl", "zmq"], BeforeValidator(_name)] = "default"
+    kv_transfer_timeout_ms: Count = Field(default=10_000, ge=10, le=240_000)
+
+
+class WorkerConfig(_Section):
+    """The keys that may stand at the top level, in a group, or in `--extra_llm_api_options`."""
+
+    no_effect = (
+        "backend",
+        "cuda_graph_config",
+        "use_cuda_graph",
+        "disable_overlap_scheduler",
+        "enable_autotuner",
+        "enable_attention_dp",
+        "enable_chunked_prefill",
+        "print_iter_log",
+        "router",
+        "conditional_disagg_config",
+    )
+    unsupported = ("speculative_config",)
+    dtype: Dtype = "auto"
+    num_threads: Count | None = Field(default=None, ge=1, le=1024)
+    max_batch_size: Count | None = Field(default=None, ge=1, le=4096)
+    max_num_tokens: Count | None = Field(default=None, ge=1, le=1 << 20)
+    max_seq_len: Count | None = Field(default=None, ge=2)
+    tensor_parallel_size: Count = 1
+    pipeline_parallel_size: Count = 1
+    guided_decoding_backend: Annotated[Literal["xgrammar"], BeforeValidator(_name)] = "xgrammar"
+    free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
+    kv_cache_config: KVCacheConfig = KVCacheConfig()
+    cache_transceiver_config: TransceiverConfig = TransceiverConfig()
+
+    @field_validator("tensor_parallel_size", "pipeline_parallel_size")
+    @classmethod
+    def _one_rank(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError("should be 1, since a model is not split over ranks")
+        return size
+
+    def over(self, defaults: "WorkerConfig") -> "WorkerConfig":
+        """These settings, with `defaults` for each key that they leave out."""
+        under, over = (
+            c.model_dump(exclude_unset=True, include=set(WorkerConfig.model_fields)) for c in (defaults, self)
+        )
+        if "free_gpu_memory_fraction" in over:  # it also wins over the defaults' other spelling
+            under.get("kv_cache_config", {}).pop("free_gpu_memory_fraction", None)
+        merged = {
+            key: {**under.get(key, {}), **value} if isinstance(value, dict) else value for key, value in over.items()
+        }
+        return WorkerConfig.model_validate({**under, **merged})
+
+
+class GroupConfig(WorkerConfig):
+    num_instances: Count | None = Field(default=None, ge=0, le=MAX_INSTANCES)
+    urls: list[Address] = Field(default=[], max_length=MAX_INSTANCES)
+
+    @field_validator("urls", mode="before")
+    @classmethod
+    def _one_or_many(cls, urls: Any) -> Any:
+        return [urls] if isinstance(urls, str) else urls
+
+    @model_validator(mode="after")
+    def _urls_match_instances(self) -> "GroupConfig":
+        if self.urls and self.num_instances not in (None, len(self.urls)):
+            raise ValueError(f"num_instances is {self.num_instances}, but urls lists {len(self.urls)}")
+        if len(set(self.urls)) < len(self.urls):
+            raise ValueError("urls lists a worker twice")
+        return self
+
+    @property
+    def launched(self) -> int:
+        return 0 if self.urls else 1 if self.num_instances is None else self.num_instances
+
+
+class ClusterConfig(WorkerConfig):
+    model: str | None = Field(default=None, min_length=1)
+    served_model_name: str | None = Field(default=None, min_length=1)
+    hostname: str = Field(default="localhost", min_length=1)
+    port: Count = Field(default=8000, ge=0, le=65535)
+    launcher: Annotated[Literal["local"], BeforeValidator(_name)] = "local"
+    context_servers: GroupConfig = GroupConfig()
+    generation_servers: GroupConfig = GroupConfig()
+
+
+Section = TypeVar("Section", bound=_Section)
+_HOMES: dict[str, type[_Section]] = {
+    "at the top level": ClusterConfig,
+    "under context_servers or generation_servers": GroupConfig,
+    "under kv_cache_config": KVCacheConfig,
+    "under cache_transceiver_config": TransceiverConfig,
+}
+
+
+def _hint(key: str, section: type[_Section]) -> str:
+    if home := next((where for where, other in _HOMES.items() if key in other.model_fields), None):
+        return f"; it belongs {home}" + (" of a cluster's file" if section is WorkerConfig else "")
+    return did_you_mean(key, [*section.model_fields, *section.no_effect]) or (
+        "; did you mean 'hostname'?" * (key == "host")
+    )
+
+
+def validate(kind: type[Section], settings: dict[str, Any], source: str, no_effect: set[str]) -> Section:
+    """Adds the keys that have no effect to `no_effect`."""
+    try:
+        return kind.model_validate(settings, context={"no_effect": no_effect})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = "".join(f"{part}." for part in problem["loc"])[:-1]
+        message = re.sub(r"^(Value error, |Input |String )|, unable to parse.*", "", problem["msg"])
+        message = re.sub(r"a valid dictionary.*", "a section of `key: value` lines", message)
+        if message.startswith("should"):
+            raise SetupError(f"{source}: {where} {message}, not {reprlib.repr(problem['input'])}") from None
+        raise SetupError(f"{source}: {where}{': ' * bool(where)}{message}") from None

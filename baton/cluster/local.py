@@ -1,0 +1,100 @@
+"""The local launcher: the router in this process, and the workers as its children."""
+
+import asyncio
+import contextlib
+import errno
+import gc
+import signal
+import socket
+import time
+from collections.abc import Iterator
+
+import psutil
+import uvicorn
+
+from baton.cluster.grammar_checker import GrammarChecker
+from baton.cluster.plan import Plan
+from baton.cluster.secret import cluster_secret
+from baton.cluster.summary import Started, describe_plan, describe_running, show_address
+from baton.cluster.supervisor import Supervisor
+from baton.errors import SetupError, first_line
+from baton.protocol.sockets import resolve
+from baton.router.app import Router
+from baton.router.fleet import Fleet
+from baton.router.intake import Intake
+
+
+def open_port(hostname: str, port: int) -> socket.socket:
+    """Called before anything slow, so that a taken port is reported at once."""
+    try:
+        address = resolve(hostname)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, port), family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SetupError(f"port {port} on {hostname} is already in use; choose another with --port") from None
+        raise SetupError(f"cannot listen on {show_address(hostname, port)!r}: {first_line(error)}") from None
+
+
+def run_cluster(plan: Plan, listener: socket.socket, start_timeout_seconds: float) -> None:
+    """Serves until SIGINT, SIGTERM or SIGHUP."""
+    intake = Intake(plan.model_name, plan.model_folder)
+    secret = cluster_secret(plan.shares_workers)
+    print(describe_plan(plan), flush=True)
+    with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
+        runner.run(_serve(plan, intake, secret, listener, start_timeout_seconds))
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the launcher handles them
+
+
+async def _serve(
+    plan: Plan, intake: Intake, secret: str, listener: socket.socket, start_timeout_seconds: float
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    fleet, checker = Fleet(secret), GrammarChecker(plan.model_folder)
+    router, supervisor = Router(fleet, intake, checker.check), Supervisor(fleet, secret)
+    options = {"log_config": None, "access_log": False, "lifespan": "off", "timeout_graceful_shutdown": 2}
+    server = _HttpServer(uvicorn.Config(router.app, **options))  # type: ignore[arg-type]
+    serving = asyncio.ensure_future(server.serve([listener]))
+
+    starts: dict[str, asyncio.Future[Started]] = {}
+    jobs = [stop.wait(), fleet.keep_heartbeats(), checker.run()]
+    for launched in plan.launched:
+        jobs.append(supervisor.keep_launched(launched, starts.setdefault(launched.settings.name, asyncio.Future())))
+    for joined in plan.joined:
+        jobs.append(supervisor.keep_joined(joined, starts.setdefault(show_address(*joined.address), asyncio.Future())))
+
+    async def open_when_started() -> None:
+        waiting = "Starting; the first start on a machine also compiles the kernels."
+        print("Waiting for the workers to answer at their URLs." if plan.joined else waiting, flush=True)
+        await asyncio.wait(starts.values(), timeout=start_timeout_seconds)
+        if late := [name for name, started in starts.items() if not started.done()]:
+            raise SetupError(f"not ready after {start_timeout_seconds:g} s (--server_start_timeout): {', '.join(late)}")
+        await checker.started.wait()
+        gc.freeze()
+        router.is_open = True
+        seconds = time.time() - psutil.Process().create_time()
+        print(
+            describe_running(plan, listener.getsockname()[1], [s.result() for s in starts.values()], seconds),
+            flush=True,
+        )
+        await stop.wait()
+
+    tasks = [asyncio.ensure_future(job) for job in [*jobs, open_when_started()]]
+    try:
+        ended, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
+    finally:
+        router.is_open = False
+        fleet.lifecycle.fail_all("the server is shutting down")
+        server.should_exit = True
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(serving, *tasks, return_exceptions=True)

@@ -1,0 +1,39 @@
+"""The secret with which routers and workers recognise each other."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from baton.errors import SetupError
+from baton.files import read_text
+
+MIN_SECRET_CHARS = 16
+_VARIABLE = "BATON_CLUSTER_SECRET"
+
+
+def cluster_secret(shared: bool) -> str:
+    """A cluster that starts all its own workers needs no one else to know. Otherwise it is the user's own secret."""
+    if not shared:
+        return secrets.token_hex(32)
+    secret, source = os.environ.get(_VARIABLE, "").strip(), _VARIABLE
+    if not secret:
+        path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "baton" / "cluster-secret-v1"
+        if not path.exists():
+            _create(path)
+        secret, source = read_text(path, 1 << 20).strip(), str(path)
+    if len(secret) < MIN_SECRET_CHARS:
+        raise SetupError(f"the cluster secret in {source} must have at least {MIN_SECRET_CHARS} characters")
+    return secret
+
+
+def _create(path: Path) -> None:
+    """Of two commands that start together, one's file is linked in whole, and both read that."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+            print(secrets.token_hex(32), file=draft, flush=True)
+            os.link(draft.name, path)
+    except OSError as error:
+        raise SetupError(f"cannot write {path} ({error.strerror}); set {_VARIABLE} instead") from None

@@ -1,0 +1,76 @@
+"""What the operator is told about a plan, and about the cluster once it runs."""
+
+import json
+import shlex
+from dataclasses import dataclass
+
+from baton.cluster.plan import LOOPBACK, Plan, gibibytes
+from baton.router.fleet import Link
+from baton.router.placement import Role
+
+
+@dataclass(frozen=True)
+class Started:
+    link: Link
+    instruction_set: str | None  # unknown for a worker that was joined
+    transport_note: str | None
+
+
+def local_name(host: str) -> str:
+    """How this machine reaches a server of its own that listens on `host`."""
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+def show_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def describe_plan(plan: Plan) -> str:
+    model = plan.model
+    rows = [
+        ("model", f"{plan.model_name}: {model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"),
+        ("router", f"http://{show_address(plan.hostname, plan.port)}" + " (a free port)" * (plan.port == 0)),
+    ]
+    for worker in plan.launched:
+        settings, engine = worker.settings, worker.settings.engine
+        layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+        rows += [
+            (
+                settings.name,
+                f"{settings.threads} thread(s), {engine.dtype}, max_batch_size {engine.max_batch_size}, "
+                f"max_num_tokens {engine.max_num_tokens}, max_seq_len {engine.max_seq_len}",
+            ),
+            (
+                "",
+                f"KV pool: {engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}, "
+                f"up to {gibibytes(engine.num_blocks * layout.block_bytes)}",
+            ),
+        ]
+    rows += [(show_address(*worker.address), f"joined for {_roles(worker.roles)}") for worker in plan.joined]
+    if plan.launched:
+        transport = plan.launched[0].settings.transport
+        rows.append(("transport", "nixl where it loads, otherwise zmq" if transport == "default" else transport))
+    return _table(rows + [("note", note) for note in plan.notes])
+
+
+def describe_running(plan: Plan, port: int, workers: list[Started], seconds: float) -> str:
+    rows = []
+    for worker in workers:
+        link = worker.link
+        kernels = f", {worker.instruction_set} kernels" if worker.instruction_set else ""
+        rows.append((link.name, f"pid {link.welcome.pid}, {show_address(link.host, link.port)}{kernels}"))
+    why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
+    rows.append(("transport", workers[0].link.welcome.transport + why))
+    url = f"http://{show_address(local_name(plan.hostname), port)}"
+    body = json.dumps({"model": plan.model_name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
+    curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
+    return f"{_table(rows)}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
+
+
+def _roles(roles: frozenset[Role]) -> str:
+    return " and ".join(sorted(roles))
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    width = max(12, *(len(label) for label, _ in rows))
+    return "\n".join(f"  {label:{width}}  {text}" for label, text in rows)

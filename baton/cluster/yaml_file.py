@@ -1,0 +1,52 @@
+"""Reads a YAML file of settings into plain mappings."""
+
+import reprlib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from baton.errors import SetupError, first_line
+from baton.files import read_text
+
+MAX_FILE_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """Keys are read in lower case. Of two equal keys PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                key.value = key.value.lower()
+                if key.value in seen:
+                    problem = f"the key {reprlib.repr(key.value)} appears twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        # Keeping one entry for each key stops merges of merges from growing without bound.
+        node.value = list(
+            {
+                key.value if isinstance(key, yaml.ScalarNode) else id(key): (key, value) for key, value in node.value
+            }.values()
+        )
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(read_text(path, MAX_FILE_BYTES), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise SetupError(f"{path}{line}: {error.problem}{hint}") from None
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SetupError(f"{path} is not valid YAML: {first_line(error)}") from None
+    if not isinstance(settings, dict | None):
+        raise SetupError(f"{path} must hold lines of `key: value`")
+    return settings or {}

@@ -1,0 +1,1 @@
+"""The context phase: prefill, the first token, and KV offered under a lease."""

@@ -1,0 +1,1 @@
+"""What both phases run: block pool, scheduler, grammars, and the step that ties them to a model."""

@@ -1,0 +1,177 @@
+"""The generation worker's side of a handoff. A plain state machine: the time is passed in, and calls go out."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from baton.engine.blocks import Holder, Reservation
+from baton.engine.engine import Engine
+from baton.engine.sequence import Phase, Sequence, State
+from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Peer, Release, Renew
+from baton.protocol.request import Request
+from baton.transfer.interface import Read, Transceiver
+
+_log = logging.getLogger(__name__)
+_RENEWALS_PER_LEASE = 4
+
+
+class Stage(Enum):
+    PULLING = auto()
+    CONFIRMING = auto()
+    CONFIRMED = auto()
+    GIVEN_UP = auto()
+
+
+_NEXT = {
+    Stage.PULLING: {Stage.CONFIRMING, Stage.GIVEN_UP},
+    Stage.CONFIRMING: {Stage.CONFIRMED, Stage.GIVEN_UP},
+    Stage.CONFIRMED: set(),
+    Stage.GIVEN_UP: set(),
+}
+
+
+@dataclass(eq=False)
+class Handoff:
+    sequence: Sequence
+    prompt_blocks: int
+    stage: Stage = Stage.PULLING
+    source: Peer | None = None  # from the first offer on
+    offered_blocks: int = 0
+    reads: set[Read] = field(default_factory=set)
+    deadline: float = math.inf  # for the next answer from the source
+    renew_at: float = math.inf
+    renew_seconds: float = math.inf
+
+    @property
+    def id(self) -> str:
+        return self.sequence.request.id
+
+    @property
+    def is_open(self) -> bool:
+        return bool(_NEXT[self.stage])
+
+    def move_to(self, stage: Stage) -> None:
+        assert stage in _NEXT[self.stage], f"{self.stage} cannot become {stage}"
+        self.stage = stage
+
+
+class GenerationPhase:
+    """KV is decoded from only once its source has confirmed the lease. Every other end is a recompute."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        transceiver: Transceiver,
+        send: Callable[[Peer, LeaseMessage], None],
+        timeout_seconds: float,
+    ) -> None:
+        self.handoffs: dict[str, Handoff] = {}
+        self.blocks_received = 0
+        self.recomputed_requests = 0
+        self._engine = engine
+        self._transceiver = transceiver
+        self._send = send
+        self._timeout_seconds = timeout_seconds
+        # A read outlives a handoff that was given up, and keeps its target blocks out of the pool until it ends.
+        self._reads: dict[Read, tuple[Handoff, Reservation]] = {}
+
+    def start(self, request: Request) -> None:
+        sequence = self._engine.add(request, Phase.GENERATION)
+        self.handoffs[request.id] = Handoff(sequence, self._engine.layout.blocks_for(len(request.prompt)))
+
+    def on_offer(self, offer: Offer, source: Peer, now: float) -> None:
+        handoff = self.handoffs.get(offer.request_id)
+        if handoff is None or handoff.stage is not Stage.PULLING or handoff.sequence.state is not State.RECEIVING:
+            return
+        if handoff.source is None:
+            handoff.source, handoff.renew_seconds = source, offer.lease_seconds / _RENEWALS_PER_LEASE
+            handoff.renew_at = now + handoff.renew_seconds
+        end = offer.first + len(offer.blocks)
+        if not offer.first == handoff.offered_blocks < end <= handoff.prompt_blocks:
+            self._fail(handoff, "an offer went missing")
+            return
+        handoff.offered_blocks = end
+        reservation = handoff.sequence.reservation
+        reservation.grow_to(end)
+        if not handoff.reads:
+            reservation.hold(Holder.PULL)
+            handoff.deadline = now + self._timeout_seconds
+        read = Read(source, offer.blocks, reservation.blocks[offer.first : end])
+        handoff.reads.add(read)
+        self._reads[read] = handoff, reservation
+        self._transceiver.start(read)
+
+    def on_read_end(self, read: Read, error: str | None, now: float) -> None:
+        handoff, reservation = self._reads.pop(read)
+        handoff.reads.remove(read)
+        if not handoff.reads:
+            reservation.release(Holder.PULL)
+        if not handoff.is_open:
+            return
+        if error:
+            self._fail(handoff, error)
+            return
+        all_offered = handoff.offered_blocks == handoff.prompt_blocks
+        handoff.deadline = now + self._timeout_seconds if handoff.reads or all_offered else math.inf
+        if all_offered and not handoff.reads:
+            handoff.move_to(Stage.CONFIRMING)
+            self._send(read.source, Confirm(handoff.id))
+
+    def on_lease_reply(self, sender: str, reply: Confirmed | Lapsed) -> None:
+        handoff = self.handoffs.get(reply.request_id)
+        if handoff is None or not handoff.is_open or handoff.source is None:
+            return
+        if isinstance(reply, Lapsed):
+            self._fail(handoff, "its lease lapsed")
+        elif handoff.stage is Stage.CONFIRMING and sender == handoff.source.id:
+            handoff.move_to(Stage.CONFIRMED)
+            self.blocks_received += handoff.prompt_blocks
+            self._hand_to_engine(handoff)
+
+    def on_first_tokens(self, request_id: str, generated: list[int]) -> None:
+        handoff = self.handoffs.get(request_id)
+        if handoff is None or handoff.sequence.generated_count or handoff.sequence.state is not State.RECEIVING:
+            return
+        handoff.sequence.tokens += generated
+        if handoff.is_open and handoff.offered_blocks < handoff.prompt_blocks:
+            self._fail(handoff, "its last blocks were never offered")
+        else:
+            self._hand_to_engine(handoff)
+
+    def tick(self, now: float) -> None:
+        for handoff in [handoff for handoff in self.handoffs.values() if handoff.source and handoff.is_open]:
+            if now > handoff.deadline:
+                self._fail(handoff, f"no answer in {self._timeout_seconds:g} s")
+            elif now >= handoff.renew_at and handoff.stage is Stage.PULLING and handoff.source:
+                handoff.renew_at = now + handoff.renew_seconds
+                self._send(handoff.source, Renew(handoff.id))
+
+    def cancel(self, request_id: str) -> None:
+        handoff = self.handoffs.pop(request_id, None)
+        if handoff and handoff.is_open:
+            self._give_up(handoff)
+
+    def _fail(self, handoff: Handoff, reason: str) -> None:
+        _log.warning("KV transfer for request %s failed (%s)", handoff.id, reason)
+        self._give_up(handoff)
+        self._hand_to_engine(handoff)
+
+    def _give_up(self, handoff: Handoff) -> None:
+        handoff.move_to(Stage.GIVEN_UP)
+        for read in handoff.reads:
+            self._transceiver.abandon(read)
+        if handoff.source:
+            self._send(handoff.source, Release(handoff.id))
+
+    def _hand_to_engine(self, handoff: Handoff) -> None:
+        """Needs both the transfer's end and the first token, which come in either order."""
+        if handoff.is_open or not handoff.sequence.generated_count:
+            return
+        del self.handoffs[handoff.id]
+        if handoff.stage is Stage.CONFIRMED:
+            self._engine.scheduler.received(handoff.sequence)
+        else:
+            self.recomputed_requests += 1
+            self._engine.scheduler.recompute(handoff.sequence)

@@ -1,0 +1,1 @@
+"""The typed messages between processes, and their authenticated transport."""

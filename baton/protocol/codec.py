@@ -1,0 +1,44 @@
+"""Frames: a 2-byte protocol version, an HMAC-SHA256 under the cluster secret, then msgpack of (sender, message)."""
+
+import hmac
+import uuid
+
+import msgspec
+
+from baton.protocol.messages import PROTOCOL_VERSION, AnyMessage, Message
+
+MAX_FRAME_BYTES = 64 << 20
+_VERSION = PROTOCOL_VERSION.to_bytes(2, "big")
+_HEADER_BYTES = 2 + 32
+
+# The answer to a frame that cannot be read. It tells its sender our version, and nothing about our secret.
+REFUSAL = _VERSION.ljust(_HEADER_BYTES, b"\0")
+
+
+class BadFrame(Exception):
+    """Says what is wrong with the peer that sent it."""
+
+
+class Codec:
+    """One process's voice. Its `sender` id is new with every start."""
+
+    def __init__(self, secret: str) -> None:
+        self.sender = uuid.uuid4().hex
+        self._key = secret.encode(errors="surrogateescape")
+        self._decoder = msgspec.msgpack.Decoder(tuple[str, AnyMessage])
+
+    def encode(self, message: Message) -> bytes:
+        body = msgspec.msgpack.encode((self.sender, message))
+        return _VERSION + hmac.digest(self._key, body, "sha256") + body
+
+    def decode(self, frame: bytes) -> tuple[str, Message]:
+        if frame[:2] != _VERSION:
+            theirs = int.from_bytes(frame[:2], "big")
+            raise BadFrame(f"it speaks protocol version {theirs}, and this process version {PROTOCOL_VERSION}")
+        body = frame[_HEADER_BYTES:]
+        if not hmac.compare_digest(frame[2:_HEADER_BYTES], hmac.digest(self._key, body, "sha256")):
+            raise BadFrame("it has another cluster secret; give both the same BATON_CLUSTER_SECRET")
+        try:
+            return self._decoder.decode(body)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise BadFrame(f"it sent a malformed message: {error}") from None

@@ -1,0 +1,175 @@
+"""What routers and workers say to each other.
+
+A request's id on the wire names one attempt at it, so a late message from a worker that was given up matches
+nothing. A worker's id names one incarnation, so a restarted worker inherits no lease.
+"""
+
+from msgspec import Struct, field
+
+from baton.protocol.request import Failure, Request, Token
+
+# Raise this with any change to the messages or to the layout of a KV block.
+PROTOCOL_VERSION = 1
+
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 10.0  # after this long, a router gives a worker up, and a worker frees a router's requests
+
+
+class Message(Struct, tag=True):
+    pass
+
+
+class Peer(Struct, frozen=True):
+    """How to reach a worker and read its KV pool."""
+
+    id: str
+    host: str
+    port: int
+    pool: bytes  # its transceiver's own description
+
+
+class Offer(Struct):
+    """More of a prompt's KV is ready to be read. The lease has the request's id."""
+
+    request_id: str
+    first: int  # index in the request's block table
+    blocks: list[int]
+    lease_seconds: float
+
+
+# Router to worker.
+
+
+class Hello(Message):
+    """Registers the router afresh: whatever it had on this worker is dropped."""
+
+
+class Ping(Message):
+    number: int
+
+
+class Generate(Message):
+    """Run both phases here, continuing after the tokens generated so far."""
+
+    request: Request
+    generated: list[int]
+
+
+class Reserve(Message):
+    """Make room for a request that another worker will prefill."""
+
+    request: Request
+
+
+class Prefill(Message):
+    request: Request
+    reader: str  # the worker that its KV is leased to
+
+
+class Pull(Message):
+    offer: Offer
+    source: Peer
+
+
+class Decode(Message):
+    """The context phase is over, and made these tokens."""
+
+    request_id: str
+    generated: list[int]
+
+
+class Cancel(Message):
+    request_id: str
+
+
+# Worker to router.
+
+
+class Welcome(Message):
+    pid: int
+    model_id: str  # a hash of weights, config and weight dtype
+    numerics_id: str  # that, the KV dtype, the kernel family and the numerics version
+    kv_dtype: str
+    tokens_per_block: int
+    transport: str
+    pool: bytes
+    max_seq_len: int  # prompt and output together, within the pool's size too
+    vocab_size: int
+
+
+class Load(Struct):
+    active_requests: int = 0
+    used_blocks: int = 0
+    total_blocks: int = 0
+    progress: int = 0
+    prompt_tokens_computed: int = 0
+    tokens_generated: int = 0
+    blocks_received: int = 0
+    recomputed_requests: int = 0
+
+
+class Status(Message):
+    ping: int
+    load: Load
+
+
+class Unregistered(Message):
+    """The worker does not know this router, or no longer does."""
+
+
+class Report(Message):
+    """All that one turn of a worker's loop has for one router. Its lists are read in this order."""
+
+    reserved: list[str] = field(default_factory=list)
+    offers: list[Offer] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+
+
+# Generation worker to context worker, and its answers.
+
+
+class Renew(Message):
+    request_id: str
+
+
+class Confirm(Message):
+    """Every read has ended: did the lease hold all along? The source then frees the blocks."""
+
+    request_id: str
+
+
+class Release(Message):
+    request_id: str
+
+
+class Confirmed(Message):
+    request_id: str
+
+
+class Lapsed(Message):
+    request_id: str
+
+
+# The ZMQ transceiver's own link.
+
+
+class ReadBlocks(Message):
+    number: int
+    source: str
+    first_block: int
+    count: int
+
+
+class BlockData(Message):
+    """The blocks' bytes follow in a second frame, which is empty if they were refused."""
+
+    number: int
+
+
+Submission = Generate | Reserve | Prefill
+LeaseMessage = Renew | Confirm | Release
+AnyMessage = (
+    Hello | Ping | Submission | Pull | Decode | Cancel | Welcome | Status | Unregistered | Report
+    | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
+)  # fmt: skip

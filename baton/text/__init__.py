@@ -1,0 +1,1 @@
+"""Between text and tokens: tokenizer, chat templates, incremental detokenizing and stop strings."""

@@ -1,0 +1,61 @@
+"""Renders a conversation with the model's own template, in a sandbox."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from baton.errors import RequestError, SetupError, first_line
+from baton.files import read_json_object, read_text
+from baton.text.tokenizer import special_token_names
+
+_MAX_TEMPLATE_BYTES = 1 << 20
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path) -> None:
+        self._special_tokens = special_token_names(folder)
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        source = _read_source(folder)
+        try:
+            self._template = None if source is None else environment.from_string(_without_training_marks(source))
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"the chat template in {folder} is not valid: {first_line(error)}") from None
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        if self._template is None:
+            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._special_tokens
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(
+                f"the model's chat template refused the messages: {first_line(error)}", "messages"
+            ) from None
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _read_source(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja", _MAX_TEMPLATE_BYTES)
+    source = read_json_object(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    if isinstance(source, list):
+        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+    return source if isinstance(source, str) else None
+
+
+def _without_training_marks(source: str) -> str:
+    """A `generation` block only marks the assistant's text for training; its content renders as it is."""
+    return re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)

@@ -1,0 +1,94 @@
+"""A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from baton.errors import SetupError, first_line
+from baton.files import MAX_JSON_BYTES, read_json_object, read_text
+
+
+class Tokenizer:
+    """The detokenizer and the grammar both read `token_bytes`, so what a grammar admits is what a client gets."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        source = read_text(path, MAX_JSON_BYTES)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"{path} is not a tokenizer: {first_line(error)}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        to_bytes = _piece_decoder(json.loads(source).get("decoder"), path)
+        vocabulary = self._backend.get_vocab()
+        self.token_bytes = [b""] * (max(vocabulary.values()) + 1)  # empty for special tokens
+        for piece, token in vocabulary.items():
+            self.token_bytes[token] = to_bytes(piece)
+        self._special_names: dict[int, bytes] = {}
+        for token, added in self._backend.get_added_tokens_decoder().items():
+            self.token_bytes[token] = b"" if added.special else added.content.encode()
+            if added.special:
+                self._special_names[token] = added.content.encode()
+        self.longest_token_bytes = max(map(len, [*self.token_bytes, *self._special_names.values()]))
+        self.stop_tokens = self._read_stop_tokens(folder)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def spelling(self, token: int) -> bytes:
+        """How a token is shown beside its log-probability: special tokens by name."""
+        return self._special_names.get(token) or self.token_bytes[token]
+
+    def _read_stop_tokens(self, folder: Path) -> frozenset[int]:
+        found: list[Any] = []
+        for name in ("config.json", "generation_config.json"):
+            listed = read_json_object(folder / name, optional=True).get("eos_token_id")
+            found += listed if isinstance(listed, list) else [listed]
+        if eos := special_token_names(folder).get("eos_token"):
+            found.append(self._backend.token_to_id(eos))
+        return frozenset(token for token in found if isinstance(token, int) and 0 <= token < len(self.token_bytes))
+
+
+def special_token_names(folder: Path) -> dict[str, str]:
+    """Such as {"eos_token": "</s>"}."""
+    names = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for key, value in read_json_object(folder / file, optional=True).items():
+            content = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(content, str):
+                names[key] = content
+    return names
+
+
+def _piece_decoder(decoder: dict[str, Any] | None, path: Path) -> Callable[[str], bytes]:
+    kinds = {step["type"] for step in decoder.get("decoders", [decoder])} if decoder else set()
+    if kinds == {"ByteLevel"}:
+        return _byte_level_piece
+    if kinds & {"Metaspace", "Replace"} and kinds <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
+        return _sentencepiece_piece
+    found = ", ".join(sorted(kinds)) or "none"
+    raise SetupError(f"{path}: decoder {found} is not supported; supported: byte-level BPE and SentencePiece")
+
+
+# Byte-level BPE writes printable Latin-1 bytes as themselves, and the others as the code points from 256 up.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+def _byte_level_piece(piece: str) -> bytes:
+    try:
+        return piece.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:
+        return piece.encode()
+
+
+def _sentencepiece_piece(piece: str) -> bytes:
+    if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace("\u2581", " ").encode()

@@ -1,0 +1,1 @@
+"""Moves KV blocks between the pools of two workers."""

@@ -1,0 +1,46 @@
+"""The transceiver interface."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton.protocol.messages import Peer
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    source: Peer
+    source_blocks: Sequence[int]
+    target_blocks: Sequence[int]
+
+    def runs(self, max_blocks: int) -> list[tuple[int, int, int]]:
+        """(source block, target block, count), with neighbours on both sides merged: large pieces move faster."""
+        merged: list[tuple[int, int, int]] = []
+        for source, target in zip(self.source_blocks, self.target_blocks, strict=True):
+            if merged:
+                first_source, first_target, count = merged[-1]
+                if count < max_blocks and (source, target) == (first_source + count, first_target + count):
+                    merged[-1] = first_source, first_target, count + 1
+                    continue
+            merged.append((source, target, 1))
+        return merged
+
+
+# Called once for each read, from the transceiver's thread, with an error or None. Nothing is written after it.
+OnReadEnd = Callable[[Read, str | None], None]
+
+
+class Transceiver(Protocol):
+    """Serves this worker's pool to peers and reads theirs, on a thread of its own. No call blocks.
+
+    It only copies bytes. That they are the right ones is for the lease to confirm.
+    """
+
+    name: str
+    description: bytes  # becomes `Peer.pool` for this worker
+
+    def start(self, read: Read) -> None:
+        """The target blocks belong to the transceiver until the read's end is reported."""
+
+    def abandon(self, read: Read) -> None:
+        """Ends the read early if the back end can stop its writes. Otherwise its end comes when it comes."""

@@ -1,0 +1,120 @@
+"""KV blocks over NIXL: one-sided READs through UCX, straight from pool to pool."""
+
+import contextlib
+import ipaddress
+import os
+import queue
+import struct
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from baton.errors import first_line
+from baton.protocol.messages import Peer
+from baton.protocol.sockets import resolve
+from baton.transfer.interface import OnReadEnd, Read
+
+_ADDRESS = struct.Struct("!Q")
+# With no delay NIXL's progress thread spins a whole core. It still wakes at once for a peer's read.
+_PROGRESS_DELAY_MICROSECONDS = 100_000
+_FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.0001, 0.1
+_IDLE_PEER_SECONDS = 300.0
+
+
+class NixlTransceiver:
+    """After construction one thread owns the agent: it has no lock, and posting a read may block while it copies."""
+
+    name = "nixl"
+
+    def __init__(self, pool: np.ndarray, host: str, worker_id: str, on_end: OnReadEnd) -> None:
+        if ipaddress.ip_address(resolve(host)).is_loopback:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        # NIXL logs a failed read in several lines of its own, and the worker reports it anyway.
+        os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
+        os.environ.setdefault("UCX_LOG_LEVEL", "fatal")
+        from nixl import _bindings  # the public wrapper cannot set the progress thread's delay
+
+        self._nixl: Any = _bindings
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
+        self._agent = self._nixl.nixlAgent(worker_id, config)
+        self._backends = [self._agent.createBackend("UCX", {})]
+        self._pool = pool
+        region = self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(pool.ctypes.data, pool.nbytes, 0, "")])
+        self._agent.registerMem(region, self._backends)
+        self.description = _ADDRESS.pack(pool.ctypes.data) + self._agent.getLocalMD()
+        self._on_end = on_end
+        self._requested: queue.SimpleQueue[Read] = queue.SimpleQueue()
+        self._posted: dict[Read, tuple[int, float]] = {}  # NIXL's handle, and when it was posted
+        self._peers_last_used: dict[str, float] = {}
+        threading.Thread(target=self._run, name="nixl-transfer", daemon=True).start()
+
+    def start(self, read: Read) -> None:
+        self._requested.put(read)
+
+    def abandon(self, read: Read) -> None:
+        """Releasing a handle would stop nothing: a frozen source that thaws still writes. So the read runs on."""
+
+    def _run(self) -> None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                self._post(self._requested.get(timeout=self._poll_seconds()))
+            for read in list(self._posted):
+                self._check(read)
+
+    def _poll_seconds(self) -> float | None:
+        """A read is polled less often as it ages, so that one stuck on a frozen source costs no CPU."""
+        if not self._posted:
+            return None
+        youngest = time.monotonic() - max(posted for _, posted in self._posted.values())
+        return min(max(youngest / 8, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
+
+    def _post(self, read: Read) -> None:
+        block_bytes, runs = self._pool.shape[1], read.runs(len(self._pool))
+
+        def pieces(base: int, side: int) -> Any:
+            spans = [(base + run[side] * block_bytes, run[2] * block_bytes, 0) for run in runs]
+            return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, spans)
+
+        try:
+            self._meet(read.source)
+            theirs, ours = pieces(_ADDRESS.unpack_from(read.source.pool)[0], 0), pieces(self._pool.ctypes.data, 1)
+            handle = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, read.source.id, "", self._backends)
+            self._posted[read] = handle, time.monotonic()
+            self._agent.postXferReq(handle, "")
+        except Exception as error:  # each NIXL status has an exception class, with no common base
+            self._end(read, first_line(error))
+
+    def _check(self, read: Read) -> None:
+        try:
+            status = self._agent.getXferStatus(self._posted[read][0])
+        except Exception as error:
+            self._end(read, first_line(error))
+            return
+        if status != self._nixl.NIXL_IN_PROG:
+            self._end(read, None if status == self._nixl.NIXL_SUCCESS else str(status))
+
+    def _end(self, read: Read, error: str | None) -> None:
+        if read in self._posted:
+            with contextlib.suppress(Exception):
+                self._agent.releaseXferReq(self._posted.pop(read)[0])
+        if error:
+            self._forget(read.source.id)  # the next read connects afresh
+        self._on_end(read, error)
+
+    def _meet(self, peer: Peer) -> None:
+        now = time.monotonic()
+        if peer.id not in self._peers_last_used:
+            for idle in [known for known, used in self._peers_last_used.items() if now - used > _IDLE_PEER_SECONDS]:
+                self._forget(idle)
+            self._agent.loadRemoteMD(peer.pool[_ADDRESS.size :])
+        self._peers_last_used[peer.id] = now
+
+    def _forget(self, peer_id: str) -> None:
+        if peer_id in self._peers_last_used and all(read.source.id != peer_id for read in self._posted):
+            del self._peers_last_used[peer_id]
+            with contextlib.suppress(Exception):  # NIXL has already dropped a peer whose link broke
+                self._agent.invalidateRemoteMD(peer_id)

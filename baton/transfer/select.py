@@ -1,0 +1,24 @@
+"""Opens the transceiver that the settings ask for."""
+
+import numpy as np
+
+from baton.errors import SetupError, first_line
+from baton.protocol.codec import Codec
+from baton.transfer.interface import OnReadEnd, Transceiver
+from baton.transfer.nixl_backend import NixlTransceiver
+from baton.transfer.zmq_backend import ZmqTransceiver
+
+
+def open_transceiver(
+    backend: str, pool: np.ndarray, host: str, codec: Codec, on_end: OnReadEnd
+) -> tuple[Transceiver, str | None]:
+    """`pool` is [blocks, bytes]. Also returns why `default` fell back to ZMQ, if it did."""
+    why_not_nixl = None
+    if backend != "zmq":
+        try:
+            return NixlTransceiver(pool, host, codec.sender, on_end), None
+        except Exception as error:  # anything from a missing wheel to UCX finding no device
+            why_not_nixl = f"NIXL did not load: {first_line(error)}"
+        if backend == "nixl":
+            raise SetupError(f"{why_not_nixl}; set cache_transceiver_config.backend to zmq")
+    return ZmqTransceiver(pool, host, codec, on_end), why_not_nixl

@@ -1,0 +1,1 @@
+"""The worker process. Any worker can run either phase, or both."""

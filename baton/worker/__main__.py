@@ -1,0 +1,45 @@
+"""A worker as a launcher's child. Its settings and the secret come through a pipe, never the command line."""
+
+import gc
+import logging
+import os
+import sys
+import threading
+import traceback
+from typing import Any
+
+from baton.errors import SetupError, first_line
+from baton.lifeline import Lifeline
+
+
+def _die(failure: Any) -> None:
+    """A worker that has lost a thread would only hang its requests. Dead, it is restarted and they move on."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
+def main() -> None:
+    launcher = Lifeline()
+    orders = launcher.receive()
+    threading.excepthook = _die
+    try:
+        import msgspec
+
+        from baton.worker.server import WorkerServer
+        from baton.worker.settings import WorkerSettings
+
+        settings = msgspec.convert(orders["settings"], WorkerSettings)
+        logging.basicConfig(format=f"{settings.name}: %(message)s", stream=sys.stderr)
+        server = WorkerServer(settings, orders["secret"])
+    except (SetupError, OSError, MemoryError) as error:
+        launcher.send(
+            error=str(error) if isinstance(error, SetupError) else f"a worker could not start: {first_line(error)}"
+        )
+        os._exit(1)
+    gc.freeze()  # or each full collection walks the imported libraries, and stalls a step
+    launcher.send(port=server.port, instruction_set=server.instruction_set, transport_note=server.transport_note)
+    server.serve()
+
+
+if __name__ == "__main__":
+    main()

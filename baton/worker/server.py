@@ -1,0 +1,131 @@
+"""Connects a worker's core to sockets, the clock and the model.
+
+One loop owns all state. The model runs on another thread, so heartbeats, leases and transfers go on during a long
+step, and nothing needs a lock.
+"""
+
+import logging
+import os
+import queue
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import zmq
+
+from baton.ctx_worker.phase import ContextPhase
+from baton.engine.engine import Engine
+from baton.engine.grammar import Grammar
+from baton.engine.runner import ModelRunner
+from baton.engine.scheduler import Chunk
+from baton.engine.xgrammar_backend import XGrammarBackend
+from baton.gen_worker.phase import GenerationPhase
+from baton.kernels.cpu.backend import CpuKernels
+from baton.protocol import messages as m
+from baton.protocol import sockets
+from baton.protocol.codec import REFUSAL, BadFrame, Codec
+from baton.protocol.request import Failure, GrammarSpec, Token
+from baton.text.tokenizer import Tokenizer
+from baton.transfer.interface import Read
+from baton.transfer.select import open_transceiver
+from baton.worker.core import WorkerCore
+from baton.worker.settings import WorkerSettings
+
+_log = logging.getLogger(__name__)
+_LONGEST_TICK_SECONDS = 0.5
+
+
+class WorkerServer:
+    def __init__(self, settings: WorkerSettings, secret: str) -> None:
+        torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
+        tokenizer = Tokenizer(Path(settings.engine.model_folder))
+        kernels = CpuKernels(settings.threads)
+        self.instruction_set = kernels.instruction_set
+        self._runner = runner = ModelRunner(settings.engine, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
+        runner.warm_up()
+        self._grammars = XGrammarBackend(tokenizer.token_bytes, tokenizer.stop_tokens, settings.threads)
+        self._grammar_thread = ThreadPoolExecutor(1, "grammar")
+
+        self._codec = Codec(secret)
+        self._loop = sockets.SocketLoop()
+        self._socket, self.port = sockets.listen(settings.host)
+        self._loop.watch(self._socket, self._receive)
+        pool = runner.cache.data.flatten(1).view(torch.uint8).numpy()
+        transceiver, self.transport_note = open_transceiver(
+            settings.transport, pool, settings.host, self._codec, partial(self._loop.call_soon, self._on_read_end)
+        )
+
+        engine = Engine(settings.engine, runner.cache.layout, runner.vocab_size, self._compile_grammar)
+        timeout = settings.transfer_timeout_seconds
+        welcome = m.Welcome(
+            pid=os.getpid(),
+            model_id=runner.model_id,
+            numerics_id=runner.numerics_id,
+            kv_dtype=settings.engine.kv_dtype,
+            tokens_per_block=settings.engine.tokens_per_block,
+            transport=transceiver.name,
+            pool=transceiver.description,
+            max_seq_len=settings.engine.longest_request,
+            vocab_size=runner.vocab_size,
+        )
+        generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout)
+        self._core = WorkerCore(engine, ContextPhase(engine, timeout), generation, welcome, lambda: kernels.progress)
+        self._busy_tick_seconds = min(0.05, timeout / 8)
+        self._steps: queue.SimpleQueue[list[Chunk]] = queue.SimpleQueue()
+        self._step_is_running = False
+
+    def serve(self) -> NoReturn:
+        threading.Thread(target=self._run_steps, name="model", daemon=True).start()
+        core, next_tick = self._core, 0.0
+        while True:
+            in_handoff = core.context.leases or core.generation.handoffs
+            self._loop.turn(self._busy_tick_seconds if in_handoff else _LONGEST_TICK_SECONDS)
+            if (now := time.monotonic()) >= next_tick:
+                core.tick(now)
+                next_tick = now + self._busy_tick_seconds
+            core.admit()
+            if not self._step_is_running and (chunks := core.engine.plan()):
+                self._step_is_running = True
+                self._steps.put(chunks)
+            core.send_reports()
+
+    def _run_steps(self) -> None:
+        while True:
+            chunks = self._steps.get()
+            self._loop.call_soon(self._on_step_end, chunks, self._runner.run(chunks))
+
+    def _on_step_end(self, chunks: list[Chunk], outcomes: list[Token | Failure | None]) -> None:
+        self._step_is_running = False
+        self._core.apply(chunks, outcomes, time.monotonic())
+
+    def _on_read_end(self, read: Read, error: str | None) -> None:
+        self._core.generation.on_read_end(read, error, time.monotonic())
+
+    def _compile_grammar(self, spec: GrammarSpec) -> Future[Grammar]:
+        compiling: Future[Grammar] = self._grammar_thread.submit(self._grammars.compile, spec)
+        compiling.add_done_callback(lambda _: self._loop.call_soon(lambda: None))  # its sequence can be planned now
+        return compiling
+
+    def _receive(self, link: zmq.Socket) -> None:
+        for frames in sockets.waiting_messages(link):
+            route = frames[:1] if link is self._socket else []
+            try:
+                sender, message = self._codec.decode(frames[-1])
+            except BadFrame:
+                if route:
+                    link.send_multipart([*route, REFUSAL])
+                continue
+            self._core.on_message(sender, message, partial(self._send, link, route), time.monotonic())
+
+    def _send(self, link: zmq.Socket, route: list[bytes], message: m.Message) -> None:
+        link.send_multipart([*route, self._codec.encode(message)])
+
+    def _send_to_peer(self, peer: m.Peer, message: m.Message) -> None:
+        try:
+            self._send(self._loop.dial(peer.host, peer.port, self._receive), [], message)
+        except (OSError, zmq.ZMQError) as error:  # the handoff then times out, and is recomputed
+            _log.warning("cannot reach the worker at %s:%d: %s", peer.host, peer.port, error)

@@ -1,0 +1,15 @@
+"""What a launcher tells a worker."""
+
+from dataclasses import dataclass
+
+from baton.engine.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    name: str
+    host: str
+    threads: int
+    transport: str  # default, nixl or zmq
+    transfer_timeout_seconds: float  # also how long a lease lasts unless it is renewed
+    engine: EngineSettings
