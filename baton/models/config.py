@@ -10,6 +10,7 @@ from baton.files import read_json_object
 from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
 
 ARCHITECTURE = "LlamaForCausalLM"
+MAX_HEAD_DIM = 256
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -81,8 +82,10 @@ def read_model_config(folder: Path) -> ModelConfig:
     )
     if config.dtype not in DTYPE_BYTES:
         raise SetupError(f"{path}: dtype {config.dtype!r} is not supported; supported: {', '.join(DTYPE_BYTES)}")
-    if config.heads % config.kv_heads or config.head_dim % 2:
-        raise SetupError(f"{path}: num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+    if config.heads % config.kv_heads:
+        raise SetupError(f"{path}: num_key_value_heads must divide num_attention_heads")
+    if config.head_dim % 2 or config.head_dim > MAX_HEAD_DIM:
+        raise SetupError(f"{path}: head_dim must be even and at most {MAX_HEAD_DIM}, not {config.head_dim}")
     return config
 
 

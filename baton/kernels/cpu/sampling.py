@@ -82,7 +82,7 @@ def _keep_best(race: Any, count: int, by_weight: bool, limit: float, spare: int)
         mass = _mass(weights[candidates[i]], by_weight)
         histogram[_bucket(scores[candidates[i]], peak, sharpness)] += mass
         total += mass
-    wanted = max(1, min(total, np.int64(np.ceil(limit * total if by_weight else limit))))
+    wanted: Any = max(1, min(total, np.int64(np.ceil(limit * total if by_weight else limit))))
     edge = 0
     while histogram[edge] < wanted:
         wanted -= histogram[edge]

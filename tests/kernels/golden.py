@@ -1,0 +1,33 @@
+"""Hashes of the bits that the kernels return. As a program, it prints them for the instruction set in force."""
+
+import hashlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from baton.kernels.interface import Draw, Span
+from baton.kernels.noise import noise_key
+from tests.support.in_process import load_runner
+from tests.support.tiny_model import NUM_TOKENS, some_tokens, write_tiny_model
+
+# A change here is a change to users' answers: raise NUMERICS_VERSION with it.
+GOLDEN = {1: {"bfloat16": "f383a75fda405962", "float16": "40e3e95a5ccb973b", "float32": "e6e0cddfa65b7c13"}}
+
+
+def fingerprint(dtype):
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_tiny_model(Path(folder), dtype=dtype, intermediate_size=333, attention_bias=True)
+        runner = load_runner(model, threads=2)
+    digest, tokens, blocks, start = hashlib.sha256(), some_tokens(200), list(range(7)), 0
+    for count in (1, 2, 3, 4, 5, 6, 7, 60, 60, 1, 50, 1):  # every tile height, on both sides of a key tile's edge
+        logits = runner.forward([Span(tokens[start : start + count], start, blocks, count)])
+        draws = [Draw(0.8, 50, 0.9, noise_key(1, 0, start + row), 3) for row in range(count)]
+        digest.update(logits.contiguous().numpy().tobytes())
+        digest.update(repr(runner.kernels.sample(logits, draws, NUM_TOKENS)).encode())
+        start += count
+    return digest.hexdigest()[:16]
+
+
+if __name__ == "__main__":
+    print(json.dumps({dtype: fingerprint(dtype) for dtype in sys.argv[1:]}))

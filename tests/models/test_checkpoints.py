@@ -1,0 +1,64 @@
+import json
+import re
+
+import pytest
+
+from baton.errors import SetupError
+from baton.models.config import read_model_config
+from baton.models.locate import locate_model
+from tests.support.in_process import load_runner
+from tests.support.tiny_model import CONFIG, write_tiny_model
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported"),
+        ({"architectures": None, "model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"dtype": "int8"}, "'int8' is not supported"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_key_value_heads": 4}, "must divide"),
+        ({"head_dim": 512}, "head_dim"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(tmp_path, changes, named):
+    (tmp_path / "config.json").write_text(json.dumps({**CONFIG, **changes}))
+    with pytest.raises(SetupError, match=re.escape(named)):
+        read_model_config(tmp_path)
+
+
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, tiny):
+    (tmp_path / "config.json").write_bytes(json.dumps(CONFIG, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_model_config(tmp_path) == read_model_config(tiny)
+
+
+def test_weights_that_do_not_fit_the_config_are_named(tmp_path):
+    write_tiny_model(tmp_path)
+    for changes, named in [({"num_hidden_layers": 3}, "no tensor model.layers.2"), ({"hidden_size": 64}, "has shape")]:
+        (tmp_path / "config.json").write_text(json.dumps({**CONFIG, **changes}))
+        with pytest.raises(SetupError, match=named):
+            load_runner(tmp_path)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    (write_tiny_model(tmp_path, shards=2) / "model-1.safetensors").unlink()
+    with pytest.raises(SetupError, match=r"no model-1\.safetensors"):
+        locate_model(str(tmp_path))
+
+
+def test_the_numerics_id_follows_the_weights_and_dtypes_alone(tmp_path, tiny):
+    original = load_runner(tiny).numerics_id
+    assert (
+        load_runner(write_tiny_model(tmp_path / "a", shards=2), threads=2, tokens_per_block=16).numerics_id == original
+    )
+    others = [
+        load_runner(write_tiny_model(tmp_path / "b", seed=1)),
+        load_runner(write_tiny_model(tmp_path / "c", rope_theta=5.0)),
+        load_runner(tiny, kv_dtype="float32"),
+        load_runner(tiny, dtype="float32", kv_dtype="bfloat16"),
+    ]
+    assert len({original, *(runner.numerics_id for runner in others)}) == 5

@@ -1,0 +1,61 @@
+"""A model or a whole engine in the test's own process."""
+
+from concurrent.futures import Future
+
+from baton.engine.engine import Engine
+from baton.engine.runner import ModelRunner
+from baton.engine.settings import EngineSettings
+from baton.kernels.cpu.backend import CpuKernels
+from baton.kernels.interface import Span
+from baton.models.config import read_model_config
+from baton.text.tokenizer import Tokenizer
+
+
+def engine_settings(folder="", **changes):
+    dtype = changes.get("dtype") or (read_model_config(folder).dtype if folder else "bfloat16")
+    defaults = {"dtype": dtype, "kv_dtype": dtype, "tokens_per_block": 32, "num_blocks": 256}
+    defaults |= {"max_seq_len": 1024, "max_batch_size": 64, "max_num_tokens": 1024}
+    return EngineSettings(str(folder), **{**defaults, **changes})
+
+
+def load_runner(folder, kernels=None, threads=1, **changes):
+    tokenizer = Tokenizer(folder)
+    settings = engine_settings(folder, **changes)
+    return ModelRunner(settings, kernels or CpuKernels(threads), len(tokenizer.token_bytes), tokenizer.stop_tokens)
+
+
+def last_logits(runner, tokens, chunk=None, blocks=None):
+    """The logits after `tokens`, prefilled `chunk` at a time."""
+    blocks = blocks or list(range(runner.cache.layout.blocks_for(len(tokens))))
+    for start in range(0, len(tokens), chunk or len(tokens)):
+        logits = runner.forward([Span(tokens[start : start + (chunk or len(tokens))], start, blocks, 1)])
+    return logits[0].clone()
+
+
+def generate(folder, requests, threads=1, **changes):
+    """Runs the requests together on one engine. Returns the outcomes of each, by id."""
+    from baton.engine.xgrammar_backend import XGrammarBackend
+
+    runner, tokenizer = load_runner(folder, threads=threads, **changes), Tokenizer(folder)
+    backend = XGrammarBackend(tokenizer.token_bytes, tokenizer.stop_tokens, 1)
+
+    def compile_now(spec):
+        future = Future()
+        try:
+            future.set_result(backend.compile(spec))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    engine = Engine(engine_settings(folder, **changes), runner.cache.layout, runner.vocab_size, compile_now)
+    outcomes = {request.id: [] for request in requests}
+    for request in requests:
+        engine.add(request)
+    while engine.sequences:
+        engine.scheduler.admit()
+        chunks = engine.plan()
+        for outcome in engine.apply(chunks, runner.run(chunks)):
+            outcomes[outcome.request_id].append(outcome)
+    engine.pool.audit()
+    assert engine.pool.reserved == 0
+    return outcomes

@@ -1,0 +1,119 @@
+"""Real `baton` processes, started as a user starts them."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import openai
+import psutil
+import yaml
+
+BATON = [sys.executable, "-m", "baton"]
+PATIENCE_SECONDS = 240  # only a failing test waits this long
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED, "the process has stopped")
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+class Server:
+    def __init__(self, folder, *args, env=None, command=BATON):
+        self._log = folder / "server.log"
+        folder.mkdir(parents=True, exist_ok=True)
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, *map(str, args)],
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                env={**os.environ, **(env or {})},
+                start_new_session=True,
+            )
+
+    @classmethod
+    def cluster(cls, folder, model, env=None, **settings):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "cluster.yaml").write_text(yaml.safe_dump({"model": str(model), "port": 0, **settings}))
+        return cls(folder, "disaggregated", "-c", "cluster.yaml", env=env)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait(PATIENCE_SECONDS)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for_output(self, pattern):
+        def found():
+            exited = self.process.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not exited, self.output
+            return match
+
+        return wait_until(found, f"the server prints {pattern}")
+
+    def ready(self):
+        self.url = self.wait_for_output(r"Ready at (\S+)")[1]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.model = self.client.models.list().data[0].id
+        return self
+
+    def http(self, path, body=None):
+        """The status and the body's text."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        try:
+            with urllib.request.urlopen(self.url + path, data, PATIENCE_SECONDS) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def complete(self, **body):
+        status, text = self.http("/v1/chat/completions" if "messages" in body else "/v1/completions", body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def workers(self, role=None):
+        groups = json.loads(self.http("/cluster_info")[1])["current_workers"]
+        return groups[f"{role}_servers"] if role else groups["context_servers"] + groups["generation_servers"]
+
+    def total(self, counter, role=None):
+        return sum(worker[counter] for worker in self.workers(role))
+
+    def wait_until_idle(self):
+        wait_until(lambda: self.total("used_blocks") == self.total("active_requests") == 0, "every block is back")
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)

@@ -1,0 +1,101 @@
+"""Tiny Llama checkpoints with awkward sizes and a padded vocabulary, the same bits on every machine."""
+
+import json
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("e", "r"), ('"', ":"), ("{", '"'), ('"', "}"), ("a", "b")]
+SPECIALS = ["<|start|>", "<|end|>"]
+NUM_TOKENS = 256 + len(MERGES) + len(SPECIALS)
+EOS = NUM_TOKENS - 1
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": NUM_TOKENS + 34,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 16384,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "eos_token_id": EOS,
+    "dtype": "bfloat16",
+}
+
+
+def noise(*shape, seed=0):
+    """Uniform in (-1, 1), from integers alone: a library's normal variates differ between machines."""
+    raw = np.random.PCG64(seed).random_raw(int(np.prod(shape))) >> 40
+    return torch.from_numpy((raw.astype(np.float32) / 2**23 - 1).reshape(shape))
+
+
+def some_tokens(count, seed=0):
+    return (np.random.PCG64(seed).random_raw(count) % 256).tolist()
+
+
+def write_tiny_model(folder, seed=0, shards=1, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {**CONFIG, **changes}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = _tensors(config, seed)
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    else:
+        places = {name: f"model-{index % shards}.safetensors" for index, name in enumerate(tensors)}
+        for file in set(places.values()):
+            save_file({name: tensors[name] for name in places if places[name] == file}, folder / file, {"format": "pt"})
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [left + right for left, right in MERGES]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, MERGES))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": SPECIALS[1], "chat_template": TEMPLATE}))
+
+
+def _tensors(config, seed):
+    hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
+    shapes = {"model.embed_tokens.weight": (vocab, hidden), "model.norm.weight": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (vocab, hidden)
+    projections = {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{layer}"
+        shapes[f"{prefix}.input_layernorm.weight"] = shapes[f"{prefix}.post_attention_layernorm.weight"] = (hidden,)
+        for name, shape in projections.items():
+            shapes[f"{prefix}.{name}.weight"] = shape
+            if config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
+                shapes[f"{prefix}.{name}.bias"] = shape[:1]
+    dtype = getattr(torch, config["dtype"])
+    return {
+        name: (noise(*shape, seed=1000 * seed + index) / 4 + ("norm" in name)).to(dtype)
+        for index, (name, shape) in enumerate(shapes.items())
+    }
