@@ -1,0 +1,163 @@
+"""The `baton` command as an operator meets it."""
+
+import http.server
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.requests import EXACT, bits
+from tests.support.servers import BATON, Server, is_gone, wait_until
+from tests.support.tiny_model import CONFIG, write_tiny_model
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+
+
+def run(*args, env=None):
+    return subprocess.run([*BATON, *map(str, args)], capture_output=True, text=True, env={**os.environ, **(env or {})})
+
+
+def assert_one_line(done, named):
+    assert done.returncode != 0
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("baton: error: ") and named in line
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.name)
+def test_check_prints_the_plan_of_every_example(config, tiny):
+    done = run("check", "-c", config, "--model", tiny)
+    assert done.returncode == 0 and str(tiny) in done.stdout and "http://localhost:8000" in done.stdout
+
+
+def test_a_taken_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_line(run("serve", tiny, "--port", taken.getsockname()[1]), "already in use")
+
+
+def test_a_missing_model(tmp_path):
+    class EmptyHub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+    assert_one_line(run("serve", tmp_path / "absent", "--port", 0), "is not a folder")
+    with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        assert_one_line(
+            run("serve", "nobody/nothing", "--port", 0, env=env), "'nobody/nothing' is neither a folder nor"
+        )
+        hub.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"), ({"hidden_size": 10**10}, "too little memory")],
+)
+def test_a_model_that_cannot_be_served(tmp_path, changes, named):
+    (tmp_path / "config.json").write_text(json.dumps({**CONFIG, **changes}))
+    assert_one_line(run("serve", tmp_path, "--port", 0), named)
+
+
+def test_weights_that_only_a_worker_finds_broken(tmp_path):
+    (write_tiny_model(tmp_path) / "model.safetensors").write_bytes(b"cut short")
+    assert_one_line(run("disaggregated", "-c", CONFIGS[0], "--model", tmp_path, "--port", 0), "model.safetensors")
+
+
+def test_mistyped_flags_keys_and_files(tiny, tmp_path):
+    (tmp_path / "worker.yaml").write_text("max_num_token: 5")
+    assert_one_line(run("serve", tiny, "--extra_llm_api_options", tmp_path / "worker.yaml"), "'max_num_tokens'?")
+    assert_one_line(run("serve", tiny, "--max_batchsize", 1), "--max_batch_size")
+    assert_one_line(run("serve", tiny, "--tp-size", 2), "tensor_parallel_size")
+    assert_one_line(run("check", "-c", tmp_path / "two\nlines"), "No such file")
+
+
+def test_it_prints_what_it_started_and_a_curl_line_that_works(split):
+    for worker in split.workers():
+        assert f"pid {worker['pid']}, {worker['host']}:{worker['port']}" in split.output
+    assert ["transport", "nixl" if sys.platform == "linux" else "zmq"] in [
+        line.split()[:2] for line in split.output.splitlines()
+    ]
+    _, url, *_, body = shlex.split(split.output.split("Try:\n")[1].splitlines()[0])
+    assert split.http(url.removeprefix(split.url), body.encode())[0] == 200
+
+
+def test_two_clusters_run_side_by_side_on_loopback_alone(split, plain):
+    for server in (split, plain):
+        server.complete(prompt="x")
+        processes = [psutil.Process(server.process.pid), *server.children()]
+        listening = [link for process in processes for link in process.net_connections() if link.status == "LISTEN"]
+        assert {link.laddr.ip for link in listening} <= {"127.0.0.1", "::1"} and len(listening) > 1
+
+
+def test_the_router_loads_no_torch(split):
+    if sys.platform == "linux":
+        assert not [mapped.path for mapped in psutil.Process(split.process.pid).memory_maps() if "torch" in mapped.path]
+
+
+def test_health_is_503_until_a_request_can_be_served_and_a_second_start_compiles_nothing(tiny, plain, tmp_path):
+    port = free_port()
+    with Server(
+        tmp_path, "serve", tiny, "--port", port, env={"NUMBA_DEBUG_CACHE": "1", "PYTHONUNBUFFERED": "1"}
+    ) as server:
+        server.wait_for_output("Starting")
+        server.url = f"http://localhost:{port}"
+        assert server.http("/health")[0] == server.http("/v1/completions", {"prompt": "x"})[0] == 503
+        assert not json.loads(server.http("/cluster_info")[1])["is_ready"]
+        wait_until(lambda: server.http("/health")[0] == 200, "it is healthy")
+        assert server.output.count("data loaded from") == 2
+        server.complete(prompt="x", top_p=0.5, logprobs=2, response_format={"type": "json_object"})
+        assert server.output.count("data loaded from") == 2 and "saved to" not in server.output
+
+
+@pytest.mark.parametrize("when", ["starting", "serving"])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_no_process_is_left_behind(tiny, tmp_path, how, when):
+    with Server.cluster(tmp_path, tiny) as server:
+        wait_until(lambda: len(server.children()) >= 3, "its children have started")
+        if when == "serving":
+            server.ready().complete(prompt="x")
+        children = server.children()
+        os.killpg(server.process.pid, how)  # as a terminal does
+        assert server.process.wait() == (-how if how == signal.SIGKILL else 0)
+        wait_until(lambda: all(map(is_gone, children)), "every child is gone")
+        assert "Traceback" not in server.output
+
+
+def test_a_router_joins_servers_in_either_role(tiny, plain, tmp_path):
+    body, port = {**EXACT, "prompt": "joined " * 20, "seed": 1, "ignore_eos": True}, free_port()
+    roles = {"context_servers": {"urls": [plain.url]}, "generation_servers": {"urls": [f"localhost:{port}"]}}
+    with (
+        Server.cluster(tmp_path / "router", tiny, **roles) as router,
+        Server(tmp_path, "serve", tiny, "--port", port) as other,
+    ):
+        assert bits(router.ready().complete(**body)) == bits(plain.complete(**body))
+        (worker,) = other.ready().workers("generation")
+        assert worker["blocks_received"] > 0 == worker["prompt_tokens_computed"]
+
+
+def test_a_worker_that_does_not_match_is_refused_with_both_values(tiny, plain, split, tmp_path):
+    def join(url, env=None, **settings):
+        with Server.cluster(tmp_path, tiny, env, context_servers={"urls": [url]}, **settings) as router:
+            assert router.process.wait() == 1
+            return router.output.splitlines()[-1]
+
+    assert "tokens_per_block is 16, and the cluster's is 32" in join(
+        plain.url, kv_cache_config={"tokens_per_block": 16}
+    )
+    assert "another cluster secret" in join(plain.url, {"BATON_CLUSTER_SECRET": "not the secret of the others"})
+    assert "is not a `baton serve`" in join(split.url)

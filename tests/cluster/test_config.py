@@ -1,0 +1,170 @@
+"""From YAML to a plan."""
+
+import json
+import re
+
+import pytest
+
+from baton.cli.common import read_cluster_file
+from baton.cluster.host import Host, this_host
+from baton.cluster.plan import make_plan
+from baton.errors import SetupError
+from baton.router.placement import Role
+from tests.support.tiny_model import CONFIG
+
+GIB = 1 << 30
+CLEAN = """\
+port: 9000
+kv_cache_config:
+  dtype: float16
+cache_transceiver_config:
+  backend: zmq
+context_servers:
+  num_instances: 2
+generation_servers:
+  urls:
+    - localhost:8002
+"""
+
+
+@pytest.fixture
+def plan(tmp_path, tiny):
+    def plan(text, cores=8, free_bytes=16 * GIB, model=tiny):
+        path, no_effect = tmp_path / "cluster.yaml", set()
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return make_plan(read_cluster_file(path, no_effect, model="tiny"), model, Host(cores, free_bytes), no_effect)
+
+    return plan
+
+
+def engines(plan):
+    return [worker.settings.engine for worker in plan.launched]
+
+
+def test_the_defaults_are_1x1_on_loopback(plan):
+    made = plan("")
+    assert (made.hostname, made.port) == ("localhost", 8000)
+    assert [(w.settings.name, w.settings.host) for w in made.launched] == [
+        ("context-0", "127.0.0.1"),
+        ("generation-0", "127.0.0.1"),
+    ]
+    assert engines(made)[0].max_seq_len == CONFIG["max_position_embeddings"]
+
+
+def test_launched_workers_stay_on_loopback_behind_a_public_router(plan):
+    assert {worker.settings.host for worker in plan("hostname: 0.0.0.0").launched} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        CLEAN.upper(),
+        CLEAN.replace("9000", '"9000"').replace("float16", "FP16").replace("localhost:8002", "http://localhost:8002/"),
+        "---\n" + CLEAN + "max_seq_len: None\nmax_batch_size:\n",
+        CLEAN.replace("  num_instances: 2", "  <<: {num_instances: 3}\n  num_instances: 2"),
+    ],
+    ids=["BOM", "UTF-16", "CRLF and blank lines", "capitals", "spellings", "nulls", "merge key"],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(plan, saved):
+    assert plan(saved) == plan(CLEAN)
+
+
+def test_a_groups_own_value_wins_key_by_key(plan):
+    context, generation = engines(
+        plan(
+            "max_batch_size: 8\nkv_cache_config: {max_tokens: 640, tokens_per_block: 64}\n"
+            "generation_servers: {max_batch_size: 2, kv_cache_config: {max_tokens: 128}}"
+        )
+    )
+    assert (context.max_batch_size, context.num_blocks, context.tokens_per_block) == (8, 10, 64)
+    assert (generation.max_batch_size, generation.num_blocks, generation.tokens_per_block) == (2, 2, 64)
+
+
+def test_a_default_bends_to_an_explicit_setting(plan):
+    context, generation = engines(
+        plan("generation_servers: {max_batch_size: 1000, kv_cache_config: {tokens_per_block: 16}}")
+    )
+    assert context.tokens_per_block == 16 and generation.max_num_tokens > 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "cores", "threads"),
+    [
+        ("", 8, [4, 4]),
+        ("context_servers: {num_instances: 2}", 8, [3, 3, 2]),
+        ("context_servers: {num_instances: 3}", 2, [1, 1, 1, 1]),
+        ("context_servers: {num_instances: 0}", 8, [8]),
+        ("context_servers: {num_threads: 6}", 8, [6, 2]),
+    ],
+)
+def test_the_cores_are_shared_out(plan, text, cores, threads):
+    assert [worker.settings.threads for worker in plan(text, cores).launched] == threads
+
+
+def test_the_pools_together_fit_in_memory_and_a_vast_model_does_not(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({**CONFIG, "num_hidden_layers": 500}))
+    made = plan("generation_servers: {num_instances: 3}", model=tmp_path)
+    block_bytes = made.model.kv_layout(32, "bfloat16").block_bytes
+    assert 10 * GIB < sum(engine.num_blocks for engine in engines(made)) * block_bytes < 14 * GIB
+    with pytest.raises(SetupError, match=r"too little memory.*1\.00 GiB is available"):
+        plan("", free_bytes=GIB, model=tmp_path)
+
+
+def test_a_url_in_both_groups_is_one_worker_with_both_roles(plan):
+    made = plan("context_servers: {urls: ['a:1']}\ngeneration_servers: {urls: ['a:1', '[::1]:2']}")
+    assert [(w.address, w.roles) for w in made.joined] == [(("a", 1), set(Role)), (("::1", 2), {Role.GENERATION})]
+
+
+def test_keys_without_effect_are_listed_once(plan):
+    made = plan("backend: pytorch\ncontext_servers: {backend: pytorch, enable_autotuner: false}")
+    assert made.notes == ["these keys have no effect: backend, enable_autotuner"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("contxt_servers: {}", "unknown key 'contxt_servers'; did you mean 'context_servers'?"),
+        (
+            "context_servers: {max_batchsize: 1}",
+            "context_servers: unknown key 'max_batchsize'; did you mean 'max_batch_size'?",
+        ),
+        ("tokens_per_block: 32", "it belongs under kv_cache_config"),
+        ("host: a", "did you mean 'hostname'?"),
+        ("port: 1\nPort: 2", "line 2: the key 'port' appears twice"),
+        ("port: many", "port should be a valid integer, not 'many'"),
+        ("port: yes", "port should be a whole number"),
+        ("context_servers: 2", "context_servers should be a section"),
+        ("context_servers:\n\tnum_instances: 2", "line 2"),
+        ("cache_transceiver_config: {backend: pigeon}", "'default', 'nixl' or 'zmq', not 'pigeon'"),
+        ("kv_cache_config: {tokens_per_block: 24}", "16, 32, 64 or 128"),
+        ("tensor_parallel_size: 2", "tensor_parallel_size should be 1"),
+        ("speculative_config: {decoding_type: MTP}", "speculative_config is not supported"),
+        ("generation_servers: {num_instances: 0}", "at least 1"),
+        ("generation_servers: {num_instances: 2, urls: ['a:1']}", "num_instances is 2, but urls lists 1"),
+        ("generation_servers: {urls: [nowhere]}", "should be host:port"),
+        (
+            "context_servers: {dtype: fp16}\ngeneration_servers: {dtype: bf16}",
+            "float16 for context_servers and bfloat16",
+        ),
+        ("- a list", "key: value"),
+        ("a: " + "[" * 5000, "nested too deeply"),
+        (b"model: caf\xe9", "not UTF-8"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistake_is_named_in_one_line(plan, text, message):
+    with pytest.raises(SetupError, match=re.escape(message)) as caught:
+        plan(text)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_containers_limits_count(tmp_path):
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    (tmp_path / "memory.max").write_text("3000\n")
+    (tmp_path / "memory.stat").write_text("anon 1000\nfile 1500\n")
+    assert this_host(tmp_path) == Host(1, 2000)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert this_host(tmp_path).free_bytes > 3000

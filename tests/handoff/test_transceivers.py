@@ -1,0 +1,120 @@
+"""Both back ends, between two real processes."""
+
+import json
+import queue
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgpack
+import numpy as np
+import pytest
+
+from baton.errors import SetupError
+from baton.protocol.codec import BadFrame, Codec
+from baton.protocol.messages import Cancel, Peer
+from baton.transfer.interface import Read
+from baton.transfer.select import open_transceiver
+from tests.handoff.source import POOL_SHAPE, SECRET
+from tests.support.servers import PATIENCE_SECONDS, frozen
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="NIXL is Linux only")
+NIXL, NIXL_OVER_TCP = pytest.param("nixl", marks=linux), pytest.param("nixl over tcp", marks=linux)
+
+
+@pytest.fixture
+def pair(request, monkeypatch):
+    backend = request.param.split()[0]
+    if "tcp" in request.param:
+        monkeypatch.setenv("UCX_TLS", "tcp")
+    command, root = [sys.executable, "-m", "tests.handoff.source", backend], Path(__file__).parents[2]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
+        told = json.loads(process.stdout.readline())
+        pool, ends = np.zeros(POOL_SHAPE, np.uint8), queue.SimpleQueue()
+        transceiver, _ = open_transceiver(backend, pool, "127.0.0.1", Codec(SECRET), lambda *end: ends.put(end))
+        peer = Peer(told["id"], "127.0.0.1", 0, bytes.fromhex(told["pool"]))
+
+        def start(source_blocks, target_blocks):
+            read = Read(peer, source_blocks, target_blocks)
+            transceiver.start(read)
+            return read
+
+        def next_end():
+            return ends.get(timeout=PATIENCE_SECONDS)
+
+        yield SimpleNamespace(**locals())
+        process.kill()
+
+
+def test_neighbouring_blocks_are_merged():
+    read = Read(None, [4, 5, 6, 7, 9, 10], [0, 1, 2, 3, 4, 8])
+    assert read.runs(max_blocks=3) == [(4, 0, 3), (7, 3, 1), (9, 4, 1), (10, 8, 1)]
+
+
+@pytest.mark.parametrize("pair", ["zmq", NIXL, NIXL_OVER_TCP], indirect=True)
+def test_blocks_land_where_they_should_and_nowhere_else(pair):
+    source, target = [*range(3, 18), 23, 0], [*range(5, 20), 0, 23]
+    reads = {pair.start(source[:9], target[:9]), pair.start(source[9:], target[9:])}
+    assert {pair.next_end(), pair.next_end()} == {(read, None) for read in reads}
+    expected = np.zeros(POOL_SHAPE, np.uint8)
+    expected[target] = np.array(source)[:, None] + 1
+    assert np.array_equal(pair.pool, expected)
+
+
+@pytest.mark.parametrize("pair", ["zmq", NIXL], indirect=True)
+def test_a_block_outside_the_pool_is_an_error_and_the_link_lives_on(pair):
+    pair.start([POOL_SHAPE[0]], [0])
+    assert pair.next_end()[1] and not pair.pool.any()
+    read = pair.start([1], [0])
+    assert pair.next_end() == (read, None)
+
+
+@pytest.mark.parametrize("pair", ["zmq", NIXL_OVER_TCP], indirect=True)
+def test_an_abandoned_read_writes_nothing_after_its_end(pair):
+    pair.start([0], [0])
+    pair.next_end()
+    with frozen(pair.process.pid):
+        read = pair.start([1, 2], [1, 2])
+        pair.transceiver.abandon(read)
+        if pair.backend == "zmq":  # it can drop late data, so it need not wait for the thaw
+            assert pair.next_end() == (read, "abandoned")
+    if pair.backend == "nixl":
+        assert pair.next_end()[0] is read
+    pair.pool[1:3] = 99
+    later = pair.start([3], [3])
+    assert pair.next_end() == (later, None)
+    assert (pair.pool[1:3] == 99).all()
+
+
+@pytest.mark.parametrize("pair", [NIXL, NIXL_OVER_TCP], indirect=True)
+def test_a_nixl_read_from_a_dead_source_ends_in_an_error(pair):
+    pair.start([0], [0])
+    pair.next_end()
+    pair.process.kill()
+    pair.process.wait()
+    pair.start([1], [1])
+    assert pair.next_end()[1]
+
+
+def test_without_nixl_the_default_is_zmq_and_says_why(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nixl", None)
+    args = np.zeros((1, 16), np.uint8), "127.0.0.1", Codec(SECRET), print
+    transceiver, why = open_transceiver("default", *args)
+    assert transceiver.name == "zmq" and "NIXL did not load" in why
+    with pytest.raises(SetupError, match="NIXL did not load"):
+        open_transceiver("nixl", *args)
+
+
+def test_frames_are_signed_msgpack():
+    codec = Codec(SECRET)
+    frame = codec.encode(Cancel("r"))
+    assert msgpack.unpackb(frame[34:]) == [codec.sender, {"type": "Cancel", "request_id": "r"}]
+    assert Codec(SECRET).decode(frame) == (codec.sender, Cancel("r"))
+    for bad, named in [
+        (frame[:-1] + b"s", "secret"),
+        (b"\0\x07" + frame[2:], "version 7.*version 1"),
+        (b"", "version"),
+    ]:
+        with pytest.raises(BadFrame, match=named):
+            codec.decode(bad)

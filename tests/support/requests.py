@@ -1,0 +1,22 @@
+"""Request bodies that several tests send."""
+
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"enum": ["Ada", "Grace", "Édouard"]},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "tags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3},
+    },
+    "required": ["name", "age", "tags"],
+    "additionalProperties": False,
+}
+EXACT = {"logprobs": 3, "return_token_ids": True}
+
+
+def guided_by(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def bits(answer):
+    """All of an answer that the promise covers."""
+    return {key: answer[key] for key in ("choices", "usage", "seed", "system_fingerprint")}
