@@ -39,11 +39,10 @@ def test_a_stream_outlives_its_worker_and_the_worker_is_restarted(tiny, plain, t
     body = {"prompt": "Count:", "seed": 2, "max_tokens": 4000, "response_format": guided_by(numbers)}
     with Server.cluster(tmp_path, tiny) as server:
         (victim,) = server.ready().workers("generation")
-        fields = {key: body[key] for key in body if key != "response_format"}
-        stream = server.client.completions.create(model=server.model, stream=True, extra_body=body, **fields)
-        text = "".join(next(stream).choices[0].text for _ in range(10))
+        stream = (json.loads(event)["choices"][0]["text"] for event in server.events(**body))
+        text = "".join(next(stream) for _ in range(10))
         os.kill(victim["pid"], signal.SIGKILL)
-        text += "".join(chunk.choices[0].text for chunk in stream)
+        text += "".join(stream)
         assert text == plain.complete(**body)["choices"][0]["text"]
         assert server.total("tokens_generated", "context") > 1  # it took the request over
 

@@ -105,6 +105,12 @@ class Server:
         assert status == 200, text
         return json.loads(text)
 
+    def events(self, **body):
+        """The raw events of a streamed completion, as they arrive."""
+        data = json.dumps({**body, "stream": True}).encode()
+        with urllib.request.urlopen(f"{self.url}/v1/completions", data, PATIENCE_SECONDS) as response:
+            yield from (line[6:] for line in response if line.startswith(b"data: {"))
+
     def workers(self, role=None):
         groups = json.loads(self.http("/cluster_info")[1])["current_workers"]
         return groups[f"{role}_servers"] if role else groups["context_servers"] + groups["generation_servers"]
