@@ -8,9 +8,11 @@ import numba
 import torch
 
 from baton.kernels.cpu import memory
+from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.vectors import floats_at, fma, lane_sum, load, splat
 
 _STREAMS = (1, 2, 4, 8)
+_CHAINS = min(12, TARGET.accumulators)  # enough to hide a multiply-add's latency, if the registers allow
 
 
 @numba.njit(nogil=True)
@@ -28,9 +30,12 @@ def _read(address: int, floats: int, streams: int) -> float:
 def _multiply_add(rounds: int, seed: float) -> float:
     x = splat(seed)
     a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
+    g, h, i, j, k, m = a + f, b + f, c + f, d + f, e + f, f + f
     for _ in range(rounds):
         a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
-    return lane_sum(a + b + c + d + e + f)
+        if _CHAINS == 12:
+            g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
+    return lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
 
 
 class Limits:
@@ -52,7 +57,7 @@ class Limits:
     def flops_per_second(self) -> float:
         rounds = 10_000_000
         seconds = min(self._seconds(lambda _: _multiply_add(rounds, 0.5)) for _ in range(3))
-        return len(self._shares) * rounds * 6 * 16 * 2 / seconds
+        return len(self._shares) * rounds * _CHAINS * 16 * 2 / seconds
 
     def _seconds(self, work: Callable[[torch.Tensor], float]) -> float:
         start = time.perf_counter()

@@ -8,6 +8,7 @@ import argparse
 import statistics
 import tempfile
 import time
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -68,6 +69,7 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore", FutureWarning)
     folder = locate_model(args.model)
     config = read_model_config(folder)
     embedding = config.vocab_size * config.hidden_size
@@ -82,13 +84,10 @@ def main():
     trials = {}
     for dtype in DTYPE_BYTES:
         peer = Peer(folder, dtype)
-        trials[peer] = (
-            max(peer.prefill_rate(prompt[:128]) for _ in range(2)),
-            max(peer.decode_rate(short, 8) for _ in range(2)),
-        )
-        print(
-            f"  transformers {dtype}, a short trial: prefill {trials[peer][0]:.0f}, decode {trials[peer][1]:.1f} tokens/s"
-        )
+        prefill = max(peer.prefill_rate(prompt[:128]) for _ in range(2))
+        decode = max(peer.decode_rate(short, 8) for _ in range(2))
+        print(f"  transformers {dtype}, a short trial: prefill {prefill:.0f}, decode {decode:.1f} tokens/s")
+        trials[peer] = prefill, decode
     prefiller, decoder = (max(trials, key=lambda peer, work=work: trials[peer][work]) for work in (0, 1))
 
     limits, rows = Limits(args.threads, weight_bytes), defaultdict(list)

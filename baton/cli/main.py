@@ -1,5 +1,6 @@
 """The entry point. Whatever the operator got wrong ends as one line."""
 
+import io
 import logging
 import sys
 
@@ -21,6 +22,8 @@ def baton() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end the run
     logging.basicConfig(format="baton: %(message)s")
     try:
         baton(prog_name="baton", standalone_mode=False)

@@ -42,6 +42,12 @@ def test_check_prints_the_plan_of_every_example(config, tiny):
     assert done.returncode == 0 and str(tiny) in done.stdout and "http://localhost:8000" in done.stdout
 
 
+def test_a_name_that_the_terminal_cannot_show(tiny, tmp_path):
+    (tmp_path / "c.yaml").write_bytes("served_model_name: Zoë".encode())
+    done = run("check", "-c", tmp_path / "c.yaml", "--model", tiny, env={"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "Zo\\xeb" in done.stdout
+
+
 def test_a_taken_port(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_one_line(run("serve", tiny, "--port", taken.getsockname()[1]), "already in use")
