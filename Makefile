@@ -3,11 +3,13 @@ PYTHON ?= python3
 CONFIG ?= configs/disagg.yaml
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Where util-linux is at hand, the cluster stops even if make is killed outright.
+END_WITH_MAKE := $(shell setpriv --pdeathsig TERM true 2>/dev/null && echo setpriv --pdeathsig TERM)
 
 .PHONY: serve test test-slow lint bench model
 
 serve: $(INSTALLED)
-	exec $(BIN)/baton disaggregated -c $(CONFIG) $(ARGS)
+	exec $(END_WITH_MAKE) $(BIN)/baton disaggregated -c $(CONFIG) $(ARGS)
 
 test: model
 	$(BIN)/pytest -m "not slow" $(ARGS)

@@ -24,6 +24,11 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def printable(text: str) -> str:
+    """One line for a terminal, with control characters spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A suggestion to append to a message about a mistyped name, or nothing."""
     close = difflib.get_close_matches(word[:100].lower(), list(known), n=1)

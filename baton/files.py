@@ -1,9 +1,9 @@
-"""Reading the small text files that people edit: YAML, and a model's JSON."""
+"""Reading the text files that people edit: YAML, prompts, and a model's JSON."""
 
 import codecs
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from baton.errors import SetupError, first_line
 
@@ -14,16 +14,20 @@ def read_text(path: Path, max_bytes: int) -> str:
     """UTF-8 or, after a byte order mark, UTF-16; with any line endings."""
     try:
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+            return read_stream(file, str(path), max_bytes)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_stream(file: BinaryIO, name: str, max_bytes: int) -> str:
+    data = file.read(max_bytes + 1)
     if len(data) > max_bytes:
-        raise SetupError(f"{path} is larger than the limit of {max_bytes >> 20} MiB")
+        raise SetupError(f"{name} is larger than the limit of {max_bytes >> 20} MiB")
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise SetupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+        raise SetupError(f"{name}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

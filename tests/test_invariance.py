@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.protocol.request import GrammarSpec, Request, SamplingParams
+from baton.protocol.request import GrammarSpec, Request, Sampling
 from tests.conftest import TRANSPORTS
 from tests.support.in_process import generate
 from tests.support.requests import EXACT, PERSON, bits, guided_by
@@ -109,7 +109,7 @@ def test_a_split_cluster(tiny, cases, tmp_path, layout, transport):
 
 def test_every_chunk_size_and_thread_count(tiny):
     requests = [
-        Request(str(seed), some_tokens(length, seed), SamplingParams(8, temperature, seed=seed, logprobs=2), grammar)
+        Request(str(seed), some_tokens(length, seed), Sampling(8, temperature, seed=seed, logprobs=2), grammar)
         for seed, (length, temperature, grammar) in enumerate(
             [(140, 0.0, None), (33, 1.0, None), (64, 1.0, GrammarSpec(json.dumps(PERSON))), (1, 0.0, None)]
         )

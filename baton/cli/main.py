@@ -1,4 +1,4 @@
-"""The entry point. Whatever the operator got wrong ends as one line."""
+"""The commands. Whatever the operator got wrong ends as one line."""
 
 import io
 import logging
@@ -9,19 +9,20 @@ import click
 from baton import __version__
 from baton.cli.check import check
 from baton.cli.disaggregated import disaggregated
+from baton.cli.generate import generate
 from baton.cli.serve import serve
-from baton.errors import SetupError
+from baton.errors import SetupError, printable
 
 _SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda token: token.replace("-", "_")}
 
 
-@click.group(commands=[disaggregated, serve, check], context_settings=_SETTINGS)
+@click.group(commands=[disaggregated, serve, check, generate], context_settings=_SETTINGS)
 @click.version_option(__version__, prog_name="baton")
 def baton() -> None:
     """Serve a language model from a cluster whose answers do not depend on the cluster."""
 
 
-def main() -> None:
+def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end the run
     logging.basicConfig(format="baton: %(message)s")
@@ -32,7 +33,5 @@ def main() -> None:
         sys.exit(2)
     except (click.ClickException, SetupError) as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        print("baton: error:", "".join(c if c.isprintable() else repr(c)[1:-1] for c in message), file=sys.stderr)
+        print("baton: error:", printable(message), file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
-    except click.Abort:
-        sys.exit(130)

@@ -6,15 +6,19 @@ from typing import Any
 import click
 
 from baton.cli import common
-from baton.cluster.config import ClusterConfig, WorkerConfig, validate
+from baton.cluster.config import ClusterConfig, ServingConfig, validate
 from baton.cluster.yaml_file import read_yaml
+
+_NO_EFFECT = "Accepted for trtllm-serve's scripts; it has no effect."
 
 
 @click.command()
 @click.argument("model")
+@common.model_file_options
 @common.host_option
 @common.port_option
 @common.name_option
+@click.option("--dtype", help="Of the weights. Default: the checkpoint's.")
 @click.option("--max_batch_size", type=int, help="Most requests that run at once.")
 @click.option("--max_num_tokens", type=int, help="Most tokens in one step.")
 @click.option("--max_seq_len", type=int, help="Most tokens in a request, prompt and output together.")
@@ -27,24 +31,28 @@ from baton.cluster.yaml_file import read_yaml
     type=float,
     help="The share of free memory that the KV pool may grow to.",
 )
-@click.option("--backend", help="Accepted for trtllm-serve's scripts; it has no effect.")
+@click.option("--backend", help=_NO_EFFECT)
+@click.option("--log_level", help=_NO_EFFECT)
+@click.option("--trust_remote_code", is_flag=True, default=None, help=_NO_EFFECT)
 @click.option(
     "--extra_llm_api_options",
     "--config",
     "path",
     type=Path,
     metavar="FILE",
-    help="Worker keys in YAML. Flags win over it.",
+    help="More keys, in YAML. Flags win over it.",
 )
 def serve(
     model: str, hostname: str | None, port: int | None, served_model_name: str | None, path: Path | None, **flags: Any
 ) -> None:
     """Start one worker: a whole OpenAI server, which a router can also join in either role."""
     no_effect: set[str] = set()
-    from_file = validate(WorkerConfig, read_yaml(path) if path else {}, str(path), no_effect)
-    worker = validate(WorkerConfig, common.given(**flags), "command line", no_effect).over(from_file)
+    from_file = validate(ServingConfig, read_yaml(path) if path else {}, str(path), no_effect)
+    from_flags = validate(ServingConfig, common.given(**flags), "command line", no_effect)
     settings = {
-        **worker.model_dump(exclude_unset=True),
+        **from_file.model_dump(exclude_unset=True),
+        **from_flags.model_dump(exclude_unset=True),
+        **from_flags.over(from_file).model_dump(exclude_unset=True),
         **common.given(model=model, hostname=hostname, port=port, served_model_name=served_model_name),
         "context_servers": {"num_instances": 0},
     }

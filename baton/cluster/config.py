@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StringConstraints,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -47,6 +48,8 @@ def _address(url: Any) -> tuple[str, int]:
 Count = Annotated[int, BeforeValidator(_whole_number)]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_name)]
 Address = Annotated[tuple[str, int], BeforeValidator(_address)]
+Text = Annotated[str, Field(min_length=1)]
+Registry = dict[Annotated[str, StringConstraints(min_length=1, to_lower=True)], Text]  # names match in any case
 
 
 class _Section(BaseModel):
@@ -77,7 +80,10 @@ class _Section(BaseModel):
 
 
 class KVCacheConfig(_Section):
-    no_effect = ("enable_block_reuse", "enable_partial_reuse", "event_buffer_max_size")
+    no_effect = ("event_buffer_max_size",)
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    max_cached_prompts: Count | None = Field(default=None, ge=1)
     dtype: Dtype = "auto"
     tokens_per_block: Count = 32
     max_tokens: Count | None = Field(default=None, ge=2)
@@ -97,8 +103,15 @@ class TransceiverConfig(_Section):
     kv_transfer_timeout_ms: Count = Field(default=10_000, ge=10, le=240_000)
 
 
+class SchedulerConfig(_Section):
+    no_effect = ("context_chunking_policy",)
+    capacity_scheduler_policy: Annotated[Literal["guaranteed_no_evict", "max_utilization"], BeforeValidator(_name)] = (
+        "guaranteed_no_evict"
+    )
+
+
 class WorkerConfig(_Section):
-    """The keys that may stand at the top level, in a group, or in `--extra_llm_api_options`."""
+    """The keys that may stand at the top level or in a group."""
 
     no_effect = (
         "backend",
@@ -111,6 +124,9 @@ class WorkerConfig(_Section):
         "print_iter_log",
         "router",
         "conditional_disagg_config",
+        "max_beam_width",
+        "log_level",
+        "trust_remote_code",
     )
     unsupported = ("speculative_config",)
     dtype: Dtype = "auto"
@@ -118,10 +134,12 @@ class WorkerConfig(_Section):
     max_batch_size: Count | None = Field(default=None, ge=1, le=4096)
     max_num_tokens: Count | None = Field(default=None, ge=1, le=1 << 20)
     max_seq_len: Count | None = Field(default=None, ge=2)
+    max_prompt_embedding_table_size: Count | None = Field(default=None, ge=0)
     tensor_parallel_size: Count = 1
     pipeline_parallel_size: Count = 1
     guided_decoding_backend: Annotated[Literal["xgrammar"], BeforeValidator(_name)] = "xgrammar"
     free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
+    scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_cache_config: KVCacheConfig = KVCacheConfig()
     cache_transceiver_config: TransceiverConfig = TransceiverConfig()
 
@@ -167,7 +185,17 @@ class GroupConfig(WorkerConfig):
         return 0 if self.urls else 1 if self.num_instances is None else self.num_instances
 
 
-class ClusterConfig(WorkerConfig):
+class ServingConfig(WorkerConfig):
+    """Adds the keys that all workers share. They are what `--extra_llm_api_options` and `LLM` take."""
+
+    revision: Text | None = None
+    tokenizer: Text | None = None
+    chat_template: Text | None = None
+    logits_processors: Registry = {}
+    prompt_adapters: Registry = {}
+
+
+class ClusterConfig(ServingConfig):
     model: str | None = Field(default=None, min_length=1)
     served_model_name: str | None = Field(default=None, min_length=1)
     hostname: str = Field(default="localhost", min_length=1)
@@ -176,19 +204,29 @@ class ClusterConfig(WorkerConfig):
     context_servers: GroupConfig = GroupConfig()
     generation_servers: GroupConfig = GroupConfig()
 
+    @field_validator("hostname")
+    @classmethod
+    def _only_a_host(cls, hostname: str) -> str:
+        if re.search(r"[/\s]", hostname) or hostname.count(":") == 1:
+            raise ValueError("should be a name or an address alone, with no scheme or port")
+        return hostname.strip("[]")
+
 
 Section = TypeVar("Section", bound=_Section)
 _HOMES: dict[str, type[_Section]] = {
     "at the top level": ClusterConfig,
     "under context_servers or generation_servers": GroupConfig,
     "under kv_cache_config": KVCacheConfig,
+    "under scheduler_config": SchedulerConfig,
     "under cache_transceiver_config": TransceiverConfig,
 }
 
 
 def _hint(key: str, section: type[_Section]) -> str:
     if home := next((where for where, other in _HOMES.items() if key in other.model_fields), None):
-        return f"; it belongs {home}" + (" of a cluster's file" if section is WorkerConfig else "")
+        return f"; it belongs {home}" + (
+            " of a cluster's file" if section is ServingConfig and _HOMES[home] in (ClusterConfig, GroupConfig) else ""
+        )
     return did_you_mean(key, [*section.model_fields, *section.no_effect]) or (
         "; did you mean 'hostname'?" * (key == "host")
     )

@@ -20,9 +20,9 @@ _WATCH_SECONDS = 0.1
 
 
 class GrammarChecker:
-    def __init__(self, model_folder: Path, max_seconds: float = MAX_COMPILE_SECONDS) -> None:
+    def __init__(self, folders: tuple[Path, Path], max_seconds: float = MAX_COMPILE_SECONDS) -> None:
         self.started = asyncio.Event()
-        self._folder = model_folder
+        self._folders = folders  # the tokenizer's and the model's
         self._max_seconds = max_seconds
         self._problems: OrderedDict[bytes, str | None] = OrderedDict()  # the verdicts on recent grammars
         self._queue: asyncio.Queue[tuple[GrammarSpec, asyncio.Future[str | None]]] = asyncio.Queue()
@@ -43,7 +43,7 @@ class GrammarChecker:
         while True:
             async with child_process("baton.worker.grammar_check") as child:
                 try:
-                    await child.ask(model_folder=str(self._folder))
+                    await child.ask(folders=list(map(str, self._folders)))
                 except ChildDied as death:
                     if not self.started.is_set():
                         raise SetupError(f"the grammar checker {death} while starting") from None

@@ -18,10 +18,12 @@ from baton.cluster.secret import cluster_secret
 from baton.cluster.summary import Started, describe_plan, describe_running, show_address
 from baton.cluster.supervisor import Supervisor
 from baton.errors import SetupError, first_line
+from baton.frontend.intake import Intake
 from baton.protocol.sockets import resolve
 from baton.router.app import Router
 from baton.router.fleet import Fleet
-from baton.router.intake import Intake
+
+_QUIET_WAIT_SECONDS = 5
 
 
 def open_port(hostname: str, port: int) -> socket.socket:
@@ -36,9 +38,8 @@ def open_port(hostname: str, port: int) -> socket.socket:
         raise SetupError(f"cannot listen on {show_address(hostname, port)!r}: {first_line(error)}") from None
 
 
-def run_cluster(plan: Plan, listener: socket.socket, start_timeout_seconds: float) -> None:
+def run_cluster(plan: Plan, intake: Intake, listener: socket.socket, start_timeout_seconds: float) -> None:
     """Serves until SIGINT, SIGTERM or SIGHUP."""
-    intake = Intake(plan.model_name, plan.model_folder)
     secret = cluster_secret(plan.shares_workers)
     print(describe_plan(plan), flush=True)
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
@@ -58,7 +59,8 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    fleet, checker = Fleet(secret), GrammarChecker(plan.model_folder)
+    fleet = Fleet(secret, plan.model.identity, intake.tokenizer.identity)
+    checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder))
     router, supervisor = Router(fleet, intake, checker.check), Supervisor(fleet, secret)
     options = {"log_config": None, "access_log": False, "lifespan": "off", "timeout_graceful_shutdown": 2}
     server = _HttpServer(uvicorn.Config(router.app, **options))  # type: ignore[arg-type]
@@ -71,11 +73,18 @@ async def _serve(
     for joined in plan.joined:
         jobs.append(supervisor.keep_joined(joined, starts.setdefault(show_address(*joined.address), asyncio.Future())))
 
+    def not_started() -> list[str]:
+        return [name for name, started in starts.items() if not started.done()]
+
     async def open_when_started() -> None:
         waiting = "Starting; the first start on a machine also compiles the kernels."
         print("Waiting for the workers to answer at their URLs." if plan.joined else waiting, flush=True)
-        await asyncio.wait(starts.values(), timeout=start_timeout_seconds)
-        if late := [name for name, started in starts.items() if not started.done()]:
+        patience = min(_QUIET_WAIT_SECONDS, start_timeout_seconds)
+        await asyncio.wait(starts.values(), timeout=patience)
+        if plan.joined and not_started():
+            print(f"Still waiting for {', '.join(not_started())}.", flush=True)
+        await asyncio.wait(starts.values(), timeout=start_timeout_seconds - patience)
+        if late := not_started():
             raise SetupError(f"not ready after {start_timeout_seconds:g} s (--server_start_timeout): {', '.join(late)}")
         await checker.started.wait()
         gc.freeze()

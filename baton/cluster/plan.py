@@ -1,19 +1,23 @@
 """Resolves every default of a cluster against its model and its machine."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from baton.cluster.config import Address, ClusterConfig, WorkerConfig
-from baton.cluster.host import Host
-from baton.engine.settings import EngineSettings
+from baton.cluster.host import Host, this_host
+from baton.engine.settings import SCORED_ROWS, EngineSettings
 from baton.errors import SetupError
+from baton.frontend.intake import Intake, ModelFiles
 from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig, read_model_config
+from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
 from baton.router.placement import Role
 from baton.worker.settings import WorkerSettings
 
 DEFAULT_MAX_BATCH_SIZE = 64
 DEFAULT_MAX_NUM_TOKENS = 512
+_TOKENS_PER_SEAT = 4  # on a worker with both phases, decodes should take at most a quarter of a step
 _LIBRARY_BYTES = 500 << 20  # what a process that has imported torch holds
 LOOPBACK = "127.0.0.1"
 
@@ -32,8 +36,7 @@ class JoinedWorker:
 
 @dataclass(frozen=True)
 class Plan:
-    model_name: str
-    model_folder: Path
+    files: ModelFiles
     model: ModelConfig
     hostname: str
     port: int
@@ -41,6 +44,29 @@ class Plan:
     joined: list[JoinedWorker]
     shares_workers: bool  # its workers talk to processes that another command started
     notes: list[str]
+
+
+def plan_and_fetch(config: ClusterConfig, no_effect: set[str], joinable: bool = False) -> tuple[Plan, Intake]:
+    """Planning needs no weights, so a model that cannot be served is refused before they are fetched."""
+    plan, intake = plan_only(config, no_effect, joinable)
+    if plan.launched:
+        assert config.model
+        plan = make_plan(config, locate_model(config.model, True, config.revision), this_host(), no_effect, joinable)
+    return plan, intake
+
+
+def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False) -> tuple[Plan, Intake]:
+    assert config.model
+    plan = make_plan(config, locate_model(config.model, False, config.revision), this_host(), no_effect, joinable)
+    intake = Intake(plan.files, plan.model)
+    for name, table in intake.adapters.items():
+        for worker in plan.launched:
+            if (most := worker.settings.engine.max_prompt_table_rows) is not None and table.rows > most:
+                raise SetupError(
+                    f"prompt adapter {name!r} has {table.rows} rows, and a request may have {most} "
+                    "(max_prompt_embedding_table_size divided by max_batch_size)"
+                )
+    return plan, intake
 
 
 def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[str], joinable: bool = False) -> Plan:
@@ -54,15 +80,24 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
     joined = [JoinedWorker(frozenset(role for role in Role if a in groups[role].urls), a) for a in addresses]
     shares_workers = joinable or bool(joined)
 
+    adapters = {name: locate_adapter(place) for name, place in config.prompt_adapters.items()}
+    tokenizer = locate_tokenizer(config.tokenizer) if config.tokenizer else folder
+    files = ModelFiles(config.served_model_name or config.model, folder, tokenizer, config.chat_template, adapters)
+    is_mixed = not (config.context_servers.launched or config.context_servers.urls)
+
     wanted = [(role, index, group.over(config)) for role, group in groups.items() for index in range(group.launched)]
-    workers = [worker for *_, worker in wanted]
+    workers = [_with_batch_limits(worker, is_mixed) for *_, worker in wanted]
     agreed = _agree(workers, model)
     threads = _share_cores(workers, host.cores)
     spare_bytes = _spare_bytes_each(workers, model, agreed.dtype, host)
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
+    for role, group in groups.items():
+        keys = group.over(config).model_fields_set | (config.model_fields_set & {"logits_processors"})
+        if group.urls and keys:
+            notes.append(f"{role}_servers are joined, and keep their own {', '.join(sorted(keys))}")
     launched = []
-    for (role, index, worker), thread_count in zip(wanted, threads, strict=True):
-        engine = _engine_settings(worker, model, folder, agreed, spare_bytes)
+    for (role, index, _), worker, thread_count in zip(wanted, workers, threads, strict=True):
+        engine = _engine_settings(worker, config, model, files, agreed, spare_bytes)
         settings = WorkerSettings(
             name="worker" if joinable else f"{role}-{index}",
             host=config.hostname if shares_workers else LOOPBACK,
@@ -72,12 +107,38 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
             engine=engine,
         )
         launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
-        if index == 0 and (worker.max_seq_len or 0) > model.max_positions:
-            notes.append(f"{settings.name}: max_seq_len is cut to the model's {model.max_positions}")
-        if index == 0 and engine.longest_request < engine.max_seq_len:
-            notes.append(f"{settings.name}: its KV pool limits a request to {engine.longest_request} tokens")
-    name = config.served_model_name or config.model
-    return Plan(name, folder, model, config.hostname, config.port, launched, joined, shares_workers, notes)
+        if index == 0:
+            notes += [
+                f"{settings.name}: {note}"
+                for note in _notes_on(worker, engine, model, role is Role.GENERATION, is_mixed)
+            ]
+    return Plan(files, model, config.hostname, config.port, launched, joined, shares_workers, notes)
+
+
+def _notes_on(
+    worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, decodes: bool, is_mixed: bool
+) -> Iterator[str]:
+    batch, tokens = engine.max_batch_size, engine.max_num_tokens
+    if (worker.max_seq_len or 0) > model.max_positions:
+        yield f"max_seq_len is cut to the model's {model.max_positions}"
+    layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+    longest = engine.longest_request(layout)
+    pool_tokens = engine.num_blocks // layout.groups * layout.tokens_per_block
+    if pool_tokens < (worker.kv_cache_config.max_tokens or 0):
+        yield f"free memory cuts kv_cache_config.max_tokens to {pool_tokens}"
+    if longest < engine.max_seq_len:
+        yield f"its KV pool limits a request to {longest} tokens"
+    elif (
+        (whole := engine.num_blocks // layout.blocks_needed(longest, tokens)) < batch
+        and decodes
+        and not engine.overcommits
+    ):
+        yield f"{whole} request(s) that may fill the window run at once; MAX_UTILIZATION or a max_tokens admits more"
+    if is_mixed and batch * _TOKENS_PER_SEAT > tokens and batch > 1:
+        yield (
+            f"warning: {batch} decodes would take over a quarter of max_num_tokens ({tokens}) and slow every prefill; "
+            f"{batch * _TOKENS_PER_SEAT} or more would not"
+        )
 
 
 @dataclass(frozen=True)
@@ -120,9 +181,24 @@ def _share_cores(workers: list[WorkerConfig], cores: int) -> list[int]:
     return [worker.num_threads or max(1, each + (index in unset[:extra])) for index, worker in enumerate(workers)]
 
 
+def _with_batch_limits(worker: WorkerConfig, is_mixed: bool) -> WorkerConfig:
+    """Whichever of the two limits is left out bends to the other."""
+    batch, tokens = worker.max_batch_size, worker.max_num_tokens
+    if is_mixed and batch and tokens and tokens <= batch:
+        raise SetupError(
+            f"max_num_tokens ({tokens}) leaves no room for prefill beside max_batch_size ({batch}) decodes, on a "
+            "worker that runs both phases; raise the first or lower the second"
+        )
+    if batch is None:
+        fitting = tokens // (_TOKENS_PER_SEAT if is_mixed else 1) if tokens else DEFAULT_MAX_BATCH_SIZE
+        batch = max(1, min(DEFAULT_MAX_BATCH_SIZE, fitting))
+    tokens = tokens or max(DEFAULT_MAX_NUM_TOKENS, _TOKENS_PER_SEAT * batch)
+    return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
+
+
 def _batch_limits(worker: WorkerConfig) -> tuple[int, int]:
-    batch = worker.max_batch_size or DEFAULT_MAX_BATCH_SIZE
-    return batch, worker.max_num_tokens or max(DEFAULT_MAX_NUM_TOKENS, 2 * batch)
+    assert worker.max_batch_size and worker.max_num_tokens
+    return worker.max_batch_size, worker.max_num_tokens
 
 
 def _spare_bytes_each(workers: list[WorkerConfig], model: ModelConfig, dtype: str, host: Host) -> int:
@@ -132,7 +208,8 @@ def _spare_bytes_each(workers: list[WorkerConfig], model: ModelConfig, dtype: st
     weights = model.parameters * DTYPE_BYTES[dtype]
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
     activations = sum(
-        (batch + tokens) * row + batch * 4 * model.vocab_size for batch, tokens in map(_batch_limits, workers)
+        (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.vocab_size
+        for batch, tokens in map(_batch_limits, workers)
     )
     needed = len(workers) * weights + activations + (len(workers) + 1) * _LIBRARY_BYTES
     if needed > host.free_bytes:
@@ -144,22 +221,28 @@ def _spare_bytes_each(workers: list[WorkerConfig], model: ModelConfig, dtype: st
 
 
 def _engine_settings(
-    worker: WorkerConfig, model: ModelConfig, folder: Path, agreed: _Agreed, spare_bytes: int
+    worker: WorkerConfig,
+    config: ClusterConfig,
+    model: ModelConfig,
+    files: ModelFiles,
+    agreed: _Agreed,
+    spare_bytes: int,
 ) -> EngineSettings:
     layout, cache = agreed.layout, worker.kv_cache_config
     max_batch_size, max_num_tokens = _batch_limits(worker)
     max_seq_len = min(worker.max_seq_len or model.max_positions, model.max_positions)
     pool_bytes = int(spare_bytes * (cache.free_gpu_memory_fraction or worker.free_gpu_memory_fraction))
-    if pool_bytes < layout.block_bytes:
+    if pool_bytes < (least_bytes := layout.groups * layout.block_bytes):
         raise SetupError(
-            f"too little memory: a worker's KV pool would have {pool_bytes} bytes, and one block takes "
-            f"{layout.block_bytes}; free some memory or raise free_gpu_memory_fraction"
+            f"too little memory: a worker's KV pool would have {pool_bytes} bytes, and a request takes at least "
+            f"{least_bytes}; free some memory or raise free_gpu_memory_fraction"
         )
-    useful_blocks = (
-        layout.blocks_for(cache.max_tokens) if cache.max_tokens else max_batch_size * layout.blocks_for(max_seq_len)
-    )
+    useful_tokens = cache.max_tokens or max_batch_size * layout.stretches_for(max_seq_len) * layout.tokens_per_block
+    useful_blocks = layout.stretches_for(useful_tokens) * layout.groups
+    table_rows = worker.max_prompt_embedding_table_size
     return EngineSettings(
-        model_folder=str(folder),
+        model_folder=str(files.folder),
+        tokenizer_folder=str(files.tokenizer_folder),
         dtype=agreed.dtype,
         kv_dtype=layout.dtype,
         tokens_per_block=layout.tokens_per_block,
@@ -167,6 +250,12 @@ def _engine_settings(
         max_seq_len=max_seq_len,
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
+        overcommits=worker.scheduler_config.capacity_scheduler_policy == "max_utilization",
+        reuses_blocks=cache.enable_block_reuse,
+        reuses_partial_blocks=cache.enable_partial_reuse,
+        max_cached_prompts=cache.max_cached_prompts,
+        max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,
+        logits_processors=config.logits_processors,
     )
 
 

@@ -28,8 +28,11 @@ def show_address(host: str, port: int) -> str:
 def describe_plan(plan: Plan) -> str:
     model = plan.model
     rows = [
-        ("model", f"{plan.model_name}: {model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"),
-        ("router", f"http://{show_address(plan.hostname, plan.port)}" + " (a free port)" * (plan.port == 0)),
+        ("model", f"{plan.files.name}: {model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"),
+        (
+            "router",
+            f"http://{show_address(plan.hostname, plan.port)}" if plan.port else f"a free port on {plan.hostname}",
+        ),
     ]
     for worker in plan.launched:
         settings, engine = worker.settings, worker.settings.engine
@@ -62,7 +65,7 @@ def describe_running(plan: Plan, port: int, workers: list[Started], seconds: flo
     why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
     rows.append(("transport", workers[0].link.welcome.transport + why))
     url = f"http://{show_address(local_name(plan.hostname), port)}"
-    body = json.dumps({"model": plan.model_name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
+    body = json.dumps({"model": plan.files.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
     curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
     return f"{_table(rows)}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from baton.engine.blocks import Holder
 from baton.engine.engine import Engine
+from baton.engine.job import Job, Phase
 from baton.engine.scheduler import Chunk
-from baton.engine.sequence import Phase, Sequence
 from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Renew
 from baton.protocol.request import Request
 
@@ -15,9 +15,10 @@ from baton.protocol.request import Request
 class Lease:
     """Keeps a prompt's blocks as they are for one reader. Once it has lapsed it is gone for good."""
 
-    sequence: Sequence
+    job: Job
     reader: str
-    offered_blocks: int = 0
+    next_stretch: int  # the reader has those before it, or was offered them
+    is_holding: bool = False
     deadline: float = math.inf  # it runs from the first offer
 
 
@@ -27,26 +28,25 @@ class ContextPhase:
         self._engine = engine
         self._lease_seconds = lease_seconds
 
-    def start(self, request: Request, reader: str) -> None:
-        self.leases[request.id] = Lease(self._engine.add(request, Phase.CONTEXT), reader)
+    def start(self, request: Request, reader: str, held: int) -> None:
+        self.leases[request.id] = Lease(self._engine.add(request, Phase.CONTEXT), reader, held)
 
     def offer(self, chunks: list[Chunk], now: float) -> list[Offer]:
         """Offers the blocks that a step has finished. Call it before the engine applies that step and frees them."""
         offers = []
         layout = self._engine.layout
         for chunk in chunks:
-            request_id = chunk.sequence.request.id
-            if lease := self.leases.get(request_id):
-                first = lease.offered_blocks
-                ready = layout.blocks_for(chunk.end) if chunk.samples else chunk.end // layout.tokens_per_block
-                if ready > first:
-                    if first == 0:
-                        chunk.sequence.reservation.hold(Holder.LEASE)
-                        lease.deadline = now + self._lease_seconds
-                    lease.offered_blocks = ready
-                    offers.append(
-                        Offer(request_id, first, chunk.sequence.reservation.blocks[first:ready], self._lease_seconds)
-                    )
+            request = chunk.job.request
+            lease = self.leases.get(request.id)
+            ready = layout.stretches_for(chunk.end) if chunk.samplers else chunk.end // layout.tokens_per_block
+            if lease and ready > lease.next_stretch:
+                if not lease.is_holding:
+                    chunk.job.reservation.hold(Holder.LEASE)
+                    lease.is_holding, lease.deadline = True, now + self._lease_seconds
+                entries = layout.entries_read(lease.next_stretch, ready, len(request.prompt))
+                blocks = [chunk.sequence.blocks[entry] for entry in entries]
+                offers.append(Offer(request.id, lease.next_stretch, ready, blocks, self._lease_seconds))
+                lease.next_stretch = ready
         return offers
 
     def on_message(self, sender: str, message: LeaseMessage, now: float) -> Confirmed | Lapsed | None:
@@ -68,5 +68,5 @@ class ContextPhase:
 
     def end_lease(self, request_id: str) -> None:
         lease = self.leases.pop(request_id, None)
-        if lease and lease.offered_blocks:
-            lease.sequence.reservation.release(Holder.LEASE)
+        if lease and lease.is_holding:
+            lease.job.reservation.release(Holder.LEASE)

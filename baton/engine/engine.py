@@ -1,81 +1,212 @@
-"""The sequences of one worker, taken through steps. A step is `plan`, then `ModelRunner.run`, then `apply`."""
+"""The jobs of one worker, taken through steps. A step is `plan`, then `ModelRunner.run`, then `apply`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Protocol
 
-from baton.engine.blocks import BlockPool, Holder
+from baton.engine.beams import BeamSearch
+from baton.engine.blocks import Holder
 from baton.engine.grammar import Grammar
+from baton.engine.job import Job, Phase, Sequence, State
+from baton.engine.processors import Processor
 from baton.engine.scheduler import Chunk, Scheduler
-from baton.engine.sequence import Phase, Sequence, State
 from baton.engine.settings import EngineSettings
+from baton.engine.tables import BlockTables
 from baton.errors import RequestError
 from baton.kernels.kv_layout import KVLayout
-from baton.protocol.request import Failure, GrammarSpec, Request, Token
+from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Request, Token
+
+
+class Model(Protocol):
+    """What the engine needs of its model between steps."""
+
+    layout: KVLayout
+    vocab_size: int
+    hidden_size: int
+
+    def copy_block(self, source: int, target: int) -> None: ...
+
+    def processors_named(self, names: tuple[str, ...]) -> list[Processor]: ...
 
 
 class Engine:
     """A plain state machine. Requests may be added and cancelled while a step runs."""
 
     def __init__(
-        self,
-        settings: EngineSettings,
-        layout: KVLayout,
-        vocab_size: int,
-        compile_grammar: Callable[[GrammarSpec], Future[Grammar]],
+        self, settings: EngineSettings, model: Model, compile_grammar: Callable[[GrammarSpec], Future[Grammar]]
     ) -> None:
-        self.layout = layout
-        self.pool = BlockPool(settings.num_blocks)
-        self.scheduler = Scheduler(self.pool, layout, settings.max_batch_size, settings.max_num_tokens)
-        self.sequences: dict[str, Sequence] = {}
+        self.layout = model.layout
+        self.tables = BlockTables(settings, model.layout, model.copy_block)
+        self.pool = self.tables.pool
+        self.scheduler = Scheduler(self.tables, settings)
+        self.jobs: dict[str, Job] = {}
+        self.longest_request = settings.longest_request(model.layout)
+        self.pool_tokens = settings.num_blocks // model.layout.groups * model.layout.tokens_per_block
+        self.steps = 0
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
-        self._longest_request = settings.longest_request
-        self._vocab_size = vocab_size
+        self._outcomes: list[Outcome] = []
+        self._max_table_rows = settings.max_prompt_table_rows
+        self._model = model
         self._compile_grammar = compile_grammar
 
-    def add(self, request: Request, phase: Phase = Phase.BOTH, generated: Iterable[int] = ()) -> Sequence:
-        """Kernels check no bounds, so what would take them outside the model or the pool stops here."""
-        sequence = Sequence(request, phase, [*request.prompt, *generated])
-        if not request.prompt or not 0 <= min(sequence.tokens) <= max(sequence.tokens) < self._vocab_size:
-            raise RequestError(f"a prompt needs at least one token, with ids from 0 to {self._vocab_size - 1}")
-        if not sequence.generated_count < request.params.max_tokens:
-            raise RequestError("max_tokens leaves nothing to generate")
-        if sequence.most_tokens >= self._longest_request:
-            needed = sequence.most_tokens + 1
-            raise RequestError(f"the request needs {needed} tokens, and this worker's limit is {self._longest_request}")
-        assert request.id not in self.sequences
+    def add(
+        self,
+        request: Request,
+        phase: Phase = Phase.BOTH,
+        generated: Generated | None = None,
+        processors: list[Processor] | None = None,
+    ) -> Job:
+        """`processors` stand in for those that the request names. A beam search always starts from its prompt."""
+        params = request.params
+        job = Job(request, phase, beams=BeamSearch(params) if params.beam_width else None)
+        job.sequences = [Sequence(list(request.prompt), choice) for choice in range(1 if job.beams else params.n)]
+        if generated:
+            job.continue_after(generated)
+        job.start_over()
+        self._check(job)
+        assert request.id not in self.jobs
+        job.processors = processors or self._model.processors_named(params.logits_processors)
         if request.grammar:
-            sequence.grammar = self._compile_grammar(request.grammar)
-        self.sequences[request.id] = sequence
-        self.scheduler.add(sequence)
-        return sequence
+            job.grammar = self._compile_grammar(request.grammar)
+        self.jobs[request.id] = job
+        self.scheduler.add(job)
+        return job
 
-    def cancel(self, request_id: str) -> None:
-        if sequence := self.sequences.pop(request_id, None):
-            self.scheduler.remove(sequence)
+    def cancel(self, request_id: str, choice: int | None = None) -> None:
+        """The whole request, or one of its choices."""
+        job = self.jobs.get(request_id)
+        if job and choice is None:
+            self._end(job)
+        elif job and not job.beams:
+            for sequence in [sequence for sequence in job.sequences if sequence.choice == choice]:
+                self._end_sequence(job, sequence)
+
+    def take_over(self, job: Job, generated: Generated, beam_step: BeamStep | None, has_kv: bool) -> None:
+        """Goes on from another worker's context phase, with the KV that came from it or by computing that again."""
+        if not job.beams:
+            job.continue_after(generated)
+        if not job.sequences:
+            self._end(job)
+        elif has_kv:
+            job.move_to(State.RUNNING)
+            job.has_begun = True
+            self.tables.advance(job, job.lead, len(job.request.prompt))
+            if beam_step:
+                self._on_beam_step(job, job.lead, beam_step)
+        else:
+            self.scheduler.start_over(job)
 
     def plan(self) -> list[Chunk]:
         chunks = self.scheduler.plan()
-        for chunk in chunks:
-            chunk.sequence.reservation.hold(Holder.STEP)
+        for job in {chunk.job for chunk in chunks}:
+            job.reservation.hold(Holder.STEP)
         return chunks
 
-    def apply(self, chunks: list[Chunk], outcomes: list[Token | Failure | None]) -> list[Token | Failure]:
-        """Returns the outcomes of the sequences that were not cancelled meanwhile."""
-        kept = []
-        for chunk, outcome in zip(chunks, outcomes, strict=True):
-            sequence = chunk.sequence
-            sequence.reservation.release(Holder.STEP)
-            self.prompt_tokens_computed += max(0, min(chunk.end, len(sequence.request.prompt)) - chunk.start)
-            if sequence.state is State.DONE:
-                continue
-            sequence.computed = chunk.end
-            if outcome is None:
-                continue
-            kept.append(outcome)
+    def apply(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
+        self.steps += 1
+        for job in dict.fromkeys(chunk.job for chunk in chunks):
+            job.reservation.release(Holder.STEP)
+        for chunk, outcomes in zip(chunks, results, strict=True):
+            job = chunk.job
+            self.prompt_tokens_computed += max(0, min(chunk.end, len(job.request.prompt)) - chunk.start)
+            if job.state is not State.DONE:
+                self.tables.advance(job, chunk.sequence, chunk.end)
+                self._apply_chunk(chunk, outcomes)
+        if not self.jobs:
+            self.pool.audit_counts()
+
+    def take_outcomes(self) -> list[Outcome]:
+        """All that is to be told since the last call. A request's last outcome comes once it has left `jobs`."""
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def _apply_chunk(self, chunk: Chunk, outcomes: list[Outcome]) -> None:
+        job, samplers = chunk.job, {sequence.choice: sequence for sequence in chunk.samplers}
+        for outcome in outcomes:
+            if job.state is State.DONE:
+                return
             if isinstance(outcome, Token):
-                sequence.tokens.append(outcome.id)
-                self.tokens_generated += 1
-            if isinstance(outcome, Failure) or outcome.finish_reason or sequence.phase is Phase.CONTEXT:
-                self.cancel(sequence.request.id)
-        return kept
+                self._on_token(job, samplers[outcome.choice], outcome)
+            elif isinstance(outcome, BeamStep) and job.phase is not Phase.CONTEXT:
+                self._on_beam_step(job, chunk.samplers[0], outcome)
+            else:
+                self._outcomes.append(outcome)
+                if isinstance(outcome, Failure):
+                    self._end(job)
+        if samplers and job.phase is Phase.CONTEXT and job.state is not State.DONE:
+            self._end(job)
+
+    def _on_token(self, job: Job, sequence: Sequence, token: Token) -> None:
+        if sequence in job.sequences:  # not cancelled meanwhile
+            sequence.tokens.append(token.id)
+            self.tokens_generated += 1
+            self._outcomes.append(token)
+            if token.finish_reason:
+                self._end_sequence(job, sequence)
+
+    def _on_beam_step(self, job: Job, sequence: Sequence, step: BeamStep) -> None:
+        assert job.beams
+        chosen = job.beams.add(job.sequences.index(sequence), step)
+        if chosen:
+            self._branch(job, chosen)
+            self.tokens_generated += len(chosen)
+        elif chosen is not None:
+            answers, wanted = job.beams.best(), job.request.params.n
+            if len(answers) < wanted:
+                problem = f"beam search found {len(answers)} answer(s) that the constraints admit, and n is {wanted}"
+                self._outcomes.append(Failure(job.request.id, problem, 400))
+            else:
+                self._outcomes += [token for answer in answers for token in answer]
+            self._end(job)
+
+    def _branch(self, job: Job, chosen: list[tuple[int, int]]) -> None:
+        """A beam's first child takes its place, and the others fork from it."""
+        parents, childless = job.sequences, dict.fromkeys(job.sequences)
+        job.sequences = []
+        for parent in (parents[index] for index, _ in chosen):
+            child = parent
+            if parent not in childless:
+                child = Sequence(list(parent.tokens), matcher=parent.matcher.fork() if parent.matcher else None)
+                self.tables.fork(job, parent, child)
+            childless.pop(parent, None)
+            job.sequences.append(child)
+        for child, (_, token) in zip(job.sequences, chosen, strict=True):
+            child.tokens.append(token)
+        for parent in childless:
+            job.reservation.drop_table(parent.blocks)
+
+    def _end_sequence(self, job: Job, sequence: Sequence) -> None:
+        if len(job.sequences) == 1:
+            self._end(job)
+        else:
+            job.sequences.remove(sequence)
+            job.ended.append(sequence)
+
+    def _end(self, job: Job) -> None:
+        del self.jobs[job.request.id]
+        self.scheduler.remove(job)
+
+    def _check(self, job: Job) -> None:
+        """Kernels check no bounds, so what would take them outside the model or the pool stops here."""
+        request, table = job.request, job.request.prompt_table
+        if table and len(table.data) != 4 * table.rows * self._model.hidden_size:
+            raise RequestError(f"a prompt table's rows must be {self._model.hidden_size} wide")
+        if table and self._max_table_rows is not None and table.rows > self._max_table_rows:
+            raise RequestError(
+                f"the prompt table has {table.rows} rows, and a request may have {self._max_table_rows} "
+                "(max_prompt_embedding_table_size divided by max_batch_size)"
+            )
+        ids = self._model.vocab_size + (table.rows if table else 0)
+        if not request.prompt or any(not 0 <= min(s.tokens) <= max(s.tokens) < ids for s in job.sequences):
+            raise RequestError(f"a prompt needs at least one token, with ids from 0 to {ids - 1}")
+        longest = max((len(sequence.tokens) for sequence in job.sequences), default=0)
+        if not 0 < longest < len(request.prompt) + request.params.max_tokens:
+            raise RequestError("max_tokens leaves nothing to generate")
+        if (tokens := job.most_tokens + 1) > self.longest_request:
+            raise RequestError(f"the request needs {tokens} tokens, and this worker's limit is {self.longest_request}")
+        if (blocks := self.tables.blocks_needed(job, job.most_tokens)) > self.pool.total:
+            raise RequestError(
+                f"{job.width} sequences of up to {tokens} tokens need {blocks} KV blocks, and this worker's pool has "
+                f"{self.pool.total}; lower max_tokens or n"
+            )

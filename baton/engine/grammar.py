@@ -20,6 +20,9 @@ class Matcher(Protocol):
 
     def advance(self, token: int) -> None: ...
 
+    def fork(self) -> "Matcher":
+        """A copy that moves on by itself."""
+
     def has_ended(self) -> bool:
         """No more text can follow."""
 

@@ -1,86 +1,136 @@
-"""Decides who gets room and who computes how many tokens. It does no I/O and reads no clock."""
+"""Decides who gets room and who computes how many tokens. It does no I/O and reads no clock.
+
+First come, first served: only the head of the queue is ever looked at, so a long queue costs nothing, and the
+oldest job is never paused, so nothing starves.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from baton.engine.blocks import BlockPool, Holder
-from baton.engine.sequence import Phase, Sequence, State
-from baton.kernels.kv_layout import KVLayout
+from baton.engine.blocks import Holder
+from baton.engine.job import Job, Phase, Sequence, State
+from baton.engine.settings import SCORED_ROWS, EngineSettings
+from baton.engine.tables import BlockTables
 
 
 @dataclass(slots=True)
 class Chunk:
     """One sequence's share of a step."""
 
+    job: Job
     sequence: Sequence
     start: int
     end: int
-    samples: bool  # it reaches the sequence's last token, so the next one is drawn
+    samplers: list[Sequence]  # that draw their next token from its last position
+    is_scored: bool  # the logits of all its positions are wanted
+
+    @property
+    def logit_rows(self) -> int:
+        return self.end - self.start if self.is_scored else int(bool(self.samplers))
 
 
 class Scheduler:
-    """First come, first served. Admission reserves all that a request can need, so nothing is ever evicted."""
+    """Admission reserves all that a job can need or, where the settings overcommit, what it needs now."""
 
-    def __init__(self, pool: BlockPool, layout: KVLayout, max_batch_size: int, max_num_tokens: int) -> None:
-        self._pool = pool
-        self._layout = layout
-        self._max_batch_size = max_batch_size
-        self._max_num_tokens = max_num_tokens
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._admitted: dict[Sequence, None] = {}
+    def __init__(self, tables: BlockTables, settings: EngineSettings) -> None:
+        self.pauses = 0
+        self._tables = tables
+        self._overcommits = settings.overcommits
+        self._max_num_tokens = settings.max_num_tokens
+        # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
+        self._seats = min(settings.max_batch_size, settings.max_num_tokens)
+        self._seats_taken = 0
+        self._waiting: OrderedDict[Job, None] = OrderedDict()
+        self._admitted: dict[Job, int] = {}  # oldest first, with its seats
+        self._short_of_room: set[Job] = set()
 
-    def add(self, sequence: Sequence) -> None:
-        assert self._layout.blocks_for(sequence.most_tokens) <= self._pool.total
-        self._waiting[sequence] = None
+    def add(self, job: Job) -> None:
+        self._waiting[job] = None
 
-    def admit(self) -> list[Sequence]:
+    def admit(self) -> list[Job]:
         admitted = []
-        while self._waiting and len(self._admitted) < self._max_batch_size:
-            sequence = next(iter(self._waiting))
-            reservation = self._pool.reserve(self._layout.blocks_for(sequence.most_tokens))
-            if reservation is None:
+        while self._waiting and not self._short_of_room:
+            job = next(iter(self._waiting))
+            seats = min(job.width, self._seats)
+            if self._seats_taken + seats > self._seats or not self._tables.reserve(job, self._tokens_to_hold(job)):
                 break
-            del self._waiting[sequence]
-            self._admitted[sequence] = None
-            sequence.reservation = reservation
-            sequence.move_to(State.RECEIVING if sequence.phase is Phase.GENERATION else State.RUNNING)
-            admitted.append(sequence)
+            del self._waiting[job]
+            self._admitted[job] = seats
+            self._seats_taken += seats
+            job.move_to(State.RECEIVING if job.phase is Phase.GENERATION else State.RUNNING)
+            admitted.append(job)
         return admitted
 
     def plan(self) -> list[Chunk]:
         """Decodes get their token first, and prefill chunks fill the rest of the budget."""
-        running = [sequence for sequence in self._admitted if sequence.state is State.RUNNING]
-        running.sort(key=lambda sequence: len(sequence.tokens) - sequence.computed > 1)
-        chunks, budget = [], self._max_num_tokens
-        for sequence in running:
+        work = [(job, sequence) for job in self._runnable() for sequence in job.active]
+        work.sort(key=lambda pair: len(pair[1].tokens) - pair[1].computed > 1)
+        chunks: list[Chunk] = []
+        budget, scored_rows = self._max_num_tokens, SCORED_ROWS
+        for job, sequence in work:
+            if not budget or len(chunks) == self._seats:
+                break
+            if not job.has_begun:
+                self._begin(job)
+            start, is_scored = sequence.computed, job.scores_prompt
             # While its grammar compiles, a sequence computes all but its last token.
-            end = min(len(sequence.tokens) - (not sequence.can_sample), sequence.computed + budget)
-            if end > sequence.computed:
-                sequence.reservation.grow_to(self._layout.blocks_for(end))
-                chunks.append(Chunk(sequence, sequence.computed, end, end == len(sequence.tokens)))
-                budget -= end - sequence.computed
+            last = len(sequence.tokens) - (not job.can_sample)
+            end = min(last, start + (min(budget, scored_rows) if is_scored else budget))
+            if end > start:
+                self._tables.make_writable(sequence, end)
+                ready = job.sequences if sequence is job.trunk else [sequence]
+                samplers = [other for other in ready if len(other.tokens) == end]
+                chunks.append(Chunk(job, sequence, start, end, samplers, is_scored))
+                budget -= end - start
+                scored_rows -= (end - start) * is_scored
         return chunks
 
-    def received(self, sequence: Sequence) -> None:
-        """The prompt's KV has arrived from another worker."""
-        sequence.computed = len(sequence.request.prompt)
-        sequence.move_to(State.RUNNING)
+    def start_over(self, job: Job) -> None:
+        """It goes first in line, to be computed in fresh blocks: a read may still hit the old ones."""
+        self._evict(job)
+        job.start_over()
+        job.phase = Phase.BOTH
+        job.move_to(State.WAITING)
+        self._waiting[job] = None
+        self._waiting.move_to_end(job, last=False)
 
-    def recompute(self, sequence: Sequence) -> None:
-        """Its KV will not arrive. It starts again first in line, in fresh blocks: a read may still hit the old ones."""
-        self._evict(sequence)
-        sequence.phase = Phase.BOTH
-        sequence.move_to(State.WAITING)
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)
-
-    def remove(self, sequence: Sequence) -> None:
-        if sequence.state is State.WAITING:
-            del self._waiting[sequence]
+    def remove(self, job: Job) -> None:
+        if job.state is State.WAITING:
+            del self._waiting[job]
         else:
-            self._evict(sequence)
-        sequence.move_to(State.DONE)
+            self._evict(job)
+        job.move_to(State.DONE)
 
-    def _evict(self, sequence: Sequence) -> None:
-        del self._admitted[sequence]
-        sequence.reservation.release(Holder.SEQUENCE)
+    def _begin(self, job: Job) -> None:
+        self._tables.reuse(job)
+        job.has_begun = True
+        if job.cached_tokens is None and job.is_before_first_token:
+            job.cached_tokens = job.lead.computed
+
+    def _runnable(self) -> list[Job]:
+        """A job that has outgrown its room pauses the youngest others. With none left, it sits the step out."""
+        running = [job for job in self._admitted if job.state is State.RUNNING]
+        if not self._overcommits:
+            return running
+        self._short_of_room.clear()
+        # A context phase is never paused: its blocks may be under a lease, and it is soon over.
+        pausable = [job for job in running if job.phase is not Phase.CONTEXT]
+        while pausable:
+            job = pausable.pop(0)
+            needed = self._tables.blocks_needed(job, self._tokens_to_hold(job))
+            while not job.reservation.grow_to(needed):
+                if not pausable:
+                    self._short_of_room.add(job)
+                    break
+                self.pauses += 1
+                self.start_over(pausable.pop())
+        return [job for job in running if job.state is State.RUNNING and job not in self._short_of_room]
+
+    def _tokens_to_hold(self, job: Job) -> int:
+        return max(len(sequence.tokens) for sequence in job.sequences) if self._overcommits else job.most_tokens
+
+    def _evict(self, job: Job) -> None:
+        self._seats_taken -= self._admitted.pop(job)
+        self._short_of_room.discard(job)
+        self._tables.leave_in_cache(job)
+        job.reservation.release(Holder.JOB)

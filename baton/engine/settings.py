@@ -1,11 +1,16 @@
 """An engine's settings, with every default already resolved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from baton.kernels.kv_layout import KVLayout
+
+SCORED_ROWS = 128  # most prompt positions in a step whose logits are kept; each takes 4 bytes a vocabulary entry
 
 
 @dataclass(frozen=True)
 class EngineSettings:
     model_folder: str
+    tokenizer_folder: str
     dtype: str
     kv_dtype: str
     tokens_per_block: int
@@ -13,8 +18,13 @@ class EngineSettings:
     max_seq_len: int
     max_batch_size: int
     max_num_tokens: int
+    overcommits: bool = False  # MAX_UTILIZATION
+    reuses_blocks: bool = True
+    reuses_partial_blocks: bool = True
+    max_cached_prompts: int | None = None
+    max_prompt_table_rows: int | None = None  # of one request
+    logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
 
-    @property
-    def longest_request(self) -> int:
+    def longest_request(self, layout: KVLayout) -> int:
         """In tokens, prompt and output together."""
-        return min(self.max_seq_len, self.num_blocks * self.tokens_per_block)
+        return layout.tokens_held_by(self.num_blocks, self.max_num_tokens, self.max_seq_len)

@@ -13,11 +13,14 @@ from baton.protocol.request import GrammarSpec
 
 MAX_WHITESPACE_RUN = 16  # between JSON tokens; unbounded, a model that favours newlines never closes its object
 _CACHE_BYTES = 256 << 20
+# xgrammar admits these inside a string that has a length limit. No JSON needs them raw, so it never sees such tokens.
+_CONTROL_BYTE = re.compile(rb"[\x00-\x09\x0b\x0c\x0e-\x1f]")
 
 
 class XGrammarBackend:
     def __init__(self, token_bytes: Sequence[bytes], stop_tokens: Collection[int], threads: int) -> None:
-        vocabulary = xgrammar.TokenizerInfo(list(token_bytes), stop_token_ids=sorted(stop_tokens) or None)
+        usable = [b"" if _CONTROL_BYTE.search(token) else token for token in token_bytes]
+        vocabulary = xgrammar.TokenizerInfo(usable, stop_token_ids=sorted(stop_tokens) or None)
         self._compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=threads, cache_limit_bytes=_CACHE_BYTES)
         is_text = np.zeros(len(token_bytes) + -len(token_bytes) % 32, bool)
         is_text[: len(token_bytes)] = True
@@ -61,6 +64,9 @@ class XGrammarMatcher:
         self._mask_is_current = False
         if not self._matcher.accept_token(token):
             raise GrammarError(f"the grammar does not admit token {token}")
+
+    def fork(self) -> "XGrammarMatcher":
+        return XGrammarMatcher(self._matcher.fork(), self._text_tokens)
 
     def has_ended(self) -> bool:
         if self._matcher.is_terminated():

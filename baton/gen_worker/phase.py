@@ -8,8 +8,8 @@ from enum import Enum, auto
 
 from baton.engine.blocks import Holder, Reservation
 from baton.engine.engine import Engine
-from baton.engine.sequence import Phase, Sequence, State
-from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Peer, Release, Renew
+from baton.engine.job import Job, Phase, State
+from baton.protocol.messages import Confirm, Confirmed, Decode, Lapsed, LeaseMessage, Offer, Peer, Release, Renew
 from baton.protocol.request import Request
 from baton.transfer.interface import Read, Transceiver
 
@@ -34,11 +34,13 @@ _NEXT = {
 
 @dataclass(eq=False)
 class Handoff:
-    sequence: Sequence
-    prompt_blocks: int
+    job: Job
+    prompt_stretches: int
     stage: Stage = Stage.PULLING
     source: Peer | None = None  # from the first offer on
-    offered_blocks: int = 0
+    next_stretch: int = 0  # those before it were cached here, or have been offered
+    pulled_blocks: int = 0
+    first_tokens: Decode | None = None
     reads: set[Read] = field(default_factory=set)
     deadline: float = math.inf  # for the next answer from the source
     renew_at: float = math.inf
@@ -46,7 +48,7 @@ class Handoff:
 
     @property
     def id(self) -> str:
-        return self.sequence.request.id
+        return self.job.request.id
 
     @property
     def is_open(self) -> bool:
@@ -66,6 +68,7 @@ class GenerationPhase:
         transceiver: Transceiver,
         send: Callable[[Peer, LeaseMessage], None],
         timeout_seconds: float,
+        numerics_id: str = "",
     ) -> None:
         self.handoffs: dict[str, Handoff] = {}
         self.blocks_received = 0
@@ -74,31 +77,43 @@ class GenerationPhase:
         self._transceiver = transceiver
         self._send = send
         self._timeout_seconds = timeout_seconds
+        self._numerics_id = numerics_id
         # A read outlives a handoff that was given up, and keeps its target blocks out of the pool until it ends.
         self._reads: dict[Read, tuple[Handoff, Reservation]] = {}
 
     def start(self, request: Request) -> None:
-        sequence = self._engine.add(request, Phase.GENERATION)
-        self.handoffs[request.id] = Handoff(sequence, self._engine.layout.blocks_for(len(request.prompt)))
+        job = self._engine.add(request, Phase.GENERATION)
+        self.handoffs[request.id] = Handoff(job, self._engine.layout.stretches_for(len(request.prompt)))
+
+    def on_admitted(self, job: Job) -> int:
+        """Returns how many stretches of the prompt it found in its own cache. The last is never among them."""
+        handoff = self.handoffs[job.request.id]
+        handoff.next_stretch = job.lead.computed // self._engine.layout.tokens_per_block
+        return handoff.next_stretch
 
     def on_offer(self, offer: Offer, source: Peer, now: float) -> None:
         handoff = self.handoffs.get(offer.request_id)
-        if handoff is None or handoff.stage is not Stage.PULLING or handoff.sequence.state is not State.RECEIVING:
+        if handoff is None or handoff.stage is not Stage.PULLING or handoff.job.state is not State.RECEIVING:
             return
         if handoff.source is None:
             handoff.source, handoff.renew_seconds = source, offer.lease_seconds / _RENEWALS_PER_LEASE
             handoff.renew_at = now + handoff.renew_seconds
-        end = offer.first + len(offer.blocks)
-        if not offer.first == handoff.offered_blocks < end <= handoff.prompt_blocks:
+        job = handoff.job
+        if not offer.first == handoff.next_stretch < offer.end <= handoff.prompt_stretches:
             self._fail(handoff, "an offer went missing")
             return
-        handoff.offered_blocks = end
-        reservation = handoff.sequence.reservation
-        reservation.grow_to(end)
+        handoff.next_stretch = offer.end
+        reservation, targets = job.reservation, self._engine.tables.take_for_pull(job, offer.first, offer.end)
+        if len(targets) != len(offer.blocks):
+            self._fail(handoff, f"it offered {len(offer.blocks)} blocks for {len(targets)}")
+            return
+        if not targets:  # all of it is behind the window
+            return
+        handoff.pulled_blocks += len(targets)
         if not handoff.reads:
             reservation.hold(Holder.PULL)
             handoff.deadline = now + self._timeout_seconds
-        read = Read(source, offer.blocks, reservation.blocks[offer.first : end])
+        read = Read(source, offer.blocks, targets)
         handoff.reads.add(read)
         self._reads[read] = handoff, reservation
         self._transceiver.start(read)
@@ -113,7 +128,7 @@ class GenerationPhase:
         if error:
             self._fail(handoff, error)
             return
-        all_offered = handoff.offered_blocks == handoff.prompt_blocks
+        all_offered = handoff.next_stretch == handoff.prompt_stretches
         handoff.deadline = now + self._timeout_seconds if handoff.reads or all_offered else math.inf
         if all_offered and not handoff.reads:
             handoff.move_to(Stage.CONFIRMING)
@@ -127,15 +142,16 @@ class GenerationPhase:
             self._fail(handoff, "its lease lapsed")
         elif handoff.stage is Stage.CONFIRMING and sender == handoff.source.id:
             handoff.move_to(Stage.CONFIRMED)
-            self.blocks_received += handoff.prompt_blocks
+            self.blocks_received += handoff.pulled_blocks
+            handoff.job.is_cacheable = handoff.source.numerics_id == self._numerics_id
             self._hand_to_engine(handoff)
 
-    def on_first_tokens(self, request_id: str, generated: list[int]) -> None:
-        handoff = self.handoffs.get(request_id)
-        if handoff is None or handoff.sequence.generated_count or handoff.sequence.state is not State.RECEIVING:
+    def on_first_tokens(self, message: Decode) -> None:
+        handoff = self.handoffs.get(message.request_id)
+        if handoff is None or handoff.first_tokens or handoff.job.state is not State.RECEIVING:
             return
-        handoff.sequence.tokens += generated
-        if handoff.is_open and handoff.offered_blocks < handoff.prompt_blocks:
+        handoff.first_tokens = message
+        if handoff.is_open and handoff.next_stretch < handoff.prompt_stretches:
             self._fail(handoff, "its last blocks were never offered")
         else:
             self._hand_to_engine(handoff)
@@ -167,11 +183,9 @@ class GenerationPhase:
 
     def _hand_to_engine(self, handoff: Handoff) -> None:
         """Needs both the transfer's end and the first token, which come in either order."""
-        if handoff.is_open or not handoff.sequence.generated_count:
+        if handoff.is_open or not (first := handoff.first_tokens):
             return
         del self.handoffs[handoff.id]
-        if handoff.stage is Stage.CONFIRMED:
-            self._engine.scheduler.received(handoff.sequence)
-        else:
-            self.recomputed_requests += 1
-            self._engine.scheduler.recompute(handoff.sequence)
+        has_kv = handoff.stage is Stage.CONFIRMED
+        self.recomputed_requests += not has_kv
+        self._engine.take_over(handoff.job, first.generated, first.beam_step, has_kv)

@@ -6,7 +6,7 @@ alone, never on its batch mates, the chunk it came in, the threads or the block 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -18,8 +18,17 @@ NUMERICS_VERSION = 1
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
+Activation = Literal["silu", "gelu_tanh"]
 Matrix: TypeAlias = Any  # weights in the back end's own layout
 Rows: TypeAlias = Any  # fp32 activations, one row a token, in the back end's own form
+
+
+@dataclass(slots=True)
+class VirtualTokens:
+    """The tokens of a span that bring their own embeddings. Their ids are not looked up."""
+
+    offsets: list[int]  # in the span
+    rows: torch.Tensor  # [offsets, hidden], fp32, contiguous, in host memory
 
 
 @dataclass(slots=True)
@@ -30,6 +39,7 @@ class Span:
     start: int  # position of the first token; the KV of all earlier ones is in the cache
     blocks: Sequence[int]  # the sequence's block table, covering these tokens too
     logit_rows: int  # how many of the last tokens need logits
+    virtual: VirtualTokens | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ class KVCache:
     """The memory of the block pool."""
 
     layout: KVLayout
-    data: torch.Tensor  # [blocks, layers, kv_heads, 2, head_dim * tokens_per_block]
+    data: torch.Tensor  # [blocks, layers of a group, kv_heads, 2, head_dim * tokens_per_block]
 
 
 @dataclass(frozen=True)
@@ -50,12 +60,16 @@ class Rotary:
 class Draw:
     """How to pick one token from one row of logits."""
 
-    temperature: float  # 0 is greedy
-    top_k: int  # 0 keeps all
-    top_p: float
-    noise_key: int  # 64 bits that, with a token id, fix that token's noise
+    row: int
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    noise_key: int = 0  # 64 bits that, with a token id, fix that token's noise
     logprobs: int | None = None  # None: no log-probabilities; n: the token's own and the n likeliest
     allowed: np.ndarray | None = None  # int32 words; bit i set where token i may be drawn
+    processed: torch.Tensor | None = None  # a row of `copy_rows` to draw from; log-probabilities stay raw
+    given: int | None = None  # nothing is drawn: this token is only scored
+    lists_candidates: bool = False  # the likeliest are chosen by `processed` and `allowed`, so they may be fewer
 
 
 @dataclass(slots=True)
@@ -68,22 +82,26 @@ class Drawn:
 class Ops(Protocol):
     """The operations of a forward pass, over the batch at hand. None changes its inputs."""
 
-    def embed(self, table: Matrix) -> Rows:
-        """The table's row for each token of the batch."""
+    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
+        """The table's row for each token of the batch, times `scale`; a virtual token's own row as it is."""
 
-    def rms_norm(self, x: Rows, gain: torch.Tensor, eps: float) -> Rows: ...
+    def rms_norm(self, x: Rows, gain: torch.Tensor, eps: float, residual: Rows | None = None) -> Rows:
+        """The residual is added to the result."""
+
+    def norm_heads(self, x: Rows, gains: torch.Tensor, eps: float) -> Rows:
+        """RMS norm of each of the first heads by itself, with gains [heads, head_dim]. The rest are kept."""
 
     def linear(self, x: Rows, weights: Matrix, residual: Rows | None = None) -> Rows:
         """x @ weights.T + bias + residual. With bf16 weights, x is rounded to bf16 first."""
 
-    def swiglu(self, x: Rows, weights: Matrix) -> Rows:
-        """silu(gate(x)) * up(x), for weights made by `pack_gated`."""
+    def gated_linear(self, x: Rows, weights: Matrix, activation: Activation) -> Rows:
+        """activation(gate(x)) * up(x), for weights made by `pack_gated`."""
 
     def rope_and_store(self, qkv: Rows, rotary: Rotary, cache: KVCache, layer: int) -> Rows:
         """Rotates queries and keys, writes keys and values to the cache, and returns the queries."""
 
-    def attend(self, queries: Rows, cache: KVCache, layer: int) -> Rows:
-        """Causal attention over the cache, which already holds the batch's own keys and values."""
+    def attend(self, queries: Rows, cache: KVCache, layer: int, scale: float) -> Rows:
+        """Causal attention, in the layer's window, over the cache, which already holds the batch's own KV."""
 
     def keep_logit_rows(self, x: Rows) -> Rows:
         """Only the rows that `Span.logit_rows` asks for, in order."""
@@ -102,7 +120,7 @@ class Kernels(Protocol):
         """Copies an [outputs, inputs] matrix into the back end's layout, keeping its dtype."""
 
     def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        """The same for `swiglu`: the gate's rows, then the up projection's."""
+        """The same for `gated_linear`: the gate's rows, then the up projection's."""
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache: ...
 
@@ -114,5 +132,8 @@ class Kernels(Protocol):
         A back end may call `forward` once and replay it, so it must not depend on the batch.
         """
 
+    def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        """Logits that the caller may change, and pass on as `Draw.processed`."""
+
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
-        """One token from each row. Ids from `num_tokens` up are padding, and are never returned."""
+        """One token for each draw. Ids from `num_tokens` up are padding, and are never returned."""

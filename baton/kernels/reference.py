@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.interface import DTYPES, Draw, Drawn, KVCache, Ops, Rotary, Rows, Span
+from baton.kernels.interface import DTYPES, Activation, Draw, Drawn, KVCache, Ops, Rotary, Rows, Span
 from baton.kernels.kv_layout import KVLayout
 from baton.kernels.noise import mix
 
@@ -20,11 +20,24 @@ class ReferenceOps:
     def __init__(self, spans: Sequence[Span]) -> None:
         self._spans = spans
 
-    def embed(self, table: Weights) -> torch.Tensor:
-        return table[0][[token for span in self._spans for token in span.tokens]].float()
+    def embed(self, table: Weights, scale: float = 1.0) -> torch.Tensor:
+        ids = torch.tensor([token for span in self._spans for token in span.tokens])
+        x = table[0][ids.clamp(max=len(table[0]) - 1)].float() * scale
+        for span, rows in zip(self._spans, self._by_span(x), strict=True):
+            if span.virtual:
+                rows[span.virtual.offsets] = span.virtual.rows
+        return x
 
-    def rms_norm(self, x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
-        return F.rms_norm(x, gain.shape, gain.float(), eps)
+    def rms_norm(
+        self, x: torch.Tensor, gain: torch.Tensor, eps: float, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        y = F.rms_norm(x, gain.shape, gain.float(), eps)
+        return y if residual is None else y + residual
+
+    def norm_heads(self, x: torch.Tensor, gains: torch.Tensor, eps: float) -> torch.Tensor:
+        heads = x[:, : gains.numel()].unflatten(1, gains.shape)
+        normed = F.rms_norm(heads, gains.shape[1:], eps=eps) * gains.float()
+        return torch.cat([normed.flatten(1), x[:, gains.numel() :]], dim=1)
 
     def linear(self, x: torch.Tensor, weights: Weights, residual: torch.Tensor | None = None) -> torch.Tensor:
         weight, bias = weights
@@ -33,13 +46,15 @@ class ReferenceOps:
         y = F.linear(x, weight.float(), None if bias is None else bias.float())
         return y if residual is None else y + residual
 
-    def swiglu(self, x: torch.Tensor, weights: Weights) -> torch.Tensor:
+    def gated_linear(self, x: torch.Tensor, weights: Weights, activation: Activation) -> torch.Tensor:
         gate, up = self.linear(x, weights).chunk(2, dim=1)
-        return F.silu(gate) * up
+        return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
     def rope_and_store(self, qkv: torch.Tensor, rotary: Rotary, cache: KVCache, layer: int) -> torch.Tensor:
         layout = cache.layout
-        places = [(span.blocks, span.start + i) for span in self._spans for i in range(len(span.tokens))]
+        places = [
+            (_table(span, layout, layer), span.start + i) for span in self._spans for i in range(len(span.tokens))
+        ]
         positions = [position for _, position in places]
         heads = qkv.view(len(qkv), -1, layout.head_dim)
         cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
@@ -52,17 +67,20 @@ class ReferenceOps:
             values[blocks[index], :, slot] = heads[row, -layout.kv_heads :]
         return rotated[:, : -layout.kv_heads].flatten(1)
 
-    def attend(self, queries: torch.Tensor, cache: KVCache, layer: int) -> torch.Tensor:
+    def attend(self, queries: torch.Tensor, cache: KVCache, layer: int, scale: float) -> torch.Tensor:
         outputs = []
         for span, rows in zip(self._spans, self._by_span(queries), strict=True):
             end = span.start + len(rows)
+            window = cache.layout.window if layer in cache.layout.sliding_layers else end
+            oldest = max(0, span.start + 1 - window)
             keys, values = (
-                part[list(span.blocks)].transpose(0, 1).flatten(1, 2)[:, :end].float()
+                part[_table(span, cache.layout, layer)].transpose(0, 1).flatten(1, 2)[:, oldest:end].float()
                 for part in _keys_and_values(cache, layer)
             )
-            visible = torch.arange(end) <= torch.arange(span.start, end)[:, None]
+            ages = torch.arange(span.start, end)[:, None] - torch.arange(oldest, end)
             heads = rows.view(len(rows), -1, cache.layout.head_dim).transpose(0, 1)
-            mixed = F.scaled_dot_product_attention(heads, keys, values, visible, enable_gqa=True)
+            visible = (ages >= 0) & (ages < window)
+            mixed = F.scaled_dot_product_attention(heads, keys, values, visible, scale=scale, enable_gqa=True)
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
@@ -74,10 +92,14 @@ class ReferenceOps:
         return torch.split(x, [len(span.tokens) for span in self._spans])
 
 
+def _table(span: Span, layout: KVLayout, layer: int) -> list[int]:
+    return list(span.blocks[layout.place_of(layer)[0] :: layout.groups])
+
+
 def _keys_and_values(cache: KVCache, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of one layer, both [blocks, kv_heads, tokens_per_block, head_dim]."""
     dim, tokens = cache.layout.head_dim, cache.layout.tokens_per_block
-    keys, values = cache.data[:, layer].unbind(2)
+    keys, values = cache.data[:, cache.layout.place_of(layer)[1]].unbind(2)
     return keys.unflatten(2, (dim, tokens)).transpose(2, 3), values.unflatten(2, (tokens, dim))
 
 
@@ -104,19 +126,25 @@ class ReferenceKernels:
 
         return run
 
+    def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        return logits[list(rows)]
+
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
-        return [_sample_row(row.double(), draw, num_tokens) for row, draw in zip(logits, draws, strict=True)]
+        return [_sample_row(logits[draw.row].double(), draw, num_tokens) for draw in draws]
 
 
 def _sample_row(logits: torch.Tensor, draw: Draw, num_tokens: int) -> Drawn:
-    ranked: list[int] = logits[:num_tokens].argsort(descending=True, stable=True).tolist()
-    allowed = [i for i in ranked if draw.allowed is None or draw.allowed[i // 32] >> (i % 32) & 1]
-    kept = [i for i in allowed if logits[i].isfinite()][: draw.top_k or None]
+    def ranked(values: torch.Tensor) -> list[int]:
+        return [i for i in values[:num_tokens].argsort(descending=True, stable=True).tolist() if values[i].isfinite()]
+
+    scores = logits if draw.processed is None else draw.processed.double()
+    allowed = [i for i in ranked(scores) if draw.allowed is None or draw.allowed[i // 32] >> (i % 32) & 1]
+    kept = allowed[: draw.top_k or None] if draw.given is None else [draw.given]
     if not kept:
         return Drawn(None, None, [])
     token = kept[0]
     if draw.temperature > 0:
-        chances = torch.softmax(logits[kept] / draw.temperature, 0)
+        chances = torch.softmax(scores[kept] / draw.temperature, 0)
         needed = chances.cumsum(0) - chances < draw.top_p
         needed[0] = True
         waits = torch.tensor([-math.log1p(-((mix(draw.noise_key, i) >> 12) + 0.5) / 2**52) for i in kept])
@@ -124,4 +152,5 @@ def _sample_row(logits: torch.Tensor, draw: Draw, num_tokens: int) -> Drawn:
     if draw.logprobs is None:
         return Drawn(token, None, [])
     logprobs = torch.log_softmax(logits, 0).tolist()
-    return Drawn(token, logprobs[token], [(i, logprobs[i]) for i in ranked[: draw.logprobs]])
+    listed = allowed if draw.lists_candidates else ranked(logits)
+    return Drawn(token, logprobs[token], [(i, logprobs[i]) for i in listed[: draw.logprobs]])

@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors one at a time."""
 
 import hashlib
+import re
 from pathlib import Path
 
 import torch
@@ -8,7 +9,10 @@ from safetensors import SafetensorError, safe_open
 
 from baton.errors import SetupError, first_line
 from baton.kernels.interface import DTYPES
-from baton.models.locate import weight_files
+from baton.models.weight_files import weight_files
+
+# Where a checkpoint that also has a vision tower keeps its decoder.
+_TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
 class Checkpoint:
@@ -16,11 +20,12 @@ class Checkpoint:
         self._folder = folder
         self._dtype = DTYPES[dtype]
         self._digest = hashlib.sha256()
-        self._paths: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
-                    self._paths.update(dict.fromkeys(file.keys(), path))
+                    names = file.keys()
+                    self._places.update({_TEXT_PART.sub("", name): (path, name) for name in names})
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"cannot read {path}: {first_line(error)}") from None
 
@@ -30,11 +35,12 @@ class Checkpoint:
         return self._digest.hexdigest()
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._paths:
+        if name not in self._places:
             raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
         # Opened for each tensor, so that the file's pages are unmapped as soon as the tensor is packed.
-        with safe_open(self._paths[name], "pt") as file:
-            tensor = file.get_tensor(name)
+        path, stored_name = self._places[name]
+        with safe_open(path, "pt") as file:
+            tensor = file.get_tensor(stored_name)
         if tensor.shape != shape:
             raise SetupError(
                 f"{name} in {self._folder} has shape {tuple(tensor.shape)}, but config.json implies {shape}"

@@ -1,64 +1,83 @@
 """From a hub id or a folder to files on disk."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from baton.errors import SetupError, first_line
-from baton.files import read_json_object
 from baton.models.config import read_model_config
+from baton.models.weight_files import INDEX_FILE, weight_files
 
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-]
-_SINGLE_FILE = "model.safetensors"
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+_MODEL_FILES = ["config.json", "generation_config.json", INDEX_FILE, *_TOKENIZER_FILES]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
-def locate_model(model: str, with_weights: bool = True) -> Path:
+def locate_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
     """A model already in the hub's cache is used as it is, so a restart needs no network and keeps its bits."""
-    folder = Path(os.path.expanduser(model))
-    if not os.path.isdir(folder):
-        if os.path.exists(folder) or model.startswith((".", "/", "~")) or model.count("/") > 1:
-            raise SetupError(f"model {model!r} is not a folder")
-        folder = _from_hub(model, with_weights)
+    folder = _locate("model", model, revision, _MODEL_FILES, ["config.json", *_TOKENIZER_FILES[:2]])
+    if with_weights and not all(path.is_file() for path in weight_files(folder)) and not _as_folder("model", model):
+        read_model_config(folder)  # refuse an unsupported model before fetching its weights
+        _download("model", model, folder.name, [path.name for path in weight_files(folder)])
     if with_weights and (missing := [path for path in weight_files(folder) if not path.is_file()]):
         raise SetupError(f"model {model!r} has no {missing[0].name}; weights must be in the safetensors format")
-    return folder.absolute()
+    return folder
 
 
-def weight_files(folder: Path) -> list[Path]:
-    index = read_json_object(folder / "model.safetensors.index.json", optional=True).get("weight_map")
-    names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else [_SINGLE_FILE]
-    return [folder / name for name in names]
+def locate_tokenizer(name: str) -> Path:
+    if Path(name).name == _TOKENIZER_FILES[0]:
+        name = os.path.dirname(name) or "."
+    return _locate("tokenizer", name, None, _TOKENIZER_FILES, _TOKENIZER_FILES[:2])
 
 
-def _from_hub(model: str, with_weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+def locate_adapter(name: str) -> Path:
+    return _locate("prompt adapter", name, None, ADAPTER_FILES, ADAPTER_FILES)
+
+
+def _locate(kind: str, name: str, revision: str | None, files: list[str], needed: list[str]) -> Path:
+    """Fetches those of `files` that exist, unless the cache has the `needed` ones."""
+    if folder := _as_folder(kind, name):
+        if revision:
+            raise SetupError(f"a revision picks a version on the hub, and {kind} {name!r} is a folder")
+        return folder
+    from huggingface_hub import try_to_load_from_cache
+
+    with _hub_errors(kind, name, revision):
+        cached = try_to_load_from_cache(name, needed[0], revision=revision)
+    if isinstance(cached, str) and all(Path(cached).with_name(file).is_file() for file in needed):
+        return Path(cached).parent
+    return _download(kind, name, revision, files)
+
+
+def _as_folder(kind: str, name: str) -> Path | None:
+    folder = os.path.expanduser(name)
+    if os.path.isdir(folder):
+        return Path(folder).absolute()
+    if os.path.exists(folder) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise SetupError(f"{kind} {name!r} is not a folder")
+    return None
+
+
+def _download(kind: str, name: str, revision: str | None, files: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(kind, name, revision):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+
+
+@contextlib.contextmanager
+def _hub_errors(kind: str, name: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        cached = try_to_load_from_cache(model, "config.json")
-        if isinstance(cached, str):
-            folder = Path(cached).parent
-            needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
-            if all(path.is_file() for path in needed + (weight_files(folder) if with_weights else [])):
-                return folder
-        folder = Path(snapshot_download(model, allow_patterns=_SMALL_FILES))
-        read_model_config(folder)  # refuse an unsupported model before fetching its weights
-        if with_weights:
-            snapshot_download(model, revision=folder.name, allow_patterns=[path.name for path in weight_files(folder)])
-        return folder
+        yield
     except errors.GatedRepoError:
-        raise SetupError(f"model {model!r} is gated: accept its terms on the hub, and set HF_TOKEN") from None
+        raise SetupError(f"{kind} {name!r} is gated: accept its terms on the hub, and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise SetupError(f"{kind} {name!r} has no revision {revision!r}") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(f"model {model!r} is neither a folder nor a model on the Hugging Face hub") from None
-    except SetupError:
-        raise
+        raise SetupError(f"{kind} {name!r} is neither a folder nor on the Hugging Face hub") from None
     except Exception as error:  # the hub passes on whatever its HTTP client raises
-        raise SetupError(
-            f"model {model!r} is not a folder, and the hub did not supply it: {first_line(error)}"
-        ) from None
+        problem = first_line(error)
+        raise SetupError(f"{kind} {name!r} is not a folder, and the hub did not supply it: {problem}") from None

@@ -6,7 +6,7 @@ nothing. A worker's id names one incarnation, so a restarted worker inherits no 
 
 from msgspec import Struct, field
 
-from baton.protocol.request import Failure, Request, Token
+from baton.protocol.request import BeamStep, Failure, Generated, PromptNews, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
 PROTOCOL_VERSION = 1
@@ -26,14 +26,16 @@ class Peer(Struct, frozen=True):
     host: str
     port: int
     pool: bytes  # its transceiver's own description
+    numerics_id: str = ""
 
 
 class Offer(Struct):
     """More of a prompt's KV is ready to be read. The lease has the request's id."""
 
     request_id: str
-    first: int  # index in the request's block table
-    blocks: list[int]
+    first: int  # the stretches of the prompt that it covers
+    end: int
+    blocks: list[int]  # of those stretches' table entries, the ones that the first decode reads
     lease_seconds: float
 
 
@@ -52,7 +54,7 @@ class Generate(Message):
     """Run both phases here, continuing after the tokens generated so far."""
 
     request: Request
-    generated: list[int]
+    generated: Generated
 
 
 class Reserve(Message):
@@ -64,6 +66,7 @@ class Reserve(Message):
 class Prefill(Message):
     request: Request
     reader: str  # the worker that its KV is leased to
+    held: int  # stretches that the reader has in its own cache
 
 
 class Pull(Message):
@@ -75,11 +78,13 @@ class Decode(Message):
     """The context phase is over, and made these tokens."""
 
     request_id: str
-    generated: list[int]
+    generated: Generated
+    beam_step: BeamStep | None = None
 
 
 class Cancel(Message):
     request_id: str
+    choice: int | None = None  # None: all of it
 
 
 # Worker to router.
@@ -87,6 +92,8 @@ class Cancel(Message):
 
 class Welcome(Message):
     pid: int
+    config_id: str  # these two a router can work out too, without the weights
+    tokenizer_id: str
     model_id: str  # a hash of weights, config and weight dtype
     numerics_id: str  # that, the KV dtype, the kernel family and the numerics version
     kv_dtype: str
@@ -94,7 +101,7 @@ class Welcome(Message):
     transport: str
     pool: bytes
     max_seq_len: int  # prompt and output together, within the pool's size too
-    vocab_size: int
+    pool_tokens: int  # that the pool holds if no window slides
 
 
 class Load(Struct):
@@ -106,6 +113,8 @@ class Load(Struct):
     tokens_generated: int = 0
     blocks_received: int = 0
     recomputed_requests: int = 0
+    cached_blocks: int = 0
+    pauses: int = 0
 
 
 class Status(Message):
@@ -120,8 +129,10 @@ class Unregistered(Message):
 class Report(Message):
     """All that one turn of a worker's loop has for one router. Its lists are read in this order."""
 
-    reserved: list[str] = field(default_factory=list)
+    reserved: list[tuple[str, int]] = field(default_factory=list)  # each request, with `Prefill.held`
     offers: list[Offer] = field(default_factory=list)
+    prompts: list[PromptNews] = field(default_factory=list)
+    beam_steps: list[BeamStep] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 

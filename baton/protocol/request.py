@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+Generated = dict[int, list[int]]  # the tokens so far of each choice that has not ended
 
 
 @dataclass(frozen=True)
-class SamplingParams:
+class Sampling:
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
@@ -15,6 +16,14 @@ class SamplingParams:
     seed: int = 0
     ignore_eos: bool = False
     logprobs: int | None = None  # None: no log-probabilities; n: each token's own and the n likeliest
+    prompt_logprobs: int | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    n: int = 1
+    beam_width: int = 0  # 0 samples each choice by itself
+    length_penalty: float = 1.0
+    logits_processors: tuple[str, ...] = ()
+    context_logits: bool = False
+    generation_logits: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,24 +32,58 @@ class GrammarSpec:
 
 
 @dataclass(frozen=True)
+class PromptTable:
+    """Embeddings for the prompt ids from the model's `vocab_size` up."""
+
+    rows: int
+    data: bytes = field(repr=False)  # [rows, hidden], fp32
+
+
+@dataclass(frozen=True)
 class Request:
     """Everything that an answer depends on."""
 
     id: str
     prompt: list[int]
-    params: SamplingParams
+    params: Sampling
     grammar: GrammarSpec | None = None
-    choice_index: int = 0
+    prompt_table: PromptTable | None = None
+    cache_salt: str = ""
+    label: str = ""  # the id that its caller knows, where `id` names one attempt at it
+
+    def nothing_generated(self) -> Generated:
+        return {choice: [] for choice in range(self.params.n)}
 
 
 @dataclass(slots=True)
 class Token:
     request_id: str
-    index: int  # among the request's generated tokens
+    index: int  # among its choice's generated tokens; for a prompt's token, its position
     id: int
     finish_reason: FinishReason | None = None
     logprob: float | None = None
     top_logprobs: list[tuple[int, float]] = field(default_factory=list)
+    choice: int = 0
+    logits: bytes = field(default=b"", repr=False)  # fp32, where they were asked for
+
+
+@dataclass(slots=True)
+class PromptNews:
+    """What a prefill chunk has to tell. A prompt that is computed again tells it again."""
+
+    request_id: str
+    cached_tokens: int
+    first: int  # the chunk's first position
+    scores: list[Token] = field(default_factory=list)  # of the prompt's tokens from position `first + 1`
+    logits: bytes = field(default=b"", repr=False)  # fp32, from position `first`
+
+
+@dataclass(slots=True)
+class BeamStep:
+    """The best ways to continue one beam, each with what it adds to the beam's score."""
+
+    request_id: str
+    options: list[tuple[Token, float]]
 
 
 @dataclass(slots=True)
@@ -50,3 +93,6 @@ class Failure:
     request_id: str
     message: str
     status: int  # HTTP
+
+
+Outcome = Token | PromptNews | BeamStep | Failure

@@ -17,11 +17,12 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from baton.errors import RequestError
+from baton.frontend.intake import Intake, Limits
+from baton.frontend.transcript import Piece, Transcript
 from baton.protocol.request import GrammarSpec, Request
-from baton.router.bodies import MAX_BODY_BYTES, Body, ChatBody, CompletionBody, parse_body
+from baton.router.bodies import MAX_BODY_BYTES, Body, ChatBody, CompletionBody, parse_body, request_for
 from baton.router.fleet import Fleet
-from baton.router.generation import Piece, generate
-from baton.router.intake import Intake, Limits
+from baton.router.generation import generate
 from baton.router.placement import Role
 from baton.router.responses import Formatter, Json, error_json
 
@@ -103,14 +104,14 @@ class Router:
         self._open_requests += 1
         try:
             body, request, numerics_id = await self._take_in(kind, raw)
-            tokenizer = self._intake.tokenizer
-            formatter = Formatter(body, request, tokenizer, self._intake.model_name, numerics_id)
-            async with aclosing(generate(self._fleet.lifecycle, tokenizer, request, body.stop)) as arrivals:
+            transcript = Transcript(request, self._intake.tokenizer, body.stop)
+            formatter = Formatter(body, transcript, self._intake.model_name, numerics_id)
+            async with aclosing(generate(self._fleet.lifecycle, transcript)) as arrivals:
                 if body.stream:
                     await _stream(arrivals, formatter, send)
                 else:
                     pieces = [piece async for arrived in arrivals for piece in arrived]
-                    await JSONResponse(formatter.whole(Piece.join(pieces)))(scope, receive, send)
+                    await JSONResponse(formatter.whole(pieces))(scope, receive, send)
         finally:
             self._open_requests -= 1
 
@@ -119,11 +120,12 @@ class Router:
         finishers = [link.welcome for link in links if Role.GENERATION in link.roles] or [
             link.welcome for link in links
         ]
-        limits = Limits(max(welcome.max_seq_len for welcome in finishers), finishers[0].vocab_size)
+        roomiest = max(finishers, key=lambda welcome: (welcome.max_seq_len, welcome.pool_tokens))
+        limits = Limits(roomiest.max_seq_len, roomiest.pool_tokens, roomiest.tokens_per_block)
 
         def read() -> tuple[Body, Request]:
             body = parse_body(kind, raw)
-            return body, self._intake.request_for(body, limits)
+            return body, request_for(body, self._intake, limits)
 
         body, request = read() if len(raw) <= _SMALL_BODY_BYTES else await asyncio.to_thread(read)
         if request.grammar:

@@ -1,29 +1,25 @@
 """The JSON bodies of the OpenAI routes. A field that would change the output is honoured or refused, never ignored."""
 
 import json
-import re
 import reprlib
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator
 
 from baton.errors import RequestError, did_you_mean, first_line
-from baton.protocol.request import GrammarSpec
+from baton.frontend.intake import COMPLETION_MAX_TOKENS, Intake, Limits, Prompt
+from baton.frontend.parameters import MAX_PROCESSORS, MAX_TOP_LOGPROBS, Name, Parameters, StrictObject, as_request_error
+from baton.frontend.prompt_tables import table_from_base64
+from baton.protocol.request import Request
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 128
-MAX_SCHEMA_BYTES = 1 << 20
-MAX_TOP_LOGPROBS = 20
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARS = 1024
 MAX_MESSAGES = 16384
 
 # They only describe the call, so dropping them changes no answer.
 _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
 # Not implemented, but harmless at these values, which clients often send unasked.
 _ONLY_AT: dict[str, list[Any]] = {
-    "n": [1],
-    "best_of": [1],
     "echo": [False],
     "suffix": [""],
     "frequency_penalty": [0],
@@ -32,81 +28,27 @@ _ONLY_AT: dict[str, list[Any]] = {
     "logit_bias": [{}],
     "min_p": [0],
     "min_tokens": [0],
-    "stop_token_ids": [[]],
     "tools": [[]],
     "tool_choice": ["none", "auto"],
-    "use_beam_search": [False],
     "skip_special_tokens": [True],
     "include_stop_str_in_output": [False],
 }
 
-StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
 
-
-class _Object(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_default(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
-
-
-class NamedSchema(_Object):
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
-class ResponseFormat(_Object):
-    type: Literal["text", "json_object", "json_schema", "json"]
-    json_schema: NamedSchema | None = None
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
-
-    def grammar(self) -> GrammarSpec | None:
-        for key, owner, value in (("json_schema", "json_schema", self.json_schema), ("schema", "json", self.schema_)):
-            if (value is not None) != (self.type == owner):
-                verb = "needs" if value is None else "takes no"
-                raise RequestError(f"response_format of type '{self.type}' {verb} '{key}'", "response_format")
-        if self.type == "text":
-            return None
-        schema = self.json_schema.schema_ if self.json_schema else self.schema_
-        text = json.dumps(
-            {"type": "object", "additionalProperties": True} if schema is None else schema, ensure_ascii=False
-        )
-        if len(text.encode()) > MAX_SCHEMA_BYTES:
-            raise RequestError(f"the schema is larger than the limit of {MAX_SCHEMA_BYTES} bytes", "response_format")
-        return GrammarSpec(text)
-
-
-class StreamOptions(_Object):
+class StreamOptions(StrictObject):
     include_usage: bool = False
     include_obfuscation: bool = False
 
 
-class Body(_Object):
+class Body(Parameters):
     """What completions and chat have in common."""
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=0)
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=2**63)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
-    ignore_eos: bool = False
-    response_format: ResponseFormat | None = None
+    logits_processors: list[Name] = Field([], max_length=MAX_PROCESSORS)
+    prompt_embedding_table: str | None = None  # safetensors, in base64
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, stop: Any) -> Any:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
 
 
 class CompletionBody(Body):
@@ -125,7 +67,7 @@ class CompletionBody(Body):
         return prompt
 
 
-class ChatMessage(_Object):
+class ChatMessage(StrictObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: str | None = None
@@ -157,6 +99,10 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
+    def model_post_init(self, _: Any) -> None:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+
 
 BodyType = TypeVar("BodyType", bound=Body)
 
@@ -175,10 +121,24 @@ def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-        param = ".".join(map(str, problem["loc"]))[:200]
-        message = re.sub(r" or instance of \w+$", "", problem["msg"].removeprefix("Value error, "))
-        raise RequestError(f"{param}: {message}", param) from None
+        raise as_request_error(error) from None
+
+
+def request_for(body: Body, intake: Intake, limits: Limits) -> Request:
+    intake.check_model(body.model or intake.model_name)
+    table = (
+        None if body.prompt_embedding_table is None else table_from_base64(body.prompt_embedding_table, intake.width)
+    )
+    if isinstance(body, ChatBody):
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        prompt: Prompt = [message.model_dump(exclude_none=True) for message in body.messages]
+        default, logprobs = limits.max_seq_len, body.top_logprobs if body.logprobs else None
+    else:
+        assert isinstance(body, CompletionBody)
+        prompt, default, logprobs = body.prompt, COMPLETION_MAX_TOKENS, body.logprobs
+    processors = tuple(name.lower() for name in body.logits_processors)
+    return intake.request_for(prompt, body, limits, table, default, logprobs=logprobs, logits_processors=processors)
 
 
 def _parse_json(raw: bytes) -> dict[str, Any]:

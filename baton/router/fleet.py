@@ -19,7 +19,7 @@ from baton.router.placement import Candidate, Role
 _log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 1.0
 _MUST_MATCH = {
-    "model_id": "model (weights, config and dtype)",
+    "model_id": "model (weights, config, dtype and stop tokens)",
     "kv_dtype": "KV dtype",
     "tokens_per_block": "tokens_per_block",
     "transport": "KV transport",
@@ -47,7 +47,8 @@ class Link:
 class Fleet:
     """Lives on the router's event loop."""
 
-    def __init__(self, secret: str) -> None:
+    def __init__(self, secret: str, config_id: str, tokenizer_id: str) -> None:
+        self._own_files = {"model config": config_id, "tokenizer": tokenizer_id}
         self.lifecycle = Lifecycle(self._send_to_worker)
         self.live: dict[str, Link] = {}
         self.first_welcome: m.Welcome | None = None  # what every later worker has to match
@@ -127,6 +128,11 @@ class Fleet:
             self._status_arrived.set()
 
     def _admit(self, link: Link, worker_id: str, welcome: m.Welcome) -> None:
+        for (label, ours), theirs in zip(
+            self._own_files.items(), (welcome.config_id, welcome.tokenizer_id), strict=True
+        ):
+            if ours != theirs:
+                raise SetupError(f"its {label} is {theirs}, and the router's is {ours}; give both the same model")
         first = self.first_welcome = self.first_welcome or welcome
         for key, label in _MUST_MATCH.items():
             if getattr(welcome, key) != getattr(first, key):
@@ -142,7 +148,7 @@ class Fleet:
             )
         link.welcome, link.worker_id, link.heard = welcome, worker_id, time.monotonic()
         self.live[worker_id] = link
-        peer = m.Peer(worker_id, link.host, link.port, welcome.pool)
+        peer = m.Peer(worker_id, link.host, link.port, welcome.pool, welcome.numerics_id)
         self.lifecycle.worker_joined(Candidate(peer, link.roles, welcome.max_seq_len))
         link.joined.set_result(None)
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from baton.protocol import messages as m
-from baton.protocol.request import Failure, Request, Token
+from baton.protocol.request import BeamStep, Failure, Generated, PromptNews, Request, Token
 from baton.router.placement import Candidate, Placement, Role
 
 MAX_ATTEMPTS = 3
+Deliver = Callable[[Token | PromptNews | Failure], None]
 
 
 class Stage(Enum):
@@ -32,8 +33,9 @@ _NEXT = {
 @dataclass(eq=False)
 class Flight:
     request: Request
-    deliver: Callable[[Token | Failure], None]
-    generated: list[int] = field(default_factory=list)
+    deliver: Deliver
+    generated: Generated
+    held: list[Token] = field(default_factory=list)  # a beam search's answers, until all have come
     attempt: int = 0
     stage: Stage = Stage.UNPLACED
     context: Candidate | None = None  # None where one worker runs both phases
@@ -45,7 +47,7 @@ class Flight:
 
     @property
     def wire_request(self) -> Request:
-        return replace(self.request, id=self.wire_id)
+        return replace(self.request, id=self.wire_id, label=self.request.id)
 
     @property
     def needed_workers(self) -> list[Candidate]:
@@ -64,7 +66,7 @@ class Flight:
 
 
 class Lifecycle:
-    """A flight gets its tokens in order, then exactly one ending: a finish reason, a failure, or its own cancel."""
+    """Each choice gets its tokens in order, then exactly one ending: a finish reason, a failure, or a cancel."""
 
     def __init__(self, send: Callable[[str, m.Message], None]) -> None:
         self.workers: dict[str, Candidate] = {}
@@ -72,14 +74,22 @@ class Lifecycle:
         self._placement = Placement()
         self._send_to_id = send
 
-    def submit(self, request: Request, deliver: Callable[[Token | Failure], None]) -> Flight:
-        flight = Flight(request, deliver)
+    def submit(self, request: Request, deliver: Deliver) -> Flight:
+        flight = Flight(request, deliver, request.nothing_generated())
         self._place(flight)
         return flight
 
     def cancel(self, flight: Flight) -> None:
         if flight.stage is not Stage.UNPLACED:
             self._withdraw(flight)
+
+    def end_choice(self, flight: Flight, choice: int) -> None:
+        """Its text has met a stop string."""
+        if flight.stage is not Stage.UNPLACED and flight.generated.pop(choice, None) is not None:
+            if flight.generated:
+                self._send(flight.generation, m.Cancel(flight.wire_id, choice))
+            else:
+                self._withdraw(flight)
 
     def fail_all(self, message: str) -> None:
         for flight in list(self.flights.values()):
@@ -94,13 +104,19 @@ class Lifecycle:
             self._retry(flight)
 
     def on_report(self, report: m.Report) -> None:
-        for request_id in report.reserved:
+        for request_id, held in report.reserved:
             if (flight := self.flights.get(request_id)) and flight.stage is Stage.RESERVING and flight.context:
                 flight.move_to(Stage.PREFILLING)
-                self._send(flight.context, m.Prefill(flight.wire_request, flight.generation.peer.id))
+                self._send(flight.context, m.Prefill(flight.wire_request, flight.generation.peer.id, held))
         for offer in report.offers:
             if (flight := self.flights.get(offer.request_id)) and flight.stage is Stage.PREFILLING and flight.context:
                 self._send(flight.generation, m.Pull(offer, flight.context.peer))
+        for news in report.prompts:
+            if flight := self.flights.get(news.request_id):
+                flight.deliver(news)
+        for step in report.beam_steps:
+            if (flight := self.flights.get(step.request_id)) and flight.stage is Stage.PREFILLING:
+                self._hand_over(flight, step)
         for token in report.tokens:
             if flight := self.flights.get(token.request_id):
                 self._on_token(flight, token)
@@ -109,16 +125,28 @@ class Lifecycle:
                 self._fail(flight, failure.message, failure.status)
 
     def _on_token(self, flight: Flight, token: Token) -> None:
-        if token.index != len(flight.generated):  # a message was lost
+        if (so_far := flight.generated.get(token.choice)) is None:  # it was on its way when its choice was ended
+            return
+        if token.index != len(so_far):  # a message was lost
             self._retry(flight)
             return
-        flight.generated.append(token.id)
+        so_far.append(token.id)
+        flight.held.append(token)
         if token.finish_reason:
+            del flight.generated[token.choice]
+        if not flight.generated:
             self._withdraw(flight, tell_workers=flight.stage is not Stage.DECODING)
-        elif flight.stage is Stage.PREFILLING:
-            flight.move_to(Stage.DECODING)
-            self._send(flight.generation, m.Decode(flight.wire_id, [token.id]))
-        flight.deliver(token)
+        elif flight.request.params.beam_width:
+            return
+        elif flight.stage is Stage.PREFILLING and all(flight.generated.values()):
+            self._hand_over(flight, None)
+        ready, flight.held = flight.held, []
+        for each in ready:
+            flight.deliver(each)
+
+    def _hand_over(self, flight: Flight, beam_step: BeamStep | None) -> None:
+        flight.move_to(Stage.DECODING)
+        self._send(flight.generation, m.Decode(flight.wire_id, _copy(flight.generated), beam_step))
 
     def _place(self, flight: Flight) -> None:
         context, generation = self._choose(flight)
@@ -133,7 +161,7 @@ class Lifecycle:
             self._send(generation, m.Reserve(flight.wire_request))
         else:
             flight.move_to(Stage.DECODING)
-            self._send(generation, m.Generate(flight.wire_request, list(flight.generated)))
+            self._send(generation, m.Generate(flight.wire_request, _copy(flight.generated)))
 
     def _choose(self, flight: Flight) -> tuple[Candidate | None, Candidate | None]:
         """The worker that prefills for another, if any, and the one that finishes the request."""
@@ -148,16 +176,18 @@ class Lifecycle:
         if generation is None:
             return None, pick(Role.CONTEXT, max_tokens)
         # A worker with both roles prefills for itself: two of them, full, could otherwise wait on each other.
-        if flight.generated or Role.CONTEXT in generation.roles:
+        if any(flight.generated.values()) or Role.CONTEXT in generation.roles:
             return None, generation
         return pick(Role.CONTEXT, 1), generation
 
     def _retry(self, flight: Flight) -> None:
         if flight.attempt >= MAX_ATTEMPTS:
             self._fail(flight, f"the request lost its worker {MAX_ATTEMPTS} times", 503)
-        else:
-            self._withdraw(flight)
-            self._place(flight)
+            return
+        self._withdraw(flight)
+        if flight.request.params.beam_width:
+            flight.generated, flight.held = flight.request.nothing_generated(), []
+        self._place(flight)
 
     def _fail(self, flight: Flight, message: str, status: int) -> None:
         self._withdraw(flight)
@@ -173,3 +203,7 @@ class Lifecycle:
     def _send(self, worker: Candidate, message: m.Message) -> None:
         if worker.peer.id in self.workers:
             self._send_to_id(worker.peer.id, message)
+
+
+def _copy(generated: Generated) -> Generated:
+    return {choice: list(tokens) for choice, tokens in generated.items()}

@@ -4,10 +4,9 @@ import time
 from typing import Any
 
 from baton.errors import RequestError
-from baton.protocol.request import Request, Token
+from baton.frontend.transcript import Piece, Transcript
+from baton.protocol.request import Token
 from baton.router.bodies import Body, ChatBody
-from baton.router.generation import Piece
-from baton.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -27,12 +26,15 @@ def error_json(error: RequestError) -> Json:
 class Formatter:
     """Writes one request's answer, whole or chunk by chunk."""
 
-    def __init__(self, body: Body, request: Request, tokenizer: Tokenizer, model_name: str, numerics_id: str) -> None:
+    def __init__(self, body: Body, transcript: Transcript, model_name: str, numerics_id: str) -> None:
         self._body = body
-        self._request = request
-        self._tokenizer = tokenizer
+        self._transcript = transcript
+        self._request = request = transcript.request
+        self._tokenizer = transcript.tokenizer
         self._is_chat = isinstance(body, ChatBody)
         self._generated = 0
+        self._begun: set[int] = set()
+        self._open_choices = request.params.n
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request.id}",
@@ -43,26 +45,30 @@ class Formatter:
             "seed": request.params.seed,
         }
 
-    def whole(self, piece: Piece) -> Json:
-        return {**self._head, "choices": [self._choice(piece)], "usage": self._usage()}
+    def whole(self, pieces: list[Piece]) -> Json:
+        choices = [self._choice(piece) for piece in Piece.join(pieces, self._request.params.n)]
+        return {**self._head, "choices": choices, "usage": self._usage()}
 
     def chunks(self, piece: Piece) -> list[Json]:
         chunk = {**self._head, "choices": [self._choice(piece)]}
         if not self._body.stream_options.include_usage:
             return [chunk]
-        closing = [{**self._head, "choices": [], "usage": self._usage()}] if piece.finish_reason else []
+        self._open_choices -= piece.finish_reason is not None
+        closing = [] if self._open_choices else [{**self._head, "choices": [], "usage": self._usage()}]
         return [{**chunk, "usage": None}, *closing]
 
     def _choice(self, piece: Piece) -> Json:
-        choice: Json = {"index": self._request.choice_index}
+        choice: Json = {"index": piece.choice}
         if not self._is_chat:
             choice["text"] = piece.text
         elif not self._body.stream:
             choice["message"] = {"role": "assistant", "content": piece.text, "refusal": None}
         else:
-            choice["delta"] = (
-                {"content": piece.text} if self._generated else {"role": "assistant", "content": piece.text}
-            )
+            role = {} if piece.choice in self._begun else {"role": "assistant"}
+            choice["delta"] = {**role, "content": piece.text}
+        if self._request.params.prompt_logprobs is not None and piece.choice not in self._begun:
+            choice["prompt_logprobs"] = [None, *map(self._prompt_logprobs, self._transcript.prompt_scores)]
+        self._begun.add(piece.choice)
         self._generated += len(piece.tokens)
         choice["logprobs"] = None
         if self._request.params.logprobs is not None:
@@ -74,7 +80,21 @@ class Formatter:
 
     def _usage(self) -> Json:
         prompt = len(self._request.prompt)
-        return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt + self._generated,
+            "prompt_tokens_details": {"cached_tokens": self._transcript.cached_tokens},
+        }
+
+    def _prompt_logprobs(self, token: Token) -> Json | None:
+        """By token id, the prompt's own token first."""
+        if token.logprob is None:
+            return None
+        return {
+            str(other): {"logprob": _finite(logprob), "decoded_token": self._name(other)}
+            for other, logprob in [(token.id, token.logprob), *token.top_logprobs]
+        }
 
     def _chat_logprobs(self, piece: Piece) -> Json:
         def entry(token_id: int, logprob: float | None) -> Json:

@@ -17,22 +17,28 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, override: str | None = None) -> None:
+        """`override` is a template's text, or the path of a file that holds one."""
         self._special_tokens = special_token_names(folder)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        source = _read_source(folder)
+        source = _read_source(folder) if override is None else _read_override(override)
         try:
             self._template = None if source is None else environment.from_string(_without_training_marks(source))
         except jinja2.TemplateSyntaxError as error:
-            raise SetupError(f"the chat template in {folder} is not valid: {first_line(error)}") from None
+            which = f"the chat template in {folder}" if override is None else "chat_template"
+            raise SetupError(f"{which} is not valid, at line {error.lineno}: {first_line(error)}") from None
+
+    @property
+    def exists(self) -> bool:
+        return self._template is not None
 
     def render(self, messages: list[dict[str, Any]]) -> str:
         if self._template is None:
-            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+            raise RequestError("this model has no chat template; send a plain prompt, or set chat_template", "messages")
         try:
             return self._template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._special_tokens
@@ -47,10 +53,15 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _read_override(given: str) -> str:
+    return given if re.search(r"\{[{%]", given) else read_text(Path(given).expanduser(), _MAX_TEMPLATE_BYTES)
+
+
 def _read_source(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja", _MAX_TEMPLATE_BYTES)
     source = read_json_object(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    source = source or read_json_object(folder / "chat_template.json", optional=True).get("chat_template")
     if isinstance(source, list):
         source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
     return source if isinstance(source, str) else None

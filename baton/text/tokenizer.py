@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from baton.files import MAX_JSON_BYTES, read_json_object, read_text
 class Tokenizer:
     """The detokenizer and the grammar both read `token_bytes`, so what a grammar admits is what a client gets."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_folder: Path | None = None) -> None:
         path = folder / "tokenizer.json"
         source = read_text(path, MAX_JSON_BYTES)
         try:
@@ -35,20 +36,26 @@ class Tokenizer:
             if added.special:
                 self._special_names[token] = added.content.encode()
         self.longest_token_bytes = max(map(len, [*self.token_bytes, *self._special_names.values()]))
-        self.stop_tokens = self._read_stop_tokens(folder)
+        self.stop_tokens = self._read_stop_tokens(folder, model_folder or folder)
+        self.identity = hashlib.sha256(repr((self.token_bytes, sorted(self.stop_tokens))).encode()).hexdigest()[:16]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def id_of(self, piece: str) -> int | None:
+        return self._backend.token_to_id(piece)
+
     def spelling(self, token: int) -> bytes:
         """How a token is shown beside its log-probability: special tokens by name."""
+        if token >= len(self.token_bytes):  # padding or a virtual token, in a prompt given as ids
+            return b"token_id:%d" % token
         return self._special_names.get(token) or self.token_bytes[token]
 
-    def _read_stop_tokens(self, folder: Path) -> frozenset[int]:
+    def _read_stop_tokens(self, folder: Path, model_folder: Path) -> frozenset[int]:
         found: list[Any] = []
         for name in ("config.json", "generation_config.json"):
-            listed = read_json_object(folder / name, optional=True).get("eos_token_id")
+            listed = read_json_object(model_folder / name, optional=True).get("eos_token_id")
             found += listed if isinstance(listed, list) else [listed]
         if eos := special_token_names(folder).get("eos_token"):
             found.append(self._backend.token_to_id(eos))

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 
 from baton.ctx_worker.phase import ContextPhase
 from baton.engine.engine import Engine
+from baton.engine.job import State
 from baton.engine.scheduler import Chunk
-from baton.engine.sequence import State
 from baton.errors import RequestError
 from baton.gen_worker.phase import GenerationPhase
 from baton.protocol import messages as m
-from baton.protocol.request import Failure, Token
+from baton.protocol.request import BeamStep, Failure, Outcome, PromptNews, Token
 
 Reply = Callable[[m.Message], None]
+_TOKENS_PER_REPORT = 4096  # a beam search ends with all its tokens at once, and a frame has a limit
 
 
 @dataclass(eq=False)
@@ -22,6 +23,24 @@ class Registration:
     reply: Reply
     expires: float
     report: m.Report = field(default_factory=m.Report)
+
+    def add(self, outcome: Outcome) -> None:
+        match outcome:
+            case Token():
+                self.report.tokens.append(outcome)
+                if len(self.report.tokens) == _TOKENS_PER_REPORT:
+                    self.send_report()
+            case PromptNews():
+                self.report.prompts.append(outcome)
+            case BeamStep():
+                self.report.beam_steps.append(outcome)
+            case Failure():
+                self.report.failures.append(outcome)
+
+    def send_report(self) -> None:
+        if self.report != (empty := m.Report()):
+            report, self.report = self.report, empty
+            self.reply(report)
 
 
 class WorkerCore:
@@ -64,34 +83,29 @@ class WorkerCore:
             self._drop_router(sender)
 
     def admit(self) -> None:
-        for sequence in self.engine.scheduler.admit():
-            if sequence.state is State.RECEIVING:
-                self._owners[sequence.request.id].report.reserved.append(sequence.request.id)
+        for job in self.engine.scheduler.admit():
+            if job.state is State.RECEIVING:
+                self._owners[job.request.id].report.reserved.append((job.request.id, self.generation.on_admitted(job)))
 
-    def apply(self, chunks: list[Chunk], outcomes: list[Token | Failure | None], now: float) -> None:
+    def apply(self, chunks: list[Chunk], results: list[list[Outcome]], now: float) -> None:
         for offer in self.context.offer(chunks, now):
             self._owners[offer.request_id].report.offers.append(offer)
-        for outcome in self.engine.apply(chunks, outcomes):
-            report = self._owners[outcome.request_id].report
-            if isinstance(outcome, Token):
-                report.tokens.append(outcome)
-            else:
-                report.failures.append(outcome)
-            if outcome.request_id not in self.engine.sequences:
-                del self._owners[outcome.request_id]
-        if not self.engine.sequences:
-            self.engine.pool.audit()
+        self.engine.apply(chunks, results)
 
     def send_reports(self) -> None:
+        outcomes = self.engine.take_outcomes()
+        for outcome in outcomes:
+            if router := self._owners.get(outcome.request_id):
+                router.add(outcome)
+        for outcome in outcomes:
+            if outcome.request_id not in self.engine.jobs:
+                self._owners.pop(outcome.request_id, None)
         for router in self._routers.values():
-            report = router.report
-            if report.reserved or report.offers or report.tokens or report.failures:
-                router.report = m.Report()
-                router.reply(report)
+            router.send_report()
 
     def load(self) -> m.Load:
         return m.Load(
-            active_requests=len(self.engine.sequences.keys() | self.context.leases.keys()),
+            active_requests=len(self.engine.jobs.keys() | self.context.leases.keys()),
             used_blocks=self.engine.pool.reserved,
             total_blocks=self.engine.pool.total,
             progress=self._progress(),
@@ -99,6 +113,8 @@ class WorkerCore:
             tokens_generated=self.engine.tokens_generated,
             blocks_received=self.generation.blocks_received,
             recomputed_requests=self.generation.recomputed_requests,
+            cached_blocks=len(self.engine.pool.cached),
+            pauses=self.engine.scheduler.pauses,
         )
 
     def _on_command(self, router: Registration, message: m.Message, now: float) -> None:
@@ -109,10 +125,12 @@ class WorkerCore:
                 self._submit(router, message)
             case m.Pull(offer, source):
                 self.generation.on_offer(offer, source, now)
-            case m.Decode(request_id, generated):
-                self.generation.on_first_tokens(request_id, generated)
-            case m.Cancel(request_id):
-                self._cancel(request_id)
+            case m.Decode():
+                self.generation.on_first_tokens(message)
+            case m.Cancel(request_id, choice):
+                self.engine.cancel(request_id, choice)
+                if request_id not in self.engine.jobs:
+                    self._cancel(request_id)
 
     def _submit(self, router: Registration, message: m.Submission) -> None:
         request = message.request
@@ -125,7 +143,7 @@ class WorkerCore:
                 case m.Reserve():
                     self.generation.start(request)
                 case m.Prefill():
-                    self.context.start(request, message.reader)
+                    self.context.start(request, message.reader, message.held)
         except RequestError as error:
             router.report.failures.append(Failure(request.id, str(error), error.status))
         else:

@@ -12,7 +12,7 @@ def main() -> None:
     from baton.protocol.request import GrammarSpec
     from baton.text.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(Path(launcher.receive()["model_folder"]))
+    tokenizer = Tokenizer(*map(Path, launcher.receive()["folders"]))
     backend = XGrammarBackend(tokenizer.token_bytes, tokenizer.stop_tokens, threads=1)
     launcher.send()
     while True:

@@ -28,7 +28,7 @@ from baton.kernels.cpu.backend import CpuKernels
 from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import REFUSAL, BadFrame, Codec
-from baton.protocol.request import Failure, GrammarSpec, Token
+from baton.protocol.request import GrammarSpec, Outcome
 from baton.text.tokenizer import Tokenizer
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
@@ -42,7 +42,7 @@ _LONGEST_TICK_SECONDS = 0.5
 class WorkerServer:
     def __init__(self, settings: WorkerSettings, secret: str) -> None:
         torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
-        tokenizer = Tokenizer(Path(settings.engine.model_folder))
+        tokenizer = Tokenizer(Path(settings.engine.tokenizer_folder), Path(settings.engine.model_folder))
         kernels = CpuKernels(settings.threads)
         self.instruction_set = kernels.instruction_set
         self._runner = runner = ModelRunner(settings.engine, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
@@ -59,20 +59,22 @@ class WorkerServer:
             settings.transport, pool, settings.host, self._codec, partial(self._loop.call_soon, self._on_read_end)
         )
 
-        engine = Engine(settings.engine, runner.cache.layout, runner.vocab_size, self._compile_grammar)
+        engine = Engine(settings.engine, runner, self._compile_grammar)
         timeout = settings.transfer_timeout_seconds
         welcome = m.Welcome(
             pid=os.getpid(),
+            config_id=runner.config_id,
+            tokenizer_id=tokenizer.identity,
             model_id=runner.model_id,
             numerics_id=runner.numerics_id,
             kv_dtype=settings.engine.kv_dtype,
             tokens_per_block=settings.engine.tokens_per_block,
             transport=transceiver.name,
             pool=transceiver.description,
-            max_seq_len=settings.engine.longest_request,
-            vocab_size=runner.vocab_size,
+            max_seq_len=engine.longest_request,
+            pool_tokens=engine.pool_tokens,
         )
-        generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout)
+        generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, runner.numerics_id)
         self._core = WorkerCore(engine, ContextPhase(engine, timeout), generation, welcome, lambda: kernels.progress)
         self._busy_tick_seconds = min(0.05, timeout / 8)
         self._steps: queue.SimpleQueue[list[Chunk]] = queue.SimpleQueue()
@@ -98,9 +100,9 @@ class WorkerServer:
             chunks = self._steps.get()
             self._loop.call_soon(self._on_step_end, chunks, self._runner.run(chunks))
 
-    def _on_step_end(self, chunks: list[Chunk], outcomes: list[Token | Failure | None]) -> None:
+    def _on_step_end(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
         self._step_is_running = False
-        self._core.apply(chunks, outcomes, time.monotonic())
+        self._core.apply(chunks, results, time.monotonic())
 
     def _on_read_end(self, read: Read, error: str | None) -> None:
         self._core.generation.on_read_end(read, error, time.monotonic())

@@ -1,6 +1,5 @@
 """The `baton` command as an operator meets it."""
 
-import http.server
 import json
 import os
 import shlex
@@ -8,12 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.hub import Hub
 from tests.support.requests import EXACT, bits
 from tests.support.servers import BATON, Server, is_gone, wait_until
 from tests.support.tiny_model import CONFIG, write_tiny_model
@@ -54,20 +53,34 @@ def test_a_taken_port(tiny):
 
 
 def test_a_missing_model(tmp_path):
-    class EmptyHub(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
     assert_one_line(run("serve", tmp_path / "absent", "--port", 0), "is not a folder")
-    with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+    with Hub(tmp_path) as hub:
         assert_one_line(
-            run("serve", "nobody/nothing", "--port", 0, env=env), "'nobody/nothing' is neither a folder nor"
+            run("serve", "nobody/nothing", "--port", 0, env=hub.env), "'nobody/nothing' is neither a folder"
         )
-        hub.shutdown()
+
+
+def test_ctrl_c_ends_a_download(tiny, tmp_path):
+    with Hub(tmp_path, {"main": tiny}, stalls="model.safetensors") as hub:
+        server = Server(tmp_path, "serve", Hub.REPO, "--port", 0, env=hub.env)
+        wait_until(hub.is_stalling.is_set, "the weights are being fetched")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait() == -signal.SIGINT and "Traceback" not in server.output
+
+
+def test_a_revision_and_a_gated_model(tiny, tmp_path):
+    revisions = {"main": tiny, "deep": write_tiny_model(tmp_path / "deep", num_hidden_layers=3, shards=2)}
+    with Hub(tmp_path, revisions, token="hf_secret") as hub:
+        check, env = ["check", "-c", CONFIGS[0], "--model", Hub.REPO], {**hub.env, "HF_TOKEN": "hf_secret"}
+        assert "is gated" in run(*check, env=hub.env).stderr
+        assert "2 layers" in run(*check, env=env).stdout
+        assert "3 layers" in run(*check, "--revision", "deep", env=env).stdout
+        assert "has no revision 'old'" in run(*check, "--revision", "old", env=env).stderr
+        generate = ["generate", "hi", "--temperature", 1, "--out_prefix"]
+        assert run(generate[0], Hub.REPO, *generate[1:], tmp_path / "a", "--revision", "deep", env=env).returncode == 0
+    assert run(generate[0], revisions["deep"], *generate[1:], tmp_path / "b").returncode == 0
+    assert (tmp_path / "a_0.txt").read_bytes() == (tmp_path / "b_0.txt").read_bytes() != b""
+    assert_one_line(run("check", "-c", CONFIGS[0], "--model", tiny, "--revision", "deep"), "is a folder")
 
 
 @pytest.mark.parametrize(
@@ -79,9 +92,11 @@ def test_a_model_that_cannot_be_served(tmp_path, changes, named):
     assert_one_line(run("serve", tmp_path, "--port", 0), named)
 
 
-def test_weights_that_only_a_worker_finds_broken(tmp_path):
+def test_weights_that_are_broken(tmp_path):
     (write_tiny_model(tmp_path) / "model.safetensors").write_bytes(b"cut short")
     assert_one_line(run("disaggregated", "-c", CONFIGS[0], "--model", tmp_path, "--port", 0), "model.safetensors")
+    (write_tiny_model(tmp_path) / "config.json").write_text(json.dumps({**CONFIG, "num_hidden_layers": 3}))
+    assert_one_line(run("disaggregated", "-c", CONFIGS[0], "--model", tmp_path, "--port", 0), "no tensor")
 
 
 def test_mistyped_flags_keys_and_files(tiny, tmp_path):
@@ -156,9 +171,19 @@ def test_a_router_joins_servers_in_either_role(tiny, plain, tmp_path):
         assert worker["blocks_received"] > 0 == worker["prompt_tokens_computed"]
 
 
+def test_a_url_that_does_not_answer_is_named(tiny, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"127.0.0.1:{closed.getsockname()[1]}"
+        with Server.cluster(
+            tmp_path, tiny, context_servers={"urls": [url]}, generation_servers={"urls": [url]}
+        ) as router:
+            assert router.wait_for_output(r"Still waiting for (.*)\.")[1] == url
+
+
 def test_a_worker_that_does_not_match_is_refused_with_both_values(tiny, plain, split, tmp_path):
-    def join(url, env=None, **settings):
-        with Server.cluster(tmp_path, tiny, env, context_servers={"urls": [url]}, **settings) as router:
+    def join(url, env=None, model=tiny, **settings):
+        with Server.cluster(tmp_path, model, env, context_servers={"urls": [url]}, **settings) as router:
             assert router.process.wait() == 1
             return router.output.splitlines()[-1]
 
@@ -166,4 +191,9 @@ def test_a_worker_that_does_not_match_is_refused_with_both_values(tiny, plain, s
         plain.url, kv_cache_config={"tokens_per_block": 16}
     )
     assert "another cluster secret" in join(plain.url, {"BATON_CLUSTER_SECRET": "not the secret of the others"})
+    only_joined = {"generation_servers": {"urls": [plain.url]}}
+    deeper, retokenized = write_tiny_model(tmp_path / "a", num_hidden_layers=3), write_tiny_model(tmp_path / "b")
+    (retokenized / "tokenizer.json").write_text((tiny / "tokenizer.json").read_text().replace('"x":', '"xx":'))
+    assert "its model config is" in join(plain.url, model=deeper, **only_joined)
+    assert "its tokenizer is" in join(plain.url, model=retokenized, **only_joined)
     assert "is not a `baton serve`" in join(split.url)

@@ -118,6 +118,39 @@ def test_a_url_in_both_groups_is_one_worker_with_both_roles(plan):
     assert [(w.address, w.roles) for w in made.joined] == [(("a", 1), set(Role)), (("::1", 2), {Role.GENERATION})]
 
 
+@pytest.mark.parametrize(
+    ("text", "limits", "is_warned"),
+    [
+        ("", (64, 512), False),
+        ("max_num_tokens: 64", (16, 64), False),
+        ("max_num_tokens: 1", (1, 1), False),
+        ("max_batch_size: 1000", (1000, 4000), False),
+        ("max_batch_size: 16\nmax_num_tokens: 64", (16, 64), False),
+        ("max_batch_size: 17\nmax_num_tokens: 64", (17, 64), True),
+    ],
+)
+def test_a_mixed_worker_keeps_room_for_prefill(plan, text, limits, is_warned):
+    made = plan("context_servers: {num_instances: 0}\n" + text)
+    assert [(engine.max_batch_size, engine.max_num_tokens) for engine in engines(made)] == [limits]
+    assert any("over a quarter" in note for note in made.notes) == is_warned
+
+
+def test_a_worker_of_one_role_may_fill_its_step_with_decodes(plan):
+    assert plan("max_batch_size: 64\nmax_num_tokens: 64").notes == []
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("kv_cache_config: {max_tokens: 1000000000}", "free memory cuts kv_cache_config.max_tokens"),
+        ("kv_cache_config: {max_tokens: 40000}", "generation-0: 2 request(s) that may fill the window run at once"),
+        ("dtype: fp32\ngeneration_servers: {urls: ['a:1'], max_seq_len: 9}", "keep their own dtype, max_seq_len"),
+    ],
+)
+def test_a_setting_that_does_less_than_it_says_gets_a_note(plan, text, note):
+    assert any(note in line for line in plan(text).notes)
+
+
 def test_keys_without_effect_are_listed_once(plan):
     made = plan("backend: pytorch\ncontext_servers: {backend: pytorch, enable_autotuner: false}")
     assert made.notes == ["these keys have no effect: backend, enable_autotuner"]
@@ -149,6 +182,11 @@ def test_keys_without_effect_are_listed_once(plan):
             "context_servers: {dtype: fp16}\ngeneration_servers: {dtype: bf16}",
             "float16 for context_servers and bfloat16",
         ),
+        ("hostname: localhost:8000", "with no scheme or port"),
+        ("hostname: http://localhost", "with no scheme or port"),
+        ("scheduler_config: {capacity_scheduler_policy: STATIC_BATCH}", "'guaranteed_no_evict' or 'max_utilization'"),
+        ("context_servers: {num_instances: 0}\nmax_batch_size: 64\nmax_num_tokens: 64", "no room for prefill"),
+        ("context_servers: {logits_processors: {a: b}}", "it belongs at the top level"),
         ("- a list", "key: value"),
         ("a: " + "[" * 5000, "nested too deeply"),
         (b"model: caf\xe9", "not UTF-8"),

@@ -18,7 +18,7 @@ def test_a_compile_that_hangs_or_crashes_costs_only_its_own_request(tiny):
         return GrammarSpec(json.dumps({"const": value}))
 
     async def scenario():
-        checker = GrammarChecker(tiny, max_seconds=3)
+        checker = GrammarChecker((tiny, tiny), max_seconds=3)
         running = asyncio.ensure_future(checker.run())
         await checker.check(constant(0))
 

@@ -5,7 +5,7 @@ import pytest
 
 from baton.engine.grammar import GrammarError
 from baton.engine.xgrammar_backend import MAX_WHITESPACE_RUN, XGrammarBackend
-from baton.protocol.request import Failure, GrammarSpec, Request, SamplingParams
+from baton.protocol.request import Failure, GrammarSpec, Request, Sampling
 from baton.text.tokenizer import Tokenizer
 from tests.support.in_process import generate
 from tests.support.requests import PERSON
@@ -36,6 +36,15 @@ def test_no_special_token_can_interrupt_a_string(after):
     assert not admits(inside, EOS) and not admits(inside, EOS - 1)
 
 
+@pytest.mark.parametrize("limits", [{}, {"maxLength": 4}, {"minLength": 1}])
+def test_a_string_takes_no_raw_control_character(after, limits):
+    schema = {"type": "string", **limits}
+    assert after(schema, '"é"').has_ended()
+    for raw in "\t\x01\x1f\n":
+        with pytest.raises(GrammarError):
+            after(schema, f'"a{raw}')
+
+
 def test_whitespace_is_bounded(after):
     assert not after(PERSON, "{" + "\n" * MAX_WHITESPACE_RUN).has_ended()
     with pytest.raises(GrammarError):
@@ -44,9 +53,7 @@ def test_whitespace_is_bounded(after):
 
 def test_random_weights_write_valid_json_and_a_bad_grammar_fails_alone(tiny):
     def request(name, seed, schema):
-        return Request(
-            name, some_tokens(20, seed), SamplingParams(500, 1.0, seed=seed), GrammarSpec(json.dumps(schema))
-        )
+        return Request(name, some_tokens(20, seed), Sampling(500, 1.0, seed=seed), GrammarSpec(json.dumps(schema)))
 
     requests = [request(f"good {seed}", seed, PERSON) for seed in range(20)]
     outcomes = generate(tiny, [request("bad", 0, {"type": "nonsense"}), *requests], max_num_tokens=7)

@@ -1,104 +1,149 @@
 import random
+import sys
 from concurrent.futures import Future
 
 import pytest
 
-from baton.engine.blocks import BlockPool, Holder
-from baton.engine.engine import Engine
 from baton.errors import RequestError
-from baton.kernels.kv_layout import KVLayout
-from baton.protocol.request import GrammarSpec, Request, SamplingParams, Token
-from tests.support.in_process import engine_settings
-
-
-def make_engine(grammar=None, **changes):
-    settings = engine_settings(tokens_per_block=16, **changes)
-    return Engine(settings, KVLayout(1, 1, 2, 16, "float32"), 100, lambda _: grammar)
-
-
-def add(engine, name, prompt_tokens, max_tokens=5, grammar=None):
-    return engine.add(Request(name, [1] * prompt_tokens, SamplingParams(max_tokens), grammar))
-
-
-def step(engine, meanwhile=lambda: None):
-    """Returns how many tokens each request computed."""
-    engine.scheduler.admit()
-    chunks = engine.plan()
-    meanwhile()
-    outcomes = []
-    for chunk in chunks:
-        request, count = chunk.sequence.request, chunk.sequence.generated_count
-        reason = "length" if count + 1 == request.params.max_tokens else None
-        outcomes.append(Token(request.id, count, 1, reason) if chunk.samples else None)
-    engine.apply(chunks, outcomes)
-    engine.pool.audit()
-    return {chunk.sequence.request.id: chunk.end - chunk.start for chunk in chunks}
+from baton.protocol.request import GrammarSpec, PromptTable
+from tests.engine.harness import Harness
+from tests.support.fake_model import LAYOUTS, VOCABULARY, expected_tokens, random_request
 
 
 def test_decodes_go_first_and_prefill_chunks_fill_the_budget():
-    engine = make_engine(max_num_tokens=10)
-    add(engine, "a", 4), add(engine, "b", 20), add(engine, "c", 6)
-    assert step(engine) == {"a": 4, "b": 6}
-    assert step(engine) == {"a": 1, "b": 9}
-    assert step(engine) == {"a": 1, "b": 5, "c": 4}
-    assert step(engine) == {"a": 1, "b": 1, "c": 2}
+    engine = Harness(max_num_tokens=10)
+    engine.submit("a", 4), engine.submit("b", 20), engine.submit("c", 6)
+    assert engine.step() == {"a": 4, "b": 6}
+    assert engine.step() == {"a": 1, "b": 9}
+    assert engine.step() == {"a": 1, "b": 5, "c": 4}
+    assert engine.step() == {"a": 1, "b": 1, "c": 2}
 
 
 def test_a_request_joins_as_soon_as_a_place_is_free():
-    engine = make_engine(max_batch_size=2)
-    add(engine, "a", 3, max_tokens=1), add(engine, "b", 3), add(engine, "c", 3)
-    assert step(engine) == {"a": 3, "b": 3}
-    assert step(engine) == {"b": 1, "c": 3}
+    engine = Harness(max_batch_size=2)
+    engine.submit("a", 3, max_tokens=1), engine.submit("b", 3), engine.submit("c", 3)
+    assert engine.step() == {"a": 3, "b": 3}
+    assert engine.step() == {"b": 1, "c": 3}
+
+
+def test_each_choice_takes_a_place_and_more_than_fit_take_turns():
+    engine = Harness(max_batch_size=4)
+    engine.submit("a", 3, 2, n=3), engine.submit("b", 3, 2, n=6), engine.submit("c", 3, 2)
+    assert [engine.step() for _ in range(6)] == [{"a": 3}, {"a": 3}, {"b": 3}, {"b": 4}, {"b": 2}, {"c": 3}]
 
 
 def test_a_large_request_is_not_overtaken_for_ever():
-    engine = make_engine(num_blocks=4)
-    add(engine, "first", 10, max_tokens=2), add(engine, "large", 60, max_tokens=1), add(engine, "small", 1)
-    assert [list(step(engine)) for _ in range(4)] == [["first"], ["first"], ["large"], ["small"]]
+    engine = Harness(num_blocks=4)
+    engine.submit("first", 3, max_tokens=2), engine.submit("large", 15, max_tokens=1), engine.submit("small", 1)
+    assert [list(engine.step()) for _ in range(4)] == [["first"], ["first"], ["large"], ["small"]]
 
 
 def test_the_last_token_waits_for_its_grammar_and_holds_up_no_one():
     compiling = Future()
-    engine = make_engine(compiling)
-    add(engine, "guided", 8, grammar=GrammarSpec("{}")), add(engine, "free", 2)
-    assert step(engine) == {"guided": 7, "free": 2}
-    assert step(engine) == {"free": 1}
+    engine = Harness(grammar=compiling)
+    engine.submit("guided", 8, grammar=GrammarSpec("{}")), engine.submit("free", 2)
+    assert engine.step() == {"guided": 7, "free": 2}
+    assert engine.step() == {"free": 1}
     compiling.set_result(None)
-    assert step(engine) == {"guided": 1, "free": 1}
+    assert engine.step() == {"guided": 1, "free": 1}
 
 
 def test_blocks_outlast_a_cancel_until_the_running_step_ends():
-    engine = make_engine()
-    add(engine, "a", 40)
+    engine = Harness()
+    engine.submit("a", 8)
 
     def cancel():
         engine.cancel("a")
         assert engine.pool.reserved == 3
 
-    step(engine, cancel)
+    engine.step(cancel)
     assert engine.pool.reserved == engine.tokens_generated == 0
 
 
-@pytest.mark.parametrize(("prompt", "max_tokens"), [([], 1), ([-1], 1), ([100], 1), ([1], 0), ([1] * 30, 3)])
-def test_what_would_overrun_a_kernel_is_refused(prompt, max_tokens):
-    engine = make_engine(num_blocks=2)
-    with pytest.raises(RequestError):
-        engine.add(Request("bad", prompt, SamplingParams(max_tokens)))
-    add(engine, "fits exactly", 30, max_tokens=2)
-    assert list(engine.sequences) == ["fits exactly"]
+@pytest.mark.parametrize(
+    ("prompt", "options", "named"),
+    [
+        ([], {}, "at least one token"),
+        ([-1], {}, "ids from 0 to 49"),
+        ([VOCABULARY], {}, "ids from 0 to 49"),
+        ([VOCABULARY + 1], {"table": PromptTable(1, b"abcd")}, "ids from 0 to 50"),
+        ([1], {"table": PromptTable(1, b"abc")}, "1 wide"),
+        ([1], {"table": PromptTable(3, b"abcd" * 3)}, "has 3 rows, and a request may have 2"),
+        ([1], {"max_tokens": 0}, "nothing to generate"),
+        (14, {"max_tokens": 3}, "needs 17 tokens, and this worker's limit is 16"),
+        (9, {"max_tokens": 2, "n": 3}, "need 5 KV blocks, and this worker's pool has 4"),
+    ],
+)
+@pytest.mark.parametrize("overcommits", [False, True])
+def test_what_can_never_run_is_refused_at_once_with_the_numbers(prompt, options, named, overcommits):
+    engine = Harness(num_blocks=4, max_prompt_table_rows=2, overcommits=overcommits)
+    with pytest.raises(RequestError, match=named):
+        engine.submit("bad", prompt, **options)
+    engine.submit("fits exactly", 14, max_tokens=2)
+    engine.drain()
+    assert list(engine.tokens) == ["fits exactly"]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_block_is_ever_shared_or_lost(seed):
-    rng, pool, live = random.Random(seed), BlockPool(50), []
-    for _ in range(300):
-        if reservation := pool.reserve(rng.randint(1, 12)):
-            live.append(reservation)
-        chosen, holder = rng.choice(live), rng.choice(list(Holder))
-        chosen.grow_to(rng.randint(0, chosen.size))
-        chosen.release(holder) if holder in chosen.holders else chosen.hold(holder)
-        live = [reservation for reservation in live if reservation.holders]
-        blocks = [block for reservation in live for block in reservation.blocks]
-        assert len(set(blocks)) == len(blocks) and set(blocks) <= set(range(50))
-        assert pool.reserved == sum(reservation.size for reservation in live)
-        pool.audit()
+@pytest.mark.parametrize(("overcommits", "together"), [(False, ["a"]), (True, ["a", "b", "c"])])
+def test_the_two_policies(overcommits, together):
+    engine = Harness(num_blocks=6, overcommits=overcommits)
+    jobs = [engine.submit(name, 4, max_tokens=14) for name in "abc"]
+    assert list(engine.step()) == together
+    while "a" in engine.jobs:
+        assert "a" in engine.step()  # the oldest never waits
+    engine.drain()
+    assert (engine.scheduler.pauses > 0) == overcommits
+    assert [[engine.tokens[job.request.id][0]] for job in jobs] == [expected_tokens(job.request) for job in jobs]
+
+
+@pytest.mark.parametrize("overcommits", [False, True])
+def test_a_step_does_the_same_work_however_many_wait(overcommits):
+    def calls_in_steps(waiting):
+        engine, calls = Harness(max_batch_size=4, num_blocks=12, overcommits=overcommits), []
+        for number in range(waiting):
+            engine.submit(str(number), 6, max_tokens=9)
+        sys.setprofile(lambda *event: calls.append(event[1]))
+        try:
+            for _ in range(30):
+                engine.step()
+            engine.cancel(str(waiting // 2))
+        finally:
+            sys.setprofile(None)
+        return calls.count("call")
+
+    calls_in_steps(100)  # fills the caches of the layout
+    assert calls_in_steps(10_000) == calls_in_steps(100)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_admits_forks_cancels_and_evictions(seed):
+    rng, layout, overcommits = random.Random(seed), LAYOUTS[seed % 3], seed % 2 == 1
+    engine = Harness(
+        layout,
+        num_blocks=rng.randint(36, 60) * layout.groups,
+        max_batch_size=rng.choice([3, 16]),
+        max_num_tokens=rng.choice([2, 7, 30]),
+        overcommits=overcommits,
+        reuses_partial_blocks=rng.random() < 0.8,
+        max_cached_prompts=rng.choice([None, None, 1, 4]),
+    )
+    requests, cut = [], set()
+
+    def cancel_some():
+        if engine.jobs and rng.random() < 0.05:
+            name, choice = rng.choice(list(engine.jobs)), rng.choice([None, 0, 1])
+            engine.cancel(name, choice)
+            cut.update((name, each) for each in range(5) if choice in (None, each))
+
+    for number in range(25):
+        requests.append(random_request(rng, str(number), requests))
+        engine.add(requests[-1])
+        for _ in range(rng.choice([0, 0, 1, 9])):
+            cancel_some()
+            engine.step(cancel_some)
+    engine.drain()
+    assert overcommits or engine.scheduler.pauses == 0
+    for request in requests:
+        for choice, expected in enumerate(expected_tokens(request)):
+            got = engine.tokens[request.id][choice]
+            assert got == (expected[: len(got)] if (request.id, choice) in cut else expected)

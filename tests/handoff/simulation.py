@@ -1,47 +1,29 @@
-"""The real router lifecycle and worker cores on a simulated clock and network, with a fake model.
-
-The fake KV of a position is the request's name and token. A step checks every position that it attends to, so
-decoding from stale, missing or overwritten blocks fails at once.
-"""
+"""The real router lifecycle and worker cores on a simulated clock and network, with a fake model."""
 
 import heapq
 import itertools
 import random
-import zlib
 from collections import defaultdict
 
 from baton.ctx_worker.phase import ContextPhase
 from baton.engine.engine import Engine
 from baton.gen_worker.phase import GenerationPhase
-from baton.kernels.kv_layout import KVLayout
 from baton.protocol import messages as m
-from baton.protocol.request import Token
 from baton.router.lifecycle import Lifecycle
 from baton.router.placement import Candidate
 from baton.worker.core import WorkerCore
+from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel
 from tests.support.in_process import engine_settings
 
-BLOCK = 4
 TIMEOUT = 1.0
 
 
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 50
-
-
-def expected_tokens(request):
-    tokens = []
-    while len(tokens) < request.params.max_tokens and tokens[-1:] != [0]:
-        tokens.append(next_token(request.prompt + tokens))
-    return tokens
-
-
 class World:
-    def __init__(self, seed, roles, trouble):
+    def __init__(self, seed, roles, trouble, layout=LAYOUTS[0], **settings):
         self.rng, self.now, self.trouble = random.Random(seed), 0.0, trouble
         self._events, self._order, self._link_free_at = [], itertools.count(), defaultdict(float)
         self.lifecycle = Lifecycle(lambda worker, message: self.send("router", worker, message))
-        self.workers = {f"w{index}": Worker(self, f"w{index}") for index in range(len(roles))}
+        self.workers = {f"w{index}": Worker(self, f"w{index}", layout, settings) for index in range(len(roles))}
         for name, worker_roles in zip(self.workers, roles, strict=True):
             self.send("router", name, m.Hello())
             self.lifecycle.worker_joined(Candidate(m.Peer(name, name, 0, b""), frozenset(worker_roles), 64))
@@ -89,11 +71,14 @@ class World:
 class Worker:
     """Also its own transceiver. Like NIXL, it cannot stop a read, however late."""
 
-    def __init__(self, world, name):
+    def __init__(self, world, name, layout, changes):
         self.world, self.is_alive, self.is_stepping = world, True, False
-        self.memory = defaultdict(lambda: [None] * BLOCK)
-        settings = engine_settings(tokens_per_block=BLOCK, num_blocks=40, max_batch_size=4, max_num_tokens=9)
-        engine = Engine(settings, KVLayout(1, 1, 2, BLOCK, "float32"), 50, None)
+        self.model = FakeModel(layout)
+        self.memory = self.model.memory
+        settings = engine_settings(
+            tokens_per_block=BLOCK, num_blocks=40 * layout.groups, max_batch_size=6, max_num_tokens=9, **changes
+        )
+        engine = Engine(settings, self.model, None)
         generation = GenerationPhase(
             engine, self, lambda peer, message: world.send(name, peer.id, message), 2 * TIMEOUT
         )
@@ -124,18 +109,4 @@ class Worker:
 
     def _end_step(self, chunks, now):
         self.is_stepping = False
-        self.core.apply(chunks, [self._compute(chunk) for chunk in chunks], now)
-
-    def _compute(self, chunk):
-        sequence, request = chunk.sequence, chunk.sequence.request
-        for position in range(chunk.end):
-            block = self.memory[sequence.reservation.blocks[position // BLOCK]]
-            kv = (request.id, position, sequence.tokens[position])
-            if position >= chunk.start:
-                block[position % BLOCK] = kv
-            assert block[position % BLOCK] == kv, "decoded from the wrong KV"
-        if not chunk.samples:
-            return None
-        token, count = next_token(sequence.tokens), sequence.generated_count
-        reason = "stop" if token == 0 else "length" if count + 1 == request.params.max_tokens else None
-        return Token(request.id, count, token, reason)
+        self.core.apply(chunks, self.model.run(chunks), now)

@@ -22,7 +22,7 @@ def fingerprint(dtype):
     digest, tokens, blocks, start = hashlib.sha256(), some_tokens(200), list(range(7)), 0
     for count in (1, 2, 3, 4, 5, 6, 7, 60, 60, 1, 50, 1):  # every tile height, on both sides of a key tile's edge
         logits = runner.forward([Span(tokens[start : start + count], start, blocks, count)])
-        draws = [Draw(0.8, 50, 0.9, noise_key(1, 0, start + row), 3) for row in range(count)]
+        draws = [Draw(row, 0.8, 50, 0.9, noise_key(1, 0, start + row), 3) for row in range(count)]
         digest.update(logits.contiguous().numpy().tobytes())
         digest.update(repr(runner.kernels.sample(logits, draws, NUM_TOKENS)).encode())
         start += count

@@ -1,12 +1,14 @@
 """Each tuned operation against the reference, and against itself in other batches."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from baton.kernels.cpu.backend import CpuKernels
-from baton.kernels.interface import DTYPES, Span
-from baton.kernels.kv_layout import KVLayout
+from baton.kernels.interface import DTYPES, Span, VirtualTokens
+from baton.kernels.kv_layout import NO_BLOCK, KVLayout
 from baton.kernels.reference import ReferenceKernels
 from baton.models.config import RopeConfig
 from baton.models.rotary import rotary_tables
@@ -36,15 +38,15 @@ def assert_close_and_invariant(build, tolerance):
 
 @pytest.mark.parametrize("dtype", DTYPES.values())
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (15, 17), (64, 64), (321, 130), (1001, 65)])
-@pytest.mark.parametrize("gated", [False, True])
-def test_linear_and_swiglu(dtype, inputs, outputs, gated):
-    x, packed_rows = noise(ROWS, inputs).to(dtype), outputs * (1 + gated)
+@pytest.mark.parametrize("activation", [None, "silu", "gelu_tanh"])
+def test_linear_plain_and_gated(dtype, inputs, outputs, activation):
+    x, packed_rows = noise(ROWS, inputs).to(dtype), outputs * (2 if activation else 1)
     weight, bias = (noise(packed_rows, inputs, seed=1) / inputs**0.5).to(dtype), noise(packed_rows, seed=2).to(dtype)
 
     def build(kernels):
-        if gated:
+        if activation:
             matrix = kernels.pack_gated(weight, bias)
-            return program(kernels, x, lambda ops, x: ops.swiglu(x, matrix))
+            return program(kernels, x, lambda ops, x: ops.gated_linear(x, matrix, activation))
         matrix, other = kernels.pack(weight, bias), kernels.pack(weight.flip(0))
         return program(kernels, x, lambda ops, x: ops.linear(x, matrix, residual=ops.linear(x, other)))
 
@@ -57,12 +59,30 @@ def test_rms_norm(width):
     assert_close_and_invariant(lambda kernels: program(kernels, x, lambda ops, x: ops.rms_norm(x, gain, 1e-5)), 1e-5)
 
 
+@pytest.mark.parametrize("dim", [2, 24, 64])
+def test_norm_heads_then_a_norm_with_a_residual(dim):
+    x, gains = (noise(ROWS, 4 * dim) * 50).bfloat16(), noise(4, dim, seed=1)
+
+    def body(ops, x):
+        return ops.rms_norm(ops.norm_heads(x, gains[:3], 1e-6), gains.flatten(), 1e-6, residual=x)
+
+    assert_close_and_invariant(lambda kernels: program(kernels, x, body), 1e-5)
+
+
+def test_virtual_tokens_bring_their_own_rows_unscaled():
+    x, own = noise(10, 20).bfloat16(), noise(2, 20, seed=1)
+    spans = [Span([3], 0, [], 0), Span([99, 4, 10], 0, [], 0, VirtualTokens([0, 2], own))]
+    for kernels in (CpuKernels(2), ReferenceKernels()):
+        run = kernels.prepare(partial(lambda table, ops: ops.embed(table, 2.0), kernels.pack(x)), 4, 4)
+        assert torch.equal(run(spans), torch.stack([2 * x[3].float(), own[0], 2 * x[4].float(), own[1]]))
+
+
 def test_swiglu_is_right_far_from_zero():
     gates = torch.linspace(-200, 200, ROWS)
     x, weight = torch.stack([gates, torch.ones(ROWS)], 1), torch.eye(2)
     kernels = CpuKernels(1)
     matrix = kernels.pack_gated(weight)
-    result = rows(program(kernels, x, lambda ops, x: ops.swiglu(x, matrix)), 0, ROWS)[:, 0]
+    result = rows(program(kernels, x, lambda ops, x: ops.gated_linear(x, matrix, "silu")), 0, ROWS)[:, 0]
     torch.testing.assert_close(result.double(), torch.nn.functional.silu(gates.double()), rtol=1e-6, atol=1e-30)
 
 
@@ -73,13 +93,13 @@ def test_denormals_are_flushed_inside_a_kernel_and_only_there():
     assert np.float32(1e-20) * np.float32(1e-20) > 0
 
 
-def attention(kernels, dtype, heads, kv_heads, dim, tokens_per_block):
-    layout = KVLayout(2, kv_heads, dim, tokens_per_block, dtype)
-    cache = kernels.allocate_cache(layout, 2 * layout.blocks_for(ROWS))
+def attention(kernels, dtype, heads, kv_heads, dim, tokens_per_block, window=0):
+    layout = KVLayout(2, kv_heads, dim, tokens_per_block, dtype, window, (1,) if window else ())
+    cache = kernels.allocate_cache(layout, 2 * layout.groups * layout.stretches_for(ROWS))
     cache.data.fill_(float("nan"))  # a slot that no query may see must not reach an output
     rotary = rotary_tables(RopeConfig(10000.0), dim, ROWS)
     qkv = (noise(ROWS, (heads + 2 * kv_heads) * dim) * 2).to(DTYPES[dtype])
-    run = program(kernels, qkv, lambda ops, x: ops.attend(ops.rope_and_store(x, rotary, cache, 1), cache, 1))
+    run = program(kernels, qkv, lambda ops, x: ops.attend(ops.rope_and_store(x, rotary, cache, 1), cache, 1, dim**-0.5))
     return run, np.random.default_rng(0).permutation(len(cache.data)).reshape(2, -1).tolist()
 
 
@@ -100,6 +120,25 @@ def test_attention(dtype, heads, kv_heads, dim):
             batch_mate = Span([7], step, other_blocks, 0)
             result = run([batch_mate, Span(tokens[start : start + chunk], start, blocks, 0)])
             assert torch.equal(result[1:], expected[start : start + chunk]), (chunk, start)
+
+
+@pytest.mark.parametrize("window", [1, 2, 7, 16, 33, 127, 128, 129, 200])
+def test_attention_in_a_sliding_window(window):
+    tokens, shape = list(range(ROWS)), ("bfloat16", 4, 2, 24)
+
+    def whole(kernels):
+        run, (blocks, _) = attention(kernels, *shape, 32, window)
+        return run([Span(tokens, 0, blocks, 0)]).clone()
+
+    expected = whole(CpuKernels(1))
+    torch.testing.assert_close(expected, whole(ReferenceKernels()), atol=2e-5, rtol=1e-4)
+    for chunk, tokens_per_block in [(1, 16), (1, 128), (2, 32), (45, 64), (127, 16)]:
+        run, (blocks, _) = attention(CpuKernels(2), *shape, tokens_per_block, window)
+        for start in range(0, ROWS, chunk):
+            for stretch in range(max(0, start + 1 - window) // tokens_per_block):
+                blocks[2 * stretch + 1] = NO_BLOCK * 10**9  # reading it would crash
+            result = run([Span(tokens[start : start + chunk], start, blocks, 0)])
+            assert torch.equal(result, expected[start : start + chunk]), (chunk, start)
 
 
 def test_only_the_rows_asked_for_are_kept():

@@ -23,8 +23,8 @@ def mask(allowed, size):
 
 
 def draw_many(kernels, logits, count=2000, num_tokens=None, temperature=1.0, top_k=0, top_p=1.0, allowed=None):
-    draws = [Draw(temperature, top_k, top_p, noise_key(seed, 0, 0), None, allowed) for seed in range(count)]
-    rows = torch.as_tensor(logits, dtype=torch.float32).repeat(count, 1)
+    draws = [Draw(0, temperature, top_k, top_p, noise_key(seed, 0, 0), None, allowed) for seed in range(count)]
+    rows = torch.as_tensor(logits, dtype=torch.float32)[None]
     return [drawn.token for drawn in kernels.sample(rows, draws, num_tokens or len(logits))]
 
 
@@ -32,16 +32,23 @@ def test_tokens_and_logprobs_equal_the_reference(kernels):
     rng = random.Random(0)
     logits = noise(300, 1003) * 8
     logits[::3] = logits[::3].round()  # many ties
+    processed = kernels.copy_rows(logits, range(300)).add_(noise(300, 1003, seed=1))
+    processed[:, ::7] = -torch.inf
     draws = [
         Draw(
+            row,
             rng.choice([0, 0.3, 1, 5]),
             rng.choice([0, 1, 7, 400, 5000]),
             rng.choice([1, 1, 0, 0.31, 0.93]),
             rng.getrandbits(64),
             rng.choice([None, 0, 5]),
             rng.choice([None, mask(rng.sample(range(990), rng.choice([1, 300])), 990)]),
+            rng.choice([None, processed[row]]),
+            lists_candidates=rng.random() < 0.3,
         )
-        for _ in logits
+        if row % 10
+        else Draw(row, logprobs=2, given=rng.randrange(1003))
+        for row in range(len(logits))
     ]
     together = kernels.sample(logits, draws, 990)
     for row, (ours, theirs) in enumerate(zip(together, ReferenceKernels().sample(logits, draws, 990), strict=True)):
@@ -49,7 +56,7 @@ def test_tokens_and_logprobs_equal_the_reference(kernels):
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
         assert [token for token, _ in ours.top_logprobs] == [token for token, _ in theirs.top_logprobs]
         assert dict(ours.top_logprobs) == pytest.approx(dict(theirs.top_logprobs), abs=1e-5)
-        assert kernels.sample(logits[row : row + 1], draws[row : row + 1], 990) == [ours]
+        assert kernels.sample(logits, draws[row : row + 1], 990) == [ours]
 
 
 def test_tokens_come_with_their_probabilities(kernels):

@@ -3,18 +3,21 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 from baton.kernels.reference import ReferenceKernels
 from baton.models.config import RopeConfig
+from baton.models.locate import locate_model
 from baton.models.rotary import rotary_tables
 from baton.text.tokenizer import Tokenizer
 from tests.support.in_process import last_logits, load_runner
-from tests.support.tiny_model import some_tokens, write_tiny_model
+from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 
 # Both sides of a block (32), a chunk (48) and a key tile (128).
 CHUNK = 48
 LENGTHS = [1, 2, 31, 32, 33, 47, 48, 49, 96, 97, 127, 128, 129]
+TEXT = "The router hands each prompt to one worker, which passes 2,048 keys and values to another. " * 3
+TEXT += "def add(a, b):\n    return a + b\n\nÜber allen Gipfeln ist Ruh, in allen Wipfeln spürest du. " * 3
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -44,9 +47,7 @@ def assert_within_its_own_bf16_error(folder, tokens):
 
 
 def test_the_real_model(real):
-    text = "The router hands each prompt to one worker, which passes 2,048 keys and values to another. " * 3
-    text += "def add(a, b):\n    return a + b\n\nÜber den Wolken muss die Freiheit wohl grenzenlos sein. " * 3
-    tokens = Tokenizer(real).encode(text, True)[: LENGTHS[-1]]
+    tokens = Tokenizer(real).encode(TEXT, True)[: LENGTHS[-1]]
     our_error, their_error = assert_within_its_own_bf16_error(real, tokens)
     assert (our_error.amax(1) <= their_error.amax(1)).all()  # at each length by itself too
 
@@ -64,14 +65,57 @@ def test_a_tiny_bf16_model(tiny):
         {"rope_scaling": LLAMA3_ROPE},
         {"rope_scaling": {"type": "linear", "factor": 4.0}},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+        *FAMILIES.values(),
+        {**FAMILIES["mistral"], "sliding_window": None},
+        {**FAMILIES["qwen2"], "use_sliding_window": True, "max_window_layers": 10, "num_hidden_layers": 13},
+        {
+            **FAMILIES["qwen3"],
+            "attention_bias": True,
+            "use_sliding_window": True,
+            "sliding_window": 40,
+            "max_window_layers": 1,
+        },
+        {
+            **FAMILIES["gemma3"],
+            "layer_types": ["full_attention", "sliding_attention"] * 2,
+            "rope_scaling": None,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 7000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
+            },
+        },
     ],
-    ids=lambda changes: "-".join(changes),
+    ids=lambda changes: changes.get("model_type") or "-".join(changes),
 )
 def test_fp32_is_true_fp32(tmp_path, changes):
     folder, tokens = write_tiny_model(tmp_path, dtype="float32", **changes), some_tokens(LENGTHS[-1])
     expected = theirs(folder, tokens, torch.float32)
     for kernels in (None, ReferenceKernels()):
         torch.testing.assert_close(ours(load_runner(folder, kernels), tokens), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_in_bf16(tmp_path, family):
+    assert_within_its_own_bf16_error(write_tiny_model(tmp_path, **FAMILIES[family]), some_tokens(LENGTHS[-1]))
+
+
+def test_the_text_part_of_a_gemma_that_also_sees(tmp_path):
+    folder, tokens = write_tiny_model(tmp_path, dtype="float32", **FAMILIES["gemma3"]), some_tokens(LENGTHS[-1])
+    text = AutoModelForCausalLM.from_pretrained(folder)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    whole = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text.config, vision_config=vision))
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    expected = theirs(folder, tokens, torch.float32)
+    whole.save_pretrained(folder)
+    assert "Gemma3ForConditionalGeneration" in (folder / "config.json").read_text()
+    torch.testing.assert_close(ours(load_runner(folder), tokens), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["360M", "1.7B"])
+def test_the_larger_real_models(size):
+    folder = locate_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    assert_within_its_own_bf16_error(folder, Tokenizer(folder).encode(TEXT, True)[: LENGTHS[-1]])
 
 
 def test_fp16_weights_and_cache(tmp_path):

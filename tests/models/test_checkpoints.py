@@ -15,7 +15,9 @@ from tests.support.tiny_model import CONFIG, write_tiny_model
     [
         ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported"),
         ({"architectures": None, "model_type": "gpt2"}, "'gpt2' is not supported"),
-        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized checkpoints (awq)"),
+        ({"architectures": ["Gemma3ForCausalLM"], "final_logit_softcapping": 30}, "final_logit_softcapping is not"),
+        ({"architectures": ["Gemma3ForCausalLM"], "layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
@@ -42,6 +44,13 @@ def test_weights_that_do_not_fit_the_config_are_named(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps({**CONFIG, **changes}))
         with pytest.raises(SetupError, match=named):
             load_runner(tmp_path)
+
+
+@pytest.mark.parametrize("claimed", [None, "bfloat16"])
+def test_the_weights_keep_their_own_precision_whatever_the_config_says(tmp_path, claimed):
+    write_tiny_model(tmp_path, dtype="float16", shards=2)
+    (tmp_path / "config.json").write_text(json.dumps({**CONFIG, "dtype": claimed}))
+    assert read_model_config(tmp_path).dtype == "float16"
 
 
 def test_a_missing_shard_is_named(tmp_path):

@@ -8,6 +8,7 @@ from baton.engine.settings import EngineSettings
 from baton.kernels.cpu.backend import CpuKernels
 from baton.kernels.interface import Span
 from baton.models.config import read_model_config
+from baton.protocol.request import PromptNews
 from baton.text.tokenizer import Tokenizer
 
 
@@ -15,7 +16,7 @@ def engine_settings(folder="", **changes):
     dtype = changes.get("dtype") or (read_model_config(folder).dtype if folder else "bfloat16")
     defaults = {"dtype": dtype, "kv_dtype": dtype, "tokens_per_block": 32, "num_blocks": 256}
     defaults |= {"max_seq_len": 1024, "max_batch_size": 64, "max_num_tokens": 1024}
-    return EngineSettings(str(folder), **{**defaults, **changes})
+    return EngineSettings(str(folder), str(folder), **{**defaults, **changes})
 
 
 def load_runner(folder, kernels=None, threads=1, **changes):
@@ -26,7 +27,7 @@ def load_runner(folder, kernels=None, threads=1, **changes):
 
 def last_logits(runner, tokens, chunk=None, blocks=None):
     """The logits after `tokens`, prefilled `chunk` at a time."""
-    blocks = blocks or list(range(runner.cache.layout.blocks_for(len(tokens))))
+    blocks = blocks or list(range(runner.layout.stretches_for(len(tokens)) * runner.layout.groups))
     for start in range(0, len(tokens), chunk or len(tokens)):
         logits = runner.forward([Span(tokens[start : start + (chunk or len(tokens))], start, blocks, 1)])
     return logits[0].clone()
@@ -47,15 +48,16 @@ def generate(folder, requests, threads=1, **changes):
             future.set_exception(error)
         return future
 
-    engine = Engine(engine_settings(folder, **changes), runner.cache.layout, runner.vocab_size, compile_now)
+    engine = Engine(engine_settings(folder, **changes), runner, compile_now)
     outcomes = {request.id: [] for request in requests}
     for request in requests:
         engine.add(request)
-    while engine.sequences:
+    while engine.jobs:
         engine.scheduler.admit()
         chunks = engine.plan()
-        for outcome in engine.apply(chunks, runner.run(chunks)):
+        engine.apply(chunks, runner.run(chunks))
+        for outcome in engine.take_outcomes():
             outcomes[outcome.request_id].append(outcome)
     engine.pool.audit()
     assert engine.pool.reserved == 0
-    return outcomes
+    return {name: [o for o in each if not isinstance(o, PromptNews)] for name, each in outcomes.items()}

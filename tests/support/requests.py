@@ -19,4 +19,9 @@ def guided_by(schema):
 
 def bits(answer):
     """All of an answer that the promise covers."""
-    return {key: answer[key] for key in ("choices", "usage", "seed", "system_fingerprint")}
+    usage = {key: count for key, count in answer["usage"].items() if key != "prompt_tokens_details"}
+    return {"usage": usage, **{key: answer[key] for key in ("choices", "seed", "system_fingerprint")}}
+
+
+def cached_tokens(answer):
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -1,4 +1,4 @@
-"""Tiny Llama checkpoints with awkward sizes and a padded vocabulary, the same bits on every machine."""
+"""Tiny checkpoints with awkward sizes and a padded vocabulary, the same bits on every machine."""
 
 import json
 
@@ -33,6 +33,25 @@ CONFIG = {
     "tie_word_embeddings": False,
     "eos_token_id": EOS,
     "dtype": "bfloat16",
+}
+
+
+# What turns CONFIG into each other family. The windows end inside a block, and layers do not fill their groups evenly.
+FAMILIES = {
+    "mistral": {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 37},
+    "qwen2": {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "sliding_window": 5},
+    "qwen3": {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "tie_word_embeddings": True},
+    "gemma3": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 4,
+        "sliding_window": 21,
+        "sliding_window_pattern": 3,
+        "query_pre_attn_scalar": 30,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "tie_word_embeddings": True,
+    },
 }
 
 
@@ -73,6 +92,7 @@ def write_tokenizer(folder):
 
 
 def _tensors(config, seed):
+    kind = config["model_type"]
     hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
     shapes = {"model.embed_tokens.weight": (vocab, hidden), "model.norm.weight": (hidden,)}
@@ -90,9 +110,14 @@ def _tensors(config, seed):
     for layer in range(config["num_hidden_layers"]):
         prefix = f"model.layers.{layer}"
         shapes[f"{prefix}.input_layernorm.weight"] = shapes[f"{prefix}.post_attention_layernorm.weight"] = (hidden,)
+        if kind in ("qwen3", "gemma3_text"):
+            shapes |= {f"{prefix}.self_attn.{name}_norm.weight": (config["head_dim"],) for name in "qk"}
+        if kind == "gemma3_text":
+            shapes |= {f"{prefix}.{name}_feedforward_layernorm.weight": (hidden,) for name in ("pre", "post")}
         for name, shape in projections.items():
             shapes[f"{prefix}.{name}.weight"] = shape
-            if config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
+            is_qkv = name[-6:-5] in "qkv"
+            if config.get("mlp_bias" if name.startswith("mlp") else "attention_bias") or (is_qkv and kind == "qwen2"):
                 shapes[f"{prefix}.{name}.bias"] = shape[:1]
     dtype = getattr(torch, config["dtype"])
     return {

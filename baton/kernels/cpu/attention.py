@@ -5,7 +5,8 @@ A task is a few consecutive tokens of one sequence, with all the query heads of 
 Order: keys come in tiles of KEY_TILE at fixed absolute positions. A score is one chain over the head's
 dimensions. After each tile the running sums are rescaled to the largest score so far. The weights' total is
 16 chains, by position % 16; each output is one chain over the positions. Slots that a query may not see hold
-anything, NaN included: their scores are selected out, and their values never enter a chain.
+anything, NaN included: their scores are selected out, and their values never enter a chain. A tile that
+lies wholly behind a token's window is skipped, and blocks behind every token's window need not exist.
 """
 
 from typing import Any
@@ -45,14 +46,16 @@ def attention_scratch_floats(heads_per_kv_head: int, head_dim: int) -> int:
 @inline_kernel
 def _keys_at(op: Any, paged: Any, position: int) -> Any:
     head, table, _ = paged
-    return head + (table[position // op.tokens_per_block] * op.block_stride + position % op.tokens_per_block)
+    slots = op.tokens_per_block
+    return head + (table[position // slots * op.groups + op.group] * op.block_stride + position % slots)
 
 
 @inline_kernel
 def _values_at(op: Any, paged: Any, position: int) -> Any:
     head, table, _ = paged
     slots = op.tokens_per_block
-    return head + (table[position // slots] * op.block_stride + (slots + position % slots) * op.head_dim)
+    block = table[position // slots * op.groups + op.group]
+    return head + (block * op.block_stride + (slots + position % slots) * op.head_dim)
 
 
 @kernel
@@ -68,23 +71,18 @@ def _score_in_place(op: Any, paged: Any, first: int, count: int, queries: Any, s
 
 @kernel
 def _mix_in_place(op: Any, paged: Any, first: int, count: int, weights: Any, rows: int, sums: Any) -> None:
-    """The same for the values, prefetching the next tile's keys."""
+    """The same for the values, prefetching the next tile's keys. `first` may lie inside a block."""
     slots, end = op.tokens_per_block, paged[2]
-    for offset in range(0, count, slots):
-        values, steps, upcoming = (
-            _values_at(op, paged, first + offset),
-            min(slots, count - offset),
-            first + offset + KEY_TILE,
-        )
+    position = first
+    while position < first + count:
+        values, steps = _values_at(op, paged, position), min(slots - position % slots, first + count - position)
         ahead = (address_of(values), np.int64(0))
-        if upcoming < end:
-            ahead = (
-                address_of(_keys_at(op, paged, upcoming)),
-                address_of(values + steps * op.head_dim) - address_of(values),
-            )
-        multiply(
-            (weights + offset, rows), (values, op.head_dim, np.int64(LANES), steps, sums[1] // LANES), sums, sums, ahead
-        )
+        if position + KEY_TILE < end:
+            size = address_of(values + steps * op.head_dim) - address_of(values)
+            ahead = (address_of(_keys_at(op, paged, position + KEY_TILE)), size)
+        right = (values, op.head_dim, np.int64(LANES), steps, sums[1] // LANES)
+        multiply((weights + (position - first), rows), right, sums, sums, ahead)
+        position += steps
 
 
 @kernel
@@ -114,14 +112,24 @@ def _stage_values(op: Any, paged: Any, first: int, count: int, staged: Any) -> N
 
 @kernel
 def _mix_staged(staged: Any, begin: int, end: int, weights: Any, rows: int, sums: Any) -> None:
-    right = (staged + begin * LANES, np.int64(LANES), np.int64(KEY_TILE * LANES), end - begin, sums[1] // LANES)
-    multiply((weights + begin, rows), right, sums, sums, (address_of(staged), np.int64(0)))
+    if begin < end:
+        right = (staged + begin * LANES, np.int64(LANES), np.int64(KEY_TILE * LANES), end - begin, sums[1] // LANES)
+        multiply((weights + begin, rows), right, sums, sums, (address_of(staged), np.int64(0)))
+
+
+@inline_kernel
+def _seen(op: Any, position: int, first: int, count: int) -> Any:
+    """The begin and end of what the token at `position` sees, among `count` keys from `first`."""
+    return max(0, position + 1 - op.window - first), min(count, position + 1 - first)
 
 
 @kernel
-def _scores_to_weights(scores: Any, visible: int, state: Any, padded_dim: int) -> None:
+def _scores_to_weights(scores: Any, seen: Any, state: Any, padded_dim: int) -> None:
     """One row's softmax step over one tile."""
     peak, total, output = state
+    hidden, visible = seen
+    for i in range(hidden):
+        scores[i] = np.float32(-np.inf)
     whole = (visible - 1) // LANES * LANES
     last = first_lanes(load(scores + whole), visible - whole, -np.inf)
     store(scores + whole, last)
@@ -173,32 +181,44 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
         store(peaks + row * LANES, splat(-np.inf))
         store(totals + row * LANES, splat(0.0))
 
-    for first in range(0, end, KEY_TILE):
+    oldest = max(0, position + 1 - op.window)
+    for first in range(oldest // KEY_TILE * KEY_TILE, end, KEY_TILE):
         count = min(KEY_TILE, end - first)
-        skipped = max(0, first - position)  # tokens that come before this whole tile
-        top = skipped * group
-        left, weights = (queries + top * LEFT_STRIDE, rows - top), scores + top * LEFT_STRIDE
+        # The tokens that see any of this tile, and the first of its blocks that one of them reads.
+        earliest, latest = max(0, first - position), min(tokens, first + count - 1 + op.window - position) - 1
+        gone = max(0, oldest - first) // op.tokens_per_block * op.tokens_per_block
+        top, height = earliest * group, (latest + 1 - earliest) * group
+        left, weights = (queries + top * LEFT_STRIDE, height), scores + top * LEFT_STRIDE
         if tokens == 1:
-            _score_in_place(op, paged, first, count, left, weights, zeros)
+            _score_in_place(op, paged, first + gone, count - gone, left, weights + gone, zeros)
         else:
-            _score_staged(op, paged, first, count, left, weights, zeros, staged)
+            _score_staged(op, paged, first + gone, count - gone, left, weights + gone, zeros, staged)
 
-        for token in range(skipped, tokens):
-            visible = min(count, position + token + 1 - first)
+        for token in range(earliest, latest + 1):
+            seen = _seen(op, position + token, first, count)
             for row in range(token * group, (token + 1) * group):
                 state = (peaks + row * LANES, totals + row * LANES, outputs + row * padded)
-                _scores_to_weights(scores + row * LEFT_STRIDE, visible, state, padded)
+                _scores_to_weights(scores + row * LEFT_STRIDE, seen, state, padded)
 
+        all_from, all_to = (
+            _seen(op, position + latest, first, count)[0],
+            _seen(op, position + earliest, first, count)[1],
+        )
         if tokens == 1:
-            _mix_in_place(op, paged, first, count, weights, rows, (outputs, padded))
+            _mix_in_place(op, paged, first + all_from, count - all_from, weights + all_from, rows, (outputs, padded))
             continue
-        # First the positions that all these tokens see, then each later token continues its own chains.
-        _stage_values(op, paged, first, count, staged)
-        shared = min(count, position + skipped + 1 - first)
-        _mix_staged(staged, np.int64(0), shared, weights, rows - top, (outputs + top * padded, padded))
-        for token in range(skipped + 1, tokens if shared < count else 0):
-            visible, row = min(count, position + token + 1 - first), token * group
-            _mix_staged(staged, shared, visible, scores + row * LEFT_STRIDE, group, (outputs + row * padded, padded))
+        # Each token's chains run over what it sees first, then what all these tokens see, then the rest of its own.
+        _stage_values(op, paged, first + gone, count - gone, staged + gone * LANES)
+        if all_from >= all_to:
+            all_from = all_to = count
+        for token in range(earliest, latest + 1 if all_from else 0):
+            (begin, stop), row = _seen(op, position + token, first, count), token * group
+            sums = (outputs + row * padded, padded)
+            _mix_staged(staged, begin, min(stop, all_from), scores + row * LEFT_STRIDE, group, sums)
+        _mix_staged(staged, all_from, all_to, weights, height, (outputs + top * padded, padded))
+        for token in range(earliest + 1, latest + 1 if all_to < count else 0):
+            stop, row = _seen(op, position + token, first, count)[1], token * group
+            _mix_staged(staged, all_to, stop, scores + row * LEFT_STRIDE, group, (outputs + row * padded, padded))
 
     for row in range(rows):
         target = floats_at(op.target) + (

@@ -15,7 +15,7 @@ from baton.kernels.cpu.recorder import Recorder
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
 from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.threads import Team
-from baton.kernels.cpu.vectors import DTYPE_TAGS
+from baton.kernels.cpu.vectors import DTYPE_TAGS, LANES
 from baton.kernels.interface import DTYPES, Draw, Drawn, KVCache, Ops, Rows, Span
 from baton.kernels.kv_layout import KVLayout
 
@@ -68,13 +68,17 @@ class CpuKernels:
 
         return run
 
+    def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        size = len(rows) * logits.shape[1]
+        copies = torch.empty(size + LANES)[:size].view(len(rows), -1)  # a vector load may run past the last row
+        return torch.index_select(logits, 0, torch.tensor(rows), out=copies)
+
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
-        assert len(logits) == len(draws) and logits.dtype == torch.float32 and logits.stride(1) == 1
+        assert logits.dtype == torch.float32 and logits.stride(1) == 1
         assert num_tokens <= logits.shape[1]
-        first, row_bytes = logits.data_ptr(), 4 * logits.stride(0)
-        table = np.array(
-            [_describe_draw(d, first + row * row_bytes, num_tokens) for row, d in enumerate(draws)], records.DRAW
-        )
+        rows, row_bytes = len(logits), 4 * logits.stride(0)
+        addresses = range(logits.data_ptr(), logits.data_ptr() + rows * row_bytes, row_bytes)
+        table = np.array([_describe_draw(draw, addresses[draw.row], num_tokens) for draw in draws], records.DRAW)
         top_ids = np.empty((len(draws), max((draw.logprobs or 0 for draw in draws), default=0)), np.int64)
         top_logprobs = np.empty(top_ids.shape, np.float32)
         args = logits.shape[1], num_tokens, self._scratches(sampling_scratch_floats(num_tokens)), top_ids, top_logprobs
@@ -108,6 +112,7 @@ class CpuKernels:
 def _describe_batch(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
     """The batch's record, and the array that it points into."""
     tokens: list[int] = []
+    virtual_rows: list[int] = []
     positions: list[int] = []
     table_starts: list[int] = []
     tables: list[int] = []
@@ -116,6 +121,10 @@ def _describe_batch(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
     for span in spans:
         first, count = len(tokens), len(span.tokens)
         tokens += span.tokens
+        virtual_rows += [0] * count
+        if virtual := span.virtual:
+            for offset, row in zip(virtual.offsets, virtual.rows, strict=True):
+                virtual_rows[first + offset] = row.data_ptr()
         positions += range(span.start, span.start + count)
         table_starts += [len(tables)] * count
         tables += span.blocks
@@ -123,7 +132,7 @@ def _describe_batch(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
         tile_starts += range(first, first + count, QUERY_TILE)
     joined: list[int] = []
     offsets = []
-    for part in (tokens, positions, table_starts, tables, logit_rows, [*tile_starts, len(tokens)]):
+    for part in (tokens, virtual_rows, positions, table_starts, tables, logit_rows, [*tile_starts, len(tokens)]):
         offsets.append(8 * len(joined))
         joined += part
     arrays = np.array(joined, np.int64)
@@ -138,4 +147,7 @@ def _describe_draw(draw: Draw, logits_address: int, num_tokens: int) -> tuple[An
     allowed = 0 if draw.allowed is None else draw.allowed.ctypes.data
     signed_key = draw.noise_key - (draw.noise_key >> 63 << 64)
     logprobs = -1 if draw.logprobs is None else min(draw.logprobs, num_tokens)
-    return logits_address, allowed, draw.top_k, signed_key, logprobs, -1, draw.temperature, draw.top_p, 0.0
+    processed = logits_address if draw.processed is None else draw.processed.data_ptr()
+    token = -1 if draw.given is None else draw.given
+    cuts = draw.top_k, signed_key, logprobs, token, draw.temperature, draw.top_p
+    return logits_address, processed, draw.lists_candidates, allowed, *cuts, 0.0

@@ -7,8 +7,8 @@ import numpy as np
 from baton.kernels.cpu.attention import attend
 from baton.kernels.cpu.jit import entry_point
 from baton.kernels.cpu.linear import linear, linear_tasks
-from baton.kernels.cpu.records import ATTEND, EMBED, LINEAR, RMS_NORM, ROPE_AND_STORE, SWIGLU
-from baton.kernels.cpu.rowwise import embed, keep_logit_row, rms_norm, rope_and_store
+from baton.kernels.cpu.records import ATTEND, EMBED, GEGLU, LINEAR, NORM_HEADS, RMS_NORM, ROPE_AND_STORE, SWIGLU
+from baton.kernels.cpu.rowwise import embed, keep_logit_row, norm_heads, rms_norm, rope_and_store
 from baton.kernels.cpu.threads import finish_stage, flush_denormals, restore_float_mode, stage_counters, take_task
 from baton.kernels.cpu.vectors import floats_at
 
@@ -32,7 +32,7 @@ def run_forward(
     for index in range(len(operations)):
         op, stage = operations[index], stage_counters(counters, index, threads)
         rows = batch.logit_rows if op.on_logit_rows else batch.rows
-        is_product = op.code in (LINEAR, SWIGLU)
+        is_product = op.code in (LINEAR, SWIGLU, GEGLU)
         if is_product:
             tasks = linear_tasks(op, rows)
         elif op.code == ATTEND:
@@ -56,6 +56,8 @@ def run_forward(
                         embed(op, batch, row, weight_tag)
                     elif op.code == RMS_NORM:
                         rms_norm(op, row)
+                    elif op.code == NORM_HEADS:
+                        norm_heads(op, row)
                     elif op.code == ROPE_AND_STORE:
                         rope_and_store(op, batch, row, kv_tag)
                     else:

@@ -1,4 +1,4 @@
-"""Linear layers and SwiGLU on packed weights. A task is one block of rows times one strip of columns.
+"""Linear layers, plain and gated, on packed weights. A task is one block of rows times one strip of columns.
 
 Order: bias, then the chain over the inputs (see matmul), then the residual.
 """
@@ -12,7 +12,7 @@ import torch
 from baton.kernels.cpu.elementary import exp
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, TILE_ROWS, multiply, store_operand, widen_step
-from baton.kernels.cpu.records import STRIP, SWIGLU
+from baton.kernels.cpu.records import GEGLU, LINEAR, STRIP
 from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.vectors import (
     LANES,
@@ -30,6 +30,9 @@ MAX_BLOCK_ROWS = 96
 _PANELS = STRIP // LANES
 _HALF_STRIP = STRIP // 2
 _NEAR_BYTES = 512
+# GELU's tanh form is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
+_GELU_LINEAR = 1.5957691216057308
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def widen_from_rows(dtype: torch.dtype) -> int:
@@ -109,12 +112,12 @@ def _write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> Non
     target, residual = floats_at(op.target), floats_at(op.residual)
     for row in range(height):
         line, offset = sums + row * STRIP, (first + row) * op.target_stride
-        if op.code == SWIGLU:
+        if op.code != LINEAR:
             for column in range(0, _HALF_STRIP, LANES):
                 gate, up = load(line + column), load(line + (_HALF_STRIP + column))
-                store(
-                    target + (offset + strip * _HALF_STRIP + column), gate / (splat(1.0) + exp(splat(0.0) - gate)) * up
-                )
+                odds = gate * (splat(_GELU_LINEAR) + splat(_GELU_CUBIC) * gate * gate) if op.code == GEGLU else gate
+                activated = gate / (splat(1.0) + exp(splat(0.0) - odds))
+                store(target + (offset + strip * _HALF_STRIP + column), activated * up)
         else:
             for column in range(0, STRIP, LANES):
                 at, value = offset + strip * STRIP + column, load(line + column)

@@ -1,6 +1,5 @@
 """Turns a model's forward pass into a table of operations, and gives each result a buffer."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,10 @@ from baton.kernels.cpu.linear import depths_per_part, linear_scratch_floats, row
 from baton.kernels.cpu.packing import PackedMatrix
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.vectors import LANES
-from baton.kernels.interface import KVCache, Rotary
+from baton.kernels.interface import Activation, KVCache, Rotary
+
+_GATED = {"silu": records.SWIGLU, "gelu_tanh": records.GEGLU}
+_NO_WINDOW = 1 << 40
 
 
 @dataclass(eq=False)
@@ -39,32 +41,34 @@ class Recorder:
         self.kv_dtypes: set[torch.dtype] = set()
         self._calls: list[dict[str, Any]] = []
 
-    def embed(self, table: PackedMatrix) -> Value:
-        return self._record(records.EMBED, Value(table.inputs, False), **self._matrix_fields(table))
+    def embed(self, table: PackedMatrix, scale: float = 1.0) -> Value:
+        return self._record(records.EMBED, Value(table.inputs, False), scale=scale, **self._matrix_fields(table))
 
-    def rms_norm(self, x: Value, gain: torch.Tensor, eps: float) -> Value:
-        padded = F.pad(gain.float(), (0, LANES))
-        return self._record(records.RMS_NORM, Value(x.width, x.on_logit_rows), source=x, weights=padded, scale=eps)
+    def rms_norm(self, x: Value, gain: torch.Tensor, eps: float, residual: Value | None = None) -> Value:
+        fields = {"weights": F.pad(gain.float(), (0, LANES)), "scale": eps, "residual": residual or 0}
+        return self._record(records.RMS_NORM, Value(x.width, x.on_logit_rows), source=x, **fields)
+
+    def norm_heads(self, x: Value, gains: torch.Tensor, eps: float) -> Value:
+        fields = {"weights": gains.float().contiguous(), "normed_heads": len(gains), "head_dim": gains.shape[1]}
+        return self._record(records.NORM_HEADS, Value(x.width, x.on_logit_rows), source=x, scale=eps, **fields)
 
     def linear(self, x: Value, weights: PackedMatrix, residual: Value | None = None) -> Value:
         return self._product(records.LINEAR, x, weights, residual)
 
-    def swiglu(self, x: Value, weights: PackedMatrix) -> Value:
-        return self._product(records.SWIGLU, x, weights, None)
+    def gated_linear(self, x: Value, weights: PackedMatrix, activation: Activation) -> Value:
+        return self._product(_GATED[activation], x, weights, None)
 
     def rope_and_store(self, qkv: Value, rotary: Rotary, cache: KVCache, layer: int) -> Value:
         queries = Value(qkv.width - 2 * cache.layout.kv_heads * cache.layout.head_dim, False)
         fields = self._cache_fields(cache, layer)
         return self._record(records.ROPE_AND_STORE, queries, source=qkv, cos=rotary.cos, sin=rotary.sin, **fields)
 
-    def attend(self, queries: Value, cache: KVCache, layer: int) -> Value:
+    def attend(self, queries: Value, cache: KVCache, layer: int, scale: float) -> Value:
         dim = cache.layout.head_dim
         needed = attention_scratch_floats(queries.width // dim // cache.layout.kv_heads, dim)
         self.scratch_floats = max(self.scratch_floats, needed)
         fields = self._cache_fields(cache, layer)
-        return self._record(
-            records.ATTEND, Value(queries.width, False), source=queries, scale=1 / math.sqrt(dim), **fields
-        )
+        return self._record(records.ATTEND, Value(queries.width, False), source=queries, scale=scale, **fields)
 
     def keep_logit_rows(self, x: Value) -> Value:
         return self._record(records.KEEP_LOGIT_ROWS, Value(x.width, True), source=x)
@@ -128,8 +132,12 @@ class Recorder:
     def _cache_fields(self, cache: KVCache, layer: int) -> dict[str, Any]:
         assert cache.layout.tokens_per_block % LANES == 0 and KEY_TILE % cache.layout.tokens_per_block == 0
         self.kv_dtypes.add(cache.data.dtype)
+        group, index = cache.layout.place_of(layer)
         return {
-            "cache": cache.data[0, layer],
+            "cache": cache.data[0, index],
+            "groups": cache.layout.groups,
+            "group": group,
+            "window": cache.layout.window if layer in cache.layout.sliding_layers else _NO_WINDOW,
             "block_stride": cache.data.stride(0),
             "tokens_per_block": cache.layout.tokens_per_block,
             "kv_heads": cache.layout.kv_heads,

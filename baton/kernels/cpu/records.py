@@ -2,7 +2,7 @@
 
 import numpy as np
 
-EMBED, RMS_NORM, LINEAR, SWIGLU, ROPE_AND_STORE, ATTEND, KEEP_LOGIT_ROWS = range(7)
+EMBED, RMS_NORM, NORM_HEADS, LINEAR, SWIGLU, GEGLU, ROPE_AND_STORE, ATTEND, KEEP_LOGIT_ROWS = range(9)
 
 # Weights are padded to whole strips of four panels, and so are the rows of every activation buffer.
 STRIP = 64
@@ -37,15 +37,20 @@ OPERATION = _record(
     "cache",  # this layer's part of block 0
     "block_stride",
     "tokens_per_block",
+    "groups",
+    "group",
+    "window",  # beyond any position, for a full layer
     "kv_heads",
+    "normed_heads",
     "head_dim",
-    floats=("scale",),  # a norm's epsilon, or attention's factor on the scores
+    floats=("scale",),  # a norm's epsilon, or the factor on embeddings or on attention's scores
 )
 
 # One batch. All but the counts are addresses of int64 arrays.
 BATCH = _record(
     "rows",
     "tokens",  # [rows]
+    "virtual_rows",  # [rows]: the address of a token's own embedding, or 0
     "positions",  # [rows]
     "table_starts",  # [rows]: where the row's block table begins in `tables`
     "tables",
@@ -58,10 +63,12 @@ BATCH = _record(
 # One token to draw, and its result.
 DRAW = _record(
     "logits",
+    "processed",  # the logits to draw from
+    "lists_candidates",
     "allowed",  # 0 where every token is
     "top_k",
     "noise_key",
-    "logprobs",  # -1 for none
-    "token",  # -1 where none could be drawn
+    "logprobs",  # -1 for none; afterwards, how many were listed
+    "token",  # -1 to draw one; afterwards, -1 where none could be drawn
     floats=("temperature", "top_p", "logprob"),
 )

@@ -25,30 +25,52 @@ from baton.kernels.cpu.vectors import (
 @kernel
 def embed(op: Any, batch: Any, row: int, weight_tag: Any) -> None:
     """Reads one column of a packed matrix, so that tied embeddings are held once."""
-    token = integers_at(batch.tokens)[row]
+    target = floats_at(op.target) + row * op.target_stride
+    if integers_at(batch.virtual_rows)[row]:
+        for i in range(op.target_width):
+            target[i] = floats_at(integers_at(batch.virtual_rows)[row])[i]
+        return
+    token, scale = integers_at(batch.tokens)[row], np.float32(op.scale)
     panel = packed_pointer(
         op.weights + (token % STRIP // LANES * op.strips + token // STRIP) * op.panel_bytes, weight_tag
     )
-    target = floats_at(op.target) + row * op.target_stride
     if op.step_depths == 1:
         for i in range(op.target_width):
-            target[i] = panel[i * LANES + token % LANES]
+            target[i] = panel[i * LANES + token % LANES] * scale
     else:
         for i in range(op.target_width):
-            target[i] = panel[i // 2 * 2 * LANES + token % LANES * 2 + (1 - i % 2)]
+            target[i] = panel[i // 2 * 2 * LANES + token % LANES * 2 + (1 - i % 2)] * scale
+
+
+@kernel
+def _inverse_rms(source: Any, width: int, eps: float) -> Any:
+    """Order: column i joins lane i % 16's chain of squares; the lanes then meet in a fixed tree."""
+    squares = splat(0.0)
+    for column in range(0, width, LANES):
+        x = first_lanes(load(source + column), width - column, 0.0)
+        squares = fma(x, x, squares)
+    return np.float32(1.0 / math.sqrt(np.float64(lane_sum(squares)) / width + eps))
 
 
 @kernel
 def rms_norm(op: Any, row: int) -> None:
-    """Order: column i joins lane i % 16's chain of squares; the lanes then meet in a fixed tree."""
+    source, offset = floats_at(op.source) + row * op.source_stride, row * op.target_stride
+    factor = splat(_inverse_rms(source, op.source_width, op.scale))
+    for column in range(0, op.source_width, LANES):
+        at, value = offset + column, load(source + column) * factor * load(floats_at(op.weights) + column)
+        store(floats_at(op.target) + at, value + load(floats_at(op.residual) + at) if op.residual else value)
+
+
+@kernel
+def norm_heads(op: Any, row: int) -> None:
     source, target = floats_at(op.source) + row * op.source_stride, floats_at(op.target) + row * op.target_stride
-    squares = splat(0.0)
-    for column in range(0, op.source_width, LANES):
-        x = first_lanes(load(source + column), op.source_width - column, 0.0)
-        squares = fma(x, x, squares)
-    factor = splat(1.0 / math.sqrt(np.float64(lane_sum(squares)) / op.source_width + op.scale))
-    for column in range(0, op.source_width, LANES):
-        store(target + column, load(source + column) * factor * load(floats_at(op.weights) + column))
+    gains, normed = floats_at(op.weights), op.normed_heads * op.head_dim
+    for head in range(0, normed, op.head_dim):
+        factor = _inverse_rms(source + head, op.head_dim, op.scale)
+        for i in range(head, head + op.head_dim):
+            target[i] = source[i] * factor * gains[i]
+    for i in range(normed, op.source_width):
+        target[i] = source[i]
 
 
 @kernel
@@ -70,7 +92,7 @@ def rope_and_store(op: Any, batch: Any, row: int, kv_tag: Any) -> None:
             target[head + i] = x * cos[i] - y * sin[i]
             target[head + half + i] = y * cos[i] + x * sin[i]
 
-    block = integers_at(batch.tables)[integers_at(batch.table_starts)[row] + position // slots]
+    block = integers_at(batch.tables)[integers_at(batch.table_starts)[row] + position // slots * op.groups + op.group]
     for head in range(op.kv_heads):
         key = source + (op.target_width + head * dim)
         value = key + op.kv_heads * dim

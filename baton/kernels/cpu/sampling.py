@@ -1,4 +1,4 @@
-"""Draws tokens. One task is one row of logits, and nothing is sorted.
+"""Draws tokens. One task is one draw, and nothing is sorted.
 
 Order: the softmax total is 16 chains by token id % 16, then a fixed tree. Top-p adds integer weights, so it has no
 order. The draw is Gumbel-max written as a race: token i arrives at time -log(1 - u_i) / p_i and the first one wins.
@@ -117,7 +117,7 @@ def _keep_best(race: Any, count: int, by_weight: bool, limit: float, spare: int)
 @kernel
 def _choose(draw: Any, num_tokens: int, scratch: int) -> int:
     padded = round_up(num_tokens, LANES)
-    logits, scores, weights = floats_at(draw.logits), floats_at(scratch), floats_at(scratch + 4 * padded)
+    logits, scores, weights = floats_at(draw.processed), floats_at(scratch), floats_at(scratch + 4 * padded)
     highest = splat(-np.inf)
     for i in range(0, num_tokens, LANES):
         lanes = first_lanes(load(logits + i), num_tokens - i, -np.inf)
@@ -161,8 +161,8 @@ def _choose(draw: Any, num_tokens: int, scratch: int) -> int:
 
 
 @kernel
-def _write_logprobs(draw: Any, vocab_size: int, num_tokens: int, top_ids: Any, top_logprobs: Any) -> None:
-    """From the raw logits: before the grammar, the temperature and any cut."""
+def _write_logprobs(draw: Any, vocab_size: int, num_tokens: int, scratch: int, top_ids: Any, top_logprobs: Any) -> None:
+    """From the raw logits: before any processor, the grammar, the temperature and any cut."""
     logits = floats_at(draw.logits)
     highest, totals = splat(-np.inf), splat(0.0)
     for i in range(0, vocab_size, LANES):
@@ -174,14 +174,16 @@ def _write_logprobs(draw: Any, vocab_size: int, num_tokens: int, top_ids: Any, t
     draw.logprob = np.float32(np.float64(logits[draw.token] - peak) - log_total)
 
     wanted, found = draw.logprobs, 0
+    ranked = floats_at(scratch if draw.lists_candidates else draw.logits)  # `_choose` left its scores in the scratch
     for token in range(num_tokens if wanted else 0):
-        if found < wanted or logits[token] > logits[top_ids[wanted - 1]]:
+        if ranked[token] > (ranked[top_ids[wanted - 1]] if found == wanted else np.float32(-np.inf)):
             found = min(found + 1, wanted)
             place = found - 1
-            while place > 0 and logits[token] > logits[top_ids[place - 1]]:
+            while place > 0 and ranked[token] > ranked[top_ids[place - 1]]:
                 top_ids[place] = top_ids[place - 1]
                 place -= 1
             top_ids[place] = token
+    draw.logprobs = found
     for place in range(found):
         top_logprobs[place] = np.float64(logits[top_ids[place]] - peak) - log_total
 
@@ -206,8 +208,9 @@ def run_sampling(
             break
         mine += 1
         draw = draws[row]
-        draw.token = _choose(draw, num_tokens, scratches[thread])
+        if draw.token < 0:
+            draw.token = _choose(draw, num_tokens, scratches[thread])
         if draw.token >= 0 and draw.logprobs >= 0:
-            _write_logprobs(draw, vocab_size, num_tokens, top_ids[row], top_logprobs[row])
+            _write_logprobs(draw, vocab_size, num_tokens, scratches[thread], top_ids[row], top_logprobs[row])
     finish_stage(stage, len(draws), mine)
     restore_float_mode(mode)

@@ -1,0 +1,103 @@
+"""`baton generate`."""
+
+import sys
+from typing import Any
+
+import click
+from pydantic import ValidationError
+
+from baton.cli import common
+from baton.errors import RequestError, SetupError
+from baton.frontend.parameters import Parameters, as_request_error
+from baton.offline.chat_formats import CHAT_FORMATS
+from baton.offline.output_files import output_paths
+from baton.offline.prompt_files import Entry, read_prompts
+
+MAX_GENERATIONS = 10_000_000
+_DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"], case_sensitive=False)
+_CHATS = click.Choice(["model", *CHAT_FORMATS, "0"], case_sensitive=False)
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("model")
+@click.argument("prompts", nargs=-1, metavar="[PROMPT]...")
+@click.option(
+    "--input", "inputs", multiple=True, metavar="FILE", help="Text with a prompt a line, or JSONL; - is stdin."
+)
+@click.option("--out_prefix", default="gen", help="Prompt n goes to <out_prefix>_<n>.txt.")
+@click.option("--max_new_tokens", type=_POSITIVE, default=128)
+@click.option("--max_session_tokens", type=click.IntRange(min=2), default=2048, help="Prompt plus generation.")
+@click.option("--max_decode_sequences", type=click.IntRange(1, 4096), default=32, help="Most prompts that run at once.")
+@click.option("--flush_every", type=_POSITIVE, default=8, help="Tokens between writes to a file.")
+@click.option("--temperature", type=float, default=0.0)
+@click.option("--top_p", type=float, default=1.0)
+@click.option("--top_k", type=int, default=0, help="0 keeps every token.")
+@click.option("--seed", type=int, default=42)
+@click.option("--chat", type=_CHATS, default="model", help="The format and its stop tokens; 0 for raw text.")
+@click.option("--prompt_rounds", type=_POSITIVE, default=1, help="Repeat the prompts, keeping the prefix cache.")
+@click.option(
+    "--prefix_cache_entries",
+    type=click.IntRange(min=0),
+    help="Most prompts kept for reuse; 0 turns reuse off.  [default: what the pool holds]",
+)
+@click.option("--kv_storage_dtype", type=_DTYPES, default="auto", help="auto is the weights' dtype.")
+@click.option("--dtype", type=_DTYPES, default="auto", help="Of the weights; auto is the checkpoint's.")
+@click.option("--num_threads", type=int, help="Kernel threads.  [default: one for each core]")
+@click.option("--metrics", type=bool, default=True, is_flag=False, flag_value=True, help="Print the report: on or off.")
+@common.model_file_options
+def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **flags: Any) -> None:
+    """Generate from many prompts with no server, each into a file of its own."""
+    sampling = {key: flags[key] for key in ("temperature", "top_p", "top_k", "seed")}
+    try:
+        Parameters(**sampling)
+    except ValidationError as error:
+        raise click.UsageError(f"--{as_request_error(error)}") from None
+    if flags["chat_template"] and flags["chat"] != "model":
+        raise click.UsageError(f"--chat_template would not be used with --chat {flags['chat']}")
+    entries = _gather(prompts, inputs)
+    if (count := len(entries) * flags["prompt_rounds"]) > MAX_GENERATIONS:
+        raise SetupError(f"{count} generations are more than the limit of {MAX_GENERATIONS}")
+    paths = output_paths(flags["out_prefix"], count, list(inputs))
+
+    from baton.offline.batch import BatchOptions, run_batch  # loads torch
+
+    options = BatchOptions(
+        model,
+        _settings(flags),
+        sampling,
+        flags["chat"],
+        flags["max_new_tokens"],
+        flags["max_decode_sequences"],
+        flags["flush_every"],
+        flags["metrics"],
+    )
+    try:
+        sys.exit(run_batch(entries, paths, options))
+    except RequestError as error:  # the engine itself has failed
+        raise SetupError(str(error)) from None
+
+
+def _gather(prompts: tuple[str, ...], inputs: tuple[str, ...]) -> list[Entry]:
+    entries = []
+    for number, prompt in enumerate(prompts, 1):
+        entries += read_prompts("-") if prompt == "-" else [Entry(f"argument {number}", prompt)]
+    for name in inputs:
+        entries += read_prompts(name)
+    if not entries:
+        raise click.UsageError("there is no prompt; give some after MODEL, or with --input")
+    return entries
+
+
+def _settings(flags: dict[str, Any]) -> dict[str, Any]:
+    kept = flags["prefix_cache_entries"]
+    return {
+        **{key: flags[key] for key in ("dtype", "num_threads", "revision", "tokenizer", "chat_template")},
+        "max_seq_len": flags["max_session_tokens"],
+        "max_batch_size": flags["max_decode_sequences"],
+        "kv_cache_config": {
+            "dtype": flags["kv_storage_dtype"],
+            "enable_block_reuse": kept != 0,
+            "max_cached_prompts": kept or None,
+        },
+    }

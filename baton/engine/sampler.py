@@ -1,0 +1,177 @@
+"""From a step's logits to its outcomes: processors, grammars, draws, and why a choice ends."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from baton.engine import processors
+from baton.engine.grammar import GrammarError
+from baton.engine.job import Job, Sequence
+from baton.engine.scheduler import Chunk
+from baton.kernels.interface import Draw, Drawn, Kernels
+from baton.kernels.noise import noise_key
+from baton.protocol.request import BeamStep, Failure, FinishReason, Outcome, PromptNews, Token
+
+
+@dataclass(slots=True)
+class _Pick:
+    """One sequence's next token."""
+
+    job: Job
+    sequence: Sequence
+    row: int
+    outcomes: list[Outcome]  # its chunk's
+    processed: torch.Tensor | None = None
+    failure: Failure | None = None
+    draws: list[Draw] = field(default_factory=list)
+
+    @property
+    def index(self) -> int:
+        return len(self.sequence.tokens) - len(self.job.request.prompt)
+
+    def fail(self, message: str, status: int) -> Failure:
+        self.failure = Failure(self.job.request.id, message, status)
+        return self.failure
+
+    def fail_grammar(self, problem: object) -> Failure:
+        return self.fail(f"response_format cannot be enforced: {problem}", 400)
+
+
+class Sampler:
+    """It changes nothing of a job but its matchers."""
+
+    def __init__(self, kernels: Kernels, num_tokens: int, stop_tokens: Collection[int]) -> None:
+        self._kernels = kernels
+        self._num_tokens = num_tokens
+        self._stop_tokens = stop_tokens
+
+    def sample(self, chunks: list[Chunk], logits: torch.Tensor) -> list[list[Outcome]]:
+        results: list[list[Outcome]] = []
+        picks, row = [], 0
+        for chunk in chunks:
+            outcomes: list[Outcome] = []
+            ends_prompt = chunk.samplers and chunk.end == len(chunk.job.request.prompt)
+            if chunk.is_scored or (ends_prompt and chunk.job.cached_tokens):
+                outcomes.append(self._prompt_news(chunk, logits[row : row + chunk.logit_rows]))
+            row += chunk.logit_rows
+            picks += [_Pick(chunk.job, sequence, row - 1, outcomes) for sequence in chunk.samplers]
+            results.append(outcomes)
+        self._process([pick for pick in picks if pick.job.processors], logits)
+        for pick in picks:
+            try:
+                pick.draws = [] if pick.failure else self._draws(pick)
+            except GrammarError as error:
+                pick.fail_grammar(error)
+        drawn = iter(self._kernels.sample(logits, [draw for pick in picks for draw in pick.draws], self._num_tokens))
+        for pick in picks:
+            own = [next(drawn) for _ in pick.draws]
+            finish = self._beam_step if pick.job.beams else self._token
+            pick.outcomes.append(pick.failure or finish(pick, own, logits))
+        return results
+
+    def _prompt_news(self, chunk: Chunk, logits: torch.Tensor) -> PromptNews:
+        request = chunk.job.request
+        news = PromptNews(request.id, chunk.job.cached_tokens or 0, chunk.start)
+        if request.params.context_logits:
+            news.logits = _as_bytes(logits)
+        if request.params.prompt_logprobs is not None:
+            following, vocab_size = request.prompt[chunk.start + 1 : chunk.end + 1], logits.shape[1]
+            draws = [
+                Draw(row, logprobs=request.params.prompt_logprobs, given=min(token, vocab_size - 1))
+                for row, token in enumerate(following)
+            ]
+            for row, drawn in enumerate(self._kernels.sample(logits, draws, self._num_tokens)):
+                token = following[row]
+                logprob = drawn.logprob if token < vocab_size else None  # a virtual token has no logit
+                news.scores.append(Token(request.id, chunk.start + 1 + row, token, None, logprob, drawn.top_logprobs))
+        return news
+
+    def _process(self, picks: list[_Pick], logits: torch.Tensor) -> None:
+        if not picks:
+            return
+        copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
+        rows = [processors.Row(_name_of(pick), pick.sequence.tokens, pick.job.processors) for pick in picks]
+        problems = processors.process(rows, copies)
+        for index, pick in enumerate(picks):
+            pick.processed = copies[index]
+            if index in problems:
+                pick.fail(problems[index], 500)
+
+    def _draws(self, pick: _Pick) -> list[Draw]:
+        job, sequence, params = pick.job, pick.sequence, pick.job.request.params
+        if job.grammar and not sequence.matcher:
+            sequence.matcher = job.grammar.result().matcher(sequence.tokens[len(job.request.prompt) :])
+        elif job.beams and sequence.matcher:  # a beam's token was chosen after its last step
+            sequence.matcher.advance(sequence.tokens[-1])
+        allowed = sequence.matcher.allowed() if sequence.matcher else None
+        if job.beams:
+            # Enough options to fill every beam, even if all the stop tokens are among them.
+            count = params.beam_width + len(self._stop_tokens) + len(params.stop_token_ids)
+            options = Draw(pick.row, logprobs=count, allowed=allowed, processed=pick.processed, lists_candidates=True)
+            return [options, Draw(pick.row, logprobs=params.logprobs, given=0)] if params.logprobs else [options]
+        key = noise_key(params.seed, sequence.choice, len(sequence.tokens))
+        return [
+            Draw(
+                pick.row, params.temperature, params.top_k, params.top_p, key, params.logprobs, allowed, pick.processed
+            )
+        ]
+
+    def _token(self, pick: _Pick, own: list[Drawn], logits: torch.Tensor) -> Token | Failure:
+        (drawn,), request, matcher = own, pick.job.request, pick.sequence.matcher
+        if drawn.token is None:
+            return self._nothing_to_draw(pick)
+        try:
+            if matcher:
+                matcher.advance(drawn.token)
+        except GrammarError as error:
+            return pick.fail_grammar(error)
+        reason = "stop" if matcher and matcher.has_ended() else self._finish_reason(pick, drawn.token)
+        token = Token(
+            request.id, pick.index, drawn.token, reason, drawn.logprob, drawn.top_logprobs, pick.sequence.choice
+        )
+        if request.params.generation_logits:
+            token.logits = _as_bytes(logits[pick.row])
+        return token
+
+    def _beam_step(self, pick: _Pick, own: list[Drawn], logits: torch.Tensor) -> BeamStep | Failure:
+        request, raw = pick.job.request, logits[pick.row]
+        if own[0].token is None and pick.processed is None and not pick.sequence.matcher:
+            return self._nothing_to_draw(pick)
+        shared = Token(request.id, pick.index, 0, top_logprobs=own[1].top_logprobs if len(own) > 1 else [])
+        if request.params.generation_logits:
+            shared.logits = _as_bytes(raw)
+        options = []
+        for token, logprob in own[0].top_logprobs:
+            change = 0.0 if pick.processed is None else pick.processed[token].item() - raw[token].item()
+            shown = None if request.params.logprobs is None else logprob
+            option = replace(shared, id=token, finish_reason=self._finish_reason(pick, token), logprob=shown)
+            options.append((option, logprob + change))
+        return BeamStep(request.id, options)
+
+    def _finish_reason(self, pick: _Pick, token: int) -> FinishReason | None:
+        params = pick.job.request.params
+        # A grammar admits a stop token only at its end, after which nothing can follow.
+        is_eos = token in self._stop_tokens and (not params.ignore_eos or pick.job.grammar is not None)
+        if is_eos or token in params.stop_token_ids:
+            return "stop"
+        return "length" if pick.index + 1 == params.max_tokens else None
+
+    def _nothing_to_draw(self, pick: _Pick) -> Failure:
+        if pick.sequence.matcher and not pick.sequence.matcher.allowed().any():
+            return pick.fail_grammar("no token can continue the output")
+        if pick.processed is not None:
+            return pick.fail("the logits processors left no token that may come next", 500)
+        if pick.job.request.prompt_table:
+            return pick.fail("the model's logits are not finite; are the prompt table's values too large?", 400)
+        return pick.fail("the model's logits are not finite; try `dtype: float32`", 500)
+
+
+def _name_of(pick: _Pick) -> str:
+    request = pick.job.request
+    name = request.label or request.id
+    return f"{name}/{pick.sequence.choice}" if request.params.n > 1 and not pick.job.beams else name
+
+
+def _as_bytes(logits: torch.Tensor) -> bytes:
+    return logits.cpu().numpy().tobytes()

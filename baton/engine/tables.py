@@ -1,0 +1,169 @@
+"""Keeps each sequence's block table: reuse from the prefix cache, copy on write, and sliding windows."""
+
+from collections.abc import Callable
+
+from baton.engine.blocks import BlockPool
+from baton.engine.job import Job, Phase, Sequence
+from baton.engine.prefix_index import PrefixIndex, next_key, root_key
+from baton.engine.settings import EngineSettings
+from baton.kernels.kv_layout import NO_BLOCK, KVLayout
+
+
+class BlockTables:
+    """A block that is shared or cached is never written: its writer gets a copy first."""
+
+    def __init__(self, settings: EngineSettings, layout: KVLayout, copy_block: Callable[[int, int], None]) -> None:
+        self.pool = BlockPool(settings.num_blocks)
+        self.index = PrefixIndex(self.pool, settings.max_cached_prompts)
+        self._settings = settings
+        self._layout = layout
+        self._size = layout.tokens_per_block
+        self._copy_block = copy_block
+
+    def blocks_needed(self, job: Job, tokens: int) -> int:
+        return self._layout.blocks_needed(tokens, self._settings.max_num_tokens, job.width, len(job.request.prompt))
+
+    def reserve(self, job: Job, tokens: int) -> bool:
+        """Finds room for sequences of this length, less what running jobs already hold of the same prompt."""
+        found = self._find(job)
+        pins = [block for blocks in found for block in blocks[: self._layout.full_groups]]
+        reservation = self.pool.reserve(self.blocks_needed(job, tokens), pins)
+        if reservation:
+            job.reservation, job.lead.blocks = reservation, reservation.new_table()
+            self._adopt(job, found)
+        return reservation is not None
+
+    def reuse(self, job: Job) -> None:
+        """Looks again just before the first chunk: jobs admitted with this one may have computed more of its prompt."""
+        lead = job.lead
+        self._adopt(job, self._find(job))
+        if self._settings.reuses_partial_blocks and self._may_reuse(job):
+            rest = lead.tokens[lead.computed : min(lead.computed + self._size, len(lead.tokens) - 1)]
+            count, blocks = self.index.closest_child(lead.keys[lead.computed // self._size], rest)
+            if count:
+                for block in blocks:
+                    self.pool.share(block)
+                lead.blocks += blocks
+                self._move_on(lead, lead.computed + count)
+
+    def make_writable(self, sequence: Sequence, end: int) -> None:
+        """No step is running, so a copy is made at once and its source is not held a moment longer."""
+        table, pool, groups = sequence.blocks, self.pool, self._layout.groups
+        for entry in range(sequence.computed // self._size * groups, len(table)):
+            if not pool.is_private(source := table[entry]):
+                pool.release(source)
+                table[entry] = pool.take()
+                if table[entry] != source:
+                    self._copy_block(source, table[entry])
+        table += [pool.take() for _ in range(len(table), self._layout.stretches_for(end) * groups)]
+
+    def take_for_pull(self, job: Job, first: int, end: int) -> list[int]:
+        """Blocks for these stretches of the prompt, without those behind the first decode's window."""
+        table = job.lead.blocks
+        table += [NO_BLOCK] * ((end - first) * self._layout.groups)
+        entries = self._layout.entries_read(first, end, len(job.request.prompt))
+        for entry in entries:
+            table[entry] = self.pool.take()
+        return [table[entry] for entry in entries]
+
+    def advance(self, job: Job, sequence: Sequence, computed: int) -> None:
+        """The KV up to `computed` is in place, and can be trusted."""
+        self._publish(job, sequence, sequence.computed // self._size, computed // self._size)
+        self._move_on(sequence, computed)
+        if sequence is job.trunk and computed == len(sequence.tokens) and job.phase is not Phase.CONTEXT:
+            for branch in job.sequences:
+                self.fork(job, sequence, branch)
+            job.reservation.drop_table(sequence.blocks)
+            job.trunk = None
+
+    def fork(self, job: Job, parent: Sequence, child: Sequence) -> None:
+        child.blocks = job.reservation.new_table(parent.blocks)
+        child.computed, child.keys = parent.computed, list(parent.keys)
+
+    def leave_in_cache(self, job: Job) -> None:
+        """Caches all that a job has computed, each sequence's partial last block too. It will write no more."""
+        if not (self._settings.reuses_blocks and job.is_cacheable):
+            return
+        keys = []
+        for sequence in [*job.active, *job.ended]:
+            whole = sequence.computed // self._size
+            self._publish(job, sequence, 0, whole)
+            keys += sequence.keys[1 : whole + 1]
+            rest = sequence.tokens[whole * self._size : sequence.computed]
+            if rest and self._settings.reuses_partial_blocks:
+                keys.append(next_key(sequence.keys[whole], rest))
+                self.index.add(sequence.keys[whole], keys[-1], rest, self._stretch(sequence, whole))
+        if keys:
+            self.index.remember(next_key(root_key(job.request), job.request.prompt), keys)
+
+    def _may_reuse(self, job: Job) -> bool:
+        return self._settings.reuses_blocks and not job.scores_prompt
+
+    def _find(self, job: Job) -> list[list[int]]:
+        """The blocks of the most whole stretches that the job can begin after. Its last token is always computed."""
+        if not self._may_reuse(job):
+            return []
+        layout, lead = self._layout, job.lead
+        most = (len(lead.tokens) - 1) // self._size
+        self._extend_keys(job, lead, most)
+        found: list[list[int]] = []
+        usable = complete_from = 0
+        for key in lead.keys[1 : most + 1]:
+            stretch = self.index.stretches.get(key)
+            blocks = stretch.blocks if stretch else [NO_BLOCK] * layout.groups
+            if NO_BLOCK in blocks[: layout.full_groups]:
+                break
+            found.append(blocks)
+            if NO_BLOCK in blocks:
+                complete_from = len(found)
+            if complete_from <= layout.first_in_window(self._next_position(job, len(found))):
+                usable = len(found)
+        return found[:usable]
+
+    def _next_position(self, job: Job, stretches: int) -> int:
+        return len(job.request.prompt) if job.phase is Phase.GENERATION else stretches * self._size
+
+    def _adopt(self, job: Job, found: list[list[int]]) -> None:
+        layout, lead = self._layout, job.lead
+        held = lead.computed // self._size
+        if len(found) <= held:
+            return
+        lead.blocks += [NO_BLOCK] * ((len(found) - held) * layout.groups)
+        self._move_on(lead, len(found) * self._size)
+        for entry in layout.entries_read(held, len(found), self._next_position(job, len(found))):
+            stretch, group = divmod(entry, layout.groups)
+            lead.blocks[entry] = found[stretch][group]
+            self.pool.share(lead.blocks[entry])
+            if group < layout.full_groups:
+                job.reservation.pin(lead.blocks[entry])
+
+    def _move_on(self, sequence: Sequence, computed: int) -> None:
+        """Lets go of the blocks that the window has left behind."""
+        layout = self._layout
+        for stretch in range(layout.first_in_window(sequence.computed), layout.first_in_window(computed)):
+            for entry in range(stretch * layout.groups + layout.full_groups, (stretch + 1) * layout.groups):
+                self.pool.release(sequence.blocks[entry])
+                sequence.blocks[entry] = NO_BLOCK
+        sequence.computed = computed
+
+    def _publish(self, job: Job, sequence: Sequence, first: int, end: int) -> None:
+        if not (self._settings.reuses_blocks and job.is_cacheable):
+            return
+        self._extend_keys(job, sequence, end)
+        for stretch in range(first, end):
+            start, blocks = stretch * self._size, self._stretch(sequence, stretch)
+            tokens = sequence.tokens[start : start + self._size]
+            self.index.add(sequence.keys[stretch], sequence.keys[stretch + 1], tokens, blocks)
+            if start + self._size <= len(job.request.prompt):
+                for block in blocks[: self._layout.full_groups]:
+                    job.reservation.pin(block)
+
+    def _extend_keys(self, job: Job, sequence: Sequence, stretches: int) -> None:
+        keys = sequence.keys
+        if not keys:
+            keys.append(root_key(job.request))
+        for start in range((len(keys) - 1) * self._size, stretches * self._size, self._size):
+            keys.append(next_key(keys[-1], sequence.tokens[start : start + self._size]))
+
+    def _stretch(self, sequence: Sequence, stretch: int) -> list[int]:
+        return sequence.blocks[stretch * self._layout.groups : (stretch + 1) * self._layout.groups]

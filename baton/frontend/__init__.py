@@ -1,0 +1,1 @@
+"""What the router and the Python API share: from parameters to a request, and from its tokens to text."""

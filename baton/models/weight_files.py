@@ -1,0 +1,35 @@
+"""Which safetensors files a checkpoint has, and what they hold. It imports no torch."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from baton.errors import SetupError, first_line
+from baton.files import read_json_object
+
+INDEX_FILE = "model.safetensors.index.json"
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = read_json_object(folder / INDEX_FILE, optional=True).get("weight_map")
+    names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else ["model.safetensors"]
+    return [folder / name for name in names]
+
+
+def stored_dtype(folder: Path) -> str | None:
+    """The dtype of most of the weights, which config.json may misstate or leave out. None before they are fetched."""
+    counts: Counter[str] = Counter()
+    for path in weight_files(folder):
+        if not path.is_file():
+            return None
+        try:
+            with safe_open(path, "numpy") as file:
+                for tensor in map(file.get_slice, file.keys()):
+                    counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+        except (SafetensorError, OSError) as error:
+            hint = "; if Git LFS has left a pointer there, run `git lfs pull`" * (path.stat().st_size < 200)
+            raise SetupError(f"cannot read {path}: {first_line(error)}{hint}") from None
+    return next((_DTYPES.get(name, name) for name, _ in counts.most_common(1)), None)

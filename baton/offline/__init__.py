@@ -1,0 +1,1 @@
+"""Generation with no server: the Python API, and the batches of `baton generate`."""

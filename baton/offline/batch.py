@@ -1,0 +1,157 @@
+"""Runs the prompts of `baton generate`, and streams each answer into its file."""
+
+import contextlib
+import queue
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from baton.errors import printable
+from baton.offline.chat_formats import CHAT_FORMATS
+from baton.offline.local_model import LocalModel
+from baton.offline.output_files import OutputFile
+from baton.offline.params import SamplingParams
+from baton.offline.prompt_files import Entry
+from baton.offline.report import Line, describe_generations, describe_totals
+from baton.offline.run import Run
+
+_WAKE_SECONDS = 0.1  # to notice an interrupt
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    model: str
+    settings: dict[str, Any]
+    sampling: dict[str, Any]
+    chat: str  # "model", "0", or one of CHAT_FORMATS
+    max_new_tokens: int
+    max_running: int
+    flush_every: int
+    shows_metrics: bool
+
+
+@dataclass
+class _Running:
+    number: int
+    place: str
+    file: OutputFile
+    written: int = 0  # pieces
+
+
+def run_batch(entries: list[Entry], paths: list[Path], options: BatchOptions) -> int:
+    """Runs as many rounds as `paths` has files for. Returns the exit code."""
+    torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
+    settings = dict(options.settings)
+    if options.chat in CHAT_FORMATS:
+        settings["chat_template"] = CHAT_FORMATS[options.chat].template
+    _say(f"Loading {options.model}")
+    local = LocalModel(options.model, settings, "command line")
+    with contextlib.closing(local.driver):
+        batch, start = _Batch(local, options, len(paths)), time.perf_counter()
+        with batch.catching_interrupts():
+            for first in range(0, len(paths), len(entries)):
+                batch.run_round(deque(zip(range(first, len(paths)), entries, paths[first:], strict=False)))
+    lines = sorted(batch.lines, key=lambda line: line.number)
+    failed = [line for line in lines if line.problem]
+    for line in failed:
+        _say(f"baton: prompt {line.number} ({line.place}) failed: {line.problem}")
+    if options.shows_metrics:
+        print(describe_generations(lines))
+        print(describe_totals(lines, len(paths) - len(lines), local.driver.engine, time.perf_counter() - start))
+    return 128 + batch.interrupt if batch.interrupt else int(bool(failed))
+
+
+class _Batch:
+    """A prompt is submitted when there is a place for it, so that its time to first token holds no queueing."""
+
+    def __init__(self, local: LocalModel, options: BatchOptions, total: int) -> None:
+        self.lines: list[Line] = []
+        self.interrupt = 0  # the signal's number
+        self._model = local
+        self._options = options
+        self._running: dict[Run, _Running] = {}
+        self._updates: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        self._wraps_text = options.chat != "0" and local.intake.template.exists
+        for note in local.notes:
+            _say(f"baton: {note}")
+        if options.chat != "0" and not self._wraps_text:
+            _say("baton: the model has no chat template, so prompts are continued as raw text")
+        self._params = SamplingParams(**options.sampling, **self._stops())
+        self._tokens = 0
+        interval = 0.1 if sys.stderr.isatty() else 10  # a log needs few lines
+        self._bar = tqdm(total=total, unit="prompt", mininterval=interval, miniters=0, smoothing=0)
+
+    @contextlib.contextmanager
+    def catching_interrupts(self) -> Iterator[None]:
+        """The first only asks the batch to wind down. A second ends the process."""
+
+        def on_signal(number: int, _: object) -> None:
+            self.interrupt = number
+            signal.signal(number, signal.SIG_DFL)
+
+        with self._bar, contextlib.ExitStack() as afterwards:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                afterwards.callback(signal.signal, number, signal.signal(number, on_signal))
+            yield
+
+    def run_round(self, waiting: deque[tuple[int, Entry, Path]]) -> None:
+        while self._running or (waiting and not self.interrupt):
+            if self.interrupt:
+                self._model.driver.cancel(list(self._running))
+            elif free := min(len(waiting), self._options.max_running - len(self._running)):
+                self._start([waiting.popleft() for _ in range(free)])
+            with contextlib.suppress(queue.Empty):
+                self._write(self._updates.get(bool(self._running), _WAKE_SECONDS))
+            self._bar.update(len(self.lines) - self._bar.n)
+
+    def _stops(self) -> dict[str, Any]:
+        """A marker that the tokenizer has no token for can still be met as text."""
+        markers = CHAT_FORMATS[self._options.chat].stops if self._options.chat in CHAT_FORMATS else ()
+        tokens = {marker: self._model.intake.tokenizer.id_of(marker) for marker in markers}
+        if markers and tokens[markers[0]] is None:
+            _say(f"baton: the tokenizer has no {markers[0]}; is --chat {self._options.chat} this model's format?")
+        return {
+            "stop_token_ids": [token for token in tokens.values() if token is not None],
+            "stop": [marker for marker, token in tokens.items() if token is None],
+        }
+
+    def _start(self, starting: list[tuple[int, Entry, Path]]) -> None:
+        work, states = [], []
+        for number, entry, path in starting:
+            file = OutputFile(path, self._options.flush_every)
+            if problem := entry.problem or file.problem:
+                self.lines.append(Line(number, path, entry.place, "failure", problem))
+                continue
+            wraps = self._wraps_text and isinstance(entry.prompt, str) and entry.prompt
+            work.append(([{"role": "user", "content": entry.prompt}] if wraps else entry.prompt, self._params))
+            states.append(_Running(number, entry.place, file))
+        runs = self._model.submit(work, self._updates, self._options.max_new_tokens)
+        self._running.update(zip(runs, states, strict=True))
+
+    def _write(self, run: Run) -> None:
+        if (state := self._running.get(run)) is None:
+            return
+        has_ended = run.has_ended.is_set()
+        for piece in run.pieces[state.written :]:
+            state.file.add(piece.text)
+            state.written += 1
+            self._tokens += 1
+        self._bar.set_postfix_str(f"{self._tokens} tokens", refresh=False)
+        if has_ended:
+            state.file.flush()
+            self.lines.append(Line.of(state.number, state.file.path, state.place, run.result(), state.file.problem))
+            del self._running[run]
+        elif state.file.problem:
+            self._model.driver.cancel([run])
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,127 @@
+"""An engine on a thread of its own, so that a caller's Ctrl-C can never land in the middle of a step."""
+
+import contextlib
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
+
+from baton.engine.engine import Engine
+from baton.engine.grammar import Grammar, GrammarBackend
+from baton.engine.runner import ModelRunner
+from baton.engine.settings import EngineSettings
+from baton.errors import RequestError, first_line
+from baton.kernels.cpu.backend import CpuKernels
+from baton.offline.run import Run
+from baton.protocol.request import Failure, GrammarSpec, Outcome, PromptNews, Token
+from baton.text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+class Driver:
+    """`submit`, `cancel` and `close` may be called from any thread."""
+
+    def __init__(self, settings: EngineSettings, threads: int, tokenizer: Tokenizer) -> None:
+        self.runner = ModelRunner(settings, CpuKernels(threads), len(tokenizer.token_bytes), tokenizer.stop_tokens)
+        self.runner.warm_up()
+        self.engine = Engine(settings, self.runner, self._compile_grammar)
+        self._tokenizer, self._threads = tokenizer, threads
+        self._grammar_thread = ThreadPoolExecutor(1, "grammar")
+        self._runs: dict[str, Run] = {}
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._stopped: RequestError | None = None
+        self._stopping = threading.RLock()  # no run may be submitted between the last call and the thread's end
+        self._thread = threading.Thread(target=self._loop, name="baton-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, runs: list[Run]) -> None:
+        """They join the queue together, in order."""
+        with self._stopping:
+            if self._stopped:
+                raise self._stopped
+            self._calls.put(partial(self._add, runs))
+
+    def cancel(self, runs: list[Run]) -> None:
+        self._calls.put(partial(self._cancel, runs))
+
+    def close(self) -> None:
+        self._stop(RequestError("this LLM is closed", status=503))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _stop(self, reason: RequestError) -> None:
+        with self._stopping:
+            self._stopped = self._stopped or reason
+        self._calls.put(lambda: None)
+
+    def _loop(self) -> None:
+        try:
+            is_idle = True
+            while not self._stopped:
+                self._take_calls(wait=is_idle)
+                self.engine.scheduler.admit()
+                if chunks := self.engine.plan():
+                    self.engine.apply(chunks, self.runner.run(chunks))
+                    for outcome in self.engine.take_outcomes():
+                        self._deliver(outcome)
+                is_idle = not chunks
+        except Exception as error:
+            _log.exception("the engine failed")
+            self._stop(RequestError(f"the engine failed: {first_line(error)}", status=500))
+        self._take_calls(wait=False)
+        for run in self._runs.values():
+            run.end(self._stopped)
+        self._grammar_thread.shutdown(wait=False, cancel_futures=True)
+
+    def _take_calls(self, wait: bool) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._calls.get(wait)()
+            while True:
+                self._calls.get_nowait()()
+
+    def _add(self, runs: list[Run]) -> None:
+        for run in runs:
+            assert run.transcript
+            try:
+                if self._stopped:
+                    raise self._stopped
+                self.engine.add(run.transcript.request, processors=run.processors)
+                self._runs[run.transcript.request.id] = run
+            except RequestError as error:
+                run.end(error)
+
+    def _cancel(self, runs: list[Run]) -> None:
+        for run in runs:
+            if not self._stopped and run.transcript and self._runs.pop(run.transcript.request.id, None):
+                self.engine.cancel(run.transcript.request.id)
+                run.end()
+
+    def _deliver(self, outcome: Outcome) -> None:
+        run = self._runs.get(outcome.request_id)
+        if run is None or (transcript := run.transcript) is None:
+            return
+        match outcome:
+            case Token() if piece := transcript.on_token(outcome):
+                run.add(piece)
+                if piece.stop_string:
+                    self.engine.cancel(outcome.request_id, piece.choice)
+                if not transcript.open_choices:
+                    self._runs.pop(outcome.request_id).end()
+            case PromptNews():
+                transcript.on_prompt(outcome)
+            case Failure():
+                self._runs.pop(outcome.request_id).end(RequestError(outcome.message, status=outcome.status))
+
+    @cached_property
+    def _grammars(self) -> GrammarBackend:
+        from baton.engine.xgrammar_backend import XGrammarBackend
+
+        return XGrammarBackend(self._tokenizer.token_bytes, self._tokenizer.stop_tokens, self._threads)
+
+    def _compile_grammar(self, spec: GrammarSpec) -> Future[Grammar]:
+        compiling = self._grammar_thread.submit(lambda: self._grammars.compile(spec))
+        compiling.add_done_callback(lambda _: self._calls.put(lambda: None))  # its job can be planned now
+        return compiling

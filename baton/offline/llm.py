@@ -1,0 +1,125 @@
+"""The Python API."""
+
+import numbers
+import os
+import queue
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from baton.errors import RequestError
+from baton.frontend.intake import Prompt
+from baton.offline.local_model import LocalModel
+from baton.offline.params import SamplingParams
+from baton.offline.results import Output, Result
+from baton.offline.run import Run
+
+
+class LLM:
+    """A model in this process. Calls from any number of threads share one continuous batch.
+
+    `model` is a hub id or a folder, and `settings` are the keys of the YAML file, such as `max_batch_size=32`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._model: LocalModel | None = LocalModel(os.fspath(model), _paths_as_text(settings), "LLM")
+        self._close_driver = weakref.finalize(self, self._model.driver.close)
+        for note in self._model.notes:
+            warnings.warn(note.removeprefix("warning: "), stacklevel=2)
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Result]:
+        """One result for each prompt, in order. A prompt that fails has an `error`, and the others go on."""
+        listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        if listed and all(isinstance(item, numbers.Integral | dict) for item in listed):
+            listed = [listed]
+        each = list(params) if isinstance(params, list | tuple) else [params or SamplingParams()] * len(listed)
+        if len(each) != len(listed):
+            raise RequestError(f"there are {len(listed)} prompts and {len(each)} SamplingParams")
+        local = self._opened()
+        runs = local.submit(list(zip(listed, map(_checked, each), strict=True)))
+        try:
+            return [run.result() for run in runs]
+        finally:
+            local.driver.cancel(runs)
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "Stream":
+        """Starts one prompt, and returns at once."""
+        updates: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        (run,) = self._opened().submit([(prompt, _checked(params or SamplingParams()))], updates)
+        return Stream(self, run, updates)
+
+    def close(self) -> None:
+        """Ends what is still running with an error, and frees the model."""
+        self._close_driver()
+        self._model = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _opened(self) -> LocalModel:
+        if self._model is None:
+            raise RequestError("this LLM is closed", status=503)
+        return self._model
+
+
+class Stream:
+    """Yields an `Output` for each token, and raises `RequestError` if the request fails.
+
+    Leaving its `with` block, or dropping the last reference to it, cancels it.
+    """
+
+    def __init__(self, llm: LLM, run: Run, updates: "queue.SimpleQueue[Run]") -> None:
+        self._llm = llm  # stays loaded for as long as this is read
+        self._run = run
+        self._updates = updates
+        self._read = 0
+        self._cancel = weakref.finalize(self, llm._opened().driver.cancel, [run])
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Output:
+        run = self._run
+        while self._cancel.alive:
+            has_ended = run.has_ended.is_set()
+            if self._read < len(run.pieces) and run.transcript:
+                self._read += 1
+                return Output.of(run.pieces[self._read - 1], run.transcript.request.params.logprobs is not None)
+            if has_ended:
+                if run.error:
+                    raise run.error
+                break
+            self._updates.get()
+        raise StopIteration
+
+    def cancel(self) -> None:
+        """Ends the iteration and frees the request. Any thread may call it."""
+        self._cancel()
+
+    def result(self) -> Result:
+        """Waits for the end. After a cancel, it holds what was generated until then."""
+        return self._run.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+
+def _checked(params: Any) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"params must be baton.SamplingParams, not {type(params).__name__}")
+    return params
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _paths_as_text(inner) for key, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

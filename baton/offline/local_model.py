@@ -1,0 +1,86 @@
+"""A loaded model that takes prompts. `LLM` and `baton generate` are two faces of it."""
+
+import operator
+import queue
+from typing import Any
+
+from baton.cluster.config import ClusterConfig, ServingConfig, validate
+from baton.cluster.plan import plan_and_fetch
+from baton.engine.processors import Processor, for_one_request
+from baton.errors import RequestError
+from baton.frontend.intake import COMPLETION_MAX_TOKENS, Limits, Prompt
+from baton.frontend.transcript import Transcript
+from baton.offline.driver import Driver
+from baton.offline.params import SamplingParams
+from baton.offline.run import Run
+from baton.protocol.request import PromptTable
+
+
+class LocalModel:
+    def __init__(self, model: str, settings: dict[str, Any], source: str) -> None:
+        """`source` says where the settings came from, in an error."""
+        no_effect: set[str] = set()
+        keys = validate(ServingConfig, settings, source, no_effect).model_dump(exclude_unset=True)
+        config = validate(
+            ClusterConfig, {**keys, "model": model, "context_servers": {"num_instances": 0}}, source, set()
+        )
+        plan, self.intake = plan_and_fetch(config, no_effect)
+        self.notes = [note.removeprefix(f"{plan.launched[0].settings.name}: ") for note in plan.notes]
+        self.driver = Driver(plan.launched[0].settings.engine, plan.launched[0].settings.threads, self.intake.tokenizer)
+        engine = self.driver.engine
+        self._limits = Limits(engine.longest_request, engine.pool_tokens, engine.layout.tokens_per_block)
+
+    def submit(
+        self,
+        work: list[tuple[Any, SamplingParams]],
+        listener: "queue.SimpleQueue[Run] | None" = None,
+        default_max_tokens: int = COMPLETION_MAX_TOKENS,
+    ) -> list[Run]:
+        """A prompt that is refused gets a run that has ended, with its error."""
+        runs = []
+        tables: dict[int, PromptTable | None] = {}  # prompts that share their parameters share one copy
+        for prompt, params in work:
+            runs.append(run := Run(params.n, listener))
+            try:
+                if id(params) not in tables:
+                    tables[id(params)] = params.prompt_table(self.intake.width)
+                run.processors = for_one_request(map(self._processor, params.logits_processors))
+                request = self.intake.request_for(
+                    _as_prompt(prompt),
+                    params,
+                    self._limits,
+                    tables[id(params)],
+                    default_max_tokens,
+                    logprobs=params.logprobs,
+                    context_logits=params.return_context_logits,
+                    generation_logits=params.return_generation_logits,
+                )
+            except RequestError as error:
+                run.end(error)
+                continue
+            run.transcript = Transcript(request, self.intake.tokenizer, params.stop)
+            if request.params.max_tokens == 0:
+                run.pieces += run.transcript.without_tokens()
+                run.end()
+        self.driver.submit([run for run in runs if not run.has_ended.is_set()])
+        return runs
+
+    def _processor(self, given: Any) -> Processor:
+        if isinstance(given, str):
+            return self.driver.runner.processors_named((given.lower(),))[0]
+        return Processor(getattr(given, "__name__", type(given).__name__), given)
+
+
+def _as_prompt(given: Any) -> Prompt:
+    if isinstance(given, str):
+        return given
+    problem = "a prompt must be text, token ids, or messages that each have a role and a content of text"
+    try:
+        items: list[Any] = list(given) if not isinstance(given, bytes | dict) else [None]
+        if items and all(isinstance(item, dict) for item in items):
+            if all(isinstance(item.get(key), str) for item in items for key in ("role", "content")):
+                return items
+            raise RequestError(problem, "prompt")
+        return [operator.index(item) for item in items]
+    except TypeError:
+        raise RequestError(problem, "prompt") from None

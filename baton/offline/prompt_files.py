@@ -1,0 +1,54 @@
+"""Reads the prompts of `baton generate`: a text file with one on each line, or JSONL."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.errors import first_line
+from baton.files import read_stream, read_text
+
+MAX_INPUT_BYTES = 1 << 30
+_PROMPT_KEYS = ("prompt", "messages", "text", "turns")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A prompt, or why its line is not one."""
+
+    place: str
+    prompt: Any = None
+    problem: str | None = None
+
+
+def read_prompts(name: str) -> list[Entry]:
+    """`-` is standard input. Blank lines are skipped."""
+    if name == "-":
+        name, text = "standard input", read_stream(sys.stdin.buffer, "standard input", MAX_INPUT_BYTES)
+    else:
+        text = read_text(Path(name), MAX_INPUT_BYTES)
+    # Files that were joined with `cat` keep a byte order mark each.
+    lines = [(f"{name}, line {n}", line.lstrip("\ufeff")) for n, line in enumerate(text.split("\n"), 1)]
+    lines = [(place, line) for place, line in lines if line.strip()]
+    suffix = Path(name).suffix.lower()
+    is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or (
+        suffix != ".txt"
+        and any(line.lstrip()[0] == "{" and not _parse(place, line).problem for place, line in lines[:3])
+    )
+    return [_parse(place, line) if is_jsonl else Entry(place, line) for place, line in lines]
+
+
+def _parse(place: str, line: str) -> Entry:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return Entry(place, problem=f"not valid JSON: {getattr(error, 'msg', first_line(error))}")
+    if not isinstance(value, dict):
+        return Entry(place, value)
+    fields = {key.strip().lower(): field for key, field in value.items() if field is not None}
+    key = next((key for key in _PROMPT_KEYS if key in fields), None)
+    if key is None:
+        return Entry(place, problem=f"it has none of the keys {', '.join(_PROMPT_KEYS)}")
+    is_turns = key == "turns" and isinstance(fields[key], list) and fields[key]
+    return Entry(place, fields[key][0] if is_turns else fields[key])

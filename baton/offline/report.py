@@ -1,0 +1,66 @@
+"""What `baton generate` prints at its end."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.engine.engine import Engine
+from baton.offline.results import Result
+
+_ENDINGS = {"stop": "stop", "length": "limit", "cancelled": "cancel", "error": "failure", None: "cancel"}
+
+
+@dataclass(frozen=True)
+class Line:
+    """One generation, without its text."""
+
+    number: int
+    path: Path
+    place: str
+    ending: str
+    problem: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    first_token_seconds: float | None = None
+    seconds: float = 0.0
+
+    @staticmethod
+    def of(number: int, path: Path, place: str, result: Result, problem: str | None) -> "Line":
+        (output,) = result.outputs
+        ending = "failure" if problem else _ENDINGS[output.finish_reason]
+        counts = len(result.prompt_token_ids), result.cached_tokens, len(output.token_ids)
+        return Line(
+            number, path, place, ending, problem or result.error, *counts, result.first_token_seconds, result.seconds
+        )
+
+    def cells(self) -> list[str]:
+        first = self.first_token_seconds
+        has_rate = first is not None and self.generated_tokens > 1 and self.seconds > first
+        return [
+            *map(str, (self.number, self.prompt_tokens, self.cached_tokens, self.generated_tokens)),
+            "-" if first is None else f"{1000 * first:.0f} ms",
+            f"{(self.generated_tokens - 1) / (self.seconds - (first or 0)):.1f}" if has_rate else "-",
+            self.ending,
+        ]
+
+
+def describe_generations(lines: list[Line]) -> str:
+    rows = [["n", "prompt", "cached", "generated", "first token", "tokens/s", "finished by"]]
+    rows += [line.cells() for line in lines]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    files = ["file", *(str(line.path) for line in lines)]
+    return "\n".join("  ".join([*map(str.rjust, row, widths), file]) for row, file in zip(rows, files, strict=True))
+
+
+def describe_totals(lines: list[Line], not_started: int, engine: Engine, seconds: float) -> str:
+    endings = [line.ending for line in lines]
+    counts = [
+        f"{endings.count(ending)} by {ending}" for ending in dict.fromkeys(_ENDINGS.values()) if ending in endings
+    ]
+    counts += [f"{not_started} not started"] * bool(not_started)
+    generated = sum(line.generated_tokens for line in lines)
+    return (
+        f"{len(lines) + not_started} generation(s) in {seconds:.2f} s and {engine.steps} steps: {', '.join(counts)}\n"
+        f"prompt tokens: {engine.prompt_tokens_computed} computed, {sum(line.cached_tokens for line in lines)} cached\n"
+        f"generated tokens: {generated}, {generated / seconds:.1f} a second"
+    )

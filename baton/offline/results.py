@@ -1,0 +1,63 @@
+"""What the Python API returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from baton.frontend.transcript import Piece
+
+Ending = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Output:
+    """One choice or, from a stream, the next part of one."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: Ending | None
+    stop_reason: str | None  # the stop string that ended it
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    generation_logits: torch.Tensor | None = field(repr=False, compare=False)  # [tokens, vocabulary]
+
+    @staticmethod
+    def of(piece: Piece, has_logprobs: bool, ending: Ending | None = None) -> "Output":
+        tokens = piece.tokens
+        return Output(
+            piece.choice,
+            piece.text,
+            [token.id for token in tokens],
+            piece.finish_reason or ending,
+            piece.stop_string,
+            [token.logprob for token in tokens if token.logprob is not None] if has_logprobs else None,
+            [dict(token.top_logprobs) for token in tokens] if has_logprobs else None,
+            as_rows(bytearray().join(token.logits for token in tokens), len(tokens)),
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    """All that came of one prompt."""
+
+    outputs: list[Output]
+    error: str | None = None
+    prompt_token_ids: list[int] = field(default_factory=list, repr=False)
+    seed: int | None = None
+    cached_tokens: int = 0
+    # For each prompt token, its own log-probability and the likeliest; None for the first, and for virtual tokens.
+    prompt_logprobs: list[dict[int, float] | None] | None = field(default=None, repr=False)
+    context_logits: torch.Tensor | None = field(default=None, repr=False, compare=False)  # [prompt, vocabulary]
+    first_token_seconds: float | None = field(default=None, compare=False)  # since it was submitted
+    seconds: float = field(default=0.0, compare=False)
+
+    @property
+    def text(self) -> str:
+        """Of the first choice."""
+        return self.outputs[0].text
+
+
+def as_rows(data: bytearray, rows: int) -> torch.Tensor | None:
+    return torch.frombuffer(data, dtype=torch.float32).view(rows, -1) if data else None

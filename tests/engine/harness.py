@@ -1,0 +1,52 @@
+"""The real engine around a fake model, audited after every step."""
+
+from collections import defaultdict
+
+from baton.engine.engine import Engine
+from baton.protocol.request import Request, Sampling, Token
+from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel
+from tests.support.in_process import engine_settings
+
+
+class Harness(Engine):
+    def __init__(self, layout=LAYOUTS[0], grammar=None, **changes):
+        self.model = FakeModel(layout)
+        self.tokens = defaultdict(lambda: defaultdict(list))  # by request and choice
+        super().__init__(engine_settings(tokens_per_block=BLOCK, **changes), self.model, lambda _: grammar)
+
+    def submit(self, name, prompt, max_tokens=5, grammar=None, salt="", table=None, **sampling):
+        prompt = [1 + sum(name.encode()) % 49] * prompt if isinstance(prompt, int) else list(prompt)
+        return self.add(Request(name, prompt, Sampling(max_tokens, **sampling), grammar, table, salt))
+
+    def step(self, meanwhile=lambda: None):
+        """Returns how many tokens each request computed."""
+        self.scheduler.admit()
+        chunks = self.plan()
+        meanwhile()
+        self.audit()
+        self.apply(chunks, self.model.run(chunks))
+        self.audit()
+        for token in self.take_outcomes():
+            if isinstance(token, Token):
+                self.tokens[token.request_id][token.choice].append(token.id)
+        counts = defaultdict(int)
+        for chunk in chunks:
+            counts[chunk.job.request.id] += chunk.end - chunk.start
+        return counts
+
+    def drain(self):
+        while self.jobs:
+            assert self.step(), "stuck"
+        assert self.pool.reserved == 0
+
+    def cached(self, prompt, max_tokens=1, **options):
+        """Runs a request alone. Returns how much of its prompt it reused."""
+        before, job = self.prompt_tokens_computed, self.submit("alone", prompt, max_tokens, **options)
+        self.tokens.clear()
+        self.drain()
+        assert job.cached_tokens + self.prompt_tokens_computed - before == len(job.request.prompt)
+        return job.cached_tokens
+
+    def audit(self):
+        self.pool.audit()
+        self.tables.index.audit()

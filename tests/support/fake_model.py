@@ -1,0 +1,97 @@
+"""A model with no arithmetic, for driving the real engine quickly.
+
+The fake KV of a position is a hash of all that real KV would depend on, and of the cache salt. A step checks every
+position that it attends to, so stale, missing, overwritten or wrongly shared blocks fail at once.
+"""
+
+import functools
+import itertools
+import zlib
+from collections import defaultdict
+
+from baton.engine.beams import BeamSearch
+from baton.kernels.kv_layout import NO_BLOCK, KVLayout
+from baton.protocol.request import BeamStep, PromptNews, PromptTable, Request, Sampling, Token
+
+BLOCK, VOCABULARY = 4, 50
+LAYOUTS = [
+    KVLayout(1, 1, 2, BLOCK, "float32"),
+    KVLayout(1, 1, 2, BLOCK, "float32", window=6, sliding_layers=(0,)),
+    KVLayout(3, 1, 2, BLOCK, "float32", window=9, sliding_layers=(0, 2)),
+]
+
+
+class FakeModel:
+    vocab_size, hidden_size = VOCABULARY, 1
+
+    def __init__(self, layout=LAYOUTS[0]):
+        self.layout = layout
+        self.memory = defaultdict(lambda: [None] * BLOCK)
+
+    def copy_block(self, source, target):
+        self.memory[target] = list(self.memory[source])
+
+    def processors_named(self, names):
+        return []
+
+    def run(self, chunks):
+        return [self._compute(chunk) for chunk in chunks]
+
+    def _compute(self, chunk):
+        layout, request = self.layout, chunk.job.request
+        start = hash((request.cache_salt, request.prompt_table))
+        prefixes = list(
+            itertools.accumulate(chunk.sequence.tokens[: chunk.end], lambda *pair: hash(pair), initial=start)
+        )
+        for group in range(layout.groups):
+            oldest = 0 if group < layout.full_groups else max(0, chunk.start + 1 - layout.window)
+            for position in range(oldest, chunk.end):
+                block = chunk.sequence.blocks[position // BLOCK * layout.groups + group]
+                slots, kv = self.memory[block], (group, prefixes[position + 1])
+                if position >= chunk.start:
+                    slots[position % BLOCK] = kv
+                assert block != NO_BLOCK and slots[position % BLOCK] == kv, "decoded from the wrong KV"
+        news = [PromptNews(request.id, 0, chunk.start)] if chunk.is_scored else []
+        return news + [outcome(request, sequence.tokens, sequence.choice) for sequence in chunk.samplers]
+
+
+def outcome(request, tokens, choice):
+    index, luck = len(tokens) - len(request.prompt), zlib.crc32(bytes([choice, *tokens]))
+
+    def token(token_id):
+        reason = "stop" if token_id == 0 else "length" if index + 1 == request.params.max_tokens else None
+        return Token(request.id, index, token_id, reason, choice=choice)
+
+    if not request.params.beam_width:
+        return token(luck % VOCABULARY)
+    ranks = range(request.params.beam_width + 1)
+    return BeamStep(request.id, [(token((luck + r) % VOCABULARY), -(r + luck % 97 / 30)) for r in ranks])
+
+
+def expected_tokens(request):
+    """Of each choice, with no engine and no KV."""
+    if request.params.beam_width:
+        search, beams = BeamSearch(request.params), [request.prompt]
+        while beams:
+            chosen = [search.add(index, outcome(request, beam, 0)) for index, beam in enumerate(beams)][-1]
+            beams = [[*beams[parent], token] for parent, token in chosen]
+        return [[token.id for token in answer] for answer in search.best()]
+    answers = [[] for _ in range(request.params.n)]
+    for choice, tokens in enumerate(answers):
+        while len(tokens) < request.params.max_tokens and tokens[-1:] != [0]:
+            tokens.append(outcome(request, request.prompt + tokens, choice).id)
+    return answers
+
+
+def random_request(rng, name, earlier):
+    """Most prompts begin like an earlier request or its answer, and branch off anywhere."""
+    stem = []
+    if earlier and rng.random() < 0.8:
+        other = rng.choice(earlier)
+        stem = (other.prompt + expected_tokens(other)[0])[: rng.randint(0, 50)]
+    prompt = (stem + [rng.randrange(3) for _ in range(rng.randint(0 if stem else 1, 20))])[:40]
+    n = rng.choice([1, 1, 1, 2, 3, 5])
+    sampling = functools.partial(Sampling, rng.randint(1, 20), prompt_logprobs=rng.choice([None] * 9 + [0]))
+    params = sampling(n=min(n, 2), beam_width=n) if rng.random() < 0.25 else sampling(n=n)
+    table = rng.choice([None] * 8 + [PromptTable(1, b"abcd"), PromptTable(1, b"abce")])
+    return Request(name, prompt, params, None, table, rng.choice(["", "", "", "tenant"]))
