@@ -27,7 +27,8 @@ def idle_share_of_a_core(processes):
 
 def gaps_ms(server):
     """From the first token to the second, which holds the handoff, and the median of the later gaps."""
-    events = server.events(prompt=some_tokens(PROMPT_TOKENS), max_tokens=16, ignore_eos=True, temperature=0)
+    unshared = {"prompt": some_tokens(PROMPT_TOKENS), "cache_salt": str(time.time())}
+    events = server.events(**unshared, max_tokens=16, ignore_eos=True, temperature=0)
     first, *later = (1000 * (b - a) for a, b in itertools.pairwise([time.perf_counter() for _ in events]))
     return first, statistics.median(later)
 

@@ -50,7 +50,7 @@ class Peer:
 
 def prefill_rate(server, prompt):
     start = time.perf_counter()
-    server.complete(prompt=prompt, max_tokens=1, temperature=0)
+    server.complete(prompt=prompt, max_tokens=1, temperature=0, cache_salt=str(start))  # so that nothing is reused
     return len(prompt) / (time.perf_counter() - start)
 
 

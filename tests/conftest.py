@@ -1,10 +1,12 @@
 import sys
 
 import pytest
+import yaml
 
+from baton import LLM
 from baton.models.locate import locate_model
 from tests.support.servers import Server
-from tests.support.tiny_model import REAL_MODEL, write_tiny_model
+from tests.support.tiny_model import CONFIG, REAL_MODEL, noise, write_adapter, write_tiny_model
 
 TRANSPORTS = [pytest.param("nixl", marks=pytest.mark.skipif(sys.platform != "linux", reason="Linux only")), "zmq"]
 
@@ -28,15 +30,34 @@ def real():
 
 
 @pytest.fixture(scope="session")
-def plain(tiny, tmp_path_factory):
-    """One worker with one thread, which prefills each prompt whole: the oracle for every cluster."""
-    flags = ["--port", 0, "--num_threads", 1, "--max-num-tokens", 16384]
-    with Server(tmp_path_factory.mktemp("plain"), "serve", tiny, *flags) as server:
+def registered(tmp_path_factory):
+    """The YAML keys that give a server the tests' processors and adapter."""
+    adapter = write_adapter(tmp_path_factory.mktemp("adapter"), noise(7, CONFIG["hidden_size"], seed=9))
+    names = {"no_repeats": "no_repeats", "ramp": "Ramp", "broken": "broken", "logged": "logged"}
+    return {
+        "logits_processors": {name: f"example_processors:{attribute}" for name, attribute in names.items()},
+        "prompt_adapters": {"pirate": str(adapter)},
+    }
+
+
+@pytest.fixture(scope="session")
+def plain(tiny, registered, tmp_path_factory):
+    """One worker with one thread and no prefix cache, which prefills each prompt whole: every cluster's oracle."""
+    folder = tmp_path_factory.mktemp("plain")
+    (folder / "keys.yaml").write_text(yaml.safe_dump({**registered, "kv_cache_config": {"enable_block_reuse": False}}))
+    flags = ["--port", 0, "--num_threads", 1, "--max-num-tokens", 16384, "--extra_llm_api_options", "keys.yaml"]
+    with Server(folder, "serve", tiny, *flags) as server:
         yield server.ready()
 
 
 @pytest.fixture(scope="session")
-def split(tiny, tmp_path_factory):
+def split(tiny, registered, tmp_path_factory):
     """1x1 with every default."""
-    with Server.cluster(tmp_path_factory.mktemp("split"), tiny) as server:
+    with Server.cluster(tmp_path_factory.mktemp("split"), tiny, **registered) as server:
         yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def llm(tiny, registered):
+    with LLM(tiny, max_num_tokens=4096, max_seq_len=2048, prompt_adapters=registered["prompt_adapters"]) as llm:
+        yield llm

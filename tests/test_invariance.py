@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from baton.models.config import read_model_config
 from baton.protocol.request import GrammarSpec, Request, Sampling
 from tests.conftest import TRANSPORTS
 from tests.support.in_process import generate
-from tests.support.requests import EXACT, PERSON, bits, guided_by
-from tests.support.servers import Server
-from tests.support.tiny_model import EOS, some_tokens
+from tests.support.requests import EXACT, PERSON, as_base64, bits, cached_tokens, guided_by
+from tests.support.servers import Server, frozen, wait_until
+from tests.support.tiny_model import CONFIG, EOS, FAMILIES, noise, some_tokens, write_tiny_model
 
 LAYOUTS = {
     "1x1": {
@@ -23,8 +24,9 @@ LAYOUTS = {
     # Pools and batches so small that requests queue for room on both sides.
     "2x2": {
         "kv_cache_config": {"tokens_per_block": 16, "max_tokens": 700},
+        "scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"},
         "context_servers": {"num_instances": 2, "max_num_tokens": 50},
-        "generation_servers": {"num_instances": 2, "max_batch_size": 5, "max_num_tokens": 3},
+        "generation_servers": {"num_instances": 2, "max_batch_size": 5, "max_num_tokens": 4},
     },
 }
 
@@ -49,7 +51,23 @@ def cases(plain):
         "two tokens": {"max_tokens": 2, "temperature": 1},
         "grammar ends at once": {"response_format": {"type": "json", "schema": {"enum": [1, 2, 3]}}, "temperature": 1},
         "chat": {"prompt": None, "messages": [{"role": "user", "content": "Grüße 🦉"}], "logprobs": True},
+        "salted": {"cache_salt": "tenant"},
+        "prompt logprobs": {"prompt": some_tokens(300), "prompt_logprobs": 2},
+        "n": {"n": 6, "temperature": 1, "stop": list("abcdefgh")},
+        "n guided": {"n": 3, "temperature": 1, "response_format": guided_by(PERSON), "max_tokens": 100},
+        "n of one token": {"n": 3, "temperature": 1, "max_tokens": 1},
+        "beams": {"use_beam_search": True, "best_of": 5, "n": 2},
+        "beams guided": {"use_beam_search": True, "n": 3, "response_format": guided_by(PERSON), "max_tokens": 100},
+        "processors": {"logits_processors": ["ramp", "no_repeats"], "temperature": 1, "n": 2},
+        "beams with a processor": {"logits_processors": ["no_repeats"], "use_beam_search": True, "best_of": 3},
+        "adapter": {"prompt_adapter": "pirate"},
     }
+    for seed in (1, 2):
+        table, virtual = as_base64(noise(20, CONFIG["hidden_size"], seed=seed)), CONFIG["vocab_size"]
+        bodies[f"table {seed}"] = {
+            "prompt": [5, *range(virtual, virtual + 20), *some_tokens(20), virtual],
+            "prompt_embedding_table": table,
+        }
 
     def seed_where_first(is_wanted):
         def first(seed):
@@ -79,32 +97,107 @@ def test_the_edge_cases_are_what_they_claim(cases):
 
 
 def assert_same_alone_and_together(server, cases):
-    for name, (body, expected) in cases.items():
-        assert bits(server.complete(**body)) == expected, name
+    """Returns how many prompt tokens came from the cache."""
+    alone = {name: server.complete(**body) for name, (body, _) in cases.items()}
     with ThreadPoolExecutor(len(cases)) as clients:
-        answers = clients.map(lambda case: bits(server.complete(**case[0])), cases.values())
-        assert dict(zip(cases, answers, strict=True)) == {name: expected for name, (_, expected) in cases.items()}
+        together = dict(zip(cases, clients.map(lambda case: server.complete(**case[0]), cases.values()), strict=True))
+    for name, (_, expected) in cases.items():
+        assert bits(alone[name]) == bits(together[name]) == expected, name
     server.wait_until_idle()
+    return sum(map(cached_tokens, [*alone.values(), *together.values()]))
 
 
 def test_one_worker_in_a_mixed_batch(plain, cases):
-    assert_same_alone_and_together(plain, cases)
+    assert assert_same_alone_and_together(plain, cases) == 0
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_split_cluster(tiny, cases, tmp_path, layout, transport):
-    with Server.cluster(tmp_path, tiny, cache_transceiver_config={"backend": transport}, **LAYOUTS[layout]) as server:
-        assert_same_alone_and_together(server.ready(), cases)
+def test_a_split_cluster(tiny, registered, cases, tmp_path, layout, transport):
+    settings = {**registered, **LAYOUTS[layout]}
+    with Server.cluster(tmp_path, tiny, cache_transceiver_config={"backend": transport}, **settings) as server:
+        cached = assert_same_alone_and_together(server.ready(), cases)
         assert {worker["transport"] for worker in server.workers()} == {transport}
         # A recompute gives the same bits too, so it would hide a broken transfer.
         for worker in server.workers("generation"):
-            assert worker["prompt_tokens_computed"] == worker["recomputed_requests"] == 0
-            assert worker["blocks_received"] > 0
+            assert worker["recomputed_requests"] == 0 < worker["blocks_received"]
+            assert worker["prompt_tokens_computed"] == 0 or worker["pauses"]
         prompt_tokens = 2 * sum(expected["usage"]["prompt_tokens"] for _, expected in cases.values())
-        assert server.total("prompt_tokens_computed", "context") == prompt_tokens
-        assert server.total("tokens_generated", "context") == 2 * len(cases)
+        assert server.total("prompt_tokens_computed", "context") == prompt_tokens - cached < prompt_tokens
+        first_tokens = sum(body.get("n", 1) for body, _ in cases.values() if "use_beam_search" not in body)
+        assert server.total("tokens_generated", "context") == 2 * first_tokens
         assert all(worker["tokens_generated"] for worker in server.workers("context"))
+
+
+def family_requests():
+    stem = some_tokens(150)
+    kinds = [{}, {"n": 3}, {"beam_width": 3, "n": 2}, {"prompt_logprobs": 1}]
+    return [
+        Request(
+            str(index), stem[:shared] + some_tokens(5, 1 + index), Sampling(40, 1.0, logprobs=2, **kinds[index % 4])
+        )
+        for index, shared in enumerate([150, 150, 70, 131, 3, 149, 64, 100])
+    ]
+
+
+def by_choice(outcomes):
+    return {name: sorted(tokens, key=lambda token: token.choice) for name, tokens in outcomes.items()}
+
+
+def each_alone(model, requests):
+    return by_choice({request.id: generate(model, [request], reuses_blocks=False)[request.id] for request in requests})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_with_reuse_in_a_small_pool(tmp_path, family):
+    model, requests = write_tiny_model(tmp_path, **FAMILIES[family]), family_requests()
+    expected, groups = each_alone(model, requests), read_model_config(model).kv_layout(16, "bfloat16").groups
+    for chunk, stretches in [(1, 22), (16, 22), (50, 30), (1024, 999)]:
+        settings = {"max_num_tokens": chunk, "num_blocks": stretches * groups, "tokens_per_block": 16}
+        assert by_choice(generate(model, requests, 2, overcommits=True, **settings)) == expected
+
+
+@pytest.mark.parametrize(("family", "transport", "blocks"), [("mistral", "zmq", 3), ("gemma3", "default", 10 + 3 * 2)])
+def test_sliding_windows_with_reuse_across_a_split(tmp_path, family, transport, blocks):
+    model, requests = write_tiny_model(tmp_path / "model", **FAMILIES[family]), family_requests()
+    expected, reused, pulled = each_alone(model, requests), [], []
+    settings = {"kv_cache_config": {"tokens_per_block": 16}, "cache_transceiver_config": {"backend": transport}}
+    with Server.cluster(tmp_path, model, context_servers={"max_num_tokens": 24}, **settings) as server:
+        server.ready()
+        for request in requests:
+            body = {**EXACT, "prompt": request.prompt, "max_tokens": 40, "seed": 0, "n": request.params.n}
+            answer = server.complete(
+                **body, **{"use_beam_search": True, "best_of": 3} if request.params.beam_width else {}
+            )
+            got = [
+                pair
+                for c in answer["choices"]
+                for pair in zip(c["token_ids"], c["logprobs"]["token_logprobs"], strict=True)
+            ]
+            assert got == [(token.id, token.logprob) for token in expected[request.id]]
+            reused.append(cached_tokens(answer))
+            pulled.append(server.total("blocks_received"))
+        assert reused == [0, 150, 70, 131, 3, 149, 64, 100]
+        assert pulled[0] == blocks  # of the prompt's 10 stretches, a sliding layer sends only those in its window
+        assert server.total("prompt_tokens_computed", "generation") == 0
+
+
+def test_paused_requests_across_a_split(tiny, plain, tmp_path):
+    bodies = [
+        {**EXACT, "prompt": some_tokens(20, seed), "seed": seed, "max_tokens": 900, "ignore_eos": True}
+        for seed in range(6)
+    ]
+    settings = {
+        "kv_cache_config": {"max_tokens": 1000},
+        "scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"},
+    }
+    with Server.cluster(tmp_path, tiny, **settings) as server, ThreadPoolExecutor(len(bodies)) as clients:
+        (context,) = server.ready().workers("context")
+        with frozen(context["pid"]):  # so that all are admitted before any has grown
+            answers = [clients.submit(server.complete, **body) for body in bodies]
+            wait_until(lambda: server.total("active_requests", "generation") == len(bodies), "all are admitted")
+        assert [bits(answer.result()) for answer in answers] == [bits(plain.complete(**body)) for body in bodies]
+        assert server.total("pauses") > 0
 
 
 def test_every_chunk_size_and_thread_count(tiny):

@@ -16,7 +16,12 @@ LAYOUTS = [[[C], [G]], [[C], [C], [G], [G]], [[C], [C, G], [G]]]
 def simulate(seed, trouble):
     """Returns the surviving workers' loads."""
     world = World(
-        seed, LAYOUTS[seed % len(LAYOUTS)], trouble, fake_model.LAYOUTS[seed // 3 % 3], overcommits=seed % 5 < 2
+        seed,
+        LAYOUTS[seed % len(LAYOUTS)],
+        trouble,
+        fake_model.LAYOUTS[seed // 3 % 3],
+        overcommits=seed % 5 < 2,
+        reuses_blocks=seed % 7 > 1,
     )
     rng, answers, cancelled = world.rng, [], set()
     for index in range(30):
@@ -102,7 +107,9 @@ def handed_over(world, name, prompt, **sampling):
     return generation.blocks_received - before
 
 
-@pytest.mark.parametrize(("layout", "pulled"), zip(fake_model.LAYOUTS, [[8, 1, 3], [2, 1, 2], [14, 3, 9]], strict=True))
+@pytest.mark.parametrize(
+    ("layout", "pulled"), [*zip(fake_model.LAYOUTS, [[8, 1, 3], [2, 1, 2], [14, 3, 9]], strict=True)]
+)
 def test_a_generation_worker_pulls_only_what_it_lacks_and_will_read(layout, pulled):
     world, prompt = World(0, [[C], [G]], 0, layout), list(range(1, 31))
     prompts = [prompt, prompt, [*prompt[:21], *[7] * 9]]

@@ -57,7 +57,7 @@ def test_beams_equal_transformers(pair, width, n, penalty, bias):
         )
         assert [o.token_ids for o in result.outputs] == [until_stop(row[len(prompt) :].tolist()) for row in theirs]
         endings |= {output.finish_reason for output in result.outputs}
-    assert "stop" in endings
+    assert ("length" if penalty > 1 else "stop") in endings
 
 
 def test_beams_keep_to_a_grammar_and_say_when_it_has_too_few_answers(llm):

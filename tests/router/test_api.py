@@ -117,6 +117,48 @@ def test_a_stop_string_across_tokens_never_reaches_the_stream(split):
     assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("stop", "e tw")
 
 
+def test_several_choices_stream_and_stop_each_by_itself(split):
+    ask = {"model": split.model, "messages": HELLO, "n": 4, "seed": 1, "max_tokens": 40, "stop": list("abcde")}
+    whole = split.client.chat.completions.create(**ask)
+    *chunks, closing = split.client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": True})
+    for choice in whole.choices:
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.delta.content for part in own) == choice.message.content
+        assert (own[0].delta.role, own[-1].finish_reason) == ("assistant", choice.finish_reason)
+    assert [choice.index for choice in whole.choices] == [0, 1, 2, 3]
+    assert len({choice.message.content for choice in whole.choices}) == 4
+    assert closing.usage.completion_tokens == whole.usage.completion_tokens == len(chunks)
+    assert split.client.chat.completions.create(**{**ask, "n": 1}).choices == whole.choices[:1]
+    split.wait_until_idle()
+
+
+def test_cached_tokens_count_reuse_and_never_the_handoff(split):
+    def cached(prompt, **options):
+        answer = split.client.completions.create(model=split.model, prompt=prompt, extra_body=options)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    prompt = some_tokens(100, seed=77)
+    assert [cached(prompt, cache_salt=salt) for salt in "aaba"] == [0, 99, 0, 99]
+    assert cached([*prompt[:45], 256], cache_salt="a") == 45
+    assert cached(prompt, cache_salt="a", prompt_logprobs=0) == 0
+
+
+def test_prompt_logprobs_are_those_that_generation_gave(split):
+    (made,) = split.complete(prompt=[7], max_tokens=200, ignore_eos=True, logprobs=0, return_token_ids=True)["choices"]
+    (scored,) = split.complete(prompt=[7, *made["token_ids"]], prompt_logprobs=1)["choices"]
+    first, *entries = scored["prompt_logprobs"]
+    own = [entry[str(token)]["logprob"] for entry, token in zip(entries, made["token_ids"], strict=True)]
+    assert first is None and own == made["logprobs"]["token_logprobs"]
+
+
+def test_a_stop_token_ends_the_answer_unwritten(split):
+    ask = {"prompt": "x", "seed": 3, "return_token_ids": True}
+    tokens = split.complete(**ask)["choices"][0]["token_ids"]
+    (choice,) = split.complete(**ask, stop_token_ids=[tokens[4]])["choices"]
+    assert (choice["token_ids"], choice["finish_reason"]) == (tokens[:5], "stop")
+    assert choice["text"] == split.complete(**ask, max_tokens=4)["choices"][0]["text"]
+
+
 def test_no_tokens_and_the_whole_window(split):
     (choice,) = split.complete(prompt="x", max_tokens=0)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("", "length")
@@ -222,6 +264,7 @@ def test_a_client_that_hangs_up_frees_its_blocks_on_both_workers(split, stream, 
         "max_tokens": WINDOW - prompt_tokens,
         "ignore_eos": True,
         "stream": stream,
+        "cache_salt": str(stream),
     }
     connection = http.client.HTTPConnection(urlsplit(split.url).netloc)
     connection.request("POST", "/v1/completions", json.dumps(body))

@@ -1,5 +1,9 @@
 """Request bodies that several tests send."""
 
+import base64
+
+import safetensors.torch
+
 PERSON = {
     "type": "object",
     "properties": {
@@ -15,6 +19,10 @@ EXACT = {"logprobs": 3, "return_token_ids": True}
 
 def guided_by(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def as_base64(table):
+    return base64.b64encode(safetensors.torch.save({"table": table})).decode()
 
 
 def bits(answer):

@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import openai
 import psutil
@@ -55,7 +56,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 cwd=folder,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, "PYTHONPATH": str(Path(__file__).parent / "plugins"), **(env or {})},
                 start_new_session=True,
             )
 

@@ -81,6 +81,12 @@ def write_tiny_model(folder, seed=0, shards=1, **changes):
     return folder
 
 
+def write_adapter(folder, table, peft_type="PROMPT_TUNING"):
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": peft_type}))
+    save_file({"prompt_embeddings": table}, folder / "adapter_model.safetensors")
+    return folder
+
+
 def write_tokenizer(folder):
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [left + right for left, right in MERGES]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, MERGES))
