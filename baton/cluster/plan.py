@@ -108,16 +108,11 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         )
         launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
         if index == 0:
-            notes += [
-                f"{settings.name}: {note}"
-                for note in _notes_on(worker, engine, model, role is Role.GENERATION, is_mixed)
-            ]
+            notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
     return Plan(files, model, config.hostname, config.port, launched, joined, shares_workers, notes)
 
 
-def _notes_on(
-    worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, decodes: bool, is_mixed: bool
-) -> Iterator[str]:
+def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, is_mixed: bool) -> Iterator[str]:
     batch, tokens = engine.max_batch_size, engine.max_num_tokens
     if (worker.max_seq_len or 0) > model.max_positions:
         yield f"max_seq_len is cut to the model's {model.max_positions}"
@@ -128,12 +123,6 @@ def _notes_on(
         yield f"free memory cuts kv_cache_config.max_tokens to {pool_tokens}"
     if longest < engine.max_seq_len:
         yield f"its KV pool limits a request to {longest} tokens"
-    elif (
-        (whole := engine.num_blocks // layout.blocks_needed(longest, tokens)) < batch
-        and decodes
-        and not engine.overcommits
-    ):
-        yield f"{whole} request(s) that may fill the window run at once; MAX_UTILIZATION or a max_tokens admits more"
     if is_mixed and batch * _TOKENS_PER_SEAT > tokens and batch > 1:
         yield (
             f"warning: {batch} decodes would take over a quarter of max_num_tokens ({tokens}) and slow every prefill; "

@@ -49,6 +49,10 @@ def describe_plan(plan: Plan) -> str:
                 f"up to {gibibytes(engine.num_blocks * layout.block_bytes)}",
             ),
         ]
+        longest = engine.longest_request(layout)
+        whole = engine.num_blocks // layout.blocks_needed(longest, engine.max_num_tokens)
+        if Role.GENERATION in worker.roles and whole < engine.max_batch_size and not engine.overcommits:
+            rows.append(("", f"that is {whole} chat(s) at once without a max_tokens; MAX_UTILIZATION admits more"))
     rows += [(show_address(*worker.address), f"joined for {_roles(worker.roles)}") for worker in plan.joined]
     if plan.launched:
         transport = plan.launched[0].settings.transport

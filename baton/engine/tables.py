@@ -68,7 +68,8 @@ class BlockTables:
 
     def advance(self, job: Job, sequence: Sequence, computed: int) -> None:
         """The KV up to `computed` is in place, and can be trusted."""
-        self._publish(job, sequence, sequence.computed // self._size, computed // self._size)
+        if (first := sequence.computed // self._size) < (end := computed // self._size):
+            self._publish(job, sequence, first, end)
         self._move_on(sequence, computed)
         if sequence is job.trunk and computed == len(sequence.tokens) and job.phase is not Phase.CONTEXT:
             for branch in job.sequences:

@@ -8,6 +8,7 @@ import pytest
 from baton.cli.common import read_cluster_file
 from baton.cluster.host import Host, this_host
 from baton.cluster.plan import make_plan
+from baton.cluster.summary import describe_plan
 from baton.errors import SetupError
 from baton.router.placement import Role
 from tests.support.tiny_model import CONFIG
@@ -143,12 +144,12 @@ def test_a_worker_of_one_role_may_fill_its_step_with_decodes(plan):
     ("text", "note"),
     [
         ("kv_cache_config: {max_tokens: 1000000000}", "free memory cuts kv_cache_config.max_tokens"),
-        ("kv_cache_config: {max_tokens: 40000}", "generation-0: 2 request(s) that may fill the window run at once"),
+        ("kv_cache_config: {max_tokens: 40000}", "2 chat(s) at once without a max_tokens"),
         ("dtype: fp32\ngeneration_servers: {urls: ['a:1'], max_seq_len: 9}", "keep their own dtype, max_seq_len"),
     ],
 )
 def test_a_setting_that_does_less_than_it_says_gets_a_note(plan, text, note):
-    assert any(note in line for line in plan(text).notes)
+    assert note in describe_plan(plan(text))
 
 
 def test_keys_without_effect_are_listed_once(plan):

@@ -1,6 +1,7 @@
 """Host memory for weights, activations and the KV pool."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 
@@ -10,6 +11,7 @@ _HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 256 << 20
 # Vector loads may run past the last element. Those lanes are never used, but they must be mapped.
 _SLACK_BYTES = 256
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -20,6 +22,12 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         with contextlib.suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=dtype, count=count).view(shape)
+
+
+def return_freed_memory() -> None:
+    """glibc seldom reuses the holes that freed tensors leave, so temporary copies would otherwise pile up."""
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 class Arena:

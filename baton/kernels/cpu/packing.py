@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.cpu.memory import Arena
+from baton.kernels.cpu.memory import Arena, return_freed_memory
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.vectors import LANES
 
@@ -24,6 +24,7 @@ class PackedMatrix:
 
 
 def pack(arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
+    return_freed_memory()
     outputs, inputs = weight.shape
     depths = 2 if weight.dtype == torch.bfloat16 else 1
     columns, steps = outputs + -outputs % STRIP, -(-inputs // depths)
