@@ -40,6 +40,12 @@ def test_the_readme_example_runs(cluster, capsys):
     assert set(json.loads(capsys.readouterr().out)) == {"city", "country"}
 
 
+@pytest.mark.parametrize("page", ["offline.md", "steering.md"])
+def test_the_python_examples_in_the_docs_run(real, page, capsys):
+    exec((ROOT / "docs" / page).read_text().split("```python\n")[1].split("```")[0], {})
+    assert len(capsys.readouterr().out.split()) > 10
+
+
 def test_the_clients_parse_helper_works(cluster):
     class Capital(pydantic.BaseModel):
         city: str

@@ -101,6 +101,10 @@ class BlockPool:
         self._references[block] = 1
         return block
 
+    def unused_among_next(self, count: int) -> range:
+        """The blocks that this many calls of `take` would use for the first time."""
+        return range(self._first_unused, min(self.total, self._first_unused + count - len(self._free)))
+
     def share(self, block: int) -> None:
         if block != NO_BLOCK:
             if block not in self._references:

@@ -26,6 +26,8 @@ class Model(Protocol):
 
     def copy_block(self, source: int, target: int) -> None: ...
 
+    def expect_writes(self, blocks: range) -> None: ...
+
     def processors_named(self, names: tuple[str, ...]) -> list[Processor]: ...
 
 
@@ -81,6 +83,13 @@ class Engine:
         elif job and not job.beams:
             for sequence in [sequence for sequence in job.sequences if sequence.choice == choice]:
                 self._end_sequence(job, sequence)
+
+    def expect_pull(self, job: Job) -> None:
+        """Gets memory ready while the other worker prefills: first writes to it would double the handoff's time."""
+        prompt, held = len(job.request.prompt), job.lead.computed // self.layout.tokens_per_block
+        count = len(self.layout.entries_read(held, self.layout.stretches_for(prompt), prompt))
+        if blocks := self.pool.unused_among_next(count):
+            self._model.expect_writes(blocks)
 
     def take_over(self, job: Job, generated: Generated, beam_step: BeamStep | None, has_kv: bool) -> None:
         """Goes on from another worker's context phase, with the KV that came from it or by computing that again."""

@@ -56,6 +56,9 @@ class ModelRunner:
     def copy_block(self, source: int, target: int) -> None:
         self.cache.data[target] = self.cache.data[source]
 
+    def expect_writes(self, blocks: range) -> None:
+        self.kernels.expect_writes(self.cache, blocks)
+
     def processors_named(self, names: tuple[str, ...]) -> list[Processor]:
         for name in names:
             if name not in self._processors:

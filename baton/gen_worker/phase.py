@@ -89,6 +89,7 @@ class GenerationPhase:
         """Returns how many stretches of the prompt it found in its own cache. The last is never among them."""
         handoff = self.handoffs[job.request.id]
         handoff.next_stretch = job.lead.computed // self._engine.layout.tokens_per_block
+        self._engine.expect_pull(job)
         return handoff.next_stretch
 
     def on_offer(self, offer: Offer, source: Peer, now: float) -> None:

@@ -124,6 +124,9 @@ class Kernels(Protocol):
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache: ...
 
+    def expect_writes(self, cache: KVCache, blocks: range) -> None:
+        """A hint that these unused blocks are about to be filled. It returns at once, from any thread."""
+
     def prepare(
         self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int
     ) -> Callable[[Sequence[Span]], torch.Tensor]:

@@ -117,6 +117,9 @@ class ReferenceKernels:
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         return KVCache(layout, torch.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype]))
 
+    def expect_writes(self, cache: KVCache, blocks: range) -> None:
+        pass
+
     def prepare(
         self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int
     ) -> Callable[[Sequence[Span]], torch.Tensor]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from baton.kernels.cpu import memory
 from baton.kernels.cpu.backend import CpuKernels
 from baton.kernels.interface import DTYPES, Span, VirtualTokens
 from baton.kernels.kv_layout import NO_BLOCK, KVLayout
@@ -139,6 +140,13 @@ def test_attention_in_a_sliding_window(window):
                 blocks[2 * stretch + 1] = NO_BLOCK * 10**9  # reading it would crash
             result = run([Span(tokens[start : start + chunk], start, blocks, 0)])
             assert torch.equal(result, expected[start : start + chunk]), (chunk, start)
+
+
+def test_committing_memory_changes_no_byte():
+    data = memory.zeros((3, 5001), torch.float32)
+    data[1, 7] = 5
+    memory.commit(data[1:])
+    assert data.nonzero().tolist() == [[1, 7]]
 
 
 def test_only_the_rows_asked_for_are_kept():

@@ -31,6 +31,9 @@ class FakeModel:
     def copy_block(self, source, target):
         self.memory[target] = list(self.memory[source])
 
+    def expect_writes(self, blocks):
+        pass
+
     def processors_named(self, names):
         return []
 

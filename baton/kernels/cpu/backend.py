@@ -1,6 +1,7 @@
 """The kernel interface on the CPU."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class CpuKernels:
 
     def __init__(self, threads: int) -> None:
         self._team = Team(threads)
+        self._committer = ThreadPoolExecutor(1, "commit")
         self._arena = memory.Arena()
         self._progress = np.zeros(1, np.int64)
         self._scratch = torch.empty(threads, 0)
@@ -46,6 +48,9 @@ class CpuKernels:
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         return KVCache(layout, memory.zeros((num_blocks, *layout.block_shape), DTYPES[layout.dtype]))
+
+    def expect_writes(self, cache: KVCache, blocks: range) -> None:
+        self._committer.submit(memory.commit, cache.data[blocks.start : blocks.stop])
 
     def prepare(
         self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int

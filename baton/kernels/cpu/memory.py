@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 
 import torch
 
@@ -11,7 +12,8 @@ _HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 256 << 20
 # Vector loads may run past the last element. Those lanes are never used, but they must be mapped.
 _SLACK_BYTES = 256
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_MADV_POPULATE_WRITE = 23
+_libc = ctypes.CDLL(None)
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -26,8 +28,16 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 def return_freed_memory() -> None:
     """glibc seldom reuses the holes that freed tensors leave, so temporary copies would otherwise pile up."""
-    if _malloc_trim:
-        _malloc_trim(0)
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+def commit(part: torch.Tensor) -> None:
+    """Takes the page faults of a first write now, and changes no byte. Before Linux 5.14 it does nothing."""
+    if sys.platform == "linux":
+        start = part.data_ptr() - part.data_ptr() % mmap.PAGESIZE
+        size = part.data_ptr() + part.nbytes - start
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
 
 
 class Arena:
