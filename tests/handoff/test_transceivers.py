@@ -109,7 +109,7 @@ def test_without_nixl_the_default_is_zmq_and_says_why(monkeypatch):
 def test_frames_are_signed_msgpack():
     codec = Codec(SECRET)
     frame = codec.encode(Cancel("r"))
-    assert msgpack.unpackb(frame[34:]) == [codec.sender, {"type": "Cancel", "request_id": "r"}]
+    assert msgpack.unpackb(frame[34:]) == [codec.sender, {"type": "Cancel", "request_id": "r", "choice": None}]
     assert Codec(SECRET).decode(frame) == (codec.sender, Cancel("r"))
     for bad, named in [
         (frame[:-1] + b"s", "secret"),
