@@ -66,7 +66,7 @@ class Formatter:
         else:
             role = {} if piece.choice in self._begun else {"role": "assistant"}
             choice["delta"] = {**role, "content": piece.text}
-        if self._request.params.prompt_logprobs is not None and piece.choice not in self._begun:
+        if self._request.params.prompt_logprobs is not None and piece.choice == 0 and 0 not in self._begun:
             choice["prompt_logprobs"] = [None, *map(self._prompt_logprobs, self._transcript.prompt_scores)]
         self._begun.add(piece.choice)
         self._generated += len(piece.tokens)

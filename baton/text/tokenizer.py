@@ -32,7 +32,9 @@ class Tokenizer:
             self.token_bytes[token] = to_bytes(piece)
         self._special_names: dict[int, bytes] = {}
         for token, added in self._backend.get_added_tokens_decoder().items():
-            self.token_bytes[token] = b"" if added.special else added.content.encode()
+            # Gemma's runs of spaces are added tokens, written with SentencePiece's mark for a space.
+            spelled = to_bytes(added.content) if to_bytes is _sentencepiece_piece else added.content.encode()
+            self.token_bytes[token] = b"" if added.special else spelled
             if added.special:
                 self._special_names[token] = added.content.encode()
         self.longest_token_bytes = max(map(len, [*self.token_bytes, *self._special_names.values()]))

@@ -62,9 +62,11 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes(tmp_path):
     backend = Backend(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_tokens(["▁▁"])
     backend.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(tmp_path)
     assert b"".join(tokenizer.token_bytes[token] for token in tokenizer.encode("a aé", False)).decode() == " a aé"
+    assert tokenizer.token_bytes[5].decode() == backend.decode([5]) == "  "
 
     backend.decoder = decoders.WordPiece()
     backend.save(str(tmp_path / "tokenizer.json"))
