@@ -28,6 +28,8 @@ def read_stream(file: BinaryIO, name: str, max_bytes: int) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{name}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise SetupError(f"{name} holds NUL bytes, as UTF-16 without a byte order mark does; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from baton.cluster.host import this_host
+from baton.host import this_host
 from baton.kernels.cpu.target import CPU_NAME, TARGET
 from baton.kernels.kv_layout import DTYPE_BYTES
 from baton.models.config import read_model_config

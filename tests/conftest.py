@@ -33,7 +33,7 @@ def real():
 def registered(tmp_path_factory):
     """The YAML keys that give a server the tests' processors and adapter."""
     adapter = write_adapter(tmp_path_factory.mktemp("adapter"), noise(7, CONFIG["hidden_size"], seed=9))
-    names = {"no_repeats": "no_repeats", "ramp": "Ramp", "broken": "broken", "logged": "logged"}
+    names = {"no_repeats": "no_repeats", "ramp": "Ramp", "broken": "broken", "logged": "logged", "parrot": "parrot"}
     return {
         "logits_processors": {name: f"example_processors:{attribute}" for name, attribute in names.items()},
         "prompt_adapters": {"pirate": str(adapter)},
@@ -52,8 +52,10 @@ def plain(tiny, registered, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def split(tiny, registered, tmp_path_factory):
-    """1x1 with every default."""
-    with Server.cluster(tmp_path_factory.mktemp("split"), tiny, **registered) as server:
+    """1x1 with every worker key at its default."""
+    with Server.cluster(
+        tmp_path_factory.mktemp("split"), tiny, cors_origins=["https://App.example/"], **registered
+    ) as server:
         yield server.ready()
 
 

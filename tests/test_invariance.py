@@ -3,16 +3,15 @@
 A new feature adds a case to `cases` or a layout to `LAYOUTS`.
 """
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from baton.models.config import read_model_config
-from baton.protocol.request import GrammarSpec, Request, Sampling
+from baton.protocol.request import Request, Sampling
 from tests.conftest import TRANSPORTS
 from tests.support.in_process import generate
-from tests.support.requests import EXACT, PERSON, as_base64, bits, cached_tokens, guided_by
+from tests.support.requests import EXACT, HELLO, PERSON, TOOLS, as_base64, bits, cached_tokens, guided_by, schema_spec
 from tests.support.servers import Server, frozen, wait_until
 from tests.support.tiny_model import CONFIG, EOS, FAMILIES, noise, some_tokens, write_tiny_model
 
@@ -60,6 +59,21 @@ def cases(plain):
         "beams guided": {"use_beam_search": True, "n": 3, "response_format": guided_by(PERSON), "max_tokens": 100},
         "processors": {"logits_processors": ["ramp", "no_repeats"], "temperature": 1, "n": 2},
         "beams with a processor": {"logits_processors": ["no_repeats"], "use_beam_search": True, "best_of": 3},
+        "penalties": {"repetition_penalty": 1.3, "frequency_penalty": 0.7, "presence_penalty": -0.2, "temperature": 1},
+        "bias and min_p": {"logit_bias": {"5": 4.5, str(EOS): 100}, "min_tokens": 9, "min_p": 0.1, "temperature": 1},
+        "beams with penalties": {"use_beam_search": True, "best_of": 3, "repetition_penalty": 2, "min_tokens": 5},
+        "echo": {"echo": True, "max_tokens": 3},
+        "xgrammar": {"response_format": guided_by(PERSON), "guided_decoding_backend": "xgrammar", "max_tokens": 200},
+        "regex": {"guided_regex": "[a-f]{3,9}-\\d+", "temperature": 1},
+        "ebnf": {"guided_grammar": 'root ::= "(" root ")" | "x"', "temperature": 1},
+        "tools": {
+            "prompt": None,
+            "messages": HELLO,
+            "logprobs": True,
+            "tools": TOOLS,
+            "tool_choice": "required",
+            "max_tokens": 150,
+        },
         "adapter": {"prompt_adapter": "pirate"},
     }
     for seed in (1, 2):
@@ -204,7 +218,7 @@ def test_every_chunk_size_and_thread_count(tiny):
     requests = [
         Request(str(seed), some_tokens(length, seed), Sampling(8, temperature, seed=seed, logprobs=2), grammar)
         for seed, (length, temperature, grammar) in enumerate(
-            [(140, 0.0, None), (33, 1.0, None), (64, 1.0, GrammarSpec(json.dumps(PERSON))), (1, 0.0, None)]
+            [(140, 0.0, None), (33, 1.0, None), (64, 1.0, schema_spec(PERSON)), (1, 0.0, None)]
         )
     ]
     expected = {request.id: generate(tiny, [request])[request.id] for request in requests}

@@ -17,6 +17,7 @@ from baton.cluster.summary import describe_plan
 @common.host_option
 @common.port_option
 @common.name_option
+@common.server_options
 def check(path: Path, **flags: Any) -> None:
     """Validate a cluster's file and print the resolved plan. Starts nothing, and fetches no weights."""
     no_effect: set[str] = set()

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from baton.cluster.config import ClusterConfig, validate
-from baton.cluster.local import open_port, run_cluster
+from baton.cluster.http import open_port
+from baton.cluster.local import run_cluster
 from baton.cluster.plan import plan_and_fetch
 from baton.cluster.yaml_file import read_yaml
 from baton.errors import SetupError
@@ -28,6 +29,17 @@ def model_file_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--chat_template", help="A Jinja file, in place of the model's own template."),
         click.option("--tokenizer", help="A hub id or folder, in place of the model's own tokenizer."),
         click.option("--revision", help="The model's branch, tag or commit on the hub."),
+    ):
+        command = option(command)
+    return command
+
+
+def server_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--ssl_keyfile", help="Its key, if that is not in the same file."),
+        click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),
+        click.option("--reasoning_parser", help="auto, think or off."),
+        click.option("--tool_parser", help="auto, hermes or llama3."),
     ):
         command = option(command)
     return command

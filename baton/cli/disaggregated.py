@@ -15,6 +15,7 @@ from baton.cli import common
 @common.host_option
 @common.port_option
 @common.name_option
+@common.server_options
 @click.option(
     "-t",
     "--server_start_timeout",

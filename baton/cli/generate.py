@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from baton.cli import common
 from baton.errors import RequestError, SetupError
-from baton.frontend.parameters import Parameters, as_request_error
+from baton.frontend.parameters import Parameters
+from baton.frontend.strict import as_request_error
 from baton.offline.chat_formats import CHAT_FORMATS
 from baton.offline.output_files import output_paths
 from baton.offline.prompt_files import Entry, read_prompts
@@ -43,7 +44,7 @@ _POSITIVE = click.IntRange(min=1)
 )
 @click.option("--kv_storage_dtype", type=_DTYPES, default="auto", help="auto is the weights' dtype.")
 @click.option("--dtype", type=_DTYPES, default="auto", help="Of the weights; auto is the checkpoint's.")
-@click.option("--num_threads", type=int, help="Kernel threads.  [default: one for each core]")
+@click.option("--num_threads", type=click.IntRange(1, 1024), help="Kernel threads.  [default: one for each core]")
 @click.option("--metrics", type=bool, default=True, is_flag=False, flag_value=True, help="Print the report: on or off.")
 @common.model_file_options
 def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **flags: Any) -> None:

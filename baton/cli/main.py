@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 
 import click
@@ -27,10 +28,17 @@ def run() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end the run
     logging.basicConfig(format="baton: %(message)s")
     try:
-        baton(prog_name="baton", standalone_mode=False)
+        try:
+            baton(prog_name="baton", standalone_mode=False)
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)
+    except OSError as error:  # such as a full disk under standard output
+        print(f"baton: error: {printable(str(error))}", file=sys.stderr, flush=True)
+        os._exit(1)  # or Python would try that output again, and report it again
     except (click.ClickException, SetupError) as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
         print("baton: error:", printable(message), file=sys.stderr)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from baton.cli import common
-from baton.cluster.config import ClusterConfig, ServingConfig, validate
+from baton.cluster.config import ClusterConfig, ServerConfig, validate
 from baton.cluster.yaml_file import read_yaml
 
 _NO_EFFECT = "Accepted for trtllm-serve's scripts; it has no effect."
@@ -18,6 +18,7 @@ _NO_EFFECT = "Accepted for trtllm-serve's scripts; it has no effect."
 @common.host_option
 @common.port_option
 @common.name_option
+@common.server_options
 @click.option("--dtype", help="Of the weights. Default: the checkpoint's.")
 @click.option("--max_batch_size", type=int, help="Most requests that run at once.")
 @click.option("--max_num_tokens", type=int, help="Most tokens in one step.")
@@ -47,8 +48,8 @@ def serve(
 ) -> None:
     """Start one worker: a whole OpenAI server, which a router can also join in either role."""
     no_effect: set[str] = set()
-    from_file = validate(ServingConfig, read_yaml(path) if path else {}, str(path), no_effect)
-    from_flags = validate(ServingConfig, common.given(**flags), "command line", no_effect)
+    from_file = validate(ServerConfig, read_yaml(path) if path else {}, str(path), no_effect)
+    from_flags = validate(ServerConfig, common.given(**flags), "command line", no_effect)
     settings = {
         **from_file.model_dump(exclude_unset=True),
         **from_flags.model_dump(exclude_unset=True),

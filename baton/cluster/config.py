@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -30,6 +31,27 @@ _ALIASES = {
 
 def _name(value: Any) -> Any:
     return _ALIASES.get(value.strip().lower(), value.strip().lower()) if isinstance(value, str) else value
+
+
+def _reasoning_parser(value: Any) -> Any:
+    """Other servers name the same markers after the models that use them. YAML reads a bare `off` as false."""
+    return (
+        "off"
+        if value is False
+        else "think"
+        if _name(value) in ("deepseek-r1", "deepseek_r1", "qwen3")
+        else _name(value)
+    )
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin := origin.strip().lower().removesuffix("/")):
+        raise ValueError("should be *, or like https://app.example.com")
+    return origin
 
 
 def _whole_number(value: Any) -> Any:
@@ -137,7 +159,7 @@ class WorkerConfig(_Section):
     max_prompt_embedding_table_size: Count | None = Field(default=None, ge=0)
     tensor_parallel_size: Count = 1
     pipeline_parallel_size: Count = 1
-    guided_decoding_backend: Annotated[Literal["xgrammar"], BeforeValidator(_name)] = "xgrammar"
+    guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], BeforeValidator(_name)] = "auto"
     free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_cache_config: KVCacheConfig = KVCacheConfig()
@@ -165,12 +187,7 @@ class WorkerConfig(_Section):
 
 class GroupConfig(WorkerConfig):
     num_instances: Count | None = Field(default=None, ge=0, le=MAX_INSTANCES)
-    urls: list[Address] = Field(default=[], max_length=MAX_INSTANCES)
-
-    @field_validator("urls", mode="before")
-    @classmethod
-    def _one_or_many(cls, urls: Any) -> Any:
-        return [urls] if isinstance(urls, str) else urls
+    urls: Annotated[list[Address], BeforeValidator(_as_list)] = Field(default=[], max_length=MAX_INSTANCES)
 
     @model_validator(mode="after")
     def _urls_match_instances(self) -> "GroupConfig":
@@ -186,16 +203,27 @@ class GroupConfig(WorkerConfig):
 
 
 class ServingConfig(WorkerConfig):
-    """Adds the keys that all workers share. They are what `--extra_llm_api_options` and `LLM` take."""
+    """Adds the keys that all workers share. They are what `LLM` takes."""
 
     revision: Text | None = None
     tokenizer: Text | None = None
     chat_template: Text | None = None
     logits_processors: Registry = {}
     prompt_adapters: Registry = {}
+    guided_decoding_lenient: bool = False
+    tool_parser: Annotated[Literal["auto", "hermes", "llama3"], BeforeValidator(_name)] = "auto"
+    reasoning_parser: Annotated[Literal["auto", "think", "off"], BeforeValidator(_reasoning_parser)] = "auto"
 
 
-class ClusterConfig(ServingConfig):
+class ServerConfig(ServingConfig):
+    """Adds the keys of the HTTP port. They are what `--extra_llm_api_options` takes."""
+
+    cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(_as_list)] = []
+    ssl_certfile: Text | None = None
+    ssl_keyfile: Text | None = None
+
+
+class ClusterConfig(ServerConfig):
     model: str | None = Field(default=None, min_length=1)
     served_model_name: str | None = Field(default=None, min_length=1)
     hostname: str = Field(default="localhost", min_length=1)
@@ -225,7 +253,9 @@ _HOMES: dict[str, type[_Section]] = {
 def _hint(key: str, section: type[_Section]) -> str:
     if home := next((where for where, other in _HOMES.items() if key in other.model_fields), None):
         return f"; it belongs {home}" + (
-            " of a cluster's file" if section is ServingConfig and _HOMES[home] in (ClusterConfig, GroupConfig) else ""
+            " of a cluster's file"
+            if section in (ServingConfig, ServerConfig) and _HOMES[home] in (ClusterConfig, GroupConfig)
+            else ""
         )
     return did_you_mean(key, [*section.model_fields, *section.no_effect]) or (
         "; did you mean 'hostname'?" * (key == "host")

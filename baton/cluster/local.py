@@ -2,40 +2,28 @@
 
 import asyncio
 import contextlib
-import errno
 import gc
 import signal
 import socket
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import psutil
 import uvicorn
 
 from baton.cluster.grammar_checker import GrammarChecker
+from baton.cluster.http import show_address
 from baton.cluster.plan import Plan
 from baton.cluster.secret import cluster_secret
-from baton.cluster.summary import Started, describe_plan, describe_running, show_address
+from baton.cluster.summary import Started, describe_plan, describe_running
 from baton.cluster.supervisor import Supervisor
-from baton.errors import SetupError, first_line
+from baton.errors import SetupError
 from baton.frontend.intake import Intake
-from baton.protocol.sockets import resolve
 from baton.router.app import Router
 from baton.router.fleet import Fleet
 
 _QUIET_WAIT_SECONDS = 5
-
-
-def open_port(hostname: str, port: int) -> socket.socket:
-    """Called before anything slow, so that a taken port is reported at once."""
-    try:
-        address = resolve(hostname)
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        return socket.create_server((address, port), family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise SetupError(f"port {port} on {hostname} is already in use; choose another with --port") from None
-        raise SetupError(f"cannot listen on {show_address(hostname, port)!r}: {first_line(error)}") from None
 
 
 def run_cluster(plan: Plan, intake: Intake, listener: socket.socket, start_timeout_seconds: float) -> None:
@@ -61,9 +49,15 @@ async def _serve(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     fleet = Fleet(secret, plan.model.identity, intake.tokenizer.identity)
     checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder))
-    router, supervisor = Router(fleet, intake, checker.check), Supervisor(fleet, secret)
-    options = {"log_config": None, "access_log": False, "lifespan": "off", "timeout_graceful_shutdown": 2}
-    server = _HttpServer(uvicorn.Config(router.app, **options))  # type: ignore[arg-type]
+    router, supervisor = Router(fleet, intake, checker, plan.http.cors_origins), Supervisor(fleet, secret)
+    options: dict[str, Any] = {
+        "log_config": None,
+        "access_log": False,
+        "lifespan": "off",
+        "timeout_graceful_shutdown": 2,
+    }
+    options |= {"ssl_certfile": plan.http.certfile, "ssl_keyfile": plan.http.keyfile}
+    server = _HttpServer(uvicorn.Config(router.app, **options))
     serving = asyncio.ensure_future(server.serve([listener]))
 
     starts: dict[str, asyncio.Future[Started]] = {}
@@ -86,7 +80,7 @@ async def _serve(
         await asyncio.wait(starts.values(), timeout=start_timeout_seconds - patience)
         if late := not_started():
             raise SetupError(f"not ready after {start_timeout_seconds:g} s (--server_start_timeout): {', '.join(late)}")
-        await checker.started.wait()
+        await checker.wait_until_started()
         gc.freeze()
         router.is_open = True
         seconds = time.time() - psutil.Process().create_time()

@@ -1,14 +1,16 @@
 """Resolves every default of a cluster against its model and its machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from baton.cluster.config import Address, ClusterConfig, WorkerConfig
-from baton.cluster.host import Host, this_host
+from baton.cluster.http import HttpSettings, http_settings
 from baton.engine.settings import SCORED_ROWS, EngineSettings
 from baton.errors import SetupError
-from baton.frontend.intake import Intake, ModelFiles
+from baton.frontend.intake import Intake, IntakeSettings
+from baton.frontend.prompt_tables import read_adapter
+from baton.host import Host, this_host
 from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
@@ -36,10 +38,9 @@ class JoinedWorker:
 
 @dataclass(frozen=True)
 class Plan:
-    files: ModelFiles
+    files: IntakeSettings
     model: ModelConfig
-    hostname: str
-    port: int
+    http: HttpSettings
     launched: list[LaunchedWorker]
     joined: list[JoinedWorker]
     shares_workers: bool  # its workers talk to processes that another command started
@@ -82,17 +83,32 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
 
     adapters = {name: locate_adapter(place) for name, place in config.prompt_adapters.items()}
     tokenizer = locate_tokenizer(config.tokenizer) if config.tokenizer else folder
-    files = ModelFiles(config.served_model_name or config.model, folder, tokenizer, config.chat_template, adapters)
+    backends = [group.over(config).guided_decoding_backend for group in groups.values()]
+    files = IntakeSettings(
+        name=config.served_model_name or config.model,
+        folder=folder,
+        tokenizer_folder=tokenizer,
+        chat_template=config.chat_template,
+        adapters=adapters,
+        grammar_backend=_one("guided_decoding_backend", backends, "auto"),
+        is_lenient=config.guided_decoding_lenient,
+        tool_parser=config.tool_parser,
+        reasoning_parser=config.reasoning_parser,
+    )
     is_mixed = not (config.context_servers.launched or config.context_servers.urls)
 
+    adapter_rows = max(
+        (read_adapter(name, place, model.hidden_size).rows for name, place in adapters.items()), default=1
+    )
     wanted = [(role, index, group.over(config)) for role, group in groups.items() for index in range(group.launched)]
-    workers = [_with_batch_limits(worker, is_mixed) for *_, worker in wanted]
+    workers = [_with_batch_limits(worker, is_mixed, adapter_rows) for *_, worker in wanted]
     agreed = _agree(workers, model)
     threads = _share_cores(workers, host.cores)
     spare_bytes = _spare_bytes_each(workers, model, agreed.dtype, host)
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
     for role, group in groups.items():
         keys = group.over(config).model_fields_set | (config.model_fields_set & {"logits_processors"})
+        keys -= {"guided_decoding_backend"}  # the router chooses
         if group.urls and keys:
             notes.append(f"{role}_servers are joined, and keep their own {', '.join(sorted(keys))}")
     launched = []
@@ -109,7 +125,7 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
         if index == 0:
             notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
-    return Plan(files, model, config.hostname, config.port, launched, joined, shares_workers, notes)
+    return Plan(files, model, http_settings(config), launched, joined, shares_workers, notes)
 
 
 def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, is_mixed: bool) -> Iterator[str]:
@@ -123,6 +139,8 @@ def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, 
         yield f"free memory cuts kv_cache_config.max_tokens to {pool_tokens}"
     if longest < engine.max_seq_len:
         yield f"its KV pool limits a request to {longest} tokens"
+    if worker.max_prompt_embedding_table_size and not engine.max_prompt_table_rows:
+        yield f"max_prompt_embedding_table_size is below max_batch_size ({batch}), so no request may have a table"
     if is_mixed and batch * _TOKENS_PER_SEAT > tokens and batch > 1:
         yield (
             f"warning: {batch} decodes would take over a quarter of max_num_tokens ({tokens}) and slow every prefill; "
@@ -139,25 +157,26 @@ class _Agreed:
     layout: KVLayout
 
 
+def _one(key: str, values: Iterable[str], default: str) -> str:
+    chosen = list(dict.fromkeys(value for value in values if value not in ("auto", "default")))
+    if len(chosen) > 1:
+        raise SetupError(
+            f"{key} is {chosen[0]} for context_servers and {chosen[1]} for generation_servers; they must agree"
+        )
+    return chosen[0] if chosen else default
+
+
 def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _Agreed:
     """A worker that leaves such a key at its default follows the one that sets it."""
 
-    def one(key: str, values: list[str], default: str) -> str:
-        chosen = list(dict.fromkeys(value for value in values if value not in ("auto", "default")))
-        if len(chosen) > 1:
-            raise SetupError(
-                f"{key} is {chosen[0]} for context_servers and {chosen[1]} for generation_servers; they must agree"
-            )
-        return chosen[0] if chosen else default
-
     caches = [worker.kv_cache_config for worker in workers]
-    dtype = one("dtype", [worker.dtype for worker in workers], model.dtype)
-    kv_dtype = one("kv_cache_config.dtype", [cache.dtype for cache in caches], dtype)
+    dtype = _one("dtype", [worker.dtype for worker in workers], model.dtype)
+    kv_dtype = _one("kv_cache_config.dtype", [cache.dtype for cache in caches], dtype)
     sizes = [str(cache.tokens_per_block) for cache in caches if "tokens_per_block" in cache.model_fields_set]
-    tokens_per_block = one(
+    tokens_per_block = _one(
         "kv_cache_config.tokens_per_block", sizes, str(WorkerConfig().kv_cache_config.tokens_per_block)
     )
-    transport = one(
+    transport = _one(
         "cache_transceiver_config.backend", [w.cache_transceiver_config.backend for w in workers], "default"
     )
     return _Agreed(dtype, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
@@ -170,7 +189,7 @@ def _share_cores(workers: list[WorkerConfig], cores: int) -> list[int]:
     return [worker.num_threads or max(1, each + (index in unset[:extra])) for index, worker in enumerate(workers)]
 
 
-def _with_batch_limits(worker: WorkerConfig, is_mixed: bool) -> WorkerConfig:
+def _with_batch_limits(worker: WorkerConfig, is_mixed: bool, adapter_rows: int) -> WorkerConfig:
     """Whichever of the two limits is left out bends to the other."""
     batch, tokens = worker.max_batch_size, worker.max_num_tokens
     if is_mixed and batch and tokens and tokens <= batch:
@@ -180,7 +199,8 @@ def _with_batch_limits(worker: WorkerConfig, is_mixed: bool) -> WorkerConfig:
         )
     if batch is None:
         fitting = tokens // (_TOKENS_PER_SEAT if is_mixed else 1) if tokens else DEFAULT_MAX_BATCH_SIZE
-        batch = max(1, min(DEFAULT_MAX_BATCH_SIZE, fitting))
+        tables = (worker.max_prompt_embedding_table_size or 0) // adapter_rows
+        batch = max(1, min(DEFAULT_MAX_BATCH_SIZE, fitting, tables or fitting))
     tokens = tokens or max(DEFAULT_MAX_NUM_TOKENS, _TOKENS_PER_SEAT * batch)
     return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
 
@@ -213,7 +233,7 @@ def _engine_settings(
     worker: WorkerConfig,
     config: ClusterConfig,
     model: ModelConfig,
-    files: ModelFiles,
+    files: IntakeSettings,
     agreed: _Agreed,
     spare_bytes: int,
 ) -> EngineSettings:

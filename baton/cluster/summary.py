@@ -4,6 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass
 
+from baton.cluster.http import show_address
 from baton.cluster.plan import LOOPBACK, Plan, gibibytes
 from baton.router.fleet import Link
 from baton.router.placement import Role
@@ -21,17 +22,13 @@ def local_name(host: str) -> str:
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
-def show_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def describe_plan(plan: Plan) -> str:
-    model = plan.model
+    model, http = plan.model, plan.http
     rows = [
         ("model", f"{plan.files.name}: {model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"),
         (
             "router",
-            f"http://{show_address(plan.hostname, plan.port)}" if plan.port else f"a free port on {plan.hostname}",
+            http.url(http.hostname, http.port) if http.port else f"a free port on {http.hostname}",
         ),
     ]
     for worker in plan.launched:
@@ -68,7 +65,7 @@ def describe_running(plan: Plan, port: int, workers: list[Started], seconds: flo
         rows.append((link.name, f"pid {link.welcome.pid}, {show_address(link.host, link.port)}{kernels}"))
     why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
     rows.append(("transport", workers[0].link.welcome.transport + why))
-    url = f"http://{show_address(local_name(plan.hostname), port)}"
+    url = plan.http.url(local_name(plan.http.hostname), port)
     body = json.dumps({"model": plan.files.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
     curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
     return f"{_table(rows)}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"

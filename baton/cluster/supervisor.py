@@ -8,8 +8,9 @@ import time
 from dataclasses import asdict, dataclass
 
 from baton.cluster.child import ChildDied, child_process
+from baton.cluster.http import show_address
 from baton.cluster.plan import JoinedWorker, LaunchedWorker
-from baton.cluster.summary import Started, local_name, show_address
+from baton.cluster.summary import Started, local_name
 from baton.errors import SetupError
 from baton.router.fleet import Fleet
 from baton.router.placement import Role
@@ -114,6 +115,6 @@ def _worker_port(host: str, port: int) -> int | None:
     except OSError:
         return None
     except (ValueError, LookupError, TypeError, http.client.HTTPException):
-        raise SetupError(f"the server at {show_address(host, port)} is not a `baton serve`") from None
+        raise SetupError(f"the server at {show_address(host, port)} is not a `baton serve` without TLS") from None
     finally:
         connection.close()

@@ -69,6 +69,7 @@ class BlockPool:
         self.reserved = 0  # never less than the blocks held, so `take` cannot fail within a reservation
         self.on_evict: Callable[[int], None] = lambda block: None
         self.cached: set[int] = set()
+        self.is_memory_short = False  # then cached blocks are evicted before new memory is touched
         self._references: Counter[int] = Counter()
         self._pins: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by no one; oldest first
@@ -91,7 +92,7 @@ class BlockPool:
         """The lowest free block, so that memory already touched is used again and neighbours stay together."""
         if self._free:
             block = heapq.heappop(self._free)
-        elif self._first_unused < self.total:
+        elif self._first_unused < self.total and not (self.is_memory_short and self._idle):
             block = self._first_unused
             self._first_unused += 1
         else:
@@ -103,7 +104,8 @@ class BlockPool:
 
     def unused_among_next(self, count: int) -> range:
         """The blocks that this many calls of `take` would use for the first time."""
-        return range(self._first_unused, min(self.total, self._first_unused + count - len(self._free)))
+        count -= len(self._free) + len(self._idle) * self.is_memory_short
+        return range(self._first_unused, min(self.total, self._first_unused + count))
 
     def share(self, block: int) -> None:
         if block != NO_BLOCK:

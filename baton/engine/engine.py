@@ -6,13 +6,13 @@ from typing import Protocol
 
 from baton.engine.beams import BeamSearch
 from baton.engine.blocks import Holder
-from baton.engine.grammar import Grammar
 from baton.engine.job import Job, Phase, Sequence, State
 from baton.engine.processors import Processor
 from baton.engine.scheduler import Chunk, Scheduler
 from baton.engine.settings import EngineSettings
 from baton.engine.tables import BlockTables
 from baton.errors import RequestError
+from baton.grammars.interface import Grammar
 from baton.kernels.kv_layout import KVLayout
 from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Request, Token
 
@@ -43,7 +43,6 @@ class Engine:
         self.scheduler = Scheduler(self.tables, settings)
         self.jobs: dict[str, Job] = {}
         self.longest_request = settings.longest_request(model.layout)
-        self.pool_tokens = settings.num_blocks // model.layout.groups * model.layout.tokens_per_block
         self.steps = 0
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
@@ -209,6 +208,8 @@ class Engine:
         ids = self._model.vocab_size + (table.rows if table else 0)
         if not request.prompt or any(not 0 <= min(s.tokens) <= max(s.tokens) < ids for s in job.sequences):
             raise RequestError(f"a prompt needs at least one token, with ids from 0 to {ids - 1}")
+        if not all(0 <= token < self._model.vocab_size for token, _ in request.params.logit_bias):
+            raise RequestError("logit_bias names a token outside the vocabulary")
         longest = max((len(sequence.tokens) for sequence in job.sequences), default=0)
         if not 0 < longest < len(request.prompt) + request.params.max_tokens:
             raise RequestError("max_tokens leaves nothing to generate")

@@ -4,10 +4,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+import numpy as np
+
 from baton.engine.beams import BeamSearch
 from baton.engine.blocks import Reservation
-from baton.engine.grammar import Grammar, Matcher
 from baton.engine.processors import Processor
+from baton.grammars.interface import Grammar, Matcher
 from baton.protocol.request import Generated, Request
 
 
@@ -61,6 +63,7 @@ class Job:
     grammar: Future[Grammar] | None = None
     processors: list[Processor] = field(default_factory=list)
     beams: BeamSearch | None = None
+    prompt_ids: np.ndarray | None = None  # each once, where a penalty needs them
 
     def continue_after(self, generated: Generated) -> None:
         """Keeps the listed choices, each with its tokens so far."""

@@ -51,7 +51,8 @@ class ModelRunner:
         self.kernels.sample(logits, [Draw(0)], self._num_tokens)
 
     def run(self, chunks: list[Chunk]) -> list[list[Outcome]]:
-        return self._sampler.sample(chunks, self.forward([self._span(chunk) for chunk in chunks]))
+        spans, pending = [self._span(chunk) for chunk in chunks], self._sampler.prepare(chunks)
+        return self._sampler.sample(chunks, pending, self.forward(spans))
 
     def copy_block(self, source: int, target: int) -> None:
         self.cache.data[target] = self.cache.data[source]

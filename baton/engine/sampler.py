@@ -1,17 +1,21 @@
-"""From a step's logits to its outcomes: processors, grammars, draws, and why a choice ends."""
+"""From a step's logits to its outcomes: processors, penalties, grammars, draws, and why a choice ends."""
 
 from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from baton.engine import processors
-from baton.engine.grammar import GrammarError
+from baton.engine.constraints import Constraints
 from baton.engine.job import Job, Sequence
+from baton.engine.penalties import apply_penalties, has_penalties
 from baton.engine.scheduler import Chunk
+from baton.grammars.interface import GrammarError
 from baton.kernels.interface import Draw, Drawn, Kernels
 from baton.kernels.noise import noise_key
-from baton.protocol.request import BeamStep, Failure, FinishReason, Outcome, PromptNews, Token
+from baton.protocol.request import BeamStep, Failure, Outcome, PromptNews, Token
 
 
 @dataclass(slots=True)
@@ -21,7 +25,8 @@ class _Pick:
     job: Job
     sequence: Sequence
     row: int
-    outcomes: list[Outcome]  # its chunk's
+    chunk: int
+    allowed: np.ndarray | None = None
     processed: torch.Tensor | None = None
     failure: Failure | None = None
     draws: list[Draw] = field(default_factory=list)
@@ -35,7 +40,15 @@ class _Pick:
         return self.failure
 
     def fail_grammar(self, problem: object) -> Failure:
-        return self.fail(f"response_format cannot be enforced: {problem}", 400)
+        return self.fail(f"the requested format cannot be enforced: {problem}", 400)
+
+
+@dataclass
+class Pending:
+    """A step's picks, whose masks may still be being filled."""
+
+    picks: list[_Pick]
+    masking: Future[None] | None
 
 
 class Sampler:
@@ -44,31 +57,45 @@ class Sampler:
     def __init__(self, kernels: Kernels, num_tokens: int, stop_tokens: Collection[int]) -> None:
         self._kernels = kernels
         self._num_tokens = num_tokens
-        self._stop_tokens = stop_tokens
+        self._constraints = Constraints(num_tokens, stop_tokens)
+        self._mask_thread = ThreadPoolExecutor(1, "masks")
 
-    def sample(self, chunks: list[Chunk], logits: torch.Tensor) -> list[list[Outcome]]:
-        results: list[list[Outcome]] = []
+    def prepare(self, chunks: list[Chunk]) -> Pending:
+        """Call it before the forward pass: grammars fill their masks meanwhile."""
         picks, row = [], 0
-        for chunk in chunks:
-            outcomes: list[Outcome] = []
+        for index, chunk in enumerate(chunks):
+            row += chunk.logit_rows
+            picks += [_Pick(chunk.job, sequence, row - 1, index) for sequence in chunk.samplers]
+        self._mask([pick for pick in picks if pick.job.request.params.min_tokens and not pick.job.grammar])
+        guided = [pick for pick in picks if pick.job.grammar]
+        return Pending(picks, self._mask_thread.submit(self._mask, guided) if guided else None)
+
+    def sample(self, chunks: list[Chunk], pending: Pending, logits: torch.Tensor) -> list[list[Outcome]]:
+        results: list[list[Outcome]] = [[] for _ in chunks]
+        picks, row = pending.picks, 0
+        for chunk, outcomes in zip(chunks, results, strict=True):
             ends_prompt = chunk.samplers and chunk.end == len(chunk.job.request.prompt)
             if chunk.is_scored or (ends_prompt and chunk.job.cached_tokens):
                 outcomes.append(self._prompt_news(chunk, logits[row : row + chunk.logit_rows]))
             row += chunk.logit_rows
-            picks += [_Pick(chunk.job, sequence, row - 1, outcomes) for sequence in chunk.samplers]
-            results.append(outcomes)
-        self._process([pick for pick in picks if pick.job.processors], logits)
+        self._process([pick for pick in picks if pick.job.processors or has_penalties(pick.job.request.params)], logits)
+        if pending.masking:
+            pending.masking.result()
         for pick in picks:
-            try:
-                pick.draws = [] if pick.failure else self._draws(pick)
-            except GrammarError as error:
-                pick.fail_grammar(error)
+            pick.draws = [] if pick.failure else self._draws(pick)
         drawn = iter(self._kernels.sample(logits, [draw for pick in picks for draw in pick.draws], self._num_tokens))
         for pick in picks:
             own = [next(drawn) for _ in pick.draws]
             finish = self._beam_step if pick.job.beams else self._token
-            pick.outcomes.append(pick.failure or finish(pick, own, logits))
+            results[pick.chunk].append(pick.failure or finish(pick, own, logits))
         return results
+
+    def _mask(self, picks: list[_Pick]) -> None:
+        for pick in picks:
+            try:
+                pick.allowed = self._constraints.allowed(pick.job, pick.sequence)
+            except GrammarError as error:
+                pick.fail_grammar(error)
 
     def _prompt_news(self, chunk: Chunk, logits: torch.Tensor) -> PromptNews:
         request = chunk.job.request
@@ -92,28 +119,33 @@ class Sampler:
             return
         copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
         rows = [processors.Row(_name_of(pick), pick.sequence.tokens, pick.job.processors) for pick in picks]
-        problems = processors.process(rows, copies)
+        problems = processors.process(rows, copies) if any(row.processors for row in rows) else {}
         for index, pick in enumerate(picks):
             pick.processed = copies[index]
             if index in problems:
                 pick.fail(problems[index], 500)
+            elif has_penalties(pick.job.request.params):
+                apply_penalties(pick.job, pick.sequence, pick.processed)
 
     def _draws(self, pick: _Pick) -> list[Draw]:
-        job, sequence, params = pick.job, pick.sequence, pick.job.request.params
-        if job.grammar and not sequence.matcher:
-            sequence.matcher = job.grammar.result().matcher(sequence.tokens[len(job.request.prompt) :])
-        elif job.beams and sequence.matcher:  # a beam's token was chosen after its last step
-            sequence.matcher.advance(sequence.tokens[-1])
-        allowed = sequence.matcher.allowed() if sequence.matcher else None
+        job, sequence, params, allowed = pick.job, pick.sequence, pick.job.request.params, pick.allowed
         if job.beams:
             # Enough options to fill every beam, even if all the stop tokens are among them.
-            count = params.beam_width + len(self._stop_tokens) + len(params.stop_token_ids)
+            count = params.beam_width + len(self._constraints.model_stops) + len(params.stop_token_ids)
             options = Draw(pick.row, logprobs=count, allowed=allowed, processed=pick.processed, lists_candidates=True)
             return [options, Draw(pick.row, logprobs=params.logprobs, given=0)] if params.logprobs else [options]
         key = noise_key(params.seed, sequence.choice, len(sequence.tokens))
         return [
             Draw(
-                pick.row, params.temperature, params.top_k, params.top_p, key, params.logprobs, allowed, pick.processed
+                pick.row,
+                params.temperature,
+                params.top_k,
+                params.top_p,
+                key,
+                params.logprobs,
+                allowed,
+                pick.processed,
+                params.min_p,
             )
         ]
 
@@ -121,22 +153,21 @@ class Sampler:
         (drawn,), request, matcher = own, pick.job.request, pick.sequence.matcher
         if drawn.token is None:
             return self._nothing_to_draw(pick)
+        token = self._ending(pick, Token(request.id, pick.index, drawn.token, None, drawn.logprob, drawn.top_logprobs))
         try:
-            if matcher:
-                matcher.advance(drawn.token)
+            if matcher and not token.is_stop_token:
+                matcher.advance(token.id)
+                if matcher.is_complete() and not matcher.allowed().any():
+                    token.finish_reason = "stop"
         except GrammarError as error:
             return pick.fail_grammar(error)
-        reason = "stop" if matcher and matcher.has_ended() else self._finish_reason(pick, drawn.token)
-        token = Token(
-            request.id, pick.index, drawn.token, reason, drawn.logprob, drawn.top_logprobs, pick.sequence.choice
-        )
         if request.params.generation_logits:
             token.logits = _as_bytes(logits[pick.row])
         return token
 
     def _beam_step(self, pick: _Pick, own: list[Drawn], logits: torch.Tensor) -> BeamStep | Failure:
         request, raw = pick.job.request, logits[pick.row]
-        if own[0].token is None and pick.processed is None and not pick.sequence.matcher:
+        if own[0].token is None and not pick.job.processors and pick.allowed is None:
             return self._nothing_to_draw(pick)
         shared = Token(request.id, pick.index, 0, top_logprobs=own[1].top_logprobs if len(own) > 1 else [])
         if request.params.generation_logits:
@@ -145,22 +176,23 @@ class Sampler:
         for token, logprob in own[0].top_logprobs:
             change = 0.0 if pick.processed is None else pick.processed[token].item() - raw[token].item()
             shown = None if request.params.logprobs is None else logprob
-            option = replace(shared, id=token, finish_reason=self._finish_reason(pick, token), logprob=shown)
+            option = self._ending(pick, replace(shared, id=token, logprob=shown))
             options.append((option, logprob + change))
         return BeamStep(request.id, options)
 
-    def _finish_reason(self, pick: _Pick, token: int) -> FinishReason | None:
-        params = pick.job.request.params
-        # A grammar admits a stop token only at its end, after which nothing can follow.
-        is_eos = token in self._stop_tokens and (not params.ignore_eos or pick.job.grammar is not None)
-        if is_eos or token in params.stop_token_ids:
-            return "stop"
-        return "length" if pick.index + 1 == params.max_tokens else None
+    def _ending(self, pick: _Pick, token: Token) -> Token:
+        token.choice = pick.sequence.choice
+        token.is_stop_token = self._constraints.is_stop_token(pick.job, pick.sequence, token.id)
+        if token.is_stop_token:
+            token.finish_reason = "stop"
+        elif pick.index + 1 == pick.job.request.params.max_tokens:
+            token.finish_reason = "length"
+        return token
 
     def _nothing_to_draw(self, pick: _Pick) -> Failure:
-        if pick.sequence.matcher and not pick.sequence.matcher.allowed().any():
+        if pick.allowed is not None and not pick.allowed.any():
             return pick.fail_grammar("no token can continue the output")
-        if pick.processed is not None:
+        if pick.job.processors:
             return pick.fail("the logits processors left no token that may come next", 500)
         if pick.job.request.prompt_table:
             return pick.fail("the model's logits are not finite; are the prompt table's values too large?", 400)

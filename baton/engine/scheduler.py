@@ -49,26 +49,26 @@ class Scheduler:
 
     def admit(self) -> list[Job]:
         admitted = []
-        while self._waiting and not self._short_of_room:
+        while self._waiting and self._seats_taken < self._seats and not self._short_of_room:
             job = next(iter(self._waiting))
-            seats = min(job.width, self._seats)
-            if self._seats_taken + seats > self._seats or not self._tables.reserve(job, self._tokens_to_hold(job)):
+            if not self._tables.reserve(job, self._tokens_to_hold(job)):
                 break
             del self._waiting[job]
-            self._admitted[job] = seats
-            self._seats_taken += seats
+            self._admitted[job] = job.width
+            self._seats_taken += job.width
             job.move_to(State.RECEIVING if job.phase is Phase.GENERATION else State.RUNNING)
             admitted.append(job)
         return admitted
 
     def plan(self) -> list[Chunk]:
         """Decodes get their token first, and prefill chunks fill the rest of the budget."""
-        work = [(job, sequence) for job in self._runnable() for sequence in job.active]
+        # The last job admitted may have more sequences than there were seats. They take turns.
+        work = [(job, s) for job in self._runnable() for s in job.active if s.computed < len(s.tokens)][: self._seats]
         work.sort(key=lambda pair: len(pair[1].tokens) - pair[1].computed > 1)
         chunks: list[Chunk] = []
         budget, scored_rows = self._max_num_tokens, SCORED_ROWS
         for job, sequence in work:
-            if not budget or len(chunks) == self._seats:
+            if not budget:
                 break
             if not job.has_begun:
                 self._begin(job)

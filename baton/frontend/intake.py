@@ -1,94 +1,154 @@
 """Makes a request out of a prompt and its parameters: template, tokens, limits, seed and grammar are fixed here."""
 
+import bisect
 import secrets
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from baton.errors import RequestError
-from baton.frontend.parameters import Parameters
+from baton.frontend.chat import Chat
+from baton.frontend.formats import as_json
+from baton.frontend.messages import ToolOptions
+from baton.frontend.parameters import Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
+from baton.frontend.transcript import Transcript
 from baton.models.config import ModelConfig
-from baton.protocol.request import PromptTable, Request, Sampling
+from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling
 from baton.text.chat_template import ChatTemplate
+from baton.text.reply import ReplyShape
 from baton.text.tokenizer import Tokenizer
 
 COMPLETION_MAX_TOKENS = 16
 _SEED_BITS = 53  # a JavaScript client can send the seed back unchanged
+_PASSED_ON = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "min_tokens",
+    "ignore_eos",
+    "n",
+    "length_penalty",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
 
 Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids, or chat messages
 
 
 @dataclass(frozen=True)
-class ModelFiles:
+class IntakeSettings:
     name: str
     folder: Path
     tokenizer_folder: Path
     chat_template: str | None
     adapters: dict[str, Path]
+    grammar_backend: str
+    is_lenient: bool
+    tool_parser: str
+    reasoning_parser: str
 
 
 @dataclass(frozen=True)
 class Limits:
-    max_seq_len: int
-    pool_tokens: int
-    tokens_per_block: int
+    """Of the worker that will finish the request."""
 
-    def room_in_pool(self, prompt_tokens: int, width: int) -> int:
-        """For each of several sequences, with a block to spare at both ends of its own tokens."""
-        return max(1, (self.pool_tokens - prompt_tokens) // width - 2 * self.tokens_per_block)
+    max_seq_len: int
+    pool_blocks: int
+    tokens_per_block: int
+    max_num_tokens: int
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What HTTP and Python spell differently."""
+
+    default_max_tokens: int | None  # None: the rest of the window
+    table: PromptTable | None = None
+    tools: ToolOptions = field(default_factory=ToolOptions)
+    sampling: dict[str, Any] = field(default_factory=dict)  # more fields of `Sampling`
+
+
+def draw_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
 
 
 class Intake:
-    def __init__(self, files: ModelFiles, model: ModelConfig) -> None:
-        self.model_name = files.name
+    def __init__(self, settings: IntakeSettings, model: ModelConfig) -> None:
+        self.model_name = settings.name
         self.width = model.hidden_size
-        self.tokenizer = Tokenizer(files.tokenizer_folder, files.folder)
-        self.template = ChatTemplate(files.tokenizer_folder, files.chat_template)
-        self.adapters = {name: read_adapter(name, folder, self.width) for name, folder in files.adapters.items()}
-        self._vocab_size = model.vocab_size
+        self.tokenizer = Tokenizer(settings.tokenizer_folder, settings.folder)
+        self.template = ChatTemplate(settings.tokenizer_folder, settings.chat_template)
+        self.adapters = {name: read_adapter(name, folder, self.width) for name, folder in settings.adapters.items()}
+        self._chat = Chat(self.template, settings.tool_parser, settings.reasoning_parser)
+        self._settings = settings
+        self._model = model
 
-    def check_model(self, name: str) -> None:
-        if name != self.model_name:
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name:
             message = f"the model {name[:200]!r} is not served here; this server has {self.model_name!r}"
             raise RequestError(message, "model", 404, "model_not_found")
 
-    def request_for(
-        self,
-        prompt: Prompt,
-        given: Parameters,
-        limits: Limits,
-        table: PromptTable | None,
-        default_max_tokens: int,
-        **sampling: Any,
-    ) -> Request:
-        """`sampling` holds the fields that HTTP and Python spell differently."""
+    def tokenize(self, prompt: str | list[dict[str, Any]], options: PromptOptions, tools: ToolOptions) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._chat.render(prompt, options, tools)
+        return self.tokenizer.encode(text, _adds_special_tokens(options, not isinstance(prompt, str)))
+
+    def begin(self, prompt: Any, given: Parameters, limits: Limits, extras: Extras) -> Transcript:
+        """A transcript that holds the request, and nothing yet of its answer."""
         given.check_together()
-        table = self._choose_table(given.prompt_adapter, table)
-        tokens = self._tokens(prompt, table.rows if table else 0, limits)
-        beam_width = (given.best_of or given.n) * given.use_beam_search
-        room, width = limits.max_seq_len - len(tokens), beam_width or given.n
-        if given.max_tokens is not None and given.max_tokens > room:
-            detail = f"the prompt's {len(tokens)} tokens leave room for a max_tokens of {room}"
-            raise _too_long(detail, "max_tokens", limits)
-        default = min(default_max_tokens, room, limits.room_in_pool(len(tokens), width) if width > 1 else room)
-        params = Sampling(
-            max_tokens=default if given.max_tokens is None else given.max_tokens,
-            temperature=given.temperature,
-            top_p=given.top_p,
-            top_k=max(given.top_k, 0),
-            seed=secrets.randbits(_SEED_BITS) if given.seed is None else given.seed,
-            ignore_eos=given.ignore_eos,
-            prompt_logprobs=given.prompt_logprobs,
-            stop_token_ids=tuple(given.stop_token_ids),
-            n=given.n,
-            beam_width=beam_width,
-            length_penalty=given.length_penalty,
-            **sampling,
+        is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+        wanted = given.response_format.as_tree() if given.response_format else None
+        grammar, shape = wanted, ReplyShape()
+        if is_chat:
+            prompt = self._chat.render(prompt, given, extras.tools)
+            grammar, shape = self._chat.reply(prompt, wanted, extras.tools)
+        table = self._choose_table(given.prompt_adapter, extras.table)
+        tokens = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
+        is_lenient = (
+            self._settings.is_lenient if given.guided_decoding_lenient is None else given.guided_decoding_lenient
         )
-        grammar = given.response_format.grammar() if given.response_format else None
-        return Request(uuid.uuid4().hex, tokens, params, grammar, table, given.cache_salt)
+        backend = given.guided_decoding_backend or self._settings.grammar_backend
+        spec = GrammarSpec(as_json(grammar), backend, is_lenient) if grammar else None
+        params, name = self._sampling(given, len(tokens), limits, extras), uuid.uuid4().hex
+        request = Request(name, tokens, params, spec, table, given.cache_salt, given.request_id or name)
+        schema = as_json(wanted["json_schema"]) if wanted and wanted["type"] == "json_schema" else None
+        return Transcript(request, self.tokenizer, given, shape, schema)
+
+    def _sampling(self, given: Parameters, prompt_tokens: int, limits: Limits, extras: Extras) -> Sampling:
+        for param, ids in (("logit_bias", given.logit_bias), ("stop_token_ids", given.stop_token_ids)):
+            if max(ids, default=0) >= self._model.vocab_size:
+                raise RequestError(f"{param}: token ids must lie from 0 to {self._model.vocab_size - 1}", param)
+        beam_width = (given.best_of or given.n) * given.use_beam_search
+        room = limits.max_seq_len - prompt_tokens
+        for param, asked in (("max_tokens", given.max_tokens), ("min_tokens", given.min_tokens)):
+            if asked is not None and asked > room:
+                raise _too_long(
+                    f"the prompt's {prompt_tokens} tokens leave room for a {param} of {room}", param, limits
+                )
+        if (max_tokens := given.max_tokens) is None:
+            default = extras.default_max_tokens or self._most_that_fit(prompt_tokens, beam_width or given.n, limits)
+            max_tokens = max(given.min_tokens, min(room, default))
+        return Sampling(
+            max_tokens=max_tokens or 1,  # with 0, one token is drawn for the prompt's sake, and the transcript drops it
+            top_k=max(given.top_k, 0),
+            seed=draw_seed() if given.seed is None else given.seed,
+            logit_bias=tuple(given.logit_bias.items()),
+            stop_token_ids=tuple(given.stop_token_ids),
+            beam_width=beam_width,
+            **{key: getattr(given, key) for key in _PASSED_ON},
+            **{"prompt_logprobs": given.prompt_logprobs, **extras.sampling},
+        )
+
+    def _most_that_fit(self, prompt_tokens: int, width: int, limits: Limits) -> int:
+        """New tokens, for each of `width` sequences in the pool."""
+        layout = self._model.kv_layout(limits.tokens_per_block, self._model.dtype)
+
+        def blocks(tokens: int) -> int:
+            return layout.blocks_needed(tokens, limits.max_num_tokens, width, prompt_tokens)
+
+        return max(1, bisect.bisect_right(range(prompt_tokens, limits.max_seq_len), limits.pool_blocks, key=blocks))
 
     def _choose_table(self, adapter: str | None, table: PromptTable | None) -> PromptTable | None:
         if adapter is None:
@@ -100,32 +160,37 @@ class Intake:
             raise RequestError(f"no prompt adapter is named {adapter!r}; registered: {known}", "prompt_adapter")
         return self.adapters[adapter.lower()]
 
-    def _tokens(self, prompt: Any, table_rows: int, limits: Limits) -> list[int]:
+    def _tokens(self, prompt: Any, is_chat: bool, given: Parameters, table_rows: int, limits: Limits) -> list[int]:
         """A table's rows go before the prompt, unless its token ids place them."""
-        is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
-        param, ids = "messages" if is_chat else "prompt", self._vocab_size
-        if is_chat or isinstance(prompt, str):
-            tokens = self._encode(self.template.render(prompt) if is_chat else prompt, not is_chat, param, limits)
-        else:
-            tokens, ids = prompt, ids + table_rows
+        param, vocab_size, keep = (
+            "messages" if is_chat else "prompt",
+            self._model.vocab_size,
+            given.truncate_prompt_tokens,
+        )
+        tokens, ids = prompt, vocab_size + table_rows
+        if isinstance(prompt, str):
+            if (
+                not keep and len(prompt) > limits.max_seq_len * self.tokenizer.longest_token_bytes
+            ):  # not worth tokenizing
+                raise _too_long(f"the prompt has {len(prompt)} characters", param, limits)
+            tokens, ids = self.tokenizer.encode(prompt, _adds_special_tokens(given, is_chat)), vocab_size
         if not tokens:
             raise RequestError("the prompt is empty", param)
         if not 0 <= min(tokens) <= max(tokens) < ids:
             raise RequestError(f"token ids must lie from 0 to {ids - 1}", param)
-        if max(tokens) < self._vocab_size:
-            tokens = [*range(self._vocab_size, self._vocab_size + table_rows), *tokens]
+        if keep:
+            tokens = tokens[
+                -(keep if keep > 0 else max(1, limits.max_seq_len - table_rows - (given.max_tokens or 1))) :
+            ]
+        if max(tokens) < vocab_size:
+            tokens = [*range(vocab_size, vocab_size + table_rows), *tokens]
         if len(tokens) >= limits.max_seq_len:
             raise _too_long(f"the prompt has {len(tokens)} tokens", param, limits)
         return tokens
 
-    def _encode(self, text: str, add_special_tokens: bool, param: str, limits: Limits) -> list[int]:
-        if len(text) > limits.max_seq_len * self.tokenizer.longest_token_bytes:  # not worth tokenizing
-            raise _too_long(f"the prompt has {len(text)} characters", param, limits)
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the prompt is not UTF-8 text", param) from None
-        return self.tokenizer.encode(text, add_special_tokens)
+
+def _adds_special_tokens(options: PromptOptions, is_chat: bool) -> bool:
+    return not is_chat if options.add_special_tokens is None else options.add_special_tokens
 
 
 def _too_long(detail: str, param: str, limits: Limits) -> RequestError:

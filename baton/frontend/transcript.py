@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from baton.errors import RequestError
+from baton.frontend.parameters import Parameters
 from baton.protocol.request import FinishReason, PromptNews, Request, Token
 from baton.text.detokenizer import Detokenizer
+from baton.text.reply import Reply, ReplyParser, ReplyShape
 from baton.text.tokenizer import Tokenizer
 
 
@@ -14,10 +17,12 @@ class Piece:
 
     choice: int
     text: str = ""
+    reply: Reply = field(default_factory=Reply)  # the same text, sorted
     tokens: list[Token] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token begins in the choice's text
     finish_reason: FinishReason | None = None
-    stop_string: str | None = None
+    stop_reason: str | int | None = None  # the client's own stop string or stop token
+    to_validate: list[tuple[str, str]] = field(default_factory=list)  # schemas and answers, before it may be passed on
 
     @staticmethod
     def join(pieces: Sequence["Piece"], choices: int) -> list["Piece"]:
@@ -26,23 +31,45 @@ class Piece:
         for piece in pieces:
             whole = wholes[piece.choice]
             texts[piece.choice].append(piece.text)
+            whole.reply.add(piece.reply)
             whole.tokens += piece.tokens
             whole.offsets += piece.offsets
-            whole.finish_reason, whole.stop_string = piece.finish_reason, piece.stop_string
+            whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
         for whole, parts in zip(wholes, texts, strict=True):
             whole.text = "".join(parts)
         return wholes
 
 
+def violation_error(problem: str) -> RequestError:
+    return RequestError(
+        f"the answer does not satisfy its schema: {problem}", "response_format", 422, "schema_violation"
+    )
+
+
+@dataclass
+class _Choice:
+    detokenizer: Detokenizer
+    parser: ReplyParser
+    so_far: Reply = field(default_factory=Reply)  # kept only where it will be validated
+
+
 class Transcript:
-    def __init__(self, request: Request, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, given: Parameters, shape: ReplyShape, schema: str | None
+    ) -> None:
         self.request = request
         self.tokenizer = tokenizer
         self.cached_tokens = 0
         self.prompt_scores: list[Token] = []
         self.context_logits = bytearray()
-        self.open_choices = {choice: Detokenizer(stop_strings) for choice in range(request.params.n)}
-        self._unwritten = tokenizer.stop_tokens | set(request.params.stop_token_ids)
+        self.open_choices = {
+            choice: _Choice(Detokenizer(given.stop, given.include_stop_str_in_output), ReplyParser(shape))
+            for choice in range(request.params.n)
+        }
+        self._given = given
+        self._schema = schema
+        self._is_plain = shape == ReplyShape()
+        self._validates = bool(request.grammar and not request.grammar.lenient and (schema or shape.call_begins))
 
     def on_prompt(self, news: PromptNews) -> None:
         if news.first == 0:
@@ -53,17 +80,38 @@ class Transcript:
 
     def on_token(self, token: Token) -> Piece | None:
         """None for a token that came after its choice's stop string."""
-        if (detokenizer := self.open_choices.get(token.choice)) is None:
+        if (choice := self.open_choices.get(token.choice)) is None:
             return None
-        offset = detokenizer.decoded_chars
-        spelled = b"" if token.id in self._unwritten else self.tokenizer.token_bytes[token.id]
-        text = detokenizer.push(spelled, last=token.finish_reason is not None)
-        reason = "stop" if detokenizer.stopped_by else token.finish_reason
-        if reason:
+        piece = (
+            Piece(token.choice, finish_reason="length") if self._given.max_tokens == 0 else self._piece(choice, token)
+        )
+        if piece.finish_reason:
             del self.open_choices[token.choice]
-        return Piece(token.choice, text, [token], [offset], reason, detokenizer.stopped_by)
+        return piece
 
-    def without_tokens(self) -> list[Piece]:
-        """The whole answer when `max_tokens` is 0."""
-        choices, self.open_choices = self.open_choices, {}
-        return [Piece(choice, finish_reason="length") for choice in choices]
+    def spelled(self, token: int) -> bytes:
+        tokenizer = self.tokenizer
+        if token >= len(tokenizer.token_bytes):
+            return b""
+        return tokenizer.token_bytes[token] if self._given.skip_special_tokens else tokenizer.spelling(token)
+
+    def _piece(self, choice: _Choice, token: Token) -> Piece:
+        given, detokenizer = self._given, choice.detokenizer
+        offset = detokenizer.decoded_chars
+        # After a grammar's end, even a stop token that was asked for would spoil the format.
+        is_hidden = token.is_stop_token and not (given.include_stop_str_in_output and not self.request.grammar)
+        spelled = b"" if is_hidden else self.spelled(token.id)
+        text = detokenizer.push(spelled, token.finish_reason is not None, may_stop=token.index >= given.min_tokens)
+        reason = "stop" if detokenizer.stopped_by else token.finish_reason
+        own_stop = token.id if token.is_stop_token and token.id in given.stop_token_ids else None
+        reply = Reply(content=text) if self._is_plain else choice.parser.push(text, reason is not None)
+        piece = Piece(token.choice, text, reply, [token], [offset], reason, detokenizer.stopped_by or own_stop)
+        if self._validates:
+            choice.so_far.add(reply)
+            if reason == "stop" and not detokenizer.stopped_by:
+                piece.to_validate = list(
+                    zip(choice.parser.call_schemas, (call.arguments for call in choice.so_far.calls), strict=True)
+                )
+                if self._schema and not piece.to_validate:
+                    piece.to_validate = [(self._schema, choice.so_far.content)]
+        return piece

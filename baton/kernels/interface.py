@@ -68,6 +68,7 @@ class Draw:
     logprobs: int | None = None  # None: no log-probabilities; n: the token's own and the n likeliest
     allowed: np.ndarray | None = None  # int32 words; bit i set where token i may be drawn
     processed: torch.Tensor | None = None  # a row of `copy_rows` to draw from; log-probabilities stay raw
+    min_p: float = 0.0
     given: int | None = None  # nothing is drawn: this token is only scored
     lists_candidates: bool = False  # the likeliest are chosen by `processed` and `allowed`, so they may be fewer
 

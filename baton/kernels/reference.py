@@ -148,7 +148,7 @@ def _sample_row(logits: torch.Tensor, draw: Draw, num_tokens: int) -> Drawn:
     token = kept[0]
     if draw.temperature > 0:
         chances = torch.softmax(scores[kept] / draw.temperature, 0)
-        needed = chances.cumsum(0) - chances < draw.top_p
+        needed = (chances.cumsum(0) - chances < draw.top_p) & (chances >= draw.min_p * chances[0])
         needed[0] = True
         waits = torch.tensor([-math.log1p(-((mix(draw.noise_key, i) >> 12) + 0.5) / 2**52) for i in kept])
         token = kept[int(torch.where(needed, chances / waits, 0).argmax())]

@@ -2,20 +2,24 @@
 
 import contextlib
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 
 from baton.engine.engine import Engine
-from baton.engine.grammar import Grammar, GrammarBackend
+from baton.engine.grammar_threads import GrammarThreads
+from baton.engine.memory_watch import MemoryWatch
 from baton.engine.runner import ModelRunner
 from baton.engine.settings import EngineSettings
 from baton.errors import RequestError, first_line
+from baton.frontend.transcript import violation_error
+from baton.grammars.compiler import GrammarCompiler
+from baton.grammars.validation import violation
 from baton.kernels.cpu.backend import CpuKernels
 from baton.offline.run import Run
-from baton.protocol.request import Failure, GrammarSpec, Outcome, PromptNews, Token
+from baton.protocol.request import Failure, Outcome, PromptNews, Token
 from baton.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -27,11 +31,13 @@ class Driver:
     def __init__(self, settings: EngineSettings, threads: int, tokenizer: Tokenizer) -> None:
         self.runner = ModelRunner(settings, CpuKernels(threads), len(tokenizer.token_bytes), tokenizer.stop_tokens)
         self.runner.warm_up()
-        self.engine = Engine(settings, self.runner, self._compile_grammar)
-        self._tokenizer, self._threads = tokenizer, threads
-        self._grammar_thread = ThreadPoolExecutor(1, "grammar")
+        self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
+        # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
+        grammars = GrammarThreads(GrammarCompiler(tokenizer, threads), lambda _: calls.put(lambda: None))
+        self.engine = Engine(settings, self.runner, grammars.compile)
+        self._memory = MemoryWatch(self.engine.pool)
+        self._pid = os.getpid()
         self._runs: dict[str, Run] = {}
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopped: RequestError | None = None
         self._stopping = threading.RLock()  # no run may be submitted between the last call and the thread's end
         self._thread = threading.Thread(target=self._loop, name="baton-engine", daemon=True)
@@ -39,6 +45,8 @@ class Driver:
 
     def submit(self, runs: list[Run]) -> None:
         """They join the queue together, in order."""
+        if os.getpid() != self._pid:
+            raise RequestError("an LLM does not survive a fork; make one in each process", status=500)
         with self._stopping:
             if self._stopped:
                 raise self._stopped
@@ -52,6 +60,11 @@ class Driver:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def unload(self) -> None:
+        """Frees the model even while a stream still refers to this object."""
+        self.close()
+        del self.engine, self.runner
+
     def _stop(self, reason: RequestError) -> None:
         with self._stopping:
             self._stopped = self._stopped or reason
@@ -64,6 +77,7 @@ class Driver:
                 self._take_calls(wait=is_idle)
                 self.engine.scheduler.admit()
                 if chunks := self.engine.plan():
+                    self._memory.look()
                     self.engine.apply(chunks, self.runner.run(chunks))
                     for outcome in self.engine.take_outcomes():
                         self._deliver(outcome)
@@ -74,7 +88,6 @@ class Driver:
         self._take_calls(wait=False)
         for run in self._runs.values():
             run.end(self._stopped)
-        self._grammar_thread.shutdown(wait=False, cancel_futures=True)
 
     def _take_calls(self, wait: bool) -> None:
         with contextlib.suppress(queue.Empty):
@@ -105,8 +118,12 @@ class Driver:
             return
         match outcome:
             case Token() if piece := transcript.on_token(outcome):
+                if problem := next(filter(None, (violation(*pair) for pair in piece.to_validate)), None):
+                    self.engine.cancel(outcome.request_id)
+                    self._runs.pop(outcome.request_id).end(violation_error(problem))
+                    return
                 run.add(piece)
-                if piece.stop_string:
+                if piece.finish_reason and not outcome.finish_reason:
                     self.engine.cancel(outcome.request_id, piece.choice)
                 if not transcript.open_choices:
                     self._runs.pop(outcome.request_id).end()
@@ -114,14 +131,3 @@ class Driver:
                 transcript.on_prompt(outcome)
             case Failure():
                 self._runs.pop(outcome.request_id).end(RequestError(outcome.message, status=outcome.status))
-
-    @cached_property
-    def _grammars(self) -> GrammarBackend:
-        from baton.engine.xgrammar_backend import XGrammarBackend
-
-        return XGrammarBackend(self._tokenizer.token_bytes, self._tokenizer.stop_tokens, self._threads)
-
-    def _compile_grammar(self, spec: GrammarSpec) -> Future[Grammar]:
-        compiling = self._grammar_thread.submit(lambda: self._grammars.compile(spec))
-        compiling.add_done_callback(lambda _: self._calls.put(lambda: None))  # its job can be planned now
-        return compiling

@@ -5,7 +5,7 @@ import os
 import queue
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from baton.errors import RequestError
@@ -24,7 +24,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._model: LocalModel | None = LocalModel(os.fspath(model), _paths_as_text(settings), "LLM")
-        self._close_driver = weakref.finalize(self, self._model.driver.close)
+        self._close_driver = weakref.finalize(self, self._model.driver.unload)
         for note in self._model.notes:
             warnings.warn(note.removeprefix("warning: "), stacklevel=2)
 
@@ -32,8 +32,13 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Result]:
         """One result for each prompt, in order. A prompt that fails has an `error`, and the others go on."""
-        listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
-        if listed and all(isinstance(item, numbers.Integral | dict) for item in listed):
+        given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        listed = [given] if isinstance(given, str | bytes | Mapping) else list(given)
+        if (
+            listed
+            and not isinstance(given, Mapping)
+            and all(isinstance(item, numbers.Integral | dict) for item in listed)
+        ):
             listed = [listed]
         each = list(params) if isinstance(params, list | tuple) else [params or SamplingParams()] * len(listed)
         if len(each) != len(listed):

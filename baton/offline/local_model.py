@@ -2,14 +2,18 @@
 
 import operator
 import queue
+from collections.abc import Mapping
 from typing import Any
+
+from pydantic import ValidationError
 
 from baton.cluster.config import ClusterConfig, ServingConfig, validate
 from baton.cluster.plan import plan_and_fetch
 from baton.engine.processors import Processor, for_one_request
 from baton.errors import RequestError
-from baton.frontend.intake import COMPLETION_MAX_TOKENS, Limits, Prompt
-from baton.frontend.transcript import Transcript
+from baton.frontend.intake import COMPLETION_MAX_TOKENS, Extras, Limits, Prompt
+from baton.frontend.messages import ChatMessage
+from baton.frontend.strict import as_request_error
 from baton.offline.driver import Driver
 from baton.offline.params import SamplingParams
 from baton.offline.run import Run
@@ -27,8 +31,10 @@ class LocalModel:
         plan, self.intake = plan_and_fetch(config, no_effect)
         self.notes = [note.removeprefix(f"{plan.launched[0].settings.name}: ") for note in plan.notes]
         self.driver = Driver(plan.launched[0].settings.engine, plan.launched[0].settings.threads, self.intake.tokenizer)
-        engine = self.driver.engine
-        self._limits = Limits(engine.longest_request, engine.pool_tokens, engine.layout.tokens_per_block)
+        own = plan.launched[0].settings.engine
+        self._limits = Limits(
+            self.driver.engine.longest_request, own.num_blocks, own.tokens_per_block, own.max_num_tokens
+        )
 
     def submit(
         self,
@@ -45,23 +51,15 @@ class LocalModel:
                 if id(params) not in tables:
                     tables[id(params)] = params.prompt_table(self.intake.width)
                 run.processors = for_one_request(map(self._processor, params.logits_processors))
-                request = self.intake.request_for(
-                    _as_prompt(prompt),
-                    params,
-                    self._limits,
-                    tables[id(params)],
-                    default_max_tokens,
-                    logprobs=params.logprobs,
-                    context_logits=params.return_context_logits,
-                    generation_logits=params.return_generation_logits,
-                )
+                sampling = {
+                    "logprobs": params.logprobs,
+                    "context_logits": params.return_context_logits,
+                    "generation_logits": params.return_generation_logits,
+                }
+                extras = Extras(default_max_tokens, tables[id(params)], sampling=sampling)
+                run.transcript = self.intake.begin(_as_prompt(prompt), params, self._limits, extras)
             except RequestError as error:
                 run.end(error)
-                continue
-            run.transcript = Transcript(request, self.intake.tokenizer, params.stop)
-            if request.params.max_tokens == 0:
-                run.pieces += run.transcript.without_tokens()
-                run.end()
         self.driver.submit([run for run in runs if not run.has_ended.is_set()])
         return runs
 
@@ -74,13 +72,14 @@ class LocalModel:
 def _as_prompt(given: Any) -> Prompt:
     if isinstance(given, str):
         return given
-    problem = "a prompt must be text, token ids, or messages that each have a role and a content of text"
     try:
-        items: list[Any] = list(given) if not isinstance(given, bytes | dict) else [None]
+        items: list[Any] = [None] if isinstance(given, bytes | Mapping) else list(given)
         if items and all(isinstance(item, dict) for item in items):
-            if all(isinstance(item.get(key), str) for item in items for key in ("role", "content")):
-                return items
-            raise RequestError(problem, "prompt")
+            return [ChatMessage.model_validate(item).for_template() for item in items]
         return [operator.index(item) for item in items]
+    except ValidationError as error:
+        raise RequestError(
+            f"a message is not valid: {as_request_error(error)}".replace(": : ", ": "), "prompt"
+        ) from None
     except TypeError:
-        raise RequestError(problem, "prompt") from None
+        raise RequestError("a prompt must be text, a list of token ids, or a list of messages", "prompt") from None

@@ -7,8 +7,9 @@ import torch
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
 from baton.errors import RequestError, did_you_mean
-from baton.frontend.parameters import MAX_PROCESSORS, MAX_TOP_LOGPROBS, Parameters, as_request_error
+from baton.frontend.parameters import GUIDED_KEYS, MAX_PROCESSORS, MAX_TOP_LOGPROBS, Parameters
 from baton.frontend.prompt_tables import table_from_array
+from baton.frontend.strict import as_request_error
 from baton.kernels.interface import DTYPES
 from baton.protocol.request import PromptTable
 
@@ -25,7 +26,7 @@ class SamplingParams(Parameters):
     return_generation_logits: bool = False
 
     def __init__(self, **fields: Any) -> None:
-        known = type(self).model_fields
+        known = [*type(self).model_fields, *GUIDED_KEYS]
         if unknown := next((name for name in fields if name not in known), None):
             raise RequestError(f"{unknown!r} is not a supported parameter{did_you_mean(unknown, known)}", unknown)
         try:

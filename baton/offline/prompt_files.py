@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baton.errors import first_line
+from baton.errors import SetupError, first_line
 from baton.files import read_stream, read_text
 
 MAX_INPUT_BYTES = 1 << 30
@@ -25,6 +25,8 @@ class Entry:
 def read_prompts(name: str) -> list[Entry]:
     """`-` is standard input. Blank lines are skipped."""
     if name == "-":
+        if sys.stdin is None:
+            raise SetupError("standard input is closed")
         name, text = "standard input", read_stream(sys.stdin.buffer, "standard input", MAX_INPUT_BYTES)
     else:
         text = read_text(Path(name), MAX_INPUT_BYTES)
@@ -32,9 +34,11 @@ def read_prompts(name: str) -> list[Entry]:
     lines = [(f"{name}, line {n}", line.lstrip("\ufeff")) for n, line in enumerate(text.split("\n"), 1)]
     lines = [(place, line) for place, line in lines if line.strip()]
     suffix = Path(name).suffix.lower()
+    if suffix == ".json" and isinstance(whole := _parse(name, text).prompt, list):
+        return [_entry(f"{name}, item {number}", item) for number, item in enumerate(whole, 1)]
+    looks_like_json = [line.lstrip()[0] in '{["' and not _parse(place, line).problem for place, line in lines[:3]]
     is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or (
-        suffix != ".txt"
-        and any(line.lstrip()[0] == "{" and not _parse(place, line).problem for place, line in lines[:3])
+        suffix != ".txt" and 2 * sum(looks_like_json) > len(looks_like_json)
     )
     return [_parse(place, line) if is_jsonl else Entry(place, line) for place, line in lines]
 
@@ -44,6 +48,10 @@ def _parse(place: str, line: str) -> Entry:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
         return Entry(place, problem=f"not valid JSON: {getattr(error, 'msg', first_line(error))}")
+    return _entry(place, value)
+
+
+def _entry(place: str, value: Any) -> Entry:
     if not isinstance(value, dict):
         return Entry(place, value)
     fields = {key.strip().lower(): field for key, field in value.items() if field is not None}

@@ -18,7 +18,7 @@ class Output:
     text: str
     token_ids: list[int]
     finish_reason: Ending | None
-    stop_reason: str | None  # the stop string that ended it
+    stop_reason: str | int | None  # the stop string or stop token that ended it
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     generation_logits: torch.Tensor | None = field(repr=False, compare=False)  # [tokens, vocabulary]
@@ -31,7 +31,7 @@ class Output:
             piece.text,
             [token.id for token in tokens],
             piece.finish_reason or ending,
-            piece.stop_string,
+            piece.stop_reason,
             [token.logprob for token in tokens if token.logprob is not None] if has_logprobs else None,
             [dict(token.top_logprobs) for token in tokens] if has_logprobs else None,
             as_rows(bytearray().join(token.logits for token in tokens), len(tokens)),
@@ -52,6 +52,8 @@ class Result:
     context_logits: torch.Tensor | None = field(default=None, repr=False, compare=False)  # [prompt, vocabulary]
     first_token_seconds: float | None = field(default=None, compare=False)  # since it was submitted
     seconds: float = field(default=0.0, compare=False)
+
+    request_id: str | None = field(default=None, compare=False)  # as logits processors get it
 
     @property
     def text(self) -> str:

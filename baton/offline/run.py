@@ -57,6 +57,7 @@ class Run:
             as_rows(transcript.context_logits, len(request.prompt)) if has_prompt else None,
             self._first_token_seconds,
             self._seconds,
+            request.label,
         )
 
     def _tell(self) -> None:

@@ -101,7 +101,8 @@ class Welcome(Message):
     transport: str
     pool: bytes
     max_seq_len: int  # prompt and output together, within the pool's size too
-    pool_tokens: int  # that the pool holds if no window slides
+    pool_blocks: int
+    max_num_tokens: int
 
 
 class Load(Struct):

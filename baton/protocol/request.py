@@ -17,6 +17,12 @@ class Sampling:
     ignore_eos: bool = False
     logprobs: int | None = None  # None: no log-probabilities; n: each token's own and the n likeliest
     prompt_logprobs: int | None = None
+    min_p: float = 0.0
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     n: int = 1
     beam_width: int = 0  # 0 samples each choice by itself
@@ -28,7 +34,9 @@ class Sampling:
 
 @dataclass(frozen=True)
 class GrammarSpec:
-    json_schema: str  # as text, since the order of its properties is the order of the output's
+    tree: str  # see `grammars.tree`; as JSON text, since the order of a schema's properties is that of the output's
+    backend: str = "auto"  # a router settles on one, so that all workers use the same
+    lenient: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,7 @@ class Token:
     logprob: float | None = None
     top_logprobs: list[tuple[int, float]] = field(default_factory=list)
     choice: int = 0
+    is_stop_token: bool = False  # it ended the choice, and is no part of its text
     logits: bytes = field(default=b"", repr=False)  # fp32, where they were asked for
 
 

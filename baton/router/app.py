@@ -1,57 +1,75 @@
 """The HTTP routes."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, aclosing, contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import Protocol, TypeVar
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from baton import __version__
 from baton.errors import RequestError
 from baton.frontend.intake import Intake, Limits
-from baton.frontend.transcript import Piece, Transcript
-from baton.protocol.request import GrammarSpec, Request
-from baton.router.bodies import MAX_BODY_BYTES, Body, ChatBody, CompletionBody, parse_body, request_for
+from baton.frontend.transcript import Transcript
+from baton.protocol.request import GrammarSpec
+from baton.router.bodies import MAX_BODY_BYTES, Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse_body
 from baton.router.fleet import Fleet
-from baton.router.generation import generate
+from baton.router.generation import Arrived, generate
 from baton.router.placement import Role
-from baton.router.responses import Formatter, Json, error_json
+from baton.router.responses import Formatter, as_event, error_json
 
 MAX_OPEN_REQUESTS = 4096
-_SMALL_BODY_BYTES = 4096  # a larger one is parsed and tokenized on a thread, so that no stream waits for it
+_SMALL_BODY_BYTES = 4096
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+Result = TypeVar("Result")
+
+
+class Grammars(Protocol):
+    async def settle(self, spec: GrammarSpec) -> GrammarSpec:
+        """Picks its back end, or raises a RequestError that says what cannot be enforced."""
+
+    async def find_violation(self, schema: str, answer: str) -> str | None: ...
 
 
 class Router:
     """The OpenAI server over a fleet. The launcher sets `is_open` once all its workers have joined."""
 
-    def __init__(self, fleet: Fleet, intake: Intake, check_grammar: Callable[[GrammarSpec], Awaitable[None]]) -> None:
+    def __init__(self, fleet: Fleet, intake: Intake, grammars: Grammars, cors_origins: Sequence[str]) -> None:
         self.is_open = False
         self._fleet = fleet
         self._intake = intake
-        self._check_grammar = check_grammar
+        self._grammars = grammars
         self._started = int(time.time())
         self._open_requests = 0
-        self.app = Starlette(
+        self.app: ASGIApp = Starlette(
             routes=[
                 Route("/v1/completions", partial(self._complete, CompletionBody), methods=["POST"]),
                 Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._models),
+                Route("/tokenize", self._tokenize, methods=["POST"]),
+                Route("/detokenize", self._detokenize, methods=["POST"]),
+                Route("/version", self._version),
                 Route("/health", self._health),
                 Route("/cluster_info", self._cluster_info),
             ],
             exception_handlers={RequestError: _error_response, HTTPException: _error_response, 500: _error_response},
         )
+        if cors_origins:
+            self.app = CORSMiddleware(self.app, cors_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
 
     @property
     def is_ready(self) -> bool:
@@ -94,43 +112,76 @@ class Router:
         }
         return JSONResponse({"is_ready": self.is_ready, "current_workers": workers})
 
+    async def _version(self, _: HttpRequest) -> Response:
+        return JSONResponse({"version": __version__})
+
+    async def _tokenize(self, http: HttpRequest) -> Response:
+        raw = await _read_body(http)
+        self._require_ready()
+        longest = self._limits()[0].max_seq_len
+
+        def answer() -> Response:
+            tokens = parse_body(TokenizeBody, raw).tokens(self._intake)
+            return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
+
+        return await _run(answer, len(raw) > _SMALL_BODY_BYTES)
+
+    async def _detokenize(self, http: HttpRequest) -> Response:
+        raw = await _read_body(http)
+        text = await _run(lambda: parse_body(DetokenizeBody, raw).text(self._intake), len(raw) > _SMALL_BODY_BYTES)
+        return JSONResponse({"prompt": text})
+
     async def _complete(self, kind: type[Body], http: HttpRequest) -> Response:
         return _UntilHangUp(partial(self._answer, kind, await _read_body(http)))
 
     async def _answer(self, kind: type[Body], raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         self._require_ready()
-        if self._open_requests >= MAX_OPEN_REQUESTS:
-            raise RequestError(f"the router is at its limit of {MAX_OPEN_REQUESTS} open requests", status=429)
-        self._open_requests += 1
-        try:
-            body, request, numerics_id = await self._take_in(kind, raw)
-            transcript = Transcript(request, self._intake.tokenizer, body.stop)
-            formatter = Formatter(body, transcript, self._intake.model_name, numerics_id)
-            async with aclosing(generate(self._fleet.lifecycle, transcript)) as arrivals:
+        limits, numerics_id = self._limits()
+
+        def read() -> tuple[Body, list[Transcript]]:
+            body = parse_body(kind, raw)
+            return body, body.begin(self._intake, limits)
+
+        with ExitStack() as places:
+            places.enter_context(self._places(1))
+            body, transcripts = await _run(read, len(raw) > _SMALL_BODY_BYTES)
+            places.enter_context(self._places(len(transcripts) - 1))
+            if grammar := transcripts[0].request.grammar:
+                grammar = await self._grammars.settle(grammar)
+                for transcript in transcripts:
+                    transcript.request = replace(transcript.request, grammar=grammar)
+            formatter = Formatter(body, transcripts, self._intake.model_name, numerics_id)
+            async with aclosing(
+                generate(self._fleet.lifecycle, transcripts, self._grammars.find_violation)
+            ) as arrivals:
                 if body.stream:
                     await _stream(arrivals, formatter, send)
                 else:
                     pieces = [piece async for arrived in arrivals for piece in arrived]
-                    await JSONResponse(formatter.whole(pieces))(scope, receive, send)
+                    answer = await _run(partial(formatter.whole, pieces), formatter.is_slow_to_write(pieces))
+                    await Response(answer, media_type="application/json")(scope, receive, send)
+
+    @contextmanager
+    def _places(self, count: int) -> Iterator[None]:
+        if self._open_requests + count > MAX_OPEN_REQUESTS:
+            raise RequestError(f"the router is at its limit of {MAX_OPEN_REQUESTS} open prompts", status=429)
+        self._open_requests += count
+        try:
+            yield
         finally:
-            self._open_requests -= 1
+            self._open_requests -= count
 
-    async def _take_in(self, kind: type[Body], raw: bytes) -> tuple[Body, Request, str]:
-        links = self._fleet.live.values()
-        finishers = [link.welcome for link in links if Role.GENERATION in link.roles] or [
-            link.welcome for link in links
-        ]
-        roomiest = max(finishers, key=lambda welcome: (welcome.max_seq_len, welcome.pool_tokens))
-        limits = Limits(roomiest.max_seq_len, roomiest.pool_tokens, roomiest.tokens_per_block)
+    def _limits(self) -> tuple[Limits, str]:
+        """Those of the roomiest worker that can finish a request, and its numerics id."""
+        links = list(self._fleet.live.values())
+        finishers = [link for link in links if Role.GENERATION in link.roles] or links
+        best = max((link.welcome for link in finishers), key=lambda welcome: (welcome.max_seq_len, welcome.pool_blocks))
+        return Limits(best.max_seq_len, best.pool_blocks, best.tokens_per_block, best.max_num_tokens), best.numerics_id
 
-        def read() -> tuple[Body, Request]:
-            body = parse_body(kind, raw)
-            return body, request_for(body, self._intake, limits)
 
-        body, request = read() if len(raw) <= _SMALL_BODY_BYTES else await asyncio.to_thread(read)
-        if request.grammar:
-            await self._check_grammar(request.grammar)
-        return body, request, finishers[0].numerics_id
+async def _run(work: Callable[[], Result], is_slow: bool) -> Result:
+    """Slow work goes to a thread, so that no stream waits for it."""
+    return await asyncio.to_thread(work) if is_slow else work()
 
 
 class _UntilHangUp(Response):
@@ -152,34 +203,34 @@ class _UntilHangUp(Response):
 
 
 async def _read_body(http: HttpRequest) -> bytes:
-    body = bytearray()
+    body, size = bytearray(), 0
     try:
+        # A client that is still sending would see a reset, not the error, so an excess is read and dropped.
         async for part in http.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                raise RequestError(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB", status=413)
+            size += len(part)
+            if size <= MAX_BODY_BYTES:
+                body += part
+            elif size > 8 * MAX_BODY_BYTES:
+                break
     except ClientDisconnect:
         raise RequestError("the body was cut short") from None
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB", status=413)
     return bytes(body)
 
 
-async def _stream(arrivals: AsyncIterator[list[Piece]], formatter: Formatter, send: Send) -> None:
-    pieces: list[Piece] | None = await anext(arrivals)  # until the first token, an error can still have its own status
+async def _stream(arrivals: AsyncIterator[Arrived], formatter: Formatter, send: Send) -> None:
+    pieces: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     ending = b"data: [DONE]\n\n"
     try:
         while pieces:
-            events = b"".join(_event(chunk) for piece in pieces for chunk in formatter.chunks(piece))
+            events = await _run(partial(formatter.events, pieces), formatter.is_slow_to_write(pieces))
             await send({"type": "http.response.body", "body": events, "more_body": True})
             pieces = await anext(arrivals, None)
     except RequestError as error:
-        ending = _event(error_json(error)) + ending
+        ending = as_event(error_json(error)) + ending
     await send({"type": "http.response.body", "body": ending})
-
-
-def _event(data: Json) -> bytes:
-    # ASCII only: some clients take U+2028 and the like for the end of a line.
-    return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"
 
 
 async def _error_response(http: HttpRequest, error: Exception) -> Response:

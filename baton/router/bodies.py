@@ -1,37 +1,45 @@
-"""The JSON bodies of the OpenAI routes. A field that would change the output is honoured or refused, never ignored."""
+"""The JSON bodies of the routes. A field that would change the output is honoured or refused, never ignored."""
 
 import json
 import reprlib
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import Field, ValidationError, field_validator
 
 from baton.errors import RequestError, did_you_mean, first_line
-from baton.frontend.intake import COMPLETION_MAX_TOKENS, Intake, Limits, Prompt
-from baton.frontend.parameters import MAX_PROCESSORS, MAX_TOP_LOGPROBS, Name, Parameters, StrictObject, as_request_error
+from baton.frontend.intake import COMPLETION_MAX_TOKENS, Extras, Intake, Limits, draw_seed
+from baton.frontend.messages import MAX_MESSAGES, ChatMessage, ToolOptions
+from baton.frontend.parameters import (
+    GUIDED_KEYS,
+    MAX_PROCESSORS,
+    MAX_TOP_LOGPROBS,
+    Name,
+    Parameters,
+    PromptOptions,
+    TokenId,
+)
 from baton.frontend.prompt_tables import table_from_base64
-from baton.protocol.request import Request
+from baton.frontend.strict import StrictObject, as_request_error
+from baton.frontend.transcript import Transcript
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 128
-MAX_MESSAGES = 16384
+MAX_CHOICES_IN_ALL = 2048  # prompts times n
 
-# They only describe the call, so dropping them changes no answer.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+# They only describe the call, or ask for speed, so dropping them changes no answer.
+_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 # Not implemented, but harmless at these values, which clients often send unasked.
 _ONLY_AT: dict[str, list[Any]] = {
     "echo": [False],
     "suffix": [""],
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
-    "repetition_penalty": [1],
-    "logit_bias": [{}],
-    "min_p": [0],
-    "min_tokens": [0],
+    "modalities": [["text"]],
     "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "skip_special_tokens": [True],
-    "include_stop_str_in_output": [False],
+    "functions": [[]],
+    "function_call": ["none"],
+    "continue_final_message": [False],
+    "early_stopping": [False],
+    "spaces_between_special_tokens": [False],
 }
 
 
@@ -50,70 +58,99 @@ class Body(Parameters):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    def begin(self, intake: Intake, limits: Limits) -> list[Transcript]:
+        """One for each prompt."""
+        raise NotImplementedError
+
+    def _extras(self, intake: Intake, default_max_tokens: int | None, tools: ToolOptions, **sampling: Any) -> Extras:
+        intake.check_model(self.model)
+        if self.seed is None:
+            self.seed = draw_seed()
+        table = self.prompt_embedding_table
+        sampling["logits_processors"] = tuple(name.lower() for name in self.logits_processors)
+        return Extras(
+            default_max_tokens, None if table is None else table_from_base64(table, intake.width), tools, sampling
+        )
+
 
 class CompletionBody(Body):
-    prompt: str | list[int]
+    prompt: list[str | list[int]]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
 
     @field_validator("prompt", mode="plain")
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise ValueError("a list of several prompts is not supported; send one request for each")
-            prompt = prompt[0]
-        if not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})):
-            raise ValueError("must be a string or a list of token ids")
-        return prompt
+    def _one_or_many_prompts(cls, given: Any) -> Any:
+        prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+        if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in prompts):
+            raise ValueError("must be a string, a list of token ids, or a list of either")
+        return prompts
+
+    def begin(self, intake: Intake, limits: Limits) -> list[Transcript]:
+        if len(self.prompt) * self.n > MAX_CHOICES_IN_ALL:
+            raise RequestError(f"prompts times n is above the limit of {MAX_CHOICES_IN_ALL}", "prompt")
+        scored = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            scored = max(self.logprobs, scored or 0)
+        extras = self._extras(
+            intake, COMPLETION_MAX_TOKENS, ToolOptions(), logprobs=self.logprobs, prompt_logprobs=scored
+        )
+        return [intake.begin(prompt, self, limits, extras) for prompt in self.prompt]
 
 
-class ChatMessage(StrictObject):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
-    name: str | None = None
-    tool_call_id: str | None = None
-    # Clients send an earlier answer's message back whole.
-    annotations: list[Any] = Field([], exclude=True)
-    refusal: str | None = Field(None, exclude=True)
-    parsed: Any = Field(None, exclude=True)
-    tool_calls: list[Any] = Field([], max_length=0, exclude=True)
-
-    @field_validator("role")
-    @classmethod
-    def _as_templates_call_it(cls, role: str) -> str:
-        return "system" if role == "developer" else role
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-        return "\n".join(part["text"] for part in content)
-
-
-class ChatBody(Body):
+class ChatBody(Body, ToolOptions):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    def model_post_init(self, _: Any) -> None:
+    def begin(self, intake: Intake, limits: Limits) -> list[Transcript]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
+        extras = self._extras(intake, None, self, logprobs=self.top_logprobs if self.logprobs else None)
+        return [intake.begin([message.for_template() for message in self.messages], self, limits, extras)]
 
 
-BodyType = TypeVar("BodyType", bound=Body)
+class TokenizeBody(PromptOptions, ToolOptions):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+
+    def tokens(self, intake: Intake) -> list[int]:
+        intake.check_model(self.model)
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("give either prompt or messages", "prompt")
+        return intake.tokenize(
+            [m.for_template() for m in self.messages] if self.messages else self.prompt or "", self, self
+        )
+
+
+class DetokenizeBody(StrictObject):
+    model: str | None = None
+    tokens: list[TokenId] = Field(fail_fast=True)
+    skip_special_tokens: bool = False
+
+    def text(self, intake: Intake) -> str:
+        intake.check_model(self.model)
+        tokenizer = intake.tokenizer
+        if max(self.tokens, default=0) >= len(tokenizer.token_bytes):
+            raise RequestError(f"token ids must lie from 0 to {len(tokenizer.token_bytes) - 1}", "tokens")
+        spell = tokenizer.token_bytes.__getitem__ if self.skip_special_tokens else tokenizer.spelling
+        return b"".join(map(spell, self.tokens)).decode(errors="replace")
+
+
+BodyType = TypeVar("BodyType", bound=StrictObject)
 
 
 def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
     fields = _parse_json(raw)
     for key, value in list(fields.items()):
-        if key in kind.model_fields:
+        if key in kind.model_fields or (key in GUIDED_KEYS and issubclass(kind, Body)):
             continue
         if key in _ONLY_AT and value is not None and value not in _ONLY_AT[key]:
-            raise RequestError(f"'{key}' is not supported, other than as {json.dumps(_ONLY_AT[key][0])}", key)
+            raise RequestError(f"'{key}' is not supported here, other than as {json.dumps(_ONLY_AT[key][0])}", key)
         if key not in _ONLY_AT and key not in _IGNORED and value is not None:
             hint = did_you_mean(key, kind.model_fields)
             raise RequestError(f"{reprlib.repr(key)} is not a supported parameter{hint}", key[:100])
@@ -122,23 +159,6 @@ def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise as_request_error(error) from None
-
-
-def request_for(body: Body, intake: Intake, limits: Limits) -> Request:
-    intake.check_model(body.model or intake.model_name)
-    table = (
-        None if body.prompt_embedding_table is None else table_from_base64(body.prompt_embedding_table, intake.width)
-    )
-    if isinstance(body, ChatBody):
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        prompt: Prompt = [message.model_dump(exclude_none=True) for message in body.messages]
-        default, logprobs = limits.max_seq_len, body.top_logprobs if body.logprobs else None
-    else:
-        assert isinstance(body, CompletionBody)
-        prompt, default, logprobs = body.prompt, COMPLETION_MAX_TOKENS, body.logprobs
-    processors = tuple(name.lower() for name in body.logits_processors)
-    return intake.request_for(prompt, body, limits, table, default, logprobs=logprobs, logits_processors=processors)
 
 
 def _parse_json(raw: bytes) -> dict[str, Any]:

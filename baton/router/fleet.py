@@ -78,7 +78,8 @@ class Fleet:
             self._ping_all()
             await asyncio.sleep(m.HEARTBEAT_SECONDS)
             for link in list(self.live.values()):
-                if time.monotonic() - link.heard > m.SILENCE_SECONDS:
+                self._receive(link)  # if this process was the one that stalled, the answers are waiting
+                if link.worker_id and time.monotonic() - link.heard > m.SILENCE_SECONDS:
                     _log.warning("%s has been silent for %g s", link.name, m.SILENCE_SECONDS)
                     self._lose(link)
 

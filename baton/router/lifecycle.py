@@ -47,7 +47,7 @@ class Flight:
 
     @property
     def wire_request(self) -> Request:
-        return replace(self.request, id=self.wire_id, label=self.request.id)
+        return replace(self.request, id=self.wire_id)
 
     @property
     def needed_workers(self) -> list[Candidate]:

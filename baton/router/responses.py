@@ -1,15 +1,22 @@
 """Answers and errors in the shapes of the OpenAI API."""
 
+import hashlib
+import json
 import time
 from typing import Any
 
 from baton.errors import RequestError
 from baton.frontend.transcript import Piece, Transcript
 from baton.protocol.request import Token
-from baton.router.bodies import Body, ChatBody
+from baton.router import logprobs
+from baton.router.bodies import Body, ChatBody, CompletionBody
+from baton.router.generation import Arrived
+from baton.text.detokenizer import Detokenizer
+from baton.text.reply import CallPart
 
 Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+# ASCII only: some clients take U+2028 and the like for the end of a line.
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def error_json(error: RequestError) -> Json:
@@ -23,21 +30,25 @@ def error_json(error: RequestError) -> Json:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-class Formatter:
-    """Writes one request's answer, whole or chunk by chunk."""
+def as_event(data: Json) -> bytes:
+    return f"data: {_as_json(data)}\n\n".encode()
 
-    def __init__(self, body: Body, transcript: Transcript, model_name: str, numerics_id: str) -> None:
+
+class Formatter:
+    """Writes the answer to one HTTP request, whole or event by event."""
+
+    def __init__(self, body: Body, transcripts: list[Transcript], model_name: str, numerics_id: str) -> None:
         self._body = body
-        self._transcript = transcript
-        self._request = request = transcript.request
-        self._tokenizer = transcript.tokenizer
+        self._transcripts = transcripts
         self._is_chat = isinstance(body, ChatBody)
+        self._echoes = isinstance(body, CompletionBody) and body.echo
         self._generated = 0
-        self._begun: set[int] = set()
-        self._open_choices = request.params.n
-        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._echoed_chars: dict[int, int] = {}  # of each choice that has begun
+        self._calling: set[int] = set()
+        self._open_choices = len(transcripts) * body.n
+        request, chat_kind = transcripts[0].request, "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request.id}",
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{request.label}",
             "object": chat_kind if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model_name,
@@ -45,90 +56,111 @@ class Formatter:
             "seed": request.params.seed,
         }
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        choices = [self._choice(piece) for piece in Piece.join(pieces, self._request.params.n)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
+    def is_slow_to_write(self, arrived: Arrived) -> bool:
+        """Whether other streams would notice."""
+        has_prompts = self._echoes or self._body.prompt_logprobs is not None
+        return len(arrived) > 256 or (has_prompts and len(self._echoed_chars) < len(self._transcripts) * self._body.n)
 
-    def chunks(self, piece: Piece) -> list[Json]:
-        chunk = {**self._head, "choices": [self._choice(piece)]}
-        if not self._body.stream_options.include_usage:
-            return [chunk]
-        self._open_choices -= piece.finish_reason is not None
-        closing = [] if self._open_choices else [{**self._head, "choices": [], "usage": self._usage()}]
-        return [{**chunk, "usage": None}, *closing]
+    def whole(self, arrived: Arrived) -> bytes:
+        by_prompt: list[list[Piece]] = [[] for _ in self._transcripts]
+        for prompt, piece in arrived:
+            by_prompt[prompt].append(piece)
+        # One choice at a time, since the encoder holds the GIL.
+        choices = [
+            _as_json(self._choice(prompt, piece))
+            for prompt, pieces in enumerate(by_prompt)
+            for piece in Piece.join(pieces, self._body.n)
+        ]
+        return f'{_as_json({**self._head, "usage": self._usage()})[:-1]},"choices":[{",".join(choices)}]}}'.encode()
 
-    def _choice(self, piece: Piece) -> Json:
-        choice: Json = {"index": piece.choice}
-        if not self._is_chat:
-            choice["text"] = piece.text
-        elif not self._body.stream:
-            choice["message"] = {"role": "assistant", "content": piece.text, "refusal": None}
-        else:
-            role = {} if piece.choice in self._begun else {"role": "assistant"}
-            choice["delta"] = {**role, "content": piece.text}
-        if self._request.params.prompt_logprobs is not None and piece.choice == 0 and 0 not in self._begun:
-            choice["prompt_logprobs"] = [None, *map(self._prompt_logprobs, self._transcript.prompt_scores)]
-        self._begun.add(piece.choice)
+    def events(self, arrived: Arrived) -> bytes:
+        usage: Json = {"usage": None} if self._body.stream_options.include_usage else {}
+        events = [as_event({**self._head, "choices": [self._choice(*each)], **usage}) for each in arrived]
+        if usage and not self._open_choices:
+            events.append(as_event({**self._head, "choices": [], "usage": self._usage()}))
+        return b"".join(events)
+
+    def _choice(self, prompt: int, piece: Piece) -> Json:
+        body, transcript, index = self._body, self._transcripts[prompt], prompt * self._body.n + piece.choice
+        is_first = index not in self._echoed_chars
+        self._echoed_chars.setdefault(index, 0)
         self._generated += len(piece.tokens)
-        choice["logprobs"] = None
-        if self._request.params.logprobs is not None:
-            choice["logprobs"] = self._chat_logprobs(piece) if self._is_chat else self._completion_logprobs(piece)
-        choice.update(finish_reason=piece.finish_reason, stop_reason=piece.stop_string)
-        if self._body.return_token_ids:
+        self._open_choices -= piece.finish_reason is not None
+        choice: Json = {"index": index, "finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
+        choice |= (
+            self._chat(index, piece, is_first) if self._is_chat else self._completion(prompt, index, piece, is_first)
+        )
+        if body.prompt_logprobs is not None and is_first and piece.choice == 0:
+            choice["prompt_logprobs"] = logprobs.for_prompt(
+                transcript.tokenizer, transcript.prompt_scores, body.prompt_logprobs
+            )
+        if body.return_token_ids:
             choice["token_ids"] = [token.id for token in piece.tokens]
         return choice
 
+    def _chat(self, index: int, piece: Piece, is_first: bool) -> Json:
+        reply, (transcript,) = piece.reply, self._transcripts
+        message: Json = {"role": "assistant"} if is_first else {}
+        message["content"] = reply.content or (None if reply.calls or reply.reasoning else "")
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.calls:
+            self._calling.add(index)
+            message["tool_calls"] = [self._call(index, part) for part in reply.calls]
+        choice: Json = {"delta": message} if self._body.stream else {"message": {**message, "refusal": None}}
+        has_logprobs = transcript.request.params.logprobs is not None
+        choice["logprobs"] = logprobs.for_chat(transcript.tokenizer, piece.tokens) if has_logprobs else None
+        if piece.finish_reason == "stop" and index in self._calling and not isinstance(piece.stop_reason, str):
+            choice["finish_reason"] = "tool_calls"
+        return choice
+
+    def _call(self, index: int, part: CallPart) -> Json:
+        call: Json = {"index": part.index} if self._body.stream else {}
+        if part.name is None:
+            return {**call, "function": {"arguments": part.arguments}}
+        # The same request and seed give the same ids too.
+        request = self._transcripts[0].request
+        digest = hashlib.sha256(repr((request.prompt, request.params.seed, index, part.index)).encode()).hexdigest()
+        function = {"name": part.name, "arguments": part.arguments}
+        return {**call, "id": f"call_{digest[:24]}", "type": "function", "function": function}
+
+    def _completion(self, prompt: int, index: int, piece: Piece, is_first: bool) -> Json:
+        transcript = self._transcripts[prompt]
+        text, tokens, offsets = "", [], list[int]()
+        if self._echoes and is_first:
+            text, offsets = self._echo(prompt)
+            tokens = [Token("", 0, transcript.request.prompt[0]), *transcript.prompt_scores]
+            self._echoed_chars[index] = len(text)
+        if (count := transcript.request.params.logprobs) is None:
+            return {"text": text + piece.text, "logprobs": None}
+        offsets += [self._echoed_chars[index] + offset for offset in piece.offsets]
+        return {
+            "text": text + piece.text,
+            "logprobs": logprobs.for_completion(transcript.tokenizer, tokens + piece.tokens, offsets, count),
+        }
+
+    def _echo(self, prompt: int) -> tuple[str, list[int]]:
+        """The prompt's text as it was sent, less what was truncated, and where each of its tokens begins."""
+        assert isinstance(self._body, CompletionBody)
+        given, transcript = self._body.prompt[prompt], self._transcripts[prompt]
+        tokens = transcript.request.prompt
+        if isinstance(given, str):
+            virtual = table.rows if (table := transcript.request.prompt_table) else 0
+            every = transcript.tokenizer.offsets(given, self._body.add_special_tokens is not False)
+            kept = every[virtual - len(tokens) :]
+            start = kept[0] if len(kept) < len(every) else 0
+            return given[start:], [0] * virtual + [offset - start for offset in kept]
+        detokenizer, parts, offsets = Detokenizer([]), [], []
+        for position, token in enumerate(tokens, 1):
+            offsets.append(detokenizer.decoded_chars)
+            parts.append(detokenizer.push(transcript.spelled(token), position == len(tokens)))
+        return "".join(parts), offsets
+
     def _usage(self) -> Json:
-        prompt = len(self._request.prompt)
+        prompt = sum(len(transcript.request.prompt) for transcript in self._transcripts)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._generated,
             "total_tokens": prompt + self._generated,
-            "prompt_tokens_details": {"cached_tokens": self._transcript.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in self._transcripts)},
         }
-
-    def _prompt_logprobs(self, token: Token) -> Json | None:
-        """By token id, the prompt's own token first."""
-        if token.logprob is None:
-            return None
-        return {
-            str(other): {"logprob": _finite(logprob), "decoded_token": self._name(other)}
-            for other, logprob in [(token.id, token.logprob), *token.top_logprobs]
-        }
-
-    def _chat_logprobs(self, piece: Piece) -> Json:
-        def entry(token_id: int, logprob: float | None) -> Json:
-            spelling = self._tokenizer.spelling(token_id)
-            return {"token": self._name(token_id), "logprob": _finite(logprob), "bytes": list(spelling)}
-
-        content = [
-            {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top_logprobs]}
-            for token in piece.tokens
-        ]
-        return {"content": content, "refusal": None}
-
-    def _completion_logprobs(self, piece: Piece) -> Json:
-        def alternatives(token: Token) -> Json:
-            return {
-                self._name(other): _finite(logprob)
-                for other, logprob in [*token.top_logprobs, (token.id, token.logprob)]
-            }
-
-        return {
-            "tokens": [self._name(token.id) for token in piece.tokens],
-            "token_logprobs": [_finite(token.logprob) for token in piece.tokens],
-            "top_logprobs": [alternatives(token) for token in piece.tokens],
-            "text_offset": piece.offsets,
-        }
-
-    def _name(self, token_id: int) -> str:
-        """Parts of a character are spelled out as bytes, so that two of them never share a name."""
-        spelling = self._tokenizer.spelling(token_id)
-        try:
-            return spelling.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-
-
-def _finite(logprob: float | None) -> float:
-    return logprob if logprob is not None and logprob > _LEAST_LOGPROB else _LEAST_LOGPROB

@@ -26,6 +26,7 @@ class ChatTemplate:
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         source = _read_source(folder) if override is None else _read_override(override)
+        self.source = source or ""
         try:
             self._template = None if source is None else environment.from_string(_without_training_marks(source))
         except jinja2.TemplateSyntaxError as error:
@@ -36,13 +37,20 @@ class ChatTemplate:
     def exists(self) -> bool:
         return self._template is not None
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
         if self._template is None:
             raise RequestError("this model has no chat template; send a plain prompt, or set chat_template", "messages")
+        fixed = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        if taken := fixed.keys() & (variables or {}).keys():
+            raise RequestError(f"{min(taken)} is a parameter of its own", "chat_template_kwargs")
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._special_tokens
-            )
+            return self._template.render({"documents": None, **self._special_tokens, **(variables or {}), **fixed})
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(
                 f"the model's chat template refused the messages: {first_line(error)}", "messages"

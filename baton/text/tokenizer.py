@@ -9,8 +9,11 @@ from typing import Any
 
 import tokenizers
 
-from baton.errors import SetupError, first_line
+from baton.errors import RequestError, SetupError, first_line
 from baton.files import MAX_JSON_BYTES, read_json_object, read_text
+
+# Grammars and the reply parser work on text, so they have to see these.
+_ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class Tokenizer:
@@ -34,16 +37,31 @@ class Tokenizer:
         for token, added in self._backend.get_added_tokens_decoder().items():
             # Gemma's runs of spaces are added tokens, written with SentencePiece's mark for a space.
             spelled = to_bytes(added.content) if to_bytes is _sentencepiece_piece else added.content.encode()
-            self.token_bytes[token] = b"" if added.special else spelled
-            if added.special:
+            is_special = added.special and added.content not in _ALWAYS_TEXT
+            self.token_bytes[token] = b"" if is_special else spelled
+            if is_special:
                 self._special_names[token] = added.content.encode()
         self.longest_token_bytes = max(map(len, [*self.token_bytes, *self._special_names.values()]))
         self.stop_tokens = self._read_stop_tokens(folder, model_folder or folder)
         self.identity = hashlib.sha256(repr((self.token_bytes, sorted(self.stop_tokens))).encode()).hexdigest()[:16]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the prompt is not UTF-8 text", "prompt") from None
         # The batch call releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each token of `encode` begins in the text."""
+        spans = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+        # A tokenizer may leave a token's leading space out of its span. An added token has an empty one.
+        offsets, end = [], 0
+        for start, stop in spans:
+            offsets.append(min(start, end) if stop else end)
+            end = max(end, stop)
+        return offsets
 
     def id_of(self, piece: str) -> int | None:
         return self._backend.token_to_id(piece)

@@ -7,21 +7,21 @@ from baton.lifeline import Lifeline
 
 def main() -> None:
     launcher = Lifeline()
-    from baton.engine.grammar import GrammarError
-    from baton.engine.xgrammar_backend import XGrammarBackend
+    from baton.grammars.compiler import GrammarCompiler
+    from baton.grammars.interface import GrammarError
     from baton.protocol.request import GrammarSpec
     from baton.text.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(*map(Path, launcher.receive()["folders"]))
-    backend = XGrammarBackend(tokenizer.token_bytes, tokenizer.stop_tokens, threads=1)
+    # It keeps no grammar, so that the memory limit is each one's own.
+    compiler = GrammarCompiler(Tokenizer(*map(Path, launcher.receive()["folders"])), threads=1, kept_grammars=0)
+    compiler.backend("llguidance")
     launcher.send()
     while True:
-        spec = GrammarSpec(**launcher.receive())
         try:
-            backend.compile(spec)
-            launcher.send(problem=None)
+            settled = compiler.settle(GrammarSpec(**launcher.receive()))
+            launcher.send(backend=settled.backend, lenient=settled.lenient)
         except GrammarError as error:
-            launcher.send(problem=str(error))
+            launcher.send(problem=str(error)[:1000])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import os
 import queue
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -19,16 +18,17 @@ import zmq
 
 from baton.ctx_worker.phase import ContextPhase
 from baton.engine.engine import Engine
-from baton.engine.grammar import Grammar
+from baton.engine.grammar_threads import GrammarThreads
+from baton.engine.memory_watch import MemoryWatch
 from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Chunk
-from baton.engine.xgrammar_backend import XGrammarBackend
 from baton.gen_worker.phase import GenerationPhase
+from baton.grammars.compiler import BACKENDS, GrammarCompiler
 from baton.kernels.cpu.backend import CpuKernels
 from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import REFUSAL, BadFrame, Codec
-from baton.protocol.request import GrammarSpec, Outcome
+from baton.protocol.request import Outcome
 from baton.text.tokenizer import Tokenizer
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
@@ -47,8 +47,9 @@ class WorkerServer:
         self.instruction_set = kernels.instruction_set
         self._runner = runner = ModelRunner(settings.engine, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
         runner.warm_up()
-        self._grammars = XGrammarBackend(tokenizer.token_bytes, tokenizer.stop_tokens, settings.threads)
-        self._grammar_thread = ThreadPoolExecutor(1, "grammar")
+        grammars = GrammarCompiler(tokenizer, settings.threads)
+        for name in BACKENDS:  # loading one later would hold the GIL, and stall the streams
+            grammars.backend(name)
 
         self._codec = Codec(secret)
         self._loop = sockets.SocketLoop()
@@ -59,7 +60,9 @@ class WorkerServer:
             settings.transport, pool, settings.host, self._codec, partial(self._loop.call_soon, self._on_read_end)
         )
 
-        engine = Engine(settings.engine, runner, self._compile_grammar)
+        grammar_threads = GrammarThreads(grammars, lambda _: self._loop.call_soon(lambda: None))
+        engine = Engine(settings.engine, runner, grammar_threads.compile)
+        self._memory = MemoryWatch(engine.pool)
         timeout = settings.transfer_timeout_seconds
         welcome = m.Welcome(
             pid=os.getpid(),
@@ -72,7 +75,8 @@ class WorkerServer:
             transport=transceiver.name,
             pool=transceiver.description,
             max_seq_len=engine.longest_request,
-            pool_tokens=engine.pool_tokens,
+            pool_blocks=engine.pool.total,
+            max_num_tokens=settings.engine.max_num_tokens,
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, runner.numerics_id)
         self._core = WorkerCore(engine, ContextPhase(engine, timeout), generation, welcome, lambda: kernels.progress)
@@ -93,6 +97,7 @@ class WorkerServer:
             if not self._step_is_running and (chunks := core.engine.plan()):
                 self._step_is_running = True
                 self._steps.put(chunks)
+                self._memory.look()
             core.send_reports()
 
     def _run_steps(self) -> None:
@@ -106,11 +111,6 @@ class WorkerServer:
 
     def _on_read_end(self, read: Read, error: str | None) -> None:
         self._core.generation.on_read_end(read, error, time.monotonic())
-
-    def _compile_grammar(self, spec: GrammarSpec) -> Future[Grammar]:
-        compiling: Future[Grammar] = self._grammar_thread.submit(self._grammars.compile, spec)
-        compiling.add_done_callback(lambda _: self._loop.call_soon(lambda: None))  # its sequence can be planned now
-        return compiling
 
     def _receive(self, link: zmq.Socket) -> None:
         for frames in sockets.waiting_messages(link):

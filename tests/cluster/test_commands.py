@@ -5,12 +5,15 @@ import os
 import shlex
 import signal
 import socket
+import ssl
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import psutil
 import pytest
+import trustme
 
 from tests.support.hub import Hub
 from tests.support.requests import EXACT, bits
@@ -169,6 +172,16 @@ def test_a_router_joins_servers_in_either_role(tiny, plain, tmp_path):
         assert bits(router.ready().complete(**body)) == bits(plain.complete(**body))
         (worker,) = other.ready().workers("generation")
         assert worker["blocks_received"] > 0 == worker["prompt_tokens_computed"]
+
+
+def test_tls(tiny, tmp_path):
+    authority = trustme.CA()
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    authority.configure_trust(context := ssl.create_default_context())
+    with Server(tmp_path, "serve", tiny, "--port", 0, "--ssl_certfile", "both.pem") as server:
+        url = server.wait_for_output(r"Ready at (https://\S+)")[1]
+        with urllib.request.urlopen(f"{url}/v1/completions", b'{"prompt": "x"}', context=context) as answer:
+            assert json.load(answer)["usage"]["prompt_tokens"] == 1
 
 
 def test_a_url_that_does_not_answer_is_named(tiny, tmp_path):

@@ -6,10 +6,10 @@ import re
 import pytest
 
 from baton.cli.common import read_cluster_file
-from baton.cluster.host import Host, this_host
 from baton.cluster.plan import make_plan
 from baton.cluster.summary import describe_plan
 from baton.errors import SetupError
+from baton.host import Host, this_host
 from baton.router.placement import Role
 from tests.support.tiny_model import CONFIG
 
@@ -44,7 +44,7 @@ def engines(plan):
 
 def test_the_defaults_are_1x1_on_loopback(plan):
     made = plan("")
-    assert (made.hostname, made.port) == ("localhost", 8000)
+    assert (made.http.hostname, made.http.port) == ("localhost", 8000)
     assert [(w.settings.name, w.settings.host) for w in made.launched] == [
         ("context-0", "127.0.0.1"),
         ("generation-0", "127.0.0.1"),
@@ -136,6 +136,11 @@ def test_a_mixed_worker_keeps_room_for_prefill(plan, text, limits, is_warned):
     assert any("over a quarter" in note for note in made.notes) == is_warned
 
 
+def test_the_default_batch_bends_to_the_rows_for_prompt_tables(plan, registered):
+    made = plan(f"max_prompt_embedding_table_size: 100\nprompt_adapters: {registered['prompt_adapters']}")
+    assert {(engine.max_batch_size, engine.max_prompt_table_rows) for engine in engines(made)} == {(14, 7)}
+
+
 def test_a_worker_of_one_role_may_fill_its_step_with_decodes(plan):
     assert plan("max_batch_size: 64\nmax_num_tokens: 64").notes == []
 
@@ -188,6 +193,10 @@ def test_keys_without_effect_are_listed_once(plan):
         ("scheduler_config: {capacity_scheduler_policy: STATIC_BATCH}", "'guaranteed_no_evict' or 'max_utilization'"),
         ("context_servers: {num_instances: 0}\nmax_batch_size: 64\nmax_num_tokens: 64", "no room for prefill"),
         ("context_servers: {logits_processors: {a: b}}", "it belongs at the top level"),
+        ("cors_origins: example.com", "like https://app.example.com"),
+        ("ssl_keyfile: key.pem", "needs ssl_certfile"),
+        ("ssl_certfile: /no/such.pem", "No such file"),
+        ("guided_decoding_backend: outlines", "'auto', 'xgrammar' or 'llguidance'"),
         ("- a list", "key: value"),
         ("a: " + "[" * 5000, "nested too deeply"),
         (b"model: caf\xe9", "not UTF-8"),

@@ -1,12 +1,11 @@
 import asyncio
-import json
 
 import psutil
 import pytest
 
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.errors import RequestError
-from baton.protocol.request import GrammarSpec
+from tests.support.requests import schema_spec
 
 
 def test_a_compile_that_hangs_or_crashes_costs_only_its_own_request(tiny):
@@ -15,24 +14,28 @@ def test_a_compile_that_hangs_or_crashes_costs_only_its_own_request(tiny):
         return found
 
     def constant(value):
-        return GrammarSpec(json.dumps({"const": value}))
+        return schema_spec({"const": value})
 
     async def scenario():
         checker = GrammarChecker((tiny, tiny), max_seconds=3)
         running = asyncio.ensure_future(checker.run())
-        await checker.check(constant(0))
+        assert (await checker.settle(constant(0))).backend == "llguidance"
 
         helper().suspend()
-        await checker.check(constant(0))  # remembered
+        await checker.settle(constant(0))  # remembered
+        hanging = asyncio.ensure_future(checker.settle(constant(1)))
+        assert "not of type" in await checker.find_violation('{"type": "null"}', "1") and not hanging.done()
+        assert await checker.find_violation('{"pattern": "^(a+)+$"}', f'"{"a" * 60}b"') is None  # given up
         with pytest.raises(RequestError, match="more than 3 s"):
-            await checker.check(constant(1))
-        await checker.check(constant(2))
+            await hanging
+        await checker.settle(constant(2))
 
         helper().suspend()
         asyncio.get_running_loop().call_later(0.2, helper().kill)
         with pytest.raises(RequestError, match="crashes"):
-            await checker.check(constant(3))
-        await checker.check(constant(4))
+            await checker.settle(constant(3))
+        await checker.settle(constant(4))
+        assert await checker.find_violation("false", "1")
         running.cancel()
         await asyncio.wait([running])
 

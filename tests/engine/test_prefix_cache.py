@@ -2,7 +2,8 @@
 
 import pytest
 
-from baton.engine import prefix_index, tables
+from baton.engine import memory_watch, prefix_index, tables
+from baton.host import Host
 from baton.kernels.kv_layout import KVLayout
 from baton.protocol.request import PromptTable
 from tests.engine.harness import Harness
@@ -63,6 +64,16 @@ def test_the_least_recently_used_goes_first_from_its_end():
     old, new = [1] * 12, [2] * 12
     engine.cached(old), engine.cached(new), engine.cached([*old, 9]), engine.cached([3] * 12)
     assert [engine.cached([*old, 9]), engine.cached([*new, 9])] == [12, 4]
+
+
+def test_the_cache_stops_growing_while_the_machine_is_short_of_memory(monkeypatch):
+    engine = Harness()
+    engine.cached([1] * 12)
+    watch = memory_watch.MemoryWatch(engine.pool)
+    monkeypatch.setattr(memory_watch, "this_host", lambda: Host(1, 0))
+    watch.look()
+    engine.cached([2] * 12), engine.cached([3] * 16)
+    assert set(engine.model.memory) == {0, 1, 2, 3}
 
 
 def test_only_so_many_prompts_are_kept():

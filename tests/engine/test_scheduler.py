@@ -29,7 +29,7 @@ def test_a_request_joins_as_soon_as_a_place_is_free():
 def test_each_choice_takes_a_place_and_more_than_fit_take_turns():
     engine = Harness(max_batch_size=4)
     engine.submit("a", 3, 2, n=3), engine.submit("b", 3, 2, n=6), engine.submit("c", 3, 2)
-    assert [engine.step() for _ in range(6)] == [{"a": 3}, {"a": 3}, {"b": 3}, {"b": 4}, {"b": 2}, {"c": 3}]
+    assert [engine.step() for _ in range(5)] == [{"a": 3, "b": 3}, {"a": 3, "b": 1}, {"b": 4}, {"b": 1}, {"c": 3}]
 
 
 def test_a_large_request_is_not_overtaken_for_ever():

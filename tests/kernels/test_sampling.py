@@ -44,6 +44,7 @@ def test_tokens_and_logprobs_equal_the_reference(kernels):
             rng.choice([None, 0, 5]),
             rng.choice([None, mask(rng.sample(range(990), rng.choice([1, 300])), 990)]),
             rng.choice([None, processed[row]]),
+            min_p=rng.choice([0, 0, 0.05, 1]),
             lists_candidates=rng.random() < 0.3,
         )
         if row % 10

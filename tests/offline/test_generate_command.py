@@ -138,12 +138,20 @@ def test_the_chat_formats(tmp_path):
     [
         ("a.txt", "é\u2028x\r\n\r\n  \r\n{b}\r\n"),
         ("a.JSONL", '{"Prompt": "é\u2028x", "id": 1}\r\n\r\n"{b}"'),
+        ("strings", '"é\u2028x"\n"{b}"\n'),
+        ("a.json", '[\n "é\u2028x",\n {"prompt": "{b}"}\n]'),
         ("no suffix", '{"text": "é\u2028x"}\n{"turns": ["{b}", "later"]}\n'),
     ],
 )
 def test_prompt_files_as_people_save_them(tmp_path, encoding, name, text):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert [entry.prompt for entry in read_prompts(str(tmp_path / name))] == ["é\u2028x", "{b}"]
+
+
+def test_utf_16_without_its_mark_is_refused(tmp_path):
+    (tmp_path / "in.txt").write_bytes("a\nb".encode("utf-16-le"))
+    with pytest.raises(SetupError, match="NUL"):
+        read_prompts(str(tmp_path / "in.txt"))
 
 
 def test_ctrl_c_keeps_what_was_written(generate, tmp_path):

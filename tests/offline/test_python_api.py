@@ -3,9 +3,11 @@ import json
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from baton import LLM, RequestError, SamplingParams, SetupError
 from tests.support.requests import EXACT, PERSON, guided_by
@@ -86,13 +88,17 @@ def test_a_bad_prompt_fails_alone(llm):
         "must be text",
         "2048",
         "UTF-8",
-        "must be text",
+        "needs a content",
         "must be text",
     ]
     for result, cause in zip(results, named, strict=True):
         assert cause in result.error if cause else result.error is None
     with pytest.raises(RequestError, match="empty"):
         next(llm.stream(""))
+    for whole in ({"input_ids": [1]}, {"role": "user", "content": "hi"}, b"hello"):
+        assert ["must be text" in result.error for result in llm.generate(whole)] == [True]
+    assert [result.prompt_token_ids for result in llm.generate(torch.tensor([1, 2]))] == [[1, 2]]
+    assert "not plain JSON" in llm.generate("x", SamplingParams(guided_json={"enum": {1}}))[0].error
     assert llm.generate([]) == []
     assert llm.generate("x", SamplingParams(max_tokens=0))[0].outputs[0].finish_reason == "length"
 
@@ -138,6 +144,30 @@ def test_closing_ends_the_streams_and_the_threads(tiny):
         llm.generate("x")
     del streams
     wait_until(lambda: gc.collect() >= 0 and set(threading.enumerate()) <= before, "its threads have ended")
+
+
+def test_closing_frees_the_model_without_the_cycle_collector(tiny):
+    gc.disable()
+    try:
+        with LLM(tiny) as llm:
+            stream = llm.stream("x", SamplingParams(guided_regex="a+"))
+            stream.result()
+            pool = weakref.ref(llm._model.driver.runner.cache.data)
+        assert pool() is None
+    finally:
+        gc.enable()
+
+
+def test_the_default_max_tokens_does_not_depend_on_n(tiny):
+    with LLM(tiny, max_seq_len=512, max_batch_size=4) as llm:
+        (result,) = llm.generate("abc", SamplingParams(n=32, ignore_eos=True, request_id="mine"))
+    assert {len(output.token_ids) for output in result.outputs} == {16} and result.request_id == "mine"
+
+
+def test_a_forked_child_is_told_instead_of_hanging(llm, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: 0)
+    with pytest.raises(RequestError, match="fork"):
+        llm.generate("x")
 
 
 def test_importing_baton_is_light_and_a_script_may_end_mid_stream(tiny):

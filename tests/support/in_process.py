@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from baton.engine.engine import Engine
 from baton.engine.runner import ModelRunner
 from baton.engine.settings import EngineSettings
+from baton.grammars.compiler import GrammarCompiler
 from baton.kernels.cpu.backend import CpuKernels
 from baton.kernels.interface import Span
 from baton.models.config import read_model_config
@@ -35,10 +36,8 @@ def last_logits(runner, tokens, chunk=None, blocks=None):
 
 def generate(folder, requests, threads=1, **changes):
     """Runs the requests together on one engine. Returns the outcomes of each, by id."""
-    from baton.engine.xgrammar_backend import XGrammarBackend
-
     runner, tokenizer = load_runner(folder, threads=threads, **changes), Tokenizer(folder)
-    backend = XGrammarBackend(tokenizer.token_bytes, tokenizer.stop_tokens, 1)
+    backend = GrammarCompiler(tokenizer, 1)
 
     def compile_now(spec):
         future = Future()

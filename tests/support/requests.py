@@ -1,8 +1,13 @@
 """Request bodies that several tests send."""
 
 import base64
+import json
 
 import safetensors.torch
+
+from baton.grammars.tree import json_of
+from baton.protocol.request import GrammarSpec
+from tests.support.tiny_model import EOS
 
 PERSON = {
     "type": "object",
@@ -14,11 +19,36 @@ PERSON = {
     "required": ["name", "age", "tags"],
     "additionalProperties": False,
 }
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS = [
+    {"type": "function", "function": {"name": "greet", "description": "Grüßt <b>", "parameters": PERSON}},
+    {"type": "function", "function": {"name": "wait"}},
+]
 EXACT = {"logprobs": 3, "return_token_ids": True}
 
 
 def guided_by(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def spec_of(node, backend="auto", lenient=False):
+    return GrammarSpec(json.dumps(node), backend, lenient)
+
+
+def schema_spec(schema, backend="auto"):
+    return spec_of(json_of(schema), backend)
+
+
+def scripted(server, body, text):
+    """The body, with a processor that makes the model write `text` wherever its grammar lets it, and then stop."""
+    asked = {
+        key: value
+        for key, value in body.items()
+        if key in ("prompt", "messages", "tools", "tool_choice", "chat_template_kwargs")
+    }
+    prompt, answer = (json.loads(server.http("/tokenize", each)[1]) for each in (asked, {"prompt": text}))
+    script = f"{prompt['count']}:" + "".join(chr(256 + token) for token in [*answer["tokens"], EOS])
+    return {"seed": 0, "max_tokens": 600, **body, "request_id": script, "logits_processors": ["parrot"]}
 
 
 def as_base64(table):

@@ -109,7 +109,8 @@ class Server:
     def events(self, **body):
         """The raw events of a streamed completion, as they arrive."""
         data = json.dumps({**body, "stream": True}).encode()
-        with urllib.request.urlopen(f"{self.url}/v1/completions", data, PATIENCE_SECONDS) as response:
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        with urllib.request.urlopen(self.url + path, data, PATIENCE_SECONDS) as response:
             yield from (line[6:] for line in response if line.startswith(b"data: {"))
 
     def workers(self, role=None):

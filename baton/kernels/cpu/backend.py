@@ -91,7 +91,7 @@ class CpuKernels:
         self._team.run(run_sampling, 1, table, *args, alone=len(draws) < 2)
 
         results = []
-        for row, (*_, wanted, token, _, _, logprob) in enumerate(table.tolist()):
+        for row, (*_, wanted, token, _, _, _, logprob) in enumerate(table.tolist()):
             if token < 0 or wanted < 0:
                 results.append(Drawn(token if token >= 0 else None, None, []))
             else:
@@ -154,5 +154,5 @@ def _describe_draw(draw: Draw, logits_address: int, num_tokens: int) -> tuple[An
     logprobs = -1 if draw.logprobs is None else min(draw.logprobs, num_tokens)
     processed = logits_address if draw.processed is None else draw.processed.data_ptr()
     token = -1 if draw.given is None else draw.given
-    cuts = draw.top_k, signed_key, logprobs, token, draw.temperature, draw.top_p
+    cuts = draw.top_k, signed_key, logprobs, token, draw.temperature, draw.top_p, draw.min_p
     return logits_address, processed, draw.lists_candidates, allowed, *cuts, 0.0

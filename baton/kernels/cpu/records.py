@@ -70,5 +70,5 @@ DRAW = _record(
     "noise_key",
     "logprobs",  # -1 for none; afterwards, how many were listed
     "token",  # -1 to draw one; afterwards, -1 where none could be drawn
-    floats=("temperature", "top_p", "logprob"),
+    floats=("temperature", "top_p", "min_p", "logprob"),
 )

@@ -153,7 +153,8 @@ def _choose(draw: Any, num_tokens: int, scratch: int) -> int:
     for i in range(count):
         token = candidates[i]
         u = _uniform(draw.noise_key, token)
-        if u < earliest * weights[token]:  # -log(1 - u) is at least u, so most tokens need no logarithm
+        # -log(1 - u) is at least u, so most tokens need no logarithm.
+        if u < earliest * weights[token] and weights[token] >= draw.min_p:
             arrival = -log(1.0 - u) / weights[token]
             if arrival < earliest:
                 winner, earliest = token, arrival

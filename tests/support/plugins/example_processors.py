@@ -21,6 +21,12 @@ def broken(request_id, logits, tokens):
         raise KeyError("on purpose")
 
 
+def parrot(request_id, logits, tokens):
+    prompt_length, script = request_id.split(":", 1)
+    if (index := len(tokens) - int(prompt_length)) < len(script):
+        logits[ord(script[index]) - 256] += 1000
+
+
 def logged(request_id, logits, tokens):
     with open("calls.log", "a") as log:
         print(os.getpid(), request_id, len(tokens), file=log)

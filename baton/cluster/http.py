@@ -1,0 +1,56 @@
+"""The router's HTTP port."""
+
+import errno
+import os
+import socket
+import ssl
+from dataclasses import dataclass
+
+from baton.cluster.config import ClusterConfig
+from baton.errors import SetupError, first_line
+from baton.protocol.sockets import resolve
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    hostname: str
+    port: int
+    cors_origins: list[str]
+    certfile: str | None
+    keyfile: str | None
+
+    def url(self, host: str, port: int) -> str:
+        return f"{'https' if self.certfile else 'http'}://{show_address(host, port)}"
+
+
+def http_settings(config: ClusterConfig) -> HttpSettings:
+    certfile, keyfile = (name and os.path.expanduser(name) for name in (config.ssl_certfile, config.ssl_keyfile))
+    if keyfile and not certfile:
+        raise SetupError("ssl_keyfile needs ssl_certfile")
+    if certfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
+        except OSError as error:
+            cause = (
+                "they are not a PEM certificate and its unencrypted key"
+                if isinstance(error, ssl.SSLError)
+                else error.strerror
+            )
+            raise SetupError(f"cannot use {certfile} and {keyfile or 'the key in it'} for TLS: {cause}") from None
+    return HttpSettings(config.hostname, config.port, config.cors_origins, certfile, keyfile)
+
+
+def show_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def open_port(hostname: str, port: int) -> socket.socket:
+    """Called before anything slow, so that a taken port is reported at once."""
+    try:
+        address = resolve(hostname)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return socket.create_server((address, port), family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SetupError(f"port {port} on {hostname} is already in use; choose another with --port") from None
+        raise SetupError(f"cannot listen on {show_address(hostname, port)!r}: {first_line(error)}") from None

@@ -1,0 +1,56 @@
+"""Which tokens may come next, and which end a choice: grammars, stop tokens and `min_tokens` together."""
+
+import functools
+from collections.abc import Collection
+
+import numpy as np
+
+from baton.engine.job import Job, Sequence
+from baton.grammars.interface import as_bitmask
+
+
+class Constraints:
+    """Under a grammar, a stop token can come only where the text is complete. The grammar's end beats `min_tokens`."""
+
+    def __init__(self, num_tokens: int, stop_tokens: Collection[int]) -> None:
+        self.model_stops = frozenset(stop_tokens)
+        self._num_tokens = num_tokens
+
+    def allowed(self, job: Job, sequence: Sequence) -> np.ndarray | None:
+        """Call it once for each token: it also brings the sequence's matcher up to date."""
+        prompt, params = len(job.request.prompt), job.request.params
+        is_too_short = len(sequence.tokens) - prompt < params.min_tokens
+        if not job.grammar:
+            return ~_bitmask(self._stops(job), self._num_tokens) if is_too_short else None
+        if not sequence.matcher:
+            sequence.matcher = job.grammar.result().matcher(sequence.tokens[prompt:])
+        elif job.beams:  # a beam's token was chosen after its last step
+            sequence.matcher.advance(sequence.tokens[-1])
+        text = sequence.matcher.allowed()
+        if not sequence.matcher.is_complete():
+            return text
+        text = text[: -(-self._num_tokens // 32)]
+        stops = _bitmask(self._stops(job), self._num_tokens)
+        if is_too_short and (going_on := text & ~stops).any():
+            return going_on
+        return text | stops if text.any() else stops | _bitmask(self.model_stops, self._num_tokens)
+
+    def is_stop_token(self, job: Job, sequence: Sequence, token: int) -> bool:
+        """For a token that was just drawn, before its matcher has moved."""
+        if not sequence.matcher:
+            return token in self._stops(job)
+        return (
+            token in self.model_stops or token in job.request.params.stop_token_ids
+        ) and sequence.matcher.is_complete()
+
+    def _stops(self, job: Job) -> frozenset[int]:
+        params = job.request.params
+        own = frozenset() if params.ignore_eos else self.model_stops
+        return own.union(params.stop_token_ids) if params.stop_token_ids else own
+
+
+@functools.lru_cache(256)
+def _bitmask(tokens: frozenset[int], size: int) -> np.ndarray:
+    flags = np.zeros(size, bool)
+    flags[[token for token in tokens if token < size]] = True
+    return as_bitmask(flags)

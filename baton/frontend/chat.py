@@ -1,0 +1,110 @@
+"""A chat's prompt, and the grammar of its reply: reasoning first, then text, a format or tool calls."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from baton.frontend.formats import as_json
+from baton.frontend.messages import ToolOptions
+from baton.frontend.parameters import PromptOptions
+from baton.grammars import tree
+from baton.text.chat_template import ChatTemplate
+from baton.text.reply import AFTER_THINKING, THINK_BEGIN, THINK_END, ReplyShape, Thinking
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    trigger: str
+    begin: str  # with NAME for the tool's
+    end: str
+    is_whole_reply: bool  # a reply is one call, or text
+
+    def begin_of(self, name: str) -> str:
+        return self.begin.replace("NAME", name)
+
+
+CALL_FORMATS = {
+    "hermes": CallFormat("<tool_call>", '<tool_call>\n{"name": "NAME", "arguments": ', "}\n</tool_call>", False),
+    "llama3": CallFormat('{"name":', '{"name": "NAME", "parameters": ', "}", True),
+}
+
+
+class Chat:
+    def __init__(self, template: ChatTemplate, tool_parser: str, reasoning_parser: str) -> None:
+        source = template.source
+        known = "hermes" if "<tool_call>" in source else "llama3" if '"parameters"' in source else None
+        self._template = template
+        self._calls = CALL_FORMATS[(known or "hermes") if tool_parser == "auto" else tool_parser]
+        self._template_has_tools = bool(re.search(r"\btools\b", source)) and (bool(known) or tool_parser != "auto")
+        self._thinks = reasoning_parser == "think" or (reasoning_parser == "auto" and "think>" in source)
+
+    def render(self, messages: list[dict[str, Any]], options: PromptOptions, tools: ToolOptions) -> str:
+        offered = tools.tools if tools.tool_choice != "none" else []
+        if not self._template_has_tools:
+            messages, offered = self._in_plain_words(messages, offered), []
+        return self._template.render(
+            messages, offered or None, options.add_generation_prompt, options.chat_template_kwargs
+        )
+
+    def reply(self, prompt: str, wanted: tree.Node | None, tools: ToolOptions) -> tuple[tree.Node | None, ReplyShape]:
+        """`wanted` is the response format."""
+        schemas, is_required, is_single = tools.choice()
+        calls, thinking = self._calls, self._thinking_after(prompt, wanted)
+        tags = [tree.tag(calls.begin_of(name), tree.json_of(schema), calls.end) for name, schema in schemas.items()]
+        some = {"tags": tags, "stop_after_first": is_single or calls.is_whole_reply}
+        only_calls = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True, **some}
+        is_amid_text = bool(tags) and not (is_required or wanted or calls.is_whole_reply)
+        if is_amid_text:  # any text is admitted, so reasoning is too
+            grammar = {"type": "triggered_tags", "triggers": [calls.trigger], "at_least_one": False, **some}
+        elif tags:
+            grammar = only_calls if is_required else tree.either(only_calls, wanted or _not_starting(calls.trigger))
+        else:
+            grammar = wanted or {}
+        if grammar and thinking is not Thinking.NEVER and not is_amid_text:
+            begin = "" if thinking is Thinking.BEGUN else THINK_BEGIN
+            thought = tree.sequence(
+                tree.tag(begin, {"type": "any_text"}, THINK_END), tree.literal(AFTER_THINKING), grammar
+            )
+            grammar = tree.either(thought, grammar) if thinking is Thinking.MAYBE else thought
+        begins = {calls.begin_of(name): (name, as_json(schema, "tools")) for name, schema in schemas.items()}
+        return grammar or None, ReplyShape(thinking, begins, calls.end, is_amid_text)
+
+    def _thinking_after(self, prompt: str, wanted: tree.Node | None) -> Thinking:
+        tail = prompt[-100:].rstrip()
+        if not self._thinks or tail.endswith(THINK_END):
+            return Thinking.NEVER
+        if tail.endswith(THINK_BEGIN):
+            return Thinking.BEGUN
+        if wanted and wanted["type"] != "json_schema":  # it might itself begin with the marker, so nothing is left open
+            return Thinking.ALWAYS if "enable_thinking" in self._template.source else Thinking.NEVER
+        return Thinking.MAYBE
+
+    def _in_plain_words(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """For a template that knows no tools, they and their calls become ordinary text."""
+        plain = []
+        for message in messages:
+            calls = [call["function"] for call in message.get("tool_calls", [])]
+            if message["role"] == "tool":
+                message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            elif calls:
+                texts = [self._calls.begin_of(c["name"]) + _json(c["arguments"]) + self._calls.end for c in calls]
+                message = {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *texts]))}
+            plain.append(message)
+        if not tools:
+            return plain
+        listed = "\n".join(_json(tool["function"]) for tool in tools)
+        example = f"{self._calls.begin}{{...}}{self._calls.end}"
+        guide = f"These functions are available:\n{listed}\nTo call one, write:\n{example}"
+        if plain[0]["role"] == "system":
+            return [{**plain[0], "content": f"{plain[0]['content']}\n\n{guide}"}, *plain[1:]]
+        return [{"role": "system", "content": guide}, *plain]
+
+
+def _not_starting(prefix: str) -> tree.Node:
+    departures = [re.escape(prefix[:length]) + f"[^{re.escape(prefix[length])}]" for length in range(len(prefix))]
+    return tree.regex(f"(({'|'.join(departures)})(.|\\n|\\r)*)?")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

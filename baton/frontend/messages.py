@@ -1,0 +1,142 @@
+"""Chat messages and tools, as clients send them."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from baton.errors import RequestError
+from baton.frontend.strict import StrictObject
+
+MAX_MESSAGES = 16384
+MAX_TOOLS = 512
+
+
+class CalledFunction(StrictObject):
+    name: str
+    arguments: str | dict[str, Any] = ""
+    parsed_arguments: Any = Field(None, exclude=True)
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_templates_take_them(cls, arguments: Any) -> Any:
+        try:
+            return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            raise ValueError("must be JSON") from None
+
+
+class ToolCall(StrictObject):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = Field(None, exclude=True)
+
+
+class ChatMessage(StrictObject):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    # Clients send an earlier answer's message back whole.
+    annotations: list[Any] = Field([], exclude=True)
+    refusal: str | None = Field(None, exclude=True)
+    parsed: Any = Field(None, exclude=True)
+
+    @field_validator("role")
+    @classmethod
+    def _as_templates_call_it(cls, role: str) -> str:
+        return "system" if role == "developer" else role
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        texts = [
+            part.get(part["type"]) if isinstance(part, dict) and part.get("type") in ("text", "refusal") else None
+            for part in content
+        ]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+        return "\n".join(map(str, texts))
+
+    @model_validator(mode="after")
+    def _says_something(self) -> "ChatMessage":
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("needs a content")
+        self.tool_calls = self.tool_calls or None  # a template may only ask whether the key is there
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True, warnings=False)
+
+
+class Function(StrictObject):
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None  # arguments are always held to their schema
+
+
+class Tool(StrictObject):
+    type: Literal["function"]
+    function: Function
+
+
+class ToolOptions(StrictObject):
+    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS)  # kept as sent, since templates print them
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("tools")
+    @classmethod
+    def _are_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        names = [Tool.model_validate(tool).function.name for tool in tools]
+        if len(set(names)) < len(names):
+            raise ValueError("two tools have the same name")
+        return tools
+
+    def choice(self) -> tuple[dict[str, Any], bool, bool]:
+        """The argument schemas of the tools that may be called; whether one must be; and whether only one may be."""
+        schemas = {tool["function"]["name"]: _arguments_schema(tool["function"]) for tool in self.tools}
+        match self.tool_choice:
+            case "none":
+                return {}, False, False
+            case "auto" | "required" as mode:
+                names, is_single = list(schemas), False
+            case {"type": "function", "function": {"name": str(name)}}:
+                mode, names, is_single = "required", [name], True
+            case {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)},
+            }:
+                names, is_single = list(map(_name_in, allowed)), False
+            case _:
+                raise RequestError(
+                    "tool_choice must be none, auto, required, a function or allowed_tools", "tool_choice"
+                )
+        if unknown := [name for name in names if name not in schemas]:
+            raise RequestError(f"tool_choice names {unknown[0][:200]!r}, which is not among the tools", "tool_choice")
+        if mode == "required" and not names:
+            raise RequestError("tool_choice requires a tool, and there is none", "tool_choice")
+        return {name: schemas[name] for name in names}, mode == "required", is_single or not self.parallel_tool_calls
+
+
+def _name_in(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise RequestError("each of tool_choice's allowed tools must name a function", "tool_choice")
+
+
+def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:
+    schema = {"type": "object", **(function.get("parameters") or {})}
+    if schema["type"] != "object":
+        raise RequestError(f"the parameters of tool {function['name']!r} must be of type object", "tools")
+    takes_none = schema.keys() <= {"type", "properties", "required", "title", "description"} and not (
+        schema.get("properties") or schema.get("required")
+    )
+    return {**schema, "additionalProperties": False} if takes_none else schema

@@ -1,0 +1,62 @@
+"""Picks a back end for a grammar, and keeps what was compiled."""
+
+import functools
+import json
+import threading
+from dataclasses import replace
+
+from baton.grammars.interface import Grammar, GrammarBackend, GrammarError
+from baton.grammars.schema_rewrite import rewrite
+from baton.grammars.tree import json_of, map_schemas
+from baton.protocol.request import GrammarSpec
+from baton.text.tokenizer import Tokenizer
+
+BACKENDS = ("llguidance", "xgrammar")  # in order of preference
+
+
+class GrammarCompiler:
+    """Any thread may call it. A back end's library is loaded when it is first needed."""
+
+    def __init__(self, tokenizer: Tokenizer, threads: int, kept_grammars: int = 256) -> None:
+        # A stop token is never text, whatever its bytes.
+        self._token_bytes = [
+            b"" if id_ in tokenizer.stop_tokens else text for id_, text in enumerate(tokenizer.token_bytes)
+        ]
+        self._threads = threads
+        self._backends: dict[str, GrammarBackend] = {}
+        self._loading = threading.Lock()
+        self._compile = functools.lru_cache(kept_grammars)(self._compile_anew)
+
+    def settle(self, spec: GrammarSpec) -> GrammarSpec:
+        """The same grammar, for the first back end that enforces all of it. Only if none does may one be lenient."""
+        problems = []
+        for lenient in dict.fromkeys([False, spec.lenient]):
+            for backend in BACKENDS if spec.backend == "auto" else [spec.backend]:
+                try:
+                    self._compile(settled := replace(spec, backend=backend, lenient=lenient))
+                    return settled
+                except GrammarError as error:
+                    problems.append(str(error))
+        raise GrammarError(problems[0])
+
+    def compile(self, spec: GrammarSpec) -> Grammar:
+        return self._compile(self.settle(spec))
+
+    def backend(self, name: str) -> GrammarBackend:
+        with self._loading:
+            if name not in self._backends and name == "xgrammar":
+                from baton.grammars.xgrammar_backend import XGrammarBackend
+
+                self._backends[name] = XGrammarBackend(self._token_bytes, self._threads)
+            elif name not in self._backends:
+                from baton.grammars.llguidance_backend import LLGuidanceBackend
+
+                self._backends[name] = LLGuidanceBackend(self._token_bytes)
+            return self._backends[name]
+
+    def _compile_anew(self, spec: GrammarSpec) -> Grammar:
+        try:
+            tree = map_schemas(json.loads(spec.tree), lambda node: json_of(rewrite(node["json_schema"], spec.lenient)))
+            return self.backend(spec.backend).compile(tree, spec.lenient)
+        except RecursionError:
+            raise GrammarError("it is nested too deeply") from None

@@ -1,0 +1,96 @@
+"""Writes a grammar tree in llguidance's dialect of Lark."""
+
+import json
+from typing import Any
+
+from llguidance import gbnf_to_lark, regex_to_lark
+
+from baton.errors import first_line
+from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError
+from baton.grammars.tree import Node
+
+# Forced text would admit only the tokenizer's own way to spell it, which xgrammar does not demand.
+_HEADER = '%llguidance {"no_forcing": true}\n'
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def to_llguidance(tree: Node, lenient: bool) -> str:
+    writer = _Writer(lenient)
+    start = writer.expression(tree)
+    main = {"name": "main", "lark_grammar": _HEADER + "\n".join([f"start: {start}", *writer.rules])}
+    return json.dumps({"grammars": [main, *writer.others]})
+
+
+class _Writer:
+    def __init__(self, lenient: bool) -> None:
+        self.rules: list[str] = []
+        self.others: list[dict[str, Any]] = []
+        self._json_options = {"whitespace_pattern": f"[ \\t\\r\\n]{{1,{MAX_WHITESPACE_RUN}}}", "lenient": lenient}
+
+    def expression(self, node: Node) -> str:
+        match node["type"]:
+            case "const_string":
+                return _literal(node["value"])
+            case "regex":
+                return f"/{regex_to_lark(node['pattern'], 'dw')}/" if node["pattern"] else _literal("")
+            case "any_text":
+                return _ANY_TEXT
+            case "json_schema":
+                if (schema := node["json_schema"]) is False:
+                    raise GrammarError("nothing satisfies the schema")
+                return self._other(json_schema={**({} if schema is True else schema), "x-guidance": self._json_options})
+            case "grammar":
+                try:
+                    return self._other(lark_grammar=gbnf_to_lark.gbnf_to_lark(node["grammar"]))
+                except Exception as error:  # its parser raises several types
+                    raise GrammarError(f"the EBNF is not valid: {first_line(error)}") from None
+            case "sequence":
+                if any(element["type"] == "any_text" for element in node["elements"][:-1]):
+                    raise GrammarError("llguidance takes 'any_text' only in a tag, or at the end")
+                return self._rule(" ".join(map(self.expression, node["elements"])))
+            case "or":
+                return self._rule(" | ".join(map(self.expression, node["elements"])))
+            case "tag":
+                return self._tag(node, node["begin"])
+            case "tags_with_separator":
+                one = self._rule(" | ".join(map(self.expression, node["tags"])))
+                calls = one if node["stop_after_first"] else self._rule(f"{one} ({_literal(node['separator'])} {one})*")
+                return calls if node["at_least_one"] else f"{calls}?"
+        return self._triggered(node)
+
+    def _triggered(self, node: Node) -> str:
+        opened = {
+            trigger: [
+                self._tag(tag, tag["begin"].removeprefix(trigger))
+                for tag in node["tags"]
+                if tag["begin"].startswith(trigger)
+            ]
+            for trigger in node["triggers"]
+        }
+        rests = {trigger: self._rule(" | ".join(tags)) for trigger, tags in opened.items() if tags}
+        at_once = self._rule(" | ".join(f"{_literal(trigger)} {rest}" for trigger, rest in rests.items()))
+        later = self._rule(" | ".join(f"{self._text_through(trigger)} {rest}" for trigger, rest in rests.items()))
+        if node["stop_after_first"]:
+            return at_once if node["at_least_one"] else self._rule(f"{later} | {_ANY_TEXT}")
+        return self._rule(f"{at_once if node['at_least_one'] else ''} {later}* {_ANY_TEXT}")
+
+    def _tag(self, node: Node, begin: str) -> str:
+        if node["content"]["type"] == "any_text" and node["end"]:
+            return self._rule(f"{_literal(begin)} {self._text_through(node['end'])}")
+        return self._rule(f"{_literal(begin)} {self.expression(node['content'])} {_literal(node['end'])}")
+
+    def _text_through(self, marker: str) -> str:
+        """Any text, up to and including the first `marker`."""
+        return self._rule(f"{_ANY_TEXT} {_literal(marker)}", "[lazy]")
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        self.rules.append(f"r{len(self.rules)}{attributes}: {body}")
+        return f"r{len(self.rules) - 1}"
+
+    def _other(self, **grammar: Any) -> str:
+        self.others.append({"name": f"g{len(self.others)}", **grammar})
+        return f"@g{len(self.others) - 1}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

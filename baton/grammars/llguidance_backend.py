@@ -1,0 +1,80 @@
+"""Grammars enforced by llguidance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import llguidance
+import numpy as np
+
+from baton.grammars.interface import GrammarError, as_bitmask
+from baton.grammars.lark import to_llguidance
+from baton.grammars.tree import Node
+
+_SPECIAL = b"\xff"  # llguidance's mark of a token that is not text
+
+
+class _Vocabulary:
+    """In the shape that llguidance reads. It wants an end token, and gets one beyond the vocabulary."""
+
+    bos_token_id = None
+
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self.eos_token_id = len(token_bytes)
+        self.tokens = [token or _SPECIAL + b"<%d>" % index for index, token in enumerate([*token_bytes, b""])]
+        self._single_bytes = {token[0]: index for index, token in enumerate(token_bytes) if len(token) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._single_bytes[byte] for byte in text if byte in self._single_bytes]
+
+
+class LLGuidanceBackend:
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        """Tokens without bytes are never allowed."""
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(token_bytes)))
+        self._text_tokens = as_bitmask([*map(bool, token_bytes), False])
+        self._limits = llguidance.LLParserLimits(verbose_errors=False)
+
+    def compile(self, tree: Node, lenient: bool) -> "LLGuidanceMatcher":
+        matcher = llguidance.LLMatcher(self._tokenizer, to_llguidance(tree, lenient), log_level=0, limits=self._limits)
+        start = LLGuidanceMatcher(matcher, self._text_tokens)
+        start.allowed()  # some faults show only in the first mask
+        return start
+
+
+class LLGuidanceMatcher:
+    """One at its start also serves as the compiled grammar."""
+
+    def __init__(self, matcher: Any, text_tokens: np.ndarray) -> None:
+        self._matcher = matcher
+        self._text_tokens = text_tokens
+        self._mask: np.ndarray | None = None
+
+    def matcher(self, generated: Sequence[int]) -> "LLGuidanceMatcher":
+        matcher = self.fork()
+        for token in generated:
+            matcher.advance(token)
+        return matcher
+
+    def allowed(self) -> np.ndarray:
+        if self._mask is None:
+            mask = np.empty_like(self._text_tokens)
+            self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+            self._raise_its_error()
+            self._mask = mask & self._text_tokens
+        return self._mask
+
+    def advance(self, token: int) -> None:
+        self._mask = None
+        if not self._matcher.consume_token(token):
+            self._raise_its_error()
+
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def fork(self) -> "LLGuidanceMatcher":
+        return LLGuidanceMatcher(self._matcher.deep_copy(), self._text_tokens)
+
+    def _raise_its_error(self) -> None:
+        if self._matcher.is_error():
+            message = " ".join(self._matcher.get_error().split()).partition(" Enable 'coerce_one_of'")[0]
+            raise GrammarError(message[:300])

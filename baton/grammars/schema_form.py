@@ -1,0 +1,145 @@
+"""Brings a JSON schema of any draft into one form: 2020-12 keywords that constrain, and flat `$defs`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import referencing
+import referencing.exceptions
+import referencing.jsonschema
+
+from baton.grammars.interface import GrammarError
+
+Schema = Any  # a dict, or a boolean
+REF_PREFIX = "#/$defs/"
+
+_ONE = {"items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames"}
+_ONE |= {"unevaluatedItems", "unevaluatedProperties"}
+_LIST = {"allOf", "anyOf", "oneOf", "prefixItems"}
+_MAP = {"properties", "patternProperties", "dependentSchemas", "$defs"}
+_COUNTS = [f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")]
+_PLAIN: dict[str, Any] = {
+    **dict.fromkeys(_COUNTS, int),
+    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"], int | float),
+    **dict.fromkeys(["pattern", "format", "$dynamicRef", "$recursiveRef"], str),
+    "type": str | list,
+    "enum": list,
+    "const": object,
+    "required": list,
+    "uniqueItems": bool,
+}
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_DRAFTS = {
+    "draft-04": referencing.jsonschema.DRAFT4,
+    "draft-06": referencing.jsonschema.DRAFT6,
+    "draft-07": referencing.jsonschema.DRAFT7,
+}
+
+
+def flatten(schema: Schema) -> Schema:
+    """Annotations, unknown keywords and definitions that nothing refers to are left out. Nothing is ever fetched."""
+    if isinstance(schema, bool):
+        return schema
+    dialect = str(schema.get("$schema"))
+    draft = next((draft for name, draft in _DRAFTS.items() if name in dialect), referencing.jsonschema.DRAFT202012)
+    names: dict[int, str] = {}
+    pending: list[tuple[str, Any, Any]] = []
+
+    def convert(node: Any, resolver: Any) -> Schema:
+        if isinstance(node, bool):
+            return node
+        if not isinstance(node, dict):
+            raise GrammarError(f"{str(node)[:100]!r} stands where a schema should")
+        if isinstance(node.get("$id", ""), str) and isinstance(node.get("id", ""), str):
+            with contextlib.suppress(ValueError):  # an id that is no URI names nothing
+                resolver = resolver.in_subresource(draft.create_resource(node))
+        converted = map_children(_modern(node), lambda child: convert(child, resolver))
+        if "$ref" in node:
+            found = _look_up(resolver, node["$ref"])
+            if id(found.contents) not in names:
+                names[id(found.contents)] = f"d{len(names)}"
+                pending.append((names[id(found.contents)], found.contents, found.resolver))
+            reference = {"$ref": REF_PREFIX + names[id(found.contents)]}
+            # Before 2019, a reference's siblings meant nothing.
+            return reference if draft in _DRAFTS.values() else {**converted, **reference}
+        return converted
+
+    root = draft.create_resource(schema)
+    if not isinstance(schema.get("$id", ""), str) or not isinstance(schema.get("id", ""), str):
+        root = referencing.Resource.opaque(schema)
+    converted, definitions = convert(schema, referencing.Registry().resolver_with_root(root)), {}
+    while pending:
+        name, node, resolver = pending.pop()
+        definitions[name] = convert(node, resolver)
+    return {**converted, "$defs": definitions} if definitions else converted
+
+
+def map_children(node: dict[str, Any], change: Callable[[Schema], Schema]) -> dict[str, Any]:
+    changed = dict(node)
+    for key, value in node.items():
+        if key in _ONE:
+            changed[key] = change(value)
+        elif key in _LIST:
+            changed[key] = [change(child) for child in value]
+        elif key in _MAP:
+            changed[key] = {name: change(child) for name, child in value.items()}
+    return changed
+
+
+def subschemas(schema: Schema) -> Iterator[dict[str, Any]]:
+    """It and all within it, but for the booleans."""
+    if isinstance(schema, dict):
+        yield schema
+        children: list[Schema] = []
+        map_children(schema, children.append)
+        for child in children:
+            yield from subschemas(child)
+
+
+def _look_up(resolver: Any, reference: Any) -> Any:
+    try:
+        return resolver.lookup(reference)
+    except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError):
+        raise GrammarError(f"$ref {str(reference)[:200]!r} is not within the schema, and nothing is fetched") from None
+
+
+def _modern(given: dict[str, Any]) -> dict[str, Any]:
+    node = dict(given)
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+    for bound in ("minimum", "maximum"):
+        if (
+            isinstance(node.get(exclusive := f"exclusive{bound.title()}"), bool)
+            and node.pop(exclusive)
+            and bound in node
+        ):
+            node[exclusive] = node.pop(bound)
+    for key in ("dependentSchemas", "dependencies", "dependentRequired"):
+        if not isinstance(node.get(key, {}), dict):
+            raise GrammarError(f"the value of {key!r} is of the wrong type")
+    for key in ("dependencies", "dependentRequired"):
+        for name, need in node.get(key, {}).items():
+            node["dependentSchemas"] = {
+                **node.get("dependentSchemas", {}),
+                name: {"required": need} if isinstance(need, list) else need,
+            }
+    if isinstance(node.get("required"), bool):  # draft 3's, which later drafts do not read
+        del node["required"]
+    kinds = {
+        **_PLAIN,
+        **dict.fromkeys(_ONE, object),
+        **dict.fromkeys(_LIST, list),
+        **dict.fromkeys(_MAP - {"$defs"}, dict),
+    }
+    node = {key: value for key, value in node.items() if key in kinds}
+    for key, value in node.items():
+        if kinds[key] is int and isinstance(value, float) and value.is_integer():
+            node[key] = int(value)
+        elif not isinstance(value, kinds[key]):
+            raise GrammarError(f"the value of {key!r} is of the wrong type")
+    for kind in [node["type"]] if isinstance(node.get("type"), str) else node.get("type", []):
+        if kind not in _TYPES:
+            raise GrammarError(f"{str(kind)[:100]!r} is not a JSON type")
+    if not all(isinstance(name, str) for name in node.get("required", [])):
+        raise GrammarError("'required' must list names")
+    return node

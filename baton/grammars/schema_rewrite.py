@@ -1,0 +1,163 @@
+"""Rewrites a schema into keywords that a grammar can enforce.
+
+A rewrite may admit fewer answers than the schema did, never more: whatever is generated is valid under the original.
+"""
+
+import re
+from typing import Any
+
+from baton.grammars.schema_form import REF_PREFIX, Schema, flatten, map_children, subschemas
+
+FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}
+# Lookaround, back references and word boundaries: no back end has them.
+IRREGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9bBk])")
+_NEGATING = {"not", "if", "oneOf", "contains"}  # narrowing what stands under these would admit more
+_MOST_DEPENDENCIES = 6  # each doubles the grammar
+_MOST_BRANCHES = 200
+_DEEPEST_PROOF = 6
+_JSON_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+def rewrite(schema: Schema, lenient: bool) -> Schema:
+    flat = flatten(schema)
+    if isinstance(flat, bool):
+        return flat
+    rewritten = _Rewriter(flat.get("$defs", {}), lenient).node(flat)
+    nodes = list(subschemas(rewritten))
+    if not any(node.keys() & {"allOf", *_NEGATING} or _is_merged(node) for node in nodes):
+        for node in nodes:
+            _close(node)
+    return rewritten
+
+
+def _is_merged(node: dict[str, Any]) -> bool:
+    return bool(node.keys() & COMBINATORS) and len(node.keys() - {"$defs"}) > 1
+
+
+def _close(node: dict[str, Any]) -> None:
+    """An object gets the properties that its schema names, and no others unless it asks for them."""
+    if node.get("properties") and not node.keys() & {"additionalProperties", "patternProperties", "minProperties"}:
+        node["properties"] = {
+            **node["properties"],
+            **{name: True for name in node.get("required", []) if name not in node["properties"]},
+        }
+        node["additionalProperties"] = False
+
+
+class _Rewriter:
+    def __init__(self, definitions: dict[str, Schema], lenient: bool) -> None:
+        self._definitions = definitions
+        self._lenient = lenient
+
+    def node(self, given: Schema) -> Schema:
+        if isinstance(given, bool):
+            return given
+        node = map_children(given, self.node)
+        if node.get("format") not in FORMATS:  # a format is only an annotation, unless it is known
+            node.pop("format", None)
+        if not node.get("uniqueItems") or node.get("maxItems", 2) <= 1:
+            node.pop("uniqueItems", None)
+        if node.get("propertyNames") in (True, {}, {"type": "string"}):
+            del node["propertyNames"]
+        if self._lenient and IRREGULAR.search(node.get("pattern", "")):
+            del node["pattern"]
+        if self._lenient and node.get("properties", {}).keys() - set(node.get("required", [])):
+            node = {key: value for key, value in node.items() if key not in ("minProperties", "maxProperties")}
+        also = []
+        if len(dependencies := node.get("dependentSchemas", {})) <= _MOST_DEPENDENCIES:
+            node.pop("dependentSchemas", None)
+            also += [{"anyOf": [_without(name), need]} for name, need in dependencies.items()]
+        if isinstance(banned := given.get("not"), dict) and banned.get("required") and node.get("type") == "object":
+            del node["not"]
+            also.append({"anyOf": [_without(name) for name in banned["required"]]})
+        if "oneOf" in node and (branches := self._made_disjoint(given, node["oneOf"])):
+            del node["oneOf"]
+            if "anyOf" in node:
+                also.append({"anyOf": branches})
+            else:
+                node["anyOf"] = branches
+        return {**node, "allOf": [*node.get("allOf", []), *also]} if also else node
+
+    def _made_disjoint(self, parent: dict[str, Any], rewritten: list[Schema]) -> list[Schema] | None:
+        """Where two branches overlap, an object in one goes without a property that the other requires."""
+        if len(rewritten) > _MOST_BRANCHES:
+            return None
+        context = {key: value for key, value in parent.items() if key != "oneOf"}
+        originals = [self._parts(branch) for branch in parent["oneOf"]]
+        branches = []
+        for index, branch in enumerate(rewritten):
+            own, absent = [*originals[index], *self._parts(context)], []
+            for other in originals[:index] + originals[index + 1 :]:
+                if not self._excludes(own, other, _DEEPEST_PROOF):
+                    spare = [name for name in _required(other) if name not in _required(own)]
+                    if not spare or "object" not in _types(own):
+                        return None
+                    absent.append(_without(spare[0]))
+                    own += [absent[-1], {"type": "object"}]
+            branches.append({"type": "object", "allOf": [branch, *absent]} if absent else branch)
+        return branches
+
+    def _parts(self, schema: Schema, depth: int = _DEEPEST_PROOF) -> list[dict[str, Any]]:
+        """Schemas that every instance of this one satisfies."""
+        if isinstance(schema, bool):
+            return [] if schema else [{"type": []}]
+        inner = [*schema.get("allOf", [])]
+        if "$ref" in schema:
+            inner.append(self._definitions[schema["$ref"].removeprefix(REF_PREFIX)])
+        return [schema, *(part for each in inner[:_MOST_BRANCHES] if depth for part in self._parts(each, depth - 1))]
+
+    def _excludes(self, first: list[dict[str, Any]], second: list[dict[str, Any]], depth: int) -> bool:
+        """Whether it can prove that no instance satisfies both."""
+        both = first + second
+        types, listed = _types(both), [values for part in both if (values := _values(part)) is not None]
+        # Python's equality takes true for 1, which only makes this proof fail.
+        if not types or (listed and not any(all(value in others for others in listed) for value in listed[0])):
+            return True
+        return (
+            types == {"object"}
+            and depth > 0
+            and any(
+                self._excludes(self._of_property(first, name), self._of_property(second, name), depth - 1)
+                for name in _required(both)
+            )
+        )
+
+    def _of_property(self, parts: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+        def own(part: dict[str, Any]) -> Schema:
+            others = True if "patternProperties" in part else part.get("additionalProperties", True)
+            return part.get("properties", {}).get(name, others)
+
+        return [inner for part in parts for inner in self._parts(own(part))]
+
+
+def _without(name: str) -> Schema:
+    return {"properties": {name: False}}
+
+
+def _required(parts: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for part in parts for name in part.get("required", [])))
+
+
+def _values(part: dict[str, Any]) -> list[Any] | None:
+    return [part["const"]] if "const" in part else part.get("enum")
+
+
+def _types(parts: list[dict[str, Any]]) -> set[str]:
+    """That an instance of all these parts may have. Integers count as numbers."""
+    types = set(_JSON_TYPES.values())
+    for part in parts:
+        if "type" in part:
+            named = [part["type"]] if isinstance(part["type"], str) else part["type"]
+            types &= {"number" if name == "integer" else name for name in named}
+        if (values := _values(part)) is not None:
+            types &= {_JSON_TYPES[type(value)] for value in values}
+    return types

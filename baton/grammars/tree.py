@@ -1,0 +1,87 @@
+"""Grammars as plain data: the part of xgrammar's structural-tag format that both back ends can enforce."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Node = dict[str, Any]
+
+# The fields of each kind of node, with their types. Those with a default may be left out.
+_FIELDS: dict[str, dict[str, Any]] = {
+    "const_string": {"value": str},
+    "regex": {"pattern": str},
+    "grammar": {"grammar": str},
+    "json_schema": {"json_schema": dict | bool},
+    "any_text": {},
+    "sequence": {"elements": list},
+    "or": {"elements": list},
+    "tag": {"begin": str, "content": dict, "end": str},
+    "triggered_tags": {"triggers": list, "tags": list, "at_least_one": bool, "stop_after_first": bool},
+    "tags_with_separator": {"tags": list, "separator": str, "at_least_one": bool, "stop_after_first": bool},
+}
+_DEFAULTS = {"at_least_one": False, "stop_after_first": False}
+
+
+def literal(text: str) -> Node:
+    return {"type": "const_string", "value": text}
+
+
+def regex(pattern: str) -> Node:
+    return {"type": "regex", "pattern": pattern}
+
+
+def json_of(schema: Any) -> Node:
+    return {"type": "json_schema", "json_schema": schema}
+
+
+def sequence(*elements: Node) -> Node:
+    return {"type": "sequence", "elements": list(elements)}
+
+
+def either(*elements: Node) -> Node:
+    return {"type": "or", "elements": list(elements)}
+
+
+def tag(begin: str, content: Node, end: str) -> Node:
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def checked(node: Any, default_type: str | None = None) -> Node:
+    """A client's tree with its defaults filled in, or a ValueError that says what is wrong with it."""
+    kind = node.get("type", default_type) if isinstance(node, dict) else None
+    if not isinstance(kind, str) or kind not in _FIELDS or default_type not in (None, kind):
+        raise ValueError(
+            f"the type {str(kind)[:100]!r} is not supported here; supported: {default_type or ', '.join(_FIELDS)}"
+        )
+    fields = _FIELDS[kind]
+    if extra := [key for key, value in node.items() if key not in (*fields, "type") and value not in (None, [])]:
+        raise ValueError(f"{extra[0][:100]!r} is not supported in a {kind}")
+    node = {"type": kind, **{key: node.get(key, _DEFAULTS.get(key)) for key in fields}}
+    for key, wanted in fields.items():
+        if not isinstance(node[key], wanted) or node[key] == []:
+            raise ValueError(f"a {kind}'s {key!r} is missing, empty or of the wrong type")
+    node = _map_children(node, lambda child: checked(child, "tag" if "tags" in node else None))
+    if kind == "triggered_tags":
+        if not all(isinstance(trigger, str) and trigger for trigger in node["triggers"]):
+            raise ValueError("each trigger must be text")
+        for begin in (each["begin"] for each in node["tags"]):
+            if sum(begin.startswith(trigger) for trigger in node["triggers"]) != 1:
+                raise ValueError(f"the begin {begin[:100]!r} must start with exactly one of the triggers")
+    return node
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    for child in [*node.get("elements", []), *node.get("tags", []), *([node["content"]] if "content" in node else [])]:
+        yield from walk(child)
+
+
+def map_schemas(node: Node, change: Callable[[Node], Node]) -> Node:
+    """A copy, with each `json_schema` node changed."""
+    if node["type"] == "json_schema":
+        return change(node)
+    return _map_children(node, lambda child: map_schemas(child, change))
+
+
+def _map_children(node: Node, change: Callable[[Any], Node]) -> Node:
+    lists: Node = {key: [change(child) for child in node[key]] for key in ("elements", "tags") if key in node}
+    return {**node, **lists, **({"content": change(node["content"])} if "content" in node else {})}

@@ -1,0 +1,122 @@
+"""Grammars enforced by xgrammar."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xgrammar
+
+from baton.errors import first_line
+from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError, as_bitmask
+from baton.grammars.schema_form import subschemas
+from baton.grammars.schema_rewrite import IRREGULAR
+from baton.grammars.tree import Node, map_schemas, walk
+from baton.grammars.xgrammar_schema import for_xgrammar
+
+_CACHE_BYTES = 256 << 20
+# xgrammar admits these inside a string that has a length limit. No JSON needs them raw.
+_CONTROL_BYTE = re.compile(rb"[\x00-\x09\x0b\x0c\x0e-\x1f]")
+# It also admits surrogates and overlong forms. After these bytes, UTF-8 allows only some continuations.
+_SECOND_BYTES = {0xE0: range(0xA0, 0xC0), 0xED: range(0x80, 0xA0), 0xF0: range(0x90, 0xC0), 0xF4: range(0x80, 0x90)}
+
+
+class _TextTokens:
+    """The tokens that keep the text valid UTF-8, by the token before."""
+
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self._token_bytes = token_bytes
+        self.at_start = as_bitmask([*map(bool, token_bytes), False])
+        self._after_byte = {
+            first: as_bitmask([*(bool(token) and token[0] in seconds for token in token_bytes), False])
+            for first, seconds in _SECOND_BYTES.items()
+        }
+
+    def after(self, token: int) -> np.ndarray:
+        return self._after_byte.get(self._token_bytes[token][-1], self.at_start)
+
+
+class XGrammarBackend:
+    def __init__(self, token_bytes: Sequence[bytes], threads: int) -> None:
+        """Tokens without bytes are never allowed."""
+        self._token_bytes, self._threads = token_bytes, threads
+        self._text_tokens = _TextTokens(token_bytes)
+        self._compiler = self._new_compiler(token_bytes)
+
+    def compile(self, tree: Node, lenient: bool) -> "XGrammar":
+        def adapt(node: Node) -> Node:
+            return {
+                **node,
+                "json_schema": for_xgrammar(node["json_schema"], lenient),
+                "max_whitespace_cnt": MAX_WHITESPACE_RUN,
+            }
+
+        tree = map_schemas(tree, adapt)
+        if any(IRREGULAR.search(node.get("pattern", "")) for node in walk(tree)):
+            raise GrammarError("xgrammar does not enforce lookaround, word boundaries or back references in a regex")
+        schemas = [inner for node in walk(tree) for inner in subschemas(node.get("json_schema"))]
+        has_lengths = any(schema.keys() & {"minLength", "maxLength"} for schema in schemas)
+        compiler = self._compiler_without_controls if has_lengths else self._compiler
+        try:
+            if tree["type"] == "json_schema":
+                source = json.dumps(tree["json_schema"], ensure_ascii=False)
+                compiled = compiler.compile_json_schema(source, max_whitespace_cnt=MAX_WHITESPACE_RUN)
+            else:
+                compiled = compiler.compile_structural_tag(
+                    json.dumps({"type": "structural_tag", "format": tree}, ensure_ascii=False)
+                )
+        except Exception as error:  # its C++ exceptions arrive as several Python types
+            raise GrammarError(re.sub(r"\[[\d:]+\] \S+:\d+: (Check failed: .*?: )?", "", first_line(error))) from None
+        return XGrammar(compiled, self._text_tokens)
+
+    @cached_property
+    def _compiler_without_controls(self) -> Any:
+        return self._new_compiler([b"" if _CONTROL_BYTE.search(token) else token for token in self._token_bytes])
+
+    def _new_compiler(self, token_bytes: Sequence[bytes]) -> Any:
+        # It wants a stop token, and gets one beyond the vocabulary.
+        vocabulary = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[len(token_bytes)])
+        return xgrammar.GrammarCompiler(vocabulary, max_threads=self._threads, cache_limit_bytes=_CACHE_BYTES)
+
+
+class XGrammar:
+    def __init__(self, compiled: Any, text_tokens: _TextTokens) -> None:
+        self._compiled = compiled
+        self._text_tokens = text_tokens
+
+    def matcher(self, generated: Sequence[int]) -> "XGrammarMatcher":
+        matcher = XGrammarMatcher(
+            xgrammar.GrammarMatcher(self._compiled), self._text_tokens, self._text_tokens.at_start
+        )
+        for token in generated:
+            matcher.advance(token)
+        return matcher
+
+
+class XGrammarMatcher:
+    def __init__(self, matcher: Any, text_tokens: _TextTokens, possible: np.ndarray) -> None:
+        self._matcher = matcher
+        self._possible = possible
+        self._text_tokens = text_tokens
+        self._mask: np.ndarray | None = None
+
+    def allowed(self) -> np.ndarray:
+        if self._mask is None:
+            mask = np.empty((1, len(self._possible)), np.int32)
+            self._matcher.fill_next_token_bitmask(mask)
+            self._mask = mask[0] & self._possible
+        return self._mask
+
+    def advance(self, token: int) -> None:
+        self._mask = None
+        if not self._matcher.accept_token(token):
+            raise GrammarError(f"the grammar does not admit token {token}")
+        self._possible = self._text_tokens.after(token)
+
+    def is_complete(self) -> bool:
+        return self._matcher.is_completed()
+
+    def fork(self) -> "XGrammarMatcher":
+        return XGrammarMatcher(self._matcher.fork(), self._text_tokens, self._possible)

@@ -1,0 +1,69 @@
+"""xgrammar skips what it does not know without a word, so it is given only what it is known to enforce."""
+
+from typing import Any
+
+import jsonschema
+
+from baton.grammars.interface import GrammarError
+from baton.grammars.schema_form import Schema, map_children
+from baton.grammars.schema_rewrite import IRREGULAR
+
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_ENFORCED = {
+    "object": ("properties", "required", "additionalProperties"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "string": ("pattern", "format", "minLength", "maxLength"),
+    "number": _BOUNDS,
+    "integer": _BOUNDS,
+}
+_KNOWN = {"type", "$defs", *(keyword for keywords in _ENFORCED.values() for keyword in keywords)}
+
+
+def for_xgrammar(schema: Schema, lenient: bool) -> Schema:
+    """Takes a rewritten schema."""
+    if isinstance(schema, bool):
+        return schema
+
+    def only(kept: set[str], why: str = "") -> dict[str, Any]:
+        if (skipped := [key for key in node if key not in kept and key != "$defs"]) and not lenient:
+            raise GrammarError(f"xgrammar does not enforce {skipped[0]!r}{why}")
+        return {key: value for key, value in node.items() if key not in skipped}
+
+    node = dict(schema)
+    if lenient and "oneOf" in node:
+        node.setdefault("anyOf", node.pop("oneOf"))
+    if node.keys() & {"enum", "const"} and "$ref" not in str(node):
+        values = [node["const"]] if "const" in node else node["enum"]
+        node = {"enum": list(filter(jsonschema.Draft202012Validator(node).is_valid, values))}
+        if not node["enum"]:
+            raise GrammarError("no value of an 'enum' or 'const' satisfies the keywords beside it")
+    elif alone := next((key for key in ("$ref", "anyOf") if key in node), None):
+        node = only({alone}, f" beside {alone!r}")
+    elif len(node.get("allOf", [])) == 1 and node.keys() <= {"allOf", "$defs"}:
+        node["anyOf"] = node.pop("allOf")
+    else:
+        node = only(_KNOWN)
+        if IRREGULAR.search(node.get("pattern", "")):
+            node = only(_KNOWN - {"pattern"}, " with lookaround or a back reference")
+        if first := next((key for key in ("format", "pattern") if key in node), None):
+            node = only(_KNOWN - set(_ENFORCED["string"]) | {first}, f" beside {first!r}")
+        node = _spelled_out(node)
+    return map_children(node, lambda child: for_xgrammar(child, lenient))
+
+
+def _spelled_out(node: dict[str, Any]) -> dict[str, Any]:
+    """It reads a keyword only under its type, and assumes `false` where JSON Schema assumes `true`."""
+    if implied := next((kind for kind, keywords in _ENFORCED.items() if node.keys() & set(keywords)), None):
+        node.setdefault("type", implied)
+    types = [node["type"]] if isinstance(node.get("type"), str) else node.get("type", [])
+    if "object" in types:
+        properties, others = node.get("properties", {}), node.get("additionalProperties", True)
+        properties = {**properties, **{name: others for name in node.get("required", []) if name not in properties}}
+        if any(properties[name] is False for name in node.get("required", [])):
+            raise GrammarError("a 'required' property is not allowed by its schema")
+        # It would take any name for an additional property, even one that is listed with another type.
+        node["additionalProperties"] = False if properties else others
+        node["properties"] = {name: inner for name, inner in properties.items() if inner is not False}
+    if "array" in types:
+        node.setdefault("items", True)
+    return node

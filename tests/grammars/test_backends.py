@@ -1,0 +1,249 @@
+"""Both back ends, text by text and by random walks through their masks."""
+
+import json
+
+import numpy as np
+import pytest
+
+from baton.grammars import tree
+from baton.grammars.compiler import BACKENDS, GrammarCompiler
+from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError
+from baton.grammars.validation import violation
+from baton.protocol.request import Failure, Request, Sampling
+from baton.text.tokenizer import Tokenizer
+from tests.support.in_process import generate
+from tests.support.requests import PERSON, schema_spec, spec_of
+from tests.support.tiny_model import EOS, some_tokens
+
+both = pytest.mark.parametrize("backend", BACKENDS)
+NUMBER = tree.json_of({"type": "integer"})
+TAGS = [tree.tag("<f=a>", NUMBER, "</f>"), tree.tag("<f=é>", tree.regex("x+"), "</f>"), tree.tag("[g", NUMBER, "]")]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return Tokenizer(tiny)
+
+
+@pytest.fixture(scope="module")
+def compiler(tokenizer):
+    return GrammarCompiler(tokenizer, 1)
+
+
+def is_set(mask, token):
+    return bool(mask[token // 32] >> (token % 32) & 1)
+
+
+@pytest.fixture
+def accepts(compiler, tokenizer):
+    def accepts(spec, text):
+        matcher = compiler.compile(spec).matcher([])
+        for token in tokenizer.encode(text, False):
+            if not is_set(matcher.allowed(), token):
+                return False
+            matcher.advance(token)
+        return matcher.is_complete()
+
+    return accepts
+
+
+def triggered(**options):
+    return tree.checked({"type": "triggered_tags", "triggers": ["<f=", "[g"], "tags": TAGS, **options})
+
+
+def separated(**options):
+    return tree.checked({"type": "tags_with_separator", "separator": ";", "tags": TAGS, **options})
+
+
+@both
+@pytest.mark.parametrize(
+    ("node", "good", "bad"),
+    [
+        (tree.regex(r"\d{2}/[a-c]+\t"), ["12/abc\t"], ["1/a\t", "12/a", "١٢/a\t", "12/a\t\t"]),
+        (tree.regex("^a*$"), ["", "aa"], ["b", "^a$"]),
+        ({"type": "grammar", "grammar": 'root ::= "(" root ")" | item\nitem ::= [0-9]+'}, ["((12))"], ["((1)", ""]),
+        (tree.either(*map(tree.literal, ["yes", "yes!", 'Éd"\\\n', ""])), ["yes", "yes!", 'Éd"\\\n', ""], ["ye", "no"]),
+        (
+            triggered(),
+            ["", "hi", "a<f=a>1</f>b[g2]", "<f=é>xx</f>", "<f"],
+            ["<f=b>", "x<f=a>y</f>", "[g2", "<f=a>1</f>[gx"],
+        ),
+        (triggered(at_least_one=True), ["[g1]", "[g1] and [g2]."], ["", "hi [g1]"]),
+        (triggered(stop_after_first=True), ["hi", "hi [g1]"], ["[g1] more"]),
+        (separated(at_least_one=True), ["[g1]", "[g1];<f=a>2</f>"], ["", "[g1][g2]", "[g1];"]),
+        (separated(stop_after_first=True), ["", "[g1]"], ["[g1];[g2]"]),
+        (
+            tree.sequence(tree.tag("<t>", {"type": "any_text"}, "</t>"), NUMBER),
+            ["<t>a\n<{</t>1"],
+            ["<t>a", "<t></t>x</t>1"],
+        ),
+        (tree.json_of({"type": "string", "maxLength": 8}), ['"é"', '"12345678"'], ['"a\tb"', '"\x01"', '"123456789"']),
+        (tree.json_of({"required": ["a"], "type": "object"}), ['{"a": [1]}'], ["{}", '{"b": 1}']),
+        (tree.json_of({"type": "object"}), ["{}", '{"x": {"y": "\\n"}}'], ["[]", '{"x"}']),
+        (tree.json_of({"type": "array"}), ["[1, null]"], ["{}"]),
+        (tree.json_of({"type": "string", "enum": ["a", 1, "long"], "maxLength": 2}), ['"a"'], ["1", '"long"']),
+        (tree.json_of({"type": "string", "format": "made-up"}), ['"x"'], ["1"]),
+        (tree.json_of({"oneOf": [{"type": "null"}, {"type": "integer", "minimum": 3}]}), ["null", "3"], ["2"]),
+        (
+            tree.json_of({"type": "array", "items": [{"const": 1}], "additionalItems": False}),
+            ["[1]"],
+            ["[1, 1]", "[2]"],
+        ),
+        (tree.json_of({"type": "integer", "maximum": 5, "exclusiveMaximum": True}), ["4"], ["5"]),
+        (
+            tree.json_of({"type": "array", "items": {"$ref": "#"}, "x-guidance": {"lenient": True}}),
+            ["[[], [[]]]"],
+            ["[1]"],
+        ),
+        (tree.sequence(tree.literal("="), tree.json_of({"enum": ["Édouard"]})), ['="Édouard"'], ['="ಝouard"']),
+    ],
+    ids=lambda value: value["type"] if isinstance(value, dict) else "",
+)
+def test_what_a_grammar_admits(accepts, backend, node, good, bad):
+    assert [text for text in good + bad if accepts(spec_of(node, backend), text)] == good
+
+
+@both
+@pytest.mark.parametrize("wrap", [lambda node: node, lambda node: tree.tag("", node, "")])
+def test_whitespace_is_bounded_everywhere(accepts, backend, wrap):
+    spec = spec_of(wrap(tree.json_of({"type": "object"})), backend)
+    for shape in ("{_}", '{"a"_:1}', '{"a":_1}', '{"a":[1,_2]}', '{"a":1_}'):
+        assert accepts(spec, shape.replace("_", "\n" * MAX_WHITESPACE_RUN))
+        assert not accepts(spec, shape.replace("_", "\n" * (MAX_WHITESPACE_RUN + 1)))
+
+
+@both
+def test_only_whole_characters_and_no_special_token_can_be_in_a_string(compiler, tokenizer, backend):
+    quote, lead, high, low = (tokenizer.token_bytes.index(byte) for byte in (b'"', b"\xed", b"\xa0", b"\x9f"))
+    grammar = compiler.compile(schema_spec({"type": "string"}, backend))
+    assert not any(is_set(grammar.matcher([quote]).allowed(), token) for token in (EOS, EOS - 1, EOS + 1))
+    assert [is_set(grammar.matcher([quote, lead]).allowed(), token) for token in (low, high, quote)] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def variant(kind, **more):
+    return {"type": "object", "properties": {"kind": {"const": kind}, **more}, "required": ["kind"]}
+
+
+FLAGS = {"type": "object", "properties": {name: {"type": "boolean"} for name in "abc"}}
+# Each with whether xgrammar enforces it.
+SCHEMAS = [
+    (PERSON, True),
+    (
+        {
+            "oneOf": [variant("x", size={"type": "integer"}), {"$ref": "#/definitions/y"}],
+            "definitions": {"y": variant("y")},
+        },
+        True,
+    ),
+    ({**FLAGS, "required": ["a", "zzz"], "uniqueItems": False}, True),
+    (
+        {
+            "properties": {"a": {"oneOf": [{"type": "null"}, {"const": 1}]}, "b": {"$ref": "#/properties/a/oneOf/1"}},
+            "type": "object",
+        },
+        True,
+    ),
+    ({**FLAGS, "oneOf": [{"required": ["a"]}, {"required": ["b"]}, {"required": ["c"]}]}, False),
+    (
+        {
+            **FLAGS,
+            "dependencies": {"a": ["b"], "c": {"properties": {"a": {"const": True}}}},
+            "$schema": "http://json-schema.org/draft-07/schema#",
+        },
+        False,
+    ),
+    ({**FLAGS, "not": {"required": ["a", "b"]}}, False),
+    ({"allOf": [{"type": "integer"}, {"minimum": 100}]}, False),
+    ({"type": "string", "pattern": "^[a-z]+$", "maxLength": 3}, False),
+    ({"type": "number", "multipleOf": 0.1, "minimum": 0, "maximum": 1}, False),
+    ({"type": "object", "patternProperties": {"^a$": {"type": "null"}}, "additionalProperties": False}, False),
+]
+
+
+@both
+@pytest.mark.parametrize(("schema", "suits_xgrammar"), SCHEMAS, ids=range(len(SCHEMAS)))
+def test_a_schema_is_enforced_in_full_or_refused(compiler, tokenizer, backend, schema, suits_xgrammar):
+    if backend == "xgrammar" and not suits_xgrammar:
+        with pytest.raises(GrammarError, match="xgrammar does not enforce '"):
+            compiler.compile(schema_spec(schema, backend))
+        return
+    grammar, rng, answers = compiler.compile(schema_spec(schema, backend)), np.random.default_rng(0), set()
+    likings = np.array([20 if text in b'"}],' else 0.05 if text.isspace() else 1 for text in tokenizer.token_bytes])
+    for _ in range(60):
+        matcher, text = grammar.matcher([]), b""
+        while not (matcher.is_complete() and (rng.random() < 0.5 or not matcher.allowed().any())):
+            chances = np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little")[: len(likings)] * likings
+            matcher.advance(token := int(rng.choice(len(chances), p=chances / chances.sum())))
+            text += tokenizer.token_bytes[token]
+        assert violation(json.dumps(schema), text.decode()) is None, text
+        answers.add(text)
+    assert len(answers) > 3
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"),
+        ({"if": {"type": "null"}, "then": False}, "if"),
+        ({"type": "string", "pattern": "(a)\\1"}, "backreference"),
+        ({**FLAGS, "minProperties": 2}, "Properties"),
+    ],
+)
+def test_what_neither_enforces_is_named_unless_lenient(compiler, schema, named):
+    with pytest.raises(GrammarError, match=named):
+        compiler.settle(schema_spec(schema))
+    for backend in BACKENDS:
+        assert compiler.settle(spec_of(tree.json_of(schema), backend, lenient=True)).lenient
+
+
+def test_the_choice_of_back_end(compiler):
+    assert compiler.settle(spec_of(tree.json_of(PERSON), lenient=True)) == schema_spec(PERSON, "llguidance")
+    assert compiler.settle(spec_of(tree.sequence({"type": "any_text"}, tree.literal("!")))).backend == "xgrammar"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "http://localhost:1/x"},
+        {"$ref": 5},
+        {"$ref": "#"},
+        {"type": [{}]},
+        {"properties": {"a": 3}},
+        {"required": [[]]},
+        {"enum": []},
+        {"allOf": {}},
+        {"$id": 1, "type": "x"},
+        {"dependentSchemas": 1, "dependencies": {"a": []}},
+        False,
+    ],
+    ids=str,
+)
+def test_a_broken_schema_is_a_grammar_error(compiler, schema):
+    with pytest.raises(GrammarError):
+        compiler.settle(schema_spec(schema))
+
+
+def test_the_last_guard():
+    assert "at $.age" in violation(json.dumps(PERSON), '{"name": "Ada", "age": 121, "tags": []}')
+    assert "not JSON" in violation("{}", '"\t"')
+    assert violation('{"multipleOf": 0.1}', "0.3") is violation('{"type": "integer"}', "1.0") is None
+    assert violation('{"$ref": "http://localhost:1/x"}', "1") is None
+
+
+@both
+def test_random_weights_write_valid_json_and_a_bad_grammar_fails_alone(tiny, tokenizer, backend):
+    def request(name, seed, schema):
+        return Request(name, some_tokens(20, seed), Sampling(900, 1.0, seed=seed), schema_spec(schema, backend))
+
+    requests = [request(f"good {seed}", seed, PERSON) for seed in range(20)]
+    outcomes = generate(tiny, [request("bad", 0, {"type": "nonsense"}), *requests], max_num_tokens=7)
+    (failure,) = outcomes.pop("bad")
+    assert isinstance(failure, Failure) and failure.status == 400 and "nonsense" in failure.message
+    for tokens in outcomes.values():
+        text = b"".join(tokenizer.token_bytes[token.id] for token in tokens).decode()
+        assert tokens[-1].finish_reason == "stop" and violation(json.dumps(PERSON), text) is None
