@@ -16,7 +16,7 @@ from baton.models.locate import locate_model
 from tests.support.servers import Server
 from tests.support.tiny_model import REAL_MODEL
 
-BATCH, ROUNDS, TOKENS = 32, 15, 64
+BATCH, ROUNDS, TOKENS = 32, 25, 48
 RECORD = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "born": {"type": "integer"}, "is_famous": {"type": "boolean"}},
@@ -42,7 +42,15 @@ def coverage(server, schemas, max_tokens, **options):
 
 
 def batch_rate(server, **options):
-    body = {"prompt": "People, as JSON:", "n": BATCH, "max_tokens": TOKENS, "ignore_eos": True, "seed": 1, **options}
+    """Greedy, since a mask makes sampling cheaper, which would hide its own cost."""
+    body = {
+        "prompt": "People, as JSON:",
+        "n": BATCH,
+        "max_tokens": TOKENS,
+        "ignore_eos": True,
+        "temperature": 0,
+        **options,
+    }
     start = time.perf_counter()
     return server.complete(**body)["usage"]["completion_tokens"] / (time.perf_counter() - start)
 
@@ -78,7 +86,7 @@ def main():
             )
             print(f"{BATCH} sequences, {name}: {rate:.0f} tokens/s, {share:.3f} of free")
 
-        words = {"enum": [f"{number:x} is word {number}" for number in range(30000)]}
+        words = {"enum": [f"{number:x} is word {number}" for number in range(8000)]}
         huge = {"prompt": "The baton passes from hand to hand. " * 120_000, "truncate_prompt_tokens": 1}
         slow = {"prompt": "x", "guided_json": words, "guided_decoding_backend": "xgrammar"}
         print("longest gap in a stream, undisturbed:", longest_gap_ms(server, lambda: time.sleep(3)))

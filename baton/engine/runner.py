@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,8 +52,7 @@ class ModelRunner:
         self.kernels.sample(logits, [Draw(0)], self._num_tokens)
 
     def run(self, chunks: list[Chunk]) -> list[list[Outcome]]:
-        spans, pending = [self._span(chunk) for chunk in chunks], self._sampler.prepare(chunks)
-        return self._sampler.sample(chunks, pending, self.forward(spans))
+        return self._sampler.sample(chunks, partial(self.forward, [self._span(chunk) for chunk in chunks]))
 
     def copy_block(self, source: int, target: int) -> None:
         self.cache.data[target] = self.cache.data[source]

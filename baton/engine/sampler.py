@@ -1,7 +1,6 @@
 """From a step's logits to its outcomes: processors, penalties, grammars, draws, and why a choice ends."""
 
-from collections.abc import Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -43,14 +42,6 @@ class _Pick:
         return self.fail(f"the requested format cannot be enforced: {problem}", 400)
 
 
-@dataclass
-class Pending:
-    """A step's picks, whose masks may still be being filled."""
-
-    picks: list[_Pick]
-    masking: Future[None] | None
-
-
 class Sampler:
     """It changes nothing of a job but its matchers."""
 
@@ -58,29 +49,22 @@ class Sampler:
         self._kernels = kernels
         self._num_tokens = num_tokens
         self._constraints = Constraints(num_tokens, stop_tokens)
-        self._mask_thread = ThreadPoolExecutor(1, "masks")
 
-    def prepare(self, chunks: list[Chunk]) -> Pending:
-        """Call it before the forward pass: grammars fill their masks meanwhile."""
+    def sample(self, chunks: list[Chunk], forward: Callable[[Callable[[], None]], torch.Tensor]) -> list[list[Outcome]]:
+        """`forward` makes the logits, and lets the masks be filled meanwhile."""
         picks, row = [], 0
         for index, chunk in enumerate(chunks):
             row += chunk.logit_rows
             picks += [_Pick(chunk.job, sequence, row - 1, index) for sequence in chunk.samplers]
-        self._mask([pick for pick in picks if pick.job.request.params.min_tokens and not pick.job.grammar])
-        guided = [pick for pick in picks if pick.job.grammar]
-        return Pending(picks, self._mask_thread.submit(self._mask, guided) if guided else None)
-
-    def sample(self, chunks: list[Chunk], pending: Pending, logits: torch.Tensor) -> list[list[Outcome]]:
+        masked = [pick for pick in picks if pick.job.grammar or pick.job.request.params.min_tokens]
+        logits, row = forward(lambda: self._mask(masked)), 0
         results: list[list[Outcome]] = [[] for _ in chunks]
-        picks, row = pending.picks, 0
         for chunk, outcomes in zip(chunks, results, strict=True):
             ends_prompt = chunk.samplers and chunk.end == len(chunk.job.request.prompt)
             if chunk.is_scored or (ends_prompt and chunk.job.cached_tokens):
                 outcomes.append(self._prompt_news(chunk, logits[row : row + chunk.logit_rows]))
             row += chunk.logit_rows
         self._process([pick for pick in picks if pick.job.processors or has_penalties(pick.job.request.params)], logits)
-        if pending.masking:
-            pending.masking.result()
         for pick in picks:
             pick.draws = [] if pick.failure else self._draws(pick)
         drawn = iter(self._kernels.sample(logits, [draw for pick in picks for draw in pick.draws], self._num_tokens))

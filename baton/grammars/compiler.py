@@ -17,12 +17,11 @@ BACKENDS = ("llguidance", "xgrammar")  # in order of preference
 class GrammarCompiler:
     """Any thread may call it. A back end's library is loaded when it is first needed."""
 
-    def __init__(self, tokenizer: Tokenizer, threads: int, kept_grammars: int = 256) -> None:
+    def __init__(self, tokenizer: Tokenizer, kept_grammars: int = 256) -> None:
         # A stop token is never text, whatever its bytes.
         self._token_bytes = [
             b"" if id_ in tokenizer.stop_tokens else text for id_, text in enumerate(tokenizer.token_bytes)
         ]
-        self._threads = threads
         self._backends: dict[str, GrammarBackend] = {}
         self._loading = threading.Lock()
         self._compile = functools.lru_cache(kept_grammars)(self._compile_anew)
@@ -47,7 +46,7 @@ class GrammarCompiler:
             if name not in self._backends and name == "xgrammar":
                 from baton.grammars.xgrammar_backend import XGrammarBackend
 
-                self._backends[name] = XGrammarBackend(self._token_bytes, self._threads)
+                self._backends[name] = XGrammarBackend(self._token_bytes)
             elif name not in self._backends:
                 from baton.grammars.llguidance_backend import LLGuidanceBackend
 

@@ -39,9 +39,9 @@ class _TextTokens:
 
 
 class XGrammarBackend:
-    def __init__(self, token_bytes: Sequence[bytes], threads: int) -> None:
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
         """Tokens without bytes are never allowed."""
-        self._token_bytes, self._threads = token_bytes, threads
+        self._token_bytes = token_bytes
         self._text_tokens = _TextTokens(token_bytes)
         self._compiler = self._new_compiler(token_bytes)
 
@@ -78,7 +78,7 @@ class XGrammarBackend:
     def _new_compiler(self, token_bytes: Sequence[bytes]) -> Any:
         # It wants a stop token, and gets one beyond the vocabulary.
         vocabulary = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[len(token_bytes)])
-        return xgrammar.GrammarCompiler(vocabulary, max_threads=self._threads, cache_limit_bytes=_CACHE_BYTES)
+        return xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_limit_bytes=_CACHE_BYTES)
 
 
 class XGrammar:

@@ -33,7 +33,7 @@ def for_xgrammar(schema: Schema, lenient: bool) -> Schema:
     if lenient and "oneOf" in node:
         node.setdefault("anyOf", node.pop("oneOf"))
     if node.keys() & {"enum", "const"} and "$ref" not in str(node):
-        values = [node["const"]] if "const" in node else node["enum"]
+        values = [node.pop("const")] if "const" in node else node.pop("enum")
         node = {"enum": list(filter(jsonschema.Draft202012Validator(node).is_valid, values))}
         if not node["enum"]:
             raise GrammarError("no value of an 'enum' or 'const' satisfies the keywords beside it")

@@ -108,6 +108,11 @@ class Ops(Protocol):
         """Only the rows that `Span.logit_rows` asks for, in order."""
 
 
+class Forward(Protocol):
+    def __call__(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
+        """Runs a pass. The calling thread does `meanwhile` once the pass has been started."""
+
+
 class Kernels(Protocol):
     """One back end. It belongs to one engine, and one thread at a time calls it."""
 
@@ -128,9 +133,7 @@ class Kernels(Protocol):
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         """A hint that these unused blocks are about to be filled. It returns at once, from any thread."""
 
-    def prepare(
-        self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int
-    ) -> Callable[[Sequence[Span]], torch.Tensor]:
+    def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
         """Makes `forward` runnable on batches within these limits. A result lasts until the next run.
 
         A back end may call `forward` once and replay it, so it must not depend on the batch.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.interface import DTYPES, Activation, Draw, Drawn, KVCache, Ops, Rotary, Rows, Span
+from baton.kernels.interface import DTYPES, Activation, Draw, Drawn, Forward, KVCache, Ops, Rotary, Rows, Span
 from baton.kernels.kv_layout import KVLayout
 from baton.kernels.noise import mix
 
@@ -120,10 +120,10 @@ class ReferenceKernels:
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         pass
 
-    def prepare(
-        self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int
-    ) -> Callable[[Sequence[Span]], torch.Tensor]:
-        def run(spans: Sequence[Span]) -> torch.Tensor:
+    def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
+        def run(spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
+            if meanwhile:
+                meanwhile()
             self.progress += 1
             return forward(ReferenceOps(spans))
 

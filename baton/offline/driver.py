@@ -33,7 +33,7 @@ class Driver:
         self.runner.warm_up()
         self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
         # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
-        grammars = GrammarThreads(GrammarCompiler(tokenizer, threads), lambda _: calls.put(lambda: None))
+        grammars = GrammarThreads(GrammarCompiler(tokenizer), lambda _: calls.put(lambda: None))
         self.engine = Engine(settings, self.runner, grammars.compile)
         self._memory = MemoryWatch(self.engine.pool)
         self._pid = os.getpid()

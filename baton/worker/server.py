@@ -47,7 +47,7 @@ class WorkerServer:
         self.instruction_set = kernels.instruction_set
         self._runner = runner = ModelRunner(settings.engine, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
         runner.warm_up()
-        grammars = GrammarCompiler(tokenizer, settings.threads)
+        grammars = GrammarCompiler(tokenizer)
         for name in BACKENDS:  # loading one later would hold the GIL, and stall the streams
             grammars.backend(name)
 

@@ -27,7 +27,7 @@ def tokenizer(tiny):
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
-    return GrammarCompiler(tokenizer, 1)
+    return GrammarCompiler(tokenizer)
 
 
 def is_set(mask, token):

@@ -37,7 +37,7 @@ def last_logits(runner, tokens, chunk=None, blocks=None):
 def generate(folder, requests, threads=1, **changes):
     """Runs the requests together on one engine. Returns the outcomes of each, by id."""
     runner, tokenizer = load_runner(folder, threads=threads, **changes), Tokenizer(folder)
-    backend = GrammarCompiler(tokenizer, 1)
+    backend = GrammarCompiler(tokenizer)
 
     def compile_now(spec):
         future = Future()

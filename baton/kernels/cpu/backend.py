@@ -17,7 +17,7 @@ from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
 from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.threads import Team
 from baton.kernels.cpu.vectors import DTYPE_TAGS, LANES
-from baton.kernels.interface import DTYPES, Draw, Drawn, KVCache, Ops, Rows, Span
+from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Rows, Span
 from baton.kernels.kv_layout import KVLayout
 
 _TAGS = {DTYPES[name]: tag for name, tag in DTYPE_TAGS.items()}
@@ -52,9 +52,7 @@ class CpuKernels:
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         self._committer.submit(memory.commit, cache.data[blocks.start : blocks.stop])
 
-    def prepare(
-        self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int
-    ) -> Callable[[Sequence[Span]], torch.Tensor]:
+    def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
         recorder = Recorder()
         result = forward(recorder)
         operations, output = recorder.assemble(result, max_tokens, max_logit_rows)
@@ -62,13 +60,13 @@ class CpuKernels:
         (kv_dtype,) = recorder.kv_dtypes or recorder.weight_dtypes
         tags = _TAGS[weight_dtype], _TAGS[kv_dtype]
 
-        def run(spans: Sequence[Span]) -> torch.Tensor:
+        def run(spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
             batch, _arrays_in_use = _describe_batch(spans)
             rows, logit_rows = int(batch["rows"][0]), int(batch["logit_rows"][0])
             assert rows <= max_tokens and logit_rows <= max_logit_rows
             args = operations, batch, self._scratches(recorder.scratch_floats), self._progress, *tags
             self._load(run_forward, (weight_dtype, kv_dtype), operations[:0], *args[1:])
-            self._team.run(run_forward, len(operations), *args)
+            self._team.run(run_forward, len(operations), *args, meanwhile=meanwhile)
             return output[: logit_rows if result.on_logit_rows else rows]
 
         return run

@@ -120,16 +120,28 @@ class Team:
         for thread, inbox in enumerate(self._inboxes, start=1):
             threading.Thread(target=_help, args=(thread, inbox), name=f"kernel-{thread}", daemon=True).start()
 
-    def run(self, entry: Callable[..., None], stages: int, *args: Any, alone: bool = False) -> None:
+    def run(
+        self,
+        entry: Callable[..., None],
+        stages: int,
+        *args: Any,
+        alone: bool = False,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
         """Calls `entry(thread, threads, counters, *args)` on each thread, and returns once every task is done.
 
         The counters are new for each call, so a helper that wakes after it has returned finds nothing to do.
+        This thread does `meanwhile` first, and the helpers take its tasks until it joins them.
         """
         threads = 1 if alone else self.threads
         counters = np.zeros(stages * (threads + 1) * _LINE_BYTES // 8, np.int64)
         for inbox in self._inboxes[: threads - 1]:
             inbox.put((entry, threads, counters, *args))
-        entry(0, threads, counters, *args)
+        try:
+            if meanwhile:
+                meanwhile()
+        finally:
+            entry(0, threads, counters, *args)
 
     def __del__(self) -> None:
         for inbox in self._inboxes:
