@@ -1,6 +1,8 @@
 """Both back ends, text by text and by random walks through their masks."""
 
 import json
+import select
+import socket
 
 import numpy as np
 import pytest
@@ -209,7 +211,7 @@ def test_the_choice_of_back_end(compiler):
 @pytest.mark.parametrize(
     "schema",
     [
-        {"$ref": "http://localhost:1/x"},
+        {"$ref": "urn:example:elsewhere"},
         {"$ref": 5},
         {"$ref": "#"},
         {"type": [{}]},
@@ -232,7 +234,16 @@ def test_the_last_guard():
     assert "at $.age" in violation(json.dumps(PERSON), '{"name": "Ada", "age": 121, "tags": []}')
     assert "not JSON" in violation("{}", '"\t"')
     assert violation('{"multipleOf": 0.1}', "0.3") is violation('{"type": "integer"}', "1.0") is None
-    assert violation('{"$ref": "http://localhost:1/x"}', "1") is None
+    assert violation('{"$ref": "urn:example:elsewhere"}', "1") is None
+
+
+def test_a_remote_reference_is_never_fetched(compiler):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        schema = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
+        with pytest.raises(GrammarError, match="nothing is fetched"):
+            compiler.settle(schema_spec(schema))
+        violation(json.dumps(schema), "1")
+        assert select.select([server], [], [], 0)[0] == []
 
 
 @both
