@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from baton.errors import RequestError
 from baton.protocol.request import GrammarSpec
 
 MAX_COMPILE_SECONDS = 20.0
-MAX_VALIDATION_SECONDS = 5.0
+MAX_VALIDATION_SECONDS = 2.0
+_COMPILERS = 2
 _REMEMBERED = 4096
 
 
@@ -23,12 +24,14 @@ class GrammarChecker:
         """`folders` are the tokenizer's and the model's."""
         self._compiler = Helper("baton.worker.grammar_check", {"folders": list(map(str, folders))}, max_seconds)
         self._validator = Helper("baton.worker.answer_check", {}, min(max_seconds, MAX_VALIDATION_SECONDS))
+        self._too_slow: deque[int] = deque(maxlen=_REMEMBERED)  # hashes of schemas whose validation was given up
         self._verdicts: OrderedDict[bytes, dict[str, Any]] = OrderedDict()
 
     async def run(self) -> None:
-        helpers = [asyncio.ensure_future(helper.run()) for helper in (self._compiler, self._validator)]
+        helpers = [asyncio.ensure_future(helper.run()) for helper in (*[self._compiler] * _COMPILERS, self._validator)]
         try:
-            await asyncio.gather(*helpers)
+            ended, _ = await asyncio.wait(helpers, return_when=asyncio.FIRST_COMPLETED)
+            ended.pop().result()
         finally:
             for helper in helpers:
                 helper.cancel()
@@ -49,9 +52,15 @@ class GrammarChecker:
         verdict = self._verdicts[key]
         if "backend" not in verdict:
             problem = verdict.get("problem") or f"compiling it {verdict['gave_up']}"
-            raise RequestError(f"the requested format cannot be enforced: {problem}", "response_format")
+            hint = "" if spec.lenient or "json_schema" not in spec.tree else " (guided_decoding_lenient skips keywords)"
+            raise RequestError(f"the format or a tool's schema cannot be enforced: {problem}{hint}", "response_format")
         return replace(spec, **verdict)
 
     async def find_violation(self, schema: str, answer: str) -> str | None:
         """A validation that had to be given up proves nothing against an answer that the grammar admitted."""
-        return (await self._validator.ask(schema_text=schema, answer=answer)).get("problem")
+        if hash(schema) in self._too_slow:
+            return None
+        verdict = await self._validator.ask(schema_text=schema, answer=answer)
+        if "gave_up" in verdict:
+            self._too_slow.append(hash(schema))
+        return verdict.get("problem")

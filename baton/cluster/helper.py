@@ -30,6 +30,7 @@ class Helper:
         return await answer
 
     async def run(self) -> None:
+        """Keeps one child. Run it several times over for several, which share the questions."""
         while True:
             async with child_process(self._module) as child:
                 try:

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,7 @@ def run_cluster(plan: Plan, intake: Intake, listener: socket.socket, start_timeo
     """Serves until SIGINT, SIGTERM or SIGHUP."""
     secret = cluster_secret(plan.shares_workers)
     print(describe_plan(plan), flush=True)
+    sys.setswitchinterval(0.001)  # each wake of the event loop may have to wait this long for a thread's GIL
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(_serve(plan, intake, secret, listener, start_timeout_seconds))
 

@@ -55,13 +55,20 @@ class Chat:
         some = {"tags": tags, "stop_after_first": is_single or calls.is_whole_reply}
         only_calls = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True, **some}
         is_amid_text = bool(tags) and not (is_required or wanted or calls.is_whole_reply)
-        if is_amid_text:  # any text is admitted, so reasoning is too
-            grammar = {"type": "triggered_tags", "triggers": [calls.trigger], "at_least_one": False, **some}
+        if is_amid_text:
+            excludes = [THINK_BEGIN] * (thinking is Thinking.MAYBE)  # or this text could stand in for the reasoning
+            grammar = {
+                "type": "triggered_tags",
+                "triggers": [calls.trigger],
+                "at_least_one": False,
+                "excludes": excludes,
+                **some,
+            }
         elif tags:
             grammar = only_calls if is_required else tree.either(only_calls, wanted or _not_starting(calls.trigger))
         else:
             grammar = wanted or {}
-        if grammar and thinking is not Thinking.NEVER and not is_amid_text:
+        if grammar and thinking is not Thinking.NEVER:
             begin = "" if thinking is Thinking.BEGUN else THINK_BEGIN
             thought = tree.sequence(
                 tree.tag(begin, {"type": "any_text"}, THINK_END), tree.literal(AFTER_THINKING), grammar

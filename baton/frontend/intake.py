@@ -113,8 +113,7 @@ class Intake:
         spec = GrammarSpec(as_json(grammar), backend, is_lenient) if grammar else None
         params, name = self._sampling(given, len(tokens), limits, extras), uuid.uuid4().hex
         request = Request(name, tokens, params, spec, table, given.cache_salt, given.request_id or name)
-        schema = as_json(wanted["json_schema"]) if wanted and wanted["type"] == "json_schema" else None
-        return Transcript(request, self.tokenizer, given, shape, schema)
+        return Transcript(request, self.tokenizer, given, shape, wanted)
 
     def _sampling(self, given: Parameters, prompt_tokens: int, limits: Limits, extras: Extras) -> Sampling:
         for param, ids in (("logit_bias", given.logit_bias), ("stop_token_ids", given.stop_token_ids)):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from baton.errors import RequestError
 from baton.frontend.parameters import Parameters
+from baton.grammars.answers import parts_to_validate
+from baton.grammars.tree import Node
 from baton.protocol.request import FinishReason, PromptNews, Request, Token
 from baton.text.detokenizer import Detokenizer
 from baton.text.reply import Reply, ReplyParser, ReplyShape
@@ -42,7 +44,7 @@ class Piece:
 
 def violation_error(problem: str) -> RequestError:
     return RequestError(
-        f"the answer does not satisfy its schema: {problem}", "response_format", 422, "schema_violation"
+        f"the answer does not satisfy its format: {problem}", "response_format", 422, "schema_violation"
     )
 
 
@@ -55,7 +57,7 @@ class _Choice:
 
 class Transcript:
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, given: Parameters, shape: ReplyShape, schema: str | None
+        self, request: Request, tokenizer: Tokenizer, given: Parameters, shape: ReplyShape, wanted: Node | None
     ) -> None:
         self.request = request
         self.tokenizer = tokenizer
@@ -67,9 +69,9 @@ class Transcript:
             for choice in range(request.params.n)
         }
         self._given = given
-        self._schema = schema
+        self._wanted = wanted
         self._is_plain = shape == ReplyShape()
-        self._validates = bool(request.grammar and not request.grammar.lenient and (schema or shape.call_begins))
+        self._validates = bool(request.grammar and not request.grammar.lenient and (wanted or shape.call_begins))
 
     def on_prompt(self, news: PromptNews) -> None:
         if news.first == 0:
@@ -112,6 +114,6 @@ class Transcript:
                 piece.to_validate = list(
                     zip(choice.parser.call_schemas, (call.arguments for call in choice.so_far.calls), strict=True)
                 )
-                if self._schema and not piece.to_validate:
-                    piece.to_validate = [(self._schema, choice.so_far.content)]
+                if self._wanted and not piece.to_validate:
+                    piece.to_validate = parts_to_validate(self._wanted, choice.so_far.content)
         return piece

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from baton.grammars.interface import Grammar, GrammarBackend, GrammarError
 from baton.grammars.schema_rewrite import rewrite
-from baton.grammars.tree import json_of, map_schemas
+from baton.grammars.tree import json_of, map_nodes, walk
 from baton.protocol.request import GrammarSpec
 from baton.text.tokenizer import Tokenizer
 
@@ -29,8 +29,11 @@ class GrammarCompiler:
     def settle(self, spec: GrammarSpec) -> GrammarSpec:
         """The same grammar, for the first back end that enforces all of it. Only if none does may one be lenient."""
         problems = []
+        # llguidance reads EBNF with a greedy lexer, which admits fewer sentences than the rules say.
+        has_ebnf = any(node["type"] == "grammar" for node in walk(json.loads(spec.tree)))
+        preferred = BACKENDS[::-1] if has_ebnf else BACKENDS
         for lenient in dict.fromkeys([False, spec.lenient]):
-            for backend in BACKENDS if spec.backend == "auto" else [spec.backend]:
+            for backend in preferred if spec.backend == "auto" else [spec.backend]:
                 try:
                     self._compile(settled := replace(spec, backend=backend, lenient=lenient))
                     return settled
@@ -39,7 +42,7 @@ class GrammarCompiler:
         raise GrammarError(problems[0])
 
     def compile(self, spec: GrammarSpec) -> Grammar:
-        return self._compile(self.settle(spec))
+        return self._compile(self.settle(spec) if spec.backend == "auto" or spec.lenient else spec)
 
     def backend(self, name: str) -> GrammarBackend:
         with self._loading:
@@ -55,7 +58,9 @@ class GrammarCompiler:
 
     def _compile_anew(self, spec: GrammarSpec) -> Grammar:
         try:
-            tree = map_schemas(json.loads(spec.tree), lambda node: json_of(rewrite(node["json_schema"], spec.lenient)))
+            tree = map_nodes(
+                json.loads(spec.tree), "json_schema", lambda node: json_of(rewrite(node["json_schema"], spec.lenient))
+            )
             return self.backend(spec.backend).compile(tree, spec.lenient)
         except RecursionError:
             raise GrammarError("it is nested too deeply") from None

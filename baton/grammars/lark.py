@@ -6,12 +6,16 @@ from typing import Any
 from llguidance import gbnf_to_lark, regex_to_lark
 
 from baton.errors import first_line
+from baton.grammars.dialects import plain_ebnf, without_anchors
 from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError
-from baton.grammars.tree import Node
+from baton.grammars.schema_form import subschemas
+from baton.grammars.tree import Node, walk
 
 # Forced text would admit only the tokenizer's own way to spell it, which xgrammar does not demand.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 _ANY_TEXT = "/(?s:.*)/"
+_ESCAPES = 'nrbtf\\"'  # no `\u`, with which an extra property could spell a listed one's name
+_EXACT_INTEGERS = 2**53
 
 
 def to_llguidance(tree: Node, lenient: bool) -> str:
@@ -25,30 +29,47 @@ class _Writer:
     def __init__(self, lenient: bool) -> None:
         self.rules: list[str] = []
         self.others: list[dict[str, Any]] = []
-        self._json_options = {"whitespace_pattern": f"[ \\t\\r\\n]{{1,{MAX_WHITESPACE_RUN}}}", "lenient": lenient}
+        self._json_options = {
+            "whitespace_pattern": f"[ \\t\\r\\n]{{1,{MAX_WHITESPACE_RUN}}}",
+            "lenient": lenient,
+            "json_allowed_escapes": _ESCAPES,
+        }
 
     def expression(self, node: Node) -> str:
         match node["type"]:
             case "const_string":
                 return _literal(node["value"])
             case "regex":
-                return f"/{regex_to_lark(node['pattern'], 'dw')}/" if node["pattern"] else _literal("")
+                pattern = without_anchors(node["pattern"])
+                return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else _literal("")
             case "any_text":
                 return _ANY_TEXT
             case "json_schema":
                 if (schema := node["json_schema"]) is False:
                     raise GrammarError("nothing satisfies the schema")
+                for inner in subschemas(schema):
+                    if any(
+                        type(v) is int and abs(v) > _EXACT_INTEGERS
+                        for v in [inner.get("const"), *inner.get("enum", [])]
+                    ):
+                        raise GrammarError("llguidance would round an integer in an 'enum' or 'const'")
                 return self._other(json_schema={**({} if schema is True else schema), "x-guidance": self._json_options})
             case "grammar":
                 try:
-                    return self._other(lark_grammar=gbnf_to_lark.gbnf_to_lark(node["grammar"]))
+                    return self._other(
+                        lark_grammar=gbnf_to_lark.gbnf_to_lark(plain_ebnf(node["grammar"], renames=True))
+                    )
                 except Exception as error:  # its parser raises several types
                     raise GrammarError(f"the EBNF is not valid: {first_line(error)}") from None
             case "sequence":
-                if any(element["type"] == "any_text" for element in node["elements"][:-1]):
-                    raise GrammarError("llguidance takes 'any_text' only in a tag, or at the end")
+                for element in node["elements"][:-1]:
+                    _refuse_open_end(element)
                 return self._rule(" ".join(map(self.expression, node["elements"])))
             case "or":
+                nodes = [each for element in node["elements"] for each in walk(element)]
+                has_json = any(element["type"] == "json_schema" for element in node["elements"])
+                if has_json and any(each.get("begin", each.get("value", ""))[:1] in ("{", "[", '"') for each in nodes):
+                    raise GrammarError("llguidance cannot choose between JSON and fixed text that begins like JSON")
                 return self._rule(" | ".join(map(self.expression, node["elements"])))
             case "tag":
                 return self._tag(node, node["begin"])
@@ -68,28 +89,48 @@ class _Writer:
             for trigger in node["triggers"]
         }
         rests = {trigger: self._rule(" | ".join(tags)) for trigger, tags in opened.items() if tags}
+        banned = [f" & ~({_ANY_TEXT} {_literal(excluded)} {_ANY_TEXT})" for excluded in node["excludes"]]
+        text = self._lexeme(_ANY_TEXT + "".join(banned))
         at_once = self._rule(" | ".join(f"{_literal(trigger)} {rest}" for trigger, rest in rests.items()))
-        later = self._rule(" | ".join(f"{self._text_through(trigger)} {rest}" for trigger, rest in rests.items()))
+        later = self._rule(" | ".join(f"{self._text_through(trigger, text)} {rest}" for trigger, rest in rests.items()))
         if node["stop_after_first"]:
-            return at_once if node["at_least_one"] else self._rule(f"{later} | {_ANY_TEXT}")
-        return self._rule(f"{at_once if node['at_least_one'] else ''} {later}* {_ANY_TEXT}")
+            return at_once if node["at_least_one"] else self._rule(f"{later} | {text}")
+        return self._rule(f"{at_once if node['at_least_one'] else ''} {later}* {text}")
 
     def _tag(self, node: Node, begin: str) -> str:
         if node["content"]["type"] == "any_text" and node["end"]:
             return self._rule(f"{_literal(begin)} {self._text_through(node['end'])}")
+        if node["content"]["type"] == "regex":  # as one lexeme, or the regex would swallow its end
+            return self._rule(
+                f"{_literal(begin)} " + self._lexeme(f"{self.expression(node['content'])} {_literal(node['end'])}")
+            )
+        if node["end"]:
+            _refuse_open_end(node["content"])
         return self._rule(f"{_literal(begin)} {self.expression(node['content'])} {_literal(node['end'])}")
 
-    def _text_through(self, marker: str) -> str:
+    def _text_through(self, marker: str, text: str = _ANY_TEXT) -> str:
         """Any text, up to and including the first `marker`."""
-        return self._rule(f"{_ANY_TEXT} {_literal(marker)}", "[lazy]")
+        return self._rule(f"{text} {_literal(marker)}", "[lazy]")
 
     def _rule(self, body: str, attributes: str = "") -> str:
         self.rules.append(f"r{len(self.rules)}{attributes}: {body}")
         return f"r{len(self.rules) - 1}"
 
+    def _lexeme(self, body: str) -> str:
+        self.rules.append(f"T{len(self.rules)}: {body}")
+        return f"T{len(self.rules) - 1}"
+
     def _other(self, **grammar: Any) -> str:
         self.others.append({"name": f"g{len(self.others)}", **grammar})
         return f"@g{len(self.others) - 1}"
+
+
+def _refuse_open_end(node: Node) -> None:
+    """llguidance's lexer takes all that it can and never goes back, so what follows such a node might never be met."""
+    if node["type"] in ("regex", "grammar", "any_text", "triggered_tags"):
+        raise GrammarError(f"llguidance takes no {node['type']!r} with more after it")
+    for last in node.get("elements", [])[-1 if node["type"] == "sequence" else 0 :]:
+        _refuse_open_end(last)
 
 
 def _literal(text: str) -> str:

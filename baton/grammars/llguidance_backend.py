@@ -77,4 +77,4 @@ class LLGuidanceMatcher:
     def _raise_its_error(self) -> None:
         if self._matcher.is_error():
             message = " ".join(self._matcher.get_error().split()).partition(" Enable 'coerce_one_of'")[0]
-            raise GrammarError(message[:300])
+            raise GrammarError("no text satisfies it" if message.startswith("NoExtension") else message[:300])

@@ -137,6 +137,8 @@ def _modern(given: dict[str, Any]) -> dict[str, Any]:
             node[key] = int(value)
         elif not isinstance(value, kinds[key]):
             raise GrammarError(f"the value of {key!r} is of the wrong type")
+    if empty := [key for key in ("type", "enum", "anyOf", "oneOf") if node.get(key) == []]:
+        raise GrammarError(f"nothing satisfies an empty {empty[0]!r}")
     for kind in [node["type"]] if isinstance(node.get("type"), str) else node.get("type", []):
         if kind not in _TYPES:
             raise GrammarError(f"{str(kind)[:100]!r} is not a JSON type")

@@ -9,6 +9,12 @@ from typing import Any
 from baton.grammars.schema_form import REF_PREFIX, Schema, flatten, map_children, subschemas
 
 FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+_DAY = "(0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8])"
+_LEAP_YEAR = "[1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00"
+_DATE = f"([1-9][0-9]{{3}}-({_DAY})|({_LEAP_YEAR})-02-29)"
+_TIME = "([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]([.][0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+# Both back ends admit days and seconds that do not exist.
+_FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
 COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}
 # Lookaround, back references and word boundaries: no back end has them.
 IRREGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9bBk])")
@@ -64,6 +70,8 @@ class _Rewriter:
         node = map_children(given, self.node)
         if node.get("format") not in FORMATS:  # a format is only an annotation, unless it is known
             node.pop("format", None)
+        if node.get("format") in _FORMAT_PATTERNS and not node.keys() & {"pattern", "enum", "const"}:
+            node["pattern"] = _FORMAT_PATTERNS[node.pop("format")]
         if not node.get("uniqueItems") or node.get("maxItems", 2) <= 1:
             node.pop("uniqueItems", None)
         if node.get("propertyNames") in (True, {}, {"type": "string"}):

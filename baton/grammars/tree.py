@@ -15,10 +15,16 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "sequence": {"elements": list},
     "or": {"elements": list},
     "tag": {"begin": str, "content": dict, "end": str},
-    "triggered_tags": {"triggers": list, "tags": list, "at_least_one": bool, "stop_after_first": bool},
+    "triggered_tags": {
+        "triggers": list,
+        "tags": list,
+        "excludes": list,
+        "at_least_one": bool,
+        "stop_after_first": bool,
+    },
     "tags_with_separator": {"tags": list, "separator": str, "at_least_one": bool, "stop_after_first": bool},
 }
-_DEFAULTS = {"at_least_one": False, "stop_after_first": False}
+_DEFAULTS = {"at_least_one": False, "stop_after_first": False, "excludes": []}
 
 
 def literal(text: str) -> Node:
@@ -57,15 +63,16 @@ def checked(node: Any, default_type: str | None = None) -> Node:
         raise ValueError(f"{extra[0][:100]!r} is not supported in a {kind}")
     node = {"type": kind, **{key: node.get(key, _DEFAULTS.get(key)) for key in fields}}
     for key, wanted in fields.items():
-        if not isinstance(node[key], wanted) or node[key] == []:
+        if not isinstance(node[key], wanted) or (node[key] == [] and key != "excludes"):
             raise ValueError(f"a {kind}'s {key!r} is missing, empty or of the wrong type")
     node = _map_children(node, lambda child: checked(child, "tag" if "tags" in node else None))
     if kind == "triggered_tags":
-        if not all(isinstance(trigger, str) and trigger for trigger in node["triggers"]):
-            raise ValueError("each trigger must be text")
+        if not all(isinstance(trigger, str) and trigger for trigger in node["triggers"] + node["excludes"]):
+            raise ValueError("each trigger and each of the excludes must be text")
         for begin in (each["begin"] for each in node["tags"]):
             if sum(begin.startswith(trigger) for trigger in node["triggers"]) != 1:
                 raise ValueError(f"the begin {begin[:100]!r} must start with exactly one of the triggers")
+        node["triggers"] = [t for t in node["triggers"] if any(each["begin"].startswith(t) for each in node["tags"])]
     return node
 
 
@@ -75,11 +82,11 @@ def walk(node: Node) -> Iterator[Node]:
         yield from walk(child)
 
 
-def map_schemas(node: Node, change: Callable[[Node], Node]) -> Node:
-    """A copy, with each `json_schema` node changed."""
-    if node["type"] == "json_schema":
+def map_nodes(node: Node, kind: str, change: Callable[[Node], Node]) -> Node:
+    """A copy, with each leaf of this kind changed."""
+    if node["type"] == kind:
         return change(node)
-    return _map_children(node, lambda child: map_schemas(child, change))
+    return _map_children(node, lambda child: map_nodes(child, kind, change))
 
 
 def _map_children(node: Node, change: Callable[[Any], Node]) -> Node:

@@ -29,8 +29,11 @@ def violation(schema_text: str, answer: str) -> str | None:
     return error_found and f"at {error_found.json_path[:200]}: {error_found.message[:300]}"
 
 
-def _number(text: str) -> int | Decimal:
-    value = Decimal(text)
+def _number(text: str) -> int | float | Decimal:
+    try:
+        value = Decimal(text)
+    except ArithmeticError:
+        return float(text)
     return int(value) if value.adjusted() < 1000 and value == value.to_integral_value() else value
 
 
@@ -45,5 +48,11 @@ def _validator(schema_text: str) -> Any:
 
 def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[Exception]:
     """In JSON Schema some classes are ASCII and some Unicode. Python has only all of one or all of the other."""
-    if isinstance(instance, str) and not (re.search(pattern, instance) or re.search(pattern, instance, re.ASCII)):
+    try:
+        matches = (
+            not isinstance(instance, str) or re.search(pattern, instance) or re.search(pattern, instance, re.ASCII)
+        )
+    except re.error:  # only the grammar can read this one
+        return
+    if not matches:
         yield jsonschema.ValidationError(f"{instance!r} does not match {pattern!r}")

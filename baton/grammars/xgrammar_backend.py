@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -10,12 +11,13 @@ import numpy as np
 import xgrammar
 
 from baton.errors import first_line
+from baton.grammars.dialects import plain_ebnf, regex_for_xgrammar
 from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError, as_bitmask
 from baton.grammars.schema_form import subschemas
-from baton.grammars.schema_rewrite import IRREGULAR
-from baton.grammars.tree import Node, map_schemas, walk
+from baton.grammars.tree import Node, literal, map_nodes, regex, walk
 from baton.grammars.xgrammar_schema import for_xgrammar
 
+MAX_MASK_SECONDS = 0.25  # of CPU time. The whole batch waits for a mask, and an ambiguous grammar's grow ever slower
 _CACHE_BYTES = 256 << 20
 # xgrammar admits these inside a string that has a length limit. No JSON needs them raw.
 _CONTROL_BYTE = re.compile(rb"[\x00-\x09\x0b\x0c\x0e-\x1f]")
@@ -53,9 +55,11 @@ class XGrammarBackend:
                 "max_whitespace_cnt": MAX_WHITESPACE_RUN,
             }
 
-        tree = map_schemas(tree, adapt)
-        if any(IRREGULAR.search(node.get("pattern", "")) for node in walk(tree)):
-            raise GrammarError("xgrammar does not enforce lookaround, word boundaries or back references in a regex")
+        tree = map_nodes(tree, "json_schema", adapt)
+        tree = map_nodes(
+            tree, "regex", lambda node: regex(p) if (p := regex_for_xgrammar(node["pattern"])) else literal("")
+        )
+        tree = map_nodes(tree, "grammar", lambda node: {**node, "grammar": plain_ebnf(node["grammar"], renames=False)})
         schemas = [inner for node in walk(tree) for inner in subschemas(node.get("json_schema"))]
         has_lengths = any(schema.keys() & {"minLength", "maxLength"} for schema in schemas)
         compiler = self._compiler_without_controls if has_lengths else self._compiler
@@ -105,7 +109,10 @@ class XGrammarMatcher:
     def allowed(self) -> np.ndarray:
         if self._mask is None:
             mask = np.empty((1, len(self._possible)), np.int32)
+            start = time.thread_time()
             self._matcher.fill_next_token_bitmask(mask)
+            if time.thread_time() - start > MAX_MASK_SECONDS:
+                raise GrammarError(f"one token's mask takes more than {MAX_MASK_SECONDS} s; is the grammar ambiguous?")
             self._mask = mask[0] & self._possible
         return self._mask
 

@@ -1,12 +1,13 @@
 """xgrammar skips what it does not know without a word, so it is given only what it is known to enforce."""
 
+import re
 from typing import Any
 
 import jsonschema
 
+from baton.grammars.dialects import regex_for_xgrammar
 from baton.grammars.interface import GrammarError
 from baton.grammars.schema_form import Schema, map_children
-from baton.grammars.schema_rewrite import IRREGULAR
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _ENFORCED = {
@@ -34,7 +35,10 @@ def for_xgrammar(schema: Schema, lenient: bool) -> Schema:
         node.setdefault("anyOf", node.pop("oneOf"))
     if node.keys() & {"enum", "const"} and "$ref" not in str(node):
         values = [node.pop("const")] if "const" in node else node.pop("enum")
-        node = {"enum": list(filter(jsonschema.Draft202012Validator(node).is_valid, values))}
+        try:
+            node = {"enum": list(filter(jsonschema.Draft202012Validator(node).is_valid, values))}
+        except (re.error, ArithmeticError) as error:
+            raise GrammarError(f"the keywords beside an 'enum' or 'const' cannot be applied: {error}") from None
         if not node["enum"]:
             raise GrammarError("no value of an 'enum' or 'const' satisfies the keywords beside it")
     elif alone := next((key for key in ("$ref", "anyOf") if key in node), None):
@@ -43,8 +47,13 @@ def for_xgrammar(schema: Schema, lenient: bool) -> Schema:
         node["anyOf"] = node.pop("allOf")
     else:
         node = only(_KNOWN)
-        if IRREGULAR.search(node.get("pattern", "")):
-            node = only(_KNOWN - {"pattern"}, " with lookaround or a back reference")
+        if "pattern" in node:
+            try:
+                node["pattern"] = regex_for_xgrammar(node["pattern"]) or "^$"
+            except GrammarError:
+                if not lenient:
+                    raise
+                del node["pattern"]
         if first := next((key for key in ("format", "pattern") if key in node), None):
             node = only(_KNOWN - set(_ENFORCED["string"]) | {first}, f" beside {first!r}")
         node = _spelled_out(node)

@@ -24,6 +24,7 @@ from baton.frontend.transcript import Transcript
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 128
+MAX_BRACKETS, MAX_COMMAS = 1 << 19, 1 << 22  # the parser holds the GIL, and so stalls every stream, for each value
 MAX_CHOICES_IN_ALL = 2048  # prompts times n
 
 # They only describe the call, or ask for speed, so dropping them changes no answer.
@@ -161,11 +162,19 @@ def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
         raise as_request_error(error) from None
 
 
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
+
+
 def _parse_json(raw: bytes) -> dict[str, Any]:
     too_deep = RequestError(f"the body is nested deeper than the limit of {MAX_NESTING} levels")
+    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS or raw.count(b",") > MAX_COMMAS:
+        raise RequestError(f"the body has over {MAX_BRACKETS} opening brackets or {MAX_COMMAS} commas", status=413)
     try:
-        fields = json.loads(raw)
-        json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()
+        text = raw.decode(json.detect_encoding(raw))
+        fields = json.loads(text, parse_constant=_refuse_constant)
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(fields, ensure_ascii=False).encode()
     except RecursionError:
         raise too_deep from None
     except UnicodeEncodeError:

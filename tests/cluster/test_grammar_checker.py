@@ -3,12 +3,15 @@ import asyncio
 import psutil
 import pytest
 
+from baton.cluster import grammar_checker
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.errors import RequestError
 from tests.support.requests import schema_spec
 
 
-def test_a_compile_that_hangs_or_crashes_costs_only_its_own_request(tiny):
+def test_a_compile_that_hangs_or_crashes_costs_only_its_own_request(tiny, monkeypatch):
+    monkeypatch.setattr(grammar_checker, "_COMPILERS", 1)
+
     def helper():
         (found,) = [child for child in psutil.Process().children() if "baton.worker.grammar_check" in child.cmdline()]
         return found

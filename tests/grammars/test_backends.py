@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from baton.grammars import tree
+from baton.grammars.answers import parts_to_validate
 from baton.grammars.compiler import BACKENDS, GrammarCompiler
 from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError
 from baton.grammars.validation import violation
@@ -62,6 +63,29 @@ def separated(**options):
     ("node", "good", "bad"),
     [
         (tree.regex(r"\d{2}/[a-c]+\t"), ["12/abc\t"], ["1/a\t", "12/a", "١٢/a\t", "12/a\t\t"]),
+        (tree.regex(r"\A\d{3}\Z"), ["345"], ["A345Z"]),
+        (tree.regex(r"\x41B.[.]"), ["AB-."], ["Л-.", "AB\n.", "AB--"]),
+        (
+            {
+                "type": "grammar",
+                "grammar": 'root ::= start Foo\nstart ::= "caf\\xe9e" | foo\nfoo ::= "\\u00e9"\nFoo ::= "\\x41B"',
+            },
+            ["caféeAB", "éAB"],
+            ["cafພAB"],
+        ),
+        (tree.tag("<a>", tree.regex(".+"), "</a>"), ["<a>Paris</a>"], ["<a></a>"]),
+        (triggered(excludes=["no"]), ["n o[g1]"], ["a no", "[g1]no"]),
+        (tree.json_of({"type": "string", "format": "date"}), ['"2024-02-29"'], ['"2023-02-29"', '"2023-04-31"']),
+        (
+            tree.json_of({"type": "string", "format": "date-time"}),
+            ['"2000-02-29T23:59:59.5Z"'],
+            ['"2001-01-01T20:28:60Z"'],
+        ),
+        (
+            tree.json_of({"properties": {"a": {"type": "null"}}, "additionalProperties": True}),
+            ['{"a": null}'],
+            ['{"\\u0061": 1}'],
+        ),
         (tree.regex("^a*$"), ["", "aa"], ["b", "^a$"]),
         ({"type": "grammar", "grammar": 'root ::= "(" root ")" | item\nitem ::= [0-9]+'}, ["((12))"], ["((1)", ""]),
         (tree.either(*map(tree.literal, ["yes", "yes!", 'Éd"\\\n', ""])), ["yes", "yes!", 'Éd"\\\n', ""], ["ye", "no"]),
@@ -203,6 +227,48 @@ def test_what_neither_enforces_is_named_unless_lenient(compiler, schema, named):
         assert compiler.settle(spec_of(tree.json_of(schema), backend, lenient=True)).lenient
 
 
+@pytest.mark.parametrize(
+    ("node", "text"),
+    [
+        (tree.sequence(tree.regex("[a-z]+"), tree.literal("end")), "theend"),
+        (tree.sequence(triggered(), tree.literal("END")), "a[g1]END"),
+        (tree.tag("(", tree.sequence(tree.literal("a"), {"type": "any_text"}), ")"), "(ab)"),
+        ({"type": "grammar", "grammar": 'root ::= w "a" r\nw ::= [a-z]+\nr ::= "!" | "(" r ")"'}, "bba!"),
+        (
+            tree.either(tree.tag('{"name": "f", "x": ', NUMBER, "}"), tree.json_of({"type": "object"})),
+            '{"name": "Ada"}',
+        ),
+        (tree.json_of({"enum": [2**53 + 1]}), str(2**53 + 1)),
+        (tree.regex("[[:digit:]](?i:a)"), "1A"),
+    ],
+    ids=range(7),
+)
+def test_auto_avoids_what_one_back_end_would_misread(accepts, node, text):
+    assert accepts(spec_of(node), text)
+
+
+@pytest.mark.parametrize("pattern", ["(^a|b)+", "(a$|b)c", "[[:digit:]]", r"\pL", "(?i)a", r"\bx"])
+def test_xgrammar_is_given_no_regex_that_it_misreads(compiler, pattern):
+    for node in (tree.regex(pattern), tree.json_of({"type": "string", "pattern": pattern})):
+        with pytest.raises(GrammarError, match="does not enforce"):
+            compiler.compile(spec_of(node, "xgrammar"))
+
+
+def test_a_mask_that_takes_too_long_is_an_error(compiler, monkeypatch):
+    monkeypatch.setattr("baton.grammars.xgrammar_backend.MAX_MASK_SECONDS", -1)
+    with pytest.raises(GrammarError, match="ambiguous"):
+        compiler.compile(schema_spec(PERSON, "xgrammar")).matcher([]).allowed()
+
+
+def test_the_guard_covers_regexes_and_json_in_tags():
+    def problems(node, text):
+        return [bool(violation(*part)) for part in parts_to_validate(node, text)]
+
+    assert [problems(tree.regex("a|b+$"), text) for text in ("bb", "ab", "b\n")] == [[False], [True], [True]]
+    assert problems(triggered(tags=[TAGS[0], TAGS[2]]), 'a<f=a>1</f>[g"[g"]') == [False, True]
+    assert violation('{"items": {"pattern": "\\\\p{L}"}, "minItems": 3}', '["a", 1e999999999999999999999]')
+
+
 def test_the_choice_of_back_end(compiler):
     assert compiler.settle(spec_of(tree.json_of(PERSON), lenient=True)) == schema_spec(PERSON, "llguidance")
     assert compiler.settle(spec_of(tree.sequence({"type": "any_text"}, tree.literal("!")))).backend == "xgrammar"
@@ -219,6 +285,9 @@ def test_the_choice_of_back_end(compiler):
         {"required": [[]]},
         {"enum": []},
         {"allOf": {}},
+        {"anyOf": []},
+        {"type": []},
+        {"enum": ["a"], "pattern": "("},
         {"$id": 1, "type": "x"},
         {"dependentSchemas": 1, "dependencies": {"a": []}},
         False,

@@ -262,6 +262,7 @@ def test_other_errors_have_the_same_shape(split):
     calls = [
         ("/v1/nothing", None, 404),
         ("/v1/completions", None, 405),
+        ("/v1/completions", {"metadata": [[]] * 600_000}, 413),
         ("/v1/completions", b" " * (MAX_BODY_BYTES + 1), 413),
     ]
     calls += [

@@ -74,6 +74,12 @@ def test_auto_may_talk_call_or_both(hermes, backend):
     )
     assert reply(hermes, f"{GREET}\n{WAIT}", backend, tools=TOOLS, parallel_tool_calls=False)[2] == [("greet", ADA)]
     assert reply(hermes, GREET, backend, tools=TOOLS, tool_choice="none") == (None, GREET, [], "stop")
+    for opening, options in [("<think>", {}), ("", {"chat_template_kwargs": {"begun": True}})]:
+        musing = f"{opening}Use <tool_call> here?</think>\n\n{WAIT}"
+        assert reply(hermes, musing, backend, tools=TOOLS, parallel_tool_calls=False, **options)[::2] == (
+            "Use <tool_call> here?",
+            [("wait", "{}")],
+        )
     assert reply(hermes, GREET, backend, tools=TOOLS, max_tokens=50)[3] == "length"
 
 
@@ -130,6 +136,7 @@ def test_llama_3s_format(llama, backend):
     assert reply(llama, call + call, backend, tools=TOOLS) == (None, None, [("greet", ADA)], "tool_calls")
     for text in (f"Like\nthis: {call}", '{"nam": 1}', "<think>"):
         assert reply(llama, text, backend, tools=TOOLS) == (None, text, [], "stop")
+    assert reply(llama, '{"name": "Ada"}', tools=TOOLS, response_format={"type": "json_object"})[1] == '{"name": "Ada"}'
     assert reply(llama, "No.", backend, tools=TOOLS[1:], tool_choice="required")[2][0][0] == "wait"
 
 

@@ -1,0 +1,52 @@
+"""One dialect of regex and of EBNF for both back ends. Each library misreads some spellings."""
+
+import re
+
+from baton.grammars.interface import GrammarError
+
+_REGEX_PIECE = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\.|\[\^|\(\?.|.", re.DOTALL)
+_CLASS_ESCAPES = "dwsDWSnrtfv"
+_EBNF_PIECE = re.compile(
+    r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#[^\n]*|\{[^}]*\}|(?P<name>[A-Za-z_][\w-]*)', re.DOTALL
+)
+_EBNF_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|.)", re.DOTALL)
+
+
+def without_anchors(pattern: str) -> str:
+    """Of a regex that has to match the whole text anyway."""
+    pieces = _REGEX_PIECE.findall(pattern)
+    return "".join(pieces[pieces[:1] in (["^"], ["\\A"]) : -1 if pieces[-1:] in (["$"], ["\\Z"], ["\\z"]) else None])
+
+
+def regex_for_xgrammar(pattern: str) -> str:
+    written, in_class, pieces = [], False, _REGEX_PIECE.findall(without_anchors(pattern))
+    for piece, following in zip(pieces, [*pieces[1:], ""], strict=False):
+        is_strange_escape = (
+            len(piece) == 2 and piece[0] == "\\" and piece[1].isalnum() and piece[1] not in _CLASS_ESCAPES
+        )
+        is_set_operation = piece in ("[", "[^") or (piece == following and piece in "&~-")
+        is_strange = is_set_operation if in_class else piece in "^$" or (piece[:2] == "(?" and piece != "(?:")
+        if is_strange_escape or is_strange:
+            raise GrammarError(f"xgrammar does not enforce a 'pattern' or regex with {piece!r} in that place")
+        in_class = piece != "]" if in_class else piece in ("[", "[^")
+        # It lets `.` match a line break, and reads a hex digit after `\x41` as part of it.
+        written.append("[^\\n]" if piece == "." and not in_class else piece.replace("\\x", "\\u00"))
+    return "".join(written)
+
+
+def plain_ebnf(rules: str, renames: bool) -> str:
+    """Writes escaped characters out. With `renames`, rules get names that mean nothing special in Lark."""
+    names: dict[str, str] = {"root": "root"}
+
+    def character(escape: re.Match[str]) -> str:
+        code = int(escape[1] or escape[2] or "0", 16)
+        if code >= 0xA0 and not 0xD800 <= code < 0xE000:
+            return chr(code)
+        return f"\\u{code:04x}" if escape[1] and not renames else escape[0]
+
+    def piece(found: re.Match[str]) -> str:
+        if found["name"] and renames:
+            return names.setdefault(found["name"], f"rule{len(names)}-{found['name'].lower()}")
+        return _EBNF_ESCAPE.sub(character, found[0])
+
+    return _EBNF_PIECE.sub(piece, rules)
