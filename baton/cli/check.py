@@ -11,13 +11,7 @@ from baton.cluster.summary import describe_plan
 
 
 @click.command()
-@common.config_option
-@common.model_option
-@common.model_file_options
-@common.host_option
-@common.port_option
-@common.name_option
-@common.server_options
+@common.cluster_options
 def check(path: Path, **flags: Any) -> None:
     """Validate a cluster's file and print the resolved plan. Starts nothing, and fetches no weights."""
     no_effect: set[str] = set()

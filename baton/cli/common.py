@@ -45,6 +45,21 @@ def server_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
+    """A cluster's file, and the flags that win over it."""
+    for option in (
+        server_options,
+        name_option,
+        port_option,
+        host_option,
+        model_file_options,
+        model_option,
+        config_option,
+    ):
+        command = option(command)
+    return command
+
+
 def given(**flags: Any) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
 

@@ -9,13 +9,7 @@ from baton.cli import common
 
 
 @click.command()
-@common.config_option
-@common.model_option
-@common.model_file_options
-@common.host_option
-@common.port_option
-@common.name_option
-@common.server_options
+@common.cluster_options
 @click.option(
     "-t",
     "--server_start_timeout",

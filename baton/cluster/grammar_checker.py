@@ -24,11 +24,17 @@ class GrammarChecker:
         """`folders` are the tokenizer's and the model's."""
         self._compiler = Helper("baton.worker.grammar_check", {"folders": list(map(str, folders))}, max_seconds)
         self._validator = Helper("baton.worker.answer_check", {}, min(max_seconds, MAX_VALIDATION_SECONDS))
+        self._is_wanted = asyncio.Event()
         self._too_slow: deque[int] = deque(maxlen=_REMEMBERED)  # hashes of schemas whose validation was given up
         self._verdicts: OrderedDict[bytes, dict[str, Any]] = OrderedDict()
 
     async def run(self) -> None:
-        helpers = [asyncio.ensure_future(helper.run()) for helper in (*[self._compiler] * _COMPILERS, self._validator)]
+        async def spare_compiler() -> None:
+            await self._is_wanted.wait()  # so that it takes no core from the cluster's start
+            await self._compiler.run()
+
+        runs = [self._compiler.run(), self._validator.run(), *(spare_compiler() for _ in range(_COMPILERS - 1))]
+        helpers = [asyncio.ensure_future(run) for run in runs]
         try:
             ended, _ = await asyncio.wait(helpers, return_when=asyncio.FIRST_COMPLETED)
             ended.pop().result()
@@ -45,6 +51,7 @@ class GrammarChecker:
         """The same grammar, with the back end that every worker is to use."""
         key = hashlib.sha256(repr(spec).encode()).digest()
         if key not in self._verdicts:
+            self._is_wanted.set()
             self._verdicts[key] = await self._compiler.ask(**asdict(spec))
             if len(self._verdicts) > _REMEMBERED:
                 self._verdicts.popitem(last=False)

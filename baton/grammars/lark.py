@@ -68,7 +68,9 @@ class _Writer:
             case "or":
                 nodes = [each for element in node["elements"] for each in walk(element)]
                 has_json = any(element["type"] == "json_schema" for element in node["elements"])
-                if has_json and any(each.get("begin", each.get("value", ""))[:1] in ("{", "[", '"') for each in nodes):
+                if has_json and any(
+                    (each.get("begin") or each.get("value") or "")[:1] in ("{", "[", '"') for each in nodes
+                ):
                     raise GrammarError("llguidance cannot choose between JSON and fixed text that begins like JSON")
                 return self._rule(" | ".join(map(self.expression, node["elements"])))
             case "tag":
