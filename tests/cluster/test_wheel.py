@@ -22,6 +22,7 @@ def test_an_installed_wheel_serves_outside_the_checkout(tiny, tmp_path):
     assert installed == {path.relative_to(ROOT) for path in ROOT.glob("baton/**/*.py")}
 
     env = {"PYTHONPATH": str(site), "BATON_CACHE_DIR": str(tmp_path / "cache")}
+    env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": ""}  # the bytecode shows which copy the worker ran
     with Server(
         tmp_path / "elsewhere", "serve", tiny, "--port", 0, env=env, command=[site / "bin" / "baton"]
     ) as server:
