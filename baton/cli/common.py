@@ -15,6 +15,20 @@ from baton.errors import SetupError
 
 START_TIMEOUT_SECONDS = 1800
 
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+def _together(*options: Decorator) -> Decorator:
+    """In the order that `--help` lists them."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
 config_option = click.option(
     "-c", "--config", "--config_file", "path", required=True, type=Path, metavar="FILE", help="The cluster's YAML file."
 )
@@ -23,41 +37,21 @@ port_option = click.option("--port", type=click.IntRange(0, 65535), help="The HT
 host_option = click.option("--host", "hostname", help="The address to listen on. Default: localhost.")
 name_option = click.option("--served_model_name", help="The model's name in the API. Default: as it was given.")
 
-
-def model_file_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        click.option("--chat_template", help="A Jinja file, in place of the model's own template."),
-        click.option("--tokenizer", help="A hub id or folder, in place of the model's own tokenizer."),
-        click.option("--revision", help="The model's branch, tag or commit on the hub."),
-    ):
-        command = option(command)
-    return command
-
-
-def server_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        click.option("--ssl_keyfile", help="Its key, if that is not in the same file."),
-        click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),
-        click.option("--reasoning_parser", help="auto, think or off."),
-        click.option("--tool_parser", help="auto, hermes or llama3."),
-    ):
-        command = option(command)
-    return command
-
-
-def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
-    """A cluster's file, and the flags that win over it."""
-    for option in (
-        server_options,
-        name_option,
-        port_option,
-        host_option,
-        model_file_options,
-        model_option,
-        config_option,
-    ):
-        command = option(command)
-    return command
+model_file_options = _together(
+    click.option("--revision", help="The model's branch, tag or commit on the hub."),
+    click.option("--tokenizer", help="A hub id or folder, in place of the model's own tokenizer."),
+    click.option("--chat_template", help="A Jinja file, in place of the model's own template."),
+)
+server_options = _together(
+    click.option("--tool_parser", help="auto, hermes or llama3."),
+    click.option("--reasoning_parser", help="auto, think or off."),
+    click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),
+    click.option("--ssl_keyfile", help="Its key, if that is not in the same file."),
+)
+# A cluster's file, and the flags that win over it.
+cluster_options = _together(
+    config_option, model_option, model_file_options, host_option, port_option, name_option, server_options
+)
 
 
 def given(**flags: Any) -> dict[str, Any]:

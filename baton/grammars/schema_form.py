@@ -96,6 +96,12 @@ def subschemas(schema: Schema) -> Iterator[dict[str, Any]]:
             yield from subschemas(child)
 
 
+def named_types(node: dict[str, Any]) -> list[Any]:
+    """`type` may be one name, a list, or absent."""
+    named = node.get("type", [])
+    return [named] if isinstance(named, str) else named
+
+
 def _look_up(resolver: Any, reference: Any) -> Any:
     try:
         return resolver.lookup(reference)
@@ -139,7 +145,7 @@ def _modern(given: dict[str, Any]) -> dict[str, Any]:
             raise GrammarError(f"the value of {key!r} is of the wrong type")
     if empty := [key for key in ("type", "enum", "anyOf", "oneOf") if node.get(key) == []]:
         raise GrammarError(f"nothing satisfies an empty {empty[0]!r}")
-    for kind in [node["type"]] if isinstance(node.get("type"), str) else node.get("type", []):
+    for kind in named_types(node):
         if kind not in _TYPES:
             raise GrammarError(f"{str(kind)[:100]!r} is not a JSON type")
     if not all(isinstance(name, str) for name in node.get("required", [])):

@@ -6,7 +6,7 @@ A rewrite may admit fewer answers than the schema did, never more: whatever is g
 import re
 from typing import Any
 
-from baton.grammars.schema_form import REF_PREFIX, Schema, flatten, map_children, subschemas
+from baton.grammars.schema_form import REF_PREFIX, Schema, flatten, map_children, named_types, subschemas
 
 FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _DAY = "(0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8])"
@@ -17,7 +17,7 @@ _TIME = "([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]([.][0-9]{1,9})?(Z|[+-]([01][0-
 _FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
 COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}
 # Lookaround, back references and word boundaries: no back end has them.
-IRREGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9bBk])")
+_IRREGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9bBk])")
 _NEGATING = {"not", "if", "oneOf", "contains"}  # narrowing what stands under these would admit more
 _MOST_DEPENDENCIES = 6  # each doubles the grammar
 _MOST_BRANCHES = 200
@@ -76,7 +76,7 @@ class _Rewriter:
             node.pop("uniqueItems", None)
         if node.get("propertyNames") in (True, {}, {"type": "string"}):
             del node["propertyNames"]
-        if self._lenient and IRREGULAR.search(node.get("pattern", "")):
+        if self._lenient and _IRREGULAR.search(node.get("pattern", "")):
             del node["pattern"]
         if self._lenient and node.get("properties", {}).keys() - set(node.get("required", [])):
             node = {key: value for key, value in node.items() if key not in ("minProperties", "maxProperties")}
@@ -164,8 +164,7 @@ def _types(parts: list[dict[str, Any]]) -> set[str]:
     types = set(_JSON_TYPES.values())
     for part in parts:
         if "type" in part:
-            named = [part["type"]] if isinstance(part["type"], str) else part["type"]
-            types &= {"number" if name == "integer" else name for name in named}
+            types &= {"number" if name == "integer" else name for name in named_types(part)}
         if (values := _values(part)) is not None:
             types &= {_JSON_TYPES[type(value)] for value in values}
     return types

@@ -7,7 +7,7 @@ import jsonschema
 
 from baton.grammars.dialects import regex_for_xgrammar
 from baton.grammars.interface import GrammarError
-from baton.grammars.schema_form import Schema, map_children
+from baton.grammars.schema_form import Schema, map_children, named_types
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _ENFORCED = {
@@ -64,7 +64,7 @@ def _spelled_out(node: dict[str, Any]) -> dict[str, Any]:
     """It reads a keyword only under its type, and assumes `false` where JSON Schema assumes `true`."""
     if implied := next((kind for kind, keywords in _ENFORCED.items() if node.keys() & set(keywords)), None):
         node.setdefault("type", implied)
-    types = [node["type"]] if isinstance(node.get("type"), str) else node.get("type", [])
+    types = named_types(node)
     if "object" in types:
         properties, others = node.get("properties", {}), node.get("additionalProperties", True)
         properties = {**properties, **{name: others for name in node.get("required", []) if name not in properties}}

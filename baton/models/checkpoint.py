@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from baton.errors import SetupError, first_line
+from baton.errors import SetupError
 from baton.kernels.interface import DTYPES
-from baton.models.weight_files import weight_files
+from baton.models.weight_files import open_weights, weight_files
 
 # Where a checkpoint that also has a vision tower keeps its decoder.
 _TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
@@ -22,12 +22,9 @@ class Checkpoint:
         self._digest = hashlib.sha256()
         self._places: dict[str, tuple[Path, str]] = {}
         for path in weight_files(folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    names = file.keys()
-                    self._places.update({_TEXT_PART.sub("", name): (path, name) for name in names})
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"cannot read {path}: {first_line(error)}") from None
+            with open_weights(path) as file:
+                names = file.keys()
+            self._places.update({_TEXT_PART.sub("", name): (path, name) for name in names})
 
     @property
     def identity(self) -> str:

@@ -1,8 +1,11 @@
 """Which safetensors files a checkpoint has, and what they hold. It imports no torch."""
 
+import contextlib
 import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -19,17 +22,25 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+@contextlib.contextmanager
+def open_weights(path: Path) -> Iterator[Any]:
+    """For a file's names, dtypes and shapes."""
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        is_tiny = path.is_file() and path.stat().st_size < 200
+        hint = "; if Git LFS has left a pointer there, run `git lfs pull`" * is_tiny
+        raise SetupError(f"cannot read {path}: {first_line(error)}{hint}") from None
+
+
 def stored_dtype(folder: Path) -> str | None:
     """The dtype of most of the weights, which config.json may misstate or leave out. None before they are fetched."""
     counts: Counter[str] = Counter()
     for path in weight_files(folder):
         if not path.is_file():
             return None
-        try:
-            with safe_open(path, "numpy") as file:
-                for tensor in map(file.get_slice, file.keys()):
-                    counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
-        except (SafetensorError, OSError) as error:
-            hint = "; if Git LFS has left a pointer there, run `git lfs pull`" * (path.stat().st_size < 200)
-            raise SetupError(f"cannot read {path}: {first_line(error)}{hint}") from None
+        with open_weights(path) as file:
+            for tensor in map(file.get_slice, file.keys()):
+                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
     return next((_DTYPES.get(name, name) for name, _ in counts.most_common(1)), None)

@@ -29,9 +29,10 @@ class LocalModel:
             ClusterConfig, {**keys, "model": model, "context_servers": {"num_instances": 0}}, source, set()
         )
         plan, self.intake = plan_and_fetch(config, no_effect)
-        self.notes = [note.removeprefix(f"{plan.launched[0].settings.name}: ") for note in plan.notes]
-        self.driver = Driver(plan.launched[0].settings.engine, plan.launched[0].settings.threads, self.intake.tokenizer)
-        own = plan.launched[0].settings.engine
+        worker = plan.launched[0].settings
+        self.notes = [note.removeprefix(f"{worker.name}: ") for note in plan.notes]
+        self.driver = Driver(worker.engine, worker.threads, self.intake.tokenizer)
+        own = worker.engine
         self._limits = Limits(
             self.driver.engine.longest_request, own.num_blocks, own.tokens_per_block, own.max_num_tokens
         )
