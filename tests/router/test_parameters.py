@@ -11,7 +11,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 import baton
 from baton import SamplingParams
 from tests.support.requests import EXACT, HELLO, PERSON, guided_by, scripted
-from tests.support.tiny_model import EOS, NUM_TOKENS, some_tokens
+from tests.support.tiny_model import CONFIG, EOS, NUM_TOKENS, some_tokens
 
 
 @pytest.fixture(params=["plain", "split"])
@@ -105,6 +105,38 @@ def test_a_penalty_sees_the_context_workers_token(server, llm):
     ask |= {"request_id": f"1:{chr(256 + 7)}", "logits_processors": ["parrot"]}
     penalties = [{}, {"presence_penalty": 2}, {"frequency_penalty": 2}]
     assert [choice(server, **ask, **penalty)["token_ids"] for penalty in penalties] == [[7, 7], [7, 8], [7, 8]]
+
+
+def test_a_seed_of_zero_is_a_seed(server):
+    first, second = (server.complete(prompt="x", seed=0) for _ in range(2))
+    assert first["seed"] == 0 and first["choices"] == second["choices"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [-1]},
+        {"prompt": [CONFIG["vocab_size"]]},
+        {"prompt": ""},
+        {"prompt": "\ud800"},
+        {"prompt": "x", "temperature": float("nan")},
+        {"prompt": [1] * CONFIG["max_position_embeddings"]},
+    ],
+    ids=range(6),
+)
+def test_input_that_crashes_other_servers_gets_a_400_and_no_worker_dies(server, body):
+    before = [worker["pid"] for worker in server.workers()]
+    assert server.http("/v1/completions", body)[0] == 400
+    assert choice(server, prompt="x")["token_ids"] and [worker["pid"] for worker in server.workers()] == before
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
+def test_a_raw_tab_and_a_missing_required_name_are_not_admitted(server, backend):
+    ask = {"guided_decoding_backend": backend}
+    short = says(server, '"q\tz"', guided_json={"type": "string", "maxLength": 8}, **ask)
+    assert short["finish_reason"] == "stop" and len(json.loads(short["text"])) <= 8
+    named = says(server, "{}", guided_json={"type": "object", "required": ["q"]}, **ask)
+    assert named["text"].lstrip("{ \t\r\n").startswith('"q"')
 
 
 def test_min_p(server):
