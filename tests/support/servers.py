@@ -50,13 +50,14 @@ class Server:
     def __init__(self, folder, *args, env=None, command=BATON):
         self._log = folder / "server.log"
         folder.mkdir(parents=True, exist_ok=True)
+        paths = os.pathsep.join(filter(None, [str(Path(__file__).parent / "plugins"), os.environ.get("PYTHONPATH")]))
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, args)],
                 stdout=log,
                 stderr=log,
                 cwd=folder,
-                env={**os.environ, "PYTHONPATH": str(Path(__file__).parent / "plugins"), **(env or {})},
+                env={**os.environ, "PYTHONPATH": paths, **(env or {})},
                 start_new_session=True,
             )
 
