@@ -18,6 +18,14 @@ class RequestError(Exception):
         self.code = code
 
 
+class Overloaded(RequestError):
+    """Refused before any work was spent on it."""
+
+    def __init__(self, message: str, retry_seconds: float = 1.0) -> None:
+        super().__init__(message, status=429, code="overloaded")
+        self.retry_seconds = retry_seconds
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit in one of ours."""
     lines = str(error).strip().splitlines()

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from baton.cli import common
+from baton.cluster.http import refuse_open_access
 from baton.cluster.plan import plan_only
 from baton.cluster.summary import describe_plan
 
@@ -15,5 +16,7 @@ from baton.cluster.summary import describe_plan
 def check(path: Path, **flags: Any) -> None:
     """Validate a cluster's file and print the resolved plan. Starts nothing, and fetches no weights."""
     no_effect: set[str] = set()
-    plan, _ = plan_only(common.read_cluster_file(path, no_effect, **flags), no_effect)
+    config = common.read_cluster_file(path, no_effect, **flags)
+    refuse_open_access(config)
+    plan, _ = plan_only(config, no_effect)
     print(describe_plan(plan))

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from baton.cluster.config import ClusterConfig, validate
-from baton.cluster.http import open_port
+from baton.cluster.http import open_port, refuse_open_access
 from baton.cluster.local import run_cluster
 from baton.cluster.plan import plan_and_fetch
 from baton.cluster.yaml_file import read_yaml
@@ -47,6 +47,10 @@ server_options = _together(
     click.option("--reasoning_parser", help="auto, think or off."),
     click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),
     click.option("--ssl_keyfile", help="Its key, if that is not in the same file."),
+    click.option("--api_key", help="The key that clients must send. BATON_API_KEY keeps it off the command line."),
+    click.option("--allow_unauthenticated", is_flag=True, default=None, help="Listen beyond loopback with no key."),
+    click.option("--cluster_secret_file", metavar="FILE", help="Holds the secret that joins routers and workers."),
+    click.option("-r", "--request_timeout", type=float, help="Seconds that a request may take. Default: 3600."),
 )
 # A cluster's file, and the flags that win over it.
 cluster_options = _together(
@@ -66,5 +70,6 @@ def read_cluster_file(path: Path, no_effect: set[str], **flags: Any) -> ClusterC
 
 
 def launch(config: ClusterConfig, no_effect: set[str], start_timeout_seconds: float, joinable: bool = False) -> None:
+    refuse_open_access(config)
     with open_port(config.hostname, config.port) as listener:
         run_cluster(*plan_and_fetch(config, no_effect, joinable), listener, start_timeout_seconds)

@@ -16,6 +16,11 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_
 class ChildDied(Exception):
     """Says how."""
 
+    def __init__(self, code: int) -> None:
+        killed = "was killed, perhaps for lack of memory" if code == -signal.SIGKILL else f"ended on signal {-code}"
+        super().__init__(f"exited with code {code}" if code >= 0 else killed)
+        self.was_asked = code == 0
+
 
 class Child:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
@@ -33,14 +38,15 @@ class Child:
             self._process.stdin.write(json.dumps(fields).encode() + b"\n")
             line = await self._process.stdout.readline()
         if not line:
-            raise ChildDied(await self.death())
+            raise await self.death()
         return json.loads(line)
 
-    async def death(self) -> str:
-        code = await self._process.wait()
-        if code == -signal.SIGKILL:
-            return "was killed, perhaps for lack of memory"
-        return f"exited with code {code}" if code >= 0 else f"ended on signal {-code}"
+    def ask_to_end(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.terminate()
+
+    async def death(self) -> ChildDied:
+        return ChildDied(await self._process.wait())
 
 
 @contextlib.asynccontextmanager

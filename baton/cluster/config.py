@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from baton.errors import SetupError, did_you_mean
+from baton.router.settings import RouterSettings, Routing
 
 MAX_INSTANCES = 1024
 _ALIASES = {
@@ -54,9 +55,16 @@ def _origin(origin: str) -> str:
     return origin
 
 
-def _whole_number(value: Any) -> Any:
+def _number(value: Any) -> Any:
     if isinstance(value, bool):
-        raise ValueError("should be a whole number")
+        raise ValueError("should be a number")
+    return value
+
+
+def _secret_text(value: Any) -> Any:
+    """Its message does not begin with "should", so the value is not shown with it."""
+    if not isinstance(value, str):
+        raise ValueError("must be text; put it in quotes")
     return value
 
 
@@ -67,9 +75,10 @@ def _address(url: Any) -> tuple[str, int]:
     return parts.hostname, parts.port
 
 
-Count = Annotated[int, BeforeValidator(_whole_number)]
+Count = Annotated[int, BeforeValidator(_number)]
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_name)]
 Address = Annotated[tuple[str, int], BeforeValidator(_address)]
+Seconds = Annotated[float, BeforeValidator(_number), Field(gt=0, le=7 * 86400)]
 Text = Annotated[str, Field(min_length=1)]
 Registry = dict[Annotated[str, StringConstraints(min_length=1, to_lower=True)], Text]  # names match in any case
 
@@ -89,7 +98,7 @@ class _Section(BaseModel):
         kept = {}
         for key, value in fields.items():
             is_null = value is None or value == "None"
-            if key in cls.no_effect:
+            if key in cls.no_effect and key not in cls.model_fields:
                 (info.context or {}).get("no_effect", set()).add(key)
             elif key in cls.unsupported:
                 if not is_null:
@@ -130,6 +139,18 @@ class SchedulerConfig(_Section):
     capacity_scheduler_policy: Annotated[Literal["guaranteed_no_evict", "max_utilization"], BeforeValidator(_name)] = (
         "guaranteed_no_evict"
     )
+
+
+class RouterConfig(_Section):
+    no_effect = ("max_batch_size", "tokens_per_block")  # the workers tell the router these
+    type: Annotated[Literal["kv_cache_aware", "load_balancing", "round_robin"], BeforeValidator(_name)] = (
+        "kv_cache_aware"
+    )
+    use_tokens: bool = Routing.use_tokens
+
+
+class ConditionalConfig(_Section):
+    max_local_prefill_length: Count = Field(default=RouterSettings.max_local_prefill_length, ge=0)
 
 
 class WorkerConfig(_Section):
@@ -186,6 +207,7 @@ class WorkerConfig(_Section):
 
 
 class GroupConfig(WorkerConfig):
+    router: RouterConfig | None = None
     num_instances: Count | None = Field(default=None, ge=0, le=MAX_INSTANCES)
     urls: Annotated[list[Address], BeforeValidator(_as_list)] = Field(default=[], max_length=MAX_INSTANCES)
 
@@ -221,6 +243,17 @@ class ServerConfig(ServingConfig):
     cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(_as_list)] = []
     ssl_certfile: Text | None = None
     ssl_keyfile: Text | None = None
+    api_key: Annotated[str | None, BeforeValidator(_secret_text)] = Field(default=None, repr=False)
+    allow_unauthenticated: bool = False
+    cluster_secret_file: Text | None = None
+    max_retries: Count = Field(default=RouterSettings.max_retries, ge=0, le=100)
+    max_queued_requests: Count = Field(default=RouterSettings.max_queued_requests, ge=1, le=1 << 20)
+    max_queue_seconds: Seconds | None = RouterSettings.max_queue_seconds
+    request_timeout: Seconds = RouterSettings.request_timeout
+    worker_timeout_seconds: Annotated[Seconds, Field(ge=2)] = RouterSettings.worker_timeout_seconds
+    drain_timeout_seconds: Annotated[float, BeforeValidator(_number), Field(ge=0)] = (
+        RouterSettings.drain_timeout_seconds
+    )
 
 
 class ClusterConfig(ServerConfig):
@@ -229,6 +262,9 @@ class ClusterConfig(ServerConfig):
     hostname: str = Field(default="localhost", min_length=1)
     port: Count = Field(default=8000, ge=0, le=65535)
     launcher: Annotated[Literal["local"], BeforeValidator(_name)] = "local"
+    router: RouterConfig = RouterConfig()
+    conditional_disagg_config: ConditionalConfig = ConditionalConfig()
+    lend_idle_workers: bool = RouterSettings.lend_idle_workers
     context_servers: GroupConfig = GroupConfig()
     generation_servers: GroupConfig = GroupConfig()
 
@@ -247,6 +283,8 @@ _HOMES: dict[str, type[_Section]] = {
     "under kv_cache_config": KVCacheConfig,
     "under scheduler_config": SchedulerConfig,
     "under cache_transceiver_config": TransceiverConfig,
+    "under router": RouterConfig,
+    "under conditional_disagg_config": ConditionalConfig,
 }
 
 

@@ -2,13 +2,17 @@
 
 import errno
 import os
+import re
 import socket
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.cluster.config import ClusterConfig
 from baton.errors import SetupError, first_line
-from baton.protocol.sockets import resolve
+from baton.protocol.sockets import is_loopback, resolve
+
+_KEY_VARIABLE = "BATON_API_KEY"
+MAX_KEY_CHARS = 1024
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class HttpSettings:
     cors_origins: list[str]
     certfile: str | None
     keyfile: str | None
+    api_key: str | None = field(repr=False)
 
     def url(self, host: str, port: int) -> str:
         return f"{'https' if self.certfile else 'http'}://{show_address(host, port)}"
@@ -37,7 +42,29 @@ def http_settings(config: ClusterConfig) -> HttpSettings:
                 else error.strerror
             )
             raise SetupError(f"cannot use {certfile} and {keyfile or 'the key in it'} for TLS: {cause}") from None
-    return HttpSettings(config.hostname, config.port, config.cors_origins, certfile, keyfile)
+    return HttpSettings(config.hostname, config.port, config.cors_origins, certfile, keyfile, _api_key(config))
+
+
+def _api_key(config: ClusterConfig) -> str | None:
+    key, source = config.api_key, "api_key"
+    if key is None:
+        key, source = os.environ.get(_KEY_VARIABLE) or None, _KEY_VARIABLE
+    if key is not None and not re.fullmatch(rf"[!-~]{{1,{MAX_KEY_CHARS}}}", key := key.strip()):
+        raise SetupError(f"{source} must be 1 to {MAX_KEY_CHARS} ASCII characters, with no spaces")
+    return key
+
+
+def refuse_open_access(config: ClusterConfig) -> None:
+    """Anyone who can reach a port with no key can use the model, so beyond loopback that has to be asked for."""
+    try:
+        is_exposed = not is_loopback(config.hostname)
+    except (OSError, UnicodeError):  # opening the port will say what is wrong
+        return
+    if is_exposed and not _api_key(config) and not config.allow_unauthenticated:
+        raise SetupError(
+            f"{config.hostname} can be reached from other machines, and there is no API key; "
+            f"set {_KEY_VARIABLE} or api_key, or pass --allow_unauthenticated"
+        )
 
 
 def show_address(host: str, port: int) -> str:

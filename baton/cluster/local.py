@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import signal
 import socket
 import sys
@@ -21,15 +22,18 @@ from baton.cluster.summary import Started, describe_plan, describe_running
 from baton.cluster.supervisor import Supervisor
 from baton.errors import SetupError
 from baton.frontend.intake import Intake
-from baton.router.app import Router
+from baton.protocol.codec import Codec
+from baton.router.app import Access, Router
 from baton.router.fleet import Fleet
 
+_log = logging.getLogger(__name__)
 _QUIET_WAIT_SECONDS = 5
+_DRAIN_POLL_SECONDS = 0.05
 
 
 def run_cluster(plan: Plan, intake: Intake, listener: socket.socket, start_timeout_seconds: float) -> None:
     """Serves until SIGINT, SIGTERM or SIGHUP."""
-    secret = cluster_secret(plan.shares_workers)
+    secret = cluster_secret(plan.shares_workers, plan.secret_file)
     print(describe_plan(plan), flush=True)
     sys.setswitchinterval(0.001)  # each wake of the event loop may have to wait this long for a thread's GIL
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
@@ -42,16 +46,41 @@ class _HttpServer(uvicorn.Server):
         yield  # the launcher handles them
 
 
+class _Signals:
+    """SIGTERM drains the cluster. SIGINT, SIGHUP or a second SIGTERM stop it at once."""
+
+    def __init__(self) -> None:
+        self.drain, self.stop = asyncio.Event(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, lambda: (self.stop if self.drain.is_set() else self.drain).set())
+        loop.add_signal_handler(signal.SIGINT, self.stop.set)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+            loop.add_signal_handler(signal.SIGHUP, self.stop.set)
+
+
+async def _drain_when_asked(asked: asyncio.Event, plan: Plan, router: Router, supervisor: Supervisor) -> None:
+    await asked.wait()
+    was_open, router.is_open, seconds = router.is_open, False, plan.router.drain_timeout_seconds
+    if router.open_prompts:
+        _log.warning(
+            "finishing %d open request(s), for up to %g s; signal again to stop now", router.open_prompts, seconds
+        )
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            if plan.is_joinable and was_open:
+                await supervisor.drain_workers()
+            while router.open_prompts:
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+
 async def _serve(
     plan: Plan, intake: Intake, secret: str, listener: socket.socket, start_timeout_seconds: float
 ) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    fleet = Fleet(secret, plan.model.identity, intake.tokenizer.identity)
+    signals = _Signals()
+    fleet = Fleet(plan.router, secret, plan.model.identity, intake.tokenizer.identity)
     checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder))
-    router, supervisor = Router(fleet, intake, checker, plan.http.cors_origins), Supervisor(fleet, secret)
+    access = Access(plan.http.cors_origins, plan.http.api_key, Codec(secret) if plan.is_joinable else None)
+    router, supervisor = Router(plan.router, fleet, intake, checker, access), Supervisor(fleet, secret)
     options: dict[str, Any] = {
         "log_config": None,
         "access_log": False,
@@ -63,7 +92,12 @@ async def _serve(
     serving = asyncio.ensure_future(server.serve([listener]))
 
     starts: dict[str, asyncio.Future[Started]] = {}
-    jobs = [stop.wait(), fleet.keep_heartbeats(), checker.run()]
+    jobs = [
+        signals.stop.wait(),
+        _drain_when_asked(signals.drain, plan, router, supervisor),
+        fleet.keep_time(),
+        checker.run(),
+    ]
     for launched in plan.launched:
         jobs.append(supervisor.keep_launched(launched, starts.setdefault(launched.settings.name, asyncio.Future())))
     for joined in plan.joined:
@@ -90,7 +124,7 @@ async def _serve(
             describe_running(plan, listener.getsockname()[1], [s.result() for s in starts.values()], seconds),
             flush=True,
         )
-        await stop.wait()
+        await asyncio.Future()
 
     tasks = [asyncio.ensure_future(job) for job in [*jobs, open_when_started()]]
     try:
@@ -98,7 +132,7 @@ async def _serve(
         ended.pop().result()
     finally:
         router.is_open = False
-        fleet.lifecycle.fail_all("the server is shutting down")
+        fleet.lifecycle.fail_all("the server is shutting down", time.monotonic())
         server.should_exit = True
         for task in tasks:
             task.cancel()

@@ -1,7 +1,7 @@
 """Resolves every default of a cluster against its model and its machine."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from baton.cluster.config import Address, ClusterConfig, WorkerConfig
@@ -14,7 +14,7 @@ from baton.host import Host, this_host
 from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
-from baton.router.placement import Role
+from baton.router.settings import Role, RouterSettings, Routing
 from baton.worker.settings import WorkerSettings
 
 DEFAULT_MAX_BATCH_SIZE = 64
@@ -41,10 +41,17 @@ class Plan:
     files: IntakeSettings
     model: ModelConfig
     http: HttpSettings
+    router: RouterSettings
     launched: list[LaunchedWorker]
     joined: list[JoinedWorker]
-    shares_workers: bool  # its workers talk to processes that another command started
+    is_joinable: bool  # other routers may use its worker
+    secret_file: str | None
     notes: list[str]
+
+    @property
+    def shares_workers(self) -> bool:
+        """Its workers talk to processes that another command started."""
+        return self.is_joinable or bool(self.joined)
 
 
 def plan_and_fetch(config: ClusterConfig, no_effect: set[str], joinable: bool = False) -> tuple[Plan, Intake]:
@@ -120,12 +127,25 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
             threads=thread_count,
             transport=agreed.transport,
             transfer_timeout_seconds=worker.cache_transceiver_config.kv_transfer_timeout_ms / 1000,
+            hang_timeout_seconds=config.worker_timeout_seconds,
+            drain_timeout_seconds=config.drain_timeout_seconds,
             engine=engine,
         )
         launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
         if index == 0:
             notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
-    return Plan(files, model, http_settings(config), launched, joined, shares_workers, notes)
+    http, router = http_settings(config), _router_settings(config)
+    return Plan(files, model, http, router, launched, joined, joinable, config.cluster_secret_file, notes)
+
+
+def _router_settings(config: ClusterConfig) -> RouterSettings:
+    chosen = {Role.CONTEXT: config.context_servers.router, Role.GENERATION: config.generation_servers.router}
+    shared = config.router.model_dump()
+    return RouterSettings(
+        {role: Routing(**shared | (own.model_dump(exclude_unset=True) if own else {})) for role, own in chosen.items()},
+        config.conditional_disagg_config.max_local_prefill_length,
+        **config.model_dump(include={field.name for field in fields(RouterSettings)}),
+    )
 
 
 def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, is_mixed: bool) -> Iterator[str]:

@@ -13,12 +13,14 @@ MIN_SECRET_CHARS = 16
 _VARIABLE = "BATON_CLUSTER_SECRET"
 
 
-def cluster_secret(shared: bool) -> str:
+def cluster_secret(shared: bool, file: str | None = None) -> str:
     """A cluster that starts all its own workers needs no one else to know. Otherwise it is the user's own secret."""
     if not shared:
         return secrets.token_hex(32)
     secret, source = os.environ.get(_VARIABLE, "").strip(), _VARIABLE
-    if not secret:
+    if file:
+        secret, source = read_text(Path(file).expanduser(), 1 << 20).strip(), file
+    elif not secret:
         path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "baton" / "cluster-secret-v1"
         if not path.exists():
             _create(path)

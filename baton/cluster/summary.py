@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from baton.cluster.http import show_address
 from baton.cluster.plan import LOOPBACK, Plan, gibibytes
 from baton.router.fleet import Link
-from baton.router.placement import Role
+from baton.router.settings import Role
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,9 @@ def describe_plan(plan: Plan) -> str:
         if Role.GENERATION in worker.roles and whole < engine.max_batch_size and not engine.overcommits:
             rows.append(("", f"that is {whole} chat(s) at once without a max_tokens; MAX_UTILIZATION admits more"))
     rows += [(show_address(*worker.address), f"joined for {_roles(worker.roles)}") for worker in plan.joined]
+    if len(plan.launched) + len(plan.joined) > 1:
+        routing = ", ".join(f"{role} {routing.type}" for role, routing in plan.router.routing.items())
+        rows.append(("routing", routing + "; idle workers lend" * plan.router.lend_idle_workers))
     if plan.launched:
         transport = plan.launched[0].settings.transport
         rows.append(("transport", "nixl where it loads, otherwise zmq" if transport == "default" else transport))
@@ -62,12 +65,15 @@ def describe_running(plan: Plan, port: int, workers: list[Started], seconds: flo
     for worker in workers:
         link = worker.link
         kernels = f", {worker.instruction_set} kernels" if worker.instruction_set else ""
-        rows.append((link.name, f"pid {link.welcome.pid}, {show_address(link.host, link.port)}{kernels}"))
+        rows.append(
+            (link.name, f"pid {link.welcome.pid}, {show_address(link.address.host, link.address.port)}{kernels}")
+        )
     why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
     rows.append(("transport", workers[0].link.welcome.transport + why))
     url = plan.http.url(local_name(plan.http.hostname), port)
     body = json.dumps({"model": plan.files.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
     curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
+    curl += ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(plan.http.api_key)
     return f"{_table(rows)}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
 
 

@@ -1,32 +1,36 @@
 """Keeps each of a plan's workers in the fleet: started and restarted, or found at its URL."""
 
 import asyncio
-import http.client
-import json
 import logging
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
-from baton.cluster.child import ChildDied, child_process
+from baton.cluster.child import Child, ChildDied, child_process
 from baton.cluster.http import show_address
+from baton.cluster.locate_worker import locate_worker
 from baton.cluster.plan import JoinedWorker, LaunchedWorker
 from baton.cluster.summary import Started, local_name
 from baton.errors import SetupError
-from baton.router.fleet import Fleet
-from baton.router.placement import Role
+from baton.router.fleet import Address, Fleet
+from baton.router.settings import Role
 
 _log = logging.getLogger(__name__)
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 30.0
 _POLL_SECONDS = 0.5
-_MAX_INFO_BYTES = 1 << 20
 
 
-@dataclass
+class _NoAnswer(SetupError):
+    pass
+
+
 class Supervisor:
     """Its coroutines run until cancelled. A worker's first start must succeed; later ones are tried again."""
 
-    fleet: Fleet
-    secret: str
+    def __init__(self, fleet: Fleet, secret: str) -> None:
+        self._fleet = fleet
+        self._secret = secret
+        self._children: set[Child] = set()
+        self._is_draining = False
 
     async def keep_launched(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
         name, backoff = worker.settings.name, _FIRST_BACKOFF_SECONDS
@@ -38,10 +42,14 @@ class Supervisor:
                 if not started.done():
                     raise SetupError(f"{name} {death} while starting") from None
                 problem = f"{name} {death}"
+                if death.was_asked:
+                    problem, backoff = f"{name} has drained", _FIRST_BACKOFF_SECONDS
             except SetupError as error:
                 if not started.done():
                     raise
                 problem = str(error)
+            if self._is_draining:
+                await asyncio.Future()
             if time.monotonic() - began > 2 * _LONGEST_BACKOFF_SECONDS:
                 backoff = _FIRST_BACKOFF_SECONDS
             _log.warning("%s; starting it again in %g s", problem, backoff)
@@ -52,44 +60,57 @@ class Supervisor:
         name = show_address(*worker.address)
         while True:
             try:
-                if port := await asyncio.to_thread(_worker_port, *worker.address):
-                    await self._stay(name, worker.address[0], port, worker.roles, started, {})
+                if address := await asyncio.to_thread(locate_worker, *worker.address, self._secret):
+                    await self._stay(name, address, worker.roles, started, {})
             except SetupError as error:
                 if not started.done():
                     raise
                 _log.warning("%s", error)
-                await asyncio.sleep(_LONGEST_BACKOFF_SECONDS)
+                await asyncio.sleep(0 if isinstance(error, _NoAnswer) else _LONGEST_BACKOFF_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def drain_workers(self) -> None:
+        """Has every router take its requests off the launched workers, and waits for those to exit."""
+        self._is_draining = True
+        for child in self._children:
+            child.ask_to_end()
+        for child in list(self._children):
+            await child.death()
 
     async def _run_child(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
         async with child_process("baton.worker") as child:
-            details = await child.ask(settings=asdict(worker.settings), secret=self.secret)
+            details = await child.ask(settings=asdict(worker.settings), secret=self._secret)
             if "error" in details:
                 raise SetupError(details["error"])
+            address = Address(local_name(worker.settings.host), details["port"], details["is_encrypted"])
 
             async def stay() -> None:
-                host = local_name(worker.settings.host)
+                """A worker that was given up has one chance to answer again, before it is killed."""
                 while True:
-                    await self._stay(worker.settings.name, host, details["port"], worker.roles, started, details)
+                    await self._stay(worker.settings.name, address, worker.roles, started, details)
 
             staying, dying = asyncio.ensure_future(stay()), asyncio.ensure_future(child.death())
+            self._children.add(child)
             try:
                 await asyncio.wait([staying, dying], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([dying], timeout=_POLL_SECONDS)  # its sockets close just before its exit shows
                 if not dying.done():
                     staying.result()
-                raise ChildDied(dying.result())
+                raise dying.result()
             finally:
+                self._children.remove(child)
                 staying.cancel()
                 dying.cancel()
+                await asyncio.gather(staying, dying, return_exceptions=True)
 
     async def _stay(
-        self, name: str, host: str, port: int, roles: frozenset[Role], started: asyncio.Future[Started], details: dict
+        self, name: str, address: Address, roles: frozenset[Role], started: asyncio.Future[Started], details: dict
     ) -> None:
         """Joins a worker, and returns when it is lost."""
         try:
-            link = await self.fleet.join(name, host, port, roles)
-        except TimeoutError:
-            raise SetupError(f"{name} does not answer on port {port}") from None
+            link = await self._fleet.join(name, address, roles)
+        except (TimeoutError, OSError):
+            raise _NoAnswer(f"{name} does not answer on port {address.port}") from None
         try:
             if started.done():
                 _log.warning("%s has joined again (pid %d)", name, link.welcome.pid)
@@ -97,24 +118,4 @@ class Supervisor:
                 started.set_result(Started(link, details.get("instruction_set"), details.get("transport_note")))
             await link.lost.wait()
         finally:
-            self.fleet.leave(link)
-
-
-def _worker_port(host: str, port: int) -> int | None:
-    """Asks a `baton serve` where its worker listens. None while there is no such worker yet."""
-    connection = http.client.HTTPConnection(host, port, timeout=2)
-    try:
-        connection.request("GET", "/cluster_info")
-        info = json.loads(connection.getresponse().read(_MAX_INFO_BYTES))
-        if not info["is_ready"]:
-            return None
-        (context,), (generation,) = (info["current_workers"][f"{role}_servers"] for role in Role)
-        if context["port"] != generation["port"]:
-            raise ValueError("a cluster, not one worker")
-        return int(generation["port"])
-    except OSError:
-        return None
-    except (ValueError, LookupError, TypeError, http.client.HTTPException):
-        raise SetupError(f"the server at {show_address(host, port)} is not a `baton serve` without TLS") from None
-    finally:
-        connection.close()
+            self._fleet.leave(link)

@@ -1,14 +1,13 @@
 """The context worker's side of a handoff. A plain state machine: the time is passed in."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.engine.blocks import Holder
 from baton.engine.engine import Engine
 from baton.engine.job import Job, Phase
 from baton.engine.scheduler import Chunk
-from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Renew
-from baton.protocol.request import Request
+from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Prefill, Renew
 
 
 @dataclass
@@ -18,6 +17,7 @@ class Lease:
     job: Job
     reader: str
     next_stretch: int  # the reader has those before it, or was offered them
+    blocks: set[int] = field(default_factory=set)  # that were offered
     is_holding: bool = False
     deadline: float = math.inf  # it runs from the first offer
 
@@ -28,8 +28,14 @@ class ContextPhase:
         self._engine = engine
         self._lease_seconds = lease_seconds
 
-    def start(self, request: Request, reader: str, held: int) -> None:
-        self.leases[request.id] = Lease(self._engine.add(request, Phase.CONTEXT), reader, held)
+    def start(self, order: Prefill) -> None:
+        job = self._engine.add(order.request, Phase.CONTEXT, order.generated, priority=order.priority)
+        self.leases[order.request.id] = Lease(job, order.reader, order.held)
+
+    def may_read(self, reader: str, request_id: str, blocks: range) -> bool:
+        """It changes nothing, so the transceiver's thread may call it."""
+        lease = self.leases.get(request_id)
+        return lease is not None and lease.reader == reader and lease.blocks.issuperset(blocks)
 
     def offer(self, chunks: list[Chunk], now: float) -> list[Offer]:
         """Offers the blocks that a step has finished. Call it before the engine applies that step and frees them."""
@@ -43,9 +49,10 @@ class ContextPhase:
                 if not lease.is_holding:
                     chunk.job.reservation.hold(Holder.LEASE)
                     lease.is_holding, lease.deadline = True, now + self._lease_seconds
-                entries = layout.entries_read(lease.next_stretch, ready, len(request.prompt))
+                entries = layout.entries_read(lease.next_stretch, ready, chunk.job.context_tokens)
                 blocks = [chunk.sequence.blocks[entry] for entry in entries]
                 offers.append(Offer(request.id, lease.next_stretch, ready, blocks, self._lease_seconds))
+                lease.blocks.update(blocks)
                 lease.next_stretch = ready
         return offers
 

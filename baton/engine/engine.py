@@ -14,7 +14,7 @@ from baton.engine.tables import BlockTables
 from baton.errors import RequestError
 from baton.grammars.interface import Grammar
 from baton.kernels.kv_layout import KVLayout
-from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Request, Token
+from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Priority, Request, Token
 
 
 class Model(Protocol):
@@ -57,14 +57,16 @@ class Engine:
         phase: Phase = Phase.BOTH,
         generated: Generated | None = None,
         processors: list[Processor] | None = None,
+        priority: Priority = Priority.NORMAL,
     ) -> Job:
         """`processors` stand in for those that the request names. A beam search always starts from its prompt."""
         params = request.params
-        job = Job(request, phase, beams=BeamSearch(params) if params.beam_width else None)
+        job = Job(request, phase, priority, beams=BeamSearch(params) if params.beam_width else None)
         job.sequences = [Sequence(list(request.prompt), choice) for choice in range(1 if job.beams else params.n)]
         if generated:
             job.continue_after(generated)
         job.start_over()
+        job.context_tokens = len(job.lead.tokens) if job.sequences else 0
         self._check(job)
         assert request.id not in self.jobs
         job.processors = processors or self._model.processors_named(params.logits_processors)
@@ -85,8 +87,8 @@ class Engine:
 
     def expect_pull(self, job: Job) -> None:
         """Gets memory ready while the other worker prefills: first writes to it would double the handoff's time."""
-        prompt, held = len(job.request.prompt), job.lead.computed // self.layout.tokens_per_block
-        count = len(self.layout.entries_read(held, self.layout.stretches_for(prompt), prompt))
+        tokens, held = job.context_tokens, job.lead.computed // self.layout.tokens_per_block
+        count = len(self.layout.entries_read(held, self.layout.stretches_for(tokens), tokens))
         if blocks := self.pool.unused_among_next(count):
             self._model.expect_writes(blocks)
 
@@ -99,7 +101,7 @@ class Engine:
         elif has_kv:
             job.move_to(State.RUNNING)
             job.has_begun = True
-            self.tables.advance(job, job.lead, len(job.request.prompt))
+            self.tables.advance(job, job.lead, job.context_tokens)
             if beam_step:
                 self._on_beam_step(job, job.lead, beam_step)
         else:

@@ -10,7 +10,7 @@ from baton.engine.beams import BeamSearch
 from baton.engine.blocks import Reservation
 from baton.engine.processors import Processor
 from baton.grammars.interface import Grammar, Matcher
-from baton.protocol.request import Generated, Request
+from baton.protocol.request import Generated, Priority, Request
 
 
 class Phase(Enum):
@@ -52,6 +52,8 @@ class Sequence:
 class Job:
     request: Request
     phase: Phase
+    priority: Priority = Priority.NORMAL
+    context_tokens: int = 0  # that its context phase covers: the prompt, and the tokens so far of a lone choice
     sequences: list[Sequence] = field(default_factory=list)  # that have not ended
     ended: list[Sequence] = field(default_factory=list)
     trunk: Sequence | None = None  # computes the prompt for several sequences, which then fork from it
@@ -68,7 +70,7 @@ class Job:
     def continue_after(self, generated: Generated) -> None:
         """Keeps the listed choices, each with its tokens so far."""
         for sequence in self.sequences:
-            sequence.tokens += generated.get(sequence.choice, [])
+            sequence.tokens[len(self.request.prompt) :] = generated.get(sequence.choice, [])
         self.sequences = [sequence for sequence in self.sequences if sequence.choice in generated]
 
     def start_over(self) -> None:
@@ -97,7 +99,9 @@ class Job:
     @property
     def most_tokens(self) -> int:
         """The most KV that a sequence can ever have here. The last token's is never computed."""
-        return len(self.request.prompt) + (0 if self.phase is Phase.CONTEXT else self.request.params.max_tokens - 1)
+        if self.phase is Phase.CONTEXT:
+            return self.context_tokens
+        return len(self.request.prompt) + self.request.params.max_tokens - 1
 
     @property
     def is_before_first_token(self) -> bool:

@@ -1,30 +1,15 @@
 """Finds cached blocks by the tokens that lead up to them."""
 
 import bisect
-import hashlib
-from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
 from baton.engine.blocks import BlockPool
 from baton.kernels.kv_layout import NO_BLOCK
-from baton.protocol.request import Request
 
 _TOKENS = attrgetter("tokens")
-
-
-def root_key(request: Request) -> bytes:
-    """Covers all that KV depends on beside the tokens, and the salt that keeps tenants apart."""
-    salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
-    digest = hashlib.sha256(b"root" + salt)
-    digest.update(request.prompt_table.data if request.prompt_table else b"")
-    return digest.digest()
-
-
-def next_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.sha256(b"next" + parent + array("I", tokens).tobytes()).digest()
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +26,7 @@ class Stretch:
 class PrefixIndex:
     def __init__(self, pool: BlockPool, max_prompts: int | None) -> None:
         self.stretches: dict[bytes, Stretch] = {}
+        self.on_change: Callable[[Stretch, bool], None] = lambda stretch, is_cached: None
         self._pool = pool
         self._max_prompts = max_prompts
         self._children: dict[bytes, list[Stretch]] = {}  # sorted by their tokens
@@ -55,6 +41,7 @@ class PrefixIndex:
         if (stretch := self.stretches.get(key)) is None:
             stretch = self.stretches[key] = Stretch(key, parent, tuple(tokens), [NO_BLOCK] * len(blocks))
             bisect.insort(self._children.setdefault(parent, []), stretch, key=_TOKENS)
+            self.on_change(stretch, True)
         for group, block in enumerate(blocks):
             if block != NO_BLOCK and block not in self._by_block and stretch.blocks[group] == NO_BLOCK:
                 stretch.blocks[group] = block
@@ -99,6 +86,7 @@ class PrefixIndex:
             del self.stretches[stretch.key], siblings[bisect.bisect_left(siblings, stretch.tokens, key=_TOKENS)]
             if not siblings:
                 del self._children[stretch.parent]
+            self.on_change(stretch, False)
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -68,11 +68,12 @@ def for_one_request(processors: Iterable[Processor]) -> list[Processor]:
     return listed
 
 
-def process(rows: list[Row], logits: torch.Tensor) -> dict[int, str]:
+def process(rows: list[Row], logits: torch.Tensor, on_row: Callable[[], None]) -> dict[int, str]:
     """Runs each row's own processors in order, then its batched one. Returns what went wrong, by row."""
     problems: dict[int, str] = {}
     batches: dict[int, list[tuple[int, Processor]]] = defaultdict(list)
     for index, row in enumerate(rows):
+        on_row()
         for processor in sorted(row.processors, key=lambda processor: processor.is_batched):
             if processor.is_batched:
                 batches[id(processor.function)].append((index, processor))

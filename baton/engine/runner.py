@@ -54,6 +54,11 @@ class ModelRunner:
     def run(self, chunks: list[Chunk]) -> list[list[Outcome]]:
         return self._sampler.sample(chunks, partial(self.forward, [self._span(chunk) for chunk in chunks]))
 
+    @property
+    def progress(self) -> int:
+        """A count that rises while a step runs. Any thread may read it."""
+        return self.kernels.progress + self._sampler.rows_processed
+
     def copy_block(self, source: int, target: int) -> None:
         self.cache.data[target] = self.cache.data[source]
 

@@ -46,6 +46,7 @@ class Sampler:
     """It changes nothing of a job but its matchers."""
 
     def __init__(self, kernels: Kernels, num_tokens: int, stop_tokens: Collection[int]) -> None:
+        self.rows_processed = 0  # by masks and processors, which can be slow
         self._kernels = kernels
         self._num_tokens = num_tokens
         self._constraints = Constraints(num_tokens, stop_tokens)
@@ -76,10 +77,14 @@ class Sampler:
 
     def _mask(self, picks: list[_Pick]) -> None:
         for pick in picks:
+            self._count_row()
             try:
                 pick.allowed = self._constraints.allowed(pick.job, pick.sequence)
             except GrammarError as error:
                 pick.fail_grammar(error)
+
+    def _count_row(self) -> None:
+        self.rows_processed += 1
 
     def _prompt_news(self, chunk: Chunk, logits: torch.Tensor) -> PromptNews:
         request = chunk.job.request
@@ -103,7 +108,7 @@ class Sampler:
             return
         copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
         rows = [processors.Row(_name_of(pick), pick.sequence.tokens, pick.job.processors) for pick in picks]
-        problems = processors.process(rows, copies) if any(row.processors for row in rows) else {}
+        problems = processors.process(rows, copies, self._count_row) if any(row.processors for row in rows) else {}
         for index, pick in enumerate(picks):
             pick.processed = copies[index]
             if index in problems:

@@ -11,6 +11,10 @@ from baton.engine.blocks import Holder
 from baton.engine.job import Job, Phase, Sequence, State
 from baton.engine.settings import SCORED_ROWS, EngineSettings
 from baton.engine.tables import BlockTables
+from baton.protocol.request import Priority
+
+_DECODE = -1  # before every priority
+BORROWED_TOKENS = 64  # of a step that has decodes, the most that goes to the other role's prompts
 
 
 @dataclass(slots=True)
@@ -45,7 +49,9 @@ class Scheduler:
         self._short_of_room: set[Job] = set()
 
     def add(self, job: Job) -> None:
+        """A job that comes from another worker has waited there already."""
         self._waiting[job] = None
+        self._waiting.move_to_end(job, last=job.priority is Priority.NORMAL)
 
     def admit(self) -> list[Job]:
         admitted = []
@@ -64,12 +70,17 @@ class Scheduler:
         """Decodes get their token first, and prefill chunks fill the rest of the budget."""
         # The last job admitted may have more sequences than there were seats. They take turns.
         work = [(job, s) for job in self._runnable() for s in job.active if s.computed < len(s.tokens)][: self._seats]
-        work.sort(key=lambda pair: len(pair[1].tokens) - pair[1].computed > 1)
+        work.sort(key=lambda pair: _DECODE if len(pair[1].tokens) - pair[1].computed == 1 else pair[0].priority)
+        has_decodes = False
         chunks: list[Chunk] = []
         budget, scored_rows = self._max_num_tokens, SCORED_ROWS
         for job, sequence in work:
             if not budget:
                 break
+            if len(sequence.tokens) - sequence.computed == 1:
+                has_decodes = True
+            elif has_decodes and job.priority is Priority.BORROWED:
+                budget = min(budget, BORROWED_TOKENS)
             if not job.has_begun:
                 self._begin(job)
             start, is_scored = sequence.computed, job.scores_prompt

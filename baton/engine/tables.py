@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from baton.engine.blocks import BlockPool
 from baton.engine.job import Job, Phase, Sequence
-from baton.engine.prefix_index import PrefixIndex, next_key, root_key
+from baton.engine.prefix_index import PrefixIndex
 from baton.engine.settings import EngineSettings
 from baton.kernels.kv_layout import NO_BLOCK, KVLayout
+from baton.protocol.prefix_keys import next_key, root_key
 
 
 class BlockTables:
@@ -61,7 +62,7 @@ class BlockTables:
         """Blocks for these stretches of the prompt, without those behind the first decode's window."""
         table = job.lead.blocks
         table += [NO_BLOCK] * ((end - first) * self._layout.groups)
-        entries = self._layout.entries_read(first, end, len(job.request.prompt))
+        entries = self._layout.entries_read(first, end, job.context_tokens)
         for entry in entries:
             table[entry] = self.pool.take()
         return [table[entry] for entry in entries]
@@ -122,7 +123,7 @@ class BlockTables:
         return found[:usable]
 
     def _next_position(self, job: Job, stretches: int) -> int:
-        return len(job.request.prompt) if job.phase is Phase.GENERATION else stretches * self._size
+        return job.context_tokens if job.phase is Phase.GENERATION else stretches * self._size
 
     def _adopt(self, job: Job, found: list[list[int]]) -> None:
         layout, lead = self._layout, job.lead

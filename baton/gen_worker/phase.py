@@ -9,8 +9,18 @@ from enum import Enum, auto
 from baton.engine.blocks import Holder, Reservation
 from baton.engine.engine import Engine
 from baton.engine.job import Job, Phase, State
-from baton.protocol.messages import Confirm, Confirmed, Decode, Lapsed, LeaseMessage, Offer, Peer, Release, Renew
-from baton.protocol.request import Request
+from baton.protocol.messages import (
+    Confirm,
+    Confirmed,
+    Decode,
+    Lapsed,
+    LeaseMessage,
+    Offer,
+    Peer,
+    Release,
+    Renew,
+    Reserve,
+)
 from baton.transfer.interface import Read, Transceiver
 
 _log = logging.getLogger(__name__)
@@ -81,9 +91,9 @@ class GenerationPhase:
         # A read outlives a handoff that was given up, and keeps its target blocks out of the pool until it ends.
         self._reads: dict[Read, tuple[Handoff, Reservation]] = {}
 
-    def start(self, request: Request) -> None:
-        job = self._engine.add(request, Phase.GENERATION)
-        self.handoffs[request.id] = Handoff(job, self._engine.layout.stretches_for(len(request.prompt)))
+    def start(self, order: Reserve) -> None:
+        job = self._engine.add(order.request, Phase.GENERATION, order.generated, priority=order.priority)
+        self.handoffs[order.request.id] = Handoff(job, self._engine.layout.stretches_for(job.context_tokens))
 
     def on_admitted(self, job: Job) -> int:
         """Returns how many stretches of the prompt it found in its own cache. The last is never among them."""
@@ -114,7 +124,7 @@ class GenerationPhase:
         if not handoff.reads:
             reservation.hold(Holder.PULL)
             handoff.deadline = now + self._timeout_seconds
-        read = Read(source, offer.blocks, targets)
+        read = Read(source, offer.blocks, targets, handoff.id)
         handoff.reads.add(read)
         self._reads[read] = handoff, reservation
         self._transceiver.start(read)

@@ -20,11 +20,14 @@ class BadFrame(Exception):
 
 
 class Codec:
-    """One process's voice. Its `sender` id is new with every start."""
+    """One voice. Its `sender` id is new every time."""
 
     def __init__(self, secret: str) -> None:
         self.sender = uuid.uuid4().hex
-        self._key = secret.encode(errors="surrogateescape")
+        self.bad_frames = 0
+        secret_bytes = secret.encode(errors="surrogateescape")
+        self.link_key = hmac.digest(secret_bytes, b"encrypt links", "sha256")
+        self._key = hmac.digest(secret_bytes, b"sign frames", "sha256")
         self._decoder = msgspec.msgpack.Decoder(tuple[str, AnyMessage])
 
     def encode(self, message: Message) -> bytes:
@@ -32,13 +35,19 @@ class Codec:
         return _VERSION + hmac.digest(self._key, body, "sha256") + body
 
     def decode(self, frame: bytes) -> tuple[str, Message]:
+        if len(frame) > MAX_FRAME_BYTES:
+            raise self._bad(f"it sent a frame of over {MAX_FRAME_BYTES >> 20} MiB")
         if frame[:2] != _VERSION:
             theirs = int.from_bytes(frame[:2], "big")
-            raise BadFrame(f"it speaks protocol version {theirs}, and this process version {PROTOCOL_VERSION}")
+            raise self._bad(f"it speaks protocol version {theirs}, and this process version {PROTOCOL_VERSION}")
         body = frame[_HEADER_BYTES:]
         if not hmac.compare_digest(frame[2:_HEADER_BYTES], hmac.digest(self._key, body, "sha256")):
-            raise BadFrame("it has another cluster secret; give both the same BATON_CLUSTER_SECRET")
+            raise self._bad("it has another cluster secret; give both the same BATON_CLUSTER_SECRET")
         try:
             return self._decoder.decode(body)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise BadFrame(f"it sent a malformed message: {error}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise self._bad(f"it sent a malformed message: {error}") from None
+
+    def _bad(self, problem: str) -> BadFrame:
+        self.bad_frames += 1
+        return BadFrame(problem)

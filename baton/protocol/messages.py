@@ -6,13 +6,13 @@ nothing. A worker's id names one incarnation, so a restarted worker inherits no 
 
 from msgspec import Struct, field
 
-from baton.protocol.request import BeamStep, Failure, Generated, PromptNews, Request, Token
+from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptNews, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 HEARTBEAT_SECONDS = 1.0
-SILENCE_SECONDS = 10.0  # after this long, a router gives a worker up, and a worker frees a router's requests
+SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
 
 
 class Message(Struct, tag=True):
@@ -27,6 +27,7 @@ class Peer(Struct, frozen=True):
     port: int
     pool: bytes  # its transceiver's own description
     numerics_id: str = ""
+    is_encrypted: bool = False
 
 
 class Offer(Struct):
@@ -39,15 +40,34 @@ class Offer(Struct):
     lease_seconds: float
 
 
+# Over the HTTP port of a `baton serve`.
+
+
+class Locate(Message):
+    pass
+
+
+class Located(Message):
+    port: int  # of its worker; 0 while it has none to offer
+    is_encrypted: bool
+
+
 # Router to worker.
 
 
 class Hello(Message):
-    """Registers the router afresh: whatever it had on this worker is dropped."""
+    """Begins a session, under its sender's id. Whatever the router's earlier sessions had on this worker is dropped."""
+
+    router: str
 
 
 class Ping(Message):
     number: int
+    commands: int  # sent so far in this session, so that a lost one shows
+
+
+class Goodbye(Message):
+    """The router needs nothing more of a worker that is draining."""
 
 
 class Generate(Message):
@@ -55,16 +75,21 @@ class Generate(Message):
 
     request: Request
     generated: Generated
+    priority: Priority
 
 
 class Reserve(Message):
-    """Make room for a request that another worker will prefill."""
+    """Make room for a request that another worker will prefill. Only a lone choice may have tokens already."""
 
     request: Request
+    generated: Generated
+    priority: Priority
 
 
 class Prefill(Message):
     request: Request
+    generated: Generated
+    priority: Priority
     reader: str  # the worker that its KV is leased to
     held: int  # stretches that the reader has in its own cache
 
@@ -75,7 +100,7 @@ class Pull(Message):
 
 
 class Decode(Message):
-    """The context phase is over, and made these tokens."""
+    """The context phase is over. These are all the tokens so far."""
 
     request_id: str
     generated: Generated
@@ -103,6 +128,8 @@ class Welcome(Message):
     max_seq_len: int  # prompt and output together, within the pool's size too
     pool_blocks: int
     max_num_tokens: int
+    max_batch_size: int
+    reuses_blocks: bool
 
 
 class Load(Struct):
@@ -116,22 +143,30 @@ class Load(Struct):
     recomputed_requests: int = 0
     cached_blocks: int = 0
     pauses: int = 0
+    bad_frames: int = 0
+    closed_links: int = 0
 
 
 class Status(Message):
     ping: int
     load: Load
+    reports: int  # sent so far in this session
 
 
 class Unregistered(Message):
-    """The worker does not know this router, or no longer does."""
+    """The session is over: it has expired, or a command of it went missing."""
 
 
 class Report(Message):
     """All that one turn of a worker's loop has for one router. Its lists are read in this order."""
 
+    number: int = 0  # from 1 in each session
+    is_draining: bool = False
+    cache: dict[bytes, bool] = field(default_factory=dict)  # short keys, and whether each is now cached
+    refused: list[Failure] = field(default_factory=list)  # never begun; another worker might take them
     reserved: list[tuple[str, int]] = field(default_factory=list)  # each request, with `Prefill.held`
     offers: list[Offer] = field(default_factory=list)
+    under_way: list[str] = field(default_factory=list)  # it has sampled for them, and needs no other worker
     prompts: list[PromptNews] = field(default_factory=list)
     beam_steps: list[BeamStep] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
@@ -169,6 +204,7 @@ class Lapsed(Message):
 class ReadBlocks(Message):
     number: int
     source: str
+    lease: str
     first_block: int
     count: int
 
@@ -182,6 +218,6 @@ class BlockData(Message):
 Submission = Generate | Reserve | Prefill
 LeaseMessage = Renew | Confirm | Release
 AnyMessage = (
-    Hello | Ping | Submission | Pull | Decode | Cancel | Welcome | Status | Unregistered | Report
-    | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
+    Locate | Located | Hello | Ping | Goodbye | Submission | Pull | Decode | Cancel
+    | Welcome | Status | Unregistered | Report | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
 )  # fmt: skip

@@ -1,10 +1,19 @@
 """A request and its answer, as plain data. The engine uses these too, so they import no messaging library."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
 Generated = dict[int, list[int]]  # the tokens so far of each choice that has not ended
+
+
+class Priority(IntEnum):
+    """The order in which a worker's prompts get a step's tokens. It changes no answer."""
+
+    RESUMED = 0  # it has come from another worker
+    NORMAL = 1
+    BORROWED = 2  # the other role's work
 
 
 @dataclass(frozen=True)

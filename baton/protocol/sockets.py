@@ -1,5 +1,6 @@
 """ZMQ sockets with the cluster's options, and a loop for the one thread that owns some."""
 
+import ipaddress
 import math
 import os
 import queue
@@ -10,16 +11,23 @@ from contextlib import suppress
 from typing import Any
 
 import zmq
+from zmq.utils import z85
 
 from baton.protocol.codec import MAX_FRAME_BYTES
+from baton.protocol.messages import Peer
 
 _IDLE_LINK_SECONDS = 300.0
 _FRAMES_PER_TURN = 1024  # a busy socket must not starve the others
+_MAX_SOCKETS = 16384
+# ZMQ closes a link that exceeds its limit, and does not say why. Below that, the codec can count the frame.
+_MAX_READ_BYTES = 2 * MAX_FRAME_BYTES
 
 
 def _open(kind: int, host: str, max_frame_bytes: int) -> tuple[zmq.Socket, str]:
     address = resolve(host)
-    link: zmq.Socket = zmq.Context.instance().socket(kind)
+    context: zmq.Context = zmq.Context.instance()
+    context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
+    link: zmq.Socket = context.socket(kind)
     link.linger = 0
     link.maxmsgsize = max_frame_bytes
     link.ipv6 = ":" in address
@@ -34,18 +42,38 @@ def resolve(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
-def listen(host: str, max_frame_bytes: int = MAX_FRAME_BYTES) -> tuple[zmq.Socket, int]:
-    """A ROUTER socket on a free port."""
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(resolve(host)).is_loopback
+
+
+def listen(host: str, key: bytes, max_frame_bytes: int = _MAX_READ_BYTES) -> tuple[zmq.Socket, int]:
+    """A ROUTER socket on a free port. Beyond loopback it speaks only CURVE.
+
+    Both halves of its key come from the cluster secret. A handshake needs the public half, so only members begin one.
+    """
     link, endpoint = _open(zmq.ROUTER, host, max_frame_bytes)
+    if not is_loopback(host):
+        link.curve_server, link.curve_secretkey = True, z85.encode(key)
     link.bind(f"{endpoint}:*")
     return link, int(link.getsockopt_string(zmq.LAST_ENDPOINT).rsplit(":", 1)[1])
 
 
-def connect(host: str, port: int, max_frame_bytes: int = MAX_FRAME_BYTES) -> zmq.Socket:
+def connect(host: str, port: int, key: bytes, is_encrypted: bool, max_frame_bytes: int = _MAX_READ_BYTES) -> zmq.Socket:
+    """`is_encrypted` is what the listener says of itself. No link leaves loopback in the clear, whatever it says."""
     link, endpoint = _open(zmq.DEALER, host, max_frame_bytes)
+    if is_encrypted or not is_loopback(host):
+        link.curve_serverkey = zmq.curve_public(z85.encode(key))
+        link.curve_publickey, link.curve_secretkey = zmq.curve_keypair()
     link.reconnect_ivl_max = 2000
     link.connect(f"{endpoint}:{port}")
     return link
+
+
+def disconnections_of(link: zmq.Socket) -> zmq.Socket:
+    """A socket that gets a message whenever one of the link's connections ends."""
+    monitor = link.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{os.urandom(8).hex()}")
+    monitor.linger = 0
+    return monitor
 
 
 def is_readable(link: zmq.Socket) -> bool:
@@ -62,7 +90,8 @@ def waiting_messages(link: zmq.Socket) -> Iterator[list[bytes]]:
 class SocketLoop:
     """Waits on sockets, and on calls that other threads hand over. Only `call_soon` is thread-safe."""
 
-    def __init__(self) -> None:
+    def __init__(self, link_key: bytes) -> None:
+        self._link_key = link_key
         self._poller = zmq.Poller()
         self._handlers: dict[Any, Callable[[zmq.Socket], None]] = {}
         self._dialled: dict[tuple[str, int], tuple[zmq.Socket, float]] = {}
@@ -76,21 +105,21 @@ class SocketLoop:
         self._handlers[link] = on_readable
 
     def dial(
-        self, host: str, port: int, on_readable: Callable[[zmq.Socket], None], max_frame_bytes: int = MAX_FRAME_BYTES
+        self, peer: Peer, port: int, on_readable: Callable[[zmq.Socket], None], max_frame_bytes: int = _MAX_READ_BYTES
     ) -> zmq.Socket:
         """The link to a peer. Links that have long been idle, as those to dead peers are, make way for new ones."""
         now = time.monotonic()
-        if (host, port) in self._dialled:
-            link = self._dialled[host, port][0]
+        if (peer.id, port) in self._dialled:
+            link = self._dialled[peer.id, port][0]
         else:
             for address, (idle, used) in list(self._dialled.items()):
                 if now - used > _IDLE_LINK_SECONDS:
                     self._poller.unregister(idle)
                     del self._dialled[address], self._handlers[idle]
                     idle.close()
-            link = connect(host, port, max_frame_bytes)
+            link = connect(peer.host, port, self._link_key, peer.is_encrypted, max_frame_bytes)
             self.watch(link, on_readable)
-        self._dialled[host, port] = link, now
+        self._dialled[peer.id, port] = link, now
         return link
 
     def call_soon(self, function: Callable[..., None], *args: Any) -> None:

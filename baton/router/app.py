@@ -2,39 +2,40 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton import __version__
-from baton.errors import RequestError
+from baton.errors import Overloaded, RequestError
 from baton.frontend.intake import Intake, Limits
 from baton.frontend.transcript import Transcript
+from baton.protocol import messages as m
+from baton.protocol.codec import REFUSAL, BadFrame, Codec
 from baton.protocol.request import GrammarSpec
-from baton.router.bodies import MAX_BODY_BYTES, Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse_body
+from baton.router.admission import check_room
+from baton.router.api_key import RequireApiKey
+from baton.router.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse_body
+from baton.router.exchange import BodyReader, UntilHangUp, error_response, run, stream
 from baton.router.fleet import Fleet
-from baton.router.generation import Arrived, generate
-from baton.router.placement import Role
-from baton.router.responses import Formatter, as_event, error_json
+from baton.router.generation import Deadline, generate
+from baton.router.responses import Formatter
+from baton.router.settings import Role, RouterSettings
 
-MAX_OPEN_REQUESTS = 4096
+_OPEN_PROMPTS_BEYOND_QUEUE = 2048
 _SMALL_BODY_BYTES = 4096
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-
-
-Result = TypeVar("Result")
+_GRACE_SECONDS = 10.0  # for a client to read that its request has timed out
 
 
 class Grammars(Protocol):
@@ -44,40 +45,63 @@ class Grammars(Protocol):
     async def find_violation(self, schema: str, answer: str) -> str | None: ...
 
 
+@dataclass(frozen=True)
+class Access:
+    """Who may call the router."""
+
+    cors_origins: Sequence[str] = ()
+    api_key: str | None = field(default=None, repr=False)
+    join_codec: Codec | None = None  # where other routers may join its worker
+
+
 class Router:
     """The OpenAI server over a fleet. The launcher sets `is_open` once all its workers have joined."""
 
-    def __init__(self, fleet: Fleet, intake: Intake, grammars: Grammars, cors_origins: Sequence[str]) -> None:
+    def __init__(
+        self, settings: RouterSettings, fleet: Fleet, intake: Intake, grammars: Grammars, access: Access
+    ) -> None:
         self.is_open = False
+        self.open_prompts = 0
+        self._settings = settings
         self._fleet = fleet
         self._intake = intake
         self._grammars = grammars
+        self._bodies = BodyReader()
         self._started = int(time.time())
-        self._open_requests = 0
+        self._refusals = 0
+        routes = [
+            Route("/v1/completions", partial(self._complete, CompletionBody), methods=["POST"]),
+            Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/tokenize", self._tokenize, methods=["POST"]),
+            Route("/detokenize", self._detokenize, methods=["POST"]),
+            Route("/version", self._version),
+            Route("/health", self._health),
+            Route("/cluster_info", self._cluster_info),
+        ]
+        if access.join_codec:
+            routes.append(Route("/join", partial(self._join, access.join_codec), methods=["POST"]))
         self.app: ASGIApp = Starlette(
-            routes=[
-                Route("/v1/completions", partial(self._complete, CompletionBody), methods=["POST"]),
-                Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),
-                Route("/v1/models", self._models),
-                Route("/v1/models/{name:path}", self._models),
-                Route("/tokenize", self._tokenize, methods=["POST"]),
-                Route("/detokenize", self._detokenize, methods=["POST"]),
-                Route("/version", self._version),
-                Route("/health", self._health),
-                Route("/cluster_info", self._cluster_info),
-            ],
-            exception_handlers={RequestError: _error_response, HTTPException: _error_response, 500: _error_response},
+            routes=routes,
+            exception_handlers={RequestError: self._refuse, HTTPException: error_response, 500: error_response},
         )
-        if cors_origins:
-            self.app = CORSMiddleware(self.app, cors_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+        if access.api_key:
+            self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join"})
+        if origins := access.cors_origins:
+            self.app = CORSMiddleware(self.app, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
 
     @property
     def is_ready(self) -> bool:
-        return self.is_open and bool(self._fleet.live)
+        return self.is_open and bool(self._fleet.lifecycle.open_workers)
 
     def _require_ready(self) -> None:
         if not self.is_ready:
             raise RequestError("the cluster is starting, stopping or has no live worker", status=503)
+
+    async def _refuse(self, http: HttpRequest, error: Exception) -> Response:
+        self._refusals += isinstance(error, RequestError) and error.status == 429
+        return await error_response(http, error)
 
     async def _health(self, _: HttpRequest) -> Response:
         self._require_ready()
@@ -93,30 +117,52 @@ class Router:
 
     async def _cluster_info(self, _: HttpRequest) -> Response:
         await self._fleet.refresh_loads()
-        links = sorted(self._fleet.live.values(), key=lambda link: link.name)
+        lifecycle = self._fleet.lifecycle
+        sessions = sorted(self._fleet.roster.sessions.values(), key=lambda session: session.name)
         workers = {
             f"{role}_servers": [
                 {
-                    "name": link.name,
-                    "host": link.host,
-                    "port": link.port,
-                    "pid": link.welcome.pid,
-                    "transport": link.welcome.transport,
-                    "numerics_id": link.welcome.numerics_id,
-                    **msgspec.structs.asdict(link.load),
+                    "name": session.name,
+                    "host": worker.peer.host,
+                    "port": worker.peer.port,
+                    "pid": worker.limits.pid,
+                    "transport": worker.limits.transport,
+                    "numerics_id": worker.limits.numerics_id,
+                    "is_encrypted": worker.peer.is_encrypted,
+                    "is_draining": worker.is_draining,
+                    **msgspec.structs.asdict(session.load),
                 }
-                for link in links
-                if role in link.roles
+                for session in sessions
+                if role in (worker := session.worker).roles
             ]
             for role in Role
         }
-        return JSONResponse({"is_ready": self.is_ready, "current_workers": workers})
+        router = {
+            "open_prompts": self.open_prompts,
+            "queued_prompts": lifecycle.queued,
+            "paused_prompts": len(lifecycle.paused),
+            "failovers": lifecycle.failovers,
+            "moves": lifecycle.moves,
+            "refusals": self._refusals,
+            "bad_frames": self._fleet.bad_frames,
+        }
+        return JSONResponse({"is_ready": self.is_ready, "router": router, "current_workers": workers})
+
+    async def _join(self, codec: Codec, http: HttpRequest) -> Response:
+        """The cluster secret stands in for the API key here."""
+        try:
+            codec.decode(await self._bodies.read(http, _SMALL_BODY_BYTES))
+        except BadFrame:
+            self._fleet.bad_frames += 1
+            return Response(REFUSAL, 403)
+        peer = self._fleet.lifecycle.open_workers[0].peer if self.is_ready else None
+        return Response(codec.encode(m.Located(peer.port, peer.is_encrypted) if peer else m.Located(0, False)))
 
     async def _version(self, _: HttpRequest) -> Response:
         return JSONResponse({"version": __version__})
 
     async def _tokenize(self, http: HttpRequest) -> Response:
-        raw = await _read_body(http)
+        raw = await self._bodies.read(http)
         self._require_ready()
         longest = self._limits()[0].max_seq_len
 
@@ -124,18 +170,23 @@ class Router:
             tokens = parse_body(TokenizeBody, raw).tokens(self._intake)
             return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
 
-        return await _run(answer, len(raw) > _SMALL_BODY_BYTES)
+        with self._places(1):
+            return await run(answer, len(raw) > _SMALL_BODY_BYTES)
 
     async def _detokenize(self, http: HttpRequest) -> Response:
-        raw = await _read_body(http)
-        text = await _run(lambda: parse_body(DetokenizeBody, raw).text(self._intake), len(raw) > _SMALL_BODY_BYTES)
+        raw = await self._bodies.read(http)
+        with self._places(1):
+            text = await run(lambda: parse_body(DetokenizeBody, raw).text(self._intake), len(raw) > _SMALL_BODY_BYTES)
         return JSONResponse({"prompt": text})
 
     async def _complete(self, kind: type[Body], http: HttpRequest) -> Response:
-        return _UntilHangUp(partial(self._answer, kind, await _read_body(http)))
+        answer = partial(self._answer, kind, await self._bodies.read(http))
+        return UntilHangUp(answer, self._settings.request_timeout + _GRACE_SECONDS)
 
     async def _answer(self, kind: type[Body], raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         self._require_ready()
+        lifecycle, began = self._fleet.lifecycle, time.monotonic()
+        check_room(lifecycle, self._settings, 1, began)  # a refusal should not cost even the parsing
         limits, numerics_id = self._limits()
 
         def read() -> tuple[Body, list[Transcript]]:
@@ -144,99 +195,45 @@ class Router:
 
         with ExitStack() as places:
             places.enter_context(self._places(1))
-            body, transcripts = await _run(read, len(raw) > _SMALL_BODY_BYTES)
+            body, transcripts = await run(read, len(raw) > _SMALL_BODY_BYTES)
             places.enter_context(self._places(len(transcripts) - 1))
-            if grammar := transcripts[0].request.grammar:
-                grammar = await self._grammars.settle(grammar)
-                for transcript in transcripts:
-                    transcript.request = replace(transcript.request, grammar=grammar)
+            deadline = Deadline(began, min(self._settings.request_timeout, body.request_timeout or float("inf")))
+            await self._settle_grammar(transcripts, deadline)
+            check_room(lifecycle, self._settings, len(transcripts), time.monotonic())
             formatter = Formatter(body, transcripts, self._intake.model_name, numerics_id)
-            async with aclosing(
-                generate(self._fleet.lifecycle, transcripts, self._grammars.find_violation)
-            ) as arrivals:
+            async with aclosing(generate(lifecycle, transcripts, self._grammars.find_violation, deadline)) as arrivals:
                 if body.stream:
-                    await _stream(arrivals, formatter, send)
+                    await stream(arrivals, formatter, send)
                 else:
                     pieces = [piece async for arrived in arrivals for piece in arrived]
-                    answer = await _run(partial(formatter.whole, pieces), formatter.is_slow_to_write(pieces))
+                    answer = await run(partial(formatter.whole, pieces), formatter.is_slow_to_write(pieces))
                     await Response(answer, media_type="application/json")(scope, receive, send)
+
+    async def _settle_grammar(self, transcripts: list[Transcript], deadline: Deadline) -> None:
+        if grammar := transcripts[0].request.grammar:
+            try:
+                async with asyncio.timeout(deadline.seconds_left):
+                    grammar = await self._grammars.settle(grammar)
+            except TimeoutError:
+                raise deadline.error() from None
+            for transcript in transcripts:
+                transcript.request = replace(transcript.request, grammar=grammar)
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
-        if self._open_requests + count > MAX_OPEN_REQUESTS:
-            raise RequestError(f"the router is at its limit of {MAX_OPEN_REQUESTS} open prompts", status=429)
-        self._open_requests += count
+        seats = sum(worker.limits.max_batch_size for worker in self._fleet.lifecycle.workers.values())
+        most = self._settings.max_queued_requests + max(seats, _OPEN_PROMPTS_BEYOND_QUEUE)
+        if self.open_prompts + count > most:
+            raise Overloaded(f"the router is at its limit of {most} open prompts")
+        self.open_prompts += count
         try:
             yield
         finally:
-            self._open_requests -= count
+            self.open_prompts -= count
 
     def _limits(self) -> tuple[Limits, str]:
         """Those of the roomiest worker that can finish a request, and its numerics id."""
-        links = list(self._fleet.live.values())
-        finishers = [link for link in links if Role.GENERATION in link.roles] or links
-        best = max((link.welcome for link in finishers), key=lambda welcome: (welcome.max_seq_len, welcome.pool_blocks))
+        workers = self._fleet.lifecycle.open_workers
+        finishers = [worker for worker in workers if Role.GENERATION in worker.roles] or workers
+        best = max((worker.limits for worker in finishers), key=lambda limits: (limits.max_seq_len, limits.pool_blocks))
         return Limits(best.max_seq_len, best.pool_blocks, best.tokens_per_block, best.max_num_tokens), best.numerics_id
-
-
-async def _run(work: Callable[[], Result], is_slow: bool) -> Result:
-    """Slow work goes to a thread, so that no stream waits for it."""
-    return await asyncio.to_thread(work) if is_slow else work()
-
-
-class _UntilHangUp(Response):
-    """Runs an answer, and cancels it as soon as its client is gone, streamed or not."""
-
-    def __init__(self, answer: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # With the body read, the only message left to receive is the disconnect.
-        answering, hang_up = asyncio.ensure_future(self._answer(scope, receive, send)), asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hang_up.cancel()
-            answering.cancel()
-        if answering.done():
-            answering.result()
-
-
-async def _read_body(http: HttpRequest) -> bytes:
-    body, size = bytearray(), 0
-    try:
-        # A client that is still sending would see a reset, not the error, so an excess is read and dropped.
-        async for part in http.stream():
-            size += len(part)
-            if size <= MAX_BODY_BYTES:
-                body += part
-            elif size > 8 * MAX_BODY_BYTES:
-                break
-    except ClientDisconnect:
-        raise RequestError("the body was cut short") from None
-    if size > MAX_BODY_BYTES:
-        raise RequestError(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB", status=413)
-    return bytes(body)
-
-
-async def _stream(arrivals: AsyncIterator[Arrived], formatter: Formatter, send: Send) -> None:
-    pieces: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    ending = b"data: [DONE]\n\n"
-    try:
-        while pieces:
-            events = await _run(partial(formatter.events, pieces), formatter.is_slow_to_write(pieces))
-            await send({"type": "http.response.body", "body": events, "more_body": True})
-            pieces = await anext(arrivals, None)
-    except RequestError as error:
-        ending = as_event(error_json(error)) + ending
-    await send({"type": "http.response.body", "body": ending})
-
-
-async def _error_response(http: HttpRequest, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
-    elif not isinstance(error, RequestError):
-        error = RequestError("internal error; the server's log has the details", status=500)
-    headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-    return JSONResponse(error_json(error), error.status, headers)

@@ -55,6 +55,7 @@ class Body(Parameters):
     model: str | None = None
     logits_processors: list[Name] = Field([], max_length=MAX_PROCESSORS)
     prompt_embedding_table: str | None = None  # safetensors, in base64
+    request_timeout: float | None = Field(None, gt=0)  # seconds; it can only shorten the server's
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -1,29 +1,82 @@
 """Carries the prompts of one HTTP request through the lifecycle, for the task that answers it."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
 
 from baton.errors import RequestError
 from baton.frontend.transcript import Piece, Transcript, violation_error
 from baton.protocol.request import Failure, PromptNews, Token
+from baton.router.flight import Flight
 from baton.router.lifecycle import Lifecycle
 
 Arrived = list[tuple[int, Piece]]  # each with its prompt's index
+MAX_UNREAD_TOKENS = 1024  # and a few steps' worth; then its request is paused until the client has caught up
+_UNREAD_STEPS = 8
 _MOST_AT_ONCE = 256  # then the other streams get a turn
 
 
+@dataclass(frozen=True)
+class Deadline:
+    began: float
+    seconds: float
+
+    @property
+    def seconds_left(self) -> float:
+        return self.began + self.seconds - time.monotonic()
+
+    def error(self) -> RequestError:
+        return RequestError(f"the request was not finished in {self.seconds:g} s (request_timeout)", status=504)
+
+
+class _Inbox:
+    """What has arrived for the flights of one HTTP request. Its bound is kept by pausing them."""
+
+    def __init__(self, lifecycle: Lifecycle, transcripts: list[Transcript], choices: int) -> None:
+        self.arrivals: asyncio.Queue[tuple[int, Token | PromptNews | Failure]] = asyncio.Queue()
+        self.flights: list[Flight] = []
+        self._lifecycle = lifecycle
+        self._most_unread = MAX_UNREAD_TOKENS + _UNREAD_STEPS * choices
+        self._is_pausing = False
+        for index, each in enumerate(transcripts):
+            self.flights.append(lifecycle.submit(each.request, partial(self._put, index), time.monotonic()))
+
+    def catch_up(self) -> None:
+        if self._is_pausing and self.arrivals.empty():
+            self._is_pausing = False
+            for flight in self.flights:
+                self._lifecycle.resume(flight, time.monotonic())
+
+    def close(self, error: RequestError | None = None) -> None:
+        for flight in self.flights:
+            self._lifecycle.cancel(flight, time.monotonic())
+        if error:
+            self.arrivals.put_nowait((0, Failure("", str(error), error.status)))
+
+    def _put(self, index: int, outcome: Token | PromptNews | Failure) -> None:
+        self.arrivals.put_nowait((index, outcome))
+        if self.arrivals.qsize() > self._most_unread and not self._is_pausing:
+            self._is_pausing = True
+            asyncio.get_running_loop().call_soon(self._pause)  # the lifecycle is in the middle of a report
+
+    def _pause(self) -> None:
+        for flight in self.flights if self._is_pausing else ():
+            self._lifecycle.pause(flight, time.monotonic())
+
+
 async def generate(
-    lifecycle: Lifecycle, transcripts: list[Transcript], find_violation: Callable[[str, str], Awaitable[str | None]]
+    lifecycle: Lifecycle,
+    transcripts: list[Transcript],
+    find_violation: Callable[[str, str], Awaitable[str | None]],
+    deadline: Deadline,
 ) -> AsyncGenerator[Arrived, None]:
     """Yields the pieces that have arrived since it was last asked. Closing it frees the requests on the workers."""
-    arrivals: asyncio.Queue[tuple[int, Token | PromptNews | Failure]] = asyncio.Queue()  # n and max_tokens bound it
-
-    def deliver_as(index: int) -> Callable[[Token | PromptNews | Failure], None]:
-        return lambda outcome: arrivals.put_nowait((index, outcome))
-
-    flights = [lifecycle.submit(each.request, deliver_as(index)) for index, each in enumerate(transcripts)]
     open_choices = sum(len(transcript.open_choices) for transcript in transcripts)
-    pieces: Arrived = []
+    inbox = _Inbox(lifecycle, transcripts, open_choices)
+    timer = asyncio.get_running_loop().call_later(deadline.seconds_left, lambda: inbox.close(deadline.error()))
+    arrivals, pieces = inbox.arrivals, Arrived()
     try:
         while open_choices:
             if pieces and (arrivals.empty() or len(pieces) == _MOST_AT_ONCE):
@@ -31,11 +84,12 @@ async def generate(
                 pieces = []
                 if not arrivals.empty():
                     await asyncio.sleep(0)
+            inbox.catch_up()
             match await arrivals.get():
                 case index, Token() as token if piece := transcripts[index].on_token(token):
                     if piece.finish_reason:
                         open_choices -= 1
-                        lifecycle.end_choice(flights[index], piece.choice)
+                        lifecycle.end_choice(inbox.flights[index], piece.choice, time.monotonic())
                     for schema, answer in piece.to_validate:
                         if problem := await find_violation(schema, answer):
                             raise violation_error(problem)
@@ -45,10 +99,11 @@ async def generate(
                 case _, Failure(message=message, status=status):
                     raise RequestError(message, status=status)
     except RequestError:
+        inbox.close()
         if pieces:
             yield pieces
         raise
     finally:
-        for flight in flights:
-            lifecycle.cancel(flight)
+        timer.cancel()
+        inbox.close()
     yield pieces

@@ -1,209 +1,245 @@
 """Takes each request from worker to worker. A plain state machine: events come in, messages and tokens go out.
 
-The router holds all that a request needs, so whatever goes wrong on a worker can be recomputed on another.
+The router holds all that a request needs, so it can be taken off its workers at any point and continued on others.
+Failover, draining, lending and a client that stops reading all come down to that.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 from baton.protocol import messages as m
-from baton.protocol.request import BeamStep, Failure, Generated, PromptNews, Request, Token
-from baton.router.placement import Candidate, Placement, Role
+from baton.protocol.request import BeamStep, Failure, Request, Token
+from baton.router import lending
+from baton.router.candidate import Candidate
+from baton.router.flight import Deliver, Flight, Route, Stage
+from baton.router.placement import Placement, can_send_kv
+from baton.router.settings import RouterSettings
 
-MAX_ATTEMPTS = 3
-Deliver = Callable[[Token | PromptNews | Failure], None]
-
-
-class Stage(Enum):
-    UNPLACED = auto()
-    RESERVING = auto()  # the generation worker is finding room
-    PREFILLING = auto()
-    DECODING = auto()  # also: one worker runs both phases
-
-
-_NEXT = {
-    Stage.UNPLACED: {Stage.RESERVING, Stage.DECODING},
-    Stage.RESERVING: {Stage.PREFILLING, Stage.UNPLACED},
-    Stage.PREFILLING: {Stage.DECODING, Stage.UNPLACED},
-    Stage.DECODING: {Stage.UNPLACED},
-}
-
-
-@dataclass(eq=False)
-class Flight:
-    request: Request
-    deliver: Deliver
-    generated: Generated
-    held: list[Token] = field(default_factory=list)  # a beam search's answers, until all have come
-    attempt: int = 0
-    stage: Stage = Stage.UNPLACED
-    context: Candidate | None = None  # None where one worker runs both phases
-    generation: Candidate = field(init=False)
-
-    @property
-    def wire_id(self) -> str:
-        return f"{self.request.id}.{self.attempt}"
-
-    @property
-    def wire_request(self) -> Request:
-        return replace(self.request, id=self.wire_id)
-
-    @property
-    def needed_workers(self) -> list[Candidate]:
-        """After the first token, losing the context worker costs at most a recompute on the generation worker."""
-        return (
-            [self.generation, self.context] if self.context and self.stage is not Stage.DECODING else [self.generation]
-        )
-
-    def move_to(self, stage: Stage) -> None:
-        assert stage in _NEXT[self.stage], f"{self.stage} cannot become {stage}"
-        for worker in self.needed_workers if self.stage is not Stage.UNPLACED else []:
-            worker.requests -= 1
-        self.stage = stage
-        for worker in self.needed_workers if stage is not Stage.UNPLACED else []:
-            worker.requests += 1
+WORKER_WAIT_SECONDS = 300.0  # for one to be restarted, when none is left that can take a request
+OUT_OF_RETRIES = 502
 
 
 class Lifecycle:
     """Each choice gets its tokens in order, then exactly one ending: a finish reason, a failure, or a cancel."""
 
-    def __init__(self, send: Callable[[str, m.Message], None]) -> None:
+    def __init__(self, settings: RouterSettings, send: Callable[[str, m.Message], None]) -> None:
         self.workers: dict[str, Candidate] = {}
-        self.flights: dict[str, Flight] = {}  # by the id of the current attempt
-        self._placement = Placement()
+        self.flights: dict[str, Flight] = {}  # on workers, by the id of the current attempt
+        self.waiting: dict[Flight, None] = {}
+        self.paused: set[Flight] = set()
+        self.failovers = 0
+        self.moves = 0  # for a drain or a loan
+        self._settings = settings
+        self._placement = Placement(settings)
         self._send_to_id = send
 
-    def submit(self, request: Request, deliver: Deliver) -> Flight:
-        flight = Flight(request, deliver, request.nothing_generated())
-        self._place(flight)
+    @property
+    def open_workers(self) -> list[Candidate]:
+        return [worker for worker in self.workers.values() if not worker.is_draining]
+
+    @property
+    def queued(self) -> int:
+        """Prompts that have yet to be prefilled."""
+        return len(self.waiting) + sum(len(worker.prompts) for worker in self.workers.values())
+
+    def submit(self, request: Request, deliver: Deliver, now: float) -> Flight:
+        flight = Flight(request, deliver, now)
+        if route := self._route(flight, now):
+            self._launch(flight, route, now)
+        else:
+            self._fail(flight, "no worker is available; try again shortly", 503, now)
         return flight
 
-    def cancel(self, flight: Flight) -> None:
-        if flight.stage is not Stage.UNPLACED:
-            self._withdraw(flight)
+    def cancel(self, flight: Flight, now: float) -> None:
+        if flight.stage is not Stage.ENDED:
+            self._withdraw(flight, Stage.ENDED, now)
 
-    def end_choice(self, flight: Flight, choice: int) -> None:
+    def end_choice(self, flight: Flight, choice: int, now: float) -> None:
         """Its text has met a stop string."""
-        if flight.stage is not Stage.UNPLACED and flight.generated.pop(choice, None) is not None:
-            if flight.generated:
-                self._send(flight.generation, m.Cancel(flight.wire_id, choice))
-            else:
-                self._withdraw(flight)
+        if flight.stage is not Stage.ENDED and flight.generated.pop(choice, None) is not None:
+            if not flight.generated:
+                self._withdraw(flight, Stage.ENDED, now)
+            elif flight.is_placed:
+                self._send(flight.route.generation, m.Cancel(flight.wire_id, choice))
+            flight.order.release(flight.generated, flight.deliver)
 
-    def fail_all(self, message: str) -> None:
-        for flight in list(self.flights.values()):
-            self._fail(flight, message, 503)
+    def pause(self, flight: Flight, now: float) -> None:
+        """Frees its seats and blocks. A beam search says nothing before its end, so it runs on."""
+        if flight.stage not in (Stage.PAUSED, Stage.ENDED) and not flight.request.params.beam_width:
+            self._withdraw(flight, Stage.PAUSED, now)
 
-    def worker_joined(self, worker: Candidate) -> None:
+    def resume(self, flight: Flight, now: float) -> None:
+        if flight.stage is Stage.PAUSED:
+            self._withdraw(flight, Stage.WAITING, now)
+            self._place_waiting(now)
+
+    def fail_all(self, message: str, now: float) -> None:
+        for flight in [*self.flights.values(), *self.waiting, *self.paused]:
+            self._fail(flight, message, 503, now)
+
+    def worker_joined(self, worker: Candidate, now: float) -> None:
         self.workers[worker.peer.id] = worker
+        self._place_waiting(now)
 
-    def worker_lost(self, worker_id: str) -> None:
+    def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float) -> None:
+        """A request that was on trial there takes the blame alone; otherwise all that it was running share it."""
         worker = self.workers.pop(worker_id)
-        for flight in [flight for flight in self.flights.values() if worker in flight.needed_workers]:
-            self._retry(flight)
+        suspects = [worker.on_trial] if worker.on_trial else [*worker.streams, *worker.prompts]
+        if may_have_crashed and not worker.is_draining:
+            for flight in set(suspects):
+                flight.strikes += flight.stage is not Stage.RESERVING or worker is flight.route.generation
+        for flight in [flight for flight in self.flights.values() if flight.needs(worker)]:
+            if flight.strikes > (retries := self._settings.max_retries):
+                problem = f"the request lost its worker {retries + 1} time(s), and may be the cause (max_retries)"
+                self._fail(flight, problem, OUT_OF_RETRIES, now)
+            else:
+                self.failovers += 1
+                self._withdraw(flight, Stage.WAITING, now)
+        self._place_waiting(now)
 
-    def on_report(self, report: m.Report) -> None:
+    def tick(self, now: float) -> None:
+        self._place_waiting(now)
+        for worker in [worker for worker in self.workers.values() if worker.is_draining and not worker.is_dismissed]:
+            self._drain(worker, now)
+        if self._settings.lend_idle_workers and self.flights:
+            for flight, route in lending.moves(self.open_workers, now):
+                self._move(flight, route, now)
+
+    def on_report(self, worker: Candidate, report: m.Report, now: float) -> None:
+        flights = self.flights
+        worker.on_cache_events(report.cache)
+        for refusal in report.refused:
+            if flight := flights.get(refusal.request_id):
+                self._on_refusal(flight, worker, refusal, now)
         for request_id, held in report.reserved:
-            if (flight := self.flights.get(request_id)) and flight.stage is Stage.RESERVING and flight.context:
-                flight.move_to(Stage.PREFILLING)
-                self._send(flight.context, m.Prefill(flight.wire_request, flight.generation.peer.id, held))
+            if (flight := flights.get(request_id)) and flight.stage is Stage.RESERVING:
+                flight.move_to(Stage.PREFILLING, now)
+                order = m.Prefill(flight.wire_request, flight.so_far(), flight.route.priority, worker.peer.id, held)
+                self._send(flight.route.prefiller, order)
         for offer in report.offers:
-            if (flight := self.flights.get(offer.request_id)) and flight.stage is Stage.PREFILLING and flight.context:
-                self._send(flight.generation, m.Pull(offer, flight.context.peer))
+            if (flight := flights.get(offer.request_id)) and flight.stage is Stage.PREFILLING:
+                flight.note_offer(offer.end, now)
+                self._send(flight.route.generation, m.Pull(offer, worker.peer))
+        for request_id in report.under_way:
+            if flight := flights.get(request_id):
+                flight.move_to(Stage.DECODING, now)
         for news in report.prompts:
-            if flight := self.flights.get(news.request_id):
+            if flight := flights.get(news.request_id):
                 flight.deliver(news)
         for step in report.beam_steps:
-            if (flight := self.flights.get(step.request_id)) and flight.stage is Stage.PREFILLING:
-                self._hand_over(flight, step)
+            if (flight := flights.get(step.request_id)) and flight.stage is Stage.PREFILLING:
+                self._hand_over(flight, step, now)
         for token in report.tokens:
-            if flight := self.flights.get(token.request_id):
-                self._on_token(flight, token)
+            if flight := flights.get(token.request_id):
+                self._on_token(flight, token, now)
         for failure in report.failures:
-            if flight := self.flights.get(failure.request_id):
-                self._fail(flight, failure.message, failure.status)
+            if flight := flights.get(failure.request_id):
+                self._fail(flight, failure.message, failure.status, now)
+        worker.is_draining |= report.is_draining
+        if report.is_draining or report.under_way:
+            self.tick(now)
 
-    def _on_token(self, flight: Flight, token: Token) -> None:
+    def _on_refusal(self, flight: Flight, worker: Candidate, refusal: Failure, now: float) -> None:
+        """A worker that only stands in may have tighter limits. Its refusal is not the request's fault."""
+        if flight.attempt > 1 and (flight.has_tokens or self._route_without(worker, flight, now)):
+            flight.refused_by.add(worker)
+            self._withdraw(flight, Stage.WAITING, now)
+        else:
+            self._fail(flight, refusal.message, refusal.status, now)
+
+    def _route_without(self, worker: Candidate, flight: Flight, now: float) -> Route | None:
+        return self._placement.route(flight, [other for other in self.open_workers if other is not worker], now)
+
+    def _on_token(self, flight: Flight, token: Token, now: float) -> None:
         if (so_far := flight.generated.get(token.choice)) is None:  # it was on its way when its choice was ended
             return
-        if token.index != len(so_far):  # a message was lost
-            self._retry(flight)
-            return
+        assert token.index == len(so_far), "a session loses no report unnoticed"
         so_far.append(token.id)
-        flight.held.append(token)
+        flight.order.add(token)
         if token.finish_reason:
             del flight.generated[token.choice]
         if not flight.generated:
-            self._withdraw(flight, tell_workers=flight.stage is not Stage.DECODING)
+            self._withdraw(flight, Stage.ENDED, now)
         elif flight.request.params.beam_width:
             return
         elif flight.stage is Stage.PREFILLING and all(flight.generated.values()):
-            self._hand_over(flight, None)
-        ready, flight.held = flight.held, []
-        for each in ready:
-            flight.deliver(each)
+            self._hand_over(flight, None, now)
+        flight.order.release(flight.generated, flight.deliver)
 
-    def _hand_over(self, flight: Flight, beam_step: BeamStep | None) -> None:
-        flight.move_to(Stage.DECODING)
-        self._send(flight.generation, m.Decode(flight.wire_id, _copy(flight.generated), beam_step))
+    def _hand_over(self, flight: Flight, beam_step: BeamStep | None, now: float) -> None:
+        flight.move_to(Stage.HANDING_OVER, now)
+        self._send(flight.route.generation, m.Decode(flight.wire_id, flight.so_far(), beam_step))
 
-    def _place(self, flight: Flight) -> None:
-        context, generation = self._choose(flight)
-        if generation is None:
-            flight.deliver(Failure(flight.request.id, "no worker is available; try again shortly", 503))
-            return
-        flight.attempt += 1
-        flight.context, flight.generation = context, generation
+    def _route(self, flight: Flight, now: float) -> Route | None:
+        """A draining worker is the last resort."""
+        staying = (worker for worker in self.workers.values() if not worker.is_dismissed)
+        return self._placement.route(flight, self.open_workers, now) or self._placement.route(flight, [*staying], now)
+
+    def _place_waiting(self, now: float) -> None:
+        """A request on its last retry goes on trial, one to a worker, until it has sampled there."""
+        is_trial_blocked = False
+        for flight in list(self.waiting):
+            is_suspect = 0 < flight.strikes == self._settings.max_retries
+            if is_suspect and is_trial_blocked:
+                continue
+            if (route := self._route(flight, now)) is None:
+                if now - flight.since > WORKER_WAIT_SECONDS:
+                    self._fail(flight, f"no worker could take the request for {WORKER_WAIT_SECONDS:g} s", 503, now)
+            elif is_suspect and any(worker.on_trial for worker in route.workers):
+                is_trial_blocked = True
+            else:
+                self._launch(flight, route, now)
+                for worker in route.workers if is_suspect else ():
+                    worker.on_trial = flight
+
+    def _drain(self, worker: Candidate, now: float) -> None:
+        """What has nowhere to go is finished there, and so is a prefill that has begun or that passes a stream on."""
+        unbegun = [f for f in worker.prompts if not f.has_offered and not (f.route.context and f.has_tokens)]
+        others = self.open_workers
+        for flight in dict.fromkeys([*worker.streams, *unbegun]) if others else ():
+            if route := self._placement.route(flight, others, now):
+                has_kv = flight.stage is Stage.DECODING and can_send_kv(flight)
+                self._move(flight, replace(route, context=worker) if has_kv else route, now)
+        if not worker.requests:
+            worker.is_dismissed = True
+            self._send(worker, m.Goodbye())
+
+    def _move(self, flight: Flight, route: Route, now: float) -> None:
+        """The new order goes out before the cancel, so that a seat which this frees is not given to another."""
+        self.moves += 1
+        old_id, old_route = flight.wire_id, flight.route
+        self._withdraw(flight, Stage.WAITING, now, tell_workers=False)
+        self._launch(flight, route, now)
+        for worker in old_route.workers:
+            self._send(worker, m.Cancel(old_id))
+
+    def _launch(self, flight: Flight, route: Route, now: float) -> None:
+        self.waiting.pop(flight, None)
+        flight.take_off(route, now)
         self.flights[flight.wire_id] = flight
-        if context:
-            flight.move_to(Stage.RESERVING)
-            self._send(generation, m.Reserve(flight.wire_request))
-        else:
-            flight.move_to(Stage.DECODING)
-            self._send(generation, m.Generate(flight.wire_request, _copy(flight.generated)))
+        kind = m.Reserve if route.context else m.Generate
+        self._send(route.generation, kind(flight.wire_request, flight.so_far(), route.priority))
 
-    def _choose(self, flight: Flight) -> tuple[Candidate | None, Candidate | None]:
-        """The worker that prefills for another, if any, and the one that finishes the request."""
-        prompt, max_tokens = len(flight.request.prompt), flight.request.params.max_tokens
-
-        def pick(role: Role, new_tokens: int) -> Candidate | None:
-            return self._placement.choose(self.workers.values(), role, prompt + new_tokens)
-
-        if max_tokens == 1:
-            return None, pick(Role.CONTEXT, 1) or pick(Role.GENERATION, 1)
-        generation = pick(Role.GENERATION, max_tokens)
-        if generation is None:
-            return None, pick(Role.CONTEXT, max_tokens)
-        # A worker with both roles prefills for itself: two of them, full, could otherwise wait on each other.
-        if any(flight.generated.values()) or Role.CONTEXT in generation.roles:
-            return None, generation
-        return pick(Role.CONTEXT, 1), generation
-
-    def _retry(self, flight: Flight) -> None:
-        if flight.attempt >= MAX_ATTEMPTS:
-            self._fail(flight, f"the request lost its worker {MAX_ATTEMPTS} times", 503)
-            return
-        self._withdraw(flight)
-        if flight.request.params.beam_width:
-            flight.generated, flight.held = flight.request.nothing_generated(), []
-        self._place(flight)
-
-    def _fail(self, flight: Flight, message: str, status: int) -> None:
-        self._withdraw(flight)
+    def _fail(self, flight: Flight, message: str, status: int, now: float) -> None:
+        self._withdraw(flight, Stage.ENDED, now)
         flight.deliver(Failure(flight.request.id, message, status))
 
-    def _withdraw(self, flight: Flight, tell_workers: bool = True) -> None:
-        del self.flights[flight.wire_id]
-        flight.move_to(Stage.UNPLACED)
-        for worker in (flight.generation, flight.context):
-            if worker and tell_workers:
-                self._send(worker, m.Cancel(flight.wire_id))
+    def _withdraw(self, flight: Flight, stage: Stage, now: float, tell_workers: bool = True) -> None:
+        self.waiting.pop(flight, None)
+        self.paused.discard(flight)
+        if flight.is_placed:
+            del self.flights[flight.wire_id]
+            for worker in flight.route.workers:
+                if tell_workers and flight.needs(worker):
+                    self._send(worker, m.Cancel(flight.wire_id))
+        flight.move_to(stage, now)
+        if stage is Stage.PAUSED:
+            self.paused.add(flight)
+        elif stage is Stage.WAITING:
+            self.waiting[flight] = None
+            if flight.request.params.beam_width:
+                flight.start_over()
 
     def _send(self, worker: Candidate, message: m.Message) -> None:
-        if worker.peer.id in self.workers:
+        if self.workers.get(worker.peer.id) is worker:
             self._send_to_id(worker.peer.id, message)
-
-
-def _copy(generated: Generated) -> Generated:
-    return {choice: list(tokens) for choice, tokens in generated.items()}

@@ -12,6 +12,7 @@ class Read:
     source: Peer
     source_blocks: Sequence[int]
     target_blocks: Sequence[int]
+    lease: str = ""
 
     def runs(self, max_blocks: int) -> list[tuple[int, int, int]]:
         """(source block, target block, count), with neighbours on both sides merged: large pieces move faster."""
@@ -28,6 +29,8 @@ class Read:
 
 # Called once for each read, from the transceiver's thread, with an error or None. Nothing is written after it.
 OnReadEnd = Callable[[Read, str | None], None]
+# Called from that thread too, with a reader's id, its lease and the blocks that it asks for.
+MayRead = Callable[[str, str, range], bool]
 
 
 class Transceiver(Protocol):

@@ -1,7 +1,6 @@
 """KV blocks over NIXL: one-sided READs through UCX, straight from pool to pool."""
 
 import contextlib
-import ipaddress
 import os
 import queue
 import struct
@@ -13,7 +12,7 @@ import numpy as np
 
 from baton.errors import first_line
 from baton.protocol.messages import Peer
-from baton.protocol.sockets import resolve
+from baton.protocol.sockets import is_loopback
 from baton.transfer.interface import OnReadEnd, Read
 
 _ADDRESS = struct.Struct("!Q")
@@ -29,7 +28,7 @@ class NixlTransceiver:
     name = "nixl"
 
     def __init__(self, pool: np.ndarray, host: str, worker_id: str, on_end: OnReadEnd) -> None:
-        if ipaddress.ip_address(resolve(host)).is_loopback:
+        if is_loopback(host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         # NIXL logs a failed read in several lines of its own, and the worker reports it anyway.
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")

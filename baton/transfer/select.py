@@ -4,13 +4,13 @@ import numpy as np
 
 from baton.errors import SetupError, first_line
 from baton.protocol.codec import Codec
-from baton.transfer.interface import OnReadEnd, Transceiver
+from baton.transfer.interface import MayRead, OnReadEnd, Transceiver
 from baton.transfer.nixl_backend import NixlTransceiver
 from baton.transfer.zmq_backend import ZmqTransceiver
 
 
 def open_transceiver(
-    backend: str, pool: np.ndarray, host: str, codec: Codec, on_end: OnReadEnd
+    backend: str, pool: np.ndarray, host: str, codec: Codec, on_end: OnReadEnd, may_read: MayRead
 ) -> tuple[Transceiver, str | None]:
     """`pool` is [blocks, bytes]. Also returns why `default` fell back to ZMQ, if it did."""
     why_not_nixl = None
@@ -21,4 +21,4 @@ def open_transceiver(
             why_not_nixl = f"NIXL did not load: {first_line(error)}"
         if backend == "nixl":
             raise SetupError(f"{why_not_nixl}; set cache_transceiver_config.backend to zmq")
-    return ZmqTransceiver(pool, host, codec, on_end), why_not_nixl
+    return ZmqTransceiver(pool, host, codec, on_end, may_read), why_not_nixl

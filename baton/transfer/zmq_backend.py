@@ -10,7 +10,7 @@ from baton.errors import first_line
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import BlockData, ReadBlocks
-from baton.transfer.interface import OnReadEnd, Read
+from baton.transfer.interface import MayRead, OnReadEnd, Read
 
 _PIECE_BYTES = 2 << 20  # one piece is copied into the pool while the next is on the wire
 _MAX_HEADER_BYTES = 4096
@@ -19,16 +19,17 @@ _MAX_HEADER_BYTES = 4096
 class ZmqTransceiver:
     name = "zmq"
 
-    def __init__(self, pool: np.ndarray, host: str, codec: Codec, on_end: OnReadEnd) -> None:
+    def __init__(self, pool: np.ndarray, host: str, codec: Codec, on_end: OnReadEnd, may_read: MayRead) -> None:
         self._pool = pool
         self._codec = codec
         self._on_end = on_end
+        self._may_read = may_read
         self._piece_blocks = max(1, _PIECE_BYTES // pool.shape[1])
         self._numbers = itertools.count()
         self._pieces: dict[int, tuple[Read, np.ndarray]] = {}  # asked for, with the place that each goes to
         self._awaited: dict[Read, set[int]] = {}
-        self._loop = sockets.SocketLoop()
-        server, port = sockets.listen(host, _MAX_HEADER_BYTES)
+        self._loop = sockets.SocketLoop(codec.link_key)
+        server, port = sockets.listen(host, codec.link_key, _MAX_HEADER_BYTES)
         self._loop.watch(server, self._serve)
         self.description = str(port).encode()
         threading.Thread(target=self._run, name="zmq-transfer", daemon=True).start()
@@ -47,7 +48,7 @@ class ZmqTransceiver:
         self._awaited[read] = set()
         try:
             frame_bytes = self._piece_blocks * self._pool.shape[1] + _MAX_HEADER_BYTES
-            link = self._loop.dial(read.source.host, int(read.source.pool), self._receive, frame_bytes)
+            link = self._loop.dial(read.source, int(read.source.pool), self._receive, frame_bytes)
         except (OSError, ValueError, zmq.ZMQError) as error:
             self._end(read, first_line(error))
             return
@@ -55,18 +56,19 @@ class ZmqTransceiver:
             number = next(self._numbers)
             self._pieces[number] = read, self._pool[target : target + count]
             self._awaited[read].add(number)
-            link.send(self._codec.encode(ReadBlocks(number, read.source.id, source, count)))
+            link.send(self._codec.encode(ReadBlocks(number, read.source.id, read.lease, source, count)))
 
     def _serve(self, server: zmq.Socket) -> None:
         for reader, frame, *_ in sockets.waiting_messages(server):
             try:
-                _, asked = self._codec.decode(frame)
+                sender, asked = self._codec.decode(frame)
             except BadFrame:
                 continue
             if isinstance(asked, ReadBlocks):
                 end = asked.first_block + asked.count
                 exists = asked.source == self._codec.sender and 0 <= asked.first_block < end <= len(self._pool)
-                data = self._pool[asked.first_block : end].data if exists else b""
+                is_theirs = exists and self._may_read(sender, asked.lease, range(asked.first_block, end))
+                data = self._pool[asked.first_block : end].data if is_theirs else b""
                 server.send_multipart([reader, self._codec.encode(BlockData(asked.number)), data], copy=False)
 
     def _receive(self, link: zmq.Socket) -> None:
@@ -78,7 +80,7 @@ class ZmqTransceiver:
             read, target = self._pieces.pop(header.number)
             self._awaited[read].remove(header.number)
             if link.recv_into(target.data) != target.nbytes:
-                self._end(read, "the source does not have these blocks")
+                self._end(read, "the source has no such blocks under this lease")
             elif not self._awaited[read]:
                 self._end(read, None)
         while link.rcvmore:

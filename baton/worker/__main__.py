@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -37,8 +38,10 @@ def main() -> None:
         )
         os._exit(1)
     gc.freeze()  # or each full collection walks the imported libraries, and stalls a step
-    launcher.send(port=server.port, instruction_set=server.instruction_set, transport_note=server.transport_note)
-    server.serve()
+    signal.signal(signal.SIGTERM, lambda *_: server.drain())
+    details = {"instruction_set": server.instruction_set, "transport_note": server.transport_note}
+    launcher.send(port=server.port, is_encrypted=server.is_encrypted, **details)
+    os._exit(0 if server.serve() else 1)  # without waiting for its threads, one of which may be the hung one
 
 
 if __name__ == "__main__":

@@ -1,46 +1,21 @@
 """A worker's decisions: which router a request belongs to, and which phase a message is for. No I/O, no clock."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from baton.ctx_worker.phase import ContextPhase
 from baton.engine.engine import Engine
 from baton.engine.job import State
+from baton.engine.prefix_index import Stretch
 from baton.engine.scheduler import Chunk
-from baton.errors import RequestError
+from baton.errors import Overloaded, RequestError
 from baton.gen_worker.phase import GenerationPhase
 from baton.protocol import messages as m
-from baton.protocol.request import BeamStep, Failure, Outcome, PromptNews, Token
+from baton.protocol.prefix_keys import SHORT_KEY_BYTES
+from baton.protocol.request import Failure, Outcome
+from baton.worker.registration import Registration, Reply
 
-Reply = Callable[[m.Message], None]
-_TOKENS_PER_REPORT = 4096  # a beam search ends with all its tokens at once, and a frame has a limit
-
-
-@dataclass(eq=False)
-class Registration:
-    """One router. When it falls silent, its requests are freed."""
-
-    reply: Reply
-    expires: float
-    report: m.Report = field(default_factory=m.Report)
-
-    def add(self, outcome: Outcome) -> None:
-        match outcome:
-            case Token():
-                self.report.tokens.append(outcome)
-                if len(self.report.tokens) == _TOKENS_PER_REPORT:
-                    self.send_report()
-            case PromptNews():
-                self.report.prompts.append(outcome)
-            case BeamStep():
-                self.report.beam_steps.append(outcome)
-            case Failure():
-                self.report.failures.append(outcome)
-
-    def send_report(self) -> None:
-        if self.report != (empty := m.Report()):
-            report, self.report = self.report, empty
-            self.reply(report)
+MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
 
 
 class WorkerCore:
@@ -50,15 +25,19 @@ class WorkerCore:
         context: ContextPhase,
         generation: GenerationPhase,
         welcome: m.Welcome,
-        progress: Callable[[], int],
+        outer_counts: Callable[[], dict[str, int]] = dict,
     ) -> None:
+        """`outer_counts` are the fields of `Load` that only the process around it knows."""
         self.engine = engine
         self.context = context
         self.generation = generation
         self._welcome = welcome
-        self._progress = progress
-        self._routers: dict[str, Registration] = {}
+        self._outer_counts = outer_counts
+        self._sessions: dict[str, Registration] = {}
         self._owners: dict[str, Registration] = {}  # of each request in the engine
+        self._starting: set[str] = set()  # requests that it is to finish, and has not sampled for
+        self._drain_deadline = math.inf
+        engine.tables.index.on_change = self._on_cache_change
 
     def on_message(self, sender: str, message: m.Message, reply: Reply, now: float) -> None:
         if isinstance(message, m.LeaseMessage):
@@ -67,20 +46,36 @@ class WorkerCore:
         elif isinstance(message, m.Confirmed | m.Lapsed):
             self.generation.on_lease_reply(sender, message)
         elif isinstance(message, m.Hello):
-            self._drop_router(sender)
-            self._routers[sender] = Registration(reply, now + m.SILENCE_SECONDS)
-            reply(self._welcome)
-        elif router := self._routers.get(sender):
-            router.reply, router.expires = reply, now + m.SILENCE_SECONDS
-            self._on_command(router, message, now)
+            self._register(sender, Registration(message.router, reply, now + m.SILENCE_SECONDS))
+        elif (session := self._sessions.get(sender)) is None:
+            reply(m.Unregistered())
+        elif not isinstance(message, m.Ping):
+            session.commands, session.expires = session.commands + 1, now + m.SILENCE_SECONDS
+            self._on_command(session, message, now)
+        elif message.commands == session.commands:
+            session.expires = now + m.SILENCE_SECONDS
+            reply(m.Status(message.number, self.load(), session.reports))
         else:
+            self._drop_session(sender)
             reply(m.Unregistered())
 
     def tick(self, now: float) -> None:
         self.context.expire(now)
         self.generation.tick(now)
-        for sender in [sender for sender, router in self._routers.items() if now > router.expires]:
-            self._drop_router(sender)
+        for sender in [sender for sender, session in self._sessions.items() if now > session.expires]:
+            self._drop_session(sender)
+
+    def drain(self, deadline: float) -> None:
+        """Asks the routers to move its requests away. It goes on serving until they have."""
+        self._drain_deadline = min(self._drain_deadline, deadline)
+        for session in self._sessions.values():
+            session.report.is_draining = True
+
+    def is_drained(self, now: float) -> bool:
+        if self._drain_deadline == math.inf:
+            return False
+        is_needed = self.context.leases or not all(session.has_said_goodbye for session in self._sessions.values())
+        return not is_needed or now > self._drain_deadline
 
     def admit(self) -> None:
         for job in self.engine.scheduler.admit():
@@ -90,39 +85,58 @@ class WorkerCore:
     def apply(self, chunks: list[Chunk], results: list[list[Outcome]], now: float) -> None:
         for offer in self.context.offer(chunks, now):
             self._owners[offer.request_id].report.offers.append(offer)
+        for chunk in chunks if self._starting else ():
+            if chunk.samplers and (request_id := chunk.job.request.id) in self._starting:
+                self._starting.remove(request_id)
+                self._owners[request_id].report.under_way.append(request_id)
         self.engine.apply(chunks, results)
 
     def send_reports(self) -> None:
         outcomes = self.engine.take_outcomes()
         for outcome in outcomes:
-            if router := self._owners.get(outcome.request_id):
-                router.add(outcome)
+            if session := self._owners.get(outcome.request_id):
+                session.add(outcome)
         for outcome in outcomes:
             if outcome.request_id not in self.engine.jobs:
-                self._owners.pop(outcome.request_id, None)
-        for router in self._routers.values():
-            router.send_report()
+                self._forget(outcome.request_id)
+        for session in self._sessions.values():
+            session.send_report()
 
     def load(self) -> m.Load:
         return m.Load(
             active_requests=len(self.engine.jobs.keys() | self.context.leases.keys()),
             used_blocks=self.engine.pool.reserved,
             total_blocks=self.engine.pool.total,
-            progress=self._progress(),
             prompt_tokens_computed=self.engine.prompt_tokens_computed,
             tokens_generated=self.engine.tokens_generated,
             blocks_received=self.generation.blocks_received,
             recomputed_requests=self.generation.recomputed_requests,
             cached_blocks=len(self.engine.pool.cached),
             pauses=self.engine.scheduler.pauses,
+            **self._outer_counts(),
         )
 
-    def _on_command(self, router: Registration, message: m.Message, now: float) -> None:
+    def _register(self, sender: str, session: Registration) -> None:
+        for earlier in [other for other, known in self._sessions.items() if known.router == session.router]:
+            self._drop_session(earlier)
+        self._sessions[sender] = session
+        session.reply(self._welcome)
+        session.report.is_draining = self._drain_deadline < math.inf
+        for stretch in self.engine.tables.index.stretches.values():
+            self._tell(session, stretch, True)
+
+    def _on_cache_change(self, stretch: Stretch, is_cached: bool) -> None:
+        for session in self._sessions.values():
+            self._tell(session, stretch, is_cached)
+
+    def _tell(self, session: Registration, stretch: Stretch, is_cached: bool) -> None:
+        if len(stretch.tokens) == self.engine.layout.tokens_per_block:
+            session.add_cache_event(stretch.key[:SHORT_KEY_BYTES], is_cached)
+
+    def _on_command(self, session: Registration, message: m.Message, now: float) -> None:
         match message:
-            case m.Ping(number):
-                router.reply(m.Status(number, self.load()))
             case m.Generate() | m.Reserve() | m.Prefill():
-                self._submit(router, message)
+                self._submit(session, message)
             case m.Pull(offer, source):
                 self.generation.on_offer(offer, source, now)
             case m.Decode():
@@ -131,31 +145,41 @@ class WorkerCore:
                 self.engine.cancel(request_id, choice)
                 if request_id not in self.engine.jobs:
                     self._cancel(request_id)
+            case m.Goodbye():
+                session.has_said_goodbye = True
 
-    def _submit(self, router: Registration, message: m.Submission) -> None:
-        request = message.request
+    def _submit(self, session: Registration, order: m.Submission) -> None:
+        request = order.request
         if request.id in self._owners or request.id in self.context.leases:
             return
         try:
-            match message:
+            if len(self._owners) >= MAX_REQUESTS:
+                raise Overloaded(f"a worker is at its limit of {MAX_REQUESTS} requests")
+            match order:
                 case m.Generate():
-                    self.engine.add(request, generated=message.generated)
+                    self.engine.add(request, generated=order.generated, priority=order.priority)
                 case m.Reserve():
-                    self.generation.start(request)
+                    self.generation.start(order)
                 case m.Prefill():
-                    self.context.start(request, message.reader, message.held)
+                    self.context.start(order)
         except RequestError as error:
-            router.report.failures.append(Failure(request.id, str(error), error.status))
-        else:
-            self._owners[request.id] = router
+            session.report.refused.append(Failure(request.id, str(error), error.status))
+            return
+        self._owners[request.id] = session
+        if not isinstance(order, m.Prefill):
+            self._starting.add(request.id)
 
     def _cancel(self, request_id: str) -> None:
         self.context.end_lease(request_id)
         self.generation.cancel(request_id)
         self.engine.cancel(request_id)
-        self._owners.pop(request_id, None)
+        self._forget(request_id)
 
-    def _drop_router(self, sender: str) -> None:
-        router = self._routers.pop(sender, None)
-        for request_id in [request_id for request_id, owner in self._owners.items() if owner is router]:
+    def _forget(self, request_id: str) -> None:
+        self._owners.pop(request_id, None)
+        self._starting.discard(request_id)
+
+    def _drop_session(self, sender: str) -> None:
+        session = self._sessions.pop(sender)
+        for request_id in [request_id for request_id, owner in self._owners.items() if owner is session]:
             self._cancel(request_id)

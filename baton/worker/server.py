@@ -11,7 +11,6 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 import zmq
@@ -27,13 +26,14 @@ from baton.grammars.compiler import BACKENDS, GrammarCompiler
 from baton.kernels.cpu.backend import CpuKernels
 from baton.protocol import messages as m
 from baton.protocol import sockets
-from baton.protocol.codec import REFUSAL, BadFrame, Codec
+from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.request import Outcome
 from baton.text.tokenizer import Tokenizer
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
 from baton.worker.core import WorkerCore
 from baton.worker.settings import WorkerSettings
+from baton.worker.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
 _LONGEST_TICK_SECONDS = 0.5
@@ -52,18 +52,27 @@ class WorkerServer:
             grammars.backend(name)
 
         self._codec = Codec(secret)
-        self._loop = sockets.SocketLoop()
-        self._socket, self.port = sockets.listen(settings.host)
+        self._loop = sockets.SocketLoop(self._codec.link_key)
+        self._socket, self.port = sockets.listen(settings.host, self._codec.link_key)
+        self.is_encrypted = not sockets.is_loopback(settings.host)
         self._loop.watch(self._socket, self._receive)
-        pool = runner.cache.data.flatten(1).view(torch.uint8).numpy()
-        transceiver, self.transport_note = open_transceiver(
-            settings.transport, pool, settings.host, self._codec, partial(self._loop.call_soon, self._on_read_end)
-        )
+        self._loop.watch(sockets.disconnections_of(self._socket), self._count_closed_links)
+        self._closed_links = 0
 
         grammar_threads = GrammarThreads(grammars, lambda _: self._loop.call_soon(lambda: None))
-        engine = Engine(settings.engine, runner, grammar_threads.compile)
+        engine, timeout = Engine(settings.engine, runner, grammar_threads.compile), settings.transfer_timeout_seconds
+        context = ContextPhase(engine, timeout)
+        pool = runner.cache.data.flatten(1).view(torch.uint8).numpy()
+        transceiver, self.transport_note = open_transceiver(
+            settings.transport,
+            pool,
+            settings.host,
+            self._codec,
+            partial(self._loop.call_soon, self._on_read_end),
+            context.may_read,
+        )
+
         self._memory = MemoryWatch(engine.pool)
-        timeout = settings.transfer_timeout_seconds
         welcome = m.Welcome(
             pid=os.getpid(),
             config_id=runner.config_id,
@@ -77,20 +86,27 @@ class WorkerServer:
             max_seq_len=engine.longest_request,
             pool_blocks=engine.pool.total,
             max_num_tokens=settings.engine.max_num_tokens,
+            max_batch_size=min(settings.engine.max_batch_size, settings.engine.max_num_tokens),
+            reuses_blocks=settings.engine.reuses_blocks,
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, runner.numerics_id)
-        self._core = WorkerCore(engine, ContextPhase(engine, timeout), generation, welcome, lambda: kernels.progress)
+        self._core = WorkerCore(engine, context, generation, welcome, self._counts)
+        self._settings = settings
         self._busy_tick_seconds = min(0.05, timeout / 8)
         self._steps: queue.SimpleQueue[list[Chunk]] = queue.SimpleQueue()
         self._step_is_running = False
 
-    def serve(self) -> NoReturn:
+    def serve(self) -> bool:
+        """Returns true once it has drained, and false if the model hangs."""
         threading.Thread(target=self._run_steps, name="model", daemon=True).start()
-        core, next_tick = self._core, 0.0
-        while True:
+        core, watchdog, next_tick = self._core, Watchdog(self._settings.hang_timeout_seconds), 0.0
+        while not core.is_drained(time.monotonic()):
             in_handoff = core.context.leases or core.generation.handoffs
             self._loop.turn(self._busy_tick_seconds if in_handoff else _LONGEST_TICK_SECONDS)
             if (now := time.monotonic()) >= next_tick:
+                if watchdog.is_hung(self._runner.progress if self._step_is_running else None, now):
+                    _log.error("the model has made no progress for %g s", self._settings.hang_timeout_seconds)
+                    return False
                 core.tick(now)
                 next_tick = now + self._busy_tick_seconds
             core.admit()
@@ -99,6 +115,18 @@ class WorkerServer:
                 self._steps.put(chunks)
                 self._memory.look()
             core.send_reports()
+        return True
+
+    def drain(self) -> None:
+        """From any thread, or a signal handler."""
+        self._loop.call_soon(self._core.drain, time.monotonic() + self._settings.drain_timeout_seconds)
+
+    def _counts(self) -> dict[str, int]:
+        progress, bad_frames = self._runner.progress, self._codec.bad_frames
+        return {"progress": progress, "bad_frames": bad_frames, "closed_links": self._closed_links}
+
+    def _count_closed_links(self, monitor: zmq.Socket) -> None:
+        self._closed_links += sum(1 for _ in sockets.waiting_messages(monitor))
 
     def _run_steps(self) -> None:
         while True:
@@ -118,8 +146,6 @@ class WorkerServer:
             try:
                 sender, message = self._codec.decode(frames[-1])
             except BadFrame:
-                if route:
-                    link.send_multipart([*route, REFUSAL])
                 continue
             self._core.on_message(sender, message, partial(self._send, link, route), time.monotonic())
 
@@ -128,6 +154,6 @@ class WorkerServer:
 
     def _send_to_peer(self, peer: m.Peer, message: m.Message) -> None:
         try:
-            self._send(self._loop.dial(peer.host, peer.port, self._receive), [], message)
+            self._send(self._loop.dial(peer, peer.port, self._receive), [], message)
         except (OSError, zmq.ZMQError) as error:  # the handoff then times out, and is recomputed
             _log.warning("cannot reach the worker at %s:%d: %s", peer.host, peer.port, error)

@@ -12,4 +12,6 @@ class WorkerSettings:
     threads: int
     transport: str  # default, nixl or zmq
     transfer_timeout_seconds: float  # also how long a lease lasts unless it is renewed
+    hang_timeout_seconds: float
+    drain_timeout_seconds: float
     engine: EngineSettings

@@ -10,7 +10,7 @@ from baton.cluster.plan import make_plan
 from baton.cluster.summary import describe_plan
 from baton.errors import SetupError
 from baton.host import Host, this_host
-from baton.router.placement import Role
+from baton.router.settings import Role
 from tests.support.tiny_model import CONFIG
 
 GIB = 1 << 30
@@ -174,7 +174,7 @@ def test_keys_without_effect_are_listed_once(plan):
         ("host: a", "did you mean 'hostname'?"),
         ("port: 1\nPort: 2", "line 2: the key 'port' appears twice"),
         ("port: many", "port should be a valid integer, not 'many'"),
-        ("port: yes", "port should be a whole number"),
+        ("port: yes", "port should be a number"),
         ("context_servers: 2", "context_servers should be a section"),
         ("context_servers:\n\tnum_instances: 2", "line 2"),
         ("cache_transceiver_config: {backend: pigeon}", "'default', 'nixl' or 'zmq', not 'pigeon'"),

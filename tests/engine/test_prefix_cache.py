@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.engine import memory_watch, prefix_index, tables
+from baton.engine import memory_watch, tables
 from baton.host import Host
 from baton.kernels.kv_layout import KVLayout
 from baton.protocol.request import PromptTable
@@ -46,7 +46,7 @@ def test_salts_and_prompt_tables_keep_requests_apart():
 
 
 def test_the_fake_model_catches_a_key_that_misses_the_table(monkeypatch):
-    monkeypatch.setattr(tables, "root_key", lambda request: prefix_index.next_key(b"", []))
+    monkeypatch.setattr(tables, "root_key", lambda request: tables.next_key(b"", []))
     engine = Harness()
     engine.cached(PROMPT)
     with pytest.raises(AssertionError, match="wrong KV"):

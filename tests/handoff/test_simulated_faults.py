@@ -1,78 +1,46 @@
 import pytest
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.gen_worker import phase
+from baton.engine.blocks import Holder, Reservation
 from baton.protocol import messages as m
-from baton.protocol.request import Request, Sampling, Token
-from baton.router.placement import Role
+from baton.protocol.request import Request, Sampling
+from baton.router.roster import Roster
+from tests.handoff.scenario import C, G, run_seeds, simulate
 from tests.handoff.simulation import World
 from tests.support import fake_model
-from tests.support.fake_model import expected_tokens, random_request
-
-C, G = Role.CONTEXT, Role.GENERATION
-LAYOUTS = [[[C], [G]], [[C], [C], [G], [G]], [[C], [C, G], [G]]]
 
 
-def simulate(seed, trouble):
-    """Returns the surviving workers' loads."""
-    world = World(
-        seed,
-        LAYOUTS[seed % len(LAYOUTS)],
-        trouble,
-        fake_model.LAYOUTS[seed // 3 % 3],
-        overcommits=seed % 5 < 2,
-        reuses_blocks=seed % 7 > 1,
-    )
-    rng, answers, cancelled = world.rng, [], set()
-    for index in range(30):
-        request, received = random_request(rng, f"r{index}", [request for request, _ in answers]), []
-        answers.append((request, received))
-        flight = world.lifecycle.submit(request, received.append)
-        if world.unlucky():
-            cancelled.update((request.id, choice) for choice in range(request.params.n))
-            world.after(rng.uniform(0, 1), lambda flight=flight: world.lifecycle.cancel(flight))
-        elif rng.random() < 0.3 and request.params.n > 1 and not request.params.beam_width:
-            cancelled.add((request.id, 1))
-            world.after(rng.uniform(0, 1), lambda flight=flight: world.lifecycle.end_choice(flight, 1))
-        if index == 15 and trouble and seed % 2:
-            world.kill(rng.choice(list(world.workers)))
-        world.run_for(rng.uniform(0, 0.3))
-    world.run_for(10)
-    world.trouble = 0
-    world.run_for(30)
-
-    for request, received in answers:
-        for choice, expected in enumerate(expected_tokens(request)):
-            tokens = [token for token in received if isinstance(token, Token) and token.choice == choice]
-            is_cut = (request.id, choice) in cancelled
-            assert [token.id for token in tokens] == (expected[: len(tokens)] if is_cut else expected)
-            assert is_cut or [bool(token.finish_reason) for token in tokens[::-1]].index(True) == 0
-    assert not world.lifecycle.flights
-    assert all(worker.requests == 0 for worker in world.lifecycle.workers.values())
-    cores = [worker.core for worker in world.workers.values() if worker.is_alive]
-    for core in cores:
-        core.engine.pool.audit()
-        core.engine.tables.index.audit()
-        assert core.load().used_blocks == core.load().active_requests == len(core.generation.handoffs) == 0
-    return [core.load() for core in cores]
-
-
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(26))
 def test_without_faults_nothing_is_recomputed(seed):
-    loads = simulate(seed, trouble=0)
-    assert sum(load.recomputed_requests for load in loads) == 0 < sum(load.blocks_received for load in loads)
+    counts = simulate(seed, trouble=0)
+    assert counts["recomputed_requests"] == counts["failovers"] == 0 < counts["blocks_received"]
 
 
-@pytest.mark.parametrize("seed", range(90))
-def test_under_faults_every_answer_is_right_and_every_block_returns(seed):
-    loads = simulate(seed, trouble=0.15)
-    assert seed % 2 or sum(load.recomputed_requests for load in loads) > 0
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_under_faults_every_answer_is_right_and_every_block_returns(first):
+    counts = run_seeds(range(first, first + 50))
+    assert all(counts[key] > 0 for key in ("recomputed_requests", "blocks_received", "failovers", "moves", "deaths"))
 
 
-def assert_caught():
-    with pytest.raises(AssertionError, match="decoded from the wrong KV"):
-        for seed in range(90):
-            simulate(seed, trouble=0.15)
+def assert_caught(fault="decoded from the wrong KV"):
+    with pytest.raises(AssertionError, match=fault):
+        run_seeds(range(300))
+
+
+def test_the_simulation_catches_a_leak(monkeypatch):
+    monkeypatch.setattr(ContextPhase, "expire", lambda self, now: None)
+    assert_caught("a block never came back|a request never ended|a wrong answer")
+
+
+def test_the_simulation_catches_a_lost_report_that_goes_unnoticed(monkeypatch):
+    honest = Roster.on_message
+
+    def trusting(self, session, message, now):
+        session.reports = message.number - 1 if isinstance(message, m.Report) else getattr(message, "reports", 0)
+        honest(self, session, message, now)
+
+    monkeypatch.setattr(Roster, "on_message", trusting)
+    assert_caught("a wrong answer|loses no report|cannot become")
 
 
 def test_the_simulation_catches_a_lapsed_lease_that_is_confirmed(monkeypatch):
@@ -87,12 +55,10 @@ def test_the_simulation_catches_a_lapsed_lease_that_is_confirmed(monkeypatch):
 
 
 def test_the_simulation_catches_blocks_that_are_not_quarantined(monkeypatch):
-    from baton.engine.blocks import Reservation
-
     for name in ("hold", "release"):
         honest = getattr(Reservation, name)
         monkeypatch.setattr(
-            Reservation, name, lambda self, holder, honest=honest: holder is phase.Holder.PULL or honest(self, holder)
+            Reservation, name, lambda self, holder, honest=honest: holder is Holder.PULL or honest(self, holder)
         )
     assert_caught()
 
@@ -101,7 +67,7 @@ def handed_over(world, name, prompt, **sampling):
     """How many blocks the generation worker pulled for this request."""
     generation = world.workers["w1"].core.generation
     before = generation.blocks_received
-    world.lifecycle.submit(Request(name, prompt, Sampling(3, **sampling)), [].append)
+    world.submit(Request(name, prompt, Sampling(3, **sampling)))
     world.run_for(2)
     assert not world.lifecycle.flights and generation.recomputed_requests == 0
     return generation.blocks_received - before
@@ -125,29 +91,29 @@ def test_several_outputs_are_prefilled_and_transferred_once(several):
 
 def test_kv_of_other_numerics_is_decoded_from_but_never_cached():
     world = World(0, [[C], [G]], 0)
-    world.lifecycle.workers["w0"].peer = m.Peer("w0", "w0", 0, b"", "another")
+    world.lifecycle.workers["w0.0"].peer = m.Peer("w0.0", "", 0, b"", "another")
     assert [handed_over(world, name, [1] * 30) for name in "ab"] == [8, 8]
     assert world.workers["w1"].core.load().cached_blocks == 0
 
 
 def test_a_worker_frees_the_requests_of_a_silent_router():
     world = World(0, [[C], [G]], trouble=0)
-    world.lifecycle.submit(Request("r", [1] * 30, Sampling(20)), [].append)
+    world.submit(Request("r", [1] * 30, Sampling(20)))
     world.run_for(0.1)
     cores = [worker.core for worker in world.workers.values()]
     assert all(core.load().used_blocks for core in cores)
     for core in cores:
         core.tick(world.now + m.SILENCE_SECONDS + 1)
         assert core.load().active_requests == 0
-        replies = []
-        core.on_message("router", m.Ping(1), replies.append, world.now)
-        assert replies == [m.Unregistered()]
 
 
-def test_only_its_own_reader_can_confirm_a_lease():
+def test_only_its_own_reader_can_read_or_confirm_a_lease():
     world = World(0, [[C], [G]], trouble=0)
-    flight = world.lifecycle.submit(Request("r", [1] * 60, Sampling(2)), [].append)
+    name, reader = world.submit(Request("r", [1] * 60, Sampling(2))).wire_id, world.workers["w1"].id
     context = world.workers["w0"].core.context
     world.run_for(0.1)
-    assert context.on_message("stranger", m.Confirm(flight.wire_id), world.now) == m.Lapsed(flight.wire_id)
-    assert context.on_message("w1", m.Confirm(flight.wire_id), world.now) == m.Confirmed(flight.wire_id)
+    assert context.may_read(reader, name, range(2))
+    assert not context.may_read("stranger", name, range(2)) and not context.may_read(reader, name, range(30))
+    assert context.on_message("stranger", m.Confirm(name), world.now) == m.Lapsed(name)
+    assert context.on_message(reader, m.Confirm(name), world.now) == m.Confirmed(name)
+    assert not context.may_read(reader, name, range(2))

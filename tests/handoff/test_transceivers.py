@@ -32,11 +32,11 @@ def pair(request, monkeypatch):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
         told = json.loads(process.stdout.readline())
         pool, ends = np.zeros(POOL_SHAPE, np.uint8), queue.SimpleQueue()
-        transceiver, _ = open_transceiver(backend, pool, "127.0.0.1", Codec(SECRET), lambda *end: ends.put(end))
+        transceiver, _ = open_transceiver(backend, pool, "127.0.0.1", Codec(SECRET), lambda *end: ends.put(end), print)
         peer = Peer(told["id"], "127.0.0.1", 0, bytes.fromhex(told["pool"]))
 
-        def start(source_blocks, target_blocks):
-            read = Read(peer, source_blocks, target_blocks)
+        def start(source_blocks, target_blocks, lease=""):
+            read = Read(peer, source_blocks, target_blocks, lease)
             transceiver.start(read)
             return read
 
@@ -70,6 +70,12 @@ def test_a_block_outside_the_pool_is_an_error_and_the_link_lives_on(pair):
     assert pair.next_end() == (read, None)
 
 
+@pytest.mark.parametrize("pair", ["zmq"], indirect=True)
+def test_zmq_serves_no_block_outside_the_readers_lease(pair):
+    pair.start([1], [0], lease="another's")
+    assert "lease" in pair.next_end()[1] and not pair.pool.any()
+
+
 @pytest.mark.parametrize("pair", ["zmq", NIXL_OVER_TCP], indirect=True)
 def test_an_abandoned_read_writes_nothing_after_its_end(pair):
     pair.start([0], [0])
@@ -99,7 +105,7 @@ def test_a_nixl_read_from_a_dead_source_ends_in_an_error(pair):
 
 def test_without_nixl_the_default_is_zmq_and_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    args = np.zeros((1, 16), np.uint8), "127.0.0.1", Codec(SECRET), print
+    args = np.zeros((1, 16), np.uint8), "127.0.0.1", Codec(SECRET), print, print
     transceiver, why = open_transceiver("default", *args)
     assert transceiver.name == "zmq" and "NIXL did not load" in why
     with pytest.raises(SetupError, match="NIXL did not load"):
@@ -113,7 +119,7 @@ def test_frames_are_signed_msgpack():
     assert Codec(SECRET).decode(frame) == (codec.sender, Cancel("r"))
     for bad, named in [
         (frame[:-1] + b"s", "secret"),
-        (b"\0\x07" + frame[2:], "version 7.*version 1"),
+        (b"\0\x07" + frame[2:], "version 7.*version 2"),
         (b"", "version"),
     ]:
         with pytest.raises(BadFrame, match=named):

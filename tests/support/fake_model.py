@@ -86,7 +86,7 @@ def expected_tokens(request):
     return answers
 
 
-def random_request(rng, name, earlier):
+def random_request(rng, name, earlier, most_tokens=20):
     """Most prompts begin like an earlier request or its answer, and branch off anywhere."""
     stem = []
     if earlier and rng.random() < 0.8:
@@ -94,7 +94,7 @@ def random_request(rng, name, earlier):
         stem = (other.prompt + expected_tokens(other)[0])[: rng.randint(0, 50)]
     prompt = (stem + [rng.randrange(3) for _ in range(rng.randint(0 if stem else 1, 20))])[:40]
     n = rng.choice([1, 1, 1, 2, 3, 5])
-    sampling = functools.partial(Sampling, rng.randint(1, 20), prompt_logprobs=rng.choice([None] * 9 + [0]))
+    sampling = functools.partial(Sampling, rng.randint(1, most_tokens), prompt_logprobs=rng.choice([None] * 9 + [0]))
     params = sampling(n=min(n, 2), beam_width=n) if rng.random() < 0.25 else sampling(n=n)
     table = rng.choice([None] * 8 + [PromptTable(1, b"abcd"), PromptTable(1, b"abce")])
     return Request(name, prompt, params, None, table, rng.choice(["", "", "", "tenant"]))

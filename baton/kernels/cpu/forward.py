@@ -46,6 +46,8 @@ def run_forward(
             if task < 0:
                 break
             mine += 1
+            if thread == 0:  # by task, since one operation of a long prefill can outlast a worker's patience
+                progress[0] += 1
             if is_product:
                 staged_block = linear(op, rows, task, staged_block, scratch, weight_tag)
             elif op.code == ATTEND:
@@ -63,6 +65,4 @@ def run_forward(
                     else:
                         keep_logit_row(op, batch, row)
         finish_stage(stage, tasks, mine)
-        if thread == 0:
-            progress[0] += 1
     restore_float_mode(mode)

@@ -1,0 +1,86 @@
+"""What a router knows of one worker: its limits, the work it was given, its cache and its pace."""
+
+import bisect
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from baton.protocol.messages import Peer, Welcome
+from baton.router.settings import Role
+
+if TYPE_CHECKING:
+    from baton.router.flight import Flight
+
+_PACE_HALF_LIFE_SECONDS = 10.0
+
+
+@dataclass
+class Backlog:
+    """The prompt tokens that wait for a worker, and how fast it has been getting through them.
+
+    The pace is taken while any wait, so it falls when seats or blocks are what holds them up.
+    """
+
+    tokens: int = 0
+    _done_tokens: float = 0.0
+    _busy_seconds: float = 0.0
+    _changed: float = 0.0
+
+    def change(self, tokens: int, now: float, is_progress: bool = False) -> None:
+        if self.tokens:
+            elapsed = now - self._changed
+            kept = 0.5 ** (elapsed / _PACE_HALF_LIFE_SECONDS)
+            self._done_tokens, self._busy_seconds = self._done_tokens * kept, self._busy_seconds * kept + elapsed
+        self._done_tokens -= tokens * is_progress
+        self.tokens, self._changed = self.tokens + tokens, now
+
+    def wait_seconds(self, now: float) -> float:
+        """For a prompt that joins it now. Until something has been done, it can only be said to have lasted so long."""
+        if not self.tokens:
+            return 0.0
+        seconds = self._busy_seconds + now - self._changed
+        return seconds * self.tokens / self._done_tokens if self._done_tokens >= 1 else seconds
+
+
+@dataclass(eq=False)
+class Candidate:
+    """It counts this router's work alone."""
+
+    peer: Peer
+    roles: frozenset[Role]
+    limits: Welcome
+    prompts: dict["Flight", None] = field(default_factory=dict)  # that it has yet to prefill, oldest first
+    streams: dict["Flight", None] = field(default_factory=dict)  # that it is to finish
+    backlog: Backlog = field(default_factory=Backlog)
+    requests: int = 0  # in either of those
+    prompt_tokens: int = 0  # of those requests
+    cached: set[bytes] = field(default_factory=set)  # short keys, from its cache events
+    expected: Counter[bytes] = field(default_factory=Counter)  # those that its `prompts` will add
+    on_trial: "Flight | None" = None
+    is_draining: bool = False
+    is_dismissed: bool = False  # it was told that it may go
+    last_chosen: int = 0
+
+    def cached_tokens(self, keys: list[bytes]) -> int:
+        """A cache gives up a prompt's end first, so a bisection finds how much of it is left."""
+
+        def lacks(key: bytes) -> bool:
+            return key not in self.cached and key not in self.expected
+
+        if not keys or lacks(keys[0]):
+            return 0
+        return bisect.bisect_left(keys, True, key=lacks) * self.limits.tokens_per_block
+
+    def on_cache_events(self, events: dict[bytes, bool]) -> None:
+        for key, is_cached in events.items():
+            (self.cached.add if is_cached else self.cached.discard)(key)
+
+    def expect(self, keys: list[bytes]) -> None:
+        """So that prompts which arrive together, with a new prefix in common, go to one worker."""
+        if self.limits.reuses_blocks:
+            self.expected.update(keys)
+
+    def stop_expecting(self, keys: list[bytes]) -> None:
+        for key in keys if self.limits.reuses_blocks else ():
+            if (count := self.expected.pop(key) - 1) > 0:
+                self.expected[key] = count

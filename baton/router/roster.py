@@ -1,0 +1,87 @@
+"""The router's sessions with its workers, and when each is given up. A plain state machine, like the lifecycle.
+
+Both sides count their messages, so a lost one ends the session instead of spoiling or stalling an answer.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from baton.protocol import messages as m
+from baton.router.candidate import Candidate
+from baton.router.lifecycle import Lifecycle
+from baton.router.settings import RouterSettings
+
+_log = logging.getLogger(__name__)
+_LONGEST_COUNTED_GAP_SECONDS = 1.0  # if the router itself was stopped, the silence is not the workers' fault
+
+
+@dataclass(eq=False)
+class Session:
+    name: str
+    worker: Candidate
+    send: Callable[[m.Message], None]
+    on_end: Callable[[], None]
+    load: m.Load = field(default_factory=m.Load)
+    answered_ping: int = -1
+    commands: int = 0
+    reports: int = 0
+    silent_seconds: float = 0.0
+
+
+class Roster:
+    def __init__(self, settings: RouterSettings) -> None:
+        self.lifecycle = Lifecycle(settings, self._send_command)
+        self.sessions: dict[str, Session] = {}  # by worker id
+        self._timeout_seconds = settings.worker_timeout_seconds
+        self._pings = 0
+        self._next_ping = 0.0
+        self._ticked: float | None = None
+
+    def begin(self, session: Session, now: float) -> None:
+        self.sessions[session.worker.peer.id] = session
+        self.lifecycle.worker_joined(session.worker, now)
+
+    def end(self, session: Session, now: float, why: str | None = None, may_have_crashed: bool = True) -> None:
+        """Whatever the worker still sends in this session is ignored."""
+        if self.sessions.get(worker_id := session.worker.peer.id) is session:
+            del self.sessions[worker_id]
+            if why and not session.worker.is_dismissed:
+                _log.warning("%s is given up: %s", session.name, why)
+            self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
+            session.on_end()
+
+    def on_message(self, session: Session, message: m.Message, now: float) -> None:
+        if self.sessions.get(session.worker.peer.id) is not session:
+            return
+        session.silent_seconds = 0.0
+        if isinstance(message, m.Report) and message.number == session.reports + 1:
+            session.reports += 1
+            self.lifecycle.on_report(session.worker, message, now)
+        elif isinstance(message, m.Status) and message.reports == session.reports:
+            session.load, session.answered_ping = message.load, message.ping
+        else:
+            self.end(session, now, "a message went missing, or came too late", may_have_crashed=False)
+
+    def tick(self, now: float) -> None:
+        elapsed = 0.0 if self._ticked is None else min(now - self._ticked, _LONGEST_COUNTED_GAP_SECONDS)
+        self._ticked = now
+        for session in list(self.sessions.values()):
+            session.silent_seconds += elapsed
+            if session.silent_seconds > self._timeout_seconds:
+                self.end(session, now, f"it has been silent for {self._timeout_seconds:g} s")
+        if now >= self._next_ping:
+            self._next_ping = now + min(m.HEARTBEAT_SECONDS, self._timeout_seconds / 4)
+            self.ping_all()
+        self.lifecycle.tick(now)
+
+    def ping_all(self) -> int:
+        self._pings += 1
+        for session in self.sessions.values():
+            session.send(m.Ping(self._pings, session.commands))
+        return self._pings
+
+    def _send_command(self, worker_id: str, message: m.Message) -> None:
+        session = self.sessions[worker_id]
+        session.commands += 1
+        session.send(message)
