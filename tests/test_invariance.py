@@ -143,6 +143,14 @@ def test_a_split_cluster(tiny, registered, cases, tmp_path, layout, transport):
         assert all(worker["tokens_generated"] for worker in server.workers("context"))
 
 
+def test_idle_workers_that_lend_and_short_prompts_that_stay_local(tiny, registered, cases, tmp_path):
+    settings = {"lend_idle_workers": True, "conditional_disagg_config": {"max_local_prefill_length": 16}}
+    with Server.cluster(tmp_path, tiny, max_num_tokens=32, max_batch_size=8, **settings, **registered) as server:
+        assert_same_alone_and_together(server.ready(), cases)
+        assert server.router_info()["moves"] > 0 and server.total("prompt_tokens_computed", "generation") > 0
+        assert server.total("recomputed_requests") == 0
+
+
 def family_requests():
     stem = some_tokens(150)
     kinds = [{}, {"n": 3}, {"beam_width": 3, "n": 2}, {"prompt_logprobs": 1}]
@@ -204,6 +212,7 @@ def test_paused_requests_across_a_split(tiny, plain, tmp_path):
     settings = {
         "kv_cache_config": {"max_tokens": 1000},
         "scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"},
+        "worker_timeout_seconds": 240,
     }
     with Server.cluster(tmp_path, tiny, **settings) as server, ThreadPoolExecutor(len(bodies)) as clients:
         (context,) = server.ready().workers("context")

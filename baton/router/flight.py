@@ -63,7 +63,7 @@ class Flight:
         self.attempt = 0
         self.route: Route  # from its first attempt on
         self.context_tokens = len(request.prompt)  # that this attempt computes, or finds cached, before it samples
-        self.backlog_tokens = 0  # those that it has yet to compute, as far as the router can tell
+        self.uncomputed_tokens = 0  # those that it has yet to compute, as far as the router can tell
         self.has_offered = False
         self.strikes = 0  # workers that were lost while they ran it
         self.refused_by: set[Candidate] = set()
@@ -125,21 +125,21 @@ class Flight:
     def take_off(self, route: Route, now: float) -> None:
         self.attempt, self.route, self.has_offered = self.attempt + 1, route, False
         self.context_tokens = len(self.shared_tokens())
-        self.backlog_tokens = self.uncached_on(route.prefiller) + _TOKENS_PER_PROMPT
+        self.uncomputed_tokens = self.uncached_on(route.prefiller)
         self._expected = self._cache_keys(route.prefiller)
         self.move_to(Stage.RESERVING if route.context else Stage.STARTING, now)
         route.generation.streams[self] = route.prefiller.prompts[self] = None
-        route.prefiller.backlog.change(self.backlog_tokens, now)
+        route.prefiller.backlog.change(self.uncomputed_tokens + _TOKENS_PER_PROMPT, now)
         route.prefiller.expect(self._expected)
         for worker in route.workers:
             self._count_on(worker, 1)
 
     def note_offer(self, stretches: int, now: float) -> None:
         worker, self.has_offered = self.route.prefiller, True
-        left = max(0, self.context_tokens - stretches * worker.limits.tokens_per_block) + _TOKENS_PER_PROMPT
-        if left < self.backlog_tokens:
-            worker.backlog.change(left - self.backlog_tokens, now, is_progress=True)
-            self.backlog_tokens = left
+        left = max(0, self.context_tokens - stretches * worker.limits.tokens_per_block)
+        if left < self.uncomputed_tokens:
+            worker.backlog.change(left - self.uncomputed_tokens, now, is_progress=True)
+            self.uncomputed_tokens = left
 
     def move_to(self, stage: Stage, now: float) -> None:
         assert stage in _NEXT[self.stage], f"{self.stage} cannot become {stage}"
@@ -147,7 +147,7 @@ class Flight:
             prefiller = self.route.prefiller
             del prefiller.prompts[self]
             was_computed = stage not in _OFF_WORKERS or not self.generated
-            prefiller.backlog.change(-self.backlog_tokens, now, is_progress=was_computed)
+            prefiller.backlog.change(-self.uncomputed_tokens - _TOKENS_PER_PROMPT, now, is_progress=was_computed)
             prefiller.stop_expecting(self._expected)
             if self.route.context:
                 self._count_on(self.route.context, -1)

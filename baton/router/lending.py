@@ -34,7 +34,7 @@ def moves(workers: Collection[Candidate], now: float) -> Iterator[Move]:
             yield from _return_prompts(worker, contexts)
     for worker in contexts:
         own = [flight for flight in worker.prompts if flight.stage is Stage.PREFILLING]
-        is_behind = sum(flight.backlog_tokens for flight in own) > worker.limits.max_num_tokens
+        is_behind = sum(flight.uncomputed_tokens for flight in own) > worker.limits.max_num_tokens
         if not own:
             yield from _borrow_streams(worker, generations)
         elif is_behind or any(now - flight.since > _LONGEST_OWN_WAIT_SECONDS for flight in own):
@@ -45,13 +45,13 @@ def _borrow_prompts(idle: Candidate, contexts: list[Candidate]) -> Iterator[Move
     """About a step's worth: the oldest prompts that their worker's current step cannot have reached."""
     busiest, ahead = max(contexts, key=lambda worker: worker.backlog.tokens), 0
     for flight in list(busiest.prompts) if idle.backlog.tokens < idle.limits.max_num_tokens else ():
-        is_cheaper_there = flight.uncached_on(idle) - flight.backlog_tokens > ahead
+        is_cheaper_there = flight.uncached_on(idle) - flight.uncomputed_tokens > ahead
         if ahead >= busiest.limits.max_num_tokens and not is_cheaper_there and can_finish(idle, flight):
             yield flight, Route(None, idle, Priority.BORROWED)
             if idle.backlog.tokens >= idle.limits.max_num_tokens:
                 return
         elif flight.stage is not Stage.RESERVING:  # those wait for a seat, and not for this worker
-            ahead += flight.backlog_tokens
+            ahead += flight.uncomputed_tokens
 
 
 def _return_prompts(busy: Candidate, contexts: list[Candidate]) -> Iterator[Move]:

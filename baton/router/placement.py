@@ -57,12 +57,13 @@ class Placement:
 
         def prefills(worker: Candidate) -> bool:
             # One with both roles prefills for itself: two of them, full, could otherwise wait on each other.
-            is_short = (most := self._settings.max_local_prefill_length) and flight.uncached_on(worker) <= most
-            return not prefillers or Role.CONTEXT in worker.roles or bool(is_short)
+            return not prefillers or Role.CONTEXT in worker.roles
 
         generation = self._choose(role, by_role[role], flight, prefills, now)
-        context = None if prefills(generation) else self._choose(Role.CONTEXT, prefillers, flight, lambda _: True, now)
-        return Route(context, generation, priority)
+        most = self._settings.max_local_prefill_length
+        if prefills(generation) or (most and flight.uncached_on(generation) <= most):
+            return Route(None, generation, priority)
+        return Route(self._choose(Role.CONTEXT, prefillers, flight, lambda _: True, now), generation, priority)
 
     def _choose(
         self, role: Role, able: list[Candidate], flight: Flight, prefills: Callable[[Candidate], bool], now: float

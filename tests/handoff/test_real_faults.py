@@ -17,6 +17,7 @@ from tests.support.tiny_model import some_tokens
 def test_a_transfer_that_outlives_its_lease_is_recomputed(tiny, plain, tmp_path, transport):
     settings = {
         "cache_transceiver_config": {"backend": transport},
+        "worker_timeout_seconds": 240,
         "context_servers": {"max_num_tokens": 1, "cache_transceiver_config": {"kv_transfer_timeout_ms": 200}},
     }
     body = {**EXACT, "prompt": some_tokens(6000), "seed": 1, "response_format": guided_by(PERSON), "max_tokens": 200}

@@ -35,11 +35,15 @@ def is_gone(process):
         return True
 
 
+def is_stopped(pid):
+    return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+
+
 @contextlib.contextmanager
 def frozen(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
-        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED, "the process has stopped")
+        wait_until(lambda: is_stopped(pid), "the process has stopped")
         yield
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -48,7 +52,7 @@ def frozen(pid):
 
 class Server:
     def __init__(self, folder, *args, env=None, command=BATON):
-        self._log = folder / "server.log"
+        self.folder, self.headers, self._log = folder, {}, folder / "server.log"
         folder.mkdir(parents=True, exist_ok=True)
         paths = os.pathsep.join(filter(None, [str(Path(__file__).parent / "plugins"), os.environ.get("PYTHONPATH")]))
         with self._log.open("w") as log:
@@ -71,7 +75,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         self.process.wait(PATIENCE_SECONDS)
 
     @property
@@ -87,9 +91,10 @@ class Server:
 
         return wait_until(found, f"the server prints {pattern}")
 
-    def ready(self):
+    def ready(self, api_key=None):
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.url = self.wait_for_output(r"Ready at (\S+)")[1]
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key or "none", max_retries=0)
         self.model = self.client.models.list().data[0].id
         return self
 
@@ -97,7 +102,7 @@ class Server:
         """The status and the body's text."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         try:
-            with urllib.request.urlopen(self.url + path, data, PATIENCE_SECONDS) as response:
+            with self._open(path, data) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
@@ -111,18 +116,26 @@ class Server:
         """The raw events of a streamed completion, as they arrive."""
         data = json.dumps({**body, "stream": True}).encode()
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        with urllib.request.urlopen(self.url + path, data, PATIENCE_SECONDS) as response:
+        with self._open(path, data) as response:
             yield from (line[6:] for line in response if line.startswith(b"data: {"))
 
     def workers(self, role=None):
         groups = json.loads(self.http("/cluster_info")[1])["current_workers"]
         return groups[f"{role}_servers"] if role else groups["context_servers"] + groups["generation_servers"]
 
+    def router_info(self):
+        return json.loads(self.http("/cluster_info")[1])["router"]
+
     def total(self, counter, role=None):
         return sum(worker[counter] for worker in self.workers(role))
 
     def wait_until_idle(self):
         wait_until(lambda: self.total("used_blocks") == self.total("active_requests") == 0, "every block is back")
+
+    def _open(self, path, data):
+        return urllib.request.urlopen(
+            urllib.request.Request(self.url + path, data, self.headers), None, PATIENCE_SECONDS
+        )
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -1,10 +1,17 @@
 """Logits processors that the tests' servers load by import path."""
 
+import contextlib
+import json
 import os
+import signal
+import time
+from pathlib import Path
 
 import torch
 
 from baton import BatchedLogitsProcessor
+
+_DRAINING = []
 
 
 def no_repeats(request_id, logits, tokens):
@@ -30,3 +37,22 @@ def parrot(request_id, logits, tokens):
 def logged(request_id, logits, tokens):
     with open("calls.log", "a") as log:
         print(os.getpid(), request_id, len(tokens), file=log)
+
+
+def sabotage(request_id, logits, tokens):
+    """Once, at the length that a test's file names: signals a process, or hangs."""
+    time.sleep(0.1 * bool(_DRAINING))  # so that the stream cannot end before it is moved
+    plan = Path(f"sabotage-{request_id.split('/')[0]}.json")
+    with contextlib.suppress(FileNotFoundError):
+        length, pid, number = json.loads(plan.read_text())
+        if len(tokens) >= length:
+            plan.unlink()
+            _DRAINING.extend([pid] * (number == signal.SIGTERM))
+            if pid:
+                os.kill(pid, number)
+            else:
+                time.sleep(3600)
+
+
+def poison(request_id, logits, tokens):
+    os._exit(3)
