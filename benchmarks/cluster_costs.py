@@ -9,11 +9,13 @@ from pathlib import Path
 
 import psutil
 
+from baton.kernels.kv_layout import DTYPE_BYTES
+from baton.models.config import read_model_config
 from baton.models.locate import locate_model
 from tests.support.servers import Server
 from tests.support.tiny_model import REAL_MODEL, some_tokens
 
-IDLE_SECONDS, PROMPT_TOKENS, ROUNDS = 20, 512, 7
+IDLE_SECONDS, ROUNDS_BY_PROMPT_TOKENS = 20, {512: 7, 4096: 3}
 
 
 def idle_share_of_a_core(processes):
@@ -25,12 +27,21 @@ def idle_share_of_a_core(processes):
     return (cpu_seconds() - before) / IDLE_SECONDS
 
 
-def gaps_ms(server):
+def gaps_ms(server, prompt_tokens):
     """From the first token to the second, which holds the handoff, and the median of the later gaps."""
-    unshared = {"prompt": some_tokens(PROMPT_TOKENS), "cache_salt": str(time.time())}
+    unshared = {"prompt": some_tokens(prompt_tokens), "cache_salt": str(time.time())}
     events = server.events(**unshared, max_tokens=16, ignore_eos=True, temperature=0)
     first, *later = (1000 * (b - a) for a, b in itertools.pairwise([time.perf_counter() for _ in events]))
     return first, statistics.median(later)
+
+
+def show_memory(server, model):
+    config = read_model_config(model)
+    weights, layout = config.parameters * DTYPE_BYTES[config.dtype], config.kv_layout(32, config.dtype)
+    for worker in server.workers():
+        held = psutil.Process(worker["pid"]).memory_full_info().pss
+        kv = worker["cached_blocks"] * layout.block_bytes
+        print(f"  {worker['name']}: PSS {held / 1e6:.0f} MB, with {kv / 1e6:.0f} of KV; weights {weights / 1e6:.0f}")
 
 
 def main():
@@ -44,11 +55,15 @@ def main():
             with Server.cluster(Path(scratch), model, env, cache_transceiver_config={"backend": transport}) as server:
                 server.ready()
                 print(f"{label}, {server.workers()[0]['transport']}: ready in {time.perf_counter() - start:.1f} s")
-                handoff, step = map(statistics.median, zip(*(gaps_ms(server) for _ in range(ROUNDS)), strict=True))
-                print(f"  second token after {handoff:.1f} ms, later ones after {step:.1f} ms")
-                processes = [psutil.Process(server.process.pid), *server.children()]
-                print(f"  idle: {idle_share_of_a_core(processes):.2%} of a core")
-                print(f"  resident: {sum(process.memory_info().rss for process in processes) / 2**30:.2f} GiB")
+                if label == "first start":
+                    processes = [psutil.Process(server.process.pid), *server.children()]
+                    print(f"  idle: {idle_share_of_a_core(processes):.2%} of a core")
+                    continue
+                for tokens, rounds in ROUNDS_BY_PROMPT_TOKENS.items():
+                    gaps = [gaps_ms(server, tokens) for _ in range(rounds)]
+                    handoff, step = map(statistics.median, zip(*gaps, strict=True))
+                    print(f"  {tokens} tokens: second token after {handoff:.1f} ms, later ones after {step:.1f} ms")
+                show_memory(server, model)
 
 
 if __name__ == "__main__":

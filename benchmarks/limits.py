@@ -10,6 +10,8 @@ import torch
 from baton.kernels.cpu import memory
 from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.vectors import floats_at, fma, lane_sum, load, splat
+from baton.kernels.kv_layout import DTYPE_BYTES
+from baton.models.config import ModelConfig
 
 _STREAMS = (1, 2, 4, 8)
 _CHAINS = min(12, TARGET.accumulators)  # enough to hide a multiply-add's latency, if the registers allow
@@ -36,6 +38,24 @@ def _multiply_add(rounds: int, seed: float) -> float:
         if _CHAINS == 12:
             g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
     return lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
+
+
+def _layer_weights(config: ModelConfig) -> int:
+    return config.parameters - config.vocab_size * config.hidden_size * (1 if config.tied_embeddings else 2)
+
+
+def prefill_flops(config: ModelConfig, tokens: int, logit_rows: int = 1) -> int:
+    """What the work needs: causal attention, and of the last layer's output only the rows that get logits."""
+    queries = config.heads * config.head_dim
+    unneeded = (tokens - logit_rows) * config.hidden_size * (queries + 3 * config.intermediate_size)
+    products = tokens * _layer_weights(config) - unneeded + logit_rows * config.vocab_size * config.hidden_size
+    return 2 * (products + config.layers * queries * tokens * tokens)
+
+
+def step_bytes(config: ModelConfig, context_tokens: int) -> int:
+    """What one stream's decode step reads."""
+    kv = 2 * config.layers * config.kv_heads * config.head_dim * context_tokens
+    return (_layer_weights(config) + config.vocab_size * config.hidden_size + kv) * DTYPE_BYTES[config.dtype]
 
 
 class Limits:

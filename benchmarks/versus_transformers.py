@@ -20,7 +20,7 @@ from baton.kernels.cpu.target import CPU_NAME, TARGET
 from baton.kernels.kv_layout import DTYPE_BYTES
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
-from benchmarks.limits import Limits
+from benchmarks.limits import Limits, prefill_flops, step_bytes
 from tests.support.servers import Server
 from tests.support.tiny_model import REAL_MODEL
 
@@ -72,11 +72,7 @@ def main():
     warnings.simplefilter("ignore", FutureWarning)
     folder = locate_model(args.model)
     config = read_model_config(folder)
-    embedding = config.vocab_size * config.hidden_size
-    streamed = config.parameters - (0 if config.tied_embeddings else embedding)  # a decode step reads these
-    weight_bytes = streamed * DTYPE_BYTES[config.dtype]
-    attention_flops = 2 * config.layers * config.heads * config.head_dim * PREFILL_TOKENS
-    prefill_flops = 2 * (streamed - embedding) + attention_flops  # for each token
+    weight_bytes, flops_per_token = step_bytes(config, 0), prefill_flops(config, PREFILL_TOKENS) / PREFILL_TOKENS
     prompt = torch.randint(config.vocab_size, (PREFILL_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
     short = prompt[:DECODE_PROMPT_TOKENS]
 
@@ -104,7 +100,7 @@ def main():
             rows[f"prefill, transformers {prefiller.dtype} (tokens/s)"].append(theirs)
             rows["prefill, Baton / transformers"].append(ours / theirs)
             rows["fp32 multiply-add limit (GFLOP/s)"].append(flops / 1e9)
-            rows["prefill, share of that limit"].append(ours * prefill_flops / flops)
+            rows["prefill, share of that limit"].append(ours * flops_per_token / flops)
             theirs = decoder.decode_rate(short, DECODE_TOKENS)
             bandwidth, ours = limits.read_bytes_per_second(), decode_rate(server, short, DECODE_TOKENS)
             rows["decode, Baton (tokens/s)"].append(ours)

@@ -1,7 +1,8 @@
 """The kernel interface on the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from filelock import FileLock
 
 from baton.kernels.cpu import memory, packing, records
+from baton.kernels.cpu.arena import Arena, SharedArena
 from baton.kernels.cpu.attention import QUERY_TILE
 from baton.kernels.cpu.forward import run_forward
 from baton.kernels.cpu.jit import CACHE_DIRECTORY
@@ -19,6 +21,7 @@ from baton.kernels.cpu.threads import Team
 from baton.kernels.cpu.vectors import DTYPE_TAGS, LANES
 from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Rows, Span
 from baton.kernels.kv_layout import KVLayout
+from baton.shared_memory import SharedFile, can_share
 
 _TAGS = {DTYPES[name]: tag for name, tag in DTYPE_TAGS.items()}
 
@@ -30,7 +33,7 @@ class CpuKernels:
     def __init__(self, threads: int) -> None:
         self._team = Team(threads)
         self._committer = ThreadPoolExecutor(1, "commit")
-        self._arena = memory.Arena()
+        self._arena = Arena()
         self._progress = np.zeros(1, np.int64)
         self._scratch = torch.empty(threads, 0)
         self._scratch_addresses = np.zeros(threads, np.int64)
@@ -39,6 +42,14 @@ class CpuKernels:
     @property
     def progress(self) -> int:
         return int(self._progress[0])
+
+    @contextmanager
+    def sharing(self, name: str) -> Iterator[None]:
+        with suppress(OSError):  # such as a limit on file sizes; the weights are then this worker's own
+            if can_share():
+                self._arena = SharedArena(SharedFile(CACHE_DIRECTORY / "weights", name))
+        yield
+        self._arena.seal()
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> packing.PackedMatrix:
         return packing.pack(self._arena, weight, bias)

@@ -41,7 +41,17 @@ MAX_DEPTH = 320  # of one call, so that a panel stays in the L1 cache; a longer 
 LEFT_STRIDE = MAX_DEPTH + LANES
 _PAIRS = "bfloat16_pairs"
 _ACCUMULATORS = TARGET.accumulators
-_SHAPES = [(rows, panels) for rows in range(1, TILE_ROWS + 1) for panels in (1, 2, 4) if rows * panels <= _ACCUMULATORS]
+
+
+def _tallest_tile(element: str) -> int:
+    """Widening 16-bit weights takes the multipliers' ports. Twice the rows halve its share, where registers allow."""
+    is_widened = element == "float16" or (element == _PAIRS and not TARGET.bf16_dot)
+    return 2 * TILE_ROWS if is_widened and _ACCUMULATORS > TILE_ROWS else TILE_ROWS
+
+
+def _shapes(element: str) -> list[tuple[int, int]]:
+    heights = range(1, _tallest_tile(element) + 1)
+    return [(rows, panels) for rows in heights for panels in (1, 2, 4) if rows * panels <= _ACCUMULATORS]
 
 
 class _BFloat(ir.Type):
@@ -138,7 +148,7 @@ def _tile(typing_context: Any, height: Any, width: Any, operands: Any) -> Any:
         values = [b.extract_value(args[2], index) for index in range(len(operands))]
         done = b.append_basic_block()
         switch = b.switch(b.add(b.mul(args[0], I64(8)), args[1]), done)
-        for rows, panels in _SHAPES:
+        for rows, panels in _shapes(operands[1].element):
             case = b.append_basic_block()
             switch.add_case(I64(rows * 8 + panels), case)
             b.position_at_end(case)
@@ -154,6 +164,11 @@ def _accumulators(typing_context: Any, right: Any) -> Any:
     """Splitting pairs takes registers, which only AVX-512 has to spare."""
     count = _ACCUMULATORS - (right.element == _PAIRS and _ACCUMULATORS == TILE_ROWS)
     return types.int64(right), lambda context, b, _, args: I64(count)
+
+
+@intrinsic
+def _tile_rows(typing_context: Any, right: Any) -> Any:
+    return types.int64(right), lambda context, b, _, args: I64(_tallest_tile(right.element))
 
 
 @kernel
@@ -172,14 +187,15 @@ def multiply(left: Any, right: Any, start: Any, out: Any, ahead: Any) -> None:
     start_at, start_stride = start
     out_at, out_stride = out
     ahead_start, ahead_total = ahead
-    width = 4
-    while width > 1 and (width * min(rows, TILE_ROWS) > _accumulators(right_at) or panels % width):
+    tiles = (rows + _tile_rows(right_at) - 1) // _tile_rows(right_at)
+    height, width = (rows + tiles - 1) // tiles, 4  # evenly, since a last tile of few rows would wait on its own sums
+    while width > 1 and (width * height > _accumulators(right_at) or panels % width):
         width //= 2
-    steps_on_panel = (rows + TILE_ROWS - 1) // TILE_ROWS * steps
+    steps_on_panel = tiles * steps
     ahead_bytes = (ahead_total + steps_on_panel - 1) // steps_on_panel if ahead_total else 0
     for panel in range(0, panels, width):
         ahead_at = ahead_start + (address_of(right_at + panel * panel_stride) - address_of(right_at))
-        for row in range(0, rows, TILE_ROWS):
+        for row in range(0, rows, height):
             operands = (
                 left_at + row * LEFT_STRIDE,
                 right_at + panel * panel_stride,
@@ -193,7 +209,7 @@ def multiply(left: Any, right: Any, start: Any, out: Any, ahead: Any) -> None:
                 ahead_at,
                 ahead_bytes,
             )
-            _tile(min(TILE_ROWS, rows - row), width, operands)
+            _tile(min(height, rows - row), width, operands)
             ahead_at += ahead_bytes * steps
 
 

@@ -8,8 +8,8 @@ import sys
 
 import torch
 
-_HUGE_PAGE_BYTES = 2 << 20
-_SLAB_BYTES = 256 << 20
+from baton.shared_memory import HUGE_PAGE_BYTES
+
 # Vector loads may run past the last element. Those lanes are never used, but they must be mapped.
 _SLACK_BYTES = 256
 _MADV_POPULATE_WRITE = 23
@@ -20,7 +20,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """A page-aligned tensor whose memory is committed as it is first touched, in huge pages where Linux allows."""
     count = math.prod(shape)
     region = mmap.mmap(-1, count * dtype.itemsize + _SLACK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if len(region) >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    if len(region) >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=dtype, count=count).view(shape)
@@ -38,17 +38,3 @@ def commit(part: torch.Tensor) -> None:
         start = part.data_ptr() - part.data_ptr() % mmap.PAGESIZE
         size = part.data_ptr() + part.nbytes - start
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
-
-
-class Arena:
-    """Lays matrices end to end, so that prefetching past one fetches the next and small ones share huge pages."""
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, count: int, dtype: torch.dtype) -> torch.Tensor:
-        size = count * dtype.itemsize
-        if size > len(self._free):
-            self._free = zeros((max(size, _SLAB_BYTES),), torch.uint8)
-        taken, self._free = self._free[:size], self._free[size:]
-        return taken.view(dtype)

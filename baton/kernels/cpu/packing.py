@@ -1,11 +1,13 @@
 """Weights in the layout that the matrix product reads."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.cpu.memory import Arena, return_freed_memory
+from baton.kernels.cpu.arena import Arena
+from baton.kernels.cpu.memory import return_freed_memory
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.vectors import LANES
 
@@ -28,18 +30,24 @@ def pack(arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None) -> Packe
     outputs, inputs = weight.shape
     depths = 2 if weight.dtype == torch.bfloat16 else 1
     columns, steps = outputs + -outputs % STRIP, -(-inputs // depths)
-    panels = arena.take(columns * steps * depths, weight.dtype).view(STRIP // LANES, -1, steps, LANES, depths)
-    for first in range(0, outputs, _ROWS_AT_ONCE):
-        rows = weight[first : first + _ROWS_AT_ONCE]
-        rows = F.pad(rows, (0, -inputs % depths, 0, -len(rows) % STRIP))
-        strips = rows.view(-1, STRIP // LANES, LANES, steps, depths).permute(1, 0, 3, 2, 4)
-        place = panels[:, first // STRIP :][:, : len(rows) // STRIP]
-        for depth in range(depths):
-            place[..., depths - 1 - depth] = strips[..., depth]
+    shape = STRIP // LANES, columns // STRIP, steps, LANES, depths
+    panels = arena.take(shape, weight.dtype, partial(_fill, weight))
     padded_bias = torch.zeros(columns)
     if bias is not None:
         padded_bias[:outputs] = bias
     return PackedMatrix(panels, padded_bias, outputs, inputs)
+
+
+def _fill(weight: torch.Tensor, panels: torch.Tensor) -> None:
+    """It writes final values alone, so workers that share the panels may all do it at once."""
+    _, _, steps, _, depths = panels.shape
+    for first in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = weight[first : first + _ROWS_AT_ONCE]
+        rows = F.pad(rows, (0, -weight.shape[1] % depths, 0, -len(rows) % STRIP))
+        strips = rows.view(-1, STRIP // LANES, LANES, steps, depths).permute(1, 0, 3, 2, 4)
+        place = panels[:, first // STRIP :][:, : len(rows) // STRIP]
+        for depth in range(depths):
+            place[..., depths - 1 - depth] = strips[..., depth]
 
 
 def pack_gated(arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
