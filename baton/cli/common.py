@@ -18,7 +18,7 @@ START_TIMEOUT_SECONDS = 1800
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
-def _together(*options: Decorator) -> Decorator:
+def together(*options: Decorator) -> Decorator:
     """In the order that `--help` lists them."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -37,12 +37,12 @@ port_option = click.option("--port", type=click.IntRange(0, 65535), help="The HT
 host_option = click.option("--host", "hostname", help="The address to listen on. Default: localhost.")
 name_option = click.option("--served_model_name", help="The model's name in the API. Default: as it was given.")
 
-model_file_options = _together(
+model_file_options = together(
     click.option("--revision", help="The model's branch, tag or commit on the hub."),
     click.option("--tokenizer", help="A hub id or folder, in place of the model's own tokenizer."),
     click.option("--chat_template", help="A Jinja file, in place of the model's own template."),
 )
-server_options = _together(
+server_options = together(
     click.option("--tool_parser", help="auto, hermes or llama3."),
     click.option("--reasoning_parser", help="auto, think or off."),
     click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),
@@ -53,7 +53,7 @@ server_options = _together(
     click.option("-r", "--request_timeout", type=float, help="Seconds that a request may take. Default: 3600."),
 )
 # A cluster's file, and the flags that win over it.
-cluster_options = _together(
+cluster_options = together(
     config_option, model_option, model_file_options, host_option, port_option, name_option, server_options
 )
 

@@ -10,6 +10,7 @@ import click
 from baton import __version__
 from baton.cli.check import check
 from baton.cli.disaggregated import disaggregated
+from baton.cli.eval import evaluate
 from baton.cli.generate import generate
 from baton.cli.serve import serve
 from baton.errors import SetupError, printable
@@ -17,7 +18,7 @@ from baton.errors import SetupError, printable
 _SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda token: token.replace("-", "_")}
 
 
-@click.group(commands=[disaggregated, serve, check, generate], context_settings=_SETTINGS)
+@click.group(commands=[disaggregated, serve, check, generate, evaluate], context_settings=_SETTINGS)
 @click.version_option(__version__, prog_name="baton")
 def baton() -> None:
     """Serve a language model from a cluster whose answers do not depend on the cluster."""

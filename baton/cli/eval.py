@@ -1,0 +1,110 @@
+"""`baton eval`."""
+
+import math
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from baton.cli import measuring
+
+
+@click.command("eval", context_settings={"show_default": True})
+@measuring.target_options
+@click.option(
+    "--tasks",
+    multiple=True,
+    default=["smoke"],
+    metavar="LIST",
+    help="Of smoke, gsm8k, mmlu, mmlu_cloze, json_mode, piqa, wikitext and your own JSONL or CSV files. "
+    "piqa:200 has a limit of its own.",
+)
+@click.option("--data_dir", type=Path, metavar="DIR", help="The public sets.  [default: download them into a cache]")
+@click.option("--limit", type=click.IntRange(min=1), help="Samples of each task, drawn with --seed.  [default: all]")
+@click.option("--chat", is_flag=True, help="Put plain prompts through the model's chat template too.")
+@click.option(
+    "--reference",
+    "references",
+    multiple=True,
+    metavar="TASK=SCORE",
+    help="What the statistical test compares with.  [default: the baseline's score]",
+)
+@click.option(
+    "--require",
+    type=click.Choice(["auto", "exact", "statistical"], case_sensitive=False),
+    default="auto",
+    help="Whether a target that is not identical fails. auto: a split does, and a server with the same numerics id.",
+)
+@click.option("--concurrency", type=click.IntRange(1, 4096), default=32, help="Requests at once.")
+@click.option("--resume", is_flag=True, help="Keep the answers that --out already holds.")
+def evaluate(**flags: Any) -> None:
+    """Check that each layout of a cluster, or a running server, is as accurate as one plain worker.
+
+    Exits with 0 only if every request was answered and every verdict is a pass.
+    """
+    # Imported here, so that a router's process is spared the HTTP client.
+    from baton.evals.accuracy import report
+    from baton.evals.accuracy.journal import Journal
+    from baton.evals.accuracy.runner import Run
+    from baton.evals.accuracy.tasks import load_tasks
+    from baton.evals.accuracy.verdicts import judge
+    from baton.evals.launch import Interrupted, run_until_signal
+    from baton.evals.output import make_folder, say
+
+    if not (targets := measuring.targets_of(flags, with_baseline=True)):
+        raise click.UsageError("give a cluster's file with -c, or a running server with --url")
+    if flags["resume"] and not flags["out"]:
+        raise click.UsageError("--resume needs --out, the folder of the run to continue")
+    if not (names := _listed(flags["tasks"])):
+        raise click.UsageError("--tasks names no task")
+    tasks = load_tasks(names, flags["data_dir"], flags["limit"], flags["seed"])
+    references = _references(flags["references"], {task.name: task.metrics[0] for task in tasks})
+    folder = make_folder(flags["out"], "eval-results")
+    journal = Journal(folder, flags["resume"])
+    run = Run(tasks, journal, folder, flags["chat"], flags["seed"], flags["concurrency"], flags["timeout"])
+    try:
+        answers = run_until_signal(run.evaluate(targets))
+    except Interrupted as interruption:
+        say(f"Interrupted. To continue, run the same command with {shlex.join(['--out', str(folder), '--resume'])}")
+        sys.exit(interruption.exit_code)
+    verdicts = [
+        judge(
+            task,
+            answers[target.name][task.name],
+            None if target is targets[0] else answers[targets[0].name][task.name],
+            references.get(task.name),
+            "exact" if flags["require"] == "auto" and target.settings else flags["require"],
+        )
+        for task in tasks
+        for target in targets
+    ]
+    print(report.describe(tasks, verdicts))
+    settings = {"tasks": names, **{key: flags[key] for key in ("limit", "seed", "chat", "require")}}
+    report.save(folder, settings, tasks, verdicts)
+    say(f"The results are in {folder}")
+    sys.exit(0 if all(verdict.passed for verdict in verdicts) else 1)
+
+
+def _listed(flags: tuple[str, ...]) -> list[str]:
+    return [item.strip() for given in flags for item in given.split(",") if item.strip()]
+
+
+def _references(given: tuple[str, ...], metrics: dict[str, str]) -> dict[str, float]:
+    """By task. `json_mode` stands for the task under each back end."""
+    references = {}
+    for item in _listed(given):
+        name, _, text = item.lower().rpartition("=")
+        named = [task for task in metrics if name.strip() in (task.lower(), task.lower().partition("/")[0])]
+        if not named:
+            raise click.UsageError(f"--reference should be TASK=SCORE for one of {', '.join(metrics)}, not {item!r}")
+        try:
+            score = float(text)
+        except ValueError:
+            score = math.nan
+        least, most = (0, 100) if metrics[named[0]] == "accuracy" else (1, 10**9)
+        if not least <= score <= most:
+            raise click.UsageError(f"--reference: {name}'s score should be from {least} to {most:,}, not {text!r}")
+        references |= dict.fromkeys(named, score)
+    return references

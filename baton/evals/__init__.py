@@ -1,0 +1,1 @@
+"""`baton eval` and `baton bench`: HTTP clients of any OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""Accuracy: the same samples on each target, and two verdicts on their answers."""

@@ -1,0 +1,154 @@
+"""Turns a sample into requests, and their answers into marks and the bits that the exact verdict compares."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from baton.errors import first_line
+from baton.evals.accuracy import scoring
+from baton.evals.accuracy.samples import Cloze, Document, Lettered, Prompt, Sample, Written
+from baton.evals.client import Client, Json, RequestFailed
+
+WINDOW_TOKENS = 2048
+TOP_LOGPROBS = 20
+# A split hands no request over that ends with its first token. So even one that only needs its prompt scored asks
+# for a second: that one comes from the generation worker, and from the KV that was moved there.
+EXTRA_TOKENS = 2
+
+
+class Reply(msgspec.Struct, omit_defaults=True):
+    """One request's tokens, an echoed prompt's too."""
+
+    tokens: list[str]
+    logprobs: list[float | None]
+    text: str = ""
+    token_ids: list[int] = []  # of the generated ones, where the server tells: two ids may be spelled alike
+    finish_reason: str | None = None
+    fingerprint: str | None = None
+
+
+@dataclass
+class _Parsed:
+    reply: Reply
+    offsets: list[int]
+    likeliest_first: dict[str, float]
+    generated: int
+
+
+@dataclass
+class Asker:
+    client: Client
+    uses_chat: bool
+    seed: int
+
+    async def answer(self, sample: Sample) -> tuple[list[Reply], scoring.Marks]:
+        try:
+            match sample:
+                case Written():
+                    return await self._written(sample)
+                case Cloze():
+                    return await self._cloze(sample)
+                case Lettered():
+                    return await self._lettered(sample)
+                case Document():
+                    return await self._document(sample)
+        except (LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
+            raise RequestFailed("bad answer", f"not in OpenAI's shape ({first_line(error)})") from None
+
+    async def _written(self, sample: Written) -> tuple[list[Reply], scoring.Marks]:
+        body = dict(sample.sampling)
+        if sample.schema is not None:
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": sample.schema}}
+            body |= self._for_baton(guided_decoding_backend=sample.grammar_backend, guided_decoding_lenient=True)
+        reply = (await self._generate(sample.prompt, 1, body)).reply
+        return [reply], scoring.mark_written(sample, reply.text)
+
+    async def _lettered(self, sample: Lettered) -> tuple[list[Reply], scoring.Marks]:
+        body = {"max_tokens": EXTRA_TOKENS, **self._for_baton(ignore_eos=True)}
+        parsed = await self._generate(sample.prompt, TOP_LOGPROBS, body)
+        if not parsed.likeliest_first:
+            raise RequestFailed("unsupported", "this task needs top log-probabilities, and the server gave none")
+        return [parsed.reply], scoring.mark_lettered(sample, parsed.likeliest_first)
+
+    async def _cloze(self, sample: Cloze) -> tuple[list[Reply], scoring.Marks]:
+        context, space, options = sample.prompt.as_text(), " ", {}
+        if self._is_chat(sample.prompt):
+            tokens = (await self.client.ask("/tokenize", {"messages": sample.prompt.as_messages()}))["tokens"]
+            context = (await self.client.ask("/detokenize", {"tokens": tokens}))["prompt"]
+            space, options = "", {"add_special_tokens": False}
+        replies, totals = [], []
+        for choice in sample.choices:
+            parsed, logprobs = await self._score(context + space + choice, options)
+            starts = parsed.offsets[: len(logprobs)]
+            first = sum(start < len(context) for start in starts)
+            if starts[first : first + 1] != [len(context)]:  # a token that straddles the border counts as the choice's
+                first -= 1
+            replies.append(parsed.reply)
+            totals.append(sum(logprobs[first:]))
+        return replies, scoring.mark_cloze(sample, totals)
+
+    async def _document(self, sample: Document) -> tuple[list[Reply], scoring.Marks]:
+        tokenized = await self.client.ask("/tokenize", {"prompt": sample.text})
+        window = min(WINDOW_TOKENS, (tokenized.get("max_model_len") or 2 * WINDOW_TOKENS) - EXTRA_TOKENS)
+        replies, scored = [], []
+        for tokens in windows(tokenized["tokens"], window):
+            parsed, logprobs = await self._score(tokens, {})
+            replies.append(parsed.reply)
+            scored += logprobs[1:]
+        if not scored:
+            raise RequestFailed("unsupported", "/tokenize gave fewer than two tokens for this text")
+        return replies, scoring.mark_document(sample.text, scored)
+
+    async def _score(self, prompt: str | list[int], options: Json) -> tuple[_Parsed, list[float]]:
+        """Also returns the log-probability of each of the prompt's tokens, with 0 for the first."""
+        body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": EXTRA_TOKENS, **options}
+        parsed = await self._complete("/v1/completions", body | self._for_baton(ignore_eos=True))
+        count = len(parsed.reply.logprobs) - parsed.generated
+        if count < 1 or len(parsed.offsets) < count:
+            raise RequestFailed("unsupported", "this task needs the prompt's log-probabilities (echo), and got none")
+        parsed.reply.text = ""
+        return parsed, [logprob or 0.0 for logprob in parsed.reply.logprobs[:count]]
+
+    async def _generate(self, prompt: Prompt, top: int, body: Json) -> _Parsed:
+        if self._is_chat(prompt):
+            body = {"messages": prompt.as_messages(), "logprobs": True, "top_logprobs": top, **body}
+            return await self._complete("/v1/chat/completions", body)
+        return await self._complete("/v1/completions", {"prompt": prompt.as_text(), "logprobs": top, **body})
+
+    async def _complete(self, path: str, body: Json) -> _Parsed:
+        defaults = {"temperature": 0, "seed": self.seed, **self._for_baton(return_token_ids=True)}
+        return _parse(await self.client.ask(path, defaults | body), self.client.is_baton)
+
+    def _is_chat(self, prompt: Prompt) -> bool:
+        return self.uses_chat or prompt.conversation is not None
+
+    def _for_baton(self, **parameters: Any) -> Json:
+        """Another server may refuse what it does not know."""
+        return parameters if self.client.is_baton else {}
+
+
+def windows(tokens: list[int], size: int) -> list[list[int]]:
+    """Each begins with the last token of the one before, so that every token but the first is scored once."""
+    return [tokens[start : start + size] for start in range(0, len(tokens) - 1, max(1, size - 1))]
+
+
+def _parse(answer: Json, is_baton: bool) -> _Parsed:
+    choice = answer["choices"][0]
+    listed = choice.get("logprobs") or {}
+    if entries := listed.get("content"):  # chat's form, which llama-server uses for completions too
+        tokens, logprobs = [entry["token"] for entry in entries], [entry["logprob"] for entry in entries]
+        likeliest = {other["token"]: other["logprob"] for other in entries[0].get("top_logprobs") or []}
+    else:
+        tokens, logprobs = listed.get("tokens") or [], listed.get("token_logprobs") or []
+        likeliest = (listed.get("top_logprobs") or [None])[0] or {}
+    reply = {
+        "tokens": tokens,
+        "logprobs": logprobs,
+        "text": choice["text"] if "text" in choice else choice["message"]["content"] or "",
+        "token_ids": choice.get("token_ids") or [],
+        "finish_reason": choice.get("finish_reason"),
+        "fingerprint": answer.get("system_fingerprint") if is_baton else None,  # only Baton's is a promise
+    }
+    generated = (answer.get("usage") or {}).get("completion_tokens", EXTRA_TOKENS)
+    return _Parsed(msgspec.convert(reply, Reply), listed.get("text_offset") or [], likeliest, generated)

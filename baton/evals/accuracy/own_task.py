@@ -1,0 +1,105 @@
+"""A task from the user's own JSONL or CSV file."""
+
+import json
+import typing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Match, Prompt, Sample, Task, Written
+from baton.evals.accuracy.scoring import last_number, schema_problem
+from baton.evals.rows import Row, parse_json, read_csv, read_jsonl
+
+_DEFAULT_MAX_TOKENS, _MOST_TOKENS = 128, 1 << 20
+_PROMPT_KEYS = ("prompt", "messages", "question", "input")
+_ANSWER_KEYS = ("answer", "target", "reference")
+
+
+def read_task(path: Path) -> Task:
+    if path.suffix.lower() == ".csv":  # an empty cell is an absent key
+        rows = [Row(row.place, {k: v for k, v in row.fields.items() if v.strip()}) for row in read_csv(path)]
+    else:
+        rows = read_jsonl(path)
+    samples: dict[str, Sample] = {}
+    for number, row in enumerate(rows):
+        name, sample = str(row.fields.get("id", number)), _sample(row)
+        variants = {name: sample}
+        if isinstance(sample, Written) and sample.schema is not None:
+            variants = {f"{name}/{each}": replace(sample, grammar_backend=each) for each in GRAMMAR_BACKENDS}
+        if variants.keys() & samples.keys():
+            row.refuse(f"an earlier row has the id {name!r} too")
+        samples |= variants
+    return Task(path.stem, samples, ("accuracy", "schema_valid"))
+
+
+def prompt_of(row: Row, key: str) -> Prompt:
+    given = row.get(key, str | list, "text or a list of messages")
+    if not given:
+        row.refuse(f"{key} is empty")
+    if isinstance(given, str):
+        return Prompt(given)
+    if not all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in given):
+        row.refuse(f"each message in {key} should have a role and a content")
+    return Prompt(conversation=given)
+
+
+def json_field(row: Row, key: str) -> Any:
+    """JSON, as a value or as its text."""
+    given = row.get(key, object, "JSON")
+    return parse_json(given, f"{row.place}: {key}") if isinstance(given, str) else given
+
+
+def schema_of(row: Row) -> dict[str, Any]:
+    if not isinstance(schema := json_field(row, "schema"), dict):
+        row.refuse("schema should be a JSON object")
+    return schema
+
+
+def _sample(row: Row) -> Sample:
+    prompt_key = next((key for key in _PROMPT_KEYS if key in row.fields), None)
+    if not prompt_key:
+        row.refuse(f"it has none of the keys {', '.join(_PROMPT_KEYS)}")
+    prompt = prompt_of(row, prompt_key)
+    answer_key = next((key for key in _ANSWER_KEYS if key in row.fields), None)
+    if "choices" in row.fields:
+        return _cloze(row, prompt, answer_key or "answer")
+    if "schema" in row.fields:
+        if problem := schema_problem(schema := schema_of(row)):
+            row.refuse(f"schema is not valid: {problem}")
+        references = (json.dumps(json_field(row, answer_key)),) if answer_key else ()
+        return Written(prompt, references, sampling=_sampling(row), schema=schema)
+    match = row.text("match").strip().lower() if "match" in row.fields else "exact"
+    if match not in typing.get_args(Match):
+        row.refuse(f"match should be one of {', '.join(typing.get_args(Match))}, not {match[:40]!r}")
+    answers = _texts(row, answer_key) if answer_key else ()
+    if match in ("number", "gsm8k") and None in map(last_number, answers):
+        row.refuse(f"{answer_key} should hold a number")
+    return Written(prompt, answers, typing.cast(Match, match), _sampling(row))
+
+
+def _cloze(row: Row, prompt: Prompt, answer_key: str) -> Cloze:
+    if len(choices := _texts(row, "choices")) < 2:
+        row.refuse("choices should be a list of at least two texts")
+    answer = row.get(answer_key, str | int, "one of the choices, or its index")
+    right = choices.index(answer) if answer in choices else row.count(answer_key, 0, len(choices) - 1)
+    return Cloze(prompt, choices, right)
+
+
+def _texts(row: Row, key: str) -> tuple[str, ...]:
+    values = given if isinstance(given := row.fields[key], list) else [given]
+    if not values or not all(isinstance(value, str | int | float) and value != "" for value in values):
+        row.refuse(f"{key} should be text or a list of texts, none of them empty")
+    return tuple(map(str, values))
+
+
+def _sampling(row: Row) -> dict[str, Any]:
+    sampling: dict[str, Any] = {"max_tokens": _DEFAULT_MAX_TOKENS}
+    for key, least, most in (("max_tokens", 1, _MOST_TOKENS), ("seed", 0, 2**53)):
+        if key in row.fields:
+            sampling[key] = row.count(key, least, most)
+    for key, most in (("temperature", 100), ("top_p", 1)):
+        if key in row.fields:
+            sampling[key] = row.number(key, 0, most)
+    if "stop" in row.fields:
+        sampling["stop"] = list(_texts(row, "stop"))
+    return sampling

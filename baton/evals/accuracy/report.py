@@ -1,0 +1,103 @@
+"""The verdicts as a table, a JSON file and a plot."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from baton import __version__
+from baton.errors import printable
+from baton.evals.accuracy.samples import Task
+from baton.evals.accuracy.verdicts import Score, Verdict
+from baton.evals.output import RESULTS_FILE, figure, table, write_json
+
+VERSION = 1
+PLOT_FILE = "accuracy.png"
+_PLOT_COLUMNS = 4
+
+
+def describe(tasks: list[Task], verdicts: list[Verdict]) -> str:
+    rows = [["task", "target", "n", "failed", "score", "95% interval", "also", "exact", "statistical"]]
+    notes = [f"{task.name}: {task.note}" for task in tasks if task.note]
+    for verdict in verdicts:
+        main, *others = list(verdict.scores.items()) or [("", None)]
+        also = ", ".join(f"{name} {score.value:.1f}" for name, score in others if score)
+        counts = [str(verdict.samples), str(verdict.failed)]
+        rows.append([verdict.task, verdict.target, *counts, *_score(main[1]), also, _exact(verdict), _test(verdict)])
+        if verdict.first_failure:
+            notes.append(f"{verdict.target}, {verdict.task}: {verdict.failed} failed; first, {verdict.first_failure}")
+        if verdict.exact and (first := verdict.exact.first_divergence):
+            position = "" if first.position is None else f", position {first.position}"
+            notes.append(
+                f"{verdict.target}, {verdict.task}: first differs in sample {first.sample}, request {first.request}"
+                f"{position}: {first.got}, where the baseline has {first.expected}"
+            )
+    if any(verdict.statistical and verdict.statistical.weakness for verdict in verdicts):
+        notes.append("A statistical test that cannot fail, or that a guess would pass, needs more samples.")
+    if not any(verdict.exact or verdict.statistical for verdict in verdicts):
+        notes.append("Nothing was compared: give a second target, or --reference.")
+    failing = list(dict.fromkeys(verdict.target for verdict in verdicts if not verdict.passed))
+    notes.append(f"FAILED: {', '.join(failing)}" if failing else "PASSED")
+    return "\n".join([table(rows, numeric=(2, 3, 4, 5)), "", *map(printable, notes)])
+
+
+def save(folder: Path, settings: dict[str, Any], tasks: list[Task], verdicts: list[Verdict]) -> None:
+    results = {
+        "version": VERSION,
+        "baton": __version__,
+        "settings": settings,
+        "passed": all(verdict.passed for verdict in verdicts),
+        "notes": {task.name: task.note for task in tasks if task.note},
+        "verdicts": [{**asdict(verdict), "passed": verdict.passed} for verdict in verdicts],
+    }
+    write_json(folder / RESULTS_FILE, results)
+    _plot(folder / PLOT_FILE, tasks, verdicts)
+
+
+def _score(score: Score | None) -> tuple[str, str]:
+    if not score:
+        return "-", "-"
+    return f"{score.value:.2f}", "-" if score.low is None else f"{score.low:.1f} to {score.high:.1f}"
+
+
+def _exact(verdict: Verdict) -> str:
+    if not (exact := verdict.exact):
+        return "baseline"
+    if exact.identical == verdict.samples:
+        return "100% identical"
+    share = 1000 * exact.identical // verdict.samples / 10  # rounded down, so that it never reads 100
+    return f"{'DIFFERENT' if exact.is_required else 'different'}: {share:g}% identical"
+
+
+def _test(verdict: Verdict) -> str:
+    if not (test := verdict.statistical):
+        return "no reference"
+    if test.threshold is None or test.threshold <= 0:
+        return f"cannot fail (reference {test.reference:.1f})"
+    bound = f"{'at most' if 'perplexity' in verdict.scores else 'at least'} {test.threshold:.1f}"
+    return f"pass ({bound}{f'; {test.weakness}' if test.weakness else ''})" if test.passed else f"FAIL ({bound})"
+
+
+def _plot(path: Path, tasks: list[Task], verdicts: list[Verdict]) -> None:
+    """A panel for each task, and in it a row for each target."""
+    columns = min(len(tasks), _PLOT_COLUMNS)
+    rows, targets = -(-len(tasks) // columns), list(dict.fromkeys(verdict.target for verdict in verdicts))
+    title = f"{verdicts[0].model}\nScores with 95% intervals; a dashed line is the pass mark"
+    with figure(path, title, 3.5 + 2.3 * columns, 0.6 + rows * (1.0 + 0.42 * len(targets))) as drawing:
+        for number, task in enumerate(tasks):
+            axes = drawing.add_subplot(rows, columns, number + 1)
+            own = [verdict for verdict in verdicts if verdict.task == task.name]
+            for row, verdict in enumerate(own):
+                colour = "C0" if verdict.passed else "C3"
+                if score := verdict.scores.get(task.metrics[0]):
+                    axes.plot([score.low, score.high], [row, row], color=colour)
+                    axes.plot(score.value, row, "o", color=colour, clip_on=False)
+                if verdict.statistical and (threshold := verdict.statistical.threshold or 0) > 0:
+                    axes.plot([threshold] * 2, [row - 0.2, row + 0.3], "--", color="black", linewidth=1)
+                label = _exact(verdict) + f", {verdict.failed} failed" * bool(verdict.failed)
+                axes.text(0.03, row - 0.25, label, transform=axes.get_yaxis_transform(), color=colour, fontsize=8)
+            names = [printable(name)[:40] for name in targets]
+            axes.set_yticks(range(len(targets)), [""] * len(names) if number % columns else names)
+            axes.set(ylim=(len(targets) - 0.6, -0.7), title=f"{printable(task.name)} (n = {len(task.samples)})")
+            is_percent = task.metrics[0] == "accuracy"
+            axes.set(xlabel=task.metrics[0] + " (%)" * is_percent, xlim=(0, 100) if is_percent else None)
+            axes.grid(False, axis="y")

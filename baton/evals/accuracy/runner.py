@@ -1,0 +1,72 @@
+"""Sends every task's samples to each target in turn."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.evals.accuracy.asking import Asker
+from baton.evals.accuracy.journal import VERSION, Journal, Record, digest
+from baton.evals.accuracy.samples import Task
+from baton.evals.client import RequestFailed
+from baton.evals.launch import check_reachable, reach
+from baton.evals.output import CLUSTER_LOG, progress
+from baton.evals.targets import Target
+
+Answers = dict[str, dict[str, list[Record]]]  # by target, then by task, in the order of its samples
+
+
+@dataclass
+class Run:
+    tasks: list[Task]
+    journal: Journal
+    folder: Path
+    uses_chat: bool
+    seed: int
+    concurrency: int
+    timeout_seconds: float
+
+    async def evaluate(self, targets: list[Target]) -> Answers:
+        await check_reachable([target for target in targets if self._has_work(target)])
+        for target in targets:
+            if self._has_work(target):
+                async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
+                    for task in self.tasks:
+                        await self._answer_task(target, task, Asker(client, self.uses_chat, self.seed))
+        return {
+            target.name: {
+                task.name: [self.journal.records[key] for key in self._keys(target, task).values()]
+                for task in self.tasks
+            }
+            for target in targets
+        }
+
+    def _keys(self, target: Target, task: Task) -> dict[str, str]:
+        """By sample. A resumed run keeps an answer only if it would ask the same of the same."""
+        common = digest(target, task.name, self.uses_chat, self.seed)
+        return {name: digest(common, name, sample) for name, sample in task.samples.items()}
+
+    def _missing(self, target: Target, task: Task) -> list[tuple[str, str]]:
+        return [(name, key) for name, key in self._keys(target, task).items() if key not in self.journal.records]
+
+    def _has_work(self, target: Target) -> bool:
+        return any(self._missing(target, task) for task in self.tasks)
+
+    async def _answer_task(self, target: Target, task: Task, asker: Asker) -> None:
+        missing, total = self._missing(target, task), len(task.samples)
+
+        async def work(queue: Iterator[tuple[str, str]]) -> None:
+            for name, key in queue:
+                record = Record(VERSION, target.name, task.name, name, key, asker.client.model)
+                try:
+                    record.replies, record.marks = await asker.answer(task.samples[name])
+                except RequestFailed as failure:
+                    record.error = str(failure)
+                self.journal.add(record)
+                bar.update()
+
+        with progress(f"{target.name} {task.name}", total, "sample", total - len(missing)) as bar:
+            queue = iter(missing)
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(min(self.concurrency, len(missing))):
+                    workers.create_task(work(queue))

@@ -1,0 +1,79 @@
+"""A task's samples, as plain data that names no server."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+GRAMMAR_BACKENDS = ("llguidance", "xgrammar")
+
+Messages = list[dict[str, Any]]
+Match = Literal["exact", "contains", "number", "gsm8k"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A question after worked examples, or a whole conversation."""
+
+    question: str = ""
+    shots: tuple[tuple[str, str], ...] = ()
+    preamble: str = ""
+    conversation: Messages | None = None  # always goes through the chat template
+
+    def as_text(self) -> str:
+        return self.preamble + "".join(f"{question} {answer}\n\n" for question, answer in self.shots) + self.question
+
+    def as_messages(self) -> Messages:
+        """Each example is a turn of its own."""
+        if self.conversation:
+            return self.conversation
+        turns = [*(text for shot in self.shots for text in shot), self.question]
+        turns[0] = self.preamble + turns[0]
+        return [{"role": "assistant" if n % 2 else "user", "content": text} for n, text in enumerate(turns)]
+
+
+@dataclass(frozen=True)
+class Written:
+    """The model writes an answer. With no `answers` and no `schema` it is compared between targets, but not scored."""
+
+    prompt: Prompt
+    answers: tuple[str, ...] = ()
+    match: Match = "exact"
+    sampling: dict[str, Any] = field(default_factory=dict)
+    schema: dict[str, Any] | None = None  # then `answers` are JSON
+    grammar_backend: str | None = None
+
+
+@dataclass(frozen=True)
+class Cloze:
+    """The choice whose own text is likeliest, for its length."""
+
+    prompt: Prompt
+    choices: tuple[str, ...]
+    right: int
+
+
+@dataclass(frozen=True)
+class Lettered:
+    """The likeliest of the letters as the next token."""
+
+    prompt: Prompt
+    choices: tuple[str, ...]
+    right: int
+
+
+@dataclass(frozen=True)
+class Document:
+    """A text whose perplexity is wanted."""
+
+    text: str
+
+
+Sample = Written | Cloze | Lettered | Document
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    samples: dict[str, Sample]  # by id
+    metrics: tuple[str, ...]  # the first is the one that is tested
+    chance: float = 0  # the score of a guess
+    note: str | None = None

@@ -1,0 +1,131 @@
+"""Starts a target's cluster as a user would, and leaves nothing of it behind."""
+
+import asyncio
+import contextlib
+import ctypes
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import uvloop
+import yaml
+
+from baton.errors import SetupError
+from baton.evals.client import Client, connect
+from baton.evals.output import say
+from baton.evals.targets import Target
+
+_POLL_SECONDS = 0.05
+_STOP_SECONDS = 10
+_PR_SET_PDEATHSIG = 1
+
+Result = TypeVar("Result")
+
+
+class Interrupted(Exception):
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number
+
+
+def run_until_signal(work: Coroutine[Any, Any, Result]) -> Result:
+    """SIGINT, SIGTERM and SIGHUP cancel the work, so that it cleans up, and then raise Interrupted."""
+    received: list[int] = []
+
+    async def guarded() -> Result:
+        task = asyncio.ensure_future(work)
+
+        def interrupt(number: int) -> None:
+            received.append(number)
+            task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored
+                asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+        return await task
+
+    try:
+        return uvloop.run(guarded())
+    except asyncio.CancelledError:
+        raise Interrupted(received[0]) from None
+    except ExceptionGroup as group:  # from a task group, whose first failure cancelled the rest
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from error.__cause__
+
+
+async def check_reachable(targets: list[Target]) -> None:
+    """So that a mistyped URL is reported now, and not after the targets before it."""
+    for target in targets:
+        if target.url:
+            async with connect(target.url, target.api_key, target.model, 1):
+                pass
+
+
+@contextlib.asynccontextmanager
+async def reach(target: Target, log: Path, timeout_seconds: float) -> AsyncIterator[Client]:
+    """A cluster runs until the block ends, and appends its output to `log`."""
+    async with contextlib.AsyncExitStack() as stack:
+        url = target.url or await stack.enter_async_context(_cluster(target, log))
+        yield await stack.enter_async_context(connect(url, target.api_key, target.model, timeout_seconds))
+
+
+@contextlib.asynccontextmanager
+async def _cluster(target: Target, log: Path) -> AsyncIterator[str]:
+    say(f"Starting {target.name}; its output goes to {log}")
+    # The settings may hold a secret. A file with no name cannot be left behind.
+    with tempfile.TemporaryFile("w+") as settings, log.open("a") as output:
+        yaml.safe_dump(target.settings, settings)
+        settings.seek(0)
+        print(f"--- {target.name}", file=output, flush=True)
+        start = output.tell()
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "baton", "disaggregated", "-c", "/dev/stdin"],
+            stdin=settings,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C reaches this process alone
+            preexec_fn=_die_with_parent(),
+        )
+    try:
+        while True:  # the cluster has a start timeout of its own
+            has_ended = process.poll() is not None
+            printed = log.read_bytes()[start:].decode(errors="replace")
+            if ready := re.search(r"^Ready at (\S+) ", printed, re.MULTILINE):
+                break
+            if has_ended:
+                last_line = printed.strip().rpartition("\n")[2].removeprefix("baton: error: ")
+                raise SetupError(f"{target.name} did not start: {last_line or f'exit code {process.returncode}'}")
+            await asyncio.sleep(_POLL_SECONDS)
+        yield ready[1]
+    finally:
+        _stop(process)
+
+
+def _die_with_parent() -> Callable[[], Any] | None:
+    """Covers a parent that is killed outright."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """It never awaits, so a second Ctrl-C cannot cut it short."""
+    if process.poll() is not None:
+        return
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_SECONDS)
+    process.kill()
+    process.wait()
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()

@@ -1,0 +1,97 @@
+"""What is measured: a running server, or a cluster's file in one of several splits."""
+
+import copy
+import re
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import yaml
+
+from baton.cluster.config import ClusterConfig, validate
+from baton.errors import SetupError
+
+AGGREGATED, AS_WRITTEN = "agg", "file"
+_GROUPS = ("context_servers", "generation_servers")
+_LAYOUT = rf"{AGGREGATED}|{AS_WRITTEN}|\d{{1,9}}x\d{{1,9}}"
+_TRANSPORTS = "nixl|zmq"
+_TRANSPORT_KEY = "cache_transceiver_config.backend"
+
+
+@dataclass(frozen=True)
+class Target:
+    """It has either the `url` of a running server, or the `settings` of a cluster to start."""
+
+    name: str
+    url: str | None = None
+    settings: dict[str, Any] | None = None
+    model: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+
+
+def url_target(given: str, model: str | None, api_key: str | None) -> Target:
+    """From `URL` or `NAME=URL`."""
+    named = re.fullmatch(r"([^=/]+)=(.*)", given.strip())
+    url = named[2].strip() if named else given.strip()
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise SetupError(f"--url should be like http://localhost:8000, not {given!r}")
+    if "@" in parts.netloc:  # it would be written into the results
+        raise SetupError("--url may not hold a user or password; give --api_key")
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise SetupError("the API key holds a character that an HTTP header cannot carry")
+    return Target(named[1].strip() if named else parts.netloc, url, model=model, api_key=api_key)
+
+
+def split_names(given: str) -> list[str]:
+    """A comma inside an override's brackets separates nothing."""
+    names = [name.strip() for name in re.split(r",(?![^\[\]{}]*[\]}])", given) if name.strip()]
+    return [re.sub(r"^[^:]*", lambda layout: layout[0].lower(), name) for name in names]
+
+
+def split_target(name: str, file_settings: dict[str, Any]) -> Target:
+    """From `LAYOUT[:KEY=VALUE]...`, over a cluster's file."""
+    layout, *overrides = re.split(rf":(?=[\w.]+=|(?:{_TRANSPORTS})(?::|$))", name, flags=re.IGNORECASE)
+    if not re.fullmatch(_LAYOUT, layout):
+        raise SetupError(
+            f"a split is {AGGREGATED}, {AS_WRITTEN} or like 2x1, with any overrides after it, "
+            f"as in 1x1:zmq:max_num_tokens=64; not {name!r}"
+        )
+    settings = copy.deepcopy(file_settings)
+    for group in _GROUPS:  # apart, even where the file made one an alias of the other
+        settings[group] = copy.deepcopy(settings[group]) if isinstance(settings.get(group), dict) else {}
+    if layout != AS_WRITTEN:
+        counts = (0, 1) if layout == AGGREGATED else map(int, layout.split("x"))
+        for group, count in zip(_GROUPS, counts, strict=True):
+            settings[group].pop("urls", None)
+            settings[group]["num_instances"] = count
+    for override in overrides:
+        key, text = override.split("=", 1) if "=" in override else ("transport", override)
+        try:
+            value = yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError, RecursionError):
+            raise SetupError(f"split {name}: the value of {key} is not valid YAML") from None
+        _override(settings, (_TRANSPORT_KEY if key.lower() == "transport" else key.lower()).split("."), value)
+    # Only this process will call it.
+    settings = {key: value for key, value in settings.items() if not key.startswith("ssl_")} | {"port": 0}
+    validate(ClusterConfig, settings, f"split {name}", set())
+    return Target(name, settings=settings)
+
+
+def _override(settings: dict[str, Any], path: list[str], value: Any) -> None:
+    """In a file a group's own value wins. An override at the top level must beat that too."""
+    for group in _GROUPS:
+        section = settings[group]
+        for key in path[:-1]:
+            section = section.get(key) if isinstance(section, dict) else None
+        if isinstance(section, dict) and path[-1] != "num_instances":
+            section.pop(path[-1], None)
+    for key in path[:-1]:
+        settings[key] = dict(settings[key]) if isinstance(settings.get(key), dict) else {}
+        settings = settings[key]
+    settings[path[-1]] = value
