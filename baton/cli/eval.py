@@ -93,7 +93,7 @@ def _listed(flags: tuple[str, ...]) -> list[str]:
 
 def _references(given: tuple[str, ...], metrics: dict[str, str]) -> dict[str, float]:
     """By task. `json_mode` stands for the task under each back end."""
-    references = {}
+    references: dict[str, float] = {}
     for item in _listed(given):
         name, _, text = item.lower().rpartition("=")
         named = [task for task in metrics if name.strip() in (task.lower(), task.lower().partition("/")[0])]

@@ -8,6 +8,7 @@ import sys
 import click
 
 from baton import __version__
+from baton.cli.bench import bench
 from baton.cli.check import check
 from baton.cli.disaggregated import disaggregated
 from baton.cli.eval import evaluate
@@ -18,7 +19,7 @@ from baton.errors import SetupError, printable
 _SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda token: token.replace("-", "_")}
 
 
-@click.group(commands=[disaggregated, serve, check, generate, evaluate], context_settings=_SETTINGS)
+@click.group(commands=[disaggregated, serve, check, generate, evaluate, bench], context_settings=_SETTINGS)
 @click.version_option(__version__, prog_name="baton")
 def baton() -> None:
     """Serve a language model from a cluster whose answers do not depend on the cluster."""

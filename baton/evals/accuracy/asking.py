@@ -59,7 +59,10 @@ class Asker:
     async def _written(self, sample: Written) -> tuple[list[Reply], scoring.Marks]:
         body = dict(sample.sampling)
         if sample.schema is not None:
-            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": sample.schema}}
+            body["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"name": "answer", "schema": sample.schema},
+            }
             body |= self._for_baton(guided_decoding_backend=sample.grammar_backend, guided_decoding_lenient=True)
         reply = (await self._generate(sample.prompt, 1, body)).reply
         return [reply], scoring.mark_written(sample, reply.text)

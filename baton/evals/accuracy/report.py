@@ -19,10 +19,10 @@ def describe(tasks: list[Task], verdicts: list[Verdict]) -> str:
     rows = [["task", "target", "n", "failed", "score", "95% interval", "also", "exact", "statistical"]]
     notes = [f"{task.name}: {task.note}" for task in tasks if task.note]
     for verdict in verdicts:
-        main, *others = list(verdict.scores.items()) or [("", None)]
-        also = ", ".join(f"{name} {score.value:.1f}" for name, score in others if score)
+        main = next(iter(verdict.scores.values()), None)
+        also = ", ".join(f"{name} {score.value:.1f}" for name, score in verdict.scores.items() if score is not main)
         counts = [str(verdict.samples), str(verdict.failed)]
-        rows.append([verdict.task, verdict.target, *counts, *_score(main[1]), also, _exact(verdict), _test(verdict)])
+        rows.append([verdict.task, verdict.target, *counts, *_score(main), also, _exact(verdict), _test(verdict)])
         if verdict.first_failure:
             notes.append(f"{verdict.target}, {verdict.task}: {verdict.failed} failed; first, {verdict.first_failure}")
         if verdict.exact and (first := verdict.exact.first_divergence):
@@ -89,7 +89,8 @@ def _plot(path: Path, tasks: list[Task], verdicts: list[Verdict]) -> None:
             for row, verdict in enumerate(own):
                 colour = "C0" if verdict.passed else "C3"
                 if score := verdict.scores.get(task.metrics[0]):
-                    axes.plot([score.low, score.high], [row, row], color=colour)
+                    if score.low is not None and score.high is not None:
+                        axes.plot([score.low, score.high], [row, row], color=colour)
                     axes.plot(score.value, row, "o", color=colour, clip_on=False)
                 if verdict.statistical and (threshold := verdict.statistical.threshold or 0) > 0:
                     axes.plot([threshold] * 2, [row - 0.2, row + 0.3], "--", color="black", linewidth=1)

@@ -104,7 +104,10 @@ def _mmlu() -> Files:
 
 def _json_mode() -> Files:
     rows = _parquet(f"{_HUB}/NousResearch/json-mode-eval/resolve/main/data/train-00000-of-00001.parquet")
-    yield "json_mode_eval.jsonl", _as_jsonl([{key: row[key] for key in ("prompt", "schema", "completion")} for row in rows])
+    yield (
+        "json_mode_eval.jsonl",
+        _as_jsonl([{key: row[key] for key in ("prompt", "schema", "completion")} for row in rows]),
+    )
 
 
 def _piqa() -> Files:

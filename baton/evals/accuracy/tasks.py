@@ -25,7 +25,7 @@ def load_tasks(names: list[str], data_dir: Path | None, limit: int | None, seed:
     """A name is a public task's or a file's, and may end in `:N`, a limit of its own."""
     asked = [re.fullmatch(r"(?s)(.*?)(?::([1-9]\d{0,8}))?", name.strip()) for name in names]
     readers = [(_reader(match[1], data_dir), int(match[2]) if match[2] else limit) for match in asked if match]
-    tasks = [_sampled(task, most, seed) for read, most in readers for task in read()]
+    tasks = [sampled(task, most, seed) for read, most in readers for task in read()]
     for number, task in enumerate(tasks):
         if task.name in [other.name for other in tasks[:number]]:
             raise SetupError(f"two tasks are named {task.name}")
@@ -46,7 +46,7 @@ def _reader(name: str, data_dir: Path | None) -> Callable[[], list[Task]]:
     raise SetupError(f"{name!r} is neither a file nor one of the tasks {', '.join(known)}{did_you_mean(key, known)}")
 
 
-def _sampled(task: Task, limit: int | None, seed: int) -> Task:
+def sampled(task: Task, limit: int | None, seed: int) -> Task:
     """A smaller limit takes a subset of a larger one's samples. They keep their order, and so their shared prefixes."""
     ids = list(task.samples)
     random.Random(seed).shuffle(ids)

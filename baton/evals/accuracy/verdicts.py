@@ -77,7 +77,7 @@ def judge(
         reference = expected.value
     exact = None
     if baseline:
-        divergences = [found for pair in zip(baseline, records, strict=True) if (found := _divergence(*pair))]
+        divergences = [each for each in map(_divergence, baseline, records) if each]
         is_promised = bool(_numerics_ids(baseline) & _numerics_ids(records))
         is_required = require == "exact" or (require == "auto" and is_promised)
         exact = Exact(len(records) - len(divergences), next(iter(divergences), None), is_required)
@@ -141,7 +141,9 @@ def _numerics_ids(records: list[Record]) -> set[str]:
 
 def _divergence(expected: Record, got: Record) -> Divergence | None:
     if expected.error or got.error:
-        return Divergence(got.sample, 0, None, *("a failure" if each.error else "an answer" for each in (expected, got)))
+        return Divergence(
+            got.sample, 0, None, *("a failure" if each.error else "an answer" for each in (expected, got))
+        )
     nothing = Reply([], [])
     for request, pair in enumerate(zip_longest(expected.replies, got.replies, fillvalue=nothing)):
         if not all(reply.tokens for reply in pair):  # equal texts alone would prove too little

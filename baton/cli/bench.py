@@ -1,0 +1,89 @@
+"""`baton bench`."""
+
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from baton import __version__
+from baton.cli import bench_workload, measuring
+from baton.errors import SetupError
+from baton.evals.rows import parse_json
+
+_MILLISECONDS = measuring.Finite(0, 1e9, min_open=True)
+_LIMITS = ("ttft_ms", "itl_ms", "itl_statistic")
+# They say what was measured, or where the results go, and not how.
+_NOT_SETTINGS = ("path", "splits", "urls", "model", "api_key", "out", "include")
+_MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "precision")
+
+
+@click.command(context_settings={"show_default": True})
+@measuring.target_options
+@bench_workload.options
+@click.option("--goodput", is_flag=True, help="Search from --rate for the highest at which 90% meet both limits.")
+@click.option("--precision", type=measuring.Finite(0.01, 1), default=0.1, help="Where the search stops: 0.1 is 10%.")
+@click.option("--ttft_ms", type=_MILLISECONDS, default=2000, help="The limit on a request's time to first token.")
+@click.option("--itl_ms", type=_MILLISECONDS, default=100, help="The limit on its inter-token latency.")
+@click.option(
+    "--itl_statistic",
+    type=click.Choice(["mean", "p99", "max"], case_sensitive=False),
+    default="mean",
+    help="Of a request's gaps, the one that must meet that limit.",
+)
+@click.option("--warm_up", type=click.IntRange(0, 4096), default=2, help="Short requests that are not measured.")
+@click.option("--prompt_seed", type=int, help="For the token ids.  [default: new, so that no earlier run's are cached]")
+@click.option("--extra_body", default="{}", metavar="JSON", help='More parameters, such as {"temperature": 1}.')
+@click.option("--include", multiple=True, type=Path, metavar="DIR", help="Earlier results to show beside these.")
+def bench(**flags: Any) -> None:
+    """Measure the latency, throughput and goodput of running servers, or of a cluster in several layouts.
+
+    Exits with 1 if a request failed, unless that was in a search for goodput.
+    """
+    # Imported here, so that a router's process is spared the HTTP client.
+    from baton.evals.launch import Interrupted, run_until_signal
+    from baton.evals.load import report
+    from baton.evals.load.goodput import Goodput
+    from baton.evals.load.metrics import Limits
+    from baton.evals.load.results import VERSION, Measured, Results, read_results
+    from baton.evals.load.runner import Bench
+    from baton.evals.output import RESULTS_FILE, make_folder, say, write_json
+
+    targets, earlier = measuring.targets_of(flags), [read_results(path.expanduser()) for path in flags["include"]]
+    if not (targets or earlier):
+        raise click.UsageError("give a cluster's file with -c, or a running server with --url")
+    if not isinstance(extra_body := parse_json(flags["extra_body"], "--extra_body"), dict):
+        raise click.UsageError("--extra_body should be a JSON object")
+    if taken := extra_body.keys() & {"prompt", "max_tokens", "stream", "n"}:
+        raise click.UsageError(f"--extra_body may not set {min(taken)}, which the workload decides")
+    loads = bench_workload.workloads_of(flags)
+    if flags["prompt_seed"] is None:
+        flags["prompt_seed"] = secrets.randbits(32)
+    settings = {key: value for key, value in flags.items() if key not in _NOT_SETTINGS}
+    settings = settings | {"trace": flags["trace"] and flags["trace"].name} if targets else earlier[0].settings
+    for path, results in zip(flags["include"], earlier, strict=True):
+        if other := [key for key in settings if key not in _MAY_DIFFER and results.settings.get(key) != settings[key]]:
+            say(f"Warning: {path} was measured with another {', '.join(other)}")
+    limits = Limits(*(settings.get(key, flags[key]) for key in _LIMITS))
+    folder = make_folder(flags["out"], "bench-results")
+    if (folder / RESULTS_FILE).exists():
+        raise SetupError(f"{folder} holds earlier results; choose another --out, and --include this one if you like")
+
+    search = Goodput((flags["rate"] or [1.0])[0], flags["precision"]) if flags["goodput"] else None
+    run = Bench(loads, search, limits, flags["warm_up"], flags["prompt_seed"], extra_body, flags["timeout"], folder)
+    measured: list[Measured] = []
+    try:
+        run_until_signal(run.measure(targets, measured))
+    except Interrupted as interruption:
+        say("Interrupted.")
+        sys.exit(interruption.exit_code)
+    finally:  # what was measured is kept, however the run ends
+        if shown := [each for each in [*(t for results in earlier for t in results.targets), *measured] if each.trials]:
+            write_json(folder / RESULTS_FILE, msgspec.to_builtins(Results(VERSION, __version__, settings, shown)))
+            print(report.describe(shown, limits))
+            report.plot(folder / report.PLOT_FILE, shown, limits)
+            say(f"The results are in {folder}")
+    groups = [group for target in measured for trial in target.trials for group in trial.groups.values()]
+    sys.exit(1 if not search and any(group.failed for group in groups) else 0)

@@ -1,0 +1,131 @@
+"""The flags of `baton bench` that describe a workload, and the workloads that they ask for."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from baton.cli import common
+from baton.cli.measuring import Finite
+from baton.errors import SetupError
+from baton.evals.load import workloads
+from baton.evals.load.traces import read_trace
+from baton.evals.load.workloads import MAX_REQUESTS, MAX_TOKENS, Visit, Workload
+
+_TOKENS, _SCALE = click.IntRange(1, MAX_TOKENS), Finite(1e-6, 1000)
+_MOST_AT_ONCE = 1 << 16
+_DEFAULT_REQUESTS = 100
+_SYNTHETIC = ("input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns", "think_seconds")
+_NEEDS = {
+    **dict.fromkeys(["skip", "time_scale", "length_scale", "output_scale"], "trace"),
+    **dict.fromkeys(["max_input_tokens", "max_output_tokens"], "trace"),
+    **dict.fromkeys(["stream_input_tokens", "stream_output_tokens"], "streams"),
+    "prefixes": "prefix_tokens",
+    "think_seconds": "turns",
+    "precision": "goodput",
+}
+_EXCLUDES = {
+    "trace": _SYNTHETIC,
+    "all_at_once": ("rate", "concurrency", "goodput", "arrivals", "time_scale"),
+    "concurrency": ("rate", "goodput", "arrivals", "time_scale"),
+    "time_scale": ("rate", "goodput", "arrivals"),
+}
+
+
+class _Several(click.ParamType):
+    name = "list"
+
+    def __init__(self, each: click.ParamType) -> None:
+        self._each = each
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return [self._each.convert(item.strip(), param, ctx) for item in value.split(",")]
+
+
+options = common.together(
+    click.option(
+        "--requests", type=click.IntRange(1, MAX_REQUESTS), help="In a trial.  [default: 100, or a whole trace]"
+    ),
+    click.option("--input_tokens", type=_TOKENS, default=256, help="New ones in each prompt."),
+    click.option("--output_tokens", type=_TOKENS, default=128),
+    click.option("--prefix_tokens", type=click.IntRange(0, MAX_TOKENS), default=0, help="Shared, before the new ones."),
+    click.option("--prefixes", type=click.IntRange(1, MAX_REQUESTS), default=1, help="How many different ones."),
+    click.option("--turns", type=click.IntRange(1, 1000), default=1, help="Requests in each conversation."),
+    click.option("--think_seconds", type=Finite(0, 3600), default=0, help="Between an answer and the next turn."),
+    click.option("--trace", type=Path, metavar="FILE", help="Replay Mooncake's JSONL or Azure's CSV."),
+    click.option("--skip", type=click.IntRange(min=0), default=0, help="Requests to leave out at the trace's start."),
+    click.option("--time_scale", type=_SCALE, default=1, help="Multiplies the trace's times: 2 is half the rate."),
+    click.option("--length_scale", type=_SCALE, default=1, help="Multiplies the trace's lengths."),
+    click.option("--output_scale", type=_SCALE, help="For its outputs alone.  [default: --length_scale]"),
+    click.option("--max_input_tokens", type=_TOKENS, default=MAX_TOKENS, help="Cuts its scaled prompts."),
+    click.option("--max_output_tokens", type=_TOKENS, default=MAX_TOKENS, help="Cuts its scaled outputs."),
+    click.option(
+        "--streams", type=click.IntRange(0, _MOST_AT_ONCE), default=0, help="Steady ones, beside the requests."
+    ),
+    click.option("--stream_input_tokens", type=_TOKENS, default=32),
+    click.option("--stream_output_tokens", type=click.IntRange(2, MAX_TOKENS), default=512, help="Then it is renewed."),
+    click.option("--rate", type=_Several(Finite(1e-4, 1e6)), help="Open loop: requests a second, such as 0.5,1,2."),
+    click.option(
+        "--arrivals",
+        type=click.Choice(["poisson", "bursty", "even"], case_sensitive=False),
+        help="Their pattern.  [default: poisson, or the trace's]",
+    ),
+    click.option("--burstiness", type=Finite(1, 10), default=3, help="Bursty gaps' deviation over their mean."),
+    click.option("--concurrency", type=_Several(click.IntRange(1, _MOST_AT_ONCE)), help="Closed loop, such as 1,8,32."),
+    click.option("--all_at_once", is_flag=True, help="The default, but for a trace."),
+)
+
+
+def workloads_of(flags: dict[str, Any]) -> list[Workload]:
+    """One for each rate or concurrency. For a goodput search, one at its first rate."""
+    _refuse_idle_flags(flags)
+    if flags["trace"]:
+        visits = _trace(flags)
+    else:
+        shape = [flags[key] for key in ("input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns")]
+        if flags["prefix_tokens"] + flags["turns"] * (flags["input_tokens"] + flags["output_tokens"]) > 2 * MAX_TOKENS:
+            raise click.UsageError(f"a conversation would be longer than the limit of {2 * MAX_TOKENS:,} tokens")
+        visits = workloads.synthetic(flags["requests"] or _DEFAULT_REQUESTS, *shape)
+    streams = workloads.steady_streams(flags["streams"], flags["stream_input_tokens"], flags["stream_output_tokens"])
+
+    def workload(visits: tuple[Visit, ...], concurrency: int | None = None) -> Workload:
+        return Workload(visits, concurrency, flags["think_seconds"], streams)
+
+    if flags["concurrency"]:
+        return [workload(visits, each) for each in flags["concurrency"]]
+    if not (rates := flags["rate"] or [1.0] * flags["goodput"]):
+        return [workload(workloads.time_scaled(visits, 0 if flags["all_at_once"] else flags["time_scale"]))]
+    if flags["arrivals"] or not flags["trace"]:
+        variation = {"even": 0, "bursty": flags["burstiness"]}.get(flags["arrivals"], 1)
+        visits = workloads.arriving(visits, 1, variation, flags["seed"])
+    if math.isinf(workloads.mean_rate(visits)):
+        raise click.UsageError(
+            "these requests would all begin at one moment, and so have no rate; give more --requests"
+        )
+    return [workload(workloads.at_rate(visits, rate)) for rate in rates]
+
+
+def _refuse_idle_flags(flags: dict[str, Any]) -> None:
+    """A flag that is silently ignored gives a wrong figure."""
+    source = click.get_current_context().get_parameter_source
+    given = {name for name in flags if source(name) is click.core.ParameterSource.COMMANDLINE}
+    for name in sorted(given):
+        if name in _NEEDS and _NEEDS[name] not in given:
+            raise click.UsageError(f"--{name} needs --{_NEEDS[name]}")
+        if clashes := given.intersection(_EXCLUDES.get(name, ())):
+            raise click.UsageError(f"give --{name} or --{min(clashes)}, not both")
+    if flags["arrivals"] and not (flags["rate"] or flags["goodput"]):
+        raise click.UsageError("--arrivals needs --rate or --goodput")
+    if "burstiness" in given and flags["arrivals"] != "bursty":
+        raise click.UsageError("--burstiness needs --arrivals bursty")
+    if flags["goodput"] and len(flags["rate"] or []) > 1:
+        raise click.UsageError("--goodput takes one --rate, the first to try")
+
+
+def _trace(flags: dict[str, Any]) -> tuple[Visit, ...]:
+    every = read_trace(flags["trace"].expanduser())
+    if not (visits := every[flags["skip"] :][: flags["requests"] or MAX_REQUESTS]):
+        raise SetupError(f"{flags['trace']} has only {len(every)} requests, and --skip leaves none")
+    scales = flags["length_scale"], flags["output_scale"] or flags["length_scale"]
+    return workloads.length_scaled(visits, *scales, flags["max_input_tokens"], flags["max_output_tokens"])

@@ -1,0 +1,119 @@
+"""Plays a workload against one server."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from baton.evals.client import Client, Json, RequestFailed
+from baton.evals.load.prompts import Prompts
+from baton.evals.load.stream import Timing, send
+from baton.evals.load.workloads import REQUESTS, STREAMS, Call, Visit, Workload
+
+_LEAD_SECONDS = 0.1  # a body is built this long before it is due
+
+
+@dataclass
+class Played:
+    timings: list[Timing] = field(default_factory=list)
+    start: float = 0.0  # when the first visit was due
+    end: float = 0.0  # when the last one ended
+    client_cpu_seconds: float = 0.0
+
+
+async def play(
+    client: Client,
+    workload: Workload,
+    prompts: Prompts,
+    extra_body: Json | None = None,
+    goes_on: Callable[[Timing], bool] = lambda _: True,
+) -> Played:
+    """`goes_on` sees each request of a visit as it ends. Once it says no, no further visit begins."""
+    return await _Player(client, workload, prompts, extra_body or {}, goes_on).play()
+
+
+@dataclass
+class _Player:
+    client: Client
+    workload: Workload
+    prompts: Prompts
+    extra_body: Json
+    goes_on: Callable[[Timing], bool]
+    played: Played = field(default_factory=Played)
+    is_called_off: bool = False
+
+    async def play(self) -> Played:
+        played = self.played
+        async with asyncio.TaskGroup() as streams:
+            under_way = [asyncio.Event() for _ in self.workload.streams]
+            for call, event in zip(self.workload.streams, under_way, strict=True):
+                streams.create_task(self._keep_streaming(call, event))
+            for event in under_way:
+                await event.wait()
+            cpu_before = time.process_time()
+            played.start = time.perf_counter() + (0 if self.workload.concurrency else _LEAD_SECONDS)
+            async with asyncio.TaskGroup() as visits:
+                if self.workload.concurrency:
+                    queue = iter(self.workload.visits)
+                    for _ in range(self.workload.concurrency):
+                        visits.create_task(self._visit_in_turn(queue))
+                else:
+                    await self._let_arrive(visits)
+            played.end = time.perf_counter()
+            played.client_cpu_seconds = time.process_time() - cpu_before
+        return played
+
+    async def _let_arrive(self, visits: asyncio.TaskGroup) -> None:
+        """Open loop: no arrival waits for an answer."""
+        for visit in self.workload.visits:
+            due = self.played.start + visit.at_seconds
+            await _sleep_until(due - _LEAD_SECONDS)
+            if self.is_called_off:
+                return
+            visits.create_task(self._visit(visit, due))
+
+    async def _visit_in_turn(self, queue: Iterator[Visit]) -> None:
+        while not self.is_called_off and (visit := next(queue, None)):
+            await self._visit(visit, time.perf_counter())
+
+    async def _visit(self, visit: Visit, due: float) -> None:
+        has_failed = False
+        for call in visit.calls:
+            timing = Timing(call, REQUESTS, due, sent=due, ended=due)
+            if has_failed:
+                timing.failure = RequestFailed("not sent", "an earlier turn of its conversation failed")
+            else:
+                body = self._body(call, self.prompts)
+                await _sleep_until(due)
+                await send(self.client, body, timing)
+                has_failed, due = bool(timing.failure), timing.ended + self.workload.think_seconds
+            self.played.timings.append(timing)
+            self.is_called_off |= not self.goes_on(timing)
+
+    async def _keep_streaming(self, call: Call, under_way: asyncio.Event) -> None:
+        """It leaves at its first token after the end, so that the gap then open, perhaps the longest, is counted."""
+
+        def leaves() -> bool:
+            under_way.set()
+            return bool(self.played.end)
+
+        for renewal in itertools.count():
+            body = self._body(call, replace(self.prompts, salt=f"{self.prompts.salt}/{renewal}"))
+            timing = Timing(call, STREAMS, time.perf_counter())
+            await send(self.client, body, timing, leaves)
+            self.played.timings.append(timing)
+            if leaves() or timing.failure:
+                return
+
+    def _body(self, call: Call, prompts: Prompts) -> bytes:
+        options = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}, **self.extra_body}
+        request = {"prompt": prompts.tokens(call), "max_tokens": call.output_tokens, "stream": True}
+        return msgspec.json.encode({"model": self.client.model, **options, **request})
+
+
+async def _sleep_until(moment: float) -> None:
+    if (seconds := moment - time.perf_counter()) > 0:
+        await asyncio.sleep(seconds)

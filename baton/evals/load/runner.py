@@ -1,0 +1,101 @@
+"""Takes each target through a warm-up, and then through each load or the search for its goodput."""
+
+import gc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from baton.errors import SetupError
+from baton.evals.client import Client, Json
+from baton.evals.launch import check_reachable, reach
+from baton.evals.load import workloads
+from baton.evals.load.driver import play
+from baton.evals.load.goodput import Goodput, may_miss
+from baton.evals.load.metrics import REJECTED, Limits, Trial, summarize
+from baton.evals.load.prompts import Prompts, ordinary_ids
+from baton.evals.load.results import Measured
+from baton.evals.load.stream import Timing
+from baton.evals.load.workloads import Workload
+from baton.evals.output import CLUSTER_LOG, progress
+from baton.evals.targets import Target
+
+_WARM_UP_INPUT_TOKENS, _WARM_UP_OUTPUT_TOKENS = 512, 16
+
+
+@dataclass
+class Bench:
+    loads: list[Workload]  # with a `search`, one that gives the pattern of arrivals
+    search: Goodput | None
+    limits: Limits
+    warm_up_requests: int
+    prompt_seed: int
+    extra_body: Json
+    timeout_seconds: float
+    folder: Path
+
+    async def measure(self, targets: list[Target], results: list[Measured]) -> None:
+        """Adds to `results` as it goes, so that an interruption loses only the trial under way."""
+        await check_reachable(targets)
+        for number, target in enumerate(targets):
+            async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
+                # Two URLs may lead to one server, so not even targets share prompts.
+                prompts = Prompts(await ordinary_ids(client), f"{self.prompt_seed}/{number}")
+                await self._warm_up(client, prompts, target.name)
+                results.append(measured := Measured(target.name, client.model))
+                if self.search:
+                    await self._find_goodput(client, prompts, measured, self.search)
+                else:
+                    for workload in self.loads:
+                        measured.trials.append(await self._trial(client, prompts, measured, workload))
+
+    async def _warm_up(self, client: Client, prompts: Prompts, name: str) -> None:
+        call = self.loads[0].visits[0].calls[0]
+        lengths = min(call.prompt_tokens, _WARM_UP_INPUT_TOKENS), min(call.output_tokens, _WARM_UP_OUTPUT_TOKENS)
+        workload = Workload(workloads.synthetic(self.warm_up_requests, *lengths))
+        played = await play(client, workload, replace(prompts, salt=f"{prompts.salt}/warm-up"), self.extra_body)
+        if played.timings and all(each.failure and each.failure.kind != REJECTED for each in played.timings):
+            raise SetupError(f"{name} failed its warm-up ({played.timings[0].failure})")
+
+    async def _find_goodput(self, client: Client, prompts: Prompts, measured: Measured, asked: Goodput) -> None:
+        search, (pattern,) = Goodput(asked.first_rate, asked.precision), self.loads
+        while rate := search.next_rate():
+            workload = replace(pattern, visits=workloads.at_rate(pattern.visits, rate))
+            is_within = self._miss_counter(may_miss(workload.requests))
+            measured.trials.append(await self._trial(client, prompts, measured, workload, is_within))
+            search.note(rate, is_within(None))
+        measured.goodput = search
+
+    def _miss_counter(self, allowed: int) -> Callable[[Timing | None], bool]:
+        def is_within(timing: Timing | None) -> bool:
+            nonlocal allowed
+            allowed -= bool(timing and not self.limits.are_met(timing))
+            return allowed >= 0
+
+        return is_within
+
+    async def _trial(
+        self,
+        client: Client,
+        prompts: Prompts,
+        measured: Measured,
+        workload: Workload,
+        goes_on: Callable[[Timing], bool] = lambda _: True,
+    ) -> Trial:
+        def on_end(timing: Timing) -> bool:
+            bar.update()
+            return goes_on(timing)
+
+        rate = None
+        if workload.concurrency:
+            load = f"{workload.concurrency} at a time"
+        elif math.isinf(offered := workloads.mean_rate(workload.visits)):
+            load = "all at once"
+        else:
+            rate, load = float(f"{offered:.9g}"), f"{offered:.3g}/s"
+        prompts = replace(prompts, salt=f"{prompts.salt}/{len(measured.trials)}")
+        gc.collect()
+        gc.freeze()  # or a collection would walk the whole workload, and show up as a gap
+        with progress(f"{measured.name}, {load}", workload.requests, "request") as bar:
+            played = await play(client, workload, prompts, self.extra_body, on_end)
+        return summarize(played, self.limits, load, rate, workload.concurrency, workload.requests)

@@ -1,0 +1,95 @@
+"""Sends one streamed request and notes when its tokens arrive. It shares cores with the server, so it does little."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import aiohttp
+import msgspec
+
+from baton.evals.client import MAX_ANSWER_BYTES, Client, RequestFailed, error_message
+from baton.evals.load.workloads import Call
+
+
+@dataclass
+class Timing:
+    """One request, in seconds of `time.perf_counter`."""
+
+    call: Call
+    group: str
+    due: float  # latencies count from here, so a client that falls behind hides no wait
+    sent: float = 0.0
+    ended: float = 0.0
+    arrivals: list[float] = field(default_factory=list)  # of each token
+    prompt_tokens: int | None = None  # as the server counts them
+    cached_tokens: int | None = None
+    failure: RequestFailed | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: object = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+async def send(client: Client, body: bytes, timing: Timing, leaves: Callable[[], bool] | None = None) -> None:
+    """Fills in `timing`. `leaves` is asked after each arrival whether to hang up, which is no failure."""
+    timing.sent = time.perf_counter()
+    timing.due = min(timing.due, timing.sent)  # a timer may fire early
+    try:
+        async with client.open("/v1/completions", body) as response:
+            await _read(response.content, timing, leaves)
+    except RequestFailed as failure:
+        timing.failure = failure.with_traceback(None)
+    timing.ended = time.perf_counter()
+
+
+async def _read(content: aiohttp.StreamReader, timing: Timing, leaves: Callable[[], bool] | None) -> None:
+    arrivals, unfinished_line = timing.arrivals, b""
+    usage, last = _Usage(), None
+    while data := await content.readany():
+        now = time.perf_counter()
+        *lines, unfinished_line = (unfinished_line + data).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data:") or line[5:12].lstrip().startswith(b"[DONE]"):
+                continue
+            event = _decode(line[5:])
+            if event.error:
+                raise RequestFailed("error in stream", error_message(line[5:]))
+            if event.choices:  # with no text it is still a token: part of a character, or a special one
+                arrivals.append(now)
+                last = event.choices[0]
+            usage = event.usage or usage
+        if len(unfinished_line) > MAX_ANSWER_BYTES:
+            raise RequestFailed("bad answer", f"a line is longer than the limit of {MAX_ANSWER_BYTES >> 20} MiB")
+        if leaves and arrivals and leaves():
+            return
+    if not (last and last.finish_reason):
+        raise RequestFailed("cut short", "the stream ended without a finish_reason")
+    timing.prompt_tokens = usage.prompt_tokens
+    timing.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    wanted, count = timing.call.output_tokens, usage.completion_tokens
+    if count is None:  # a server that stopped at the limit has written that many, in however few chunks
+        count = wanted if last.finish_reason == "length" else len(arrivals)
+    if count != wanted:
+        raise RequestFailed("wrong length", f"{count} tokens for a max_tokens of {wanted}; is ignore_eos supported?")
+    # A chunk too many only closed the stream. Where there are too few, some tokens came together, with no gap.
+    arrivals[count:] = arrivals[-1:] * (count - len(arrivals))

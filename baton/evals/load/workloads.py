@@ -1,0 +1,106 @@
+"""Workloads as plain data: when each request arrives, how long it is, and what it shares. No I/O, and no tokens."""
+
+import itertools
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+REQUESTS, STREAMS = "requests", "streams"
+MAX_REQUESTS = 1_000_000
+MAX_TOKENS = 1 << 21
+
+# A name and a length. Stretches with the same name begin with the same tokens, and others have nothing in common.
+Stretch = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Call:
+    prompt: tuple[Stretch, ...]
+    output_tokens: int
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(length for _, length in self.prompt)
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One user's calls. The first is due at `at_seconds`, and each other once the one before it has been answered."""
+
+    calls: tuple[Call, ...]
+    at_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    visits: tuple[Visit, ...]
+    concurrency: int | None = None  # closed loop: this many visits at once, whatever their times
+    think_seconds: float = 0.0  # between a visit's calls
+    streams: tuple[Call, ...] = ()  # each is under way before the first visit, and is renewed until the last has ended
+
+    @property
+    def requests(self) -> int:
+        return sum(len(visit.calls) for visit in self.visits)
+
+
+def synthetic(
+    requests: int, input_tokens: int, output_tokens: int, prefix_tokens: int = 0, prefixes: int = 1, turns: int = 1
+) -> tuple[Visit, ...]:
+    """A prompt is one of the prefixes, the conversation so far, and `input_tokens` new ones. All are due at once."""
+    visits = []
+    for user, first in enumerate(range(0, requests, turns)):
+        history: tuple[Stretch, ...] = ((f"prefix {user % prefixes}", prefix_tokens),) if prefix_tokens else ()
+        calls = []
+        for turn in range(min(turns, requests - first)):
+            calls.append(Call((*history, (f"question {user}.{turn}", input_tokens)), output_tokens))
+            history = (*calls[-1].prompt, (f"answer {user}.{turn}", output_tokens))
+        visits.append(Visit(tuple(calls)))
+    return tuple(visits)
+
+
+def steady_streams(count: int, input_tokens: int, output_tokens: int) -> tuple[Call, ...]:
+    return tuple(Call(((f"stream {number}", input_tokens),), output_tokens) for number in range(count))
+
+
+def arriving(visits: Sequence[Visit], rate: float, variation: float, seed: int) -> tuple[Visit, ...]:
+    """With gamma-distributed gaps. Their coefficient of `variation` is 0 for even ones, 1 for Poisson, or more."""
+    draws = random.Random(seed)
+    gaps = [draws.gammavariate(variation**-2, 1) if variation else 1 for _ in visits[1:]]
+    times = itertools.accumulate(gaps, initial=0.0)
+    return at_rate([replace(visit, at_seconds=time) for visit, time in zip(visits, times, strict=True)], rate)
+
+
+def at_rate(visits: Sequence[Visit], rate: float) -> tuple[Visit, ...]:
+    """The same pattern, stretched so that its mean is exactly `rate` requests a second."""
+    own = mean_rate(visits)
+    return time_scaled(visits, 1 if math.isinf(own) else own / rate)
+
+
+def mean_rate(visits: Sequence[Visit]) -> float:
+    span = visits[-1].at_seconds - visits[0].at_seconds
+    return sum(len(visit.calls) for visit in visits[:-1]) / span if span else math.inf
+
+
+def time_scaled(visits: Sequence[Visit], factor: float) -> tuple[Visit, ...]:
+    """The first is due at 0."""
+    return tuple(replace(visit, at_seconds=(visit.at_seconds - visits[0].at_seconds) * factor) for visit in visits)
+
+
+def length_scaled(
+    visits: Sequence[Visit],
+    input_scale: float,
+    output_scale: float,
+    max_input_tokens: int = MAX_TOKENS,
+    max_output_tokens: int = MAX_TOKENS,
+) -> tuple[Visit, ...]:
+    """Each stretch's end moves, so prompts that shared a prefix still share it, scaled. A cut keeps the start."""
+
+    def scaled(call: Call) -> Call:
+        ends = itertools.accumulate(length for _, length in call.prompt)
+        borders = [0, *(min(max(1, round(end * input_scale)), max_input_tokens) for end in ends)]
+        lengths = [end - start for start, end in itertools.pairwise(borders)]
+        prompt = tuple((name, length) for (name, _), length in zip(call.prompt, lengths, strict=True) if length)
+        return Call(prompt, min(max(1, round(call.output_tokens * output_scale)), max_output_tokens))
+
+    return tuple(replace(visit, calls=tuple(map(scaled, visit.calls))) for visit in visits)
