@@ -48,7 +48,9 @@ class Peer:
         """Plain greedy decoding. Baton's tokens only save time: one pass checks how far it would have chosen them."""
         prompt, stops = self._encode(sample.prompt), sample.sampling.get("stop", [])
         written = []
-        for choice, guess in zip(self._logprobs(prompt + draft, len(draft) + 1).argmax(-1), [*draft, None], strict=True):
+        for choice, guess in zip(
+            self._logprobs(prompt + draft, len(draft) + 1).argmax(-1), [*draft, None], strict=True
+        ):
             written.append(int(choice))
             if written[-1] != guess or len(written) == len(draft):
                 break
@@ -117,7 +119,9 @@ def main():
                 bar.update()
         for metric in task.metrics:
             if found := score(metric, ours):
-                pairs = [(a.marks[metric], b.marks[metric]) for a, b in zip(ours, theirs, strict=True) if metric in a.marks]
+                pairs = [
+                    (a.marks[metric], b.marks[metric]) for a, b in zip(ours, theirs, strict=True) if metric in a.marks
+                ]
                 same = str(sum(one == other for one, other in pairs)) if pairs else "-"
                 values = [f"{each.value:.2f}" for each in (found, score(metric, theirs))]
                 rows.append([task.name, metric, str(found.samples), *values, same])

@@ -79,7 +79,8 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
         _override(settings, (_TRANSPORT_KEY if key.lower() == "transport" else key.lower()).split("."), value)
     # Only this process will call it.
     settings = {key: value for key, value in settings.items() if not key.startswith("ssl_")} | {"port": 0}
-    validate(ClusterConfig, settings, f"split {name}", set())
+    if validate(ClusterConfig, settings, f"split {name}", set()).generation_servers.num_instances == 0:
+        raise SetupError(f"split {name}: generation_servers.num_instances must be at least 1")
     return Target(name, settings=settings)
 
 

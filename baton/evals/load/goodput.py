@@ -36,7 +36,7 @@ class Goodput(Struct):
 
     def describe(self) -> str:
         if self.failed_rate is None:
-            return f"at least {self.passed_rate:.3g} requests/s; no rate failed, so give more --requests"
+            return f"at least {self.passed_rate:.4g} requests/s; no rate failed, so give more --requests"
         if not self.passed_rate:
-            return f"none; even {self.failed_rate:.3g} requests/s failed"
-        return f"{self.passed_rate:.3g} requests/s ({self.failed_rate:.3g} failed)"
+            return f"none; even {self.failed_rate:.4g} requests/s failed"
+        return f"{self.passed_rate:.4g} requests/s ({self.failed_rate:.4g} failed)"

@@ -83,7 +83,7 @@ def plot(path: Path, targets: list[Measured], limits: Limits) -> None:
             axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
         axes.set_ylim(0, 110)
         labels = [
-            printable(target.name) + (f": goodput {target.goodput.passed_rate:.3g}/s" if target.goodput else "")
+            printable(target.name) + (f": goodput {target.goodput.passed_rate:.4g}/s" if target.goodput else "")
             for target in targets
         ]
         handles = [axes.plot([], [], color=f"C{number}", linewidth=6)[0] for number in range(len(targets))]

@@ -92,7 +92,7 @@ class Bench:
         elif math.isinf(offered := workloads.mean_rate(workload.visits)):
             load = "all at once"
         else:
-            rate, load = float(f"{offered:.9g}"), f"{offered:.3g}/s"
+            rate, load = float(f"{offered:.9g}"), f"{offered:.4g}/s"
         prompts = replace(prompts, salt=f"{prompts.salt}/{len(measured.trials)}")
         gc.collect()
         gc.freeze()  # or a collection would walk the whole workload, and show up as a gap

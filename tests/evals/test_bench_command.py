@@ -1,0 +1,154 @@
+"""`baton bench` against a real cluster, and against servers that stream in other ways."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from tests.evals.harness import Scripted, overloaded, refusal, run
+
+SMALL = ["--input_tokens", 40, "--output_tokens", 6]
+NO_LIMITS = ["--ttft_ms", 1e9, "--itl_ms", 1e9]
+
+
+def chunk(text, finish_reason=None, **others):
+    return {"choices": [{"text": text, "finish_reason": finish_reason}], **others}
+
+
+async def streamed(request, events, after_first=None):
+    """With CRLF, comments, and each event cut in two."""
+    await (response := web.StreamResponse()).prepare(request)
+    for number, event in enumerate(events):
+        data = f": note\r\ndata:{json.dumps(event)}\r\n\r\n".encode()
+        await response.write(data[:20])
+        await response.write(data[20:])
+        if after_first and not number:
+            await after_first()
+    await response.write(b"data: [DONE]\n\n")
+    return response
+
+
+async def well(body, request, after_first=None):
+    return await streamed(request, [*[chunk("a")] * (body["max_tokens"] - 1), chunk("a", "length")], after_first)
+
+
+def groups(ran, name="requests"):
+    return [trial["groups"][name] for trial in ran.trials()]
+
+
+def test_lengths_are_exact_and_no_trial_meets_an_earlier_ones_prompts(split, tmp_path):
+    flags = ["--url", split.url, "--requests", 5, *SMALL, "--rate", "200,100"]
+    first, second = (run("bench", tmp_path / name, *flags) for name in "ab")
+    for group in groups(first) + groups(second):
+        assert (group["failed"], group["prompt_tokens"], group["output_tokens"]) == (0, 200, 30)
+        assert group["cached_tokens"] <= 3 * 5  # in so small a vocabulary, first tokens match by chance
+    assert first.code == 0 and first.results["version"] == 1 and [t["rate"] for t in first.trials()] == [200, 100]
+    due = [[each["due_seconds"] for each in ran.trials()[1]["requests"]] for ran in (first, second)]
+    assert due[0] == pytest.approx(due[1], abs=0.01)
+
+    both = run("bench", tmp_path / "both", "--include", first.folder, "--include", second.folder / "results.json")
+    assert both.results["targets"] == first.results["targets"] + second.results["targets"]
+    assert (both.folder / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_shared_prefixes_and_earlier_turns_are_cached(split, tmp_path):
+    shape = ["--prefix_tokens", 64, "--turns", 2, "--requests", 4, "--concurrency", 1]
+    (group,) = groups(run("bench", tmp_path, "--url", split.url, *SMALL, *shape))
+    assert group["prompt_tokens"] == 2 * (104 + 150) and 0 <= group["cached_tokens"] - (104 + 64 + 104) <= 12
+
+
+def test_steady_streams_are_reported_apart(split, tmp_path):
+    flags = ["--streams", 3, "--stream_output_tokens", 4, "--requests", 3, "--input_tokens", 2000, "--concurrency", 1]
+    ran = run("bench", tmp_path, "--url", split.url, *flags, "--output_tokens", 1)
+    (long,), (streams,) = groups(ran), groups(ran, "streams")
+    assert (ran.code, long["prompt_tokens"], long["itl_ms"]) == (0, 6000, None) and long["ttft_ms"]
+    assert streams["requests"] >= 3 and streams["itl_ms"] and "its streams" in ran.printed
+    split.wait_until_idle()
+
+
+def test_tokens_are_counted_however_they_are_streamed(tmp_path):
+    usage = {"usage": {"prompt_tokens": 40, "completion_tokens": 6}}
+    scripts = [
+        [chunk("abc"), chunk("def", "length"), {"choices": [], **usage}],
+        [chunk(""), *[chunk("a")] * 4, chunk("", "length"), {"choices": [], **usage}],
+        [*[chunk("a")] * 6, chunk("", "length", **usage)],  # as llama-server ends
+        [chunk("abcdef", "length")],
+        [chunk("a", "stop", usage={"completion_tokens": 1})],
+        [chunk("a")],
+        [chunk("a"), {"error": {"message": "a worker died"}}],
+        ["text"],
+        None,
+    ]
+
+    async def answer(body, request):
+        return await streamed(request, script) if (script := scripts[len(server.bodies) - 1]) else overloaded()
+
+    with Scripted(answer) as server:
+        flags = ["--requests", 9, "--concurrency", 1, "--warm_up", 0, "--extra_body", '{"top_p": 0.5}']
+        ran = run("bench", tmp_path, "--url", server.url, *SMALL, *NO_LIMITS, *flags)
+    (trial,), (group,) = ran.trials(), groups(ran)
+    assert [each["output_tokens"] for each in trial["requests"][:4]] == [6] * 4 and group["output_tokens"] == 24
+    assert list(group["failures"]) == ["wrong length", "cut short", "error in stream", "bad answer", "HTTP 429"]
+    assert (ran.code, group["failed"], group["rejected"], trial["good_share"]) == (1, 5, 1, 4 / 9)
+    assert all(body["ignore_eos"] and body["top_p"] == 0.5 and len(body["prompt"]) == 40 for body in server.bodies)
+
+
+@pytest.mark.parametrize(("flags", "at_once"), [(["--rate", 5000], 1000), (["--concurrency", 4], 4)])
+def test_the_loop_is_open_or_closed_as_asked(tmp_path, flags, at_once):
+    """No stream ends until that many are open."""
+    barrier, open_counts = asyncio.Barrier(at_once), [0]
+
+    async def answer(body, request):
+        async def wait_for_the_others():
+            open_counts.append(open_counts[-1] + 1)
+            await barrier.wait()
+            open_counts.append(open_counts[-1] - 1)
+
+        return await well(body, request, wait_for_the_others)
+
+    with Scripted(answer) as server:
+        flags = [*flags, "--requests", max(at_once, 12), "--warm_up", 0, "--timeout", 200]
+        assert run("bench", tmp_path, "--url", server.url, *SMALL, *flags).code == 0
+    assert max(open_counts) == at_once
+
+
+def test_goodput_allows_one_miss_in_ten_and_counts_rejections(tmp_path):
+    async def answer(body, request):
+        trial, number = divmod(len(server.bodies) - 1, 10)
+        return overloaded() if number >= 10 - [0, 1, 2, 2][trial] else await well(body, request)
+
+    with Scripted(answer) as server:
+        flags = ["--goodput", "--rate", 500, "--precision", 0.5, "--requests", 10, "--warm_up", 0]
+        ran = run("bench", tmp_path, "--url", f"s={server.url}", *SMALL, *NO_LIMITS, *flags)
+    assert [round(trial["rate"]) for trial in ran.trials()] == [500, 1000, 2000, 1414]
+    assert ran.code == 0 and ran.results["targets"][0]["goodput"]["passed_rate"] == 1000
+    assert "Goodput of s: 1000 requests/s (1414 failed)" in ran.printed
+
+
+def test_a_prompt_seed_repeats_the_prompts_and_a_failed_turn_fails_the_rest(tmp_path):
+    async def answer(body, request):
+        return overloaded()
+
+    with Scripted(answer) as server:
+        flags = ["--url", server.url, "--prompt_seed", 1, "--requests", 3, "--turns", 3, "--warm_up", 1]
+        first, _ = (run("bench", tmp_path / name, *flags) for name in "ab")
+    assert server.bodies[:2] == server.bodies[2:] and groups(first)[0]["failures"] == {"HTTP 429": 1, "not sent": 2}
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--rate 1 --concurrency 2", "give --concurrency or --rate, not both"),
+        ("--length-scale 0.5", "--length_scale needs --trace"),
+        ("--trace t.csv --input_tokens 5", "give --trace or --input_tokens"),
+        ("--arrivals bursty", "--arrivals needs --rate"),
+        ("--rate 1,nan", "not a number"),
+        ("--goodput --requests 1", "have no rate"),
+        ("--extra_body [1]", "should be a JSON object"),
+        ("--model other", "serves"),
+        ('--input_tokens 5 --extra_body {"colour":1}', "failed its warm-up (HTTP 400: 'colour'"),
+    ],
+)
+def test_a_mistake_is_refused(plain, tmp_path, flags, problem):
+    assert problem in refusal("bench", tmp_path, "--url", plain.url, *flags.split())
