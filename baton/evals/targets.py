@@ -79,6 +79,8 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
         _override(settings, (_TRANSPORT_KEY if key.lower() == "transport" else key.lower()).split("."), value)
     # Only this process will call it.
     settings = {key: value for key, value in settings.items() if not key.startswith("ssl_")} | {"port": 0}
+    if not any(isinstance(settings[group], dict) and settings[group].get("urls") for group in _GROUPS):
+        settings["hostname"] = "localhost"  # joined workers would have to reach ours
     if validate(ClusterConfig, settings, f"split {name}", set()).generation_servers.num_instances == 0:
         raise SetupError(f"split {name}: generation_servers.num_instances must be at least 1")
     return Target(name, settings=settings)
@@ -87,7 +89,7 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
 def _override(settings: dict[str, Any], path: list[str], value: Any) -> None:
     """In a file a group's own value wins. An override at the top level must beat that too."""
     for group in _GROUPS:
-        section = settings[group]
+        section = settings.get(group)
         for key in path[:-1]:
             section = section.get(key) if isinstance(section, dict) else None
         if isinstance(section, dict) and path[-1] != "num_instances":

@@ -138,6 +138,7 @@ def test_a_split_overrides_the_file():
     assert changed["context_servers"] == {"num_instances": 2} and changed["max_num_tokens"] == 64
     assert changed["cache_transceiver_config"] == {"backend": "zmq"} and len(changed["cors_origins"]) == 2
     assert as_written["context_servers"] == file["context_servers"] and as_written["logits_processors"] == {"p": "a:b"}
+    assert split_target("agg", {**file, "hostname": "0.0.0.0"}).settings["hostname"] == "localhost"
     with pytest.raises(SetupError, match=r"split 1x1:dtyp=bf16: .*did you mean 'dtype'"):
         split_target("1x1:dtyp=bf16", file)
 

@@ -81,7 +81,7 @@ def _plot(path: Path, tasks: list[Task], verdicts: list[Verdict]) -> None:
     """A panel for each task, and in it a row for each target."""
     columns = min(len(tasks), _PLOT_COLUMNS)
     rows, targets = -(-len(tasks) // columns), list(dict.fromkeys(verdict.target for verdict in verdicts))
-    title = f"{verdicts[0].model}\nScores with 95% intervals; a dashed line is the pass mark"
+    title = f"{verdicts[0].model}: scores, 95% intervals and pass marks (dashed)"
     with figure(path, title, 3.5 + 2.3 * columns, 0.6 + rows * (1.0 + 0.42 * len(targets))) as drawing:
         for number, task in enumerate(tasks):
             axes = drawing.add_subplot(rows, columns, number + 1)

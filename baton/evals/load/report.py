@@ -115,4 +115,5 @@ def _bars(axes: Any, targets: list[Measured], reading: Reading) -> None:
                 bars = axes.bar(place, value, 0.9 * width, color=f"C{number}")
                 axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}"])
     axes.set_xticks(range(len(loads)), loads)
+    axes.set_xlim(-0.7, len(loads) - 0.3)
     axes.grid(False, axis="x")
