@@ -121,7 +121,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is not None:
         return
     children = psutil.Process(process.pid).children(recursive=True)
-    process.terminate()
+    process.send_signal(signal.SIGINT)  # SIGTERM would wait for open requests
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_STOP_SECONDS)
     process.kill()

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from baton.cluster.config import ClusterConfig, validate
+from baton.cluster.http import http_settings
 from baton.errors import SetupError
 
 AGGREGATED, AS_WRITTEN = "agg", "file"
@@ -81,9 +82,10 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
     settings = {key: value for key, value in settings.items() if not key.startswith("ssl_")} | {"port": 0}
     if not any(isinstance(settings[group], dict) and settings[group].get("urls") for group in _GROUPS):
         settings["hostname"] = "localhost"  # joined workers would have to reach ours
-    if validate(ClusterConfig, settings, f"split {name}", set()).generation_servers.num_instances == 0:
+    config = validate(ClusterConfig, settings, f"split {name}", set())
+    if config.generation_servers.num_instances == 0:
         raise SetupError(f"split {name}: generation_servers.num_instances must be at least 1")
-    return Target(name, settings=settings)
+    return Target(name, settings=settings, api_key=http_settings(config).api_key)
 
 
 def _override(settings: dict[str, Any], path: list[str], value: Any) -> None:

@@ -15,7 +15,7 @@ from tests.support.servers import PATIENCE_SECONDS, Server, is_gone, wait_until
 
 @pytest.fixture
 def file(tiny, tmp_path):
-    (path := tmp_path / "cluster.yaml").write_text(f"model: {tiny}\nport: 1\n")
+    (path := tmp_path / "cluster.yaml").write_text(f"model: {tiny}\nport: 1\napi_key: sesame\n")
     return path
 
 
