@@ -6,6 +6,7 @@ Tasks with a schema are left out, since it has no guided decoding.
 
 import argparse
 import json
+import warnings
 from pathlib import Path
 
 import torch
@@ -99,6 +100,7 @@ def main():
     parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore", FutureWarning)
     results = json.loads((args.run / RESULTS_FILE).read_text())
     settings, baseline = results["settings"], results["verdicts"][0]
     records = {
