@@ -1,12 +1,17 @@
+import os
 import sys
 
 import pytest
+import torch
 import yaml
 
 from baton import LLM
 from baton.models.locate import locate_model
 from tests.support.servers import Server
 from tests.support.tiny_model import CONFIG, REAL_MODEL, noise, write_adapter, write_tiny_model
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
 
 TRANSPORTS = [pytest.param("nixl", marks=pytest.mark.skipif(sys.platform != "linux", reason="Linux only")), "zmq"]
 

@@ -19,6 +19,7 @@ _NO_EFFECT = "Accepted for trtllm-serve's scripts; it has no effect."
 @common.port_option
 @common.name_option
 @common.server_options
+@click.option("--device", help="auto, cpu or cuda. Default: a GPU where there is one.")
 @click.option("--dtype", help="Of the weights. Default: the checkpoint's.")
 @click.option("--max_batch_size", type=int, help="Most requests that run at once.")
 @click.option("--max_num_tokens", type=int, help="Most tokens in one step.")

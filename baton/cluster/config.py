@@ -21,9 +21,11 @@ from pydantic import (
 from baton.errors import SetupError, did_you_mean
 
 MAX_INSTANCES = 1024
+MAX_GRAPHS = 128
 _ALIASES = {
     **dict.fromkeys(["ucx", "mpi", "mooncake"], "default"),
     **dict.fromkeys(["fp16", "half"], "float16"),
+    "gpu": "cuda",
     "bf16": "bfloat16",
     "fp32": "float32",
 }
@@ -45,7 +47,7 @@ def _reasoning_parser(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value, str | int) else value
 
 
 def _origin(origin: str) -> str:
@@ -98,6 +100,8 @@ class _Section(BaseModel):
                 raise ValueError(f"unknown key {reprlib.repr(key)}{_hint(str(key), cls)}")
             elif not is_null:
                 kept[key] = value
+            elif key == "cuda_graph_config":  # the one key whose null means off, not the default
+                kept[key] = {"batch_sizes": []}
         return kept
 
 
@@ -132,13 +136,17 @@ class SchedulerConfig(_Section):
     )
 
 
+class CudaGraphConfig(_Section):
+    batch_sizes: list[Annotated[Count, Field(ge=1)]] | None = Field(default=None, max_length=MAX_GRAPHS)
+    max_batch_size: Count = Field(default=0, ge=0)  # 0 is the worker's own
+    enable_padding: bool = True
+
+
 class WorkerConfig(_Section):
     """The keys that may stand at the top level or in a group."""
 
     no_effect = (
         "backend",
-        "cuda_graph_config",
-        "use_cuda_graph",
         "disable_overlap_scheduler",
         "enable_autotuner",
         "enable_attention_dp",
@@ -151,6 +159,13 @@ class WorkerConfig(_Section):
         "trust_remote_code",
     )
     unsupported = ("speculative_config",)
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_name)] = "auto"
+    gpus: Annotated[list[Annotated[Count, Field(ge=0)]], BeforeValidator(_as_list)] = Field(
+        [], max_length=MAX_INSTANCES
+    )
+    kernels: Annotated[Literal["auto", "reference"], BeforeValidator(_name)] = "auto"
+    cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
+    use_cuda_graph: bool = True
     dtype: Dtype = "auto"
     num_threads: Count | None = Field(default=None, ge=1, le=1024)
     max_batch_size: Count | None = Field(default=None, ge=1, le=4096)
@@ -245,6 +260,7 @@ _HOMES: dict[str, type[_Section]] = {
     "at the top level": ClusterConfig,
     "under context_servers or generation_servers": GroupConfig,
     "under kv_cache_config": KVCacheConfig,
+    "under cuda_graph_config": CudaGraphConfig,
     "under scheduler_config": SchedulerConfig,
     "under cache_transceiver_config": TransceiverConfig,
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.cluster.config import Address, ClusterConfig, WorkerConfig
+from baton.cluster.gpus import Gpu, assign_gpus, device_settings, gpu_keys_set, overhead_bytes
 from baton.cluster.http import HttpSettings, http_settings
 from baton.engine.settings import SCORED_ROWS, EngineSettings
 from baton.errors import SetupError
@@ -19,6 +20,7 @@ from baton.worker.settings import WorkerSettings
 
 DEFAULT_MAX_BATCH_SIZE = 64
 DEFAULT_MAX_NUM_TOKENS = 512
+DEFAULT_MAX_NUM_TOKENS_ON_GPU = 2048
 _TOKENS_PER_SEAT = 4  # on a worker with both phases, decodes should take at most a quarter of a step
 _LIBRARY_BYTES = 500 << 20  # what a process that has imported torch holds
 LOOPBACK = "127.0.0.1"
@@ -101,19 +103,27 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         (read_adapter(name, place, model.hidden_size).rows for name, place in adapters.items()), default=1
     )
     wanted = [(role, index, group.over(config)) for role, group in groups.items() for index in range(group.launched)]
-    workers = [_with_batch_limits(worker, is_mixed, adapter_rows) for *_, worker in wanted]
+    gpus, gpu_notes = assign_gpus([worker for *_, worker in wanted])
+    workers = [_with_batch_limits(w, is_mixed, adapter_rows, gpu) for (*_, w), gpu in zip(wanted, gpus, strict=True)]
     agreed = _agree(workers, model)
     threads = _share_cores(workers, host.cores)
-    spare_bytes = _spare_bytes_each(workers, model, agreed.dtype, host)
+    spare_bytes = {
+        gpu: _spare_bytes_each(
+            [w for w, own in zip(workers, gpus, strict=True) if own == gpu], model, agreed.dtype, host, gpu
+        )
+        for gpu in gpus
+    }
+    no_effect = no_effect if any(gpus) else no_effect.union(*map(gpu_keys_set, workers))
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
+    notes += gpu_notes
     for role, group in groups.items():
         keys = group.over(config).model_fields_set | (config.model_fields_set & {"logits_processors"})
         keys -= {"guided_decoding_backend"}  # the router chooses
         if group.urls and keys:
             notes.append(f"{role}_servers are joined, and keep their own {', '.join(sorted(keys))}")
     launched = []
-    for (role, index, _), worker, thread_count in zip(wanted, workers, threads, strict=True):
-        engine = _engine_settings(worker, config, model, files, agreed, spare_bytes)
+    for (role, index, _), worker, thread_count, gpu in zip(wanted, workers, threads, gpus, strict=True):
+        engine = _engine_settings(worker, config, model, files, agreed, spare_bytes[gpu], gpu)
         settings = WorkerSettings(
             name="worker" if joinable else f"{role}-{index}",
             host=config.hostname if shares_workers else LOOPBACK,
@@ -189,7 +199,7 @@ def _share_cores(workers: list[WorkerConfig], cores: int) -> list[int]:
     return [worker.num_threads or max(1, each + (index in unset[:extra])) for index, worker in enumerate(workers)]
 
 
-def _with_batch_limits(worker: WorkerConfig, is_mixed: bool, adapter_rows: int) -> WorkerConfig:
+def _with_batch_limits(worker: WorkerConfig, is_mixed: bool, adapter_rows: int, gpu: Gpu | None) -> WorkerConfig:
     """Whichever of the two limits is left out bends to the other."""
     batch, tokens = worker.max_batch_size, worker.max_num_tokens
     if is_mixed and batch and tokens and tokens <= batch:
@@ -201,7 +211,7 @@ def _with_batch_limits(worker: WorkerConfig, is_mixed: bool, adapter_rows: int) 
         fitting = tokens // (_TOKENS_PER_SEAT if is_mixed else 1) if tokens else DEFAULT_MAX_BATCH_SIZE
         tables = (worker.max_prompt_embedding_table_size or 0) // adapter_rows
         batch = max(1, min(DEFAULT_MAX_BATCH_SIZE, fitting, tables or fitting))
-    tokens = tokens or max(DEFAULT_MAX_NUM_TOKENS, _TOKENS_PER_SEAT * batch)
+    tokens = tokens or max(DEFAULT_MAX_NUM_TOKENS_ON_GPU if gpu else DEFAULT_MAX_NUM_TOKENS, _TOKENS_PER_SEAT * batch)
     return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
 
 
@@ -210,23 +220,23 @@ def _batch_limits(worker: WorkerConfig) -> tuple[int, int]:
     return worker.max_batch_size, worker.max_num_tokens
 
 
-def _spare_bytes_each(workers: list[WorkerConfig], model: ModelConfig, dtype: str, host: Host) -> int:
-    """The memory left for each worker's KV once every process has its weights, activations and libraries."""
-    if not workers:
-        return 0
+def _spare_bytes_each(workers: list[WorkerConfig], model: ModelConfig, dtype: str, host: Host, gpu: Gpu | None) -> int:
+    """What is left of the host's or a GPU's memory for each worker's KV, after weights, activations and libraries."""
     weights = model.parameters * DTYPE_BYTES[dtype]
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
     activations = sum(
         (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.vocab_size
         for batch, tokens in map(_batch_limits, workers)
     )
-    needed = len(workers) * weights + activations + (len(workers) + 1) * _LIBRARY_BYTES
-    if needed > host.free_bytes:
+    others = sum(overhead_bytes(w, model) for w in workers) if gpu else (len(workers) + 1) * _LIBRARY_BYTES
+    needed, free_bytes = len(workers) * weights + activations + others, (gpu or host).free_bytes
+    if needed > free_bytes:
+        where = f" on GPU {gpu.index} ({gpu.name})" if gpu else ""
         raise SetupError(
-            f"too little memory: {len(workers)} worker(s) with {gibibytes(weights)} of weights each need "
-            f"{gibibytes(needed)} before any KV, and {gibibytes(host.free_bytes)} is available"
+            f"too little memory{where}: {len(workers)} worker(s) with {gibibytes(weights)} of weights each need "
+            f"{gibibytes(needed)} before any KV, and {gibibytes(free_bytes)} is available"
         )
-    return (host.free_bytes - needed) // len(workers)
+    return (free_bytes - needed) // len(workers)
 
 
 def _engine_settings(
@@ -236,6 +246,7 @@ def _engine_settings(
     files: IntakeSettings,
     agreed: _Agreed,
     spare_bytes: int,
+    gpu: Gpu | None,
 ) -> EngineSettings:
     layout, cache = agreed.layout, worker.kv_cache_config
     max_batch_size, max_num_tokens = _batch_limits(worker)
@@ -265,6 +276,7 @@ def _engine_settings(
         max_cached_prompts=cache.max_cached_prompts,
         max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,
         logits_processors=config.logits_processors,
+        device=device_settings(worker, gpu),
     )
 
 

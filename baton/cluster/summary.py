@@ -34,10 +34,11 @@ def describe_plan(plan: Plan) -> str:
     for worker in plan.launched:
         settings, engine = worker.settings, worker.settings.engine
         layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+        runs_on = f"{settings.threads} thread(s)" if engine.device.gpu is None else f"GPU {engine.device.gpu}"
         rows += [
             (
                 settings.name,
-                f"{settings.threads} thread(s), {engine.dtype}, max_batch_size {engine.max_batch_size}, "
+                f"{runs_on}, {engine.dtype}, max_batch_size {engine.max_batch_size}, "
                 f"max_num_tokens {engine.max_num_tokens}, max_seq_len {engine.max_seq_len}",
             ),
             (

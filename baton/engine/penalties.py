@@ -1,9 +1,9 @@
-"""Penalties and bias. Each is one IEEE operation on an element, so the bits are the same on any machine."""
+"""Penalties and bias. They are worked out from the tokens alone, so a handoff or a failover forgets none."""
 
 import numpy as np
-import torch
 
 from baton.engine.job import Job, Sequence
+from baton.kernels.interface import Penalties
 from baton.protocol.request import Sampling
 
 
@@ -13,18 +13,20 @@ def has_penalties(params: Sampling) -> bool:
     )
 
 
-def apply_penalties(job: Job, sequence: Sequence, logits: torch.Tensor) -> None:
-    """They are worked out from the tokens alone, so a handoff or a failover forgets none."""
-    params, prompt, row = job.request.params, job.request.prompt, logits.numpy()
+def penalties_of(job: Job, sequence: Sequence, vocab_size: int) -> Penalties:
+    params, prompt = job.request.params, job.request.prompt
     generated, counts = np.unique(np.array(sequence.tokens[len(prompt) :], np.int64), return_counts=True)
-    with np.errstate(over="ignore"):
-        if params.repetition_penalty != 1:
-            if job.prompt_ids is None:
-                job.prompt_ids = np.unique([token for token in prompt if token < len(row)]).astype(np.int64)
-            seen, penalty = np.concatenate([job.prompt_ids, generated]), np.float32(params.repetition_penalty)
-            row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-        row[generated] -= counts.astype(np.float32) * np.float32(params.frequency_penalty)
-        row[generated] -= np.float32(params.presence_penalty)
-        if params.logit_bias:
-            tokens, biases = zip(*params.logit_bias, strict=True)
-            row[list(tokens)] += np.array(biases, np.float32)
+    repeated = generated[:0]
+    if params.repetition_penalty != 1:
+        if job.prompt_ids is None:
+            job.prompt_ids = np.unique([token for token in prompt if token < vocab_size]).astype(np.int64)
+        repeated = np.concatenate([job.prompt_ids, generated])
+    return Penalties(
+        repeated,
+        np.float32(params.repetition_penalty),
+        generated,
+        counts.astype(np.float32) * np.float32(params.frequency_penalty),
+        np.float32(params.presence_penalty),
+        np.array([token for token, _ in params.logit_bias], np.int64),
+        np.array([bias for _, bias in params.logit_bias], np.float32),
+    )

@@ -1,7 +1,8 @@
 """The model on its kernels: from a step's chunks to their outcomes."""
 
+import contextlib
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -12,20 +13,36 @@ from baton.engine.processors import Processor, for_one_request, load_processor
 from baton.engine.sampler import Sampler
 from baton.engine.scheduler import Chunk
 from baton.engine.settings import SCORED_ROWS, EngineSettings
-from baton.errors import RequestError
+from baton.errors import RequestError, SetupError, first_line
 from baton.kernels.interface import NUMERICS_VERSION, Draw, Kernels, Span, VirtualTokens
-from baton.models.checkpoint import Checkpoint
+from baton.models.checkpoint import Checkpoint, Weights
 from baton.models.config import read_model_config
 from baton.models.decoder import Decoder
 from baton.protocol.request import Outcome
 
 
+@contextlib.contextmanager
+def _within_gpu_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        advice = "lower free_gpu_memory_fraction or max_num_tokens, or stop what else is using it"
+        raise SetupError(f"the GPU has too little free memory; {advice} ({first_line(error)})") from None
+
+
 class ModelRunner:
     """`run` may be called from a thread of its own."""
 
+    @_within_gpu_memory()
     def __init__(
-        self, settings: EngineSettings, kernels: Kernels, num_tokens: int, stop_tokens: Collection[int]
+        self,
+        settings: EngineSettings,
+        kernels: Kernels,
+        num_tokens: int,
+        stop_tokens: Collection[int],
+        weights: Weights | None = None,
     ) -> None:
+        """`weights` stand in for the folder's checkpoint."""
         self._processors = {name: load_processor(name, path) for name, path in settings.logits_processors.items()}
         folder = Path(settings.model_folder)
         config = read_model_config(folder)
@@ -33,7 +50,7 @@ class ModelRunner:
         self.config_id = config.identity
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.layout = config.kv_layout(settings.tokens_per_block, settings.kv_dtype)
-        checkpoint = Checkpoint(folder, settings.dtype)
+        checkpoint = weights or Checkpoint(folder, settings.dtype)
         model = Decoder(config, checkpoint, kernels, settings.longest_request(self.layout))
         self.cache = kernels.allocate_cache(self.layout, settings.num_blocks)
         self._num_tokens = min(num_tokens, config.vocab_size)
@@ -42,20 +59,24 @@ class ModelRunner:
         )
         self.numerics_id = _short_hash(self.model_id, settings.kv_dtype, kernels.family, NUMERICS_VERSION)
         self.forward = kernels.prepare(
-            lambda ops: model.forward(ops, self.cache), settings.max_num_tokens, settings.max_batch_size + SCORED_ROWS
+            partial(model.forward, cache=self.cache), settings.max_num_tokens, settings.max_batch_size + SCORED_ROWS
         )
         self._sampler = Sampler(kernels, self._num_tokens, stop_tokens)
 
+    @_within_gpu_memory()
     def warm_up(self) -> None:
         """Compiles or loads every kernel that a request can reach."""
+        self.kernels.warm_up(self.forward, self.cache, self._num_tokens)
         logits = self.forward([Span([0], 0, range(self.layout.groups), 1)])
         self.kernels.sample(logits, [Draw(0)], self._num_tokens)
 
     def run(self, chunks: list[Chunk]) -> list[list[Outcome]]:
-        return self._sampler.sample(chunks, partial(self.forward, [self._span(chunk) for chunk in chunks]))
+        results = self._sampler.sample(chunks, partial(self.forward, [self._span(chunk) for chunk in chunks]))
+        self.kernels.finish()  # a chunk that draws no token has not been waited for, and its blocks are offered next
+        return results
 
     def copy_block(self, source: int, target: int) -> None:
-        self.cache.data[target] = self.cache.data[source]
+        self.kernels.copy_block(self.cache, source, target)
 
     def expect_writes(self, blocks: range) -> None:
         self.kernels.expect_writes(self.cache, blocks)

@@ -9,7 +9,7 @@ import torch
 from baton.engine import processors
 from baton.engine.constraints import Constraints
 from baton.engine.job import Job, Sequence
-from baton.engine.penalties import apply_penalties, has_penalties
+from baton.engine.penalties import has_penalties, penalties_of
 from baton.engine.scheduler import Chunk
 from baton.grammars.interface import GrammarError
 from baton.kernels.interface import Draw, Drawn, Kernels
@@ -59,15 +59,23 @@ class Sampler:
         masked = [pick for pick in picks if pick.job.grammar or pick.job.request.params.min_tokens]
         logits, row = forward(lambda: self._mask(masked)), 0
         results: list[list[Outcome]] = [[] for _ in chunks]
-        for chunk, outcomes in zip(chunks, results, strict=True):
-            ends_prompt = chunk.samplers and chunk.end == len(chunk.job.request.prompt)
-            if chunk.is_scored or (ends_prompt and chunk.job.cached_tokens):
-                outcomes.append(self._prompt_news(chunk, logits[row : row + chunk.logit_rows]))
+        scoring = []
+        for chunk in chunks:
+            scoring.append(_scoring_draws(chunk, row, logits.shape[1]))
             row += chunk.logit_rows
         self._process([pick for pick in picks if pick.job.processors or has_penalties(pick.job.request.params)], logits)
         for pick in picks:
             pick.draws = [] if pick.failure else self._draws(pick)
-        drawn = iter(self._kernels.sample(logits, [draw for pick in picks for draw in pick.draws], self._num_tokens))
+        # All in one call, which is the first to wait for a GPU.
+        draws = [draw for listed in (*scoring, *(pick.draws for pick in picks)) for draw in listed]
+        drawn, row = iter(self._kernels.sample(logits, draws, self._num_tokens)), 0
+        for chunk, scored, outcomes in zip(chunks, scoring, results, strict=True):
+            ends_prompt = chunk.samplers and chunk.end == len(chunk.job.request.prompt)
+            if chunk.is_scored or (ends_prompt and chunk.job.cached_tokens):
+                outcomes.append(
+                    _prompt_news(chunk, logits[row : row + chunk.logit_rows], [next(drawn) for _ in scored])
+                )
+            row += chunk.logit_rows
         for pick in picks:
             own = [next(drawn) for _ in pick.draws]
             finish = self._beam_step if pick.job.beams else self._token
@@ -81,35 +89,21 @@ class Sampler:
             except GrammarError as error:
                 pick.fail_grammar(error)
 
-    def _prompt_news(self, chunk: Chunk, logits: torch.Tensor) -> PromptNews:
-        request = chunk.job.request
-        news = PromptNews(request.id, chunk.job.cached_tokens or 0, chunk.start)
-        if request.params.context_logits:
-            news.logits = _as_bytes(logits)
-        if request.params.prompt_logprobs is not None:
-            following, vocab_size = request.prompt[chunk.start + 1 : chunk.end + 1], logits.shape[1]
-            draws = [
-                Draw(row, logprobs=request.params.prompt_logprobs, given=min(token, vocab_size - 1))
-                for row, token in enumerate(following)
-            ]
-            for row, drawn in enumerate(self._kernels.sample(logits, draws, self._num_tokens)):
-                token = following[row]
-                logprob = drawn.logprob if token < vocab_size else None  # a virtual token has no logit
-                news.scores.append(Token(request.id, chunk.start + 1 + row, token, None, logprob, drawn.top_logprobs))
-        return news
-
     def _process(self, picks: list[_Pick], logits: torch.Tensor) -> None:
         if not picks:
             return
         copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
         rows = [processors.Row(_name_of(pick), pick.sequence.tokens, pick.job.processors) for pick in picks]
         problems = processors.process(rows, copies) if any(row.processors for row in rows) else {}
+        penalties = {}
         for index, pick in enumerate(picks):
             pick.processed = copies[index]
             if index in problems:
                 pick.fail(problems[index], 500)
             elif has_penalties(pick.job.request.params):
-                apply_penalties(pick.job, pick.sequence, pick.processed)
+                penalties[index] = penalties_of(pick.job, pick.sequence, logits.shape[1])
+        if penalties:
+            self._kernels.penalize(copies, penalties)
 
     def _draws(self, pick: _Pick) -> list[Draw]:
         job, sequence, params, allowed = pick.job, pick.sequence, pick.job.request.params, pick.allowed
@@ -156,9 +150,9 @@ class Sampler:
         shared = Token(request.id, pick.index, 0, top_logprobs=own[1].top_logprobs if len(own) > 1 else [])
         if request.params.generation_logits:
             shared.logits = _as_bytes(raw)
-        options = []
-        for token, logprob in own[0].top_logprobs:
-            change = 0.0 if pick.processed is None else pick.processed[token].item() - raw[token].item()
+        options, ids = [], [token for token, _ in own[0].top_logprobs]
+        changes = [0.0] * len(ids) if pick.processed is None else (pick.processed[ids].double() - raw[ids]).tolist()
+        for (token, logprob), change in zip(own[0].top_logprobs, changes, strict=True):
             shown = None if request.params.logprobs is None else logprob
             option = self._ending(pick, replace(shared, id=token, logprob=shown))
             options.append((option, logprob + change))
@@ -181,6 +175,28 @@ class Sampler:
         if pick.job.request.prompt_table:
             return pick.fail("the model's logits are not finite; are the prompt table's values too large?", 400)
         return pick.fail("the model's logits are not finite; try `dtype: float32`", 500)
+
+
+def _scoring_draws(chunk: Chunk, first_row: int, vocab_size: int) -> list[Draw]:
+    request = chunk.job.request
+    if not chunk.is_scored or request.params.prompt_logprobs is None:
+        return []
+    return [
+        Draw(row, logprobs=request.params.prompt_logprobs, given=min(token, vocab_size - 1))
+        for row, token in enumerate(request.prompt[chunk.start + 1 : chunk.end + 1], first_row)
+    ]
+
+
+def _prompt_news(chunk: Chunk, logits: torch.Tensor, scored: list[Drawn]) -> PromptNews:
+    request = chunk.job.request
+    news = PromptNews(request.id, chunk.job.cached_tokens or 0, chunk.start)
+    if request.params.context_logits:
+        news.logits = _as_bytes(logits)
+    for position, drawn in enumerate(scored, chunk.start + 1):
+        token = request.prompt[position]
+        logprob = drawn.logprob if token < logits.shape[1] else None  # a virtual token has no logit
+        news.scores.append(Token(request.id, position, token, None, logprob, drawn.top_logprobs))
+    return news
 
 
 def _name_of(pick: _Pick) -> str:

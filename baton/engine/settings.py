@@ -8,6 +8,14 @@ SCORED_ROWS = 128  # most prompt positions in a step whose logits are kept; each
 
 
 @dataclass(frozen=True)
+class DeviceSettings:
+    gpu: int | None = None  # among the visible ones; None is the CPU
+    uses_reference: bool = False  # the plain torch kernels
+    graph_sizes: tuple[int, ...] = ()  # rows of each CUDA graph
+    pads_graphs: bool = True  # a batch may be padded to the next size
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     model_folder: str
     tokenizer_folder: str
@@ -24,6 +32,7 @@ class EngineSettings:
     max_cached_prompts: int | None = None
     max_prompt_table_rows: int | None = None  # of one request
     logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
+    device: DeviceSettings = DeviceSettings()
 
     def longest_request(self, layout: KVLayout) -> int:
         """In tokens, prompt and output together."""

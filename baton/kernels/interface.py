@@ -4,7 +4,7 @@ The contract of a production back end: a row's result depends on that row's toke
 alone, never on its batch mates, the chunk it came in, the threads or the block size.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -20,7 +20,7 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 Activation = Literal["silu", "gelu_tanh"]
 Matrix: TypeAlias = Any  # weights in the back end's own layout
-Rows: TypeAlias = Any  # fp32 activations, one row a token, in the back end's own form
+Rows: TypeAlias = Any  # activations, one row a token, in the back end's own form
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ class VirtualTokens:
 
 @dataclass(slots=True)
 class Span:
-    """Consecutive tokens of one sequence: a prefill chunk, or the single token of a decode."""
+    """Consecutive tokens of one sequence: a prefill chunk, the single token of a decode, or a draft to verify."""
 
     tokens: Sequence[int]
     start: int  # position of the first token; the KV of all earlier ones is in the cache
@@ -74,6 +74,19 @@ class Draw:
 
 
 @dataclass(slots=True)
+class Penalties:
+    """For one row, in this order. Each is one IEEE operation on an element, so the bits are the same anywhere."""
+
+    repeated: np.ndarray  # ids whose logits are divided by `repetition` where positive, and multiplied otherwise
+    repetition: np.float32
+    generated: np.ndarray  # ids that lose their `frequencies`, and then `presence`
+    frequencies: np.ndarray
+    presence: np.float32
+    biased: np.ndarray  # ids that gain their `biases`
+    biases: np.ndarray
+
+
+@dataclass(slots=True)
 class Drawn:
     token: int | None  # None where no allowed token has a finite logit
     logprob: float | None
@@ -93,7 +106,7 @@ class Ops(Protocol):
         """RMS norm of each of the first heads by itself, with gains [heads, head_dim]. The rest are kept."""
 
     def linear(self, x: Rows, weights: Matrix, residual: Rows | None = None) -> Rows:
-        """x @ weights.T + bias + residual. With bf16 weights, x is rounded to bf16 first."""
+        """x @ weights.T + bias + residual. x is first rounded to bf16 weights' dtype, and on a GPU to fp16's."""
 
     def gated_linear(self, x: Rows, weights: Matrix, activation: Activation) -> Rows:
         """activation(gate(x)) * up(x), for weights made by `pack_gated`."""
@@ -113,14 +126,33 @@ class Forward(Protocol):
         """Runs a pass. The calling thread does `meanwhile` once the pass has been started."""
 
 
+class PoolMemory(Protocol):
+    """A pool's bytes, for the one thread that moves them. `blocks` are neighbours unless the pool is staged."""
+
+    address: int
+    blocks: int
+    block_bytes: int
+    gpu: int | None  # None in host memory
+    is_staged: bool  # what `read` returns then lasts only until the next call
+
+    def read(self, blocks: Sequence[int]) -> memoryview: ...
+
+    def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
+        """`fill` writes their bytes, and says whether it had them all. Nothing is written after this returns that."""
+
+
 class Kernels(Protocol):
     """One back end. It belongs to one engine, and one thread at a time calls it."""
 
     family: str  # back ends of one family return the same bits
+    instruction_set: str  # for the operator
 
     @property
     def progress(self) -> int:
         """A count that rises while a pass runs. Any thread may read it."""
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Gains and RoPE tables, where the operations can read them."""
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         """Copies an [outputs, inputs] matrix into the back end's layout, keeping its dtype."""
@@ -133,14 +165,28 @@ class Kernels(Protocol):
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         """A hint that these unused blocks are about to be filled. It returns at once, from any thread."""
 
+    def copy_block(self, cache: KVCache, source: int, target: int) -> None:
+        """Between steps. The source may be overwritten as soon as it returns."""
+
+    def pool_memory(self, cache: KVCache) -> PoolMemory: ...
+
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
         """Makes `forward` runnable on batches within these limits. A result lasts until the next run.
 
         A back end may call `forward` once and replay it, so it must not depend on the batch.
         """
 
+    def warm_up(self, forward: Forward, cache: KVCache, num_tokens: int) -> None:
+        """Checks and tunes itself, before the pool is in use. Raises `SetupError` if it must not serve."""
+
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         """Logits that the caller may change, and pass on as `Draw.processed`."""
 
+    def penalize(self, logits: torch.Tensor, by_row: Mapping[int, Penalties]) -> None:
+        """Changes a result of `copy_rows` in place."""
+
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
         """One token for each draw. Ids from `num_tokens` up are padding, and are never returned."""
+
+    def finish(self) -> None:
+        """Waits for all that was started. Only then may another thread or process touch the blocks of a pass."""

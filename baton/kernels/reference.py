@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from baton.kernels.interface import DTYPES, Activation, Draw, Drawn, Forward, KVCache, Ops, Rotary, Rows, Span
 from baton.kernels.kv_layout import KVLayout
 from baton.kernels.noise import mix
+from baton.kernels.plain_memory import PlainMemory
 
 Weights = tuple[torch.Tensor, torch.Tensor | None]
+_ELEMENTS_AT_ONCE = 1 << 24  # of a matrix, in fp32: a GPU's memory is mostly taken by the pool
 
 
 class ReferenceOps:
@@ -21,11 +23,11 @@ class ReferenceOps:
         self._spans = spans
 
     def embed(self, table: Weights, scale: float = 1.0) -> torch.Tensor:
-        ids = torch.tensor([token for span in self._spans for token in span.tokens])
+        ids = torch.tensor([token for span in self._spans for token in span.tokens], device=table[0].device)
         x = table[0][ids.clamp(max=len(table[0]) - 1)].float() * scale
         for span, rows in zip(self._spans, self._by_span(x), strict=True):
             if span.virtual:
-                rows[span.virtual.offsets] = span.virtual.rows
+                rows[span.virtual.offsets] = span.virtual.rows.to(x.device)
         return x
 
     def rms_norm(
@@ -43,7 +45,8 @@ class ReferenceOps:
         weight, bias = weights
         if weight.dtype == torch.bfloat16:
             x = x.bfloat16().float()
-        y = F.linear(x, weight.float(), None if bias is None else bias.float())
+        y = torch.cat([F.linear(x, part.float()) for part in weight.split(_ELEMENTS_AT_ONCE // x.shape[1])], dim=1)
+        y = y if bias is None else y + bias.float()
         return y if residual is None else y + residual
 
     def gated_linear(self, x: torch.Tensor, weights: Weights, activation: Activation) -> torch.Tensor:
@@ -61,10 +64,10 @@ class ReferenceOps:
         first, second = heads[:, : -layout.kv_heads].chunk(2, dim=2)
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
         keys, values = _keys_and_values(cache, layer)
-        for row, (blocks, position) in enumerate(places):
-            index, slot = divmod(position, layout.tokens_per_block)
-            keys[blocks[index], :, slot] = rotated[row, -layout.kv_heads :]
-            values[blocks[index], :, slot] = heads[row, -layout.kv_heads :]
+        blocks = [table[position // layout.tokens_per_block] for table, position in places]
+        slots = [position % layout.tokens_per_block for position in positions]
+        keys[blocks, :, slots] = rotated[:, -layout.kv_heads :].to(keys.dtype)
+        values[blocks, :, slots] = heads[:, -layout.kv_heads :].to(values.dtype)
         return rotated[:, : -layout.kv_heads].flatten(1)
 
     def attend(self, queries: torch.Tensor, cache: KVCache, layer: int, scale: float) -> torch.Tensor:
@@ -79,7 +82,7 @@ class ReferenceOps:
             )
             ages = torch.arange(span.start, end)[:, None] - torch.arange(oldest, end)
             heads = rows.view(len(rows), -1, cache.layout.head_dim).transpose(0, 1)
-            visible = (ages >= 0) & (ages < window)
+            visible = ((ages >= 0) & (ages < window)).to(rows.device)
             mixed = F.scaled_dot_product_attention(heads, keys, values, visible, scale=scale, enable_gqa=True)
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
@@ -103,19 +106,21 @@ def _keys_and_values(cache: KVCache, layer: int) -> tuple[torch.Tensor, torch.Te
     return keys.unflatten(2, (dim, tokens)).transpose(2, 3), values.unflatten(2, (tokens, dim))
 
 
-class ReferenceKernels:
-    family = "reference"
+class ReferenceKernels(PlainMemory):
+    family = instruction_set = "reference"
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = PlainMemory.device) -> None:
+        self.device = device
         self.progress = 0
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Weights:
-        return weight.clone(), bias
+        return weight.to(self.device, copy=weight.is_cpu), None if bias is None else self.place(bias)
 
     pack_gated = pack
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
-        return KVCache(layout, torch.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype]))
+        data = torch.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype], device=self.device)
+        return KVCache(layout, data)
 
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         pass
@@ -133,14 +138,15 @@ class ReferenceKernels:
         return logits[list(rows)]
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
-        return [_sample_row(logits[draw.row].double(), draw, num_tokens) for draw in draws]
+        return [_sample_row(logits[draw.row].cpu().double(), draw, num_tokens) for draw in draws]
 
 
 def _sample_row(logits: torch.Tensor, draw: Draw, num_tokens: int) -> Drawn:
     def ranked(values: torch.Tensor) -> list[int]:
-        return [i for i in values[:num_tokens].argsort(descending=True, stable=True).tolist() if values[i].isfinite()]
+        order = values[:num_tokens].argsort(descending=True, stable=True)
+        return order[values[order].isfinite()].tolist()
 
-    scores = logits if draw.processed is None else draw.processed.double()
+    scores = logits if draw.processed is None else draw.processed.cpu().double()
     allowed = [i for i in ranked(scores) if draw.allowed is None or draw.allowed[i // 32] >> (i % 32) & 1]
     kept = allowed[: draw.top_k or None] if draw.given is None else [draw.given]
     if not kept:

@@ -3,9 +3,9 @@
 import hashlib
 import re
 from pathlib import Path
+from typing import Protocol
 
 import torch
-from safetensors import safe_open
 
 from baton.errors import SetupError
 from baton.kernels.interface import DTYPES
@@ -13,6 +13,13 @@ from baton.models.weight_files import open_weights, weight_files
 
 # Where a checkpoint that also has a vision tower keeps its decoder.
 _TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+
+
+class Weights(Protocol):
+    @property
+    def identity(self) -> str: ...
+
+    def read(self, name: str, *shape: int) -> torch.Tensor: ...
 
 
 class Checkpoint:
@@ -36,7 +43,7 @@ class Checkpoint:
             raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
         # Opened for each tensor, so that the file's pages are unmapped as soon as the tensor is packed.
         path, stored_name = self._places[name]
-        with safe_open(path, "pt") as file:
+        with open_weights(path, "pt") as file:
             tensor = file.get_tensor(stored_name)
         if tensor.shape != shape:
             raise SetupError(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Rows
-from baton.models.checkpoint import Checkpoint
+from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Rotary, Rows
+from baton.models.checkpoint import Weights
 from baton.models.config import ModelConfig
 from baton.models.rotary import rotary_tables
 
@@ -26,7 +26,7 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, max_positions: int) -> None:
+    def __init__(self, config: ModelConfig, checkpoint: Weights, kernels: Kernels, max_positions: int) -> None:
         self.config = config
         # The largest matrices come first: each is in memory twice while it is packed.
         shape = config.vocab_size, config.hidden_size
@@ -35,10 +35,11 @@ class Decoder:
             self.embedding if config.tied_embeddings else kernels.pack(checkpoint.read("lm_head.weight", *shape))
         )
         self.layers = [_load_layer(config, checkpoint, kernels, f"model.layers.{i}") for i in range(config.layers)]
-        self.final_norm = _gain(config, checkpoint, "model.norm", config.hidden_size)
+        self.final_norm = _gain(config, checkpoint, kernels, "model.norm", config.hidden_size)
         ropes = [config.sliding_rope if i in config.sliding_layers else config.rope for i in range(config.layers)]
         tables = {rope: rotary_tables(rope, config.head_dim, max_positions) for rope in set(ropes)}
-        self.rotaries = [tables[rope] for rope in ropes]
+        placed = {rope: Rotary(kernels.place(table.cos), kernels.place(table.sin)) for rope, table in tables.items()}
+        self.rotaries = [placed[rope] for rope in ropes]
 
     def forward(self, ops: Ops, cache: KVCache) -> Rows:
         config, eps = self.config, self.config.norm_eps
@@ -63,11 +64,11 @@ class Decoder:
         return ops.linear(ops.rms_norm(x, self.final_norm, eps), self.head)
 
 
-def _gain(config: ModelConfig, checkpoint: Checkpoint, name: str, width: int) -> torch.Tensor:
-    return checkpoint.read(f"{name}.weight", width).float() + config.family.gain_offset
+def _gain(config: ModelConfig, checkpoint: Weights, kernels: Kernels, name: str, width: int) -> torch.Tensor:
+    return kernels.place(checkpoint.read(f"{name}.weight", width).float() + config.family.gain_offset)
 
 
-def _load_layer(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, prefix: str) -> Layer:
+def _load_layer(config: ModelConfig, checkpoint: Weights, kernels: Kernels, prefix: str) -> Layer:
     hidden, inner, family = config.hidden_size, config.intermediate_size, config.family
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
@@ -79,10 +80,10 @@ def _load_layer(config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, p
         return pack(weight, torch.cat([checkpoint.read(f"{part}.bias", rows) for part, rows in parts]))
 
     def norm(name: str) -> torch.Tensor:
-        return _gain(config, checkpoint, f"{prefix}.{name}_layernorm", hidden)
+        return _gain(config, checkpoint, kernels, f"{prefix}.{name}_layernorm", hidden)
 
     def head_norm(name: str, heads: int) -> torch.Tensor:
-        return _gain(config, checkpoint, f"{prefix}.self_attn.{name}", config.head_dim).expand(heads, -1)
+        return _gain(config, checkpoint, kernels, f"{prefix}.self_attn.{name}", config.head_dim).expand(heads, -1)
 
     return Layer(
         attention_norm=norm("input"),

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from baton.errors import SetupError, first_line
 from baton.files import read_json_object
 
@@ -23,10 +21,12 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def open_weights(path: Path) -> Iterator[Any]:
-    """For a file's names, dtypes and shapes."""
+def open_weights(path: Path, framework: str = "numpy") -> Iterator[Any]:
+    """NumPy is enough for a file's names, dtypes and shapes."""
+    from safetensors import SafetensorError, safe_open  # a model with no files runs without it
+
     try:
-        with safe_open(path, "numpy") as file:
+        with safe_open(path, framework) as file:
             yield file
     except (SafetensorError, OSError) as error:
         is_tiny = path.is_file() and path.stat().st_size < 200

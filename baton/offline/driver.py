@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from baton.engine.backends import open_kernels
 from baton.engine.engine import Engine
 from baton.engine.grammar_threads import GrammarThreads
 from baton.engine.memory_watch import MemoryWatch
@@ -17,7 +18,6 @@ from baton.errors import RequestError, first_line
 from baton.frontend.transcript import violation_error
 from baton.grammars.compiler import GrammarCompiler
 from baton.grammars.validation import violation
-from baton.kernels.cpu.backend import CpuKernels
 from baton.offline.run import Run
 from baton.protocol.request import Failure, Outcome, PromptNews, Token
 from baton.text.tokenizer import Tokenizer
@@ -29,13 +29,14 @@ class Driver:
     """`submit`, `cancel` and `close` may be called from any thread."""
 
     def __init__(self, settings: EngineSettings, threads: int, tokenizer: Tokenizer) -> None:
-        self.runner = ModelRunner(settings, CpuKernels(threads), len(tokenizer.token_bytes), tokenizer.stop_tokens)
+        kernels = open_kernels(settings, threads)
+        self.runner = ModelRunner(settings, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
         self.runner.warm_up()
         self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
         # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
         grammars = GrammarThreads(GrammarCompiler(tokenizer), lambda _: calls.put(lambda: None))
         self.engine = Engine(settings, self.runner, grammars.compile)
-        self._memory = MemoryWatch(self.engine.pool)
+        self._memory = MemoryWatch(self.engine.pool, settings.device.gpu is None)
         self._pid = os.getpid()
         self._runs: dict[str, Run] = {}
         self._stopped: RequestError | None = None

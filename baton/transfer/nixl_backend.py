@@ -1,4 +1,4 @@
-"""KV blocks over NIXL: one-sided READs through UCX, straight from pool to pool."""
+"""KV blocks over NIXL: one-sided READs through UCX, straight from pool to pool, in host or GPU memory."""
 
 import contextlib
 import ipaddress
@@ -9,14 +9,16 @@ import threading
 import time
 from typing import Any
 
-import numpy as np
+import torch
 
 from baton.errors import first_line
+from baton.kernels.interface import PoolMemory
 from baton.protocol.messages import Peer
 from baton.protocol.sockets import resolve
 from baton.transfer.interface import OnReadEnd, Read
 
-_ADDRESS = struct.Struct("!Q")
+_PLACE = struct.Struct("!Qi")  # a pool's address, and its GPU
+_HOST = -1
 # With no delay NIXL's progress thread spins a whole core. It still wakes at once for a peer's read.
 _PROGRESS_DELAY_MICROSECONDS = 100_000
 _FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.0001, 0.1
@@ -28,7 +30,7 @@ class NixlTransceiver:
 
     name = "nixl"
 
-    def __init__(self, pool: np.ndarray, host: str, worker_id: str, on_end: OnReadEnd) -> None:
+    def __init__(self, pool: PoolMemory, host: str, worker_id: str, on_end: OnReadEnd) -> None:
         if ipaddress.ip_address(resolve(host)).is_loopback:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         # NIXL logs a failed read in several lines of its own, and the worker reports it anyway.
@@ -40,12 +42,14 @@ class NixlTransceiver:
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
+        self._pool = pool
+        self._gpu = _HOST if pool.gpu is None else pool.gpu
+        self._enter_gpu()
         self._agent = self._nixl.nixlAgent(worker_id, config)
         self._backends = [self._agent.createBackend("UCX", {})]
-        self._pool = pool
-        region = self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(pool.ctypes.data, pool.nbytes, 0, "")])
-        self._agent.registerMem(region, self._backends)
-        self.description = _ADDRESS.pack(pool.ctypes.data) + self._agent.getLocalMD()
+        whole = pool.address, pool.blocks * pool.block_bytes, max(0, self._gpu), ""
+        self._agent.registerMem(self._nixl.nixlRegDList(self._segment(self._gpu), [whole]), self._backends)
+        self.description = _PLACE.pack(pool.address, self._gpu) + self._agent.getLocalMD()
         self._on_end = on_end
         self._requested: queue.SimpleQueue[Read] = queue.SimpleQueue()
         self._posted: dict[Read, tuple[int, float]] = {}  # NIXL's handle, and when it was posted
@@ -58,7 +62,16 @@ class NixlTransceiver:
     def abandon(self, read: Read) -> None:
         """Releasing a handle would stop nothing: a frozen source that thaws still writes. So the read runs on."""
 
+    def _enter_gpu(self) -> None:
+        """UCX copies in the calling thread's CUDA context."""
+        if self._gpu != _HOST:
+            torch.cuda.set_device(self._gpu)
+
+    def _segment(self, gpu: int) -> Any:
+        return self._nixl.DRAM_SEG if gpu == _HOST else self._nixl.VRAM_SEG
+
     def _run(self) -> None:
+        self._enter_gpu()
         while True:
             with contextlib.suppress(queue.Empty):
                 self._post(self._requested.get(timeout=self._poll_seconds()))
@@ -73,15 +86,16 @@ class NixlTransceiver:
         return min(max(youngest / 8, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
 
     def _post(self, read: Read) -> None:
-        block_bytes, runs = self._pool.shape[1], read.runs(len(self._pool))
+        block_bytes, runs = self._pool.block_bytes, read.runs(self._pool.blocks)
 
-        def pieces(base: int, side: int) -> Any:
-            spans = [(base + run[side] * block_bytes, run[2] * block_bytes, 0) for run in runs]
-            return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, spans)
+        def pieces(base: int, gpu: int, side: int) -> Any:
+            spans = [(base + run[side] * block_bytes, run[2] * block_bytes, max(0, gpu)) for run in runs]
+            return self._nixl.nixlXferDList(self._segment(gpu), spans)
 
         try:
             self._meet(read.source)
-            theirs, ours = pieces(_ADDRESS.unpack_from(read.source.pool)[0], 0), pieces(self._pool.ctypes.data, 1)
+            address, gpu = _PLACE.unpack_from(read.source.pool)
+            theirs, ours = pieces(address, gpu, 0), pieces(self._pool.address, self._gpu, 1)
             handle = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, read.source.id, "", self._backends)
             self._posted[read] = handle, time.monotonic()
             self._agent.postXferReq(handle, "")
@@ -110,7 +124,7 @@ class NixlTransceiver:
         if peer.id not in self._peers_last_used:
             for idle in [known for known, used in self._peers_last_used.items() if now - used > _IDLE_PEER_SECONDS]:
                 self._forget(idle)
-            self._agent.loadRemoteMD(peer.pool[_ADDRESS.size :])
+            self._agent.loadRemoteMD(peer.pool[_PLACE.size :])
         self._peers_last_used[peer.id] = now
 
     def _forget(self, peer_id: str) -> None:

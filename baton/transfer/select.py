@@ -3,6 +3,8 @@
 import numpy as np
 
 from baton.errors import SetupError, first_line
+from baton.kernels.interface import PoolMemory
+from baton.kernels.pools import HostPool
 from baton.protocol.codec import Codec
 from baton.transfer.interface import OnReadEnd, Transceiver
 from baton.transfer.nixl_backend import NixlTransceiver
@@ -10,9 +12,10 @@ from baton.transfer.zmq_backend import ZmqTransceiver
 
 
 def open_transceiver(
-    backend: str, pool: np.ndarray, host: str, codec: Codec, on_end: OnReadEnd
+    backend: str, pool: PoolMemory | np.ndarray, host: str, codec: Codec, on_end: OnReadEnd
 ) -> tuple[Transceiver, str | None]:
-    """`pool` is [blocks, bytes]. Also returns why `default` fell back to ZMQ, if it did."""
+    """An array is [blocks, bytes]. Also returns why `default` fell back to ZMQ, if it did."""
+    pool = HostPool(pool) if isinstance(pool, np.ndarray) else pool
     why_not_nixl = None
     if backend != "zmq":
         try:

@@ -2,31 +2,34 @@
 
 import itertools
 import threading
+from collections.abc import Iterator
 
-import numpy as np
 import zmq
 
 from baton.errors import first_line
+from baton.kernels.interface import PoolMemory
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import BlockData, ReadBlocks
 from baton.transfer.interface import OnReadEnd, Read
 
 _PIECE_BYTES = 2 << 20  # one piece is copied into the pool while the next is on the wire
+_PIECES_AHEAD = 32  # of one read. A GPU's pool is copied to be sent, so this bounds the source's host memory
 _MAX_HEADER_BYTES = 4096
 
 
 class ZmqTransceiver:
     name = "zmq"
 
-    def __init__(self, pool: np.ndarray, host: str, codec: Codec, on_end: OnReadEnd) -> None:
+    def __init__(self, pool: PoolMemory, host: str, codec: Codec, on_end: OnReadEnd) -> None:
         self._pool = pool
         self._codec = codec
         self._on_end = on_end
-        self._piece_blocks = max(1, _PIECE_BYTES // pool.shape[1])
+        self._piece_blocks = max(1, _PIECE_BYTES // pool.block_bytes)
         self._numbers = itertools.count()
-        self._pieces: dict[int, tuple[Read, np.ndarray]] = {}  # asked for, with the place that each goes to
+        self._pieces: dict[int, tuple[Read, range]] = {}  # asked for, with the blocks that each goes to
         self._awaited: dict[Read, set[int]] = {}
+        self._unasked: dict[Read, Iterator[tuple[int, int, int]]] = {}
         self._loop = sockets.SocketLoop()
         server, port = sockets.listen(host, _MAX_HEADER_BYTES)
         self._loop.watch(server, self._serve)
@@ -34,7 +37,7 @@ class ZmqTransceiver:
         threading.Thread(target=self._run, name="zmq-transfer", daemon=True).start()
 
     def start(self, read: Read) -> None:
-        self._loop.call_soon(self._ask, read)
+        self._loop.call_soon(self._begin, read)
 
     def abandon(self, read: Read) -> None:
         self._loop.call_soon(self._end, read, "abandoned")
@@ -43,17 +46,24 @@ class ZmqTransceiver:
         while True:
             self._loop.turn(None)
 
-    def _ask(self, read: Read) -> None:
-        self._awaited[read] = set()
+    def _begin(self, read: Read) -> None:
+        self._awaited[read], self._unasked[read] = set(), iter(read.runs(self._piece_blocks))
+        self._ask(read, _PIECES_AHEAD)
+
+    def _ask(self, read: Read, pieces: int) -> None:
+        if not (runs := list(itertools.islice(self._unasked[read], pieces))):
+            if not self._awaited[read]:
+                self._end(read, None)
+            return
         try:
-            frame_bytes = self._piece_blocks * self._pool.shape[1] + _MAX_HEADER_BYTES
+            frame_bytes = self._piece_blocks * self._pool.block_bytes + _MAX_HEADER_BYTES
             link = self._loop.dial(read.source.host, int(read.source.pool), self._receive, frame_bytes)
         except (OSError, ValueError, zmq.ZMQError) as error:
             self._end(read, first_line(error))
             return
-        for source, target, count in read.runs(self._piece_blocks):
+        for source, target, count in runs:
             number = next(self._numbers)
-            self._pieces[number] = read, self._pool[target : target + count]
+            self._pieces[number] = read, range(target, target + count)
             self._awaited[read].add(number)
             link.send(self._codec.encode(ReadBlocks(number, read.source.id, source, count)))
 
@@ -64,10 +74,12 @@ class ZmqTransceiver:
             except BadFrame:
                 continue
             if isinstance(asked, ReadBlocks):
-                end = asked.first_block + asked.count
-                exists = asked.source == self._codec.sender and 0 <= asked.first_block < end <= len(self._pool)
-                data = self._pool[asked.first_block : end].data if exists else b""
-                server.send_multipart([reader, self._codec.encode(BlockData(asked.number)), data], copy=False)
+                pool, end = self._pool, asked.first_block + asked.count
+                exists = asked.source == self._codec.sender and 0 <= asked.first_block < end <= pool.blocks
+                exists &= asked.count <= self._piece_blocks
+                data = pool.read(range(asked.first_block, end)) if exists else b""
+                # ZMQ sends later, by when a staging buffer holds the next piece.
+                server.send_multipart([reader, self._codec.encode(BlockData(asked.number)), data], copy=pool.is_staged)
 
     def _receive(self, link: zmq.Socket) -> None:
         try:
@@ -77,16 +89,17 @@ class ZmqTransceiver:
         if isinstance(header, BlockData) and header.number in self._pieces and link.rcvmore:
             read, target = self._pieces.pop(header.number)
             self._awaited[read].remove(header.number)
-            if link.recv_into(target.data) != target.nbytes:
+            if not self._pool.write(target, lambda buffer: link.recv_into(buffer) == buffer.nbytes):
                 self._end(read, "the source does not have these blocks")
-            elif not self._awaited[read]:
-                self._end(read, None)
+            else:
+                self._ask(read, 1)
         while link.rcvmore:
             link.recv(copy=False)
 
     def _end(self, read: Read, error: str | None) -> None:
         """Pieces that arrive after this match nothing, and are dropped."""
         if read in self._awaited:
+            del self._unasked[read]
             for number in self._awaited.pop(read):
                 del self._pieces[number]
             self._on_end(read, error)

@@ -17,6 +17,7 @@ import torch
 import zmq
 
 from baton.ctx_worker.phase import ContextPhase
+from baton.engine.backends import open_kernels
 from baton.engine.engine import Engine
 from baton.engine.grammar_threads import GrammarThreads
 from baton.engine.memory_watch import MemoryWatch
@@ -24,7 +25,6 @@ from baton.engine.runner import ModelRunner
 from baton.engine.scheduler import Chunk
 from baton.gen_worker.phase import GenerationPhase
 from baton.grammars.compiler import BACKENDS, GrammarCompiler
-from baton.kernels.cpu.backend import CpuKernels
 from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import REFUSAL, BadFrame, Codec
@@ -43,7 +43,7 @@ class WorkerServer:
     def __init__(self, settings: WorkerSettings, secret: str) -> None:
         torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
         tokenizer = Tokenizer(Path(settings.engine.tokenizer_folder), Path(settings.engine.model_folder))
-        kernels = CpuKernels(settings.threads)
+        kernels = open_kernels(settings.engine, settings.threads)
         self.instruction_set = kernels.instruction_set
         self._runner = runner = ModelRunner(settings.engine, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
         runner.warm_up()
@@ -55,14 +55,14 @@ class WorkerServer:
         self._loop = sockets.SocketLoop()
         self._socket, self.port = sockets.listen(settings.host)
         self._loop.watch(self._socket, self._receive)
-        pool = runner.cache.data.flatten(1).view(torch.uint8).numpy()
+        pool = kernels.pool_memory(runner.cache)
         transceiver, self.transport_note = open_transceiver(
             settings.transport, pool, settings.host, self._codec, partial(self._loop.call_soon, self._on_read_end)
         )
 
         grammar_threads = GrammarThreads(grammars, lambda _: self._loop.call_soon(lambda: None))
         engine = Engine(settings.engine, runner, grammar_threads.compile)
-        self._memory = MemoryWatch(engine.pool)
+        self._memory = MemoryWatch(engine.pool, settings.engine.device.gpu is None)
         timeout = settings.transfer_timeout_seconds
         welcome = m.Welcome(
             pid=os.getpid(),

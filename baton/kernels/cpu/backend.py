@@ -19,11 +19,12 @@ from baton.kernels.cpu.threads import Team
 from baton.kernels.cpu.vectors import DTYPE_TAGS, LANES
 from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Rows, Span
 from baton.kernels.kv_layout import KVLayout
+from baton.kernels.plain_memory import PlainMemory
 
 _TAGS = {DTYPES[name]: tag for name, tag in DTYPE_TAGS.items()}
 
 
-class CpuKernels:
+class CpuKernels(PlainMemory):
     family = TARGET.family
     instruction_set = TARGET.name
 

@@ -1,0 +1,1 @@
+"""The kernel interface on NVIDIA GPUs, in Triton."""

@@ -1,0 +1,204 @@
+"""Paged attention for prefill, decode and draft verification.
+
+Order: keys come in tiles, and tiles in splits of `SPLIT_KEYS`, all at fixed absolute positions. A split starts from
+nothing and takes in its tiles in ascending order, by online softmax. The splits are then merged in ascending order.
+A tile or split that a query cannot see changes none of its bits.
+
+A long span does all that in one program. A short one gives its splits to many programs, to fill the card, and a second
+kernel merges them. Both use `_take_in` and `_merge`, on at least 64 lines, so that sm_90 always uses `wgmma`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from baton.kernels.gpu.elementary import INFINITY, divide, tree_sum
+from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
+
+SPLIT_KEYS = 256
+TILE_FIELDS = 5  # first row, tokens, first position, table start, first slot
+_SPLIT, _FIELDS = tl.constexpr(SPLIT_KEYS), tl.constexpr(TILE_FIELDS)
+_NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
+
+
+class Tile(NamedTuple):
+    """A line is one query head of one token. A tile has all the heads that share a KV head."""
+
+    lines: int
+    warps: int
+    stages: int
+    is_split: bool = False
+
+    def tokens(self, sharing_heads: int) -> int:
+        return max(1, self.lines // sharing_heads)
+
+
+def padded_dim(layout: KVLayout) -> int:
+    return max(16, 1 << (layout.head_dim - 1).bit_length())
+
+
+def keys_per_tile(layout: KVLayout) -> int:
+    """It sets the bits, so it follows from the model alone: what fits 16 KiB."""
+    return min(64, 16384 // (padded_dim(layout) * DTYPE_BYTES[layout.dtype]))
+
+
+def tiles_for(layout: KVLayout) -> tuple[Tile, ...]:
+    """The first sets the bits that the others must match, and fits the shared memory of every supported card."""
+    if layout.dtype == "float32":
+        return Tile(16, 4, 1), Tile(16, 4, 1, is_split=True)
+    tall = (Tile(128, 8, 3),) if padded_dim(layout) <= 128 else ()
+    return Tile(64, 4, 2), Tile(64, 4, 3, is_split=True), *tall
+
+
+@triton.jit
+def _nothing(LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    peak, total = tl.full([LINES], _NO_PEAK, tl.float32), tl.full([LINES], 0.0, tl.float32)
+    return peak, total, tl.full([LINES, COLUMNS], 0.0, tl.float32)
+
+
+@triton.jit
+def _take_in(
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    query: tl.tensor,
+    position: tl.tensor,
+    start: tl.tensor,
+    oldest: tl.tensor,
+    end: tl.tensor,
+    table: tl.tensor,
+    cache: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """The tile of keys from `start`. Only the blocks of positions `oldest` to `end` exist."""
+    key, column = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS), tl.arange(0, query.shape[1])
+    # Keys lie along the slots, where a mask would break up the loads. So a block that exists is read in their place.
+    stretch = tl.minimum(tl.maximum(key // SLOTS, oldest // SLOTS), (end - 1) // SLOTS)
+    block = tl.load(table + stretch * GROUPS).to(tl.int64) * BLOCK_SIZE
+    keys = tl.load(cache + (block + key % SLOTS)[None, :] + column[:, None] * SLOTS, column[:, None] < DIM, 0.0)
+    is_written = ((key >= oldest) & (key < end))[:, None] & (column < DIM)[None, :]
+    values = tl.load(cache + (block + (SLOTS + key % SLOTS) * DIM)[:, None] + column[None, :], is_written, 0.0)
+
+    is_seen = key[None, :] <= position[:, None]
+    if WINDOW > 0:
+        is_seen &= key[None, :] > position[:, None] - WINDOW
+    scores = tl.where(is_seen, tl.dot(query, keys, input_precision="ieee") * scale, -INFINITY)
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return new_peak, total * fade + tree_sum(weights), mixed
+
+
+@triton.jit
+def _merge(
+    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, its_peak: tl.tensor, its_total: tl.tensor, its_mixed: tl.tensor
+) -> tl.tensor:
+    new_peak = tl.maximum(peak, its_peak)
+    ours, its = tl.exp2(peak - new_peak), tl.exp2(its_peak - new_peak)
+    return new_peak, total * ours + its_total * its, mixed * ours[:, None] + its_mixed * its[:, None]
+
+
+@triton.jit
+def _finish(total: tl.tensor, mixed: tl.tensor, places: tl.tensor, live: tl.tensor) -> None:
+    share = divide(tl.full([1], 1.0, tl.float32), total)
+    tl.store(places, (mixed * share[:, None]).to(places.dtype.element_ty), live)
+
+
+@triton.jit(do_not_specialize=["group"])
+def attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    tables: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    stats: tl.tensor,
+    group: tl.int32,
+    scale: tl.float32,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`scale` includes log2(e). With `stats`, it and `out` take each split's result, in a slot for each token."""
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _FIELDS, tl.program_id(0) % KV_HEADS
+    tokens, first = tl.load(tile + 1), tl.load(tile + 2)
+    end = first + tokens
+    oldest = tl.maximum(first + 1 - WINDOW, 0) if WINDOW > 0 else first * 0
+    own_split, splits = oldest // _SPLIT + tl.program_id(1), (end + _SPLIT - 1) // _SPLIT
+    if own_split < splits:  # a tile that pads a graph's batch ends at 0
+        line, column = tl.arange(0, LINES), tl.arange(0, COLUMNS)[None, :]
+        token, head = line // SHARING, kv_head * SHARING + line % SHARING
+        live = (token < tokens)[:, None] & (column < DIM)
+        at = ((tl.load(tile) + token).to(tl.int64) * HEADS + head)[:, None] * DIM + column
+        query, position = tl.load(queries + at, live, 0.0), first + tl.minimum(token, tokens - 1)
+        table, own = tables + tl.load(tile + 3) + group, cache + kv_head * (2 * DIM * SLOTS)
+        if stats is None:
+            all_peak, all_total, all_mixed = _nothing(LINES, COLUMNS)
+            peak, total, mixed = _nothing(LINES, COLUMNS)
+            # One loop, so that the loads run ahead across the edge of a split.
+            for start in range(oldest // KEYS * KEYS, end, KEYS):
+                peak, total, mixed = _take_in(
+                    peak, total, mixed, query, position, start, oldest, end, table, own, scale,
+                    DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, KEYS,
+                )  # fmt: skip
+                edge = start + KEYS
+                if (edge >= end) | (edge % _SPLIT == 0):
+                    all_peak, all_total, all_mixed = _merge(all_peak, all_total, all_mixed, peak, total, mixed)
+                    peak, total, mixed = _nothing(LINES, COLUMNS)
+            _finish(all_total, all_mixed, out + at, live)
+        else:
+            for split in range(own_split, splits, tl.num_programs(1)):
+                peak, total, mixed = _nothing(LINES, COLUMNS)
+                since, until = tl.maximum(split * _SPLIT, oldest // KEYS * KEYS), tl.minimum((split + 1) * _SPLIT, end)
+                for start in range(since, until, KEYS):
+                    peak, total, mixed = _take_in(
+                        peak, total, mixed, query, position, start, oldest, end, table, own, scale,
+                        DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, KEYS,
+                    )  # fmt: skip
+                slot = (tl.load(tile + 4) + token * splits + split).to(tl.int64) * HEADS + head
+                tl.store(out + slot[:, None] * DIM + column, mixed, live)
+                tl.store(stats + 2 * slot, peak, token < tokens)
+                tl.store(stats + 2 * slot + 1, total, token < tokens)
+
+
+@triton.jit
+def merge_splits(
+    partials: tl.tensor,
+    stats: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    tile = tiles + tl.program_id(0) * _FIELDS
+    row, tokens, first, first_slot = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 4)
+    oldest = tl.maximum(first + 1 - WINDOW, 0) if WINDOW > 0 else first * 0
+    splits = (first + tokens + _SPLIT - 1) // _SPLIT
+    head, column = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.arange(0, COLUMNS)[None, :]
+    live = (head < HEADS)[:, None] & (column < DIM)
+    for token in range(tokens):
+        peak, total, mixed = _nothing(LINES, COLUMNS)
+        for split in tl.range(oldest // _SPLIT, splits, num_stages=4):
+            slot = (first_slot + token * splits + split).to(tl.int64) * HEADS + head
+            its_peak = tl.load(stats + 2 * slot, head < HEADS, 0.0)
+            its_total = tl.load(stats + 2 * slot + 1, head < HEADS, 1.0)
+            its_mixed = tl.load(partials + slot[:, None] * DIM + column, live, 0.0)
+            peak, total, mixed = _merge(peak, total, mixed, its_peak, its_total, its_mixed)
+        _finish(total, mixed, out + ((row + token).to(tl.int64) * HEADS + head)[:, None] * DIM + column, live)

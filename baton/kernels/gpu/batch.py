@@ -1,0 +1,126 @@
+"""A step's spans as index arrays on the card. A graph reads them at fixed places, so they can be padded to its size."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from baton.kernels.gpu.attention import SPLIT_KEYS, TILE_FIELDS, Tile
+from baton.kernels.gpu.device import Device
+from baton.kernels.interface import Span
+
+# A slot holds one split's result for one token. Short spans that find none left are done whole, to the same bits.
+MOST_SLOTS = 4096
+_ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is off 16 bytes
+_TALL_FROM_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    table_starts: torch.Tensor
+    logit_rows: torch.Tensor
+    tables: torch.Tensor
+    virtual: torch.Tensor
+    tiles: dict[Tile, torch.Tensor]  # of attention; each is [tiles * TILE_FIELDS]
+    slots: int
+    most_splits: int
+
+
+class Layout:
+    """Made on the host, before the step is known to suit a graph."""
+
+    def __init__(self, spans: Sequence[Span], shapes: Sequence[Tile], sharing_heads: int) -> None:
+        """`shapes` are the attention tiles that may be used."""
+        self.tokens: list[int] = []
+        self._positions: list[int] = []
+        self._table_starts: list[int] = []
+        self.logit_rows: list[int] = []
+        self._tables: list[int] = []
+        self._virtual: list[torch.Tensor] = []
+        self._slots = self._most_splits = 0
+        wholes = [shape for shape in shapes if not shape.is_split]
+        self._short = next((shape for shape in shapes if shape.is_split), wholes[0] if wholes else shapes[0])
+        self._tiles: dict[Tile, list[tuple[int, ...]]] = {shape: [] for shape in shapes}
+        virtual_rows = 0
+        for span in spans:
+            row, count, table = len(self.tokens), len(span.tokens), len(self._tables)
+            self.tokens += span.tokens
+            if span.virtual:
+                for index, offset in enumerate(span.virtual.offsets, virtual_rows):
+                    self.tokens[row + offset] = ~index
+                self._virtual.append(span.virtual.rows)
+                virtual_rows += len(span.virtual.offsets)
+            self._positions += range(span.start, span.start + count)
+            self._table_starts += [table] * count
+            self._tables += span.blocks
+            self.logit_rows += range(row + count - span.logit_rows, row + count)
+
+            shape, splits = self._short, -(-(span.start + count) // SPLIT_KEYS)
+            if wholes and (count > shape.tokens(sharing_heads) or self._slots + count * splits > MOST_SLOTS):
+                shape = wholes[-1 if count >= _TALL_FROM_TOKENS else 0]
+            step = shape.tokens(sharing_heads)
+            for done in reversed(range(0, count, step)):  # the tiles with the most keys start first
+                tokens = min(step, count - done)
+                self._tiles[shape].append((row + done, tokens, span.start + done, table, self._slots))
+                self._slots += tokens * splits * shape.is_split
+            self._most_splits = max(self._most_splits, splits * shape.is_split)
+
+    @property
+    def suits_a_graph(self) -> bool:
+        """Its spans are all short, as in decode or draft verification."""
+        return not self._virtual and not any(tiles for shape, tiles in self._tiles.items() if shape != self._short)
+
+    def send(self, device: Device) -> Batch:
+        tiles = {shape: list(itertools.chain(*listed)) for shape, listed in self._tiles.items() if listed}
+        parts = [
+            self.tokens,
+            self._positions,
+            self._table_starts,
+            self.logit_rows,
+            *tiles.values(),
+            self._tables or [0],
+        ]
+        words, cuts = _join(parts)
+        sent = device.upload(words)
+        tokens, positions, table_starts, logit_rows, *tile_parts, tables = (sent[cut] for cut in cuts)
+        virtual = device.upload(torch.cat(self._virtual).numpy()) if self._virtual else device.empty(1)
+        by_shape = dict(zip(tiles, tile_parts, strict=True))
+        return Batch(
+            tokens, positions, table_starts, logit_rows, tables, virtual, by_shape, self._slots, self._most_splits
+        )
+
+    def padded(self, rows: int) -> tuple[np.ndarray, list[slice]]:
+        """A padding row has no table, so it writes no KV. A padding tile has no tokens."""
+        tiles = list(itertools.chain(*self._tiles[self._short]))
+        parts = [(self.tokens, 0), (self._positions, 0), (self._table_starts, -1), (self.logit_rows, 0)]
+        filled = [part + [filler] * (rows - len(part)) for part, filler in parts]
+        return _join([*filled, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
+
+    def graph_batch(self, rows: int, words: torch.Tensor, most_splits: int) -> Batch:
+        """The batch that is in `words` whenever `padded(rows)` of any layout has been written there."""
+        *cuts, tables = self.padded(rows)[1]
+        tokens, positions, table_starts, logit_rows, tiles = (words[cut] for cut in cuts)
+        slots, unread = min(MOST_SLOTS, rows * most_splits), words.view(torch.float32)
+        by_shape = {self._short: tiles}
+        return Batch(
+            tokens, positions, table_starts, logit_rows, words[tables.start :], unread, by_shape, slots, most_splits
+        )
+
+
+def graph_words(rows: int, table_entries: int) -> int:
+    """The most that `Layout.padded` can return."""
+    return rows * (4 + TILE_FIELDS + table_entries) + 6 * _ALIGNMENT
+
+
+def _join(parts: list[list[int]]) -> tuple[np.ndarray, list[slice]]:
+    joined: list[int] = []
+    cuts = []
+    for part in parts:
+        cuts.append(slice(len(joined), len(joined) + len(part)))
+        joined += part
+        joined += [0] * (-len(joined) % _ALIGNMENT)
+    return np.array(joined, np.int32), cuts

@@ -1,0 +1,105 @@
+"""All that the Triton back end asks of CUDA. `interpreter.py` offers the same without a card."""
+
+import statistics
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from baton.errors import SetupError
+from baton.kernels.gpu.probe import why_unfit
+
+_LARGER_THAN_L2_BYTES = 256 << 20
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+class Device:
+    """One card. Work is queued on the calling thread's current stream, and only `wait` and `download` wait for it."""
+
+    can_time = True
+
+    def __init__(self, place: torch.device, architecture: str, name: str) -> None:
+        self.place = place
+        self.name = name
+        self.family = f"{architecture} triton {triton.__version__}"
+        self.launches = 0
+        self._graph_memory: Any = None
+        self._graph_stream: torch.cuda.Stream | None = None
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Triton launches on the thread's current card, wherever the tensors are."""
+        return torch.cuda.device(self.place)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 4, stages: int = 1) -> None:
+        if all(grid):
+            self.launches += 1
+            # Fusing a product with a sum is the compiler's choice, tile by tile, and its default varies by release.
+            self._run(kernel, grid, args, {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False})
+
+    def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        kernel[grid](*args, **options)
+
+    def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        """The array may be changed at once: torch lends a pinned copy to no one else until the stream has read it."""
+        source = torch.from_numpy(array)
+        target = self.empty(*source.shape, dtype=source.dtype) if into is None else into[: len(source)]
+        return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+    def download(self, tensor: torch.Tensor) -> np.ndarray:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor, non_blocking=True)
+        self.wait()
+        return copy.numpy()
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.place).synchronize()
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Returns what repeats the launches of `work`, whose kernels must be loaded already.
+
+        Graphs share their memory, so nothing that `work` allocates may outlive it.
+        """
+        self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
+        self._graph_stream = self._graph_stream or torch.cuda.Stream(self.place)  # torch's own may be on another card
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, another engine's or the caller's own, may go on using CUDA meanwhile.
+        with torch.cuda.graph(graph, self._graph_memory, self._graph_stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def seconds(self, work: Callable[[], object], repeats: int = 7) -> float:
+        """The median time on the card, from a cold L2. Emptying that also gives the host time to queue the work."""
+        work()
+        filler = self.empty(_LARGER_THAN_L2_BYTES // 4)
+        marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+        for start, end in marks:
+            filler.zero_()
+            filler.sum()  # leaves clean lines, so that the work does not pay for writing them back
+            start.record()
+            work()
+            end.record()
+        self.wait()
+        return statistics.median(start.elapsed_time(end) for start, end in marks) / 1000
+
+    def release_spare_memory(self) -> None:
+        """Other workers may share the card."""
+        torch.cuda.empty_cache()
+
+
+def open_device(index: int) -> Device:
+    if triton.knobs.runtime.interpret:
+        from baton.kernels.gpu.interpreter import Interpreter
+
+        return Interpreter()
+    if problem := why_unfit(index):
+        raise SetupError(f"GPU {index} cannot be used: {problem}")
+    major, minor = torch.cuda.get_device_capability(index)
+    return Device(torch.device("cuda", index), f"sm_{major}{minor}", torch.cuda.get_device_name(index))

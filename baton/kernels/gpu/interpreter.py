@@ -1,0 +1,119 @@
+"""Stands in for a card under `TRITON_INTERPRET=1`: the same kernels and graph logic, slowly, in host memory.
+
+Triton's interpreter misreads bf16 in a dot, truncates where a card rounds to bf16, leaves a dot's order to BLAS, and
+gives a comparison its operands' type. Those are corrected here, so that no kernel has a branch for it.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from baton.kernels.gpu.device import Device
+
+_STEP = 16  # the depth of a tensor-core instruction
+_ONE_AT_A_TIME = threading.Lock()  # the interpreter's state is global
+
+
+class Interpreter(Device):
+    can_time = False
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), "interpreter", "Triton's interpreter")
+        self._captured: list[Callable[[], None]] | None = None
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if self._captured is None:
+            self._interpret(kernel, grid, args)
+        else:
+            self._captured.append(functools.partial(self._interpret, kernel, grid, args))
+
+    def _interpret(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+        with _ONE_AT_A_TIME, _corrected(), np.errstate(all="ignore"):
+            kernel[grid](*args)
+
+    def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        assert self._captured is None, "a graph would keep reading this pinned memory after it was given back"
+        return super().upload(array, into)
+
+    def wait(self) -> None:
+        assert self._captured is None, "a capture cannot wait for the card"
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], None]:
+        """As in a CUDA graph, nothing runs now, and each launch keeps its grid and arguments."""
+        launches = self._captured = []
+        try:
+            work()
+        finally:
+            self._captured = None
+
+        def replay() -> None:
+            for launch in launches:
+                launch()
+
+        return replay
+
+    def seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    def release_spare_memory(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _corrected() -> Iterator[None]:
+    builder, patch_language = interpreter.interpreter_builder, interpreter._patch_lang
+    patched: dict[str, Any] = {}
+
+    def patch_once(function: Any) -> Any:
+        """Left alone, it patches the whole language again at every call of a helper, which is most of its time."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    with (
+        mock.patch.object(builder, "create_dot", _dot),
+        mock.patch.object(builder, "cast_impl", functools.partial(_cast, builder.cast_impl)),
+        mock.patch.object(builder, "binary_op", functools.partial(_typed, builder.binary_op)),
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+    ):
+        yield
+
+
+def _typed(operation: Callable[..., Any], *args: Any) -> Any:
+    result = operation(*args)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
+def _widen(x: Any) -> np.ndarray:
+    return (x.data.astype(np.uint32) << 16).view(np.float32) if x.dtype.scalar == tl.bfloat16 else x.data
+
+
+def _cast(otherwise: Callable[[Any, Any], Any], x: Any, dtype: Any) -> Any:
+    if (x.dtype.scalar, dtype.scalar) == (tl.bfloat16, tl.float32):
+        return interpreter.TensorHandle(_widen(x), tl.float32)
+    if (x.dtype.scalar, dtype.scalar) == (tl.float32, tl.bfloat16):
+        rounded = torch.from_numpy(np.array(x.data)).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(rounded, tl.bfloat16)
+    return otherwise(x, dtype)
+
+
+def _dot(left: Any, right: Any, start: Any, *_: Any) -> Any:
+    """Like a tensor core, it rounds to fp32 after each step, whatever the tile's shape."""
+    a, b, sums = _widen(left).astype(np.float64), _widen(right).astype(np.float64), start.data
+    for first in range(0, a.shape[1], _STEP):
+        sums = (a[:, first : first + _STEP] @ b[first : first + _STEP] + sums).astype(np.float32)
+    return interpreter.TensorHandle(sums, tl.float32)

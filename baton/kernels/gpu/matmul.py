@@ -1,0 +1,149 @@
+"""Matrix products, for one row or thousands, with SwiGLU or GeGLU at their end.
+
+Order: the inputs are cut into equal parts, whose number follows from the matrix's shape alone. Each part is one
+ascending chain of 16-deep tensor-core steps (of FMAs in fp32), and the first part then takes the bias. Whoever reads
+the result adds the parts in ascending order.
+
+The weights are the left operand. So a tile is at least 64 high however few the tokens, and sm_90 always uses `wgmma`.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from baton.kernels.gpu.device import Device
+from baton.kernels.gpu.elementary import LOG2_E, divide
+from baton.kernels.interface import Activation
+
+# A narrow matrix is cut until one row's product has this many tiles: fewer cannot draw a large card's bandwidth.
+_ENOUGH_TILES = 96
+_MOST_PARTS, _LEAST_PART_INPUTS = 4, 512
+_BAND = tl.constexpr(8)  # row tiles that run side by side, and so share the weights that they bring into L2
+
+
+class Matrix(NamedTuple):
+    """As the checkpoint has it, so that the reference can read it too."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# The first sets the bits that the others must match, and fits the shared memory of every supported card.
+_TENSOR_CORE_TILES = (
+    Tile(64, 64, 64, 4, 4),
+    Tile(16, 64, 256, 4, 4),
+    Tile(16, 64, 128, 4, 5),
+    Tile(32, 64, 128, 4, 4),
+    Tile(64, 64, 128, 4, 5),
+    Tile(64, 128, 64, 4, 4),
+    Tile(128, 64, 64, 4, 4),
+    Tile(128, 128, 64, 8, 4),
+    Tile(256, 128, 64, 8, 3),
+    Tile(128, 256, 64, 8, 4),
+)
+_FP32_TILES = (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3))
+
+
+def tiles_for(dtype: torch.dtype) -> tuple[Tile, ...]:
+    return _FP32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
+
+
+def parts_of(outputs: int, inputs: int) -> int:
+    parts = 1
+    while parts < _MOST_PARTS and parts * triton.cdiv(outputs, 64) < _ENOUGH_TILES:
+        if inputs % (2 * parts * 64) or inputs < 2 * parts * _LEAST_PART_INPUTS:
+            break
+        parts *= 2
+    return parts
+
+
+def multiply(
+    device: Device, x: torch.Tensor, matrix: Matrix, activation: Activation | None, tile: Tile
+) -> torch.Tensor:
+    """[parts, rows, outputs] in fp32; after an activation, one part in the weights' dtype."""
+    rows, (height, inputs) = x.shape[0], matrix.weight.shape
+    parts, outputs = (1, height // 2) if activation else (parts_of(height, inputs), height)
+    out = device.empty(parts, rows, outputs, dtype=x.dtype if activation else torch.float32)
+    grid = -(-rows // tile.rows) * -(-height // tile.outputs), parts
+    shape = outputs, inputs, inputs // parts, activation or "", tile.rows, tile.outputs, tile.inputs
+    device.launch(
+        product,
+        grid,
+        x,
+        *matrix,
+        out,
+        rows,
+        -(-inputs // parts // tile.inputs),
+        *shape,
+        warps=tile.warps,
+        stages=tile.stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows", "steps"])
+def product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    steps: tl.int32,  # not a constant, or the compiler unrolls a short loop until it spills
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PART_INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if ACTIVATION != "" else TILE_OUTPUTS
+    BAND_TILES: tl.constexpr = _BAND * ((OUTPUTS + WRITTEN - 1) // WRITTEN)
+    band, within, part = tl.program_id(0) // BAND_TILES, tl.program_id(0) % BAND_TILES, tl.program_id(1)
+    height = tl.minimum((rows + TILE_ROWS - 1) // TILE_ROWS - band * _BAND, _BAND)
+    row = (band * _BAND + within % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    first, lane = within // height * WRITTEN, tl.arange(0, TILE_OUTPUTS)
+    # Past an edge the last line is read again, and never stored.
+    if ACTIVATION != "":
+        # Eight gates, then their eight ups: a tensor core leaves lines 8 apart in one thread.
+        line = tl.minimum(first + lane // 16 * 8 + lane % 8, OUTPUTS - 1) + lane // 8 % 2 * OUTPUTS
+    else:
+        line = tl.minimum(first + lane, OUTPUTS - 1)
+    depth = tl.arange(0, TILE_INPUTS)
+    left = weight + line.to(tl.int64)[:, None] * INPUTS + (part * PART_INPUTS + depth)[None, :]
+    right = x + tl.minimum(row, rows - 1).to(tl.int64)[None, :] * INPUTS + (part * PART_INPUTS + depth)[:, None]
+
+    sums = tl.full([TILE_OUTPUTS, TILE_ROWS], 0.0, tl.float32)
+    for step in range(steps):
+        if PART_INPUTS % TILE_INPUTS == 0:
+            weights, inputs = tl.load(left), tl.load(right)
+        else:
+            inside = depth < PART_INPUTS - step * TILE_INPUTS
+            weights, inputs = tl.load(left, inside[None, :], 0.0), tl.load(right, inside[:, None], 0.0)
+        sums = tl.dot(weights, inputs, sums, input_precision="ieee")
+        left += TILE_INPUTS
+        right += TILE_INPUTS
+
+    # Transposed first: the compiler folds a sum that directly follows a lone dot into the start of its chain.
+    y = tl.trans(sums)
+    if bias is not None:
+        y += tl.load(bias + line, part == 0, 0.0).to(tl.float32)[None, :]
+    if ACTIVATION != "":
+        pairs = tl.permute(tl.reshape(y, [TILE_ROWS, WRITTEN // 8, 2, 8]), (0, 1, 3, 2))
+        gate, up = tl.split(tl.reshape(pairs, [TILE_ROWS, WRITTEN, 2]))
+        # Both activations are the gate times a sigmoid, since (1 + tanh(z)) / 2 is sigmoid(2 z).
+        z = gate if ACTIVATION == "silu" else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+        y = divide(gate, 1.0 + tl.exp2(-z * LOG2_E)) * up
+    column = first + tl.arange(0, WRITTEN)
+    places = out + (part.to(tl.int64) * rows + row)[:, None] * OUTPUTS + column[None, :]
+    tl.store(places, y.to(out.dtype.element_ty), (row < rows)[:, None] & (column < OUTPUTS)[None, :])

@@ -1,0 +1,88 @@
+"""A prepared forward pass: launched one kernel at a time, or, where every span is short, replayed as a CUDA graph."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from baton.kernels.gpu import attention
+from baton.kernels.gpu.batch import Batch, Layout, graph_words
+from baton.kernels.gpu.device import Device
+from baton.kernels.gpu.ops import TritonOps
+from baton.kernels.gpu.survey import Survey
+from baton.kernels.gpu.tiles import Tiles
+from baton.kernels.interface import Ops, Span
+
+
+class Program:
+    def __init__(
+        self, device: Device, dtype: torch.dtype, forward: Callable[[Ops], Any], max_tokens: int, max_logit_rows: int
+    ) -> None:
+        self.device, self.dtype, self.forward = device, dtype, forward
+        self.max_tokens, self.max_logit_rows = max_tokens, max_logit_rows
+        self.tiles = Tiles()
+        self.survey = Survey()
+        self.width: int = forward(self.survey)
+        self.replays = 0
+        self._graphs: dict[int, Callable[[], None]] = {}  # by rows
+        self._sizes: list[int] = []
+        self._pads = False
+        self._words = self._output = device.empty(0)  # what every graph reads, and writes
+
+    def __call__(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
+        layout = self.lay_out(spans)
+        rows = len(layout.tokens)
+        assert rows <= self.max_tokens and len(layout.logit_rows) <= self.max_logit_rows
+        with self.device.active():
+            if size := self._graph_size(rows) * layout.suits_a_graph:
+                self.device.upload(layout.padded(size)[0], into=self._words)
+                self._graphs[size]()
+                self.replays += 1
+                result = self._output[: len(layout.logit_rows) if self.survey.ends_on_logit_rows else rows]
+            else:
+                result = self.launch(layout.send(self.device))
+        if meanwhile:
+            meanwhile()
+        return result
+
+    def lay_out(self, spans: Sequence[Span], shapes: Sequence[attention.Tile] = ()) -> Layout:
+        kv = self.survey.layout
+        shapes = shapes or (self.tiles.of_attention(kv) if kv else [attention.Tile(self.max_tokens, 0, 0)])
+        return Layout(spans, shapes, self.survey.sharing_heads)
+
+    def launch(self, batch: Batch, into: torch.Tensor | None = None) -> torch.Tensor:
+        ops = TritonOps(self.device, self.dtype, self.tiles, batch)
+        result = self.forward(ops)
+        return ops.settled(result) if into is None else ops.write(result, into)
+
+    def tune(self) -> None:
+        for matrix, activation, is_on_logit_rows in self.survey.products.values():
+            self.tiles.tune(
+                self.device, matrix, activation, self.max_logit_rows if is_on_logit_rows else self.max_tokens
+            )
+
+    def capture(self, sizes: Sequence[int], pads: bool) -> None:
+        """The pool is not touched: the graphs are made over batches of nothing but padding."""
+        self._graphs, self._pads = {}, pads
+        self._sizes = sorted({size for size in sizes if size <= self.max_tokens})
+        if not (self._sizes and (kv := self.survey.layout)):
+            self._sizes = []
+            return
+        device, most, positions = self.device, self._sizes[-1], self.survey.positions
+        self._words = device.empty(graph_words(most, kv.stretches_for(positions) * kv.groups), dtype=torch.int32)
+        self._output = device.empty(most, self.width)
+        nothing = self.lay_out([])
+        for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the largest
+            device.upload(nothing.padded(size)[0], into=self._words)
+            batch = nothing.graph_batch(size, self._words, -(-positions // attention.SPLIT_KEYS))
+            work = partial(self.launch, batch, self._output)
+            work()  # loads the kernels, which a capture must not
+            self._graphs[size] = device.capture(work)
+
+    def _graph_size(self, rows: int) -> int:
+        """0 where no graph fits."""
+        index = bisect.bisect_left(self._sizes, rows)
+        size = self._sizes[index] if index < len(self._sizes) else 0
+        return size if self._pads or size == rows else 0

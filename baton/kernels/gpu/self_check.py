@@ -1,0 +1,159 @@
+"""What a worker proves on its own card before it serves, with its own weights and a small input.
+
+Each distinct operation of the model must be close to the reference on the same inputs, and give equal bits under every
+tile shape. The first shape always sets the bits, so workers that drop different shapes still agree.
+"""
+
+import copy
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from triton.runtime.errors import OutOfResources
+
+from baton.errors import SetupError
+from baton.kernels.gpu import attention, matmul
+from baton.kernels.gpu.ops import Rows, TritonOps
+from baton.kernels.gpu.program import Program
+from baton.kernels.gpu.tiles import Tile, Tiles
+from baton.kernels.interface import Draw, Kernels, KVCache, Penalties, Span
+from baton.kernels.noise import mix
+from baton.kernels.reference import ReferenceKernels, ReferenceOps
+
+_log = logging.getLogger(__name__)
+WAY_OUT = "set `kernels: reference` to serve with the plain torch kernels, which are slow and do not keep the same bits"
+_TOKENS = attention.SPLIT_KEYS + 20  # past the edge of a split, and of the tallest tile
+_LOGIT_ROWS = 20
+# Of a row's largest value. It is several roundings to bf16; a kernel that is wrong misses by far more.
+_TOLERANCE = 0.03
+
+
+def _refuse(program: Program, what: str) -> SetupError:
+    return SetupError(f"on {program.device.name}, the Triton kernels fail their start-up check: {what}; {WAY_OUT}")
+
+
+def _some_tokens(program: Program, count: int) -> list[int]:
+    return [mix(0, index) % program.survey.vocab_size for index in range(count)]
+
+
+def check_operations(program: Program) -> None:
+    """Drops the tile shapes that differ or do not fit the card, and compiles the others."""
+    program.forward(_CheckedOps(program))
+
+
+class _CheckedOps:
+    """Passes each operation on to the kernels, over a cache of its own."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._checked = program, set[object]()
+        layout, count = program.survey.layout, min(_TOKENS, program.survey.positions)
+        assert layout
+        blocks = range(layout.stretches_for(count) * layout.groups)[::-1]
+        self._spans = [Span(_some_tokens(program, count), 0, blocks, min(count, _LOGIT_ROWS))]
+        self._reference = ReferenceOps(self._spans)
+        self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks))
+        self._cache.data.zero_()
+        self._ops = self._ops_with(attention.tiles_for(layout)[0])
+
+    def _ops_with(self, tile: Tile) -> TritonOps:
+        """Under this tile, and the first of the other kind."""
+        program, every = self._program, matmul.tiles_for(self._program.dtype)
+        product = tile if isinstance(tile, matmul.Tile) else every[0]
+        shape = tile if isinstance(tile, attention.Tile) else attention.tiles_for(self._cache.layout)[0]
+        spans = self._spans
+        if shape.is_split:  # it ends on single tokens, as decode has them
+            (whole,) = spans
+            edges = sorted({0, *range(max(0, len(whole.tokens) - 2), len(whole.tokens) + 1)})
+            spans = [Span(whole.tokens[a:b], a, whole.blocks, 0) for a, b in zip(edges, edges[1:], strict=False)]
+        batch = program.lay_out(spans, [shape]).send(program.device)
+        return TritonOps(program.device, program.dtype, Tiles(set(every) - {product}), batch)
+
+    def __getattr__(self, name: str) -> Callable[..., Rows]:
+        return partial(self._run, name)
+
+    def _run(self, name: str, *args: Any, **named: Any) -> Rows:
+        args = tuple(self._cache if isinstance(arg, KVCache) else arg for arg in (*args, *named.values()))
+        key = name, *(self._kind_of(arg) for arg in args)
+        if key in self._checked:
+            return getattr(self._ops, name)(*args)
+        self._checked.add(key)
+        plain = [self._ops.settled(arg) if isinstance(arg, Rows) else arg for arg in args]
+        if name == "rope_and_store":
+            plain[2] = KVCache(self._cache.layout, self._cache.data.clone())
+        expected = getattr(self._reference, name)(*plain)
+        result = getattr(self._ops, name)(*args)
+        ours = self._ops.settled(result)
+        self._compare(name, ours, expected.to(result.parts.dtype))
+        if name == "rope_and_store":
+            index = self._cache.layout.place_of(args[3])[1]
+            self._compare("the KV cache", *(c.data[:, index].flatten(0, 2) for c in (self._cache, plain[2])))
+        for tile in self._other_tiles(name):
+            self._try(tile, name, args, ours)
+        return result
+
+    def _kind_of(self, arg: Any) -> object:
+        """What of an argument can change the kernel that is compiled. The only integers are layers."""
+        if isinstance(arg, Rows):
+            return arg.parts.shape, arg.parts.dtype, arg.residual is None
+        if isinstance(arg, matmul.Matrix):
+            return arg.weight.shape, arg.bias is None
+        return arg in self._cache.layout.sliding_layers if isinstance(arg, int) else type(arg)
+
+    def _other_tiles(self, name: str) -> Sequence[Tile]:
+        tiles = self._program.tiles
+        if name == "attend":
+            return tiles.of_attention(self._cache.layout)[1:]
+        return tiles.of_products(self._program.dtype)[1:] if name in ("linear", "gated_linear") else []
+
+    def _try(self, tile: Tile, name: str, args: tuple[Any, ...], first: torch.Tensor) -> None:
+        ops = self._ops_with(tile)
+        try:
+            other = ops.settled(getattr(ops, name)(*map(copy.copy, args)))
+        except OutOfResources:
+            _log.info("%s does not fit %s, and is not used", tile, self._program.device.name)
+            self._program.tiles.drop(tile)
+            return
+        if not torch.equal(other.view(torch.int32), first.view(torch.int32)):
+            _log.warning("%s gives other bits in %s on %s, and is not used", tile, name, self._program.device.name)
+            self._program.tiles.drop(tile)
+
+    def _compare(self, what: str, ours: torch.Tensor, expected: torch.Tensor) -> None:
+        ours, expected = ours.float(), expected.float()
+        is_close = (ours - expected).abs().amax(1) <= _TOLERANCE * expected.abs().amax(1) + 1e-6
+        if not (is_close | ~expected.isfinite().all(1)).all():  # a model may overflow fp16 whatever the kernels
+            raise _refuse(self._program, f"{what} disagrees with the reference")
+
+
+def check_graphs(program: Program, size: int) -> None:
+    """A replay must give the bits of plain launches. It writes to the pool's first blocks, which are not in use yet."""
+    assert program.survey.layout
+    for token in _some_tokens(program, 2):
+        spans = [Span([token], 0, range(program.survey.layout.groups), 1)] * size
+        replayed = program(spans).view(torch.int32).clone()
+        if not torch.equal(replayed, program.launch(program.lay_out(spans).send(program.device)).view(torch.int32)):
+            raise _refuse(program, "a CUDA graph gives other bits than plain launches (try `cuda_graph_config: null`)")
+
+
+def check_sampling(program: Program, kernels: Kernels, num_tokens: int) -> None:
+    random = np.random.default_rng(0)
+    logits = torch.from_numpy(random.normal(0, 3, (1, program.width)).astype(np.float32))
+    allowed = random.integers(-(2**31), 2**31, -(-num_tokens // 32)).astype(np.int32)
+    some, amounts = np.arange(min(num_tokens, 40)), np.full(min(num_tokens, 40), 0.5, np.float32)
+    penalties = Penalties(some, np.float32(1.3), some, amounts, np.float32(0.2), some, 20 * amounts)
+    answers = []
+    for each, rows in ((kernels, kernels.place(logits)), (ReferenceKernels(), logits)):
+        processed = each.copy_rows(rows, [0])
+        each.penalize(processed, {0: penalties})
+        draws = [
+            Draw(0, logprobs=3, processed=processed[0]),
+            Draw(0, 1.5, 50, 0.8, mix(1, 0), 0, allowed),
+            Draw(0, 1.0, 0, 0.5, mix(1, 1), min_p=0.01),
+        ]
+        answers.append(each.sample(rows, draws, num_tokens))
+    for ours, expected in zip(*answers, strict=True):
+        ids = [[drawn.token, *(token for token, _ in drawn.top_logprobs)] for drawn in (ours, expected)]
+        if ids[0] != ids[1] or not abs((ours.logprob or 0) - (expected.logprob or 0)) < 1e-3:
+            raise _refuse(program, "sampling disagrees with the reference")

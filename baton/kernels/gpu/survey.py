@@ -1,0 +1,52 @@
+"""Walks a forward pass with widths in place of rows, to learn what it will need."""
+
+import torch
+
+from baton.kernels.gpu.matmul import Matrix
+from baton.kernels.interface import Activation, KVCache, Rotary
+from baton.kernels.kv_layout import KVLayout
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.vocab_size = 0
+        self.layout: KVLayout | None = None
+        self.positions = 0
+        self.sharing_heads = 1  # query heads for each KV head
+        self.products: dict[object, tuple[Matrix, Activation | None, bool]] = {}  # and whether on logit rows alone
+        self._is_on_logit_rows = False
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> int:
+        self.vocab_size = table.weight.shape[0]
+        return table.weight.shape[1]
+
+    def rms_norm(self, x: int, gain: torch.Tensor, eps: float, residual: int | None = None) -> int:
+        return x
+
+    def norm_heads(self, x: int, gains: torch.Tensor, eps: float) -> int:
+        return x
+
+    def linear(self, x: int, weights: Matrix, residual: int | None = None) -> int:
+        self.products.setdefault((weights.weight.shape, None), (weights, None, self._is_on_logit_rows))
+        return weights.weight.shape[0]
+
+    def gated_linear(self, x: int, weights: Matrix, activation: Activation) -> int:
+        self.products.setdefault((weights.weight.shape, activation), (weights, activation, self._is_on_logit_rows))
+        return weights.weight.shape[0] // 2
+
+    def rope_and_store(self, qkv: int, rotary: Rotary, cache: KVCache, layer: int) -> int:
+        self.layout, self.positions = cache.layout, len(rotary.cos)
+        keys = cache.layout.kv_heads * cache.layout.head_dim
+        self.sharing_heads = qkv // keys - 2
+        return qkv - 2 * keys
+
+    def attend(self, queries: int, cache: KVCache, layer: int, scale: float) -> int:
+        return queries
+
+    def keep_logit_rows(self, x: int) -> int:
+        self._is_on_logit_rows = True
+        return x
+
+    @property
+    def ends_on_logit_rows(self) -> bool:
+        return self._is_on_logit_rows

@@ -1,0 +1,59 @@
+"""Which tile shapes are in use. All that are kept give the same bits, so choosing among them is a matter of speed."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+
+from baton.kernels.gpu import attention, matmul
+from baton.kernels.gpu.device import Device, power_of_two
+from baton.kernels.gpu.matmul import Matrix
+from baton.kernels.interface import Activation
+from baton.kernels.kv_layout import KVLayout
+
+Tile = matmul.Tile | attention.Tile
+_FEWEST_ROWS, _MOST_ROWS = 16, 4096  # batches are classed by the next power of two between these
+
+
+class Tiles:
+    def __init__(self, dropped: Iterable[Tile] = ()) -> None:
+        self.dropped = set(dropped)
+        self._chosen: dict[tuple[object, ...], matmul.Tile] = {}
+
+    def drop(self, tile: Tile) -> None:
+        self.dropped.add(tile)
+        self._chosen.clear()
+
+    def of_attention(self, layout: KVLayout) -> list[attention.Tile]:
+        return [tile for tile in attention.tiles_for(layout) if tile not in self.dropped]
+
+    def of_products(self, dtype: torch.dtype) -> list[matmul.Tile]:
+        return [tile for tile in matmul.tiles_for(dtype) if tile not in self.dropped]
+
+    def for_product(self, matrix: Matrix, activation: Activation | None, rows: int) -> matmul.Tile:
+        key = matrix.weight.shape, activation, _class_of(rows)
+        if key not in self._chosen:
+            self._chosen[key] = self._candidates(matrix, _class_of(rows))[0]
+        return self._chosen[key]
+
+    def tune(self, device: Device, matrix: Matrix, activation: Activation | None, most_rows: int) -> None:
+        """Times the likely tiles on this card, for each class of batch."""
+        for rows in {_class_of(1 << power) for power in range(most_rows.bit_length() + 1)}:
+            if rows <= _class_of(most_rows):
+                inputs = matrix.weight.shape[1]
+                x = torch.linspace(-1, 1, inputs, dtype=matrix.weight.dtype, device=device.place).repeat(rows, 1)
+                seconds = {
+                    tile: device.seconds(functools.partial(matmul.multiply, device, x, matrix, activation, tile))
+                    for tile in self._candidates(matrix, rows)
+                }
+                self._chosen[matrix.weight.shape, activation, rows] = min(seconds, key=seconds.__getitem__)
+
+    def _candidates(self, matrix: Matrix, rows: int) -> list[matmul.Tile]:
+        """Those nearest the batch's height, nearest first."""
+        wanted = min(rows, 256).bit_length()
+        tiles = sorted(self.of_products(matrix.weight.dtype), key=lambda tile: abs(tile.rows.bit_length() - wanted))
+        return tiles[:6]
+
+
+def _class_of(rows: int) -> int:
+    return min(power_of_two(rows, _FEWEST_ROWS), _MOST_ROWS)

@@ -1,0 +1,69 @@
+"""A KV pool's memory as transceivers reach it: in place on the host, and through a pinned buffer on a card."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+CopyLines = Callable[[torch.Tensor, Sequence[int], torch.Tensor, Sequence[int]], None]
+
+
+class HostPool:
+    gpu: int | None = None
+    is_staged = False
+
+    def __init__(self, blocks: np.ndarray) -> None:
+        """`blocks` is [blocks, bytes]."""
+        self._data = blocks
+        self.address = blocks.ctypes.data
+        self.blocks, self.block_bytes = blocks.shape
+
+    def read(self, blocks: Sequence[int]) -> memoryview:
+        return self._data[blocks[0] : blocks[0] + len(blocks)].data
+
+    def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
+        return fill(self.read(blocks))
+
+
+class StagedPool:
+    """Its copies go on a stream of their own, so they neither wait for a step nor hold one up.
+
+    That stream needs no order against the steps'. A step has ended on the card before its blocks are offered or freed,
+    and `read` and `write` have ended on the card before they return.
+    """
+
+    is_staged = True
+
+    def __init__(self, data: torch.Tensor, copy_lines: CopyLines) -> None:
+        self._data = data.flatten(1).view(torch.uint8)
+        self._copy_lines = copy_lines
+        self._stream = torch.cuda.Stream(data.device, priority=-1) if data.is_cuda else None
+        self._on_card = self._pinned = self._data[:0]
+        self.gpu: int | None = data.device.index if data.is_cuda else None
+        self.address = data.data_ptr()
+        self.blocks, self.block_bytes = self._data.shape
+
+    def read(self, blocks: Sequence[int]) -> memoryview:
+        with self._staging(len(blocks)) as (on_card, pinned):
+            self._copy_lines(self._data, blocks, on_card, range(len(blocks)))
+            pinned.copy_(on_card, non_blocking=True)
+        return pinned.numpy().data
+
+    def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
+        with self._staging(len(blocks)) as (on_card, pinned):
+            if is_whole := fill(pinned.numpy().data):
+                on_card.copy_(pinned, non_blocking=True)
+                self._copy_lines(on_card, range(len(blocks)), self._data, blocks)
+        return is_whole
+
+    @contextlib.contextmanager
+    def _staging(self, count: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        with contextlib.ExitStack() as stack:
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.stream(self._stream))
+                stack.callback(self._stream.synchronize)
+            if count > len(self._pinned):
+                self._on_card = self._data.new_empty(count, self.block_bytes)
+                self._pinned = torch.empty(count, self.block_bytes, dtype=torch.uint8, pin_memory=self._data.is_cuda)
+            yield self._on_card[:count], self._pinned[:count]

@@ -1,0 +1,87 @@
+"""Accuracy and the same bits, on a whole model. Each check returns what it found, and whether that passes."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from baton.engine.runner import ModelRunner
+from baton.engine.settings import EngineSettings
+from baton.kernels.interface import DTYPES, Span
+from baton.kernels.reference import ReferenceKernels, ReferenceOps
+from baton.protocol.request import Request, Sampling, Token
+from benchmarks.gpu_model import Driven, load, some_tokens
+
+Verdict = tuple[str, str, bool]
+_SCORED = 16
+
+
+def accuracy(settings: EngineSettings, runner: ModelRunner, length: int) -> Verdict:
+    """Against the reference, by the yardstick of what rounding its activations does to the reference itself."""
+    place, tokens = runner.cache.data.device, some_tokens(length, runner.vocab_size)
+    blocks = range(runner.layout.stretches_for(length))
+    spans = [Span(tokens, 0, blocks, min(_SCORED, length))]
+    ours = runner.forward(spans).clone()
+    kernels = _KeepsForward(place)
+    load(replace(settings, num_blocks=len(blocks), kv_dtype="float32"), kernels, place)
+    exact, rounded = (kernels.forward(_Rounding(spans, dtype)) for dtype in (torch.float32, DTYPES[settings.dtype]))
+    error, yardstick = (((logits - exact).norm() / exact.norm()).item() for logits in (ours, rounded))
+    found = f"logits are off fp32 by {error:.2e}; torch in {settings.dtype} is off by {yardstick:.2e}"
+    return "accuracy", found, error <= 1.5 * yardstick + 1e-5
+
+
+class _KeepsForward(ReferenceKernels):
+    def prepare(self, forward, max_tokens, max_logit_rows):
+        self.forward = forward
+
+
+class _Rounding:
+    """The reference with exact products, and every operation's result rounded to a dtype."""
+
+    def __init__(self, spans: list[Span], dtype: torch.dtype) -> None:
+        self._ops, self._dtype = _ExactOps(spans), dtype
+
+    def __getattr__(self, name: str):
+        return lambda *args, **named: getattr(self._ops, name)(*args, **named).to(self._dtype).float()
+
+
+class _ExactOps(ReferenceOps):
+    def linear(self, x, weights, residual=None):
+        return super().linear(x, (weights[0].float(), weights[1]), residual)
+
+
+def invariance(
+    settings: EngineSettings, runner: ModelRunner, second: ModelRunner, length: int, generated: int, mates: int
+) -> Iterator[Verdict]:
+    """`second` has no CUDA graphs, and has not been tuned."""
+    prompt = functools.partial(some_tokens, vocab_size=runner.vocab_size)
+    params = Sampling(generated, temperature=0.9, top_p=0.95, seed=1, logprobs=5, generation_logits=True)
+    request = Request("ours", prompt(length), params)
+    expected = Driven(settings, runner, reuses_blocks=False).generate([request])["ours"]
+
+    def verdict(name: str, tokens: list[Token], how: str, happened: bool = True) -> Verdict:
+        same = sum(a == b for a, b in zip(tokens, expected, strict=True))
+        return name, f"{same} of {generated} tokens have the same logits, {how}", happened and same == generated
+
+    others = [
+        Request(f"mate {i}", prompt(1 + i * 37 % length, seed=i + 1), Sampling(generated + i % 3, 1.0, seed=i))
+        for i in range(mates)
+    ]
+    batch = Driven(settings, runner).generate([*others[: mates // 2], request, *others[mates // 2 :]])
+    yield verdict("batch", batch["ours"], f"among {mates} other requests")
+    for chunk in (13, length // 2 + 1):
+        chunked = Driven(settings, runner, max_num_tokens=chunk).generate([request])
+        yield verdict("chunk", chunked["ours"], f"prefilled {chunk} at a time")
+
+    cached = Driven(settings, runner)
+    cached.generate([Request("earlier", [*request.prompt[:-3], 0], Sampling(1))])
+    job = cached.engine.add(request)
+    tokens = cached.generate()["ours"]
+    yield verdict("cache hit", tokens, f"with {job.cached_tokens} prompt tokens cached", bool(job.cached_tokens))
+
+    second.cache.data.fill_(torch.nan)
+    receiver = Driven(settings, second, num_blocks=len(second.cache.data))
+    tokens = Driven(settings, runner).hand_over(request, receiver)
+    how = "decoded by a second engine without graphs"
+    yield verdict("handoff", tokens, how, receiver.engine.prompt_tokens_computed == 0)

@@ -1,0 +1,135 @@
+"""Engines over random weights, with no checkpoint, tokenizer or transport."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from baton.engine.engine import Engine
+from baton.engine.job import Phase
+from baton.engine.runner import ModelRunner
+from baton.engine.settings import DeviceSettings, EngineSettings
+from baton.kernels.interface import DTYPES, Kernels
+from baton.kernels.noise import mix
+from baton.protocol.request import Failure, Request, Token
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+    "tie_word_embeddings": False,
+}
+TINY = {
+    **LLAMA_8B,
+    "vocab_size": 120,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
+TOKENS_PER_BLOCK = 32
+
+
+class RandomWeights:
+    """A tensor depends on its name alone. It is made once, on the card, and engines share it."""
+
+    identity = "random"
+
+    def __init__(self, dtype: str, place: torch.device) -> None:
+        self._dtype, self._place = DTYPES[dtype], place
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        values = torch.empty(shape, dtype=self._dtype, device=self._place)
+        if self._place.type == "meta":
+            return values
+        generator = torch.Generator(self._place).manual_seed(zlib.crc32(name.encode()))
+        if len(shape) == 1:
+            return values.normal_(1.0, 0.1, generator=generator)
+        return values.normal_(0.0, 1.0 if "embed" in name else shape[1] ** -0.5, generator=generator)
+
+
+def settings_for(folder: Path, shape: dict[str, Any], dtype: str, **limits: Any) -> EngineSettings:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({**shape, "dtype": dtype}))
+    settings = EngineSettings(str(folder), "", dtype, dtype, TOKENS_PER_BLOCK, 0, 0, 0, 0, device=DeviceSettings(0))
+    return replace(settings, **limits)
+
+
+def load(settings: EngineSettings, kernels: Kernels, place: torch.device) -> ModelRunner:
+    return ModelRunner(settings, kernels, 2**30, (), RandomWeights(settings.dtype, place))
+
+
+def some_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:
+    return [mix(seed, index) % vocab_size for index in range(count)]
+
+
+class Driven:
+    """An engine that the caller takes through its steps. Engines may take turns on one runner."""
+
+    def __init__(self, settings: EngineSettings, runner: ModelRunner, **changes: Any) -> None:
+        self.runner = runner
+        self.engine = Engine(replace(settings, **changes), runner, _no_grammars)
+        self.tokens: dict[str, list[Token]] = {}
+
+    def step(self) -> None:
+        self.engine.scheduler.admit()
+        chunks = self.engine.plan()
+        self.engine.apply(chunks, self.runner.run(chunks))
+        for outcome in self.engine.take_outcomes():
+            if isinstance(outcome, Failure):
+                raise RuntimeError(outcome.message)
+            if isinstance(outcome, Token):
+                self.tokens.setdefault(outcome.request_id, []).append(outcome)
+
+    def generate(self, requests: Iterable[Request] = ()) -> dict[str, list[Token]]:
+        self.tokens = {}
+        for request in requests:
+            self.engine.add(request)
+        while self.engine.jobs:
+            self.step()
+        return self.tokens
+
+    def hand_over(self, request: Request, other: "Driven") -> list[Token]:
+        """Prefills here and decodes there. The KV goes through host memory, as it does under ZMQ."""
+        layout, length = self.engine.layout, len(request.prompt)
+        job = self.engine.add(request, Phase.CONTEXT)
+        first = self.generate()[request.id]
+        entries = layout.entries_read(0, layout.stretches_for(length), length)
+        source, target = (each.runner.kernels.pool_memory(each.runner.cache) for each in (self, other))
+        data = source.read([job.lead.blocks[entry] for entry in entries])
+
+        def fill(buffer: memoryview) -> bool:
+            buffer.cast("B")[:] = data.cast("B")
+            return True
+
+        pulling = other.engine.add(request, Phase.GENERATION)
+        other.engine.scheduler.admit()
+        target.write(other.engine.tables.take_for_pull(pulling, 0, layout.stretches_for(length)), fill)
+        other.engine.take_over(pulling, {0: [first[0].id]}, None, has_kv=True)
+        return first + other.generate()[request.id]
+
+
+def _no_grammars(spec: object) -> Any:
+    raise RuntimeError("these engines have no tokenizer to compile a grammar for")
