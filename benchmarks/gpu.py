@@ -1,9 +1,11 @@
 """Checks and times the GPU path with random weights: `python -m benchmarks.gpu`.
 
-It needs torch, Triton and NumPy alone, and exits with 1 if a check fails. `transformers` is timed where it is installed.
+It needs torch, Triton and NumPy alone, and exits with 1 if a check fails. `transformers` is timed if it is there.
 """
 
 import argparse
+import inspect
+import itertools
 import statistics
 import sys
 import tempfile
@@ -137,7 +139,7 @@ def _median_seconds(work: Callable[[], object], repeats: int) -> float:
     for _ in range(repeats):
         work()
         marks.append(time.perf_counter())
-    return statistics.median(end - start for start, end in zip(marks, marks[1:], strict=False))
+    return statistics.median(end - start for start, end in itertools.pairwise(marks))
 
 
 def _decode_seconds(settings: EngineSettings, runner: ModelRunner, batch: int, context: int, steps: int) -> float:
@@ -168,12 +170,14 @@ def _transformers(scale: Scale, dtype: str, device: Device) -> Callable[[int, in
         print(f"\ntransformers is left out: {first_line(error)}")
         return lambda *_: None
 
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
     def seconds(batch: int, length: int, steps: int) -> float | None:
         def step(count: int, cache: object = None) -> object:
+            cache = transformers.DynamicCache() if cache is None else cache
             tokens = torch.zeros(batch, count, dtype=torch.long, device=device.place)
-            output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            output.logits.argmax(-1).tolist()
-            return output.past_key_values
+            model(tokens, use_cache=True, logits_to_keep=1, **{keyword: cache}).logits.argmax(-1).tolist()
+            return cache
 
         try:
             cache = step(length)

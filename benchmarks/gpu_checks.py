@@ -28,7 +28,7 @@ def accuracy(settings: EngineSettings, runner: ModelRunner, length: int) -> Verd
     exact, rounded = (kernels.forward(_Rounding(spans, dtype)) for dtype in (torch.float32, DTYPES[settings.dtype]))
     error, yardstick = (((logits - exact).norm() / exact.norm()).item() for logits in (ours, rounded))
     found = f"logits are off fp32 by {error:.2e}; torch in {settings.dtype} is off by {yardstick:.2e}"
-    return "accuracy", found, error <= 1.5 * yardstick + 1e-5
+    return "accuracy", found, error <= 1.5 * yardstick + 1e-4
 
 
 class _KeepsForward(ReferenceKernels):

@@ -53,7 +53,7 @@ TOKENS_PER_BLOCK = 32
 
 
 class RandomWeights:
-    """A tensor depends on its name alone. It is made once, on the card, and engines share it."""
+    """A tensor depends on its name alone. It is made on the card."""
 
     identity = "random"
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from baton.kernels.kv_layout import KVLayout
+from baton.kernels.pool_memory import PoolMemory
 
 # Raise this with any change to the bits that a kernel returns. The golden hashes in the tests guard it.
 NUMERICS_VERSION = 1
@@ -124,21 +125,6 @@ class Ops(Protocol):
 class Forward(Protocol):
     def __call__(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
         """Runs a pass. The calling thread does `meanwhile` once the pass has been started."""
-
-
-class PoolMemory(Protocol):
-    """A pool's bytes, for the one thread that moves them. `blocks` are neighbours unless the pool is staged."""
-
-    address: int
-    blocks: int
-    block_bytes: int
-    gpu: int | None  # None in host memory
-    is_staged: bool  # what `read` returns then lasts only until the next call
-
-    def read(self, blocks: Sequence[int]) -> memoryview: ...
-
-    def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
-        """`fill` writes their bytes, and says whether it had them all. Nothing is written after this returns that."""
 
 
 class Kernels(Protocol):

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from baton.kernels.interface import Forward, KVCache, Penalties, PoolMemory
-from baton.kernels.pools import HostPool, StagedPool
+from baton.kernels.interface import Forward, KVCache, Penalties
+from baton.kernels.pool_memory import HostPool, PoolMemory
+from baton.kernels.staged_pool import StagedPool
 
 
 class PlainMemory:

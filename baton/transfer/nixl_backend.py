@@ -9,10 +9,8 @@ import threading
 import time
 from typing import Any
 
-import torch
-
 from baton.errors import first_line
-from baton.kernels.interface import PoolMemory
+from baton.kernels.pool_memory import PoolMemory
 from baton.protocol.messages import Peer
 from baton.protocol.sockets import resolve
 from baton.transfer.interface import OnReadEnd, Read
@@ -65,7 +63,10 @@ class NixlTransceiver:
     def _enter_gpu(self) -> None:
         """UCX copies in the calling thread's CUDA context."""
         if self._gpu != _HOST:
+            import torch
+
             torch.cuda.set_device(self._gpu)
+            torch.cuda.mem_get_info(self._gpu)  # a thread has no context until its first call that needs one
 
     def _segment(self, gpu: int) -> Any:
         return self._nixl.DRAM_SEG if gpu == _HOST else self._nixl.VRAM_SEG

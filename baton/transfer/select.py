@@ -3,8 +3,7 @@
 import numpy as np
 
 from baton.errors import SetupError, first_line
-from baton.kernels.interface import PoolMemory
-from baton.kernels.pools import HostPool
+from baton.kernels.pool_memory import HostPool, PoolMemory
 from baton.protocol.codec import Codec
 from baton.transfer.interface import OnReadEnd, Transceiver
 from baton.transfer.nixl_backend import NixlTransceiver

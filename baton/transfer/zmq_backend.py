@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import zmq
 
 from baton.errors import first_line
-from baton.kernels.interface import PoolMemory
+from baton.kernels.pool_memory import PoolMemory
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import BlockData, ReadBlocks

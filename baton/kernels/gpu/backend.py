@@ -12,9 +12,10 @@ from baton.kernels.gpu import rowwise, self_check
 from baton.kernels.gpu.device import Device, power_of_two
 from baton.kernels.gpu.matmul import Matrix
 from baton.kernels.gpu.program import Program
-from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Penalties, PoolMemory, Rows
+from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Penalties, Rows
 from baton.kernels.kv_layout import KVLayout
-from baton.kernels.pools import StagedPool
+from baton.kernels.pool_memory import PoolMemory
+from baton.kernels.staged_pool import StagedPool
 
 _COPIED_WORDS = 4096  # by one program
 
@@ -34,7 +35,7 @@ class TritonKernels:
         return self.device.launches + self._waits
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device.place, memory_format=torch.contiguous_format).contiguous()
+        return tensor.to(self.device.place).contiguous()
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         copy = weight.to(self.device.place, copy=weight.is_cpu).contiguous()  # a checkpoint's tensor maps its file

@@ -29,7 +29,7 @@ class Device:
         self.name = name
         self.family = f"{architecture} triton {triton.__version__}"
         self.launches = 0
-        self._graph_memory: Any = None
+        self._first_graph: torch.cuda.CUDAGraph | None = None  # its memory lasts as long as it does
         self._graph_stream: torch.cuda.Stream | None = None
 
     def active(self) -> AbstractContextManager[Any]:
@@ -67,12 +67,13 @@ class Device:
 
         Graphs share their memory, so nothing that `work` allocates may outlive it.
         """
-        self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
-        self._graph_stream = self._graph_stream or torch.cuda.Stream(self.place)  # torch's own may be on another card
-        graph = torch.cuda.CUDAGraph()
+        if self._graph_stream is None:
+            self._graph_stream = torch.cuda.Stream(self.place)  # torch's own may be on another card
+        graph, memory = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
         # Other threads, another engine's or the caller's own, may go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, self._graph_memory, self._graph_stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, memory, self._graph_stream, capture_error_mode="thread_local"):
             work()
+        self._first_graph = self._first_graph or graph
         return graph.replay
 
     def seconds(self, work: Callable[[], object], repeats: int = 7) -> float:

@@ -40,7 +40,7 @@ class Program:
                 self.device.upload(layout.padded(size)[0], into=self._words)
                 self._graphs[size]()
                 self.replays += 1
-                result = self._output[: len(layout.logit_rows) if self.survey.ends_on_logit_rows else rows]
+                result = self._output[: len(layout.logit_rows) if self.survey.is_on_logit_rows else rows]
             else:
                 result = self.launch(layout.send(self.device))
         if meanwhile:

@@ -37,13 +37,13 @@ def _fraction(field: tl.tensor) -> tl.tensor:
 def _rank(score: tl.tensor, token: tl.tensor) -> tl.tensor:
     """An integer that orders tokens by score, and equal scores by lower id. NaN and -inf have none."""
     bits = tl.where(score == 0.0, 0, score.to(tl.int32, bitcast=True))
-    rank = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 30) + (_LAST_ID - token)
+    rank = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 30) + (token ^ _LAST_ID)
     return tl.where(score > -INFINITY, rank, _NO_RANK)
 
 
 @triton.jit
 def _token_of(rank: tl.tensor) -> tl.tensor:
-    return (_LAST_ID - (rank & _LAST_ID)).to(tl.int32)
+    return ((rank & _LAST_ID) ^ _LAST_ID).to(tl.int32)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ tile shape. The first shape always sets the bits, so workers that drop different
 """
 
 import copy
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -67,7 +68,7 @@ class _CheckedOps:
         if shape.is_split:  # it ends on single tokens, as decode has them
             (whole,) = spans
             edges = sorted({0, *range(max(0, len(whole.tokens) - 2), len(whole.tokens) + 1)})
-            spans = [Span(whole.tokens[a:b], a, whole.blocks, 0) for a, b in zip(edges, edges[1:], strict=False)]
+            spans = [Span(whole.tokens[a:b], a, whole.blocks, 0) for a, b in itertools.pairwise(edges)]
         batch = program.lay_out(spans, [shape]).send(program.device)
         return TritonOps(program.device, program.dtype, Tiles(set(every) - {product}), batch)
 
@@ -114,11 +115,11 @@ class _CheckedOps:
             other = ops.settled(getattr(ops, name)(*map(copy.copy, args)))
         except OutOfResources:
             _log.info("%s does not fit %s, and is not used", tile, self._program.device.name)
-            self._program.tiles.drop(tile)
+            self._program.tiles.dropped.add(tile)
             return
         if not torch.equal(other.view(torch.int32), first.view(torch.int32)):
             _log.warning("%s gives other bits in %s on %s, and is not used", tile, name, self._program.device.name)
-            self._program.tiles.drop(tile)
+            self._program.tiles.dropped.add(tile)
 
     def _compare(self, what: str, ours: torch.Tensor, expected: torch.Tensor) -> None:
         ours, expected = ours.float(), expected.float()

@@ -14,7 +14,7 @@ class Survey:
         self.positions = 0
         self.sharing_heads = 1  # query heads for each KV head
         self.products: dict[object, tuple[Matrix, Activation | None, bool]] = {}  # and whether on logit rows alone
-        self._is_on_logit_rows = False
+        self.is_on_logit_rows = False
 
     def embed(self, table: Matrix, scale: float = 1.0) -> int:
         self.vocab_size = table.weight.shape[0]
@@ -27,11 +27,11 @@ class Survey:
         return x
 
     def linear(self, x: int, weights: Matrix, residual: int | None = None) -> int:
-        self.products.setdefault((weights.weight.shape, None), (weights, None, self._is_on_logit_rows))
+        self.products.setdefault((weights.weight.shape, None), (weights, None, self.is_on_logit_rows))
         return weights.weight.shape[0]
 
     def gated_linear(self, x: int, weights: Matrix, activation: Activation) -> int:
-        self.products.setdefault((weights.weight.shape, activation), (weights, activation, self._is_on_logit_rows))
+        self.products.setdefault((weights.weight.shape, activation), (weights, activation, self.is_on_logit_rows))
         return weights.weight.shape[0] // 2
 
     def rope_and_store(self, qkv: int, rotary: Rotary, cache: KVCache, layer: int) -> int:
@@ -44,9 +44,5 @@ class Survey:
         return queries
 
     def keep_logit_rows(self, x: int) -> int:
-        self._is_on_logit_rows = True
+        self.is_on_logit_rows = True
         return x
-
-    @property
-    def ends_on_logit_rows(self) -> bool:
-        return self._is_on_logit_rows

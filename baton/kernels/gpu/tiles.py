@@ -20,10 +20,6 @@ class Tiles:
         self.dropped = set(dropped)
         self._chosen: dict[tuple[object, ...], matmul.Tile] = {}
 
-    def drop(self, tile: Tile) -> None:
-        self.dropped.add(tile)
-        self._chosen.clear()
-
     def of_attention(self, layout: KVLayout) -> list[attention.Tile]:
         return [tile for tile in attention.tiles_for(layout) if tile not in self.dropped]
 
@@ -32,7 +28,7 @@ class Tiles:
 
     def for_product(self, matrix: Matrix, activation: Activation | None, rows: int) -> matmul.Tile:
         key = matrix.weight.shape, activation, _class_of(rows)
-        if key not in self._chosen:
+        if key not in self._chosen or self._chosen[key] in self.dropped:
             self._chosen[key] = self._candidates(matrix, _class_of(rows))[0]
         return self._chosen[key]
 

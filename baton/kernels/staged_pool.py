@@ -1,29 +1,11 @@
-"""A KV pool's memory as transceivers reach it: in place on the host, and through a pinned buffer on a card."""
+"""A pool on a card, reached through a pinned buffer."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 import torch
 
 CopyLines = Callable[[torch.Tensor, Sequence[int], torch.Tensor, Sequence[int]], None]
-
-
-class HostPool:
-    gpu: int | None = None
-    is_staged = False
-
-    def __init__(self, blocks: np.ndarray) -> None:
-        """`blocks` is [blocks, bytes]."""
-        self._data = blocks
-        self.address = blocks.ctypes.data
-        self.blocks, self.block_bytes = blocks.shape
-
-    def read(self, blocks: Sequence[int]) -> memoryview:
-        return self._data[blocks[0] : blocks[0] + len(blocks)].data
-
-    def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
-        return fill(self.read(blocks))
 
 
 class StagedPool:

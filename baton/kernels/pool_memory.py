@@ -1,0 +1,38 @@
+"""A KV pool's memory as transceivers reach it."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+
+class PoolMemory(Protocol):
+    """A pool's bytes, for the one thread that moves them. `blocks` are neighbours unless the pool is staged."""
+
+    address: int
+    blocks: int
+    block_bytes: int
+    gpu: int | None  # None in host memory
+    is_staged: bool  # what `read` returns then lasts only until the next call
+
+    def read(self, blocks: Sequence[int]) -> memoryview: ...
+
+    def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
+        """`fill` writes their bytes, and says whether it had them all. Its writes have ended when this returns."""
+
+
+class HostPool:
+    gpu: int | None = None
+    is_staged = False
+
+    def __init__(self, blocks: np.ndarray) -> None:
+        """`blocks` is [blocks, bytes]."""
+        self._data = blocks
+        self.address = blocks.ctypes.data
+        self.blocks, self.block_bytes = blocks.shape
+
+    def read(self, blocks: Sequence[int]) -> memoryview:
+        return self._data[blocks[0] : blocks[0] + len(blocks)].data
+
+    def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
+        return fill(self.read(blocks))

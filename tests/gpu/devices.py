@@ -1,0 +1,60 @@
+"""An interpreter that refuses any access outside the tensors of a launch, which a card might let pass unseen."""
+
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from baton.kernels.gpu.backend import TritonKernels
+from baton.kernels.gpu.device import open_device
+from baton.kernels.gpu.interpreter import Interpreter
+
+
+class BoundedInterpreter(Interpreter):
+    """New memory is NaN or a wild index, so that reading what was never written shows too."""
+
+    def __init__(self):
+        super().__init__()
+        self.by_address = []  # tensors that a kernel is told of inside another
+
+    def empty(self, *shape, dtype=torch.float32):
+        tensor = super().empty(*shape, dtype=dtype)
+        if tensor.numel() < 2**28:
+            tensor.fill_(torch.nan if dtype.is_floating_point else 2**30)
+        return tensor
+
+    def _interpret(self, kernel, grid, args):
+        extents = [_extent(arg) for arg in (*args, *self.by_address) if isinstance(arg, torch.Tensor)]
+        builder = interpreter.interpreter_builder
+        load, store = builder.create_masked_load, builder.create_masked_store
+
+        def check(pointers, mask):
+            addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+            if addresses.size:
+                low, high = addresses.min(), addresses.max()
+                assert any(start <= low and high < end for start, end in extents), f"{kernel.__name__} is out of bounds"
+
+        with (
+            mock.patch.object(builder, "create_masked_load", lambda *a: (check(a[0], a[1]), load(*a))[1]),
+            mock.patch.object(builder, "create_masked_store", lambda *a: (check(a[0], a[2]), store(*a))[1]),
+        ):
+            super()._interpret(kernel, grid, args)
+
+
+def _extent(tensor):
+    """A layer of the cache is passed as a view of its first block."""
+    if tensor.dim() == 3 and tensor._base is not None and tensor._base.dim() == 5:
+        tensor = tensor._base
+    return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+
+
+class CheckedKernels(TritonKernels):
+    def sample(self, logits, draws, num_tokens):
+        self.device.by_address = [logits, *(draw.processed for draw in draws)]
+        return super().sample(logits, draws, num_tokens)
+
+
+def checked_device():
+    device = open_device(0)
+    return BoundedInterpreter() if isinstance(device, Interpreter) else device

@@ -1,0 +1,158 @@
+"""Whole tiny models on the Triton back end: accuracy, graphs, waits, and the check at start-up."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from triton.runtime.errors import OutOfResources
+
+from baton.engine.backends import open_kernels
+from baton.engine.settings import DeviceSettings
+from baton.errors import SetupError
+from baton.kernels.gpu import attention, matmul, rowwise, sampling, self_check
+from baton.kernels.interface import Span
+from baton.kernels.reference import ReferenceKernels
+from baton.protocol.request import Request, Sampling
+from benchmarks.gpu_model import TINY, Driven, load, settings_for
+from tests.gpu.devices import CheckedKernels
+from tests.support.in_process import engine_settings, last_logits, load_runner
+from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
+
+LIMITS = {"num_blocks": 8, "max_seq_len": 20, "max_batch_size": 4, "max_num_tokens": 16}
+
+
+def smallest(device, folder, graph_sizes=(), pads=True):
+    settings = settings_for(folder, TINY, "bfloat16", **LIMITS)
+    return settings, load(settings, CheckedKernels(device, "bfloat16", graph_sizes, pads), device.place)
+
+
+@pytest.mark.parametrize(
+    ("changes", "tolerance"),
+    [
+        ({}, 0.02),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ({**FAMILIES["gemma3"], "dtype": "float32"}, 1e-5),
+                ({**FAMILIES["qwen2"], "dtype": "float16"}, 0.003),
+                ({**FAMILIES["mistral"], "kv_dtype": "float32"}, 0.02),
+            ]
+        ),
+    ],
+)
+def test_a_model_is_close_to_the_reference_and_the_same_in_chunks(device, tmp_path, changes, tolerance):
+    folder, tokens = write_tiny_model(tmp_path, **changes), some_tokens(45)
+    keys = {key: changes[key] for key in changes.keys() & {"kv_dtype"}}
+    runner = load_runner(folder, CheckedKernels(device, changes.get("dtype", "bfloat16")), **keys)
+    whole = last_logits(runner, tokens).cpu()
+    expected = last_logits(load_runner(folder, ReferenceKernels(), **keys), tokens)
+    assert (whole - expected).norm() < tolerance * expected.norm()
+    assert torch.equal(last_logits(runner, tokens, chunk=44).cpu(), whole)
+
+
+def test_a_padded_replay_equals_plain_launches_and_writes_nothing_else(device, tmp_path):
+    _, runner = smallest(device, tmp_path)
+    program, pool = runner.forward, runner.cache.data.zero_()
+    steps = [
+        [Span([1], 0, [3], 1), Span([2], 0, [5], 1), Span([3], 0, [6], 1)],
+        [Span([4, 5], 1, [5], 2), Span([6], 1, [3], 0)],  # a draft to verify, and a chunk that draws nothing
+        [Span([7], 3, [5], 1)],
+    ]
+    expected, written = [program(spans).clone() for spans in steps], pool.clone()
+    pool.zero_()
+    program.capture([4], pads=True)
+    assert not pool.any()
+    for spans, logits in zip(steps, expected, strict=True):
+        assert torch.equal(program(spans), logits)
+    assert program.replays == 3 and torch.equal(pool, written)
+    program([Span([1] * 5, 0, [0], 1)])
+    program.capture([4], pads=False)
+    program(steps[0])
+    assert program.replays == 3
+
+
+def test_a_step_waits_for_the_card_only_after_its_last_launch(device, tmp_path, monkeypatch):
+    driven, waits = Driven(*smallest(device, tmp_path)), []
+    wait = device.wait
+    monkeypatch.setattr(device, "wait", lambda: (waits.append(device.launches), wait()))
+    params = Sampling(1, 1.0, logprobs=1, repetition_penalty=1.2, min_tokens=1, logit_bias=((3, 1.0),))
+    driven.engine.add(Request("long", [1] * 17, params))
+    driven.engine.add(Request("scored", [2, 3], replace(params, prompt_logprobs=1)))
+    for _ in range(2):  # the first draws nothing, and must wait all the same: its blocks may be offered
+        waits.clear()
+        driven.step()
+        assert set(waits) == {device.launches}
+    assert len(driven.tokens) == 2
+
+
+def spoil(device, monkeypatch, kernel, where, how):
+    """Lets `how(args)` run after each launch of `kernel` for which `where(args, options)`."""
+    run = device._run
+
+    def spoiled(launched, grid, args, options):
+        run(launched, grid, args, options)
+        if launched is kernel and where(args, options):
+            how(args)
+
+    monkeypatch.setattr(device, "_run", spoiled)
+
+
+def last_bit_of(index):
+    return lambda args: args[index].view(torch.int16).view(-1)[:1].bitwise_xor_(1)
+
+
+def too_large(args):
+    raise OutOfResources(2, 1, "shared memory")
+
+
+def test_tiles_that_differ_or_do_not_fit_are_dropped(device, tmp_path, monkeypatch, caplog):
+    _, runner = smallest(device, tmp_path, [2])
+    before, products = last_logits(runner, [1, 2, 3]), matmul.tiles_for(torch.bfloat16)
+    runner.forward.tiles.dropped = set(products[3:])  # to save time
+    spoil(device, monkeypatch, matmul.product, lambda args, _: args[-3:] == products[1][:3], last_bit_of(3))
+    spoil(device, monkeypatch, attention.attend, lambda _, options: options["num_warps"] == 8, too_large)
+    spoil(device, monkeypatch, attention.merge_splits, lambda *_: True, last_bit_of(3))
+    runner.warm_up()
+    assert runner.forward.tiles.dropped == {products[1], *products[3:], *attention.tiles_for(runner.layout)[1:]}
+    assert caplog.text.count("gives other bits") == 2
+    replays = runner.forward.replays
+    assert torch.equal(last_logits(runner, [1, 2, 3], chunk=2), before)
+    assert runner.forward.replays == replays + 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "output", "named"),
+    [
+        (rowwise.add_and_norm, 4, "rms_norm"),
+        (matmul.product, 3, "linear"),
+        (rowwise.rope_and_store, 6, "the KV cache"),
+        (attention.attend, 4, "attend"),
+        (sampling.choose, 4, "sampling"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_worker_refuses_to_serve_with_a_wrong_kernel(device, tmp_path, monkeypatch, kernel, output, named):
+    _, runner = smallest(device, tmp_path)
+    runner.forward.tiles.dropped = set(matmul.tiles_for(torch.bfloat16)[1:])
+    if named == "sampling":
+        monkeypatch.setattr(self_check, "check_operations", lambda _: None)
+    spoil(device, monkeypatch, kernel, lambda *_: True, lambda args: args[output].zero_())
+    with pytest.raises(SetupError, match=f"{named} disagrees with the reference; set `kernels: reference`"):
+        runner.warm_up()
+
+
+@pytest.mark.parametrize("gpu", [None, 0])
+def test_the_reference_kernels_can_be_selected(tiny, gpu):
+    kernels = open_kernels(engine_settings(tiny, device=DeviceSettings(gpu, uses_reference=True)), 1)
+    runner = load_runner(tiny, kernels)
+    runner.warm_up()
+    assert kernels.family == "reference" and last_logits(runner, [1, 2]).isfinite().all()
+
+
+def test_a_pool_that_does_not_fit_names_its_setting(device, tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(CheckedKernels, "allocate_cache", full)
+    with pytest.raises(SetupError, match="lower free_gpu_memory_fraction"):
+        smallest(device, tmp_path)
