@@ -161,7 +161,7 @@ class WorkerConfig(_Section):
     unsupported = ("speculative_config",)
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_name)] = "auto"
     gpus: Annotated[list[Annotated[Count, Field(ge=0)]], BeforeValidator(_as_list)] = Field(
-        [], max_length=MAX_INSTANCES
+        default=[], max_length=MAX_INSTANCES
     )
     kernels: Annotated[Literal["auto", "reference"], BeforeValidator(_name)] = "auto"
     cuda_graph_config: CudaGraphConfig = CudaGraphConfig()

@@ -70,6 +70,7 @@ def describe(compiled):
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "instructions": sorted(set(re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z]\w*\.[\w.:]+)", ptx, re.MULTILINE))),
         "async_copy_bytes": sorted({int(n, 0) for n in re.findall(r"cp\.async\.c[ag].*?\], (\w+)[,;]", ptx)}),
+        "copies_left_running": max(map(int, re.findall(r"cp\.async\.wait_group\s+(\d+)", ptx)), default=0),
         "float_sum_terms": sorted({int(size.split("x")[int(axis)]) for axis, op, size in reductions if op == "addf"}),
     }
 
@@ -97,7 +98,7 @@ def compile_model(architecture, shape, dtype, tiles):
     step([Span([1] * 100, 0, blocks, 1)])
     program.tiles.dropped = {*products[1:], *(shapes[2:] if tiles == "first" else ())}
     device.label = "other"
-    step([Span([1], 500, blocks, 1), Span([1] * 300, 0, blocks, 1)])
+    step([Span([1], 500, blocks, 1), Span([1] * 99, 0, blocks, 1), Span([1] * 300, 0, blocks, 1)])
     device.label = "compiled again"
     for lengths in ([1], [16], [1] * 17, [3, 1, 40], [1, 1, 1023 - 1]):
         step([Span([1] * length, 0, blocks, 1) for length in lengths])

@@ -53,3 +53,4 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
         if shape == "llama":  # what speed needs
             assert report["spilled_bytes"] <= 128, where
             assert not has_dots or 16 in report["async_copy_bytes"], where
+            assert not has_dots or label == "first" or report["copies_left_running"] > 0, where

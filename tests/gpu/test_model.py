@@ -110,7 +110,13 @@ def test_tiles_that_differ_or_do_not_fit_are_dropped(device, tmp_path, monkeypat
     before, products = last_logits(runner, [1, 2, 3]), matmul.tiles_for(torch.bfloat16)
     runner.forward.tiles.dropped = set(products[3:])  # to save time
     spoil(device, monkeypatch, matmul.product, lambda args, _: args[-3:] == products[1][:3], last_bit_of(3))
-    spoil(device, monkeypatch, attention.attend, lambda _, options: options["num_warps"] == 8, too_large)
+    spoil(
+        device,
+        monkeypatch,
+        attention.attend,
+        lambda args, options: options["num_stages"] == 5 and args[5] is None,
+        too_large,
+    )
     spoil(device, monkeypatch, attention.merge_splits, lambda *_: True, last_bit_of(3))
     runner.warm_up()
     assert runner.forward.tiles.dropped == {products[1], *products[3:], *attention.tiles_for(runner.layout)[1:]}

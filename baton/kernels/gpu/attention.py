@@ -47,8 +47,9 @@ def tiles_for(layout: KVLayout) -> tuple[Tile, ...]:
     """The first sets the bits that the others must match, and fits the shared memory of every supported card."""
     if layout.dtype == "float32":
         return Tile(16, 4, 1), Tile(16, 4, 1, is_split=True)
-    tall = (Tile(128, 8, 3),) if padded_dim(layout) <= 128 else ()
-    return Tile(64, 4, 2), Tile(64, 4, 3, is_split=True), *tall
+    # Stages are shared between the block table and the blocks. With fewer than 5, no load overlaps the arithmetic.
+    tall = (Tile(128, 8, 5),) if padded_dim(layout) <= 128 else ()
+    return Tile(64, 4, 2), Tile(64, 4, 5, is_split=True), Tile(64, 4, 5), *tall
 
 
 @triton.jit

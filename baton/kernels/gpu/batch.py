@@ -34,7 +34,7 @@ class Layout:
     """Made on the host, before the step is known to suit a graph."""
 
     def __init__(self, spans: Sequence[Span], shapes: Sequence[Tile], sharing_heads: int) -> None:
-        """`shapes` are the attention tiles that may be used."""
+        """`shapes` are the attention tiles that may be used; of two that suit a span, the later is the faster."""
         self.tokens: list[int] = []
         self._positions: list[int] = []
         self._table_starts: list[int] = []
@@ -61,7 +61,7 @@ class Layout:
 
             shape, splits = self._short, -(-(span.start + count) // SPLIT_KEYS)
             if wholes and (count > shape.tokens(sharing_heads) or self._slots + count * splits > MOST_SLOTS):
-                shape = wholes[-1 if count >= _TALL_FROM_TOKENS else 0]
+                shape = [each for each in wholes if count >= _TALL_FROM_TOKENS or each.lines == wholes[0].lines][-1]
             step = shape.tokens(sharing_heads)
             for done in reversed(range(0, count, step)):  # the tiles with the most keys start first
                 tokens = min(step, count - done)

@@ -57,7 +57,8 @@ def start_sampling(device: Device, logits: torch.Tensor, draws: Sequence[Draw], 
 
 def _describe(logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> np.ndarray:
     """int32 words: the draws' records, then their bitmasks."""
-    mask_words, masks, records = -(-num_tokens // 32), [], []
+    mask_words, records = -(-num_tokens // 32), []
+    masks: list[np.ndarray] = []
     first_mask, row_bytes = len(draws) * _RECORD.itemsize // 4, 4 * logits.stride(0)
     addresses = range(logits.data_ptr(), logits.data_ptr() + len(logits) * row_bytes, row_bytes)
     for draw in draws:
