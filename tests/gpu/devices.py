@@ -1,5 +1,7 @@
 """An interpreter that refuses any access outside the tensors of a launch, which a card might let pass unseen."""
 
+import threading
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -16,6 +18,7 @@ class BoundedInterpreter(Interpreter):
 
     def __init__(self):
         super().__init__()
+        self._patching = threading.Lock()
         self.by_address = []  # tensors that a kernel is told of inside another
 
     def empty(self, *shape, dtype=torch.float32):
@@ -27,7 +30,10 @@ class BoundedInterpreter(Interpreter):
     def _interpret(self, kernel, grid, args):
         extents = [_extent(arg) for arg in (*args, *self.by_address) if isinstance(arg, torch.Tensor)]
         builder = interpreter.interpreter_builder
-        load, store = builder.create_masked_load, builder.create_masked_store
+        load, store = (
+            partial(type(builder).create_masked_load, builder),
+            partial(type(builder).create_masked_store, builder),
+        )
 
         def check(pointers, mask):
             addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
@@ -36,6 +42,7 @@ class BoundedInterpreter(Interpreter):
                 assert any(start <= low and high < end for start, end in extents), f"{kernel.__name__} is out of bounds"
 
         with (
+            self._patching,
             mock.patch.object(builder, "create_masked_load", lambda *a: (check(a[0], a[1]), load(*a))[1]),
             mock.patch.object(builder, "create_masked_store", lambda *a: (check(a[0], a[2]), store(*a))[1]),
         ):

@@ -1,5 +1,6 @@
 """Whole tiny models on the Triton back end: accuracy, graphs, waits, and the check at start-up."""
 
+import hashlib
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,8 @@ from baton.engine.backends import open_kernels
 from baton.engine.settings import DeviceSettings
 from baton.errors import SetupError
 from baton.kernels.gpu import attention, matmul, rowwise, sampling, self_check
-from baton.kernels.interface import Span
+from baton.kernels.gpu.backend import TritonKernels
+from baton.kernels.interface import NUMERICS_VERSION, Span
 from baton.kernels.reference import ReferenceKernels
 from baton.protocol.request import Request, Sampling
 from benchmarks.gpu_model import TINY, Driven, load, settings_for
@@ -48,6 +50,25 @@ def test_a_model_is_close_to_the_reference_and_the_same_in_chunks(device, tmp_pa
     expected = last_logits(load_runner(folder, ReferenceKernels(), **keys), tokens)
     assert (whole - expected).norm() < tolerance * expected.norm()
     assert torch.equal(last_logits(runner, tokens, chunk=44).cpu(), whole)
+
+
+def test_the_order_of_operations_has_not_changed(device, tmp_path):
+    """A change here is a change to users' answers on a card: raise NUMERICS_VERSION with it."""
+    if device.place.type != "cpu":
+        pytest.skip("the hash is of the interpreter's bits")
+    shape = {"hidden_size": 32, "intermediate_size": 1024, "num_attention_heads": 1, "num_key_value_heads": 1}
+    runner = load_runner(write_tiny_model(tmp_path, num_hidden_layers=1, **shape), TritonKernels(device, "bfloat16"))
+    logits = runner.forward([Span(some_tokens(270), 0, range(9), 20)])
+    assert hashlib.sha256(logits.numpy().tobytes()).hexdigest()[:16] == {1: "a0fea981f20ea503"}[NUMERICS_VERSION]
+
+
+def test_tuning_keeps_the_fastest_tile_that_was_not_dropped(device, tmp_path, monkeypatch):
+    program, tiles = smallest(device, tmp_path)[1].forward, matmul.tiles_for(torch.bfloat16)
+    program.tiles.dropped = {tiles[3]}
+    monkeypatch.setattr(device, "seconds", lambda work: {tiles[3]: 0, tiles[2]: 1}.get(work.args[-1], 2))
+    program.tune()
+    chosen = {program.tiles.for_product(matrix, how, 3) for matrix, how, _ in program.survey.products.values()}
+    assert chosen == {tiles[2]}
 
 
 def test_a_padded_replay_equals_plain_launches_and_writes_nothing_else(device, tmp_path):

@@ -82,10 +82,12 @@ def _corrected() -> Iterator[None]:
         """Left alone, it patches the whole language again at every call of a helper, which is most of its time."""
         if function.__module__ not in patched:
             patched[function.__module__] = patch_language(function)
+            tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())  # Triton 3.6's fails under NumPy 2.4
         return patched[function.__module__]
 
     with (
         mock.patch.object(builder, "create_dot", _dot),
+        mock.patch.object(builder, "create_exp2", _exp2),
         mock.patch.object(builder, "cast_impl", functools.partial(_cast, builder.cast_impl)),
         mock.patch.object(builder, "binary_op", functools.partial(_typed, builder.binary_op)),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
@@ -109,6 +111,11 @@ def _cast(otherwise: Callable[[Any, Any], Any], x: Any, dtype: Any) -> Any:
         rounded = torch.from_numpy(np.array(x.data)).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(rounded, tl.bfloat16)
     return otherwise(x, dtype)
+
+
+def _exp2(x: Any) -> Any:
+    """NumPy's last fp32 bit varies with the CPU."""
+    return interpreter.TensorHandle(np.exp2(x.data, dtype=np.float64).astype(np.float32), tl.float32)
 
 
 def _dot(left: Any, right: Any, start: Any, *_: Any) -> Any:
