@@ -44,6 +44,8 @@ _POSITIVE = click.IntRange(min=1)
 )
 @click.option("--kv_storage_dtype", type=_DTYPES, default="auto", help="auto is the weights' dtype.")
 @click.option("--dtype", type=_DTYPES, default="auto", help="Of the weights; auto is the checkpoint's.")
+@click.option("--device", default="auto", help="auto, cpu or cuda.")
+@click.option("--kernels", default="auto", help="auto, or reference for plain torch.")
 @click.option("--num_threads", type=click.IntRange(1, 1024), help="Kernel threads.  [default: one for each core]")
 @click.option("--metrics", type=bool, default=True, is_flag=False, flag_value=True, help="Print the report: on or off.")
 @common.model_file_options
@@ -93,7 +95,10 @@ def _gather(prompts: tuple[str, ...], inputs: tuple[str, ...]) -> list[Entry]:
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     kept = flags["prefix_cache_entries"]
     return {
-        **{key: flags[key] for key in ("dtype", "num_threads", "revision", "tokenizer", "chat_template")},
+        **{
+            key: flags[key]
+            for key in ("device", "kernels", "dtype", "num_threads", "revision", "tokenizer", "chat_template")
+        },
         "max_seq_len": flags["max_session_tokens"],
         "max_batch_size": flags["max_decode_sequences"],
         "kv_cache_config": {
