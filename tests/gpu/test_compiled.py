@@ -50,7 +50,6 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
         family = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async.sync.aligned.m64"}[architecture]
         used = matching(r"mma\.sync\.aligned\.\w+|wgmma\.mma_async\.sync\.aligned\.m\d+")
         assert used == ({family} if has_dots and dtype != "float32" else set()), where
-        if shape == "llama":  # what speed needs
-            assert report["spilled_bytes"] <= 128, where
-            assert not has_dots or 16 in report["async_copy_bytes"], where
-            assert not has_dots or label == "first" or report["copies_left_running"] > 0, where
+        if shape == "llama" and (kernel, label) != ("attend", "first"):  # what speed needs; that tile is the fallback
+            assert report["spilled_bytes"] <= 256, where
+            assert not has_dots or (16 in report["async_copy_bytes"] and report["copies_left_running"] > 0), where

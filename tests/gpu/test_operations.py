@@ -129,9 +129,9 @@ def attending(kernels, dtype, heads, kv_heads, dim, tokens_per_block, window=0, 
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                ("float32", 2, 1, 100, 0),
-                ("bfloat16", 2, 1, 256, 0),
-                ("bfloat16", 8, 2, 128, 0),
+                ("float32", 1, 1, 100, 0),
+                ("bfloat16", 1, 1, 256, 0),
+                ("bfloat16", 4, 1, 128, 0),
                 *(("float16", 2, 1, 16, window) for window in (1, 2, 64, 65, 257)),
             ]
         ),

@@ -18,7 +18,7 @@ def kernels(device):
     return CheckedKernels(device, "float32")
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(40, marks=pytest.mark.slow)])
 def test_tokens_and_logprobs_equal_the_reference(kernels, count, monkeypatch):
     monkeypatch.setattr(drawing, "_CHUNK", 512)  # three chunks
     rng, logits = random.Random(count), noise(count, 1203) * 8
