@@ -3,18 +3,32 @@
 import contextlib
 import math
 import os
+import resource
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from baton.shared_memory import can_share
+
 _CGROUP = Path("/sys/fs/cgroup")
+_MOST_OPEN_FILES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Host:
     cores: int
     free_bytes: int
+    shares_weights: bool = False
+
+
+def allow_many_sockets() -> None:
+    """The usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    if soft != resource.RLIM_INFINITY and soft < most:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
 def this_host(cgroup: Path = _CGROUP) -> Host:
@@ -31,11 +45,12 @@ def this_host(cgroup: Path = _CGROUP) -> Host:
             quota, period = map(int, words(*names))
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
-    for limit, stat, key in (
-        ("memory.max", "memory.stat", "anon"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    for limit, stat, keys in (
+        ("memory.max", "memory.stat", ("anon", "shmem")),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
     ):
         with contextlib.suppress(OSError, ValueError):
             stats = words(stat)
-            free_bytes = min(free_bytes, int(words(limit)[0]) - int(stats[stats.index(key) + 1]))
-    return Host(cores, free_bytes)
+            used_bytes = sum(int(stats[stats.index(key) + 1]) for key in keys if key in stats)
+            free_bytes = min(free_bytes, int(words(limit)[0]) - used_bytes)
+    return Host(cores, free_bytes, can_share())

@@ -15,7 +15,6 @@ import urllib.request
 from pathlib import Path
 
 from baton.evals.load import workloads
-
 from baton.host import this_host
 from baton.kernels.cpu.target import CPU_NAME, TARGET
 from baton.models.config import read_model_config

@@ -22,6 +22,7 @@ from baton.cluster.summary import Started, describe_plan, describe_running
 from baton.cluster.supervisor import Supervisor
 from baton.errors import SetupError
 from baton.frontend.intake import Intake
+from baton.host import allow_many_sockets
 from baton.protocol.codec import Codec
 from baton.router.app import Access, Router
 from baton.router.fleet import Fleet
@@ -35,6 +36,7 @@ def run_cluster(plan: Plan, intake: Intake, listener: socket.socket, start_timeo
     """Serves until SIGINT, SIGTERM or SIGHUP."""
     secret = cluster_secret(plan.shares_workers, plan.secret_file)
     print(describe_plan(plan), flush=True)
+    allow_many_sockets()
     sys.setswitchinterval(0.001)  # each wake of the event loop may have to wait this long for a thread's GIL
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
         runner.run(_serve(plan, intake, secret, listener, start_timeout_seconds))

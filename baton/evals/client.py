@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import resource
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -12,11 +11,11 @@ import aiohttp
 import msgspec
 
 from baton.errors import SetupError, first_line
+from baton.host import allow_many_sockets
 
 Json = dict[str, Any]
 OVERLOADED = 429
 MAX_ANSWER_BYTES = 256 << 20
-_MOST_OPEN_FILES = 1 << 20
 _GREETING_SECONDS = 30
 _SHORTEST_WAIT_SECONDS, _USUAL_WAIT_SECONDS = 0.1, 1.0
 
@@ -77,7 +76,7 @@ class Client:
 @contextlib.asynccontextmanager
 async def connect(url: str, api_key: str | None, model: str | None, timeout_seconds: float) -> AsyncIterator[Client]:
     """Without `model`, takes the server's first."""
-    _allow_many_sockets()
+    allow_many_sockets()
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
     # A connection for each request: a kept one may be closed under us, and holds a thread in some servers.
@@ -124,12 +123,3 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
         if len(answer) > MAX_ANSWER_BYTES:
             raise RequestFailed("bad answer", f"larger than the limit of {MAX_ANSWER_BYTES >> 20} MiB")
     return bytes(answer)
-
-
-def _allow_many_sockets() -> None:
-    """The usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
-    if soft != resource.RLIM_INFINITY and soft < most:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
