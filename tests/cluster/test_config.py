@@ -11,6 +11,7 @@ from baton.cluster.summary import describe_plan
 from baton.errors import SetupError
 from baton.host import Host, this_host
 from baton.router.settings import Role
+from baton.shared_memory import can_share
 from tests.support.tiny_model import CONFIG
 
 GIB = 1 << 30
@@ -213,6 +214,6 @@ def test_a_containers_limits_count(tmp_path):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text("3000\n")
     (tmp_path / "memory.stat").write_text("anon 1000\nfile 1500\n")
-    assert this_host(tmp_path) == Host(1, 2000)
+    assert this_host(tmp_path) == Host(1, 2000, can_share())
     (tmp_path / "memory.max").write_text("max\n")
     assert this_host(tmp_path).free_bytes > 3000
