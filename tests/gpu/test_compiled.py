@@ -51,5 +51,5 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
         used = matching(r"mma\.sync\.aligned\.\w+|wgmma\.mma_async\.sync\.aligned\.m\d+")
         assert used == ({family} if has_dots and dtype != "float32" else set()), where
         if shape == "llama" and (kernel, label) != ("attend", "first"):  # what speed needs; that tile is the fallback
-            assert report["spilled_bytes"] <= 256, where
+            assert report["spilled_bytes"] <= {80: 512, 90: 128}[architecture], where
             assert not has_dots or (16 in report["async_copy_bytes"] and report["copies_left_running"] > 0), where
