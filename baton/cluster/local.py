@@ -60,19 +60,25 @@ class _Signals:
             loop.add_signal_handler(signal.SIGHUP, self.stop.set)
 
 
-async def _drain_when_asked(asked: asyncio.Event, plan: Plan, router: Router, supervisor: Supervisor) -> None:
+async def _drain_when_asked(
+    asked: asyncio.Event, plan: Plan, router: Router, fleet: Fleet, supervisor: Supervisor
+) -> None:
     await asked.wait()
     was_open, router.is_open, seconds = router.is_open, False, plan.router.drain_timeout_seconds
-    if router.open_prompts:
+    if router.places.taken:
         _log.warning(
-            "finishing %d open request(s), for up to %g s; signal again to stop now", router.open_prompts, seconds
+            "finishing %d open request(s), for up to %g s; signal again to stop now", router.places.taken, seconds
         )
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            if plan.is_joinable and was_open:
-                await supervisor.drain_workers()
-            while router.open_prompts:
+            # Other routers take their streams off its worker at once. This one keeps it until its own have ended.
+            fleet.lifecycle.keeps_workers = True
+            draining = supervisor.drain_workers() if plan.is_joinable and was_open else []
+            while router.places.taken:
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            fleet.lifecycle.keeps_workers = False
+            for child in draining:
+                await child.death()
 
 
 async def _serve(
@@ -96,7 +102,7 @@ async def _serve(
     starts: dict[str, asyncio.Future[Started]] = {}
     jobs = [
         signals.stop.wait(),
-        _drain_when_asked(signals.drain, plan, router, supervisor),
+        _drain_when_asked(signals.drain, plan, router, fleet, supervisor),
         fleet.keep_time(),
         checker.run(),
     ]

@@ -17,6 +17,7 @@ from baton.router.settings import Role
 _log = logging.getLogger(__name__)
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 30.0
 _POLL_SECONDS = 0.5
+_LEAST_RESTART_SECONDS = 60.0
 
 
 class _NoAnswer(SetupError):
@@ -30,6 +31,7 @@ class Supervisor:
         self._fleet = fleet
         self._secret = secret
         self._children: set[Child] = set()
+        self._restart_seconds: dict[str, float] = {}  # how long each may take, judged by its first start
         self._is_draining = False
 
     async def keep_launched(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
@@ -42,14 +44,14 @@ class Supervisor:
                 if not started.done():
                     raise SetupError(f"{name} {death} while starting") from None
                 problem = f"{name} {death}"
+                if death.was_asked and self._is_draining:
+                    await asyncio.Future()
                 if death.was_asked:
                     problem, backoff = f"{name} has drained", _FIRST_BACKOFF_SECONDS
             except SetupError as error:
                 if not started.done():
                     raise
                 problem = str(error)
-            if self._is_draining:
-                await asyncio.Future()
             if time.monotonic() - began > 2 * _LONGEST_BACKOFF_SECONDS:
                 backoff = _FIRST_BACKOFF_SECONDS
             _log.warning("%s; starting it again in %g s", problem, backoff)
@@ -69,17 +71,22 @@ class Supervisor:
                 await asyncio.sleep(0 if isinstance(error, _NoAnswer) else _LONGEST_BACKOFF_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def drain_workers(self) -> None:
-        """Has every router take its requests off the launched workers, and waits for those to exit."""
+    def drain_workers(self) -> list[Child]:
+        """Each exits once every router has taken its requests off it, and is not started again."""
         self._is_draining = True
         for child in self._children:
             child.ask_to_end()
-        for child in list(self._children):
-            await child.death()
+        return list(self._children)
 
     async def _run_child(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
+        name, began = worker.settings.name, time.monotonic()
         async with child_process("baton.worker") as child:
-            details = await child.ask(settings=asdict(worker.settings), secret=self._secret)
+            try:
+                async with asyncio.timeout(patience := self._restart_seconds.get(name)):
+                    details = await child.ask(settings=asdict(worker.settings), secret=self._secret)
+            except TimeoutError:
+                raise SetupError(f"{name} did not start in {patience:.0f} s") from None
+            self._restart_seconds.setdefault(name, max(_LEAST_RESTART_SECONDS, 5 * (time.monotonic() - began)))
             if "error" in details:
                 raise SetupError(details["error"])
             address = Address(local_name(worker.settings.host), details["port"], details["is_encrypted"])
@@ -87,7 +94,7 @@ class Supervisor:
             async def stay() -> None:
                 """A worker that was given up has one chance to answer again, before it is killed."""
                 while True:
-                    await self._stay(worker.settings.name, address, worker.roles, started, details)
+                    await self._stay(name, address, worker.roles, started, details)
 
             staying, dying = asyncio.ensure_future(stay()), asyncio.ensure_future(child.death())
             self._children.add(child)

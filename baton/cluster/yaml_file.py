@@ -37,9 +37,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_FILE_BYTES)
     try:
-        settings = yaml.load(read_text(path, MAX_FILE_BYTES), _Loader)
+        settings = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
+        if error.problem_mark and "api_key" in "".join(text.splitlines()[error.problem_mark.line :][:1]).lower():
+            error.problem = "api_key should be given once, in quotes"  # PyYAML's own words may show it
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
         raise SetupError(f"{path}{line}: {error.problem}{hint}") from None

@@ -45,21 +45,20 @@ class Scheduler:
         self._seats = min(settings.max_batch_size, settings.max_num_tokens)
         self._seats_taken = 0
         self._waiting: OrderedDict[Job, None] = OrderedDict()
+        self._ahead: OrderedDict[Job, None] = OrderedDict()  # of those, since they have had their turn once
         self._admitted: dict[Job, int] = {}  # oldest first, with its seats
         self._short_of_room: set[Job] = set()
 
     def add(self, job: Job) -> None:
-        """A job that comes from another worker has waited there already."""
-        self._waiting[job] = None
-        self._waiting.move_to_end(job, last=job.priority is Priority.NORMAL)
+        (self._waiting if job.priority is Priority.NORMAL else self._ahead)[job] = None
 
     def admit(self) -> list[Job]:
         admitted = []
-        while self._waiting and self._seats_taken < self._seats and not self._short_of_room:
-            job = next(iter(self._waiting))
+        while (queue := self._ahead or self._waiting) and self._seats_taken < self._seats and not self._short_of_room:
+            job = next(iter(queue))
             if not self._tables.reserve(job, self._tokens_to_hold(job)):
                 break
-            del self._waiting[job]
+            del queue[job]
             self._admitted[job] = job.width
             self._seats_taken += job.width
             job.move_to(State.RECEIVING if job.phase is Phase.GENERATION else State.RUNNING)
@@ -102,12 +101,12 @@ class Scheduler:
         job.start_over()
         job.phase = Phase.BOTH
         job.move_to(State.WAITING)
-        self._waiting[job] = None
-        self._waiting.move_to_end(job, last=False)
+        self._ahead[job] = None
+        self._ahead.move_to_end(job, last=False)
 
     def remove(self, job: Job) -> None:
         if job.state is State.WAITING:
-            del self._waiting[job]
+            del (self._ahead if job in self._ahead else self._waiting)[job]
         else:
             self._evict(job)
         job.move_to(State.DONE)

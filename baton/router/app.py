@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, aclosing, contextmanager
+from collections.abc import Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -18,18 +18,19 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton import __version__
-from baton.errors import Overloaded, RequestError
+from baton.errors import RequestError
 from baton.frontend.intake import Intake, Limits
 from baton.frontend.transcript import Transcript
 from baton.protocol import messages as m
 from baton.protocol.codec import REFUSAL, BadFrame, Codec
 from baton.protocol.request import GrammarSpec
-from baton.router.admission import check_room
+from baton.router.admission import check_length, check_wait
 from baton.router.api_key import RequireApiKey
 from baton.router.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse_body
 from baton.router.exchange import BodyReader, UntilHangUp, error_response, run, stream
 from baton.router.fleet import Fleet
 from baton.router.generation import Deadline, generate
+from baton.router.places import Place, Places
 from baton.router.responses import Formatter
 from baton.router.settings import Role, RouterSettings
 
@@ -61,7 +62,7 @@ class Router:
         self, settings: RouterSettings, fleet: Fleet, intake: Intake, grammars: Grammars, access: Access
     ) -> None:
         self.is_open = False
-        self.open_prompts = 0
+        self.places = Places(self._most_open_prompts)
         self._settings = settings
         self._fleet = fleet
         self._intake = intake
@@ -138,7 +139,7 @@ class Router:
             for role in Role
         }
         router = {
-            "open_prompts": self.open_prompts,
+            "open_prompts": self.places.taken,
             "queued_prompts": lifecycle.queued,
             "paused_prompts": len(lifecycle.paused),
             "failovers": lifecycle.failovers,
@@ -170,40 +171,40 @@ class Router:
             tokens = parse_body(TokenizeBody, raw).tokens(self._intake)
             return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
 
-        with self._places(1):
+        with Place(self.places):
             return await run(answer, len(raw) > _SMALL_BODY_BYTES)
 
     async def _detokenize(self, http: HttpRequest) -> Response:
         raw = await self._bodies.read(http)
-        with self._places(1):
+        with Place(self.places):
             text = await run(lambda: parse_body(DetokenizeBody, raw).text(self._intake), len(raw) > _SMALL_BODY_BYTES)
         return JSONResponse({"prompt": text})
 
     async def _complete(self, kind: type[Body], http: HttpRequest) -> Response:
-        answer = partial(self._answer, kind, await self._bodies.read(http))
-        return UntilHangUp(answer, self._settings.request_timeout + _GRACE_SECONDS)
+        return UntilHangUp(partial(self._answer, kind, await self._bodies.read(http)))
 
     async def _answer(self, kind: type[Body], raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         self._require_ready()
         lifecycle, began = self._fleet.lifecycle, time.monotonic()
-        check_room(lifecycle, self._settings, 1, began)  # a refusal should not cost even the parsing
+        check_length(lifecycle, self._settings, 1, began)  # a refusal should not cost even the parsing
         limits, numerics_id = self._limits()
 
         def read() -> tuple[Body, list[Transcript]]:
             body = parse_body(kind, raw)
             return body, body.begin(self._intake, limits)
 
-        with ExitStack() as places:
-            places.enter_context(self._places(1))
+        with Place(self.places) as place:
             body, transcripts = await run(read, len(raw) > _SMALL_BODY_BYTES)
-            places.enter_context(self._places(len(transcripts) - 1))
+            place.grow_to(len(transcripts))
             deadline = Deadline(began, min(self._settings.request_timeout, body.request_timeout or float("inf")))
+            place.evict_after(deadline.seconds_left + _GRACE_SECONDS)
             await self._settle_grammar(transcripts, deadline)
-            check_room(lifecycle, self._settings, len(transcripts), time.monotonic())
+            check_length(lifecycle, self._settings, len(transcripts), time.monotonic())
+            check_wait(lifecycle, self._settings, transcripts[0].request, time.monotonic())
             formatter = Formatter(body, transcripts, self._intake.model_name, numerics_id)
             async with aclosing(generate(lifecycle, transcripts, self._grammars.find_violation, deadline)) as arrivals:
                 if body.stream:
-                    await stream(arrivals, formatter, send)
+                    await stream(arrivals, formatter, place.watching(send))
                 else:
                     pieces = [piece async for arrived in arrivals for piece in arrived]
                     answer = await run(partial(formatter.whole, pieces), formatter.is_slow_to_write(pieces))
@@ -219,21 +220,14 @@ class Router:
             for transcript in transcripts:
                 transcript.request = replace(transcript.request, grammar=grammar)
 
-    @contextmanager
-    def _places(self, count: int) -> Iterator[None]:
+    def _most_open_prompts(self) -> int:
         seats = sum(worker.limits.max_batch_size for worker in self._fleet.lifecycle.workers.values())
-        most = self._settings.max_queued_requests + max(seats, _OPEN_PROMPTS_BEYOND_QUEUE)
-        if self.open_prompts + count > most:
-            raise Overloaded(f"the router is at its limit of {most} open prompts")
-        self.open_prompts += count
-        try:
-            yield
-        finally:
-            self.open_prompts -= count
+        return self._settings.max_queued_requests + max(seats, _OPEN_PROMPTS_BEYOND_QUEUE)
 
     def _limits(self) -> tuple[Limits, str]:
-        """Those of the roomiest worker that can finish a request, and its numerics id."""
+        """Those of the roomiest generation worker, and its numerics id. A stand-in's do not replace them."""
         workers = self._fleet.lifecycle.open_workers
-        finishers = [worker for worker in workers if Role.GENERATION in worker.roles] or workers
-        best = max((worker.limits for worker in finishers), key=lambda limits: (limits.max_seq_len, limits.pool_blocks))
+        finishers = [worker.limits for worker in workers if Role.GENERATION in worker.roles]
+        known = finishers or [self._fleet.generation_limits or workers[0].limits]
+        best = max(known, key=lambda limits: (limits.max_seq_len, limits.pool_blocks))
         return Limits(best.max_seq_len, best.pool_blocks, best.tokens_per_block, best.max_num_tokens), best.numerics_id

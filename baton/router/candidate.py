@@ -27,10 +27,11 @@ class Backlog:
     _changed: float = 0.0
 
     def change(self, tokens: int, now: float, is_progress: bool = False) -> None:
-        if self.tokens:
-            elapsed = now - self._changed
-            kept = 0.5 ** (elapsed / _PACE_HALF_LIFE_SECONDS)
-            self._done_tokens, self._busy_seconds = self._done_tokens * kept, self._busy_seconds * kept + elapsed
+        elapsed = now - self._changed
+        busy_seconds = elapsed if self.tokens else 0.0
+        # After a quiet spell, the old pace says nothing.
+        kept = 0.5 ** (elapsed / _PACE_HALF_LIFE_SECONDS) if elapsed - busy_seconds < _PACE_HALF_LIFE_SECONDS else 0.0
+        self._done_tokens, self._busy_seconds = self._done_tokens * kept, self._busy_seconds * kept + busy_seconds
         self._done_tokens -= tokens * is_progress
         self.tokens, self._changed = self.tokens + tokens, now
 
@@ -57,6 +58,7 @@ class Candidate:
     cached: set[bytes] = field(default_factory=set)  # short keys, from its cache events
     expected: Counter[bytes] = field(default_factory=Counter)  # those that its `prompts` will add
     on_trial: "Flight | None" = None
+    is_in_doubt: bool = False  # it has not answered since another worker was lost
     is_draining: bool = False
     is_dismissed: bool = False  # it was told that it may go
     last_chosen: int = 0

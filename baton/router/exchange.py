@@ -31,21 +31,20 @@ async def run(work: Callable[[], Result], is_slow: bool) -> Result:
 
 
 class UntilHangUp(Response):
-    """Runs an answer, streamed or not. It is cancelled as soon as its client is gone, or after `seconds`."""
+    """Runs an answer, and cancels it as soon as its client is gone, streamed or not."""
 
-    def __init__(self, answer: Callable[[Scope, Receive, Send], Awaitable[None]], seconds: float) -> None:
+    def __init__(self, answer: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
         self._answer = answer
-        self._seconds = seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # With the body read, the only message left to receive is the disconnect.
         answering, hang_up = asyncio.ensure_future(self._answer(scope, receive, send)), asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([answering, hang_up], timeout=self._seconds, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
         finally:
             hang_up.cancel()
             answering.cancel()
-        if answering.done():
+        if answering.done() and not answering.cancelled():
             answering.result()
 
 

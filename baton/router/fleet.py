@@ -59,6 +59,7 @@ class Fleet:
         self.roster = Roster(settings)
         self.lifecycle = self.roster.lifecycle
         self.first_welcome: m.Welcome | None = None  # what every later worker has to match
+        self.generation_limits: m.Welcome | None = None  # of the last to join, which outlast it
         self.bad_frames = 0
         self._own_files = {"model config": config_id, "tokenizer": tokenizer_id}
         self._secret = secret
@@ -159,6 +160,8 @@ class Fleet:
         address = link.address
         peer = m.Peer(worker_id, address.host, address.port, welcome.pool, welcome.numerics_id, address.is_encrypted)
         link.welcome = welcome
+        if Role.GENERATION in link.roles:
+            self.generation_limits = welcome
         link.session = Session(
             link.name, Candidate(peer, link.roles, welcome), partial(self._send, link), link.lost.set
         )

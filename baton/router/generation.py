@@ -48,6 +48,7 @@ class _Inbox:
             self._is_pausing = False
             for flight in self.flights:
                 self._lifecycle.resume(flight, time.monotonic())
+            self._lifecycle.tick(time.monotonic())
 
     def close(self, error: RequestError | None = None) -> None:
         for flight in self.flights:

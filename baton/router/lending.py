@@ -1,4 +1,4 @@
-"""`lend_idle_workers`: which requests should move to an idle worker of the other role, and which should move back.
+"""Which requests should move to an idle worker of the other role, and which should move back.
 
 Each move is made before the next is proposed, so every decision sees the books as they stand.
 """
@@ -21,10 +21,19 @@ _LONGEST_OWN_WAIT_SECONDS = 2.0  # it also ends any wait of the two roles for ea
 _WORTH_MOVING_TOKENS = 16
 
 
+def returns(workers: Collection[Candidate]) -> Iterator[Move]:
+    """With no lending, a context worker has streams only from standing in. They would keep its seats from prompts."""
+    for worker in workers:
+        if worker.streams and Role.GENERATION not in worker.roles:
+            yield from _return_streams(worker, [other for other in workers if Role.GENERATION in other.roles])
+
+
 def moves(workers: Collection[Candidate], now: float) -> Iterator[Move]:
+    """Under `lend_idle_workers`."""
     contexts = [worker for worker in workers if worker.roles == {Role.CONTEXT}]
     generations = [worker for worker in workers if worker.roles == {Role.GENERATION}]
     if not (contexts and generations):
+        yield from returns(workers)
         return
     for worker in generations:
         decoding = sum(flight.stage is Stage.DECODING for flight in worker.streams) / worker.limits.max_batch_size
@@ -35,9 +44,9 @@ def moves(workers: Collection[Candidate], now: float) -> Iterator[Move]:
     for worker in contexts:
         own = [flight for flight in worker.prompts if flight.stage is Stage.PREFILLING]
         is_behind = sum(flight.uncomputed_tokens for flight in own) > worker.limits.max_num_tokens
-        if not own:
+        if not own and len(worker.streams) < worker.limits.max_batch_size:
             yield from _borrow_streams(worker, generations)
-        elif is_behind or any(now - flight.since > _LONGEST_OWN_WAIT_SECONDS for flight in own):
+        elif not own or is_behind or any(now - flight.since > _LONGEST_OWN_WAIT_SECONDS for flight in own):
             yield from _return_streams(worker, generations)
 
 

@@ -4,7 +4,8 @@ The router holds all that a request needs, so it can be taken off its workers at
 Failover, draining, lending and a client that stops reading all come down to that.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from baton.protocol import messages as m
@@ -17,6 +18,7 @@ from baton.router.settings import RouterSettings
 
 WORKER_WAIT_SECONDS = 300.0  # for one to be restarted, when none is left that can take a request
 OUT_OF_RETRIES = 502
+_ROLL_CALL_SECONDS = 0.25
 
 
 class Lifecycle:
@@ -29,6 +31,8 @@ class Lifecycle:
         self.paused: set[Flight] = set()
         self.failovers = 0
         self.moves = 0  # for a drain or a loan
+        self.keeps_workers = False  # a draining one is not let go: more requests may yet come for it
+        self._last_loss = -math.inf
         self._settings = settings
         self._placement = Placement(settings)
         self._send_to_id = send
@@ -42,9 +46,14 @@ class Lifecycle:
         """Prompts that have yet to be prefilled."""
         return len(self.waiting) + sum(len(worker.prompts) for worker in self.workers.values())
 
+    def wait_for(self, request: Request, now: float) -> float:
+        """How long it would be queued, in seconds."""
+        route = self._route(Flight(request, lambda _: None, now), self.workers.values(), now)
+        return route.prefiller.backlog.wait_seconds(now) if route else 0.0
+
     def submit(self, request: Request, deliver: Deliver, now: float) -> Flight:
         flight = Flight(request, deliver, now)
-        if route := self._route(flight, now):
+        if route := self._route(flight, self.workers.values(), now):
             self._launch(flight, route, now)
         else:
             self._fail(flight, "no worker is available; try again shortly", 503, now)
@@ -69,9 +78,9 @@ class Lifecycle:
             self._withdraw(flight, Stage.PAUSED, now)
 
     def resume(self, flight: Flight, now: float) -> None:
+        """The next tick places it."""
         if flight.stage is Stage.PAUSED:
             self._withdraw(flight, Stage.WAITING, now)
-            self._place_waiting(now)
 
     def fail_all(self, message: str, now: float) -> None:
         for flight in [*self.flights.values(), *self.waiting, *self.paused]:
@@ -79,11 +88,21 @@ class Lifecycle:
 
     def worker_joined(self, worker: Candidate, now: float) -> None:
         self.workers[worker.peer.id] = worker
-        self._place_waiting(now)
+        self.tick(now)
+
+    def worker_answered(self, worker: Candidate, now: float) -> None:
+        if worker.is_in_doubt:
+            worker.is_in_doubt = False
+            self._place_waiting(now)
 
     def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float) -> None:
-        """A request that was on trial there takes the blame alone; otherwise all that it was running share it."""
-        worker = self.workers.pop(worker_id)
+        """A request that was on trial there takes the blame alone; otherwise all that it was running share it.
+
+        Workers often go together, as a host does. So its requests go only to those that have answered since.
+        """
+        worker, self._last_loss = self.workers.pop(worker_id), now
+        for other in self.workers.values():
+            other.is_in_doubt = True
         suspects = [worker.on_trial] if worker.on_trial else [*worker.streams, *worker.prompts]
         if may_have_crashed and not worker.is_draining:
             for flight in set(suspects):
@@ -95,14 +114,16 @@ class Lifecycle:
             else:
                 self.failovers += 1
                 self._withdraw(flight, Stage.WAITING, now)
-        self._place_waiting(now)
 
     def tick(self, now: float) -> None:
         self._place_waiting(now)
         for worker in [worker for worker in self.workers.values() if worker.is_draining and not worker.is_dismissed]:
             self._drain(worker, now)
-        if self._settings.lend_idle_workers and self.flights:
-            for flight, route in lending.moves(self.open_workers, now):
+        if self.flights:
+            workers = [worker for worker in self.open_workers if not worker.is_in_doubt]
+            for flight, route in (
+                lending.moves(workers, now) if self._settings.lend_idle_workers else lending.returns(workers)
+            ):
                 self._move(flight, route, now)
 
     def on_report(self, worker: Candidate, report: m.Report, now: float) -> None:
@@ -136,13 +157,14 @@ class Lifecycle:
             if flight := flights.get(failure.request_id):
                 self._fail(flight, failure.message, failure.status, now)
         worker.is_draining |= report.is_draining
-        if report.is_draining or report.under_way:
+        if report.is_draining or (report.under_way and (self.waiting or self._settings.lend_idle_workers)):
             self.tick(now)
 
     def _on_refusal(self, flight: Flight, worker: Candidate, refusal: Failure, now: float) -> None:
         """A worker that only stands in may have tighter limits. Its refusal is not the request's fault."""
         if flight.attempt > 1 and (flight.has_tokens or self._route_without(worker, flight, now)):
-            flight.refused_by.add(worker)
+            if refusal.status != 429:
+                flight.refused_by.add(worker)
             self._withdraw(flight, Stage.WAITING, now)
         else:
             self._fail(flight, refusal.message, refusal.status, now)
@@ -170,19 +192,22 @@ class Lifecycle:
         flight.move_to(Stage.HANDING_OVER, now)
         self._send(flight.route.generation, m.Decode(flight.wire_id, flight.so_far(), beam_step))
 
-    def _route(self, flight: Flight, now: float) -> Route | None:
+    def _route(self, flight: Flight, workers: Collection[Candidate], now: float) -> Route | None:
         """A draining worker is the last resort."""
-        staying = (worker for worker in self.workers.values() if not worker.is_dismissed)
-        return self._placement.route(flight, self.open_workers, now) or self._placement.route(flight, [*staying], now)
+        route = self._placement.route(flight, [worker for worker in workers if not worker.is_draining], now)
+        return route or self._placement.route(flight, [worker for worker in workers if not worker.is_dismissed], now)
 
     def _place_waiting(self, now: float) -> None:
         """A request on its last retry goes on trial, one to a worker, until it has sampled there."""
+        workers = [worker for worker in self.workers.values() if not worker.is_in_doubt] if self.waiting else []
+        if len(workers) < len(self.workers) and now - self._last_loss < _ROLL_CALL_SECONDS:
+            return  # or the first to answer would get them all
         is_trial_blocked = False
         for flight in list(self.waiting):
             is_suspect = 0 < flight.strikes == self._settings.max_retries
             if is_suspect and is_trial_blocked:
                 continue
-            if (route := self._route(flight, now)) is None:
+            if (route := self._route(flight, workers, now) if workers else None) is None:
                 if now - flight.since > WORKER_WAIT_SECONDS:
                     self._fail(flight, f"no worker could take the request for {WORKER_WAIT_SECONDS:g} s", 503, now)
             elif is_suspect and any(worker.on_trial for worker in route.workers):
@@ -195,17 +220,19 @@ class Lifecycle:
     def _drain(self, worker: Candidate, now: float) -> None:
         """What has nowhere to go is finished there, and so is a prefill that has begun or that passes a stream on."""
         unbegun = [f for f in worker.prompts if not f.has_offered and not (f.route.context and f.has_tokens)]
-        others = self.open_workers
+        others = [other for other in self.open_workers if not other.is_in_doubt]
         for flight in dict.fromkeys([*worker.streams, *unbegun]) if others else ():
             if route := self._placement.route(flight, others, now):
                 has_kv = flight.stage is Stage.DECODING and can_send_kv(flight)
                 self._move(flight, replace(route, context=worker) if has_kv else route, now)
-        if not worker.requests:
+        if not (worker.requests or self.keeps_workers):
             worker.is_dismissed = True
             self._send(worker, m.Goodbye())
 
     def _move(self, flight: Flight, route: Route, now: float) -> None:
         """The new order goes out before the cancel, so that a seat which this frees is not given to another."""
+        if flight.route.generation.on_trial is flight:  # or the trial would prove nothing
+            return
         self.moves += 1
         old_id, old_route = flight.wire_id, flight.route
         self._withdraw(flight, Stage.WAITING, now, tell_workers=False)
@@ -215,6 +242,7 @@ class Lifecycle:
 
     def _launch(self, flight: Flight, route: Route, now: float) -> None:
         self.waiting.pop(flight, None)
+        self._placement.note_taken(route)
         flight.take_off(route, now)
         self.flights[flight.wire_id] = flight
         kind = m.Reserve if route.context else m.Generate

@@ -65,6 +65,11 @@ class Placement:
             return Route(None, generation, priority)
         return Route(self._choose(Role.CONTEXT, prefillers, flight, lambda _: True, now), generation, priority)
 
+    def note_taken(self, route: Route) -> None:
+        self._choices += 1
+        for worker in route.workers:
+            worker.last_chosen = self._choices
+
     def _choose(
         self, role: Role, able: list[Candidate], flight: Flight, prefills: Callable[[Candidate], bool], now: float
     ) -> Candidate:
@@ -76,10 +81,7 @@ class Placement:
             is_full = avoids_full and len(worker.streams) >= worker.limits.max_batch_size
             return is_late, is_full, cost(worker, flight, prefills(worker)), worker.last_chosen
 
-        chosen = min(able, key=rank) if len(able) > 1 else able[0]
-        self._choices += 1
-        chosen.last_chosen = self._choices
-        return chosen
+        return min(able, key=rank) if len(able) > 1 else able[0]
 
 
 def can_finish(worker: Candidate, flight: Flight) -> bool:

@@ -35,6 +35,7 @@ class Roster:
         self.sessions: dict[str, Session] = {}  # by worker id
         self._timeout_seconds = settings.worker_timeout_seconds
         self._pings = 0
+        self._roll_call = 0  # the first ping since a worker was lost
         self._next_ping = 0.0
         self._ticked: float | None = None
 
@@ -49,6 +50,7 @@ class Roster:
             if why and not session.worker.is_dismissed:
                 _log.warning("%s is given up: %s", session.name, why)
             self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
+            self._roll_call = self.ping_all()
             session.on_end()
 
     def on_message(self, session: Session, message: m.Message, now: float) -> None:
@@ -60,6 +62,8 @@ class Roster:
             self.lifecycle.on_report(session.worker, message, now)
         elif isinstance(message, m.Status) and message.reports == session.reports:
             session.load, session.answered_ping = message.load, message.ping
+            if message.ping >= self._roll_call:
+                self.lifecycle.worker_answered(session.worker, now)
         else:
             self.end(session, now, "a message went missing, or came too late", may_have_crashed=False)
 

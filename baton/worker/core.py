@@ -97,6 +97,8 @@ class WorkerCore:
             if session := self._owners.get(outcome.request_id):
                 session.add(outcome)
         for outcome in outcomes:
+            if isinstance(outcome, Failure):
+                self.context.end_lease(outcome.request_id)
             if outcome.request_id not in self.engine.jobs:
                 self._forget(outcome.request_id)
         for session in self._sessions.values():

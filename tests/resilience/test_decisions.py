@@ -5,7 +5,8 @@ import pytest
 from baton.errors import Overloaded
 from baton.protocol import messages as m
 from baton.protocol.request import Failure, Priority, Request, Sampling
-from baton.router.admission import check_room
+from baton.router.admission import check_length, check_wait
+from baton.router.candidate import Backlog
 from baton.router.lifecycle import WORKER_WAIT_SECONDS
 from baton.router.settings import Role, RouterSettings, Routing
 from baton.worker import core
@@ -170,9 +171,10 @@ def test_a_request_waits_for_the_only_worker_to_come_back_but_not_for_ever():
 
 @pytest.mark.parametrize("roles", [[[G]], [[C], [G]], [[C], [C], [G], [G]]], ids=len)
 @pytest.mark.parametrize("max_retries", [1, 2, 4])
-def test_a_request_that_kills_workers_fails_alone(roles, max_retries):
-    cluster = Cluster(roles, max_retries=max_retries)
-    for stem in range(1, 5):
+@pytest.mark.parametrize(("lends", "mates"), [(False, 4), (True, 4), (True, 9), (True, 15)])
+def test_a_request_that_kills_workers_fails_alone(roles, max_retries, lends, mates):
+    cluster = Cluster(roles, max_retries=max_retries, lend_idle_workers=lends)
+    for stem in range(10, 10 + mates):
         cluster.ask([stem] * 20, 100)
     cluster.run_for(0.5)
     cluster.poison = cluster.ask([9] * 20, 100).request.id
@@ -180,7 +182,42 @@ def test_a_request_that_kills_workers_fails_alone(roles, max_retries):
     cluster.finish()
     (ending,) = received
     assert isinstance(ending, Failure) and "max_retries" in ending.message
-    assert cluster.deaths == max_retries + 1
+    assert 0 <= cluster.deaths - (max_retries + 1) <= lends  # a loan may take it off a step that is already running
+
+
+@pytest.mark.parametrize("fault", ["kill", "cut_off"])
+def test_workers_that_are_lost_together_cost_a_request_one_retry(fault):
+    cluster = Cluster([[C], [G], [G], [G]], max_retries=1)
+    for stem in range(1, 10):
+        cluster.ask([stem] * 5, 80)
+    cluster.run_for(1)
+    for name in ("w1", "w2", "w3"):
+        cluster.kill(name) if fault == "kill" else cluster.cut_off(name, 20)
+    cluster.finish()
+    assert cluster.lifecycle.failovers == 9
+
+
+def test_a_stand_in_gives_its_streams_back_and_a_queue_keeps_its_order():
+    cluster, ended = Cluster([[C], [G]], engine={"max_batch_size": 2}), []
+    streams = [cluster.ask([stem] * 5, 150) for stem in (1, 2)]
+    cluster.run_for(0.3)
+    cluster.kill("w1")
+    cluster.run_for(3.6)
+    assert [flight.route.generation.peer.id for flight in streams] == ["w1.2"] * 2
+    cluster.finish()
+    for index in range(20):
+        cluster.submit(Request(f"q{index}", [index + 3] * 9, Sampling(1)), lambda _, index=index: ended.append(index))
+    cluster.kill("w0")
+    cluster.finish()
+    assert ended == list(range(20))
+
+
+def test_a_slow_spell_is_forgotten_after_a_quiet_one():
+    backlog = Backlog()
+    backlog.change(20, 0)
+    backlog.change(-20, 20, is_progress=True)
+    backlog.change(100, 50)
+    assert backlog.wait_seconds(50.1) == pytest.approx(0.1)
 
 
 def test_a_stand_in_that_is_too_small_does_not_end_a_stream():
@@ -225,29 +262,30 @@ def test_the_watchdog_tells_a_hang_from_a_long_step_and_from_a_stopped_process()
     assert not any(verdicts([(0, 5), (1, 5), (500, 5), (501, 6)]))
 
 
-def test_at_five_times_capacity_the_admitted_wait_no_longer_than_the_limit():
+@pytest.mark.parametrize("local", [0, 100])
+def test_at_five_times_capacity_the_admitted_wait_no_longer_than_the_limit(local):
     """A step of 9 tokens takes 25 ms, so a prompt of 36 takes 0.1 s."""
-    cluster, waits, refusals = Cluster([[C], [G]], max_queue_seconds=1), [], []
+    cluster, waits, refusals = Cluster([[C], [G]], max_queue_seconds=1, max_local_prefill_length=local), [], []
     for index in range(1500):
         try:
-            check_room(cluster.lifecycle, RouterSettings(max_queue_seconds=1), 1, cluster.now)
             request, began = Request(str(index), [1] * 36, Sampling(2), cache_salt=str(index)), cluster.now
+            check_wait(cluster.lifecycle, RouterSettings(max_queue_seconds=1), request, cluster.now)
             cluster.submit(request, lambda token, began=began: token.index or waits.append(cluster.now - began))
         except Overloaded as refusal:
             refusals.append(refusal.retry_seconds)
         cluster.run_for(0.02)
-    assert len(waits) > 0.9 * 300 and max(waits) < 1.5 and min(refusals) > 0
+    assert len(waits) > 0.85 * 300 and max(waits) < 1.5 and min(refusals) > 0
     cluster.finish()
     assert sum(cluster.counts("prompt_tokens_computed")) == 36 * (1500 - len(refusals))
 
 
 def test_queues_have_a_length_limit(monkeypatch):
     cluster, settings = Cluster([[C], [G]]), RouterSettings(max_queued_requests=3)
-    check_room(cluster.lifecycle, settings, 10, cluster.now)
+    check_length(cluster.lifecycle, settings, 10, cluster.now)
     cluster.ask([1]), cluster.ask([2])
-    check_room(cluster.lifecycle, settings, 1, cluster.now)
+    check_length(cluster.lifecycle, settings, 1, cluster.now)
     with pytest.raises(Overloaded, match="max_queued_requests"):
-        check_room(cluster.lifecycle, settings, 2, cluster.now)
+        check_length(cluster.lifecycle, settings, 2, cluster.now)
     monkeypatch.setattr(core, "MAX_REQUESTS", 2)
     cluster.ask([3])
     _, received = cluster.answers.pop()

@@ -43,6 +43,17 @@ def test_a_joined_server_moves_its_streams_before_it_exits(tiny, registered, pla
 
 
 @pytest.mark.slow
+def test_a_server_finishes_a_stream_that_was_paused_when_it_was_told_to_stop(tiny, tmp_path):
+    with Server(tmp_path, "serve", tiny, "--port", 0) as server:
+        events = server.ready().events(prompt="x", n=16, max_tokens=3000, logprobs=20, ignore_eos=True)
+        next(events)
+        wait_until(lambda: server.router_info()["paused_prompts"], "it is paused")
+        server.process.terminate()
+        wait_until(lambda: server.workers()[0]["is_draining"], "its worker is draining")
+        assert 1 + sum(b'"error"' not in event[:10] for event in events) == 16 * 3000 and server.process.wait() == 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_impatient", [False, True])
 def test_a_drain_ends_at_its_timeout_or_a_second_signal(tiny, registered, tmp_path, is_impatient):
     settings = {"worker_timeout_seconds": 600, "drain_timeout_seconds": 600 if is_impatient else 1}

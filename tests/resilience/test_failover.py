@@ -74,6 +74,13 @@ def test_a_hung_model_is_replaced_and_a_request_that_kills_workers_fails(tiny, r
         assert server.output.count("exited with code 3") == 3
 
 
+def test_a_stand_ins_limits_cause_no_400(tiny, tmp_path):
+    settings = {"context_servers": {"max_seq_len": 512}, "worker_timeout_seconds": 2}
+    with Server.cluster(tmp_path, tiny, **settings) as server, frozen(pids(server.ready())["generation"]):
+        wait_until(lambda: not server.workers("generation"), "it is given up")
+        assert server.http("/v1/completions", {"prompt": some_tokens(600)})[0] == 503
+
+
 def test_a_long_step_is_not_taken_for_a_hang(real, tmp_path):
     settings = {"worker_timeout_seconds": 2, "context_servers": {"num_instances": 0}, "max_num_tokens": 4096}
     with Server.cluster(tmp_path, real, num_threads=1, **settings) as server:

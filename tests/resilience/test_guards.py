@@ -1,5 +1,6 @@
 """One cluster with an API key and a short queue: what it refuses, and what a bad client or peer costs."""
 
+import asyncio
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,11 @@ import psutil
 import pytest
 import zmq
 
+from baton.errors import Overloaded
 from baton.protocol import sockets
 from baton.protocol.codec import MAX_FRAME_BYTES, Codec
 from baton.protocol.messages import Hello, Locate, Welcome
+from baton.router import places
 from tests.cluster.test_commands import assert_one_line, run
 from tests.support.requests import EXACT, bits
 from tests.support.servers import PATIENCE_SECONDS, Server, frozen, wait_until
@@ -91,6 +94,29 @@ def test_a_client_that_stops_reading_holds_no_seat_and_misses_nothing(guarded, p
         assert [event["token_ids"][0] for event in events if event["index"] == choice["index"]] == choice["token_ids"]
 
 
+def test_a_stalled_client_makes_way_for_another_and_is_closed_at_its_deadline(monkeypatch):
+    monkeypatch.setattr(places, "_STALLED_SECONDS", 0)
+
+    async def stalled(book, prompts, seconds):
+        with places.Place(book) as place:
+            place.grow_to(prompts)
+            place.evict_after(seconds)
+            await place.watching(lambda _: asyncio.Future())({})
+
+    async def scenario():
+        book = places.Places(lambda: 10)
+        first, second = (asyncio.create_task(stalled(book, 5, seconds)) for seconds in (1000, 0.2))
+        await asyncio.sleep(0)
+        with places.Place(book) as newcomer:
+            assert book.taken == 6 and first.cancelling() and not second.cancelling()
+            await asyncio.wait([first, second])
+            with pytest.raises(Overloaded, match="10 open prompts"):
+                newcomer.grow_to(11)
+        assert book.taken == 0 and not book.blocked
+
+    asyncio.run(scenario())
+
+
 def test_bad_frames_are_dropped_and_counted(guarded):
     (worker,) = guarded.workers("context")
     frames = [
@@ -115,9 +141,10 @@ def test_listening_beyond_loopback_needs_a_key_or_a_setting(tiny, tmp_path):
     assert_one_line(run("serve", tiny, "--host", "0.0.0.0", "--port", 0), "--allow_unauthenticated")
     assert_one_line(run(*check, "--api_key", "two words"), "no spaces")
     assert run(*check, "--allow-unauthenticated").returncode == run(*check, env={"BATON_API_KEY": KEY}).returncode == 0
-    (tmp_path / "c.yaml").write_text("api_key: 1234567")
-    assert_one_line(done := run(*check), "in quotes")
-    assert "1234567" not in done.stderr
+    for value in ("1234567", "*k1234567"):
+        (tmp_path / "c.yaml").write_text(f"api_key: {value}")
+        assert_one_line(done := run(*check), "in quotes")
+        assert "1234567" not in done.stderr
 
 
 @pytest.mark.slow
