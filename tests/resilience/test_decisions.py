@@ -199,7 +199,7 @@ def test_workers_that_are_lost_together_cost_a_request_one_retry(fault):
 
 def test_a_stand_in_gives_its_streams_back_and_a_queue_keeps_its_order():
     cluster, ended = Cluster([[C], [G]], engine={"max_batch_size": 2}), []
-    streams = [cluster.ask([stem] * 5, 150) for stem in (1, 2)]
+    streams = [cluster.ask([stem] * 5, 150) for stem in (3, 4)]
     cluster.run_for(0.3)
     cluster.kill("w1")
     cluster.run_for(3.6)
