@@ -166,7 +166,7 @@ def _transformers(scale: Scale, dtype: str, device: Device) -> Callable[[int, in
         config = transformers.LlamaConfig(**scale.shape)
         with device.place:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPES[dtype]).eval()
-    except (ImportError, torch.OutOfMemoryError) as error:
+    except (ImportError, RuntimeError, TypeError) as error:  # missing, broken, too large for the card, or too old
         print(f"\ntransformers is left out: {first_line(error)}")
         return lambda *_: None
 

@@ -99,7 +99,8 @@ class Sampler:
             return
         copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
         rows = [processors.Row(_name_of(pick), pick.sequence.tokens, pick.job.processors) for pick in picks]
-        problems = processors.process(rows, copies, self._count_row) if any(row.processors for row in rows) else {}
+        with torch.cuda.device_of(copies):  # so that "cuda" in a processor's code is this worker's card
+            problems = processors.process(rows, copies, self._count_row) if any(row.processors for row in rows) else {}
         penalties = {}
         for index, pick in enumerate(picks):
             pick.processed = copies[index]

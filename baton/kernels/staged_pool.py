@@ -43,6 +43,8 @@ class StagedPool:
     def _staging(self, count: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         with contextlib.ExitStack() as stack:
             if self._stream is not None:
+                # Leaving a stream selects the thread's earlier card, card 0 at first, and so makes a context on it.
+                stack.enter_context(torch.cuda.device(self._stream.device))
                 stack.enter_context(torch.cuda.stream(self._stream))
                 stack.callback(self._stream.synchronize)
             if count > len(self._pinned):

@@ -2,16 +2,20 @@
 
 import hashlib
 from dataclasses import replace
+from subprocess import CalledProcessError
+from unittest import mock
 
 import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
 from baton.engine.backends import open_kernels
+from baton.engine.processors import Processor
 from baton.engine.settings import DeviceSettings
 from baton.errors import SetupError
 from baton.kernels.gpu import attention, matmul, rowwise, sampling, self_check
 from baton.kernels.gpu.backend import TritonKernels
+from baton.kernels.gpu.device import Device
 from baton.kernels.interface import NUMERICS_VERSION, Span
 from baton.kernels.reference import ReferenceKernels
 from baton.protocol.request import Request, Sampling
@@ -183,3 +187,42 @@ def test_a_pool_that_does_not_fit_names_its_setting(device, tmp_path, monkeypatc
     monkeypatch.setattr(CheckedKernels, "allocate_cache", full)
     with pytest.raises(SetupError, match="lower free_gpu_memory_fraction"):
         smallest(device, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("error", "named"),
+    [(CalledProcessError(1, ["gcc"]), "Python's headers"), (PermissionError("/.triton"), "/.triton")],
+)
+def test_a_box_that_cannot_compile_says_why(device, tmp_path, monkeypatch, error, named):
+    _, runner = smallest(device, tmp_path)
+    monkeypatch.setattr(device, "_run", mock.Mock(side_effect=error))
+    with pytest.raises(SetupError, match=f"{named}.*set `kernels: reference`"):
+        runner.warm_up()
+
+
+def test_a_processor_runs_on_the_card_of_its_logits(device, tmp_path, monkeypatch):
+    driven, calls = Driven(*smallest(device, tmp_path)), mock.MagicMock()
+    monkeypatch.setattr(torch.cuda, "device_of", calls.card)
+    calls.process.return_value = None
+    job = driven.engine.add(Request("steered", [1], Sampling(1)))
+    job.processors = [Processor("own", calls.process)]
+    driven.step()
+    assert [call[0] for call in calls.mock_calls] == ["card", "card().__enter__", "process", "card().__exit__"]
+    assert calls.card.call_args.args[0].device == device.place
+
+
+def test_progress_rises_while_a_step_waits_for_its_layers(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "mark", marked := mock.Mock())
+    last_logits(smallest(device, tmp_path)[1], [1])
+    assert marked.call_count == TINY["num_hidden_layers"]
+
+    card, stream, seen = Device(torch.device("cuda", 0), "sm_90", "a mock"), mock.Mock(), []
+    kernels = TritonKernels(card, "bfloat16")
+    stream.record_event.return_value.synchronize = lambda: seen.append(kernels.progress)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", mock.Mock(side_effect=[False, True, False]))
+    for _ in range(3):
+        card.mark()
+    card.wait()
+    card.wait()
+    assert seen == [0, 1]

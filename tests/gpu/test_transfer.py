@@ -57,3 +57,16 @@ def test_nixl_is_told_which_gpu_each_pool_is_on(monkeypatch):
         expected = [mock.call(segment, [piece]), mock.call(nixl.VRAM_SEG, [(1020, 20, 0)])]
         assert nixl.nixlXferDList.call_args_list[-2:] == expected
         agent.loadRemoteMD.assert_called_with(b"metadata")
+
+
+def test_staging_selects_its_card_before_its_stream(device, monkeypatch):
+    """Otherwise torch would make a context on card 0 as it leaves the stream."""
+    pool, cuda = TritonKernels(device, "float32").pool_memory(KVCache(None, device.empty(2, 8))), mock.MagicMock()
+    monkeypatch.setattr(pool, "_stream", cuda.own)
+    monkeypatch.setattr(pool, "_copy_lines", cuda.copy)
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    pool.read([1])
+    order = ["device().__enter__", "stream().__enter__", "copy", "own.synchronize", "stream().__exit__"]
+    assert [call[0] for call in cuda.mock_calls if call[0] not in ("device", "stream")] == [*order, "device().__exit__"]
+    cuda.device.assert_called_once_with(cuda.own.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from subprocess import CalledProcessError
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from baton.kernels.pool_memory import PoolMemory
 from baton.kernels.staged_pool import StagedPool
 
 _COPIED_WORDS = 4096  # by one program
+_NO_HEADERS = "a compiler that Triton calls has failed (are Python's headers installed?)"
 
 
 class TritonKernels:
@@ -33,7 +35,7 @@ class TritonKernels:
 
     @property
     def progress(self) -> int:
-        return self.device.launches + self._waits
+        return self.device.launches + self.device.marks_passed + self._waits
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device.place).contiguous()
@@ -92,9 +94,10 @@ class TritonKernels:
                 self.copy_block(cache, 0, 0)
         except torch.OutOfMemoryError:
             raise
-        except (TritonError, RuntimeError) as error:  # such as a driver that is too old, or no C compiler
+        except (TritonError, RuntimeError, OSError, CalledProcessError) as error:  # an old driver, a read-only cache
+            cause = _NO_HEADERS if isinstance(error, CalledProcessError) else first_line(error)
             raise SetupError(
-                f"the Triton kernels do not run on {self.device.name}: {first_line(error)}; {self_check.WAY_OUT}"
+                f"the Triton kernels do not run on {self.device.name}: {cause}; {self_check.WAY_OUT}"
             ) from error
 
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:

@@ -28,7 +28,8 @@ class Device:
         self.place = place
         self.name = name
         self.family = f"{architecture} triton {triton.__version__}"
-        self.launches = 0
+        self.launches = self.marks_passed = 0
+        self._marks: list[torch.cuda.Event] = []
         self._first_graph: torch.cuda.CUDAGraph | None = None  # its memory lasts as long as it does
         self._graph_stream: torch.cuda.Stream | None = None
 
@@ -59,7 +60,16 @@ class Device:
         self.wait()
         return copy.numpy()
 
+    def mark(self) -> None:
+        """A place in the queue that `wait` counts as the card passes it, so that a long step is not taken as hung."""
+        if self.place.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            self._marks.append(torch.cuda.current_stream(self.place).record_event())
+
     def wait(self) -> None:
+        marks, self._marks = self._marks, []
+        for mark in marks:
+            mark.synchronize()
+            self.marks_passed += 1
         torch.cuda.current_stream(self.place).synchronize()
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:

@@ -106,6 +106,7 @@ class TritonOps:
                 device.launch(
                     attention.merge_splits, grid, target, stats, tiles, out, heads, dim, window, merged, columns
                 )
+        device.mark()
         return Rows(out)
 
     def keep_logit_rows(self, x: Rows) -> Rows:
