@@ -57,10 +57,16 @@ def evaluate(**flags: Any) -> None:
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")
     if flags["resume"] and not flags["out"]:
         raise click.UsageError("--resume needs --out, the folder of the run to continue")
+    if flags["require"] == "exact" and len(targets) == 1:
+        raise click.UsageError("--require exact needs a second target to compare with")
     if not (names := _listed(flags["tasks"])):
         raise click.UsageError("--tasks names no task")
     tasks = load_tasks(names, flags["data_dir"], flags["limit"], flags["seed"])
     references = _references(flags["references"], {task.name: task.metrics[0] for task in tasks})
+    if unscored := [task.name for task in tasks if task.name in references and not task.is_scored]:
+        raise click.UsageError(f"--reference: {unscored[0]} gets no score, since none of its samples has an answer")
+    if flags["require"] == "statistical" and len(targets) == 1 and not references:
+        raise click.UsageError("--require statistical needs --reference, or a second target to compare with")
     folder = make_folder(flags["out"], "eval-results")
     journal = Journal(folder, flags["resume"])
     run = Run(tasks, journal, folder, flags["chat"], flags["seed"], flags["concurrency"], flags["timeout"])

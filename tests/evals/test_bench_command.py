@@ -126,6 +126,26 @@ def test_goodput_allows_one_miss_in_ten_and_counts_rejections(tmp_path):
     assert "Goodput of s: 1000 requests/s (1414 failed)" in ran.printed
 
 
+def test_a_server_that_dies_in_the_search_has_no_goodput(tmp_path):
+    async def answer(body, request):
+        return await well(body, request) if len(server.bodies) <= 10 else web.Response(status=503)
+
+    with Scripted(answer) as server:
+        flags = ["--goodput", "--rate", 500, "--requests", 10, "--warm_up", 0, *SMALL, *NO_LIMITS]
+        assert "stopped answering at 1000/s" in refusal("bench", tmp_path, "--url", server.url, *flags)
+    (target,) = json.loads((tmp_path / "results.json").read_text())["targets"]
+    assert len(target["trials"]) == 2 and target["goodput"] is None
+
+
+def test_one_miss_does_not_read_as_all_good(tmp_path):
+    async def answer(body, request):
+        return overloaded() if body is server.bodies[0] else await well(body, request)
+
+    with Scripted(answer) as server:
+        ran = run("bench", tmp_path, "--url", server.url, "--requests", 250, "--warm_up", 0, *SMALL, *NO_LIMITS)
+    assert ran.printed.splitlines()[2].endswith(" 99%")
+
+
 def test_a_prompt_seed_repeats_the_prompts_and_a_failed_turn_fails_the_rest(tmp_path):
     async def answer(body, request):
         return overloaded()

@@ -10,8 +10,10 @@ import transformers
 from aiohttp import web
 
 from baton.errors import SetupError
+from baton.evals.accuracy.asking import Reply
 from baton.evals.accuracy.journal import Record
-from baton.evals.accuracy.verdicts import score
+from baton.evals.accuracy.samples import Task
+from baton.evals.accuracy.verdicts import judge, score
 from baton.evals.targets import split_names, split_target
 from tests.evals.harness import Scripted, overloaded, refusal, run, write_jsonl
 from tests.evals.public_sets import ALL_TASKS, write_sets
@@ -155,6 +157,8 @@ def test_a_split_overrides_the_file():
         ("-c FILE --tasks piqa --data_dir FILE", "is not a folder"),
         ("-c FILE --reference piqa=60", "for one of smoke"),
         ("-c FILE --reference smoke=nan", "should be from 0 to 100"),
+        ("--url CLOSED --require exact", "needs a second target"),
+        ("--url CLOSED --require statistical", "needs --reference"),
         ("--url ftp://localhost", "--url should be like"),
         ("--url CLOSED", "cannot use http://127.0.0.1"),
     ],
@@ -166,3 +170,29 @@ def test_a_mistake_is_refused_before_anything_starts(tmp_path, flags, problem):
         words = {"FILE": file, "CLOSED": f"127.0.0.1:{unused.getsockname()[1]}"}
         assert problem in refusal("eval", tmp_path, *(words.get(word, word) for word in flags.split()))
     assert not (tmp_path / "clusters.log").exists()
+
+
+def test_null_logprobs_are_neither_a_perfect_score_nor_identical(tmp_path):
+    async def nulls(body, _):
+        listed = {"tokens": list("abcde"), "token_logprobs": [None] * 5, "text_offset": [0, 1, 2, 3, 4]}
+        return {"choices": [{"text": "a", "logprobs": listed}]}
+
+    rows = [{"prompt": "a", "choices": ["b", "c"], "answer": 0}, {"prompt": "a", "answer": "a"}]
+    with Scripted(nulls) as server:
+        targets = ["--url", f"a={server.url}", "--url", f"b={server.url}"]
+        ran = run("eval", tmp_path, *targets, "--tasks", write_jsonl(tmp_path / "own.jsonl", rows))
+    verdict = ran.verdict("b", "own")
+    assert (ran.code, verdict["failed"], verdict["exact"]["identical"]) == (1, 1, 0) and "is null" in ran.printed
+
+
+def test_equal_tokens_with_another_letter_are_not_identical():
+    one, other = (
+        Record(1, "t", "t", "s", "k", "m", {"accuracy": mark}, None, [Reply(["x"], [-1.0])]) for mark in (True, False)
+    )
+    assert not judge(Task("t", {}, ("accuracy",)), [other], [one], None, "exact").passed
+
+
+def test_a_reference_for_a_task_without_answers_is_refused(tmp_path):
+    own = write_jsonl(tmp_path / "own.jsonl", [{"prompt": "a", "expected": "b"}])
+    with Scripted() as server:
+        assert "gets no score" in refusal("eval", tmp_path, "--url", server.url, "--tasks", own, "--reference", "own=9")

@@ -1,5 +1,6 @@
 """Data files, prompts, scoring and downloads."""
 
+import csv
 import io
 import json
 import tarfile
@@ -11,6 +12,7 @@ import pytest
 from baton.errors import SetupError
 from baton.evals.accuracy import scoring
 from baton.evals.accuracy.asking import windows
+from baton.evals.accuracy.own_task import read_task
 from baton.evals.accuracy.samples import Cloze, Lettered, Prompt, Written
 from baton.evals.accuracy.tasks import load_tasks
 from tests.evals.harness import Scripted, write_jsonl
@@ -201,3 +203,28 @@ def test_a_failed_download_leaves_nothing_in_the_cache(homes, tmp_path, task):
     with pytest.raises(SetupError, match=r"cannot download .*404.*--data_dir"):
         load(task)
     assert not list(tmp_path.glob("cache/*/*"))
+
+
+def test_a_csv_cell_holds_a_list_as_json(tmp_path):
+    chat, choices = [{"role": "user", "content": "Hi"}], ["a", "b"]
+    with (tmp_path / "own.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        lines = [[json.dumps(chat), json.dumps(choices), "b", ""], [], [json.dumps(chat), "", "b", "\n"]]
+        csv.writer(file).writerows([["Messages", "Choices", "Answer", "Stop"], *lines])
+    rows = [{"messages": chat, "choices": choices, "answer": "b"}, {"messages": chat, "answer": "b", "stop": "\n"}]
+    assert read_task(tmp_path / "own.csv") == read_task(write_jsonl(tmp_path / "own.jsonl", rows))
+
+
+@pytest.mark.parametrize(("choices", "right"), [([1, 9, 3, 4], 1), ([6, 7, 8, 9], 3)])
+def test_a_number_among_numbers_is_a_choice_and_not_an_index(tmp_path, choices, right):
+    task = read_task(write_jsonl(tmp_path / "own.jsonl", [{"prompt": "3 x 3 =", "choices": choices, "answer": 9}]))
+    assert (task.samples["0"].right, task.chance) == (right, 25)
+    with pytest.raises(SetupError, match="line 1: answer 2 could be a choice or an index"):
+        read_task(write_jsonl(tmp_path / "own.jsonl", [{"prompt": "1 + 1 =", "choices": [1, 2, 3], "answer": 2}]))
+
+
+@pytest.mark.parametrize(
+    ("text", "marks"), [('{"a": 1.0}', (True, True)), ('{"a": true}', (False, True)), ('{"a": NaN}', (False, False))]
+)
+def test_json_is_compared_by_its_own_rules(text, marks):
+    sample = Written(Prompt("q"), ('{"a": 1}',), schema={"type": "object"})
+    assert tuple(scoring.mark_written(sample, text).values()) == marks

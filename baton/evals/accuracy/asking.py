@@ -110,6 +110,8 @@ class Asker:
         count = len(parsed.reply.logprobs) - parsed.generated
         if count < 1 or len(parsed.offsets) < count:
             raise RequestFailed("unsupported", "this task needs the prompt's log-probabilities (echo), and got none")
+        if None in parsed.reply.logprobs[1:count]:  # as 0, it would be a perfect score
+            raise RequestFailed("bad answer", "a log-probability of the prompt is null, as a NaN is in JSON")
         parsed.reply.text = ""
         return parsed, [logprob or 0.0 for logprob in parsed.reply.logprobs[:count]]
 

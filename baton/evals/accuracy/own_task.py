@@ -16,10 +16,7 @@ _ANSWER_KEYS = ("answer", "target", "reference")
 
 
 def read_task(path: Path) -> Task:
-    if path.suffix.lower() == ".csv":  # an empty cell is an absent key
-        rows = [Row(row.place, {k: v for k, v in row.fields.items() if v.strip()}) for row in read_csv(path)]
-    else:
-        rows = read_jsonl(path)
+    rows = list(map(_from_cells, read_csv(path))) if path.suffix.lower() == ".csv" else read_jsonl(path)
     samples: dict[str, Sample] = {}
     for number, row in enumerate(rows):
         name, sample = str(row.fields.get("id", number)), _sample(row)
@@ -29,7 +26,16 @@ def read_task(path: Path) -> Task:
         if variants.keys() & samples.keys():
             row.refuse(f"an earlier row has the id {name!r} too")
         samples |= variants
-    return Task(path.stem, samples, ("accuracy", "schema_valid"))
+    guesses = [100 / len(each.choices) if isinstance(each, Cloze) else 0 for each in samples.values()]
+    task = Task(path.stem, samples, ("accuracy", "schema_valid"), chance=sum(guesses) / len(guesses))
+    return task if task.is_scored else replace(task, note=f"not scored: no row has any of {', '.join(_ANSWER_KEYS)}")
+
+
+def _from_cells(row: Row) -> Row:
+    """An empty cell is an absent key, and a list is written as JSON."""
+    fields = {key: cell for key, cell in row.fields.items() if cell.strip() or (cell and key == "stop")}
+    lists = {key: json_field(row, key) for key in ("messages", "choices") if key in fields}
+    return Row(row.place, fields | lists)
 
 
 def prompt_of(row: Row, key: str) -> Prompt:
@@ -81,6 +87,11 @@ def _cloze(row: Row, prompt: Prompt, answer_key: str) -> Cloze:
     if len(choices := _texts(row, "choices")) < 2:
         row.refuse("choices should be a list of at least two texts")
     answer = row.get(answer_key, str | int, "one of the choices, or its index")
+    if isinstance(answer, int) and answer in row.fields["choices"]:  # the choices are numbers too
+        place = row.fields["choices"].index(answer)
+        if not isinstance(answer, bool) and answer != place and 0 <= answer < len(choices):
+            row.refuse(f"{answer_key} {answer} could be a choice or an index; write the right choice in quotes")
+        answer = choices[place]
     right = choices.index(answer) if answer in choices else row.count(answer_key, 0, len(choices) - 1)
     return Cloze(prompt, choices, right)
 

@@ -77,3 +77,9 @@ class Task:
     metrics: tuple[str, ...]  # the first is the one that is tested
     chance: float = 0  # the score of a guess
     note: str | None = None
+
+    @property
+    def is_scored(self) -> bool:
+        return any(
+            not isinstance(each, Written) or each.answers or each.schema is not None for each in self.samples.values()
+        )

@@ -11,6 +11,7 @@ import referencing
 
 from baton.errors import first_line
 from baton.evals.accuracy.samples import Cloze, Lettered, Written
+from baton.evals.rows import parse_json
 
 Marks = dict[str, float]
 _NUMBER = r"-?\$?\d[\d,]*(?:\.\d+)?"
@@ -69,12 +70,13 @@ def mark_document(text: str, logprobs: Sequence[float]) -> Marks:
 def _mark_json(schema: dict[str, Any], references: Sequence[str], text: str) -> Marks:
     """With no reference, any valid answer is right."""
     try:
-        answer = json.loads(text)
+        answer = parse_json(text, "the answer")
         validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         is_valid = validator(schema, registry=referencing.Registry()).is_valid(answer)  # an empty one fetches nothing
     except Exception:  # not JSON, or a schema that cannot be applied, which the library reports in many ways
         return {"accuracy": False, "schema_valid": False}
-    is_equal = not references or answer in map(json.loads, references)
+    one_of = {"enum": list(map(json.loads, references))} if references else {}  # to Python's ==, true is 1
+    is_equal = jsonschema.Draft202012Validator(one_of).is_valid(answer)
     return {"accuracy": is_valid and is_equal, "schema_valid": is_valid}
 
 

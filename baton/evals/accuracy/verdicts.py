@@ -146,8 +146,8 @@ def _divergence(expected: Record, got: Record) -> Divergence | None:
         )
     nothing = Reply([], [])
     for request, pair in enumerate(zip_longest(expected.replies, got.replies, fillvalue=nothing)):
-        if not all(reply.tokens for reply in pair):  # equal texts alone would prove too little
-            told = ("log-probabilities" if reply.tokens else "no log-probabilities" for reply in pair)
+        if not all(map(_has_logprobs, pair)):  # equal texts alone would prove too little
+            told = ("log-probabilities" if _has_logprobs(reply) else "no log-probabilities" for reply in pair)
             return Divergence(got.sample, request, None, *told)
         with_ids = all(reply.token_ids for reply in pair)
         for position, (one, other) in enumerate(zip_longest(*(_steps(reply, with_ids) for reply in pair))):
@@ -155,7 +155,13 @@ def _divergence(expected: Record, got: Record) -> Divergence | None:
                 return Divergence(got.sample, request, position, one or "the end", other or "the end")
         if pair[0].text != pair[1].text:
             return Divergence(got.sample, request, None, *(f"the text {reply.text[-60:]!r}" for reply in pair))
+    if expected.marks != got.marks:  # a letter is chosen from log-probabilities that no reply keeps
+        return Divergence(got.sample, 0, None, *(f"the marks {each.marks}" for each in (expected, got)))
     return None
+
+
+def _has_logprobs(reply: Reply) -> bool:
+    return any(logprob is not None for logprob in reply.logprobs)
 
 
 def _steps(reply: Reply, with_ids: bool) -> list[str]:

@@ -23,7 +23,7 @@ def describe(targets: list[Measured], limits: Limits) -> str:
     for target in targets:
         for trial in target.trials:
             for name, group in trial.groups.items():
-                load, good = (trial.load, f"{trial.good_share:.0%}") if name == REQUESTS else ("  its streams", "-")
+                load, good = (trial.load, _good(trial)) if name == REQUESTS else ("  its streams", "-")
                 rows.append([target.name, load + "*" * bool(trial.never_begun), *_cells(group), good])
                 if group.failed:
                     kinds = ", ".join(f"{count} {kind}" for kind, count in group.failures.items())
@@ -38,6 +38,11 @@ def describe(targets: list[Measured], limits: Limits) -> str:
     )
     notes += [f"Goodput of {target.name}: {target.goodput.describe()}" for target in targets if target.goodput]
     return "\n".join([table(rows, numeric=range(2, len(rows[0]))), "", *map(printable, notes)])
+
+
+def _good(trial: Trial) -> str:
+    """Rounded down, so that a trial that missed 90% or 100% never reads so."""
+    return f"{int(100 * trial.good_share + 1e-9)}%"
 
 
 def _cells(group: Group) -> list[str]:

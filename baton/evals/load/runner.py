@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from baton.errors import SetupError
-from baton.evals.client import Client, Json
+from baton.evals.client import Client, Json, RequestFailed
 from baton.evals.launch import check_reachable, reach
 from baton.evals.load import workloads
 from baton.evals.load.driver import play
@@ -41,7 +41,8 @@ class Bench:
             async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
                 # Two URLs may lead to one server, so not even targets share prompts.
                 prompts = Prompts(await ordinary_ids(client), f"{self.prompt_seed}/{number}")
-                await self._warm_up(client, prompts, target.name)
+                if failure := await self._try_out(client, prompts, "warm-up", self.warm_up_requests):
+                    raise SetupError(f"{target.name} failed its warm-up ({failure})")
                 results.append(measured := Measured(target.name, client.model))
                 if self.search:
                     await self._find_goodput(client, prompts, measured, self.search)
@@ -49,20 +50,26 @@ class Bench:
                     for workload in self.loads:
                         measured.trials.append(await self._trial(client, prompts, measured, workload))
 
-    async def _warm_up(self, client: Client, prompts: Prompts, name: str) -> None:
+    async def _try_out(self, client: Client, prompts: Prompts, salt: str, requests: int) -> RequestFailed | None:
+        """Sends short requests. If all fail, and not for overload, returns the first failure."""
         call = self.loads[0].visits[0].calls[0]
         lengths = min(call.prompt_tokens, _WARM_UP_INPUT_TOKENS), min(call.output_tokens, _WARM_UP_OUTPUT_TOKENS)
-        workload = Workload(workloads.synthetic(self.warm_up_requests, *lengths))
-        played = await play(client, workload, replace(prompts, salt=f"{prompts.salt}/warm-up"), self.extra_body)
+        workload = Workload(workloads.synthetic(requests, *lengths))
+        played = await play(client, workload, replace(prompts, salt=f"{prompts.salt}/{salt}"), self.extra_body)
         if played.timings and all(each.failure and each.failure.kind != REJECTED for each in played.timings):
-            raise SetupError(f"{name} failed its warm-up ({played.timings[0].failure})")
+            return played.timings[0].failure
+        return None
 
     async def _find_goodput(self, client: Client, prompts: Prompts, measured: Measured, asked: Goodput) -> None:
         search, (pattern,) = Goodput(asked.first_rate, asked.precision), self.loads
         while rate := search.next_rate():
             workload = replace(pattern, visits=workloads.at_rate(pattern.visits, rate))
             is_within = self._miss_counter(may_miss(workload.requests))
-            measured.trials.append(await self._trial(client, prompts, measured, workload, is_within))
+            measured.trials.append(trial := await self._trial(client, prompts, measured, workload, is_within))
+            # A server that has died fails every rate, and the last that passed would be taken for its goodput.
+            has_errors = any(group.failed > group.rejected for group in trial.groups.values())
+            if has_errors and (failure := await self._try_out(client, prompts, f"check {rate}", 1)):
+                raise SetupError(f"{measured.name} stopped answering at {trial.load}, so it has no goodput ({failure})")
             search.note(rate, is_within(None))
         measured.goodput = search
 
