@@ -2,6 +2,8 @@
 PYTHON ?= python3
 CONFIG ?= configs/disagg.yaml
 BIN := .venv/bin
+# Two at a time, by file: much of a test's time is one process starting.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALLED := .venv/installed
 # Where util-linux is at hand, the cluster stops even if make is killed outright.
 END_WITH_MAKE := $(shell setpriv --pdeathsig TERM true 2>/dev/null && echo setpriv --pdeathsig TERM)
@@ -12,10 +14,10 @@ serve: $(INSTALLED)
 	exec $(END_WITH_MAKE) $(BIN)/baton disaggregated -c $(CONFIG) $(ARGS)
 
 test: model
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: model
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -11,7 +11,8 @@ def _corrupt_a_kv_block():
 
     def corrupting(phase, read, *others):
         _, target, _ = next(iter(read.runs(1)))
-        phase._transceiver._pool[target] = 0
+        block = phase._transceiver._pool.read([target])
+        block.cast("B")[:] = bytes(block.nbytes)
         on_read_end(phase, read, *others)
 
     GenerationPhase.on_read_end = corrupting
