@@ -7,6 +7,7 @@ from pathlib import Path
 import jsonschema
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoTokenizer
@@ -48,7 +49,7 @@ def reply(server, text, backend="auto", **options):
     """(reasoning, content, calls, finish reason), once it has been seen that the stream adds up to the same."""
     body = scripted(server, {"messages": HELLO, "guided_decoding_backend": backend, **options}, text)
     ask = {"model": server.model, "messages": body.pop("messages"), "extra_body": body}
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in server.client.chat.completions.create(**ask, stream=True):
         state.handle_chunk(chunk)
 
