@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 import jsonschema
-import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion

@@ -34,7 +34,7 @@ from baton.kernels.cpu.vectors import (
 )
 
 KEY_TILE = 128  # part of the numerics
-QUERY_TILE = 32  # tokens in a task; speed only
+QUERY_TILE = 64  # tokens in a task; speed only
 
 
 def attention_scratch_floats(heads_per_kv_head: int, head_dim: int) -> int:
@@ -46,16 +46,16 @@ def attention_scratch_floats(heads_per_kv_head: int, head_dim: int) -> int:
 @inline_kernel
 def _keys_at(op: Any, paged: Any, position: int) -> Any:
     head, table, _ = paged
-    slots = op.tokens_per_block
-    return head + (table[position // slots * op.groups + op.group] * op.block_stride + position % slots)
+    block = table[(position >> op.block_shift) * op.groups + op.group]
+    return head + (block * op.block_stride + (position & (op.tokens_per_block - 1)))
 
 
 @inline_kernel
 def _values_at(op: Any, paged: Any, position: int) -> Any:
     head, table, _ = paged
     slots = op.tokens_per_block
-    block = table[position // slots * op.groups + op.group]
-    return head + (block * op.block_stride + (slots + position % slots) * op.head_dim)
+    block = table[(position >> op.block_shift) * op.groups + op.group]
+    return head + (block * op.block_stride + (slots + (position & (slots - 1))) * op.head_dim)
 
 
 @kernel
@@ -70,16 +70,22 @@ def _score_in_place(op: Any, paged: Any, first: int, count: int, queries: Any, s
 
 
 @kernel
-def _mix_in_place(op: Any, paged: Any, first: int, count: int, weights: Any, rows: int, sums: Any) -> None:
-    """The same for the values, prefetching the next tile's keys. `first` may lie inside a block."""
+def _mix_in_place(op: Any, paged: Any, first: int, count: int, left: Any, sums: Any, following: Any) -> None:
+    """The same for the values. `first` may lie inside a block.
+
+    It prefetches the next tile's keys or, near the end, the first ones of the sequence that is `following`.
+    """
+    weights, rows = left
     slots, end = op.tokens_per_block, paged[2]
     position = first
     while position < first + count:
-        values, steps = _values_at(op, paged, position), min(slots - position % slots, first + count - position)
+        values, steps = _values_at(op, paged, position), min(slots - (position & (slots - 1)), first + count - position)
         ahead = (address_of(values), np.int64(0))
+        size = address_of(values + slots * op.head_dim) - address_of(values)
         if position + KEY_TILE < end:
-            size = address_of(values + steps * op.head_dim) - address_of(values)
             ahead = (address_of(_keys_at(op, paged, position + KEY_TILE)), size)
+        elif position % KEY_TILE < following[2]:
+            ahead = (address_of(_keys_at(op, following, position % KEY_TILE)), size)
         right = (values, op.head_dim, np.int64(LANES), steps, sums[1] // LANES)
         multiply((weights + (position - first), rows), right, sums, sums, ahead)
         position += steps
@@ -123,7 +129,7 @@ def _seen(op: Any, position: int, first: int, count: int) -> Any:
     return max(0, position + 1 - op.window - first), min(count, position + 1 - first)
 
 
-@kernel
+@inline_kernel
 def _scores_to_weights(scores: Any, seen: Any, state: Any, padded_dim: int) -> None:
     """One row's softmax step over one tile."""
     peak, total, output = state
@@ -137,12 +143,16 @@ def _scores_to_weights(scores: Any, seen: Any, state: Any, padded_dim: int) -> N
     highest = larger(last, old_peak)
     for i in range(0, whole, LANES):
         highest = larger(load(scores + i), highest)
-    new_peak = splat(lane_max(highest))
+    top = lane_max(highest)
+    new_peak = splat(top)
     added = splat(0.0)
     for i in range(0, visible, LANES):
         weights = exp(load(scores + i) - new_peak)
         store(scores + i, weights)
         added = added + weights
+    if top == peak[0]:  # the factor would be exactly 1
+        store(total, load(total) + added)
+        return
     shrink = exp(old_peak - new_peak)
     store(peak, new_peak)
     store(total, fma(load(total), shrink, added))
@@ -161,6 +171,9 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
     group = op.source_width // dim // op.kv_heads
     rows, end = tokens * group, position + tokens
     paged = (pointer(op.cache, kv_tag) + kv_head * 2 * dim * op.tokens_per_block, table, end)
+    next_row = min(first_row + tokens, batch.rows - 1)
+    next_table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[next_row])
+    following = (paged[0], next_table, integers_at(batch.positions)[next_row])
 
     zeros = scratch
     staged = zeros + KEY_TILE
@@ -198,14 +211,18 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
             seen = _seen(op, position + token, first, count)
             for row in range(token * group, (token + 1) * group):
                 state = (peaks + row * LANES, totals + row * LANES, outputs + row * padded)
-                _scores_to_weights(scores + row * LEFT_STRIDE, seen, state, padded)
+                if seen[0] == 0 and seen[1] == KEY_TILE:  # as constants, so that its loops unroll
+                    _scores_to_weights(scores + row * LEFT_STRIDE, (np.int64(0), np.int64(KEY_TILE)), state, padded)
+                else:
+                    _scores_to_weights(scores + row * LEFT_STRIDE, seen, state, padded)
 
         all_from, all_to = (
             _seen(op, position + latest, first, count)[0],
             _seen(op, position + earliest, first, count)[1],
         )
         if tokens == 1:
-            _mix_in_place(op, paged, first + all_from, count - all_from, weights + all_from, rows, (outputs, padded))
+            seen_weights = (weights + all_from, rows)
+            _mix_in_place(op, paged, first + all_from, count - all_from, seen_weights, (outputs, padded), following)
             continue
         # Each token's chains run over what it sees first, then what all these tokens see, then the rest of its own.
         _stage_values(op, paged, first + gone, count - gone, staged + gone * LANES)
@@ -225,5 +242,8 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
             (first_row + row // group) * op.target_stride + (kv_head * group + row % group) * dim
         )
         total = lane_sum(load(totals + row * LANES))
-        for i in range(dim):
+        whole = dim // LANES * LANES
+        for i in range(0, whole, LANES):
+            store(target + i, load(outputs + (row * padded + i)) / splat(total))
+        for i in range(whole, dim):
             target[i] = outputs[row * padded + i] / total

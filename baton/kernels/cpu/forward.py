@@ -6,10 +6,17 @@ import numpy as np
 
 from baton.kernels.cpu.attention import attend
 from baton.kernels.cpu.jit import entry_point
-from baton.kernels.cpu.linear import linear, linear_tasks
+from baton.kernels.cpu.linear import fetch_ahead, linear, linear_tasks
 from baton.kernels.cpu.records import ATTEND, EMBED, GEGLU, LINEAR, NORM_HEADS, RMS_NORM, ROPE_AND_STORE, SWIGLU
 from baton.kernels.cpu.rowwise import embed, keep_logit_row, norm_heads, rms_norm, rope_and_store
-from baton.kernels.cpu.threads import finish_stage, flush_denormals, restore_float_mode, stage_counters, take_task
+from baton.kernels.cpu.threads import (
+    flush_denormals,
+    report_tasks,
+    restore_float_mode,
+    stage_counters,
+    take_task,
+    wait_for,
+)
 from baton.kernels.cpu.vectors import floats_at
 
 _ROWS_PER_TASK = 8
@@ -29,6 +36,7 @@ def run_forward(
 ) -> None:
     mode = flush_denormals()
     batch, scratch = batches[0], floats_at(scratches[thread])
+    fetched = np.int64(0)
     for index in range(len(operations)):
         op, stage = operations[index], stage_counters(counters, index, threads)
         rows = batch.logit_rows if op.on_logit_rows else batch.rows
@@ -64,5 +72,10 @@ def run_forward(
                         rope_and_store(op, batch, row, kv_tag)
                     else:
                         keep_logit_row(op, batch, row)
-        finish_stage(stage, tasks, mine)
+        report_tasks(stage, mine)
+        if op.next_product >= 0:
+            fetched = fetch_ahead(
+                operations[op.next_product], (thread, threads), 0 if is_product else fetched, stage, tasks
+            )
+        wait_for(stage, tasks)
     restore_float_mode(mode)

@@ -13,7 +13,8 @@ from baton.kernels.cpu.elementary import exp
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, TILE_ROWS, multiply, store_operand, widen_step
 from baton.kernels.cpu.records import GEGLU, LINEAR, STRIP
-from baton.kernels.cpu.target import TARGET
+from baton.kernels.cpu.target import IS_INTEL, TARGET
+from baton.kernels.cpu.threads import is_finished
 from baton.kernels.cpu.vectors import (
     LANES,
     address_of,
@@ -21,6 +22,7 @@ from baton.kernels.cpu.vectors import (
     floats_at,
     load,
     packed_pointer,
+    prefetch,
     round_up,
     splat,
     store,
@@ -29,7 +31,10 @@ from baton.kernels.cpu.vectors import (
 MAX_BLOCK_ROWS = 96
 _PANELS = STRIP // LANES
 _HALF_STRIP = STRIP // 2
-_NEAR_BYTES = 512
+# Few rows wait on memory. More have time to fetch the whole next strip. Measured on Zen 3, few want the next lines
+# fetched; on Ice Lake that only hinders the core's own prefetcher, by a tenth.
+_FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (3, 512)
+_LINE_BYTES, _MOST_FETCHED_BYTES = 64, 64 << 10  # of each of a strip's panels
 # GELU's tanh form is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
 _GELU_LINEAR = 1.5957691216057308
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
@@ -64,6 +69,18 @@ def linear_tasks(op: Any, rows: int) -> int:
 
 
 @kernel
+def fetch_ahead(op: Any, share: Any, fetched: int, stage: int, tasks: int) -> int:
+    """While a thread waits for `stage`, it reads on in its share of this product's weights. Returns how far it got."""
+    thread, threads = share
+    first = op.weights + (op.strips * thread + threads - 1) // threads * op.panel_bytes
+    while fetched < _MOST_FETCHED_BYTES and not is_finished(stage, tasks):
+        for panel in range(_PANELS):
+            prefetch(first + panel * op.strips * op.panel_bytes + fetched)
+        fetched += _LINE_BYTES
+    return fetched
+
+
+@kernel
 def _stage_rows(op: Any, first: int, height: int, staged: Any, weights: Any) -> None:
     """Copies input rows into `staged`, as [part][row][LEFT_STRIDE]."""
     for begin in range(0, op.source_width, op.part_depths):
@@ -80,8 +97,7 @@ def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, 
     """Each part continues the chains that the last one left in `sums`."""
     step_stride, part_steps = op.step_depths * LANES, op.part_depths // op.step_depths
     panel_stride, step_bytes = op.strips * op.steps * step_stride, op.panel_bytes // op.steps
-    # Few rows wait on memory, and want the next lines. More rows have time to fetch the whole next strip.
-    distance = _NEAR_BYTES if height < 4 else op.panel_bytes
+    distance = _NEAR_BYTES if height <= _FEW_ROWS else op.panel_bytes
     widen = height >= op.widen_from_rows
     for first in range(0, op.steps, part_steps):
         steps = min(part_steps, op.steps - first)

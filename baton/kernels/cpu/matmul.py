@@ -188,8 +188,9 @@ def multiply(left: Any, right: Any, start: Any, out: Any, ahead: Any) -> None:
     out_at, out_stride = out
     ahead_start, ahead_total = ahead
     tiles = (rows + _tile_rows(right_at) - 1) // _tile_rows(right_at)
-    height, width = (rows + tiles - 1) // tiles, 4  # evenly, since a last tile of few rows would wait on its own sums
-    while width > 1 and (width * height > _accumulators(right_at) or panels % width):
+    # Evenly, since a last tile of few rows would wait on its own sums.
+    height, width = rows if tiles == 1 else (rows + tiles - 1) // tiles, 4
+    while width > 1 and (width * height > _accumulators(right_at) or panels & (width - 1)):
         width //= 2
     steps_on_panel = tiles * steps
     ahead_bytes = (ahead_total + steps_on_panel - 1) // steps_on_panel if ahead_total else 0

@@ -92,6 +92,8 @@ class Recorder:
                 table[name][index] = held.data_ptr() if isinstance(held, torch.Tensor) else held
             for value in {field for field in call.values() if isinstance(field, Value) and last_use[field] == index}:
                 spare[shape_of(value)].append(self._buffers[value])
+        products = np.flatnonzero(np.isin(table["code"], [records.LINEAR, *_GATED.values()]))
+        table["next_product"] = np.append(products, -1)[np.searchsorted(products, range(len(table)), "right")]
         return table, self._buffers[result][:, : result.width]
 
     def _product(self, code: int, x: Value, weights: PackedMatrix, residual: Value | None) -> Value:
@@ -140,6 +142,7 @@ class Recorder:
             "window": cache.layout.window if layer in cache.layout.sliding_layers else _NO_WINDOW,
             "block_stride": cache.data.stride(0),
             "tokens_per_block": cache.layout.tokens_per_block,
+            "block_shift": cache.layout.tokens_per_block.bit_length() - 1,
             "kv_heads": cache.layout.kv_heads,
             "head_dim": cache.layout.head_dim,
         }

@@ -32,11 +32,13 @@ OPERATION = _record(
     "panel_bytes",
     "widen_from_rows",  # from this many rows up, a panel is converted to fp32 once instead of in every tile
     "block_rows",  # most rows that one task multiplies
+    "next_product",  # the index of the next operation that has a matrix, or -1
     "cos",
     "sin",
     "cache",  # this layer's part of block 0
     "block_stride",
     "tokens_per_block",
+    "block_shift",  # its logarithm: decode would spend much of its attention dividing
     "groups",
     "group",
     "window",  # beyond any position, for a full layer

@@ -10,7 +10,14 @@ import numpy as np
 
 from baton.kernels.cpu.elementary import exp, float_bits, log
 from baton.kernels.cpu.jit import entry_point, inline_kernel, kernel
-from baton.kernels.cpu.threads import finish_stage, flush_denormals, restore_float_mode, stage_counters, take_task
+from baton.kernels.cpu.threads import (
+    flush_denormals,
+    report_tasks,
+    restore_float_mode,
+    stage_counters,
+    take_task,
+    wait_for,
+)
 from baton.kernels.cpu.vectors import (
     LANES,
     chosen_lanes,
@@ -213,5 +220,6 @@ def run_sampling(
             draw.token = _choose(draw, num_tokens, scratches[thread])
         if draw.token >= 0 and draw.logprobs >= 0:
             _write_logprobs(draw, vocab_size, num_tokens, scratches[thread], top_ids[row], top_logprobs[row])
-    finish_stage(stage, len(draws), mine)
+    report_tasks(stage, mine)
+    wait_for(stage, len(draws))
     restore_float_mode(mode)

@@ -37,3 +37,4 @@ def _detect() -> Target:
 
 
 TARGET = _detect()
+IS_INTEL = TARGET.family == "x86" and not CPU_NAME.startswith(("znver", "bdver"))

@@ -95,13 +95,21 @@ def take_task(stage: int, tasks: int, thread: int, threads: int) -> int:
     return -1
 
 
-@kernel
-def finish_stage(stage: int, tasks: int, mine: int) -> None:
-    """Reports this thread's finished tasks, and waits for the rest."""
+@inline_kernel
+def report_tasks(stage: int, mine: int) -> None:
     if mine:
         fetch_add(stage, mine)
+
+
+@inline_kernel
+def is_finished(stage: int, tasks: int) -> bool:
+    return _read(stage) >= tasks
+
+
+@kernel
+def wait_for(stage: int, tasks: int) -> None:
     spins = 0
-    while _read(stage) < tasks:
+    while not is_finished(stage, tasks):
         spins += 1
         if spins < _SPINS_BEFORE_YIELD:
             _pause()

@@ -202,6 +202,11 @@ def store(b: Any, target: Any, value: Any) -> None:
     emit_store(b, target, value)
 
 
+@instruction(types.none, types.int64)
+def prefetch(b: Any, address: Any) -> None:
+    emit_prefetch(b, b.inttoptr(address, I8.as_pointer()))
+
+
 # Vectors.
 
 
