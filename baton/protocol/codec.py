@@ -27,12 +27,12 @@ class Codec:
         self.bad_frames = 0
         secret_bytes = secret.encode(errors="surrogateescape")
         self.link_key = hmac.digest(secret_bytes, b"encrypt links", "sha256")
-        self._key = hmac.digest(secret_bytes, b"sign frames", "sha256")
+        self._signer = hmac.new(hmac.digest(secret_bytes, b"sign frames", "sha256"), digestmod="sha256")
         self._decoder = msgspec.msgpack.Decoder(tuple[str, AnyMessage])
 
     def encode(self, message: Message) -> bytes:
         body = msgspec.msgpack.encode((self.sender, message))
-        return _VERSION + hmac.digest(self._key, body, "sha256") + body
+        return _VERSION + self._sign(body) + body
 
     def decode(self, frame: bytes) -> tuple[str, Message]:
         if len(frame) > MAX_FRAME_BYTES:
@@ -41,12 +41,17 @@ class Codec:
             theirs = int.from_bytes(frame[:2], "big")
             raise self._bad(f"it speaks protocol version {theirs}, and this process version {PROTOCOL_VERSION}")
         body = frame[_HEADER_BYTES:]
-        if not hmac.compare_digest(frame[2:_HEADER_BYTES], hmac.digest(self._key, body, "sha256")):
+        if not hmac.compare_digest(frame[2:_HEADER_BYTES], self._sign(body)):
             raise self._bad("it has another cluster secret; give both the same BATON_CLUSTER_SECRET")
         try:
             return self._decoder.decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise self._bad(f"it sent a malformed message: {error}") from None
+
+    def _sign(self, body: bytes) -> bytes:
+        signer = self._signer.copy()  # quicker than setting up the key again
+        signer.update(body)
+        return signer.digest()
 
     def _bad(self, problem: str) -> BadFrame:
         self.bad_frames += 1

@@ -19,6 +19,9 @@ from baton.protocol.messages import Peer
 _IDLE_LINK_SECONDS = 300.0
 _FRAMES_PER_TURN = 1024  # a busy socket must not starve the others
 _MAX_SOCKETS = 16384
+# Asked several times for each token, where pyzmq's attributes and enums would cost more than the call.
+_read_option: Any = zmq.Socket.get
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 # ZMQ closes a link that exceeds its limit, and does not say why. Below that, the codec can count the frame.
 _MAX_READ_BYTES = 2 * MAX_FRAME_BYTES
 
@@ -77,7 +80,7 @@ def disconnections_of(link: zmq.Socket) -> zmq.Socket:
 
 
 def is_readable(link: zmq.Socket) -> bool:
-    return bool(int(link.events) & zmq.POLLIN)
+    return bool(_read_option(link, _EVENTS) & _READABLE)
 
 
 def waiting_messages(link: zmq.Socket) -> Iterator[list[bytes]]:

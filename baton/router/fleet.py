@@ -48,6 +48,7 @@ class Link:
     disconnections: zmq.Socket
     welcome: m.Welcome = field(init=False)
     session: Session | None = None
+    is_open: bool = True
     joined: asyncio.Future[None] = field(default_factory=asyncio.Future)
     lost: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -72,8 +73,9 @@ class Fleet:
         codec = Codec(self._secret)
         socket = sockets.connect(address.host, address.port, codec.link_key, address.is_encrypted)
         link = Link(name, address, roles, codec, socket, sockets.disconnections_of(socket))
-        for watched in (link.socket, link.disconnections):
-            asyncio.get_running_loop().add_reader(watched.fileno(), self._receive, link)
+        asyncio.get_running_loop().add_reader(link.socket.fileno(), self._receive, link)
+        asyncio.get_running_loop().add_reader(link.disconnections.fileno(), self._check_connection, link)
+        self._check_connection(link)  # a descriptor signals only once its socket has been found empty
         try:
             self._send(link, m.Hello(self._router_id))
             await asyncio.wait_for(link.joined, m.SILENCE_SECONDS)
@@ -85,6 +87,7 @@ class Fleet:
     def leave(self, link: Link) -> None:
         if link.session:
             self.roster.end(link.session, time.monotonic())
+        link.is_open = False
         link.socket.disable_monitor()
         for watched in (link.socket, link.disconnections):
             asyncio.get_running_loop().remove_reader(watched.fileno())
@@ -112,19 +115,21 @@ class Fleet:
         asyncio.get_running_loop().call_soon(self._receive, link)
 
     def _receive(self, link: Link) -> None:
-        if link.socket.closed:
-            return
-        has_hung_up = sockets.is_readable(link.disconnections)  # what it sent before that still counts
-        while sockets.is_readable(link.socket):
+        while link.is_open and sockets.is_readable(link.socket):
             try:
                 self._on_message(link, *link.codec.decode(link.socket.recv()))
             except (BadFrame, SetupError) as error:
                 self.bad_frames += isinstance(error, BadFrame)
                 if not link.joined.done():
                     link.joined.set_exception(SetupError(f"{link.name} cannot join: {error}"))
-        if has_hung_up and link.session:
+
+    def _check_connection(self, link: Link) -> None:
+        if not (link.is_open and sockets.is_readable(link.disconnections)):
+            return
+        self._receive(link)  # what it sent before it hung up still counts
+        if link.session:
             self.roster.end(link.session, time.monotonic(), "its connection closed")
-        elif has_hung_up and not link.joined.done():
+        elif not link.joined.done():
             link.joined.set_exception(TimeoutError())
 
     def _on_message(self, link: Link, sender: str, message: m.Message) -> None:

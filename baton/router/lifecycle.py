@@ -128,7 +128,8 @@ class Lifecycle:
 
     def on_report(self, worker: Candidate, report: m.Report, now: float) -> None:
         flights = self.flights
-        worker.on_cache_events(report.cache)
+        if report.cache:
+            worker.on_cache_events(report.cache)
         for refusal in report.refused:
             if flight := flights.get(refusal.request_id):
                 self._on_refusal(flight, worker, refusal, now)

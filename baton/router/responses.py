@@ -55,6 +55,7 @@ class Formatter:
             "system_fingerprint": numerics_id,
             "seed": request.params.seed,
         }
+        self._event_start = f'data: {_as_json(self._head)[:-1]},"choices":['
 
     def is_slow_to_write(self, arrived: Arrived) -> bool:
         """Whether other streams would notice."""
@@ -74,8 +75,9 @@ class Formatter:
         return f'{_as_json({**self._head, "usage": self._usage()})[:-1]},"choices":[{",".join(choices)}]}}'.encode()
 
     def events(self, arrived: Arrived) -> bytes:
-        usage: Json = {"usage": None} if self._body.stream_options.include_usage else {}
-        events = [as_event({**self._head, "choices": [self._choice(*each)], **usage}) for each in arrived]
+        usage = self._body.stream_options.include_usage
+        ending = '],"usage":null}\n\n' if usage else "]}\n\n"
+        events = [f"{self._event_start}{_as_json(self._choice(*each))}{ending}".encode() for each in arrived]
         if usage and not self._open_choices:
             events.append(as_event({**self._head, "choices": [], "usage": self._usage()}))
         return b"".join(events)
