@@ -3,6 +3,7 @@
 import secrets
 
 import uvloop
+
 from baton.evals.client import connect
 from baton.evals.load.driver import play
 from baton.evals.load.metrics import Limits, summarize

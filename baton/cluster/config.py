@@ -2,38 +2,26 @@
 
 import re
 import reprlib
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     StringConstraints,
     ValidationError,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from baton.cluster.launch_keys import LauncherKeys, NetworkKeys
+from baton.cluster.sections import Count, Seconds, Section, Text, UnknownKey, as_list, as_name, as_number
 from baton.errors import SetupError, did_you_mean
 from baton.router.settings import RouterSettings, Routing
 
 MAX_INSTANCES = 1024
 MAX_GRAPHS = 128
-_ALIASES = {
-    **dict.fromkeys(["ucx", "mpi", "mooncake"], "default"),
-    **dict.fromkeys(["fp16", "half"], "float16"),
-    "gpu": "cuda",
-    "bf16": "bfloat16",
-    "fp32": "float32",
-}
-
-
-def _name(value: Any) -> Any:
-    return _ALIASES.get(value.strip().lower(), value.strip().lower()) if isinstance(value, str) else value
 
 
 def _reasoning_parser(value: Any) -> Any:
@@ -42,25 +30,15 @@ def _reasoning_parser(value: Any) -> Any:
         "off"
         if value is False
         else "think"
-        if _name(value) in ("deepseek-r1", "deepseek_r1", "qwen3")
-        else _name(value)
+        if as_name(value) in ("deepseek-r1", "deepseek_r1", "qwen3")
+        else as_name(value)
     )
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
 
 
 def _origin(origin: str) -> str:
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin := origin.strip().lower().removesuffix("/")):
         raise ValueError("should be *, or like https://app.example.com")
     return origin
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
 
 
 def _secret_text(value: Any) -> Any:
@@ -77,44 +55,12 @@ def _address(url: Any) -> tuple[str, int]:
     return parts.hostname, parts.port
 
 
-Count = Annotated[int, BeforeValidator(_number)]
-Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_name)]
+Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(as_name)]
 Address = Annotated[tuple[str, int], BeforeValidator(_address)]
-Seconds = Annotated[float, BeforeValidator(_number), Field(gt=0, le=7 * 86400)]
-Text = Annotated[str, Field(min_length=1)]
 Registry = dict[Annotated[str, StringConstraints(min_length=1, to_lower=True)], Text]  # names match in any case
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-    # Keys of TensorRT-LLM that change no output, and nothing here. They are accepted, and reported.
-    no_effect: ClassVar[tuple[str, ...]] = ()
-    # Its keys for features that would change what is served.
-    unsupported: ClassVar[tuple[str, ...]] = ()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sort_keys(cls, fields: Any, info: ValidationInfo) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        kept = {}
-        for key, value in fields.items():
-            is_null = value is None or value == "None"
-            if key in cls.no_effect and key not in cls.model_fields:
-                (info.context or {}).get("no_effect", set()).add(key)
-            elif key in cls.unsupported:
-                if not is_null:
-                    raise ValueError(f"{key} is not supported")
-            elif key not in cls.model_fields:
-                raise ValueError(f"unknown key {reprlib.repr(key)}{_hint(str(key), cls)}")
-            elif not is_null:
-                kept[key] = value
-            elif key == "cuda_graph_config":  # the one key whose null means off, not the default
-                kept[key] = {"batch_sizes": []}
-        return kept
-
-
-class KVCacheConfig(_Section):
+class KVCacheConfig(Section):
     no_effect = ("event_buffer_max_size",)
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
@@ -132,38 +78,38 @@ class KVCacheConfig(_Section):
         return tokens
 
 
-class TransceiverConfig(_Section):
+class TransceiverConfig(Section):
     no_effect = ("enable_cache_transceiver", "max_tokens_in_buffer", "max_num_tokens")
-    backend: Annotated[Literal["default", "nixl", "zmq"], BeforeValidator(_name)] = "default"
+    backend: Annotated[Literal["default", "nixl", "zmq"], BeforeValidator(as_name)] = "default"
     kv_transfer_timeout_ms: Count = Field(default=10_000, ge=10, le=240_000)
 
 
-class SchedulerConfig(_Section):
+class SchedulerConfig(Section):
     no_effect = ("context_chunking_policy",)
-    capacity_scheduler_policy: Annotated[Literal["guaranteed_no_evict", "max_utilization"], BeforeValidator(_name)] = (
-        "guaranteed_no_evict"
-    )
+    capacity_scheduler_policy: Annotated[
+        Literal["guaranteed_no_evict", "max_utilization"], BeforeValidator(as_name)
+    ] = "guaranteed_no_evict"
 
 
-class RouterConfig(_Section):
+class RouterConfig(Section):
     no_effect = ("max_batch_size", "tokens_per_block")  # the workers tell the router these
-    type: Annotated[Literal["kv_cache_aware", "load_balancing", "round_robin"], BeforeValidator(_name)] = (
+    type: Annotated[Literal["kv_cache_aware", "load_balancing", "round_robin"], BeforeValidator(as_name)] = (
         "kv_cache_aware"
     )
     use_tokens: bool = Routing.use_tokens
 
 
-class ConditionalConfig(_Section):
+class ConditionalConfig(Section):
     max_local_prefill_length: Count = Field(default=RouterSettings.max_local_prefill_length, ge=0)
 
 
-class CudaGraphConfig(_Section):
+class CudaGraphConfig(Section):
     batch_sizes: list[Annotated[Count, Field(ge=1)]] | None = Field(default=None, max_length=MAX_GRAPHS)
     max_batch_size: Count = Field(default=0, ge=0)  # 0 is the worker's own
     enable_padding: bool = True
 
 
-class WorkerConfig(_Section):
+class WorkerConfig(Section):
     """The keys that may stand at the top level or in a group."""
 
     no_effect = (
@@ -180,11 +126,11 @@ class WorkerConfig(_Section):
         "trust_remote_code",
     )
     unsupported = ("speculative_config",)
-    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_name)] = "auto"
-    gpus: Annotated[list[Annotated[Count, Field(ge=0)]], BeforeValidator(_as_list)] = Field(
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(as_name)] = "auto"
+    gpus: Annotated[list[Annotated[Count, Field(ge=0)]], BeforeValidator(as_list)] = Field(
         default=[], max_length=MAX_INSTANCES
     )
-    kernels: Annotated[Literal["auto", "reference"], BeforeValidator(_name)] = "auto"
+    kernels: Annotated[Literal["auto", "reference"], BeforeValidator(as_name)] = "auto"
     cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
     use_cuda_graph: bool = True
     dtype: Dtype = "auto"
@@ -195,7 +141,7 @@ class WorkerConfig(_Section):
     max_prompt_embedding_table_size: Count | None = Field(default=None, ge=0)
     tensor_parallel_size: Count = 1
     pipeline_parallel_size: Count = 1
-    guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], BeforeValidator(_name)] = "auto"
+    guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], BeforeValidator(as_name)] = "auto"
     free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_cache_config: KVCacheConfig = KVCacheConfig()
@@ -224,7 +170,7 @@ class WorkerConfig(_Section):
 class GroupConfig(WorkerConfig):
     router: RouterConfig | None = None
     num_instances: Count | None = Field(default=None, ge=0, le=MAX_INSTANCES)
-    urls: Annotated[list[Address], BeforeValidator(_as_list)] = Field(default=[], max_length=MAX_INSTANCES)
+    urls: Annotated[list[Address], BeforeValidator(as_list)] = Field(default=[], max_length=MAX_INSTANCES)
 
     @model_validator(mode="after")
     def _urls_match_instances(self) -> "GroupConfig":
@@ -248,14 +194,14 @@ class ServingConfig(WorkerConfig):
     logits_processors: Registry = {}
     prompt_adapters: Registry = {}
     guided_decoding_lenient: bool = False
-    tool_parser: Annotated[Literal["auto", "hermes", "llama3"], BeforeValidator(_name)] = "auto"
+    tool_parser: Annotated[Literal["auto", "hermes", "llama3"], BeforeValidator(as_name)] = "auto"
     reasoning_parser: Annotated[Literal["auto", "think", "off"], BeforeValidator(_reasoning_parser)] = "auto"
 
 
-class ServerConfig(ServingConfig):
+class ServerConfig(ServingConfig, NetworkKeys):
     """Adds the keys of the HTTP port. They are what `--extra_llm_api_options` takes."""
 
-    cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(_as_list)] = []
+    cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)] = []
     ssl_certfile: Text | None = None
     ssl_keyfile: Text | None = None
     api_key: Annotated[str | None, BeforeValidator(_secret_text)] = Field(default=None, repr=False)
@@ -266,17 +212,16 @@ class ServerConfig(ServingConfig):
     max_queue_seconds: Seconds | None = RouterSettings.max_queue_seconds
     request_timeout: Seconds = RouterSettings.request_timeout
     worker_timeout_seconds: Annotated[Seconds, Field(ge=2)] = RouterSettings.worker_timeout_seconds
-    drain_timeout_seconds: Annotated[float, BeforeValidator(_number), Field(ge=0)] = (
+    drain_timeout_seconds: Annotated[float, BeforeValidator(as_number), Field(ge=0)] = (
         RouterSettings.drain_timeout_seconds
     )
 
 
-class ClusterConfig(ServerConfig):
+class ClusterConfig(ServerConfig, LauncherKeys):
     model: str | None = Field(default=None, min_length=1)
     served_model_name: str | None = Field(default=None, min_length=1)
     hostname: str = Field(default="localhost", min_length=1)
     port: Count = Field(default=8000, ge=0, le=65535)
-    launcher: Annotated[Literal["local"], BeforeValidator(_name)] = "local"
     router: RouterConfig = RouterConfig()
     conditional_disagg_config: ConditionalConfig = ConditionalConfig()
     lend_idle_workers: bool = RouterSettings.lend_idle_workers
@@ -291,8 +236,8 @@ class ClusterConfig(ServerConfig):
         return hostname.strip("[]")
 
 
-Section = TypeVar("Section", bound=_Section)
-_HOMES: dict[str, type[_Section]] = {
+Kind = TypeVar("Kind", bound=Section)
+_HOMES: dict[str, type[Section]] = {
     "at the top level": ClusterConfig,
     "under context_servers or generation_servers": GroupConfig,
     "under kv_cache_config": KVCacheConfig,
@@ -304,7 +249,7 @@ _HOMES: dict[str, type[_Section]] = {
 }
 
 
-def _hint(key: str, section: type[_Section]) -> str:
+def _hint(key: str, section: type[Section]) -> str:
     if home := next((where for where, other in _HOMES.items() if key in other.model_fields), None):
         return f"; it belongs {home}" + (
             " of a cluster's file"
@@ -316,7 +261,7 @@ def _hint(key: str, section: type[_Section]) -> str:
     )
 
 
-def validate(kind: type[Section], settings: dict[str, Any], source: str, no_effect: set[str]) -> Section:
+def validate(kind: type[Kind], settings: dict[str, Any], source: str, no_effect: set[str]) -> Kind:
     """Adds the keys that have no effect to `no_effect`."""
     try:
         return kind.model_validate(settings, context={"no_effect": no_effect})
@@ -325,6 +270,8 @@ def validate(kind: type[Section], settings: dict[str, Any], source: str, no_effe
         where = "".join(f"{part}." for part in problem["loc"])[:-1]
         message = re.sub(r"^(Value error, |Input |String )|, unable to parse.*", "", problem["msg"])
         message = re.sub(r"a valid dictionary.*", "a section of `key: value` lines", message)
+        if isinstance(unknown := problem.get("ctx", {}).get("error"), UnknownKey):
+            message += _hint(unknown.key, unknown.section)
         if message.startswith("should"):
             raise SetupError(f"{source}: {where} {message}, not {reprlib.repr(problem['input'])}") from None
         raise SetupError(f"{source}: {where}{': ' * bool(where)}{message}") from None

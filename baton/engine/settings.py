@@ -13,6 +13,19 @@ class DeviceSettings:
     uses_reference: bool = False  # the plain torch kernels
     graph_sizes: tuple[int, ...] = ()  # rows of each CUDA graph
     pads_graphs: bool = True  # a batch may be padded to the next size
+    other_gpus: tuple[int, ...] = ()  # of the ranks after the first
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """How one instance's model is divided. Its ranks are processes of one machine, which its worker starts."""
+
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,7 @@ class EngineSettings:
     max_prompt_table_rows: int | None = None  # of one request
     logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
     device: DeviceSettings = DeviceSettings()
+    parallel: Parallel = Parallel()
 
     def longest_request(self, layout: KVLayout) -> int:
         """In tokens, prompt and output together."""

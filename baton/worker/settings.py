@@ -9,7 +9,7 @@ from baton.engine.settings import EngineSettings
 class WorkerSettings:
     name: str
     host: str
-    threads: int
+    threads: int  # of each rank
     transport: str  # default, nixl or zmq
     transfer_timeout_seconds: float  # also how long a lease lasts unless it is renewed
     hang_timeout_seconds: float
