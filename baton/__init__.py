@@ -10,6 +10,7 @@ _HOMES = {
     "LLM": "baton.offline.llm",
     "SamplingParams": "baton.offline.params",
     "BatchedLogitsProcessor": "baton.engine.processors",
+    "build_app": "baton.cluster.on_ray.app",
     "RequestError": "baton.errors",
     "SetupError": "baton.errors",
 }

@@ -9,6 +9,7 @@ import click
 from baton.cluster.config import ClusterConfig, validate
 from baton.cluster.http import open_port, refuse_open_access
 from baton.cluster.local import run_cluster
+from baton.cluster.on_ray.launcher import run_on_ray
 from baton.cluster.plan import plan_and_fetch
 from baton.cluster.yaml_file import read_yaml
 from baton.errors import SetupError
@@ -50,6 +51,9 @@ server_options = together(
     click.option("--api_key", help="The key that clients must send. BATON_API_KEY keeps it off the command line."),
     click.option("--allow_unauthenticated", is_flag=True, default=None, help="Listen beyond loopback with no key."),
     click.option("--cluster_secret_file", metavar="FILE", help="Holds the secret that joins routers and workers."),
+    click.option("--advertised_address", metavar="HOST", help="Where other machines' workers reach this one's."),
+    click.option("--worker_ports", metavar="FIRST-LAST", help="The ports that workers listen on. Default: any."),
+    click.option("--ucx_devices", metavar="NAMES", help="The network devices that NIXL uses. Default: all."),
     click.option("-r", "--request_timeout", type=float, help="Seconds that a request may take. Default: 3600."),
 )
 # A cluster's file, and the flags that win over it.
@@ -71,5 +75,8 @@ def read_cluster_file(path: Path, no_effect: set[str], **flags: Any) -> ClusterC
 
 def launch(config: ClusterConfig, no_effect: set[str], start_timeout_seconds: float, joinable: bool = False) -> None:
     refuse_open_access(config)
+    if config.launcher == "ray":
+        run_on_ray(config, no_effect, start_timeout_seconds)
+        return
     with open_port(config.hostname, config.port) as listener:
         run_cluster(*plan_and_fetch(config, no_effect, joinable), listener, start_timeout_seconds)

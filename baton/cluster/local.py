@@ -125,6 +125,7 @@ async def _serve(
         if late := not_started():
             raise SetupError(f"not ready after {start_timeout_seconds:g} s (--server_start_timeout): {', '.join(late)}")
         await checker.wait_until_started()
+        await fleet.wait_for_link_trials()
         gc.freeze()
         router.is_open = True
         seconds = time.time() - psutil.Process().create_time()

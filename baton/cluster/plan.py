@@ -1,5 +1,6 @@
 """Resolves every default of a cluster against its model and its machine."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from baton.cluster.config import Address, ClusterConfig, WorkerConfig
 from baton.cluster.gpus import Gpu, assign_gpus, device_settings, gpu_keys_set, overhead_bytes
 from baton.cluster.http import HttpSettings, http_settings
+from baton.cluster.on_ray.keys import check_launcher_keys
 from baton.engine.settings import SCORED_ROWS, EngineSettings
 from baton.errors import SetupError
 from baton.frontend.intake import Intake, IntakeSettings
@@ -49,6 +51,7 @@ class Plan:
     is_joinable: bool  # other routers may use its worker
     secret_file: str | None
     notes: list[str]
+    is_outline: bool = False  # under Ray, each worker's device and pool are settled later, on its own node
 
     @property
     def shares_workers(self) -> bool:
@@ -79,8 +82,15 @@ def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False
     return plan, intake
 
 
-def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[str], joinable: bool = False) -> Plan:
-    """`joinable` lets other routers use the launched workers."""
+def make_plan(
+    config: ClusterConfig,
+    folder: Path,
+    host: Host,
+    no_effect: set[str],
+    joinable: bool = False,
+    only: str | None = None,
+) -> Plan:
+    """`joinable` lets other routers use the launched workers. `only` names the one that is to run on this host."""
     assert config.model
     model = read_model_config(folder)
     groups = {Role.CONTEXT: config.context_servers, Role.GENERATION: config.generation_servers}
@@ -110,9 +120,12 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         (read_adapter(name, place, model.hidden_size).rows for name, place in adapters.items()), default=1
     )
     wanted = [(role, index, group.over(config)) for role, group in groups.items() for index in range(group.launched)]
-    gpus, gpu_notes = assign_gpus([worker for *_, worker in wanted])
+    agreed = _agree([worker for *_, worker in wanted], model)
+    wanted = [(role, index, worker) for role, index, worker in wanted if only in (None, f"{role}-{index}")]
+    launcher_notes, is_outline = check_launcher_keys(config), config.launcher == "ray" and not only
+    host = Host(host.cores, sys.maxsize) if is_outline else host
+    gpus, gpu_notes = assign_gpus([WorkerConfig(device="cpu") if is_outline else worker for *_, worker in wanted])
     workers = [_with_batch_limits(w, is_mixed, adapter_rows, gpu) for (*_, w), gpu in zip(wanted, gpus, strict=True)]
-    agreed = _agree(workers, model)
     threads = _share_cores(workers, host.cores)
     spare_bytes = {
         gpu: _spare_bytes_each(
@@ -120,9 +133,9 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         )
         for gpu in gpus
     }
-    no_effect = no_effect if any(gpus) else no_effect.union(*map(gpu_keys_set, workers))
+    no_effect = no_effect if any(gpus) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
-    notes += gpu_notes
+    notes += gpu_notes + launcher_notes
     for role, group in groups.items():
         keys = group.over(config).model_fields_set | (config.model_fields_set & {"logits_processors"})
         keys -= {"guided_decoding_backend"}  # the router chooses
@@ -133,19 +146,20 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         engine = _engine_settings(worker, config, model, files, agreed, spare_bytes[gpu], gpu)
         settings = WorkerSettings(
             name="worker" if joinable else f"{role}-{index}",
-            host=config.hostname if shares_workers else LOOPBACK,
+            host=config.shared_worker_host(config.hostname, joinable) if shares_workers else LOOPBACK,
             threads=thread_count,
             transport=agreed.transport,
             transfer_timeout_seconds=worker.cache_transceiver_config.kv_transfer_timeout_ms / 1000,
             hang_timeout_seconds=config.worker_timeout_seconds,
             drain_timeout_seconds=config.drain_timeout_seconds,
             engine=engine,
+            network=config.network(shares_workers),
         )
         launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
         if index == 0:
             notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
     http, router = http_settings(config), _router_settings(config)
-    return Plan(files, model, http, router, launched, joined, joinable, config.cluster_secret_file, notes)
+    return Plan(files, model, http, router, launched, joined, joinable, config.cluster_secret_file, notes, is_outline)
 
 
 def _router_settings(config: ClusterConfig) -> RouterSettings:

@@ -33,6 +33,9 @@ def describe_plan(plan: Plan) -> str:
     ]
     for worker in plan.launched:
         settings, engine = worker.settings, worker.settings.engine
+        if plan.is_outline:
+            rows.append((settings.name, f"a Ray actor, {engine.dtype}; its device and KV pool depend on its node"))
+            continue
         layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
         runs_on = f"{settings.threads} thread(s)" if engine.device.gpu is None else f"GPU {engine.device.gpu}"
         rows += [
@@ -62,6 +65,10 @@ def describe_plan(plan: Plan) -> str:
 
 
 def describe_running(plan: Plan, port: int, workers: list[Started], seconds: float) -> str:
+    return describe_ready(plan, port, describe_workers(workers), seconds)
+
+
+def describe_workers(workers: list[Started]) -> list[tuple[str, str]]:
     rows = []
     for worker in workers:
         link = worker.link
@@ -70,7 +77,10 @@ def describe_running(plan: Plan, port: int, workers: list[Started], seconds: flo
             (link.name, f"pid {link.welcome.pid}, {show_address(link.address.host, link.address.port)}{kernels}")
         )
     why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
-    rows.append(("transport", workers[0].link.welcome.transport + why))
+    return [*rows, ("transport", workers[0].link.welcome.transport + why)]
+
+
+def describe_ready(plan: Plan, port: int, rows: list[tuple[str, str]], seconds: float) -> str:
     url = plan.http.url(local_name(plan.http.hostname), port)
     body = json.dumps({"model": plan.files.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
     curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])

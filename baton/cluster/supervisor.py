@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.5
 _LEAST_RESTART_SECONDS = 60.0
 
 
-class _NoAnswer(SetupError):
+class NoAnswer(SetupError):
     pass
 
 
@@ -68,7 +68,7 @@ class Supervisor:
                 if not started.done():
                     raise
                 _log.warning("%s", error)
-                await asyncio.sleep(0 if isinstance(error, _NoAnswer) else _LONGEST_BACKOFF_SECONDS)
+                await asyncio.sleep(0 if isinstance(error, NoAnswer) else _LONGEST_BACKOFF_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
     def drain_workers(self) -> list[Child]:
@@ -117,7 +117,7 @@ class Supervisor:
         try:
             link = await self._fleet.join(name, address, roles)
         except (TimeoutError, OSError):
-            raise _NoAnswer(f"{name} does not answer on port {address.port}") from None
+            raise NoAnswer(f"{name} does not answer on port {address.port}") from None
         try:
             if started.done():
                 _log.warning("%s has joined again (pid %d)", name, link.welcome.pid)

@@ -13,6 +13,8 @@ PROTOCOL_VERSION = 2
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
+TRIAL_LEASE = "trial"  # of a read that only tries a link. No request has this id
+TRIAL_SECONDS = 10.0  # for the source's answer, and then for the read
 
 
 class Message(Struct, tag=True):
@@ -64,6 +66,12 @@ class Hello(Message):
 class Ping(Message):
     number: int
     commands: int  # sent so far in this session, so that a lost one shows
+
+
+class TryLink(Message):
+    """Read one block from this worker, and report whether that worked."""
+
+    source: Peer
 
 
 class Goodbye(Message):
@@ -130,6 +138,7 @@ class Welcome(Message):
     max_num_tokens: int
     max_batch_size: int
     reuses_blocks: bool
+    advertised_address: str | None = None
 
 
 class Load(Struct):
@@ -171,6 +180,7 @@ class Report(Message):
     beam_steps: list[BeamStep] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    links: dict[str, str | None] = field(default_factory=dict)  # for each source that was tried, what went wrong
 
 
 # Generation worker to context worker, and its answers.
@@ -218,6 +228,6 @@ class BlockData(Message):
 Submission = Generate | Reserve | Prefill
 LeaseMessage = Renew | Confirm | Release
 AnyMessage = (
-    Locate | Located | Hello | Ping | Goodbye | Submission | Pull | Decode | Cancel
+    Locate | Located | Hello | Ping | TryLink | Goodbye | Submission | Pull | Decode | Cancel
     | Welcome | Status | Unregistered | Report | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
 )  # fmt: skip

@@ -13,8 +13,10 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
+from baton.errors import SetupError
 from baton.protocol.codec import MAX_FRAME_BYTES
 from baton.protocol.messages import Peer
+from baton.protocol.network import allowed_ports
 
 _IDLE_LINK_SECONDS = 300.0
 _FRAMES_PER_TURN = 1024  # a busy socket must not starve the others
@@ -57,8 +59,25 @@ def listen(host: str, key: bytes, max_frame_bytes: int = _MAX_READ_BYTES) -> tup
     link, endpoint = _open(zmq.ROUTER, host, max_frame_bytes)
     if not is_loopback(host):
         link.curve_server, link.curve_secretkey = True, z85.encode(key)
-    link.bind(f"{endpoint}:*")
+    _bind(link, endpoint)
     return link, int(link.getsockopt_string(zmq.LAST_ENDPOINT).rsplit(":", 1)[1])
+
+
+def _bind(link: zmq.Socket, endpoint: str) -> None:
+    ports = allowed_ports()
+    for port in ports or ["*"]:
+        try:
+            link.bind(f"{endpoint}:{port}")
+            return
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EADDRINUSE or not ports:
+                link.close()
+                raise SetupError(
+                    f"a worker cannot listen on {endpoint}:{port}: {os.strerror(error.errno or 0)}"
+                ) from None
+    link.close()
+    assert ports
+    raise SetupError(f"every port of worker_ports ({ports[0]}-{ports[-1]}) is taken; widen the range")
 
 
 def connect(host: str, port: int, key: bytes, is_encrypted: bool, max_frame_bytes: int = _MAX_READ_BYTES) -> zmq.Socket:

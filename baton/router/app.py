@@ -146,6 +146,7 @@ class Router:
             "moves": lifecycle.moves,
             "refusals": self._refusals,
             "bad_frames": self._fleet.bad_frames,
+            "failed_links": self._fleet.roster.links.failed,
         }
         return JSONResponse({"is_ready": self.is_ready, "router": router, "current_workers": workers})
 

@@ -98,6 +98,12 @@ class Fleet:
             self.roster.tick(time.monotonic())
             await asyncio.sleep(_BUSY_TICK_SECONDS if self._lends or self.lifecycle.waiting else _IDLE_TICK_SECONDS)
 
+    async def wait_for_link_trials(self) -> None:
+        """A busy worker may have no block to spare for them, so this waits only as long as one trial can take."""
+        deadline = time.monotonic() + 2 * m.TRIAL_SECONDS + _REFRESH_SECONDS
+        while self.roster.links.untried and time.monotonic() < deadline:
+            await asyncio.sleep(_BUSY_TICK_SECONDS)
+
     async def refresh_loads(self) -> None:
         """Brings each session's `load` up to now. A worker that is slow to answer keeps its last one."""
         number = self.roster.ping_all()
@@ -163,7 +169,8 @@ class Fleet:
                 first.numerics_id,
             )
         address = link.address
-        peer = m.Peer(worker_id, address.host, address.port, welcome.pool, welcome.numerics_id, address.is_encrypted)
+        host = welcome.advertised_address or address.host
+        peer = m.Peer(worker_id, host, address.port, welcome.pool, welcome.numerics_id, address.is_encrypted)
         link.welcome = welcome
         if Role.GENERATION in link.roles:
             self.generation_limits = welcome
@@ -171,4 +178,5 @@ class Fleet:
             link.name, Candidate(peer, link.roles, welcome), partial(self._send, link), link.lost.set
         )
         self.roster.begin(link.session, time.monotonic())
+        self.roster.links.worker_joined(worker_id)
         link.joined.set_result(None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from baton.protocol import messages as m
 from baton.router.candidate import Candidate
 from baton.router.lifecycle import Lifecycle
+from baton.router.links import Links
 from baton.router.settings import RouterSettings
 
 _log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Roster:
     def __init__(self, settings: RouterSettings) -> None:
         self.lifecycle = Lifecycle(settings, self._send_command)
         self.sessions: dict[str, Session] = {}  # by worker id
+        self.links = Links(self.sessions, self._send_command)
         self._timeout_seconds = settings.worker_timeout_seconds
         self._pings = 0
         self._roll_call = 0  # the first ping since a worker was lost
@@ -47,6 +49,7 @@ class Roster:
         """Whatever the worker still sends in this session is ignored."""
         if self.sessions.get(worker_id := session.worker.peer.id) is session:
             del self.sessions[worker_id]
+            self.links.worker_lost(worker_id)
             if why and not session.worker.is_dismissed:
                 _log.warning("%s is given up: %s", session.name, why)
             self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
@@ -60,6 +63,8 @@ class Roster:
         if isinstance(message, m.Report) and message.number == session.reports + 1:
             session.reports += 1
             self.lifecycle.on_report(session.worker, message, now)
+            for source_id, problem in message.links.items():
+                self.links.on_result(session.worker.peer.id, source_id, problem, now)
         elif isinstance(message, m.Status) and message.reports == session.reports:
             session.load, session.answered_ping = message.load, message.ping
             if message.ping >= self._roll_call:
@@ -77,7 +82,13 @@ class Roster:
         if now >= self._next_ping:
             self._next_ping = now + min(m.HEARTBEAT_SECONDS, self._timeout_seconds / 4)
             self.ping_all()
+        self.links.tick(now)
         self.lifecycle.tick(now)
+
+    def say_goodbye(self) -> None:
+        """So that no worker's drain waits for this router to fall silent."""
+        for worker_id in self.sessions:
+            self._send_command(worker_id, m.Goodbye())
 
     def ping_all(self) -> int:
         self._pings += 1

@@ -10,7 +10,7 @@ from baton.errors import first_line
 from baton.kernels.pool_memory import PoolMemory
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
-from baton.protocol.messages import BlockData, ReadBlocks
+from baton.protocol.messages import TRIAL_LEASE, BlockData, ReadBlocks
 from baton.transfer.interface import MayRead, OnReadEnd, Read
 
 _PIECE_BYTES = 2 << 20  # one piece is copied into the pool while the next is on the wire
@@ -80,6 +80,8 @@ class ZmqTransceiver:
                 blocks = range(asked.first_block, end)
                 is_theirs = exists and len(blocks) <= self._piece_blocks and self._may_read(sender, asked.lease, blocks)
                 data = pool.read(blocks) if is_theirs else b""
+                if exists and asked.lease == TRIAL_LEASE:  # it proves the link, and shows no one's KV
+                    data = bytes(pool.block_bytes)
                 # ZMQ sends later, by when a staging buffer holds the next piece.
                 server.send_multipart([reader, self._codec.encode(BlockData(asked.number)), data], copy=pool.is_staged)
 

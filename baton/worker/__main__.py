@@ -31,6 +31,7 @@ def main() -> None:
 
         settings = msgspec.convert(orders["settings"], WorkerSettings)
         logging.basicConfig(format=f"{settings.name}: %(message)s", stream=sys.stderr)
+        settings.network.enter()
         server = WorkerServer(settings, orders["secret"])
     except (SetupError, OSError, MemoryError) as error:
         launcher.send(

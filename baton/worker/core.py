@@ -13,6 +13,7 @@ from baton.gen_worker.phase import GenerationPhase
 from baton.protocol import messages as m
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Outcome
+from baton.worker.link_trials import LinkTrials
 from baton.worker.registration import Registration, Reply
 
 MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
@@ -26,6 +27,7 @@ class WorkerCore:
         generation: GenerationPhase,
         welcome: m.Welcome,
         outer_counts: Callable[[], dict[str, int]] = dict,
+        trials: LinkTrials | None = None,
     ) -> None:
         """`outer_counts` are the fields of `Load` that only the process around it knows."""
         self.engine = engine
@@ -33,6 +35,7 @@ class WorkerCore:
         self.generation = generation
         self._welcome = welcome
         self._outer_counts = outer_counts
+        self._trials = trials
         self._sessions: dict[str, Registration] = {}
         self._owners: dict[str, Registration] = {}  # of each request in the engine
         self._starting: set[str] = set()  # requests that it is to finish, and has not sampled for
@@ -43,6 +46,8 @@ class WorkerCore:
         if isinstance(message, m.LeaseMessage):
             if answer := self.context.on_message(sender, message, now):
                 reply(answer)
+        elif isinstance(message, m.Lapsed) and message.request_id == m.TRIAL_LEASE and self._trials:
+            self._trials.on_answer(sender, now)
         elif isinstance(message, m.Confirmed | m.Lapsed):
             self.generation.on_lease_reply(sender, message)
         elif isinstance(message, m.Hello):
@@ -62,6 +67,8 @@ class WorkerCore:
     def tick(self, now: float) -> None:
         self.context.expire(now)
         self.generation.tick(now)
+        if self._trials:
+            self._trials.tick(now)
         for sender in [sender for sender, session in self._sessions.items() if now > session.expires]:
             self._drop_session(sender)
 
@@ -147,6 +154,8 @@ class WorkerCore:
                 self.engine.cancel(request_id, choice)
                 if request_id not in self.engine.jobs:
                     self._cancel(request_id)
+            case m.TryLink(source) if self._trials:
+                self._trials.start(source, session.add_link, now)
             case m.Goodbye():
                 session.has_said_goodbye = True
 

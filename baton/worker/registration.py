@@ -41,6 +41,9 @@ class Registration:
         if len(self.report.cache) == _KEYS_PER_REPORT:
             self.send_report()
 
+    def add_link(self, source_id: str, problem: str | None) -> None:
+        self.report.links[source_id] = problem
+
     def send_report(self) -> None:
         if self.report != (empty := m.Report()):
             report, self.report = self.report, empty

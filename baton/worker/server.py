@@ -32,6 +32,7 @@ from baton.text.tokenizer import Tokenizer
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
 from baton.worker.core import WorkerCore
+from baton.worker.link_trials import LinkTrials
 from baton.worker.settings import WorkerSettings
 from baton.worker.watchdog import Watchdog
 
@@ -88,9 +89,11 @@ class WorkerServer:
             max_num_tokens=settings.engine.max_num_tokens,
             max_batch_size=min(settings.engine.max_batch_size, settings.engine.max_num_tokens),
             reuses_blocks=settings.engine.reuses_blocks,
+            advertised_address=settings.network.advertised_address,
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, runner.numerics_id)
-        self._core = WorkerCore(engine, context, generation, welcome, self._counts)
+        self._trials = LinkTrials(engine.pool, transceiver, self._send_to_peer)
+        self._core = WorkerCore(engine, context, generation, welcome, self._counts, self._trials)
         self._settings = settings
         self._busy_tick_seconds = min(0.05, timeout / 8)
         self._steps: queue.SimpleQueue[list[Chunk]] = queue.SimpleQueue()
@@ -138,7 +141,8 @@ class WorkerServer:
         self._core.apply(chunks, results, time.monotonic())
 
     def _on_read_end(self, read: Read, error: str | None) -> None:
-        self._core.generation.on_read_end(read, error, time.monotonic())
+        reader = self._trials if read.lease == m.TRIAL_LEASE else self._core.generation
+        reader.on_read_end(read, error, time.monotonic())
 
     def _receive(self, link: zmq.Socket) -> None:
         for frames in sockets.waiting_messages(link):

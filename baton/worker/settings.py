@@ -1,8 +1,9 @@
 """What a launcher tells a worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.engine.settings import EngineSettings
+from baton.protocol.network import NetworkSettings
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,4 @@ class WorkerSettings:
     hang_timeout_seconds: float
     drain_timeout_seconds: float
     engine: EngineSettings
+    network: NetworkSettings = field(default_factory=NetworkSettings)

@@ -1,0 +1,1 @@
+"""The Ray launcher: the same workers and router, as the deployments of one Ray Serve application."""

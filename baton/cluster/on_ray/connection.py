@@ -1,0 +1,123 @@
+"""Starts a private Ray, or joins someone's. Ray reads its variables when it is imported, so that is done late."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from unittest import mock
+
+import psutil
+
+from baton.cluster.on_ray.janitor import janitor
+from baton.errors import SetupError, first_line
+from baton.host import this_host
+
+# Serve's HAProxy mode listens on every interface, whatever it is told.
+NO_HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "0"}
+_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0", **NO_HAPROXY}
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps a node on loopback
+    "RAY_AUTH_MODE": "token",  # or any user of the machine could run code in it
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+_OBJECT_STORE_BYTES = 80 << 20  # the least that Ray takes. No token or KV passes through it
+_LONGEST_FOLDER = 32  # Ray adds some 70 characters to it, and a socket's path may have 107
+_CONNECT_SECONDS = 5.0
+_EXIT_SECONDS = 10.0
+
+
+@contextlib.contextmanager
+def private_ray() -> Iterator[None]:
+    """One node on loopback, behind a token that only its own processes have. Nothing of it outlasts the block."""
+    os.environ.update(_ALWAYS | _PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+    from ray._private.node import Node
+
+    folder = tempfile.mkdtemp(
+        prefix="baton-", dir="/tmp" if len(tempfile.gettempdir()) > _LONGEST_FOLDER - 15 else None
+    )
+    with janitor(folder=folder) as janitor_pid:
+        try:
+            # Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers' metadata
+            # addresses where it is. It has no switch, and nothing here needs it.
+            with mock.patch.object(Node, "start_api_server"):
+                ray.init(
+                    "local",
+                    num_cpus=this_host().cores,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=folder,
+                )
+            yield
+        finally:
+            started = [each for each in psutil.Process().children(recursive=True) if each.pid != janitor_pid]
+            ray.shutdown()
+            for process in started:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            _wait_until_dead(started)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _wait_until_dead(processes: list[psutil.Process]) -> None:
+    """An orphan stays a zombie for as long as it takes the system to reap it."""
+    for _ in range(int(_EXIT_SECONDS / 0.05)):
+        _, alive = psutil.wait_procs(processes, timeout=0.05)
+        processes = []
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                processes += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+        if not processes:
+            return
+
+
+@contextlib.contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    """Takes over that Ray's Serve, and shuts it down when the block ends. Ray itself runs on."""
+    os.environ.update(_ALWAYS)
+    if address != "auto":
+        _knock(address)
+    import ray
+    from ray import serve
+
+    from baton.cluster.on_ray.app import HEAD_RESOURCE
+
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise SetupError(f"cannot join the Ray at {address}: {first_line(error)}") from None
+    try:
+        head = next(node for node in ray.nodes() if node["Alive"] and HEAD_RESOURCE in node["Resources"])
+        if head["NodeManagerAddress"] != ray.util.get_node_ip_address():
+            raise SetupError(
+                f"run this on Ray's head node ({head['NodeManagerAddress']}), which opens the HTTP port, "
+                "or use `serve deploy` with baton:build_app"
+            )
+        if (status := serve.status()).proxies or status.applications:
+            raise SetupError(
+                f"Serve already runs on the Ray at {address}, with a port of its own; "
+                "add baton:build_app to it with `serve deploy`, or end it with `serve shutdown`"
+            )
+        with janitor(address=ray.get_runtime_context().gcs_address):
+            try:
+                yield
+            finally:
+                serve.shutdown()
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"no Ray answers at {address}: {first_line(error)}") from None

@@ -1,0 +1,107 @@
+"""What each worker asks Ray for. No I/O."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from baton.cluster.config import ClusterConfig
+from baton.cluster.plan import Plan
+from baton.router.settings import Role
+
+_SMALLEST_SHARE = 1 / 1024  # Ray counts in ten-thousandths
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float = 0
+    labels: dict[str, str] | None = None  # None: unknown, and taken to match
+
+
+@dataclass(frozen=True)
+class Demand:
+    """One bundle, so that an instance's ranks share a machine."""
+
+    name: str
+    roles: frozenset[Role]
+    threads: int  # of each rank
+    ranks: int
+    cpus: float
+    gpus: float
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {"CPU": self.cpus, "GPU": self.gpus} if self.gpus else {"CPU": self.cpus}
+
+    def may_run_on(self, node: Node) -> bool:
+        has_labels = node.labels is None or self.labels.items() <= node.labels.items()
+        return has_labels and node.cpus > 0 and (node.gpus > 0 or not self.gpus)
+
+    def __str__(self) -> str:
+        labels = ", ".join(f"{key}={value}" for key, value in self.labels.items())
+        gpus = f" and {self.gpus:g} GPU(s)" * bool(self.gpus)
+        return f"{self.cpus:g} CPU(s){gpus}" + f" on a node with {labels}" * bool(labels)
+
+
+def make_demands(config: ClusterConfig, outline: Plan, nodes: list[Node]) -> list[Demand]:
+    """Workers with no `num_threads` get as many as let all of them fit. Too many workers each reserve less."""
+    demands, is_elastic = [], []
+    for worker in outline.launched:
+        is_context = Role.CONTEXT in worker.roles
+        keys = (config.context_servers if is_context else config.generation_servers).over(config)
+        ranks, threads = worker.settings.engine.parallel.ranks, worker.settings.threads if keys.num_threads else 1
+        labels = config.ray.context_labels if is_context else config.ray.generation_labels
+        demand = Demand(worker.settings.name, worker.roles, threads, ranks, threads * ranks, ranks, labels)
+        if keys.device == "cpu" or (keys.device == "auto" and not any(map(demand.may_run_on, nodes))):
+            demand = replace(demand, gpus=0)
+        demands.append(demand)
+        is_elastic.append(not keys.num_threads and not demand.gpus)
+
+    def with_threads(threads: int) -> list[Demand]:
+        return [
+            replace(demand, threads=threads, cpus=threads * demand.ranks)
+            if elastic and any(map(demand.may_run_on, nodes))
+            else demand
+            for demand, elastic in zip(demands, is_elastic, strict=True)
+        ]
+
+    most = int(max((node.cpus for node in nodes), default=1)) if any(is_elastic) else 1
+    demands = next((tried for count in range(most, 1, -1) if _fits(tried := with_threads(count), nodes)), demands)
+    if not config.ray.oversubscribe:
+        return demands
+    # GPUs first, with the CPUs left out of account.
+    roomy = [replace(node, cpus=math.inf if node.cpus else 0) for node in nodes]
+    demands = _shrink(demands, roomy, lambda demand, share: replace(demand, gpus=_cards(demand.gpus * share)))
+    return _shrink(demands, nodes, lambda demand, share: replace(demand, cpus=_parts(demand.cpus * share)))
+
+
+def _shrink(demands: list[Demand], nodes: list[Node], scale: Callable[[Demand, float], Demand]) -> list[Demand]:
+    share = 1.0
+    while share >= _SMALLEST_SHARE:
+        if _fits(scaled := [scale(demand, share) for demand in demands], nodes):
+            return scaled
+        share = 1 / (1 / share + 1) if share > 1 / 16 else share / 2
+    return demands
+
+
+def _parts(amount: float) -> float:
+    return math.floor(amount * 10_000 + 1e-6) / 10_000
+
+
+def _cards(amount: float) -> float:
+    """Ray gives out whole cards, or a part of one."""
+    return math.floor(amount) if amount >= 1 else _parts(amount)
+
+
+def _fits(demands: list[Demand], nodes: list[Node]) -> bool:
+    """A worker that no node suits waits for a new one, and is left out."""
+    free = list(nodes)
+    for demand in sorted(demands, key=lambda demand: (not demand.labels, -demand.gpus, -demand.cpus)):
+        if suited := [index for index, node in enumerate(nodes) if demand.may_run_on(node)]:
+            able = [i for i in suited if free[i].cpus + 1e-6 >= demand.cpus and free[i].gpus + 1e-6 >= demand.gpus]
+            if not able:
+                return False
+            index = max(able, key=lambda i: free[i].cpus)  # Ray spreads them out too
+            free[index] = Node(free[index].cpus - demand.cpus, free[index].gpus - demand.gpus)
+    return True

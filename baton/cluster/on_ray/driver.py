@@ -1,0 +1,159 @@
+"""The command's part once Ray is there: it deploys the application, reports on it, and drains it."""
+
+import contextlib
+import logging
+import os
+import signal
+import time
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import ray
+from ray import serve
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from baton.cluster.config import ClusterConfig
+from baton.cluster.on_ray.app import bind, ingress_variables, live_nodes, with_absolute_paths
+from baton.cluster.on_ray.connection import NO_HAPROXY
+from baton.cluster.on_ray.demands import make_demands
+from baton.cluster.on_ray.replica import cause_in
+from baton.cluster.on_ray.router import RouterState
+from baton.cluster.plan import Plan
+from baton.cluster.summary import describe_plan, describe_ready
+from baton.errors import SetupError, first_line
+from baton.protocol.messages import TRIAL_SECONDS
+
+_log = logging.getLogger(__name__)
+APP_NAME = "baton"
+_POLL_SECONDS = 0.2
+_NODE_CHECK_SECONDS = 2.0
+_QUIET_WAIT_SECONDS = 30.0
+_ASK_SECONDS = 10.0
+_LAST_WORDS_SECONDS = 2.0
+# This command closes the routers itself, which shows in /health, and waits for their requests.
+_NO_WAIT_FOR_BALANCERS = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}
+
+
+class Driver:
+    """SIGTERM drains the cluster. SIGINT, SIGHUP or a second SIGTERM stop it at once."""
+
+    def __init__(self, config: ClusterConfig, outline: Plan, host: str, port: int) -> None:
+        self._config, self._outline = with_absolute_paths(config), outline
+        self._host, self._port = host, port
+        self._demands = make_demands(config, outline, live_nodes())
+        self._is_draining = self._is_stopping = False
+
+    def run(self, start_timeout_seconds: float) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+        deadline = time.monotonic() + start_timeout_seconds
+        for demand in self._demands:
+            print(f"  {demand.name} reserves {demand}", flush=True)
+        self._deploy()
+        print("Starting; the first start on a machine also compiles the kernels.", flush=True)
+        if states := self._wait_until_started(deadline, start_timeout_seconds):
+            self._announce(states)
+            self._wait_for_a_signal()
+            self._drain()
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        self._is_stopping |= self._is_draining or number != signal.SIGTERM
+        self._is_draining = True
+
+    def _deploy(self) -> None:
+        http, shared = self._outline.http, NO_HAPROXY | _NO_WAIT_FOR_BALANCERS
+        options: dict[str, Any] = {"host": self._host, "port": self._port}
+        if http.certfile:
+            options |= {
+                "ssl_certfile": os.path.abspath(http.certfile),
+                "ssl_keyfile": os.path.abspath(http.keyfile or http.certfile),
+            }
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        try:
+            serve.start(
+                proxy_location="HeadOnly",
+                http_options=options,
+                logging_config={"log_level": "CRITICAL", "enable_access_log": False},
+                controller_options={"runtime_env": {"env_vars": shared | ingress_variables(self._config)}},
+            )
+            app = bind(self._config, self._outline, self._demands, **shared)
+            serve.run_many([serve.RunTarget(app, APP_NAME, "/")], wait_for_applications_running=False)
+        except (ray.exceptions.RayError, RayServeException, RuntimeError, TimeoutError) as error:
+            raise SetupError(f"Ray Serve did not start: {first_line(error)}") from None
+
+    def _wait_until_started(self, deadline: float, timeout_seconds: float) -> list[RouterState]:
+        """Empty if a signal came first."""
+        remind_at, trials_end = time.monotonic() + _QUIET_WAIT_SECONDS, None
+        while not self._is_draining:
+            late, now = self._late_deployments(), time.monotonic()
+            states = [] if late else self._ask_routers("state")
+            if refusal := next((state.refusal for state in states if state.refusal), None):
+                raise SetupError(refusal)
+            missing = {name: why for state in states for name, why in state.missing.items()}
+            late += [why or name for name, why in missing.items()]
+            if not late and len(states) == self._config.ray.router_replicas:
+                trials_end = trials_end or now + 2 * TRIAL_SECONDS
+                if now > trials_end or not any(state.is_trying_links for state in states):
+                    return states
+            elif now > deadline:
+                names = ", ".join(late or ["router"])
+                raise SetupError(f"not ready after {timeout_seconds:g} s (--server_start_timeout): {names}")
+            elif now > remind_at and late:
+                print(f"Still waiting for {', '.join(late)}.", flush=True)
+                remind_at = float("inf")
+            time.sleep(_POLL_SECONDS)
+        return []
+
+    def _late_deployments(self) -> list[str]:
+        status = serve.status().applications[APP_NAME]
+        needs = {demand.name: f" (on {demand})" for demand in self._demands}
+        for deployment in status.deployments.values():
+            if deployment.status == "DEPLOY_FAILED":
+                raise SetupError(cause_in(deployment.message))
+        if status.status == "DEPLOY_FAILED":
+            raise SetupError(cause_in(status.message))
+        healthy = {name for name, deployment in status.deployments.items() if deployment.status == "HEALTHY"}
+        return [name + needs.get(name, "") for name in [*needs, "router"] if name not in healthy]
+
+    def _ask_routers(self, method: str, *args: Any, seconds: float = _ASK_SECONDS) -> list[Any]:
+        """The answers of those that are there."""
+        routers: DeploymentHandle = serve.get_deployment_handle("router", APP_NAME)
+        with contextlib.suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
+            answers = routers.broadcast(method, *args).results(timeout_s=seconds, return_exceptions=True)
+            return [answer for answer in answers if not isinstance(answer, BaseException)]
+        return []
+
+    def _announce(self, states: list[RouterState]) -> None:
+        http, first = self._outline.http, states[0]
+        notes = list(dict.fromkeys([*self._outline.notes, *first.plan.notes]))
+        print(describe_plan(replace(first.plan, http=http, notes=notes, is_outline=False)))
+        direct = sorted(state.direct_ingress for state in states if state.direct_ingress)
+        rows = first.workers + [("direct", http.url(*address)) for address in direct]
+        seconds = time.time() - psutil.Process().create_time()
+        print(describe_ready(self._outline, self._port, rows, seconds), flush=True)
+
+    def _wait_for_a_signal(self) -> None:
+        own_node, check_at = ray.get_runtime_context().get_node_id(), 0.0
+        while not self._is_draining:
+            if time.monotonic() > check_at:
+                if not any(node["Alive"] and node["NodeID"] == own_node for node in ray.nodes()):
+                    raise SetupError("Ray's head node has died")
+                check_at = time.monotonic() + _NODE_CHECK_SECONDS
+            time.sleep(_POLL_SECONDS)
+
+    def _drain(self) -> None:
+        def open_prompts() -> int:
+            return sum(state.open_prompts for state in self._ask_routers("state", seconds=_LAST_WORDS_SECONDS))
+
+        self._ask_routers("close", False, seconds=_LAST_WORDS_SECONDS)
+        seconds = self._config.drain_timeout_seconds
+        if not self._is_stopping and (count := open_prompts()):
+            _log.warning("finishing %d open request(s), for up to %g s; signal again to stop now", count, seconds)
+        deadline = time.monotonic() + seconds
+        while not self._is_stopping and time.monotonic() < deadline and open_prompts():
+            time.sleep(_POLL_SECONDS)
+        self._ask_routers("close", True, seconds=_LAST_WORDS_SECONDS)
+        time.sleep(_POLL_SECONDS)  # for the last chunks to pass the proxy

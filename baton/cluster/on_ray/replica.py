@@ -1,0 +1,59 @@
+"""What the workers' and the routers' actors have in common."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import sys
+from collections.abc import Awaitable, Iterable, Iterator
+from typing import Any
+
+from baton.errors import SetupError, printable
+from baton.host import allow_many_sockets
+
+
+class Jobs:
+    """An actor's coroutines. None should end, so when one does, the actor is unhealthy and Serve replaces it."""
+
+    def __init__(self) -> None:
+        self._tasks: list[asyncio.Future[Any]] = []
+
+    def start(self, jobs: Iterable[Awaitable[Any]]) -> None:
+        self._tasks += map(asyncio.ensure_future, jobs)
+
+    def check(self) -> None:
+        for task in self._tasks:
+            if task.done() and not task.cancelled():
+                task.result()
+
+    async def wait_for(self, awaited: Awaitable[Any]) -> None:
+        """Raises whatever ends a job first."""
+        waiting = asyncio.ensure_future(awaited)
+        try:
+            await asyncio.wait([waiting, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
+            self.check()
+        finally:
+            waiting.cancel()
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """Prepares an actor's process. A `SetupError` reaches the operator as one line of Serve's status."""
+    allow_many_sockets()
+    log = logging.getLogger("baton")
+    log.handlers, log.propagate = [logging.StreamHandler(sys.__stderr__)], False
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(printable(str(error))) from None
+
+
+def cause_in(status: str) -> str:
+    """Serve's status holds a whole traceback."""
+    ours = re.findall(r"baton\.errors\.SetupError: (.*)", status)
+    return ours[-1] if ours else (status.strip().splitlines() or ["Ray gave no reason"])[-1]
