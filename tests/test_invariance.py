@@ -3,6 +3,8 @@
 A new feature adds a case to `cases` or a layout to `LAYOUTS`.
 """
 
+import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +14,7 @@ from baton.protocol.request import Request, Sampling
 from tests.conftest import TRANSPORTS
 from tests.support.in_process import generate
 from tests.support.requests import EXACT, HELLO, PERSON, TOOLS, as_base64, bits, cached_tokens, guided_by, schema_spec
-from tests.support.servers import Server, frozen, wait_until
+from tests.support.servers import Server, free_ports, frozen, wait_until
 from tests.support.tiny_model import CONFIG, EOS, FAMILIES, noise, some_tokens, write_tiny_model
 
 LAYOUTS = {
@@ -141,6 +143,21 @@ def test_a_split_cluster(tiny, registered, cases, tmp_path, layout, transport):
         first_tokens = sum(body.get("n", 1) for body, _ in cases.values() if "use_beam_search" not in body)
         assert server.total("tokens_generated", "context") == 2 * first_tokens
         assert all(worker["tokens_generated"] for worker in server.workers("context"))
+
+
+@pytest.mark.slow
+def test_on_ray_through_the_proxy_and_each_routers_own_port(tiny, registered, cases, tmp_path):
+    first, threads = free_ports(2), {"num_threads": os.cpu_count()}  # so three times as many as there are cores
+    settings = {"launcher": "ray", "ray": {"router_replicas": 2, "direct_ingress_ports": [first, first + 1]}}
+    settings |= {"context_servers": {"num_instances": 2, "max_num_tokens": 50}, **threads, **registered}
+    with Server.cluster(tmp_path, tiny, **settings) as server:
+        assert assert_same_alone_and_together(server.ready(), cases) > 0
+        direct = re.findall(r"direct +(http://\S+)", server.output)
+        assert direct == [f"http://127.0.0.1:{port}" for port in (first, first + 1)]
+        for server.url in direct:
+            for name in ("long answer", "n guided", "beams"):
+                assert bits(server.complete(**cases[name][0])) == cases[name][1]
+        assert server.total("recomputed_requests") == 0 < server.total("blocks_received")
 
 
 def test_idle_workers_that_lend_and_short_prompts_that_stay_local(tiny, registered, cases, tmp_path):

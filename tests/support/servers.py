@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -26,6 +28,25 @@ def wait_until(condition, what):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.02)
     return result
+
+
+def free_ports(count):
+    """The first of that many in a row, below those that the system gives out by itself."""
+    while True:
+        first = random.SystemRandom().randrange(20000, 30000)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            for port in range(first, first + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+def listening(processes):
+    """The (host, port) of each TCP port that they have open."""
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found |= {tuple(each.laddr) for each in process.net_connections("tcp") if each.status == "LISTEN"}
+    return found
 
 
 def is_gone(process):

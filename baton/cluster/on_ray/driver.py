@@ -34,6 +34,7 @@ _ASK_SECONDS = 10.0
 _LAST_WORDS_SECONDS = 2.0
 # This command closes the routers itself, which shows in /health, and waits for their requests.
 _NO_WAIT_FOR_BALANCERS = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}
+_QUIET = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # Serve's controller warns of its own code
 
 
 class Driver:
@@ -77,7 +78,7 @@ class Driver:
                 proxy_location="HeadOnly",
                 http_options=options,
                 logging_config={"log_level": "CRITICAL", "enable_access_log": False},
-                controller_options={"runtime_env": {"env_vars": shared | ingress_variables(self._config)}},
+                controller_options={"runtime_env": {"env_vars": shared | _QUIET | ingress_variables(self._config)}},
             )
             app = bind(self._config, self._outline, self._demands, **shared)
             serve.run_many([serve.RunTarget(app, APP_NAME, "/")], wait_for_applications_running=False)

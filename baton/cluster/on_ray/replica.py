@@ -8,8 +8,14 @@ import sys
 from collections.abc import Awaitable, Iterable, Iterator
 from typing import Any
 
+import ray
+from ray.serve._private import replica as serve_replica
+
+from baton.cluster.http import show_address
 from baton.errors import SetupError, printable
 from baton.host import allow_many_sockets
+
+_add_port = serve_replica.add_port_to_grpc_server
 
 
 class Jobs:
@@ -45,12 +51,19 @@ class Jobs:
 def starting() -> Iterator[None]:
     """Prepares an actor's process. A `SetupError` reaches the operator as one line of Serve's status."""
     allow_many_sockets()
+    _keep_to_the_nodes_address()
     log = logging.getLogger("baton")
     log.handlers, log.propagate = [logging.StreamHandler(sys.__stderr__)], False
     try:
         yield
     except SetupError as error:
         raise SetupError(printable(str(error))) from None
+
+
+def _keep_to_the_nodes_address() -> None:
+    """Once a replica has started, Serve opens a gRPC port for it on every interface, and has no option for that."""
+    host = ray.util.get_node_ip_address()
+    serve_replica.add_port_to_grpc_server = lambda server, address: _add_port(server, show_address(host, 0))
 
 
 def cause_in(status: str) -> str:

@@ -1,24 +1,20 @@
 """A worker's actor. It sizes the worker for the node that it finds itself on, and supervises it as its child."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import ray
 
 from baton.cluster.config import ClusterConfig
 from baton.cluster.on_ray.demands import Demand
+from baton.cluster.on_ray.node_plan import plan_on_node
 from baton.cluster.on_ray.replica import Jobs, starting
-from baton.cluster.plan import Plan, make_plan
+from baton.cluster.plan import Plan
 from baton.cluster.summary import Started
 from baton.cluster.supervisor import Supervisor
-from baton.host import Host, this_host
-from baton.kernels.kv_layout import DTYPE_BYTES
-from baton.models.config import read_model_config
-from baton.models.locate import locate_model
+from baton.host import this_host
 from baton.router.fleet import Address, Fleet
 from baton.text.tokenizer import Tokenizer
-
-_BYTES_BESIDE_WEIGHTS = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -26,28 +22,6 @@ class Found:
     address: Address
     details: dict[str, str | None]
     plan: Plan  # with this worker alone
-
-
-def plan_on_node(config: ClusterConfig, demand: Demand, host: Host, address: str, sharers: int) -> Plan:
-    """`sharers` is how many workers may come to share the node's memory."""
-    assert config.model
-    folder = locate_model(config.model, True, config.revision)
-    role = f"{min(demand.roles)}_servers"
-    group = getattr(config, role)
-    update: dict[str, object] = {"device": "cuda" if demand.gpus else "cpu"}
-    if 0 < demand.gpus < 1:  # Ray only counts the parts of a card, so the pool has to keep to its part
-        keys = group.over(config)
-        fraction = (keys.kv_cache_config.free_gpu_memory_fraction or keys.free_gpu_memory_fraction) * demand.gpus
-        update["kv_cache_config"] = group.kv_cache_config.model_copy(update={"free_gpu_memory_fraction": fraction})
-    config = config.model_copy(update={role: group.model_copy(update=update)})
-
-    model = read_model_config(folder)
-    fixed_bytes = min(host.free_bytes, model.parameters * DTYPE_BYTES[model.dtype] + _BYTES_BESIDE_WEIGHTS)
-    share = replace(host, free_bytes=fixed_bytes + (host.free_bytes - fixed_bytes) // sharers)
-    plan = make_plan(config, folder, share, set(), only=demand.name)
-    (worker,) = plan.launched
-    settings = replace(worker.settings, host=address, threads=demand.threads)
-    return replace(plan, launched=[replace(worker, settings=settings)])
 
 
 class WorkerActor:

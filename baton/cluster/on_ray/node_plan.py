@@ -1,0 +1,35 @@
+"""Sizes one worker for the node that Ray gave it."""
+
+from dataclasses import replace
+
+from baton.cluster.config import ClusterConfig
+from baton.cluster.on_ray.demands import Demand
+from baton.cluster.plan import Plan, make_plan
+from baton.host import Host
+from baton.kernels.kv_layout import DTYPE_BYTES
+from baton.models.config import read_model_config
+from baton.models.locate import locate_model
+
+_BYTES_BESIDE_WEIGHTS = 2 << 30
+
+
+def plan_on_node(config: ClusterConfig, demand: Demand, host: Host, address: str, sharers: int) -> Plan:
+    """`sharers` is how many workers may come to share the node's memory."""
+    assert config.model
+    folder = locate_model(config.model, True, config.revision)
+    role = f"{min(demand.roles)}_servers"
+    group = getattr(config, role)
+    update: dict[str, object] = {"device": "cuda" if demand.gpus else "cpu"}
+    if 0 < demand.gpus < 1:  # Ray only counts the parts of a card, so the pool has to keep to its part
+        keys = group.over(config)
+        fraction = (keys.kv_cache_config.free_gpu_memory_fraction or keys.free_gpu_memory_fraction) * demand.gpus
+        update["kv_cache_config"] = group.kv_cache_config.model_copy(update={"free_gpu_memory_fraction": fraction})
+    config = config.model_copy(update={role: group.model_copy(update=update)})
+
+    model = read_model_config(folder)
+    fixed_bytes = min(host.free_bytes, model.parameters * DTYPE_BYTES[model.dtype] + _BYTES_BESIDE_WEIGHTS)
+    share = replace(host, free_bytes=fixed_bytes + (host.free_bytes - fixed_bytes) // sharers)
+    plan = make_plan(config, folder, share, set(), only=demand.name)
+    (worker,) = plan.launched
+    settings = replace(worker.settings, host=address, threads=demand.threads)
+    return replace(plan, launched=[replace(worker, settings=settings)])

@@ -1,0 +1,16 @@
+# Ray Serve's own format, for `serve deploy`, or as the serveConfigV2 of a KubeRay RayService. See docs/ray.md.
+proxy_location: HeadOnly
+http_options:
+  host: 127.0.0.1  # beyond loopback, give every node BATON_API_KEY
+  port: 8000
+applications:
+  - name: baton
+    route_prefix: /
+    import_path: baton:build_app
+    args:  # the keys of a cluster's file, or `config:` and the path of one
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      num_threads: 1
+      context_servers:
+        num_instances: 1
+      generation_servers:
+        num_instances: 1

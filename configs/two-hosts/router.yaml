@@ -1,0 +1,13 @@
+# Without Ray, on host A (10.0.0.1): the router and a context worker. docs/two-hosts.md has the commands.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+hostname: localhost  # of the router's HTTP port
+port: 8000
+cluster_secret_file: ~/baton-secret
+advertised_address: 10.0.0.1  # where host B's worker reaches this one
+worker_ports: 20000-20019
+ucx_devices: eth0
+context_servers:
+  num_instances: 1
+generation_servers:
+  urls:
+    - 10.0.0.2:8001

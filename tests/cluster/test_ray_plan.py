@@ -1,0 +1,150 @@
+"""What the Ray launcher decides without Ray: its keys, what workers reserve, and how chunks are merged."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from baton.cli.common import launch, read_cluster_file
+from baton.cluster import gpus
+from baton.cluster.config import ClusterConfig, validate
+from baton.cluster.on_ray.demands import Node, make_demands
+from baton.cluster.on_ray.merging import MergingSend
+from baton.cluster.on_ray.node_plan import plan_on_node
+from baton.cluster.plan import make_plan
+from baton.engine.settings import Parallel
+from baton.errors import SetupError
+from baton.host import Host
+from baton.protocol.network import NetworkSettings
+from tests.support.servers import free_ports
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+HOST = Host(4, 64 << 30)
+
+
+def outline_of(model, **keys):
+    config = validate(ClusterConfig, {"model": str(model), "launcher": "Ray", **keys}, "file", set())
+    return config, make_plan(config, model, HOST, set())
+
+
+def asked(model, nodes, ranks=1, **keys):
+    config, outline = outline_of(model, **keys)
+    launched = [
+        replace(w, settings=replace(w.settings, engine=replace(w.settings.engine, parallel=Parallel(ranks))))
+        for w in outline.launched
+    ]
+    return [(d.threads, d.cpus, d.gpus) for d in make_demands(config, replace(outline, launched=launched), nodes)]
+
+
+THREE = {"context_servers": {"num_instances": 2}}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "ranks", "keys", "expected"),
+    [
+        ([Node(8), Node(8)], 1, {}, [(8, 8, 0)] * 2),
+        ([Node(8), Node(8)], 1, THREE, [(4, 4, 0)] * 3),
+        ([Node(8), Node(0)], 2, {}, [(2, 4, 0)] * 2),
+        ([Node(8)], 1, {"context_servers": {"num_threads": 6}}, [(6, 6, 0), (2, 2, 0)]),
+        ([Node(2)], 1, THREE, [(1, 0.5, 0)] * 3),
+        ([Node(2)], 4, {"num_threads": 2}, [(2, 1, 0)] * 2),
+        ([Node(2)], 4, {"ray": {"oversubscribe": False}}, [(1, 4, 0)] * 2),
+        ([Node(0)], 2, {"device": "cuda"}, [(1, 2, 2)] * 2),  # an autoscaler has yet to add its nodes
+        ([Node(8), Node(8, 4)], 2, {}, [(1, 2, 2)] * 2),
+        ([Node(8, 1)], 1, THREE, [(1, 1, 0.3333)] * 3),
+        ([Node(8, 1)], 1, {"context_servers": {"device": "cpu"}}, [(7, 7, 0), (1, 1, 1)]),
+        (
+            [Node(8, 1, {"host": "1"}), Node(2, 0, {"host": "2"})],
+            1,
+            {"ray": {"generation_labels": {"host": 2}}},
+            [(1, 1, 1), (2, 2, 0)],
+        ),
+    ],
+)
+def test_what_each_worker_reserves(tiny, nodes, ranks, keys, expected):
+    assert asked(tiny, nodes, ranks, **keys) == expected
+
+
+def test_a_worker_is_sized_on_its_node_and_agrees_with_the_other_group(tiny, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(gpus, "find_gpus", lambda: [gpus.Gpu(0, "card", 8 << 30)])
+    keys = {"kv_cache_config": {"max_tokens": 10**9}, "context_servers": {"kv_cache_config": {"tokens_per_block": 16}}}
+    config, outline = outline_of(tiny, **keys)
+    demand = make_demands(config, outline, [Node(6)])[1]
+
+    def settings(sharers=1, cards=0):
+        (worker,) = plan_on_node(config, replace(demand, gpus=cards), HOST, "10.0.0.2", sharers).launched
+        return worker.settings
+
+    alone = settings()
+    assert (alone.name, alone.host, alone.threads, alone.engine.device.gpu) == ("generation-0", "10.0.0.2", 3, None)
+    assert alone.engine.tokens_per_block == 16
+    assert settings(sharers=2).engine.num_blocks / alone.engine.num_blocks == pytest.approx(0.5, abs=0.02)
+    whole, half = settings(cards=1).engine, settings(cards=0.5).engine
+    assert whole.device.gpu == 0 and half.num_blocks / whole.num_blocks == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"ray": {"adress": "auto"}}, "did you mean 'address'"),
+        ({"ray": {"address": "ray://head:10001"}}, "ray.address should be local, auto, or"),
+        ({"ray": {"address": "head"}}, "ray.address should be"),
+        ({"ray": {"router_replicas": 0}}, "router_replicas"),
+        ({"ray": {"direct_ingress_ports": "8000-8010"}}, "includes port"),
+        ({"ray": {"direct_ingress_ports": "9000-9000", "router_replicas": 2}}, r"1 port\(s\) for 2 routers"),
+        ({"generation_servers": {"gpus": [1]}}, "CUDA_VISIBLE_DEVICES"),
+        ({"advertised_address": "10.0.0.1"}, "--node-ip-address"),
+        ({"advertised_address": "0.0.0.0"}, "as others see it"),
+        ({"advertised_address": "10.0.0.1:80"}, "no scheme or port"),
+        ({"worker_ports": "9-1"}, "worker_ports should be a first and a last"),
+        ({"worker_ports": "1-70000"}, "worker_ports should be a first and a last"),
+        ({"worker_ports": 20000}, "worker_ports should be a first and a last"),
+        ({"ucx_devices": "eth0; ls"}, "ucx_devices should name"),
+    ],
+)
+def test_bad_keys_are_named(tiny, keys, named):
+    with pytest.raises(SetupError, match=named):
+        outline_of(tiny, **keys)
+
+
+def test_an_address_where_no_ray_answers(tiny, monkeypatch):
+    monkeypatch.setattr("os.environ", {})  # the launcher sets Ray's variables
+    config, _ = outline_of(tiny, port=0, ray={"address": f"127.0.0.1:{free_ports(1)}"})
+    with pytest.raises(SetupError, match="no Ray answers at"):
+        launch(config, set(), 1)
+
+
+def test_the_two_host_examples(tiny):
+    def plan(name):
+        config = read_cluster_file(CONFIGS / "two-hosts" / name, set(), model=str(tiny))
+        return make_plan(config, tiny, HOST, set())
+
+    (context,) = plan("router.yaml").launched
+    assert context.settings.host == "10.0.0.1"
+    assert context.settings.network == NetworkSettings("10.0.0.1", (20000, 20019), "eth0")
+    assert [worker.settings.network.ports for worker in plan("ray.yaml").launched] == [(20000, 20019)] * 2
+
+
+def test_chunks_that_wait_are_merged_and_none_is_held_back():
+    async def run():
+        sent, streams = [], set()
+
+        async def send(message):
+            sent.append((message.get("body"), message.get("more_body", False)))
+
+        async def write(*chunks):
+            for chunk in chunks:
+                await merging({"type": "http.response.body", "body": chunk, "more_body": True})
+
+        merging = MergingSend(send, streams)
+        await write(b"a", b"b", b"c")
+        assert sent == [(b"a", True)]
+        while len(sent) < 2:  # with no further chunk to push them out
+            await asyncio.sleep(0)
+        await write(b"d")
+        await merging({"type": "http.response.body", "body": b"e"})
+        assert sent == [(b"a", True), (b"bc", True), (b"de", False)] and not streams
+
+    asyncio.run(run())
