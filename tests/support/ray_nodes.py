@@ -43,7 +43,8 @@ class RayCluster:
         self._head = {"gcs_server_port": port, "dashboard_port": port + 1, "include_dashboard": True}
 
     def add_node(self, **labels):
-        options = {"labels": labels, **({"gcs_address": self.address} if self._nodes else self._head)}
+        options = {"labels": labels}
+        options |= {"gcs_address": self.address, "include_log_monitor": False} if self._nodes else self._head
         command = [sys.executable, "-P", __file__, json.dumps(options)]
         paths = [str(Path(__file__).parents[2]), str(Path(__file__).parent / "plugins")]
         with (log := self.folder / f"node-{len(self._nodes)}.log").open("w") as output:
@@ -92,7 +93,7 @@ def keep_the_api_server_to_serve():
     start = services.start_ray_process
 
     def start_with_one_module(command, process_type, **options):
-        extra = ["--modules-to-load=ServeHead", "--disable-frontend"] * (process_type == "dashboard")
+        extra = ["--modules-to-load=ServeHead"] * (process_type == "dashboard")
         return start([*command, *extra], process_type, **options)
 
     services.start_ray_process = start_with_one_module
