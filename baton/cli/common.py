@@ -34,6 +34,7 @@ config_option = click.option(
     "-c", "--config", "--config_file", "path", required=True, type=Path, metavar="FILE", help="The cluster's YAML file."
 )
 model_option = click.option("--model", help="A hub id or folder, in place of the file's.")
+launcher_option = click.option("--launcher", help="local or ray, in place of the file's.")
 port_option = click.option("--port", type=click.IntRange(0, 65535), help="The HTTP port; 0 picks a free one.")
 host_option = click.option("--host", "hostname", help="The address to listen on. Default: localhost.")
 name_option = click.option("--served_model_name", help="The model's name in the API. Default: as it was given.")
@@ -58,7 +59,14 @@ server_options = together(
 )
 # A cluster's file, and the flags that win over it.
 cluster_options = together(
-    config_option, model_option, model_file_options, host_option, port_option, name_option, server_options
+    config_option,
+    model_option,
+    launcher_option,
+    model_file_options,
+    host_option,
+    port_option,
+    name_option,
+    server_options,
 )
 
 

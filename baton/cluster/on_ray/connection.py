@@ -46,7 +46,7 @@ def private_ray() -> Iterator[None]:
         try:
             # Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers' metadata
             # addresses where it is. It has no switch, and nothing here needs it.
-            with mock.patch.object(Node, "start_api_server"):
+            with mock.patch.object(Node, "start_api_server"), _as_setup_error("Ray did not start"):
                 ray.init(
                     "local",
                     num_cpus=this_host().cores,
@@ -89,10 +89,8 @@ def joined_ray(address: str) -> Iterator[None]:
 
     from baton.cluster.on_ray.app import HEAD_RESOURCE
 
-    try:
+    with _as_setup_error(f"cannot join the Ray at {address}"):
         ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise SetupError(f"cannot join the Ray at {address}: {first_line(error)}") from None
     try:
         head = next(node for node in ray.nodes() if node["Alive"] and HEAD_RESOURCE in node["Resources"])
         if head["NodeManagerAddress"] != ray.util.get_node_ip_address():
@@ -112,6 +110,14 @@ def joined_ray(address: str) -> Iterator[None]:
                 serve.shutdown()
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def _as_setup_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises many kinds, and plain ones too
+        raise SetupError(f"{what}: {first_line(error)}") from None
 
 
 def _knock(address: str) -> None:
