@@ -1,6 +1,7 @@
 """The Ray launcher on a real Ray: a private one, and a cluster of two nodes."""
 
 import ipaddress
+import json
 import os
 import re
 import signal
@@ -75,6 +76,19 @@ def test_a_private_ray_is_closed_to_others_drains_and_leaves_nothing(tiny, plain
         assert [answer.result()["choices"] for answer in answers] == [plain.complete(**body)["choices"]] * 20
         assert server.process.wait() == 0 and "Traceback" not in server.output
         assert all(map(is_gone, processes)) and not folder.exists()
+
+
+def test_a_private_ray_goes_with_a_launcher_that_is_killed(tiny, tmp_path):
+    server = Server.cluster(tmp_path, tiny, launcher="ray", context_servers={"num_instances": 0})
+    server.wait_for_output("Starting;")
+    processes = server.children()
+    (janitor,) = [process for process in processes if "baton.cluster.on_ray.janitor" in process.cmdline()]
+    folder = Path(json.loads(janitor.cmdline()[-1])["folder"])
+    assert folder.exists()
+    server.process.kill()
+    wait_until(lambda: is_gone(janitor), "it has cleared up")
+    wait_until(lambda: all(map(is_gone, processes)), "Ray is gone")
+    assert not folder.exists()
 
 
 def test_a_worker_that_cannot_start_is_one_line_and_leaves_nothing(tiny, ray):

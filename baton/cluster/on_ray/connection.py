@@ -1,6 +1,7 @@
 """Starts a private Ray, or joins someone's. Ray reads its variables when it is imported, so that is done late."""
 
 import contextlib
+import io
 import logging
 import os
 import secrets
@@ -12,7 +13,7 @@ from unittest import mock
 
 import psutil
 
-from baton.cluster.on_ray.janitor import janitor
+from baton.cluster.on_ray.janitor import end_processes, janitor
 from baton.errors import SetupError, first_line
 from baton.host import this_host
 
@@ -29,7 +30,6 @@ _PRIVATE = {
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray takes. No token or KV passes through it
 _LONGEST_FOLDER = 32  # Ray adds some 70 characters to it, and a socket's path may have 107
 _CONNECT_SECONDS = 5.0
-_EXIT_SECONDS = 10.0
 
 
 @contextlib.contextmanager
@@ -59,23 +59,8 @@ def private_ray() -> Iterator[None]:
         finally:
             started = [each for each in psutil.Process().children(recursive=True) if each.pid != janitor_pid]
             ray.shutdown()
-            for process in started:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            _wait_until_dead(started)
+            end_processes(started)
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _wait_until_dead(processes: list[psutil.Process]) -> None:
-    """An orphan stays a zombie for as long as it takes the system to reap it."""
-    for _ in range(int(_EXIT_SECONDS / 0.05)):
-        _, alive = psutil.wait_procs(processes, timeout=0.05)
-        processes = []
-        for process in alive:
-            with contextlib.suppress(psutil.Error):
-                processes += [process] * (process.status() != psutil.STATUS_ZOMBIE)
-        if not processes:
-            return
 
 
 @contextlib.contextmanager
@@ -107,7 +92,11 @@ def joined_ray(address: str) -> Iterator[None]:
             try:
                 yield
             finally:
-                serve.shutdown()
+                logging.getLogger("ray.serve").setLevel(logging.WARNING)
+                # Ray reports the end of Serve's own controller as a failure.
+                with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                    serve.shutdown()
+                    ray.shutdown()
     finally:
         ray.shutdown()
 
