@@ -84,11 +84,12 @@ def test_a_private_ray_goes_with_a_launcher_that_is_killed(tiny, tmp_path):
     processes = server.children()
     (janitor,) = [process for process in processes if "baton.cluster.on_ray.janitor" in process.cmdline()]
     folder = Path(json.loads(janitor.cmdline()[-1])["folder"])
-    assert folder.exists()
+    agents = [process for process in processes if "Agent" in " ".join(process.cmdline())]  # they would linger
+    assert folder.exists() and agents
     server.process.kill()
     wait_until(lambda: is_gone(janitor), "it has cleared up")
+    assert all(map(is_gone, agents)) and not folder.exists()
     wait_until(lambda: all(map(is_gone, processes)), "Ray is gone")
-    assert not folder.exists()
 
 
 def test_a_worker_that_cannot_start_is_one_line_and_leaves_nothing(tiny, ray):

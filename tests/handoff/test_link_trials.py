@@ -120,8 +120,8 @@ def test_the_two_host_example_and_a_wrong_address_in_it(tiny, plain, tmp_path, t
         with router() as server:
             assert bits(server.ready().complete(**body)) == bits(plain.complete(**body))
             assert server.router_info()["failed_links"] == [] and server.total("blocks_received") == 4
-            ports = {port for _, port in listening(psutil.Process(worker["pid"]) for worker in server.workers())}
-            assert len(ports) > 2 and ports <= set(range(first, first + 20))
+            opened = listening(psutil.Process(worker["pid"]) for worker in server.workers())
+            assert len(opened) >= 4 and all(first <= port < first + 20 for _, port in opened)
         if transport == "zmq":  # its worker listens on 127.0.0.1
             with router(advertised_address="127.0.0.3") as server:
                 (link,) = server.ready().router_info()["failed_links"]
