@@ -7,9 +7,24 @@ import queue
 import signal
 import sys
 import threading
+import traceback
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+# Libraries that size a thread pool by the machine would take cores that belong to other workers.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+def how_it_ended(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return f"exited with code {code}" if code >= 0 else f"ended on signal {-code}"
+
+
+def die_of(failure: Any) -> None:
+    """A `threading.excepthook`. A process that has lost a thread would only hang its requests. Dead, it is replaced."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
 
 
 class Lifeline:

@@ -13,6 +13,7 @@ from baton.engine.engine import Engine
 from baton.engine.job import Phase
 from baton.engine.runner import ModelRunner
 from baton.engine.settings import DeviceSettings, EngineSettings
+from baton.engine.shard import Shard
 from baton.kernels.interface import DTYPES, Kernels
 from baton.kernels.noise import mix
 from baton.protocol.request import Failure, Request, Token
@@ -55,10 +56,9 @@ TOKENS_PER_BLOCK = 32
 class RandomWeights:
     """A tensor depends on its name alone. It is made on the card."""
 
-    identity = "random"
-
     def __init__(self, dtype: str, place: torch.device) -> None:
         self._dtype, self._place = DTYPES[dtype], place
+        self.digests: dict[str, str] = {}
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         values = torch.empty(shape, dtype=self._dtype, device=self._place)
@@ -78,7 +78,7 @@ def settings_for(folder: Path, shape: dict[str, Any], dtype: str, **limits: Any)
 
 
 def load(settings: EngineSettings, kernels: Kernels, place: torch.device) -> ModelRunner:
-    return ModelRunner(settings, kernels, 2**30, (), RandomWeights(settings.dtype, place))
+    return ModelRunner(settings, lambda: Shard(settings, kernels, RandomWeights(settings.dtype, place)), 2**30, ())
 
 
 def some_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:

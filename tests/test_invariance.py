@@ -28,6 +28,19 @@ LAYOUTS = {
         "generation_servers": {"num_instances": 2, "max_batch_size": 5, "max_num_tokens": 4},
     },
 }
+RANKS = {
+    "tp1pp1": {},
+    "tp1pp2": {"pipeline_parallel_size": 2},
+    "tp2pp1": {"tensor_parallel_size": 2},
+    "tp2pp2": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+}
+DIVIDED = [
+    ("tp2pp1", "tp1pp2", "default"),
+    *(
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in [("tp1pp2", "tp1pp2", "zmq"), ("tp2pp1", "tp2pp1", "default"), ("tp2pp2", "tp2pp2", "zmq")]
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +154,16 @@ def test_a_split_cluster(tiny, registered, cases, tmp_path, layout, transport):
         first_tokens = sum(body.get("n", 1) for body, _ in cases.values() if "use_beam_search" not in body)
         assert server.total("tokens_generated", "context") == 2 * first_tokens
         assert all(worker["tokens_generated"] for worker in server.workers("context"))
+
+
+@pytest.mark.parametrize(("context", "generation", "transport"), DIVIDED)
+def test_divided_instances(tiny, registered, cases, tmp_path, context, generation, transport):
+    settings = {"context_servers": {**RANKS[context], "max_num_tokens": 140}, "generation_servers": RANKS[generation]}
+    with Server.cluster(
+        tmp_path, tiny, cache_transceiver_config={"backend": transport}, **settings, **registered
+    ) as server:
+        assert assert_same_alone_and_together(server.ready(), cases) > 0
+        assert server.total("prompt_tokens_computed", "generation") == 0 < server.total("blocks_received")
 
 
 def test_idle_workers_that_lend_and_short_prompts_that_stay_local(tiny, registered, cases, tmp_path):

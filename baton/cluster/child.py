@@ -4,21 +4,18 @@ import asyncio
 import contextlib
 import json
 import os
-import signal
 import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
-# Libraries that size a thread pool by the machine would take cores that belong to other workers.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+from baton.lifeline import ONE_THREAD, how_it_ended
 
 
 class ChildDied(Exception):
     """Says how."""
 
     def __init__(self, code: int) -> None:
-        killed = "was killed, perhaps for lack of memory" if code == -signal.SIGKILL else f"ended on signal {-code}"
-        super().__init__(f"exited with code {code}" if code >= 0 else killed)
+        super().__init__(how_it_ended(code))
         self.was_asked = code == 0
 
 
@@ -59,7 +56,7 @@ async def child_process(module: str) -> AsyncIterator[Child]:
         module,
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        env={**os.environ, **_ONE_THREAD},
+        env={**os.environ, **ONE_THREAD},
         start_new_session=True,  # Ctrl-C reaches the launcher alone
     )
     try:

@@ -147,13 +147,6 @@ class WorkerConfig(Section):
     kv_cache_config: KVCacheConfig = KVCacheConfig()
     cache_transceiver_config: TransceiverConfig = TransceiverConfig()
 
-    @field_validator("tensor_parallel_size", "pipeline_parallel_size")
-    @classmethod
-    def _one_rank(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("should be 1, since a model is not split over ranks")
-        return size
-
     def over(self, defaults: "WorkerConfig") -> "WorkerConfig":
         """These settings, with `defaults` for each key that they leave out."""
         under, over = (

@@ -9,13 +9,14 @@ from collections import Counter
 from dataclasses import dataclass
 
 from baton.cluster.config import WorkerConfig
-from baton.engine.settings import SCORED_ROWS, DeviceSettings
+from baton.engine.settings import SCORED_ROWS, DeviceSettings, Parallel
 from baton.errors import SetupError
 from baton.host import this_host
 from baton.models.config import ModelConfig
 
 _PROBE_SECONDS = 180
 _RUNTIME_BYTES = 1200 << 20  # a CUDA context, loaded kernels and graphs, and the start-up check's memory
+_SHARED_CARD = "warning: ranks of one instance share a GPU, so they exchange tensors through the host, not NCCL"
 _LARGEST_DEFAULT_GRAPH = 512  # rows. A larger step takes the card longer than its launches take the host
 
 
@@ -25,6 +26,9 @@ class Gpu:
     name: str = ""
     free_bytes: int = 0
     problem: str | None = None  # why it cannot be used
+
+
+Cards = list[Gpu | None]  # of an instance's ranks; None is the CPU
 
 
 def find_gpus() -> list[Gpu]:
@@ -47,10 +51,15 @@ def probe_gpus() -> list[Gpu]:
     return [Gpu(index, **fields) for index, fields in enumerate(json.loads(printed.splitlines()[-1]))]
 
 
-def assign_gpus(workers: list[WorkerConfig]) -> tuple[list[Gpu | None], list[str]]:
-    """Each takes the least shared of the GPUs that it may use, and of those the emptiest. Also returns notes."""
+def parallel_of(worker: WorkerConfig) -> Parallel:
+    return Parallel(worker.tensor_parallel_size, worker.pipeline_parallel_size)
+
+
+def assign_gpus(workers: list[WorkerConfig]) -> tuple[list[Cards], list[str]]:
+    """Each rank takes the least shared of the GPUs that it may use, and of those the emptiest. Also returns notes."""
+    given: list[Cards] = [[None] * parallel_of(worker).ranks for worker in workers]
     if all(worker.device == "cpu" for worker in workers):
-        return [None] * len(workers), []
+        return given, []
     insists = [worker.device == "cuda" or (worker.device == "auto" and bool(worker.gpus)) for worker in workers]
     if os.environ.get("TRITON_INTERPRET") == "1":  # it stands in only where a GPU was asked for
         found = [Gpu(0, "Triton's interpreter", this_host().free_bytes // 2)] * any(insists)
@@ -62,15 +71,20 @@ def assign_gpus(workers: list[WorkerConfig]) -> tuple[list[Gpu | None], list[str
         problem = found[0].problem if found else "no NVIDIA driver was found, or CUDA_VISIBLE_DEVICES hides every GPU"
         raise SetupError(f"a GPU is asked for, but {problem}; set `device: cpu` to run without one")
 
-    given: list[Gpu | None] = [None] * len(workers)
     sharers: Counter[Gpu] = Counter()
     # Those that name their GPUs choose first, so that the others can keep out of their way.
     for place, worker in sorted(enumerate(workers), key=lambda pair: not pair[1].gpus):
         if worker.device != "cpu" and usable:
             choices = [_named(index, found) for index in worker.gpus] or usable
-            given[place] = gpu = min(choices, key=lambda gpu: (sharers[gpu], -(gpu.free_bytes >> 30)))
-            sharers[gpu] += 1
-    if len({gpu and gpu.name for gpu in given}) > 1:
+            cards = given[place]
+            for rank in range(len(cards)):
+                cards[rank] = gpu = min(
+                    choices, key=lambda gpu: (cards.count(gpu), sharers[gpu], -(gpu.free_bytes >> 30))
+                )
+                sharers[gpu] += 1
+            if len(set(cards)) < len(cards) and _SHARED_CARD not in notes:
+                notes.append(_SHARED_CARD)
+    if len({gpu and gpu.name for cards in given for gpu in cards}) > 1:
         notes.append("warning: the workers are on different kinds of device, and an answer's bits may depend on which")
     return given, notes
 
@@ -87,10 +101,12 @@ def gpu_keys_set(worker: WorkerConfig) -> set[str]:
     return worker.model_fields_set & {"cuda_graph_config", "use_cuda_graph", "gpus"}
 
 
-def device_settings(worker: WorkerConfig, gpu: Gpu | None) -> DeviceSettings:
-    uses_reference = worker.kernels == "reference"
-    if gpu is None:
+def device_settings(worker: WorkerConfig, cards: Cards) -> DeviceSettings:
+    uses_reference, indices = worker.kernels == "reference", [gpu.index for gpu in cards if gpu]
+    if not indices:
         return DeviceSettings(uses_reference=uses_reference)
+    if len(indices) > 1:  # collectives are not captured in graphs
+        return DeviceSettings(indices[0], uses_reference, other_gpus=tuple(indices[1:]))
     assert worker.max_batch_size and worker.max_num_tokens
     graphs, seats = worker.cuda_graph_config, min(worker.max_batch_size, worker.max_num_tokens)
     most = min(seats, graphs.max_batch_size or seats)
@@ -98,7 +114,7 @@ def device_settings(worker: WorkerConfig, gpu: Gpu | None) -> DeviceSettings:
     if sizes is None:
         sizes = [1, 2, 4, *range(8, 128, 8), *range(128, _LARGEST_DEFAULT_GRAPH + 1, 32)]
     cut = sorted({min(size, most) for size in sizes}) if worker.use_cuda_graph and not uses_reference else []
-    return DeviceSettings(gpu.index, uses_reference, tuple(cut), graphs.enable_padding)
+    return DeviceSettings(indices[0], uses_reference, tuple(cut), graphs.enable_padding)
 
 
 def overhead_bytes(worker: WorkerConfig, model: ModelConfig) -> int:

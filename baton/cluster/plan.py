@@ -5,14 +5,15 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from baton.cluster.config import Address, ClusterConfig, WorkerConfig
-from baton.cluster.gpus import Gpu, assign_gpus, device_settings, gpu_keys_set, overhead_bytes
+from baton.cluster.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set, parallel_of
 from baton.cluster.http import HttpSettings, http_settings
-from baton.engine.settings import SCORED_ROWS, EngineSettings
+from baton.cluster.shares import batch_limits, share_cores, share_memory
+from baton.engine.settings import EngineSettings
 from baton.errors import SetupError
 from baton.frontend.intake import Intake, IntakeSettings
 from baton.frontend.prompt_tables import read_adapter
 from baton.host import Host, this_host
-from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
+from baton.kernels.kv_layout import KVLayout
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
 from baton.router.settings import Role, RouterSettings, Routing
@@ -22,7 +23,6 @@ DEFAULT_MAX_BATCH_SIZE = 64
 DEFAULT_MAX_NUM_TOKENS = 512
 DEFAULT_MAX_NUM_TOKENS_ON_GPU = 2048
 _TOKENS_PER_SEAT = 4  # on a worker with both phases, decodes should take at most a quarter of a step
-_LIBRARY_BYTES = 500 << 20  # what a process that has imported torch holds
 LOOPBACK = "127.0.0.1"
 
 
@@ -111,16 +111,11 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
     )
     wanted = [(role, index, group.over(config)) for role, group in groups.items() for index in range(group.launched)]
     gpus, gpu_notes = assign_gpus([worker for *_, worker in wanted])
-    workers = [_with_batch_limits(w, is_mixed, adapter_rows, gpu) for (*_, w), gpu in zip(wanted, gpus, strict=True)]
+    workers = [_with_batch_limits(w, is_mixed, adapter_rows, own[0]) for (*_, w), own in zip(wanted, gpus, strict=True)]
     agreed = _agree(workers, model)
-    threads = _share_cores(workers, host.cores)
-    spare_bytes = {
-        gpu: _spare_bytes_each(
-            [w for w, own in zip(workers, gpus, strict=True) if own == gpu], model, agreed.dtype, host, gpu
-        )
-        for gpu in gpus
-    }
-    no_effect = no_effect if any(gpus) else no_effect.union(*map(gpu_keys_set, workers))
+    threads = share_cores(workers, host.cores)
+    blocks = share_memory(workers, gpus, model, agreed.dtype, agreed.layout, host)
+    no_effect = no_effect if any(map(any, gpus)) else no_effect.union(*map(gpu_keys_set, workers))
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
     notes += gpu_notes
     for role, group in groups.items():
@@ -129,8 +124,8 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         if group.urls and keys:
             notes.append(f"{role}_servers are joined, and keep their own {', '.join(sorted(keys))}")
     launched = []
-    for (role, index, _), worker, thread_count, gpu in zip(wanted, workers, threads, gpus, strict=True):
-        engine = _engine_settings(worker, config, model, files, agreed, spare_bytes[gpu], gpu)
+    for (role, index, _), worker, thread_count, cards, most in zip(wanted, workers, threads, gpus, blocks, strict=True):
+        engine = _engine_settings(worker, config, model, files, agreed, most, cards)
         settings = WorkerSettings(
             name="worker" if joinable else f"{role}-{index}",
             host=config.hostname if shares_workers else LOOPBACK,
@@ -167,6 +162,8 @@ def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, 
     pool_tokens = engine.num_blocks // layout.groups * layout.tokens_per_block
     if pool_tokens < (worker.kv_cache_config.max_tokens or 0):
         yield f"free memory cuts kv_cache_config.max_tokens to {pool_tokens}"
+    if engine.device.other_gpus and worker.use_cuda_graph and worker.cuda_graph_config.batch_sizes != []:
+        yield "an instance of several ranks uses no CUDA graphs"
     if longest < engine.max_seq_len:
         yield f"its KV pool limits a request to {longest} tokens"
     if worker.max_prompt_embedding_table_size and not engine.max_prompt_table_rows:
@@ -212,13 +209,6 @@ def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _Agreed:
     return _Agreed(dtype, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
 
 
-def _share_cores(workers: list[WorkerConfig], cores: int) -> list[int]:
-    """Cores that no `num_threads` claims are shared evenly. The first workers, which prefill, get any left over."""
-    unset = [index for index, worker in enumerate(workers) if worker.num_threads is None]
-    each, extra = divmod(max(0, cores - sum(worker.num_threads or 0 for worker in workers)), len(unset) or 1)
-    return [worker.num_threads or max(1, each + (index in unset[:extra])) for index, worker in enumerate(workers)]
-
-
 def _with_batch_limits(worker: WorkerConfig, is_mixed: bool, adapter_rows: int, gpu: Gpu | None) -> WorkerConfig:
     """Whichever of the two limits is left out bends to the other."""
     batch, tokens = worker.max_batch_size, worker.max_num_tokens
@@ -235,49 +225,18 @@ def _with_batch_limits(worker: WorkerConfig, is_mixed: bool, adapter_rows: int, 
     return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
 
 
-def _batch_limits(worker: WorkerConfig) -> tuple[int, int]:
-    assert worker.max_batch_size and worker.max_num_tokens
-    return worker.max_batch_size, worker.max_num_tokens
-
-
-def _spare_bytes_each(workers: list[WorkerConfig], model: ModelConfig, dtype: str, host: Host, gpu: Gpu | None) -> int:
-    """What is left of the host's or a GPU's memory for each worker's KV, after weights, activations and libraries."""
-    weights = model.parameters * DTYPE_BYTES[dtype]
-    row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
-    activations = sum(
-        (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.vocab_size
-        for batch, tokens in map(_batch_limits, workers)
-    )
-    others = sum(overhead_bytes(w, model) for w in workers) if gpu else (len(workers) + 1) * _LIBRARY_BYTES
-    copies = 1 if host.shares_weights and not gpu and all(w.kernels != "reference" for w in workers) else len(workers)
-    needed, free_bytes = copies * weights + activations + others, (gpu or host).free_bytes
-    if needed > free_bytes:
-        where = f" on GPU {gpu.index} ({gpu.name})" if gpu else ""
-        raise SetupError(
-            f"too little memory{where}: {len(workers)} worker(s) with {gibibytes(weights)} of weights need "
-            f"{gibibytes(needed)} before any KV, and {gibibytes(free_bytes)} is available"
-        )
-    return (free_bytes - needed) // len(workers)
-
-
 def _engine_settings(
     worker: WorkerConfig,
     config: ClusterConfig,
     model: ModelConfig,
     files: IntakeSettings,
     agreed: _Agreed,
-    spare_bytes: int,
-    gpu: Gpu | None,
+    most_blocks: int,
+    cards: Cards,
 ) -> EngineSettings:
     layout, cache = agreed.layout, worker.kv_cache_config
-    max_batch_size, max_num_tokens = _batch_limits(worker)
+    max_batch_size, max_num_tokens = batch_limits(worker)
     max_seq_len = min(worker.max_seq_len or model.max_positions, model.max_positions)
-    pool_bytes = int(spare_bytes * (cache.free_gpu_memory_fraction or worker.free_gpu_memory_fraction))
-    if pool_bytes < (least_bytes := layout.groups * layout.block_bytes):
-        raise SetupError(
-            f"too little memory: a worker's KV pool would have {pool_bytes} bytes, and a request takes at least "
-            f"{least_bytes}; free some memory or raise free_gpu_memory_fraction"
-        )
     useful_tokens = cache.max_tokens or max_batch_size * layout.stretches_for(max_seq_len) * layout.tokens_per_block
     useful_blocks = layout.stretches_for(useful_tokens) * layout.groups
     table_rows = worker.max_prompt_embedding_table_size
@@ -287,7 +246,7 @@ def _engine_settings(
         dtype=agreed.dtype,
         kv_dtype=layout.dtype,
         tokens_per_block=layout.tokens_per_block,
-        num_blocks=min(useful_blocks, pool_bytes // layout.block_bytes),
+        num_blocks=min(useful_blocks, most_blocks),
         max_seq_len=max_seq_len,
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
@@ -297,9 +256,6 @@ def _engine_settings(
         max_cached_prompts=cache.max_cached_prompts,
         max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,
         logits_processors=config.logits_processors,
-        device=device_settings(worker, gpu),
+        device=device_settings(worker, cards),
+        parallel=parallel_of(worker),
     )
-
-
-def gibibytes(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB"

@@ -5,9 +5,11 @@ import shlex
 from dataclasses import dataclass
 
 from baton.cluster.http import show_address
-from baton.cluster.plan import LOOPBACK, Plan, gibibytes
+from baton.cluster.plan import LOOPBACK, Plan
+from baton.cluster.shares import gibibytes
 from baton.router.fleet import Link
 from baton.router.settings import Role
+from baton.worker.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,10 @@ def describe_plan(plan: Plan) -> str:
     for worker in plan.launched:
         settings, engine = worker.settings, worker.settings.engine
         layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
-        runs_on = f"{settings.threads} thread(s)" if engine.device.gpu is None else f"GPU {engine.device.gpu}"
         rows += [
             (
                 settings.name,
-                f"{runs_on}, {engine.dtype}, max_batch_size {engine.max_batch_size}, "
+                f"{_runs_on(settings)}, {engine.dtype}, max_batch_size {engine.max_batch_size}, "
                 f"max_num_tokens {engine.max_num_tokens}, max_seq_len {engine.max_seq_len}",
             ),
             (
@@ -76,6 +77,15 @@ def describe_running(plan: Plan, port: int, workers: list[Started], seconds: flo
     curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
     curl += ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(plan.http.api_key)
     return f"{_table(rows)}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
+
+
+def _runs_on(settings: WorkerSettings) -> str:
+    device, parallel = settings.engine.device, settings.engine.parallel
+    cards = "+".join(map(str, (device.gpu, *device.other_gpus)))
+    place = (
+        f"GPU {cards}" if device.gpu is not None else f"{settings.threads} thread(s)" + " a rank" * (parallel.ranks > 1)
+    )
+    return f"tp{parallel.tensor}pp{parallel.pipeline}, {place}" if parallel.ranks > 1 else place
 
 
 def _roles(roles: frozenset[Role]) -> str:

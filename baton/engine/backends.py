@@ -5,7 +5,7 @@ from baton.kernels.interface import Kernels
 from baton.kernels.reference import ReferenceKernels
 
 
-def open_kernels(settings: EngineSettings, threads: int) -> Kernels:
+def open_kernels(settings: EngineSettings, threads: int, rank: int = 0) -> Kernels:
     device = settings.device
     if device.gpu is None:
         if device.uses_reference:
@@ -17,7 +17,7 @@ def open_kernels(settings: EngineSettings, threads: int) -> Kernels:
     from baton.kernels.gpu.backend import TritonKernels
     from baton.kernels.gpu.device import open_device
 
-    card = open_device(device.gpu)
+    card = open_device((device.gpu, *device.other_gpus)[rank])
     if device.uses_reference:
         return ReferenceKernels(card.place)
     return TritonKernels(card, settings.dtype, device.graph_sizes, device.pads_graphs)

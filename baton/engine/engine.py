@@ -24,9 +24,11 @@ class Model(Protocol):
     vocab_size: int
     hidden_size: int
 
-    def copy_block(self, source: int, target: int) -> None: ...
+    @property
+    def copy_block(self) -> Callable[[int, int], None]: ...
 
-    def expect_writes(self, blocks: range) -> None: ...
+    @property
+    def expect_writes(self) -> Callable[[range], None]: ...
 
     def processors_named(self, names: tuple[str, ...]) -> list[Processor]: ...
 
@@ -44,6 +46,7 @@ class Engine:
         self.jobs: dict[str, Job] = {}
         self.longest_request = settings.longest_request(model.layout)
         self.steps = 0
+        self._steps_free = settings.parallel.pipeline  # so many may be planned before the first is applied
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
         self._outcomes: list[Outcome] = []
@@ -108,13 +111,16 @@ class Engine:
             self.scheduler.start_over(job)
 
     def plan(self) -> list[Chunk]:
-        chunks = self.scheduler.plan()
+        """Empty while as many steps are under way as the model has stages."""
+        chunks = self.scheduler.plan() if self._steps_free else []
+        self._steps_free -= bool(chunks)
         for job in {chunk.job for chunk in chunks}:
             job.reservation.hold(Holder.STEP)
         return chunks
 
     def apply(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
         self.steps += 1
+        self._steps_free += bool(chunks)
         for job in dict.fromkeys(chunk.job for chunk in chunks):
             job.reservation.release(Holder.STEP)
         for chunk, outcomes in zip(chunks, results, strict=True):

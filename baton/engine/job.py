@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from baton.engine.beams import BeamSearch
-from baton.engine.blocks import Reservation
+from baton.engine.blocks import Holder, Reservation
 from baton.engine.processors import Processor
 from baton.grammars.interface import Grammar, Matcher
 from baton.protocol.request import Generated, Priority, Request
@@ -111,6 +111,10 @@ class Job:
     def scores_prompt(self) -> bool:
         params = self.request.params
         return (params.prompt_logprobs is not None or params.context_logits) and self.is_before_first_token
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return Holder.STEP in self.reservation.holders
 
     @property
     def can_sample(self) -> bool:

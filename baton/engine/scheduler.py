@@ -44,6 +44,7 @@ class Scheduler:
         # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
         self._seats = min(settings.max_batch_size, settings.max_num_tokens)
         self._seats_taken = 0
+        self._stages = settings.parallel.pipeline
         self._waiting: OrderedDict[Job, None] = OrderedDict()
         self._ahead: OrderedDict[Job, None] = OrderedDict()  # of those, since they have had their turn once
         self._admitted: dict[Job, int] = {}  # oldest first, with its seats
@@ -70,6 +71,8 @@ class Scheduler:
         # The last job admitted may have more sequences than there were seats. They take turns.
         work = [(job, s) for job in self._runnable() for s in job.active if s.computed < len(s.tokens)][: self._seats]
         work.sort(key=lambda pair: _DECODE if len(pair[1].tokens) - pair[1].computed == 1 else pair[0].priority)
+        if self._stages > 1:
+            work = self._share_of_one_stage(work)
         has_decodes = False
         chunks: list[Chunk] = []
         budget, scored_rows = self._max_num_tokens, SCORED_ROWS
@@ -111,6 +114,20 @@ class Scheduler:
             self._evict(job)
         job.move_to(State.DONE)
 
+    def _share_of_one_stage(self, work: list[tuple[Job, Sequence]]) -> list[tuple[Job, Sequence]]:
+        """A pipeline runs as many steps at once as it has stages, each of other jobs. They share out the decodes."""
+
+        def decodes(job: Job) -> int:
+            return sum(len(sequence.tokens) - sequence.computed == 1 for sequence in job.active)
+
+        room = -(-sum(decodes(job) for job in self._admitted if job.state is State.RUNNING) // self._stages)
+        kept = set()
+        for job in dict.fromkeys(job for job, _ in work):
+            if room > 0 or not decodes(job):
+                kept.add(job)
+                room -= decodes(job) * job.can_sample
+        return [pair for pair in work if pair[0] in kept]
+
     def _begin(self, job: Job) -> None:
         self._tables.reuse(job)
         job.has_begun = True
@@ -119,7 +136,7 @@ class Scheduler:
 
     def _runnable(self) -> list[Job]:
         """A job that has outgrown its room pauses the youngest others. With none left, it sits the step out."""
-        running = [job for job in self._admitted if job.state is State.RUNNING]
+        running = [job for job in self._admitted if job.state is State.RUNNING and not job.is_in_a_step]
         if not self._overcommits:
             return running
         self._short_of_room.clear()

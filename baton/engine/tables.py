@@ -48,7 +48,7 @@ class BlockTables:
                 self._move_on(lead, lead.computed + count)
 
     def make_writable(self, sequence: Sequence, end: int) -> None:
-        """No step is running, so a copy is made at once and its source is not held a moment longer."""
+        """A copy is as good as made at once, so its source is not held a moment longer."""
         table, pool, groups = sequence.blocks, self.pool, self._layout.groups
         for entry in range(sequence.computed // self._size * groups, len(table)):
             if not pool.is_private(source := table[entry]):

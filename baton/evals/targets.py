@@ -14,7 +14,9 @@ from baton.errors import SetupError
 
 AGGREGATED, AS_WRITTEN = "agg", "file"
 _GROUPS = ("context_servers", "generation_servers")
-_LAYOUT = rf"{AGGREGATED}|{AS_WRITTEN}|\d{{1,9}}x\d{{1,9}}"
+_RANKS = r"(?:tp(\d{1,9}))?(?:pp(\d{1,9}))?"
+_SIDE = rf"(?=[\dtp])(\d{{1,9}})?{_RANKS}"  # of `2x1`, `tp2xpp2` or `2tp2x1`
+_LAYOUT = rf"{AS_WRITTEN}|{AGGREGATED}(?:-(?=[tp]){_RANKS})?|{_SIDE}x{_SIDE}"
 _TRANSPORTS = "nixl|zmq"
 _TRANSPORT_KEY = "cache_transceiver_config.backend"
 
@@ -60,17 +62,17 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
     layout, *overrides = re.split(rf":(?=[\w.]+=|(?:{_TRANSPORTS})(?::|$))", name, flags=re.IGNORECASE)
     if not re.fullmatch(_LAYOUT, layout):
         raise SetupError(
-            f"a split is {AGGREGATED}, {AS_WRITTEN} or like 2x1, with any overrides after it, "
+            f"a split is {AGGREGATED}, {AS_WRITTEN} or like 2x1 or tp2xtp2pp2, with any overrides after it, "
             f"as in 1x1:zmq:max_num_tokens=64; not {name!r}"
         )
     settings = copy.deepcopy(file_settings)
     for group in _GROUPS:  # apart, even where the file made one an alias of the other
         settings[group] = copy.deepcopy(settings[group]) if isinstance(settings.get(group), dict) else {}
     if layout != AS_WRITTEN:
-        counts = (0, 1) if layout == AGGREGATED else map(int, layout.split("x"))
-        for group, count in zip(_GROUPS, counts, strict=True):
+        sides = ("0", layout.partition("-")[2]) if layout.startswith(AGGREGATED) else layout.split("x")
+        for group, side in zip(_GROUPS, sides, strict=True):
             settings[group].pop("urls", None)
-            settings[group]["num_instances"] = count
+            settings[group] |= _group_keys(side)
     for override in overrides:
         key, text = override.split("=", 1) if "=" in override else ("transport", override)
         try:
@@ -86,6 +88,14 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
     if config.generation_servers.num_instances == 0:
         raise SetupError(f"split {name}: generation_servers.num_instances must be at least 1")
     return Target(name, settings=settings, api_key=http_settings(config).api_key)
+
+
+def _group_keys(side: str) -> dict[str, int]:
+    """A side has the ranks that it names, whatever the file says."""
+    found = re.fullmatch(rf"(\d*){_RANKS}", side)
+    assert found
+    keys = "num_instances", "tensor_parallel_size", "pipeline_parallel_size"
+    return {key: int(number or 1) for key, number in zip(keys, found.groups(), strict=True)}
 
 
 def _override(settings: dict[str, Any], path: list[str], value: Any) -> None:

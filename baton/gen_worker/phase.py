@@ -124,7 +124,9 @@ class GenerationPhase:
         if not handoff.reads:
             reservation.hold(Holder.PULL)
             handoff.deadline = now + self._timeout_seconds
-        read = Read(source, offer.blocks, targets, handoff.id)
+        layout = self._engine.layout
+        groups = [entry % layout.groups for entry in layout.entries_read(offer.first, offer.end, job.context_tokens)]
+        read = Read(source, offer.blocks, targets, handoff.id, groups)
         handoff.reads.add(read)
         self._reads[read] = handoff, reservation
         self._transceiver.start(read)

@@ -23,6 +23,7 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 Activation = Literal["silu", "gelu_tanh"]
 Matrix: TypeAlias = Any  # weights in the back end's own layout
 Rows: TypeAlias = Any  # activations, one row a token, in the back end's own form
+Move = Callable[[torch.Tensor, torch.Tensor], None]  # reads the first [rows, width], and fills the second
 
 
 @dataclass(slots=True)
@@ -122,6 +123,9 @@ class Ops(Protocol):
     def keep_logit_rows(self, x: Rows) -> Rows:
         """Only the rows that `Span.logit_rows` asks for, in order."""
 
+    def relay(self, x: Rows | None, width: int, move: Move) -> Rows:
+        """Rows that `move` copies together outside the kernels, as from other ranks. With no `x`, it reads none."""
+
 
 class Forward(Protocol):
     def __call__(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
@@ -144,8 +148,11 @@ class Kernels(Protocol):
     def sharing(self, name: str) -> AbstractContextManager[None]:
         """Processes that pack under one name pack the same matrices in the same order, and may hold them only once."""
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        """Copies an [outputs, inputs] matrix into the back end's layout, keeping its dtype."""
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Matrix:
+        """Copies an [outputs, inputs] matrix into the back end's layout, keeping its dtype.
+
+        Where these are some rows of a matrix of `whole_outputs`, their products have the bits that they have there.
+        """
 
     def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         """The same for `gated_linear`: the gate's rows, then the up projection's."""

@@ -1,6 +1,7 @@
 """The shape of a KV block, which is also its layout on the wire, and how many blocks a request needs."""
 
 import bisect
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,7 +16,8 @@ class KVLayout:
 
     Layers are dealt into groups of one size, all full or all sliding, and a block holds one group's layers. So one
     pool serves every group, and a sliding group can give up its old blocks. A block table is flat: the nth stretch
-    of tokens has its blocks at `n * groups + group`.
+    of tokens has its blocks at `n * groups + group`. The ranks of an instance share their tables, and each holds its
+    own layers and heads of every block.
     """
 
     layers: int
@@ -25,6 +27,7 @@ class KVLayout:
     dtype: str
     window: int = 0  # a token of a sliding layer sees this many, itself included
     sliding_layers: tuple[int, ...] = ()
+    held_layers: range | None = None  # None is all
 
     @cached_property
     def group_layers(self) -> int:
@@ -42,20 +45,25 @@ class KVLayout:
     def groups(self) -> int:
         return self.full_groups + -(-len(self.sliding_layers) // self.group_layers)
 
+    @cached_property
+    def layers_by_group(self) -> list[list[int]]:
+        """Those that are held. They are dealt in turn, so that a pipeline stage has its share of every group."""
+        full = [layer for layer in range(self.layers) if layer not in self.sliding_layers]
+        kinds = (full, self.full_groups), (self.sliding_layers, self.groups - self.full_groups)
+        held = self.held_layers or range(self.layers)
+        return [[layer for layer in kind[at::count] if layer in held] for kind, count in kinds for at in range(count)]
+
     def place_of(self, layer: int) -> tuple[int, int]:
         """Its group, and its index within that group's blocks."""
-        sliding_before = sum(other < layer for other in self.sliding_layers)
-        if layer in self.sliding_layers:
-            return divmod(self.full_groups * self.group_layers + sliding_before, self.group_layers)
-        return divmod(layer - sliding_before, self.group_layers)
+        return next((group, held.index(layer)) for group, held in enumerate(self.layers_by_group) if layer in held)
 
-    @property
+    @cached_property
     def block_shape(self) -> tuple[int, int, int, int]:
-        return self.group_layers, self.kv_heads, 2, self.head_dim * self.tokens_per_block
+        return max(map(len, self.layers_by_group)), self.kv_heads, 2, self.head_dim * self.tokens_per_block
 
     @property
     def block_bytes(self) -> int:
-        return self.group_layers * self.kv_heads * 2 * self.head_dim * self.tokens_per_block * DTYPE_BYTES[self.dtype]
+        return math.prod(self.block_shape) * DTYPE_BYTES[self.dtype]
 
     def stretches_for(self, tokens: int) -> int:
         """A stretch is `tokens_per_block` tokens: one block in each group."""

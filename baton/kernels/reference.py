@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.interface import DTYPES, Activation, Draw, Drawn, Forward, KVCache, Ops, Rotary, Rows, Span
+from baton.kernels.interface import DTYPES, Activation, Draw, Drawn, Forward, KVCache, Move, Ops, Rotary, Rows, Span
 from baton.kernels.kv_layout import KVLayout
 from baton.kernels.noise import mix
 from baton.kernels.plain_memory import PlainMemory
@@ -19,8 +19,9 @@ _ELEMENTS_AT_ONCE = 1 << 24  # of a matrix, in fp32: a GPU's memory is mostly ta
 
 
 class ReferenceOps:
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device = PlainMemory.device) -> None:
         self._spans = spans
+        self._device = device
 
     def embed(self, table: Weights, scale: float = 1.0) -> torch.Tensor:
         ids = torch.tensor([token for span in self._spans for token in span.tokens], device=table[0].device)
@@ -42,7 +43,7 @@ class ReferenceOps:
         return torch.cat([normed.flatten(1), x[:, gains.numel() :]], dim=1)
 
     def linear(self, x: torch.Tensor, weights: Weights, residual: torch.Tensor | None = None) -> torch.Tensor:
-        weight, bias = weights
+        weight, bias = weights[:2]
         if weight.dtype == torch.bfloat16:
             x = x.bfloat16().float()
         y = torch.cat([F.linear(x, part.float()) for part in weight.split(_ELEMENTS_AT_ONCE // x.shape[1])], dim=1)
@@ -91,6 +92,12 @@ class ReferenceOps:
         parts = zip(self._spans, self._by_span(x), strict=True)
         return torch.cat([rows[len(rows) - span.logit_rows :] for span, rows in parts])
 
+    def relay(self, x: torch.Tensor | None, width: int, move: Move) -> torch.Tensor:
+        if x is None:
+            x = torch.empty(sum(len(span.tokens) for span in self._spans), 0, device=self._device)
+        move(x, result := x.new_empty(len(x), width))
+        return result
+
     def _by_span(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.split(x, [len(span.tokens) for span in self._spans])
 
@@ -113,10 +120,11 @@ class ReferenceKernels(PlainMemory):
         self.device = device
         self.progress = 0
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Weights:
-        return weight.to(self.device, copy=weight.is_cpu), None if bias is None else self.place(bias)
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Weights:
+        return weight.to(self.device, copy=weight.is_cpu).contiguous(), None if bias is None else self.place(bias)
 
-    pack_gated = pack
+    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Weights:
+        return self.pack(weight, bias)
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         data = torch.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype], device=self.device)
@@ -130,7 +138,7 @@ class ReferenceKernels(PlainMemory):
             if meanwhile:
                 meanwhile()
             self.progress += 1
-            return forward(ReferenceOps(spans))
+            return forward(ReferenceOps(spans, self.device))
 
         return run
 

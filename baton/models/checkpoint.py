@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zlib
 from pathlib import Path
 from typing import Protocol
 
@@ -16,27 +17,23 @@ _TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
 class Weights(Protocol):
-    @property
-    def identity(self) -> str: ...
+    digests: dict[str, str]  # of tensors read so far, by name, whatever files they came in
 
     def read(self, name: str, *shape: int) -> torch.Tensor: ...
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, dtype: str) -> None:
+    def __init__(self, folder: Path, dtype: str, reader: int = 0, readers: int = 1) -> None:
+        """Readers of the same tensors share out the hashing. Of the rest, each touches only the slices that it uses."""
         self._folder = folder
         self._dtype = DTYPES[dtype]
-        self._digest = hashlib.sha256()
+        self.digests: dict[str, str] = {}
+        self._reader, self._readers = reader, readers
         self._places: dict[str, tuple[Path, str]] = {}
         for path in weight_files(folder):
             with open_weights(path) as file:
                 names = file.keys()
             self._places.update({_TEXT_PART.sub("", name): (path, name) for name in names})
-
-    @property
-    def identity(self) -> str:
-        """A hash of every tensor read so far, whatever files they came in."""
-        return self._digest.hexdigest()
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._places:
@@ -52,5 +49,6 @@ class Checkpoint:
         if tensor.dtype not in DTYPES.values():
             raise SetupError(f"{name} in {self._folder} is {tensor.dtype}; quantized checkpoints are not supported")
         tensor = tensor.to(self._dtype)
-        self._digest.update(tensor.view(torch.uint8).numpy().data)
+        if zlib.crc32(name.encode()) % self._readers == self._reader:
+            self.digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
         return tensor

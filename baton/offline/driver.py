@@ -5,14 +5,15 @@ import logging
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from baton.engine.backends import open_kernels
 from baton.engine.engine import Engine
 from baton.engine.grammar_threads import GrammarThreads
 from baton.engine.memory_watch import MemoryWatch
-from baton.engine.runner import ModelRunner
+from baton.engine.runner import ModelRunner, StartedStep
+from baton.engine.scheduler import Chunk
 from baton.engine.settings import EngineSettings
 from baton.errors import RequestError, first_line
 from baton.frontend.transcript import violation_error
@@ -20,6 +21,7 @@ from baton.grammars.compiler import GrammarCompiler
 from baton.grammars.validation import violation
 from baton.offline.run import Run
 from baton.protocol.request import Failure, Outcome, PromptNews, Token
+from baton.ranks.leader import open_instance
 from baton.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -29,9 +31,13 @@ class Driver:
     """`submit`, `cancel` and `close` may be called from any thread."""
 
     def __init__(self, settings: EngineSettings, threads: int, tokenizer: Tokenizer) -> None:
-        kernels = open_kernels(settings, threads)
-        self.runner = ModelRunner(settings, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
-        self.runner.warm_up()
+        opener = partial(open_instance, settings, threads)
+        self.runner = ModelRunner(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens)
+        try:
+            self.runner.warm_up()
+        except BaseException:
+            self.runner.shard.close()
+            raise
         self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
         # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
         grammars = GrammarThreads(GrammarCompiler(tokenizer), lambda _: calls.put(lambda: None))
@@ -73,19 +79,22 @@ class Driver:
 
     def _loop(self) -> None:
         try:
-            is_idle = True
+            is_idle, steps = True, deque[tuple[list[Chunk], StartedStep]]()
             while not self._stopped:
                 self._take_calls(wait=is_idle)
                 self.engine.scheduler.admit()
-                if chunks := self.engine.plan():
+                while chunks := self.engine.plan():
                     self._memory.look()
-                    self.engine.apply(chunks, self.runner.run(chunks))
+                    steps.append((chunks, self.runner.start(chunks)))
+                if not (is_idle := not steps):
+                    chunks, finish = steps.popleft()
+                    self.engine.apply(chunks, finish())
                     for outcome in self.engine.take_outcomes():
                         self._deliver(outcome)
-                is_idle = not chunks
         except Exception as error:
             _log.exception("the engine failed")
             self._stop(RequestError(f"the engine failed: {first_line(error)}", status=500))
+        self.runner.shard.close()
         self._take_calls(wait=False)
         for run in self._runs.values():
             run.end(self._stopped)

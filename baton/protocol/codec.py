@@ -20,10 +20,10 @@ class BadFrame(Exception):
 
 
 class Codec:
-    """One voice. Its `sender` id is new every time."""
+    """One voice. Its `sender` id is new every time, unless it is given."""
 
-    def __init__(self, secret: str) -> None:
-        self.sender = uuid.uuid4().hex
+    def __init__(self, secret: str, sender: str | None = None) -> None:
+        self.sender = sender or uuid.uuid4().hex
         self.bad_frames = 0
         secret_bytes = secret.encode(errors="surrogateescape")
         self.link_key = hmac.digest(secret_bytes, b"encrypt links", "sha256")

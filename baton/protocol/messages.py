@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptNews, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -201,12 +201,24 @@ class Lapsed(Message):
 # The ZMQ transceiver's own link.
 
 
+class Box(Struct, frozen=True):
+    """The same stretch of bytes in some consecutive layers of a block."""
+
+    block_bytes: int
+    layer_bytes: int
+    first_layer: int
+    layers: int
+    first_byte: int
+    bytes: int
+
+
 class ReadBlocks(Message):
     number: int
     source: str
     lease: str
     first_block: int
     count: int
+    box: Box | None = None  # of each block; None is all of it
 
 
 class BlockData(Message):

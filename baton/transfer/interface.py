@@ -4,7 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.protocol.messages import Peer
+from baton.protocol.messages import Box, Peer
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Between ranks that hold different layers or heads: the part of each block that is read, and where it goes."""
+
+    source: Box
+    target: Box
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,6 +21,8 @@ class Read:
     source_blocks: Sequence[int]
     target_blocks: Sequence[int]
     lease: str = ""
+    groups: Sequence[int] = ()  # of each block; only a model with sliding layers has more than group 0
+    cut: Cut | None = None  # None moves whole blocks
 
     def runs(self, max_blocks: int) -> list[tuple[int, int, int]]:
         """(source block, target block, count), with neighbours on both sides merged: large pieces move faster."""

@@ -12,6 +12,7 @@ from baton.errors import first_line
 from baton.kernels.pool_memory import PoolMemory
 from baton.protocol.messages import Peer
 from baton.protocol.sockets import is_loopback
+from baton.transfer.boxes import spans_of
 from baton.transfer.interface import OnReadEnd, Read
 
 _PLACE = struct.Struct("!Qi")  # a pool's address, and its GPU
@@ -86,10 +87,8 @@ class NixlTransceiver:
         return min(max(youngest / 8, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
 
     def _post(self, read: Read) -> None:
-        block_bytes, runs = self._pool.block_bytes, read.runs(self._pool.blocks)
-
         def pieces(base: int, gpu: int, side: int) -> Any:
-            spans = [(base + run[side] * block_bytes, run[2] * block_bytes, max(0, gpu)) for run in runs]
+            spans = [(base + offset, size, max(0, gpu)) for offset, size in self._spans(read, side)]
             return self._nixl.nixlXferDList(self._segment(gpu), spans)
 
         try:
@@ -101,6 +100,14 @@ class NixlTransceiver:
             self._agent.postXferReq(handle, "")
         except Exception as error:  # each NIXL status has an exception class, with no common base
             self._end(read, first_line(error))
+
+    def _spans(self, read: Read, side: int) -> list[tuple[int, int]]:
+        """(offset, bytes) in the source's pool for side 0, and in ours for side 1."""
+        if not read.cut:
+            size = self._pool.block_bytes
+            return [(run[side] * size, run[2] * size) for run in read.runs(self._pool.blocks)]
+        boxes = read.cut.source, read.cut.target
+        return spans_of(boxes[side], boxes[1 - side], list((read.source_blocks, read.target_blocks)[side]))
 
     def _check(self, read: Read) -> None:
         try:

@@ -1,5 +1,7 @@
 """Opens the transceiver that the settings ask for."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from baton.errors import SetupError, first_line
@@ -8,6 +10,17 @@ from baton.protocol.codec import Codec
 from baton.transfer.interface import MayRead, OnReadEnd, Transceiver
 from baton.transfer.nixl_backend import NixlTransceiver
 from baton.transfer.zmq_backend import ZmqTransceiver
+
+
+@dataclass(frozen=True)
+class TransportSettings:
+    backend: str  # default, nixl or zmq
+    host: str
+
+    def open(
+        self, pool: PoolMemory, codec: Codec, on_end: OnReadEnd, may_read: MayRead
+    ) -> tuple[Transceiver, str | None]:
+        return open_transceiver(self.backend, pool, self.host, codec, on_end, may_read)
 
 
 def open_transceiver(

@@ -4,14 +4,16 @@ import itertools
 import threading
 from collections.abc import Iterator
 
+import numpy as np
 import zmq
 
 from baton.errors import first_line
 from baton.kernels.pool_memory import PoolMemory
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
-from baton.protocol.messages import BlockData, ReadBlocks
-from baton.transfer.interface import MayRead, OnReadEnd, Read
+from baton.protocol.messages import BlockData, Box, ReadBlocks
+from baton.transfer.boxes import fits, view_of
+from baton.transfer.interface import Cut, MayRead, OnReadEnd, Read
 
 _PIECE_BYTES = 2 << 20  # one piece is copied into the pool while the next is on the wire
 _PIECES_AHEAD = 32  # of one read. A GPU's pool is copied to be sent, so this bounds the source's host memory
@@ -48,7 +50,8 @@ class ZmqTransceiver:
             self._loop.turn(None)
 
     def _begin(self, read: Read) -> None:
-        self._awaited[read], self._unasked[read] = set(), iter(read.runs(self._piece_blocks))
+        largest = max(self._pool.block_bytes, read.cut.source.block_bytes if read.cut else 0)
+        self._awaited[read], self._unasked[read] = set(), iter(read.runs(max(1, _PIECE_BYTES // largest)))
         self._ask(read, _PIECES_AHEAD)
 
     def _ask(self, read: Read, pieces: int) -> None:
@@ -62,11 +65,12 @@ class ZmqTransceiver:
         except (OSError, ValueError, zmq.ZMQError) as error:
             self._end(read, first_line(error))
             return
+        box = read.cut.source if read.cut else None
         for source, target, count in runs:
             number = next(self._numbers)
             self._pieces[number] = read, range(target, target + count)
             self._awaited[read].add(number)
-            link.send(self._codec.encode(ReadBlocks(number, read.source.id, read.lease, source, count)))
+            link.send(self._codec.encode(ReadBlocks(number, read.source.id, read.lease, source, count, box)))
 
     def _serve(self, server: zmq.Socket) -> None:
         for reader, frame, *_ in sockets.waiting_messages(server):
@@ -77,11 +81,33 @@ class ZmqTransceiver:
             if isinstance(asked, ReadBlocks):
                 pool, end = self._pool, asked.first_block + asked.count
                 exists = asked.source == self._codec.sender and 0 <= asked.first_block < end <= pool.blocks
+                exists &= asked.box is None or fits(asked.box, pool.block_bytes)
                 blocks = range(asked.first_block, end)
                 is_theirs = exists and len(blocks) <= self._piece_blocks and self._may_read(sender, asked.lease, blocks)
-                data = pool.read(blocks) if is_theirs else b""
+                data = self._bytes_of(blocks, asked.box) if is_theirs else b""
                 # ZMQ sends later, by when a staging buffer holds the next piece.
                 server.send_multipart([reader, self._codec.encode(BlockData(asked.number)), data], copy=pool.is_staged)
+
+    def _bytes_of(self, blocks: range, box: Box | None) -> memoryview:
+        whole = self._pool.read(blocks)
+        return whole if box is None else np.ascontiguousarray(view_of(box, whole)).data
+
+    def _store(self, link: zmq.Socket, blocks: range, cut: Cut | None) -> bool:
+        if cut is None:
+            return self._pool.write(blocks, lambda buffer: link.recv_into(buffer) == buffer.nbytes)
+        data = np.frombuffer(link.recv(copy=False).buffer, np.uint8)
+        # A staged pool is written in whole blocks, and other ranks' parts of these may be there already.
+        before = bytes(self._pool.read(blocks)) if self._pool.is_staged else None
+
+        def fill(buffer: memoryview) -> bool:
+            if len(data) != (place := view_of(cut.target, buffer)).size:
+                return False
+            if before:
+                buffer.cast("B")[:] = before
+            place[...] = data.reshape(place.shape)
+            return True
+
+        return self._pool.write(blocks, fill)
 
     def _receive(self, link: zmq.Socket) -> None:
         try:
@@ -91,7 +117,7 @@ class ZmqTransceiver:
         if isinstance(header, BlockData) and header.number in self._pieces and link.rcvmore:
             read, target = self._pieces.pop(header.number)
             self._awaited[read].remove(header.number)
-            if not self._pool.write(target, lambda buffer: link.recv_into(buffer) == buffer.nbytes):
+            if not self._store(link, target, read.cut):
                 self._end(read, "the source has no such blocks under this lease")
             else:
                 self._ask(read, 1)

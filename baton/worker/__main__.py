@@ -6,23 +6,15 @@ import os
 import signal
 import sys
 import threading
-import traceback
-from typing import Any
 
 from baton.errors import SetupError, first_line
-from baton.lifeline import Lifeline
-
-
-def _die(failure: Any) -> None:
-    """A worker that has lost a thread would only hang its requests. Dead, it is restarted and they move on."""
-    traceback.print_exception(failure.exc_value)
-    os._exit(1)
+from baton.lifeline import Lifeline, die_of
 
 
 def main() -> None:
     launcher = Lifeline()
     orders = launcher.receive()
-    threading.excepthook = _die
+    threading.excepthook = die_of
     try:
         import msgspec
 

@@ -16,11 +16,10 @@ import torch
 import zmq
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.engine.backends import open_kernels
 from baton.engine.engine import Engine
 from baton.engine.grammar_threads import GrammarThreads
 from baton.engine.memory_watch import MemoryWatch
-from baton.engine.runner import ModelRunner
+from baton.engine.runner import ModelRunner, StartedStep
 from baton.engine.scheduler import Chunk
 from baton.gen_worker.phase import GenerationPhase
 from baton.grammars.compiler import BACKENDS, GrammarCompiler
@@ -28,9 +27,11 @@ from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.request import Outcome
+from baton.ranks.leader import Leader, open_instance
+from baton.ranks.transfer import open_instance_transceiver
 from baton.text.tokenizer import Tokenizer
 from baton.transfer.interface import Read
-from baton.transfer.select import open_transceiver
+from baton.transfer.select import TransportSettings
 from baton.worker.core import WorkerCore
 from baton.worker.settings import WorkerSettings
 from baton.worker.watchdog import Watchdog
@@ -39,13 +40,19 @@ _log = logging.getLogger(__name__)
 _LONGEST_TICK_SECONDS = 0.5
 
 
+def _end_instance(reason: str) -> None:
+    """At once and from any thread: the model's may be waiting for the rank that is gone."""
+    _log.error("%s, so the instance ends", reason)
+    os._exit(1)
+
+
 class WorkerServer:
     def __init__(self, settings: WorkerSettings, secret: str) -> None:
         torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
         tokenizer = Tokenizer(Path(settings.engine.tokenizer_folder), Path(settings.engine.model_folder))
-        kernels = open_kernels(settings.engine, settings.threads)
-        self.instruction_set = kernels.instruction_set
-        self._runner = runner = ModelRunner(settings.engine, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
+        opener = partial(open_instance, settings.engine, settings.threads)
+        self._runner = runner = ModelRunner(settings.engine, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens)
+        self.instruction_set = runner.kernels.instruction_set
         runner.warm_up()
         grammars = GrammarCompiler(tokenizer)
         for name in BACKENDS:  # loading one later would hold the GIL, and stall the streams
@@ -62,12 +69,12 @@ class WorkerServer:
         grammar_threads = GrammarThreads(grammars, lambda _: self._loop.call_soon(lambda: None))
         engine, timeout = Engine(settings.engine, runner, grammar_threads.compile), settings.transfer_timeout_seconds
         context = ContextPhase(engine, timeout)
-        pool = kernels.pool_memory(runner.cache)
-        transceiver, self.transport_note = open_transceiver(
-            settings.transport,
-            pool,
-            settings.host,
-            self._codec,
+        transceiver, self.transport_note = open_instance_transceiver(
+            runner.shard,
+            settings.engine.parallel,
+            TransportSettings(settings.transport, settings.host),
+            secret,
+            self._codec.sender,
             partial(self._loop.call_soon, self._on_read_end),
             context.may_read,
         )
@@ -93,26 +100,28 @@ class WorkerServer:
         self._core = WorkerCore(engine, context, generation, welcome, self._counts)
         self._settings = settings
         self._busy_tick_seconds = min(0.05, timeout / 8)
-        self._steps: queue.SimpleQueue[list[Chunk]] = queue.SimpleQueue()
-        self._step_is_running = False
+        self._steps: queue.SimpleQueue[tuple[list[Chunk], StartedStep]] = queue.SimpleQueue()
+        self._steps_running = 0
 
     def serve(self) -> bool:
         """Returns true once it has drained, and false if the model hangs."""
         threading.Thread(target=self._run_steps, name="model", daemon=True).start()
+        if isinstance(self._runner.shard, Leader):
+            self._runner.shard.lost.add_done_callback(lambda lost: _end_instance(lost.result()))
         core, watchdog, next_tick = self._core, Watchdog(self._settings.hang_timeout_seconds), 0.0
         while not core.is_drained(time.monotonic()):
             in_handoff = core.context.leases or core.generation.handoffs
             self._loop.turn(self._busy_tick_seconds if in_handoff else _LONGEST_TICK_SECONDS)
             if (now := time.monotonic()) >= next_tick:
-                if watchdog.is_hung(self._runner.progress if self._step_is_running else None, now):
+                if watchdog.is_hung(self._runner.progress if self._steps_running else None, now):
                     _log.error("the model has made no progress for %g s", self._settings.hang_timeout_seconds)
                     return False
                 core.tick(now)
                 next_tick = now + self._busy_tick_seconds
             core.admit()
-            if not self._step_is_running and (chunks := core.engine.plan()):
-                self._step_is_running = True
-                self._steps.put(chunks)
+            while chunks := core.engine.plan():
+                self._steps_running += 1
+                self._steps.put((chunks, self._runner.start(chunks)))
                 self._memory.look()
             core.send_reports()
         return True
@@ -130,11 +139,11 @@ class WorkerServer:
 
     def _run_steps(self) -> None:
         while True:
-            chunks = self._steps.get()
-            self._loop.call_soon(self._on_step_end, chunks, self._runner.run(chunks))
+            chunks, finish = self._steps.get()
+            self._loop.call_soon(self._on_step_end, chunks, finish())
 
     def _on_step_end(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
-        self._step_is_running = False
+        self._steps_running -= 1
         self._core.apply(chunks, results, time.monotonic())
 
     def _on_read_end(self, read: Read, error: str | None) -> None:

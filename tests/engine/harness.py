@@ -11,6 +11,7 @@ from tests.support.in_process import engine_settings
 class Harness(Engine):
     def __init__(self, layout=LAYOUTS[0], grammar=None, **changes):
         self.model = FakeModel(layout)
+        self.under_way = []
         self.tokens = defaultdict(lambda: defaultdict(list))  # by request and choice
         super().__init__(engine_settings(tokens_per_block=BLOCK, **changes), self.model, lambda _: grammar)
 
@@ -21,7 +22,9 @@ class Harness(Engine):
     def step(self, meanwhile=lambda: None):
         """Returns how many tokens each request computed."""
         self.scheduler.admit()
-        chunks = self.plan()
+        while planned := self.plan():
+            self.under_way.append(planned)
+        chunks = self.under_way.pop(0) if self.under_way else []
         meanwhile()
         self.audit()
         self.apply(chunks, self.model.run(chunks))
@@ -35,7 +38,7 @@ class Harness(Engine):
         return counts
 
     def drain(self):
-        while self.jobs:
+        while self.jobs or self.under_way:
             assert self.step(), "stuck"
         assert self.pool.reserved == 0
 

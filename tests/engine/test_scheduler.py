@@ -4,6 +4,7 @@ from concurrent.futures import Future
 
 import pytest
 
+from baton.engine.settings import Parallel
 from baton.errors import RequestError
 from baton.protocol.request import GrammarSpec, PromptTable
 from tests.engine.harness import Harness
@@ -30,6 +31,18 @@ def test_each_choice_takes_a_place_and_more_than_fit_take_turns():
     engine = Harness(max_batch_size=4)
     engine.submit("a", 3, 2, n=3), engine.submit("b", 3, 2, n=6), engine.submit("c", 3, 2)
     assert [engine.step() for _ in range(5)] == [{"a": 3, "b": 3}, {"a": 3, "b": 1}, {"b": 4}, {"b": 1}, {"c": 3}]
+
+
+def test_a_pipeline_has_a_step_for_each_stage_and_they_share_the_decodes():
+    engine = Harness(max_num_tokens=10, parallel=Parallel(1, 2))
+    for name in "abcd":
+        engine.submit(name, 2, max_tokens=9)
+    assert engine.step() == dict.fromkeys("abcd", 2)
+    assert [engine.step() for _ in range(2)] == [{"a": 1, "b": 1}, {"c": 1, "d": 1}]
+    engine.submit("long", 99), engine.submit("longer", 99)
+    steps = [engine.step() for _ in range(3)]
+    assert steps == [{"a": 1, "b": 1}, {"c": 1, "d": 1, "long": 8}, {"a": 1, "b": 1, "longer": 8}]
+    assert len(engine.under_way) == 1
 
 
 def test_a_large_request_is_not_overtaken_for_ever():
@@ -115,7 +128,7 @@ def test_a_step_does_the_same_work_however_many_wait(overcommits):
     assert calls_in_steps(10_000) == calls_in_steps(100)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(180))
 def test_random_admits_forks_cancels_and_evictions(seed):
     rng, layout, overcommits = random.Random(seed), LAYOUTS[seed % 3], seed % 2 == 1
     engine = Harness(
@@ -124,6 +137,7 @@ def test_random_admits_forks_cancels_and_evictions(seed):
         max_batch_size=rng.choice([3, 16]),
         max_num_tokens=rng.choice([2, 7, 30]),
         overcommits=overcommits,
+        parallel=Parallel(1, rng.choice([1, 1, 2, 3])),
         reuses_partial_blocks=rng.random() < 0.8,
         max_cached_prompts=rng.choice([None, None, 1, 4]),
     )

@@ -13,7 +13,7 @@ import pytest
 
 from baton.errors import SetupError
 from baton.protocol.codec import BadFrame, Codec
-from baton.protocol.messages import Cancel, Peer
+from baton.protocol.messages import PROTOCOL_VERSION, Cancel, Peer
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
 from tests.handoff.source import POOL_SHAPE, SECRET
@@ -119,7 +119,7 @@ def test_frames_are_signed_msgpack():
     assert Codec(SECRET).decode(frame) == (codec.sender, Cancel("r"))
     for bad, named in [
         (frame[:-1] + b"s", "secret"),
-        (b"\0\x07" + frame[2:], "version 7.*version 2"),
+        (b"\0\x07" + frame[2:], f"version 7.*version {PROTOCOL_VERSION}"),
         (b"", "version"),
     ]:
         with pytest.raises(BadFrame, match=named):

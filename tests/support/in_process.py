@@ -1,15 +1,18 @@
 """A model or a whole engine in the test's own process."""
 
+from collections import deque
 from concurrent.futures import Future
+from functools import partial
 
 from baton.engine.engine import Engine
 from baton.engine.runner import ModelRunner
 from baton.engine.settings import EngineSettings
+from baton.engine.shard import Shard
 from baton.grammars.compiler import GrammarCompiler
-from baton.kernels.cpu.backend import CpuKernels
 from baton.kernels.interface import Span
 from baton.models.config import read_model_config
 from baton.protocol.request import PromptNews
+from baton.ranks.leader import open_instance
 from baton.text.tokenizer import Tokenizer
 
 
@@ -23,7 +26,8 @@ def engine_settings(folder="", **changes):
 def load_runner(folder, kernels=None, threads=1, **changes):
     tokenizer = Tokenizer(folder)
     settings = engine_settings(folder, **changes)
-    return ModelRunner(settings, kernels or CpuKernels(threads), len(tokenizer.token_bytes), tokenizer.stop_tokens)
+    opener = partial(Shard, settings, kernels) if kernels else partial(open_instance, settings, threads)
+    return ModelRunner(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens)
 
 
 def last_logits(runner, tokens, chunk=None, blocks=None):
@@ -51,12 +55,16 @@ def generate(folder, requests, threads=1, **changes):
     outcomes = {request.id: [] for request in requests}
     for request in requests:
         engine.add(request)
+    steps = deque()
     while engine.jobs:
         engine.scheduler.admit()
-        chunks = engine.plan()
-        engine.apply(chunks, runner.run(chunks))
+        while chunks := engine.plan():
+            steps.append((chunks, runner.start(chunks)))
+        chunks, finish = steps.popleft()
+        engine.apply(chunks, finish())
         for outcome in engine.take_outcomes():
             outcomes[outcome.request_id].append(outcome)
+    runner.shard.close()
     engine.pool.audit()
     assert engine.pool.reserved == 0
     return {name: [o for o in each if not isinstance(o, PromptNews)] for name, each in outcomes.items()}

@@ -14,7 +14,7 @@ from baton.kernels.cpu.arena import Arena, SharedArena
 from baton.kernels.cpu.attention import QUERY_TILE
 from baton.kernels.cpu.forward import run_forward
 from baton.kernels.cpu.jit import CACHE_DIRECTORY
-from baton.kernels.cpu.recorder import Recorder
+from baton.kernels.cpu.recorder import Recorder, Relay
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
 from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.threads import Team
@@ -25,6 +25,7 @@ from baton.kernels.plain_memory import PlainMemory
 from baton.shared_memory import SharedFile, can_share
 
 _TAGS = {DTYPES[name]: tag for name, tag in DTYPE_TAGS.items()}
+_NO_OPERATIONS = np.zeros(0, records.OPERATION)
 
 
 class CpuKernels(PlainMemory):
@@ -52,7 +53,9 @@ class CpuKernels(PlainMemory):
         yield
         self._arena.seal()
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> packing.PackedMatrix:
+    def pack(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0
+    ) -> packing.PackedMatrix:
         return packing.pack(self._arena, weight, bias)
 
     def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> packing.PackedMatrix:
@@ -67,7 +70,7 @@ class CpuKernels(PlainMemory):
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
         recorder = Recorder()
         result = forward(recorder)
-        operations, output = recorder.assemble(result, max_tokens, max_logit_rows)
+        program, output = recorder.assemble(result, max_tokens, max_logit_rows)
         (weight_dtype,) = recorder.weight_dtypes
         (kv_dtype,) = recorder.kv_dtypes or recorder.weight_dtypes
         tags = _TAGS[weight_dtype], _TAGS[kv_dtype]
@@ -76,9 +79,17 @@ class CpuKernels(PlainMemory):
             batch, _arrays_in_use = _describe_batch(spans)
             rows, logit_rows = int(batch["rows"][0]), int(batch["logit_rows"][0])
             assert rows <= max_tokens and logit_rows <= max_logit_rows
-            args = operations, batch, self._scratches(recorder.scratch_floats), self._progress, *tags
-            self._load(run_forward, (weight_dtype, kv_dtype), operations[:0], *args[1:])
-            self._team.run(run_forward, len(operations), *args, meanwhile=meanwhile)
+            args = batch, self._scratches(recorder.scratch_floats), self._progress, *tags
+            self._load(run_forward, (weight_dtype, kv_dtype), _NO_OPERATIONS, *args)
+            for piece in program:
+                if isinstance(piece, Relay):
+                    if meanwhile:
+                        meanwhile()
+                    count = logit_rows if piece.on_logit_rows else rows
+                    piece.move(piece.source[:count], piece.target[:count])
+                else:
+                    self._team.run(run_forward, len(piece), piece, *args, meanwhile=meanwhile)
+                meanwhile = None
             return output[: logit_rows if result.on_logit_rows else rows]
 
         return run

@@ -1,5 +1,6 @@
 """Turns a model's forward pass into a table of operations, and gives each result a buffer."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from baton.kernels.cpu.linear import depths_per_part, linear_scratch_floats, row
 from baton.kernels.cpu.packing import PackedMatrix
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.vectors import LANES
-from baton.kernels.interface import Activation, KVCache, Rotary
+from baton.kernels.interface import Activation, KVCache, Move, Rotary
 
 _GATED = {"silu": records.SWIGLU, "gelu_tanh": records.GEGLU}
 _NO_WINDOW = 1 << 40
@@ -30,6 +31,16 @@ class Value:
     @property
     def stride(self) -> int:
         return self.width + -self.width % STRIP
+
+
+@dataclass(frozen=True)
+class Relay:
+    """A pause between two runs of the table."""
+
+    move: Move
+    source: torch.Tensor
+    target: torch.Tensor
+    on_logit_rows: bool
 
 
 class Recorder:
@@ -73,8 +84,15 @@ class Recorder:
     def keep_logit_rows(self, x: Value) -> Value:
         return self._record(records.KEEP_LOGIT_ROWS, Value(x.width, True), source=x)
 
-    def assemble(self, result: Value, max_tokens: int, max_logit_rows: int) -> tuple[np.ndarray, torch.Tensor]:
-        """The table, and the buffer of `result`. The table points into memory that this recorder keeps alive."""
+    def relay(self, x: Value | None, width: int, move: Move) -> Value:
+        target = Value(width, x is not None and x.on_logit_rows)
+        self._calls.append({"move": move, "source": x, "target": target})
+        return target
+
+    def assemble(
+        self, result: Value, max_tokens: int, max_logit_rows: int
+    ) -> tuple[list[np.ndarray | Relay], torch.Tensor]:
+        """The pass in order, and the buffer of `result`. Its tables point into memory that this recorder holds."""
         last_use = {v: i for i, call in enumerate(self._calls) for v in call.values() if isinstance(v, Value)}
         last_use[result] = len(self._calls)
         self._buffers: dict[Value, torch.Tensor] = {}
@@ -83,18 +101,34 @@ class Recorder:
         def shape_of(value: Value) -> tuple[int, int]:
             return max_logit_rows if value.on_logit_rows else max_tokens, value.stride
 
-        table = np.zeros(len(self._calls), records.OPERATION)
+        def rows_of(value: Value) -> torch.Tensor:
+            return self._buffers[value][:, : value.width]
+
         for index, call in enumerate(self._calls):
             shape = shape_of(call["target"])
             self._buffers[call["target"]] = spare[shape].pop() if spare[shape] else memory.zeros(shape, torch.float32)
+            for value in {field for field in call.values() if isinstance(field, Value) and last_use[field] == index}:
+                spare[shape_of(value)].append(self._buffers[value])
+        program: list[np.ndarray | Relay] = []
+        for are_relays, calls in itertools.groupby(self._calls, lambda call: "move" in call):
+            if not are_relays:
+                program.append(self._table_of(list(calls)))
+                continue
+            for call in calls:
+                target = rows_of(call["target"])
+                source = rows_of(call["source"]) if call["source"] else target[:, :0]
+                program.append(Relay(call["move"], source, target, call["target"].on_logit_rows))
+        return program, rows_of(result)
+
+    def _table_of(self, calls: list[dict[str, Any]]) -> np.ndarray:
+        table = np.zeros(len(calls), records.OPERATION)
+        for index, call in enumerate(calls):
             for name, field in call.items():
                 held = self._buffers[field] if isinstance(field, Value) else field
                 table[name][index] = held.data_ptr() if isinstance(held, torch.Tensor) else held
-            for value in {field for field in call.values() if isinstance(field, Value) and last_use[field] == index}:
-                spare[shape_of(value)].append(self._buffers[value])
         products = np.flatnonzero(np.isin(table["code"], [records.LINEAR, *_GATED.values()]))
         table["next_product"] = np.append(products, -1)[np.searchsorted(products, range(len(table)), "right")]
-        return table, self._buffers[result][:, : result.width]
+        return table
 
     def _product(self, code: int, x: Value, weights: PackedMatrix, residual: Value | None) -> Value:
         assert x.width == weights.inputs

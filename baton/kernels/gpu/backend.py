@@ -43,11 +43,12 @@ class TritonKernels:
     def sharing(self, name: str) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Matrix:
         copy = weight.to(self.device.place, copy=weight.is_cpu).contiguous()  # a checkpoint's tensor maps its file
-        return Matrix(copy, None if bias is None else self.place(bias))
+        return Matrix(copy, None if bias is None else self.place(bias), whole_outputs)
 
-    pack_gated = pack
+    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        return self.pack(weight, bias)
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         self.device.release_spare_memory()

@@ -1,6 +1,6 @@
 """Matrix products, for one row or thousands, with SwiGLU or GeGLU at their end.
 
-Order: the inputs are cut into equal parts, whose number follows from the matrix's shape alone. Each part is one
+Order: the inputs are cut into equal parts, whose number follows from the whole matrix's shape alone. Each part is one
 ascending chain of 16-deep tensor-core steps (of FMAs in fp32), and the first part then takes the bias. Whoever reads
 the result adds the parts in ascending order.
 
@@ -28,6 +28,7 @@ class Matrix(NamedTuple):
 
     weight: torch.Tensor
     bias: torch.Tensor | None
+    whole_outputs: int = 0  # of the matrix that these are some rows of
 
 
 class Tile(NamedTuple):
@@ -72,7 +73,7 @@ def multiply(
 ) -> torch.Tensor:
     """[parts, rows, outputs] in fp32; after an activation, one part in the weights' dtype."""
     rows, (height, inputs) = x.shape[0], matrix.weight.shape
-    parts, outputs = (1, height // 2) if activation else (parts_of(height, inputs), height)
+    parts, outputs = (1, height // 2) if activation else (parts_of(matrix.whole_outputs or height, inputs), height)
     out = device.empty(parts, rows, outputs, dtype=x.dtype if activation else torch.float32)
     grid = -(-rows // tile.rows) * -(-height // tile.outputs), parts
     shape = outputs, inputs, inputs // parts, activation or "", tile.rows, tile.outputs, tile.inputs
@@ -80,7 +81,8 @@ def multiply(
         product,
         grid,
         x,
-        *matrix,
+        matrix.weight,
+        matrix.bias,
         out,
         rows,
         -(-inputs // parts // tile.inputs),

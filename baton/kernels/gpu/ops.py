@@ -10,7 +10,7 @@ from baton.kernels.gpu.batch import Batch
 from baton.kernels.gpu.device import Device, power_of_two
 from baton.kernels.gpu.matmul import Matrix
 from baton.kernels.gpu.tiles import Tiles
-from baton.kernels.interface import Activation, KVCache, Rotary
+from baton.kernels.interface import Activation, KVCache, Move, Rotary
 
 _TILE_ELEMENTS = 2048  # of a row-wise kernel
 _ENOUGH_PROGRAMS, _FEWEST_LANES = 512, 4  # a lane takes every nth split of a tile
@@ -113,6 +113,15 @@ class TritonOps:
         chosen = self._batch.logit_rows
         out = self._device.empty(1, chosen.shape[0], x.parts.shape[2], dtype=x.parts.dtype)
         self.write(x, out[0], chosen)
+        return Rows(out)
+
+    def relay(self, x: Rows | None, width: int, move: Move) -> Rows:
+        if x is None:
+            source = self._device.empty(self._batch.tokens.shape[0], 0)
+        else:
+            source = self.settled(x, x.parts.dtype if x.is_settled else torch.float32)
+        out = self._device.empty(1, source.shape[0], width, dtype=source.dtype)
+        move(source, out[0])
         return Rows(out)
 
     def settled(self, x: Rows, dtype: torch.dtype = torch.float32) -> torch.Tensor:

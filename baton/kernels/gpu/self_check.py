@@ -20,7 +20,7 @@ from baton.kernels.gpu import attention, matmul
 from baton.kernels.gpu.ops import Rows, TritonOps
 from baton.kernels.gpu.program import Program
 from baton.kernels.gpu.tiles import Tile, Tiles
-from baton.kernels.interface import Draw, Kernels, KVCache, Penalties, Span
+from baton.kernels.interface import Draw, Kernels, KVCache, Move, Penalties, Span
 from baton.kernels.noise import mix
 from baton.kernels.reference import ReferenceKernels, ReferenceOps
 
@@ -72,6 +72,14 @@ class _CheckedOps:
         batch = program.lay_out(spans, [shape]).send(program.device)
         return TritonOps(program.device, program.dtype, Tiles(set(every) - {product}), batch)
 
+    def relay(self, x: Rows | None, width: int, move: Move) -> Rows:
+        """Each rank checks itself alone, so noise stands in for what the others would send."""
+
+        def fill(_: torch.Tensor, target: torch.Tensor) -> None:
+            target.copy_(torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, target.shape)))
+
+        return self._ops.relay(x, width, fill)
+
     def __getattr__(self, name: str) -> Callable[..., Rows]:
         return partial(self._run, name)
 
@@ -100,7 +108,7 @@ class _CheckedOps:
         if isinstance(arg, Rows):
             return arg.parts.shape, arg.parts.dtype, arg.residual is None
         if isinstance(arg, matmul.Matrix):
-            return arg.weight.shape, arg.bias is None
+            return arg.weight.shape, arg.bias is None, arg.whole_outputs
         return arg in self._cache.layout.sliding_layers if isinstance(arg, int) else type(arg)
 
     def _other_tiles(self, name: str) -> Sequence[Tile]:
@@ -140,7 +148,7 @@ def check_graphs(program: Program, size: int) -> None:
 
 def check_sampling(program: Program, kernels: Kernels, num_tokens: int) -> None:
     random = np.random.default_rng(0)
-    logits = torch.from_numpy(random.normal(0, 3, (1, program.width)).astype(np.float32))
+    logits = torch.from_numpy(random.normal(0, 3, (1, max(program.width, num_tokens))).astype(np.float32))
     allowed = random.integers(-(2**31), 2**31, -(-num_tokens // 32)).astype(np.int32)
     some, amounts = np.arange(min(num_tokens, 40)), np.full(min(num_tokens, 40), 0.5, np.float32)
     penalties = Penalties(some, np.float32(1.3), some, amounts, np.float32(0.2), some, 20 * amounts)

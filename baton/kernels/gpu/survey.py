@@ -3,13 +3,13 @@
 import torch
 
 from baton.kernels.gpu.matmul import Matrix
-from baton.kernels.interface import Activation, KVCache, Rotary
+from baton.kernels.interface import Activation, KVCache, Move, Rotary
 from baton.kernels.kv_layout import KVLayout
 
 
 class Survey:
     def __init__(self) -> None:
-        self.vocab_size = 0
+        self.vocab_size = 1  # a later pipeline stage looks no token up
         self.layout: KVLayout | None = None
         self.positions = 0
         self.sharing_heads = 1  # query heads for each KV head
@@ -46,3 +46,6 @@ class Survey:
     def keep_logit_rows(self, x: int) -> int:
         self.is_on_logit_rows = True
         return x
+
+    def relay(self, x: int | None, width: int, move: Move) -> int:
+        return width

@@ -1,0 +1,160 @@
+"""The rank that has the engine. It is the first of the last stage, where the logits come out."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from baton.engine.backends import open_kernels
+from baton.engine.settings import EngineSettings
+from baton.engine.shard import Shard, StartedPass
+from baton.errors import SetupError, first_line
+from baton.kernels.interface import Span
+from baton.ranks import orders as o
+from baton.ranks.follower import BLAME_SECONDS
+from baton.ranks.links import LinkBroken, Links
+from baton.ranks.micro_batches import LEAST_ROWS_ON_CPU, LEAST_ROWS_ON_GPU, micro_batches
+from baton.ranks.rank import Rank
+from baton.ranks.remote import RemoteRank
+
+_POLL_SECONDS = 0.05
+_OVERRUN_FLOATS = 64  # a vector load may run past the last row of logits
+
+Answer = TypeVar("Answer")
+
+
+class RankLost(SetupError):
+    """Says which, and how. The instance cannot go on."""
+
+
+def open_instance(settings: EngineSettings, threads: int) -> Shard:
+    """`threads` are each rank's."""
+    return (
+        Leader(settings, threads) if settings.parallel.ranks > 1 else Shard(settings, open_kernels(settings, threads))
+    )
+
+
+class Leader(Rank):
+    """To its engine it is the whole model. When one rank is lost, it kills the others."""
+
+    def __init__(self, settings: EngineSettings, threads: int) -> None:
+        parallel = settings.parallel
+        self.rank = parallel.ranks - parallel.tensor
+        self.followers: list[RemoteRank] = []
+        self.lost: Future[str] = Future()
+        self._losing = threading.Lock()
+        self._is_closed = False
+        self._stages = parallel.pipeline
+        self._least_rows = LEAST_ROWS_ON_CPU if settings.device.gpu is None else LEAST_ROWS_ON_GPU
+        self._copies: list[tuple[int, int]] = []
+        self._copied: Future[None] = Future()
+        self._copied.set_result(None)
+        self.links = Links(settings, self.rank)
+        try:
+            for rank in range(parallel.ranks):
+                if rank != self.rank:
+                    self.followers.append(RemoteRank(settings, threads, rank, self._lose))
+            super().__init__(settings, threads, self.rank)
+            for loaded in self.answers():
+                self.digests |= loaded.digests
+            self._connect()
+        except BaseException:
+            self.close()
+            raise
+        size = self.max_logit_rows * self.config.vocab_size
+        memory = torch.empty(size + _OVERRUN_FLOATS, device=self.cache.data.device)
+        self._logits = memory[:size].view(self.max_logit_rows, -1)
+
+    def warm_up(self, num_tokens: int) -> None:
+        self._tell_all(o.WarmUp(num_tokens))
+        super().warm_up(num_tokens)
+        self.answers()
+
+    def start(self, spans: Sequence[Span]) -> StartedPass:
+        batches = micro_batches(spans, self._stages, self._least_rows)
+        step = o.Step(self._copies, [[o.SentSpan.of(span) for span in batch] for batch in batches])
+        self._copies = []
+        self._tell_all(step)
+        if step.copies:
+            self._copied = Future()
+        return partial(self._finish, step, self._copied)
+
+    @property
+    def progress(self) -> int:
+        return super().progress + sum(follower.progress for follower in self.followers)
+
+    def copy_block(self, source: int, target: int) -> None:
+        """Each rank makes it just before the step that is being planned. Transfers wait for that: `after_copies`."""
+        self._copies.append((source, target))
+
+    def after_copies(self, work: Callable[[], None]) -> None:
+        """A copy's source is free as soon as it is planned, and a transfer into it must not come first."""
+        self._copied.add_done_callback(lambda _: work())
+
+    def expect_writes(self, blocks: range) -> None:
+        self._tell_all(o.ExpectWrites(blocks.start, blocks.stop))
+        super().expect_writes(blocks)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for follower in self.followers:
+            follower.kill()
+
+    def answers(self) -> list[o.Done]:
+        """Waits for one from each follower."""
+        return [self._wait_for(follower.answers) for follower in self.followers]
+
+    def _finish(self, step: o.Step, copied: Future[None], meanwhile: Callable[[], None] | None) -> torch.Tensor:
+        try:
+            rows = self.run_step(step, self._logits, meanwhile)
+        except LinkBroken as error:
+            with contextlib.suppress(TimeoutError):
+                self.lost.result(BLAME_SECONDS)
+            self._lose(f"the link between two ranks broke: {error}")
+            raise RankLost(self.lost.result() if self.lost.done() else str(error)) from None
+        if step.copies:
+            self.kernels.finish()  # every other rank has sent what it made after its copies
+            copied.set_result(None)
+        return self._logits[:rows]
+
+    def _connect(self) -> None:
+        """On a thread of its own, since gloo would wait for a rank that has died."""
+        ended: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+        port = self.links.open_meeting_place()
+
+        def connect() -> None:
+            try:
+                self.links.connect(port)
+                ended.put(None)
+            except Exception as error:
+                ended.put(error)
+
+        self._tell_all(o.Connect(port))
+        threading.Thread(target=connect, name="connect", daemon=True).start()
+        if error := self._wait_for(ended):
+            raise SetupError(f"the ranks cannot connect: {first_line(error)}")
+        self.answers()
+
+    def _wait_for(self, answers: "queue.SimpleQueue[Answer]") -> Answer:
+        while not self.lost.done():
+            with contextlib.suppress(queue.Empty):
+                return answers.get(timeout=_POLL_SECONDS)
+        raise RankLost(self.lost.result())
+
+    def _tell_all(self, order: o.Order) -> None:
+        for follower in self.followers:
+            follower.send(order)
+
+    def _lose(self, reason: str) -> None:
+        with self._losing:
+            if self._is_closed or self.lost.done():
+                return
+            self.close()
+            self.lost.set_result(reason)
+        self.links.abort()

@@ -1,0 +1,143 @@
+"""What an instance's leader and its other ranks say to each other, over a socket pair that no one else has."""
+
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from msgspec import Struct
+
+from baton.kernels.interface import Span, VirtualTokens
+from baton.protocol.messages import Peer
+from baton.transfer.interface import Cut
+from baton.transfer.select import TransportSettings
+
+
+class Order(Struct, tag=True, array_like=True):
+    pass
+
+
+class SentSpan(Struct, array_like=True):
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    logit_rows: int
+    virtual_offsets: list[int] = []
+    virtual_rows: bytes = b""
+
+    @classmethod
+    def of(cls, span: Span) -> "SentSpan":
+        sent = cls(list(span.tokens), span.start, list(span.blocks), span.logit_rows)
+        if span.virtual:
+            sent.virtual_offsets, sent.virtual_rows = span.virtual.offsets, span.virtual.rows.numpy().tobytes()
+        return sent
+
+    def for_columns(self, hidden: range) -> Span:
+        """A rank embeds only its own columns of the residual stream."""
+        span = Span(self.tokens, self.start, self.blocks, self.logit_rows)
+        if self.virtual_offsets:
+            rows = np.frombuffer(self.virtual_rows, np.float32).reshape(len(self.virtual_offsets), -1)
+            own = torch.from_numpy(rows[:, hidden.start : hidden.stop].copy())
+            span.virtual = VirtualTokens(self.virtual_offsets, own)
+        return span
+
+
+# From the leader. The first three are each answered with `Done`.
+
+
+class Connect(Order):
+    meeting_port: int
+
+
+class WarmUp(Order):
+    num_tokens: int
+
+
+class OpenTransceiver(Order):
+    transport: TransportSettings
+    secret: str
+    sender: str
+
+
+class Step(Order):
+    copies: list[tuple[int, int]]  # of blocks, made first
+    micro_batches: list[list[SentSpan]]
+
+
+class ExpectWrites(Order):
+    first: int
+    end: int
+
+
+class StartRead(Order):
+    number: int
+    source: Peer
+    source_blocks: list[int]
+    target_blocks: list[int]
+    lease: str
+    cut: Cut | None
+
+
+class AbandonRead(Order):
+    number: int
+
+
+class Verdict(Order):
+    may_read: bool
+
+
+# To the leader.
+
+
+class Done(Order):
+    """The first is sent once the rank has loaded its weights."""
+
+    digests: dict[str, str] = {}
+    description: bytes = b""
+
+
+class Failed(Order):
+    problem: str
+
+
+class Progress(Order):
+    count: int
+
+
+class ReadEnded(Order):
+    number: int
+    error: str | None
+
+
+class MayItRead(Order):
+    """Only the leader knows the leases."""
+
+    reader: str
+    lease: str
+    first: int
+    end: int
+
+
+AnyOrder = (
+    Connect | WarmUp | OpenTransceiver | Step | ExpectWrites | StartRead | AbandonRead | Verdict
+    | Done | Failed | Progress | ReadEnded | MayItRead
+)  # fmt: skip
+
+
+class Line:
+    """Any thread may send. Both calls raise `OSError` or `EOFError` once the other end has gone."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._connection: Connection[Any, Any] = Connection(descriptor)
+        self._sending = threading.Lock()
+        self._decoder = msgspec.msgpack.Decoder(AnyOrder)
+
+    def send(self, order: Order) -> None:
+        frame = msgspec.msgpack.encode(order)
+        with self._sending:
+            self._connection.send_bytes(frame)
+
+    def receive(self) -> Order:
+        return self._decoder.decode(self._connection.recv_bytes())

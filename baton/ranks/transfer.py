@@ -1,0 +1,59 @@
+"""Opens an instance's transceiver: one for each of its ranks, behind one that re-slices."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from baton.engine.settings import Parallel
+from baton.engine.shard import Shard
+from baton.protocol.codec import Codec
+from baton.ranks.leader import Leader
+from baton.ranks.orders import OpenTransceiver
+from baton.transfer.interface import MayRead, OnReadEnd, Read, Transceiver
+from baton.transfer.reslice import ReslicingTransceiver, rank_id, worker_of
+from baton.transfer.select import TransportSettings
+
+
+class _AfterCopies:
+    def __init__(self, inner: Transceiver, defer: Callable[[Callable[[], None]], None]) -> None:
+        self.name, self.description = inner.name, inner.description
+        self._inner, self._defer = inner, defer
+
+    def start(self, read: Read) -> None:
+        self._defer(partial(self._inner.start, read))
+
+    def abandon(self, read: Read) -> None:
+        self._defer(partial(self._inner.abandon, read))
+
+
+def open_instance_transceiver(
+    shard: Shard,
+    parallel: Parallel,
+    transport: TransportSettings,
+    secret: str,
+    worker_id: str,
+    on_end: OnReadEnd,
+    may_read: MayRead,
+) -> tuple[Transceiver, str | None]:
+    """Also returns why `default` fell back to ZMQ, if it did."""
+    leader, notes = shard if isinstance(shard, Leader) else None, []
+
+    def may_its_worker_read(reader: str, lease: str, blocks: range) -> bool:
+        return may_read(worker_of(reader), lease, blocks)
+
+    def open_ranks(on_part_end: OnReadEnd) -> list[Transceiver]:
+        codec = Codec(secret, rank_id(worker_id, leader.rank if leader else 0, parallel.ranks))
+        own, note = transport.open(shard.kernels.pool_memory(shard.cache), codec, on_part_end, may_its_worker_read)
+        notes.append(note)
+        if not leader:
+            return [own]
+        for follower in leader.followers:
+            follower.name, follower.on_read_end, follower.may_read = own.name, on_part_end, may_its_worker_read
+            sender = rank_id(worker_id, follower.rank, parallel.ranks)
+            follower.send(OpenTransceiver(replace(transport, backend=own.name), secret, sender))
+        for follower, opened in zip(leader.followers, leader.answers(), strict=True):
+            follower.description = opened.description
+        return [*leader.followers[: leader.rank], own, *leader.followers[leader.rank :]]
+
+    whole = ReslicingTransceiver(shard.config, shard.layout, (parallel.tensor, parallel.pipeline), open_ranks, on_end)
+    return _AfterCopies(whole, leader.after_copies) if leader else whole, notes[0]

@@ -1,0 +1,154 @@
+"""Reads between instances whose ranks hold different layers and heads. They go straight from rank to rank."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from baton.errors import SetupError
+from baton.kernels.kv_layout import KVLayout
+from baton.models.config import ModelConfig
+from baton.models.parts import Part, divide
+from baton.protocol.messages import Box, Peer
+from baton.transfer.interface import Cut, OnReadEnd, Read, Transceiver
+
+_PLANS_KEPT = 64
+
+
+class _Pools(msgspec.Struct, array_like=True):
+    """An instance's `Peer.pool`."""
+
+    tensor: int
+    pipeline: int
+    descriptions: list[bytes]  # of each rank's transceiver
+
+
+@dataclass(frozen=True)
+class Slice:
+    target_rank: int
+    source_rank: int
+    group: int | None  # None, with no cut: both ranks hold the same of every group
+    cut: Cut | None
+
+
+def rank_id(worker_id: str, rank: int, ranks: int) -> str:
+    return f"{worker_id}/{rank}" if ranks > 1 else worker_id
+
+
+def worker_of(rank_id: str) -> str:
+    return rank_id.partition("/")[0]
+
+
+def slices_between(sources: Sequence[Part], targets: Sequence[Part], layout: KVLayout) -> list[Slice]:
+    """Each byte that a target holds is in exactly one."""
+    slices = []
+    for target_rank, target in enumerate(targets):
+        holders: dict[tuple[range, range], list[int]] = {}
+        for source_rank, source in enumerate(sources):
+            holders.setdefault((source.layers, source.kv_heads), []).append(source_rank)
+        for held, ranks in holders.items():
+            source_rank = ranks[target_rank % len(ranks)]  # the holders of a replicated head share the reads
+            if held == (target.layers, target.kv_heads):
+                slices.append(Slice(target_rank, source_rank, None, None))
+                continue
+            for group in range(layout.groups):
+                if cut := _overlap(sources[source_rank], target, layout, group):
+                    slices.append(Slice(target_rank, source_rank, group, cut))
+    return slices
+
+
+def _overlap(source: Part, target: Part, whole: KVLayout, group: int) -> Cut | None:
+    layers = [layer for layer in whole.layers_by_group[group] if layer in source.layers and layer in target.layers]
+    heads = [head for head in source.kv_heads if head in target.kv_heads]
+    if not (layers and heads):
+        return None
+
+    def box_in(part: Part) -> Box:
+        layout = part.of_layout(whole)
+        layer_bytes = layout.block_bytes // layout.block_shape[0]
+        head_bytes, first_layer = layer_bytes // layout.kv_heads, layout.place_of(layers[0])[1]
+        first_byte = part.kv_heads.index(heads[0]) * head_bytes
+        return Box(layout.block_bytes, layer_bytes, first_layer, len(layers), first_byte, len(heads) * head_bytes)
+
+    return Cut(box_in(source), box_in(target))
+
+
+@dataclass
+class _Pending:
+    parts: dict[Read, Transceiver] = field(default_factory=dict)  # that have not ended
+    error: str | None = None
+
+
+class ReslicingTransceiver:
+    """An instance's transceiver, made of one for each rank. A read ends when all its parts have."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        layout: KVLayout,
+        parallel: tuple[int, int],
+        open_ranks: Callable[[OnReadEnd], list[Transceiver]],
+        on_end: OnReadEnd,
+    ) -> None:
+        """`parallel` is the tensor size, then the pipeline's."""
+        own = divide(config, *parallel)
+        self._slices = functools.lru_cache(_PLANS_KEPT)(lambda *of: slices_between(divide(config, *of), own, layout))
+        self._on_end = on_end
+        self._lock = threading.Lock()
+        self._pending: dict[Read, _Pending] = {}
+        self._wholes: dict[Read, Read] = {}  # by part
+        self._ranks = open_ranks(self._on_part_end)
+        self.name = self._ranks[0].name
+        self.description = msgspec.msgpack.encode(_Pools(*parallel, [rank.description for rank in self._ranks]))
+
+    def start(self, read: Read) -> None:
+        try:
+            parts = self._parts_of(read)
+        except (msgspec.DecodeError, SetupError, IndexError):
+            self._on_end(read, "the source's ranks do not fit this model")
+            return
+        with self._lock:
+            self._pending[read] = _Pending(dict(parts))
+            self._wholes |= dict.fromkeys(parts, read)
+        for part, rank in parts.items():
+            rank.start(part)
+
+    def abandon(self, read: Read) -> None:
+        with self._lock:
+            parts = dict(self._pending[read].parts) if read in self._pending else {}
+        for part, rank in parts.items():
+            rank.abandon(part)
+
+    def _parts_of(self, read: Read) -> dict[Read, Transceiver]:
+        pools = msgspec.msgpack.decode(read.source.pool, type=_Pools)
+        groups, parts = read.groups or [0] * len(read.source_blocks), {}
+        for piece in self._slices(pools.tensor, pools.pipeline):
+            if chosen := [index for index, group in enumerate(groups) if piece.group in (None, group)]:
+                part = replace(
+                    read,
+                    source=_rank_of(read.source, pools, piece.source_rank),
+                    source_blocks=[read.source_blocks[index] for index in chosen],
+                    target_blocks=[read.target_blocks[index] for index in chosen],
+                    groups=(),
+                    cut=piece.cut,
+                )
+                parts[part] = self._ranks[piece.target_rank]
+        return parts
+
+    def _on_part_end(self, part: Read, error: str | None) -> None:
+        with self._lock:
+            pending = self._pending[read := self._wholes.pop(part)]
+            del pending.parts[part]
+            pending.error = pending.error or error
+            if pending.parts:
+                return
+            del self._pending[read]
+        self._on_end(read, pending.error)
+
+
+def _rank_of(peer: Peer, pools: _Pools, rank: int) -> Peer:
+    return msgspec.structs.replace(
+        peer, id=rank_id(peer.id, rank, len(pools.descriptions)), pool=pools.descriptions[rank]
+    )
