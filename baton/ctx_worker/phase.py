@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 
 from baton.engine.blocks import Holder
+from baton.engine.chunk import Chunk
 from baton.engine.engine import Engine
 from baton.engine.job import Job, Phase
-from baton.engine.scheduler import Chunk
 from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Prefill, Renew
 
 

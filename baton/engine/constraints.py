@@ -17,15 +17,15 @@ class Constraints:
         self._num_tokens = num_tokens
 
     def allowed(self, job: Job, sequence: Sequence) -> np.ndarray | None:
-        """Call it once for each token: it also brings the sequence's matcher up to date."""
+        """It also brings the sequence's matcher up to date, so for a beam call it once for each token."""
         prompt, params = len(job.request.prompt), job.request.params
-        is_too_short = len(sequence.tokens) - prompt < params.min_tokens
+        is_too_short = len(sequence.seen) - prompt < params.min_tokens
         if not job.grammar:
             return ~_bitmask(self._stops(job), self._num_tokens) if is_too_short else None
         if not sequence.matcher:
-            sequence.matcher = job.grammar.result().matcher(sequence.tokens[prompt:])
+            sequence.matcher = job.grammar.result().matcher(sequence.seen[prompt:])
         elif job.beams:  # a beam's token was chosen after its last step
-            sequence.matcher.advance(sequence.tokens[-1])
+            sequence.matcher.advance(sequence.seen[-1])
         text = sequence.matcher.allowed()
         if not sequence.matcher.is_complete():
             return text

@@ -1,14 +1,16 @@
 """The jobs of one worker, taken through steps. A step is `plan`, then `ModelRunner.run`, then `apply`."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
 from baton.engine.beams import BeamSearch
 from baton.engine.blocks import Holder
+from baton.engine.chunk import Chunk
 from baton.engine.job import Job, Phase, Sequence, State
 from baton.engine.processors import Processor
-from baton.engine.scheduler import Chunk, Scheduler
+from baton.engine.scheduler import Scheduler
 from baton.engine.settings import EngineSettings
 from baton.engine.tables import BlockTables
 from baton.errors import RequestError
@@ -24,11 +26,10 @@ class Model(Protocol):
     vocab_size: int
     hidden_size: int
 
-    @property
-    def copy_block(self) -> Callable[[int, int], None]: ...
+    def copy_block(self, source: int, target: int) -> None:
+        """For the step that is being planned. Whatever is written to the source afterwards, the copy does not have."""
 
-    @property
-    def expect_writes(self) -> Callable[[range], None]: ...
+    def expect_writes(self, blocks: range) -> None: ...
 
     def processors_named(self, names: tuple[str, ...]) -> list[Processor]: ...
 
@@ -46,7 +47,12 @@ class Engine:
         self.jobs: dict[str, Job] = {}
         self.longest_request = settings.longest_request(model.layout)
         self.steps = 0
-        self._steps_free = settings.parallel.pipeline  # so many may be planned before the first is applied
+        self.overlapped_steps = 0
+        self.draft_tokens = 0
+        self.accepted_draft_tokens = 0
+        self._under_way: deque[list[Chunk]] = deque()
+        self._stages = settings.parallel.pipeline
+        self._overlaps = settings.overlaps and self._stages == 1  # a pipeline plans while it runs in any case
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
         self._outcomes: list[Outcome] = []
@@ -111,26 +117,43 @@ class Engine:
             self.scheduler.start_over(job)
 
     def plan(self) -> list[Chunk]:
-        """Empty while as many steps are under way as the model has stages."""
-        chunks = self.scheduler.plan() if self._steps_free else []
-        self._steps_free -= bool(chunks)
+        """Call it until it is empty. Steps run, and are applied, in the order in which they were planned."""
+        chunks = []
+        if len(self._under_way) < self._stages:
+            chunks = self.scheduler.plan()
+        elif self._overlaps and len(self._under_way) == 1:
+            chunks = self.scheduler.plan_ahead(self._under_way[0])
+        if chunks:
+            self.overlapped_steps += bool(self._under_way)
+            self._under_way.append(chunks)
         for job in {chunk.job for chunk in chunks}:
-            job.reservation.hold(Holder.STEP)
+            if not job.steps:
+                job.reservation.hold(Holder.STEP)
+            job.steps += 1
         return chunks
 
     def apply(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
         self.steps += 1
-        self._steps_free += bool(chunks)
+        if chunks:
+            self._under_way.popleft()
         for job in dict.fromkeys(chunk.job for chunk in chunks):
-            job.reservation.release(Holder.STEP)
+            job.steps -= 1
+            if not job.steps:
+                job.reservation.release(Holder.STEP)
         for chunk, outcomes in zip(chunks, results, strict=True):
             job = chunk.job
             self.prompt_tokens_computed += max(0, min(chunk.end, len(job.request.prompt)) - chunk.start)
-            if job.state is not State.DONE:
+            self.draft_tokens += len(chunk.draft)
+            self.accepted_draft_tokens += chunk.accepted
+            if job.state is not State.DONE and (not chunk.is_ahead or chunk.sequence in job.sequences):
                 self.tables.advance(job, chunk.sequence, chunk.end)
                 self._apply_chunk(chunk, outcomes)
         if not self.jobs:
             self.pool.audit_counts()
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._under_way)
 
     def take_outcomes(self) -> list[Outcome]:
         """All that is to be told since the last call. A request's last outcome comes once it has left `jobs`."""
@@ -155,6 +178,8 @@ class Engine:
 
     def _on_token(self, job: Job, sequence: Sequence, token: Token) -> None:
         if sequence in job.sequences:  # not cancelled meanwhile
+            if not job.trunk and sequence.computed == len(sequence.tokens) - 1:  # the one before was an accepted draft
+                self.tables.advance(job, sequence, len(sequence.tokens))
             sequence.tokens.append(token.id)
             self.tokens_generated += 1
             self._outcomes.append(token)

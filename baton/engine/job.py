@@ -7,7 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from baton.engine.beams import BeamSearch
-from baton.engine.blocks import Holder, Reservation
+from baton.engine.blocks import Reservation
 from baton.engine.processors import Processor
 from baton.grammars.interface import Grammar, Matcher
 from baton.protocol.request import Generated, Priority, Request
@@ -36,7 +36,7 @@ _NEXT = {
 }
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """One line of tokens: a choice, a beam, or the prompt that several of those share."""
 
@@ -45,6 +45,9 @@ class Sequence:
     computed: int = 0  # tokens whose KV is in this worker's pool
     blocks: list[int] = field(default_factory=list)  # its block table
     keys: list[bytes] = field(default_factory=list)  # of the prefix cache: the root's, then each whole stretch's
+    # The rest belongs to the model's thread, which may be a step ahead of the engine.
+    seen: list[int] = field(default_factory=list)  # `tokens`, and those drawn since
+    has_ended: bool = False
     matcher: Matcher | None = None  # built when this worker first samples for it
 
 
@@ -59,6 +62,7 @@ class Job:
     trunk: Sequence | None = None  # computes the prompt for several sequences, which then fork from it
     state: State = State.WAITING
     reservation: Reservation = field(init=False)  # from admission on
+    steps: int = 0  # under way, that have a chunk of it
     has_begun: bool = False  # to compute, in this reservation
     cached_tokens: int | None = None  # of the prompt, when it first began
     is_cacheable: bool = True
@@ -113,8 +117,9 @@ class Job:
         return (params.prompt_logprobs is not None or params.context_logits) and self.is_before_first_token
 
     @property
-    def is_in_a_step(self) -> bool:
-        return Holder.STEP in self.reservation.holders
+    def goes_on_alone(self) -> bool:
+        """Each sequence's next step is here, and follows from its own last token."""
+        return self.phase is not Phase.CONTEXT and not self.beams and not self.scores_prompt
 
     @property
     def can_sample(self) -> bool:

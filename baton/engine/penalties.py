@@ -15,7 +15,7 @@ def has_penalties(params: Sampling) -> bool:
 
 def penalties_of(job: Job, sequence: Sequence, vocab_size: int) -> Penalties:
     params, prompt = job.request.params, job.request.prompt
-    generated, counts = np.unique(np.array(sequence.tokens[len(prompt) :], np.int64), return_counts=True)
+    generated, counts = np.unique(np.array(sequence.seen[len(prompt) :], np.int64), return_counts=True)
     repeated = generated[:0]
     if params.repetition_penalty != 1:
         if job.prompt_ids is None:

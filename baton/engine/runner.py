@@ -1,35 +1,51 @@
 """The model on its kernels: from a step's chunks to their outcomes."""
 
 from collections.abc import Callable, Collection
-from functools import partial
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
-import numpy as np
-import torch
-
+from baton.engine.chunk import Chunk
+from baton.engine.drafting.interface import Draft
+from baton.engine.drafting.payoff import PassTimes
+from baton.engine.drafting.select import open_drafter
+from baton.engine.drafting.speculator import Speculator
 from baton.engine.processors import Processor, for_one_request, load_processor
 from baton.engine.sampler import Sampler
-from baton.engine.scheduler import Chunk
 from baton.engine.settings import EngineSettings
-from baton.engine.shard import Shard, StartedPass, short_hash, within_gpu_memory
+from baton.engine.shard import Copies, Shard, StartedPass, short_hash, within_gpu_memory
+from baton.engine.spans import trial_spans, with_table
 from baton.errors import RequestError
-from baton.kernels.interface import NUMERICS_VERSION, Draw, Span, VirtualTokens
+from baton.kernels.interface import NUMERICS_VERSION, Draw, Span
 from baton.protocol.request import Outcome
 
-StartedStep = Callable[[], list[list[Outcome]]]
+
+@dataclass
+class Step:
+    chunks: list[Chunk]
+    copies: Copies
+    copied: Future[None] | None
+    live: list[Chunk] = field(default_factory=list)  # without those whose sequence ended after they were planned
+    drafts: list[Draft] = field(default_factory=list)
+    started: StartedPass | None = None
 
 
 class ModelRunner:
-    """A step may be finished on a thread of its own."""
+    """`begin` and `finish` may be called from a thread of their own, each in the order of the steps."""
 
     def __init__(
-        self, settings: EngineSettings, open_shard: Callable[[], Shard], num_tokens: int, stop_tokens: Collection[int]
+        self,
+        settings: EngineSettings,
+        open_shard: Callable[[], Shard],
+        num_tokens: int,
+        stop_tokens: Collection[int],
+        encode: Callable[[str], list[int]] = lambda _: [],
     ) -> None:
+        """`encode` makes drafts of the text that a grammar forces."""
         # A mistyped processor is found before the weights are read.
         self._processors = {name: load_processor(name, path) for name, path in settings.logits_processors.items()}
         self.shard = shard = open_shard()
         config, kernels = shard.config, shard.kernels
         self.kernels, self.layout, self.cache, self.forward = kernels, shard.layout, shard.cache, shard.forward
-        self.copy_block, self.expect_writes = shard.copy_block, shard.expect_writes
         self.config_id = config.identity
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self._num_tokens = min(num_tokens, config.vocab_size)
@@ -37,26 +53,80 @@ class ModelRunner:
             sorted(shard.digests.items()), config.identity, settings.dtype, self._num_tokens, sorted(stop_tokens)
         )
         self.numerics_id = short_hash(self.model_id, settings.kv_dtype, kernels.family, NUMERICS_VERSION)
-        self._sampler = Sampler(kernels, self._num_tokens, stop_tokens)
+        self._settings = settings
+        self._sampler = sampler = Sampler(kernels, self._num_tokens, stop_tokens)
+        self._copies: list[tuple[int, int]] = []
+        self._copied: Future[None] | None = None  # of the last step that had copies
+        self.speculator: Speculator | None = None
+        if settings.speculation:
+            with shard.closed_on_error(), within_gpu_memory():
+                drafter = open_drafter(settings, shard, sampler.guess, self._num_tokens)
+            self.speculator = Speculator(drafter, sampler.constraints, encode, self._num_tokens)
 
-    @within_gpu_memory()
     def warm_up(self) -> None:
         """Compiles or loads every kernel that a request can reach."""
-        self.shard.warm_up(self._num_tokens)
-        logits = self.shard.start([Span([0], 0, range(self.layout.groups), 1)])(None)
-        self.kernels.sample(logits, [Draw(0)], self._num_tokens)
+        settings, config = self._settings, self.shard.config
 
-    def start(self, chunks: list[Chunk]) -> StartedStep:
-        """Earlier pipeline stages begin at once. Steps are finished in the order in which they were started."""
-        return partial(self._finish, chunks, self.shard.start([self._span(chunk) for chunk in chunks]))
+        def run(rows: int) -> None:
+            logits = self.shard.start(trial_spans(rows, range(self.layout.groups)))(None)
+            self.kernels.sample(logits, [Draw(0)], self._num_tokens)
+
+        with self.shard.closed_on_error(), within_gpu_memory():
+            self.shard.warm_up(self._num_tokens)
+            run(1)
+            if self.speculator and settings.speculation:
+                self.speculator.drafter.warm_up(settings.speculation.adapts)
+                if settings.speculation.adapts:
+                    self.speculator.times = PassTimes.measured(run, settings.max_num_tokens)
+                    self.speculator.attention_share = (
+                        2 * config.layers * config.heads * config.head_dim / config.parameters
+                    )
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._copies.append((source, target))
+
+    def after_copies(self, work: Callable[[], None]) -> None:
+        """A copy is made as its step begins, but its source is free at once. No transfer into it may come first."""
+        if self._copied:
+            self._copied.add_done_callback(lambda _: work())
+        else:
+            work()
+
+    def expect_writes(self, blocks: range) -> None:
+        self.shard.expect_writes(blocks)
+
+    def step_of(self, chunks: list[Chunk]) -> Step:
+        """On the engine's thread, as soon as they are planned."""
+        copies, self._copies = self._copies, []
+        if copies:
+            self._copied = Future()
+        return Step(chunks, copies, self._copied if copies else None)
+
+    def begin(self, step: Step) -> None:
+        """Drafts, and sets any earlier pipeline stages to work."""
+        step.live = [chunk for chunk in step.chunks if chunk.settle()]
+        if self.speculator:
+            self.speculator.drafter.begin_step(step.copies)
+            step.drafts = self.speculator.draft(step.live)
+        assert step.live or not step.copies, "a step that is planned ahead has no copies"
+        if step.live:
+            step.started = self.shard.start([self._span(chunk) for chunk in step.live], step.copies)
+
+    def finish(self, step: Step) -> list[list[Outcome]]:
+        results = (
+            dict(zip(step.live, self._sampler.sample(step.live, step.started), strict=True)) if step.started else {}
+        )
+        if self.speculator and step.live:
+            self.speculator.learn(step.drafts)
+            self.speculator.drafter.follow(step.live)
+        self.kernels.finish()  # a chunk that draws no token has not been waited for, and its blocks are offered next
+        if step.copied:
+            step.copied.set_result(None)
+        return [results.get(chunk, []) for chunk in step.chunks]
 
     def run(self, chunks: list[Chunk]) -> list[list[Outcome]]:
-        return self.start(chunks)()
-
-    def _finish(self, chunks: list[Chunk], started: StartedPass) -> list[list[Outcome]]:
-        results = self._sampler.sample(chunks, started)
-        self.kernels.finish()  # a chunk that draws no token has not been waited for, and its blocks are offered next
-        return results
+        self.begin(step := self.step_of(chunks))
+        return self.finish(step)
 
     @property
     def progress(self) -> int:
@@ -71,13 +141,6 @@ class ModelRunner:
         return for_one_request(self._processors[name] for name in names)
 
     def _span(self, chunk: Chunk) -> Span:
-        span = Span(
-            chunk.sequence.tokens[chunk.start : chunk.end], chunk.start, chunk.sequence.blocks, chunk.logit_rows
-        )
-        if table := chunk.job.request.prompt_table:
-            offsets = [offset for offset, token in enumerate(span.tokens) if token >= self.vocab_size]
-            rows = np.frombuffer(table.data, np.float32).reshape(table.rows, self.hidden_size)
-            if offsets:
-                own = rows[[span.tokens[offset] - self.vocab_size for offset in offsets]]
-                span.virtual = VirtualTokens(offsets, torch.from_numpy(own))
-        return span
+        tokens = chunk.sequence.seen[chunk.start : chunk.end] + chunk.draft
+        span = Span(tokens, chunk.start, chunk.sequence.blocks, chunk.logit_rows)
+        return with_table(span, chunk.job.request.prompt_table, self.vocab_size)

@@ -1,16 +1,16 @@
 """From a step's logits to its outcomes: processors, penalties, grammars, draws, and why a choice ends."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from baton.engine import processors
+from baton.engine.chunk import Chunk
 from baton.engine.constraints import Constraints
 from baton.engine.job import Job, Sequence
 from baton.engine.penalties import has_penalties, penalties_of
-from baton.engine.scheduler import Chunk
 from baton.grammars.interface import GrammarError
 from baton.kernels.interface import Draw, Drawn, Kernels
 from baton.kernels.noise import noise_key
@@ -25,6 +25,7 @@ class _Pick:
     sequence: Sequence
     row: int
     chunk: int
+    is_real: bool = True  # logits processors see no others
     allowed: np.ndarray | None = None
     processed: torch.Tensor | None = None
     failure: Failure | None = None
@@ -32,7 +33,7 @@ class _Pick:
 
     @property
     def index(self) -> int:
-        return len(self.sequence.tokens) - len(self.job.request.prompt)
+        return len(self.sequence.seen) - len(self.job.request.prompt)
 
     def fail(self, message: str, status: int) -> Failure:
         self.failure = Failure(self.job.request.id, message, status)
@@ -43,30 +44,27 @@ class _Pick:
 
 
 class Sampler:
-    """It changes nothing of a job but its matchers."""
+    """It changes only the part of a sequence that belongs to the model's thread."""
 
     def __init__(self, kernels: Kernels, num_tokens: int, stop_tokens: Collection[int]) -> None:
         self.rows_processed = 0  # by masks and processors, which can be slow
         self._kernels = kernels
         self._num_tokens = num_tokens
-        self._constraints = Constraints(num_tokens, stop_tokens)
+        self.constraints = Constraints(num_tokens, stop_tokens)
 
     def sample(self, chunks: list[Chunk], forward: Callable[[Callable[[], None]], torch.Tensor]) -> list[list[Outcome]]:
         """`forward` makes the logits, and lets the masks be filled meanwhile."""
         picks, row = [], 0
         for index, chunk in enumerate(chunks):
             row += chunk.logit_rows
-            picks += [_Pick(chunk.job, sequence, row - 1, index) for sequence in chunk.samplers]
-        masked = [pick for pick in picks if pick.job.grammar or pick.job.request.params.min_tokens]
-        logits, row = forward(lambda: self._mask(masked)), 0
+            picks += [_Pick(chunk.job, sequence, row - 1 - len(chunk.draft), index) for sequence in chunk.samplers]
+        logits, row = forward(lambda: self._mask(picks)), 0
         results: list[list[Outcome]] = [[] for _ in chunks]
         scoring = []
         for chunk in chunks:
             scoring.append(_scoring_draws(chunk, row, logits.shape[1]))
             row += chunk.logit_rows
-        self._process([pick for pick in picks if pick.job.processors or has_penalties(pick.job.request.params)], logits)
-        for pick in picks:
-            pick.draws = [] if pick.failure else self._draws(pick)
+        self._prepare_draws(picks, logits)
         # All in one call, which is the first to wait for a GPU.
         draws = [draw for listed in (*scoring, *(pick.draws for pick in picks)) for draw in listed]
         drawn, row = iter(self._kernels.sample(logits, draws, self._num_tokens)), 0
@@ -77,19 +75,58 @@ class Sampler:
                     _prompt_news(chunk, logits[row : row + chunk.logit_rows], [next(drawn) for _ in scored])
                 )
             row += chunk.logit_rows
-        for pick in picks:
-            own = [next(drawn) for _ in pick.draws]
-            finish = self._beam_step if pick.job.beams else self._token
-            results[pick.chunk].append(pick.failure or finish(pick, own, logits))
+        # A row after a draft token is sampled only once that token is real, so nothing of a wrong draft is ever seen
+        # by a matcher, a processor or a penalty.
+        while picks := [later for pick in picks if (later := self._conclude(pick, drawn, logits, chunks, results))]:
+            self._mask(picks)
+            self._prepare_draws(picks, logits)
+            draws = [draw for pick in picks for draw in pick.draws]
+            drawn = iter(self._kernels.sample(logits, draws, self._num_tokens))
         return results
+
+    def guess(self, lines: list[tuple[Job, Sequence]], logits: torch.Tensor) -> list[Drawn]:
+        """Draws from a drafter's logits, a row for each line, with the noise and the limits of the real draw."""
+        picks = [_Pick(job, sequence, row, 0, is_real=False) for row, (job, sequence) in enumerate(lines)]
+        self._mask(picks)
+        self._process([pick for pick in picks if has_penalties(pick.job.request.params)], logits)
+        draws = [replace(self._draws(pick)[0], logprobs=0) for pick in picks]
+        return self._kernels.sample(logits, draws, self._num_tokens)
+
+    def _prepare_draws(self, picks: list[_Pick], logits: torch.Tensor) -> None:
+        self._process([pick for pick in picks if pick.job.processors or has_penalties(pick.job.request.params)], logits)
+        for pick in picks:
+            pick.draws = [] if pick.failure else self._draws(pick)
+
+    def _conclude(
+        self,
+        pick: _Pick,
+        drawn: Iterator[Drawn],
+        logits: torch.Tensor,
+        chunks: list[Chunk],
+        results: list[list[Outcome]],
+    ) -> _Pick | None:
+        """Returns the pick that follows it, if it drew the draft's token."""
+        chunk, own = chunks[pick.chunk], [next(drawn) for _ in pick.draws]
+        outcome = pick.failure or (self._beam_step if pick.job.beams else self._token)(pick, own, logits)
+        results[pick.chunk].append(outcome)
+        if not isinstance(outcome, Token):
+            pick.sequence.has_ended = isinstance(outcome, Failure)
+            return None
+        pick.sequence.seen.append(outcome.id)
+        pick.sequence.has_ended = bool(outcome.finish_reason)
+        if chunk.draft[chunk.accepted : chunk.accepted + 1] != [outcome.id]:
+            return None
+        chunk.accepted += 1
+        return None if outcome.finish_reason else _Pick(pick.job, pick.sequence, pick.row + 1, pick.chunk)
 
     def _mask(self, picks: list[_Pick]) -> None:
         for pick in picks:
-            self._count_row()
-            try:
-                pick.allowed = self._constraints.allowed(pick.job, pick.sequence)
-            except GrammarError as error:
-                pick.fail_grammar(error)
+            if pick.job.grammar or pick.job.request.params.min_tokens:
+                self._count_row()
+                try:
+                    pick.allowed = self.constraints.allowed(pick.job, pick.sequence)
+                except GrammarError as error:
+                    pick.fail_grammar(error)
 
     def _count_row(self) -> None:
         self.rows_processed += 1
@@ -98,7 +135,9 @@ class Sampler:
         if not picks:
             return
         copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
-        rows = [processors.Row(_name_of(pick), pick.sequence.tokens, pick.job.processors) for pick in picks]
+        rows = [
+            processors.Row(_name_of(pick), pick.sequence.seen, pick.job.processors * pick.is_real) for pick in picks
+        ]
         with torch.cuda.device_of(copies):  # so that "cuda" in a processor's code is this worker's card
             problems = processors.process(rows, copies, self._count_row) if any(row.processors for row in rows) else {}
         penalties = {}
@@ -115,10 +154,10 @@ class Sampler:
         job, sequence, params, allowed = pick.job, pick.sequence, pick.job.request.params, pick.allowed
         if job.beams:
             # Enough options to fill every beam, even if all the stop tokens are among them.
-            count = params.beam_width + len(self._constraints.model_stops) + len(params.stop_token_ids)
+            count = params.beam_width + len(self.constraints.model_stops) + len(params.stop_token_ids)
             options = Draw(pick.row, logprobs=count, allowed=allowed, processed=pick.processed, lists_candidates=True)
             return [options, Draw(pick.row, logprobs=params.logprobs, given=0)] if params.logprobs else [options]
-        key = noise_key(params.seed, sequence.choice, len(sequence.tokens))
+        key = noise_key(params.seed, sequence.choice, len(sequence.seen))
         return [
             Draw(
                 pick.row,
@@ -166,7 +205,7 @@ class Sampler:
 
     def _ending(self, pick: _Pick, token: Token) -> Token:
         token.choice = pick.sequence.choice
-        token.is_stop_token = self._constraints.is_stop_token(pick.job, pick.sequence, token.id)
+        token.is_stop_token = self.constraints.is_stop_token(pick.job, pick.sequence, token.id)
         if token.is_stop_token:
             token.finish_reason = "stop"
         elif pick.index + 1 == pick.job.request.params.max_tokens:

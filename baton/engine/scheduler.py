@@ -5,9 +5,9 @@ oldest job is never paused, so nothing starves.
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass
 
 from baton.engine.blocks import Holder
+from baton.engine.chunk import Chunk
 from baton.engine.job import Job, Phase, Sequence, State
 from baton.engine.settings import SCORED_ROWS, EngineSettings
 from baton.engine.tables import BlockTables
@@ -15,22 +15,6 @@ from baton.protocol.request import Priority
 
 _DECODE = -1  # before every priority
 BORROWED_TOKENS = 64  # of a step that has decodes, the most that goes to the other role's prompts
-
-
-@dataclass(slots=True)
-class Chunk:
-    """One sequence's share of a step."""
-
-    job: Job
-    sequence: Sequence
-    start: int
-    end: int
-    samplers: list[Sequence]  # that draw their next token from its last position
-    is_scored: bool  # the logits of all its positions are wanted
-
-    @property
-    def logit_rows(self) -> int:
-        return self.end - self.start if self.is_scored else int(bool(self.samplers))
 
 
 class Scheduler:
@@ -44,6 +28,7 @@ class Scheduler:
         # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
         self._seats = min(settings.max_batch_size, settings.max_num_tokens)
         self._seats_taken = 0
+        self._max_draft_tokens = settings.speculation.max_draft_tokens if settings.speculation else 0
         self._stages = settings.parallel.pipeline
         self._waiting: OrderedDict[Job, None] = OrderedDict()
         self._ahead: OrderedDict[Job, None] = OrderedDict()  # of those, since they have had their turn once
@@ -96,7 +81,43 @@ class Scheduler:
                 chunks.append(Chunk(job, sequence, start, end, samplers, is_scored))
                 budget -= end - start
                 scored_rows -= (end - start) * is_scored
+        self._make_room_for_drafts(chunks, min(budget, scored_rows))
         return chunks
+
+    def plan_ahead(self, running: list[Chunk]) -> list[Chunk]:
+        """The step after one that is under way. It is empty unless all that can run is in that step, and decoding."""
+        sequences = [s for job in self._admitted if job.state is State.RUNNING for s in job.active]
+        live = [chunk for chunk in running if chunk.job.state is State.RUNNING and chunk.sequence in chunk.job.active]
+        if len(live) < len(sequences) or not all(chunk.is_ahead or chunk.is_decode for chunk in live):
+            return []
+        chunks = []
+        for chunk in live:
+            job, sequence = chunk.job, chunk.sequence
+            if len(sequence.tokens) < job.most_tokens:  # or the step under way draws its last token
+                end = min(job.most_tokens, len(sequence.tokens) + chunk.room + 1)
+                if not self._can_hold(job, sequence, end):
+                    return []
+                chunks.append(Chunk(job, sequence, end - 1, end, [sequence], is_ahead=True))
+        for chunk in chunks:
+            self._tables.make_writable(chunk.sequence, chunk.end)
+        self._make_room_for_drafts(chunks, min(self._max_num_tokens - len(chunks), SCORED_ROWS))
+        return chunks
+
+    def _make_room_for_drafts(self, chunks: list[Chunk], rows: int) -> None:
+        """From what prefills have left of the step. No job is paused for a draft."""
+        decodes = [chunk for chunk in chunks if chunk.is_decode] if self._max_draft_tokens else []
+        for taken, chunk in enumerate(decodes):
+            room = min(self._max_draft_tokens, -(-rows // (len(decodes) - taken)), chunk.job.most_tokens - chunk.end)
+            if room and self._can_hold(chunk.job, chunk.sequence, chunk.end + room):
+                self._tables.make_writable(chunk.sequence, chunk.end + room)
+                chunk.room, rows = room, rows - room
+
+    def _can_hold(self, job: Job, sequence: Sequence, end: int) -> bool:
+        """A sliding window's reservation allows for one step's worth of tokens beyond those computed."""
+        if end - sequence.computed > self._max_num_tokens:
+            return False
+        longest = max(end, *(len(other.tokens) for other in job.sequences)) if self._overcommits else 0
+        return not longest or job.reservation.grow_to(self._tables.blocks_needed(job, longest))
 
     def start_over(self, job: Job) -> None:
         """It goes first in line, to be computed in fresh blocks: a read may still hit the old ones."""
@@ -136,7 +157,7 @@ class Scheduler:
 
     def _runnable(self) -> list[Job]:
         """A job that has outgrown its room pauses the youngest others. With none left, it sits the step out."""
-        running = [job for job in self._admitted if job.state is State.RUNNING and not job.is_in_a_step]
+        running = [job for job in self._admitted if job.state is State.RUNNING and not job.steps]
         if not self._overcommits:
             return running
         self._short_of_room.clear()

@@ -1,10 +1,11 @@
 """An engine's settings, with every default already resolved."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from baton.kernels.kv_layout import KVLayout
 
-SCORED_ROWS = 128  # most prompt positions in a step whose logits are kept; each takes 4 bytes a vocabulary entry
+SCORED_ROWS = 128  # most prompt positions and drafts in a step that get logits, at 4 bytes a vocabulary entry
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,15 @@ class Parallel:
 
 
 @dataclass(frozen=True)
+class Speculation:
+    drafter: Literal["NGram", "DraftTarget", "Eagle3"]
+    max_draft_tokens: int
+    model_folder: str = ""
+    max_ngram_tokens: int = 4
+    adapts: bool = True  # otherwise every draft is as long as it can be
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     model_folder: str
     tokenizer_folder: str
@@ -47,6 +57,8 @@ class EngineSettings:
     logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
     device: DeviceSettings = DeviceSettings()
     parallel: Parallel = Parallel()
+    speculation: Speculation | None = None
+    overlaps: bool = False  # a step of decodes is planned while the one before it runs
 
     def longest_request(self, layout: KVLayout) -> int:
         """In tokens, prompt and output together."""

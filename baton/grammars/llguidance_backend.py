@@ -71,8 +71,13 @@ class LLGuidanceMatcher:
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
 
+    def forced_text(self) -> str:
+        return self._matcher.compute_ff_bytes().decode(errors="replace").partition("\ufffd")[0]
+
     def fork(self) -> "LLGuidanceMatcher":
-        return LLGuidanceMatcher(self._matcher.deep_copy(), self._text_tokens)
+        copy = LLGuidanceMatcher(self._matcher.deep_copy(), self._text_tokens)
+        copy._mask = self._mask
+        return copy
 
     def _raise_its_error(self) -> None:
         if self._matcher.is_error():

@@ -125,5 +125,13 @@ class XGrammarMatcher:
     def is_complete(self) -> bool:
         return self._matcher.is_completed()
 
+    def forced_text(self) -> str:
+        try:
+            return self._matcher.find_jump_forward_string()
+        except UnicodeDecodeError:  # it begins or ends inside a character
+            return ""
+
     def fork(self) -> "XGrammarMatcher":
-        return XGrammarMatcher(self._matcher.fork(), self._text_tokens, self._possible)
+        copy = XGrammarMatcher(self._matcher.fork(), self._text_tokens, self._possible)
+        copy._mask = self._mask
+        return copy

@@ -28,6 +28,7 @@ class KVLayout:
     window: int = 0  # a token of a sliding layer sees this many, itself included
     sliding_layers: tuple[int, ...] = ()
     held_layers: range | None = None  # None is all
+    first_position: int = 0  # earlier slots are never written, and no token sees them
 
     @cached_property
     def group_layers(self) -> int:

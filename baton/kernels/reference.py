@@ -76,7 +76,7 @@ class ReferenceOps:
         for span, rows in zip(self._spans, self._by_span(queries), strict=True):
             end = span.start + len(rows)
             window = cache.layout.window if layer in cache.layout.sliding_layers else end
-            oldest = max(0, span.start + 1 - window)
+            oldest = max(cache.layout.first_position, span.start + 1 - window)
             keys, values = (
                 part[_table(span, cache.layout, layer)].transpose(0, 1).flatten(1, 2)[:, oldest:end].float()
                 for part in _keys_and_values(cache, layer)

@@ -73,8 +73,12 @@ class ModelConfig:
 
 
 def read_model_config(folder: Path) -> ModelConfig:
+    return parse_model_config(read_json_object(folder / "config.json"), folder)
+
+
+def parse_model_config(given: dict[str, Any], folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    family, raw = _find_family(read_json_object(path), folder)
+    family, raw = _find_family(given, folder)
 
     def size(key: str, default: int | None = None) -> int:
         return _whole(path, key, default if raw.get(key) is None else raw[key])

@@ -1,6 +1,7 @@
 """The one decoder of every supported family, whole or one rank's part. `families.py` lists how the families differ."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -60,8 +61,13 @@ class Decoder:
         placed = {rope: Rotary(kernels.place(table.cos), kernels.place(table.sin)) for rope, table in tables.items()}
         self.rotaries = {index: placed[rope] for index, rope in ropes.items()}
 
-    def forward(self, ops: Ops, cache: KVCache, peers: Peers | None = None) -> Rows:
-        """The logits of this part's vocabulary; before the last stage, the residual stream."""
+    def forward(
+        self, ops: Ops, cache: KVCache, peers: Peers | None = None, taps: Mapping[int, torch.Tensor] | None = None
+    ) -> Rows:
+        """The logits of this part's vocabulary; before the last stage, the residual stream.
+
+        `taps` get a copy of the stream as it enters their layers.
+        """
         config, part, eps = self.config, self.part, self.config.norm_eps
         stage = peers.stage if peers else [part]
         hidden, inner = [len(each.hidden) for each in stage], [len(each.inner) for each in stage]
@@ -84,6 +90,8 @@ class Decoder:
             scale = math.sqrt(config.hidden_size) if config.family.scales_embeddings else 1.0
             x = gathered(ops.embed(self.embedding, scale), hidden)
         for index, layer in self.layers.items():
+            if taps and index in taps:
+                write_rows(ops, x, taps[index])
             qkv = ops.linear(ops.rms_norm(x, layer.attention_norm, eps), layer.qkv)
             if layer.head_norms is not None:
                 qkv = ops.norm_heads(qkv, layer.head_norms, eps)
@@ -97,6 +105,22 @@ class Decoder:
         if config.layers - 1 not in part.layers:
             return x
         return ops.linear(ops.rms_norm(x, self.final_norm, eps), self.head)
+
+
+def write_rows(ops: Ops, x: Rows, buffer: torch.Tensor) -> None:
+    """Into the first rows of a buffer, whenever the pass runs."""
+
+    def write(rows: torch.Tensor, _: torch.Tensor) -> None:
+        buffer[: len(rows)] = rows
+
+    ops.relay(x, 1, write)
+
+
+def read_rows(ops: Ops, buffer: torch.Tensor) -> Rows:
+    def read(_: torch.Tensor, rows: torch.Tensor) -> None:
+        rows.copy_(buffer[: len(rows)])
+
+    return ops.relay(None, buffer.shape[1], read)
 
 
 def _as_slice(items: range, each: int = 1) -> slice:

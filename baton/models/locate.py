@@ -7,7 +7,7 @@ from pathlib import Path
 
 from baton.errors import SetupError, first_line
 from baton.models.config import read_model_config
-from baton.models.weight_files import INDEX_FILE, weight_files
+from baton.models.weight_files import INDEX_FILE, PICKLED_FILE, weight_files
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
 _MODEL_FILES = ["config.json", "generation_config.json", INDEX_FILE, *_TOKENIZER_FILES]
@@ -33,6 +33,21 @@ def locate_tokenizer(name: str) -> Path:
 
 def locate_adapter(name: str) -> Path:
     return _locate("prompt adapter", name, None, ADAPTER_FILES, ADAPTER_FILES)
+
+
+def locate_draft_head(name: str, with_weights: bool) -> Path:
+    folder = _locate("draft head", name, None, ["config.json", INDEX_FILE], ["config.json"])
+    formats = [weight_files(folder), [folder / PICKLED_FILE]]
+
+    def is_whole() -> bool:
+        return any(all(path.is_file() for path in files) for files in formats)
+
+    for files in formats if with_weights and not _as_folder("draft head", name) else ():
+        if not is_whole():
+            _download("draft head", name, folder.name, [path.name for path in files])
+    if with_weights and not is_whole():
+        raise SetupError(f"draft head {name!r} has neither {formats[0][0].name} nor {PICKLED_FILE}")
+    return folder
 
 
 def _locate(kind: str, name: str, revision: str | None, files: list[str], needed: list[str]) -> Path:

@@ -11,6 +11,7 @@ from baton.errors import SetupError, first_line
 from baton.files import read_json_object
 
 INDEX_FILE = "model.safetensors.index.json"
+PICKLED_FILE = "pytorch_model.bin"  # only a draft head may come in this
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 

@@ -5,15 +5,15 @@ import logging
 import os
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from baton.engine.chunk import Chunk
 from baton.engine.engine import Engine
 from baton.engine.grammar_threads import GrammarThreads
 from baton.engine.memory_watch import MemoryWatch
-from baton.engine.runner import ModelRunner, StartedStep
-from baton.engine.scheduler import Chunk
+from baton.engine.model_thread import ModelThread
+from baton.engine.runner import ModelRunner
 from baton.engine.settings import EngineSettings
 from baton.errors import RequestError, first_line
 from baton.frontend.transcript import violation_error
@@ -27,17 +27,19 @@ from baton.text.tokenizer import Tokenizer
 _log = logging.getLogger(__name__)
 
 
+def _raise(error: Exception) -> None:
+    raise error
+
+
 class Driver:
     """`submit`, `cancel` and `close` may be called from any thread."""
 
     def __init__(self, settings: EngineSettings, threads: int, tokenizer: Tokenizer) -> None:
         opener = partial(open_instance, settings, threads)
-        self.runner = ModelRunner(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens)
-        try:
-            self.runner.warm_up()
-        except BaseException:
-            self.runner.shard.close()
-            raise
+        vocabulary = len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain
+        self.runner = ModelRunner(settings, opener, *vocabulary)
+        self.runner.warm_up()
+        self._stages = settings.parallel.pipeline
         self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
         # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
         grammars = GrammarThreads(GrammarCompiler(tokenizer), lambda _: calls.put(lambda: None))
@@ -64,7 +66,7 @@ class Driver:
 
     def close(self) -> None:
         self._stop(RequestError("this LLM is closed", status=503))
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and threading.current_thread().name != "model":
             self._thread.join()
 
     def unload(self) -> None:
@@ -78,26 +80,31 @@ class Driver:
         self._calls.put(lambda: None)
 
     def _loop(self) -> None:
+        def on_loop(work: Callable[..., None], *args: object) -> None:
+            self._calls.put(partial(work, *args))
+
+        model = ModelThread(self.runner, self._stages, partial(on_loop, self._apply), partial(on_loop, _raise))
         try:
-            is_idle, steps = True, deque[tuple[list[Chunk], StartedStep]]()
             while not self._stopped:
-                self._take_calls(wait=is_idle)
+                self._take_calls(wait=True)
                 self.engine.scheduler.admit()
-                while chunks := self.engine.plan():
+                if model.feed(self.engine):
                     self._memory.look()
-                    steps.append((chunks, self.runner.start(chunks)))
-                if not (is_idle := not steps):
-                    chunks, finish = steps.popleft()
-                    self.engine.apply(chunks, finish())
-                    for outcome in self.engine.take_outcomes():
-                        self._deliver(outcome)
         except Exception as error:
             _log.exception("the engine failed")
             self._stop(RequestError(f"the engine failed: {first_line(error)}", status=500))
         self.runner.shard.close()
-        self._take_calls(wait=False)
+        model.close()
+        while not self._calls.empty():
+            with contextlib.suppress(Exception):  # a step that was under way may have failed for the closing
+                self._take_calls(wait=False)
         for run in self._runs.values():
             run.end(self._stopped)
+
+    def _apply(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
+        self.engine.apply(chunks, results)
+        for outcome in self.engine.take_outcomes():
+            self._deliver(outcome)
 
     def _take_calls(self, wait: bool) -> None:
         with contextlib.suppress(queue.Empty):

@@ -143,6 +143,9 @@ class Load(Struct):
     recomputed_requests: int = 0
     cached_blocks: int = 0
     pauses: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    overlapped_steps: int = 0
     bad_frames: int = 0
     closed_links: int = 0
 

@@ -12,7 +12,7 @@ import torch
 
 from baton.engine.backends import open_kernels
 from baton.engine.settings import EngineSettings
-from baton.engine.shard import Shard, StartedPass
+from baton.engine.shard import Copies, Shard, StartedPass
 from baton.errors import SetupError, first_line
 from baton.kernels.interface import Span
 from baton.ranks import orders as o
@@ -51,11 +51,8 @@ class Leader(Rank):
         self._is_closed = False
         self._stages = parallel.pipeline
         self._least_rows = LEAST_ROWS_ON_CPU if settings.device.gpu is None else LEAST_ROWS_ON_GPU
-        self._copies: list[tuple[int, int]] = []
-        self._copied: Future[None] = Future()
-        self._copied.set_result(None)
         self.links = Links(settings, self.rank)
-        try:
+        with self.closed_on_error():
             for rank in range(parallel.ranks):
                 if rank != self.rank:
                     self.followers.append(RemoteRank(settings, threads, rank, self._lose))
@@ -63,9 +60,6 @@ class Leader(Rank):
             for loaded in self.answers():
                 self.digests |= loaded.digests
             self._connect()
-        except BaseException:
-            self.close()
-            raise
         size = self.max_logit_rows * self.config.vocab_size
         memory = torch.empty(size + _OVERRUN_FLOATS, device=self.cache.data.device)
         self._logits = memory[:size].view(self.max_logit_rows, -1)
@@ -75,26 +69,15 @@ class Leader(Rank):
         super().warm_up(num_tokens)
         self.answers()
 
-    def start(self, spans: Sequence[Span]) -> StartedPass:
+    def start(self, spans: Sequence[Span], copies: Copies = ()) -> StartedPass:
         batches = micro_batches(spans, self._stages, self._least_rows)
-        step = o.Step(self._copies, [[o.SentSpan.of(span) for span in batch] for batch in batches])
-        self._copies = []
+        step = o.Step(list(copies), [[o.SentSpan.of(span) for span in batch] for batch in batches])
         self._tell_all(step)
-        if step.copies:
-            self._copied = Future()
-        return partial(self._finish, step, self._copied)
+        return partial(self._finish, step)
 
     @property
     def progress(self) -> int:
         return super().progress + sum(follower.progress for follower in self.followers)
-
-    def copy_block(self, source: int, target: int) -> None:
-        """Each rank makes it just before the step that is being planned. Transfers wait for that: `after_copies`."""
-        self._copies.append((source, target))
-
-    def after_copies(self, work: Callable[[], None]) -> None:
-        """A copy's source is free as soon as it is planned, and a transfer into it must not come first."""
-        self._copied.add_done_callback(lambda _: work())
 
     def expect_writes(self, blocks: range) -> None:
         self._tell_all(o.ExpectWrites(blocks.start, blocks.stop))
@@ -109,7 +92,7 @@ class Leader(Rank):
         """Waits for one from each follower."""
         return [self._wait_for(follower.answers) for follower in self.followers]
 
-    def _finish(self, step: o.Step, copied: Future[None], meanwhile: Callable[[], None] | None) -> torch.Tensor:
+    def _finish(self, step: o.Step, meanwhile: Callable[[], None] | None) -> torch.Tensor:
         try:
             rows = self.run_step(step, self._logits, meanwhile)
         except LinkBroken as error:
@@ -117,9 +100,6 @@ class Leader(Rank):
                 self.lost.result(BLAME_SECONDS)
             self._lose(f"the link between two ranks broke: {error}")
             raise RankLost(self.lost.result() if self.lost.done() else str(error)) from None
-        if step.copies:
-            self.kernels.finish()  # every other rank has sent what it made after its copies
-            copied.set_result(None)
         return self._logits[:rows]
 
     def _connect(self) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from baton.kernels.interface import Span, VirtualTokens
+from baton.engine.spans import batches_of
+from baton.kernels.interface import Span
 
 # Fewer rows would wait on reading the weights.
 LEAST_ROWS_ON_CPU, LEAST_ROWS_ON_GPU = 64, 512
@@ -12,26 +13,4 @@ _MOST_FOR_EACH_STAGE = 4
 def micro_batches(spans: Sequence[Span], stages: int, least_rows: int) -> list[list[Span]]:
     rows = sum(len(span.tokens) for span in spans)
     count = max(1, min(rows // least_rows, _MOST_FOR_EACH_STAGE * stages)) if stages > 1 else 1
-    size = -(-rows // count)
-    batches: list[list[Span]] = [[]]
-    room = size
-    for span in spans:
-        begin = 0
-        while begin < len(span.tokens):
-            if not room:
-                batches.append([])
-                room = size
-            end = min(len(span.tokens), begin + room)
-            batches[-1].append(_piece(span, begin, end))
-            room, begin = room - (end - begin), end
-    return batches
-
-
-def _piece(span: Span, begin: int, end: int) -> Span:
-    if end - begin == len(span.tokens):
-        return span
-    logit_rows = max(0, end - max(begin, len(span.tokens) - span.logit_rows))
-    piece = Span(span.tokens[begin:end], span.start + begin, span.blocks, logit_rows)
-    if span.virtual and (kept := [row for row, offset in enumerate(span.virtual.offsets) if begin <= offset < end]):
-        piece.virtual = VirtualTokens([span.virtual.offsets[row] - begin for row in kept], span.virtual.rows[kept])
-    return piece
+    return batches_of(spans, -(-rows // count))

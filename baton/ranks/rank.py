@@ -15,6 +15,7 @@ class Rank(Shard):
     def __init__(self, settings: EngineSettings, threads: int, rank: int) -> None:
         self.links = Links(settings, rank)
         super().__init__(settings, open_kernels(settings, threads, rank), None, rank, self.links)
+        self.step_features = torch.empty_like(self.features)
         self._vocabularies = [len(part.vocabulary) for part in self.links.stage]
 
     def run_step(
@@ -24,14 +25,21 @@ class Rank(Shard):
         with torch.cuda.device_of(self.cache.data):
             for source, target in step.copies:
                 self.kernels.copy_block(self.cache, source, target)
-            filled = 0
+            filled = done = 0
             for batch in step.micro_batches:
+                rows = sum(len(span.tokens) for span in batch)
+                features = self.features[:rows]  # each stage adds those of its own layers
+                if features.numel() and 0 not in self.part.layers:
+                    self.links.receive(features)
                 result = self.forward([span.for_columns(self.part.hidden) for span in batch], meanwhile)
                 meanwhile = None
                 if self.links.is_last_stage:
-                    rows = None if logits is None else logits[filled : filled + len(result)]
-                    self.links.collect(self._vocabularies, result, rows)
-                    filled += len(result)
+                    whole = None if logits is None else logits[filled : filled + len(result)]
+                    self.links.collect(self._vocabularies, result, whole)
+                    self.step_features[done : done + rows] = features
+                    filled, done = filled + len(result), done + rows
                 else:
+                    if features.numel():
+                        self.links.send(features)
                     self.links.send(result)
         return filled

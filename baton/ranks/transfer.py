@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from baton.engine.runner import ModelRunner
 from baton.engine.settings import Parallel
-from baton.engine.shard import Shard
 from baton.protocol.codec import Codec
 from baton.ranks.leader import Leader
 from baton.ranks.orders import OpenTransceiver
 from baton.transfer.interface import MayRead, OnReadEnd, Read, Transceiver
-from baton.transfer.reslice import ReslicingTransceiver, rank_id, worker_of
+from baton.transfer.reslice import ReslicingTransceiver, drafter_id, rank_id, worker_of
 from baton.transfer.select import TransportSettings
 
 
@@ -27,7 +27,7 @@ class _AfterCopies:
 
 
 def open_instance_transceiver(
-    shard: Shard,
+    runner: ModelRunner,
     parallel: Parallel,
     transport: TransportSettings,
     secret: str,
@@ -36,6 +36,7 @@ def open_instance_transceiver(
     may_read: MayRead,
 ) -> tuple[Transceiver, str | None]:
     """Also returns why `default` fell back to ZMQ, if it did."""
+    shard, drafter = runner.shard, runner.speculator.drafter if runner.speculator else None
     leader, notes = shard if isinstance(shard, Leader) else None, []
 
     def may_its_worker_read(reader: str, lease: str, blocks: range) -> bool:
@@ -56,4 +57,10 @@ def open_instance_transceiver(
         return [*leader.followers[: leader.rank], own, *leader.followers[leader.rank :]]
 
     whole = ReslicingTransceiver(shard.config, shard.layout, (parallel.tensor, parallel.pipeline), open_ranks, on_end)
-    return _AfterCopies(whole, leader.after_copies) if leader else whole, notes[0]
+    if drafter and drafter.cache:
+        pool, codec = shard.kernels.pool_memory(drafter.cache), Codec(secret, drafter_id(worker_id))
+        same = replace(transport, backend=whole.name)
+        whole.add_drafter(
+            drafter.identity, lambda on_part_end: same.open(pool, codec, on_part_end, may_its_worker_read)[0]
+        )
+    return _AfterCopies(whole, runner.after_copies), notes[0]

@@ -53,6 +53,9 @@ class Tokenizer:
         # The batch call releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def encode_plain(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode` begins in the text."""
         spans = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets

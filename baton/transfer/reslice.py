@@ -1,9 +1,10 @@
 """Reads between instances whose ranks hold different layers and heads. They go straight from rank to rank."""
 
 import functools
+import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -14,6 +15,7 @@ from baton.models.parts import Part, divide
 from baton.protocol.messages import Box, Peer
 from baton.transfer.interface import Cut, OnReadEnd, Read, Transceiver
 
+_log = logging.getLogger(__name__)
 _PLANS_KEPT = 64
 
 
@@ -23,6 +25,8 @@ class _Pools(msgspec.Struct, array_like=True):
     tensor: int
     pipeline: int
     descriptions: list[bytes]  # of each rank's transceiver
+    drafter: str = ""  # the identity of a drafter whose KV goes with the first group's blocks
+    drafter_description: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class Slice:
 
 def rank_id(worker_id: str, rank: int, ranks: int) -> str:
     return f"{worker_id}/{rank}" if ranks > 1 else worker_id
+
+
+def drafter_id(worker_id: str) -> str:
+    return f"{worker_id}/drafter"
 
 
 def worker_of(rank_id: str) -> str:
@@ -101,7 +109,15 @@ class ReslicingTransceiver:
         self._wholes: dict[Read, Read] = {}  # by part
         self._ranks = open_ranks(self._on_part_end)
         self.name = self._ranks[0].name
-        self.description = msgspec.msgpack.encode(_Pools(*parallel, [rank.description for rank in self._ranks]))
+        self._pools = _Pools(*parallel, [rank.description for rank in self._ranks])
+        self._drafter: Transceiver | None = None
+        self._has_warned = False
+        self.description = msgspec.msgpack.encode(self._pools)
+
+    def add_drafter(self, identity: str, open_own: Callable[[OnReadEnd], Transceiver]) -> None:
+        self._drafter = open_own(self._on_part_end)
+        self._pools.drafter, self._pools.drafter_description = identity, self._drafter.description
+        self.description = msgspec.msgpack.encode(self._pools)
 
     def start(self, read: Read) -> None:
         try:
@@ -123,18 +139,21 @@ class ReslicingTransceiver:
 
     def _parts_of(self, read: Read) -> dict[Read, Transceiver]:
         pools = msgspec.msgpack.decode(read.source.pool, type=_Pools)
+        ways = [
+            (self._ranks[piece.target_rank], _rank_of(read.source, pools, piece.source_rank), piece.group, piece.cut)
+            for piece in self._slices(pools.tensor, pools.pipeline)
+        ]
+        if self._drafter and pools.drafter == self._pools.drafter:
+            source = msgspec.structs.replace(read.source, id=drafter_id(read.source.id), pool=pools.drafter_description)
+            ways.append((self._drafter, source, 0, None))
+        elif self._drafter and not self._has_warned:
+            self._has_warned = True
+            _log.warning("a context worker does not have this worker's draft head, so its requests will draft badly")
         groups, parts = read.groups or [0] * len(read.source_blocks), {}
-        for piece in self._slices(pools.tensor, pools.pipeline):
-            if chosen := [index for index, group in enumerate(groups) if piece.group in (None, group)]:
-                part = replace(
-                    read,
-                    source=_rank_of(read.source, pools, piece.source_rank),
-                    source_blocks=[read.source_blocks[index] for index in chosen],
-                    target_blocks=[read.target_blocks[index] for index in chosen],
-                    groups=(),
-                    cut=piece.cut,
-                )
-                parts[part] = self._ranks[piece.target_rank]
+        for transceiver, source, wanted, cut in ways:
+            if chosen := [index for index, group in enumerate(groups) if wanted in (None, group)]:
+                theirs, ours = ([blocks[at] for at in chosen] for blocks in (read.source_blocks, read.target_blocks))
+                parts[Read(source, theirs, ours, read.lease, cut=cut)] = transceiver
         return parts
 
     def _on_part_end(self, part: Read, error: str | None) -> None:

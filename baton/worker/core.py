@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 from baton.ctx_worker.phase import ContextPhase
+from baton.engine.chunk import Chunk
 from baton.engine.engine import Engine
 from baton.engine.job import State
 from baton.engine.prefix_index import Stretch
-from baton.engine.scheduler import Chunk
 from baton.errors import Overloaded, RequestError
 from baton.gen_worker.phase import GenerationPhase
 from baton.protocol import messages as m
@@ -115,6 +115,9 @@ class WorkerCore:
             recomputed_requests=self.generation.recomputed_requests,
             cached_blocks=len(self.engine.pool.cached),
             pauses=self.engine.scheduler.pauses,
+            draft_tokens=self.engine.draft_tokens,
+            accepted_draft_tokens=self.engine.accepted_draft_tokens,
+            overlapped_steps=self.engine.overlapped_steps,
             **self._outer_counts(),
         )
 

@@ -6,8 +6,6 @@ step, and nothing needs a lock.
 
 import logging
 import os
-import queue
-import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -16,11 +14,12 @@ import torch
 import zmq
 
 from baton.ctx_worker.phase import ContextPhase
+from baton.engine.chunk import Chunk
 from baton.engine.engine import Engine
 from baton.engine.grammar_threads import GrammarThreads
 from baton.engine.memory_watch import MemoryWatch
-from baton.engine.runner import ModelRunner, StartedStep
-from baton.engine.scheduler import Chunk
+from baton.engine.model_thread import ModelThread
+from baton.engine.runner import ModelRunner
 from baton.gen_worker.phase import GenerationPhase
 from baton.grammars.compiler import BACKENDS, GrammarCompiler
 from baton.protocol import messages as m
@@ -46,12 +45,19 @@ def _end_instance(reason: str) -> None:
     os._exit(1)
 
 
+def _end_in_error(error: Exception) -> None:
+    _log.error("the model has failed", exc_info=error)
+    os._exit(1)
+
+
 class WorkerServer:
     def __init__(self, settings: WorkerSettings, secret: str) -> None:
         torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
         tokenizer = Tokenizer(Path(settings.engine.tokenizer_folder), Path(settings.engine.model_folder))
         opener = partial(open_instance, settings.engine, settings.threads)
-        self._runner = runner = ModelRunner(settings.engine, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens)
+        self._runner = runner = ModelRunner(
+            settings.engine, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain
+        )
         self.instruction_set = runner.kernels.instruction_set
         runner.warm_up()
         grammars = GrammarCompiler(tokenizer)
@@ -70,7 +76,7 @@ class WorkerServer:
         engine, timeout = Engine(settings.engine, runner, grammar_threads.compile), settings.transfer_timeout_seconds
         context = ContextPhase(engine, timeout)
         transceiver, self.transport_note = open_instance_transceiver(
-            runner.shard,
+            runner,
             settings.engine.parallel,
             TransportSettings(settings.transport, settings.host),
             secret,
@@ -100,12 +106,11 @@ class WorkerServer:
         self._core = WorkerCore(engine, context, generation, welcome, self._counts)
         self._settings = settings
         self._busy_tick_seconds = min(0.05, timeout / 8)
-        self._steps: queue.SimpleQueue[tuple[list[Chunk], StartedStep]] = queue.SimpleQueue()
-        self._steps_running = 0
 
     def serve(self) -> bool:
         """Returns true once it has drained, and false if the model hangs."""
-        threading.Thread(target=self._run_steps, name="model", daemon=True).start()
+        on_step_end = partial(self._loop.call_soon, self._on_step_end)
+        model = ModelThread(self._runner, self._settings.engine.parallel.pipeline, on_step_end, _end_in_error)
         if isinstance(self._runner.shard, Leader):
             self._runner.shard.lost.add_done_callback(lambda lost: _end_instance(lost.result()))
         core, watchdog, next_tick = self._core, Watchdog(self._settings.hang_timeout_seconds), 0.0
@@ -113,15 +118,13 @@ class WorkerServer:
             in_handoff = core.context.leases or core.generation.handoffs
             self._loop.turn(self._busy_tick_seconds if in_handoff else _LONGEST_TICK_SECONDS)
             if (now := time.monotonic()) >= next_tick:
-                if watchdog.is_hung(self._runner.progress if self._steps_running else None, now):
+                if watchdog.is_hung(self._runner.progress if core.engine.is_stepping else None, now):
                     _log.error("the model has made no progress for %g s", self._settings.hang_timeout_seconds)
                     return False
                 core.tick(now)
                 next_tick = now + self._busy_tick_seconds
             core.admit()
-            while chunks := core.engine.plan():
-                self._steps_running += 1
-                self._steps.put((chunks, self._runner.start(chunks)))
+            if model.feed(core.engine):
                 self._memory.look()
             core.send_reports()
         return True
@@ -137,13 +140,7 @@ class WorkerServer:
     def _count_closed_links(self, monitor: zmq.Socket) -> None:
         self._closed_links += sum(1 for _ in sockets.waiting_messages(monitor))
 
-    def _run_steps(self) -> None:
-        while True:
-            chunks, finish = self._steps.get()
-            self._loop.call_soon(self._on_step_end, chunks, finish())
-
     def _on_step_end(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
-        self._steps_running -= 1
         self._core.apply(chunks, results, time.monotonic())
 
     def _on_read_end(self, read: Read, error: str | None) -> None:

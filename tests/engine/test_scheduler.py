@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from baton.engine.settings import Parallel
+from baton.engine.settings import Parallel, Speculation
 from baton.errors import RequestError
 from baton.protocol.request import GrammarSpec, PromptTable
 from tests.engine.harness import Harness
@@ -128,16 +128,18 @@ def test_a_step_does_the_same_work_however_many_wait(overcommits):
     assert calls_in_steps(10_000) == calls_in_steps(100)
 
 
-@pytest.mark.parametrize("seed", range(180))
+@pytest.mark.parametrize("seed", range(240))
 def test_random_admits_forks_cancels_and_evictions(seed):
     rng, layout, overcommits = random.Random(seed), LAYOUTS[seed % 3], seed % 2 == 1
     engine = Harness(
         layout,
-        num_blocks=rng.randint(36, 60) * layout.groups,
+        num_blocks=rng.randint(40, 60) * layout.groups,
         max_batch_size=rng.choice([3, 16]),
         max_num_tokens=rng.choice([2, 7, 30]),
         overcommits=overcommits,
         parallel=Parallel(1, rng.choice([1, 1, 2, 3])),
+        overlaps=rng.random() < 0.5,
+        speculation=rng.choice([None, Speculation("NGram", 2), Speculation("NGram", 9)]),
         reuses_partial_blocks=rng.random() < 0.8,
         max_cached_prompts=rng.choice([None, None, 1, 4]),
     )

@@ -6,6 +6,7 @@ position that it attends to, so stale, missing, overwritten or wrongly shared bl
 
 import functools
 import itertools
+import random
 import zlib
 from collections import defaultdict
 
@@ -38,24 +39,46 @@ class FakeModel:
         return []
 
     def run(self, chunks):
-        return [self._compute(chunk) for chunk in chunks]
+        return [self._step(chunk) if chunk.settle() else [] for chunk in chunks]
+
+    def _step(self, chunk):
+        """Its drafts are mostly right, and of any length."""
+        request, sequence = chunk.job.request, chunk.sequence
+        rng = random.Random(zlib.crc32(bytes(sequence.seen)))
+        for _ in range(rng.randint(0, chunk.room)):
+            right = outcome(request, sequence.seen + chunk.draft, sequence.choice).id
+            chunk.draft.append(right if rng.random() < 0.8 else (right + 1) % VOCABULARY)
+        outcomes = self._compute(chunk)
+        for sampler in [] if chunk.job.beams else chunk.samplers:
+            while True:
+                outcomes.append(token := outcome(request, sampler.seen, sampler.choice))
+                sampler.seen.append(token.id)
+                sampler.has_ended = bool(token.finish_reason)
+                if sampler.has_ended or chunk.draft[chunk.accepted :][:1] != [token.id]:
+                    break
+                chunk.accepted += 1
+        return outcomes
 
     def _compute(self, chunk):
         layout, request = self.layout, chunk.job.request
         start = hash((request.cache_salt, request.prompt_table))
         prefixes = list(
-            itertools.accumulate(chunk.sequence.tokens[: chunk.end], lambda *pair: hash(pair), initial=start)
+            itertools.accumulate(
+                chunk.sequence.seen[: chunk.end] + chunk.draft, lambda *pair: hash(pair), initial=start
+            )
         )
         for group in range(layout.groups):
             oldest = 0 if group < layout.full_groups else max(0, chunk.start + 1 - layout.window)
-            for position in range(oldest, chunk.end):
+            for position in range(oldest, chunk.end + len(chunk.draft)):
                 block = chunk.sequence.blocks[position // BLOCK * layout.groups + group]
                 slots, kv = self.memory[block], (group, prefixes[position + 1])
                 if position >= chunk.start:
                     slots[position % BLOCK] = kv
                 assert block != NO_BLOCK and slots[position % BLOCK] == kv, "decoded from the wrong KV"
         news = [PromptNews(request.id, 0, chunk.start)] if chunk.is_scored else []
-        return news + [outcome(request, sequence.tokens, sequence.choice) for sequence in chunk.samplers]
+        return news + [
+            outcome(request, sequence.tokens, sequence.choice) for sequence in chunk.samplers if chunk.job.beams
+        ]
 
 
 def outcome(request, tokens, choice):

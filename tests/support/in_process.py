@@ -1,12 +1,14 @@
 """A model or a whole engine in the test's own process."""
 
-from collections import deque
+import queue
+from collections import defaultdict
 from concurrent.futures import Future
 from functools import partial
 
 from baton.engine.engine import Engine
+from baton.engine.model_thread import ModelThread
 from baton.engine.runner import ModelRunner
-from baton.engine.settings import EngineSettings
+from baton.engine.settings import EngineSettings, Parallel
 from baton.engine.shard import Shard
 from baton.grammars.compiler import GrammarCompiler
 from baton.kernels.interface import Span
@@ -27,7 +29,7 @@ def load_runner(folder, kernels=None, threads=1, **changes):
     tokenizer = Tokenizer(folder)
     settings = engine_settings(folder, **changes)
     opener = partial(Shard, settings, kernels) if kernels else partial(open_instance, settings, threads)
-    return ModelRunner(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens)
+    return ModelRunner(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain)
 
 
 def last_logits(runner, tokens, chunk=None, blocks=None):
@@ -40,7 +42,15 @@ def last_logits(runner, tokens, chunk=None, blocks=None):
 
 def generate(folder, requests, threads=1, **changes):
     """Runs the requests together on one engine. Returns the outcomes of each, by id."""
+    return run_engine(folder, [requests], threads, **changes)[0]
+
+
+def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes):
+    """Each round of requests begins once the last has ended. Also returns the engine."""
     runner, tokenizer = load_runner(folder, threads=threads, **changes), Tokenizer(folder)
+    if runner.speculator:
+        runner.warm_up()
+    prepare(runner)
     backend = GrammarCompiler(tokenizer)
 
     def compile_now(spec):
@@ -52,19 +62,22 @@ def generate(folder, requests, threads=1, **changes):
         return future
 
     engine = Engine(engine_settings(folder, **changes), runner, compile_now)
-    outcomes = {request.id: [] for request in requests}
-    for request in requests:
-        engine.add(request)
-    steps = deque()
-    while engine.jobs:
-        engine.scheduler.admit()
-        while chunks := engine.plan():
-            steps.append((chunks, runner.start(chunks)))
-        chunks, finish = steps.popleft()
-        engine.apply(chunks, finish())
-        for outcome in engine.take_outcomes():
-            outcomes[outcome.request_id].append(outcome)
+    outcomes, ends = defaultdict(list), queue.SimpleQueue()
+    model = ModelThread(runner, changes.get("parallel", Parallel()).pipeline, lambda *end: ends.put(end), ends.put)
+    for requests in rounds:
+        for request in requests:
+            engine.add(request)
+        while engine.jobs or engine.is_stepping:
+            engine.scheduler.admit()
+            model.feed(engine)
+            assert engine.is_stepping, "stuck"
+            if isinstance(end := ends.get(), Exception):
+                raise end
+            engine.apply(*end)
+            for outcome in engine.take_outcomes():
+                outcomes[outcome.request_id].append(outcome)
+    model.close()
     runner.shard.close()
     engine.pool.audit()
     assert engine.pool.reserved == 0
-    return {name: [o for o in each if not isinstance(o, PromptNews)] for name, each in outcomes.items()}
+    return {name: [o for o in each if not isinstance(o, PromptNews)] for name, each in outcomes.items()}, engine

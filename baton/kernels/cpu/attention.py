@@ -126,7 +126,7 @@ def _mix_staged(staged: Any, begin: int, end: int, weights: Any, rows: int, sums
 @inline_kernel
 def _seen(op: Any, position: int, first: int, count: int) -> Any:
     """The begin and end of what the token at `position` sees, among `count` keys from `first`."""
-    return max(0, position + 1 - op.window - first), min(count, position + 1 - first)
+    return max(0, max(op.first_position, position + 1 - op.window) - first), min(count, position + 1 - first)
 
 
 @inline_kernel

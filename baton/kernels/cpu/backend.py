@@ -36,6 +36,7 @@ class CpuKernels(PlainMemory):
         self._team = Team(threads)
         self._committer = ThreadPoolExecutor(1, "commit")
         self._arena = Arena()
+        self._sealed: list[Arena] = []  # later workers find a shared one only while it is open
         self._progress = np.zeros(1, np.int64)
         self._scratch = torch.empty(threads, 0)
         self._scratch_addresses = np.zeros(threads, np.int64)
@@ -52,6 +53,8 @@ class CpuKernels(PlainMemory):
                 self._arena = SharedArena(SharedFile(CACHE_DIRECTORY / "weights", name))
         yield
         self._arena.seal()
+        self._sealed.append(self._arena)
+        self._arena = Arena()
 
     def pack(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0

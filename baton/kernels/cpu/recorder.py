@@ -174,6 +174,7 @@ class Recorder:
             "groups": cache.layout.groups,
             "group": group,
             "window": cache.layout.window if layer in cache.layout.sliding_layers else _NO_WINDOW,
+            "first_position": cache.layout.first_position,
             "block_stride": cache.data.stride(0),
             "tokens_per_block": cache.layout.tokens_per_block,
             "block_shift": cache.layout.tokens_per_block.bit_length() - 1,

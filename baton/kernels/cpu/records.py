@@ -42,6 +42,7 @@ OPERATION = _record(
     "groups",
     "group",
     "window",  # beyond any position, for a full layer
+    "first_position",
     "kv_heads",
     "normed_heads",
     "head_dim",

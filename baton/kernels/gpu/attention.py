@@ -76,6 +76,7 @@ def _take_in(
     GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIRST: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
     """The tile of keys from `start`. Only the blocks of positions `oldest` to `end` exist."""
@@ -90,6 +91,8 @@ def _take_in(
     is_seen = key[None, :] <= position[:, None]
     if WINDOW > 0:
         is_seen &= key[None, :] > position[:, None] - WINDOW
+    if FIRST > 0:
+        is_seen &= key[None, :] >= FIRST
     scores = tl.where(is_seen, tl.dot(query, keys, input_precision="ieee") * scale, -INFINITY)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -129,6 +132,7 @@ def attend(
     GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIRST: tl.constexpr,
     KEYS: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -139,6 +143,8 @@ def attend(
     tokens, first = tl.load(tile + 1), tl.load(tile + 2)
     end = first + tokens
     oldest = tl.maximum(first + 1 - WINDOW, 0) if WINDOW > 0 else first * 0
+    if FIRST > 0:
+        oldest = tl.maximum(oldest, FIRST)
     own_split, splits = oldest // _SPLIT + tl.program_id(1), (end + _SPLIT - 1) // _SPLIT
     if own_split < splits:  # a tile that pads a graph's batch ends at 0
         line, column = tl.arange(0, LINES), tl.arange(0, COLUMNS)[None, :]
@@ -154,7 +160,7 @@ def attend(
             for start in range(oldest // KEYS * KEYS, end, KEYS):
                 peak, total, mixed = _take_in(
                     peak, total, mixed, query, position, start, oldest, end, table, own, scale,
-                    DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, KEYS,
+                    DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, KEYS,
                 )  # fmt: skip
                 edge = start + KEYS
                 if (edge >= end) | (edge % _SPLIT == 0):
@@ -168,7 +174,7 @@ def attend(
                 for start in range(since, until, KEYS):
                     peak, total, mixed = _take_in(
                         peak, total, mixed, query, position, start, oldest, end, table, own, scale,
-                        DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, KEYS,
+                        DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, KEYS,
                     )  # fmt: skip
                 slot = (tl.load(tile + 4) + token * splits + split).to(tl.int64) * HEADS + head
                 tl.store(out + slot[:, None] * DIM + column, mixed, live)

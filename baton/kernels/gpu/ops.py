@@ -98,7 +98,8 @@ class TritonOps:
                 lanes = min(batch.most_splits, max(_FEWEST_LANES, _ENOUGH_PROGRAMS // programs))
             lines = power_of_two(heads // layout.kv_heads, least=shape.lines)
             args = source, cache.data[0, index], batch.tables, tiles, target, stats, group, scale * math.log2(math.e)
-            sizes = heads, *_geometry(cache), window, attention.keys_per_tile(layout), lines, columns
+            seen = window, layout.first_position
+            sizes = heads, *_geometry(cache), *seen, attention.keys_per_tile(layout), lines, columns
             device.launch(attention.attend, (programs, lanes), *args, *sizes, warps=shape.warps, stages=shape.stages)
             if shape.is_split:
                 merged = max(1, 512 // columns)

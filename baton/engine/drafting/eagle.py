@@ -1,0 +1,125 @@
+"""Drafts with an EAGLE-3 head.
+
+After each step the head's KV and the target's projected features cover the same positions as the target's KV, in
+blocks of the same numbers. So the prefix cache, copy on write and a handoff carry them without knowing of them.
+"""
+
+from functools import partial
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import torch
+
+from baton.engine.chunk import Chunk
+from baton.engine.drafting.interface import Draft, Drafter, DrawLike, Guess
+from baton.engine.drafting.payoff import PassTimes
+from baton.engine.settings import EngineSettings
+from baton.engine.shard import Copies, Shard
+from baton.engine.spans import with_table
+from baton.kernels.interface import KVCache, Span
+from baton.models.checkpoint import Checkpoint
+from baton.models.eagle import EagleHead, HeadWeights
+from baton.models.eagle_config import read_eagle_config
+
+_OVERRUN_FLOATS = 64  # a vector load may run past the last row of logits
+
+
+class EagleDrafter(Drafter):
+    cache: KVCache
+
+    def __init__(self, settings: EngineSettings, target: Shard, draw: DrawLike) -> None:
+        assert settings.speculation
+        folder, kernels = Path(settings.speculation.model_folder), target.kernels
+        config, weights = read_eagle_config(folder, target.config), HeadWeights(folder, settings.dtype)
+        vocab_size, hidden = shape = target.config.vocab_size, target.config.hidden_size
+        if "embed_tokens.weight" in weights.tensors:
+            embedding = kernels.pack(weights.read("embed_tokens.weight", *shape))
+        elif (embedding := target.embedding) is None:
+            checkpoint = Checkpoint(Path(settings.model_folder), settings.dtype)
+            embedding = kernels.pack(checkpoint.read("model.embed_tokens.weight", *shape))
+        head = EagleHead(config, weights, kernels, embedding, settings.longest_request(target.layout))
+        self.identity, self._target_ids = weights.identity, head.target_ids
+        self._target, self._draw, self._size = target, draw, settings.tokens_per_block
+        self.cache = kernels.allocate_cache(config.kv_layout(target.layout), settings.num_blocks)
+        self._kept = self.cache.data[:, 1:].flatten(1)[:, : self._size * hidden].unflatten(1, (self._size, hidden))
+
+        rows, self._seats = settings.max_num_tokens, min(settings.max_batch_size, settings.max_num_tokens)
+        self._states, pairs = (kernels.place(torch.zeros(rows, width)) for width in (hidden, 2 * hidden))
+        self._project = kernels.prepare(partial(head.project, features=target.step_features), rows, 1)
+        self._forward = kernels.prepare(
+            partial(head.forward, cache=self.cache, states=self._states, pairs=pairs), rows, self._seats
+        )
+        memory = kernels.place(torch.full([self._seats * vocab_size + _OVERRUN_FLOATS], -torch.inf))
+        self._logits = memory[:-_OVERRUN_FLOATS].view(self._seats, vocab_size)  # only its own tokens' are written
+        self._reached: WeakKeyDictionary[Draft, tuple[int, torch.Tensor]] = WeakKeyDictionary()  # a slot, and its state
+        self._times: PassTimes
+
+    def warm_up(self, measures: bool) -> None:
+        def run(rows: int) -> None:
+            self._widen(self._forward([Span([0], 1, [0], 1)] * rows))
+            self._target.kernels.finish()
+
+        self._project([Span([0], 0, [0], 0)])
+        run(1)
+        if measures:
+            self._times = PassTimes.measured(run, self._seats)
+
+    def begin_step(self, copies: Copies) -> None:
+        for source, target in copies:
+            self._target.kernels.copy_block(self.cache, source, target)
+
+    def seconds_for(self, drafts: list[Draft]) -> float:
+        return self._times(len(drafts))
+
+    def follow(self, chunks: list[Chunk]) -> None:
+        counts = [chunk.end - chunk.start + len(chunk.draft) for chunk in chunks]
+        projected = self._project([Span([0] * sum(counts), 0, [0], 0)])
+        # A wrong draft's rows land beyond the real ones, where the next step writes over them.
+        places = [(c, c.start + offset) for c, count in zip(chunks, counts, strict=True) for offset in range(count)]
+        self._kept[self._slots(places)] = projected.to(self._kept.dtype)
+        spans, before = [], []
+        for chunk in chunks:
+            first, end = max(1, chunk.start), chunk.end + chunk.accepted
+            if first < end:
+                spans.append(self._span(chunk, chunk.sequence.seen[first:end], first, 0))
+                before += [(chunk, position - 1) for position in range(first, end)]
+        if spans:
+            self._states[: len(before)] = self._kept[self._slots(before)]
+            self._forward(spans)
+
+    def guess(self, drafts: list[Draft]) -> list[Guess | None]:
+        able = [draft for draft in drafts if draft.chunk.start]
+        for draft in able:
+            if draft not in self._reached:
+                blocks, slots = self._slots([(draft.chunk, draft.chunk.start - 1)])
+                self._reached[draft] = draft.chunk.start, self._kept[blocks[0], slots[0]]
+        # Tokens that a grammar forced were drafted without the head, which goes over them now.
+        while behind := [draft for draft in able if self._reached[draft][0] < len(draft.line.seen) - 1]:
+            self._advance(behind)
+        lines = [(draft.chunk.job, draft.line) for draft in able]
+        drawn = self._draw(lines, self._widen(self._advance(able))) if able else []
+        guesses = dict(zip(able, map(Guess.of, drawn), strict=True))
+        return [guesses.get(draft) for draft in drafts]
+
+    def _advance(self, drafts: list[Draft]) -> torch.Tensor:
+        spans = []
+        for row, draft in enumerate(drafts):
+            slot, self._states[row] = self._reached[draft]
+            spans.append(self._span(draft.chunk, [draft.line.seen[slot]], slot, 1))
+        logits = self._forward(spans)
+        for draft, span, state in zip(drafts, spans, self._states[: len(drafts)].clone(), strict=True):
+            self._reached[draft] = span.start + 1, state
+        return logits
+
+    def _widen(self, logits: torch.Tensor) -> torch.Tensor:
+        """To the target's vocabulary, so that its masks and its noise apply as they are."""
+        return self._logits[: len(logits)].index_copy_(1, self._target_ids, logits)
+
+    def _span(self, chunk: Chunk, tokens: list[int], start: int, logit_rows: int) -> Span:
+        span = Span(tokens, start, chunk.sequence.blocks[:: self._target.layout.groups], logit_rows)
+        return with_table(span, chunk.job.request.prompt_table, self._target.config.vocab_size)
+
+    def _slots(self, places: list[tuple[Chunk, int]]) -> tuple[list[int], list[int]]:
+        groups = self._target.layout.groups
+        blocks = [chunk.sequence.blocks[position // self._size * groups] for chunk, position in places]
+        return blocks, [position % self._size for _, position in places]

@@ -1,0 +1,19 @@
+"""Opens the drafter that the settings ask for."""
+
+from baton.engine.drafting.draft_model import ModelDrafter
+from baton.engine.drafting.eagle import EagleDrafter
+from baton.engine.drafting.interface import Drafter, DrawLike
+from baton.engine.drafting.ngram import NGramDrafter
+from baton.engine.settings import EngineSettings
+from baton.engine.shard import Shard
+
+
+def open_drafter(settings: EngineSettings, target: Shard, draw: DrawLike, num_tokens: int) -> Drafter:
+    assert settings.speculation
+    match settings.speculation.drafter:
+        case "NGram":
+            return NGramDrafter(settings.speculation.max_ngram_tokens)
+        case "DraftTarget":
+            return ModelDrafter(settings, target, draw, num_tokens)
+        case "Eagle3":
+            return EagleDrafter(settings, target, draw)
