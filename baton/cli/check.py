@@ -6,20 +6,29 @@ from typing import Any
 import click
 
 from baton.cli import common
-from baton.cluster.http import refuse_open_access
+from baton.cli.disaggregated import launch_option, read_file
+from baton.cluster.learned_model import describe_without_model
 from baton.cluster.plan import plan_only
 from baton.cluster.secret import cluster_secret
 from baton.cluster.summary import describe_plan
+from baton.cluster.url_plan import plan_urls
 
 
 @click.command()
 @common.cluster_options
-def check(path: Path, **flags: Any) -> None:
+@launch_option
+def check(path: Path, launch: bool, **flags: Any) -> None:
     """Validate a cluster's file and print the resolved plan. Starts nothing, and fetches no weights."""
     no_effect: set[str] = set()
-    config = common.read_cluster_file(path, no_effect, **flags)
-    refuse_open_access(config)
+    config = read_file(path, no_effect, launch, **flags)
     if config.cluster_secret_file:
         cluster_secret(True, config.cluster_secret_file)
+    if not config.model:
+        print(describe_without_model(config, no_effect))
+        return
+    if launch:
+        at_urls = plan_urls(config, no_effect, with_weights=False)
+        config = at_urls.router
+        print(at_urls.summary)
     plan, _ = plan_only(config, no_effect)
     print(describe_plan(plan))

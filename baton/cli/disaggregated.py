@@ -1,11 +1,35 @@
 """`baton disaggregated`."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import click
 
-from baton.cli import common
+from baton.cli import common, trtllm_flags
+from baton.cluster.config import ClusterConfig, validate
+from baton.cluster.http import refuse_open_access
+from baton.cluster.learned_model import learn_model, teacher_of
+from baton.cluster.url_plan import plan_urls
+from baton.cluster.url_servers import servers_running
+from baton.cluster.waiting import StartClock, answering_not_ready
+from baton.cluster.yaml_file import read_yaml
+from baton.errors import SetupError
+
+launch_option = click.option("--launch", is_flag=True, help="Also start the workers whose urls are on this machine.")
+
+
+def read_file(path: Path, no_effect: set[str], launch: bool, **flags: Any) -> ClusterConfig:
+    """It may lack a model, if there is a worker to learn that from."""
+    config = validate(ClusterConfig, {**read_yaml(path), **common.given(**flags)}, str(path), no_effect)
+    if not config.model and (launch or not teacher_of(config)):
+        raise SetupError(f"{path} names no model{' to launch' * launch}; add `model:` to it, or pass --model")
+    if not config.model and config.revision:
+        raise SetupError(f"{path} names no model, so the workers choose the revision; give it to them")
+    if config.server_role:
+        raise SetupError(f"{path}: server_role is for `baton serve`; here a worker's group gives its role")
+    refuse_open_access(config)
+    return config
 
 
 @click.command()
@@ -18,7 +42,19 @@ from baton.cli import common
     show_default=True,
     help="Seconds to wait for every worker.",
 )
-def disaggregated(path: Path, server_start_timeout: int, **flags: Any) -> None:
+@launch_option
+@trtllm_flags.of_disaggregated
+def disaggregated(path: Path, server_start_timeout: int, launch: bool, **flags: Any) -> None:
     """Start the router and its context and generation workers."""
     no_effect: set[str] = set()
-    common.launch(common.read_cluster_file(path, no_effect, **flags), no_effect, server_start_timeout)
+    config, clock = read_file(path, no_effect, launch, **flags), StartClock(server_start_timeout)
+    with contextlib.ExitStack() as servers:
+        if launch:
+            with answering_not_ready(config):
+                at_urls = plan_urls(config, no_effect, with_weights=True)
+                config = at_urls.router
+                servers.enter_context(servers_running(at_urls, clock))
+        elif not config.model:
+            with answering_not_ready(config):
+                config = learn_model(config, clock)
+        common.launch(config, no_effect, clock.seconds_left)

@@ -1,15 +1,15 @@
 """`baton serve`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
-from baton.cli import common
+from baton.cli import common, trtllm_flags
 from baton.cluster.config import ClusterConfig, ServerConfig, validate
-from baton.cluster.yaml_file import read_yaml
-
-_NO_EFFECT = "Accepted for trtllm-serve's scripts; it has no effect."
+from baton.cluster.yaml_file import parse_yaml, read_yaml
+from baton.errors import SetupError
 
 
 @click.command()
@@ -25,17 +25,29 @@ _NO_EFFECT = "Accepted for trtllm-serve's scripts; it has no effect."
 @click.option("--max_num_tokens", type=int, help="Most tokens in one step.")
 @click.option("--max_seq_len", type=int, help="Most tokens in a request, prompt and output together.")
 @click.option("--num_threads", type=int, help="Kernel threads. Default: one for each core.")
-@click.option("--tp_size", "tensor_parallel_size", type=int, help="Must be 1.")
-@click.option("--pp_size", "pipeline_parallel_size", type=int, help="Must be 1.")
+@click.option(
+    "--tp_size", "--tensor_parallel_size", "tensor_parallel_size", type=int, help="Ranks that share each layer."
+)
+@click.option(
+    "--pp_size",
+    "--pipeline_parallel_size",
+    "pipeline_parallel_size",
+    type=int,
+    help="Stages that share out the layers.",
+)
 @click.option(
     "--kv_cache_free_gpu_memory_fraction",
+    "--free_gpu_memory_fraction",
     "free_gpu_memory_fraction",
     type=float,
     help="The share of free memory that the KV pool may grow to.",
 )
-@click.option("--backend", help=_NO_EFFECT)
-@click.option("--log_level", help=_NO_EFFECT)
-@click.option("--trust_remote_code", is_flag=True, default=None, help=_NO_EFFECT)
+@click.option("--kv_cache_dtype", help="Default: that of the weights.")
+@click.option("--server_role", help="context or generation, if a router will give it only that phase.")
+@trtllm_flags.of_serve
+@click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any key, as kv_cache_config.dtype=fp16. It wins."
+)
 @click.option(
     "--extra_llm_api_options",
     "--config",
@@ -45,7 +57,13 @@ _NO_EFFECT = "Accepted for trtllm-serve's scripts; it has no effect."
     help="More keys, in YAML. Flags win over it.",
 )
 def serve(
-    model: str, hostname: str | None, port: int | None, served_model_name: str | None, path: Path | None, **flags: Any
+    model: str,
+    hostname: str | None,
+    port: int | None,
+    served_model_name: str | None,
+    path: Path | None,
+    assignments: tuple[str, ...],
+    **flags: Any,
 ) -> None:
     """Start one worker: a whole OpenAI server, which a router can also join in either role."""
     no_effect: set[str] = set()
@@ -55,8 +73,23 @@ def serve(
         **from_file.model_dump(exclude_unset=True),
         **from_flags.model_dump(exclude_unset=True),
         **from_flags.over(from_file).model_dump(exclude_unset=True),
-        **common.given(model=model, hostname=hostname, port=port, served_model_name=served_model_name),
-        "context_servers": {"num_instances": 0},
     }
-    config = validate(ClusterConfig, settings, "command line", no_effect)
+    for assignment in assignments:
+        _assign(settings, assignment)
+    settings = validate(ServerConfig, settings, "--set", no_effect).model_dump(exclude_unset=True)
+    settings |= common.given(model=model, hostname=hostname, port=port, served_model_name=served_model_name)
+    serve_alone(settings, no_effect)
+
+
+def serve_alone(settings: dict[str, Any], no_effect: set[str]) -> None:
+    config = validate(ClusterConfig, {**settings, "context_servers": {"num_instances": 0}}, "command line", no_effect)
     common.launch(config, no_effect, common.START_TIMEOUT_SECONDS, joinable=True)
+
+
+def _assign(settings: dict[str, Any], assignment: str) -> None:
+    if not (parts := re.fullmatch(r"\s*((?:\w+\.)?)(\w+)\s*=(.*)", assignment, re.DOTALL)):
+        raise SetupError("--set takes KEY=VALUE or SECTION.KEY=VALUE")
+    if section := parts[1].lower().removesuffix("."):
+        settings[section] = settings[section] if isinstance(settings.get(section), dict) else {}
+        settings = settings[section]
+    settings |= parse_yaml(f"{parts[2]}: {parts[3]}", f"--set {parts[1]}{parts[2]}")

@@ -1,5 +1,6 @@
 """The settings of a cluster as its operator wrote them, under `trtllm-serve`'s names."""
 
+import contextlib
 import re
 import reprlib
 from typing import Annotated, Any, Literal, TypeVar
@@ -11,17 +12,32 @@ from pydantic import (
     Field,
     StringConstraints,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from baton.cluster import trtllm_keys
 from baton.cluster.launch_keys import LauncherKeys, NetworkKeys
-from baton.cluster.sections import Count, Seconds, Section, Text, UnknownKey, as_list, as_name, as_number
+from baton.cluster.sections import (
+    Count,
+    Seconds,
+    Section,
+    Text,
+    UnknownKey,
+    as_list,
+    as_name,
+    as_number,
+    note_no_effect,
+)
+from baton.cluster.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError, did_you_mean
 from baton.router.settings import RouterSettings, Routing
 
 MAX_INSTANCES = 1024
+MAX_RANKS = 64  # of one instance
 MAX_GRAPHS = 128
+MAX_TRANSFER_MS = 240_000
 
 
 def _reasoning_parser(value: Any) -> Any:
@@ -33,6 +49,10 @@ def _reasoning_parser(value: Any) -> Any:
         if as_name(value) in ("deepseek-r1", "deepseek_r1", "qwen3")
         else as_name(value)
     )
+
+
+def _tool_parser(value: Any) -> Any:
+    return "hermes" if as_name(value) == "qwen3" else as_name(value)
 
 
 def _origin(origin: str) -> str:
@@ -50,9 +70,10 @@ def _secret_text(value: Any) -> Any:
 
 def _address(url: Any) -> tuple[str, int]:
     parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}") if isinstance(url, str) else None
-    if not (parts and parts.scheme == "http" and parts.hostname and parts.port and parts.path in ("", "/")):
-        raise ValueError("should be host:port")
-    return parts.hostname, parts.port
+    with contextlib.suppress(ValueError):  # a port that is not one
+        if parts and parts.scheme in ("http", "https") and parts.hostname and parts.port and parts.path in ("", "/"):
+            return parts.hostname, parts.port
+    raise ValueError("should be host:port")
 
 
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(as_name)]
@@ -61,7 +82,8 @@ Registry = dict[Annotated[str, StringConstraints(min_length=1, to_lower=True)], 
 
 
 class KVCacheConfig(Section):
-    no_effect = ("event_buffer_max_size",)
+    no_effect = trtllm_keys.KV_CACHE_NO_EFFECT
+    unsupported = trtllm_keys.KV_CACHE_UNSUPPORTED
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
     max_cached_prompts: Count | None = Field(default=None, ge=1)
@@ -79,20 +101,27 @@ class KVCacheConfig(Section):
 
 
 class TransceiverConfig(Section):
-    no_effect = ("enable_cache_transceiver", "max_tokens_in_buffer", "max_num_tokens")
+    no_effect = trtllm_keys.TRANSCEIVER_NO_EFFECT
     backend: Annotated[Literal["default", "nixl", "zmq"], BeforeValidator(as_name)] = "default"
-    kv_transfer_timeout_ms: Count = Field(default=10_000, ge=10, le=240_000)
+    kv_transfer_timeout_ms: Count = Field(default=10_000, ge=10)
+
+    @field_validator("kv_transfer_timeout_ms")
+    @classmethod
+    def _at_most_the_limit(cls, milliseconds: int, info: ValidationInfo) -> int:
+        if milliseconds > MAX_TRANSFER_MS:
+            note_no_effect(info, f"kv_transfer_timeout_ms beyond {MAX_TRANSFER_MS}")
+        return min(milliseconds, MAX_TRANSFER_MS)
 
 
 class SchedulerConfig(Section):
-    no_effect = ("context_chunking_policy",)
+    no_effect = trtllm_keys.SCHEDULER_NO_EFFECT
     capacity_scheduler_policy: Annotated[
         Literal["guaranteed_no_evict", "max_utilization"], BeforeValidator(as_name)
     ] = "guaranteed_no_evict"
 
 
 class RouterConfig(Section):
-    no_effect = ("max_batch_size", "tokens_per_block")  # the workers tell the router these
+    no_effect = ("max_batch_size", "max_num_tokens", "tokens_per_block")  # the workers tell the router these
     type: Annotated[Literal["kv_cache_aware", "load_balancing", "round_robin"], BeforeValidator(as_name)] = (
         "kv_cache_aware"
     )
@@ -104,6 +133,8 @@ class ConditionalConfig(Section):
 
 
 class CudaGraphConfig(Section):
+    no_effect = ("mode",)
+    renamed = {"padding_enabled": "enable_padding"}
     batch_sizes: list[Annotated[Count, Field(ge=1)]] | None = Field(default=None, max_length=MAX_GRAPHS)
     max_batch_size: Count = Field(default=0, ge=0)  # 0 is the worker's own
     enable_padding: bool = True
@@ -112,20 +143,9 @@ class CudaGraphConfig(Section):
 class WorkerConfig(Section):
     """The keys that may stand at the top level or in a group."""
 
-    no_effect = (
-        "backend",
-        "disable_overlap_scheduler",
-        "enable_autotuner",
-        "enable_attention_dp",
-        "enable_chunked_prefill",
-        "print_iter_log",
-        "router",
-        "conditional_disagg_config",
-        "max_beam_width",
-        "log_level",
-        "trust_remote_code",
-    )
-    unsupported = ("speculative_config",)
+    no_effect = (*trtllm_keys.NO_EFFECT, "router", "conditional_disagg_config")
+    unsupported = trtllm_keys.UNSUPPORTED
+    renamed = trtllm_keys.RENAMED
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(as_name)] = "auto"
     gpus: Annotated[list[Annotated[Count, Field(ge=0)]], BeforeValidator(as_list)] = Field(
         default=[], max_length=MAX_INSTANCES
@@ -139,20 +159,22 @@ class WorkerConfig(Section):
     max_num_tokens: Count | None = Field(default=None, ge=1, le=1 << 20)
     max_seq_len: Count | None = Field(default=None, ge=2)
     max_prompt_embedding_table_size: Count | None = Field(default=None, ge=0)
-    tensor_parallel_size: Count = 1
-    pipeline_parallel_size: Count = 1
+    tensor_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
+    pipeline_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
     guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], BeforeValidator(as_name)] = "auto"
     free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_cache_config: KVCacheConfig = KVCacheConfig()
     cache_transceiver_config: TransceiverConfig = TransceiverConfig()
+    speculative_config: SpeculativeConfig | None = None
 
-    @field_validator("tensor_parallel_size", "pipeline_parallel_size")
-    @classmethod
-    def _one_rank(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("should be 1, since a model is not split over ranks")
-        return size
+    @model_validator(mode="after")
+    def _few_enough_ranks(self) -> "WorkerConfig":
+        if (ranks := self.tensor_parallel_size * self.pipeline_parallel_size) > MAX_RANKS:
+            raise ValueError(
+                f"tensor_parallel_size times pipeline_parallel_size is {ranks}, above the limit of {MAX_RANKS} ranks"
+            )
+        return self
 
     def over(self, defaults: "WorkerConfig") -> "WorkerConfig":
         """These settings, with `defaults` for each key that they leave out."""
@@ -161,10 +183,14 @@ class WorkerConfig(Section):
         )
         if "free_gpu_memory_fraction" in over:  # it also wins over the defaults' other spelling
             under.get("kv_cache_config", {}).pop("free_gpu_memory_fraction", None)
+        if "speculative_config" in over:  # one drafter's keys do not suit another
+            under.pop("speculative_config", None)
+        if "cuda_graph_config" in over and defaults.cuda_graph_config.batch_sizes == []:  # which turned graphs off
+            del under["cuda_graph_config"]
         merged = {
             key: {**under.get(key, {}), **value} if isinstance(value, dict) else value for key, value in over.items()
         }
-        return WorkerConfig.model_validate({**under, **merged})
+        return validate(WorkerConfig, {**under, **merged}, "the keys taken together", set())
 
 
 class GroupConfig(WorkerConfig):
@@ -188,13 +214,14 @@ class GroupConfig(WorkerConfig):
 class ServingConfig(WorkerConfig):
     """Adds the keys that all workers share. They are what `LLM` takes."""
 
+    renamed = {**trtllm_keys.RENAMED, "hf_revision": "revision"}
     revision: Text | None = None
     tokenizer: Text | None = None
     chat_template: Text | None = None
     logits_processors: Registry = {}
     prompt_adapters: Registry = {}
     guided_decoding_lenient: bool = False
-    tool_parser: Annotated[Literal["auto", "hermes", "llama3"], BeforeValidator(as_name)] = "auto"
+    tool_parser: Annotated[Literal["auto", "hermes", "llama3"], BeforeValidator(_tool_parser)] = "auto"
     reasoning_parser: Annotated[Literal["auto", "think", "off"], BeforeValidator(_reasoning_parser)] = "auto"
 
 
@@ -215,6 +242,13 @@ class ServerConfig(ServingConfig, NetworkKeys):
     drain_timeout_seconds: Annotated[float, BeforeValidator(as_number), Field(ge=0)] = (
         RouterSettings.drain_timeout_seconds
     )
+    report_addr: Text | None = None
+    server_role: Annotated[Literal["context", "generation"] | None, BeforeValidator(as_name)] = None
+
+    @property
+    def is_meant_for_one_role(self) -> bool:
+        """Of a `baton serve`. TensorRT-LLM's workers of a split cluster all have a cache_transceiver_config."""
+        return bool(self.server_role) or "cache_transceiver_config" in self.model_fields_set
 
 
 class ClusterConfig(ServerConfig, LauncherKeys):
@@ -235,6 +269,10 @@ class ClusterConfig(ServerConfig, LauncherKeys):
             raise ValueError("should be a name or an address alone, with no scheme or port")
         return hostname.strip("[]")
 
+    @property
+    def groups(self) -> dict[str, GroupConfig]:
+        return {"context_servers": self.context_servers, "generation_servers": self.generation_servers}
+
 
 Kind = TypeVar("Kind", bound=Section)
 _HOMES: dict[str, type[Section]] = {
@@ -244,6 +282,7 @@ _HOMES: dict[str, type[Section]] = {
     "under cuda_graph_config": CudaGraphConfig,
     "under scheduler_config": SchedulerConfig,
     "under cache_transceiver_config": TransceiverConfig,
+    "under speculative_config": SpeculativeConfig,
     "under router": RouterConfig,
     "under conditional_disagg_config": ConditionalConfig,
 }
@@ -256,7 +295,7 @@ def _hint(key: str, section: type[Section]) -> str:
             if section in (ServingConfig, ServerConfig) and _HOMES[home] in (ClusterConfig, GroupConfig)
             else ""
         )
-    return did_you_mean(key, [*section.model_fields, *section.no_effect]) or (
+    return did_you_mean(key, [*section.model_fields, *section.no_effect, *section.unsupported, *section.renamed]) or (
         "; did you mean 'hostname'?" * (key == "host")
     )
 

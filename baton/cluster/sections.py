@@ -1,12 +1,14 @@
 """What every section of a settings file has in common: how its keys and values are read."""
 
 import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 _ALIASES = {
-    **dict.fromkeys(["ucx", "mpi", "mooncake"], "default"),
+    **dict.fromkeys(["ucx", "mpi", "mooncake", "libfabric"], "default"),
     **dict.fromkeys(["fp16", "half"], "float16"),
     "gpu": "cuda",
     "bf16": "bfloat16",
@@ -39,12 +41,38 @@ class UnknownKey(ValueError):
         self.key, self.section = str(key), section
 
 
+@dataclass(frozen=True)
+class Unsupported:
+    """A key for a feature that would change what is served. It may stand in a file as long as it asks for nothing."""
+
+    why: str
+    harmless: tuple[str, ...] = ()  # in lower case. With none, it is any value that means off
+
+    def allows(self, value: Any) -> bool:
+        if is_null(value) or value in ({}, [], ()):
+            return True
+        return isinstance(value, str | int) and str(value).strip().lower() in (self.harmless or ("false", "0"))
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def note_no_effect(info: ValidationInfo, key: str) -> None:
+    (info.context or {}).get("no_effect", set()).add(key)
+
+
+# The keys whose null means off, not the default.
+_OFF: dict[str, Any] = {"cuda_graph_config": {"batch_sizes": []}, "speculative_config": None}
+
+
 class Section(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
     # Keys of TensorRT-LLM that change no output, and nothing here. They are accepted, and reported.
     no_effect: ClassVar[tuple[str, ...]] = ()
-    # Its keys for features that would change what is served.
-    unsupported: ClassVar[tuple[str, ...]] = ()
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
+    # Its other names for our keys: `key` or `section.key`, or nothing for a section whose keys now stand here.
+    renamed: ClassVar[Mapping[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -52,17 +80,56 @@ class Section(BaseModel):
         if not isinstance(fields, dict):
             return fields
         kept = {}
-        for key, value in fields.items():
-            is_null = value is None or value == "None"
-            if key in cls.no_effect and key not in cls.model_fields:
-                (info.context or {}).get("no_effect", set()).add(key)
-            elif key in cls.unsupported:
-                if not is_null:
-                    raise ValueError(f"{key} is not supported")
-            elif key not in cls.model_fields:
+        for key, value in cls.with_our_names(fields).items():
+            if key in cls.model_fields:
+                if not is_null(value) or (key == "api_key" and value not in (None, "None")):  # `none` is a key
+                    kept[key] = value
+                elif key in _OFF:
+                    kept[key] = _OFF[key]
+            elif (refusal := cls.unsupported.get(key)) and not refusal.allows(value):
+                shown = f" {reprlib.repr(value)}" if refusal.harmless else ""
+                raise ValueError(f"{key}{shown} is not supported; {refusal.why}")
+            elif refusal or key in cls.no_effect:
+                note_no_effect(info, key)
+            else:
                 raise UnknownKey(key, cls)
-            elif not is_null:
-                kept[key] = value
-            elif key == "cuda_graph_config":  # the one key whose null means off, not the default
-                kept[key] = {"batch_sizes": []}
         return kept
+
+    @classmethod
+    def with_our_names(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A key may be given under two names only if they agree."""
+        ours = {key: value for key, value in fields.items() if key not in cls.renamed}
+        for old, new, value in cls._old_names(fields, tuple(key for key in cls.renamed if not cls.renamed[key])):
+            section, _, key = new.rpartition(".")
+            home = ours
+            if section:
+                if not isinstance(own := {} if is_null(ours.get(section)) else ours[section], dict):
+                    raise ValueError(f"{section} must be a section of `key: value` lines")
+                home = ours[section] = dict(own)
+            given = home.get(key)
+            if not is_null(given) and not _is_same(given, value):
+                raise ValueError(f"{old} is another name for {new}, and the two differ; give one")
+            home[key] = value
+        return ours
+
+    @classmethod
+    def _old_names(
+        cls, fields: dict[str, Any], spilled: tuple[str, ...], parent: str = ""
+    ) -> Iterator[tuple[str, str, Any]]:
+        """A spilled section cannot stand inside itself, which bounds the depth."""
+        for key, value in fields.items():
+            if is_null(value):
+                continue
+            if key in spilled:
+                if not isinstance(value, dict):
+                    raise ValueError(f"{key} must be a section of `key: value` lines")
+                yield from cls._old_names(value, tuple(other for other in spilled if other != key), f"{key}.")
+            elif parent or key in cls.renamed:
+                yield (old := f"{parent}{key}"), cls.renamed.get(old) or cls.renamed.get(key) or str(key), value
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Only flat values are compared: YAML's aliases can make a nested one vast."""
+    ones, others = (value if isinstance(value, list) else [value] for value in (one, other))
+    is_flat = all(isinstance(item, str | int | float) for item in [*ones, *others])
+    return is_flat and [as_name(str(item)) for item in ones] == [as_name(str(item)) for item in others]

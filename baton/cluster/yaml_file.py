@@ -10,6 +10,7 @@ from baton.errors import SetupError, first_line
 from baton.files import read_text
 
 MAX_FILE_BYTES = 1 << 20
+_TEXT_KEYS = ("model", "served_model_name", "revision", "hf_revision")  # `revision: 0123456` is not a number
 
 
 class _Loader(yaml.SafeLoader):
@@ -17,13 +18,15 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 key.value = key.value.lower()
                 if key.value in seen:
                     problem = f"the key {reprlib.repr(key.value)} appears twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
+                if key.value in _TEXT_KEYS and value.tag.endswith((":int", ":float", ":timestamp")):
+                    value.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
@@ -37,7 +40,10 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_FILE_BYTES)
+    return parse_yaml(read_text(path, MAX_FILE_BYTES), str(path))
+
+
+def parse_yaml(text: str, path: str) -> dict[str, Any]:
     try:
         settings = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -1,0 +1,26 @@
+"""The process of a `baton serve` that `--launch` started. Its keys come through a pipe, as they may hold secrets."""
+
+import contextlib
+import logging
+import os
+
+from baton.lifeline import Lifeline
+
+
+def main() -> None:
+    lifeline = Lifeline()
+    from baton.cli.serve import serve_alone
+    from baton.errors import SetupError
+
+    order = lifeline.receive()
+    logging.basicConfig(format=f"baton: {order['name'].replace('%', '%%')}: %(message)s")
+    try:
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):  # the launcher shows the plan
+            serve_alone(order["settings"], set())
+    except SetupError as error:
+        lifeline.send(error=str(error))
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # the lifeline's thread is still reading

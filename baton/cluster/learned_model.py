@@ -1,0 +1,113 @@
+"""A router that was told no model gets it from a worker: the name, and every file but the weights.
+
+The files travel in the answer, so the router needs neither the worker's disk nor the hub.
+"""
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from baton.cluster.config import Address, ClusterConfig
+from baton.cluster.http import http_settings, show_address
+from baton.cluster.locate_worker import describe_worker
+from baton.cluster.secret import cluster_secret
+from baton.cluster.waiting import StartClock
+from baton.errors import SetupError
+from baton.frontend.intake import IntakeSettings
+from baton.protocol.codec import MAX_FRAME_BYTES
+from baton.protocol.messages import Described
+
+_MODEL_FILES = ("config.json", "generation_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_TEMPLATE_FILE = "chat_template.jinja"
+_NEEDED_FILES = ("config.json", "tokenizer.json")
+_KEYS = ("tool_parser", "reasoning_parser", "guided_decoding_backend")
+_MAX_FILES_BYTES = MAX_FRAME_BYTES - (1 << 20)
+
+
+def describe_model(settings: IntakeSettings, template: str) -> Described:
+    """The answer of a `baton serve`. `template` is the one that it uses, wherever that came from."""
+    paths = [settings.folder / name for name in _MODEL_FILES]
+    paths += [settings.tokenizer_folder / name for name in _TOKENIZER_FILES]
+    paths = [path for path in paths if path.name in _NEEDED_FILES or path.exists()]
+    keys = dict(zip(_KEYS, (settings.tool_parser, settings.reasoning_parser, settings.grammar_backend), strict=True))
+    files, problem = {}, None
+    try:
+        if sum(path.stat().st_size for path in paths) + len(template.encode()) > _MAX_FILES_BYTES:
+            problem = f"they are larger than the limit of {_MAX_FILES_BYTES >> 20} MiB"
+        else:
+            files = {path.name: path.read_bytes() for path in paths}
+            files |= {_TEMPLATE_FILE: template.encode()} if template else {}
+    except OSError as error:
+        problem = f"it cannot read {error.filename}: {error.strerror}"
+    return Described(settings.name, str(settings.folder), keys, files, problem)
+
+
+def teacher_of(config: ClusterConfig) -> Address | None:
+    """Always the same worker, so that the order in which they start decides nothing."""
+    return next(iter([*config.generation_servers.urls, *config.context_servers.urls]), None)
+
+
+def learn_model(config: ClusterConfig, clock: StartClock) -> ClusterConfig:
+    """Keys that the router's own file sets are kept."""
+    address = teacher_of(config)
+    assert address
+    name, secret = show_address(*address), cluster_secret(True, config.cluster_secret_file)
+    print(f"Waiting for {name} to say which model it serves.", flush=True)
+    model = clock.wait_for(name, lambda: describe_worker(*address, secret))
+    if model.problem:
+        raise SetupError(f"{name} cannot send the files of {model.name!r}: {model.problem}; pass --model")
+    folder = _keep(model.files)
+    learned = {key: model.keys[key] for key in _KEYS if model.keys.get(key, "auto") != "auto"}
+    learned |= {"served_model_name": model.name, "model": str(folder)}
+    if any(group.launched for group in config.groups.values()):
+        if not os.path.isdir(model.folder):
+            raise SetupError(
+                f"the workers without urls need the weights of {model.name!r}, and {name} has them in "
+                f"{model.folder}, which is not on this machine; pass --model"
+            )
+        learned |= {"model": model.folder, "tokenizer": str(folder)}
+    own = config.model_fields_set.union(*(group.model_fields_set for group in config.groups.values()))
+    return config.model_copy(update={key: learned[key] for key in learned.keys() - own})
+
+
+def _keep(files: dict[str, bytes]) -> Path:
+    """In the cache, under a hash: the grammar helpers read them again whenever they restart."""
+    files = {name: files[name] for name in (*_MODEL_FILES, *_TOKENIZER_FILES, _TEMPLATE_FILE) if name in files}
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = Path(os.environ.get("BATON_CACHE_DIR") or user_cache / "baton") / "learned-models-v1"
+    folder = cache / hashlib.sha256(msgspec.msgpack.encode(files)).hexdigest()[:32]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as drafts:  # another router may be reading the same files
+            for name, content in files.items():
+                (draft := Path(drafts, name)).write_bytes(content)
+                draft.replace(folder / name)
+    except OSError as error:
+        raise SetupError(
+            f"cannot keep the workers' tokenizer in {cache}: {error.strerror}; set BATON_CACHE_DIR, or pass --model"
+        ) from None
+    return folder.absolute()
+
+
+def describe_without_model(config: ClusterConfig, no_effect: set[str]) -> str:
+    """What `baton check` can say. It asks no worker."""
+    address, http = teacher_of(config), http_settings(config)
+    assert address
+    if config.generation_servers.num_instances == 0:
+        raise SetupError("generation_servers.num_instances must be at least 1")
+    rows = [
+        ("model", f"whichever {show_address(*address)} serves"),
+        ("router", http.url(http.hostname, http.port) if http.port else f"a free port on {http.hostname}"),
+    ]
+    for name, group in config.groups.items():
+        group.over(config)  # the keys must also hold together
+        joined = ", ".join(show_address(*url) for url in group.urls)
+        rows.append((name.removesuffix("_servers"), f"joins {joined}" if joined else f"starts {group.launched}"))
+    if no_effect:
+        rows.append(("note", f"these keys have no effect: {', '.join(sorted(no_effect))}"))
+    rows.append(("note", "only the keys were checked; pass --model to check the plan against a model"))
+    return "\n".join(f"  {label:12}  {text}" for label, text in rows)
