@@ -3,11 +3,13 @@
 import contextlib
 import logging
 import os
+import signal
 
 from baton.lifeline import Lifeline
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it serves, it ends at once and in silence
     lifeline = Lifeline()
     from baton.cli.serve import serve_alone
     from baton.errors import SetupError

@@ -64,6 +64,9 @@ def _post(connection: http.client.HTTPConnection, frame: bytes, max_bytes: int) 
     try:
         connection.request("POST", "/join", frame)
         response = connection.getresponse()
-        return response.status, response.read(max_bytes)
+        body = response.read(max_bytes)
+        if response.length and len(body) < max_bytes:  # or it would pass for a frame under another secret
+            raise ConnectionAbortedError
+        return response.status, body
     finally:
         connection.close()

@@ -49,7 +49,7 @@ class Unsupported:
     harmless: tuple[str, ...] = ()  # in lower case. With none, it is any value that means off
 
     def allows(self, value: Any) -> bool:
-        if is_null(value) or value in ({}, [], ()):
+        if is_null(value) or value == [] or (isinstance(value, dict) and all(map(is_null, value.values()))):
             return True
         return isinstance(value, str | int) and str(value).strip().lower() in (self.harmless or ("false", "0"))
 

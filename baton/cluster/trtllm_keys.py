@@ -36,12 +36,18 @@ NO_EFFECT = (
         torch_compile_enable_userbuffers nvfp4_gemm_config use_cute_dsl_blockscaling_mm use_cute_dsl_blockscaling_bmm
         enable_locality_domains extended_runtime_perf_knob_config use_paged_context_fmha enable_build_cache fast_build
         workspace opt_batch_size opt_num_tokens embedding_parallel_mode garbage_collection_gen0_threshold env_overrides
+        use_cute_dsl_bf16_bmm use_cute_dsl_bf16_gemm use_fine_grained_sync enable_in_graph_sampling
+        enable_speculative_beam_history_d2h enable_low_latency_host_dispatch prefill_cuda_graph_backend
+        prefill_capture_num_tokens enable_mla_skip_correction mla_skip_correction_threshold checkpoint_io_policy
+        mx_config gms_config encoder_cuda_graph_config enable_encoder_decoder_mixed_cuda_graph disable_mm_encoder
     """),
     # Its scheduler. Ours always prefills in chunks, and sizes nothing by the beam width or the prompt's length.
     *_words("""
         disable_overlap_scheduler enable_overlap_scheduler enable_chunked_prefill batching_type batch_wait_timeout_ms
         batch_wait_timeout_iters batch_wait_max_tokens_ratio max_beam_width max_input_len stream_interval
         use_kv_cache gather_generation_logits gather_context_logits agent_percentage agent_types schedule_style
+        enable_early_first_token_response reorder_policy_config enable_resource_governor encoder_max_batch_size
+        encoder_max_num_tokens
     """),
     # How it spreads a model over ranks.
     *_words("""
@@ -64,6 +70,7 @@ NO_EFFECT = (
         request_stats_max_iterations max_stats_len return_perf_metrics perf_metrics_max_requests
         perf_metrics_output_dir metrics_log_interval enable_energy_metrics enable_layerwise_nvtx_marker
         layer_wise_benchmarks_config otlp_config otlp_traces_endpoint telemetry telemetry_config
+        prometheus_metrics_config
     """),
 )
 
@@ -71,7 +78,7 @@ UNSUPPORTED = {
     **_refused("quant_config calib_config force_dynamic_quantization", "weights are not quantized"),
     **_refused("enable_lora lora_config", "there are no LoRA adapters"),
     **_refused("enable_prompt_adapter max_prompt_adapter_token", "name the adapters under prompt_adapters"),
-    **_refused("sparse_attention_config", "attention is exact"),
+    **_refused("sparse_attention_config kv_cache_compression_config", "attention is exact"),
     **_refused("model_kwargs", "edit the model's config.json"),
     **_refused("load_format", "weights come from the checkpoint", "auto"),
     **_refused("checkpoint_format checkpoint_loader", "checkpoints are in Hugging Face's format", "hf"),
@@ -85,7 +92,7 @@ UNSUPPORTED = {
         "post_processor_hook custom_module_dirs middleware kv_connector_config ray_worker_extension_cls",
         "TensorRT-LLM's plug-ins are not loaded",
     ),
-    **_refused("mm_encoder_only enable_visual_gen visual_gen_args", "only text is generated"),
+    **_refused("encode_only mm_encoder_only enable_visual_gen visual_gen_args", "only text is generated"),
     **_refused("grpc", "the API is HTTP"),
     **_refused("enable_sleep enable_sleep_mode sleep_config", "a worker keeps its memory until it ends"),
     **_refused(

@@ -28,6 +28,35 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
 NEXT_VERSION = "import baton.protocol.messages as m; m.PROTOCOL_VERSION += 1; from baton.__main__ import main; main()"
 
+# The keys that TensorRT-LLM's own test files use, saved on Windows.
+WINDOWS_FILE = """\
+model: some/other-model
+backend: "PyTorch"
+free_gpu_memory_fraction: "0.3"
+use_cuda_graph: False
+enable_autotuner: False
+disable_overlap_scheduler: True
+conditional_disagg_config: {max_local_prefill_length: 10}
+context_servers:
+  num_instances: 1
+  max_batch_size: 1
+  max_num_tokens: 100
+  enable_attention_dp: false
+  cuda_graph_config: {batch_sizes: [1, 5000], enable_padding: true}
+  router: {type: load_balancing, use_tokens: True}
+  cache_transceiver_config: {enable_cache_transceiver: True, backend: UCX}
+  urls: ["http://localhost:9001"]
+generation_servers:
+  tensor_parallel_size: 1
+  pipeline_parallel_size: 1
+  max_seq_len: 2048
+  print_iter_log: True
+  cuda_graph_config: None
+  kv_cache_config: {enable_block_reuse: False, enable_partial_reuse: False, event_buffer_max_size: 64}
+  speculative_config:
+    {decoding_type: NGram, prompt_lookup_num_tokens: 3, max_matching_ngram_size: 2, is_public_pool: False}
+"""
+
 
 def router(folder, context, generation, *flags, command=BATON, **keys):
     """Each group is a list of URLs, or its keys."""
@@ -59,7 +88,14 @@ def test_a_router_that_starts_first_learns_the_model_from_its_workers(tiny, plai
             assert first.ready().model == "Zoë"
             assert bits(first.complete(**BODY)) == bits(plain.complete(**BODY))
             assert worker.ready().total("blocks_received") > 0
-            chat = {**EXACT, "messages": HELLO, "seed": 2, "max_tokens": 60, "response_format": guided_by(PERSON)}
+            chat = {
+                **EXACT,
+                "logprobs": True,
+                "messages": HELLO,
+                "seed": 2,
+                "max_tokens": 60,
+                "response_format": guided_by(PERSON),
+            }
             assert bits(first.complete(**chat)) == bits(worker.complete(**chat)) != bits(plain.complete(**chat))
 
             (own / "tokenizer.json").unlink()
@@ -82,6 +118,7 @@ def test_another_protocol_version_is_refused_with_both(plain, tmp_path):
     assert f"protocol version {PROTOCOL_VERSION}, and this process version {PROTOCOL_VERSION + 1}" in said
 
 
+@pytest.mark.slow
 def test_another_model_is_refused_with_both_names(tiny, plain, tmp_path):
     deeper = str(write_tiny_model(tmp_path / "deeper", num_hidden_layers=3))
     said = refusal(router(tmp_path, [plain.url], [plain.url], model=deeper))
@@ -181,8 +218,13 @@ def test_launch_names_a_server_that_cannot_start(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "is_split"), [("aggregated", False), ("joined", True), ("parallel", True)])
+@pytest.mark.parametrize(
+    ("name", "is_split"), [("aggregated", False), ("joined", True), ("parallel", True), ("theirs", True)]
+)
 def test_an_example_answers_as_one_plain_worker(tiny, plain, tmp_path, name, is_split):
-    verdict, detail = try_file(CONFIGS / f"{name}.yaml", tiny, bits(plain.complete(**BODY)), tmp_path)
+    (tmp_path / "theirs.yaml").write_text(WINDOWS_FILE, "utf-8-sig", newline="\r\n")
+    verdict, detail = try_file(
+        (tmp_path if name == "theirs" else CONFIGS) / f"{name}.yaml", tiny, bits(plain.complete(**BODY)), tmp_path
+    )
     assert verdict == "served" and detail.startswith("2 worker(s)"), detail
     assert (", 0 blocks" not in detail) == is_split

@@ -70,7 +70,7 @@ def command(monkeypatch, tmp_path):
         ("tool_parser: Qwen3\nreasoning_parser: DeepSeek-R1", "tool_parser: hermes\nreasoning_parser: think"),
         ("cache_transceiver_config: {backend: Ucx}", "cache_transceiver_config: {backend: default}"),
         ("max_seq_len: none\ndtype: 'NULL'\npytorch_backend_config: None\nkv_cache_dtype:", ""),
-        ("enable_lora: 'false'\nlora_config: {}\nquant_config: None\ncheckpoint_format: HF", ""),
+        ("enable_lora: 'false'\nlora_config: {}\nquant_config: {quant_algo: None}\ncheckpoint_format: HF", ""),
         ("context_servers: {urls: [' HTTP://A:1/', 'https://b:2']}", "context_servers: {urls: ['a:1', 'b:2']}"),
         (NGRAM % "prompt_lookup_num_tokens: 4, is_use_oldest: true", NGRAM % "max_draft_len: 4"),
         (
