@@ -10,6 +10,7 @@ from baton.cluster.config import ClusterConfig, validate
 from baton.cluster.http import open_port, refuse_open_access
 from baton.cluster.local import run_cluster
 from baton.cluster.plan import plan_and_fetch
+from baton.cluster.waiting import report_address
 from baton.cluster.yaml_file import read_yaml
 from baton.errors import SetupError
 
@@ -72,4 +73,5 @@ def read_cluster_file(path: Path, no_effect: set[str], **flags: Any) -> ClusterC
 def launch(config: ClusterConfig, no_effect: set[str], start_timeout_seconds: float, joinable: bool = False) -> None:
     refuse_open_access(config)
     with open_port(config.hostname, config.port) as listener:
+        report_address(config, listener)
         run_cluster(*plan_and_fetch(config, no_effect, joinable), listener, start_timeout_seconds)

@@ -14,12 +14,15 @@ from baton.cli.disaggregated import disaggregated
 from baton.cli.eval import evaluate
 from baton.cli.generate import generate
 from baton.cli.serve import serve
+from baton.cli.trtllm_flags import ServeByDefault
 from baton.errors import SetupError, printable
 
 _SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda token: token.replace("-", "_")}
 
 
-@click.group(commands=[disaggregated, serve, check, generate, evaluate, bench], context_settings=_SETTINGS)
+@click.group(
+    cls=ServeByDefault, commands=[disaggregated, serve, check, generate, evaluate, bench], context_settings=_SETTINGS
+)
 @click.version_option(__version__, prog_name="baton")
 def baton() -> None:
     """Serve a language model from a cluster whose answers do not depend on the cluster."""

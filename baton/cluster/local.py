@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import psutil
@@ -16,6 +17,7 @@ import uvicorn
 
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.http import show_address
+from baton.cluster.learned_model import describe_model
 from baton.cluster.plan import Plan
 from baton.cluster.secret import cluster_secret
 from baton.cluster.summary import Started, describe_plan, describe_running
@@ -85,9 +87,10 @@ async def _serve(
     plan: Plan, intake: Intake, secret: str, listener: socket.socket, start_timeout_seconds: float
 ) -> None:
     signals = _Signals()
-    fleet = Fleet(plan.router, secret, plan.model.identity, intake.tokenizer.identity)
+    fleet = Fleet(plan.router, secret, plan.model.identity, intake.tokenizer.identity, plan.files.name)
     checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder))
-    access = Access(plan.http.cors_origins, plan.http.api_key, Codec(secret) if plan.is_joinable else None)
+    describe = partial(describe_model, plan.files, intake.template.source)
+    access = Access(plan.http.cors_origins, plan.http.api_key, Codec(secret) if plan.is_joinable else None, describe)
     router, supervisor = Router(plan.router, fleet, intake, checker, access), Supervisor(fleet, secret)
     options: dict[str, Any] = {
         "log_config": None,

@@ -105,6 +105,7 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         reasoning_parser=config.reasoning_parser,
     )
     is_mixed = not (config.context_servers.launched or config.context_servers.urls)
+    is_mixed = is_mixed and not (joinable and config.is_meant_for_one_role)
 
     adapter_rows = max(
         (read_adapter(name, place, model.hidden_size).rows for name, place in adapters.items()), default=1

@@ -50,6 +50,19 @@ class Locate(Message):
 class Located(Message):
     port: int  # of its worker; 0 while it has none to offer
     is_encrypted: bool
+    model: str = ""  # its name, for a refusal to show
+
+
+class Describe(Message):
+    """From a router that was told no model."""
+
+
+class Described(Message):
+    name: str
+    folder: str  # where the weights are, on that machine
+    keys: dict[str, str]  # of the cluster's file, that say how requests and replies are read
+    files: dict[str, bytes]  # all but the weights
+    problem: str | None = None  # why there are none
 
 
 # Router to worker.
@@ -218,6 +231,6 @@ class BlockData(Message):
 Submission = Generate | Reserve | Prefill
 LeaseMessage = Renew | Confirm | Release
 AnyMessage = (
-    Locate | Located | Hello | Ping | Goodbye | Submission | Pull | Decode | Cancel
+    Locate | Located | Describe | Described | Hello | Ping | Goodbye | Submission | Pull | Decode | Cancel
     | Welcome | Status | Unregistered | Report | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
 )  # fmt: skip

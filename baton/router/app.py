@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -53,6 +53,7 @@ class Access:
     cors_origins: Sequence[str] = ()
     api_key: str | None = field(default=None, repr=False)
     join_codec: Codec | None = None  # where other routers may join its worker
+    describe_model: Callable[[], m.Described] | None = None  # for those of them that were told no model
 
 
 class Router:
@@ -82,7 +83,7 @@ class Router:
             Route("/cluster_info", self._cluster_info),
         ]
         if access.join_codec:
-            routes.append(Route("/join", partial(self._join, access.join_codec), methods=["POST"]))
+            routes.append(Route("/join", partial(self._join, access.join_codec, access), methods=["POST"]))
         self.app: ASGIApp = Starlette(
             routes=routes,
             exception_handlers={RequestError: self._refuse, HTTPException: error_response, 500: error_response},
@@ -149,15 +150,18 @@ class Router:
         }
         return JSONResponse({"is_ready": self.is_ready, "router": router, "current_workers": workers})
 
-    async def _join(self, codec: Codec, http: HttpRequest) -> Response:
+    async def _join(self, codec: Codec, access: Access, http: HttpRequest) -> Response:
         """The cluster secret stands in for the API key here."""
         try:
-            codec.decode(await self._bodies.read(http, _SMALL_BODY_BYTES))
+            _, question = codec.decode(await self._bodies.read(http, _SMALL_BODY_BYTES))
         except BadFrame:
             self._fleet.bad_frames += 1
             return Response(REFUSAL, 403)
+        if isinstance(question, m.Describe) and access.describe_model:
+            return Response(codec.encode(await asyncio.to_thread(access.describe_model)))
         peer = self._fleet.lifecycle.open_workers[0].peer if self.is_ready else None
-        return Response(codec.encode(m.Located(peer.port, peer.is_encrypted) if peer else m.Located(0, False)))
+        located = m.Located(peer.port, peer.is_encrypted, self._intake.model_name) if peer else m.Located(0, False)
+        return Response(codec.encode(located))
 
     async def _version(self, _: HttpRequest) -> Response:
         return JSONResponse({"version": __version__})

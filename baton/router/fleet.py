@@ -34,6 +34,7 @@ class Address:
     host: str
     port: int
     is_encrypted: bool
+    model: str = ""  # as a `baton serve` names it
 
 
 @dataclass(eq=False)
@@ -56,13 +57,16 @@ class Link:
 class Fleet:
     """Lives on the router's event loop."""
 
-    def __init__(self, settings: RouterSettings, secret: str, config_id: str, tokenizer_id: str) -> None:
+    def __init__(
+        self, settings: RouterSettings, secret: str, config_id: str, tokenizer_id: str, model: str = ""
+    ) -> None:
         self.roster = Roster(settings)
         self.lifecycle = self.roster.lifecycle
         self.first_welcome: m.Welcome | None = None  # what every later worker has to match
         self.generation_limits: m.Welcome | None = None  # of the last to join, which outlast it
         self.bad_frames = 0
         self._own_files = {"model config": config_id, "tokenizer": tokenizer_id}
+        self._model = self._first_model = model  # names, since a hash alone tells the operator little
         self._secret = secret
         self._router_id = uuid.uuid4().hex
         self._lends = settings.lend_idle_workers
@@ -144,15 +148,21 @@ class Fleet:
                 self._status_arrived.set()
 
     def _admit(self, link: Link, worker_id: str, welcome: m.Welcome) -> None:
+        model = link.address.model or self._model
         for (label, ours), theirs in zip(
             self._own_files.items(), (welcome.config_id, welcome.tokenizer_id), strict=True
         ):
             if ours != theirs:
+                theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._model!r}"
                 raise SetupError(f"its {label} is {theirs}, and the router's is {ours}; give both the same model")
+        if not self.first_welcome:
+            self._first_model = model
         first = self.first_welcome = self.first_welcome or welcome
         for key, label in _MUST_MATCH.items():
-            if getattr(welcome, key) != getattr(first, key):
-                raise SetupError(f"its {label} is {getattr(welcome, key)}, and the cluster's is {getattr(first, key)}")
+            if (theirs := getattr(welcome, key)) != (ours := getattr(first, key)):
+                if key == "model_id":
+                    theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._first_model!r}"
+                raise SetupError(f"its {label} is {theirs}, and the cluster's is {ours}")
         if twin := self.roster.sessions.get(worker_id):
             raise SetupError(f"it is the same worker as {twin.name}; write its URL one way")
         if welcome.numerics_id != first.numerics_id:

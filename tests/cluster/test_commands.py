@@ -106,7 +106,7 @@ def test_mistyped_flags_keys_and_files(tiny, tmp_path):
     (tmp_path / "worker.yaml").write_text("max_num_token: 5")
     assert_one_line(run("serve", tiny, "--extra_llm_api_options", tmp_path / "worker.yaml"), "'max_num_tokens'?")
     assert_one_line(run("serve", tiny, "--max_batchsize", 1), "--max_batch_size")
-    assert_one_line(run("serve", tiny, "--tp-size", 2), "tensor_parallel_size")
+    assert_one_line(run("serve", tiny, "--tp-size", 0), "tensor_parallel_size")
     assert_one_line(run("check", "-c", tmp_path / "two\nlines"), "No such file")
 
 
