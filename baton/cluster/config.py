@@ -167,6 +167,8 @@ class WorkerConfig(Section):
     kv_cache_config: KVCacheConfig = KVCacheConfig()
     cache_transceiver_config: TransceiverConfig = TransceiverConfig()
     speculative_config: SpeculativeConfig | None = None
+    disable_overlap_scheduler: bool | None = None
+    enable_overlap_scheduler: bool | None = None  # its older name, and the opposite
 
     @model_validator(mode="after")
     def _few_enough_ranks(self) -> "WorkerConfig":
@@ -175,6 +177,18 @@ class WorkerConfig(Section):
                 f"tensor_parallel_size times pipeline_parallel_size is {ranks}, above the limit of {MAX_RANKS} ranks"
             )
         return self
+
+    @model_validator(mode="after")
+    def _one_word_on_overlap(self) -> "WorkerConfig":
+        if self.disable_overlap_scheduler is self.enable_overlap_scheduler is not None:
+            raise ValueError("enable_overlap_scheduler contradicts disable_overlap_scheduler; give one")
+        return self
+
+    def overlaps(self, is_on_gpu: bool) -> bool:
+        """On a CPU, planning would take a core from the kernels."""
+        if self.disable_overlap_scheduler is not None:
+            return not self.disable_overlap_scheduler
+        return is_on_gpu if self.enable_overlap_scheduler is None else self.enable_overlap_scheduler
 
     def over(self, defaults: "WorkerConfig") -> "WorkerConfig":
         """These settings, with `defaults` for each key that they leave out."""
@@ -185,6 +199,8 @@ class WorkerConfig(Section):
             under.get("kv_cache_config", {}).pop("free_gpu_memory_fraction", None)
         if "speculative_config" in over:  # one drafter's keys do not suit another
             under.pop("speculative_config", None)
+        if over.keys() & (overlap := {"disable_overlap_scheduler", "enable_overlap_scheduler"}):
+            under = {key: value for key, value in under.items() if key not in overlap}
         if "cuda_graph_config" in over and defaults.cuda_graph_config.batch_sizes == []:  # which turned graphs off
             del under["cuda_graph_config"]
         merged = {

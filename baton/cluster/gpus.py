@@ -16,7 +16,7 @@ from baton.models.config import ModelConfig
 
 _PROBE_SECONDS = 180
 _RUNTIME_BYTES = 1200 << 20  # a CUDA context, loaded kernels and graphs, and the start-up check's memory
-_SHARED_CARD = "warning: ranks of one instance share a GPU, so they exchange tensors through the host, not NCCL"
+_SHARED_CARD = "warning: ranks of one instance share a GPU, so they exchange tensors through the host, which is slow"
 _LARGEST_DEFAULT_GRAPH = 512  # rows. A larger step takes the card longer than its launches take the host
 
 
@@ -105,16 +105,17 @@ def device_settings(worker: WorkerConfig, cards: Cards) -> DeviceSettings:
     uses_reference, indices = worker.kernels == "reference", [gpu.index for gpu in cards if gpu]
     if not indices:
         return DeviceSettings(uses_reference=uses_reference)
-    if len(indices) > 1:  # collectives are not captured in graphs
-        return DeviceSettings(indices[0], uses_reference, other_gpus=tuple(indices[1:]))
     assert worker.max_batch_size and worker.max_num_tokens
     graphs, seats = worker.cuda_graph_config, min(worker.max_batch_size, worker.max_num_tokens)
-    most = min(seats, graphs.max_batch_size or seats)
+    rows_each = 1 + (worker.speculative_config.draft_tokens if worker.speculative_config else 0)
+    most = min(min(seats, graphs.max_batch_size or seats) * rows_each, seats + SCORED_ROWS, worker.max_num_tokens)
     sizes = graphs.batch_sizes
     if sizes is None:
         sizes = [1, 2, 4, *range(8, 128, 8), *range(128, _LARGEST_DEFAULT_GRAPH + 1, 32)]
-    cut = sorted({min(size, most) for size in sizes}) if worker.use_cuda_graph and not uses_reference else []
-    return DeviceSettings(indices[0], uses_reference, tuple(cut), graphs.enable_padding)
+    gathers_through_host = worker.tensor_parallel_size > 1 and len(set(indices)) < len(indices)
+    has_graphs = worker.use_cuda_graph and not uses_reference and not gathers_through_host
+    cut = sorted({min(size, most) for size in sizes}) if has_graphs else []
+    return DeviceSettings(indices[0], uses_reference, tuple(cut), graphs.enable_padding, tuple(indices[1:]))
 
 
 def overhead_bytes(worker: WorkerConfig, model: ModelConfig) -> int:

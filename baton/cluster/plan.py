@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from baton.cluster.config import Address, ClusterConfig, WorkerConfig
+from baton.cluster.drafters import PlannedDrafter, context_worker_keys, fetch_drafters, plan_drafters
 from baton.cluster.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set, parallel_of
 from baton.cluster.http import HttpSettings, http_settings
 from baton.cluster.shares import batch_limits, share_cores, share_memory
@@ -61,6 +62,7 @@ def plan_and_fetch(config: ClusterConfig, no_effect: set[str], joinable: bool = 
     plan, intake = plan_only(config, no_effect, joinable)
     if plan.launched:
         assert config.model
+        fetch_drafters([worker for *_, worker in _launched_workers(config)])
         plan = make_plan(config, locate_model(config.model, True, config.revision), this_host(), no_effect, joinable)
     return plan, intake
 
@@ -110,12 +112,13 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
     adapter_rows = max(
         (read_adapter(name, place, model.hidden_size).rows for name, place in adapters.items()), default=1
     )
-    wanted = [(role, index, group.over(config)) for role, group in groups.items() for index in range(group.launched)]
+    wanted = _launched_workers(config)
     gpus, gpu_notes = assign_gpus([worker for *_, worker in wanted])
     workers = [_with_batch_limits(w, is_mixed, adapter_rows, own[0]) for (*_, w), own in zip(wanted, gpus, strict=True)]
     agreed = _agree(workers, model)
     threads = share_cores(workers, host.cores)
-    blocks = share_memory(workers, gpus, model, agreed.dtype, agreed.layout, host)
+    drafters = plan_drafters(workers, model, folder, tokenizer)
+    blocks = share_memory(workers, gpus, drafters, model, agreed.dtype, agreed.layout, host)
     no_effect = no_effect if any(map(any, gpus)) else no_effect.union(*map(gpu_keys_set, workers))
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
     notes += gpu_notes
@@ -125,12 +128,12 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
         if group.urls and keys:
             notes.append(f"{role}_servers are joined, and keep their own {', '.join(sorted(keys))}")
     launched = []
-    for (role, index, _), worker, thread_count, cards, most in zip(wanted, workers, threads, gpus, blocks, strict=True):
-        engine = _engine_settings(worker, config, model, files, agreed, most, cards)
+    for place, ((role, index, _), worker) in enumerate(zip(wanted, workers, strict=True)):
+        engine = _engine_settings(worker, config, model, files, agreed, blocks[place], gpus[place], drafters[place])
         settings = WorkerSettings(
             name="worker" if joinable else f"{role}-{index}",
             host=config.hostname if shares_workers else LOOPBACK,
-            threads=thread_count,
+            threads=threads[place],
             transport=agreed.transport,
             transfer_timeout_seconds=worker.cache_transceiver_config.kv_transfer_timeout_ms / 1000,
             hang_timeout_seconds=config.worker_timeout_seconds,
@@ -142,6 +145,15 @@ def make_plan(config: ClusterConfig, folder: Path, host: Host, no_effect: set[st
             notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
     http, router = http_settings(config), _router_settings(config)
     return Plan(files, model, http, router, launched, joined, joinable, config.cluster_secret_file, notes)
+
+
+def _launched_workers(config: ClusterConfig) -> list[tuple[Role, int, WorkerConfig]]:
+    context, generation = config.context_servers, config.generation_servers
+    workers = {
+        Role.CONTEXT: (context, context_worker_keys(config)),
+        Role.GENERATION: (generation, generation.over(config)),
+    }
+    return [(role, index, keys) for role, (group, keys) in workers.items() for index in range(group.launched)]
 
 
 def _router_settings(config: ClusterConfig) -> RouterSettings:
@@ -163,8 +175,6 @@ def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, 
     pool_tokens = engine.num_blocks // layout.groups * layout.tokens_per_block
     if pool_tokens < (worker.kv_cache_config.max_tokens or 0):
         yield f"free memory cuts kv_cache_config.max_tokens to {pool_tokens}"
-    if engine.device.other_gpus and worker.use_cuda_graph and worker.cuda_graph_config.batch_sizes != []:
-        yield "an instance of several ranks uses no CUDA graphs"
     if longest < engine.max_seq_len:
         yield f"its KV pool limits a request to {longest} tokens"
     if worker.max_prompt_embedding_table_size and not engine.max_prompt_table_rows:
@@ -234,6 +244,7 @@ def _engine_settings(
     agreed: _Agreed,
     most_blocks: int,
     cards: Cards,
+    drafter: PlannedDrafter | None,
 ) -> EngineSettings:
     layout, cache = agreed.layout, worker.kv_cache_config
     max_batch_size, max_num_tokens = batch_limits(worker)
@@ -259,4 +270,6 @@ def _engine_settings(
         logits_processors=config.logits_processors,
         device=device_settings(worker, cards),
         parallel=parallel_of(worker),
+        speculation=drafter.settings if drafter else None,
+        overlaps=worker.overlaps(is_on_gpu=any(cards)),
     )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from baton.cluster.config import WorkerConfig
+from baton.cluster.drafters import PlannedDrafter
 from baton.cluster.gpus import Cards, Gpu, overhead_bytes, parallel_of
 from baton.engine.settings import SCORED_ROWS
 from baton.errors import SetupError
@@ -19,6 +20,7 @@ class _Rank:
     worker: WorkerConfig
     part: Part
     gpu: Gpu | None
+    drafter: PlannedDrafter | None  # only an instance's leader has one
 
 
 def gibibytes(size: int) -> str:
@@ -48,13 +50,22 @@ def share_cores(workers: list[WorkerConfig], cores: int) -> list[int]:
 
 
 def share_memory(
-    workers: list[WorkerConfig], gpus: list[Cards], model: ModelConfig, dtype: str, layout: KVLayout, host: Host
+    workers: list[WorkerConfig],
+    gpus: list[Cards],
+    drafters: list[PlannedDrafter | None],
+    model: ModelConfig,
+    dtype: str,
+    layout: KVLayout,
+    host: Host,
 ) -> list[int]:
     """The most KV blocks that each worker can have: as many as its tightest rank."""
     instances = []
-    for worker, cards in zip(workers, gpus, strict=True):
+    for worker, cards, drafter in zip(workers, gpus, drafters, strict=True):
         parts = divide(model, worker.tensor_parallel_size, worker.pipeline_parallel_size)
-        instances.append([_Rank(worker, *pair) for pair in zip(parts, cards, strict=True)])
+        leader = parallel_of(worker).leader
+        instances.append(
+            [_Rank(worker, part, cards[at], drafter if at == leader else None) for at, part in enumerate(parts)]
+        )
     ranks = [rank for instance in instances for rank in instance]
     spare_bytes = {
         gpu: _spare_bytes_each([rank for rank in ranks if rank.gpu == gpu], model, dtype, host, gpu)
@@ -66,6 +77,7 @@ def share_memory(
 def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
     fraction = rank.worker.kv_cache_config.free_gpu_memory_fraction or rank.worker.free_gpu_memory_fraction
     pool_bytes, block_bytes = int(spare_bytes * fraction), rank.part.of_layout(layout).block_bytes
+    block_bytes += rank.drafter.bytes_a_block(layout) if rank.drafter else 0
     if pool_bytes < (least_bytes := layout.groups * block_bytes):
         raise SetupError(
             f"too little memory: a worker's KV pool would have {pool_bytes} bytes, and a request takes at least "
@@ -85,6 +97,7 @@ def _spare_bytes_each(ranks: list[_Rank], model: ModelConfig, dtype: str, host: 
     parts = [rank.part for rank in ranks]
     are_shared = host.shares_weights and not gpu and all(rank.worker.kernels != "reference" for rank in ranks)
     weights = sum(part.parameters(model) for part in (set(parts) if are_shared else parts)) * DTYPE_BYTES[dtype]
+    weights += sum(rank.drafter.parameters for rank in ranks if rank.drafter) * DTYPE_BYTES[dtype]
     needed, free_bytes = weights + activations + others, (gpu or host).free_bytes
     if needed > free_bytes:
         where = f" on GPU {gpu.index} ({gpu.name})" if gpu else ""

@@ -1,17 +1,18 @@
-"""`speculative_config`. It is checked in full, and nothing drafts yet."""
+"""`speculative_config`."""
 
 import re
 import reprlib
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, model_validator
+from pydantic import Field, model_validator
 
 from baton.cluster import trtllm_keys
-from baton.cluster.sections import Count, Section, Text, is_null, note_no_effect
+from baton.cluster.sections import Count, Section, Text, is_null
 from baton.errors import did_you_mean
 
 MAX_DRAFT_TOKENS = 64
 MAX_NGRAM_TOKENS = 64
+_DEFAULT_DRAFT_TOKENS, _DEFAULT_FIXED_DRAFT_TOKENS = 8, 3
 _TYPES = {"ngram": "NGram", "drafttarget": "DraftTarget", "eagle3": "Eagle3", "eagle": "Eagle3"}
 _OWN_KEYS = {
     "max_matching_ngram_size": ("NGram",),
@@ -33,7 +34,8 @@ class SpeculativeConfig(Section):
     max_draft_len: Count | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
     max_matching_ngram_size: Count | None = Field(default=None, ge=1, le=MAX_NGRAM_TOKENS)
     speculative_model: Text | None = None
-    eagle3_one_model: bool | None = None
+    eagle3_one_model: bool | None = None  # one implementation serves both
+    adaptive_draft_len: bool = True
 
     @model_validator(mode="before")
     @classmethod
@@ -50,11 +52,14 @@ class SpeculativeConfig(Section):
         return {**fields, "decoding_type": _TYPES[name]}
 
     @model_validator(mode="after")
-    def _fits_its_type(self, info: ValidationInfo) -> Self:
+    def _fits_its_type(self) -> Self:
         for key, types in _OWN_KEYS.items():
             if getattr(self, key) is not None and self.decoding_type not in types:
                 raise ValueError(f"{key} is for {' or '.join(types)}, and decoding_type is {self.decoding_type}")
         if self.decoding_type != "NGram" and not self.speculative_model:
             raise ValueError(f"{self.decoding_type} needs speculative_model_dir, a hub id or a folder")
-        note_no_effect(info, "speculative_config (checked, but nothing drafts yet)")
         return self
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.max_draft_len or (_DEFAULT_DRAFT_TOKENS if self.adaptive_draft_len else _DEFAULT_FIXED_DRAFT_TOKENS)

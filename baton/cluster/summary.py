@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from baton.cluster.http import show_address
 from baton.cluster.plan import LOOPBACK, Plan
 from baton.cluster.shares import gibibytes
+from baton.engine.settings import EngineSettings
 from baton.router.fleet import Link
 from baton.router.settings import Role
 from baton.worker.settings import WorkerSettings
@@ -48,6 +49,8 @@ def describe_plan(plan: Plan) -> str:
                 f"up to {gibibytes(engine.num_blocks * layout.block_bytes)}",
             ),
         ]
+        if Role.GENERATION in worker.roles:
+            rows.append(("", _decoding(engine)))
         longest = engine.longest_request(layout)
         whole = engine.num_blocks // layout.blocks_needed(longest, engine.max_num_tokens)
         if Role.GENERATION in worker.roles and whole < engine.max_batch_size and not engine.overcommits:
@@ -86,6 +89,14 @@ def _runs_on(settings: WorkerSettings) -> str:
         f"GPU {cards}" if device.gpu is not None else f"{settings.threads} thread(s)" + " a rank" * (parallel.ranks > 1)
     )
     return f"tp{parallel.tensor}pp{parallel.pipeline}, {place}" if parallel.ranks > 1 else place
+
+
+def _decoding(engine: EngineSettings) -> str:
+    why_off = " (the default on a CPU, where it gains nothing)" * (engine.device.gpu is None)
+    overlap = "overlap scheduler on" if engine.overlaps else f"overlap scheduler off{why_off}"
+    if not (drafts := engine.speculation):
+        return overlap
+    return f"{drafts.drafter} drafts of {'up to ' * drafts.adapts}{drafts.max_draft_tokens} tokens, {overlap}"
 
 
 def _roles(roles: frozenset[Role]) -> str:

@@ -43,7 +43,7 @@ NO_EFFECT = (
     """),
     # Its scheduler. Ours always prefills in chunks, and sizes nothing by the beam width or the prompt's length.
     *_words("""
-        disable_overlap_scheduler enable_overlap_scheduler enable_chunked_prefill batching_type batch_wait_timeout_ms
+        enable_chunked_prefill batching_type batch_wait_timeout_ms
         batch_wait_timeout_iters batch_wait_max_tokens_ratio max_beam_width max_input_len stream_interval
         use_kv_cache gather_generation_logits gather_context_logits agent_percentage agent_types schedule_style
         enable_early_first_token_response reorder_policy_config enable_resource_governor encoder_max_batch_size

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from baton.cluster.config import Address, ClusterConfig, GroupConfig, ServerConfig, WorkerConfig
+from baton.cluster.drafters import context_worker_keys
 from baton.cluster.gpus import gpu_keys_set
 from baton.cluster.http import show_address
 from baton.cluster.plan import Plan, plan_and_fetch, plan_only
@@ -61,7 +62,7 @@ def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) ->
     own_workers: dict[str, dict[str, Any]] = {}
     names = {}
     for (name, url), worker in zip(order, plan.launched, strict=True):
-        written = config.groups[name].over(config)
+        written = context_worker_keys(config) if name == "context_servers" else config.groups[name].over(config)
         keys = _with_share(written, worker.settings, plan)
         if worker.settings.engine.device.gpu is None:
             no_effect |= gpu_keys_set(written)

@@ -28,6 +28,11 @@ class Parallel:
     def ranks(self) -> int:
         return self.tensor * self.pipeline
 
+    @property
+    def leader(self) -> int:
+        """The rank that has the engine: the first of the last stage, where the logits come out."""
+        return self.ranks - self.tensor
+
 
 @dataclass(frozen=True)
 class Speculation:

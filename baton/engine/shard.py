@@ -55,7 +55,10 @@ class Shard:
         checkpoint = weights or Checkpoint(folder, settings.dtype, rank % parallel.tensor, parallel.tensor)
         name = None if weights else short_hash(files_stamp(folder), config.identity, settings.dtype, part)
         with kernels.sharing(name) if name else contextlib.nullcontext():
-            model = Decoder(config, checkpoint, kernels, settings.longest_request(self.layout), part)
+            model = Decoder(
+                config, checkpoint, kernels, settings.longest_request(self.layout), part, settings.max_num_tokens
+            )
+        self.incoming = model.incoming
         self.digests = checkpoint.digests
         self.cache = kernels.allocate_cache(part.of_layout(self.layout), settings.num_blocks)
         self.max_logit_rows = settings.max_batch_size + SCORED_ROWS

@@ -11,7 +11,7 @@ import torch
 from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Rotary, Rows
 from baton.models.checkpoint import Weights
 from baton.models.config import ModelConfig
-from baton.models.parts import Part, divide
+from baton.models.parts import Part
 from baton.models.rotary import rotary_tables
 
 
@@ -22,9 +22,6 @@ class Peers(Protocol):
 
     def gather(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
         """Sets the columns of the stage's ranks side by side."""
-
-    def receive(self, rows: torch.Tensor) -> None:
-        """The residual stream, from the stage before."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +39,11 @@ class Layer:
 
 class Decoder:
     def __init__(
-        self, config: ModelConfig, checkpoint: Weights, kernels: Kernels, max_positions: int, part: Part | None = None
+        self, config: ModelConfig, checkpoint: Weights, kernels: Kernels, max_positions: int, part: Part, max_rows: int
     ) -> None:
-        self.config, self.part = config, (part := part or divide(config)[0])
+        self.config, self.part = config, part
+        # A later stage's residual stream, which is put here before each pass.
+        self.incoming = kernels.place(torch.zeros(max_rows * (0 not in part.layers), config.hidden_size))
         # The largest matrices come first: each is in memory twice while it is packed.
         shape, table = (config.vocab_size, config.hidden_size), "model.embed_tokens.weight"
         if 0 in part.layers:
@@ -84,8 +83,8 @@ class Decoder:
                 return gathered(ops.linear(branch, weights, residual=own_columns(x)), hidden)
             return ops.rms_norm(gathered(ops.linear(branch, weights), hidden), norm, eps, residual=x)
 
-        if peers and 0 not in part.layers:
-            x = ops.relay(None, config.hidden_size, lambda _, rows: peers.receive(rows))
+        if 0 not in part.layers:
+            x = read_rows(ops, self.incoming)
         else:
             scale = math.sqrt(config.hidden_size) if config.family.scales_embeddings else 1.0
             x = gathered(ops.embed(self.embedding, scale), hidden)

@@ -1,4 +1,4 @@
-"""The rank that has the engine. It is the first of the last stage, where the logits come out."""
+"""The rank that has the engine, and starts the others."""
 
 import contextlib
 import queue
@@ -44,7 +44,7 @@ class Leader(Rank):
 
     def __init__(self, settings: EngineSettings, threads: int) -> None:
         parallel = settings.parallel
-        self.rank = parallel.ranks - parallel.tensor
+        self.rank = parallel.leader
         self.followers: list[RemoteRank] = []
         self.lost: Future[str] = Future()
         self._losing = threading.Lock()

@@ -18,7 +18,7 @@ from baton.models.parts import divide
 # Only a last resort: the leader learns of a dead rank from its pipe, and a worker's watchdog of a frozen one.
 _TIMEOUT = datetime.timedelta(minutes=30)
 _LOOPBACK = "127.0.0.1"
-_MOST_UNRECEIVED = 16  # micro-batches that a stage may be ahead of the next
+_MOST_UNRECEIVED = 64  # sends that a stage may be ahead of the next
 
 
 class LinkBroken(Exception):
@@ -77,6 +77,8 @@ class Links:
 
     def send(self, rows: torch.Tensor) -> None:
         """To the next stage, which may still be busy with earlier ones."""
+        if not rows.numel():
+            return
         while len(self._unreceived) >= _MOST_UNRECEIVED:
             _wait(lambda: self._unreceived[0][0])
             self._unreceived.popleft()
@@ -87,9 +89,10 @@ class Links:
             raise LinkBroken(first_line(error)) from None
 
     def receive(self, rows: torch.Tensor) -> None:
-        landing = self._new_like(rows, rows.shape[1])
-        _wait(lambda: self._before.recv([landing], 0, 0))
-        rows.copy_(landing)
+        if rows.numel():
+            landing = self._new_like(rows, rows.shape[1])
+            _wait(lambda: self._before.recv([landing], 0, 0))
+            rows.copy_(landing)
 
     def abort(self) -> None:
         """From any thread. Gloo sees a peer's death by itself, and NCCL would wait for it."""

@@ -29,8 +29,8 @@ class Rank(Shard):
             for batch in step.micro_batches:
                 rows = sum(len(span.tokens) for span in batch)
                 features = self.features[:rows]  # each stage adds those of its own layers
-                if features.numel() and 0 not in self.part.layers:
-                    self.links.receive(features)
+                for arriving in (features, self.incoming[:rows]) if 0 not in self.part.layers else ():
+                    self.links.receive(arriving)
                 result = self.forward([span.for_columns(self.part.hidden) for span in batch], meanwhile)
                 meanwhile = None
                 if self.links.is_last_stage:
@@ -39,7 +39,6 @@ class Rank(Shard):
                     self.step_features[done : done + rows] = features
                     filled, done = filled + len(result), done + rows
                 else:
-                    if features.numel():
-                        self.links.send(features)
+                    self.links.send(features)
                     self.links.send(result)
         return filled

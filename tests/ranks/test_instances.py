@@ -5,6 +5,7 @@ import signal
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from baton import LLM, SamplingParams
@@ -42,8 +43,12 @@ def test_uneven_layouts_with_reuse_in_a_small_pool(tmp_path, changes, parallel):
 def test_the_triton_kernels_divide_too(tmp_path):
     model, requests = write_tiny_model(tmp_path), [Request("a", some_tokens(9), Sampling(2, 1.0, logprobs=2))]
     expected = generate(model, requests, device=DeviceSettings(0))
+    graphs = () if torch.cuda.is_available() else (2,)  # ranks that share a real card cannot capture their gathers
     assert (
-        generate(model, requests, device=DeviceSettings(0, other_gpus=(0, 0, 0)), parallel=Parallel(2, 2)) == expected
+        generate(
+            model, requests, device=DeviceSettings(0, graph_sizes=graphs, other_gpus=(0, 0, 0)), parallel=Parallel(2, 2)
+        )
+        == expected
     )
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from baton.engine.engine import Engine
 from baton.engine.model_thread import ModelThread
 from baton.engine.runner import ModelRunner
-from baton.engine.settings import EngineSettings, Parallel
+from baton.engine.settings import DeviceSettings, EngineSettings, Parallel
 from baton.engine.shard import Shard
 from baton.grammars.compiler import GrammarCompiler
 from baton.kernels.interface import Span
@@ -48,7 +48,7 @@ def generate(folder, requests, threads=1, **changes):
 def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes):
     """Each round of requests begins once the last has ended. Also returns the engine."""
     runner, tokenizer = load_runner(folder, threads=threads, **changes), Tokenizer(folder)
-    if runner.speculator:
+    if runner.speculator or changes.get("device", DeviceSettings()).graph_sizes:
         runner.warm_up()
     prepare(runner)
     backend = GrammarCompiler(tokenizer)
