@@ -107,13 +107,22 @@ def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path
         assert [bits(answer.result()) for answer in answers] == expected
         assert any(cached_tokens(answer.result()) for answer in answers)
         (worker,) = server.workers("generation")
-        assert all(worker[count] for count in ("blocks_received", "pauses", "overlapped_steps", "accepted_draft_tokens"))
+        assert all(
+            worker[count] for count in ("blocks_received", "pauses", "overlapped_steps", "accepted_draft_tokens")
+        )
         assert worker["accepted_draft_tokens"] < worker["draft_tokens"] and not worker["recomputed_requests"]
-        assert f"tp{1 + ('tensor parallel' in ranks)}pp{1 + ('pipeline parallel' in ranks)}" in server.output or not ranks
+        assert (
+            f"tp{1 + ('tensor parallel' in ranks)}pp{1 + ('pipeline parallel' in ranks)}" in server.output or not ranks
+        )
 
         # The generation worker dies once a choice is 30 tokens in.
         at = ADAPTER_ROWS + len(bodies[0]["prompt"]) + 30
         (tmp_path / "sabotage-doomed.json").write_text(json.dumps([at, worker["pid"], signal.SIGKILL]))
-        answers = [clients.submit(server.complete, **body, request_id=name) for body, name in zip(bodies, ["doomed", "spared"], strict=False)]
+        answers = [
+            clients.submit(server.complete, **body, request_id=name)
+            for body, name in zip(bodies, ["doomed", "spared"], strict=False)
+        ]
         assert [bits(answer.result()) for answer in answers] == expected[:2]
-        assert server.router_info()["failovers"] and bool(server.total("accepted_draft_tokens", "context")) == bool(other)
+        assert server.router_info()["failovers"] and bool(server.total("accepted_draft_tokens", "context")) == bool(
+            other
+        )
