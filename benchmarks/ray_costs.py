@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.servers import Server, free_ports
+from tests.support.servers import Server, free_port_range
 from tests.support.tiny_model import some_tokens, write_tiny_model
 
 IDLE_SECONDS = 5
@@ -78,7 +78,7 @@ def main():
     keys = {"num_threads": 1, "context_servers": {"num_instances": 0}, "max_batch_size": max(args.streams)}
     keys["logits_processors"] = {"pace": "benchmarks.ray_costs:pace"}
     with tempfile.TemporaryDirectory() as scratch:
-        folder, port = Path(scratch), free_ports(1)
+        folder, port = Path(scratch), free_port_range(1)
         model = write_tiny_model(folder / "tiny")
         with Server.cluster(folder, model, env, **keys) as server:
             report("local launcher", server.ready(), args)

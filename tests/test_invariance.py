@@ -14,7 +14,7 @@ from baton.protocol.request import Request, Sampling
 from tests.conftest import TRANSPORTS
 from tests.support.in_process import generate
 from tests.support.requests import EXACT, HELLO, PERSON, TOOLS, as_base64, bits, cached_tokens, guided_by, schema_spec
-from tests.support.servers import Server, free_ports, frozen, wait_until
+from tests.support.servers import Server, free_port_range, frozen, wait_until
 from tests.support.tiny_model import CONFIG, EOS, FAMILIES, noise, some_tokens, write_tiny_model
 
 LAYOUTS = {
@@ -30,6 +30,19 @@ LAYOUTS = {
         "generation_servers": {"num_instances": 2, "max_batch_size": 5, "max_num_tokens": 4},
     },
 }
+RANKS = {
+    "tp1pp1": {},
+    "tp1pp2": {"pipeline_parallel_size": 2},
+    "tp2pp1": {"tensor_parallel_size": 2},
+    "tp2pp2": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+}
+DIVIDED = [
+    ("tp2pp1", "tp1pp2", "default"),
+    *(
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in [("tp1pp2", "tp1pp2", "zmq"), ("tp2pp1", "tp2pp1", "default"), ("tp2pp2", "tp2pp2", "zmq")]
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -145,11 +158,22 @@ def test_a_split_cluster(tiny, registered, cases, tmp_path, layout, transport):
         assert all(worker["tokens_generated"] for worker in server.workers("context"))
 
 
+@pytest.mark.parametrize(("context", "generation", "transport"), DIVIDED)
+def test_divided_instances(tiny, registered, cases, tmp_path, context, generation, transport):
+    settings = {"context_servers": {**RANKS[context], "max_num_tokens": 140}, "generation_servers": RANKS[generation]}
+    with Server.cluster(
+        tmp_path, tiny, cache_transceiver_config={"backend": transport}, **settings, **registered
+    ) as server:
+        assert assert_same_alone_and_together(server.ready(), cases) > 0
+        assert server.total("prompt_tokens_computed", "generation") == 0 < server.total("blocks_received")
+
+
 @pytest.mark.slow
 def test_on_ray_through_the_proxy_and_each_routers_own_port(tiny, registered, cases, tmp_path):
-    first, threads = free_ports(2), {"num_threads": os.cpu_count()}  # so three times as many as there are cores
+    first, threads = free_port_range(2), {"num_threads": os.cpu_count()}  # so far more in all than there are cores
     settings = {"launcher": "ray", "ray": {"router_replicas": 2, "direct_ingress_ports": [first, first + 1]}}
     settings |= {"context_servers": {"num_instances": 2, "max_num_tokens": 50}, **threads, **registered}
+    settings["generation_servers"] = {"tensor_parallel_size": 2, "num_threads": 1}
     with Server.cluster(tmp_path, tiny, **settings) as server:
         assert assert_same_alone_and_together(server.ready(), cases) > 0
         direct = re.findall(r"direct +(http://\S+)", server.output)

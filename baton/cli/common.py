@@ -11,6 +11,7 @@ from baton.cluster.http import open_port, refuse_open_access
 from baton.cluster.local import run_cluster
 from baton.cluster.on_ray.launcher import run_on_ray
 from baton.cluster.plan import plan_and_fetch
+from baton.cluster.waiting import report_address
 from baton.cluster.yaml_file import read_yaml
 from baton.errors import SetupError
 
@@ -87,4 +88,5 @@ def launch(config: ClusterConfig, no_effect: set[str], start_timeout_seconds: fl
         run_on_ray(config, no_effect, start_timeout_seconds)
         return
     with open_port(config.hostname, config.port) as listener:
+        report_address(config, listener)
         run_cluster(*plan_and_fetch(config, no_effect, joinable), listener, start_timeout_seconds)

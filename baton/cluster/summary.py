@@ -5,9 +5,12 @@ import shlex
 from dataclasses import dataclass
 
 from baton.cluster.http import show_address
-from baton.cluster.plan import LOOPBACK, Plan, gibibytes
+from baton.cluster.plan import LOOPBACK, Plan
+from baton.cluster.shares import gibibytes
+from baton.engine.settings import EngineSettings
 from baton.router.fleet import Link
 from baton.router.settings import Role
+from baton.worker.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,10 @@ def describe_plan(plan: Plan) -> str:
             rows.append((settings.name, f"a Ray actor, {engine.dtype}; its device and KV pool depend on its node"))
             continue
         layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
-        runs_on = f"{settings.threads} thread(s)" if engine.device.gpu is None else f"GPU {engine.device.gpu}"
         rows += [
             (
                 settings.name,
-                f"{runs_on}, {engine.dtype}, max_batch_size {engine.max_batch_size}, "
+                f"{_runs_on(settings)}, {engine.dtype}, max_batch_size {engine.max_batch_size}, "
                 f"max_num_tokens {engine.max_num_tokens}, max_seq_len {engine.max_seq_len}",
             ),
             (
@@ -50,6 +52,8 @@ def describe_plan(plan: Plan) -> str:
                 f"up to {gibibytes(engine.num_blocks * layout.block_bytes)}",
             ),
         ]
+        if Role.GENERATION in worker.roles:
+            rows.append(("", _decoding(engine)))
         longest = engine.longest_request(layout)
         whole = engine.num_blocks // layout.blocks_needed(longest, engine.max_num_tokens)
         if Role.GENERATION in worker.roles and whole < engine.max_batch_size and not engine.overcommits:
@@ -86,6 +90,23 @@ def describe_ready(plan: Plan, port: int, rows: list[tuple[str, str]], seconds: 
     curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
     curl += ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(plan.http.api_key)
     return f"{_table(rows)}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
+
+
+def _runs_on(settings: WorkerSettings) -> str:
+    device, parallel = settings.engine.device, settings.engine.parallel
+    cards = "+".join(map(str, (device.gpu, *device.other_gpus)))
+    place = (
+        f"GPU {cards}" if device.gpu is not None else f"{settings.threads} thread(s)" + " a rank" * (parallel.ranks > 1)
+    )
+    return f"tp{parallel.tensor}pp{parallel.pipeline}, {place}" if parallel.ranks > 1 else place
+
+
+def _decoding(engine: EngineSettings) -> str:
+    why_off = " (the default on a CPU, where it gains nothing)" * (engine.device.gpu is None)
+    overlap = "overlap scheduler on" if engine.overlaps else f"overlap scheduler off{why_off}"
+    if not (drafts := engine.speculation):
+        return overlap
+    return f"{drafts.drafter} drafts of {'up to ' * drafts.adapts}{drafts.max_draft_tokens} tokens, {overlap}"
 
 
 def _roles(roles: frozenset[Role]) -> str:

@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from baton.engine.backends import open_kernels
+from baton.engine.chunk import Chunk
 from baton.engine.engine import Engine
 from baton.engine.grammar_threads import GrammarThreads
 from baton.engine.memory_watch import MemoryWatch
+from baton.engine.model_thread import ModelThread
 from baton.engine.runner import ModelRunner
 from baton.engine.settings import EngineSettings
 from baton.errors import RequestError, first_line
@@ -20,18 +21,25 @@ from baton.grammars.compiler import GrammarCompiler
 from baton.grammars.validation import violation
 from baton.offline.run import Run
 from baton.protocol.request import Failure, Outcome, PromptNews, Token
+from baton.ranks.leader import open_instance
 from baton.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class Driver:
     """`submit`, `cancel` and `close` may be called from any thread."""
 
     def __init__(self, settings: EngineSettings, threads: int, tokenizer: Tokenizer) -> None:
-        kernels = open_kernels(settings, threads)
-        self.runner = ModelRunner(settings, kernels, len(tokenizer.token_bytes), tokenizer.stop_tokens)
+        opener = partial(open_instance, settings, threads)
+        vocabulary = len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain
+        self.runner = ModelRunner(settings, opener, *vocabulary)
         self.runner.warm_up()
+        self._stages = settings.parallel.pipeline
         self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
         # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
         grammars = GrammarThreads(GrammarCompiler(tokenizer), lambda _: calls.put(lambda: None))
@@ -58,7 +66,7 @@ class Driver:
 
     def close(self) -> None:
         self._stop(RequestError("this LLM is closed", status=503))
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and threading.current_thread().name != "model":
             self._thread.join()
 
     def unload(self) -> None:
@@ -72,23 +80,31 @@ class Driver:
         self._calls.put(lambda: None)
 
     def _loop(self) -> None:
+        def on_loop(work: Callable[..., None], *args: object) -> None:
+            self._calls.put(partial(work, *args))
+
+        model = ModelThread(self.runner, self._stages, partial(on_loop, self._apply), partial(on_loop, _raise))
         try:
-            is_idle = True
             while not self._stopped:
-                self._take_calls(wait=is_idle)
+                self._take_calls(wait=True)
                 self.engine.scheduler.admit()
-                if chunks := self.engine.plan():
+                if model.feed(self.engine):
                     self._memory.look()
-                    self.engine.apply(chunks, self.runner.run(chunks))
-                    for outcome in self.engine.take_outcomes():
-                        self._deliver(outcome)
-                is_idle = not chunks
         except Exception as error:
             _log.exception("the engine failed")
             self._stop(RequestError(f"the engine failed: {first_line(error)}", status=500))
-        self._take_calls(wait=False)
+        self.runner.shard.close()
+        model.close()
+        while not self._calls.empty():
+            with contextlib.suppress(Exception):  # a step that was under way may have failed for the closing
+                self._take_calls(wait=False)
         for run in self._runs.values():
             run.end(self._stopped)
+
+    def _apply(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
+        self.engine.apply(chunks, results)
+        for outcome in self.engine.take_outcomes():
+            self._deliver(outcome)
 
     def _take_calls(self, wait: bool) -> None:
         with contextlib.suppress(queue.Empty):

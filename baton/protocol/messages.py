@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptNews, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -52,6 +52,19 @@ class Locate(Message):
 class Located(Message):
     port: int  # of its worker; 0 while it has none to offer
     is_encrypted: bool
+    model: str = ""  # its name, for a refusal to show
+
+
+class Describe(Message):
+    """From a router that was told no model."""
+
+
+class Described(Message):
+    name: str
+    folder: str  # where the weights are, on that machine
+    keys: dict[str, str]  # of the cluster's file, that say how requests and replies are read
+    files: dict[str, bytes]  # all but the weights
+    problem: str | None = None  # why there are none
 
 
 # Router to worker.
@@ -152,6 +165,9 @@ class Load(Struct):
     recomputed_requests: int = 0
     cached_blocks: int = 0
     pauses: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    overlapped_steps: int = 0
     bad_frames: int = 0
     closed_links: int = 0
 
@@ -211,12 +227,24 @@ class Lapsed(Message):
 # The ZMQ transceiver's own link.
 
 
+class Box(Struct, frozen=True):
+    """The same stretch of bytes in some consecutive layers of a block."""
+
+    block_bytes: int
+    layer_bytes: int
+    first_layer: int
+    layers: int
+    first_byte: int
+    bytes: int
+
+
 class ReadBlocks(Message):
     number: int
     source: str
     lease: str
     first_block: int
     count: int
+    box: Box | None = None  # of each block; None is all of it
 
 
 class BlockData(Message):
@@ -228,6 +256,6 @@ class BlockData(Message):
 Submission = Generate | Reserve | Prefill
 LeaseMessage = Renew | Confirm | Release
 AnyMessage = (
-    Locate | Located | Hello | Ping | TryLink | Goodbye | Submission | Pull | Decode | Cancel
+    Locate | Located | Describe | Described | Hello | Ping | TryLink | Goodbye | Submission | Pull | Decode | Cancel
     | Welcome | Status | Unregistered | Report | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
 )  # fmt: skip

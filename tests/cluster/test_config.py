@@ -53,7 +53,7 @@ def test_the_defaults_are_1x1_on_loopback(plan):
     assert engines(made)[0].max_seq_len == CONFIG["max_position_embeddings"]
 
 
-def test_launched_workers_stay_on_loopback_behind_a_public_router(plan):
+def testlaunched_workers_stay_on_loopback_behind_a_public_router(plan):
     assert {worker.settings.host for worker in plan("hostname: 0.0.0.0").launched} == {"127.0.0.1"}
 
 
@@ -180,8 +180,9 @@ def test_keys_without_effect_are_listed_once(plan):
         ("context_servers:\n\tnum_instances: 2", "line 2"),
         ("cache_transceiver_config: {backend: pigeon}", "'default', 'nixl' or 'zmq', not 'pigeon'"),
         ("kv_cache_config: {tokens_per_block: 24}", "16, 32, 64 or 128"),
-        ("tensor_parallel_size: 2", "tensor_parallel_size should be 1"),
-        ("speculative_config: {decoding_type: MTP}", "speculative_config is not supported"),
+        ("tensor_parallel_size: 0", "tensor_parallel_size should be greater than or equal to 1"),
+        ("tensor_parallel_size: 16\ncontext_servers: {pipeline_parallel_size: 8}", "128, above the limit of 64 ranks"),
+        ("speculative_config: {decoding_type: MTP}", "decoding_type 'MTP' is not supported"),
         ("generation_servers: {num_instances: 0}", "at least 1"),
         ("generation_servers: {num_instances: 2, urls: ['a:1']}", "num_instances is 2, but urls lists 1"),
         ("generation_servers: {urls: [nowhere]}", "should be host:port"),

@@ -16,7 +16,7 @@ import yaml
 
 from tests.resilience.sabotage import BODIES, arm, pids, stream
 from tests.support.ray_nodes import RayCluster
-from tests.support.servers import Server, free_ports, frozen, is_gone, is_stopped, listening, wait_until
+from tests.support.servers import Server, free_port_range, frozen, is_gone, is_stopped, listening, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Linux only")]
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -46,7 +46,10 @@ def runs_on(node, pid):
 
 
 def test_a_private_ray_is_closed_to_others_drains_and_leaves_nothing(tiny, plain, tmp_path):
-    port, body = free_ports(1), {"prompt": "x", "max_tokens": 200, "ignore_eos": True, "seed": 1, "request_id": "r"}
+    port, body = (
+        free_port_range(1),
+        {"prompt": "x", "max_tokens": 200, "ignore_eos": True, "seed": 1, "request_id": "r"},
+    )
     (tmp_path / "model").symlink_to(tiny)  # a relative path has to reach the actors
     (tmp_path / "ray.yaml").write_text((CONFIGS / "ray.yaml").read_text() + "worker_timeout_seconds: 240")
     flags = ["-c", "ray.yaml", "--model", "model", "--port", port, "--api_key", "key"]
@@ -102,7 +105,7 @@ def test_a_worker_that_cannot_start_is_one_line_and_leaves_nothing(tiny, ray):
 def test_streams_outlive_an_actor_and_a_node_and_a_killed_launcher_leaves_nothing(tiny, registered, expected, ray):
     example = yaml.safe_load((CONFIGS / "two-hosts/ray.yaml").read_text())
     labels = {key: value for key, value in example["ray"].items() if key != "address"}
-    second, first_port = ray.add_node(host="b"), free_ports(20)
+    second, first_port = ray.add_node(host="b"), free_port_range(20)
     network = {"worker_ports": f"{first_port}-{first_port + 19}", "ucx_devices": "lo"}
     with ray.launch(tiny, labels, num_threads=1, **network, **registered) as server:
         workers = pids(server.ready())
@@ -135,7 +138,7 @@ def test_streams_outlive_an_actor_and_a_node_and_a_killed_launcher_leaves_nothin
 
 
 def test_serve_deploy(tiny, registered, expected, ray):
-    example, port = yaml.safe_load((CONFIGS / "ray-serve/deploy.yaml").read_text()), free_ports(1)
+    example, port = yaml.safe_load((CONFIGS / "ray-serve/deploy.yaml").read_text()), free_port_range(1)
     example["http_options"]["port"] = port
     example["applications"][0]["args"] |= {"model": str(tiny), **registered}
     (ray.folder / "deploy.yaml").write_text(yaml.safe_dump(example))

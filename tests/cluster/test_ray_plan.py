@@ -17,7 +17,7 @@ from baton.engine.settings import Parallel
 from baton.errors import SetupError
 from baton.host import Host
 from baton.protocol.network import NetworkSettings
-from tests.support.servers import free_ports
+from tests.support.servers import free_port_range
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 HOST = Host(4, 64 << 30)
@@ -111,7 +111,7 @@ def test_bad_keys_are_named(tiny, keys, named):
 
 def test_an_address_where_no_ray_answers(tiny, monkeypatch):
     monkeypatch.setattr("os.environ", {})  # the launcher sets Ray's variables
-    config, _ = outline_of(tiny, port=0, ray={"address": f"127.0.0.1:{free_ports(1)}"})
+    config, _ = outline_of(tiny, port=0, ray={"address": f"127.0.0.1:{free_port_range(1)}"})
     with pytest.raises(SetupError, match="no Ray answers at"):
         launch(config, set(), 1)
 

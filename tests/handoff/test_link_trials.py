@@ -16,7 +16,7 @@ from baton.router.links import RETRY_SECONDS, Links
 from baton.worker.link_trials import LinkTrials
 from tests.conftest import TRANSPORTS
 from tests.support.requests import EXACT, bits
-from tests.support.servers import Server, free_ports, listening
+from tests.support.servers import Server, free_port_range, listening
 from tests.support.tiny_model import some_tokens
 
 EXAMPLES = Path(__file__).parents[2] / "configs/two-hosts"
@@ -85,7 +85,7 @@ def test_a_failed_link_is_named_once_and_tried_until_it_works(caplog):
 
 
 def test_a_port_range_that_runs_out(monkeypatch):
-    first = free_ports(2)
+    first = free_port_range(2)
     monkeypatch.setenv("BATON_WORKER_PORTS", f"{first}-{first + 1}")
     (one, one_port), (two, two_port) = (sockets.listen("127.0.0.1", bytes(32)) for _ in range(2))
     with one, two, pytest.raises(SetupError, match="every port of worker_ports"):
@@ -98,7 +98,7 @@ def test_a_port_range_that_runs_out(monkeypatch):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_the_two_host_example_and_a_wrong_address_in_it(tiny, plain, tmp_path, transport):
     """Its hosts are two loopback addresses here."""
-    first = free_ports(21)
+    first = free_port_range(21)
     (tmp_path / "baton-secret").write_text("the same on both hosts\n")
 
     def example(name, **changes):
@@ -107,7 +107,7 @@ def test_the_two_host_example_and_a_wrong_address_in_it(tiny, plain, tmp_path, t
         text = text.replace("~/", f"{tmp_path}/")
         return {**yaml.safe_load(text), "cache_transceiver_config": {"backend": transport}, **changes}
 
-    (tmp_path / "worker.yaml").write_text(yaml.safe_dump(example("worker.yaml")))
+    (tmp_path / "worker.yaml").write_text(yaml.safe_dump(example("worker.yaml", tensor_parallel_size=2)))
     flags = ["--host", "127.0.0.2", "--port", first + 20, "--config", tmp_path / "worker.yaml"]
     body = {**EXACT, "prompt": some_tokens(100), "seed": 1}
 
@@ -120,8 +120,10 @@ def test_the_two_host_example_and_a_wrong_address_in_it(tiny, plain, tmp_path, t
         with router() as server:
             assert bits(server.ready().complete(**body)) == bits(plain.complete(**body))
             assert server.router_info()["failed_links"] == [] and server.total("blocks_received") == 4
-            opened = listening(psutil.Process(worker["pid"]) for worker in server.workers())
-            assert len(opened) >= 4 and all(first <= port < first + 20 for _, port in opened)
+            whole, divided = (listening([psutil.Process(worker["pid"])]) for worker in server.workers())
+            in_range = {(host, port) for host, port in whole | divided if first <= port < first + 20}
+            assert len(in_range) >= 4 and whole <= in_range
+            assert all(host == "127.0.0.1" for host, _ in divided - in_range)  # its ranks' links to each other
         if transport == "zmq":  # its worker listens on 127.0.0.1
             with router(advertised_address="127.0.0.3") as server:
                 (link,) = server.ready().router_info()["failed_links"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.servers import Server, free_ports, is_gone, wait_until
+from tests.support.servers import Server, free_port_range, is_gone, wait_until
 
 _LEFT_IN_RAY = """
 import json, ray
@@ -28,7 +28,7 @@ class RayCluster:
 
     def __init__(self, folder):
         self.folder, self._nodes, self._temporary = folder, [], tempfile.TemporaryDirectory(dir="/tmp")
-        port = free_ports(2)
+        port = free_port_range(2)
         self.address, self.api_url = f"127.0.0.1:{port}", f"http://127.0.0.1:{port + 1}"
         self.env = {
             "RAY_ADDRESS": self.address,

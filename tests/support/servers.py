@@ -30,7 +30,7 @@ def wait_until(condition, what):
     return result
 
 
-def free_ports(count):
+def free_port_range(count):
     """The first of that many in a row, below those that the system gives out by itself."""
     while True:
         first = random.SystemRandom().randrange(20000, 30000)

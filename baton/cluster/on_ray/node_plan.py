@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from baton.cluster.config import ClusterConfig
+from baton.cluster.drafters import fetch_drafters
 from baton.cluster.on_ray.demands import Demand
-from baton.cluster.plan import Plan, make_plan
+from baton.cluster.plan import Plan, launched_workers, make_plan
 from baton.host import Host
 from baton.kernels.kv_layout import DTYPE_BYTES
 from baton.models.config import read_model_config
@@ -26,6 +27,7 @@ def plan_on_node(config: ClusterConfig, demand: Demand, host: Host, address: str
         update["kv_cache_config"] = group.kv_cache_config.model_copy(update={"free_gpu_memory_fraction": fraction})
     config = config.model_copy(update={role: group.model_copy(update=update)})
 
+    fetch_drafters([keys for own, _, keys in launched_workers(config) if own in demand.roles])
     model = read_model_config(folder)
     fixed_bytes = min(host.free_bytes, model.parameters * DTYPE_BYTES[model.dtype] + _BYTES_BESIDE_WEIGHTS)
     share = replace(host, free_bytes=fixed_bytes + (host.free_bytes - fixed_bytes) // sharers)

@@ -96,7 +96,9 @@ class RouterReplica:
             refuse_open_access(config.model_copy(update={"hostname": self._host}))
             plan, intake = await asyncio.to_thread(plan_only, config, set())
             self._plan = plan
-            self._fleet = fleet = Fleet(plan.router, secret, plan.model.identity, intake.tokenizer.identity)
+            self._fleet = fleet = Fleet(
+                plan.router, secret, plan.model.identity, intake.tokenizer.identity, plan.files.name
+            )
             checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder))
             access = Access(plan.http.cors_origins, plan.http.api_key)
             self._router, self._follower = Router(plan.router, fleet, intake, checker, access), _Follower(fleet, secret)
