@@ -10,6 +10,7 @@ from functools import partial
 
 from tqdm import trange
 
+from baton.engine.settings import Parallel, Speculation
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Token
 from baton.router.settings import Role, RouterSettings, Routing
@@ -33,6 +34,8 @@ def simulate(seed, trouble):
         worker_timeout_seconds=4,
     )
     settings = {"overcommits": seed % 5 < 2, "reuses_blocks": seed % 7 > 1}
+    settings |= {"overlaps": seed % 11 < 4, "parallel": Parallel(1, 1 + (seed % 11 > 8))}
+    settings |= {"speculation": Speculation("NGram", 3) if seed % 13 < 5 else None}
     world = World(seed, LAYOUTS[seed % 3], trouble, fake_model.LAYOUTS[seed // 3 % 3], router, **settings)
     rng, answers, cut = world.rng, [], set()
     for index in range(30):

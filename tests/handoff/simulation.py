@@ -137,7 +137,8 @@ class Worker:
 
     def __init__(self, world, name, worker_id, roles, layout, changes):
         self.world, self.name, self.id, self.roles = world, name, worker_id, roles
-        self.is_alive, self.is_stepping, self.frozen_until, self.cut_off_until = True, False, 0.0, 0.0
+        self.is_alive, self.frozen_until, self.cut_off_until = True, 0.0, 0.0
+        self._steps = []
         self._missed = []
         self.model = FakeModel(layout)
         self.memory = self.model.memory
@@ -161,9 +162,9 @@ class Worker:
             event, args = self._missed.pop(0)
             event(*args, self.world.now)
             self.core.admit()
-            if not self.is_stepping and (chunks := self.core.engine.plan()):
-                self.is_stepping = True
-                self.world.after(self.world.rng.uniform(0.001, 0.05), partial(self.turn, self._end_step, chunks))
+            while chunks := self.core.engine.plan():
+                self._steps.append(chunks)
+                self.world.after(self.world.rng.uniform(0.001, 0.05), partial(self.turn, self._end_step))
             if self.is_alive:
                 self.core.send_reports()
                 if self.core.is_drained(self.world.now):
@@ -186,9 +187,9 @@ class Worker:
     def abandon(self, read):
         pass
 
-    def _end_step(self, chunks, now):
+    def _end_step(self, now):
+        chunks = self._steps.pop(0)
         if any(chunk.samplers and chunk.job.request.id.split(".")[0] == self.world.poison for chunk in chunks):
             self.world.kill(self.name)
             return
-        self.is_stepping = False
         self.core.apply(chunks, self.model.run(chunks), now)
