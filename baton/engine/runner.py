@@ -1,5 +1,6 @@
 """The model on its kernels: from a step's chunks to their outcomes."""
 
+import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -57,6 +58,7 @@ class ModelRunner:
         self._sampler = sampler = Sampler(kernels, self._num_tokens, stop_tokens)
         self._copies: list[tuple[int, int]] = []
         self._copied: Future[None] | None = None  # of the last step that had copies
+        self._in_order = threading.RLock()  # new work must not overtake what was deferred, as an abandon its read
         self.speculator: Speculator | None = None
         if settings.speculation:
             with shard.closed_on_error(), within_gpu_memory():
@@ -87,10 +89,11 @@ class ModelRunner:
 
     def after_copies(self, work: Callable[[], None]) -> None:
         """A copy is made as its step begins, but its source is free at once. No transfer into it may come first."""
-        if self._copied:
-            self._copied.add_done_callback(lambda _: work())
-        else:
-            work()
+        with self._in_order:
+            if self._copied and not self._copied.done():
+                self._copied.add_done_callback(lambda _: work())
+            else:
+                work()
 
     def expect_writes(self, blocks: range) -> None:
         self.shard.expect_writes(blocks)
@@ -121,7 +124,8 @@ class ModelRunner:
             self.speculator.drafter.follow(step.live)
         self.kernels.finish()  # a chunk that draws no token has not been waited for, and its blocks are offered next
         if step.copied:
-            step.copied.set_result(None)
+            with self._in_order:
+                step.copied.set_result(None)
         return [results.get(chunk, []) for chunk in step.chunks]
 
     def run(self, chunks: list[Chunk]) -> list[list[Outcome]]:

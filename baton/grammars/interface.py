@@ -29,7 +29,7 @@ class Matcher(Protocol):
         """The text so far is a whole sentence of the grammar."""
 
     def forced_text(self) -> str:
-        """What every way on begins with. Ask a fork: a back end may move ahead to find it."""
+        """What every way on begins with, or the start of that. Ask a fork: a back end may move ahead to find it."""
 
     def fork(self) -> "Matcher":
         """A copy that moves on by itself."""

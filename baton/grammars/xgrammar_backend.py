@@ -1,5 +1,6 @@
 """Grammars enforced by xgrammar."""
 
+import contextlib
 import json
 import re
 import time
@@ -19,6 +20,7 @@ from baton.grammars.xgrammar_schema import for_xgrammar
 
 MAX_MASK_SECONDS = 0.25  # of CPU time. The whole batch waits for a mask, and an ambiguous grammar's grow ever slower
 _CACHE_BYTES = 256 << 20
+_MOST_WALKED_BYTES = 64  # of forced text, at a mask each
 # xgrammar admits these inside a string that has a length limit. No JSON needs them raw.
 _CONTROL_BYTE = re.compile(rb"[\x00-\x09\x0b\x0c\x0e-\x1f]")
 # It also admits surrogates and overlong forms. After these bytes, UTF-8 allows only some continuations.
@@ -35,9 +37,16 @@ class _TextTokens:
             first: as_bitmask([*(bool(token) and token[0] in seconds for token in token_bytes), False])
             for first, seconds in _SECOND_BYTES.items()
         }
+        singles = {token: index for index, token in enumerate(token_bytes) if len(token) == 1}
+        self._singles = np.array(list(singles.values()), np.int32)
 
     def after(self, token: int) -> np.ndarray:
         return self._after_byte.get(self._token_bytes[token][-1], self.at_start)
+
+    def only_byte(self, mask: np.ndarray) -> tuple[int, bytes] | None:
+        """Its token too, if the mask admits just one token of a single byte."""
+        admitted = self._singles[mask[self._singles // 32] >> self._singles % 32 & 1 == 1].tolist()
+        return (admitted[0], self._token_bytes[admitted[0]]) if len(admitted) == 1 else None
 
 
 class XGrammarBackend:
@@ -73,7 +82,10 @@ class XGrammarBackend:
                 )
         except Exception as error:  # its C++ exceptions arrive as several Python types
             raise GrammarError(re.sub(r"\[[\d:]+\] \S+:\d+: (Check failed: .*?: )?", "", first_line(error))) from None
-        return XGrammar(compiled, self._text_tokens)
+        may_run_on = any(node["type"] in ("regex", "grammar") for node in walk(tree)) or any(
+            schema.keys() & {"pattern", "patternProperties"} for schema in schemas
+        )
+        return XGrammar(compiled, self._text_tokens, may_run_on)
 
     @cached_property
     def _compiler_without_controls(self) -> Any:
@@ -86,13 +98,15 @@ class XGrammarBackend:
 
 
 class XGrammar:
-    def __init__(self, compiled: Any, text_tokens: _TextTokens) -> None:
+    def __init__(self, compiled: Any, text_tokens: _TextTokens, may_run_on: bool) -> None:
+        """`may_run_on`: it may force far more text than it is long, or text without end."""
+        self._may_run_on = may_run_on
         self._compiled = compiled
         self._text_tokens = text_tokens
 
     def matcher(self, generated: Sequence[int]) -> "XGrammarMatcher":
         matcher = XGrammarMatcher(
-            xgrammar.GrammarMatcher(self._compiled), self._text_tokens, self._text_tokens.at_start
+            xgrammar.GrammarMatcher(self._compiled), self._text_tokens, self._text_tokens.at_start, self._may_run_on
         )
         for token in generated:
             matcher.advance(token)
@@ -100,7 +114,8 @@ class XGrammar:
 
 
 class XGrammarMatcher:
-    def __init__(self, matcher: Any, text_tokens: _TextTokens, possible: np.ndarray) -> None:
+    def __init__(self, matcher: Any, text_tokens: _TextTokens, possible: np.ndarray, may_run_on: bool) -> None:
+        self._may_run_on = may_run_on
         self._matcher = matcher
         self._possible = possible
         self._text_tokens = text_tokens
@@ -126,12 +141,26 @@ class XGrammarMatcher:
         return self._matcher.is_completed()
 
     def forced_text(self) -> str:
+        if self._may_run_on:
+            return self._forced_byte_by_byte()
         try:
             return self._matcher.find_jump_forward_string()
         except UnicodeDecodeError:  # it begins or ends inside a character
             return ""
 
+    def _forced_byte_by_byte(self) -> str:
+        """xgrammar's own search has no limit."""
+        ahead, text = self, b""
+        with contextlib.suppress(GrammarError):
+            while len(text) < _MOST_WALKED_BYTES and not ahead.is_complete():
+                if not (only := self._text_tokens.only_byte(ahead.allowed())):
+                    break
+                ahead = ahead if text else self.fork()
+                ahead.advance(only[0])
+                text += only[1]
+        return text.decode(errors="replace").partition("\ufffd")[0]
+
     def fork(self) -> "XGrammarMatcher":
-        copy = XGrammarMatcher(self._matcher.fork(), self._text_tokens, self._possible)
+        copy = XGrammarMatcher(self._matcher.fork(), self._text_tokens, self._possible, self._may_run_on)
         copy._mask = self._mask
         return copy

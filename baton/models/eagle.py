@@ -1,6 +1,7 @@
 """An EAGLE-3 head (Li et al. 2025): one layer that guesses the token after next from the target's features."""
 
 import hashlib
+import logging
 import re
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from baton.models.eagle_config import EagleConfig
 from baton.models.rotary import rotary_tables
 from baton.models.weight_files import PICKLED_FILE, open_weights, weight_files
 
+_log = logging.getLogger(__name__)
+_NOT_NEEDED = ("t2d", "rotary_emb.inv_freq")
+
 
 class HeadWeights:
     """A head is small enough to open whole."""
@@ -21,6 +25,7 @@ class HeadWeights:
         self._folder, self._dtype = folder, DTYPES[dtype]
         self._digest = hashlib.sha256()
         self.tensors = {re.sub(r"^(model\.)?(layers\.0\.|midlayer\.)?", "", k): v for k, v in _open(folder).items()}
+        self._unread = {name for name in self.tensors if not name.endswith(_NOT_NEEDED)}
 
     @property
     def identity(self) -> str:
@@ -35,7 +40,14 @@ class HeadWeights:
             )
         tensor = tensor.to(dtype or self._dtype).contiguous()
         self._digest.update(tensor.view(torch.uint8).numpy().data)
+        self._unread.discard(name)
         return tensor
+
+    def warn_of_unread(self) -> None:
+        """Nothing else would show that the head is of another design, but for its low acceptance."""
+        if self._unread:
+            names = ", ".join(sorted(self._unread)[:5])
+            _log.warning("the EAGLE-3 head in %s may draft badly: it has unknown tensors (%s)", self._folder, names)
 
 
 def _open(folder: Path) -> dict[str, torch.Tensor]:
@@ -46,7 +58,8 @@ def _open(folder: Path) -> dict[str, torch.Tensor]:
                 tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         return tensors
     try:  # the authors publish this format; `weights_only` runs no code from it
-        return dict(torch.load(folder / PICKLED_FILE, "cpu", weights_only=True))
+        loaded = torch.load(folder / PICKLED_FILE, "cpu", weights_only=True)
+        return {str(name): tensor for name, tensor in loaded.items()}
     except Exception as error:
         raise SetupError(f"cannot read {folder / PICKLED_FILE}: {first_line(error)}") from None
 

@@ -1,5 +1,6 @@
 """An EAGLE-3 head's `config.json`, checked against its target. It imports no torch."""
 
+import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from baton.errors import SetupError
 from baton.files import read_json_object
 from baton.kernels.kv_layout import KVLayout
 from baton.models.config import ModelConfig, parse_model_config
+
+_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass(frozen=True)
@@ -57,4 +60,9 @@ def read_eagle_config(folder: Path, target: ModelConfig) -> EagleConfig:
     tapped = sorted({2, target.layers // 2, target.layers - 3})
     if len(tapped) < 3 or not 0 <= tapped[0] <= tapped[-1] < target.layers:
         raise SetupError(f"EAGLE-3 reads layers 2, N/2 and N-3, which are not three of this model's {target.layers}")
+    extras = raw.get("eagle_config")
+    named = (extras if isinstance(extras, dict) else {}).get(_LAYERS_KEY) or raw.get(_LAYERS_KEY)
+    # Some trainers name the layers that the stream leaves, and not those that it enters.
+    if named and named not in (tapped, [index - 1 for index in tapped]):
+        raise SetupError(f"{path}: {_LAYERS_KEY} is {reprlib.repr(named)}, and only {tapped} is supported")
     return EagleConfig(layer, size, tuple(tapped))

@@ -47,6 +47,7 @@ class Driver:
         self._memory = MemoryWatch(self.engine.pool, settings.device.gpu is None)
         self._pid = os.getpid()
         self._runs: dict[str, Run] = {}
+        self._unloads = False
         self._stopped: RequestError | None = None
         self._stopping = threading.RLock()  # no run may be submitted between the last call and the thread's end
         self._thread = threading.Thread(target=self._loop, name="baton-engine", daemon=True)
@@ -71,8 +72,14 @@ class Driver:
 
     def unload(self) -> None:
         """Frees the model even while a stream still refers to this object."""
+        self._unloads = True
         self.close()
-        del self.engine, self.runner
+        if not self._thread.is_alive():
+            self._drop_model()
+
+    def _drop_model(self) -> None:
+        for name in ("engine", "runner"):
+            vars(self).pop(name, None)
 
     def _stop(self, reason: RequestError) -> None:
         with self._stopping:
@@ -100,6 +107,8 @@ class Driver:
                 self._take_calls(wait=False)
         for run in self._runs.values():
             run.end(self._stopped)
+        if self._unloads:  # a logits processor or the garbage collector asked, and could not wait for this thread
+            self._drop_model()
 
     def _apply(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
         self.engine.apply(chunks, results)

@@ -1,5 +1,6 @@
 """Drafts change no answer, so a broken drafter shows only in what is accepted. These tests look at both."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -102,6 +103,16 @@ def test_forced_text_is_drafted_with_no_model(deep, backend):
     assert engine.accepted_draft_tokens == engine.draft_tokens >= 19 and engine.steps <= len(found["a"]) - 18
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_grammar_may_force_text_without_end(deep, backend):
+    endless = {"type": "grammar", "grammar": 'root ::= "0123456789QWERTYUIOP" root'}
+    grammar = replace(schema_spec({}), tree=json.dumps(endless), backend=backend)
+    requests = [Request("a", [200], Sampling(15), grammar)]
+    found, engine = run_engine(deep, [requests], speculation=Speculation("NGram", 9, adapts=False))
+    assert by_choice(found) == each_alone(deep, requests)
+    assert engine.accepted_draft_tokens >= (9 if backend == "xgrammar" else 1)
+
+
 def cycling(name, period=7):
     """A processor makes the answer go round and round, as n-grams predict, or with a long period never repeat."""
     return Request(name, [0, 1, 2], Sampling(100, logits_processors=(f"cycle{period}",)))
@@ -171,6 +182,16 @@ def test_a_processor_sees_each_real_prefix_once(deep, overlap):
         engine, tokens = llm._model.driver.engine, [5, 6, *result.outputs[0].token_ids]
         assert 0 < engine.accepted_draft_tokens < engine.draft_tokens and bool(engine.overlapped_steps) == overlap
     assert result.outputs[0].finish_reason == "stop" and calls == [tokens[:end] for end in range(2, len(tokens))]
+
+
+@pytest.mark.timeout(60)
+def test_an_llm_that_is_closed_from_the_models_thread_ends_its_requests(deep):
+    llm = LLM(deep, speculative_config={"decoding_type": "NGram"}, disable_overlap_scheduler=False)
+    driver = llm._model.driver
+    params = SamplingParams(max_tokens=500, ignore_eos=True, logits_processors=[lambda *_: llm.close()])
+    (result,) = llm.generate([[5, 6]], params)
+    driver._thread.join()
+    assert "this LLM is closed" in str(result.error) and not hasattr(driver, "runner")
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(deep, tmp_path):

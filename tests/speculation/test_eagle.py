@@ -76,15 +76,17 @@ def test_on_several_ranks_and_on_the_triton_kernels(deep, drafters, changes):
     )
 
 
-def test_the_other_published_spelling_with_embeddings_of_its_own(deep, tmp_path):
+def test_the_other_published_spelling_with_embeddings_of_its_own(deep, tmp_path, caplog):
     tensors = load_file(file := random_head().save(tmp_path) / "model.safetensors")
     own = noise(CONFIG["vocab_size"], CONFIG["hidden_size"])
     renamed = {name.replace("midlayer", "layers.0"): tensor for name, tensor in tensors.items()}
+    renamed["fc.bias"] = torch.zeros(CONFIG["hidden_size"])
     torch.save(
         {**renamed, "embed_tokens.weight": own, "t2d": torch.ones(3, dtype=torch.bool)}, tmp_path / "pytorch_model.bin"
     )
     file.unlink()
     assert_like_plain_torch(deep, tmp_path, [STEM], own)
+    assert "unknown tensors (fc.bias)" in caplog.text
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -114,6 +116,7 @@ def test_a_handoff_brings_all_that_the_head_needs(deep, drafters, tmp_path, tran
     [
         ({"hidden_size": 48}, "its hidden_size is 48, not 72"),
         ({"draft_vocab_size": None}, "is not an EAGLE-3 head's"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 5]}}, r"only \[2, 3, 4\] is supported"),
         ({"draft_vocab_size": 99}, r"lm_head.weight .* config.json implies \(99, 72\)"),
     ],
 )

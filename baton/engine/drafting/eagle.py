@@ -38,6 +38,7 @@ class EagleDrafter(Drafter):
             checkpoint = Checkpoint(Path(settings.model_folder), settings.dtype)
             embedding = kernels.pack(checkpoint.read("model.embed_tokens.weight", *shape))
         head = EagleHead(config, weights, kernels, embedding, settings.longest_request(target.layout))
+        weights.warn_of_unread()
         self.identity, self._target_ids = weights.identity, head.target_ids
         self._target, self._draw, self._size = target, draw, settings.tokens_per_block
         self.cache = kernels.allocate_cache(config.kv_layout(target.layout), settings.num_blocks)

@@ -1,17 +1,19 @@
 """Grows a step's drafts a token at a time, for as long as the next is likely to save more than it costs."""
 
 from collections.abc import Callable, Hashable
+from weakref import WeakSet
 
 from baton.engine.chunk import Chunk
 from baton.engine.constraints import Constraints
 from baton.engine.drafting.interface import Draft, Drafter, Guess
 from baton.engine.drafting.payoff import Ledger, Odds, PassTimes
-from baton.engine.job import Sequence
+from baton.engine.job import Job, Sequence
 from baton.grammars.interface import GrammarError
 
 _ANY, _FORCED, _LAST_FORCED = "any", "forced", "last forced"
 _PRIORS = {_ANY: 0.7, _FORCED: 0.95, _LAST_FORCED: 0.6}  # the last may merge with the text that follows it
 _MOST_FORCED_CHARS = 256
+_COSTLY_FORCED_CHARS = 2048  # finding so many takes milliseconds, for which the whole batch would wait in every step
 
 
 class Speculator:
@@ -25,6 +27,7 @@ class Speculator:
         self._encode = encode
         self._num_tokens = num_tokens
         self._odds = Odds()
+        self._forcing_too_much: WeakSet[Job] = WeakSet()
 
     def draft(self, chunks: list[Chunk]) -> list[Draft]:
         """Fills each chunk's `draft`."""
@@ -75,8 +78,7 @@ class Speculator:
         """Returns those that have a new guess, and the seconds that it is reckoned to have taken."""
         guessed, asked = [], []
         for draft in drafts:
-            if not draft.forced and draft.line.matcher and (text := draft.line.matcher.forced_text()):
-                draft.forced = self._encode(text[:_MOST_FORCED_CHARS])
+            draft.forced = draft.forced or self._forced_tokens(draft)
             if draft.forced and self._may_follow(draft, token := draft.forced.pop(0)):
                 kind = _FORCED if draft.forced else _LAST_FORCED
                 draft.guesses.append(Guess(token, kind, _PRIORS[kind]))
@@ -95,6 +97,14 @@ class Speculator:
                 draft.guesses.append(guess)
                 guessed.append(draft)
         return guessed, seconds
+
+    def _forced_tokens(self, draft: Draft) -> list[int]:
+        job, matcher = draft.chunk.job, draft.line.matcher
+        if not matcher or job in self._forcing_too_much or not (text := matcher.forced_text()):
+            return []
+        if len(text) > _COSTLY_FORCED_CHARS:
+            self._forcing_too_much.add(job)
+        return self._encode(text[:_MOST_FORCED_CHARS])
 
     def _may_follow(self, draft: Draft, token: int) -> bool:
         """A token that ends the answer needs no row after it."""
