@@ -88,5 +88,5 @@ def launch(config: ClusterConfig, no_effect: set[str], start_timeout_seconds: fl
         run_on_ray(config, no_effect, start_timeout_seconds)
         return
     with open_port(config.hostname, config.port) as listener:
-        report_address(config, listener)
+        report_address(config, listener.getsockname()[1])
         run_cluster(*plan_and_fetch(config, no_effect, joinable), listener, start_timeout_seconds)

@@ -77,7 +77,7 @@ def answering_not_ready(config: ClusterConfig) -> Iterator[None]:
             thread.join()
 
 
-def report_address(config: ClusterConfig, listener: socket.socket) -> None:
+def report_address(config: ClusterConfig, port: int) -> None:
     """Whoever polls the file sees all of it or none."""
     if not config.report_addr:
         return
@@ -85,7 +85,7 @@ def report_address(config: ClusterConfig, listener: socket.socket) -> None:
     draft = Path(f"{path}.{os.getpid()}.tmp")
     host = socket.gethostname() if config.hostname in ("0.0.0.0", "::") else config.hostname
     try:
-        draft.write_text(show_address(host, listener.getsockname()[1]) + "\n")
+        draft.write_text(show_address(host, port) + "\n")
         draft.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):

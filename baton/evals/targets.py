@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from baton.cluster.config import ClusterConfig, validate
+from baton.cluster.config import ClusterConfig, GroupConfig, validate
 from baton.cluster.http import http_settings
 from baton.errors import SetupError
 
@@ -65,9 +65,11 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
             f"a split is {AGGREGATED}, {AS_WRITTEN} or like 2x1 or tp2xtp2pp2, with any overrides after it, "
             f"as in 1x1:zmq:max_num_tokens=64; not {name!r}"
         )
-    settings = copy.deepcopy(file_settings)
+    # Under our names, or a `tp_size` in the file would contradict the split's tensor_parallel_size.
+    settings = ClusterConfig.with_our_names(copy.deepcopy(file_settings))
     for group in _GROUPS:  # apart, even where the file made one an alias of the other
-        settings[group] = copy.deepcopy(settings[group]) if isinstance(settings.get(group), dict) else {}
+        own = copy.deepcopy(settings[group]) if isinstance(settings.get(group), dict) else {}
+        settings[group] = GroupConfig.with_our_names(own)
     if layout != AS_WRITTEN:
         sides = ("0", layout.partition("-")[2]) if layout.startswith(AGGREGATED) else layout.split("x")
         for group, side in zip(_GROUPS, sides, strict=True):
@@ -79,7 +81,7 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
             value = yaml.safe_load(text)
         except (yaml.YAMLError, ValueError, RecursionError):
             raise SetupError(f"split {name}: the value of {key} is not valid YAML") from None
-        _override(settings, (_TRANSPORT_KEY if key.lower() == "transport" else key.lower()).split("."), value)
+        _override(settings, _path_of(key.lower()), value)
     # Only this process will call it.
     settings = {key: value for key, value in settings.items() if not key.startswith("ssl_")} | {"port": 0}
     if not any(isinstance(settings[group], dict) and settings[group].get("urls") for group in _GROUPS):
@@ -96,6 +98,12 @@ def _group_keys(side: str) -> dict[str, int]:
     assert found
     keys = "num_instances", "tensor_parallel_size", "pipeline_parallel_size"
     return {key: int(number or 1) for key, number in zip(keys, found.groups(), strict=True)}
+
+
+def _path_of(key: str) -> list[str]:
+    group = next((f"{group}." for group in _GROUPS if key.startswith(f"{group}.")), "")
+    key = key.removeprefix(group)
+    return (group + (_TRANSPORT_KEY if key == "transport" else ClusterConfig.renamed.get(key) or key)).split(".")
 
 
 def _override(settings: dict[str, Any], path: list[str], value: Any) -> None:

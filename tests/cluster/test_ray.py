@@ -51,10 +51,12 @@ def test_a_private_ray_is_closed_to_others_drains_and_leaves_nothing(tiny, plain
         {"prompt": "x", "max_tokens": 200, "ignore_eos": True, "seed": 1, "request_id": "r"},
     )
     (tmp_path / "model").symlink_to(tiny)  # a relative path has to reach the actors
-    (tmp_path / "ray.yaml").write_text((CONFIGS / "ray.yaml").read_text() + "worker_timeout_seconds: 240")
+    keys = "worker_timeout_seconds: 240\nreport_addr: address"
+    (tmp_path / "ray.yaml").write_text((CONFIGS / "ray.yaml").read_text() + keys)
     flags = ["-c", "ray.yaml", "--model", "model", "--port", port, "--api_key", "key"]
     with Server(tmp_path, "disaggregated", *flags) as server, ThreadPoolExecutor(20) as clients:
         assert server.ready("key").url == f"http://localhost:{port}" and server.model == "model"
+        assert (tmp_path / "address").read_text() == f"localhost:{port}\n"
         processes, context = server.children(), pids(server)["context"]
         commands = " ".join(word for process in processes for word in process.cmdline())
         folder = Path(re.search(r"--temp_dir=(\S+)", commands)[1])

@@ -10,6 +10,7 @@ from baton.cli.common import launch, read_cluster_file
 from baton.cluster import gpus
 from baton.cluster.config import ClusterConfig, validate
 from baton.cluster.on_ray.demands import Node, make_demands
+from baton.cluster.on_ray.keys import with_absolute_paths
 from baton.cluster.on_ray.merging import MergingSend
 from baton.cluster.on_ray.node_plan import plan_on_node
 from baton.cluster.plan import make_plan
@@ -107,6 +108,21 @@ def test_a_worker_is_sized_on_its_node_and_agrees_with_the_other_group(tiny, mon
 def test_bad_keys_are_named(tiny, keys, named):
     with pytest.raises(SetupError, match=named):
         outline_of(tiny, **keys)
+
+
+def test_a_drafters_folder_reaches_actors_in_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "draft").mkdir()
+
+    def drafter(place):
+        return {"speculative_config": {"decoding_type": "DraftTarget", "speculative_model_dir": place}}
+
+    def places(**keys):
+        config = with_absolute_paths(validate(ClusterConfig, {"model": "m", **keys}, "file", set()))
+        return [group.over(config).speculative_config.speculative_model for group in config.groups.values()]
+
+    assert places(**drafter("draft")) == [str(tmp_path / "draft")] * 2
+    assert places(**drafter("hub/id"), generation_servers=drafter("draft")) == ["hub/id", str(tmp_path / "draft")]
 
 
 def test_an_address_where_no_ray_answers(tiny, monkeypatch):

@@ -9,6 +9,7 @@ import torch
 import transformers
 from aiohttp import web
 
+from baton.cluster.config import ClusterConfig
 from baton.errors import SetupError
 from baton.evals.accuracy.asking import Reply
 from baton.evals.accuracy.journal import Record
@@ -136,13 +137,39 @@ def test_a_split_overrides_the_file():
     file = {"model": "m", "max_num_tokens": 9, "context_servers": {"urls": ["localhost:1"], "max_num_tokens": 7}}
     names = split_names("AGG, 2x1:zmq:max_num_tokens=64:cors_origins=[http://a, http://b],file:logits_processors.p=a:b")
     aggregated, changed, as_written = (split_target(name, file).settings for name in names)
-    assert aggregated["context_servers"] == {"num_instances": 0, "max_num_tokens": 7}
-    assert changed["context_servers"] == {"num_instances": 2} and changed["max_num_tokens"] == 64
+    one_rank = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
+    assert aggregated["context_servers"] == {"num_instances": 0, "max_num_tokens": 7, **one_rank}
+    assert changed["context_servers"] == {"num_instances": 2, **one_rank} and changed["max_num_tokens"] == 64
     assert changed["cache_transceiver_config"] == {"backend": "zmq"} and len(changed["cors_origins"]) == 2
     assert as_written["context_servers"] == file["context_servers"] and as_written["logits_processors"] == {"p": "a:b"}
     assert split_target("agg", {**file, "hostname": "0.0.0.0"}).settings["hostname"] == "localhost"
     with pytest.raises(SetupError, match=r"split 1x1:dtyp=bf16: .*did you mean 'dtype'"):
         split_target("1x1:dtyp=bf16", file)
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "generation"),
+    [
+        ("agg", (0, 1, 1), (1, 1, 1)),
+        ("agg-tp2", (0, 1, 1), (1, 2, 1)),
+        ("tp2xpp2", (1, 2, 1), (1, 1, 2)),
+        ("2tp2pp3x1", (2, 2, 3), (1, 1, 1)),
+        ("file", (1, 1, 3), (1, 4, 3)),
+        ("1x1:tp_size=2:context_servers.pp_size=2", (1, 2, 2), (1, 2, 1)),
+    ],
+)
+def test_a_split_has_the_ranks_that_it_names(name, context, generation):
+    file = {"model": "m", "pp_size": 3, "generation_servers": {"tp_size": 4}}
+    config = ClusterConfig.model_validate(split_target(name, file).settings)
+    groups = [(group.launched, group.over(config)) for group in config.groups.values()]
+    ranks = [(count, keys.tensor_parallel_size, keys.pipeline_parallel_size) for count, keys in groups]
+    assert ranks == [context, generation]
+
+
+@pytest.mark.parametrize("name", ["agg-", "agg-2", "tp2", "tpx1", "pp2tp2x1", "tp0x1", "tp9pp9x1"])
+def test_a_split_with_bad_ranks_is_named(name):
+    with pytest.raises(SetupError, match=name):
+        split_target(name, {"model": "m"})
 
 
 @pytest.mark.parametrize(

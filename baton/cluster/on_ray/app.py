@@ -1,6 +1,5 @@
 """The Serve application: a deployment for each worker, and one for the routers."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -91,17 +90,6 @@ def bind(config: ClusterConfig, outline: Plan, demands: list[Demand], **router_v
         **shared,
     )
     return routers.bind(config.model_copy(update={"api_key": outline.http.api_key}), demands, actors, secret)
-
-
-def with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
-    """Ray's processes do not run in this one's folder."""
-
-    def absolute(name: str | None) -> str | None:
-        return os.path.abspath(path) if name and os.path.exists(path := os.path.expanduser(name)) else name
-
-    update: dict[str, Any] = {key: absolute(getattr(config, key)) for key in ("model", "tokenizer", "chat_template")}
-    update["prompt_adapters"] = {name: absolute(place) for name, place in config.prompt_adapters.items()}
-    return config.model_copy(update={**update, "served_model_name": config.served_model_name or config.model})
 
 
 def _deployment(kind: type, **options: Any) -> Any:

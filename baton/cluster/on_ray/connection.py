@@ -13,15 +13,22 @@ from unittest import mock
 
 import psutil
 
-from baton.cluster.on_ray.janitor import end_processes, janitor
+from baton.cluster.on_ray.janitor import end_processes, janitor, with_descendants
 from baton.errors import SetupError, first_line
 from baton.host import this_host
 
 # Serve's HAProxy mode listens on every interface, whatever it is told.
 NO_HAPROXY = {"RAY_SERVE_ENABLE_HA_PROXY": "0"}
-_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0", **NO_HAPROXY}
+_ALWAYS = {
+    # On any system, this keeps a new node on loopback, and leaves a joined one its address. Without it, Ray looks up
+    # the route to a public DNS server to find its own address, even when it is given one.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    **NO_HAPROXY,
+}
 _PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps a node on loopback
     "RAY_AUTH_MODE": "token",  # or any user of the machine could run code in it
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
@@ -42,7 +49,8 @@ def private_ray() -> Iterator[None]:
     folder = tempfile.mkdtemp(
         prefix="baton-", dir="/tmp" if len(tempfile.gettempdir()) > _LONGEST_FOLDER - 15 else None
     )
-    with janitor(folder=folder) as janitor_pid:
+    with janitor(folder=folder):
+        not_rays = psutil.Process().children()  # the janitor, and the servers of --launch
         try:
             # Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers' metadata
             # addresses where it is. It has no switch, and nothing here needs it.
@@ -57,7 +65,7 @@ def private_ray() -> Iterator[None]:
                 )
             yield
         finally:
-            started = [each for each in psutil.Process().children(recursive=True) if each.pid != janitor_pid]
+            started = with_descendants(each for each in psutil.Process().children() if each not in not_rays)
             ray.shutdown()
             end_processes(started)
             shutil.rmtree(folder, ignore_errors=True)

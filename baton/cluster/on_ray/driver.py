@@ -15,13 +15,15 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from baton.cluster.config import ClusterConfig
-from baton.cluster.on_ray.app import bind, ingress_variables, live_nodes, with_absolute_paths
+from baton.cluster.on_ray.app import bind, ingress_variables, live_nodes
 from baton.cluster.on_ray.connection import NO_HAPROXY
 from baton.cluster.on_ray.demands import make_demands
+from baton.cluster.on_ray.keys import with_absolute_paths
 from baton.cluster.on_ray.replica import cause_in
 from baton.cluster.on_ray.router import RouterState
 from baton.cluster.plan import Plan
 from baton.cluster.summary import describe_plan, describe_ready
+from baton.cluster.waiting import report_address
 from baton.errors import SetupError, first_line
 from baton.protocol.messages import TRIAL_SECONDS
 
@@ -54,6 +56,7 @@ class Driver:
         for demand in self._demands:
             print(f"  {demand.name} reserves {demand}", flush=True)
         self._deploy()
+        report_address(self._config, self._port)
         print("Starting; the first start on a machine also compiles the kernels.", flush=True)
         if states := self._wait_until_started(deadline, start_timeout_seconds):
             self._announce(states)

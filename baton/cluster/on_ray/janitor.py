@@ -17,15 +17,23 @@ _SLOWEST_LOOK_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def janitor(**orders: str) -> Iterator[int]:
-    """Takes the `folder` of a private Ray, or the `address` of a Ray whose Serve is to be shut down. Gives its pid."""
+def janitor(**orders: str) -> Iterator[None]:
+    """Takes the `folder` of a private Ray, or the `address` of a Ray whose Serve is to be shut down."""
     command = [sys.executable, "-P", "-m", __name__, json.dumps({**orders, "launcher": os.getpid()})]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as child:
         try:
-            yield child.pid
+            yield
         finally:
             child.kill()
+
+
+def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    known = set(processes)
+    for process in list(known):
+        with contextlib.suppress(psutil.Error):
+            known.update(process.children(recursive=True))
+    return known
 
 
 def end_processes(processes: Iterable[psutil.Process]) -> None:
@@ -55,11 +63,7 @@ def _follow_descendants(pid: int) -> set[psutil.Process]:
 def main() -> None:
     orders = json.loads(sys.argv[1])
     if "folder" in orders:
-        known = _follow_descendants(orders["launcher"])
-        for process in list(known):
-            with contextlib.suppress(psutil.Error):
-                known.update(process.children(recursive=True))
-        end_processes(known)
+        end_processes(with_descendants(_follow_descendants(orders["launcher"])))
         shutil.rmtree(orders["folder"], ignore_errors=True)
     else:
         sys.stdin.read()

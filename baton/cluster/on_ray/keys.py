@@ -1,6 +1,9 @@
-"""Keys that make sense only with Ray, or only without it."""
+"""Keys that Ray refuses, needs, or has to be given in another form."""
 
-from baton.cluster.config import ClusterConfig
+import os
+from typing import Any
+
+from baton.cluster.config import ClusterConfig, WorkerConfig
 from baton.errors import SetupError
 
 
@@ -18,3 +21,21 @@ def check_launcher_keys(config: ClusterConfig) -> list[str]:
         if (count := ports[1] - ports[0] + 1) < config.ray.router_replicas and not config.ray.router_labels:
             raise SetupError(f"ray.direct_ingress_ports has {count} port(s) for {config.ray.router_replicas} routers")
     return []
+
+
+def with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
+    """Ray's processes do not run in this one's folder."""
+
+    def absolute(name: str | None) -> str | None:
+        return os.path.abspath(path) if name and os.path.exists(path := os.path.expanduser(name)) else name
+
+    def drafter_of(keys: WorkerConfig) -> dict[str, Any]:
+        if not (own := keys.speculative_config) or not own.speculative_model:
+            return {}
+        return {"speculative_config": own.model_copy(update={"speculative_model": absolute(own.speculative_model)})}
+
+    update: dict[str, Any] = {key: absolute(getattr(config, key)) for key in ("model", "tokenizer", "chat_template")}
+    update |= drafter_of(config)
+    update |= {name: group.model_copy(update=drafter_of(group)) for name, group in config.groups.items()}
+    update["prompt_adapters"] = {name: absolute(place) for name, place in config.prompt_adapters.items()}
+    return config.model_copy(update={**update, "served_model_name": config.served_model_name or config.model})
