@@ -26,6 +26,8 @@ def read_file(path: Path, no_effect: set[str], launch: bool, **flags: Any) -> Cl
         raise SetupError(f"{path} names no model{' to launch' * launch}; add `model:` to it, or pass --model")
     if not config.model and config.revision:
         raise SetupError(f"{path} names no model, so the workers choose the revision; give it to them")
+    if launch and config.launcher == "ray":
+        raise SetupError("--launch does not go with `launcher: ray`; remove the urls, and Ray starts the workers")
     if config.server_role:
         raise SetupError(f"{path}: server_role is for `baton serve`; here a worker's group gives its role")
     refuse_open_access(config)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from baton.cli.common import launch, read_cluster_file
+from baton.cli.disaggregated import read_file
 from baton.cluster import gpus
 from baton.cluster.config import ClusterConfig, validate
 from baton.cluster.on_ray.demands import Node, make_demands
@@ -125,11 +126,17 @@ def test_a_drafters_folder_reaches_actors_in_another_folder(tmp_path, monkeypatc
     assert places(**drafter("hub/id"), generation_servers=drafter("draft")) == ["hub/id", str(tmp_path / "draft")]
 
 
+def test_launch_is_refused():
+    with pytest.raises(SetupError, match="--launch does not go with `launcher: ray`"):
+        read_file(CONFIGS / "ray.yaml", set(), launch=True)
+
+
 def test_an_address_where_no_ray_answers(tiny, monkeypatch):
-    monkeypatch.setattr("os.environ", {})  # the launcher sets Ray's variables
+    monkeypatch.setattr("os.environ", variables := {})  # the launcher sets Ray's
     config, _ = outline_of(tiny, port=0, ray={"address": f"127.0.0.1:{free_port_range(1)}"})
     with pytest.raises(SetupError, match="no Ray answers at"):
         launch(config, set(), 1)
+    assert variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"  # or joining looks up a route to a public address
 
 
 def test_the_two_host_examples(tiny):

@@ -50,7 +50,7 @@ def private_ray() -> Iterator[None]:
         prefix="baton-", dir="/tmp" if len(tempfile.gettempdir()) > _LONGEST_FOLDER - 15 else None
     )
     with janitor(folder=folder):
-        not_rays = psutil.Process().children()  # the janitor, and the servers of --launch
+        not_rays = psutil.Process().children()  # the janitor, for one
         try:
             # Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers' metadata
             # addresses where it is. It has no switch, and nothing here needs it.
