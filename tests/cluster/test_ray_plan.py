@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from baton.cli.common import launch, read_cluster_file
+from baton.cli.disaggregated import read_file
 from baton.cluster import gpus
 from baton.cluster.config import ClusterConfig, validate
 from baton.cluster.on_ray.demands import Node, make_demands
+from baton.cluster.on_ray.keys import with_absolute_paths
 from baton.cluster.on_ray.merging import MergingSend
 from baton.cluster.on_ray.node_plan import plan_on_node
 from baton.cluster.plan import make_plan
@@ -109,11 +111,32 @@ def test_bad_keys_are_named(tiny, keys, named):
         outline_of(tiny, **keys)
 
 
+def test_a_drafters_folder_reaches_actors_in_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "draft").mkdir()
+
+    def drafter(place):
+        return {"speculative_config": {"decoding_type": "DraftTarget", "speculative_model_dir": place}}
+
+    def places(**keys):
+        config = with_absolute_paths(validate(ClusterConfig, {"model": "m", **keys}, "file", set()))
+        return [group.over(config).speculative_config.speculative_model for group in config.groups.values()]
+
+    assert places(**drafter("draft")) == [str(tmp_path / "draft")] * 2
+    assert places(**drafter("hub/id"), generation_servers=drafter("draft")) == ["hub/id", str(tmp_path / "draft")]
+
+
+def test_launch_is_refused():
+    with pytest.raises(SetupError, match="--launch does not go with `launcher: ray`"):
+        read_file(CONFIGS / "ray.yaml", set(), launch=True)
+
+
 def test_an_address_where_no_ray_answers(tiny, monkeypatch):
-    monkeypatch.setattr("os.environ", {})  # the launcher sets Ray's variables
+    monkeypatch.setattr("os.environ", variables := {})  # the launcher sets Ray's
     config, _ = outline_of(tiny, port=0, ray={"address": f"127.0.0.1:{free_port_range(1)}"})
     with pytest.raises(SetupError, match="no Ray answers at"):
         launch(config, set(), 1)
+    assert variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"  # or joining looks up a route to a public address
 
 
 def test_the_two_host_examples(tiny):
