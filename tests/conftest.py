@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,9 @@ from tests.support.tiny_model import CONFIG, REAL_MODEL, noise, write_adapter, w
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 TRANSPORTS = [pytest.param("nixl", marks=pytest.mark.skipif(sys.platform != "linux", reason="Linux only")), "zmq"]
 

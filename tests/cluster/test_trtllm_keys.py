@@ -47,7 +47,7 @@ def command(monkeypatch, tmp_path):
     [
         (
             "pytorch_backend_config: {use_cuda_graph: true, cuda_graph_batch_sizes: [1, 8], kv_cache_dtype: half,"
-            " cuda_graph_padding_enabled: false, enable_overlap_scheduler: true, load_format: AUTO}",
+            " cuda_graph_padding_enabled: false, load_format: AUTO}",
             "use_cuda_graph: true\ncuda_graph_config: {batch_sizes: [1, 8], enable_padding: false}\n"
             "kv_cache_config: {dtype: float16}",
         ),
@@ -109,8 +109,7 @@ def test_keys_without_effect_are_listed_once_wherever_they_stand(tiny):
     plan = make_plan(read(text, no_effect := set()), tiny, Host(2, 16 * GIB), no_effect)
     assert plan.notes == [
         "these keys have no effect: autotuner_enabled, enable_attention_dp, host_cache_size, is_keep_all, "
-        "kv_transfer_timeout_ms beyond 240000, max_tokens_in_buffer, moe_config, otlp_config, "
-        "speculative_config (checked, but nothing drafts yet)"
+        "kv_transfer_timeout_ms beyond 240000, max_tokens_in_buffer, moe_config, otlp_config"
     ]
     assert plan.launched[0].settings.transfer_timeout_seconds == 240
 
