@@ -33,7 +33,7 @@ _PANELS = STRIP // LANES
 _HALF_STRIP = STRIP // 2
 # Few rows wait on memory. More have time to fetch the whole next strip. Measured on Zen 3, few want the next lines
 # fetched; on Ice Lake that only hinders the core's own prefetcher, by a tenth.
-_FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (3, 512)
+_FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (2, 512)
 _LINE_BYTES, _MOST_FETCHED_BYTES = 64, 64 << 10  # of each of a strip's panels
 # GELU's tanh form is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
 _GELU_LINEAR = 1.5957691216057308
@@ -41,9 +41,9 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def widen_from_rows(dtype: torch.dtype) -> int:
-    """A full tile that is one panel wide has neither the registers nor the time to convert its weights."""
+    """A tile that is one panel wide has no time to convert fp16 weights. It can split bf16 pairs on idle ports."""
     narrow_tiles = TARGET.accumulators == TILE_ROWS
-    return TILE_ROWS if narrow_tiles and dtype != torch.float32 else MAX_BLOCK_ROWS + 1
+    return TILE_ROWS if narrow_tiles and dtype == torch.float16 else MAX_BLOCK_ROWS + 1
 
 
 def rows_per_block(inputs: int) -> int:

@@ -46,7 +46,9 @@ _ACCUMULATORS = TARGET.accumulators
 def _tallest_tile(element: str) -> int:
     """Widening 16-bit weights takes the multipliers' ports. Twice the rows halve its share, where registers allow."""
     is_widened = element == "float16" or (element == _PAIRS and not TARGET.bf16_dot)
-    return 2 * TILE_ROWS if is_widened and _ACCUMULATORS > TILE_ROWS else TILE_ROWS
+    if _ACCUMULATORS == TILE_ROWS:  # splitting pairs takes registers
+        return TILE_ROWS - (element == _PAIRS)
+    return 2 * TILE_ROWS if is_widened else TILE_ROWS
 
 
 def _shapes(element: str) -> list[tuple[int, int]]:
@@ -190,13 +192,16 @@ def multiply(left: Any, right: Any, start: Any, out: Any, ahead: Any) -> None:
     tiles = (rows + _tile_rows(right_at) - 1) // _tile_rows(right_at)
     # Evenly, since a last tile of few rows would wait on its own sums.
     height, width = rows if tiles == 1 else (rows + tiles - 1) // tiles, 4
+    taller = rows - tiles * (height - 1)
     while width > 1 and (width * height > _accumulators(right_at) or panels & (width - 1)):
         width //= 2
     steps_on_panel = tiles * steps
     ahead_bytes = (ahead_total + steps_on_panel - 1) // steps_on_panel if ahead_total else 0
     for panel in range(0, panels, width):
         ahead_at = ahead_start + (address_of(right_at + panel * panel_stride) - address_of(right_at))
-        for row in range(0, rows, height):
+        row = 0
+        for tile in range(tiles):
+            its_height = height - (tile >= taller)
             operands = (
                 left_at + row * LEFT_STRIDE,
                 right_at + panel * panel_stride,
@@ -210,7 +215,8 @@ def multiply(left: Any, right: Any, start: Any, out: Any, ahead: Any) -> None:
                 ahead_at,
                 ahead_bytes,
             )
-            _tile(min(height, rows - row), width, operands)
+            _tile(its_height, width, operands)
+            row += its_height
             ahead_at += ahead_bytes * steps
 
 
