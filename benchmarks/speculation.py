@@ -63,7 +63,6 @@ def main():
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--draft_model")
     parser.add_argument("--eagle_head")
-    parser.add_argument("--overlap", action="store_true", help="also plain decoding under the overlap scheduler")
     parser.add_argument("--kinds", nargs="+")
     parser.add_argument("--count", type=int, default=6, choices=range(1, HELD_OUT + 1), help="prompts of each kind")
     parser.add_argument("--max_tokens", type=int, default=128)
@@ -74,8 +73,6 @@ def main():
     for kind, model in {"DraftTarget": args.draft_model, "Eagle3": args.eagle_head}.items():
         if model:
             setups[kind] = {"speculative_config": {"decoding_type": kind, "speculative_model": model}}
-    if args.overlap:
-        setups["overlap"] = {"disable_overlap_scheduler": False}
     common = {"kv_cache_config": {"enable_block_reuse": False, "max_tokens": 12288}, "num_threads": args.num_threads}
     with contextlib.ExitStack() as stack:
         llms = {name: stack.enter_context(LLM(args.model, **common, **keys)) for name, keys in setups.items()}

@@ -184,11 +184,10 @@ class WorkerConfig(Section):
             raise ValueError("enable_overlap_scheduler contradicts disable_overlap_scheduler; give one")
         return self
 
-    def overlaps(self, is_on_gpu: bool) -> bool:
-        """On a CPU, planning would take a core from the kernels."""
+    def overlaps(self, default: bool) -> bool:
         if self.disable_overlap_scheduler is not None:
             return not self.disable_overlap_scheduler
-        return is_on_gpu if self.enable_overlap_scheduler is None else self.enable_overlap_scheduler
+        return default if self.enable_overlap_scheduler is None else self.enable_overlap_scheduler
 
     def over(self, defaults: "WorkerConfig") -> "WorkerConfig":
         """These settings, with `defaults` for each key that they leave out."""

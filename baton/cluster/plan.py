@@ -143,7 +143,9 @@ def make_plan(
             notes.append(f"{role}_servers are joined, and keep their own {', '.join(sorted(keys))}")
     launched = []
     for place, ((role, index, _), worker) in enumerate(zip(wanted, workers, strict=True)):
-        engine = _engine_settings(worker, config, model, files, agreed, blocks[place], gpus[place], drafters[place])
+        engine = _engine_settings(
+            worker, config, model, files, agreed, threads[place], blocks[place], gpus[place], drafters[place]
+        )
         settings = WorkerSettings(
             name="worker" if joinable else f"{role}-{index}",
             host=config.shared_worker_host(config.hostname, joinable) if shares_workers else LOOPBACK,
@@ -257,6 +259,7 @@ def _engine_settings(
     model: ModelConfig,
     files: IntakeSettings,
     agreed: _Agreed,
+    threads: int,
     most_blocks: int,
     cards: Cards,
     drafter: PlannedDrafter | None,
@@ -286,5 +289,5 @@ def _engine_settings(
         device=device_settings(worker, cards),
         parallel=parallel_of(worker),
         speculation=drafter.settings if drafter else None,
-        overlaps=worker.overlaps(is_on_gpu=any(cards)),
+        overlaps=worker.overlaps(default=any(cards) or threads > 1),
     )

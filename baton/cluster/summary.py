@@ -53,7 +53,7 @@ def describe_plan(plan: Plan) -> str:
             ),
         ]
         if Role.GENERATION in worker.roles:
-            rows.append(("", _decoding(engine)))
+            rows.append(("", _decoding(engine, settings.threads)))
         longest = engine.longest_request(layout)
         whole = engine.num_blocks // layout.blocks_needed(longest, engine.max_num_tokens)
         if Role.GENERATION in worker.roles and whole < engine.max_batch_size and not engine.overcommits:
@@ -101,8 +101,8 @@ def _runs_on(settings: WorkerSettings) -> str:
     return f"tp{parallel.tensor}pp{parallel.pipeline}, {place}" if parallel.ranks > 1 else place
 
 
-def _decoding(engine: EngineSettings) -> str:
-    why_off = " (the default on a CPU, where it gains nothing)" * (engine.device.gpu is None)
+def _decoding(engine: EngineSettings, threads: int) -> str:
+    why_off = " (it gains nothing on one core)" * (engine.device.gpu is None and threads == 1)
     overlap = "overlap scheduler on" if engine.overlaps else f"overlap scheduler off{why_off}"
     if not (drafts := engine.speculation):
         return overlap

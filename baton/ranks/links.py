@@ -1,9 +1,11 @@
 """The tensors that ranks exchange, over `torch.distributed`. It leaves the default group to the user."""
 
+import contextlib
 import datetime
+import os
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +63,10 @@ class Links:
         if len(own):
             sent = self._padded(own, max(widths))
             pieces = sent.new_empty(len(widths), *sent.shape)
-            _wait(lambda: self._own_stage.allgather([list(pieces)], [sent]))
+            if self._uses_nccl:
+                _wait(lambda: self._own_stage.allgather([list(pieces)], [sent]))
+            else:
+                self._swap(sent, pieces)
             _set_side_by_side(widths, pieces, whole)
 
     def collect(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor | None) -> None:
@@ -100,6 +105,18 @@ class Links:
             if group is not None:
                 group.abort()
 
+    def _swap(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
+        """An all-gather. Gloo's own goes through one more thread, which has to wait for a core."""
+        others = [rank for rank in range(len(pieces)) if rank != self._index]
+        try:
+            works = [self._own_stage.recv([pieces[rank]], rank, 0) for rank in others]
+            works += [self._own_stage.send([sent], rank, 0) for rank in others]
+            pieces[self._index] = sent
+            for work in works:
+                work.wait()
+        except RuntimeError as error:
+            raise LinkBroken(first_line(error)) from None
+
     def _join(self, store: Any, name: str, rank: int, size: int) -> Any:
         named, backends = dist.PrefixStore(name, store), _any(dist)
         if self._uses_nccl:
@@ -108,7 +125,9 @@ class Links:
             return backends.ProcessGroupNCCL(named, rank, size, options)
         gloo = backends.ProcessGroupGloo
         options = gloo._Options()  # the plain constructor would listen on the machine's public address
-        options._devices, options._timeout, options._threads = [gloo.create_device(hostname=_LOOPBACK)], _TIMEOUT, 1
+        with _starting_patient_threads():
+            options._devices = [gloo.create_device(hostname=_LOOPBACK)]
+        options._timeout, options._threads = _TIMEOUT, 1
         return gloo(named, rank, size, options)
 
     def _new_like(self, rows: torch.Tensor, width: int) -> torch.Tensor:
@@ -119,6 +138,17 @@ class Links:
         copy = self._new_like(rows, width)
         copy[:, : rows.shape[1]] = rows
         return copy
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Gloo's thread spins for a lock. If waking lets it push the lock's holder off the core, it wastes a time slice."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, AttributeError):  # Linux alone has this policy, and threads inherit it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _any(module: object) -> Any:
