@@ -1,4 +1,4 @@
-"""What a 1x1 cluster costs beside the model: its start, its idle CPU, its memory, and the handoff on each transport."""
+"""What a 1x1 cluster costs beside the model: its start, its idle CPU, its memory, a handoff and a failover."""
 
 import argparse
 import itertools
@@ -35,6 +35,17 @@ def gaps_ms(server, prompt_tokens):
     return first, statistics.median(later)
 
 
+def failover_gap_ms(server):
+    """The longest gap in a stream whose generation worker is killed: noticing that, and going on elsewhere."""
+    (worker,), times = server.workers("generation"), []
+    for _ in server.events(prompt=some_tokens(16), max_tokens=32, ignore_eos=True):
+        times.append(time.perf_counter())
+        if len(times) == 8:
+            psutil.Process(worker["pid"]).kill()
+    assert server.router_info()["failovers"] == 1
+    return 1000 * max(b - a for a, b in itertools.pairwise(times))
+
+
 def show_memory(server, model):
     config = read_model_config(model)
     weights, layout = config.parameters * DTYPE_BYTES[config.dtype], config.kv_layout(32, config.dtype)
@@ -64,6 +75,7 @@ def main():
                     handoff, step = map(statistics.median, zip(*gaps, strict=True))
                     print(f"  {tokens} tokens: second token after {handoff:.1f} ms, later ones after {step:.1f} ms")
                 show_memory(server, model)
+                print(f"  a killed worker's stream paused for {failover_gap_ms(server):.0f} ms")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from baton.engine.chunk import Chunk
@@ -16,7 +17,7 @@ from baton.engine.drafting.payoff import PassTimes
 from baton.engine.settings import EngineSettings
 from baton.engine.shard import Copies, Shard
 from baton.engine.spans import with_table
-from baton.kernels.interface import KVCache, Span
+from baton.kernels.interface import Draw, KVCache, Span
 from baton.models.checkpoint import Checkpoint
 from baton.models.eagle import EagleHead, HeadWeights
 from baton.models.eagle_config import read_eagle_config
@@ -53,12 +54,13 @@ class EagleDrafter(Drafter):
         memory = kernels.place(torch.full([self._seats * vocab_size + _OVERRUN_FLOATS], -torch.inf))
         self._logits = memory[:-_OVERRUN_FLOATS].view(self._seats, vocab_size)  # only its own tokens' are written
         self._reached: WeakKeyDictionary[Draft, tuple[int, torch.Tensor]] = WeakKeyDictionary()  # a slot, and its state
+        self._guessed_for: set[Chunk] = set()  # their first slot is written already
         self._times: PassTimes
 
     def warm_up(self, measures: bool) -> None:
         def run(rows: int) -> None:
-            self._widen(self._forward([Span([0], 1, [0], 1)] * rows))
-            self._target.kernels.finish()
+            logits = self._widen(self._forward([Span([0], 1, [0], 1)] * rows))
+            self._target.kernels.sample(logits, [Draw(row, logprobs=0) for row in range(rows)], logits.shape[1])
 
         self._project([Span([0], 0, [0], 0)])
         run(1)
@@ -77,23 +79,24 @@ class EagleDrafter(Drafter):
         projected = self._project([Span([0] * sum(counts), 0, [0], 0)])
         # A wrong draft's rows land beyond the real ones, where the next step writes over them.
         places = [(c, c.start + offset) for c, count in zip(chunks, counts, strict=True) for offset in range(count)]
-        self._kept[self._slots(places)] = projected.to(self._kept.dtype)
+        self._kept.index_put_(self._slots(places), projected.to(self._kept.dtype))
         spans, before = [], []
         for chunk in chunks:
-            first, end = max(1, chunk.start), chunk.end + chunk.accepted
+            first, end = max(1, chunk.start + (chunk in self._guessed_for)), chunk.end + chunk.accepted
             if first < end:
                 spans.append(self._span(chunk, chunk.sequence.seen[first:end], first, 0))
                 before += [(chunk, position - 1) for position in range(first, end)]
         if spans:
             self._states[: len(before)] = self._kept[self._slots(before)]
             self._forward(spans)
+        self._guessed_for.difference_update(chunks)
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         able = [draft for draft in drafts if draft.chunk.start]
         for draft in able:
             if draft not in self._reached:
-                blocks, slots = self._slots([(draft.chunk, draft.chunk.start - 1)])
-                self._reached[draft] = draft.chunk.start, self._kept[blocks[0], slots[0]]
+                self._guessed_for.add(draft.chunk)
+                self._reached[draft] = draft.chunk.start, self._kept[self._slot(draft.chunk, draft.chunk.start - 1)]
         # Tokens that a grammar forced were drafted without the head, which goes over them now.
         while behind := [draft for draft in able if self._reached[draft][0] < len(draft.line.seen) - 1]:
             self._advance(behind)
@@ -120,7 +123,8 @@ class EagleDrafter(Drafter):
         span = Span(tokens, start, chunk.sequence.blocks[:: self._target.layout.groups], logit_rows)
         return with_table(span, chunk.job.request.prompt_table, self._target.config.vocab_size)
 
-    def _slots(self, places: list[tuple[Chunk, int]]) -> tuple[list[int], list[int]]:
-        groups = self._target.layout.groups
-        blocks = [chunk.sequence.blocks[position // self._size * groups] for chunk, position in places]
-        return blocks, [position % self._size for _, position in places]
+    def _slot(self, chunk: Chunk, position: int) -> tuple[int, int]:
+        return chunk.sequence.blocks[position // self._size * self._target.layout.groups], position % self._size
+
+    def _slots(self, places: list[tuple[Chunk, int]]) -> tuple[torch.Tensor, ...]:
+        return tuple(map(torch.from_numpy, np.array([self._slot(*place) for place in places]).T))

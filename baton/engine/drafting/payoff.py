@@ -73,7 +73,7 @@ class PassTimes:
 class Ledger:
     """One step's expected tokens and seconds, as its drafts grow. An addition must raise their ratio."""
 
-    _MARGIN = 1.1  # the times are rough, and a row has costs outside the pass
+    _MARGIN = 1.4  # passes are timed back to back and with no draws. In a real step a row or a guess costs more
 
     def __init__(self, times: PassTimes, rows: int, decodes: int, attention_seconds: float) -> None:
         """`rows` include those of prefills, whose own time is not the decodes' to save."""
