@@ -33,7 +33,9 @@ _PANELS = STRIP // LANES
 _HALF_STRIP = STRIP // 2
 # Few rows wait on memory. More have time to fetch the whole next strip. Measured on Zen 3, few want the next lines
 # fetched; on Ice Lake that only hinders the core's own prefetcher, by a tenth.
-_FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (2, 512)
+_FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (3, 512)
+# A tile that is one panel wide reads one stream, which is too few for the memory's bandwidth. So panels take turns.
+_TAKES_TURNS, _WIDE_TILE_ROWS, _TURN_STEPS = TARGET.accumulators == TILE_ROWS and not IS_INTEL, 2, 32
 _LINE_BYTES, _MOST_FETCHED_BYTES = 64, 64 << 10  # of each of a strip's panels
 # GELU's tanh form is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
 _GELU_LINEAR = 1.5957691216057308
@@ -99,6 +101,9 @@ def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, 
     panel_stride, step_bytes = op.strips * op.steps * step_stride, op.panel_bytes // op.steps
     distance = _NEAR_BYTES if height <= _FEW_ROWS else op.panel_bytes
     widen = height >= op.widen_from_rows
+    turn = part_steps
+    if _TAKES_TURNS and _WIDE_TILE_ROWS < height < TILE_ROWS:
+        turn, distance = _TURN_STEPS, _TURN_STEPS * step_bytes
     for first in range(0, op.steps, part_steps):
         steps = min(part_steps, op.steps - first)
         for panel in range(_PANELS if widen else 1):
@@ -117,9 +122,11 @@ def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, 
                     ahead,
                 )
             else:
-                multiply(
-                    (staged, height), (part, step_stride, panel_stride, steps, np.int64(_PANELS)), start, out, ahead
-                )
+                for done in range(0, steps, turn):
+                    count, at = min(turn, steps - done), part + done * step_stride
+                    right = (at, step_stride, panel_stride, count, np.int64(_PANELS))
+                    ahead = (address_of(at) + distance, count * step_bytes)
+                    multiply((staged + done * op.step_depths, height), right, out if done else start, out, ahead)
         staged = staged + height * LEFT_STRIDE
 
 
