@@ -25,7 +25,7 @@ from tests.support.servers import Server, wait_until
 from tests.support.tiny_model import REAL_MODEL
 
 DECODE_PROMPT_TOKENS, DECODE_TOKENS = 16, 64
-# Slots that are apart were quicker than one shared cache. Its copy of old prompts in memory only costs time here.
+# No prompt is reused here, so it needs neither a copy of old ones nor one cache for all its slots.
 PEER_FLAGS = "--cache-ram 0 --no-kv-unified"
 ONE_SLOT, MANY_SLOTS = "--parallel 1 --ctx-size 4352", "--parallel 32 --ctx-size 16384"
 SMALL_BATCHES = "--parallel 6 --ctx-size 13824 --batch-size 128 --ubatch-size 128"
