@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # The public Python surface. Each name is imported on first use, so that the router's process never loads torch.
 _HOMES = {
     "LLM": "baton.offline.llm",
+    "Encoder": "baton.offline.encoder",
     "SamplingParams": "baton.offline.params",
     "BatchedLogitsProcessor": "baton.engine.processors",
     "build_app": "baton.cluster.on_ray.app",

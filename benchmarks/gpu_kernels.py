@@ -60,7 +60,7 @@ def time_kernels(runner: ModelRunner, batch: int, context: int, prompt: int) -> 
         outputs, inputs = matrix.weight.shape
         for rows in (1, batch) if is_on_logit_rows else (1, batch, prompt):
             x = noise(1, rows, inputs)
-            ours = partial(ops.gated_linear, activation=activation) if activation else ops.linear
+            ours = partial(ops.activated_linear, activation=activation) if activation else ops.linear
             name = f"{'SwiGLU' if activation else 'GEMM'} {rows} x {inputs} x {outputs}"
             work = matrix.weight.nbytes, 2 * rows * inputs * outputs
             yield timing(name, partial(ours, Rows(x), matrix), "cuBLAS", partial(F.linear, x, matrix.weight), *work)

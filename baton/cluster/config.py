@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from baton.cluster import trtllm_keys
+from baton.cluster.debug_keys import DebugConfig
 from baton.cluster.launch_keys import LauncherKeys, NetworkKeys
 from baton.cluster.sections import (
     Count,
@@ -167,6 +168,7 @@ class WorkerConfig(Section):
     kv_cache_config: KVCacheConfig = KVCacheConfig()
     cache_transceiver_config: TransceiverConfig = TransceiverConfig()
     speculative_config: SpeculativeConfig | None = None
+    debug_config: DebugConfig = DebugConfig()
     disable_overlap_scheduler: bool | None = None
     enable_overlap_scheduler: bool | None = None  # its older name, and the opposite
 
@@ -298,6 +300,7 @@ _HOMES: dict[str, type[Section]] = {
     "under scheduler_config": SchedulerConfig,
     "under cache_transceiver_config": TransceiverConfig,
     "under speculative_config": SpeculativeConfig,
+    "under debug_config": DebugConfig,
     "under router": RouterConfig,
     "under conditional_disagg_config": ConditionalConfig,
 }

@@ -63,6 +63,10 @@ def plan_drafters(
 
 
 def _plan(keys: SpeculativeConfig, model: ModelConfig, folder: Path, tokenizer_folder: Path) -> PlannedDrafter:
+    if model.kind == "encoder":
+        raise SetupError("speculative_config is for models that generate, and this one is an encoder")
+    if model.kind != "decoder" and keys.decoding_type != "NGram":
+        raise SetupError(f"an encoder-decoder model takes NGram drafts only, not {keys.decoding_type}")
     place = _locate(keys, with_weights=False)
     ngram_tokens = keys.max_matching_ngram_size or Speculation.max_ngram_tokens
     settings = Speculation(
@@ -73,6 +77,8 @@ def _plan(keys: SpeculativeConfig, model: ModelConfig, folder: Path, tokenizer_f
     if keys.decoding_type == "Eagle3":
         return PlannedDrafter(settings, read_eagle_config(place, model))
     draft, ours = read_model_config(place), Tokenizer(tokenizer_folder, folder).token_bytes
+    if draft.kind != "decoder":
+        raise SetupError(f"the draft model {keys.speculative_model!r} is an {draft.kind}, and must be a decoder")
     if Tokenizer(place).token_bytes != ours or draft.vocab_size < min(len(ours), model.vocab_size):
         raise SetupError(f"the draft model {keys.speculative_model!r} does not have the tokenizer of the served model")
     return PlannedDrafter(settings, draft)

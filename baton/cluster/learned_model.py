@@ -17,10 +17,11 @@ from baton.cluster.secret import cluster_secret
 from baton.cluster.waiting import StartClock
 from baton.errors import SetupError
 from baton.frontend.intake import IntakeSettings
+from baton.models.sentence_files import SENTENCE_FILES
 from baton.protocol.codec import MAX_FRAME_BYTES
 from baton.protocol.messages import Described
 
-_MODEL_FILES = ("config.json", "generation_config.json")
+_MODEL_FILES = ("config.json", "generation_config.json", *SENTENCE_FILES)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATE_FILE = "chat_template.jinja"
 _NEEDED_FILES = ("config.json", "tokenizer.json")
@@ -30,16 +31,16 @@ _MAX_FILES_BYTES = MAX_FRAME_BYTES - (1 << 20)
 
 def describe_model(settings: IntakeSettings, template: str) -> Described:
     """The answer of a `baton serve`. `template` is the one that it uses, wherever that came from."""
-    paths = [settings.folder / name for name in _MODEL_FILES]
-    paths += [settings.tokenizer_folder / name for name in _TOKENIZER_FILES]
-    paths = [path for path in paths if path.name in _NEEDED_FILES or path.exists()]
+    paths = {name: settings.folder / name for name in _MODEL_FILES}
+    paths |= {name: settings.tokenizer_folder / name for name in _TOKENIZER_FILES}
+    paths = {name: path for name, path in paths.items() if name in _NEEDED_FILES or path.exists()}
     keys = dict(zip(_KEYS, (settings.tool_parser, settings.reasoning_parser, settings.grammar_backend), strict=True))
     files, problem = {}, None
     try:
-        if sum(path.stat().st_size for path in paths) + len(template.encode()) > _MAX_FILES_BYTES:
+        if sum(path.stat().st_size for path in paths.values()) + len(template.encode()) > _MAX_FILES_BYTES:
             problem = f"they are larger than the limit of {_MAX_FILES_BYTES >> 20} MiB"
         else:
-            files = {path.name: path.read_bytes() for path in paths}
+            files = {name: path.read_bytes() for name, path in paths.items()}
             files |= {_TEMPLATE_FILE: template.encode()} if template else {}
     except OSError as error:
         problem = f"it cannot read {error.filename}: {error.strerror}"
@@ -84,7 +85,8 @@ def _keep(files: dict[str, bytes]) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as drafts:  # another router may be reading the same files
             for name, content in files.items():
-                (draft := Path(drafts, name)).write_bytes(content)
+                (draft := Path(drafts, "draft")).write_bytes(content)
+                (folder / name).parent.mkdir(exist_ok=True)
                 draft.replace(folder / name)
     except OSError as error:
         raise SetupError(

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from baton.cluster.config import Address, ClusterConfig, WorkerConfig
@@ -25,6 +25,7 @@ from baton.worker.settings import WorkerSettings
 DEFAULT_MAX_BATCH_SIZE = 64
 DEFAULT_MAX_NUM_TOKENS = 512
 DEFAULT_MAX_NUM_TOKENS_ON_GPU = 2048
+DEFAULT_LONGEST_SOURCE = 2048  # of an encoder-decoder, whose encoder takes its input in one step
 _TOKENS_PER_SEAT = 4  # on a worker with both phases, decodes should take at most a quarter of a step
 LOOPBACK = "127.0.0.1"
 
@@ -117,7 +118,7 @@ def make_plan(
         reasoning_parser=config.reasoning_parser,
     )
     is_mixed = not (config.context_servers.launched or config.context_servers.urls)
-    is_mixed = is_mixed and not (joinable and config.is_meant_for_one_role)
+    is_mixed = is_mixed and not (joinable and config.is_meant_for_one_role) and model.kind != "encoder"
 
     adapter_rows = max(
         (read_adapter(name, place, model.hidden_size).rows for name, place in adapters.items()), default=1
@@ -129,7 +130,9 @@ def make_plan(
     host = Host(host.cores, sys.maxsize) if is_outline else host
     on_cpu = {"device": "cpu"} if is_outline else {}
     gpus, gpu_notes = assign_gpus([worker.model_copy(update=on_cpu) for *_, worker in wanted])
-    workers = [_with_batch_limits(w, is_mixed, adapter_rows, own[0]) for (*_, w), own in zip(wanted, gpus, strict=True)]
+    workers = [
+        _with_batch_limits(w, model, is_mixed, adapter_rows, own[0]) for (*_, w), own in zip(wanted, gpus, strict=True)
+    ]
     threads = share_cores(workers, host.cores)
     drafters = plan_drafters(workers, model, folder, tokenizer)
     blocks = share_memory(workers, gpus, drafters, model, agreed.dtype, agreed.layout, host)
@@ -143,11 +146,14 @@ def make_plan(
             notes.append(f"{role}_servers are joined, and keep their own {', '.join(sorted(keys))}")
     launched = []
     for place, ((role, index, _), worker) in enumerate(zip(wanted, workers, strict=True)):
+        name = "worker" if joinable else f"{role}-{index}"
         engine = _engine_settings(
             worker, config, model, files, agreed, threads[place], blocks[place], gpus[place], drafters[place]
         )
+        if debug := worker.debug_config.settings(name, model):  # a graph's replay cannot be looked into
+            engine = replace(engine, debug=debug, device=replace(engine.device, graph_sizes=()))
         settings = WorkerSettings(
-            name="worker" if joinable else f"{role}-{index}",
+            name=name,
             host=config.shared_worker_host(config.hostname, joinable) if shares_workers else LOOPBACK,
             threads=threads[place],
             transport=agreed.transport,
@@ -187,6 +193,12 @@ def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, 
     batch, tokens = engine.max_batch_size, engine.max_num_tokens
     if (worker.max_seq_len or 0) > model.max_positions:
         yield f"max_seq_len is cut to the model's {model.max_positions}"
+    if engine.debug:
+        yield f"debug_config slows each step, and writes to {engine.debug.folder}"
+    if model.kind == "encoder":
+        if tokens < engine.max_seq_len:
+            yield f"max_num_tokens limits an input to {tokens} tokens, and the model takes {engine.max_seq_len}"
+        return
     layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
     longest = engine.longest_request(layout)
     pool_tokens = engine.num_blocks // layout.groups * layout.tokens_per_block
@@ -234,10 +246,13 @@ def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _Agreed:
     transport = _one(
         "cache_transceiver_config.backend", [w.cache_transceiver_config.backend for w in workers], "default"
     )
+    transport = "zmq" if model.kind == "encoder" else transport  # it sends no KV, so it loads no library for that
     return _Agreed(dtype, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
 
 
-def _with_batch_limits(worker: WorkerConfig, is_mixed: bool, adapter_rows: int, gpu: Gpu | None) -> WorkerConfig:
+def _with_batch_limits(
+    worker: WorkerConfig, model: ModelConfig, is_mixed: bool, adapter_rows: int, gpu: Gpu | None
+) -> WorkerConfig:
     """Whichever of the two limits is left out bends to the other."""
     batch, tokens = worker.max_batch_size, worker.max_num_tokens
     if is_mixed and batch and tokens and tokens <= batch:
@@ -249,7 +264,11 @@ def _with_batch_limits(worker: WorkerConfig, is_mixed: bool, adapter_rows: int, 
         fitting = tokens // (_TOKENS_PER_SEAT if is_mixed else 1) if tokens else DEFAULT_MAX_BATCH_SIZE
         tables = (worker.max_prompt_embedding_table_size or 0) // adapter_rows
         batch = max(1, min(DEFAULT_MAX_BATCH_SIZE, fitting, tables or fitting))
-    tokens = tokens or max(DEFAULT_MAX_NUM_TOKENS_ON_GPU if gpu else DEFAULT_MAX_NUM_TOKENS, _TOKENS_PER_SEAT * batch)
+    longest_input = {"decoder": 0, "encoder": model.max_positions, "encoder-decoder": DEFAULT_LONGEST_SOURCE}[
+        model.kind
+    ]
+    usual = DEFAULT_MAX_NUM_TOKENS_ON_GPU if gpu else DEFAULT_MAX_NUM_TOKENS
+    tokens = tokens or max(usual, _TOKENS_PER_SEAT * batch, longest_input)
     return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
 
 
@@ -281,7 +300,7 @@ def _engine_settings(
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
         overcommits=worker.scheduler_config.capacity_scheduler_policy == "max_utilization",
-        reuses_blocks=cache.enable_block_reuse,
+        reuses_blocks=cache.enable_block_reuse and model.kind != "encoder",
         reuses_partial_blocks=cache.enable_partial_reuse,
         max_cached_prompts=cache.max_cached_prompts,
         max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,

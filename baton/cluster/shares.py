@@ -75,6 +75,8 @@ def share_memory(
 
 
 def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
+    if not layout.layers:
+        return 0
     fraction = rank.worker.kv_cache_config.free_gpu_memory_fraction or rank.worker.free_gpu_memory_fraction
     pool_bytes, block_bytes = int(spare_bytes * fraction), rank.part.of_layout(layout).block_bytes
     block_bytes += rank.drafter.bytes_a_block(layout) if rank.drafter else 0
@@ -90,7 +92,7 @@ def _spare_bytes_each(ranks: list[_Rank], model: ModelConfig, dtype: str, host: 
     """What is left of the host's or a GPU's memory for each rank's KV, after weights, activations and libraries."""
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
     activations = sum(
-        (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.vocab_size
+        (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.output_width
         for batch, tokens in (batch_limits(rank.worker) for rank in ranks)
     )
     others = sum(overhead_bytes(rank.worker, model) for rank in ranks) if gpu else (len(ranks) + 1) * _LIBRARY_BYTES

@@ -12,6 +12,13 @@ from baton.router.fleet import Link
 from baton.router.settings import Role
 from baton.worker.settings import WorkerSettings
 
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "decoder": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}),
+    "encoder-decoder": ("completions", {"prompt": "translate English to German: Good morning.", "temperature": 0}),
+    "embeddings": ("embeddings", {"input": "Hello"}),
+    "scores": ("rerank", {"query": "What is a baton?", "documents": ["It rains.", "A baton is a stick."]}),
+}
+
 
 @dataclass(frozen=True)
 class Started:
@@ -26,7 +33,7 @@ def local_name(host: str) -> str:
 
 
 def describe_plan(plan: Plan) -> str:
-    model, http = plan.model, plan.http
+    model, http, is_encoder = plan.model, plan.http, plan.model.kind == "encoder"
     rows = [
         ("model", f"{plan.files.name}: {model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"),
         (
@@ -40,18 +47,14 @@ def describe_plan(plan: Plan) -> str:
             rows.append((settings.name, f"a Ray actor, {engine.dtype}; its device and KV pool depend on its node"))
             continue
         layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
-        rows += [
-            (
-                settings.name,
-                f"{_runs_on(settings)}, {engine.dtype}, max_batch_size {engine.max_batch_size}, "
-                f"max_num_tokens {engine.max_num_tokens}, max_seq_len {engine.max_seq_len}",
-            ),
-            (
-                "",
-                f"KV pool: {engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}, "
-                f"up to {gibibytes(engine.num_blocks * layout.block_bytes)}",
-            ),
-        ]
+        limits = f"max_batch_size {engine.max_batch_size}, max_num_tokens {engine.max_num_tokens}"
+        rows.append(
+            (settings.name, f"{_runs_on(settings)}, {engine.dtype}, {limits}, max_seq_len {engine.max_seq_len}")
+        )
+        if is_encoder:
+            continue
+        pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
+        rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}"))
         if Role.GENERATION in worker.roles:
             rows.append(("", _decoding(engine, settings.threads)))
         longest = engine.longest_request(layout)
@@ -59,10 +62,12 @@ def describe_plan(plan: Plan) -> str:
         if Role.GENERATION in worker.roles and whole < engine.max_batch_size and not engine.overcommits:
             rows.append(("", f"that is {whole} chat(s) at once without a max_tokens; MAX_UTILIZATION admits more"))
     rows += [(show_address(*worker.address), f"joined for {_roles(worker.roles)}") for worker in plan.joined]
-    if len(plan.launched) + len(plan.joined) > 1:
+    if is_encoder:
+        rows.append(("encoder", f"it gives {model.product}, and has one phase: all its workers share the inputs alike"))
+    elif len(plan.launched) + len(plan.joined) > 1:
         routing = ", ".join(f"{role} {routing.type}" for role, routing in plan.router.routing.items())
         rows.append(("routing", routing + "; idle workers lend" * plan.router.lend_idle_workers))
-    if plan.launched:
+    if plan.launched and not is_encoder:
         transport = plan.launched[0].settings.transport
         rows.append(("transport", "nixl where it loads, otherwise zmq" if transport == "default" else transport))
     return _table(rows + [("note", note) for note in plan.notes])
@@ -81,13 +86,15 @@ def describe_workers(workers: list[Started]) -> list[tuple[str, str]]:
             (link.name, f"pid {link.welcome.pid}, {show_address(link.address.host, link.address.port)}{kernels}")
         )
     why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
-    return [*rows, ("transport", workers[0].link.welcome.transport + why)]
+    welcome = workers[0].link.welcome
+    return [*rows, ("transport", welcome.transport + why)] if welcome.pool_blocks else rows
 
 
 def describe_ready(plan: Plan, port: int, rows: list[tuple[str, str]], seconds: float) -> str:
     url = plan.http.url(local_name(plan.http.hostname), port)
-    body = json.dumps({"model": plan.files.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
-    curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
+    route, fields = _EXAMPLES[plan.model.product if plan.model.kind == "encoder" else plan.model.kind]
+    body = json.dumps({"model": plan.files.name, **fields})
+    curl = shlex.join(["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json", "-d", body])
     curl += ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(plan.http.api_key)
     return f"{_table(rows)}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
 

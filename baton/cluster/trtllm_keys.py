@@ -47,7 +47,7 @@ NO_EFFECT = (
         batch_wait_timeout_iters batch_wait_max_tokens_ratio max_beam_width max_input_len stream_interval
         use_kv_cache gather_generation_logits gather_context_logits agent_percentage agent_types schedule_style
         enable_early_first_token_response reorder_policy_config enable_resource_governor encoder_max_batch_size
-        encoder_max_num_tokens
+        encoder_max_num_tokens encode_only
     """),
     # How it spreads a model over ranks.
     *_words("""
@@ -92,7 +92,7 @@ UNSUPPORTED = {
         "post_processor_hook custom_module_dirs middleware kv_connector_config ray_worker_extension_cls",
         "TensorRT-LLM's plug-ins are not loaded",
     ),
-    **_refused("encode_only mm_encoder_only enable_visual_gen visual_gen_args", "only text is generated"),
+    **_refused("mm_encoder_only enable_visual_gen visual_gen_args", "only text is served"),
     **_refused("grpc", "the API is HTTP"),
     **_refused("enable_sleep enable_sleep_mode sleep_config", "a worker keeps its memory until it ends"),
     **_refused(

@@ -100,11 +100,13 @@ def _with_share(worker: WorkerConfig, settings: WorkerSettings, plan: Plan) -> d
         keys["device"] = "cpu"
     else:
         keys["gpus"] = [engine.device.gpu, *engine.device.other_gpus]
+    if engine.debug:  # each `baton serve` would otherwise write to the same folder
+        keys["debug_config"]["output_dir"] = engine.debug.folder
     keys["cache_transceiver_config"] = keys.get("cache_transceiver_config", {}) | {"backend": settings.transport}
     keys["kv_cache_config"] = keys.get("kv_cache_config", {}) | {
         "dtype": engine.kv_dtype,
         "tokens_per_block": engine.tokens_per_block,
-        "max_tokens": engine.num_blocks // layout.groups * layout.tokens_per_block,
+        "max_tokens": engine.num_blocks // layout.groups * layout.tokens_per_block if layout.layers else None,
         "free_gpu_memory_fraction": 1.0,  # the fraction is already in max_tokens
     }
     return keys

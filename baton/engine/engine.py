@@ -57,6 +57,7 @@ class Engine:
         self.tokens_generated = 0
         self._outcomes: list[Outcome] = []
         self._max_table_rows = settings.max_prompt_table_rows
+        self._max_num_tokens = settings.max_num_tokens
         self._model = model
         self._compile_grammar = compile_grammar
 
@@ -241,6 +242,11 @@ class Engine:
         ids = self._model.vocab_size + (table.rows if table else 0)
         if not request.prompt or any(not 0 <= min(s.tokens) <= max(s.tokens) < ids for s in job.sequences):
             raise RequestError(f"a prompt needs at least one token, with ids from 0 to {ids - 1}")
+        if request.source_tokens > self._max_num_tokens:
+            raise RequestError(
+                f"an encoder takes its input in one step: this one has {request.source_tokens} tokens, and this "
+                f"worker's max_num_tokens is {self._max_num_tokens}"
+            )
         if not all(0 <= token < self._model.vocab_size for token, _ in request.params.logit_bias):
             raise RequestError("logit_bias names a token outside the vocabulary")
         longest = max((len(sequence.tokens) for sequence in job.sequences), default=0)

@@ -19,7 +19,9 @@ def penalties_of(job: Job, sequence: Sequence, vocab_size: int) -> Penalties:
     repeated = generated[:0]
     if params.repetition_penalty != 1:
         if job.prompt_ids is None:
-            job.prompt_ids = np.unique([token for token in prompt if token < vocab_size]).astype(np.int64)
+            job.prompt_ids = np.unique(
+                [token for token in prompt[job.request.source_tokens :] if token < vocab_size]
+            ).astype(np.int64)
         repeated = np.concatenate([job.prompt_ids, generated])
     return Penalties(
         repeated,

@@ -1,5 +1,6 @@
 """The model on its kernels: from a step's chunks to their outcomes."""
 
+import itertools
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from baton.engine.drafting.interface import Draft
 from baton.engine.drafting.payoff import PassTimes
 from baton.engine.drafting.select import open_drafter
 from baton.engine.drafting.speculator import Speculator
+from baton.engine.pooler import Pooler
 from baton.engine.processors import Processor, for_one_request, load_processor
 from baton.engine.sampler import Sampler
 from baton.engine.settings import EngineSettings
@@ -17,6 +19,7 @@ from baton.engine.shard import Copies, Shard, StartedPass, short_hash, within_gp
 from baton.engine.spans import trial_spans, with_table
 from baton.errors import RequestError
 from baton.kernels.interface import NUMERICS_VERSION, Draw, Span
+from baton.models.bert_config import BertConfig
 from baton.protocol.request import Outcome
 
 
@@ -56,6 +59,8 @@ class ModelRunner:
         self.numerics_id = short_hash(self.model_id, settings.kv_dtype, kernels.family, NUMERICS_VERSION)
         self._settings = settings
         self._sampler = sampler = Sampler(kernels, self._num_tokens, stop_tokens)
+        self._pooler = Pooler(config) if isinstance(config, BertConfig) else None
+        self._iterations = itertools.count()
         self._copies: list[tuple[int, int]] = []
         self._copied: Future[None] | None = None  # of the last step that had copies
         self._in_order = threading.RLock()  # new work must not overtake what was deferred, as an abandon its read
@@ -69,13 +74,18 @@ class ModelRunner:
         """Compiles or loads every kernel that a request can reach."""
         settings, config = self._settings, self.shard.config
 
+        blocks, source = range(self.layout.groups), int(config.kind != "decoder")
+
         def run(rows: int) -> None:
-            logits = self.shard.start(trial_spans(rows, range(self.layout.groups)))(None)
+            logits = self.shard.start(trial_spans(rows, blocks, source))(None)
             self.kernels.sample(logits, [Draw(0)], self._num_tokens)
 
         with self.shard.closed_on_error(), within_gpu_memory():
             self.shard.warm_up(self._num_tokens)
-            run(1)
+            if source:
+                self.shard.start([Span([0], 0, blocks, int(self._pooler is not None), source=source)])(None)
+            if not self._pooler:
+                run(1)
             if self.speculator and settings.speculation:
                 self.speculator.drafter.warm_up(settings.speculation.adapts)
                 if settings.speculation.adapts:
@@ -113,12 +123,12 @@ class ModelRunner:
             step.drafts = self.speculator.draft(step.live)
         assert step.live or not step.copies, "a step that is planned ahead has no copies"
         if step.live:
-            step.started = self.shard.start([self._span(chunk) for chunk in step.live], step.copies)
+            spans = [self._span(chunk) for chunk in step.live]
+            step.started = self.shard.start(spans, step.copies, next(self._iterations))
 
     def finish(self, step: Step) -> list[list[Outcome]]:
-        results = (
-            dict(zip(step.live, self._sampler.sample(step.live, step.started), strict=True)) if step.started else {}
-        )
+        outcomes = (self._pooler or self._sampler).sample(step.live, step.started) if step.started else []
+        results = dict(zip(step.live, outcomes, strict=True))
         if self.speculator and step.live:
             self.speculator.learn(step.drafts)
             self.speculator.drafter.follow(step.live)
@@ -146,5 +156,8 @@ class ModelRunner:
 
     def _span(self, chunk: Chunk) -> Span:
         tokens = chunk.sequence.seen[chunk.start : chunk.end] + chunk.draft
-        span = Span(tokens, chunk.start, chunk.sequence.blocks, chunk.logit_rows)
-        return with_table(span, chunk.job.request.prompt_table, self.vocab_size)
+        request = chunk.job.request
+        span = Span(tokens, chunk.start, chunk.sequence.blocks, chunk.logit_rows, source=request.source_tokens)
+        if self._pooler and request.encoding:
+            span.logit_rows, span.second_segment = self._pooler.rows_for(request), request.encoding.second_segment
+        return with_table(span, request.prompt_table, self.vocab_size)

@@ -61,6 +61,7 @@ class Scheduler:
         has_decodes = False
         chunks: list[Chunk] = []
         budget, scored_rows = self._max_num_tokens, SCORED_ROWS
+        source_budget = self._max_num_tokens  # an encoder has a pass of its own, which takes each input whole
         for job, sequence in work:
             if not budget:
                 break
@@ -71,6 +72,10 @@ class Scheduler:
             if not job.has_begun:
                 self._begin(job)
             start, is_scored = sequence.computed, job.scores_prompt
+            if start < (source := job.request.source_tokens):
+                if (source_budget := source_budget - source) < 0:  # and no later input overtakes it
+                    continue
+                budget += source
             # While its grammar compiles, a sequence computes all but its last token.
             last = len(sequence.tokens) - (not job.can_sample)
             end = min(last, start + (min(budget, scored_rows) if is_scored else budget))

@@ -44,6 +44,15 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class Debug:
+    folder: str
+    tensor_names: tuple[str, ...] = ()  # glob patterns
+    dumped_iterations: tuple[int, ...] = ()
+    profiles: bool = False
+    profiled_iterations: tuple[int, ...] | None = None  # None is all
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     model_folder: str
     tokenizer_folder: str
@@ -64,7 +73,10 @@ class EngineSettings:
     parallel: Parallel = Parallel()
     speculation: Speculation | None = None
     overlaps: bool = False  # a step of decodes is planned while the one before it runs
+    debug: Debug | None = None
 
     def longest_request(self, layout: KVLayout) -> int:
-        """In tokens, prompt and output together."""
+        """In tokens, prompt and output together. An encoder's answer counts as one."""
+        if not layout.layers:
+            return min(self.max_seq_len, self.max_num_tokens) + 1
         return layout.tokens_held_by(self.num_blocks, self.max_num_tokens, self.max_seq_len)

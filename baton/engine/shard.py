@@ -3,19 +3,27 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from baton.engine.inspector import Inspector
 from baton.engine.settings import SCORED_ROWS, EngineSettings
+from baton.engine.spans import split_sources, with_working_blocks
 from baton.errors import SetupError, first_line
-from baton.kernels.interface import Kernels, Span
+from baton.kernels.interface import Forward, Kernels, KVCache, Rows, Span
+from baton.models.bert import Bert
+from baton.models.bert_config import BertConfig
 from baton.models.checkpoint import Checkpoint, Weights
 from baton.models.config import read_model_config
-from baton.models.decoder import Decoder, Peers
+from baton.models.decoder import Decoder
 from baton.models.eagle_config import read_eagle_config
+from baton.models.loader import Loader
 from baton.models.parts import divide
+from baton.models.stream import Peers, Stream
+from baton.models.t5 import T5
+from baton.models.t5_config import T5Config
 from baton.models.weight_files import files_stamp
 
 # Finishes a pass and returns its logits. The calling thread does the argument once the pass is under way.
@@ -34,6 +42,12 @@ def within_gpu_memory() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         advice = "lower free_gpu_memory_fraction or max_num_tokens, or stop what else is using it"
         raise SetupError(f"the GPU has too little free memory; {advice} ({first_line(error)})") from None
+
+
+def _load(load: Loader, max_positions: int) -> Decoder | Bert | T5:
+    if isinstance(load.config, BertConfig):
+        return Bert(load, load.config)
+    return T5(load, load.config, max_positions) if isinstance(load.config, T5Config) else Decoder(load, max_positions)
 
 
 class Shard:
@@ -55,14 +69,21 @@ class Shard:
         checkpoint = weights or Checkpoint(folder, settings.dtype, rank % parallel.tensor, parallel.tensor)
         name = None if weights else short_hash(files_stamp(folder), config.identity, settings.dtype, part)
         with kernels.sharing(name) if name else contextlib.nullcontext():
-            model = Decoder(
-                config, checkpoint, kernels, settings.longest_request(self.layout), part, settings.max_num_tokens
-            )
-        self.incoming = model.incoming
+            model = _load(Loader(config, checkpoint, kernels, part), settings.longest_request(self.layout))
         self.digests = checkpoint.digests
-        self.cache = kernels.allocate_cache(part.of_layout(self.layout), settings.num_blocks)
-        self.max_logit_rows = settings.max_batch_size + SCORED_ROWS
-        self.embedding = model.embedding if len(part.hidden) == config.hidden_size and 0 in part.layers else None
+        self._encoder = model if isinstance(model, Bert) else None
+        # Before a pass, a later stage's residual stream is put here, and so are an encoder's embeddings.
+        is_fed = self._encoder is not None or 0 not in part.layers
+        self.incoming = kernels.place(torch.zeros(settings.max_num_tokens * is_fed, config.hidden_size))
+        if self._encoder:
+            space = replace(self.layout, layers=1, kv_heads=len(part.kv_heads))
+            inputs = min(settings.max_batch_size, settings.max_num_tokens)
+            self.cache = kernels.allocate_cache(space, space.stretches_for(settings.max_num_tokens) + inputs)
+        else:
+            self.cache = kernels.allocate_cache(part.of_layout(self.layout), settings.num_blocks)
+        self.max_logit_rows = settings.max_num_tokens if self._encoder else settings.max_batch_size + SCORED_ROWS
+        is_whole_table = len(part.hidden) == config.hidden_size and 0 in part.layers
+        self.embedding = model.embedding if isinstance(model, Decoder) and is_whole_table else None
         speculation = settings.speculation
         is_tapped = speculation and speculation.drafter == "Eagle3"
         tapped = (
@@ -72,21 +93,59 @@ class Shard:
         self.features = kernels.place(torch.zeros(settings.max_num_tokens, len(tapped) * config.hidden_size))
         self.step_features = self.features  # of the last step, which a pipeline cuts into several passes
         taps = dict(zip(tapped, self.features.split(config.hidden_size, 1), strict=False))
-        self.forward = kernels.prepare(
-            partial(model.forward, cache=self.cache, peers=peers, taps=taps),
-            settings.max_num_tokens,
-            self.max_logit_rows,
-        )
+        self._inspector = None
+        if debug := settings.debug:
+            place = Path(debug.folder, f"rank-{rank}" * (parallel.ranks > 1))
+            self._inspector = Inspector(debug, kernels, place, settings.dtype, len(part.heads))
+        cache, around = self.cache, (part, config.head_dim, self.incoming, peers, taps, self._inspector)
+
+        def prepare(forward: Callable[[Stream, KVCache], Rows]) -> Forward:
+            limits = settings.max_num_tokens, self.max_logit_rows
+            return kernels.prepare(lambda ops: forward(Stream(ops, *around), cache), *limits)
+
+        self.forward = prepare(model.forward)
+        self._encode = prepare(model.encode) if isinstance(model, T5) else None
 
     @within_gpu_memory()
     def warm_up(self, num_tokens: int) -> None:
-        self.kernels.warm_up(self.forward, self.cache, num_tokens)
+        if self._encode:
+            self.kernels.warm_up(self._encode, self.cache, 0)
+        self.kernels.warm_up(self.forward, self.cache, 0 if self._encoder else num_tokens)
 
-    def start(self, spans: Sequence[Span], copies: Copies = ()) -> StartedPass:
-        """Passes are finished in the order in which they were started."""
+    def start(self, spans: Sequence[Span], copies: Copies = (), iteration: int | None = None) -> StartedPass:
+        """Passes are finished in the order in which they were started. Only a trial has no `iteration`."""
         for source, target in copies:
             self.kernels.copy_block(self.cache, source, target)
-        return partial(self.forward, spans)
+        sources, spans = self.split(spans)
+
+        def finish(meanwhile: Callable[[], None] | None) -> torch.Tensor:
+            with self.inspecting(iteration):
+                self.encode(sources)
+                return self.run_pass(spans, meanwhile) if spans else self.incoming.new_empty(0, self.config.vocab_size)
+
+        return finish
+
+    def split(self, spans: Sequence[Span]) -> tuple[Sequence[Span], Sequence[Span]]:
+        """For `encode`, and for `run_pass`."""
+        return split_sources(spans) if self._encode else ((), spans)
+
+    def inspecting(self, iteration: int | None) -> contextlib.AbstractContextManager[None]:
+        return self._inspector.step(iteration) if self._inspector else contextlib.nullcontext()
+
+    def encode(self, sources: Sequence[Span]) -> None:
+        if self._encode and sources:
+            if self._inspector:
+                self._inspector.begin_pass(sources)
+            self._encode(sources)
+
+    def run_pass(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None) -> torch.Tensor:
+        if self._inspector:
+            self._inspector.begin_pass(spans)
+        if self._encoder:
+            spans = with_working_blocks(spans, self.cache.layout)
+            if 0 in self.part.layers:
+                self._encoder.embed(spans, self.incoming)
+        return self.forward(spans, meanwhile)
 
     @property
     def progress(self) -> int:

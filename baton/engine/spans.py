@@ -1,11 +1,14 @@
 """A request's tokens as the kernels take them."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from baton.kernels.interface import Span, VirtualTokens
+from baton.kernels.kv_layout import KVLayout
 from baton.protocol.request import PromptTable
 
 
@@ -18,22 +21,35 @@ def with_table(span: Span, table: PromptTable | None, vocab_size: int) -> Span:
     return span
 
 
-def trial_spans(rows: int, blocks: Sequence[int]) -> list[Span]:
+def trial_spans(rows: int, blocks: Sequence[int], source: int = 0) -> list[Span]:
     """For timing a pass before the pool is in use. All write the same KV to the same slot."""
-    return [Span([0], 0, blocks, 1)] * rows
+    return [Span([0], source, blocks, 1, source=source)] * rows
+
+
+def split_sources(spans: Sequence[Span]) -> tuple[list[Span], list[Span]]:
+    """What an encoder runs, and what the decoder after it does."""
+    sources = [replace(span, tokens=span.tokens[: span.source], logit_rows=0) for span in spans if span.is_source]
+    rest = [replace(s, tokens=s.tokens[s.source :], start=s.source) if s.is_source else s for s in spans]
+    return sources, [span for span in rest if span.tokens]
+
+
+def with_working_blocks(spans: Sequence[Span], layout: KVLayout) -> list[Span]:
+    """An encoder's spans come with no blocks. They get the first ones, for this pass alone."""
+    edges = itertools.accumulate((layout.stretches_for(len(span.tokens)) for span in spans), initial=0)
+    return [replace(span, blocks=range(*pair)) for span, pair in zip(spans, itertools.pairwise(edges), strict=True)]
 
 
 def batches_of(spans: Sequence[Span], size: int) -> list[list[Span]]:
-    """The same rows in the same order, `size` at a time."""
+    """The same rows in the same order, `size` at a time, or more to keep an encoder's input whole."""
     batches: list[list[Span]] = []
     room = 0
     for span in spans:
         begin = 0
         while begin < len(span.tokens):
-            if not room:
+            if room <= 0:
                 batches.append([])
                 room = size
-            end = min(len(span.tokens), begin + room)
+            end = len(span.tokens) if span.is_source else min(len(span.tokens), begin + room)
             batches[-1].append(_piece(span, begin, end))
             room, begin = room - (end - begin), end
     return batches
@@ -43,7 +59,7 @@ def _piece(span: Span, begin: int, end: int) -> Span:
     if end - begin == len(span.tokens):
         return span
     logit_rows = max(0, end - max(begin, len(span.tokens) - span.logit_rows))
-    piece = Span(span.tokens[begin:end], span.start + begin, span.blocks, logit_rows)
+    piece = Span(span.tokens[begin:end], span.start + begin, span.blocks, logit_rows, source=span.source)
     if span.virtual and (kept := [row for row, offset in enumerate(span.virtual.offsets) if begin <= offset < end]):
         piece.virtual = VirtualTokens([span.virtual.offsets[row] - begin for row in kept], span.virtual.rows[kept])
     return piece

@@ -27,6 +27,8 @@ class BlockTables:
     def reserve(self, job: Job, tokens: int) -> bool:
         """Finds room for sequences of this length, less what running jobs already hold of the same prompt."""
         found = self._find(job)
+        if job.phase is not Phase.GENERATION and len(found) * self._size < job.request.source_tokens:
+            found = []
         pins = [block for blocks in found for block in blocks[: self._layout.full_groups]]
         reservation = self.pool.reserve(self.blocks_needed(job, tokens), pins)
         if reservation:
@@ -36,16 +38,19 @@ class BlockTables:
 
     def reuse(self, job: Job) -> None:
         """Looks again just before the first chunk: jobs admitted with this one may have computed more of its prompt."""
-        lead = job.lead
-        self._adopt(job, self._find(job))
+        lead, found = job.lead, self._find(job)
+        whole, count, blocks = max(lead.computed, len(found) * self._size), 0, list[int]()
         if self._settings.reuses_partial_blocks and self._may_reuse(job):
-            rest = lead.tokens[lead.computed : min(lead.computed + self._size, len(lead.tokens) - 1)]
-            count, blocks = self.index.closest_child(lead.keys[lead.computed // self._size], rest)
-            if count:
-                for block in blocks:
-                    self.pool.share(block)
-                lead.blocks += blocks
-                self._move_on(lead, lead.computed + count)
+            rest = lead.tokens[whole : min(whole + self._size, len(lead.tokens) - 1)]
+            count, blocks = self.index.closest_child(lead.keys[whole // self._size], rest)
+        if whole + count < job.request.source_tokens:  # an encoder cannot go on from a part of its input
+            return
+        self._adopt(job, found)
+        if count:
+            for block in blocks:
+                self.pool.share(block)
+            lead.blocks += blocks
+            self._move_on(lead, whole + count)
 
     def make_writable(self, sequence: Sequence, end: int) -> None:
         """A copy is as good as made at once, so its source is not held a moment longer."""

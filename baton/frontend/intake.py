@@ -14,7 +14,9 @@ from baton.frontend.messages import ToolOptions
 from baton.frontend.parameters import Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
 from baton.frontend.transcript import Transcript
-from baton.models.config import ModelConfig
+from baton.grammars.tree import literal, sequence
+from baton.models.shape import ModelConfig, Product
+from baton.models.t5_config import T5Config
 from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling
 from baton.text.chat_template import ChatTemplate
 from baton.text.reply import ReplyShape
@@ -34,6 +36,12 @@ _PASSED_ON = (
     "frequency_penalty",
     "presence_penalty",
 )
+
+_WAYS_TO_ASK: dict[Product, str] = {
+    "text": "/v1/completions, or baton.LLM",
+    "embeddings": "/v1/embeddings, or baton.Encoder.embed",
+    "scores": "/v1/rerank, or baton.Encoder.score",
+}
 
 Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids, or chat messages
 
@@ -60,6 +68,11 @@ class Limits:
     tokens_per_block: int
     max_num_tokens: int
 
+    @property
+    def longest_input(self) -> int:
+        """Of an encoder, which takes it in one step."""
+        return min(self.max_seq_len - 1, self.max_num_tokens)
+
 
 @dataclass(frozen=True)
 class Extras:
@@ -84,12 +97,17 @@ class Intake:
         self.adapters = {name: read_adapter(name, folder, self.width) for name, folder in settings.adapters.items()}
         self._chat = Chat(self.template, settings.tool_parser, settings.reasoning_parser)
         self._settings = settings
-        self._model = model
+        self.model = model
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
             message = f"the model {name[:200]!r} is not served here; this server has {self.model_name!r}"
             raise RequestError(message, "model", 404, "model_not_found")
+
+    def require(self, wanted: Product) -> None:
+        if (product := self.model.product) != wanted:
+            problem = f"the model {self.model_name!r} gives {product}, not {wanted}; use {_WAYS_TO_ASK[product]}"
+            raise RequestError(problem, "model", code="model_not_supported")
 
     def tokenize(self, prompt: str | list[dict[str, Any]], options: PromptOptions, tools: ToolOptions) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._chat.render(prompt, options, tools)
@@ -97,6 +115,7 @@ class Intake:
 
     def begin(self, prompt: Any, given: Parameters, limits: Limits, extras: Extras) -> Transcript:
         """A transcript that holds the request, and nothing yet of its answer."""
+        self.require("text")
         given.check_together()
         is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
         wanted = given.response_format.as_tree() if given.response_format else None
@@ -106,19 +125,24 @@ class Intake:
             grammar, shape = self._chat.reply(prompt, wanted, extras.tools)
         table = self._choose_table(given.prompt_adapter, extras.table)
         tokens = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
+        source_tokens = 0
+        if isinstance(self.model, T5Config):
+            _check_for_encoder(tokens, table, given, limits, extras)
+            source_tokens, tokens = len(tokens), [*tokens, self.model.start_token]
+            grammar = grammar and sequence(literal(" "), grammar)  # which the transcript drops
         is_lenient = (
             self._settings.is_lenient if given.guided_decoding_lenient is None else given.guided_decoding_lenient
         )
         backend = given.guided_decoding_backend or self._settings.grammar_backend
         spec = GrammarSpec(as_json(grammar), backend, is_lenient) if grammar else None
         params, name = self._sampling(given, len(tokens), limits, extras), uuid.uuid4().hex
-        request = Request(name, tokens, params, spec, table, given.cache_salt, given.request_id or name)
+        request = Request(name, tokens, params, spec, table, given.cache_salt, given.request_id or name, source_tokens)
         return Transcript(request, self.tokenizer, given, shape, wanted)
 
     def _sampling(self, given: Parameters, prompt_tokens: int, limits: Limits, extras: Extras) -> Sampling:
         for param, ids in (("logit_bias", given.logit_bias), ("stop_token_ids", given.stop_token_ids)):
-            if max(ids, default=0) >= self._model.vocab_size:
-                raise RequestError(f"{param}: token ids must lie from 0 to {self._model.vocab_size - 1}", param)
+            if max(ids, default=0) >= self.model.vocab_size:
+                raise RequestError(f"{param}: token ids must lie from 0 to {self.model.vocab_size - 1}", param)
         beam_width = (given.best_of or given.n) * given.use_beam_search
         room = limits.max_seq_len - prompt_tokens
         for param, asked in (("max_tokens", given.max_tokens), ("min_tokens", given.min_tokens)):
@@ -142,7 +166,7 @@ class Intake:
 
     def _most_that_fit(self, prompt_tokens: int, width: int, limits: Limits) -> int:
         """New tokens, for each of `width` sequences in the pool."""
-        layout = self._model.kv_layout(limits.tokens_per_block, self._model.dtype)
+        layout = self.model.kv_layout(limits.tokens_per_block, self.model.dtype)
 
         def blocks(tokens: int) -> int:
             return layout.blocks_needed(tokens, limits.max_num_tokens, width, prompt_tokens)
@@ -163,7 +187,7 @@ class Intake:
         """A table's rows go before the prompt, unless its token ids place them."""
         param, vocab_size, keep = (
             "messages" if is_chat else "prompt",
-            self._model.vocab_size,
+            self.model.vocab_size,
             given.truncate_prompt_tokens,
         )
         tokens, ids = prompt, vocab_size + table_rows
@@ -177,15 +201,29 @@ class Intake:
             raise RequestError("the prompt is empty", param)
         if not 0 <= min(tokens) <= max(tokens) < ids:
             raise RequestError(f"token ids must lie from 0 to {ids - 1}", param)
+        if keep == -1:
+            keep = limits.max_seq_len - table_rows - (given.max_tokens or 1)
+            keep = max(1, keep if self.model.kind == "decoder" else min(keep - 1, limits.longest_input))
         if keep:
-            tokens = tokens[
-                -(keep if keep > 0 else max(1, limits.max_seq_len - table_rows - (given.max_tokens or 1))) :
-            ]
+            tokens = tokens[-keep:]
         if max(tokens) < vocab_size:
             tokens = [*range(vocab_size, vocab_size + table_rows), *tokens]
         if len(tokens) >= limits.max_seq_len:
             raise _too_long(f"the prompt has {len(tokens)} tokens", param, limits)
         return tokens
+
+
+def _check_for_encoder(
+    tokens: list[int], table: PromptTable | None, given: Parameters, limits: Limits, extras: Extras
+) -> None:
+    if table:
+        raise RequestError("an encoder-decoder model takes no prompt table or adapter", "prompt_adapter")
+    sampling = {"prompt_logprobs": given.prompt_logprobs, **extras.sampling}
+    if sampling["prompt_logprobs"] is not None or sampling.get("context_logits"):
+        raise RequestError("an encoder-decoder model has no logits for its prompt", "prompt_logprobs")
+    if len(tokens) > (most := min(limits.longest_input, limits.max_seq_len - 2)):
+        problem = f"the prompt has {len(tokens)} tokens, and the encoder takes {most} (max_num_tokens, max_seq_len)"
+        raise RequestError(problem, "prompt", code="context_length_exceeded")
 
 
 def _adds_special_tokens(options: PromptOptions, is_chat: bool) -> bool:

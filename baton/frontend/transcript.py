@@ -103,6 +103,8 @@ class Transcript:
         # After a grammar's end, even a stop token that was asked for would spoil the format.
         is_hidden = token.is_stop_token and not (given.include_stop_str_in_output and not self.request.grammar)
         spelled = b"" if is_hidden else self.spelled(token.id)
+        if self.request.source_tokens and not token.index:  # it begins a text of its own, and follows no word
+            spelled = spelled.removeprefix(b" ")
         text = detokenizer.push(spelled, token.finish_reason is not None, may_stop=token.index >= given.min_tokens)
         reason = "stop" if detokenizer.stopped_by else token.finish_reason
         own_stop = token.id if token.is_stop_token and token.id in given.stop_token_ids else None

@@ -82,4 +82,5 @@ class LLGuidanceMatcher:
     def _raise_its_error(self) -> None:
         if self._matcher.is_error():
             message = " ".join(self._matcher.get_error().split()).partition(" Enable 'coerce_one_of'")[0]
-            raise GrammarError("no text satisfies it" if message.startswith("NoExtension") else message[:300])
+            is_stuck = message.startswith("NoExtension")
+            raise GrammarError("no text that the model's tokens can spell satisfies it" if is_stuck else message[:300])

@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 import torch
 
+from baton.kernels.activation import Activation
 from baton.kernels.kv_layout import KVLayout
 from baton.kernels.pool_memory import PoolMemory
 
@@ -20,7 +21,8 @@ NUMERICS_VERSION = 1
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
-Activation = Literal["silu", "gelu_tanh"]
+# The keys of a token: all up to its own, those of them that follow its span's source, or the whole source.
+Sees = Literal["earlier", "target", "source"]
 Matrix: TypeAlias = Any  # weights in the back end's own layout
 Rows: TypeAlias = Any  # activations, one row a token, in the back end's own form
 Move = Callable[[torch.Tensor, torch.Tensor], None]  # reads the first [rows, width], and fills the second
@@ -41,8 +43,20 @@ class Span:
     tokens: Sequence[int]
     start: int  # position of the first token; the KV of all earlier ones is in the cache
     blocks: Sequence[int]  # the sequence's block table, covering these tokens too
-    logit_rows: int  # how many of the last tokens need logits
+    logit_rows: int  # how many of the last tokens need logits; of an encoder's input, the first ones
     virtual: VirtualTokens | None = None
+    source: int = 0  # the sequence begins with this many tokens of an encoder's input
+    second_segment: int = 0  # where a pair's second text begins, for a model that marks it
+
+    @property
+    def is_source(self) -> bool:
+        """Its tokens all see each other, so it cannot be cut."""
+        return self.start < self.source
+
+    @property
+    def logit_offsets(self) -> range:
+        count = len(self.tokens)
+        return range(self.logit_rows) if self.is_source else range(count - self.logit_rows, count)
 
 
 @dataclass(frozen=True)
@@ -105,20 +119,33 @@ class Ops(Protocol):
     def rms_norm(self, x: Rows, gain: torch.Tensor, eps: float, residual: Rows | None = None) -> Rows:
         """The residual is added to the result."""
 
+    def layer_norm(self, x: Rows, gain: torch.Tensor, bias: torch.Tensor, eps: float) -> Rows: ...
+
     def norm_heads(self, x: Rows, gains: torch.Tensor, eps: float) -> Rows:
         """RMS norm of each of the first heads by itself, with gains [heads, head_dim]. The rest are kept."""
 
     def linear(self, x: Rows, weights: Matrix, residual: Rows | None = None) -> Rows:
         """x @ weights.T + bias + residual. x is first rounded to bf16 weights' dtype, and on a GPU to fp16's."""
 
-    def gated_linear(self, x: Rows, weights: Matrix, activation: Activation) -> Rows:
-        """activation(gate(x)) * up(x), for weights made by `pack_gated`."""
+    def activated_linear(self, x: Rows, weights: Matrix, activation: Activation) -> Rows:
+        """activation(linear(x)). For a gate it is activation(gate(x)) * up(x), with weights made by `pack_gated`."""
 
     def rope_and_store(self, qkv: Rows, rotary: Rotary, cache: KVCache, layer: int) -> Rows:
         """Rotates queries and keys, writes keys and values to the cache, and returns the queries."""
 
-    def attend(self, queries: Rows, cache: KVCache, layer: int, scale: float) -> Rows:
-        """Causal attention, in the layer's window, over the cache, which already holds the batch's own KV."""
+    def attend(
+        self,
+        queries: Rows,
+        cache: KVCache,
+        layer: int,
+        scale: float,
+        sees: Sees = "earlier",
+        bias: torch.Tensor | None = None,
+    ) -> Rows:
+        """Attention, in the layer's window, over the cache, which already holds the batch's own KV.
+
+        `bias` is [heads, 2 * reach + 1]. A score gains the entry for its key's position less its query's, clamped.
+        """
 
     def keep_logit_rows(self, x: Rows) -> Rows:
         """Only the rows that `Span.logit_rows` asks for, in order."""
@@ -155,7 +182,9 @@ class Kernels(Protocol):
         """
 
     def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        """The same for `gated_linear`: the gate's rows, then the up projection's."""
+        """The same for `activated_linear`: the gate's rows, then the up projection's."""
+
+    def elements_of(self, matrix: Matrix) -> int: ...
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache: ...
 
@@ -174,7 +203,10 @@ class Kernels(Protocol):
         """
 
     def warm_up(self, forward: Forward, cache: KVCache, num_tokens: int) -> None:
-        """Checks and tunes itself, before the pool is in use. Raises `SetupError` if it must not serve."""
+        """Checks and tunes itself, before the pool is in use. Raises `SetupError` if it must not serve.
+
+        `num_tokens` is 0 for an encoder's pass, which is not sampled from.
+        """
 
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         """Logits that the caller may change, and pass on as `Draw.processed`."""

@@ -20,7 +20,7 @@ class KVLayout:
     own layers and heads of every block.
     """
 
-    layers: int
+    layers: int  # 0 for an encoder, whose requests then need no blocks
     kv_heads: int
     head_dim: int
     tokens_per_block: int
@@ -34,7 +34,7 @@ class KVLayout:
     def group_layers(self) -> int:
         """The largest size that leaves little of the last groups empty."""
         counts = [count for count in (self.layers - len(self.sliding_layers), len(self.sliding_layers)) if count]
-        sizes = range(1, min(counts) + 1)
+        sizes = range(1, min(counts, default=1) + 1)
         return max(size for size in sizes if sum(-count % size for count in counts) <= _MOST_PADDING * self.layers)
 
     @cached_property
@@ -60,7 +60,7 @@ class KVLayout:
 
     @cached_property
     def block_shape(self) -> tuple[int, int, int, int]:
-        return max(map(len, self.layers_by_group)), self.kv_heads, 2, self.head_dim * self.tokens_per_block
+        return max(map(len, self.layers_by_group), default=0), self.kv_heads, 2, self.head_dim * self.tokens_per_block
 
     @property
     def block_bytes(self) -> int:

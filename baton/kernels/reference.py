@@ -5,17 +5,28 @@ It uses library reductions, so its last bits depend on the batch and the machine
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.interface import DTYPES, Activation, Draw, Drawn, Forward, KVCache, Move, Ops, Rotary, Rows, Span
+from baton.kernels.activation import GATES, Activation
+from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Move, Ops, Rotary, Rows, Sees, Span
 from baton.kernels.kv_layout import KVLayout
 from baton.kernels.noise import mix
 from baton.kernels.plain_memory import PlainMemory
 
 Weights = tuple[torch.Tensor, torch.Tensor | None]
 _ELEMENTS_AT_ONCE = 1 << 24  # of a matrix, in fp32: a GPU's memory is mostly taken by the pool
+_TANH_GELU = partial(F.gelu, approximate="tanh")
+_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": _TANH_GELU,
+    "gelu_new": _TANH_GELU,
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "tanh": torch.tanh,
+}
 
 
 class ReferenceOps:
@@ -37,6 +48,9 @@ class ReferenceOps:
         y = F.rms_norm(x, gain.shape, gain.float(), eps)
         return y if residual is None else y + residual
 
+    def layer_norm(self, x: torch.Tensor, gain: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+        return F.layer_norm(x, gain.shape, gain.float(), bias.float(), eps)
+
     def norm_heads(self, x: torch.Tensor, gains: torch.Tensor, eps: float) -> torch.Tensor:
         heads = x[:, : gains.numel()].unflatten(1, gains.shape)
         normed = F.rms_norm(heads, gains.shape[1:], eps=eps) * gains.float()
@@ -50,9 +64,11 @@ class ReferenceOps:
         y = y if bias is None else y + bias.float()
         return y if residual is None else y + residual
 
-    def gated_linear(self, x: torch.Tensor, weights: Weights, activation: Activation) -> torch.Tensor:
+    def activated_linear(self, x: torch.Tensor, weights: Weights, activation: Activation) -> torch.Tensor:
+        if activation not in GATES:
+            return _ACTIVATIONS[activation](self.linear(x, weights))
         gate, up = self.linear(x, weights).chunk(2, dim=1)
-        return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+        return _ACTIVATIONS[activation](gate) * up
 
     def rope_and_store(self, qkv: torch.Tensor, rotary: Rotary, cache: KVCache, layer: int) -> torch.Tensor:
         layout = cache.layout
@@ -71,26 +87,38 @@ class ReferenceOps:
         values[blocks, :, slots] = heads[:, -layout.kv_heads :].to(values.dtype)
         return rotated[:, : -layout.kv_heads].flatten(1)
 
-    def attend(self, queries: torch.Tensor, cache: KVCache, layer: int, scale: float) -> torch.Tensor:
+    def attend(
+        self,
+        queries: torch.Tensor,
+        cache: KVCache,
+        layer: int,
+        scale: float,
+        sees: Sees = "earlier",
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         outputs = []
         for span, rows in zip(self._spans, self._by_span(queries), strict=True):
-            end = span.start + len(rows)
-            window = cache.layout.window if layer in cache.layout.sliding_layers else end
-            oldest = max(cache.layout.first_position, span.start + 1 - window)
+            positions = torch.arange(span.start, span.start + len(rows))
+            end = span.source if sees == "source" else span.start + len(rows)
+            window = cache.layout.window if layer in cache.layout.sliding_layers else span.start + len(rows)
+            oldest = max(cache.layout.first_position, span.start + 1 - window, span.source * (sees == "target"))
             keys, values = (
                 part[_table(span, cache.layout, layer)].transpose(0, 1).flatten(1, 2)[:, oldest:end].float()
                 for part in _keys_and_values(cache, layer)
             )
-            ages = torch.arange(span.start, end)[:, None] - torch.arange(oldest, end)
+            ages = positions[:, None] - torch.arange(oldest, end)
             heads = rows.view(len(rows), -1, cache.layout.head_dim).transpose(0, 1)
-            visible = ((ages >= 0) & (ages < window)).to(rows.device)
-            mixed = F.scaled_dot_product_attention(heads, keys, values, visible, scale=scale, enable_gqa=True)
+            mask = (((ages >= 0) | (sees == "source")) & (ages < window)).to(rows.device)
+            if bias is not None:
+                reach = bias.shape[1] // 2
+                mask = torch.where(mask, bias[:, reach - ages.clamp(-reach, reach)], -math.inf)
+            mixed = F.scaled_dot_product_attention(heads, keys, values, mask, scale=scale, enable_gqa=True)
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def keep_logit_rows(self, x: torch.Tensor) -> torch.Tensor:
         parts = zip(self._spans, self._by_span(x), strict=True)
-        return torch.cat([rows[len(rows) - span.logit_rows :] for span, rows in parts])
+        return torch.cat([rows[span.logit_offsets.start : span.logit_offsets.stop] for span, rows in parts])
 
     def relay(self, x: torch.Tensor | None, width: int, move: Move) -> torch.Tensor:
         if x is None:
@@ -125,6 +153,9 @@ class ReferenceKernels(PlainMemory):
 
     def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Weights:
         return self.pack(weight, bias)
+
+    def elements_of(self, matrix: Weights) -> int:
+        return matrix[0].numel()
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         data = torch.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype], device=self.device)

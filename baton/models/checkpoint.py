@@ -14,6 +14,7 @@ from baton.models.weight_files import open_weights, weight_files
 
 # Where a checkpoint that also has a vision tower keeps its decoder.
 _TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_ENCODER_PART = re.compile(r"^(bert|roberta)\.")  # where an encoder has a head beside it
 
 
 class Weights(Protocol):
@@ -33,7 +34,9 @@ class Checkpoint:
         for path in weight_files(folder):
             with open_weights(path) as file:
                 names = file.keys()
-            self._places.update({_TEXT_PART.sub("", name): (path, name) for name in names})
+            self._places.update({_plain_name(name): (path, name) for name in names})
+        if "shared.weight" in self._places:  # a T5 that transformers 5 made is tied, whatever its config says
+            self._places.setdefault("lm_head.weight", self._places["shared.weight"])
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._places:
@@ -52,3 +55,8 @@ class Checkpoint:
         if zlib.crc32(name.encode()) % self._readers == self._reader:
             self.digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
         return tensor
+
+
+def _plain_name(name: str) -> str:
+    name = _ENCODER_PART.sub("", _TEXT_PART.sub("", name))
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")

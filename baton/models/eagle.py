@@ -9,9 +9,9 @@ import torch
 
 from baton.errors import SetupError, first_line
 from baton.kernels.interface import DTYPES, Kernels, KVCache, Matrix, Ops, Rotary, Rows
-from baton.models.decoder import read_rows, write_rows
 from baton.models.eagle_config import EagleConfig
 from baton.models.rotary import rotary_tables
+from baton.models.stream import read_rows, write_rows
 from baton.models.weight_files import PICKLED_FILE, open_weights, weight_files
 
 _log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class EagleHead:
         queries = ops.rope_and_store(ops.linear(read_rows(ops, pairs), self._qkv), self._rotary, cache, 0)
         attended = ops.keep_logit_rows(ops.attend(queries, cache, 0, config.attention_scale))
         x = ops.linear(attended, self._attention_out, residual=ops.keep_logit_rows(x))
-        activated = ops.gated_linear(ops.rms_norm(x, self._mlp_norm, eps), self._gate_up, config.activation)
+        activated = ops.activated_linear(ops.rms_norm(x, self._mlp_norm, eps), self._gate_up, config.activation)
         x = ops.linear(activated, self._down, residual=x)
         write_rows(ops, x, states)
         return ops.linear(ops.rms_norm(x, self._final_norm, eps), self._head)

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from baton.errors import SetupError, first_line
+from baton.files import read_json_object
+from baton.models.bert_config import ENCODERS
 from baton.models.config import read_model_config
+from baton.models.sentence_files import SENTENCE_FILES
 from baton.models.weight_files import INDEX_FILE, PICKLED_FILE, weight_files
 
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
@@ -17,6 +20,8 @@ ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 def locate_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
     """A model already in the hub's cache is used as it is, so a restart needs no network and keeps its bits."""
     folder = _locate("model", model, revision, _MODEL_FILES, ["config.json", *_TOKENIZER_FILES[:2]])
+    if not _as_folder("model", model):
+        _fetch_sentence_files(model, folder)
     if with_weights and not all(path.is_file() for path in weight_files(folder)) and not _as_folder("model", model):
         read_model_config(folder)  # refuse an unsupported model before fetching its weights
         _download("model", model, folder.name, [path.name for path in weight_files(folder)])
@@ -48,6 +53,31 @@ def locate_draft_head(name: str, with_weights: bool) -> Path:
     if with_weights and not is_whole():
         raise SetupError(f"draft head {name!r} has neither {formats[0][0].name} nor {PICKLED_FILE}")
     return folder
+
+
+def _fetch_sentence_files(model: str, folder: Path) -> None:
+    """Another program may have cached an encoder without them. The cache also remembers which do not exist."""
+    if read_json_object(folder / "config.json").get("model_type") not in [family.model_type for family in ENCODERS]:
+        return
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    for file in SENTENCE_FILES:
+        if try_to_load_from_cache(model, file, revision=folder.name) is None:
+            with _hub_errors("model", model, None), contextlib.suppress(errors.RemoteEntryNotFoundError):
+                try:
+                    hf_hub_download(model, file, revision=folder.name)
+                except errors.LocalEntryNotFoundError as error:
+                    # A mirror's 404 may lack the hub's own header, and then the library does not take note of it.
+                    if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
+                        raise
+                    _remember_absent(folder, file)
+
+
+def _remember_absent(snapshot: Path, file: str) -> None:
+    mark = snapshot.parents[1] / ".no_exist" / snapshot.name / file
+    with contextlib.suppress(OSError):  # a read-only cache asks again
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
 
 
 def _locate(kind: str, name: str, revision: str | None, files: list[str], needed: list[str]) -> Path:

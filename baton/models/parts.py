@@ -29,6 +29,8 @@ class Part:
         return replace(whole, kv_heads=len(self.kv_heads), held_layers=self.layers)
 
     def parameters(self, config: ModelConfig) -> int:
+        if config.kind != "decoder":  # every rank may hold much that is not divided, so this is an upper bound
+            return config.parameters
         qkv = (len(self.heads) + 2 * len(self.kv_heads)) * config.head_dim
         back = config.heads * config.head_dim + config.intermediate_size
         layer = config.hidden_size * (qkv + 2 * len(self.inner)) + len(self.hidden) * back

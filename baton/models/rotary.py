@@ -6,8 +6,8 @@ from decimal import Context, Decimal
 import numpy as np
 import torch
 
-from baton.kernels.interface import Rotary
-from baton.models.config import RopeConfig
+from baton.kernels.interface import Kernels, Rotary
+from baton.models.shape import RopeConfig
 
 # pi / 2 in two parts. The first has 33 bits, so its product with a count of quarter turns below 2**20 is exact.
 _QUARTER_TURN_HIGH = 1.5707963267341256
@@ -15,7 +15,15 @@ _QUARTER_TURN_LOW = 6.077100506506192e-11
 _POSITIONS_AT_ONCE = 1024
 
 
-def rotary_tables(rope: RopeConfig, head_dim: int, positions: int) -> Rotary:
+def placed_rotary(kernels: Kernels, rope: RopeConfig | None, head_dim: int, positions: int) -> Rotary:
+    tables = rotary_tables(rope, head_dim, positions)
+    return Rotary(kernels.place(tables.cos), kernels.place(tables.sin))
+
+
+def rotary_tables(rope: RopeConfig | None, head_dim: int, positions: int) -> Rotary:
+    """A model without RoPE turns by no angle, which changes no value."""
+    if rope is None:
+        return Rotary(torch.ones(positions, head_dim // 2), torch.zeros(positions, head_dim // 2))
     frequencies = np.array([_frequency(rope, i, head_dim) for i in range(0, head_dim, 2)], np.float32)
     cos, sin = np.empty((2, positions, len(frequencies)), np.float32)
     for first in range(0, positions, _POSITIONS_AT_ONCE):

@@ -1,32 +1,24 @@
 """The Python API."""
 
 import numbers
-import os
 import queue
-import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from baton.errors import RequestError
 from baton.frontend.intake import Prompt
-from baton.offline.local_model import LocalModel
+from baton.offline.loaded import Loaded
 from baton.offline.params import SamplingParams
 from baton.offline.results import Output, Result
 from baton.offline.run import Run
 
 
-class LLM:
+class LLM(Loaded):
     """A model in this process. Calls from any number of threads share one continuous batch.
 
     `model` is a hub id or a folder, and `settings` are the keys of the YAML file, such as `max_batch_size=32`.
     """
-
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._model: LocalModel | None = LocalModel(os.fspath(model), _paths_as_text(settings), "LLM")
-        self._close_driver = weakref.finalize(self, self._model.driver.unload)
-        for note in self._model.notes:
-            warnings.warn(note.removeprefix("warning: "), stacklevel=2)
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
@@ -55,22 +47,6 @@ class LLM:
         updates: queue.SimpleQueue[Run] = queue.SimpleQueue()
         (run,) = self._opened().submit([(prompt, _checked(params or SamplingParams()))], updates)
         return Stream(self, run, updates)
-
-    def close(self) -> None:
-        """Ends what is still running with an error, and frees the model."""
-        self._close_driver()
-        self._model = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _opened(self) -> LocalModel:
-        if self._model is None:
-            raise RequestError("this LLM is closed", status=503)
-        return self._model
 
 
 class Stream:
@@ -122,9 +98,3 @@ def _checked(params: Any) -> SamplingParams:
     if not isinstance(params, SamplingParams):
         raise TypeError(f"params must be baton.SamplingParams, not {type(params).__name__}")
     return params
-
-
-def _paths_as_text(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _paths_as_text(inner) for key, inner in value.items()}
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,4 +1,4 @@
-"""A loaded model that takes prompts. `LLM` and `baton generate` are two faces of it."""
+"""A loaded model that takes prompts. `LLM`, `Encoder` and `baton generate` are its faces."""
 
 import operator
 import queue
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from baton.cluster.config import ClusterConfig, ServingConfig, validate
 from baton.cluster.plan import plan_and_fetch
 from baton.engine.processors import Processor, for_one_request
-from baton.errors import RequestError
+from baton.errors import RequestError, SetupError
 from baton.frontend.intake import COMPLETION_MAX_TOKENS, Extras, Limits, Prompt
 from baton.frontend.messages import ChatMessage
 from baton.frontend.strict import as_request_error
@@ -21,7 +21,7 @@ from baton.protocol.request import PromptTable
 
 
 class LocalModel:
-    def __init__(self, model: str, settings: dict[str, Any], source: str) -> None:
+    def __init__(self, model: str, settings: dict[str, Any], source: str, is_encoder: bool = False) -> None:
         """`source` says where the settings came from, in an error."""
         no_effect: set[str] = set()
         keys = validate(ServingConfig, settings, source, no_effect).model_dump(exclude_unset=True)
@@ -29,11 +29,14 @@ class LocalModel:
             ClusterConfig, {**keys, "model": model, "context_servers": {"num_instances": 0}}, source, set()
         )
         plan, self.intake = plan_and_fetch(config, no_effect)
+        if is_encoder != (plan.model.kind == "encoder"):
+            fitting = "baton.LLM" if is_encoder else "baton.Encoder or `baton serve`"
+            raise SetupError(f"{model!r} gives {plan.model.product}; use {fitting}")
         worker = plan.launched[0].settings
         self.notes = [note.removeprefix(f"{worker.name}: ") for note in plan.notes]
         self.driver = Driver(worker.engine, worker.threads, self.intake.tokenizer)
         own = worker.engine
-        self._limits = Limits(
+        self.limits = Limits(
             self.driver.engine.longest_request, own.num_blocks, own.tokens_per_block, own.max_num_tokens
         )
 
@@ -58,7 +61,7 @@ class LocalModel:
                     "generation_logits": params.return_generation_logits,
                 }
                 extras = Extras(default_max_tokens, tables[id(params)], sampling=sampling)
-                run.transcript = self.intake.begin(_as_prompt(prompt), params, self._limits, extras)
+                run.transcript = self.intake.begin(_as_prompt(prompt), params, self.limits, extras)
             except RequestError as error:
                 run.end(error)
         self.driver.submit([run for run in runs if not run.has_ended.is_set()])

@@ -50,7 +50,7 @@ class Run:
         return Result(
             outputs,
             error,
-            request.prompt,
+            request.given_prompt,
             request.params.seed,
             transcript.cached_tokens,
             [None, *scores] if has_prompt and request.params.prompt_logprobs is not None else None,

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptNews, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests

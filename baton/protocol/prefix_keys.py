@@ -14,6 +14,8 @@ def root_key(request: Request) -> bytes:
     salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
     digest = hashlib.sha256(b"root" + salt)
     digest.update(request.prompt_table.data if request.prompt_table else b"")
+    if request.source_tokens:  # each of them sees all the others
+        digest.update(array("I", request.given_prompt).tobytes())
     return digest.digest()
 
 

@@ -57,6 +57,15 @@ class PromptTable:
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """What an encoder is asked. Its answer is one token, whose `logits` are the vector, the score or the rows."""
+
+    second_segment: int = 0  # where a pair's second text begins
+    dimensions: int = 0  # of the vector's first, that are kept; 0 is all
+    is_raw: bool = False  # the last layer's rows, unpooled
+
+
+@dataclass(frozen=True)
 class Request:
     """Everything that an answer depends on."""
 
@@ -67,6 +76,13 @@ class Request:
     prompt_table: PromptTable | None = None
     cache_salt: str = ""
     label: str = ""  # the id that its caller knows, where `id` names one attempt at it
+    source_tokens: int = 0  # the first of the prompt, which go to an encoder
+    encoding: Encoding | None = None
+
+    @property
+    def given_prompt(self) -> list[int]:
+        """Without the token that starts a decoder."""
+        return self.prompt[: self.source_tokens] if self.source_tokens else self.prompt
 
     def nothing_generated(self) -> Generated:
         return {choice: [] for choice in range(self.params.n)}

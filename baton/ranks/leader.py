@@ -60,7 +60,7 @@ class Leader(Rank):
             for loaded in self.answers():
                 self.digests |= loaded.digests
             self._connect()
-        size = self.max_logit_rows * self.config.vocab_size
+        size = self.max_logit_rows * self.config.output_width
         memory = torch.empty(size + _OVERRUN_FLOATS, device=self.cache.data.device)
         self._logits = memory[:size].view(self.max_logit_rows, -1)
 
@@ -69,9 +69,11 @@ class Leader(Rank):
         super().warm_up(num_tokens)
         self.answers()
 
-    def start(self, spans: Sequence[Span], copies: Copies = ()) -> StartedPass:
+    def start(self, spans: Sequence[Span], copies: Copies = (), iteration: int | None = None) -> StartedPass:
+        sources, spans = self.split(spans)
         batches = micro_batches(spans, self._stages, self._least_rows)
-        step = o.Step(list(copies), [[o.SentSpan.of(span) for span in batch] for batch in batches])
+        sent_sources, *sent = ([o.SentSpan.of(span) for span in batch] for batch in (sources, *batches))
+        step = o.Step(list(copies), sent_sources, sent, iteration)
         self._tell_all(step)
         return partial(self._finish, step)
 

@@ -71,8 +71,9 @@ class Links:
 
     def collect(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor | None) -> None:
         """Like `gather`, but only the stage's first rank gets the whole."""
-        if whole is not None and len(widths) == 1:
-            whole.copy_(own)
+        if len(widths) == 1:
+            if whole is not None:
+                whole.copy_(own)
         elif len(own):
             sent = self._padded(own, max(widths))
             pieces = sent.new_empty(0 if whole is None else len(widths), *sent.shape)

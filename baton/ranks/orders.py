@@ -24,19 +24,21 @@ class SentSpan(Struct, array_like=True):
     start: int
     blocks: list[int]
     logit_rows: int
+    source: int
+    second_segment: int
     virtual_offsets: list[int] = []
     virtual_rows: bytes = b""
 
     @classmethod
     def of(cls, span: Span) -> "SentSpan":
-        sent = cls(list(span.tokens), span.start, list(span.blocks), span.logit_rows)
+        sent = cls(list(span.tokens), span.start, list(span.blocks), span.logit_rows, span.source, span.second_segment)
         if span.virtual:
             sent.virtual_offsets, sent.virtual_rows = span.virtual.offsets, span.virtual.rows.numpy().tobytes()
         return sent
 
     def for_columns(self, hidden: range) -> Span:
         """A rank embeds only its own columns of the residual stream."""
-        span = Span(self.tokens, self.start, self.blocks, self.logit_rows)
+        span = Span(self.tokens, self.start, self.blocks, self.logit_rows, None, self.source, self.second_segment)
         if self.virtual_offsets:
             rows = np.frombuffer(self.virtual_rows, np.float32).reshape(len(self.virtual_offsets), -1)
             own = torch.from_numpy(rows[:, hidden.start : hidden.stop].copy())
@@ -63,7 +65,9 @@ class OpenTransceiver(Order):
 
 class Step(Order):
     copies: list[tuple[int, int]]  # of blocks, made first
+    sources: list[SentSpan]  # for the encoder before a decoder
     micro_batches: list[list[SentSpan]]
+    iteration: int | None
 
 
 class ExpectWrites(Order):

@@ -16,26 +16,29 @@ class Rank(Shard):
         self.links = Links(settings, rank)
         super().__init__(settings, open_kernels(settings, threads, rank), None, rank, self.links)
         self.step_features = torch.empty_like(self.features)
-        self._vocabularies = [len(part.vocabulary) for part in self.links.stage]
+        # Each rank of the last stage has some of the logits, and all of an encoder's result.
+        vocabularies = [len(part.vocabulary) for part in self.links.stage]
+        self._widths = [self.config.output_width] if self.config.kind == "encoder" else vocabularies
 
     def run_step(
         self, step: Step, logits: torch.Tensor | None = None, meanwhile: Callable[[], None] | None = None
     ) -> int:
         """Only the leader has `logits` to fill. Returns how many rows of them there are."""
-        with torch.cuda.device_of(self.cache.data):
+        with torch.cuda.device_of(self.cache.data), self.inspecting(step.iteration):
             for source, target in step.copies:
                 self.kernels.copy_block(self.cache, source, target)
+            self.encode([span.for_columns(self.part.hidden) for span in step.sources])
             filled = done = 0
             for batch in step.micro_batches:
                 rows = sum(len(span.tokens) for span in batch)
                 features = self.features[:rows]  # each stage adds those of its own layers
                 for arriving in (features, self.incoming[:rows]) if 0 not in self.part.layers else ():
                     self.links.receive(arriving)
-                result = self.forward([span.for_columns(self.part.hidden) for span in batch], meanwhile)
+                result = self.run_pass([span.for_columns(self.part.hidden) for span in batch], meanwhile)
                 meanwhile = None
                 if self.links.is_last_stage:
                     whole = None if logits is None else logits[filled : filled + len(result)]
-                    self.links.collect(self._vocabularies, result, whole)
+                    self.links.collect(self._widths, result, whole)
                     self.step_features[done : done + rows] = features
                     filled, done = filled + len(result), done + rows
                 else:

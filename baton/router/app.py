@@ -26,7 +26,8 @@ from baton.protocol.codec import REFUSAL, BadFrame, Codec
 from baton.protocol.request import GrammarSpec
 from baton.router.admission import check_length, check_wait
 from baton.router.api_key import RequireApiKey
-from baton.router.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse_body
+from baton.router.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, WorkBody, parse_body
+from baton.router.encodings import EmbeddingBody, EncoderBody, EncoderFormatter, RerankBody
 from baton.router.exchange import BodyReader, UntilHangUp, error_response, run, stream
 from baton.router.fleet import Fleet
 from baton.router.generation import Deadline, generate
@@ -36,6 +37,7 @@ from baton.router.settings import Role, RouterSettings
 
 _OPEN_PROMPTS_BEYOND_QUEUE = 2048
 _SMALL_BODY_BYTES = 4096
+_RERANK_PATHS = "/v1/rerank", "/v2/rerank", "/rerank"
 _GRACE_SECONDS = 10.0  # for a client to read that its request has timed out
 
 
@@ -56,6 +58,15 @@ class Access:
     describe_model: Callable[[], m.Described] | None = None  # for those of them that were told no model
 
 
+def _formatter(
+    body: WorkBody, transcripts: list[Transcript], model_name: str, numerics_id: str
+) -> Formatter | EncoderFormatter:
+    if isinstance(body, EncoderBody):
+        return EncoderFormatter(body, transcripts, model_name, numerics_id)
+    assert isinstance(body, Body)
+    return Formatter(body, transcripts, model_name, numerics_id)
+
+
 class Router:
     """The OpenAI server over a fleet. The launcher sets `is_open` once all its workers have joined."""
 
@@ -74,6 +85,8 @@ class Router:
         routes = [
             Route("/v1/completions", partial(self._complete, CompletionBody), methods=["POST"]),
             Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),
+            Route("/v1/embeddings", partial(self._complete, EmbeddingBody), methods=["POST"]),
+            *(Route(path, partial(self._complete, RerankBody), methods=["POST"]) for path in _RERANK_PATHS),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/tokenize", self._tokenize, methods=["POST"]),
@@ -170,7 +183,8 @@ class Router:
     async def _tokenize(self, http: HttpRequest) -> Response:
         raw = await self._bodies.read(http)
         self._require_ready()
-        longest = self._limits()[0].max_seq_len
+        limits = self._limits()[0]
+        longest = limits.max_seq_len if self._intake.model.kind == "decoder" else limits.longest_input
 
         def answer() -> Response:
             tokens = parse_body(TokenizeBody, raw).tokens(self._intake)
@@ -185,16 +199,17 @@ class Router:
             text = await run(lambda: parse_body(DetokenizeBody, raw).text(self._intake), len(raw) > _SMALL_BODY_BYTES)
         return JSONResponse({"prompt": text})
 
-    async def _complete(self, kind: type[Body], http: HttpRequest) -> Response:
+    async def _complete(self, kind: type[WorkBody], http: HttpRequest) -> Response:
         return UntilHangUp(partial(self._answer, kind, await self._bodies.read(http)))
 
-    async def _answer(self, kind: type[Body], raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, kind: type[WorkBody], raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        self._intake.require(kind.product)
         self._require_ready()
         lifecycle, began = self._fleet.lifecycle, time.monotonic()
         check_length(lifecycle, self._settings, 1, began)  # a refusal should not cost even the parsing
         limits, numerics_id = self._limits()
 
-        def read() -> tuple[Body, list[Transcript]]:
+        def read() -> tuple[WorkBody, list[Transcript]]:
             body = parse_body(kind, raw)
             return body, body.begin(self._intake, limits)
 
@@ -206,9 +221,9 @@ class Router:
             await self._settle_grammar(transcripts, deadline)
             check_length(lifecycle, self._settings, len(transcripts), time.monotonic())
             check_wait(lifecycle, self._settings, transcripts[0].request, time.monotonic())
-            formatter = Formatter(body, transcripts, self._intake.model_name, numerics_id)
+            formatter = _formatter(body, transcripts, self._intake.model_name, numerics_id)
             async with aclosing(generate(lifecycle, transcripts, self._grammars.find_violation, deadline)) as arrivals:
-                if body.stream:
+                if isinstance(formatter, Formatter) and formatter.streams:
                     await stream(arrivals, formatter, place.watching(send))
                 else:
                     pieces = [piece async for arrived in arrivals for piece in arrived]

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field, ValidationError, field_validator
 
@@ -21,6 +21,7 @@ from baton.frontend.parameters import (
 from baton.frontend.prompt_tables import table_from_base64
 from baton.frontend.strict import StrictObject, as_request_error
 from baton.frontend.transcript import Transcript
+from baton.models.shape import Product
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 128
@@ -44,25 +45,39 @@ _ONLY_AT: dict[str, list[Any]] = {
 }
 
 
+def as_prompts(given: Any) -> list[str | list[int]]:
+    prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in prompts):
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+    return prompts
+
+
 class StreamOptions(StrictObject):
     include_usage: bool = False
     include_obfuscation: bool = False
 
 
-class Body(Parameters):
-    """What completions and chat have in common."""
+class WorkBody(StrictObject):
+    """Of a route that gives the workers something to do."""
 
+    product: ClassVar[Product]
     model: str | None = None
-    logits_processors: list[Name] = Field([], max_length=MAX_PROCESSORS)
-    prompt_embedding_table: str | None = None  # safetensors, in base64
     request_timeout: float | None = Field(None, gt=0)  # seconds; it can only shorten the server's
-    return_token_ids: bool = False
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
 
     def begin(self, intake: Intake, limits: Limits) -> list[Transcript]:
         """One for each prompt."""
         raise NotImplementedError
+
+
+class Body(WorkBody, Parameters):
+    """What completions and chat have in common."""
+
+    product = "text"
+    logits_processors: list[Name] = Field([], max_length=MAX_PROCESSORS)
+    prompt_embedding_table: str | None = None  # safetensors, in base64
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
 
     def _extras(self, intake: Intake, default_max_tokens: int | None, tools: ToolOptions, **sampling: Any) -> Extras:
         intake.check_model(self.model)
@@ -83,10 +98,7 @@ class CompletionBody(Body):
     @field_validator("prompt", mode="plain")
     @classmethod
     def _one_or_many_prompts(cls, given: Any) -> Any:
-        prompts = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-        if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in prompts):
-            raise ValueError("must be a string, a list of token ids, or a list of either")
-        return prompts
+        return as_prompts(given)
 
     def begin(self, intake: Intake, limits: Limits) -> list[Transcript]:
         if len(self.prompt) * self.n > MAX_CHOICES_IN_ALL:

@@ -182,11 +182,14 @@ class Fleet:
         host = welcome.advertised_address or address.host
         peer = m.Peer(worker_id, host, address.port, welcome.pool, welcome.numerics_id, address.is_encrypted)
         link.welcome = welcome
+        if not welcome.pool_blocks:  # an encoder has one phase, and no KV to send
+            link.roles = frozenset([Role.GENERATION])
         if Role.GENERATION in link.roles:
             self.generation_limits = welcome
         link.session = Session(
             link.name, Candidate(peer, link.roles, welcome), partial(self._send, link), link.lost.set
         )
         self.roster.begin(link.session, time.monotonic())
-        self.roster.links.worker_joined(worker_id)
+        if welcome.pool_blocks:
+            self.roster.links.worker_joined(worker_id)
         link.joined.set_result(None)

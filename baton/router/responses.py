@@ -38,6 +38,7 @@ class Formatter:
     """Writes the answer to one HTTP request, whole or event by event."""
 
     def __init__(self, body: Body, transcripts: list[Transcript], model_name: str, numerics_id: str) -> None:
+        self.streams = body.stream
         self._body = body
         self._transcripts = transcripts
         self._is_chat = isinstance(body, ChatBody)
@@ -145,7 +146,7 @@ class Formatter:
         """The prompt's text as it was sent, less what was truncated, and where each of its tokens begins."""
         assert isinstance(self._body, CompletionBody)
         given, transcript = self._body.prompt[prompt], self._transcripts[prompt]
-        tokens = transcript.request.prompt
+        tokens = transcript.request.given_prompt
         if isinstance(given, str):
             virtual = table.rows if (table := transcript.request.prompt_table) else 0
             every = transcript.tokenizer.offsets(given, self._body.add_special_tokens is not False)
@@ -159,7 +160,7 @@ class Formatter:
         return "".join(parts), offsets
 
     def _usage(self) -> Json:
-        prompt = sum(len(transcript.request.prompt) for transcript in self._transcripts)
+        prompt = sum(len(transcript.request.given_prompt) for transcript in self._transcripts)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._generated,

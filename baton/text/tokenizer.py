@@ -1,9 +1,10 @@
 """A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
 
+import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from baton.files import MAX_JSON_BYTES, read_json_object, read_text
 
 # Grammars and the reply parser work on text, so they have to see these.
 _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_KEPT_TRUNCATIONS = 4
 
 
 class Tokenizer:
@@ -28,6 +30,7 @@ class Tokenizer:
             raise SetupError(f"{path} is not a tokenizer: {first_line(error)}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._truncating = functools.lru_cache(_KEPT_TRUNCATIONS)(functools.partial(_truncating, self._backend))
         to_bytes = _piece_decoder(json.loads(source).get("decoder"), path)
         vocabulary = self._backend.get_vocab()
         self.token_bytes = [b""] * (max(vocabulary.values()) + 1)  # empty for special tokens
@@ -46,12 +49,25 @@ class Tokenizer:
         self.identity = hashlib.sha256(repr((self.token_bytes, sorted(self.stop_tokens))).encode()).hexdigest()[:16]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the prompt is not UTF-8 text", "prompt") from None
+        _check_is_text(text)
         # The batch call releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_inputs(
+        self, inputs: Sequence[str | tuple[str, str]], add_special_tokens: bool, keep: int | None
+    ) -> list[tuple[list[int], int]]:
+        """For an encoder: each text's or pair's tokens, and where its second segment begins.
+
+        With `keep`, the end of the longer text goes first, and the special tokens stay.
+        """
+        for each in inputs:
+            _check_is_text("".join(each) if isinstance(each, tuple) else each)
+        backend = self._backend if keep is None else self._truncating(keep)
+        encoded = backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)
+        return [(each.ids, kinds.index(1) if 1 in (kinds := each.type_ids) else 0) for each in encoded]
+
+    def count_special_tokens(self, is_pair: bool) -> int:
+        return self._backend.num_special_tokens_to_add(is_pair)
 
     def encode_plain(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
@@ -85,6 +101,20 @@ class Tokenizer:
         return frozenset(token for token in found if isinstance(token, int) and 0 <= token < len(self.token_bytes))
 
 
+def _check_is_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("the prompt is not UTF-8 text", "prompt") from None
+
+
+def _truncating(backend: tokenizers.Tokenizer, keep: int) -> tokenizers.Tokenizer:
+    """A copy, since the length is a setting of the whole tokenizer, which other threads are using."""
+    copy = tokenizers.Tokenizer.from_str(backend.to_str())
+    copy.enable_truncation(keep)
+    return copy
+
+
 def special_token_names(folder: Path) -> dict[str, str]:
     """Such as {"eos_token": "</s>"}."""
     names = {}
@@ -102,8 +132,10 @@ def _piece_decoder(decoder: dict[str, Any] | None, path: Path) -> Callable[[str]
         return _byte_level_piece
     if kinds & {"Metaspace", "Replace"} and kinds <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
         return _sentencepiece_piece
+    if decoder and decoder["type"] == "WordPiece":
+        return functools.partial(_word_piece, decoder.get("prefix", "##"))
     found = ", ".join(sorted(kinds)) or "none"
-    raise SetupError(f"{path}: decoder {found} is not supported; supported: byte-level BPE and SentencePiece")
+    raise SetupError(f"{path}: decoder {found} is not supported; supported: byte-level BPE, SentencePiece, WordPiece")
 
 
 # Byte-level BPE writes printable Latin-1 bytes as themselves, and the others as the code points from 256 up.
@@ -116,6 +148,10 @@ def _byte_level_piece(piece: str) -> bytes:
         return piece.translate(_TO_LATIN_1).encode("latin-1")
     except UnicodeEncodeError:
         return piece.encode()
+
+
+def _word_piece(joiner: str, piece: str) -> bytes:
+    return (piece[len(joiner) :] if piece.startswith(joiner) and piece != joiner else f" {piece}").encode()
 
 
 def _sentencepiece_piece(piece: str) -> bytes:

@@ -62,7 +62,8 @@ class WorkerServer:
         self.instruction_set = runner.kernels.instruction_set
         runner.warm_up()
         grammars = GrammarCompiler(tokenizer)
-        for name in BACKENDS:  # loading one later would hold the GIL, and stall the streams
+        # Loading one later would hold the GIL, and stall the streams.
+        for name in BACKENDS if runner.shard.config.product == "text" else ():
             grammars.backend(name)
 
         self._codec = Codec(secret)

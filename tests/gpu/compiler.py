@@ -23,6 +23,7 @@ from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device
 from baton.kernels.interface import Draw, Penalties, Span
 from benchmarks.gpu_model import LLAMA_8B, load, settings_for
+from tests.support.encoder_shapes import TINY_SCORER, TINY_T5
 from tests.support.tiny_model import CONFIG, FAMILIES
 
 _GEMMA_12B = {"hidden_size": 3840, "intermediate_size": 15360, "head_dim": 256, "sliding_window": 1024}
@@ -30,6 +31,8 @@ SHAPES = {
     "llama": {**LLAMA_8B, "num_hidden_layers": 2},
     "gemma": {**LLAMA_8B, **FAMILIES["gemma3"], **_GEMMA_12B, "num_attention_heads": 16, "attention_bias": True},
     "awkward": {**CONFIG, **FAMILIES["qwen3"], "attention_bias": True},
+    "bert": {**TINY_SCORER, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12},
+    "t5": {**TINY_T5, "d_model": 512, "d_ff": 2048, "d_kv": 64, "num_heads": 8},
 }
 
 
@@ -82,6 +85,8 @@ def compile_model(architecture, shape, dtype, tiles):
     with tempfile.TemporaryDirectory() as folder:
         limits = {"num_blocks": 40000, "max_seq_len": 1024, "max_batch_size": 64, "max_num_tokens": 1024}
         runner = load(settings_for(Path(folder), SHAPES[shape], dtype, **limits), kernels, device.place)
+    if runner.shard.config.kind != "decoder":
+        return compile_encoder(runner.shard, device)
     program, blocks, vocab_size = runner.forward, range(32 * runner.layout.groups), runner.vocab_size
     products = matmul.tiles_for(program.dtype)
     shapes = attention.tiles_for(runner.layout)
@@ -109,6 +114,18 @@ def compile_model(architecture, shape, dtype, tiles):
             matmul.multiply(
                 device, device.empty(7, matrix.weight.shape[1], dtype=program.dtype), matrix, activation, tile
             )
+    return list(device.reports.values())
+
+
+def compile_encoder(shard, device):
+    is_t5 = shard.config.kind == "encoder-decoder"
+    products, shapes = matmul.tiles_for(shard.forward.dtype), attention.tiles_for(shard.cache.layout)
+    for device.label, lengths in (("first", [100]), ("other", [1, 99, 300]), ("compiled again", [17, 3, 1, 40])):
+        for program in filter(None, (shard.forward, shard._encode)):
+            program.tiles.dropped = {*products[1:], *shapes[1 if device.label == "first" else 2 :]}
+        shard.start([Span([1] * (length + is_t5), 0, range(32), 1, source=length) for length in lengths])(None)
+        if is_t5:
+            shard.start([Span([1], 2 * length, range(32), 1, source=length) for length in lengths])(None)
     return list(device.reports.values())
 
 

@@ -25,13 +25,19 @@ KERNELS = {
         (90, "llama", "bfloat16", "all"),
         (80, "gemma", "float16", "first"),
         (90, "awkward", "float32", "first"),
+        (90, "bert", "bfloat16", "first"),
+        (80, "t5", "bfloat16", "first"),
     ],
 )
 def test_compiled_kernels(architecture, shape, dtype, tiles):
     command = [sys.executable, "-m", "tests.gpu.compiler", str(architecture), shape, dtype, tiles]
     env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "1"}
     reports = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=env))
-    assert {report["kernel"] for report in reports} == KERNELS | ({"norm_heads"} if shape != "llama" else set())
+    kernels = {report["kernel"] for report in reports}
+    if shape in ("bert", "t5"):
+        assert kernels >= {"product", "attend", "rope_and_store"}
+    else:
+        assert kernels == KERNELS | ({"norm_heads"} if shape != "llama" else set())
     for report in reports:
         kernel, label, instructions = report["kernel"], report["label"], report["instructions"]
         where = f"{kernel}, {label}"

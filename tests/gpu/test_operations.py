@@ -54,7 +54,7 @@ def test_products_under_every_tile(device, dtype, inputs, outputs, activation):
     def build(kernels):
         matrix = kernels.pack(weight, bias)
         if activation:
-            return program(kernels, x, lambda ops, x: ops.gated_linear(x, matrix, activation))
+            return program(kernels, x, lambda ops, x: ops.activated_linear(x, matrix, activation))
         return program(kernels, x, lambda ops, x: ops.linear(x, matrix))
 
     run, whole = close_and_invariant(build, device, dtype, 19)
@@ -73,7 +73,9 @@ def test_a_product_of_more_row_tiles_than_a_band(device):
 def test_swiglu_is_right_far_from_zero(device):
     gates, kernels = torch.linspace(-200, 200, 64), TritonKernels(device, "float32")
     matrix = kernels.pack_gated(torch.eye(2))
-    run = program(kernels, torch.stack([gates, torch.ones(64)], 1), lambda ops, x: ops.gated_linear(x, matrix, "silu"))
+    run = program(
+        kernels, torch.stack([gates, torch.ones(64)], 1), lambda ops, x: ops.activated_linear(x, matrix, "silu")
+    )
     torch.testing.assert_close(rows(run, 0, 64)[:, 0], torch.nn.functional.silu(gates), rtol=2e-5, atol=1e-30)
 
 

@@ -71,4 +71,4 @@ def test_each_x86_target_compiles_to_its_own_instructions(name, tmp_path):
 @on_x86
 @pytest.mark.slow
 def test_a_cpu_without_avx2_is_refused_by_name(tmp_path):
-    assert "need AVX2 or NEON" in run("golden", cache=tmp_path, cpu=("nehalem", "+sse4.2"), check=False)
+    assert "need AVX2 or NEON" in run("golden", "float32", cache=tmp_path, cpu=("nehalem", "+sse4.2"), check=False)

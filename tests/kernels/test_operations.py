@@ -47,7 +47,7 @@ def test_linear_plain_and_gated(dtype, inputs, outputs, activation):
     def build(kernels):
         if activation:
             matrix = kernels.pack_gated(weight, bias)
-            return program(kernels, x, lambda ops, x: ops.gated_linear(x, matrix, activation))
+            return program(kernels, x, lambda ops, x: ops.activated_linear(x, matrix, activation))
         matrix, other = kernels.pack(weight, bias), kernels.pack(weight.flip(0))
         return program(kernels, x, lambda ops, x: ops.linear(x, matrix, residual=ops.linear(x, other)))
 
@@ -83,7 +83,7 @@ def test_swiglu_is_right_far_from_zero():
     x, weight = torch.stack([gates, torch.ones(ROWS)], 1), torch.eye(2)
     kernels = CpuKernels(1)
     matrix = kernels.pack_gated(weight)
-    result = rows(program(kernels, x, lambda ops, x: ops.gated_linear(x, matrix, "silu")), 0, ROWS)[:, 0]
+    result = rows(program(kernels, x, lambda ops, x: ops.activated_linear(x, matrix, "silu")), 0, ROWS)[:, 0]
     torch.testing.assert_close(result.double(), torch.nn.functional.silu(gates.double()), rtol=1e-6, atol=1e-30)
 
 

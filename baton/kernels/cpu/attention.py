@@ -1,10 +1,10 @@
-"""Paged causal attention, the same arithmetic for prefill and decode.
+"""Paged attention, the same arithmetic for prefill, decode and encoders.
 
 A task is a few consecutive tokens of one sequence, with all the query heads of one KV head.
 
 Order: keys come in tiles of KEY_TILE at fixed absolute positions. A score is one chain over the head's
-dimensions. After each tile the running sums are rescaled to the largest score so far. The weights' total is
-16 chains, by position % 16; each output is one chain over the positions. Slots that a query may not see hold
+dimensions, then any bias. After each tile the running sums are rescaled to the largest score so far. The weights' total
+is 16 chains, by position % 16; each output is one chain over the positions. Slots that a query may not see hold
 anything, NaN included: their scores are selected out, and their values never enter a chain. A tile that
 lies wholly behind a token's window is skipped, and blocks behind every token's window need not exist.
 """
@@ -16,6 +16,7 @@ import numpy as np
 from baton.kernels.cpu.elementary import exp
 from baton.kernels.cpu.jit import inline_kernel, kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, multiply
+from baton.kernels.cpu.records import SEES_SOURCE, SEES_TARGET
 from baton.kernels.cpu.vectors import (
     LANES,
     address_of,
@@ -124,9 +125,19 @@ def _mix_staged(staged: Any, begin: int, end: int, weights: Any, rows: int, sums
 
 
 @inline_kernel
-def _seen(op: Any, position: int, first: int, count: int) -> Any:
+def _seen(op: Any, view: Any, position: int, first: int, count: int) -> Any:
     """The begin and end of what the token at `position` sees, among `count` keys from `first`."""
-    return max(0, max(op.first_position, position + 1 - op.window) - first), min(count, position + 1 - first)
+    lowest, seen_by_all = view
+    return max(0, max(lowest, position + 1 - op.window) - first), min(count, max(seen_by_all, position + 1) - first)
+
+
+@kernel
+def _add_bias(op: Any, head: int, distance: int, count: int, scores: Any) -> None:
+    """`distance` is the first key's position less the query's."""
+    half = op.reach + KEY_TILE
+    bias = floats_at(op.bias) + (head * 2 * half + half + max(-half, min(op.reach, distance)))
+    for i in range(0, count, LANES):
+        store(scores + i, load(scores + i) + load(bias + i))
 
 
 @inline_kernel
@@ -169,7 +180,9 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
     table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[first_row])
     dim, padded = op.head_dim, round_up(op.head_dim, LANES)
     group = op.source_width // dim // op.kv_heads
-    rows, end = tokens * group, position + tokens
+    rows, source, is_causal = tokens * group, integers_at(batch.sources)[first_row], op.sees != SEES_SOURCE
+    end = position + tokens if is_causal else source
+    view = (source if op.sees == SEES_TARGET else op.first_position, 0 if is_causal else source)
     paged = (pointer(op.cache, kv_tag) + kv_head * 2 * dim * op.tokens_per_block, table, end)
     next_row = min(first_row + tokens, batch.rows - 1)
     next_table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[next_row])
@@ -194,11 +207,12 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
         store(peaks + row * LANES, splat(-np.inf))
         store(totals + row * LANES, splat(0.0))
 
-    oldest = max(0, position + 1 - op.window)
+    oldest = max(view[0], position + 1 - op.window)
     for first in range(oldest // KEY_TILE * KEY_TILE, end, KEY_TILE):
         count = min(KEY_TILE, end - first)
         # The tokens that see any of this tile, and the first of its blocks that one of them reads.
-        earliest, latest = max(0, first - position), min(tokens, first + count - 1 + op.window - position) - 1
+        earliest = max(0, first - position) if is_causal else 0
+        latest = min(tokens, first + count - 1 + op.window - position) - 1
         gone = max(0, oldest - first) // op.tokens_per_block * op.tokens_per_block
         top, height = earliest * group, (latest + 1 - earliest) * group
         left, weights = (queries + top * LEFT_STRIDE, height), scores + top * LEFT_STRIDE
@@ -208,17 +222,20 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
             _score_staged(op, paged, first + gone, count - gone, left, weights + gone, zeros, staged)
 
         for token in range(earliest, latest + 1):
-            seen = _seen(op, position + token, first, count)
+            seen = _seen(op, view, position + token, first, count)
             for row in range(token * group, (token + 1) * group):
                 state = (peaks + row * LANES, totals + row * LANES, outputs + row * padded)
+                if op.bias:
+                    head = kv_head * group + row - token * group
+                    _add_bias(op, head, first - position - token, count, scores + row * LEFT_STRIDE)
                 if seen[0] == 0 and seen[1] == KEY_TILE:  # as constants, so that its loops unroll
                     _scores_to_weights(scores + row * LEFT_STRIDE, (np.int64(0), np.int64(KEY_TILE)), state, padded)
                 else:
                     _scores_to_weights(scores + row * LEFT_STRIDE, seen, state, padded)
 
         all_from, all_to = (
-            _seen(op, position + latest, first, count)[0],
-            _seen(op, position + earliest, first, count)[1],
+            _seen(op, view, position + latest, first, count)[0],
+            _seen(op, view, position + earliest, first, count)[1],
         )
         if tokens == 1:
             seen_weights = (weights + all_from, rows)
@@ -229,12 +246,12 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
         if all_from >= all_to:
             all_from = all_to = count
         for token in range(earliest, latest + 1 if all_from else 0):
-            (begin, stop), row = _seen(op, position + token, first, count), token * group
+            (begin, stop), row = _seen(op, view, position + token, first, count), token * group
             sums = (outputs + row * padded, padded)
             _mix_staged(staged, begin, min(stop, all_from), scores + row * LEFT_STRIDE, group, sums)
         _mix_staged(staged, all_from, all_to, weights, height, (outputs + top * padded, padded))
         for token in range(earliest + 1, latest + 1 if all_to < count else 0):
-            stop, row = _seen(op, position + token, first, count)[1], token * group
+            stop, row = _seen(op, view, position + token, first, count)[1], token * group
             _mix_staged(staged, all_to, stop, scores + row * LEFT_STRIDE, group, (outputs + row * padded, padded))
 
     for row in range(rows):

@@ -64,6 +64,9 @@ class CpuKernels(PlainMemory):
     def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> packing.PackedMatrix:
         return packing.pack_gated(self._arena, weight, bias)
 
+    def elements_of(self, matrix: packing.PackedMatrix) -> int:
+        return matrix.elements
+
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         return KVCache(layout, memory.zeros((num_blocks, *layout.block_shape), DTYPES[layout.dtype]))
 
@@ -143,6 +146,7 @@ def _describe_batch(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
     tokens: list[int] = []
     virtual_rows: list[int] = []
     positions: list[int] = []
+    sources: list[int] = []
     table_starts: list[int] = []
     tables: list[int] = []
     logit_rows: list[int] = []
@@ -155,19 +159,22 @@ def _describe_batch(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
             for offset, row in zip(virtual.offsets, virtual.rows, strict=True):
                 virtual_rows[first + offset] = row.data_ptr()
         positions += range(span.start, span.start + count)
+        sources += [span.source] * count
         table_starts += [len(tables)] * count
         tables += span.blocks
-        logit_rows += range(first + count - span.logit_rows, first + count)
+        logit_rows += [first + offset for offset in span.logit_offsets]
         tile_starts += range(first, first + count, QUERY_TILE)
+    tiles = len(tile_starts)
+    tile_starts.append(len(tokens))
     joined: list[int] = []
     offsets = []
-    for part in (tokens, virtual_rows, positions, table_starts, tables, logit_rows, [*tile_starts, len(tokens)]):
+    for part in (tokens, virtual_rows, positions, sources, table_starts, tables, logit_rows, tile_starts):
         offsets.append(8 * len(joined))
         joined += part
     arrays = np.array(joined, np.int64)
     base = arrays.ctypes.data
     *row_arrays, logit_rows_at, tile_starts_at = (base + offset for offset in offsets)
-    fields = len(tokens), *row_arrays, len(logit_rows), logit_rows_at, len(tile_starts), tile_starts_at
+    fields = len(tokens), *row_arrays, len(logit_rows), logit_rows_at, tiles, tile_starts_at
     return np.array([fields], records.BATCH), arrays
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from baton.kernels.cpu.attention import attend
 from baton.kernels.cpu.jit import entry_point
 from baton.kernels.cpu.linear import fetch_ahead, linear, linear_tasks
-from baton.kernels.cpu.records import ATTEND, EMBED, GEGLU, LINEAR, NORM_HEADS, RMS_NORM, ROPE_AND_STORE, SWIGLU
-from baton.kernels.cpu.rowwise import embed, keep_logit_row, norm_heads, rms_norm, rope_and_store
+from baton.kernels.cpu.records import ATTEND, EMBED, LAYER_NORM, LINEAR, NORM_HEADS, RMS_NORM, ROPE_AND_STORE
+from baton.kernels.cpu.rowwise import embed, keep_logit_row, layer_norm, norm_heads, rms_norm, rope_and_store
 from baton.kernels.cpu.threads import (
     flush_denormals,
     report_tasks,
@@ -40,7 +40,7 @@ def run_forward(
     for index in range(len(operations)):
         op, stage = operations[index], stage_counters(counters, index, threads)
         rows = batch.logit_rows if op.on_logit_rows else batch.rows
-        is_product = op.code in (LINEAR, SWIGLU, GEGLU)
+        is_product = op.code == LINEAR
         if is_product:
             tasks = linear_tasks(op, rows)
         elif op.code == ATTEND:
@@ -66,6 +66,8 @@ def run_forward(
                         embed(op, batch, row, weight_tag)
                     elif op.code == RMS_NORM:
                         rms_norm(op, row)
+                    elif op.code == LAYER_NORM:
+                        layer_norm(op, row)
                     elif op.code == NORM_HEADS:
                         norm_heads(op, row)
                     elif op.code == ROPE_AND_STORE:

@@ -1,4 +1,4 @@
-"""Linear layers, plain and gated, on packed weights. A task is one block of rows times one strip of columns.
+"""Linear layers, plain and activated, on packed weights. A task is one block of rows times one strip of columns.
 
 Order: bias, then the chain over the inputs (see matmul), then the residual.
 """
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from baton.kernels.cpu.elementary import exp
+from baton.kernels.cpu.activations import gelu, relu, silu, tanh, tanh_gelu
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, TILE_ROWS, multiply, store_operand, widen_step
-from baton.kernels.cpu.records import GEGLU, LINEAR, STRIP
+from baton.kernels.cpu.records import GEGLU, GELU, RELU, STRIP, SWIGLU, TANH
 from baton.kernels.cpu.target import IS_INTEL, TARGET
 from baton.kernels.cpu.threads import is_finished
 from baton.kernels.cpu.vectors import (
@@ -24,7 +24,6 @@ from baton.kernels.cpu.vectors import (
     packed_pointer,
     prefetch,
     round_up,
-    splat,
     store,
 )
 
@@ -37,9 +36,6 @@ _FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (3, 512)
 # A tile that is one panel wide reads one stream, which is too few for the memory's bandwidth. So panels take turns.
 _TAKES_TURNS, _WIDE_TILE_ROWS, _TURN_STEPS = TARGET.accumulators == TILE_ROWS and not IS_INTEL, 2, 32
 _LINE_BYTES, _MOST_FETCHED_BYTES = 64, 64 << 10  # of each of a strip's panels
-# GELU's tanh form is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
-_GELU_LINEAR = 1.5957691216057308
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def widen_from_rows(dtype: torch.dtype) -> int:
@@ -135,12 +131,19 @@ def _write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> Non
     target, residual = floats_at(op.target), floats_at(op.residual)
     for row in range(height):
         line, offset = sums + row * STRIP, (first + row) * op.target_stride
-        if op.code != LINEAR:
+        if op.activation >= SWIGLU:
             for column in range(0, _HALF_STRIP, LANES):
                 gate, up = load(line + column), load(line + (_HALF_STRIP + column))
-                odds = gate * (splat(_GELU_LINEAR) + splat(_GELU_CUBIC) * gate * gate) if op.code == GEGLU else gate
-                activated = gate / (splat(1.0) + exp(splat(0.0) - odds))
+                activated = tanh_gelu(gate) if op.activation == GEGLU else silu(gate)
                 store(target + (offset + strip * _HALF_STRIP + column), activated * up)
+        elif op.activation == GELU:
+            for column in range(0, STRIP, LANES):
+                store(target + (offset + strip * STRIP + column), gelu(load(line + column)))
+        elif op.activation:
+            for column in range(0, STRIP, LANES):
+                x = load(line + column)
+                value = relu(x) if op.activation == RELU else tanh(x) if op.activation == TANH else tanh_gelu(x)
+                store(target + (offset + strip * STRIP + column), value)
         else:
             for column in range(0, STRIP, LANES):
                 at, value = offset + strip * STRIP + column, load(line + column)

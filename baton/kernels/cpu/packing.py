@@ -23,6 +23,7 @@ class PackedMatrix:
     bias: torch.Tensor  # fp32, one for each packed column
     outputs: int
     inputs: int
+    elements: int  # without the padding
 
 
 def pack(arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
@@ -35,7 +36,7 @@ def pack(arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None) -> Packe
     padded_bias = torch.zeros(columns)
     if bias is not None:
         padded_bias[:outputs] = bias
-    return PackedMatrix(panels, padded_bias, outputs, inputs)
+    return PackedMatrix(panels, padded_bias, outputs, inputs, weight.numel())
 
 
 def _fill(weight: torch.Tensor, panels: torch.Tensor) -> None:
@@ -59,4 +60,4 @@ def pack_gated(arena: Arena, weight: torch.Tensor, bias: torch.Tensor | None) ->
         return halves.unflatten(1, (-1, half)).transpose(0, 1).flatten(0, 2)
 
     packed = pack(arena, interleave(weight), None if bias is None else interleave(bias).flatten())
-    return PackedMatrix(packed.panels, packed.bias, outputs, packed.inputs)
+    return PackedMatrix(packed.panels, packed.bias, outputs, packed.inputs, packed.elements)

@@ -9,15 +9,18 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from baton.kernels.activation import Activation
 from baton.kernels.cpu import memory, records
 from baton.kernels.cpu.attention import KEY_TILE, attention_scratch_floats
 from baton.kernels.cpu.linear import depths_per_part, linear_scratch_floats, rows_per_block, widen_from_rows
 from baton.kernels.cpu.packing import PackedMatrix
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.vectors import LANES
-from baton.kernels.interface import Activation, KVCache, Move, Rotary
+from baton.kernels.interface import KVCache, Move, Rotary, Sees
 
-_GATED = {"silu": records.SWIGLU, "gelu_tanh": records.GEGLU}
+_ACTIVATIONS = {"silu": records.SWIGLU, "gelu_tanh": records.GEGLU, "gelu_new": records.TANH_GELU}
+_ACTIVATIONS |= {"gelu": records.GELU, "relu": records.RELU, "tanh": records.TANH}
+_SEES = {"earlier": records.SEES_EARLIER, "target": records.SEES_TARGET, "source": records.SEES_SOURCE}
 _NO_WINDOW = 1 << 40
 
 
@@ -30,7 +33,7 @@ class Value:
 
     @property
     def stride(self) -> int:
-        return self.width + -self.width % STRIP
+        return max(STRIP, self.width + -self.width % STRIP)
 
 
 @dataclass(frozen=True)
@@ -59,26 +62,40 @@ class Recorder:
         fields = {"weights": F.pad(gain.float(), (0, LANES)), "scale": eps, "residual": residual or 0}
         return self._record(records.RMS_NORM, Value(x.width, x.on_logit_rows), source=x, **fields)
 
+    def layer_norm(self, x: Value, gain: torch.Tensor, bias: torch.Tensor, eps: float) -> Value:
+        fields = {"weights": F.pad(gain.float(), (0, LANES)), "bias": F.pad(bias.float(), (0, LANES)), "scale": eps}
+        return self._record(records.LAYER_NORM, Value(x.width, x.on_logit_rows), source=x, **fields)
+
     def norm_heads(self, x: Value, gains: torch.Tensor, eps: float) -> Value:
         fields = {"weights": gains.float().contiguous(), "normed_heads": len(gains), "head_dim": gains.shape[1]}
         return self._record(records.NORM_HEADS, Value(x.width, x.on_logit_rows), source=x, scale=eps, **fields)
 
     def linear(self, x: Value, weights: PackedMatrix, residual: Value | None = None) -> Value:
-        return self._product(records.LINEAR, x, weights, residual)
+        return self._product(records.NO_ACTIVATION, x, weights, residual)
 
-    def gated_linear(self, x: Value, weights: PackedMatrix, activation: Activation) -> Value:
-        return self._product(_GATED[activation], x, weights, None)
+    def activated_linear(self, x: Value, weights: PackedMatrix, activation: Activation) -> Value:
+        return self._product(_ACTIVATIONS[activation], x, weights, None)
 
     def rope_and_store(self, qkv: Value, rotary: Rotary, cache: KVCache, layer: int) -> Value:
         queries = Value(qkv.width - 2 * cache.layout.kv_heads * cache.layout.head_dim, False)
         fields = self._cache_fields(cache, layer)
         return self._record(records.ROPE_AND_STORE, queries, source=qkv, cos=rotary.cos, sin=rotary.sin, **fields)
 
-    def attend(self, queries: Value, cache: KVCache, layer: int, scale: float) -> Value:
+    def attend(
+        self,
+        queries: Value,
+        cache: KVCache,
+        layer: int,
+        scale: float,
+        sees: Sees = "earlier",
+        bias: torch.Tensor | None = None,
+    ) -> Value:
         dim = cache.layout.head_dim
         needed = attention_scratch_floats(queries.width // dim // cache.layout.kv_heads, dim)
         self.scratch_floats = max(self.scratch_floats, needed)
-        fields = self._cache_fields(cache, layer)
+        fields = self._cache_fields(cache, layer) | {"sees": _SEES[sees]}
+        if bias is not None:  # its ends are repeated, so that a tile's entries always lie side by side
+            fields |= {"bias": F.pad(bias.float(), (KEY_TILE, KEY_TILE - 1), "replicate"), "reach": bias.shape[1] // 2}
         return self._record(records.ATTEND, Value(queries.width, False), source=queries, scale=scale, **fields)
 
     def keep_logit_rows(self, x: Value) -> Value:
@@ -126,17 +143,18 @@ class Recorder:
             for name, field in call.items():
                 held = self._buffers[field] if isinstance(field, Value) else field
                 table[name][index] = held.data_ptr() if isinstance(held, torch.Tensor) else held
-        products = np.flatnonzero(np.isin(table["code"], [records.LINEAR, *_GATED.values()]))
+        products = np.flatnonzero(table["code"] == records.LINEAR)
         table["next_product"] = np.append(products, -1)[np.searchsorted(products, range(len(table)), "right")]
         return table
 
-    def _product(self, code: int, x: Value, weights: PackedMatrix, residual: Value | None) -> Value:
+    def _product(self, activation: int, x: Value, weights: PackedMatrix, residual: Value | None) -> Value:
         assert x.width == weights.inputs
         assert residual is None or (residual.width, residual.on_logit_rows) == (weights.outputs, x.on_logit_rows)
         self.scratch_floats = max(self.scratch_floats, linear_scratch_floats(x.width))
         return self._record(
-            code,
+            records.LINEAR,
             Value(weights.outputs, x.on_logit_rows),
+            activation=activation,
             source=x,
             residual=residual or 0,
             part_depths=depths_per_part(x.width),

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-EMBED, RMS_NORM, NORM_HEADS, LINEAR, SWIGLU, GEGLU, ROPE_AND_STORE, ATTEND, KEEP_LOGIT_ROWS = range(9)
+EMBED, RMS_NORM, LAYER_NORM, NORM_HEADS, LINEAR, ROPE_AND_STORE, ATTEND, KEEP_LOGIT_ROWS = range(8)
+NO_ACTIVATION, GELU, TANH_GELU, RELU, TANH, SWIGLU, GEGLU = range(7)  # the last two have a gate
+SEES_EARLIER, SEES_TARGET, SEES_SOURCE = range(3)
 
 # Weights are padded to whole strips of four panels, and so are the rows of every activation buffer.
 STRIP = 64
@@ -24,7 +26,10 @@ OPERATION = _record(
     "target_stride",
     "residual",  # 0 for none; laid out like the target
     "weights",  # a packed matrix, or a norm's gain
-    "bias",
+    "bias",  # of a product or a norm; attention's is [heads, 2 * (reach + KEY_TILE)], or 0
+    "reach",
+    "activation",
+    "sees",
     "strips",
     "steps",  # of one panel
     "step_depths",
@@ -55,6 +60,7 @@ BATCH = _record(
     "tokens",  # [rows]
     "virtual_rows",  # [rows]: the address of a token's own embedding, or 0
     "positions",  # [rows]
+    "sources",  # [rows]
     "table_starts",  # [rows]: where the row's block table begins in `tables`
     "tables",
     "logit_rows",

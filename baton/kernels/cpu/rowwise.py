@@ -62,6 +62,21 @@ def rms_norm(op: Any, row: int) -> None:
 
 
 @kernel
+def layer_norm(op: Any, row: int) -> None:
+    """Order: the mean is summed like the squares, and taken away before they are."""
+    source, target = floats_at(op.source) + row * op.source_stride, floats_at(op.target) + row * op.target_stride
+    width, sums = op.source_width, splat(0.0)
+    for column in range(0, width, LANES):
+        sums = sums + first_lanes(load(source + column), width - column, 0.0)
+    mean = splat(lane_sum(sums) / np.float32(width))
+    for column in range(0, width, LANES):
+        store(target + column, load(source + column) - mean)
+    factor, gains, biases = splat(_inverse_rms(target, width, op.scale)), floats_at(op.weights), floats_at(op.bias)
+    for column in range(0, width, LANES):
+        store(target + column, fma(load(target + column) * factor, load(gains + column), load(biases + column)))
+
+
+@kernel
 def norm_heads(op: Any, row: int) -> None:
     source, target = floats_at(op.source) + row * op.source_stride, floats_at(op.target) + row * op.target_stride
     gains, normed = floats_at(op.weights), op.normed_heads * op.head_dim

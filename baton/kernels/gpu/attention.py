@@ -1,4 +1,4 @@
-"""Paged attention for prefill, decode and draft verification.
+"""Paged attention for prefill, decode, draft verification and encoders.
 
 Order: keys come in tiles, and tiles in splits of `SPLIT_KEYS`, all at fixed absolute positions. A split starts from
 nothing and takes in its tiles in ascending order, by online softmax. The splits are then merged in ascending order.
@@ -13,11 +13,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from baton.kernels.gpu.elementary import INFINITY, divide, tree_sum
+from baton.kernels.gpu.elementary import INFINITY, LOG2_E, divide, tree_sum
 from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
 
 SPLIT_KEYS = 256
-TILE_FIELDS = 5  # first row, tokens, first position, table start, first slot
+TILE_FIELDS = 6  # first row, tokens, first position, table start, first slot, source
 _SPLIT, _FIELDS = tl.constexpr(SPLIT_KEYS), tl.constexpr(TILE_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
@@ -59,6 +59,19 @@ def _nothing(LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _keys_of(tile: tl.tensor, WINDOW: tl.constexpr, FIRST: tl.constexpr, SEES: tl.constexpr) -> tl.tensor:
+    """The oldest position that any of its tokens sees, and the end."""
+    first = tl.load(tile + 2)
+    oldest = tl.maximum(first + 1 - WINDOW, 0) if WINDOW > 0 else first * 0
+    if FIRST > 0:
+        oldest = tl.maximum(oldest, FIRST)
+    if SEES == "target":
+        oldest = tl.maximum(oldest, tl.load(tile + 5))
+    end = tl.load(tile + 5) if SEES == "source" else first + tl.load(tile + 1)
+    return oldest, end
+
+
+@triton.jit
 def _take_in(
     peak: tl.tensor,
     total: tl.tensor,
@@ -71,12 +84,16 @@ def _take_in(
     table: tl.tensor,
     cache: tl.tensor,
     scale: tl.tensor,
+    bias: tl.tensor,
+    head: tl.tensor,
     DIM: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     FIRST: tl.constexpr,
+    SEES: tl.constexpr,
+    REACH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
     """The tile of keys from `start`. Only the blocks of positions `oldest` to `end` exist."""
@@ -88,12 +105,16 @@ def _take_in(
     is_written = ((key >= oldest) & (key < end))[:, None] & (column < DIM)[None, :]
     values = tl.load(cache + (block + (SLOTS + key % SLOTS) * DIM)[:, None] + column[None, :], is_written, 0.0)
 
-    is_seen = key[None, :] <= position[:, None]
+    is_seen = key[None, :] < end if SEES == "source" else key[None, :] <= position[:, None]
     if WINDOW > 0:
         is_seen &= key[None, :] > position[:, None] - WINDOW
-    if FIRST > 0:
-        is_seen &= key[None, :] >= FIRST
-    scores = tl.where(is_seen, tl.dot(query, keys, input_precision="ieee") * scale, -INFINITY)
+    if FIRST > 0 or SEES == "target":
+        is_seen &= key[None, :] >= oldest
+    scores = tl.dot(query, keys, input_precision="ieee") * scale
+    if bias is not None:
+        distance = tl.minimum(tl.maximum(key[None, :] - position[:, None], -REACH), REACH)
+        scores += tl.load(bias + (head * (2 * REACH + 1) + REACH)[:, None] + distance) * LOG2_E
+    scores = tl.where(is_seen, scores, -INFINITY)
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
     mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
@@ -123,6 +144,7 @@ def attend(
     tiles: tl.tensor,
     out: tl.tensor,
     stats: tl.tensor,
+    bias: tl.tensor,
     group: tl.int32,
     scale: tl.float32,
     HEADS: tl.constexpr,
@@ -133,6 +155,8 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     FIRST: tl.constexpr,
+    SEES: tl.constexpr,
+    REACH: tl.constexpr,
     KEYS: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -141,10 +165,7 @@ def attend(
     SHARING: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _FIELDS, tl.program_id(0) % KV_HEADS
     tokens, first = tl.load(tile + 1), tl.load(tile + 2)
-    end = first + tokens
-    oldest = tl.maximum(first + 1 - WINDOW, 0) if WINDOW > 0 else first * 0
-    if FIRST > 0:
-        oldest = tl.maximum(oldest, FIRST)
+    oldest, end = _keys_of(tile, WINDOW, FIRST, SEES)
     own_split, splits = oldest // _SPLIT + tl.program_id(1), (end + _SPLIT - 1) // _SPLIT
     if own_split < splits:  # a tile that pads a graph's batch ends at 0
         line, column = tl.arange(0, LINES), tl.arange(0, COLUMNS)[None, :]
@@ -159,8 +180,8 @@ def attend(
             # One loop, so that the loads run ahead across the edge of a split.
             for start in range(oldest // KEYS * KEYS, end, KEYS):
                 peak, total, mixed = _take_in(
-                    peak, total, mixed, query, position, start, oldest, end, table, own, scale,
-                    DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, KEYS,
+                    peak, total, mixed, query, position, start, oldest, end, table, own, scale, bias, head,
+                    DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
                 )  # fmt: skip
                 edge = start + KEYS
                 if (edge >= end) | (edge % _SPLIT == 0):
@@ -173,8 +194,8 @@ def attend(
                 since, until = tl.maximum(split * _SPLIT, oldest // KEYS * KEYS), tl.minimum((split + 1) * _SPLIT, end)
                 for start in range(since, until, KEYS):
                     peak, total, mixed = _take_in(
-                        peak, total, mixed, query, position, start, oldest, end, table, own, scale,
-                        DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, KEYS,
+                        peak, total, mixed, query, position, start, oldest, end, table, own, scale, bias, head,
+                        DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
                     )  # fmt: skip
                 slot = (tl.load(tile + 4) + token * splits + split).to(tl.int64) * HEADS + head
                 tl.store(out + slot[:, None] * DIM + column, mixed, live)
@@ -191,13 +212,14 @@ def merge_splits(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
+    SEES: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     tile = tiles + tl.program_id(0) * _FIELDS
-    row, tokens, first, first_slot = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 4)
-    oldest = tl.maximum(first + 1 - WINDOW, 0) if WINDOW > 0 else first * 0
-    splits = (first + tokens + _SPLIT - 1) // _SPLIT
+    row, tokens, first_slot = tl.load(tile), tl.load(tile + 1), tl.load(tile + 4)
+    oldest, end = _keys_of(tile, WINDOW, 0, SEES)
+    splits = (end + _SPLIT - 1) // _SPLIT
     head, column = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.arange(0, COLUMNS)[None, :]
     live = (head < HEADS)[:, None] & (column < DIM)
     for token in range(tokens):

@@ -50,6 +50,9 @@ class TritonKernels:
     def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
         return self.pack(weight, bias)
 
+    def elements_of(self, matrix: Matrix) -> int:
+        return matrix.weight.numel()
+
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         self.device.release_spare_memory()
         return KVCache(layout, self.device.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype]))
@@ -85,13 +88,15 @@ class TritonKernels:
         try:
             with self.device.active():
                 self_check.check_operations(forward)
-                self_check.check_sampling(forward, self, num_tokens)
+                if num_tokens:
+                    self_check.check_sampling(forward, self, num_tokens)
                 if self.device.can_time:
                     forward.tune()
                 self.device.release_spare_memory()
-                forward.capture(self._graph_sizes, self._pads_graphs)
-                if sizes := [size for size in self._graph_sizes if size <= forward.max_tokens]:
-                    self_check.check_graphs(forward, min(sizes))
+                sizes = [size for size in self._graph_sizes if num_tokens and size <= forward.max_tokens]
+                forward.capture(sizes, self._pads_graphs)
+                if sizes:
+                    self_check.check_graphs(forward, cache, min(sizes))
                 self.copy_block(cache, 0, 0)
         except torch.OutOfMemoryError:
             raise

@@ -57,7 +57,7 @@ class Layout:
             self._positions += range(span.start, span.start + count)
             self._table_starts += [table] * count
             self._tables += span.blocks
-            self.logit_rows += range(row + count - span.logit_rows, row + count)
+            self.logit_rows += [row + offset for offset in span.logit_offsets]
 
             shape, splits = self._short, -(-(span.start + count) // SPLIT_KEYS)
             if wholes and (count > shape.tokens(sharing_heads) or self._slots + count * splits > MOST_SLOTS):
@@ -65,7 +65,7 @@ class Layout:
             step = shape.tokens(sharing_heads)
             for done in reversed(range(0, count, step)):  # the tiles with the most keys start first
                 tokens = min(step, count - done)
-                self._tiles[shape].append((row + done, tokens, span.start + done, table, self._slots))
+                self._tiles[shape].append((row + done, tokens, span.start + done, table, self._slots, span.source))
                 self._slots += tokens * splits * shape.is_split
             self._most_splits = max(self._most_splits, splits * shape.is_split)
 

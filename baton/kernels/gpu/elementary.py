@@ -43,3 +43,19 @@ def log(x: tl.tensor) -> tl.tensor:
     exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
     mantissa = (bits - (exponent << 23)).to(tl.float32, bitcast=True)
     return exponent.to(tl.float32) * _LN_2 + log_of_ratio(divide(mantissa - 1.0, mantissa + 1.0))
+
+
+@triton.jit
+def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "relu":
+        y = tl.where(x < 0, 0.0, x)
+    elif KIND == "tanh":
+        y = divide(tl.full(x.shape, 2.0, tl.float32), 1.0 + tl.exp2(-2.0 * x * LOG2_E)) - 1.0
+    elif KIND == "gelu":  # the normal tail is Abramowitz and Stegun's 26.2.17
+        t = divide(tl.full(x.shape, 1.0, tl.float32), 1.0 + 0.2316419 * tl.abs(x))
+        series = t * (0.127414796 + t * (-0.142248368 + t * (0.710706871 + t * (-0.726576013 + t * 0.530702714))))
+        y = tl.where(x < 0, 0.0, x) - tl.abs(x) * series * tl.exp2(-0.5 * x * x * LOG2_E)
+    else:  # x times a sigmoid, since (1 + tanh(z)) / 2 is sigmoid(2 z)
+        z = x if KIND == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)
+        y = divide(x, 1.0 + tl.exp2(-z * LOG2_E))
+    return y

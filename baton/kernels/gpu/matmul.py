@@ -1,4 +1,4 @@
-"""Matrix products, for one row or thousands, with SwiGLU or GeGLU at their end.
+"""Matrix products, for one row or thousands, with any activation at their end.
 
 Order: the inputs are cut into equal parts, whose number follows from the whole matrix's shape alone. Each part is one
 ascending chain of 16-deep tensor-core steps (of FMAs in fp32), and the first part then takes the bias. Whoever reads
@@ -13,9 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.kernels.activation import GATES, Activation
 from baton.kernels.gpu.device import Device
-from baton.kernels.gpu.elementary import LOG2_E, divide
-from baton.kernels.interface import Activation
+from baton.kernels.gpu.elementary import activate
 
 # A narrow matrix is cut until one row's product has this many tiles: fewer cannot draw a large card's bandwidth.
 _ENOUGH_TILES = 96
@@ -73,10 +73,20 @@ def multiply(
 ) -> torch.Tensor:
     """[parts, rows, outputs] in fp32; after an activation, one part in the weights' dtype."""
     rows, (height, inputs) = x.shape[0], matrix.weight.shape
-    parts, outputs = (1, height // 2) if activation else (parts_of(matrix.whole_outputs or height, inputs), height)
+    parts = 1 if activation else parts_of(matrix.whole_outputs or height, inputs)
+    outputs = height // 2 if activation in GATES else height
     out = device.empty(parts, rows, outputs, dtype=x.dtype if activation else torch.float32)
     grid = -(-rows // tile.rows) * -(-height // tile.outputs), parts
-    shape = outputs, inputs, inputs // parts, activation or "", tile.rows, tile.outputs, tile.inputs
+    shape = (
+        outputs,
+        inputs,
+        inputs // parts,
+        activation or "",
+        activation in GATES,
+        tile.rows,
+        tile.outputs,
+        tile.inputs,
+    )
     device.launch(
         product,
         grid,
@@ -105,18 +115,19 @@ def product(
     INPUTS: tl.constexpr,
     PART_INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    IS_GATED: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if ACTIVATION != "" else TILE_OUTPUTS
+    WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if IS_GATED else TILE_OUTPUTS
     BAND_TILES: tl.constexpr = _BAND * ((OUTPUTS + WRITTEN - 1) // WRITTEN)
     band, within, part = tl.program_id(0) // BAND_TILES, tl.program_id(0) % BAND_TILES, tl.program_id(1)
     height = tl.minimum((rows + TILE_ROWS - 1) // TILE_ROWS - band * _BAND, _BAND)
     row = (band * _BAND + within % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     first, lane = within // height * WRITTEN, tl.arange(0, TILE_OUTPUTS)
     # Past an edge the last line is read again, and never stored.
-    if ACTIVATION != "":
+    if IS_GATED:
         # Eight gates, then their eight ups: a tensor core leaves lines 8 apart in one thread.
         line = tl.minimum(first + lane // 16 * 8 + lane % 8, OUTPUTS - 1) + lane // 8 % 2 * OUTPUTS
     else:
@@ -140,12 +151,12 @@ def product(
     y = tl.trans(sums)
     if bias is not None:
         y += tl.load(bias + line, part == 0, 0.0).to(tl.float32)[None, :]
-    if ACTIVATION != "":
+    if IS_GATED:
         pairs = tl.permute(tl.reshape(y, [TILE_ROWS, WRITTEN // 8, 2, 8]), (0, 1, 3, 2))
         gate, up = tl.split(tl.reshape(pairs, [TILE_ROWS, WRITTEN, 2]))
-        # Both activations are the gate times a sigmoid, since (1 + tanh(z)) / 2 is sigmoid(2 z).
-        z = gate if ACTIVATION == "silu" else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-        y = divide(gate, 1.0 + tl.exp2(-z * LOG2_E)) * up
+        y = activate(gate, ACTIVATION) * up
+    elif ACTIVATION != "":
+        y = activate(y, ACTIVATION)
     column = first + tl.arange(0, WRITTEN)
     places = out + (part.to(tl.int64) * rows + row)[:, None] * OUTPUTS + column[None, :]
     tl.store(places, y.to(out.dtype.element_ty), (row < rows)[:, None] & (column < OUTPUTS)[None, :])

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
+from baton.kernels.activation import Activation
 from baton.kernels.gpu import attention, matmul, rowwise
 from baton.kernels.gpu.batch import Batch
 from baton.kernels.gpu.device import Device, power_of_two
 from baton.kernels.gpu.matmul import Matrix
 from baton.kernels.gpu.tiles import Tiles
-from baton.kernels.interface import Activation, KVCache, Move, Rotary
+from baton.kernels.interface import KVCache, Move, Rotary, Sees
 
+_LOG2_E = math.log2(math.e)
 _TILE_ELEMENTS = 2048  # of a row-wise kernel
 _ENOUGH_PROGRAMS, _FEWEST_LANES = 512, 4  # a lane takes every nth split of a tile
 
@@ -47,15 +49,11 @@ class TritonOps:
         return Rows(out)
 
     def rms_norm(self, x: Rows, gain: torch.Tensor, eps: float, residual: Rows | None = None) -> Rows:
-        device, (parts, rows, width) = self._device, x.parts.shape
-        out = device.empty(1, rows, width, dtype=self._dtype if residual is None else torch.float32)
-        sums = None if x.is_settled else device.empty(1, rows, width)
-        grid, tile = _cover(rows, width, whole_rows=True)
-        args = x.parts, x.residual, sums, gain, out, rows, eps, parts, width, *tile
-        device.launch(rowwise.add_and_norm, grid, *args, warps=min(16, max(4, tile[1] // 512)))
-        if sums is not None:
-            x.parts, x.residual = sums, None
-        return Rows(out, self._residual(residual))
+        normed = self._norm(x, gain, None, eps, self._dtype if residual is None else torch.float32)
+        return Rows(normed, self._residual(residual))
+
+    def layer_norm(self, x: Rows, gain: torch.Tensor, bias: torch.Tensor, eps: float) -> Rows:
+        return Rows(self._norm(x, gain, bias, eps, torch.float32))  # it is the next residual too
 
     def norm_heads(self, x: Rows, gains: torch.Tensor, eps: float) -> Rows:
         source, (normed, dim) = self._parts(x), gains.shape
@@ -69,7 +67,7 @@ class TritonOps:
     def linear(self, x: Rows, weights: Matrix, residual: Rows | None = None) -> Rows:
         return Rows(self._multiply(x, weights, None), self._residual(residual))
 
-    def gated_linear(self, x: Rows, weights: Matrix, activation: Activation) -> Rows:
+    def activated_linear(self, x: Rows, weights: Matrix, activation: Activation) -> Rows:
         return Rows(self._multiply(x, weights, activation))
 
     def rope_and_store(self, qkv: Rows, rotary: Rotary, cache: KVCache, layer: int) -> Rows:
@@ -83,7 +81,15 @@ class TritonOps:
         self._device.launch(rowwise.rope_and_store, grid, *args)
         return Rows(queries)
 
-    def attend(self, queries: Rows, cache: KVCache, layer: int, scale: float) -> Rows:
+    def attend(
+        self,
+        queries: Rows,
+        cache: KVCache,
+        layer: int,
+        scale: float,
+        sees: Sees = "earlier",
+        bias: torch.Tensor | None = None,
+    ) -> Rows:
         device, batch, layout = self._device, self._batch, cache.layout
         source, (group, index) = self.settled(queries, cache.data.dtype), layout.place_of(layer)
         dim, columns = layout.head_dim, attention.padded_dim(layout)
@@ -97,15 +103,15 @@ class TritonOps:
                 target, stats = device.empty(batch.slots, heads, dim), device.empty(batch.slots, heads, 2)
                 lanes = min(batch.most_splits, max(_FEWEST_LANES, _ENOUGH_PROGRAMS // programs))
             lines = power_of_two(heads // layout.kv_heads, least=shape.lines)
-            args = source, cache.data[0, index], batch.tables, tiles, target, stats, group, scale * math.log2(math.e)
-            seen = window, layout.first_position
+            args = source, cache.data[0, index], batch.tables, tiles, target, stats, bias, group, scale * _LOG2_E
+            seen = window, layout.first_position, sees, 0 if bias is None else bias.shape[1] // 2
             sizes = heads, *_geometry(cache), *seen, attention.keys_per_tile(layout), lines, columns
             device.launch(attention.attend, (programs, lanes), *args, *sizes, warps=shape.warps, stages=shape.stages)
             if shape.is_split:
                 merged = max(1, 512 // columns)
                 grid = count, -(-heads // merged)
                 device.launch(
-                    attention.merge_splits, grid, target, stats, tiles, out, heads, dim, window, merged, columns
+                    attention.merge_splits, grid, target, stats, tiles, out, heads, dim, window, sees, merged, columns
                 )
         device.mark()
         return Rows(out)
@@ -138,6 +144,18 @@ class TritonOps:
         self._device.launch(
             rowwise.settle, grid, x.parts, x.residual, chosen, out, rows, source_rows, parts, width, *tile
         )
+        return out
+
+    def _norm(
+        self, x: Rows, gain: torch.Tensor, bias: torch.Tensor | None, eps: float, dtype: torch.dtype
+    ) -> torch.Tensor:
+        device, (parts, rows, width) = self._device, x.parts.shape
+        out, sums = device.empty(1, rows, width, dtype=dtype), None if x.is_settled else device.empty(1, rows, width)
+        grid, tile = _cover(rows, width, whole_rows=True)
+        args = x.parts, x.residual, sums, gain, bias, out, rows, eps, parts, width, *tile
+        device.launch(rowwise.add_and_norm, grid, *args, warps=min(16, max(4, tile[1] // 512)))
+        if sums is not None:
+            x.parts, x.residual = sums, None
         return out
 
     def _multiply(self, x: Rows, matrix: Matrix, activation: Activation | None) -> torch.Tensor:

@@ -76,6 +76,7 @@ def add_and_norm(
     residual: tl.tensor,
     sums: tl.tensor,
     gain: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
     eps: tl.float32,
@@ -84,7 +85,7 @@ def add_and_norm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes the sum, which is the next residual, and its RMS norm."""
+    """Writes the sum, which is the next residual, and its RMS norm. With a bias, that is a layer norm."""
     row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
     x = _load_sum(parts, at, live, rows.to(tl.int64) * WIDTH, PARTS)
@@ -93,7 +94,12 @@ def add_and_norm(
         x += tl.load(residual + at, live, 0.0)
     if sums is not None:
         tl.store(sums + at, x, live)
-    tl.store(out + at, (x * _inverse_rms(x, eps, WIDTH) * gains).to(out.dtype.element_ty), live)
+    if bias is not None:
+        x = tl.where(live, x - (tree_sum(x) * (1 / WIDTH))[:, None], 0.0)
+    y = x * _inverse_rms(x, eps, WIDTH) * gains
+    if bias is not None:
+        y += tl.load(bias + column, column < WIDTH, 0.0)
+    tl.store(out + at, y.to(out.dtype.element_ty), live)
 
 
 @triton.jit(do_not_specialize=["rows"])

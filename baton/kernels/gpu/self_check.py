@@ -40,6 +40,10 @@ def _some_tokens(program: Program, count: int) -> list[int]:
     return [mix(0, index) % program.survey.vocab_size for index in range(count)]
 
 
+def _noise(shape: Sequence[int]) -> torch.Tensor:
+    return torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, shape))
+
+
 def check_operations(program: Program) -> None:
     """Drops the tile shapes that differ or do not fit the card, and compiles the others."""
     program.forward(_CheckedOps(program))
@@ -53,10 +57,13 @@ class _CheckedOps:
         layout, count = program.survey.layout, min(_TOKENS, program.survey.positions)
         assert layout
         blocks = range(layout.stretches_for(count) * layout.groups)[::-1]
-        self._spans = [Span(_some_tokens(program, count), 0, blocks, min(count, _LOGIT_ROWS))]
+        # An encoder's input is all source. A decoder that follows one finds noise in the source's place.
+        start = count // 2 * ("target" in program.survey.sights)
+        source, tokens = start or count * ("source" in program.survey.sights), _some_tokens(program, count - start)
+        self._spans = [Span(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)]
         self._reference = ReferenceOps(self._spans)
         self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks))
-        self._cache.data.zero_()
+        self._cache.data.copy_(_noise(self._cache.data.shape))
         self._ops = self._ops_with(attention.tiles_for(layout)[0])
 
     def _ops_with(self, tile: Tile) -> TritonOps:
@@ -68,7 +75,10 @@ class _CheckedOps:
         if shape.is_split:  # it ends on single tokens, as decode has them
             (whole,) = spans
             edges = sorted({0, *range(max(0, len(whole.tokens) - 2), len(whole.tokens) + 1)})
-            spans = [Span(whole.tokens[a:b], a, whole.blocks, 0) for a, b in itertools.pairwise(edges)]
+            spans = [
+                Span(whole.tokens[a:b], whole.start + a, whole.blocks, 0, source=whole.source)
+                for a, b in itertools.pairwise(edges)
+            ]
         batch = program.lay_out(spans, [shape]).send(program.device)
         return TritonOps(program.device, program.dtype, Tiles(set(every) - {product}), batch)
 
@@ -76,7 +86,7 @@ class _CheckedOps:
         """Each rank checks itself alone, so noise stands in for what the others would send."""
 
         def fill(_: torch.Tensor, target: torch.Tensor) -> None:
-            target.copy_(torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, target.shape)))
+            target.copy_(_noise(target.shape))
 
         return self._ops.relay(x, width, fill)
 
@@ -95,7 +105,8 @@ class _CheckedOps:
         expected = getattr(self._reference, name)(*plain)
         result = getattr(self._ops, name)(*args)
         ours = self._ops.settled(result)
-        self._compare(name, ours, expected.to(result.parts.dtype))
+        if ours.numel():  # keys and values may be stored with no queries beside them
+            self._compare(name, ours, expected.to(result.parts.dtype))
         if name == "rope_and_store":
             index = self._cache.layout.place_of(args[3])[1]
             self._compare("the KV cache", *(c.data[:, index].flatten(0, 2) for c in (self._cache, plain[2])))
@@ -109,13 +120,15 @@ class _CheckedOps:
             return arg.parts.shape, arg.parts.dtype, arg.residual is None
         if isinstance(arg, matmul.Matrix):
             return arg.weight.shape, arg.bias is None, arg.whole_outputs
+        if isinstance(arg, str):
+            return arg
         return arg in self._cache.layout.sliding_layers if isinstance(arg, int) else type(arg)
 
     def _other_tiles(self, name: str) -> Sequence[Tile]:
         tiles = self._program.tiles
         if name == "attend":
             return tiles.of_attention(self._cache.layout)[1:]
-        return tiles.of_products(self._program.dtype)[1:] if name in ("linear", "gated_linear") else []
+        return tiles.of_products(self._program.dtype)[1:] if name in ("linear", "activated_linear") else []
 
     def _try(self, tile: Tile, name: str, args: tuple[Any, ...], first: torch.Tensor) -> None:
         ops = self._ops_with(tile)
@@ -136,11 +149,12 @@ class _CheckedOps:
             raise _refuse(self._program, f"{what} disagrees with the reference")
 
 
-def check_graphs(program: Program, size: int) -> None:
+def check_graphs(program: Program, cache: KVCache, size: int) -> None:
     """A replay must give the bits of plain launches. It writes to the pool's first blocks, which are not in use yet."""
-    assert program.survey.layout
+    blocks, source = range(cache.layout.groups), int("source" in program.survey.sights)
+    cache.data[: len(blocks)] = 1
     for token in _some_tokens(program, 2):
-        spans = [Span([token], 0, range(program.survey.layout.groups), 1)] * size
+        spans = [Span([token], source, blocks, 1, source=source)] * size
         replayed = program(spans).view(torch.int32).clone()
         if not torch.equal(replayed, program.launch(program.lay_out(spans).send(program.device)).view(torch.int32)):
             raise _refuse(program, "a CUDA graph gives other bits than plain launches (try `cuda_graph_config: null`)")

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import torch
 
+from baton.kernels.activation import Activation
 from baton.kernels.gpu import attention, matmul
 from baton.kernels.gpu.device import Device, power_of_two
 from baton.kernels.gpu.matmul import Matrix
-from baton.kernels.interface import Activation
 from baton.kernels.kv_layout import KVLayout
 
 Tile = matmul.Tile | attention.Tile

@@ -9,10 +9,13 @@ def _corrupt_a_kv_block():
     """The first block of each read over ZMQ arrives as zeros."""
     on_read_end = GenerationPhase.on_read_end
 
+    def zero(block):
+        block.cast("B")[:] = bytes(block.nbytes)
+        return True
+
     def corrupting(phase, read, *others):
         _, target, _ = next(iter(read.runs(1)))
-        block = phase._transceiver._pool.read([target])
-        block.cast("B")[:] = bytes(block.nbytes)
+        phase._transceiver._pool.write([target], zero)
         on_read_end(phase, read, *others)
 
     GenerationPhase.on_read_end = corrupting

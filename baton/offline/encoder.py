@@ -1,0 +1,88 @@
+"""The Python API of an encoder."""
+
+import numbers
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from baton.errors import RequestError
+from baton.frontend.encoding import InputOptions, begin_embeddings, begin_scores
+from baton.frontend.strict import as_request_error
+from baton.frontend.transcript import Transcript
+from baton.offline.loaded import Loaded
+from baton.offline.run import Run
+from baton.protocol.request import Encoding
+
+Inputs = str | Iterable[int] | Iterable[str | Iterable[int]]  # one text or list of token ids, or many
+
+
+class Encoder(Loaded):
+    """A BERT or RoBERTa in this process. It is opened and closed as an `LLM` is, and threads share its batches.
+
+    `options` are those of the routes: `truncate`, `truncate_prompt_tokens` and `add_special_tokens`.
+    """
+
+    _is_encoder = True
+
+    def embed(self, inputs: Inputs, dimensions: int | None = None, **options: Any) -> torch.Tensor:
+        """[inputs, width], pooled and normalised as the model's files say."""
+        if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
+            raise RequestError(f"dimensions must be a whole number from 1 up, not {dimensions!r}", "dimensions")
+        vectors = self._encode(inputs, Encoding(dimensions=dimensions or 0), options)
+        return torch.stack(vectors) if vectors else torch.empty(0, dimensions or self._opened().intake.width)
+
+    def hidden_states(self, inputs: Inputs, **options: Any) -> list[torch.Tensor]:
+        """For each input, the last layer's [tokens, width]."""
+        width = self._opened().intake.width
+        return [rows.view(-1, width) for rows in self._encode(inputs, Encoding(is_raw=True), options)]
+
+    def score(self, query: str, documents: str | Iterable[str], **options: Any) -> list[float]:
+        """A cross-encoder's score of each document, in their order. Higher is more relevant."""
+        listed = [documents] if isinstance(documents, str) or not isinstance(documents, Iterable) else list(documents)
+        if not all(isinstance(text, str) for text in [query, *listed]):
+            raise RequestError("the query and each document must be text", "documents")
+        local = self._opened()
+        transcripts = begin_scores(local.intake, query, listed, _checked(options), local.limits)
+        return [score.item() for score in self._answers(transcripts)]
+
+    def _encode(self, inputs: Inputs, asked: Encoding, options: dict[str, Any]) -> list[torch.Tensor]:
+        local = self._opened()
+        return self._answers(begin_embeddings(local.intake, _listed(inputs), _checked(options), local.limits, asked))
+
+    def _answers(self, transcripts: list[Transcript]) -> list[torch.Tensor]:
+        driver, runs = self._opened().driver, [Run(1, None) for _ in transcripts]
+        for run, transcript in zip(runs, transcripts, strict=True):
+            run.transcript = transcript
+        driver.submit(runs)
+        try:
+            for run in runs:
+                run.has_ended.wait()
+                if run.error:
+                    raise run.error
+        finally:
+            driver.cancel(runs)
+        return [torch.frombuffer(bytearray(run.pieces[0].tokens[0].logits), dtype=torch.float32) for run in runs]
+
+
+def _checked(options: dict[str, Any]) -> InputOptions:
+    try:
+        return InputOptions.model_validate(options)
+    except ValidationError as error:
+        raise as_request_error(error) from None
+
+
+def _listed(inputs: Any) -> list[str | list[int]]:
+    def one(given: Any) -> str | list[int]:
+        if isinstance(given, bytes | Mapping):
+            raise TypeError
+        return given if isinstance(given, str) else [operator.index(token) for token in given]
+
+    try:
+        inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
+        items = [inputs] if isinstance(inputs, str | bytes | Mapping) else list(inputs)
+        return [one(items)] if items and isinstance(items[0], numbers.Integral) else [one(item) for item in items]
+    except TypeError:
+        raise RequestError("an input must be text or a list of token ids", "input") from None
