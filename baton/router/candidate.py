@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from baton.protocol.messages import Peer, Welcome
+from baton.router.cache_index import CacheIndex
 from baton.router.settings import Role
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 _PACE_HALF_LIFE_SECONDS = 10.0
 
 
-@dataclass
+@dataclass(slots=True)
 class Backlog:
     """The prompt tokens that wait for a worker, and how fast it has been getting through them.
 
@@ -43,7 +44,7 @@ class Backlog:
         return seconds * self.tokens / self._done_tokens if self._done_tokens >= 1 else seconds
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Candidate:
     """It counts this router's work alone."""
 
@@ -62,6 +63,8 @@ class Candidate:
     is_draining: bool = False
     is_dismissed: bool = False  # it was told that it may go
     last_chosen: int = 0
+    index: CacheIndex | None = None  # has `cached` and `expected` too, once caches have been compared
+    slot: int = 0  # in that index
 
     def cached_tokens(self, keys: list[bytes]) -> int:
         """A cache gives up a prompt's end first, so a bisection finds how much of it is left."""
@@ -76,13 +79,24 @@ class Candidate:
     def on_cache_events(self, events: dict[bytes, bool]) -> None:
         for key, is_cached in events.items():
             (self.cached.add if is_cached else self.cached.discard)(key)
+        if self.index:
+            changed = [key for key in events if key not in self.expected]
+            self.index.add(self.slot, [key for key in changed if events[key]])
+            self.index.remove(self.slot, [key for key in changed if not events[key]])
 
     def expect(self, keys: list[bytes]) -> None:
         """So that prompts which arrive together, with a new prefix in common, go to one worker."""
         if self.limits.reuses_blocks:
             self.expected.update(keys)
+            if self.index:
+                self.index.add(self.slot, keys)
 
     def stop_expecting(self, keys: list[bytes]) -> None:
+        gone = []
         for key in keys if self.limits.reuses_blocks else ():
             if (count := self.expected.pop(key) - 1) > 0:
                 self.expected[key] = count
+            elif key not in self.cached:
+                gone.append(key)
+        if self.index:
+            self.index.remove(self.slot, gone)
