@@ -9,14 +9,13 @@ import click
 import msgspec
 
 from baton import __version__
-from baton.cli import bench_workload, measuring
+from baton.cli import bench_costs, bench_workload, measuring
 from baton.errors import SetupError
 from baton.evals.rows import parse_json
 
-_MILLISECONDS = measuring.Finite(0, 1e9, min_open=True)
 _LIMITS = ("ttft_ms", "itl_ms", "itl_statistic")
 # They say what was measured, or where the results go, and not how.
-_NOT_SETTINGS = ("path", "splits", "urls", "model", "api_key", "out", "include")
+_NOT_SETTINGS = ("path", "splits", "urls", "model", "api_key", "out", "include", "step_costs", "rounds")
 _MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "precision")
 
 
@@ -25,18 +24,12 @@ _MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "prec
 @bench_workload.options
 @click.option("--goodput", is_flag=True, help="Search from --rate for the highest at which 90% meet both limits.")
 @click.option("--precision", type=measuring.Finite(0.01, 1), default=0.1, help="Where the search stops: 0.1 is 10%.")
-@click.option("--ttft_ms", type=_MILLISECONDS, default=2000, help="The limit on a request's time to first token.")
-@click.option("--itl_ms", type=_MILLISECONDS, default=100, help="The limit on its inter-token latency.")
-@click.option(
-    "--itl_statistic",
-    type=click.Choice(["mean", "p99", "max"], case_sensitive=False),
-    default="mean",
-    help="Of a request's gaps, the one that must meet that limit.",
-)
+@bench_workload.limit_options
 @click.option("--warm_up", type=click.IntRange(0, 4096), default=2, help="Short requests that are not measured.")
 @click.option("--prompt_seed", type=int, help="For the token ids.  [default: new, so that no earlier run's are cached]")
 @click.option("--extra_body", default="{}", metavar="JSON", help='More parameters, such as {"temperature": 1}.')
 @click.option("--include", multiple=True, type=Path, metavar="DIR", help="Earlier results to show beside these.")
+@bench_costs.options
 def bench(**flags: Any) -> None:
     """Measure the latency, throughput and goodput of running servers, or of a cluster in several layouts.
 
@@ -51,6 +44,8 @@ def bench(**flags: Any) -> None:
     from baton.evals.load.runner import Bench
     from baton.evals.output import RESULTS_FILE, make_folder, say, write_json
 
+    if flags["step_costs"]:
+        bench_costs.measure(flags)
     targets, earlier = measuring.targets_of(flags), [read_results(path.expanduser()) for path in flags["include"]]
     if not (targets or earlier):
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")

@@ -1,4 +1,4 @@
-"""The flags of `baton bench` that describe a workload, and the workloads that they ask for."""
+"""The flags that describe a workload and its limits, and the workloads that they ask for. `baton plan` has most."""
 
 import math
 from pathlib import Path
@@ -14,6 +14,7 @@ from baton.evals.load.traces import read_trace
 from baton.evals.load.workloads import MAX_REQUESTS, MAX_TOKENS, Visit, Workload
 
 _TOKENS, _SCALE = click.IntRange(1, MAX_TOKENS), Finite(1e-6, 1000)
+_MILLISECONDS = Finite(0, 1e9, min_open=True)
 _MOST_AT_ONCE = 1 << 16
 _DEFAULT_REQUESTS = 100
 _SYNTHETIC = ("input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns", "think_seconds")
@@ -24,6 +25,7 @@ _NEEDS = {
     "prefixes": "prefix_tokens",
     "think_seconds": "turns",
     "precision": "goodput",
+    "rounds": "step_costs",
 }
 _EXCLUDES = {
     "trace": _SYNTHETIC,
@@ -43,10 +45,7 @@ class _Several(click.ParamType):
         return [self._each.convert(item.strip(), param, ctx) for item in value.split(",")]
 
 
-options = common.together(
-    click.option(
-        "--requests", type=click.IntRange(1, MAX_REQUESTS), help="In a trial.  [default: 100, or a whole trace]"
-    ),
+shape_options = common.together(
     click.option("--input_tokens", type=_TOKENS, default=256, help="New ones in each prompt."),
     click.option("--output_tokens", type=_TOKENS, default=128),
     click.option("--prefix_tokens", type=click.IntRange(0, MAX_TOKENS), default=0, help="Shared, before the new ones."),
@@ -60,18 +59,37 @@ options = common.together(
     click.option("--output_scale", type=_SCALE, help="For its outputs alone.  [default: --length_scale]"),
     click.option("--max_input_tokens", type=_TOKENS, default=MAX_TOKENS, help="Cuts its scaled prompts."),
     click.option("--max_output_tokens", type=_TOKENS, default=MAX_TOKENS, help="Cuts its scaled outputs."),
-    click.option(
-        "--streams", type=click.IntRange(0, _MOST_AT_ONCE), default=0, help="Steady ones, beside the requests."
-    ),
-    click.option("--stream_input_tokens", type=_TOKENS, default=32),
-    click.option("--stream_output_tokens", type=click.IntRange(2, MAX_TOKENS), default=512, help="Then it is renewed."),
-    click.option("--rate", type=_Several(Finite(1e-4, 1e6)), help="Open loop: requests a second, such as 0.5,1,2."),
+)
+pattern_options = common.together(
     click.option(
         "--arrivals",
         type=click.Choice(["poisson", "bursty", "even"], case_sensitive=False),
         help="Their pattern.  [default: poisson, or the trace's]",
     ),
     click.option("--burstiness", type=Finite(1, 10), default=3, help="Bursty gaps' deviation over their mean."),
+)
+limit_options = common.together(
+    click.option("--ttft_ms", type=_MILLISECONDS, default=2000, help="The limit on a request's time to first token."),
+    click.option("--itl_ms", type=_MILLISECONDS, default=100, help="The limit on its inter-token latency."),
+    click.option(
+        "--itl_statistic",
+        type=click.Choice(["mean", "p99", "max"], case_sensitive=False),
+        default="mean",
+        help="Of a request's gaps, the one that must meet that limit.",
+    ),
+)
+options = common.together(
+    click.option(
+        "--requests", type=click.IntRange(1, MAX_REQUESTS), help="In a trial.  [default: 100, or a whole trace]"
+    ),
+    shape_options,
+    click.option(
+        "--streams", type=click.IntRange(0, _MOST_AT_ONCE), default=0, help="Steady ones, beside the requests."
+    ),
+    click.option("--stream_input_tokens", type=_TOKENS, default=32),
+    click.option("--stream_output_tokens", type=click.IntRange(2, MAX_TOKENS), default=512, help="Then it is renewed."),
+    click.option("--rate", type=_Several(Finite(1e-4, 1e6)), help="Open loop: requests a second, such as 0.5,1,2."),
+    pattern_options,
     click.option("--concurrency", type=_Several(click.IntRange(1, _MOST_AT_ONCE)), help="Closed loop, such as 1,8,32."),
     click.option("--all_at_once", is_flag=True, help="The default, but for a trace."),
 )
@@ -80,13 +98,7 @@ options = common.together(
 def workloads_of(flags: dict[str, Any]) -> list[Workload]:
     """One for each rate or concurrency. For a goodput search, one at its first rate."""
     _refuse_idle_flags(flags)
-    if flags["trace"]:
-        visits = _trace(flags)
-    else:
-        shape = [flags[key] for key in ("input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns")]
-        if flags["prefix_tokens"] + flags["turns"] * (flags["input_tokens"] + flags["output_tokens"]) > 2 * MAX_TOKENS:
-            raise click.UsageError(f"a conversation would be longer than the limit of {2 * MAX_TOKENS:,} tokens")
-        visits = workloads.synthetic(flags["requests"] or _DEFAULT_REQUESTS, *shape)
+    visits = visits_of(flags, flags["requests"] or (MAX_REQUESTS if flags["trace"] else _DEFAULT_REQUESTS))
     streams = workloads.steady_streams(flags["streams"], flags["stream_input_tokens"], flags["stream_output_tokens"])
 
     def workload(visits: tuple[Visit, ...], concurrency: int | None = None) -> Workload:
@@ -96,6 +108,22 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
         return [workload(visits, each) for each in flags["concurrency"]]
     if not (rates := flags["rate"] or [1.0] * flags["goodput"]):
         return [workload(workloads.time_scaled(visits, 0 if flags["all_at_once"] else flags["time_scale"]))]
+    visits = patterned(flags, visits)
+    return [workload(workloads.at_rate(visits, rate)) for rate in rates]
+
+
+def visits_of(flags: dict[str, Any], requests: int) -> tuple[Visit, ...]:
+    """A trace may have fewer."""
+    if flags["trace"]:
+        return _trace(flags, requests)
+    shape = [flags[key] for key in ("input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns")]
+    if flags["prefix_tokens"] + flags["turns"] * (flags["input_tokens"] + flags["output_tokens"]) > 2 * MAX_TOKENS:
+        raise click.UsageError(f"a conversation would be longer than the limit of {2 * MAX_TOKENS:,} tokens")
+    return workloads.synthetic(requests, *shape)
+
+
+def patterned(flags: dict[str, Any], visits: tuple[Visit, ...]) -> tuple[Visit, ...]:
+    """With times that can be stretched to any rate."""
     if flags["arrivals"] or not flags["trace"]:
         variation = {"even": 0, "bursty": flags["burstiness"]}.get(flags["arrivals"], 1)
         visits = workloads.arriving(visits, 1, variation, flags["seed"])
@@ -103,29 +131,37 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
         raise click.UsageError(
             "these requests would all begin at one moment, and so have no rate; give more --requests"
         )
-    return [workload(workloads.at_rate(visits, rate)) for rate in rates]
+    return visits
 
 
-def _refuse_idle_flags(flags: dict[str, Any]) -> None:
-    """A flag that is silently ignored gives a wrong figure."""
+def given_flags(flags: dict[str, Any]) -> set[str]:
     source = click.get_current_context().get_parameter_source
-    given = {name for name in flags if source(name) is click.core.ParameterSource.COMMANDLINE}
+    return {name for name in flags if source(name) is click.core.ParameterSource.COMMANDLINE}
+
+
+def refuse_clashes(flags: dict[str, Any]) -> None:
+    """A flag that is silently ignored gives a wrong figure."""
+    given = given_flags(flags)
     for name in sorted(given):
-        if name in _NEEDS and _NEEDS[name] not in given:
+        if name in _NEEDS and _NEEDS[name] in flags.keys() - given:
             raise click.UsageError(f"--{name} needs --{_NEEDS[name]}")
         if clashes := given.intersection(_EXCLUDES.get(name, ())):
             raise click.UsageError(f"give --{name} or --{min(clashes)}, not both")
-    if flags["arrivals"] and not (flags["rate"] or flags["goodput"]):
-        raise click.UsageError("--arrivals needs --rate or --goodput")
     if "burstiness" in given and flags["arrivals"] != "bursty":
         raise click.UsageError("--burstiness needs --arrivals bursty")
+
+
+def _refuse_idle_flags(flags: dict[str, Any]) -> None:
+    refuse_clashes(flags)
+    if flags["arrivals"] and not (flags["rate"] or flags["goodput"]):
+        raise click.UsageError("--arrivals needs --rate or --goodput")
     if flags["goodput"] and len(flags["rate"] or []) > 1:
         raise click.UsageError("--goodput takes one --rate, the first to try")
 
 
-def _trace(flags: dict[str, Any]) -> tuple[Visit, ...]:
+def _trace(flags: dict[str, Any], requests: int) -> tuple[Visit, ...]:
     every = read_trace(flags["trace"].expanduser())
-    if not (visits := every[flags["skip"] :][: flags["requests"] or MAX_REQUESTS]):
+    if not (visits := every[flags["skip"] :][:requests]):
         raise SetupError(f"{flags['trace']} has only {len(every)} requests, and --skip leaves none")
     scales = flags["length_scale"], flags["output_scale"] or flags["length_scale"]
     return workloads.length_scaled(visits, *scales, flags["max_input_tokens"], flags["max_output_tokens"])

@@ -13,6 +13,7 @@ from baton.cli.check import check
 from baton.cli.disaggregated import disaggregated
 from baton.cli.eval import evaluate
 from baton.cli.generate import generate
+from baton.cli.plan import plan
 from baton.cli.serve import serve
 from baton.cli.trtllm_flags import ServeByDefault
 from baton.errors import SetupError, printable
@@ -21,7 +22,9 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lamb
 
 
 @click.group(
-    cls=ServeByDefault, commands=[disaggregated, serve, check, generate, evaluate, bench], context_settings=_SETTINGS
+    cls=ServeByDefault,
+    commands=[disaggregated, serve, check, generate, evaluate, bench, plan],
+    context_settings=_SETTINGS,
 )
 @click.version_option(__version__, prog_name="baton")
 def baton() -> None:

@@ -36,6 +36,7 @@ class Client:
     timeout_seconds: float
     model: str = ""
     is_baton: bool = False
+    pid: int | None = None  # of its router, where this process started it
 
     @contextlib.asynccontextmanager
     async def open(self, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:

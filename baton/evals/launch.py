@@ -72,12 +72,14 @@ async def check_reachable(targets: list[Target]) -> None:
 async def reach(target: Target, log: Path, timeout_seconds: float) -> AsyncIterator[Client]:
     """A cluster runs until the block ends, and appends its output to `log`."""
     async with contextlib.AsyncExitStack() as stack:
-        url = target.url or await stack.enter_async_context(_cluster(target, log))
-        yield await stack.enter_async_context(connect(url, target.api_key, target.model, timeout_seconds))
+        url, pid = (target.url, None) if target.url else await stack.enter_async_context(_cluster(target, log))
+        client = await stack.enter_async_context(connect(url, target.api_key, target.model, timeout_seconds))
+        client.pid = pid
+        yield client
 
 
 @contextlib.asynccontextmanager
-async def _cluster(target: Target, log: Path) -> AsyncIterator[str]:
+async def _cluster(target: Target, log: Path) -> AsyncIterator[tuple[str, int]]:
     say(f"Starting {target.name}; its output goes to {log}")
     # The settings may hold a secret. A file with no name cannot be left behind.
     with tempfile.TemporaryFile("w+") as settings, log.open("a") as output:
@@ -103,7 +105,7 @@ async def _cluster(target: Target, log: Path) -> AsyncIterator[str]:
                 last_line = printed.strip().rpartition("\n")[2].removeprefix("baton: error: ")
                 raise SetupError(f"{target.name} did not start: {last_line or f'exit code {process.returncode}'}")
             await asyncio.sleep(_POLL_SECONDS)
-        yield ready[1]
+        yield ready[1], process.pid
     finally:
         _stop(process)
 

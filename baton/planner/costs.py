@@ -1,0 +1,137 @@
+"""What one worker's steps cost, and the file that holds that."""
+
+import bisect
+import itertools
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton.errors import SetupError, first_line
+from baton.files import read_json_object
+from baton.models.config import ModelConfig
+
+VERSION = 1
+COSTS_FILE = "costs.json"
+
+_LONGEST_SECONDS = 3600
+Seconds = Annotated[float, Meta(ge=0, le=_LONGEST_SECONDS)]
+Count = Annotated[int, Meta(ge=1, le=1 << 20)]
+Share = Annotated[float, Meta(ge=0, le=100)]
+# A step's rows, and its time without attention.
+Curve = Annotated[
+    list[tuple[Count, Annotated[float, Meta(ge=1e-7, le=_LONGEST_SECONDS)]]], Meta(min_length=2, max_length=256)
+]
+
+
+class Steps(Struct, forbid_unknown_fields=True):
+    prefill: Curve  # rows of one prompt
+    decode: Curve  # rows that each draw a token
+    pair_seconds: Seconds  # for each key that a prompt's token attends to
+    key_seconds: Seconds  # for each key that a decode reads
+
+    def __post_init__(self) -> None:
+        for curve in self.prefill, self.decode:
+            if any(a[0] >= b[0] or a[1] > b[1] for a, b in itertools.pairwise(curve)):
+                raise ValueError("a curve's rows must rise, and its seconds may not fall")
+
+    def seconds(self, prompt_rows: int, decodes: int, pairs: float, keys: float) -> float:
+        """All rows share one pass over the weights. A decode's own extra, such as its logits, comes on top."""
+        seconds = _along(self.prefill, prompt_rows + decodes) + pairs * self.pair_seconds + keys * self.key_seconds
+        if decodes:
+            seconds += _along(self.decode, decodes) - _along(self.prefill, decodes)
+        return seconds
+
+
+class Work(Struct, forbid_unknown_fields=True):
+    """CPU seconds of the router or of the load's client."""
+
+    request: Seconds = 0.0
+    prompt_token: Seconds = 0.0
+    report: Seconds = 0.0  # one step's tokens
+    token: Seconds = 0.0
+
+
+class Crowding(Struct, forbid_unknown_fields=True):
+    """The share by which a CPU worker's step is longer while another worker of its machine runs one."""
+
+    prefill: Share = 0.0
+    decode: Share = 0.0  # of one stream, which does little but read the weights
+
+
+class Hardware(Struct, forbid_unknown_fields=True):
+    name: str
+    device: Literal["cpu", "cuda"]
+    cores: Count  # of a machine
+    free_bytes: Annotated[int, Meta(ge=1, le=1 << 50)]  # of that machine, or of one GPU
+    threads: Count  # of a rank
+    ranks: Count  # tensor-parallel
+
+
+class Costs(Struct, forbid_unknown_fields=True):
+    version: int
+    source: Literal["measured", "estimate"]
+    model: str
+    model_id: str
+    dtype: str
+    kv_dtype: str
+    hardware: Hardware
+    steps: Steps
+    request_seconds: Seconds  # that HTTP and the router add to a first token
+    handoff_seconds: Seconds  # beyond the time of its bytes
+    transfer_bytes_per_second: Annotated[float, Meta(ge=1, le=1e15)]
+    router: Work
+    client: Work = msgspec.field(default_factory=Work)
+    crowding: Crowding = msgspec.field(default_factory=Crowding)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.hardware.device == "cpu"
+
+    @property
+    def worker_keys(self) -> dict[str, Any]:
+        """What a worker must be started with for these costs to hold."""
+        keys: dict[str, Any] = {"device": self.hardware.device, "dtype": self.dtype}
+        keys |= {"num_threads": self.hardware.threads} if self.is_on_cpu else {}
+        return keys | {"tensor_parallel_size": self.hardware.ranks}
+
+    @property
+    def origin(self) -> str:
+        if self.source == "estimate":
+            return f"ESTIMATE from a roofline for {self.hardware.name}, not a measurement"
+        return f"measured on {self.hardware.name}"
+
+
+def keys_seen(model: ModelConfig, start: int, end: int) -> float:
+    """By the tokens at these positions together, as the mean over the layers."""
+
+    def under(window: int) -> float:
+        first, last = min(start, window), min(end, window)
+        return (last - first) * (first + last + 1) / 2 + (end - start - (last - first)) * window
+
+    sliding = len(model.sliding_layers) / model.layers
+    return (1 - sliding) * under(end) + sliding * under(model.window) if sliding else under(end)
+
+
+def read_costs(path: Path) -> Costs:
+    """From the file, or from its folder."""
+    path = path / COSTS_FILE if path.is_dir() else path
+    if "steps" not in (fields := read_json_object(path)):
+        raise SetupError(f"{path} holds no step costs; `baton bench -c FILE --step_costs` writes them")
+    if fields.get("version") != VERSION:
+        raise SetupError(f"{path} has version {fields.get('version')!r}, not {VERSION}; measure the costs again")
+    try:
+        return msgspec.convert(fields, Costs)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{path}: {first_line(error)}") from None
+
+
+def _along(curve: Curve, rows: int) -> float:
+    """Straight lines between its points. Past the last, the slope is that of its upper half."""
+    if rows >= (last := curve[-1])[0]:
+        earlier = next((point for point in reversed(curve) if 2 * point[0] <= last[0]), curve[0])
+        return last[1] + (rows - last[0]) * (last[1] - earlier[1]) / (last[0] - earlier[0])
+    after = max(1, bisect.bisect_right(curve, (rows, 0.0)))
+    (low, low_seconds), (high, high_seconds) = curve[after - 1], curve[after]
+    return low_seconds + max(0, rows - low) * (high_seconds - low_seconds) / (high - low)

@@ -1,0 +1,51 @@
+"""What a chosen layout needs beside its workers: machines, routers, connections and network."""
+
+import math
+
+from msgspec import Struct
+
+from baton.cluster.launch_keys import MAX_ROUTERS
+from baton.planner.site import Site
+from baton.planner.sizing import Choice
+from baton.router.settings import Role
+
+MOST_ROUTER_LOAD = 0.7  # of its one core
+# Assumed of the router's CPU. `benchmarks/plan_at_scale.py` measures both.
+_CACHE_EVENT_SECONDS, _CANDIDATE_SECONDS = 1e-6, 0.5e-6
+
+
+class Needs(Struct):
+    rate: float
+    machines: int
+    router_cores: float  # for requests and tokens, which routers share out
+    cache_events_per_second: float  # each router gets all of them
+    cache_event_cores: float
+    routers: int | None  # None if no number of them keeps up
+    worker_pairs: int  # that try a link at the start
+    handoff_pairs: int
+    kv_bytes_per_second: float
+    busiest_link_bytes_per_second: float
+
+
+def needs_of(site: Site, choice: Choice, rate: float) -> Needs:
+    """In proportion to the simulated layout's requests."""
+    layout, prediction = choice.layout, choice.simulated.best
+    assert prediction
+    traffic, times = prediction.traffic, rate / len(prediction.trial.requests)
+    cores = times * traffic.router_seconds + rate * layout.workers * _CANDIDATE_SECONDS
+    event_cores = (events := times * traffic.cache_events) * _CACHE_EVENT_SECONDS
+    spare = MOST_ROUTER_LOAD - event_cores
+    context, generation = layout.counts[Role.CONTEXT], layout.counts[Role.GENERATION]
+    pulled = times * sum(usage.pulled_bytes for usage in traffic.usage.values())
+    return Needs(
+        rate=rate,
+        machines=-(-layout.workers // site.workers_per_machine),
+        router_cores=cores,
+        cache_events_per_second=events,
+        cache_event_cores=event_cores,
+        routers=max(1, math.ceil(cores / spare)) if cores < spare * MAX_ROUTERS else None,
+        worker_pairs=layout.workers * (layout.workers - 1),
+        handoff_pairs=context * generation,
+        kv_bytes_per_second=pulled,
+        busiest_link_bytes_per_second=pulled / max(1, min(context, generation)),
+    )

@@ -1,0 +1,170 @@
+"""What one layout does with a workload: a trial at one rate, and the search for its goodput."""
+
+import gc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+from baton.errors import SetupError
+from baton.evals.load import workloads
+from baton.evals.load.goodput import may_miss
+from baton.evals.load.metrics import Limits, Trial, summarize
+from baton.evals.load.stream import Timing
+from baton.evals.load.workloads import Visit, Workload
+from baton.planner.costs import keys_seen
+from baton.planner.simulation import Simulation, Traffic, block_factor_for
+from baton.planner.site import Layout, Site
+from baton.router.settings import Role
+
+FEWEST_REQUESTS, MOST_REQUESTS = 200, 20_000  # of a trial whose length was not given
+MOST_LOAD = 0.95  # nearer to a limit, queues grow for longer than a trial shows
+_FILLS = 3  # times that such a trial could fill every seat
+_FIRST_STRIDE, _WIDEST_SEARCH = 1.2, 1000
+
+
+@dataclass(frozen=True)
+class Demand:
+    visits: Callable[[int], tuple[Visit, ...]]  # up to that many requests, with their pattern of arrivals
+    limits: Limits
+    think_seconds: float = 0.0
+    requests: int | None = None  # in a trial
+    must_last: bool = True  # a rate passes only if it could be kept up; without that, it passes as in `baton bench`
+
+
+@dataclass(frozen=True)
+class Prediction:
+    rate: float
+    trial: Trial
+    traffic: Traffic
+    arrival_seconds: float  # that the trial's requests take to arrive
+    load: float  # on the fullest limit of either role; above 1, it falls behind
+    fullest: str
+    passes: bool
+
+
+@dataclass(frozen=True)
+class Option:
+    layout: Layout
+    best: Prediction | None  # at the highest rate that passed
+    failed: Prediction | None  # at the lowest that did not
+
+    @property
+    def goodput(self) -> float:
+        return self.best.rate if self.best else 0.0
+
+
+@dataclass
+class Predictor:
+    site: Site
+    demand: Demand
+    precision: float = 0.05
+    on_trial: Callable[[str, int], object] = lambda name, requests: None
+    on_request: Callable[[], object] = lambda: None
+    _corrections: dict[bool, float] = field(default_factory=dict)  # found over guessed, for splits and for the others
+
+    def __post_init__(self) -> None:
+        self._visits = cache(self.demand.visits)
+
+    def at_rate(self, layout: Layout, rate: float, stops_when_lost: bool = False) -> Prediction:
+        demand = self.demand
+        workload = Workload(workloads.at_rate(self.visits_for(layout), rate), think_seconds=demand.think_seconds)
+        allowed = may_miss(workload.requests)
+
+        def goes_on(timing: Timing) -> bool:
+            nonlocal allowed
+            allowed -= not demand.limits.are_met(timing)
+            self.on_request()
+            return allowed >= 0 or not stops_when_lost
+
+        self.on_trial(f"{layout.name} at {rate:.4g}/s", workload.requests)
+        simulation = Simulation(self.site, layout, block_factor_for(layout, workload.visits))
+        played, traffic = simulation.play(workload, goes_on=goes_on), simulation.traffic
+        del simulation
+        gc.collect(0)  # all of it, since nothing was collected while it ran
+        trial = summarize(played, demand.limits, f"{rate:.4g}/s", rate, None, workload.requests)
+        seconds = workload.requests / rate
+        load, fullest = _fullest(layout, traffic, seconds)
+        passes = allowed >= 0 and (load <= MOST_LOAD or not demand.must_last)
+        return Prediction(rate, trial, traffic, seconds, load, fullest, passes)
+
+    def goodput(self, layout: Layout) -> Option:
+        """From a guess, with ever longer strides until one rate has passed and one has failed. Then it bisects."""
+        guess = self.rough_capacity(layout)
+        rate, stride = guess * self._corrections.get(layout.is_split, 0.8), _FIRST_STRIDE
+        best = failed = None
+        while guess / _WIDEST_SEARCH < rate < guess * _WIDEST_SEARCH:
+            prediction = self.at_rate(layout, float(f"{rate:.4g}"), stops_when_lost=True)
+            best, failed = (prediction, failed) if prediction.passes else (best, prediction)
+            if not (best and failed):
+                rate, stride = rate * stride if best else rate / stride, stride * stride
+            elif failed.rate > best.rate * (1 + self.precision):
+                rate = math.sqrt(best.rate * failed.rate)
+            else:
+                self._corrections[layout.is_split] = best.rate / guess
+                break
+        if not failed:
+            raise SetupError(
+                f"{layout.name} meets the limits at any rate, so the trial is too short; give more --requests"
+            )
+        return Option(layout, best, failed)
+
+    def visits_for(self, layout: Layout) -> tuple[Visit, ...]:
+        """Layouts of as many workers get the same."""
+        requests = self.demand.requests
+        if not requests:
+            prefill, decode, streams = self.seconds_a_request(layout)
+            thinking = self.demand.think_seconds * (len(self._visits(FEWEST_REQUESTS)[0].calls) - 1)
+            at_once = layout.workers * (streams + thinking / (prefill + decode))
+            requests = min(MOST_REQUESTS, max(FEWEST_REQUESTS, 100 * math.ceil(_FILLS * at_once / 100)))
+        visits = self._visits(requests)
+        _refuse_long_requests(self.site, layout, visits)
+        return visits
+
+    def rough_capacity(self, layout: Layout) -> float:
+        prefill, decode, _ = self.seconds_a_request(layout)
+        if not layout.is_split:
+            return layout.workers / (prefill + decode)
+        return min(layout.counts[Role.CONTEXT] / prefill, layout.counts[Role.GENERATION] / max(decode, 1e-9))
+
+    def seconds_a_request(self, layout: Layout) -> tuple[float, float, int]:
+        """Of a busy worker, for a prefill and for the decodes, and its streams then. Only a search's first guess."""
+        steps, model, generation = self.site.costs.steps, self.site.model, layout.engines[Role.GENERATION]
+        chunk = layout.engines.get(Role.CONTEXT, generation).max_num_tokens
+        calls = [call for visit in self._visits(self.demand.requests or FEWEST_REQUESTS) for call in visit.calls]
+        seen: set[str] = set()
+        prefill = decodes = keys = 0.0
+        for call in calls:
+            tokens, cached = call.prompt_tokens, sum(length for name, length in call.prompt if name in seen)
+            seen.update(name for name, _ in call.prompt if generation.reuses_blocks)
+            prefill += max(1, tokens - cached) * steps.seconds(chunk, 0, 0, 0) / chunk
+            prefill += keys_seen(model, cached, tokens) * steps.pair_seconds
+            decodes += call.output_tokens - 1
+            keys += keys_seen(model, tokens, tokens + call.output_tokens - 1)
+        keys_each, pool_tokens = keys / max(1, decodes), generation.num_blocks * generation.tokens_per_block
+        streams = max(1, min(generation.max_batch_size, int(pool_tokens / max(1, keys_each))))
+        while streams > 1 and 1000 * steps.seconds(0, streams, 0, streams * keys_each) > self.demand.limits.itl_ms:
+            streams -= 1
+        decode = decodes * steps.seconds(0, streams, 0, streams * keys_each) / streams
+        return prefill / len(calls), decode / len(calls), streams
+
+
+def _fullest(layout: Layout, traffic: Traffic, seconds: float) -> tuple[float, str]:
+    loads = []
+    for role, count in layout.counts.items():
+        if count:
+            full = traffic.usage[role].full_seconds
+            limit = max(full, key=full.__getitem__)
+            loads.append((sum(full.values()) / (count * seconds), f"{role} {limit}" if layout.is_split else limit))
+    return max(loads)
+
+
+def _refuse_long_requests(site: Site, layout: Layout, visits: tuple[Visit, ...]) -> None:
+    longest = max(call.prompt_tokens + call.output_tokens for visit in visits for call in visit.calls)
+    engine = layout.engines[Role.GENERATION]
+    if longest > (limit := engine.longest_request(site.model.kv_layout(engine.tokens_per_block, engine.kv_dtype))):
+        cause = "its KV pool" if limit < engine.max_seq_len else "max_seq_len"
+        raise SetupError(
+            f"the workload has a request of {longest:,} tokens, and a worker's limit is {limit:,} ({cause}); "
+            "a trace can be cut with --max_input_tokens or --length_scale"
+        )

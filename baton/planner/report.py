@@ -1,0 +1,203 @@
+"""A plan as text, as a plot and as data."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from baton import __version__
+from baton.errors import printable
+from baton.evals.load.goodput import GOOD_PERCENT
+from baton.evals.load.metrics import Group, Limits
+from baton.evals.load.workloads import REQUESTS
+from baton.evals.output import figure, table
+from baton.planner.needs import Needs
+from baton.planner.predictions import Option, Prediction
+from baton.planner.site import Layout, Site
+from baton.planner.sizing import Choice
+from baton.router.settings import Role
+
+VERSION = 1
+PLAN_FILE, PLOT_FILE = "plan.json", "plan.png"
+
+
+@dataclass(frozen=True)
+class Report:
+    site: Site
+    limits: Limits
+    rate: float | None  # that was asked for
+    options: list[Option]
+    choice: Choice
+    at_rate: list[tuple[Layout, Prediction]]  # at that rate, or at a smaller layout's share of it
+    needs: Needs | None  # None if nothing meets the limits
+    notes: list[str]
+
+    @property
+    def is_enough(self) -> bool:
+        return self.choice.goodput > 0 and self.choice.goodput >= (self.rate or 0)
+
+    @property
+    def title(self) -> str:
+        return f"{self.site.costs.model}. Step costs: {self.site.costs.origin}"
+
+
+def describe(report: Report) -> str:
+    limits, latencies = report.limits, ["TTFT p50", "p99", "ITL p50", "p99", "cached", "load", "on"]
+    rows = [["layout", "workers", "goodput", "a worker", *latencies]]
+    for option in report.options:
+        workers, goodput = option.layout.workers, option.goodput
+        rows.append(
+            [option.layout.name, str(workers), f"{goodput:.4g}", f"{goodput / workers:.3g}", *_cells(option.best)]
+        )
+    parts = [printable(report.title), table(rows, numeric=range(1, len(rows[0]) - 1))]
+    if report.at_rate:
+        rows = [["layout", "at rate", "good", *latencies]]
+        for layout, each in report.at_rate:
+            rows.append([layout.name, f"{each.rate:.4g}", f"{int(100 * each.trial.good_share + 1e-9)}%", *_cells(each)])
+        parts.append(table(rows, numeric=range(1, len(rows[0]) - 1)))
+    parts.append(
+        f"Times are in ms. Goodput is the requests a second at which {GOOD_PERCENT}% have a TTFT of at most "
+        f"{limits.ttft_ms:g} and a {limits.itl_statistic} ITL of at most {limits.itl_ms:g}."
+    )
+    parts.append("\n".join(map(printable, _verdict(report))))
+    if report.needs:
+        parts.append("\n".join(_needs(report.needs, report.choice.layout)))
+    if report.notes:
+        parts.append("\n".join(f"Note: {printable(note)}" for note in report.notes))
+    return "\n\n".join(parts)
+
+
+def in_words(layout: Layout) -> str:
+    context, generation = layout.counts[Role.CONTEXT], layout.counts[Role.GENERATION]
+    if not context:
+        return f"{generation:,} aggregated worker{'s' * (generation > 1)}"
+    common = math.gcd(context, generation)
+    ratio = context // common, generation // common
+    ratio_text = "{}:{}".format(*ratio) if max(ratio) < 16 else f"about {context / generation:.2f}:1"
+    return f"{context:,} context and {generation:,} generation worker{'s' * (generation > 1)} ({ratio_text})"
+
+
+def _verdict(report: Report) -> Iterator[str]:
+    choice, simulated = report.choice, report.choice.simulated
+    if not choice.goodput:
+        assert simulated.failed
+        group = _group(simulated.failed)
+        yield "No layout meets the limits at any rate. Loosen them, or use faster workers."
+        if group.ttft_ms:
+            gaps = f", and a median ITL of {group.itl_ms.p50:.3g} ms" if group.itl_ms else ""
+            yield f"Nearly idle, {simulated.layout.name} had a p90 TTFT of {group.ttft_ms.p90:.0f} ms{gaps}."
+        return
+    estimated = "an estimated" if report.site.costs.source == "estimate" else "a"
+    yield f"Recommended: {in_words(choice.layout)}, for {estimated} goodput of {choice.goodput:.4g} requests/s."
+    if choice.layout.workers != simulated.layout.workers:
+        yield f"That is {simulated.layout.name} scaled up; --simulated_workers sets how many are simulated."
+    rivals = [
+        option
+        for option in report.options
+        if option.layout.workers == simulated.layout.workers and option.layout.is_split != choice.layout.is_split
+    ]
+    if rivals:
+        rival = max(rivals, key=lambda option: option.goodput)
+        kind = "A split is better" if choice.layout.is_split else "Aggregated is better"
+        kind = kind if rival.goodput < simulated.goodput else "Aggregated is as good, and simpler"
+        yield f"{kind}: {rival.layout.name} reaches {rival.goodput / simulated.goodput:.0%} of its goodput."
+    if report.rate and report.is_enough:
+        yield f"It has {choice.goodput / report.rate - 1:.0%} to spare at {report.rate:.4g} requests/s."
+    elif report.rate:
+        yield f"That is short of {report.rate:.4g} requests/s. Without --workers or --splits, the plan finds how many."
+
+
+def _needs(needs: Needs, layout: Layout) -> Iterator[str]:
+    routers = f"{needs.routers} router(s)" if needs.routers else "no number of routers is enough"
+    yield f"At {needs.rate:.4g} requests/s, on {needs.machines:,} machine(s):"
+    yield f"  Router CPU    about {needs.router_cores:,.2f} cores for requests and tokens; {routers}"
+    yield (
+        f"  Cache events  {needs.cache_events_per_second:,.0f} a second to each router, "
+        f"or about {needs.cache_event_cores:.0%} of its core"
+    )
+    yield (
+        f"  Connections   {layout.workers:,} from each router; {needs.worker_pairs:,} tried between workers, "
+        f"of which handoffs use {needs.handoff_pairs:,}"
+    )
+    yield (
+        f"  Network       {8e-9 * needs.kv_bytes_per_second:,.2f} Gbit/s of KV in all, "
+        f"and {8e-9 * needs.busiest_link_bytes_per_second:,.2f} for a worker of the smaller group"
+        if layout.is_split
+        else "  Network       no KV moves"
+    )
+
+
+def _group(prediction: Prediction) -> Group:
+    return prediction.trial.groups[REQUESTS]
+
+
+def _cells(prediction: Prediction | None) -> list[str]:
+    if not prediction:
+        return ["-"] * 7
+    group = _group(prediction)
+    return [
+        *(f"{getattr(group.ttft_ms, key):.0f}" if group.ttft_ms else "-" for key in ("p50", "p99")),
+        *(f"{getattr(group.itl_ms, key):.1f}" if group.itl_ms else "-" for key in ("p50", "p99")),
+        f"{(group.cached_tokens or 0) / max(1, group.prompt_tokens):.0%}",
+        f"{prediction.load:.0%}",
+        prediction.fullest,
+    ]
+
+
+def plot(path: Path, report: Report) -> None:
+    options, limits = report.options, report.limits
+    places, names = range(len(options)), [printable(option.layout.name) for option in options]
+    colors = ["C2" if o is report.choice.simulated and o.best else "C0" if o.layout.is_split else "C7" for o in options]
+    with figure(path, report.title, 11, min(30, 2.2 + 0.4 * len(options))) as drawing:
+        goodput, *others = drawing.subplots(1, 3, sharey=True)
+        goodput.set_title("Goodput (requests/s); green is recommended")
+        goodput.bar_label(goodput.barh(places, [o.goodput for o in options], color=colors), fmt="{:.4g}", padding=2)
+        goodput.set_yticks(places, names)
+        goodput.invert_yaxis()
+        goodput.margins(x=0.15)
+        if report.rate and report.choice.layout.workers == report.choice.simulated.layout.workers:
+            goodput.axvline(report.rate, color="black", linestyle="--", linewidth=0.8, label="asked for, or the limit")
+        titles = {"ttft_ms": "Time to first token", "itl_ms": "Inter-token latency"}
+        for axes, (key, title) in zip(others, titles.items(), strict=True):
+            spreads = [o.best and getattr(_group(o.best), key) for o in options]
+            axes.set_title(f"{title} at that goodput (ms)")
+            axes.barh(places, [each.p99 if each else 0 for each in spreads], color=colors, alpha=0.3)
+            bars = axes.barh(places, [each.p50 if each else 0 for each in spreads], color=colors)
+            axes.bar_label(bars, fmt="{:,.0f}" if key == "ttft_ms" else "{:.3g}", padding=2)
+            axes.set_xlabel("solid: median; pale: p99; dashed: the limit")
+            if getattr(limits, key) < 5 * axes.get_xlim()[1]:
+                axes.axvline(getattr(limits, key), color="black", linestyle="--", linewidth=0.8)
+        for axes in (goodput, *others):
+            axes.grid(False, axis="y")
+            axes.set_xlim(left=0)
+
+
+def as_data(report: Report) -> dict[str, Any]:
+    def layout(layout: Layout) -> dict[str, Any]:
+        return {"name": layout.name, **{str(role): count for role, count in layout.counts.items()}}
+
+    def prediction(each: Prediction | None) -> dict[str, Any] | None:
+        if not each:
+            return None
+        figures = {"rate": each.rate, "good_share": each.trial.good_share, "load": each.load, "fullest": each.fullest}
+        return figures | msgspec.structs.asdict(_group(each))
+
+    choice = report.choice
+    data = {
+        "version": VERSION,
+        "baton": __version__,
+        "costs": report.site.costs,
+        "limits": report.limits,
+        "rate": report.rate,
+        "recommended": layout(choice.layout) | {"goodput": choice.goodput} if choice.goodput else None,
+        "needs": report.needs,
+        "layouts": [
+            layout(o.layout) | {"goodput": o.goodput, "at_goodput": prediction(o.best)} for o in report.options
+        ],
+        "at_rate": [layout(own) | (prediction(each) or {}) for own, each in report.at_rate],
+        "notes": report.notes,
+    }
+    return msgspec.to_builtins(data)

@@ -1,0 +1,195 @@
+"""Plays a workload against the real router and workers, on a simulated clock."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from baton.engine.settings import EngineSettings
+from baton.errors import Overloaded
+from baton.evals.client import RequestFailed
+from baton.evals.load.driver import Played
+from baton.evals.load.prompts import Prompts
+from baton.evals.load.stream import Timing
+from baton.evals.load.workloads import REQUESTS, Call, Visit, Workload
+from baton.planner.costs import Work
+from baton.planner.machine import Clock, Machine
+from baton.planner.site import Layout, Site
+from baton.planner.worker import MESSAGE_SECONDS, VOCABULARY, Usage, Worker
+from baton.protocol import messages as m
+from baton.protocol.request import Failure, PromptNews, Request, Sampling, Token
+from baton.router import admission
+from baton.router.candidate import Candidate
+from baton.router.roster import Roster, Session
+from baton.router.settings import Role
+
+_ROUTER = "router"
+_IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05  # the fleet's
+_BLOCKS_A_PROMPT, _LARGEST_BLOCK_TOKENS = 32, 512
+
+
+@dataclass
+class Traffic:
+    """What the router and the network had to do."""
+
+    router_seconds: float = 0.0  # of CPU
+    cache_events: int = 0
+    recomputes: int = 0
+    usage: dict[Role, Usage] = field(default_factory=lambda: {role: Usage() for role in Role})
+
+
+class Simulation:
+    """The router takes CPU from its machine and has no queue: a plan gives a cluster as many routers as it needs."""
+
+    def __init__(self, site: Site, layout: Layout, block_factor: int = 1) -> None:
+        """With a `block_factor`, that many blocks count as one, which makes long prompts quick to simulate."""
+        self.traffic = Traffic()
+        self._site, self._layout, self._block_factor = site, layout, block_factor
+        self._clock, self._roster = Clock(), Roster(layout.router)
+        self._machines = [Machine(self._clock, site.costs) for _ in range(0, layout.workers, site.workers_per_machine)]
+        self._workers: dict[str, Worker] = {}
+        self._requests = 0
+        costs = site.costs
+        self._works = [costs.router, costs.client] if site.has_client else [costs.router]
+        for role, count in layout.counts.items():
+            for _ in range(count):
+                self._join(role, _coarser(layout.engines[role], block_factor))
+        self._tick()
+
+    def play(self, workload: Workload, salt: str = "", goes_on: Callable[[Timing], bool] = lambda _: True) -> Played:
+        """As the load driver does. Once `goes_on` says no, the simulation ends, and cannot be used again."""
+        assert not workload.streams
+        client = _Client(self, self._clock, workload, Prompts(range(1, VOCABULARY), salt), goes_on)
+        handoffs = logging.getLogger("baton.gen_worker.phase")  # one that times out is a result here, and no fault
+        collected, handoffs.disabled = gc.isenabled(), True
+        gc.disable()  # it would walk every prompt again and again
+        try:
+            while client.open_visits:
+                self._clock.advance()
+        finally:
+            handoffs.disabled = False
+            if collected:
+                gc.enable()
+        self.traffic.recomputes = sum(worker.core.generation.recomputed_requests for worker in self._workers.values())
+        return replace(client.played, end=self._clock.now)
+
+    def submit(self, call: Call, prompts: Prompts, deliver: Callable[[Token | PromptNews | Failure], None]) -> None:
+        self._requests += 1
+        request = Request(str(self._requests), prompts.tokens(call), Sampling(call.output_tokens, ignore_eos=True))
+        self._charge(lambda work: work.request + work.prompt_token * len(request.prompt))
+        lifecycle, settings, now = self._roster.lifecycle, self._layout.router, self._clock.now
+        try:
+            admission.check_length(lifecycle, settings, 1, now)
+            admission.check_wait(lifecycle, settings, request, now)
+        except Overloaded as error:
+            deliver(Failure(request.id, str(error), error.status))
+        else:
+            lifecycle.submit(request, deliver, now)
+
+    def seconds_to_arrive(self, call: Call) -> float:
+        costs = self._site.costs
+        return max(0.0, costs.request_seconds - 2 * MESSAGE_SECONDS) + costs.router.prompt_token * call.prompt_tokens
+
+    def _join(self, role: Role, engine: EngineSettings) -> None:
+        clock, number = self._clock, len(self._workers)
+        machine, usage = self._machines[number % len(self._machines)], self.traffic.usage[role]
+        worker = Worker(
+            str(number), self._site, engine, self._layout.lease_seconds, clock, machine, self._workers, usage
+        )
+        self._workers[worker.id] = worker
+
+        def send(message: m.Message) -> None:
+            clock.after(MESSAGE_SECONDS, worker.receive, _ROUTER, message, reply)
+
+        def reply(message: m.Message) -> None:
+            if message is not worker.welcome:
+                clock.after(MESSAGE_SECONDS, self._receive, session, message)
+
+        def on_end() -> None:
+            raise AssertionError("a simulation loses no worker")
+
+        candidate = Candidate(m.Peer(worker.id, "", 0, b""), frozenset([role]), worker.welcome)
+        session = Session(f"{role}-{number}", candidate, send, on_end)
+        worker.receive(_ROUTER, m.Hello(_ROUTER), reply)
+        self._roster.begin(session, clock.now)
+
+    def _receive(self, session: Session, message: m.Message) -> None:
+        if isinstance(message, m.Report):
+            self.traffic.cache_events += self._block_factor * len(message.cache)
+            if tokens := len(message.tokens):
+                self._charge(lambda work: work.report + work.token * tokens)
+        self._roster.on_message(session, message, self._clock.now)
+
+    def _charge(self, seconds: Callable[[Work], float]) -> None:
+        self.traffic.router_seconds += seconds(self._works[0])
+        self._machines[0].interrupt(sum(map(seconds, self._works)))
+
+    def _tick(self) -> None:
+        self._roster.tick(self._clock.now)
+        for worker in self._workers.values():
+            worker.tick()
+        lifecycle = self._roster.lifecycle
+        is_busy = lifecycle.waiting or (self._layout.router.lend_idle_workers and lifecycle.flights)
+        seconds = _BUSY_TICK_SECONDS if is_busy else _IDLE_TICK_SECONDS
+        self._clock.after(min(seconds, self._layout.lease_seconds / 8) if lifecycle.flights else seconds, self._tick)
+
+
+class _Client:
+    def __init__(
+        self, cluster: Simulation, clock: Clock, workload: Workload, prompts: Prompts, goes_on: Callable[[Timing], bool]
+    ) -> None:
+        self.played, self.open_visits = Played(start=clock.now), len(workload.visits)
+        self._cluster, self._clock, self._prompts, self._goes_on = cluster, clock, prompts, goes_on
+        self._think_seconds = workload.think_seconds
+        at_once = workload.concurrency or len(workload.visits)
+        self._queue: Iterator[Visit] = iter(workload.visits[at_once:])
+        for visit in workload.visits[:at_once]:
+            self._call(visit.calls, 0 if workload.concurrency else visit.at_seconds)
+
+    def _call(self, calls: tuple[Call, ...], after_seconds: float) -> None:
+        due, cluster = self._clock.now + after_seconds, self._cluster
+        deliver = partial(self._on_outcome, Timing(calls[0], REQUESTS, due, due), calls[1:])
+        seconds = after_seconds + cluster.seconds_to_arrive(calls[0])
+        self._clock.after(seconds, cluster.submit, calls[0], self._prompts, deliver)
+
+    def _on_outcome(self, timing: Timing, later: tuple[Call, ...], outcome: Token | PromptNews | Failure) -> None:
+        if isinstance(outcome, Token):
+            timing.arrivals.append(self._clock.now)
+            if outcome.finish_reason:
+                self._end(timing, later)
+        elif isinstance(outcome, PromptNews):
+            timing.cached_tokens = outcome.cached_tokens
+        else:
+            timing.failure = RequestFailed(f"HTTP {outcome.status}", outcome.message)
+            self._end(timing, later)
+
+    def _end(self, timing: Timing, later: tuple[Call, ...]) -> None:
+        timing.ended = now = self._clock.now
+        self.played.timings.append(timing)
+        if not (self.open_visits and self._goes_on(timing)):
+            self.open_visits = 0
+        elif later and timing.failure:
+            failure = RequestFailed("not sent", "an earlier turn of its conversation failed")
+            self._end(Timing(later[0], REQUESTS, now, now, failure=failure), later[1:])
+        elif later:
+            self._call(later, self._think_seconds)
+        else:
+            self.open_visits -= 1
+            if visit := next(self._queue, None):
+                self._call(visit.calls, 0)
+
+
+def block_factor_for(layout: Layout, visits: tuple[Visit, ...]) -> int:
+    """The largest that leaves a prompt of the mean length some dozens of blocks, and room for the longest request."""
+    calls, factor = [call for visit in visits for call in visit.calls], 1
+    engine = min(layout.engines.values(), key=lambda engine: engine.num_blocks)
+    most_tokens = min(_LARGEST_BLOCK_TOKENS, sum(call.prompt_tokens for call in calls) / len(calls) / _BLOCKS_A_PROMPT)
+    spare_tokens = engine.num_blocks * engine.tokens_per_block - max(c.prompt_tokens + c.output_tokens for c in calls)
+    while 2 * factor * engine.tokens_per_block <= min(most_tokens, spare_tokens):
+        factor *= 2
+    return factor
+
+
+def _coarser(engine: EngineSettings, factor: int) -> EngineSettings:
+    return replace(engine, tokens_per_block=factor * engine.tokens_per_block, num_blocks=engine.num_blocks // factor)

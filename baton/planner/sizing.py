@@ -1,0 +1,87 @@
+"""Chooses among layouts: the best for some workers, or the fewest workers for a rate."""
+
+import math
+from dataclasses import dataclass, field
+
+from baton.cluster.config import MAX_INSTANCES
+from baton.errors import SetupError
+from baton.planner.predictions import Option, Predictor
+from baton.planner.site import Layout
+from baton.router.settings import Role
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    goodput: float
+    simulated: Option  # the layout itself, or a smaller one of its ratio
+
+
+@dataclass
+class Sizer:
+    predictor: Predictor
+    most_simulated: int  # workers. A larger cluster counts as several of that size
+    options: dict[tuple[int, int], Option] = field(default_factory=dict)  # by context and generation workers
+
+    def for_workers(self, workers: int, rate: float = 0.0) -> Choice:
+        option = self._best_of(min(workers, self.most_simulated), rate)
+        share = option.layout.counts[Role.CONTEXT] / option.layout.workers
+        contexts = {math.floor(workers * share), math.ceil(workers * share)}
+        return max((self._scaled(option, each, workers - each) for each in contexts), key=lambda each: each.goodput)
+
+    def for_rate(self, rate: float) -> Choice:
+        """Goodput is about in proportion to the workers, so each count's result points to the next to try."""
+        most, too_few, enough = self.most_simulated, 0, None
+        wanted = rate / self.predictor.rough_capacity(self.predictor.site.layout(0, 1))
+        while too_few + 1 < (ceiling := enough.layout.workers if enough else most + 1):
+            workers = min(max(math.ceil(wanted), too_few + 1), ceiling - 1)
+            option = self._best_of(workers, rate)
+            if option.goodput >= rate:
+                enough = option
+            elif option.goodput or workers == 1:  # a split may yet meet limits that one worker cannot
+                too_few = workers
+            else:
+                break
+            wanted = workers * rate / option.goodput if option.goodput else 2
+        if enough or not option.goodput:
+            return Choice((option := enough or option).layout, option.goodput, option)
+        counts = [math.ceil(count * rate / option.goodput) for count in option.layout.counts.values()]
+        if max(counts) > MAX_INSTANCES:
+            raise SetupError(
+                f"{rate:g} requests/s would take {sum(counts):,} workers, and a cluster's limit is {MAX_INSTANCES:,} "
+                "of each role; plan for a share of that rate, and run several clusters"
+            )
+        return self._scaled(option, *counts)
+
+    def _best_of(self, workers: int, rate: float) -> Option:
+        """It climbs from the ratio of the two phases' work, as long as a neighbour is better."""
+        aggregated = self._option(0, workers)
+        if workers > 1:
+            prefill, decode, _ = self.predictor.seconds_a_request(self.predictor.site.layout(1, 1))
+            context = min(max(1, round(workers * prefill / (prefill + decode))), workers - 1)
+            while True:
+                near = [each for each in (context, context - 1, context + 1) if 0 < each < workers]
+                if (best := max(near, key=lambda each: self._option(each, workers - each).goodput)) == context:
+                    break
+                context = best
+        tried = [option for option in self.options.values() if option.layout.workers == workers]
+        return preferred(tried or [aggregated], rate, self.predictor.precision)
+
+    def _option(self, context: int, generation: int) -> Option:
+        if (context, generation) not in self.options:
+            self.options[context, generation] = self.predictor.goodput(self.predictor.site.layout(context, generation))
+        return self.options[context, generation]
+
+    def _scaled(self, option: Option, context: int, generation: int) -> Choice:
+        pairs = zip((context, generation), option.layout.counts.values(), strict=True)
+        times = min(count / simulated for count, simulated in pairs if simulated)
+        layout = self.predictor.site.layout(context, generation) if generation else option.layout
+        return Choice(layout, times * option.goodput, option)
+
+
+def preferred(options: list[Option], rate: float, precision: float) -> Option:
+    """The fewest workers that reach the rate, or else the most goodput. A split has to win by the precision."""
+    if rate and (enough := [option for option in options if option.goodput >= rate]):
+        fewest = min(option.layout.workers for option in enough)
+        options = [option for option in enough if option.layout.workers == fewest]
+    return max(options, key=lambda o: (o.goodput / (1 + precision * o.layout.is_split), not o.layout.is_split))
