@@ -7,18 +7,20 @@ from pathlib import Path
 import yaml
 
 from baton.cluster.config import ClusterConfig, validate
-from baton.cluster.launch_keys import MAX_ROUTERS
 from baton.errors import printable
 from baton.planner.needs import Needs
 from baton.planner.report import Report, in_words
 from baton.planner.site import GROUPS, Layout, Settings, without
 
 CLUSTER_FILE = "cluster.yaml"
+_SECRETS = {"api_key", "admin_key", "otlp_config"}
 
 
 def cluster_settings(layout: Layout, needs: Needs) -> Settings:
     """Only Ray starts workers on several machines, or several routers."""
-    settings, routers = copy.deepcopy(layout.settings), needs.routers or MAX_ROUTERS
+    settings, routers = copy.deepcopy(layout.settings), needs.routers
+    for role, group in GROUPS.items():
+        settings[group]["num_instances"] = -(-layout.counts[role] // needs.clusters)
     if settings["tensor_parallel_size"] == 1:
         del settings["tensor_parallel_size"]
     if needs.machines > 1 or routers > 1:
@@ -29,7 +31,7 @@ def cluster_settings(layout: Layout, needs: Needs) -> Settings:
             ray["router_replicas"] = routers
         settings = without(settings, "gpus", "advertised_address") | {"launcher": "ray", "ray": ray}
     validate(ClusterConfig, settings, "the planned file", set())
-    groups = {group: {"num_instances": 0} | settings.pop(group) for group in GROUPS.values()}
+    groups = {group: settings.pop(group) for group in GROUPS.values()}
     return settings | groups
 
 
@@ -40,7 +42,9 @@ def write_cluster_file(path: Path, report: Report) -> None:
         f"From baton plan: {in_words(choice.layout)}, for a goodput of {choice.goodput:.4g} requests/s.",
         f"Step costs: {report.site.costs.origin}.",
     ]
-    mode = 0o600 if settings.get("api_key") else 0o666
+    if report.needs.clusters > 1:
+        comments.append(f"This is one of {report.needs.clusters} clusters that share those workers and requests.")
+    mode = 0o600 if settings.keys() & _SECRETS else 0o666
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
         file.writelines(f"# {printable(comment)}\n" for comment in comments)
         yaml.safe_dump(settings, file, sort_keys=False)

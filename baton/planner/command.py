@@ -16,7 +16,7 @@ from baton.planner import report as reports
 from baton.planner import roofline
 from baton.planner.cluster_file import CLUSTER_FILE, write_cluster_file
 from baton.planner.costs import Costs
-from baton.planner.needs import MOST_ROUTER_LOAD, needs_of
+from baton.planner.needs import needs_of
 from baton.planner.predictions import MOST_LOAD, Demand, Predictor
 from baton.planner.report import Report
 from baton.planner.site import GROUPS, Settings, Site, normalized, outline, usual_workers_per_machine, without
@@ -120,8 +120,5 @@ def _notes(report: Report) -> Iterator[str]:
             yield "KV is taken to move between machines as fast as within one; give --network_gbits"
     if costs.is_on_cpu and simulated.layout.workers < min(layout.workers, site.workers_per_machine):
         yield "a full machine's workers slow each other more than those simulated; raise --simulated_workers"
-    if not needs.routers:
-        most = int(layout.workers * MOST_ROUTER_LOAD / 2 / max(needs.cache_event_cores, MOST_ROUTER_LOAD / 2))
-        yield f"routers cannot keep up with one cluster of this size; run several of at most {max(1, most):,} workers"
-    elif needs.routers > 1:
+    if needs.routers > 1:
         yield "the simulation has one router; several see only their own requests, and so place them less well"

@@ -9,7 +9,7 @@ from baton.planner.site import Site
 from baton.planner.sizing import Choice
 from baton.router.settings import Role
 
-MOST_ROUTER_LOAD = 0.7  # of its one core
+_MOST_ROUTER_LOAD, _MOST_EVENT_LOAD = 0.7, 0.5  # of its one core
 # Assumed of the router's CPU. `benchmarks/plan_at_scale.py` measures both.
 _CACHE_EVENT_SECONDS, _CANDIDATE_SECONDS = 1e-6, 0.5e-6
 
@@ -20,7 +20,8 @@ class Needs(Struct):
     router_cores: float  # for requests and tokens, which routers share out
     cache_events_per_second: float  # each router gets all of them
     cache_event_cores: float
-    routers: int | None  # None if no number of them keeps up
+    clusters: int  # that the workers are divided into, so that routers have time for more than those events
+    routers: int  # of each
     worker_pairs: int  # that try a link at the start
     handoff_pairs: int
     kv_bytes_per_second: float
@@ -34,7 +35,9 @@ def needs_of(site: Site, choice: Choice, rate: float) -> Needs:
     traffic, times = prediction.traffic, rate / len(prediction.trial.requests)
     cores = times * traffic.router_seconds + rate * layout.workers * _CANDIDATE_SECONDS
     event_cores = (events := times * traffic.cache_events) * _CACHE_EVENT_SECONDS
-    spare = MOST_ROUTER_LOAD - event_cores
+    clusters = max(1, math.ceil(event_cores / _MOST_EVENT_LOAD), math.ceil(cores / MAX_ROUTERS / _MOST_EVENT_LOAD))
+    clusters = min(clusters, *filter(None, layout.counts.values()))
+    spare = _MOST_ROUTER_LOAD - min(_MOST_EVENT_LOAD, event_cores / clusters)
     context, generation = layout.counts[Role.CONTEXT], layout.counts[Role.GENERATION]
     pulled = times * sum(usage.pulled_bytes for usage in traffic.usage.values())
     return Needs(
@@ -43,7 +46,8 @@ def needs_of(site: Site, choice: Choice, rate: float) -> Needs:
         router_cores=cores,
         cache_events_per_second=events,
         cache_event_cores=event_cores,
-        routers=max(1, math.ceil(cores / spare)) if cores < spare * MAX_ROUTERS else None,
+        clusters=clusters,
+        routers=min(MAX_ROUTERS, max(1, math.ceil(cores / clusters / spare))),
         worker_pairs=layout.workers * (layout.workers - 1),
         handoff_pairs=context * generation,
         kv_bytes_per_second=pulled,

@@ -45,7 +45,7 @@ class Report:
 
 
 def describe(report: Report) -> str:
-    limits, latencies = report.limits, ["TTFT p50", "p99", "ITL p50", "p99", "cached", "load", "on"]
+    limits, latencies = report.limits, ["TTFT p50", "p99", "ITL p50", "p99", "cached", "load", "nearest limit"]
     rows = [["layout", "workers", "goodput", "a worker", *latencies]]
     for option in report.options:
         workers, goodput = option.layout.workers, option.goodput
@@ -111,9 +111,8 @@ def _verdict(report: Report) -> Iterator[str]:
 
 
 def _needs(needs: Needs, layout: Layout) -> Iterator[str]:
-    routers = f"{needs.routers} router(s)" if needs.routers else "no number of routers is enough"
-    yield f"At {needs.rate:.4g} requests/s, on {needs.machines:,} machine(s):"
-    yield f"  Router CPU    about {needs.router_cores:,.2f} cores for requests and tokens; {routers}"
+    yield f"At {needs.rate:.4g} requests/s, as one cluster on {needs.machines:,} machine(s):"
+    yield f"  Router CPU    about {needs.router_cores:,.2f} cores for requests and tokens"
     yield (
         f"  Cache events  {needs.cache_events_per_second:,.0f} a second to each router, "
         f"or about {needs.cache_event_cores:.0%} of its core"
@@ -128,6 +127,13 @@ def _needs(needs: Needs, layout: Layout) -> Iterator[str]:
         if layout.is_split
         else "  Network       no KV moves"
     )
+    if needs.clusters > 1:
+        yield (
+            f"Routers cannot keep up with that, however many there are. Divide the workers into {needs.clusters} "
+            f"clusters with {needs.routers} router(s) each; the file is for one of them."
+        )
+    elif needs.routers > 1:
+        yield f"That takes {needs.routers} routers."
 
 
 def _group(prediction: Prediction) -> Group:
@@ -153,13 +159,14 @@ def plot(path: Path, report: Report) -> None:
     colors = ["C2" if o is report.choice.simulated and o.best else "C0" if o.layout.is_split else "C7" for o in options]
     with figure(path, report.title, 11, min(30, 2.2 + 0.4 * len(options))) as drawing:
         goodput, *others = drawing.subplots(1, 3, sharey=True)
-        goodput.set_title("Goodput (requests/s); green is recommended")
+        goodput.set_title("Goodput (requests/s)")
         goodput.bar_label(goodput.barh(places, [o.goodput for o in options], color=colors), fmt="{:.4g}", padding=2)
+        goodput.set_xlabel("green: recommended; grey: aggregated")
         goodput.set_yticks(places, names)
         goodput.invert_yaxis()
         goodput.margins(x=0.15)
         if report.rate and report.choice.layout.workers == report.choice.simulated.layout.workers:
-            goodput.axvline(report.rate, color="black", linestyle="--", linewidth=0.8, label="asked for, or the limit")
+            goodput.axvline(report.rate, color="black", linestyle="--", linewidth=0.8)
         titles = {"ttft_ms": "Time to first token", "itl_ms": "Inter-token latency"}
         for axes, (key, title) in zip(others, titles.items(), strict=True):
             spreads = [o.best and getattr(_group(o.best), key) for o in options]

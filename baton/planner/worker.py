@@ -30,8 +30,7 @@ _CHUNK, _SEATS, _POOL = "max_num_tokens", "max_batch_size", "KV pool"
 class Usage:
     """Of all the workers of one role."""
 
-    busy_seconds: float = 0.0
-    # Each step's time, weighted by how full the fullest of its limits was, under that limit's name.
+    # The time that each step's work would take as a part of full steps, under the limit that it came nearest to.
     full_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys([_CHUNK, _SEATS, _POOL], 0.0))
     pulled_bytes: int = 0
 
@@ -165,19 +164,19 @@ class Worker:
                 pairs += keys_seen(model, chunk.start, chunk.end)
             results.append(self._model.outcomes_of(chunk) if is_live else [])
         pool = self.core.engine.pool
-        fullness = max(
+        fullness, limit = max(
             ((prompt_rows + decodes) / self._settings.max_num_tokens, _CHUNK),
             (len(chunks) / self._seats, _SEATS),
             (pool.reserved / pool.total, _POOL),
         )
-        reading_seconds = steps.decode[0][1] + keys * steps.key_seconds
-        on_end = partial(self._end_step, results, self._clock.now, *fullness)
-        self._machine.run(steps.seconds(prompt_rows, decodes, pairs, keys), reading_seconds, on_end)
+        seconds, weights_seconds = steps.seconds(prompt_rows, decodes, pairs, keys), steps.decode[0][1]
+        needed = max(fullness, 1 - (1 - fullness) * weights_seconds / seconds)  # more rows would share that pass
+        on_end = partial(self._end_step, results, self._clock.now, needed, limit)
+        self._machine.run(seconds, weights_seconds + keys * steps.key_seconds, on_end)
 
-    def _end_step(self, results: list[list[Outcome]], began: float, fullness: float, limit: str) -> None:
+    def _end_step(self, results: list[list[Outcome]], began: float, needed: float, limit: str) -> None:
         now, chunks = self._clock.now, self._steps.popleft()
-        self._usage.busy_seconds += now - began
-        self._usage.full_seconds[limit] += fullness * (now - began)
+        self._usage.full_seconds[limit] += needed * (now - began)
         if self._steps:
             self._begin_step()
         self.core.apply(chunks, results, now)

@@ -56,7 +56,8 @@ class Candidate:
     backlog: Backlog = field(default_factory=Backlog)
     requests: int = 0  # in either of those
     prompt_tokens: int = 0  # of those requests
-    cached: set[bytes] = field(default_factory=set)  # short keys, from its cache events
+    # Short keys, from its cache events. The garbage collector would walk a set's, and leaves such a dict alone.
+    cached: dict[bytes, None] = field(default_factory=dict)
     expected: Counter[bytes] = field(default_factory=Counter)  # those that its `prompts` will add
     on_trial: "Flight | None" = None
     is_in_doubt: bool = False  # it has not answered since another worker was lost
@@ -77,8 +78,12 @@ class Candidate:
         return bisect.bisect_left(keys, True, key=lacks) * self.limits.tokens_per_block
 
     def on_cache_events(self, events: dict[bytes, bool]) -> None:
+        cached = self.cached
         for key, is_cached in events.items():
-            (self.cached.add if is_cached else self.cached.discard)(key)
+            if is_cached:
+                cached[key] = None
+            else:
+                cached.pop(key, None)
         if self.index:
             changed = [key for key in events if key not in self.expected]
             self.index.add(self.slot, [key for key in changed if events[key]])
