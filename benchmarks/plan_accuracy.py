@@ -74,14 +74,16 @@ def predictor(site, limits, requests):
 
 async def measure(site, layout, limits, trial_seconds, folder):
     began = time.monotonic()
-    expected = predictor(site, limits, 60).goodput(layout).goodput or 1.0
-    requests = 10 * min(20, max(3, round(expected * trial_seconds / 10)))
+    requests = 80
+    for _ in range(2):  # the goodput depends a little on the trial's length
+        expected = predictor(site, limits, requests).goodput(layout).goodput or 1.0
+        requests = 10 * min(20, max(3, round(expected * trial_seconds / 10)))
     pattern, found = visits(requests), []
     cluster = replace(split_target("file", layout.settings), name=layout.name)
     async with reach(cluster, folder / CLUSTER_LOG, TIMEOUT_SECONDS) as client:
         target = [Target(layout.name, url=client.root)]
         bench = partial(Bench, limits=limits, extra_body={}, timeout_seconds=TIMEOUT_SECONDS, folder=folder)
-        search = Goodput(0.6 * expected, 0.05)
+        search = Goodput(0.75 * expected, 0.05)
         await bench([Workload(pattern)], search, warm_up_requests=8, prompt_seed=1).measure(target, found)
         half = Workload(workloads.at_rate(pattern, (found[0].goodput.passed_rate or expected) / 2))
         await bench([half], None, warm_up_requests=0, prompt_seed=2).measure(target, found)
@@ -150,7 +152,7 @@ def main():
     parser.add_argument("--ttft_ms", type=float, default=500)
     parser.add_argument("--itl_ms", type=float, default=50)
     parser.add_argument("--rounds", type=int, default=5, help="of the calibration")
-    parser.add_argument("--trial_seconds", type=float, default=8, help="of a trial at about the goodput")
+    parser.add_argument("--trial_seconds", type=float, default=7, help="of a trial at about the goodput")
     parser.add_argument("--minutes", type=float, default=7, help="no layout is begun that would end later")
     parser.add_argument("--predict_only", action="store_true", help="start no cluster, and use what --out holds")
     parser.add_argument("--out", type=Path)

@@ -1,6 +1,7 @@
 """`baton plan`."""
 
 import math
+import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import click
 
 from baton.cli import bench_workload, common
 from baton.cli.measuring import Finite
-from baton.cluster.config import MAX_INSTANCES, ClusterConfig, validate
+from baton.cluster.config import MAX_INSTANCES, MAX_RANKS, ClusterConfig, validate
 from baton.cluster.yaml_file import read_yaml
 from baton.errors import SetupError
 from baton.evals.load import workloads
@@ -27,6 +28,7 @@ _WORKERS = click.IntRange(1, MAX_INSTANCES)
     "-c", "--config", "--config_file", "path", type=Path, metavar="FILE", help="A cluster's file to start from."
 )
 @click.option("--model", help="A hub id or folder.  [default: the file's, or that of the costs]")
+@click.option("--tp_size", type=click.IntRange(1, MAX_RANKS), help="GPUs to a worker, in place of the file's.")
 @click.option("--rate", type=Finite(1e-4, 1e6), help="Requests a second to plan for.  [default: a trace's own]")
 @click.option("--workers", type=_WORKERS, help="Find the best layout of this many, and not the fewest for the rate.")
 @click.option("--splits", multiple=True, metavar="LIST", help="Compare only these, named as for `baton bench`.")
@@ -60,11 +62,14 @@ def plan(**flags: Any) -> None:
     from baton.evals.output import make_folder, say
     from baton.planner.costs import read_costs
     from baton.planner.roofline import card_named
+    from baton.planner.site import normalized, without
 
     _refuse_idle_flags(flags)
     source = read_costs(flags["costs"].expanduser()) if flags["costs"] else card_named(flags["gpu"])
     settings = read_yaml(flags["path"].expanduser()) if flags["path"] else {}
     validate(ClusterConfig, settings, str(flags["path"]), set())
+    if flags["tp_size"]:
+        settings = without(normalized(settings), "tensor_parallel_size") | {"tensor_parallel_size": flags["tp_size"]}
     whole_trace = bench_workload.visits_of(flags, flags["requests"] or MAX_REQUESTS) if flags["trace"] else None
 
     def visits(requests: int) -> tuple[Visit, ...]:
@@ -92,7 +97,7 @@ def plan(**flags: Any) -> None:
     command.write_files(folder := folder or make_folder(None, "plan-results"), report)
     say(f"The plan is in {folder}")
     if report.needs:
-        say(f"Start it with: baton disaggregated -c {folder / command.CLUSTER_FILE}")
+        say(f"Start it with: baton disaggregated -c {shlex.quote(str(folder / command.CLUSTER_FILE))}")
     sys.exit(0 if report.is_enough else 1)
 
 

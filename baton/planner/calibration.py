@@ -24,13 +24,14 @@ from baton.evals.targets import Target, split_target
 from baton.host import this_host
 from baton.planner.costs import VERSION, Costs, Hardware
 from baton.planner.probes import LONG_CHUNKS, MOST_OUTPUT_TOKENS, Probed, Prober
-from baton.planner.site import GROUPS, Settings, normalized, refuse_pipelines, without
+from baton.planner.site import GROUPS, Settings, lasting_name, normalized, refuse_pipelines, without
 
 _LEAST_CHUNK_TOKENS = 16
-# They would hold the probes back, or send them another way.
+# They would hold the probes back, send them another way, or mix them into the operator's records.
 _IN_THE_WAY = (
     *("speculative_config", "lend_idle_workers", "conditional_disagg_config", "launcher", "ray", "autoscaling"),
     *("max_queue_seconds", "max_queued_requests", "max_seq_len", "max_num_tokens", "max_batch_size"),
+    *("request_log", "otlp_config", "report_addr"),
 )
 
 
@@ -50,7 +51,8 @@ class Calibration:
         settings["kv_cache_config"] = keys.kv_cache_config.model_dump(exclude_unset=True, include=sizing)
         settings |= {group: settings["generation_servers"] | {"num_instances": 1} for group in GROUPS.values()}
         plan, _ = plan_only(validate(ClusterConfig, settings, "the cluster's file", set()), set())
-        self._model, self._engine, self._name = plan.model, plan.launched[0].settings.engine, str(config.model)
+        self._model, self._engine = plan.model, plan.launched[0].settings.engine
+        self._name = lasting_name(str(config.model))
         longest = self._engine.max_seq_len
         self._chunk_tokens = min(self._engine.max_num_tokens, (longest - MOST_OUTPUT_TOKENS) // LONG_CHUNKS)
         if self._chunk_tokens < _LEAST_CHUNK_TOKENS:

@@ -1,6 +1,5 @@
 """From what the operator has and asks for to a report."""
 
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,7 +18,16 @@ from baton.planner.costs import Costs
 from baton.planner.needs import needs_of
 from baton.planner.predictions import MOST_LOAD, Demand, Predictor
 from baton.planner.report import Report
-from baton.planner.site import GROUPS, Settings, Site, normalized, outline, usual_workers_per_machine, without
+from baton.planner.site import (
+    GROUPS,
+    Settings,
+    Site,
+    lasting_name,
+    normalized,
+    outline,
+    usual_workers_per_machine,
+    without,
+)
 from baton.planner.sizing import Choice, Sizer, preferred
 
 FILES = reports.PLAN_FILE, reports.PLOT_FILE, CLUSTER_FILE
@@ -47,7 +55,7 @@ def open_site(file_settings: Settings, source: Costs | str, workers_per_machine:
     config = validate(ClusterConfig, settings, "the cluster's file", set())
     assert config.model
     folder = locate_model(config.model, False, config.revision)
-    name = str(folder) if os.path.isdir(os.path.expanduser(config.model)) else config.model
+    name = lasting_name(config.model)
     settings, model = settings | {"model": name}, read_model_config(folder)
     if getattr(model, "kind", "decoder") != "decoder":
         raise SetupError(f"{name} has an encoder, whose steps are not modelled")
@@ -66,17 +74,15 @@ def answer(site: Site, question: Question) -> Report:
     predictor, rate = Predictor(site, question.demand, question.precision), question.rate
     named = [site.split(name) for name in question.splits]
     predictor.visits_for(named[0] if named else site.layout(0, 1))  # what is wrong with them shows before the bar
-    with progress("Simulating", 1, "request") as bar:
+    with progress("Simulating", 0, " requests") as bar:
         trials = 0
 
         def on_trial(name: str, requests: int) -> None:
             nonlocal trials
             trials += 1
             bar.set_description(f"Trial {trials}: {name}", refresh=False)
-            if sys.stderr.isatty():
+            if sys.stderr.isatty():  # a log gets only a count, now and then
                 bar.reset(requests)
-            else:  # a log gets a line now and then
-                bar.total = bar.n + requests
 
         predictor.on_trial, predictor.on_request, bar.leave = on_trial, bar.update, False
         if named:

@@ -85,7 +85,7 @@ def _verdict(report: Report) -> Iterator[str]:
     if not choice.goodput:
         assert simulated.failed
         group = _group(simulated.failed)
-        yield "No layout meets the limits at any rate. Loosen them, or use faster workers."
+        yield "None of these layouts meets the limits at any rate. Loosen them, or use faster workers."
         if group.ttft_ms:
             gaps = f", and a median ITL of {group.itl_ms.p50:.3g} ms" if group.itl_ms else ""
             yield f"Nearly idle, {simulated.layout.name} had a p90 TTFT of {group.ttft_ms.p90:.0f} ms{gaps}."

@@ -34,7 +34,7 @@ class Traffic:
     """What the router and the network had to do."""
 
     router_seconds: float = 0.0  # of CPU
-    cache_events: int = 0
+    cache_events: int = 0  # once the caches are full, so that each block that enters one evicts another
     recomputes: int = 0
     usage: dict[Role, Usage] = field(default_factory=lambda: {role: Usage() for role in Role})
 
@@ -49,13 +49,12 @@ class Simulation:
         self._clock, self._roster = Clock(), Roster(layout.router)
         self._machines = [Machine(self._clock, site.costs) for _ in range(0, layout.workers, site.workers_per_machine)]
         self._workers: dict[str, Worker] = {}
-        self._requests = 0
+        self._requests, self._is_ticking = 0, False
         costs = site.costs
         self._works = [costs.router, costs.client] if site.has_client else [costs.router]
         for role, count in layout.counts.items():
             for _ in range(count):
                 self._join(role, _coarser(layout.engines[role], block_factor))
-        self._tick()
 
     def play(self, workload: Workload, salt: str = "", goes_on: Callable[[Timing], bool] = lambda _: True) -> Played:
         """As the load driver does. Once `goes_on` says no, the simulation ends, and cannot be used again."""
@@ -86,6 +85,8 @@ class Simulation:
             deliver(Failure(request.id, str(error), error.status))
         else:
             lifecycle.submit(request, deliver, now)
+        if not self._is_ticking:
+            self._tick()
 
     def seconds_to_arrive(self, call: Call) -> float:
         costs = self._site.costs
@@ -116,7 +117,7 @@ class Simulation:
 
     def _receive(self, session: Session, message: m.Message) -> None:
         if isinstance(message, m.Report):
-            self.traffic.cache_events += self._block_factor * len(message.cache)
+            self.traffic.cache_events += 2 * self._block_factor * sum(message.cache.values())
             if tokens := len(message.tokens):
                 self._charge(lambda work: work.report + work.token * tokens)
         self._roster.on_message(session, message, self._clock.now)
@@ -126,13 +127,16 @@ class Simulation:
         self._machines[0].interrupt(sum(map(seconds, self._works)))
 
     def _tick(self) -> None:
-        self._roster.tick(self._clock.now)
+        """It stops while there are no requests, so that quiet hours cost nothing."""
+        clock, lifecycle = self._clock, self._roster.lifecycle
+        self._roster.tick(clock.now)
         for worker in self._workers.values():
-            worker.tick()
-        lifecycle = self._roster.lifecycle
-        is_busy = lifecycle.waiting or (self._layout.router.lend_idle_workers and lifecycle.flights)
-        seconds = _BUSY_TICK_SECONDS if is_busy else _IDLE_TICK_SECONDS
-        self._clock.after(min(seconds, self._layout.lease_seconds / 8) if lifecycle.flights else seconds, self._tick)
+            clock.after(MESSAGE_SECONDS, worker.tick)  # after its ping, which ends any such silence
+        self._is_ticking = bool(lifecycle.flights or lifecycle.waiting)
+        if self._is_ticking:
+            is_busy = lifecycle.waiting or self._layout.router.lend_idle_workers
+            seconds = _BUSY_TICK_SECONDS if is_busy else _IDLE_TICK_SECONDS
+            clock.after(min(seconds, self._layout.lease_seconds / 8), self._tick)
 
 
 class _Client:

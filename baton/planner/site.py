@@ -1,6 +1,7 @@
 """The model, machines and cluster's file that a plan is for, and each layout's settings on them."""
 
 import copy
+import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from baton.router.settings import Role, RouterSettings
 Settings = dict[str, Any]  # of a cluster's file
 GROUPS = {Role.CONTEXT: "context_servers", Role.GENERATION: "generation_servers"}
 GPUS_A_MACHINE = 8
+_PORT_KEYS = "hostname", "port"
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,7 @@ class Site:
 
     def split(self, name: str) -> Layout:
         """As `baton bench --splits` reads it."""
-        settings = split_target(name, self.settings).settings
-        assert settings
-        settings = {key: value for key, value in settings.items() if key not in ("port", "hostname")}
-        own = {key: value for key, value in self.settings.items() if key.startswith(("ssl_", "port", "hostname"))}
-        return self._resolved(name, settings | own)
+        return self._resolved(name, _split_settings(name, self.settings))
 
     def _resolved(self, name: str, settings: Settings) -> Layout:
         costs, hardware = self.costs, self.costs.hardware
@@ -108,12 +106,14 @@ def usual_workers_per_machine(costs: Costs) -> int:
     return max(1, (hardware.cores // hardware.threads if costs.is_on_cpu else GPUS_A_MACHINE) // hardware.ranks)
 
 
+def lasting_name(model: str) -> str:
+    """A folder's name holds wherever the next command is run."""
+    return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
+
+
 def normalized(file_settings: Settings) -> Settings:
     """Under our names for the keys, with both groups, and with none of the workers joined."""
-    read = split_target(AS_WRITTEN, file_settings).settings
-    assert read
-    settings = {key: value for key, value in read.items() if key not in ("port", "hostname")}
-    settings |= {key: value for key, value in file_settings.items() if key.startswith(("ssl_", "port", "hostname"))}
+    settings = _split_settings(AS_WRITTEN, file_settings)
     for group in GROUPS.values():
         if urls := settings[group].pop("urls", None):
             settings[group]["num_instances"] = len(urls) if isinstance(urls, list) else 1
@@ -151,6 +151,13 @@ def outline(settings: Settings, folder: Path, host: Host, is_for_gpus: bool) -> 
 def refuse_pipelines(keys: WorkerConfig) -> None:
     if keys.pipeline_parallel_size > 1:
         raise SetupError("the steps of a pipeline are not modelled; leave pipeline_parallel_size at 1")
+
+
+def _split_settings(name: str, settings: Settings) -> Settings:
+    """With the file's own HTTP port, which a target to be measured does not keep."""
+    kept = {key: value for key, value in settings.items() if key.startswith("ssl_") or key in _PORT_KEYS}
+    split = split_target(name, settings).settings or {}
+    return {key: value for key, value in split.items() if key not in _PORT_KEYS} | kept
 
 
 def _refuse_other_workers(keys: WorkerConfig, costs: Costs) -> None:

@@ -38,11 +38,10 @@ class Sizer:
             option = self._best_of(workers, rate)
             if option.goodput >= rate:
                 enough = option
-            elif option.goodput or workers == 1:  # a split may yet meet limits that one worker cannot
-                too_few = workers
             else:
-                break
-            wanted = workers * rate / option.goodput if option.goodput else 2
+                too_few = workers
+            # With no goodput at all, a split may yet help, or enough workers for requests that arrive together.
+            wanted = workers * rate / option.goodput if option.goodput else 2 * workers
         if enough or not option.goodput:
             return Choice((option := enough or option).layout, option.goodput, option)
         counts = [math.ceil(count * rate / option.goodput) for count in option.layout.counts.values()]

@@ -104,8 +104,12 @@ def test_named_splits_are_compared_and_a_rate_out_of_reach_is_said_to_be(costs, 
 
 
 def test_limits_that_nothing_meets_give_no_file(costs, tmp_path):
-    ran = run("plan", tmp_path / "out", "--costs", costs, "--rate", 1, *SMALL, "--itl_ms", 5)
-    assert ran.code == 1 and "No layout meets the limits" in ran.printed and "median ITL of 11.6 ms" in ran.printed
+    ran = run("plan", tmp_path / "out", "--costs", costs, "--rate", 1, "--simulated_workers", 2, *SMALL, "--itl_ms", 5)
+    assert (
+        ran.code == 1
+        and "None of these layouts meets the limits" in ran.printed
+        and "median ITL of 11.6 ms" in ran.printed
+    )
     assert figures(ran)["recommended"] is None and not (ran.folder / "cluster.yaml").exists()
 
 
