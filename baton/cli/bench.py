@@ -1,5 +1,6 @@
 """`baton bench`."""
 
+import contextlib
 import secrets
 import sys
 from pathlib import Path
@@ -26,6 +27,12 @@ _MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "prec
 @click.option("--precision", type=measuring.Finite(0.01, 1), default=0.1, help="Where the search stops: 0.1 is 10%.")
 @bench_workload.limit_options
 @click.option("--warm_up", type=click.IntRange(0, 4096), default=2, help="Short requests that are not measured.")
+@click.option(
+    "--prompts",
+    type=click.Choice(["ids", "text", "chat"], case_sensitive=False),
+    default="ids",
+    help="Token ids, whose count is exact; or words, as text or on the chat route.",
+)
 @click.option("--prompt_seed", type=int, help="For the token ids.  [default: new, so that no earlier run's are cached]")
 @click.option("--extra_body", default="{}", metavar="JSON", help='More parameters, such as {"temperature": 1}.')
 @click.option("--include", multiple=True, type=Path, metavar="DIR", help="Earlier results to show beside these.")
@@ -51,14 +58,20 @@ def bench(**flags: Any) -> None:
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")
     if not isinstance(extra_body := parse_json(flags["extra_body"], "--extra_body"), dict):
         raise click.UsageError("--extra_body should be a JSON object")
-    if taken := extra_body.keys() & {"prompt", "max_tokens", "stream", "n"}:
+    if taken := extra_body.keys() & {"prompt", "messages", "max_tokens", "stream", "n"}:
         raise click.UsageError(f"--extra_body may not set {min(taken)}, which the workload decides")
     loads = bench_workload.workloads_of(flags)
     if flags["prompt_seed"] is None:
         flags["prompt_seed"] = secrets.randbits(32)
     settings = {key: value for key, value in flags.items() if key not in _NOT_SETTINGS}
     settings = settings | {"trace": flags["trace"] and flags["trace"].name} if targets else earlier[0].settings
+    judged = settings | {key: flags[key] for key in bench_workload.given_flags(flags).intersection(_LIMITS)}
     for path, results in zip(flags["include"], earlier, strict=True):
+        for key in _LIMITS:  # the file has no gaps to judge its requests again by
+            if (theirs := results.settings.get(key)) != judged.get(key):
+                raise SetupError(
+                    f"{path} was judged with --{key} {theirs}, and cannot be shown under {judged.get(key)}"
+                )
         if other := [key for key in settings if key not in _MAY_DIFFER and results.settings.get(key) != settings[key]]:
             say(f"Warning: {path} was measured with another {', '.join(other)}")
     limits = Limits(*(settings.get(key, flags[key]) for key in _LIMITS))
@@ -67,7 +80,17 @@ def bench(**flags: Any) -> None:
         raise SetupError(f"{folder} holds earlier results; choose another --out, and --include this one if you like")
 
     search = Goodput((flags["rate"] or [1.0])[0], flags["precision"]) if flags["goodput"] else None
-    run = Bench(loads, search, limits, flags["warm_up"], flags["prompt_seed"], extra_body, flags["timeout"], folder)
+    run = Bench(
+        loads,
+        search,
+        limits,
+        flags["warm_up"],
+        flags["prompt_seed"],
+        extra_body,
+        flags["timeout"],
+        folder,
+        flags["prompts"],
+    )
     measured: list[Measured] = []
     try:
         run_until_signal(run.measure(targets, measured))
@@ -80,5 +103,8 @@ def bench(**flags: Any) -> None:
             print(report.describe(shown, limits))
             report.plot(folder / report.PLOT_FILE, shown, limits)
             say(f"The results are in {folder}")
+        elif not flags["out"]:
+            with contextlib.suppress(OSError):  # a cluster's log stays
+                folder.rmdir()
     groups = [group for target in measured for trial in target.trials for group in trial.groups.values()]
     sys.exit(1 if not search and any(group.failed for group in groups) else 0)

@@ -99,6 +99,8 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
     """One for each rate or concurrency. For a goodput search, one at its first rate."""
     _refuse_idle_flags(flags)
     visits = visits_of(flags, flags["requests"] or (MAX_REQUESTS if flags["trace"] else _DEFAULT_REQUESTS))
+    if flags["trace"] and len(visits) < (flags["requests"] or 0):
+        click.echo(f"Warning: the trace has only {len(visits)} of the {flags['requests']} --requests", err=True)
     streams = workloads.steady_streams(flags["streams"], flags["stream_input_tokens"], flags["stream_output_tokens"])
 
     def workload(visits: tuple[Visit, ...], concurrency: int | None = None) -> Workload:
@@ -147,6 +149,8 @@ def refuse_clashes(flags: dict[str, Any]) -> None:
             raise click.UsageError(f"--{name} needs --{_NEEDS[name]}")
         if clashes := given.intersection(_EXCLUDES.get(name, ())):
             raise click.UsageError(f"give --{name} or --{min(clashes)}, not both")
+    if "think_seconds" in given and flags["turns"] == 1:
+        raise click.UsageError("--think_seconds needs --turns of 2 or more")
     if "burstiness" in given and flags["arrivals"] != "bursty":
         raise click.UsageError("--burstiness needs --arrivals bursty")
 

@@ -1,11 +1,17 @@
 """`baton bench` against a real cluster, and against servers that stream in other ways."""
 
 import asyncio
+import itertools
 import json
+import re
+from unittest import mock
 
 import pytest
 from aiohttp import web
 
+from baton.evals.load import stream
+from baton.evals.load.stream import Timing
+from baton.evals.load.workloads import Call
 from tests.evals.harness import Scripted, overloaded, refusal, run
 
 SMALL = ["--input_tokens", 40, "--output_tokens", 6]
@@ -137,6 +143,64 @@ def test_a_server_that_dies_in_the_search_has_no_goodput(tmp_path):
     assert len(target["trials"]) == 2 and target["goodput"] is None
 
 
+@pytest.mark.parametrize(
+    ("texts", "kept"),
+    [(["", "a", "b"], [1, 2]), (["", "a", "b", ""], [1, 2]), (["", "a", ""], [0, 1]), (["", "", ""], [0, 1])],
+)
+def test_a_chunk_that_only_opens_the_stream_is_no_token(texts, kept):
+    """Each chunk arrives at its number. The connection then stays open, which must not matter."""
+    events = [chunk(text) for text in texts[:-1]] + [chunk(texts[-1], "length")]
+    parts = [f"data: {json.dumps(event)}\n".encode() for event in events] + [b"data: [DONE]\n"]
+    timing, content = Timing(Call((), 2), "requests", 0), mock.Mock(readany=mock.AsyncMock(side_effect=parts))
+    with mock.patch("baton.evals.load.stream.time", perf_counter=itertools.count().__next__):
+        asyncio.run(stream._read(content, timing, None))
+    assert timing.arrivals == kept
+
+
+@pytest.mark.parametrize("form", ["text", "chat"])
+def test_prompts_of_words_share_what_their_stretches_share(split, tmp_path, form):
+    shape = ["--prefix_tokens", 64, "--turns", 2, "--requests", 4, "--concurrency", 1, "--prompts", form]
+    ran = run("bench", tmp_path, "--url", split.url, *SMALL, *shape)
+    (group,) = groups(ran)
+    assert (ran.code, group["output_tokens"]) == (0, 24) and 0.5 < group["cached_tokens"] / group["prompt_tokens"] < 0.6
+
+
+def test_a_chat_has_roles(tmp_path):
+    with Scripted(well) as server:
+        flags = ["--prefix_tokens", 3, "--turns", 2, "--requests", 2, "--prompts", "chat", "--warm_up", 0]
+        run("bench", tmp_path, "--url", server.url, *SMALL, *flags)
+    turns = [(each["role"], len(each["content"].split())) for each in server.bodies[1]["messages"]]
+    assert turns == [("system", 3), ("user", 40), ("assistant", 6), ("user", 40)]
+
+
+def test_a_trial_whose_steady_streams_failed_does_not_pass(tmp_path):
+    async def answer(body, request):
+        return overloaded() if body["max_tokens"] == 512 else await well(body, request)
+
+    with Scripted(answer) as server:
+        flags = ["--goodput", "--rate", 5000, "--requests", 2, "--streams", 1, *SMALL, *NO_LIMITS]
+        assert "none; even" in run("bench", tmp_path, "--url", server.url, *flags).printed
+
+
+def test_a_target_that_fails_leaves_the_others_measured(tmp_path):
+    async def broken(body, request):
+        return web.Response(status=400)
+
+    with Scripted(broken) as bad, Scripted(well) as good:
+        flags = ["--url", f"bad={bad.url}", "--url", f"good={good.url}", "--requests", 2, *SMALL]
+        assert re.match("bad failed its warm-up.*--prompts text", refusal("bench", tmp_path / "a", *flags))
+    results = json.loads((path := tmp_path / "a" / "results.json").read_text())
+    assert [each["name"] for each in results["targets"]] == ["good"]
+    assert "judged with --ttft_ms 2000" in refusal("bench", tmp_path / "b", "--include", path, "--ttft_ms", 100)
+
+    (trial,) = results["targets"][0]["trials"]
+    results["targets"][0]["goodput"], trial["rate"] = {"first_rate": 8, "precision": 0.1, "passed_rate": 8}, 8
+    for name, waits, is_growing in (("c", [100, 900, 1900], True), ("d", [900, 1900, 1000], False)):
+        trial["requests"] = [{**trial["requests"][0], "ttft_ms": wait} for wait in waits]
+        path.write_text(json.dumps(results))
+        assert ("may not last" in run("bench", tmp_path / name, "--include", path).printed) == is_growing
+
+
 def test_one_miss_does_not_read_as_all_good(tmp_path):
     async def answer(body, request):
         return overloaded() if body is server.bodies[0] else await well(body, request)
@@ -165,6 +229,7 @@ def test_a_prompt_seed_repeats_the_prompts_and_a_failed_turn_fails_the_rest(tmp_
         ("--arrivals bursty", "--arrivals needs --rate"),
         ("--rate 1,nan", "not a number"),
         ("--goodput --requests 1", "have no rate"),
+        ("--turns 1 --think_seconds 5", "needs --turns of 2"),
         ("--extra_body [1]", "should be a JSON object"),
         ("--model other", "serves"),
         ('--input_tokens 5 --extra_body {"colour":1}', "failed its warm-up (HTTP 400: 'colour'"),

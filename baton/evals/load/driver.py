@@ -88,7 +88,7 @@ class _Player:
             else:
                 body = self._body(call, self.prompts)
                 await _sleep_until(due)
-                await send(self.client, body, timing)
+                await send(self.client, self.prompts.path, body, timing)
                 has_failed, due = bool(timing.failure), timing.ended + self.workload.think_seconds
             self.played.timings.append(timing)
             self.is_called_off |= not self.goes_on(timing)
@@ -103,14 +103,14 @@ class _Player:
         for renewal in itertools.count():
             body = self._body(call, replace(self.prompts, salt=f"{self.prompts.salt}/{renewal}"))
             timing = Timing(call, STREAMS, time.perf_counter())
-            await send(self.client, body, timing, leaves)
+            await send(self.client, self.prompts.path, body, timing, leaves)
             self.played.timings.append(timing)
             if leaves() or timing.failure:
                 return
 
     def _body(self, call: Call, prompts: Prompts) -> bytes:
         options = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}, **self.extra_body}
-        request = {"prompt": prompts.tokens(call), "max_tokens": call.output_tokens, "stream": True}
+        request = {**prompts.fields(call), "max_tokens": call.output_tokens, "stream": True}
         return msgspec.json.encode({"model": self.client.model, **options, **request})
 
 

@@ -1,25 +1,54 @@
-"""Fills a call's stretches with token ids, so that its length is exact under any tokenizer."""
+"""Fills a call's stretches: with token ids, whose count is exact under any tokenizer, or with common words."""
 
 import hashlib
+import itertools
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from baton.evals.client import Client, RequestFailed
-from baton.evals.load.workloads import Call
+from baton.evals.client import Client, Json, RequestFailed
+from baton.evals.load.workloads import Call, Stretch
 
+Form = Literal["ids", "text", "chat"]
 _ORDINARY_TEXT = "Zebras, the quartermaster said, outnumber our 17 kayaks in {every} weatherproof inventory!"
 _IDS_OF_MOST_VOCABULARIES = range(1000, 30000)
+# After a space, each is one token of most vocabularies.
+_WORDS = """
+    the and for are but not you all can was one our out day get has him his how man new now old see two way who did its
+    let put say she too use that with have this will your from they know want been good much some time very when come
+    here just like long make many more only over such take than them well were work back call each even find give hand
+    high keep last left life live look made most move must name need next open part play said same show side tell turn
+    year water house world light point place small great night group state under
+""".split()  # noqa: SIM905
+_ROLES = {"prefix": "system", "answer": "assistant"}  # by the first word of a stretch's name
 
 
 @dataclass(frozen=True)
 class Prompts:
     ids: range
     salt: str  # prompts with different salts share no prefix
+    form: Form = "ids"
+
+    @property
+    def path(self) -> str:
+        return "/v1/chat/completions" if self.form == "chat" else "/v1/completions"
+
+    def fields(self, call: Call) -> Json:
+        if self.form != "chat":
+            return {"prompt": self.tokens(call) if self.form == "ids" else self._text(call.prompt)}
+        turns = itertools.groupby(call.prompt, lambda stretch: _ROLES.get(stretch[0].partition(" ")[0], "user"))
+        return {"messages": [{"role": role, "content": self._text(tuple(stretches))} for role, stretches in turns]}
 
     def tokens(self, call: Call) -> list[int]:
-        noise = b"".join(hashlib.shake_128(f"{self.salt}/{name}".encode()).digest(4 * n) for name, n in call.prompt)
-        return (np.frombuffer(noise, "<u4") % len(self.ids) + self.ids.start).tolist()
+        return (self._noise(call.prompt) % len(self.ids) + self.ids.start).tolist()
+
+    def _text(self, stretches: tuple[Stretch, ...]) -> str:
+        return " ".join(map(_WORDS.__getitem__, (self._noise(stretches) % len(_WORDS)).tolist()))
+
+    def _noise(self, stretches: tuple[Stretch, ...]) -> np.ndarray:
+        noise = b"".join(hashlib.shake_128(f"{self.salt}/{name}".encode()).digest(4 * n) for name, n in stretches)
+        return np.frombuffer(noise, "<u4")
 
 
 async def ordinary_ids(client: Client) -> range:

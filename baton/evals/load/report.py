@@ -1,5 +1,7 @@
 """The targets side by side, as a table and a plot."""
 
+import math
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from baton.evals.output import figure, table
 
 PLOT_FILE = "bench.png"
 _BUSY_CLIENT_SHARE = 0.25
+_GROWN_WAIT_SHARE = 0.25  # of the limit
+_MOST_LEVEL_LABELS = 6  # more bars' labels are turned upright
 
 Reading = Callable[[Trial], float | None]
 
@@ -36,8 +40,28 @@ def describe(targets: list[Measured], limits: Limits) -> str:
         f"Times are in ms. A good request has a TTFT of at most {limits.ttft_ms:g} "
         f"and a {limits.itl_statistic} ITL of at most {limits.itl_ms:g}."
     )
-    notes += [f"Goodput of {target.name}: {target.goodput.describe()}" for target in targets if target.goodput]
+    for target in targets:
+        if target.goodput:
+            notes.append(f"Goodput of {target.name}: {target.goodput.describe()}")
+            notes += _if_falling_behind(target.trials, target.goodput.passed_rate, limits)
     return "\n".join([table(rows, numeric=range(2, len(rows[0]))), "", *map(printable, notes)])
+
+
+def _if_falling_behind(trials: list[Trial], rate: float, limits: Limits) -> list[str]:
+    """A short trial passes for as long as its growing queue fits within the limit."""
+    own = [
+        each
+        for trial in trials
+        if trial.rate and math.isclose(trial.rate, rate, rel_tol=1e-6)
+        for each in trial.requests
+    ]
+    waits = [each.ttft_ms for each in own if each.group == REQUESTS and each.ttft_ms is not None]
+    if not (third := len(waits) // 3):
+        return []
+    first, last = statistics.median(waits[:third]), statistics.median(waits[-third:])
+    if last - first < _GROWN_WAIT_SHARE * limits.ttft_ms:
+        return []
+    return [f"  Its TTFT grew from {first:.0f} to {last:.0f} in that trial, so it may not last; give more --requests."]
 
 
 def _good(trial: Trial) -> str:
@@ -85,15 +109,20 @@ def plot(path: Path, targets: list[Measured], limits: Limits) -> None:
                 _lines(axes, targets, reading, varied)
             else:
                 _bars(axes, targets, reading)
-            axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+            axes.set_ylim(0, 1.12 * axes.get_ylim()[1])
         axes.set_ylim(0, 110)
         labels = [
             printable(target.name) + (f": goodput {target.goodput.passed_rate:.4g}/s" if target.goodput else "")
             for target in targets
         ]
-        handles = [axes.plot([], [], color=f"C{number}", linewidth=6)[0] for number in range(len(targets))]
+        handles = [axes.plot([], [], color=_colour(number), linewidth=6)[0] for number in range(len(targets))]
         drawing.legend(handles, labels, loc="outside lower center", ncols=min(4, len(labels)), frameon=False)
         axes.axhline(GOOD_PERCENT, color="black", linestyle="--", linewidth=0.8)
+
+
+def _colour(number: int) -> tuple[str, float]:
+    """Each further ten are paler."""
+    return f"C{number}", 0.5 ** (number // 10)
 
 
 def _varies(trials: list[Trial], key: str) -> bool:
@@ -104,7 +133,7 @@ def _varies(trials: list[Trial], key: str) -> bool:
 def _lines(axes: Any, targets: list[Measured], reading: Reading, key: str) -> None:
     for number, target in enumerate(targets):
         trials = sorted(target.trials, key=lambda trial: getattr(trial, key))
-        axes.plot([getattr(trial, key) for trial in trials], list(map(reading, trials)), "o-", color=f"C{number}")
+        axes.plot([getattr(trial, key) for trial in trials], list(map(reading, trials)), "o-", color=_colour(number))
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("requests offered a second" if key == "rate" else "requests at a time")
@@ -112,13 +141,13 @@ def _lines(axes: Any, targets: list[Measured], reading: Reading, key: str) -> No
 
 def _bars(axes: Any, targets: list[Measured], reading: Reading) -> None:
     loads = list(dict.fromkeys(trial.load for target in targets for trial in target.trials))
-    width = 0.8 / len(targets)
+    width, turn = 0.8 / len(targets), 90 * (len(targets) * len(loads) > _MOST_LEVEL_LABELS)
     for number, target in enumerate(targets):
         for trial in target.trials:
             if (value := reading(trial)) is not None:
                 place = loads.index(trial.load) - 0.4 + (number + 0.5) * width
-                bars = axes.bar(place, value, 0.9 * width, color=f"C{number}")
-                axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}"])
+                bars = axes.bar(place, value, 0.9 * width, color=_colour(number))
+                axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}"], rotation=turn)
     axes.set_xticks(range(len(loads)), loads)
     axes.set_xlim(-0.7, len(loads) - 0.3)
     axes.grid(False, axis="x")

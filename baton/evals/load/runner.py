@@ -13,11 +13,11 @@ from baton.evals.load import workloads
 from baton.evals.load.driver import play
 from baton.evals.load.goodput import Goodput, may_miss
 from baton.evals.load.metrics import REJECTED, Limits, Trial, summarize
-from baton.evals.load.prompts import Prompts, ordinary_ids
+from baton.evals.load.prompts import Form, Prompts, ordinary_ids
 from baton.evals.load.results import Measured
 from baton.evals.load.stream import Timing
-from baton.evals.load.workloads import Workload
-from baton.evals.output import CLUSTER_LOG, progress
+from baton.evals.load.workloads import STREAMS, Workload
+from baton.evals.output import CLUSTER_LOG, progress, say
 from baton.evals.targets import Target
 
 _WARM_UP_INPUT_TOKENS, _WARM_UP_OUTPUT_TOKENS = 512, 16
@@ -33,22 +33,36 @@ class Bench:
     extra_body: Json
     timeout_seconds: float
     folder: Path
+    form: Form = "ids"
 
     async def measure(self, targets: list[Target], results: list[Measured]) -> None:
         """Adds to `results` as it goes, so that an interruption loses only the trial under way."""
         await check_reachable(targets)
+        problems = []
         for number, target in enumerate(targets):
-            async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
-                # Two URLs may lead to one server, so not even targets share prompts.
-                prompts = Prompts(await ordinary_ids(client), f"{self.prompt_seed}/{number}")
-                if failure := await self._try_out(client, prompts, "warm-up", self.warm_up_requests):
-                    raise SetupError(f"{target.name} failed its warm-up ({failure})")
-                results.append(measured := Measured(target.name, client.model))
-                if self.search:
-                    await self._find_goodput(client, prompts, measured, self.search)
-                else:
-                    for workload in self.loads:
-                        measured.trials.append(await self._trial(client, prompts, measured, workload))
+            try:
+                await self._measure_one(target, number, results)
+            except SetupError as error:
+                problems.append(str(error))
+                if target is not targets[-1]:
+                    say(f"{error}; going on with the next target")
+        if problems:
+            raise SetupError("; ".join(problems))
+
+    async def _measure_one(self, target: Target, number: int, results: list[Measured]) -> None:
+        async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
+            # Two URLs may lead to one server, so not even targets share prompts.
+            prompts = Prompts(await ordinary_ids(client), f"{self.prompt_seed}/{number}", self.form)
+            if failure := await self._try_out(client, prompts, "warm-up", self.warm_up_requests):
+                is_refused = self.form == "ids" and not client.is_baton and failure.kind.startswith("HTTP 4")
+                hint = "; if it takes no token ids, give --prompts text or --prompts chat" * is_refused
+                raise SetupError(f"{target.name} failed its warm-up ({failure}){hint}")
+            results.append(measured := Measured(target.name, client.model))
+            if self.search:
+                await self._find_goodput(client, prompts, measured, self.search)
+            else:
+                for workload in self.loads:
+                    measured.trials.append(await self._trial(client, prompts, measured, workload))
 
     async def _try_out(self, client: Client, prompts: Prompts, salt: str, requests: int) -> RequestFailed | None:
         """Sends short requests. If all fail, and not for overload, returns the first failure."""
@@ -70,7 +84,8 @@ class Bench:
             has_errors = any(group.failed > group.rejected for group in trial.groups.values())
             if has_errors and (failure := await self._try_out(client, prompts, f"check {rate}", 1)):
                 raise SetupError(f"{measured.name} stopped answering at {trial.load}, so it has no goodput ({failure})")
-            search.note(rate, is_within(None))
+            lost_a_stream = STREAMS in trial.groups and trial.groups[STREAMS].failed  # it then bore less than the load
+            search.note(rate, is_within(None) and not lost_a_stream)
         measured.goodput = search
 
     def _miss_counter(self, allowed: int) -> Callable[[Timing | None], bool]:
@@ -95,7 +110,7 @@ class Bench:
 
         rate = None
         if workload.concurrency:
-            load = f"{workload.concurrency} at a time"
+            load = f"{min(workload.concurrency, len(workload.visits))} at a time"
         elif math.isinf(offered := workloads.mean_rate(workload.visits)):
             load = "all at once"
         else:

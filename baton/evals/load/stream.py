@@ -26,9 +26,19 @@ class Timing:
     failure: RequestFailed | None = None
 
 
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning_content: str | None = None
+
+
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
+    delta: _Delta | None = None
     finish_reason: str | None = None
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.text or (self.delta and (self.delta.content or self.delta.reasoning_content)))
 
 
 class _Details(msgspec.Struct, gc=False):
@@ -50,12 +60,14 @@ class _Event(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-async def send(client: Client, body: bytes, timing: Timing, leaves: Callable[[], bool] | None = None) -> None:
+async def send(
+    client: Client, path: str, body: bytes, timing: Timing, leaves: Callable[[], bool] | None = None
+) -> None:
     """Fills in `timing`. `leaves` is asked after each arrival whether to hang up, which is no failure."""
     timing.sent = time.perf_counter()
     timing.due = min(timing.due, timing.sent)  # a timer may fire early
     try:
-        async with client.open("/v1/completions", body) as response:
+        async with client.open(path, body) as response:
             await _read(response.content, timing, leaves)
     except RequestFailed as failure:
         timing.failure = failure.with_traceback(None)
@@ -64,19 +76,22 @@ async def send(client: Client, body: bytes, timing: Timing, leaves: Callable[[],
 
 async def _read(content: aiohttp.StreamReader, timing: Timing, leaves: Callable[[], bool] | None) -> None:
     arrivals, unfinished_line = timing.arrivals, b""
-    usage, last = _Usage(), None
-    while data := await content.readany():
+    usage, last, empty_openers, is_done = _Usage(), None, 0, False
+    while not is_done and (data := await content.readany()):
         now = time.perf_counter()
         *lines, unfinished_line = (unfinished_line + data).split(b"\n")
         for line in lines:
-            if not line.startswith(b"data:") or line[5:12].lstrip().startswith(b"[DONE]"):
+            if not line.startswith(b"data:"):
                 continue
+            if is_done := line[5:12].lstrip().startswith(b"[DONE]"):
+                break
             event = _decode(line[5:])
             if event.error:
                 raise RequestFailed("error in stream", error_message(line[5:]))
             if event.choices:  # with no text it is still a token: part of a character, or a special one
-                arrivals.append(now)
                 last = event.choices[0]
+                empty_openers += empty_openers == len(arrivals) and not last.has_text
+                arrivals.append(now)
             usage = event.usage or usage
         if len(unfinished_line) > MAX_ANSWER_BYTES:
             raise RequestFailed("bad answer", f"a line is longer than the limit of {MAX_ANSWER_BYTES >> 20} MiB")
@@ -91,5 +106,6 @@ async def _read(content: aiohttp.StreamReader, timing: Timing, leaves: Callable[
         count = wanted if last.finish_reason == "length" else len(arrivals)
     if count != wanted:
         raise RequestFailed("wrong length", f"{count} tokens for a max_tokens of {wanted}; is ignore_eos supported?")
-    # A chunk too many only closed the stream. Where there are too few, some tokens came together, with no gap.
+    # A chunk too many only closed the stream, or opened it. With too few, some tokens came together, with no gap.
+    del arrivals[: max(0, min(empty_openers, len(arrivals) - count - (not last.has_text)))]
     arrivals[count:] = arrivals[-1:] * (count - len(arrivals))
