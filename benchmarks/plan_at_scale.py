@@ -37,8 +37,8 @@ from baton.protocol.request import Request, Sampling, Token
 from baton.router import admission
 from baton.router import flight as flights
 from baton.router.candidate import Candidate
+from baton.router.lifecycle import Lifecycle
 from baton.router.links import Links
-from baton.router.placement import Placement
 from baton.router.roster import Roster, Session
 
 LLAMA_8B = {
@@ -66,9 +66,9 @@ class Stopwatch:
     def around(self, kind, function):
         @wraps(function)
         def timed(*args):
-            outer, self._inner, began = self._inner, 0.0, time.perf_counter()
+            outer, self._inner, began = self._inner, 0.0, time.thread_time()
             result = function(*args)
-            elapsed = time.perf_counter() - began
+            elapsed = time.thread_time() - began
             self.seconds[kind].append(elapsed - self._inner)
             self._inner = outer + elapsed
             return result
@@ -175,7 +175,7 @@ class Replay:
     def fill_caches(self):
         for worker in self.workers:
             self.roster.begin(worker.session, 0)
-            self.roster.lifecycle._placement._index.enrol(worker.candidate)
+            self.roster.lifecycle._placement._table._index.enrol(worker.candidate)
             worker.candidate.on_cache_events(dict.fromkeys(worker.oldest(worker.engine.num_blocks), True))
 
     def receive(self, kind, session, message):
@@ -185,7 +185,7 @@ class Replay:
     def play(self, visits, seconds):
         """Returns the requests and the cluster's seconds of its second half, to which it cuts the stopwatch."""
         watch, prompts, began, half = self.watch, Prompts(range(1, 128000), ""), time.monotonic(), None
-        Placement.route = watch.around(DECISION, Placement.route)
+        Lifecycle._route = watch.around(DECISION, Lifecycle._route)
         flights.short_keys = watch.around(HASHING, flights.short_keys)
         Candidate.on_cache_events = watch.around(EVENTS, Candidate.on_cache_events)
         self._tick()
@@ -217,9 +217,9 @@ class Replay:
 
 
 def seconds_of(work):
-    began = time.perf_counter()
+    began = time.thread_time()
     work()
-    return time.perf_counter() - began
+    return time.thread_time() - began
 
 
 def poll_seconds(links):
@@ -283,6 +283,8 @@ def main():
     if not plan.needs:
         return
     say("Filling the caches")
+    gc.collect()
+    gc.freeze()  # a router holds neither torch nor the plan
     layout, simulated = plan.choice.layout, plan.choice.simulated.best.trial.groups[workloads.REQUESTS]
     replay, process = Replay(site, layout, simulated.itl_ms.p50 / 1000), psutil.Process()
     before = process.memory_info().rss

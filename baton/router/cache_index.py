@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 if TYPE_CHECKING:
     from baton.router.candidate import Candidate
 
@@ -47,11 +49,10 @@ class CacheIndex:
             if (holders := shard.pop(key, bit)) is not bit and (others := holders & ~bit):
                 shard[key] = others
 
-    def depths(self, keys: list[bytes]) -> list[int]:
+    def depths(self, keys: list[bytes]) -> np.ndarray:
         """For each slot, how many of the keys its worker's own bisection would find."""
-        everyone = (1 << len(self._bits)) - 1
         begun = self._holders_of(keys[0]) if keys else 0
-        found, searches = [(everyone ^ begun, 0)], [(begun, 0, len(keys))]
+        found, searches = [], [(begun, 0, len(keys))]
         while searches:
             workers, low, high = searches.pop()
             if workers and low < high:
@@ -60,13 +61,14 @@ class CacheIndex:
                 searches += (having, middle + 1, high), (workers ^ having, low, middle)
             elif workers:
                 found.append((workers, low))
-        found.sort(key=lambda group: group[0].bit_count())
-        depths = [found.pop()[1]] * len(self._bits)
+        slots = len(self._bits)
+        depths = np.zeros(slots, np.int64)
         for workers, depth in found:
-            while workers:
-                slot = workers.bit_length() - 1
-                depths[slot] = depth
-                workers ^= self._bits[slot]
+            if workers.bit_count() == 1:
+                depths[workers.bit_length() - 1] = depth
+            else:
+                bits = np.frombuffer(workers.to_bytes(-(-slots // 8), "little"), np.uint8)
+                depths[np.unpackbits(bits, count=slots, bitorder="little").view(bool)] = depth
         return depths
 
     def _holders_of(self, key: bytes) -> int:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from baton.router.flight import Flight
 
 _PACE_HALF_LIFE_SECONDS = 10.0
+_COMPARED = {"roles", "limits", "requests", "prompt_tokens", "last_chosen"}  # `streams` changes with `requests`
 
 
 @dataclass(slots=True)
@@ -26,6 +28,7 @@ class Backlog:
     _done_tokens: float = 0.0
     _busy_seconds: float = 0.0
     _changed: float = 0.0
+    on_change: Callable[[], None] | None = None  # of its worker too
 
     def change(self, tokens: int, now: float, is_progress: bool = False) -> None:
         elapsed = now - self._changed
@@ -35,6 +38,8 @@ class Backlog:
         self._done_tokens, self._busy_seconds = self._done_tokens * kept, self._busy_seconds * kept + busy_seconds
         self._done_tokens -= tokens * is_progress
         self.tokens, self._changed = self.tokens + tokens, now
+        if self.on_change:
+            self.on_change()
 
     def wait_seconds(self, now: float) -> float:
         """For a prompt that joins it now. Until something has been done, it can only be said to have lasted so long."""
@@ -66,6 +71,12 @@ class Candidate:
     last_chosen: int = 0
     index: CacheIndex | None = None  # has `cached` and `expected` too, once caches have been compared
     slot: int = 0  # in that index
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Tells a table that has its figures."""
+        object.__setattr__(self, name, value)
+        if name in _COMPARED and (backlog := getattr(self, "backlog", None)) and backlog.on_change:
+            backlog.on_change()
 
     def cached_tokens(self, keys: list[bytes]) -> int:
         """A cache gives up a prompt's end first, so a bisection finds how much of it is left."""

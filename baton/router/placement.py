@@ -1,13 +1,12 @@
-"""Chooses the workers for a request.
-
-There may be a thousand, so a decision makes a few plain passes over them, and calls nothing for each.
-"""
+"""Chooses the workers for a request."""
 
 from collections.abc import Collection
 
+import numpy as np
+
 from baton.protocol.request import Priority
-from baton.router.cache_index import CacheIndex
 from baton.router.candidate import Candidate
+from baton.router.candidate_table import CandidateTable, Columns
 from baton.router.flight import Flight, Route
 from baton.router.settings import Role, RouterSettings
 
@@ -15,6 +14,7 @@ from baton.router.settings import Role, RouterSettings
 _UNCACHED_TOKEN = 4.0  # it also delays every later prompt, and evicts another prefix
 _PULLED_TOKEN = 0.125
 _STREAM = 256.0
+_FULL = 2.0**45  # above any other cost, and low enough that sums with it stay exact
 
 
 class Placement:
@@ -22,80 +22,61 @@ class Placement:
 
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._index = CacheIndex()
+        self._table = CandidateTable()
+        self._knows_caches = any(routing.type == "kv_cache_aware" for routing in settings.routing.values())
         self._choices = 0
 
     def route(self, flight: Flight, workers: Collection[Candidate], now: float) -> Route | None:
         """With no worker of one role, the other runs both phases."""
+        if not workers:
+            return None
         priority = Priority.RESUMED if flight.attempt else Priority.NORMAL
+        columns = self._table.columns_of(workers)
+        room = columns.max_seq_len
         if flight.refused_by:
-            workers = [worker for worker in workers if worker not in flight.refused_by]
-        roles = [Role.CONTEXT, Role.GENERATION]
-        for role in roles if flight.request.params.max_tokens == 1 else reversed(roles):
-            if finishers := _with_room(workers, role, _tokens_to_finish(flight)):
+            room = room * [worker not in flight.refused_by for worker in workers]
+        has_role = {Role.CONTEXT: columns.is_context > 0, Role.GENERATION: columns.is_generation > 0}
+        for role in has_role if flight.request.params.max_tokens == 1 else reversed(has_role):
+            if (finishers := has_role[role] & (room >= _tokens_to_finish(flight))).any():
                 break
         else:
             return None
-        splits = role is Role.GENERATION and flight.can_be_handed_over
-        prefillers = _with_room(workers, Role.CONTEXT, _tokens_to_prefill(flight)) if splits else []
-        generation = self._choose(role, finishers, flight, bool(prefillers), now)
+        prefillers = has_role[Role.CONTEXT] & (room >= _tokens_to_prefill(flight))
+        splits = role is Role.GENERATION and flight.can_be_handed_over and prefillers.any()
+        uncached = self._table.uncached_tokens(flight) if self._knows_caches else 0
         # One with both roles prefills for itself: two of them, full, could otherwise wait on each other.
-        prefills = not prefillers or Role.CONTEXT in generation.roles
-        most = self._settings.max_local_prefill_length
-        if prefills or (most and flight.uncached_on(generation) <= most):
+        prefills = has_role[Role.CONTEXT] | (not splits)
+        first = self._cheapest(finishers, self._costs(role, columns, uncached, prefills), columns, now)
+        generation, most = self._table.workers[first], self._settings.max_local_prefill_length
+        if prefills[first] or (most and flight.uncached_on(generation) <= most):
             return Route(None, generation, priority)
-        return Route(self._choose(Role.CONTEXT, prefillers, flight, False, now), generation, priority)
+        second = self._cheapest(prefillers, self._costs(Role.CONTEXT, columns, uncached, prefills), columns, now)
+        return Route(self._table.workers[second], generation, priority)
 
     def note_taken(self, route: Route) -> None:
         self._choices += 1
         for worker in route.workers:
             worker.last_chosen = self._choices
 
-    def _choose(self, role: Role, able: list[Candidate], flight: Flight, may_pull: bool, now: float) -> Candidate:
-        """One whose queue is within `max_queue_seconds` goes before any other."""
-        best, longest_wait = self._cheapest(role, able, flight, may_pull), self._settings.max_queue_seconds
-        if longest_wait is None or best.backlog.wait_seconds(now) <= longest_wait:
+    def _costs(self, role: Role, columns: Columns, uncached: np.ndarray | int, prefills: np.ndarray) -> np.ndarray:
+        routing = self._settings.routing[role]
+        if routing.type == "round_robin":
+            return np.zeros(len(prefills))
+        if routing.type == "load_balancing":
+            return columns.prompt_tokens if routing.use_tokens else columns.requests
+        prompt = np.where(prefills, _UNCACHED_TOKEN * uncached + columns.backlog_tokens, _PULLED_TOKEN * uncached)
+        return prompt + _STREAM * columns.streams + _FULL * (columns.streams >= columns.seats)
+
+    def _cheapest(self, is_able: np.ndarray, costs: np.ndarray, columns: Columns, now: float) -> int:
+        """Its place in the table. One whose queue is within `max_queue_seconds` goes before any other."""
+        (able,), workers, longest_wait = is_able.nonzero(), self._table.workers, self._settings.max_queue_seconds
+        costs, turns = costs[able], columns.last_chosen[able]
+        (equals,) = (costs == costs.min()).nonzero()
+        best = int(able[equals[turns[equals].argmin()]])
+        if longest_wait is None or workers[best].backlog.wait_seconds(now) <= longest_wait:
             return best
-        in_time = [worker for worker in able if worker.backlog.wait_seconds(now) <= longest_wait]
-        return self._cheapest(role, in_time, flight, may_pull) if in_time else best
-
-    def _cheapest(self, role: Role, able: list[Candidate], flight: Flight, may_pull: bool) -> Candidate:
-        routing, costs = self._settings.routing[role], list[float]()
-        if len(able) == 1:
-            return able[0]
-        if routing.type == "kv_cache_aware":
-            able = [worker for worker in able if len(worker.streams) < worker.limits.max_batch_size] or able
-            costs = self._cache_aware_costs(able, flight, may_pull)
-        elif routing.type == "load_balancing":
-            costs = [worker.prompt_tokens if routing.use_tokens else worker.requests for worker in able]
-        if costs:
-            least = min(costs)
-            able = [worker for worker, cost in zip(able, costs, strict=True) if cost == least]
-        turns = [worker.last_chosen for worker in able]
-        return able[turns.index(min(turns))]
-
-    def _cache_aware_costs(self, able: list[Candidate], flight: Flight, may_pull: bool) -> list[float]:
-        index, context = self._index, Role.CONTEXT
-        for worker in [worker for worker in able if worker.index is not index]:
-            index.enrol(worker)
-        by_slot = index.depths(flight._cache_keys(able[0]))
-        depths = [by_slot[worker.slot] for worker in able]
-        uncached = {depth: flight.uncached_on(worker) for depth, worker in dict(zip(depths, able, strict=True)).items()}
-        pulling = {depth: _PULLED_TOKEN * tokens for depth, tokens in uncached.items()}
-        prefilling = {depth: _UNCACHED_TOKEN * tokens for depth, tokens in uncached.items()}
-        return [
-            _STREAM * len(worker.streams)
-            + (
-                pulling[depth]
-                if may_pull and context not in worker.roles
-                else prefilling[depth] + worker.backlog.tokens
-            )
-            for worker, depth in zip(able, depths, strict=True)
-        ]
-
-
-def _with_room(workers: Collection[Candidate], role: Role, tokens: int) -> list[Candidate]:
-    return [worker for worker in workers if role in worker.roles and tokens <= worker.limits.max_seq_len]
+        in_order = able[np.lexsort((turns, costs))].tolist()
+        return next((place for place in in_order if workers[place].backlog.wait_seconds(now) <= longest_wait), best)
 
 
 def _tokens_to_finish(flight: Flight) -> int:

@@ -106,7 +106,7 @@ def audit(world):
             books = seen.requests, seen.prompt_tokens, seen.backlog.tokens, seen.prompts, seen.streams, seen.expected
             assert not any(books) and not seen.on_trial, "the router's books do not balance"
             stretches = core.engine.tables.index.stretches.values()
-            assert seen.cached == {each.key[:SHORT_KEY_BYTES] for each in stretches if len(each.tokens) == BLOCK}
+            assert {*seen.cached} == {each.key[:SHORT_KEY_BYTES] for each in stretches if len(each.tokens) == BLOCK}
 
 
 def run_seeds(seeds):

@@ -31,11 +31,11 @@ def any_candidate(rng):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_decisions_are_those_of_the_plain_rules(seed):
-    """Caches have holes here, workers come and go, and requests are placed again with their tokens so far."""
+    """Caches have holes here, workers come, go and change roles, and requests are placed again with their tokens so far."""
     rng = random.Random(seed)
     routing = {role: rng.choice(ROUTINGS) for role in Role}
     settings = RouterSettings(routing, rng.choice([0, 0, 10]), max_queue_seconds=rng.choice([None, 0.5]))
-    placement, workers = Placement(settings), [any_candidate(rng) for _ in range(rng.choice([2, 5, 40]))]
+    placement, workers = Placement(settings), [any_candidate(rng) for _ in range(rng.choice([2, 5, 12, 40]))]
     prompts, placed = [[]], []
     for now in (step / 20 for step in range(150)):
         prompts.append((rng.choice(prompts)[: rng.randint(0, 70)] + rng.choices(range(3), k=rng.randint(1, 30)))[:70])
@@ -43,7 +43,7 @@ def test_decisions_are_those_of_the_plain_rules(seed):
         flight = Flight(Request("r", prompts[-1], params), print, now)
         flight.generated[0] += [1] * rng.choice([0, 0, params.max_tokens - 1])
         flight.refused_by.update(rng.sample(workers, rng.choice([0, 0, 0, 1])))
-        offered = workers if rng.random() < 0.8 else rng.sample(workers, len(workers) // 2)
+        offered = workers if rng.random() < 0.9 else rng.sample(workers, len(workers) // 2)
         route = placement.route(flight, offered, now)
         assert (route and (route.context, route.generation)) == plain_route(settings, flight, offered, now)
         if route:
@@ -55,11 +55,15 @@ def test_decisions_are_those_of_the_plain_rules(seed):
         for worker in rng.sample(workers, 2):
             keys = short_keys(flight.request, rng.choice(prompts), BLOCK)
             worker.on_cache_events({key: rng.random() < 0.8 for key in keys})
-        if rng.random() < 0.1:
+        if flight.is_placed and rng.random() < 0.5:
+            rng.choice([flight, *(each for each in placed if each.stage is not Stage.ENDED)]).note_offer(3, now)
+        if rng.random() < 0.2:
+            rng.choice(workers).roles = any_candidate(rng).roles
+        if rng.random() < 0.05:
             workers[rng.randrange(len(workers))] = any_candidate(rng)
 
 
-def test_a_thousand_caches_are_searched_once_for_each_distinct_answer(monkeypatch):
+def test_a_thousand_caches_are_searched_together(monkeypatch):
     workers = [candidate([role]) for role in Role for _ in range(500)]
     flight = Flight(Request("r", list(range(4000)), Sampling(9)), print, 0)
     keys = short_keys(flight.request, flight.request.prompt, BLOCK)
@@ -68,7 +72,7 @@ def test_a_thousand_caches_are_searched_once_for_each_distinct_answer(monkeypatc
     searches, search = [], Candidate.cached_tokens
     monkeypatch.setattr(Candidate, "cached_tokens", lambda *args: searches.append(1) or search(*args))
     route = Placement(RouterSettings()).route(flight, workers, 0)
-    assert (route.context, route.generation, len(searches)) == (workers[77], workers[888], 4)
+    assert (route.context, route.generation, len(searches)) == (workers[77], workers[888], 2)
 
 
 def test_a_lost_workers_slot_goes_to_the_next_without_its_keys():
@@ -77,8 +81,8 @@ def test_a_lost_workers_slot_goes_to_the_next_without_its_keys():
         index.enrol(worker)
         worker.on_cache_events({b"a": True})
     leaves.expect([b"a", b"b"])
-    assert index.depths([b"a", b"b"]) == [2, 1]
+    assert index.depths([b"a", b"b"]).tolist() == [2, 1]
     del leaves
     gc.collect()
     index.enrol(newcomer := candidate(Role))
-    assert newcomer.slot == 0 and index.depths([b"a", b"b"]) == [0, 1]
+    assert newcomer.slot == 0 and index.depths([b"a", b"b"]).tolist() == [0, 1]
