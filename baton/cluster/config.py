@@ -19,6 +19,7 @@ from pydantic import (
 
 from baton.cluster import trtllm_keys
 from baton.cluster.launch_keys import LauncherKeys, NetworkKeys
+from baton.cluster.operator_keys import AutoscalingConfig, ObservingKeys, OtlpConfig
 from baton.cluster.sections import (
     Count,
     Seconds,
@@ -68,7 +69,7 @@ def _secret_text(value: Any) -> Any:
     return value
 
 
-def _address(url: Any) -> tuple[str, int]:
+def parse_address(url: Any) -> tuple[str, int]:
     parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}") if isinstance(url, str) else None
     with contextlib.suppress(ValueError):  # a port that is not one
         if parts and parts.scheme in ("http", "https") and parts.hostname and parts.port and parts.path in ("", "/"):
@@ -77,7 +78,7 @@ def _address(url: Any) -> tuple[str, int]:
 
 
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(as_name)]
-Address = Annotated[tuple[str, int], BeforeValidator(_address)]
+Address = Annotated[tuple[str, int], BeforeValidator(parse_address)]
 Registry = dict[Annotated[str, StringConstraints(min_length=1, to_lower=True)], Text]  # names match in any case
 
 
@@ -240,9 +241,10 @@ class ServingConfig(WorkerConfig):
     reasoning_parser: Annotated[Literal["auto", "think", "off"], BeforeValidator(_reasoning_parser)] = "auto"
 
 
-class ServerConfig(ServingConfig, NetworkKeys):
+class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
     """Adds the keys of the HTTP port. They are what `--extra_llm_api_options` takes."""
 
+    renamed = {**ServingConfig.renamed, "otlp_traces_endpoint": "otlp_config.otlp_traces_endpoint"}
     cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)] = []
     ssl_certfile: Text | None = None
     ssl_keyfile: Text | None = None
@@ -274,6 +276,8 @@ class ClusterConfig(ServerConfig, LauncherKeys):
     router: RouterConfig = RouterConfig()
     conditional_disagg_config: ConditionalConfig = ConditionalConfig()
     lend_idle_workers: bool = RouterSettings.lend_idle_workers
+    admin_key: Annotated[str | None, BeforeValidator(_secret_text)] = Field(default=None, repr=False)
+    autoscaling: AutoscalingConfig | None = None
     context_servers: GroupConfig = GroupConfig()
     generation_servers: GroupConfig = GroupConfig()
 
@@ -300,6 +304,8 @@ _HOMES: dict[str, type[Section]] = {
     "under speculative_config": SpeculativeConfig,
     "under router": RouterConfig,
     "under conditional_disagg_config": ConditionalConfig,
+    "under autoscaling": AutoscalingConfig,
+    "under otlp_config": OtlpConfig,
 }
 
 

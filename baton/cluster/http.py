@@ -11,7 +11,7 @@ from baton.cluster.config import ClusterConfig
 from baton.errors import SetupError, first_line
 from baton.protocol.sockets import is_loopback, resolve
 
-_KEY_VARIABLE = "BATON_API_KEY"
+_KEY_VARIABLE, _ADMIN_KEY_VARIABLE = "BATON_API_KEY", "BATON_ADMIN_KEY"
 MAX_KEY_CHARS = 1024
 
 
@@ -23,6 +23,7 @@ class HttpSettings:
     certfile: str | None
     keyfile: str | None
     api_key: str | None = field(repr=False)
+    admin_key: str | None = field(default=None, repr=False)
 
     def url(self, host: str, port: int) -> str:
         return f"{'https' if self.certfile else 'http'}://{show_address(host, port)}"
@@ -42,13 +43,19 @@ def http_settings(config: ClusterConfig) -> HttpSettings:
                 else error.strerror
             )
             raise SetupError(f"cannot use {certfile} and {keyfile or 'the key in it'} for TLS: {cause}") from None
-    return HttpSettings(config.hostname, config.port, config.cors_origins, certfile, keyfile, _api_key(config))
+    api_key, admin_key = _api_key(config), _key(config.admin_key, "admin_key", _ADMIN_KEY_VARIABLE)
+    if admin_key and admin_key == api_key:
+        raise SetupError("the admin key must differ from the API key, or every client could drain the workers")
+    return HttpSettings(config.hostname, config.port, config.cors_origins, certfile, keyfile, api_key, admin_key)
 
 
 def _api_key(config: ClusterConfig) -> str | None:
-    key, source = config.api_key, "api_key"
+    return _key(config.api_key, "api_key", _KEY_VARIABLE)
+
+
+def _key(key: str | None, source: str, variable: str) -> str | None:
     if key is None:
-        key, source = os.environ.get(_KEY_VARIABLE) or None, _KEY_VARIABLE
+        key, source = os.environ.get(variable) or None, variable
     if key is not None and not re.fullmatch(rf"[!-~]{{1,{MAX_KEY_CHARS}}}", key := key.strip()):
         raise SetupError(f"{source} must be 1 to {MAX_KEY_CHARS} ASCII characters, with no spaces")
     return key

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 import uvicorn
 
+from baton.cluster.crew import Crew, OwnCoordinator
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.http import show_address
 from baton.cluster.learned_model import describe_model
@@ -26,6 +27,7 @@ from baton.errors import SetupError
 from baton.frontend.intake import Intake
 from baton.host import allow_many_sockets
 from baton.protocol.codec import Codec
+from baton.router.admin import Admin
 from baton.router.app import Access, Router
 from baton.router.fleet import Fleet
 
@@ -92,6 +94,7 @@ async def _serve(
     describe = partial(describe_model, plan.files, intake.template.source)
     access = Access(plan.http.cors_origins, plan.http.api_key, Codec(secret) if plan.is_joinable else None, describe)
     router, supervisor = Router(plan.router, fleet, intake, checker, access), Supervisor(fleet, secret)
+    crew = Crew(plan, fleet, supervisor, OwnCoordinator(plan))
     options: dict[str, Any] = {
         "log_config": None,
         "access_log": False,
@@ -99,7 +102,7 @@ async def _serve(
         "timeout_graceful_shutdown": 2,
     }
     options |= {"ssl_certfile": plan.http.certfile, "ssl_keyfile": plan.http.keyfile}
-    server = _HttpServer(uvicorn.Config(router.app, **options))
+    server = _HttpServer(uvicorn.Config(Admin(router.app, crew, plan.http.admin_key), **options))
     serving = asyncio.ensure_future(server.serve([listener]))
 
     starts: dict[str, asyncio.Future[Started]] = {}
@@ -108,6 +111,7 @@ async def _serve(
         _drain_when_asked(signals.drain, plan, router, fleet, supervisor),
         fleet.keep_time(),
         checker.run(),
+        crew.run(),
     ]
     for launched in plan.launched:
         jobs.append(supervisor.keep_launched(launched, starts.setdefault(launched.settings.name, asyncio.Future())))
@@ -149,3 +153,4 @@ async def _serve(
         for task in tasks:
             task.cancel()
         await asyncio.gather(serving, *tasks, return_exceptions=True)
+        router.observer.close()

@@ -10,6 +10,7 @@ from baton.cluster.drafters import PlannedDrafter, context_worker_keys, fetch_dr
 from baton.cluster.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set, parallel_of
 from baton.cluster.http import HttpSettings, http_settings
 from baton.cluster.on_ray.keys import check_launcher_keys
+from baton.cluster.scaling_plan import check_autoscaling
 from baton.cluster.shares import batch_limits, share_cores, share_memory
 from baton.engine.settings import EngineSettings
 from baton.errors import SetupError
@@ -56,8 +57,13 @@ class Plan:
 
     @property
     def shares_workers(self) -> bool:
-        """Its workers talk to processes that another command started."""
-        return self.is_joinable or bool(self.joined)
+        """Its workers talk to processes that another command started, or may come to."""
+        return self.is_joinable or bool(self.joined or self.http.admin_key)
+
+    @property
+    def is_changeable(self) -> bool:
+        """Its workers and their roles may change while it runs."""
+        return bool(self.http.admin_key or self.router.autoscaling)
 
 
 def plan_and_fetch(config: ClusterConfig, no_effect: set[str], joinable: bool = False) -> tuple[Plan, Intake]:
@@ -100,7 +106,8 @@ def make_plan(
         raise SetupError("generation_servers.num_instances must be at least 1")
     addresses = dict.fromkeys(address for group in groups.values() for address in group.urls)
     joined = [JoinedWorker(frozenset(role for role in Role if a in groups[role].urls), a) for a in addresses]
-    shares_workers = joinable or bool(joined)
+    http = http_settings(config)
+    shares_workers = joinable or bool(joined or (http.admin_key and config.advertised_address))
 
     adapters = {name: locate_adapter(place) for name, place in config.prompt_adapters.items()}
     tokenizer = locate_tokenizer(config.tokenizer) if config.tokenizer else folder
@@ -135,7 +142,7 @@ def make_plan(
     blocks = share_memory(workers, gpus, drafters, model, agreed.dtype, agreed.layout, host)
     no_effect = no_effect if any(map(any, gpus)) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
-    notes += gpu_notes + launcher_notes
+    notes += gpu_notes + launcher_notes + check_autoscaling(config)
     for role, group in groups.items():
         keys = group.over(config).model_fields_set | (config.model_fields_set & {"logits_processors"})
         keys -= {"guided_decoding_backend"}  # the router chooses
@@ -160,7 +167,7 @@ def make_plan(
         launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
         if index == 0:
             notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
-    http, router = http_settings(config), _router_settings(config)
+    router = _router_settings(config)
     return Plan(files, model, http, router, launched, joined, joinable, config.cluster_secret_file, notes, is_outline)
 
 
@@ -179,7 +186,9 @@ def _router_settings(config: ClusterConfig) -> RouterSettings:
     return RouterSettings(
         {role: Routing(**shared | (own.model_dump(exclude_unset=True) if own else {})) for role, own in chosen.items()},
         config.conditional_disagg_config.max_local_prefill_length,
-        **config.model_dump(include={field.name for field in fields(RouterSettings)}),
+        observing=config.observing(),
+        autoscaling=config.autoscaling.settings() if config.autoscaling else None,
+        **config.model_dump(include={field.name for field in fields(RouterSettings)} - {"autoscaling"}),
     )
 
 

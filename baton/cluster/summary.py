@@ -62,6 +62,9 @@ def describe_plan(plan: Plan) -> str:
     if len(plan.launched) + len(plan.joined) > 1:
         routing = ", ".join(f"{role} {routing.type}" for role, routing in plan.router.routing.items())
         rows.append(("routing", routing + "; idle workers lend" * plan.router.lend_idle_workers))
+    if scaling := plan.router.autoscaling:
+        targets = f"first token in {1000 * scaling.ttft_seconds:g} ms, the others in {1000 * scaling.itl_seconds:g} ms"
+        rows.append(("autoscaling", targets))
     if plan.launched:
         transport = plan.launched[0].settings.transport
         rows.append(("transport", "nixl where it loads, otherwise zmq" if transport == "default" else transport))
@@ -89,7 +92,7 @@ def describe_ready(plan: Plan, port: int, rows: list[tuple[str, str]], seconds: 
     body = json.dumps({"model": plan.files.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32})
     curl = shlex.join(["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
     curl += ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(plan.http.api_key)
-    return f"{_table(rows)}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
+    return f"{_table([*rows, ('dashboard', f'{url}/dashboard')])}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
 
 
 def _runs_on(settings: WorkerSettings) -> str:

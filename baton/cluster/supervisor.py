@@ -29,7 +29,7 @@ class Supervisor:
 
     def __init__(self, fleet: Fleet, secret: str) -> None:
         self._fleet = fleet
-        self._secret = secret
+        self.secret = secret
         self._children: set[Child] = set()
         self._restart_seconds: dict[str, float] = {}  # how long each may take, judged by its first start
         self._is_draining = False
@@ -58,14 +58,15 @@ class Supervisor:
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
 
-    async def keep_joined(self, worker: JoinedWorker, started: asyncio.Future[Started]) -> None:
-        name = show_address(*worker.address)
+    async def keep_joined(self, worker: JoinedWorker, started: asyncio.Future[Started] | None) -> None:
+        """With no `started`, nothing waits for it, so not even its first try need succeed."""
+        name, is_needed, started = show_address(*worker.address), started is not None, started or asyncio.Future()
         while True:
             try:
-                if address := await asyncio.to_thread(locate_worker, *worker.address, self._secret):
+                if address := await asyncio.to_thread(locate_worker, *worker.address, self.secret):
                     await self._stay(name, address, worker.roles, started, {})
             except SetupError as error:
-                if not started.done():
+                if is_needed and not started.done():
                     raise
                 _log.warning("%s", error)
                 await asyncio.sleep(0 if isinstance(error, NoAnswer) else _LONGEST_BACKOFF_SECONDS)
@@ -83,7 +84,7 @@ class Supervisor:
         async with child_process("baton.worker") as child:
             try:
                 async with asyncio.timeout(patience := self._restart_seconds.get(name)):
-                    details = await child.ask(settings=asdict(worker.settings), secret=self._secret)
+                    details = await child.ask(settings=asdict(worker.settings), secret=self.secret)
             except TimeoutError:
                 raise SetupError(f"{name} did not start in {patience:.0f} s") from None
             self._restart_seconds.setdefault(name, max(_LEAST_RESTART_SECONDS, 5 * (time.monotonic() - began)))

@@ -35,6 +35,10 @@ class Scheduler:
         self._admitted: dict[Job, int] = {}  # oldest first, with its seats
         self._short_of_room: set[Job] = set()
 
+    @property
+    def queued(self) -> int:
+        return len(self._waiting) + len(self._ahead)
+
     def add(self, job: Job) -> None:
         (self._waiting if job.priority is Priority.NORMAL else self._ahead)[job] = None
 

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from baton.engine.blocks import Holder, Reservation
 from baton.engine.engine import Engine
 from baton.engine.job import Job, Phase, State
+from baton.errors import printable
 from baton.protocol.messages import (
     Confirm,
     Confirmed,
@@ -55,6 +56,9 @@ class Handoff:
     deadline: float = math.inf  # for the next answer from the source
     renew_at: float = math.inf
     renew_seconds: float = math.inf
+    first_read_at: float = math.inf
+    last_read_at: float = -math.inf  # when reads last began or ended
+    read_seconds: float = 0.0  # with any under way
 
     @property
     def id(self) -> str:
@@ -83,6 +87,7 @@ class GenerationPhase:
         self.handoffs: dict[str, Handoff] = {}
         self.blocks_received = 0
         self.recomputed_requests = 0
+        self.on_handoff: Callable[[Handoff, bool], None] = lambda handoff, has_kv: None
         self._engine = engine
         self._transceiver = transceiver
         self._send = send
@@ -123,6 +128,7 @@ class GenerationPhase:
         handoff.pulled_blocks += len(targets)
         if not handoff.reads:
             reservation.hold(Holder.PULL)
+            handoff.first_read_at, handoff.last_read_at = min(handoff.first_read_at, now), now
             handoff.deadline = now + self._timeout_seconds
         layout = self._engine.layout
         groups = [entry % layout.groups for entry in layout.entries_read(offer.first, offer.end, job.context_tokens)]
@@ -136,6 +142,7 @@ class GenerationPhase:
         handoff.reads.remove(read)
         if not handoff.reads:
             reservation.release(Holder.PULL)
+            handoff.read_seconds, handoff.last_read_at = handoff.read_seconds + now - handoff.last_read_at, now
         if not handoff.is_open:
             return
         if error:
@@ -183,7 +190,9 @@ class GenerationPhase:
             self._give_up(handoff)
 
     def _fail(self, handoff: Handoff, reason: str) -> None:
-        _log.warning("KV transfer for request %s failed (%s)", handoff.id, reason)
+        _log.warning(
+            "KV transfer for request %s failed (%s)", printable(handoff.job.request.label or handoff.id), reason
+        )
         self._give_up(handoff)
         self._hand_to_engine(handoff)
 
@@ -201,4 +210,5 @@ class GenerationPhase:
         del self.handoffs[handoff.id]
         has_kv = handoff.stage is Stage.CONFIRMED
         self.recomputed_requests += not has_kv
+        self.on_handoff(handoff, has_kv)
         self._engine.take_over(handoff.job, first.generated, first.beam_step, has_kv)

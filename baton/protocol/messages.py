@@ -6,6 +6,7 @@ nothing. A worker's id names one incarnation, so a restarted worker inherits no 
 
 from msgspec import Struct, field
 
+from baton.protocol.histogram import Histogram
 from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptNews, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
@@ -15,6 +16,7 @@ HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
 TRIAL_LEASE = "trial"  # of a read that only tries a link. No request has this id
 TRIAL_SECONDS = 10.0  # for the source's answer, and then for the read
+MAX_ITERATIONS = 1000  # whose statistics a worker keeps
 
 
 class Message(Struct, tag=True):
@@ -30,6 +32,7 @@ class Peer(Struct, frozen=True):
     pool: bytes  # its transceiver's own description
     numerics_id: str = ""
     is_encrypted: bool = False
+    name: str = ""  # as the operator knows it
 
 
 class Offer(Struct):
@@ -79,6 +82,7 @@ class Hello(Message):
 class Ping(Message):
     number: int
     commands: int  # sent so far in this session, so that a lost one shows
+    iterations: int = 0  # how many of its latest steps the answer is to describe
 
 
 class TryLink(Message):
@@ -170,12 +174,71 @@ class Load(Struct):
     overlapped_steps: int = 0
     bad_frames: int = 0
     closed_links: int = 0
+    queued_requests: int = 0
+    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_hits: int = 0
+    bytes_received: int = 0
+
+
+class Timings(Struct):
+    queue: Histogram = field(default_factory=Histogram)
+    first_token: Histogram = field(default_factory=Histogram)
+    iteration: Histogram = field(default_factory=Histogram)
+    transfer: Histogram = field(default_factory=Histogram)
+
+
+class Iteration(Struct, array_like=True, gc=False):
+    """One step. The counts of requests and blocks are those at its end."""
+
+    iter: int
+    timestamp: float  # of its start
+    seconds: float
+    num_active_requests: int
+    num_queued_requests: int
+    num_context_requests: int = 0
+    num_context_tokens: int = 0
+    num_generation_sequences: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    used_blocks: int = 0
+    cached_blocks: int = 0
+
+
+class RequestNote(Struct, tag=True, array_like=True, gc=False):
+    """For a request's timeline. Times are on the worker's clock."""
+
+    request_id: str
+
+
+class Began(RequestNote):
+    """Its first step on this worker."""
+
+    at: float
+    cached_tokens: int
+
+
+class Pulled(RequestNote):
+    times: tuple[float, float] | None  # the first read's start and the last one's end
+    seconds: float  # of those, with a read under way
+    bytes: int
+    has_kv: bool  # or it is computed again
+
+
+class Drafted(RequestNote):
+    tokens: int
+    accepted: int
+
+
+Note = Began | Pulled | Drafted
 
 
 class Status(Message):
     ping: int
     load: Load
     reports: int  # sent so far in this session
+    clock: float = 0.0  # the worker's
+    timings: Timings | None = None
+    iterations: list[Iteration] = field(default_factory=list)
 
 
 class Unregistered(Message):
@@ -187,6 +250,8 @@ class Report(Message):
 
     number: int = 0  # from 1 in each session
     is_draining: bool = False
+    clock: float = 0.0  # the worker's, where there are notes
+    notes: list[Note] = field(default_factory=list)
     cache: dict[bytes, bool] = field(default_factory=dict)  # short keys, and whether each is now cached
     refused: list[Failure] = field(default_factory=list)  # never begun; another worker might take them
     reserved: list[tuple[str, int]] = field(default_factory=list)  # each request, with `Prefill.held`

@@ -12,7 +12,8 @@ from baton.router.exchange import error_response
 
 
 class RequireApiKey:
-    def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str], name: str = "API key") -> None:
+        self._name = name
         self._app = app
         self._digest = hashlib.sha256(key.encode()).digest()
         self._open_paths = open_paths
@@ -21,7 +22,7 @@ class RequireApiKey:
         if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
             await self._app(scope, receive, send)
             return
-        problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        problem = f"the {self._name} is missing or wrong; send it as `Authorization: Bearer KEY`"
         refusal = await error_response(HttpRequest(scope), RequestError(problem, None, 401, "invalid_api_key"))
         await refusal(scope, receive, send)
 

@@ -27,15 +27,18 @@ from baton.protocol.request import GrammarSpec
 from baton.router.admission import check_length, check_wait
 from baton.router.api_key import RequireApiKey
 from baton.router.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse_body
-from baton.router.exchange import BodyReader, UntilHangUp, error_response, run, stream
+from baton.router.exchange import BodyReader, UntilHangUp, error_response, name_request, run, stream
 from baton.router.fleet import Fleet
 from baton.router.generation import Deadline, generate
+from baton.router.observe.observer import Observer
+from baton.router.observe.routes import DASHBOARD, ObservingRoutes
 from baton.router.places import Place, Places
 from baton.router.responses import Formatter
 from baton.router.settings import Role, RouterSettings
 
 _OPEN_PROMPTS_BEYOND_QUEUE = 2048
 _SMALL_BODY_BYTES = 4096
+_EXPOSED_HEADERS = ["Retry-After", "X-Request-Id"]
 _GRACE_SECONDS = 10.0  # for a client to read that its request has timed out
 
 
@@ -70,7 +73,7 @@ class Router:
         self._grammars = grammars
         self._bodies = BodyReader()
         self._started = int(time.time())
-        self._refusals = 0
+        self.observer = fleet.lifecycle.watcher = Observer(settings.observing, intake.model_name)
         routes = [
             Route("/v1/completions", partial(self._complete, CompletionBody), methods=["POST"]),
             Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),
@@ -81,6 +84,7 @@ class Router:
             Route("/version", self._version),
             Route("/health", self._health),
             Route("/cluster_info", self._cluster_info),
+            *ObservingRoutes(fleet, self.observer, self.places, intake.model_name).routes,
         ]
         if access.join_codec:
             routes.append(Route("/join", partial(self._join, access.join_codec, access), methods=["POST"]))
@@ -89,9 +93,9 @@ class Router:
             exception_handlers={RequestError: self._refuse, HTTPException: error_response, 500: error_response},
         )
         if access.api_key:
-            self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join"})
+            self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join", DASHBOARD})
         if origins := access.cors_origins:
-            self.app = CORSMiddleware(self.app, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+            self.app = CORSMiddleware(self.app, origins, ["GET", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)
 
     @property
     def is_ready(self) -> bool:
@@ -102,7 +106,8 @@ class Router:
             raise RequestError("the cluster is starting, stopping or has no live worker", status=503)
 
     async def _refuse(self, http: HttpRequest, error: Exception) -> Response:
-        self._refusals += isinstance(error, RequestError) and error.status == 429
+        if isinstance(error, RequestError) and http.scope["path"] != "/health":
+            self.observer.refusals[error.status] += 1
         return await error_response(http, error)
 
     async def _health(self, _: HttpRequest) -> Response:
@@ -132,6 +137,7 @@ class Router:
                     "numerics_id": worker.limits.numerics_id,
                     "is_encrypted": worker.peer.is_encrypted,
                     "is_draining": worker.is_draining,
+                    "max_batch_size": worker.limits.max_batch_size,
                     **msgspec.structs.asdict(session.load),
                 }
                 for session in sessions
@@ -145,7 +151,7 @@ class Router:
             "paused_prompts": len(lifecycle.paused),
             "failovers": lifecycle.failovers,
             "moves": lifecycle.moves,
-            "refusals": self._refusals,
+            "refusals": self.observer.refusals[429],
             "bad_frames": self._fleet.bad_frames,
             "failed_links": self._fleet.roster.links.failed,
         }
@@ -200,6 +206,7 @@ class Router:
 
         with Place(self.places) as place:
             body, transcripts = await run(read, len(raw) > _SMALL_BODY_BYTES)
+            headers = name_request(scope, transcripts[0].request.label)
             place.grow_to(len(transcripts))
             deadline = Deadline(began, min(self._settings.request_timeout, body.request_timeout or float("inf")))
             place.evict_after(deadline.seconds_left + _GRACE_SECONDS)
@@ -207,13 +214,16 @@ class Router:
             check_length(lifecycle, self._settings, len(transcripts), time.monotonic())
             check_wait(lifecycle, self._settings, transcripts[0].request, time.monotonic())
             formatter = Formatter(body, transcripts, self._intake.model_name, numerics_id)
-            async with aclosing(generate(lifecycle, transcripts, self._grammars.find_violation, deadline)) as arrivals:
+            if log := self.observer.request_log:
+                log.add(scope["path"], raw, body, [transcript.request for transcript in transcripts], numerics_id)
+            origin, find_violation = self.observer.origin(scope, began), self._grammars.find_violation
+            async with aclosing(generate(lifecycle, transcripts, find_violation, deadline, origin)) as arrivals:
                 if body.stream:
-                    await stream(arrivals, formatter, place.watching(send))
+                    await stream(arrivals, formatter, place.watching(send), headers)
                 else:
                     pieces = [piece async for arrived in arrivals for piece in arrived]
                     answer = await run(partial(formatter.whole, pieces), formatter.is_slow_to_write(pieces))
-                    await Response(answer, media_type="application/json")(scope, receive, send)
+                    await Response(answer, headers=headers, media_type="application/json")(scope, receive, send)
 
     async def _settle_grammar(self, transcripts: list[Transcript], deadline: Deadline) -> None:
         if grammar := transcripts[0].request.grammar:

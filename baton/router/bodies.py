@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from datetime import datetime
 from typing import Any, TypeVar
 
 from pydantic import Field, ValidationError, field_validator
@@ -21,6 +22,7 @@ from baton.frontend.parameters import (
 from baton.frontend.prompt_tables import table_from_base64
 from baton.frontend.strict import StrictObject, as_request_error
 from baton.frontend.transcript import Transcript
+from baton.text.chat_template import CLOCK
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 128
@@ -111,6 +113,8 @@ class ChatBody(Body, ToolOptions):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
+        if CLOCK in intake.template.source:  # fixed here like the seed, so that the request log can hold it
+            self.chat_template_kwargs = {CLOCK: datetime.now().isoformat(), **(self.chat_template_kwargs or {})}
         extras = self._extras(intake, None, self, logprobs=self.top_logprobs if self.logprobs else None)
         return [intake.begin([message.for_template() for message in self.messages], self, limits, extras)]
 

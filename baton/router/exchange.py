@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import TypeVar
+from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -80,9 +81,16 @@ class BodyReader:
         return bytes(body)
 
 
-async def stream(arrivals: AsyncIterator[Arrived], formatter: Formatter, send: Send) -> None:
+def name_request(scope: Scope, label: str) -> dict[str, str]:
+    """The header that gives a request's id. Its error, if it ends in one, gets that too."""
+    scope["baton.headers"] = headers = {"x-request-id": quote(label)}
+    return headers
+
+
+async def stream(arrivals: AsyncIterator[Arrived], formatter: Formatter, send: Send, headers: dict[str, str]) -> None:
     pieces: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    own = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + own})
     ending = b"data: [DONE]\n\n"
     try:
         while pieces:
@@ -99,7 +107,7 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
         error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
     elif not isinstance(error, RequestError):
         error = RequestError("internal error; the server's log has the details", status=500)
-    headers = {}
+    headers = dict(http.scope.get("baton.headers", {}))
     if error.status in (429, 503):
         headers["Retry-After"] = str(min(60, max(1, math.ceil(getattr(error, "retry_seconds", 1)))))
     elif error.status == 401:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -65,6 +66,7 @@ class Fleet:
         self.first_welcome: m.Welcome | None = None  # what every later worker has to match
         self.generation_limits: m.Welcome | None = None  # of the last to join, which outlast it
         self.bad_frames = 0
+        self.on_session: Callable[[Session], None] = lambda session: None  # before it is given any work
         self._own_files = {"model config": config_id, "tokenizer": tokenizer_id}
         self._model = self._first_model = model  # names, since a hash alone tells the operator little
         self._secret = secret
@@ -81,12 +83,16 @@ class Fleet:
         asyncio.get_running_loop().add_reader(link.disconnections.fileno(), self._check_connection, link)
         self._check_connection(link)  # a descriptor signals only once its socket has been found empty
         try:
-            self._send(link, m.Hello(self._router_id))
+            self._send(link, m.Hello(self._router_id if roles else codec.sender))  # a check must end no session
             await asyncio.wait_for(link.joined, m.SILENCE_SECONDS)
         except BaseException:
             self.leave(link)
             raise
         return link
+
+    async def check(self, name: str, address: Address) -> None:
+        """Raises what `join` would. With no role, the worker is not admitted."""
+        self.leave(await self.join(name, address, frozenset()))
 
     def leave(self, link: Link) -> None:
         if link.session:
@@ -108,9 +114,9 @@ class Fleet:
         while self.roster.links.untried and time.monotonic() < deadline:
             await asyncio.sleep(_BUSY_TICK_SECONDS)
 
-    async def refresh_loads(self) -> None:
+    async def refresh_loads(self, iterations: int = 0) -> None:
         """Brings each session's `load` up to now. A worker that is slow to answer keeps its last one."""
-        number = self.roster.ping_all()
+        number = self.roster.ping_all(iterations)
         asked = list(self.roster.sessions.values())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_REFRESH_SECONDS):
@@ -178,15 +184,20 @@ class Fleet:
                 welcome.numerics_id,
                 first.numerics_id,
             )
+        if not link.roles:
+            self._send(link, m.Goodbye())
+            link.joined.set_result(None)
+            return
         address = link.address
         host = welcome.advertised_address or address.host
-        peer = m.Peer(worker_id, host, address.port, welcome.pool, welcome.numerics_id, address.is_encrypted)
+        peer = m.Peer(worker_id, host, address.port, welcome.pool, welcome.numerics_id, address.is_encrypted, link.name)
         link.welcome = welcome
         if Role.GENERATION in link.roles:
             self.generation_limits = welcome
         link.session = Session(
             link.name, Candidate(peer, link.roles, welcome), partial(self._send, link), link.lost.set
         )
+        self.on_session(link.session)
         self.roster.begin(link.session, time.monotonic())
         self.roster.links.worker_joined(worker_id)
         link.joined.set_result(None)

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from baton.protocol.prefix_keys import short_keys
 from baton.protocol.request import Failure, Generated, Priority, PromptNews, Request, Token
 from baton.router.candidate import Candidate
+from baton.router.observe.timeline import Origin, Timeline
 
 Deliver = Callable[[Token | PromptNews | Failure], None]
 _TOKENS_PER_PROMPT = 16  # what a prompt costs even if all of it is cached
@@ -54,8 +55,9 @@ class Route:
 
 
 class Flight:
-    def __init__(self, request: Request, deliver: Deliver, now: float) -> None:
+    def __init__(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> None:
         self.request = request
+        self.timeline = Timeline(origin or Origin(now))
         self.deliver = deliver
         self.generated = request.nothing_generated()
         self.stage = Stage.WAITING
@@ -124,6 +126,7 @@ class Flight:
 
     def take_off(self, route: Route, now: float) -> None:
         self.attempt, self.route, self.has_offered = self.attempt + 1, route, False
+        self.timeline.on_launch(route.context.peer.name if route.context else None, route.generation.peer.name, now)
         self.context_tokens = len(self.shared_tokens())
         self.uncomputed_tokens = self.uncached_on(route.prefiller)
         self._expected = self._cache_keys(route.prefiller)
@@ -149,10 +152,13 @@ class Flight:
             was_computed = stage not in _OFF_WORKERS or not self.generated
             prefiller.backlog.change(-self.uncomputed_tokens - _TOKENS_PER_PROMPT, now, is_progress=was_computed)
             prefiller.stop_expecting(self._expected)
+            if stage not in _OFF_WORKERS:
+                self.timeline.attempts[-1].prefill_ended = now
             if self.route.context:
                 self._count_on(self.route.context, -1)
         if self.is_placed and stage in _OFF_WORKERS:
             del self.route.generation.streams[self]
+            self.timeline.attempts[-1].ended = now
             self._count_on(self.route.generation, -1)
         if self.is_placed and (stage in _OFF_WORKERS or stage is Stage.DECODING):
             for worker in self.route.workers:

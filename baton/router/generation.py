@@ -11,6 +11,7 @@ from baton.frontend.transcript import Piece, Transcript, violation_error
 from baton.protocol.request import Failure, PromptNews, Token
 from baton.router.flight import Flight
 from baton.router.lifecycle import Lifecycle
+from baton.router.observe.timeline import Origin
 
 Arrived = list[tuple[int, Piece]]  # each with its prompt's index
 MAX_UNREAD_TOKENS = 1024  # and a few steps' worth; then its request is paused until the client has caught up
@@ -34,14 +35,16 @@ class Deadline:
 class _Inbox:
     """What has arrived for the flights of one HTTP request. Its bound is kept by pausing them."""
 
-    def __init__(self, lifecycle: Lifecycle, transcripts: list[Transcript], choices: int) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, transcripts: list[Transcript], choices: int, origin: Origin | None
+    ) -> None:
         self.arrivals: asyncio.Queue[tuple[int, Token | PromptNews | Failure]] = asyncio.Queue()
         self.flights: list[Flight] = []
         self._lifecycle = lifecycle
         self._most_unread = MAX_UNREAD_TOKENS + _UNREAD_STEPS * choices
         self._is_pausing = False
         for index, each in enumerate(transcripts):
-            self.flights.append(lifecycle.submit(each.request, partial(self._put, index), time.monotonic()))
+            self.flights.append(lifecycle.submit(each.request, partial(self._put, index), time.monotonic(), origin))
 
     def catch_up(self) -> None:
         if self._is_pausing and self.arrivals.empty():
@@ -52,7 +55,7 @@ class _Inbox:
 
     def close(self, error: RequestError | None = None) -> None:
         for flight in self.flights:
-            self._lifecycle.cancel(flight, time.monotonic())
+            self._lifecycle.cancel(flight, time.monotonic(), *(("timeout", str(error)) if error else ()))
         if error:
             self.arrivals.put_nowait((0, Failure("", str(error), error.status)))
 
@@ -72,10 +75,11 @@ async def generate(
     transcripts: list[Transcript],
     find_violation: Callable[[str, str], Awaitable[str | None]],
     deadline: Deadline,
+    origin: Origin | None = None,
 ) -> AsyncGenerator[Arrived, None]:
     """Yields the pieces that have arrived since it was last asked. Closing it frees the requests on the workers."""
     open_choices = sum(len(transcript.open_choices) for transcript in transcripts)
-    inbox = _Inbox(lifecycle, transcripts, open_choices)
+    inbox = _Inbox(lifecycle, transcripts, open_choices, origin)
     timer = asyncio.get_running_loop().call_later(deadline.seconds_left, lambda: inbox.close(deadline.error()))
     arrivals, pieces = inbox.arrivals, Arrived()
     try:

@@ -45,7 +45,7 @@ def moves(workers: Collection[Candidate], now: float) -> Iterator[Move]:
         own = [flight for flight in worker.prompts if flight.stage is Stage.PREFILLING]
         is_behind = sum(flight.uncomputed_tokens for flight in own) > worker.limits.max_num_tokens
         if not own and len(worker.streams) < worker.limits.max_batch_size:
-            yield from _borrow_streams(worker, generations)
+            yield from borrow_streams(worker, generations)
         elif not own or is_behind or any(now - flight.since > _LONGEST_OWN_WAIT_SECONDS for flight in own):
             yield from _return_streams(worker, generations)
 
@@ -70,7 +70,7 @@ def _return_prompts(busy: Candidate, contexts: list[Candidate]) -> Iterator[Move
             yield flight, Route(freest, busy, Priority.RESUMED)
 
 
-def _borrow_streams(idle: Candidate, generations: list[Candidate]) -> Iterator[Move]:
+def borrow_streams(idle: Candidate, generations: list[Candidate]) -> Iterator[Move]:
     """Until both have as many. The youngest go first, so those that still wait for a seat do."""
     busiest, limits = max(generations, key=lambda worker: len(worker.streams)), idle.limits
     if len(busiest.streams) < len(idle.streams) + 2:

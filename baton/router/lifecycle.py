@@ -10,11 +10,13 @@ from dataclasses import replace
 
 from baton.protocol import messages as m
 from baton.protocol.request import BeamStep, Failure, Request, Token
-from baton.router import lending
+from baton.router import lending, reassignment
 from baton.router.candidate import Candidate
 from baton.router.flight import Deliver, Flight, Route, Stage
+from baton.router.observe.meters import Meters, Watcher
+from baton.router.observe.timeline import Origin
 from baton.router.placement import Placement, can_send_kv
-from baton.router.settings import RouterSettings
+from baton.router.settings import Role, RouterSettings
 
 WORKER_WAIT_SECONDS = 300.0  # for one to be restarted, when none is left that can take a request
 OUT_OF_RETRIES = 502
@@ -30,7 +32,10 @@ class Lifecycle:
         self.waiting: dict[Flight, None] = {}
         self.paused: set[Flight] = set()
         self.failovers = 0
-        self.moves = 0  # for a drain or a loan
+        self.moves = 0  # for a drain, a loan or a change of role
+        self.role_changes = 0
+        self.meters = Meters()
+        self.watcher = Watcher()
         self.keeps_workers = False  # a draining one is not let go: more requests may yet come for it
         self._last_loss = -math.inf
         self._settings = settings
@@ -51,23 +56,23 @@ class Lifecycle:
         route = self._route(Flight(request, lambda _: None, now), self.workers.values(), now)
         return route.prefiller.backlog.wait_seconds(now) if route else 0.0
 
-    def submit(self, request: Request, deliver: Deliver, now: float) -> Flight:
-        flight = Flight(request, deliver, now)
+    def submit(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> Flight:
+        flight = Flight(request, deliver, now, origin)
         if route := self._route(flight, self.workers.values(), now):
             self._launch(flight, route, now)
         else:
             self._fail(flight, "no worker is available; try again shortly", 503, now)
         return flight
 
-    def cancel(self, flight: Flight, now: float) -> None:
+    def cancel(self, flight: Flight, now: float, outcome: str = "cancelled", error: str | None = None) -> None:
         if flight.stage is not Stage.ENDED:
-            self._withdraw(flight, Stage.ENDED, now)
+            self._end(flight, outcome, now, error)
 
     def end_choice(self, flight: Flight, choice: int, now: float) -> None:
         """Its text has met a stop string."""
         if flight.stage is not Stage.ENDED and flight.generated.pop(choice, None) is not None:
             if not flight.generated:
-                self._withdraw(flight, Stage.ENDED, now)
+                self._end(flight, "stop", now)
             elif flight.is_placed:
                 self._send(flight.route.generation, m.Cancel(flight.wire_id, choice))
             flight.order.release(flight.generated, flight.deliver)
@@ -76,6 +81,7 @@ class Lifecycle:
         """Frees its seats and blocks. A beam search says nothing before its end, so it runs on."""
         if flight.stage not in (Stage.PAUSED, Stage.ENDED) and not flight.request.params.beam_width:
             self._withdraw(flight, Stage.PAUSED, now)
+            flight.timeline.token_times.clear()  # the gap is its client's
 
     def resume(self, flight: Flight, now: float) -> None:
         """The next tick places it."""
@@ -88,6 +94,16 @@ class Lifecycle:
 
     def worker_joined(self, worker: Candidate, now: float) -> None:
         self.workers[worker.peer.id] = worker
+        self.tick(now)
+
+    def assign(self, worker: Candidate, roles: frozenset[Role], now: float) -> None:
+        """Gives a worker these roles, and its share of their work."""
+        self.role_changes += roles != worker.roles
+        worker.roles = roles
+        workers = [other for other in self.open_workers if not other.is_in_doubt]
+        if worker in workers:
+            for flight, route in reassignment.moves(worker, workers, lambda f: self._placement.route(f, workers, now)):
+                self._move(flight, route, now)
         self.tick(now)
 
     def worker_answered(self, worker: Candidate, now: float) -> None:
@@ -113,6 +129,8 @@ class Lifecycle:
                 self._fail(flight, problem, OUT_OF_RETRIES, now)
             else:
                 self.failovers += 1
+                flight.timeline.failovers += 1
+                self.watcher.on_failover(flight, worker.peer.name)
                 self._withdraw(flight, Stage.WAITING, now)
 
     def tick(self, now: float) -> None:
@@ -179,10 +197,11 @@ class Lifecycle:
         assert token.index == len(so_far), "a session loses no report unnoticed"
         so_far.append(token.id)
         flight.order.add(token)
+        self.meters.on_token(flight, token, now)
         if token.finish_reason:
             del flight.generated[token.choice]
         if not flight.generated:
-            self._withdraw(flight, Stage.ENDED, now)
+            self._end(flight, token.finish_reason or "stop", now)
         elif flight.request.params.beam_width:
             return
         elif flight.stage is Stage.PREFILLING and all(flight.generated.values()):
@@ -250,8 +269,13 @@ class Lifecycle:
         self._send(route.generation, kind(flight.wire_request, flight.so_far(), route.priority))
 
     def _fail(self, flight: Flight, message: str, status: int, now: float) -> None:
-        self._withdraw(flight, Stage.ENDED, now)
+        self._end(flight, "error", now, message)
         flight.deliver(Failure(flight.request.id, message, status))
+
+    def _end(self, flight: Flight, outcome: str, now: float, error: str | None = None) -> None:
+        self._withdraw(flight, Stage.ENDED, now)
+        flight.timeline.outcome, flight.timeline.error = outcome, error
+        self.watcher.on_end(flight, now)
 
     def _withdraw(self, flight: Flight, stage: Stage, now: float, tell_workers: bool = True) -> None:
         self.waiting.pop(flight, None)

@@ -11,6 +11,7 @@ from baton.protocol import messages as m
 from baton.router.candidate import Candidate
 from baton.router.lifecycle import Lifecycle
 from baton.router.links import Links
+from baton.router.observe.timeline import WorkerClock
 from baton.router.settings import RouterSettings
 
 _log = logging.getLogger(__name__)
@@ -28,6 +29,9 @@ class Session:
     commands: int = 0
     reports: int = 0
     silent_seconds: float = 0.0
+    clock: WorkerClock = field(default_factory=WorkerClock)
+    timings: m.Timings | None = None
+    iterations: list[m.Iteration] = field(default_factory=list)  # as they were last asked for
 
 
 class Roster:
@@ -62,11 +66,15 @@ class Roster:
         session.silent_seconds = 0.0
         if isinstance(message, m.Report) and message.number == session.reports + 1:
             session.reports += 1
+            if message.notes:
+                self._take_notes(session, message, now)
             self.lifecycle.on_report(session.worker, message, now)
             for source_id, problem in message.links.items():
                 self.links.on_result(session.worker.peer.id, source_id, problem, now)
         elif isinstance(message, m.Status) and message.reports == session.reports:
             session.load, session.answered_ping = message.load, message.ping
+            session.timings, session.iterations = message.timings, message.iterations or session.iterations
+            session.clock.observe(message.clock, now)
             if message.ping >= self._roll_call:
                 self.lifecycle.worker_answered(session.worker, now)
         else:
@@ -90,11 +98,17 @@ class Roster:
         for worker_id in self.sessions:
             self._send_command(worker_id, m.Goodbye())
 
-    def ping_all(self) -> int:
+    def ping_all(self, iterations: int = 0) -> int:
         self._pings += 1
         for session in self.sessions.values():
-            session.send(m.Ping(self._pings, session.commands))
+            session.send(m.Ping(self._pings, session.commands, iterations))
         return self._pings
+
+    def _take_notes(self, session: Session, report: m.Report, now: float) -> None:
+        session.clock.observe(report.clock, now)
+        for note in report.notes:
+            if flight := self.lifecycle.flights.get(note.request_id):
+                flight.timeline.on_note(note, session.worker is flight.route.prefiller, session.clock)
 
     def _send_command(self, worker_id: str, message: m.Message) -> None:
         session = self.sessions[worker_id]

@@ -9,6 +9,34 @@ class Role(StrEnum):
     GENERATION = "generation"
 
 
+ROLE_NAMES = {**{role.value: frozenset([role]) for role in Role}, "both": frozenset(Role)}
+
+
+def role_name(roles: frozenset[Role]) -> str:
+    return "both" if len(roles) > 1 else min(roles).value
+
+
+@dataclass(frozen=True)
+class Observing:
+    recent_requests: int = 1000
+    request_log: str | None = None
+    traces_endpoint: str | None = None
+    traces_protocol: str = "grpc"
+    log_level: str = "warning"
+
+
+@dataclass(frozen=True)
+class Autoscaling:
+    ttft_seconds: float
+    itl_seconds: float
+    min_context_instances: int = 1
+    min_generation_instances: int = 1
+    max_instances: int | None = None  # None: no instance is added
+    window_seconds: float = 10.0
+    cooldown_seconds: float = 20.0
+    scale_down_seconds: float = 120.0
+
+
 @dataclass(frozen=True)
 class Routing:
     type: str = "kv_cache_aware"
@@ -26,3 +54,5 @@ class RouterSettings:
     request_timeout: float = 3600.0
     worker_timeout_seconds: float = 8.0  # with a heartbeat each second, a freeze is noticed within 10 s
     drain_timeout_seconds: float = 300.0
+    observing: Observing = Observing()
+    autoscaling: Autoscaling | None = None

@@ -14,6 +14,7 @@ from baton.files import read_json_object, read_text
 from baton.text.tokenizer import special_token_names
 
 _MAX_TEMPLATE_BYTES = 1 << 20
+CLOCK = "strftime_now"  # a template's function. As a variable, an ISO time for it to tell
 
 
 class ChatTemplate:
@@ -49,8 +50,14 @@ class ChatTemplate:
         fixed = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         if taken := fixed.keys() & (variables or {}).keys():
             raise RequestError(f"{min(taken)} is a parameter of its own", "chat_template_kwargs")
+        given = dict(variables or {})
+        if CLOCK in given:
+            try:
+                given[CLOCK] = datetime.fromisoformat(given[CLOCK]).strftime
+            except (TypeError, ValueError):
+                raise RequestError(f"{CLOCK} must be a time like 2025-01-31T12:00", "chat_template_kwargs") from None
         try:
-            return self._template.render({"documents": None, **self._special_tokens, **(variables or {}), **fixed})
+            return self._template.render({"documents": None, **self._special_tokens, **given, **fixed})
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(
                 f"the model's chat template refused the messages: {first_line(error)}", "messages"

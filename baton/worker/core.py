@@ -14,6 +14,7 @@ from baton.protocol import messages as m
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Outcome
 from baton.worker.link_trials import LinkTrials
+from baton.worker.recorder import Recorder
 from baton.worker.registration import Registration, Reply
 
 MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
@@ -28,6 +29,7 @@ class WorkerCore:
         welcome: m.Welcome,
         outer_counts: Callable[[], dict[str, int]] = dict,
         trials: LinkTrials | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         """`outer_counts` are the fields of `Load` that only the process around it knows."""
         self.engine = engine
@@ -36,11 +38,14 @@ class WorkerCore:
         self._welcome = welcome
         self._outer_counts = outer_counts
         self._trials = trials
+        self._recorder = recorder
         self._sessions: dict[str, Registration] = {}
         self._owners: dict[str, Registration] = {}  # of each request in the engine
         self._starting: set[str] = set()  # requests that it is to finish, and has not sampled for
         self._drain_deadline = math.inf
         engine.tables.index.on_change = self._on_cache_change
+        if recorder:
+            generation.on_handoff = recorder.on_handoff
 
     def on_message(self, sender: str, message: m.Message, reply: Reply, now: float) -> None:
         if isinstance(message, m.LeaseMessage):
@@ -59,7 +64,8 @@ class WorkerCore:
             self._on_command(session, message, now)
         elif message.commands == session.commands:
             session.expires = now + m.SILENCE_SECONDS
-            reply(m.Status(message.number, self.load(), session.reports))
+            session.report.is_draining = self._drain_deadline < math.inf  # again, in case it was put back to work
+            reply(self._status(message, session, now))
         else:
             self._drop_session(sender)
             reply(m.Unregistered())
@@ -88,8 +94,12 @@ class WorkerCore:
         for job in self.engine.scheduler.admit():
             if job.state is State.RECEIVING:
                 self._owners[job.request.id].report.reserved.append((job.request.id, self.generation.on_admitted(job)))
+                if self._recorder:
+                    self._recorder.on_reservation(job)
 
     def apply(self, chunks: list[Chunk], results: list[list[Outcome]], now: float) -> None:
+        if self._recorder:
+            self._recorder.on_step(chunks, now)
         for offer in self.context.offer(chunks, now):
             self._owners[offer.request_id].report.offers.append(offer)
         for chunk in chunks if self._starting else ():
@@ -99,6 +109,12 @@ class WorkerCore:
         self.engine.apply(chunks, results)
 
     def send_reports(self) -> None:
+        if (recorder := self._recorder) and recorder.notes:
+            for note in recorder.notes:
+                if session := self._owners.get(note.request_id):
+                    session.report.notes.append(note)
+                    session.report.clock = recorder.now
+            recorder.notes.clear()
         outcomes = self.engine.take_outcomes()
         for outcome in outcomes:
             if session := self._owners.get(outcome.request_id):
@@ -125,8 +141,16 @@ class WorkerCore:
             draft_tokens=self.engine.draft_tokens,
             accepted_draft_tokens=self.engine.accepted_draft_tokens,
             overlapped_steps=self.engine.overlapped_steps,
+            queued_requests=self.engine.scheduler.queued,
             **self._outer_counts(),
+            **(self._recorder.counts() if self._recorder else {}),
         )
+
+    def _status(self, ping: m.Ping, session: Registration, now: float) -> m.Status:
+        status = m.Status(ping.number, self.load(), session.reports, now)
+        if recorder := self._recorder:
+            status.timings, status.iterations = recorder.timings, recorder.last_iterations(ping.iterations)
+        return status
 
     def _register(self, sender: str, session: Registration) -> None:
         for earlier in [other for other, known in self._sessions.items() if known.router == session.router]:
@@ -148,7 +172,7 @@ class WorkerCore:
     def _on_command(self, session: Registration, message: m.Message, now: float) -> None:
         match message:
             case m.Generate() | m.Reserve() | m.Prefill():
-                self._submit(session, message)
+                self._submit(session, message, now)
             case m.Pull(offer, source):
                 self.generation.on_offer(offer, source, now)
             case m.Decode():
@@ -162,8 +186,8 @@ class WorkerCore:
             case m.Goodbye():
                 session.has_said_goodbye = True
 
-    def _submit(self, session: Registration, order: m.Submission) -> None:
-        request = order.request
+    def _submit(self, session: Registration, order: m.Submission, now: float) -> None:
+        request, session.has_said_goodbye = order.request, False  # an operator may put it back to work
         if request.id in self._owners or request.id in self.context.leases:
             return
         try:
@@ -180,6 +204,8 @@ class WorkerCore:
             session.report.refused.append(Failure(request.id, str(error), error.status))
             return
         self._owners[request.id] = session
+        if self._recorder:
+            self._recorder.on_submission(order, now)
         if not isinstance(order, m.Prefill):
             self._starting.add(request.id)
 
@@ -192,6 +218,8 @@ class WorkerCore:
     def _forget(self, request_id: str) -> None:
         self._owners.pop(request_id, None)
         self._starting.discard(request_id)
+        if self._recorder:
+            self._recorder.forget(request_id)
 
     def _drop_session(self, sender: str) -> None:
         session = self._sessions.pop(sender)

@@ -33,6 +33,7 @@ from baton.transfer.interface import Read
 from baton.transfer.select import TransportSettings
 from baton.worker.core import WorkerCore
 from baton.worker.link_trials import LinkTrials
+from baton.worker.recorder import Recorder
 from baton.worker.settings import WorkerSettings
 from baton.worker.watchdog import Watchdog
 
@@ -106,7 +107,8 @@ class WorkerServer:
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, runner.numerics_id)
         self._trials = LinkTrials(engine.pool, transceiver, self._send_to_peer)
-        self._core = WorkerCore(engine, context, generation, welcome, self._counts, self._trials)
+        self._recorder = Recorder(engine)
+        self._core = WorkerCore(engine, context, generation, welcome, self._counts, self._trials, self._recorder)
         self._settings = settings
         self._busy_tick_seconds = min(0.05, timeout / 8)
 
@@ -127,6 +129,8 @@ class WorkerServer:
                 core.tick(now)
                 next_tick = now + self._busy_tick_seconds
             core.admit()
+            if not core.engine.is_stepping:
+                self._recorder.on_wake(now)
             if model.feed(core.engine):
                 self._memory.look()
             core.send_reports()

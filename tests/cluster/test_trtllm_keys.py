@@ -97,7 +97,7 @@ def test_keys_without_effect_are_listed_once_wherever_they_stand(tiny):
     text = """
         model: m
         pytorch_backend_config: {autotuner_enabled: false}
-        otlp_config: {otlp_traces_endpoint: unused}
+        print_iter_log: true
         cache_transceiver_config: {kv_transfer_timeout_ms: 600000, max_tokens_in_buffer: 8}
         context_servers: &group
           enable_attention_dp: true
@@ -109,7 +109,7 @@ def test_keys_without_effect_are_listed_once_wherever_they_stand(tiny):
     plan = make_plan(read(text, no_effect := set()), tiny, Host(2, 16 * GIB), no_effect)
     assert plan.notes == [
         "these keys have no effect: autotuner_enabled, enable_attention_dp, host_cache_size, is_keep_all, "
-        "kv_transfer_timeout_ms beyond 240000, max_tokens_in_buffer, moe_config, otlp_config"
+        "kv_transfer_timeout_ms beyond 240000, max_tokens_in_buffer, moe_config, print_iter_log"
     ]
     assert plan.launched[0].settings.transfer_timeout_seconds == 240
 
@@ -196,7 +196,11 @@ def test_the_flags_of_a_workers_script(command, start):
 def test_the_flags_of_a_routers_script(command):
     line = "disaggregated --config_file f.yaml -t 9 -r 7 -l debug -s generation_first --metrics-log-interval 0"
     config, no_effect = command(line, "model: m")
-    assert (config.request_timeout, no_effect) == (7, {"log_level", "schedule_style", "metrics_log_interval"})
+    assert (config.request_timeout, config.log_level, no_effect) == (
+        7,
+        "debug",
+        {"schedule_style", "metrics_log_interval"},
+    )
 
 
 def test_every_hidden_flag_is_a_key_that_is_sorted():

@@ -7,7 +7,9 @@ import ray
 from ray import serve
 
 from baton.cluster.config import ClusterConfig, validate
+from baton.cluster.crew import members_of
 from baton.cluster.gpus import find_gpus
+from baton.cluster.on_ray.coordinator import CoordinatorReplica
 from baton.cluster.on_ray.demands import Demand, Node, make_demands
 from baton.cluster.on_ray.router import RouterReplica
 from baton.cluster.on_ray.worker import WorkerActor
@@ -69,11 +71,10 @@ def bind(config: ClusterConfig, outline: Plan, demands: list[Demand], **router_v
         "graceful_shutdown_timeout_s": config.drain_timeout_seconds + 1,
         "logging_config": {"log_level": "ERROR", "enable_access_log": False},
     }
-    config = config.model_copy(update={"ssl_certfile": None, "ssl_keyfile": None, "api_key": None})
+    config = config.model_copy(update={"ssl_certfile": None, "ssl_keyfile": None, "api_key": None, "admin_key": None})
+    workers = max(len(demands), (config.autoscaling and config.autoscaling.max_instances) or 0)
     actors = [
-        _deployment(WorkerActor, name=demand.name, **shared, **_placed(demand)).bind(
-            config, demand, len(demands), secret
-        )
+        _deployment(WorkerActor, name=demand.name, **shared, **_placed(demand)).bind(config, demand, workers, secret)
         for demand in demands
     ]
     # One thread runs both Serve's code and the router's, or each chunk would cross from one to the other.
@@ -89,7 +90,14 @@ def bind(config: ClusterConfig, outline: Plan, demands: list[Demand], **router_v
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": variables}, **place},
         **shared,
     )
-    return routers.bind(config.model_copy(update={"api_key": outline.http.api_key}), demands, actors, secret)
+    coordinator = None
+    if outline.is_changeable:
+        options = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
+        coordinator = _deployment(
+            CoordinatorReplica, name="coordinator", max_ongoing_requests=1 << 14, ray_actor_options=options, **shared
+        ).bind(config, members_of(outline), demands, workers, secret)
+    keys = {"api_key": outline.http.api_key, "admin_key": outline.http.admin_key}
+    return routers.bind(config.model_copy(update=keys), demands, actors, secret, coordinator)
 
 
 def _deployment(kind: type, **options: Any) -> Any:

@@ -45,7 +45,10 @@ class Demand:
 
 
 def make_demands(config: ClusterConfig, outline: Plan, nodes: list[Node]) -> list[Demand]:
-    """Workers with no `num_threads` get as many as let all of them fit. Too many workers each reserve less."""
+    """Workers with no `num_threads` get as many as let all of them fit. Too many workers each reserve less.
+
+    They leave room for those that the autoscaler may add.
+    """
     demands, is_elastic = [], []
     for worker in outline.launched:
         is_context = Role.CONTEXT in worker.roles
@@ -58,6 +61,11 @@ def make_demands(config: ClusterConfig, outline: Plan, nodes: list[Node]) -> lis
         demands.append(demand)
         is_elastic.append(not keys.num_threads and not demand.gpus)
 
+    count = len(demands)
+    if demands and config.autoscaling and (spares := (config.autoscaling.max_instances or 0) - count) > 0:
+        largest = max(range(count), key=lambda index: (demands[index].gpus, demands[index].cpus))
+        demands, is_elastic = demands + [demands[largest]] * spares, is_elastic + [is_elastic[largest]] * spares
+
     def with_threads(threads: int) -> list[Demand]:
         return [
             replace(demand, threads=threads, cpus=threads * demand.ranks)
@@ -67,13 +75,13 @@ def make_demands(config: ClusterConfig, outline: Plan, nodes: list[Node]) -> lis
         ]
 
     most = int(max((node.cpus for node in nodes), default=1)) if any(is_elastic) else 1
-    demands = next((tried for count in range(most, 1, -1) if _fits(tried := with_threads(count), nodes)), demands)
+    demands = next((tried for each in range(most, 1, -1) if _fits(tried := with_threads(each), nodes)), demands)
     if not config.ray.oversubscribe:
-        return demands
+        return demands[:count]
     # GPUs first, with the CPUs left out of account.
     roomy = [replace(node, cpus=math.inf if node.cpus else 0) for node in nodes]
     demands = _shrink(demands, roomy, lambda demand, share: replace(demand, gpus=_cards(demand.gpus * share)))
-    return _shrink(demands, nodes, lambda demand, share: replace(demand, cpus=_parts(demand.cpus * share)))
+    return _shrink(demands, nodes, lambda demand, share: replace(demand, cpus=_parts(demand.cpus * share)))[:count]
 
 
 def _shrink(demands: list[Demand], nodes: list[Node], scale: Callable[[Demand, float], Demand]) -> list[Demand]:

@@ -35,6 +35,7 @@ def with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
         return {"speculative_config": own.model_copy(update={"speculative_model": absolute(own.speculative_model)})}
 
     update: dict[str, Any] = {key: absolute(getattr(config, key)) for key in ("model", "tokenizer", "chat_template")}
+    update["request_log"] = config.request_log and os.path.abspath(os.path.expanduser(config.request_log))
     update |= drafter_of(config)
     update |= {name: group.model_copy(update=drafter_of(group)) for name, group in config.groups.items()}
     update["prompt_adapters"] = {name: absolute(place) for name, place in config.prompt_adapters.items()}

@@ -7,7 +7,9 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import psutil
 import ray
@@ -18,8 +20,10 @@ from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.cluster.config import ClusterConfig
+from baton.cluster.crew import Crew, OwnCoordinator
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.http import refuse_open_access, show_address
+from baton.cluster.on_ray.coordinator import RemoteCoordinator
 from baton.cluster.on_ray.demands import Demand
 from baton.cluster.on_ray.merging import MergingSend
 from baton.cluster.on_ray.replica import Jobs, starting
@@ -28,8 +32,11 @@ from baton.cluster.plan import Plan, plan_only
 from baton.cluster.summary import Started, describe_workers
 from baton.cluster.supervisor import NoAnswer, Supervisor
 from baton.errors import SetupError
+from baton.router.admin import Admin
 from baton.router.app import Access, Router
 from baton.router.fleet import Fleet
+from baton.router.scaling.members import Member
+from baton.router.settings import Role
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -56,14 +63,19 @@ class _Follower(Supervisor):
         self.plans: dict[str, Plan] = {}
         self.problems: dict[str, SetupError] = {}
 
-    async def follow(self, demand: Demand, actor: DeploymentHandle, started: asyncio.Future[Started]) -> None:
+    async def follow(
+        self,
+        name: str,
+        roles: frozenset[Role],
+        find: Callable[[], Awaitable[Found | None]],
+        started: asyncio.Future[Started],
+    ) -> None:
         """Keeps a worker in the fleet, wherever Ray puts it."""
-        name = demand.name
         while True:
             try:
-                if found := await _ask(actor):
+                if found := await find():
                     self.plans[name] = found.plan
-                    await self._stay(name, found.address, demand.roles, started, found.details)
+                    await self._stay(name, found.address, roles, started, found.details)
                     self.problems.pop(name, None)
             except SetupError as error:
                 if str(error) != str(self.problems.get(name)):
@@ -86,7 +98,12 @@ async def _ask(actor: DeploymentHandle) -> Found | None:
 @serve.ingress()
 class RouterReplica:
     async def __init__(  # type: ignore[misc]
-        self, config: ClusterConfig, demands: list[Demand], actors: list[DeploymentHandle], secret: str
+        self,
+        config: ClusterConfig,
+        demands: list[Demand],
+        actors: list[DeploymentHandle],
+        secret: str,
+        coordinator: DeploymentHandle | None,
     ) -> None:
         self._jobs, self._fleet = Jobs(), None
         self._direct_ports = config.ray.direct_ingress_ports
@@ -103,9 +120,13 @@ class RouterReplica:
             access = Access(plan.http.cors_origins, plan.http.api_key)
             self._router, self._follower = Router(plan.router, fleet, intake, checker, access), _Follower(fleet, secret)
             self._starts: dict[str, asyncio.Future[Started]] = {}
-            jobs = [fleet.keep_time(), checker.run()]
+            crew = self._make_crew(fleet, coordinator)
+            self._app = Admin(self._router.app, crew, plan.http.admin_key)
+            jobs = [fleet.keep_time(), checker.run(), crew.run()]
             for demand, actor in zip(demands, actors, strict=True):
-                jobs.append(self._follower.follow(demand, actor, self._start_of(demand.name)))
+                jobs.append(
+                    self._follower.follow(demand.name, demand.roles, partial(_ask, actor), self._start_of(demand.name))
+                )
             for joined in plan.joined:
                 jobs.append(self._follower.keep_joined(joined, self._start_of(show_address(*joined.address))))
             self._jobs.start(jobs)
@@ -113,6 +134,16 @@ class RouterReplica:
         sys.setswitchinterval(0.001)
         gc.freeze()
         self._router.is_open = True
+
+    def _make_crew(self, fleet: Fleet, coordinator: DeploymentHandle | None) -> Crew:
+        if coordinator is None:
+            return Crew(self._plan, fleet, self._follower, OwnCoordinator(self._plan))
+        remote = RemoteCoordinator(coordinator)
+
+        async def follow(name: str, member: Member, started: asyncio.Future[Started]) -> None:
+            await self._follower.follow(name, member.roles, partial(remote.find, name), started)
+
+        return Crew(self._plan, fleet, self._follower, remote, follow)
 
     def _start_of(self, name: str) -> asyncio.Future[Started]:
         return self._starts.setdefault(name, asyncio.Future())
@@ -128,10 +159,10 @@ class RouterReplica:
             if scope["type"] == "lifespan":
                 await Starlette()(scope, receive, send)
             elif self._direct_ports and scope["server"][1] != self._proxy_port:
-                await self._router.app(scope, receive, send)
+                await self._app(scope, receive, send)
             else:
                 with contextlib.closing(MergingSend(send, self._open_streams)) as merging:
-                    await self._router.app(scope, receive, merging)
+                    await self._app(scope, receive, merging)
 
         return app
 
@@ -175,6 +206,8 @@ class RouterReplica:
             self._fleet.roster.say_goodbye()
             await asyncio.sleep(_LAST_WORDS_SECONDS)
         await self._jobs.stop()
+        if self._fleet:
+            await asyncio.to_thread(self._fleet.lifecycle.watcher.close)
 
 
 def _serves_at() -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """A worker's actor. It sizes the worker for the node that it finds itself on, and supervises it as its child."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 
@@ -24,19 +24,23 @@ class Found:
     plan: Plan  # with this worker alone
 
 
-class WorkerActor:
+class _Keeper:
     """It holds a session with its child as a router would, with no requests, and so notices when that freezes.
 
     A router cannot be the judge of that here: it may be the one that is cut off.
     """
 
-    async def __init__(self, config: ClusterConfig, demand: Demand, workers: int, secret: str) -> None:  # type: ignore[misc]
+    def __init__(self) -> None:
         self._jobs = Jobs()
         self._supervisor: Supervisor | None = None
+
+    async def start(self, config: ClusterConfig, demand: Demand, workers: int, secret: str, name: str) -> None:
         with starting():
             self._plan, self._fleet = await asyncio.to_thread(self._prepare, config, demand, workers, secret)
             self._supervisor, self._started = Supervisor(self._fleet, secret), asyncio.Future[Started]()
-            keeping = self._supervisor.keep_launched(self._plan.launched[0], self._started)
+            (worker,) = self._plan.launched
+            worker = replace(worker, settings=replace(worker.settings, name=name))
+            keeping = self._supervisor.keep_launched(worker, self._started)
             self._jobs.start([self._fleet.keep_time(), keeping])
             await self._jobs.wait_for(self._started)
 
@@ -60,8 +64,39 @@ class WorkerActor:
     async def check_health(self) -> None:
         self._jobs.check()
 
-    async def __del__(self) -> None:
-        """Serve calls it before it stops or moves the actor. The streams move away first, with their KV."""
+    async def stop(self) -> None:
+        """The streams move away first, with their KV."""
         for child in self._supervisor.drain_workers() if self._supervisor else ():
             await child.death()
         await self._jobs.stop()
+
+
+class WorkerActor(_Keeper):
+    """One of the cluster's file, which Serve keeps."""
+
+    async def __init__(self, config: ClusterConfig, demand: Demand, workers: int, secret: str) -> None:  # type: ignore[misc]
+        super().__init__()
+        await self.start(config, demand, workers, secret, demand.name)
+
+    async def __del__(self) -> None:
+        """Serve calls it before it stops or moves the actor."""
+        await self.stop()
+
+
+class AddedWorker:
+    """One that the coordinator started, with the keys of the worker that `like` is for. Ray replaces it."""
+
+    def __init__(self, config: ClusterConfig, like: Demand, workers: int, secret: str, name: str) -> None:
+        self._keeper, self._orders = _Keeper(), (config, like, workers, secret, name)
+        self._starting: asyncio.Future[None] | None = None
+
+    async def find(self) -> Found | None:
+        """Raises what its start did."""
+        self._starting = self._starting or asyncio.ensure_future(self._keeper.start(*self._orders))
+        if not self._starting.done():
+            return None
+        self._starting.result()
+        return await self._keeper.find()
+
+    async def stop(self) -> None:
+        await self._keeper.stop()

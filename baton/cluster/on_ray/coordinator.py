@@ -1,0 +1,118 @@
+"""The cluster's coordinator as a Serve replica. It starts and stops the instances that are added at run time."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Any
+
+import ray
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from baton.cluster.config import ClusterConfig
+from baton.cluster.on_ray.demands import Demand
+from baton.cluster.on_ray.replica import cause_in, starting
+from baton.cluster.on_ray.worker import AddedWorker, Found
+from baton.errors import RequestError
+from baton.router.scaling.coordinator import Coordinator
+from baton.router.scaling.members import Change, Member, Membership
+from baton.router.scaling.samples import Sample
+from baton.router.settings import Role
+
+_log = logging.getLogger(__name__)
+_ASK_SECONDS, _FIND_SECONDS = 10.0, 2.0
+
+
+class CoordinatorReplica:
+    """Those actors end with it. Its replacement learns from the routers which there were, and starts them again."""
+
+    def __init__(
+        self, config: ClusterConfig, members: dict[str, Member], demands: list[Demand], workers: int, secret: str
+    ) -> None:
+        with starting():
+            autoscaling = config.autoscaling.settings() if config.autoscaling else None
+            self._coordinator = Coordinator(members, autoscaling, starts_instances=bool(demands))
+        self._config, self._demands, self._secret = config, demands, secret
+        self._most_workers = workers
+        self._actors: dict[str, Any] = {}
+        self._ready: set[str] = set()
+        self._stopping: set[asyncio.Future[None]] = set()
+        self._problems: dict[str, str] = {}
+
+    async def sync(self, router: str, known: Membership, sample: Sample) -> Membership:
+        return self._carry_out(self._coordinator.sync(router, known, sample, time.monotonic()))
+
+    async def change(self, known: Membership, change: Change) -> Membership | tuple[str, str | None, int]:
+        """A refusal is returned, since Ray would not keep its fields."""
+        try:
+            return self._carry_out(self._coordinator.change(known, change, time.monotonic()))
+        except RequestError as error:
+            return str(error), error.param, error.status
+
+    async def find(self, name: str) -> Found | None:
+        try:
+            async with asyncio.timeout(_FIND_SECONDS):
+                found = await self._actors[name].find.remote() if name in self._actors else None
+        except ray.exceptions.RayTaskError as error:
+            if (problem := cause_in(str(error))) != self._problems.get(name):
+                _log.warning("%s did not start: %s", name, problem)
+            self._problems[name] = problem
+            return None
+        except (TimeoutError, ray.exceptions.RayError):  # it waits for room, or is being replaced
+            return None
+        if found:
+            self._ready.add(name)
+        return found
+
+    def _carry_out(self, membership: Membership) -> Membership:
+        for name, member in membership.members.items():
+            if member.started_as and name not in self._actors:
+                self._actors[name] = self._start(name, member.started_as)
+        for name in self._actors.keys() - membership.members.keys():
+            self._stopping.add(task := asyncio.ensure_future(self._stop(name, self._actors.pop(name))))
+            task.add_done_callback(self._stopping.discard)
+        return membership
+
+    def _start(self, name: str, group: Role) -> Any:
+        like = next((demand for demand in self._demands if group in demand.roles), self._demands[0])
+        options = {"num_cpus": like.cpus, "num_gpus": like.gpus, "max_restarts": -1}
+        actor: Any = ray.remote(AddedWorker).options(**options, label_selector=like.labels or None)
+        return actor.remote(self._config, like, self._most_workers, self._secret, name)
+
+    async def _stop(self, name: str, actor: Any) -> None:
+        with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+            async with asyncio.timeout(self._config.drain_timeout_seconds + 1 if name in self._ready else 0):
+                await actor.stop.remote()
+        self._ready.discard(name)
+        self._problems.pop(name, None)
+        ray.kill(actor)
+
+
+class RemoteCoordinator:
+    """A router's end."""
+
+    def __init__(self, handle: DeploymentHandle) -> None:
+        self._handle = handle
+
+    async def sync(self, router: str, known: Membership, sample: Sample) -> Membership:
+        return await self._ask("sync", router, known, sample)
+
+    async def change(self, known: Membership, change: Change) -> Membership:
+        if isinstance(answer := await self._ask("change", known, change), tuple):
+            raise RequestError(*answer)
+        return answer
+
+    async def find(self, name: str) -> Found | None:
+        with contextlib.suppress(RequestError):
+            return await self._ask("find", name)
+        return None
+
+    async def _ask(self, method: str, *args: Any) -> Any:
+        answer = getattr(self._handle, method).remote(*args)
+        try:
+            async with asyncio.timeout(_ASK_SECONDS):
+                return await answer
+        except (TimeoutError, ray.exceptions.RayError, RayServeException):
+            answer.cancel()
+            raise RequestError("the cluster's coordinator is being replaced; try again shortly", status=503) from None

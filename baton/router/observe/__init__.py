@@ -1,0 +1,1 @@
+"""What an operator sees of a router: metrics, timelines, traces, logs and the dashboard."""

@@ -1,0 +1,232 @@
+"use strict";
+// Whatever comes from the cluster enters the page as text nodes, never as markup.
+const POLL_MS = 1000, PATIENCE_MS = 10000, PLOTTED = 300, BARS = 16;
+const byId = (id) => document.getElementById(id);
+let key = sessionStorage.getItem("baton-key") || "";
+let earlier = { at: 0, workers: new Map() };
+let trying = null;
+
+class NeedsKey extends Error {}
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+function duration(seconds) {
+  return seconds < 1 ? `${+(1000 * seconds).toPrecision(3)} ms` : `${+seconds.toPrecision(3)} s`;
+}
+
+const percent = (part, whole) => `${Math.round((100 * part) / Math.max(1, whole))}%`;
+
+// Paths are relative, so the page also works behind a proxy's prefix.
+async function call(path, options = { signal: AbortSignal.timeout(PATIENCE_MS) }) {
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers });
+  if (response.status === 401) throw new NeedsKey("The API key is missing or wrong.");
+  if (!response.ok) {
+    const answer = await response.json().catch(() => null);
+    throw new Error(answer?.error?.message || `HTTP ${response.status}`);
+  }
+  return response;
+}
+
+const read = async (path) => (await call(path)).json();
+
+function meter(label, part, whole) {
+  const filled = element("div", "");
+  filled.style.width = percent(Math.min(part, whole), whole);
+  return element("div", "", element("span", "faint", label), element("div", "meter", filled));
+}
+
+function showCluster(info) {
+  const now = performance.now() / 1000, groups = info.current_workers;
+  const workers = new Map([...groups.context_servers, ...groups.generation_servers].map((w) => [w.name, w]));
+  const rate = (worker, count) =>
+    Math.max(0, worker[count] - (earlier.workers.get(worker.name) ?? worker)[count]) / (now - earlier.at);
+  const sum = (of) => [...workers.values()].reduce((total, worker) => total + of(worker), 0);
+  for (const [role, count] of [["context", "prompt_tokens_computed"], ["generation", "tokens_generated"]]) {
+    const rows = groups[`${role}_servers`].map((w) => {
+      const running = w.active_requests - w.queued_requests;
+      return element("div", "worker",
+        element("b", "", w.name, element("span", "problem", w.is_draining ? " draining" : "")),
+        meter(`${running} of ${w.max_batch_size} seats`, running, w.max_batch_size),
+        meter(`KV ${percent(w.used_blocks, w.total_blocks)}`, w.used_blocks, w.total_blocks),
+        element("span", "", `${Math.round(rate(w, count))} tokens/s, ${w.queued_requests} queued`));
+    });
+    byId(role).replaceChildren(...(rows.length ? rows : [element("span", "faint", "None: the others run both phases.")]));
+  }
+  const drafts = sum((w) => w.draft_tokens);
+  const totals = {
+    "Open requests": info.router.open_prompts,
+    "Queued": info.router.queued_prompts,
+    "Prompt tokens/s": Math.round(sum((w) => rate(w, "prompt_tokens_computed"))),
+    "Output tokens/s": Math.round(sum((w) => rate(w, "tokens_generated"))),
+    "Cache hits": percent(sum((w) => w.prefix_cache_hits), sum((w) => w.prefix_cache_queries)),
+    "KV moved": `${Math.round(sum((w) => w.bytes_received) / 1e6)} MB`,
+    ...(drafts && { "Drafts accepted": percent(sum((w) => w.accepted_draft_tokens), drafts) }),
+    "Failovers": info.router.failovers,
+    "Refusals": info.router.refusals,
+  };
+  byId("totals").replaceChildren(...Object.entries(totals).map(([name, value]) =>
+    element("div", "", element("dt", "", name), element("dd", "", value))));
+  earlier = { at: now, workers };
+}
+
+function plot(id, records, field) {
+  const [left, right, top, bottom] = [52, 594, 8, 110];
+  const points = records.filter((record) => record[field] !== null);
+  const values = points.map((record) => record[field]).sort((a, b) => a - b);
+  const at = (share) => duration(values[Math.ceil(share * values.length) - 1]);
+  byId(`${id}-summary`).textContent = values.length ? `median ${at(0.5)}, p99 ${at(0.99)}` : "no request yet";
+  if (!values.length) return byId(id).replaceChildren();
+  const unit = 10 ** Math.floor(Math.log10(values.at(-1) || 1e-3)), most = unit * Math.max(1, Math.ceil(values.at(-1) / unit));
+  const times = points.map((record) => record.arrival_time), first = Math.min(...times), last = Math.max(...times);
+  const y = (value) => bottom - ((bottom - top) * value) / most;
+  const x = (time) => left + 4 + ((right - left - 8) * (time - first)) / (last - first || 1);
+  const clock = (time) => new Date(1000 * time).toLocaleTimeString();
+  byId(id).replaceChildren(
+    ...[0, most / 2, most].flatMap((value) => [
+      shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
+      shape("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, duration(value))]),
+    shape("text", { x: left, y: 126 }, clock(first)),
+    shape("text", { x: right, y: 126, "text-anchor": "end" }, clock(last)),
+    ...points.map((record) => shape("circle", { cx: x(record.arrival_time), cy: y(record[field]), r: 3 },
+      shape("title", {}, `${record.request_id}: ${duration(record[field])}`))));
+}
+
+function showTimelines(records) {
+  const shown = records.sort((a, b) => b.arrival_time - a.arrival_time).slice(0, BARS);
+  const longest = Math.max(1e-6, ...shown.map((record) => record.latency));
+  const rows = shown.map((record) => {
+    const bars = record.spans.map((span) => {
+      const bar = element("div", span.name);
+      bar.style.left = `${(100 * span.start) / longest}%`;
+      bar.style.width = `${(100 * (span.end - span.start)) / longest}%`;
+      bar.title = `${span.name}${span.worker ? ` on ${span.worker}` : ""}: ${duration(span.end - span.start)}`;
+      return bar;
+    });
+    const row = element("div", "timeline",
+      element("span", record.error ? "problem" : "", record.request_id),
+      element("span", "faint", `${record.prompt_tokens} → ${record.output_tokens}`),
+      element("div", "track", ...bars),
+      element("span", "faint", duration(record.latency)));
+    row.title = `${record.request_id}: ${record.error || record.state}. ${record.prompt_tokens} prompt tokens, ` +
+      `${record.cached_tokens} of them cached, and ${record.output_tokens} output tokens`;
+    return row;
+  });
+  byId("timelines").replaceChildren(...(rows.length ? rows : [element("span", "faint", "No request yet.")]));
+}
+
+function showStatus(text, isProblem) {
+  byId("status").textContent = text;
+  byId("status").className = isProblem ? "problem" : "";
+}
+
+function askForKey(problem) {
+  showStatus("Locked", true);
+  byId("key-problem").textContent = problem;
+  byId("main").hidden = true;
+  byId("key-form").hidden = false;
+  byId("key").focus();
+}
+
+async function poll() {
+  try {
+    if (!document.hidden) {
+      const [info, live, ended] = await Promise.all(
+        ["cluster_info", `request_stats?limit=${BARS / 2}`, `perf_metrics?limit=${PLOTTED}`].map(read));
+      byId("model").textContent ||= (await read("v1/models")).data[0].id;
+      showCluster(info);
+      plot("ttft", ended, "time_to_first_token");
+      plot("itl", ended, "time_per_output_token");
+      const hasEnded = (one) => ended.some((other) =>
+        other.request_id === one.request_id && Math.abs(other.arrival_time - one.arrival_time) < 1e-3);
+      showTimelines([...live.filter((record) => !hasEnded(record)), ...ended]);
+      showStatus(info.is_ready ? "Ready" : "Not ready", !info.is_ready);
+      byId("main").hidden = false;
+    }
+  } catch (error) {
+    if (error instanceof NeedsKey) return askForKey(key ? "That key is wrong." : "");
+    showStatus(`No answer from the router (${error.message})`, true);
+  }
+  setTimeout(poll, POLL_MS);
+}
+
+byId("key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (!/^[!-~]+$/.test(byId("key").value.trim())) return askForKey("A key is ASCII, with no spaces.");
+  sessionStorage.setItem("baton-key", (key = byId("key").value.trim()));
+  byId("key").value = "";
+  byId("key-form").hidden = true;
+  poll();
+});
+
+function requestBody() {
+  const prompt = byId("prompt").value, schema = byId("schema").value.trim();
+  const body = JSON.stringify({
+    ...(byId("is-chat").checked ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
+    max_tokens: byId("max-tokens").valueAsNumber,
+    temperature: byId("temperature").valueAsNumber,
+    stream: true,
+    stream_options: { include_usage: true },
+  });
+  if (!schema) return body;
+  try {
+    JSON.parse(schema);
+  } catch (error) {
+    throw new Error(`The schema is not valid JSON: ${error.message}`);
+  }
+  // As it was typed: parsing would reorder numeric keys, and round large numbers.
+  return `${body.slice(0, -1)},"response_format":{"type":"json_schema","json_schema":{"name":"answer","schema":${schema}}}}`;
+}
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", part; !(part = await reader.read()).done;) {
+    const lines = (rest + part.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
+  }
+}
+
+async function tryPrompt(signal) {
+  const path = byId("is-chat").checked ? "v1/chat/completions" : "v1/completions";
+  let reason = null;
+  for await (const event of events(await call(path, { method: "POST", body: requestBody(), signal }))) {
+    if (event.error) throw new Error(event.error.message);
+    if (event.usage) return `${event.usage.completion_tokens} tokens, finish reason ${reason}, seed ${event.seed}`;
+    const [choice] = event.choices;
+    byId("output").append(choice.text ?? (choice.delta.reasoning_content ?? "") + (choice.delta.content ?? ""));
+    reason = choice.finish_reason;
+  }
+  throw new Error("The stream was cut short.");
+}
+
+byId("try").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (trying) return trying.abort();
+  trying = new AbortController();
+  const verdict = byId("verdict");
+  byId("output").textContent = verdict.textContent = verdict.className = "";
+  byId("send").textContent = "Stop";
+  try {
+    verdict.textContent = await tryPrompt(trying.signal);
+  } catch (error) {
+    verdict.textContent = trying.signal.aborted ? "Stopped." : error.message;
+    verdict.className = trying.signal.aborted ? "" : "problem";
+  }
+  byId("send").textContent = "Send";
+  trying = null;
+});
+
+poll();

@@ -1,0 +1,92 @@
+"""What a worker notes of its steps and handoffs, for its routers' statistics. No I/O, no clock."""
+
+from collections import deque
+from itertools import islice
+
+from baton.engine.chunk import Chunk
+from baton.engine.engine import Engine
+from baton.engine.job import Job
+from baton.gen_worker.phase import Handoff
+from baton.protocol import messages as m
+
+
+class Recorder:
+    def __init__(self, engine: Engine) -> None:
+        self.timings = m.Timings()
+        self.notes: list[m.Note] = []  # for the routers that own their requests
+        self.now = 0.0  # of the last event
+        self._engine = engine
+        self._iterations: deque[m.Iteration] = deque(maxlen=m.MAX_ITERATIONS)
+        self._step_began = 0.0
+        self._unbegun: dict[str, float | None] = {}  # when each came, if it is to be prefilled here
+        self._unsampled: dict[str, float] = {}
+        self._queried_tokens = self._hit_tokens = self._bytes_received = 0
+
+    def counts(self) -> dict[str, int]:
+        """Its fields of `Load`."""
+        return {
+            "prefix_cache_queries": self._queried_tokens,
+            "prefix_cache_hits": self._hit_tokens,
+            "bytes_received": self._bytes_received,
+        }
+
+    def last_iterations(self, count: int) -> list[m.Iteration]:
+        return list(islice(reversed(self._iterations), count))[::-1]
+
+    def on_submission(self, order: m.Submission, now: float) -> None:
+        if isinstance(order, m.Reserve):
+            self._unbegun[order.request.id] = None
+        else:
+            self._unbegun[order.request.id] = self._unsampled[order.request.id] = now
+
+    def on_reservation(self, job: Job) -> None:
+        self._queried_tokens += job.context_tokens
+        self._hit_tokens += job.lead.computed
+
+    def on_handoff(self, handoff: Handoff, has_kv: bool) -> None:
+        size = handoff.pulled_blocks * self._engine.layout.block_bytes * has_kv
+        self._bytes_received += size
+        self.now = max(self.now, handoff.last_read_at)
+        if size:
+            self.timings.transfer.add(handoff.read_seconds)
+        times = (handoff.first_read_at, handoff.last_read_at) if size else None
+        self.notes.append(m.Pulled(handoff.id, times, handoff.read_seconds, size, has_kv))
+
+    def on_wake(self, now: float) -> None:
+        """The model was idle, and has been given a step. One that is planned ahead begins when the last has ended."""
+        self._step_began = now
+
+    def on_step(self, chunks: list[Chunk], now: float) -> None:
+        """Call it before the engine applies the step."""
+        engine, began = self._engine, self._step_began
+        self.now = self._step_began = now
+        step = m.Iteration(engine.steps, began, now - began, len(engine.jobs), engine.scheduler.queued)
+        step.used_blocks, step.cached_blocks = engine.pool.reserved, len(engine.pool.cached)
+        for chunk in chunks:
+            if chunk.end - chunk.start > 1 or chunk.start < len(chunk.job.request.prompt):
+                step.num_context_requests += 1
+                step.num_context_tokens += chunk.end - chunk.start
+            else:
+                step.num_generation_sequences += chunk.end - chunk.start
+            if chunk.draft:
+                step.num_draft_tokens += len(chunk.draft)
+                step.num_accepted_tokens += chunk.accepted
+                self.notes.append(m.Drafted(chunk.job.request.id, len(chunk.draft), chunk.accepted))
+        for chunk in chunks if self._unbegun or self._unsampled else ():
+            self._note_firsts(chunk, began, now)
+        self._iterations.append(step)
+        self.timings.iteration.add(now - began)
+
+    def forget(self, request_id: str) -> None:
+        self._unbegun.pop(request_id, None)
+        self._unsampled.pop(request_id, None)
+
+    def _note_firsts(self, chunk: Chunk, began: float, now: float) -> None:
+        if (request_id := chunk.job.request.id) in self._unbegun:
+            self.notes.append(m.Began(request_id, began, chunk.start))
+            if (came := self._unbegun.pop(request_id)) is not None:
+                self.timings.queue.add(max(0.0, began - came))
+                self._queried_tokens += chunk.job.context_tokens
+                self._hit_tokens += chunk.start
+        if chunk.samplers and request_id in self._unsampled:
+            self.timings.first_token.add(now - self._unsampled.pop(request_id))
