@@ -8,7 +8,7 @@ INSTALLED := .venv/installed
 # Where util-linux is at hand, the cluster stops even if make is killed outright.
 END_WITH_MAKE := $(shell setpriv --pdeathsig TERM true 2>/dev/null && echo setpriv --pdeathsig TERM)
 
-.PHONY: serve test test-slow lint bench model
+.PHONY: serve test test-slow lint bench model browser
 
 serve: $(INSTALLED)
 	exec $(END_WITH_MAKE) $(BIN)/baton disaggregated -c $(CONFIG) $(ARGS)
@@ -27,6 +27,11 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.versus_transformers $(ARGS)
+
+# For the dashboard's tests. It is Debian's, so this needs root there; elsewhere, put a chromium on PATH.
+browser:
+	command -v chromium || command -v chromium-browser || \
+		(apt-get update && apt-get install -y --no-install-recommends chromium fonts-dejavu-core)
 
 # Fetched before the tests, since pytest would hide the progress bar.
 model: $(INSTALLED)

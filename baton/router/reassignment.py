@@ -10,7 +10,7 @@ from baton.router.settings import Role
 
 
 def _is_unbegun_handoff(flight: Flight) -> bool:
-    return flight.stage in (Stage.RESERVING, Stage.PREFILLING) and not (flight.has_offered or flight.has_tokens)
+    return flight.stage in (Stage.RESERVING, Stage.PREFILLING) and not flight.has_offered
 
 
 def moves(
@@ -33,7 +33,8 @@ def _share_prompts(new: Candidate, busiest: Candidate) -> Iterator[lending.Move]
     """The youngest, until both queues are as long. The oldest is being computed."""
     taken, spare_tokens = [], (busiest.backlog.tokens - new.backlog.tokens) / 2
     for flight in reversed(list(busiest.prompts)[1:]):
-        if _is_unbegun_handoff(flight) and can_prefill(new, flight) and flight.route.generation is not new:
+        is_movable = _is_unbegun_handoff(flight) and not flight.has_tokens and flight.route.generation is not new
+        if is_movable and can_prefill(new, flight):
             if (spare_tokens := spare_tokens - flight.uncached_on(new)) < 0:
                 break
             taken.append(flight)

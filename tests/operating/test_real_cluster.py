@@ -123,10 +123,10 @@ def test_a_line_of_the_request_log_gives_the_same_answer_on_another_server(watch
 
 
 def test_logs_and_headers_carry_the_request_id_as_text(watched):
-    body = {"prompt": "a secret prompt", "request_id": "é\r\nbaton: forged"}
-    for extra, status in (({}, 200), ({"logits_processors": ["broken"]}, 400)):
-        answer = call(watched, "/v1/completions", body | extra)
-        assert answer[0] >= status and answer[2]["x-request-id"] == "%C3%A9%0D%0Abaton%3A%20forged"
+    body = {"prompt": "a secret prompt", "ignore_eos": True, "request_id": "é\r\nbaton: forged"}
+    for extra in ({}, {"logits_processors": ["broken"]}):
+        _, answer, headers = call(watched, "/v1/completions", body | extra)
+        assert ("error" in answer) == bool(extra) and headers["x-request-id"] == "%C3%A9%0D%0Abaton%3A%20forged"
     watched.wait_for_output(r"request é\\r\\nbaton: forged ended \(\w+\): \d+ prompt tokens .* on context-0")
     watched.wait_for_output(r"request é\\r\\nbaton: forged failed: .*broken")
     assert "\nbaton: forged" not in watched.output and "a secret prompt" not in watched.output
@@ -224,7 +224,7 @@ def test_a_worker_that_is_started_again_keeps_its_role_and_its_loss_is_counted(w
     with mid_stream(watched, plain, "tools", "generation-0"):
         for name in ("generation-1", "generation-0"):
             os.kill(pid_of(watched, name), signal.SIGKILL)
-            watched.wait_for_output(f"{name} is given up")
+            watched.wait_for_output(f"{name} .*; starting it again")
     assert timeline(watched, "tools")["failovers"] == Metrics(watched)("failovers_total") - before == 1
     assert "request tools lost generation-0" in watched.output
     for name in ("generation-0", "generation-1"):

@@ -39,7 +39,7 @@ class Autoscaler:
         self._watched_since: float | None = None  # the workers have been the same since then
         self._workers: dict[Role, list[str]] = {}
         self._slack_since: dict[Role, float] = {}
-        self._quickest_gap = settings.itl_seconds / 2  # the part of a step that does not grow with the batch
+        self._quickest_gap: float | None = None  # with next to no batch: the part of a step that does not grow
         self._changed = -math.inf
         self._last_effect: dict[Role, int] = {}
         self._backoff = 1
@@ -114,8 +114,8 @@ class Autoscaler:
     def _read(self, sample: Sample, now: float) -> _Reading:
         settings, contexts, generations = self._settings, *(self._workers[role] for role in Role)
         gap = sample.gap_seconds / sample.gaps if sample.gaps else 0.0
-        if sample.gaps >= _GAPS_TO_TRUST:
-            self._quickest_gap = min(self._quickest_gap, gap)
+        if sample.gaps >= _GAPS_TO_TRUST and max(sample.decoding.values(), default=0) <= 1:
+            self._quickest_gap = min(self._quickest_gap or gap, gap)
         wait = max(sample.longest_wait, sample.first_token_seconds / max(1, sample.first_tokens))
         prompts, own_prompts = (sum(sample.prefilling[name] for name in names) for names in (contexts, generations))
         streams, seatless = (sum(counts[name] for name in generations) for counts in (sample.decoding, sample.seatless))
@@ -131,7 +131,7 @@ class Autoscaler:
             loads[Role.CONTEXT] = sum(sample.prefilling[name] > 0 for name in contexts) / left
         if (left := len(generations) - 1) >= settings.min_generation_instances:
             seats = sum(sorted(sample.seats[name] for name in generations)[:left])
-            fixed = min(gap, self._quickest_gap)
+            fixed = min(gap, self._quickest_gap or 0.0)
             longer_gap = fixed + (gap - fixed) * len(generations) / left
             prefills = 0 if contexts else sum(sample.prefilling[name] > 0 for name in generations)
             loads[Role.GENERATION] = max(

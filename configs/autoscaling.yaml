@@ -1,0 +1,9 @@
+# Three workers whose roles follow the mix of work. docs/autoscaling.md explains the keys.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+autoscaling:
+  ttft_ms: 2000
+  itl_ms: 150
+context_servers:
+  num_instances: 1
+generation_servers:
+  num_instances: 2
