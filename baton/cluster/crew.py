@@ -159,9 +159,14 @@ class Crew:
         elif self._follow:
             await self._follow(name, member, asyncio.Future())
 
+    def _is_needed(self, session: Session) -> bool:
+        """Another worker may still be reading KV from one that has been dismissed."""
+        flights = self._fleet.lifecycle.flights.values()
+        return not session.worker.is_dismissed or any(flight.needs(session.worker) for flight in flights)
+
     async def _let_go(self, name: str, keeper: asyncio.Future[None]) -> None:
         try:
-            while (session := self._sessions().get(name)) and not session.worker.is_dismissed:
+            while (session := self._sessions().get(name)) and self._is_needed(session):
                 session.worker.is_draining = True
                 await asyncio.sleep(_POLL_SECONDS)
         finally:

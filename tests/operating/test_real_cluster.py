@@ -6,6 +6,7 @@ import os
 import signal
 import stat
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -231,3 +232,20 @@ def test_a_worker_that_is_started_again_keeps_its_role_and_its_loss_is_counted(w
         wait_for_state(watched, name, "active")
     assert admin(watched)["generation-1"]["role"] == "context"
     admin(watched, "/generation-1/role", {"role": "generation"})
+
+
+@pytest.mark.slow
+def test_the_autoscaler_gives_slow_streams_an_idle_context_worker(tiny, plain, tmp_path):
+    """A token takes 50 ms for each stream of its worker, so four streams miss a target of 60 ms."""
+    body = {**EXACT, "prompt": "x", "max_tokens": 60, "ignore_eos": True, "seed": 1}
+    keys = {"autoscaling": {"ttft_ms": 600_000, "itl_ms": 60, "window_seconds": 2}, "worker_timeout_seconds": 240}
+    keys |= {"context_servers": {"num_instances": 2}, "logits_processors": {"slow": "skewed_clock:slow"}}
+    with Server.cluster(tmp_path, tiny, **keys) as server, ThreadPoolExecutor(4) as clients:
+        server.ready()
+        answers = [clients.submit(server.complete, **body, logits_processors=["slow"]) for _ in range(4)]
+        assert [bits(answer.result()) for answer in answers] == [bits(plain.complete(**body))] * 4
+        assert Counter(record["gen_server"] for record in call(server, "/perf_metrics")[1]) == {
+            "generation-0": 2,
+            "context-1": 2,
+        }
+        assert server.output.count("takes the role") == 1 and server.total("recomputed_requests") == 0
