@@ -20,10 +20,11 @@ from baton.router.roster import Session
 from baton.router.scaling.coordinator import Coordinator
 from baton.router.scaling.members import Change, Member, Membership
 from baton.router.scaling.samples import Sample, Sampler
-from baton.router.settings import role_name
+from baton.router.settings import Role, role_name
 
 _LONGEST_SYNC_SECONDS, _SAMPLES_PER_WINDOW = 0.5, 16
 _POLL_SECONDS = 0.05
+_ONE_PHASE = frozenset([Role.GENERATION])
 
 Follow = Callable[[str, Member, asyncio.Future[Started]], Awaitable[None]]
 
@@ -37,8 +38,9 @@ class Authority(Protocol):
 
 
 def members_of(plan: Plan) -> dict[str, Member]:
-    launched = {worker.settings.name: Member(worker.roles) for worker in plan.launched}
-    return launched | {show_address(*worker.address): Member(worker.roles) for worker in plan.joined}
+    roles = {worker.settings.name: worker.roles for worker in plan.launched}
+    roles |= {show_address(*worker.address): worker.roles for worker in plan.joined}
+    return {name: Member(_ONE_PHASE if plan.model.kind == "encoder" else own) for name, own in roles.items()}
 
 
 class OwnCoordinator:
@@ -99,6 +101,8 @@ class Crew:
         return {"workers": [row(name) for name in members | sessions], "last_change": self._membership.last_change}
 
     async def change(self, change: Change) -> None:
+        if self._plan.model.kind == "encoder" and change.roles - _ONE_PHASE:
+            raise RequestError("an encoder has one phase, so all its workers have the role generation", "role")
         open_names = [name for name, session in self._sessions().items() if not session.worker.is_draining]
         if change.kind in ("drain", "remove") and open_names == [change.name]:
             raise RequestError(f"{change.name} is the last worker that takes requests", status=409)

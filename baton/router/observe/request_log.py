@@ -11,7 +11,7 @@ from typing import Any
 
 from baton.errors import SetupError
 from baton.protocol.request import Request
-from baton.router.bodies import Body
+from baton.router.bodies import Body, WorkBody
 
 _log = logging.getLogger(__name__)
 VERSION = 1
@@ -24,7 +24,7 @@ class _Entry:
     time: float
     path: str
     raw: bytes
-    variables: dict[str, Any] | None  # of the chat template, with the time if it tells that
+    parsed: WorkBody
     requests: list[Request]
     numerics_id: str
 
@@ -36,8 +36,12 @@ def _open(path: str) -> int:
 def _pinned(entry: _Entry) -> dict[str, Any]:
     """The body, with what would otherwise be drawn again or follow another cluster's limits."""
     requests, first, body = entry.requests, entry.requests[0], json.loads(entry.raw)
-    body |= {"chat_template_kwargs": entry.variables} if entry.variables else {}
-    body |= {"seed": first.params.seed, "request_id": first.label}
+    body["request_id"] = first.label
+    if not isinstance(entry.parsed, Body):  # for an encoder, nothing else is chosen
+        return body
+    body["seed"] = first.params.seed
+    if variables := entry.parsed.chat_template_kwargs:  # with the time, if the template tells that
+        body["chat_template_kwargs"] = variables
     has_limit = body.get("max_tokens") is not None or body.get("max_completion_tokens") is not None
     if not has_limit and len({request.params.max_tokens for request in requests}) == 1:
         body["max_tokens"] = first.params.max_tokens
@@ -67,12 +71,12 @@ class RequestLog:
     def lost_lines(self) -> int:
         return self._skipped + self._failed
 
-    def add(self, path: str, raw: bytes, body: Body, requests: list[Request], numerics_id: str) -> None:
+    def add(self, path: str, raw: bytes, body: WorkBody, requests: list[Request], numerics_id: str) -> None:
         if self._added_bytes - self._done_bytes + len(raw) > MAX_UNWRITTEN_BYTES:
             self._skipped += 1
             return
         self._added_bytes += len(raw)
-        self._entries.put(_Entry(time.time(), path, raw, body.chat_template_kwargs, requests, numerics_id))
+        self._entries.put(_Entry(time.time(), path, raw, body, requests, numerics_id))
 
     def close(self) -> None:
         self._entries.put(None)

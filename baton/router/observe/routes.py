@@ -75,7 +75,7 @@ class ObservingRoutes:
 
     async def _perf_metrics(self, http: HttpRequest) -> Response:
         wanted = http.query_params.get("request_id")
-        names = wanted and {wanted, wanted.removeprefix("chatcmpl-"), wanted.removeprefix("cmpl-")}
+        names = wanted and {wanted, re.sub(r"^(chatcmpl|cmpl|embd|rerank)-", "", wanted)}
         records = (record for record in reversed(self._observer.recent) if not names or record.request_id in names)
         return _as_json(list(islice(records, _limit(http, MAX_ROWS)))[::-1])
 
