@@ -221,7 +221,8 @@ class Router:
 
         with Place(self.places) as place:
             body, transcripts = await run(read, len(raw) > _SMALL_BODY_BYTES)
-            headers = name_request(scope, transcripts[0].request.label)
+            origin = self.observer.origin(scope, began, transcripts[0].request.label)
+            headers = name_request(scope, origin.request_id)
             place.grow_to(len(transcripts))
             deadline = Deadline(began, min(self._settings.request_timeout, body.request_timeout or float("inf")))
             place.evict_after(deadline.seconds_left + _GRACE_SECONDS)
@@ -231,7 +232,7 @@ class Router:
             formatter = _formatter(body, transcripts, self._intake.model_name, numerics_id)
             if log := self.observer.request_log:
                 log.add(scope["path"], raw, body, [transcript.request for transcript in transcripts], numerics_id)
-            origin, find_violation = self.observer.origin(scope, began), self._grammars.find_violation
+            find_violation = self._grammars.find_violation
             async with aclosing(generate(lifecycle, transcripts, find_violation, deadline, origin)) as arrivals:
                 if isinstance(formatter, Formatter) and formatter.streams:
                     await stream(arrivals, formatter, place.watching(send), headers)

@@ -36,6 +36,14 @@ def test_the_openai_client_gets_one_plain_workers_bits(pair, alone, inputs, opti
     assert torch.equal(vectors(pair, inputs, **options), alone.embed(inputs))
 
 
+def test_each_input_has_a_timeline_under_the_answers_id(pair):
+    answer = json.loads(pair.http("/v1/embeddings", {"input": ["the cat", "a"]})[1])
+    records = json.loads(pair.http(f"/perf_metrics?request_id={answer['id']}")[1])
+    assert sorted(record["prompt_tokens"] for record in records) == [3, 4] and not pair.workers("context")
+    assert all([span["name"] for span in record["spans"]][:2] == ["queued", "prefill"] for record in records)
+    assert "baton_worker_iteration_seconds_count" in pair.http("/metrics")[1]
+
+
 def test_options_and_usage(pair, alone):
     text = "b " * 200
     expected = alone.embed(text, dimensions=8, truncate=True)

@@ -93,7 +93,7 @@ def test_the_request_log_holds_the_time_that_a_template_tells_and_survives_its_d
         body = parse_body(ChatBody, raw := json.dumps(fields).encode("utf-16"))
         return raw, body, [each.request for each in body.begin(intake, Limits(99, 99, 32, 99))]
 
-    with pytest.raises(SetupError, match="cannot write the request_log .*No such file"):
+    with pytest.raises(SetupError, match=r"cannot write the request_log .*No such file"):
         RequestLog(str(tmp_path / "absent/log"))
     log = RequestLog(str(tmp_path / "log"))
     log.add("/v1/chat/completions", *(first := begin({"messages": HELLO})), "")

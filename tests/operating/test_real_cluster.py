@@ -16,7 +16,7 @@ from tests.operating.calls import ADMIN_KEY, API_KEY, Metrics, admin, call, time
 from tests.operating.collector import attributes
 from tests.resilience.sabotage import arm, stream
 from tests.support.requests import EXACT, HELLO, PERSON, bits, guided_by
-from tests.support.servers import free_port_range, frozen, is_stopped, wait_until
+from tests.support.servers import Server, free_port_range, frozen, is_stopped, wait_until
 from tests.support.tiny_model import some_tokens
 
 
@@ -119,6 +119,7 @@ def test_a_line_of_the_request_log_gives_the_same_answer_on_another_server(watch
         again = json.loads(plain.http(line["path"], line["body"])[1])
         assert bits(again) == bits(answer) and again["id"] == answer["id"]
         assert (line["version"], line["system_fingerprint"]) == (1, answer["system_fingerprint"])
+    assert len(call(watched, f"/perf_metrics?request_id={answers[0]['id']}")[1]) == 2
     assert lines[1]["body"]["guided_decoding_backend"] != "auto" and lines[1]["body"]["max_tokens"] > 1000
     assert stat.S_IMODE(log.stat().st_mode) == 0o600 and API_KEY not in log.read_text()
 

@@ -38,12 +38,14 @@ class Observer(Watcher):
             self._tracer = tracing.Tracer(settings.traces_endpoint, settings.traces_protocol, model_name)
         logging.getLogger("baton").setLevel(settings.log_level.upper())
 
-    def origin(self, scope: Scope, arrived: float) -> Origin:
+    def origin(self, scope: Scope, arrived: float, request_id: str) -> Origin:
         headers = scope["headers"] if self._tracer else ()
-        return Origin(arrived, {k.decode(): v.decode("latin-1") for k, v in headers if k in _TRACE_HEADERS})
+        tracing = {name.decode(): value.decode("latin-1") for name, value in headers if name in _TRACE_HEADERS}
+        return Origin(arrived, request_id, tracing)
 
     def on_failover(self, flight: Flight, worker_name: str) -> None:
-        _log.warning("request %s lost %s, and goes on elsewhere", printable(flight.request.label), worker_name)
+        request_id = printable(flight.timeline.origin.request_id)
+        _log.warning("request %s lost %s, and goes on elsewhere", request_id, worker_name)
 
     def on_end(self, flight: Flight, now: float) -> None:
         self.recent.append(record := record_of(flight, now, time.time()))

@@ -41,13 +41,13 @@ def record_of(flight: Flight, now: float, unix_now: float) -> RequestRecord:
     last = timeline.attempts[-1] if timeline.attempts else None
     gaps = 0 if request.params.beam_width else timeline.output_tokens / request.params.n - 1
     return RequestRecord(
-        request_id=request.label or request.id,
+        request_id=timeline.origin.request_id or request.id,
         state=timeline.outcome if flight.stage is Stage.ENDED else flight.stage.name.lower(),
         error=timeline.error,
         arrival_time=unix_now - (now - arrived),
         ctx_server=(last.context or last.generation) if last else None,
         gen_server=last.generation if last else None,
-        prompt_tokens=len(request.prompt),
+        prompt_tokens=request.source_tokens or len(request.prompt),
         cached_tokens=timeline.cached_tokens,
         output_tokens=timeline.output_tokens,
         draft_tokens=timeline.draft_tokens,

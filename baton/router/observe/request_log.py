@@ -45,7 +45,7 @@ def _pinned(entry: _Entry) -> dict[str, Any]:
     has_limit = body.get("max_tokens") is not None or body.get("max_completion_tokens") is not None
     if not has_limit and len({request.params.max_tokens for request in requests}) == 1:
         body["max_tokens"] = first.params.max_tokens
-    if body.get("truncate_prompt_tokens") == -1 and not first.prompt_table:
+    if body.get("truncate_prompt_tokens") == -1 and not (first.prompt_table or first.source_tokens):
         body["truncate_prompt_tokens"] = max(len(request.prompt) for request in requests)
     if first.grammar:
         body |= {"guided_decoding_backend": first.grammar.backend, "guided_decoding_lenient": first.grammar.lenient}

@@ -32,6 +32,7 @@ class Origin:
     """What the HTTP request knows and the lifecycle does not."""
 
     arrived: float
+    request_id: str = ""  # as the client is told it, for all its prompts
     trace_headers: dict[str, str] = field(default_factory=dict)
 
 
