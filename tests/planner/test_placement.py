@@ -31,7 +31,7 @@ def any_candidate(rng):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_decisions_are_those_of_the_plain_rules(seed):
-    """Caches have holes here, workers come, go and change roles, and requests are placed again with their tokens so far."""
+    """Caches have holes, workers come, go and change roles, and requests are placed again with their tokens so far."""
     rng = random.Random(seed)
     routing = {role: rng.choice(ROUTINGS) for role in Role}
     settings = RouterSettings(routing, rng.choice([0, 0, 10]), max_queue_seconds=rng.choice([None, 0.5]))
