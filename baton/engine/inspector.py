@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors.torch import save
 
 from baton.engine.settings import Debug
 from baton.errors import SetupError
@@ -141,6 +140,8 @@ class Inspector:
         self._since = time.perf_counter()
 
     def _write_tensors(self, iteration: int) -> None:
+        from safetensors.torch import save  # the engine runs without it until a dump is asked for
+
         spans = [
             {
                 "tokens": list(span.tokens),

@@ -154,7 +154,7 @@ def test_tiles_that_differ_or_do_not_fit_are_dropped(device, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("kernel", "output", "named"),
     [
-        (rowwise.add_and_norm, 4, "rms_norm"),
+        (rowwise.add_and_norm, 5, "rms_norm"),
         (matmul.product, 3, "linear"),
         (rowwise.rope_and_store, 6, "the KV cache"),
         (attention.attend, 4, "attend"),

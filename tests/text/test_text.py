@@ -68,9 +68,9 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes(tmp_path):
     assert b"".join(tokenizer.token_bytes[token] for token in tokenizer.encode("a aé", False)).decode() == " a aé"
     assert tokenizer.token_bytes[5].decode() == backend.decode([5]) == "  "
 
-    backend.decoder = decoders.WordPiece()
+    backend.decoder = decoders.CTC()
     backend.save(str(tmp_path / "tokenizer.json"))
-    with pytest.raises(SetupError, match="WordPiece is not supported"):
+    with pytest.raises(SetupError, match="CTC is not supported"):
         Tokenizer(tmp_path)
 
 
