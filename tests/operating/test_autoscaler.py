@@ -136,3 +136,15 @@ def test_routers_loads_are_added_up_and_a_new_coordinator_learns_from_them():
     assert (after.version, list(after.members)) == (2, ["a", "b", "added-0", "added-1"])
     with pytest.raises(RequestError, match="max_instances"):
         Coordinator(members, Autoscaling(1, 1, max_instances=4), True).change(after, Change("start", roles=C), 0)
+
+
+@pytest.mark.parametrize("ticks_per_token", [2, 7, 1000])
+def test_streams_whose_tokens_are_rarer_than_samples_count_as_slow(ticks_per_token):
+    class Crawling(Model):
+        def sample(self, prefill, decode):
+            sample = super().sample(prefill, decode)
+            sample.gaps = 5 * (round(self.now / TICK) % ticks_per_token == 0)
+            sample.gap_seconds = sample.gaps * ticks_per_token * TICK
+            return sample
+
+    assert Crawling(2, 1).run(15, 0.0, 0.5) == (1, 2)

@@ -49,6 +49,10 @@ class Device:
     def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
         kernel[grid](*args, **options)
 
+    def queue(self, work: Callable[[], None]) -> None:
+        """Torch's own operations on the card. A capture holds them as it does launches."""
+        work()
+
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         """The array may be changed at once: torch lends a pinned copy to no one else until the stream has read it."""
         source = torch.from_numpy(array)

@@ -34,10 +34,13 @@ class Interpreter(Device):
         return contextlib.nullcontext()
 
     def _run(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self.queue(functools.partial(self._interpret, kernel, grid, args))
+
+    def queue(self, work: Callable[[], None]) -> None:
         if self._captured is None:
-            self._interpret(kernel, grid, args)
+            work()
         else:
-            self._captured.append(functools.partial(self._interpret, kernel, grid, args))
+            self._captured.append(work)
 
     def _interpret(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
         with _ONE_AT_A_TIME, _corrected(), np.errstate(all="ignore"):

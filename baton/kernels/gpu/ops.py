@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -128,7 +129,7 @@ class TritonOps:
         else:
             source = self.settled(x, x.parts.dtype if x.is_settled else torch.float32)
         out = self._device.empty(1, source.shape[0], width, dtype=source.dtype)
-        move(source, out[0])
+        self._device.queue(partial(move, source, out[0]))
         return Rows(out)
 
     def settled(self, x: Rows, dtype: torch.dtype = torch.float32) -> torch.Tensor:

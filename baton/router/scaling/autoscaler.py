@@ -40,6 +40,7 @@ class Autoscaler:
         self._workers: dict[Role, list[str]] = {}
         self._slack_since: dict[Role, float] = {}
         self._quickest_gap: float | None = None  # with next to no batch: the part of a step that does not grow
+        self._gap, self._gap_seen_at = 0.0, math.inf
         self._changed = -math.inf
         self._last_effect: dict[Role, int] = {}
         self._backoff = 1
@@ -111,9 +112,16 @@ class Autoscaler:
     def _idlest(self, role: Role, sample: Sample) -> str:
         return min(reversed(self._workers[role]), key=lambda name: _work(name, sample))
 
+    def _gap_between_tokens(self, sample: Sample, now: float) -> float:
+        """A step may outlast several samples. They see no token, and its streams are slow, not idle."""
+        if sample.gaps or not sample.decoding.total():
+            self._gap, self._gap_seen_at = sample.gap_seconds / max(1, sample.gaps), now
+        self._gap_seen_at = min(self._gap_seen_at, now)
+        return max(self._gap, now - self._gap_seen_at)
+
     def _read(self, sample: Sample, now: float) -> _Reading:
         settings, contexts, generations = self._settings, *(self._workers[role] for role in Role)
-        gap = sample.gap_seconds / sample.gaps if sample.gaps else 0.0
+        gap = self._gap_between_tokens(sample, now)
         if sample.gaps >= _GAPS_TO_TRUST and max(sample.decoding.values(), default=0) <= 1:
             self._quickest_gap = min(self._quickest_gap or gap, gap)
         wait = max(sample.longest_wait, sample.first_token_seconds / max(1, sample.first_tokens))

@@ -1,24 +1,25 @@
 """Bugs for `baton eval` to find. A worker that loads one of these as a logits processor is broken from then on."""
 
-from baton.gen_worker.phase import GenerationPhase
 from baton.grammars.llguidance_backend import LLGuidanceMatcher
 from baton.grammars.xgrammar_backend import XGrammar
+from baton.transfer.zmq_backend import ZmqTransceiver
 
 
 def _corrupt_a_kv_block():
     """The first block of each read over ZMQ arrives as zeros."""
-    on_read_end = GenerationPhase.on_read_end
+    end = ZmqTransceiver._end
 
     def zero(block):
         block.cast("B")[:] = bytes(block.nbytes)
         return True
 
-    def corrupting(phase, read, *others):
-        _, target, _ = next(iter(read.runs(1)))
-        phase._transceiver._pool.write([target], zero)
-        on_read_end(phase, read, *others)
+    def corrupting(transceiver, read, error):
+        if error is None:
+            _, target, _ = next(iter(read.runs(1)))
+            transceiver._pool.write([target], zero)
+        end(transceiver, read, error)
 
-    GenerationPhase.on_read_end = corrupting
+    ZmqTransceiver._end = corrupting
 
 
 def _skip_the_grammar_replay():
