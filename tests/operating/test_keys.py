@@ -1,6 +1,9 @@
 """The operator's keys, and the parts that they turn on."""
 
+import errno
 import json
+import os
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -12,8 +15,9 @@ from baton.errors import RequestError, SetupError
 from baton.frontend.intake import Limits
 from baton.host import Host
 from baton.protocol.request import Request, Sampling
-from baton.router.bodies import ChatBody, parse_body
+from baton.router.bodies import ChatBody, CompletionBody, parse_body
 from baton.router.flight import Flight
+from baton.router.observe import request_log
 from baton.router.observe.observer import Observer
 from baton.router.observe.request_log import RequestLog
 from tests.operating.collector import attributes
@@ -108,3 +112,20 @@ def test_the_request_log_holds_the_time_that_a_template_tells_and_survives_its_d
     full.add("/", *first, "")
     full.close()
     assert full.lost_lines == 1
+
+
+def test_the_request_logs_lines_are_json_after_a_full_disk_and_with_a_number_beyond_floats(tmp_path, monkeypatch):
+    def write(file, data):
+        if not (most := next(room, len(data))):
+            raise OSError(errno.ENOSPC, "full")
+        return os.write(file, data[:most])
+
+    room, raw = iter([9, 0, 0]), rb'{"prompt": "\"Infinity", "metadata": [1e999, -1e999]}'
+    monkeypatch.setattr(request_log, "os", SimpleNamespace(**vars(os) | {"write": write}))
+    log = RequestLog(str(tmp_path / "log"))
+    for _ in range(3):
+        log.add("/", raw, parse_body(CompletionBody, raw), [Request("r", [1], Sampling(1))], "")
+    log.close()
+    torn, whole = (tmp_path / "log").read_text().splitlines()
+    assert (len(torn), log.lost_lines) == (9, 2)
+    assert json.loads(whole, parse_constant=pytest.fail)["body"].items() >= json.loads(raw).items()

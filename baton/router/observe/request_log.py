@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import queue
+import re
 import threading
 import time
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ _log = logging.getLogger(__name__)
 VERSION = 1
 MAX_UNWRITTEN_BYTES = 256 << 20
 _CLOSE_SECONDS = 5.0
+_TEXT_OR_INFINITY = re.compile(r'("(?:[^"\\]++|\\.)*+")|Infinity')
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ def _pinned(entry: _Entry) -> dict[str, Any]:
     return body
 
 
+def _as_json(value: Any) -> str:
+    """A body may hold a number too large for a float. Python would spell it in a way that is not JSON."""
+    try:
+        return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except ValueError:
+        return _TEXT_OR_INFINITY.sub(lambda found: found[1] or "1e999", json.dumps(value, separators=(",", ":")))
+
+
 class RequestLog:
     """A thread of its own writes it, so a slow disk stalls no stream. Routers may share a file, and it may be moved."""
 
@@ -64,6 +74,7 @@ class RequestLog:
         self._entries: queue.SimpleQueue[_Entry | None] = queue.SimpleQueue()
         # Each count has one thread that writes it.
         self._added_bytes = self._done_bytes = self._skipped = self._failed = 0
+        self._is_mid_line = False  # the disk took only a part of the last one
         self._thread = threading.Thread(target=self._write_all, name="request log", daemon=True)
         self._thread.start()
 
@@ -103,9 +114,10 @@ class RequestLog:
             "path": entry.path,
             "body": _pinned(entry),
         }
-        data, file = json.dumps(line, separators=(",", ":")).encode() + b"\n", _open(self._path)
+        data, file = b"\n" * self._is_mid_line + _as_json(line).encode() + b"\n", _open(self._path)
         try:
             while data:
-                data = data[os.write(file, data) :]
+                written = os.write(file, data)
+                self._is_mid_line, data = not data.endswith(b"\n", 0, written), data[written:]
         finally:
             os.close(file)
