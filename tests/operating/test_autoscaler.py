@@ -148,3 +148,11 @@ def test_streams_whose_tokens_are_rarer_than_samples_count_as_slow(ticks_per_tok
             return sample
 
     assert Crawling(2, 1).run(15, 0.0, 0.5) == (1, 2)
+
+
+def test_beam_searches_do_not_count_as_slow_for_giving_no_token_before_their_end():
+    model = Model(2, 1)
+    model.sample = lambda *_: merged(
+        [Sample(dict.fromkeys(model.ready_at, SEATS), decoding=Counter(w2=4), searching=4)]
+    )
+    assert model.run(60, 0, 0) == (2, 1)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from baton.protocol.request import Request, Sampling
 from baton.router.observe.meters import Watcher
 from baton.router.observe.records import record_of
 from baton.router.observe.timeline import MAX_ATTEMPTS, Origin, Timeline, WorkerClock
@@ -78,6 +79,15 @@ def test_a_wait_for_a_seat_is_put_down_to_the_role_that_causes_it(prompt_tokens,
     expected = (3, 0, 2) if is_seatless else (0, 2, 0)
     assert (sample.seatless["w1"], sample.prefilling["w0"], sample.decoding["w1"]) == expected
     assert sample.longest_wait == pytest.approx(0.3) and bool(sample.gaps) == is_seatless
+
+
+def test_a_sample_tells_beam_searches_from_streams():
+    cluster = Cluster([[C], [G]])
+    cluster.ask([1, 2], max_tokens=40)
+    cluster.submit(Request("beams", [3, 4], Sampling(40, beam_width=2, ignore_eos=True)), print)
+    cluster.run_for(0.3)
+    sample = Sampler(cluster.roster).take(cluster.now)
+    assert (sample.decoding["w1"], sample.searching) == (2, 1)
 
 
 @pytest.mark.parametrize("rate", [1 - 2e-4, 1, 1 + 2e-4])

@@ -114,7 +114,7 @@ class Autoscaler:
 
     def _gap_between_tokens(self, sample: Sample, now: float) -> float:
         """A step may outlast several samples. They see no token, and its streams are slow, not idle."""
-        if sample.gaps or not sample.decoding.total():
+        if sample.gaps or sample.decoding.total() <= sample.searching:
             self._gap, self._gap_seen_at = sample.gap_seconds / max(1, sample.gaps), now
         self._gap_seen_at = min(self._gap_seen_at, now)
         return max(self._gap, now - self._gap_seen_at)

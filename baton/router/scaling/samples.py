@@ -8,6 +8,17 @@ from baton.protocol.histogram import Histogram
 from baton.router.flight import Stage
 from baton.router.roster import Roster
 
+_SUMMED = (
+    "prefilling",
+    "decoding",
+    "seatless",
+    "searching",
+    "first_tokens",
+    "first_token_seconds",
+    "gaps",
+    "gap_seconds",
+)
+
 
 @dataclass
 class Sample:
@@ -17,6 +28,7 @@ class Sample:
     prefilling: Counter[str] = field(default_factory=Counter)  # queued there, or being computed
     decoding: Counter[str] = field(default_factory=Counter)
     seatless: Counter[str] = field(default_factory=Counter)  # kept out of it by those that are decoding
+    searching: int = 0  # of those decoding, the beam searches, whose tokens all come at their end
     longest_wait: float = 0.0  # of a request that has no token yet
     # Since the last sample.
     first_tokens: int = 0
@@ -31,7 +43,7 @@ def merged(samples: Iterable[Sample]) -> Sample:
     for sample in samples:
         whole.seats |= sample.seats
         whole.longest_wait = max(whole.longest_wait, sample.longest_wait)
-        for key in ("prefilling", "decoding", "seatless", "first_tokens", "first_token_seconds", "gaps", "gap_seconds"):
+        for key in _SUMMED:
             setattr(whole, key, getattr(whole, key) + getattr(sample, key))
     return whole
 
@@ -62,6 +74,7 @@ class Sampler:
             sample.seats[name] = seats = worker.limits.max_batch_size
             stages = Counter(flight.stage for flight in worker.streams)
             sample.decoding[name] = decoding = stages[Stage.DECODING]
+            sample.searching += sum(f.stage is Stage.DECODING for f in worker.streams if f.request.params.beam_width)
             sample.prefilling[name] = sum(flight.stage is not Stage.RESERVING for flight in worker.prompts)
             # Seats are also held by prompts that wait for a context worker. More seats would not help then.
             if decoding > stages[Stage.PREFILLING]:
