@@ -21,6 +21,8 @@ def cluster_settings(layout: Layout, needs: Needs) -> Settings:
     settings, routers = copy.deepcopy(layout.settings), needs.routers
     for role, group in GROUPS.items():
         settings[group]["num_instances"] = -(-layout.counts[role] // needs.clusters)
+    if settings.get("autoscaling"):
+        settings["autoscaling"] = _fitting_autoscaling(settings)
     if settings["tensor_parallel_size"] == 1:
         del settings["tensor_parallel_size"]
     if needs.machines > 1 or routers > 1:
@@ -33,6 +35,17 @@ def cluster_settings(layout: Layout, needs: Needs) -> Settings:
     validate(ClusterConfig, settings, "the planned file", set())
     groups = {group: settings.pop(group) for group in GROUPS.values()}
     return settings | groups
+
+
+def _fitting_autoscaling(settings: Settings) -> Settings:
+    """Without the limits that the planned counts lie outside of, since a cluster would refuse to start with those."""
+    keys = validate(ClusterConfig, settings, "the planned file", set()).autoscaling
+    assert keys
+    counts = {role: settings[group]["num_instances"] for role, group in GROUPS.items()}
+    unfit = {key for role, count in counts.items() if getattr(keys, key := f"min_{role}_instances") > count}
+    if (keys.max_instances or 0) < sum(counts.values()):
+        unfit.add("max_instances")
+    return keys.model_dump(exclude_unset=True, exclude=unfit)
 
 
 def write_cluster_file(path: Path, report: Report) -> None:

@@ -26,7 +26,6 @@ from baton.planner.site import (
     normalized,
     outline,
     usual_workers_per_machine,
-    without,
 )
 from baton.planner.sizing import Choice, Sizer, preferred
 
@@ -47,7 +46,7 @@ class Question:
 
 def open_site(file_settings: Settings, source: Costs | str, workers_per_machine: int | None = None) -> Site:
     """`source` is measured costs, or the name of a GPU. It fetches no weights."""
-    settings = without(normalized(file_settings), "autoscaling")
+    settings = normalized(file_settings)
     if not settings.get("model"):
         if isinstance(source, str):
             raise SetupError("an estimate needs a model; give --model, or a cluster's file with -c")

@@ -129,6 +129,7 @@ def without(settings: Settings, *keys: str) -> Settings:
 def outline(settings: Settings, folder: Path, host: Host, is_for_gpus: bool) -> Plan:
     """The launcher's own plan for one worker of each role, made without a look at this machine's GPUs."""
     ignored = (
+        "autoscaling",
         "gpus",
         "device",
         "speculative_config",
@@ -164,4 +165,8 @@ def _refuse_other_workers(keys: WorkerConfig, costs: Costs) -> None:
     refuse_pipelines(keys)
     for key, value in costs.worker_keys.items():
         if key in keys.model_fields_set and (given := getattr(keys, key)) not in (value, "auto", None):
-            raise SetupError(f"{key} is {given}, and the step costs are for {value}; change it, or measure with it")
+            cure = "change it, or measure with it" if costs.source == "measured" else "leave it out"
+            if key == "tensor_parallel_size":
+                cure = "measure with it" if costs.source == "measured" else f"give --tp_size {given}"
+                cure += f", or give each worker {value} rank(s), as the split tp{value}xtp{value} does"
+            raise SetupError(f"{key} is {given}, and the step costs are for {value}; {cure}")

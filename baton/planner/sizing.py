@@ -26,7 +26,9 @@ class Sizer:
     def for_workers(self, workers: int, rate: float = 0.0) -> Choice:
         option = self._best_of(min(workers, self.most_simulated), rate)
         share = option.layout.counts[Role.CONTEXT] / option.layout.workers
-        contexts = {math.floor(workers * share), math.ceil(workers * share)}
+        contexts = [math.floor(workers * share), math.ceil(workers * share)]
+        if option.best and option.best.fullest.startswith(Role.CONTEXT):  # a spare worker goes to the busier role
+            contexts.reverse()
         return max((self._scaled(option, each, workers - each) for each in contexts), key=lambda each: each.goodput)
 
     def for_rate(self, rate: float) -> Choice:

@@ -12,6 +12,7 @@ from baton.cluster.plan import plan_only
 from baton.evals.load.metrics import Limits
 from baton.planner.command import open_site
 from baton.planner.costs import Work, read_costs
+from baton.planner.predictions import Option
 from baton.planner.roofline import CARDS
 from baton.planner.sizing import Sizer
 from baton.router.settings import Role
@@ -68,10 +69,20 @@ def test_a_rate_gets_the_fewest_workers_and_a_larger_one_a_multiple(tiny):
     assert large.layout.counts[Role.CONTEXT] / large.layout.counts[Role.GENERATION] == pytest.approx(3, rel=0.05)
 
 
+@pytest.mark.parametrize(("lengths", "seats", "counts"), [((200, 6), 64, [2, 1]), ((100, 12), 1, [1, 2])])
+def test_a_worker_beyond_the_simulated_ratio_goes_to_the_busier_role(tiny, lengths, seats, counts):
+    predictor = predictor_of(site_of(tiny, {"max_batch_size": seats}), *lengths, Limits(1000, 40, "max"), 30)
+    sizer = Sizer(predictor, 2)
+    sizer.options[0, 2] = Option(predictor.site.layout(0, 2), None, None)  # so that 1x1 wins
+    assert list(sizer.for_workers(3).layout.counts.values()) == counts
+
+
 def test_the_plan_keeps_the_files_keys_and_is_a_cluster_that_can_start(tiny, costs, tmp_path):
     start = tmp_path / "start.yaml"
     joined = {"urls": ["localhost:8001", "localhost:8002"], "max_batch_size": 16}
-    start.write_text(yaml.safe_dump({"port": 8123, "api_key": "hush", "generation_servers": joined}))
+    scaling = {"ttft_ms": 500, "itl_ms": 30, "min_context_instances": 1}
+    keys = {"autoscaling": scaling | {"min_generation_instances": 2, "max_instances": 2}, "generation_servers": joined}
+    start.write_text(yaml.safe_dump({"port": 8123, "api_key": "hush", **keys}))
     ran = run("plan", tmp_path / "out", "--costs", costs.parent, "-c", start, "--workers", 3, *SMALL, *STEADY)
     assert ran.code == 0 and "Recommended: 2 context and 1 generation worker (2:1)" in ran.printed
     assert "A split is better" in ran.printed and "ESTIMATE" not in ran.printed
@@ -82,6 +93,7 @@ def test_the_plan_keeps_the_files_keys_and_is_a_cluster_that_can_start(tiny, cos
         ("generation-0", 1),
     ]
     assert (plan.http.port, plan.launched[2].settings.engine.max_batch_size, plan.joined) == (8123, 16, [])
+    assert yaml.safe_load(path.read_text())["autoscaling"] == scaling
     assert path.stat().st_mode & 0o077 == 0 and "hush" not in ran.printed + (ran.folder / "plan.json").read_text()
     assert (ran.folder / "plan.png").read_bytes().startswith(b"\x89PNG") and figures(ran)["version"] == 1
     assert "earlier plan" in refusal("plan", ran.folder, "--costs", costs, "--workers", 1)
@@ -152,6 +164,8 @@ def test_an_estimate_says_so_everywhere_and_stays_under_the_data_sheet(llama, tm
         ("--costs COSTS --splits 1xpp2", "pipeline"),
         ("--costs COSTS --workers 1 --requests 2 --output_tokens 1", "give more --requests"),
         ("--costs COSTS --rate 1e6 --simulated_workers 2 --requests 30 --output_tokens 2", "several clusters"),
+        ("--gpu H100 --model LLAMA --splits tp2xtp2", "give --tp_size 2"),
+        ("--gpu H100 --model LLAMA --splits 1x1 --tp_size 2", "the split tp2xtp2"),
         ("--gpu H10 --rate 1", "did you mean 'h100'"),
         ("--gpu H100 --rate 1", "needs a model"),
     ],
