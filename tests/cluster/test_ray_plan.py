@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from baton.cli.common import launch, read_cluster_file
 from baton.cli.disaggregated import read_file
 from baton.cluster import gpus
 from baton.cluster.config import ClusterConfig, validate
+from baton.cluster.on_ray import worker as actors
 from baton.cluster.on_ray.demands import Node, make_demands
 from baton.cluster.on_ray.keys import with_absolute_paths
 from baton.cluster.on_ray.merging import MergingSend
@@ -171,3 +173,35 @@ def test_chunks_that_wait_are_merged_and_none_is_held_back():
         assert sent == [(b"a", True), (b"bc", True), (b"de", False)] and not streams
 
     asyncio.run(run())
+
+
+def test_an_added_worker_whose_start_failed_is_started_again(monkeypatch):
+    outcomes, stopped = [SetupError("the disk is full"), None], []
+
+    class Keeper:
+        async def start(self, *orders):
+            if problem := outcomes.pop(0):
+                raise problem
+
+        async def find(self):
+            return "its address"
+
+        async def stop(self):
+            stopped.append(self)
+
+    async def ask():
+        assert await added.find() is None
+        await asyncio.sleep(0)
+        return await added.find()
+
+    async def scenario():
+        with pytest.raises(SetupError, match="the disk is full"):
+            await ask()
+        assert len(stopped) == 1 and len(outcomes) == 1
+        clock.monotonic = lambda: actors.RETRY_SECONDS
+        assert await ask() == "its address"
+
+    monkeypatch.setattr(actors, "_Keeper", Keeper)
+    monkeypatch.setattr(actors, "time", clock := SimpleNamespace(monotonic=lambda: 0.0))
+    added = actors.AddedWorker(None, None, 1, "", "added-0")
+    asyncio.run(scenario())

@@ -1,6 +1,8 @@
 """A worker's actor. It sizes the worker for the node that it finds itself on, and supervises it as its child."""
 
 import asyncio
+import math
+import time
 from dataclasses import dataclass, replace
 
 import ray
@@ -15,6 +17,8 @@ from baton.cluster.supervisor import Supervisor
 from baton.host import this_host
 from baton.router.fleet import Address, Fleet
 from baton.text.tokenizer import Tokenizer
+
+RETRY_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -89,14 +93,25 @@ class AddedWorker:
     def __init__(self, config: ClusterConfig, like: Demand, workers: int, secret: str, name: str) -> None:
         self._keeper, self._orders = _Keeper(), (config, like, workers, secret, name)
         self._starting: asyncio.Future[None] | None = None
+        self._retry_at = math.inf
 
     async def find(self) -> Found | None:
-        """Raises what its start did."""
-        self._starting = self._starting or asyncio.ensure_future(self._keeper.start(*self._orders))
+        """Raises what its start did, until it is time for another."""
+        if time.monotonic() >= self._retry_at:
+            self._keeper, self._starting, self._retry_at = _Keeper(), None, math.inf
+        self._starting = self._starting or asyncio.ensure_future(self._start())
         if not self._starting.done():
             return None
         self._starting.result()
         return await self._keeper.find()
+
+    async def _start(self) -> None:
+        try:
+            await self._keeper.start(*self._orders)
+        except Exception:
+            await self._keeper.stop()
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+            raise
 
     async def stop(self) -> None:
         await self._keeper.stop()
