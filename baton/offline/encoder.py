@@ -41,7 +41,8 @@ class Encoder(Loaded):
 
     def score(self, query: str, documents: str | Iterable[str], **options: Any) -> list[float]:
         """A cross-encoder's score of each document, in their order. Higher is more relevant."""
-        listed = [documents] if isinstance(documents, str) or not isinstance(documents, Iterable) else list(documents)
+        is_one = isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable)
+        listed: list[Any] = [documents] if is_one else list(documents)
         if not all(isinstance(text, str) for text in [query, *listed]):
             raise RequestError("the query and each document must be text", "documents")
         local = self._opened()

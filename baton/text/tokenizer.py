@@ -15,7 +15,6 @@ from baton.files import MAX_JSON_BYTES, read_json_object, read_text
 
 # Grammars and the reply parser work on text, so they have to see these.
 _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-_KEPT_TRUNCATIONS = 4
 
 
 class Tokenizer:
@@ -30,7 +29,6 @@ class Tokenizer:
             raise SetupError(f"{path} is not a tokenizer: {first_line(error)}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._truncating = functools.lru_cache(_KEPT_TRUNCATIONS)(functools.partial(_truncating, self._backend))
         to_bytes = _piece_decoder(json.loads(source).get("decoder"), path)
         vocabulary = self._backend.get_vocab()
         self.token_bytes = [b""] * (max(vocabulary.values()) + 1)  # empty for special tokens
@@ -62,9 +60,9 @@ class Tokenizer:
         """
         for each in inputs:
             _check_is_text("".join(each) if isinstance(each, tuple) else each)
-        backend = self._backend if keep is None else self._truncating(keep)
-        encoded = backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)
-        return [(each.ids, kinds.index(1) if 1 in (kinds := each.type_ids) else 0) for each in encoded]
+        encoded = self._backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)
+        kept = (_truncated(each, keep) for each in encoded)
+        return [(tokens, kinds.index(1) if 1 in kinds else 0) for tokens, kinds in kept]
 
     def count_special_tokens(self, is_pair: bool) -> int:
         return self._backend.num_special_tokens_to_add(is_pair)
@@ -108,11 +106,25 @@ def _check_is_text(text: str) -> None:
         raise RequestError("the prompt is not UTF-8 text", "prompt") from None
 
 
-def _truncating(backend: tokenizers.Tokenizer, keep: int) -> tokenizers.Tokenizer:
-    """A copy, since the length is a setting of the whole tokenizer, which other threads are using."""
-    copy = tokenizers.Tokenizer.from_str(backend.to_str())
-    copy.enable_truncation(keep)
-    return copy
+def _truncated(encoded: tokenizers.Encoding, keep: int | None) -> tuple[list[int], list[int]]:
+    """Token ids and type ids, cut as the library's `longest_first` cuts them.
+
+    Its own truncation is a setting of the whole tokenizer, which threads share. It also builds every pair of the pieces
+    that it cuts off, which takes gigabytes for two long texts.
+    """
+    tokens, kinds = encoded.ids, encoded.type_ids
+    if keep is None or len(tokens) <= keep:
+        return tokens, kinds
+    owners = encoded.sequence_ids  # None for a special token that was added
+    room, lengths = max(0, keep - owners.count(None)), (owners.count(0), owners.count(1))
+    shorter = min(*lengths, room // 2)
+    shares = (room - shorter, shorter) if lengths[0] > lengths[1] else (shorter, room - shorter)
+    for text in (1, 0):
+        if lengths[text]:
+            begin = owners.index(text)
+            cut = slice(begin + shares[text], begin + lengths[text])
+            del tokens[cut], kinds[cut]
+    return tokens, kinds
 
 
 def special_token_names(folder: Path) -> dict[str, str]:

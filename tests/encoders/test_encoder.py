@@ -1,5 +1,6 @@
 """Encoders from Python: right by `transformers`, and the same bits however they are run."""
 
+import itertools
 import json
 import shutil
 from unittest import mock
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer
 
 from baton import LLM, Encoder, RequestError, SetupError
 from baton.engine.engine import Engine
+from baton.text.tokenizer import Tokenizer as OurTokenizer
 from tests.encoders.tiny import LONGEST_INPUT, TEXTS, tokens_of, write_encoder
 
 INPUTS = [tokens_of(count, count) for count in (1, 2, 15, 16, 17, 31, 32, 33, 64, 65, 127, 129, LONGEST_INPUT)]
@@ -61,6 +63,8 @@ def test_scores_match_transformers(tmp_path, architecture):
         assert encoder.score("which cat?", [*TEXTS, "long " * 200], truncate=True) == pytest.approx(expected, abs=1e-5)
         with pytest.raises(RequestError, match="gives scores, not embeddings"):
             encoder.embed("a")
+        with pytest.raises(RequestError, match="must be text"):
+            encoder.score("which cat?", {"text": "a mapping's keys are no documents"})
 
 
 @pytest.mark.filterwarnings("ignore:max_num_tokens")
@@ -97,6 +101,17 @@ def test_truncation_keeps_the_beginning_and_the_special_tokens(alone):
     assert torch.equal(alone.embed("b " * 148 + "c " * 52, truncate=True), alone.embed("b " * 148))
     assert torch.equal(alone.embed("a b c d", truncate_prompt_tokens=4), alone.embed("a b"))
     assert torch.equal(alone.embed([5, 6, 7, 8], truncate_prompt_tokens=3), alone.embed([[5, 6, 7]]))
+
+
+@pytest.mark.parametrize("keep", [9, 10])
+@pytest.mark.parametrize("adds_special_tokens", [True, False])
+def test_pairs_are_cut_as_the_library_cuts_them(bert, keep, adds_special_tokens):
+    library = Tokenizer.from_file(str(bert / "tokenizer.json"))
+    library.enable_truncation(keep)
+    pairs = [("a " * first, "[SEP] " + "b " * second) for first, second in itertools.product(range(1, 13), range(12))]
+    expected = [library.encode(*pair, add_special_tokens=adds_special_tokens) for pair in pairs]
+    ours = OurTokenizer(bert).encode_inputs(pairs, adds_special_tokens, keep)
+    assert ours == [(each.ids, each.type_ids.index(1)) for each in expected]
 
 
 def test_fewer_dimensions_are_normalised_again(alone):
