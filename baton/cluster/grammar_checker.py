@@ -20,8 +20,11 @@ _REMEMBERED = 4096
 class GrammarChecker:
     """Validation has a process of its own, so that a slow compile holds up no stream's end."""
 
-    def __init__(self, folders: tuple[Path, Path], max_seconds: float = MAX_COMPILE_SECONDS) -> None:
-        """`folders` are the tokenizer's and the model's."""
+    def __init__(
+        self, folders: tuple[Path, Path], max_seconds: float = MAX_COMPILE_SECONDS, is_needed: bool = True
+    ) -> None:
+        """`folders` are the tokenizer's and the model's. For a model that writes no text, it need start no process."""
+        self._is_needed = is_needed
         self._compiler = Helper("baton.worker.grammar_check", {"folders": list(map(str, folders))}, max_seconds)
         self._validator = Helper("baton.worker.answer_check", {}, min(max_seconds, MAX_VALIDATION_SECONDS))
         self._is_wanted = asyncio.Event()
@@ -33,6 +36,8 @@ class GrammarChecker:
             await self._is_wanted.wait()  # so that it takes no core from the cluster's start
             await self._compiler.run()
 
+        if not self._is_needed:
+            await asyncio.Future()
         runs = [self._compiler.run(), self._validator.run(), *(spare_compiler() for _ in range(_COMPILERS - 1))]
         helpers = [asyncio.ensure_future(run) for run in runs]
         try:
@@ -44,8 +49,9 @@ class GrammarChecker:
             await asyncio.wait(helpers)
 
     async def wait_until_started(self) -> None:
-        await self._compiler.started.wait()
-        await self._validator.started.wait()
+        if self._is_needed:
+            await self._compiler.started.wait()
+            await self._validator.started.wait()
 
     async def settle(self, spec: GrammarSpec) -> GrammarSpec:
         """The same grammar, with the back end that every worker is to use."""

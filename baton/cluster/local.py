@@ -90,7 +90,7 @@ async def _serve(
 ) -> None:
     signals = _Signals()
     fleet = Fleet(plan.router, secret, plan.model.identity, intake.tokenizer.identity, plan.files.name)
-    checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder))
+    checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder), is_needed=plan.model.product == "text")
     describe = partial(describe_model, plan.files, intake.template.source)
     access = Access(plan.http.cors_origins, plan.http.api_key, Codec(secret) if plan.is_joinable else None, describe)
     router, supervisor = Router(plan.router, fleet, intake, checker, access), Supervisor(fleet, secret)

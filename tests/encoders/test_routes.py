@@ -7,6 +7,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import torch
 
@@ -42,6 +43,11 @@ def test_each_input_has_a_timeline_under_the_answers_id(pair):
     assert sorted(record["prompt_tokens"] for record in records) == [3, 4] and not pair.workers("context")
     assert all([span["name"] for span in record["spans"]][:2] == ["queued", "prefill"] for record in records)
     assert "baton_worker_iteration_seconds_count" in pair.http("/metrics")[1]
+
+
+def test_no_grammar_helper_is_started(pair):
+    children = [" ".join(child.cmdline()) for child in psutil.Process(pair.process.pid).children()]
+    assert children and not [each for each in children if "grammar_check" in each or "answer_check" in each]
 
 
 def test_options_and_usage(pair, alone):
