@@ -5,13 +5,16 @@ import json
 import threading
 from dataclasses import replace
 
-from baton.grammars.interface import Grammar, GrammarBackend, GrammarError
+import numpy as np
+
+from baton.grammars.interface import UNSPELLABLE, Grammar, GrammarBackend, GrammarError
 from baton.grammars.schema_rewrite import rewrite
 from baton.grammars.tree import json_of, map_nodes, walk
 from baton.protocol.request import GrammarSpec
 from baton.text.tokenizer import Tokenizer
 
 BACKENDS = ("llguidance", "xgrammar")  # in order of preference
+_MOST_WALKED_TOKENS = 8
 
 
 class GrammarCompiler:
@@ -22,6 +25,7 @@ class GrammarCompiler:
         self._token_bytes = [
             b"" if id_ in tokenizer.stop_tokens else text for id_, text in enumerate(tokenizer.token_bytes)
         ]
+        self._spells_json = {b"{", b"}"} <= set(self._token_bytes)  # T5's vocabulary does not
         self._backends: dict[str, GrammarBackend] = {}
         self._loading = threading.Lock()
         self._compile = functools.lru_cache(kept_grammars)(self._compile_anew)
@@ -35,7 +39,9 @@ class GrammarCompiler:
         for lenient in dict.fromkeys([False, spec.lenient]):
             for backend in preferred if spec.backend == "auto" else [spec.backend]:
                 try:
-                    self._compile(settled := replace(spec, backend=backend, lenient=lenient))
+                    grammar = self._compile(settled := replace(spec, backend=backend, lenient=lenient))
+                    if not self._spells_json:
+                        _check_beginning(grammar)
                     return settled
                 except GrammarError as error:
                     problems.append(str(error))
@@ -64,3 +70,15 @@ class GrammarCompiler:
             return self.backend(spec.backend).compile(tree, spec.lenient)
         except RecursionError:
             raise GrammarError("it is nested too deeply") from None
+
+
+def _check_beginning(grammar: Grammar) -> None:
+    """Follows the tokens that leave no choice, so that a dead end among them is refused before a stream begins."""
+    matcher = grammar.matcher(())
+    for _ in range(_MOST_WALKED_TOKENS):
+        allowed = np.flatnonzero(np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little"))
+        if len(allowed) > 1 or matcher.is_complete():
+            return
+        if not len(allowed):
+            raise GrammarError(UNSPELLABLE)
+        matcher.advance(int(allowed[0]))

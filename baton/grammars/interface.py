@@ -11,6 +11,7 @@ import numpy as np
 from baton.grammars.tree import Node
 
 MAX_WHITESPACE_RUN = 32  # between JSON tokens; unbounded, a model that favours newlines never closes its object
+UNSPELLABLE = "no text that the model's tokens can spell satisfies it"
 
 
 class GrammarError(Exception):

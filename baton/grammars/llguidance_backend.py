@@ -6,7 +6,7 @@ from typing import Any
 import llguidance
 import numpy as np
 
-from baton.grammars.interface import GrammarError, as_bitmask
+from baton.grammars.interface import UNSPELLABLE, GrammarError, as_bitmask
 from baton.grammars.lark import to_llguidance
 from baton.grammars.tree import Node
 
@@ -83,4 +83,4 @@ class LLGuidanceMatcher:
         if self._matcher.is_error():
             message = " ".join(self._matcher.get_error().split()).partition(" Enable 'coerce_one_of'")[0]
             is_stuck = message.startswith("NoExtension")
-            raise GrammarError("no text that the model's tokens can spell satisfies it" if is_stuck else message[:300])
+            raise GrammarError(UNSPELLABLE if is_stuck else message[:300])

@@ -127,6 +127,13 @@ def test_refusals(halves, body, problem):
     assert 400 <= status < 500 and problem in text
 
 
+@pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
+def test_a_json_object_is_refused_before_its_stream_begins(halves, backend):
+    body = {"prompt": "a", "response_format": {"type": "json_object"}, "guided_decoding_backend": backend}
+    status, text = halves.http("/v1/completions", {**body, "stream": True})
+    assert status == 400 and "tokens can spell" in text
+
+
 def test_a_long_input_is_truncated_on_request(halves):
     answer = halves.complete(prompt=tokens_of(2100), truncate_prompt_tokens=-1, max_tokens=2)
     assert answer["usage"]["prompt_tokens"] == 2048

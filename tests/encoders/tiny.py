@@ -57,7 +57,8 @@ def write_t5(folder, has_own_head=False, **changes):
     if has_own_head:
         tensors = load_file(path := folder / "model.safetensors") | {"lm_head.weight": noise(160, 56, seed=99) / 4}
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
-    pieces = ["<pad>", "</s>", "<unk>", "▁", *_LETTERS, *(f"▁{letter}" for letter in _LETTERS), "▁yes", "▁no"]
+    letters = _LETTERS.replace("{", "").replace("}", "")  # as in T5's own vocabulary
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *letters, *(f"▁{letter}" for letter in letters), "▁yes", "▁no"]
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=2))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", 1)])
