@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
 from baton.errors import RequestError, SetupError, first_line
 from baton.files import MAX_JSON_BYTES, read_json_object, read_text
@@ -29,6 +30,9 @@ class Tokenizer:
             raise SetupError(f"{path} is not a tokenizer: {first_line(error)}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        if _lacks_t5_whitespace_split(self._backend, folder):
+            steps = [pre_tokenizers.WhitespaceSplit(), self._backend.pre_tokenizer]
+            self._backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         to_bytes = _piece_decoder(json.loads(source).get("decoder"), path)
         vocabulary = self._backend.get_vocab()
         self.token_bytes = [b""] * (max(vocabulary.values()) + 1)  # empty for special tokens
@@ -97,6 +101,12 @@ class Tokenizer:
         if eos := special_token_names(folder).get("eos_token"):
             found.append(self._backend.token_to_id(eos))
         return frozenset(token for token in found if isinstance(token, int) and 0 <= token < len(self.token_bytes))
+
+
+def _lacks_t5_whitespace_split(backend: tokenizers.Tokenizer, folder: Path) -> bool:
+    """Flan-T5's file makes a token of a space at the end or before a sentinel. `transformers` does not."""
+    named = read_json_object(folder / "tokenizer_config.json", optional=True).get("tokenizer_class")
+    return named in ("T5Tokenizer", "T5TokenizerFast") and isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace)
 
 
 def _check_is_text(text: str) -> None:

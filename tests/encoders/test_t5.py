@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 from baton import LLM, SamplingParams
 from baton.models.t5 import relative_buckets
+from baton.text.tokenizer import Tokenizer
 from tests.encoders.tiny import FLAN, tokens_of, write_t5
 from tests.resilience.sabotage import pids
 from tests.support.requests import EXACT, PERSON, bits, cached_tokens, guided_by
@@ -84,6 +86,12 @@ def test_logits_match_transformers(tmp_path, changes, settings):
 def test_distances_fall_into_the_buckets_of_transformers(buckets, reach, sees_ahead):
     expected = T5Attention._relative_position_bucket(torch.arange(-reach, reach + 1), sees_ahead, buckets, reach)
     assert relative_buckets(buckets, reach, sees_ahead) == expected.tolist()
+
+
+def test_a_t5_tokenizer_makes_no_token_of_a_last_space(t5, tmp_path):
+    shutil.copy(t5 / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "T5Tokenizer"}))
+    assert Tokenizer(tmp_path).encode("a <unk> b: ", True) == Tokenizer(t5).encode("a<unk> b:", True)
 
 
 def test_a_split_gives_the_same_bits_cold_and_cached(halves, whole):
