@@ -1,5 +1,6 @@
 """`debug_config`: which tensors a worker dumps, and whether it times its layers."""
 
+import os
 from fnmatch import filter as matching
 from pathlib import Path
 from typing import Annotated
@@ -43,5 +44,5 @@ class DebugConfig(Section):
             return None
         chosen = tuple(self.iterations) if self.iterations else None
         dumped = chosen or tuple(range(self.debug_tensors_max_iterations or _DUMPED_ITERATIONS))
-        folder = Path(self.output_dir).expanduser().absolute() / worker
+        folder = Path(os.path.expanduser(self.output_dir)).absolute() / worker
         return Debug(str(folder), patterns, dumped, self.profile_layers, chosen)

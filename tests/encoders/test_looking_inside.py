@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from baton import LLM, Encoder, SamplingParams, SetupError
+from baton.cluster.debug_keys import DebugConfig
 from baton.engine.inspector import Inspector
 from baton.models.config import read_model_config
 from tests.encoders.tiny import tokens_of
@@ -67,3 +68,8 @@ def test_only_chosen_iterations_and_names_are_dumped(tiny, tmp_path):
 def test_a_name_that_matches_nothing_is_refused(tiny):
     with pytest.raises(SetupError, match=r"'layer\.0' matches none of embedding.*did you mean 'layers\.0'"):
         LLM(tiny, debug_config={"debug_tensor_names": ["layer.0"]})
+
+
+def test_a_folder_under_an_unknown_home_is_taken_as_written(bert):
+    debug = DebugConfig(output_dir="~no-such-user/dumps", profile_layers=True).settings("w", read_model_config(bert))
+    assert debug.folder.endswith("/~no-such-user/dumps/w")
