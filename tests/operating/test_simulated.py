@@ -4,10 +4,11 @@ import pytest
 
 from baton.protocol.request import Request, Sampling
 from baton.router.observe.meters import Watcher
+from baton.router.observe.observer import Observer
 from baton.router.observe.records import record_of
 from baton.router.observe.timeline import MAX_ATTEMPTS, Origin, Timeline, WorkerClock
 from baton.router.scaling.samples import Sampler
-from baton.router.settings import ROLE_NAMES, RouterSettings
+from baton.router.settings import ROLE_NAMES, Observing, RouterSettings
 from tests.handoff.scenario import C, G, assert_answered, audit, settle
 from tests.handoff.simulation import World
 from tests.resilience.test_decisions import Cluster
@@ -105,3 +106,13 @@ def test_a_request_that_moves_without_end_keeps_a_bounded_timeline():
         timeline.attempts[-1].ended = second + 1
     spans = timeline.spans(1000)
     assert len(spans) == MAX_ATTEMPTS and all(span.end - span.start == 1 for span in spans) and spans[-1].end == 1000
+
+
+def test_the_prompts_of_a_request_that_fail_together_are_logged_once(caplog):
+    world = World(0, [[C], [G]], 0)
+    world.lifecycle.watcher = Observer(Observing(), "model")
+    for name in "ab":
+        for index in range(3):
+            world.lifecycle.submit(Request(f"{name}{index}", [1, 2], Sampling(9)), print, world.now, Origin(0, name))
+    world.lifecycle.fail_all("it is stopping", world.now)
+    assert caplog.messages == [f"request {name} failed: it is stopping" for name in "ab"]

@@ -116,7 +116,9 @@ class RouterReplica:
             self._fleet = fleet = Fleet(
                 plan.router, secret, plan.model.identity, intake.tokenizer.identity, plan.files.name
             )
-            checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder))
+            checker = GrammarChecker(
+                (plan.files.tokenizer_folder, plan.files.folder), is_needed=plan.model.product == "text"
+            )
             access = Access(plan.http.cors_origins, plan.http.api_key)
             self._router, self._follower = Router(plan.router, fleet, intake, checker, access), _Follower(fleet, secret)
             self._starts: dict[str, asyncio.Future[Started]] = {}

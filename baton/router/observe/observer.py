@@ -31,6 +31,7 @@ class Observer(Watcher):
         self.latencies, self.queue_times = Histogram(), Histogram()
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
         self.request_log = RequestLog(settings.request_log) if settings.request_log else None
+        self._last_failure: tuple[Origin, str] | None = None
         self._tracer: Tracer | None = None
         if settings.traces_endpoint:
             from baton.router.observe import tracing  # the SDK takes time to load
@@ -60,7 +61,10 @@ class Observer(Watcher):
         if self._tracer:
             self._tracer.add(record, flight.request.params, flight.timeline.origin.trace_headers)
         if record.error:
-            _log.warning("request %s failed: %s", printable(record.request_id), printable(record.error))
+            # The prompts of one HTTP request share their origin, and fail together.
+            if self._last_failure != (failure := (flight.timeline.origin, record.error)):
+                _log.warning("request %s failed: %s", printable(record.request_id), printable(record.error))
+            self._last_failure = failure
         elif _log.isEnabledFor(logging.INFO):
             _log.info("request %s ended (%s): %s", printable(record.request_id), record.state, _in_words(record))
 
