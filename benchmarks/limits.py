@@ -1,4 +1,4 @@
-"""What this machine can do at best: its memory read bandwidth, and its rate of fp32 multiply-adds."""
+"""What this machine can do at best: its memory read bandwidth, and its rates of multiply-adds."""
 
 import time
 from collections.abc import Callable
@@ -8,8 +8,9 @@ import numba
 import torch
 
 from baton.kernels.cpu import memory
+from baton.kernels.cpu.matmul import emit_bf16_dot
 from baton.kernels.cpu.target import TARGET
-from baton.kernels.cpu.vectors import floats_at, fma, lane_sum, load, splat
+from baton.kernels.cpu.vectors import floats_at, fma, instruction, lane_sum, load, splat, vector
 from baton.kernels.kv_layout import DTYPE_BYTES
 from baton.models.config import ModelConfig
 
@@ -28,20 +29,36 @@ def _read(address: int, floats: int, streams: int) -> float:
     return lane_sum(even + odd)
 
 
-@numba.njit(nogil=True)
-def _multiply_add(rounds: int, seed: float) -> float:
-    x = splat(seed)
-    a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
-    g, h, i, j, k, m = a + f, b + f, c + f, d + f, e + f, f + f
-    for _ in range(rounds):
-        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
-        if _CHAINS == 12:
-            g, h, i, j, k, m = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j), fma(x, x, k), fma(x, x, m)
-    return lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
+@instruction(vector, vector, vector, vector)
+def _bf16_dot(b, x, y, sums):
+    return emit_bf16_dot(b, sums, x, y)
+
+
+def _chains_of(step):
+    @numba.njit(nogil=True)
+    def run(rounds: int, seed: float) -> float:
+        x = splat(seed)
+        a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
+        g, h, i, j, k, m = a + f, b + f, c + f, d + f, e + f, f + f
+        for _ in range(rounds):
+            a, b, c, d, e, f = step(x, x, a), step(x, x, b), step(x, x, c), step(x, x, d), step(x, x, e), step(x, x, f)
+            if _CHAINS == 12:
+                g, h, i = step(x, x, g), step(x, x, h), step(x, x, i)
+                j, k, m = step(x, x, j), step(x, x, k), step(x, x, m)
+        return lane_sum(a + b + c + d + e + f + g + h + i + j + k + m)
+
+    return run
+
+
+_multiply_add, _dot = _chains_of(fma), _chains_of(_bf16_dot)
 
 
 def _layer_weights(config: ModelConfig) -> int:
     return config.parameters - config.vocab_size * config.hidden_size * (1 if config.tied_embeddings else 2)
+
+
+def attention_flops(config: ModelConfig, tokens: int) -> int:
+    return 2 * config.layers * config.heads * config.head_dim * tokens * tokens
 
 
 def prefill_flops(config: ModelConfig, tokens: int, logit_rows: int = 1) -> int:
@@ -49,7 +66,7 @@ def prefill_flops(config: ModelConfig, tokens: int, logit_rows: int = 1) -> int:
     queries = config.heads * config.head_dim
     unneeded = (tokens - logit_rows) * config.hidden_size * (queries + 3 * config.intermediate_size)
     products = tokens * _layer_weights(config) - unneeded + logit_rows * config.vocab_size * config.hidden_size
-    return 2 * (products + config.layers * queries * tokens * tokens)
+    return 2 * products + attention_flops(config, tokens)
 
 
 def step_bytes(config: ModelConfig, context_tokens: int) -> int:
@@ -74,10 +91,16 @@ class Limits:
         )
         return sum(share.nbytes for share in self._shares) / seconds
 
-    def flops_per_second(self) -> float:
+    def flops_per_second(self, dtype: str, attention_share: float) -> float:
+        """Attention multiplies in fp32. Products of bf16 weights take the dot instruction, where there is one."""
+        plain = self._multiplies_per_second(_multiply_add)
+        products = 2 * self._multiplies_per_second(_dot) if dtype == "bfloat16" and TARGET.bf16_dot else plain
+        return 2 / (attention_share / plain + (1 - attention_share) / max(plain, products))
+
+    def _multiplies_per_second(self, chains: Callable[[int, float], float]) -> float:
         rounds = 10_000_000
-        seconds = min(self._seconds(lambda _: _multiply_add(rounds, 0.5)) for _ in range(3))
-        return len(self._shares) * rounds * _CHAINS * 16 * 2 / seconds
+        seconds = min(self._seconds(lambda _: chains(rounds, 0.5)) for _ in range(3))
+        return len(self._shares) * rounds * _CHAINS * 16 / seconds
 
     def _seconds(self, work: Callable[[torch.Tensor], float]) -> float:
         start = time.perf_counter()

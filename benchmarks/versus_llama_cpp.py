@@ -19,7 +19,7 @@ from baton.host import this_host
 from baton.kernels.cpu.target import CPU_NAME, TARGET
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
-from benchmarks.limits import Limits, prefill_flops, step_bytes
+from benchmarks.limits import Limits, attention_flops, prefill_flops, step_bytes
 from benchmarks.loads import at_once, measure
 from tests.support.servers import Server, wait_until
 from tests.support.tiny_model import REAL_MODEL
@@ -83,11 +83,11 @@ def share_of_limit(row, rate, config, limits):
     if row == "decode":
         bandwidth = limits.read_bytes_per_second()
         return rate * step_bytes(config, DECODE_PROMPT_TOKENS + DECODE_TOKENS // 2) / bandwidth, bandwidth / 1e9
-    flops = limits.flops_per_second()
-    if row == "batch_32":
-        return rate / 128 * prefill_flops(config, 384, logit_rows=128) / flops, flops / 1e9
-    tokens = int(row.removeprefix("prefill_"))
-    return rate / tokens * prefill_flops(config, tokens) / flops, flops / 1e9
+    is_batch = row == "batch_32"
+    tokens = 384 if is_batch else int(row.removeprefix("prefill_"))
+    work = prefill_flops(config, tokens, logit_rows=128 if is_batch else 1)
+    flops = limits.flops_per_second(config.dtype, attention_flops(config, tokens) / work)
+    return rate / (128 if is_batch else tokens) * work / flops, flops / 1e9
 
 
 def compare_rates(args, folder, scratch):

@@ -37,8 +37,10 @@ def embed(server, texts):
 
 
 def flops_of(config, lengths):
-    layer = 2 * config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size)
-    return config.layers * sum(length * (layer + 4 * length * config.hidden_size) for length in lengths)
+    """All of them, and the share that is attention's."""
+    products = 2 * config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size) * sum(lengths)
+    attention = 4 * config.hidden_size * sum(length * length for length in lengths)
+    return config.layers * (products + attention), attention / (products + attention)
 
 
 def main():
@@ -55,7 +57,8 @@ def main():
     texts, folder = random.Random(0).sample(lines, min(args.count, len(lines))), locate_model(args.model)
     exact = SentenceTransformer(args.model, device="cpu")
     lengths = list(map(len, exact.tokenizer(texts, truncation=True, max_length=exact.max_seq_length).input_ids))
-    expected, flops = exact.encode(texts, convert_to_tensor=True), flops_of(read_model_config(folder), lengths)
+    expected = exact.encode(texts, convert_to_tensor=True)
+    flops, attention_share = flops_of(read_model_config(folder), lengths)
     limits = Limits(args.threads, 1 << 20)
     print(f"{args.model} on {args.threads} thread(s) of {CPU_NAME}, {TARGET.name} kernels")
     print(f"{len(texts)} texts of {min(lengths)} to {max(lengths)} tokens, {statistics.mean(lengths):.0f} on average")
@@ -68,13 +71,13 @@ def main():
             embed(server.ready(), texts)
             for _ in range(args.rounds):
                 theirs, usual = (timed(partial(peer, batch_size=size))[1] for size in (best, 32))
-                limit = limits.flops_per_second()
+                limit = limits.flops_per_second(dtype, attention_share)
                 vectors, ours = timed(partial(embed, server, texts))
                 rows["Baton (texts/s)"].append(len(texts) / ours)
                 rows[f"sentence-transformers, batches of {best} (texts/s)"].append(len(texts) / theirs)
                 rows["Baton / that"].append(theirs / ours)
                 rows["Baton / its default batches of 32"].append(usual / ours)
-                rows["share of the fp32 multiply-add limit"].append(flops / ours / limit)
+                rows["share of the arithmetic limit"].append(flops / ours / limit)
         print(f"\n{dtype}: least cosine to the fp32 peer {torch.cosine_similarity(vectors, expected).min():.6f}")
         print(f"{'':52}{'median':>9}{'least':>9}{'most':>9}")
         for label, values in rows.items():

@@ -20,7 +20,7 @@ from baton.kernels.cpu.target import CPU_NAME, TARGET
 from baton.kernels.kv_layout import DTYPE_BYTES
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
-from benchmarks.limits import Limits, prefill_flops, step_bytes
+from benchmarks.limits import Limits, attention_flops, prefill_flops, step_bytes
 from tests.support.servers import Server
 from tests.support.tiny_model import REAL_MODEL
 
@@ -73,6 +73,7 @@ def main():
     folder = locate_model(args.model)
     config = read_model_config(folder)
     weight_bytes, flops_per_token = step_bytes(config, 0), prefill_flops(config, PREFILL_TOKENS) / PREFILL_TOKENS
+    attention_share = attention_flops(config, PREFILL_TOKENS) / prefill_flops(config, PREFILL_TOKENS)
     prompt = torch.randint(config.vocab_size, (PREFILL_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
     short = prompt[:DECODE_PROMPT_TOKENS]
 
@@ -93,13 +94,13 @@ def main():
         for _ in range(1 + args.rounds):
             ours, flops, theirs = (
                 prefill_rate(server, prompt),
-                limits.flops_per_second(),
+                limits.flops_per_second(config.dtype, attention_share),
                 prefiller.prefill_rate(prompt),
             )
             rows["prefill, Baton (tokens/s)"].append(ours)
             rows[f"prefill, transformers {prefiller.dtype} (tokens/s)"].append(theirs)
             rows["prefill, Baton / transformers"].append(ours / theirs)
-            rows["fp32 multiply-add limit (GFLOP/s)"].append(flops / 1e9)
+            rows["arithmetic limit (GFLOP/s)"].append(flops / 1e9)
             rows["prefill, share of that limit"].append(ours * flops_per_token / flops)
             theirs = decoder.decode_rate(short, DECODE_TOKENS)
             bandwidth, ours = limits.read_bytes_per_second(), decode_rate(server, short, DECODE_TOKENS)
