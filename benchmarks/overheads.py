@@ -77,7 +77,7 @@ def router_per_token(scratch):
             before = sum(router.cpu_times()[:2])
             group = measure(server.url, at_once(streams, 16, tokens))["requests"]
             spent = 1e6 * (sum(router.cpu_times()[:2]) - before) / group.output_tokens
-            assert group.ttft_ms.max < group.latency_ms.p50, "they were not all open at once"
+            assert group.ttft_ms.max < group.latency_ms.p50, f"they were not all open at once: {group}"
             print(f"{streams} open stream(s): the router spends {spent:.0f} microseconds of CPU on a token")
 
 

@@ -13,6 +13,7 @@ from baton.protocol.sockets import is_loopback, resolve
 
 _KEY_VARIABLE, _ADMIN_KEY_VARIABLE = "BATON_API_KEY", "BATON_ADMIN_KEY"
 MAX_KEY_CHARS = 1024
+_ACCEPTS_A_TURN = 32
 
 
 @dataclass(frozen=True)
@@ -88,3 +89,8 @@ def open_port(hostname: str, port: int) -> socket.socket:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(f"port {port} on {hostname} is already in use; choose another with --port") from None
         raise SetupError(f"cannot listen on {show_address(hostname, port)!r}: {first_line(error)}") from None
+
+
+def copies_for_bursts(listener: socket.socket) -> list[socket.socket]:
+    """uvloop accepts one connection for each descriptor in a turn, and a busy router has some 30 turns a second."""
+    return [listener, *(listener.dup() for _ in range(_ACCEPTS_A_TURN - 1))]

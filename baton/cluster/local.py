@@ -17,7 +17,7 @@ import uvicorn
 
 from baton.cluster.crew import Crew, OwnCoordinator
 from baton.cluster.grammar_checker import GrammarChecker
-from baton.cluster.http import show_address
+from baton.cluster.http import copies_for_bursts, show_address
 from baton.cluster.learned_model import describe_model
 from baton.cluster.plan import Plan
 from baton.cluster.secret import cluster_secret
@@ -103,7 +103,7 @@ async def _serve(
     }
     options |= {"ssl_certfile": plan.http.certfile, "ssl_keyfile": plan.http.keyfile}
     server = _HttpServer(uvicorn.Config(Admin(router.app, crew, plan.http.admin_key), **options))
-    serving = asyncio.ensure_future(server.serve([listener]))
+    serving = asyncio.ensure_future(server.serve(copies_for_bursts(listener)))
 
     starts: dict[str, asyncio.Future[Started]] = {}
     jobs = [
