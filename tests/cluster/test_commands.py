@@ -125,7 +125,8 @@ def test_two_clusters_run_side_by_side_on_loopback_alone(split, plain):
         server.complete(prompt="x")
         processes = [psutil.Process(server.process.pid), *server.children()]
         listening = [link for process in processes for link in process.net_connections() if link.status == "LISTEN"]
-        assert {link.laddr.ip for link in listening} <= {"127.0.0.1", "::1"} and len({link.laddr for link in listening}) > 1
+        assert {link.laddr.ip for link in listening} <= {"127.0.0.1", "::1"}
+        assert len({link.laddr for link in listening}) > 1
 
 
 def test_the_router_loads_no_torch(split):
