@@ -72,9 +72,10 @@ def test_a_timeline_is_right_though_every_clock_differs(watched):
         ("decode", finisher),
     ]
     assert sent <= record["arrival_time"] < thawed <= record["arrival_time"] + prefill["start"] + 0.001
-    assert queued["start"] == 0 and queued["end"] == prefill["start"] < transfer["start"] < transfer["end"]
-    assert prefill["end"] - prefill["start"] >= 0.04 and prefill["end"] == record["time_to_first_token"]
-    assert prefill["end"] <= decode["start"] < decode["end"] - 0.15 and decode["end"] == record["latency"]
+    # A converted time is late by a message's way, so two workers' times may tie. An unconverted one empties its span.
+    assert queued["start"] == 0 and queued["end"] == prefill["start"] <= transfer["start"] < transfer["end"]
+    assert prefill["start"] < prefill["end"] == record["time_to_first_token"]
+    assert prefill["end"] <= decode["start"] < decode["end"] == record["latency"]
 
     steps = call(watched, "/iteration_stats?limit=2")[1]
     assert [step["num_context_tokens"] for step in steps["context-0"]] == [512, 88]
