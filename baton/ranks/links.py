@@ -100,6 +100,16 @@ class Links:
             _wait(lambda: self._before.recv([landing], 0, 0))
             rows.copy_(landing)
 
+    def fence(self, device: torch.device) -> None:
+        """Every rank calls it. It returns at the leader only once they all have."""
+        mark, ranks = torch.zeros(1, 1, device=device), len(self.stage)
+        if self._stage:
+            self.receive(mark)
+        if self.is_last_stage:
+            self.collect([1] * ranks, mark, None if self._index else mark.new_empty(1, ranks))
+        else:
+            self.send(mark)
+
     def abort(self) -> None:
         """From any thread. Gloo sees a peer's death by itself, and NCCL would wait for it."""
         for group in (self._own_stage, self._before, self._after) if self._uses_nccl else ():

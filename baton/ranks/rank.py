@@ -44,4 +44,8 @@ class Rank(Shard):
                 else:
                     self.links.send(features)
                     self.links.send(result)
+            # The leader offers or frees blocks next, and only logits show that every rank has written its KV.
+            if not (step.micro_batches and any(span.logit_rows for span in step.micro_batches[-1])):
+                self.kernels.finish()
+                self.links.fence(self.cache.data.device)
         return filled
