@@ -1,5 +1,6 @@
 """What a worker notes of its steps and handoffs, for its routers' statistics. No I/O, no clock."""
 
+import math
 from collections import deque
 from itertools import islice
 
@@ -14,7 +15,7 @@ class Recorder:
     def __init__(self, engine: Engine) -> None:
         self.timings = m.Timings()
         self.notes: list[m.Note] = []  # for the routers that own their requests
-        self.now = 0.0  # of the last event
+        self.now = -math.inf  # of the last event; a clock may read below zero
         self._engine = engine
         self._iterations: deque[m.Iteration] = deque(maxlen=m.MAX_ITERATIONS)
         self._step_began = 0.0

@@ -5,6 +5,7 @@ step, and nothing needs a lock.
 """
 
 import logging
+import math
 import os
 import time
 from functools import partial
@@ -119,7 +120,7 @@ class WorkerServer:
         model = ModelThread(self._runner, self._settings.engine.parallel.pipeline, on_step_end, _end_in_error)
         if isinstance(self._runner.shard, Leader):
             self._runner.shard.lost.add_done_callback(lambda lost: _end_instance(lost.result()))
-        core, watchdog, next_tick = self._core, Watchdog(self._settings.hang_timeout_seconds), 0.0
+        core, watchdog, next_tick = self._core, Watchdog(self._settings.hang_timeout_seconds), -math.inf
         while not core.is_drained(time.monotonic()):
             in_handoff = core.context.leases or core.generation.handoffs
             self._loop.turn(self._busy_tick_seconds if in_handoff else _LONGEST_TICK_SECONDS)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from baton.engine.engine import Engine
+from baton.gen_worker.phase import Handoff
 from baton.protocol.request import Request, Sampling
 from baton.router.observe.meters import Watcher
 from baton.router.observe.observer import Observer
@@ -9,10 +11,12 @@ from baton.router.observe.records import record_of
 from baton.router.observe.timeline import MAX_ATTEMPTS, Origin, Timeline, WorkerClock
 from baton.router.scaling.samples import Sampler
 from baton.router.settings import ROLE_NAMES, Observing, RouterSettings
+from baton.worker.recorder import Recorder
 from tests.handoff.scenario import C, G, assert_answered, audit, settle
 from tests.handoff.simulation import World
 from tests.resilience.test_decisions import Cluster
-from tests.support.fake_model import random_request
+from tests.support.fake_model import BLOCK, FakeModel, random_request
+from tests.support.in_process import engine_settings
 
 
 class Ends(Watcher):
@@ -97,6 +101,14 @@ def test_a_clock_that_is_out_and_drifts_is_read_to_within_the_quickest_message(r
     for second in range(3600):
         clock.observe(rate * second - 1e6, second + (0.001 if second % 5 == 0 else 0.4))
     assert 0 <= clock.ours(rate * 3599 - 1e6) - 3599 < 0.005
+
+
+@pytest.mark.parametrize("moment", [-1e6, 1e6])
+def test_a_worker_whose_first_event_is_a_handoff_reports_its_own_clock(moment):
+    engine = Engine(engine_settings(tokens_per_block=BLOCK), FakeModel(), None)
+    recorder, job = Recorder(engine), engine.add(Request("a", [1, 2], Sampling(2)))
+    recorder.on_handoff(Handoff(job, 1, pulled_blocks=1, first_read_at=moment - 1, last_read_at=moment), True)
+    assert recorder.now == moment
 
 
 def test_a_request_that_moves_without_end_keeps_a_bounded_timeline():
