@@ -87,6 +87,8 @@ def connect(host: str, port: int, key: bytes, is_encrypted: bool, max_frame_byte
         link.curve_serverkey = zmq.curve_public(z85.encode(key))
         link.curve_publickey, link.curve_secretkey = zmq.curve_keypair()
     link.reconnect_ivl_max = 2000
+    # A refused handshake or an oversized frame can close a link for good. A send then raises Again, and does not hang.
+    link.sndtimeo = 0
     link.connect(f"{endpoint}:{port}")
     return link
 

@@ -126,7 +126,7 @@ class Fleet:
 
     def _send(self, link: Link, message: m.Message) -> None:
         with contextlib.suppress(zmq.Again):  # ZMQ has closed the link for good, and its monitor will say so
-            link.socket.send(link.codec.encode(message), zmq.NOBLOCK)
+            link.socket.send(link.codec.encode(message))
         # A ZMQ descriptor signals an edge, and a send may have used it up.
         asyncio.get_running_loop().call_soon(self._receive, link)
 

@@ -70,7 +70,11 @@ class ZmqTransceiver:
             number = next(self._numbers)
             self._pieces[number] = read, range(target, target + count)
             self._awaited[read].add(number)
-            link.send(self._codec.encode(ReadBlocks(number, read.source.id, read.lease, source, count, box)))
+            try:
+                link.send(self._codec.encode(ReadBlocks(number, read.source.id, read.lease, source, count, box)))
+            except zmq.Again:
+                self._end(read, "the link to the source is closed: it refused the handshake or sent too large a frame")
+                return
 
     def _serve(self, server: zmq.Socket) -> None:
         for reader, frame, *_ in sockets.waiting_messages(server):

@@ -166,7 +166,10 @@ class WorkerServer:
             self._core.on_message(sender, message, partial(self._send, link, route), time.monotonic())
 
     def _send(self, link: zmq.Socket, route: list[bytes], message: m.Message) -> None:
-        link.send_multipart([*route, self._codec.encode(message)])
+        try:
+            link.send_multipart([*route, self._codec.encode(message)])
+        except zmq.Again:
+            _log.warning("the link to %s is closed for good", link.getsockopt_string(zmq.LAST_ENDPOINT))
 
     def _send_to_peer(self, peer: m.Peer, message: m.Message) -> None:
         try:

@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 
 from baton.errors import SetupError
+from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import PROTOCOL_VERSION, Cancel, Peer
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
 from tests.handoff.source import POOL_SHAPE, SECRET
-from tests.support.servers import PATIENCE_SECONDS, frozen
+from tests.support.servers import PATIENCE_SECONDS, frozen, wait_until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="NIXL is Linux only")
 NIXL, NIXL_OVER_TCP = pytest.param("nixl", marks=linux), pytest.param("nixl over tcp", marks=linux)
@@ -74,6 +75,25 @@ def test_a_block_outside_the_pool_is_an_error_and_the_link_lives_on(pair):
 def test_zmq_serves_no_block_outside_the_readers_lease(pair):
     pair.start([1], [0], lease="another's")
     assert "lease" in pair.next_end()[1] and not pair.pool.any()
+
+
+@pytest.mark.parametrize("pair", ["zmq"], indirect=True)
+def test_a_link_that_zmq_has_closed_for_good_holds_up_no_other(pair):
+    server, port = sockets.listen("127.0.0.1", b"")
+    faulty = Peer("faulty", "127.0.0.1", 0, str(port).encode())
+
+    def a_read_has_ended():
+        pair.transceiver.start(Read(faulty, [0], [0]))
+        return not pair.ends.empty()
+
+    with server:
+        assert not a_read_has_ended() and server.poll(1000 * PATIENCE_SECONDS)
+        server.send_multipart([server.recv_multipart()[0], bytes(8 << 20)])  # more than any piece
+        wait_until(a_read_has_ended, "a read from it fails")
+    read = pair.start([1], [1])
+    while (end := pair.next_end())[0].source is faulty:
+        assert "link to the source is closed" in end[1]
+    assert end == (read, None) and (pair.pool[1] == 2).all()
 
 
 @pytest.mark.parametrize("pair", ["zmq", NIXL_OVER_TCP], indirect=True)

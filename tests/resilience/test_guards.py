@@ -18,7 +18,7 @@ from baton.protocol.messages import Hello, Locate, Welcome
 from baton.router import places
 from tests.cluster.test_commands import assert_one_line, run
 from tests.support.requests import EXACT, bits
-from tests.support.servers import PATIENCE_SECONDS, Server, frozen, wait_until
+from tests.support.servers import Server, frozen, wait_until
 
 KEY, SECRET = "key-of-the-tests", "the secret of this test's cluster"
 
@@ -147,6 +147,22 @@ def test_listening_beyond_loopback_needs_a_key_or_a_setting(tiny, tmp_path):
         assert "1234567" not in done.stderr
 
 
+def assert_refused(link, frame):
+    """ZMQ either dials again after a failed handshake, or closes the link for good, perhaps before it is watched."""
+
+    def has_ended():
+        try:
+            link.send(frame)
+        except zmq.Again:
+            return True
+        return ends.poll(0)
+
+    with sockets.disconnections_of(link) as ends:
+        wait_until(has_ended, "the handshake fails")
+        link.disable_monitor()
+    assert not link.poll(0)
+
+
 @pytest.mark.slow
 def test_links_beyond_loopback_are_encrypted_and_the_secret_stands_in_for_the_key(tiny, plain, tmp_path):
     (tmp_path / "secret").write_bytes(f"\ufeff{SECRET}\r\n".encode())
@@ -179,10 +195,8 @@ def test_links_beyond_loopback_are_encrypted_and_the_secret_stands_in_for_the_ke
         assert context.http("/join", Codec("another secret entirely").encode(Locate()))[0] == 403
         codec, port = Codec(SECRET), context.workers("context")[0]["port"]
         for key, is_encrypted in [(codec.link_key, False), (bytes(range(32)), True)]:
-            with sockets.connect("127.0.0.1", port, key, is_encrypted) as link, sockets.disconnections_of(link) as ends:
-                link.send(codec.encode(Hello("")), zmq.NOBLOCK)
-                assert ends.poll(1000 * PATIENCE_SECONDS) and not link.poll(0)
-                link.disable_monitor()
+            with sockets.connect("127.0.0.1", port, key, is_encrypted) as link:
+                assert_refused(link, codec.encode(Hello("")))
         with sockets.connect("127.0.0.1", port, codec.link_key, True) as link:
             link.send(codec.encode(Hello("")))
             assert isinstance(codec.decode(link.recv())[1], Welcome)
