@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from baton.protocol import messages as m
+from baton.protocol.awake import AwakeTime
 from baton.router.candidate import Candidate
 from baton.router.lifecycle import Lifecycle
 from baton.router.links import Links
@@ -15,7 +16,6 @@ from baton.router.observe.timeline import WorkerClock
 from baton.router.settings import RouterSettings
 
 _log = logging.getLogger(__name__)
-_LONGEST_COUNTED_GAP_SECONDS = 1.0  # if the router itself was stopped, the silence is not the workers' fault
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Roster:
         self._pings = 0
         self._roll_call = 0  # the first ping since a worker was lost
         self._next_ping = 0.0
-        self._ticked: float | None = None
+        self._awake = AwakeTime()
 
     def begin(self, session: Session, now: float) -> None:
         self.sessions[session.worker.peer.id] = session
@@ -81,8 +81,7 @@ class Roster:
             self.end(session, now, "a message went missing, or came too late", may_have_crashed=False)
 
     def tick(self, now: float) -> None:
-        elapsed = 0.0 if self._ticked is None else min(now - self._ticked, _LONGEST_COUNTED_GAP_SECONDS)
-        self._ticked = now
+        elapsed = self._awake.since_last_look(now)
         for session in list(self.sessions.values()):
             session.silent_seconds += elapsed
             if session.silent_seconds > self._timeout_seconds:

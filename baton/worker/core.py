@@ -11,6 +11,7 @@ from baton.engine.prefix_index import Stretch
 from baton.errors import Overloaded, RequestError
 from baton.gen_worker.phase import GenerationPhase
 from baton.protocol import messages as m
+from baton.protocol.awake import AwakeTime
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Outcome
 from baton.worker.link_trials import LinkTrials
@@ -43,6 +44,7 @@ class WorkerCore:
         self._owners: dict[str, Registration] = {}  # of each request in the engine
         self._starting: set[str] = set()  # requests that it is to finish, and has not sampled for
         self._drain_deadline = math.inf
+        self._awake = AwakeTime()
         engine.tables.index.on_change = self._on_cache_change
         if recorder:
             generation.on_handoff = recorder.on_handoff
@@ -56,14 +58,14 @@ class WorkerCore:
         elif isinstance(message, m.Confirmed | m.Lapsed):
             self.generation.on_lease_reply(sender, message)
         elif isinstance(message, m.Hello):
-            self._register(sender, Registration(message.router, reply, now + m.SILENCE_SECONDS))
+            self._register(sender, Registration(message.router, reply))
         elif (session := self._sessions.get(sender)) is None:
             reply(m.Unregistered())
         elif not isinstance(message, m.Ping):
-            session.commands, session.expires = session.commands + 1, now + m.SILENCE_SECONDS
+            session.commands, session.silent_seconds = session.commands + 1, 0.0
             self._on_command(session, message, now)
         elif message.commands == session.commands:
-            session.expires = now + m.SILENCE_SECONDS
+            session.silent_seconds = 0.0
             session.report.is_draining = self._drain_deadline < math.inf  # again, in case it was put back to work
             reply(self._status(message, session, now))
         else:
@@ -75,8 +77,11 @@ class WorkerCore:
         self.generation.tick(now)
         if self._trials:
             self._trials.tick(now)
-        for sender in [sender for sender, session in self._sessions.items() if now > session.expires]:
-            self._drop_session(sender)
+        elapsed = self._awake.since_last_look(now)
+        for sender, session in list(self._sessions.items()):
+            session.silent_seconds += elapsed
+            if session.silent_seconds > m.SILENCE_SECONDS:
+                self._drop_session(sender)
 
     def drain(self, deadline: float) -> None:
         """Asks the routers to move its requests away. It goes on serving until they have."""

@@ -17,7 +17,7 @@ class Registration:
 
     router: str
     reply: Reply
-    expires: float
+    silent_seconds: float = 0.0
     report: m.Report = field(default_factory=m.Report)
     commands: int = 0
     reports: int = 0

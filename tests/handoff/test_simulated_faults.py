@@ -96,15 +96,16 @@ def test_kv_of_other_numerics_is_decoded_from_but_never_cached():
     assert world.workers["w1"].core.load().cached_blocks == 0
 
 
-def test_a_worker_frees_the_requests_of_a_silent_router():
-    world = World(0, [[C], [G]], trouble=0)
+@pytest.mark.parametrize("is_awake", [True, False])
+def test_a_worker_frees_the_requests_of_a_silent_router_unless_it_was_stopped_itself(is_awake):
+    world = World(0, [[G]], trouble=0)
     world.submit(Request("r", [1] * 30, Sampling(20)))
     world.run_for(0.1)
-    cores = [worker.core for worker in world.workers.values()]
-    assert all(core.load().used_blocks for core in cores)
-    for core in cores:
-        core.tick(world.now + m.SILENCE_SECONDS + 1)
-        assert core.load().active_requests == 0
+    core, end = world.workers["w0"].core, int(m.SILENCE_SECONDS) + 2
+    assert core.load().used_blocks
+    for seconds in range(end + 1) if is_awake else (0, end):
+        core.tick(world.now + seconds)
+    assert core.load().active_requests == (0 if is_awake else 1)
 
 
 def test_only_its_own_reader_can_read_or_confirm_a_lease():
