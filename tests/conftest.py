@@ -43,7 +43,7 @@ def registered(tmp_path_factory):
     """The YAML keys that give a server the tests' processors and adapter."""
     adapter = write_adapter(tmp_path_factory.mktemp("adapter"), noise(7, CONFIG["hidden_size"], seed=9))
     names = {"no_repeats": "no_repeats", "ramp": "Ramp", "broken": "broken", "logged": "logged", "parrot": "parrot"}
-    names |= {"sabotage": "sabotage", "poison": "poison"}
+    names |= {"sabotage": "sabotage", "poison": "poison", "gate": "gate"}
     return {
         "logits_processors": {name: f"example_processors:{attribute}" for name, attribute in names.items()},
         "prompt_adapters": {"pirate": str(adapter)},

@@ -15,7 +15,7 @@ import yaml
 
 from tests.speculation.drafters import DEEP, DRAFTERS
 from tests.support.requests import EXACT, bits, cached_tokens, guided_by
-from tests.support.servers import Server, frozen, wait_until
+from tests.support.servers import Server, wait_until
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 
 BACKENDS = ["xgrammar", "llguidance"]
@@ -33,6 +33,7 @@ CASES = [
 ]
 ROWS = {"type": "array", "items": {"enum": [{"name": "abababab"}, {"name": "ababab"}]}, "minItems": 500}
 ADAPTER_ROWS = 7
+BLOCKS_OF_A_HANDOFF = 3  # those in the window, where none is cached
 
 
 def pairs_covered():
@@ -62,7 +63,7 @@ def windowed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def bodies():
     shared = {**EXACT, "max_tokens": 90, "temperature": 1, "n": 2, "prompt_adapter": "pirate"}
-    shared |= {"response_format": guided_by(ROWS), "logits_processors": ["ramp", "sabotage"]}
+    shared |= {"response_format": guided_by(ROWS), "logits_processors": ["ramp", "gate", "sabotage"]}
     return [
         {**shared, "prompt": some_tokens(70) + some_tokens(3, seed), "seed": seed, "guided_decoding_backend": backend}
         for seed, backend in enumerate(BACKENDS * 2)
@@ -100,23 +101,24 @@ def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path
         "generation_servers": {**generation, "kv_cache_config": {"max_tokens": 22 * 16}},
     }
     with Server.cluster(tmp_path, windowed, **settings, **registered) as server, ThreadPoolExecutor(4) as clients:
-        (context,) = server.ready().workers("context")
-        with frozen(context["pid"]):  # so that all are on the generation worker before any has grown
-            answers = [clients.submit(server.complete, **body) for body in bodies]
-            wait_until(lambda: server.total("active_requests", "generation") == len(bodies), "all have arrived")
+        # The first decode waits for a second request's KV, so that one of the two must be paused as they grow.
+        prompt_tokens = ADAPTER_ROWS + len(bodies[0]["prompt"])
+        (gate := tmp_path / f"gate-{prompt_tokens + 1}").touch()
+        server.ready()
+        answers = [clients.submit(server.complete, **body) for body in bodies]
+        wait_until(lambda: server.total("blocks_received") > BLOCKS_OF_A_HANDOFF, "two have been handed over")
+        gate.unlink()
         assert [bits(answer.result()) for answer in answers] == expected
         assert any(cached_tokens(answer.result()) for answer in answers)
         (worker,) = server.workers("generation")
-        assert all(
-            worker[count] for count in ("blocks_received", "pauses", "overlapped_steps", "accepted_draft_tokens")
-        )
+        assert worker["pauses"] and worker["overlapped_steps"] and worker["accepted_draft_tokens"]
         assert worker["accepted_draft_tokens"] < worker["draft_tokens"] and not worker["recomputed_requests"]
         assert (
             f"tp{1 + ('tensor parallel' in ranks)}pp{1 + ('pipeline parallel' in ranks)}" in server.output or not ranks
         )
 
         # The generation worker dies once a choice is 30 tokens in.
-        at = ADAPTER_ROWS + len(bodies[0]["prompt"]) + 30
+        at = prompt_tokens + 30
         (tmp_path / "sabotage-doomed.json").write_text(json.dumps([at, worker["pid"], signal.SIGKILL]))
         answers = [
             clients.submit(server.complete, **body, request_id=name)

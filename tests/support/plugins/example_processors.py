@@ -39,6 +39,12 @@ def logged(request_id, logits, tokens):
         print(os.getpid(), request_id, len(tokens), file=log)
 
 
+def gate(request_id, logits, tokens):
+    """Holds the model up for as long as a test keeps a file that names this length."""
+    while Path(f"gate-{len(tokens)}").exists():
+        time.sleep(0.02)
+
+
 def sabotage(request_id, logits, tokens):
     """Once, at the length that a test's file names: signals a process, or hangs."""
     time.sleep(0.1 * bool(_DRAINING))  # so that the stream cannot end before it is moved
