@@ -34,6 +34,8 @@ CASES = [
 ROWS = {"type": "array", "items": {"enum": [{"name": "abababab"}, {"name": "ababab"}]}, "minItems": 500}
 ADAPTER_ROWS = 7
 BLOCKS_OF_A_HANDOFF = 3  # those in the window, where none is cached
+# A request grows from 5 blocks to 7 and at last 10. So two can begin to decode, and neither can end beside the other.
+POOL_BLOCKS = 14
 
 
 def pairs_covered():
@@ -98,7 +100,7 @@ def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path
         "max_num_tokens": 24,
         "scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"},
         "context_servers": {**section(other), "kv_cache_config": {"tokens_per_block": 16}},
-        "generation_servers": {**generation, "kv_cache_config": {"max_tokens": 22 * 16}},
+        "generation_servers": {**generation, "kv_cache_config": {"max_tokens": POOL_BLOCKS * 16}},
     }
     with Server.cluster(tmp_path, windowed, **settings, **registered) as server, ThreadPoolExecutor(4) as clients:
         # The first decode waits for a second request's KV, so that one of the two must be paused as they grow.
@@ -107,11 +109,12 @@ def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path
         server.ready()
         answers = [clients.submit(server.complete, **body) for body in bodies]
         wait_until(lambda: server.total("blocks_received") > BLOCKS_OF_A_HANDOFF, "two have been handed over")
+        wait_until(lambda: server.total("overlapped_steps", "generation"), "a second step is under way")
         gate.unlink()
         assert [bits(answer.result()) for answer in answers] == expected
         assert any(cached_tokens(answer.result()) for answer in answers)
         (worker,) = server.workers("generation")
-        assert worker["pauses"] and worker["overlapped_steps"] and worker["accepted_draft_tokens"]
+        assert worker["pauses"] and worker["accepted_draft_tokens"]
         assert worker["accepted_draft_tokens"] < worker["draft_tokens"] and not worker["recomputed_requests"]
         assert (
             f"tp{1 + ('tensor parallel' in ranks)}pp{1 + ('pipeline parallel' in ranks)}" in server.output or not ranks
