@@ -2,12 +2,18 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from baton.errors import SetupError, first_line
 
 MAX_JSON_BYTES = 256 << 20  # the largest tokenizer files are about 35 MiB
+
+
+def expand_home(name: str | Path) -> Path:
+    """As in a shell, an unknown user's `~name` stays as it is. `Path.expanduser` raises there."""
+    return Path(os.path.expanduser(name))
 
 
 def read_text(path: Path, max_bytes: int) -> str:

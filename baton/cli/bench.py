@@ -13,6 +13,7 @@ from baton import __version__
 from baton.cli import bench_costs, bench_workload, measuring
 from baton.errors import SetupError
 from baton.evals.rows import parse_json
+from baton.files import expand_home
 
 _LIMITS = ("ttft_ms", "itl_ms", "itl_statistic")
 # They say what was measured, or where the results go, and not how.
@@ -53,7 +54,7 @@ def bench(**flags: Any) -> None:
 
     if flags["step_costs"]:
         bench_costs.measure(flags)
-    targets, earlier = measuring.targets_of(flags), [read_results(path.expanduser()) for path in flags["include"]]
+    targets, earlier = measuring.targets_of(flags), [read_results(expand_home(path)) for path in flags["include"]]
     if not (targets or earlier):
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")
     if not isinstance(extra_body := parse_json(flags["extra_body"], "--extra_body"), dict):

@@ -12,6 +12,7 @@ from baton.errors import SetupError
 from baton.evals.load import workloads
 from baton.evals.load.traces import read_trace
 from baton.evals.load.workloads import MAX_REQUESTS, MAX_TOKENS, Visit, Workload
+from baton.files import expand_home
 
 _TOKENS, _SCALE = click.IntRange(1, MAX_TOKENS), Finite(1e-6, 1000)
 _MILLISECONDS = Finite(0, 1e9, min_open=True)
@@ -164,7 +165,7 @@ def _refuse_idle_flags(flags: dict[str, Any]) -> None:
 
 
 def _trace(flags: dict[str, Any], requests: int) -> tuple[Visit, ...]:
-    every = read_trace(flags["trace"].expanduser())
+    every = read_trace(expand_home(flags["trace"]))
     if not (visits := every[flags["skip"] :][:requests]):
         raise SetupError(f"{flags['trace']} has only {len(every)} requests, and --skip leaves none")
     scales = flags["length_scale"], flags["output_scale"] or flags["length_scale"]

@@ -17,6 +17,7 @@ from baton.errors import SetupError
 from baton.evals.load import workloads
 from baton.evals.load.workloads import MAX_REQUESTS, Visit
 from baton.evals.targets import split_names
+from baton.files import expand_home
 
 _WORKERS = click.IntRange(1, MAX_INSTANCES)
 
@@ -65,8 +66,8 @@ def plan(**flags: Any) -> None:
     from baton.planner.site import normalized, without
 
     _refuse_idle_flags(flags)
-    source = read_costs(flags["costs"].expanduser()) if flags["costs"] else card_named(flags["gpu"])
-    settings = read_yaml(flags["path"].expanduser()) if flags["path"] else {}
+    source = read_costs(expand_home(flags["costs"])) if flags["costs"] else card_named(flags["gpu"])
+    settings = read_yaml(expand_home(flags["path"])) if flags["path"] else {}
     validate(ClusterConfig, settings, str(flags["path"]), set())
     if flags["tp_size"]:
         settings = without(normalized(settings), "tensor_parallel_size") | {"tensor_parallel_size": flags["tp_size"]}

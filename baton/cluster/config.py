@@ -271,9 +271,9 @@ class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
 
 
 class ClusterConfig(ServerConfig, LauncherKeys):
-    model: str | None = Field(default=None, min_length=1)
-    served_model_name: str | None = Field(default=None, min_length=1)
-    hostname: str = Field(default="localhost", min_length=1)
+    model: Text | None = None
+    served_model_name: Text | None = None
+    hostname: Text = "localhost"
     port: Count = Field(default=8000, ge=0, le=65535)
     router: RouterConfig = RouterConfig()
     conditional_disagg_config: ConditionalConfig = ConditionalConfig()

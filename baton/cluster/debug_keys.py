@@ -1,8 +1,6 @@
 """`debug_config`: which tensors a worker dumps, and whether it times its layers."""
 
-import os
 from fnmatch import filter as matching
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -10,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from baton.cluster.sections import Count, Section, Text, as_list
 from baton.engine.settings import Debug
 from baton.errors import SetupError, did_you_mean
+from baton.files import expand_home
 from baton.models.shape import ModelConfig
 
 MAX_LISTED = 1024
@@ -44,5 +43,5 @@ class DebugConfig(Section):
             return None
         chosen = tuple(self.iterations) if self.iterations else None
         dumped = chosen or tuple(range(self.debug_tensors_max_iterations or _DUMPED_ITERATIONS))
-        folder = Path(os.path.expanduser(self.output_dir)).absolute() / worker
+        folder = expand_home(self.output_dir).absolute() / worker
         return Debug(str(folder), patterns, dumped, self.profile_layers, chosen)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.errors import SetupError
-from baton.files import read_text
+from baton.files import expand_home, read_text
 
 MIN_SECRET_CHARS = 16
 _VARIABLE = "BATON_CLUSTER_SECRET"
@@ -19,7 +19,7 @@ def cluster_secret(shared: bool, file: str | None = None) -> str:
         return secrets.token_hex(32)
     secret, source = os.environ.get(_VARIABLE, "").strip(), _VARIABLE
     if file:
-        secret, source = read_text(Path(file).expanduser(), 1 << 20).strip(), file
+        secret, source = read_text(expand_home(file), 1 << 20).strip(), file
     elif not secret:
         path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "baton" / "cluster-secret-v1"
         if not path.exists():

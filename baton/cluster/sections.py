@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 _ALIASES = {
     **dict.fromkeys(["ucx", "mpi", "mooncake", "libfabric"], "default"),
@@ -30,9 +30,15 @@ def as_number(value: Any) -> Any:
     return value
 
 
+def _without_nul(text: str) -> str:
+    if "\0" in text:  # which no path or name can hold
+        raise ValueError("should hold no NUL character")
+    return text
+
+
 Count = Annotated[int, BeforeValidator(as_number)]
 Seconds = Annotated[float, BeforeValidator(as_number), Field(gt=0, le=7 * 86400)]
-Text = Annotated[str, Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 
 
 class UnknownKey(ValueError):

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from baton.cluster.config import ClusterConfig
 from baton.cluster.http import http_settings, open_port, show_address
 from baton.errors import RequestError, SetupError
+from baton.files import expand_home
 from baton.router.exchange import error_response
 
 _POLL_SECONDS = 0.2
@@ -81,7 +82,7 @@ def report_address(config: ClusterConfig, port: int) -> None:
     """Whoever polls the file sees all of it or none."""
     if not config.report_addr:
         return
-    path = Path(config.report_addr).expanduser()
+    path = expand_home(config.report_addr)
     draft = Path(f"{path}.{os.getpid()}.tmp")
     host = socket.gethostname() if config.hostname in ("0.0.0.0", "::") else config.hostname
     try:

@@ -16,6 +16,15 @@ _TEXT_KEYS = ("model", "served_model_name", "revision", "hf_revision")  # `revis
 class _Loader(yaml.SafeLoader):
     """Keys are read in lower case. Of two equal keys PyYAML would silently keep the last."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            if isinstance(value := super().construct_object(node, deep), int):
+                str(value)  # in hex, a number can be longer than Python will print
+            return value
+        except (ValueError, LookupError, AttributeError, ArithmeticError):  # as from `2001-02-30` or `!!bool 3`
+            problem = f"{reprlib.repr(node.value)} cannot be read as YAML's {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, value in node.value:

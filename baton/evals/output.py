@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from baton.errors import SetupError, printable
+from baton.files import expand_home
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,7 +42,7 @@ def table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> str:
 
 def make_folder(given: Path | None, parent: str) -> Path:
     """Without a name, one that no earlier run has."""
-    folder = given.expanduser() if given else (stamped := Path(parent, time.strftime("%Y%m%d-%H%M%S")))
+    folder = expand_home(given) if given else (stamped := Path(parent, time.strftime("%Y%m%d-%H%M%S")))
     number = 1
     while True:
         try:

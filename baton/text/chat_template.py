@@ -10,7 +10,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.errors import RequestError, SetupError, first_line
-from baton.files import read_json_object, read_text
+from baton.files import expand_home, read_json_object, read_text
 from baton.text.tokenizer import special_token_names
 
 _MAX_TEMPLATE_BYTES = 1 << 20
@@ -69,7 +69,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _read_override(given: str) -> str:
-    return given if re.search(r"\{[{%]", given) else read_text(Path(given).expanduser(), _MAX_TEMPLATE_BYTES)
+    return given if re.search(r"\{[{%]", given) else read_text(expand_home(given), _MAX_TEMPLATE_BYTES)
 
 
 def _read_source(folder: Path) -> str | None:

@@ -7,6 +7,7 @@ import pytest
 
 from baton.cli.common import read_cluster_file
 from baton.cluster.plan import make_plan
+from baton.cluster.secret import cluster_secret
 from baton.cluster.summary import describe_plan
 from baton.errors import SetupError
 from baton.host import Host, this_host
@@ -174,6 +175,10 @@ def test_keys_without_effect_are_listed_once(plan):
         ("tokens_per_block: 32", "it belongs under kv_cache_config"),
         ("host: a", "did you mean 'hostname'?"),
         ("port: 1\nPort: 2", "line 2: the key 'port' appears twice"),
+        ("port: !!bool 32", "line 1: '32' cannot be read as YAML's bool"),
+        ("port: 2001-02-30", "line 1: '2001-02-30' cannot be read as YAML's timestamp"),
+        ('debug_config: {output_dir: "a\\0"}', "output_dir should hold no NUL character"),
+        pytest.param(f"port: 0x{'f' * 5000}", "cannot be read as YAML's int", id="a vast number"),
         ("port: many", "port should be a valid integer, not 'many'"),
         ("port: yes", "port should be a number"),
         ("context_servers: 2", "context_servers should be a section"),
@@ -218,3 +223,8 @@ def test_a_containers_limits_count(tmp_path):
     assert this_host(tmp_path) == Host(1, 2000, can_share())
     (tmp_path / "memory.max").write_text("max\n")
     assert this_host(tmp_path).free_bytes > 3000
+
+
+def test_an_unknown_home_is_a_missing_file():
+    with pytest.raises(SetupError, match="cannot read ~nobody-at-all/secret: No such file"):
+        cluster_secret(True, "~nobody-at-all/secret")

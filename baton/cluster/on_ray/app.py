@@ -1,6 +1,5 @@
 """The Serve application: a deployment for each worker, and one for the routers."""
 
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,6 +16,7 @@ from baton.cluster.plan import Plan, plan_only
 from baton.cluster.secret import cluster_secret
 from baton.cluster.yaml_file import read_yaml
 from baton.errors import SetupError
+from baton.files import expand_home
 from baton.host import this_host
 
 HEAD_RESOURCE = "node:__internal_head__"
@@ -34,7 +34,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
     keys = {str(key).lower(): value for key, value in args.items()}
     path = keys.pop("config", None)
     source = str(path or "the application's args")
-    settings = {**(read_yaml(Path(str(path)).expanduser()) if path else {}), **keys, "launcher": "ray"}
+    settings = {**(read_yaml(expand_home(str(path))) if path else {}), **keys, "launcher": "ray"}
     config = validate(ClusterConfig, settings, source, set())
     if not config.model:
         raise SetupError(f"{source} name no model; pass `model`, or a `config` file that has one")

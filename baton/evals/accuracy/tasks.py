@@ -13,6 +13,7 @@ from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Document, Lett
 from baton.evals.accuracy.scoring import gsm8k_answer
 from baton.evals.accuracy.sources import cached_set
 from baton.evals.rows import Row, read_csv, read_jsonl, read_lines
+from baton.files import expand_home
 
 SHOTS = 5
 SMOKE = "smoke"
@@ -39,9 +40,9 @@ def _reader(name: str, data_dir: Path | None) -> Callable[[], list[Task]]:
         return lambda: [own_task.read_task(Path(__file__).with_name("smoke.jsonl"))]
     if key in _PUBLIC:
         folder, read = _PUBLIC[key]
-        return lambda: read(_find(data_dir.expanduser(), folder) if data_dir else cached_set(folder))
+        return lambda: read(_find(expand_home(data_dir), folder) if data_dir else cached_set(folder))
     if Path(name).suffix or Path(name).is_file():
-        return lambda: [own_task.read_task(Path(name).expanduser())]
+        return lambda: [own_task.read_task(expand_home(name))]
     known = [SMOKE, *_PUBLIC]
     raise SetupError(f"{name!r} is neither a file nor one of the tasks {', '.join(known)}{did_you_mean(key, known)}")
 
