@@ -80,6 +80,33 @@ def test_a_model_that_drafts_for_itself_is_always_right(deep, expected):
     assert engine.accepted_draft_tokens == engine.draft_tokens > 0.75 * engine.tokens_generated
 
 
+def test_a_draft_model_forgets_a_wrong_draft_though_steps_pass_without_it(deep):
+    honest = {}
+
+    def meddle(runner):
+        guess = runner.speculator.drafter.guess
+
+        def guess_in_turns(drafts):
+            """Of every 11 tokens, one has a wrong draft, two have none, and the rest come in two steps."""
+            (draft,) = drafts
+            if (turn := draft.chunk.end % 11) in (1, 2):
+                return [None]
+            (made,) = guess(drafts)
+            if turn == 0:
+                return [replace(made, token=(made.token + 1) % 200)]
+            honest[len(draft.line.seen)] = made.token
+            return [made]
+
+        runner.speculator.drafter.guess = guess_in_turns
+
+    request = Request("a", some_tokens(10), Sampling(100, 1.0, ignore_eos=True))
+    found, _ = run_engine(
+        deep, [[request]], 1, meddle, speculation=Speculation("DraftTarget", 3, str(deep), adapts=False)
+    )
+    tokens = [*request.prompt, *(token.id for token in found["a"])]
+    assert len(honest) > 40 and honest == {position: tokens[position] for position in honest}
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_and_under_a_grammar_that_forces_no_text(deep, backend):
     grammar = replace(schema_spec({"type": "array", "items": {"type": "integer"}, "minItems": 50}), backend=backend)
