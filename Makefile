@@ -8,15 +8,15 @@ INSTALLED := .venv/installed
 # Where util-linux is at hand, the cluster stops even if make is killed outright.
 END_WITH_MAKE := $(shell setpriv --pdeathsig TERM true 2>/dev/null && echo setpriv --pdeathsig TERM)
 
-.PHONY: serve test test-slow lint bench model browser
+.PHONY: serve test test-slow lint bench model bytecode browser
 
 serve: $(INSTALLED)
 	exec $(END_WITH_MAKE) $(BIN)/baton disaggregated -c $(CONFIG) $(ARGS)
 
-test: model
+test: model bytecode
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: model
+test-slow: model bytecode
 	$(PYTEST) -m slow $(ARGS)
 
 lint: $(INSTALLED)
@@ -36,6 +36,10 @@ browser:
 # Fetched before the tests, since pytest would hide the progress bar.
 model: $(INSTALLED)
 	$(BIN)/python -c "from baton.models.locate import locate_model; locate_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
+
+# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
+bytecode: $(INSTALLED)
+	$(BIN)/python -m compileall -q baton
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 14) else 'Baton needs Python 3.11 to 3.13; try: make PYTHON=python3.12')"
