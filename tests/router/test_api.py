@@ -10,7 +10,7 @@ import pytest
 
 from baton.router.bodies import MAX_BODY_BYTES
 from baton.text.tokenizer import Tokenizer
-from tests.support.requests import PERSON, bits, guided_by
+from tests.support.requests import EXACT, PERSON, bits, guided_by
 from tests.support.servers import frozen, wait_until
 from tests.support.tiny_model import CONFIG, some_tokens
 
@@ -100,6 +100,14 @@ def test_the_seed_comes_back_and_reproduces_the_answer(split):
     assert first["seed"] != second["seed"]
     assert bits(split.complete(prompt="x", ignore_eos=True, seed=first["seed"])) == bits(first)
     assert split.complete(prompt="x", seed=0)["seed"] == 0
+
+
+def test_each_seed_choice_and_position_draws_afresh(split):
+    options = {"prompt": "x", "n": 2, "max_tokens": 40, "temperature": 2, "ignore_eos": True, **EXACT}
+    answers = [choice["token_ids"] for seed in (0, 1) for choice in split.complete(seed=seed, **options)["choices"]]
+    assert len({tuple(tokens) for tokens in answers}) == 4
+    # Noise that stayed the same from step to step would keep picking its few favourites.
+    assert all(len(set(tokens)) > 28 for tokens in answers), [len(set(tokens)) for tokens in answers]
 
 
 def test_top_k_and_top_p_reach_the_sampler(split):
