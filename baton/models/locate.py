@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from baton.errors import SetupError, first_line
@@ -12,9 +13,11 @@ from baton.models.config import read_model_config
 from baton.models.sentence_files import SENTENCE_FILES
 from baton.models.weight_files import INDEX_FILE, PICKLED_FILE, weight_files
 
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.*"]
+_TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES]
 _MODEL_FILES = ["config.json", "generation_config.json", INDEX_FILE, *_TOKENIZER_FILES]
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+_DOWNLOADS_AT_ONCE = 8
 
 
 def locate_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
@@ -24,7 +27,7 @@ def locate_model(model: str, with_weights: bool = True, revision: str | None = N
         _fetch_sentence_files(model, folder)
     if with_weights and not all(path.is_file() for path in weight_files(folder)) and not _as_folder("model", model):
         read_model_config(folder)  # refuse an unsupported model before fetching its weights
-        _download("model", model, folder.name, [path.name for path in weight_files(folder)])
+        _download("model", model, folder, [path.name for path in weight_files(folder)])
     if with_weights and (missing := [path for path in weight_files(folder) if not path.is_file()]):
         raise SetupError(f"model {model!r} has no {missing[0].name}; weights must be in the safetensors format")
     return folder
@@ -49,35 +52,16 @@ def locate_draft_head(name: str, with_weights: bool) -> Path:
 
     for files in formats if with_weights and not _as_folder("draft head", name) else ():
         if not is_whole():
-            _download("draft head", name, folder.name, [path.name for path in files])
+            _download("draft head", name, folder, [path.name for path in files])
     if with_weights and not is_whole():
         raise SetupError(f"draft head {name!r} has neither {formats[0][0].name} nor {PICKLED_FILE}")
     return folder
 
 
 def _fetch_sentence_files(model: str, folder: Path) -> None:
-    """Another program may have cached an encoder without them. The cache also remembers which do not exist."""
-    if read_json_object(folder / "config.json").get("model_type") not in [family.model_type for family in ENCODERS]:
-        return
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    for file in SENTENCE_FILES:
-        if try_to_load_from_cache(model, file, revision=folder.name) is None:
-            with _hub_errors("model", model, None), contextlib.suppress(errors.RemoteEntryNotFoundError):
-                try:
-                    hf_hub_download(model, file, revision=folder.name)
-                except errors.LocalEntryNotFoundError as error:
-                    # A mirror's 404 may lack the hub's own header, and then the library does not take note of it.
-                    if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
-                        raise
-                    _remember_absent(folder, file)
-
-
-def _remember_absent(snapshot: Path, file: str) -> None:
-    mark = snapshot.parents[1] / ".no_exist" / snapshot.name / file
-    with contextlib.suppress(OSError):  # a read-only cache asks again
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+    """Another program may have cached an encoder without them."""
+    if read_json_object(folder / "config.json").get("model_type") in [family.model_type for family in ENCODERS]:
+        _download("model", model, folder, SENTENCE_FILES)
 
 
 def _locate(kind: str, name: str, revision: str | None, files: list[str], needed: list[str]) -> Path:
@@ -86,13 +70,20 @@ def _locate(kind: str, name: str, revision: str | None, files: list[str], needed
         if revision:
             raise SetupError(f"a revision picks a version on the hub, and {kind} {name!r} is a folder")
         return folder
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     with _hub_errors(kind, name, revision):
         cached = try_to_load_from_cache(name, needed[0], revision=revision)
-    if isinstance(cached, str) and all(Path(cached).with_name(file).is_file() for file in needed):
-        return Path(cached).parent
-    return _download(kind, name, revision, files)
+        if isinstance(cached, str) and all(Path(cached).with_name(file).is_file() for file in needed):
+            return Path(cached).parent
+        try:
+            snapshot = Path(hf_hub_download(name, needed[0], revision=revision)).parent
+        except errors.RemoteEntryNotFoundError:
+            raise SetupError(f"{kind} {name!r} has no {needed[0]}") from None
+    # The needed ones come last, so that a download cut short is not taken for a whole one.
+    _download(kind, name, snapshot, [file for file in files if file not in needed])
+    _download(kind, name, snapshot, needed)
+    return snapshot
 
 
 def _as_folder(kind: str, name: str) -> Path | None:
@@ -104,11 +95,38 @@ def _as_folder(kind: str, name: str) -> Path | None:
     return None
 
 
-def _download(kind: str, name: str, revision: str | None, files: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(kind: str, name: str, snapshot: Path, files: Iterable[str]) -> None:
+    """Adds to a snapshot those of `files` that its commit has. The cache remembers which it has not.
 
-    with _hub_errors(kind, name, revision):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    Files are asked for by name, since a mirror may serve a repository's files and not its listing.
+    """
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def download(file: str) -> None:
+        try:
+            hf_hub_download(name, file, revision=snapshot.name)
+        except errors.RemoteEntryNotFoundError:
+            pass
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's 404 may lack the hub's own header, and then the library does not take note of it.
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
+                raise
+            _remember_absent(snapshot, file)
+
+    unknown = [file for file in files if try_to_load_from_cache(name, file, revision=snapshot.name) is None]
+    pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+    try:
+        with _hub_errors(kind, name, snapshot.name):
+            list(pool.map(download, unknown))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _remember_absent(snapshot: Path, file: str) -> None:
+    mark = snapshot.parents[1] / ".no_exist" / snapshot.name / file
+    with contextlib.suppress(OSError):  # a read-only cache asks again
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
 
 
 @contextlib.contextmanager
@@ -117,6 +135,8 @@ def _hub_errors(kind: str, name: str, revision: str | None) -> Iterator[None]:
 
     try:
         yield
+    except SetupError:
+        raise
     except errors.GatedRepoError:
         raise SetupError(f"{kind} {name!r} is gated: accept its terms on the hub, and set HF_TOKEN") from None
     except errors.RevisionNotFoundError:

@@ -71,6 +71,24 @@ def test_ctrl_c_ends_a_download(tiny, tmp_path):
         assert server.process.wait() == -signal.SIGINT and "Traceback" not in server.output
 
 
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_download_cut_short_is_finished_and_then_needs_no_hub(tiny, tmp_path, is_mirror):
+    check = ["check", "-c", CONFIGS[0], "--model", Hub.REPO]
+    with Hub(tmp_path, {"main": tiny}, is_mirror=is_mirror) as hub:
+        hub.broken = "generation_config.json"
+        assert_one_line(run(*check, env=hub.env), "the hub did not supply it")
+        hub.broken, hub.asked = None, []
+        assert "2 layers" in run(*check, env=hub.env).stdout and "generation_config.json" in hub.asked
+        hub.asked = []
+        assert "2 layers" in run(*check, env=hub.env).stdout and not hub.asked
+
+
+def test_a_repository_that_is_no_model(tmp_path):
+    (empty := tmp_path / "empty").mkdir()
+    with Hub(tmp_path, {"main": empty}) as hub:
+        assert_one_line(run("serve", Hub.REPO, "--port", 0, env=hub.env), "'someone/tiny' has no config.json")
+
+
 def test_a_revision_and_a_gated_model(tiny, tmp_path):
     revisions = {"main": tiny, "deep": write_tiny_model(tmp_path / "deep", num_hidden_layers=3, shards=2)}
     with Hub(tmp_path, revisions, token="hf_secret") as hub:

@@ -2,19 +2,22 @@
 
 import hashlib
 import http.server
-import json
 import re
 import threading
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """One repository, with a folder for each revision. With a token it is gated."""
+    """One repository, with a folder for each revision. With a token it is gated.
+
+    It serves files and no listing. A mirror's 404 does not say what is missing.
+    """
 
     REPO = "someone/tiny"
 
-    def __init__(self, scratch, revisions=None, token=None, stalls=None):
+    def __init__(self, scratch, revisions=None, token=None, stalls=None, is_mirror=False):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.revisions, self.token, self.stalls = revisions or {}, token, stalls
+        self.revisions, self.token, self.stalls, self.is_mirror = revisions or {}, token, stalls, is_mirror
+        self.asked, self.broken = [], None
         self.is_stalling, self.is_closed = threading.Event(), threading.Event()
         home = scratch / "hub-home"
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home), "HF_TOKEN": ""}
@@ -34,23 +37,23 @@ def _digest(data):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.split("?")[0]
-        asked = re.fullmatch(rf"(?:/api/models)?/{Hub.REPO}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
+        asked = re.fullmatch(rf"/{Hub.REPO}/resolve/([^/]+)/(.+)", path)
         if not (asked and hub.revisions):
             return self._answer(404, headers={"X-Error-Code": "RepoNotFound"})
-        kind, revision, name = asked[1], asked[2] or "main", asked[3]
+        revision, name = asked.groups()
+        hub.asked.append(name)
         commits = {_digest(branch.encode()): folder for branch, folder in hub.revisions.items()}
         commit = revision if revision in commits else _digest(revision.encode())
         if commit not in commits:
             return self._answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = {file.name: file.read_bytes() for file in commits[commit].iterdir()}
-        if kind == "tree":
-            listed = [{"type": "file", "path": n, "size": len(data), "oid": _digest(data)} for n, data in files.items()]
-            return self._answer(200, json.dumps(listed).encode())
-        if kind != "resolve":
-            info = {"id": Hub.REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-            return self._answer(200, json.dumps(info).encode())
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._answer(401, headers={"X-Error-Code": "GatedRepo"})
+        if name == hub.broken:
+            return self._answer(400)
+        if name not in files:
+            why = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            return self._answer(404, headers=None if hub.is_mirror else why)
         if name == hub.stalls and self.command == "GET":
             hub.is_stalling.set()
             return hub.is_closed.wait()
