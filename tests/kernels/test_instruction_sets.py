@@ -18,7 +18,7 @@ AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
 CPUS = {
     "avx2": ("haswell", AVX2),
     "avx512": ("skylake-avx512", AVX512),
-    "avx512_bf16": ("cooperlake", f"{AVX512},+avx512bf16"),
+    "avx512_bf16": ("znver4", f"{AVX512},+avx512bf16,-sse4a"),  # so that Intel's cores can run it
 }
 on_x86 = pytest.mark.skipif(TARGET.family != "x86", reason="compiles for x86")
 
@@ -44,7 +44,7 @@ def test_this_cpu_gives_the_golden_bits(dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CPUS)
 def test_other_x86_cpus_give_the_golden_bits(name, tmp_path):
-    if not set(CPUS[name][1].split(",")) <= set(CPU_FEATURES.split(",")):
+    if not set(re.findall(r"\+\w+", CPUS[name][1])) <= set(CPU_FEATURES.split(",")):
         pytest.skip(f"this CPU cannot run {name}")
     assert run("golden", *DTYPES, cache=tmp_path, cpu=CPUS[name]) == GOLDEN[NUMERICS_VERSION]
 
@@ -66,6 +66,14 @@ def test_each_x86_target_compiles_to_its_own_instructions(name, tmp_path):
     assert bool(re.search(r"vdpbf16ps.*%zmm", assembly)) == (name == "avx512_bf16")
     # An estimate or a library function would differ from CPU to CPU.
     assert not re.search(r"vrcp|vrsqrt|\$(exp|log|pow|sin|cos|fma)f?\b", assembly)
+
+
+@on_x86
+@pytest.mark.parametrize(("cpu", "target"), [("znver4", "avx512_bf16"), ("sapphirerapids", "avx512")])
+def test_only_amds_cores_use_the_bf16_dot(cpu, target):
+    env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": f"{AVX512},+avx512bf16"}
+    code = "from baton.kernels.cpu.target import TARGET; print(TARGET.name, end='')"
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == target
 
 
 @on_x86

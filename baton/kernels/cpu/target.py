@@ -23,6 +23,7 @@ NEON = Target("neon", "arm", accumulators=6)
 
 # Numba's own view of the CPU, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES are honoured.
 TRIPLE, CPU_NAME, CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_IS_AMD = CPU_NAME.startswith(("znver", "bdver"))
 
 
 def _detect() -> Target:
@@ -33,8 +34,9 @@ def _detect() -> Target:
         raise SetupError(f"the CPU kernels need AVX2 or NEON, which this CPU ({platform.machine()} {CPU_NAME}) lacks")
     if "avx512f" not in features:
         return AVX2
-    return AVX512_BF16 if "avx512bf16" in features else AVX512
+    # Intel's cores have the bf16 dot too, but Sapphire Rapids multiplies half as fast with it as with FMA.
+    return AVX512_BF16 if "avx512bf16" in features and _IS_AMD else AVX512
 
 
 TARGET = _detect()
-IS_INTEL = TARGET.family == "x86" and not CPU_NAME.startswith(("znver", "bdver"))
+IS_INTEL = TARGET.family == "x86" and not _IS_AMD
