@@ -12,8 +12,8 @@ import msgspec
 from baton import __version__
 from baton.cli import bench_costs, bench_workload, measuring
 from baton.errors import SetupError
-from baton.evals.rows import parse_json
 from baton.files import expand_home
+from baton.rows import parse_json
 
 _LIMITS = ("ttft_ms", "itl_ms", "itl_statistic")
 # They say what was measured, or where the results go, and not how.

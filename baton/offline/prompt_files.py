@@ -1,5 +1,6 @@
-"""Reads the prompts of `baton generate`: a text file with one on each line, or JSONL."""
+"""Reads the prompts of `baton generate`: a text file with one on each line, JSONL or CSV."""
 
+import contextlib
 import json
 import sys
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from baton.errors import SetupError, first_line
 from baton.files import read_stream, read_text
+from baton.rows import Row, read_csv
 
 MAX_INPUT_BYTES = 1 << 30
 _PROMPT_KEYS = ("prompt", "messages", "text", "turns")
@@ -24,6 +26,8 @@ class Entry:
 
 def read_prompts(name: str) -> list[Entry]:
     """`-` is standard input. Blank lines are skipped."""
+    if (suffix := Path(name).suffix.lower()) == ".csv":
+        return list(map(_from_cells, read_csv(Path(name))))
     if name == "-":
         if sys.stdin is None:
             raise SetupError("standard input is closed")
@@ -33,14 +37,22 @@ def read_prompts(name: str) -> list[Entry]:
     # Files that were joined with `cat` keep a byte order mark each.
     lines = [(f"{name}, line {n}", line.lstrip("\ufeff")) for n, line in enumerate(text.split("\n"), 1)]
     lines = [(place, line) for place, line in lines if line.strip()]
-    suffix = Path(name).suffix.lower()
-    if suffix == ".json" and isinstance(whole := _parse(name, text).prompt, list):
-        return [_entry(f"{name}, item {number}", item) for number, item in enumerate(whole, 1)]
+    if suffix == ".json" or (suffix != ".txt" and len(lines) > 1):
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(whole := json.loads(text), list):
+                return [_entry(f"{name}, item {number}", item) for number, item in enumerate(whole, 1)]
+            return [_entry(name, whole)]
     looks_like_json = [line.lstrip()[0] in '{["' and not _parse(place, line).problem for place, line in lines[:3]]
     is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or (
         suffix != ".txt" and 2 * sum(looks_like_json) > len(looks_like_json)
     )
     return [_parse(place, line) if is_jsonl else Entry(place, line) for place, line in lines]
+
+
+def _from_cells(row: Row) -> Entry:
+    if not (key := next((key for key in ("prompt", "text") if key in row.fields), None)):
+        row.refuse("the header should name a column prompt or text")
+    return Entry(row.place, row.fields[key])
 
 
 def _parse(place: str, line: str) -> Entry:

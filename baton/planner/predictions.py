@@ -105,7 +105,8 @@ class Predictor:
                 break
         if not failed:
             raise SetupError(
-                f"{layout.name} meets the limits at any rate, so the trial is too short; give more --requests"
+                f"{layout.name}, as simulated, meets the limits at any rate, so the trial is too short; "
+                "give more --requests"
             )
         return Option(layout, best, failed)
 

@@ -51,6 +51,12 @@ def test_a_split_is_identical_on_every_task(plain, split, tmp_path, flags):
     assert (ran.folder / "accuracy.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_report_says_which_rows_and_keys_it_passed_over(plain, tmp_path):
+    rows = [{"prompt": "a", "answer": "b", "max_tokens": 1}, {"prompt": "c", "anwser": "d", "max_tokens": 1}]
+    ran = run("eval", tmp_path / "out", "--url", plain.url, "--tasks", write_jsonl(tmp_path / "own.jsonl", rows))
+    assert "1 of 2 samples have a score" in ran.printed and "have no effect: anwser" in ran.printed
+
+
 def test_likelihoods_are_those_of_transformers(tiny, plain, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
 

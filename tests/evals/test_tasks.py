@@ -98,8 +98,9 @@ def test_a_bad_row_of_the_users_own_is_named_too(tmp_path, row, problem):
         load(str(write_jsonl(tmp_path / "own.jsonl", [{"prompt": "fine"}, row])))
 
 
-def test_the_users_csv_reads_like_their_jsonl(tmp_path):
-    (tmp_path / "own.csv").write_text('Question,Answer,max_tokens\n"2, 4,",6,3\nHello,,\n')
+@pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
+def test_the_users_csv_reads_like_their_jsonl(tmp_path, separator):
+    (tmp_path / "own.csv").write_text('\nQuestion|Answer|Max Tokens\n"2, 4,"|6|3\nHello||\n'.replace("|", separator))
     write_jsonl(tmp_path / "own.jsonl", [{"prompt": "2, 4,", "answer": 6, "max_tokens": 3}, {"prompt": "Hello"}])
     assert load(str(tmp_path / "own.csv")) == load(str(tmp_path / "own.jsonl"))
 
@@ -220,6 +221,25 @@ def test_a_number_among_numbers_is_a_choice_and_not_an_index(tmp_path, choices, 
     assert (task.samples["0"].right, task.chance) == (right, 25)
     with pytest.raises(SetupError, match="line 1: answer 2 could be a choice or an index"):
         read_task(write_jsonl(tmp_path / "own.jsonl", [{"prompt": "1 + 1 =", "choices": [1, 2, 3], "answer": 2}]))
+
+
+def test_a_number_that_could_be_a_choice_in_quotes_is_refused_too(tmp_path):
+    jsonl = write_jsonl(tmp_path / "own.jsonl", [{"prompt": "q", "choices": ["1", "2", "0"], "answer": 1}])
+    (table := tmp_path / "own.csv").write_text('prompt,choices,answer\nq,"[1,2,0]",1')
+    for path in (jsonl, table):
+        with pytest.raises(SetupError, match="answer 1 could be a choice or an index"):
+            read_task(path)
+    table.write_text('prompt,choices,answer\nq,"[1,2,0]","""1"""\nq,"[7,8,9]",1\nq,"[7,8,9]",9')
+    assert [sample.right for sample in read_task(table).samples.values()] == [0, 1, 2]
+
+
+def test_a_typed_line_break_an_array_and_an_unread_key(tmp_path):
+    (tmp_path / "own.csv").write_text("prompt,answer,stop,Match Type\nq,a,\\n,contains")
+    rows = [{"prompt": "q", "answer": "a", "stop": "\n", "match-type": "contains"}]
+    (tmp_path / "own.json").write_text(json.dumps(rows, indent=2))
+    task = read_task(tmp_path / "own.csv")
+    assert task == read_task(tmp_path / "own.json") and task.samples["0"].sampling["stop"] == ["\n"]
+    assert task.note == "these keys have no effect: match_type"
 
 
 @pytest.mark.parametrize(

@@ -140,12 +140,20 @@ def test_the_chat_formats(tmp_path):
         ("a.JSONL", '{"Prompt": "é\u2028x", "id": 1}\r\n\r\n"{b}"'),
         ("strings", '"é\u2028x"\n"{b}"\n'),
         ("a.json", '[\n "é\u2028x",\n {"prompt": "{b}"}\n]'),
+        ("an array", '[\n "é\u2028x",\n {"prompt": "{b}"}\n]'),
+        ("a.CSV", 'id;Prompt\r\n1;"é\u2028x"\r\n;\r\n2;{b}\r\n'),
         ("no suffix", '{"text": "é\u2028x"}\n{"turns": ["{b}", "later"]}\n'),
     ],
 )
 def test_prompt_files_as_people_save_them(tmp_path, encoding, name, text):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert [entry.prompt for entry in read_prompts(str(tmp_path / name))] == ["é\u2028x", "{b}"]
+
+
+def test_a_csv_file_needs_a_column_of_prompts(tmp_path):
+    (tmp_path / "in.csv").write_text("Name a colour.\nCount to five.\n")
+    with pytest.raises(SetupError, match="should name a column prompt or text"):
+        read_prompts(str(tmp_path / "in.csv"))
 
 
 def test_utf_16_without_its_mark_is_refused(tmp_path):

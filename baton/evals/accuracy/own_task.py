@@ -1,6 +1,7 @@
 """A task from the user's own JSONL or CSV file."""
 
 import json
+import re
 import typing
 from dataclasses import replace
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Any
 
 from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Match, Prompt, Sample, Task, Written
 from baton.evals.accuracy.scoring import last_number, schema_problem
-from baton.evals.rows import Row, parse_json, read_csv, read_jsonl
+from baton.rows import Row, parse_json, read_csv, read_jsonl
 
 _DEFAULT_MAX_TOKENS, _MOST_TOKENS = 128, 1 << 20
 _PROMPT_KEYS = ("prompt", "messages", "question", "input")
 _ANSWER_KEYS = ("answer", "target", "reference")
+_SAMPLING_KEYS = ("max_tokens", "seed", "temperature", "top_p", "stop")
+_KEYS = {*_PROMPT_KEYS, *_ANSWER_KEYS, *_SAMPLING_KEYS, "id", "match", "choices", "schema"}
+_MOST_NAMED_KEYS = 20
 
 
 def read_task(path: Path) -> Task:
@@ -28,13 +32,21 @@ def read_task(path: Path) -> Task:
         samples |= variants
     guesses = [100 / len(each.choices) if isinstance(each, Cloze) else 0 for each in samples.values()]
     task = Task(path.stem, samples, ("accuracy", "schema_valid"), chance=sum(guesses) / len(guesses))
-    return task if task.is_scored else replace(task, note=f"not scored: no row has any of {', '.join(_ANSWER_KEYS)}")
+    notes = [] if task.is_scored else [f"not scored: no row has any of {', '.join(_ANSWER_KEYS)}"]
+    if unread := sorted({key[:40] for row in rows for key in row.fields} - _KEYS):
+        notes.append(f"these keys have no effect: {', '.join(unread[:_MOST_NAMED_KEYS])}")
+    return replace(task, note="; ".join(notes) or None)
 
 
 def _from_cells(row: Row) -> Row:
     """An empty cell is an absent key, and a list is written as JSON."""
     fields = {key: cell for key, cell in row.fields.items() if cell.strip() or (cell and key == "stop")}
     lists = {key: json_field(row, key) for key in ("messages", "choices") if key in fields}
+    if "stop" in fields:  # a lone line break is hard to type into a spreadsheet
+        fields["stop"] = fields["stop"].replace("\\n", "\n")
+    for key in fields.keys() & _ANSWER_KEYS if "choices" in fields else ():
+        if re.fullmatch(r'0|[1-9][0-9]{0,8}|"[0-9]+"', fields[key]):  # a number, or a choice in quotes
+            fields[key] = json_field(row, key)
     return Row(row.place, fields | lists)
 
 
@@ -87,8 +99,9 @@ def _cloze(row: Row, prompt: Prompt, answer_key: str) -> Cloze:
     if len(choices := _texts(row, "choices")) < 2:
         row.refuse("choices should be a list of at least two texts")
     answer = row.get(answer_key, str | int, "one of the choices, or its index")
-    if isinstance(answer, int) and answer in row.fields["choices"]:  # the choices are numbers too
-        place = row.fields["choices"].index(answer)
+    places = [place for place, each in enumerate(row.fields["choices"]) if each in (answer, str(answer))]
+    if isinstance(answer, int) and places:  # the choices are numbers too
+        place = places[0]
         if not isinstance(answer, bool) and answer != place and 0 <= answer < len(choices):
             row.refuse(f"{answer_key} {answer} could be a choice or an index; write the right choice in quotes")
         answer = choices[place]

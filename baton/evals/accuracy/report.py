@@ -23,6 +23,8 @@ def describe(tasks: list[Task], verdicts: list[Verdict]) -> str:
         also = ", ".join(f"{name} {score.value:.1f}" for name, score in verdict.scores.items() if score is not main)
         counts = [str(verdict.samples), str(verdict.failed)]
         rows.append([verdict.task, verdict.target, *counts, *_score(main), also, _exact(verdict), _test(verdict)])
+        if main and main.samples < (answered := verdict.samples - verdict.failed):
+            notes.append(f"{verdict.target}, {verdict.task}: {main.samples} of {answered} samples have a score")
         if verdict.first_failure:
             notes.append(f"{verdict.target}, {verdict.task}: {verdict.failed} failed; first, {verdict.first_failure}")
         if verdict.exact and (first := verdict.exact.first_divergence):

@@ -11,7 +11,7 @@ import referencing
 
 from baton.errors import first_line
 from baton.evals.accuracy.samples import Cloze, Lettered, Written
-from baton.evals.rows import parse_json
+from baton.rows import parse_json
 
 Marks = dict[str, float]
 _NUMBER = r"-?\$?\d[\d,]*(?:\.\d+)?"

@@ -12,8 +12,8 @@ from baton.evals.accuracy import own_task
 from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Document, Lettered, Prompt, Sample, Task, Written
 from baton.evals.accuracy.scoring import gsm8k_answer
 from baton.evals.accuracy.sources import cached_set
-from baton.evals.rows import Row, read_csv, read_jsonl, read_lines
 from baton.files import expand_home
+from baton.rows import Row, read_csv, read_jsonl, read_lines
 
 SHOTS = 5
 SMOKE = "smoke"
@@ -29,7 +29,7 @@ def load_tasks(names: list[str], data_dir: Path | None, limit: int | None, seed:
     tasks = [sampled(task, most, seed) for read, most in readers for task in read()]
     for number, task in enumerate(tasks):
         if task.name in [other.name for other in tasks[:number]]:
-            raise SetupError(f"two tasks are named {task.name}")
+            raise SetupError(f"two tasks are named {task.name}; give each once, and rename a file whose name is taken")
     return tasks
 
 

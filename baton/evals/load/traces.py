@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from baton.evals.load.workloads import MAX_TOKENS, Call, Stretch, Visit, time_scaled
-from baton.evals.rows import Row, read_csv, read_jsonl
+from baton.rows import Row, read_csv, read_jsonl
 
 MOONCAKE_BLOCK_TOKENS = 512
 _LATEST_MILLISECONDS = 10**14
@@ -30,9 +30,9 @@ def _azure(row: Row, number: int) -> Visit:
 
 
 def _mooncake(row: Row, number: int) -> Visit:
-    blocks = row.get("hash_ids", list, "a list of numbers") if "hash_ids" in row.fields else []
+    blocks = row.get("hash_ids", list, "a list of integers") if "hash_ids" in row.fields else []
     if not all(isinstance(block, int) for block in blocks):
-        row.refuse("hash_ids should be a list of numbers")
+        row.refuse("hash_ids should be a list of integers")
     prompt: list[Stretch] = []
     left = _length(row, "input_length")
     for block in blocks[: -(-left // MOONCAKE_BLOCK_TOKENS)]:

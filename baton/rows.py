@@ -4,8 +4,9 @@ import csv
 import io
 import json
 import math
+import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,14 +20,14 @@ MAX_DATA_BYTES = 1 << 30
 @dataclass(frozen=True)
 class Row:
     place: str
-    fields: dict[str, Any]  # by lower-case name, without nulls
+    fields: dict[str, Any]  # by name in snake case, without nulls
 
     def refuse(self, problem: str) -> NoReturn:
         raise SetupError(f"{self.place}: {problem}")
 
     def get(self, key: str, kind: Any, what: str) -> Any:
         if key not in self.fields:
-            self.refuse(f"{key} is missing")
+            self.refuse(f"{key} is missing; it has {reprlib.repr(list(self.fields))}")
         if not isinstance(value := self.fields[key], kind):
             self.refuse(f"{key} should be {what}, not {reprlib.repr(value)}")
         return value
@@ -59,19 +60,25 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def read_jsonl(path: Path) -> list[Row]:
+    """A `.json` file may be one array instead."""
     rows = []
-    for place, line in read_lines(path):
-        value = parse_json(line, place)
+    values: Iterable[tuple[str, Any]] = ((place, parse_json(line, place)) for place, line in read_lines(path))
+    if path.suffix.lower() == ".json" and (text := read_text(path, MAX_DATA_BYTES)).lstrip().startswith("["):
+        values = ((f"{path}, item {n}", item) for n, item in enumerate(parse_json(text, str(path)), 1))
+    for place, value in values:
         if not isinstance(value, dict):
             raise SetupError(f"{place}: should be a JSON object, not {reprlib.repr(value)}")
-        rows.append(Row(place, {key.strip().lower(): field for key, field in value.items() if field is not None}))
+        rows.append(Row(place, {_name(key): field for key, field in value.items() if field is not None}))
     return _some(rows, path)
 
 
 def read_csv(path: Path, columns: Sequence[str] | None = None) -> list[Row]:
-    """With `columns`, every row has those, a header too. Otherwise the first row names them."""
+    """With `columns`, every row has those, a header too. Otherwise the first row gives names and separator."""
     csv.field_size_limit(MAX_DATA_BYTES)
-    reader = csv.reader(io.StringIO(read_text(path, MAX_DATA_BYTES)), strict=True)
+    text = read_text(path, MAX_DATA_BYTES)
+    header = "" if columns else text.lstrip().partition("\n")[0]
+    delimiter = max(",;\t", key=header.count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
     rows, line = [], 1
     try:
         for cells in reader:
@@ -79,7 +86,7 @@ def read_csv(path: Path, columns: Sequence[str] | None = None) -> list[Row]:
             if not "".join(cells).strip():
                 continue
             if columns is None:
-                columns = [cell.strip().lower() for cell in cells]
+                columns = list(map(_name, cells))
             elif len(cells) < len(columns) or "".join(cells[len(columns) :]).strip():
                 raise SetupError(f"{place}: has {len(cells)} columns, and should have {len(columns)}")
             else:
@@ -96,6 +103,10 @@ def parse_json(text: str, place: str) -> Any:
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{place}: not valid JSON: {getattr(error, 'msg', first_line(error))}") from None
     return value
+
+
+def _name(key: str) -> str:
+    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 def _some(rows: list[Row], path: Path) -> list[Row]:
