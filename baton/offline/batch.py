@@ -78,7 +78,7 @@ class _Batch:
         self._model = local
         self._options = options
         self._running: dict[Run, _Running] = {}
-        self._updates: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        self._updates: queue.Queue[Run] = queue.Queue()
         self._wraps_text = options.chat != "0" and local.intake.template.exists
         for note in local.notes:
             _say(f"baton: {note}")

@@ -44,7 +44,7 @@ class LLM(Loaded):
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "Stream":
         """Starts one prompt, and returns at once."""
-        updates: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        updates: queue.Queue[Run] = queue.Queue()
         (run,) = self._opened().submit([(prompt, _checked(params or SamplingParams()))], updates)
         return Stream(self, run, updates)
 
@@ -55,7 +55,7 @@ class Stream:
     Leaving its `with` block, or dropping the last reference to it, cancels it.
     """
 
-    def __init__(self, llm: LLM, run: Run, updates: "queue.SimpleQueue[Run]") -> None:
+    def __init__(self, llm: LLM, run: Run, updates: queue.Queue[Run]) -> None:
         self._llm = llm  # stays loaded for as long as this is read
         self._run = run
         self._updates = updates

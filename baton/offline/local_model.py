@@ -43,7 +43,7 @@ class LocalModel:
     def submit(
         self,
         work: list[tuple[Any, SamplingParams]],
-        listener: "queue.SimpleQueue[Run] | None" = None,
+        listener: queue.Queue[Run] | None = None,
         default_max_tokens: int = COMPLETION_MAX_TOKENS,
     ) -> list[Run]:
         """A prompt that is refused gets a run that has ended, with its error."""

@@ -11,7 +11,7 @@ from baton.offline.results import Ending, Output, Result, as_rows
 
 
 class Run:
-    def __init__(self, choices: int, listener: "queue.SimpleQueue[Run] | None") -> None:
+    def __init__(self, choices: int, listener: "queue.Queue[Run] | None") -> None:
         self.transcript: Transcript | None = None  # None if it was refused
         self.processors: list[Processor] = []
         self.pieces: list[Piece] = []  # only ever appended to

@@ -106,7 +106,7 @@ class Leader(Rank):
 
     def _connect(self) -> None:
         """On a thread of its own, since gloo would wait for a rank that has died."""
-        ended: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        ended: queue.Queue[Exception | None] = queue.Queue()
 
         port = self.links.open_meeting_place()
 
@@ -123,7 +123,7 @@ class Leader(Rank):
             raise SetupError(f"the ranks cannot connect: {first_line(error)}")
         self.answers()
 
-    def _wait_for(self, answers: "queue.SimpleQueue[Answer]") -> Answer:
+    def _wait_for(self, answers: queue.Queue[Answer]) -> Answer:
         while not self.lost.done():
             with contextlib.suppress(queue.Empty):
                 return answers.get(timeout=_POLL_SECONDS)

@@ -32,7 +32,7 @@ class RemoteRank:
     def __init__(self, settings: EngineSettings, threads: int, rank: int, on_lost: Callable[[str], None]) -> None:
         self.rank = rank
         self.progress = 0
-        self.answers: queue.SimpleQueue[o.Done] = queue.SimpleQueue()
+        self.answers: queue.Queue[o.Done] = queue.Queue()
         self._on_lost = on_lost
         self._numbers = itertools.count()
         self._reads: dict[int, Read] = {}

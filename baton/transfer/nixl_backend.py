@@ -49,7 +49,8 @@ class NixlTransceiver:
         self._agent.registerMem(self._nixl.nixlRegDList(self._segment(self._gpu), [whole]), self._backends)
         self.description = _PLACE.pack(pool.address, self._gpu) + self._agent.getLocalMD()
         self._on_end = on_end
-        self._requested: queue.SimpleQueue[Read] = queue.SimpleQueue()
+        # Not a SimpleQueue: in CPython, its timed get waits forever if the time runs out while it retries its lock.
+        self._requested: queue.Queue[Read] = queue.Queue()
         self._posted: dict[Read, tuple[int, float]] = {}  # NIXL's handle, and when it was posted
         self._peers_last_used: dict[str, float] = {}
         threading.Thread(target=self._run, name="nixl-transfer", daemon=True).start()

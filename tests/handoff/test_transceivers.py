@@ -1,11 +1,13 @@
 """Both back ends, between two real processes."""
 
+import itertools
 import json
 import queue
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import msgpack
 import numpy as np
@@ -15,6 +17,7 @@ from baton.errors import SetupError
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import PROTOCOL_VERSION, Cancel, Peer
+from baton.transfer import nixl_backend
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
 from tests.handoff.source import POOL_SHAPE, SECRET
@@ -32,7 +35,7 @@ def pair(request, monkeypatch):
     command, root = [sys.executable, "-m", "tests.handoff.source", backend], Path(__file__).parents[2]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
         told = json.loads(process.stdout.readline())
-        pool, ends = np.zeros(POOL_SHAPE, np.uint8), queue.SimpleQueue()
+        pool, ends = np.zeros(POOL_SHAPE, np.uint8), queue.Queue()
         transceiver, _ = open_transceiver(backend, pool, "127.0.0.1", Codec(SECRET), lambda *end: ends.put(end), print)
         peer = Peer(told["id"], "127.0.0.1", 0, bytes.fromhex(told["pool"]))
 
@@ -144,3 +147,20 @@ def test_frames_are_signed_msgpack():
     ]:
         with pytest.raises(BadFrame, match=named):
             codec.decode(bad)
+
+
+def test_nixl_polls_on_though_its_wait_runs_out_early(monkeypatch):
+    """As when its thread is preempted. With a mock for NIXL, whose reads all take one more poll."""
+    nixl, ends = mock.MagicMock(), queue.Queue()
+    agent = nixl.nixlAgent.return_value
+    agent.getLocalMD.return_value = b""
+    statuses = itertools.cycle([nixl.NIXL_IN_PROG, nixl.NIXL_SUCCESS])
+    agent.getXferStatus = lambda _: next(statuses)
+    nixl.nixlXferDList = agent.createXferReq = agent.postXferReq = agent.releaseXferReq = lambda *_: None
+    monkeypatch.setitem(sys.modules, "nixl", SimpleNamespace(_bindings=nixl))
+    monkeypatch.setattr(nixl_backend, "_SLOWEST_POLL_SECONDS", 1e-9)
+    pool = SimpleNamespace(address=0, blocks=1, block_bytes=1, gpu=None)
+    reader = nixl_backend.NixlTransceiver(pool, "127.0.0.1", "reader", lambda *end: ends.put(end))
+    for _ in range(3000):
+        reader.start(read := Read(Peer("source", "127.0.0.1", 0, reader.description), [0], [0]))
+        assert ends.get(timeout=PATIENCE_SECONDS) == (read, None)
