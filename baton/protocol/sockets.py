@@ -23,7 +23,7 @@ _FRAMES_PER_TURN = 1024  # a busy socket must not starve the others
 _MAX_SOCKETS = 16384
 # Asked several times for each token, where pyzmq's attributes and enums would cost more than the call.
 _read_option: Any = zmq.Socket.get
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_EVENTS, _READABLE, _WRITABLE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
 # ZMQ closes a link that exceeds its limit, and does not say why. Below that, the codec can count the frame.
 _MAX_READ_BYTES = 2 * MAX_FRAME_BYTES
 
@@ -131,20 +131,23 @@ class SocketLoop:
     def dial(
         self, peer: Peer, port: int, on_readable: Callable[[zmq.Socket], None], max_frame_bytes: int = _MAX_READ_BYTES
     ) -> zmq.Socket:
-        """The link to a peer. Links that have long been idle, as those to dead peers are, make way for new ones."""
+        """The link to a peer. One that ZMQ has closed for good is replaced, and then long idle ones go too."""
         now = time.monotonic()
-        if (peer.id, port) in self._dialled:
-            link = self._dialled[peer.id, port][0]
-        else:
-            for address, (idle, used) in list(self._dialled.items()):
-                if now - used > _IDLE_LINK_SECONDS:
-                    self._poller.unregister(idle)
-                    del self._dialled[address], self._handlers[idle]
-                    idle.close()
+        link, _ = self._dialled.get((peer.id, port), (None, now))
+        if link is None or not _read_option(link, _EVENTS) & _WRITABLE:
+            for address, (other, used) in list(self._dialled.items()):
+                if other is link or now - used > _IDLE_LINK_SECONDS:
+                    del self._dialled[address]
+                    self.call_soon(self._close, other)  # its handler may be the caller
             link = connect(peer.host, port, self._link_key, peer.is_encrypted, max_frame_bytes)
             self.watch(link, on_readable)
         self._dialled[peer.id, port] = link, now
         return link
+
+    def _close(self, link: zmq.Socket) -> None:
+        self._poller.unregister(link)
+        del self._handlers[link]
+        link.close()
 
     def call_soon(self, function: Callable[..., None], *args: Any) -> None:
         self._calls.put((function, args))

@@ -81,18 +81,18 @@ def test_zmq_serves_no_block_outside_the_readers_lease(pair):
 
 
 @pytest.mark.parametrize("pair", ["zmq"], indirect=True)
-def test_a_link_that_zmq_has_closed_for_good_holds_up_no_other(pair):
+def test_a_link_that_zmq_has_closed_for_good_is_replaced_and_holds_up_no_other(pair):
     server, port = sockets.listen("127.0.0.1", b"")
     faulty = Peer("faulty", "127.0.0.1", 0, str(port).encode())
 
-    def a_read_has_ended():
+    def link_of_a_read():
         pair.transceiver.start(Read(faulty, [0], [0]))
-        return not pair.ends.empty()
+        return server.poll(50) and server.recv_multipart()[0]
 
     with server:
-        assert not a_read_has_ended() and server.poll(1000 * PATIENCE_SECONDS)
-        server.send_multipart([server.recv_multipart()[0], bytes(8 << 20)])  # more than any piece
-        wait_until(a_read_has_ended, "a read from it fails")
+        first = wait_until(link_of_a_read, "a read arrives")
+        server.send_multipart([first, bytes(8 << 20)])  # more than any piece
+        wait_until(lambda: link_of_a_read() not in (0, first), "a read arrives over a new link")
     read = pair.start([1], [1])
     while (end := pair.next_end())[0].source is faulty:
         assert "link to the source is closed" in end[1]
