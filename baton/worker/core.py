@@ -15,7 +15,7 @@ from baton.protocol.awake import AwakeTime
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Outcome
 from baton.worker.link_trials import LinkTrials
-from baton.worker.recorder import Recorder
+from baton.worker.recorder import Witness
 from baton.worker.registration import Registration, Reply
 
 MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
@@ -30,7 +30,7 @@ class WorkerCore:
         welcome: m.Welcome,
         outer_counts: Callable[[], dict[str, int]] = dict,
         trials: LinkTrials | None = None,
-        recorder: Recorder | None = None,
+        witness: Witness | None = None,
     ) -> None:
         """`outer_counts` are the fields of `Load` that only the process around it knows."""
         self.engine = engine
@@ -39,15 +39,14 @@ class WorkerCore:
         self._welcome = welcome
         self._outer_counts = outer_counts
         self._trials = trials
-        self._recorder = recorder
+        self._witness = witness or Witness()
         self._sessions: dict[str, Registration] = {}
         self._owners: dict[str, Registration] = {}  # of each request in the engine
         self._starting: set[str] = set()  # requests that it is to finish, and has not sampled for
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
         engine.tables.index.on_change = self._on_cache_change
-        if recorder:
-            generation.on_handoff = recorder.on_handoff
+        generation.on_handoff = self._witness.on_handoff
 
     def on_message(self, sender: str, message: m.Message, reply: Reply, now: float) -> None:
         if isinstance(message, m.LeaseMessage):
@@ -99,12 +98,10 @@ class WorkerCore:
         for job in self.engine.scheduler.admit():
             if job.state is State.RECEIVING:
                 self._owners[job.request.id].report.reserved.append((job.request.id, self.generation.on_admitted(job)))
-                if self._recorder:
-                    self._recorder.on_reservation(job)
+                self._witness.on_reservation(job)
 
     def apply(self, chunks: list[Chunk], results: list[list[Outcome]], now: float) -> None:
-        if self._recorder:
-            self._recorder.on_step(chunks, now)
+        self._witness.on_step(chunks, now)
         for offer in self.context.offer(chunks, now):
             self._owners[offer.request_id].report.offers.append(offer)
         for chunk in chunks if self._starting else ():
@@ -114,12 +111,11 @@ class WorkerCore:
         self.engine.apply(chunks, results)
 
     def send_reports(self) -> None:
-        if (recorder := self._recorder) and recorder.notes:
-            for note in recorder.notes:
-                if session := self._owners.get(note.request_id):
-                    session.report.notes.append(note)
-                    session.report.clock = recorder.now
-            recorder.notes.clear()
+        for note in self._witness.notes:
+            if session := self._owners.get(note.request_id):
+                session.report.notes.append(note)
+                session.report.clock = self._witness.now
+        self._witness.notes.clear()
         outcomes = self.engine.take_outcomes()
         for outcome in outcomes:
             if session := self._owners.get(outcome.request_id):
@@ -148,13 +144,12 @@ class WorkerCore:
             overlapped_steps=self.engine.overlapped_steps,
             queued_requests=self.engine.scheduler.queued,
             **self._outer_counts(),
-            **(self._recorder.counts() if self._recorder else {}),
+            **self._witness.counts(),
         )
 
     def _status(self, ping: m.Ping, session: Registration, now: float) -> m.Status:
         status = m.Status(ping.number, self.load(), session.reports, now)
-        if recorder := self._recorder:
-            status.timings, status.iterations = recorder.timings, recorder.last_iterations(ping.iterations)
+        self._witness.add_timings(status, ping.iterations)
         return status
 
     def _register(self, sender: str, session: Registration) -> None:
@@ -209,8 +204,7 @@ class WorkerCore:
             session.report.refused.append(Failure(request.id, str(error), error.status))
             return
         self._owners[request.id] = session
-        if self._recorder:
-            self._recorder.on_submission(order, now)
+        self._witness.on_submission(order, now)
         if not isinstance(order, m.Prefill):
             self._starting.add(request.id)
 
@@ -223,8 +217,7 @@ class WorkerCore:
     def _forget(self, request_id: str) -> None:
         self._owners.pop(request_id, None)
         self._starting.discard(request_id)
-        if self._recorder:
-            self._recorder.forget(request_id)
+        self._witness.forget(request_id)
 
     def _drop_session(self, sender: str) -> None:
         session = self._sessions.pop(sender)

@@ -11,11 +11,40 @@ from baton.gen_worker.phase import Handoff
 from baton.protocol import messages as m
 
 
-class Recorder:
-    def __init__(self, engine: Engine) -> None:
-        self.timings = m.Timings()
+class Witness:
+    """Is told what a worker does, and changes none of it. This one keeps nothing, as simulations want."""
+
+    def __init__(self) -> None:
         self.notes: list[m.Note] = []  # for the routers that own their requests
         self.now = -math.inf  # of the last event; a clock may read below zero
+
+    def counts(self) -> dict[str, int]:
+        """Its fields of `Load`."""
+        return {}
+
+    def add_timings(self, status: m.Status, iterations: int) -> None:
+        pass
+
+    def on_submission(self, order: m.Submission, now: float) -> None:
+        pass
+
+    def on_reservation(self, job: Job) -> None:
+        pass
+
+    def on_handoff(self, handoff: Handoff, has_kv: bool) -> None:
+        pass
+
+    def on_step(self, chunks: list[Chunk], now: float) -> None:
+        """Call it before the engine applies the step."""
+
+    def forget(self, request_id: str) -> None:
+        pass
+
+
+class Recorder(Witness):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.timings = m.Timings()
         self._engine = engine
         self._iterations: deque[m.Iteration] = deque(maxlen=m.MAX_ITERATIONS)
         self._step_began = 0.0
@@ -24,15 +53,14 @@ class Recorder:
         self._queried_tokens = self._hit_tokens = self._bytes_received = 0
 
     def counts(self) -> dict[str, int]:
-        """Its fields of `Load`."""
         return {
             "prefix_cache_queries": self._queried_tokens,
             "prefix_cache_hits": self._hit_tokens,
             "bytes_received": self._bytes_received,
         }
 
-    def last_iterations(self, count: int) -> list[m.Iteration]:
-        return list(islice(reversed(self._iterations), count))[::-1]
+    def add_timings(self, status: m.Status, iterations: int) -> None:
+        status.timings, status.iterations = self.timings, list(islice(reversed(self._iterations), iterations))[::-1]
 
     def on_submission(self, order: m.Submission, now: float) -> None:
         if isinstance(order, m.Reserve):
@@ -58,7 +86,6 @@ class Recorder:
         self._step_began = now
 
     def on_step(self, chunks: list[Chunk], now: float) -> None:
-        """Call it before the engine applies the step."""
         engine, began = self._engine, self._step_began
         self.now = self._step_began = now
         step = m.Iteration(engine.steps, began, now - began, len(engine.jobs), engine.scheduler.queued)
