@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
-import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -31,8 +30,9 @@ from baton.router.encodings import EmbeddingBody, EncoderBody, EncoderFormatter,
 from baton.router.exchange import BodyReader, UntilHangUp, error_response, name_request, run, stream
 from baton.router.fleet import Fleet
 from baton.router.generation import Deadline, generate
+from baton.router.observe.cluster_info import cluster_info
 from baton.router.observe.observer import Observer
-from baton.router.observe.routes import DASHBOARD, ObservingRoutes
+from baton.router.observe.routes import PAGE_PATHS, ObservingRoutes
 from baton.router.places import Place, Places
 from baton.router.responses import Formatter
 from baton.router.settings import Role, RouterSettings
@@ -106,7 +106,7 @@ class Router:
             exception_handlers={RequestError: self._refuse, HTTPException: error_response, 500: error_response},
         )
         if access.api_key:
-            self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join", DASHBOARD})
+            self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join", *PAGE_PATHS})
         if origins := access.cors_origins:
             self.app = CORSMiddleware(self.app, origins, ["GET", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)
 
@@ -137,38 +137,7 @@ class Router:
 
     async def _cluster_info(self, _: HttpRequest) -> Response:
         await self._fleet.refresh_loads()
-        lifecycle = self._fleet.lifecycle
-        sessions = sorted(self._fleet.roster.sessions.values(), key=lambda session: session.name)
-        workers = {
-            f"{role}_servers": [
-                {
-                    "name": session.name,
-                    "host": worker.peer.host,
-                    "port": worker.peer.port,
-                    "pid": worker.limits.pid,
-                    "transport": worker.limits.transport,
-                    "numerics_id": worker.limits.numerics_id,
-                    "is_encrypted": worker.peer.is_encrypted,
-                    "is_draining": worker.is_draining,
-                    "max_batch_size": worker.limits.max_batch_size,
-                    **msgspec.structs.asdict(session.load),
-                }
-                for session in sessions
-                if role in (worker := session.worker).roles
-            ]
-            for role in Role
-        }
-        router = {
-            "open_prompts": self.places.taken,
-            "queued_prompts": lifecycle.queued,
-            "paused_prompts": len(lifecycle.paused),
-            "failovers": lifecycle.failovers,
-            "moves": lifecycle.moves,
-            "refusals": self.observer.refusals[429],
-            "bad_frames": self._fleet.bad_frames,
-            "failed_links": self._fleet.roster.links.failed,
-        }
-        return JSONResponse({"is_ready": self.is_ready, "router": router, "current_workers": workers})
+        return JSONResponse({"is_ready": self.is_ready, **cluster_info(self._fleet, self.observer, self.places)})
 
     async def _join(self, codec: Codec, access: Access, http: HttpRequest) -> Response:
         """The cluster secret stands in for the API key here."""

@@ -37,6 +37,7 @@ def test_the_key_covers_every_route_but_health(guarded, monkeypatch):
         monkeypatch.setattr(guarded, "headers", headers)
         assert {guarded.http(path)[0] for path in gets} | {guarded.http(path, {})[0] for path in posts} == {401}
         assert guarded.http("/health")[0] == 200 and guarded.http("/join", b"")[0] == 404
+        assert guarded.http("/") == guarded.http("/dashboard") and "<script>" in guarded.http("/")[1]
     with pytest.raises(openai.AuthenticationError):
         guarded.client.with_options(api_key="wrong").models.list()
     monkeypatch.setattr(guarded, "headers", {"Authorization": f"bearer {KEY}"})

@@ -24,7 +24,7 @@ from baton.router.observe.records import record_of
 from baton.router.observe.timeline import WorkerClock
 from baton.router.places import Places
 
-DASHBOARD = "/dashboard"  # the page holds no data, and asks for the API key itself
+PAGE_PATHS = "/", "/dashboard"  # the page holds no data, and asks for the API key itself
 MAX_ROWS = 10_000  # of one answer, which the router's loop has to make
 _USUAL_ITERATIONS, _USUAL_REQUESTS = 100, 1000
 
@@ -65,7 +65,7 @@ class ObservingRoutes:
             Route("/perf_metrics", self._perf_metrics),
             Route("/request_stats", self._request_stats),
             Route("/iteration_stats", self._iteration_stats),
-            Route(DASHBOARD, self._dashboard),
+            *(Route(path, self._dashboard) for path in PAGE_PATHS),
         ]
 
     async def _metrics(self, _: HttpRequest) -> Response:
