@@ -15,6 +15,7 @@ from baton.errors import SetupError, first_line
 from baton.files import read_text
 
 MAX_DATA_BYTES = 1 << 30
+_EXCEL_HINT = re.compile(r'("?)sep=([,;\t|])\1(?=\r?\n)', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,10 @@ def read_csv(path: Path, columns: Sequence[str] | None = None) -> list[Row]:
     """With `columns`, every row has those, a header too. Otherwise the first row gives names and separator."""
     csv.field_size_limit(MAX_DATA_BYTES)
     text = read_text(path, MAX_DATA_BYTES)
+    if hint := _EXCEL_HINT.match(text):
+        text = text[hint.end() :]  # its line break stays, so lines keep their numbers
     header = "" if columns else text.lstrip().partition("\n")[0]
-    delimiter = max(",;\t", key=header.count)
+    delimiter = hint[2] if hint else max(",;\t", key=header.count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
     rows, line = [], 1
     try:

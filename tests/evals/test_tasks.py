@@ -98,9 +98,12 @@ def test_a_bad_row_of_the_users_own_is_named_too(tmp_path, row, problem):
         load(str(write_jsonl(tmp_path / "own.jsonl", [{"prompt": "fine"}, row])))
 
 
-@pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
-def test_the_users_csv_reads_like_their_jsonl(tmp_path, separator):
-    (tmp_path / "own.csv").write_text('\nQuestion|Answer|Max Tokens\n"2, 4,"|6|3\nHello||\n'.replace("|", separator))
+@pytest.mark.parametrize(
+    ("hint", "separator"), [("", ","), ("", ";"), ("", "\t"), ("", ", "), ("sep=;", ";"), ('"SEP=|"\r', "|")]
+)
+def test_the_users_csv_reads_like_their_jsonl(tmp_path, hint, separator):
+    table = '\nQuestion|Answer|Max Tokens\n"2, 4,"|6|3\nHello||\n'.replace("|", separator)
+    (tmp_path / "own.csv").write_text(hint + table)
     write_jsonl(tmp_path / "own.jsonl", [{"prompt": "2, 4,", "answer": 6, "max_tokens": 3}, {"prompt": "Hello"}])
     assert load(str(tmp_path / "own.csv")) == load(str(tmp_path / "own.jsonl"))
 
