@@ -43,7 +43,7 @@ def test_a_split_is_identical_on_every_task(plain, split, tmp_path, flags):
     targets = ["--url", f"plain={plain.url}", "--url", f"split={split.url}/v1/"]
     data = ["--tasks", f"{ALL_TASKS},smoke", "--data-dir", write_sets(tmp_path / "data")]
     ran = run("eval", tmp_path / "out", *targets, *data, *flags)
-    assert ran.code == 0, ran.printed
+    assert ran.code == 0 and ran.printed.endswith("PASSED\n"), ran.printed
     assert ran.printed.count("100% identical") == 8 and "not comparable with published" in ran.printed
     assert all(each["exact"]["is_required"] for each in ran.results["verdicts"] if each["target"] == "split")
     assert ran.verdict("split", "json_mode/xgrammar")["scores"]["schema_valid"]["samples"] == 1
@@ -55,6 +55,7 @@ def test_the_report_says_which_rows_and_keys_it_passed_over(plain, tmp_path):
     rows = [{"prompt": "a", "answer": "b", "max_tokens": 1}, {"prompt": "c", "anwser": "d", "max_tokens": 1}]
     ran = run("eval", tmp_path / "out", "--url", plain.url, "--tasks", write_jsonl(tmp_path / "own.jsonl", rows))
     assert "1 of 2 samples have a score" in ran.printed and "have no effect: anwser" in ran.printed
+    assert ran.code == 0 and "Nothing was compared" in ran.printed and "PASSED" not in ran.printed
 
 
 def test_likelihoods_are_those_of_transformers(tiny, plain, tmp_path):

@@ -35,10 +35,12 @@ def describe(tasks: list[Task], verdicts: list[Verdict]) -> str:
             )
     if any(verdict.statistical and verdict.statistical.weakness for verdict in verdicts):
         notes.append("A statistical test that cannot fail, or that a guess would pass, needs more samples.")
-    if not any(verdict.exact or verdict.statistical for verdict in verdicts):
-        notes.append("Nothing was compared: give a second target, or --reference.")
-    failing = list(dict.fromkeys(verdict.target for verdict in verdicts if not verdict.passed))
-    notes.append(f"FAILED: {', '.join(failing)}" if failing else "PASSED")
+    if failing := list(dict.fromkeys(verdict.target for verdict in verdicts if not verdict.passed)):
+        notes.append(f"FAILED: {', '.join(failing)}")
+    elif any(verdict.exact or verdict.statistical for verdict in verdicts):
+        notes.append("PASSED")
+    else:
+        notes.append("ANSWERED. Nothing was compared: give a second target, or --reference.")
     return "\n".join([table(rows, numeric=(2, 3, 4, 5)), "", *map(printable, notes)])
 
 
