@@ -26,6 +26,12 @@ Sees = Literal["earlier", "target", "source"]
 Matrix: TypeAlias = Any  # weights in the back end's own layout
 Rows: TypeAlias = Any  # activations, one row a token, in the back end's own form
 Move = Callable[[torch.Tensor, torch.Tensor], None]  # reads the first [rows, width], and fills the second
+_OVERRUN_FLOATS = 64
+
+
+def empty_logits(rows: int, width: int, device: torch.device) -> torch.Tensor:
+    """Rows that `Kernels.sample` may read: a vector load can run past the last."""
+    return torch.empty(rows * width + _OVERRUN_FLOATS, device=device)[: rows * width].view(rows, width)
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from baton.engine.backends import open_kernels
 from baton.engine.settings import EngineSettings
 from baton.engine.shard import Copies, Shard, StartedPass
 from baton.errors import SetupError, first_line
-from baton.kernels.interface import Span
+from baton.kernels.interface import Span, empty_logits
 from baton.ranks import orders as o
 from baton.ranks.follower import BLAME_SECONDS
 from baton.ranks.links import LinkBroken, Links
@@ -23,7 +23,6 @@ from baton.ranks.rank import Rank
 from baton.ranks.remote import RemoteRank
 
 _POLL_SECONDS = 0.05
-_OVERRUN_FLOATS = 64  # a vector load may run past the last row of logits
 
 Answer = TypeVar("Answer")
 
@@ -60,9 +59,7 @@ class Leader(Rank):
             for loaded in self.answers():
                 self.digests |= loaded.digests
             self._connect()
-        size = self.max_logit_rows * self.config.output_width
-        memory = torch.empty(size + _OVERRUN_FLOATS, device=self.cache.data.device)
-        self._logits = memory[:size].view(self.max_logit_rows, -1)
+        self._logits = empty_logits(self.max_logit_rows, self.config.output_width, self.cache.data.device)
 
     def warm_up(self, num_tokens: int) -> None:
         self._tell_all(o.WarmUp(num_tokens))

@@ -15,10 +15,9 @@ from baton.engine.job import Job, Sequence, State
 from baton.engine.settings import EngineSettings, Parallel
 from baton.engine.shard import Copies, Shard
 from baton.engine.spans import batches_of, trial_spans, with_table
-from baton.kernels.interface import Span
+from baton.kernels.interface import Span, empty_logits
 from baton.models.config import read_model_config
 
-_OVERRUN_FLOATS = 64  # a vector load may run past the last row of logits
 _HORIZON_TOKENS = 64  # catching up is reckoned to serve at most so many guesses; an answer may end at any time
 
 
@@ -49,9 +48,9 @@ class ModelDrafter(Drafter):
         self._free = list(reversed(range(own.num_blocks)))
         self._held: dict[Sequence, _Held] = {}
         self._times: PassTimes
-        size = own.max_batch_size * target.config.vocab_size
-        memory = target.kernels.place(torch.full([size + _OVERRUN_FLOATS], -torch.inf))
-        self._logits = memory[:size].view(own.max_batch_size, -1)  # as wide as the target's, whose padding may differ
+        # As wide as the target's, whose padding may differ.
+        self._logits = empty_logits(own.max_batch_size, target.config.vocab_size, target.cache.data.device)
+        self._logits.fill_(-torch.inf)
 
     def warm_up(self, measures: bool) -> None:
         def run(rows: int) -> None:

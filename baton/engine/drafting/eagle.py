@@ -17,12 +17,11 @@ from baton.engine.drafting.payoff import PassTimes
 from baton.engine.settings import EngineSettings
 from baton.engine.shard import Copies, Shard
 from baton.engine.spans import with_table
-from baton.kernels.interface import Draw, KVCache, Span
+from baton.kernels.interface import Draw, KVCache, Span, empty_logits
 from baton.models.checkpoint import Checkpoint
 from baton.models.eagle import EagleHead, HeadWeights
 from baton.models.eagle_config import read_eagle_config
 
-_OVERRUN_FLOATS = 64  # a vector load may run past the last row of logits
 
 
 class EagleDrafter(Drafter):
@@ -51,8 +50,8 @@ class EagleDrafter(Drafter):
         self._forward = kernels.prepare(
             partial(head.forward, cache=self.cache, states=self._states, pairs=pairs), rows, self._seats
         )
-        memory = kernels.place(torch.full([self._seats * vocab_size + _OVERRUN_FLOATS], -torch.inf))
-        self._logits = memory[:-_OVERRUN_FLOATS].view(self._seats, vocab_size)  # only its own tokens' are written
+        self._logits = empty_logits(self._seats, vocab_size, self.cache.data.device)
+        self._logits.fill_(-torch.inf)  # only its own tokens' are written
         self._reached: WeakKeyDictionary[Draft, tuple[int, torch.Tensor]] = WeakKeyDictionary()  # a slot, and its state
         self._guessed_for: set[Chunk] = set()  # their first slot is written already
         self._times: PassTimes

@@ -18,8 +18,8 @@ from baton.kernels.cpu.recorder import Recorder, Relay
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
 from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.threads import Team
-from baton.kernels.cpu.vectors import DTYPE_TAGS, LANES
-from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Rows, Span
+from baton.kernels.cpu.vectors import DTYPE_TAGS
+from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Rows, Span, empty_logits
 from baton.kernels.kv_layout import KVLayout
 from baton.kernels.plain_memory import PlainMemory
 from baton.shared_memory import SharedFile, can_share
@@ -101,8 +101,7 @@ class CpuKernels(PlainMemory):
         return run
 
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
-        size = len(rows) * logits.shape[1]
-        copies = torch.empty(size + LANES)[:size].view(len(rows), -1)  # a vector load may run past the last row
+        copies = empty_logits(len(rows), logits.shape[1], logits.device)
         return torch.index_select(logits, 0, torch.tensor(rows), out=copies)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
