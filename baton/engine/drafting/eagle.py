@@ -23,7 +23,6 @@ from baton.models.eagle import EagleHead, HeadWeights
 from baton.models.eagle_config import read_eagle_config
 
 
-
 class EagleDrafter(Drafter):
     cache: KVCache
 
