@@ -1,4 +1,4 @@
-# A cluster that stays responsive under more load than it can serve. docs/routing.md explains the keys.
+# A cluster that stays responsive under more load than it can serve. docs/operating.md explains the keys.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_queue_seconds: 1
 request_timeout: 120

@@ -1,4 +1,4 @@
-# One context worker and one generation worker as Ray actors, behind Ray Serve. docs/ray.md explains the keys.
+# One context worker and one generation worker as Ray actors, behind Ray Serve. docs/deployment.md explains the keys.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 launcher: ray
 hostname: localhost

@@ -1,4 +1,4 @@
-# Ray Serve's own format, for `serve deploy`, or as the serveConfigV2 of a KubeRay RayService. See docs/ray.md.
+# Ray Serve's own format, for `serve deploy`, or as the serveConfigV2 of a KubeRay RayService. See docs/deployment.md.
 proxy_location: HeadOnly
 http_options:
   host: 127.0.0.1  # beyond loopback, give every node BATON_API_KEY

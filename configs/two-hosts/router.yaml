@@ -1,4 +1,4 @@
-# Without Ray, on host A (10.0.0.1): the router and a context worker. docs/two-hosts.md has the commands.
+# Without Ray, on host A (10.0.0.1): the router and a context worker. docs/deployment.md has the commands.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 hostname: localhost  # of the router's HTTP port
 port: 8000

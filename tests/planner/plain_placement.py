@@ -1,4 +1,4 @@
-"""The rules of docs/routing.md, worker by worker and with no index: what `Placement` has to decide."""
+"""The rules of routing, worker by worker and with no index: what `Placement` has to decide."""
 
 from baton.router.settings import Role
 

@@ -48,7 +48,7 @@ def pairs_covered():
 
 def test_the_cases_cover_every_pair_and_the_docs_say_so():
     assert set(map(frozenset, itertools.combinations(FEATURES, 2))) <= pairs_covered()
-    page = (Path(__file__).parents[2] / "docs" / "speculation.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "numerics.md").read_text()
     rows = [line.strip("| ").split(" | ") for line in page.splitlines() if re.match(r"\| \d+\. ", line)]
     assert [row[0].partition(". ")[2].replace("`", "") for row in rows] == FEATURES
     for row, feature in zip(rows, FEATURES, strict=True):
