@@ -2,9 +2,10 @@
 
 import hashlib
 import hmac
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.errors import RequestError
@@ -12,7 +13,15 @@ from baton.router.exchange import error_response
 
 
 class RequireApiKey:
-    def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str], name: str = "API key") -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        key: str,
+        open_paths: Collection[str],
+        name: str = "API key",
+        refuse: Callable[[HttpRequest, Exception], Awaitable[Response]] = error_response,
+    ) -> None:
+        self._refuse = refuse
         self._name = name
         self._app = app
         self._digest = hashlib.sha256(key.encode()).digest()
@@ -23,7 +32,7 @@ class RequireApiKey:
             await self._app(scope, receive, send)
             return
         problem = f"the {self._name} is missing or wrong; send it as `Authorization: Bearer KEY`"
-        refusal = await error_response(HttpRequest(scope), RequestError(problem, None, 401, "invalid_api_key"))
+        refusal = await self._refuse(HttpRequest(scope), RequestError(problem, None, 401, "invalid_api_key"))
         await refusal(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:

@@ -106,7 +106,7 @@ class Router:
             exception_handlers={RequestError: self._refuse, HTTPException: error_response, 500: error_response},
         )
         if access.api_key:
-            self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join", *PAGE_PATHS})
+            self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join", *PAGE_PATHS}, refuse=self._refuse)
         if origins := access.cors_origins:
             self.app = CORSMiddleware(self.app, origins, ["GET", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)
 

@@ -17,6 +17,7 @@ from baton.protocol.codec import MAX_FRAME_BYTES, Codec
 from baton.protocol.messages import Hello, Locate, Welcome
 from baton.router import places
 from tests.cluster.test_commands import assert_one_line, run
+from tests.operating.calls import Metrics
 from tests.support.requests import EXACT, bits
 from tests.support.servers import Server, frozen, wait_until
 
@@ -42,6 +43,7 @@ def test_the_key_covers_every_route_but_health(guarded, monkeypatch):
         guarded.client.with_options(api_key="wrong").models.list()
     monkeypatch.setattr(guarded, "headers", {"Authorization": f"bearer {KEY}"})
     assert guarded.http("/version")[0] == 200
+    assert Metrics(guarded)("refusals_total", status="401") == 4 * len(gets + posts) + 1
 
 
 def test_no_key_or_prompt_shows_in_a_log_or_a_command_line(guarded):
