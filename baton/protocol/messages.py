@@ -171,9 +171,9 @@ class Load(Struct):
     pauses: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
-    overlapped_steps: int = 0
+    overlapped_steps: int = 0  # planned while the one before ran
     bad_frames: int = 0
-    closed_links: int = 0
+    closed_links: int = 0  # connections to its port that have ended
     queued_requests: int = 0
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0

@@ -1,6 +1,7 @@
 """ZMQ sockets with the cluster's options, and a loop for the one thread that owns some."""
 
 import ipaddress
+import logging
 import math
 import os
 import queue
@@ -18,6 +19,9 @@ from baton.protocol.codec import MAX_FRAME_BYTES
 from baton.protocol.messages import Peer
 from baton.protocol.network import allowed_ports
 
+_log = logging.getLogger(__name__)
+
+CLOSED_FOR_GOOD = "is closed: the peer refused the handshake or sent too large a frame"
 _IDLE_LINK_SECONDS = 300.0
 _FRAMES_PER_TURN = 1024  # a busy socket must not starve the others
 _MAX_SOCKETS = 16384
@@ -104,6 +108,11 @@ def is_readable(link: zmq.Socket) -> bool:
     return bool(_read_option(link, _EVENTS) & _READABLE)
 
 
+def is_closed_for_good(link: zmq.Socket) -> bool:
+    """A link that is merely down stays writable, since ZMQ will connect it again."""
+    return link.closed or not _read_option(link, _EVENTS) & _WRITABLE
+
+
 def waiting_messages(link: zmq.Socket) -> Iterator[list[bytes]]:
     for _ in range(_FRAMES_PER_TURN):
         if not is_readable(link):
@@ -134,7 +143,9 @@ class SocketLoop:
         """The link to a peer. One that ZMQ has closed for good is replaced, and then long idle ones go too."""
         now = time.monotonic()
         link, _ = self._dialled.get((peer.id, port), (None, now))
-        if link is None or not _read_option(link, _EVENTS) & _WRITABLE:
+        if link is None or is_closed_for_good(link):
+            if link is not None:
+                _log.warning("the link to %s:%d %s; dialling again", peer.host, port, CLOSED_FOR_GOOD)
             for address, (other, used) in list(self._dialled.items()):
                 if other is link or now - used > _IDLE_LINK_SECONDS:
                     del self._dialled[address]

@@ -18,6 +18,8 @@ from baton.transfer.interface import Cut, MayRead, OnReadEnd, Read
 _PIECE_BYTES = 2 << 20  # one piece is copied into the pool while the next is on the wire
 _PIECES_AHEAD = 32  # of one read. A GPU's pool is copied to be sent, so this bounds the source's host memory
 _MAX_HEADER_BYTES = 4096
+_LINK_CHECK_SECONDS = 0.2  # a link that ZMQ closes wakes no poll
+_LINK_IS_CLOSED = f"the link to the source {sockets.CLOSED_FOR_GOOD}"
 
 
 class ZmqTransceiver:
@@ -33,6 +35,7 @@ class ZmqTransceiver:
         self._pieces: dict[int, tuple[Read, range]] = {}  # asked for, with the blocks that each goes to
         self._awaited: dict[Read, set[int]] = {}
         self._unasked: dict[Read, Iterator[tuple[int, int, int]]] = {}
+        self._links: dict[Read, zmq.Socket] = {}
         self._loop = sockets.SocketLoop(codec.link_key)
         server, port = sockets.listen(host, codec.link_key, _MAX_HEADER_BYTES)
         self._loop.watch(server, self._serve)
@@ -47,7 +50,9 @@ class ZmqTransceiver:
 
     def _run(self) -> None:
         while True:
-            self._loop.turn(None)
+            self._loop.turn(_LINK_CHECK_SECONDS if self._links else None)
+            for read in [read for read, link in self._links.items() if sockets.is_closed_for_good(link)]:
+                self._end(read, _LINK_IS_CLOSED)
 
     def _begin(self, read: Read) -> None:
         largest = max(self._pool.block_bytes, read.cut.source.block_bytes if read.cut else 0)
@@ -65,6 +70,7 @@ class ZmqTransceiver:
         except (OSError, ValueError, zmq.ZMQError) as error:
             self._end(read, first_line(error))
             return
+        self._links.setdefault(read, link)  # if that one is replaced, what was asked over it is lost
         box = read.cut.source if read.cut else None
         for source, target, count in runs:
             number = next(self._numbers)
@@ -73,7 +79,7 @@ class ZmqTransceiver:
             try:
                 link.send(self._codec.encode(ReadBlocks(number, read.source.id, read.lease, source, count, box)))
             except zmq.Again:
-                self._end(read, "the link to the source is closed: it refused the handshake or sent too large a frame")
+                self._end(read, _LINK_IS_CLOSED)
                 return
 
     def _serve(self, server: zmq.Socket) -> None:
@@ -135,6 +141,7 @@ class ZmqTransceiver:
         """Pieces that arrive after this match nothing, and are dropped."""
         if read in self._awaited:
             del self._unasked[read]
+            self._links.pop(read, None)
             for number in self._awaited.pop(read):
                 del self._pieces[number]
             self._on_end(read, error)

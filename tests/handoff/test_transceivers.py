@@ -21,7 +21,7 @@ from baton.transfer import nixl_backend
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
 from tests.handoff.source import POOL_SHAPE, SECRET
-from tests.support.servers import PATIENCE_SECONDS, frozen, wait_until
+from tests.support.servers import PATIENCE_SECONDS, frozen
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="NIXL is Linux only")
 NIXL, NIXL_OVER_TCP = pytest.param("nixl", marks=linux), pytest.param("nixl over tcp", marks=linux)
@@ -81,22 +81,20 @@ def test_zmq_serves_no_block_outside_the_readers_lease(pair):
 
 
 @pytest.mark.parametrize("pair", ["zmq"], indirect=True)
-def test_a_link_that_zmq_has_closed_for_good_is_replaced_and_holds_up_no_other(pair):
+def test_a_link_that_zmq_closes_for_good_fails_its_reads_and_is_replaced(pair, caplog):
     server, port = sockets.listen("127.0.0.1", b"")
-    faulty = Peer("faulty", "127.0.0.1", 0, str(port).encode())
-
-    def link_of_a_read():
-        pair.transceiver.start(Read(faulty, [0], [0]))
-        return server.poll(50) and server.recv_multipart()[0]
-
+    faulty, links = Peer("faulty", "127.0.0.1", 0, str(port).encode()), set()
     with server:
-        first = wait_until(link_of_a_read, "a read arrives")
-        server.send_multipart([first, bytes(8 << 20)])  # more than any piece
-        wait_until(lambda: link_of_a_read() not in (0, first), "a read arrives over a new link")
+        for _ in range(3):
+            pair.transceiver.start(read := Read(faulty, [0], [0]))
+            assert server.poll(1000 * PATIENCE_SECONDS)
+            links.add(link := server.recv_multipart()[0])
+            server.send_multipart([link, bytes(8 << 20)])  # more than any piece
+            ended, error = pair.next_end()
+            assert ended is read and "too large a frame" in error
+    assert len(links) == 3 and caplog.text.count("dialling again") == 2
     read = pair.start([1], [1])
-    while (end := pair.next_end())[0].source is faulty:
-        assert "link to the source is closed" in end[1]
-    assert end == (read, None) and (pair.pool[1] == 2).all()
+    assert pair.next_end() == (read, None) and (pair.pool[1] == 2).all()
 
 
 @pytest.mark.parametrize("pair", ["zmq", NIXL_OVER_TCP], indirect=True)
