@@ -49,6 +49,7 @@ def test_a_stream_outlives_its_worker_and_the_worker_is_restarted(tiny, plain, t
 
         (successor,) = wait_until(lambda: server.workers("generation"), "the worker is back")
         assert successor["pid"] != victim["pid"]
+        before = server.total("blocks_received")  # the stream has moved back, if it lasted until the restart
         server.complete(prompt="again", ignore_eos=True)
-        assert server.total("blocks_received") == 1
+        assert server.total("blocks_received") == before + 1
         assert json.loads(server.http("/cluster_info")[1])["is_ready"]
