@@ -2,7 +2,9 @@
 
 import socket
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import huggingface_hub.constants
 import yaml
 
 from baton.cli.disaggregated import read_file
@@ -10,7 +12,6 @@ from baton.cluster.plan import plan_only
 from baton.cluster.sections import Section
 from baton.cluster.summary import describe_plan
 from baton.errors import SetupError
-from baton.models import locate
 from tests.fuzz.mutations import ODD, damage, fuzz, mutate
 
 RARE = """
@@ -39,13 +40,13 @@ def known_keys(section=Section):
 
 
 def test_cluster_files(tiny, registered, tmp_path, monkeypatch):
-    def no_hub(kind, name, *_):
-        raise SetupError(f"{kind} {name!r} is not on the hub")
+    looked_up = set()
 
     def no_dns(host, *args, look_up=socket.getaddrinfo, **options):
+        looked_up.add(host)
         return look_up(host, *args, **options | ({} if host == "localhost" else {"flags": socket.AI_NUMERICHOST}))
 
-    monkeypatch.setattr(locate, "_download", no_hub)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)  # or each odd name waits out its retries
     monkeypatch.setattr(socket, "getaddrinfo", no_dns)
     monkeypatch.chdir(tmp_path)
     for name, target in {"tiny": tiny, "adapter": registered["prompt_adapters"]["pirate"]}.items():
@@ -70,3 +71,4 @@ def test_cluster_files(tiny, registered, tmp_path, monkeypatch):
         return "planned"
 
     assert fuzz(400, make, check).keys() == {"planned", "refused"}
+    assert urlsplit(huggingface_hub.constants.ENDPOINT).hostname not in looked_up
