@@ -119,7 +119,7 @@ class SchedulerConfig(Section):
     no_effect = trtllm_keys.SCHEDULER_NO_EFFECT
     capacity_scheduler_policy: Annotated[
         Literal["guaranteed_no_evict", "max_utilization"], BeforeValidator(as_name)
-    ] = "guaranteed_no_evict"
+    ] = "max_utilization"
 
 
 class RouterConfig(Section):

@@ -295,7 +295,9 @@ def _engine_settings(
     layout, cache = agreed.layout, worker.kv_cache_config
     max_batch_size, max_num_tokens = batch_limits(worker)
     max_seq_len = min(worker.max_seq_len or model.max_positions, model.max_positions)
-    useful_tokens = cache.max_tokens or max_batch_size * layout.stretches_for(max_seq_len) * layout.tokens_per_block
+    # The pool is the prefix cache too, so a smaller batch or a shorter max_seq_len does not shrink it.
+    window_tokens = layout.stretches_for(model.max_positions) * layout.tokens_per_block
+    useful_tokens = cache.max_tokens or max(max_batch_size, DEFAULT_MAX_BATCH_SIZE) * window_tokens
     useful_blocks = layout.stretches_for(useful_tokens) * layout.groups
     table_rows = worker.max_prompt_embedding_table_size
     return EngineSettings(

@@ -54,7 +54,8 @@ def describe_plan(plan: Plan) -> str:
         if is_encoder:
             continue
         pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
-        rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}"))
+        shared = ", less while others need the memory" if engine.device.gpu is None else ""
+        rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}{shared}"))
         if Role.GENERATION in worker.roles:
             rows.append(("", _decoding(engine, settings.threads)))
         longest = engine.longest_request(layout)

@@ -45,11 +45,16 @@ class Reservation:
 
     def grow_to(self, size: int) -> bool:
         extra = max(0, size - self.size)
-        if self._pool.reserved + extra > self._pool.total:
+        if extra and not self._pool._has_room(extra, is_alone=len(self._pool._reservations) == 1):
             return False
         self._pool.reserved += extra
         self.size += extra
         return True
+
+    def shrink_to(self, size: int) -> None:
+        spare = max(0, self.size - size)
+        self._pool.reserved -= spare
+        self.size -= spare
 
     def hold(self, holder: Holder) -> None:
         assert self.holders and holder not in self.holders
@@ -66,10 +71,10 @@ class BlockPool:
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.limit = total  # lower while the host's memory is shared; only a request that is alone may go beyond it
         self.reserved = 0  # never less than the blocks held, so `take` cannot fail within a reservation
         self.on_evict: Callable[[int], None] = lambda block: None
         self.cached: set[int] = set()
-        self.is_memory_short = False  # then cached blocks are evicted before new memory is touched
         self._references: Counter[int] = Counter()
         self._pins: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by no one; oldest first
@@ -77,9 +82,14 @@ class BlockPool:
         self._first_unused = 0
         self._reservations: set[Reservation] = set()
 
+    @property
+    def touched(self) -> int:
+        """Blocks that have ever been used. On a CPU the others take no memory."""
+        return self._first_unused
+
     def reserve(self, size: int, pins: Collection[int] = ()) -> Reservation | None:
         """`size` includes the cached blocks in `pins`."""
-        if self.reserved + size - sum(block in self._pins for block in pins) > self.total:
+        if not self._has_room(size - sum(block in self._pins for block in pins), is_alone=not self._reservations):
             return None
         self.reserved += size
         reservation = Reservation(self, size)
@@ -92,7 +102,7 @@ class BlockPool:
         """The lowest free block, so that memory already touched is used again and neighbours stay together."""
         if self._free:
             block = heapq.heappop(self._free)
-        elif self._first_unused < self.total and not (self.is_memory_short and self._idle):
+        elif self._first_unused < (self.limit if self._idle else self.total):
             block = self._first_unused
             self._first_unused += 1
         else:
@@ -104,8 +114,7 @@ class BlockPool:
 
     def unused_among_next(self, count: int) -> range:
         """The blocks that this many calls of `take` would use for the first time."""
-        count -= len(self._free) + len(self._idle) * self.is_memory_short
-        return range(self._first_unused, min(self.total, self._first_unused + count))
+        return range(self._first_unused, min(self.limit, self._first_unused + count - len(self._free)))
 
     def share(self, block: int) -> None:
         if block != NO_BLOCK:
@@ -150,6 +159,9 @@ class BlockPool:
         assert self._pins == Counter(block for reservation in self._reservations for block in reservation.pinned)
         counted_twice = self._pins.total() - len(self._pins)
         assert self.reserved == sum(reservation.size for reservation in self._reservations) - counted_twice
+
+    def _has_room(self, extra: int, is_alone: bool) -> bool:
+        return self.reserved + extra <= (self.total if is_alone else self.limit)
 
     def _pin(self, block: int) -> None:
         self.share(block)

@@ -94,6 +94,7 @@ class Engine:
         elif job and not job.beams:
             for sequence in [sequence for sequence in job.sequences if sequence.choice == choice]:
                 self._end_sequence(job, sequence)
+            self._release_ended(job)
 
     def expect_pull(self, job: Job) -> None:
         """Gets memory ready while the other worker prefills: first writes to it would double the handoff's time."""
@@ -112,6 +113,7 @@ class Engine:
             job.move_to(State.RUNNING)
             job.has_begun = True
             self.tables.advance(job, job.lead, job.context_tokens)
+            self.scheduler.release_ended(job, [])  # those that ended with their first token
             if beam_step:
                 self._on_beam_step(job, job.lead, beam_step)
         else:
@@ -149,6 +151,8 @@ class Engine:
             if job.state is not State.DONE and (not chunk.is_ahead or chunk.sequence in job.sequences):
                 self.tables.advance(job, chunk.sequence, chunk.end)
                 self._apply_chunk(chunk, outcomes)
+        for job in dict.fromkeys(chunk.job for chunk in chunks if chunk.job.ended):
+            self._release_ended(job)
         if not self.jobs:
             self.pool.audit_counts()
 
@@ -224,6 +228,13 @@ class Engine:
         else:
             job.sequences.remove(sequence)
             job.ended.append(sequence)
+
+    def _release_ended(self, job: Job) -> None:
+        if job.state is State.WAITING:
+            job.ended.clear()
+        elif job.state is not State.DONE:
+            stepping = {chunk.sequence for chunks in self._under_way for chunk in chunks}
+            self.scheduler.release_ended(job, [sequence for sequence in job.ended if sequence not in stepping])
 
     def _end(self, job: Job) -> None:
         del self.jobs[job.request.id]

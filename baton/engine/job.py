@@ -58,7 +58,7 @@ class Job:
     priority: Priority = Priority.NORMAL
     context_tokens: int = 0  # that its context phase covers: the prompt, and the tokens so far of a lone choice
     sequences: list[Sequence] = field(default_factory=list)  # that have not ended
-    ended: list[Sequence] = field(default_factory=list)
+    ended: list[Sequence] = field(default_factory=list)  # and still hold blocks, which a running step may write to
     trunk: Sequence | None = None  # computes the prompt for several sequences, which then fork from it
     state: State = State.WAITING
     reservation: Reservation = field(init=False)  # from admission on
@@ -97,8 +97,10 @@ class Job:
 
     @property
     def width(self) -> int:
-        """The most sequences that can have KV of their own."""
-        return 1 if self.phase is Phase.CONTEXT else self.request.params.beam_width or self.request.params.n
+        """The most sequences that can still have KV of their own."""
+        if self.phase is Phase.CONTEXT:
+            return 1
+        return self.request.params.beam_width or len(self.sequences) + len(self.ended)
 
     @property
     def most_tokens(self) -> int:

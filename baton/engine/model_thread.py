@@ -27,15 +27,14 @@ class ModelThread:
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._thread.start()
 
-    def feed(self, engine: Engine) -> bool:
-        """Hands over all that can be planned now. Returns whether there was any."""
+    def feed(self, engine: Engine) -> None:
+        """Hands over all that can be planned now."""
         steps = []
         while chunks := engine.plan():
             steps.append(self._runner.step_of(chunks))
         if steps or (self._stages > 1 and engine.steps > self._told_applied):
             self._told_applied = engine.steps
             self._inbox.put((steps, engine.steps))
-        return bool(steps)
 
     def close(self) -> None:
         self._inbox.put(None)

@@ -18,7 +18,7 @@ BORROWED_TOKENS = 64  # of a step that has decodes, the most that goes to the ot
 
 
 class Scheduler:
-    """Admission reserves all that a job can need or, where the settings overcommit, what it needs now."""
+    """Admission reserves what a job needs now or, unless the settings overcommit, all that it can need."""
 
     def __init__(self, tables: BlockTables, settings: EngineSettings) -> None:
         self.pauses = 0
@@ -57,8 +57,8 @@ class Scheduler:
 
     def plan(self) -> list[Chunk]:
         """Decodes get their token first, and prefill chunks fill the rest of the budget."""
-        # The last job admitted may have more sequences than there were seats. They take turns.
-        work = [(job, s) for job in self._runnable() for s in job.active if s.computed < len(s.tokens)][: self._seats]
+        work = [(job, s) for job in self._runnable() for s in self._in_turn(job) if s.computed < len(s.tokens)]
+        del work[self._seats :]
         work.sort(key=lambda pair: _DECODE if len(pair[1].tokens) - pair[1].computed == 1 else pair[0].priority)
         if self._stages > 1:
             work = self._share_of_one_stage(work)
@@ -112,6 +112,12 @@ class Scheduler:
         self._make_room_for_drafts(chunks, min(self._max_num_tokens - len(chunks), SCORED_ROWS))
         return chunks
 
+    def _in_turn(self, job: Job) -> list[Sequence]:
+        """The last job admitted may have more sequences than there were seats. Its shortest ones go first."""
+        if self._seats_taken <= self._seats:
+            return job.active
+        return sorted(job.active, key=lambda sequence: len(sequence.tokens))
+
     def _make_room_for_drafts(self, chunks: list[Chunk], rows: int) -> None:
         """From what prefills have left of the step. No job is paused for a draft."""
         decodes = [chunk for chunk in chunks if chunk.is_decode] if self._max_draft_tokens else []
@@ -127,6 +133,18 @@ class Scheduler:
             return False
         longest = max(end, *(len(other.tokens) for other in job.sequences)) if self._overcommits else 0
         return not longest or job.reservation.grow_to(self._tables.blocks_needed(job, longest))
+
+    def release_ended(self, job: Job, ended: list[Sequence]) -> None:
+        """Frees the seats and blocks of choices that have ended, and that no running step writes to."""
+        self._tables.leave_in_cache(job, ended)
+        for sequence in ended:
+            job.ended.remove(sequence)
+            if sequence.blocks:  # it has none before it forks from the trunk
+                job.reservation.drop_table(sequence.blocks)
+        held_tokens = max(map(self._tables.tokens_held, [*job.active, *job.ended]))
+        job.reservation.shrink_to(self._tables.blocks_needed(job, max(held_tokens, self._tokens_to_hold(job))))
+        self._seats_taken -= self._admitted[job] - job.width
+        self._admitted[job] = job.width
 
     def start_over(self, job: Job) -> None:
         """It goes first in line, to be computed in fresh blocks: a read may still hit the old ones."""
@@ -189,5 +207,5 @@ class Scheduler:
     def _evict(self, job: Job) -> None:
         self._seats_taken -= self._admitted.pop(job)
         self._short_of_room.discard(job)
-        self._tables.leave_in_cache(job)
+        self._tables.leave_in_cache(job, [*job.active, *job.ended])
         job.reservation.release(Holder.JOB)

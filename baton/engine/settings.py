@@ -63,7 +63,7 @@ class EngineSettings:
     max_seq_len: int
     max_batch_size: int
     max_num_tokens: int
-    overcommits: bool = False  # MAX_UTILIZATION
+    overcommits: bool = True  # MAX_UTILIZATION
     reuses_blocks: bool = True
     reuses_partial_blocks: bool = True
     max_cached_prompts: int | None = None

@@ -24,6 +24,10 @@ class BlockTables:
     def blocks_needed(self, job: Job, tokens: int) -> int:
         return self._layout.blocks_needed(tokens, self._settings.max_num_tokens, job.width, len(job.request.prompt))
 
+    def tokens_held(self, sequence: Sequence) -> int:
+        """How many tokens its block table has room for."""
+        return len(sequence.blocks) // self._layout.groups * self._size
+
     def reserve(self, job: Job, tokens: int) -> bool:
         """Finds room for sequences of this length, less what running jobs already hold of the same prompt."""
         found = self._find(job)
@@ -87,12 +91,12 @@ class BlockTables:
         child.blocks = job.reservation.new_table(parent.blocks)
         child.computed, child.keys = parent.computed, list(parent.keys)
 
-    def leave_in_cache(self, job: Job) -> None:
-        """Caches all that a job has computed, each sequence's partial last block too. It will write no more."""
+    def leave_in_cache(self, job: Job, sequences: list[Sequence]) -> None:
+        """Caches all that these sequences have computed, each one's partial last block too. They write no more."""
         if not (self._settings.reuses_blocks and job.is_cacheable):
             return
         keys = []
-        for sequence in [*job.active, *job.ended]:
+        for sequence in sequences:
             whole = sequence.computed // self._size
             self._publish(job, sequence, 0, whole)
             keys += sequence.keys[1 : whole + 1]

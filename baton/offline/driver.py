@@ -44,7 +44,7 @@ class Driver:
         # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
         grammars = GrammarThreads(GrammarCompiler(tokenizer), lambda _: calls.put(lambda: None))
         self.engine = Engine(settings, self.runner, grammars.compile)
-        self._memory = MemoryWatch(self.engine.pool, settings.device.gpu is None)
+        self._memory = MemoryWatch(self.engine.pool, self.engine.layout.block_bytes, settings.device.gpu is None)
         self._pid = os.getpid()
         self._runs: dict[str, Run] = {}
         self._unloads = False
@@ -78,7 +78,7 @@ class Driver:
             self._drop_model()
 
     def _drop_model(self) -> None:
-        for name in ("engine", "runner"):
+        for name in ("engine", "runner", "_memory"):
             vars(self).pop(name, None)
 
     def _stop(self, reason: RequestError) -> None:
@@ -94,9 +94,9 @@ class Driver:
         try:
             while not self._stopped:
                 self._take_calls(wait=True)
+                self._memory.look()
                 self.engine.scheduler.admit()
-                if model.feed(self.engine):
-                    self._memory.look()
+                model.feed(self.engine)
         except Exception as error:
             _log.exception("the engine failed")
             self._stop(RequestError(f"the engine failed: {first_line(error)}", status=500))

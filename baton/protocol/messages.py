@@ -10,7 +10,7 @@ from baton.protocol.histogram import Histogram
 from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptNews, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -254,6 +254,7 @@ class Report(Message):
     notes: list[Note] = field(default_factory=list)
     cache: dict[bytes, bool] = field(default_factory=dict)  # short keys, and whether each is now cached
     refused: list[Failure] = field(default_factory=list)  # never begun; another worker might take them
+    declined: list[str] = field(default_factory=list)  # prefills, left to their generation workers
     reserved: list[tuple[str, int]] = field(default_factory=list)  # each request, with `Prefill.held`
     offers: list[Offer] = field(default_factory=list)
     under_way: list[str] = field(default_factory=list)  # it has sampled for them, and needs no other worker

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from baton.protocol import messages as m
-from baton.protocol.request import BeamStep, Failure, Request, Token
+from baton.protocol.request import BeamStep, Failure, Priority, Request, Token
 from baton.router import lending, reassignment
 from baton.router.candidate import Candidate
 from baton.router.flight import Deliver, Flight, Route, Stage
@@ -151,6 +151,9 @@ class Lifecycle:
         for refusal in report.refused:
             if flight := flights.get(refusal.request_id):
                 self._on_refusal(flight, worker, refusal, now)
+        for request_id in report.declined:
+            if flight := flights.get(request_id):
+                self._prefill_on_generation_worker(flight, now)
         for request_id, held in report.reserved:
             if (flight := flights.get(request_id)) and flight.stage is Stage.RESERVING:
                 flight.move_to(Stage.PREFILLING, now)
@@ -187,6 +190,14 @@ class Lifecycle:
             self._withdraw(flight, Stage.WAITING, now)
         else:
             self._fail(flight, refusal.message, refusal.status, now)
+
+    def _prefill_on_generation_worker(self, flight: Flight, now: float) -> None:
+        generation = flight.route.generation
+        on_trial = generation.on_trial
+        self.moves += 1
+        self._withdraw(flight, Stage.WAITING, now)
+        self._launch(flight, Route(None, generation, Priority.RESUMED), now)
+        generation.on_trial = on_trial
 
     def _route_without(self, worker: Candidate, flight: Flight, now: float) -> Route | None:
         return self._placement.route(flight, [other for other in self.open_workers if other is not worker], now)

@@ -99,6 +99,20 @@ class WorkerCore:
             if job.state is State.RECEIVING:
                 self._owners[job.request.id].report.reserved.append((job.request.id, self.generation.on_admitted(job)))
                 self._witness.on_reservation(job)
+        if self.context.leases and self.generation.handoffs:
+            self._decline_blocked_prefills()
+
+    def _decline_blocked_prefills(self) -> None:
+        """Hands back each prefill that waits while another router's reservation here awaits a prefill of its own.
+
+        Those two routers give this worker opposite roles, so the other prefill may be waiting in the same way.
+        """
+        handoffs = self.generation.handoffs.values()
+        awaiting = {self._owners[each.id] for each in handoffs if each.job.state is State.RECEIVING and not each.source}
+        for request_id, lease in list(self.context.leases.items()) if awaiting else ():
+            if lease.job.state is State.WAITING and awaiting != {owner := self._owners[request_id]}:
+                owner.report.declined.append(request_id)
+                self._cancel(request_id)
 
     def apply(self, chunks: list[Chunk], results: list[list[Outcome]], now: float) -> None:
         self._witness.on_step(chunks, now)
@@ -132,7 +146,7 @@ class WorkerCore:
         return m.Load(
             active_requests=len(self.engine.jobs.keys() | self.context.leases.keys()),
             used_blocks=self.engine.pool.reserved,
-            total_blocks=self.engine.pool.total,
+            total_blocks=max(self.engine.pool.limit, self.engine.pool.reserved),
             prompt_tokens_computed=self.engine.prompt_tokens_computed,
             tokens_generated=self.engine.tokens_generated,
             blocks_received=self.generation.blocks_received,

@@ -89,7 +89,7 @@ class WorkerServer:
             context.may_read,
         )
 
-        self._memory = MemoryWatch(engine.pool, settings.engine.device.gpu is None)
+        self._memory = MemoryWatch(engine.pool, engine.layout.block_bytes, settings.engine.device.gpu is None)
         welcome = m.Welcome(
             pid=os.getpid(),
             config_id=runner.config_id,
@@ -129,12 +129,12 @@ class WorkerServer:
                     _log.error("the model has made no progress for %g s", self._settings.hang_timeout_seconds)
                     return False
                 core.tick(now)
+                self._memory.look()
                 next_tick = now + self._busy_tick_seconds
             core.admit()
             if not core.engine.is_stepping:
                 self._recorder.on_wake(now)
-            if model.feed(core.engine):
-                self._memory.look()
+            model.feed(core.engine)
             core.send_reports()
         return True
 

@@ -1,8 +1,12 @@
 """With blocks of four tokens. The fake model checks the content of every block that is reused."""
 
+import sys
+import uuid
+
 import pytest
 
 from baton.engine import memory_watch, tables
+from baton.engine.blocks import BlockPool
 from baton.host import Host
 from baton.kernels.kv_layout import KVLayout
 from baton.protocol.request import PromptTable
@@ -66,14 +70,33 @@ def test_the_least_recently_used_goes_first_from_its_end():
     assert [engine.cached([*old, 9]), engine.cached([*new, 9])] == [12, 4]
 
 
-def test_the_cache_stops_growing_while_the_machine_is_short_of_memory(monkeypatch):
+def test_a_pool_stops_growing_while_the_machine_is_short_of_memory(monkeypatch):
     engine = Harness()
     engine.cached([1] * 12)
-    watch = memory_watch.MemoryWatch(engine.pool)
     monkeypatch.setattr(memory_watch, "this_host", lambda: Host(1, 0))
-    watch.look()
+    memory_watch.MemoryWatch(engine.pool, 1000)
     engine.cached([2] * 12), engine.cached([3] * 16)
-    assert set(engine.model.memory) == {0, 1, 2, 3}
+    for token in range(4, 12):
+        engine.submit(str(token), [token] * 7, max_tokens=2)
+    engine.drain()
+    assert set(engine.model.memory) == {0, 1, 2, 3}  # the fourth for the one prompt that needed it
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows other processes' claims")
+def test_pools_that_each_planned_for_the_whole_machine_share_it(monkeypatch):
+    pools = [BlockPool(800), BlockPool(800)]
+    monkeypatch.setattr(memory_watch, "this_host", lambda: Host(1, 1000 - sum(pool.touched for pool in pools)))
+    monkeypatch.setattr(memory_watch, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(memory_watch, "_CLAIM_PREFIX", uuid.uuid4().hex)  # apart from other tests' workers
+    first, second = (memory_watch.MemoryWatch(pool, 1) for pool in pools)
+    for _ in range(400):
+        pools[0].take()
+    first.look(), second.look()
+    assert [pool.limit for pool in pools] == [450, 450]
+    assert pools[1].reserve(400) and not pools[1].reserve(51)
+    del second
+    first.look()
+    assert pools[0].limit == 800
 
 
 def test_only_so_many_prompts_are_kept():

@@ -30,7 +30,38 @@ def test_a_request_joins_as_soon_as_a_place_is_free():
 def test_each_choice_takes_a_place_and_more_than_fit_take_turns():
     engine = Harness(max_batch_size=4)
     engine.submit("a", 3, 2, n=3), engine.submit("b", 3, 2, n=6), engine.submit("c", 3, 2)
-    assert [engine.step() for _ in range(5)] == [{"a": 3, "b": 3}, {"a": 3, "b": 1}, {"b": 4}, {"b": 1}, {"c": 3}]
+    assert [engine.step() for _ in range(4)] == [{"a": 3, "b": 3}, {"a": 3, "b": 1}, {"b": 4}, {"b": 1, "c": 3}]
+
+
+def test_no_choice_falls_behind_when_there_are_more_than_seats():
+    engine = Harness(max_batch_size=4)
+    job = engine.submit("a", 3, 20, n=6)
+    while engine.jobs:
+        engine.step()
+        lengths = [len(sequence.tokens) for sequence in job.sequences]
+        assert max(lengths) - min(lengths) <= 1
+
+
+@pytest.mark.parametrize("overcommits", [False, True])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_choice_that_has_ended_holds_neither_seat_nor_block(overcommits, overlaps):
+    engine = Harness(max_batch_size=4, overcommits=overcommits, overlaps=overlaps)
+    wide = engine.submit("wide", 3, 40, n=4)
+    engine.step(), engine.step()
+    for choice in range(3):
+        engine.cancel("wide", choice)
+    for name in "abc":
+        engine.submit(name, 3, 30)
+    assert set([engine.step() for _ in range(3)][-1]) == {"wide", "a", "b", "c"}
+    tokens = len(wide.sequences[0].tokens) + 1 if overcommits else wide.most_tokens
+    assert wide.reservation.size <= engine.layout.blocks_needed(tokens, 1024)
+
+
+def test_by_default_requests_that_could_each_fill_the_pool_all_run():
+    engine = Harness(num_blocks=32)
+    for number in range(16):
+        engine.submit(str(number), [number + 1], max_tokens=engine.longest_request - 1)
+    assert len(engine.step()) == 16
 
 
 def test_a_pipeline_has_a_step_for_each_stage_and_they_share_the_decodes():
@@ -62,7 +93,7 @@ def test_the_last_token_waits_for_its_grammar_and_holds_up_no_one():
 
 
 def test_blocks_outlast_a_cancel_until_the_running_step_ends():
-    engine = Harness()
+    engine = Harness(overcommits=False)
     engine.submit("a", 8)
 
     def cancel():

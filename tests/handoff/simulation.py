@@ -18,7 +18,6 @@ from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel
 from tests.support.in_process import engine_settings
 
 TIMEOUT = 1.0
-ROUTER = "router"
 
 
 class World:
@@ -28,7 +27,7 @@ class World:
         self.rng, self.now, self.trouble = random.Random(seed), 0.0, 0
         self._events, self._order, self._link_free_at = [], itertools.count(), defaultdict(float)
         self.roster = Roster(router or RouterSettings())
-        self.lifecycle = self.roster.lifecycle
+        self.lifecycle, self._rosters = self.roster.lifecycle, [self.roster]
         self.poison = None  # the id of a request that kills any worker that samples for it
         self.deaths = 0
         self.workers, self.everyone = {}, {}  # the living by name, and all there have been by id
@@ -92,13 +91,21 @@ class World:
     def _start(self, name, roles):
         worker = self._make_worker(name, f"{name}.{len(self.everyone)}", roles)
         self.workers[name] = self.everyone[worker.id] = worker
-        self._join(worker)
+        self._join(worker, self.roster, roles)
 
-    def _join(self, worker):
+    def add_router(self, roles):
+        """Another router of the same workers, with these roles for them. Returns its lifecycle."""
+        self._rosters.append(roster := Roster(RouterSettings()))
+        for worker, own in zip(self.workers.values(), roles, strict=True):
+            self._join(worker, roster, frozenset(own))
+        self.run_for(0.03)
+        return roster.lifecycle
+
+    def _join(self, worker, roster, roles):
         """As the fleet and the supervisor do: a new link for each session, and another try if it comes to nothing."""
         if not worker.is_alive:
             return
-        link, state = f"link {next(self._order)}", {}
+        link, state, again = f"link {next(self._order)}", {}, partial(self._join, worker, roster, roles)
 
         def send(message):
             self.send(link, worker.id, lambda: worker.turn(worker.core.on_message, link, message, reply))
@@ -108,24 +115,23 @@ class World:
 
         def receive(message):
             if state.get("session"):
-                self.roster.on_message(state["session"], message, self.now)
+                roster.on_message(state["session"], message, self.now)
             elif isinstance(message, m.Welcome) and not state and worker.is_alive:
-                candidate = Candidate(m.Peer(worker.id, "", 0, b""), worker.roles, message)
-                state["session"] = Session(
-                    worker.name, candidate, send, lambda: self.after(0.1, lambda: self._join(worker))
-                )
-                self.roster.begin(state["session"], self.now)
+                candidate = Candidate(m.Peer(worker.id, "", 0, b""), roles, message)
+                state["session"] = Session(worker.name, candidate, send, lambda: self.after(0.1, again))
+                roster.begin(state["session"], self.now)
 
         def give_up():
             if not state:
                 state["session"] = None
-                self._join(worker)
+                again()
 
-        send(m.Hello(ROUTER))
+        send(m.Hello(f"router {self._rosters.index(roster)}"))
         self.after(2, give_up)
 
     def _tick(self):
-        self.roster.tick(self.now)
+        for roster in self._rosters:
+            roster.tick(self.now)
         for worker in list(self.workers.values()):
             if self.now >= worker.frozen_until:
                 worker.turn(worker.core.tick)

@@ -5,7 +5,7 @@ from baton.engine.blocks import Holder, Reservation
 from baton.protocol import messages as m
 from baton.protocol.request import Request, Sampling
 from baton.router.roster import Roster
-from tests.handoff.scenario import C, G, run_seeds, simulate
+from tests.handoff.scenario import C, G, assert_answered, audit, run_seeds, simulate
 from tests.handoff.simulation import World
 from tests.support import fake_model
 
@@ -118,3 +118,18 @@ def test_only_its_own_reader_can_read_or_confirm_a_lease():
     assert context.on_message("stranger", m.Confirm(name), world.now) == m.Lapsed(name)
     assert context.on_message(reader, m.Confirm(name), world.now) == m.Confirmed(name)
     assert not context.may_read(reader, name, range(2))
+
+
+@pytest.mark.parametrize("short_of", [{"max_batch_size": 2}, {"num_blocks": 12}], ids=["seats", "blocks"])
+@pytest.mark.parametrize("overcommits", [False, True])
+def test_routers_that_give_workers_opposite_roles_do_not_wait_on_each_other(short_of, overcommits):
+    world = World(0, [[C], [G]], trouble=0, overcommits=overcommits, **short_of)
+    routers, answers = [world.lifecycle, world.add_router([[G], [C]])], []
+    for number in range(24):
+        request, received = Request(f"r{number}", [1 + number] * 14, Sampling(6)), []
+        answers.append((request, received))
+        routers[number % 2].submit(request, received.append, world.now)
+    world.run_for(30)
+    for request, received in answers:
+        assert_answered(request, received)
+    audit(world)
