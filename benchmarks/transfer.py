@@ -63,6 +63,7 @@ def main():
     multiprocessing.set_start_method("spawn")
     for label, backend, env in [
         ("ZMQ", "zmq", {}),
+        ("NIXL within a host, the default", "default", {}),
         ("NIXL", "nixl", {}),
         ("NIXL over TCP", "nixl", {"UCX_TLS": "tcp"}),
     ]:

@@ -18,6 +18,9 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "embeddings": ("embeddings", {"input": "Hello"}),
     "scores": ("rerank", {"query": "What is a baton?", "documents": ["It rains.", "A baton is a stick."]}),
 }
+_BETWEEN_HOSTS = (
+    "zmq, encrypted, between hosts; on a trusted fabric, `cache_transceiver_config.backend: nixl` is faster"
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def describe_plan(plan: Plan) -> str:
         rows.append(("autoscaling", targets))
     if plan.launched and not is_encoder:
         transport = plan.launched[0].settings.transport
-        rows.append(("transport", "nixl where it loads, otherwise zmq" if transport == "default" else transport))
+        rows.append(("transport", "nixl within a host, otherwise zmq" if transport == "default" else transport))
     return _table(rows + [("note", note) for note in plan.notes])
 
 
@@ -91,7 +94,10 @@ def describe_workers(workers: list[Started]) -> list[tuple[str, str]]:
         )
     why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
     welcome = workers[0].link.welcome
-    return [*rows, ("transport", welcome.transport + why)] if welcome.pool_blocks else rows
+    transport = " and ".join(dict.fromkeys(worker.link.welcome.transport for worker in workers)) + why
+    if not welcome.is_nixl_only and any(worker.link.address.is_encrypted for worker in workers):
+        transport = _BETWEEN_HOSTS
+    return [*rows, ("transport", transport)] if welcome.pool_blocks else rows
 
 
 def describe_ready(plan: Plan, port: int, rows: list[tuple[str, str]], seconds: float) -> str:

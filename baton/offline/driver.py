@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -23,8 +24,10 @@ from baton.offline.run import Run
 from baton.protocol.request import Failure, Outcome, PromptNews, Token
 from baton.ranks.leader import open_instance
 from baton.text.tokenizer import Tokenizer
+from baton.worker.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
+_WATCH_SECONDS = 0.5
 
 
 def _raise(error: Exception) -> None:
@@ -34,7 +37,9 @@ def _raise(error: Exception) -> None:
 class Driver:
     """`submit`, `cancel` and `close` may be called from any thread."""
 
-    def __init__(self, settings: EngineSettings, threads: int, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, settings: EngineSettings, threads: int, tokenizer: Tokenizer, hang_timeout_seconds: float
+    ) -> None:
         opener = partial(open_instance, settings, threads)
         vocabulary = len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain
         self.runner = ModelRunner(settings, opener, *vocabulary)
@@ -52,6 +57,9 @@ class Driver:
         self._stopping = threading.RLock()  # no run may be submitted between the last call and the thread's end
         self._thread = threading.Thread(target=self._loop, name="baton-engine", daemon=True)
         self._thread.start()
+        # A lone rank is the caller's own process, where a stall is a debugger's doing or a slow processor's.
+        if settings.parallel.ranks > 1:
+            threading.Thread(target=self._watch, args=[hang_timeout_seconds], name="watchdog", daemon=True).start()
 
     def submit(self, runs: list[Run]) -> None:
         """They join the queue together, in order."""
@@ -109,6 +117,14 @@ class Driver:
             run.end(self._stopped)
         if self._unloads:  # a logits processor or the garbage collector asked, and could not wait for this thread
             self._drop_model()
+
+    def _watch(self, patience_seconds: float) -> None:
+        watchdog, engine, runner = Watchdog(patience_seconds), self.engine, self.runner
+        while not self._stopped:
+            if watchdog.is_hung(runner.progress if engine.is_stepping else None, time.monotonic()):
+                problem = f"the ranks have made no progress for {patience_seconds:g} s (worker_timeout_seconds)"
+                self._stop(RequestError(problem, status=500))
+            self._thread.join(_WATCH_SECONDS)
 
     def _apply(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
         self.engine.apply(chunks, results)

@@ -34,7 +34,7 @@ class LocalModel:
             raise SetupError(f"{model!r} gives {plan.model.product}; use {fitting}")
         worker = plan.launched[0].settings
         self.notes = [note.removeprefix(f"{worker.name}: ") for note in plan.notes]
-        self.driver = Driver(worker.engine, worker.threads, self.intake.tokenizer)
+        self.driver = Driver(worker.engine, worker.threads, self.intake.tokenizer, worker.hang_timeout_seconds)
         own = worker.engine
         self.limits = Limits(
             self.driver.engine.longest_request, own.num_blocks, own.tokens_per_block, own.max_num_tokens

@@ -156,6 +156,7 @@ class Welcome(Message):
     max_batch_size: int
     reuses_blocks: bool
     advertised_address: str | None = None
+    is_nixl_only: bool = False  # `backend: nixl`. The other back ends can all read each other over ZMQ
 
 
 class Load(Struct):

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from baton.engine.settings import EngineSettings
 from baton.errors import SetupError, first_line
 from baton.protocol.codec import Codec
 from baton.ranks import orders as o
-from baton.ranks.links import LinkBroken
+from baton.ranks.groups import LinkBroken
 from baton.ranks.rank import Rank
 from baton.transfer.interface import Read, Transceiver
 
@@ -50,8 +51,8 @@ class Follower:
                 self._verdicts.put(may_read)
             case o.ExpectWrites(first, end):
                 self._rank.expect_writes(range(first, end))
-            case o.Connect(meeting_port):
-                self._rank.links.connect(meeting_port)
+            case o.Connect(sockets, store_file):
+                self._rank.links.connect({rank: socket.socket(fileno=end) for rank, end in sockets.items()}, store_file)
                 self._line.send(o.Done())
             case o.WarmUp(num_tokens):
                 self._rank.warm_up(num_tokens)

@@ -2,11 +2,12 @@
 
 import contextlib
 import queue
+import socket
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
 
 import torch
 
@@ -14,17 +15,18 @@ from baton.engine.backends import open_kernels
 from baton.engine.settings import EngineSettings
 from baton.engine.shard import Copies, Shard, StartedPass
 from baton.errors import SetupError, first_line
+from baton.host import allow_many_sockets
 from baton.kernels.interface import Span, empty_logits
 from baton.ranks import orders as o
 from baton.ranks.follower import BLAME_SECONDS
-from baton.ranks.links import LinkBroken, Links
+from baton.ranks.groups import LinkBroken
+from baton.ranks.links import Links, socket_pairs
 from baton.ranks.micro_batches import LEAST_ROWS_ON_CPU, LEAST_ROWS_ON_GPU, micro_batches
 from baton.ranks.rank import Rank
 from baton.ranks.remote import RemoteRank
 
 _POLL_SECONDS = 0.05
-
-Answer = TypeVar("Answer")
+_STOPPED_SECONDS = 10.0  # while starting, when there are no steps for a watchdog to count
 
 
 class RankLost(SetupError):
@@ -51,20 +53,24 @@ class Leader(Rank):
         self._stages = parallel.pipeline
         self._least_rows = LEAST_ROWS_ON_CPU if settings.device.gpu is None else LEAST_ROWS_ON_GPU
         self.links = Links(settings, self.rank)
-        with self.closed_on_error():
+        self._meeting_place: tempfile.TemporaryDirectory[str] | None = None
+        allow_many_sockets()
+        sockets = socket_pairs(parallel)
+        with self.closed_on_error(), self._watching_start():
             for rank in range(parallel.ranks):
                 if rank != self.rank:
-                    self.followers.append(RemoteRank(settings, threads, rank, self._lose))
+                    self.followers.append(RemoteRank(settings, threads, rank, sockets[rank], self._lose))
             super().__init__(settings, threads, self.rank)
             for loaded in self.answers():
                 self.digests |= loaded.digests
-            self._connect()
+            self._connect(sockets[self.rank])
         self._logits = empty_logits(self.max_logit_rows, self.config.output_width, self.cache.data.device)
 
     def warm_up(self, num_tokens: int) -> None:
         self._tell_all(o.WarmUp(num_tokens))
-        super().warm_up(num_tokens)
-        self.answers()
+        with self._watching_start(), self._blaming():
+            super().warm_up(num_tokens)
+            self.answers()
 
     def start(self, spans: Sequence[Span], copies: Copies = (), iteration: int | None = None) -> StartedPass:
         sources, spans = self.split(spans)
@@ -86,41 +92,60 @@ class Leader(Rank):
         self._is_closed = True
         for follower in self.followers:
             follower.kill()
+        self.links.abort()
+        if self._meeting_place:
+            self._meeting_place.cleanup()
 
     def answers(self) -> list[o.Done]:
         """Waits for one from each follower."""
         return [self._wait_for(follower.answers) for follower in self.followers]
 
     def _finish(self, step: o.Step, meanwhile: Callable[[], None] | None) -> torch.Tensor:
+        with self._blaming():
+            return self._logits[: self.run_step(step, self._logits, meanwhile)]
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        """Turns a broken link into the death that broke it."""
         try:
-            rows = self.run_step(step, self._logits, meanwhile)
+            yield
         except LinkBroken as error:
             with contextlib.suppress(TimeoutError):
                 self.lost.result(BLAME_SECONDS)
             self._lose(f"the link between two ranks broke: {error}")
             raise RankLost(self.lost.result() if self.lost.done() else str(error)) from None
-        return self._logits[:rows]
 
-    def _connect(self) -> None:
-        """On a thread of its own, since gloo would wait for a rank that has died."""
-        ended: queue.Queue[Exception | None] = queue.Queue()
+    @contextlib.contextmanager
+    def _watching_start(self) -> Iterator[None]:
+        has_started = threading.Event()
 
-        port = self.links.open_meeting_place()
+        def watch() -> None:
+            stopped: set[int] = set()
+            while not has_started.wait(_STOPPED_SECONDS):
+                earlier, stopped = stopped, {follower.rank for follower in self.followers if follower.is_stopped}
+                if frozen := earlier & stopped:
+                    self._lose(f"rank {min(frozen)} is frozen")
 
-        def connect() -> None:
-            try:
-                self.links.connect(port)
-                ended.put(None)
-            except Exception as error:
-                ended.put(error)
+        threading.Thread(target=watch, name="start", daemon=True).start()
+        try:
+            yield
+        finally:
+            has_started.set()
 
-        self._tell_all(o.Connect(port))
-        threading.Thread(target=connect, name="connect", daemon=True).start()
-        if error := self._wait_for(ended):
-            raise SetupError(f"the ranks cannot connect: {first_line(error)}")
+    def _connect(self, sockets: dict[int, socket.socket]) -> None:
+        store_file = ""
+        if self.links.uses_nccl:
+            self._meeting_place = tempfile.TemporaryDirectory(prefix="baton-ranks-")
+            store_file = f"{self._meeting_place.name}/store"
+        for follower in self.followers:
+            follower.send(o.Connect(follower.sockets, store_file))
+        try:
+            self.links.connect(sockets, store_file)
+        except RuntimeError as error:
+            raise SetupError(f"the ranks cannot connect: {first_line(error)}") from None
         self.answers()
 
-    def _wait_for(self, answers: queue.Queue[Answer]) -> Answer:
+    def _wait_for(self, answers: queue.Queue[o.Done]) -> o.Done:
         while not self.lost.done():
             with contextlib.suppress(queue.Empty):
                 return answers.get(timeout=_POLL_SECONDS)
@@ -136,4 +161,3 @@ class Leader(Rank):
                 return
             self.close()
             self.lost.set_result(reason)
-        self.links.abort()

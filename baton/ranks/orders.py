@@ -50,7 +50,8 @@ class SentSpan(Struct, array_like=True):
 
 
 class Connect(Order):
-    meeting_port: int
+    sockets: dict[int, int]  # to other ranks: the descriptors that it inherited
+    store_file: str
 
 
 class WarmUp(Order):

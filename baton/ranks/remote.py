@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import asdict
 
+import psutil
+
 from baton.engine.settings import EngineSettings
 from baton.lifeline import ONE_THREAD, how_it_ended
 from baton.ranks import orders as o
@@ -29,7 +31,16 @@ class RemoteRank:
     on_read_end: OnReadEnd
     may_read: MayRead
 
-    def __init__(self, settings: EngineSettings, threads: int, rank: int, on_lost: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        threads: int,
+        rank: int,
+        sockets: dict[int, socket.socket],
+        on_lost: Callable[[str], None],
+    ) -> None:
+        """It passes `sockets` on to the rank, and closes them here."""
+        self.sockets = {peer: end.fileno() for peer, end in sockets.items()}
         self.rank = rank
         self.progress = 0
         self.answers: queue.Queue[o.Done] = queue.Queue()
@@ -45,7 +56,10 @@ class RemoteRank:
         started: queue.SimpleQueue[subprocess.Popen[bytes] | OSError] = queue.SimpleQueue()
         # Linux kills the child when the thread that started it ends, so that is the one which listens to it.
         threading.Thread(target=self._run, args=(orders, theirs, started), name=f"rank-{rank}", daemon=True).start()
-        if isinstance(process := started.get(), OSError):
+        process = started.get()
+        for end in sockets.values():
+            end.close()
+        if isinstance(process, OSError):
             raise process
         self._process = process
 
@@ -56,6 +70,12 @@ class RemoteRank:
             self._on_lost(f"rank {self.rank} has read nothing for {_SEND_SECONDS} s")
         except OSError:  # its listener says how it ended
             pass
+
+    @property
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def kill(self) -> None:
         self._process.kill()
@@ -79,7 +99,7 @@ class RemoteRank:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     bufsize=0,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[theirs.fileno(), *self.sockets.values()],
                     env={**os.environ, **ONE_THREAD},
                     start_new_session=True,
                 )

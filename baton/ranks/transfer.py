@@ -1,7 +1,6 @@
 """Opens an instance's transceiver: one for each of its ranks, behind one that re-slices."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from baton.engine.runner import ModelRunner
@@ -35,7 +34,7 @@ def open_instance_transceiver(
     on_end: OnReadEnd,
     may_read: MayRead,
 ) -> tuple[Transceiver, str | None]:
-    """Also returns why `default` fell back to ZMQ, if it did."""
+    """Also returns why `default` has no NIXL, if it has none."""
     shard, drafter = runner.shard, runner.speculator.drafter if runner.speculator else None
     leader, notes = shard if isinstance(shard, Leader) else None, []
 
@@ -51,7 +50,7 @@ def open_instance_transceiver(
         for follower in leader.followers:
             follower.name, follower.on_read_end, follower.may_read = own.name, on_part_end, may_its_worker_read
             sender = rank_id(worker_id, follower.rank, parallel.ranks)
-            follower.send(OpenTransceiver(replace(transport, backend=own.name), secret, sender))
+            follower.send(OpenTransceiver(transport, secret, sender))
         for follower, opened in zip(leader.followers, leader.answers(), strict=True):
             follower.description = opened.description
         return [*leader.followers[: leader.rank], own, *leader.followers[leader.rank :]]
@@ -59,8 +58,7 @@ def open_instance_transceiver(
     whole = ReslicingTransceiver(shard.config, shard.layout, (parallel.tensor, parallel.pipeline), open_ranks, on_end)
     if drafter and drafter.cache:
         pool, codec = shard.kernels.pool_memory(drafter.cache), Codec(secret, drafter_id(worker_id))
-        same = replace(transport, backend=whole.name)
         whole.add_drafter(
-            drafter.identity, lambda on_part_end: same.open(pool, codec, on_part_end, may_its_worker_read)[0]
+            drafter.identity, lambda on_part_end: transport.open(pool, codec, on_part_end, may_its_worker_read)[0]
         )
     return _AfterCopies(whole, runner.after_copies), notes[0]

@@ -26,7 +26,6 @@ _MUST_MATCH = {
     "model_id": "model (weights, config, dtype and stop tokens)",
     "kv_dtype": "KV dtype",
     "tokens_per_block": "tokens_per_block",
-    "transport": "KV transport",
 }
 
 
@@ -175,6 +174,11 @@ class Fleet:
                 if key == "model_id":
                     theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._first_model!r}"
                 raise SetupError(f"its {label} is {theirs}, and the cluster's is {ours}")
+        if welcome.is_nixl_only != first.is_nixl_only:
+            theirs, ours = ("nixl" if each.is_nixl_only else "default or zmq" for each in (welcome, first))
+            raise SetupError(
+                f"its KV transport is {theirs}, and the cluster's is {ours} (cache_transceiver_config.backend)"
+            )
         if twin := self.roster.sessions.get(worker_id):
             raise SetupError(f"it is the same worker as {twin.name}; write its URL one way")
         if welcome.numerics_id != first.numerics_id:

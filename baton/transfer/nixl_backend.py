@@ -17,6 +17,7 @@ from baton.transfer.interface import OnReadEnd, Read
 
 _PLACE = struct.Struct("!Qi")  # a pool's address, and its GPU
 _HOST = -1
+_HOST_TRANSPORTS, _GPU_TRANSPORTS = "posix,cma,self", ",cuda_copy,cuda_ipc"  # System V memory is open to a group
 # With no delay NIXL's progress thread spins a whole core. It still wakes at once for a peer's read.
 _PROGRESS_DELAY_MICROSECONDS = 100_000
 _FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.0001, 0.1
@@ -28,8 +29,14 @@ class NixlTransceiver:
 
     name = "nixl"
 
-    def __init__(self, pool: PoolMemory, host: str, worker_id: str, on_end: OnReadEnd) -> None:
-        if is_loopback(host):
+    def __init__(
+        self, pool: PoolMemory, host: str, worker_id: str, on_end: OnReadEnd, is_private: bool = False
+    ) -> None:
+        """With `is_private` it opens no port, and reaches only its own user's processes on this host."""
+        if is_private:
+            os.environ["UCX_TLS"] = _HOST_TRANSPORTS + ("" if pool.gpu is None else _GPU_TRANSPORTS)
+            os.environ["UCX_MM_ERROR_HANDLING"] = "y"  # NIXL takes no transport that cannot report a dead peer
+        elif is_loopback(host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         # NIXL logs a failed read in several lines of its own, and the worker reports it anyway.
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")

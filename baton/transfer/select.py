@@ -9,7 +9,7 @@ from baton.kernels.pool_memory import HostPool, PoolMemory
 from baton.protocol.codec import Codec
 from baton.transfer.interface import MayRead, OnReadEnd, Transceiver
 from baton.transfer.nixl_backend import NixlTransceiver
-from baton.transfer.zmq_backend import ZmqTransceiver
+from baton.transfer.private import PrivateTransceiver
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class TransportSettings:
 def open_transceiver(
     backend: str, pool: PoolMemory | np.ndarray, host: str, codec: Codec, on_end: OnReadEnd, may_read: MayRead
 ) -> tuple[Transceiver, str | None]:
-    """An array is [blocks, bytes]. Also returns why `default` fell back to ZMQ, if it did."""
+    """An array is [blocks, bytes]. Also returns why `default` has no NIXL, if it has none."""
     pool = HostPool(pool) if isinstance(pool, np.ndarray) else pool
-    why_not_nixl = None
-    if backend != "zmq":
-        try:
-            return NixlTransceiver(pool, host, codec.sender, on_end), None
-        except Exception as error:  # anything from a missing wheel to UCX finding no device
-            why_not_nixl = f"NIXL did not load: {first_line(error)}"
-        if backend == "nixl":
-            raise SetupError(f"{why_not_nixl}; set cache_transceiver_config.backend to zmq")
-    return ZmqTransceiver(pool, host, codec, on_end, may_read), why_not_nixl
+    if backend != "nixl":
+        private = PrivateTransceiver(pool, host, codec, on_end, may_read, tries_nixl=backend == "default")
+        return private, private.why_not_nixl
+    try:
+        return NixlTransceiver(pool, host, codec.sender, on_end), None
+    except Exception as error:  # anything from a missing wheel to UCX finding no device
+        raise SetupError(
+            f"NIXL did not load: {first_line(error)}; set cache_transceiver_config.backend to zmq"
+        ) from None

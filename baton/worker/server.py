@@ -106,6 +106,7 @@ class WorkerServer:
             max_batch_size=min(settings.engine.max_batch_size, settings.engine.max_num_tokens),
             reuses_blocks=settings.engine.reuses_blocks,
             advertised_address=settings.network.advertised_address,
+            is_nixl_only=settings.transport == "nixl",
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, runner.numerics_id)
         self._trials = LinkTrials(engine.pool, transceiver, self._send_to_peer)

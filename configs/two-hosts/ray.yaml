@@ -4,7 +4,9 @@ launcher: ray
 hostname: localhost
 port: 8000
 worker_ports: 20000-20019
-ucx_devices: eth0
+# On a trusted fabric, NIXL is faster than the encrypted default:
+# cache_transceiver_config: {backend: nixl}
+# ucx_devices: eth0
 ray:
   address: 10.0.0.1:6379
   context_labels: {host: a}

@@ -5,7 +5,9 @@ port: 8000
 cluster_secret_file: ~/baton-secret
 advertised_address: 10.0.0.1  # where host B's worker reaches this one
 worker_ports: 20000-20019
-ucx_devices: eth0
+# On a trusted fabric, NIXL is faster than the encrypted default. Set both keys on both hosts:
+# cache_transceiver_config: {backend: nixl}
+# ucx_devices: eth0
 context_servers:
   num_instances: 1
 generation_servers:

@@ -148,7 +148,7 @@ def test_the_two_host_examples(tiny):
 
     (context,) = plan("router.yaml").launched
     assert context.settings.host == "10.0.0.1"
-    assert context.settings.network == NetworkSettings("10.0.0.1", (20000, 20019), "eth0")
+    assert context.settings.network == NetworkSettings("10.0.0.1", (20000, 20019))
     assert [worker.settings.network.ports for worker in plan("ray.yaml").launched] == [(20000, 20019)] * 2
 
 

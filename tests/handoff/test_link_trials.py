@@ -102,7 +102,7 @@ def test_the_two_host_example_and_a_wrong_address_in_it(tiny, plain, tmp_path, t
     (tmp_path / "baton-secret").write_text("the same on both hosts\n")
 
     def example(name, **changes):
-        text = (EXAMPLES / name).read_text().replace("10.0.0.", "127.0.0.").replace("eth0", "lo")
+        text = (EXAMPLES / name).read_text().replace("10.0.0.", "127.0.0.")
         text = text.replace("20000-20019", f"{first}-{first + 19}").replace(":8001", f":{first + 20}")
         text = text.replace("~/", f"{tmp_path}/")
         return {**yaml.safe_load(text), "cache_transceiver_config": {"backend": transport}, **changes}
@@ -123,7 +123,7 @@ def test_the_two_host_example_and_a_wrong_address_in_it(tiny, plain, tmp_path, t
             whole, divided = (listening([psutil.Process(worker["pid"])]) for worker in server.workers())
             in_range = {(host, port) for host, port in whole | divided if first <= port < first + 20}
             assert len(in_range) >= 4 and whole <= in_range
-            assert all(host == "127.0.0.1" for host, _ in divided - in_range)  # its ranks' links to each other
+            assert divided <= in_range
         if transport == "zmq":  # its worker listens on 127.0.0.1
             with router(advertised_address="127.0.0.3") as server:
                 (link,) = server.ready().router_info()["failed_links"]

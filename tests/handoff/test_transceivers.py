@@ -11,6 +11,7 @@ from unittest import mock
 
 import msgpack
 import numpy as np
+import psutil
 import pytest
 
 from baton.errors import SetupError
@@ -21,17 +22,17 @@ from baton.transfer import nixl_backend
 from baton.transfer.interface import Read
 from baton.transfer.select import open_transceiver
 from tests.handoff.source import POOL_SHAPE, SECRET
-from tests.support.servers import PATIENCE_SECONDS, frozen
+from tests.support.servers import PATIENCE_SECONDS, frozen, listening
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="NIXL is Linux only")
 NIXL, NIXL_OVER_TCP = pytest.param("nixl", marks=linux), pytest.param("nixl over tcp", marks=linux)
+DEFAULT = pytest.param("default", marks=linux)
 
 
 @pytest.fixture
 def pair(request, monkeypatch):
     backend = request.param.split()[0]
-    if "tcp" in request.param:
-        monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_TLS", "tcp" if "tcp" in request.param else "all")
     command, root = [sys.executable, "-m", "tests.handoff.source", backend], Path(__file__).parents[2]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
         told = json.loads(process.stdout.readline())
@@ -56,7 +57,7 @@ def test_neighbouring_blocks_are_merged():
     assert read.runs(max_blocks=3) == [(4, 0, 3), (7, 3, 1), (9, 4, 1), (10, 8, 1)]
 
 
-@pytest.mark.parametrize("pair", ["zmq", NIXL, NIXL_OVER_TCP], indirect=True)
+@pytest.mark.parametrize("pair", ["zmq", DEFAULT, NIXL, NIXL_OVER_TCP], indirect=True)
 def test_blocks_land_where_they_should_and_nowhere_else(pair):
     source, target = [*range(3, 18), 23, 0], [*range(5, 20), 0, 23]
     reads = {pair.start(source[:9], target[:9]), pair.start(source[9:], target[9:])}
@@ -66,7 +67,7 @@ def test_blocks_land_where_they_should_and_nowhere_else(pair):
     assert np.array_equal(pair.pool, expected)
 
 
-@pytest.mark.parametrize("pair", ["zmq", NIXL], indirect=True)
+@pytest.mark.parametrize("pair", ["zmq", DEFAULT, NIXL], indirect=True)
 def test_a_block_outside_the_pool_is_an_error_and_the_link_lives_on(pair):
     pair.start([POOL_SHAPE[0]], [0])
     assert pair.next_end()[1] and not pair.pool.any()
@@ -83,7 +84,7 @@ def test_zmq_serves_no_block_outside_the_readers_lease(pair):
 @pytest.mark.parametrize("pair", ["zmq"], indirect=True)
 def test_a_link_that_zmq_closes_for_good_fails_its_reads_and_is_replaced(pair, caplog):
     server, port = sockets.listen("127.0.0.1", b"")
-    faulty, links = Peer("faulty", "127.0.0.1", 0, str(port).encode()), set()
+    faulty, links = Peer("faulty", "127.0.0.1", 0, msgpack.packb([str(port).encode()])), set()
     with server:
         for _ in range(3):
             pair.transceiver.start(read := Read(faulty, [0], [0]))
@@ -114,7 +115,7 @@ def test_an_abandoned_read_writes_nothing_after_its_end(pair):
     assert (pair.pool[1:3] == 99).all()
 
 
-@pytest.mark.parametrize("pair", [NIXL, NIXL_OVER_TCP], indirect=True)
+@pytest.mark.parametrize("pair", [DEFAULT, NIXL, NIXL_OVER_TCP], indirect=True)
 def test_a_nixl_read_from_a_dead_source_ends_in_an_error(pair):
     pair.start([0], [0])
     pair.next_end()
@@ -122,6 +123,19 @@ def test_a_nixl_read_from_a_dead_source_ends_in_an_error(pair):
     pair.process.wait()
     pair.start([1], [1])
     assert pair.next_end()[1]
+
+
+@pytest.mark.parametrize("pair", [DEFAULT], indirect=True)
+def test_the_default_has_no_port_but_zmqs_and_uses_that_for_another_host(pair):
+    zmq_port, nixl, _ = msgpack.unpackb(pair.peer.pool)
+    assert listening([psutil.Process(pair.process.pid)]) == {("127.0.0.1", int(zmq_port))}
+    near = pair.start([1], [0], lease="another's")  # only ZMQ asks the source
+    assert pair.next_end() == (near, None) and (pair.pool[0] == 2).all()
+    far = Peer(pair.peer.id, "127.0.0.1", 0, msgpack.packb([zmq_port, nixl, b"another host"]))
+    pair.transceiver.start(Read(far, [2], [1], "another's"))
+    assert "lease" in pair.next_end()[1]
+    pair.transceiver.start(read := Read(far, [2], [1]))
+    assert pair.next_end() == (read, None) and (pair.pool[1] == 3).all()
 
 
 def test_without_nixl_the_default_is_zmq_and_says_why(monkeypatch):

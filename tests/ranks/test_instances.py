@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from baton.engine.settings import DeviceSettings, Parallel
 from baton.errors import SetupError
 from baton.protocol.request import Request, Sampling
 from tests.support.in_process import generate
-from tests.support.servers import is_gone, wait_until
+from tests.support.servers import is_gone, listening, wait_until
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 from tests.test_invariance import by_choice, each_alone, family_requests
 
@@ -62,6 +63,26 @@ def test_the_python_api_divides_and_names_a_rank_that_dies(tiny, llm):
         os.kill(rank.pid, signal.SIGKILL)
         wait_until(lambda: is_gone(rank), "the rank has gone")
         assert "rank 0 was killed" in str(divided.generate(prompts, params)[0].error)
+
+
+def test_ranks_listen_nowhere_and_a_frozen_one_fails_the_call(tiny):
+    before = listening([psutil.Process()])
+    with LLM(tiny, tensor_parallel_size=2, worker_timeout_seconds=2) as divided:
+        (rank,) = own_ranks()
+        assert listening([psutil.Process(), rank]) == before
+        rank.suspend()
+        assert "no progress for 2 s" in divided.generate("Hello")[0].error
+        wait_until(lambda: is_gone(rank), "the rank has gone")
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_frozen_while_starting_is_named(tiny, monkeypatch):
+    monkeypatch.setattr("baton.ranks.leader._STOPPED_SECONDS", 0.2)
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(LLM, tiny, tensor_parallel_size=2)
+        wait_until(own_ranks, "the rank has started")[0].suspend()
+        with pytest.raises(SetupError, match="rank 1 is frozen"):
+            loading.result()
 
 
 @pytest.mark.slow

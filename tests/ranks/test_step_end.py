@@ -8,7 +8,7 @@ import torch
 
 from baton.engine.settings import Parallel
 from baton.kernels.interface import Span
-from baton.ranks.links import Links
+from baton.ranks.links import Links, socket_pairs
 from baton.ranks.orders import SentSpan, Step
 from baton.ranks.rank import Rank
 from tests.encoders.tiny import write_t5
@@ -49,9 +49,10 @@ def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step,
     monkeypatch.setattr(Links, "gather", gather_and_dawdle)
     ranks = [Rank(engine_settings(model, parallel=parallel), 1, rank) for rank in range(parallel.ranks)]
     leader = ranks[parallel.leader]
-    port = leader.links.open_meeting_place()
+    for rank, sockets in zip(ranks, socket_pairs(parallel), strict=True):
+        rank.links.connect(sockets)
     with ThreadPoolExecutor(len(ranks)) as threads:
-        list(threads.map(lambda rank: (rank.links.connect(port), rank.warm_up(1)), ranks))
+        list(threads.map(lambda rank: rank.warm_up(1), ranks))
         blank = pools()
         following = threads.map(follow, [rank for rank in ranks if rank is not leader])
         assert leader.run_step(step, torch.empty(1, leader.config.vocab_size)) == 0
