@@ -10,23 +10,25 @@ from baton.errors import SetupError, first_line
 from baton.files import read_json_object
 from baton.models.bert_config import ENCODERS
 from baton.models.config import read_model_config
-from baton.models.sentence_files import SENTENCE_FILES
+from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
 from baton.models.weight_files import INDEX_FILE, PICKLED_FILE, weight_files
 
 _TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES]
-_MODEL_FILES = ["config.json", "generation_config.json", INDEX_FILE, *_TOKENIZER_FILES]
+_MODEL_FILES = ["config.json", INDEX_FILE, *_TOKENIZER_FILES]
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _DOWNLOADS_AT_ONCE = 8
+_PROBE_SECONDS = 3
 
 
 def locate_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
     """A model already in the hub's cache is used as it is, so a restart needs no network and keeps its bits."""
     folder = _locate("model", model, revision, _MODEL_FILES, ["config.json", *_TOKENIZER_FILES[:2]])
     if not _as_folder("model", model):
-        _fetch_sentence_files(model, folder)
+        _fetch_usage_files(model, folder)
     if with_weights and not all(path.is_file() for path in weight_files(folder)) and not _as_folder("model", model):
         read_model_config(folder)  # refuse an unsupported model before fetching its weights
+        _download("model", model, folder, [INDEX_FILE])
         _download("model", model, folder, [path.name for path in weight_files(folder)])
     if with_weights and (missing := [path for path in weight_files(folder) if not path.is_file()]):
         raise SetupError(f"model {model!r} has no {missing[0].name}; weights must be in the safetensors format")
@@ -58,14 +60,24 @@ def locate_draft_head(name: str, with_weights: bool) -> Path:
     return folder
 
 
-def _fetch_sentence_files(model: str, folder: Path) -> None:
-    """Another program may have cached an encoder without them."""
-    if read_json_object(folder / "config.json").get("model_type") in [family.model_type for family in ENCODERS]:
-        _download("model", model, folder, SENTENCE_FILES)
+def _fetch_usage_files(model: str, folder: Path) -> None:
+    """Those that say how to use the model. Without one that it has, it would give wrong answers and no error."""
+    config = read_json_object(folder / "config.json")
+    if config.get("model_type") not in [family.model_type for family in ENCODERS]:
+        _download("model", model, folder, ["generation_config.json"])
+    elif "ForSequenceClassification" in str(config.get("architectures")):
+        _download_if_reachable("model", model, folder, SENTENCE_FILES)  # its config.json says how to score
+    else:
+        _download("model", model, folder, [MODULES_FILE])
+        if (folder / MODULES_FILE).exists():
+            _download("model", model, folder, SENTENCE_FILES)
 
 
 def _locate(kind: str, name: str, revision: str | None, files: list[str], needed: list[str]) -> Path:
-    """Fetches those of `files` that exist, unless the cache has the `needed` ones."""
+    """Fetches those of `files` that exist, and that the cache lacks: another program may have filled only a part.
+
+    Without the hub, the `needed` ones are enough. The lack of another shows as an error, where it matters.
+    """
     if folder := _as_folder(kind, name):
         if revision:
             raise SetupError(f"a revision picks a version on the hub, and {kind} {name!r} is a folder")
@@ -74,16 +86,38 @@ def _locate(kind: str, name: str, revision: str | None, files: list[str], needed
 
     with _hub_errors(kind, name, revision):
         cached = try_to_load_from_cache(name, needed[0], revision=revision)
-        if isinstance(cached, str) and all(Path(cached).with_name(file).is_file() for file in needed):
-            return Path(cached).parent
         try:
-            snapshot = Path(hf_hub_download(name, needed[0], revision=revision)).parent
+            first = cached if isinstance(cached, str) else hf_hub_download(name, needed[0], revision=revision)
         except errors.RemoteEntryNotFoundError:
             raise SetupError(f"{kind} {name!r} has no {needed[0]}") from None
-    # The needed ones come last, so that a download cut short is not taken for a whole one.
-    _download(kind, name, snapshot, [file for file in files if file not in needed])
-    _download(kind, name, snapshot, needed)
+    snapshot = Path(first).parent
+    if all((snapshot / file).is_file() for file in needed):
+        _download_if_reachable(kind, name, snapshot, files)
+    else:
+        # The needed ones come last, so that a download cut short is not taken for a whole one.
+        _download(kind, name, snapshot, [file for file in files if file not in needed])
+        _download(kind, name, snapshot, needed)
     return snapshot
+
+
+def _download_if_reachable(kind: str, name: str, snapshot: Path, files: list[str]) -> None:
+    """One quick question comes first, since a download retries for half a minute."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if _unknown(name, snapshot, files):
+        cached = next(path.name for path in snapshot.iterdir() if path.is_file())
+        try:
+            get_hf_file_metadata(hf_hub_url(name, cached, revision=snapshot.name), timeout=_PROBE_SECONDS)
+        except Exception:  # the hub passes on whatever its HTTP client raises
+            return
+        _download(kind, name, snapshot, files)
+
+
+def _unknown(name: str, snapshot: Path, files: Iterable[str]) -> list[str]:
+    """Those that the cache neither has nor knows to be absent."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return [file for file in files if try_to_load_from_cache(name, file, revision=snapshot.name) is None]
 
 
 def _as_folder(kind: str, name: str) -> Path | None:
@@ -100,7 +134,7 @@ def _download(kind: str, name: str, snapshot: Path, files: Iterable[str]) -> Non
 
     Files are asked for by name, since a mirror may serve a repository's files and not its listing.
     """
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download
 
     def download(file: str) -> None:
         try:
@@ -110,10 +144,14 @@ def _download(kind: str, name: str, snapshot: Path, files: Iterable[str]) -> Non
         except errors.LocalEntryNotFoundError as error:
             # A mirror's 404 may lack the hub's own header, and then the library does not take note of it.
             if getattr(getattr(error.__cause__, "response", None), "status_code", None) != 404:
-                raise
+                why = first_line(error.__cause__ or error)
+                raise SetupError(
+                    f"{kind} {name!r}: the cache has no {file}, and the hub did not supply it: {why}; "
+                    f"if there is no such file, name the folder {snapshot} instead"
+                ) from None
             _remember_absent(snapshot, file)
 
-    unknown = [file for file in files if try_to_load_from_cache(name, file, revision=snapshot.name) is None]
+    unknown = _unknown(name, snapshot, files)
     pool = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
     try:
         with _hub_errors(kind, name, snapshot.name):

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import ssl
@@ -15,6 +16,7 @@ import psutil
 import pytest
 import trustme
 
+from tests.encoders.tiny import write_encoder
 from tests.support.hub import Hub
 from tests.support.requests import EXACT, bits
 from tests.support.servers import BATON, Server, is_gone, wait_until
@@ -81,6 +83,42 @@ def test_a_download_cut_short_is_finished_and_then_needs_no_hub(tiny, tmp_path, 
         assert "2 layers" in run(*check, env=hub.env).stdout and "generation_config.json" in hub.asked
         hub.asked = []
         assert "2 layers" in run(*check, env=hub.env).stdout and not hub.asked
+
+
+def forget(hub, *names):
+    """Leaves the cache as another program would have, that never asked for these files."""
+    cache = Path(hub.env["HF_HUB_CACHE"])
+    for name in names:
+        next(cache.glob(f"*/snapshots/*/{name}")).unlink()
+    for marks in cache.glob("*/.no_exist"):
+        shutil.rmtree(marks)
+
+
+def test_a_partly_filled_cache_is_completed_or_says_what_it_lacks(tmp_path):
+    model = write_tiny_model(tmp_path / "model", shards=2)
+    (model / "generation_config.json").write_text("{}")
+    locate = [sys.executable, "-c", f"from baton.models.locate import locate_model; print(locate_model({Hub.REPO!r}))"]
+
+    def located(**env):
+        return subprocess.run(locate, env={**os.environ, **hub.env, **env}, capture_output=True, text=True)
+
+    with Hub(tmp_path, {"main": model}) as hub:
+        snapshot = Path(located().stdout.strip())
+        forget(hub, "generation_config.json", "model.safetensors.index.json", "model-1.safetensors")
+        assert "the cache has no generation_config.json" in located(HF_HUB_OFFLINE="1").stderr
+        assert located().returncode == 0 and sorted(os.listdir(snapshot)) == sorted(os.listdir(model))
+        forget(hub)
+        assert located(HF_HUB_OFFLINE="1").returncode == 0
+
+
+def test_a_cross_encoder_that_another_program_cached_needs_no_hub(tmp_path):
+    check = ["check", "-c", CONFIGS[0], "--model", Hub.REPO]
+    model = write_encoder(tmp_path / "model", "BertForSequenceClassification")
+    (model / "tokenizer_config.json").write_text("{}")
+    with Hub(tmp_path, {"main": model}) as hub:
+        assert run(*check, env=hub.env).returncode == 0
+        forget(hub)
+        assert "it gives scores" in run(*check, env={**hub.env, "HF_HUB_OFFLINE": "1"}).stdout
 
 
 def test_a_repository_that_is_no_model(tmp_path):
