@@ -1,12 +1,14 @@
 """Rows of data files as people save them. Each knows its file and line, for errors."""
 
+import contextlib
 import csv
+import functools
 import io
+import itertools
 import json
-import math
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +17,10 @@ from baton.errors import SetupError, first_line
 from baton.files import read_text
 
 MAX_DATA_BYTES = 1 << 30
+MAX_TITLE_LINES = 100  # above a header
+TABLE_SUFFIXES = (".csv", ".tsv")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
+_DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 _EXCEL_HINT = re.compile(r'("?)sep=([,;\t|])\1(?=\r?\n)', re.IGNORECASE)
 
 
@@ -36,21 +42,51 @@ class Row:
     def text(self, key: str) -> str:
         return self.get(key, str, "text")
 
-    def number(self, key: str, least: float, most: float) -> float:
-        """CSV has only text, so a number may be written as that."""
+    def number(self, key: str, least: float, most: float, is_whole: bool = False) -> float:
+        """CSV has only text, so a number may be written as that, with either decimal mark and with grouped digits."""
         given = self.get(key, int | float | str, "a number")
-        try:
-            value = math.nan if isinstance(given, bool) else float(given)
-        except (ValueError, OverflowError):
-            value = math.nan
-        if not least <= value <= most:
+        readings = _readings(given) if isinstance(given, str) else set() if isinstance(given, bool) else {given}
+        if not (values := {value for value in readings if least <= value <= most}):
             self.refuse(f"{key} should be a number from {least:,} to {most:,}, not {reprlib.repr(given)}")
-        return value
+        if is_whole and not (values := {value for value in values if value == int(value)}):
+            self.refuse(f"{key} should be a whole number, not {reprlib.repr(given)}")
+        if len(values) > 1:
+            self.refuse(f"{key} {given!r} could be {min(values):g} or {max(values):g}; write it without separators")
+        return float(values.pop())
 
     def count(self, key: str, least: int, most: int) -> int:
-        if not (value := self.number(key, least, most)).is_integer():
-            self.refuse(f"{key} should be a whole number, not {value}")
-        return int(value)
+        return int(self.number(key, least, most, is_whole=True))
+
+
+def _readings(text: str) -> set[float]:
+    """The numbers that a text may stand for: with a decimal point, and with a decimal comma."""
+    readings = set()
+    for mark, group in (".,", ",."):
+        plain = text.strip()
+        if re.fullmatch(rf"-?[1-9]\d{{0,2}}([{group}'\u2019\s]\d{{3}})+([{mark}]\d*)?", plain):
+            plain = re.sub(rf"[{group}'\u2019\s]", "", plain)
+        with contextlib.suppress(ValueError):
+            if group not in plain:
+                readings.add(float(plain.replace(mark, ".")))
+    return readings
+
+
+def is_table(path: Path) -> bool:
+    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
+        raise SetupError(f"{path} is a workbook; save its sheet as CSV in UTF-8")
+    return path.suffix.lower() in TABLE_SUFFIXES
+
+
+def field_namer(known: Collection[str]) -> Callable[[str], str]:
+    """Gives a key its name in snake case. `Max Tokens` and `maxTokens` are both `max_tokens`, if that is known."""
+    by_letters = {name.replace("_", ""): name for name in known}
+
+    @functools.lru_cache(1024)
+    def name_of(key: str) -> str:
+        name = re.sub(r"[\s-]+", "_", key.lstrip("\ufeff").strip().lower())
+        return by_letters.get(name.replace("_", ""), name)
+
+    return name_of
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:
@@ -60,43 +96,100 @@ def read_lines(path: Path) -> Iterator[tuple[str, str]]:
             yield f"{path}, line {number}", line
 
 
-def read_jsonl(path: Path) -> list[Row]:
-    """A `.json` file may be one array instead."""
-    rows = []
+def read_jsonl(path: Path, known: Collection[str] = ()) -> list[Row]:
+    """A `.json` file may be one array instead. `known` are the names of the keys that the caller reads."""
+    rows, name_of = [], field_namer(known)
     values: Iterable[tuple[str, Any]] = ((place, parse_json(line, place)) for place, line in read_lines(path))
     if path.suffix.lower() == ".json" and (text := read_text(path, MAX_DATA_BYTES)).lstrip().startswith("["):
         values = ((f"{path}, item {n}", item) for n, item in enumerate(parse_json(text, str(path)), 1))
     for place, value in values:
         if not isinstance(value, dict):
             raise SetupError(f"{place}: should be a JSON object, not {reprlib.repr(value)}")
-        rows.append(Row(place, {_name(key): field for key, field in value.items() if field is not None}))
+        rows.append(Row(place, {name_of(key): field for key, field in value.items() if field is not None}))
     return _some(rows, path)
 
 
-def read_csv(path: Path, columns: Sequence[str] | None = None) -> list[Row]:
-    """With `columns`, every row has those, a header too. Otherwise the first row gives names and separator."""
+def read_csv(path: Path, marks: Sequence[str], known: Collection[str] = ()) -> list[Row]:
+    """The header is the first line that has one of the names in `marks`. What stands above it is a title."""
+    text, delimiters = _read_table(path)
+    name_of = field_namer([*marks, *known])
+    lines = text.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
+    if not (header := _find_header(lines, delimiters, lambda cell: name_of(cell) in marks)):
+        first = reprlib.repr(next(filter(str.strip, lines), ""))
+        raise SetupError(f"{path}: a header should name a column {' or '.join(marks)}; the first line is {first}")
+    number, delimiter = header
+    start = sum(len(line) + 1 for line in lines[:number])
+    records = _records(path, text[start:], delimiter, number + 1, is_spaced=f"{delimiter} " in lines[number])
+    place, cells = next(records)
+    columns = list(map(name_of, cells))
+    if twice := [name for name in [*marks, *known] if columns.count(name) > 1]:
+        raise SetupError(f"{place}: the header has the column {twice[0]} twice")
+    return _some([_row(place, columns, cells) for place, cells in records], path)
+
+
+def read_headless_csv(path: Path, columns: Sequence[str]) -> list[Row]:
+    """Every row has these columns, a header too. Lone cells above the first are a title."""
+    text, delimiters = _read_table(path)
+
+    def fitting_rows(delimiter: str) -> int:
+        rows = itertools.islice(csv.reader(io.StringIO(text), delimiter=delimiter), MAX_TITLE_LINES)
+        return sum(len(cells) >= len(columns) for cells in rows)
+
+    records = _records(path, text, max(delimiters, key=fitting_rows), 1, is_spaced=False)
+    after_title = itertools.dropwhile(lambda record: _filled(record[1]) == 1, records)
+    return _some([_row(place, columns, cells) for place, cells in after_title], path)
+
+
+def _read_table(path: Path) -> tuple[str, str]:
+    """Its text, and the delimiters that it may have."""
     csv.field_size_limit(MAX_DATA_BYTES)
     text = read_text(path, MAX_DATA_BYTES)
     if hint := _EXCEL_HINT.match(text):
-        text = text[hint.end() :]  # its line break stays, so lines keep their numbers
-    header = "" if columns else text.lstrip().partition("\n")[0]
-    delimiter = hint[2] if hint else max(",;\t", key=header.count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
-    rows, line = [], 1
+        return text[hint.end() :], hint[2]  # its line break stays, so lines keep their numbers
+    return text, _DELIMITERS
+
+
+def _find_header(lines: list[str], delimiters: str, is_mark: Callable[[str], bool]) -> tuple[int, str] | None:
+    """Its index among the lines, and its delimiter."""
+    lone: tuple[int, str] | None = None  # a header of one cell may be a title that happens to be a column's name
+    for number, line in enumerate(lines):
+        splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in delimiters}
+        if marked := [delimiter for delimiter, cells in splits.items() if any(map(is_mark, cells))]:
+            delimiter = max(marked, key=lambda each: len(splits[each]))
+            if _filled(splits[delimiter]) > 1:
+                return number, delimiter
+            if not lone:
+                lone = number, delimiter if len(splits[delimiter]) > 1 else _NO_DELIMITER
+                continue
+        if lone and line.strip(delimiters + " "):
+            break
+    return lone
+
+
+def _records(
+    path: Path, text: str, delimiter: str, first_line_number: int, is_spaced: bool
+) -> Iterator[tuple[str, list[str]]]:
+    """The place and cells of each row that is not empty."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    line = first_line_number
     try:
         for cells in reader:
-            place, line = f"{path}, line {line}", reader.line_num + 1
-            if not "".join(cells).strip():
-                continue
-            if columns is None:
-                columns = list(map(_name, cells))
-            elif len(cells) < len(columns) or "".join(cells[len(columns) :]).strip():
-                raise SetupError(f"{place}: has {len(cells)} columns, and should have {len(columns)}")
-            else:
-                rows.append(Row(place, dict(zip(columns, cells, strict=False))))
+            if _filled(cells):
+                yield f"{path}, line {line}", cells
+            line = first_line_number + reader.line_num
     except csv.Error as error:
         raise SetupError(f"{path}, line {line}: not valid CSV: {first_line(error)}") from None
-    return _some(rows, path)
+
+
+def _row(place: str, columns: Sequence[str], cells: list[str]) -> Row:
+    named = max(at for at, name in enumerate(columns, 1) if name)
+    if len(cells) < named or _filled(cells[len(columns) :]):
+        raise SetupError(f"{place}: has {len(cells)} columns, and should have {len(columns)}")
+    return Row(place, {name: cell for name, cell in zip(columns, cells, strict=False) if name})
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
 
 
 def parse_json(text: str, place: str) -> Any:
@@ -106,10 +199,6 @@ def parse_json(text: str, place: str) -> Any:
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{place}: not valid JSON: {getattr(error, 'msg', first_line(error))}") from None
     return value
-
-
-def _name(key: str) -> str:
-    return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
 def _some(rows: list[Row], path: Path) -> list[Row]:

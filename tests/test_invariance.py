@@ -25,7 +25,6 @@ LAYOUTS = {
     # Pools and batches so small that requests queue for room on both sides.
     "2x2": {
         "kv_cache_config": {"tokens_per_block": 16, "max_tokens": 700},
-        "scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"},
         "context_servers": {"num_instances": 2, "max_num_tokens": 50},
         "generation_servers": {"num_instances": 2, "max_batch_size": 5, "max_num_tokens": 4},
     },
@@ -43,6 +42,7 @@ DIVIDED = [
         for case in [("tp1pp2", "tp1pp2", "zmq"), ("tp2pp1", "tp2pp1", "default"), ("tp2pp2", "tp2pp2", "zmq")]
     ),
 ]
+UNIQUE = {"properties": {"a": {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True}}, "required": ["a"]}
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +89,16 @@ def cases(plain):
             "tool_choice": "required",
             "max_tokens": 150,
         },
+        "a relaxed tool": {
+            "prompt": None,
+            "messages": HELLO,
+            "logprobs": True,
+            "tools": [{"type": "function", "function": {"name": "f", "parameters": UNIQUE}}],
+            "tool_choice": "required",
+            "max_tokens": 90,
+        },
+        "a seed for each prompt": {"prompt": ["Once", "Once"], "seed": [1, 2], "temperature": 1},
+        "a special stop": {"stop": "<|start|>", "logit_bias": {str(EOS - 1): 5}, "temperature": 1, "n": 3},
         "adapter": {"prompt_adapter": "pirate"},
     }
     for seed in (1, 2):

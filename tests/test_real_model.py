@@ -67,3 +67,10 @@ def test_the_split_equals_one_plain_worker(cluster, tmp_path):
             answer = cluster.complete(**body)
             assert answer["usage"]["prompt_tokens"] > 512
             assert bits(answer) == bits(plain.complete(**body))
+
+
+def test_a_special_token_as_a_stop_string_ends_the_answer(cluster):
+    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello!<|im_end|>\n"
+    answer = cluster.complete(prompt=prompt, stop="<|im_start|>", temperature=0)
+    (choice,) = answer["choices"]
+    assert (choice["text"], choice["finish_reason"], answer["usage"]["completion_tokens"]) == ("", "stop", 1)

@@ -44,9 +44,10 @@ model_file_options = together(
     click.option("--revision", help="The model's branch, tag or commit on the hub."),
     click.option("--tokenizer", help="A hub id or folder, in place of the model's own tokenizer."),
     click.option("--chat_template", help="A Jinja file, in place of the model's own template."),
+    click.option("--generation_config", help="auto takes the model's sampling defaults; trtllm takes OpenAI's."),
 )
 server_options = together(
-    click.option("--tool_parser", help="auto, hermes or llama3."),
+    click.option("--tool_parser", help="auto, hermes, llama3 or off."),
     click.option("--reasoning_parser", help="auto, think or off."),
     click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),
     click.option("--ssl_keyfile", help="Its key, if that is not in the same file."),
@@ -55,7 +56,7 @@ server_options = together(
     click.option("--cluster_secret_file", metavar="FILE", help="Holds the secret that joins routers and workers."),
     click.option("--advertised_address", metavar="HOST", help="Where other machines' workers reach this one's."),
     click.option("--worker_ports", metavar="FIRST-LAST", help="The ports that workers listen on. Default: any."),
-    click.option("--ucx_devices", metavar="NAMES", help="The network devices that NIXL uses. Default: all."),
+    click.option("--ucx_devices", metavar="NAMES", help="The network devices that `backend: nixl` uses. Default: all."),
     click.option("-r", "--request_timeout", type=float, help="Seconds that a request may take. Default: 3600."),
 )
 # A cluster's file, and the flags that win over it.

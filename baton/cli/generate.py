@@ -11,7 +11,7 @@ from baton.errors import RequestError, SetupError
 from baton.frontend.parameters import Parameters
 from baton.frontend.strict import as_request_error
 from baton.offline.chat_formats import CHAT_FORMATS
-from baton.offline.output_files import output_paths
+from baton.offline.output_files import Outputs
 from baton.offline.prompt_files import Entry, read_prompts
 
 MAX_GENERATIONS = 10_000_000
@@ -27,14 +27,15 @@ _POSITIVE = click.IntRange(min=1)
     "--input", "inputs", multiple=True, metavar="FILE", help="Text with a prompt a line, or JSONL; - is stdin."
 )
 @click.option("--out_prefix", default="gen", help="Prompt n goes to <out_prefix>_<n>.txt.")
+@click.option("--overwrite", is_flag=True, help="Replace all the files of an earlier run with this prefix.")
 @click.option("--max_new_tokens", type=_POSITIVE, default=128)
 @click.option("--max_session_tokens", type=click.IntRange(min=2), default=2048, help="Prompt plus generation.")
 @click.option("--max_decode_sequences", type=click.IntRange(1, 4096), default=32, help="Most prompts that run at once.")
 @click.option("--flush_every", type=_POSITIVE, default=8, help="Tokens between writes to a file.")
-@click.option("--temperature", type=float, default=0.0)
-@click.option("--top_p", type=float, default=1.0)
-@click.option("--top_k", type=int, default=0, help="0 keeps every token.")
-@click.option("--seed", type=int, default=42)
+@click.option("--temperature", type=float, help="[default: the model's own, or greedy if it has no sampling defaults]")
+@click.option("--top_p", type=float, help="[default: the model's own, or 1]")
+@click.option("--top_k", type=int, help="0 keeps every token.  [default: the model's own, or 0]")
+@click.option("--seed", type=int, help="For every prompt.  [default: 42 + n for prompt n]")
 @click.option("--chat", type=_CHATS, default="model", help="The format and its stop tokens; 0 for raw text.")
 @click.option("--prompt_rounds", type=_POSITIVE, default=1, help="Repeat the prompts, keeping the prefix cache.")
 @click.option(
@@ -51,7 +52,7 @@ _POSITIVE = click.IntRange(min=1)
 @common.model_file_options
 def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **flags: Any) -> None:
     """Generate from many prompts with no server, each into a file of its own."""
-    sampling = {key: flags[key] for key in ("temperature", "top_p", "top_k", "seed")}
+    sampling = common.given(**{key: flags[key] for key in ("temperature", "top_p", "top_k", "seed")})
     try:
         Parameters(**sampling)
     except ValidationError as error:
@@ -61,7 +62,7 @@ def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **fl
     entries = _gather(prompts, inputs)
     if (count := len(entries) * flags["prompt_rounds"]) > MAX_GENERATIONS:
         raise SetupError(f"{count} generations are more than the limit of {MAX_GENERATIONS}")
-    paths = output_paths(flags["out_prefix"], count, list(inputs))
+    outputs = Outputs(flags["out_prefix"], flags["overwrite"], list(inputs))
 
     from baton.offline.batch import BatchOptions, run_batch  # loads torch
 
@@ -69,6 +70,7 @@ def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **fl
         model,
         _settings(flags),
         sampling,
+        flags["prompt_rounds"],
         flags["chat"],
         flags["max_new_tokens"],
         flags["max_decode_sequences"],
@@ -76,7 +78,7 @@ def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **fl
         flags["metrics"],
     )
     try:
-        sys.exit(run_batch(entries, paths, options))
+        sys.exit(run_batch(entries, outputs, options))
     except RequestError as error:  # the engine itself has failed
         raise SetupError(str(error)) from None
 
@@ -97,7 +99,16 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     return {
         **{
             key: flags[key]
-            for key in ("device", "kernels", "dtype", "num_threads", "revision", "tokenizer", "chat_template")
+            for key in (
+                "device",
+                "kernels",
+                "dtype",
+                "num_threads",
+                "revision",
+                "tokenizer",
+                "chat_template",
+                "generation_config",
+            )
         },
         "max_seq_len": flags["max_session_tokens"],
         "max_batch_size": flags["max_decode_sequences"],

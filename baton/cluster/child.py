@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
-from baton.lifeline import ONE_THREAD, how_it_ended
+from baton.lifeline import ATTACHED, ONE_THREAD, how_it_ended, message_parts
+
+_MAX_LINE_BYTES = 1 << 20
 
 
 class ChildDied(Exception):
@@ -17,6 +20,7 @@ class ChildDied(Exception):
     def __init__(self, code: int) -> None:
         super().__init__(how_it_ended(code))
         self.was_asked = code == 0
+        self.was_killed = code in (-signal.SIGKILL, -signal.SIGTERM)
 
 
 class Child:
@@ -32,11 +36,17 @@ class Child:
         assert self._process.stdin and self._process.stdout
         line = b""
         if not self._process.stdin.is_closing():
-            self._process.stdin.write(json.dumps(fields).encode() + b"\n")
+            self._process.stdin.writelines(message_parts(fields))
             line = await self._process.stdout.readline()
-        if not line:
+        if not line.endswith(b"\n"):
             raise await self.death()
-        return json.loads(line)
+        answer = json.loads(line)
+        try:
+            for name, size in answer.pop(ATTACHED, {}).items():
+                answer[name] = await self._process.stdout.readexactly(size)
+        except asyncio.IncompleteReadError:
+            raise await self.death() from None
+        return answer
 
     def ask_to_end(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -56,6 +66,7 @@ async def child_process(module: str) -> AsyncIterator[Child]:
         module,
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
+        limit=_MAX_LINE_BYTES,
         env={**os.environ, **ONE_THREAD},
         start_new_session=True,  # Ctrl-C reaches the launcher alone
     )

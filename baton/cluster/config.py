@@ -3,6 +3,7 @@
 import contextlib
 import re
 import reprlib
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
@@ -42,19 +43,20 @@ MAX_GRAPHS = 128
 MAX_TRANSFER_MS = 240_000
 
 
-def _reasoning_parser(value: Any) -> Any:
+def _parser(aliases: dict[str, str], value: Any) -> Any:
     """Other servers name the same markers after the models that use them. YAML reads a bare `off` as false."""
-    return (
-        "off"
-        if value is False
-        else "think"
-        if as_name(value) in ("deepseek-r1", "deepseek_r1", "qwen3")
-        else as_name(value)
-    )
+    if value is False:
+        return "off"
+    return {"none": "off", **aliases}.get(name := as_name(value), name) if isinstance(value, str) else value
 
 
-def _tool_parser(value: Any) -> Any:
-    return "hermes" if as_name(value) == "qwen3" else as_name(value)
+_reasoning_parser = partial(_parser, dict.fromkeys(["deepseek-r1", "deepseek_r1", "qwen3"], "think"))
+_tool_parser = partial(_parser, {"qwen3": "hermes"})
+
+
+def _generation_config(value: Any) -> Any:
+    """vLLM's name for the same is its own."""
+    return "trtllm" if as_name(value) in ("none", "vllm") else as_name(value)
 
 
 def _origin(origin: str) -> str:
@@ -239,8 +241,10 @@ class ServingConfig(WorkerConfig):
     logits_processors: Registry = {}
     prompt_adapters: Registry = {}
     guided_decoding_lenient: bool = False
-    tool_parser: Annotated[Literal["auto", "hermes", "llama3"], BeforeValidator(_tool_parser)] = "auto"
+    tool_parser: Annotated[Literal["auto", "hermes", "llama3", "off"], BeforeValidator(_tool_parser)] = "auto"
     reasoning_parser: Annotated[Literal["auto", "think", "off"], BeforeValidator(_reasoning_parser)] = "auto"
+    generation_config: Annotated[Literal["auto", "trtllm"], BeforeValidator(_generation_config)] = "auto"
+    worker_timeout_seconds: Annotated[Seconds, Field(ge=2)] = RouterSettings.worker_timeout_seconds
 
 
 class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
@@ -257,7 +261,6 @@ class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
     max_queued_requests: Count = Field(default=RouterSettings.max_queued_requests, ge=1, le=1 << 20)
     max_queue_seconds: Seconds | None = RouterSettings.max_queue_seconds
     request_timeout: Seconds = RouterSettings.request_timeout
-    worker_timeout_seconds: Annotated[Seconds, Field(ge=2)] = RouterSettings.worker_timeout_seconds
     drain_timeout_seconds: Annotated[float, BeforeValidator(as_number), Field(ge=0)] = (
         RouterSettings.drain_timeout_seconds
     )

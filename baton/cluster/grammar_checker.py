@@ -2,16 +2,17 @@
 
 import asyncio
 import hashlib
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from baton.cluster.helper import Helper
+from baton.cluster.helper import Helper, TooCostly, run_together
 from baton.errors import RequestError
+from baton.frontend.transcript import violation_error
 from baton.protocol.request import GrammarSpec
 
-MAX_COMPILE_SECONDS = 20.0
+MAX_COMPILE_SECONDS = 20.0  # both of CPU time
 MAX_VALIDATION_SECONDS = 2.0
 _COMPILERS = 2
 _REMEMBERED = 4096
@@ -25,11 +26,11 @@ class GrammarChecker:
     ) -> None:
         """`folders` are the tokenizer's and the model's. For a model that writes no text, it need start no process."""
         self._is_needed = is_needed
-        self._compiler = Helper("baton.worker.grammar_check", {"folders": list(map(str, folders))}, max_seconds)
-        self._validator = Helper("baton.worker.answer_check", {}, min(max_seconds, MAX_VALIDATION_SECONDS))
+        greeting = {"folders": list(map(str, folders))}
+        self._compiler = Helper("the grammar compiler", "baton.worker.grammar_check", greeting, max_seconds)
+        self._validator = Helper("the validator", "baton.worker.answer_check", {}, MAX_VALIDATION_SECONDS)
         self._is_wanted = asyncio.Event()
-        self._too_slow: deque[int] = deque(maxlen=_REMEMBERED)  # hashes of schemas whose validation was given up
-        self._verdicts: OrderedDict[bytes, dict[str, Any]] = OrderedDict()
+        self._verdicts: OrderedDict[bytes, dict[str, Any]] = OrderedDict()  # only what the compiler itself said
 
     async def run(self) -> None:
         async def spare_compiler() -> None:
@@ -38,15 +39,8 @@ class GrammarChecker:
 
         if not self._is_needed:
             await asyncio.Future()
-        runs = [self._compiler.run(), self._validator.run(), *(spare_compiler() for _ in range(_COMPILERS - 1))]
-        helpers = [asyncio.ensure_future(run) for run in runs]
-        try:
-            ended, _ = await asyncio.wait(helpers, return_when=asyncio.FIRST_COMPLETED)
-            ended.pop().result()
-        finally:
-            for helper in helpers:
-                helper.cancel()
-            await asyncio.wait(helpers)
+        spares = [spare_compiler() for _ in range(_COMPILERS - 1)]
+        await run_together(self._compiler.run(), self._validator.run(), *spares)
 
     async def wait_until_started(self) -> None:
         if self._is_needed:
@@ -58,22 +52,29 @@ class GrammarChecker:
         key = hashlib.sha256(repr(spec).encode()).digest()
         if key not in self._verdicts:
             self._is_wanted.set()
-            self._verdicts[key] = await self._compiler.ask(**asdict(spec))
+            try:
+                self._verdicts[key] = await self._compiler.ask(**asdict(spec))
+            except TooCostly as error:
+                raise RequestError(
+                    f"the format or the tools cannot be enforced: it {error}", "response_format"
+                ) from None
             if len(self._verdicts) > _REMEMBERED:
                 self._verdicts.popitem(last=False)
         self._verdicts.move_to_end(key)
         verdict = self._verdicts[key]
-        if "backend" not in verdict:
-            problem = verdict.get("problem") or f"compiling it {verdict['gave_up']}"
+        if tool := verdict.get("tool"):
+            raise RequestError(f"the parameters of tool {tool!r} cannot be enforced: {verdict['problem']}", "tools")
+        if problem := verdict.get("problem"):
             hint = "" if spec.lenient or "json_schema" not in spec.tree else " (guided_decoding_lenient skips keywords)"
-            raise RequestError(f"the format or a tool's schema cannot be enforced: {problem}{hint}", "response_format")
-        return replace(spec, **verdict)
+            raise RequestError(f"the format cannot be enforced: {problem}{hint}", "response_format")
+        relaxed = tuple(verdict["relaxed_tools"])
+        return replace(spec, backend=verdict["backend"], lenient=verdict["lenient"], relaxed_tools=relaxed)
 
-    async def find_violation(self, schema: str, answer: str) -> str | None:
-        """A validation that had to be given up proves nothing against an answer that the grammar admitted."""
-        if hash(schema) in self._too_slow:
-            return None
-        verdict = await self._validator.ask(schema_text=schema, answer=answer)
-        if "gave_up" in verdict:
-            self._too_slow.append(hash(schema))
-        return verdict.get("problem")
+    async def validate(self, schema: str, answer: str) -> None:
+        """Raises a RequestError unless the answer was found to be valid."""
+        try:
+            problem = (await self._validator.ask(schema_text=schema, answer=answer))["problem"]
+        except TooCostly as error:
+            problem = f"it could not be validated, since that {error}"
+        if problem:
+            raise violation_error(problem)

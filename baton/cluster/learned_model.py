@@ -25,7 +25,7 @@ _MODEL_FILES = ("config.json", "generation_config.json", *SENTENCE_FILES)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _TEMPLATE_FILE = "chat_template.jinja"
 _NEEDED_FILES = ("config.json", "tokenizer.json")
-_KEYS = ("tool_parser", "reasoning_parser", "guided_decoding_backend")
+_KEYS = ("tool_parser", "reasoning_parser", "guided_decoding_backend", "generation_config")
 _MAX_FILES_BYTES = MAX_FRAME_BYTES - (1 << 20)
 
 
@@ -34,7 +34,8 @@ def describe_model(settings: IntakeSettings, template: str) -> Described:
     paths = {name: settings.folder / name for name in _MODEL_FILES}
     paths |= {name: settings.tokenizer_folder / name for name in _TOKENIZER_FILES}
     paths = {name: path for name, path in paths.items() if name in _NEEDED_FILES or path.exists()}
-    keys = dict(zip(_KEYS, (settings.tool_parser, settings.reasoning_parser, settings.grammar_backend), strict=True))
+    values = settings.tool_parser, settings.reasoning_parser, settings.grammar_backend, settings.generation_config
+    keys = dict(zip(_KEYS, values, strict=True))
     files, problem = {}, None
     try:
         if sum(path.stat().st_size for path in paths.values()) + len(template.encode()) > _MAX_FILES_BYTES:

@@ -18,6 +18,7 @@ import uvicorn
 from baton.cluster.crew import Crew, OwnCoordinator
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.http import copies_for_bursts, show_address
+from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.learned_model import describe_model
 from baton.cluster.plan import Plan
 from baton.cluster.secret import cluster_secret
@@ -93,7 +94,8 @@ async def _serve(
     checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder), is_needed=plan.model.product == "text")
     describe = partial(describe_model, plan.files, intake.template.source)
     access = Access(plan.http.cors_origins, plan.http.api_key, Codec(secret) if plan.is_joinable else None, describe)
-    router, supervisor = Router(plan.router, fleet, intake, checker, access), Supervisor(fleet, secret)
+    large_bodies = LargeBodyHelpers(intake)
+    router, supervisor = Router(plan.router, fleet, intake, checker, large_bodies, access), Supervisor(fleet, secret)
     crew = Crew(plan, fleet, supervisor, OwnCoordinator(plan))
     options: dict[str, Any] = {
         "log_config": None,
@@ -111,6 +113,7 @@ async def _serve(
         _drain_when_asked(signals.drain, plan, router, fleet, supervisor),
         fleet.keep_time(),
         checker.run(),
+        large_bodies.run(),
         crew.run(),
     ]
     for launched in plan.launched:

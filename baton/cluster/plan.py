@@ -123,6 +123,7 @@ def make_plan(
         is_lenient=config.guided_decoding_lenient,
         tool_parser=config.tool_parser,
         reasoning_parser=config.reasoning_parser,
+        generation_config=config.generation_config,
     )
     is_mixed = not (config.context_servers.launched or config.context_servers.urls)
     is_mixed = is_mixed and not (joinable and config.is_meant_for_one_role) and model.kind != "encoder"
@@ -144,6 +145,8 @@ def make_plan(
     drafters = plan_drafters(workers, model, folder, tokenizer)
     blocks = share_memory(workers, gpus, drafters, model, agreed.dtype, agreed.layout, host)
     no_effect = no_effect if any(map(any, gpus)) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
+    if config.ucx_devices and agreed.transport != "nixl":
+        no_effect = no_effect | {"ucx_devices (without cache_transceiver_config.backend: nixl)"}
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
     notes += gpu_notes + launcher_notes + check_autoscaling(config)
     for role, group in groups.items():
@@ -189,8 +192,17 @@ def launched_workers(config: ClusterConfig) -> list[tuple[Role, int, WorkerConfi
 def _router_settings(config: ClusterConfig) -> RouterSettings:
     chosen = {Role.CONTEXT: config.context_servers.router, Role.GENERATION: config.generation_servers.router}
     shared = config.router.model_dump()
+    routing = {
+        role: Routing(**shared | (own.model_dump(exclude_unset=True) if own else {})) for role, own in chosen.items()
+    }
+    # Each place where `use_tokens` is set must reach a role whose routing weighs a load.
+    asking = [[role] for role, own in chosen.items() if own and own.use_tokens]
+    if config.router.use_tokens:
+        asking.append(list(Role))
+    if any(all(routing[role].type == "round_robin" for role in roles) for roles in asking):
+        raise SetupError("router.use_tokens would have no effect, since round_robin weighs no load; remove one of them")
     return RouterSettings(
-        {role: Routing(**shared | (own.model_dump(exclude_unset=True) if own else {})) for role, own in chosen.items()},
+        routing,
         config.conditional_disagg_config.max_local_prefill_length,
         observing=config.observing(),
         autoscaling=config.autoscaling.settings() if config.autoscaling else None,

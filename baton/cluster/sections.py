@@ -72,6 +72,13 @@ def note_no_effect(info: ValidationInfo, key: str) -> None:
 _OFF: dict[str, Any] = {"cuda_graph_config": {"batch_sizes": []}, "speculative_config": None}
 
 
+def _takes_the_word(key: str, value: Any) -> bool:
+    """Whether `none` is a value of this key, and not a way to ask for its default."""
+    if key in ("reasoning_parser", "tool_parser", "generation_config"):
+        return isinstance(value, str) and as_name(value) == "none"
+    return key == "api_key" and value not in (None, "None")
+
+
 class Section(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
     # Keys of TensorRT-LLM that change no output, and nothing here. They are accepted, and reported.
@@ -88,7 +95,7 @@ class Section(BaseModel):
         kept = {}
         for key, value in cls.with_our_names(fields).items():
             if key in cls.model_fields:
-                if not is_null(value) or (key == "api_key" and value not in (None, "None")):  # `none` is a key
+                if not is_null(value) or _takes_the_word(key, value):
                     kept[key] = value
                 elif key in _OFF:
                     kept[key] = _OFF[key]

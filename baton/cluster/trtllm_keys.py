@@ -82,7 +82,6 @@ UNSUPPORTED = {
     **_refused("model_kwargs", "edit the model's config.json"),
     **_refused("load_format", "weights come from the checkpoint", "auto"),
     **_refused("checkpoint_format checkpoint_loader", "checkpoints are in Hugging Face's format", "hf"),
-    **_refused("generation_config", "sampling defaults are OpenAI's", "trtllm"),
     **_refused("custom_tokenizer tokenizer_revision skip_tokenizer_init", "choose a folder with `tokenizer`"),
     **_refused("allow_request_chat_template", "choose one template with chat_template"),
     **_refused("normalize_log_probs", "log-probabilities are given for each token"),

@@ -1,13 +1,16 @@
 """A chat's prompt, and the grammar of its reply: reasoning first, then text, a format or tool calls."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from baton.errors import RequestError
 from baton.frontend.formats import as_json
 from baton.frontend.messages import ToolOptions
 from baton.frontend.parameters import PromptOptions
+from baton.frontend.turns import alternating
 from baton.grammars import tree
 from baton.text.chat_template import ChatTemplate
 from baton.text.reply import AFTER_THINKING, THINK_BEGIN, THINK_END, ReplyShape, Thinking
@@ -35,23 +38,39 @@ class Chat:
         source = template.source
         known = "hermes" if "<tool_call>" in source else "llama3" if '"parameters"' in source else None
         self._template = template
-        self._calls = CALL_FORMATS[(known or "hermes") if tool_parser == "auto" else tool_parser]
+        self._calls = CALL_FORMATS.get(tool_parser) or CALL_FORMATS[known or "hermes"]
         self._template_has_tools = bool(re.search(r"\btools\b", source)) and (bool(known) or tool_parser != "auto")
+        self._finds_calls = tool_parser != "off"
         self._thinks = reasoning_parser == "think" or (reasoning_parser == "auto" and "think>" in source)
 
     def render(self, messages: list[dict[str, Any]], options: PromptOptions, tools: ToolOptions) -> str:
         offered = tools.tools if tools.tool_choice != "none" else []
         if not self._template_has_tools:
             messages, offered = self._in_plain_words(messages, offered), []
-        return self._template.render(
-            messages, offered or None, options.add_generation_prompt, options.chat_template_kwargs
-        )
+        settings = offered or None, options.add_generation_prompt, options.chat_template_kwargs
+        try:
+            return self._template.render(messages, *settings)
+        except RequestError:
+            # Only a template that refuses the turns as they are gets them regrouped.
+            for has_system_role in (True, False):
+                if (regrouped := alternating(messages, has_system_role)) != messages:
+                    with contextlib.suppress(RequestError):
+                        return self._template.render(regrouped, *settings)
+            raise
 
-    def reply(self, prompt: str, wanted: tree.Node | None, tools: ToolOptions) -> tuple[tree.Node | None, ReplyShape]:
-        """`wanted` is the response format."""
+    def reply(
+        self, prompt: str, wanted: tree.Node | None, tools: ToolOptions, drops_space: bool
+    ) -> tuple[tree.Node | None, ReplyShape]:
+        """`wanted` is the response format. With `drops_space`, a space that begins the reply is not read."""
         schemas, is_required, is_single = tools.choice()
+        if not (self._finds_calls or is_required):
+            schemas = {}
+        strict = tools.strict_tools()
         calls, thinking = self._calls, self._thinking_after(prompt, wanted)
-        tags = [tree.tag(calls.begin_of(name), tree.json_of(schema), calls.end) for name, schema in schemas.items()]
+        tags = [
+            tree.tag(calls.begin_of(name), tree.arguments_of(name, schema, name in strict), calls.end)
+            for name, schema in schemas.items()
+        ]
         some = {"tags": tags, "stop_after_first": is_single or calls.is_whole_reply}
         only_calls = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True, **some}
         is_amid_text = bool(tags) and not (is_required or wanted or calls.is_whole_reply)
@@ -65,7 +84,11 @@ class Chat:
                 **some,
             }
         elif tags:
-            grammar = only_calls if is_required else tree.either(only_calls, wanted or _not_starting(calls.trigger))
+            grammar = (
+                only_calls
+                if is_required
+                else tree.either(only_calls, wanted or _not_starting(calls.trigger, drops_space))
+            )
         else:
             grammar = wanted or {}
         if grammar and thinking is not Thinking.NEVER:
@@ -108,9 +131,16 @@ class Chat:
         return [{"role": "system", "content": guide}, *plain]
 
 
-def _not_starting(prefix: str) -> tree.Node:
-    departures = [re.escape(prefix[:length]) + f"[^{re.escape(prefix[length])}]" for length in range(len(prefix))]
-    return tree.regex(f"(({'|'.join(departures)})(.|\\n|\\r)*)?")
+def _not_starting(prefix: str, drops_space: bool) -> tree.Node:
+    """Any text that does not begin with `prefix`, even once a first space is dropped."""
+
+    def text(nor_with: str) -> str:
+        departures = [
+            re.escape(prefix[:length]) + f"[^{re.escape(prefix[length])}]" for length in range(1, len(prefix))
+        ]
+        return f"(([^{re.escape(prefix[0])}{nor_with}]|{'|'.join(departures)})(.|\\n|\\r)*)?"
+
+    return tree.regex(f"( {text('')}|{text(' ')})" if drops_space else text(""))
 
 
 def _json(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Makes an encoder's requests out of texts, token ids and pairs."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pydantic import Field
 
@@ -39,9 +39,9 @@ def begin_embeddings(
     keep, prompt = _tokens_to_keep(intake, given, limits, False), config.pooling.prompt
     texts = [prompt + _readable(each, keep, "input") for each in inputs if isinstance(each, str)]
     texts = [text.lower() for text in texts] if config.pooling.lowers_case else texts
-    encoded = iter(intake.tokenizer.encode_inputs(texts, given.add_special_tokens, keep))
-    tokens = [next(encoded)[0] if isinstance(each, str) else each[:keep] for each in inputs]
-    return _transcripts(intake, [(each, asked) for each in tokens], given, limits, "input")
+    encoded = intake.tokenizer.encode_inputs(texts, given.add_special_tokens, keep)
+    tokens = (next(encoded)[0] if isinstance(each, str) else each[:keep] for each in inputs)
+    return _transcripts(intake, ((each, asked) for each in tokens), given, limits, "input")
 
 
 def begin_scores(
@@ -50,9 +50,9 @@ def begin_scores(
     intake.require("scores")
     keep = _tokens_to_keep(intake, given, limits, True)
     query = _readable(query, keep, "query")
-    pairs = [(query, _readable(document, keep, "documents")) for document in documents]
-    encoded = intake.tokenizer.encode_inputs(pairs, given.add_special_tokens, keep)
-    return _transcripts(intake, [(tokens, Encoding(second)) for tokens, second in encoded], given, limits, "documents")
+    texts = [_readable(document, keep, "documents") for document in documents]
+    encoded = intake.tokenizer.encode_inputs(texts, given.add_special_tokens, keep, query)
+    return _transcripts(intake, ((tokens, Encoding(second)) for tokens, second in encoded), given, limits, "documents")
 
 
 def _tokens_to_keep(intake: Intake, given: InputOptions, limits: Limits, is_pair: bool) -> int | None:
@@ -72,7 +72,7 @@ def _readable(text: str, keep: int | None, param: str) -> str:
 
 
 def _transcripts(
-    intake: Intake, inputs: list[tuple[list[int], Encoding]], given: InputOptions, limits: Limits, param: str
+    intake: Intake, inputs: Iterable[tuple[list[int], Encoding]], given: InputOptions, limits: Limits, param: str
 ) -> list[Transcript]:
     name, ids, transcripts = uuid.uuid4().hex, intake.model.vocab_size, []
     label = given.request_id or name

@@ -3,6 +3,7 @@
 import bisect
 import secrets
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,29 +14,20 @@ from baton.frontend.formats import as_json
 from baton.frontend.messages import ToolOptions
 from baton.frontend.parameters import Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
+from baton.frontend.sampling_defaults import SamplingDefaults
 from baton.frontend.transcript import Transcript
 from baton.grammars.tree import literal, sequence
 from baton.models.shape import ModelConfig, Product
 from baton.models.t5_config import T5Config
 from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling
 from baton.text.chat_template import ChatTemplate
+from baton.text.long_text import PIECE_CHARS
 from baton.text.reply import ReplyShape
 from baton.text.tokenizer import Tokenizer
 
 COMPLETION_MAX_TOKENS = 16
 _SEED_BITS = 53  # a JavaScript client can send the seed back unchanged
-_PASSED_ON = (
-    "temperature",
-    "top_p",
-    "min_p",
-    "min_tokens",
-    "ignore_eos",
-    "n",
-    "length_penalty",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
+_PASSED_ON = ("min_tokens", "ignore_eos", "n", "length_penalty")
 
 _WAYS_TO_ASK: dict[Product, str] = {
     "text": "/v1/completions, or baton.LLM",
@@ -57,6 +49,7 @@ class IntakeSettings:
     is_lenient: bool
     tool_parser: str
     reasoning_parser: str
+    generation_config: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -84,10 +77,6 @@ class Extras:
     sampling: dict[str, Any] = field(default_factory=dict)  # more fields of `Sampling`
 
 
-def draw_seed() -> int:
-    return secrets.randbits(_SEED_BITS)
-
-
 class Intake:
     def __init__(self, settings: IntakeSettings, model: ModelConfig) -> None:
         self.model_name = settings.name
@@ -96,7 +85,8 @@ class Intake:
         self.template = ChatTemplate(settings.tokenizer_folder, settings.chat_template)
         self.adapters = {name: read_adapter(name, folder, self.width) for name, folder in settings.adapters.items()}
         self._chat = Chat(self.template, settings.tool_parser, settings.reasoning_parser)
-        self._settings = settings
+        self.sampling_defaults = SamplingDefaults(settings.folder if settings.generation_config == "auto" else None)
+        self.settings = settings
         self.model = model
 
     def check_model(self, name: str | None) -> None:
@@ -109,9 +99,12 @@ class Intake:
             problem = f"the model {self.model_name!r} gives {product}, not {wanted}; use {_WAYS_TO_ASK[product]}"
             raise RequestError(problem, "model", code="model_not_supported")
 
-    def tokenize(self, prompt: str | list[dict[str, Any]], options: PromptOptions, tools: ToolOptions) -> list[int]:
+    def tokenize(
+        self, prompt: str | list[dict[str, Any]], options: PromptOptions, tools: ToolOptions
+    ) -> Iterator[list[int]]:
+        """The prompt's tokens, in pieces."""
         text = prompt if isinstance(prompt, str) else self._chat.render(prompt, options, tools)
-        return self.tokenizer.encode(text, _adds_special_tokens(options, not isinstance(prompt, str)))
+        return self.tokenizer.encode_in_pieces(text, _adds_special_tokens(options, not isinstance(prompt, str)))
 
     def begin(self, prompt: Any, given: Parameters, limits: Limits, extras: Extras) -> Transcript:
         """A transcript that holds the request, and nothing yet of its answer."""
@@ -120,24 +113,26 @@ class Intake:
         is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
         wanted = given.response_format.as_tree() if given.response_format else None
         grammar, shape = wanted, ReplyShape()
+        drops_space = False  # a completion goes on from its prompt's last word, and a format says what comes first
         if is_chat:
+            drops_space = self.tokenizer.drops_first_space and given.add_generation_prompt and not wanted
             prompt = self._chat.render(prompt, given, extras.tools)
-            grammar, shape = self._chat.reply(prompt, wanted, extras.tools)
+            grammar, shape = self._chat.reply(prompt, wanted, extras.tools, drops_space)
         table = self._choose_table(given.prompt_adapter, extras.table)
         tokens = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
         source_tokens = 0
         if isinstance(self.model, T5Config):
             _check_for_encoder(tokens, table, given, limits, extras)
             source_tokens, tokens = len(tokens), [*tokens, self.model.start_token]
-            grammar = grammar and sequence(literal(" "), grammar)  # which the transcript drops
+            grammar, drops_space = grammar and sequence(literal(" "), grammar), True
         is_lenient = (
-            self._settings.is_lenient if given.guided_decoding_lenient is None else given.guided_decoding_lenient
+            self.settings.is_lenient if given.guided_decoding_lenient is None else given.guided_decoding_lenient
         )
-        backend = given.guided_decoding_backend or self._settings.grammar_backend
+        backend = given.guided_decoding_backend or self.settings.grammar_backend
         spec = GrammarSpec(as_json(grammar), backend, is_lenient) if grammar else None
         params, name = self._sampling(given, len(tokens), limits, extras), uuid.uuid4().hex
         request = Request(name, tokens, params, spec, table, given.cache_salt, given.request_id or name, source_tokens)
-        return Transcript(request, self.tokenizer, given, shape, wanted)
+        return Transcript(request, self.tokenizer, given, shape, wanted, drops_space)
 
     def _sampling(self, given: Parameters, prompt_tokens: int, limits: Limits, extras: Extras) -> Sampling:
         for param, ids in (("logit_bias", given.logit_bias), ("stop_token_ids", given.stop_token_ids)):
@@ -153,15 +148,17 @@ class Intake:
         if (max_tokens := given.max_tokens) is None:
             default = extras.default_max_tokens or self._most_that_fit(prompt_tokens, beam_width or given.n, limits)
             max_tokens = max(given.min_tokens, min(room, default))
+        sampling = {"seed": given.seed, "prompt_logprobs": given.prompt_logprobs, **extras.sampling}
+        if sampling["seed"] is None:
+            sampling["seed"] = secrets.randbits(_SEED_BITS)
         return Sampling(
             max_tokens=max_tokens or 1,  # with 0, one token is drawn for the prompt's sake, and the transcript drops it
-            top_k=max(given.top_k, 0),
-            seed=draw_seed() if given.seed is None else given.seed,
             logit_bias=tuple(given.logit_bias.items()),
             stop_token_ids=tuple(given.stop_token_ids),
             beam_width=beam_width,
             **{key: getattr(given, key) for key in _PASSED_ON},
-            **{"prompt_logprobs": given.prompt_logprobs, **extras.sampling},
+            **self.sampling_defaults.applied_to(given),
+            **sampling,
         )
 
     def _most_that_fit(self, prompt_tokens: int, width: int, limits: Limits) -> int:
@@ -185,31 +182,28 @@ class Intake:
 
     def _tokens(self, prompt: Any, is_chat: bool, given: Parameters, table_rows: int, limits: Limits) -> list[int]:
         """A table's rows go before the prompt, unless its token ids place them."""
-        param, vocab_size, keep = (
-            "messages" if is_chat else "prompt",
-            self.model.vocab_size,
-            given.truncate_prompt_tokens,
-        )
-        tokens, ids = prompt, vocab_size + table_rows
+        param, vocab_size = "messages" if is_chat else "prompt", self.model.vocab_size
+        if (keep := given.truncate_prompt_tokens) == -1:
+            keep = limits.max_seq_len - table_rows - (given.max_tokens or 1)
+            keep = max(1, keep if self.model.kind == "decoder" else min(keep - 1, limits.longest_input))
+        tokens, ids, is_whole = prompt, vocab_size + table_rows, True
         if isinstance(prompt, str):
-            if (
-                not keep and len(prompt) > limits.max_seq_len * self.tokenizer.longest_token_bytes
-            ):  # not worth tokenizing
-                raise _too_long(f"the prompt has {len(prompt)} characters", param, limits)
-            tokens, ids = self.tokenizer.encode(prompt, _adds_special_tokens(given, is_chat)), vocab_size
+            ids, adds_special_tokens = vocab_size, _adds_special_tokens(given, is_chat)
+            if keep and keep < limits.max_seq_len:
+                tokens = self.tokenizer.encode_end(prompt, adds_special_tokens, keep)
+            else:
+                tokens = self.tokenizer.encode(prompt, adds_special_tokens, most=limits.max_seq_len)
+                is_whole = len(prompt) <= PIECE_CHARS
         if not tokens:
             raise RequestError("the prompt is empty", param)
         if not 0 <= min(tokens) <= max(tokens) < ids:
             raise RequestError(f"token ids must lie from 0 to {ids - 1}", param)
-        if keep == -1:
-            keep = limits.max_seq_len - table_rows - (given.max_tokens or 1)
-            keep = max(1, keep if self.model.kind == "decoder" else min(keep - 1, limits.longest_input))
         if keep:
             tokens = tokens[-keep:]
         if max(tokens) < vocab_size:
             tokens = [*range(vocab_size, vocab_size + table_rows), *tokens]
         if len(tokens) >= limits.max_seq_len:
-            raise _too_long(f"the prompt has {len(tokens)} tokens", param, limits)
+            raise _too_long(f"the prompt has {len(tokens)} tokens{'' if is_whole else ' or more'}", param, limits)
         return tokens
 
 

@@ -1,49 +1,46 @@
 """Chat messages and tools, as clients send them."""
 
-import json
+import contextlib
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
+from pydantic_core import from_json
 
 from baton.errors import RequestError
-from baton.frontend.strict import StrictObject
+from baton.frontend.strict import OpenObject, StrictObject
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 
 
-class CalledFunction(StrictObject):
+class CalledFunction(OpenObject):
     name: str
-    arguments: str | dict[str, Any] = ""
-    parsed_arguments: Any = Field(None, exclude=True)
+    arguments: str | dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("arguments")
     @classmethod
     def _as_templates_take_them(cls, arguments: Any) -> Any:
-        try:
-            return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
-            raise ValueError("must be JSON") from None
+        """Arguments that `max_tokens` cut off are read as far as they go. Text that is no JSON stays text."""
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError, TypeError):
+                arguments = from_json(arguments.strip() or "{}", allow_partial="trailing-strings")
+        return {} if arguments is None else arguments
 
 
-class ToolCall(StrictObject):
+class ToolCall(OpenObject):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
-    index: int | None = Field(None, exclude=True)
 
 
-class ChatMessage(StrictObject):
+class ChatMessage(OpenObject):
+    refused_keys = ("function_call", "audio", "images", "prefix", "partial", "tools")
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] | None = None
-    # Clients send an earlier answer's message back whole.
-    annotations: list[Any] = Field([], exclude=True)
-    refusal: str | None = Field(None, exclude=True)
-    parsed: Any = Field(None, exclude=True)
 
     @field_validator("role")
     @classmethod
@@ -74,20 +71,23 @@ class ChatMessage(StrictObject):
         return self.model_dump(exclude_none=True, warnings=False)
 
 
-class Function(StrictObject):
+class Function(OpenObject):
+    refused_keys = ("input_schema", "inputSchema", "schema", "arguments", "params")  # a schema under the wrong name
     name: str = Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool | None = None  # arguments are always held to their schema
+    strict: bool = False  # its whole schema is enforced, or it is refused
 
 
-class Tool(StrictObject):
+class Tool(OpenObject):
+    refused_keys = ("parameters",)
     type: Literal["function"]
     function: Function
+    strict: bool = False  # where some clients put it
 
 
 class ToolOptions(StrictObject):
-    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS)  # kept as sent, since templates print them
+    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS)  # in the order sent: templates print them
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
 
@@ -97,7 +97,10 @@ class ToolOptions(StrictObject):
         names = [Tool.model_validate(tool).function.name for tool in tools]
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name")
-        return tools
+        return [{**Tool.own_keys(tool), "function": Function.own_keys(tool["function"])} for tool in tools]
+
+    def strict_tools(self) -> set[str]:
+        return {tool["function"]["name"] for tool in self.tools if tool["function"].get("strict") or tool.get("strict")}
 
     def choice(self) -> tuple[dict[str, Any], bool, bool]:
         """The argument schemas of the tools that may be called; whether one must be; and whether only one may be."""

@@ -1,7 +1,7 @@
 """The base of everything that is read from a client."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -17,6 +17,36 @@ class StrictObject(BaseModel):
         if not isinstance(fields, dict):
             return fields
         return {key: value for key, value in fields.items() if value is not None}
+
+
+class OpenObject(StrictObject):
+    """An object to which clients and gateways add keys of their own, such as `cache_control`. Those are dropped.
+
+    A key is still refused if it asks for something, or is one of the object's own in another spelling.
+    """
+
+    refused_keys: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_foreign_keys(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.keys() <= cls.model_fields.keys():
+            return fields
+        own = {_stem(name): name for name in cls.model_fields}
+        for key in fields.keys() - cls.model_fields.keys():
+            if fields[key] and key in cls.refused_keys:
+                raise ValueError(f"{key!r} is not supported")
+            if fields[key] and (meant := own.get(_stem(str(key)))):
+                raise ValueError(f"{key!r} is not supported; did you mean {meant!r}?")
+        return cls.own_keys(fields)
+
+    @classmethod
+    def own_keys(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if key in cls.model_fields}
+
+
+def _stem(key: str) -> str:
+    return re.sub(r"[\W_]|s$", "", key[:100].lower())
 
 
 def as_request_error(error: ValidationError) -> RequestError:

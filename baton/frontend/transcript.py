@@ -52,24 +52,34 @@ def violation_error(problem: str) -> RequestError:
 class _Choice:
     detokenizer: Detokenizer
     parser: ReplyParser
+    has_begun: bool = False
     so_far: Reply = field(default_factory=Reply)  # kept only where it will be validated
 
 
 class Transcript:
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, given: Parameters, shape: ReplyShape, wanted: Node | None
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        given: Parameters,
+        shape: ReplyShape,
+        wanted: Node | None,
+        drops_space: bool = False,
     ) -> None:
+        """With `drops_space`, the answer is a text of its own, and the space before its first word is no part of it."""
         self.request = request
         self.tokenizer = tokenizer
         self.cached_tokens = 0
         self.prompt_scores: list[Token] = []
         self.context_logits = bytearray()
+        specials = tokenizer.specials_in(given.stop)
         self.open_choices = {
-            choice: _Choice(Detokenizer(given.stop, given.include_stop_str_in_output), ReplyParser(shape))
+            choice: _Choice(Detokenizer(given.stop, given.include_stop_str_in_output, specials), ReplyParser(shape))
             for choice in range(request.params.n)
         }
         self._given = given
         self._wanted = wanted
+        self._drops_space = drops_space
         self._is_plain = shape == ReplyShape()
         self._validates = bool(request.grammar and not request.grammar.lenient and (wanted or shape.call_begins))
 
@@ -91,31 +101,34 @@ class Transcript:
             del self.open_choices[token.choice]
         return piece
 
-    def spelled(self, token: int) -> bytes:
+    def _spelled(self, token: int) -> bytes:
         tokenizer = self.tokenizer
         if token >= len(tokenizer.token_bytes):
             return b""
         return tokenizer.token_bytes[token] if self._given.skip_special_tokens else tokenizer.spelling(token)
 
     def _piece(self, choice: _Choice, token: Token) -> Piece:
-        given, detokenizer = self._given, choice.detokenizer
+        given, detokenizer, grammar = self._given, choice.detokenizer, self.request.grammar
         offset = detokenizer.decoded_chars
         # After a grammar's end, even a stop token that was asked for would spoil the format.
-        is_hidden = token.is_stop_token and not (given.include_stop_str_in_output and not self.request.grammar)
-        spelled = b"" if is_hidden else self.spelled(token.id)
-        if self.request.source_tokens and not token.index:  # it begins a text of its own, and follows no word
-            spelled = spelled.removeprefix(b" ")
-        text = detokenizer.push(spelled, token.finish_reason is not None, may_stop=token.index >= given.min_tokens)
+        is_hidden = token.is_stop_token and not (given.include_stop_str_in_output and not grammar)
+        spelled = b"" if is_hidden else self._spelled(token.id)
+        # The end of a grammar is not a stop string's doing, whatever its token is called.
+        hidden_token = None if spelled or (grammar and token.is_stop_token) else token.id
+        if self._drops_space and spelled and not choice.has_begun:
+            spelled, choice.has_begun = spelled.removeprefix(b" "), True
+        text = detokenizer.push(spelled, token.finish_reason is not None, token.index >= given.min_tokens, hidden_token)
         reason = "stop" if detokenizer.stopped_by else token.finish_reason
         own_stop = token.id if token.is_stop_token and token.id in given.stop_token_ids else None
         reply = Reply(content=text) if self._is_plain else choice.parser.push(text, reason is not None)
         piece = Piece(token.choice, text, reply, [token], [offset], reason, detokenizer.stopped_by or own_stop)
-        if self._validates:
+        if grammar and self._validates:
             choice.so_far.add(reply)
             if reason == "stop" and not detokenizer.stopped_by:
-                piece.to_validate = list(
-                    zip(choice.parser.call_schemas, (call.arguments for call in choice.so_far.calls), strict=True)
-                )
-                if self._wanted and not piece.to_validate:
+                calls = zip(choice.parser.call_schemas, choice.so_far.calls, strict=True)
+                piece.to_validate = [
+                    (schema, call.arguments) for schema, call in calls if call.name not in grammar.relaxed_tools
+                ]
+                if self._wanted and not choice.so_far.calls:
                     piece.to_validate = parts_to_validate(self._wanted, choice.so_far.content)
         return piece

@@ -15,7 +15,7 @@ def parts_to_validate(wanted: Node, answer: str) -> list[tuple[str, str]]:
     if wanted["type"] == "json_schema":
         return [(json.dumps(wanted["json_schema"]), answer)]
     if wanted["type"] == "regex" and not _NOT_PYTHONS.search(wanted["pattern"]):
-        return [(json.dumps({"pattern": f"^(?:{without_anchors(wanted['pattern'])})\\Z"}), json.dumps(answer))]
+        return [(json.dumps({"pattern": f"^(?:{without_anchors(wanted['pattern'])})\\z"}), json.dumps(answer))]
     tags = wanted.get("tags", [wanted] if wanted["type"] == "tag" else [])
     schemas = {tag["begin"]: tag["content"].get("json_schema") for tag in tags}
     begins = sorted(schemas)

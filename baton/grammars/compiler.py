@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from baton.grammars import tool_schemas
 from baton.grammars.interface import UNSPELLABLE, Grammar, GrammarBackend, GrammarError
+from baton.grammars.schema_form import Schema
 from baton.grammars.schema_rewrite import rewrite
-from baton.grammars.tree import json_of, map_nodes, walk
+from baton.grammars.tree import Node, json_of, map_nodes, walk
 from baton.protocol.request import GrammarSpec
 from baton.text.tokenizer import Tokenizer
 
@@ -31,21 +33,32 @@ class GrammarCompiler:
         self._compile = functools.lru_cache(kept_grammars)(self._compile_anew)
 
     def settle(self, spec: GrammarSpec) -> GrammarSpec:
-        """The same grammar, for the first back end that enforces all of it. Only if none does may one be lenient."""
-        problems = []
+        """The same grammar, for the first back end that enforces all of it.
+
+        Only if none does are the tools that are not strict relaxed, and only after that may all of it be lenient.
+        """
+        nodes = list(walk(json.loads(spec.tree)))
+        tools = [node for node in nodes if "tool" in node]
         # llguidance reads EBNF with a greedy lexer, which admits fewer sentences than the rules say.
-        has_ebnf = any(node["type"] == "grammar" for node in walk(json.loads(spec.tree)))
-        preferred = BACKENDS[::-1] if has_ebnf else BACKENDS
-        for lenient in dict.fromkeys([False, spec.lenient]):
+        preferred = BACKENDS[::-1] if any(node["type"] == "grammar" for node in nodes) else BACKENDS
+        attempts = [(False, False)]  # whether tools are relaxed, and whether all is lenient
+        if tools:
+            attempts.append((True, False))
+        if spec.lenient:
+            attempts.append((True, True))
+        errors: dict[bool, GrammarError] = {}
+        for relaxes, lenient in attempts:
             for backend in preferred if spec.backend == "auto" else [spec.backend]:
                 try:
-                    grammar = self._compile(settled := replace(spec, backend=backend, lenient=lenient))
+                    relaxed = self._tools_to_relax(tools, backend, lenient) if relaxes else ()
+                    settled = replace(spec, backend=backend, lenient=lenient, relaxed_tools=relaxed)
+                    grammar = self._compile(settled)
                     if not self._spells_json:
                         _check_beginning(grammar)
                     return settled
                 except GrammarError as error:
-                    problems.append(str(error))
-        raise GrammarError(problems[0])
+                    errors.setdefault(relaxes, error)
+        raise errors[bool(tools)]
 
     def compile(self, spec: GrammarSpec) -> Grammar:
         return self._compile(self.settle(spec) if spec.backend == "auto" or spec.lenient else spec)
@@ -62,12 +75,37 @@ class GrammarCompiler:
                 self._backends[name] = LLGuidanceBackend(self._token_bytes)
             return self._backends[name]
 
-    def _compile_anew(self, spec: GrammarSpec) -> Grammar:
+    def _tools_to_relax(self, tools: list[Node], backend: str, lenient: bool) -> tuple[str, ...]:
+        """Raises if one of them is strict, unless the whole request is lenient."""
+        find_problem, names = functools.partial(self._find_problem, backend), []
+        for tool in {tool["tool"]: tool for tool in tools}.values():
+            if problem := find_problem(tool["json_schema"], False):
+                if tool["strict"] and not lenient:
+                    problem = tool_schemas.explain(tool["json_schema"], problem, find_problem)
+                    raise GrammarError(f"{problem}; without `strict`, that is skipped", tool["tool"])
+                names.append(tool["tool"])
+        return tuple(names)
+
+    def _find_problem(self, backend: str, schema: Schema, lenient: bool) -> str | None:
         try:
-            tree = map_nodes(
-                json.loads(spec.tree), "json_schema", lambda node: json_of(rewrite(node["json_schema"], spec.lenient))
-            )
-            return self.backend(spec.backend).compile(tree, spec.lenient)
+            self._compile_anew(GrammarSpec(json.dumps(json_of(schema)), backend, lenient))
+        except GrammarError as error:
+            return str(error)
+        return None
+
+    def _compile_anew(self, spec: GrammarSpec) -> Grammar:
+        def for_backend(node: Node) -> Node:
+            schema, lenient = node["json_schema"], spec.lenient
+            if (tool := node.get("tool")) in spec.relaxed_tools:
+                try:
+                    schema = tool_schemas.relaxed(schema, functools.partial(self._find_problem, spec.backend))
+                except GrammarError as error:
+                    raise GrammarError(str(error), tool) from None
+                lenient = True
+            return {**json_of(rewrite(schema, lenient)), "lenient": lenient}
+
+        try:
+            return self.backend(spec.backend).compile(map_nodes(json.loads(spec.tree), "json_schema", for_backend))
         except RecursionError:
             raise GrammarError("it is nested too deeply") from None
 

@@ -18,6 +18,10 @@ def without_anchors(pattern: str) -> str:
     return "".join(pieces[pieces[:1] in (["^"], ["\\A"]) : -1 if pieces[-1:] in (["$"], ["\\Z"], ["\\z"]) else None])
 
 
+def regex_for_python(pattern: str) -> str:
+    return "".join("\\Z" if piece == "\\z" else piece for piece in _REGEX_PIECE.findall(pattern))
+
+
 def regex_for_xgrammar(pattern: str) -> str:
     written, in_class, pieces = [], False, _REGEX_PIECE.findall(without_anchors(pattern))
     for piece, following in zip(pieces, [*pieces[1:], ""], strict=False):

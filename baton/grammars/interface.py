@@ -15,7 +15,11 @@ UNSPELLABLE = "no text that the model's tokens can spell satisfies it"
 
 
 class GrammarError(Exception):
-    """The grammar cannot be compiled or followed."""
+    """The grammar cannot be compiled or followed. `tool` names the one whose schema is at fault, if any."""
+
+    def __init__(self, message: str, tool: str | None = None) -> None:
+        super().__init__(message)
+        self.tool = tool
 
 
 class Matcher(Protocol):
@@ -42,8 +46,11 @@ class Grammar(Protocol):
 
 
 class GrammarBackend(Protocol):
-    def compile(self, tree: Node, lenient: bool) -> Grammar:
-        """Refuses what it would not enforce in full, unless `lenient`. May take seconds, with the GIL released."""
+    def compile(self, tree: Node) -> Grammar:
+        """Refuses what it would not enforce in full, but in a schema's node that has `lenient` set.
+
+        It may take seconds, with the GIL released.
+        """
 
 
 def as_bitmask(flags: Sequence[bool] | np.ndarray) -> np.ndarray:

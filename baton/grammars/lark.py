@@ -15,25 +15,21 @@ from baton.grammars.tree import Node, walk
 _HEADER = '%llguidance {"no_forcing": true}\n'
 _ANY_TEXT = "/(?s:.*)/"
 _ESCAPES = 'nrbtf\\"'  # no `\u`, with which an extra property could spell a listed one's name
+_JSON_OPTIONS = {"whitespace_pattern": f"[ \\t\\r\\n]{{1,{MAX_WHITESPACE_RUN}}}", "json_allowed_escapes": _ESCAPES}
 _EXACT_INTEGERS = 2**53
 
 
-def to_llguidance(tree: Node, lenient: bool) -> str:
-    writer = _Writer(lenient)
+def to_llguidance(tree: Node) -> str:
+    writer = _Writer()
     start = writer.expression(tree)
     main = {"name": "main", "lark_grammar": _HEADER + "\n".join([f"start: {start}", *writer.rules])}
     return json.dumps({"grammars": [main, *writer.others]})
 
 
 class _Writer:
-    def __init__(self, lenient: bool) -> None:
+    def __init__(self) -> None:
         self.rules: list[str] = []
         self.others: list[dict[str, Any]] = []
-        self._json_options = {
-            "whitespace_pattern": f"[ \\t\\r\\n]{{1,{MAX_WHITESPACE_RUN}}}",
-            "lenient": lenient,
-            "json_allowed_escapes": _ESCAPES,
-        }
 
     def expression(self, node: Node) -> str:
         match node["type"]:
@@ -53,7 +49,8 @@ class _Writer:
                         for v in [inner.get("const"), *inner.get("enum", [])]
                     ):
                         raise GrammarError("llguidance would round an integer in an 'enum' or 'const'")
-                return self._other(json_schema={**({} if schema is True else schema), "x-guidance": self._json_options})
+                options = {**_JSON_OPTIONS, "lenient": node["lenient"]}
+                return self._other(json_schema={**({} if schema is True else schema), "x-guidance": options})
             case "grammar":
                 try:
                     return self._other(

@@ -34,8 +34,8 @@ class LLGuidanceBackend:
         self._text_tokens = as_bitmask([*map(bool, token_bytes), False])
         self._limits = llguidance.LLParserLimits(verbose_errors=False)
 
-    def compile(self, tree: Node, lenient: bool) -> "LLGuidanceMatcher":
-        matcher = llguidance.LLMatcher(self._tokenizer, to_llguidance(tree, lenient), log_level=0, limits=self._limits)
+    def compile(self, tree: Node) -> "LLGuidanceMatcher":
+        matcher = llguidance.LLMatcher(self._tokenizer, to_llguidance(tree), log_level=0, limits=self._limits)
         start = LLGuidanceMatcher(matcher, self._text_tokens)
         start.allowed()  # some faults show only in the first mask
         return start

@@ -36,7 +36,7 @@ _DRAFTS = {
 }
 
 
-def flatten(schema: Schema) -> Schema:
+def flatten(schema: Schema, skips_missing_refs: bool = False) -> Schema:
     """Annotations, unknown keywords and definitions that nothing refers to are left out. Nothing is ever fetched."""
     if isinstance(schema, bool):
         return schema
@@ -55,7 +55,12 @@ def flatten(schema: Schema) -> Schema:
                 resolver = resolver.in_subresource(draft.create_resource(node))
         converted = map_children(_modern(node), lambda child: convert(child, resolver))
         if "$ref" in node:
-            found = _look_up(resolver, node["$ref"])
+            try:
+                found = _look_up(resolver, node["$ref"])
+            except GrammarError:
+                if skips_missing_refs:
+                    return converted
+                raise
             if id(found.contents) not in names:
                 names[id(found.contents)] = f"d{len(names)}"
                 pending.append((names[id(found.contents)], found.contents, found.resolver))

@@ -6,6 +6,7 @@ A rewrite may admit fewer answers than the schema did, never more: whatever is g
 import re
 from typing import Any
 
+from baton.grammars.multiples import with_exact_multiples
 from baton.grammars.schema_form import REF_PREFIX, Schema, flatten, map_children, named_types, subschemas
 
 FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
@@ -67,7 +68,7 @@ class _Rewriter:
     def node(self, given: Schema) -> Schema:
         if isinstance(given, bool):
             return given
-        node = map_children(given, self.node)
+        node = with_exact_multiples(map_children(given, self.node))
         if node.get("format") not in FORMATS:  # a format is only an annotation, unless it is known
             node.pop("format", None)
         if node.get("format") in _FORMAT_PATTERNS and not node.keys() & {"pattern", "enum", "const"}:

@@ -39,6 +39,11 @@ def json_of(schema: Any) -> Node:
     return {"type": "json_schema", "json_schema": schema}
 
 
+def arguments_of(tool: str, schema: Any, is_strict: bool) -> Node:
+    """Unless it is strict, a tool is held to as much of its schema as can be enforced."""
+    return {**json_of(schema), "tool": tool, "strict": is_strict}
+
+
 def sequence(*elements: Node) -> Node:
     return {"type": "sequence", "elements": list(elements)}
 

@@ -1,31 +1,38 @@
-"""The last guard: a finished answer against the schema as the client wrote it. Nothing is ever fetched."""
+"""The last guard: a finished answer against its schema, before any rewriting for a grammar. Nothing is fetched."""
 
+import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import jsonschema
 import referencing
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+from baton.errors import first_line
+from baton.grammars.dialects import regex_for_python
+from baton.grammars.schema_form import flatten
 
 _KEPT_VALIDATORS = 256
 
 
 def violation(schema_text: str, answer: str) -> str | None:
-    """What is wrong with the answer, if anything."""
+    """What is wrong with the answer, if anything. One that cannot be validated does not pass."""
     try:
         # As decimals, so that 0.3 is a multiple of 0.1.
         instance = json.loads(answer, parse_float=_number, parse_int=_number)
     except RecursionError:
-        return None
+        return "it could not be validated, since it is nested too deeply"
     except ValueError as error:
         return f"it is not JSON: {error}"
     try:
         error_found = next(_validator(schema_text).iter_errors(instance), None)
-    except Exception:  # a schema that the grammar could read and this library cannot proves nothing against the answer
-        return None
+    except Exception as error:  # the library raises whatever a strange schema or number makes it
+        return f"it could not be validated: {first_line(error)}"
     return error_found and f"at {error_found.json_path[:200]}: {error_found.message[:300]}"
 
 
@@ -39,20 +46,58 @@ def _number(text: str) -> int | float | Decimal:
 
 @functools.lru_cache(_KEPT_VALIDATORS)
 def _validator(schema_text: str) -> Any:
-    schema = json.loads(schema_text, parse_float=_number)
-    draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    if isinstance(schema, dict):
-        schema.pop("$schema", None)  # or the library would swap our validator for its own, under a `$ref` to the root
-    return jsonschema.validators.extend(draft, {"pattern": _pattern})(schema, registry=referencing.Registry())
+    schema = json.loads(json.dumps(flatten(json.loads(schema_text))), parse_float=_number)
+    keywords = {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "multipleOf": _multiple_of,
+    }
+    return jsonschema.validators.extend(jsonschema.Draft202012Validator, keywords)(
+        schema, registry=referencing.Registry()
+    )
 
 
 def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[Exception]:
-    """In JSON Schema some classes are ASCII and some Unicode. Python has only all of one or all of the other."""
-    try:
-        matches = (
-            not isinstance(instance, str) or re.search(pattern, instance) or re.search(pattern, instance, re.ASCII)
-        )
-    except re.error:  # only the grammar can read this one
-        return
-    if not matches:
+    if isinstance(instance, str) and not _matches(pattern, instance):
         yield jsonschema.ValidationError(f"{instance!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, patterns: dict[str, Any], instance: Any, schema: Any) -> Iterator[Exception]:
+    for name in instance if isinstance(instance, dict) else ():
+        for pattern, inner in patterns.items():
+            if _matches(pattern, name):
+                yield from validator.descend(instance[name], inner, path=name)
+
+
+def _additional_properties(validator: Any, inner: Any, instance: Any, schema: Any) -> Iterator[Exception]:
+    listed, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
+    for name in instance if isinstance(instance, dict) else ():
+        if name not in listed and not any(_matches(pattern, name) for pattern in patterns):
+            yield from validator.descend(instance[name], inner, path=name)
+
+
+def _multiple_of(validator: Any, step: Any, instance: Any, schema: Any) -> Iterator[Exception]:
+    """The library's remainder fails on a number with more digits than a Decimal's precision."""
+    if validator.is_type(instance, "number") and Fraction(instance) % Fraction(step):
+        yield jsonschema.ValidationError(f"{instance} is not a multiple of {step}")
+
+
+def _matches(pattern: str, text: str) -> bool:
+    return any(search(text) for search in _readings(pattern))
+
+
+@functools.lru_cache(_KEPT_VALIDATORS)
+def _readings(pattern: str) -> list[Callable[[str], object]]:
+    """A pattern as each back end may read it. Rust's engine comes first, since it takes linear time.
+
+    In JSON Schema some classes are ASCII and some Unicode, and an engine has only all of one or all of the other.
+    """
+    readings: list[Callable[[str], object]] = []
+    with contextlib.suppress(SchemaError):
+        readings.append(SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python)
+    with contextlib.suppress(re.error):
+        readings += [re.compile(regex_for_python(pattern), flags).search for flags in (re.ASCII, re.UNICODE)]
+    if not readings:
+        raise ValueError(f"the pattern {pattern!r} is in no syntax that the validator reads")
+    return readings

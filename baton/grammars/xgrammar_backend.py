@@ -15,10 +15,12 @@ from baton.errors import first_line
 from baton.grammars.dialects import plain_ebnf, regex_for_xgrammar
 from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError, as_bitmask
 from baton.grammars.schema_form import subschemas
-from baton.grammars.tree import Node, literal, map_nodes, regex, walk
+from baton.grammars.tree import Node, json_of, literal, map_nodes, regex, walk
 from baton.grammars.xgrammar_schema import for_xgrammar
 
-MAX_MASK_SECONDS = 0.25  # of CPU time. The whole batch waits for a mask, and an ambiguous grammar's grow ever slower
+# Of CPU time, since xgrammar counts none of its work. The whole batch waits for a mask, and an ambiguous grammar's grow
+# slower without end. One slow reading may be the machine's fault, so only a mask that is slow every time is refused.
+MAX_MASK_SECONDS, _MASK_ATTEMPTS = 1.0, 2
 _CACHE_BYTES = 256 << 20
 _MOST_WALKED_BYTES = 64  # of forced text, at a mask each
 # xgrammar admits these inside a string that has a length limit. No JSON needs them raw.
@@ -56,11 +58,10 @@ class XGrammarBackend:
         self._text_tokens = _TextTokens(token_bytes)
         self._compiler = self._new_compiler(token_bytes)
 
-    def compile(self, tree: Node, lenient: bool) -> "XGrammar":
+    def compile(self, tree: Node) -> "XGrammar":
         def adapt(node: Node) -> Node:
             return {
-                **node,
-                "json_schema": for_xgrammar(node["json_schema"], lenient),
+                **json_of(for_xgrammar(node["json_schema"], node["lenient"])),
                 "max_whitespace_cnt": MAX_WHITESPACE_RUN,
             }
 
@@ -124,12 +125,17 @@ class XGrammarMatcher:
     def allowed(self) -> np.ndarray:
         if self._mask is None:
             mask = np.empty((1, len(self._possible)), np.int32)
-            start = time.thread_time()
-            self._matcher.fill_next_token_bitmask(mask)
-            if time.thread_time() - start > MAX_MASK_SECONDS:
-                raise GrammarError(f"one token's mask takes more than {MAX_MASK_SECONDS} s; is the grammar ambiguous?")
+            self._fill(mask)
             self._mask = mask[0] & self._possible
         return self._mask
+
+    def _fill(self, mask: np.ndarray) -> None:
+        for _ in range(_MASK_ATTEMPTS):
+            start = time.thread_time()
+            self._matcher.fill_next_token_bitmask(mask)
+            if time.thread_time() - start <= MAX_MASK_SECONDS:
+                return
+        raise GrammarError(f"one token's mask takes over {MAX_MASK_SECONDS:g} s of CPU time; is the grammar ambiguous?")
 
     def advance(self, token: int) -> None:
         self._mask = None

@@ -8,29 +8,31 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from baton.errors import printable
+from baton.errors import RequestError, printable
 from baton.offline.chat_formats import CHAT_FORMATS
 from baton.offline.local_model import LocalModel
-from baton.offline.output_files import OutputFile
+from baton.offline.output_files import OutputFile, Outputs
 from baton.offline.params import SamplingParams
 from baton.offline.prompt_files import Entry
 from baton.offline.report import Line, describe_generations, describe_totals
 from baton.offline.run import Run
 
+FIRST_SEED = 42
 _WAKE_SECONDS = 0.1  # to notice an interrupt
+_MOST_NAMED_KEYS = 20
 
 
 @dataclass(frozen=True)
 class BatchOptions:
     model: str
     settings: dict[str, Any]
-    sampling: dict[str, Any]
+    sampling: dict[str, Any]  # the flags that were given
+    rounds: int
     chat: str  # "model", "0", or one of CHAT_FORMATS
     max_new_tokens: int
     max_running: int
@@ -46,36 +48,40 @@ class _Running:
     written: int = 0  # pieces
 
 
-def run_batch(entries: list[Entry], paths: list[Path], options: BatchOptions) -> int:
-    """Runs as many rounds as `paths` has files for. Returns the exit code."""
+def run_batch(entries: list[Entry], outputs: Outputs, options: BatchOptions) -> int:
+    """Returns the exit code."""
     torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
     settings = dict(options.settings)
     if options.chat in CHAT_FORMATS:
         settings["chat_template"] = CHAT_FORMATS[options.chat].template
+    if unread := sorted({key[:40] for entry in entries for key in entry.unread_keys}):
+        _say(f"baton: these keys of the input have no effect: {', '.join(unread[:_MOST_NAMED_KEYS])}")
+    total = len(entries) * options.rounds
     _say(f"Loading {options.model}")
     local = LocalModel(options.model, settings, "command line")
     with contextlib.closing(local.driver):
-        batch, start = _Batch(local, options, len(paths)), time.perf_counter()
+        batch, start = _Batch(local, outputs, options, total), time.perf_counter()
         with batch.catching_interrupts():
-            for first in range(0, len(paths), len(entries)):
-                batch.run_round(deque(zip(range(first, len(paths)), entries, paths[first:], strict=False)))
+            for first in range(0, total, len(entries)):
+                batch.run_round(deque(enumerate(entries, first)))
     lines = sorted(batch.lines, key=lambda line: line.number)
     failed = [line for line in lines if line.problem]
     for line in failed:
         _say(f"baton: prompt {line.number} ({line.place}) failed: {line.problem}")
     if options.shows_metrics:
         print(describe_generations(lines))
-        print(describe_totals(lines, len(paths) - len(lines), local.driver.engine, time.perf_counter() - start))
+        print(describe_totals(lines, total - len(lines), local.driver.engine, time.perf_counter() - start))
     return 128 + batch.interrupt if batch.interrupt else int(bool(failed))
 
 
 class _Batch:
     """A prompt is submitted when there is a place for it, so that its time to first token holds no queueing."""
 
-    def __init__(self, local: LocalModel, options: BatchOptions, total: int) -> None:
+    def __init__(self, local: LocalModel, outputs: Outputs, options: BatchOptions, total: int) -> None:
         self.lines: list[Line] = []
         self.interrupt = 0  # the signal's number
         self._model = local
+        self._outputs = outputs
         self._options = options
         self._running: dict[Run, _Running] = {}
         self._updates: queue.Queue[Run] = queue.Queue()
@@ -84,7 +90,8 @@ class _Batch:
             _say(f"baton: {note}")
         if options.chat != "0" and not self._wraps_text:
             _say("baton: the model has no chat template, so prompts are continued as raw text")
-        self._params = SamplingParams(**options.sampling, **self._stops())
+        local.intake.sampling_defaults.prefer_greedy()
+        self._format_stops = self._stops()
         self._tokens = 0
         interval = 0.1 if sys.stderr.isatty() else 10  # a log needs few lines
         self._bar = tqdm(total=total, unit="prompt", mininterval=interval, miniters=0, smoothing=0)
@@ -102,7 +109,7 @@ class _Batch:
                 afterwards.callback(signal.signal, number, signal.signal(number, on_signal))
             yield
 
-    def run_round(self, waiting: deque[tuple[int, Entry, Path]]) -> None:
+    def run_round(self, waiting: deque[tuple[int, Entry]]) -> None:
         while self._running or (waiting and not self.interrupt):
             if self.interrupt:
                 self._model.driver.cancel(list(self._running))
@@ -123,16 +130,24 @@ class _Batch:
             "stop": [marker for marker, token in tokens.items() if token is None],
         }
 
-    def _start(self, starting: list[tuple[int, Entry, Path]]) -> None:
+    def _params(self, number: int, entry: Entry) -> SamplingParams:
+        """A line's own parameters win over the flags. With no seed from either, each generation has its own."""
+        if entry.problem:
+            raise RequestError(entry.problem)
+        params = SamplingParams(**{"seed": FIRST_SEED + number, **self._options.sampling, **entry.parameters})
+        return params.model_copy(update={key: [*getattr(params, key), *own] for key, own in self._format_stops.items()})
+
+    def _start(self, starting: list[tuple[int, Entry]]) -> None:
         work, states = [], []
-        for number, entry, path in starting:
-            file = OutputFile(path, self._options.flush_every)
-            if problem := entry.problem or file.problem:
-                self.lines.append(Line(number, path, entry.place, "failure", problem))
+        for number, entry in starting:
+            try:
+                params = self._params(number, entry)
+            except RequestError as error:
+                self.lines.append(Line(number, None, entry.place, "failure", str(error)))
                 continue
             wraps = self._wraps_text and isinstance(entry.prompt, str) and entry.prompt
-            work.append(([{"role": "user", "content": entry.prompt}] if wraps else entry.prompt, self._params))
-            states.append(_Running(number, entry.place, file))
+            work.append(([{"role": "user", "content": entry.prompt}] if wraps else entry.prompt, params))
+            states.append(_Running(number, entry.place, OutputFile(self._outputs, number, self._options.flush_every)))
         runs = self._model.submit(work, self._updates, self._options.max_new_tokens)
         self._running.update(zip(runs, states, strict=True))
 
@@ -146,8 +161,12 @@ class _Batch:
             self._tokens += 1
         self._bar.set_postfix_str(f"{self._tokens} tokens", refresh=False)
         if has_ended:
-            state.file.flush()
-            self.lines.append(Line.of(state.number, state.file.path, state.place, run.result(), state.file.problem))
+            result = run.result()
+            if not result.error and result.outputs[0].finish_reason in ("stop", "length"):
+                state.file.finish()
+            else:
+                state.file.flush()
+            self.lines.append(Line.of(state.number, state.file.path, state.place, result, state.file.problem))
             del self._running[run]
         elif state.file.problem:
             self._model.driver.cancel([run])

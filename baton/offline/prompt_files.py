@@ -3,31 +3,46 @@
 import contextlib
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from baton.errors import SetupError, first_line
 from baton.files import read_stream, read_text
-from baton.rows import Row, read_csv
+from baton.frontend.parameters import GUIDED_KEYS, Parameters
+from baton.rows import Row, field_namer, is_table, parse_json, read_csv
 
 MAX_INPUT_BYTES = 1 << 30
 _PROMPT_KEYS = ("prompt", "messages", "text", "turns")
+_ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
+# They ask for more than the one text that a prompt's file holds, or for what only a server has.
+_REFUSED = {"tools", "functions", "echo", "suffix", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"}
+_REFUSED |= {"logits_processors", "prompt_embedding_table"}
+_PARAMETERS = {*Parameters.model_fields, *GUIDED_KEYS, *_ALIASES} - _REFUSED
+_KEYS = {*_PROMPT_KEYS, *_PARAMETERS, *_REFUSED}
+# In a table. Pydantic reads the other cells from their text.
+_COUNTS = {"max_tokens", "min_tokens", "top_k", "truncate_prompt_tokens", *_ALIASES}
+_FRACTIONS = {"temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"}
+_JSON_CELLS = {"messages", "response_format", "guided_choice", "logit_bias", "stop_token_ids", "chat_template_kwargs"}
+_name_of = field_namer(_KEYS)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A prompt, or why its line is not one."""
+    """A prompt with its own parameters, or why its line is not one."""
 
     place: str
     prompt: Any = None
     problem: str | None = None
+    parameters: dict[str, Any] = field(default_factory=dict)
+    unread_keys: tuple[str, ...] = ()
 
 
 def read_prompts(name: str) -> list[Entry]:
     """`-` is standard input. Blank lines are skipped."""
-    if (suffix := Path(name).suffix.lower()) == ".csv":
-        return list(map(_from_cells, read_csv(Path(name))))
+    if is_table(Path(name)):
+        return list(map(_from_cells, read_csv(Path(name), ["prompt", "text", "messages"], _KEYS)))
+    suffix = Path(name).suffix.lower()
     if name == "-":
         if sys.stdin is None:
             raise SetupError("standard input is closed")
@@ -50,9 +65,20 @@ def read_prompts(name: str) -> list[Entry]:
 
 
 def _from_cells(row: Row) -> Entry:
-    if not (key := next((key for key in ("prompt", "text") if key in row.fields), None)):
-        row.refuse("the header should name a column prompt or text")
-    return Entry(row.place, row.fields[key])
+    """An empty cell is an absent key, and a list or an object is written as JSON."""
+    fields: dict[str, Any] = {}
+    for key, cell in row.fields.items():
+        if key == "stop" and cell:  # a lone line break is hard to type into a spreadsheet
+            fields[key] = parse_json(cell, f"{row.place}, stop") if cell.startswith('["') else cell.replace("\\n", "\n")
+        elif not cell.strip() or (key in _REFUSED and cell.strip().lower() in ("false", "0")):
+            continue
+        elif key in _COUNTS:
+            fields[key] = row.count(key, -1, 2**31)
+        elif key in _FRACTIONS:
+            fields[key] = row.number(key, -100, 100)
+        else:
+            fields[key] = parse_json(cell, f"{row.place}, {key}") if key in _JSON_CELLS else cell
+    return _entry(row.place, fields if fields.keys() & _PROMPT_KEYS else {"prompt": ""})
 
 
 def _parse(place: str, line: str) -> Entry:
@@ -66,9 +92,15 @@ def _parse(place: str, line: str) -> Entry:
 def _entry(place: str, value: Any) -> Entry:
     if not isinstance(value, dict):
         return Entry(place, value)
-    fields = {key.strip().lower(): field for key, field in value.items() if field is not None}
+    fields = {_name_of(key): given for key, given in value.items() if given is not None}
     key = next((key for key in _PROMPT_KEYS if key in fields), None)
     if key is None:
         return Entry(place, problem=f"it has none of the keys {', '.join(_PROMPT_KEYS)}")
+    if refused := sorted(name for name in fields.keys() & _REFUSED if fields[name]):
+        return Entry(place, problem=f"{refused[0]} is not supported here; a server takes it")
+    if fields.get("n", 1) not in (1, "1"):
+        return Entry(place, problem="n must be 1, since a prompt has one file; --prompt_rounds repeats the prompts")
+    parameters = {_ALIASES.get(name, name): fields[name] for name in fields if name in _PARAMETERS}
+    unread = tuple(name for name in fields if name != key and name not in _PARAMETERS and name not in _REFUSED)
     is_turns = key == "turns" and isinstance(fields[key], list) and fields[key]
-    return Entry(place, fields[key][0] if is_turns else fields[key])
+    return Entry(place, fields[key][0] if is_turns else fields[key], None, parameters, unread)

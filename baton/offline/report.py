@@ -14,7 +14,7 @@ class Line:
     """One generation, without its text."""
 
     number: int
-    path: Path
+    path: Path | None  # None if it has no file
     place: str
     ending: str
     problem: str | None = None
@@ -25,7 +25,7 @@ class Line:
     seconds: float = 0.0
 
     @staticmethod
-    def of(number: int, path: Path, place: str, result: Result, problem: str | None) -> "Line":
+    def of(number: int, path: Path | None, place: str, result: Result, problem: str | None) -> "Line":
         (output,) = result.outputs
         ending = "failure" if problem else _ENDINGS[output.finish_reason]
         counts = len(result.prompt_token_ids), result.cached_tokens, len(output.token_ids)
@@ -48,7 +48,7 @@ def describe_generations(lines: list[Line]) -> str:
     rows = [["n", "prompt", "cached", "generated", "first token", "tokens/s", "finished by"]]
     rows += [line.cells() for line in lines]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    files = ["file", *(str(line.path) for line in lines)]
+    files = ["file", *(str(line.path or "-") for line in lines)]
     return "\n".join("  ".join([*map(str.rjust, row, widths), file]) for row, file in zip(rows, files, strict=True))
 
 

@@ -46,6 +46,7 @@ class GrammarSpec:
     tree: str  # see `grammars.tree`; as JSON text, since the order of a schema's properties is that of the output's
     backend: str = "auto"  # a router settles on one, so that all workers use the same
     lenient: bool = False
+    relaxed_tools: tuple[str, ...] = ()  # not strict, and held to only a part of their schemas
 
 
 @dataclass(frozen=True)

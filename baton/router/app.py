@@ -25,7 +25,7 @@ from baton.protocol.codec import REFUSAL, BadFrame, Codec
 from baton.protocol.request import GrammarSpec
 from baton.router.admission import check_length, check_wait
 from baton.router.api_key import RequireApiKey
-from baton.router.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, WorkBody, parse_body
+from baton.router.bodies import Body, ChatBody, CompletionBody, WorkBody
 from baton.router.encodings import EmbeddingBody, EncoderBody, EncoderFormatter, RerankBody
 from baton.router.exchange import BodyReader, UntilHangUp, error_response, name_request, run, stream
 from baton.router.fleet import Fleet
@@ -34,11 +34,13 @@ from baton.router.observe.cluster_info import cluster_info
 from baton.router.observe.observer import Observer
 from baton.router.observe.routes import PAGE_PATHS, ObservingRoutes
 from baton.router.places import Place, Places
+from baton.router.preparation import LargeBodies, Preparation, Result, detokenize, prepare_work, tokenize
 from baton.router.responses import Formatter
 from baton.router.settings import Role, RouterSettings
 
 _OPEN_PROMPTS_BEYOND_QUEUE = 2048
-_SMALL_BODY_BYTES = 4096
+# A body is prepared on the event loop, on a thread, or in another process, by how long that can hold the GIL.
+_SMALL_BODY_BYTES, _SMALL_BODY_VALUES, _LARGE_BODY_BYTES = 4096, 128, 1 << 20
 _EXPOSED_HEADERS = ["Retry-After", "X-Request-Id"]
 _RERANK_PATHS = "/v1/rerank", "/v2/rerank", "/rerank"
 _GRACE_SECONDS = 10.0  # for a client to read that its request has timed out
@@ -48,7 +50,8 @@ class Grammars(Protocol):
     async def settle(self, spec: GrammarSpec) -> GrammarSpec:
         """Picks its back end, or raises a RequestError that says what cannot be enforced."""
 
-    async def find_violation(self, schema: str, answer: str) -> str | None: ...
+    async def validate(self, schema: str, answer: str) -> None:
+        """Raises a RequestError unless the answer was found to be valid."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,13 @@ class Router:
     """The OpenAI server over a fleet. The launcher sets `is_open` once all its workers have joined."""
 
     def __init__(
-        self, settings: RouterSettings, fleet: Fleet, intake: Intake, grammars: Grammars, access: Access
+        self,
+        settings: RouterSettings,
+        fleet: Fleet,
+        intake: Intake,
+        grammars: Grammars,
+        large_bodies: LargeBodies,
+        access: Access,
     ) -> None:
         self.is_open = False
         self.places = Places(self._most_open_prompts)
@@ -82,6 +91,7 @@ class Router:
         self._fleet = fleet
         self._intake = intake
         self._grammars = grammars
+        self._large_bodies = large_bodies
         self._bodies = BodyReader()
         self._started = int(time.time())
         self.observer = fleet.lifecycle.watcher = Observer(settings.observing, intake.model_name)
@@ -160,19 +170,23 @@ class Router:
         self._require_ready()
         limits = self._limits()[0]
         longest = limits.max_seq_len if self._intake.model.kind == "decoder" else limits.longest_input
-
-        def answer() -> Response:
-            tokens = parse_body(TokenizeBody, raw).tokens(self._intake)
-            return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
-
-        with Place(self.places):
-            return await run(answer, len(raw) > _SMALL_BODY_BYTES)
+        return UntilHangUp(partial(self._answer_with, partial(tokenize, longest), raw))
 
     async def _detokenize(self, http: HttpRequest) -> Response:
-        raw = await self._bodies.read(http)
+        return UntilHangUp(partial(self._answer_with, detokenize, await self._bodies.read(http)))
+
+    async def _answer_with(
+        self, write: Preparation[bytes], raw: bytes, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         with Place(self.places):
-            text = await run(lambda: parse_body(DetokenizeBody, raw).text(self._intake), len(raw) > _SMALL_BODY_BYTES)
-        return JSONResponse({"prompt": text})
+            answer = await self._prepare(write, raw)
+        await Response(answer, media_type="application/json")(scope, receive, send)
+
+    async def _prepare(self, preparation: Preparation[Result], raw: bytes) -> Result:
+        if len(raw) > _LARGE_BODY_BYTES:
+            return await self._large_bodies.prepare(preparation, raw)
+        is_slow = len(raw) > _SMALL_BODY_BYTES or raw.count(b",") > _SMALL_BODY_VALUES
+        return await run(partial(preparation, self._intake, raw), is_slow)
 
     async def _complete(self, kind: type[WorkBody], http: HttpRequest) -> Response:
         return UntilHangUp(partial(self._answer, kind, await self._bodies.read(http)))
@@ -183,13 +197,10 @@ class Router:
         lifecycle, began = self._fleet.lifecycle, time.monotonic()
         check_length(lifecycle, self._settings, 1, began)  # a refusal should not cost even the parsing
         limits, numerics_id = self._limits()
-
-        def read() -> tuple[WorkBody, list[Transcript]]:
-            body = parse_body(kind, raw)
-            return body, body.begin(self._intake, limits)
-
+        log = self.observer.request_log
         with Place(self.places) as place:
-            body, transcripts = await run(read, len(raw) > _SMALL_BODY_BYTES)
+            prepared = await self._prepare(partial(prepare_work, kind, limits, log is not None), raw)
+            body, transcripts = prepared.body, prepared.transcripts
             origin = self.observer.origin(scope, began, transcripts[0].request.label)
             headers = name_request(scope, origin.request_id)
             place.grow_to(len(transcripts))
@@ -199,10 +210,11 @@ class Router:
             check_length(lifecycle, self._settings, len(transcripts), time.monotonic())
             check_wait(lifecycle, self._settings, transcripts[0].request, time.monotonic())
             formatter = _formatter(body, transcripts, self._intake.model_name, numerics_id)
-            if log := self.observer.request_log:
-                log.add(scope["path"], raw, body, [transcript.request for transcript in transcripts], numerics_id)
-            find_violation = self._grammars.find_violation
-            async with aclosing(generate(lifecycle, transcripts, find_violation, deadline, origin)) as arrivals:
+            if log and prepared.logged:
+                log.add(scope["path"], prepared.logged, transcripts[0].request, numerics_id)
+            async with aclosing(
+                generate(lifecycle, transcripts, self._grammars.validate, deadline, origin)
+            ) as arrivals:
                 if isinstance(formatter, Formatter) and formatter.streams:
                     await stream(arrivals, formatter, place.watching(send), headers)
                 else:
@@ -225,9 +237,11 @@ class Router:
         return self._settings.max_queued_requests + max(seats, _OPEN_PROMPTS_BEYOND_QUEUE)
 
     def _limits(self) -> tuple[Limits, str]:
-        """Those of the roomiest generation worker, and its numerics id. A stand-in's do not replace them."""
+        """Those of the roomiest generation worker, which a stand-in's do not replace; and the workers' numerics id."""
         workers = self._fleet.lifecycle.open_workers
         finishers = [worker.limits for worker in workers if Role.GENERATION in worker.roles]
         known = finishers or [self._fleet.generation_limits or workers[0].limits]
         best = max(known, key=lambda limits: (limits.max_seq_len, limits.pool_blocks))
-        return Limits(best.max_seq_len, best.pool_blocks, best.tokens_per_block, best.max_num_tokens), best.numerics_id
+        # Where the workers differ, none of their ids is a promise about the answer.
+        ids = sorted({worker.limits.numerics_id for worker in self._fleet.lifecycle.workers.values()})
+        return Limits(best.max_seq_len, best.pool_blocks, best.tokens_per_block, best.max_num_tokens), "+".join(ids)

@@ -2,13 +2,16 @@
 
 import json
 import reprlib
+from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, PrivateAttr, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from baton.errors import RequestError, did_you_mean, first_line
-from baton.frontend.intake import COMPLETION_MAX_TOKENS, Extras, Intake, Limits, draw_seed
+from baton.frontend.echo import Echo, echo_of
+from baton.frontend.intake import COMPLETION_MAX_TOKENS, Extras, Intake, Limits
 from baton.frontend.messages import MAX_MESSAGES, ChatMessage, ToolOptions
 from baton.frontend.parameters import (
     GUIDED_KEYS,
@@ -20,19 +23,20 @@ from baton.frontend.parameters import (
     TokenId,
 )
 from baton.frontend.prompt_tables import table_from_base64
-from baton.frontend.strict import StrictObject, as_request_error
+from baton.frontend.strict import OpenObject, StrictObject, as_request_error
 from baton.frontend.transcript import Transcript
 from baton.models.shape import Product
 from baton.text.chat_template import CLOCK
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 128
-MAX_BRACKETS, MAX_COMMAS = 1 << 19, 1 << 22  # the parser holds the GIL, and so stalls every stream, for each value
+MAX_BRACKETS, MAX_COMMAS = 1 << 19, 1 << 22  # each value takes tens of bytes once it is parsed
 MAX_CHOICES_IN_ALL = 2048  # prompts times n
+MAX_REPEATED_BYTES = 256 << 20  # prompts times what travels to the workers with each: grammar and prompt table
 
 # They only describe the call, or ask for speed, so dropping them changes no answer.
 _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
 # Not implemented, but harmless at these values, which clients often send unasked.
 _ONLY_AT: dict[str, list[Any]] = {
     "echo": [False],
@@ -54,15 +58,16 @@ def as_prompts(given: Any) -> list[str | list[int]]:
     return prompts
 
 
-class StreamOptions(StrictObject):
+class StreamOptions(OpenObject):
     include_usage: bool = False
-    include_obfuscation: bool = False
+    continuous_usage_stats: bool = False  # the usage so far, in every chunk
 
 
 class WorkBody(StrictObject):
     """Of a route that gives the workers something to do."""
 
     product: ClassVar[Product]
+    input_fields: ClassVar[tuple[str, ...]]  # those that may be large, and are not needed once there are requests
     model: str | None = None
     request_timeout: float | None = Field(None, gt=0)  # seconds; it can only shorten the server's
 
@@ -83,8 +88,6 @@ class Body(WorkBody, Parameters):
 
     def _extras(self, intake: Intake, default_max_tokens: int | None, tools: ToolOptions, **sampling: Any) -> Extras:
         intake.check_model(self.model)
-        if self.seed is None:
-            self.seed = draw_seed()
         table = self.prompt_embedding_table
         sampling["logits_processors"] = tuple(name.lower() for name in self.logits_processors)
         return Extras(
@@ -93,9 +96,16 @@ class Body(WorkBody, Parameters):
 
 
 class CompletionBody(Body):
+    input_fields = ("prompt", "prompt_embedding_table", "chat_template_kwargs")
     prompt: list[str | list[int]]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
+    _echoes: list[Echo] = PrivateAttr(default_factory=list)
+
+    @field_validator("seed", mode="wrap")
+    @classmethod
+    def _one_or_many_seeds(cls, given: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        return list(map(check, given[: MAX_CHOICES_IN_ALL + 1])) if isinstance(given, list) else check(given)
 
     @field_validator("prompt", mode="plain")
     @classmethod
@@ -111,10 +121,38 @@ class CompletionBody(Body):
         extras = self._extras(
             intake, COMPLETION_MAX_TOKENS, ToolOptions(), logprobs=self.logprobs, prompt_logprobs=scored
         )
-        return [intake.begin(prompt, self, limits, extras) for prompt in self.prompt]
+        transcripts = []
+        for prompt, seed in zip(self.prompt, self._seeds(), strict=True):
+            own = replace(extras, sampling={**extras.sampling, "seed": seed})
+            transcripts.append(intake.begin(prompt, self, limits, own))
+            request = transcripts[-1].request
+            repeated_bytes = len(request.grammar.tree if request.grammar else "")
+            repeated_bytes += len(request.prompt_table.data if request.prompt_table else b"")
+            if len(self.prompt) * repeated_bytes > MAX_REPEATED_BYTES:
+                problem = (
+                    f"prompts times the size of the format and the prompt table is above {MAX_REPEATED_BYTES >> 20} MiB"
+                )
+                raise RequestError(f"{problem}; send fewer prompts at once", "prompt")
+            if self.echo:
+                self._echoes.append(echo_of(prompt, request, intake.tokenizer, self.add_special_tokens is not False))
+        return transcripts
+
+    def echo_of(self, prompt: int) -> Echo:
+        return self._echoes[prompt]
+
+    def _seeds(self) -> list[int | None]:
+        """One for each prompt. Where it is None, the prompt gets a draw of its own."""
+        given: Any = self.seed
+        seeds = given if isinstance(given, list) else [given] * len(self.prompt)
+        if len(seeds) != len(self.prompt):
+            raise RequestError(
+                f"seed must be one number, or a list with one for each of the {len(self.prompt)} prompts", "seed"
+            )
+        return seeds
 
 
 class ChatBody(Body, ToolOptions):
+    input_fields = ("messages", "tools", "tool_choice", "prompt_embedding_table", "chat_template_kwargs")
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
@@ -136,7 +174,8 @@ class TokenizeBody(PromptOptions, ToolOptions):
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 
-    def tokens(self, intake: Intake) -> list[int]:
+    def tokens(self, intake: Intake) -> Iterator[list[int]]:
+        """In pieces."""
         intake.check_model(self.model)
         if (self.prompt is None) == (self.messages is None):
             raise RequestError("give either prompt or messages", "prompt")

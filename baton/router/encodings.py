@@ -7,12 +7,11 @@ import msgspec
 import numpy as np
 from pydantic import Field, field_validator
 
-from baton.errors import RequestError
 from baton.frontend.encoding import InputOptions, begin_embeddings, begin_scores
 from baton.frontend.intake import Intake, Limits
 from baton.frontend.transcript import Transcript
 from baton.protocol.request import Encoding
-from baton.router.bodies import MAX_BODY_BYTES, WorkBody, as_prompts
+from baton.router.bodies import WorkBody, as_prompts
 from baton.router.generation import Arrived
 
 MAX_INPUTS = 2048
@@ -27,6 +26,7 @@ class EncoderBody(WorkBody, InputOptions):
 
 class EmbeddingBody(EncoderBody):
     product = "embeddings"
+    input_fields = ("input",)
     input: list[str | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
@@ -48,7 +48,8 @@ class EmbeddingBody(EncoderBody):
         def written(vector: bytes) -> Any:
             if self.encoding_format == "base64":
                 return base64.b64encode(vector).decode()
-            return np.frombuffer(vector, np.float32).tolist()
+            # One at a time, since the encoder holds the GIL.
+            return msgspec.Raw(msgspec.json.encode(np.frombuffer(vector, np.float32).tolist()))
 
         data = [{"object": "embedding", "index": at, "embedding": written(each)} for at, each in enumerate(answers)]
         return {"object": "list", "data": data}
@@ -56,6 +57,7 @@ class EmbeddingBody(EncoderBody):
 
 class RerankBody(EncoderBody):
     product = "scores"
+    input_fields = ("query",)
     query: str = Field(min_length=1)
     documents: list[str] = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
     top_n: int = Field(0, ge=0)  # 0 is all
@@ -70,8 +72,6 @@ class RerankBody(EncoderBody):
 
     def begin(self, intake: Intake, limits: Limits) -> list[Transcript]:
         intake.check_model(self.model)
-        if len(self.query) * len(self.documents) > MAX_BODY_BYTES:  # it is tokenized with each
-            raise RequestError(f"the query's characters times the documents is above {MAX_BODY_BYTES}", "query")
         return begin_scores(intake, self.query, self.documents, self, limits)
 
     def listed(self, answers: list[bytes]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton.errors import RequestError
-from baton.frontend.transcript import Piece, Transcript, violation_error
-from baton.protocol.request import Failure, PromptNews, Token
+from baton.frontend.transcript import Piece, Transcript
+from baton.protocol.request import Failure, PromptNews, Request, Token
 from baton.router.flight import Flight
 from baton.router.lifecycle import Lifecycle
 from baton.router.observe.timeline import Origin
@@ -17,6 +17,9 @@ Arrived = list[tuple[int, Piece]]  # each with its prompt's index
 MAX_UNREAD_TOKENS = 1024  # and a few steps' worth; then its request is paused until the client has caught up
 _UNREAD_STEPS = 8
 _MOST_AT_ONCE = 256  # then the other streams get a turn
+# The work of submitting prompts, counted in tokens that take as long.
+_WORK_AT_ONCE, _WORK_PER_PROMPT, _BYTES_PER_TOKEN = 1 << 16, 512, 64
+_TURN_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,26 @@ class Deadline:
 class _Inbox:
     """What has arrived for the flights of one HTTP request. Its bound is kept by pausing them."""
 
-    def __init__(
-        self, lifecycle: Lifecycle, transcripts: list[Transcript], choices: int, origin: Origin | None
-    ) -> None:
+    def __init__(self, lifecycle: Lifecycle, choices: int) -> None:
         self.arrivals: asyncio.Queue[tuple[int, Token | PromptNews | Failure]] = asyncio.Queue()
         self.flights: list[Flight] = []
         self._lifecycle = lifecycle
         self._most_unread = MAX_UNREAD_TOKENS + _UNREAD_STEPS * choices
         self._is_pausing = False
-        for index, each in enumerate(transcripts):
-            self.flights.append(lifecycle.submit(each.request, partial(self._put, index), time.monotonic(), origin))
+
+    async def submit(self, requests: list[Request], origin: Origin | None) -> None:
+        """Hashing and sending a long list of prompts takes a while, so the other streams get turns meanwhile."""
+        work = 0
+        for index, request in enumerate(requests):
+            if work > _WORK_AT_ONCE:
+                work = 0
+                await asyncio.sleep(_TURN_SECONDS)
+            self.flights.append(self._lifecycle.submit(request, partial(self._put, index), time.monotonic(), origin))
+            if self._is_pausing:
+                self._lifecycle.pause(self.flights[-1], time.monotonic())
+            work += _WORK_PER_PROMPT + len(request.prompt) + len(request.params.logit_bias)
+            work += len(request.prompt_table.data) // _BYTES_PER_TOKEN if request.prompt_table else 0
+            work += len(request.grammar.tree) // _BYTES_PER_TOKEN if request.grammar else 0
 
     def catch_up(self) -> None:
         if self._is_pausing and self.arrivals.empty():
@@ -73,16 +86,17 @@ class _Inbox:
 async def generate(
     lifecycle: Lifecycle,
     transcripts: list[Transcript],
-    find_violation: Callable[[str, str], Awaitable[str | None]],
+    validate: Callable[[str, str], Awaitable[None]],
     deadline: Deadline,
     origin: Origin | None = None,
 ) -> AsyncGenerator[Arrived, None]:
     """Yields the pieces that have arrived since it was last asked. Closing it frees the requests on the workers."""
     open_choices = sum(len(transcript.open_choices) for transcript in transcripts)
-    inbox = _Inbox(lifecycle, transcripts, open_choices, origin)
+    inbox = _Inbox(lifecycle, open_choices)
     timer = asyncio.get_running_loop().call_later(deadline.seconds_left, lambda: inbox.close(deadline.error()))
     arrivals, pieces = inbox.arrivals, Arrived()
     try:
+        await inbox.submit([transcript.request for transcript in transcripts], origin)
         while open_choices:
             if pieces and (arrivals.empty() or len(pieces) == _MOST_AT_ONCE):
                 yield pieces
@@ -96,8 +110,7 @@ async def generate(
                         open_choices -= 1
                         lifecycle.end_choice(inbox.flights[index], piece.choice, time.monotonic())
                     for schema, answer in piece.to_validate:
-                        if problem := await find_violation(schema, answer):
-                            raise violation_error(problem)
+                        await validate(schema, answer)
                     pieces.append((index, piece))
                 case index, PromptNews() as news:
                     transcripts[index].on_prompt(news)

@@ -65,7 +65,8 @@ class Placement:
         if routing.type == "load_balancing":
             return columns.prompt_tokens if routing.use_tokens else columns.requests
         prompt = np.where(prefills, _UNCACHED_TOKEN * uncached + columns.backlog_tokens, _PULLED_TOKEN * uncached)
-        return prompt + _STREAM * columns.streams + _FULL * (columns.streams >= columns.seats)
+        load = columns.prompt_tokens if routing.use_tokens else _STREAM * columns.streams
+        return prompt + load + _FULL * (columns.streams >= columns.seats)
 
     def _cheapest(self, is_able: np.ndarray, costs: np.ndarray, columns: Columns, now: float) -> int:
         """Its place in the table. One whose queue is within `max_queue_seconds` goes before any other."""

@@ -11,12 +11,13 @@ from baton.protocol.request import Token
 from baton.router import logprobs
 from baton.router.bodies import Body, ChatBody, CompletionBody
 from baton.router.generation import Arrived
-from baton.text.detokenizer import Detokenizer
 from baton.text.reply import CallPart
 
 Json = dict[str, Any]
 # ASCII only: some clients take U+2028 and the like for the end of a line.
-_as_json = json.JSONEncoder(separators=(",", ":")).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+_as_json = _ENCODER.encode
+_MOST_LOGPROBS_AT_ONCE = 20_000
 
 
 def error_json(error: RequestError) -> Json:
@@ -43,6 +44,7 @@ class Formatter:
         self._transcripts = transcripts
         self._is_chat = isinstance(body, ChatBody)
         self._echoes = isinstance(body, CompletionBody) and body.echo
+        self._prompt_tokens = sum(len(transcript.request.given_prompt) for transcript in transcripts)
         self._generated = 0
         self._echoed_chars: dict[int, int] = {}  # of each choice that has begun
         self._calling: set[int] = set()
@@ -54,9 +56,11 @@ class Formatter:
             "created": int(time.time()),
             "model": model_name,
             "system_fingerprint": numerics_id,
-            "seed": request.params.seed,
         }
-        self._event_start = f'data: {_as_json(self._head)[:-1]},"choices":['
+        seeds = [transcript.request.params.seed for transcript in transcripts]
+        # An event has the seed of its own prompt. Either form can be sent back as it is.
+        self._event_starts = [f'data: {_as_json({**self._head, "seed": seed})[:-1]},"choices":[' for seed in seeds]
+        self._head["seed"] = seeds if len(set(seeds)) > 1 else seeds[0]
 
     def is_slow_to_write(self, arrived: Arrived) -> bool:
         """Whether other streams would notice."""
@@ -69,19 +73,32 @@ class Formatter:
             by_prompt[prompt].append(piece)
         # One choice at a time, since the encoder holds the GIL.
         choices = [
-            _as_json(self._choice(prompt, piece))
+            self._written(prompt, piece)
             for prompt, pieces in enumerate(by_prompt)
             for piece in Piece.join(pieces, self._body.n)
         ]
         return f'{_as_json({**self._head, "usage": self._usage()})[:-1]},"choices":[{",".join(choices)}]}}'.encode()
 
     def events(self, arrived: Arrived) -> bytes:
-        usage = self._body.stream_options.include_usage
-        ending = '],"usage":null}\n\n' if usage else "]}\n\n"
-        events = [f"{self._event_start}{_as_json(self._choice(*each))}{ending}".encode() for each in arrived]
-        if usage and not self._open_choices:
+        options, events = self._body.stream_options, []
+        ending = '],"usage":null}\n\n' if options.include_usage else "]}\n\n"
+        for prompt, piece in arrived:
+            choice = self._written(prompt, piece)
+            if options.continuous_usage_stats:
+                ending = f'],"usage":{_as_json(self._usage())}}}\n\n'
+            events.append(f"{self._event_starts[prompt]}{choice}{ending}".encode())
+        if options.include_usage and not self._open_choices:
             events.append(as_event({**self._head, "choices": [], "usage": self._usage()}))
         return b"".join(events)
+
+    def _written(self, prompt: int, piece: Piece) -> str:
+        """A choice's JSON. The fast encoder holds the GIL to its end, so many log-probabilities get the slow one."""
+        transcript, scored = self._transcripts[prompt], len(piece.tokens)
+        if prompt * self._body.n + piece.choice not in self._echoed_chars:
+            scored += len(transcript.prompt_scores)
+        params, choice = transcript.request.params, self._choice(prompt, piece)
+        is_large = scored * max(params.logprobs or 0, params.prompt_logprobs or 0) > _MOST_LOGPROBS_AT_ONCE
+        return "".join(_ENCODER.iterencode(choice)) if is_large else _as_json(choice)
 
     def _choice(self, prompt: int, piece: Piece) -> Json:
         body, transcript, index = self._body, self._transcripts[prompt], prompt * self._body.n + piece.choice
@@ -131,36 +148,20 @@ class Formatter:
         transcript = self._transcripts[prompt]
         text, tokens, offsets = "", [], list[int]()
         if self._echoes and is_first:
-            text, offsets = self._echo(prompt)
+            assert isinstance(self._body, CompletionBody)
+            text, offsets = self._body.echo_of(prompt)
             tokens = [Token("", 0, transcript.request.prompt[0]), *transcript.prompt_scores]
             self._echoed_chars[index] = len(text)
         if (count := transcript.request.params.logprobs) is None:
             return {"text": text + piece.text, "logprobs": None}
-        offsets += [self._echoed_chars[index] + offset for offset in piece.offsets]
+        offsets = offsets + [self._echoed_chars[index] + offset for offset in piece.offsets]
         return {
             "text": text + piece.text,
             "logprobs": logprobs.for_completion(transcript.tokenizer, tokens + piece.tokens, offsets, count),
         }
 
-    def _echo(self, prompt: int) -> tuple[str, list[int]]:
-        """The prompt's text as it was sent, less what was truncated, and where each of its tokens begins."""
-        assert isinstance(self._body, CompletionBody)
-        given, transcript = self._body.prompt[prompt], self._transcripts[prompt]
-        tokens = transcript.request.given_prompt
-        if isinstance(given, str):
-            virtual = table.rows if (table := transcript.request.prompt_table) else 0
-            every = transcript.tokenizer.offsets(given, self._body.add_special_tokens is not False)
-            kept = every[virtual - len(tokens) :]
-            start = kept[0] if len(kept) < len(every) else 0
-            return given[start:], [0] * virtual + [offset - start for offset in kept]
-        detokenizer, parts, offsets = Detokenizer([]), [], []
-        for position, token in enumerate(tokens, 1):
-            offsets.append(detokenizer.decoded_chars)
-            parts.append(detokenizer.push(transcript.spelled(token), position == len(tokens)))
-        return "".join(parts), offsets
-
     def _usage(self) -> Json:
-        prompt = sum(len(transcript.request.given_prompt) for transcript in self._transcripts)
+        prompt = self._prompt_tokens
         return {
             "prompt_tokens": prompt,
             "completion_tokens": self._generated,

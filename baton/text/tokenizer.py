@@ -2,20 +2,31 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
 from baton.errors import RequestError, SetupError, first_line
 from baton.files import MAX_JSON_BYTES, read_json_object, read_text
+from baton.text import long_text
 
 # Grammars and the reply parser work on text, so they have to see these.
 _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_TEXTS_AT_ONCE, _SHORT_CHARS = 256, 8192
+
+
+class _Slot(NamedTuple):
+    """One place in an input as the tokenizer frames it: a special token, or the tokens of a text."""
+
+    text: int | None  # 0, or 1 for the second of a pair
+    token: int
+    type_id: int
 
 
 class Tokenizer:
@@ -46,27 +57,73 @@ class Tokenizer:
             self.token_bytes[token] = b"" if is_special else spelled
             if is_special:
                 self._special_names[token] = added.content.encode()
-        self.longest_token_bytes = max(map(len, [*self.token_bytes, *self._special_names.values()]))
+        self._special_ids = {name.decode(): token for token, name in self._special_names.items()}
         self.stop_tokens = self._read_stop_tokens(folder, model_folder or folder)
         self.identity = hashlib.sha256(repr((self.token_bytes, sorted(self.stop_tokens))).encode()).hexdigest()[:16]
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool, most: int | None = None, piece_chars: int = long_text.PIECE_CHARS
+    ) -> list[int]:
+        """With `most`, it stops after the piece of text that brings it beyond that many tokens."""
+        tokens: list[int] = []
+        for piece in self.encode_in_pieces(text, add_special_tokens, piece_chars):
+            tokens += piece
+            if most is not None and len(tokens) > most:
+                break
+        return tokens
+
+    def encode_in_pieces(
+        self, text: str, add_special_tokens: bool, piece_chars: int = long_text.PIECE_CHARS
+    ) -> Iterator[list[int]]:
         _check_is_text(text)
-        # The batch call releases the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if len(text) <= piece_chars:
+            yield self._encode_whole(text, add_special_tokens)
+            return
+        for slot in self._frame(False, add_special_tokens):
+            yield from (
+                [[slot.token]] if slot.text is None else long_text.pieces(self._encode_whole, text, 0, piece_chars)
+            )
+
+    def encode_end(self, text: str, add_special_tokens: bool, keep: int) -> list[int]:
+        """The last `keep` tokens of `encode`. The rest of a long text is not tokenized."""
+        _check_is_text(text)
+        _, own = long_text.last_tokens(self._encode_whole, text, keep)
+        return _framed(self._frame(False, add_special_tokens), [own])[0][-keep:]
 
     def encode_inputs(
-        self, inputs: Sequence[str | tuple[str, str]], add_special_tokens: bool, keep: int | None
-    ) -> list[tuple[list[int], int]]:
-        """For an encoder: each text's or pair's tokens, and where its second segment begins.
+        self, texts: Sequence[str], add_special_tokens: bool, keep: int | None, query: str | None = None
+    ) -> Iterator[tuple[list[int], int]]:
+        """For an encoder: each text's tokens, after those of any `query`, and where its second segment begins.
 
         With `keep`, the end of the longer text goes first, and the special tokens stay.
         """
-        for each in inputs:
-            _check_is_text("".join(each) if isinstance(each, tuple) else each)
-        encoded = self._backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)
-        kept = (_truncated(each, keep) for each in encoded)
-        return [(tokens, kinds.index(1) if 1 in kinds else 0) for tokens, kinds in kept]
+        frame = self._frame(query is not None, add_special_tokens)
+        before = [] if query is None else [self.encode(query, False)]
+        most = keep and max([keep, *map(len, before)])  # enough to tell which of a pair is the longer
+        for own in self._encode_each(texts, most):
+            parts = [*before, own]
+            yield _framed(frame, _truncated(parts, keep - len(frame) + len(parts)) if keep else parts)
+
+    def _encode_each(self, texts: Sequence[str], most: int | None) -> Iterator[list[int]]:
+        """Short texts go in batches, which the library shares out among threads."""
+        short_chars = min(long_text.chars_for(most), _SHORT_CHARS) if most else _SHORT_CHARS
+        for first in range(0, len(texts), _TEXTS_AT_ONCE):
+            batch = texts[first : first + _TEXTS_AT_ONCE]
+            short = [text for text in batch if len(text) <= short_chars]
+            _check_is_text("".join(short))
+            encoded = iter(self._backend.encode_batch_fast(short, add_special_tokens=False))
+            for text in batch:
+                yield next(encoded).ids if len(text) <= short_chars else self.encode(text, False, most, short_chars)
+
+    def _encode_whole(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # The batch call releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def _frame(self, is_pair: bool, add_special_tokens: bool) -> list[_Slot]:
+        sample = self._backend.encode("a", "a" if is_pair else None, add_special_tokens=add_special_tokens)
+        slots = map(_Slot, sample.sequence_ids, sample.ids, sample.type_ids)
+        runs = ((text, list(run)) for text, run in itertools.groupby(slots, lambda slot: slot.text))
+        return [slot for text, run in runs for slot in (run if text is None else run[:1])]
 
     def count_special_tokens(self, is_pair: bool) -> int:
         return self._backend.num_special_tokens_to_add(is_pair)
@@ -74,15 +131,33 @@ class Tokenizer:
     def encode_plain(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Where each token of `encode` begins in the text."""
-        spans = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+    def offsets(self, text: str, add_special_tokens: bool, count: int) -> tuple[list[int], bool]:
+        """Where each of the last `count` tokens of `encode` begins in the text, and whether there are others."""
+        cut, _ = long_text.last_tokens(self._encode_whole, text, count)
+        skipped = max(0, cut - long_text.CONTEXT_CHARS)
+        spans = self._backend.encode_batch([text[skipped:]], add_special_tokens=add_special_tokens)[0].offsets
         # A tokenizer may leave a token's leading space out of its span. An added token has an empty one.
         offsets, end = [], 0
         for start, stop in spans:
-            offsets.append(min(start, end) if stop else end)
+            offsets.append(skipped + (min(start, end) if stop else end))
             end = max(end, stop)
-        return offsets
+        return offsets[-count:], len(offsets) > count
+
+    def specials_in(self, texts: Sequence[str]) -> dict[str, int]:
+        """The special tokens that these texts name, with their ids."""
+        if not (texts and self._special_ids):
+            return {}
+        return {name: self._special_ids[name] for text in texts for name in self._special_pattern.findall(text)}
+
+    @functools.cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self._special_ids, key=len, reverse=True))))
+
+    @functools.cached_property
+    def drops_first_space(self) -> bool:
+        """Whether a text's first word is written with a space that is no part of it, as Llama 2's is."""
+        word = next((token for token, text in enumerate(self.token_bytes) if re.fullmatch(rb" \w+", text)), None)
+        return word is not None and not self._backend.decode([word]).startswith(" ")
 
     def id_of(self, piece: str) -> int | None:
         return self._backend.token_to_id(piece)
@@ -116,25 +191,31 @@ def _check_is_text(text: str) -> None:
         raise RequestError("the prompt is not UTF-8 text", "prompt") from None
 
 
-def _truncated(encoded: tokenizers.Encoding, keep: int | None) -> tuple[list[int], list[int]]:
-    """Token ids and type ids, cut as the library's `longest_first` cuts them.
+def _framed(frame: list[_Slot], texts: list[list[int]]) -> tuple[list[int], int]:
+    """An input's tokens, and where its second segment begins; 0 if it has none."""
+    tokens: list[int] = []
+    second = None
+    for slot in frame:
+        own = [slot.token] if slot.text is None else texts[slot.text]
+        if own and slot.type_id == 1 and second is None:
+            second = len(tokens)
+        tokens += own
+    return tokens, second or 0
+
+
+def _truncated(texts: list[list[int]], room: int) -> list[list[int]]:
+    """One text's or a pair's tokens, cut as the library's `longest_first` cuts them.
 
     Its own truncation is a setting of the whole tokenizer, which threads share. It also builds every pair of the pieces
     that it cuts off, which takes gigabytes for two long texts.
     """
-    tokens, kinds = encoded.ids, encoded.type_ids
-    if keep is None or len(tokens) <= keep:
-        return tokens, kinds
-    owners = encoded.sequence_ids  # None for a special token that was added
-    room, lengths = max(0, keep - owners.count(None)), (owners.count(0), owners.count(1))
-    shorter = min(*lengths, room // 2)
-    shares = (room - shorter, shorter) if lengths[0] > lengths[1] else (shorter, room - shorter)
-    for text in (1, 0):
-        if lengths[text]:
-            begin = owners.index(text)
-            cut = slice(begin + shares[text], begin + lengths[text])
-            del tokens[cut], kinds[cut]
-    return tokens, kinds
+    if len(texts) == 1:
+        return [texts[0][:room]]
+    first, second = texts
+    shorter = min(len(first), len(second), room // 2)
+    if len(first) > len(second):
+        return [first[: room - shorter], second[:shorter]]
+    return [first[:shorter], second[: room - shorter]]
 
 
 def special_token_names(folder: Path) -> dict[str, str]:

@@ -18,10 +18,10 @@ def main() -> None:
     launcher.send()
     while True:
         try:
-            settled = compiler.settle(GrammarSpec(**launcher.receive()))
-            launcher.send(backend=settled.backend, lenient=settled.lenient)
+            settled = compiler.settle(GrammarSpec(**launcher.receive() | {"relaxed_tools": ()}))
+            launcher.send(backend=settled.backend, lenient=settled.lenient, relaxed_tools=settled.relaxed_tools)
         except GrammarError as error:
-            launcher.send(problem=str(error)[:1000])
+            launcher.send(problem=str(error)[:1000], tool=error.tool)
 
 
 if __name__ == "__main__":

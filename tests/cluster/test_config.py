@@ -151,7 +151,11 @@ def test_a_worker_of_one_role_may_fill_its_step_with_decodes(plan):
     ("text", "note"),
     [
         ("kv_cache_config: {max_tokens: 1000000000}", "free memory cuts kv_cache_config.max_tokens"),
-        ("kv_cache_config: {max_tokens: 40000}", "2 chat(s) at once without a max_tokens"),
+        (
+            "kv_cache_config: {max_tokens: 40000}\nscheduler_config: {capacity_scheduler_policy: GUARANTEED_NO_EVICT}",
+            "2 chat(s) at once without a max_tokens",
+        ),
+        ("ucx_devices: eth0", "no effect: ucx_devices"),
         ("dtype: fp32\ngeneration_servers: {urls: ['a:1'], max_seq_len: 9}", "keep their own dtype, max_seq_len"),
     ],
 )
@@ -228,3 +232,21 @@ def test_a_containers_limits_count(tmp_path):
 def test_an_unknown_home_is_a_missing_file():
     with pytest.raises(SetupError, match="cannot read ~nobody-at-all/secret: No such file"):
         cluster_secret(True, "~nobody-at-all/secret")
+
+
+@pytest.mark.parametrize("word", ["none", "None", "off", "false"])
+def test_a_parser_can_be_turned_off(plan, word):
+    files = plan(f"reasoning_parser: {word}\ntool_parser: {word}").files
+    assert (files.reasoning_parser, files.tool_parser) == ("off", "off")
+    assert plan("reasoning_parser: null").files.reasoning_parser == "auto"
+
+
+def test_smaller_limits_do_not_shrink_the_prefix_cache(plan):
+    usual, small = (engines(plan(text))[0] for text in ("", "max_batch_size: 1\nmax_seq_len: 64"))
+    assert small.num_blocks == usual.num_blocks and usual.overcommits
+
+
+@pytest.mark.parametrize("where", ["router", "context_servers:\n  router"])
+def test_use_tokens_is_refused_where_it_could_have_no_effect(plan, where):
+    with pytest.raises(SetupError, match="use_tokens would have no effect"):
+        plan(f"{where}: {{type: round_robin, use_tokens: true}}")

@@ -188,7 +188,7 @@ def test_the_flags_of_a_workers_script(command, start):
     assert (config.max_batch_size, config.max_seq_len, config.free_gpu_memory_fraction) == (4, 77, 0.3)
     assert config.kv_cache_config.model_dump(exclude_unset=True) == {"dtype": "auto", "max_tokens": 640}
     assert " ".join(sorted(no_effect)) == (
-        "backend enable_chunked_prefill generation_config max_beam_width moe_expert_parallel_size "
+        "backend enable_chunked_prefill max_beam_width moe_expert_parallel_size "
         "num_postprocess_workers print_iter_log telemetry trust_remote_code"
     )
 
@@ -214,7 +214,7 @@ def test_every_hidden_flag_is_a_key_that_is_sorted():
     ("line", "file", "message"),
     [
         ("serve m --grpc", "", "command line: grpc is not supported"),
-        ("serve m --generation_config auto", "", "generation_config 'auto' is not supported"),
+        ("serve m --generation_config mine", "", "generation_config should be 'auto' or 'trtllm'"),
         ("serve m --kv_cache_dtype nvfp4", "", "not 'nvfp4'"),
         ("serve m --server_role MM_ENCODER", "", "'context' or 'generation'"),
         ("serve m --tp_size 16 --config f.yaml", "pp_size: 8", "128, above the limit of 64 ranks"),

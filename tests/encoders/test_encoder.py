@@ -110,7 +110,8 @@ def test_pairs_are_cut_as_the_library_cuts_them(bert, keep, adds_special_tokens)
     library.enable_truncation(keep)
     pairs = [("a " * first, "[SEP] " + "b " * second) for first, second in itertools.product(range(1, 13), range(12))]
     expected = [library.encode(*pair, add_special_tokens=adds_special_tokens) for pair in pairs]
-    ours = OurTokenizer(bert).encode_inputs(pairs, adds_special_tokens, keep)
+    encode = OurTokenizer(bert).encode_inputs
+    ours = [next(encode([second], adds_special_tokens, keep, first)) for first, second in pairs]
     assert ours == [(each.ids, each.type_ids.index(1)) for each in expected]
 
 

@@ -140,6 +140,16 @@ def test_overload_is_waited_out_failures_fail_the_run_and_resuming_asks_only_for
     assert len(ran.samples) == 54 and not any(b"sesame" in path.read_bytes() for path in tmp_path.iterdir())
 
 
+def test_a_resumed_run_asks_again_for_what_other_weights_answered(plain, tmp_path):
+    task = write_jsonl(tmp_path / "task.jsonl", [{"prompt": text, "max_tokens": 2} for text in "abc"])
+    flags = "--url", plain.url, "--tasks", task
+    stale, kept, _ = run("eval", tmp_path, *flags).samples
+    stale["replies"][0]["fingerprint"] = "earlier weights"
+    write_jsonl(tmp_path / "samples.jsonl", [stale, kept])
+    again = [sample["sample"] for sample in run("eval", tmp_path, *flags, "--resume").samples[2:]]
+    assert len(again) == 2 and again[1] == stale["sample"] and kept["sample"] not in again
+
+
 def test_a_split_overrides_the_file():
     file = {"model": "m", "max_num_tokens": 9, "context_servers": {"urls": ["localhost:1"], "max_num_tokens": 7}}
     names = split_names("AGG, 2x1:zmq:max_num_tokens=64:cors_origins=[http://a, http://b],file:logits_processors.p=a:b")

@@ -64,7 +64,7 @@ def test_azures_trace_is_read_as_people_save_it(tmp_path):
     found = [(each.at_seconds, each.calls[0].prompt_tokens, each.calls[0].output_tokens) for each in read_trace(path)]
     assert found == [(0, 374, 44), (1.5, 9, 1)]
     path.write_text(text + "yesterday,1,1\n")
-    with pytest.raises(SetupError, match=r"trace\.CSV, line 5: timestamp should be like"):
+    with pytest.raises(SetupError, match=r"trace\.CSV, line 5: timestamp should be a date and time, like"):
         read_trace(path)
 
 

@@ -1,8 +1,11 @@
 """Both back ends, text by text and by random walks through their masks."""
 
 import json
+import random
 import select
 import socket
+from decimal import Decimal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -185,7 +188,7 @@ SCHEMAS = [
     ({**FLAGS, "not": {"required": ["a", "b"]}}, False),
     ({"allOf": [{"type": "integer"}, {"minimum": 100}]}, False),
     ({"type": "string", "pattern": "^[a-z]+$", "maxLength": 3}, False),
-    ({"type": "number", "multipleOf": 0.1, "minimum": 0, "maximum": 1}, False),
+    ({"type": "number", "multipleOf": 0.1, "minimum": 0, "maximum": 100}, False),
     ({"type": "object", "patternProperties": {"^a$": {"type": "null"}}, "additionalProperties": False}, False),
 ]
 
@@ -254,10 +257,35 @@ def test_xgrammar_is_given_no_regex_that_it_misreads(compiler, pattern):
             compiler.compile(spec_of(node, "xgrammar"))
 
 
-def test_a_mask_that_takes_too_long_is_an_error(compiler, monkeypatch):
-    monkeypatch.setattr("baton.grammars.xgrammar_backend.MAX_MASK_SECONDS", -1)
+def test_a_mask_is_refused_only_if_it_is_slow_each_time(compiler, monkeypatch):
+    def mask(*cpu_seconds):
+        clock = iter([reading for seconds in cpu_seconds for reading in (0, seconds)])
+        monkeypatch.setattr("baton.grammars.xgrammar_backend.time", SimpleNamespace(thread_time=lambda: next(clock)))
+        return compiler.compile(schema_spec(PERSON, "xgrammar")).matcher([]).allowed()
+
+    assert np.array_equal(mask(0.5), mask(9, 0.001))
     with pytest.raises(GrammarError, match="ambiguous"):
-        compiler.compile(schema_spec(PERSON, "xgrammar")).matcher([]).allowed()
+        mask(9, 9)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_narrow_range_admits_exactly_its_multiples(accepts, seed):
+    rng = random.Random(seed)
+    cases = [("0.1", "0.25", "0.35", False), ("0.1", "0.3", "0.3", False), ("0.1", "0.25", "0.45", False)]
+    for _ in range(12):
+        step, low = (
+            Decimal(rng.choice(["0.1", "0.01", "0.05", "0.25", "1.5", "2"])),
+            Decimal(rng.randint(-999, 999)) / 200,
+        )
+        cases.append((step, low, low + step * rng.choice([2, 3, 90]), rng.random() < 0.5))
+    for *numbers, is_exclusive in cases:
+        step, low, high = map(Decimal, numbers)
+        keys = ("exclusiveMinimum", "exclusiveMaximum") if is_exclusive else ("minimum", "maximum")
+        spec = schema_spec({"type": "number", "multipleOf": float(step), keys[0]: float(low), keys[1]: float(high)})
+        for value in {(bound // step + offset) * step + 0 for bound in (low, high) for offset in (-1, 0, 1)}:
+            spellings = f"{value.normalize():f}", f"{value:f}"
+            is_inside = low < value < high if is_exclusive else low <= value <= high
+            assert any(accepts(spec, text) for text in spellings) == is_inside, (spec, value)
 
 
 def test_the_guard_covers_regexes_and_json_in_tags():
@@ -303,7 +331,14 @@ def test_the_last_guard():
     assert "at $.age" in violation(json.dumps(PERSON), '{"name": "Ada", "age": 121, "tags": []}')
     assert "not JSON" in violation("{}", '"\t"')
     assert violation('{"multipleOf": 0.1}', "0.3") is violation('{"type": "integer"}', "1.0") is None
-    assert violation('{"$ref": "urn:example:elsewhere"}', "1") is None
+    assert "could not be validated" in violation('{"$ref": "urn:example:elsewhere"}', "1")
+    assert "could not be validated" in violation("{}", "[" * 10**5 + "]" * 10**5)
+    letters = json.dumps({"patternProperties": {r"^\p{L}$": {"pattern": r"^\p{Lu}$"}}, "additionalProperties": False})
+    assert [bool(violation(letters, text)) for text in ('{"é": "É"}', '{"é": "é"}', '{"1": "É"}')] == [
+        False,
+        True,
+        True,
+    ]
 
 
 def test_a_remote_reference_is_never_fetched(compiler):

@@ -11,7 +11,7 @@ from baton import SamplingParams
 from baton.cli.main import baton
 from baton.errors import SetupError
 from baton.offline.chat_formats import CHAT_FORMATS
-from baton.offline.output_files import OutputFile
+from baton.offline.output_files import OutputFile, Outputs
 from baton.offline.prompt_files import read_prompts
 from baton.text.chat_template import ChatTemplate
 from tests.support.servers import BATON, wait_until
@@ -33,11 +33,11 @@ def written(folder, prefix="gen"):
 
 def column(done, name):
     index = ["n", "prompt", "cached", "generated"].index(name)
-    return [int(line.split()[index]) for line in done.stdout.splitlines() if line.endswith(".txt")]
+    return [int(line.split()[index]) for line in done.stdout.splitlines() if line.endswith((".txt", " -"))]
 
 
 def endings(done):
-    return [line.split()[-2] for line in done.stdout.splitlines() if line.endswith(".txt")]
+    return [line.split()[-2] for line in done.stdout.splitlines() if line.endswith((".txt", " -"))]
 
 
 def test_the_defaults_are_greedy_chat_into_numbered_files(generate, llm, tmp_path):
@@ -53,7 +53,8 @@ def test_the_defaults_are_greedy_chat_into_numbered_files(generate, llm, tmp_pat
 def test_raw_sampled_text_from_standard_input(generate, llm, tmp_path):
     flags = ["--chat", 0, "--temperature", 0.9, "--top-k", 30, "--top_p", 0.8, "--out_prefix", "o", "--metrics", "off"]
     done = generate("-", *flags, "--max_new_tokens", 9, "--max_decode_sequences", 2, stdin="a\n\nb\nc")
-    results = llm.generate(list("abc"), SamplingParams(temperature=0.9, top_k=30, top_p=0.8, seed=42, max_tokens=9))
+    params = [SamplingParams(temperature=0.9, top_k=30, top_p=0.8, seed=42 + n, max_tokens=9) for n in range(3)]
+    results = llm.generate(list("abc"), params)
     assert written(tmp_path, "o") == [result.text for result in results] and done.stdout == ""
 
 
@@ -76,9 +77,11 @@ def test_the_session_limit_cuts_a_generation_and_a_bad_prompt_fails_alone(genera
     rows = [json.dumps({"prompt": "x" * 15}), "{oops", json.dumps("x" * 20), json.dumps({"id": 1}), "[-1]", '"\\ud800"']
     (tmp_path / "in.jsonl").write_text("\n".join(rows))
     (tmp_path / "gen_1.txt").write_text("from an earlier run")
-    done = generate("--input", "in.jsonl", "--chat", 0, "--max_session_tokens", 20, "--kv_storage_dtype", "FP32")
+    done = generate(
+        "--input", "in.jsonl", "--chat", 0, "--max_session_tokens", 20, "--kv_storage_dtype", "FP32", "--overwrite"
+    )
     assert done.exit_code == 1 and endings(done) == ["limit", *["failure"] * 5]
-    assert column(done, "generated")[0] == 5 and written(tmp_path)[1:] == [""] * 5
+    assert column(done, "generated")[0] == 5 and [path.name for path in tmp_path.glob("gen_*")] == ["gen_0.txt"]
     for line, cause in enumerate(
         ["not valid JSON", "prompt and output together are limited to 20", "it has none", "token ids"], 2
     ):
@@ -87,12 +90,13 @@ def test_the_session_limit_cuts_a_generation_and_a_bad_prompt_fails_alone(genera
 
 def test_outputs_that_cannot_be_written_fail_before_the_model_is_looked_for(generate, tmp_path):
     (tmp_path / "gen_0.txt").write_text("kept")
-    (tmp_path / "gen_2.txt").mkdir()
+    (tmp_path / "other_2.txt").mkdir()
     for args, named in [
         (["a", "--out_prefix", "absent/x"], "cannot write absent/x_0.txt"),
-        (["a", "b", "c"], "cannot write gen_2.txt"),
-        (["--input", "gen_0.txt"], "both an input and an output"),
-        (["a", "b"], "is not a folder"),
+        (["a", "--out_prefix", "other", "--overwrite"], "cannot write other_2.txt"),
+        (["--input", "gen_0.txt", "--overwrite"], "both an input and an output"),
+        (["a", "b"], "an earlier run, such as gen_0.txt.*--overwrite"),
+        (["a", "b", "--overwrite"], "is not a folder"),
     ]:
         with pytest.raises(SetupError, match=named):
             generate(*args, model="/no/such/model")
@@ -101,11 +105,55 @@ def test_outputs_that_cannot_be_written_fail_before_the_model_is_looked_for(gene
 
 
 def test_a_file_grows_every_so_many_tokens(tmp_path):
-    file, sizes = OutputFile(tmp_path / "out", flush_every=3), []
+    file, sizes = OutputFile(Outputs(str(tmp_path / "out"), False, []), 0, flush_every=3), []
     for _ in range(7):
         file.add("x")
-        sizes.append(file.path.stat().st_size)
-    assert sizes == [0, 0, 3, 3, 3, 6, 6]
+        sizes.append(file.path.stat().st_size if file.path else 0)
+    assert sizes == [0, 0, 3, 3, 3, 6, 6] and file.path.name == "out_0.txt.partial"
+    file.finish()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out_0.txt": "x" * 7}
+
+
+def test_overwriting_keeps_the_old_run_until_there_is_a_new_answer_and_then_none_of_it(generate, tmp_path):
+    old = {"gen_0.txt": "a", "gen_7.txt": "b", "gen_8.txt.partial": "c", "gen_notes.txt": "d", "gen_1_0.txt": "e"}
+    for name, text in old.items():
+        (tmp_path / name).write_text(text)
+    assert generate("x" * 30, "--max_session_tokens", 20, "--overwrite").exit_code == 1
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == old
+    assert generate("x", "--overwrite").exit_code == 0 and written(tmp_path) != ["a"]
+    assert {path.name for path in tmp_path.iterdir()} == {"gen_0.txt", "gen_notes.txt", "gen_1_0.txt"}
+
+
+def test_equal_prompts_get_their_own_draws_unless_a_seed_is_given(generate, tmp_path):
+    generate("Once", "Once", "--temperature", 1)
+    generate("Once", "Once", "--temperature", 1, "--seed", 43, "--out_prefix", "seeded")
+    first, second = written(tmp_path)
+    assert first != second and written(tmp_path, "seeded") == [second, second]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "in.jsonl",
+            '{"prompt": "a", "maxTokens": 3, "category": "x"}\n'
+            '{"prompt": "b", "response_format": {"type": "choice", "choices": ["yes"]}}\n'
+            '{"prompt": "c", "temperature": 0.7, "seed": 5}\n{"prompt": "d", "n": 2}\n{"prompt": "e", "top_p": 2}',
+        ),
+        (
+            "in.csv",
+            "My prompts;;\n\nPrompt;Max Tokens;Response Format;Temperature;Seed;n;top_p;Category\na;3;;;;;;x\n"
+            'b;;"{""type"": ""choice"", ""choices"": [""yes""]}";;;;;\nc;;;0,7;5;;;\nd;;;;;2;;\ne;;;;;;2;\n',
+        ),
+    ],
+)
+def test_a_line_has_its_own_parameters(generate, llm, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    done = generate("--input", name, "--chat", 0, "--max_new_tokens", 9)
+    sampled = llm.generate("c", SamplingParams(temperature=0.7, seed=5, max_tokens=9))[0].text
+    assert column(done, "generated")[0] == 3 and written(tmp_path)[1:] == ["yes", sampled]
+    for said in ("have no effect: category", "failed: n must be 1", "failed: top_p"):
+        assert said in done.stderr
 
 
 @pytest.mark.parametrize("chat", CHAT_FORMATS)
@@ -142,6 +190,8 @@ def test_the_chat_formats(tmp_path):
         ("a.json", '[\n "é\u2028x",\n {"prompt": "{b}"}\n]'),
         ("an array", '[\n "é\u2028x",\n {"prompt": "{b}"}\n]'),
         ("a.CSV", 'id;Prompt\r\n1;"é\u2028x"\r\n;\r\n2;{b}\r\n'),
+        ("titled.csv", 'Prompts, "v2\n\nid,Prompt,\n1,é\u2028x,\n2,{b}\n'),
+        ("a title that is a name.tsv", "Text\t\nid\tprompt\n1\té\u2028x\n2\t{b}\n"),
         ("no suffix", '{"text": "é\u2028x"}\n{"turns": ["{b}", "later"]}\n'),
     ],
 )
@@ -168,11 +218,13 @@ def test_ctrl_c_keeps_what_was_written(generate, tmp_path):
     flags = ["--chat", "0", "--temperature", "1", "--max_session_tokens", "200000", "--max_decode_sequences", "1"]
     command = [*BATON, "generate", str(model), "a", "b", *flags, "--max_new_tokens", "199000"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    wait_until(lambda: (tmp_path / "gen_0.txt").exists() and (tmp_path / "gen_0.txt").stat().st_size, "text appears")
+    cut = tmp_path / "gen_0.txt.partial"
+    wait_until(lambda: cut.exists() and cut.stat().st_size, "text appears")
     process.send_signal(signal.SIGINT)
     report, errors = process.communicate()
     assert process.returncode == 130 and "1 by cancel, 1 not started" in report and "Traceback" not in errors
     count = int(report.splitlines()[1].split()[3])
     generate("a", *flags, "--max_new_tokens", count, "--out_prefix", "whole", model=model)
-    assert written(tmp_path)[0] == written(tmp_path, "whole")[0][: len(written(tmp_path)[0])]
-    assert len(written(tmp_path, "whole")[0]) - len(written(tmp_path)[0]) <= 1  # at most a character cut in two
+    kept, (whole,) = cut.read_bytes().decode(), written(tmp_path, "whole")
+    assert not written(tmp_path) and whole.startswith(kept)
+    assert len(whole) - len(kept) <= 1  # at most a character cut in two

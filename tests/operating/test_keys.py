@@ -20,6 +20,7 @@ from baton.router.flight import Flight
 from baton.router.observe import request_log
 from baton.router.observe.observer import Observer
 from baton.router.observe.request_log import RequestLog
+from baton.router.preparation import prepare_work
 from tests.operating.collector import attributes
 from tests.support.requests import HELLO
 
@@ -94,17 +95,17 @@ def test_the_request_log_holds_the_time_that_a_template_tells_and_survives_its_d
     _, intake = plan_only(read(tiny, """chat_template: '{{ strftime_now("%j %S.%f") }}'"""), set())
 
     def begin(fields):
-        body = parse_body(ChatBody, raw := json.dumps(fields).encode("utf-16"))
-        return raw, body, [each.request for each in body.begin(intake, Limits(99, 99, 32, 99))]
+        prepared = prepare_work(ChatBody, Limits(99, 99, 32, 99), True, intake, json.dumps(fields).encode("utf-16"))
+        return prepared.logged, prepared.transcripts[0].request
 
     with pytest.raises(SetupError, match=r"cannot write the request_log .*No such file"):
         RequestLog(str(tmp_path / "absent/log"))
     log = RequestLog(str(tmp_path / "log"))
     log.add("/v1/chat/completions", *(first := begin({"messages": HELLO})), "")
     log.close()
-    again = begin(json.loads((tmp_path / "log").read_text())["body"])[2][0]
-    assert (again.prompt, again.params) == (first[2][0].prompt, first[2][0].params)
-    assert begin({"messages": HELLO})[2][0].prompt != again.prompt
+    again = begin(json.loads((tmp_path / "log").read_text())["body"])[1]
+    assert (again.prompt, again.params) == (first[1].prompt, first[1].params)
+    assert begin({"messages": HELLO})[1].prompt != again.prompt
     with pytest.raises(RequestError, match="must be a time"):
         begin({"messages": HELLO, "chat_template_kwargs": {"strftime_now": 5}})
 
@@ -124,7 +125,8 @@ def test_the_request_logs_lines_are_json_after_a_full_disk_and_with_a_number_bey
     monkeypatch.setattr(request_log, "os", SimpleNamespace(**vars(os) | {"write": write}))
     log = RequestLog(str(tmp_path / "log"))
     for _ in range(3):
-        log.add("/", raw, parse_body(CompletionBody, raw), [Request("r", [1], Sampling(1))], "")
+        request = Request("r", [1], Sampling(1))
+        log.add("/", request_log.logged_body(raw, parse_body(CompletionBody, raw), [request]), request, "")
     log.close()
     torn, whole = (tmp_path / "log").read_text().splitlines()
     assert (len(torn), log.lost_lines) == (9, 2)

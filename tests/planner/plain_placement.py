@@ -27,7 +27,8 @@ def plain_route(settings, flight, workers, now):
         if routing.type == "load_balancing":
             return is_late, worker.prompt_tokens if routing.use_tokens else worker.requests, worker.last_chosen
         uncached, streams = flight.uncached_on(worker), len(worker.streams)
-        cost = 256 * streams + (4 * uncached + worker.backlog.tokens if prefills(worker) else uncached / 8)
+        load = worker.prompt_tokens if routing.use_tokens else 256 * streams
+        cost = load + (4 * uncached + worker.backlog.tokens if prefills(worker) else uncached / 8)
         return is_late, streams >= worker.limits.max_batch_size, cost, worker.last_chosen
 
     generation, most = min(by_role[role], key=lambda worker: rank(role, worker)), settings.max_local_prefill_length

@@ -16,7 +16,12 @@ from baton.router.settings import Role, RouterSettings, Routing
 from tests.planner.plain_placement import plain_route
 
 BLOCK = 4
-ROUTINGS = [Routing()] * 4 + [Routing("round_robin"), Routing("load_balancing"), Routing("load_balancing", True)]
+ROUTINGS = [Routing()] * 4 + [
+    Routing("round_robin"),
+    Routing("load_balancing"),
+    Routing("load_balancing", True),
+    Routing(use_tokens=True),
+]
 
 
 def candidate(roles, longest=10_000, seats=8, reuses=True):

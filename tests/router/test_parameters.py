@@ -259,3 +259,29 @@ def test_cors_is_for_the_listed_origins_alone(split, plain):
 
     assert allowed(split, "https://app.example") == "https://app.example"
     assert allowed(split, "https://other.example") is allowed(plain, "https://app.example") is None
+
+
+def test_each_prompt_of_a_list_has_its_own_seed_and_can_be_replayed(split):
+    body = {"prompt": ["Once", "Once"], "temperature": 1, "ignore_eos": True, "return_token_ids": True}
+    drawn = split.complete(**body)
+    first, second = (choice["token_ids"] for choice in drawn["choices"])
+    assert first != second and split.complete(**body, seed=drawn["seed"])["choices"] == drawn["choices"]
+    alike = split.complete(**body, seed=drawn["seed"][1])
+    assert [choice["token_ids"] for choice in alike["choices"]] == [second] * 2 and alike["seed"] == drawn["seed"][1]
+    events = map(json.loads, split.events(**body, seed=drawn["seed"]))
+    assert {(event["choices"][0]["index"], event["seed"]) for event in events} == set(enumerate(drawn["seed"]))
+    for seed in ([1], [1, "2"], [[1], 2]):
+        status, text = split.http("/v1/completions", {**body, "seed": seed})
+        assert status == 400 and "seed" in text
+
+
+def test_echo_spells_the_special_tokens_of_a_prompt_of_ids(split):
+    tokens = json.loads(split.http("/tokenize", {"prompt": "<|start|>a<|end|>"})[1])["tokens"]
+    (choice,) = split.complete(prompt=tokens, echo=True, max_tokens=0, logprobs=0)["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("<|start|>a<|end|>", [0, 9, 10])
+
+
+def test_continuous_usage_is_in_every_chunk(split):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    events = map(json.loads, split.events(prompt="a", max_tokens=3, ignore_eos=True, stream_options=options))
+    assert [event["usage"]["completion_tokens"] for event in events] == [1, 2, 3, 3]

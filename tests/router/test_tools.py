@@ -210,3 +210,40 @@ def test_answers_have_the_specified_shapes(hermes):
 
 def with_nullable(node):
     return {"anyOf": [{**node, "nullable": False}, {"type": "null"}]} if node.get("nullable") is True else node
+
+
+def tool_with(schema, **keys):
+    parameters = {"properties": {"x": schema, "y": {"type": "boolean"}}, "required": ["x", "y"]}
+    return {"type": "function", "function": {"name": "odd", "parameters": parameters, **keys}}
+
+
+@both
+@pytest.mark.parametrize(
+    ("schema", "value", "keyword"),
+    [
+        ({"type": "string", "pattern": "^(?=.*a).+$"}, '"b"', "pattern"),
+        ({"type": "string", "pattern": r"^(a)\1\Z"}, '"b"', "pattern"),
+        ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, "[1, 1]", "uniqueItems"),
+        ({"$ref": "#/$defs/Dropped"}, "1", "$ref"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "1", ""),
+    ],
+)
+def test_only_a_strict_tool_promises_its_whole_schema(hermes, backend, schema, value, keyword):
+    def call(y):
+        return f'<tool_call>\n{{"name": "odd", "arguments": {{"x": {value}, "y": {y}}}}}\n</tool_call>'
+
+    tools = [*TOOLS, tool_with(schema)]
+    calls = reply(hermes, f"{call('true')}\n{GREET}", backend, tools=tools)[2]
+    assert calls == [("odd", f'{{"x": {value}, "y": true}}'), ("greet", ADA)]
+    assert '"y": 7' not in reply(hermes, call(7), backend, tools=tools)[2][0][1]  # the rest still holds
+
+    body = {"messages": HELLO, "tools": [*TOOLS, tool_with(schema, strict=True)], "guided_decoding_backend": backend}
+    status, text = hermes.http("/v1/chat/completions", body)
+    assert status == 400 and "tool 'odd'" in text and keyword in text
+
+
+def test_a_reply_that_was_cut_off_is_taken_back_as_history(hermes):
+    body = scripted(hermes, {"messages": HELLO, "tools": TOOLS}, GREET)
+    for max_tokens in range(30, len(GREET) - 10, 5):
+        message = hermes.complete(**{**body, "max_tokens": max_tokens})["choices"][0]["message"]
+        assert hermes.complete(messages=[*HELLO, message, *HELLO], tools=TOOLS, max_tokens=1)["choices"]

@@ -23,6 +23,7 @@ from baton.cluster.config import ClusterConfig
 from baton.cluster.crew import Crew, OwnCoordinator
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.http import refuse_open_access, show_address
+from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.on_ray.coordinator import RemoteCoordinator
 from baton.cluster.on_ray.demands import Demand
 from baton.cluster.on_ray.merging import MergingSend
@@ -120,11 +121,13 @@ class RouterReplica:
                 (plan.files.tokenizer_folder, plan.files.folder), is_needed=plan.model.product == "text"
             )
             access = Access(plan.http.cors_origins, plan.http.api_key)
-            self._router, self._follower = Router(plan.router, fleet, intake, checker, access), _Follower(fleet, secret)
+            large_bodies = LargeBodyHelpers(intake)
+            self._router = Router(plan.router, fleet, intake, checker, large_bodies, access)
+            self._follower = _Follower(fleet, secret)
             self._starts: dict[str, asyncio.Future[Started]] = {}
             crew = self._make_crew(fleet, coordinator)
             self._app = Admin(self._router.app, crew, plan.http.admin_key)
-            jobs = [fleet.keep_time(), checker.run(), crew.run()]
+            jobs = [fleet.keep_time(), checker.run(), large_bodies.run(), crew.run()]
             for demand, actor in zip(demands, actors, strict=True):
                 jobs.append(
                     self._follower.follow(demand.name, demand.roles, partial(_ask, actor), self._start_of(demand.name))

@@ -15,6 +15,8 @@ TOP_LOGPROBS = 20
 # A split hands no request over that ends with its first token. So even one that only needs its prompt scored asks
 # for a second: that one comes from the generation worker, and from the KV that was moved there.
 EXTRA_TOKENS = 2
+# A score is that of plain decoding, whatever sampling defaults the checkpoint has.
+_NEUTRAL = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 
 class Reply(msgspec.Struct, omit_defaults=True):
@@ -122,7 +124,7 @@ class Asker:
         return await self._complete("/v1/completions", {"prompt": prompt.as_text(), "logprobs": top, **body})
 
     async def _complete(self, path: str, body: Json) -> _Parsed:
-        defaults = {"temperature": 0, "seed": self.seed, **self._for_baton(return_token_ids=True)}
+        defaults = {"temperature": 0, "seed": self.seed, **self._for_baton(return_token_ids=True, **_NEUTRAL)}
         return _parse(await self.client.ask(path, defaults | body), self.client.is_baton)
 
     def _is_chat(self, prompt: Prompt) -> bool:

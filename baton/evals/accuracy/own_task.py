@@ -9,7 +9,7 @@ from typing import Any
 
 from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Match, Prompt, Sample, Task, Written
 from baton.evals.accuracy.scoring import last_number, schema_problem
-from baton.rows import Row, parse_json, read_csv, read_jsonl
+from baton.rows import Row, is_table, parse_json, read_csv, read_jsonl
 
 _DEFAULT_MAX_TOKENS, _MOST_TOKENS = 128, 1 << 20
 _PROMPT_KEYS = ("prompt", "messages", "question", "input")
@@ -20,7 +20,7 @@ _MOST_NAMED_KEYS = 20
 
 
 def read_task(path: Path) -> Task:
-    rows = list(map(_from_cells, read_csv(path))) if path.suffix.lower() == ".csv" else read_jsonl(path)
+    rows = list(map(_from_cells, read_csv(path, _PROMPT_KEYS, _KEYS))) if is_table(path) else read_jsonl(path, _KEYS)
     samples: dict[str, Sample] = {}
     for number, row in enumerate(rows):
         name, sample = str(row.fields.get("id", number)), _sample(row)

@@ -8,6 +8,7 @@ from pathlib import Path
 from baton.evals.accuracy.asking import Asker
 from baton.evals.accuracy.journal import VERSION, Journal, Record, digest
 from baton.evals.accuracy.samples import Task
+from baton.evals.accuracy.verdicts import numerics_ids
 from baton.evals.client import RequestFailed
 from baton.evals.launch import check_reachable, reach
 from baton.evals.output import CLUSTER_LOG, progress
@@ -31,8 +32,7 @@ class Run:
         for target in targets:
             if self._has_work(target):
                 async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
-                    for task in self.tasks:
-                        await self._answer_task(target, task, Asker(client, self.uses_chat, self.seed))
+                    await self._answer_all(target, Asker(client, self.uses_chat, self.seed))
         return {
             target.name: {
                 task.name: [self.journal.records[key] for key in self._keys(target, task).values()]
@@ -40,6 +40,21 @@ class Run:
             }
             for target in targets
         }
+
+    async def _answer_all(self, target: Target, asker: Asker) -> None:
+        """A resumed run also asks again for what the server answered under another numerics id."""
+        records = self.journal.records
+        keys = [key for task in self.tasks for key in self._keys(target, task).values()]
+        earlier = {key for key in keys if key in records}
+        for task in self.tasks:
+            await self._answer_task(target, task, asker)
+        current = numerics_ids([records[key] for key in keys if key not in earlier])
+        for key in earlier if current else ():
+            if not numerics_ids([records[key]]) <= current:
+                del records[key]
+        for task in self.tasks:
+            if self._missing(target, task):
+                await self._answer_task(target, task, asker)
 
     def _keys(self, target: Target, task: Task) -> dict[str, str]:
         """By sample. A resumed run keeps an answer only if it would ask the same of the same."""

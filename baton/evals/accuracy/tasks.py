@@ -13,7 +13,7 @@ from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Document, Lett
 from baton.evals.accuracy.scoring import gsm8k_answer
 from baton.evals.accuracy.sources import cached_set
 from baton.files import expand_home
-from baton.rows import Row, read_csv, read_jsonl, read_lines
+from baton.rows import Row, read_headless_csv, read_jsonl, read_lines
 
 SHOTS = 5
 SMOKE = "smoke"
@@ -83,7 +83,7 @@ def _gsm8k(folder: Path) -> list[Task]:
 
 
 def _mmlu_rows(path: Path) -> list[tuple[str, tuple[str, ...], int]]:
-    rows = read_csv(path, _MMLU_COLUMNS)
+    rows = read_headless_csv(path, _MMLU_COLUMNS)
     questions = []
     for row in rows:
         answer = row.text("answer").strip().upper()

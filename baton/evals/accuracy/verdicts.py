@@ -78,7 +78,7 @@ def judge(
     exact = None
     if baseline:
         divergences = [each for each in map(_divergence, baseline, records) if each]
-        is_promised = bool(_numerics_ids(baseline) & _numerics_ids(records))
+        is_promised = bool(numerics_ids(baseline) & numerics_ids(records))
         is_required = require == "exact" or (require == "auto" and is_promised)
         exact = Exact(len(records) - len(divergences), next(iter(divergences), None), is_required)
     return Verdict(
@@ -135,7 +135,7 @@ def _test(task: Task, found: Score, reference: float) -> Statistical:
     return Statistical(reference, threshold, found.value >= threshold, weakness)
 
 
-def _numerics_ids(records: list[Record]) -> set[str]:
+def numerics_ids(records: list[Record]) -> set[str]:
     return {reply.fingerprint for record in records for reply in record.replies if reply.fingerprint}
 
 

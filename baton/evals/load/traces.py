@@ -1,32 +1,32 @@
 """Reads the Mooncake and Azure traces, and others in their formats, as visits."""
 
-from datetime import UTC, datetime
 from pathlib import Path
 
+from baton.evals.load.timestamps import seconds_of
 from baton.evals.load.workloads import MAX_TOKENS, Call, Stretch, Visit, time_scaled
-from baton.rows import Row, read_csv, read_jsonl
+from baton.rows import Row, is_table, read_csv, read_jsonl
 
 MOONCAKE_BLOCK_TOKENS = 512
 _LATEST_MILLISECONDS = 10**14
+_MOONCAKE_KEYS = ("timestamp", "input_length", "output_length", "hash_ids")
 
 
 def read_trace(path: Path) -> tuple[Visit, ...]:
-    """A `.csv` file is Azure's, and any other Mooncake's. The visits are in order of time, from 0."""
-    is_azure = path.suffix.lower() == ".csv"
-    visits = [
-        (_azure if is_azure else _mooncake)(row, n)
-        for n, row in enumerate((read_csv if is_azure else read_jsonl)(path))
-    ]
+    """A table is Azure's, and any other file Mooncake's. The visits are in order of time, from 0."""
+    if is_table(path):
+        rows = read_csv(path, ["context_tokens"], ["timestamp", "generated_tokens"])
+        visits = [
+            _azure(row, n, seconds)
+            for n, (row, seconds) in enumerate(zip(rows, seconds_of(rows, "timestamp"), strict=True))
+        ]
+    else:
+        visits = [_mooncake(row, n) for n, row in enumerate(read_jsonl(path, _MOONCAKE_KEYS))]
     return time_scaled(sorted(visits, key=lambda visit: visit.at_seconds), 1)
 
 
-def _azure(row: Row, number: int) -> Visit:
-    try:
-        time = datetime.fromisoformat(row.text("timestamp").strip())
-    except ValueError:
-        row.refuse(f"timestamp should be like 2023-11-16 18:15:46.68, not {row.text('timestamp')[:40]!r}")
-    prompt = ((f"row {number}", _length(row, "contexttokens")),)
-    return Visit((Call(prompt, _length(row, "generatedtokens")),), time.replace(tzinfo=time.tzinfo or UTC).timestamp())
+def _azure(row: Row, number: int, seconds: float) -> Visit:
+    prompt = ((f"row {number}", _length(row, "context_tokens")),)
+    return Visit((Call(prompt, _length(row, "generated_tokens")),), seconds)
 
 
 def _mooncake(row: Row, number: int) -> Visit:

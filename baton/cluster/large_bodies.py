@@ -1,0 +1,79 @@
+"""Prepares large request bodies in child processes, where they pause no stream and can be given up.
+
+The router and its own children exchange pickles over their pipes. Nothing that a client sent is ever unpickled.
+"""
+
+import asyncio
+import copyreg
+import io
+import pickle
+from typing import Any
+
+from baton.cluster.helper import Helper, TooCostly, run_together
+from baton.errors import RequestError
+from baton.frontend.intake import Intake
+from baton.lifeline import Lifeline
+from baton.router.preparation import Preparation, Result
+from baton.text.tokenizer import Tokenizer
+
+MAX_CPU_SECONDS = 300.0
+_CHILDREN = 2  # so that one slow body holds up no other
+
+
+class LargeBodyHelpers:
+    def __init__(self, intake: Intake) -> None:
+        self._tokenizer = intake.tokenizer
+        greeting = {"intake": pickle.dumps((intake.settings, intake.model))}
+        self._helper = Helper("the reader of large bodies", __name__, greeting, MAX_CPU_SECONDS)
+
+    async def run(self) -> None:
+        await run_together(*(self._helper.run(on_demand=True) for _ in range(_CHILDREN)))
+
+    async def prepare(self, preparation: Preparation[Result], raw: bytes) -> Result:
+        try:
+            answer = await self._helper.ask(preparation=pickle.dumps(preparation), raw=raw)
+        except TooCostly as error:
+            raise RequestError(f"the body cannot be read: it {error}", status=413) from None
+        result = await asyncio.to_thread(_Unpickler(answer["result"], self._tokenizer).load)
+        if isinstance(result, RequestError):
+            raise result
+        return result
+
+
+def _own_tokenizer() -> Any:
+    """Stands for the tokenizer in a pickle, since each process has its own."""
+
+
+class _Frames(io.BytesIO):
+    def read(self, size: int | None = -1) -> bytes:
+        """In Python, so that the GIL can pass to the event loop between the frames of a pickle."""
+        return super().read(size)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tokenizer: Tokenizer) -> None:
+        super().__init__(_Frames(data))
+        self._tokenizer = tokenizer
+
+    def find_class(self, module: str, name: str) -> Any:
+        return (lambda: self._tokenizer) if name == _own_tokenizer.__name__ else super().find_class(module, name)
+
+
+def _serve() -> None:
+    launcher = Lifeline()
+    intake = Intake(*pickle.loads(launcher.receive()["intake"]))
+    copyreg.pickle(Tokenizer, lambda _: (_own_tokenizer, ()))
+    launcher.send()
+    while True:
+        launcher.send(result=_pickled_result(intake, **launcher.receive()))
+
+
+def _pickled_result(intake: Intake, preparation: bytes, raw: bytes) -> bytes:
+    try:
+        return pickle.dumps(pickle.loads(preparation)(intake, raw))
+    except RequestError as error:
+        return pickle.dumps(error)
+
+
+if __name__ == "__main__":
+    _serve()

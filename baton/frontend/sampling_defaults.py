@@ -1,0 +1,43 @@
+"""The sampling parameters that a checkpoint's makers chose, for requests that do not set their own."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from baton.errors import SetupError
+from baton.files import read_json_object
+from baton.frontend.parameters import Parameters
+from baton.frontend.strict import as_request_error
+
+_CUTS = ("top_p", "top_k", "min_p")
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+DEFAULTED_KEYS = ("temperature", *_CUTS, *_PENALTIES)
+
+
+class SamplingDefaults:
+    def __init__(self, folder: Path | None) -> None:
+        """`folder` is the model's. With None, every default is OpenAI's."""
+        path = folder and folder / "generation_config.json"
+        given = read_json_object(path, optional=True) if path else {}
+        try:
+            checked = Parameters.model_validate({key: given.get(key) for key in DEFAULTED_KEYS}, strict=False)
+        except ValidationError as error:
+            raise SetupError(f"{path}: {as_request_error(error)}; `generation_config: trtllm` ignores it") from None
+        self._values: dict[str, Any] = checked.model_dump(include=checked.model_fields_set)
+        self._is_greedy = given.get("do_sample") is False
+
+    def prefer_greedy(self) -> None:
+        """Makes greedy decoding the default, unless the checkpoint says how to draw."""
+        self._is_greedy |= self._values.keys().isdisjoint(["temperature", *_CUTS])
+
+    def applied_to(self, given: Parameters) -> dict[str, Any]:
+        """The value of each of `DEFAULTED_KEYS`. A beam search draws nothing, so it takes only the penalties."""
+        defaults = dict(self._values)
+        if self._is_greedy and given.model_fields_set.isdisjoint(_CUTS):  # a request with a cut wants a draw
+            defaults["temperature"] = 0.0
+        taken = set(_PENALTIES if given.use_beam_search else DEFAULTED_KEYS) - given.model_fields_set
+        values = {
+            key: defaults[key] if key in taken and key in defaults else getattr(given, key) for key in DEFAULTED_KEYS
+        }
+        return {**values, "top_k": max(values["top_k"], 0)}

@@ -1,0 +1,55 @@
+"""Finds how much of a tool's schema a back end can enforce."""
+
+from collections.abc import Callable
+from typing import Any
+
+from baton.grammars.interface import GrammarError
+from baton.grammars.schema_form import Schema, flatten, subschemas
+
+# What stops a back end from compiling a schema, with or without skipping the keywords that it lacks. None if nothing.
+FindProblem = Callable[[Schema, bool], str | None]
+
+
+def explain(schema: Schema, problem: str, find_problem: FindProblem) -> str:
+    """Names the keyword where the problem is a regex, which a back end reports without saying where it stood."""
+    try:
+        nodes = list(subschemas(flatten(schema)))
+    except GrammarError:
+        return problem
+    for node in nodes:
+        for keyword, pattern, why in _unreadable_patterns(node, find_problem):
+            return f"its {keyword!r} {pattern[:200]!r} is not supported: {why}"
+    return problem
+
+
+def relaxed(schema: Schema, find_problem: FindProblem) -> Schema:
+    """The most of an object's schema that compiles leniently. One that is not well formed raises a GrammarError."""
+    flat = flatten(schema, skips_missing_refs=True)
+    for node in subschemas(flat):
+        for keyword in {keyword for keyword, *_ in _unreadable_patterns(node, find_problem)}:
+            del node[keyword]
+            if keyword == "patternProperties":
+                node.pop("additionalProperties", None)  # or it would ban the properties that those patterns allowed
+    if not find_problem(flat, True):
+        return flat
+    definitions = {"$defs": flat["$defs"]} if "$defs" in flat else {}
+    properties = {
+        name: True if find_problem({"allOf": [inner], **definitions}, True) else inner
+        for name, inner in flat.get("properties", {}).items()
+    }
+    outline = {"type": "object", "properties": properties, "required": flat.get("required", [])}
+    if not find_problem({**outline, **definitions}, True):
+        return {**outline, **definitions}
+    return {**outline, "properties": dict.fromkeys(properties, True)}
+
+
+def _unreadable_patterns(node: dict[str, Any], find_problem: FindProblem) -> list[tuple[str, str, str]]:
+    """The keyword, the regex and the back end's complaint, for each."""
+    patterns = [("patternProperties", pattern) for pattern in node.get("patternProperties", {})]
+    if "pattern" in node:
+        patterns.append(("pattern", node["pattern"]))
+    return [
+        (keyword, pattern, why)
+        for keyword, pattern in patterns
+        if (why := find_problem({"type": "string", "pattern": pattern}, False))
+    ]

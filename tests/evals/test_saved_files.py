@@ -1,0 +1,89 @@
+"""Traces and tasks as people and spreadsheets save them."""
+
+import pytest
+
+from baton.errors import SetupError
+from baton.evals.accuracy.own_task import read_task
+from baton.evals.load.traces import read_trace
+from baton.rows import read_headless_csv
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+
+
+@pytest.fixture
+def trace(tmp_path):
+    def trace(text, name="trace.csv"):
+        (tmp_path / name).write_text(text)
+        return [(visit.at_seconds, visit.calls[0].prompt[0][1]) for visit in read_trace(tmp_path / name)]
+
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("2023/11/16 23:59:59.5", "2023/11/17 00:00:01"),
+        ("2023/01/02 23:59:59.5", "2023/01/03 00:00:01"),
+        ("16 Nov 2023 23:59:59.5", "17 Nov 2023 00:00:01"),
+        ("November 16, 2023 11:59:59.5 PM", "November 17, 2023 12:00:01 AM"),
+        ("12.11.2023 23:59:59,5", "13.11.2023 00:00:01"),
+        ("11/12/23 23:59:59.5", "11/13/23 00:00:01"),
+        ("01/02/2023 10:00:00", "01/02/2023 10:00:01.5"),  # in either order, the same day
+        ("2023-11-16T23:59:59.5Z", "17 Nov 2023 01:00:01 +01:00"),
+    ],
+)
+def test_dates(trace, first, second):
+    assert trace(f'{HEADER}"{first}",5,1\n"{second}",6,1') == [(0, 5), (1.5, 6)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Azure trace, November\n\nTime Stamp,Context Tokens,Generated Tokens\n2023-11-16,1200,1",
+        'Exported;;\n;;\ntimestamp;context-tokens;GENERATEDTOKENS\n2023-11-16;"1.200";1',
+        ',Timestamp,contextTokens,generated_tokens\n0,2023-11-16,"1,200",1',
+        "timestamp|context tokens|generated tokens\n2023-11-16|1 200|1.0",
+    ],
+)
+def test_titles_headers_and_numbers(trace, text):
+    assert trace(text) == [(0, 1200)]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (f"{HEADER}01/02/2023,5,1\n01/03/2023,5,1", "line 3: .*day or its month first"),
+        (f"{HEADER}13/01/2023,5,1\n01/13/2023,5,1", "line 2: .*day first, and another row its month"),
+        (f"Title\n{HEADER}15:46.7,5,1", "line 3: timestamp should be a date and time"),
+        (f"{HEADER}45246.76,5,1", "should be a date and time"),
+        (f"{HEADER}2023-11-16,1.000,1", "could be 1 or 1000"),
+        ("time,in,out\n2023-11-16,5,1", "should name a column context_tokens; the first line is 'time,in,out'"),
+        ("timestamp,ContextTokens,context tokens\n2023-11-16,5,1", "context_tokens twice"),
+    ],
+)
+def test_what_is_ambiguous_or_missing_is_named(trace, text, named):
+    with pytest.raises(SetupError, match=named):
+        trace(text)
+
+
+def test_a_workbook_is_named(trace):
+    with pytest.raises(SetupError, match="save its sheet as CSV"):
+        trace("PK", "trace.xlsx")
+
+
+def test_a_task_under_a_title_and_one_of_a_single_column(tmp_path):
+    (tmp_path / "a.csv").write_text("Capitals, set 2\n\nQuestion;Answer;maxTokens\nItaly, then?;Rome;3\n")
+    (sample,) = read_task(tmp_path / "a.csv").samples.values()
+    assert (sample.prompt.as_text(), sample.sampling) == ("Italy, then?", {"max_tokens": 3})
+    (tmp_path / "b.csv").write_text('prompt\nYes, no; maybe\n"Two\nlines"\n')
+    assert [each.prompt.as_text() for each in read_task(tmp_path / "b.csv").samples.values()] == [
+        "Yes, no; maybe",
+        "Two\nlines",
+    ]
+
+
+def test_a_file_with_no_header_may_have_a_title_and_semicolons(tmp_path):
+    (tmp_path / "a.csv").write_text("Anatomy;;\nOne, or two?;1;2\n")
+    assert [row.fields for row in read_headless_csv(tmp_path / "a.csv", "qab")] == [
+        {"q": "One, or two?", "a": "1", "b": "2"}
+    ]
