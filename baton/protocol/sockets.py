@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 CLOSED_FOR_GOOD = "is closed: the peer refused the handshake or sent too large a frame"
 _IDLE_LINK_SECONDS = 300.0
-_FRAMES_PER_TURN = 1024  # a busy socket must not starve the others
+_FRAMES_PER_TURN = 32  # a busy socket must not starve the others, nor the next step
 _MAX_SOCKETS = 16384
 # Asked several times for each token, where pyzmq's attributes and enums would cost more than the call.
 _read_option: Any = zmq.Socket.get

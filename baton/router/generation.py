@@ -18,8 +18,9 @@ MAX_UNREAD_TOKENS = 1024  # and a few steps' worth; then its request is paused u
 _UNREAD_STEPS = 8
 _MOST_AT_ONCE = 256  # then the other streams get a turn
 # The work of submitting prompts, counted in tokens that take as long.
-_WORK_AT_ONCE, _WORK_PER_PROMPT, _BYTES_PER_TOKEN = 1 << 16, 512, 64
-_TURN_SECONDS = 0.002
+_WORK_AT_ONCE, _WORK_PER_PROMPT, _BYTES_PER_TOKEN = 1 << 13, 256, 64
+_CANCELS_AT_ONCE = 32
+_TURN_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class _Inbox:
         self.flights: list[Flight] = []
         self._lifecycle = lifecycle
         self._most_unread = MAX_UNREAD_TOKENS + _UNREAD_STEPS * choices
-        self._is_pausing = False
+        self._is_pausing = self._is_closed = False
 
     async def submit(self, requests: list[Request], origin: Origin | None) -> None:
         """Hashing and sending a long list of prompts takes a while, so the other streams get turns meanwhile."""
@@ -52,6 +53,8 @@ class _Inbox:
             if work > _WORK_AT_ONCE:
                 work = 0
                 await asyncio.sleep(_TURN_SECONDS)
+                if self._is_closed:
+                    return
             self.flights.append(self._lifecycle.submit(request, partial(self._put, index), time.monotonic(), origin))
             if self._is_pausing:
                 self._lifecycle.pause(self.flights[-1], time.monotonic())
@@ -67,10 +70,19 @@ class _Inbox:
             self._lifecycle.tick(time.monotonic())
 
     def close(self, error: RequestError | None = None) -> None:
-        for flight in self.flights:
-            self._lifecycle.cancel(flight, time.monotonic(), *(("timeout", str(error)) if error else ()))
+        if not self._is_closed:
+            self._is_closed = True
+            self._cancel_before(len(self.flights), error)
         if error:
             self.arrivals.put_nowait((0, Failure("", str(error), error.status)))
+
+    def _cancel_before(self, end: int, error: RequestError | None) -> None:
+        """A long list goes in turns, from its end, so that no worker begins a prompt that is about to be cancelled."""
+        start = max(0, end - _CANCELS_AT_ONCE)
+        for flight in self.flights[start:end]:
+            self._lifecycle.cancel(flight, time.monotonic(), *(("timeout", str(error)) if error else ()))
+        if start:
+            asyncio.get_running_loop().call_later(_TURN_SECONDS, self._cancel_before, start, error)
 
     def _put(self, index: int, outcome: Token | PromptNews | Failure) -> None:
         self.arrivals.put_nowait((index, outcome))
