@@ -91,16 +91,21 @@ def field_namer(known: Collection[str]) -> Callable[[str], str]:
 
 def read_lines(path: Path) -> Iterator[tuple[str, str]]:
     """The place and text of each line that is not blank."""
-    for number, line in enumerate(read_text(path, MAX_DATA_BYTES).split("\n"), 1):
+    return _lines(path, read_text(path, MAX_DATA_BYTES))
+
+
+def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
         if (line := line.lstrip("\ufeff")).strip():  # files that were joined with `cat` keep a mark each
             yield f"{path}, line {number}", line
 
 
 def read_jsonl(path: Path, known: Collection[str] = ()) -> list[Row]:
-    """A `.json` file may be one array instead. `known` are the names of the keys that the caller reads."""
+    """The file may be one array instead. `known` are the names of the keys that the caller reads."""
     rows, name_of = [], field_namer(known)
-    values: Iterable[tuple[str, Any]] = ((place, parse_json(line, place)) for place, line in read_lines(path))
-    if path.suffix.lower() == ".json" and (text := read_text(path, MAX_DATA_BYTES)).lstrip().startswith("["):
+    text = read_text(path, MAX_DATA_BYTES)
+    values: Iterable[tuple[str, Any]] = ((place, parse_json(line, place)) for place, line in _lines(path, text))
+    if re.match(r"\s*\[\s*[{\]]", text):
         values = ((f"{path}, item {n}", item) for n, item in enumerate(parse_json(text, str(path)), 1))
     for place, value in values:
         if not isinstance(value, dict):

@@ -1,5 +1,7 @@
 """Traces and tasks as people and spreadsheets save them."""
 
+import json
+
 import pytest
 
 from baton.errors import SetupError
@@ -87,3 +89,9 @@ def test_a_file_with_no_header_may_have_a_title_and_semicolons(tmp_path):
     assert [row.fields for row in read_headless_csv(tmp_path / "a.csv", "qab")] == [
         {"q": "One, or two?", "a": "1", "b": "2"}
     ]
+
+
+def test_a_jsonl_trace_may_be_an_array_with_its_numbers_in_any_form(tmp_path):
+    line = '{{"timestamp": 0, "Input Length": 9, "outputLength": 1, "hash_ids": [{}]}}'.format
+    (tmp_path / "a.jsonl").write_text(f"[\n{line(7)},\n{line(7.0)},\n{line(json.dumps('7'))}\n]")
+    assert [visit.calls[0].prompt for visit in read_trace(tmp_path / "a.jsonl")] == [(("block 7", 9),)] * 3

@@ -1,5 +1,6 @@
 """Reads the Mooncake and Azure traces, and others in their formats, as visits."""
 
+import re
 from pathlib import Path
 
 from baton.evals.load.timestamps import seconds_of
@@ -30,13 +31,13 @@ def _azure(row: Row, number: int, seconds: float) -> Visit:
 
 
 def _mooncake(row: Row, number: int) -> Visit:
-    blocks = row.get("hash_ids", list, "a list of integers") if "hash_ids" in row.fields else []
-    if not all(isinstance(block, int) for block in blocks):
+    blocks = row.get("hash_ids", list, "a list") if "hash_ids" in row.fields else []
+    if not all(re.fullmatch(r"-?\d+(\.0)?", str(block)) for block in blocks):
         row.refuse("hash_ids should be a list of integers")
     prompt: list[Stretch] = []
     left = _length(row, "input_length")
     for block in blocks[: -(-left // MOONCAKE_BLOCK_TOKENS)]:
-        prompt.append((f"block {block}", min(left, MOONCAKE_BLOCK_TOKENS)))
+        prompt.append((f"block {str(block).removesuffix('.0')}", min(left, MOONCAKE_BLOCK_TOKENS)))
         left -= prompt[-1][1]
     if left:
         prompt.append((f"row {number}", left))
