@@ -21,6 +21,7 @@ MAX_TITLE_LINES = 100  # above a header
 TABLE_SUFFIXES = (".csv", ".tsv")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
+_GROUP_MARKS = {",": ",", ";": "."}  # where the decimal mark is a comma, spreadsheets part cells by semicolons
 _EXCEL_HINT = re.compile(r'("?)sep=([,;\t|])\1(?=\r?\n)', re.IGNORECASE)
 
 
@@ -28,6 +29,7 @@ _EXCEL_HINT = re.compile(r'("?)sep=([,;\t|])\1(?=\r?\n)', re.IGNORECASE)
 class Row:
     place: str
     fields: dict[str, Any]  # by name in snake case, without nulls
+    group_mark: str | None = None  # between thousands, where the file's delimiter tells
 
     def refuse(self, problem: str) -> NoReturn:
         raise SetupError(f"{self.place}: {problem}")
@@ -50,6 +52,8 @@ class Row:
             self.refuse(f"{key} should be a number from {least:,} to {most:,}, not {reprlib.repr(given)}")
         if is_whole and not (values := {value for value in values if value == int(value)}):
             self.refuse(f"{key} should be a whole number, not {reprlib.repr(given)}")
+        if len(values) > 1 and self.group_mark and self.group_mark in given:
+            values = {max(values, key=abs)}
         if len(values) > 1:
             self.refuse(f"{key} {given!r} could be {min(values):g} or {max(values):g}; write it without separators")
         return float(values.pop())
@@ -119,7 +123,7 @@ def read_csv(path: Path, marks: Sequence[str], known: Collection[str] = ()) -> l
     text, delimiters = _read_table(path)
     name_of = field_namer([*marks, *known])
     lines = text.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
-    if not (header := _find_header(lines, delimiters, lambda cell: name_of(cell) in marks)):
+    if not (header := _find_header(lines, delimiters, lambda cell: name if (name := name_of(cell)) in marks else None)):
         first = reprlib.repr(next(filter(str.strip, lines), ""))
         raise SetupError(f"{path}: a header should name a column {' or '.join(marks)}; the first line is {first}")
     number, delimiter = header
@@ -129,7 +133,9 @@ def read_csv(path: Path, marks: Sequence[str], known: Collection[str] = ()) -> l
     columns = list(map(name_of, cells))
     if twice := [name for name in [*marks, *known] if columns.count(name) > 1]:
         raise SetupError(f"{place}: the header has the column {twice[0]} twice")
-    return _some([_row(place, columns, cells) for place, cells in records], path)
+    # A spreadsheet may leave out the empty cells at a row's end.
+    rows = [_row(place, columns, cells + [""] * (len(columns) - len(cells)), delimiter) for place, cells in records]
+    return _some(rows, path)
 
 
 def read_headless_csv(path: Path, columns: Sequence[str]) -> list[Row]:
@@ -154,21 +160,31 @@ def _read_table(path: Path) -> tuple[str, str]:
     return text, _DELIMITERS
 
 
-def _find_header(lines: list[str], delimiters: str, is_mark: Callable[[str], bool]) -> tuple[int, str] | None:
-    """Its index among the lines, and its delimiter."""
-    lone: tuple[int, str] | None = None  # a header of one cell may be a title that happens to be a column's name
-    for number, line in enumerate(lines):
-        splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in delimiters}
-        if marked := [delimiter for delimiter, cells in splits.items() if any(map(is_mark, cells))]:
-            delimiter = max(marked, key=lambda each: len(splits[each]))
-            if _filled(splits[delimiter]) > 1:
-                return number, delimiter
-            if not lone:
-                lone = number, delimiter if len(splits[delimiter]) > 1 else _NO_DELIMITER
+def _find_header(lines: list[str], delimiters: str, mark_of: Callable[[str], str | None]) -> tuple[int, str] | None:
+    """Its index among the lines, and its delimiter. A title may have a column's name in it too."""
+
+    def cells_of(line: str, delimiter: str) -> list[str]:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+    def as_header(line: str) -> tuple[str, list[str], set[str]]:
+        """Its delimiter, its cells and the marks among them."""
+        splits = [(each, cells_of(line, each)) for each in delimiters]
+        readings = [(each, cells, set(filter(None, map(mark_of, cells)))) for each, cells in splits]
+        return max(readings, key=lambda reading: (bool(reading[2]), len(reading[1])))
+
+    filled = [(number, line) for number, line in enumerate(lines) if line.strip(delimiters + " ")]
+    for at, (number, line) in enumerate(filled):
+        delimiter, cells, marks = as_header(line)
+        if not marks:
+            continue
+        below = [text for _, text in filled[at + 1 : at + 3]]
+        if len(below) == 2:
+            other, wider, others = as_header(below[0])
+            fits_rows = _filled(wider) > 1 and len(cells_of(below[1], other)) == len(wider)
+            if others and fits_rows and (marks & others or _filled(cells) == 1):
                 continue
-        if lone and line.strip(delimiters + " "):
-            break
-    return lone
+        return number, delimiter if len(cells) > 1 else _NO_DELIMITER
+    return None
 
 
 def _records(
@@ -186,11 +202,12 @@ def _records(
         raise SetupError(f"{path}, line {line}: not valid CSV: {first_line(error)}") from None
 
 
-def _row(place: str, columns: Sequence[str], cells: list[str]) -> Row:
-    named = max(at for at, name in enumerate(columns, 1) if name)
-    if len(cells) < named or _filled(cells[len(columns) :]):
+def _row(place: str, columns: Sequence[str], cells: list[str], delimiter: str = "") -> Row:
+    if len(cells) < len(columns) or _filled(cells[len(columns) :]):
         raise SetupError(f"{place}: has {len(cells)} columns, and should have {len(columns)}")
-    return Row(place, {name: cell for name, cell in zip(columns, cells, strict=False) if name})
+    return Row(
+        place, {name: cell for name, cell in zip(columns, cells, strict=False) if name}, _GROUP_MARKS.get(delimiter)
+    )
 
 
 def _filled(cells: list[str]) -> int:

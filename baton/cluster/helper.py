@@ -7,6 +7,7 @@ killed or frozen says nothing about its question, which goes to a fresh one.
 import asyncio
 import contextlib
 import logging
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,12 +61,13 @@ class Helper:
             first = await self._queue.get() if on_demand else None
             async with child_process(self._module) as child:
                 try:
-                    await child.ask(**self._greeting)
-                except ChildDied as death:
-                    if first:
-                        self._retry(first, f"{death} while starting")
-                    elif not self.started.is_set():
-                        raise SetupError(f"{self._module} {death} while starting") from None
+                    await self._watch(child, _Question(self._greeting), math.inf)
+                except (ChildDied, _Frozen, TooCostly) as problem:
+                    if not (on_demand or self.started.is_set() or isinstance(problem, _Frozen)):
+                        raise SetupError(f"{self._module} {problem} while starting") from None
+                    if not (first or self._queue.empty()):
+                        first = self._queue.get_nowait()
+                    self._retry(first, f"{problem} while starting")
                     await asyncio.sleep(1)
                     continue
                 self.started.set()
@@ -77,15 +79,16 @@ class Helper:
         if question.answer.done():  # its client has hung up
             return True
         if not child.is_alive:  # through no fault of this question
+            self._retry(None, str(await child.death()))
             self._queue.put_nowait(question)
             return False
         try:
-            answer = await self._watch(child, question)
+            answer = await self._watch(child, question, self._max_cpu_seconds)
         except TooCostly as error:
             _log.warning("%s gave up on a request: it %s", self._name, error)
             _fail(question, error)
-        except _Frozen:
-            self._retry(question, f"used no CPU for {FROZEN_SECONDS:g} s")
+        except _Frozen as freeze:
+            self._retry(question, str(freeze))
         except ChildDied as death:
             self._retry(question, str(death), has_crashed=not death.was_killed)
         else:
@@ -94,8 +97,10 @@ class Helper:
             return answer is not None
         return False
 
-    def _retry(self, question: _Question, problem: str, has_crashed: bool = False) -> None:
+    def _retry(self, question: _Question | None, problem: str, has_crashed: bool = False) -> None:
         _log.warning("%s %s; starting another", self._name, problem)
+        if question is None:
+            return
         question.attempts += 1
         if question.attempts < MAX_ATTEMPTS:
             self._queue.put_nowait(question)
@@ -104,7 +109,7 @@ class Helper:
         else:
             _fail(question, RequestError(f"{self._name} was lost {MAX_ATTEMPTS} times; try again", status=503))
 
-    async def _watch(self, child: Child, question: _Question) -> Json | None:
+    async def _watch(self, child: Child, question: _Question, max_cpu_seconds: float) -> Json | None:
         """Returns the answer, or None if the work was dropped because no one waits for it."""
         answer = asyncio.ensure_future(child.ask(**question.fields))
         began, _ = _usage(child)
@@ -118,10 +123,10 @@ class Helper:
                     return None
                 if memory_bytes > MAX_HELPER_BYTES:
                     raise TooCostly(f"takes more than {MAX_HELPER_BYTES >> 30} GiB of memory")
-                if cpu_seconds - began > self._max_cpu_seconds:
-                    raise TooCostly(f"takes more than {self._max_cpu_seconds:g} s of CPU time")
+                if cpu_seconds - began > max_cpu_seconds:
+                    raise TooCostly(f"takes more than {max_cpu_seconds:g} s of CPU time")
                 if idle_turns * _WATCH_SECONDS > FROZEN_SECONDS:
-                    raise _Frozen
+                    raise _Frozen(f"used no CPU for {FROZEN_SECONDS:g} s")
             return answer.result()
         finally:
             answer.cancel()

@@ -18,6 +18,7 @@ from baton.host import this_host
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 _SHARE_LEFT_FREE = 0.1
+_LEAST_SHARE_DIVISOR = 8  # anyone can publish a claim, so none takes a pool below an eighth of the spare memory
 _CLAIM_PREFIX = "baton-kv-claim"
 
 
@@ -61,4 +62,5 @@ class MemoryWatch:
         claimed_bytes, taken_bytes = self._claim.publish(pool.total * block_bytes, pool.touched * block_bytes)
         spare_bytes = max(0, this_host().free_bytes - self._floor_bytes)
         fair_blocks = pool.total * (taken_bytes + spare_bytes) // claimed_bytes
+        fair_blocks = max(fair_blocks, spare_bytes // _LEAST_SHARE_DIVISOR // block_bytes)
         pool.limit = max(pool.touched, min(pool.total, fair_blocks, pool.touched + spare_bytes // block_bytes))

@@ -40,6 +40,7 @@ class Chat:
         self._template = template
         self._calls = CALL_FORMATS.get(tool_parser) or CALL_FORMATS[known or "hermes"]
         self._template_has_tools = bool(re.search(r"\btools\b", source)) and (bool(known) or tool_parser != "auto")
+        self._wants_alternation = self._takes("user") and not self._takes("user", "user")
         self._finds_calls = tool_parser != "off"
         self._thinks = reasoning_parser == "think" or (reasoning_parser == "auto" and "think>" in source)
 
@@ -48,15 +49,21 @@ class Chat:
         if not self._template_has_tools:
             messages, offered = self._in_plain_words(messages, offered), []
         settings = offered or None, options.add_generation_prompt, options.chat_template_kwargs
+        if not self._wants_alternation:
+            with contextlib.suppress(RequestError):
+                return self._template.render(messages, *settings)
+        with contextlib.suppress(RequestError):
+            return self._template.render(alternating(messages, has_system_role=True), *settings)
+        with contextlib.suppress(RequestError):
+            return self._template.render(alternating(messages, has_system_role=False), *settings)
+        return self._template.render(messages, *settings)  # for its complaint about them as they were sent
+
+    def _takes(self, *roles: str) -> bool:
         try:
-            return self._template.render(messages, *settings)
+            self._template.render([{"role": role, "content": "Hi"} for role in roles])
         except RequestError:
-            # Only a template that refuses the turns as they are gets them regrouped.
-            for has_system_role in (True, False):
-                if (regrouped := alternating(messages, has_system_role)) != messages:
-                    with contextlib.suppress(RequestError):
-                        return self._template.render(regrouped, *settings)
-            raise
+            return False
+        return True
 
     def reply(
         self, prompt: str, wanted: tree.Node | None, tools: ToolOptions, drops_space: bool

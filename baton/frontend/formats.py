@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from baton.errors import RequestError, first_line
-from baton.frontend.strict import StrictObject
+from baton.frontend.strict import OpenObject, StrictObject
 from baton.grammars import tree
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -22,7 +22,7 @@ _KEYS = {
 }
 
 
-class NamedSchema(StrictObject):
+class NamedSchema(OpenObject):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
@@ -35,7 +35,7 @@ class Structure(StrictObject):
     end: str
 
 
-class ResponseFormat(StrictObject):
+class ResponseFormat(OpenObject):
     type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf", "choice", "structural_tag"]
     json_schema: NamedSchema | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")

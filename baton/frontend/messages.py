@@ -23,7 +23,7 @@ class CalledFunction(OpenObject):
         """Arguments that `max_tokens` cut off are read as far as they go. Text that is no JSON stays text."""
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, TypeError):
-                arguments = from_json(arguments.strip() or "{}", allow_partial="trailing-strings")
+                arguments = _json_or_its_start(arguments.strip() or "{}")
         return {} if arguments is None else arguments
 
 
@@ -62,7 +62,7 @@ class ChatMessage(OpenObject):
 
     @model_validator(mode="after")
     def _says_something(self) -> "ChatMessage":
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError("needs a content")
         self.tool_calls = self.tool_calls or None  # a template may only ask whether the key is there
         return self
@@ -128,6 +128,15 @@ class ToolOptions(StrictObject):
         return {name: schemas[name] for name in names}, mode == "required", is_single or not self.parallel_tool_calls
 
 
+def _json_or_its_start(text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError as error:
+        if not (text.startswith("{") and str(error).startswith("EOF")):
+            raise
+    return from_json(text, allow_partial="trailing-strings")
+
+
 def _name_in(tool: Any) -> str:
     match tool:
         case {"function": {"name": str(name)}}:
@@ -137,8 +146,9 @@ def _name_in(tool: Any) -> str:
 
 def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:
     schema = {"type": "object", **(function.get("parameters") or {})}
-    if schema["type"] != "object":
+    if str(schema["type"]).lower() not in ("object", "dict", "none"):  # as Gemini and Python spell it, or null
         raise RequestError(f"the parameters of tool {function['name']!r} must be of type object", "tools")
+    schema["type"] = "object"
     takes_none = schema.keys() <= {"type", "properties", "required", "title", "description"} and not (
         schema.get("properties") or schema.get("required")
     )

@@ -25,16 +25,18 @@ class SamplingDefaults:
         except ValidationError as error:
             raise SetupError(f"{path}: {as_request_error(error)}; `generation_config: trtllm` ignores it") from None
         self._values: dict[str, Any] = checked.model_dump(include=checked.model_fields_set)
-        self._is_greedy = given.get("do_sample") is False
+        self._do_sample = given.get("do_sample")
 
     def prefer_greedy(self) -> None:
         """Makes greedy decoding the default, unless the checkpoint says how to draw."""
-        self._is_greedy |= self._values.keys().isdisjoint(["temperature", *_CUTS])
+        if self._do_sample is None and self._values.keys().isdisjoint(["temperature", *_CUTS]):
+            self._do_sample = False
 
     def applied_to(self, given: Parameters) -> dict[str, Any]:
         """The value of each of `DEFAULTED_KEYS`. A beam search draws nothing, so it takes only the penalties."""
         defaults = dict(self._values)
-        if self._is_greedy and given.model_fields_set.isdisjoint(_CUTS):  # a request with a cut wants a draw
+        wants_draw = given.top_p < 1 or given.top_k > 0 or given.min_p > 0
+        if self._do_sample is False and not wants_draw:
             defaults["temperature"] = 0.0
         taken = set(_PENALTIES if given.use_beam_search else DEFAULTED_KEYS) - given.model_fields_set
         values = {

@@ -1,5 +1,6 @@
 """The base of everything that is read from a client."""
 
+import functools
 import re
 from typing import Any, ClassVar
 
@@ -30,10 +31,10 @@ class OpenObject(StrictObject):
     @model_validator(mode="before")
     @classmethod
     def _drop_foreign_keys(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict) or fields.keys() <= cls.model_fields.keys():
+        if not isinstance(fields, dict) or fields.keys() <= cls._keys():
             return fields
-        own = {_stem(name): name for name in cls.model_fields}
-        for key in fields.keys() - cls.model_fields.keys():
+        own = {_stem(name): name for name in cls._keys()}
+        for key in fields.keys() - cls._keys():
             if fields[key] and key in cls.refused_keys:
                 raise ValueError(f"{key!r} is not supported")
             if fields[key] and (meant := own.get(_stem(str(key)))):
@@ -42,7 +43,12 @@ class OpenObject(StrictObject):
 
     @classmethod
     def own_keys(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in fields.items() if key in cls.model_fields}
+        return {key: value for key, value in fields.items() if key in cls._keys()}
+
+    @classmethod
+    @functools.cache
+    def _keys(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
 
 
 def _stem(key: str) -> str:

@@ -7,7 +7,8 @@ import re
 from baton.grammars.dialects import without_anchors
 from baton.grammars.tree import Node
 
-_NOT_PYTHONS = re.compile(r"\[:|&&|--|~~")  # classes that Python would read as something else
+# Classes that Python would read as something else, and the flag under which a comment would swallow what is added.
+_NOT_PYTHONS = re.compile(r"\[:|&&|--|~~|\(\?[a-zA-Z]*x")
 
 
 def parts_to_validate(wanted: Node, answer: str) -> list[tuple[str, str]]:

@@ -96,11 +96,8 @@ class GrammarCompiler:
     def _compile_anew(self, spec: GrammarSpec) -> Grammar:
         def for_backend(node: Node) -> Node:
             schema, lenient = node["json_schema"], spec.lenient
-            if (tool := node.get("tool")) in spec.relaxed_tools:
-                try:
-                    schema = tool_schemas.relaxed(schema, functools.partial(self._find_problem, spec.backend))
-                except GrammarError as error:
-                    raise GrammarError(str(error), tool) from None
+            if node.get("tool") in spec.relaxed_tools:
+                schema = tool_schemas.relaxed(schema, functools.partial(self._find_problem, spec.backend))
                 lenient = True
             return {**json_of(rewrite(schema, lenient)), "lenient": lenient}
 

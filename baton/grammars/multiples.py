@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from baton.grammars.schema_form import named_types
+from baton.grammars.schema_form import TYPES, named_types
 
 _MOST_LISTED = 100
 # From a bound, counted in steps, to the nearest whole step that it admits.
@@ -19,28 +19,55 @@ _INWARD: dict[str, Callable[[Fraction], int]] = {
     "exclusiveMaximum": lambda steps: math.ceil(steps) - 1,
 }
 _BOUNDS = tuple(_INWARD)
+_NUMERIC = {"multipleOf", *_BOUNDS}
+_MERGEABLE = {*_NUMERIC, "type", "allOf", "$ref", "$defs"}
 
 
-def with_exact_multiples(node: dict[str, Any]) -> dict[str, Any]:
-    """The same schema, with its multiples listed if they are few and any of its numbers is a float."""
-    given, types = {key: node[key] for key in ("multipleOf", *_BOUNDS) if key in node}, set(named_types(node))
-    if given.get("multipleOf", 0) <= 0 or not any(isinstance(value, float) for value in given.values()):
+def with_exact_multiples(node: dict[str, Any], inner: list[dict[str, Any]]) -> dict[str, Any]:
+    """The same schema, with its multiples listed if they are few and any of its numbers is a float.
+
+    `inner` are the schemas that its `allOf` and `$ref` lead to. They are merged in if they only constrain numbers.
+    """
+    parts = [node, *inner]
+    links = sum(len(part.get("allOf", [])) + ("$ref" in part) for part in parts)
+    if links == len(inner) and all(part.keys() <= _MERGEABLE for part in inner):
+        rest = {key: value for key, value in node.items() if key not in _MERGEABLE}
+    else:
+        parts, rest = [node], {key: value for key, value in node.items() if key not in (*_NUMERIC, "type", "$defs")}
+    given = [(key, part[key]) for part in parts for key in sorted(_NUMERIC & part.keys())]
+    steps = [_exact(value) for key, value in given if key == "multipleOf"]
+    if not steps or min(steps) <= 0 or not any(isinstance(value, float) for _, value in given):
         return node
-    if types - {"null"} not in ({"number"}, {"integer"}, {"number", "integer"}) or node.keys() & {"enum", "const"}:
-        return node
-    exact = {key: Fraction(repr(value) if isinstance(value, float) else value) for key, value in given.items()}
-    step = exact.pop("multipleOf")
+    types = set(TYPES).intersection(*map(_types_of, parts))
     if "number" not in types:
-        step = Fraction(step.numerator)  # its least whole multiple
-    steps = {key: _INWARD[key](bound / step) for key, bound in exact.items()}
-    first = max((steps[key] for key in _BOUNDS[:2] if key in steps), default=None)
-    last = min((steps[key] for key in _BOUNDS[2:] if key in steps), default=None)
-    if first is None or last is None or not 0 <= last - first < _MOST_LISTED:
+        steps.append(Fraction(1))
+    step = Fraction(math.lcm(*(each.numerator for each in steps)), math.gcd(*(each.denominator for each in steps)))
+    first = max((_INWARD[key](_exact(value) / step) for key, value in given if key in _BOUNDS[:2]), default=-math.inf)
+    last = min((_INWARD[key](_exact(value) / step) for key, value in given if key in _BOUNDS[2:]), default=math.inf)
+
+    def fits(value: Any) -> bool:
+        return type(value) not in (int, float) or (_exact(value) % step == 0 and first <= _exact(value) / step <= last)
+
+    branches = []
+    if listed := [rest.pop("const")] if "const" in rest and "enum" not in rest else rest.pop("enum", None):
+        branches.append({**rest, "type": sorted(types), "enum": list(filter(fits, listed))})
+    elif "integer" in types and 0 <= last - first < _MOST_LISTED:
+        branches.append({**rest, "enum": [_as_number(count * step) for count in range(int(first), int(last) + 1)]})
+        if others := types - {"number", "integer"}:
+            branches.append({**rest, "type": sorted(others)})
+    if not (branches and branches[0]["enum"]):
         return node
-    values: list[Any] = [_as_number(count * step) for count in range(first, last + 1)]
-    if "null" in types:
-        values.append(None)
-    return {**{key: value for key, value in node.items() if key not in given}, "enum": values}
+    definitions = {"$defs": node["$defs"]} if "$defs" in node else {}
+    return {**(branches[0] if len(branches) == 1 else {"anyOf": branches}), **definitions}
+
+
+def _types_of(part: dict[str, Any]) -> set[str]:
+    types = set(named_types(part) or TYPES)
+    return types | {"integer"} if "number" in types else types
+
+
+def _exact(value: float) -> Fraction:
+    return Fraction(repr(value) if isinstance(value, float) else value)
 
 
 def _as_number(value: Fraction) -> int | float:

@@ -28,7 +28,7 @@ _PLAIN: dict[str, Any] = {
     "required": list,
     "uniqueItems": bool,
 }
-_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _DRAFTS = {
     "draft-04": referencing.jsonschema.DRAFT4,
     "draft-06": referencing.jsonschema.DRAFT6,
@@ -36,8 +36,11 @@ _DRAFTS = {
 }
 
 
-def flatten(schema: Schema, skips_missing_refs: bool = False) -> Schema:
-    """Annotations, unknown keywords and definitions that nothing refers to are left out. Nothing is ever fetched."""
+def flatten(schema: Schema, skips_faults: bool = False) -> Schema:
+    """Annotations, unknown keywords and definitions that nothing refers to are left out. Nothing is ever fetched.
+
+    With `skips_faults`, so is a keyword that is malformed or refers to nothing.
+    """
     if isinstance(schema, bool):
         return schema
     dialect = str(schema.get("$schema"))
@@ -49,16 +52,20 @@ def flatten(schema: Schema, skips_missing_refs: bool = False) -> Schema:
         if isinstance(node, bool):
             return node
         if not isinstance(node, dict):
+            if skips_faults:
+                return True
             raise GrammarError(f"{str(node)[:100]!r} stands where a schema should")
         if isinstance(node.get("$id", ""), str) and isinstance(node.get("id", ""), str):
             with contextlib.suppress(ValueError):  # an id that is no URI names nothing
                 resolver = resolver.in_subresource(draft.create_resource(node))
-        converted = map_children(_modern(node), lambda child: convert(child, resolver))
+        converted = map_children(
+            _modern(_well_formed(node) if skips_faults else node), lambda child: convert(child, resolver)
+        )
         if "$ref" in node:
             try:
                 found = _look_up(resolver, node["$ref"])
             except GrammarError:
-                if skips_missing_refs:
+                if skips_faults:
                     return converted
                 raise
             if id(found.contents) not in names:
@@ -114,6 +121,17 @@ def _look_up(resolver: Any, reference: Any) -> Any:
         raise GrammarError(f"$ref {str(reference)[:200]!r} is not within the schema, and nothing is fetched") from None
 
 
+def _well_formed(node: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(node.get("type"), str):  # Gemini's tools have their types in capitals
+        node = {**node, "type": node["type"].lower()}
+    kept = {}
+    for key, value in node.items():
+        with contextlib.suppress(GrammarError):
+            _modern({key: value})
+            kept[key] = value
+    return kept
+
+
 def _modern(given: dict[str, Any]) -> dict[str, Any]:
     node = dict(given)
     if isinstance(node.get("items"), list):
@@ -151,7 +169,7 @@ def _modern(given: dict[str, Any]) -> dict[str, Any]:
     if empty := [key for key in ("type", "enum", "anyOf", "oneOf") if node.get(key) == []]:
         raise GrammarError(f"nothing satisfies an empty {empty[0]!r}")
     for kind in named_types(node):
-        if kind not in _TYPES:
+        if kind not in TYPES:
             raise GrammarError(f"{str(kind)[:100]!r} is not a JSON type")
     if not all(isinstance(name, str) for name in node.get("required", [])):
         raise GrammarError("'required' must list names")

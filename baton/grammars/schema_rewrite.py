@@ -68,7 +68,7 @@ class _Rewriter:
     def node(self, given: Schema) -> Schema:
         if isinstance(given, bool):
             return given
-        node = with_exact_multiples(map_children(given, self.node))
+        node = with_exact_multiples(map_children(given, self.node), self._parts(given)[1:])
         if node.get("format") not in FORMATS:  # a format is only an annotation, unless it is known
             node.pop("format", None)
         if node.get("format") in _FORMAT_PATTERNS and not node.keys() & {"pattern", "enum", "const"}:

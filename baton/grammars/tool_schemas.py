@@ -23,8 +23,8 @@ def explain(schema: Schema, problem: str, find_problem: FindProblem) -> str:
 
 
 def relaxed(schema: Schema, find_problem: FindProblem) -> Schema:
-    """The most of an object's schema that compiles leniently. One that is not well formed raises a GrammarError."""
-    flat = flatten(schema, skips_missing_refs=True)
+    """The most of an object's schema that compiles leniently."""
+    flat = flatten(schema, skips_faults=True)
     for node in subschemas(flat):
         for keyword in {keyword for keyword, *_ in _unreadable_patterns(node, find_problem)}:
             del node[keyword]

@@ -76,7 +76,7 @@ def _fetch_usage_files(model: str, folder: Path) -> None:
 def _locate(kind: str, name: str, revision: str | None, files: list[str], needed: list[str]) -> Path:
     """Fetches those of `files` that exist, and that the cache lacks: another program may have filled only a part.
 
-    Without the hub, the `needed` ones are enough. The lack of another shows as an error, where it matters.
+    Without the hub the `needed` ones have to do, as they do for `transformers`.
     """
     if folder := _as_folder(kind, name):
         if revision:

@@ -162,7 +162,9 @@ class _Batch:
         self._bar.set_postfix_str(f"{self._tokens} tokens", refresh=False)
         if has_ended:
             result = run.result()
-            if not result.error and result.outputs[0].finish_reason in ("stop", "length"):
+            # The limit ends free text as it was asked to, but leaves a format unfinished.
+            endings = ("stop",) if run.transcript and run.transcript.request.grammar else ("stop", "length")
+            if not result.error and result.outputs[0].finish_reason in endings:
                 state.file.finish()
             else:
                 state.file.flush()

@@ -224,11 +224,7 @@ class Router:
 
     async def _settle_grammar(self, transcripts: list[Transcript], deadline: Deadline) -> None:
         if grammar := transcripts[0].request.grammar:
-            try:
-                async with asyncio.timeout(deadline.seconds_left):
-                    grammar = await self._grammars.settle(grammar)
-            except TimeoutError:
-                raise deadline.error() from None
+            grammar = await deadline.within(self._grammars.settle(grammar))
             for transcript in transcripts:
                 transcript.request = replace(transcript.request, grammar=grammar)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from baton.errors import RequestError
 from baton.frontend.transcript import Piece, Transcript
@@ -13,6 +14,7 @@ from baton.router.flight import Flight
 from baton.router.lifecycle import Lifecycle
 from baton.router.observe.timeline import Origin
 
+Result = TypeVar("Result")
 Arrived = list[tuple[int, Piece]]  # each with its prompt's index
 MAX_UNREAD_TOKENS = 1024  # and a few steps' worth; then its request is paused until the client has caught up
 _UNREAD_STEPS = 8
@@ -31,6 +33,13 @@ class Deadline:
     @property
     def seconds_left(self) -> float:
         return self.began + self.seconds - time.monotonic()
+
+    async def within(self, work: Awaitable[Result]) -> Result:
+        try:
+            async with asyncio.timeout(self.seconds_left):
+                return await work
+        except TimeoutError:
+            raise self.error() from None
 
     def error(self) -> RequestError:
         return RequestError(f"the request was not finished in {self.seconds:g} s (request_timeout)", status=504)
@@ -122,7 +131,7 @@ async def generate(
                         open_choices -= 1
                         lifecycle.end_choice(inbox.flights[index], piece.choice, time.monotonic())
                     for schema, answer in piece.to_validate:
-                        await validate(schema, answer)
+                        await deadline.within(validate(schema, answer))
                     pieces.append((index, piece))
                 case index, PromptNews() as news:
                     transcripts[index].on_prompt(news)

@@ -58,7 +58,15 @@ def test_a_helper_that_is_paused_frozen_or_killed_changes_no_verdict(with_checke
         with pytest.raises(RequestError, match="not of type"):
             await checker.validate('{"type": "null"}', "1")
         assert "the validator used no CPU for 2 s" in caplog.text
-        await checker.validate('{"type": "null"}', "null")
+
+        children(VALIDATOR)[0].kill()
+        asked = asyncio.ensure_future(checker.validate('{"type": "null"}', "null"))
+        caplog.clear()
+        while not (caplog.text and children(VALIDATOR)):
+            await asyncio.sleep(0.005)
+        children(VALIDATOR)[0].suspend()  # its replacement, most likely before that has started
+        await asked
+        assert "the validator was killed" in caplog.text
 
     with_checker(scenario)
 

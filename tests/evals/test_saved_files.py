@@ -7,6 +7,7 @@ import pytest
 from baton.errors import SetupError
 from baton.evals.accuracy.own_task import read_task
 from baton.evals.load.traces import read_trace
+from baton.offline.prompt_files import read_prompts
 from baton.rows import read_headless_csv
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -32,6 +33,7 @@ def trace(tmp_path):
         ("11/12/23 23:59:59.5", "11/13/23 00:00:01"),
         ("01/02/2023 10:00:00", "01/02/2023 10:00:01.5"),  # in either order, the same day
         ("2023-11-16T23:59:59.5Z", "17 Nov 2023 01:00:01 +01:00"),
+        ("16 Nov 2023 23:59:59.5 GMT+1", "17 Nov 2023 01:00:01 GMT+2"),
     ],
 )
 def test_dates(trace, first, second):
@@ -54,8 +56,9 @@ def test_titles_headers_and_numbers(trace, text):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        (f"{HEADER}01/02/2023,5,1\n01/03/2023,5,1", "line 3: .*day or its month first"),
-        (f"{HEADER}13/01/2023,5,1\n01/13/2023,5,1", "line 2: .*day first, and another row its month"),
+        (f"{HEADER}01/02/2023,5,1\n01/03/2023,5,1", "line 3: .*its month or its year first"),
+        (f"{HEADER}13/01/2023,5,1\n01/13/2023,5,1", "line 3: .*another order than the rows above"),
+        (f"{HEADER}23/11/16,5,1\n23/11/17,5,1", "line 3: .*its month or its year first"),
         (f"Title\n{HEADER}15:46.7,5,1", "line 3: timestamp should be a date and time"),
         (f"{HEADER}45246.76,5,1", "should be a date and time"),
         (f"{HEADER}2023-11-16,1.000,1", "could be 1 or 1000"),
@@ -66,6 +69,26 @@ def test_titles_headers_and_numbers(trace, text):
 def test_what_is_ambiguous_or_missing_is_named(trace, text, named):
     with pytest.raises(SetupError, match=named):
         trace(text)
+
+
+def test_the_delimiter_says_which_mark_groups_digits(trace):
+    assert (
+        trace(f'{HEADER}2023-11-16,"2,000",1') == trace(f"{HEADER}2023-11-16,2.000,1".replace(",", ";")) == [(0, 2000)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("Prompt, answer and notes\nprompt,notes\nHi,x", ["Hi"]),
+        ("prompt\ntext, please\nHello", ["text, please", "Hello"]),
+        ("prompt,kind\nHi,text\nHello,text", ["Hi", "Hello"]),
+        ("prompt,max_tokens\nHi,5\nHello", ["Hi", "Hello"]),
+    ],
+)
+def test_titles_headers_and_rows_that_look_alike(tmp_path, text, prompts):
+    (tmp_path / "a.csv").write_text(text)
+    assert [entry.prompt for entry in read_prompts(str(tmp_path / "a.csv"))] == prompts
 
 
 def test_a_workbook_is_named(trace):

@@ -19,7 +19,7 @@ from tests.support.tiny_model import write_tiny_model
 ALTERNATING = """\
 {% set own = messages[0].role == 'system' and not no_system %}{% if own %}S:{{ messages[0].content }}|{% endif %}
 {% for m in messages[1 if own else 0:] %}
-{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('roles must alternate') }}{% endif %}
+{% if (m.role == 'user') != (loop.index0 is even) %}{{ raise_exception('roles must alternate') }}{% endif %}
 {{ m.role[0] }}:{{ m.content }}|{% endfor %}"""
 MAKERS = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1, "min_p": None}
 
@@ -60,7 +60,7 @@ def answer(transcript, tokens):
         (MAKERS, "auto", {"use_beam_search": True}, (1, 1, 0, 1.1)),
         (MAKERS, "trtllm", {}, (1, 1, 0, 1)),
         ({"eos_token_id": 2}, "auto", {}, (1, 1, 0, 1)),
-        ({"do_sample": False}, "auto", {}, (0, 1, 0, 1)),
+        ({"do_sample": False}, "auto", {"top_p": 1}, (0, 1, 0, 1)),
         ({"do_sample": False}, "auto", {"top_k": 5}, (1, 1, 5, 1)),
     ],
 )
@@ -138,6 +138,7 @@ RESULT = "<tool_response>\n{}\n</tool_response>"
         (said("system 1", "developer 2", "user 3"), False, "S:1\n\n2|u:3|"),
         (said("system 1", "developer 2", "user 3"), True, "u:1\n\n2\n\n3|"),
         (said("user 1", "assistant 2", "developer 3", "user 4"), False, "u:1|a:2|u:3\n\n4|"),
+        (said("user 1", "developer 2"), False, "u:1\n\n2|"),
         (said("assistant 1", "assistant 2", "user 3"), False, "u:|a:1\n\n2|u:3|"),
         (
             said("user 1", call("{}"), "tool 2", "tool 3", "user 4"),
@@ -164,6 +165,7 @@ def test_a_template_that_takes_any_turns_gets_them_as_they_are(tiny):
         ("{", "{}"),
         ('{"zone": "Os', '{"zone": "Os"}'),
         ('{"a": [1, {"b": tr', '{"a": [1, {}]}'),
+        ('{"a":1}{}', json.dumps('{"a":1}{}')),
         ("no JSON", '"no JSON"'),
     ],
 )
@@ -191,7 +193,12 @@ def test_keys_that_clients_add_change_nothing(tiny):
             {"role": "assistant", "tool_calls": [{"function": function, **more}], **more},
         ]
         tools = [{"type": "function", "function": {"name": "f", **more}, **more}]
-        return {"messages": messages, "tools": tools, "stream_options": more}
+        return {
+            "messages": messages,
+            "tools": tools,
+            "stream_options": more,
+            "response_format": {"type": "text", **more},
+        }
 
     intake = intake_of(tiny, "{{ tools | tojson }}{{ messages | tojson }}<tool_call>")
     added = {"cache_control": {"type": "ephemeral"}, "provider_specific_fields": {"a": 1}, "images": []}

@@ -288,11 +288,30 @@ def test_a_narrow_range_admits_exactly_its_multiples(accepts, seed):
             assert any(accepts(spec, text) for text in spellings) == is_inside, (spec, value)
 
 
+TENTHS, NARROW = {"type": "number", "multipleOf": 0.1}, {"minimum": 0.25, "maximum": 0.35}
+
+
+@pytest.mark.parametrize(
+    ("schema", "admitted"),
+    [
+        ({**TENTHS, "enum": [0.25, 0.3, 0.7, "a"]}, ["0.3", "0.7"]),
+        ({**TENTHS, "const": 0.3}, ["0.3"]),
+        ({**TENTHS, **NARROW, "type": ["number", "string"]}, ["0.3", '"a"']),
+        ({"allOf": [TENTHS, NARROW]}, ["0.3"]),
+        ({"$ref": "#/$defs/a", **NARROW, "$defs": {"a": TENTHS}}, ["0.3"]),
+        ({"allOf": [TENTHS, {"multipleOf": 0.25, "minimum": 0.1, "maximum": 0.9}]}, ["0.5"]),
+    ],
+)
+def test_multiples_beside_other_keywords(accepts, schema, admitted):
+    assert [text for text in ("0.25", "0.3", "0.5", "0.7", '"a"') if accepts(schema_spec(schema), text)] == admitted
+
+
 def test_the_guard_covers_regexes_and_json_in_tags():
     def problems(node, text):
         return [bool(violation(*part)) for part in parts_to_validate(node, text)]
 
     assert [problems(tree.regex("a|b+$"), text) for text in ("bb", "ab", "b\n")] == [[False], [True], [True]]
+    assert not any(problems(tree.regex("(?x) a b # c"), "ab"))
     assert problems(triggered(tags=[TAGS[0], TAGS[2]]), 'a<f=a>1</f>[g"[g"]') == [False, True]
     assert violation('{"items": {"pattern": "\\\\p{L}"}, "minItems": 3}', '["a", 1e999999999999999999999]')
 

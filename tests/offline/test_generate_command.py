@@ -124,6 +124,11 @@ def test_overwriting_keeps_the_old_run_until_there_is_a_new_answer_and_then_none
     assert {path.name for path in tmp_path.iterdir()} == {"gen_0.txt", "gen_notes.txt", "gen_1_0.txt"}
 
 
+def test_a_format_that_the_limit_cut_stays_partial(generate, tmp_path):
+    generate("-", stdin='{"prompt": "a", "guided_regex": "x{9}", "max_tokens": 2}')
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"gen_0.txt.partial": "xx"}
+
+
 def test_equal_prompts_get_their_own_draws_unless_a_seed_is_given(generate, tmp_path):
     generate("Once", "Once", "--temperature", 1)
     generate("Once", "Once", "--temperature", 1, "--seed", 43, "--out_prefix", "seeded")

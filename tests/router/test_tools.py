@@ -224,6 +224,7 @@ def tool_with(schema, **keys):
         ({"type": "string", "pattern": "^(?=.*a).+$"}, '"b"', "pattern"),
         ({"type": "string", "pattern": r"^(a)\1\Z"}, '"b"', "pattern"),
         ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, "[1, 1]", "uniqueItems"),
+        ({"type": "float", "enum": None}, "1.5", "enum"),
         ({"$ref": "#/$defs/Dropped"}, "1", "$ref"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "1", ""),
     ],

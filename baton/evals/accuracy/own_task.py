@@ -47,7 +47,7 @@ def _from_cells(row: Row) -> Row:
     for key in fields.keys() & _ANSWER_KEYS if "choices" in fields else ():
         if re.fullmatch(r'0|[1-9][0-9]{0,8}|"[0-9]+"', fields[key]):  # a number, or a choice in quotes
             fields[key] = json_field(row, key)
-    return Row(row.place, fields | lists)
+    return replace(row, fields=fields | lists)
 
 
 def prompt_of(row: Row, key: str) -> Prompt:

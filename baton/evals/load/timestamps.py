@@ -9,8 +9,10 @@ from dateutil import parser
 
 from baton.rows import Row
 
-_YEAR_FIRST = re.compile(r"\d{4}")
+_NUMERIC_DATE = re.compile(r"(?<![\d:.])(\d\d?)[/.-](\d\d?)[/.-](\d{4}|\d\d?)(?!\d)")
+_ORDERS = ("mdy", "dmy", "ymd")
 _MAX_CHARS = 100
+_ADVICE = "write dates like 2023-11-16"
 # A text that leaves out a part of its date is read differently against these two.
 _FILLERS = datetime(2000, 1, 1), datetime(2004, 3, 2)
 
@@ -18,41 +20,54 @@ _FILLERS = datetime(2000, 1, 1), datetime(2004, 3, 2)
 def seconds_of(rows: list[Row], key: str) -> list[float]:
     """Each row's time, after the first row's. A time with no zone is in UTC.
 
-    Whether 01/02/2024 has its day first is decided by the whole column. It need not be, where no gap depends on it.
+    The order of the parts in 01/02/03 is decided by the whole column. It need not be, where no gap depends on it.
     """
-    readings = [_readings(row, key) for row in rows]
-    columns = [[each[order] for each in readings] for order in (0, 1) if all(order in each for each in readings)]
-    if not columns:
-        row = next(row for row, each in zip(rows, readings, strict=True) if 0 not in each)
-        row.refuse(f"{key} {row.text(key)!r} has its day first, and another row its month; write dates like 2023-11-16")
-    gaps = [[(time - column[0]).total_seconds() for time in column] for column in columns]
-    for row, one, other in zip(rows, gaps[0], gaps[-1], strict=True):
-        if one != other:
-            row.refuse(f"{key} {row.text(key)!r} could have its day or its month first; write dates like 2023-11-16")
-    return gaps[0]
+    readings, orders = [], set(_ORDERS)
+    for row in rows:
+        readings.append(_readings(row, key))
+        if not (orders := orders & readings[-1].keys()):
+            row.refuse(f"{key} {row.text(key)!r} has its day and month in another order than the rows above; {_ADVICE}")
+    gaps = []
+    for row, times in zip(rows, readings, strict=True):
+        possible = {(times[order] - readings[0][order]).total_seconds() for order in orders}
+        if len(possible) > 1:
+            row.refuse(f"{key} {row.text(key)!r} could have its day, its month or its year first; {_ADVICE}")
+        gaps.append(possible.pop())
+    return gaps
 
 
-def _readings(row: Row, key: str) -> dict[int, datetime]:
-    """With the month first under 0, and with the day first under 1; those of them that the text allows."""
-    text = row.text(key).strip()
+def _readings(row: Row, key: str) -> dict[str, datetime]:
+    """The time under each of `_ORDERS` that the text allows."""
+    text = row.text(key).strip()[:_MAX_CHARS]
     with contextlib.suppress(ValueError):
-        return dict.fromkeys((0, 1), _in_a_zone(datetime.fromisoformat(text)))
-    try:
-        month_first, check = (_parsed(text, filler, False) for filler in _FILLERS)
-        is_whole_date = month_first == check
-    except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
-        is_whole_date = False
-    if not is_whole_date:
+        return dict.fromkeys(_ORDERS, _in_a_zone(datetime.fromisoformat(text)))
+    if date := _NUMERIC_DATE.search(text):
+        readings = {order: _parsed(text.replace(date[0], _year_first(date, order), 1)) for order in _ORDERS}
+    else:
+        readings = dict.fromkeys(_ORDERS, _parsed(text))
+    if not (valid := {order: time for order, time in readings.items() if time}):
         row.refuse(f"{key} should be a date and time, like 2023-11-16 18:15:46.68, not {text[:40]!r}")
-    if _YEAR_FIRST.match(text) or not (numbers := re.search(r"(\d\d?)[/.-](\d\d?)[/.-]\d\d", text)):
-        return dict.fromkeys((0, 1), month_first)
-    readings = {0: month_first, 1: _parsed(text, _FILLERS[0], True)}
-    return {order: time for order, time in readings.items() if time.month == int(numbers[1 + order])} or readings
+    return valid
 
 
-def _parsed(text: str, filler: datetime, is_day_first: bool) -> datetime:
-    with warnings.catch_warnings(action="error", category=parser.UnknownTimezoneWarning):
-        return _in_a_zone(parser.parse(text[:_MAX_CHARS], default=filler, dayfirst=is_day_first))
+def _year_first(date: re.Match[str], order: str) -> str:
+    """Empty where there is no such date."""
+    year, month, day = (int(date[1 + order.index(part)]) for part in "ymd")
+    with contextlib.suppress(ValueError):
+        return f"{datetime(year + 2000 if year < 100 else year, month, day):%Y-%m-%d}"
+    return ""
+
+
+def _parsed(text: str) -> datetime | None:
+    """None unless it has a whole date."""
+    text = re.sub(r"(GMT|UTC)\s*(?=[+-])", "", text)  # or the library takes GMT+1 to be behind Greenwich, as POSIX does
+    with (
+        contextlib.suppress(ValueError, OverflowError, parser.UnknownTimezoneWarning),
+        warnings.catch_warnings(action="error", category=parser.UnknownTimezoneWarning),
+    ):
+        time, check = (parser.parse(text, default=filler) for filler in _FILLERS)
+        return _in_a_zone(time) if time == check else None
+    return None
 
 
 def _in_a_zone(time: datetime) -> datetime:
