@@ -163,7 +163,7 @@ def test_a_split_cluster(tiny, registered, cases, tmp_path, layout, transport):
             assert worker["prompt_tokens_computed"] == 0 or worker["pauses"]
         prompt_tokens = 2 * sum(expected["usage"]["prompt_tokens"] for _, expected in cases.values())
         assert server.total("prompt_tokens_computed", "context") == prompt_tokens - cached < prompt_tokens
-        first_tokens = sum(body.get("n", 1) for body, _ in cases.values() if "use_beam_search" not in body)
+        first_tokens = sum(len(answer["choices"]) for body, answer in cases.values() if "use_beam_search" not in body)
         assert server.total("tokens_generated", "context") == 2 * first_tokens
         assert all(worker["tokens_generated"] for worker in server.workers("context"))
 
