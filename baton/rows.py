@@ -26,7 +26,7 @@ _EXCEL_HINT = re.compile(r'("?)sep=([,;\t|])\1(?=\r?\n)', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Row:
+class DataRow:
     place: str
     fields: dict[str, Any]  # by name in snake case, without nulls
     group_mark: str | None = None  # between thousands, where the file's delimiter tells
@@ -104,7 +104,7 @@ def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
             yield f"{path}, line {number}", line
 
 
-def read_jsonl(path: Path, known: Collection[str] = ()) -> list[Row]:
+def read_jsonl(path: Path, known: Collection[str] = ()) -> list[DataRow]:
     """The file may be one array instead. `known` are the names of the keys that the caller reads."""
     rows, name_of = [], field_namer(known)
     text = read_text(path, MAX_DATA_BYTES)
@@ -114,11 +114,11 @@ def read_jsonl(path: Path, known: Collection[str] = ()) -> list[Row]:
     for place, value in values:
         if not isinstance(value, dict):
             raise SetupError(f"{place}: should be a JSON object, not {reprlib.repr(value)}")
-        rows.append(Row(place, {name_of(key): field for key, field in value.items() if field is not None}))
+        rows.append(DataRow(place, {name_of(key): field for key, field in value.items() if field is not None}))
     return _some(rows, path)
 
 
-def read_csv(path: Path, marks: Sequence[str], known: Collection[str] = ()) -> list[Row]:
+def read_csv(path: Path, marks: Sequence[str], known: Collection[str] = ()) -> list[DataRow]:
     """The header is the first line that has one of the names in `marks`. What stands above it is a title."""
     text, delimiters = _read_table(path)
     name_of = field_namer([*marks, *known])
@@ -138,7 +138,7 @@ def read_csv(path: Path, marks: Sequence[str], known: Collection[str] = ()) -> l
     return _some(rows, path)
 
 
-def read_headless_csv(path: Path, columns: Sequence[str]) -> list[Row]:
+def read_headless_csv(path: Path, columns: Sequence[str]) -> list[DataRow]:
     """Every row has these columns, a header too. Lone cells above the first are a title."""
     text, delimiters = _read_table(path)
 
@@ -202,10 +202,10 @@ def _records(
         raise SetupError(f"{path}, line {line}: not valid CSV: {first_line(error)}") from None
 
 
-def _row(place: str, columns: Sequence[str], cells: list[str], delimiter: str = "") -> Row:
+def _row(place: str, columns: Sequence[str], cells: list[str], delimiter: str = "") -> DataRow:
     if len(cells) < len(columns) or _filled(cells[len(columns) :]):
         raise SetupError(f"{place}: has {len(cells)} columns, and should have {len(columns)}")
-    return Row(
+    return DataRow(
         place, {name: cell for name, cell in zip(columns, cells, strict=False) if name}, _GROUP_MARKS.get(delimiter)
     )
 
@@ -223,7 +223,7 @@ def parse_json(text: str, place: str) -> Any:
     return value
 
 
-def _some(rows: list[Row], path: Path) -> list[Row]:
+def _some(rows: list[DataRow], path: Path) -> list[DataRow]:
     if not rows:
         raise SetupError(f"{path} has no rows")
     return rows

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from baton.kernels.kv_layout import DTYPE_BYTES
+from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
 from tests.support.servers import Server

@@ -13,7 +13,7 @@ import psutil
 from baton import LLM, SamplingParams
 from baton.engine.engine import Engine
 from baton.models.locate import locate_model
-from baton.models.weight_files import weight_files
+from baton.models.weights.files import weight_files
 from baton.protocol.request import Request, Sampling, Token
 from tests.support.fake_model import FakeModel
 from tests.support.in_process import engine_settings
@@ -30,14 +30,14 @@ def scheduling_microseconds(waiting, overcommits):
     engine = Engine(engine_settings(num_blocks=1024, max_num_tokens=512, overcommits=overcommits), model, None)
     names, spent, steps = map(str, itertools.count()), 0.0, 2000
     for _ in range(steps):
-        while len(engine.jobs) < 64 + waiting:
+        while len(engine.req_states) < 64 + waiting:
             name = next(names)
             engine.add(Request(name, [1] * 200, Sampling(50 + int(name) % 100), cache_salt=name))
         start = time.perf_counter()
         engine.scheduler.admit()
         chunks = engine.plan()
         paused = time.perf_counter()
-        results = [[next_token(chunk.job, sequence) for sequence in chunk.samplers] for chunk in chunks]
+        results = [[next_token(chunk.req_state, sequence) for sequence in chunk.samplers] for chunk in chunks]
         resumed = time.perf_counter()
         engine.apply(chunks, results)
         engine.take_outcomes()
@@ -45,9 +45,9 @@ def scheduling_microseconds(waiting, overcommits):
     return 1e6 * spent / steps
 
 
-def next_token(job, sequence):
-    index = len(sequence.tokens) - len(job.request.prompt)
-    return Token(job.request.id, index, 1, "length" if index + 1 == job.request.params.max_tokens else None)
+def next_token(req_state, sequence):
+    index = len(sequence.tokens) - len(req_state.request.prompt)
+    return Token(req_state.request.id, index, 1, "length" if index + 1 == req_state.request.params.max_tokens else None)
 
 
 def seconds(llm, prompts, **options):

@@ -17,14 +17,14 @@ from typing import Any
 
 import torch
 
-from baton.engine.runner import ModelRunner
-from baton.engine.settings import EngineSettings
+from baton.engine.executor import StepExecutor
 from baton.errors import SetupError, first_line
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device, open_device
 from baton.kernels.interface import DTYPES
 from baton.models.config import read_model_config
 from baton.protocol.request import Request, Sampling
+from baton.runner.settings import EngineSettings
 from benchmarks import gpu_checks, gpu_kernels
 from benchmarks.gpu_model import LLAMA_8B, TINY, TOKENS_PER_BLOCK, Driven, load, settings_for, some_tokens
 
@@ -89,16 +89,16 @@ def run(device: Device, folder: Path, scale: Scale, dtype: str, checks_only: boo
 
 
 def _checks(
-    settings: EngineSettings, runner: ModelRunner, device: Device, scale: Scale
+    settings: EngineSettings, runner: StepExecutor, device: Device, scale: Scale
 ) -> Iterator[gpu_checks.Verdict]:
     yield gpu_checks.accuracy(settings, runner, scale.checked_prompt)
-    blocks = runner.layout.stretches_for(scale.checked_prompt + scale.steps)
+    blocks = runner.layout.logical_blocks_for(scale.checked_prompt + scale.steps)
     second = load(replace(settings, num_blocks=blocks), TritonKernels(device, settings.dtype), device.place)
     second.forward.tiles.dropped = runner.forward.tiles.dropped
     yield from gpu_checks.invariance(settings, runner, second, scale.checked_prompt, scale.steps, scale.batch - 1)
 
 
-def _report_speed(settings: EngineSettings, runner: ModelRunner, device: Device, scale: Scale) -> None:
+def _report_speed(settings: EngineSettings, runner: StepExecutor, device: Device, scale: Scale) -> None:
     read_rate, peak = gpu_kernels.limits(device, DTYPES[settings.dtype], scale.square)
     rated = next((rate for name, rate in _RATED_BANDWIDTH.items() if name in device.name), None)
     bandwidth, kind = (rated, "rated") if rated else (read_rate, "measured")
@@ -142,7 +142,7 @@ def _median_seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(end - start for start, end in itertools.pairwise(marks))
 
 
-def _decode_seconds(settings: EngineSettings, runner: ModelRunner, batch: int, context: int, steps: int) -> float:
+def _decode_seconds(settings: EngineSettings, runner: StepExecutor, batch: int, context: int, steps: int) -> float:
     """Of a whole engine step: plan, pass, draw and apply."""
     driven, params = Driven(settings, runner, reuses_blocks=False), Sampling(2 * steps + TOKENS_PER_BLOCK)
     for index in range(batch):
@@ -152,7 +152,7 @@ def _decode_seconds(settings: EngineSettings, runner: ModelRunner, batch: int, c
     return _median_seconds(driven.step, steps)
 
 
-def _prefill_seconds(settings: EngineSettings, runner: ModelRunner, length: int) -> float:
+def _prefill_seconds(settings: EngineSettings, runner: StepExecutor, length: int) -> float:
     driven = Driven(settings, runner, reuses_blocks=False)
     request = Request("prefill", some_tokens(length, runner.vocab_size), Sampling(1))
     return _median_seconds(lambda: driven.generate([request]), 5)

@@ -6,22 +6,22 @@ from dataclasses import replace
 
 import torch
 
-from baton.engine.runner import ModelRunner
-from baton.engine.settings import EngineSettings
-from baton.kernels.interface import DTYPES, Span
+from baton.engine.executor import StepExecutor
+from baton.kernels.interface import DTYPES, TokenSpan
 from baton.kernels.reference import ReferenceKernels, ReferenceOps
 from baton.protocol.request import Request, Sampling, Token
+from baton.runner.settings import EngineSettings
 from benchmarks.gpu_model import Driven, load, some_tokens
 
 Verdict = tuple[str, str, bool]
 _SCORED = 16
 
 
-def accuracy(settings: EngineSettings, runner: ModelRunner, length: int) -> Verdict:
+def accuracy(settings: EngineSettings, runner: StepExecutor, length: int) -> Verdict:
     """Against the reference, by the yardstick of what rounding its activations does to the reference itself."""
     place, tokens = runner.cache.data.device, some_tokens(length, runner.vocab_size)
-    blocks = range(runner.layout.stretches_for(length))
-    spans = [Span(tokens, 0, blocks, min(_SCORED, length))]
+    blocks = range(runner.layout.logical_blocks_for(length))
+    spans = [TokenSpan(tokens, 0, blocks, min(_SCORED, length))]
     ours = runner.forward(spans).clone()
     kernels = _KeepsForward(place)
     load(replace(settings, num_blocks=len(blocks), kv_dtype="float32"), kernels, place)
@@ -39,7 +39,7 @@ class _KeepsForward(ReferenceKernels):
 class _Rounding:
     """The reference with exact products, and every operation's result rounded to a dtype."""
 
-    def __init__(self, spans: list[Span], dtype: torch.dtype) -> None:
+    def __init__(self, spans: list[TokenSpan], dtype: torch.dtype) -> None:
         self._ops, self._dtype = _ExactOps(spans), dtype
 
     def __getattr__(self, name: str):
@@ -52,7 +52,7 @@ class _ExactOps(ReferenceOps):
 
 
 def invariance(
-    settings: EngineSettings, runner: ModelRunner, second: ModelRunner, length: int, generated: int, mates: int
+    settings: EngineSettings, runner: StepExecutor, second: StepExecutor, length: int, generated: int, mates: int
 ) -> Iterator[Verdict]:
     """`second` has no CUDA graphs, and has not been tuned."""
     prompt = functools.partial(some_tokens, vocab_size=runner.vocab_size)
@@ -76,9 +76,11 @@ def invariance(
 
     cached = Driven(settings, runner)
     cached.generate([Request("earlier", [*request.prompt[:-3], 0], Sampling(1))])
-    job = cached.engine.add(request)
+    req_state = cached.engine.add(request)
     tokens = cached.generate()["ours"]
-    yield verdict("cache hit", tokens, f"with {job.cached_tokens} prompt tokens cached", bool(job.cached_tokens))
+    yield verdict(
+        "cache hit", tokens, f"with {req_state.cached_tokens} prompt tokens cached", bool(req_state.cached_tokens)
+    )
 
     second.cache.data.fill_(torch.nan)
     receiver = Driven(settings, second, num_blocks=len(second.cache.data))

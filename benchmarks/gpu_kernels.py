@@ -8,11 +8,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from baton.engine.runner import ModelRunner
+from baton.engine.executor import StepExecutor
 from baton.kernels.gpu import draws
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.ops import Rows, TritonOps
-from baton.kernels.interface import Draw, Rotary, Span
+from baton.kernels.interface import Rotary, SampleSpec, TokenSpan
 
 
 @dataclass
@@ -38,7 +38,7 @@ def limits(device: Device, dtype: torch.dtype, side: int) -> tuple[float, float]
     return data.nbytes / device.seconds(data.sum), 2 * side**3 / device.seconds(partial(F.linear, square, square))
 
 
-def time_kernels(runner: ModelRunner, batch: int, context: int, prompt: int) -> Iterator[Timing]:
+def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) -> Iterator[Timing]:
     program, layout = runner.forward, runner.layout
     device, dtype, hidden = program.device, program.dtype, runner.hidden_size
     heads, dim = program.survey.sharing_heads * layout.kv_heads, layout.head_dim
@@ -48,8 +48,8 @@ def time_kernels(runner: ModelRunner, batch: int, context: int, prompt: int) -> 
         return torch.randn(shape, device=device.place).to(dtype)
 
     def ops_for(sequences: int, start: int, count: int) -> TritonOps:
-        blocks = layout.stretches_for(start + count)
-        spans = [Span([0] * count, start, range(i * blocks, (i + 1) * blocks), 1) for i in range(sequences)]
+        blocks = layout.logical_blocks_for(start + count)
+        spans = [TokenSpan([0] * count, start, range(i * blocks, (i + 1) * blocks), 1) for i in range(sequences)]
         return TritonOps(device, dtype, program.tiles, program.lay_out(spans).send(device))
 
     def timing(name: str, ours: Callable, peer: str, theirs: Callable, *work: int) -> Timing:
@@ -98,9 +98,9 @@ def time_kernels(runner: ModelRunner, batch: int, context: int, prompt: int) -> 
     logits = 3 * noise(batch, runner.vocab_size, dtype=torch.float32)
     allowed = np.full(-(-runner.vocab_size // 32), 0x55555555, np.int32)
     for name, draw, theirs in (
-        ("greedy", Draw(0), partial(logits.argmax, 1)),
-        ("bitmask + greedy", Draw(0, allowed=allowed), partial(logits.argmax, 1)),
-        ("top-p sampling", Draw(0, 0.8, top_p=0.9), lambda: logits.softmax(1).sort(1)[0].cumsum(1)),
+        ("greedy", SampleSpec(0), partial(logits.argmax, 1)),
+        ("bitmask + greedy", SampleSpec(0, allowed=allowed), partial(logits.argmax, 1)),
+        ("top-p sampling", SampleSpec(0, 0.8, top_p=0.9), lambda: logits.softmax(1).sort(1)[0].cumsum(1)),
     ):
         ours = partial(draws.start_sampling, device, logits, [draw] * batch, runner.vocab_size)
         yield Timing(f"{name} {batch}", device.seconds(ours), "torch", device.seconds(theirs), logits.nbytes)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from baton.engine.engine import Engine
-from baton.engine.job import Phase
-from baton.engine.runner import ModelRunner
-from baton.engine.settings import DeviceSettings, EngineSettings
-from baton.engine.shard import Shard
+from baton.engine.executor import StepExecutor
+from baton.engine.request_state import Phase
 from baton.kernels.interface import DTYPES, Kernels
 from baton.kernels.noise import mix
 from baton.protocol.request import Failure, Request, Token
+from baton.runner.model_runner import ModelRunner
+from baton.runner.settings import DeviceSettings, EngineSettings
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -77,8 +77,10 @@ def settings_for(folder: Path, shape: dict[str, Any], dtype: str, **limits: Any)
     return replace(settings, **limits)
 
 
-def load(settings: EngineSettings, kernels: Kernels, place: torch.device) -> ModelRunner:
-    return ModelRunner(settings, lambda: Shard(settings, kernels, RandomWeights(settings.dtype, place)), 2**30, ())
+def load(settings: EngineSettings, kernels: Kernels, place: torch.device) -> StepExecutor:
+    return StepExecutor(
+        settings, lambda: ModelRunner(settings, kernels, RandomWeights(settings.dtype, place)), 2**30, ()
+    )
 
 
 def some_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:
@@ -88,7 +90,7 @@ def some_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:
 class Driven:
     """An engine that the caller takes through its steps. Engines may take turns on one runner."""
 
-    def __init__(self, settings: EngineSettings, runner: ModelRunner, **changes: Any) -> None:
+    def __init__(self, settings: EngineSettings, runner: StepExecutor, **changes: Any) -> None:
         self.runner = runner
         self.engine = Engine(replace(settings, **changes), runner, _no_grammars)
         self.tokens: dict[str, list[Token]] = {}
@@ -107,18 +109,18 @@ class Driven:
         self.tokens = {}
         for request in requests:
             self.engine.add(request)
-        while self.engine.jobs:
+        while self.engine.req_states:
             self.step()
         return self.tokens
 
     def hand_over(self, request: Request, other: "Driven") -> list[Token]:
         """Prefills here and decodes there. The KV goes through host memory, as it does under ZMQ."""
         layout, length = self.engine.layout, len(request.prompt)
-        job = self.engine.add(request, Phase.CONTEXT)
+        req_state = self.engine.add(request, Phase.CONTEXT)
         first = self.generate()[request.id]
-        entries = layout.entries_read(0, layout.stretches_for(length), length)
+        entries = layout.entries_read(0, layout.logical_blocks_for(length), length)
         source, target = (each.runner.kernels.pool_memory(each.runner.cache) for each in (self, other))
-        data = source.read([job.lead.blocks[entry] for entry in entries])
+        data = source.read([req_state.lead.blocks[entry] for entry in entries])
 
         def fill(buffer: memoryview) -> bool:
             buffer.cast("B")[:] = data.cast("B")
@@ -126,7 +128,7 @@ class Driven:
 
         pulling = other.engine.add(request, Phase.GENERATION)
         other.engine.scheduler.admit()
-        target.write(other.engine.tables.take_for_pull(pulling, 0, layout.stretches_for(length)), fill)
+        target.write(other.engine.tables.take_for_pull(pulling, 0, layout.logical_blocks_for(length)), fill)
         other.engine.take_over(pulling, {0: [first[0].id]}, None, has_kv=True)
         return first + other.generate()[request.id]
 

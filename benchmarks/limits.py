@@ -11,7 +11,7 @@ from baton.kernels.cpu import memory
 from baton.kernels.cpu.matmul import emit_bf16_dot
 from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.vectors import floats_at, fma, instruction, lane_sum, load, splat, vector
-from baton.kernels.kv_layout import DTYPE_BYTES
+from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.config import ModelConfig
 
 _STREAMS = (1, 2, 4, 8)

@@ -6,7 +6,7 @@ import uvloop
 
 from baton.evals.client import connect
 from baton.evals.load.driver import play
-from baton.evals.load.metrics import Limits, summarize
+from baton.evals.load.metrics import SLO, summarize
 from baton.evals.load.prompts import Prompts, ordinary_ids
 from baton.evals.load.workloads import Workload, synthetic
 
@@ -22,6 +22,6 @@ def measure(url, workload):
         async with connect(url, None, None, 1800) as client:
             return await play(client, workload, Prompts(await ordinary_ids(client), secrets.token_hex()))
 
-    groups = summarize(uvloop.run(run()), Limits(1, 1), "", None, None, workload.requests).groups
+    groups = summarize(uvloop.run(run()), SLO(1, 1), "", None, None, workload.requests).groups
     assert not any(group.failed for group in groups.values()), groups
     return groups

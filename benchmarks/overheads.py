@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from baton.cluster.config import ClusterConfig
-from baton.cluster.plan import plan_and_fetch
-from baton.kernels.cpu.threads import Team
+from baton.config.plan import plan_and_fetch
+from baton.config.schema import ClusterConfig
+from baton.kernels.cpu.threads import ThreadPool
 from baton.models.locate import locate_model
 from baton.protocol import messages as m
 from baton.protocol import sockets
@@ -28,14 +28,14 @@ class Stopwatch:
     """Adds up the time that this process spends in compiled kernels."""
 
     def __init__(self):
-        self.seconds, untimed = 0.0, Team.run
+        self.seconds, untimed = 0.0, ThreadPool.run
 
         def timed(*args, **options):
             start = time.perf_counter()
             untimed(*args, **options)
             self.seconds += time.perf_counter() - start
 
-        Team.run = timed
+        ThreadPool.run = timed
 
     def read(self):
         return time.perf_counter(), self.seconds

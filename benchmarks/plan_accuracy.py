@@ -23,16 +23,16 @@ from baton.evals.launch import reach, run_until_signal
 from baton.evals.load import workloads
 from baton.evals.load.driver import play
 from baton.evals.load.goodput import Goodput
-from baton.evals.load.metrics import Limits, Trial
+from baton.evals.load.metrics import SLO, Trial
 from baton.evals.load.prompts import Prompts, ordinary_ids
 from baton.evals.load.runner import Bench
-from baton.evals.load.workloads import REQUESTS, Call, Visit, Workload
+from baton.evals.load.workloads import REQUESTS, Call, UserSession, Workload
 from baton.evals.output import CLUSTER_LOG, make_folder, say, table, write_json
 from baton.evals.targets import Target, split_target
 from baton.planner.calibration import Calibration, describe_costs
 from baton.planner.command import open_site
 from baton.planner.costs import COSTS_FILE, read_costs
-from baton.planner.predictions import Demand, Predictor
+from baton.planner.predictions import LoadDemand, Predictor
 from baton.planner.simulation import Simulation
 from tests.support.tiny_model import REAL_MODEL, write_tiny_model
 
@@ -49,7 +49,7 @@ class Run(msgspec.Struct):
 
     version: int
     requests: int
-    limits: Limits
+    limits: SLO
     goodput: Goodput
     search: list[Trial]
     at_half: Trial
@@ -64,12 +64,12 @@ def visits(requests):
         return max(2, round(median * draws.lognormvariate(0, SPREAD)))
 
     calls = [Call(((f"prompt {number}", length(INPUT_TOKENS)),), length(OUTPUT_TOKENS)) for number in range(requests)]
-    return workloads.arriving([Visit((call,)) for call in calls], 1, 1, 0)
+    return workloads.arriving([UserSession((call,)) for call in calls], 1, 1, 0)
 
 
 def predictor(site, limits, requests):
     """As `baton plan --requests N --with_client` has it."""
-    return Predictor(site, Demand(visits, limits, requests=requests, must_last=False), precision=0.02)
+    return Predictor(site, LoadDemand(visits, limits, requests=requests, must_last=False), precision=0.02)
 
 
 async def measure(site, layout, limits, trial_seconds, folder):
@@ -175,7 +175,7 @@ def main():
         layout, path = site.layout(*LAYOUTS[name]), folder / f"{name}.json"
         has_time = time.monotonic() + max((run.seconds for _, run in runs), default=0) < deadline
         if not (path.exists() or args.predict_only) and has_time:
-            limits = Limits(args.ttft_ms, args.itl_ms)
+            limits = SLO(args.ttft_ms, args.itl_ms)
             run = run_until_signal(measure(site, layout, limits, args.trial_seconds, folder))
             write_json(path, msgspec.to_builtins(run))
         if path.exists():

@@ -20,7 +20,7 @@ import psutil
 import zmq
 
 from baton.evals.load import workloads
-from baton.evals.load.metrics import Limits
+from baton.evals.load.metrics import SLO
 from baton.evals.load.prompts import Prompts
 from baton.evals.load.traces import read_trace
 from baton.evals.output import say, table
@@ -28,18 +28,18 @@ from baton.host import allow_many_sockets
 from baton.planner.command import Question, answer, open_site
 from baton.planner.costs import keys_seen
 from baton.planner.machine import Clock
-from baton.planner.predictions import Demand
+from baton.planner.predictions import LoadDemand
 from baton.planner.report import describe
 from baton.protocol import messages as m
 from baton.protocol.codec import Codec
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Request, Sampling, Token
 from baton.router import admission
-from baton.router import flight as flights
-from baton.router.candidate import Candidate
+from baton.router import routed_request as routed_requests
 from baton.router.lifecycle import Lifecycle
-from baton.router.links import Links
-from baton.router.roster import Roster, Session
+from baton.router.link_checks import LinkChecks
+from baton.router.registry import Session, WorkerRegistry
+from baton.router.worker_state import WorkerState
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -83,7 +83,7 @@ class ScriptedWorker:
         self.replay, self.engine, self.streams, self.reports, self.free_at = replay, engine, {}, 0, 0.0
         limits = engine.max_seq_len, engine.num_blocks, engine.max_num_tokens, engine.max_batch_size, True
         welcome = m.Welcome(0, "", "", "", "", "", engine.tokens_per_block, "", b"", *limits)
-        self.candidate = Candidate(m.Peer(f"{number:032x}", "10.0.0.1", 20000, b""), frozenset([role]), welcome)
+        self.candidate = WorkerState(m.Peer(f"{number:032x}", "10.0.0.1", 20000, b""), frozenset([role]), welcome)
         self.session = Session(f"{role}-{number}", self.candidate, self.on_command, lambda: None)
         self.keys = bytearray(random.Random(number).randbytes(SHORT_KEY_BYTES * engine.num_blocks))  # oldest first
 
@@ -108,7 +108,7 @@ class ScriptedWorker:
                 self.begin_stream(request_id, self.cache(self.keys_of(request_id)))
 
     def keys_of(self, request_id):
-        return self.replay.roster.lifecycle.flights[request_id]._cache_keys(self.candidate)
+        return self.replay.registry.lifecycle.routed_requests[request_id]._cache_keys(self.candidate)
 
     def cache(self, keys):
         new = [key for key in keys if key not in self.candidate.cached]
@@ -120,7 +120,7 @@ class ScriptedWorker:
 
     def prefill(self, order):
         replay, tokens, chunk = self.replay, len(order.request.prompt), self.engine.max_num_tokens
-        cached = tokens - replay.roster.lifecycle.flights[order.request.id].uncomputed_tokens
+        cached = tokens - replay.registry.lifecycle.routed_requests[order.request.id].uncomputed_tokens
         self.free_at, first = max(self.free_at, replay.clock.now), getattr(order, "held", 0)
         for start in range(cached, tokens, chunk):
             end = min(tokens, start + chunk)
@@ -141,7 +141,10 @@ class ScriptedWorker:
     def begin_stream(self, request_id, events):
         if not self.streams:
             self.replay.clock.after(self.replay.gap_seconds, self.decode)
-        self.streams[request_id] = [1, self.replay.roster.lifecycle.flights[request_id].request.params.max_tokens]
+        self.streams[request_id] = [
+            1,
+            self.replay.registry.lifecycle.routed_requests[request_id].request.params.max_tokens,
+        ]
         self.report(REQUESTS, cache=events, under_way=[request_id])
 
     def decode(self):
@@ -166,7 +169,12 @@ class ScriptedWorker:
 class Replay:
     def __init__(self, site, layout, gap_seconds):
         self.site, self.settings, self.gap_seconds = site, layout.router, gap_seconds
-        self.clock, self.watch, self.codec, self.roster = Clock(), Stopwatch(), Codec("secret"), Roster(layout.router)
+        self.clock, self.watch, self.codec, self.registry = (
+            Clock(),
+            Stopwatch(),
+            Codec("secret"),
+            WorkerRegistry(layout.router),
+        )
         roles = [role for role, count in layout.counts.items() for _ in range(count)]
         self.workers = [ScriptedWorker(self, n, role, layout.engines[role]) for n, role in enumerate(roles)]
         self._receive = {kind: self.watch.around(kind, self._decode) for kind in (REQUESTS, TOKENS, HEARTBEATS)}
@@ -174,8 +182,8 @@ class Replay:
 
     def fill_caches(self):
         for worker in self.workers:
-            self.roster.begin(worker.session, 0)
-            self.roster.lifecycle._placement._table._index.enrol(worker.candidate)
+            self.registry.begin(worker.session, 0)
+            self.registry.lifecycle._placement._table._index.enrol(worker.candidate)
             worker.candidate.on_cache_events(dict.fromkeys(worker.oldest(worker.engine.num_blocks), True))
 
     def receive(self, kind, session, message):
@@ -186,8 +194,8 @@ class Replay:
         """Returns the requests and the cluster's seconds of its second half, to which it cuts the stopwatch."""
         watch, prompts, began, half = self.watch, Prompts(range(1, 128000), ""), time.monotonic(), None
         Lifecycle._route = watch.around(DECISION, Lifecycle._route)
-        flights.short_keys = watch.around(HASHING, flights.short_keys)
-        Candidate.on_cache_events = watch.around(EVENTS, Candidate.on_cache_events)
+        routed_requests.short_keys = watch.around(HASHING, routed_requests.short_keys)
+        WorkerState.on_cache_events = watch.around(EVENTS, WorkerState.on_cache_events)
         self._tick()
         for number, visit in enumerate(visits):
             while self.clock.now < visit.at_seconds:
@@ -201,18 +209,18 @@ class Replay:
                 watch.counts.clear()
             (call,) = visit.calls
             self._submit(Request(f"{number:032x}", prompts.tokens(call), Sampling(call.output_tokens)))
-        assert len(self.roster.sessions) == len(self.workers)
+        assert len(self.registry.sessions) == len(self.workers)
         return number - half[0], self.clock.now - half[1]
 
     def _admit(self, request):
-        admission.check_length(self.roster.lifecycle, self.settings, 1, self.clock.now)
-        self.roster.lifecycle.submit(request, lambda _: None, self.clock.now)
+        admission.check_length(self.registry.lifecycle, self.settings, 1, self.clock.now)
+        self.registry.lifecycle.submit(request, lambda _: None, self.clock.now)
 
     def _decode(self, session, frame):
-        self.roster.on_message(session, self.codec.decode(frame)[1], self.clock.now)
+        self.registry.on_message(session, self.codec.decode(frame)[1], self.clock.now)
 
     def _tick(self):
-        self.watch.around(HEARTBEATS, self.roster.tick)(self.clock.now)
+        self.watch.around(HEARTBEATS, self.registry.tick)(self.clock.now)
         self.clock.after(0.5, self._tick)
 
 
@@ -237,7 +245,7 @@ def poll_seconds(links):
 
 def report(replay, rate, requests, seconds):
     watch, workers = replay.watch, len(replay.workers)
-    streams = len(replay.roster.lifecycle.flights)
+    streams = len(replay.registry.lifecycle.routed_requests)
     print(f"\nOne router, {workers:,} workers: the last {requests:,} requests, with {streams:,} open at the end")
     spreads = {DECISION: watch.seconds[DECISION], HASHING: watch.seconds[HASHING]}
     rows = [[kind, *(f"{1000 * x:.3f}" for x in np.percentile(own, [50, 90, 99]))] for kind, own in spreads.items()]
@@ -256,7 +264,7 @@ def report(replay, rate, requests, seconds):
     sent, received = (8e-9 * watch.counts[f"bytes {way}"] / requests * rate[REQUESTS] for way in ("sent", "received"))
     print(f"Between router and workers: {sent:.2f} Gbit/s out, {received:.2f} in")
     print(f"A full garbage collection stops the router for {1000 * seconds_of(gc.collect):.0f} ms")
-    links = Links(replay.roster.sessions, lambda _, message: replay.codec.encode(message))
+    links = LinkChecks(replay.registry.sessions, lambda _, message: replay.codec.encode(message))
     joining = seconds_of(partial(links.worker_joined, replay.workers[0].candidate.peer.id))
     print(f"Ordering the link trials of the last worker to join takes the router {1000 * joining:.0f} ms")
     print(f"With links to all other workers, a worker's loop polls for {1000 * poll_seconds(workers):.2f} ms")
@@ -277,7 +285,7 @@ def main():
         (folder := Path(scratch, "Llama-3.1-8B")).mkdir()
         (folder / "config.json").write_text(json.dumps(LLAMA_8B))
         site = open_site({"model": str(folder), "max_queued_requests": 1 << 20}, args.gpu)
-        demand = Demand(lambda count: trace[:count], Limits(args.ttft_ms, args.itl_ms), requests=args.requests)
+        demand = LoadDemand(lambda count: trace[:count], SLO(args.ttft_ms, args.itl_ms), requests=args.requests)
         plan = answer(site, Question(demand, workers=args.workers, precision=0.1))
     print(describe(plan), flush=True)
     if not plan.needs:

@@ -15,9 +15,9 @@ import uvloop
 
 from baton.evals.client import connect
 from baton.evals.load.driver import play
-from baton.evals.load.metrics import Limits, Spread
+from baton.evals.load.metrics import SLO, Percentiles
 from baton.evals.load.prompts import Prompts, ordinary_ids
-from baton.evals.load.workloads import Call, Visit, Workload
+from baton.evals.load.workloads import Call, UserSession, Workload
 from baton.host import this_host
 from baton.models.locate import locate_model
 from benchmarks.loads import at_once, measure
@@ -33,7 +33,7 @@ SHORT_PROMPT_TOKENS, SHORT_OUTPUT_TOKENS = 4, 2
 class Swing:
     workload: Workload
     halves: dict[Call, str]
-    limits: Limits
+    limits: SLO
 
 
 def calibrate(url, args):
@@ -51,8 +51,8 @@ def calibrate(url, args):
         prompt_tokens, output_tokens, rate = shapes[half]
         for index in range(int(rate * args.seconds)):
             halves[call := Call(((f"{turn}.{index}", prompt_tokens),), output_tokens)] = half
-            visits.append(Visit((call,), turn * args.seconds + index / rate))
-    limits = Limits(1000 * max(4 * prefill_seconds, stream_seconds), 2500 * gap_seconds)
+            visits.append(UserSession((call,), turn * args.seconds + index / rate))
+    limits = SLO(1000 * max(4 * prefill_seconds, stream_seconds), 2500 * gap_seconds)
     for half, (prompt_tokens, output_tokens, rate) in shapes.items():
         print(f"{half}: {prompt_tokens} tokens in and {output_tokens} out, {rate:.2f} a second for {args.seconds:g} s")
     print(f"limits: the first token in {limits.ttft_ms:.0f} ms, and a mean gap of {limits.itl_ms:.0f} ms", flush=True)
@@ -71,7 +71,7 @@ def report(name, server, swing):
         for half in (LONG_PROMPTS, LONG_OUTPUTS)
     }
     shares = [sum(own) / len(own) for own in good.values()]
-    first = Spread.in_ms([timing.arrivals[0] - timing.due for timing in timings])
+    first = Percentiles.in_ms([timing.arrivals[0] - timing.due for timing in timings])
     changes = len(re.findall("takes the role", server.output))
     cells = [name, *(f"{share:.0%}" for share in shares), f"{sum(map(sum, good.values())) / len(timings):.0%}"]
     print("|", " | ".join([*cells, f"{first.p50:.0f} ms", f"{first.p99:.0f} ms", str(changes)]), "|", flush=True)

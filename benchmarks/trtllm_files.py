@@ -14,8 +14,8 @@ from pathlib import Path
 
 import yaml
 
-from baton.cluster.config import ClusterConfig, validate
-from baton.cluster.yaml_file import read_yaml
+from baton.config.schema import ClusterConfig, validate
+from baton.config.yaml_file import read_yaml
 from tests.support.ports import free_ports
 from tests.support.requests import EXACT, bits
 from tests.support.servers import BATON, Server

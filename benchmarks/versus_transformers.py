@@ -17,7 +17,7 @@ import transformers
 
 from baton.host import this_host
 from baton.kernels.cpu.target import CPU_NAME, TARGET
-from baton.kernels.kv_layout import DTYPE_BYTES
+from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
 from benchmarks.limits import Limits, attention_flops, prefill_flops, step_bytes

@@ -6,13 +6,18 @@ import pytest
 import torch
 import yaml
 
-from baton import LLM
+from baton import LLM, Encoder
 from baton.models.locate import locate_model
+from tests.support.collector import Collector
+from tests.support.drafters import DEEP, write_drafters
 from tests.support.servers import Server
+from tests.support.tiny_encoders import FLAN, write_encoder, write_t5
 from tests.support.tiny_model import CONFIG, REAL_MODEL, noise, write_adapter, write_tiny_model
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -73,3 +78,41 @@ def split(tiny, registered, tmp_path_factory):
 def llm(tiny, registered):
     with LLM(tiny, max_num_tokens=4096, max_seq_len=2048, prompt_adapters=registered["prompt_adapters"]) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def scorer(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("scorer"), "BertForSequenceClassification")
+
+
+@pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    return write_t5(tmp_path_factory.mktemp("t5"), **FLAN)
+
+
+@pytest.fixture(scope="session")
+def alone(bert):
+    """One thread, and one input a step: the oracle."""
+    with Encoder(bert, num_threads=1, max_batch_size=1) as encoder:
+        yield encoder
+
+
+@pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("deep"), **DEEP)
+
+
+@pytest.fixture(scope="session")
+def drafters(tmp_path_factory):
+    return write_drafters(tmp_path_factory.mktemp("drafters"))
+
+
+@pytest.fixture(scope="session")
+def collector():
+    with Collector() as collector:
+        yield collector

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.cluster.config import _HOMES
-from baton.cluster.launch_keys import RayConfig
+from baton.config.launch_keys import RayConfig
+from baton.config.schema import _HOMES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

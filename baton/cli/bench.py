@@ -47,7 +47,7 @@ def bench(**flags: Any) -> None:
     from baton.evals.launch import Interrupted, run_until_signal
     from baton.evals.load import report
     from baton.evals.load.goodput import Goodput
-    from baton.evals.load.metrics import Limits
+    from baton.evals.load.metrics import SLO
     from baton.evals.load.results import VERSION, Measured, Results, read_results
     from baton.evals.load.runner import Bench
     from baton.evals.output import RESULTS_FILE, make_folder, say, write_json
@@ -75,7 +75,7 @@ def bench(**flags: Any) -> None:
                 )
         if other := [key for key in settings if key not in _MAY_DIFFER and results.settings.get(key) != settings[key]]:
             say(f"Warning: {path} was measured with another {', '.join(other)}")
-    limits = Limits(*(settings.get(key, flags[key]) for key in _LIMITS))
+    limits = SLO(*(settings.get(key, flags[key]) for key in _LIMITS))
     folder = make_folder(flags["out"], "bench-results")
     if (folder / RESULTS_FILE).exists():
         raise SetupError(f"{folder} holds earlier results; choose another --out, and --include this one if you like")

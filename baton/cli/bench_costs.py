@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from baton.cli import bench_workload, common
-from baton.cluster.yaml_file import read_yaml
+from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
 
 _ITS_FLAGS = {"step_costs", "rounds", "path", "model", "out", "timeout"}

@@ -11,7 +11,7 @@ from baton.cli.measuring import Finite
 from baton.errors import SetupError
 from baton.evals.load import workloads
 from baton.evals.load.traces import read_trace
-from baton.evals.load.workloads import MAX_REQUESTS, MAX_TOKENS, Visit, Workload
+from baton.evals.load.workloads import MAX_REQUESTS, MAX_TOKENS, UserSession, Workload
 from baton.files import expand_home
 
 _TOKENS, _SCALE = click.IntRange(1, MAX_TOKENS), Finite(1e-6, 1000)
@@ -104,7 +104,7 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
         click.echo(f"Warning: the trace has only {len(visits)} of the {flags['requests']} --requests", err=True)
     streams = workloads.steady_streams(flags["streams"], flags["stream_input_tokens"], flags["stream_output_tokens"])
 
-    def workload(visits: tuple[Visit, ...], concurrency: int | None = None) -> Workload:
+    def workload(visits: tuple[UserSession, ...], concurrency: int | None = None) -> Workload:
         return Workload(visits, concurrency, flags["think_seconds"], streams)
 
     if flags["concurrency"]:
@@ -115,7 +115,7 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
     return [workload(workloads.at_rate(visits, rate)) for rate in rates]
 
 
-def visits_of(flags: dict[str, Any], requests: int) -> tuple[Visit, ...]:
+def visits_of(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
     """A trace may have fewer."""
     if flags["trace"]:
         return _trace(flags, requests)
@@ -125,7 +125,7 @@ def visits_of(flags: dict[str, Any], requests: int) -> tuple[Visit, ...]:
     return workloads.synthetic(requests, *shape)
 
 
-def patterned(flags: dict[str, Any], visits: tuple[Visit, ...]) -> tuple[Visit, ...]:
+def patterned(flags: dict[str, Any], visits: tuple[UserSession, ...]) -> tuple[UserSession, ...]:
     """With times that can be stretched to any rate."""
     if flags["arrivals"] or not flags["trace"]:
         variation = {"even": 0, "bursty": flags["burstiness"]}.get(flags["arrivals"], 1)
@@ -164,7 +164,7 @@ def _refuse_idle_flags(flags: dict[str, Any]) -> None:
         raise click.UsageError("--goodput takes one --rate, the first to try")
 
 
-def _trace(flags: dict[str, Any], requests: int) -> tuple[Visit, ...]:
+def _trace(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
     every = read_trace(expand_home(flags["trace"]))
     if not (visits := every[flags["skip"] :][:requests]):
         raise SetupError(f"{flags['trace']} has only {len(every)} requests, and --skip leaves none")

@@ -8,10 +8,10 @@ import click
 from baton.cli import common
 from baton.cli.disaggregated import launch_option, read_file
 from baton.cluster.learned_model import describe_without_model
-from baton.cluster.plan import plan_only
 from baton.cluster.secret import cluster_secret
-from baton.cluster.summary import describe_plan
-from baton.cluster.url_plan import plan_urls
+from baton.config.plan import plan_only
+from baton.config.summary import describe_plan
+from baton.config.url_plan import plan_urls
 
 
 @click.command()

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from baton.cluster.config import ClusterConfig, validate
-from baton.cluster.http import open_port, refuse_open_access
+from baton.api.http import open_port, refuse_open_access
 from baton.cluster.local import run_cluster
 from baton.cluster.on_ray.launcher import run_on_ray
-from baton.cluster.plan import plan_and_fetch
 from baton.cluster.waiting import report_address
-from baton.cluster.yaml_file import read_yaml
+from baton.config.plan import plan_and_fetch
+from baton.config.schema import ClusterConfig, validate
+from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
 
 START_TIMEOUT_SECONDS = 1800

@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
+from baton.api.http import refuse_open_access
 from baton.cli import common, trtllm_flags
-from baton.cluster.config import ClusterConfig, validate
-from baton.cluster.http import refuse_open_access
 from baton.cluster.learned_model import learn_model, teacher_of
-from baton.cluster.url_plan import plan_urls
 from baton.cluster.url_servers import servers_running
 from baton.cluster.waiting import StartClock, answering_not_ready
-from baton.cluster.yaml_file import read_yaml
+from baton.config.schema import ClusterConfig, validate
+from baton.config.url_plan import plan_urls
+from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
 
 launch_option = click.option("--launch", is_flag=True, help="Also start the workers whose urls are on this machine.")

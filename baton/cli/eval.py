@@ -47,7 +47,7 @@ def evaluate(**flags: Any) -> None:
     # Imported here, so that a router's process is spared the HTTP client.
     from baton.evals.accuracy import report
     from baton.evals.accuracy.journal import Journal
-    from baton.evals.accuracy.runner import Run
+    from baton.evals.accuracy.runner import EvalRun
     from baton.evals.accuracy.tasks import load_tasks
     from baton.evals.accuracy.verdicts import judge
     from baton.evals.launch import Interrupted, run_until_signal
@@ -69,7 +69,7 @@ def evaluate(**flags: Any) -> None:
         raise click.UsageError("--require statistical needs --reference, or a second target to compare with")
     folder = make_folder(flags["out"], "eval-results")
     journal = Journal(folder, flags["resume"])
-    run = Run(tasks, journal, folder, flags["chat"], flags["seed"], flags["concurrency"], flags["timeout"])
+    run = EvalRun(tasks, journal, folder, flags["chat"], flags["seed"], flags["concurrency"], flags["timeout"])
     try:
         answers = run_until_signal(run.evaluate(targets))
     except Interrupted as interruption:

@@ -12,7 +12,7 @@ from baton.frontend.parameters import Parameters
 from baton.frontend.strict import as_request_error
 from baton.offline.chat_formats import CHAT_FORMATS
 from baton.offline.output_files import Outputs
-from baton.offline.prompt_files import Entry, read_prompts
+from baton.offline.prompt_files import PromptLine, read_prompts
 
 MAX_GENERATIONS = 10_000_000
 _DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"], case_sensitive=False)
@@ -83,10 +83,10 @@ def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **fl
         raise SetupError(str(error)) from None
 
 
-def _gather(prompts: tuple[str, ...], inputs: tuple[str, ...]) -> list[Entry]:
+def _gather(prompts: tuple[str, ...], inputs: tuple[str, ...]) -> list[PromptLine]:
     entries = []
     for number, prompt in enumerate(prompts, 1):
-        entries += read_prompts("-") if prompt == "-" else [Entry(f"argument {number}", prompt)]
+        entries += read_prompts("-") if prompt == "-" else [PromptLine(f"argument {number}", prompt)]
     for name in inputs:
         entries += read_prompts(name)
     if not entries:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from baton.cli import common
-from baton.cluster.yaml_file import read_yaml
+from baton.config.yaml_file import read_yaml
 from baton.evals.targets import AGGREGATED, AS_WRITTEN, Target, split_names, split_target, url_target
 
 

@@ -11,11 +11,11 @@ import click
 
 from baton.cli import bench_workload, common
 from baton.cli.measuring import Finite
-from baton.cluster.config import MAX_INSTANCES, MAX_RANKS, ClusterConfig, validate
-from baton.cluster.yaml_file import read_yaml
+from baton.config.schema import MAX_INSTANCES, MAX_RANKS, ClusterConfig, validate
+from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
 from baton.evals.load import workloads
-from baton.evals.load.workloads import MAX_REQUESTS, Visit
+from baton.evals.load.workloads import MAX_REQUESTS, UserSession
 from baton.evals.targets import split_names
 from baton.files import expand_home
 
@@ -59,11 +59,11 @@ def plan(**flags: Any) -> None:
 
     Exits with 1 if the limits, or the rate, cannot be met.
     """
-    from baton.evals.load.metrics import Limits
+    from baton.evals.load.metrics import SLO
     from baton.evals.output import make_folder, say
     from baton.planner.costs import read_costs
+    from baton.planner.deployment import normalized, without
     from baton.planner.roofline import card_named
-    from baton.planner.site import normalized, without
 
     _refuse_idle_flags(flags)
     source = read_costs(expand_home(flags["costs"])) if flags["costs"] else card_named(flags["gpu"])
@@ -73,7 +73,7 @@ def plan(**flags: Any) -> None:
         settings = without(normalized(settings), "tensor_parallel_size") | {"tensor_parallel_size": flags["tp_size"]}
     whole_trace = bench_workload.visits_of(flags, flags["requests"] or MAX_REQUESTS) if flags["trace"] else None
 
-    def visits(requests: int) -> tuple[Visit, ...]:
+    def visits(requests: int) -> tuple[UserSession, ...]:
         own = whole_trace[:requests] if whole_trace else bench_workload.visits_of(flags, requests)
         return bench_workload.patterned(flags, own)
 
@@ -87,8 +87,8 @@ def plan(**flags: Any) -> None:
     site = command.open_site(settings | common.given(model=flags["model"]), source, flags["workers_per_machine"])
     network = flags["network_gbits"] and flags["network_gbits"] * 1e9 / 8
     site = replace(site, has_client=flags["with_client"], network_bytes_per_second=network)
-    limits = Limits(flags["ttft_ms"], flags["itl_ms"], flags["itl_statistic"])
-    demand = command.Demand(visits, limits, flags["think_seconds"], flags["requests"], not flags["requests"])
+    limits = SLO(flags["ttft_ms"], flags["itl_ms"], flags["itl_statistic"])
+    demand = command.LoadDemand(visits, limits, flags["think_seconds"], flags["requests"], not flags["requests"])
     folder = make_folder(flags["out"], "plan-results") if flags["out"] else None
     if folder and any((folder / name).exists() for name in command.FILES):
         raise SetupError(f"{folder} holds an earlier plan, or a file of the same name; choose another --out")
@@ -102,7 +102,7 @@ def plan(**flags: Any) -> None:
     sys.exit(0 if report.is_enough else 1)
 
 
-def _rate_of(flags: dict[str, Any], trace: tuple[Visit, ...] | None) -> float | None:
+def _rate_of(flags: dict[str, Any], trace: tuple[UserSession, ...] | None) -> float | None:
     """A trace's own rate counts where the question needs one, or where it was scaled."""
     is_wanted = not (flags["workers"] or flags["splits"]) or "time_scale" in bench_workload.given_flags(flags)
     if flags["rate"] or not (trace and is_wanted) or math.isinf(own := workloads.mean_rate(trace)):

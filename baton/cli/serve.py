@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from baton.cli import common, trtllm_flags
-from baton.cluster.config import ClusterConfig, ServerConfig, validate
-from baton.cluster.yaml_file import parse_yaml, read_yaml
+from baton.config.schema import ClusterConfig, ServerConfig, validate
+from baton.config.yaml_file import parse_yaml, read_yaml
 from baton.errors import SetupError
 
 

@@ -23,7 +23,7 @@ class ChildDied(Exception):
         self.was_killed = code in (-signal.SIGKILL, -signal.SIGTERM)
 
 
-class Child:
+class ChildProcess:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
         self.pid = process.pid
@@ -57,7 +57,7 @@ class Child:
 
 
 @contextlib.asynccontextmanager
-async def child_process(module: str) -> AsyncIterator[Child]:
+async def child_process(module: str) -> AsyncIterator[ChildProcess]:
     """Runs `python -m module` until the block ends. A child keeps nothing worth saving, so it is simply killed."""
     process = await asyncio.create_subprocess_exec(
         sys.executable,
@@ -71,7 +71,7 @@ async def child_process(module: str) -> AsyncIterator[Child]:
         start_new_session=True,  # Ctrl-C reaches the launcher alone
     )
     try:
-        yield Child(process)
+        yield ChildProcess(process)
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()

@@ -7,9 +7,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from baton.cluster.helper import Helper, TooCostly, run_together
+from baton.cluster.helper import HelperProcess, TooCostly, run_together
 from baton.errors import RequestError
-from baton.frontend.transcript import violation_error
+from baton.frontend.output_processor import violation_error
 from baton.protocol.request import GrammarSpec
 
 MAX_COMPILE_SECONDS = 20.0  # both of CPU time
@@ -27,8 +27,8 @@ class GrammarChecker:
         """`folders` are the tokenizer's and the model's. For a model that writes no text, it need start no process."""
         self._is_needed = is_needed
         greeting = {"folders": list(map(str, folders))}
-        self._compiler = Helper("the grammar compiler", "baton.worker.grammar_check", greeting, max_seconds)
-        self._validator = Helper("the validator", "baton.worker.answer_check", {}, MAX_VALIDATION_SECONDS)
+        self._compiler = HelperProcess("the grammar compiler", "baton.worker.grammar_check", greeting, max_seconds)
+        self._validator = HelperProcess("the validator", "baton.worker.answer_check", {}, MAX_VALIDATION_SECONDS)
         self._is_wanted = asyncio.Event()
         self._verdicts: OrderedDict[bytes, dict[str, Any]] = OrderedDict()  # only what the compiler itself said
 

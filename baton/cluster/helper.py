@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from baton.cluster.child import Child, ChildDied, child_process
+from baton.cluster.child import ChildDied, ChildProcess, child_process
 from baton.errors import RequestError, SetupError
 
 MAX_HELPER_BYTES = 2 << 30
@@ -41,7 +41,7 @@ class _Question:
     attempts: int = 0
 
 
-class Helper:
+class HelperProcess:
     def __init__(self, name: str, module: str, greeting: Json, max_cpu_seconds: float) -> None:
         self.started = asyncio.Event()
         self._name = name
@@ -74,7 +74,7 @@ class Helper:
                 while await self._serve(child, first or await self._queue.get()):
                     first = None
 
-    async def _serve(self, child: Child, question: _Question) -> bool:
+    async def _serve(self, child: ChildProcess, question: _Question) -> bool:
         """Returns whether the child can take another."""
         if question.answer.done():  # its client has hung up
             return True
@@ -109,7 +109,7 @@ class Helper:
         else:
             _fail(question, RequestError(f"{self._name} was lost {MAX_ATTEMPTS} times; try again", status=503))
 
-    async def _watch(self, child: Child, question: _Question, max_cpu_seconds: float) -> Json | None:
+    async def _watch(self, child: ChildProcess, question: _Question, max_cpu_seconds: float) -> Json | None:
         """Returns the answer, or None if the work was dropped because no one waits for it."""
         answer = asyncio.ensure_future(child.ask(**question.fields))
         began, _ = _usage(child)
@@ -149,7 +149,7 @@ def _fail(question: _Question, error: Exception) -> None:
         question.answer.set_exception(error)
 
 
-def _usage(child: Child) -> tuple[float, int]:
+def _usage(child: ChildProcess) -> tuple[float, int]:
     """CPU seconds and resident bytes; zeros once it has died."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(child.pid)

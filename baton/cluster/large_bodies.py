@@ -9,11 +9,11 @@ import io
 import pickle
 from typing import Any
 
-from baton.cluster.helper import Helper, TooCostly, run_together
+from baton.api.preparation import Preparation, Result
+from baton.cluster.helper import HelperProcess, TooCostly, run_together
 from baton.errors import RequestError
-from baton.frontend.intake import Intake
+from baton.frontend.input_processor import InputProcessor
 from baton.lifeline import Lifeline
-from baton.router.preparation import Preparation, Result
 from baton.text.tokenizer import Tokenizer
 
 MAX_CPU_SECONDS = 300.0
@@ -21,10 +21,10 @@ _CHILDREN = 2  # so that one slow body holds up no other
 
 
 class LargeBodyHelpers:
-    def __init__(self, intake: Intake) -> None:
-        self._tokenizer = intake.tokenizer
-        greeting = {"intake": pickle.dumps((intake.settings, intake.model))}
-        self._helper = Helper("the reader of large bodies", __name__, greeting, MAX_CPU_SECONDS)
+    def __init__(self, input_processor: InputProcessor) -> None:
+        self._tokenizer = input_processor.tokenizer
+        greeting = {"intake": pickle.dumps((input_processor.settings, input_processor.model))}
+        self._helper = HelperProcess("the reader of large bodies", __name__, greeting, MAX_CPU_SECONDS)
 
     async def run(self) -> None:
         await run_together(*(self._helper.run(on_demand=True) for _ in range(_CHILDREN)))
@@ -61,16 +61,16 @@ class _Unpickler(pickle.Unpickler):
 
 def _serve() -> None:
     launcher = Lifeline()
-    intake = Intake(*pickle.loads(launcher.receive()["intake"]))
+    input_processor = InputProcessor(*pickle.loads(launcher.receive()["intake"]))
     copyreg.pickle(Tokenizer, lambda _: (_own_tokenizer, ()))
     launcher.send()
     while True:
-        launcher.send(result=_pickled_result(intake, **launcher.receive()))
+        launcher.send(result=_pickled_result(input_processor, **launcher.receive()))
 
 
-def _pickled_result(intake: Intake, preparation: bytes, raw: bytes) -> bytes:
+def _pickled_result(input_processor: InputProcessor, preparation: bytes, raw: bytes) -> bytes:
     try:
-        return pickle.dumps(pickle.loads(preparation)(intake, raw))
+        return pickle.dumps(pickle.loads(preparation)(input_processor, raw))
     except RequestError as error:
         return pickle.dumps(error)
 

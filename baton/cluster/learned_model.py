@@ -10,13 +10,13 @@ from pathlib import Path
 
 import msgspec
 
-from baton.cluster.config import Address, ClusterConfig
-from baton.cluster.http import http_settings, show_address
+from baton.api.http import http_settings, show_address
 from baton.cluster.locate_worker import describe_worker
 from baton.cluster.secret import cluster_secret
 from baton.cluster.waiting import StartClock
+from baton.config.schema import Address, ClusterConfig
 from baton.errors import SetupError
-from baton.frontend.intake import IntakeSettings
+from baton.frontend.input_processor import InputSettings
 from baton.models.sentence_files import SENTENCE_FILES
 from baton.protocol.codec import MAX_FRAME_BYTES
 from baton.protocol.messages import Described
@@ -29,7 +29,7 @@ _KEYS = ("tool_parser", "reasoning_parser", "guided_decoding_backend", "generati
 _MAX_FILES_BYTES = MAX_FRAME_BYTES - (1 << 20)
 
 
-def describe_model(settings: IntakeSettings, template: str) -> Described:
+def describe_model(settings: InputSettings, template: str) -> Described:
     """The answer of a `baton serve`. `template` is the one that it uses, wherever that came from."""
     paths = {name: settings.folder / name for name in _MODEL_FILES}
     paths |= {name: settings.tokenizer_folder / name for name in _TOKENIZER_FILES}

@@ -15,36 +15,38 @@ from typing import Any
 import psutil
 import uvicorn
 
-from baton.cluster.crew import Crew, OwnCoordinator
+from baton.api.admin import Admin
+from baton.api.app import Access, Router
+from baton.api.http import copies_for_bursts, show_address
 from baton.cluster.grammar_checker import GrammarChecker
-from baton.cluster.http import copies_for_bursts, show_address
 from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.learned_model import describe_model
-from baton.cluster.plan import Plan
+from baton.cluster.reconciler import LocalCoordinator, MembershipReconciler
 from baton.cluster.secret import cluster_secret
-from baton.cluster.summary import Started, describe_plan, describe_running
 from baton.cluster.supervisor import Supervisor
+from baton.config.plan import ClusterPlan
+from baton.config.summary import Started, describe_plan, describe_running
 from baton.errors import SetupError
-from baton.frontend.intake import Intake
+from baton.frontend.input_processor import InputProcessor
 from baton.host import allow_many_sockets
 from baton.protocol.codec import Codec
-from baton.router.admin import Admin
-from baton.router.app import Access, Router
-from baton.router.fleet import Fleet
+from baton.router.connections import WorkerConnections
 
 _log = logging.getLogger(__name__)
 _QUIET_WAIT_SECONDS = 5
 _DRAIN_POLL_SECONDS = 0.05
 
 
-def run_cluster(plan: Plan, intake: Intake, listener: socket.socket, start_timeout_seconds: float) -> None:
+def run_cluster(
+    plan: ClusterPlan, input_processor: InputProcessor, listener: socket.socket, start_timeout_seconds: float
+) -> None:
     """Serves until SIGINT, SIGTERM or SIGHUP."""
     secret = cluster_secret(plan.shares_workers, plan.secret_file)
     print(describe_plan(plan), flush=True)
     allow_many_sockets()
     sys.setswitchinterval(0.001)  # each wake of the event loop may have to wait this long for a thread's GIL
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
-        runner.run(_serve(plan, intake, secret, listener, start_timeout_seconds))
+        runner.run(_serve(plan, input_processor, secret, listener, start_timeout_seconds))
 
 
 class _HttpServer(uvicorn.Server):
@@ -66,7 +68,7 @@ class _Signals:
 
 
 async def _drain_when_asked(
-    asked: asyncio.Event, plan: Plan, router: Router, fleet: Fleet, supervisor: Supervisor
+    asked: asyncio.Event, plan: ClusterPlan, router: Router, connections: WorkerConnections, supervisor: Supervisor
 ) -> None:
     await asked.wait()
     was_open, router.is_open, seconds = router.is_open, False, plan.router.drain_timeout_seconds
@@ -77,26 +79,35 @@ async def _drain_when_asked(
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             # Other routers take their streams off its worker at once. This one keeps it until its own have ended.
-            fleet.lifecycle.keeps_workers = True
+            connections.lifecycle.keeps_workers = True
             draining = supervisor.drain_workers() if plan.is_joinable and was_open else []
             while router.places.taken:
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
-            fleet.lifecycle.keeps_workers = False
+            connections.lifecycle.keeps_workers = False
             for child in draining:
                 await child.death()
 
 
 async def _serve(
-    plan: Plan, intake: Intake, secret: str, listener: socket.socket, start_timeout_seconds: float
+    plan: ClusterPlan,
+    input_processor: InputProcessor,
+    secret: str,
+    listener: socket.socket,
+    start_timeout_seconds: float,
 ) -> None:
     signals = _Signals()
-    fleet = Fleet(plan.router, secret, plan.model.identity, intake.tokenizer.identity, plan.files.name)
+    connections = WorkerConnections(
+        plan.router, secret, plan.model.identity, input_processor.tokenizer.identity, plan.files.name
+    )
     checker = GrammarChecker((plan.files.tokenizer_folder, plan.files.folder), is_needed=plan.model.product == "text")
-    describe = partial(describe_model, plan.files, intake.template.source)
+    describe = partial(describe_model, plan.files, input_processor.template.source)
     access = Access(plan.http.cors_origins, plan.http.api_key, Codec(secret) if plan.is_joinable else None, describe)
-    large_bodies = LargeBodyHelpers(intake)
-    router, supervisor = Router(plan.router, fleet, intake, checker, large_bodies, access), Supervisor(fleet, secret)
-    crew = Crew(plan, fleet, supervisor, OwnCoordinator(plan))
+    large_bodies = LargeBodyHelpers(input_processor)
+    router, supervisor = (
+        Router(plan.router, connections, input_processor, checker, large_bodies, access),
+        Supervisor(connections, secret),
+    )
+    reconciler = MembershipReconciler(plan, connections, supervisor, LocalCoordinator(plan))
     options: dict[str, Any] = {
         "log_config": None,
         "access_log": False,
@@ -104,22 +115,26 @@ async def _serve(
         "timeout_graceful_shutdown": 2,
     }
     options |= {"ssl_certfile": plan.http.certfile, "ssl_keyfile": plan.http.keyfile}
-    server = _HttpServer(uvicorn.Config(Admin(router.app, crew, plan.http.admin_key), **options))
+    server = _HttpServer(uvicorn.Config(Admin(router.app, reconciler, plan.http.admin_key), **options))
     serving = asyncio.ensure_future(server.serve(copies_for_bursts(listener)))
 
     starts: dict[str, asyncio.Future[Started]] = {}
-    jobs = [
+    req_states = [
         signals.stop.wait(),
-        _drain_when_asked(signals.drain, plan, router, fleet, supervisor),
-        fleet.keep_time(),
+        _drain_when_asked(signals.drain, plan, router, connections, supervisor),
+        connections.keep_time(),
         checker.run(),
         large_bodies.run(),
-        crew.run(),
+        reconciler.run(),
     ]
     for launched in plan.launched:
-        jobs.append(supervisor.keep_launched(launched, starts.setdefault(launched.settings.name, asyncio.Future())))
+        req_states.append(
+            supervisor.keep_launched(launched, starts.setdefault(launched.settings.name, asyncio.Future()))
+        )
     for joined in plan.joined:
-        jobs.append(supervisor.keep_joined(joined, starts.setdefault(show_address(*joined.address), asyncio.Future())))
+        req_states.append(
+            supervisor.keep_joined(joined, starts.setdefault(show_address(*joined.address), asyncio.Future()))
+        )
 
     def not_started() -> list[str]:
         return [name for name, started in starts.items() if not started.done()]
@@ -135,7 +150,7 @@ async def _serve(
         if late := not_started():
             raise SetupError(f"not ready after {start_timeout_seconds:g} s (--server_start_timeout): {', '.join(late)}")
         await checker.wait_until_started()
-        await fleet.wait_for_link_trials()
+        await connections.wait_for_link_trials()
         gc.freeze()
         router.is_open = True
         seconds = time.time() - psutil.Process().create_time()
@@ -145,13 +160,13 @@ async def _serve(
         )
         await asyncio.Future()
 
-    tasks = [asyncio.ensure_future(job) for job in [*jobs, open_when_started()]]
+    tasks = [asyncio.ensure_future(req_state) for req_state in [*req_states, open_when_started()]]
     try:
         ended, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
         ended.pop().result()
     finally:
         router.is_open = False
-        fleet.lifecycle.fail_all("the server is shutting down", time.monotonic())
+        connections.lifecycle.fail_all("the server is shutting down", time.monotonic())
         server.should_exit = True
         for task in tasks:
             task.cancel()

@@ -4,11 +4,11 @@ import http.client
 import ssl
 from typing import TypeVar
 
-from baton.cluster.http import show_address
+from baton.api.http import show_address
 from baton.errors import SetupError
 from baton.protocol.codec import MAX_FRAME_BYTES, BadFrame, Codec
 from baton.protocol.messages import Describe, Described, Locate, Located, Message
-from baton.router.fleet import Address
+from baton.router.connections import Address
 
 _PATIENCE_SECONDS = 2
 _MAX_LOCATED_BYTES = 1 << 16

@@ -5,13 +5,13 @@ import logging
 import time
 from dataclasses import asdict
 
-from baton.cluster.child import Child, ChildDied, child_process
-from baton.cluster.http import show_address
+from baton.api.http import show_address
+from baton.cluster.child import ChildDied, ChildProcess, child_process
 from baton.cluster.locate_worker import locate_worker
-from baton.cluster.plan import JoinedWorker, LaunchedWorker
-from baton.cluster.summary import Started, local_name
+from baton.config.plan import JoinedWorker, LaunchedWorker
+from baton.config.summary import Started, local_name
 from baton.errors import SetupError
-from baton.router.fleet import Address, Fleet
+from baton.router.connections import Address, WorkerConnections
 from baton.router.settings import Role
 
 _log = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ class NoAnswer(SetupError):
 class Supervisor:
     """Its coroutines run until cancelled. A worker's first start must succeed; later ones are tried again."""
 
-    def __init__(self, fleet: Fleet, secret: str) -> None:
-        self._fleet = fleet
+    def __init__(self, connections: WorkerConnections, secret: str) -> None:
+        self._connections = connections
         self.secret = secret
-        self._children: set[Child] = set()
+        self._children: set[ChildProcess] = set()
         self._restart_seconds: dict[str, float] = {}  # how long each may take, judged by its first start
         self._is_draining = False
 
@@ -72,7 +72,7 @@ class Supervisor:
                 await asyncio.sleep(0 if isinstance(error, NoAnswer) else _LONGEST_BACKOFF_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
-    def drain_workers(self) -> list[Child]:
+    def drain_workers(self) -> list[ChildProcess]:
         """Each exits once every router has taken its requests off it, and is not started again."""
         self._is_draining = True
         for child in self._children:
@@ -116,7 +116,7 @@ class Supervisor:
     ) -> None:
         """Joins a worker, and returns when it is lost."""
         try:
-            link = await self._fleet.join(name, address, roles)
+            link = await self._connections.join(name, address, roles)
         except (TimeoutError, OSError):
             raise NoAnswer(f"{name} does not answer on port {address.port}") from None
         try:
@@ -126,4 +126,4 @@ class Supervisor:
                 started.set_result(Started(link, details.get("instruction_set"), details.get("transport_note")))
             await link.lost.wait()
         finally:
-            self._fleet.leave(link)
+            self._connections.leave(link)

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from baton.api.http import open_port, show_address
 from baton.cluster.child import ChildDied
-from baton.cluster.config import Address
-from baton.cluster.http import open_port, show_address
 from baton.cluster.locate_worker import locate_worker
 from baton.cluster.secret import cluster_secret
-from baton.cluster.url_plan import UrlPlan
 from baton.cluster.waiting import StartClock
+from baton.config.schema import Address
+from baton.config.url_plan import UrlPlan
 from baton.errors import SetupError
 
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 30.0
 _STOP_SECONDS = 10
 
 
-class _Keeper(threading.Thread):
+class _ServerSupervisor(threading.Thread):
     """A server's first start must succeed; later ones are tried again. It restarts its own worker by itself."""
 
     def __init__(self, address: Address, settings: dict[str, Any]) -> None:
@@ -88,9 +88,9 @@ def servers_running(plan: UrlPlan, clock: StartClock) -> Iterator[None]:
             raise SetupError(f"--launch cannot start {show_address(*address)}: {str(error).split(';')[0]}") from None
     print(plan.summary, flush=True)
     secret = cluster_secret(True, plan.router.cluster_secret_file)
-    keepers = [_Keeper(address, settings) for address, settings in plan.servers.items()]
+    keepers = [_ServerSupervisor(address, settings) for address, settings in plan.servers.items()]
 
-    def locate(keeper: _Keeper) -> object:
+    def locate(keeper: _ServerSupervisor) -> object:
         if problem := next((other.problem for other in keepers if other.problem), None):
             raise SetupError(problem)
         return locate_worker(*keeper.address, secret)

@@ -14,11 +14,11 @@ import uvicorn
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from baton.cluster.config import ClusterConfig
-from baton.cluster.http import http_settings, open_port, show_address
+from baton.api.exchange import error_response
+from baton.api.http import http_settings, open_port, show_address
+from baton.config.schema import ClusterConfig
 from baton.errors import RequestError, SetupError
 from baton.files import expand_home
-from baton.router.exchange import error_response
 
 _POLL_SECONDS = 0.2
 

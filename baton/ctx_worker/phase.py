@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from baton.engine.blocks import Holder
-from baton.engine.chunk import Chunk
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
-from baton.engine.job import Job, Phase
+from baton.engine.request_state import Phase, RequestState
+from baton.kv_cache.block_pool import Holder
 from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Prefill, Renew
 
 
@@ -14,7 +14,7 @@ from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Of
 class Lease:
     """Keeps a prompt's blocks as they are for one reader. Once it has lapsed it is gone for good."""
 
-    job: Job
+    req_state: RequestState
     reader: str
     next_stretch: int  # the reader has those before it, or was offered them
     blocks: set[int] = field(default_factory=set)  # that were offered
@@ -29,27 +29,27 @@ class ContextPhase:
         self._lease_seconds = lease_seconds
 
     def start(self, order: Prefill) -> None:
-        job = self._engine.add(order.request, Phase.CONTEXT, order.generated, priority=order.priority)
-        self.leases[order.request.id] = Lease(job, order.reader, order.held)
+        req_state = self._engine.add(order.request, Phase.CONTEXT, order.generated, priority=order.priority)
+        self.leases[order.request.id] = Lease(req_state, order.reader, order.held)
 
     def may_read(self, reader: str, request_id: str, blocks: range) -> bool:
         """It changes nothing, so the transceiver's thread may call it."""
         lease = self.leases.get(request_id)
         return lease is not None and lease.reader == reader and lease.blocks.issuperset(blocks)
 
-    def offer(self, chunks: list[Chunk], now: float) -> list[Offer]:
+    def offer(self, chunks: list[ScheduledChunk], now: float) -> list[Offer]:
         """Offers the blocks that a step has finished. Call it before the engine applies that step and frees them."""
         offers = []
         layout = self._engine.layout
         for chunk in chunks:
-            request = chunk.job.request
+            request = chunk.req_state.request
             lease = self.leases.get(request.id)
-            ready = layout.stretches_for(chunk.end) if chunk.samplers else chunk.end // layout.tokens_per_block
+            ready = layout.logical_blocks_for(chunk.end) if chunk.samplers else chunk.end // layout.tokens_per_block
             if lease and ready > lease.next_stretch:
                 if not lease.is_holding:
-                    chunk.job.reservation.hold(Holder.LEASE)
+                    chunk.req_state.reservation.hold(Holder.LEASE)
                     lease.is_holding, lease.deadline = True, now + self._lease_seconds
-                entries = layout.entries_read(lease.next_stretch, ready, chunk.job.context_tokens)
+                entries = layout.entries_read(lease.next_stretch, ready, chunk.req_state.context_tokens)
                 blocks = [chunk.sequence.blocks[entry] for entry in entries]
                 offers.append(Offer(request.id, lease.next_stretch, ready, blocks, self._lease_seconds))
                 lease.blocks.update(blocks)
@@ -76,4 +76,4 @@ class ContextPhase:
     def end_lease(self, request_id: str) -> None:
         lease = self.leases.pop(request_id, None)
         if lease and lease.is_holding:
-            lease.job.reservation.release(Holder.LEASE)
+            lease.req_state.reservation.release(Holder.LEASE)

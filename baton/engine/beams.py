@@ -7,17 +7,17 @@ from baton.protocol.request import BeamStep, Sampling, Token
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Path:
+class Beam:
     score: float = 0.0  # the sum of its log-probabilities
     token: Token | None = None
-    before: "Path | None" = None
+    before: "Beam | None" = None
 
 
 class BeamSearch:
     def __init__(self, params: Sampling) -> None:
         self._params = params
-        self._running = [Path()]
-        self._finished: list[tuple[float, Path]] = []  # best first, by score over a power of length
+        self._running = [Beam()]
+        self._finished: list[tuple[float, Beam]] = []  # best first, by score over a power of length
         self._steps: dict[int, BeamStep] = {}
         self._length = 0
 
@@ -30,7 +30,7 @@ class BeamSearch:
         if len(self._steps) < len(self._running):
             return None
         options = [
-            (parent, Path(path.score + gain, token, path), token)
+            (parent, Beam(path.score + gain, token, path), token)
             for parent, path in enumerate(self._running)
             for token, gain in self._steps.pop(parent).options
         ]

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from baton.engine.job import Job, Sequence
+from baton.engine.request_state import RequestState, Sequence
 
 
 @dataclass(slots=True, eq=False)
-class Chunk:
-    job: Job
+class ScheduledChunk:
+    req_state: RequestState
     sequence: Sequence
     start: int
     end: int
@@ -25,7 +25,7 @@ class Chunk:
     @property
     def is_decode(self) -> bool:
         """It could be followed by a draft, or by a chunk that is planned ahead."""
-        return self.end - self.start == 1 and self.samplers == [self.sequence] and self.job.goes_on_alone
+        return self.end - self.start == 1 and self.samplers == [self.sequence] and self.req_state.goes_on_alone
 
     def settle(self) -> bool:
         """On the model's thread, as its step begins. Returns whether there is anything to compute."""

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from baton.engine.job import Job, Sequence
+from baton.engine.request_state import RequestState, Sequence
 from baton.grammars.interface import as_bitmask
 
 
@@ -16,35 +16,35 @@ class Constraints:
         self.model_stops = frozenset(stop_tokens)
         self._num_tokens = num_tokens
 
-    def allowed(self, job: Job, sequence: Sequence) -> np.ndarray | None:
+    def allowed(self, req_state: RequestState, sequence: Sequence) -> np.ndarray | None:
         """It also brings the sequence's matcher up to date, so for a beam call it once for each token."""
-        prompt, params = len(job.request.prompt), job.request.params
+        prompt, params = len(req_state.request.prompt), req_state.request.params
         is_too_short = len(sequence.seen) - prompt < params.min_tokens
-        if not job.grammar:
-            return ~_bitmask(self._stops(job), self._num_tokens) if is_too_short else None
+        if not req_state.grammar:
+            return ~_bitmask(self._stops(req_state), self._num_tokens) if is_too_short else None
         if not sequence.matcher:
-            sequence.matcher = job.grammar.result().matcher(sequence.seen[prompt:])
-        elif job.beams:  # a beam's token was chosen after its last step
+            sequence.matcher = req_state.grammar.result().matcher(sequence.seen[prompt:])
+        elif req_state.beams:  # a beam's token was chosen after its last step
             sequence.matcher.advance(sequence.seen[-1])
         text = sequence.matcher.allowed()
         if not sequence.matcher.is_complete():
             return text
         text = text[: -(-self._num_tokens // 32)]
-        stops = _bitmask(self._stops(job), self._num_tokens)
+        stops = _bitmask(self._stops(req_state), self._num_tokens)
         if is_too_short and (going_on := text & ~stops).any():
             return going_on
         return text | stops if text.any() else stops | _bitmask(self.model_stops, self._num_tokens)
 
-    def is_stop_token(self, job: Job, sequence: Sequence, token: int) -> bool:
+    def is_stop_token(self, req_state: RequestState, sequence: Sequence, token: int) -> bool:
         """For a token that was just drawn, before its matcher has moved."""
         if not sequence.matcher:
-            return token in self._stops(job)
+            return token in self._stops(req_state)
         return (
-            token in self.model_stops or token in job.request.params.stop_token_ids
+            token in self.model_stops or token in req_state.request.params.stop_token_ids
         ) and sequence.matcher.is_complete()
 
-    def _stops(self, job: Job) -> frozenset[int]:
-        params = job.request.params
+    def _stops(self, req_state: RequestState) -> frozenset[int]:
+        params = req_state.request.params
         own = frozenset() if params.ignore_eos else self.model_stops
         return own.union(params.stop_token_ids) if params.stop_token_ids else own
 

@@ -6,20 +6,20 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from baton.engine.beams import BeamSearch
-from baton.engine.blocks import Holder
-from baton.engine.chunk import Chunk
-from baton.engine.job import Job, Phase, Sequence, State
-from baton.engine.processors import Processor
+from baton.engine.chunk import ScheduledChunk
+from baton.engine.kv_cache_manager import KVCacheManager
+from baton.engine.processors import LogitsProcessor
+from baton.engine.request_state import Phase, RequestState, RequestStatus, Sequence
 from baton.engine.scheduler import Scheduler
-from baton.engine.settings import EngineSettings
-from baton.engine.tables import BlockTables
 from baton.errors import RequestError
 from baton.grammars.interface import Grammar
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache.block_pool import Holder
+from baton.kv_cache.layout import KVLayout
 from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Priority, Request, Token
+from baton.runner.settings import EngineSettings
 
 
-class Model(Protocol):
+class Executor(Protocol):
     """What the engine needs of its model between steps."""
 
     layout: KVLayout
@@ -31,26 +31,26 @@ class Model(Protocol):
 
     def expect_writes(self, blocks: range) -> None: ...
 
-    def processors_named(self, names: tuple[str, ...]) -> list[Processor]: ...
+    def processors_named(self, names: tuple[str, ...]) -> list[LogitsProcessor]: ...
 
 
 class Engine:
     """A plain state machine. Requests may be added and cancelled while a step runs."""
 
     def __init__(
-        self, settings: EngineSettings, model: Model, compile_grammar: Callable[[GrammarSpec], Future[Grammar]]
+        self, settings: EngineSettings, model: Executor, compile_grammar: Callable[[GrammarSpec], Future[Grammar]]
     ) -> None:
         self.layout = model.layout
-        self.tables = BlockTables(settings, model.layout, model.copy_block)
+        self.tables = KVCacheManager(settings, model.layout, model.copy_block)
         self.pool = self.tables.pool
         self.scheduler = Scheduler(self.tables, settings)
-        self.jobs: dict[str, Job] = {}
+        self.req_states: dict[str, RequestState] = {}
         self.longest_request = settings.longest_request(model.layout)
         self.steps = 0
         self.overlapped_steps = 0
         self.draft_tokens = 0
         self.accepted_draft_tokens = 0
-        self._under_way: deque[list[Chunk]] = deque()
+        self._under_way: deque[list[ScheduledChunk]] = deque()
         self._stages = settings.parallel.pipeline
         self._overlaps = settings.overlaps and self._stages == 1  # a pipeline plans while it runs in any case
         self.prompt_tokens_computed = 0
@@ -66,60 +66,64 @@ class Engine:
         request: Request,
         phase: Phase = Phase.BOTH,
         generated: Generated | None = None,
-        processors: list[Processor] | None = None,
+        processors: list[LogitsProcessor] | None = None,
         priority: Priority = Priority.NORMAL,
-    ) -> Job:
+    ) -> RequestState:
         """`processors` stand in for those that the request names. A beam search always starts from its prompt."""
         params = request.params
-        job = Job(request, phase, priority, beams=BeamSearch(params) if params.beam_width else None)
-        job.sequences = [Sequence(list(request.prompt), choice) for choice in range(1 if job.beams else params.n)]
+        req_state = RequestState(request, phase, priority, beams=BeamSearch(params) if params.beam_width else None)
+        req_state.sequences = [
+            Sequence(list(request.prompt), choice) for choice in range(1 if req_state.beams else params.n)
+        ]
         if generated:
-            job.continue_after(generated)
-        job.start_over()
-        job.context_tokens = len(job.lead.tokens) if job.sequences else 0
-        self._check(job)
-        assert request.id not in self.jobs
-        job.processors = processors or self._model.processors_named(params.logits_processors)
+            req_state.continue_after(generated)
+        req_state.start_over()
+        req_state.context_tokens = len(req_state.lead.tokens) if req_state.sequences else 0
+        self._check(req_state)
+        assert request.id not in self.req_states
+        req_state.processors = processors or self._model.processors_named(params.logits_processors)
         if request.grammar:
-            job.grammar = self._compile_grammar(request.grammar)
-        self.jobs[request.id] = job
-        self.scheduler.add(job)
-        return job
+            req_state.grammar = self._compile_grammar(request.grammar)
+        self.req_states[request.id] = req_state
+        self.scheduler.add(req_state)
+        return req_state
 
     def cancel(self, request_id: str, choice: int | None = None) -> None:
         """The whole request, or one of its choices."""
-        job = self.jobs.get(request_id)
-        if job and choice is None:
-            self._end(job)
-        elif job and not job.beams:
-            for sequence in [sequence for sequence in job.sequences if sequence.choice == choice]:
-                self._end_sequence(job, sequence)
-            self._release_ended(job)
+        req_state = self.req_states.get(request_id)
+        if req_state and choice is None:
+            self._end(req_state)
+        elif req_state and not req_state.beams:
+            for sequence in [sequence for sequence in req_state.sequences if sequence.choice == choice]:
+                self._end_sequence(req_state, sequence)
+            self._release_ended(req_state)
 
-    def expect_pull(self, job: Job) -> None:
+    def expect_pull(self, req_state: RequestState) -> None:
         """Gets memory ready while the other worker prefills: first writes to it would double the handoff's time."""
-        tokens, held = job.context_tokens, job.lead.computed // self.layout.tokens_per_block
-        count = len(self.layout.entries_read(held, self.layout.stretches_for(tokens), tokens))
+        tokens, held = req_state.context_tokens, req_state.lead.computed // self.layout.tokens_per_block
+        count = len(self.layout.entries_read(held, self.layout.logical_blocks_for(tokens), tokens))
         if blocks := self.pool.unused_among_next(count):
             self._model.expect_writes(blocks)
 
-    def take_over(self, job: Job, generated: Generated, beam_step: BeamStep | None, has_kv: bool) -> None:
+    def take_over(
+        self, req_state: RequestState, generated: Generated, beam_step: BeamStep | None, has_kv: bool
+    ) -> None:
         """Goes on from another worker's context phase, with the KV that came from it or by computing that again."""
-        if not job.beams:
-            job.continue_after(generated)
-        if not job.sequences:
-            self._end(job)
+        if not req_state.beams:
+            req_state.continue_after(generated)
+        if not req_state.sequences:
+            self._end(req_state)
         elif has_kv:
-            job.move_to(State.RUNNING)
-            job.has_begun = True
-            self.tables.advance(job, job.lead, job.context_tokens)
-            self.scheduler.release_ended(job, [])  # those that ended with their first token
+            req_state.move_to(RequestStatus.RUNNING)
+            req_state.has_begun = True
+            self.tables.advance(req_state, req_state.lead, req_state.context_tokens)
+            self.scheduler.release_ended(req_state, [])  # those that ended with their first token
             if beam_step:
-                self._on_beam_step(job, job.lead, beam_step)
+                self._on_beam_step(req_state, req_state.lead, beam_step)
         else:
-            self.scheduler.start_over(job)
+            self.scheduler.start_over(req_state)
 
-    def plan(self) -> list[Chunk]:
+    def plan(self) -> list[ScheduledChunk]:
         """Call it until it is empty. Steps run, and are applied, in the order in which they were planned."""
         chunks = []
         if len(self._under_way) < self._stages:
@@ -129,31 +133,33 @@ class Engine:
         if chunks:
             self.overlapped_steps += bool(self._under_way)
             self._under_way.append(chunks)
-        for job in {chunk.job for chunk in chunks}:
-            if not job.steps:
-                job.reservation.hold(Holder.STEP)
-            job.steps += 1
+        for req_state in {chunk.req_state for chunk in chunks}:
+            if not req_state.steps:
+                req_state.reservation.hold(Holder.STEP)
+            req_state.steps += 1
         return chunks
 
-    def apply(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
+    def apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]]) -> None:
         self.steps += 1
         if chunks:
             self._under_way.popleft()
-        for job in dict.fromkeys(chunk.job for chunk in chunks):
-            job.steps -= 1
-            if not job.steps:
-                job.reservation.release(Holder.STEP)
+        for req_state in dict.fromkeys(chunk.req_state for chunk in chunks):
+            req_state.steps -= 1
+            if not req_state.steps:
+                req_state.reservation.release(Holder.STEP)
         for chunk, outcomes in zip(chunks, results, strict=True):
-            job = chunk.job
-            self.prompt_tokens_computed += max(0, min(chunk.end, len(job.request.prompt)) - chunk.start)
+            req_state = chunk.req_state
+            self.prompt_tokens_computed += max(0, min(chunk.end, len(req_state.request.prompt)) - chunk.start)
             self.draft_tokens += len(chunk.draft)
             self.accepted_draft_tokens += chunk.accepted
-            if job.state is not State.DONE and (not chunk.is_ahead or chunk.sequence in job.sequences):
-                self.tables.advance(job, chunk.sequence, chunk.end)
+            if req_state.state is not RequestStatus.DONE and (
+                not chunk.is_ahead or chunk.sequence in req_state.sequences
+            ):
+                self.tables.advance(req_state, chunk.sequence, chunk.end)
                 self._apply_chunk(chunk, outcomes)
-        for job in dict.fromkeys(chunk.job for chunk in chunks if chunk.job.ended):
-            self._release_ended(job)
-        if not self.jobs:
+        for req_state in dict.fromkeys(chunk.req_state for chunk in chunks if chunk.req_state.ended):
+            self._release_ended(req_state)
+        if not self.req_states:
             self.pool.audit_counts()
 
     @property
@@ -165,84 +171,88 @@ class Engine:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
-    def _apply_chunk(self, chunk: Chunk, outcomes: list[Outcome]) -> None:
-        job, samplers = chunk.job, {sequence.choice: sequence for sequence in chunk.samplers}
+    def _apply_chunk(self, chunk: ScheduledChunk, outcomes: list[Outcome]) -> None:
+        req_state, samplers = chunk.req_state, {sequence.choice: sequence for sequence in chunk.samplers}
         for outcome in outcomes:
-            if job.state is State.DONE:
+            if req_state.state is RequestStatus.DONE:
                 return
             if isinstance(outcome, Token):
-                self._on_token(job, samplers[outcome.choice], outcome)
-            elif isinstance(outcome, BeamStep) and job.phase is not Phase.CONTEXT:
-                self._on_beam_step(job, chunk.samplers[0], outcome)
+                self._on_token(req_state, samplers[outcome.choice], outcome)
+            elif isinstance(outcome, BeamStep) and req_state.phase is not Phase.CONTEXT:
+                self._on_beam_step(req_state, chunk.samplers[0], outcome)
             else:
                 self._outcomes.append(outcome)
                 if isinstance(outcome, Failure):
-                    self._end(job)
-        if samplers and job.phase is Phase.CONTEXT and job.state is not State.DONE:
-            self._end(job)
+                    self._end(req_state)
+        if samplers and req_state.phase is Phase.CONTEXT and req_state.state is not RequestStatus.DONE:
+            self._end(req_state)
 
-    def _on_token(self, job: Job, sequence: Sequence, token: Token) -> None:
-        if sequence in job.sequences:  # not cancelled meanwhile
-            if not job.trunk and sequence.computed == len(sequence.tokens) - 1:  # the one before was an accepted draft
-                self.tables.advance(job, sequence, len(sequence.tokens))
+    def _on_token(self, req_state: RequestState, sequence: Sequence, token: Token) -> None:
+        if sequence in req_state.sequences:  # not cancelled meanwhile
+            if (
+                not req_state.trunk and sequence.computed == len(sequence.tokens) - 1
+            ):  # the one before was an accepted draft
+                self.tables.advance(req_state, sequence, len(sequence.tokens))
             sequence.tokens.append(token.id)
             self.tokens_generated += 1
             self._outcomes.append(token)
             if token.finish_reason:
-                self._end_sequence(job, sequence)
+                self._end_sequence(req_state, sequence)
 
-    def _on_beam_step(self, job: Job, sequence: Sequence, step: BeamStep) -> None:
-        assert job.beams
-        chosen = job.beams.add(job.sequences.index(sequence), step)
+    def _on_beam_step(self, req_state: RequestState, sequence: Sequence, step: BeamStep) -> None:
+        assert req_state.beams
+        chosen = req_state.beams.add(req_state.sequences.index(sequence), step)
         if chosen:
-            self._branch(job, chosen)
+            self._branch(req_state, chosen)
             self.tokens_generated += len(chosen)
         elif chosen is not None:
-            answers, wanted = job.beams.best(), job.request.params.n
+            answers, wanted = req_state.beams.best(), req_state.request.params.n
             if len(answers) < wanted:
                 problem = f"beam search found {len(answers)} answer(s) that the constraints admit, and n is {wanted}"
-                self._outcomes.append(Failure(job.request.id, problem, 400))
+                self._outcomes.append(Failure(req_state.request.id, problem, 400))
             else:
                 self._outcomes += [token for answer in answers for token in answer]
-            self._end(job)
+            self._end(req_state)
 
-    def _branch(self, job: Job, chosen: list[tuple[int, int]]) -> None:
+    def _branch(self, req_state: RequestState, chosen: list[tuple[int, int]]) -> None:
         """A beam's first child takes its place, and the others fork from it."""
-        parents, childless = job.sequences, dict.fromkeys(job.sequences)
-        job.sequences = []
+        parents, childless = req_state.sequences, dict.fromkeys(req_state.sequences)
+        req_state.sequences = []
         for parent in (parents[index] for index, _ in chosen):
             child = parent
             if parent not in childless:
                 child = Sequence(list(parent.tokens), matcher=parent.matcher.fork() if parent.matcher else None)
-                self.tables.fork(job, parent, child)
+                self.tables.fork(req_state, parent, child)
             childless.pop(parent, None)
-            job.sequences.append(child)
-        for child, (_, token) in zip(job.sequences, chosen, strict=True):
+            req_state.sequences.append(child)
+        for child, (_, token) in zip(req_state.sequences, chosen, strict=True):
             child.tokens.append(token)
         for parent in childless:
-            job.reservation.drop_table(parent.blocks)
+            req_state.reservation.drop_table(parent.blocks)
 
-    def _end_sequence(self, job: Job, sequence: Sequence) -> None:
-        if len(job.sequences) == 1:
-            self._end(job)
+    def _end_sequence(self, req_state: RequestState, sequence: Sequence) -> None:
+        if len(req_state.sequences) == 1:
+            self._end(req_state)
         else:
-            job.sequences.remove(sequence)
-            job.ended.append(sequence)
+            req_state.sequences.remove(sequence)
+            req_state.ended.append(sequence)
 
-    def _release_ended(self, job: Job) -> None:
-        if job.state is State.WAITING:
-            job.ended.clear()
-        elif job.state is not State.DONE:
+    def _release_ended(self, req_state: RequestState) -> None:
+        if req_state.state is RequestStatus.WAITING:
+            req_state.ended.clear()
+        elif req_state.state is not RequestStatus.DONE:
             stepping = {chunk.sequence for chunks in self._under_way for chunk in chunks}
-            self.scheduler.release_ended(job, [sequence for sequence in job.ended if sequence not in stepping])
+            self.scheduler.release_ended(
+                req_state, [sequence for sequence in req_state.ended if sequence not in stepping]
+            )
 
-    def _end(self, job: Job) -> None:
-        del self.jobs[job.request.id]
-        self.scheduler.remove(job)
+    def _end(self, req_state: RequestState) -> None:
+        del self.req_states[req_state.request.id]
+        self.scheduler.remove(req_state)
 
-    def _check(self, job: Job) -> None:
+    def _check(self, req_state: RequestState) -> None:
         """Kernels check no bounds, so what would take them outside the model or the pool stops here."""
-        request, table = job.request, job.request.prompt_table
+        request, table = req_state.request, req_state.request.prompt_table
         if table and len(table.data) != 4 * table.rows * self._model.hidden_size:
             raise RequestError(f"a prompt table's rows must be {self._model.hidden_size} wide")
         if table and self._max_table_rows is not None and table.rows > self._max_table_rows:
@@ -251,7 +261,7 @@ class Engine:
                 "(max_prompt_embedding_table_size divided by max_batch_size)"
             )
         ids = self._model.vocab_size + (table.rows if table else 0)
-        if not request.prompt or any(not 0 <= min(s.tokens) <= max(s.tokens) < ids for s in job.sequences):
+        if not request.prompt or any(not 0 <= min(s.tokens) <= max(s.tokens) < ids for s in req_state.sequences):
             raise RequestError(f"a prompt needs at least one token, with ids from 0 to {ids - 1}")
         if request.source_tokens > self._max_num_tokens:
             raise RequestError(
@@ -260,13 +270,13 @@ class Engine:
             )
         if not all(0 <= token < self._model.vocab_size for token, _ in request.params.logit_bias):
             raise RequestError("logit_bias names a token outside the vocabulary")
-        longest = max((len(sequence.tokens) for sequence in job.sequences), default=0)
+        longest = max((len(sequence.tokens) for sequence in req_state.sequences), default=0)
         if not 0 < longest < len(request.prompt) + request.params.max_tokens:
             raise RequestError("max_tokens leaves nothing to generate")
-        if (tokens := job.most_tokens + 1) > self.longest_request:
+        if (tokens := req_state.most_tokens + 1) > self.longest_request:
             raise RequestError(f"the request needs {tokens} tokens, and this worker's limit is {self.longest_request}")
-        if (blocks := self.tables.blocks_needed(job, job.most_tokens)) > self.pool.total:
+        if (blocks := self.tables.blocks_needed(req_state, req_state.most_tokens)) > self.pool.total:
             raise RequestError(
-                f"{job.width} sequences of up to {tokens} tokens need {blocks} KV blocks, and this worker's pool has "
-                f"{self.pool.total}; lower max_tokens or n"
+                f"{req_state.width} sequences of up to {tokens} tokens need {blocks} KV blocks, and this worker's "
+                f"pool has {self.pool.total}; lower max_tokens or n"
             )

@@ -5,24 +5,24 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from baton.engine.chunk import Chunk
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
-from baton.engine.runner import ModelRunner, Step
+from baton.engine.executor import RunningStep, StepExecutor
 from baton.protocol.request import Outcome
 
-OnStepEnd = Callable[[list[Chunk], list[list[Outcome]]], None]
+OnStepEnd = Callable[[list[ScheduledChunk], list[list[Outcome]]], None]
 
 
 class ModelThread:
     def __init__(
-        self, runner: ModelRunner, stages: int, on_step_end: OnStepEnd, on_error: Callable[[Exception], None]
+        self, runner: StepExecutor, stages: int, on_step_end: OnStepEnd, on_error: Callable[[Exception], None]
     ) -> None:
         """Both are called on the model's thread. The loop answers each step's end by applying it, and then `feed`."""
         self._runner = runner
         self._stages = stages
         self._on_step_end, self._on_error = on_step_end, on_error
         # New steps, with how many the engine had applied when it planned them. None ends the thread.
-        self._inbox: queue.SimpleQueue[tuple[list[Step], int] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[list[RunningStep], int] | None] = queue.SimpleQueue()
         self._told_applied = 0
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._thread.start()
@@ -41,7 +41,7 @@ class ModelThread:
         self._thread.join()
 
     def _run(self) -> None:
-        waiting, begun, finished, applied = deque[Step](), deque[Step](), 0, 0
+        waiting, begun, finished, applied = deque[RunningStep](), deque[RunningStep](), 0, 0
         try:
             while True:
                 # A pipeline's first stage gets its next step before this thread turns to the one that has arrived.
@@ -58,5 +58,5 @@ class ModelThread:
         except Exception as error:
             self._on_error(error)
 
-    def _finish(self, step: Step) -> None:
+    def _finish(self, step: RunningStep) -> None:
         self._on_step_end(step.chunks, self._runner.finish(step))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from baton.engine.job import Job, Sequence
+from baton.engine.request_state import RequestState, Sequence
 from baton.kernels.interface import Penalties
 from baton.protocol.request import Sampling
 
@@ -13,16 +13,16 @@ def has_penalties(params: Sampling) -> bool:
     )
 
 
-def penalties_of(job: Job, sequence: Sequence, vocab_size: int) -> Penalties:
-    params, prompt = job.request.params, job.request.prompt
+def penalties_of(req_state: RequestState, sequence: Sequence, vocab_size: int) -> Penalties:
+    params, prompt = req_state.request.params, req_state.request.prompt
     generated, counts = np.unique(np.array(sequence.seen[len(prompt) :], np.int64), return_counts=True)
     repeated = generated[:0]
     if params.repetition_penalty != 1:
-        if job.prompt_ids is None:
-            job.prompt_ids = np.unique(
-                [token for token in prompt[job.request.source_tokens :] if token < vocab_size]
+        if req_state.prompt_ids is None:
+            req_state.prompt_ids = np.unique(
+                [token for token in prompt[req_state.request.source_tokens :] if token < vocab_size]
             ).astype(np.int64)
-        repeated = np.concatenate([job.prompt_ids, generated])
+        repeated = np.concatenate([req_state.prompt_ids, generated])
     return Penalties(
         repeated,
         np.float32(params.repetition_penalty),

@@ -27,7 +27,7 @@ class BatchedLogitsProcessor(ABC):
 
 
 @dataclass(frozen=True)
-class Processor:
+class LogitsProcessor:
     name: str
     function: Callable[..., Any]
 
@@ -37,15 +37,15 @@ class Processor:
 
 
 @dataclass(frozen=True)
-class Row:
+class LogitsRow:
     """One sequence that is about to sample."""
 
     request_id: str
     tokens: list[int]
-    processors: list[Processor]
+    processors: list[LogitsProcessor]
 
 
-def load_processor(name: str, path: str) -> Processor:
+def load_processor(name: str, path: str) -> LogitsProcessor:
     """`path` is `module:attribute`. A class is made once, with no arguments."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that no file here shadows a library
@@ -57,10 +57,10 @@ def load_processor(name: str, path: str) -> Processor:
         raise SetupError(f"logits processor {name!r} ({path}) does not load: {_describe(error)}{hint}") from None
     if not callable(function):
         raise SetupError(f"logits processor {name!r} ({path}) is not callable")
-    return Processor(name, function)
+    return LogitsProcessor(name, function)
 
 
-def for_one_request(processors: Iterable[Processor]) -> list[Processor]:
+def for_one_request(processors: Iterable[LogitsProcessor]) -> list[LogitsProcessor]:
     """Two batched ones would need an order among them, and batch mates could disagree on it."""
     listed = list(processors)
     if sum(processor.is_batched for processor in listed) > 1:
@@ -68,10 +68,10 @@ def for_one_request(processors: Iterable[Processor]) -> list[Processor]:
     return listed
 
 
-def process(rows: list[Row], logits: torch.Tensor, on_row: Callable[[], None]) -> dict[int, str]:
+def process(rows: list[LogitsRow], logits: torch.Tensor, on_row: Callable[[], None]) -> dict[int, str]:
     """Runs each row's own processors in order, then its batched one. Returns what went wrong, by row."""
     problems: dict[int, str] = {}
-    batches: dict[int, list[tuple[int, Processor]]] = defaultdict(list)
+    batches: dict[int, list[tuple[int, LogitsProcessor]]] = defaultdict(list)
     for index, row in enumerate(rows):
         on_row()
         for processor in sorted(row.processors, key=lambda processor: processor.is_batched):
@@ -95,7 +95,7 @@ def process(rows: list[Row], logits: torch.Tensor, on_row: Callable[[], None]) -
     return problems
 
 
-def _call(processor: Processor, ids: Any, logits: torch.Tensor, tokens: Any) -> str | None:
+def _call(processor: LogitsProcessor, ids: Any, logits: torch.Tensor, tokens: Any) -> str | None:
     try:
         with torch.no_grad():
             own = logits.clone()  # whatever it does to this tensor, or keeps of it, reaches no other request

@@ -7,21 +7,21 @@ import numpy as np
 import torch
 
 from baton.engine import processors
-from baton.engine.chunk import Chunk
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.constraints import Constraints
-from baton.engine.job import Job, Sequence
 from baton.engine.penalties import has_penalties, penalties_of
+from baton.engine.request_state import RequestState, Sequence
 from baton.grammars.interface import GrammarError
-from baton.kernels.interface import Draw, Drawn, Kernels
+from baton.kernels.interface import Kernels, SampleResult, SampleSpec
 from baton.kernels.noise import noise_key
-from baton.protocol.request import BeamStep, Failure, Outcome, PromptNews, Token
+from baton.protocol.request import BeamStep, Failure, Outcome, PromptOutput, Token
 
 
 @dataclass(slots=True)
 class _Pick:
     """One sequence's next token."""
 
-    job: Job
+    req_state: RequestState
     sequence: Sequence
     row: int
     chunk: int
@@ -29,14 +29,14 @@ class _Pick:
     allowed: np.ndarray | None = None
     processed: torch.Tensor | None = None
     failure: Failure | None = None
-    draws: list[Draw] = field(default_factory=list)
+    draws: list[SampleSpec] = field(default_factory=list)
 
     @property
     def index(self) -> int:
-        return len(self.sequence.seen) - len(self.job.request.prompt)
+        return len(self.sequence.seen) - len(self.req_state.request.prompt)
 
     def fail(self, message: str, status: int) -> Failure:
-        self.failure = Failure(self.job.request.id, message, status)
+        self.failure = Failure(self.req_state.request.id, message, status)
         return self.failure
 
     def fail_grammar(self, problem: object) -> Failure:
@@ -52,12 +52,16 @@ class Sampler:
         self._num_tokens = num_tokens
         self.constraints = Constraints(num_tokens, stop_tokens)
 
-    def sample(self, chunks: list[Chunk], forward: Callable[[Callable[[], None]], torch.Tensor]) -> list[list[Outcome]]:
+    def sample(
+        self, chunks: list[ScheduledChunk], forward: Callable[[Callable[[], None]], torch.Tensor]
+    ) -> list[list[Outcome]]:
         """`forward` makes the logits, and lets the masks be filled meanwhile."""
         picks, row = [], 0
         for index, chunk in enumerate(chunks):
             row += chunk.logit_rows
-            picks += [_Pick(chunk.job, sequence, row - 1 - len(chunk.draft), index) for sequence in chunk.samplers]
+            picks += [
+                _Pick(chunk.req_state, sequence, row - 1 - len(chunk.draft), index) for sequence in chunk.samplers
+            ]
         logits, row = forward(lambda: self._mask(picks)), 0
         results: list[list[Outcome]] = [[] for _ in chunks]
         scoring = []
@@ -69,8 +73,8 @@ class Sampler:
         draws = [draw for listed in (*scoring, *(pick.draws for pick in picks)) for draw in listed]
         drawn, row = iter(self._kernels.sample(logits, draws, self._num_tokens)), 0
         for chunk, scored, outcomes in zip(chunks, scoring, results, strict=True):
-            ends_prompt = chunk.samplers and chunk.end == len(chunk.job.request.prompt)
-            if chunk.is_scored or (ends_prompt and chunk.job.cached_tokens):
+            ends_prompt = chunk.samplers and chunk.end == len(chunk.req_state.request.prompt)
+            if chunk.is_scored or (ends_prompt and chunk.req_state.cached_tokens):
                 outcomes.append(
                     _prompt_news(chunk, logits[row : row + chunk.logit_rows], [next(drawn) for _ in scored])
                 )
@@ -84,30 +88,33 @@ class Sampler:
             drawn = iter(self._kernels.sample(logits, draws, self._num_tokens))
         return results
 
-    def guess(self, lines: list[tuple[Job, Sequence]], logits: torch.Tensor) -> list[Drawn]:
+    def guess(self, lines: list[tuple[RequestState, Sequence]], logits: torch.Tensor) -> list[SampleResult]:
         """Draws from a drafter's logits, a row for each line, with the noise and the limits of the real draw."""
-        picks = [_Pick(job, sequence, row, 0, is_real=False) for row, (job, sequence) in enumerate(lines)]
+        picks = [_Pick(req_state, sequence, row, 0, is_real=False) for row, (req_state, sequence) in enumerate(lines)]
         self._mask(picks)
-        self._process([pick for pick in picks if has_penalties(pick.job.request.params)], logits)
+        self._process([pick for pick in picks if has_penalties(pick.req_state.request.params)], logits)
         draws = [replace(self._draws(pick)[0], logprobs=0) for pick in picks]
         return self._kernels.sample(logits, draws, self._num_tokens)
 
     def _prepare_draws(self, picks: list[_Pick], logits: torch.Tensor) -> None:
-        self._process([pick for pick in picks if pick.job.processors or has_penalties(pick.job.request.params)], logits)
+        self._process(
+            [pick for pick in picks if pick.req_state.processors or has_penalties(pick.req_state.request.params)],
+            logits,
+        )
         for pick in picks:
             pick.draws = [] if pick.failure else self._draws(pick)
 
     def _conclude(
         self,
         pick: _Pick,
-        drawn: Iterator[Drawn],
+        drawn: Iterator[SampleResult],
         logits: torch.Tensor,
-        chunks: list[Chunk],
+        chunks: list[ScheduledChunk],
         results: list[list[Outcome]],
     ) -> _Pick | None:
         """Returns the pick that follows it, if it drew the draft's token."""
         chunk, own = chunks[pick.chunk], [next(drawn) for _ in pick.draws]
-        outcome = pick.failure or (self._beam_step if pick.job.beams else self._token)(pick, own, logits)
+        outcome = pick.failure or (self._beam_step if pick.req_state.beams else self._token)(pick, own, logits)
         results[pick.chunk].append(outcome)
         if not isinstance(outcome, Token):
             pick.sequence.has_ended = isinstance(outcome, Failure)
@@ -117,14 +124,14 @@ class Sampler:
         if chunk.draft[chunk.accepted : chunk.accepted + 1] != [outcome.id]:
             return None
         chunk.accepted += 1
-        return None if outcome.finish_reason else _Pick(pick.job, pick.sequence, pick.row + 1, pick.chunk)
+        return None if outcome.finish_reason else _Pick(pick.req_state, pick.sequence, pick.row + 1, pick.chunk)
 
     def _mask(self, picks: list[_Pick]) -> None:
         for pick in picks:
-            if pick.job.grammar or pick.job.request.params.min_tokens:
+            if pick.req_state.grammar or pick.req_state.request.params.min_tokens:
                 self._count_row()
                 try:
-                    pick.allowed = self.constraints.allowed(pick.job, pick.sequence)
+                    pick.allowed = self.constraints.allowed(pick.req_state, pick.sequence)
                 except GrammarError as error:
                     pick.fail_grammar(error)
 
@@ -136,7 +143,8 @@ class Sampler:
             return
         copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
         rows = [
-            processors.Row(_name_of(pick), pick.sequence.seen, pick.job.processors * pick.is_real) for pick in picks
+            processors.LogitsRow(_name_of(pick), pick.sequence.seen, pick.req_state.processors * pick.is_real)
+            for pick in picks
         ]
         with torch.cuda.device_of(copies):  # so that "cuda" in a processor's code is this worker's card
             problems = processors.process(rows, copies, self._count_row) if any(row.processors for row in rows) else {}
@@ -145,21 +153,28 @@ class Sampler:
             pick.processed = copies[index]
             if index in problems:
                 pick.fail(problems[index], 500)
-            elif has_penalties(pick.job.request.params):
-                penalties[index] = penalties_of(pick.job, pick.sequence, logits.shape[1])
+            elif has_penalties(pick.req_state.request.params):
+                penalties[index] = penalties_of(pick.req_state, pick.sequence, logits.shape[1])
         if penalties:
             self._kernels.penalize(copies, penalties)
 
-    def _draws(self, pick: _Pick) -> list[Draw]:
-        job, sequence, params, allowed = pick.job, pick.sequence, pick.job.request.params, pick.allowed
-        if job.beams:
+    def _draws(self, pick: _Pick) -> list[SampleSpec]:
+        req_state, sequence, params, allowed = (
+            pick.req_state,
+            pick.sequence,
+            pick.req_state.request.params,
+            pick.allowed,
+        )
+        if req_state.beams:
             # Enough options to fill every beam, even if all the stop tokens are among them.
             count = params.beam_width + len(self.constraints.model_stops) + len(params.stop_token_ids)
-            options = Draw(pick.row, logprobs=count, allowed=allowed, processed=pick.processed, lists_candidates=True)
-            return [options, Draw(pick.row, logprobs=params.logprobs, given=0)] if params.logprobs else [options]
+            options = SampleSpec(
+                pick.row, logprobs=count, allowed=allowed, processed=pick.processed, lists_candidates=True
+            )
+            return [options, SampleSpec(pick.row, logprobs=params.logprobs, given=0)] if params.logprobs else [options]
         key = noise_key(params.seed, sequence.choice, len(sequence.seen))
         return [
-            Draw(
+            SampleSpec(
                 pick.row,
                 params.temperature,
                 params.top_k,
@@ -172,8 +187,8 @@ class Sampler:
             )
         ]
 
-    def _token(self, pick: _Pick, own: list[Drawn], logits: torch.Tensor) -> Token | Failure:
-        (drawn,), request, matcher = own, pick.job.request, pick.sequence.matcher
+    def _token(self, pick: _Pick, own: list[SampleResult], logits: torch.Tensor) -> Token | Failure:
+        (drawn,), request, matcher = own, pick.req_state.request, pick.sequence.matcher
         if drawn.token is None:
             return self._nothing_to_draw(pick)
         token = self._ending(pick, Token(request.id, pick.index, drawn.token, None, drawn.logprob, drawn.top_logprobs))
@@ -188,9 +203,9 @@ class Sampler:
             token.logits = _as_bytes(logits[pick.row])
         return token
 
-    def _beam_step(self, pick: _Pick, own: list[Drawn], logits: torch.Tensor) -> BeamStep | Failure:
-        request, raw = pick.job.request, logits[pick.row]
-        if own[0].token is None and not pick.job.processors and pick.allowed is None:
+    def _beam_step(self, pick: _Pick, own: list[SampleResult], logits: torch.Tensor) -> BeamStep | Failure:
+        request, raw = pick.req_state.request, logits[pick.row]
+        if own[0].token is None and not pick.req_state.processors and pick.allowed is None:
             return self._nothing_to_draw(pick)
         shared = Token(request.id, pick.index, 0, top_logprobs=own[1].top_logprobs if len(own) > 1 else [])
         if request.params.generation_logits:
@@ -205,36 +220,36 @@ class Sampler:
 
     def _ending(self, pick: _Pick, token: Token) -> Token:
         token.choice = pick.sequence.choice
-        token.is_stop_token = self.constraints.is_stop_token(pick.job, pick.sequence, token.id)
+        token.is_stop_token = self.constraints.is_stop_token(pick.req_state, pick.sequence, token.id)
         if token.is_stop_token:
             token.finish_reason = "stop"
-        elif pick.index + 1 == pick.job.request.params.max_tokens:
+        elif pick.index + 1 == pick.req_state.request.params.max_tokens:
             token.finish_reason = "length"
         return token
 
     def _nothing_to_draw(self, pick: _Pick) -> Failure:
         if pick.allowed is not None and not pick.allowed.any():
             return pick.fail_grammar("no token can continue the output")
-        if pick.job.processors:
+        if pick.req_state.processors:
             return pick.fail("the logits processors left no token that may come next", 500)
-        if pick.job.request.prompt_table:
+        if pick.req_state.request.prompt_table:
             return pick.fail("the model's logits are not finite; are the prompt table's values too large?", 400)
         return pick.fail("the model's logits are not finite; try `dtype: float32`", 500)
 
 
-def _scoring_draws(chunk: Chunk, first_row: int, vocab_size: int) -> list[Draw]:
-    request = chunk.job.request
+def _scoring_draws(chunk: ScheduledChunk, first_row: int, vocab_size: int) -> list[SampleSpec]:
+    request = chunk.req_state.request
     if not chunk.is_scored or request.params.prompt_logprobs is None:
         return []
     return [
-        Draw(row, logprobs=request.params.prompt_logprobs, given=min(token, vocab_size - 1))
+        SampleSpec(row, logprobs=request.params.prompt_logprobs, given=min(token, vocab_size - 1))
         for row, token in enumerate(request.prompt[chunk.start + 1 : chunk.end + 1], first_row)
     ]
 
 
-def _prompt_news(chunk: Chunk, logits: torch.Tensor, scored: list[Drawn]) -> PromptNews:
-    request = chunk.job.request
-    news = PromptNews(request.id, chunk.job.cached_tokens or 0, chunk.start)
+def _prompt_news(chunk: ScheduledChunk, logits: torch.Tensor, scored: list[SampleResult]) -> PromptOutput:
+    request = chunk.req_state.request
+    news = PromptOutput(request.id, chunk.req_state.cached_tokens or 0, chunk.start)
     if request.params.context_logits:
         news.logits = _as_bytes(logits)
     for position, drawn in enumerate(scored, chunk.start + 1):
@@ -245,9 +260,9 @@ def _prompt_news(chunk: Chunk, logits: torch.Tensor, scored: list[Drawn]) -> Pro
 
 
 def _name_of(pick: _Pick) -> str:
-    request = pick.job.request
+    request = pick.req_state.request
     name = request.label or request.id
-    return f"{name}/{pick.sequence.choice}" if request.params.n > 1 and not pick.job.beams else name
+    return f"{name}/{pick.sequence.choice}" if request.params.n > 1 and not pick.req_state.beams else name
 
 
 def _as_bytes(logits: torch.Tensor) -> bytes:

@@ -6,12 +6,12 @@ oldest job is never paused, so nothing starves.
 
 from collections import OrderedDict
 
-from baton.engine.blocks import Holder
-from baton.engine.chunk import Chunk
-from baton.engine.job import Job, Phase, Sequence, State
-from baton.engine.settings import SCORED_ROWS, EngineSettings
-from baton.engine.tables import BlockTables
+from baton.engine.chunk import ScheduledChunk
+from baton.engine.kv_cache_manager import KVCacheManager
+from baton.engine.request_state import Phase, RequestState, RequestStatus, Sequence
+from baton.kv_cache.block_pool import Holder
 from baton.protocol.request import Priority
+from baton.runner.settings import SCORED_ROWS, EngineSettings
 
 _DECODE = -1  # before every priority
 BORROWED_TOKENS = 64  # of a step that has decodes, the most that goes to the other role's prompts
@@ -20,192 +20,226 @@ BORROWED_TOKENS = 64  # of a step that has decodes, the most that goes to the ot
 class Scheduler:
     """Admission reserves what a job needs now or, unless the settings overcommit, all that it can need."""
 
-    def __init__(self, tables: BlockTables, settings: EngineSettings) -> None:
+    def __init__(self, tables: KVCacheManager, settings: EngineSettings) -> None:
         self.pauses = 0
         self._tables = tables
         self._overcommits = settings.overcommits
         self._max_num_tokens = settings.max_num_tokens
         # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
-        self._seats = min(settings.max_batch_size, settings.max_num_tokens)
-        self._seats_taken = 0
+        self._batch_slots = min(settings.max_batch_size, settings.max_num_tokens)
+        self._batch_slots_taken = 0
         self._max_draft_tokens = settings.speculation.max_draft_tokens if settings.speculation else 0
         self._stages = settings.parallel.pipeline
-        self._waiting: OrderedDict[Job, None] = OrderedDict()
-        self._ahead: OrderedDict[Job, None] = OrderedDict()  # of those, since they have had their turn once
-        self._admitted: dict[Job, int] = {}  # oldest first, with its seats
-        self._short_of_room: set[Job] = set()
+        self._waiting: OrderedDict[RequestState, None] = OrderedDict()
+        self._ahead: OrderedDict[RequestState, None] = OrderedDict()  # of those, since they have had their turn once
+        self._admitted: dict[RequestState, int] = {}  # oldest first, with its seats
+        self._short_of_room: set[RequestState] = set()
 
     @property
     def queued(self) -> int:
         return len(self._waiting) + len(self._ahead)
 
-    def add(self, job: Job) -> None:
-        (self._waiting if job.priority is Priority.NORMAL else self._ahead)[job] = None
+    def add(self, req_state: RequestState) -> None:
+        (self._waiting if req_state.priority is Priority.NORMAL else self._ahead)[req_state] = None
 
-    def admit(self) -> list[Job]:
+    def admit(self) -> list[RequestState]:
         admitted = []
-        while (queue := self._ahead or self._waiting) and self._seats_taken < self._seats and not self._short_of_room:
-            job = next(iter(queue))
-            if not self._tables.reserve(job, self._tokens_to_hold(job)):
+        while (
+            (queue := self._ahead or self._waiting)
+            and self._batch_slots_taken < self._batch_slots
+            and not self._short_of_room
+        ):
+            req_state = next(iter(queue))
+            if not self._tables.reserve(req_state, self._tokens_to_hold(req_state)):
                 break
-            del queue[job]
-            self._admitted[job] = job.width
-            self._seats_taken += job.width
-            job.move_to(State.RECEIVING if job.phase is Phase.GENERATION else State.RUNNING)
-            admitted.append(job)
+            del queue[req_state]
+            self._admitted[req_state] = req_state.width
+            self._batch_slots_taken += req_state.width
+            req_state.move_to(RequestStatus.RECEIVING if req_state.phase is Phase.GENERATION else RequestStatus.RUNNING)
+            admitted.append(req_state)
         return admitted
 
-    def plan(self) -> list[Chunk]:
+    def plan(self) -> list[ScheduledChunk]:
         """Decodes get their token first, and prefill chunks fill the rest of the budget."""
-        work = [(job, s) for job in self._runnable() for s in self._in_turn(job) if s.computed < len(s.tokens)]
-        del work[self._seats :]
+        work = [
+            (req_state, s)
+            for req_state in self._runnable()
+            for s in self._in_turn(req_state)
+            if s.computed < len(s.tokens)
+        ]
+        del work[self._batch_slots :]
         work.sort(key=lambda pair: _DECODE if len(pair[1].tokens) - pair[1].computed == 1 else pair[0].priority)
         if self._stages > 1:
             work = self._share_of_one_stage(work)
         has_decodes = False
-        chunks: list[Chunk] = []
+        chunks: list[ScheduledChunk] = []
         budget, scored_rows = self._max_num_tokens, SCORED_ROWS
         source_budget = self._max_num_tokens  # an encoder has a pass of its own, which takes each input whole
-        for job, sequence in work:
+        for req_state, sequence in work:
             if not budget:
                 break
             if len(sequence.tokens) - sequence.computed == 1:
                 has_decodes = True
-            elif has_decodes and job.priority is Priority.BORROWED:
+            elif has_decodes and req_state.priority is Priority.BORROWED:
                 budget = min(budget, BORROWED_TOKENS)
-            if not job.has_begun:
-                self._begin(job)
-            start, is_scored = sequence.computed, job.scores_prompt
-            if start < (source := job.request.source_tokens):
+            if not req_state.has_begun:
+                self._begin(req_state)
+            start, is_scored = sequence.computed, req_state.scores_prompt
+            if start < (source := req_state.request.source_tokens):
                 if (source_budget := source_budget - source) < 0:  # and no later input overtakes it
                     continue
                 budget += source
             # While its grammar compiles, a sequence computes all but its last token.
-            last = len(sequence.tokens) - (not job.can_sample)
+            last = len(sequence.tokens) - (not req_state.can_sample)
             end = min(last, start + (min(budget, scored_rows) if is_scored else budget))
             if end > start:
                 self._tables.make_writable(sequence, end)
-                ready = job.sequences if sequence is job.trunk else [sequence]
+                ready = req_state.sequences if sequence is req_state.trunk else [sequence]
                 samplers = [other for other in ready if len(other.tokens) == end]
-                chunks.append(Chunk(job, sequence, start, end, samplers, is_scored))
+                chunks.append(ScheduledChunk(req_state, sequence, start, end, samplers, is_scored))
                 budget -= end - start
                 scored_rows -= (end - start) * is_scored
         self._make_room_for_drafts(chunks, min(budget, scored_rows))
         return chunks
 
-    def plan_ahead(self, running: list[Chunk]) -> list[Chunk]:
+    def plan_ahead(self, running: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """The step after one that is under way. It is empty unless all that can run is in that step, and decoding."""
-        sequences = [s for job in self._admitted if job.state is State.RUNNING for s in job.active]
-        live = [chunk for chunk in running if chunk.job.state is State.RUNNING and chunk.sequence in chunk.job.active]
+        sequences = [
+            s for req_state in self._admitted if req_state.state is RequestStatus.RUNNING for s in req_state.active
+        ]
+        live = [
+            chunk
+            for chunk in running
+            if chunk.req_state.state is RequestStatus.RUNNING and chunk.sequence in chunk.req_state.active
+        ]
         if len(live) < len(sequences) or not all(chunk.is_ahead or chunk.is_decode for chunk in live):
             return []
         chunks = []
         for chunk in live:
-            job, sequence = chunk.job, chunk.sequence
-            if len(sequence.tokens) < job.most_tokens:  # or the step under way draws its last token
-                end = min(job.most_tokens, len(sequence.tokens) + chunk.room + 1)
-                if not self._can_hold(job, sequence, end):
+            req_state, sequence = chunk.req_state, chunk.sequence
+            if len(sequence.tokens) < req_state.most_tokens:  # or the step under way draws its last token
+                end = min(req_state.most_tokens, len(sequence.tokens) + chunk.room + 1)
+                if not self._can_hold(req_state, sequence, end):
                     return []
-                chunks.append(Chunk(job, sequence, end - 1, end, [sequence], is_ahead=True))
+                chunks.append(ScheduledChunk(req_state, sequence, end - 1, end, [sequence], is_ahead=True))
         for chunk in chunks:
             self._tables.make_writable(chunk.sequence, chunk.end)
         self._make_room_for_drafts(chunks, min(self._max_num_tokens - len(chunks), SCORED_ROWS))
         return chunks
 
-    def _in_turn(self, job: Job) -> list[Sequence]:
+    def _in_turn(self, req_state: RequestState) -> list[Sequence]:
         """The last job admitted may have more sequences than there were seats. Its shortest ones go first."""
-        if self._seats_taken <= self._seats:
-            return job.active
-        return sorted(job.active, key=lambda sequence: len(sequence.tokens))
+        if self._batch_slots_taken <= self._batch_slots:
+            return req_state.active
+        return sorted(req_state.active, key=lambda sequence: len(sequence.tokens))
 
-    def _make_room_for_drafts(self, chunks: list[Chunk], rows: int) -> None:
+    def _make_room_for_drafts(self, chunks: list[ScheduledChunk], rows: int) -> None:
         """From what prefills have left of the step. No job is paused for a draft."""
         decodes = [chunk for chunk in chunks if chunk.is_decode] if self._max_draft_tokens else []
         for taken, chunk in enumerate(decodes):
-            room = min(self._max_draft_tokens, -(-rows // (len(decodes) - taken)), chunk.job.most_tokens - chunk.end)
-            if room and self._can_hold(chunk.job, chunk.sequence, chunk.end + room):
+            room = min(
+                self._max_draft_tokens, -(-rows // (len(decodes) - taken)), chunk.req_state.most_tokens - chunk.end
+            )
+            if room and self._can_hold(chunk.req_state, chunk.sequence, chunk.end + room):
                 self._tables.make_writable(chunk.sequence, chunk.end + room)
                 chunk.room, rows = room, rows - room
 
-    def _can_hold(self, job: Job, sequence: Sequence, end: int) -> bool:
+    def _can_hold(self, req_state: RequestState, sequence: Sequence, end: int) -> bool:
         """A sliding window's reservation allows for one step's worth of tokens beyond those computed."""
         if end - sequence.computed > self._max_num_tokens:
             return False
-        longest = max(end, *(len(other.tokens) for other in job.sequences)) if self._overcommits else 0
-        return not longest or job.reservation.grow_to(self._tables.blocks_needed(job, longest))
+        longest = max(end, *(len(other.tokens) for other in req_state.sequences)) if self._overcommits else 0
+        return not longest or req_state.reservation.grow_to(self._tables.blocks_needed(req_state, longest))
 
-    def release_ended(self, job: Job, ended: list[Sequence]) -> None:
+    def release_ended(self, req_state: RequestState, ended: list[Sequence]) -> None:
         """Frees the seats and blocks of choices that have ended, and that no running step writes to."""
-        self._tables.leave_in_cache(job, ended)
+        self._tables.leave_in_cache(req_state, ended)
         for sequence in ended:
-            job.ended.remove(sequence)
+            req_state.ended.remove(sequence)
             if sequence.blocks:  # it has none before it forks from the trunk
-                job.reservation.drop_table(sequence.blocks)
-        held_tokens = max(map(self._tables.tokens_held, [*job.active, *job.ended]))
-        job.reservation.shrink_to(self._tables.blocks_needed(job, max(held_tokens, self._tokens_to_hold(job))))
-        self._seats_taken -= self._admitted[job] - job.width
-        self._admitted[job] = job.width
+                req_state.reservation.drop_table(sequence.blocks)
+        held_tokens = max(map(self._tables.tokens_held, [*req_state.active, *req_state.ended]))
+        req_state.reservation.shrink_to(
+            self._tables.blocks_needed(req_state, max(held_tokens, self._tokens_to_hold(req_state)))
+        )
+        self._batch_slots_taken -= self._admitted[req_state] - req_state.width
+        self._admitted[req_state] = req_state.width
 
-    def start_over(self, job: Job) -> None:
+    def start_over(self, req_state: RequestState) -> None:
         """It goes first in line, to be computed in fresh blocks: a read may still hit the old ones."""
-        self._evict(job)
-        job.start_over()
-        job.phase = Phase.BOTH
-        job.move_to(State.WAITING)
-        self._ahead[job] = None
-        self._ahead.move_to_end(job, last=False)
+        self._evict(req_state)
+        req_state.start_over()
+        req_state.phase = Phase.BOTH
+        req_state.move_to(RequestStatus.WAITING)
+        self._ahead[req_state] = None
+        self._ahead.move_to_end(req_state, last=False)
 
-    def remove(self, job: Job) -> None:
-        if job.state is State.WAITING:
-            del (self._ahead if job in self._ahead else self._waiting)[job]
+    def remove(self, req_state: RequestState) -> None:
+        if req_state.state is RequestStatus.WAITING:
+            del (self._ahead if req_state in self._ahead else self._waiting)[req_state]
         else:
-            self._evict(job)
-        job.move_to(State.DONE)
+            self._evict(req_state)
+        req_state.move_to(RequestStatus.DONE)
 
-    def _share_of_one_stage(self, work: list[tuple[Job, Sequence]]) -> list[tuple[Job, Sequence]]:
+    def _share_of_one_stage(self, work: list[tuple[RequestState, Sequence]]) -> list[tuple[RequestState, Sequence]]:
         """A pipeline runs as many steps at once as it has stages, each of other jobs. They share out the decodes."""
 
-        def decodes(job: Job) -> int:
-            return sum(len(sequence.tokens) - sequence.computed == 1 for sequence in job.active)
+        def decodes(req_state: RequestState) -> int:
+            return sum(len(sequence.tokens) - sequence.computed == 1 for sequence in req_state.active)
 
-        room = -(-sum(decodes(job) for job in self._admitted if job.state is State.RUNNING) // self._stages)
+        room = -(
+            -sum(decodes(req_state) for req_state in self._admitted if req_state.state is RequestStatus.RUNNING)
+            // self._stages
+        )
         kept = set()
-        for job in dict.fromkeys(job for job, _ in work):
-            if room > 0 or not decodes(job):
-                kept.add(job)
-                room -= decodes(job) * job.can_sample
+        for req_state in dict.fromkeys(req_state for req_state, _ in work):
+            if room > 0 or not decodes(req_state):
+                kept.add(req_state)
+                room -= decodes(req_state) * req_state.can_sample
         return [pair for pair in work if pair[0] in kept]
 
-    def _begin(self, job: Job) -> None:
-        self._tables.reuse(job)
-        job.has_begun = True
-        if job.cached_tokens is None and job.is_before_first_token:
-            job.cached_tokens = job.lead.computed
+    def _begin(self, req_state: RequestState) -> None:
+        self._tables.reuse(req_state)
+        req_state.has_begun = True
+        if req_state.cached_tokens is None and req_state.is_before_first_token:
+            req_state.cached_tokens = req_state.lead.computed
 
-    def _runnable(self) -> list[Job]:
+    def _runnable(self) -> list[RequestState]:
         """A job that has outgrown its room pauses the youngest others. With none left, it sits the step out."""
-        running = [job for job in self._admitted if job.state is State.RUNNING and not job.steps]
+        running = [
+            req_state
+            for req_state in self._admitted
+            if req_state.state is RequestStatus.RUNNING and not req_state.steps
+        ]
         if not self._overcommits:
             return running
         self._short_of_room.clear()
         # A context phase is never paused: its blocks may be under a lease, and it is soon over.
-        pausable = [job for job in running if job.phase is not Phase.CONTEXT]
-        while pausable:
-            job = pausable.pop(0)
-            needed = self._tables.blocks_needed(job, self._tokens_to_hold(job))
-            while not job.reservation.grow_to(needed):
-                if not pausable:
-                    self._short_of_room.add(job)
+        preemptible = [req_state for req_state in running if req_state.phase is not Phase.CONTEXT]
+        while preemptible:
+            req_state = preemptible.pop(0)
+            needed = self._tables.blocks_needed(req_state, self._tokens_to_hold(req_state))
+            while not req_state.reservation.grow_to(needed):
+                if not preemptible:
+                    self._short_of_room.add(req_state)
                     break
                 self.pauses += 1
-                self.start_over(pausable.pop())
-        return [job for job in running if job.state is State.RUNNING and job not in self._short_of_room]
+                self.start_over(preemptible.pop())
+        return [
+            req_state
+            for req_state in running
+            if req_state.state is RequestStatus.RUNNING and req_state not in self._short_of_room
+        ]
 
-    def _tokens_to_hold(self, job: Job) -> int:
-        return max(len(sequence.tokens) for sequence in job.sequences) if self._overcommits else job.most_tokens
+    def _tokens_to_hold(self, req_state: RequestState) -> int:
+        return (
+            max(len(sequence.tokens) for sequence in req_state.sequences)
+            if self._overcommits
+            else req_state.most_tokens
+        )
 
-    def _evict(self, job: Job) -> None:
-        self._seats_taken -= self._admitted.pop(job)
-        self._short_of_room.discard(job)
-        self._tables.leave_in_cache(job, [*job.active, *job.ended])
-        job.reservation.release(Holder.JOB)
+    def _evict(self, req_state: RequestState) -> None:
+        self._batch_slots_taken -= self._admitted.pop(req_state)
+        self._short_of_room.discard(req_state)
+        self._tables.leave_in_cache(req_state, [*req_state.active, *req_state.ended])
+        req_state.reservation.release(Holder.JOB)

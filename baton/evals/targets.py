@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from baton.cluster.config import ClusterConfig, GroupConfig, validate
-from baton.cluster.http import http_settings
+from baton.api.http import http_settings
+from baton.config.schema import ClusterConfig, GroupConfig, validate
 from baton.errors import SetupError
 
 AGGREGATED, AS_WRITTEN = "agg", "file"

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from pydantic import Field
 
 from baton.errors import RequestError
-from baton.frontend.intake import Intake, Limits
+from baton.frontend.input_processor import InputProcessor, WorkerLimits
+from baton.frontend.output_processor import OutputProcessor
 from baton.frontend.parameters import Name, Parameters
 from baton.frontend.strict import StrictObject
-from baton.frontend.transcript import Transcript
 from baton.models.bert_config import BertConfig
 from baton.protocol.request import Encoding, Request, Sampling
 from baton.text.reply import ReplyShape
@@ -28,36 +28,44 @@ class InputOptions(StrictObject):
 
 
 def begin_embeddings(
-    intake: Intake, inputs: Sequence[str | list[int]], given: InputOptions, limits: Limits, asked: Encoding
-) -> list[Transcript]:
+    input_processor: InputProcessor,
+    inputs: Sequence[str | list[int]],
+    given: InputOptions,
+    limits: WorkerLimits,
+    asked: Encoding,
+) -> list[OutputProcessor]:
     """The answer to each is the `logits` of its one token."""
-    intake.require("embeddings")
-    config = intake.model
+    input_processor.require("embeddings")
+    config = input_processor.model
     assert isinstance(config, BertConfig) and config.pooling
     if asked.dimensions > (width := config.hidden_size * len(config.pooling.modes)):
         raise RequestError(f"dimensions is {asked.dimensions}, and the model's vectors have {width}", "dimensions")
-    keep, prompt = _tokens_to_keep(intake, given, limits, False), config.pooling.prompt
+    keep, prompt = _tokens_to_keep(input_processor, given, limits, False), config.pooling.prompt
     texts = [prompt + _readable(each, keep, "input") for each in inputs if isinstance(each, str)]
     texts = [text.lower() for text in texts] if config.pooling.lowers_case else texts
-    encoded = intake.tokenizer.encode_inputs(texts, given.add_special_tokens, keep)
+    encoded = input_processor.tokenizer.encode_inputs(texts, given.add_special_tokens, keep)
     tokens = (next(encoded)[0] if isinstance(each, str) else each[:keep] for each in inputs)
-    return _transcripts(intake, ((each, asked) for each in tokens), given, limits, "input")
+    return _output_processors(input_processor, ((each, asked) for each in tokens), given, limits, "input")
 
 
 def begin_scores(
-    intake: Intake, query: str, documents: Sequence[str], given: InputOptions, limits: Limits
-) -> list[Transcript]:
-    intake.require("scores")
-    keep = _tokens_to_keep(intake, given, limits, True)
+    input_processor: InputProcessor, query: str, documents: Sequence[str], given: InputOptions, limits: WorkerLimits
+) -> list[OutputProcessor]:
+    input_processor.require("scores")
+    keep = _tokens_to_keep(input_processor, given, limits, True)
     query = _readable(query, keep, "query")
     texts = [_readable(document, keep, "documents") for document in documents]
-    encoded = intake.tokenizer.encode_inputs(texts, given.add_special_tokens, keep, query)
-    return _transcripts(intake, ((tokens, Encoding(second)) for tokens, second in encoded), given, limits, "documents")
+    encoded = input_processor.tokenizer.encode_inputs(texts, given.add_special_tokens, keep, query)
+    return _output_processors(
+        input_processor, ((tokens, Encoding(second)) for tokens, second in encoded), given, limits, "documents"
+    )
 
 
-def _tokens_to_keep(intake: Intake, given: InputOptions, limits: Limits, is_pair: bool) -> int | None:
+def _tokens_to_keep(
+    input_processor: InputProcessor, given: InputOptions, limits: WorkerLimits, is_pair: bool
+) -> int | None:
     asked, most = given.truncate_prompt_tokens, limits.longest_input
-    least = intake.tokenizer.count_special_tokens(is_pair) * given.add_special_tokens + 1 + is_pair
+    least = input_processor.tokenizer.count_special_tokens(is_pair) * given.add_special_tokens + 1 + is_pair
     if asked is None or asked == -1:
         return most if asked or given.truncate else None
     if not least <= asked <= most:
@@ -71,10 +79,14 @@ def _readable(text: str, keep: int | None, param: str) -> str:
     return text[:MAX_INPUT_CHARS]
 
 
-def _transcripts(
-    intake: Intake, inputs: Iterable[tuple[list[int], Encoding]], given: InputOptions, limits: Limits, param: str
-) -> list[Transcript]:
-    name, ids, transcripts = uuid.uuid4().hex, intake.model.vocab_size, []
+def _output_processors(
+    input_processor: InputProcessor,
+    inputs: Iterable[tuple[list[int], Encoding]],
+    given: InputOptions,
+    limits: WorkerLimits,
+    param: str,
+) -> list[OutputProcessor]:
+    name, ids, output_processors = uuid.uuid4().hex, input_processor.model.vocab_size, []
     label = given.request_id or name
     for index, (tokens, asked) in enumerate(inputs):
         where = f"{param}[{index}]" + " with the query" * (param == "documents")
@@ -87,8 +99,10 @@ def _transcripts(
         request = Request(
             f"{name}-{index}", tokens, _ONE_ANSWER, label=label, source_tokens=len(tokens), encoding=asked
         )
-        transcripts.append(Transcript(request, intake.tokenizer, _NO_PARAMETERS, ReplyShape(), None))
-    return transcripts
+        output_processors.append(
+            OutputProcessor(request, input_processor.tokenizer, _NO_PARAMETERS, ReplyShape(), None)
+        )
+    return output_processors
 
 
 def _too_long(problem: str, param: str) -> RequestError:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from baton.engine.blocks import Holder, Reservation
 from baton.engine.engine import Engine
-from baton.engine.job import Job, Phase, State
+from baton.engine.request_state import Phase, RequestState, RequestStatus
 from baton.errors import printable
+from baton.kv_cache.block_pool import Holder, Reservation
 from baton.protocol.messages import (
     Confirm,
     Confirmed,
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 _RENEWALS_PER_LEASE = 4
 
 
-class Stage(Enum):
+class HandoffStage(Enum):
     PULLING = auto()
     CONFIRMING = auto()
     CONFIRMED = auto()
@@ -36,18 +36,18 @@ class Stage(Enum):
 
 
 _NEXT = {
-    Stage.PULLING: {Stage.CONFIRMING, Stage.GIVEN_UP},
-    Stage.CONFIRMING: {Stage.CONFIRMED, Stage.GIVEN_UP},
-    Stage.CONFIRMED: set(),
-    Stage.GIVEN_UP: set(),
+    HandoffStage.PULLING: {HandoffStage.CONFIRMING, HandoffStage.GIVEN_UP},
+    HandoffStage.CONFIRMING: {HandoffStage.CONFIRMED, HandoffStage.GIVEN_UP},
+    HandoffStage.CONFIRMED: set(),
+    HandoffStage.GIVEN_UP: set(),
 }
 
 
 @dataclass(eq=False)
 class Handoff:
-    job: Job
+    req_state: RequestState
     prompt_stretches: int
-    stage: Stage = Stage.PULLING
+    stage: HandoffStage = HandoffStage.PULLING
     source: Peer | None = None  # from the first offer on
     next_stretch: int = 0  # those before it were cached here, or have been offered
     pulled_blocks: int = 0
@@ -62,13 +62,13 @@ class Handoff:
 
     @property
     def id(self) -> str:
-        return self.job.request.id
+        return self.req_state.request.id
 
     @property
     def is_open(self) -> bool:
         return bool(_NEXT[self.stage])
 
-    def move_to(self, stage: Stage) -> None:
+    def move_to(self, stage: HandoffStage) -> None:
         assert stage in _NEXT[self.stage], f"{self.stage} cannot become {stage}"
         self.stage = stage
 
@@ -97,29 +97,38 @@ class GenerationPhase:
         self._reads: dict[Read, tuple[Handoff, Reservation]] = {}
 
     def start(self, order: Reserve) -> None:
-        job = self._engine.add(order.request, Phase.GENERATION, order.generated, priority=order.priority)
-        self.handoffs[order.request.id] = Handoff(job, self._engine.layout.stretches_for(job.context_tokens))
+        req_state = self._engine.add(order.request, Phase.GENERATION, order.generated, priority=order.priority)
+        self.handoffs[order.request.id] = Handoff(
+            req_state, self._engine.layout.logical_blocks_for(req_state.context_tokens)
+        )
 
-    def on_admitted(self, job: Job) -> int:
+    def on_admitted(self, req_state: RequestState) -> int:
         """Returns how many stretches of the prompt it found in its own cache. The last is never among them."""
-        handoff = self.handoffs[job.request.id]
-        handoff.next_stretch = job.lead.computed // self._engine.layout.tokens_per_block
-        self._engine.expect_pull(job)
+        handoff = self.handoffs[req_state.request.id]
+        handoff.next_stretch = req_state.lead.computed // self._engine.layout.tokens_per_block
+        self._engine.expect_pull(req_state)
         return handoff.next_stretch
 
     def on_offer(self, offer: Offer, source: Peer, now: float) -> None:
         handoff = self.handoffs.get(offer.request_id)
-        if handoff is None or handoff.stage is not Stage.PULLING or handoff.job.state is not State.RECEIVING:
+        if (
+            handoff is None
+            or handoff.stage is not HandoffStage.PULLING
+            or handoff.req_state.state is not RequestStatus.RECEIVING
+        ):
             return
         if handoff.source is None:
             handoff.source, handoff.renew_seconds = source, offer.lease_seconds / _RENEWALS_PER_LEASE
             handoff.renew_at = now + handoff.renew_seconds
-        job = handoff.job
+        req_state = handoff.req_state
         if not offer.first == handoff.next_stretch < offer.end <= handoff.prompt_stretches:
             self._fail(handoff, "an offer went missing")
             return
         handoff.next_stretch = offer.end
-        reservation, targets = job.reservation, self._engine.tables.take_for_pull(job, offer.first, offer.end)
+        reservation, targets = (
+            req_state.reservation,
+            self._engine.tables.take_for_pull(req_state, offer.first, offer.end),
+        )
         if len(targets) != len(offer.blocks):
             self._fail(handoff, f"it offered {len(offer.blocks)} blocks for {len(targets)}")
             return
@@ -131,7 +140,9 @@ class GenerationPhase:
             handoff.first_read_at, handoff.last_read_at = min(handoff.first_read_at, now), now
             handoff.deadline = now + self._timeout_seconds
         layout = self._engine.layout
-        groups = [entry % layout.groups for entry in layout.entries_read(offer.first, offer.end, job.context_tokens)]
+        groups = [
+            entry % layout.groups for entry in layout.entries_read(offer.first, offer.end, req_state.context_tokens)
+        ]
         read = Read(source, offer.blocks, targets, handoff.id, groups)
         handoff.reads.add(read)
         self._reads[read] = handoff, reservation
@@ -151,7 +162,7 @@ class GenerationPhase:
         all_offered = handoff.next_stretch == handoff.prompt_stretches
         handoff.deadline = now + self._timeout_seconds if handoff.reads or all_offered else math.inf
         if all_offered and not handoff.reads:
-            handoff.move_to(Stage.CONFIRMING)
+            handoff.move_to(HandoffStage.CONFIRMING)
             self._send(read.source, Confirm(handoff.id))
 
     def on_lease_reply(self, sender: str, reply: Confirmed | Lapsed) -> None:
@@ -160,15 +171,15 @@ class GenerationPhase:
             return
         if isinstance(reply, Lapsed):
             self._fail(handoff, "its lease lapsed")
-        elif handoff.stage is Stage.CONFIRMING and sender == handoff.source.id:
-            handoff.move_to(Stage.CONFIRMED)
+        elif handoff.stage is HandoffStage.CONFIRMING and sender == handoff.source.id:
+            handoff.move_to(HandoffStage.CONFIRMED)
             self.blocks_received += handoff.pulled_blocks
-            handoff.job.is_cacheable = handoff.source.numerics_id == self._numerics_id
+            handoff.req_state.is_cacheable = handoff.source.numerics_id == self._numerics_id
             self._hand_to_engine(handoff)
 
     def on_first_tokens(self, message: Decode) -> None:
         handoff = self.handoffs.get(message.request_id)
-        if handoff is None or handoff.first_tokens or handoff.job.state is not State.RECEIVING:
+        if handoff is None or handoff.first_tokens or handoff.req_state.state is not RequestStatus.RECEIVING:
             return
         handoff.first_tokens = message
         if handoff.is_open and handoff.next_stretch < handoff.prompt_stretches:
@@ -180,7 +191,7 @@ class GenerationPhase:
         for handoff in [handoff for handoff in self.handoffs.values() if handoff.source and handoff.is_open]:
             if now > handoff.deadline:
                 self._fail(handoff, f"no answer in {self._timeout_seconds:g} s")
-            elif now >= handoff.renew_at and handoff.stage is Stage.PULLING and handoff.source:
+            elif now >= handoff.renew_at and handoff.stage is HandoffStage.PULLING and handoff.source:
                 handoff.renew_at = now + handoff.renew_seconds
                 self._send(handoff.source, Renew(handoff.id))
 
@@ -191,13 +202,13 @@ class GenerationPhase:
 
     def _fail(self, handoff: Handoff, reason: str) -> None:
         _log.warning(
-            "KV transfer for request %s failed (%s)", printable(handoff.job.request.label or handoff.id), reason
+            "KV transfer for request %s failed (%s)", printable(handoff.req_state.request.label or handoff.id), reason
         )
         self._give_up(handoff)
         self._hand_to_engine(handoff)
 
     def _give_up(self, handoff: Handoff) -> None:
-        handoff.move_to(Stage.GIVEN_UP)
+        handoff.move_to(HandoffStage.GIVEN_UP)
         for read in handoff.reads:
             self._transceiver.abandon(read)
         if handoff.source:
@@ -208,7 +219,7 @@ class GenerationPhase:
         if handoff.is_open or not (first := handoff.first_tokens):
             return
         del self.handoffs[handoff.id]
-        has_kv = handoff.stage is Stage.CONFIRMED
+        has_kv = handoff.stage is HandoffStage.CONFIRMED
         self.recomputed_requests += not has_kv
         self.on_handoff(handoff, has_kv)
-        self._engine.take_over(handoff.job, first.generated, first.beam_step, has_kv)
+        self._engine.take_over(handoff.req_state, first.generated, first.beam_step, has_kv)

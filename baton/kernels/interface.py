@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from baton.kernels.activation import Activation
-from baton.kernels.kv_layout import KVLayout
 from baton.kernels.pool_memory import PoolMemory
+from baton.kv_cache.layout import KVLayout
 
 # Raise this with any change to the bits that a kernel returns. The golden hashes in the tests guard it.
 NUMERICS_VERSION = 1
@@ -43,7 +43,7 @@ class VirtualTokens:
 
 
 @dataclass(slots=True)
-class Span:
+class TokenSpan:
     """Consecutive tokens of one sequence: a prefill chunk, the single token of a decode, or a draft to verify."""
 
     tokens: Sequence[int]
@@ -80,7 +80,7 @@ class Rotary:
 
 
 @dataclass(slots=True)
-class Draw:
+class SampleSpec:
     """How to pick one token from one row of logits."""
 
     row: int
@@ -110,7 +110,7 @@ class Penalties:
 
 
 @dataclass(slots=True)
-class Drawn:
+class SampleResult:
     token: int | None  # None where no allowed token has a finite logit
     logprob: float | None
     top_logprobs: list[tuple[int, float]]
@@ -161,7 +161,7 @@ class Ops(Protocol):
 
 
 class Forward(Protocol):
-    def __call__(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
+    def __call__(self, spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
         """Runs a pass. The calling thread does `meanwhile` once the pass has been started."""
 
 
@@ -220,7 +220,7 @@ class Kernels(Protocol):
     def penalize(self, logits: torch.Tensor, by_row: Mapping[int, Penalties]) -> None:
         """Changes a result of `copy_rows` in place."""
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:
         """One token for each draw. Ids from `num_tokens` up are padding, and are never returned."""
 
     def finish(self) -> None:

@@ -11,10 +11,22 @@ import torch
 import torch.nn.functional as F
 
 from baton.kernels.activation import GATES, Activation
-from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Move, Ops, Rotary, Rows, Sees, Span
-from baton.kernels.kv_layout import KVLayout
+from baton.kernels.interface import (
+    DTYPES,
+    Forward,
+    KVCache,
+    Move,
+    Ops,
+    Rotary,
+    Rows,
+    SampleResult,
+    SampleSpec,
+    Sees,
+    TokenSpan,
+)
 from baton.kernels.noise import mix
 from baton.kernels.plain_memory import PlainMemory
+from baton.kv_cache.layout import KVLayout
 
 Weights = tuple[torch.Tensor, torch.Tensor | None]
 _ELEMENTS_AT_ONCE = 1 << 24  # of a matrix, in fp32: a GPU's memory is mostly taken by the pool
@@ -30,7 +42,7 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class ReferenceOps:
-    def __init__(self, spans: Sequence[Span], device: torch.device = PlainMemory.device) -> None:
+    def __init__(self, spans: Sequence[TokenSpan], device: torch.device = PlainMemory.device) -> None:
         self._spans = spans
         self._device = device
 
@@ -130,7 +142,7 @@ class ReferenceOps:
         return torch.split(x, [len(span.tokens) for span in self._spans])
 
 
-def _table(span: Span, layout: KVLayout, layer: int) -> list[int]:
+def _table(span: TokenSpan, layout: KVLayout, layer: int) -> list[int]:
     return list(span.blocks[layout.place_of(layer)[0] :: layout.groups])
 
 
@@ -165,7 +177,7 @@ class ReferenceKernels(PlainMemory):
         pass
 
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
-        def run(spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
+        def run(spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
             if meanwhile:
                 meanwhile()
             self.progress += 1
@@ -176,11 +188,11 @@ class ReferenceKernels(PlainMemory):
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         return logits[list(rows)]
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:
         return [_sample_row(logits[draw.row].cpu().double(), draw, num_tokens) for draw in draws]
 
 
-def _sample_row(logits: torch.Tensor, draw: Draw, num_tokens: int) -> Drawn:
+def _sample_row(logits: torch.Tensor, draw: SampleSpec, num_tokens: int) -> SampleResult:
     def ranked(values: torch.Tensor) -> list[int]:
         order = values[:num_tokens].argsort(descending=True, stable=True)
         return order[values[order].isfinite()].tolist()
@@ -189,7 +201,7 @@ def _sample_row(logits: torch.Tensor, draw: Draw, num_tokens: int) -> Drawn:
     allowed = [i for i in ranked(scores) if draw.allowed is None or draw.allowed[i // 32] >> (i % 32) & 1]
     kept = allowed[: draw.top_k or None] if draw.given is None else [draw.given]
     if not kept:
-        return Drawn(None, None, [])
+        return SampleResult(None, None, [])
     token = kept[0]
     if draw.temperature > 0:
         chances = torch.softmax(scores[kept] / draw.temperature, 0)
@@ -198,7 +210,7 @@ def _sample_row(logits: torch.Tensor, draw: Draw, num_tokens: int) -> Drawn:
         waits = torch.tensor([-math.log1p(-((mix(draw.noise_key, i) >> 12) + 0.5) / 2**52) for i in kept])
         token = kept[int(torch.where(needed, chances / waits, 0).argmax())]
     if draw.logprobs is None:
-        return Drawn(token, None, [])
+        return SampleResult(token, None, [])
     logprobs = torch.log_softmax(logits, 0).tolist()
     listed = allowed if draw.lists_candidates else ranked(logits)
-    return Drawn(token, logprobs[token], [(i, logprobs[i]) for i in listed[: draw.logprobs]])
+    return SampleResult(token, logprobs[token], [(i, logprobs[i]) for i in listed[: draw.logprobs]])

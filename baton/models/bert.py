@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from baton.kernels.interface import KVCache, Matrix, Rows, Span
+from baton.kernels.interface import KVCache, Matrix, Rows, TokenSpan
 from baton.models.bert_config import BertConfig
-from baton.models.loader import Loader
-from baton.models.rotary import placed_rotary
-from baton.models.stream import Stream
+from baton.models.forward_context import ForwardContext
+from baton.models.layers.rotary import placed_rotary
+from baton.models.weights.loader import Loader
 
 Norm = tuple[torch.Tensor, torch.Tensor]  # gain and bias
 
 
 @dataclass(frozen=True)
-class Layer:
+class BertLayer:
     qkv: Matrix
     attention_out: Matrix
     attention_norm: Norm
@@ -43,14 +43,14 @@ class Bert:
                 "", hidden, True, False, **{"classifier" if is_bert else "classifier.out_proj": one}
             )
 
-    def embed(self, spans: Sequence[Span], into: torch.Tensor) -> None:
+    def embed(self, spans: Sequence[TokenSpan], into: torch.Tensor) -> None:
         """Word, then segment, then position: each one IEEE addition, so the bits are the same anywhere."""
         indices = self._place(torch.from_numpy(np.concatenate([self._indices(span) for span in spans], axis=1)))
         rows = into[: indices.shape[1]]
         words, segments, positions = (t.index_select(0, i) for t, i in zip(self._tables, indices, strict=True))
         rows.copy_(words).add_(segments).add_(positions)
 
-    def forward(self, stream: Stream, space: KVCache) -> Rows:
+    def forward(self, stream: ForwardContext, space: KVCache) -> Rows:
         """The kept rows of the last layer, or their scores; before the last stage, the residual stream."""
         config, ops, eps = self.config, stream.ops, self.config.norm_eps
         x = stream.arriving()
@@ -74,7 +74,7 @@ class Bert:
             x = ops.linear(ops.activated_linear(x, self._pooler, "tanh"), self._scorer)
         return stream.section("output", x)
 
-    def _indices(self, span: Span) -> np.ndarray:
+    def _indices(self, span: TokenSpan) -> np.ndarray:
         tokens, positions = np.array(span.tokens, np.int64), np.arange(len(span.tokens))
         segments = (positions >= span.second_segment) * (span.second_segment > 0 and self.config.segments > 1)
         if (padding := self.config.padding_id) is not None:
@@ -86,9 +86,9 @@ def _load_norm(load: Loader, module: str) -> Norm:
     return load.vector(f"{module}.LayerNorm.weight"), load.vector(f"{module}.LayerNorm.bias")
 
 
-def _load_layer(load: Loader, prefix: str) -> Layer:
+def _load_layer(load: Loader, prefix: str) -> BertLayer:
     hidden, heads = load.config.hidden_size, load.queries
-    return Layer(
+    return BertLayer(
         qkv=load.matrix(f"{prefix}.attention.self", hidden, True, query=heads, key=heads, value=heads),
         attention_out=load.matrix(f"{prefix}.attention.output", hidden, True, dense=load.stream),
         attention_norm=_load_norm(load, f"{prefix}.attention.output"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import SetupError
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache.layout import KVLayout
 from baton.models.families import Family
 from baton.models.sentence_files import Pooling, read_input_limit, read_pooling, read_score_squashing
 from baton.models.shape import MAX_LAYERS, ModelConfig, Product, activation_of, dtype_of, positive, whole

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from baton.kernels.interface import KVCache, Matrix, Rows
-from baton.models.loader import Loader
-from baton.models.rotary import placed_rotary
-from baton.models.stream import Stream
+from baton.models.forward_context import ForwardContext
+from baton.models.layers.rotary import placed_rotary
+from baton.models.weights.loader import Loader
 
 
 @dataclass(frozen=True)
-class Layer:
+class DecoderLayer:
     attention_norm: torch.Tensor
     qkv: Matrix
     head_norms: torch.Tensor | None  # a gain for each query head, then each key head
@@ -34,7 +34,7 @@ class Decoder:
         tables = {rope: placed_rotary(load.kernels, rope, config.head_dim, max_positions) for rope in {*ropes.values()}}
         self.rotaries = {index: tables[rope] for index, rope in ropes.items()}
 
-    def forward(self, stream: Stream, cache: KVCache) -> Rows:
+    def forward(self, stream: ForwardContext, cache: KVCache) -> Rows:
         """The logits of this part's vocabulary; before the last stage, the residual stream."""
         config, ops, eps = self.config, stream.ops, self.config.norm_eps
 
@@ -67,7 +67,7 @@ class Decoder:
         return stream.section("output", ops.linear(ops.rms_norm(x, self.final_norm, eps), self.head))
 
 
-def _load_layer(load: Loader, prefix: str) -> Layer:
+def _load_layer(load: Loader, prefix: str) -> DecoderLayer:
     config, family, hidden = load.config, load.config.family, load.config.hidden_size
     attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
 
@@ -77,7 +77,7 @@ def _load_layer(load: Loader, prefix: str) -> Layer:
     def head_norm(name: str, heads: range) -> torch.Tensor:
         return load.gain(f"{attention}.{name}", config.head_dim).expand(len(heads), -1)
 
-    return Layer(
+    return DecoderLayer(
         attention_norm=norm("input"),
         qkv=load.matrix(attention, hidden, config.qkv_bias, q_proj=load.queries, k_proj=load.keys, v_proj=load.keys),
         head_norms=(

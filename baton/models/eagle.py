@@ -10,9 +10,9 @@ import torch
 from baton.errors import SetupError, first_line
 from baton.kernels.interface import DTYPES, Kernels, KVCache, Matrix, Ops, Rotary, Rows
 from baton.models.eagle_config import EagleConfig
-from baton.models.rotary import rotary_tables
-from baton.models.stream import read_rows, write_rows
-from baton.models.weight_files import PICKLED_FILE, open_weights, weight_files
+from baton.models.forward_context import read_rows, write_rows
+from baton.models.layers.rotary import rotary_tables
+from baton.models.weights.files import PICKLED_FILE, open_weights, weight_files
 
 _log = logging.getLogger(__name__)
 _NOT_NEEDED = ("t2d", "rotary_emb.inv_freq")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.files import read_json_object
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache.layout import KVLayout
 from baton.models.config import ModelConfig, parse_model_config
 
 _LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"

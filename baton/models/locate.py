@@ -11,7 +11,7 @@ from baton.files import read_json_object
 from baton.models.bert_config import ENCODERS
 from baton.models.config import read_model_config
 from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
-from baton.models.weight_files import INDEX_FILE, PICKLED_FILE, weight_files
+from baton.models.weights.files import INDEX_FILE, PICKLED_FILE, weight_files
 
 _TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES]

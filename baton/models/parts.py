@@ -8,14 +8,14 @@ import itertools
 from dataclasses import dataclass, replace
 
 from baton.errors import SetupError
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache.layout import KVLayout
 from baton.models.config import ModelConfig
 
 _VECTOR = 16  # columns are dealt in these, where there are enough
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelShard:
     """What one rank holds."""
 
     layers: range
@@ -43,7 +43,7 @@ class Part:
         return config.tied_embeddings and (len(self.layers), len(self.heads)) == (config.layers, config.heads)
 
 
-def divide(config: ModelConfig, tensor: int = 1, pipeline: int = 1) -> list[Part]:
+def divide(config: ModelConfig, tensor: int = 1, pipeline: int = 1) -> list[ModelShard]:
     """In the order of the ranks: the first stage's, then the second's."""
     if pipeline > config.layers:
         raise SetupError(f"pipeline_parallel_size is {pipeline}, and the model has only {config.layers} layers")
@@ -54,7 +54,7 @@ def divide(config: ModelConfig, tensor: int = 1, pipeline: int = 1) -> list[Part
         raise SetupError(f"tensor_parallel_size is {tensor}, and one of the model's matrices has {min(widths)} rows")
     columns = [_shares(range(width), tensor, _VECTOR if width >= _VECTOR * tensor else 1) for width in widths]
     return [
-        Part(layers, *heads, *own)
+        ModelShard(layers, *heads, *own)
         for layers in _shares(range(config.layers), pipeline)
         for heads, *own in zip(_heads(config, tensor), *columns, strict=True)
     ]

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from baton.errors import SetupError
 from baton.kernels.activation import Activation
-from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
+from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.models.families import Family
-from baton.models.weight_files import stored_dtype
+from baton.models.weights.files import stored_dtype
 
 MAX_HEAD_DIM = 256
 MAX_LAYERS = 4096

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 
 from baton.kernels.interface import KVCache, Matrix, Rows, Sees
-from baton.models.loader import Loader
-from baton.models.rotary import placed_rotary
-from baton.models.stream import Stream
+from baton.models.forward_context import ForwardContext
+from baton.models.layers.rotary import placed_rotary
 from baton.models.t5_config import T5Config
+from baton.models.weights.loader import Loader
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class DecoderLayer:
+class T5DecoderLayer:
     attention: Branch
     cross: Branch  # `into` makes the queries
     cross_kv: Matrix
@@ -49,7 +49,7 @@ class T5:
             self._final_norm *= 1 / math.sqrt(config.hidden_size)
         self._rotary = placed_rotary(load.kernels, None, config.head_dim, max_positions)
 
-    def encode(self, stream: Stream, cache: KVCache) -> Rows:
+    def encode(self, stream: ForwardContext, cache: KVCache) -> Rows:
         """Its own attention works in the first layer's part of the source's blocks, which is filled last."""
         ops, slot = stream.ops, self.part.layers[0]
         x = stream.section("encoder.embedding", stream.embed(self.embedding))
@@ -64,7 +64,7 @@ class T5:
             )
         return stream.section("encoder.output", x)
 
-    def forward(self, stream: Stream, cache: KVCache) -> Rows:
+    def forward(self, stream: ForwardContext, cache: KVCache) -> Rows:
         """The logits of this part's vocabulary; before the last stage, the residual stream."""
         config, ops, eps = self.config, stream.ops, self.config.norm_eps
         x = stream.section("embedding", stream.embed(self.embedding)) if 0 in self.part.layers else stream.arriving()
@@ -83,14 +83,14 @@ class T5:
         return stream.section("output", ops.linear(ops.rms_norm(x, self._final_norm, eps), self._head))
 
     def _attend(
-        self, stream: Stream, name: str, x: Rows, branch: Branch, cache: KVCache, slot: int, sees: Sees
+        self, stream: ForwardContext, name: str, x: Rows, branch: Branch, cache: KVCache, slot: int, sees: Sees
     ) -> Rows:
         ops, bias = stream.ops, self._encoder_bias if sees == "source" else self._decoder_bias
         qkv = stream.named(f"{name}.qkv", ops.linear(ops.rms_norm(x, branch.norm, self.config.norm_eps), branch.into))
         attended = ops.attend(ops.rope_and_store(qkv, self._rotary, cache, slot), cache, slot, 1.0, sees, bias)
         return stream.project(stream.all_heads(stream.named(f"{name}.attention", attended)), branch.out, onto=x)
 
-    def _widen(self, stream: Stream, name: str, x: Rows, branch: Branch) -> Rows:
+    def _widen(self, stream: ForwardContext, name: str, x: Rows, branch: Branch) -> Rows:
         normed = stream.ops.rms_norm(x, branch.norm, self.config.norm_eps)
         activated = stream.named(
             f"{name}.mlp", stream.ops.activated_linear(normed, branch.into, self.config.activation)
@@ -113,9 +113,9 @@ class T5:
             load.matrix(module, config.intermediate_size, False, wo=load.stream),
         )
 
-    def _decoder_layer(self, block: str) -> DecoderLayer:
+    def _decoder_layer(self, block: str) -> T5DecoderLayer:
         load, cross = self._load, f"{block}.layer.1"
-        return DecoderLayer(
+        return T5DecoderLayer(
             self._attention(f"{block}.layer.0"),
             self._attention(cross, "EncDecAttention", "q"),
             load.matrix(f"{cross}.EncDecAttention", self.config.hidden_size, False, k=load.keys, v=load.keys),

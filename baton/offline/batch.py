@@ -18,9 +18,9 @@ from baton.offline.chat_formats import CHAT_FORMATS
 from baton.offline.local_model import LocalModel
 from baton.offline.output_files import OutputFile, Outputs
 from baton.offline.params import SamplingParams
-from baton.offline.prompt_files import Entry
-from baton.offline.report import Line, describe_generations, describe_totals
-from baton.offline.run import Run
+from baton.offline.prompt_files import PromptLine
+from baton.offline.report import ReportLine, describe_generations, describe_totals
+from baton.offline.request import OfflineRequest
 
 FIRST_SEED = 42
 _WAKE_SECONDS = 0.1  # to notice an interrupt
@@ -48,7 +48,7 @@ class _Running:
     written: int = 0  # pieces
 
 
-def run_batch(entries: list[Entry], outputs: Outputs, options: BatchOptions) -> int:
+def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions) -> int:
     """Returns the exit code."""
     torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
     settings = dict(options.settings)
@@ -78,19 +78,19 @@ class _Batch:
     """A prompt is submitted when there is a place for it, so that its time to first token holds no queueing."""
 
     def __init__(self, local: LocalModel, outputs: Outputs, options: BatchOptions, total: int) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[ReportLine] = []
         self.interrupt = 0  # the signal's number
         self._model = local
         self._outputs = outputs
         self._options = options
-        self._running: dict[Run, _Running] = {}
-        self._updates: queue.Queue[Run] = queue.Queue()
-        self._wraps_text = options.chat != "0" and local.intake.template.exists
+        self._running: dict[OfflineRequest, _Running] = {}
+        self._updates: queue.Queue[OfflineRequest] = queue.Queue()
+        self._wraps_text = options.chat != "0" and local.input_processor.template.exists
         for note in local.notes:
             _say(f"baton: {note}")
         if options.chat != "0" and not self._wraps_text:
             _say("baton: the model has no chat template, so prompts are continued as raw text")
-        local.intake.sampling_defaults.prefer_greedy()
+        local.input_processor.sampling_defaults.prefer_greedy()
         self._format_stops = self._stops()
         self._tokens = 0
         interval = 0.1 if sys.stderr.isatty() else 10  # a log needs few lines
@@ -109,7 +109,7 @@ class _Batch:
                 afterwards.callback(signal.signal, number, signal.signal(number, on_signal))
             yield
 
-    def run_round(self, waiting: deque[tuple[int, Entry]]) -> None:
+    def run_round(self, waiting: deque[tuple[int, PromptLine]]) -> None:
         while self._running or (waiting and not self.interrupt):
             if self.interrupt:
                 self._model.driver.cancel(list(self._running))
@@ -122,7 +122,7 @@ class _Batch:
     def _stops(self) -> dict[str, Any]:
         """A marker that the tokenizer has no token for can still be met as text."""
         markers = CHAT_FORMATS[self._options.chat].stops if self._options.chat in CHAT_FORMATS else ()
-        tokens = {marker: self._model.intake.tokenizer.id_of(marker) for marker in markers}
+        tokens = {marker: self._model.input_processor.tokenizer.id_of(marker) for marker in markers}
         if markers and tokens[markers[0]] is None:
             _say(f"baton: the tokenizer has no {markers[0]}; is --chat {self._options.chat} this model's format?")
         return {
@@ -130,20 +130,20 @@ class _Batch:
             "stop": [marker for marker, token in tokens.items() if token is None],
         }
 
-    def _params(self, number: int, entry: Entry) -> SamplingParams:
+    def _params(self, number: int, entry: PromptLine) -> SamplingParams:
         """A line's own parameters win over the flags. With no seed from either, each generation has its own."""
         if entry.problem:
             raise RequestError(entry.problem)
         params = SamplingParams(**{"seed": FIRST_SEED + number, **self._options.sampling, **entry.parameters})
         return params.model_copy(update={key: [*getattr(params, key), *own] for key, own in self._format_stops.items()})
 
-    def _start(self, starting: list[tuple[int, Entry]]) -> None:
+    def _start(self, starting: list[tuple[int, PromptLine]]) -> None:
         work, states = [], []
         for number, entry in starting:
             try:
                 params = self._params(number, entry)
             except RequestError as error:
-                self.lines.append(Line(number, None, entry.place, "failure", str(error)))
+                self.lines.append(ReportLine(number, None, entry.place, "failure", str(error)))
                 continue
             wraps = self._wraps_text and isinstance(entry.prompt, str) and entry.prompt
             work.append(([{"role": "user", "content": entry.prompt}] if wraps else entry.prompt, params))
@@ -151,7 +151,7 @@ class _Batch:
         runs = self._model.submit(work, self._updates, self._options.max_new_tokens)
         self._running.update(zip(runs, states, strict=True))
 
-    def _write(self, run: Run) -> None:
+    def _write(self, run: OfflineRequest) -> None:
         if (state := self._running.get(run)) is None:
             return
         has_ended = run.has_ended.is_set()
@@ -163,12 +163,12 @@ class _Batch:
         if has_ended:
             result = run.result()
             # The limit ends free text as it was asked to, but leaves a format unfinished.
-            endings = ("stop",) if run.transcript and run.transcript.request.grammar else ("stop", "length")
+            endings = ("stop",) if run.output_processor and run.output_processor.request.grammar else ("stop", "length")
             if not result.error and result.outputs[0].finish_reason in endings:
                 state.file.finish()
             else:
                 state.file.flush()
-            self.lines.append(Line.of(state.number, state.file.path, state.place, result, state.file.problem))
+            self.lines.append(ReportLine.of(state.number, state.file.path, state.place, result, state.file.problem))
             del self._running[run]
         elif state.file.problem:
             self._model.driver.cancel([run])

@@ -10,10 +10,10 @@ from pydantic import ValidationError
 
 from baton.errors import RequestError
 from baton.frontend.encoding import InputOptions, begin_embeddings, begin_scores
+from baton.frontend.output_processor import OutputProcessor
 from baton.frontend.strict import as_request_error
-from baton.frontend.transcript import Transcript
 from baton.offline.loaded import Loaded
-from baton.offline.run import Run
+from baton.offline.request import OfflineRequest
 from baton.protocol.request import Encoding
 
 Inputs = str | Iterable[int] | Iterable[str | Iterable[int]]  # one text or list of token ids, or many
@@ -32,11 +32,11 @@ class Encoder(Loaded):
         if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
             raise RequestError(f"dimensions must be a whole number from 1 up, not {dimensions!r}", "dimensions")
         vectors = self._encode(inputs, Encoding(dimensions=dimensions or 0), options)
-        return torch.stack(vectors) if vectors else torch.empty(0, dimensions or self._opened().intake.width)
+        return torch.stack(vectors) if vectors else torch.empty(0, dimensions or self._opened().input_processor.width)
 
     def hidden_states(self, inputs: Inputs, **options: Any) -> list[torch.Tensor]:
         """For each input, the last layer's [tokens, width]."""
-        width = self._opened().intake.width
+        width = self._opened().input_processor.width
         return [rows.view(-1, width) for rows in self._encode(inputs, Encoding(is_raw=True), options)]
 
     def score(self, query: str, documents: str | Iterable[str], **options: Any) -> list[float]:
@@ -46,17 +46,19 @@ class Encoder(Loaded):
         if not all(isinstance(text, str) for text in [query, *listed]):
             raise RequestError("the query and each document must be text", "documents")
         local = self._opened()
-        transcripts = begin_scores(local.intake, query, listed, _checked(options), local.limits)
-        return [score.item() for score in self._answers(transcripts)]
+        output_processors = begin_scores(local.input_processor, query, listed, _checked(options), local.limits)
+        return [score.item() for score in self._answers(output_processors)]
 
     def _encode(self, inputs: Inputs, asked: Encoding, options: dict[str, Any]) -> list[torch.Tensor]:
         local = self._opened()
-        return self._answers(begin_embeddings(local.intake, _listed(inputs), _checked(options), local.limits, asked))
+        return self._answers(
+            begin_embeddings(local.input_processor, _listed(inputs), _checked(options), local.limits, asked)
+        )
 
-    def _answers(self, transcripts: list[Transcript]) -> list[torch.Tensor]:
-        driver, runs = self._opened().driver, [Run(1, None) for _ in transcripts]
-        for run, transcript in zip(runs, transcripts, strict=True):
-            run.transcript = transcript
+    def _answers(self, output_processors: list[OutputProcessor]) -> list[torch.Tensor]:
+        driver, runs = self._opened().driver, [OfflineRequest(1, None) for _ in output_processors]
+        for run, output_processor in zip(runs, output_processors, strict=True):
+            run.output_processor = output_processor
         driver.submit(runs)
         try:
             for run in runs:

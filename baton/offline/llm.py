@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from baton.errors import RequestError
-from baton.frontend.intake import Prompt
+from baton.frontend.input_processor import Prompt
 from baton.offline.loaded import Loaded
 from baton.offline.params import SamplingParams
+from baton.offline.request import OfflineRequest
 from baton.offline.results import Output, Result
-from baton.offline.run import Run
 
 
 class LLM(Loaded):
@@ -42,20 +42,20 @@ class LLM(Loaded):
         finally:
             local.driver.cancel(runs)
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "Stream":
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "OutputStream":
         """Starts one prompt, and returns at once."""
-        updates: queue.Queue[Run] = queue.Queue()
+        updates: queue.Queue[OfflineRequest] = queue.Queue()
         (run,) = self._opened().submit([(prompt, _checked(params or SamplingParams()))], updates)
-        return Stream(self, run, updates)
+        return OutputStream(self, run, updates)
 
 
-class Stream:
+class OutputStream:
     """Yields an `Output` for each token, and raises `RequestError` if the request fails.
 
     Leaving its `with` block, or dropping the last reference to it, cancels it.
     """
 
-    def __init__(self, llm: LLM, run: Run, updates: queue.Queue[Run]) -> None:
+    def __init__(self, llm: LLM, run: OfflineRequest, updates: queue.Queue[OfflineRequest]) -> None:
         self._llm = llm  # stays loaded for as long as this is read
         self._run = run
         self._updates = updates
@@ -69,9 +69,9 @@ class Stream:
         run = self._run
         while self._cancel.alive:
             has_ended = run.has_ended.is_set()
-            if self._read < len(run.pieces) and run.transcript:
+            if self._read < len(run.pieces) and run.output_processor:
                 self._read += 1
-                return Output.of(run.pieces[self._read - 1], run.transcript.request.params.logprobs is not None)
+                return Output.of(run.pieces[self._read - 1], run.output_processor.request.params.logprobs is not None)
             if has_ended:
                 if run.error:
                     raise run.error

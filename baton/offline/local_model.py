@@ -7,16 +7,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from baton.cluster.config import ClusterConfig, ServingConfig, validate
-from baton.cluster.plan import plan_and_fetch
-from baton.engine.processors import Processor, for_one_request
+from baton.config.plan import plan_and_fetch
+from baton.config.schema import ClusterConfig, ServingConfig, validate
+from baton.engine.processors import LogitsProcessor, for_one_request
 from baton.errors import RequestError, SetupError
-from baton.frontend.intake import COMPLETION_MAX_TOKENS, Extras, Limits, Prompt
+from baton.frontend.input_processor import COMPLETION_MAX_TOKENS, Extras, Prompt, WorkerLimits
 from baton.frontend.messages import ChatMessage
 from baton.frontend.strict import as_request_error
-from baton.offline.driver import Driver
+from baton.offline.engine_thread import EngineThread
 from baton.offline.params import SamplingParams
-from baton.offline.run import Run
+from baton.offline.request import OfflineRequest
 from baton.protocol.request import PromptTable
 
 
@@ -28,32 +28,34 @@ class LocalModel:
         config = validate(
             ClusterConfig, {**keys, "model": model, "context_servers": {"num_instances": 0}}, source, set()
         )
-        plan, self.intake = plan_and_fetch(config, no_effect)
+        plan, self.input_processor = plan_and_fetch(config, no_effect)
         if is_encoder != (plan.model.kind == "encoder"):
             fitting = "baton.LLM" if is_encoder else "baton.Encoder or `baton serve`"
             raise SetupError(f"{model!r} gives {plan.model.product}; use {fitting}")
         worker = plan.launched[0].settings
         self.notes = [note.removeprefix(f"{worker.name}: ") for note in plan.notes]
-        self.driver = Driver(worker.engine, worker.threads, self.intake.tokenizer, worker.hang_timeout_seconds)
+        self.driver = EngineThread(
+            worker.engine, worker.threads, self.input_processor.tokenizer, worker.hang_timeout_seconds
+        )
         own = worker.engine
-        self.limits = Limits(
+        self.limits = WorkerLimits(
             self.driver.engine.longest_request, own.num_blocks, own.tokens_per_block, own.max_num_tokens
         )
 
     def submit(
         self,
         work: list[tuple[Any, SamplingParams]],
-        listener: queue.Queue[Run] | None = None,
+        listener: queue.Queue[OfflineRequest] | None = None,
         default_max_tokens: int = COMPLETION_MAX_TOKENS,
-    ) -> list[Run]:
+    ) -> list[OfflineRequest]:
         """A prompt that is refused gets a run that has ended, with its error."""
         runs = []
         tables: dict[int, PromptTable | None] = {}  # prompts that share their parameters share one copy
         for prompt, params in work:
-            runs.append(run := Run(params.n, listener))
+            runs.append(run := OfflineRequest(params.n, listener))
             try:
                 if id(params) not in tables:
-                    tables[id(params)] = params.prompt_table(self.intake.width)
+                    tables[id(params)] = params.prompt_table(self.input_processor.width)
                 run.processors = for_one_request(map(self._processor, params.logits_processors))
                 sampling = {
                     "logprobs": params.logprobs,
@@ -61,16 +63,16 @@ class LocalModel:
                     "generation_logits": params.return_generation_logits,
                 }
                 extras = Extras(default_max_tokens, tables[id(params)], sampling=sampling)
-                run.transcript = self.intake.begin(_as_prompt(prompt), params, self.limits, extras)
+                run.output_processor = self.input_processor.begin(_as_prompt(prompt), params, self.limits, extras)
             except RequestError as error:
                 run.end(error)
         self.driver.submit([run for run in runs if not run.has_ended.is_set()])
         return runs
 
-    def _processor(self, given: Any) -> Processor:
+    def _processor(self, given: Any) -> LogitsProcessor:
         if isinstance(given, str):
             return self.driver.runner.processors_named((given.lower(),))[0]
-        return Processor(getattr(given, "__name__", type(given).__name__), given)
+        return LogitsProcessor(getattr(given, "__name__", type(given).__name__), given)
 
 
 def _as_prompt(given: Any) -> Prompt:

@@ -10,7 +10,7 @@ from typing import Any
 from baton.errors import SetupError, first_line
 from baton.files import read_stream, read_text
 from baton.frontend.parameters import GUIDED_KEYS, Parameters
-from baton.rows import Row, field_namer, is_table, parse_json, read_csv
+from baton.rows import DataRow, field_namer, is_table, parse_json, read_csv
 
 MAX_INPUT_BYTES = 1 << 30
 _PROMPT_KEYS = ("prompt", "messages", "text", "turns")
@@ -28,7 +28,7 @@ _name_of = field_namer(_KEYS)
 
 
 @dataclass(frozen=True)
-class Entry:
+class PromptLine:
     """A prompt with its own parameters, or why its line is not one."""
 
     place: str
@@ -38,7 +38,7 @@ class Entry:
     unread_keys: tuple[str, ...] = ()
 
 
-def read_prompts(name: str) -> list[Entry]:
+def read_prompts(name: str) -> list[PromptLine]:
     """`-` is standard input. Blank lines are skipped."""
     if is_table(Path(name)):
         return list(map(_from_cells, read_csv(Path(name), ["prompt", "text", "messages"], _KEYS)))
@@ -61,10 +61,10 @@ def read_prompts(name: str) -> list[Entry]:
     is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or (
         suffix != ".txt" and 2 * sum(looks_like_json) > len(looks_like_json)
     )
-    return [_parse(place, line) if is_jsonl else Entry(place, line) for place, line in lines]
+    return [_parse(place, line) if is_jsonl else PromptLine(place, line) for place, line in lines]
 
 
-def _from_cells(row: Row) -> Entry:
+def _from_cells(row: DataRow) -> PromptLine:
     """An empty cell is an absent key, and a list or an object is written as JSON."""
     fields: dict[str, Any] = {}
     for key, cell in row.fields.items():
@@ -81,26 +81,28 @@ def _from_cells(row: Row) -> Entry:
     return _entry(row.place, fields if fields.keys() & _PROMPT_KEYS else {"prompt": ""})
 
 
-def _parse(place: str, line: str) -> Entry:
+def _parse(place: str, line: str) -> PromptLine:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
-        return Entry(place, problem=f"not valid JSON: {getattr(error, 'msg', first_line(error))}")
+        return PromptLine(place, problem=f"not valid JSON: {getattr(error, 'msg', first_line(error))}")
     return _entry(place, value)
 
 
-def _entry(place: str, value: Any) -> Entry:
+def _entry(place: str, value: Any) -> PromptLine:
     if not isinstance(value, dict):
-        return Entry(place, value)
+        return PromptLine(place, value)
     fields = {_name_of(key): given for key, given in value.items() if given is not None}
     key = next((key for key in _PROMPT_KEYS if key in fields), None)
     if key is None:
-        return Entry(place, problem=f"it has none of the keys {', '.join(_PROMPT_KEYS)}")
+        return PromptLine(place, problem=f"it has none of the keys {', '.join(_PROMPT_KEYS)}")
     if refused := sorted(name for name in fields.keys() & _REFUSED if fields[name]):
-        return Entry(place, problem=f"{refused[0]} is not supported here; a server takes it")
+        return PromptLine(place, problem=f"{refused[0]} is not supported here; a server takes it")
     if fields.get("n", 1) not in (1, "1"):
-        return Entry(place, problem="n must be 1, since a prompt has one file; --prompt_rounds repeats the prompts")
+        return PromptLine(
+            place, problem="n must be 1, since a prompt has one file; --prompt_rounds repeats the prompts"
+        )
     parameters = {_ALIASES.get(name, name): fields[name] for name in fields if name in _PARAMETERS}
     unread = tuple(name for name in fields if name != key and name not in _PARAMETERS and name not in _REFUSED)
     is_turns = key == "turns" and isinstance(fields[key], list) and fields[key]
-    return Entry(place, fields[key][0] if is_turns else fields[key], None, parameters, unread)
+    return PromptLine(place, fields[key][0] if is_turns else fields[key], None, parameters, unread)

@@ -10,7 +10,7 @@ _ENDINGS = {"stop": "stop", "length": "limit", "cancelled": "cancel", "error": "
 
 
 @dataclass(frozen=True)
-class Line:
+class ReportLine:
     """One generation, without its text."""
 
     number: int
@@ -25,11 +25,11 @@ class Line:
     seconds: float = 0.0
 
     @staticmethod
-    def of(number: int, path: Path | None, place: str, result: Result, problem: str | None) -> "Line":
+    def of(number: int, path: Path | None, place: str, result: Result, problem: str | None) -> "ReportLine":
         (output,) = result.outputs
         ending = "failure" if problem else _ENDINGS[output.finish_reason]
         counts = len(result.prompt_token_ids), result.cached_tokens, len(output.token_ids)
-        return Line(
+        return ReportLine(
             number, path, place, ending, problem or result.error, *counts, result.first_token_seconds, result.seconds
         )
 
@@ -44,7 +44,7 @@ class Line:
         ]
 
 
-def describe_generations(lines: list[Line]) -> str:
+def describe_generations(lines: list[ReportLine]) -> str:
     rows = [["n", "prompt", "cached", "generated", "first token", "tokens/s", "finished by"]]
     rows += [line.cells() for line in lines]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -52,7 +52,7 @@ def describe_generations(lines: list[Line]) -> str:
     return "\n".join("  ".join([*map(str.rjust, row, widths), file]) for row, file in zip(rows, files, strict=True))
 
 
-def describe_totals(lines: list[Line], not_started: int, engine: Engine, seconds: float) -> str:
+def describe_totals(lines: list[ReportLine], not_started: int, engine: Engine, seconds: float) -> str:
     endings = [line.ending for line in lines]
     counts = [
         f"{endings.count(ending)} by {ending}" for ending in dict.fromkeys(_ENDINGS.values()) if ending in endings

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from baton.frontend.transcript import Piece
+from baton.frontend.output_processor import Piece
 
 Ending = Literal["stop", "length", "cancelled", "error"]
 

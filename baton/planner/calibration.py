@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from baton.cluster.config import ClusterConfig, validate
-from baton.cluster.gpus import assign_gpus
-from baton.cluster.plan import DEFAULT_MAX_BATCH_SIZE, plan_only
+from baton.config.gpus import assign_gpus
+from baton.config.plan import DEFAULT_MAX_BATCH_SIZE, plan_only
+from baton.config.schema import ClusterConfig, validate
 from baton.errors import SetupError
 from baton.evals.launch import reach
 from baton.evals.load.driver import play
@@ -23,8 +23,8 @@ from baton.evals.output import CLUSTER_LOG, progress, table
 from baton.evals.targets import Target, split_target
 from baton.host import this_host
 from baton.planner.costs import VERSION, Costs, Hardware
+from baton.planner.deployment import GROUPS, Settings, lasting_name, normalized, refuse_pipelines, without
 from baton.planner.probes import LONG_CHUNKS, MOST_OUTPUT_TOKENS, Probed, Prober
-from baton.planner.site import GROUPS, Settings, lasting_name, normalized, refuse_pipelines, without
 
 _LEAST_CHUNK_TOKENS = 16
 # They would hold the probes back, send them another way, or mix them into the operator's records.
@@ -57,9 +57,9 @@ class Calibration:
         self._chunk_tokens = min(self._engine.max_num_tokens, (longest - MOST_OUTPUT_TOKENS) // LONG_CHUNKS)
         if self._chunk_tokens < _LEAST_CHUNK_TOKENS:
             raise SetupError(f"the model has only {longest} positions, which is too few to measure attention")
-        self._seats = max(keys.max_batch_size or 0, DEFAULT_MAX_BATCH_SIZE)
+        self._batch_slots = max(keys.max_batch_size or 0, DEFAULT_MAX_BATCH_SIZE)
         settings["context_servers"] |= {"max_num_tokens": self._chunk_tokens}
-        settings["generation_servers"] |= {"max_batch_size": self._seats}
+        settings["generation_servers"] |= {"max_batch_size": self._batch_slots}
         self._target: Target = replace(split_target("file", settings), name="1x1")
         (gpu, *_), *_ = assign_gpus([keys])[0]
         if gpu:
@@ -91,7 +91,7 @@ class Calibration:
             layout = self._model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
             token_bytes = layout.groups * layout.block_bytes / layout.tokens_per_block
             prober = Prober(
-                probe, self._model, self._chunk_tokens, self._seats, token_bytes, has_neighbour, spare_cores
+                probe, self._model, self._chunk_tokens, self._batch_slots, token_bytes, has_neighbour, spare_cores
             )
             with progress("Step costs", prober.probes(rounds), "probe") as bar:
                 prober.on_probe = bar.update

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import yaml
 
-from baton.cluster.config import ClusterConfig, validate
+from baton.config.schema import ClusterConfig, validate
 from baton.errors import printable
+from baton.planner.deployment import GROUPS, ClusterLayout, Settings, without
 from baton.planner.needs import Needs
-from baton.planner.report import Report, in_words
-from baton.planner.site import GROUPS, Layout, Settings, without
+from baton.planner.report import PlanReport, in_words
 
 CLUSTER_FILE = "cluster.yaml"
 _SECRETS = {"api_key", "admin_key", "otlp_config"}
 
 
-def cluster_settings(layout: Layout, needs: Needs) -> Settings:
+def cluster_settings(layout: ClusterLayout, needs: Needs) -> Settings:
     """Only Ray starts workers on several machines, or several routers."""
     settings, routers = copy.deepcopy(layout.settings), needs.routers
     for role, group in GROUPS.items():
@@ -48,7 +48,7 @@ def _fitting_autoscaling(settings: Settings) -> Settings:
     return keys.model_dump(exclude_unset=True, exclude=unfit)
 
 
-def write_cluster_file(path: Path, report: Report) -> None:
+def write_cluster_file(path: Path, report: PlanReport) -> None:
     assert report.needs
     choice, settings = report.choice, cluster_settings(report.choice.layout, report.needs)
     comments = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from baton.cluster.config import ClusterConfig, validate
+from baton.config.schema import ClusterConfig, validate
 from baton.errors import SetupError
 from baton.evals.output import progress, write_json
 from baton.host import Host
@@ -15,19 +15,19 @@ from baton.planner import report as reports
 from baton.planner import roofline
 from baton.planner.cluster_file import CLUSTER_FILE, write_cluster_file
 from baton.planner.costs import Costs
-from baton.planner.needs import needs_of
-from baton.planner.predictions import MOST_LOAD, Demand, Predictor
-from baton.planner.report import Report
-from baton.planner.site import (
+from baton.planner.deployment import (
     GROUPS,
+    Deployment,
     Settings,
-    Site,
     lasting_name,
     normalized,
     outline,
     usual_workers_per_machine,
 )
-from baton.planner.sizing import Choice, Sizer, preferred
+from baton.planner.needs import needs_of
+from baton.planner.predictions import MOST_LOAD, LoadDemand, Predictor
+from baton.planner.report import PlanReport
+from baton.planner.sizing import LayoutChoice, Sizer, preferred
 
 FILES = reports.PLAN_FILE, reports.PLOT_FILE, CLUSTER_FILE
 
@@ -36,7 +36,7 @@ FILES = reports.PLAN_FILE, reports.PLOT_FILE, CLUSTER_FILE
 class Question:
     """With `splits`, those are compared. With `workers`, their layouts. Otherwise it is how many the rate takes."""
 
-    demand: Demand
+    demand: LoadDemand
     rate: float | None = None
     workers: int | None = None
     splits: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ class Question:
     precision: float = 0.05
 
 
-def open_site(file_settings: Settings, source: Costs | str, workers_per_machine: int | None = None) -> Site:
+def open_site(file_settings: Settings, source: Costs | str, workers_per_machine: int | None = None) -> Deployment:
     """`source` is measured costs, or the name of a GPU. It fetches no weights."""
     settings = normalized(file_settings)
     if not settings.get("model"):
@@ -66,10 +66,10 @@ def open_site(file_settings: Settings, source: Costs | str, workers_per_machine:
         raise SetupError(f"the step costs are for {source.model}, and {name} has another config; measure it too")
     elif source.kv_dtype != source.dtype:
         settings["kv_cache_config"] = {"dtype": source.kv_dtype} | (settings.get("kv_cache_config") or {})
-    return Site(source, model, folder, settings, workers_per_machine or usual_workers_per_machine(source))
+    return Deployment(source, model, folder, settings, workers_per_machine or usual_workers_per_machine(source))
 
 
-def answer(site: Site, question: Question) -> Report:
+def answer(site: Deployment, question: Question) -> PlanReport:
     predictor, rate = Predictor(site, question.demand, question.precision), question.rate
     named = [site.split(name) for name in question.splits]
     predictor.visits_for(named[0] if named else site.layout(0, 1))  # what is wrong with them shows before the bar
@@ -87,7 +87,7 @@ def answer(site: Site, question: Question) -> Report:
         if named:
             options = [predictor.goodput(layout) for layout in named]
             best = preferred(options, rate or 0, question.precision)
-            choice = Choice(best.layout, best.goodput, best)
+            choice = LayoutChoice(best.layout, best.goodput, best)
         else:
             sizer = Sizer(predictor, question.most_simulated)
             choice = sizer.for_workers(question.workers, rate or 0) if question.workers else sizer.for_rate(rate or 0)
@@ -97,18 +97,18 @@ def answer(site: Site, question: Question) -> Report:
             share = rate * choice.simulated.goodput / choice.goodput
             at_rate = [(layout, predictor.at_rate(layout, share)) for layout in named or [choice.simulated.layout]]
     needs = needs_of(site, choice, min(rate or choice.goodput, choice.goodput)) if choice.goodput else None
-    report = Report(site, question.demand.limits, rate, options, choice, at_rate, needs, [])
+    report = PlanReport(site, question.demand.limits, rate, options, choice, at_rate, needs, [])
     return replace(report, notes=list(_notes(report)))
 
 
-def write_files(folder: Path, report: Report) -> None:
+def write_files(folder: Path, report: PlanReport) -> None:
     write_json(folder / reports.PLAN_FILE, reports.as_data(report))
     if report.needs:
         write_cluster_file(folder / CLUSTER_FILE, report)
     reports.plot(folder / reports.PLOT_FILE, report)
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: PlanReport) -> Iterator[str]:
     site, needs, simulated = report.site, report.needs, report.choice.simulated
     if not (needs and simulated.best):
         return

@@ -4,9 +4,9 @@ import math
 
 from msgspec import Struct
 
-from baton.cluster.launch_keys import MAX_ROUTERS
-from baton.planner.site import Site
-from baton.planner.sizing import Choice
+from baton.config.launch_keys import MAX_ROUTERS
+from baton.planner.deployment import Deployment
+from baton.planner.sizing import LayoutChoice
 from baton.router.settings import Role
 
 _MOST_ROUTER_LOAD, _MOST_EVENT_LOAD = 0.7, 0.5  # of its one core
@@ -28,7 +28,7 @@ class Needs(Struct):
     busiest_link_bytes_per_second: float
 
 
-def needs_of(site: Site, choice: Choice, rate: float) -> Needs:
+def needs_of(site: Deployment, choice: LayoutChoice, rate: float) -> Needs:
     """In proportion to the simulated layout's requests."""
     layout, prediction = choice.layout, choice.simulated.best
     assert prediction

@@ -9,12 +9,12 @@ from functools import cache
 from baton.errors import SetupError
 from baton.evals.load import workloads
 from baton.evals.load.goodput import may_miss
-from baton.evals.load.metrics import Limits, Trial, summarize
+from baton.evals.load.metrics import SLO, Trial, summarize
 from baton.evals.load.stream import Timing
-from baton.evals.load.workloads import Visit, Workload
+from baton.evals.load.workloads import UserSession, Workload
 from baton.planner.costs import keys_seen
+from baton.planner.deployment import ClusterLayout, Deployment
 from baton.planner.simulation import Simulation, Traffic, block_factor_for
-from baton.planner.site import Layout, Site
 from baton.router.settings import Role
 
 FEWEST_REQUESTS, MOST_REQUESTS = 200, 20_000  # of a trial whose length was not given
@@ -24,9 +24,9 @@ _FIRST_STRIDE, _WIDEST_SEARCH = 1.2, 1000
 
 
 @dataclass(frozen=True)
-class Demand:
-    visits: Callable[[int], tuple[Visit, ...]]  # up to that many requests, with their pattern of arrivals
-    limits: Limits
+class LoadDemand:
+    visits: Callable[[int], tuple[UserSession, ...]]  # up to that many requests, with their pattern of arrivals
+    limits: SLO
     think_seconds: float = 0.0
     requests: int | None = None  # in a trial
     must_last: bool = True  # a rate passes only if it could be kept up; without that, it passes as in `baton bench`
@@ -45,7 +45,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Option:
-    layout: Layout
+    layout: ClusterLayout
     best: Prediction | None  # at the highest rate that passed
     failed: Prediction | None  # at the lowest that did not
 
@@ -56,8 +56,8 @@ class Option:
 
 @dataclass
 class Predictor:
-    site: Site
-    demand: Demand
+    site: Deployment
+    demand: LoadDemand
     precision: float = 0.05
     on_trial: Callable[[str, int], object] = lambda name, requests: None
     on_request: Callable[[], object] = lambda: None
@@ -66,7 +66,7 @@ class Predictor:
     def __post_init__(self) -> None:
         self._visits = cache(self.demand.visits)
 
-    def at_rate(self, layout: Layout, rate: float, stops_when_lost: bool = False) -> Prediction:
+    def at_rate(self, layout: ClusterLayout, rate: float, stops_when_lost: bool = False) -> Prediction:
         demand = self.demand
         workload = Workload(workloads.at_rate(self.visits_for(layout), rate), think_seconds=demand.think_seconds)
         allowed = may_miss(workload.requests)
@@ -88,7 +88,7 @@ class Predictor:
         passes = allowed >= 0 and (load <= MOST_LOAD or not demand.must_last)
         return Prediction(rate, trial, traffic, seconds, load, fullest, passes)
 
-    def goodput(self, layout: Layout) -> Option:
+    def goodput(self, layout: ClusterLayout) -> Option:
         """From a guess, with ever longer strides until one rate has passed and one has failed. Then it bisects."""
         guess = self.rough_capacity(layout)
         rate, stride = guess * self._corrections.get(layout.is_split, 0.8), _FIRST_STRIDE
@@ -110,7 +110,7 @@ class Predictor:
             )
         return Option(layout, best, failed)
 
-    def visits_for(self, layout: Layout) -> tuple[Visit, ...]:
+    def visits_for(self, layout: ClusterLayout) -> tuple[UserSession, ...]:
         """Layouts of as many workers get the same."""
         requests = self.demand.requests
         if not requests:
@@ -122,13 +122,13 @@ class Predictor:
         _refuse_long_requests(self.site, layout, visits)
         return visits
 
-    def rough_capacity(self, layout: Layout) -> float:
+    def rough_capacity(self, layout: ClusterLayout) -> float:
         prefill, decode, _ = self.seconds_a_request(layout)
         if not layout.is_split:
             return layout.workers / (prefill + decode)
         return min(layout.counts[Role.CONTEXT] / prefill, layout.counts[Role.GENERATION] / max(decode, 1e-9))
 
-    def seconds_a_request(self, layout: Layout) -> tuple[float, float, int]:
+    def seconds_a_request(self, layout: ClusterLayout) -> tuple[float, float, int]:
         """Of a busy worker, for a prefill and for the decodes, and its streams then. Only a search's first guess."""
         steps, model, generation = self.site.costs.steps, self.site.model, layout.engines[Role.GENERATION]
         chunk = layout.engines.get(Role.CONTEXT, generation).max_num_tokens
@@ -150,7 +150,7 @@ class Predictor:
         return prefill / len(calls), decode / len(calls), streams
 
 
-def _fullest(layout: Layout, traffic: Traffic, seconds: float) -> tuple[float, str]:
+def _fullest(layout: ClusterLayout, traffic: Traffic, seconds: float) -> tuple[float, str]:
     loads = []
     for role, count in layout.counts.items():
         if count:
@@ -160,7 +160,7 @@ def _fullest(layout: Layout, traffic: Traffic, seconds: float) -> tuple[float, s
     return max(loads)
 
 
-def _refuse_long_requests(site: Site, layout: Layout, visits: tuple[Visit, ...]) -> None:
+def _refuse_long_requests(site: Deployment, layout: ClusterLayout, visits: tuple[UserSession, ...]) -> None:
     longest = max(call.prompt_tokens + call.output_tokens for visit in visits for call in visit.calls)
     engine = layout.engines[Role.GENERATION]
     if longest > (limit := engine.longest_request(site.model.kv_layout(engine.tokens_per_block, engine.kv_dtype))):

@@ -13,7 +13,7 @@ import numpy as np
 
 from baton.errors import SetupError
 from baton.evals.load.stream import Timing
-from baton.evals.load.workloads import Call, Visit, Workload
+from baton.evals.load.workloads import Call, UserSession, Workload
 from baton.models.config import ModelConfig
 from baton.planner.costs import Crowding, Curve, Steps, Work, keys_seen
 
@@ -51,7 +51,7 @@ class Prober:
     play: Play
     model: ModelConfig
     chunk_tokens: int  # the context worker's max_num_tokens
-    seats: int
+    batch_slots: int
     token_bytes: float  # of KV
     has_neighbour: bool
     spare_cores: int  # that are idle while both clusters step
@@ -62,12 +62,14 @@ class Prober:
     _output_tokens: dict[tuple[str, int], int] = field(default_factory=dict)
 
     def probes(self, rounds: int) -> int:
-        each = len(_doublings(self.chunk_tokens)) + len(_doublings(self.seats)) + 2 + 2 * self.has_neighbour
+        each = len(_doublings(self.chunk_tokens)) + len(_doublings(self.batch_slots)) + 2 + 2 * self.has_neighbour
         return _LONG_PROMPTS + rounds * each
 
     async def measure(self, rounds: int) -> Fitted:
-        long = [self._new(LONG_CHUNKS * self.chunk_tokens) for _ in range(min(_LONG_PROMPTS, self.seats))]
-        await self._run([self._new(self.chunk_tokens), *(self._new(1) for _ in range(self.seats - 1))], 4)  # warms up
+        long = [self._new(LONG_CHUNKS * self.chunk_tokens) for _ in range(min(_LONG_PROMPTS, self.batch_slots))]
+        await self._run(
+            [self._new(self.chunk_tokens), *(self._new(1) for _ in range(self.batch_slots - 1))], 4
+        )  # warms up
         for round_number in range(rounds):
             for rows in _doublings(self.chunk_tokens):
                 await self._prefill("prefill", rows, repeats=5 if rows == 1 else 3 if rows <= 32 else 1)
@@ -75,7 +77,7 @@ class Prober:
             for prompt in long[round_number::rounds]:
                 await self._hand_over("long", prompt)
             await self._hand_over("short", self._new(_SHORT_TOKENS))
-            for rows in _doublings(self.seats):
+            for rows in _doublings(self.batch_slots):
                 await self._decode("decode", [self._new(_SHORT_TOKENS) for _ in range(rows)])
             if self.has_neighbour:
                 await self._prefill("crowded prefill", self.chunk_tokens, is_crowded=True)
@@ -91,7 +93,7 @@ class Prober:
     async def _run(
         self, prompts: list[tuple[str, int]], output_tokens: int, in_turn: bool = False, is_crowded: bool = False
     ) -> list[Timing]:
-        visits = tuple(Visit((Call((prompt,), output_tokens),)) for prompt in prompts)
+        visits = tuple(UserSession((Call((prompt,), output_tokens),)) for prompt in prompts)
         probed = await self.play(Workload(visits, 1 if in_turn else len(visits)), is_crowded)
         if failure := next((timing.failure for timing in probed.timings if timing.failure), None):
             raise SetupError(f"a request failed while the step costs were measured ({failure})")
@@ -151,7 +153,7 @@ class Prober:
         key_seconds = max(0.0, self._median("keys", long_prompts) / max(1.0, more_keys))
         decode = {
             rows: self._median("decode", rows) - key_seconds * keys("decode", rows, _SHORT_TOKENS)
-            for rows in _doublings(self.seats)
+            for rows in _doublings(self.batch_slots)
         }
         # A prompt of one token takes one decode's step. The rest of its time is every request's.
         request_seconds = max(0.0, self._median("prefill", 1) - decode[1])

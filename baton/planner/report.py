@@ -11,13 +11,13 @@ import msgspec
 from baton import __version__
 from baton.errors import printable
 from baton.evals.load.goodput import GOOD_PERCENT
-from baton.evals.load.metrics import Group, Limits
+from baton.evals.load.metrics import SLO, GroupStats
 from baton.evals.load.workloads import REQUESTS
 from baton.evals.output import figure, table
+from baton.planner.deployment import ClusterLayout, Deployment
 from baton.planner.needs import Needs
 from baton.planner.predictions import Option, Prediction
-from baton.planner.site import Layout, Site
-from baton.planner.sizing import Choice
+from baton.planner.sizing import LayoutChoice
 from baton.router.settings import Role
 
 VERSION = 1
@@ -25,13 +25,13 @@ PLAN_FILE, PLOT_FILE = "plan.json", "plan.png"
 
 
 @dataclass(frozen=True)
-class Report:
-    site: Site
-    limits: Limits
+class PlanReport:
+    site: Deployment
+    limits: SLO
     rate: float | None  # that was asked for
     options: list[Option]
-    choice: Choice
-    at_rate: list[tuple[Layout, Prediction]]  # at that rate, or at a smaller layout's share of it
+    choice: LayoutChoice
+    at_rate: list[tuple[ClusterLayout, Prediction]]  # at that rate, or at a smaller layout's share of it
     needs: Needs | None  # None if nothing meets the limits
     notes: list[str]
 
@@ -44,7 +44,7 @@ class Report:
         return f"{self.site.costs.model}. Step costs: {self.site.costs.origin}"
 
 
-def describe(report: Report) -> str:
+def describe(report: PlanReport) -> str:
     limits, latencies = report.limits, ["TTFT p50", "p99", "ITL p50", "p99", "cached", "load", "nearest limit"]
     rows = [["layout", "workers", "goodput", "a worker", *latencies]]
     for option in report.options:
@@ -70,7 +70,7 @@ def describe(report: Report) -> str:
     return "\n\n".join(parts)
 
 
-def in_words(layout: Layout) -> str:
+def in_words(layout: ClusterLayout) -> str:
     context, generation = layout.counts[Role.CONTEXT], layout.counts[Role.GENERATION]
     if not context:
         return f"{generation:,} aggregated worker{'s' * (generation > 1)}"
@@ -80,7 +80,7 @@ def in_words(layout: Layout) -> str:
     return f"{context:,} context and {generation:,} generation worker{'s' * (generation > 1)} ({ratio_text})"
 
 
-def _verdict(report: Report) -> Iterator[str]:
+def _verdict(report: PlanReport) -> Iterator[str]:
     choice, simulated = report.choice, report.choice.simulated
     if not choice.goodput:
         assert simulated.failed
@@ -110,7 +110,7 @@ def _verdict(report: Report) -> Iterator[str]:
         yield f"That is short of {report.rate:.4g} requests/s. Without --workers or --splits, the plan finds how many."
 
 
-def _needs(needs: Needs, layout: Layout) -> Iterator[str]:
+def _needs(needs: Needs, layout: ClusterLayout) -> Iterator[str]:
     yield f"At {needs.rate:.4g} requests/s, as one cluster on {needs.machines:,} machine(s):"
     yield f"  Router CPU    about {needs.router_cores:,.2f} cores for requests and tokens"
     yield (
@@ -136,7 +136,7 @@ def _needs(needs: Needs, layout: Layout) -> Iterator[str]:
         yield f"That takes {needs.routers} routers."
 
 
-def _group(prediction: Prediction) -> Group:
+def _group(prediction: Prediction) -> GroupStats:
     return prediction.trial.groups[REQUESTS]
 
 
@@ -153,7 +153,7 @@ def _cells(prediction: Prediction | None) -> list[str]:
     ]
 
 
-def plot(path: Path, report: Report) -> None:
+def plot(path: Path, report: PlanReport) -> None:
     options, limits = report.options, report.limits
     places, names = range(len(options)), [printable(option.layout.name) for option in options]
     colors = ["C2" if o is report.choice.simulated and o.best else "C0" if o.layout.is_split else "C7" for o in options]
@@ -182,8 +182,8 @@ def plot(path: Path, report: Report) -> None:
             axes.set_xlim(left=0)
 
 
-def as_data(report: Report) -> dict[str, Any]:
-    def layout(layout: Layout) -> dict[str, Any]:
+def as_data(report: PlanReport) -> dict[str, Any]:
+    def layout(layout: ClusterLayout) -> dict[str, Any]:
         return {"name": layout.name, **{str(role): count for role, count in layout.counts.items()}}
 
     def prediction(each: Prediction | None) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from baton.errors import SetupError, did_you_mean
-from baton.kernels.kv_layout import DTYPE_BYTES
+from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.config import ModelConfig
 from baton.planner.costs import VERSION, Costs, Hardware, Steps, Work
 

@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from baton.engine.settings import EngineSettings
 from baton.errors import Overloaded
 from baton.evals.client import RequestFailed
 from baton.evals.load.driver import Played
 from baton.evals.load.prompts import Prompts
 from baton.evals.load.stream import Timing
-from baton.evals.load.workloads import REQUESTS, Call, Visit, Workload
+from baton.evals.load.workloads import REQUESTS, Call, UserSession, Workload
 from baton.planner.costs import Work
+from baton.planner.deployment import ClusterLayout, Deployment
 from baton.planner.machine import Clock, Machine
-from baton.planner.site import Layout, Site
-from baton.planner.worker import MESSAGE_SECONDS, VOCABULARY, Usage, Worker
+from baton.planner.worker import MESSAGE_SECONDS, VOCABULARY, SimulatedWorker, Usage
 from baton.protocol import messages as m
-from baton.protocol.request import Failure, PromptNews, Request, Sampling, Token
+from baton.protocol.request import Failure, PromptOutput, Request, Sampling, Token
 from baton.router import admission
-from baton.router.candidate import Candidate
-from baton.router.roster import Roster, Session
+from baton.router.registry import Session, WorkerRegistry
 from baton.router.settings import Role
+from baton.router.worker_state import WorkerState
+from baton.runner.settings import EngineSettings
 
 _ROUTER = "router"
 _IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05  # the fleet's
@@ -42,13 +42,13 @@ class Traffic:
 class Simulation:
     """The router takes CPU from its machine and has no queue: a plan gives a cluster as many routers as it needs."""
 
-    def __init__(self, site: Site, layout: Layout, block_factor: int = 1) -> None:
+    def __init__(self, site: Deployment, layout: ClusterLayout, block_factor: int = 1) -> None:
         """With a `block_factor`, that many blocks count as one, which makes long prompts quick to simulate."""
         self.traffic = Traffic()
         self._site, self._layout, self._block_factor = site, layout, block_factor
-        self._clock, self._roster = Clock(), Roster(layout.router)
+        self._clock, self._registry = Clock(), WorkerRegistry(layout.router)
         self._machines = [Machine(self._clock, site.costs) for _ in range(0, layout.workers, site.workers_per_machine)]
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, SimulatedWorker] = {}
         self._requests, self._is_ticking = 0, False
         costs = site.costs
         self._works = [costs.router, costs.client] if site.has_client else [costs.router]
@@ -73,11 +73,11 @@ class Simulation:
         self.traffic.recomputes = sum(worker.core.generation.recomputed_requests for worker in self._workers.values())
         return replace(client.played, end=self._clock.now)
 
-    def submit(self, call: Call, prompts: Prompts, deliver: Callable[[Token | PromptNews | Failure], None]) -> None:
+    def submit(self, call: Call, prompts: Prompts, deliver: Callable[[Token | PromptOutput | Failure], None]) -> None:
         self._requests += 1
         request = Request(str(self._requests), prompts.tokens(call), Sampling(call.output_tokens, ignore_eos=True))
         self._charge(lambda work: work.request + work.prompt_token * len(request.prompt))
-        lifecycle, settings, now = self._roster.lifecycle, self._layout.router, self._clock.now
+        lifecycle, settings, now = self._registry.lifecycle, self._layout.router, self._clock.now
         try:
             admission.check_length(lifecycle, settings, 1, now)
             admission.check_wait(lifecycle, settings, request, now)
@@ -95,7 +95,7 @@ class Simulation:
     def _join(self, role: Role, engine: EngineSettings) -> None:
         clock, number = self._clock, len(self._workers)
         machine, usage = self._machines[number % len(self._machines)], self.traffic.usage[role]
-        worker = Worker(
+        worker = SimulatedWorker(
             str(number), self._site, engine, self._layout.lease_seconds, clock, machine, self._workers, usage
         )
         self._workers[worker.id] = worker
@@ -110,17 +110,17 @@ class Simulation:
         def on_end() -> None:
             raise AssertionError("a simulation loses no worker")
 
-        candidate = Candidate(m.Peer(worker.id, "", 0, b""), frozenset([role]), worker.welcome)
+        candidate = WorkerState(m.Peer(worker.id, "", 0, b""), frozenset([role]), worker.welcome)
         session = Session(f"{role}-{number}", candidate, send, on_end)
         worker.receive(_ROUTER, m.Hello(_ROUTER), reply)
-        self._roster.begin(session, clock.now)
+        self._registry.begin(session, clock.now)
 
     def _receive(self, session: Session, message: m.Message) -> None:
         if isinstance(message, m.Report):
             self.traffic.cache_events += 2 * self._block_factor * sum(message.cache.values())
             if tokens := len(message.tokens):
                 self._charge(lambda work: work.report + work.token * tokens)
-        self._roster.on_message(session, message, self._clock.now)
+        self._registry.on_message(session, message, self._clock.now)
 
     def _charge(self, seconds: Callable[[Work], float]) -> None:
         self.traffic.router_seconds += seconds(self._works[0])
@@ -128,11 +128,11 @@ class Simulation:
 
     def _tick(self) -> None:
         """It stops while there are no requests, so that quiet hours cost nothing."""
-        clock, lifecycle = self._clock, self._roster.lifecycle
-        self._roster.tick(clock.now)
+        clock, lifecycle = self._clock, self._registry.lifecycle
+        self._registry.tick(clock.now)
         for worker in self._workers.values():
             clock.after(MESSAGE_SECONDS, worker.tick)  # after its ping, which ends any such silence
-        self._is_ticking = bool(lifecycle.flights or lifecycle.waiting)
+        self._is_ticking = bool(lifecycle.routed_requests or lifecycle.waiting)
         if self._is_ticking:
             is_busy = lifecycle.waiting or self._layout.router.lend_idle_workers
             seconds = _BUSY_TICK_SECONDS if is_busy else _IDLE_TICK_SECONDS
@@ -147,7 +147,7 @@ class _Client:
         self._cluster, self._clock, self._prompts, self._goes_on = cluster, clock, prompts, goes_on
         self._think_seconds = workload.think_seconds
         at_once = workload.concurrency or len(workload.visits)
-        self._queue: Iterator[Visit] = iter(workload.visits[at_once:])
+        self._queue: Iterator[UserSession] = iter(workload.visits[at_once:])
         for visit in workload.visits[:at_once]:
             self._call(visit.calls, 0 if workload.concurrency else visit.at_seconds)
 
@@ -157,12 +157,12 @@ class _Client:
         seconds = after_seconds + cluster.seconds_to_arrive(calls[0])
         self._clock.after(seconds, cluster.submit, calls[0], self._prompts, deliver)
 
-    def _on_outcome(self, timing: Timing, later: tuple[Call, ...], outcome: Token | PromptNews | Failure) -> None:
+    def _on_outcome(self, timing: Timing, later: tuple[Call, ...], outcome: Token | PromptOutput | Failure) -> None:
         if isinstance(outcome, Token):
             timing.arrivals.append(self._clock.now)
             if outcome.finish_reason:
                 self._end(timing, later)
-        elif isinstance(outcome, PromptNews):
+        elif isinstance(outcome, PromptOutput):
             timing.cached_tokens = outcome.cached_tokens
         else:
             timing.failure = RequestFailed(f"HTTP {outcome.status}", outcome.message)
@@ -184,7 +184,7 @@ class _Client:
                 self._call(visit.calls, 0)
 
 
-def block_factor_for(layout: Layout, visits: tuple[Visit, ...]) -> int:
+def block_factor_for(layout: ClusterLayout, visits: tuple[UserSession, ...]) -> int:
     """The largest that leaves a prompt of the mean length some dozens of blocks, and room for the longest request."""
     calls, factor = [call for visit in visits for call in visit.calls], 1
     engine = min(layout.engines.values(), key=lambda engine: engine.num_blocks)

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-from baton.cluster.config import MAX_INSTANCES
+from baton.config.schema import MAX_INSTANCES
 from baton.errors import SetupError
+from baton.planner.deployment import ClusterLayout
 from baton.planner.predictions import Option, Predictor
-from baton.planner.site import Layout
 from baton.router.settings import Role
 
 
 @dataclass(frozen=True)
-class Choice:
-    layout: Layout
+class LayoutChoice:
+    layout: ClusterLayout
     goodput: float
     simulated: Option  # the layout itself, or a smaller one of its ratio
 
@@ -23,7 +23,7 @@ class Sizer:
     most_simulated: int  # workers. A larger cluster counts as several of that size
     options: dict[tuple[int, int], Option] = field(default_factory=dict)  # by context and generation workers
 
-    def for_workers(self, workers: int, rate: float = 0.0) -> Choice:
+    def for_workers(self, workers: int, rate: float = 0.0) -> LayoutChoice:
         option = self._best_of(min(workers, self.most_simulated), rate)
         share = option.layout.counts[Role.CONTEXT] / option.layout.workers
         contexts = [math.floor(workers * share), math.ceil(workers * share)]
@@ -31,7 +31,7 @@ class Sizer:
             contexts.reverse()
         return max((self._scaled(option, each, workers - each) for each in contexts), key=lambda each: each.goodput)
 
-    def for_rate(self, rate: float) -> Choice:
+    def for_rate(self, rate: float) -> LayoutChoice:
         """Goodput is about in proportion to the workers, so each count's result points to the next to try."""
         most, too_few, enough = self.most_simulated, 0, None
         wanted = rate / self.predictor.rough_capacity(self.predictor.site.layout(0, 1))
@@ -45,7 +45,7 @@ class Sizer:
             # With no goodput at all, a split may yet help, or enough workers for requests that arrive together.
             wanted = workers * rate / option.goodput if option.goodput else 2 * workers
         if enough or not option.goodput:
-            return Choice((option := enough or option).layout, option.goodput, option)
+            return LayoutChoice((option := enough or option).layout, option.goodput, option)
         counts = [math.ceil(count * rate / option.goodput) for count in option.layout.counts.values()]
         if max(counts) > MAX_INSTANCES:
             raise SetupError(
@@ -73,11 +73,11 @@ class Sizer:
             self.options[context, generation] = self.predictor.goodput(self.predictor.site.layout(context, generation))
         return self.options[context, generation]
 
-    def _scaled(self, option: Option, context: int, generation: int) -> Choice:
+    def _scaled(self, option: Option, context: int, generation: int) -> LayoutChoice:
         pairs = zip((context, generation), option.layout.counts.values(), strict=True)
         times = min(count / simulated for count, simulated in pairs if simulated)
         layout = self.predictor.site.layout(context, generation) if generation else option.layout
-        return Choice(layout, times * option.goodput, option)
+        return LayoutChoice(layout, times * option.goodput, option)
 
 
 def preferred(options: list[Option], rate: float, precision: float) -> Option:

@@ -8,16 +8,16 @@ from functools import partial
 from typing import Any
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.engine.chunk import Chunk
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
-from baton.engine.settings import EngineSettings
 from baton.gen_worker.phase import GenerationPhase
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache.layout import KVLayout
 from baton.planner.costs import keys_seen
+from baton.planner.deployment import Deployment
 from baton.planner.machine import Clock, Machine
-from baton.planner.site import Site
 from baton.protocol import messages as m
-from baton.protocol.request import GrammarSpec, Outcome, PromptNews, Token
+from baton.protocol.request import GrammarSpec, Outcome, PromptOutput, Token
+from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read
 from baton.worker.core import WorkerCore
 
@@ -52,22 +52,22 @@ class _Model:
     def processors_named(self, names: tuple[str, ...]) -> list[Any]:
         return []
 
-    def outcomes_of(self, chunk: Chunk) -> list[Outcome]:
+    def outcomes_of(self, chunk: ScheduledChunk) -> list[Outcome]:
         if not chunk.samplers:
             return []
-        request, sequence = chunk.job.request, chunk.sequence
+        request, sequence = chunk.req_state.request, chunk.sequence
         index = len(sequence.seen) - len(request.prompt)
         sequence.seen.append(0)
         sequence.has_ended = index + 1 == request.params.max_tokens
         token = Token(request.id, index, 0, "length" if sequence.has_ended else None)
-        return [token] if index else [PromptNews(request.id, chunk.job.cached_tokens or 0, chunk.start), token]
+        return [token] if index else [PromptOutput(request.id, chunk.req_state.cached_tokens or 0, chunk.start), token]
 
 
 def _no_grammars(spec: GrammarSpec) -> Future[Any]:
     raise AssertionError("a workload has no grammars")
 
 
-class Worker:
+class SimulatedWorker:
     """Also its own transceiver."""
 
     name, description = "simulated", b""
@@ -75,19 +75,19 @@ class Worker:
     def __init__(
         self,
         worker_id: str,
-        site: Site,
+        site: Deployment,
         settings: EngineSettings,
         lease_seconds: float,
         clock: Clock,
         machine: Machine,
-        peers: dict[str, "Worker"],
+        peers: dict[str, "SimulatedWorker"],
         usage: Usage,
     ) -> None:
         self.id, self._site, self._settings, self._usage = worker_id, site, settings, usage
         self._clock, self._machine, self._peers = clock, machine, peers
         self._model = _Model(site.model.kv_layout(settings.tokens_per_block, settings.kv_dtype))
-        self._seats = min(settings.max_batch_size, settings.max_num_tokens)
-        self._steps: deque[list[Chunk]] = deque()
+        self._batch_slots = min(settings.max_batch_size, settings.max_num_tokens)
+        self._steps: deque[list[ScheduledChunk]] = deque()
         self._link_free_at = 0.0
         engine = Engine(settings, self._model, _no_grammars)
         self.welcome = m.Welcome(
@@ -103,7 +103,7 @@ class Worker:
             max_seq_len=engine.longest_request,
             pool_blocks=settings.num_blocks,
             max_num_tokens=settings.max_num_tokens,
-            max_batch_size=self._seats,
+            max_batch_size=self._batch_slots,
             reuses_blocks=settings.reuses_blocks,
         )
         generation = GenerationPhase(engine, self, lambda peer, message: self._send(peer.id, message), lease_seconds)
@@ -166,7 +166,7 @@ class Worker:
         pool = self.core.engine.pool
         fullness, limit = max(
             ((prompt_rows + decodes) / self._settings.max_num_tokens, _CHUNK),
-            (len(chunks) / self._seats, _SEATS),
+            (len(chunks) / self._batch_slots, _SEATS),
             (pool.reserved / pool.total, _POOL),
         )
         seconds, weights_seconds = steps.seconds(prompt_rows, decodes, pairs, keys), steps.decode[0][1]

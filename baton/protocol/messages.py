@@ -7,7 +7,7 @@ nothing. A worker's id names one incarnation, so a restarted worker inherits no 
 from msgspec import Struct, field
 
 from baton.protocol.histogram import Histogram
-from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptNews, Request, Token
+from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptOutput, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
 PROTOCOL_VERSION = 5
@@ -259,7 +259,7 @@ class Report(Message):
     reserved: list[tuple[str, int]] = field(default_factory=list)  # each request, with `Prefill.held`
     offers: list[Offer] = field(default_factory=list)
     under_way: list[str] = field(default_factory=list)  # it has sampled for them, and needs no other worker
-    prompts: list[PromptNews] = field(default_factory=list)
+    prompts: list[PromptOutput] = field(default_factory=list)
     beam_steps: list[BeamStep] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
@@ -294,7 +294,7 @@ class Lapsed(Message):
 # The ZMQ transceiver's own link.
 
 
-class Box(Struct, frozen=True):
+class ByteRegion(Struct, frozen=True):
     """The same stretch of bytes in some consecutive layers of a block."""
 
     block_bytes: int
@@ -311,7 +311,7 @@ class ReadBlocks(Message):
     lease: str
     first_block: int
     count: int
-    box: Box | None = None  # of each block; None is all of it
+    box: ByteRegion | None = None  # of each block; None is all of it
 
 
 class BlockData(Message):

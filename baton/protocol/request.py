@@ -103,7 +103,7 @@ class Token:
 
 
 @dataclass(slots=True)
-class PromptNews:
+class PromptOutput:
     """What a prefill chunk has to tell. A prompt that is computed again tells it again."""
 
     request_id: str
@@ -130,4 +130,4 @@ class Failure:
     status: int  # HTTP
 
 
-Outcome = Token | PromptNews | BeamStep | Failure
+Outcome = Token | PromptOutput | BeamStep | Failure

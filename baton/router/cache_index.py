@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from baton.router.candidate import Candidate
+    from baton.router.worker_state import WorkerState
 
 _SHARDS = 251  # one dict of millions of keys would stall the router whenever it grew
 
@@ -22,7 +22,7 @@ class CacheIndex:
         self._free_slots: list[int] = []  # a heap
         self._departed: list[tuple[int, Iterable[bytes], Iterable[bytes]]] = []
 
-    def enrol(self, worker: "Candidate") -> None:
+    def enrol(self, worker: "WorkerState") -> None:
         """It keeps the index up to date from now on, and its slot is freed once nothing refers to it."""
         while self._departed:  # not in the finalizer, which may run in the middle of anything
             slot, cached, expected = self._departed.pop()

@@ -8,11 +8,11 @@ from functools import partial
 from typing import TypeVar
 
 from baton.errors import RequestError
-from baton.frontend.transcript import Piece, Transcript
-from baton.protocol.request import Failure, PromptNews, Request, Token
-from baton.router.flight import Flight
+from baton.frontend.output_processor import OutputProcessor, Piece
+from baton.protocol.request import Failure, PromptOutput, Request, Token
 from baton.router.lifecycle import Lifecycle
-from baton.router.observe.timeline import Origin
+from baton.router.routed_request import RoutedRequest
+from baton.router.timeline import Origin
 
 Result = TypeVar("Result")
 Arrived = list[tuple[int, Piece]]  # each with its prompt's index
@@ -49,8 +49,8 @@ class _Inbox:
     """What has arrived for the flights of one HTTP request. Its bound is kept by pausing them."""
 
     def __init__(self, lifecycle: Lifecycle, choices: int) -> None:
-        self.arrivals: asyncio.Queue[tuple[int, Token | PromptNews | Failure]] = asyncio.Queue()
-        self.flights: list[Flight] = []
+        self.arrivals: asyncio.Queue[tuple[int, Token | PromptOutput | Failure]] = asyncio.Queue()
+        self.routed_requests: list[RoutedRequest] = []
         self._lifecycle = lifecycle
         self._most_unread = MAX_UNREAD_TOKENS + _UNREAD_STEPS * choices
         self._is_pausing = self._is_closed = False
@@ -64,9 +64,11 @@ class _Inbox:
                 await asyncio.sleep(_TURN_SECONDS)
                 if self._is_closed:
                     return
-            self.flights.append(self._lifecycle.submit(request, partial(self._put, index), time.monotonic(), origin))
+            self.routed_requests.append(
+                self._lifecycle.submit(request, partial(self._put, index), time.monotonic(), origin)
+            )
             if self._is_pausing:
-                self._lifecycle.pause(self.flights[-1], time.monotonic())
+                self._lifecycle.pause(self.routed_requests[-1], time.monotonic())
             work += _WORK_PER_PROMPT + len(request.prompt) + len(request.params.logit_bias)
             work += len(request.prompt_table.data) // _BYTES_PER_TOKEN if request.prompt_table else 0
             work += len(request.grammar.tree) // _BYTES_PER_TOKEN if request.grammar else 0
@@ -74,50 +76,50 @@ class _Inbox:
     def catch_up(self) -> None:
         if self._is_pausing and self.arrivals.empty():
             self._is_pausing = False
-            for flight in self.flights:
-                self._lifecycle.resume(flight, time.monotonic())
+            for routed in self.routed_requests:
+                self._lifecycle.resume(routed, time.monotonic())
             self._lifecycle.tick(time.monotonic())
 
     def close(self, error: RequestError | None = None) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._cancel_before(len(self.flights), error)
+            self._cancel_before(len(self.routed_requests), error)
         if error:
             self.arrivals.put_nowait((0, Failure("", str(error), error.status)))
 
     def _cancel_before(self, end: int, error: RequestError | None) -> None:
         """A long list goes in turns, from its end, so that no worker begins a prompt that is about to be cancelled."""
         start = max(0, end - _CANCELS_AT_ONCE)
-        for flight in self.flights[start:end]:
-            self._lifecycle.cancel(flight, time.monotonic(), *(("timeout", str(error)) if error else ()))
+        for routed in self.routed_requests[start:end]:
+            self._lifecycle.cancel(routed, time.monotonic(), *(("timeout", str(error)) if error else ()))
         if start:
             asyncio.get_running_loop().call_later(_TURN_SECONDS, self._cancel_before, start, error)
 
-    def _put(self, index: int, outcome: Token | PromptNews | Failure) -> None:
+    def _put(self, index: int, outcome: Token | PromptOutput | Failure) -> None:
         self.arrivals.put_nowait((index, outcome))
         if self.arrivals.qsize() > self._most_unread and not self._is_pausing:
             self._is_pausing = True
             asyncio.get_running_loop().call_soon(self._pause)  # the lifecycle is in the middle of a report
 
     def _pause(self) -> None:
-        for flight in self.flights if self._is_pausing else ():
-            self._lifecycle.pause(flight, time.monotonic())
+        for routed in self.routed_requests if self._is_pausing else ():
+            self._lifecycle.pause(routed, time.monotonic())
 
 
 async def generate(
     lifecycle: Lifecycle,
-    transcripts: list[Transcript],
+    output_processors: list[OutputProcessor],
     validate: Callable[[str, str], Awaitable[None]],
     deadline: Deadline,
     origin: Origin | None = None,
 ) -> AsyncGenerator[Arrived, None]:
     """Yields the pieces that have arrived since it was last asked. Closing it frees the requests on the workers."""
-    open_choices = sum(len(transcript.open_choices) for transcript in transcripts)
+    open_choices = sum(len(output_processor.open_choices) for output_processor in output_processors)
     inbox = _Inbox(lifecycle, open_choices)
     timer = asyncio.get_running_loop().call_later(deadline.seconds_left, lambda: inbox.close(deadline.error()))
     arrivals, pieces = inbox.arrivals, Arrived()
     try:
-        await inbox.submit([transcript.request for transcript in transcripts], origin)
+        await inbox.submit([output_processor.request for output_processor in output_processors], origin)
         while open_choices:
             if pieces and (arrivals.empty() or len(pieces) == _MOST_AT_ONCE):
                 yield pieces
@@ -126,15 +128,15 @@ async def generate(
                     await asyncio.sleep(0)
             inbox.catch_up()
             match await arrivals.get():
-                case index, Token() as token if piece := transcripts[index].on_token(token):
+                case index, Token() as token if piece := output_processors[index].on_token(token):
                     if piece.finish_reason:
                         open_choices -= 1
-                        lifecycle.end_choice(inbox.flights[index], piece.choice, time.monotonic())
+                        lifecycle.end_choice(inbox.routed_requests[index], piece.choice, time.monotonic())
                     for schema, answer in piece.to_validate:
                         await deadline.within(validate(schema, answer))
                     pieces.append((index, piece))
-                case index, PromptNews() as news:
-                    transcripts[index].on_prompt(news)
+                case index, PromptOutput() as news:
+                    output_processors[index].on_prompt(news)
                 case _, Failure(message=message, status=status):
                     raise RequestError(message, status=status)
     except RequestError:

@@ -11,12 +11,12 @@ from dataclasses import replace
 from baton.protocol import messages as m
 from baton.protocol.request import BeamStep, Failure, Priority, Request, Token
 from baton.router import lending, reassignment
-from baton.router.candidate import Candidate
-from baton.router.flight import Deliver, Flight, Route, Stage
-from baton.router.observe.meters import Meters, Watcher
-from baton.router.observe.timeline import Origin
+from baton.router.meters import LifecycleListener, Meters
 from baton.router.placement import Placement, can_send_kv
+from baton.router.routed_request import Deliver, RequestStage, Route, RoutedRequest
 from baton.router.settings import Role, RouterSettings
+from baton.router.timeline import Origin
+from baton.router.worker_state import WorkerState
 
 WORKER_WAIT_SECONDS = 300.0  # for one to be restarted, when none is left that can take a request
 OUT_OF_RETRIES = 502
@@ -27,15 +27,15 @@ class Lifecycle:
     """Each choice gets its tokens in order, then exactly one ending: a finish reason, a failure, or a cancel."""
 
     def __init__(self, settings: RouterSettings, send: Callable[[str, m.Message], None]) -> None:
-        self.workers: dict[str, Candidate] = {}
-        self.flights: dict[str, Flight] = {}  # on workers, by the id of the current attempt
-        self.waiting: dict[Flight, None] = {}
-        self.paused: set[Flight] = set()
+        self.workers: dict[str, WorkerState] = {}
+        self.routed_requests: dict[str, RoutedRequest] = {}  # on workers, by the id of the current attempt
+        self.waiting: dict[RoutedRequest, None] = {}
+        self.paused: set[RoutedRequest] = set()
         self.failovers = 0
         self.moves = 0  # for a drain, a loan or a change of role
         self.role_changes = 0
         self.meters = Meters()
-        self.watcher = Watcher()
+        self.watcher = LifecycleListener()
         self.keeps_workers = False  # a draining one is not let go: more requests may yet come for it
         self._last_loss = -math.inf
         self._settings = settings
@@ -43,7 +43,7 @@ class Lifecycle:
         self._send_to_id = send
 
     @property
-    def open_workers(self) -> list[Candidate]:
+    def open_workers(self) -> list[WorkerState]:
         return [worker for worker in self.workers.values() if not worker.is_draining]
 
     @property
@@ -53,60 +53,60 @@ class Lifecycle:
 
     def wait_for(self, request: Request, now: float) -> float:
         """How long it would be queued, in seconds."""
-        route = self._route(Flight(request, lambda _: None, now), self.workers.values(), now)
+        route = self._route(RoutedRequest(request, lambda _: None, now), self.workers.values(), now)
         return route.prefiller.backlog.wait_seconds(now) if route else 0.0
 
-    def submit(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> Flight:
-        flight = Flight(request, deliver, now, origin)
-        if route := self._route(flight, self.workers.values(), now):
-            self._launch(flight, route, now)
+    def submit(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> RoutedRequest:
+        routed = RoutedRequest(request, deliver, now, origin)
+        if route := self._route(routed, self.workers.values(), now):
+            self._launch(routed, route, now)
         else:
-            self._fail(flight, "no worker is available; try again shortly", 503, now)
-        return flight
+            self._fail(routed, "no worker is available; try again shortly", 503, now)
+        return routed
 
-    def cancel(self, flight: Flight, now: float, outcome: str = "cancelled", error: str | None = None) -> None:
-        if flight.stage is not Stage.ENDED:
-            self._end(flight, outcome, now, error)
+    def cancel(self, routed: RoutedRequest, now: float, outcome: str = "cancelled", error: str | None = None) -> None:
+        if routed.stage is not RequestStage.ENDED:
+            self._end(routed, outcome, now, error)
 
-    def end_choice(self, flight: Flight, choice: int, now: float) -> None:
+    def end_choice(self, routed: RoutedRequest, choice: int, now: float) -> None:
         """Its text has met a stop string."""
-        if flight.stage is not Stage.ENDED and flight.generated.pop(choice, None) is not None:
-            if not flight.generated:
-                self._end(flight, "stop", now)
-            elif flight.is_placed:
-                self._send(flight.route.generation, m.Cancel(flight.wire_id, choice))
-            flight.order.release(flight.generated, flight.deliver)
+        if routed.stage is not RequestStage.ENDED and routed.generated.pop(choice, None) is not None:
+            if not routed.generated:
+                self._end(routed, "stop", now)
+            elif routed.is_placed:
+                self._send(routed.route.generation, m.Cancel(routed.wire_id, choice))
+            routed.order.release(routed.generated, routed.deliver)
 
-    def pause(self, flight: Flight, now: float) -> None:
+    def pause(self, routed: RoutedRequest, now: float) -> None:
         """Frees its seats and blocks. A beam search says nothing before its end, so it runs on."""
-        if flight.stage not in (Stage.PAUSED, Stage.ENDED) and not flight.request.params.beam_width:
-            self._withdraw(flight, Stage.PAUSED, now)
-            flight.timeline.token_times.clear()  # the gap is its client's
+        if routed.stage not in (RequestStage.PAUSED, RequestStage.ENDED) and not routed.request.params.beam_width:
+            self._withdraw(routed, RequestStage.PAUSED, now)
+            routed.timeline.token_times.clear()  # the gap is its client's
 
-    def resume(self, flight: Flight, now: float) -> None:
+    def resume(self, routed: RoutedRequest, now: float) -> None:
         """The next tick places it."""
-        if flight.stage is Stage.PAUSED:
-            self._withdraw(flight, Stage.WAITING, now)
+        if routed.stage is RequestStage.PAUSED:
+            self._withdraw(routed, RequestStage.WAITING, now)
 
     def fail_all(self, message: str, now: float) -> None:
-        for flight in [*self.flights.values(), *self.waiting, *self.paused]:
-            self._fail(flight, message, 503, now)
+        for routed in [*self.routed_requests.values(), *self.waiting, *self.paused]:
+            self._fail(routed, message, 503, now)
 
-    def worker_joined(self, worker: Candidate, now: float) -> None:
+    def worker_joined(self, worker: WorkerState, now: float) -> None:
         self.workers[worker.peer.id] = worker
         self.tick(now)
 
-    def assign(self, worker: Candidate, roles: frozenset[Role], now: float) -> None:
+    def assign(self, worker: WorkerState, roles: frozenset[Role], now: float) -> None:
         """Gives a worker these roles, and its share of their work."""
         self.role_changes += roles != worker.roles
         worker.roles = roles
         workers = [other for other in self.open_workers if not other.is_in_doubt]
         if worker in workers:
-            for flight, route in reassignment.moves(worker, workers, lambda f: self._placement.route(f, workers, now)):
-                self._move(flight, route, now)
+            for routed, route in reassignment.moves(worker, workers, lambda f: self._placement.route(f, workers, now)):
+                self._move(routed, route, now)
         self.tick(now)
 
-    def worker_answered(self, worker: Candidate, now: float) -> None:
+    def worker_answered(self, worker: WorkerState, now: float) -> None:
         if worker.is_in_doubt:
             worker.is_in_doubt = False
             self._place_waiting(now)
@@ -121,112 +121,112 @@ class Lifecycle:
             other.is_in_doubt = True
         suspects = [worker.on_trial] if worker.on_trial else [*worker.streams, *worker.prompts]
         if may_have_crashed and not worker.is_draining:
-            for flight in set(suspects):
-                flight.strikes += flight.stage is not Stage.RESERVING or worker is flight.route.generation
-        for flight in [flight for flight in self.flights.values() if flight.needs(worker)]:
-            if flight.strikes > (retries := self._settings.max_retries):
+            for routed in set(suspects):
+                routed.strikes += routed.stage is not RequestStage.RESERVING or worker is routed.route.generation
+        for routed in [routed for routed in self.routed_requests.values() if routed.needs(worker)]:
+            if routed.strikes > (retries := self._settings.max_retries):
                 problem = f"the request lost its worker {retries + 1} time(s), and may be the cause (max_retries)"
-                self._fail(flight, problem, OUT_OF_RETRIES, now)
+                self._fail(routed, problem, OUT_OF_RETRIES, now)
             else:
                 self.failovers += 1
-                flight.timeline.failovers += 1
-                self.watcher.on_failover(flight, worker.peer.name)
-                self._withdraw(flight, Stage.WAITING, now)
+                routed.timeline.failovers += 1
+                self.watcher.on_failover(routed, worker.peer.name)
+                self._withdraw(routed, RequestStage.WAITING, now)
 
     def tick(self, now: float) -> None:
         self._place_waiting(now)
         for worker in [worker for worker in self.workers.values() if worker.is_draining and not worker.is_dismissed]:
             self._drain(worker, now)
-        if self.flights:
+        if self.routed_requests:
             workers = [worker for worker in self.open_workers if not worker.is_in_doubt]
-            for flight, route in (
+            for routed, route in (
                 lending.moves(workers, now) if self._settings.lend_idle_workers else lending.returns(workers)
             ):
-                self._move(flight, route, now)
+                self._move(routed, route, now)
 
-    def on_report(self, worker: Candidate, report: m.Report, now: float) -> None:
-        flights = self.flights
+    def on_report(self, worker: WorkerState, report: m.Report, now: float) -> None:
+        routed_requests = self.routed_requests
         if report.cache:
             worker.on_cache_events(report.cache)
         for refusal in report.refused:
-            if flight := flights.get(refusal.request_id):
-                self._on_refusal(flight, worker, refusal, now)
+            if routed := routed_requests.get(refusal.request_id):
+                self._on_refusal(routed, worker, refusal, now)
         for request_id in report.declined:
-            if flight := flights.get(request_id):
-                self._prefill_on_generation_worker(flight, now)
+            if routed := routed_requests.get(request_id):
+                self._prefill_on_generation_worker(routed, now)
         for request_id, held in report.reserved:
-            if (flight := flights.get(request_id)) and flight.stage is Stage.RESERVING:
-                flight.move_to(Stage.PREFILLING, now)
-                order = m.Prefill(flight.wire_request, flight.so_far(), flight.route.priority, worker.peer.id, held)
-                self._send(flight.route.prefiller, order)
+            if (routed := routed_requests.get(request_id)) and routed.stage is RequestStage.RESERVING:
+                routed.move_to(RequestStage.PREFILLING, now)
+                order = m.Prefill(routed.wire_request, routed.so_far(), routed.route.priority, worker.peer.id, held)
+                self._send(routed.route.prefiller, order)
         for offer in report.offers:
-            if (flight := flights.get(offer.request_id)) and flight.stage is Stage.PREFILLING:
-                flight.note_offer(offer.end, now)
-                self._send(flight.route.generation, m.Pull(offer, worker.peer))
+            if (routed := routed_requests.get(offer.request_id)) and routed.stage is RequestStage.PREFILLING:
+                routed.note_offer(offer.end, now)
+                self._send(routed.route.generation, m.Pull(offer, worker.peer))
         for request_id in report.under_way:
-            if flight := flights.get(request_id):
-                flight.move_to(Stage.DECODING, now)
+            if routed := routed_requests.get(request_id):
+                routed.move_to(RequestStage.DECODING, now)
         for news in report.prompts:
-            if flight := flights.get(news.request_id):
-                flight.deliver(news)
+            if routed := routed_requests.get(news.request_id):
+                routed.deliver(news)
         for step in report.beam_steps:
-            if (flight := flights.get(step.request_id)) and flight.stage is Stage.PREFILLING:
-                self._hand_over(flight, step, now)
+            if (routed := routed_requests.get(step.request_id)) and routed.stage is RequestStage.PREFILLING:
+                self._hand_over(routed, step, now)
         for token in report.tokens:
-            if flight := flights.get(token.request_id):
-                self._on_token(flight, token, now)
+            if routed := routed_requests.get(token.request_id):
+                self._on_token(routed, token, now)
         for failure in report.failures:
-            if flight := flights.get(failure.request_id):
-                self._fail(flight, failure.message, failure.status, now)
+            if routed := routed_requests.get(failure.request_id):
+                self._fail(routed, failure.message, failure.status, now)
         worker.is_draining |= report.is_draining
         if report.is_draining or (report.under_way and (self.waiting or self._settings.lend_idle_workers)):
             self.tick(now)
 
-    def _on_refusal(self, flight: Flight, worker: Candidate, refusal: Failure, now: float) -> None:
+    def _on_refusal(self, routed: RoutedRequest, worker: WorkerState, refusal: Failure, now: float) -> None:
         """A worker that only stands in may have tighter limits. Its refusal is not the request's fault."""
-        if flight.attempt > 1 and (flight.has_tokens or self._route_without(worker, flight, now)):
+        if routed.attempt > 1 and (routed.has_tokens or self._route_without(worker, routed, now)):
             if refusal.status != 429:
-                flight.refused_by.add(worker)
-            self._withdraw(flight, Stage.WAITING, now)
+                routed.refused_by.add(worker)
+            self._withdraw(routed, RequestStage.WAITING, now)
         else:
-            self._fail(flight, refusal.message, refusal.status, now)
+            self._fail(routed, refusal.message, refusal.status, now)
 
-    def _prefill_on_generation_worker(self, flight: Flight, now: float) -> None:
-        generation = flight.route.generation
+    def _prefill_on_generation_worker(self, routed: RoutedRequest, now: float) -> None:
+        generation = routed.route.generation
         on_trial = generation.on_trial
         self.moves += 1
-        self._withdraw(flight, Stage.WAITING, now)
-        self._launch(flight, Route(None, generation, Priority.RESUMED), now)
+        self._withdraw(routed, RequestStage.WAITING, now)
+        self._launch(routed, Route(None, generation, Priority.RESUMED), now)
         generation.on_trial = on_trial
 
-    def _route_without(self, worker: Candidate, flight: Flight, now: float) -> Route | None:
-        return self._placement.route(flight, [other for other in self.open_workers if other is not worker], now)
+    def _route_without(self, worker: WorkerState, routed: RoutedRequest, now: float) -> Route | None:
+        return self._placement.route(routed, [other for other in self.open_workers if other is not worker], now)
 
-    def _on_token(self, flight: Flight, token: Token, now: float) -> None:
-        if (so_far := flight.generated.get(token.choice)) is None:  # it was on its way when its choice was ended
+    def _on_token(self, routed: RoutedRequest, token: Token, now: float) -> None:
+        if (so_far := routed.generated.get(token.choice)) is None:  # it was on its way when its choice was ended
             return
         assert token.index == len(so_far), "a session loses no report unnoticed"
         so_far.append(token.id)
-        flight.order.add(token)
-        self.meters.on_token(flight, token, now)
+        routed.order.add(token)
+        self.meters.on_token(routed, token, now)
         if token.finish_reason:
-            del flight.generated[token.choice]
-        if not flight.generated:
-            self._end(flight, token.finish_reason or "stop", now)
-        elif flight.request.params.beam_width:
+            del routed.generated[token.choice]
+        if not routed.generated:
+            self._end(routed, token.finish_reason or "stop", now)
+        elif routed.request.params.beam_width:
             return
-        elif flight.stage is Stage.PREFILLING and all(flight.generated.values()):
-            self._hand_over(flight, None, now)
-        flight.order.release(flight.generated, flight.deliver)
+        elif routed.stage is RequestStage.PREFILLING and all(routed.generated.values()):
+            self._hand_over(routed, None, now)
+        routed.order.release(routed.generated, routed.deliver)
 
-    def _hand_over(self, flight: Flight, beam_step: BeamStep | None, now: float) -> None:
-        flight.move_to(Stage.HANDING_OVER, now)
-        self._send(flight.route.generation, m.Decode(flight.wire_id, flight.so_far(), beam_step))
+    def _hand_over(self, routed: RoutedRequest, beam_step: BeamStep | None, now: float) -> None:
+        routed.move_to(RequestStage.HANDING_OVER, now)
+        self._send(routed.route.generation, m.Decode(routed.wire_id, routed.so_far(), beam_step))
 
-    def _route(self, flight: Flight, workers: Collection[Candidate], now: float) -> Route | None:
+    def _route(self, routed: RoutedRequest, workers: Collection[WorkerState], now: float) -> Route | None:
         """A draining worker is the last resort."""
-        route = self._placement.route(flight, [worker for worker in workers if not worker.is_draining], now)
-        return route or self._placement.route(flight, [worker for worker in workers if not worker.is_dismissed], now)
+        route = self._placement.route(routed, [worker for worker in workers if not worker.is_draining], now)
+        return route or self._placement.route(routed, [worker for worker in workers if not worker.is_dismissed], now)
 
     def _place_waiting(self, now: float) -> None:
         """A request on its last retry goes on trial, one to a worker, until it has sampled there."""
@@ -234,76 +234,76 @@ class Lifecycle:
         if len(workers) < len(self.workers) and now - self._last_loss < _ROLL_CALL_SECONDS:
             return  # or the first to answer would get them all
         is_trial_blocked = False
-        for flight in list(self.waiting):
-            is_suspect = 0 < flight.strikes == self._settings.max_retries
+        for routed in list(self.waiting):
+            is_suspect = 0 < routed.strikes == self._settings.max_retries
             if is_suspect and is_trial_blocked:
                 continue
-            if (route := self._route(flight, workers, now) if workers else None) is None:
-                if now - flight.since > WORKER_WAIT_SECONDS:
-                    self._fail(flight, f"no worker could take the request for {WORKER_WAIT_SECONDS:g} s", 503, now)
+            if (route := self._route(routed, workers, now) if workers else None) is None:
+                if now - routed.since > WORKER_WAIT_SECONDS:
+                    self._fail(routed, f"no worker could take the request for {WORKER_WAIT_SECONDS:g} s", 503, now)
             elif is_suspect and any(worker.on_trial for worker in route.workers):
                 is_trial_blocked = True
             else:
-                self._launch(flight, route, now)
+                self._launch(routed, route, now)
                 for worker in route.workers if is_suspect else ():
-                    worker.on_trial = flight
+                    worker.on_trial = routed
 
-    def _drain(self, worker: Candidate, now: float) -> None:
+    def _drain(self, worker: WorkerState, now: float) -> None:
         """What has nowhere to go is finished there, and so is a prefill that has begun or that passes a stream on."""
         unbegun = [f for f in worker.prompts if not f.has_offered and not (f.route.context and f.has_tokens)]
         others = [other for other in self.open_workers if not other.is_in_doubt]
-        for flight in dict.fromkeys([*worker.streams, *unbegun]) if others else ():
-            if route := self._placement.route(flight, others, now):
-                has_kv = flight.stage is Stage.DECODING and can_send_kv(flight)
-                self._move(flight, replace(route, context=worker) if has_kv else route, now)
+        for routed in dict.fromkeys([*worker.streams, *unbegun]) if others else ():
+            if route := self._placement.route(routed, others, now):
+                has_kv = routed.stage is RequestStage.DECODING and can_send_kv(routed)
+                self._move(routed, replace(route, context=worker) if has_kv else route, now)
         if not (worker.requests or self.keeps_workers):
             worker.is_dismissed = True
             self._send(worker, m.Goodbye())
 
-    def _move(self, flight: Flight, route: Route, now: float) -> None:
+    def _move(self, routed: RoutedRequest, route: Route, now: float) -> None:
         """The new order goes out before the cancel, so that a seat which this frees is not given to another."""
-        if flight.route.generation.on_trial is flight:  # or the trial would prove nothing
+        if routed.route.generation.on_trial is routed:  # or the trial would prove nothing
             return
         self.moves += 1
-        old_id, old_route = flight.wire_id, flight.route
-        self._withdraw(flight, Stage.WAITING, now, tell_workers=False)
-        self._launch(flight, route, now)
+        old_id, old_route = routed.wire_id, routed.route
+        self._withdraw(routed, RequestStage.WAITING, now, tell_workers=False)
+        self._launch(routed, route, now)
         for worker in old_route.workers:
             self._send(worker, m.Cancel(old_id))
 
-    def _launch(self, flight: Flight, route: Route, now: float) -> None:
-        self.waiting.pop(flight, None)
+    def _launch(self, routed: RoutedRequest, route: Route, now: float) -> None:
+        self.waiting.pop(routed, None)
         self._placement.note_taken(route)
-        flight.take_off(route, now)
-        self.flights[flight.wire_id] = flight
+        routed.take_off(route, now)
+        self.routed_requests[routed.wire_id] = routed
         kind = m.Reserve if route.context else m.Generate
-        self._send(route.generation, kind(flight.wire_request, flight.so_far(), route.priority))
+        self._send(route.generation, kind(routed.wire_request, routed.so_far(), route.priority))
 
-    def _fail(self, flight: Flight, message: str, status: int, now: float) -> None:
-        self._end(flight, "error", now, message)
-        flight.deliver(Failure(flight.request.id, message, status))
+    def _fail(self, routed: RoutedRequest, message: str, status: int, now: float) -> None:
+        self._end(routed, "error", now, message)
+        routed.deliver(Failure(routed.request.id, message, status))
 
-    def _end(self, flight: Flight, outcome: str, now: float, error: str | None = None) -> None:
-        self._withdraw(flight, Stage.ENDED, now)
-        flight.timeline.outcome, flight.timeline.error = outcome, error
-        self.watcher.on_end(flight, now)
+    def _end(self, routed: RoutedRequest, outcome: str, now: float, error: str | None = None) -> None:
+        self._withdraw(routed, RequestStage.ENDED, now)
+        routed.timeline.outcome, routed.timeline.error = outcome, error
+        self.watcher.on_end(routed, now)
 
-    def _withdraw(self, flight: Flight, stage: Stage, now: float, tell_workers: bool = True) -> None:
-        self.waiting.pop(flight, None)
-        self.paused.discard(flight)
-        if flight.is_placed:
-            del self.flights[flight.wire_id]
-            for worker in flight.route.workers:
-                if tell_workers and flight.needs(worker):
-                    self._send(worker, m.Cancel(flight.wire_id))
-        flight.move_to(stage, now)
-        if stage is Stage.PAUSED:
-            self.paused.add(flight)
-        elif stage is Stage.WAITING:
-            self.waiting[flight] = None
-            if flight.request.params.beam_width:
-                flight.start_over()
+    def _withdraw(self, routed: RoutedRequest, stage: RequestStage, now: float, tell_workers: bool = True) -> None:
+        self.waiting.pop(routed, None)
+        self.paused.discard(routed)
+        if routed.is_placed:
+            del self.routed_requests[routed.wire_id]
+            for worker in routed.route.workers:
+                if tell_workers and routed.needs(worker):
+                    self._send(worker, m.Cancel(routed.wire_id))
+        routed.move_to(stage, now)
+        if stage is RequestStage.PAUSED:
+            self.paused.add(routed)
+        elif stage is RequestStage.WAITING:
+            self.waiting[routed] = None
+            if routed.request.params.beam_width:
+                routed.start_over()
 
-    def _send(self, worker: Candidate, message: m.Message) -> None:
+    def _send(self, worker: WorkerState, message: m.Message) -> None:
         if self.workers.get(worker.peer.id) is worker:
             self._send_to_id(worker.peer.id, message)

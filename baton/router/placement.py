@@ -5,10 +5,10 @@ from collections.abc import Collection
 import numpy as np
 
 from baton.protocol.request import Priority
-from baton.router.candidate import Candidate
-from baton.router.candidate_table import CandidateTable, Columns
-from baton.router.flight import Flight, Route
+from baton.router.routed_request import Route, RoutedRequest
 from baton.router.settings import Role, RouterSettings
+from baton.router.worker_state import WorkerState
+from baton.router.worker_table import Columns, WorkerTable
 
 # The costs of `kv_cache_aware`, in tokens of queued prefill.
 _UNCACHED_TOKEN = 4.0  # it also delays every later prompt, and evicts another prefix
@@ -22,33 +22,33 @@ class Placement:
 
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._table = CandidateTable()
+        self._table = WorkerTable()
         self._knows_caches = any(routing.type == "kv_cache_aware" for routing in settings.routing.values())
         self._choices = 0
 
-    def route(self, flight: Flight, workers: Collection[Candidate], now: float) -> Route | None:
+    def route(self, routed: RoutedRequest, workers: Collection[WorkerState], now: float) -> Route | None:
         """With no worker of one role, the other runs both phases."""
         if not workers:
             return None
-        priority = Priority.RESUMED if flight.attempt else Priority.NORMAL
+        priority = Priority.RESUMED if routed.attempt else Priority.NORMAL
         columns = self._table.columns_of(workers)
         room = columns.max_seq_len
-        if flight.refused_by:
-            room = room * [worker not in flight.refused_by for worker in workers]
+        if routed.refused_by:
+            room = room * [worker not in routed.refused_by for worker in workers]
         has_role = {Role.CONTEXT: columns.is_context > 0, Role.GENERATION: columns.is_generation > 0}
-        for role in has_role if flight.request.params.max_tokens == 1 else reversed(has_role):
-            if (finishers := has_role[role] & (room >= _tokens_to_finish(flight))).any():
+        for role in has_role if routed.request.params.max_tokens == 1 else reversed(has_role):
+            if (finishers := has_role[role] & (room >= _tokens_to_finish(routed))).any():
                 break
         else:
             return None
-        prefillers = has_role[Role.CONTEXT] & (room >= _tokens_to_prefill(flight))
-        splits = role is Role.GENERATION and flight.can_be_handed_over and prefillers.any()
-        uncached = self._table.uncached_tokens(flight) if self._knows_caches else 0
+        prefillers = has_role[Role.CONTEXT] & (room >= _tokens_to_prefill(routed))
+        splits = role is Role.GENERATION and routed.can_be_handed_over and prefillers.any()
+        uncached = self._table.uncached_tokens(routed) if self._knows_caches else 0
         # One with both roles prefills for itself: two of them, full, could otherwise wait on each other.
         prefills = has_role[Role.CONTEXT] | (not splits)
         first = self._cheapest(finishers, self._costs(role, columns, uncached, prefills), columns, now)
         generation, most = self._table.workers[first], self._settings.max_local_prefill_length
-        if prefills[first] or (most and flight.uncached_on(generation) <= most):
+        if prefills[first] or (most and routed.uncached_on(generation) <= most):
             return Route(None, generation, priority)
         second = self._cheapest(prefillers, self._costs(Role.CONTEXT, columns, uncached, prefills), columns, now)
         return Route(self._table.workers[second], generation, priority)
@@ -66,7 +66,7 @@ class Placement:
             return columns.prompt_tokens if routing.use_tokens else columns.requests
         prompt = np.where(prefills, _UNCACHED_TOKEN * uncached + columns.backlog_tokens, _PULLED_TOKEN * uncached)
         load = columns.prompt_tokens if routing.use_tokens else _STREAM * columns.streams
-        return prompt + load + _FULL * (columns.streams >= columns.seats)
+        return prompt + load + _FULL * (columns.streams >= columns.batch_slots)
 
     def _cheapest(self, is_able: np.ndarray, costs: np.ndarray, columns: Columns, now: float) -> int:
         """Its place in the table. One whose queue is within `max_queue_seconds` goes before any other."""
@@ -80,23 +80,23 @@ class Placement:
         return next((place for place in in_order if workers[place].backlog.wait_seconds(now) <= longest_wait), best)
 
 
-def _tokens_to_finish(flight: Flight) -> int:
-    return len(flight.request.prompt) + flight.request.params.max_tokens
+def _tokens_to_finish(routed: RoutedRequest) -> int:
+    return len(routed.request.prompt) + routed.request.params.max_tokens
 
 
-def _tokens_to_prefill(flight: Flight) -> int:
+def _tokens_to_prefill(routed: RoutedRequest) -> int:
     """With the one that the context phase draws."""
-    return _tokens_to_finish(flight) - flight.tokens_left + 1
+    return _tokens_to_finish(routed) - routed.tokens_left + 1
 
 
-def can_finish(worker: Candidate, flight: Flight) -> bool:
-    return _tokens_to_finish(flight) <= worker.limits.max_seq_len and worker not in flight.refused_by
+def can_finish(worker: WorkerState, routed: RoutedRequest) -> bool:
+    return _tokens_to_finish(routed) <= worker.limits.max_seq_len and worker not in routed.refused_by
 
 
-def can_prefill(worker: Candidate, flight: Flight) -> bool:
-    return _tokens_to_prefill(flight) <= worker.limits.max_seq_len and worker not in flight.refused_by
+def can_prefill(worker: WorkerState, routed: RoutedRequest) -> bool:
+    return _tokens_to_prefill(routed) <= worker.limits.max_seq_len and worker not in routed.refused_by
 
 
-def can_send_kv(flight: Flight) -> bool:
+def can_send_kv(routed: RoutedRequest) -> bool:
     """Whether its worker can pass the stream on from its prefix cache, with no recompute."""
-    return flight.has_tokens and flight.can_be_handed_over and flight.route.generation.limits.reuses_blocks
+    return routed.has_tokens and routed.can_be_handed_over and routed.route.generation.limits.reuses_blocks

@@ -3,24 +3,24 @@
 from collections.abc import Callable, Collection, Iterator
 
 from baton.router import lending
-from baton.router.candidate import Candidate
-from baton.router.flight import Flight, Route, Stage
 from baton.router.placement import can_finish, can_prefill
+from baton.router.routed_request import RequestStage, Route, RoutedRequest
 from baton.router.settings import Role
+from baton.router.worker_state import WorkerState
 
 
-def _is_unbegun_handoff(flight: Flight) -> bool:
-    return flight.stage in (Stage.RESERVING, Stage.PREFILLING) and not flight.has_offered
+def _is_unbegun_handoff(routed: RoutedRequest) -> bool:
+    return routed.stage in (RequestStage.RESERVING, RequestStage.PREFILLING) and not routed.has_offered
 
 
 def moves(
-    changed: Candidate, workers: Collection[Candidate], route: Callable[[Flight], Route | None]
+    changed: WorkerState, workers: Collection[WorkerState], route: Callable[[RoutedRequest], Route | None]
 ) -> Iterator[lending.Move]:
     """The streams of a worker that no longer generates are left to `lending`, which looks for them at every tick."""
     # Under the old roles and the new together, two full workers could wait for each other's seats.
-    for flight in dict.fromkeys([*changed.prompts, *changed.streams]):
-        if _is_unbegun_handoff(flight) and (new := route(flight)):
-            yield flight, new
+    for routed in dict.fromkeys([*changed.prompts, *changed.streams]):
+        if _is_unbegun_handoff(routed) and (new := route(routed)):
+            yield routed, new
     if peers := [worker for worker in workers if worker.roles == changed.roles and worker is not changed]:
         if changed.roles == {Role.CONTEXT}:
             yield from _share_prompts(changed, max(peers, key=lambda worker: worker.backlog.tokens))
@@ -29,24 +29,24 @@ def moves(
             yield from lending.borrow_streams(changed, peers)
 
 
-def _share_prompts(new: Candidate, busiest: Candidate) -> Iterator[lending.Move]:
+def _share_prompts(new: WorkerState, busiest: WorkerState) -> Iterator[lending.Move]:
     """The youngest, until both queues are as long. The oldest is being computed."""
     taken, spare_tokens = [], (busiest.backlog.tokens - new.backlog.tokens) / 2
-    for flight in reversed(list(busiest.prompts)[1:]):
-        is_movable = _is_unbegun_handoff(flight) and not flight.has_tokens and flight.route.generation is not new
-        if is_movable and can_prefill(new, flight):
-            if (spare_tokens := spare_tokens - flight.uncached_on(new)) < 0:
+    for routed in reversed(list(busiest.prompts)[1:]):
+        is_movable = _is_unbegun_handoff(routed) and not routed.has_tokens and routed.route.generation is not new
+        if is_movable and can_prefill(new, routed):
+            if (spare_tokens := spare_tokens - routed.uncached_on(new)) < 0:
                 break
-            taken.append(flight)
-    for flight in reversed(taken):
-        yield flight, Route(new, flight.route.generation, flight.route.priority)
+            taken.append(routed)
+    for routed in reversed(taken):
+        yield routed, Route(new, routed.route.generation, routed.route.priority)
 
 
-def _share_seats(new: Candidate, busiest: Candidate) -> Iterator[lending.Move]:
+def _share_seats(new: WorkerState, busiest: WorkerState) -> Iterator[lending.Move]:
     """Those that wait for a seat have nothing to bring along."""
-    for flight in list(busiest.streams):
+    for routed in list(busiest.streams):
         if len(busiest.streams) < len(new.streams) + 2:
             return
-        is_seatless = flight.stage is Stage.RESERVING and not flight.has_tokens
-        if is_seatless and flight.route.context is not new and can_finish(new, flight):
-            yield flight, Route(flight.route.context, new, flight.route.priority)
+        is_seatless = routed.stage is RequestStage.RESERVING and not routed.has_tokens
+        if is_seatless and routed.route.context is not new and can_finish(new, routed):
+            yield routed, Route(routed.route.context, new, routed.route.priority)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.protocol.messages import Box, Peer
+from baton.protocol.messages import ByteRegion, Peer
 
 
 @dataclass(frozen=True)
 class Cut:
     """Between ranks that hold different layers or heads: the part of each block that is read, and where it goes."""
 
-    source: Box
-    target: Box
+    source: ByteRegion
+    target: ByteRegion
 
 
 @dataclass(frozen=True, eq=False)

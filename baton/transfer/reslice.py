@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from baton.errors import SetupError
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache.layout import KVLayout
 from baton.models.config import ModelConfig
-from baton.models.parts import Part, divide
-from baton.protocol.messages import Box, Peer
+from baton.models.parts import ModelShard, divide
+from baton.protocol.messages import ByteRegion, Peer
 from baton.transfer.interface import Cut, OnReadEnd, Read, Transceiver
 
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def worker_of(rank_id: str) -> str:
     return rank_id.partition("/")[0]
 
 
-def slices_between(sources: Sequence[Part], targets: Sequence[Part], layout: KVLayout) -> list[Slice]:
+def slices_between(sources: Sequence[ModelShard], targets: Sequence[ModelShard], layout: KVLayout) -> list[Slice]:
     """Each byte that a target holds is in exactly one."""
     slices = []
     for target_rank, target in enumerate(targets):
@@ -67,18 +67,20 @@ def slices_between(sources: Sequence[Part], targets: Sequence[Part], layout: KVL
     return slices
 
 
-def _overlap(source: Part, target: Part, whole: KVLayout, group: int) -> Cut | None:
+def _overlap(source: ModelShard, target: ModelShard, whole: KVLayout, group: int) -> Cut | None:
     layers = [layer for layer in whole.layers_by_group[group] if layer in source.layers and layer in target.layers]
     heads = [head for head in source.kv_heads if head in target.kv_heads]
     if not (layers and heads):
         return None
 
-    def box_in(part: Part) -> Box:
+    def box_in(part: ModelShard) -> ByteRegion:
         layout = part.of_layout(whole)
         layer_bytes = layout.block_bytes // layout.block_shape[0]
         head_bytes, first_layer = layer_bytes // layout.kv_heads, layout.place_of(layers[0])[1]
         first_byte = part.kv_heads.index(heads[0]) * head_bytes
-        return Box(layout.block_bytes, layer_bytes, first_layer, len(layers), first_byte, len(heads) * head_bytes)
+        return ByteRegion(
+            layout.block_bytes, layer_bytes, first_layer, len(layers), first_byte, len(heads) * head_bytes
+        )
 
     return Cut(box_in(source), box_in(target))
 

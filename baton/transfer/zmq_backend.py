@@ -11,9 +11,9 @@ from baton.errors import first_line
 from baton.kernels.pool_memory import PoolMemory
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
-from baton.protocol.messages import TRIAL_LEASE, BlockData, Box, ReadBlocks
-from baton.transfer.boxes import fits, view_of
+from baton.protocol.messages import TRIAL_LEASE, BlockData, ByteRegion, ReadBlocks
 from baton.transfer.interface import Cut, MayRead, OnReadEnd, Read
+from baton.transfer.regions import fits, view_of
 
 _PIECE_BYTES = 2 << 20  # one piece is copied into the pool while the next is on the wire
 _PIECES_AHEAD = 32  # of one read. A GPU's pool is copied to be sent, so this bounds the source's host memory
@@ -101,7 +101,7 @@ class ZmqTransceiver:
                 # ZMQ sends later, by when a staging buffer holds the next piece.
                 server.send_multipart([reader, self._codec.encode(BlockData(asked.number)), data], copy=pool.is_staged)
 
-    def _bytes_of(self, blocks: range, box: Box | None) -> memoryview:
+    def _bytes_of(self, blocks: range, box: ByteRegion | None) -> memoryview:
         whole = self._pool.read(blocks)
         return whole if box is None else np.ascontiguousarray(view_of(box, whole)).data
 

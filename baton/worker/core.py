@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.engine.chunk import Chunk
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
-from baton.engine.job import State
-from baton.engine.prefix_index import Stretch
+from baton.engine.request_state import RequestStatus
 from baton.errors import Overloaded, RequestError
 from baton.gen_worker.phase import GenerationPhase
+from baton.kv_cache.prefix_index import CachedBlock
 from baton.protocol import messages as m
 from baton.protocol.awake import AwakeTime
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Outcome
 from baton.worker.link_trials import LinkTrials
-from baton.worker.recorder import Witness
 from baton.worker.registration import Registration, Reply
+from baton.worker.stats_recorder import NullStatsRecorder
 
 MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
 
@@ -30,7 +30,7 @@ class WorkerCore:
         welcome: m.Welcome,
         outer_counts: Callable[[], dict[str, int]] = dict,
         trials: LinkTrials | None = None,
-        witness: Witness | None = None,
+        stats_recorder: NullStatsRecorder | None = None,
     ) -> None:
         """`outer_counts` are the fields of `Load` that only the process around it knows."""
         self.engine = engine
@@ -39,14 +39,14 @@ class WorkerCore:
         self._welcome = welcome
         self._outer_counts = outer_counts
         self._trials = trials
-        self._witness = witness or Witness()
+        self._stats_recorder = stats_recorder or NullStatsRecorder()
         self._sessions: dict[str, Registration] = {}
         self._owners: dict[str, Registration] = {}  # of each request in the engine
         self._starting: set[str] = set()  # requests that it is to finish, and has not sampled for
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
         engine.tables.index.on_change = self._on_cache_change
-        generation.on_handoff = self._witness.on_handoff
+        generation.on_handoff = self._stats_recorder.on_handoff
 
     def on_message(self, sender: str, message: m.Message, reply: Reply, now: float) -> None:
         if isinstance(message, m.LeaseMessage):
@@ -95,10 +95,12 @@ class WorkerCore:
         return not is_needed or now > self._drain_deadline
 
     def admit(self) -> None:
-        for job in self.engine.scheduler.admit():
-            if job.state is State.RECEIVING:
-                self._owners[job.request.id].report.reserved.append((job.request.id, self.generation.on_admitted(job)))
-                self._witness.on_reservation(job)
+        for req_state in self.engine.scheduler.admit():
+            if req_state.state is RequestStatus.RECEIVING:
+                self._owners[req_state.request.id].report.reserved.append(
+                    (req_state.request.id, self.generation.on_admitted(req_state))
+                )
+                self._stats_recorder.on_reservation(req_state)
         if self.context.leases and self.generation.handoffs:
             self._decline_blocked_prefills()
 
@@ -108,28 +110,32 @@ class WorkerCore:
         Those two routers give this worker opposite roles, so the other prefill may be waiting in the same way.
         """
         handoffs = self.generation.handoffs.values()
-        awaiting = {self._owners[each.id] for each in handoffs if each.job.state is State.RECEIVING and not each.source}
+        awaiting = {
+            self._owners[each.id]
+            for each in handoffs
+            if each.req_state.state is RequestStatus.RECEIVING and not each.source
+        }
         for request_id, lease in list(self.context.leases.items()) if awaiting else ():
-            if lease.job.state is State.WAITING and awaiting != {owner := self._owners[request_id]}:
+            if lease.req_state.state is RequestStatus.WAITING and awaiting != {owner := self._owners[request_id]}:
                 owner.report.declined.append(request_id)
                 self._cancel(request_id)
 
-    def apply(self, chunks: list[Chunk], results: list[list[Outcome]], now: float) -> None:
-        self._witness.on_step(chunks, now)
+    def apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]], now: float) -> None:
+        self._stats_recorder.on_step(chunks, now)
         for offer in self.context.offer(chunks, now):
             self._owners[offer.request_id].report.offers.append(offer)
         for chunk in chunks if self._starting else ():
-            if chunk.samplers and (request_id := chunk.job.request.id) in self._starting:
+            if chunk.samplers and (request_id := chunk.req_state.request.id) in self._starting:
                 self._starting.remove(request_id)
                 self._owners[request_id].report.under_way.append(request_id)
         self.engine.apply(chunks, results)
 
     def send_reports(self) -> None:
-        for note in self._witness.notes:
+        for note in self._stats_recorder.notes:
             if session := self._owners.get(note.request_id):
                 session.report.notes.append(note)
-                session.report.clock = self._witness.now
-        self._witness.notes.clear()
+                session.report.clock = self._stats_recorder.now
+        self._stats_recorder.notes.clear()
         outcomes = self.engine.take_outcomes()
         for outcome in outcomes:
             if session := self._owners.get(outcome.request_id):
@@ -137,14 +143,14 @@ class WorkerCore:
         for outcome in outcomes:
             if isinstance(outcome, Failure):
                 self.context.end_lease(outcome.request_id)
-            if outcome.request_id not in self.engine.jobs:
+            if outcome.request_id not in self.engine.req_states:
                 self._forget(outcome.request_id)
         for session in self._sessions.values():
             session.send_report()
 
     def load(self) -> m.Load:
         return m.Load(
-            active_requests=len(self.engine.jobs.keys() | self.context.leases.keys()),
+            active_requests=len(self.engine.req_states.keys() | self.context.leases.keys()),
             used_blocks=self.engine.pool.reserved,
             total_blocks=max(self.engine.pool.limit, self.engine.pool.reserved),
             prompt_tokens_computed=self.engine.prompt_tokens_computed,
@@ -158,12 +164,12 @@ class WorkerCore:
             overlapped_steps=self.engine.overlapped_steps,
             queued_requests=self.engine.scheduler.queued,
             **self._outer_counts(),
-            **self._witness.counts(),
+            **self._stats_recorder.counts(),
         )
 
     def _status(self, ping: m.Ping, session: Registration, now: float) -> m.Status:
         status = m.Status(ping.number, self.load(), session.reports, now)
-        self._witness.add_timings(status, ping.iterations)
+        self._stats_recorder.add_timings(status, ping.iterations)
         return status
 
     def _register(self, sender: str, session: Registration) -> None:
@@ -175,11 +181,11 @@ class WorkerCore:
         for stretch in self.engine.tables.index.stretches.values():
             self._tell(session, stretch, True)
 
-    def _on_cache_change(self, stretch: Stretch, is_cached: bool) -> None:
+    def _on_cache_change(self, stretch: CachedBlock, is_cached: bool) -> None:
         for session in self._sessions.values():
             self._tell(session, stretch, is_cached)
 
-    def _tell(self, session: Registration, stretch: Stretch, is_cached: bool) -> None:
+    def _tell(self, session: Registration, stretch: CachedBlock, is_cached: bool) -> None:
         if len(stretch.tokens) == self.engine.layout.tokens_per_block:
             session.add_cache_event(stretch.key[:SHORT_KEY_BYTES], is_cached)
 
@@ -193,7 +199,7 @@ class WorkerCore:
                 self.generation.on_first_tokens(message)
             case m.Cancel(request_id, choice):
                 self.engine.cancel(request_id, choice)
-                if request_id not in self.engine.jobs:
+                if request_id not in self.engine.req_states:
                     self._cancel(request_id)
             case m.TryLink(source) if self._trials:
                 self._trials.start(source, session.add_link, now)
@@ -218,7 +224,7 @@ class WorkerCore:
             session.report.refused.append(Failure(request.id, str(error), error.status))
             return
         self._owners[request.id] = session
-        self._witness.on_submission(order, now)
+        self._stats_recorder.on_submission(order, now)
         if not isinstance(order, m.Prefill):
             self._starting.add(request.id)
 
@@ -231,7 +237,7 @@ class WorkerCore:
     def _forget(self, request_id: str) -> None:
         self._owners.pop(request_id, None)
         self._starting.discard(request_id)
-        self._witness.forget(request_id)
+        self._stats_recorder.forget(request_id)
 
     def _drop_session(self, sender: str) -> None:
         session = self._sessions.pop(sender)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from baton.engine.blocks import BlockPool, Holder, Reservation
+from baton.kv_cache.block_pool import BlockPool, Holder, Reservation
 from baton.protocol.messages import TRIAL_LEASE, TRIAL_SECONDS, LeaseMessage, Peer, Renew
 from baton.transfer.interface import Read, Transceiver
 

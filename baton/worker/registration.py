@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from baton.protocol import messages as m
-from baton.protocol.request import BeamStep, Failure, Outcome, PromptNews, Token
+from baton.protocol.request import BeamStep, Failure, Outcome, PromptOutput, Token
 
 Reply = Callable[[m.Message], None]
 # A beam search ends with all its tokens at once, a new router is told the whole cache, and a frame has a limit.
@@ -29,7 +29,7 @@ class Registration:
                 self.report.tokens.append(outcome)
                 if len(self.report.tokens) == _TOKENS_PER_REPORT:
                     self.send_report()
-            case PromptNews():
+            case PromptOutput():
                 self.report.prompts.append(outcome)
             case BeamStep():
                 self.report.beam_steps.append(outcome)

@@ -15,27 +15,27 @@ import torch
 import zmq
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.engine.chunk import Chunk
+from baton.distributed.leader import Leader, open_instance
+from baton.distributed.transfer import open_instance_transceiver
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
+from baton.engine.executor import StepExecutor
 from baton.engine.grammar_threads import GrammarThreads
-from baton.engine.memory_watch import MemoryWatch
 from baton.engine.model_thread import ModelThread
-from baton.engine.runner import ModelRunner
 from baton.gen_worker.phase import GenerationPhase
 from baton.grammars.compiler import BACKENDS, GrammarCompiler
+from baton.kv_cache.memory_watch import MemoryWatch
 from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.request import Outcome
-from baton.ranks.leader import Leader, open_instance
-from baton.ranks.transfer import open_instance_transceiver
 from baton.text.tokenizer import Tokenizer
 from baton.transfer.interface import Read
 from baton.transfer.select import TransportSettings
 from baton.worker.core import WorkerCore
 from baton.worker.link_trials import LinkTrials
-from baton.worker.recorder import Recorder
 from baton.worker.settings import WorkerSettings
+from baton.worker.stats_recorder import StatsRecorder
 from baton.worker.watchdog import Watchdog
 
 _log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class WorkerServer:
         torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
         tokenizer = Tokenizer(Path(settings.engine.tokenizer_folder), Path(settings.engine.model_folder))
         opener = partial(open_instance, settings.engine, settings.threads)
-        self._runner = runner = ModelRunner(
+        self._runner = runner = StepExecutor(
             settings.engine, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain
         )
         self.instruction_set = runner.kernels.instruction_set
@@ -110,7 +110,7 @@ class WorkerServer:
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, runner.numerics_id)
         self._trials = LinkTrials(engine.pool, transceiver, self._send_to_peer)
-        self._recorder = Recorder(engine)
+        self._recorder = StatsRecorder(engine)
         self._core = WorkerCore(engine, context, generation, welcome, self._counts, self._trials, self._recorder)
         self._settings = settings
         self._busy_tick_seconds = min(0.05, timeout / 8)
@@ -150,7 +150,7 @@ class WorkerServer:
     def _count_closed_links(self, monitor: zmq.Socket) -> None:
         self._closed_links += sum(1 for _ in sockets.waiting_messages(monitor))
 
-    def _on_step_end(self, chunks: list[Chunk], results: list[list[Outcome]]) -> None:
+    def _on_step_end(self, chunks: list[ScheduledChunk], results: list[list[Outcome]]) -> None:
         self._core.apply(chunks, results, time.monotonic())
 
     def _on_read_end(self, read: Read, error: str | None) -> None:

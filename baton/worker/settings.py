@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from baton.engine.settings import EngineSettings
 from baton.protocol.network import NetworkSettings
+from baton.runner.settings import EngineSettings
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,18 @@ import pytest
 
 from baton.cli.common import launch, read_cluster_file
 from baton.cli.disaggregated import read_file
-from baton.cluster import gpus
-from baton.cluster.config import ClusterConfig, validate
 from baton.cluster.on_ray import worker as actors
 from baton.cluster.on_ray.demands import Node, make_demands
-from baton.cluster.on_ray.keys import with_absolute_paths
 from baton.cluster.on_ray.merging import MergingSend
 from baton.cluster.on_ray.node_plan import plan_on_node
-from baton.cluster.plan import make_plan
-from baton.engine.settings import Parallel
+from baton.config import gpus
+from baton.config.plan import make_plan
+from baton.config.ray_keys import with_absolute_paths
+from baton.config.schema import ClusterConfig, validate
 from baton.errors import SetupError
 from baton.host import Host
 from baton.protocol.network import NetworkSettings
+from baton.runner.settings import ParallelSettings
 from tests.support.servers import free_port_range
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -35,7 +35,7 @@ def outline_of(model, **keys):
 def asked(model, nodes, ranks=1, **keys):
     config, outline = outline_of(model, **keys)
     launched = [
-        replace(w, settings=replace(w.settings, engine=replace(w.settings.engine, parallel=Parallel(ranks))))
+        replace(w, settings=replace(w.settings, engine=replace(w.settings.engine, parallel=ParallelSettings(ranks))))
         for w in outline.launched
     ]
     return [(d.threads, d.cpus, d.gpus) for d in make_demands(config, replace(outline, launched=launched), nodes)]

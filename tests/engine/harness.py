@@ -34,21 +34,21 @@ class Harness(Engine):
                 self.tokens[token.request_id][token.choice].append(token.id)
         counts = defaultdict(int)
         for chunk in chunks:
-            counts[chunk.job.request.id] += chunk.end - chunk.start
+            counts[chunk.req_state.request.id] += chunk.end - chunk.start
         return counts
 
     def drain(self):
-        while self.jobs or self.under_way:
+        while self.req_states or self.under_way:
             assert self.step(), "stuck"
         assert self.pool.reserved == 0
 
     def cached(self, prompt, max_tokens=1, **options):
         """Runs a request alone. Returns how much of its prompt it reused."""
-        before, job = self.prompt_tokens_computed, self.submit("alone", prompt, max_tokens, **options)
+        before, req_state = self.prompt_tokens_computed, self.submit("alone", prompt, max_tokens, **options)
         self.tokens.clear()
         self.drain()
-        assert job.cached_tokens + self.prompt_tokens_computed - before == len(job.request.prompt)
-        return job.cached_tokens
+        assert req_state.cached_tokens + self.prompt_tokens_computed - before == len(req_state.request.prompt)
+        return req_state.cached_tokens
 
     def audit(self):
         self.pool.audit()

@@ -5,10 +5,11 @@ import uuid
 
 import pytest
 
-from baton.engine import memory_watch, tables
-from baton.engine.blocks import BlockPool
+from baton.engine import kv_cache_manager as tables
 from baton.host import Host
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache import memory_watch
+from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.layout import KVLayout
 from baton.protocol.request import PromptTable
 from tests.engine.harness import Harness
 from tests.support.fake_model import LAYOUTS
@@ -107,18 +108,18 @@ def test_only_so_many_prompts_are_kept():
 
 def test_requests_that_arrive_together_compute_and_hold_a_shared_prefix_once():
     engine = Harness(max_num_tokens=8, num_blocks=20)
-    jobs = [engine.submit(str(number), [*PROMPT[:16], 30 + number], max_tokens=4) for number in range(8)]
+    req_states = [engine.submit(str(number), [*PROMPT[:16], 30 + number], max_tokens=4) for number in range(8)]
     assert max(len(engine.step()) for _ in range(5)) == 8  # apart they would need 40 blocks
     engine.drain()
-    assert [job.cached_tokens for job in jobs] == [0] + [16] * 7
+    assert [req_state.cached_tokens for req_state in req_states] == [0] + [16] * 7
 
 
 @pytest.mark.parametrize("several", [{"n": 4}, {"beam_width": 4}])
 def test_several_outputs_prefill_once_and_share_the_prompts_blocks(several):
     engine = Harness(num_blocks=4 + 4)
-    job = engine.submit("a", PROMPT, max_tokens=3, **several)
+    req_state = engine.submit("a", PROMPT, max_tokens=3, **several)
     assert [engine.step(), engine.step()] == [{"a": 18}, {"a": 4}]
-    assert len({tuple(sequence.blocks[:4]) for sequence in job.sequences}) == 1
+    assert len({tuple(sequence.blocks[:4]) for sequence in req_state.sequences}) == 1
     engine.drain()
 
 

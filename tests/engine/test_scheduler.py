@@ -4,9 +4,9 @@ from concurrent.futures import Future
 
 import pytest
 
-from baton.engine.settings import Parallel, Speculation
 from baton.errors import RequestError
 from baton.protocol.request import GrammarSpec, PromptTable
+from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.engine.harness import Harness
 from tests.support.fake_model import LAYOUTS, VOCABULARY, expected_tokens, random_request
 
@@ -35,10 +35,10 @@ def test_each_choice_takes_a_place_and_more_than_fit_take_turns():
 
 def test_no_choice_falls_behind_when_there_are_more_than_seats():
     engine = Harness(max_batch_size=4)
-    job = engine.submit("a", 3, 20, n=6)
-    while engine.jobs:
+    req_state = engine.submit("a", 3, 20, n=6)
+    while engine.req_states:
         engine.step()
-        lengths = [len(sequence.tokens) for sequence in job.sequences]
+        lengths = [len(sequence.tokens) for sequence in req_state.sequences]
         assert max(lengths) - min(lengths) <= 1
 
 
@@ -65,7 +65,7 @@ def test_by_default_requests_that_could_each_fill_the_pool_all_run():
 
 
 def test_a_pipeline_has_a_step_for_each_stage_and_they_share_the_decodes():
-    engine = Harness(max_num_tokens=10, parallel=Parallel(1, 2))
+    engine = Harness(max_num_tokens=10, parallel=ParallelSettings(1, 2))
     for name in "abcd":
         engine.submit(name, 2, max_tokens=9)
     assert engine.step() == dict.fromkeys("abcd", 2)
@@ -131,13 +131,15 @@ def test_what_can_never_run_is_refused_at_once_with_the_numbers(prompt, options,
 @pytest.mark.parametrize(("overcommits", "together"), [(False, ["a"]), (True, ["a", "b", "c"])])
 def test_the_two_policies(overcommits, together):
     engine = Harness(num_blocks=6, overcommits=overcommits)
-    jobs = [engine.submit(name, 4, max_tokens=14) for name in "abc"]
+    req_states = [engine.submit(name, 4, max_tokens=14) for name in "abc"]
     assert list(engine.step()) == together
-    while "a" in engine.jobs:
+    while "a" in engine.req_states:
         assert "a" in engine.step()  # the oldest never waits
     engine.drain()
     assert (engine.scheduler.pauses > 0) == overcommits
-    assert [[engine.tokens[job.request.id][0]] for job in jobs] == [expected_tokens(job.request) for job in jobs]
+    assert [[engine.tokens[req_state.request.id][0]] for req_state in req_states] == [
+        expected_tokens(req_state.request) for req_state in req_states
+    ]
 
 
 @pytest.mark.parametrize("overcommits", [False, True])
@@ -168,17 +170,17 @@ def test_random_admits_forks_cancels_and_evictions(seed):
         max_batch_size=rng.choice([3, 16]),
         max_num_tokens=rng.choice([2, 7, 30]),
         overcommits=overcommits,
-        parallel=Parallel(1, rng.choice([1, 1, 2, 3])),
+        parallel=ParallelSettings(1, rng.choice([1, 1, 2, 3])),
         overlaps=rng.random() < 0.5,
-        speculation=rng.choice([None, Speculation("NGram", 2), Speculation("NGram", 9)]),
+        speculation=rng.choice([None, SpeculationSettings("NGram", 2), SpeculationSettings("NGram", 9)]),
         reuses_partial_blocks=rng.random() < 0.8,
         max_cached_prompts=rng.choice([None, None, 1, 4]),
     )
     requests, cut = [], set()
 
     def cancel_some():
-        if engine.jobs and rng.random() < 0.05:
-            name, choice = rng.choice(list(engine.jobs)), rng.choice([None, 0, 1])
+        if engine.req_states and rng.random() < 0.05:
+            name, choice = rng.choice(list(engine.req_states)), rng.choice([None, 0, 1])
             engine.cancel(name, choice)
             cut.update((name, each) for each in range(5) if choice in (None, each))
 

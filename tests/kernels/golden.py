@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from baton.kernels.interface import Draw, Span
+from baton.kernels.interface import SampleSpec, TokenSpan
 from baton.kernels.noise import noise_key
 from tests.support.in_process import load_runner
 from tests.support.tiny_model import NUM_TOKENS, some_tokens, write_tiny_model
@@ -21,8 +21,8 @@ def fingerprint(dtype):
         runner = load_runner(model, threads=2)
     digest, tokens, blocks, start = hashlib.sha256(), some_tokens(200), list(range(7)), 0
     for count in (1, 2, 3, 4, 5, 6, 7, 60, 60, 1, 50, 1):  # every tile height, on both sides of a key tile's edge
-        logits = runner.forward([Span(tokens[start : start + count], start, blocks, count)])
-        draws = [Draw(row, 0.8, 50, 0.9, noise_key(1, 0, start + row), 3) for row in range(count)]
+        logits = runner.forward([TokenSpan(tokens[start : start + count], start, blocks, count)])
+        draws = [SampleSpec(row, 0.8, 50, 0.9, noise_key(1, 0, start + row), 3) for row in range(count)]
         digest.update(logits.contiguous().numpy().tobytes())
         digest.update(repr(runner.kernels.sample(logits, draws, NUM_TOKENS)).encode())
         start += count

@@ -21,7 +21,9 @@ def emulate_dot(b, sums, left, right):
 def run_with_tiles_of(name):
     """That target's tile shapes and operand layout, in this CPU's instructions."""
     shapes = getattr(target, name.upper())
-    target.TARGET = target.Target(f"emulated-{name}", target.TARGET.family, shapes.accumulators, shapes.bf16_dot)
+    target.TARGET = target.InstructionSet(
+        f"emulated-{name}", target.TARGET.family, shapes.accumulators, shapes.bf16_dot
+    )
     from baton.kernels.cpu import matmul
     from tests.kernels.golden import fingerprint
 

@@ -8,11 +8,11 @@ import torch
 
 from baton.kernels.cpu import memory
 from baton.kernels.cpu.backend import CpuKernels
-from baton.kernels.interface import DTYPES, Span, VirtualTokens
-from baton.kernels.kv_layout import NO_BLOCK, KVLayout
+from baton.kernels.interface import DTYPES, TokenSpan, VirtualTokens
 from baton.kernels.reference import ReferenceKernels
+from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.models.config import RopeConfig
-from baton.models.rotary import rotary_tables
+from baton.models.layers.rotary import rotary_tables
 from tests.support.tiny_model import noise
 
 ROWS = 300
@@ -25,7 +25,7 @@ def program(kernels, inputs, body):
 
 
 def rows(run, first, count):
-    return run([Span(list(range(first, first + count)), 0, [], 0)]).clone()
+    return run([TokenSpan(list(range(first, first + count)), 0, [], 0)]).clone()
 
 
 def assert_close_and_invariant(build, tolerance):
@@ -72,7 +72,7 @@ def test_norm_heads_then_a_norm_with_a_residual(dim):
 
 def test_virtual_tokens_bring_their_own_rows_unscaled():
     x, own = noise(10, 20).bfloat16(), noise(2, 20, seed=1)
-    spans = [Span([3], 0, [], 0), Span([99, 4, 10], 0, [], 0, VirtualTokens([0, 2], own))]
+    spans = [TokenSpan([3], 0, [], 0), TokenSpan([99, 4, 10], 0, [], 0, VirtualTokens([0, 2], own))]
     for kernels in (CpuKernels(2), ReferenceKernels()):
         run = kernels.prepare(partial(lambda table, ops: ops.embed(table, 2.0), kernels.pack(x)), 4, 4)
         assert torch.equal(run(spans), torch.stack([2 * x[3].float(), own[0], 2 * x[4].float(), own[1]]))
@@ -96,7 +96,7 @@ def test_denormals_are_flushed_inside_a_kernel_and_only_there():
 
 def attention(kernels, dtype, heads, kv_heads, dim, tokens_per_block, window=0):
     layout = KVLayout(2, kv_heads, dim, tokens_per_block, dtype, window, (1,) if window else ())
-    cache = kernels.allocate_cache(layout, 2 * layout.groups * layout.stretches_for(ROWS))
+    cache = kernels.allocate_cache(layout, 2 * layout.groups * layout.logical_blocks_for(ROWS))
     cache.data.fill_(float("nan"))  # a slot that no query may see must not reach an output
     rotary = rotary_tables(RopeConfig(10000.0), dim, ROWS)
     qkv = (noise(ROWS, (heads + 2 * kv_heads) * dim) * 2).to(DTYPES[dtype])
@@ -111,15 +111,15 @@ def test_attention(dtype, heads, kv_heads, dim):
 
     def whole(kernels):
         run, (blocks, _) = attention(kernels, dtype, heads, kv_heads, dim, 32)
-        return run([Span(tokens, 0, blocks, 0)]).clone()
+        return run([TokenSpan(tokens, 0, blocks, 0)]).clone()
 
     expected = whole(CpuKernels(1))
     torch.testing.assert_close(expected, whole(ReferenceKernels()), atol=2e-5, rtol=1e-4)
     for chunk, tokens_per_block, threads in [(1, 16, 1), (1, 128, 2), (2, 32, 1), (45, 64, 3), (127, 16, 2)]:
         run, (blocks, other_blocks) = attention(CpuKernels(threads), dtype, heads, kv_heads, dim, tokens_per_block)
         for step, start in enumerate(range(0, ROWS, chunk)):
-            batch_mate = Span([7], step, other_blocks, 0)
-            result = run([batch_mate, Span(tokens[start : start + chunk], start, blocks, 0)])
+            batch_mate = TokenSpan([7], step, other_blocks, 0)
+            result = run([batch_mate, TokenSpan(tokens[start : start + chunk], start, blocks, 0)])
             assert torch.equal(result[1:], expected[start : start + chunk]), (chunk, start)
 
 
@@ -129,7 +129,7 @@ def test_attention_in_a_sliding_window(window):
 
     def whole(kernels):
         run, (blocks, _) = attention(kernels, *shape, 32, window)
-        return run([Span(tokens, 0, blocks, 0)]).clone()
+        return run([TokenSpan(tokens, 0, blocks, 0)]).clone()
 
     expected = whole(CpuKernels(1))
     torch.testing.assert_close(expected, whole(ReferenceKernels()), atol=2e-5, rtol=1e-4)
@@ -138,7 +138,7 @@ def test_attention_in_a_sliding_window(window):
         for start in range(0, ROWS, chunk):
             for stretch in range(max(0, start + 1 - window) // tokens_per_block):
                 blocks[2 * stretch + 1] = NO_BLOCK * 10**9  # reading it would crash
-            result = run([Span(tokens[start : start + chunk], start, blocks, 0)])
+            result = run([TokenSpan(tokens[start : start + chunk], start, blocks, 0)])
             assert torch.equal(result, expected[start : start + chunk]), (chunk, start)
 
 
@@ -151,7 +151,7 @@ def test_committing_memory_changes_no_byte():
 
 def test_only_the_rows_asked_for_are_kept():
     x = noise(ROWS, 20).bfloat16()
-    spans = [Span([0, 1, 2], 0, [], 2), Span([3, 4], 0, [], 0), Span([5], 0, [], 1)]
+    spans = [TokenSpan([0, 1, 2], 0, [], 2), TokenSpan([3, 4], 0, [], 0), TokenSpan([5], 0, [], 1)]
     for kernels in (CpuKernels(2), ReferenceKernels()):
         run = program(kernels, x, lambda ops, x: ops.keep_logit_rows(x))
         assert torch.equal(run(spans), x[[1, 2, 5]].float())

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from baton.kernels.cpu.backend import CpuKernels
-from baton.kernels.interface import Draw
+from baton.kernels.interface import SampleSpec
 from baton.kernels.noise import noise_key
 from baton.kernels.reference import ReferenceKernels
 from tests.support.tiny_model import noise
@@ -23,7 +23,7 @@ def mask(allowed, size):
 
 
 def draw_many(kernels, logits, count=2000, num_tokens=None, temperature=1.0, top_k=0, top_p=1.0, allowed=None):
-    draws = [Draw(0, temperature, top_k, top_p, noise_key(seed, 0, 0), None, allowed) for seed in range(count)]
+    draws = [SampleSpec(0, temperature, top_k, top_p, noise_key(seed, 0, 0), None, allowed) for seed in range(count)]
     rows = torch.as_tensor(logits, dtype=torch.float32)[None]
     return [drawn.token for drawn in kernels.sample(rows, draws, num_tokens or len(logits))]
 
@@ -35,7 +35,7 @@ def test_tokens_and_logprobs_equal_the_reference(kernels):
     processed = kernels.copy_rows(logits, range(300)).add_(noise(300, 1003, seed=1))
     processed[:, ::7] = -torch.inf
     draws = [
-        Draw(
+        SampleSpec(
             row,
             rng.choice([0, 0.3, 1, 5]),
             rng.choice([0, 1, 7, 400, 5000]),
@@ -48,7 +48,7 @@ def test_tokens_and_logprobs_equal_the_reference(kernels):
             lists_candidates=rng.random() < 0.3,
         )
         if row % 10
-        else Draw(row, logprobs=2, given=rng.randrange(1003))
+        else SampleSpec(row, logprobs=2, given=rng.randrange(1003))
         for row in range(len(logits))
     ]
     together = kernels.sample(logits, draws, 990)

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditiona
 
 from baton.kernels.reference import ReferenceKernels
 from baton.models.config import RopeConfig
+from baton.models.layers.rotary import rotary_tables
 from baton.models.locate import locate_model
-from baton.models.rotary import rotary_tables
 from baton.text.tokenizer import Tokenizer
 from tests.support.in_process import last_logits, load_runner
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model

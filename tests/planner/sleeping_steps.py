@@ -2,7 +2,7 @@
 
 import time
 
-from baton.engine.runner import ModelRunner
+from baton.engine.executor import StepExecutor
 
 STEP_SECONDS, ROW_SECONDS, DRAW_SECONDS, PAIR_SECONDS, KEY_SECONDS = 12e-3, 0.6e-3, 0.5e-3, 0.3e-6, 2e-6
 
@@ -14,7 +14,7 @@ def _seconds(chunk):
 
 
 def _sleep_through_steps():
-    begin, finish = ModelRunner.begin, ModelRunner.finish
+    begin, finish = StepExecutor.begin, StepExecutor.finish
 
     def timed_begin(runner, step):
         runner.began = time.monotonic()
@@ -25,7 +25,7 @@ def _sleep_through_steps():
         time.sleep(max(0, runner.began + STEP_SECONDS + sum(map(_seconds, step.live)) - time.monotonic()))
         return results
 
-    ModelRunner.begin, ModelRunner.finish = timed_begin, late_finish
+    StepExecutor.begin, StepExecutor.finish = timed_begin, late_finish
 
 
 def __getattr__(name):

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from baton.cli.common import read_cluster_file
-from baton.cluster.plan import plan_only
-from baton.evals.load.metrics import Limits
+from baton.config.plan import plan_only
+from baton.evals.load.metrics import SLO
 from baton.planner.command import open_site
 from baton.planner.costs import Work, read_costs
 from baton.planner.predictions import Option
@@ -18,7 +18,7 @@ from baton.planner.sizing import Sizer
 from baton.router.settings import Role
 from benchmarks.plan_at_scale import LLAMA_8B
 from tests.evals.harness import refusal, run, write_jsonl
-from tests.planner.sites import predictor_of, round_costs, site_of
+from tests.planner.deployments import predictor_of, round_costs, site_of
 from tests.support.servers import BATON, Server
 
 SMALL = ["--input_tokens", 100, "--output_tokens", 8, "--requests", 40, "--precision", 0.2, "--ttft_ms", 600]
@@ -49,9 +49,9 @@ def figures(ran):
 @pytest.mark.parametrize(
     ("lengths", "limits", "counts"),
     [
-        ((200, 6), Limits(1000, 40, "max"), [3, 1]),
-        ((20, 24), Limits(1000, 18, "mean"), [1, 3]),
-        ((200, 6), Limits(1000, 1000), [0, 4]),
+        ((200, 6), SLO(1000, 40, "max"), [3, 1]),
+        ((20, 24), SLO(1000, 18, "mean"), [1, 3]),
+        ((200, 6), SLO(1000, 1000), [0, 4]),
     ],
 )
 def test_the_ratio_follows_the_work_and_a_split_needs_a_reason(tiny, lengths, limits, counts):
@@ -60,7 +60,7 @@ def test_the_ratio_follows_the_work_and_a_split_needs_a_reason(tiny, lengths, li
 
 
 def test_a_rate_gets_the_fewest_workers_and_a_larger_one_a_multiple(tiny):
-    sizer = Sizer(predictor_of(site_of(tiny), 100, 4, Limits(600, 40, "max"), requests=40), 4)
+    sizer = Sizer(predictor_of(site_of(tiny), 100, 4, SLO(600, 40, "max"), requests=40), 4)
     choice = sizer.for_rate(11)
     assert choice.layout.workers == 3 and choice.goodput >= 11
     assert 0 < max(option.goodput for option in sizer.options.values() if option.layout.workers == 2) < 11
@@ -69,9 +69,9 @@ def test_a_rate_gets_the_fewest_workers_and_a_larger_one_a_multiple(tiny):
     assert large.layout.counts[Role.CONTEXT] / large.layout.counts[Role.GENERATION] == pytest.approx(3, rel=0.05)
 
 
-@pytest.mark.parametrize(("lengths", "seats", "counts"), [((200, 6), 64, [2, 1]), ((100, 12), 1, [1, 2])])
-def test_a_worker_beyond_the_simulated_ratio_goes_to_the_busier_role(tiny, lengths, seats, counts):
-    predictor = predictor_of(site_of(tiny, {"max_batch_size": seats}), *lengths, Limits(1000, 40, "max"), 30)
+@pytest.mark.parametrize(("lengths", "batch_slots", "counts"), [((200, 6), 64, [2, 1]), ((100, 12), 1, [1, 2])])
+def test_a_worker_beyond_the_simulated_ratio_goes_to_the_busier_role(tiny, lengths, batch_slots, counts):
+    predictor = predictor_of(site_of(tiny, {"max_batch_size": batch_slots}), *lengths, SLO(1000, 40, "max"), 30)
     sizer = Sizer(predictor, 2)
     sizer.options[0, 2] = Option(predictor.site.layout(0, 2), None, None)  # so that 1x1 wins
     assert list(sizer.for_workers(3).layout.counts.values()) == counts

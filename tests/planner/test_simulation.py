@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from baton.evals.load import workloads
-from baton.evals.load.metrics import Limits
-from baton.evals.load.workloads import REQUESTS, Call, Visit, Workload
+from baton.evals.load.metrics import SLO
+from baton.evals.load.workloads import REQUESTS, Call, UserSession, Workload
 from baton.models.config import read_model_config
 from baton.planner.costs import Work, keys_seen
 from baton.planner.probes import Probed, Prober
 from baton.planner.simulation import Simulation, block_factor_for
 from baton.router.settings import Role
-from tests.planner import sites
-from tests.planner.sites import DRAW, HANDOFF, KEY, PAIR, REQUEST, ROW, STEP, predictor_of, site_of
+from tests.planner import deployments as sites
+from tests.planner.deployments import DRAW, HANDOFF, KEY, PAIR, REQUEST, ROW, STEP, predictor_of, site_of
 
 
 def timings(site, layout, visits, **others):
@@ -88,7 +88,7 @@ def test_coarser_blocks_change_little(tiny):
 
 
 def test_a_rate_that_cannot_be_kept_up_passes_only_as_a_short_trial(tiny):
-    site, limits = site_of(tiny), Limits(3000, 1000)
+    site, limits = site_of(tiny), SLO(3000, 1000)
     lasting, short = (
         predictor_of(site, 100, 1, limits, must_last=must_last).goodput(site.layout(0, 1)).goodput
         for must_last in (True, False)
@@ -110,7 +110,7 @@ def test_probes_find_the_costs_of_a_simulated_cluster(tiny):
     async def play(workload, is_crowded):
         if is_crowded:
             (call,) = workload.visits[0].calls
-            twins = tuple(Visit((Call(((name, call.prompt_tokens),), call.output_tokens),)) for name in "ab")
+            twins = tuple(UserSession((Call(((name, call.prompt_tokens),), call.output_tokens),)) for name in "ab")
             return Probed(timings(site, (0, 2), twins) if call.output_tokens > 1 else timings(site, (2, 1), twins))
         before = cluster.traffic.router_seconds
         return Probed(cluster.play(workload).timings, cluster.traffic.router_seconds - before)

@@ -11,8 +11,8 @@ import zlib
 from collections import defaultdict
 
 from baton.engine.beams import BeamSearch
-from baton.kernels.kv_layout import NO_BLOCK, KVLayout
-from baton.protocol.request import BeamStep, PromptNews, PromptTable, Request, Sampling, Token
+from baton.kv_cache.layout import NO_BLOCK, KVLayout
+from baton.protocol.request import BeamStep, PromptOutput, PromptTable, Request, Sampling, Token
 
 BLOCK, VOCABULARY = 4, 50
 LAYOUTS = [
@@ -43,13 +43,13 @@ class FakeModel:
 
     def _step(self, chunk):
         """Its drafts are mostly right, and of any length."""
-        request, sequence = chunk.job.request, chunk.sequence
+        request, sequence = chunk.req_state.request, chunk.sequence
         rng = random.Random(zlib.crc32(bytes(sequence.seen)))
         for _ in range(rng.randint(0, chunk.room)):
             right = outcome(request, sequence.seen + chunk.draft, sequence.choice).id
             chunk.draft.append(right if rng.random() < 0.8 else (right + 1) % VOCABULARY)
         outcomes = self._compute(chunk)
-        for sampler in [] if chunk.job.beams else chunk.samplers:
+        for sampler in [] if chunk.req_state.beams else chunk.samplers:
             while True:
                 outcomes.append(token := outcome(request, sampler.seen, sampler.choice))
                 sampler.seen.append(token.id)
@@ -60,7 +60,7 @@ class FakeModel:
         return outcomes
 
     def _compute(self, chunk):
-        layout, request = self.layout, chunk.job.request
+        layout, request = self.layout, chunk.req_state.request
         start = hash((request.cache_salt, request.prompt_table))
         prefixes = list(
             itertools.accumulate(
@@ -75,9 +75,9 @@ class FakeModel:
                 if position >= chunk.start:
                     slots[position % BLOCK] = kv
                 assert block != NO_BLOCK and slots[position % BLOCK] == kv, "decoded from the wrong KV"
-        news = [PromptNews(request.id, 0, chunk.start)] if chunk.is_scored else []
+        news = [PromptOutput(request.id, 0, chunk.start)] if chunk.is_scored else []
         return news + [
-            outcome(request, sequence.tokens, sequence.choice) for sequence in chunk.samplers if chunk.job.beams
+            outcome(request, sequence.tokens, sequence.choice) for sequence in chunk.samplers if chunk.req_state.beams
         ]
 
 

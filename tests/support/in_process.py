@@ -5,16 +5,16 @@ from collections import defaultdict
 from concurrent.futures import Future
 from functools import partial
 
+from baton.distributed.leader import open_instance
 from baton.engine.engine import Engine
+from baton.engine.executor import StepExecutor
 from baton.engine.model_thread import ModelThread
-from baton.engine.runner import ModelRunner
-from baton.engine.settings import DeviceSettings, EngineSettings, Parallel
-from baton.engine.shard import Shard
 from baton.grammars.compiler import GrammarCompiler
-from baton.kernels.interface import Span
+from baton.kernels.interface import TokenSpan
 from baton.models.config import read_model_config
-from baton.protocol.request import PromptNews
-from baton.ranks.leader import open_instance
+from baton.protocol.request import PromptOutput
+from baton.runner.model_runner import ModelRunner
+from baton.runner.settings import DeviceSettings, EngineSettings, ParallelSettings
 from baton.text.tokenizer import Tokenizer
 
 
@@ -28,15 +28,15 @@ def engine_settings(folder="", **changes):
 def load_runner(folder, kernels=None, threads=1, **changes):
     tokenizer = Tokenizer(folder)
     settings = engine_settings(folder, **changes)
-    opener = partial(Shard, settings, kernels) if kernels else partial(open_instance, settings, threads)
-    return ModelRunner(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain)
+    opener = partial(ModelRunner, settings, kernels) if kernels else partial(open_instance, settings, threads)
+    return StepExecutor(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain)
 
 
 def last_logits(runner, tokens, chunk=None, blocks=None):
     """The logits after `tokens`, prefilled `chunk` at a time."""
-    blocks = blocks or list(range(runner.layout.stretches_for(len(tokens)) * runner.layout.groups))
+    blocks = blocks or list(range(runner.layout.logical_blocks_for(len(tokens)) * runner.layout.groups))
     for start in range(0, len(tokens), chunk or len(tokens)):
-        logits = runner.forward([Span(tokens[start : start + (chunk or len(tokens))], start, blocks, 1)])
+        logits = runner.forward([TokenSpan(tokens[start : start + (chunk or len(tokens))], start, blocks, 1)])
     return logits[0].clone()
 
 
@@ -63,11 +63,13 @@ def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes
 
     engine = Engine(engine_settings(folder, **changes), runner, compile_now)
     outcomes, ends = defaultdict(list), queue.SimpleQueue()
-    model = ModelThread(runner, changes.get("parallel", Parallel()).pipeline, lambda *end: ends.put(end), ends.put)
+    model = ModelThread(
+        runner, changes.get("parallel", ParallelSettings()).pipeline, lambda *end: ends.put(end), ends.put
+    )
     for requests in rounds:
         for request in requests:
             engine.add(request)
-        while engine.jobs or engine.is_stepping:
+        while engine.req_states or engine.is_stepping:
             engine.scheduler.admit()
             model.feed(engine)
             assert engine.is_stepping, "stuck"
@@ -80,4 +82,4 @@ def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes
     runner.shard.close()
     engine.pool.audit()
     assert engine.pool.reserved == 0
-    return {name: [o for o in each if not isinstance(o, PromptNews)] for name, each in outcomes.items()}, engine
+    return {name: [o for o in each if not isinstance(o, PromptOutput)] for name, each in outcomes.items()}, engine

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer as Library
 
 from baton.text import long_text
 from baton.text.tokenizer import Tokenizer
-from tests.encoders.tiny import write_encoder
 from tests.support.sentencepiece import write_sentencepiece
+from tests.support.tiny_encoders import write_encoder
 
 PARTS = [
     "a",

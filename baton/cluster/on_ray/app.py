@@ -5,16 +5,16 @@ from typing import Any
 import ray
 from ray import serve
 
-from baton.cluster.config import ClusterConfig, validate
-from baton.cluster.crew import members_of
-from baton.cluster.gpus import find_gpus
 from baton.cluster.on_ray.coordinator import CoordinatorReplica
-from baton.cluster.on_ray.demands import Demand, Node, make_demands
+from baton.cluster.on_ray.demands import Node, ResourceDemand, make_demands
 from baton.cluster.on_ray.router import RouterReplica
 from baton.cluster.on_ray.worker import WorkerActor
-from baton.cluster.plan import Plan, plan_only
+from baton.cluster.reconciler import members_of
 from baton.cluster.secret import cluster_secret
-from baton.cluster.yaml_file import read_yaml
+from baton.config.gpus import find_gpus
+from baton.config.plan import ClusterPlan, plan_only
+from baton.config.schema import ClusterConfig, validate
+from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
 from baton.files import expand_home
 from baton.host import this_host
@@ -65,7 +65,9 @@ def ingress_variables(config: ClusterConfig) -> dict[str, str]:
     }
 
 
-def bind(config: ClusterConfig, outline: Plan, demands: list[Demand], **router_variables: str) -> serve.Application:
+def bind(
+    config: ClusterConfig, outline: ClusterPlan, demands: list[ResourceDemand], **router_variables: str
+) -> serve.Application:
     secret = cluster_secret(outline.shares_workers, outline.secret_file)
     shared = _EVERY_DEPLOYMENT | {
         "graceful_shutdown_timeout_s": config.drain_timeout_seconds + 1,
@@ -104,7 +106,7 @@ def _deployment(kind: type, **options: Any) -> Any:
     return serve.deployment(kind, **options)
 
 
-def _placed(demand: Demand) -> dict[str, Any]:
+def _placed(demand: ResourceDemand) -> dict[str, Any]:
     options = {
         "placement_group_bundles": [demand.bundle],
         "placement_group_strategy": "PACK",

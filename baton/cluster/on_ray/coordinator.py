@@ -10,14 +10,14 @@ import ray
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from baton.cluster.config import ClusterConfig
-from baton.cluster.on_ray.demands import Demand
+from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.replica import cause_in, starting
 from baton.cluster.on_ray.worker import AddedWorker, Found
+from baton.config.schema import ClusterConfig
 from baton.errors import RequestError
 from baton.router.scaling.coordinator import Coordinator
 from baton.router.scaling.members import Change, Member, Membership
-from baton.router.scaling.samples import Sample
+from baton.router.scaling.samples import LoadSample
 from baton.router.settings import Role
 
 _log = logging.getLogger(__name__)
@@ -28,7 +28,12 @@ class CoordinatorReplica:
     """Those actors end with it. Its replacement learns from the routers which there were, and starts them again."""
 
     def __init__(
-        self, config: ClusterConfig, members: dict[str, Member], demands: list[Demand], workers: int, secret: str
+        self,
+        config: ClusterConfig,
+        members: dict[str, Member],
+        demands: list[ResourceDemand],
+        workers: int,
+        secret: str,
     ) -> None:
         with starting():
             autoscaling = config.autoscaling.settings() if config.autoscaling else None
@@ -40,7 +45,7 @@ class CoordinatorReplica:
         self._stopping: set[asyncio.Future[None]] = set()
         self._problems: dict[str, str] = {}
 
-    async def sync(self, router: str, known: Membership, sample: Sample) -> Membership:
+    async def sync(self, router: str, known: Membership, sample: LoadSample) -> Membership:
         return self._carry_out(self._coordinator.sync(router, known, sample, time.monotonic()))
 
     async def change(self, known: Membership, change: Change) -> Membership | tuple[str, str | None, int]:
@@ -95,7 +100,7 @@ class RemoteCoordinator:
     def __init__(self, handle: DeploymentHandle) -> None:
         self._handle = handle
 
-    async def sync(self, router: str, known: Membership, sample: Sample) -> Membership:
+    async def sync(self, router: str, known: Membership, sample: LoadSample) -> Membership:
         return await self._ask("sync", router, known, sample)
 
     async def change(self, known: Membership, change: Change) -> Membership:

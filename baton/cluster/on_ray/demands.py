@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from baton.cluster.config import ClusterConfig
-from baton.cluster.plan import Plan
+from baton.config.plan import ClusterPlan
+from baton.config.schema import ClusterConfig
 from baton.router.settings import Role
 
 _SMALLEST_SHARE = 1 / 1024  # Ray counts in ten-thousandths
@@ -19,7 +19,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceDemand:
     """One bundle, so that an instance's ranks share a machine."""
 
     name: str
@@ -44,7 +44,7 @@ class Demand:
         return f"{self.cpus:g} CPU(s){gpus}" + f" on a node with {labels}" * bool(labels)
 
 
-def make_demands(config: ClusterConfig, outline: Plan, nodes: list[Node]) -> list[Demand]:
+def make_demands(config: ClusterConfig, outline: ClusterPlan, nodes: list[Node]) -> list[ResourceDemand]:
     """Workers with no `num_threads` get as many as let all of them fit. Too many workers each reserve less.
 
     They leave room for those that the autoscaler may add.
@@ -55,7 +55,7 @@ def make_demands(config: ClusterConfig, outline: Plan, nodes: list[Node]) -> lis
         keys = (config.context_servers if is_context else config.generation_servers).over(config)
         ranks, threads = worker.settings.engine.parallel.ranks, worker.settings.threads if keys.num_threads else 1
         labels = config.ray.context_labels if is_context else config.ray.generation_labels
-        demand = Demand(worker.settings.name, worker.roles, threads, ranks, threads * ranks, ranks, labels)
+        demand = ResourceDemand(worker.settings.name, worker.roles, threads, ranks, threads * ranks, ranks, labels)
         if keys.device == "cpu" or (keys.device == "auto" and not any(map(demand.may_run_on, nodes))):
             demand = replace(demand, gpus=0)
         demands.append(demand)
@@ -66,7 +66,7 @@ def make_demands(config: ClusterConfig, outline: Plan, nodes: list[Node]) -> lis
         largest = max(range(count), key=lambda index: (demands[index].gpus, demands[index].cpus))
         demands, is_elastic = demands + [demands[largest]] * spares, is_elastic + [is_elastic[largest]] * spares
 
-    def with_threads(threads: int) -> list[Demand]:
+    def with_threads(threads: int) -> list[ResourceDemand]:
         return [
             replace(demand, threads=threads, cpus=threads * demand.ranks)
             if elastic and any(map(demand.may_run_on, nodes))
@@ -84,7 +84,9 @@ def make_demands(config: ClusterConfig, outline: Plan, nodes: list[Node]) -> lis
     return _shrink(demands, nodes, lambda demand, share: replace(demand, cpus=_parts(demand.cpus * share)))[:count]
 
 
-def _shrink(demands: list[Demand], nodes: list[Node], scale: Callable[[Demand, float], Demand]) -> list[Demand]:
+def _shrink(
+    demands: list[ResourceDemand], nodes: list[Node], scale: Callable[[ResourceDemand, float], ResourceDemand]
+) -> list[ResourceDemand]:
     share = 1.0
     while share >= _SMALLEST_SHARE:
         if _fits(scaled := [scale(demand, share) for demand in demands], nodes):
@@ -102,7 +104,7 @@ def _cards(amount: float) -> float:
     return math.floor(amount) if amount >= 1 else _parts(amount)
 
 
-def _fits(demands: list[Demand], nodes: list[Node]) -> bool:
+def _fits(demands: list[ResourceDemand], nodes: list[Node]) -> bool:
     """A worker that no node suits waits for a new one, and is left out."""
     free = list(nodes)
     for demand in sorted(demands, key=lambda demand: (not demand.labels, -demand.gpus, -demand.cpus)):

@@ -14,16 +14,16 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from baton.cluster.config import ClusterConfig
 from baton.cluster.on_ray.app import bind, ingress_variables, live_nodes
 from baton.cluster.on_ray.connection import NO_HAPROXY
 from baton.cluster.on_ray.demands import make_demands
-from baton.cluster.on_ray.keys import with_absolute_paths
 from baton.cluster.on_ray.replica import cause_in
 from baton.cluster.on_ray.router import RouterState
-from baton.cluster.plan import Plan
-from baton.cluster.summary import describe_plan, describe_ready
 from baton.cluster.waiting import report_address
+from baton.config.plan import ClusterPlan
+from baton.config.ray_keys import with_absolute_paths
+from baton.config.schema import ClusterConfig
+from baton.config.summary import describe_plan, describe_ready
 from baton.errors import SetupError, first_line
 from baton.protocol.messages import TRIAL_SECONDS
 
@@ -39,10 +39,10 @@ _NO_WAIT_FOR_BALANCERS = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}
 _QUIET = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # Serve's controller warns of its own code
 
 
-class Driver:
+class RayDriver:
     """SIGTERM drains the cluster. SIGINT, SIGHUP or a second SIGTERM stop it at once."""
 
-    def __init__(self, config: ClusterConfig, outline: Plan, host: str, port: int) -> None:
+    def __init__(self, config: ClusterConfig, outline: ClusterPlan, host: str, port: int) -> None:
         self._config, self._outline = with_absolute_paths(config), outline
         self._host, self._port = host, port
         self._demands = make_demands(config, outline, live_nodes())

@@ -1,10 +1,10 @@
 """`launcher: ray`. All that can be refused is refused before Ray is so much as imported."""
 
-from baton.cluster.config import ClusterConfig
-from baton.cluster.http import open_port
+from baton.api.http import open_port
 from baton.cluster.on_ray.connection import joined_ray, private_ray
-from baton.cluster.plan import plan_and_fetch, plan_only
 from baton.cluster.secret import cluster_secret
+from baton.config.plan import plan_and_fetch, plan_only
+from baton.config.schema import ClusterConfig
 
 
 def run_on_ray(config: ClusterConfig, no_effect: set[str], start_timeout_seconds: float) -> None:
@@ -17,7 +17,7 @@ def run_on_ray(config: ClusterConfig, no_effect: set[str], start_timeout_seconds
         cluster_secret(outline.shares_workers, outline.secret_file)
         print("Starting Ray." if is_private else f"Joining the Ray at {config.ray.address}.", flush=True)
         with private_ray() if is_private else joined_ray(config.ray.address):
-            from baton.cluster.on_ray.driver import Driver
+            from baton.cluster.on_ray.driver import RayDriver
 
             listener.close()  # Serve's proxy opens it again
-            Driver(config, outline, host, port).run(start_timeout_seconds)
+            RayDriver(config, outline, host, port).run(start_timeout_seconds)

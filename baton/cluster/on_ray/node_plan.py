@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
-from baton.cluster.config import ClusterConfig
-from baton.cluster.drafters import fetch_drafters
-from baton.cluster.on_ray.demands import Demand
-from baton.cluster.plan import Plan, launched_workers, make_plan
+from baton.cluster.on_ray.demands import ResourceDemand
+from baton.config.drafters import fetch_drafters
+from baton.config.plan import ClusterPlan, launched_workers, make_plan
+from baton.config.schema import ClusterConfig
 from baton.host import Host
-from baton.kernels.kv_layout import DTYPE_BYTES
+from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
 
 _BYTES_BESIDE_WEIGHTS = 2 << 30
 
 
-def plan_on_node(config: ClusterConfig, demand: Demand, host: Host, address: str, sharers: int) -> Plan:
+def plan_on_node(config: ClusterConfig, demand: ResourceDemand, host: Host, address: str, sharers: int) -> ClusterPlan:
     """`sharers` is how many workers may come to share the node's memory."""
     assert config.model
     folder = locate_model(config.model, True, config.revision)

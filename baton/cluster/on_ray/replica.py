@@ -11,14 +11,14 @@ from typing import Any
 import ray
 from ray.serve._private import replica as serve_replica
 
-from baton.cluster.http import show_address
+from baton.api.http import show_address
 from baton.errors import SetupError, printable
 from baton.host import allow_many_sockets
 
 _add_port = serve_replica.add_port_to_grpc_server
 
 
-class Jobs:
+class BackgroundTasks:
     """An actor's coroutines. None should end, so when one does, the actor is unhealthy and Serve replaces it."""
 
     def __init__(self) -> None:

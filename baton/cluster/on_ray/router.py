@@ -19,23 +19,23 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from baton.cluster.config import ClusterConfig
-from baton.cluster.crew import Crew, OwnCoordinator
+from baton.api.admin import Admin
+from baton.api.app import Access, Router
+from baton.api.http import refuse_open_access, show_address
 from baton.cluster.grammar_checker import GrammarChecker
-from baton.cluster.http import refuse_open_access, show_address
 from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.on_ray.coordinator import RemoteCoordinator
-from baton.cluster.on_ray.demands import Demand
+from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.merging import MergingSend
-from baton.cluster.on_ray.replica import Jobs, starting
+from baton.cluster.on_ray.replica import BackgroundTasks, starting
 from baton.cluster.on_ray.worker import Found
-from baton.cluster.plan import Plan, plan_only
-from baton.cluster.summary import Started, describe_workers
+from baton.cluster.reconciler import LocalCoordinator, MembershipReconciler
 from baton.cluster.supervisor import NoAnswer, Supervisor
+from baton.config.plan import ClusterPlan, plan_only
+from baton.config.schema import ClusterConfig
+from baton.config.summary import Started, describe_workers
 from baton.errors import SetupError
-from baton.router.admin import Admin
-from baton.router.app import Access, Router
-from baton.router.fleet import Fleet
+from baton.router.connections import WorkerConnections
 from baton.router.scaling.members import Member
 from baton.router.settings import Role
 
@@ -53,15 +53,15 @@ class RouterState:
     refusal: str | None
     is_trying_links: bool
     open_prompts: int
-    plan: Plan  # with the workers as their own nodes sized them
+    plan: ClusterPlan  # with the workers as their own nodes sized them
     workers: list[tuple[str, str]]  # rows for the operator
     direct_ingress: tuple[str, int] | None
 
 
 class _Follower(Supervisor):
-    def __init__(self, fleet: Fleet, secret: str) -> None:
-        super().__init__(fleet, secret)
-        self.plans: dict[str, Plan] = {}
+    def __init__(self, connections: WorkerConnections, secret: str) -> None:
+        super().__init__(connections, secret)
+        self.plans: dict[str, ClusterPlan] = {}
         self.problems: dict[str, SetupError] = {}
 
     async def follow(
@@ -101,33 +101,33 @@ class RouterReplica:
     async def __init__(  # type: ignore[misc]
         self,
         config: ClusterConfig,
-        demands: list[Demand],
+        demands: list[ResourceDemand],
         actors: list[DeploymentHandle],
         secret: str,
         coordinator: DeploymentHandle | None,
     ) -> None:
-        self._jobs, self._fleet = Jobs(), None
+        self._jobs, self._connections = BackgroundTasks(), None
         self._direct_ports = config.ray.direct_ingress_ports
         self._open_streams: set[MergingSend] = set()
         with starting():
             self._host, self._proxy_port = await asyncio.to_thread(_serves_at)
             refuse_open_access(config.model_copy(update={"hostname": self._host}))
-            plan, intake = await asyncio.to_thread(plan_only, config, set())
+            plan, input_processor = await asyncio.to_thread(plan_only, config, set())
             self._plan = plan
-            self._fleet = fleet = Fleet(
-                plan.router, secret, plan.model.identity, intake.tokenizer.identity, plan.files.name
+            self._connections = connections = WorkerConnections(
+                plan.router, secret, plan.model.identity, input_processor.tokenizer.identity, plan.files.name
             )
             checker = GrammarChecker(
                 (plan.files.tokenizer_folder, plan.files.folder), is_needed=plan.model.product == "text"
             )
             access = Access(plan.http.cors_origins, plan.http.api_key)
-            large_bodies = LargeBodyHelpers(intake)
-            self._router = Router(plan.router, fleet, intake, checker, large_bodies, access)
-            self._follower = _Follower(fleet, secret)
+            large_bodies = LargeBodyHelpers(input_processor)
+            self._router = Router(plan.router, connections, input_processor, checker, large_bodies, access)
+            self._follower = _Follower(connections, secret)
             self._starts: dict[str, asyncio.Future[Started]] = {}
-            crew = self._make_crew(fleet, coordinator)
-            self._app = Admin(self._router.app, crew, plan.http.admin_key)
-            jobs = [fleet.keep_time(), checker.run(), large_bodies.run(), crew.run()]
+            reconciler = self._make_crew(connections, coordinator)
+            self._app = Admin(self._router.app, reconciler, plan.http.admin_key)
+            jobs = [connections.keep_time(), checker.run(), large_bodies.run(), reconciler.run()]
             for demand, actor in zip(demands, actors, strict=True):
                 jobs.append(
                     self._follower.follow(demand.name, demand.roles, partial(_ask, actor), self._start_of(demand.name))
@@ -135,29 +135,29 @@ class RouterReplica:
             for joined in plan.joined:
                 jobs.append(self._follower.keep_joined(joined, self._start_of(show_address(*joined.address))))
             self._jobs.start(jobs)
-            await self._jobs.wait_for(self._until_usable(fleet, checker))
+            await self._jobs.wait_for(self._until_usable(connections, checker))
         sys.setswitchinterval(0.001)
         gc.freeze()
         self._router.is_open = True
 
-    def _make_crew(self, fleet: Fleet, coordinator: DeploymentHandle | None) -> Crew:
+    def _make_crew(self, connections: WorkerConnections, coordinator: DeploymentHandle | None) -> MembershipReconciler:
         if coordinator is None:
-            return Crew(self._plan, fleet, self._follower, OwnCoordinator(self._plan))
+            return MembershipReconciler(self._plan, connections, self._follower, LocalCoordinator(self._plan))
         remote = RemoteCoordinator(coordinator)
 
         async def follow(name: str, member: Member, started: asyncio.Future[Started]) -> None:
             await self._follower.follow(name, member.roles, partial(remote.find, name), started)
 
-        return Crew(self._plan, fleet, self._follower, remote, follow)
+        return MembershipReconciler(self._plan, connections, self._follower, remote, follow)
 
     def _start_of(self, name: str) -> asyncio.Future[Started]:
         return self._starts.setdefault(name, asyncio.Future())
 
-    async def _until_usable(self, fleet: Fleet, checker: GrammarChecker) -> None:
+    async def _until_usable(self, connections: WorkerConnections, checker: GrammarChecker) -> None:
         await asyncio.wait(self._starts.values(), return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait(self._starts.values(), timeout=_STRAGGLER_SECONDS)
         await checker.wait_until_started()
-        await fleet.wait_for_link_trials()
+        await connections.wait_for_link_trials()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -172,7 +172,7 @@ class RouterReplica:
         return app
 
     async def state(self) -> RouterState:
-        assert self._fleet
+        assert self._connections
         problems, plans = self._follower.problems, self._follower.plans
         missing = {name: str(problems.get(name, "")) for name, start in self._starts.items() if not start.done()}
         refusals = (missing[name] for name in missing if not isinstance(problems.get(name), NoAnswer | None))
@@ -181,7 +181,7 @@ class RouterReplica:
         return RouterState(
             missing,
             next(refusals, None),
-            bool(self._fleet.roster.links.untried),
+            bool(self._connections.registry.links.untried),
             self._router.places.taken,
             replace(self._plan, launched=[plan.launched[0] for plan in sized], notes=notes),
             describe_workers([start.result() for start in self._starts.values() if start.done()]),
@@ -199,20 +199,20 @@ class RouterReplica:
     async def close(self, ends_requests: bool) -> None:
         """New requests get a 503 from now on."""
         self._router.is_open = False
-        if ends_requests and self._fleet:
-            self._fleet.lifecycle.fail_all("the server is shutting down", time.monotonic())
+        if ends_requests and self._connections:
+            self._connections.lifecycle.fail_all("the server is shutting down", time.monotonic())
 
     async def check_health(self) -> None:
         self._jobs.check()
 
     async def __del__(self) -> None:
         """Serve calls it once the open requests have ended."""
-        if self._fleet:
-            self._fleet.roster.say_goodbye()
+        if self._connections:
+            self._connections.registry.say_goodbye()
             await asyncio.sleep(_LAST_WORDS_SECONDS)
         await self._jobs.stop()
-        if self._fleet:
-            await asyncio.to_thread(self._fleet.lifecycle.watcher.close)
+        if self._connections:
+            await asyncio.to_thread(self._connections.lifecycle.watcher.close)
 
 
 def _serves_at() -> tuple[str, int]:

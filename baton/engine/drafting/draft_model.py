@@ -11,26 +11,26 @@ import torch
 
 from baton.engine.drafting.interface import Draft, Drafter, DrawLike, Guess
 from baton.engine.drafting.payoff import PassTimes
-from baton.engine.job import Job, Sequence, State
-from baton.engine.settings import EngineSettings, Parallel
-from baton.engine.shard import Copies, Shard
-from baton.engine.spans import batches_of, trial_spans, with_table
-from baton.kernels.interface import Span, empty_logits
+from baton.engine.request_state import RequestState, RequestStatus, Sequence
+from baton.kernels.interface import TokenSpan, empty_logits
 from baton.models.config import read_model_config
+from baton.runner.model_runner import Copies, ModelRunner
+from baton.runner.settings import EngineSettings, ParallelSettings
+from baton.runner.spans import batches_of, trial_spans, with_table
 
 _HORIZON_TOKENS = 64  # catching up is reckoned to serve at most so many guesses; an answer may end at any time
 
 
 @dataclass
 class _Held:
-    job: Job
+    req_state: RequestState
     blocks: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # whose KV they hold
     real: int = 0  # of those, how many are known not to be a wrong draft's
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, settings: EngineSettings, target: Shard, draw: DrawLike, num_tokens: int) -> None:
+    def __init__(self, settings: EngineSettings, target: ModelRunner, draw: DrawLike, num_tokens: int) -> None:
         assert settings.speculation
         config = read_model_config(Path(folder := settings.speculation.model_folder))
         groups = config.kv_layout(settings.tokens_per_block, settings.kv_dtype).groups
@@ -39,10 +39,10 @@ class ModelDrafter(Drafter):
             model_folder=folder,
             num_blocks=settings.num_blocks // target.layout.groups * groups,
             max_seq_len=min(settings.max_seq_len, config.max_positions),
-            parallel=Parallel(),
+            parallel=ParallelSettings(),
             speculation=None,
         )
-        self._model = Shard(own, target.kernels)
+        self._model = ModelRunner(own, target.kernels)
         self._longest = own.longest_request(self._model.layout)
         self._target, self._draw, self._num_tokens = target.config, draw, num_tokens
         self._free = list(reversed(range(own.num_blocks)))
@@ -64,14 +64,14 @@ class ModelDrafter(Drafter):
 
     def begin_step(self, copies: Copies) -> None:
         for sequence, held in list(self._held.items()):
-            if held.job.state is not State.RUNNING or sequence not in held.job.sequences:
+            if held.req_state.state is not RequestStatus.RUNNING or sequence not in held.req_state.sequences:
                 self._free += reversed(self._held.pop(sequence).blocks)
 
     def seconds_for(self, drafts: list[Draft]) -> float:
         rows = 0.0
         for draft in drafts:
             held, tokens = self._held.get(draft.chunk.sequence), len(draft.line.seen)
-            served = min(_HORIZON_TOKENS, draft.chunk.job.most_tokens + 1 - tokens)
+            served = min(_HORIZON_TOKENS, draft.chunk.req_state.most_tokens + 1 - tokens)
             rows += max(0, tokens - 1 - (len(held.tokens) if held else 0)) / served
         return self._times(len(drafts)) + rows * self._times.seconds_a_row
 
@@ -82,15 +82,17 @@ class ModelDrafter(Drafter):
             logits = self._model.forward(batch)
             self._logits[filled : filled + len(logits), : self._num_tokens] = logits[:, : self._num_tokens]
             filled += len(logits)
-        drawn = self._draw([(draft.chunk.job, draft.line) for draft in able], self._logits[:filled]) if able else []
+        drawn = (
+            self._draw([(draft.chunk.req_state, draft.line) for draft in able], self._logits[:filled]) if able else []
+        )
         guesses = dict(zip(able, map(Guess.of, drawn), strict=True))
         return [guesses.get(draft) for draft in drafts]
 
-    def _span_of(self, draft: Draft) -> Span | None:
+    def _span_of(self, draft: Draft) -> TokenSpan | None:
         """All of the line that it has no KV for; None if that does not fit."""
-        job, tokens, layout = draft.chunk.job, draft.line.seen, self._model.layout
-        held = self._held.setdefault(draft.chunk.sequence, _Held(job))
-        lacking = layout.stretches_for(len(tokens)) * layout.groups - len(held.blocks)
+        req_state, tokens, layout = draft.chunk.req_state, draft.line.seen, self._model.layout
+        held = self._held.setdefault(draft.chunk.sequence, _Held(req_state))
+        lacking = layout.logical_blocks_for(len(tokens)) * layout.groups - len(held.blocks)
         if len(tokens) > self._longest or lacking > len(self._free):
             return None
         held.blocks += [self._free.pop() for _ in range(lacking)]
@@ -99,7 +101,7 @@ class ModelDrafter(Drafter):
             start += 1
         start = min(start, limit)
         held.tokens[start:], held.real = tokens[start:], draft.chunk.end
-        config, table = self._model.config, job.request.prompt_table
+        config, table = self._model.config, req_state.request.prompt_table
         if (config.hidden_size, config.vocab_size) == (self._target.hidden_size, self._target.vocab_size):
-            return with_table(Span(tokens[start:], start, held.blocks, 1), table, config.vocab_size)
-        return Span([token * (token < self._num_tokens) for token in tokens[start:]], start, held.blocks, 1)
+            return with_table(TokenSpan(tokens[start:], start, held.blocks, 1), table, config.vocab_size)
+        return TokenSpan([token * (token < self._num_tokens) for token in tokens[start:]], start, held.blocks, 1)

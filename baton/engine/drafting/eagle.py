@@ -11,22 +11,22 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from baton.engine.chunk import Chunk
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.drafting.interface import Draft, Drafter, DrawLike, Guess
 from baton.engine.drafting.payoff import PassTimes
-from baton.engine.settings import EngineSettings
-from baton.engine.shard import Copies, Shard
-from baton.engine.spans import with_table
-from baton.kernels.interface import Draw, KVCache, Span, empty_logits
-from baton.models.checkpoint import Checkpoint
+from baton.kernels.interface import KVCache, SampleSpec, TokenSpan, empty_logits
 from baton.models.eagle import EagleHead, HeadWeights
 from baton.models.eagle_config import read_eagle_config
+from baton.models.weights.checkpoint import Checkpoint
+from baton.runner.model_runner import Copies, ModelRunner
+from baton.runner.settings import EngineSettings
+from baton.runner.spans import with_table
 
 
 class EagleDrafter(Drafter):
     cache: KVCache
 
-    def __init__(self, settings: EngineSettings, target: Shard, draw: DrawLike) -> None:
+    def __init__(self, settings: EngineSettings, target: ModelRunner, draw: DrawLike) -> None:
         assert settings.speculation
         folder, kernels = Path(settings.speculation.model_folder), target.kernels
         config, weights = read_eagle_config(folder, target.config), HeadWeights(folder, settings.dtype)
@@ -43,27 +43,27 @@ class EagleDrafter(Drafter):
         self.cache = kernels.allocate_cache(config.kv_layout(target.layout), settings.num_blocks)
         self._kept = self.cache.data[:, 1:].flatten(1)[:, : self._size * hidden].unflatten(1, (self._size, hidden))
 
-        rows, self._seats = settings.max_num_tokens, min(settings.max_batch_size, settings.max_num_tokens)
+        rows, self._batch_slots = settings.max_num_tokens, min(settings.max_batch_size, settings.max_num_tokens)
         self._states, pairs = (kernels.place(torch.zeros(rows, width)) for width in (hidden, 2 * hidden))
         self._project = kernels.prepare(partial(head.project, features=target.step_features), rows, 1)
         self._forward = kernels.prepare(
-            partial(head.forward, cache=self.cache, states=self._states, pairs=pairs), rows, self._seats
+            partial(head.forward, cache=self.cache, states=self._states, pairs=pairs), rows, self._batch_slots
         )
-        self._logits = empty_logits(self._seats, vocab_size, self.cache.data.device)
+        self._logits = empty_logits(self._batch_slots, vocab_size, self.cache.data.device)
         self._logits.fill_(-torch.inf)  # only its own tokens' are written
         self._reached: WeakKeyDictionary[Draft, tuple[int, torch.Tensor]] = WeakKeyDictionary()  # a slot, and its state
-        self._guessed_for: set[Chunk] = set()  # their first slot is written already
+        self._guessed_for: set[ScheduledChunk] = set()  # their first slot is written already
         self._times: PassTimes
 
     def warm_up(self, measures: bool) -> None:
         def run(rows: int) -> None:
-            logits = self._widen(self._forward([Span([0], 1, [0], 1)] * rows))
-            self._target.kernels.sample(logits, [Draw(row, logprobs=0) for row in range(rows)], logits.shape[1])
+            logits = self._widen(self._forward([TokenSpan([0], 1, [0], 1)] * rows))
+            self._target.kernels.sample(logits, [SampleSpec(row, logprobs=0) for row in range(rows)], logits.shape[1])
 
-        self._project([Span([0], 0, [0], 0)])
+        self._project([TokenSpan([0], 0, [0], 0)])
         run(1)
         if measures:
-            self._times = PassTimes.measured(run, self._seats)
+            self._times = PassTimes.measured(run, self._batch_slots)
 
     def begin_step(self, copies: Copies) -> None:
         for source, target in copies:
@@ -72,9 +72,9 @@ class EagleDrafter(Drafter):
     def seconds_for(self, drafts: list[Draft]) -> float:
         return self._times(len(drafts))
 
-    def follow(self, chunks: list[Chunk]) -> None:
+    def follow(self, chunks: list[ScheduledChunk]) -> None:
         counts = [chunk.end - chunk.start + len(chunk.draft) for chunk in chunks]
-        projected = self._project([Span([0] * sum(counts), 0, [0], 0)])
+        projected = self._project([TokenSpan([0] * sum(counts), 0, [0], 0)])
         # A wrong draft's rows land beyond the real ones, where the next step writes over them.
         places = [(c, c.start + offset) for c, count in zip(chunks, counts, strict=True) for offset in range(count)]
         self._kept.index_put_(self._slots(places), projected.to(self._kept.dtype))
@@ -98,7 +98,7 @@ class EagleDrafter(Drafter):
         # Tokens that a grammar forced were drafted without the head, which goes over them now.
         while behind := [draft for draft in able if self._reached[draft][0] < len(draft.line.seen) - 1]:
             self._advance(behind)
-        lines = [(draft.chunk.job, draft.line) for draft in able]
+        lines = [(draft.chunk.req_state, draft.line) for draft in able]
         drawn = self._draw(lines, self._widen(self._advance(able))) if able else []
         guesses = dict(zip(able, map(Guess.of, drawn), strict=True))
         return [guesses.get(draft) for draft in drafts]
@@ -117,12 +117,12 @@ class EagleDrafter(Drafter):
         """To the target's vocabulary, so that its masks and its noise apply as they are."""
         return self._logits[: len(logits)].index_copy_(1, self._target_ids, logits)
 
-    def _span(self, chunk: Chunk, tokens: list[int], start: int, logit_rows: int) -> Span:
-        span = Span(tokens, start, chunk.sequence.blocks[:: self._target.layout.groups], logit_rows)
-        return with_table(span, chunk.job.request.prompt_table, self._target.config.vocab_size)
+    def _span(self, chunk: ScheduledChunk, tokens: list[int], start: int, logit_rows: int) -> TokenSpan:
+        span = TokenSpan(tokens, start, chunk.sequence.blocks[:: self._target.layout.groups], logit_rows)
+        return with_table(span, chunk.req_state.request.prompt_table, self._target.config.vocab_size)
 
-    def _slot(self, chunk: Chunk, position: int) -> tuple[int, int]:
+    def _slot(self, chunk: ScheduledChunk, position: int) -> tuple[int, int]:
         return chunk.sequence.blocks[position // self._size * self._target.layout.groups], position % self._size
 
-    def _slots(self, places: list[tuple[Chunk, int]]) -> tuple[torch.Tensor, ...]:
+    def _slots(self, places: list[tuple[ScheduledChunk, int]]) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, np.array([self._slot(*place) for place in places]).T))

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from baton.engine.chunk import Chunk
-from baton.engine.job import Job, Sequence
-from baton.engine.shard import Copies
-from baton.kernels.interface import Drawn, KVCache
+from baton.engine.chunk import ScheduledChunk
+from baton.engine.request_state import RequestState, Sequence
+from baton.kernels.interface import KVCache, SampleResult
+from baton.runner.model_runner import Copies
 
 # Draws from a row of logits for each line, as the real draw would.
-DrawLike = Callable[[list[tuple[Job, Sequence]], torch.Tensor], list[Drawn]]
+DrawLike = Callable[[list[tuple[RequestState, Sequence]], torch.Tensor], list[SampleResult]]
 _CONFIDENCE_LEVELS = 6
 
 
@@ -23,7 +23,7 @@ class Guess:
     prior: float  # how often, until that has been seen
 
     @classmethod
-    def of(cls, drawn: Drawn) -> "Guess | None":
+    def of(cls, drawn: SampleResult) -> "Guess | None":
         if drawn.token is None or drawn.logprob is None or not drawn.logprob <= 0:
             return None
         level = min(_CONFIDENCE_LEVELS - 1, int(_CONFIDENCE_LEVELS * math.exp(drawn.logprob)))
@@ -34,7 +34,7 @@ class Guess:
 class Draft:
     """A chunk's draft while it grows."""
 
-    chunk: Chunk
+    chunk: ScheduledChunk
     line: Sequence  # a copy of the chunk's sequence that has the draft too. Dropping it rolls its matcher back
     guesses: list[Guess] = field(default_factory=list)  # the draft's, and perhaps one more that was not worth a row
     forced: list[int] = field(default_factory=list)  # tokens of text that the grammar leaves no choice about
@@ -62,5 +62,5 @@ class Drafter:
     def begin_step(self, copies: Copies) -> None:
         """Before any guess."""
 
-    def follow(self, chunks: list[Chunk]) -> None:
+    def follow(self, chunks: list[ScheduledChunk]) -> None:
         """The target has just computed these, and drawn its tokens."""

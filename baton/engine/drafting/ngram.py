@@ -3,7 +3,7 @@
 from weakref import WeakKeyDictionary
 
 from baton.engine.drafting.interface import Draft, Drafter, Guess
-from baton.engine.job import Sequence
+from baton.engine.request_state import Sequence
 
 _LONGEST_COUNTED = 12  # of a match; longer ones are no surer
 _CODE_POINTS = 0x110000

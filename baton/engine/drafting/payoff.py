@@ -9,7 +9,7 @@ _PRIOR_WEIGHT = 4.0
 _ROWS = (1, 2, 3, 4, 6, 8, 12, 24)
 
 
-class Odds:
+class AcceptanceRates:
     """How often each kind of guess has lately been right."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class PassTimes:
         return (self._seconds[upper] - self._seconds[upper - 1]) / (self._rows[upper] - self._rows[upper - 1])
 
 
-class Ledger:
+class SpeedupEstimate:
     """One step's expected tokens and seconds, as its drafts grow. An addition must raise their ratio."""
 
     _MARGIN = 1.4  # passes are timed back to back and with no draws. In a real step a row or a guess costs more

@@ -4,11 +4,11 @@ from baton.engine.drafting.draft_model import ModelDrafter
 from baton.engine.drafting.eagle import EagleDrafter
 from baton.engine.drafting.interface import Drafter, DrawLike
 from baton.engine.drafting.ngram import NGramDrafter
-from baton.engine.settings import EngineSettings
-from baton.engine.shard import Shard
+from baton.runner.model_runner import ModelRunner
+from baton.runner.settings import EngineSettings
 
 
-def open_drafter(settings: EngineSettings, target: Shard, draw: DrawLike, num_tokens: int) -> Drafter:
+def open_drafter(settings: EngineSettings, target: ModelRunner, draw: DrawLike, num_tokens: int) -> Drafter:
     assert settings.speculation
     match settings.speculation.drafter:
         case "NGram":

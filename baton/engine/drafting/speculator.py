@@ -3,11 +3,11 @@
 from collections.abc import Callable, Hashable
 from weakref import WeakSet
 
-from baton.engine.chunk import Chunk
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.constraints import Constraints
 from baton.engine.drafting.interface import Draft, Drafter, Guess
-from baton.engine.drafting.payoff import Ledger, Odds, PassTimes
-from baton.engine.job import Job, Sequence
+from baton.engine.drafting.payoff import AcceptanceRates, PassTimes, SpeedupEstimate
+from baton.engine.request_state import RequestState, Sequence
 from baton.grammars.interface import GrammarError
 
 _ANY, _FORCED, _LAST_FORCED = "any", "forced", "last forced"
@@ -26,10 +26,10 @@ class Speculator:
         self._constraints = constraints
         self._encode = encode
         self._num_tokens = num_tokens
-        self._odds = Odds()
-        self._forcing_too_much: WeakSet[Job] = WeakSet()
+        self._odds = AcceptanceRates()
+        self._forcing_too_much: WeakSet[RequestState] = WeakSet()
 
-    def draft(self, chunks: list[Chunk]) -> list[Draft]:
+    def draft(self, chunks: list[ScheduledChunk]) -> list[Draft]:
         """Fills each chunk's `draft`."""
         if not (roomy := [chunk for chunk in chunks if chunk.room]):
             return []
@@ -58,23 +58,23 @@ class Speculator:
         for kind in {_in_setting(draft, _ANY) for draft in drafts if not draft.guesses}:
             self._odds.fade(kind)
 
-    def _ledger(self, chunks: list[Chunk], roomy: list[Chunk]) -> Ledger | None:
+    def _ledger(self, chunks: list[ScheduledChunk], roomy: list[ScheduledChunk]) -> SpeedupEstimate | None:
         if not self.times:
             return None
         context = sum(chunk.end for chunk in roomy) / len(roomy)
         rows, decodes = sum(chunk.end - chunk.start for chunk in chunks), sum(chunk.is_decode for chunk in chunks)
-        return Ledger(self.times, rows, decodes, self.times.seconds_a_row * self.attention_share * context)
+        return SpeedupEstimate(self.times, rows, decodes, self.times.seconds_a_row * self.attention_share * context)
 
-    def _begin(self, chunk: Chunk) -> Draft | None:
+    def _begin(self, chunk: ScheduledChunk) -> Draft | None:
         sequence = chunk.sequence
         try:
-            self._constraints.allowed(chunk.job, sequence)  # after a handoff, this builds its matcher
+            self._constraints.allowed(chunk.req_state, sequence)  # after a handoff, this builds its matcher
         except GrammarError:  # the real draw will report it
             return None
         matcher = sequence.matcher.fork() if sequence.matcher else None
         return Draft(chunk, Sequence([], sequence.choice, seen=list(sequence.seen), matcher=matcher))
 
-    def _guess(self, drafts: list[Draft], ledger: Ledger | None) -> tuple[list[Draft], float]:
+    def _guess(self, drafts: list[Draft], ledger: SpeedupEstimate | None) -> tuple[list[Draft], float]:
         """Returns those that have a new guess, and the seconds that it is reckoned to have taken."""
         guessed, asked = [], []
         for draft in drafts:
@@ -99,20 +99,20 @@ class Speculator:
         return guessed, seconds
 
     def _forced_tokens(self, draft: Draft) -> list[int]:
-        job, matcher = draft.chunk.job, draft.line.matcher
-        if not matcher or job in self._forcing_too_much or not (text := matcher.forced_text()):
+        req_state, matcher = draft.chunk.req_state, draft.line.matcher
+        if not matcher or req_state in self._forcing_too_much or not (text := matcher.forced_text()):
             return []
         if len(text) > _COSTLY_FORCED_CHARS:
-            self._forcing_too_much.add(job)
+            self._forcing_too_much.add(req_state)
         return self._encode(text[:_MOST_FORCED_CHARS])
 
     def _may_follow(self, draft: Draft, token: int) -> bool:
         """A token that ends the answer needs no row after it."""
-        job = draft.chunk.job
+        req_state = draft.chunk.req_state
         try:
-            if token >= self._num_tokens or self._constraints.is_stop_token(job, draft.line, token):
+            if token >= self._num_tokens or self._constraints.is_stop_token(req_state, draft.line, token):
                 return False
-            allowed = self._constraints.allowed(job, draft.line)
+            allowed = self._constraints.allowed(req_state, draft.line)
         except GrammarError:
             return False
         return allowed is None or bool(allowed[token // 32] >> token % 32 & 1)
@@ -141,5 +141,5 @@ class Speculator:
 
 def _in_setting(draft: Draft, kind: Hashable) -> Hashable:
     """Sampled and guided requests have odds of their own."""
-    job = draft.chunk.job
-    return kind, job.request.params.temperature > 0, job.grammar is not None
+    req_state = draft.chunk.req_state
+    return kind, req_state.request.params.temperature > 0, req_state.grammar is not None

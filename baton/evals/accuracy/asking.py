@@ -19,7 +19,7 @@ EXTRA_TOKENS = 2
 _NEUTRAL = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 
-class Reply(msgspec.Struct, omit_defaults=True):
+class Completion(msgspec.Struct, omit_defaults=True):
     """One request's tokens, an echoed prompt's too."""
 
     tokens: list[str]
@@ -32,7 +32,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
 
 @dataclass
 class _Parsed:
-    reply: Reply
+    reply: Completion
     offsets: list[int]
     likeliest_first: dict[str, float]
     generated: int
@@ -44,7 +44,7 @@ class Asker:
     uses_chat: bool
     seed: int
 
-    async def answer(self, sample: Sample) -> tuple[list[Reply], scoring.Marks]:
+    async def answer(self, sample: Sample) -> tuple[list[Completion], scoring.Marks]:
         try:
             match sample:
                 case Written():
@@ -58,7 +58,7 @@ class Asker:
         except (LookupError, TypeError, AttributeError, msgspec.ValidationError) as error:
             raise RequestFailed("bad answer", f"not in OpenAI's shape ({first_line(error)})") from None
 
-    async def _written(self, sample: Written) -> tuple[list[Reply], scoring.Marks]:
+    async def _written(self, sample: Written) -> tuple[list[Completion], scoring.Marks]:
         body = dict(sample.sampling)
         if sample.schema is not None:
             body["response_format"] = {
@@ -69,14 +69,14 @@ class Asker:
         reply = (await self._generate(sample.prompt, 1, body)).reply
         return [reply], scoring.mark_written(sample, reply.text)
 
-    async def _lettered(self, sample: Lettered) -> tuple[list[Reply], scoring.Marks]:
+    async def _lettered(self, sample: Lettered) -> tuple[list[Completion], scoring.Marks]:
         body = {"max_tokens": EXTRA_TOKENS, **self._for_baton(ignore_eos=True)}
         parsed = await self._generate(sample.prompt, TOP_LOGPROBS, body)
         if not parsed.likeliest_first:
             raise RequestFailed("unsupported", "this task needs top log-probabilities, and the server gave none")
         return [parsed.reply], scoring.mark_lettered(sample, parsed.likeliest_first)
 
-    async def _cloze(self, sample: Cloze) -> tuple[list[Reply], scoring.Marks]:
+    async def _cloze(self, sample: Cloze) -> tuple[list[Completion], scoring.Marks]:
         context, space, options = sample.prompt.as_text(), " ", {}
         if self._is_chat(sample.prompt):
             tokens = (await self.client.ask("/tokenize", {"messages": sample.prompt.as_messages()}))["tokens"]
@@ -93,7 +93,7 @@ class Asker:
             totals.append(sum(logprobs[first:]))
         return replies, scoring.mark_cloze(sample, totals)
 
-    async def _document(self, sample: Document) -> tuple[list[Reply], scoring.Marks]:
+    async def _document(self, sample: Document) -> tuple[list[Completion], scoring.Marks]:
         tokenized = await self.client.ask("/tokenize", {"prompt": sample.text})
         window = min(WINDOW_TOKENS, (tokenized.get("max_model_len") or 2 * WINDOW_TOKENS) - EXTRA_TOKENS)
         replies, scored = [], []
@@ -158,4 +158,4 @@ def _parse(answer: Json, is_baton: bool) -> _Parsed:
         "fingerprint": answer.get("system_fingerprint") if is_baton else None,  # only Baton's is a promise
     }
     generated = (answer.get("usage") or {}).get("completion_tokens", EXTRA_TOKENS)
-    return _Parsed(msgspec.convert(reply, Reply), listed.get("text_offset") or [], likeliest, generated)
+    return _Parsed(msgspec.convert(reply, Completion), listed.get("text_offset") or [], likeliest, generated)

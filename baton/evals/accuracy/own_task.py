@@ -9,7 +9,7 @@ from typing import Any
 
 from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Match, Prompt, Sample, Task, Written
 from baton.evals.accuracy.scoring import last_number, schema_problem
-from baton.rows import Row, is_table, parse_json, read_csv, read_jsonl
+from baton.rows import DataRow, is_table, parse_json, read_csv, read_jsonl
 
 _DEFAULT_MAX_TOKENS, _MOST_TOKENS = 128, 1 << 20
 _PROMPT_KEYS = ("prompt", "messages", "question", "input")
@@ -38,7 +38,7 @@ def read_task(path: Path) -> Task:
     return replace(task, note="; ".join(notes) or None)
 
 
-def _from_cells(row: Row) -> Row:
+def _from_cells(row: DataRow) -> DataRow:
     """An empty cell is an absent key, and a list is written as JSON."""
     fields = {key: cell for key, cell in row.fields.items() if cell.strip() or (cell and key == "stop")}
     lists = {key: json_field(row, key) for key in ("messages", "choices") if key in fields}
@@ -50,7 +50,7 @@ def _from_cells(row: Row) -> Row:
     return replace(row, fields=fields | lists)
 
 
-def prompt_of(row: Row, key: str) -> Prompt:
+def prompt_of(row: DataRow, key: str) -> Prompt:
     given = row.get(key, str | list, "text or a list of messages")
     if not given:
         row.refuse(f"{key} is empty")
@@ -61,19 +61,19 @@ def prompt_of(row: Row, key: str) -> Prompt:
     return Prompt(conversation=given)
 
 
-def json_field(row: Row, key: str) -> Any:
+def json_field(row: DataRow, key: str) -> Any:
     """JSON, as a value or as its text."""
     given = row.get(key, object, "JSON")
     return parse_json(given, f"{row.place}: {key}") if isinstance(given, str) else given
 
 
-def schema_of(row: Row) -> dict[str, Any]:
+def schema_of(row: DataRow) -> dict[str, Any]:
     if not isinstance(schema := json_field(row, "schema"), dict):
         row.refuse("schema should be a JSON object")
     return schema
 
 
-def _sample(row: Row) -> Sample:
+def _sample(row: DataRow) -> Sample:
     prompt_key = next((key for key in _PROMPT_KEYS if key in row.fields), None)
     if not prompt_key:
         row.refuse(f"it has none of the keys {', '.join(_PROMPT_KEYS)}")
@@ -95,7 +95,7 @@ def _sample(row: Row) -> Sample:
     return Written(prompt, answers, typing.cast(Match, match), _sampling(row))
 
 
-def _cloze(row: Row, prompt: Prompt, answer_key: str) -> Cloze:
+def _cloze(row: DataRow, prompt: Prompt, answer_key: str) -> Cloze:
     if len(choices := _texts(row, "choices")) < 2:
         row.refuse("choices should be a list of at least two texts")
     answer = row.get(answer_key, str | int, "one of the choices, or its index")
@@ -109,14 +109,14 @@ def _cloze(row: Row, prompt: Prompt, answer_key: str) -> Cloze:
     return Cloze(prompt, choices, right)
 
 
-def _texts(row: Row, key: str) -> tuple[str, ...]:
+def _texts(row: DataRow, key: str) -> tuple[str, ...]:
     values = given if isinstance(given := row.fields[key], list) else [given]
     if not values or not all(isinstance(value, str | int | float) and value != "" for value in values):
         row.refuse(f"{key} should be text or a list of texts, none of them empty")
     return tuple(map(str, values))
 
 
-def _sampling(row: Row) -> dict[str, Any]:
+def _sampling(row: DataRow) -> dict[str, Any]:
     sampling: dict[str, Any] = {"max_tokens": _DEFAULT_MAX_TOKENS}
     for key, least, most in (("max_tokens", 1, _MOST_TOKENS), ("seed", 0, 2**53)):
         if key in row.fields:

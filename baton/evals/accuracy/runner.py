@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.evals.accuracy.asking import Asker
-from baton.evals.accuracy.journal import VERSION, Journal, Record, digest
+from baton.evals.accuracy.journal import VERSION, Journal, SampleRecord, digest
 from baton.evals.accuracy.samples import Task
 from baton.evals.accuracy.verdicts import numerics_ids
 from baton.evals.client import RequestFailed
@@ -14,11 +14,11 @@ from baton.evals.launch import check_reachable, reach
 from baton.evals.output import CLUSTER_LOG, progress
 from baton.evals.targets import Target
 
-Answers = dict[str, dict[str, list[Record]]]  # by target, then by task, in the order of its samples
+Answers = dict[str, dict[str, list[SampleRecord]]]  # by target, then by task, in the order of its samples
 
 
 @dataclass
-class Run:
+class EvalRun:
     tasks: list[Task]
     journal: Journal
     folder: Path
@@ -72,7 +72,7 @@ class Run:
 
         async def work(queue: Iterator[tuple[str, str]]) -> None:
             for name, key in queue:
-                record = Record(VERSION, target.name, task.name, name, key, asker.client.model)
+                record = SampleRecord(VERSION, target.name, task.name, name, key, asker.client.model)
                 try:
                     record.replies, record.marks = await asker.answer(task.samples[name])
                 except RequestFailed as failure:

@@ -13,7 +13,7 @@ from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Document, Lett
 from baton.evals.accuracy.scoring import gsm8k_answer
 from baton.evals.accuracy.sources import cached_set
 from baton.files import expand_home
-from baton.rows import Row, read_headless_csv, read_jsonl, read_lines
+from baton.rows import DataRow, read_headless_csv, read_jsonl, read_lines
 
 SHOTS = 5
 SMOKE = "smoke"
@@ -66,7 +66,7 @@ def _find(folder: Path, *names: str) -> Path:
 
 
 def _gsm8k(folder: Path) -> list[Task]:
-    def problem(row: Row) -> tuple[str, str]:
+    def problem(row: DataRow) -> tuple[str, str]:
         if gsm8k_answer(row.text("answer")) is None:
             row.refuse("answer should end in #### and a number")
         return f"Question: {row.text('question')}\nAnswer:", row.text("answer")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from baton.evals.accuracy.asking import Reply
-from baton.evals.accuracy.journal import Record
+from baton.evals.accuracy.asking import Completion
+from baton.evals.accuracy.journal import SampleRecord
 from baton.evals.accuracy.samples import Task
 
 _Z_TWO_SIDED, _Z_ONE_SIDED = 1.96, 1.645  # both at 95%
@@ -68,7 +68,11 @@ class Verdict:
 
 
 def judge(
-    task: Task, records: list[Record], baseline: list[Record] | None, reference: float | None, require: Require
+    task: Task,
+    records: list[SampleRecord],
+    baseline: list[SampleRecord] | None,
+    reference: float | None,
+    require: Require,
 ) -> Verdict:
     """The baseline itself is judged with none. Without a `reference`, the baseline's score is that."""
     metric, failures = task.metrics[0], [record for record in records if record.error]
@@ -94,7 +98,7 @@ def judge(
     )
 
 
-def score(metric: str, records: list[Record]) -> Score | None:
+def score(metric: str, records: list[SampleRecord]) -> Score | None:
     """Over the samples that were answered and have this mark."""
     if unit := _PERPLEXITY_UNITS.get(metric):
         return _perplexity([(each.marks["loss"], each.marks[unit]) for each in records if each.marks])
@@ -135,16 +139,16 @@ def _test(task: Task, found: Score, reference: float) -> Statistical:
     return Statistical(reference, threshold, found.value >= threshold, weakness)
 
 
-def numerics_ids(records: list[Record]) -> set[str]:
+def numerics_ids(records: list[SampleRecord]) -> set[str]:
     return {reply.fingerprint for record in records for reply in record.replies if reply.fingerprint}
 
 
-def _divergence(expected: Record, got: Record) -> Divergence | None:
+def _divergence(expected: SampleRecord, got: SampleRecord) -> Divergence | None:
     if expected.error or got.error:
         return Divergence(
             got.sample, 0, None, *("a failure" if each.error else "an answer" for each in (expected, got))
         )
-    nothing = Reply([], [])
+    nothing = Completion([], [])
     for request, pair in enumerate(zip_longest(expected.replies, got.replies, fillvalue=nothing)):
         if not all(map(_has_logprobs, pair)):  # equal texts alone would prove too little
             told = ("log-probabilities" if _has_logprobs(reply) else "no log-probabilities" for reply in pair)
@@ -160,11 +164,11 @@ def _divergence(expected: Record, got: Record) -> Divergence | None:
     return None
 
 
-def _has_logprobs(reply: Reply) -> bool:
+def _has_logprobs(reply: Completion) -> bool:
     return any(logprob is not None for logprob in reply.logprobs)
 
 
-def _steps(reply: Reply, with_ids: bool) -> list[str]:
+def _steps(reply: Completion, with_ids: bool) -> list[str]:
     """A float's repr keeps all its bits."""
     ids = [f" (id {each})" for each in reply.token_ids] if with_ids else []
     ids = [""] * (len(reply.tokens) - len(ids)) + ids

@@ -11,7 +11,7 @@ import msgspec
 from baton.evals.client import Client, Json, RequestFailed
 from baton.evals.load.prompts import Prompts
 from baton.evals.load.stream import Timing, send
-from baton.evals.load.workloads import REQUESTS, STREAMS, Call, Visit, Workload
+from baton.evals.load.workloads import REQUESTS, STREAMS, Call, UserSession, Workload
 
 _LEAD_SECONDS = 0.1  # a body is built this long before it is due
 
@@ -75,11 +75,11 @@ class _Player:
                 return
             visits.create_task(self._visit(visit, due))
 
-    async def _visit_in_turn(self, queue: Iterator[Visit]) -> None:
+    async def _visit_in_turn(self, queue: Iterator[UserSession]) -> None:
         while not self.is_called_off and (visit := next(queue, None)):
             await self._visit(visit, time.perf_counter())
 
-    async def _visit(self, visit: Visit, due: float) -> None:
+    async def _visit(self, visit: UserSession, due: float) -> None:
         has_failed = False
         for call in visit.calls:
             timing = Timing(call, REQUESTS, due, sent=due, ended=due)

@@ -16,7 +16,7 @@ from baton.evals.load.workloads import REQUESTS, STREAMS
 REJECTED = f"HTTP {OVERLOADED}"
 
 
-class Spread(Struct):
+class Percentiles(Struct):
     mean: float
     p50: float
     p90: float
@@ -24,14 +24,14 @@ class Spread(Struct):
     max: float
 
     @staticmethod
-    def in_ms(seconds: Sequence[float] | np.ndarray) -> "Spread | None":
+    def in_ms(seconds: Sequence[float] | np.ndarray) -> "Percentiles | None":
         if not len(seconds):
             return None
         values = 1000 * np.asarray(seconds)
-        return Spread(*(round(float(x), 3) for x in (values.mean(), *np.percentile(values, [50, 90, 99, 100]))))
+        return Percentiles(*(round(float(x), 3) for x in (values.mean(), *np.percentile(values, [50, 90, 99, 100]))))
 
 
-class Limits(Struct):
+class SLO(Struct):
     """What a request must meet to count as good."""
 
     ttft_ms: float
@@ -41,11 +41,11 @@ class Limits(Struct):
     def are_met(self, timing: Timing) -> bool:
         if timing.failure or 1000 * (timing.arrivals[0] - timing.due) > self.ttft_ms:
             return False
-        gaps = Spread.in_ms(np.diff(timing.arrivals))
+        gaps = Percentiles.in_ms(np.diff(timing.arrivals))
         return not gaps or getattr(gaps, self.itl_statistic) <= self.itl_ms
 
 
-class Group(Struct):
+class GroupStats(Struct):
     """The latencies and tokens are those of requests that succeeded."""
 
     requests: int
@@ -53,10 +53,10 @@ class Group(Struct):
     rejected: int  # with a 429
     failures: dict[str, int]  # by kind
     first_failure: str | None
-    ttft_ms: Spread | None
-    itl_ms: Spread | None  # over all gaps
-    tpot_ms: Spread | None  # over each request's mean gap
-    latency_ms: Spread | None
+    ttft_ms: Percentiles | None
+    itl_ms: Percentiles | None  # over all gaps
+    tpot_ms: Percentiles | None  # over each request's mean gap
+    latency_ms: Percentiles | None
     prompt_tokens: int
     cached_tokens: int | None  # where the server tells
     output_tokens: int
@@ -65,7 +65,7 @@ class Group(Struct):
     output_tokens_per_second: float
 
 
-class Request(Struct):
+class RequestResult(Struct):
     group: str
     due_seconds: float
     prompt_tokens: int
@@ -82,16 +82,16 @@ class Trial(Struct):
     rate: float | None  # offered, in requests a second
     concurrency: int | None
     seconds: float
-    groups: dict[str, Group]
+    groups: dict[str, GroupStats]
     good_share: float  # of the requests that were due, those that met the limits
     never_begun: int  # a goodput trial stops once it is lost
     client_cpu_share: float  # of one core
-    send_lag_ms: Spread | None
-    requests: list[Request]
+    send_lag_ms: Percentiles | None
+    requests: list[RequestResult]
 
 
 def summarize(
-    played: Played, limits: Limits, load: str, rate: float | None, concurrency: int | None, planned: int
+    played: Played, limits: SLO, load: str, rate: float | None, concurrency: int | None, planned: int
 ) -> Trial:
     timings = sorted(played.timings, key=lambda timing: timing.due)
     groups = {name: own for name in (REQUESTS, STREAMS) if (own := [each for each in timings if each.group == name])}
@@ -105,12 +105,12 @@ def summarize(
         sum(map(limits.are_met, visits)) / len(visits),
         planned - len(visits),
         played.client_cpu_seconds / seconds,
-        Spread.in_ms([timing.sent - timing.due for timing in visits]),
+        Percentiles.in_ms([timing.sent - timing.due for timing in visits]),
         [_request(timing, played.start) for timing in timings],
     )
 
 
-def _group(timings: list[Timing], played: Played) -> Group:
+def _group(timings: list[Timing], played: Played) -> GroupStats:
     failures = [timing.failure for timing in timings if timing.failure]
     kinds = Counter(failure.kind for failure in failures)
     done = [timing for timing in timings if not timing.failure]
@@ -121,16 +121,16 @@ def _group(timings: list[Timing], played: Played) -> Group:
     prompt = sum(timing.prompt_tokens or timing.call.prompt_tokens for timing in done)
     cached = [timing.cached_tokens for timing in done if timing.cached_tokens is not None]
     seconds = played.end - played.start
-    return Group(
+    return GroupStats(
         requests=len(timings),
         failed=len(failures),
         rejected=kinds[REJECTED],
         failures=dict(kinds),
         first_failure=str(failures[0]) if failures else None,
-        ttft_ms=Spread.in_ms([timing.arrivals[0] - timing.due for timing in done]),
-        itl_ms=Spread.in_ms(np.concatenate(gaps) if gaps else []),
-        tpot_ms=Spread.in_ms([own.mean() for own in gaps if len(own)]),
-        latency_ms=Spread.in_ms([timing.arrivals[-1] - timing.due for timing in done]),
+        ttft_ms=Percentiles.in_ms([timing.arrivals[0] - timing.due for timing in done]),
+        itl_ms=Percentiles.in_ms(np.concatenate(gaps) if gaps else []),
+        tpot_ms=Percentiles.in_ms([own.mean() for own in gaps if len(own)]),
+        latency_ms=Percentiles.in_ms([timing.arrivals[-1] - timing.due for timing in done]),
         prompt_tokens=prompt,
         cached_tokens=sum(cached) if cached else None,
         output_tokens=output,
@@ -140,8 +140,8 @@ def _group(timings: list[Timing], played: Played) -> Group:
     )
 
 
-def _request(timing: Timing, start: float) -> Request:
-    return Request(
+def _request(timing: Timing, start: float) -> RequestResult:
+    return RequestResult(
         timing.group,
         round(timing.due - start, 6),
         timing.prompt_tokens or timing.call.prompt_tokens,

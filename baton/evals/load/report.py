@@ -8,7 +8,7 @@ from typing import Any
 
 from baton.errors import printable
 from baton.evals.load.goodput import GOOD_PERCENT
-from baton.evals.load.metrics import Group, Limits, Spread, Trial
+from baton.evals.load.metrics import SLO, GroupStats, Percentiles, Trial
 from baton.evals.load.results import Measured
 from baton.evals.load.workloads import REQUESTS, STREAMS
 from baton.evals.output import figure, table
@@ -21,7 +21,7 @@ _MOST_LEVEL_LABELS = 6  # more bars' labels are turned upright
 Reading = Callable[[Trial], float | None]
 
 
-def describe(targets: list[Measured], limits: Limits) -> str:
+def describe(targets: list[Measured], limits: SLO) -> str:
     header = "target,load,n,failed,429,TTFT mean,p50,p99,ITL mean,p50,p99,req/s,in tok/s,out tok/s,cached,good"
     rows, notes = [header.split(",")], []
     for target in targets:
@@ -47,7 +47,7 @@ def describe(targets: list[Measured], limits: Limits) -> str:
     return "\n".join([table(rows, numeric=range(2, len(rows[0]))), "", *map(printable, notes)])
 
 
-def _if_falling_behind(trials: list[Trial], rate: float, limits: Limits) -> list[str]:
+def _if_falling_behind(trials: list[Trial], rate: float, limits: SLO) -> list[str]:
     """A short trial passes for as long as its growing queue fits within the limit."""
     own = [
         each
@@ -69,8 +69,8 @@ def _good(trial: Trial) -> str:
     return f"{int(100 * trial.good_share + 1e-9)}%"
 
 
-def _cells(group: Group) -> list[str]:
-    def times(spread: Spread | None, digits: int) -> list[str]:
+def _cells(group: GroupStats) -> list[str]:
+    def times(spread: Percentiles | None, digits: int) -> list[str]:
         return [f"{value:.{digits}f}" for value in (spread.mean, spread.p50, spread.p99)] if spread else ["-"] * 3
 
     return [
@@ -84,7 +84,7 @@ def _cells(group: Group) -> list[str]:
     ]
 
 
-def plot(path: Path, targets: list[Measured], limits: Limits) -> None:
+def plot(path: Path, targets: list[Measured], limits: SLO) -> None:
     """Lines over the rate or the concurrency where that varies, and otherwise bars."""
     trials = [trial for target in targets for trial in target.trials]
     gaps = STREAMS if all(STREAMS in trial.groups for trial in trials) else REQUESTS

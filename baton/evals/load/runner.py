@@ -12,7 +12,7 @@ from baton.evals.launch import check_reachable, reach
 from baton.evals.load import workloads
 from baton.evals.load.driver import play
 from baton.evals.load.goodput import Goodput, may_miss
-from baton.evals.load.metrics import REJECTED, Limits, Trial, summarize
+from baton.evals.load.metrics import REJECTED, SLO, Trial, summarize
 from baton.evals.load.prompts import Form, Prompts, ordinary_ids
 from baton.evals.load.results import Measured
 from baton.evals.load.stream import Timing
@@ -27,7 +27,7 @@ _WARM_UP_INPUT_TOKENS, _WARM_UP_OUTPUT_TOKENS = 512, 16
 class Bench:
     loads: list[Workload]  # with a `search`, one that gives the pattern of arrivals
     search: Goodput | None
-    limits: Limits
+    limits: SLO
     warm_up_requests: int
     prompt_seed: int
     extra_body: Json

@@ -31,7 +31,7 @@ class _Delta(msgspec.Struct, gc=False):
     reasoning_content: str | None = None
 
 
-class _Choice(msgspec.Struct, gc=False):
+class _EventChoice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
@@ -45,15 +45,15 @@ class _Details(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct, gc=False):
+class _EventUsage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    choices: list[_EventChoice] | None = None
+    usage: _EventUsage | None = None
     error: object = None
 
 
@@ -76,7 +76,7 @@ async def send(
 
 async def _read(content: aiohttp.StreamReader, timing: Timing, leaves: Callable[[], bool] | None) -> None:
     arrivals, unfinished_line = timing.arrivals, b""
-    usage, last, empty_openers, is_done = _Usage(), None, 0, False
+    usage, last, empty_openers, is_done = _EventUsage(), None, 0, False
     while not is_done and (data := await content.readany()):
         now = time.perf_counter()
         *lines, unfinished_line = (unfinished_line + data).split(b"\n")

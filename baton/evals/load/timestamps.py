@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from dateutil import parser
 
-from baton.rows import Row
+from baton.rows import DataRow
 
 _NUMERIC_DATE = re.compile(r"(?<![\d:.])(\d\d?)[/.-](\d\d?)[/.-](\d{4}|\d\d?)(?!\d)")
 _ORDERS = ("mdy", "dmy", "ymd")
@@ -17,7 +17,7 @@ _ADVICE = "write dates like 2023-11-16"
 _FILLERS = datetime(2000, 1, 1), datetime(2004, 3, 2)
 
 
-def seconds_of(rows: list[Row], key: str) -> list[float]:
+def seconds_of(rows: list[DataRow], key: str) -> list[float]:
     """Each row's time, after the first row's. A time with no zone is in UTC.
 
     The order of the parts in 01/02/03 is decided by the whole column. It need not be, where no gap depends on it.
@@ -36,7 +36,7 @@ def seconds_of(rows: list[Row], key: str) -> list[float]:
     return gaps
 
 
-def _readings(row: Row, key: str) -> dict[str, datetime]:
+def _readings(row: DataRow, key: str) -> dict[str, datetime]:
     """The time under each of `_ORDERS` that the text allows."""
     text = row.text(key).strip()[:_MAX_CHARS]
     with contextlib.suppress(ValueError):

@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 
 from baton.evals.load.timestamps import seconds_of
-from baton.evals.load.workloads import MAX_TOKENS, Call, Stretch, Visit, time_scaled
-from baton.rows import Row, is_table, read_csv, read_jsonl
+from baton.evals.load.workloads import MAX_TOKENS, Call, Stretch, UserSession, time_scaled
+from baton.rows import DataRow, is_table, read_csv, read_jsonl
 
 MOONCAKE_BLOCK_TOKENS = 512
 _LATEST_MILLISECONDS = 10**14
 _MOONCAKE_KEYS = ("timestamp", "input_length", "output_length", "hash_ids")
 
 
-def read_trace(path: Path) -> tuple[Visit, ...]:
+def read_trace(path: Path) -> tuple[UserSession, ...]:
     """A table is Azure's, and any other file Mooncake's. The visits are in order of time, from 0."""
     if is_table(path):
         rows = read_csv(path, ["context_tokens"], ["timestamp", "generated_tokens"])
@@ -25,12 +25,12 @@ def read_trace(path: Path) -> tuple[Visit, ...]:
     return time_scaled(sorted(visits, key=lambda visit: visit.at_seconds), 1)
 
 
-def _azure(row: Row, number: int, seconds: float) -> Visit:
+def _azure(row: DataRow, number: int, seconds: float) -> UserSession:
     prompt = ((f"row {number}", _length(row, "context_tokens")),)
-    return Visit((Call(prompt, _length(row, "generated_tokens")),), seconds)
+    return UserSession((Call(prompt, _length(row, "generated_tokens")),), seconds)
 
 
-def _mooncake(row: Row, number: int) -> Visit:
+def _mooncake(row: DataRow, number: int) -> UserSession:
     blocks = row.get("hash_ids", list, "a list") if "hash_ids" in row.fields else []
     if not all(re.fullmatch(r"-?\d+(\.0)?", str(block)) for block in blocks):
         row.refuse("hash_ids should be a list of integers")
@@ -42,9 +42,9 @@ def _mooncake(row: Row, number: int) -> Visit:
     if left:
         prompt.append((f"row {number}", left))
     call = Call(tuple(prompt), _length(row, "output_length"))
-    return Visit((call,), row.number("timestamp", 0, _LATEST_MILLISECONDS) / 1000)
+    return UserSession((call,), row.number("timestamp", 0, _LATEST_MILLISECONDS) / 1000)
 
 
-def _length(row: Row, key: str) -> int:
+def _length(row: DataRow, key: str) -> int:
     """A trace may record 0, which no request can ask for."""
     return max(1, row.count(key, 0, MAX_TOKENS))

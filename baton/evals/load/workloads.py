@@ -25,7 +25,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Visit:
+class UserSession:
     """One user's calls. The first is due at `at_seconds`, and each other once the one before it has been answered."""
 
     calls: tuple[Call, ...]
@@ -34,7 +34,7 @@ class Visit:
 
 @dataclass(frozen=True)
 class Workload:
-    visits: tuple[Visit, ...]
+    visits: tuple[UserSession, ...]
     concurrency: int | None = None  # closed loop: this many visits at once, whatever their times
     think_seconds: float = 0.0  # between a visit's calls
     streams: tuple[Call, ...] = ()  # each is under way before the first visit, and is renewed until the last has ended
@@ -46,7 +46,7 @@ class Workload:
 
 def synthetic(
     requests: int, input_tokens: int, output_tokens: int, prefix_tokens: int = 0, prefixes: int = 1, turns: int = 1
-) -> tuple[Visit, ...]:
+) -> tuple[UserSession, ...]:
     """A prompt is one of the prefixes, the conversation so far, and `input_tokens` new ones. All are due at once."""
     visits = []
     for user, first in enumerate(range(0, requests, turns)):
@@ -55,7 +55,7 @@ def synthetic(
         for turn in range(min(turns, requests - first)):
             calls.append(Call((*history, (f"question {user}.{turn}", input_tokens)), output_tokens))
             history = (*calls[-1].prompt, (f"answer {user}.{turn}", output_tokens))
-        visits.append(Visit(tuple(calls)))
+        visits.append(UserSession(tuple(calls)))
     return tuple(visits)
 
 
@@ -63,7 +63,7 @@ def steady_streams(count: int, input_tokens: int, output_tokens: int) -> tuple[C
     return tuple(Call(((f"stream {number}", input_tokens),), output_tokens) for number in range(count))
 
 
-def arriving(visits: Sequence[Visit], rate: float, variation: float, seed: int) -> tuple[Visit, ...]:
+def arriving(visits: Sequence[UserSession], rate: float, variation: float, seed: int) -> tuple[UserSession, ...]:
     """With gamma-distributed gaps. Their coefficient of `variation` is 0 for even ones, 1 for Poisson, or more."""
     draws = random.Random(seed)
     gaps = [draws.gammavariate(variation**-2, 1) if variation else 1 for _ in visits[1:]]
@@ -71,29 +71,29 @@ def arriving(visits: Sequence[Visit], rate: float, variation: float, seed: int) 
     return at_rate([replace(visit, at_seconds=time) for visit, time in zip(visits, times, strict=True)], rate)
 
 
-def at_rate(visits: Sequence[Visit], rate: float) -> tuple[Visit, ...]:
+def at_rate(visits: Sequence[UserSession], rate: float) -> tuple[UserSession, ...]:
     """The same pattern, stretched so that its mean is exactly `rate` requests a second."""
     own = mean_rate(visits)
     return time_scaled(visits, 1 if math.isinf(own) else own / rate)
 
 
-def mean_rate(visits: Sequence[Visit]) -> float:
+def mean_rate(visits: Sequence[UserSession]) -> float:
     span = visits[-1].at_seconds - visits[0].at_seconds
     return sum(len(visit.calls) for visit in visits[:-1]) / span if span else math.inf
 
 
-def time_scaled(visits: Sequence[Visit], factor: float) -> tuple[Visit, ...]:
+def time_scaled(visits: Sequence[UserSession], factor: float) -> tuple[UserSession, ...]:
     """The first is due at 0."""
     return tuple(replace(visit, at_seconds=(visit.at_seconds - visits[0].at_seconds) * factor) for visit in visits)
 
 
 def length_scaled(
-    visits: Sequence[Visit],
+    visits: Sequence[UserSession],
     input_scale: float,
     output_scale: float,
     max_input_tokens: int = MAX_TOKENS,
     max_output_tokens: int = MAX_TOKENS,
-) -> tuple[Visit, ...]:
+) -> tuple[UserSession, ...]:
     """Each stretch's end moves, so prompts that shared a prefix still share it, scaled. A cut keeps the start."""
 
     def scaled(call: Call) -> Call:

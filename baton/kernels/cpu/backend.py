@@ -14,14 +14,24 @@ from baton.kernels.cpu.arena import Arena, SharedArena
 from baton.kernels.cpu.attention import QUERY_TILE
 from baton.kernels.cpu.forward import run_forward
 from baton.kernels.cpu.jit import CACHE_DIRECTORY
-from baton.kernels.cpu.recorder import Recorder, Relay
+from baton.kernels.cpu.recorder import ProgramRecorder, Relay
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
 from baton.kernels.cpu.target import TARGET
-from baton.kernels.cpu.threads import Team
+from baton.kernels.cpu.threads import ThreadPool
 from baton.kernels.cpu.vectors import DTYPE_TAGS
-from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Rows, Span, empty_logits
-from baton.kernels.kv_layout import KVLayout
+from baton.kernels.interface import (
+    DTYPES,
+    Forward,
+    KVCache,
+    Ops,
+    Rows,
+    SampleResult,
+    SampleSpec,
+    TokenSpan,
+    empty_logits,
+)
 from baton.kernels.plain_memory import PlainMemory
+from baton.kv_cache.layout import KVLayout
 from baton.shared_memory import SharedFile, can_share
 
 _TAGS = {DTYPES[name]: tag for name, tag in DTYPE_TAGS.items()}
@@ -33,7 +43,7 @@ class CpuKernels(PlainMemory):
     instruction_set = TARGET.name
 
     def __init__(self, threads: int) -> None:
-        self._team = Team(threads)
+        self._team = ThreadPool(threads)
         self._committer = ThreadPoolExecutor(1, "commit")
         self._arena = Arena()
         self._sealed: list[Arena] = []  # later workers find a shared one only while it is open
@@ -74,14 +84,14 @@ class CpuKernels(PlainMemory):
         self._committer.submit(memory.commit, cache.data[blocks.start : blocks.stop])
 
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
-        recorder = Recorder()
+        recorder = ProgramRecorder()
         result = forward(recorder)
         program, output = recorder.assemble(result, max_tokens, max_logit_rows)
         (weight_dtype,) = recorder.weight_dtypes
         (kv_dtype,) = recorder.kv_dtypes or recorder.weight_dtypes
         tags = _TAGS[weight_dtype], _TAGS[kv_dtype]
 
-        def run(spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
+        def run(spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
             batch, _arrays_in_use = _describe_batch(spans)
             rows, logit_rows = int(batch["rows"][0]), int(batch["logit_rows"][0])
             assert rows <= max_tokens and logit_rows <= max_logit_rows
@@ -104,7 +114,7 @@ class CpuKernels(PlainMemory):
         copies = empty_logits(len(rows), logits.shape[1], logits.device)
         return torch.index_select(logits, 0, torch.tensor(rows), out=copies)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:
         assert logits.dtype == torch.float32 and logits.stride(1) == 1
         assert num_tokens <= logits.shape[1]
         rows, row_bytes = len(logits), 4 * logits.stride(0)
@@ -119,10 +129,10 @@ class CpuKernels(PlainMemory):
         results = []
         for row, (*_, wanted, token, _, _, _, logprob) in enumerate(table.tolist()):
             if token < 0 or wanted < 0:
-                results.append(Drawn(token if token >= 0 else None, None, []))
+                results.append(SampleResult(token if token >= 0 else None, None, []))
             else:
                 top = zip(top_ids[row, :wanted].tolist(), top_logprobs[row, :wanted].tolist(), strict=True)
-                results.append(Drawn(token, logprob, list(top)))
+                results.append(SampleResult(token, logprob, list(top)))
         return results
 
     def _load(self, entry: Any, variant: Any, *args_without_work: Any) -> None:
@@ -140,7 +150,7 @@ class CpuKernels(PlainMemory):
         return self._scratch_addresses
 
 
-def _describe_batch(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
+def _describe_batch(spans: Sequence[TokenSpan]) -> tuple[np.ndarray, np.ndarray]:
     """The batch's record, and the array that it points into."""
     tokens: list[int] = []
     virtual_rows: list[int] = []
@@ -177,7 +187,7 @@ def _describe_batch(spans: Sequence[Span]) -> tuple[np.ndarray, np.ndarray]:
     return np.array([fields], records.BATCH), arrays
 
 
-def _describe_draw(draw: Draw, logits_address: int, num_tokens: int) -> tuple[Any, ...]:
+def _describe_draw(draw: SampleSpec, logits_address: int, num_tokens: int) -> tuple[Any, ...]:
     assert draw.allowed is None or 32 * len(draw.allowed) >= num_tokens
     allowed = 0 if draw.allowed is None else draw.allowed.ctypes.data
     signed_key = draw.noise_key - (draw.noise_key >> 63 << 64)

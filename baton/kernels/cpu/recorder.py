@@ -46,7 +46,7 @@ class Relay:
     on_logit_rows: bool
 
 
-class Recorder:
+class ProgramRecorder:
     """Implements `Ops` by writing the calls down."""
 
     def __init__(self) -> None:

@@ -9,24 +9,24 @@ from baton.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Target:
+class InstructionSet:
     name: str
     family: str
     accumulators: int  # 16-lane sums that fit in registers beside their operands
     bf16_dot: bool = False
 
 
-AVX2 = Target("avx2", "x86", accumulators=6)
-AVX512 = Target("avx512", "x86", accumulators=24)
-AVX512_BF16 = Target("avx512_bf16", "x86", accumulators=24, bf16_dot=True)
-NEON = Target("neon", "arm", accumulators=6)
+AVX2 = InstructionSet("avx2", "x86", accumulators=6)
+AVX512 = InstructionSet("avx512", "x86", accumulators=24)
+AVX512_BF16 = InstructionSet("avx512_bf16", "x86", accumulators=24, bf16_dot=True)
+NEON = InstructionSet("neon", "arm", accumulators=6)
 
 # Numba's own view of the CPU, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES are honoured.
 TRIPLE, CPU_NAME, CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _IS_AMD = CPU_NAME.startswith(("znver", "bdver"))
 
 
-def _detect() -> Target:
+def _detect() -> InstructionSet:
     if TRIPLE.startswith(("aarch64", "arm64")):
         return NEON
     features = {feature[1:] for feature in CPU_FEATURES.split(",") if feature.startswith("+")}

@@ -117,7 +117,7 @@ def wait_for(stage: int, tasks: int) -> None:
             _yield_core()
 
 
-class Team:
+class ThreadPool:
     """The calling thread and `threads - 1` helpers, which sleep between calls."""
 
     def __init__(self, threads: int) -> None:

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels.gpu.elementary import INFINITY, LOG2_E, divide, tree_sum
-from baton.kernels.kv_layout import DTYPE_BYTES, KVLayout
+from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 
 SPLIT_KEYS = 256
 TILE_FIELDS = 6  # first row, tokens, first position, table start, first slot, source
@@ -22,7 +22,7 @@ _SPLIT, _FIELDS = tl.constexpr(SPLIT_KEYS), tl.constexpr(TILE_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     """A line is one query head of one token. A tile has all the heads that share a KV head."""
 
     lines: int
@@ -43,13 +43,13 @@ def keys_per_tile(layout: KVLayout) -> int:
     return min(64, 16384 // (padded_dim(layout) * DTYPE_BYTES[layout.dtype]))
 
 
-def tiles_for(layout: KVLayout) -> tuple[Tile, ...]:
+def tiles_for(layout: KVLayout) -> tuple[AttentionTile, ...]:
     """The first sets the bits that the others must match, and fits the shared memory of every supported card."""
     if layout.dtype == "float32":
-        return Tile(16, 4, 1), Tile(16, 4, 1, is_split=True)
+        return AttentionTile(16, 4, 1), AttentionTile(16, 4, 1, is_split=True)
     # Stages are shared between the block table and the blocks. With fewer than 5, no load overlaps the arithmetic.
-    tall = (Tile(128, 8, 5),) if padded_dim(layout) <= 128 else ()
-    return Tile(64, 4, 2), Tile(64, 4, 5, is_split=True), Tile(64, 4, 5), *tall
+    tall = (AttentionTile(128, 8, 5),) if padded_dim(layout) <= 128 else ()
+    return AttentionTile(64, 4, 2), AttentionTile(64, 4, 5, is_split=True), AttentionTile(64, 4, 5), *tall
 
 
 @triton.jit

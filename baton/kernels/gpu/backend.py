@@ -14,10 +14,10 @@ from baton.kernels.gpu import rowwise, self_check
 from baton.kernels.gpu.device import Device, power_of_two
 from baton.kernels.gpu.matmul import Matrix
 from baton.kernels.gpu.program import Program
-from baton.kernels.interface import DTYPES, Draw, Drawn, Forward, KVCache, Ops, Penalties, Rows
-from baton.kernels.kv_layout import KVLayout
+from baton.kernels.interface import DTYPES, Forward, KVCache, Ops, Penalties, Rows, SampleResult, SampleSpec
 from baton.kernels.pool_memory import PoolMemory
 from baton.kernels.staged_pool import StagedPool
+from baton.kv_cache.layout import KVLayout
 
 _COPIED_WORDS = 4096  # by one program
 _NO_HEADERS = "a compiler that Triton calls has failed (are Python's headers installed?)"
@@ -115,7 +115,7 @@ class TritonKernels:
         with self.device.active():
             drawing.penalize(self.device, logits, by_row)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:
         with self.device.active():
             return drawing.sample(self.device, logits, draws, num_tokens)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from baton.kernels.gpu.attention import SPLIT_KEYS, TILE_FIELDS, Tile
+from baton.kernels.gpu.attention import SPLIT_KEYS, TILE_FIELDS, AttentionTile
 from baton.kernels.gpu.device import Device
-from baton.kernels.interface import Span
+from baton.kernels.interface import TokenSpan
 
 # A slot holds one split's result for one token. Short spans that find none left are done whole, to the same bits.
 MOST_SLOTS = 4096
@@ -25,15 +25,15 @@ class Batch:
     logit_rows: torch.Tensor
     tables: torch.Tensor
     virtual: torch.Tensor
-    tiles: dict[Tile, torch.Tensor]  # of attention; each is [tiles * TILE_FIELDS]
+    tiles: dict[AttentionTile, torch.Tensor]  # of attention; each is [tiles * TILE_FIELDS]
     slots: int
     most_splits: int
 
 
-class Layout:
+class BatchLayout:
     """Made on the host, before the step is known to suit a graph."""
 
-    def __init__(self, spans: Sequence[Span], shapes: Sequence[Tile], sharing_heads: int) -> None:
+    def __init__(self, spans: Sequence[TokenSpan], shapes: Sequence[AttentionTile], sharing_heads: int) -> None:
         """`shapes` are the attention tiles that may be used; of two that suit a span, the later is the faster."""
         self.tokens: list[int] = []
         self._positions: list[int] = []
@@ -44,7 +44,7 @@ class Layout:
         self._slots = self._most_splits = 0
         wholes = [shape for shape in shapes if not shape.is_split]
         self._short = next((shape for shape in shapes if shape.is_split), wholes[0] if wholes else shapes[0])
-        self._tiles: dict[Tile, list[tuple[int, ...]]] = {shape: [] for shape in shapes}
+        self._tiles: dict[AttentionTile, list[tuple[int, ...]]] = {shape: [] for shape in shapes}
         virtual_rows = 0
         for span in spans:
             row, count, table = len(self.tokens), len(span.tokens), len(self._tables)

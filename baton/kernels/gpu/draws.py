@@ -7,7 +7,7 @@ import torch
 
 from baton.kernels.gpu import sampling
 from baton.kernels.gpu.device import Device, power_of_two
-from baton.kernels.interface import Draw, Drawn, Penalties
+from baton.kernels.interface import Penalties, SampleResult, SampleSpec
 
 _CHUNK = 4096
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -15,7 +15,7 @@ _RECORD = np.dtype([("words", np.uint64, sampling.DRAW_FIELDS - 3), ("fractions"
 _WORD = 2**64
 
 
-def sample(device: Device, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> list[Drawn]:
+def sample(device: Device, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:
     assert logits.dtype == torch.float32 and logits.stride(1) == 1 and num_tokens <= logits.shape[1]
     if not draws:
         return []
@@ -25,14 +25,14 @@ def sample(device: Device, logits: torch.Tensor, draws: Sequence[Draw], num_toke
         draws, results[:, ::2].tolist(), results.view(np.float32)[:, 1::2].tolist(), strict=True
     ):
         if ids[0] < 0 or draw.logprobs is None:
-            drawn.append(Drawn(ids[0] if ids[0] >= 0 else None, None, []))
+            drawn.append(SampleResult(ids[0] if ids[0] >= 0 else None, None, []))
         else:
             top = zip(ids[1 : 1 + draw.logprobs], logprobs[1:], strict=False)
-            drawn.append(Drawn(ids[0], logprobs[0], [pair for pair in top if pair[0] >= 0]))
+            drawn.append(SampleResult(ids[0], logprobs[0], [pair for pair in top if pair[0] >= 0]))
     return drawn
 
 
-def start_sampling(device: Device, logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> torch.Tensor:
+def start_sampling(device: Device, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> torch.Tensor:
     count, chunk = len(draws), min(_CHUNK, power_of_two(num_tokens, least=32))
     chunks = -(-num_tokens // chunk)
     shape = chunk, chunks, power_of_two(chunks)
@@ -55,7 +55,7 @@ def start_sampling(device: Device, logits: torch.Tensor, draws: Sequence[Draw], 
     return results
 
 
-def _describe(logits: torch.Tensor, draws: Sequence[Draw], num_tokens: int) -> np.ndarray:
+def _describe(logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> np.ndarray:
     """int32 words: the draws' records, then their bitmasks."""
     mask_words, records = -(-num_tokens // 32), []
     masks: list[np.ndarray] = []

@@ -31,7 +31,7 @@ class Matrix(NamedTuple):
     whole_outputs: int = 0  # of the matrix that these are some rows of
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int
     outputs: int
     inputs: int
@@ -41,21 +41,21 @@ class Tile(NamedTuple):
 
 # The first sets the bits that the others must match, and fits the shared memory of every supported card.
 _TENSOR_CORE_TILES = (
-    Tile(64, 64, 64, 4, 4),
-    Tile(16, 64, 256, 4, 4),
-    Tile(16, 64, 128, 4, 5),
-    Tile(32, 64, 128, 4, 4),
-    Tile(64, 64, 128, 4, 5),
-    Tile(64, 128, 64, 4, 4),
-    Tile(128, 64, 64, 4, 4),
-    Tile(128, 128, 64, 8, 4),
-    Tile(256, 128, 64, 8, 3),
-    Tile(128, 256, 64, 8, 4),
+    MatmulTile(64, 64, 64, 4, 4),
+    MatmulTile(16, 64, 256, 4, 4),
+    MatmulTile(16, 64, 128, 4, 5),
+    MatmulTile(32, 64, 128, 4, 4),
+    MatmulTile(64, 64, 128, 4, 5),
+    MatmulTile(64, 128, 64, 4, 4),
+    MatmulTile(128, 64, 64, 4, 4),
+    MatmulTile(128, 128, 64, 8, 4),
+    MatmulTile(256, 128, 64, 8, 3),
+    MatmulTile(128, 256, 64, 8, 4),
 )
-_FP32_TILES = (Tile(64, 64, 32, 4, 3), Tile(16, 64, 32, 4, 3))
+_FP32_TILES = (MatmulTile(64, 64, 32, 4, 3), MatmulTile(16, 64, 32, 4, 3))
 
 
-def tiles_for(dtype: torch.dtype) -> tuple[Tile, ...]:
+def tiles_for(dtype: torch.dtype) -> tuple[MatmulTile, ...]:
     return _FP32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
 
 
@@ -69,7 +69,7 @@ def parts_of(outputs: int, inputs: int) -> int:
 
 
 def multiply(
-    device: Device, x: torch.Tensor, matrix: Matrix, activation: Activation | None, tile: Tile
+    device: Device, x: torch.Tensor, matrix: Matrix, activation: Activation | None, tile: MatmulTile
 ) -> torch.Tensor:
     """[parts, rows, outputs] in fp32; after an activation, one part in the weights' dtype."""
     rows, (height, inputs) = x.shape[0], matrix.weight.shape

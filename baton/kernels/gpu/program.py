@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from baton.kernels.gpu import attention
-from baton.kernels.gpu.batch import Batch, Layout, graph_words
+from baton.kernels.gpu.batch import Batch, BatchLayout, graph_words
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.ops import TritonOps
 from baton.kernels.gpu.survey import Survey
 from baton.kernels.gpu.tiles import Tiles
-from baton.kernels.interface import Ops, Span
+from baton.kernels.interface import Ops, TokenSpan
 
 
 class Program:
@@ -31,7 +31,7 @@ class Program:
         self._pads = False
         self._words = self._output = device.empty(0)  # what every graph reads, and writes
 
-    def __call__(self, spans: Sequence[Span], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
+    def __call__(self, spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
         layout = self.lay_out(spans)
         rows = len(layout.tokens)
         assert rows <= self.max_tokens and len(layout.logit_rows) <= self.max_logit_rows
@@ -47,10 +47,10 @@ class Program:
             meanwhile()
         return result
 
-    def lay_out(self, spans: Sequence[Span], shapes: Sequence[attention.Tile] = ()) -> Layout:
+    def lay_out(self, spans: Sequence[TokenSpan], shapes: Sequence[attention.AttentionTile] = ()) -> BatchLayout:
         kv = self.survey.layout
-        shapes = shapes or (self.tiles.of_attention(kv) if kv else [attention.Tile(self.max_tokens, 0, 0)])
-        return Layout(spans, shapes, self.survey.sharing_heads)
+        shapes = shapes or (self.tiles.of_attention(kv) if kv else [attention.AttentionTile(self.max_tokens, 0, 0)])
+        return BatchLayout(spans, shapes, self.survey.sharing_heads)
 
     def launch(self, batch: Batch, into: torch.Tensor | None = None) -> torch.Tensor:
         ops = TritonOps(self.device, self.dtype, self.tiles, batch)
@@ -71,7 +71,7 @@ class Program:
             self._sizes = []
             return
         device, most, positions = self.device, self._sizes[-1], self.survey.positions
-        self._words = device.empty(graph_words(most, kv.stretches_for(positions) * kv.groups), dtype=torch.int32)
+        self._words = device.empty(graph_words(most, kv.logical_blocks_for(positions) * kv.groups), dtype=torch.int32)
         self._output = device.empty(most, self.width)
         nothing = self.lay_out([])
         for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the largest

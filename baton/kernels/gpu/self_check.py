@@ -20,7 +20,7 @@ from baton.kernels.gpu import attention, matmul
 from baton.kernels.gpu.ops import Rows, TritonOps
 from baton.kernels.gpu.program import Program
 from baton.kernels.gpu.tiles import Tile, Tiles
-from baton.kernels.interface import Draw, Kernels, KVCache, Move, Penalties, Span
+from baton.kernels.interface import Kernels, KVCache, Move, Penalties, SampleSpec, TokenSpan
 from baton.kernels.noise import mix
 from baton.kernels.reference import ReferenceKernels, ReferenceOps
 
@@ -56,11 +56,11 @@ class _CheckedOps:
         self._program, self._checked = program, set[object]()
         layout, count = program.survey.layout, min(_TOKENS, program.survey.positions)
         assert layout
-        blocks = range(layout.stretches_for(count) * layout.groups)[::-1]
+        blocks = range(layout.logical_blocks_for(count) * layout.groups)[::-1]
         # An encoder's input is all source. A decoder that follows one finds noise in the source's place.
         start = count // 2 * ("target" in program.survey.sights)
         source, tokens = start or count * ("source" in program.survey.sights), _some_tokens(program, count - start)
-        self._spans = [Span(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)]
+        self._spans = [TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)]
         self._reference = ReferenceOps(self._spans)
         self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks))
         self._cache.data.copy_(_noise(self._cache.data.shape))
@@ -69,14 +69,14 @@ class _CheckedOps:
     def _ops_with(self, tile: Tile) -> TritonOps:
         """Under this tile, and the first of the other kind."""
         program, every = self._program, matmul.tiles_for(self._program.dtype)
-        product = tile if isinstance(tile, matmul.Tile) else every[0]
-        shape = tile if isinstance(tile, attention.Tile) else attention.tiles_for(self._cache.layout)[0]
+        product = tile if isinstance(tile, matmul.MatmulTile) else every[0]
+        shape = tile if isinstance(tile, attention.AttentionTile) else attention.tiles_for(self._cache.layout)[0]
         spans = self._spans
         if shape.is_split:  # it ends on single tokens, as decode has them
             (whole,) = spans
             edges = sorted({0, *range(max(0, len(whole.tokens) - 2), len(whole.tokens) + 1)})
             spans = [
-                Span(whole.tokens[a:b], whole.start + a, whole.blocks, 0, source=whole.source)
+                TokenSpan(whole.tokens[a:b], whole.start + a, whole.blocks, 0, source=whole.source)
                 for a, b in itertools.pairwise(edges)
             ]
         batch = program.lay_out(spans, [shape]).send(program.device)
@@ -154,7 +154,7 @@ def check_graphs(program: Program, cache: KVCache, size: int) -> None:
     blocks, source = range(cache.layout.groups), int("source" in program.survey.sights)
     cache.data[: len(blocks)] = 1
     for token in _some_tokens(program, 2):
-        spans = [Span([token], source, blocks, 1, source=source)] * size
+        spans = [TokenSpan([token], source, blocks, 1, source=source)] * size
         replayed = program(spans).view(torch.int32).clone()
         if not torch.equal(replayed, program.launch(program.lay_out(spans).send(program.device)).view(torch.int32)):
             raise _refuse(program, "a CUDA graph gives other bits than plain launches (try `cuda_graph_config: null`)")
@@ -171,9 +171,9 @@ def check_sampling(program: Program, kernels: Kernels, num_tokens: int) -> None:
         processed = each.copy_rows(rows, [0])
         each.penalize(processed, {0: penalties})
         draws = [
-            Draw(0, logprobs=3, processed=processed[0]),
-            Draw(0, 1.5, 50, 0.8, mix(1, 0), 0, allowed),
-            Draw(0, 1.0, 0, 0.5, mix(1, 1), min_p=0.01),
+            SampleSpec(0, logprobs=3, processed=processed[0]),
+            SampleSpec(0, 1.5, 50, 0.8, mix(1, 0), 0, allowed),
+            SampleSpec(0, 1.0, 0, 0.5, mix(1, 1), min_p=0.01),
         ]
         answers.append(each.sample(rows, draws, num_tokens))
     for ours, expected in zip(*answers, strict=True):

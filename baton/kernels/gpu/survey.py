@@ -5,7 +5,7 @@ import torch
 from baton.kernels.activation import GATES, Activation
 from baton.kernels.gpu.matmul import Matrix
 from baton.kernels.interface import KVCache, Move, Rotary, Sees
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache.layout import KVLayout
 
 
 class Survey:

@@ -9,24 +9,24 @@ from baton.kernels.activation import Activation
 from baton.kernels.gpu import attention, matmul
 from baton.kernels.gpu.device import Device, power_of_two
 from baton.kernels.gpu.matmul import Matrix
-from baton.kernels.kv_layout import KVLayout
+from baton.kv_cache.layout import KVLayout
 
-Tile = matmul.Tile | attention.Tile
+Tile = matmul.MatmulTile | attention.AttentionTile
 _FEWEST_ROWS, _MOST_ROWS = 16, 4096  # batches are classed by the next power of two between these
 
 
 class Tiles:
     def __init__(self, dropped: Iterable[Tile] = ()) -> None:
         self.dropped = set(dropped)
-        self._chosen: dict[tuple[object, ...], matmul.Tile] = {}
+        self._chosen: dict[tuple[object, ...], matmul.MatmulTile] = {}
 
-    def of_attention(self, layout: KVLayout) -> list[attention.Tile]:
+    def of_attention(self, layout: KVLayout) -> list[attention.AttentionTile]:
         return [tile for tile in attention.tiles_for(layout) if tile not in self.dropped]
 
-    def of_products(self, dtype: torch.dtype) -> list[matmul.Tile]:
+    def of_products(self, dtype: torch.dtype) -> list[matmul.MatmulTile]:
         return [tile for tile in matmul.tiles_for(dtype) if tile not in self.dropped]
 
-    def for_product(self, matrix: Matrix, activation: Activation | None, rows: int) -> matmul.Tile:
+    def for_product(self, matrix: Matrix, activation: Activation | None, rows: int) -> matmul.MatmulTile:
         key = matrix.weight.shape, activation, _class_of(rows)
         if key not in self._chosen or self._chosen[key] in self.dropped:
             self._chosen[key] = self._candidates(matrix, _class_of(rows))[0]
@@ -44,7 +44,7 @@ class Tiles:
                 }
                 self._chosen[matrix.weight.shape, activation, rows] = min(seconds, key=seconds.__getitem__)
 
-    def _candidates(self, matrix: Matrix, rows: int) -> list[matmul.Tile]:
+    def _candidates(self, matrix: Matrix, rows: int) -> list[matmul.MatmulTile]:
         """Those nearest the batch's height, nearest first."""
         wanted = min(rows, 256).bit_length()
         tiles = sorted(self.of_products(matrix.weight.dtype), key=lambda tile: abs(tile.rows.bit_length() - wanted))

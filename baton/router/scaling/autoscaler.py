@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from baton.router.scaling.members import Change, Member
-from baton.router.scaling.samples import Sample
+from baton.router.scaling.samples import LoadSample
 from baton.router.settings import Autoscaling, Role
 
 _MOST_OF_A_WINDOW = 0.7
@@ -49,8 +49,10 @@ class Autoscaler:
         """Something has been changed, here or by an operator. What was seen before that no longer counts."""
         self._changed, self._watched_since = now, None
 
-    def step(self, sample: Sample, members: dict[str, Member], now: float) -> list[Change]:
-        live = {name: member for name, member in members.items() if name in sample.seats and not member.is_drained}
+    def step(self, sample: LoadSample, members: dict[str, Member], now: float) -> list[Change]:
+        live = {
+            name: member for name, member in members.items() if name in sample.batch_slots and not member.is_drained
+        }
         workers = {role: [name for name, member in live.items() if member.roles == {role}] for role in Role}
         if self._watched_since is None or workers != self._workers:
             self._watched_since, self._workers, self._slack_since = now, workers, {}
@@ -79,7 +81,7 @@ class Autoscaler:
         return self._shrink(sample, members, added, starting, now)
 
     def _shrink(
-        self, sample: Sample, members: dict[str, Member], added: list[str], starting: list[str], now: float
+        self, sample: LoadSample, members: dict[str, Member], added: list[str], starting: list[str], now: float
     ) -> list[Change]:
         patience, reason = self._settings.scale_down_seconds * self._backoff, "the load has fallen"
         if starting:  # one that has found no room must not keep asking for a node
@@ -109,17 +111,17 @@ class Autoscaler:
         self.hold(now)
         return changes
 
-    def _idlest(self, role: Role, sample: Sample) -> str:
+    def _idlest(self, role: Role, sample: LoadSample) -> str:
         return min(reversed(self._workers[role]), key=lambda name: _work(name, sample))
 
-    def _gap_between_tokens(self, sample: Sample, now: float) -> float:
+    def _gap_between_tokens(self, sample: LoadSample, now: float) -> float:
         """A step may outlast several samples. They see no token, and its streams are slow, not idle."""
         if sample.gaps or sample.decoding.total() <= sample.searching:
             self._gap, self._gap_seen_at = sample.gap_seconds / max(1, sample.gaps), now
         self._gap_seen_at = min(self._gap_seen_at, now)
         return max(self._gap, now - self._gap_seen_at)
 
-    def _read(self, sample: Sample, now: float) -> _Reading:
+    def _read(self, sample: LoadSample, now: float) -> _Reading:
         settings, contexts, generations = self._settings, *(self._workers[role] for role in Role)
         gap = self._gap_between_tokens(sample, now)
         if sample.gaps >= _GAPS_TO_TRUST and max(sample.decoding.values(), default=0) <= 1:
@@ -138,15 +140,15 @@ class Autoscaler:
         if (left := len(contexts) - 1) >= settings.min_context_instances:
             loads[Role.CONTEXT] = sum(sample.prefilling[name] > 0 for name in contexts) / left
         if (left := len(generations) - 1) >= settings.min_generation_instances:
-            seats = sum(sorted(sample.seats[name] for name in generations)[:left])
+            batch_slots = sum(sorted(sample.batch_slots[name] for name in generations)[:left])
             fixed = min(gap, self._quickest_gap or 0.0)
             longer_gap = fixed + (gap - fixed) * len(generations) / left
             prefills = 0 if contexts else sum(sample.prefilling[name] > 0 for name in generations)
             loads[Role.GENERATION] = max(
-                longer_gap / settings.itl_seconds, (streams + seatless) / seats, prefills / left
+                longer_gap / settings.itl_seconds, (streams + seatless) / batch_slots, prefills / left
             )
         return _Reading(now, is_short, loads)
 
 
-def _work(name: str, sample: Sample) -> int:
+def _work(name: str, sample: LoadSample) -> int:
     return sample.prefilling[name] + sample.decoding[name] + sample.seatless[name]

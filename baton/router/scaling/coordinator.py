@@ -7,7 +7,7 @@ from dataclasses import replace
 from baton.errors import RequestError
 from baton.router.scaling.autoscaler import Autoscaler
 from baton.router.scaling.members import MAX_MEMBERS, Change, Member, Membership
-from baton.router.scaling.samples import Sample, merged
+from baton.router.scaling.samples import LoadSample, merged
 from baton.router.settings import Autoscaling, role_name
 
 _log = logging.getLogger(__name__)
@@ -22,10 +22,10 @@ class Coordinator:
             autoscaling = replace(autoscaling, max_instances=None)
         self._autoscaler = Autoscaler(autoscaling) if autoscaling else None
         self._most_instances = autoscaling.max_instances if autoscaling else None
-        self._samples: dict[str, tuple[float, Sample]] = {}  # by router
+        self._samples: dict[str, tuple[float, LoadSample]] = {}  # by router
         self._numbers = itertools.count()
 
-    def sync(self, router: str, known: Membership, sample: Sample, now: float) -> Membership:
+    def sync(self, router: str, known: Membership, sample: LoadSample, now: float) -> Membership:
         """A coordinator that was started again learns from the routers what the last one had decided."""
         self._adopt(known)
         self._samples[router] = now, sample

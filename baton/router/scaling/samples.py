@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from baton.protocol.histogram import Histogram
-from baton.router.flight import Stage
-from baton.router.roster import Roster
+from baton.router.registry import WorkerRegistry
+from baton.router.routed_request import RequestStage
 
 _SUMMED = (
     "prefilling",
@@ -21,10 +21,10 @@ _SUMMED = (
 
 
 @dataclass
-class Sample:
+class LoadSample:
     """The counts are of requests, by worker."""
 
-    seats: dict[str, int] = field(default_factory=dict)  # of each worker that takes requests
+    batch_slots: dict[str, int] = field(default_factory=dict)  # of each worker that takes requests
     prefilling: Counter[str] = field(default_factory=Counter)  # queued there, or being computed
     decoding: Counter[str] = field(default_factory=Counter)
     seatless: Counter[str] = field(default_factory=Counter)  # kept out of it by those that are decoding
@@ -37,11 +37,11 @@ class Sample:
     gap_seconds: float = 0.0
 
 
-def merged(samples: Iterable[Sample]) -> Sample:
+def merged(samples: Iterable[LoadSample]) -> LoadSample:
     """Of several routers."""
-    whole = Sample()
+    whole = LoadSample()
     for sample in samples:
-        whole.seats |= sample.seats
+        whole.batch_slots |= sample.batch_slots
         whole.longest_wait = max(whole.longest_wait, sample.longest_wait)
         for key in _SUMMED:
             setattr(whole, key, getattr(whole, key) + getattr(sample, key))
@@ -58,27 +58,31 @@ class _Increase:
         return self._count - count, self._seconds - seconds
 
 
-class Sampler:
-    def __init__(self, roster: Roster) -> None:
-        self._sessions, meters = roster.sessions, roster.lifecycle.meters
+class LoadSampler:
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._sessions, meters = registry.sessions, registry.lifecycle.meters
         self._first_tokens, self._gaps = _Increase(meters.first_tokens), _Increase(meters.token_gaps)
 
-    def take(self, now: float) -> Sample:
-        sample = Sample()
+    def take(self, now: float) -> LoadSample:
+        sample = LoadSample()
         sample.first_tokens, sample.first_token_seconds = self._first_tokens.take()
         sample.gaps, sample.gap_seconds = self._gaps.take()
         for session in self._sessions.values():
             name, worker = session.name, session.worker
             if worker.is_draining:
                 continue
-            sample.seats[name] = seats = worker.limits.max_batch_size
-            stages = Counter(flight.stage for flight in worker.streams)
-            sample.decoding[name] = decoding = stages[Stage.DECODING]
-            sample.searching += sum(f.stage is Stage.DECODING for f in worker.streams if f.request.params.beam_width)
-            sample.prefilling[name] = sum(flight.stage is not Stage.RESERVING for flight in worker.prompts)
+            sample.batch_slots[name] = batch_slots = worker.limits.max_batch_size
+            stages = Counter(routed.stage for routed in worker.streams)
+            sample.decoding[name] = decoding = stages[RequestStage.DECODING]
+            sample.searching += sum(
+                f.stage is RequestStage.DECODING for f in worker.streams if f.request.params.beam_width
+            )
+            sample.prefilling[name] = sum(routed.stage is not RequestStage.RESERVING for routed in worker.prompts)
             # Seats are also held by prompts that wait for a context worker. More seats would not help then.
-            if decoding > stages[Stage.PREFILLING]:
-                sample.seatless[name] = stages[Stage.RESERVING] + stages[Stage.STARTING] * (decoding >= seats)
-            waits = (now - flight.timeline.origin.arrived for flight in worker.prompts if not flight.has_tokens)
+            if decoding > stages[RequestStage.PREFILLING]:
+                sample.seatless[name] = stages[RequestStage.RESERVING] + stages[RequestStage.STARTING] * (
+                    decoding >= batch_slots
+                )
+            waits = (now - routed.timeline.origin.arrived for routed in worker.prompts if not routed.has_tokens)
             sample.longest_wait = max(sample.longest_wait, max(waits, default=0.0))
         return sample

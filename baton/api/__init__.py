@@ -1,0 +1,1 @@
+"""The HTTP server, with one adapter for each wire format."""

@@ -1,0 +1,86 @@
+"""The routes by which an operator joins, drains and reassigns workers. They have a key of their own."""
+
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BeforeValidator, Field
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.api.api_key import RequireApiKey
+from baton.api.bodies import parse_body
+from baton.api.exchange import BodyReader, error_response
+from baton.errors import RequestError
+from baton.frontend.strict import StrictObject
+from baton.router.scaling.members import Change
+from baton.router.settings import ROLE_NAMES
+
+_MAX_BODY_BYTES = 1 << 16
+RoleName = Annotated[
+    Literal["context", "generation", "both"],
+    BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name),
+]
+
+
+class Workers(Protocol):
+    def describe(self) -> dict[str, Any]: ...
+
+    async def change(self, change: Change) -> None:
+        """Raises a RequestError that says why it cannot be made."""
+
+    async def join(self, url: str, change: Change) -> None: ...
+
+
+class _RoleBody(StrictObject):
+    role: RoleName
+
+
+class _AddBody(_RoleBody):
+    url: str | None = Field(None, max_length=1024)
+
+
+class Admin:
+    """Takes the paths under /admin from the app, so that the clients' key opens none of them."""
+
+    def __init__(self, app: ASGIApp, workers: Workers, key: str | None) -> None:
+        self._app, self._workers, self._bodies = app, workers, BodyReader()
+        routes = [
+            Route("/admin/workers", self._list_or_add, methods=["GET", "POST"]),
+            Route("/admin/workers/{name}", self._change, methods=["DELETE"]),
+            Route("/admin/workers/{name}/{kind}", self._change, methods=["POST"]),
+        ]
+        handlers = dict.fromkeys((RequestError, HTTPException, 500), error_response)
+        own = Starlette(routes=routes, exception_handlers=handlers)
+        self._own: ASGIApp = RequireApiKey(own, key, (), "admin key") if key else _refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_own = scope["type"] == "http" and scope["path"].startswith("/admin/")
+        await (self._own if is_own else self._app)(scope, receive, send)
+
+    async def _list_or_add(self, http: HttpRequest) -> Response:
+        if http.method == "POST":
+            body = parse_body(_AddBody, await self._bodies.read(http, _MAX_BODY_BYTES))
+            if body.url is None:
+                await self._workers.change(Change("start", roles=ROLE_NAMES[body.role]))
+            else:
+                await self._workers.join(body.url, Change("join", roles=ROLE_NAMES[body.role]))
+        return JSONResponse(self._workers.describe())
+
+    async def _change(self, http: HttpRequest) -> Response:
+        name, kind = http.path_params["name"], http.path_params.get("kind")
+        if kind == "role":
+            body = parse_body(_RoleBody, await self._bodies.read(http, _MAX_BODY_BYTES))
+            await self._workers.change(Change(kind, name, ROLE_NAMES[body.role]))
+        elif kind in (None, "drain", "resume"):
+            await self._workers.change(Change(kind or "remove", name))
+        else:
+            raise HTTPException(404)
+        return JSONResponse(self._workers.describe())
+
+
+async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
+    error = RequestError("the admin routes are off; set BATON_ADMIN_KEY or admin_key to turn them on", status=403)
+    await (await error_response(HttpRequest(scope), error))(scope, receive, send)

@@ -1,0 +1,117 @@
+"""The HTTP side of one request: reading its body, writing its stream or its error, and noticing a hang-up."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+from urllib.parse import quote
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from baton.api.bodies import MAX_BODY_BYTES
+from baton.api.responses import Formatter, as_event, error_json
+from baton.errors import Overloaded, RequestError
+from baton.router.generation import Arrived
+from baton.router.lifecycle import OUT_OF_RETRIES
+
+MAX_BYTES_BEING_READ = 1 << 30
+MAX_BODY_SECONDS = 300.0
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+Result = TypeVar("Result")
+
+
+async def run(work: Callable[[], Result], is_slow: bool) -> Result:
+    """Slow work goes to a thread, so that no stream waits for it."""
+    return await asyncio.to_thread(work) if is_slow else work()
+
+
+class UntilHangUp(Response):
+    """Runs an answer, and cancels it as soon as its client is gone, streamed or not."""
+
+    def __init__(self, answer: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # With the body read, the only message left to receive is the disconnect.
+        answering, hang_up = asyncio.ensure_future(self._answer(scope, receive, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            answering.cancel()
+        if answering.done() and not answering.cancelled():
+            answering.result()
+
+
+class BodyReader:
+    """Bounds each body, and all those that are being read together."""
+
+    def __init__(self) -> None:
+        self._held_bytes = 0
+
+    async def read(self, http: HttpRequest, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+        body, size, is_crowded = bytearray(), 0, False
+        try:
+            async with asyncio.timeout(MAX_BODY_SECONDS):
+                # A client that is still sending would see a reset, not the error, so an excess is read and dropped.
+                async for part in http.stream():
+                    size += len(part)
+                    is_crowded |= self._held_bytes + len(part) > MAX_BYTES_BEING_READ
+                    if size <= max_bytes and not is_crowded:
+                        body += part
+                        self._held_bytes += len(part)
+                    elif size > 8 * max_bytes:
+                        break
+        except ClientDisconnect:
+            raise RequestError("the body was cut short") from None
+        except TimeoutError:
+            raise RequestError(f"the body did not arrive in {MAX_BODY_SECONDS:g} s", status=408) from None
+        finally:
+            self._held_bytes -= len(body)
+        if size > max_bytes:
+            raise RequestError(f"the body is larger than the limit of {max_bytes / 2**20:g} MiB", status=413)
+        if is_crowded:
+            raise Overloaded(f"the router is reading its limit of {MAX_BYTES_BEING_READ >> 20} MiB of bodies")
+        return bytes(body)
+
+
+def name_request(scope: Scope, label: str) -> dict[str, str]:
+    """The header that gives a request's id. Its error, if it ends in one, gets that too."""
+    scope["baton.headers"] = headers = {"x-request-id": quote(label)}
+    return headers
+
+
+async def stream(arrivals: AsyncIterator[Arrived], formatter: Formatter, send: Send, headers: dict[str, str]) -> None:
+    pieces: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
+    own = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + own})
+    ending = b"data: [DONE]\n\n"
+    try:
+        while pieces:
+            events = await run(partial(formatter.events, pieces), formatter.is_slow_to_write(pieces))
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+            pieces = await anext(arrivals, None)
+    except RequestError as error:
+        ending = as_event(error_json(error)) + ending
+    await send({"type": "http.response.body", "body": ending})
+
+
+async def error_response(http: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
+    elif not isinstance(error, RequestError):
+        error = RequestError("internal error; the server's log has the details", status=500)
+    headers = dict(http.scope.get("baton.headers", {}))
+    if error.status in (429, 503):
+        headers["Retry-After"] = str(min(60, max(1, math.ceil(getattr(error, "retry_seconds", 1)))))
+    elif error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    elif error.status in (OUT_OF_RETRIES, 504):  # OpenAI's clients would send it again by themselves
+        headers["X-Should-Retry"] = "false"
+    return JSONResponse(error_json(error), error.status, headers)

@@ -1,0 +1,105 @@
+"""The routes that show what a router and its workers are doing."""
+
+import asyncio
+import base64
+import hashlib
+import re
+import time
+from importlib import resources
+from itertools import chain, islice
+from typing import Any
+
+import msgspec
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.requests import Request as HttpRequest
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from baton.errors import RequestError
+from baton.observe.observer import Observer
+from baton.observe.prometheus import Snapshot
+from baton.observe.records import record_of
+from baton.protocol import messages as m
+from baton.router.connections import WorkerConnections
+from baton.router.request_slots import RequestSlots
+from baton.router.timeline import WorkerClock
+
+PAGE_PATHS = "/", "/dashboard"  # the page holds no data, and asks for the API key itself
+MAX_ROWS = 10_000  # of one answer, which the router's loop has to make
+_USUAL_ITERATIONS, _USUAL_REQUESTS = 100, 1000
+
+
+def _limit(http: HttpRequest, default: int) -> int:
+    text = http.query_params.get("limit", str(default))
+    if not (re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) <= MAX_ROWS):
+        raise RequestError(f"limit must be a whole number from 1 to {MAX_ROWS}", "limit")
+    return int(text)
+
+
+def _as_json(value: Any) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+def _dashboard() -> tuple[str, dict[str, str]]:
+    """One page of the three files. Its policy lets nothing else run or load, even if markup were to get into it."""
+    folder, hashes = resources.files(__package__) / "dashboard", {}
+    page = (folder / "page.html").read_text("utf-8")
+    for tag, name in (("style", "page.css"), ("script", "page.js")):
+        text = (folder / name).read_text("utf-8")
+        page = page.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
+        hashes[tag] = f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    rest = "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    return page, {"Content-Security-Policy": f"default-src 'none'; {'; '.join(hashes.values())}; {rest}"}
+
+
+class ObservingRoutes:
+    def __init__(
+        self, connections: WorkerConnections, observer: Observer, places: RequestSlots, model_name: str
+    ) -> None:
+        self._connections = connections
+        self._observer = observer
+        self._places = places
+        self._model_name = model_name
+        self._page, self._page_headers = _dashboard()
+        self.routes = [
+            Route("/metrics", self._metrics),
+            Route("/prometheus/metrics", self._metrics),  # TensorRT-LLM's path
+            Route("/perf_metrics", self._perf_metrics),
+            Route("/request_stats", self._request_stats),
+            Route("/iteration_stats", self._iteration_stats),
+            *(Route(path, self._dashboard) for path in PAGE_PATHS),
+        ]
+
+    async def _metrics(self, _: HttpRequest) -> Response:
+        await self._connections.refresh_loads()
+        snapshot = Snapshot(self._connections, self._observer, self._places, self._model_name)
+        return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _perf_metrics(self, http: HttpRequest) -> Response:
+        wanted = http.query_params.get("request_id")
+        names = wanted and {wanted, re.sub(r"^(chatcmpl|cmpl|embd|rerank)-", "", wanted)}
+        records = (record for record in reversed(self._observer.recent) if not names or record.request_id in names)
+        return _as_json(list(islice(records, _limit(http, MAX_ROWS)))[::-1])
+
+    async def _request_stats(self, http: HttpRequest) -> Response:
+        lifecycle, now, unix_now = self._connections.lifecycle, time.monotonic(), time.time()
+        routed_requests = chain(lifecycle.routed_requests.values(), lifecycle.waiting, lifecycle.paused)
+        oldest = sorted(routed_requests, key=lambda routed: routed.timeline.origin.arrived)[
+            : _limit(http, _USUAL_REQUESTS)
+        ]
+        return _as_json([record_of(routed, now, unix_now) for routed in oldest])
+
+    async def _iteration_stats(self, http: HttpRequest) -> Response:
+        count = _limit(http, _USUAL_ITERATIONS)
+        count = min(count, m.MAX_ITERATIONS, max(1, MAX_ROWS // max(1, len(self._connections.registry.sessions))))
+        await self._connections.refresh_loads(count)
+        sessions = sorted(self._connections.registry.sessions.values(), key=lambda session: session.name)
+        to_unix = time.time() - time.monotonic()
+
+        def shown(step: m.Iteration, clock: WorkerClock) -> dict[str, Any]:
+            return msgspec.structs.asdict(step) | {"timestamp": clock.ours(step.timestamp) + to_unix}
+
+        return _as_json({s.name: [shown(step, s.clock) for step in s.iterations[-count:]] for s in sessions})
+
+    async def _dashboard(self, _: HttpRequest) -> Response:
+        return HTMLResponse(self._page, headers=self._page_headers)

@@ -1,0 +1,188 @@
+"""Keeps one router's fleet in line with the cluster's membership, and tells the coordinator its load."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+from baton.api.http import show_address
+from baton.cluster.locate_worker import locate_worker
+from baton.cluster.supervisor import Supervisor
+from baton.config.plan import ClusterPlan, JoinedWorker
+from baton.config.schema import parse_address
+from baton.config.summary import Started
+from baton.errors import RequestError, SetupError
+from baton.router.connections import WorkerConnections
+from baton.router.registry import Session
+from baton.router.scaling.coordinator import Coordinator
+from baton.router.scaling.members import Change, Member, Membership
+from baton.router.scaling.samples import LoadSample, LoadSampler
+from baton.router.settings import Role, role_name
+
+_LONGEST_SYNC_SECONDS, _SAMPLES_PER_WINDOW = 0.5, 16
+_POLL_SECONDS = 0.05
+_ONE_PHASE = frozenset([Role.GENERATION])
+
+Follow = Callable[[str, Member, asyncio.Future[Started]], Awaitable[None]]
+
+
+class CoordinatorClient(Protocol):
+    """The coordinator, wherever it runs. One that cannot be reached raises a RequestError."""
+
+    async def sync(self, router: str, known: Membership, sample: LoadSample) -> Membership: ...
+
+    async def change(self, known: Membership, change: Change) -> Membership: ...
+
+
+def members_of(plan: ClusterPlan) -> dict[str, Member]:
+    roles = {worker.settings.name: worker.roles for worker in plan.launched}
+    roles |= {show_address(*worker.address): worker.roles for worker in plan.joined}
+    return {name: Member(_ONE_PHASE if plan.model.kind == "encoder" else own) for name, own in roles.items()}
+
+
+class LocalCoordinator:
+    """For a cluster with one router."""
+
+    def __init__(self, plan: ClusterPlan) -> None:
+        self._coordinator = Coordinator(members_of(plan), plan.router.autoscaling, starts_instances=False)
+
+    async def sync(self, router: str, known: Membership, sample: LoadSample) -> Membership:
+        return self._coordinator.sync(router, known, sample, time.monotonic())
+
+    async def change(self, known: Membership, change: Change) -> Membership:
+        return self._coordinator.change(known, change, time.monotonic())
+
+
+class MembershipReconciler:
+    """`follow` keeps an instance that was started at run time in the fleet, as the supervisor does a URL."""
+
+    def __init__(
+        self,
+        plan: ClusterPlan,
+        connections: WorkerConnections,
+        supervisor: Supervisor,
+        authority: CoordinatorClient,
+        follow: Follow | None = None,
+    ) -> None:
+        self._plan = plan
+        self._connections = connections
+        self._supervisor = supervisor
+        self._authority = authority
+        self._follow = follow
+        self._membership = Membership(members_of(plan))
+        self._keepers: dict[str, asyncio.Future[None]] = {}  # of the workers that were added
+        self._leavers: dict[str, asyncio.Future[None]] = {}
+        connections.on_session = self._on_session
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        name, sampler, autoscaling = (
+            uuid.uuid4().hex,
+            LoadSampler(self._connections.registry),
+            self._plan.router.autoscaling,
+        )
+        seconds = min(_LONGEST_SYNC_SECONDS, autoscaling.window_seconds / _SAMPLES_PER_WINDOW if autoscaling else 1)
+        try:
+            while self._plan.is_changeable:
+                sample = sampler.take(time.monotonic()) if autoscaling else LoadSample()
+                with contextlib.suppress(RequestError):  # the fleet stays as it is until the coordinator is back
+                    self._adopt(await self._authority.sync(name, self._membership, sample))
+                await asyncio.sleep(seconds)
+            await asyncio.Future()
+        finally:
+            for task in (tasks := [*self._keepers.values(), *self._leavers.values()]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def describe(self) -> dict[str, Any]:
+        sessions, members = self._sessions(), self._membership.members
+
+        def row(name: str) -> dict[str, Any]:
+            if not (session := sessions.get(name)):
+                return {"name": name, "role": role_name(members[name].roles), "state": "absent", "requests": 0}
+            worker = session.worker
+            state = "active" if not worker.is_draining else "draining" if worker.requests else "drained"
+            return {"name": name, "role": role_name(worker.roles), "state": state, "requests": worker.requests}
+
+        return {"workers": [row(name) for name in members | sessions], "last_change": self._membership.last_change}
+
+    async def change(self, change: Change) -> None:
+        if self._plan.model.kind == "encoder" and change.roles - _ONE_PHASE:
+            raise RequestError("an encoder has one phase, so all its workers have the role generation", "role")
+        open_names = [name for name, session in self._sessions().items() if not session.worker.is_draining]
+        if change.kind in ("drain", "remove") and open_names == [change.name]:
+            raise RequestError(f"{change.name} is the last worker that takes requests", status=409)
+        self._adopt(await self._authority.change(self._membership, change))
+
+    async def join(self, url: str, change: Change) -> None:
+        """The worker is tried first, so that the operator hears what is wrong with it."""
+        try:
+            host, port = parse_address(url)
+        except ValueError:
+            raise RequestError("url should be the host:port of a `baton serve`", "url") from None
+        name = show_address(host, port)
+        if name in self._membership.members or name in self._leavers:
+            raise RequestError(f"{name} is a worker already", "url", 409)
+        try:
+            if not (address := await asyncio.to_thread(locate_worker, host, port, self._supervisor.secret)):
+                raise SetupError(f"no `baton serve` is ready at {name}")
+            await self._connections.check(name, address)
+        except (SetupError, TimeoutError, OSError, UnicodeError) as error:
+            raise RequestError(str(error) or f"the worker of {name} does not answer", "url") from None
+        await self.change(replace(change, name=name, url=(host, port)))
+
+    def _sessions(self) -> dict[str, Session]:
+        return {session.name: session for session in self._connections.registry.sessions.values()}
+
+    def _on_session(self, session: Session) -> None:
+        """A worker that was started again has the role that it was given last."""
+        member = self._membership.members.get(session.name)
+        session.worker.is_draining = member is None or member.is_drained
+        if member:
+            session.worker.roles = member.roles
+        if member and member.is_added:
+            asyncio.get_running_loop().call_soon(self._share_work, session)
+
+    def _share_work(self, session: Session) -> None:
+        self._connections.lifecycle.assign(session.worker, session.worker.roles, time.monotonic())
+
+    def _adopt(self, membership: Membership) -> None:
+        if membership.version <= self._membership.version:
+            return
+        before, self._membership, sessions = self._membership.members, membership, self._sessions()
+        for name, member in membership.members.items():
+            if member.is_added and name not in self._keepers:
+                self._keepers[name] = asyncio.ensure_future(self._keep(name, member))
+            if (session := sessions.get(name)) and member != (old := before.get(name, member)):
+                worker = session.worker
+                if member.is_drained != old.is_drained:
+                    worker.is_draining, worker.is_dismissed = member.is_drained, False
+                self._connections.lifecycle.assign(worker, member.roles, time.monotonic())
+        for name in self._keepers.keys() - membership.members.keys():
+            self._leavers[name] = asyncio.ensure_future(self._let_go(name, self._keepers.pop(name)))
+
+    async def _keep(self, name: str, member: Member) -> None:
+        if leaver := self._leavers.get(name):
+            await asyncio.wait([leaver])
+        if member.url:
+            await self._supervisor.keep_joined(JoinedWorker(member.roles, member.url), None)
+        elif self._follow:
+            await self._follow(name, member, asyncio.Future())
+
+    def _is_needed(self, session: Session) -> bool:
+        """Another worker may still be reading KV from one that has been dismissed."""
+        routed_requests = self._connections.lifecycle.routed_requests.values()
+        return not session.worker.is_dismissed or any(routed.needs(session.worker) for routed in routed_requests)
+
+    async def _let_go(self, name: str, keeper: asyncio.Future[None]) -> None:
+        try:
+            while (session := self._sessions().get(name)) and self._is_needed(session):
+                session.worker.is_draining = True
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            keeper.cancel()
+            await asyncio.wait([keeper])
+            self._leavers.pop(name, None)

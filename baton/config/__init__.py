@@ -1,0 +1,1 @@
+"""Turns YAML and flags into one validated cluster plan."""

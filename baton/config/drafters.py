@@ -1,0 +1,90 @@
+"""Resolves each worker's `speculative_config` against the model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.config.schema import ClusterConfig, WorkerConfig
+from baton.config.speculation_keys import SpeculativeConfig
+from baton.errors import SetupError
+from baton.kv_cache.layout import KVLayout
+from baton.models.config import ModelConfig, read_model_config
+from baton.models.eagle_config import EagleConfig, read_eagle_config
+from baton.models.locate import locate_draft_head, locate_model
+from baton.runner.settings import SpeculationSettings
+from baton.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class PlannedDrafter:
+    settings: SpeculationSettings
+    model: ModelConfig | EagleConfig | None = None
+
+    @property
+    def parameters(self) -> int:
+        return self.model.parameters if self.model else 0
+
+    def bytes_a_block(self, target: KVLayout) -> int:
+        """Of its KV, for each block of the target's pool."""
+        if isinstance(self.model, ModelConfig):
+            own = self.model.kv_layout(target.tokens_per_block, target.dtype)
+            return -(-own.block_bytes * own.groups // target.groups)
+        return self.model.kv_layout(target).block_bytes if self.model else 0
+
+
+def context_worker_keys(config: ClusterConfig) -> WorkerConfig:
+    """It prefills the generation side's EAGLE-3 head, and loads a draft model only to decode with it."""
+    keys = config.context_servers.over(config)
+    own, theirs = keys.speculative_config, config.generation_servers.over(config).speculative_config
+    is_its_own = "speculative_config" in config.context_servers.model_fields_set
+    if theirs and theirs.decoding_type == "Eagle3":
+        if own and (own.decoding_type, own.speculative_model) == (theirs.decoding_type, theirs.speculative_model):
+            return keys
+        if is_its_own and (config.context_servers.launched or config.context_servers.urls):
+            raise SetupError("context_servers must have the Eagle3 head of generation_servers, since they prefill it")
+        return keys.model_copy(update={"speculative_config": theirs})
+    if own and own.decoding_type == "DraftTarget" and not (is_its_own or config.lend_idle_workers):
+        return keys.model_copy(update={"speculative_config": None})
+    return keys
+
+
+def fetch_drafters(workers: list[WorkerConfig]) -> None:
+    for keys in filter(None, (worker.speculative_config for worker in workers)):
+        _locate(keys, with_weights=True)
+
+
+def plan_drafters(
+    workers: list[WorkerConfig], model: ModelConfig, folder: Path, tokenizer_folder: Path
+) -> list[PlannedDrafter | None]:
+    planned: dict[str, PlannedDrafter] = {}
+    for keys in filter(None, (worker.speculative_config for worker in workers)):
+        if repr(keys) not in planned:
+            planned[repr(keys)] = _plan(keys, model, folder, tokenizer_folder)
+    return [planned.get(repr(worker.speculative_config)) for worker in workers]
+
+
+def _plan(keys: SpeculativeConfig, model: ModelConfig, folder: Path, tokenizer_folder: Path) -> PlannedDrafter:
+    if model.kind == "encoder":
+        raise SetupError("speculative_config is for models that generate, and this one is an encoder")
+    if model.kind != "decoder" and keys.decoding_type != "NGram":
+        raise SetupError(f"an encoder-decoder model takes NGram drafts only, not {keys.decoding_type}")
+    place = _locate(keys, with_weights=False)
+    ngram_tokens = keys.max_matching_ngram_size or SpeculationSettings.max_ngram_tokens
+    settings = SpeculationSettings(
+        keys.decoding_type, keys.draft_tokens, str(place or ""), ngram_tokens, keys.adaptive_draft_len
+    )
+    if place is None:
+        return PlannedDrafter(settings)
+    if keys.decoding_type == "Eagle3":
+        return PlannedDrafter(settings, read_eagle_config(place, model))
+    draft, ours = read_model_config(place), Tokenizer(tokenizer_folder, folder).token_bytes
+    if draft.kind != "decoder":
+        raise SetupError(f"the draft model {keys.speculative_model!r} is an {draft.kind}, and must be a decoder")
+    if Tokenizer(place).token_bytes != ours or draft.vocab_size < min(len(ours), model.vocab_size):
+        raise SetupError(f"the draft model {keys.speculative_model!r} does not have the tokenizer of the served model")
+    return PlannedDrafter(settings, draft)
+
+
+def _locate(keys: SpeculativeConfig, with_weights: bool) -> Path | None:
+    if not keys.speculative_model:
+        return None
+    return (locate_draft_head if keys.decoding_type == "Eagle3" else locate_model)(keys.speculative_model, with_weights)

@@ -1,0 +1,131 @@
+"""Which GPU each launched worker gets, and what it does there. The launcher loads no torch, so a child looks."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import dataclass
+
+from baton.config.schema import WorkerConfig
+from baton.errors import SetupError
+from baton.host import this_host
+from baton.models.config import ModelConfig
+from baton.runner.settings import SCORED_ROWS, DeviceSettings, ParallelSettings
+
+_PROBE_SECONDS = 180
+_RUNTIME_BYTES = 1200 << 20  # a CUDA context, loaded kernels and graphs, and the start-up check's memory
+_SHARED_CARD = "warning: ranks of one instance share a GPU, so they exchange tensors through the host, which is slow"
+_LARGEST_DEFAULT_GRAPH = 512  # rows. A larger step takes the card longer than its launches take the host
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int  # among those that CUDA_VISIBLE_DEVICES leaves
+    name: str = ""
+    free_bytes: int = 0
+    problem: str | None = None  # why it cannot be used
+
+
+Cards = list[Gpu | None]  # of an instance's ranks; None is the CPU
+
+
+def find_gpus() -> list[Gpu]:
+    """Empty on a machine without NVIDIA's driver, which is found out at no cost."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    return [] if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else probe_gpus()
+
+
+def probe_gpus() -> list[Gpu]:
+    command = [sys.executable, "-P", "-m", "baton.kernels.gpu.probe"]
+    try:
+        printed = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS, check=True).stdout
+    except subprocess.TimeoutExpired:
+        return [Gpu(0, problem=f"CUDA did not answer in {_PROBE_SECONDS} s")]
+    except subprocess.CalledProcessError as error:
+        return [Gpu(0, problem=(error.stderr.strip() or f"torch exited with code {error.returncode}").splitlines()[-1])]
+    return [Gpu(index, **fields) for index, fields in enumerate(json.loads(printed.splitlines()[-1]))]
+
+
+def parallel_of(worker: WorkerConfig) -> ParallelSettings:
+    return ParallelSettings(worker.tensor_parallel_size, worker.pipeline_parallel_size)
+
+
+def assign_gpus(workers: list[WorkerConfig]) -> tuple[list[Cards], list[str]]:
+    """Each rank takes the least shared of the GPUs that it may use, and of those the emptiest. Also returns notes."""
+    given: list[Cards] = [[None] * parallel_of(worker).ranks for worker in workers]
+    if all(worker.device == "cpu" for worker in workers):
+        return given, []
+    insists = [worker.device == "cuda" or (worker.device == "auto" and bool(worker.gpus)) for worker in workers]
+    if os.environ.get("TRITON_INTERPRET") == "1":  # it stands in only where a GPU was asked for
+        found = [Gpu(0, "Triton's interpreter", this_host().free_bytes // 2)] * any(insists)
+    else:
+        found = find_gpus()
+    usable = [gpu for gpu in found if not gpu.problem]
+    notes = [f"GPU {gpu.index} is not used: {gpu.problem}" for gpu in found if gpu.problem]
+    if any(insists) and not usable:
+        problem = found[0].problem if found else "no NVIDIA driver was found, or CUDA_VISIBLE_DEVICES hides every GPU"
+        raise SetupError(f"a GPU is asked for, but {problem}; set `device: cpu` to run without one")
+
+    sharers: Counter[Gpu] = Counter()
+    # Those that name their GPUs choose first, so that the others can keep out of their way.
+    for place, worker in sorted(enumerate(workers), key=lambda pair: not pair[1].gpus):
+        if worker.device != "cpu" and usable:
+            choices = [_named(index, found) for index in worker.gpus] or usable
+            cards = given[place]
+            for rank in range(len(cards)):
+                cards[rank] = gpu = min(
+                    choices, key=lambda gpu: (cards.count(gpu), sharers[gpu], -(gpu.free_bytes >> 30))
+                )
+                sharers[gpu] += 1
+            if len(set(cards)) < len(cards) and _SHARED_CARD not in notes:
+                notes.append(_SHARED_CARD)
+    if len({gpu and gpu.name for cards in given for gpu in cards}) > 1:
+        notes.append("warning: the workers are on different kinds of device, and an answer's bits may depend on which")
+    return given, notes
+
+
+def _named(index: int, found: list[Gpu]) -> Gpu:
+    if index >= len(found):
+        raise SetupError(f"gpus lists {index}, but the visible GPUs are 0 to {len(found) - 1}")
+    if found[index].problem:
+        raise SetupError(f"gpus lists {index}, but {found[index].problem}")
+    return found[index]
+
+
+def gpu_keys_set(worker: WorkerConfig) -> set[str]:
+    return worker.model_fields_set & {"cuda_graph_config", "use_cuda_graph", "gpus"}
+
+
+def device_settings(worker: WorkerConfig, cards: Cards) -> DeviceSettings:
+    uses_reference, indices = worker.kernels == "reference", [gpu.index for gpu in cards if gpu]
+    if not indices:
+        return DeviceSettings(uses_reference=uses_reference)
+    assert worker.max_batch_size and worker.max_num_tokens
+    graphs, batch_slots = worker.cuda_graph_config, min(worker.max_batch_size, worker.max_num_tokens)
+    rows_each = 1 + (worker.speculative_config.draft_tokens if worker.speculative_config else 0)
+    most = min(
+        min(batch_slots, graphs.max_batch_size or batch_slots) * rows_each,
+        batch_slots + SCORED_ROWS,
+        worker.max_num_tokens,
+    )
+    sizes = graphs.batch_sizes
+    if sizes is None:
+        sizes = [1, 2, 4, *range(8, 128, 8), *range(128, _LARGEST_DEFAULT_GRAPH + 1, 32)]
+    gathers_through_host = worker.tensor_parallel_size > 1 and len(set(indices)) < len(indices)
+    has_graphs = worker.use_cuda_graph and not uses_reference and not gathers_through_host
+    cut = sorted({min(size, most) for size in sizes}) if has_graphs else []
+    return DeviceSettings(indices[0], uses_reference, tuple(cut), graphs.enable_padding, tuple(indices[1:]))
+
+
+def overhead_bytes(worker: WorkerConfig, model: ModelConfig) -> int:
+    """What a worker holds on its GPU beside weights, activations and KV."""
+    assert worker.max_batch_size and worker.max_num_tokens
+    logits = 4 * (worker.max_batch_size + SCORED_ROWS) * 4 * model.vocab_size  # the graphs', and the sampler's
+    parts = worker.max_num_tokens * 4 * 4 * model.hidden_size
+    rotary = 2 * min(worker.max_seq_len or model.max_positions, model.max_positions) * 4 * model.head_dim
+    return _RUNTIME_BYTES + logits + parts + rotary

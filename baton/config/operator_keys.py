@@ -1,0 +1,73 @@
+"""The keys by which an operator watches a cluster, and has it follow the load."""
+
+import contextlib
+import os
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from baton.config.sections import Count, Seconds, Section, Text, as_name, as_number
+from baton.router.scaling.members import MAX_MEMBERS
+from baton.router.settings import Autoscaling, Observing
+
+MAX_RECENT_REQUESTS = 100_000
+_LEVELS = {"trace": "debug", "verbose": "debug", "warn": "warning", "internal_error": "error"}
+_OTLP_HTTP_PORT = 4318
+
+
+def _endpoint(text: str) -> str:
+    with contextlib.suppress(ValueError):  # a port that is not one
+        url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
+        if url.scheme in ("http", "https", "grpc", "grpcs") and url.hostname and (url.port or "://" in text):
+            return url.geturl()
+    raise ValueError("should be like grpc://localhost:4317 or http://localhost:4318/v1/traces")
+
+
+def _level(value: Any) -> Any:
+    return _LEVELS.get(as_name(value), as_name(value)) if isinstance(value, str) else value
+
+
+Milliseconds = Annotated[float, BeforeValidator(as_number), Field(gt=0, le=86_400_000)]
+
+
+class OtlpConfig(Section):
+    otlp_traces_endpoint: Annotated[str, AfterValidator(_endpoint)] | None = None
+    protocol: Annotated[Literal["auto", "grpc", "http/protobuf"], BeforeValidator(as_name)] = "auto"
+
+    def settled_protocol(self) -> str:
+        if self.protocol != "auto":
+            return self.protocol
+        url = urlsplit(self.otlp_traces_endpoint or "")
+        if url.scheme.startswith("grpc"):
+            return "grpc"
+        named = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+        is_http = named != "grpc" if named else url.path.strip("/") or url.port == _OTLP_HTTP_PORT
+        return "http/protobuf" if is_http else "grpc"
+
+
+class ObservingKeys(Section):
+    perf_metrics_max_requests: Count = Field(default=Observing.recent_requests, ge=0, le=MAX_RECENT_REQUESTS)
+    request_log: Text | None = None
+    otlp_config: OtlpConfig = OtlpConfig()
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level)] = "warning"
+
+    def observing(self) -> Observing:
+        otlp, log = self.otlp_config, self.request_log and os.path.expanduser(self.request_log)
+        return Observing(
+            self.perf_metrics_max_requests, log, otlp.otlp_traces_endpoint, otlp.settled_protocol(), self.log_level
+        )
+
+
+class AutoscalingConfig(Section):
+    ttft_ms: Milliseconds
+    itl_ms: Milliseconds
+    min_context_instances: Count = Field(default=Autoscaling.min_context_instances, ge=1, le=MAX_MEMBERS)
+    min_generation_instances: Count = Field(default=Autoscaling.min_generation_instances, ge=1, le=MAX_MEMBERS)
+    max_instances: Count | None = Field(default=None, ge=1, le=MAX_MEMBERS)
+    window_seconds: Annotated[Seconds, Field(ge=0.5, le=3600)] = Autoscaling.window_seconds
+    cooldown_seconds: Seconds = Autoscaling.cooldown_seconds
+    scale_down_seconds: Seconds = Autoscaling.scale_down_seconds
+
+    def settings(self) -> Autoscaling:
+        return Autoscaling(self.ttft_ms / 1000, self.itl_ms / 1000, **self.model_dump(exclude={"ttft_ms", "itl_ms"}))

@@ -1,0 +1,339 @@
+"""Resolves every default of a cluster against its model and its machine."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+from baton.api.http import HttpSettings, http_settings
+from baton.config.drafters import PlannedDrafter, context_worker_keys, fetch_drafters, plan_drafters
+from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set, parallel_of
+from baton.config.ray_keys import check_launcher_keys
+from baton.config.scaling_plan import check_autoscaling
+from baton.config.schema import Address, ClusterConfig, WorkerConfig
+from baton.config.shares import batch_limits, share_cores, share_memory
+from baton.errors import SetupError
+from baton.frontend.input_processor import InputProcessor, InputSettings
+from baton.frontend.prompt_tables import read_adapter
+from baton.host import Host, this_host
+from baton.kv_cache.layout import KVLayout
+from baton.models.config import ModelConfig, read_model_config
+from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
+from baton.router.settings import Role, RouterSettings, Routing
+from baton.runner.settings import EngineSettings
+from baton.worker.settings import WorkerSettings
+
+DEFAULT_MAX_BATCH_SIZE = 64
+DEFAULT_MAX_NUM_TOKENS = 512
+DEFAULT_MAX_NUM_TOKENS_ON_GPU = 2048
+DEFAULT_LONGEST_SOURCE = 2048  # of an encoder-decoder, whose encoder takes its input in one step
+_TOKENS_PER_SEAT = 4  # on a worker with both phases, decodes should take at most a quarter of a step
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class LaunchedWorker:
+    roles: frozenset[Role]
+    settings: WorkerSettings
+
+
+@dataclass(frozen=True)
+class JoinedWorker:
+    roles: frozenset[Role]
+    address: Address  # of its `baton serve`
+
+
+@dataclass(frozen=True)
+class ClusterPlan:
+    files: InputSettings
+    model: ModelConfig
+    http: HttpSettings
+    router: RouterSettings
+    launched: list[LaunchedWorker]
+    joined: list[JoinedWorker]
+    is_joinable: bool  # other routers may use its worker
+    secret_file: str | None
+    notes: list[str]
+    is_outline: bool = False  # under Ray, each worker's device and pool are settled later, on its own node
+
+    @property
+    def shares_workers(self) -> bool:
+        """Its workers talk to processes that another command started, or may come to."""
+        return self.is_joinable or bool(self.joined or self.http.admin_key)
+
+    @property
+    def is_changeable(self) -> bool:
+        """Its workers and their roles may change while it runs."""
+        return bool(self.http.admin_key or self.router.autoscaling)
+
+
+def plan_and_fetch(
+    config: ClusterConfig, no_effect: set[str], joinable: bool = False
+) -> tuple[ClusterPlan, InputProcessor]:
+    """Planning needs no weights, so a model that cannot be served is refused before they are fetched."""
+    plan, input_processor = plan_only(config, no_effect, joinable)
+    if plan.launched:
+        assert config.model
+        fetch_drafters([worker for *_, worker in launched_workers(config)])
+        plan = make_plan(config, locate_model(config.model, True, config.revision), this_host(), no_effect, joinable)
+    return plan, input_processor
+
+
+def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False) -> tuple[ClusterPlan, InputProcessor]:
+    assert config.model
+    plan = make_plan(config, locate_model(config.model, False, config.revision), this_host(), no_effect, joinable)
+    input_processor = InputProcessor(plan.files, plan.model)
+    for name, table in input_processor.adapters.items():
+        for worker in plan.launched:
+            if (most := worker.settings.engine.max_prompt_table_rows) is not None and table.rows > most:
+                raise SetupError(
+                    f"prompt adapter {name!r} has {table.rows} rows, and a request may have {most} "
+                    "(max_prompt_embedding_table_size divided by max_batch_size)"
+                )
+    return plan, input_processor
+
+
+def make_plan(
+    config: ClusterConfig,
+    folder: Path,
+    host: Host,
+    no_effect: set[str],
+    joinable: bool = False,
+    only: str | None = None,
+) -> ClusterPlan:
+    """`joinable` lets other routers use the launched workers. `only` names the one that is to run on this host."""
+    assert config.model
+    model = read_model_config(folder)
+    groups = {Role.CONTEXT: config.context_servers, Role.GENERATION: config.generation_servers}
+    if not (config.generation_servers.launched or config.generation_servers.urls):
+        raise SetupError("generation_servers.num_instances must be at least 1")
+    addresses = dict.fromkeys(address for group in groups.values() for address in group.urls)
+    joined = [JoinedWorker(frozenset(role for role in Role if a in groups[role].urls), a) for a in addresses]
+    http = http_settings(config)
+    shares_workers = joinable or bool(joined or (http.admin_key and config.advertised_address))
+
+    adapters = {name: locate_adapter(place) for name, place in config.prompt_adapters.items()}
+    tokenizer = locate_tokenizer(config.tokenizer) if config.tokenizer else folder
+    backends = [group.over(config).guided_decoding_backend for group in groups.values()]
+    files = InputSettings(
+        name=config.served_model_name or config.model,
+        folder=folder,
+        tokenizer_folder=tokenizer,
+        chat_template=config.chat_template,
+        adapters=adapters,
+        grammar_backend=_one("guided_decoding_backend", backends, "auto"),
+        is_lenient=config.guided_decoding_lenient,
+        tool_parser=config.tool_parser,
+        reasoning_parser=config.reasoning_parser,
+        generation_config=config.generation_config,
+    )
+    is_mixed = not (config.context_servers.launched or config.context_servers.urls)
+    is_mixed = is_mixed and not (joinable and config.is_meant_for_one_role) and model.kind != "encoder"
+
+    adapter_rows = max(
+        (read_adapter(name, place, model.hidden_size).rows for name, place in adapters.items()), default=1
+    )
+    wanted = launched_workers(config)
+    agreed = _agree([worker for *_, worker in wanted], model)
+    wanted = [(role, index, worker) for role, index, worker in wanted if only in (None, f"{role}-{index}")]
+    launcher_notes, is_outline = check_launcher_keys(config), config.launcher == "ray" and not only
+    host = Host(host.cores, sys.maxsize) if is_outline else host
+    on_cpu = {"device": "cpu"} if is_outline else {}
+    gpus, gpu_notes = assign_gpus([worker.model_copy(update=on_cpu) for *_, worker in wanted])
+    workers = [
+        _with_batch_limits(w, model, is_mixed, adapter_rows, own[0]) for (*_, w), own in zip(wanted, gpus, strict=True)
+    ]
+    threads = share_cores(workers, host.cores)
+    drafters = plan_drafters(workers, model, folder, tokenizer)
+    blocks = share_memory(workers, gpus, drafters, model, agreed.dtype, agreed.layout, host)
+    no_effect = no_effect if any(map(any, gpus)) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
+    if config.ucx_devices and agreed.transport != "nixl":
+        no_effect = no_effect | {"ucx_devices (without cache_transceiver_config.backend: nixl)"}
+    notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
+    notes += gpu_notes + launcher_notes + check_autoscaling(config)
+    for role, group in groups.items():
+        keys = group.over(config).model_fields_set | (config.model_fields_set & {"logits_processors"})
+        keys -= {"guided_decoding_backend"}  # the router chooses
+        if group.urls and keys:
+            notes.append(f"{role}_servers are joined, and keep their own {', '.join(sorted(keys))}")
+    launched = []
+    for place, ((role, index, _), worker) in enumerate(zip(wanted, workers, strict=True)):
+        name = "worker" if joinable else f"{role}-{index}"
+        engine = _engine_settings(
+            worker, config, model, files, agreed, threads[place], blocks[place], gpus[place], drafters[place]
+        )
+        if debug := worker.debug_config.settings(name, model):  # a graph's replay cannot be looked into
+            engine = replace(engine, debug=debug, device=replace(engine.device, graph_sizes=()))
+        settings = WorkerSettings(
+            name=name,
+            host=config.shared_worker_host(config.hostname, joinable) if shares_workers else LOOPBACK,
+            threads=threads[place],
+            transport=agreed.transport,
+            transfer_timeout_seconds=worker.cache_transceiver_config.kv_transfer_timeout_ms / 1000,
+            hang_timeout_seconds=config.worker_timeout_seconds,
+            drain_timeout_seconds=config.drain_timeout_seconds,
+            engine=engine,
+            network=config.network(shares_workers),
+        )
+        launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
+        if index == 0:
+            notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
+    router = _router_settings(config)
+    return ClusterPlan(
+        files, model, http, router, launched, joined, joinable, config.cluster_secret_file, notes, is_outline
+    )
+
+
+def launched_workers(config: ClusterConfig) -> list[tuple[Role, int, WorkerConfig]]:
+    context, generation = config.context_servers, config.generation_servers
+    workers = {
+        Role.CONTEXT: (context, context_worker_keys(config)),
+        Role.GENERATION: (generation, generation.over(config)),
+    }
+    return [(role, index, keys) for role, (group, keys) in workers.items() for index in range(group.launched)]
+
+
+def _router_settings(config: ClusterConfig) -> RouterSettings:
+    chosen = {Role.CONTEXT: config.context_servers.router, Role.GENERATION: config.generation_servers.router}
+    shared = config.router.model_dump()
+    routing = {
+        role: Routing(**shared | (own.model_dump(exclude_unset=True) if own else {})) for role, own in chosen.items()
+    }
+    # Each place where `use_tokens` is set must reach a role whose routing weighs a load.
+    asking = [[role] for role, own in chosen.items() if own and own.use_tokens]
+    if config.router.use_tokens:
+        asking.append(list(Role))
+    if any(all(routing[role].type == "round_robin" for role in roles) for roles in asking):
+        raise SetupError("router.use_tokens would have no effect, since round_robin weighs no load; remove one of them")
+    return RouterSettings(
+        routing,
+        config.conditional_disagg_config.max_local_prefill_length,
+        observing=config.observing(),
+        autoscaling=config.autoscaling.settings() if config.autoscaling else None,
+        **config.model_dump(include={field.name for field in fields(RouterSettings)} - {"autoscaling"}),
+    )
+
+
+def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, is_mixed: bool) -> Iterator[str]:
+    batch, tokens = engine.max_batch_size, engine.max_num_tokens
+    if (worker.max_seq_len or 0) > model.max_positions:
+        yield f"max_seq_len is cut to the model's {model.max_positions}"
+    if engine.debug:
+        yield f"debug_config slows each step, and writes to {engine.debug.folder}"
+    if model.kind == "encoder":
+        if tokens < engine.max_seq_len:
+            yield f"max_num_tokens limits an input to {tokens} tokens, and the model takes {engine.max_seq_len}"
+        return
+    layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+    longest = engine.longest_request(layout)
+    pool_tokens = engine.num_blocks // layout.groups * layout.tokens_per_block
+    if pool_tokens < (worker.kv_cache_config.max_tokens or 0):
+        yield f"free memory cuts kv_cache_config.max_tokens to {pool_tokens}"
+    if longest < engine.max_seq_len:
+        yield f"its KV pool limits a request to {longest} tokens"
+    if worker.max_prompt_embedding_table_size and not engine.max_prompt_table_rows:
+        yield f"max_prompt_embedding_table_size is below max_batch_size ({batch}), so no request may have a table"
+    if is_mixed and batch * _TOKENS_PER_SEAT > tokens and batch > 1:
+        yield (
+            f"warning: {batch} decodes would take over a quarter of max_num_tokens ({tokens}) and slow every prefill; "
+            f"{batch * _TOKENS_PER_SEAT} or more would not"
+        )
+
+
+@dataclass(frozen=True)
+class _Agreed:
+    """What all the workers of a cluster must have in common."""
+
+    dtype: str
+    transport: str
+    layout: KVLayout
+
+
+def _one(key: str, values: Iterable[str], default: str) -> str:
+    chosen = list(dict.fromkeys(value for value in values if value not in ("auto", "default")))
+    if len(chosen) > 1:
+        raise SetupError(
+            f"{key} is {chosen[0]} for context_servers and {chosen[1]} for generation_servers; they must agree"
+        )
+    return chosen[0] if chosen else default
+
+
+def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _Agreed:
+    """A worker that leaves such a key at its default follows the one that sets it."""
+
+    caches = [worker.kv_cache_config for worker in workers]
+    dtype = _one("dtype", [worker.dtype for worker in workers], model.dtype)
+    kv_dtype = _one("kv_cache_config.dtype", [cache.dtype for cache in caches], dtype)
+    sizes = [str(cache.tokens_per_block) for cache in caches if "tokens_per_block" in cache.model_fields_set]
+    tokens_per_block = _one(
+        "kv_cache_config.tokens_per_block", sizes, str(WorkerConfig().kv_cache_config.tokens_per_block)
+    )
+    transport = _one(
+        "cache_transceiver_config.backend", [w.cache_transceiver_config.backend for w in workers], "default"
+    )
+    transport = "zmq" if model.kind == "encoder" else transport  # it sends no KV, so it loads no library for that
+    return _Agreed(dtype, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
+
+
+def _with_batch_limits(
+    worker: WorkerConfig, model: ModelConfig, is_mixed: bool, adapter_rows: int, gpu: Gpu | None
+) -> WorkerConfig:
+    """Whichever of the two limits is left out bends to the other."""
+    batch, tokens = worker.max_batch_size, worker.max_num_tokens
+    if is_mixed and batch and tokens and tokens <= batch:
+        raise SetupError(
+            f"max_num_tokens ({tokens}) leaves no room for prefill beside max_batch_size ({batch}) decodes, on a "
+            "worker that runs both phases; raise the first or lower the second"
+        )
+    if batch is None:
+        fitting = tokens // (_TOKENS_PER_SEAT if is_mixed else 1) if tokens else DEFAULT_MAX_BATCH_SIZE
+        tables = (worker.max_prompt_embedding_table_size or 0) // adapter_rows
+        batch = max(1, min(DEFAULT_MAX_BATCH_SIZE, fitting, tables or fitting))
+    longest_input = {"decoder": 0, "encoder": model.max_positions, "encoder-decoder": DEFAULT_LONGEST_SOURCE}[
+        model.kind
+    ]
+    usual = DEFAULT_MAX_NUM_TOKENS_ON_GPU if gpu else DEFAULT_MAX_NUM_TOKENS
+    tokens = tokens or max(usual, _TOKENS_PER_SEAT * batch, longest_input)
+    return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
+
+
+def _engine_settings(
+    worker: WorkerConfig,
+    config: ClusterConfig,
+    model: ModelConfig,
+    files: InputSettings,
+    agreed: _Agreed,
+    threads: int,
+    most_blocks: int,
+    cards: Cards,
+    drafter: PlannedDrafter | None,
+) -> EngineSettings:
+    layout, cache = agreed.layout, worker.kv_cache_config
+    max_batch_size, max_num_tokens = batch_limits(worker)
+    max_seq_len = min(worker.max_seq_len or model.max_positions, model.max_positions)
+    # The pool is the prefix cache too, so a smaller batch or a shorter max_seq_len does not shrink it.
+    window_tokens = layout.logical_blocks_for(model.max_positions) * layout.tokens_per_block
+    useful_tokens = cache.max_tokens or max(max_batch_size, DEFAULT_MAX_BATCH_SIZE) * window_tokens
+    useful_blocks = layout.logical_blocks_for(useful_tokens) * layout.groups
+    table_rows = worker.max_prompt_embedding_table_size
+    return EngineSettings(
+        model_folder=str(files.folder),
+        tokenizer_folder=str(files.tokenizer_folder),
+        dtype=agreed.dtype,
+        kv_dtype=layout.dtype,
+        tokens_per_block=layout.tokens_per_block,
+        num_blocks=min(useful_blocks, most_blocks),
+        max_seq_len=max_seq_len,
+        max_batch_size=max_batch_size,
+        max_num_tokens=max_num_tokens,
+        overcommits=worker.scheduler_config.capacity_scheduler_policy == "max_utilization",
+        reuses_blocks=cache.enable_block_reuse and model.kind != "encoder",
+        reuses_partial_blocks=cache.enable_partial_reuse,
+        max_cached_prompts=cache.max_cached_prompts,
+        max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,
+        logits_processors=config.logits_processors,
+        device=device_settings(worker, cards),
+        parallel=parallel_of(worker),
+        speculation=drafter.settings if drafter else None,
+        overlaps=worker.overlaps(default=any(cards) or threads > 1),
+    )

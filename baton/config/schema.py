@@ -1,0 +1,343 @@
+"""The settings of a cluster as its operator wrote them, under `trtllm-serve`'s names."""
+
+import contextlib
+import re
+import reprlib
+from functools import partial
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from baton.config import trtllm_keys
+from baton.config.debug_keys import DebugConfig
+from baton.config.launch_keys import LauncherKeys, NetworkKeys
+from baton.config.operator_keys import AutoscalingConfig, ObservingKeys, OtlpConfig
+from baton.config.sections import (
+    Count,
+    Seconds,
+    Section,
+    Text,
+    UnknownKey,
+    as_list,
+    as_name,
+    as_number,
+    note_no_effect,
+)
+from baton.config.speculation_keys import SpeculativeConfig
+from baton.errors import SetupError, did_you_mean
+from baton.router.settings import RouterSettings, Routing
+
+MAX_INSTANCES = 1024
+MAX_RANKS = 64  # of one instance
+MAX_GRAPHS = 128
+MAX_TRANSFER_MS = 240_000
+
+
+def _parser(aliases: dict[str, str], value: Any) -> Any:
+    """Other servers name the same markers after the models that use them. YAML reads a bare `off` as false."""
+    if value is False:
+        return "off"
+    return {"none": "off", **aliases}.get(name := as_name(value), name) if isinstance(value, str) else value
+
+
+_reasoning_parser = partial(_parser, dict.fromkeys(["deepseek-r1", "deepseek_r1", "qwen3"], "think"))
+_tool_parser = partial(_parser, {"qwen3": "hermes"})
+
+
+def _generation_config(value: Any) -> Any:
+    """vLLM's name for the same is its own."""
+    return "trtllm" if as_name(value) in ("none", "vllm") else as_name(value)
+
+
+def _origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin := origin.strip().lower().removesuffix("/")):
+        raise ValueError("should be *, or like https://app.example.com")
+    return origin
+
+
+def _secret_text(value: Any) -> Any:
+    """Its message does not begin with "should", so the value is not shown with it."""
+    if not isinstance(value, str):
+        raise ValueError("must be text; put it in quotes")
+    return value
+
+
+def parse_address(url: Any) -> tuple[str, int]:
+    parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}") if isinstance(url, str) else None
+    with contextlib.suppress(ValueError):  # a port that is not one
+        if parts and parts.scheme in ("http", "https") and parts.hostname and parts.port and parts.path in ("", "/"):
+            return parts.hostname, parts.port
+    raise ValueError("should be host:port")
+
+
+Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(as_name)]
+Address = Annotated[tuple[str, int], BeforeValidator(parse_address)]
+Registry = dict[Annotated[str, StringConstraints(min_length=1, to_lower=True)], Text]  # names match in any case
+
+
+class KVCacheConfig(Section):
+    no_effect = trtllm_keys.KV_CACHE_NO_EFFECT
+    unsupported = trtllm_keys.KV_CACHE_UNSUPPORTED
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    max_cached_prompts: Count | None = Field(default=None, ge=1)
+    dtype: Dtype = "auto"
+    tokens_per_block: Count = 32
+    max_tokens: Count | None = Field(default=None, ge=2)
+    free_gpu_memory_fraction: float | None = Field(default=None, gt=0, le=1)
+
+    @field_validator("tokens_per_block")
+    @classmethod
+    def _fits_the_kernels(cls, tokens: int) -> int:
+        if tokens not in (16, 32, 64, 128):
+            raise ValueError("should be 16, 32, 64 or 128")
+        return tokens
+
+
+class TransceiverConfig(Section):
+    no_effect = trtllm_keys.TRANSCEIVER_NO_EFFECT
+    backend: Annotated[Literal["default", "nixl", "zmq"], BeforeValidator(as_name)] = "default"
+    kv_transfer_timeout_ms: Count = Field(default=10_000, ge=10)
+
+    @field_validator("kv_transfer_timeout_ms")
+    @classmethod
+    def _at_most_the_limit(cls, milliseconds: int, info: ValidationInfo) -> int:
+        if milliseconds > MAX_TRANSFER_MS:
+            note_no_effect(info, f"kv_transfer_timeout_ms beyond {MAX_TRANSFER_MS}")
+        return min(milliseconds, MAX_TRANSFER_MS)
+
+
+class SchedulerConfig(Section):
+    no_effect = trtllm_keys.SCHEDULER_NO_EFFECT
+    capacity_scheduler_policy: Annotated[
+        Literal["guaranteed_no_evict", "max_utilization"], BeforeValidator(as_name)
+    ] = "max_utilization"
+
+
+class RouterConfig(Section):
+    no_effect = ("max_batch_size", "max_num_tokens", "tokens_per_block")  # the workers tell the router these
+    type: Annotated[Literal["kv_cache_aware", "load_balancing", "round_robin"], BeforeValidator(as_name)] = (
+        "kv_cache_aware"
+    )
+    use_tokens: bool = Routing.use_tokens
+
+
+class ConditionalConfig(Section):
+    max_local_prefill_length: Count = Field(default=RouterSettings.max_local_prefill_length, ge=0)
+
+
+class CudaGraphConfig(Section):
+    no_effect = ("mode",)
+    renamed = {"padding_enabled": "enable_padding"}
+    batch_sizes: list[Annotated[Count, Field(ge=1)]] | None = Field(default=None, max_length=MAX_GRAPHS)
+    max_batch_size: Count = Field(default=0, ge=0)  # 0 is the worker's own
+    enable_padding: bool = True
+
+
+class WorkerConfig(Section):
+    """The keys that may stand at the top level or in a group."""
+
+    no_effect = (*trtllm_keys.NO_EFFECT, "router", "conditional_disagg_config")
+    unsupported = trtllm_keys.UNSUPPORTED
+    renamed = trtllm_keys.RENAMED
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(as_name)] = "auto"
+    gpus: Annotated[list[Annotated[Count, Field(ge=0)]], BeforeValidator(as_list)] = Field(
+        default=[], max_length=MAX_INSTANCES
+    )
+    kernels: Annotated[Literal["auto", "reference"], BeforeValidator(as_name)] = "auto"
+    cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
+    use_cuda_graph: bool = True
+    dtype: Dtype = "auto"
+    num_threads: Count | None = Field(default=None, ge=1, le=1024)
+    max_batch_size: Count | None = Field(default=None, ge=1, le=4096)
+    max_num_tokens: Count | None = Field(default=None, ge=1, le=1 << 20)
+    max_seq_len: Count | None = Field(default=None, ge=2)
+    max_prompt_embedding_table_size: Count | None = Field(default=None, ge=0)
+    tensor_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
+    pipeline_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
+    guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], BeforeValidator(as_name)] = "auto"
+    free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
+    scheduler_config: SchedulerConfig = SchedulerConfig()
+    kv_cache_config: KVCacheConfig = KVCacheConfig()
+    cache_transceiver_config: TransceiverConfig = TransceiverConfig()
+    speculative_config: SpeculativeConfig | None = None
+    debug_config: DebugConfig = DebugConfig()
+    disable_overlap_scheduler: bool | None = None
+    enable_overlap_scheduler: bool | None = None  # its older name, and the opposite
+
+    @model_validator(mode="after")
+    def _few_enough_ranks(self) -> "WorkerConfig":
+        if (ranks := self.tensor_parallel_size * self.pipeline_parallel_size) > MAX_RANKS:
+            raise ValueError(
+                f"tensor_parallel_size times pipeline_parallel_size is {ranks}, above the limit of {MAX_RANKS} ranks"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _one_word_on_overlap(self) -> "WorkerConfig":
+        if self.disable_overlap_scheduler is self.enable_overlap_scheduler is not None:
+            raise ValueError("enable_overlap_scheduler contradicts disable_overlap_scheduler; give one")
+        return self
+
+    def overlaps(self, default: bool) -> bool:
+        if self.disable_overlap_scheduler is not None:
+            return not self.disable_overlap_scheduler
+        return default if self.enable_overlap_scheduler is None else self.enable_overlap_scheduler
+
+    def over(self, defaults: "WorkerConfig") -> "WorkerConfig":
+        """These settings, with `defaults` for each key that they leave out."""
+        under, over = (
+            c.model_dump(exclude_unset=True, include=set(WorkerConfig.model_fields)) for c in (defaults, self)
+        )
+        if "free_gpu_memory_fraction" in over:  # it also wins over the defaults' other spelling
+            under.get("kv_cache_config", {}).pop("free_gpu_memory_fraction", None)
+        if "speculative_config" in over:  # one drafter's keys do not suit another
+            under.pop("speculative_config", None)
+        if over.keys() & (overlap := {"disable_overlap_scheduler", "enable_overlap_scheduler"}):
+            under = {key: value for key, value in under.items() if key not in overlap}
+        if "cuda_graph_config" in over and defaults.cuda_graph_config.batch_sizes == []:  # which turned graphs off
+            del under["cuda_graph_config"]
+        merged = {
+            key: {**under.get(key, {}), **value} if isinstance(value, dict) else value for key, value in over.items()
+        }
+        return validate(WorkerConfig, {**under, **merged}, "the keys taken together", set())
+
+
+class GroupConfig(WorkerConfig):
+    router: RouterConfig | None = None
+    num_instances: Count | None = Field(default=None, ge=0, le=MAX_INSTANCES)
+    urls: Annotated[list[Address], BeforeValidator(as_list)] = Field(default=[], max_length=MAX_INSTANCES)
+
+    @model_validator(mode="after")
+    def _urls_match_instances(self) -> "GroupConfig":
+        if self.urls and self.num_instances not in (None, len(self.urls)):
+            raise ValueError(f"num_instances is {self.num_instances}, but urls lists {len(self.urls)}")
+        if len(set(self.urls)) < len(self.urls):
+            raise ValueError("urls lists a worker twice")
+        return self
+
+    @property
+    def launched(self) -> int:
+        return 0 if self.urls else 1 if self.num_instances is None else self.num_instances
+
+
+class ServingConfig(WorkerConfig):
+    """Adds the keys that all workers share. They are what `LLM` takes."""
+
+    renamed = {**trtllm_keys.RENAMED, "hf_revision": "revision"}
+    revision: Text | None = None
+    tokenizer: Text | None = None
+    chat_template: Text | None = None
+    logits_processors: Registry = {}
+    prompt_adapters: Registry = {}
+    guided_decoding_lenient: bool = False
+    tool_parser: Annotated[Literal["auto", "hermes", "llama3", "off"], BeforeValidator(_tool_parser)] = "auto"
+    reasoning_parser: Annotated[Literal["auto", "think", "off"], BeforeValidator(_reasoning_parser)] = "auto"
+    generation_config: Annotated[Literal["auto", "trtllm"], BeforeValidator(_generation_config)] = "auto"
+    worker_timeout_seconds: Annotated[Seconds, Field(ge=2)] = RouterSettings.worker_timeout_seconds
+
+
+class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
+    """Adds the keys of the HTTP port. They are what `--extra_llm_api_options` takes."""
+
+    renamed = {**ServingConfig.renamed, "otlp_traces_endpoint": "otlp_config.otlp_traces_endpoint"}
+    cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)] = []
+    ssl_certfile: Text | None = None
+    ssl_keyfile: Text | None = None
+    api_key: Annotated[str | None, BeforeValidator(_secret_text)] = Field(default=None, repr=False)
+    allow_unauthenticated: bool = False
+    cluster_secret_file: Text | None = None
+    max_retries: Count = Field(default=RouterSettings.max_retries, ge=0, le=100)
+    max_queued_requests: Count = Field(default=RouterSettings.max_queued_requests, ge=1, le=1 << 20)
+    max_queue_seconds: Seconds | None = RouterSettings.max_queue_seconds
+    request_timeout: Seconds = RouterSettings.request_timeout
+    drain_timeout_seconds: Annotated[float, BeforeValidator(as_number), Field(ge=0)] = (
+        RouterSettings.drain_timeout_seconds
+    )
+    report_addr: Text | None = None
+    server_role: Annotated[Literal["context", "generation"] | None, BeforeValidator(as_name)] = None
+
+    @property
+    def is_meant_for_one_role(self) -> bool:
+        """Of a `baton serve`. TensorRT-LLM's workers of a split cluster all have a cache_transceiver_config."""
+        return bool(self.server_role) or "cache_transceiver_config" in self.model_fields_set
+
+
+class ClusterConfig(ServerConfig, LauncherKeys):
+    model: Text | None = None
+    served_model_name: Text | None = None
+    hostname: Text = "localhost"
+    port: Count = Field(default=8000, ge=0, le=65535)
+    router: RouterConfig = RouterConfig()
+    conditional_disagg_config: ConditionalConfig = ConditionalConfig()
+    lend_idle_workers: bool = RouterSettings.lend_idle_workers
+    admin_key: Annotated[str | None, BeforeValidator(_secret_text)] = Field(default=None, repr=False)
+    autoscaling: AutoscalingConfig | None = None
+    context_servers: GroupConfig = GroupConfig()
+    generation_servers: GroupConfig = GroupConfig()
+
+    @field_validator("hostname")
+    @classmethod
+    def _only_a_host(cls, hostname: str) -> str:
+        if re.search(r"[/\s]", hostname) or hostname.count(":") == 1:
+            raise ValueError("should be a name or an address alone, with no scheme or port")
+        return hostname.strip("[]")
+
+    @property
+    def groups(self) -> dict[str, GroupConfig]:
+        return {"context_servers": self.context_servers, "generation_servers": self.generation_servers}
+
+
+Kind = TypeVar("Kind", bound=Section)
+_HOMES: dict[str, type[Section]] = {
+    "at the top level": ClusterConfig,
+    "under context_servers or generation_servers": GroupConfig,
+    "under kv_cache_config": KVCacheConfig,
+    "under cuda_graph_config": CudaGraphConfig,
+    "under scheduler_config": SchedulerConfig,
+    "under cache_transceiver_config": TransceiverConfig,
+    "under speculative_config": SpeculativeConfig,
+    "under debug_config": DebugConfig,
+    "under router": RouterConfig,
+    "under conditional_disagg_config": ConditionalConfig,
+    "under autoscaling": AutoscalingConfig,
+    "under otlp_config": OtlpConfig,
+}
+
+
+def _hint(key: str, section: type[Section]) -> str:
+    if home := next((where for where, other in _HOMES.items() if key in other.model_fields), None):
+        return f"; it belongs {home}" + (
+            " of a cluster's file"
+            if section in (ServingConfig, ServerConfig) and _HOMES[home] in (ClusterConfig, GroupConfig)
+            else ""
+        )
+    return did_you_mean(key, [*section.model_fields, *section.no_effect, *section.unsupported, *section.renamed]) or (
+        "; did you mean 'hostname'?" * (key == "host")
+    )
+
+
+def validate(kind: type[Kind], settings: dict[str, Any], source: str, no_effect: set[str]) -> Kind:
+    """Adds the keys that have no effect to `no_effect`."""
+    try:
+        return kind.model_validate(settings, context={"no_effect": no_effect})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = "".join(f"{part}." for part in problem["loc"])[:-1]
+        message = re.sub(r"^(Value error, |Input |String )|, unable to parse.*", "", problem["msg"])
+        message = re.sub(r"a valid dictionary.*", "a section of `key: value` lines", message)
+        if isinstance(unknown := problem.get("ctx", {}).get("error"), UnknownKey):
+            message += _hint(unknown.key, unknown.section)
+        if message.startswith("should"):
+            raise SetupError(f"{source}: {where} {message}, not {reprlib.repr(problem['input'])}") from None
+        raise SetupError(f"{source}: {where}{': ' * bool(where)}{message}") from None

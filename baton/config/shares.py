@@ -1,0 +1,110 @@
+"""Shares a machine's cores and memory out among the ranks of its workers."""
+
+from dataclasses import dataclass
+
+from baton.config.drafters import PlannedDrafter
+from baton.config.gpus import Cards, Gpu, overhead_bytes, parallel_of
+from baton.config.schema import WorkerConfig
+from baton.errors import SetupError
+from baton.host import Host
+from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
+from baton.models.config import ModelConfig
+from baton.models.parts import ModelShard, divide
+from baton.runner.settings import SCORED_ROWS
+
+_LIBRARY_BYTES = 500 << 20  # what a process that has imported torch holds
+
+
+@dataclass(frozen=True)
+class _Rank:
+    worker: WorkerConfig
+    part: ModelShard
+    gpu: Gpu | None
+    drafter: PlannedDrafter | None  # only an instance's leader has one
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
+def batch_limits(worker: WorkerConfig) -> tuple[int, int]:
+    assert worker.max_batch_size and worker.max_num_tokens
+    return worker.max_batch_size, worker.max_num_tokens
+
+
+def share_cores(workers: list[WorkerConfig], cores: int) -> list[int]:
+    """The threads of each worker's ranks.
+
+    Cores that no `num_threads` claims are shared evenly. The first workers, which prefill, get any left over.
+    """
+    ranks = [parallel_of(worker).ranks for worker in workers]
+    claimed = sum((worker.num_threads or 0) * count for worker, count in zip(workers, ranks, strict=True))
+    unset = sum(count for worker, count in zip(workers, ranks, strict=True) if not worker.num_threads)
+    each, extra = divmod(max(0, cores - claimed), unset or 1)
+    threads = []
+    for worker, count in zip(workers, ranks, strict=True):
+        gets_more = not worker.num_threads and extra >= count
+        extra -= count * gets_more
+        threads.append(worker.num_threads or max(1, each + gets_more))
+    return threads
+
+
+def share_memory(
+    workers: list[WorkerConfig],
+    gpus: list[Cards],
+    drafters: list[PlannedDrafter | None],
+    model: ModelConfig,
+    dtype: str,
+    layout: KVLayout,
+    host: Host,
+) -> list[int]:
+    """The most KV blocks that each worker can have: as many as its tightest rank."""
+    instances = []
+    for worker, cards, drafter in zip(workers, gpus, drafters, strict=True):
+        parts = divide(model, worker.tensor_parallel_size, worker.pipeline_parallel_size)
+        leader = parallel_of(worker).leader
+        instances.append(
+            [_Rank(worker, part, cards[at], drafter if at == leader else None) for at, part in enumerate(parts)]
+        )
+    ranks = [rank for instance in instances for rank in instance]
+    spare_bytes = {
+        gpu: _spare_bytes_each([rank for rank in ranks if rank.gpu == gpu], model, dtype, host, gpu)
+        for gpu in dict.fromkeys(rank.gpu for rank in ranks)
+    }
+    return [min(_most_blocks(rank, spare_bytes[rank.gpu], layout) for rank in instance) for instance in instances]
+
+
+def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
+    if not layout.layers:
+        return 0
+    fraction = rank.worker.kv_cache_config.free_gpu_memory_fraction or rank.worker.free_gpu_memory_fraction
+    pool_bytes, block_bytes = int(spare_bytes * fraction), rank.part.of_layout(layout).block_bytes
+    block_bytes += rank.drafter.bytes_a_block(layout) if rank.drafter else 0
+    if pool_bytes < (least_bytes := layout.groups * block_bytes):
+        raise SetupError(
+            f"too little memory: a worker's KV pool would have {pool_bytes} bytes, and a request takes at least "
+            f"{least_bytes}; free some memory or raise free_gpu_memory_fraction"
+        )
+    return pool_bytes // block_bytes
+
+
+def _spare_bytes_each(ranks: list[_Rank], model: ModelConfig, dtype: str, host: Host, gpu: Gpu | None) -> int:
+    """What is left of the host's or a GPU's memory for each rank's KV, after weights, activations and libraries."""
+    row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
+    activations = sum(
+        (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.output_width
+        for batch, tokens in (batch_limits(rank.worker) for rank in ranks)
+    )
+    others = sum(overhead_bytes(rank.worker, model) for rank in ranks) if gpu else (len(ranks) + 1) * _LIBRARY_BYTES
+    parts = [rank.part for rank in ranks]
+    are_shared = host.shares_weights and not gpu and all(rank.worker.kernels != "reference" for rank in ranks)
+    weights = sum(part.parameters(model) for part in (set(parts) if are_shared else parts)) * DTYPE_BYTES[dtype]
+    weights += sum(rank.drafter.parameters for rank in ranks if rank.drafter) * DTYPE_BYTES[dtype]
+    needed, free_bytes = weights + activations + others, (gpu or host).free_bytes
+    if needed > free_bytes:
+        where = f" on GPU {gpu.index} ({gpu.name})" if gpu else ""
+        raise SetupError(
+            f"too little memory{where}: {len(ranks)} worker process(es) with {gibibytes(weights)} of weights in all "
+            f"need {gibibytes(needed)} before any KV, and {gibibytes(free_bytes)} is available"
+        )
+    return (free_bytes - needed) // len(ranks)

@@ -1,0 +1,65 @@
+"""`speculative_config`."""
+
+import re
+import reprlib
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from baton.config import trtllm_keys
+from baton.config.sections import Count, Section, Text, is_null
+from baton.errors import did_you_mean
+
+MAX_DRAFT_TOKENS = 64
+MAX_NGRAM_TOKENS = 64
+_DEFAULT_DRAFT_TOKENS, _DEFAULT_FIXED_DRAFT_TOKENS = 8, 3
+_TYPES = {"ngram": "NGram", "drafttarget": "DraftTarget", "eagle3": "Eagle3", "eagle": "Eagle3"}
+_OWN_KEYS = {
+    "max_matching_ngram_size": ("NGram",),
+    "speculative_model": ("DraftTarget", "Eagle3"),
+    "eagle3_one_model": ("Eagle3",),
+}
+
+
+class SpeculativeConfig(Section):
+    no_effect = trtllm_keys.SPECULATION_NO_EFFECT
+    unsupported = trtllm_keys.SPECULATION_UNSUPPORTED
+    renamed = {
+        "prompt_lookup_num_tokens": "max_draft_len",
+        "speculative_model_dir": "speculative_model",
+        "pytorch_weights_path": "speculative_model",
+        "pytorch_eagle_weights_path": "speculative_model",
+    }
+    decoding_type: Literal["NGram", "DraftTarget", "Eagle3"]
+    max_draft_len: Count | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
+    max_matching_ngram_size: Count | None = Field(default=None, ge=1, le=MAX_NGRAM_TOKENS)
+    speculative_model: Text | None = None
+    eagle3_one_model: bool | None = None  # one implementation serves both
+    adaptive_draft_len: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _type_first(cls, fields: Any) -> Any:
+        """Before its keys are sorted, so that another type is refused by its name, and not by one of its keys."""
+        if not isinstance(fields, dict):
+            return fields
+        supported = "NGram, DraftTarget or Eagle3"
+        if is_null(given := fields.get("decoding_type")):
+            raise ValueError(f"decoding_type is missing; give {supported}")
+        if not isinstance(given, str) or (name := re.sub(r"[\s_-]", "", given.lower())) not in _TYPES:
+            hint = did_you_mean(given, _TYPES) if isinstance(given, str) else ""
+            raise ValueError(f"decoding_type {reprlib.repr(given)} is not supported, only {supported}{hint}")
+        return {**fields, "decoding_type": _TYPES[name]}
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        for key, types in _OWN_KEYS.items():
+            if getattr(self, key) is not None and self.decoding_type not in types:
+                raise ValueError(f"{key} is for {' or '.join(types)}, and decoding_type is {self.decoding_type}")
+        if self.decoding_type != "NGram" and not self.speculative_model:
+            raise ValueError(f"{self.decoding_type} needs speculative_model_dir, a hub id or a folder")
+        return self
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.max_draft_len or (_DEFAULT_DRAFT_TOKENS if self.adaptive_draft_len else _DEFAULT_FIXED_DRAFT_TOKENS)

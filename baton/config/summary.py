@@ -1,0 +1,135 @@
+"""What the operator is told about a plan, and about the cluster once it runs."""
+
+import json
+import shlex
+from dataclasses import dataclass
+
+from baton.api.http import show_address
+from baton.config.plan import LOOPBACK, ClusterPlan
+from baton.config.shares import gibibytes
+from baton.router.connections import WorkerConnection
+from baton.router.settings import Role
+from baton.runner.settings import EngineSettings
+from baton.worker.settings import WorkerSettings
+
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "decoder": ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}),
+    "encoder-decoder": ("completions", {"prompt": "translate English to German: Good morning.", "temperature": 0}),
+    "embeddings": ("embeddings", {"input": "Hello"}),
+    "scores": ("rerank", {"query": "What is a baton?", "documents": ["It rains.", "A baton is a stick."]}),
+}
+_BETWEEN_HOSTS = (
+    "zmq, encrypted, between hosts; on a trusted fabric, `cache_transceiver_config.backend: nixl` is faster"
+)
+
+
+@dataclass(frozen=True)
+class Started:
+    link: WorkerConnection
+    instruction_set: str | None  # unknown for a worker that was joined
+    transport_note: str | None
+
+
+def local_name(host: str) -> str:
+    """How this machine reaches a server of its own that listens on `host`."""
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+def describe_plan(plan: ClusterPlan) -> str:
+    model, http, is_encoder = plan.model, plan.http, plan.model.kind == "encoder"
+    rows = [
+        ("model", f"{plan.files.name}: {model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"),
+        (
+            "router",
+            http.url(http.hostname, http.port) if http.port else f"a free port on {http.hostname}",
+        ),
+    ]
+    for worker in plan.launched:
+        settings, engine = worker.settings, worker.settings.engine
+        if plan.is_outline:
+            rows.append((settings.name, f"a Ray actor, {engine.dtype}; its device and KV pool depend on its node"))
+            continue
+        layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+        limits = f"max_batch_size {engine.max_batch_size}, max_num_tokens {engine.max_num_tokens}"
+        rows.append(
+            (settings.name, f"{_runs_on(settings)}, {engine.dtype}, {limits}, max_seq_len {engine.max_seq_len}")
+        )
+        if is_encoder:
+            continue
+        pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
+        shared = ", less while others need the memory" if engine.device.gpu is None else ""
+        rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}{shared}"))
+        if Role.GENERATION in worker.roles:
+            rows.append(("", _decoding(engine, settings.threads)))
+        longest = engine.longest_request(layout)
+        whole = engine.num_blocks // layout.blocks_needed(longest, engine.max_num_tokens)
+        if Role.GENERATION in worker.roles and whole < engine.max_batch_size and not engine.overcommits:
+            rows.append(("", f"that is {whole} chat(s) at once without a max_tokens; MAX_UTILIZATION admits more"))
+    rows += [(show_address(*worker.address), f"joined for {_roles(worker.roles)}") for worker in plan.joined]
+    if is_encoder:
+        rows.append(("encoder", f"it gives {model.product}, and has one phase: all its workers share the inputs alike"))
+    elif len(plan.launched) + len(plan.joined) > 1:
+        routing = ", ".join(f"{role} {routing.type}" for role, routing in plan.router.routing.items())
+        rows.append(("routing", routing + "; idle workers lend" * plan.router.lend_idle_workers))
+    if scaling := plan.router.autoscaling:
+        targets = f"first token in {1000 * scaling.ttft_seconds:g} ms, the others in {1000 * scaling.itl_seconds:g} ms"
+        rows.append(("autoscaling", targets))
+    if plan.launched and not is_encoder:
+        transport = plan.launched[0].settings.transport
+        rows.append(("transport", "nixl within a host, otherwise zmq" if transport == "default" else transport))
+    return _table(rows + [("note", note) for note in plan.notes])
+
+
+def describe_running(plan: ClusterPlan, port: int, workers: list[Started], seconds: float) -> str:
+    return describe_ready(plan, port, describe_workers(workers), seconds)
+
+
+def describe_workers(workers: list[Started]) -> list[tuple[str, str]]:
+    rows = []
+    for worker in workers:
+        link = worker.link
+        kernels = f", {worker.instruction_set} kernels" if worker.instruction_set else ""
+        rows.append(
+            (link.name, f"pid {link.welcome.pid}, {show_address(link.address.host, link.address.port)}{kernels}")
+        )
+    why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
+    welcome = workers[0].link.welcome
+    transport = " and ".join(dict.fromkeys(worker.link.welcome.transport for worker in workers)) + why
+    if not welcome.is_nixl_only and any(worker.link.address.is_encrypted for worker in workers):
+        transport = _BETWEEN_HOSTS
+    return [*rows, ("transport", transport)] if welcome.pool_blocks else rows
+
+
+def describe_ready(plan: ClusterPlan, port: int, rows: list[tuple[str, str]], seconds: float) -> str:
+    url = plan.http.url(local_name(plan.http.hostname), port)
+    route, fields = _EXAMPLES[plan.model.product if plan.model.kind == "encoder" else plan.model.kind]
+    body = json.dumps({"model": plan.files.name, **fields})
+    curl = shlex.join(["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json", "-d", body])
+    curl += ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(plan.http.api_key)
+    return f"{_table([*rows, ('dashboard', f'{url}/dashboard')])}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
+
+
+def _runs_on(settings: WorkerSettings) -> str:
+    device, parallel = settings.engine.device, settings.engine.parallel
+    cards = "+".join(map(str, (device.gpu, *device.other_gpus)))
+    place = (
+        f"GPU {cards}" if device.gpu is not None else f"{settings.threads} thread(s)" + " a rank" * (parallel.ranks > 1)
+    )
+    return f"tp{parallel.tensor}pp{parallel.pipeline}, {place}" if parallel.ranks > 1 else place
+
+
+def _decoding(engine: EngineSettings, threads: int) -> str:
+    why_off = " (it gains nothing on one core)" * (engine.device.gpu is None and threads == 1)
+    overlap = "overlap scheduler on" if engine.overlaps else f"overlap scheduler off{why_off}"
+    if not (drafts := engine.speculation):
+        return overlap
+    return f"{drafts.drafter} drafts of {'up to ' * drafts.adapts}{drafts.max_draft_tokens} tokens, {overlap}"
+
+
+def _roles(roles: frozenset[Role]) -> str:
+    return " and ".join(sorted(roles))
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    width = max(12, *(len(label) for label, _ in rows))
+    return "\n".join(f"  {label:{width}}  {text}" for label, text in rows)

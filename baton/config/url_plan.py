@@ -1,0 +1,127 @@
+"""`--launch`: the keys of a `baton serve` for each URL on this machine.
+
+Each would take the whole machine for its own. So they are first planned together, and each is told its share.
+"""
+
+import socket
+from dataclasses import dataclass, replace
+from typing import Any
+
+from baton.api.http import show_address
+from baton.config.drafters import context_worker_keys
+from baton.config.gpus import gpu_keys_set
+from baton.config.plan import ClusterPlan, plan_and_fetch, plan_only
+from baton.config.schema import Address, ClusterConfig, GroupConfig, ServerConfig, WorkerConfig
+from baton.config.summary import describe_plan
+from baton.protocol.sockets import resolve
+from baton.worker.settings import WorkerSettings
+
+_WORKER_KEYS = set(WorkerConfig.model_fields)
+_GROUP_KEYS = set(GroupConfig.model_fields) - _WORKER_KEYS
+_SERVER_KEYS = (set(ServerConfig.model_fields) - _WORKER_KEYS - {"report_addr"}) | {"model", "served_model_name"}
+
+
+@dataclass(frozen=True)
+class UrlPlan:
+    servers: dict[Address, dict[str, Any]]
+    router: ClusterConfig  # without the keys that went to the servers
+    summary: str
+
+
+def is_local(host: str) -> bool:
+    """Only an address of this machine can be bound. Nothing is sent."""
+    try:
+        address = resolve(host)
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+    except (OSError, UnicodeError):
+        return False
+    return True
+
+
+def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) -> UrlPlan:
+    """A URL in both groups takes the keys of generation_servers. Adds the keys that have no effect to `no_effect`."""
+    local = {url: name for name, group in config.groups.items() for url in group.urls if is_local(url[0])}
+    if not local:
+        return UrlPlan({}, config, "No URL is on this machine, so --launch starts nothing more.")
+    # Who runs in each group: a URL's server, or with None a worker that the router starts itself.
+    places: dict[str, list[Address | None]] = {
+        name: [url for url in group.urls if local.get(url) == name] if group.urls else [None] * group.launched
+        for name, group in config.groups.items()
+    }
+    as_if_launched = {
+        name: group.model_copy(update={"urls": [], "num_instances": len(places[name])}) if places[name] else group
+        for name, group in config.groups.items()
+    }
+    together = config.model_copy(update=as_if_launched)
+    plan, _ = plan_and_fetch(together, set()) if with_weights else plan_only(together, set())
+
+    shared = config.model_dump(exclude_unset=True, include=_SERVER_KEYS)
+    order = [(name, url) for name in places for url in places[name]]
+    servers: dict[Address, dict[str, Any]] = {}
+    own_workers: dict[str, dict[str, Any]] = {}
+    names = {}
+    for (name, url), worker in zip(order, plan.launched, strict=True):
+        written = context_worker_keys(config) if name == "context_servers" else config.groups[name].over(config)
+        keys = _with_share(written, worker.settings, plan)
+        if worker.settings.engine.device.gpu is None:
+            no_effect |= gpu_keys_set(written)
+        if url:
+            role = name.removesuffix("_servers")
+            servers[url] = {**shared, **keys, "hostname": url[0], "port": url[1], "server_role": role}
+            names[worker.settings.name] = show_address(*url)
+        else:  # one group's workers have one set of keys: the last, which is the smallest share, and all their GPUs
+            gpus = [*own_workers.get(name, {}).get("gpus", []), *keys.get("gpus", [])]
+            own_workers[name] = keys | ({"gpus": gpus} if gpus else {})
+    return UrlPlan(servers, _router_config(config, own_workers, set(servers)), _describe(plan, names))
+
+
+def _describe(plan: ClusterPlan, names: dict[str, str]) -> str:
+    """The workers in `names`, under their URLs. The router's own plan says the rest."""
+    workers = [
+        replace(worker, settings=replace(worker.settings, name=names[worker.settings.name]))
+        for worker in plan.launched
+        if worker.settings.name in names
+    ]
+    parted = [note.partition(": ") for note in plan.notes]
+    notes = [f"{names[about]}: {text}" for about, _, text in parted if about in names]
+    notes += [note for note in plan.notes if note.startswith(("GPU", "warning"))]
+    rows = describe_plan(replace(plan, launched=workers, joined=[], notes=notes)).splitlines()
+    rows = [row for row in rows if row.split()[0] not in ("model", "router", "routing", "transport")]
+    return "\n".join(["A `baton serve` at each local URL:", *rows])
+
+
+def _with_share(worker: WorkerConfig, settings: WorkerSettings, plan: ClusterPlan) -> dict[str, Any]:
+    engine, keys = settings.engine, worker.model_dump(exclude_unset=True)
+    layout = plan.model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+    keys |= {"dtype": engine.dtype, "num_threads": settings.threads}
+    keys |= {"max_batch_size": engine.max_batch_size, "max_num_tokens": engine.max_num_tokens}
+    if engine.device.gpu is None:
+        keys["device"] = "cpu"
+    else:
+        keys["gpus"] = [engine.device.gpu, *engine.device.other_gpus]
+    if engine.debug:  # each `baton serve` would otherwise write to the same folder
+        keys["debug_config"]["output_dir"] = engine.debug.folder
+    keys["cache_transceiver_config"] = keys.get("cache_transceiver_config", {}) | {"backend": settings.transport}
+    keys["kv_cache_config"] = keys.get("kv_cache_config", {}) | {
+        "dtype": engine.kv_dtype,
+        "tokens_per_block": engine.tokens_per_block,
+        "max_tokens": engine.num_blocks // layout.groups * layout.tokens_per_block if layout.layers else None,
+        "free_gpu_memory_fraction": 1.0,  # the fraction is already in max_tokens
+    }
+    return keys
+
+
+def _router_config(config: ClusterConfig, own_workers: dict[str, dict[str, Any]], local: set[Address]) -> ClusterConfig:
+    gone = _WORKER_KEYS | set(config.groups) | (set() if own_workers else {"logits_processors"})
+    settings = config.model_dump(exclude_unset=True, exclude=gone)
+    for name, group in config.groups.items():
+        # Keys that reach no remote worker stay, so that the router's plan says so.
+        kept = {"guided_decoding_backend"} if local.issuperset(group.urls) else _WORKER_KEYS
+        settings[name] = {
+            **group.over(config).model_dump(exclude_unset=True, include=kept),
+            **group.model_dump(exclude_unset=True, include=_GROUP_KEYS),
+            **own_workers.get(name, {}),
+            "urls": [show_address(*url) for url in group.urls],
+        }
+    return ClusterConfig.model_validate(settings)

@@ -1,0 +1,115 @@
+"""The tensors that ranks exchange: within their pipeline stage, and with the stages before and after it."""
+
+import itertools
+import os
+import socket
+from pathlib import Path
+
+import torch
+
+from baton.distributed.groups import NcclGroup, ProcessGroup, SocketGroup
+from baton.models.config import read_model_config
+from baton.models.parts import divide
+from baton.runner.settings import EngineSettings, ParallelSettings
+
+
+def socket_pairs(parallel: ParallelSettings) -> list[dict[int, socket.socket]]:
+    """For each rank, its end of a pair to each rank that it talks to."""
+    ends: list[dict[int, socket.socket]] = [{} for _ in range(parallel.ranks)]
+    for one, other in itertools.combinations(range(parallel.ranks), 2):
+        if one // parallel.tensor == other // parallel.tensor or other - one == parallel.tensor:
+            ends[one][other], ends[other][one] = socket.socketpair()
+    return ends
+
+
+class Collectives:
+    def __init__(self, settings: EngineSettings, rank: int) -> None:
+        parallel, device = settings.parallel, settings.device
+        self._rank = rank
+        self._stage, self._index = divmod(rank, parallel.tensor)
+        parts = divide(read_model_config(Path(settings.model_folder)), parallel.tensor, parallel.pipeline)
+        self.stage = parts[self._stage * parallel.tensor :][: parallel.tensor]
+        self.is_last_stage = self._stage == parallel.pipeline - 1
+        # NCCL refuses two ranks on one card. Those go through the host.
+        self.uses_nccl = device.gpu is not None and len({device.gpu, *device.other_gpus}) == parallel.ranks
+        self._groups: list[ProcessGroup] = []
+        self._own_stage: ProcessGroup
+        self._before: ProcessGroup
+        self._after: ProcessGroup
+
+    def connect(self, sockets: dict[int, socket.socket], store_file: str = "") -> None:
+        """`sockets` are this rank's of `socket_pairs`. NCCL needs `store_file` instead."""
+
+        def join(*ranks: int) -> ProcessGroup:
+            if self.uses_nccl:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # the ranks are on one machine
+                self._groups.append(NcclGroup(store_file, str(ranks), ranks.index(self._rank), len(ranks)))
+            else:
+                self._groups.append(SocketGroup([sockets.get(rank) for rank in ranks]))
+            return self._groups[-1]
+
+        rank, width = self._rank, len(self.stage)
+        if width > 1:
+            self._own_stage = join(*range(rank - self._index, rank - self._index + width))
+        if self._stage:
+            self._before = join(rank - width, rank)
+        if not self.is_last_stage:
+            self._after = join(rank, rank + width)
+
+    def gather(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
+        if len(own):
+            sent = self._padded(own, max(widths))
+            pieces = sent.new_empty(len(widths), *sent.shape)
+            self._own_stage.all_gather(sent, pieces)
+            _set_side_by_side(widths, pieces, whole)
+
+    def collect(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor | None) -> None:
+        """Like `gather`, but only the stage's first rank gets the whole."""
+        if len(widths) == 1:
+            if whole is not None:
+                whole.copy_(own)
+        elif len(own):
+            sent = self._padded(own, max(widths))
+            pieces = sent.new_empty(0 if whole is None else len(widths), *sent.shape)
+            self._own_stage.gather(sent, pieces)
+            if whole is not None:
+                _set_side_by_side(widths, pieces, whole)
+
+    def send(self, rows: torch.Tensor) -> None:
+        """To the next stage, which may still be busy with earlier ones."""
+        if rows.numel():
+            self._after.send(self._padded(rows, rows.shape[1]))
+
+    def receive(self, rows: torch.Tensor) -> None:
+        if rows.numel():
+            self._before.receive(landing := self._new_like(rows, rows.shape[1]))
+            rows.copy_(landing)
+
+    def fence(self, device: torch.device) -> None:
+        """Every rank calls it. It returns at the leader only once they all have."""
+        mark, ranks = torch.zeros(1, 1, device=device), len(self.stage)
+        if self._stage:
+            self.receive(mark)
+        if self.is_last_stage:
+            self.collect([1] * ranks, mark, None if self._index else mark.new_empty(1, ranks))
+        else:
+            self.send(mark)
+
+    def abort(self) -> None:
+        """From any thread."""
+        while self._groups:
+            self._groups.pop().abort()
+
+    def _new_like(self, rows: torch.Tensor, width: int) -> torch.Tensor:
+        return rows.new_empty(len(rows), width, device=rows.device if self.uses_nccl else "cpu")
+
+    def _padded(self, rows: torch.Tensor, width: int) -> torch.Tensor:
+        """A contiguous copy. A collective wants the same shape from every rank."""
+        copy = self._new_like(rows, width)
+        copy[:, : rows.shape[1]] = rows
+        return copy
+
+
+def _set_side_by_side(widths: list[int], pieces: torch.Tensor, whole: torch.Tensor) -> None:
+    for piece, columns in zip(pieces, whole.split(widths, 1), strict=True):
+        columns.copy_(piece[:, : columns.shape[1]])

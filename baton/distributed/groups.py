@@ -1,0 +1,159 @@
+"""The ways for some ranks of an instance to exchange tensors: socket pairs, or NCCL between GPUs."""
+
+import contextlib
+import datetime
+import queue
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from baton.errors import first_line
+
+# Only a last resort: the leader learns of a dead rank from its pipe, and a watchdog of a frozen one.
+_NCCL_TIMEOUT = datetime.timedelta(minutes=30)
+_MOST_UNRECEIVED = 64  # sends that a stage may be ahead of the next
+
+
+class LinkBroken(Exception):
+    """Another rank has probably died."""
+
+
+class ProcessGroup(Protocol):
+    """Every tensor is contiguous, and `pieces` has a row of the shape of `sent` for each rank."""
+
+    def all_gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None: ...
+
+    def gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
+        """To the first rank. The others' `pieces` are empty."""
+
+    def send(self, sent: torch.Tensor) -> None:
+        """From the first of two ranks, without waiting for the second. `sent` must not change afterwards."""
+
+    def receive(self, landing: torch.Tensor) -> None: ...
+
+    def abort(self) -> None:
+        """From any thread, once the instance is ending."""
+
+
+class SocketGroup:
+    """Over socket pairs that the ranks inherited. Nothing listens, so no other process can reach them."""
+
+    def __init__(self, peers: Sequence[socket.socket | None]) -> None:
+        """A socket to each rank of the group, and None in this rank's own place."""
+        self._index = peers.index(None)
+        self._peers = {rank: peer for rank, peer in enumerate(peers) if peer}
+        self._unsent: queue.Queue[torch.Tensor] | None = None
+        for peer in self._peers.values():
+            peer.setblocking(False)
+
+    def all_gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
+        _exchange(dict.fromkeys(self._peers.values(), _bytes_of(sent)), self._landings(pieces))
+        pieces[self._index] = sent
+
+    def gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
+        if self._index:
+            _exchange({self._peers[0]: _bytes_of(sent)}, {})
+        else:
+            pieces[0] = sent
+            _exchange({}, self._landings(pieces))
+
+    def send(self, sent: torch.Tensor) -> None:
+        if self._unsent is None:
+            self._unsent = queue.Queue(_MOST_UNRECEIVED)
+            threading.Thread(target=self._send_all, args=[self._unsent], name="next stage", daemon=True).start()
+        self._unsent.put(sent)
+
+    def receive(self, landing: torch.Tensor) -> None:
+        _exchange({}, {self._peers[0]: _bytes_of(landing)})
+
+    def abort(self) -> None:
+        """A rank's sockets close when it dies, which ends every wait for it."""
+
+    def _landings(self, pieces: torch.Tensor) -> dict[socket.socket, memoryview]:
+        whole = _bytes_of(pieces)
+        size = len(whole) // len(pieces)
+        return {peer: whole[rank * size : (rank + 1) * size] for rank, peer in self._peers.items()}
+
+    def _send_all(self, unsent: queue.Queue[torch.Tensor]) -> None:
+        with contextlib.suppress(LinkBroken):  # the leader hears of that rank's death, and ends this one
+            while True:
+                _exchange({self._peers[1]: _bytes_of(unsent.get())}, {})
+
+
+class NcclGroup:
+    def __init__(self, store_file: str, name: str, rank: int, size: int) -> None:
+        """The ranks meet through `store_file`, in a folder that only their user can enter."""
+        backends: Any = dist  # which ones it has depends on its build
+        options = backends.ProcessGroupNCCL.Options()
+        options._timeout = _NCCL_TIMEOUT
+        store = dist.PrefixStore(name, dist.FileStore(store_file, -1))
+        self._group = backends.ProcessGroupNCCL(store, rank, size, options)
+        self._to_first = backends.GatherOptions()
+        self._to_first.rootRank = 0
+        self._unreceived: deque[tuple[Any, torch.Tensor]] = deque()
+
+    def all_gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
+        _or_broken(lambda: self._group.allgather([list(pieces)], [sent]).wait())
+
+    def gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
+        _or_broken(lambda: self._group.gather([list(pieces)] if len(pieces) else [], [sent], self._to_first).wait())
+
+    def send(self, sent: torch.Tensor) -> None:
+        while len(self._unreceived) >= _MOST_UNRECEIVED:
+            _or_broken(self._unreceived[0][0].wait)
+            self._unreceived.popleft()
+        self._unreceived.append((_or_broken(lambda: self._group.send([sent], 1, 0)), sent))
+
+    def receive(self, landing: torch.Tensor) -> None:
+        _or_broken(lambda: self._group.recv([landing], 0, 0).wait())
+
+    def abort(self) -> None:
+        self._group.abort()
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(torch.uint8).numpy().data.cast("B")
+
+
+def _exchange(sends: dict[socket.socket, memoryview], receives: dict[socket.socket, memoryview]) -> None:
+    """Both at once: two ranks that each sent first would wait for ever on full sockets."""
+    while True:
+        _move_some(sends, socket.socket.send)
+        _move_some(receives, socket.socket.recv_into)
+        if not (sends or receives):
+            return
+        waiting = select.poll()
+        for peer in sends.keys() | receives.keys():
+            waiting.register(
+                peer, (select.POLLOUT if peer in sends else 0) | (select.POLLIN if peer in receives else 0)
+            )
+        waiting.poll()
+
+
+def _move_some(left: dict[socket.socket, memoryview], move: Callable[[socket.socket, memoryview], int]) -> None:
+    for peer, data in list(left.items()):
+        try:
+            count = move(peer, data)
+        except BlockingIOError:
+            continue
+        except OSError as error:
+            raise LinkBroken(first_line(error)) from None
+        if not count:
+            raise LinkBroken("the other rank has closed its socket")
+        if count < len(data):
+            left[peer] = data[count:]
+        else:
+            del left[peer]
+
+
+def _or_broken(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except RuntimeError as error:
+        raise LinkBroken(first_line(error)) from None

@@ -1,0 +1,165 @@
+"""The rank that has the engine, and starts the others."""
+
+import contextlib
+import queue
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+import torch
+
+from baton.distributed import messages as o
+from baton.distributed.collectives import Collectives, socket_pairs
+from baton.distributed.follower import BLAME_SECONDS
+from baton.distributed.groups import LinkBroken
+from baton.distributed.micro_batches import LEAST_ROWS_ON_CPU, LEAST_ROWS_ON_GPU, micro_batches
+from baton.distributed.rank import Rank
+from baton.distributed.remote import RemoteRank
+from baton.errors import SetupError, first_line
+from baton.host import allow_many_sockets
+from baton.kernels.interface import TokenSpan, empty_logits
+from baton.runner.backends import open_kernels
+from baton.runner.model_runner import Copies, ModelRunner, StartedPass
+from baton.runner.settings import EngineSettings
+
+_POLL_SECONDS = 0.05
+_STOPPED_SECONDS = 10.0  # while starting, when there are no steps for a watchdog to count
+
+
+class RankLost(SetupError):
+    """Says which, and how. The instance cannot go on."""
+
+
+def open_instance(settings: EngineSettings, threads: int) -> ModelRunner:
+    """`threads` are each rank's."""
+    return (
+        Leader(settings, threads)
+        if settings.parallel.ranks > 1
+        else ModelRunner(settings, open_kernels(settings, threads))
+    )
+
+
+class Leader(Rank):
+    """To its engine it is the whole model. When one rank is lost, it kills the others."""
+
+    def __init__(self, settings: EngineSettings, threads: int) -> None:
+        parallel = settings.parallel
+        self.rank = parallel.leader
+        self.followers: list[RemoteRank] = []
+        self.lost: Future[str] = Future()
+        self._losing = threading.Lock()
+        self._is_closed = False
+        self._stages = parallel.pipeline
+        self._least_rows = LEAST_ROWS_ON_CPU if settings.device.gpu is None else LEAST_ROWS_ON_GPU
+        self.links = Collectives(settings, self.rank)
+        self._meeting_place: tempfile.TemporaryDirectory[str] | None = None
+        allow_many_sockets()
+        sockets = socket_pairs(parallel)
+        with self.closed_on_error(), self._watching_start():
+            for rank in range(parallel.ranks):
+                if rank != self.rank:
+                    self.followers.append(RemoteRank(settings, threads, rank, sockets[rank], self._lose))
+            super().__init__(settings, threads, self.rank)
+            for loaded in self.answers():
+                self.digests |= loaded.digests
+            self._connect(sockets[self.rank])
+        self._logits = empty_logits(self.max_logit_rows, self.config.output_width, self.cache.data.device)
+
+    def warm_up(self, num_tokens: int) -> None:
+        self._tell_all(o.WarmUp(num_tokens))
+        with self._watching_start(), self._blaming():
+            super().warm_up(num_tokens)
+            self.answers()
+
+    def start(self, spans: Sequence[TokenSpan], copies: Copies = (), iteration: int | None = None) -> StartedPass:
+        sources, spans = self.split(spans)
+        batches = micro_batches(spans, self._stages, self._least_rows)
+        sent_sources, *sent = ([o.SentSpan.of(span) for span in batch] for batch in (sources, *batches))
+        step = o.Step(list(copies), sent_sources, sent, iteration)
+        self._tell_all(step)
+        return partial(self._finish, step)
+
+    @property
+    def progress(self) -> int:
+        return super().progress + sum(follower.progress for follower in self.followers)
+
+    def expect_writes(self, blocks: range) -> None:
+        self._tell_all(o.ExpectWrites(blocks.start, blocks.stop))
+        super().expect_writes(blocks)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for follower in self.followers:
+            follower.kill()
+        self.links.abort()
+        if self._meeting_place:
+            self._meeting_place.cleanup()
+
+    def answers(self) -> list[o.Done]:
+        """Waits for one from each follower."""
+        return [self._wait_for(follower.answers) for follower in self.followers]
+
+    def _finish(self, step: o.Step, meanwhile: Callable[[], None] | None) -> torch.Tensor:
+        with self._blaming():
+            return self._logits[: self.run_step(step, self._logits, meanwhile)]
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        """Turns a broken link into the death that broke it."""
+        try:
+            yield
+        except LinkBroken as error:
+            with contextlib.suppress(TimeoutError):
+                self.lost.result(BLAME_SECONDS)
+            self._lose(f"the link between two ranks broke: {error}")
+            raise RankLost(self.lost.result() if self.lost.done() else str(error)) from None
+
+    @contextlib.contextmanager
+    def _watching_start(self) -> Iterator[None]:
+        has_started = threading.Event()
+
+        def watch() -> None:
+            stopped: set[int] = set()
+            while not has_started.wait(_STOPPED_SECONDS):
+                earlier, stopped = stopped, {follower.rank for follower in self.followers if follower.is_stopped}
+                if frozen := earlier & stopped:
+                    self._lose(f"rank {min(frozen)} is frozen")
+
+        threading.Thread(target=watch, name="start", daemon=True).start()
+        try:
+            yield
+        finally:
+            has_started.set()
+
+    def _connect(self, sockets: dict[int, socket.socket]) -> None:
+        store_file = ""
+        if self.links.uses_nccl:
+            self._meeting_place = tempfile.TemporaryDirectory(prefix="baton-ranks-")
+            store_file = f"{self._meeting_place.name}/store"
+        for follower in self.followers:
+            follower.send(o.Connect(follower.sockets, store_file))
+        try:
+            self.links.connect(sockets, store_file)
+        except RuntimeError as error:
+            raise SetupError(f"the ranks cannot connect: {first_line(error)}") from None
+        self.answers()
+
+    def _wait_for(self, answers: queue.Queue[o.Done]) -> o.Done:
+        while not self.lost.done():
+            with contextlib.suppress(queue.Empty):
+                return answers.get(timeout=_POLL_SECONDS)
+        raise RankLost(self.lost.result())
+
+    def _tell_all(self, order: o.RankMessage) -> None:
+        for follower in self.followers:
+            follower.send(order)
+
+    def _lose(self, reason: str) -> None:
+        with self._losing:
+            if self._is_closed or self.lost.done():
+                return
+            self.close()
+            self.lost.set_result(reason)

@@ -1,0 +1,148 @@
+"""What an instance's leader and its other ranks say to each other, over a socket pair that no one else has."""
+
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from msgspec import Struct
+
+from baton.kernels.interface import TokenSpan, VirtualTokens
+from baton.protocol.messages import Peer
+from baton.transfer.interface import Cut
+from baton.transfer.select import TransportSettings
+
+
+class RankMessage(Struct, tag=True, array_like=True):
+    pass
+
+
+class SentSpan(Struct, array_like=True):
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    logit_rows: int
+    source: int
+    second_segment: int
+    virtual_offsets: list[int] = []
+    virtual_rows: bytes = b""
+
+    @classmethod
+    def of(cls, span: TokenSpan) -> "SentSpan":
+        sent = cls(list(span.tokens), span.start, list(span.blocks), span.logit_rows, span.source, span.second_segment)
+        if span.virtual:
+            sent.virtual_offsets, sent.virtual_rows = span.virtual.offsets, span.virtual.rows.numpy().tobytes()
+        return sent
+
+    def for_columns(self, hidden: range) -> TokenSpan:
+        """A rank embeds only its own columns of the residual stream."""
+        span = TokenSpan(self.tokens, self.start, self.blocks, self.logit_rows, None, self.source, self.second_segment)
+        if self.virtual_offsets:
+            rows = np.frombuffer(self.virtual_rows, np.float32).reshape(len(self.virtual_offsets), -1)
+            own = torch.from_numpy(rows[:, hidden.start : hidden.stop].copy())
+            span.virtual = VirtualTokens(self.virtual_offsets, own)
+        return span
+
+
+# From the leader. The first three are each answered with `Done`.
+
+
+class Connect(RankMessage):
+    sockets: dict[int, int]  # to other ranks: the descriptors that it inherited
+    store_file: str
+
+
+class WarmUp(RankMessage):
+    num_tokens: int
+
+
+class OpenTransceiver(RankMessage):
+    transport: TransportSettings
+    secret: str
+    sender: str
+
+
+class Step(RankMessage):
+    copies: list[tuple[int, int]]  # of blocks, made first
+    sources: list[SentSpan]  # for the encoder before a decoder
+    micro_batches: list[list[SentSpan]]
+    iteration: int | None
+
+
+class ExpectWrites(RankMessage):
+    first: int
+    end: int
+
+
+class StartRead(RankMessage):
+    number: int
+    source: Peer
+    source_blocks: list[int]
+    target_blocks: list[int]
+    lease: str
+    cut: Cut | None
+
+
+class AbandonRead(RankMessage):
+    number: int
+
+
+class ReadPermission(RankMessage):
+    may_read: bool
+
+
+# To the leader.
+
+
+class Done(RankMessage):
+    """The first is sent once the rank has loaded its weights."""
+
+    digests: dict[str, str] = {}
+    description: bytes = b""
+
+
+class Failed(RankMessage):
+    problem: str
+
+
+class Progress(RankMessage):
+    count: int
+
+
+class ReadEnded(RankMessage):
+    number: int
+    error: str | None
+
+
+class MayItRead(RankMessage):
+    """Only the leader knows the leases."""
+
+    reader: str
+    lease: str
+    first: int
+    end: int
+
+
+AnyOrder = (
+    Connect | WarmUp | OpenTransceiver | Step | ExpectWrites | StartRead | AbandonRead | ReadPermission
+    | Done | Failed | Progress | ReadEnded | MayItRead
+)  # fmt: skip
+
+
+class RankChannel:
+    """Any thread may send. Both calls raise `OSError` or `EOFError` once the other end has gone."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._connection: Connection[Any, Any] = Connection(descriptor)
+        self._sending = threading.Lock()
+        self._decoder = msgspec.msgpack.Decoder(AnyOrder)
+
+    def send(self, order: RankMessage) -> None:
+        frame = msgspec.msgpack.encode(order)
+        with self._sending:
+            self._connection.send_bytes(frame)
+
+    def receive(self) -> RankMessage:
+        return self._decoder.decode(self._connection.recv_bytes())

@@ -1,0 +1,182 @@
+"""Keeps each sequence's block table: reuse from the prefix cache, copy on write, and sliding windows."""
+
+from collections.abc import Callable
+
+from baton.engine.request_state import Phase, RequestState, Sequence
+from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.layout import NO_BLOCK, KVLayout
+from baton.kv_cache.prefix_index import PrefixIndex
+from baton.protocol.prefix_keys import next_key, root_key
+from baton.runner.settings import EngineSettings
+
+
+class KVCacheManager:
+    """A block that is shared or cached is never written: its writer gets a copy first."""
+
+    def __init__(self, settings: EngineSettings, layout: KVLayout, copy_block: Callable[[int, int], None]) -> None:
+        self.pool = BlockPool(settings.num_blocks)
+        self.index = PrefixIndex(self.pool, settings.max_cached_prompts)
+        self._settings = settings
+        self._layout = layout
+        self._size = layout.tokens_per_block
+        self._copy_block = copy_block
+
+    def blocks_needed(self, req_state: RequestState, tokens: int) -> int:
+        return self._layout.blocks_needed(
+            tokens, self._settings.max_num_tokens, req_state.width, len(req_state.request.prompt)
+        )
+
+    def tokens_held(self, sequence: Sequence) -> int:
+        """How many tokens its block table has room for."""
+        return len(sequence.blocks) // self._layout.groups * self._size
+
+    def reserve(self, req_state: RequestState, tokens: int) -> bool:
+        """Finds room for sequences of this length, less what running jobs already hold of the same prompt."""
+        found = self._find(req_state)
+        if req_state.phase is not Phase.GENERATION and len(found) * self._size < req_state.request.source_tokens:
+            found = []
+        pins = [block for blocks in found for block in blocks[: self._layout.full_groups]]
+        reservation = self.pool.reserve(self.blocks_needed(req_state, tokens), pins)
+        if reservation:
+            req_state.reservation, req_state.lead.blocks = reservation, reservation.new_table()
+            self._adopt(req_state, found)
+        return reservation is not None
+
+    def reuse(self, req_state: RequestState) -> None:
+        """Looks again just before the first chunk: jobs admitted with this one may have computed more of its prompt."""
+        lead, found = req_state.lead, self._find(req_state)
+        whole, count, blocks = max(lead.computed, len(found) * self._size), 0, list[int]()
+        if self._settings.reuses_partial_blocks and self._may_reuse(req_state):
+            rest = lead.tokens[whole : min(whole + self._size, len(lead.tokens) - 1)]
+            count, blocks = self.index.closest_child(lead.keys[whole // self._size], rest)
+        if whole + count < req_state.request.source_tokens:  # an encoder cannot go on from a part of its input
+            return
+        self._adopt(req_state, found)
+        if count:
+            for block in blocks:
+                self.pool.share(block)
+            lead.blocks += blocks
+            self._move_on(lead, whole + count)
+
+    def make_writable(self, sequence: Sequence, end: int) -> None:
+        """A copy is as good as made at once, so its source is not held a moment longer."""
+        table, pool, groups = sequence.blocks, self.pool, self._layout.groups
+        for entry in range(sequence.computed // self._size * groups, len(table)):
+            if not pool.is_private(source := table[entry]):
+                pool.release(source)
+                table[entry] = pool.take()
+                if table[entry] != source:
+                    self._copy_block(source, table[entry])
+        table += [pool.take() for _ in range(len(table), self._layout.logical_blocks_for(end) * groups)]
+
+    def take_for_pull(self, req_state: RequestState, first: int, end: int) -> list[int]:
+        """Blocks for these stretches of the prompt, without those behind the first decode's window."""
+        table = req_state.lead.blocks
+        table += [NO_BLOCK] * ((end - first) * self._layout.groups)
+        entries = self._layout.entries_read(first, end, req_state.context_tokens)
+        for entry in entries:
+            table[entry] = self.pool.take()
+        return [table[entry] for entry in entries]
+
+    def advance(self, req_state: RequestState, sequence: Sequence, computed: int) -> None:
+        """The KV up to `computed` is in place, and can be trusted."""
+        if (first := sequence.computed // self._size) < (end := computed // self._size):
+            self._publish(req_state, sequence, first, end)
+        self._move_on(sequence, computed)
+        if sequence is req_state.trunk and computed == len(sequence.tokens) and req_state.phase is not Phase.CONTEXT:
+            for branch in req_state.sequences:
+                self.fork(req_state, sequence, branch)
+            req_state.reservation.drop_table(sequence.blocks)
+            req_state.trunk = None
+
+    def fork(self, req_state: RequestState, parent: Sequence, child: Sequence) -> None:
+        child.blocks = req_state.reservation.new_table(parent.blocks)
+        child.computed, child.keys = parent.computed, list(parent.keys)
+
+    def leave_in_cache(self, req_state: RequestState, sequences: list[Sequence]) -> None:
+        """Caches all that these sequences have computed, each one's partial last block too. They write no more."""
+        if not (self._settings.reuses_blocks and req_state.is_cacheable):
+            return
+        keys = []
+        for sequence in sequences:
+            whole = sequence.computed // self._size
+            self._publish(req_state, sequence, 0, whole)
+            keys += sequence.keys[1 : whole + 1]
+            rest = sequence.tokens[whole * self._size : sequence.computed]
+            if rest and self._settings.reuses_partial_blocks:
+                keys.append(next_key(sequence.keys[whole], rest))
+                self.index.add(sequence.keys[whole], keys[-1], rest, self._stretch(sequence, whole))
+        if keys:
+            self.index.remember(next_key(root_key(req_state.request), req_state.request.prompt), keys)
+
+    def _may_reuse(self, req_state: RequestState) -> bool:
+        return self._settings.reuses_blocks and not req_state.scores_prompt
+
+    def _find(self, req_state: RequestState) -> list[list[int]]:
+        """The blocks of the most whole stretches that the job can begin after. Its last token is always computed."""
+        if not self._may_reuse(req_state):
+            return []
+        layout, lead = self._layout, req_state.lead
+        most = (len(lead.tokens) - 1) // self._size
+        self._extend_keys(req_state, lead, most)
+        found: list[list[int]] = []
+        usable = complete_from = 0
+        for key in lead.keys[1 : most + 1]:
+            stretch = self.index.stretches.get(key)
+            blocks = stretch.blocks if stretch else [NO_BLOCK] * layout.groups
+            if NO_BLOCK in blocks[: layout.full_groups]:
+                break
+            found.append(blocks)
+            if NO_BLOCK in blocks:
+                complete_from = len(found)
+            if complete_from <= layout.first_in_window(self._next_position(req_state, len(found))):
+                usable = len(found)
+        return found[:usable]
+
+    def _next_position(self, req_state: RequestState, stretches: int) -> int:
+        return req_state.context_tokens if req_state.phase is Phase.GENERATION else stretches * self._size
+
+    def _adopt(self, req_state: RequestState, found: list[list[int]]) -> None:
+        layout, lead = self._layout, req_state.lead
+        held = lead.computed // self._size
+        if len(found) <= held:
+            return
+        lead.blocks += [NO_BLOCK] * ((len(found) - held) * layout.groups)
+        self._move_on(lead, len(found) * self._size)
+        for entry in layout.entries_read(held, len(found), self._next_position(req_state, len(found))):
+            stretch, group = divmod(entry, layout.groups)
+            lead.blocks[entry] = found[stretch][group]
+            self.pool.share(lead.blocks[entry])
+            if group < layout.full_groups:
+                req_state.reservation.pin(lead.blocks[entry])
+
+    def _move_on(self, sequence: Sequence, computed: int) -> None:
+        """Lets go of the blocks that the window has left behind."""
+        layout = self._layout
+        for stretch in range(layout.first_in_window(sequence.computed), layout.first_in_window(computed)):
+            for entry in range(stretch * layout.groups + layout.full_groups, (stretch + 1) * layout.groups):
+                self.pool.release(sequence.blocks[entry])
+                sequence.blocks[entry] = NO_BLOCK
+        sequence.computed = computed
+
+    def _publish(self, req_state: RequestState, sequence: Sequence, first: int, end: int) -> None:
+        if not (self._settings.reuses_blocks and req_state.is_cacheable):
+            return
+        self._extend_keys(req_state, sequence, end)
+        for stretch in range(first, end):
+            start, blocks = stretch * self._size, self._stretch(sequence, stretch)
+            tokens = sequence.tokens[start : start + self._size]
+            self.index.add(sequence.keys[stretch], sequence.keys[stretch + 1], tokens, blocks)
+            if start + self._size <= len(req_state.request.prompt):
+                for block in blocks[: self._layout.full_groups]:
+                    req_state.reservation.pin(block)
+
+    def _extend_keys(self, req_state: RequestState, sequence: Sequence, stretches: int) -> None:
+        keys = sequence.keys
+        if not keys:
+            keys.append(root_key(req_state.request))
+        for start in range((len(keys) - 1) * self._size, stretches * self._size, self._size):
+            keys.append(next_key(keys[-1], sequence.tokens[start : start + self._size]))
+
+    def _stretch(self, sequence: Sequence, stretch: int) -> list[int]:
+        return sequence.blocks[stretch * self._layout.groups : (stretch + 1) * self._layout.groups]

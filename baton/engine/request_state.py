@@ -1,0 +1,132 @@
+"""One request's state on one worker."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from baton.engine.beams import BeamSearch
+from baton.engine.processors import LogitsProcessor
+from baton.grammars.interface import Grammar, Matcher
+from baton.kv_cache.block_pool import Reservation
+from baton.protocol.request import Generated, Priority, Request
+
+
+class Phase(Enum):
+    """Which part of the request this worker runs."""
+
+    BOTH = auto()
+    CONTEXT = auto()  # the prompt and the first token
+    GENERATION = auto()  # the rest, from KV that another worker computed
+
+
+class RequestStatus(Enum):
+    WAITING = auto()
+    RECEIVING = auto()  # has room, and awaits its KV
+    RUNNING = auto()
+    DONE = auto()
+
+
+_NEXT = {
+    RequestStatus.WAITING: {RequestStatus.RECEIVING, RequestStatus.RUNNING, RequestStatus.DONE},
+    RequestStatus.RECEIVING: {RequestStatus.RUNNING, RequestStatus.WAITING, RequestStatus.DONE},
+    RequestStatus.RUNNING: {RequestStatus.WAITING, RequestStatus.DONE},
+    RequestStatus.DONE: set(),
+}
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Sequence:
+    """One line of tokens: a choice, a beam, or the prompt that several of those share."""
+
+    tokens: list[int]  # the prompt, then all that was generated, here or elsewhere
+    choice: int = 0
+    computed: int = 0  # tokens whose KV is in this worker's pool
+    blocks: list[int] = field(default_factory=list)  # its block table
+    keys: list[bytes] = field(default_factory=list)  # of the prefix cache: the root's, then each whole stretch's
+    # The rest belongs to the model's thread, which may be a step ahead of the engine.
+    seen: list[int] = field(default_factory=list)  # `tokens`, and those drawn since
+    has_ended: bool = False
+    matcher: Matcher | None = None  # built when this worker first samples for it
+
+
+@dataclass(eq=False)
+class RequestState:
+    request: Request
+    phase: Phase
+    priority: Priority = Priority.NORMAL
+    context_tokens: int = 0  # that its context phase covers: the prompt, and the tokens so far of a lone choice
+    sequences: list[Sequence] = field(default_factory=list)  # that have not ended
+    ended: list[Sequence] = field(default_factory=list)  # and still hold blocks, which a running step may write to
+    trunk: Sequence | None = None  # computes the prompt for several sequences, which then fork from it
+    state: RequestStatus = RequestStatus.WAITING
+    reservation: Reservation = field(init=False)  # from admission on
+    steps: int = 0  # under way, that have a chunk of it
+    has_begun: bool = False  # to compute, in this reservation
+    cached_tokens: int | None = None  # of the prompt, when it first began
+    is_cacheable: bool = True
+    grammar: Future[Grammar] | None = None
+    processors: list[LogitsProcessor] = field(default_factory=list)
+    beams: BeamSearch | None = None
+    prompt_ids: np.ndarray | None = None  # each once, where a penalty needs them
+
+    def continue_after(self, generated: Generated) -> None:
+        """Keeps the listed choices, each with its tokens so far."""
+        for sequence in self.sequences:
+            sequence.tokens[len(self.request.prompt) :] = generated.get(sequence.choice, [])
+        self.sequences = [sequence for sequence in self.sequences if sequence.choice in generated]
+
+    def start_over(self) -> None:
+        """Forgets all KV, and keeps the tokens."""
+        self.ended, self.has_begun = [], False
+        self.sequences = [Sequence(sequence.tokens, sequence.choice, keys=sequence.keys) for sequence in self.sequences]
+        self.trunk = Sequence(self.request.prompt) if len(self.sequences) > 1 else None
+        if self.beams:
+            self.beams.forget_steps()
+
+    @property
+    def active(self) -> list[Sequence]:
+        """The sequences that compute."""
+        return [self.trunk] if self.trunk else self.sequences
+
+    @property
+    def lead(self) -> Sequence:
+        """The sequence that has the prompt's KV first."""
+        return self.active[0]
+
+    @property
+    def width(self) -> int:
+        """The most sequences that can still have KV of their own."""
+        if self.phase is Phase.CONTEXT:
+            return 1
+        return self.request.params.beam_width or len(self.sequences) + len(self.ended)
+
+    @property
+    def most_tokens(self) -> int:
+        """The most KV that a sequence can ever have here. The last token's is never computed."""
+        if self.phase is Phase.CONTEXT:
+            return self.context_tokens
+        return len(self.request.prompt) + self.request.params.max_tokens - 1
+
+    @property
+    def is_before_first_token(self) -> bool:
+        return self.phase is not Phase.GENERATION and len(self.sequences[0].tokens) == len(self.request.prompt)
+
+    @property
+    def scores_prompt(self) -> bool:
+        params = self.request.params
+        return (params.prompt_logprobs is not None or params.context_logits) and self.is_before_first_token
+
+    @property
+    def goes_on_alone(self) -> bool:
+        """Each sequence's next step is here, and follows from its own last token."""
+        return self.phase is not Phase.CONTEXT and not self.beams and not self.scores_prompt
+
+    @property
+    def can_sample(self) -> bool:
+        return self.grammar is None or self.grammar.done()
+
+    def move_to(self, state: RequestStatus) -> None:
+        assert state in _NEXT[self.state], f"{self.state} cannot become {state}"
+        self.state = state

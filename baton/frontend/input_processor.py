@@ -1,0 +1,231 @@
+"""Makes a request out of a prompt and its parameters: template, tokens, limits, seed and grammar are fixed here."""
+
+import bisect
+import secrets
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from baton.errors import RequestError
+from baton.frontend.chat import Chat
+from baton.frontend.formats import as_json
+from baton.frontend.messages import ToolOptions
+from baton.frontend.output_processor import OutputProcessor
+from baton.frontend.parameters import Parameters, PromptOptions
+from baton.frontend.prompt_tables import read_adapter
+from baton.frontend.sampling_defaults import SamplingDefaults
+from baton.grammars.tree import literal, sequence
+from baton.models.shape import ModelConfig, Product
+from baton.models.t5_config import T5Config
+from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling
+from baton.text.chat_template import ChatTemplate
+from baton.text.long_text import PIECE_CHARS
+from baton.text.reply import ReplyShape
+from baton.text.tokenizer import Tokenizer
+
+COMPLETION_MAX_TOKENS = 16
+_SEED_BITS = 53  # a JavaScript client can send the seed back unchanged
+_PASSED_ON = ("min_tokens", "ignore_eos", "n", "length_penalty")
+
+_WAYS_TO_ASK: dict[Product, str] = {
+    "text": "/v1/completions, or baton.LLM",
+    "embeddings": "/v1/embeddings, or baton.Encoder.embed",
+    "scores": "/v1/rerank, or baton.Encoder.score",
+}
+
+Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids, or chat messages
+
+
+@dataclass(frozen=True)
+class InputSettings:
+    name: str
+    folder: Path
+    tokenizer_folder: Path
+    chat_template: str | None
+    adapters: dict[str, Path]
+    grammar_backend: str
+    is_lenient: bool
+    tool_parser: str
+    reasoning_parser: str
+    generation_config: str = "auto"
+
+
+@dataclass(frozen=True)
+class WorkerLimits:
+    """Of the worker that will finish the request."""
+
+    max_seq_len: int
+    pool_blocks: int
+    tokens_per_block: int
+    max_num_tokens: int
+
+    @property
+    def longest_input(self) -> int:
+        """Of an encoder, which takes it in one step."""
+        return min(self.max_seq_len - 1, self.max_num_tokens)
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What HTTP and Python spell differently."""
+
+    default_max_tokens: int | None  # None: the rest of the window
+    table: PromptTable | None = None
+    tools: ToolOptions = field(default_factory=ToolOptions)
+    sampling: dict[str, Any] = field(default_factory=dict)  # more fields of `Sampling`
+
+
+class InputProcessor:
+    def __init__(self, settings: InputSettings, model: ModelConfig) -> None:
+        self.model_name = settings.name
+        self.width = model.hidden_size
+        self.tokenizer = Tokenizer(settings.tokenizer_folder, settings.folder)
+        self.template = ChatTemplate(settings.tokenizer_folder, settings.chat_template)
+        self.adapters = {name: read_adapter(name, folder, self.width) for name, folder in settings.adapters.items()}
+        self._chat = Chat(self.template, settings.tool_parser, settings.reasoning_parser)
+        self.sampling_defaults = SamplingDefaults(settings.folder if settings.generation_config == "auto" else None)
+        self.settings = settings
+        self.model = model
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name:
+            message = f"the model {name[:200]!r} is not served here; this server has {self.model_name!r}"
+            raise RequestError(message, "model", 404, "model_not_found")
+
+    def require(self, wanted: Product) -> None:
+        if (product := self.model.product) != wanted:
+            problem = f"the model {self.model_name!r} gives {product}, not {wanted}; use {_WAYS_TO_ASK[product]}"
+            raise RequestError(problem, "model", code="model_not_supported")
+
+    def tokenize(
+        self, prompt: str | list[dict[str, Any]], options: PromptOptions, tools: ToolOptions
+    ) -> Iterator[list[int]]:
+        """The prompt's tokens, in pieces."""
+        text = prompt if isinstance(prompt, str) else self._chat.render(prompt, options, tools)
+        return self.tokenizer.encode_in_pieces(text, _adds_special_tokens(options, not isinstance(prompt, str)))
+
+    def begin(self, prompt: Any, given: Parameters, limits: WorkerLimits, extras: Extras) -> OutputProcessor:
+        """A transcript that holds the request, and nothing yet of its answer."""
+        self.require("text")
+        given.check_together()
+        is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
+        wanted = given.response_format.as_tree() if given.response_format else None
+        grammar, shape = wanted, ReplyShape()
+        drops_space = False  # a completion goes on from its prompt's last word, and a format says what comes first
+        if is_chat:
+            drops_space = self.tokenizer.drops_first_space and given.add_generation_prompt and not wanted
+            prompt = self._chat.render(prompt, given, extras.tools)
+            grammar, shape = self._chat.reply(prompt, wanted, extras.tools, drops_space)
+        table = self._choose_table(given.prompt_adapter, extras.table)
+        tokens = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
+        source_tokens = 0
+        if isinstance(self.model, T5Config):
+            _check_for_encoder(tokens, table, given, limits, extras)
+            source_tokens, tokens = len(tokens), [*tokens, self.model.start_token]
+            grammar, drops_space = grammar and sequence(literal(" "), grammar), True
+        is_lenient = (
+            self.settings.is_lenient if given.guided_decoding_lenient is None else given.guided_decoding_lenient
+        )
+        backend = given.guided_decoding_backend or self.settings.grammar_backend
+        spec = GrammarSpec(as_json(grammar), backend, is_lenient) if grammar else None
+        params, name = self._sampling(given, len(tokens), limits, extras), uuid.uuid4().hex
+        request = Request(name, tokens, params, spec, table, given.cache_salt, given.request_id or name, source_tokens)
+        return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space)
+
+    def _sampling(self, given: Parameters, prompt_tokens: int, limits: WorkerLimits, extras: Extras) -> Sampling:
+        for param, ids in (("logit_bias", given.logit_bias), ("stop_token_ids", given.stop_token_ids)):
+            if max(ids, default=0) >= self.model.vocab_size:
+                raise RequestError(f"{param}: token ids must lie from 0 to {self.model.vocab_size - 1}", param)
+        beam_width = (given.best_of or given.n) * given.use_beam_search
+        room = limits.max_seq_len - prompt_tokens
+        for param, asked in (("max_tokens", given.max_tokens), ("min_tokens", given.min_tokens)):
+            if asked is not None and asked > room:
+                raise _too_long(
+                    f"the prompt's {prompt_tokens} tokens leave room for a {param} of {room}", param, limits
+                )
+        if (max_tokens := given.max_tokens) is None:
+            default = extras.default_max_tokens or self._most_that_fit(prompt_tokens, beam_width or given.n, limits)
+            max_tokens = max(given.min_tokens, min(room, default))
+        sampling = {"seed": given.seed, "prompt_logprobs": given.prompt_logprobs, **extras.sampling}
+        if sampling["seed"] is None:
+            sampling["seed"] = secrets.randbits(_SEED_BITS)
+        return Sampling(
+            max_tokens=max_tokens or 1,  # with 0, one token is drawn for the prompt's sake, and the transcript drops it
+            logit_bias=tuple(given.logit_bias.items()),
+            stop_token_ids=tuple(given.stop_token_ids),
+            beam_width=beam_width,
+            **{key: getattr(given, key) for key in _PASSED_ON},
+            **self.sampling_defaults.applied_to(given),
+            **sampling,
+        )
+
+    def _most_that_fit(self, prompt_tokens: int, width: int, limits: WorkerLimits) -> int:
+        """New tokens, for each of `width` sequences in the pool."""
+        layout = self.model.kv_layout(limits.tokens_per_block, self.model.dtype)
+
+        def blocks(tokens: int) -> int:
+            return layout.blocks_needed(tokens, limits.max_num_tokens, width, prompt_tokens)
+
+        return max(1, bisect.bisect_right(range(prompt_tokens, limits.max_seq_len), limits.pool_blocks, key=blocks))
+
+    def _choose_table(self, adapter: str | None, table: PromptTable | None) -> PromptTable | None:
+        if adapter is None:
+            return table
+        if table:
+            raise RequestError("give prompt_adapter or prompt_embedding_table, not both", "prompt_adapter")
+        if adapter.lower() not in self.adapters:
+            known = ", ".join(self.adapters) or "none"
+            raise RequestError(f"no prompt adapter is named {adapter!r}; registered: {known}", "prompt_adapter")
+        return self.adapters[adapter.lower()]
+
+    def _tokens(
+        self, prompt: Any, is_chat: bool, given: Parameters, table_rows: int, limits: WorkerLimits
+    ) -> list[int]:
+        """A table's rows go before the prompt, unless its token ids place them."""
+        param, vocab_size = "messages" if is_chat else "prompt", self.model.vocab_size
+        if (keep := given.truncate_prompt_tokens) == -1:
+            keep = limits.max_seq_len - table_rows - (given.max_tokens or 1)
+            keep = max(1, keep if self.model.kind == "decoder" else min(keep - 1, limits.longest_input))
+        tokens, ids, is_whole = prompt, vocab_size + table_rows, True
+        if isinstance(prompt, str):
+            ids, adds_special_tokens = vocab_size, _adds_special_tokens(given, is_chat)
+            if keep and keep < limits.max_seq_len:
+                tokens = self.tokenizer.encode_end(prompt, adds_special_tokens, keep)
+            else:
+                tokens = self.tokenizer.encode(prompt, adds_special_tokens, most=limits.max_seq_len)
+                is_whole = len(prompt) <= PIECE_CHARS
+        if not tokens:
+            raise RequestError("the prompt is empty", param)
+        if not 0 <= min(tokens) <= max(tokens) < ids:
+            raise RequestError(f"token ids must lie from 0 to {ids - 1}", param)
+        if keep:
+            tokens = tokens[-keep:]
+        if max(tokens) < vocab_size:
+            tokens = [*range(vocab_size, vocab_size + table_rows), *tokens]
+        if len(tokens) >= limits.max_seq_len:
+            raise _too_long(f"the prompt has {len(tokens)} tokens{'' if is_whole else ' or more'}", param, limits)
+        return tokens
+
+
+def _check_for_encoder(
+    tokens: list[int], table: PromptTable | None, given: Parameters, limits: WorkerLimits, extras: Extras
+) -> None:
+    if table:
+        raise RequestError("an encoder-decoder model takes no prompt table or adapter", "prompt_adapter")
+    sampling = {"prompt_logprobs": given.prompt_logprobs, **extras.sampling}
+    if sampling["prompt_logprobs"] is not None or sampling.get("context_logits"):
+        raise RequestError("an encoder-decoder model has no logits for its prompt", "prompt_logprobs")
+    if len(tokens) > (most := min(limits.longest_input, limits.max_seq_len - 2)):
+        problem = f"the prompt has {len(tokens)} tokens, and the encoder takes {most} (max_num_tokens, max_seq_len)"
+        raise RequestError(problem, "prompt", code="context_length_exceeded")
+
+
+def _adds_special_tokens(options: PromptOptions, is_chat: bool) -> bool:
+    return not is_chat if options.add_special_tokens is None else options.add_special_tokens
+
+
+def _too_long(detail: str, param: str, limits: WorkerLimits) -> RequestError:
+    message = f"prompt and output together are limited to {limits.max_seq_len} tokens, and {detail}"
+    return RequestError(message, param, code="context_length_exceeded")

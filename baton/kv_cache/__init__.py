@@ -1,0 +1,1 @@
+"""Cache specs, the block pool, the prefix index and the sources of KV blocks."""

@@ -1,0 +1,188 @@
+"""Who holds which KV blocks, and how much of the pool is promised."""
+
+import heapq
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterable
+from enum import Enum, auto
+
+from baton.kv_cache.layout import NO_BLOCK
+
+
+class Holder(Enum):
+    JOB = auto()
+    STEP = auto()  # a running step writes to them, even after a cancel
+    LEASE = auto()  # another worker may be reading them
+    PULL = auto()  # a read may be writing to them, even after it was given up
+
+
+class Reservation:
+    """Room for one request, and the block tables in it. They return to the pool when the last holder lets go."""
+
+    def __init__(self, pool: "BlockPool", size: int) -> None:
+        self.size = size  # the most distinct blocks that its tables may hold
+        self.holders = {Holder.JOB}
+        self.tables: dict[int, list[int]] = {}  # by identity
+        self.pinned: dict[int, None] = {}
+        self._pool = pool
+
+    def new_table(self, like: Iterable[int] = ()) -> list[int]:
+        table = list(like)
+        for block in table:
+            self._pool.share(block)
+        self.tables[id(table)] = table
+        return table
+
+    def drop_table(self, table: list[int]) -> None:
+        # The end goes first, so that it is evicted first: a block is of no use without those before it.
+        for block in reversed(self.tables.pop(id(table))):
+            self._pool.release(block)
+
+    def pin(self, block: int) -> None:
+        """Promises to hold a block to the end. However many reservations pin it, the pool counts it once."""
+        if block not in self.pinned:
+            self.pinned[block] = None
+            self._pool._pin(block)
+
+    def grow_to(self, size: int) -> bool:
+        extra = max(0, size - self.size)
+        if extra and not self._pool._has_room(extra, is_alone=len(self._pool._reservations) == 1):
+            return False
+        self._pool.reserved += extra
+        self.size += extra
+        return True
+
+    def shrink_to(self, size: int) -> None:
+        spare = max(0, self.size - size)
+        self._pool.reserved -= spare
+        self.size -= spare
+
+    def hold(self, holder: Holder) -> None:
+        assert self.holders and holder not in self.holders
+        self.holders.add(holder)
+
+    def release(self, holder: Holder) -> None:
+        self.holders.remove(holder)
+        if not self.holders:
+            self._pool._give_back(self)
+
+
+class BlockPool:
+    """Counts references. A cached block that no one holds keeps its content until it is the least recently used."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.limit = total  # lower while the host's memory is shared; only a request that is alone may go beyond it
+        self.reserved = 0  # never less than the blocks held, so `take` cannot fail within a reservation
+        self.on_evict: Callable[[int], None] = lambda block: None
+        self.cached: set[int] = set()
+        self._references: Counter[int] = Counter()
+        self._pins: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by no one; oldest first
+        self._free: list[int] = []  # a heap
+        self._first_unused = 0
+        self._reservations: set[Reservation] = set()
+
+    @property
+    def touched(self) -> int:
+        """Blocks that have ever been used. On a CPU the others take no memory."""
+        return self._first_unused
+
+    def reserve(self, size: int, pins: Collection[int] = ()) -> Reservation | None:
+        """`size` includes the cached blocks in `pins`."""
+        if not self._has_room(size - sum(block in self._pins for block in pins), is_alone=not self._reservations):
+            return None
+        self.reserved += size
+        reservation = Reservation(self, size)
+        self._reservations.add(reservation)
+        for block in pins:
+            reservation.pin(block)
+        return reservation
+
+    def take(self) -> int:
+        """The lowest free block, so that memory already touched is used again and neighbours stay together."""
+        if self._free:
+            block = heapq.heappop(self._free)
+        elif self._first_unused < (self.limit if self._idle else self.total):
+            block = self._first_unused
+            self._first_unused += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            self.cached.remove(block)
+            self.on_evict(block)
+        self._references[block] = 1
+        return block
+
+    def unused_among_next(self, count: int) -> range:
+        """The blocks that this many calls of `take` would use for the first time."""
+        return range(self._first_unused, min(self.limit, self._first_unused + count - len(self._free)))
+
+    def share(self, block: int) -> None:
+        if block != NO_BLOCK:
+            if block not in self._references:
+                del self._idle[block]
+            self._references[block] += 1
+
+    def release(self, block: int) -> None:
+        if block != NO_BLOCK and _count_down(self._references, block):
+            if block in self.cached:
+                self._idle[block] = None
+            else:
+                heapq.heappush(self._free, block)
+
+    def is_private(self, block: int) -> bool:
+        return self._references[block] == 1 and block not in self.cached
+
+    def uncache(self, block: int) -> None:
+        self.cached.remove(block)
+        if block in self._idle:
+            del self._idle[block]
+            heapq.heappush(self._free, block)
+
+    def audit_counts(self) -> None:
+        """Quick enough to run whenever a worker falls idle."""
+        assert len(self._references) + len(self._idle) + len(self._free) == self._first_unused
+        assert len(self._references) <= self.reserved <= self.total
+        assert self._reservations or not self.reserved
+
+    def audit(self) -> None:
+        """Every block is in exactly one place, and every reference has an owner."""
+        self.audit_counts()
+        assert sorted([*self._references, *self._idle, *self._free]) == list(range(self._first_unused))
+        assert self._idle.keys() == self.cached - self._references.keys()
+        references: Counter[int] = Counter()
+        for reservation in self._reservations:
+            held = [block for table in reservation.tables.values() for block in table if block != NO_BLOCK]
+            held += reservation.pinned
+            assert len(set(held)) <= reservation.size
+            references.update(held)
+        assert references == self._references
+        assert self._pins == Counter(block for reservation in self._reservations for block in reservation.pinned)
+        counted_twice = self._pins.total() - len(self._pins)
+        assert self.reserved == sum(reservation.size for reservation in self._reservations) - counted_twice
+
+    def _has_room(self, extra: int, is_alone: bool) -> bool:
+        return self.reserved + extra <= (self.total if is_alone else self.limit)
+
+    def _pin(self, block: int) -> None:
+        self.share(block)
+        self.reserved -= block in self._pins
+        self._pins[block] += 1
+
+    def _give_back(self, reservation: Reservation) -> None:
+        self._reservations.remove(reservation)
+        self.reserved -= reservation.size
+        for table in list(reservation.tables.values()):
+            reservation.drop_table(table)
+        for block in reversed(reservation.pinned):
+            self.reserved += not _count_down(self._pins, block)
+            self.release(block)
+
+
+def _count_down(counts: Counter[int], block: int) -> bool:
+    """Whether that was the last."""
+    assert block in counts
+    counts[block] -= 1
+    if counts[block]:
+        return False
+    del counts[block]
+    return True

@@ -1,0 +1,1 @@
+"""Reads checkpoints, with one file for each weight format."""

@@ -1,0 +1,84 @@
+"""Keeps what is to be known of each request that ends, and passes it to the log and the tracer."""
+
+import logging
+import time
+from collections import Counter, deque
+from typing import TYPE_CHECKING
+
+from starlette.types import Scope
+
+from baton.errors import printable
+from baton.observe.records import RequestRecord, record_of
+from baton.observe.request_log import RequestLog
+from baton.protocol.histogram import Histogram
+from baton.router.meters import LifecycleListener
+from baton.router.routed_request import RoutedRequest
+from baton.router.settings import Observing
+from baton.router.timeline import Origin
+
+if TYPE_CHECKING:
+    from baton.observe.tracing import Tracer
+
+_log = logging.getLogger(__name__)
+_TRACE_HEADERS = (b"traceparent", b"tracestate")
+
+
+class Observer(LifecycleListener):
+    def __init__(self, settings: Observing, model_name: str) -> None:
+        self.recent: deque[RequestRecord] = deque(maxlen=settings.recent_requests)
+        self.outcomes: Counter[str] = Counter()
+        self.refusals: Counter[int] = Counter()  # by HTTP status
+        self.latencies, self.queue_times = Histogram(), Histogram()
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.request_log = RequestLog(settings.request_log) if settings.request_log else None
+        self._last_failure: tuple[Origin, str] | None = None
+        self._tracer: Tracer | None = None
+        if settings.traces_endpoint:
+            from baton.observe import tracing  # the SDK takes time to load
+
+            self._tracer = tracing.Tracer(settings.traces_endpoint, settings.traces_protocol, model_name)
+        logging.getLogger("baton").setLevel(settings.log_level.upper())
+
+    def origin(self, scope: Scope, arrived: float, request_id: str) -> Origin:
+        headers = scope["headers"] if self._tracer else ()
+        tracing = {name.decode(): value.decode("latin-1") for name, value in headers if name in _TRACE_HEADERS}
+        return Origin(arrived, request_id, tracing)
+
+    def on_failover(self, routed: RoutedRequest, worker_name: str) -> None:
+        request_id = printable(routed.timeline.origin.request_id)
+        _log.warning("request %s lost %s, and goes on elsewhere", request_id, worker_name)
+
+    def on_end(self, routed: RoutedRequest, now: float) -> None:
+        self.recent.append(record := record_of(routed, now, time.time()))
+        self.outcomes[record.state] += 1
+        self.output_tokens += record.output_tokens
+        if record.output_tokens:
+            self.prompt_tokens += record.prompt_tokens
+            self.cached_tokens += record.cached_tokens
+            self.queue_times.add(record.spans[0].end)
+        if record.state in ("stop", "length"):
+            self.latencies.add(record.latency)
+        if self._tracer:
+            self._tracer.add(record, routed.request.params, routed.timeline.origin.trace_headers)
+        if record.error:
+            # The prompts of one HTTP request share their origin, and fail together.
+            if self._last_failure != (failure := (routed.timeline.origin, record.error)):
+                _log.warning("request %s failed: %s", printable(record.request_id), printable(record.error))
+            self._last_failure = failure
+        elif _log.isEnabledFor(logging.INFO):
+            _log.info("request %s ended (%s): %s", printable(record.request_id), record.state, _in_words(record))
+
+    def close(self) -> None:
+        """It blocks for a few seconds at most."""
+        for part in (self.request_log, self._tracer):
+            if part:
+                part.close()
+
+
+def _in_words(record: RequestRecord) -> str:
+    workers = " then ".join(dict.fromkeys(filter(None, (record.ctx_server, record.gen_server)))) or "no worker"
+    first = "" if record.time_to_first_token is None else f", the first after {record.time_to_first_token:.3f} s"
+    return (
+        f"{record.prompt_tokens} prompt tokens ({record.cached_tokens} cached), {record.output_tokens} output tokens "
+        f"in {record.latency:.3f} s{first}, on {workers}"
+    )

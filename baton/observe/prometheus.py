@@ -1,0 +1,151 @@
+"""The metrics of a router and its workers. They are read off the counts that are kept anyway, at each scrape."""
+
+import itertools
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton.observe.observer import Observer
+from baton.protocol.histogram import BOUNDS_SECONDS, Histogram
+from baton.router.connections import WorkerConnections
+from baton.router.registry import Session
+from baton.router.request_slots import RequestSlots
+from baton.router.settings import ROLE_NAMES, role_name
+
+_OUTCOMES = ("stop", "length", "cancelled", "timeout", "error")
+_BOUNDS = [*map(str, BOUNDS_SECONDS), "+Inf"]
+# Each with its field of `Load`.
+_WORKER_GAUGES = {
+    "num_requests_waiting": ("queued_requests", "Requests that wait for a seat or for KV blocks."),
+    "num_requests_active": ("active_requests", "Requests that are waiting, running or under lease."),
+    "kv_cache_used_blocks": ("used_blocks", "KV blocks that live requests have reserved."),
+    "kv_cache_cached_blocks": ("cached_blocks", "KV blocks in the prefix cache."),
+    "kv_cache_max_blocks": ("total_blocks", "The size of the KV pool."),
+}
+_WORKER_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens_computed", "Prompt tokens computed."),
+    "generation_tokens": ("tokens_generated", "Tokens generated."),
+    "prefix_cache_queries": ("prefix_cache_queries", "Tokens looked up in the prefix cache."),
+    "prefix_cache_hits": ("prefix_cache_hits", "Tokens found in the prefix cache."),
+    "kv_transfer_bytes": ("bytes_received", "Bytes of KV received from other workers."),
+    "recomputes": ("recomputed_requests", "Handoffs that failed, and were computed again."),
+    "preemptions": ("pauses", "Requests paused for want of KV blocks."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified."),
+    "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),
+    "bad_frames": ("bad_frames", "Frames dropped."),
+}
+_WORKER_RATIOS = {
+    "kv_cache_utilization": ("used_blocks", "total_blocks", "The share of the KV pool that is reserved."),
+    "kv_cache_hit_rate": ("prefix_cache_hits", "prefix_cache_queries", "Hits over queries, since the start."),
+    "spec_decode_acceptance_rate": ("accepted_draft_tokens", "draft_tokens", "Accepted over drafted, since the start."),
+}
+# Each with its field of `Timings`.
+_WORKER_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("first_token", "From a prompt's arrival at the worker to its first token."),
+    "queue_time_seconds": ("queue", "From a prompt's arrival at the worker to its first step."),
+    "iteration_seconds": ("iteration", "The length of a step, which is the gap between a stream's tokens."),
+    "kv_transfer_seconds": ("transfer", "The time for which a handoff had reads under way."),
+}
+
+
+def _add(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
+    buckets = list(zip(_BOUNDS, itertools.accumulate(histogram.counts), strict=True))
+    family.add_metric(labels, buckets, histogram.total_seconds)
+
+
+class Snapshot(Collector):
+    """It is taken on the router's loop. The workers' part, which is the larger, may be collected on another thread."""
+
+    def __init__(
+        self, connections: WorkerConnections, observer: Observer, places: RequestSlots, model_name: str
+    ) -> None:
+        self._model_name = model_name
+        sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
+        self._workers = [([model_name, each.name], each.load, each.timings) for each in sessions]
+        self._own = [
+            *self._of_requests(connections, observer),
+            *self._of_router(connections, observer, places, sessions),
+        ]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._own
+        names = ["model_name", "worker"]
+        for kind, table in ((GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)):
+            for name, (key, meaning) in table.items():
+                family = kind(f"baton_worker_{name}", meaning, labels=names)
+                for labels, load, _ in self._workers:
+                    family.add_metric(labels, getattr(load, key))
+                yield family
+        for name, (part, whole, meaning) in _WORKER_RATIOS.items():
+            ratios = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=names)
+            for labels, load, _ in self._workers:
+                ratios.add_metric(labels, getattr(load, part) / max(1, getattr(load, whole)))
+            yield ratios
+        for name, (key, meaning) in _WORKER_HISTOGRAMS.items():
+            histograms = HistogramMetricFamily(f"baton_worker_{name}", meaning, labels=names)
+            for labels, _, timings in self._workers:
+                if timings:
+                    _add(histograms, labels, getattr(timings, key))
+            yield histograms
+
+    def _of_requests(self, connections: WorkerConnections, observer: Observer) -> Iterator[Metric]:
+        meters = connections.lifecycle.meters
+        for name, meaning, histogram in (
+            ("time_to_first_token", "From a request's arrival to its first token.", meters.first_tokens),
+            ("inter_token_latency", "Between a choice's tokens, as they reach the router.", meters.token_gaps),
+            ("request_queue_time", "From a request's arrival to its first step.", observer.queue_times),
+            ("e2e_request_latency", "From arrival to the last token, of requests that finish.", observer.latencies),
+        ):
+            family = HistogramMetricFamily(f"baton_{name}_seconds", meaning, labels=["model_name"])
+            _add(family, [self._model_name], histogram)
+            yield family
+        outcomes = {(outcome,): observer.outcomes[outcome] for outcome in _OUTCOMES}
+        yield self._family(CounterMetricFamily, "requests", "Prompts that have ended.", ["finished_reason"], outcomes)
+        refusals = {(str(status),): observer.refusals[status] for status in sorted({429, 503, *observer.refusals})}
+        yield self._family(CounterMetricFamily, "refusals", "Answers with an error status.", ["status"], refusals)
+
+    def _of_router(
+        self, connections: WorkerConnections, observer: Observer, places: RequestSlots, sessions: list[Session]
+    ) -> Iterator[Metric]:
+        lifecycle = connections.lifecycle
+        for name, meaning, value in (
+            ("num_requests_open", "Prompts that the router holds.", places.taken),
+            ("num_requests_waiting", "Prompts that await their first token.", lifecycle.queued),
+            ("num_requests_paused", "Prompts whose clients have stopped reading.", len(lifecycle.paused)),
+            (
+                "failed_links",
+                "Links over which a worker cannot read another's KV.",
+                len(connections.registry.links.failed),
+            ),
+        ):
+            yield self._family(GaugeMetricFamily, name, meaning, [], {(): value})
+        lost_lines = observer.request_log.lost_lines if observer.request_log else 0
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens of requests that have ended.", observer.prompt_tokens),
+            ("cached_prompt_tokens", "Those of them that were found cached.", observer.cached_tokens),
+            ("generation_tokens", "Output tokens of requests that have ended.", observer.output_tokens),
+            ("failovers", "Requests that lost a worker, and went on elsewhere.", lifecycle.failovers),
+            ("moves", "Requests moved for a drain, a loan or a change of role.", lifecycle.moves),
+            ("role_changes", "Times that a worker changed role.", lifecycle.role_changes),
+            ("request_log_lost_lines", "Lines of the request log that could not be written.", lost_lines),
+        ):
+            yield self._family(CounterMetricFamily, name, meaning, [], {(): value})
+        roles = [role_name(worker.roles) for worker in lifecycle.open_workers]
+        counts = {(role,): roles.count(role) for role in ROLE_NAMES}
+        yield self._family(GaugeMetricFamily, "workers", "Workers that take requests.", ["role"], counts)
+        info = {(s.name, role_name(s.worker.roles), str(s.worker.is_draining).lower()): 1 for s in sessions}
+        yield self._family(GaugeMetricFamily, "worker_info", "Always 1.", ["worker", "role", "is_draining"], info)
+
+    def _family(
+        self,
+        kind: type[GaugeMetricFamily | CounterMetricFamily],
+        name: str,
+        meaning: str,
+        labels: list[str],
+        values: dict,
+    ) -> Metric:
+        family = kind(f"baton_{name}", meaning, labels=["model_name", *labels])
+        for own, value in values.items():
+            family.add_metric([self._model_name, *own], value)
+        return family

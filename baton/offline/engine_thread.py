@@ -1,0 +1,175 @@
+"""An engine on a thread of its own, so that a caller's Ctrl-C can never land in the middle of a step."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from baton.distributed.leader import open_instance
+from baton.engine.chunk import ScheduledChunk
+from baton.engine.engine import Engine
+from baton.engine.executor import StepExecutor
+from baton.engine.grammar_threads import GrammarThreads
+from baton.engine.model_thread import ModelThread
+from baton.errors import RequestError, first_line
+from baton.frontend.output_processor import violation_error
+from baton.grammars.compiler import GrammarCompiler
+from baton.grammars.validation import violation
+from baton.kv_cache.memory_watch import MemoryWatch
+from baton.offline.request import OfflineRequest
+from baton.protocol.request import Failure, Outcome, PromptOutput, Token
+from baton.runner.settings import EngineSettings
+from baton.text.tokenizer import Tokenizer
+from baton.worker.watchdog import Watchdog
+
+_log = logging.getLogger(__name__)
+_WATCH_SECONDS = 0.5
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+class EngineThread:
+    """`submit`, `cancel` and `close` may be called from any thread."""
+
+    def __init__(
+        self, settings: EngineSettings, threads: int, tokenizer: Tokenizer, hang_timeout_seconds: float
+    ) -> None:
+        opener = partial(open_instance, settings, threads)
+        vocabulary = len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain
+        self.runner = StepExecutor(settings, opener, *vocabulary)
+        self.runner.warm_up()
+        self._stages = settings.parallel.pipeline
+        self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
+        # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
+        grammars = GrammarThreads(GrammarCompiler(tokenizer), lambda _: calls.put(lambda: None))
+        self.engine = Engine(settings, self.runner, grammars.compile)
+        self._memory = MemoryWatch(self.engine.pool, self.engine.layout.block_bytes, settings.device.gpu is None)
+        self._pid = os.getpid()
+        self._runs: dict[str, OfflineRequest] = {}
+        self._unloads = False
+        self._stopped: RequestError | None = None
+        self._stopping = threading.RLock()  # no run may be submitted between the last call and the thread's end
+        self._thread = threading.Thread(target=self._loop, name="baton-engine", daemon=True)
+        self._thread.start()
+        # A lone rank is the caller's own process, where a stall is a debugger's doing or a slow processor's.
+        if settings.parallel.ranks > 1:
+            threading.Thread(target=self._watch, args=[hang_timeout_seconds], name="watchdog", daemon=True).start()
+
+    def submit(self, runs: list[OfflineRequest]) -> None:
+        """They join the queue together, in order."""
+        if os.getpid() != self._pid:
+            raise RequestError("an LLM does not survive a fork; make one in each process", status=500)
+        with self._stopping:
+            if self._stopped:
+                raise self._stopped
+            self._calls.put(partial(self._add, runs))
+
+    def cancel(self, runs: list[OfflineRequest]) -> None:
+        self._calls.put(partial(self._cancel, runs))
+
+    def close(self) -> None:
+        self._stop(RequestError("this LLM is closed", status=503))
+        if threading.current_thread() is not self._thread and threading.current_thread().name != "model":
+            self._thread.join()
+
+    def unload(self) -> None:
+        """Frees the model even while a stream still refers to this object."""
+        self._unloads = True
+        self.close()
+        if not self._thread.is_alive():
+            self._drop_model()
+
+    def _drop_model(self) -> None:
+        for name in ("engine", "runner", "_memory"):
+            vars(self).pop(name, None)
+
+    def _stop(self, reason: RequestError) -> None:
+        with self._stopping:
+            self._stopped = self._stopped or reason
+        self._calls.put(lambda: None)
+
+    def _loop(self) -> None:
+        def on_loop(work: Callable[..., None], *args: object) -> None:
+            self._calls.put(partial(work, *args))
+
+        model = ModelThread(self.runner, self._stages, partial(on_loop, self._apply), partial(on_loop, _raise))
+        try:
+            while not self._stopped:
+                self._take_calls(wait=True)
+                self._memory.look()
+                self.engine.scheduler.admit()
+                model.feed(self.engine)
+        except Exception as error:
+            _log.exception("the engine failed")
+            self._stop(RequestError(f"the engine failed: {first_line(error)}", status=500))
+        self.runner.shard.close()
+        model.close()
+        while not self._calls.empty():
+            with contextlib.suppress(Exception):  # a step that was under way may have failed for the closing
+                self._take_calls(wait=False)
+        for run in self._runs.values():
+            run.end(self._stopped)
+        if self._unloads:  # a logits processor or the garbage collector asked, and could not wait for this thread
+            self._drop_model()
+
+    def _watch(self, patience_seconds: float) -> None:
+        watchdog, engine, runner = Watchdog(patience_seconds), self.engine, self.runner
+        while not self._stopped:
+            if watchdog.is_hung(runner.progress if engine.is_stepping else None, time.monotonic()):
+                problem = f"the ranks have made no progress for {patience_seconds:g} s (worker_timeout_seconds)"
+                self._stop(RequestError(problem, status=500))
+            self._thread.join(_WATCH_SECONDS)
+
+    def _apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]]) -> None:
+        self.engine.apply(chunks, results)
+        for outcome in self.engine.take_outcomes():
+            self._deliver(outcome)
+
+    def _take_calls(self, wait: bool) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._calls.get(wait)()
+            while True:
+                self._calls.get_nowait()()
+
+    def _add(self, runs: list[OfflineRequest]) -> None:
+        for run in runs:
+            assert run.output_processor
+            try:
+                if self._stopped:
+                    raise self._stopped
+                self.engine.add(run.output_processor.request, processors=run.processors)
+                self._runs[run.output_processor.request.id] = run
+            except RequestError as error:
+                run.end(error)
+
+    def _cancel(self, runs: list[OfflineRequest]) -> None:
+        for run in runs:
+            if not self._stopped and run.output_processor and self._runs.pop(run.output_processor.request.id, None):
+                self.engine.cancel(run.output_processor.request.id)
+                run.end()
+
+    def _deliver(self, outcome: Outcome) -> None:
+        run = self._runs.get(outcome.request_id)
+        if run is None or (output_processor := run.output_processor) is None:
+            return
+        match outcome:
+            case Token() if piece := output_processor.on_token(outcome):
+                if problem := next(filter(None, (violation(*pair) for pair in piece.to_validate)), None):
+                    self.engine.cancel(outcome.request_id)
+                    self._runs.pop(outcome.request_id).end(violation_error(problem))
+                    return
+                run.add(piece)
+                if piece.finish_reason and not outcome.finish_reason:
+                    self.engine.cancel(outcome.request_id, piece.choice)
+                if not output_processor.open_choices:
+                    self._runs.pop(outcome.request_id).end()
+            case PromptOutput():
+                output_processor.on_prompt(outcome)
+            case Failure():
+                self._runs.pop(outcome.request_id).end(RequestError(outcome.message, status=outcome.status))

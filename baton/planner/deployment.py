@@ -1,0 +1,174 @@
+"""The model, machines and cluster's file that a plan is for, and each layout's settings on them."""
+
+import copy
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from baton.config.gpus import Cards, Gpu
+from baton.config.plan import DEFAULT_MAX_NUM_TOKENS_ON_GPU, ClusterPlan, launched_workers, make_plan
+from baton.config.schema import ClusterConfig, WorkerConfig, validate
+from baton.config.shares import share_memory
+from baton.errors import SetupError
+from baton.evals.targets import AS_WRITTEN, split_target
+from baton.host import Host
+from baton.models.config import ModelConfig
+from baton.planner.costs import Costs
+from baton.router.settings import Role, RouterSettings
+from baton.runner.settings import EngineSettings
+
+Settings = dict[str, Any]  # of a cluster's file
+GROUPS = {Role.CONTEXT: "context_servers", Role.GENERATION: "generation_servers"}
+GPUS_A_MACHINE = 8
+_PORT_KEYS = "hostname", "port"
+
+
+@dataclass(frozen=True)
+class ClusterLayout:
+    name: str
+    counts: dict[Role, int]
+    engines: dict[Role, EngineSettings]
+    router: RouterSettings
+    lease_seconds: float
+    settings: Settings
+
+    @property
+    def workers(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.counts[Role.CONTEXT])
+
+
+@dataclass(frozen=True)
+class Deployment:
+    costs: Costs
+    model: ModelConfig
+    folder: Path
+    settings: Settings
+    workers_per_machine: int
+    has_client: bool = False  # the load comes from the router's machine, as that of `baton bench -c` does
+    network_bytes_per_second: float | None = None  # of a worker, to other machines
+
+    def layout(self, context: int, generation: int) -> ClusterLayout:
+        settings = copy.deepcopy(self.settings)
+        for group, count in zip(GROUPS.values(), (context, generation), strict=True):
+            settings[group]["num_instances"] = count
+        if not context:  # its workers take over the prompts, and so their chunk size
+            chunk = {key: value for key, value in settings["context_servers"].items() if key == "max_num_tokens"}
+            settings["generation_servers"] |= chunk
+            settings["context_servers"] = {"num_instances": 0}
+        return self._resolved(f"{context}x{generation}" if context else f"{generation} aggregated", settings)
+
+    def split(self, name: str) -> ClusterLayout:
+        """As `baton bench --splits` reads it."""
+        return self._resolved(name, _split_settings(name, self.settings))
+
+    def _resolved(self, name: str, settings: Settings) -> ClusterLayout:
+        costs, hardware = self.costs, self.costs.hardware
+        config = validate(ClusterConfig, settings, f"layout {name}", set())
+        counts = {role: config.groups[group].launched for role, group in GROUPS.items()}
+        for role, group in GROUPS.items():
+            if counts[role]:
+                _refuse_other_workers(config.groups[group].over(config), costs)
+        pinned = {"model": settings["model"], **settings, **costs.worker_keys}
+        plan = outline(pinned, self.folder, Host(hardware.cores, sys.maxsize), not costs.is_on_cpu)
+        keys = {role: worker for role, _, worker in launched_workers(config)}
+        engines = {}
+        for launched in plan.launched:
+            (role,), engine = launched.roles, launched.settings.engine
+            blocks = self._pool_blocks(keys[role], engine, min(self.workers_per_machine, sum(counts.values())))
+            overlaps = keys[role].overlaps(default=not costs.is_on_cpu or hardware.threads > 1)
+            engines[role] = replace(engine, num_blocks=min(blocks, engine.num_blocks), overlaps=overlaps)
+        if (kv_dtype := engines[Role.GENERATION].kv_dtype) != costs.kv_dtype:
+            raise SetupError(f"kv_cache_config.dtype is {kv_dtype}, and the step costs are for {costs.kv_dtype}")
+        return ClusterLayout(
+            name, counts, engines, plan.router, plan.launched[0].settings.transfer_timeout_seconds, pinned
+        )
+
+    def _pool_blocks(self, keys: WorkerConfig, engine: EngineSettings, on_machine: int) -> int:
+        hardware, sharers = self.costs.hardware, on_machine if self.costs.is_on_cpu else 1
+        limits = {"max_batch_size": engine.max_batch_size, "max_num_tokens": engine.max_num_tokens}
+        worker = keys.model_copy(update=limits | {"tensor_parallel_size": hardware.ranks})
+        cards: Cards = [
+            None if self.costs.is_on_cpu else Gpu(rank, hardware.name, hardware.free_bytes)
+            for rank in range(hardware.ranks)
+        ]
+        layout = self.model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+        host = Host(hardware.cores, hardware.free_bytes, shares_weights=True)
+        each = [worker] * sharers, [cards] * sharers, [None] * sharers
+        return share_memory(*each, self.model, engine.dtype, layout, host)[0]  # type: ignore[arg-type]
+
+
+def usual_workers_per_machine(costs: Costs) -> int:
+    hardware = costs.hardware
+    return max(1, (hardware.cores // hardware.threads if costs.is_on_cpu else GPUS_A_MACHINE) // hardware.ranks)
+
+
+def lasting_name(model: str) -> str:
+    """A folder's name holds wherever the next command is run."""
+    return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
+
+
+def normalized(file_settings: Settings) -> Settings:
+    """Under our names for the keys, with both groups, and with none of the workers joined."""
+    settings = _split_settings(AS_WRITTEN, file_settings)
+    for group in GROUPS.values():
+        if urls := settings[group].pop("urls", None):
+            settings[group]["num_instances"] = len(urls) if isinstance(urls, list) else 1
+    return settings
+
+
+def without(settings: Settings, *keys: str) -> Settings:
+    """Neither at the top level nor in a group."""
+    kept = {key: value for key, value in settings.items() if key not in keys}
+    return kept | {group: {k: v for k, v in settings[group].items() if k not in keys} for group in GROUPS.values()}
+
+
+def outline(settings: Settings, folder: Path, host: Host, is_for_gpus: bool) -> ClusterPlan:
+    """The launcher's own plan for one worker of each role, made without a look at this machine's GPUs."""
+    ignored = (
+        "autoscaling",
+        "gpus",
+        "device",
+        "speculative_config",
+        "launcher",
+        "ray",
+        "prompt_adapters",
+        "ssl_certfile",
+        "ssl_keyfile",
+    )
+    settings = without(settings, *ignored) | {"device": "cpu"}
+    config = validate(ClusterConfig, settings, "the cluster's file", set())
+    for name, group in config.groups.items():
+        keys = group.over(config)
+        settings[name]["num_instances"] = min(1, group.launched)
+        if is_for_gpus and not keys.max_num_tokens and 4 * (keys.max_batch_size or 0) < DEFAULT_MAX_NUM_TOKENS_ON_GPU:
+            settings[name]["max_num_tokens"] = DEFAULT_MAX_NUM_TOKENS_ON_GPU
+    return make_plan(validate(ClusterConfig, settings, "the cluster's file", set()), folder, host, set())
+
+
+def refuse_pipelines(keys: WorkerConfig) -> None:
+    if keys.pipeline_parallel_size > 1:
+        raise SetupError("the steps of a pipeline are not modelled; leave pipeline_parallel_size at 1")
+
+
+def _split_settings(name: str, settings: Settings) -> Settings:
+    """With the file's own HTTP port, which a target to be measured does not keep."""
+    kept = {key: value for key, value in settings.items() if key.startswith("ssl_") or key in _PORT_KEYS}
+    split = split_target(name, settings).settings or {}
+    return {key: value for key, value in split.items() if key not in _PORT_KEYS} | kept
+
+
+def _refuse_other_workers(keys: WorkerConfig, costs: Costs) -> None:
+    refuse_pipelines(keys)
+    for key, value in costs.worker_keys.items():
+        if key in keys.model_fields_set and (given := getattr(keys, key)) not in (value, "auto", None):
+            cure = "change it, or measure with it" if costs.source == "measured" else "leave it out"
+            if key == "tensor_parallel_size":
+                cure = "measure with it" if costs.source == "measured" else f"give --tp_size {given}"
+                cure += f", or give each worker {value} rank(s), as the split tp{value}xtp{value} does"
+            raise SetupError(f"{key} is {given}, and the step costs are for {value}; {cure}")

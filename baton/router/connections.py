@@ -1,0 +1,210 @@
+"""The router's sockets: it joins workers, and connects the roster to them and to the clock."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import zmq
+
+from baton.errors import SetupError
+from baton.protocol import messages as m
+from baton.protocol import sockets
+from baton.protocol.codec import BadFrame, Codec
+from baton.router.registry import Session, WorkerRegistry
+from baton.router.settings import Role, RouterSettings
+from baton.router.worker_state import WorkerState
+
+_log = logging.getLogger(__name__)
+_REFRESH_SECONDS = 1.0
+_IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05
+_MUST_MATCH = {
+    "model_id": "model (weights, config, dtype and stop tokens)",
+    "kv_dtype": "KV dtype",
+    "tokens_per_block": "tokens_per_block",
+}
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    is_encrypted: bool
+    model: str = ""  # as a `baton serve` names it
+
+
+@dataclass(eq=False)
+class WorkerConnection:
+    """One connection to a worker. It carries one session, under a sender id of its own."""
+
+    name: str
+    address: Address
+    roles: frozenset[Role]
+    codec: Codec
+    socket: zmq.Socket
+    disconnections: zmq.Socket
+    welcome: m.Welcome = field(init=False)
+    session: Session | None = None
+    is_open: bool = True
+    joined: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    lost: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class WorkerConnections:
+    """Lives on the router's event loop."""
+
+    def __init__(
+        self, settings: RouterSettings, secret: str, config_id: str, tokenizer_id: str, model: str = ""
+    ) -> None:
+        self.registry = WorkerRegistry(settings)
+        self.lifecycle = self.registry.lifecycle
+        self.first_welcome: m.Welcome | None = None  # what every later worker has to match
+        self.generation_limits: m.Welcome | None = None  # of the last to join, which outlast it
+        self.bad_frames = 0
+        self.on_session: Callable[[Session], None] = lambda session: None  # before it is given any work
+        self._own_files = {"model config": config_id, "tokenizer": tokenizer_id}
+        self._model = self._first_model = model  # names, since a hash alone tells the operator little
+        self._secret = secret
+        self._router_id = uuid.uuid4().hex
+        self._lends = settings.lend_idle_workers
+        self._status_arrived = asyncio.Event()
+
+    async def join(self, name: str, address: Address, roles: frozenset[Role]) -> WorkerConnection:
+        """Returns a live link, to be given to `leave` in the end. Raises TimeoutError if no worker answers."""
+        codec = Codec(self._secret)
+        socket = sockets.connect(address.host, address.port, codec.link_key, address.is_encrypted)
+        link = WorkerConnection(name, address, roles, codec, socket, sockets.disconnections_of(socket))
+        asyncio.get_running_loop().add_reader(link.socket.fileno(), self._receive, link)
+        asyncio.get_running_loop().add_reader(link.disconnections.fileno(), self._check_connection, link)
+        self._check_connection(link)  # a descriptor signals only once its socket has been found empty
+        try:
+            self._send(link, m.Hello(self._router_id if roles else codec.sender))  # a check must end no session
+            await asyncio.wait_for(link.joined, m.SILENCE_SECONDS)
+        except BaseException:
+            self.leave(link)
+            raise
+        return link
+
+    async def check(self, name: str, address: Address) -> None:
+        """Raises what `join` would. With no role, the worker is not admitted."""
+        self.leave(await self.join(name, address, frozenset()))
+
+    def leave(self, link: WorkerConnection) -> None:
+        if link.session:
+            self.registry.end(link.session, time.monotonic())
+        link.is_open = False
+        link.socket.disable_monitor()
+        for watched in (link.socket, link.disconnections):
+            asyncio.get_running_loop().remove_reader(watched.fileno())
+            watched.close()
+
+    async def keep_time(self) -> None:
+        while True:
+            self.registry.tick(time.monotonic())
+            await asyncio.sleep(_BUSY_TICK_SECONDS if self._lends or self.lifecycle.waiting else _IDLE_TICK_SECONDS)
+
+    async def wait_for_link_trials(self) -> None:
+        """A busy worker may have no block to spare for them, so this waits only as long as one trial can take."""
+        deadline = time.monotonic() + 2 * m.TRIAL_SECONDS + _REFRESH_SECONDS
+        while self.registry.links.untried and time.monotonic() < deadline:
+            await asyncio.sleep(_BUSY_TICK_SECONDS)
+
+    async def refresh_loads(self, iterations: int = 0) -> None:
+        """Brings each session's `load` up to now. A worker that is slow to answer keeps its last one."""
+        number = self.registry.ping_all(iterations)
+        asked = list(self.registry.sessions.values())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REFRESH_SECONDS):
+                while any(session.answered_ping < number for session in asked):
+                    self._status_arrived.clear()
+                    await self._status_arrived.wait()
+
+    def _send(self, link: WorkerConnection, message: m.Message) -> None:
+        with contextlib.suppress(zmq.Again):  # ZMQ has closed the link for good, and its monitor will say so
+            link.socket.send(link.codec.encode(message))
+        # A ZMQ descriptor signals an edge, and a send may have used it up.
+        asyncio.get_running_loop().call_soon(self._receive, link)
+
+    def _receive(self, link: WorkerConnection) -> None:
+        while link.is_open and sockets.is_readable(link.socket):
+            try:
+                self._on_message(link, *link.codec.decode(link.socket.recv()))
+            except (BadFrame, SetupError) as error:
+                self.bad_frames += isinstance(error, BadFrame)
+                if not link.joined.done():
+                    link.joined.set_exception(SetupError(f"{link.name} cannot join: {error}"))
+
+    def _check_connection(self, link: WorkerConnection) -> None:
+        if not (link.is_open and sockets.is_readable(link.disconnections)):
+            return
+        self._receive(link)  # what it sent before it hung up still counts
+        if link.session:
+            self.registry.end(link.session, time.monotonic(), "its connection closed")
+        elif not link.joined.done():
+            link.joined.set_exception(TimeoutError())
+
+    def _on_message(self, link: WorkerConnection, sender: str, message: m.Message) -> None:
+        if link.session is None:
+            if isinstance(message, m.Welcome) and not link.joined.done():
+                self._admit(link, sender, message)
+        elif sender != link.session.worker.peer.id:
+            self.registry.end(link.session, time.monotonic(), "another worker answers at its address")
+        else:
+            self.registry.on_message(link.session, message, time.monotonic())
+            if isinstance(message, m.Status):
+                self._status_arrived.set()
+
+    def _admit(self, link: WorkerConnection, worker_id: str, welcome: m.Welcome) -> None:
+        model = link.address.model or self._model
+        for (label, ours), theirs in zip(
+            self._own_files.items(), (welcome.config_id, welcome.tokenizer_id), strict=True
+        ):
+            if ours != theirs:
+                theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._model!r}"
+                raise SetupError(f"its {label} is {theirs}, and the router's is {ours}; give both the same model")
+        if not self.first_welcome:
+            self._first_model = model
+        first = self.first_welcome = self.first_welcome or welcome
+        for key, label in _MUST_MATCH.items():
+            if (theirs := getattr(welcome, key)) != (ours := getattr(first, key)):
+                if key == "model_id":
+                    theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._first_model!r}"
+                raise SetupError(f"its {label} is {theirs}, and the cluster's is {ours}")
+        if welcome.is_nixl_only != first.is_nixl_only:
+            theirs, ours = ("nixl" if each.is_nixl_only else "default or zmq" for each in (welcome, first))
+            raise SetupError(
+                f"its KV transport is {theirs}, and the cluster's is {ours} (cache_transceiver_config.backend)"
+            )
+        if twin := self.registry.sessions.get(worker_id):
+            raise SetupError(f"it is the same worker as {twin.name}; write its URL one way")
+        if welcome.numerics_id != first.numerics_id:
+            _log.warning(
+                "%s has numerics id %s, and the cluster %s: answers may differ from worker to worker",
+                link.name,
+                welcome.numerics_id,
+                first.numerics_id,
+            )
+        if not link.roles:
+            self._send(link, m.Goodbye())
+            link.joined.set_result(None)
+            return
+        address = link.address
+        host = welcome.advertised_address or address.host
+        peer = m.Peer(worker_id, host, address.port, welcome.pool, welcome.numerics_id, address.is_encrypted, link.name)
+        link.welcome = welcome
+        if not welcome.pool_blocks:  # an encoder has one phase, and no KV to send
+            link.roles = frozenset([Role.GENERATION])
+        if Role.GENERATION in link.roles:
+            self.generation_limits = welcome
+        link.session = Session(
+            link.name, WorkerState(peer, link.roles, welcome), partial(self._send, link), link.lost.set
+        )
+        self.on_session(link.session)
+        self.registry.begin(link.session, time.monotonic())
+        if welcome.pool_blocks:
+            self.registry.links.worker_joined(worker_id)
+        link.joined.set_result(None)

@@ -1,0 +1,115 @@
+"""The router's sessions with its workers, and when each is given up. A plain state machine, like the lifecycle.
+
+Both sides count their messages, so a lost one ends the session instead of spoiling or stalling an answer.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from baton.protocol import messages as m
+from baton.protocol.awake import AwakeTime
+from baton.router.lifecycle import Lifecycle
+from baton.router.link_checks import LinkChecks
+from baton.router.settings import RouterSettings
+from baton.router.timeline import WorkerClock
+from baton.router.worker_state import WorkerState
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Session:
+    name: str
+    worker: WorkerState
+    send: Callable[[m.Message], None]
+    on_end: Callable[[], None]
+    load: m.Load = field(default_factory=m.Load)
+    answered_ping: int = -1
+    commands: int = 0
+    reports: int = 0
+    silent_seconds: float = 0.0
+    clock: WorkerClock = field(default_factory=WorkerClock)
+    timings: m.Timings | None = None
+    iterations: list[m.Iteration] = field(default_factory=list)  # as they were last asked for
+
+
+class WorkerRegistry:
+    def __init__(self, settings: RouterSettings) -> None:
+        self.lifecycle = Lifecycle(settings, self._send_command)
+        self.sessions: dict[str, Session] = {}  # by worker id
+        self.links = LinkChecks(self.sessions, self._send_command)
+        self._timeout_seconds = settings.worker_timeout_seconds
+        self._pings = 0
+        self._roll_call = 0  # the first ping since a worker was lost
+        self._next_ping = 0.0
+        self._awake = AwakeTime()
+
+    def begin(self, session: Session, now: float) -> None:
+        self.sessions[session.worker.peer.id] = session
+        self.lifecycle.worker_joined(session.worker, now)
+
+    def end(self, session: Session, now: float, why: str | None = None, may_have_crashed: bool = True) -> None:
+        """Whatever the worker still sends in this session is ignored."""
+        if self.sessions.get(worker_id := session.worker.peer.id) is session:
+            del self.sessions[worker_id]
+            self.links.worker_lost(worker_id)
+            if why and not session.worker.is_dismissed:
+                _log.warning("%s is given up: %s", session.name, why)
+            self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
+            self._roll_call = self.ping_all()
+            session.on_end()
+
+    def on_message(self, session: Session, message: m.Message, now: float) -> None:
+        if self.sessions.get(session.worker.peer.id) is not session:
+            return
+        session.silent_seconds = 0.0
+        if isinstance(message, m.Report) and message.number == session.reports + 1:
+            session.reports += 1
+            if message.notes:
+                self._take_notes(session, message, now)
+            self.lifecycle.on_report(session.worker, message, now)
+            for source_id, problem in message.links.items():
+                self.links.on_result(session.worker.peer.id, source_id, problem, now)
+        elif isinstance(message, m.Status) and message.reports == session.reports:
+            session.load, session.answered_ping = message.load, message.ping
+            session.timings, session.iterations = message.timings, message.iterations or session.iterations
+            session.clock.observe(message.clock, now)
+            if message.ping >= self._roll_call:
+                self.lifecycle.worker_answered(session.worker, now)
+        else:
+            self.end(session, now, "a message went missing, or came too late", may_have_crashed=False)
+
+    def tick(self, now: float) -> None:
+        elapsed = self._awake.since_last_look(now)
+        for session in list(self.sessions.values()):
+            session.silent_seconds += elapsed
+            if session.silent_seconds > self._timeout_seconds:
+                self.end(session, now, f"it has been silent for {self._timeout_seconds:g} s")
+        if now >= self._next_ping:
+            self._next_ping = now + min(m.HEARTBEAT_SECONDS, self._timeout_seconds / 4)
+            self.ping_all()
+        self.links.tick(now)
+        self.lifecycle.tick(now)
+
+    def say_goodbye(self) -> None:
+        """So that no worker's drain waits for this router to fall silent."""
+        for worker_id in self.sessions:
+            self._send_command(worker_id, m.Goodbye())
+
+    def ping_all(self, iterations: int = 0) -> int:
+        self._pings += 1
+        for session in self.sessions.values():
+            session.send(m.Ping(self._pings, session.commands, iterations))
+        return self._pings
+
+    def _take_notes(self, session: Session, report: m.Report, now: float) -> None:
+        session.clock.observe(report.clock, now)
+        for note in report.notes:
+            if routed := self.lifecycle.routed_requests.get(note.request_id):
+                routed.timeline.on_note(note, session.worker is routed.route.prefiller, session.clock)
+
+    def _send_command(self, worker_id: str, message: m.Message) -> None:
+        session = self.sessions[worker_id]
+        session.commands += 1
+        session.send(message)

@@ -1,0 +1,200 @@
+"""One request in the router: its tokens so far, its stage, and its place in the workers' books."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from baton.protocol.prefix_keys import short_keys
+from baton.protocol.request import Failure, Generated, Priority, PromptOutput, Request, Token
+from baton.router.timeline import Origin, Timeline
+from baton.router.worker_state import WorkerState
+
+Deliver = Callable[[Token | PromptOutput | Failure], None]
+_TOKENS_PER_PROMPT = 16  # what a prompt costs even if all of it is cached
+
+
+class RequestStage(Enum):
+    WAITING = auto()  # for a worker that can take it
+    PAUSED = auto()  # until its client reads again
+    RESERVING = auto()  # the generation worker is finding room
+    PREFILLING = auto()
+    HANDING_OVER = auto()  # the generation worker may still be reading from the context worker
+    STARTING = auto()  # one worker runs both phases, and has not sampled yet
+    DECODING = auto()
+    ENDED = auto()
+
+
+_OFF_WORKERS = {RequestStage.WAITING, RequestStage.PAUSED, RequestStage.ENDED}
+_NEXT = {
+    RequestStage.WAITING: {RequestStage.RESERVING, RequestStage.STARTING, RequestStage.PAUSED, RequestStage.ENDED},
+    RequestStage.PAUSED: {RequestStage.WAITING, RequestStage.ENDED},
+    RequestStage.RESERVING: {RequestStage.PREFILLING, *_OFF_WORKERS},
+    RequestStage.PREFILLING: {RequestStage.HANDING_OVER, *_OFF_WORKERS},
+    RequestStage.HANDING_OVER: {RequestStage.DECODING, *_OFF_WORKERS},
+    RequestStage.STARTING: {RequestStage.DECODING, *_OFF_WORKERS},
+    RequestStage.DECODING: _OFF_WORKERS,
+    RequestStage.ENDED: set(),
+}
+_QUEUED = {RequestStage.RESERVING, RequestStage.PREFILLING, RequestStage.STARTING}
+
+
+@dataclass(frozen=True)
+class Route:
+    context: WorkerState | None  # None where one worker runs both phases
+    generation: WorkerState
+    priority: Priority = Priority.NORMAL
+
+    @property
+    def prefiller(self) -> WorkerState:
+        return self.context or self.generation
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        return [self.generation, self.context] if self.context else [self.generation]
+
+
+class RoutedRequest:
+    def __init__(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> None:
+        self.request = request
+        self.timeline = Timeline(origin or Origin(now))
+        self.deliver = deliver
+        self.generated = request.nothing_generated()
+        self.stage = RequestStage.WAITING
+        self.since = now  # of its stage
+        self.attempt = 0
+        self.route: Route  # from its first attempt on
+        self.context_tokens = len(request.prompt)  # that this attempt computes, or finds cached, before it samples
+        self.uncomputed_tokens = 0  # those that it has yet to compute, as far as the router can tell
+        self.has_offered = False
+        self.strikes = 0  # workers that were lost while they ran it
+        self.refused_by: set[WorkerState] = set()
+        self.order = _Order(deque(range(request.params.n)))
+        self._keys: list[bytes] = []
+        self._keyed_tokens = 0
+        self._expected: list[bytes] = []
+
+    @property
+    def wire_id(self) -> str:
+        return f"{self.request.id}.{self.attempt}"
+
+    @property
+    def wire_request(self) -> Request:
+        return replace(self.request, id=self.wire_id)
+
+    @property
+    def is_placed(self) -> bool:
+        return self.stage not in _OFF_WORKERS
+
+    @property
+    def has_tokens(self) -> bool:
+        return any(self.generated.values())
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.params.max_tokens - min(map(len, self.generated.values()))
+
+    @property
+    def can_be_handed_over(self) -> bool:
+        """A handoff carries one line of tokens, and leaves the generation worker at least one to draw."""
+        return self.tokens_left > 1 and (len(self.generated) == 1 or not self.has_tokens)
+
+    @property
+    def is_on_context_worker(self) -> bool:
+        return self.is_placed and self.route.context is not None and self.stage is not RequestStage.DECODING
+
+    def needs(self, worker: WorkerState) -> bool:
+        return worker is self.route.generation or (worker is self.route.context and self.is_on_context_worker)
+
+    def so_far(self) -> Generated:
+        return {choice: list(tokens) for choice, tokens in self.generated.items()}
+
+    def shared_tokens(self) -> list[int]:
+        """What its open choices have in common."""
+        (lone,) = self.generated.values() if len(self.generated) == 1 else [[]]
+        return self.request.prompt + lone if lone else self.request.prompt
+
+    def uncached_on(self, worker: WorkerState) -> int:
+        tokens = len(self.request.prompt) + sum(map(len, self.generated.values()))
+        if self.request.params.prompt_logprobs is not None and not self.has_tokens:  # scores need every position
+            return tokens
+        return tokens - worker.cached_tokens(self._cache_keys(worker))
+
+    def start_over(self) -> None:
+        """For a beam search, of which nothing is delivered before its end."""
+        self.generated, self.order = self.request.nothing_generated(), _Order(deque(range(self.request.params.n)))
+
+    def take_off(self, route: Route, now: float) -> None:
+        self.attempt, self.route, self.has_offered = self.attempt + 1, route, False
+        self.timeline.on_launch(route.context.peer.name if route.context else None, route.generation.peer.name, now)
+        self.context_tokens = len(self.shared_tokens())
+        self.uncomputed_tokens = self.uncached_on(route.prefiller)
+        self._expected = self._cache_keys(route.prefiller)
+        self.move_to(RequestStage.RESERVING if route.context else RequestStage.STARTING, now)
+        route.generation.streams[self] = route.prefiller.prompts[self] = None
+        route.prefiller.backlog.change(self.uncomputed_tokens + _TOKENS_PER_PROMPT, now)
+        route.prefiller.expect(self._expected)
+        for worker in route.workers:
+            self._count_on(worker, 1)
+
+    def note_offer(self, stretches: int, now: float) -> None:
+        worker, self.has_offered = self.route.prefiller, True
+        left = max(0, self.context_tokens - stretches * worker.limits.tokens_per_block)
+        if left < self.uncomputed_tokens:
+            worker.backlog.change(left - self.uncomputed_tokens, now, is_progress=True)
+            self.uncomputed_tokens = left
+
+    def move_to(self, stage: RequestStage, now: float) -> None:
+        assert stage in _NEXT[self.stage], f"{self.stage} cannot become {stage}"
+        if self.stage in _QUEUED and stage not in _QUEUED:
+            prefiller = self.route.prefiller
+            del prefiller.prompts[self]
+            was_computed = stage not in _OFF_WORKERS or not self.generated
+            prefiller.backlog.change(-self.uncomputed_tokens - _TOKENS_PER_PROMPT, now, is_progress=was_computed)
+            prefiller.stop_expecting(self._expected)
+            if stage not in _OFF_WORKERS:
+                self.timeline.attempts[-1].prefill_ended = now
+            if self.route.context:
+                self._count_on(self.route.context, -1)
+        if self.is_placed and stage in _OFF_WORKERS:
+            del self.route.generation.streams[self]
+            self.timeline.attempts[-1].ended = now
+            self._count_on(self.route.generation, -1)
+        if self.is_placed and (stage in _OFF_WORKERS or stage is RequestStage.DECODING):
+            for worker in self.route.workers:
+                if worker.on_trial is self:
+                    worker.on_trial = None
+        self.stage, self.since = stage, now
+
+    def _count_on(self, worker: WorkerState, sign: int) -> None:
+        worker.requests += sign
+        worker.prompt_tokens += sign * len(self.request.prompt)
+
+    def _cache_keys(self, worker: WorkerState) -> list[bytes]:
+        """All the workers of a cluster have one block size."""
+        shared = len(self.request.prompt) + (sum(map(len, self.generated.values())) if len(self.generated) == 1 else 0)
+        if shared != self._keyed_tokens:
+            self._keys = short_keys(self.request, self.shared_tokens(), worker.limits.tokens_per_block)
+            self._keyed_tokens = shared
+        return self._keys
+
+
+@dataclass
+class _Order:
+    """Lets choices take turns, token by token, so that a stream's bytes do not show how workers scheduled them."""
+
+    turns: deque[int]
+    held: dict[int, deque[Token]] = field(default_factory=dict)
+
+    def add(self, token: Token) -> None:
+        self.held.setdefault(token.choice, deque()).append(token)
+
+    def release(self, generated: Generated, deliver: Deliver) -> None:
+        while self.turns:
+            if held := self.held.get(self.turns[0]):
+                self.turns.rotate(-1)
+                deliver(held.popleft())
+            elif self.turns[0] in generated:
+                return
+            else:
+                self.turns.popleft()

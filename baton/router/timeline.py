@@ -1,0 +1,121 @@
+"""When each part of a request ran, and where. All times are on the router's clock. No I/O, no clock."""
+
+import math
+from dataclasses import dataclass, field
+
+from baton.protocol import messages as m
+
+MAX_ATTEMPTS = 32  # that are kept: the first, and the latest
+_DRIFT = 5e-4  # the most that NTP slews a clock by
+
+
+class WorkerClock:
+    """Converts a worker's readings, whatever its clock says.
+
+    A message arrives after it was sent, so each one bounds the clocks' difference. The quickest bounds it best.
+    """
+
+    def __init__(self) -> None:
+        self._offset = math.inf
+        self._observed = 0.0
+
+    def observe(self, theirs: float, now: float) -> None:
+        self._offset = min(self._offset + _DRIFT * (now - self._observed), now - theirs)
+        self._observed = now
+
+    def ours(self, theirs: float) -> float:
+        return theirs + self._offset
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the HTTP request knows and the lifecycle does not."""
+
+    arrived: float
+    request_id: str = ""  # as the client is told it, for all its prompts
+    trace_headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TimelineSpan:
+    name: str  # queued, prefill, transfer or decode
+    worker: str | None
+    start: float
+    end: float
+
+
+@dataclass(slots=True)
+class Attempt:
+    context: str | None  # None where one worker runs both phases
+    generation: str
+    launched: float
+    prefill_began: float | None = None
+    prefill_ended: float | None = None
+    transfer: tuple[float, float] | None = None
+    decode_began: float | None = None
+    ended: float | None = None
+
+    def spans(self, since: float, now: float) -> list[TimelineSpan]:
+        """A converted time may be out by a message's way, so each is kept in order with the router's own."""
+        end = now if self.ended is None else self.ended
+
+        def within(moment: float | None, first: float, last: float) -> float:
+            return last if moment is None else min(max(moment, first), last)
+
+        prefilled = within(self.prefill_ended, self.launched, end)
+        began = within(self.prefill_began, self.launched, prefilled)
+        spans = [TimelineSpan("queued", None, since, began)]
+        if self.prefill_began is not None:
+            spans.append(TimelineSpan("prefill", self.context or self.generation, began, prefilled))
+        ready = prefilled
+        if self.transfer:
+            first = within(self.transfer[0], began, end)
+            spans.append(TimelineSpan("transfer", self.generation, first, last := within(self.transfer[1], first, end)))
+            ready = max(ready, last)
+        if (decoding := self.decode_began if self.context else self.prefill_ended) is not None:
+            spans.append(TimelineSpan("decode", self.generation, within(decoding, ready, end), end))
+        return spans
+
+
+class Timeline:
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self.attempts: list[Attempt] = []
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
+        self.token_times: dict[int, float] = {}  # of each choice's last one, unless its client has stalled it since
+        self.output_tokens = self.draft_tokens = self.accepted_draft_tokens = 0
+        self.cached_tokens = self.transfer_bytes = self.failovers = self.recomputes = 0
+        self.transfer_seconds = 0.0
+        self.outcome = "cancelled"  # or stop, length, timeout or error
+        self.error: str | None = None
+        self._skipped_until = 0.0  # the end of the last attempt that was not kept
+
+    def on_launch(self, context: str | None, generation: str, now: float) -> None:
+        if len(self.attempts) == MAX_ATTEMPTS:
+            self._skipped_until = self.attempts.pop(1).ended or now
+        self.attempts.append(Attempt(context, generation, now))
+
+    def on_note(self, note: m.Note, is_from_prefiller: bool, clock: WorkerClock) -> None:
+        attempt = self.attempts[-1]
+        if isinstance(note, m.Drafted):
+            self.draft_tokens += note.tokens
+            self.accepted_draft_tokens += note.accepted
+        elif isinstance(note, m.Pulled):
+            attempt.transfer = note.times and (clock.ours(note.times[0]), clock.ours(note.times[1]))
+            self.transfer_bytes += note.bytes
+            self.transfer_seconds += note.seconds
+            self.recomputes += not note.has_kv
+        elif is_from_prefiller:
+            attempt.prefill_began = clock.ours(note.at)
+            if self.first_token_at is None:
+                self.cached_tokens = note.cached_tokens
+        else:
+            attempt.decode_began = clock.ours(note.at)
+
+    def spans(self, now: float) -> list[TimelineSpan]:
+        spans, since = [], self.origin.arrived
+        for attempt in self.attempts:
+            spans += attempt.spans(since, now)
+            since = now if attempt.ended is None else max(attempt.ended, self._skipped_until)
+        return spans + [TimelineSpan("queued", None, since, now)] * (since < now)

@@ -1,0 +1,70 @@
+"""The figures that placement compares, as one array for each, so that a decision need not visit a thousand workers."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from baton.router.cache_index import CacheIndex
+from baton.router.routed_request import RoutedRequest
+from baton.router.settings import Role
+from baton.router.worker_state import WorkerState
+
+FEW_WORKERS = 8  # to ask each of them costs less than to keep a table and an index
+
+
+class Columns(NamedTuple):
+    is_context: np.ndarray
+    is_generation: np.ndarray
+    max_seq_len: np.ndarray
+    batch_slots: np.ndarray
+    streams: np.ndarray
+    backlog_tokens: np.ndarray
+    requests: np.ndarray
+    prompt_tokens: np.ndarray
+    last_chosen: np.ndarray
+
+
+def _row(worker: WorkerState) -> tuple[int, ...]:
+    roles = Role.CONTEXT in worker.roles, Role.GENERATION in worker.roles
+    limits = worker.limits.max_seq_len, worker.limits.max_batch_size
+    load = len(worker.streams), worker.backlog.tokens, worker.requests, worker.prompt_tokens
+    return *roles, *limits, *load, worker.last_chosen
+
+
+class WorkerTable:
+    """It is kept for as long as it is asked about the same workers, and rereads only those that have changed."""
+
+    def __init__(self) -> None:
+        self.workers: list[WorkerState] = []
+        self._cells = np.zeros((len(Columns._fields), 0), np.int64)
+        self._stale: set[int] = set()  # places
+        self._index = CacheIndex()
+        self._slots: np.ndarray | None = None  # in that index
+
+    def columns_of(self, workers: Collection[WorkerState]) -> Columns:
+        """There must be at least one."""
+        if (offered := list(workers)) != self.workers or len(offered) <= FEW_WORKERS:
+            self.workers, self._stale, self._slots = offered, set(), None
+            self._cells = np.array([_row(worker) for worker in offered], np.int64).T.copy()
+            for place, worker in enumerate(offered if len(offered) > FEW_WORKERS else ()):
+                worker.backlog.on_change = partial(self._stale.add, place)
+        while self._stale:
+            place = self._stale.pop()
+            self._cells[:, place] = _row(self.workers[place])
+        return Columns(*self._cells)
+
+    def uncached_tokens(self, routed: RoutedRequest) -> np.ndarray:
+        """On each of the workers that it was last asked about."""
+        workers = self.workers
+        if len(workers) <= FEW_WORKERS:
+            return np.array([routed.uncached_on(worker) for worker in workers])
+        if self._slots is None:
+            for worker in [worker for worker in workers if worker.index is not self._index]:
+                self._index.enrol(worker)
+            self._slots = np.array([worker.slot for worker in workers])
+        blocks = self._index.depths(routed._cache_keys(workers[0]))[self._slots]
+        least, most = (routed.uncached_on(workers[place]) for place in (blocks.argmax(), blocks.argmin()))
+        # A request that no cache helps has the same on both.
+        return np.minimum(most, least + (blocks.max() - blocks) * workers[0].limits.tokens_per_block)

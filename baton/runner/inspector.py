@@ -1,0 +1,185 @@
+"""Looks inside a rank's passes: dumps named tensors, and times each layer. Without `debug_config` none is made."""
+
+import contextlib
+import json
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from baton.errors import SetupError
+from baton.kernels.interface import Kernels, KVCache, Ops, Rows, Sees, TokenSpan
+from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
+from baton.runner.settings import DebugSettings
+
+FORMAT_VERSION = 1
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Work:
+    """What one section of a pass does, whatever the batch."""
+
+    weights: int = 0  # that every row is multiplied by
+    logit_weights: int = 0  # that only the kept rows are
+    attentions: list[tuple[KVLayout, int, Sees]] = field(default_factory=list)
+
+
+@dataclass
+class _Totals:
+    passes: int = 0
+    seconds: float = 0.0
+    flops: int = 0
+    bytes: int = 0
+
+
+class _CountingOps:
+    """Passes every operation on."""
+
+    def __init__(self, ops: Ops, kernels: Kernels) -> None:
+        self._ops, self._kernels = ops, kernels
+        self._is_on_logit_rows = False
+        self.work = _Work()
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, name)
+
+    def _call(self, name: str, *args: Any, **named: Any) -> Rows:
+        if name in ("linear", "activated_linear") and self._is_on_logit_rows:
+            self.work.logit_weights += self._kernels.elements_of(args[1])
+        elif name in ("linear", "activated_linear"):
+            self.work.weights += self._kernels.elements_of(args[1])
+        self._is_on_logit_rows |= name == "keep_logit_rows"
+        return getattr(self._ops, name)(*args, **named)
+
+    def attend(
+        self, queries: Rows, cache: KVCache, layer: int, scale: float, sees: Sees = "earlier", *bias: Any
+    ) -> Rows:
+        self.work.attentions.append((cache.layout, layer, sees))
+        return self._ops.attend(queries, cache, layer, scale, sees, *bias)
+
+
+class Inspector:
+    def __init__(self, settings: DebugSettings, kernels: Kernels, folder: Path, dtype: str, heads: int) -> None:
+        """`heads` are this rank's query heads."""
+        self._settings, self._kernels, self._folder = settings, kernels, folder
+        self._weight_bytes, self._heads = DTYPE_BYTES[dtype], heads
+        self._profile: dict[tuple[str, str], _Totals] = defaultdict(_Totals)  # by kind of pass, and section
+        self._tensors: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self._passes: list[Sequence[TokenSpan]] = []
+        self._dumps = self._times = False
+        self._since = 0.0
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # tensors give prompts away
+        except OSError as error:
+            raise SetupError(f"cannot make debug_config.output_dir {folder}: {error.strerror}") from None
+
+    @contextlib.contextmanager
+    def step(self, iteration: int | None) -> Iterator[None]:
+        """None is a trial pass at start-up."""
+        settings = self._settings
+        self._dumps = bool(settings.tensor_names) and iteration in settings.dumped_iterations
+        self._times = settings.profiles and iteration is not None
+        self._times &= settings.profiled_iterations is None or iteration in settings.profiled_iterations
+        yield
+        try:
+            if self._tensors:
+                self._write_tensors(iteration or 0)
+            if self._times:
+                self._write_profile()
+        except OSError as error:
+            _log.warning("cannot write to debug_config.output_dir %s: %s", self._folder, error.strerror)
+        self._tensors.clear()
+        self._passes, self._dumps, self._times = [], False, False
+
+    def begin_pass(self, spans: Sequence[TokenSpan]) -> None:
+        self._passes.append(spans)
+        self._since = time.perf_counter()
+
+    def counting(self, ops: Ops) -> Ops:
+        return cast(Ops, _CountingOps(ops, self._kernels))
+
+    def see(self, ops: Ops, name: str, x: Rows, ends_section: bool) -> None:
+        if any(fnmatchcase(name, pattern) for pattern in self._settings.tensor_names):
+            ops.relay(x, 1, partial(self._keep, name))
+        if ends_section and self._settings.profiles:
+            counted = cast(_CountingOps, ops)
+            work, counted.work = counted.work, _Work()
+            ops.relay(x, 1, partial(self._time, name, work))
+
+    def _keep(self, name: str, rows: torch.Tensor, _: torch.Tensor) -> None:
+        if self._dumps:
+            self._kernels.finish()
+            began = time.perf_counter()
+            self._tensors[name].append(rows.to("cpu", torch.float32, copy=True))
+            self._since += time.perf_counter() - began
+
+    def _time(self, name: str, work: _Work, *_: torch.Tensor) -> None:
+        if not self._times:
+            return
+        self._kernels.finish()
+        seconds, spans = time.perf_counter() - self._since, self._passes[-1]
+        rows, logit_rows = sum(len(span.tokens) for span in spans), sum(span.logit_rows for span in spans)
+        is_decode = rows == len(spans) and not spans[0].is_source
+        totals = self._profile["encode" if spans[0].is_source else "decode" if is_decode else "prefill", name]
+        totals.passes += 1
+        totals.seconds += seconds
+        totals.flops += 2 * (rows * work.weights + logit_rows * work.logit_weights)
+        totals.bytes += (work.weights + work.logit_weights * bool(logit_rows)) * self._weight_bytes
+        for layout, layer, sees in work.attentions:
+            for keys, pairs in (_attended(span, layout, layer, sees) for span in spans):
+                totals.flops += 4 * pairs * self._heads * layout.head_dim
+                totals.bytes += 2 * keys * layout.kv_heads * layout.head_dim * DTYPE_BYTES[layout.dtype]
+        self._since = time.perf_counter()
+
+    def _write_tensors(self, iteration: int) -> None:
+        from safetensors.torch import save  # the engine runs without it until a dump is asked for
+
+        spans = [
+            {
+                "tokens": list(span.tokens),
+                "start": span.start,
+                "kept_rows": span.logit_rows,
+                "is_source": span.is_source,
+            }
+            for each in self._passes
+            for span in each
+        ]
+        metadata = {"format_version": str(FORMAT_VERSION), "iteration": str(iteration), "spans": json.dumps(spans)}
+        tensors = {name: torch.cat(parts).contiguous() for name, parts in self._tensors.items()}
+        self._replace(f"iteration-{iteration:06}.safetensors", save(tensors, metadata))
+
+    def _write_profile(self) -> None:
+        rows: list[dict[str, Any]] = [
+            {"kind": kind, "section": name, **vars(totals)}
+            for (kind, name), totals in sorted(self._profile.items(), key=lambda item: item[0][0])
+        ]
+        lines = [f"{'kind':8} {'section':20} {'passes':>8} {'ms a pass':>10} {'GFLOP/s':>9} {'GB/s':>8}"]
+        for row in rows:
+            row |= {"gflop_per_s": row["flops"] / row["seconds"] / 1e9, "gb_per_s": row["bytes"] / row["seconds"] / 1e9}
+            figures = f"{1e3 * row['seconds'] / row['passes']:10.3f} {row['gflop_per_s']:9.1f} {row['gb_per_s']:8.1f}"
+            lines.append(f"{row['kind']:8} {row['section']:20} {row['passes']:8} {figures}")
+        self._replace("profile.json", json.dumps({"version": FORMAT_VERSION, "sections": rows}).encode())
+        self._replace("profile.txt", "\n".join([*lines, ""]).encode())
+
+    def _replace(self, name: str, content: bytes) -> None:
+        """A reader never sees half a file."""
+        (draft := self._folder / f".{name}").write_bytes(content)
+        draft.replace(self._folder / name)
+
+
+def _attended(span: TokenSpan, layout: KVLayout, layer: int, sees: Sees) -> tuple[int, int]:
+    """The keys that a span reads, and the pairs of a query and a key."""
+    count = len(span.tokens)
+    if sees == "source":
+        return span.source, count * span.source
+    before = span.start - span.source
+    window = layout.window if layer in layout.sliding_layers else before + count
+    return min(before, window - 1) + count, sum(min(window, before + 1 + offset) for offset in range(count))

@@ -1,0 +1,82 @@
+"""An engine's settings, with every default already resolved."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from baton.kv_cache.layout import KVLayout
+
+SCORED_ROWS = 128  # most prompt positions and drafts in a step that get logits, at 4 bytes a vocabulary entry
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    gpu: int | None = None  # among the visible ones; None is the CPU
+    uses_reference: bool = False  # the plain torch kernels
+    graph_sizes: tuple[int, ...] = ()  # rows of each CUDA graph
+    pads_graphs: bool = True  # a batch may be padded to the next size
+    other_gpus: tuple[int, ...] = ()  # of the ranks after the first
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    """How one instance's model is divided. Its ranks are processes of one machine, which its worker starts."""
+
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+    @property
+    def leader(self) -> int:
+        """The rank that has the engine: the first of the last stage, where the logits come out."""
+        return self.ranks - self.tensor
+
+
+@dataclass(frozen=True)
+class SpeculationSettings:
+    drafter: Literal["NGram", "DraftTarget", "Eagle3"]
+    max_draft_tokens: int
+    model_folder: str = ""
+    max_ngram_tokens: int = 4
+    adapts: bool = True  # otherwise every draft is as long as it can be
+
+
+@dataclass(frozen=True)
+class DebugSettings:
+    folder: str
+    tensor_names: tuple[str, ...] = ()  # glob patterns
+    dumped_iterations: tuple[int, ...] = ()
+    profiles: bool = False
+    profiled_iterations: tuple[int, ...] | None = None  # None is all
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model_folder: str
+    tokenizer_folder: str
+    dtype: str
+    kv_dtype: str
+    tokens_per_block: int
+    num_blocks: int
+    max_seq_len: int
+    max_batch_size: int
+    max_num_tokens: int
+    overcommits: bool = True  # MAX_UTILIZATION
+    reuses_blocks: bool = True
+    reuses_partial_blocks: bool = True
+    max_cached_prompts: int | None = None
+    max_prompt_table_rows: int | None = None  # of one request
+    logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
+    device: DeviceSettings = DeviceSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    speculation: SpeculationSettings | None = None
+    overlaps: bool = False  # a step of decodes is planned while the one before it runs
+    debug: DebugSettings | None = None
+
+    def longest_request(self, layout: KVLayout) -> int:
+        """In tokens, prompt and output together. An encoder's answer counts as one."""
+        if not layout.layers:
+            return min(self.max_seq_len, self.max_num_tokens) + 1
+        return layout.tokens_held_by(self.num_blocks, self.max_num_tokens, self.max_seq_len)

@@ -1,0 +1,65 @@
+"""A request's tokens as the kernels take them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from baton.kernels.interface import TokenSpan, VirtualTokens
+from baton.kv_cache.layout import KVLayout
+from baton.protocol.request import PromptTable
+
+
+def with_table(span: TokenSpan, table: PromptTable | None, vocab_size: int) -> TokenSpan:
+    """Ids from `vocab_size` up get their rows of the table."""
+    if table and (offsets := [offset for offset, token in enumerate(span.tokens) if token >= vocab_size]):
+        rows = np.frombuffer(table.data, np.float32).reshape(table.rows, -1)
+        own = rows[[span.tokens[offset] - vocab_size for offset in offsets]]
+        span.virtual = VirtualTokens(offsets, torch.from_numpy(own))
+    return span
+
+
+def trial_spans(rows: int, blocks: Sequence[int], source: int = 0) -> list[TokenSpan]:
+    """For timing a pass before the pool is in use. All write the same KV to the same slot."""
+    return [TokenSpan([0], source, blocks, 1, source=source)] * rows
+
+
+def split_sources(spans: Sequence[TokenSpan]) -> tuple[list[TokenSpan], list[TokenSpan]]:
+    """What an encoder runs, and what the decoder after it does."""
+    sources = [replace(span, tokens=span.tokens[: span.source], logit_rows=0) for span in spans if span.is_source]
+    rest = [replace(s, tokens=s.tokens[s.source :], start=s.source) if s.is_source else s for s in spans]
+    return sources, [span for span in rest if span.tokens]
+
+
+def with_working_blocks(spans: Sequence[TokenSpan], layout: KVLayout) -> list[TokenSpan]:
+    """An encoder's spans come with no blocks. They get the first ones, for this pass alone."""
+    edges = itertools.accumulate((layout.logical_blocks_for(len(span.tokens)) for span in spans), initial=0)
+    return [replace(span, blocks=range(*pair)) for span, pair in zip(spans, itertools.pairwise(edges), strict=True)]
+
+
+def batches_of(spans: Sequence[TokenSpan], size: int) -> list[list[TokenSpan]]:
+    """The same rows in the same order, `size` at a time, or more to keep an encoder's input whole."""
+    batches: list[list[TokenSpan]] = []
+    room = 0
+    for span in spans:
+        begin = 0
+        while begin < len(span.tokens):
+            if room <= 0:
+                batches.append([])
+                room = size
+            end = len(span.tokens) if span.is_source else min(len(span.tokens), begin + room)
+            batches[-1].append(_piece(span, begin, end))
+            room, begin = room - (end - begin), end
+    return batches
+
+
+def _piece(span: TokenSpan, begin: int, end: int) -> TokenSpan:
+    if end - begin == len(span.tokens):
+        return span
+    logit_rows = max(0, end - max(begin, len(span.tokens) - span.logit_rows))
+    piece = TokenSpan(span.tokens[begin:end], span.start + begin, span.blocks, logit_rows, source=span.source)
+    if span.virtual and (kept := [row for row, offset in enumerate(span.virtual.offsets) if begin <= offset < end]):
+        piece.virtual = VirtualTokens([span.virtual.offsets[row] - begin for row in kept], span.virtual.rows[kept])
+    return piece

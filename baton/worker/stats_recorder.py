@@ -1,0 +1,120 @@
+"""What a worker notes of its steps and handoffs, for its routers' statistics. No I/O, no clock."""
+
+import math
+from collections import deque
+from itertools import islice
+
+from baton.engine.chunk import ScheduledChunk
+from baton.engine.engine import Engine
+from baton.engine.request_state import RequestState
+from baton.gen_worker.phase import Handoff
+from baton.protocol import messages as m
+
+
+class NullStatsRecorder:
+    """Is told what a worker does, and changes none of it. This one keeps nothing, as simulations want."""
+
+    def __init__(self) -> None:
+        self.notes: list[m.Note] = []  # for the routers that own their requests
+        self.now = -math.inf  # of the last event; a clock may read below zero
+
+    def counts(self) -> dict[str, int]:
+        """Its fields of `Load`."""
+        return {}
+
+    def add_timings(self, status: m.Status, iterations: int) -> None:
+        pass
+
+    def on_submission(self, order: m.Submission, now: float) -> None:
+        pass
+
+    def on_reservation(self, req_state: RequestState) -> None:
+        pass
+
+    def on_handoff(self, handoff: Handoff, has_kv: bool) -> None:
+        pass
+
+    def on_step(self, chunks: list[ScheduledChunk], now: float) -> None:
+        """Call it before the engine applies the step."""
+
+    def forget(self, request_id: str) -> None:
+        pass
+
+
+class StatsRecorder(NullStatsRecorder):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.timings = m.Timings()
+        self._engine = engine
+        self._iterations: deque[m.Iteration] = deque(maxlen=m.MAX_ITERATIONS)
+        self._step_began = 0.0
+        self._unbegun: dict[str, float | None] = {}  # when each came, if it is to be prefilled here
+        self._unsampled: dict[str, float] = {}
+        self._queried_tokens = self._hit_tokens = self._bytes_received = 0
+
+    def counts(self) -> dict[str, int]:
+        return {
+            "prefix_cache_queries": self._queried_tokens,
+            "prefix_cache_hits": self._hit_tokens,
+            "bytes_received": self._bytes_received,
+        }
+
+    def add_timings(self, status: m.Status, iterations: int) -> None:
+        status.timings, status.iterations = self.timings, list(islice(reversed(self._iterations), iterations))[::-1]
+
+    def on_submission(self, order: m.Submission, now: float) -> None:
+        if isinstance(order, m.Reserve):
+            self._unbegun[order.request.id] = None
+        else:
+            self._unbegun[order.request.id] = self._unsampled[order.request.id] = now
+
+    def on_reservation(self, req_state: RequestState) -> None:
+        self._queried_tokens += req_state.context_tokens
+        self._hit_tokens += req_state.lead.computed
+
+    def on_handoff(self, handoff: Handoff, has_kv: bool) -> None:
+        size = handoff.pulled_blocks * self._engine.layout.block_bytes * has_kv
+        self._bytes_received += size
+        self.now = max(self.now, handoff.last_read_at)
+        if size:
+            self.timings.transfer.add(handoff.read_seconds)
+        times = (handoff.first_read_at, handoff.last_read_at) if size else None
+        self.notes.append(m.Pulled(handoff.id, times, handoff.read_seconds, size, has_kv))
+
+    def on_wake(self, now: float) -> None:
+        """The model was idle, and has been given a step. One that is planned ahead begins when the last has ended."""
+        self._step_began = now
+
+    def on_step(self, chunks: list[ScheduledChunk], now: float) -> None:
+        engine, began = self._engine, self._step_began
+        self.now = self._step_began = now
+        step = m.Iteration(engine.steps, began, now - began, len(engine.req_states), engine.scheduler.queued)
+        step.used_blocks, step.cached_blocks = engine.pool.reserved, len(engine.pool.cached)
+        for chunk in chunks:
+            if chunk.end - chunk.start > 1 or chunk.start < len(chunk.req_state.request.prompt):
+                step.num_context_requests += 1
+                step.num_context_tokens += chunk.end - chunk.start
+            else:
+                step.num_generation_sequences += chunk.end - chunk.start
+            if chunk.draft:
+                step.num_draft_tokens += len(chunk.draft)
+                step.num_accepted_tokens += chunk.accepted
+                self.notes.append(m.Drafted(chunk.req_state.request.id, len(chunk.draft), chunk.accepted))
+        for chunk in chunks if self._unbegun or self._unsampled else ():
+            self._note_firsts(chunk, began, now)
+        self._iterations.append(step)
+        self.timings.iteration.add(now - began)
+
+    def forget(self, request_id: str) -> None:
+        self._unbegun.pop(request_id, None)
+        self._unsampled.pop(request_id, None)
+
+    def _note_firsts(self, chunk: ScheduledChunk, began: float, now: float) -> None:
+        if (request_id := chunk.req_state.request.id) in self._unbegun:
+            self.notes.append(m.Began(request_id, began, chunk.start))
+            if (came := self._unbegun.pop(request_id)) is not None:
+                self.timings.queue.add(max(0.0, began - came))
+                self._queried_tokens += chunk.req_state.context_tokens
+                self._hit_tokens += chunk.start
+        if chunk.samplers and request_id in self._unsampled:
+            self.timings.first_token.add(now - self._unsampled.pop(request_id))

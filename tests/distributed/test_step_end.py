@@ -1,0 +1,62 @@
+"""Blocks are offered once the leader's step ends, so by then the slowest rank must have written its part of them."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from baton.distributed.collectives import Collectives, socket_pairs
+from baton.distributed.messages import SentSpan, Step
+from baton.distributed.rank import Rank
+from baton.kernels.interface import TokenSpan
+from baton.runner.settings import ParallelSettings
+from tests.support.in_process import engine_settings
+from tests.support.tiny_encoders import write_t5
+from tests.support.tiny_model import some_tokens, write_tiny_model
+
+PROMPT = some_tokens(40)
+CHUNK = Step([], [], [[SentSpan.of(TokenSpan(PROMPT, 0, [0, 1], 0))]], 0)
+ENCODER_ALONE = Step([], [SentSpan.of(TokenSpan(PROMPT, 0, [0, 1], 0, source=len(PROMPT)))], [], 0)
+
+
+@pytest.mark.parametrize(
+    ("step", "parallel"),
+    [
+        (CHUNK, ParallelSettings(2, 1)),
+        (CHUNK, ParallelSettings(2, 2)),
+        (ENCODER_ALONE, ParallelSettings(2, 1)),
+        (ENCODER_ALONE, ParallelSettings(1, 2)),
+    ],
+    ids=["chunk-tp2", "chunk-tp2pp2", "encoder-tp2", "encoder-pp2"],
+)
+def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step, parallel):
+    model = write_t5(tmp_path) if step.sources else write_tiny_model(tmp_path, num_hidden_layers=4)
+    gather = Collectives.gather
+
+    def gather_and_dawdle(links, *args):
+        gather(links, *args)
+        if links is not leader.links:
+            time.sleep(0.03)
+
+    def follow(rank):
+        time.sleep(0.1)
+        rank.run_step(step)
+
+    def pools():
+        return [rank.cache.data[:2].clone().view(torch.uint8) for rank in ranks]
+
+    monkeypatch.setattr(Collectives, "gather", gather_and_dawdle)
+    ranks = [Rank(engine_settings(model, parallel=parallel), 1, rank) for rank in range(parallel.ranks)]
+    leader = ranks[parallel.leader]
+    for rank, sockets in zip(ranks, socket_pairs(parallel), strict=True):
+        rank.links.connect(sockets)
+    with ThreadPoolExecutor(len(ranks)) as threads:
+        list(threads.map(lambda rank: rank.warm_up(1), ranks))
+        blank = pools()
+        following = threads.map(follow, [rank for rank in ranks if rank is not leader])
+        assert leader.run_step(step, torch.empty(1, leader.config.vocab_size)) == 0
+        when_offered = pools()
+        list(following)
+    assert not any(map(torch.equal, blank, pools()))
+    assert all(map(torch.equal, when_offered, pools()))

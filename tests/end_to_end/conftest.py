@@ -1,0 +1,24 @@
+import pytest
+
+from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY
+from tests.end_to_end.sabotage import BODIES, stream
+from tests.support.servers import Server
+
+
+@pytest.fixture(scope="session")
+def expected(plain):
+    streams = {name: list(stream(plain, name)) for name in BODIES}
+    assert all(len(events) >= 300 for events in streams.values()) and b"tool_calls" in streams["tools"][-2]
+    return streams
+
+
+@pytest.fixture(scope="session")
+def watched(tiny, registered, collector, tmp_path_factory):
+    """1x2, with everything that an operator can turn on, and with each worker's clock out by days."""
+    keys = {**registered, "logits_processors": {**registered["logits_processors"], "slow": "skewed_clock:slow"}}
+    keys |= {"api_key": API_KEY, "admin_key": ADMIN_KEY, "request_log": "requests.jsonl", "log_level": "INFO"}
+    keys |= {"otlp_config": {"otlp_traces_endpoint": collector.url}, "worker_timeout_seconds": 240, "num_threads": 1}
+    drafts = {"decoding_type": "NGram", "max_draft_len": 3, "adaptive_draft_len": False}
+    keys["generation_servers"] = {"num_instances": 2, "speculative_config": drafts}
+    with Server.cluster(tmp_path_factory.mktemp("watched"), tiny, {"OTEL_BSP_SCHEDULE_DELAY": "50"}, **keys) as server:
+        yield server.ready(API_KEY)

@@ -1,0 +1,163 @@
+"""T5: right by `transformers`, and one plain worker's bits across a split."""
+
+import json
+import re
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+import yaml
+from transformers.models.t5.modeling_t5 import T5Attention
+
+from baton import LLM, SamplingParams
+from baton.models.t5 import relative_buckets
+from baton.text.tokenizer import Tokenizer
+from tests.end_to_end.sabotage import pids
+from tests.support.requests import EXACT, PERSON, bits, cached_tokens, guided_by
+from tests.support.servers import Server
+from tests.support.tiny_encoders import FLAN, tokens_of, write_t5
+
+_LONG = {"max_tokens": 70, "ignore_eos": True, "seed": 3, **EXACT}
+BODIES = {
+    "greedy": {**_LONG, "prompt": "the cat sat", "temperature": 0},
+    "one token": {**_LONG, "prompt": [9]},
+    "whole blocks": {**_LONG, "prompt": tokens_of(64), "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+    "long": {**_LONG, "prompt": tokens_of(700), "top_p": 0.9},
+    "n": {**_LONG, "prompt": tokens_of(31), "n": 3},
+    "beams": {**_LONG, "prompt": tokens_of(40), "use_beam_search": True, "best_of": 3, "max_tokens": 9},
+    "processor": {**_LONG, "prompt": tokens_of(50), "logits_processors": ["no_repeats"]},
+    **{
+        name: {**EXACT, "seed": 1, "prompt": "who?", "max_tokens": 99, "guided_regex": "[a-z]{9} [0-9]{5}"}
+        | {"guided_decoding_backend": name}
+        for name in ("xgrammar", "llguidance")
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def whole(t5, registered, tmp_path_factory):
+    folder, processors = tmp_path_factory.mktemp("whole"), {"logits_processors": registered["logits_processors"]}
+    (folder / "keys.yaml").write_text(yaml.safe_dump({**processors, "kv_cache_config": {"enable_block_reuse": False}}))
+    with Server(folder, "serve", t5, "--port", 0, "--num_threads", 1, "--extra_llm_api_options", "keys.yaml") as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def halves(t5, registered, tmp_path_factory):
+    keys = {"logits_processors": registered["logits_processors"]}
+    keys["generation_servers"] = {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}}
+    with Server.cluster(tmp_path_factory.mktemp("halves"), t5, **keys) as server:
+        yield server.ready()
+
+
+def assert_same_bits(cluster, whole):
+    with ThreadPoolExecutor(len(BODIES)) as clients:
+        answers = list(clients.map(lambda body: cluster.complete(**body), BODIES.values()))
+    for (name, body), answer in zip(BODIES.items(), answers, strict=True):
+        assert bits(answer) == bits(whole.complete(**body)), name
+    cluster.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    [
+        ({}, {}),
+        (FLAN, {}),
+        ({**FLAN, "has_own_head": False}, {"kernels": "reference"}),
+    ],
+)
+def test_logits_match_transformers(tmp_path, changes, settings):
+    folder, prompts = write_t5(tmp_path, **changes), [tokens_of(count) for count in (1, 32, 300)]
+    model = transformers.T5ForConditionalGeneration.from_pretrained(folder)
+    params = SamplingParams(max_tokens=40, ignore_eos=True, seed=1, return_generation_logits=True)
+    with LLM(folder, **settings) as llm, torch.no_grad():
+        for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
+            (output,) = result.outputs
+            expected = model(torch.tensor([prompt]), labels=torch.tensor([output.token_ids])).logits[0]
+            assert (output.generation_logits - expected).norm() < 1e-4 * expected.norm()
+            assert result.prompt_token_ids == prompt
+
+
+@pytest.mark.parametrize(("buckets", "reach"), [(32, 128), (8, 20), (64, 512)])
+@pytest.mark.parametrize("sees_ahead", [True, False])
+def test_distances_fall_into_the_buckets_of_transformers(buckets, reach, sees_ahead):
+    expected = T5Attention._relative_position_bucket(torch.arange(-reach, reach + 1), sees_ahead, buckets, reach)
+    assert relative_buckets(buckets, reach, sees_ahead) == expected.tolist()
+
+
+def test_a_t5_tokenizer_makes_no_token_of_a_last_space(t5, tmp_path):
+    shutil.copy(t5 / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "T5Tokenizer"}))
+    assert Tokenizer(tmp_path).encode("a <unk> b: ", True) == Tokenizer(t5).encode("a<unk> b:", True)
+
+
+def test_a_split_gives_the_same_bits_cold_and_cached(halves, whole):
+    for _ in range(2):
+        assert_same_bits(halves, whole)
+    assert halves.total("blocks_received") > 700 // 32 and halves.total("draft_tokens")
+    assert halves.total("prompt_tokens_computed", "generation") == halves.total("recomputed_requests") == 0
+
+
+def test_only_a_whole_input_is_reused(halves, whole):
+    """Every token of an input sees the later ones, so a shared beginning shares no KV."""
+    body, longer = ({**_LONG, "prompt": tokens_of(count, 5)} for count in (100, 101))
+    answers = [halves.complete(**each) for each in (body, body, longer)]
+    assert list(map(cached_tokens, answers)) == [0, 100, 0] and answers[0]["usage"]["prompt_tokens"] == 100
+    assert bits(answers[2]) == bits(whole.complete(**longer))
+
+
+def test_text_begins_with_no_space_and_a_grammar_sees_it_so(halves):
+    def text(**body):
+        return halves.complete(prompt="well?", seed=0, max_tokens=200, **body)["choices"][0]["text"]
+
+    assert text(guided_choice=["yes", "no"]) in ("yes", "no")
+    assert re.fullmatch("[a-c]{3} x", text(guided_grammar='root ::= [a-c] [a-c] [a-c] " x"'))
+    ages = {"type": "array", "items": PERSON["properties"]["age"], "minItems": 2, "maxItems": 2}
+    assert len(json.loads(text(response_format=guided_by(ages)))) == 2
+    chunks = halves.client.completions.create(model=halves.model, prompt="well?", seed=0, max_tokens=200, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text()
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ({"prompt": tokens_of(2049)}, "the encoder takes 2048"),
+        ({"prompt": "a", "prompt_logprobs": 1}, "no logits for its prompt"),
+        ({"prompt": "a", "echo": True, "logprobs": 1}, "no logits for its prompt"),
+        ({"prompt": "a", "guided_regex": "ABC"}, "token"),  # its vocabulary has no capitals
+    ],
+)
+def test_refusals(halves, body, problem):
+    status, text = halves.http("/v1/completions", body)
+    assert 400 <= status < 500 and problem in text
+
+
+@pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
+def test_a_json_object_is_refused_before_its_stream_begins(halves, backend):
+    body = {"prompt": "a", "response_format": {"type": "json_object"}, "guided_decoding_backend": backend}
+    status, text = halves.http("/v1/completions", {**body, "stream": True})
+    assert status == 400 and "tokens can spell" in text
+
+
+def test_a_long_input_is_truncated_on_request(halves):
+    answer = halves.complete(prompt=tokens_of(2100), truncate_prompt_tokens=-1, max_tokens=2)
+    assert answer["usage"]["prompt_tokens"] == 2048
+
+
+def test_a_stream_outlives_its_worker(halves, whole):
+    body = {**BODIES["xgrammar"], "guided_regex": "[a-z]{60}", "logits_processors": ["sabotage"], "request_id": "t5"}
+    (halves.folder / "sabotage-t5.json").write_text(json.dumps([30, pids(halves)["generation"], signal.SIGKILL]))
+    ours, expected = ([json.loads(event)["choices"] for event in each.events(**body)] for each in (halves, whole))
+    assert ours == expected and halves.router_info()["failovers"] == 1
+
+
+@pytest.mark.slow
+def test_ranks_give_the_same_bits(t5, whole, registered, tmp_path):
+    keys = {"logits_processors": registered["logits_processors"], "cache_transceiver_config": {"backend": "zmq"}}
+    keys |= {"context_servers": {"tensor_parallel_size": 2}, "generation_servers": {"pipeline_parallel_size": 2}}
+    with Server.cluster(tmp_path, t5, **keys) as cluster:
+        assert_same_bits(cluster.ready(), whole)
+        assert cluster.total("blocks_received") and not cluster.total("recomputed_requests")

@@ -1,0 +1,133 @@
+"""As a program: compiles what a model launches, for a card that is not here, and prints what came of each kernel.
+
+The model's tensors have no memory, so a step that read anything back from the card would fail.
+"""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from baton.kernels.gpu import attention, draws, matmul
+from baton.kernels.gpu.backend import TritonKernels
+from baton.kernels.gpu.device import Device
+from baton.kernels.interface import Penalties, SampleSpec, TokenSpan
+from benchmarks.gpu_model import LLAMA_8B, load, settings_for
+from tests.support.encoder_shapes import TINY_SCORER, TINY_T5
+from tests.support.tiny_model import CONFIG, FAMILIES
+
+_GEMMA_12B = {"hidden_size": 3840, "intermediate_size": 15360, "head_dim": 256, "sliding_window": 1024}
+SHAPES = {
+    "llama": {**LLAMA_8B, "num_hidden_layers": 2},
+    "gemma": {**LLAMA_8B, **FAMILIES["gemma3"], **_GEMMA_12B, "num_attention_heads": 16, "attention_bias": True},
+    "awkward": {**CONFIG, **FAMILIES["qwen3"], "attention_bias": True},
+    "bert": {**TINY_SCORER, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12},
+    "t5": {**TINY_T5, "d_model": 512, "d_ff": 2048, "d_kv": 64, "num_heads": 8},
+}
+
+
+class Compiler(Device):
+    def __init__(self, architecture):
+        super().__init__(torch.device("meta"), f"sm_{architecture}", "no card")
+        self.target = GPUTarget("cuda", architecture, 32)
+        self.backend = make_backend(self.target)
+        self.reports = {}
+        self.label = None
+
+    def active(self):
+        return contextlib.nullcontext()
+
+    def _run(self, kernel, grid, args, options):
+        """Specializes on the arguments just as a launch does."""
+        assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:])
+        bind = create_function_from_signature(kernel.signature, kernel.params, self.backend)
+        bound, specialization, rest = bind(*args, **options)
+        if (key := repr((kernel.__name__, specialization, options))) not in self.reports:
+            parsed, *source = kernel._pack_args(self.backend, options, bound, specialization, rest)
+            compiled = triton.compile(ASTSource(kernel, *source), self.target, parsed.__dict__)
+            self.reports[key] = {"kernel": kernel.__name__, "label": self.label, **describe(compiled)}
+
+
+def describe(compiled):
+    ptx, ir = compiled.asm["ptx"], compiled.asm["ttgir"]
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    reductions = re.findall(
+        r'"tt\.reduce"\(.*?axis = (\d+).*?arith\.(\w+).*?\}\) : \(tensor<([\dx]+)x\w+', ir, re.DOTALL
+    )
+    return {
+        "shared_bytes": compiled.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "instructions": sorted(set(re.findall(r"^\s*(?:@!?%\w+\s+)?([a-z]\w*\.[\w.:]+)", ptx, re.MULTILINE))),
+        "async_copy_bytes": sorted({int(n, 0) for n in re.findall(r"cp\.async\.c[ag].*?\], (\w+)[,;]", ptx)}),
+        "copies_left_running": max(map(int, re.findall(r"cp\.async\.wait_group\s+(\d+)", ptx)), default=0),
+        "float_sum_terms": sorted({int(size.split("x")[int(axis)]) for axis, op, size in reductions if op == "addf"}),
+    }
+
+
+def compile_model(architecture, shape, dtype, tiles):
+    """`tiles` is "first" or "all"."""
+    device = Compiler(architecture)
+    kernels = TritonKernels(device, dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        limits = {"num_blocks": 40000, "max_seq_len": 1024, "max_batch_size": 64, "max_num_tokens": 1024}
+        runner = load(settings_for(Path(folder), SHAPES[shape], dtype, **limits), kernels, device.place)
+    if runner.shard.config.kind != "decoder":
+        return compile_encoder(runner.shard, device)
+    program, blocks, vocab_size = runner.forward, range(32 * runner.layout.groups), runner.vocab_size
+    products = matmul.tiles_for(program.dtype)
+    shapes = attention.tiles_for(runner.layout)
+
+    def step(spans):
+        logits = program(spans)
+        copies, ids = kernels.copy_rows(logits, [0]), np.arange(3)
+        kernels.penalize(copies, {0: Penalties(ids, 2, ids, ids, 1, ids, ids)})
+        draws.start_sampling(device, logits, [SampleSpec(0, 1.0, logprobs=len(spans))] * len(spans), vocab_size)
+        kernels.copy_lines(runner.cache.data, range(len(spans)), runner.cache.data, [39999] * len(spans))
+
+    program.tiles.dropped = {*products[1:], *shapes[1:]}
+    device.label = "first"
+    step([TokenSpan([1] * 100, 0, blocks, 1)])
+    program.tiles.dropped = {*products[1:], *(shapes[2:] if tiles == "first" else ())}
+    device.label = "other"
+    step([TokenSpan([1], 500, blocks, 1), TokenSpan([1] * 99, 0, blocks, 1), TokenSpan([1] * 300, 0, blocks, 1)])
+    device.label = "compiled again"
+    for lengths in ([1], [16], [1] * 17, [3, 1, 40], [1, 1, 1023 - 1]):
+        step([TokenSpan([1] * length, 0, blocks, 1) for length in lengths])
+    device.label = "other"
+    for tile in products[1:] if tiles == "all" else ():
+        for matrix, activation, _ in list(program.survey.products.values())[1:3]:  # one in parts, and the gated one
+            device.label = str(tile)
+            matmul.multiply(
+                device, device.empty(7, matrix.weight.shape[1], dtype=program.dtype), matrix, activation, tile
+            )
+    return list(device.reports.values())
+
+
+def compile_encoder(shard, device):
+    is_t5 = shard.config.kind == "encoder-decoder"
+    products, shapes = matmul.tiles_for(shard.forward.dtype), attention.tiles_for(shard.cache.layout)
+    for device.label, lengths in (("first", [100]), ("other", [1, 99, 300]), ("compiled again", [17, 3, 1, 40])):
+        for program in filter(None, (shard.forward, shard._encode)):
+            program.tiles.dropped = {*products[1:], *shapes[1 if device.label == "first" else 2 :]}
+        shard.start([TokenSpan([1] * (length + is_t5), 0, range(32), 1, source=length) for length in lengths])(None)
+        if is_t5:
+            shard.start([TokenSpan([1], 2 * length, range(32), 1, source=length) for length in lengths])(None)
+    return list(device.reports.values())
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_model(int(sys.argv[1]), *sys.argv[2:])))

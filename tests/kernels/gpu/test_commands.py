@@ -1,0 +1,92 @@
+"""The GPU path as users start it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from baton import LLM, SamplingParams
+from tests.support.requests import EXACT, PERSON, bits, cached_tokens, guided_by
+from tests.support.servers import Server
+from tests.support.tiny_model import some_tokens, write_tiny_model
+
+ABSENT = "ray zmq nixl xgrammar llguidance pydantic msgspec numba click yaml psutil safetensors tokenizers transformers"
+ABSENT += " huggingface_hub jinja2 jsonschema starlette uvicorn"
+BARE_BOX = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({ABSENT.split()}))
+runpy.run_module("benchmarks.gpu", run_name="__main__")
+"""
+
+
+def on_a_bare_box(*flags):
+    command = [sys.executable, "-c", BARE_BOX, *flags]
+    return subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_check_command_runs_on_a_bare_box():
+    done = on_a_bare_box("--shape", "tiny")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for check in ("start-up", "accuracy", "batch", "chunk", "cache hit", "handoff"):
+        assert f"ok      {check}:" in done.stdout
+    for beside in ("cuBLAS", "SDPA", "transformers is left out", "decode 2 at 8", "prefill 20"):
+        assert beside in done.stdout
+
+
+def test_without_a_gpu_the_check_command_says_so(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = on_a_bare_box()
+    assert done.returncode == 1 and done.stderr.startswith("error: GPU 0 cannot be used: torch")
+
+
+@pytest.fixture(scope="module")
+def smallest(tmp_path_factory):
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_tiny_model(tmp_path_factory.mktemp("smallest"), num_hidden_layers=1, head_dim=16, **shape)
+
+
+KEYS = {"device": "cuda", "max_seq_len": 48, "max_batch_size": 4, "kv_cache_config": {"tokens_per_block": 16}}
+BODIES = [
+    {"temperature": 0.9, "top_p": 0.9, "n": 2, "repetition_penalty": 1.3, "logit_bias": {"5": 2.0}},
+    {"temperature": 0, "response_format": guided_by(PERSON)},
+    {"temperature": 0, "use_beam_search": True, "best_of": 2, "frequency_penalty": 0.5, "prompt_logprobs": 1},
+]
+
+
+@pytest.fixture(scope="module")
+def plain_answers(smallest, tmp_path_factory):
+    keys = {**KEYS, "cuda_graph_config": None, "kv_cache_config": {"enable_block_reuse": False}}
+    bodies = [{**EXACT, "prompt": some_tokens(21), "max_tokens": 3, "seed": 1, **body} for body in BODIES]
+    with Server.cluster(tmp_path_factory.mktemp("one"), smallest, context_servers={"num_instances": 0}, **keys) as one:
+        one.ready()
+        return [(body, one.complete(**body)) for body in bodies]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["zmq", "nixl"])
+def test_two_workers_on_one_gpu_equal_one_plain_worker(smallest, plain_answers, tmp_path, transport):
+    keys = {
+        "context_servers": {"max_num_tokens": 13, "cuda_graph_config": None},
+        "generation_servers": {"cuda_graph_config": {"batch_sizes": [4]}},
+        "cache_transceiver_config": {"backend": transport},
+    }
+    with Server.cluster(tmp_path, smallest, **KEYS, **keys) as split:
+        split.ready()
+        assert split.output.count("GPU ") >= 2 and "triton" in split.output
+        answers = [split.complete(**body) for body, _ in plain_answers]
+        assert [bits(answer) for answer in answers] == [bits(answer) for _, answer in plain_answers]
+        assert cached_tokens(answers[1]) > 0
+        assert split.total("blocks_received") > 0 and split.total("recomputed_requests") == 0
+
+
+@pytest.mark.slow
+def test_the_python_api_gives_processors_the_logits_on_the_device(smallest):
+    def only_seven(request_id, logits, tokens):
+        logits[7] = 1e4
+
+    with LLM(smallest, **KEYS, use_cuda_graph=False) as llm:
+        (result,) = llm.generate([[1, 2, 3]], SamplingParams(max_tokens=2, logits_processors=[only_seven]))
+    assert result.outputs[0].token_ids == [7, 7]

@@ -1,0 +1,61 @@
+"""What the interpreter cannot show, read from the code that the compiler makes for real cards."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# Of one program. The first tile of each kernel must also fit sm_86 and sm_89, which have the least.
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, "least": 99 << 10}
+KERNELS = {
+    *("embed", "settle", "add_and_norm", "rope_and_store", "product", "attend", "merge_splits", "copy_lines"),
+    *("penalize", "apply_bitmask", "run_race", "choose", "write_logprobs"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "shape", "dtype", "tiles"),
+    [
+        (80, "llama", "bfloat16", "all"),
+        (90, "llama", "bfloat16", "all"),
+        (80, "gemma", "float16", "first"),
+        (90, "awkward", "float32", "first"),
+        (90, "bert", "bfloat16", "first"),
+        (80, "t5", "bfloat16", "first"),
+    ],
+)
+def test_compiled_kernels(architecture, shape, dtype, tiles):
+    command = [sys.executable, "-m", "tests.kernels.gpu.compiler", str(architecture), shape, dtype, tiles]
+    env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "1"}
+    reports = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3], env=env))
+    kernels = {report["kernel"] for report in reports}
+    if shape in ("bert", "t5"):
+        assert kernels >= {"product", "attend", "rope_and_store"}
+    else:
+        assert kernels == KERNELS | ({"norm_heads"} if shape != "llama" else set())
+    for report in reports:
+        kernel, label, instructions = report["kernel"], report["label"], report["instructions"]
+        where = f"{kernel}, {label}"
+        assert label != "compiled again", f"{kernel} would compile while a request waits"
+        assert report["shared_bytes"] <= SHARED_BYTES["least" if label == "first" else architecture], where
+        assert report["float_sum_terms"] in ([], [2]), f"{where} has a sum whose order follows its layout"
+
+        def matching(pattern, instructions=instructions):
+            return {found[0] for name in instructions if (found := re.match(pattern, name))}
+
+        # With no rounding mode, the assembler may fuse a product and a sum.
+        assert not matching(r"(add|sub|mul)(\.ftz)?\.f(32|64)|(atom|red)\.|.*tf32|div\.full"), where
+        assert matching(r".*approx.*") <= {"ex2.approx.ftz.f32", "ex2.approx.f32"}, where
+        has_dots = kernel in ("product", "attend")
+        assert bool(matching(r"fma\.")) == (has_dots and dtype == "float32"), where
+        family = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async.sync.aligned.m64"}[architecture]
+        used = matching(r"mma\.sync\.aligned\.\w+|wgmma\.mma_async\.sync\.aligned\.m\d+")
+        assert used == ({family} if has_dots and dtype != "float32" else set()), where
+        if shape == "llama" and (kernel, label) != ("attend", "first"):  # what speed needs; that tile is the fallback
+            assert report["spilled_bytes"] <= {80: 512, 90: 128}[architecture], where
+            assert not has_dots or (16 in report["async_copy_bytes"] and report["copies_left_running"] > 0), where

@@ -1,0 +1,72 @@
+"""A pool on a card, between transceivers."""
+
+import queue
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from baton.kernels.gpu.backend import TritonKernels
+from baton.kernels.interface import KVCache
+from baton.protocol.codec import Codec
+from baton.protocol.messages import Peer
+from baton.transfer import zmq_backend
+from baton.transfer.interface import Read
+from baton.transfer.select import open_transceiver
+from tests.support.servers import PATIENCE_SECONDS
+from tests.support.tiny_model import noise
+from tests.transfer.source import SECRET
+
+
+def opened(backend, pool, ends):
+    codec = Codec(SECRET)
+    transceiver, _ = open_transceiver(backend, pool, "127.0.0.1", codec, lambda *end: ends.put(end), lambda *_: True)
+    return transceiver, Peer(codec.sender, "127.0.0.1", 0, transceiver.description)
+
+
+def test_zmq_stages_more_pieces_than_it_asks_for_at_once(device, monkeypatch):
+    monkeypatch.setattr(zmq_backend, "_PIECE_BYTES", 2 * 80_000)  # large enough for ZMQ to send without a copy
+    monkeypatch.setattr(zmq_backend, "_PIECES_AHEAD", 3)
+    kernels, ends = TritonKernels(device, "float32"), queue.SimpleQueue()
+    theirs, ours = kernels.place(noise(9, 20_000)), kernels.place(torch.zeros(9, 20_000))
+    (_, source), (reader, _) = (opened("zmq", kernels.pool_memory(KVCache(None, d)), ends) for d in (theirs, ours))
+    reader.start(read := Read(source, [0, 1, 2, 3, 4, 8, 6], [1, 2, 3, 4, 5, 0, 8]))
+    assert ends.get(timeout=PATIENCE_SECONDS) == (read, None)
+    assert torch.equal(ours[read.target_blocks], theirs[read.source_blocks]) and not ours[6:8].any()
+    reader.start(Read(source, [9], [6]))
+    assert ends.get(timeout=PATIENCE_SECONDS)[1] and not ours[6:8].any()
+
+
+def test_nixl_is_told_which_gpu_each_pool_is_on(monkeypatch):
+    """With a mock for NIXL, which cannot register a card's memory where there is no card."""
+    nixl, ends = mock.MagicMock(), queue.SimpleQueue()
+    agent = nixl.nixlAgent.return_value
+    agent.getLocalMD.return_value, agent.getXferStatus.return_value = b"metadata", nixl.NIXL_SUCCESS
+    monkeypatch.setitem(sys.modules, "nixl", SimpleNamespace(_bindings=nixl))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: None)
+    (reader, _), (_, on_gpu), (_, on_host) = (
+        opened("nixl", SimpleNamespace(address=address, blocks=4, block_bytes=10, gpu=gpu), ends)
+        for address, gpu in [(1000, 0), (2000, 3), (3000, None)]
+    )
+    assert nixl.nixlRegDList.call_args_list[1] == mock.call(nixl.VRAM_SEG, [(2000, 40, 3, "")])
+    for source, segment, piece in [(on_gpu, nixl.VRAM_SEG, (2010, 20, 3)), (on_host, nixl.DRAM_SEG, (3010, 20, 0))]:
+        reader.start(read := Read(source, [1, 2], [2, 3]))
+        assert ends.get(timeout=PATIENCE_SECONDS) == (read, None)
+        expected = [mock.call(segment, [piece]), mock.call(nixl.VRAM_SEG, [(1020, 20, 0)])]
+        assert nixl.nixlXferDList.call_args_list[-2:] == expected
+        agent.loadRemoteMD.assert_called_with(b"metadata")
+
+
+def test_staging_selects_its_card_before_its_stream(device, monkeypatch):
+    """Otherwise torch would make a context on card 0 as it leaves the stream."""
+    pool, cuda = TritonKernels(device, "float32").pool_memory(KVCache(None, device.empty(2, 8))), mock.MagicMock()
+    monkeypatch.setattr(pool, "_stream", cuda.own)
+    monkeypatch.setattr(pool, "_copy_lines", cuda.copy)
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    pool.read([1])
+    order = ["device().__enter__", "stream().__enter__", "copy", "own.synchronize", "stream().__exit__"]
+    assert [call[0] for call in cuda.mock_calls if call[0] not in ("device", "stream")] == [*order, "device().__exit__"]
+    cuda.device.assert_called_once_with(cuda.own.device)

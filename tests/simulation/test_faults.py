@@ -1,0 +1,135 @@
+import pytest
+
+from baton.ctx_worker.phase import ContextPhase
+from baton.kv_cache.block_pool import Holder, Reservation
+from baton.protocol import messages as m
+from baton.protocol.request import Request, Sampling
+from baton.router.registry import WorkerRegistry
+from tests.simulation.scenario import C, G, assert_answered, audit, run_seeds, simulate
+from tests.simulation.world import World
+from tests.support import fake_model
+
+
+@pytest.mark.parametrize("seed", range(26))
+def test_without_faults_nothing_is_recomputed(seed):
+    counts = simulate(seed, trouble=0)
+    assert counts["recomputed_requests"] == counts["failovers"] == 0 < counts["blocks_received"]
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_under_faults_every_answer_is_right_and_every_block_returns(first):
+    counts = run_seeds(range(first, first + 50))
+    assert all(counts[key] > 0 for key in ("recomputed_requests", "blocks_received", "failovers", "moves", "deaths"))
+
+
+def assert_caught(fault="decoded from the wrong KV"):
+    with pytest.raises(AssertionError, match=fault):
+        run_seeds(range(300))
+
+
+def test_the_simulation_catches_a_leak(monkeypatch):
+    monkeypatch.setattr(ContextPhase, "expire", lambda self, now: None)
+    assert_caught("a block never came back|a request never ended|a wrong answer")
+
+
+def test_the_simulation_catches_a_lost_report_that_goes_unnoticed(monkeypatch):
+    honest = WorkerRegistry.on_message
+
+    def trusting(self, session, message, now):
+        session.reports = message.number - 1 if isinstance(message, m.Report) else getattr(message, "reports", 0)
+        honest(self, session, message, now)
+
+    monkeypatch.setattr(WorkerRegistry, "on_message", trusting)
+    assert_caught("a wrong answer|loses no report|cannot become")
+
+
+def test_the_simulation_catches_a_lapsed_lease_that_is_confirmed(monkeypatch):
+    honest = ContextPhase.on_message
+
+    def always_confirm(self, sender, message, now):
+        honest(self, sender, message, now)
+        return m.Confirmed(message.request_id) if isinstance(message, m.Confirm) else None
+
+    monkeypatch.setattr(ContextPhase, "on_message", always_confirm)
+    assert_caught()
+
+
+def test_the_simulation_catches_blocks_that_are_not_quarantined(monkeypatch):
+    for name in ("hold", "release"):
+        honest = getattr(Reservation, name)
+        monkeypatch.setattr(
+            Reservation, name, lambda self, holder, honest=honest: holder is Holder.PULL or honest(self, holder)
+        )
+    assert_caught()
+
+
+def handed_over(world, name, prompt, **sampling):
+    """How many blocks the generation worker pulled for this request."""
+    generation = world.workers["w1"].core.generation
+    before = generation.blocks_received
+    world.submit(Request(name, prompt, Sampling(3, **sampling)))
+    world.run_for(2)
+    assert not world.lifecycle.routed_requests and generation.recomputed_requests == 0
+    return generation.blocks_received - before
+
+
+@pytest.mark.parametrize(
+    ("layout", "pulled"), [*zip(fake_model.LAYOUTS, [[8, 1, 3], [2, 1, 2], [14, 3, 9]], strict=True)]
+)
+def test_a_generation_worker_pulls_only_what_it_lacks_and_will_read(layout, pulled):
+    world, prompt = World(0, [[C], [G]], 0, layout), list(range(1, 31))
+    prompts = [prompt, prompt, [*prompt[:21], *[7] * 9]]
+    assert [handed_over(world, str(index), prompt) for index, prompt in enumerate(prompts)] == pulled
+
+
+@pytest.mark.parametrize("several", [{"n": 4}, {"n": 2, "beam_width": 4}])
+def test_several_outputs_are_prefilled_and_transferred_once(several):
+    world = World(0, [[C], [G]], 0)
+    assert handed_over(world, "r", list(range(1, 31)), **several) == 8
+    assert [worker.core.load().prompt_tokens_computed for worker in world.workers.values()] == [30, 0]
+
+
+def test_kv_of_other_numerics_is_decoded_from_but_never_cached():
+    world = World(0, [[C], [G]], 0)
+    world.lifecycle.workers["w0.0"].peer = m.Peer("w0.0", "", 0, b"", "another")
+    assert [handed_over(world, name, [1] * 30) for name in "ab"] == [8, 8]
+    assert world.workers["w1"].core.load().cached_blocks == 0
+
+
+@pytest.mark.parametrize("is_awake", [True, False])
+def test_a_worker_frees_the_requests_of_a_silent_router_unless_it_was_stopped_itself(is_awake):
+    world = World(0, [[G]], trouble=0)
+    world.submit(Request("r", [1] * 30, Sampling(20)))
+    world.run_for(0.1)
+    core, end = world.workers["w0"].core, int(m.SILENCE_SECONDS) + 2
+    assert core.load().used_blocks
+    for seconds in range(end + 1) if is_awake else (0, end):
+        core.tick(world.now + seconds)
+    assert core.load().active_requests == (0 if is_awake else 1)
+
+
+def test_only_its_own_reader_can_read_or_confirm_a_lease():
+    world = World(0, [[C], [G]], trouble=0)
+    name, reader = world.submit(Request("r", [1] * 60, Sampling(2))).wire_id, world.workers["w1"].id
+    context = world.workers["w0"].core.context
+    world.run_for(0.1)
+    assert context.may_read(reader, name, range(2))
+    assert not context.may_read("stranger", name, range(2)) and not context.may_read(reader, name, range(30))
+    assert context.on_message("stranger", m.Confirm(name), world.now) == m.Lapsed(name)
+    assert context.on_message(reader, m.Confirm(name), world.now) == m.Confirmed(name)
+    assert not context.may_read(reader, name, range(2))
+
+
+@pytest.mark.parametrize("short_of", [{"max_batch_size": 2}, {"num_blocks": 12}], ids=["seats", "blocks"])
+@pytest.mark.parametrize("overcommits", [False, True])
+def test_routers_that_give_workers_opposite_roles_do_not_wait_on_each_other(short_of, overcommits):
+    world = World(0, [[C], [G]], trouble=0, overcommits=overcommits, **short_of)
+    routers, answers = [world.lifecycle, world.add_router([[G], [C]])], []
+    for number in range(24):
+        request, received = Request(f"r{number}", [1 + number] * 14, Sampling(6)), []
+        answers.append((request, received))
+        routers[number % 2].submit(request, received.append, world.now)
+    world.run_for(30)
+    for request, received in answers:
+        assert_answered(request, received)
+    audit(world)

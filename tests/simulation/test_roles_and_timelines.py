@@ -1,0 +1,130 @@
+"""Changes of role, samples and timelines, on the real lifecycle with a simulated clock."""
+
+import pytest
+
+from baton.engine.engine import Engine
+from baton.gen_worker.phase import Handoff
+from baton.observe.observer import Observer
+from baton.observe.records import record_of
+from baton.protocol.request import Request, Sampling
+from baton.router.meters import LifecycleListener
+from baton.router.scaling.samples import LoadSampler
+from baton.router.settings import ROLE_NAMES, Observing, RouterSettings
+from baton.router.timeline import MAX_ATTEMPTS, Origin, Timeline, WorkerClock
+from baton.worker.stats_recorder import StatsRecorder
+from tests.simulation.scenario import C, G, assert_answered, audit, settle
+from tests.simulation.test_decisions import Cluster
+from tests.simulation.world import World
+from tests.support.fake_model import BLOCK, FakeModel, random_request
+from tests.support.in_process import engine_settings
+
+
+class Ends(LifecycleListener):
+    def __init__(self):
+        self.records = []
+
+    def on_end(self, routed, now):
+        self.records.append(record_of(routed, now, now))
+
+
+def worker(world, name):
+    return world.registry.sessions[world.workers[name].id].worker
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_roles_may_change_at_any_moment_on_full_workers(seed):
+    router = RouterSettings(lend_idle_workers=seed % 4 == 0)
+    world = World(seed, [[C], [C], [G], [G]][seed % 2 : 4 - seed % 3 // 2], 0, router=router, max_batch_size=2)
+    rng, answers, world.lifecycle.watcher = world.rng, [], Ends()
+    for index in range(40):
+        answers.append((random_request(rng, f"r{index}", [request for request, _ in answers], most_tokens=24), []))
+        world.submit(answers[-1][0], answers[-1][1].append)
+        if rng.random() < 0.4:
+            roles = rng.choice(list(ROLE_NAMES.values()))
+            world.lifecycle.assign(rng.choice(world.lifecycle.open_workers), roles, world.now)
+        world.run_for(rng.uniform(0, 0.1))
+    settle(world)
+    for answer in answers:
+        assert_answered(*answer)
+    audit(world)
+    records = world.lifecycle.watcher.records
+    assert len({record.request_id for record in records}) == len(records) == 40 and world.lifecycle.moves
+    assert all(0 <= span.start <= span.end <= record.latency for record in records for span in record.spans)
+
+
+def test_a_new_context_worker_takes_half_of_the_queue():
+    cluster = Cluster([[C], [G], [G]], engine={"max_batch_size": 20})
+    for stem in range(9):
+        cluster.ask([stem] * 40)
+    cluster.run_for(0.04)
+    cluster.lifecycle.assign(worker(cluster, "w2"), frozenset([C]), cluster.now)
+    assert sorted(len(worker(cluster, name).prompts) for name in ("w0", "w2")) == [4, 5]
+    cluster.finish()
+
+
+def test_a_new_generation_worker_takes_half_of_the_streams_and_computes_none_again():
+    cluster = Cluster([[C], [C], [G]])
+    for stem in range(4):
+        cluster.ask([stem] * 3, max_tokens=40)
+    cluster.run_for(0.4)
+    before = sum(cluster.counts("prompt_tokens_computed"))
+    cluster.lifecycle.assign(worker(cluster, "w1"), frozenset([G]), cluster.now)
+    assert [len(worker(cluster, name).streams) for name in ("w1", "w2")] == [2, 2]
+    cluster.finish()
+    assert sum(cluster.counts("prompt_tokens_computed")) == before
+
+
+@pytest.mark.parametrize(("prompt_tokens", "max_tokens", "is_seatless"), [(200, 2, False), (2, 40, True)])
+def test_a_wait_for_a_seat_is_put_down_to_the_role_that_causes_it(prompt_tokens, max_tokens, is_seatless):
+    cluster = Cluster([[C], [G]], engine={"max_batch_size": 2})
+    for stem in range(5):
+        cluster.ask([stem] * prompt_tokens, max_tokens)
+    cluster.run_for(0.3)
+    sample = LoadSampler(cluster.registry).take(cluster.now)
+    expected = (3, 0, 2) if is_seatless else (0, 2, 0)
+    assert (sample.seatless["w1"], sample.prefilling["w0"], sample.decoding["w1"]) == expected
+    assert sample.longest_wait == pytest.approx(0.3) and bool(sample.gaps) == is_seatless
+
+
+def test_a_sample_tells_beam_searches_from_streams():
+    cluster = Cluster([[C], [G]])
+    cluster.ask([1, 2], max_tokens=40)
+    cluster.submit(Request("beams", [3, 4], Sampling(40, beam_width=2, ignore_eos=True)), print)
+    cluster.run_for(0.3)
+    sample = LoadSampler(cluster.registry).take(cluster.now)
+    assert (sample.decoding["w1"], sample.searching) == (2, 1)
+
+
+@pytest.mark.parametrize("rate", [1 - 2e-4, 1, 1 + 2e-4])
+def test_a_clock_that_is_out_and_drifts_is_read_to_within_the_quickest_message(rate):
+    clock = WorkerClock()
+    for second in range(3600):
+        clock.observe(rate * second - 1e6, second + (0.001 if second % 5 == 0 else 0.4))
+    assert 0 <= clock.ours(rate * 3599 - 1e6) - 3599 < 0.005
+
+
+@pytest.mark.parametrize("moment", [-1e6, 1e6])
+def test_a_worker_whose_first_event_is_a_handoff_reports_its_own_clock(moment):
+    engine = Engine(engine_settings(tokens_per_block=BLOCK), FakeModel(), None)
+    recorder, req_state = StatsRecorder(engine), engine.add(Request("a", [1, 2], Sampling(2)))
+    recorder.on_handoff(Handoff(req_state, 1, pulled_blocks=1, first_read_at=moment - 1, last_read_at=moment), True)
+    assert recorder.now == moment
+
+
+def test_a_request_that_moves_without_end_keeps_a_bounded_timeline():
+    timeline = Timeline(Origin(0))
+    for second in range(1000):
+        timeline.on_launch(None, "w", second)
+        timeline.attempts[-1].ended = second + 1
+    spans = timeline.spans(1000)
+    assert len(spans) == MAX_ATTEMPTS and all(span.end - span.start == 1 for span in spans) and spans[-1].end == 1000
+
+
+def test_the_prompts_of_a_request_that_fail_together_are_logged_once(caplog):
+    world = World(0, [[C], [G]], 0)
+    world.lifecycle.watcher = Observer(Observing(), "model")
+    for name in "ab":
+        for index in range(3):
+            world.lifecycle.submit(Request(f"{name}{index}", [1, 2], Sampling(9)), print, world.now, Origin(0, name))
+    world.lifecycle.fail_all("it is stopping", world.now)
+    assert caplog.messages == [f"request {name} failed: it is stopping" for name in "ab"]

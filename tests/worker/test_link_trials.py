@@ -1,0 +1,131 @@
+"""Each pair of workers tries a transfer, and a link that fails is named."""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import yaml
+
+from baton.errors import SetupError
+from baton.kv_cache.block_pool import BlockPool
+from baton.protocol import messages as m
+from baton.protocol import sockets
+from baton.router.link_checks import RETRY_SECONDS, LinkChecks
+from baton.worker.link_trials import LinkTrials
+from tests.conftest import TRANSPORTS
+from tests.support.requests import EXACT, bits
+from tests.support.servers import Server, free_port_range, listening
+from tests.support.tiny_model import some_tokens
+
+EXAMPLES = Path(__file__).parents[2] / "configs/two-hosts"
+SOURCE, LATE = m.Peer("source", "10.0.0.1", 20000, b""), m.TRIAL_SECONDS + 1
+
+
+@pytest.fixture
+def reader():
+    pool, reads, ends = BlockPool(2), [], []
+    transceiver = SimpleNamespace(name="nixl", start=reads.append, abandon=lambda _: None)
+    trials = LinkTrials(pool, transceiver, lambda *_: None)
+
+    def start(now=0):
+        trials.start(SOURCE, lambda _, problem: ends.append(problem), now)
+
+    yield SimpleNamespace(**locals())
+    pool.audit()
+    assert pool.reserved == 0
+
+
+def test_a_source_that_does_not_answer(reader):
+    reader.start()
+    reader.trials.tick(LATE)
+    assert reader.ends == ["no answer on port 20000 in 10 s"] and not reader.reads
+
+
+def test_a_trial_waits_for_room_and_answers_every_router(reader):
+    everything = reader.pool.reserve(2)
+    reader.start()
+    reader.start()
+    reader.trials.on_answer("source", 0)
+    reader.trials.tick(LATE)
+    assert not reader.ends and not reader.reads
+    everything.release(*everything.holders)
+    reader.trials.tick(LATE)
+    reader.trials.on_read_end(*reader.reads, None, LATE)
+    assert reader.ends == [None, None]
+
+
+def test_a_read_that_never_ends_keeps_one_block_however_often_it_is_tried(reader):
+    for now in (0, 100):
+        reader.start(now)
+        reader.trials.on_answer("source", now)
+        reader.trials.tick(now + LATE)
+    assert "over nixl takes over 10 s" in reader.ends[0] and "has not ended" in reader.ends[1]
+    assert reader.pool.reserved == 1
+    reader.trials.on_read_end(*reader.reads, "reset", 200)
+
+
+def test_a_failed_link_is_named_once_and_tried_until_it_works(caplog):
+    sessions, sent = {}, []
+    links = LinkChecks(sessions, lambda reader, order: sent.append(reader + order.source.id))
+    for name in "abc":
+        sessions[name] = SimpleNamespace(name=name, worker=SimpleNamespace(peer=m.Peer(name, "there", 1, b"")))
+        links.worker_joined(name)
+    assert sorted(sent) == ["ab", "ac", "ba", "bc", "ca", "cb"]
+    del sessions["c"], sent[:]
+    links.worker_lost("c")
+    for reader, source, problem in [("a", "c", "gone"), ("b", "a", None), ("a", "b", "cut"), ("a", "b", "cut")]:
+        links.on_result(reader, source, problem, 0)
+    assert not links.untried and links.failed == [{"reader": "a", "source": "b", "problem": "cut"}]
+    links.tick(RETRY_SECONDS)
+    links.on_result("a", "b", None, RETRY_SECONDS)
+    assert sent == ["ab"] and not links.failed
+    assert caplog.messages == ["a cannot read KV from b at there: cut", "a can now read KV from b"]
+
+
+def test_a_port_range_that_runs_out(monkeypatch):
+    first = free_port_range(2)
+    monkeypatch.setenv("BATON_WORKER_PORTS", f"{first}-{first + 1}")
+    (one, one_port), (two, two_port) = (sockets.listen("127.0.0.1", bytes(32)) for _ in range(2))
+    with one, two, pytest.raises(SetupError, match="every port of worker_ports"):
+        sockets.listen("127.0.0.1", bytes(32))
+    assert (one_port, two_port) == (first, first + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have one loopback address")
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_the_two_host_example_and_a_wrong_address_in_it(tiny, plain, tmp_path, transport):
+    """Its hosts are two loopback addresses here."""
+    first = free_port_range(21)
+    (tmp_path / "baton-secret").write_text("the same on both hosts\n")
+
+    def example(name, **changes):
+        text = (EXAMPLES / name).read_text().replace("10.0.0.", "127.0.0.")
+        text = text.replace("20000-20019", f"{first}-{first + 19}").replace(":8001", f":{first + 20}")
+        text = text.replace("~/", f"{tmp_path}/")
+        return {**yaml.safe_load(text), "cache_transceiver_config": {"backend": transport}, **changes}
+
+    (tmp_path / "worker.yaml").write_text(yaml.safe_dump(example("worker.yaml", tensor_parallel_size=2)))
+    flags = ["--host", "127.0.0.2", "--port", first + 20, "--config", tmp_path / "worker.yaml"]
+    body = {**EXACT, "prompt": some_tokens(100), "seed": 1}
+
+    def router(**changes):
+        keys = example("router.yaml", port=0, **changes)
+        del keys["model"]
+        return Server.cluster(tmp_path / "a", tiny, **keys)
+
+    with Server(tmp_path / "b", "serve", tiny, *flags):
+        with router() as server:
+            assert bits(server.ready().complete(**body)) == bits(plain.complete(**body))
+            assert server.router_info()["failed_links"] == [] and server.total("blocks_received") == 4
+            whole, divided = (listening([psutil.Process(worker["pid"])]) for worker in server.workers())
+            in_range = {(host, port) for host, port in whole | divided if first <= port < first + 20}
+            assert len(in_range) >= 4 and whole <= in_range
+            assert divided <= in_range
+        if transport == "zmq":  # its worker listens on 127.0.0.1
+            with router(advertised_address="127.0.0.3") as server:
+                (link,) = server.ready().router_info()["failed_links"]
+                assert (link["reader"], link["source"]) == (f"127.0.0.2:{first + 20}", "context-0")
+                assert "cannot read KV from context-0 at 127.0.0.3: no answer" in server.output.split("Ready at")[0]
