@@ -42,7 +42,7 @@ def _as_json(value: Any) -> Response:
 
 def _dashboard() -> tuple[str, dict[str, str]]:
     """One page of the three files. Its policy lets nothing else run or load, even if markup were to get into it."""
-    folder, hashes = resources.files(__package__) / "dashboard", {}
+    folder, hashes = resources.files("baton.observe") / "dashboard", {}
     page = (folder / "page.html").read_text("utf-8")
     for tag, name in (("style", "page.css"), ("script", "page.js")):
         text = (folder / name).read_text("utf-8")
