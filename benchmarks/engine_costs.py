@@ -26,7 +26,7 @@ _salts = map(str, itertools.count())
 def scheduling_microseconds(waiting, overcommits):
     """Admit, plan and apply, for a step of 64 sequences. No model runs."""
     model = FakeModel()
-    model.layout = type(model.layout)(1, 1, 2, 32, "float32")
+    model.layout = type(model.layout)(model.layout.specs, 32, "float32")
     engine = Engine(engine_settings(num_blocks=1024, max_num_tokens=512, overcommits=overcommits), model, None)
     names, spent, steps = map(str, itertools.count()), 0.0, 2000
     for _ in range(steps):

@@ -41,7 +41,7 @@ def limits(device: Device, dtype: torch.dtype, side: int) -> tuple[float, float]
 def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) -> Iterator[Timing]:
     program, layout = runner.forward, runner.layout
     device, dtype, hidden = program.device, program.dtype, runner.hidden_size
-    heads, dim = program.survey.sharing_heads * layout.kv_heads, layout.head_dim
+    heads, dim = program.survey.sharing_heads * layout.specs[0].kv_heads, layout.specs[0].head_dim
     runner.cache.data.normal_()
 
     def noise(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
@@ -72,7 +72,10 @@ def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) ->
         (1, 0, prompt),
     ):
         ops, rows, end = ops_for(sequences, start, count), sequences * count, start + count
-        queries, (keys, values) = noise(sequences, heads, count, dim), noise(2, sequences, layout.kv_heads, end, dim)
+        queries, (keys, values) = (
+            noise(sequences, heads, count, dim),
+            noise(2, sequences, layout.specs[0].kv_heads, end, dim),
+        )
         ours = partial(ops.attend, Rows(noise(1, rows, heads * dim)), runner.cache, 0, dim**-0.5)
         theirs = partial(F.scaled_dot_product_attention, queries, keys, values, is_causal=not start, enable_gqa=True)
         work = 2 * keys.nbytes, 4 * rows * heads * dim * (start + count // 2 + 1)
@@ -88,7 +91,7 @@ def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) ->
             lambda x=x, residual=residual: F.rms_norm(x + residual, [hidden], gain, 1e-5),
             x.nbytes * 7 // 2,
         )
-        qkv = noise(1, rows, (heads + 2 * layout.kv_heads) * dim, dtype=torch.float32)
+        qkv = noise(1, rows, (heads + 2 * layout.specs[0].kv_heads) * dim, dtype=torch.float32)
         ours = partial(ops.rope_and_store, Rows(qkv), rotary, runner.cache, 0)
         yield timing(
             f"RoPE + cache write {rows}", ours, "a copy", partial(qkv.to, dtype, copy=True), qkv.nbytes * 3 // 2

@@ -75,7 +75,7 @@ def share_memory(
 
 
 def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
-    if not layout.layers:
+    if not layout.specs:
         return 0
     fraction = rank.worker.kv_cache_config.free_gpu_memory_fraction or rank.worker.free_gpu_memory_fraction
     pool_bytes, block_bytes = int(spare_bytes * fraction), rank.part.of_layout(layout).block_bytes

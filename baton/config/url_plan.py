@@ -106,7 +106,7 @@ def _with_share(worker: WorkerConfig, settings: WorkerSettings, plan: ClusterPla
     keys["kv_cache_config"] = keys.get("kv_cache_config", {}) | {
         "dtype": engine.kv_dtype,
         "tokens_per_block": engine.tokens_per_block,
-        "max_tokens": engine.num_blocks // layout.groups * layout.tokens_per_block if layout.layers else None,
+        "max_tokens": engine.num_blocks // layout.groups * layout.tokens_per_block if layout.specs else None,
         "free_gpu_memory_fraction": 1.0,  # the fraction is already in max_tokens
     }
     return keys

@@ -120,16 +120,18 @@ class KVCacheManager:
         most = (len(lead.tokens) - 1) // self._size
         self._extend_keys(req_state, lead, most)
         found: list[list[int]] = []
-        usable = complete_from = 0
+        usable, complete_from = 0, dict.fromkeys(layout.expiring, 0)
         for key in lead.keys[1 : most + 1]:
             stretch = self.index.stretches.get(key)
             blocks = stretch.blocks if stretch else [NO_BLOCK] * layout.groups
             if NO_BLOCK in blocks[: layout.full_groups]:
                 break
             found.append(blocks)
-            if NO_BLOCK in blocks:
-                complete_from = len(found)
-            if complete_from <= layout.first_in_window(self._next_position(req_state, len(found))):
+            for spec, groups in layout.expiring.items():
+                if NO_BLOCK in blocks[groups.start : groups.stop]:
+                    complete_from[spec] = len(found)
+            position = self._next_position(req_state, len(found))
+            if all(first <= spec.first_block_read(position, self._size) for spec, first in complete_from.items()):
                 usable = len(found)
         return found[:usable]
 
@@ -152,9 +154,9 @@ class KVCacheManager:
 
     def _move_on(self, sequence: Sequence, computed: int) -> None:
         """Lets go of the blocks that the window has left behind."""
-        layout = self._layout
-        for stretch in range(layout.first_in_window(sequence.computed), layout.first_in_window(computed)):
-            for entry in range(stretch * layout.groups + layout.full_groups, (stretch + 1) * layout.groups):
+        for spec, groups in self._layout.expiring.items():
+            first, end = (spec.first_block_read(position, self._size) for position in (sequence.computed, computed))
+            for entry in (index * self._layout.groups + group for index in range(first, end) for group in groups):
                 self.pool.release(sequence.blocks[entry])
                 sequence.blocks[entry] = NO_BLOCK
         sequence.computed = computed

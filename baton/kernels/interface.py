@@ -70,7 +70,12 @@ class KVCache:
     """The memory of the block pool."""
 
     layout: KVLayout
-    data: torch.Tensor  # [blocks, layers of a group, kv_heads, 2, head_dim * tokens_per_block]
+    data: torch.Tensor  # [blocks, block_elements]
+
+    def of_layer(self, layer: int) -> torch.Tensor:
+        """A view of one layer in every block, [blocks, kv_heads, 2, head_dim * tokens_per_block]."""
+        size, heads = self.layout.layer_elements(layer), len(self.layout.heads_of(layer))
+        return self.data.narrow(1, self.layout.place_of(layer)[1] * size, size).unflatten(1, (heads, 2, -1))
 
 
 @dataclass(frozen=True)

@@ -83,21 +83,21 @@ class ReferenceOps:
         return _ACTIVATIONS[activation](gate) * up
 
     def rope_and_store(self, qkv: torch.Tensor, rotary: Rotary, cache: KVCache, layer: int) -> torch.Tensor:
-        layout = cache.layout
+        layout, spec = cache.layout, cache.layout.spec_of(layer)
         places = [
             (_table(span, layout, layer), span.start + i) for span in self._spans for i in range(len(span.tokens))
         ]
         positions = [position for _, position in places]
-        heads = qkv.view(len(qkv), -1, layout.head_dim)
+        heads = qkv.view(len(qkv), -1, spec.head_dim)
         cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
-        first, second = heads[:, : -layout.kv_heads].chunk(2, dim=2)
+        first, second = heads[:, : -spec.kv_heads].chunk(2, dim=2)
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
         keys, values = _keys_and_values(cache, layer)
         blocks = [table[position // layout.tokens_per_block] for table, position in places]
         slots = [position % layout.tokens_per_block for position in positions]
-        keys[blocks, :, slots] = rotated[:, -layout.kv_heads :].to(keys.dtype)
-        values[blocks, :, slots] = heads[:, -layout.kv_heads :].to(values.dtype)
-        return rotated[:, : -layout.kv_heads].flatten(1)
+        keys[blocks, :, slots] = rotated[:, -spec.kv_heads :].to(keys.dtype)
+        values[blocks, :, slots] = heads[:, -spec.kv_heads :].to(values.dtype)
+        return rotated[:, : -spec.kv_heads].flatten(1)
 
     def attend(
         self,
@@ -108,18 +108,18 @@ class ReferenceOps:
         sees: Sees = "earlier",
         bias: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        outputs = []
+        spec, outputs = cache.layout.spec_of(layer), []
         for span, rows in zip(self._spans, self._by_span(queries), strict=True):
             positions = torch.arange(span.start, span.start + len(rows))
             end = span.source if sees == "source" else span.start + len(rows)
-            window = cache.layout.window if layer in cache.layout.sliding_layers else span.start + len(rows)
+            window = spec.window or span.start + len(rows)
             oldest = max(cache.layout.first_position, span.start + 1 - window, span.source * (sees == "target"))
             keys, values = (
                 part[_table(span, cache.layout, layer)].transpose(0, 1).flatten(1, 2)[:, oldest:end].float()
                 for part in _keys_and_values(cache, layer)
             )
             ages = positions[:, None] - torch.arange(oldest, end)
-            heads = rows.view(len(rows), -1, cache.layout.head_dim).transpose(0, 1)
+            heads = rows.view(len(rows), -1, spec.head_dim).transpose(0, 1)
             mask = (((ages >= 0) | (sees == "source")) & (ages < window)).to(rows.device)
             if bias is not None:
                 reach = bias.shape[1] // 2
@@ -148,8 +148,8 @@ def _table(span: TokenSpan, layout: KVLayout, layer: int) -> list[int]:
 
 def _keys_and_values(cache: KVCache, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of one layer, both [blocks, kv_heads, tokens_per_block, head_dim]."""
-    dim, tokens = cache.layout.head_dim, cache.layout.tokens_per_block
-    keys, values = cache.data[:, cache.layout.place_of(layer)[1]].unbind(2)
+    dim, tokens = cache.layout.specs[layer].head_dim, cache.layout.tokens_per_block
+    keys, values = cache.of_layer(layer).unbind(2)
     return keys.unflatten(2, (dim, tokens)).transpose(2, 3), values.unflatten(2, (tokens, dim))
 
 
@@ -170,7 +170,7 @@ class ReferenceKernels(PlainMemory):
         return matrix[0].numel()
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
-        data = torch.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype], device=self.device)
+        data = torch.empty(num_blocks, layout.block_elements, dtype=DTYPES[layout.dtype], device=self.device)
         return KVCache(layout, data)
 
     def expect_writes(self, cache: KVCache, blocks: range) -> None:

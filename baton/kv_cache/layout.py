@@ -1,9 +1,10 @@
-"""The shape of a KV block, which is also its layout on the wire, and how many blocks a request needs."""
+"""Deals a model's layers into cache groups, and works out the size of a block and how many a request needs."""
 
 import bisect
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+
+from baton.kv_cache.spec import CacheSpec
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 NO_BLOCK = -1  # in a block table: behind a sliding window, and never read
@@ -12,86 +13,113 @@ _MOST_PADDING = 0.1
 
 @dataclass(frozen=True)
 class KVLayout:
-    """A block is contiguous: for each layer and head, keys as [head_dim][tokens], then values as [tokens][head_dim].
+    """The layout of the KV pool, which is also that of a block on the wire.
 
-    Layers are dealt into groups of one size, all full or all sliding, and a block holds one group's layers. So one
-    pool serves every group, and a sliding group can give up its old blocks. A block table is flat: the nth stretch
-    of tokens has its blocks at `n * groups + group`. The ranks of an instance share their tables, and each holds its
-    own layers and heads of every block.
+    A group is some layers with equal specs, and a block holds one group's layers end to end. Every block has the same
+    size, so one pool serves all groups: a group of narrow layers just has more of them. A logical block is
+    `tokens_per_block` tokens of a sequence, and has one block in each group. A block table is flat: logical block n
+    has its blocks at `n * groups + group`. The ranks of an instance share their tables, and each holds its own layers
+    and heads of every block.
     """
 
-    layers: int  # 0 for an encoder, whose requests then need no blocks
-    kv_heads: int
-    head_dim: int
+    specs: tuple[CacheSpec, ...]  # one for each layer; none for an encoder, whose requests need no blocks
     tokens_per_block: int
     dtype: str
-    window: int = 0  # a token of a sliding layer sees this many, itself included
-    sliding_layers: tuple[int, ...] = ()
-    held_layers: range | None = None  # None is all
+    held_heads: tuple[range, ...] | None = None  # a rank's KV heads in each layer; None is the whole model
     first_position: int = 0  # earlier slots are never written, and no token sees them
 
     @cached_property
-    def group_layers(self) -> int:
-        """The largest size that leaves little of the last groups empty."""
-        counts = [count for count in (self.layers - len(self.sliding_layers), len(self.sliding_layers)) if count]
-        sizes = range(1, min(counts, default=1) + 1)
-        return max(size for size in sizes if sum(-count % size for count in counts) <= _MOST_PADDING * self.layers)
+    def groups_by_spec(self) -> dict[CacheSpec, range]:
+        """The groups of each distinct spec. Specs that keep every token come first."""
+        specs = sorted(dict.fromkeys(self.specs), key=lambda spec: not spec.keeps_all)
+        counts = _count_groups([(spec.kv_heads * spec.head_elements, self.specs.count(spec)) for spec in specs])
+        return {spec: range(sum(counts[:index]), sum(counts[: index + 1])) for index, spec in enumerate(specs)}
 
     @cached_property
-    def full_groups(self) -> int:
-        """They come first."""
-        return -(-(self.layers - len(self.sliding_layers)) // self.group_layers)
+    def expiring(self) -> dict[CacheSpec, range]:
+        """The part of `groups_by_spec` whose old blocks are given up."""
+        return {spec: groups for spec, groups in self.groups_by_spec.items() if not spec.keeps_all}
 
     @cached_property
     def groups(self) -> int:
-        return self.full_groups + -(-len(self.sliding_layers) // self.group_layers)
+        return sum(map(len, self.groups_by_spec.values()))
+
+    @cached_property
+    def full_groups(self) -> int:
+        return self.groups - sum(map(len, self.expiring.values()))
 
     @cached_property
     def layers_by_group(self) -> list[list[int]]:
-        """Those that are held. They are dealt in turn, so that a pipeline stage has its share of every group."""
-        full = [layer for layer in range(self.layers) if layer not in self.sliding_layers]
-        kinds = (full, self.full_groups), (self.sliding_layers, self.groups - self.full_groups)
-        held = self.held_layers or range(self.layers)
-        return [[layer for layer in kind[at::count] if layer in held] for kind, count in kinds for at in range(count)]
+        """The held layers of each group. They are dealt in turn, so that a pipeline stage has some of every group."""
+        dealt = []
+        for spec, groups in self.groups_by_spec.items():
+            layers = [layer for layer, own in enumerate(self.specs) if own == spec]
+            dealt += [layers[first :: len(groups)] for first in range(len(groups))]
+        return [[layer for layer in layers if self.heads_of(layer)] for layers in dealt]
+
+    def heads_of(self, layer: int) -> range:
+        return range(self.specs[layer].kv_heads) if self.held_heads is None else self.held_heads[layer]
+
+    def spec_of(self, layer: int) -> CacheSpec:
+        """The layer's spec, with only the heads that are held."""
+        return replace(self.specs[layer], kv_heads=len(self.heads_of(layer)))
 
     def place_of(self, layer: int) -> tuple[int, int]:
-        """Its group, and its index within that group's blocks."""
+        """The layer's group, and its index within that group's blocks."""
         return next((group, held.index(layer)) for group, held in enumerate(self.layers_by_group) if layer in held)
 
+    def layer_elements(self, layer: int) -> int:
+        return len(self.heads_of(layer)) * self.specs[layer].head_elements * self.tokens_per_block
+
     @cached_property
-    def block_shape(self) -> tuple[int, int, int, int]:
-        return max(map(len, self.layers_by_group), default=0), self.kv_heads, 2, self.head_dim * self.tokens_per_block
+    def block_elements(self) -> int:
+        return max((sum(map(self.layer_elements, layers)) for layers in self.layers_by_group), default=0)
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(self.block_shape) * DTYPE_BYTES[self.dtype]
+        return self.block_elements * DTYPE_BYTES[self.dtype]
 
     def logical_blocks_for(self, tokens: int) -> int:
-        """A stretch is `tokens_per_block` tokens: one block in each group."""
         return -(-tokens // self.tokens_per_block)
 
-    def first_in_window(self, position: int) -> int:
-        """The first stretch that the token at `position`, or any later one, reads in a sliding layer."""
-        # Even a window of one keeps the token before, so that a handoff always has a last block to pull.
-        return max(0, position + 1 - max(2, self.window)) // self.tokens_per_block if self.sliding_layers else 0
-
     def entries_read(self, first: int, end: int, position: int) -> list[int]:
-        """The table entries of these stretches that the token at `position` reads."""
-        visible = self.first_in_window(position)
+        """The table entries of logical blocks `first` to `end` that the token at `position` reads."""
+        size = self.tokens_per_block
+        oldest = [spec.first_block_read(position, size) for spec, groups in self.groups_by_spec.items() for _ in groups]
         return [
-            stretch * self.groups + group
-            for stretch in range(first, end)
-            for group in range(self.groups if stretch >= visible else self.full_groups)
+            index * self.groups + group
+            for index in range(first, end)
+            for group in range(self.groups)
+            if index >= oldest[group]
         ]
 
     def blocks_needed(self, tokens: int, chunk_tokens: int, branches: int = 1, shared_tokens: int = 0) -> int:
         """The most blocks held at once by `branches` sequences of `tokens`, computed in chunks of that size."""
         shared = shared_tokens // self.tokens_per_block
-        full = shared + branches * (self.logical_blocks_for(tokens) - shared)
-        sliding = min(full, branches * (self.logical_blocks_for(self.window + chunk_tokens) + 1))
-        return self.full_groups * full + (self.groups - self.full_groups) * sliding
+        whole = shared + branches * (self.logical_blocks_for(tokens) - shared)
+        needed = self.full_groups * whole
+        for spec, groups in self.expiring.items():
+            held = self.logical_blocks_for(spec.most_tokens_held(tokens, chunk_tokens, self.tokens_per_block))
+            needed += len(groups) * min(whole, branches * held)
+        return needed
 
     def tokens_held_by(self, blocks: int, chunk_tokens: int, at_most: int) -> int:
         """The longest single sequence that fits in these blocks."""
         lengths = range(1, at_most + 1)
         return bisect.bisect_right(lengths, blocks, key=lambda tokens: self.blocks_needed(tokens, chunk_tokens))
+
+
+def _count_groups(kinds: list[tuple[int, int]]) -> list[int]:
+    """How many groups each (layer size, layer count) gets, under the largest block that wastes little room."""
+    if not kinds:
+        return []
+    totals, widest = [size * count for size, count in kinds], max(size for size, _ in kinds)
+    rooms = {size * n for size, count in kinds for n in range(1, count + 1)}
+    plans = {
+        room: [-(-count // (room // size)) for size, count in kinds]
+        for room in rooms
+        if widest <= room <= max(widest, min(totals))
+    }
+    waste = {room: room * sum(counts) - sum(totals) for room, counts in plans.items()}
+    bearable = max(_MOST_PADDING * sum(totals), min(waste.values()))
+    return plans[max(room for room in plans if waste[room] <= bearable)]

@@ -44,7 +44,7 @@ class BertConfig(ModelConfig):
         return self.hidden_size if self.pooling else 1
 
     def kv_layout(self, tokens_per_block: int, dtype: str) -> KVLayout:
-        return replace(super().kv_layout(tokens_per_block, dtype), layers=0)
+        return replace(super().kv_layout(tokens_per_block, dtype), specs=())
 
 
 def parse_bert_config(family: Family, raw: dict[str, Any], folder: Path) -> BertConfig:

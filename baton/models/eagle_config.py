@@ -1,7 +1,7 @@
 """An EAGLE-3 head's `config.json`, checked against its target. It imports no torch."""
 
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from baton.errors import SetupError
@@ -35,9 +35,8 @@ class EagleConfig:
         """
         layer = self.layer
         layers = 1 + -(-layer.hidden_size // (2 * layer.kv_heads * layer.head_dim))
-        sliding = () if target.full_groups else tuple(range(layers))
-        shape = layer.kv_heads, layer.head_dim, target.tokens_per_block, target.dtype
-        return KVLayout(layers, *shape, target.window, sliding, first_position=1)
+        spec = replace(next(iter(target.groups_by_spec)), kv_heads=layer.kv_heads, head_dim=layer.head_dim)
+        return KVLayout((spec,) * layers, target.tokens_per_block, target.dtype, first_position=1)
 
 
 def read_eagle_config(folder: Path, target: ModelConfig) -> EagleConfig:

@@ -26,7 +26,8 @@ class ModelShard:
     vocabulary: range
 
     def of_layout(self, whole: KVLayout) -> KVLayout:
-        return replace(whole, kv_heads=len(self.kv_heads), held_layers=self.layers)
+        heads = tuple(self.kv_heads if layer in self.layers else range(0) for layer in range(len(whole.specs)))
+        return replace(whole, held_heads=heads)
 
     def parameters(self, config: ModelConfig) -> int:
         if config.kind != "decoder":  # every rank may hold much that is not divided, so this is an upper bound

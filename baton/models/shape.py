@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from baton.errors import SetupError
 from baton.kernels.activation import Activation
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
+from baton.kv_cache.spec import attention_spec
 from baton.models.families import Family
 from baton.models.weights.files import stored_dtype
 
@@ -81,9 +82,9 @@ class ModelConfig:
         return stack_names("", self.layers)
 
     def kv_layout(self, tokens_per_block: int, dtype: str) -> KVLayout:
-        return KVLayout(
-            self.layers, self.kv_heads, self.head_dim, tokens_per_block, dtype, self.window, self.sliding_layers
-        )
+        windows = [self.window if layer in self.sliding_layers else 0 for layer in range(self.layers)]
+        specs = tuple(attention_spec(self.kv_heads, self.head_dim, window) for window in windows)
+        return KVLayout(specs, tokens_per_block, dtype)
 
     def check(self, path: Path) -> None:
         if self.dtype not in DTYPE_BYTES:

@@ -135,8 +135,9 @@ class Inspector:
         totals.bytes += (work.weights + work.logit_weights * bool(logit_rows)) * self._weight_bytes
         for layout, layer, sees in work.attentions:
             for keys, pairs in (_attended(span, layout, layer, sees) for span in spans):
-                totals.flops += 4 * pairs * self._heads * layout.head_dim
-                totals.bytes += 2 * keys * layout.kv_heads * layout.head_dim * DTYPE_BYTES[layout.dtype]
+                spec = layout.spec_of(layer)
+                totals.flops += 4 * pairs * self._heads * spec.head_dim
+                totals.bytes += keys * spec.kv_heads * spec.head_elements * DTYPE_BYTES[layout.dtype]
         self._since = time.perf_counter()
 
     def _write_tensors(self, iteration: int) -> None:
@@ -181,5 +182,5 @@ def _attended(span: TokenSpan, layout: KVLayout, layer: int, sees: Sees) -> tupl
     if sees == "source":
         return span.source, count * span.source
     before = span.start - span.source
-    window = layout.window if layer in layout.sliding_layers else before + count
+    window = layout.specs[layer].window or before + count
     return min(before, window - 1) + count, sum(min(window, before + 1 + offset) for offset in range(count))

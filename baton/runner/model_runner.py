@@ -10,6 +10,7 @@ import torch
 
 from baton.errors import SetupError, first_line
 from baton.kernels.interface import Forward, Kernels, KVCache, Rows, TokenSpan
+from baton.kv_cache.spec import CacheSpec
 from baton.models.bert import Bert
 from baton.models.bert_config import BertConfig
 from baton.models.config import read_model_config
@@ -76,7 +77,7 @@ class ModelRunner:
         is_fed = self._encoder is not None or 0 not in part.layers
         self.incoming = kernels.place(torch.zeros(settings.max_num_tokens * is_fed, config.hidden_size))
         if self._encoder:
-            space = replace(self.layout, layers=1, kv_heads=len(part.kv_heads))
+            space = replace(self.layout, specs=(CacheSpec(len(part.kv_heads), config.head_dim),))
             inputs = min(settings.max_batch_size, settings.max_num_tokens)
             self.cache = kernels.allocate_cache(space, space.logical_blocks_for(settings.max_num_tokens) + inputs)
         else:

@@ -77,6 +77,6 @@ class EngineSettings:
 
     def longest_request(self, layout: KVLayout) -> int:
         """In tokens, prompt and output together. An encoder's answer counts as one."""
-        if not layout.layers:
+        if not layout.specs:
             return min(self.max_seq_len, self.max_num_tokens) + 1
         return layout.tokens_held_by(self.num_blocks, self.max_num_tokens, self.max_seq_len)

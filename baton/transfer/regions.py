@@ -10,14 +10,14 @@ def fits(box: ByteRegion, block_bytes: int) -> bool:
         box.block_bytes == block_bytes
         and 0 <= box.first_byte < box.first_byte + box.bytes <= box.layer_bytes
         and 0 <= box.first_layer < box.first_layer + box.layers <= block_bytes // box.layer_bytes
-        and block_bytes % box.layer_bytes == 0
     )
 
 
 def view_of(box: ByteRegion, blocks: memoryview) -> np.ndarray:
     """[blocks, layers, bytes], with no copy."""
-    layers = np.frombuffer(blocks, np.uint8).reshape(-1, box.block_bytes // box.layer_bytes, box.layer_bytes)
-    return layers[:, box.first_layer :, box.first_byte :][:, : box.layers, : box.bytes]
+    whole = np.frombuffer(blocks, np.uint8).reshape(-1, box.block_bytes)
+    layers = whole[:, box.first_layer * box.layer_bytes :][:, : box.layers * box.layer_bytes]
+    return layers.reshape(-1, box.layers, box.layer_bytes)[:, :, box.first_byte : box.first_byte + box.bytes]
 
 
 def spans_of(box: ByteRegion, other: ByteRegion, blocks: list[int]) -> list[tuple[int, int]]:

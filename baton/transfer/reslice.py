@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from baton.errors import SetupError
-from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig
-from baton.models.parts import ModelShard, divide
+from baton.models.parts import divide
 from baton.protocol.messages import ByteRegion, Peer
 from baton.transfer.interface import Cut, OnReadEnd, Read, Transceiver
 
@@ -49,40 +49,39 @@ def worker_of(rank_id: str) -> str:
     return rank_id.partition("/")[0]
 
 
-def slices_between(sources: Sequence[ModelShard], targets: Sequence[ModelShard], layout: KVLayout) -> list[Slice]:
-    """Each byte that a target holds is in exactly one."""
+def slices_between(sources: Sequence[KVLayout], targets: Sequence[KVLayout]) -> list[Slice]:
+    """The reads between two instances' ranks. Each byte that a target holds is in exactly one."""
+    holders: dict[KVLayout, list[int]] = {}
+    for source_rank, source in enumerate(sources):
+        holders.setdefault(source, []).append(source_rank)
     slices = []
     for target_rank, target in enumerate(targets):
-        holders: dict[tuple[range, range], list[int]] = {}
-        for source_rank, source in enumerate(sources):
-            holders.setdefault((source.layers, source.kv_heads), []).append(source_rank)
-        for held, ranks in holders.items():
+        for source, ranks in holders.items():
             source_rank = ranks[target_rank % len(ranks)]  # the holders of a replicated head share the reads
-            if held == (target.layers, target.kv_heads):
+            if source == target:
                 slices.append(Slice(target_rank, source_rank, None, None))
                 continue
-            for group in range(layout.groups):
-                if cut := _overlap(sources[source_rank], target, layout, group):
+            for group in range(target.groups):
+                if cut := _overlap(source, target, group):
                     slices.append(Slice(target_rank, source_rank, group, cut))
     return slices
 
 
-def _overlap(source: ModelShard, target: ModelShard, whole: KVLayout, group: int) -> Cut | None:
-    layers = [layer for layer in whole.layers_by_group[group] if layer in source.layers and layer in target.layers]
-    heads = [head for head in source.kv_heads if head in target.kv_heads]
-    if not (layers and heads):
+def _overlap(source: KVLayout, target: KVLayout, group: int) -> Cut | None:
+    layers = [layer for layer in source.layers_by_group[group] if layer in target.layers_by_group[group]]
+    if not layers:
+        return None
+    first = layers[0]
+    if not (heads := [head for head in source.heads_of(first) if head in target.heads_of(first)]):
         return None
 
-    def box_in(part: ModelShard) -> ByteRegion:
-        layout = part.of_layout(whole)
-        layer_bytes = layout.block_bytes // layout.block_shape[0]
-        head_bytes, first_layer = layer_bytes // layout.kv_heads, layout.place_of(layers[0])[1]
-        first_byte = part.kv_heads.index(heads[0]) * head_bytes
-        return ByteRegion(
-            layout.block_bytes, layer_bytes, first_layer, len(layers), first_byte, len(heads) * head_bytes
-        )
+    def region_in(layout: KVLayout) -> ByteRegion:
+        layer_bytes, held = layout.layer_elements(first) * DTYPE_BYTES[layout.dtype], layout.heads_of(first)
+        head_bytes, index = layer_bytes // len(held), layout.place_of(first)[1]
+        first_byte = held.index(heads[0]) * head_bytes
+        return ByteRegion(layout.block_bytes, layer_bytes, index, len(layers), first_byte, len(heads) * head_bytes)
 
-    return Cut(box_in(source), box_in(target))
+    return Cut(region_in(source), region_in(target))
 
 
 @dataclass
@@ -103,8 +102,11 @@ class ReslicingTransceiver:
         on_end: OnReadEnd,
     ) -> None:
         """`parallel` is the tensor size, then the pipeline's."""
-        own = divide(config, *parallel)
-        self._slices = functools.lru_cache(_PLANS_KEPT)(lambda *of: slices_between(divide(config, *of), own, layout))
+
+        def layouts(*sizes: int) -> list[KVLayout]:
+            return [shard.of_layout(layout) for shard in divide(config, *sizes)]
+
+        self._slices = functools.lru_cache(_PLANS_KEPT)(lambda *of: slices_between(layouts(*of), layouts(*parallel)))
         self._on_end = on_end
         self._lock = threading.Lock()
         self._pending: dict[Read, _Pending] = {}

@@ -11,7 +11,7 @@ import torch
 from baton.distributed.collectives import Collectives
 from baton.distributed.micro_batches import micro_batches
 from baton.errors import SetupError
-from baton.kernels.interface import TokenSpan, VirtualTokens
+from baton.kernels.interface import KVCache, TokenSpan, VirtualTokens
 from baton.kernels.reference import ReferenceKernels
 from baton.models.config import read_model_config
 from baton.models.parts import divide
@@ -64,22 +64,26 @@ def test_each_rank_holds_its_share_alone_and_together_they_hash_the_whole(tiny):
     assert {name: digest for shard in shards for name, digest in shard.digests.items()} == whole.digests
 
 
-def test_any_layout_can_read_from_any_other(config):
+@pytest.mark.parametrize("head_dims", [(2,), (2, 6, 2, 10)])
+def test_any_layout_can_read_from_any_other(config, head_dims):
     whole = config.kv_layout(1, "float32")
+    specs = (replace(spec, head_dim=dim) for spec, dim in zip(whole.specs, itertools.cycle(head_dims)))
+    whole = replace(whole, specs=tuple(specs))
 
-    def labelled(part):
+    def labelled(layout):
         """A block for each group, whose bytes name their layer and head."""
-        layout = part.of_layout(whole)
-        blocks = np.zeros((layout.groups, *layout.block_shape[:2], 16), np.uint8)
-        for layer, (index, head) in itertools.product(part.layers, enumerate(part.kv_heads)):
-            blocks[layout.place_of(layer)][index] = 1 + 3 * layer + head
-        return blocks.reshape(layout.groups, -1)
+        cache = KVCache(layout, torch.zeros(layout.groups, layout.block_elements))
+        for layer in range(len(layout.specs)):
+            for index, head in enumerate(layout.heads_of(layer)):
+                cache.of_layer(layer)[layout.place_of(layer)[0], index] = 1 + 3 * layer + head
+        return cache.data.view(torch.uint8).numpy()
 
-    layouts = [divide(config, *sizes) for sizes in [(1, 1), (2, 1), (1, 2), (2, 3), (3, 5), (4, 1), (7, 2), (1, 13)]]
+    every = [(1, 1), (2, 1), (1, 2), (2, 3), (3, 5), (4, 1), (7, 2), (1, 13)]
+    layouts = [[shard.of_layout(whole) for shard in divide(config, *sizes)] for sizes in every]
     for sources, targets in itertools.product(layouts, repeat=2):
         theirs, expected = [labelled(part) for part in sources], [labelled(part) for part in targets]
         by_views, by_spans = ([np.zeros_like(blocks) for blocks in expected] for _ in range(2))
-        for piece in slices_between(sources, targets, whole):
+        for piece in slices_between(sources, targets):
             source, viewed, spanned = (
                 theirs[piece.source_rank],
                 by_views[piece.target_rank],

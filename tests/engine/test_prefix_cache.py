@@ -9,7 +9,6 @@ from baton.engine import kv_cache_manager as tables
 from baton.host import Host
 from baton.kv_cache import memory_watch
 from baton.kv_cache.block_pool import BlockPool
-from baton.kv_cache.layout import KVLayout
 from baton.protocol.request import PromptTable
 from tests.engine.harness import Harness
 from tests.support.fake_model import LAYOUTS
@@ -127,16 +126,3 @@ def test_several_outputs_prefill_once_and_share_the_prompts_blocks(several):
 def test_a_sliding_layer_holds_only_its_window(layout, blocks):
     engine = Harness(layout, num_blocks=blocks, max_num_tokens=8)
     assert engine.cached([1 + position % 47 for position in range(190)], max_tokens=10) == 0
-
-
-@pytest.mark.parametrize(
-    ("layers", "sliding", "size", "groups"), [(26, 22, 4, 7), (34, 29, 5, 7), (27, 14, 7, 4), (8, 8, 8, 1)]
-)
-def test_layers_are_dealt_into_groups_with_little_waste(layers, sliding, size, groups):
-    layout = KVLayout(
-        layers, 1, 2, 16, "float32", 8, tuple(range(1, layers))[:sliding] if sliding < layers else tuple(range(8))
-    )
-    assert (layout.group_layers, layout.groups) == (size, groups)
-    places = {layout.place_of(layer): layer in layout.sliding_layers for layer in range(layers)}
-    assert len(places) == layers
-    assert all(slides == (layout.full_groups <= group < groups) for (group, _), slides in places.items())

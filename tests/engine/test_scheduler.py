@@ -8,7 +8,7 @@ from baton.errors import RequestError
 from baton.protocol.request import GrammarSpec, PromptTable
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.engine.harness import Harness
-from tests.support.fake_model import LAYOUTS, VOCABULARY, expected_tokens, random_request
+from tests.support.fake_model import LAYOUTS, TWO_WINDOWS, VOCABULARY, expected_tokens, random_request
 
 
 def test_decodes_go_first_and_prefill_chunks_fill_the_budget():
@@ -163,7 +163,7 @@ def test_a_step_does_the_same_work_however_many_wait(overcommits):
 
 @pytest.mark.parametrize("seed", range(240))
 def test_random_admits_forks_cancels_and_evictions(seed):
-    rng, layout, overcommits = random.Random(seed), LAYOUTS[seed % 3], seed % 2 == 1
+    rng, layout, overcommits = random.Random(seed), [*LAYOUTS, TWO_WINDOWS][seed // 2 % 4], seed % 2 == 1
     engine = Harness(
         layout,
         num_blocks=rng.randint(40, 60) * layout.groups,

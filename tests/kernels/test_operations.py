@@ -11,6 +11,7 @@ from baton.kernels.cpu.backend import CpuKernels
 from baton.kernels.interface import DTYPES, TokenSpan, VirtualTokens
 from baton.kernels.reference import ReferenceKernels
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
+from baton.kv_cache.spec import attention_spec
 from baton.models.config import RopeConfig
 from baton.models.layers.rotary import rotary_tables
 from tests.support.tiny_model import noise
@@ -95,7 +96,7 @@ def test_denormals_are_flushed_inside_a_kernel_and_only_there():
 
 
 def attention(kernels, dtype, heads, kv_heads, dim, tokens_per_block, window=0):
-    layout = KVLayout(2, kv_heads, dim, tokens_per_block, dtype, window, (1,) if window else ())
+    layout = KVLayout((attention_spec(kv_heads, dim), attention_spec(kv_heads, dim, window)), tokens_per_block, dtype)
     cache = kernels.allocate_cache(layout, 2 * layout.groups * layout.logical_blocks_for(ROWS))
     cache.data.fill_(float("nan"))  # a slot that no query may see must not reach an output
     rotary = rotary_tables(RopeConfig(10000.0), dim, ROWS)

@@ -12,14 +12,18 @@ from collections import defaultdict
 
 from baton.engine.beams import BeamSearch
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
+from baton.kv_cache.spec import attention_spec
 from baton.protocol.request import BeamStep, PromptOutput, PromptTable, Request, Sampling, Token
 
 BLOCK, VOCABULARY = 4, 50
-LAYOUTS = [
-    KVLayout(1, 1, 2, BLOCK, "float32"),
-    KVLayout(1, 1, 2, BLOCK, "float32", window=6, sliding_layers=(0,)),
-    KVLayout(3, 1, 2, BLOCK, "float32", window=9, sliding_layers=(0, 2)),
-]
+
+
+def layout_of(*windows):
+    return KVLayout(tuple(attention_spec(1, 2, window) for window in windows), BLOCK, "float32")
+
+
+LAYOUTS = [layout_of(0), layout_of(6), layout_of(9, 0, 9)]
+TWO_WINDOWS = layout_of(3, 0, 13)
 
 
 class FakeModel:
@@ -67,8 +71,9 @@ class FakeModel:
                 chunk.sequence.seen[: chunk.end] + chunk.draft, lambda *pair: hash(pair), initial=start
             )
         )
-        for group in range(layout.groups):
-            oldest = 0 if group < layout.full_groups else max(0, chunk.start + 1 - layout.window)
+        for group, (layer, *_) in enumerate(layout.layers_by_group):
+            window = layout.specs[layer].window
+            oldest = max(0, chunk.start + 1 - window) if window else 0
             for position in range(oldest, chunk.end + len(chunk.draft)):
                 block = chunk.sequence.blocks[position // BLOCK * layout.groups + group]
                 slots, kv = self.memory[block], (group, prefixes[position + 1])

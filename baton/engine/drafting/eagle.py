@@ -41,7 +41,8 @@ class EagleDrafter(Drafter):
         self.identity, self._target_ids = weights.identity, head.target_ids
         self._target, self._draw, self._size = target, draw, settings.tokens_per_block
         self.cache = kernels.allocate_cache(config.kv_layout(target.layout), settings.num_blocks)
-        self._kept = self.cache.data[:, 1:].flatten(1)[:, : self._size * hidden].unflatten(1, (self._size, hidden))
+        spare = self.cache.data[:, self.cache.layout.layer_elements(0) :]
+        self._kept = spare[:, : self._size * hidden].unflatten(1, (self._size, hidden))
 
         rows, self._batch_slots = settings.max_num_tokens, min(settings.max_batch_size, settings.max_num_tokens)
         self._states, pairs = (kernels.place(torch.zeros(rows, width)) for width in (hidden, 2 * hidden))

@@ -78,7 +78,7 @@ class CpuKernels(PlainMemory):
         return matrix.elements
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
-        return KVCache(layout, memory.zeros((num_blocks, *layout.block_shape), DTYPES[layout.dtype]))
+        return KVCache(layout, memory.zeros((num_blocks, layout.block_elements), DTYPES[layout.dtype]))
 
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         self._committer.submit(memory.commit, cache.data[blocks.start : blocks.stop])

@@ -77,7 +77,8 @@ class ProgramRecorder:
         return self._product(_ACTIVATIONS[activation], x, weights, None)
 
     def rope_and_store(self, qkv: Value, rotary: Rotary, cache: KVCache, layer: int) -> Value:
-        queries = Value(qkv.width - 2 * cache.layout.kv_heads * cache.layout.head_dim, False)
+        spec = cache.layout.spec_of(layer)
+        queries = Value(qkv.width - 2 * spec.kv_heads * spec.head_dim, False)
         fields = self._cache_fields(cache, layer)
         return self._record(records.ROPE_AND_STORE, queries, source=qkv, cos=rotary.cos, sin=rotary.sin, **fields)
 
@@ -90,8 +91,8 @@ class ProgramRecorder:
         sees: Sees = "earlier",
         bias: torch.Tensor | None = None,
     ) -> Value:
-        dim = cache.layout.head_dim
-        needed = attention_scratch_floats(queries.width // dim // cache.layout.kv_heads, dim)
+        spec = cache.layout.spec_of(layer)
+        needed = attention_scratch_floats(queries.width // spec.head_dim // spec.kv_heads, spec.head_dim)
         self.scratch_floats = max(self.scratch_floats, needed)
         fields = self._cache_fields(cache, layer) | {"sees": _SEES[sees]}
         if bias is not None:  # its ends are repeated, so that a tile's entries always lie side by side
@@ -186,16 +187,16 @@ class ProgramRecorder:
     def _cache_fields(self, cache: KVCache, layer: int) -> dict[str, Any]:
         assert cache.layout.tokens_per_block % LANES == 0 and KEY_TILE % cache.layout.tokens_per_block == 0
         self.kv_dtypes.add(cache.data.dtype)
-        group, index = cache.layout.place_of(layer)
+        spec = cache.layout.spec_of(layer)
         return {
-            "cache": cache.data[0, index],
+            "cache": cache.of_layer(layer),
             "groups": cache.layout.groups,
-            "group": group,
-            "window": cache.layout.window if layer in cache.layout.sliding_layers else _NO_WINDOW,
+            "group": cache.layout.place_of(layer)[0],
+            "window": spec.window or _NO_WINDOW,
             "first_position": cache.layout.first_position,
             "block_stride": cache.data.stride(0),
             "tokens_per_block": cache.layout.tokens_per_block,
             "block_shift": cache.layout.tokens_per_block.bit_length() - 1,
-            "kv_heads": cache.layout.kv_heads,
-            "head_dim": cache.layout.head_dim,
+            "kv_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
         }

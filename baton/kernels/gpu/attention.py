@@ -34,13 +34,13 @@ class AttentionTile(NamedTuple):
         return max(1, self.lines // sharing_heads)
 
 
-def padded_dim(layout: KVLayout) -> int:
-    return max(16, 1 << (layout.head_dim - 1).bit_length())
+def padded_dim(head_dim: int) -> int:
+    return max(16, 1 << (head_dim - 1).bit_length())
 
 
-def keys_per_tile(layout: KVLayout) -> int:
+def keys_per_tile(head_dim: int, dtype: str) -> int:
     """It sets the bits, so it follows from the model alone: what fits 16 KiB."""
-    return min(64, 16384 // (padded_dim(layout) * DTYPE_BYTES[layout.dtype]))
+    return min(64, 16384 // (padded_dim(head_dim) * DTYPE_BYTES[dtype]))
 
 
 def tiles_for(layout: KVLayout) -> tuple[AttentionTile, ...]:
@@ -48,7 +48,7 @@ def tiles_for(layout: KVLayout) -> tuple[AttentionTile, ...]:
     if layout.dtype == "float32":
         return AttentionTile(16, 4, 1), AttentionTile(16, 4, 1, is_split=True)
     # Stages are shared between the block table and the blocks. With fewer than 5, no load overlaps the arithmetic.
-    tall = (AttentionTile(128, 8, 5),) if padded_dim(layout) <= 128 else ()
+    tall = (AttentionTile(128, 8, 5),) if all(spec.head_dim <= 128 for spec in layout.specs) else ()
     return AttentionTile(64, 4, 2), AttentionTile(64, 4, 5, is_split=True), AttentionTile(64, 4, 5), *tall
 
 

@@ -55,7 +55,7 @@ class TritonKernels:
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         self.device.release_spare_memory()
-        return KVCache(layout, self.device.empty(num_blocks, *layout.block_shape, dtype=DTYPES[layout.dtype]))
+        return KVCache(layout, self.device.empty(num_blocks, layout.block_elements, dtype=DTYPES[layout.dtype]))
 
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         pass

@@ -72,13 +72,25 @@ class TritonOps:
         return Rows(self._multiply(x, weights, activation))
 
     def rope_and_store(self, qkv: Rows, rotary: Rotary, cache: KVCache, layer: int) -> Rows:
-        batch, layout, source = self._batch, cache.layout, self._parts(qkv)
-        (parts, rows, width), (group, index) = source.shape, layout.place_of(layer)
-        heads = width // layout.head_dim - 2 * layout.kv_heads
-        queries = self._device.empty(1, rows, heads * layout.head_dim, dtype=cache.data.dtype)
-        grid, tile = _cover(rows * width // layout.head_dim, layout.head_dim // 2, True, _TILE_ELEMENTS // 2)
-        places = batch.positions, batch.table_starts, batch.tables, cache.data[0, index]
-        args = source, rotary.cos, rotary.sin, *places, queries, rows, group, parts, heads, *_geometry(cache), *tile
+        batch, spec, source = self._batch, cache.layout.spec_of(layer), self._parts(qkv)
+        (parts, rows, width), (group, _) = source.shape, cache.layout.place_of(layer)
+        heads = width // spec.head_dim - 2 * spec.kv_heads
+        queries = self._device.empty(1, rows, heads * spec.head_dim, dtype=cache.data.dtype)
+        grid, tile = _cover(rows * width // spec.head_dim, spec.head_dim // 2, True, _TILE_ELEMENTS // 2)
+        places = batch.positions, batch.table_starts, batch.tables, cache.of_layer(layer)
+        args = (
+            source,
+            rotary.cos,
+            rotary.sin,
+            *places,
+            queries,
+            rows,
+            group,
+            parts,
+            heads,
+            *_geometry(cache, layer),
+            *tile,
+        )
         self._device.launch(rowwise.rope_and_store, grid, *args)
         return Rows(queries)
 
@@ -91,22 +103,22 @@ class TritonOps:
         sees: Sees = "earlier",
         bias: torch.Tensor | None = None,
     ) -> Rows:
-        device, batch, layout = self._device, self._batch, cache.layout
-        source, (group, index) = self.settled(queries, cache.data.dtype), layout.place_of(layer)
-        dim, columns = layout.head_dim, attention.padded_dim(layout)
-        heads, window = source.shape[1] // dim, layout.window if layer in layout.sliding_layers else 0
+        device, batch, layout, spec = self._device, self._batch, cache.layout, cache.layout.spec_of(layer)
+        source, (group, _) = self.settled(queries, cache.data.dtype), layout.place_of(layer)
+        dim, columns = spec.head_dim, attention.padded_dim(spec.head_dim)
+        heads, window = source.shape[1] // dim, spec.window
         out = device.empty(1, *source.shape, dtype=self._dtype)
         for shape, tiles in batch.tiles.items():
             count = tiles.shape[0] // attention.TILE_FIELDS
-            programs, lanes = count * layout.kv_heads, 1
+            programs, lanes = count * spec.kv_heads, 1
             target, stats = out, None
             if shape.is_split:
                 target, stats = device.empty(batch.slots, heads, dim), device.empty(batch.slots, heads, 2)
                 lanes = min(batch.most_splits, max(_FEWEST_LANES, _ENOUGH_PROGRAMS // programs))
-            lines = power_of_two(heads // layout.kv_heads, least=shape.lines)
-            args = source, cache.data[0, index], batch.tables, tiles, target, stats, bias, group, scale * _LOG2_E
+            lines = power_of_two(heads // spec.kv_heads, least=shape.lines)
+            args = source, cache.of_layer(layer), batch.tables, tiles, target, stats, bias, group, scale * _LOG2_E
             seen = window, layout.first_position, sees, 0 if bias is None else bias.shape[1] // 2
-            sizes = heads, *_geometry(cache), *seen, attention.keys_per_tile(layout), lines, columns
+            sizes = heads, *_geometry(cache, layer), *seen, attention.keys_per_tile(dim, layout.dtype), lines, columns
             device.launch(attention.attend, (programs, lanes), *args, *sizes, warps=shape.warps, stages=shape.stages)
             if shape.is_split:
                 merged = max(1, 512 // columns)
@@ -170,9 +182,9 @@ class TritonOps:
         return x.parts if x.residual is None else self.settled(x)[None]
 
 
-def _geometry(cache: KVCache) -> tuple[int, ...]:
-    layout = cache.layout
-    return layout.kv_heads, layout.head_dim, layout.tokens_per_block, layout.groups, cache.data.stride(0)
+def _geometry(cache: KVCache, layer: int) -> tuple[int, ...]:
+    layout, spec = cache.layout, cache.layout.spec_of(layer)
+    return spec.kv_heads, spec.head_dim, layout.tokens_per_block, layout.groups, cache.data.stride(0)
 
 
 def _cover(

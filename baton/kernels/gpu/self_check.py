@@ -108,8 +108,8 @@ class _CheckedOps:
         if ours.numel():  # keys and values may be stored with no queries beside them
             self._compare(name, ours, expected.to(result.parts.dtype))
         if name == "rope_and_store":
-            index = self._cache.layout.place_of(args[3])[1]
-            self._compare("the KV cache", *(c.data[:, index].flatten(0, 2) for c in (self._cache, plain[2])))
+            caches: list[Any] = [self._cache, plain[2]]
+            self._compare("the KV cache", *(cache.of_layer(args[3]).flatten(0, 2) for cache in caches))
         for tile in self._other_tiles(name):
             self._try(tile, name, args, ours)
         return result
@@ -122,7 +122,7 @@ class _CheckedOps:
             return arg.weight.shape, arg.bias is None, arg.whole_outputs
         if isinstance(arg, str):
             return arg
-        return arg in self._cache.layout.sliding_layers if isinstance(arg, int) else type(arg)
+        return self._cache.layout.spec_of(arg) if isinstance(arg, int) else type(arg)
 
     def _other_tiles(self, name: str) -> Sequence[Tile]:
         tiles = self._program.tiles

@@ -41,7 +41,7 @@ class Survey:
 
     def rope_and_store(self, qkv: int, rotary: Rotary, cache: KVCache, layer: int) -> int:
         self.layout, self.positions = cache.layout, len(rotary.cos)
-        keys = cache.layout.kv_heads * cache.layout.head_dim
+        keys = (spec := cache.layout.spec_of(layer)).kv_heads * spec.head_dim
         self.sharing_heads = max(self.sharing_heads, qkv // keys - 2)
         return qkv - 2 * keys
 

@@ -8,6 +8,7 @@ from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.interface import DTYPES, Rotary, TokenSpan, VirtualTokens
 from baton.kernels.reference import ReferenceKernels
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
+from baton.kv_cache.spec import attention_spec
 from baton.models.config import RopeConfig
 from baton.models.layers.rotary import rotary_tables
 from tests.support.tiny_model import noise
@@ -112,7 +113,7 @@ def test_virtual_tokens_and_the_rows_that_are_kept(device):
 
 
 def attending(kernels, dtype, heads, kv_heads, dim, tokens_per_block, window=0, blocks=None):
-    layout = KVLayout(2, kv_heads, dim, tokens_per_block, dtype, window, (1,) if window else ())
+    layout = KVLayout((attention_spec(kv_heads, dim), attention_spec(kv_heads, dim, window)), tokens_per_block, dtype)
     needed = layout.groups * layout.logical_blocks_for(ROWS)
     cache, tables = kernels.allocate_cache(layout, blocks or 2 * needed), rotary_tables(RopeConfig(1e4), dim, ROWS)
     cache.data[-2 * needed :] = torch.nan  # a slot that no query may see must not reach an output
@@ -176,7 +177,7 @@ def test_blocks_beyond_32_bit_offsets(device):
         )
     assert torch.equal(*results)
     kernels.copy_block(cache, blocks[0], blocks[1])
-    assert torch.equal(cache.data[blocks[0], 1], cache.data[blocks[1], 1])
+    assert torch.equal(cache.of_layer(1)[blocks[0]], cache.of_layer(1)[blocks[1]])
 
 
 def test_blocks_are_gathered_and_scattered_as_bytes(device):
