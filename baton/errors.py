@@ -19,7 +19,7 @@ class RequestError(Exception):
 
 
 class Overloaded(RequestError):
-    """Refused before any work was spent on it."""
+    """A request that was refused with a 429, before any work was spent on it."""
 
     def __init__(self, message: str, retry_seconds: float = 1.0) -> None:
         super().__init__(message, status=429, code="overloaded")
@@ -27,13 +27,13 @@ class Overloaded(RequestError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit in one of ours."""
+    """The first line of an error's message, short enough to quote in another."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def printable(text: str) -> str:
-    """One line for a terminal, with control characters spelled out."""
+    """The text as one line for a terminal, with control characters spelled out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -1,6 +1,5 @@
-"""Reading the text files that people edit: YAML, prompts, and a model's JSON."""
+"""Reads the text files that people edit (YAML, prompts, a model's JSON), and locates the cache folder."""
 
-import codecs
 import json
 import os
 from pathlib import Path
@@ -12,12 +11,18 @@ MAX_JSON_BYTES = 256 << 20  # the largest tokenizer files are about 35 MiB
 
 
 def expand_home(name: str | Path) -> Path:
-    """As in a shell, an unknown user's `~name` stays as it is. `Path.expanduser` raises there."""
+    """Expands `~` as a shell does. An unknown user's `~name` stays as it is, where `Path.expanduser` would raise."""
     return Path(os.path.expanduser(name))
 
 
+def cache_folder() -> Path:
+    """The folder for compiled kernels, evaluation data and files learned from a worker. It may not exist yet."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("BATON_CACHE_DIR") or user_cache / "baton")
+
+
 def read_text(path: Path, max_bytes: int) -> str:
-    """UTF-8 or, after a byte order mark, UTF-16; with any line endings."""
+    """The text of a UTF-8 or UTF-16 file, with every line ending as a line feed."""
     try:
         with path.open("rb") as file:
             return read_stream(file, str(path), max_bytes)
@@ -30,12 +35,12 @@ def read_stream(file: BinaryIO, name: str, max_bytes: int) -> str:
     if len(data) > max_bytes:
         raise SetupError(f"{name} is larger than the limit of {max_bytes >> 20} MiB")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{name}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
-        raise SetupError(f"{name} holds NUL bytes, as UTF-16 without a byte order mark does; save it as UTF-8")
+        raise SetupError(f"{name} holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,4 +1,4 @@
-"""Rows of data files as people save them. Each knows its file and line, for errors."""
+"""Reads JSONL and CSV files into rows that know their file and line, for error messages."""
 
 import contextlib
 import csv
@@ -21,13 +21,14 @@ MAX_TITLE_LINES = 100  # above a header
 TABLE_SUFFIXES = (".csv", ".tsv")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
+_MAX_SNIFFED_CHARS = 200
 _GROUP_MARKS = {",": ",", ";": "."}  # where the decimal mark is a comma, spreadsheets part cells by semicolons
 _EXCEL_HINT = re.compile(r'("?)sep=([,;\t|])\1(?=\r?\n)', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class DataRow:
-    place: str
+    place: str  # its file and line
     fields: dict[str, Any]  # by name in snake case, without nulls
     group_mark: str | None = None  # between thousands, where the file's delimiter tells
 
@@ -45,7 +46,7 @@ class DataRow:
         return self.get(key, str, "text")
 
     def number(self, key: str, least: float, most: float, is_whole: bool = False) -> float:
-        """CSV has only text, so a number may be written as that, with either decimal mark and with grouped digits."""
+        """The field as a number. As text it may have either decimal mark, and grouped digits."""
         given = self.get(key, int | float | str, "a number")
         readings = _readings(given) if isinstance(given, str) else set() if isinstance(given, bool) else {given}
         if not (values := {value for value in readings if least <= value <= most}):
@@ -82,7 +83,7 @@ def is_table(path: Path) -> bool:
 
 
 def field_namer(known: Collection[str]) -> Callable[[str], str]:
-    """Gives a key its name in snake case. `Max Tokens` and `maxTokens` are both `max_tokens`, if that is known."""
+    """A function that puts keys in snake case: `Max Tokens` and `maxTokens` become `max_tokens`, if that is known."""
     by_letters = {name.replace("_", ""): name for name in known}
 
     @functools.lru_cache(1024)
@@ -93,66 +94,57 @@ def field_namer(known: Collection[str]) -> Callable[[str], str]:
     return name_of
 
 
-def read_lines(path: Path) -> Iterator[tuple[str, str]]:
+def numbered_lines(path: Path | str, text: str) -> Iterator[tuple[str, str]]:
     """The place and text of each line that is not blank."""
-    return _lines(path, read_text(path, MAX_DATA_BYTES))
-
-
-def _lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(text.split("\n"), 1):
         if (line := line.lstrip("\ufeff")).strip():  # files that were joined with `cat` keep a mark each
             yield f"{path}, line {number}", line
 
 
 def read_jsonl(path: Path, known: Collection[str] = ()) -> list[DataRow]:
-    """The file may be one array instead. `known` are the names of the keys that the caller reads."""
+    """The objects of a JSONL file, or of one JSON array. `known` are the keys that the caller reads."""
     rows, name_of = [], field_namer(known)
     text = read_text(path, MAX_DATA_BYTES)
-    values: Iterable[tuple[str, Any]] = ((place, parse_json(line, place)) for place, line in _lines(path, text))
+    values: Iterable[tuple[str, Any]] = ((place, parse_json(line, place)) for place, line in numbered_lines(path, text))
     if re.match(r"\s*\[\s*[{\]]", text):
         values = ((f"{path}, item {n}", item) for n, item in enumerate(parse_json(text, str(path)), 1))
     for place, value in values:
         if not isinstance(value, dict):
             raise SetupError(f"{place}: should be a JSON object, not {reprlib.repr(value)}")
         rows.append(DataRow(place, {name_of(key): field for key, field in value.items() if field is not None}))
-    return _some(rows, path)
+    return _not_empty(rows, path)
 
 
-def read_csv(path: Path, marks: Sequence[str], known: Collection[str] = ()) -> list[DataRow]:
-    """The header is the first line that has one of the names in `marks`. What stands above it is a title."""
+def read_csv(path: Path, key_columns: Sequence[str], known: Collection[str] = ()) -> list[DataRow]:
+    """The rows of a table. Its header is the line that names one of `key_columns`; lines above that are a title."""
     text, delimiters = _read_table(path)
-    name_of = field_namer([*marks, *known])
+    name_of = field_namer([*key_columns, *known])
     lines = text.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
-    if not (header := _find_header(lines, delimiters, lambda cell: name if (name := name_of(cell)) in marks else None)):
+    if not (header := _find_header(lines, delimiters, lambda cells: set(map(name_of, cells)) & set(key_columns))):
         first = reprlib.repr(next(filter(str.strip, lines), ""))
-        raise SetupError(f"{path}: a header should name a column {' or '.join(marks)}; the first line is {first}")
+        raise SetupError(f"{path}: a header should name a column {' or '.join(key_columns)}; the first line is {first}")
     number, delimiter = header
     start = sum(len(line) + 1 for line in lines[:number])
     records = _records(path, text[start:], delimiter, number + 1, is_spaced=f"{delimiter} " in lines[number])
     place, cells = next(records)
     columns = list(map(name_of, cells))
-    if twice := [name for name in [*marks, *known] if columns.count(name) > 1]:
+    if twice := [name for name in [*key_columns, *known] if columns.count(name) > 1]:
         raise SetupError(f"{place}: the header has the column {twice[0]} twice")
     # A spreadsheet may leave out the empty cells at a row's end.
-    rows = [_row(place, columns, cells + [""] * (len(columns) - len(cells)), delimiter) for place, cells in records]
-    return _some(rows, path)
+    padded = ((place, cells + [""] * (len(columns) - len(cells))) for place, cells in records)
+    return _not_empty([_row(place, columns, cells, delimiter) for place, cells in padded], path)
 
 
 def read_headless_csv(path: Path, columns: Sequence[str]) -> list[DataRow]:
-    """Every row has these columns, a header too. Lone cells above the first are a title."""
+    """The rows of a table that needs no header, and whose last column holds no separator, as MMLU's letter does."""
     text, delimiters = _read_table(path)
-
-    def fitting_rows(delimiter: str) -> int:
-        rows = itertools.islice(csv.reader(io.StringIO(text), delimiter=delimiter), MAX_TITLE_LINES)
-        return sum(len(cells) >= len(columns) for cells in rows)
-
-    records = _records(path, text, max(delimiters, key=fitting_rows), 1, is_spaced=False)
+    records = _records(path, text, max(delimiters, key=text.rstrip().rfind), 1, is_spaced=False)
     after_title = itertools.dropwhile(lambda record: _filled(record[1]) == 1, records)
-    return _some([_row(place, columns, cells) for place, cells in after_title], path)
+    return _not_empty([_row(place, columns, cells) for place, cells in after_title], path)
 
 
 def _read_table(path: Path) -> tuple[str, str]:
-    """Its text, and the delimiters that it may have."""
+    """A table's text, and the delimiters that it may have."""
     csv.field_size_limit(MAX_DATA_BYTES)
     text = read_text(path, MAX_DATA_BYTES)
     if hint := _EXCEL_HINT.match(text):
@@ -160,31 +152,34 @@ def _read_table(path: Path) -> tuple[str, str]:
     return text, _DELIMITERS
 
 
-def _find_header(lines: list[str], delimiters: str, mark_of: Callable[[str], str | None]) -> tuple[int, str] | None:
-    """Its index among the lines, and its delimiter. A title may have a column's name in it too."""
+def _find_header(lines: list[str], delimiters: str, keys_in: Callable[[list[str]], set[str]]) -> tuple[int, str] | None:
+    """The index and the delimiter of the first line that names a key column."""
 
-    def cells_of(line: str, delimiter: str) -> list[str]:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
-    def as_header(line: str) -> tuple[str, list[str], set[str]]:
-        """Its delimiter, its cells and the marks among them."""
-        splits = [(each, cells_of(line, each)) for each in delimiters]
-        readings = [(each, cells, set(filter(None, map(mark_of, cells)))) for each, cells in splits]
-        return max(readings, key=lambda reading: (bool(reading[2]), len(reading[1])))
+    def sniff(line: str) -> str:
+        """The delimiter of this line alone. A sample of the rows would mislead, as prompts hold any punctuation."""
+        sniffer = csv.Sniffer()
+        sniffer.preferred = [each for each in delimiters if keys_in(_cells(line, each))]  # if it has several
+        try:
+            return sniffer.sniff(line[:_MAX_SNIFFED_CHARS], delimiters).delimiter
+        except csv.Error:  # one column
+            return _NO_DELIMITER
 
     filled = [(number, line) for number, line in enumerate(lines) if line.strip(delimiters + " ")]
     for at, (number, line) in enumerate(filled):
-        delimiter, cells, marks = as_header(line)
-        if not marks:
+        if not (keys := keys_in(cells := _cells(line, delimiter := sniff(line)))):
             continue
-        below = [text for _, text in filled[at + 1 : at + 3]]
-        if len(below) == 2:
-            other, wider, others = as_header(below[0])
-            fits_rows = _filled(wider) > 1 and len(cells_of(below[1], other)) == len(wider)
-            if others and fits_rows and (marks & others or _filled(cells) == 1):
-                continue
-        return number, delimiter if len(cells) > 1 else _NO_DELIMITER
+        match filled[at + 1 : at + 3]:  # a title, such as `Prompt`, may name a key column right above the real header
+            case [(_, below), (_, row)]:
+                header, first_row = (_cells(each, sniff(below)) for each in (below, row))
+                is_header = keys_in(header) and _filled(header) > 1 and len(header) == len(first_row)
+                if is_header and (keys & keys_in(header) or _filled(cells) == 1):
+                    continue
+        return number, delimiter
     return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
 def _records(
@@ -223,7 +218,7 @@ def parse_json(text: str, place: str) -> Any:
     return value
 
 
-def _some(rows: list[DataRow], path: Path) -> list[DataRow]:
+def _not_empty(rows: list[DataRow], path: Path) -> list[DataRow]:
     if not rows:
         raise SetupError(f"{path} has no rows")
     return rows

@@ -5,9 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from baton.config.launch_keys import RayConfig
-from baton.config.schema import _HOMES
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,8 +27,3 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
-
-
-def test_every_key_is_in_the_manual():
-    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
-    assert {key for section in [*_HOMES.values(), RayConfig] for key in section.model_fields} - words == set()

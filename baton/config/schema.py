@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import reprlib
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
@@ -20,21 +19,12 @@ from pydantic import (
 
 from baton.config import trtllm_keys
 from baton.config.debug_keys import DebugConfig
+from baton.config.key_errors import describe_error
 from baton.config.launch_keys import LauncherKeys, NetworkKeys
-from baton.config.operator_keys import AutoscalingConfig, ObservingKeys, OtlpConfig
-from baton.config.sections import (
-    Count,
-    Seconds,
-    Section,
-    Text,
-    UnknownKey,
-    as_list,
-    as_name,
-    as_number,
-    note_no_effect,
-)
+from baton.config.operator_keys import AutoscalingConfig, ObservingKeys
+from baton.config.sections import Count, Seconds, Section, Text, as_list, as_name, as_number, note_no_effect
 from baton.config.speculation_keys import SpeculativeConfig
-from baton.errors import SetupError, did_you_mean
+from baton.errors import SetupError
 from baton.router.settings import RouterSettings, Routing
 
 MAX_INSTANCES = 1024
@@ -44,7 +34,7 @@ MAX_TRANSFER_MS = 240_000
 
 
 def _parser(aliases: dict[str, str], value: Any) -> Any:
-    """Other servers name the same markers after the models that use them. YAML reads a bare `off` as false."""
+    """A parser's name. `aliases` are other servers' names for it, and YAML reads a bare `off` as false."""
     if value is False:
         return "off"
     return {"none": "off", **aliases}.get(name := as_name(value), name) if isinstance(value, str) else value
@@ -55,7 +45,7 @@ _tool_parser = partial(_parser, {"qwen3": "hermes"})
 
 
 def _generation_config(value: Any) -> Any:
-    """vLLM's name for the same is its own."""
+    """Takes vLLM's `vllm`, and `none`, for `trtllm`: each means that the checkpoint's defaults are ignored."""
     return "trtllm" if as_name(value) in ("none", "vllm") else as_name(value)
 
 
@@ -66,7 +56,7 @@ def _origin(origin: str) -> str:
 
 
 def _secret_text(value: Any) -> Any:
-    """Its message does not begin with "should", so the value is not shown with it."""
+    """Requires a secret to be text. The message does not begin with "should", which would print the value."""
     if not isinstance(value, str):
         raise ValueError("must be text; put it in quotes")
     return value
@@ -138,7 +128,6 @@ class ConditionalConfig(Section):
 
 class CudaGraphConfig(Section):
     no_effect = ("mode",)
-    renamed = {"padding_enabled": "enable_padding"}
     batch_sizes: list[Annotated[Count, Field(ge=1)]] | None = Field(default=None, max_length=MAX_GRAPHS)
     max_batch_size: Count = Field(default=0, ge=0)  # 0 is the worker's own
     enable_padding: bool = True
@@ -149,7 +138,6 @@ class WorkerConfig(Section):
 
     no_effect = (*trtllm_keys.NO_EFFECT, "router", "conditional_disagg_config")
     unsupported = trtllm_keys.UNSUPPORTED
-    renamed = trtllm_keys.RENAMED
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(as_name)] = "auto"
     gpus: Annotated[list[Annotated[Count, Field(ge=0)]], BeforeValidator(as_list)] = Field(
         default=[], max_length=MAX_INSTANCES
@@ -184,7 +172,7 @@ class WorkerConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _one_word_on_overlap(self) -> "WorkerConfig":
+    def _overlap_keys_agree(self) -> "WorkerConfig":
         if self.disable_overlap_scheduler is self.enable_overlap_scheduler is not None:
             raise ValueError("enable_overlap_scheduler contradicts disable_overlap_scheduler; give one")
         return self
@@ -195,7 +183,7 @@ class WorkerConfig(Section):
         return default if self.enable_overlap_scheduler is None else self.enable_overlap_scheduler
 
     def over(self, defaults: "WorkerConfig") -> "WorkerConfig":
-        """These settings, with `defaults` for each key that they leave out."""
+        """Merges these settings over `defaults`, key by key."""
         under, over = (
             c.model_dump(exclude_unset=True, include=set(WorkerConfig.model_fields)) for c in (defaults, self)
         )
@@ -210,7 +198,7 @@ class WorkerConfig(Section):
         merged = {
             key: {**under.get(key, {}), **value} if isinstance(value, dict) else value for key, value in over.items()
         }
-        return validate(WorkerConfig, {**under, **merged}, "the keys taken together", set())
+        return validate(WorkerConfig, {**under, **merged}, "the merged settings", set())
 
 
 class GroupConfig(WorkerConfig):
@@ -232,9 +220,8 @@ class GroupConfig(WorkerConfig):
 
 
 class ServingConfig(WorkerConfig):
-    """Adds the keys that all workers share. They are what `LLM` takes."""
+    """The keys that `LLM` takes: a worker's, and those that all workers share."""
 
-    renamed = {**trtllm_keys.RENAMED, "hf_revision": "revision"}
     revision: Text | None = None
     tokenizer: Text | None = None
     chat_template: Text | None = None
@@ -248,9 +235,8 @@ class ServingConfig(WorkerConfig):
 
 
 class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
-    """Adds the keys of the HTTP port. They are what `--extra_llm_api_options` takes."""
+    """The keys that `baton serve --config` takes: those of `LLM`, and those of the HTTP server."""
 
-    renamed = {**ServingConfig.renamed, "otlp_traces_endpoint": "otlp_config.otlp_traces_endpoint"}
     cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)] = []
     ssl_certfile: Text | None = None
     ssl_keyfile: Text | None = None
@@ -269,11 +255,13 @@ class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
 
     @property
     def is_meant_for_one_role(self) -> bool:
-        """Of a `baton serve`. TensorRT-LLM's workers of a split cluster all have a cache_transceiver_config."""
+        """Whether a `baton serve` runs one phase. TensorRT-LLM marks such workers with a cache_transceiver_config."""
         return bool(self.server_role) or "cache_transceiver_config" in self.model_fields_set
 
 
 class ClusterConfig(ServerConfig, LauncherKeys):
+    """The keys of a cluster's file."""
+
     model: Text | None = None
     served_model_name: Text | None = None
     hostname: Text = "localhost"
@@ -299,45 +287,11 @@ class ClusterConfig(ServerConfig, LauncherKeys):
 
 
 Kind = TypeVar("Kind", bound=Section)
-_HOMES: dict[str, type[Section]] = {
-    "at the top level": ClusterConfig,
-    "under context_servers or generation_servers": GroupConfig,
-    "under kv_cache_config": KVCacheConfig,
-    "under cuda_graph_config": CudaGraphConfig,
-    "under scheduler_config": SchedulerConfig,
-    "under cache_transceiver_config": TransceiverConfig,
-    "under speculative_config": SpeculativeConfig,
-    "under debug_config": DebugConfig,
-    "under router": RouterConfig,
-    "under conditional_disagg_config": ConditionalConfig,
-    "under autoscaling": AutoscalingConfig,
-    "under otlp_config": OtlpConfig,
-}
-
-
-def _hint(key: str, section: type[Section]) -> str:
-    if home := next((where for where, other in _HOMES.items() if key in other.model_fields), None):
-        return f"; it belongs {home}" + (
-            " of a cluster's file"
-            if section in (ServingConfig, ServerConfig) and _HOMES[home] in (ClusterConfig, GroupConfig)
-            else ""
-        )
-    return did_you_mean(key, [*section.model_fields, *section.no_effect, *section.unsupported, *section.renamed]) or (
-        "; did you mean 'hostname'?" * (key == "host")
-    )
 
 
 def validate(kind: type[Kind], settings: dict[str, Any], source: str, no_effect: set[str]) -> Kind:
-    """Adds the keys that have no effect to `no_effect`."""
+    """Reads settings as a `kind`, and adds the ignored keys to `no_effect`. `source` names them in an error."""
     try:
-        return kind.model_validate(settings, context={"no_effect": no_effect})
+        return kind.model_validate(trtllm_keys.translate(settings, source), context={"no_effect": no_effect})
     except ValidationError as error:
-        problem = error.errors()[0]
-        where = "".join(f"{part}." for part in problem["loc"])[:-1]
-        message = re.sub(r"^(Value error, |Input |String )|, unable to parse.*", "", problem["msg"])
-        message = re.sub(r"a valid dictionary.*", "a section of `key: value` lines", message)
-        if isinstance(unknown := problem.get("ctx", {}).get("error"), UnknownKey):
-            message += _hint(unknown.key, unknown.section)
-        if message.startswith("should"):
-            raise SetupError(f"{source}: {where} {message}, not {reprlib.repr(problem['input'])}") from None
-        raise SetupError(f"{source}: {where}{': ' * bool(where)}{message}") from None
+        raise SetupError(f"{source}: {describe_error(error, kind, ClusterConfig)}") from None

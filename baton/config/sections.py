@@ -1,13 +1,13 @@
-"""What every section of a settings file has in common: how its keys and values are read."""
+"""The base class of every section of a settings file, and the value types that sections share."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
-_ALIASES = {
+_VALUE_SPELLINGS = {
     **dict.fromkeys(["ucx", "mpi", "mooncake", "libfabric"], "default"),
     **dict.fromkeys(["fp16", "half"], "float16"),
     "gpu": "cuda",
@@ -17,7 +17,8 @@ _ALIASES = {
 
 
 def as_name(value: Any) -> Any:
-    return _ALIASES.get(value.strip().lower(), value.strip().lower()) if isinstance(value, str) else value
+    """A named choice in lower case, and in Baton's spelling."""
+    return _VALUE_SPELLINGS.get(name := value.strip().lower(), name) if isinstance(value, str) else value
 
 
 def as_list(value: Any) -> Any:
@@ -41,15 +42,9 @@ Seconds = Annotated[float, BeforeValidator(as_number), Field(gt=0, le=7 * 86400)
 Text = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 
 
-class UnknownKey(ValueError):
-    def __init__(self, key: object, section: type["Section"]) -> None:
-        super().__init__(f"unknown key {reprlib.repr(key)}")
-        self.key, self.section = str(key), section
-
-
 @dataclass(frozen=True)
 class Unsupported:
-    """A key for a feature that would change what is served. It may stand in a file as long as it asks for nothing."""
+    """A key for a feature that Baton lacks. A file may have the key as long as its value leaves the feature off."""
 
     why: str
     harmless: tuple[str, ...] = ()  # in lower case. With none, it is any value that means off
@@ -72,7 +67,7 @@ def note_no_effect(info: ValidationInfo, key: str) -> None:
 _OFF: dict[str, Any] = {"cuda_graph_config": {"batch_sizes": []}, "speculative_config": None}
 
 
-def _takes_the_word(key: str, value: Any) -> bool:
+def _none_is_a_value(key: str, value: Any) -> bool:
     """Whether `none` is a value of this key, and not a way to ask for its default."""
     if key in ("reasoning_parser", "tool_parser", "generation_config"):
         return isinstance(value, str) and as_name(value) == "none"
@@ -80,22 +75,20 @@ def _takes_the_word(key: str, value: Any) -> bool:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-    # Keys of TensorRT-LLM that change no output, and nothing here. They are accepted, and reported.
-    no_effect: ClassVar[tuple[str, ...]] = ()
+    model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
+    no_effect: ClassVar[tuple[str, ...]] = ()  # TensorRT-LLM's keys that are accepted, reported and ignored
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
-    # Its other names for our keys: `key` or `section.key`, or nothing for a section whose keys now stand here.
-    renamed: ClassVar[Mapping[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _sort_keys(cls, fields: Any, info: ValidationInfo) -> Any:
+    def _drop_ignored_keys(cls, fields: Any, info: ValidationInfo) -> Any:
+        """Drops nulls, which ask for the default, and the keys without effect. Refuses unsupported features."""
         if not isinstance(fields, dict):
             return fields
         kept = {}
-        for key, value in cls.with_our_names(fields).items():
+        for key, value in fields.items():
             if key in cls.model_fields:
-                if not is_null(value) or _takes_the_word(key, value):
+                if not is_null(value) or _none_is_a_value(key, value):
                     kept[key] = value
                 elif key in _OFF:
                     kept[key] = _OFF[key]
@@ -105,44 +98,15 @@ class Section(BaseModel):
             elif refusal or key in cls.no_effect:
                 note_no_effect(info, key)
             else:
-                raise UnknownKey(key, cls)
+                kept[key] = value  # for pydantic to refuse
         return kept
 
     @classmethod
-    def with_our_names(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """A key may be given under two names only if they agree."""
-        ours = {key: value for key, value in fields.items() if key not in cls.renamed}
-        for old, new, value in cls._old_names(fields, tuple(key for key in cls.renamed if not cls.renamed[key])):
-            section, _, key = new.rpartition(".")
-            home = ours
-            if section:
-                if not isinstance(own := {} if is_null(ours.get(section)) else ours[section], dict):
-                    raise ValueError(f"{section} must be a section of `key: value` lines")
-                home = ours[section] = dict(own)
-            given = home.get(key)
-            if not is_null(given) and not _is_same(given, value):
-                raise ValueError(f"{old} is another name for {new}, and the two differ; give one")
-            home[key] = value
-        return ours
-
-    @classmethod
-    def _old_names(
-        cls, fields: dict[str, Any], spilled: tuple[str, ...], parent: str = ""
-    ) -> Iterator[tuple[str, str, Any]]:
-        """A spilled section cannot stand inside itself, which bounds the depth."""
-        for key, value in fields.items():
-            if is_null(value):
-                continue
-            if key in spilled:
-                if not isinstance(value, dict):
-                    raise ValueError(f"{key} must be a section of `key: value` lines")
-                yield from cls._old_names(value, tuple(other for other in spilled if other != key), f"{key}.")
-            elif parent or key in cls.renamed:
-                yield (old := f"{parent}{key}"), cls.renamed.get(old) or cls.renamed.get(key) or str(key), value
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    """Only flat values are compared: YAML's aliases can make a nested one vast."""
-    ones, others = (value if isinstance(value, list) else [value] for value in (one, other))
-    is_flat = all(isinstance(item, str | int | float) for item in [*ones, *others])
-    return is_flat and [as_name(str(item)) for item in ones] == [as_name(str(item)) for item in others]
+    def subsections(cls) -> "dict[str, type[Section]]":
+        """The sections directly inside this one, by key."""
+        return {
+            key: kind
+            for key, field in cls.model_fields.items()
+            for kind in (field.annotation, *get_args(field.annotation))
+            if isinstance(kind, type) and issubclass(kind, Section)
+        }

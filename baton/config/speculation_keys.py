@@ -1,4 +1,4 @@
-"""`speculative_config`."""
+"""The `speculative_config` section: which drafter a worker uses."""
 
 import re
 import reprlib
@@ -24,12 +24,6 @@ _OWN_KEYS = {
 class SpeculativeConfig(Section):
     no_effect = trtllm_keys.SPECULATION_NO_EFFECT
     unsupported = trtllm_keys.SPECULATION_UNSUPPORTED
-    renamed = {
-        "prompt_lookup_num_tokens": "max_draft_len",
-        "speculative_model_dir": "speculative_model",
-        "pytorch_weights_path": "speculative_model",
-        "pytorch_eagle_weights_path": "speculative_model",
-    }
     decoding_type: Literal["NGram", "DraftTarget", "Eagle3"]
     max_draft_len: Count | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
     max_matching_ngram_size: Count | None = Field(default=None, ge=1, le=MAX_NGRAM_TOKENS)
@@ -40,7 +34,7 @@ class SpeculativeConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _type_first(cls, fields: Any) -> Any:
-        """Before its keys are sorted, so that another type is refused by its name, and not by one of its keys."""
+        """Checks `decoding_type` first, so that an unsupported one is refused by name, and not for one of its keys."""
         if not isinstance(fields, dict):
             return fields
         supported = "NGram, DraftTarget or Eagle3"

@@ -1,6 +1,83 @@
-"""TensorRT-LLM's keys that are not ours, over its releases: old names, those with no effect, and those refused."""
+"""TensorRT-LLM's keys, over its releases: those that are renamed, those with no effect, and those refused.
 
-from baton.config.sections import Unsupported
+`translate` renames them before validation, so that the rest of Baton sees one name for each key.
+"""
+
+from typing import Any
+
+from baton.config.sections import Unsupported, as_name, is_null
+from baton.errors import SetupError
+
+GROUPS = ("context_servers", "generation_servers")
+FLATTENED = ("pytorch_backend_config", "build_config", "plugin_config")  # their keys belong one level up
+RENAMED = {
+    "tp_size": "tensor_parallel_size",
+    "pp_size": "pipeline_parallel_size",
+    "hf_revision": "revision",
+    "otlp_traces_endpoint": "otlp_config.otlp_traces_endpoint",
+    "plugin_config.tokens_per_block": "kv_cache_config.tokens_per_block",
+    "kv_cache_dtype": "kv_cache_config.dtype",
+    "kv_cache_free_gpu_memory_fraction": "free_gpu_memory_fraction",
+    "cuda_graph_batch_sizes": "cuda_graph_config.batch_sizes",
+    "cuda_graph_max_batch_size": "cuda_graph_config.max_batch_size",
+    "cuda_graph_padding_enabled": "cuda_graph_config.enable_padding",
+    "cuda_graph_config.padding_enabled": "cuda_graph_config.enable_padding",
+    "speculative_config.prompt_lookup_num_tokens": "speculative_config.max_draft_len",
+    "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
+    "speculative_config.pytorch_weights_path": "speculative_config.speculative_model",
+    "speculative_config.pytorch_eagle_weights_path": "speculative_config.speculative_model",
+}
+
+
+def translate(settings: dict[str, Any], source: str) -> dict[str, Any]:
+    """A copy of a file's settings under Baton's names. `source` names the file in an error."""
+    ours = _translate_level(settings, source)
+    for group in GROUPS:
+        if isinstance(ours.get(group), dict):
+            ours[group] = _translate_level(ours[group], f"{source}: {group}")
+    return ours
+
+
+def _translate_level(settings: dict[str, Any], source: str) -> dict[str, Any]:
+    """Translates the top level or one group. Pydantic's aliases cannot move a key into another section."""
+    ours = dict(settings)
+
+    def copy_of(section: str) -> dict[str, Any]:
+        if not isinstance(keys := {} if is_null(ours.get(section)) else ours[section], dict):
+            raise SetupError(f"{source}: {section} must be a section of `key: value` lines")
+        return dict(keys)
+
+    def put(old: str, new: str, value: Any) -> None:
+        if is_null(value):
+            return
+        section, _, key = new.rpartition(".")
+        home = copy_of(section) if section else ours
+        if not (is_null(home.get(key)) or _are_equal(home[key], value)):
+            raise SetupError(f"{source}: {old} is another name for {key}, and the two differ; give one")
+        home[key] = value
+        if section:
+            ours[section] = home
+
+    for section in FLATTENED:
+        inner = copy_of(section)
+        ours.pop(section, None)
+        for key, value in inner.items():
+            put(f"{section}.{key}", RENAMED.get(f"{section}.{key}", str(key)), value)
+    for old, new in RENAMED.items():
+        section, _, key = old.rpartition(".")
+        if not section:
+            put(old, new, ours.pop(key, None))
+        elif isinstance(ours.get(section), dict):
+            ours[section] = copy_of(section)
+            put(old, new, ours[section].pop(key, None))
+    return ours
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Whether two values are spellings of the same. Nested values never are: YAML's aliases can make them vast."""
+    ones, others = (value if isinstance(value, list) else [value] for value in (one, other))
+    is_flat = all(isinstance(item, str | int | float) for item in [*ones, *others])
+    return is_flat and [as_name(str(item)) for item in ones] == [as_name(str(item)) for item in others]
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -11,23 +88,8 @@ def _refused(keys: str, why: str, *harmless: str) -> dict[str, Unsupported]:
     return dict.fromkeys(keys.split(), Unsupported(why, harmless))
 
 
-# A worker's keys. An empty new name spills a section's keys into its parent.
-RENAMED = {
-    "pytorch_backend_config": "",
-    "build_config": "",
-    "plugin_config": "",
-    "plugin_config.tokens_per_block": "kv_cache_config.tokens_per_block",
-    "tp_size": "tensor_parallel_size",
-    "pp_size": "pipeline_parallel_size",
-    "cuda_graph_batch_sizes": "cuda_graph_config.batch_sizes",
-    "cuda_graph_max_batch_size": "cuda_graph_config.max_batch_size",
-    "cuda_graph_padding_enabled": "cuda_graph_config.enable_padding",
-    "kv_cache_dtype": "kv_cache_config.dtype",
-    "kv_cache_free_gpu_memory_fraction": "free_gpu_memory_fraction",
-}
-
 NO_EFFECT = (
-    # Its back ends, kernels and samplers.
+    # Back ends, kernels and samplers.
     *_words("""
         backend attn_backend allreduce_strategy enable_autotuner autotuner_enabled enable_min_latency sampler_type
         enable_trtllm_sampler enable_trtllm_decoder use_torch_sampler enable_mixed_sampler mixed_sampler mixed_decoder
@@ -41,7 +103,7 @@ NO_EFFECT = (
         prefill_capture_num_tokens enable_mla_skip_correction mla_skip_correction_threshold checkpoint_io_policy
         mx_config gms_config encoder_cuda_graph_config enable_encoder_decoder_mixed_cuda_graph disable_mm_encoder
     """),
-    # Its scheduler. Ours always prefills in chunks, and sizes nothing by the beam width or the prompt's length.
+    # Scheduling. Baton always prefills in chunks, and sizes nothing by the beam width or the prompt's length.
     *_words("""
         enable_chunked_prefill batching_type batch_wait_timeout_ms
         batch_wait_timeout_iters batch_wait_max_tokens_ratio max_beam_width max_input_len stream_interval
@@ -49,7 +111,7 @@ NO_EFFECT = (
         enable_early_first_token_response reorder_policy_config enable_resource_governor encoder_max_batch_size
         encoder_max_num_tokens encode_only
     """),
-    # How it spreads a model over ranks.
+    # Spreading a model over ranks.
     *_words("""
         enable_attention_dp attention_dp_config use_attention_dp_config attention_dp_time_out_iters
         attention_dp_batching_wait_iters enable_lm_head_tp_in_adp context_parallel_size cp_config pp_partition
@@ -57,20 +119,19 @@ NO_EFFECT = (
         moe_load_balancer moe_expert_parallel_size moe_tensor_parallel_size moe_cluster_parallel_size dwdp_config
         orchestrator_type ray_placement_config ray_worker_nsight_options
     """),
-    # Its servers' processes.
+    # Server processes.
     *_words("""
         num_postprocess_workers postprocess_tokenizer_dir num_serve_frontends num_input_processor_workers
         num_media_load_workers num_workers node_id gen_strip_message_history gen_tokids_ctxbytes tokenizer_mode
         trust_remote_code internal_request_auth_key fail_fast_on_attention_window_too_large peft_cache_config
         max_lora_rank max_loras max_cpu_loras media_io_kwargs video_pruning_rate multimodal_config
     """),
-    # Its logs and statistics.
+    # Logs and statistics.
     *_words("""
         log_level print_iter_log enable_tqdm enable_iter_perf_stats enable_iter_req_stats iter_stats_max_iterations
         request_stats_max_iterations max_stats_len return_perf_metrics perf_metrics_max_requests
         perf_metrics_output_dir metrics_log_interval enable_energy_metrics enable_layerwise_nvtx_marker
-        layer_wise_benchmarks_config otlp_config otlp_traces_endpoint telemetry telemetry_config
-        prometheus_metrics_config
+        layer_wise_benchmarks_config otlp_config telemetry telemetry_config prometheus_metrics_config
     """),
 )
 
@@ -119,7 +180,7 @@ TRANSCEIVER_NO_EFFECT = _words("""
 
 SCHEDULER_NO_EFFECT = _words("context_chunking_policy dynamic_batch_config waiting_queue_policy")
 
-# How it drafts cannot change what is served here, since every draft is verified exactly.
+# How TensorRT-LLM drafts cannot change what is served here, since every draft is verified exactly.
 SPECULATION_NO_EFFECT = _words("""
     is_keep_all is_use_oldest is_public_pool max_total_draft_tokens max_concurrency draft_len_schedule
     acceptance_window acceptance_length_threshold allow_advanced_sampling eagle_choices use_dynamic_tree

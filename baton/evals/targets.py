@@ -1,4 +1,4 @@
-"""What is measured: a running server, or a cluster's file in one of several splits."""
+"""The targets that eval and bench measure: a running server, or a cluster's file in one of several splits."""
 
 import copy
 import re
@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 import yaml
 
 from baton.api.http import http_settings
-from baton.config.schema import ClusterConfig, GroupConfig, validate
+from baton.config.schema import ClusterConfig, validate
+from baton.config.trtllm_keys import GROUPS, RENAMED, translate
 from baton.errors import SetupError
 
 AGGREGATED, AS_WRITTEN = "agg", "file"
-_GROUPS = ("context_servers", "generation_servers")
 _RANKS = r"(?:tp(\d{1,9}))?(?:pp(\d{1,9}))?"
 _SIDE = rf"(?=[\dtp])(\d{{1,9}})?{_RANKS}"  # of `2x1`, `tp2xpp2` or `2tp2x1`
 _LAYOUT = rf"{AS_WRITTEN}|{AGGREGATED}(?:-(?=[tp]){_RANKS})?|{_SIDE}x{_SIDE}"
@@ -23,7 +23,10 @@ _TRANSPORT_KEY = "cache_transceiver_config.backend"
 
 @dataclass(frozen=True)
 class Target:
-    """It has either the `url` of a running server, or the `settings` of a cluster to start."""
+    """A server to measure: the `url` of a running one, or the `settings` of a cluster to start.
+
+    Its repr is part of each sample's key in `samples.jsonl`.
+    """
 
     name: str
     url: str | None = None
@@ -33,7 +36,7 @@ class Target:
 
 
 def url_target(given: str, model: str | None, api_key: str | None) -> Target:
-    """From `URL` or `NAME=URL`."""
+    """The target that `--url URL` or `--url NAME=URL` names."""
     named = re.fullmatch(r"([^=/]+)=(.*)", given.strip())
     url = named[2].strip() if named else given.strip()
     url = url if "://" in url else f"http://{url}"
@@ -52,27 +55,26 @@ def url_target(given: str, model: str | None, api_key: str | None) -> Target:
 
 
 def split_names(given: str) -> list[str]:
-    """A comma inside an override's brackets separates nothing."""
+    """The splits in a comma-separated list. A comma inside an override's brackets separates nothing."""
     names = [name.strip() for name in re.split(r",(?![^\[\]{}]*[\]}])", given) if name.strip()]
     return [re.sub(r"^[^:]*", lambda layout: layout[0].lower(), name) for name in names]
 
 
 def split_target(name: str, file_settings: dict[str, Any]) -> Target:
-    """From `LAYOUT[:KEY=VALUE]...`, over a cluster's file."""
+    """The target that the split `LAYOUT[:KEY=VALUE]...` makes of a cluster's file."""
     layout, *overrides = re.split(rf":(?=[\w.]+=|(?:{_TRANSPORTS})(?::|$))", name, flags=re.IGNORECASE)
     if not re.fullmatch(_LAYOUT, layout):
         raise SetupError(
             f"a split is {AGGREGATED}, {AS_WRITTEN} or like 2x1 or tp2xtp2pp2, with any overrides after it, "
             f"as in 1x1:zmq:max_num_tokens=64; not {name!r}"
         )
-    # Under our names, or a `tp_size` in the file would contradict the split's tensor_parallel_size.
-    settings = ClusterConfig.with_our_names(copy.deepcopy(file_settings))
-    for group in _GROUPS:  # apart, even where the file made one an alias of the other
-        own = copy.deepcopy(settings[group]) if isinstance(settings.get(group), dict) else {}
-        settings[group] = GroupConfig.with_our_names(own)
+    # Translated first, or a `tp_size` in the file would contradict the split's tensor_parallel_size.
+    settings = translate(file_settings, f"split {name}")
+    for group in GROUPS:  # apart, even where the file made one an alias of the other
+        settings[group] = copy.deepcopy(settings[group]) if isinstance(settings.get(group), dict) else {}
     if layout != AS_WRITTEN:
         sides = ("0", layout.partition("-")[2]) if layout.startswith(AGGREGATED) else layout.split("x")
-        for group, side in zip(_GROUPS, sides, strict=True):
+        for group, side in zip(GROUPS, sides, strict=True):
             settings[group].pop("urls", None)
             settings[group] |= _group_keys(side)
     for override in overrides:
@@ -84,7 +86,7 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
         _override(settings, _path_of(key.lower()), value)
     # Only this process will call it.
     settings = {key: value for key, value in settings.items() if not key.startswith("ssl_")} | {"port": 0}
-    if not any(isinstance(settings[group], dict) and settings[group].get("urls") for group in _GROUPS):
+    if not any(isinstance(settings[group], dict) and settings[group].get("urls") for group in GROUPS):
         settings["hostname"] = "localhost"  # joined workers would have to reach ours
     config = validate(ClusterConfig, settings, f"split {name}", set())
     if config.generation_servers.num_instances == 0:
@@ -93,7 +95,7 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
 
 
 def _group_keys(side: str) -> dict[str, int]:
-    """A side has the ranks that it names, whatever the file says."""
+    """The keys of one side of a split, such as `2tp2`. A count that it leaves out is 1, whatever the file says."""
     found = re.fullmatch(rf"(\d*){_RANKS}", side)
     assert found
     keys = "num_instances", "tensor_parallel_size", "pipeline_parallel_size"
@@ -101,14 +103,14 @@ def _group_keys(side: str) -> dict[str, int]:
 
 
 def _path_of(key: str) -> list[str]:
-    group = next((f"{group}." for group in _GROUPS if key.startswith(f"{group}.")), "")
+    group = next((f"{group}." for group in GROUPS if key.startswith(f"{group}.")), "")
     key = key.removeprefix(group)
-    return (group + (_TRANSPORT_KEY if key == "transport" else ClusterConfig.renamed.get(key) or key)).split(".")
+    return (group + (_TRANSPORT_KEY if key == "transport" else RENAMED.get(key, key))).split(".")
 
 
 def _override(settings: dict[str, Any], path: list[str], value: Any) -> None:
-    """In a file a group's own value wins. An override at the top level must beat that too."""
-    for group in _GROUPS:
+    """Sets the key at `path`, and removes each group's own value for it, which would win."""
+    for group in GROUPS:
         section = settings.get(group)
         for key in path[:-1]:
             section = section.get(key) if isinstance(section, dict) else None

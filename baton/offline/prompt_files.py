@@ -1,29 +1,26 @@
 """Reads the prompts of `baton generate`: a text file with one on each line, JSONL or CSV."""
 
 import contextlib
+import functools
 import json
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 from baton.errors import SetupError, first_line
 from baton.files import read_stream, read_text
 from baton.frontend.parameters import GUIDED_KEYS, Parameters
-from baton.rows import DataRow, field_namer, is_table, parse_json, read_csv
+from baton.rows import MAX_DATA_BYTES, DataRow, field_namer, is_table, numbered_lines, parse_json, read_csv
 
-MAX_INPUT_BYTES = 1 << 30
 _PROMPT_KEYS = ("prompt", "messages", "text", "turns")
 _ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
-# They ask for more than the one text that a prompt's file holds, or for what only a server has.
+# These keys ask for more than the one text that a prompt's file holds, or for what only a server has.
 _REFUSED = {"tools", "functions", "echo", "suffix", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"}
 _REFUSED |= {"logits_processors", "prompt_embedding_table"}
 _PARAMETERS = {*Parameters.model_fields, *GUIDED_KEYS, *_ALIASES} - _REFUSED
 _KEYS = {*_PROMPT_KEYS, *_PARAMETERS, *_REFUSED}
-# In a table. Pydantic reads the other cells from their text.
-_COUNTS = {"max_tokens", "min_tokens", "top_k", "truncate_prompt_tokens", *_ALIASES}
-_FRACTIONS = {"temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"}
-_JSON_CELLS = {"messages", "response_format", "guided_choice", "logit_bias", "stop_token_ids", "chat_template_kwargs"}
 _name_of = field_namer(_KEYS)
 
 
@@ -39,46 +36,69 @@ class PromptLine:
 
 
 def read_prompts(name: str) -> list[PromptLine]:
-    """`-` is standard input. Blank lines are skipped."""
+    """The prompts of a file, or of standard input if `name` is `-`. Blank lines are skipped."""
     if is_table(Path(name)):
         return list(map(_from_cells, read_csv(Path(name), ["prompt", "text", "messages"], _KEYS)))
     suffix = Path(name).suffix.lower()
     if name == "-":
         if sys.stdin is None:
             raise SetupError("standard input is closed")
-        name, text = "standard input", read_stream(sys.stdin.buffer, "standard input", MAX_INPUT_BYTES)
+        name, text = "standard input", read_stream(sys.stdin.buffer, "standard input", MAX_DATA_BYTES)
     else:
-        text = read_text(Path(name), MAX_INPUT_BYTES)
-    # Files that were joined with `cat` keep a byte order mark each.
-    lines = [(f"{name}, line {n}", line.lstrip("\ufeff")) for n, line in enumerate(text.split("\n"), 1)]
-    lines = [(place, line) for place, line in lines if line.strip()]
+        text = read_text(Path(name), MAX_DATA_BYTES)
+    lines = list(numbered_lines(name, text))
     if suffix == ".json" or (suffix != ".txt" and len(lines) > 1):
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(whole := json.loads(text), list):
                 return [_entry(f"{name}, item {number}", item) for number, item in enumerate(whole, 1)]
             return [_entry(name, whole)]
-    looks_like_json = [line.lstrip()[0] in '{["' and not _parse(place, line).problem for place, line in lines[:3]]
-    is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or (
-        suffix != ".txt" and 2 * sum(looks_like_json) > len(looks_like_json)
-    )
-    return [_parse(place, line) if is_jsonl else PromptLine(place, line) for place, line in lines]
+    if suffix in (".jsonl", ".ndjson", ".json") or (suffix != ".txt" and _is_jsonl([line for _, line in lines])):
+        return [_parse(place, line) for place, line in lines]
+    return [PromptLine(place, line) for place, line in lines]
+
+
+def _is_jsonl(lines: list[str]) -> bool:
+    """Whether every line is a JSON string, list or object, or any line is an object with a prompt."""
+    values = []
+    for line in lines:
+        with contextlib.suppress(ValueError, RecursionError):
+            if line.lstrip()[0] in '{["':
+                values.append(value := json.loads(line))
+                if isinstance(value, dict) and any(_name_of(key) in _PROMPT_KEYS for key in value):
+                    return True
+    return len(values) == len(lines)
 
 
 def _from_cells(row: DataRow) -> PromptLine:
-    """An empty cell is an absent key, and a list or an object is written as JSON."""
+    """A table's row as a prompt. An empty cell is an absent key, and a list or an object is written as JSON."""
     fields: dict[str, Any] = {}
     for key, cell in row.fields.items():
+        kind = _cell_type(key)
         if key == "stop" and cell:  # a lone line break is hard to type into a spreadsheet
             fields[key] = parse_json(cell, f"{row.place}, stop") if cell.startswith('["') else cell.replace("\\n", "\n")
         elif not cell.strip() or (key in _REFUSED and cell.strip().lower() in ("false", "0")):
             continue
-        elif key in _COUNTS:
+        elif kind is int:
             fields[key] = row.count(key, -1, 2**31)
-        elif key in _FRACTIONS:
-            fields[key] = row.number(key, -100, 100)
+        elif kind is float:
+            fields[key] = row.number(key, -(2**31), 2**31)
         else:
-            fields[key] = parse_json(cell, f"{row.place}, {key}") if key in _JSON_CELLS else cell
+            fields[key] = parse_json(cell, f"{row.place}, {key}") if kind in (list, dict) else cell
     return _entry(row.place, fields if fields.keys() & _PROMPT_KEYS else {"prompt": ""})
+
+
+@functools.cache
+def _cell_type(key: str) -> object:
+    """The type of a column, from the declaration of the parameter that it names. A list or dict is read as JSON."""
+    if key in ("messages", "guided_choice", "response_format"):
+        return dict
+    declared = Parameters.model_fields.get(_ALIASES.get(key, key))
+    if not declared or key in _REFUSED or key == "seed":  # a seed has more digits than a float holds
+        return str
+    kind = declared.annotation
+    if get_origin(kind) in (Union, UnionType):
+        kind = get_args(kind)[0]
+    return get_origin(kind) or kind
 
 
 def _parse(place: str, line: str) -> PromptLine:

@@ -11,6 +11,7 @@ from baton.cli.disaggregated import read_file
 from baton.config.plan import plan_only
 from baton.config.sections import Section
 from baton.config.summary import describe_plan
+from baton.config.trtllm_keys import FLATTENED, RENAMED
 from baton.errors import SetupError
 from tests.support.mutations import ODD, damage, fuzz, mutate
 
@@ -35,7 +36,7 @@ YAML_PIECES += [b" !!%s " % tag for tag in b"int float bool binary timestamp set
 
 
 def known_keys(section=Section):
-    own = {*section.model_fields, *section.renamed, *section.unsupported}
+    own = {*section.model_fields, *section.unsupported}
     return own.union(*map(known_keys, section.__subclasses__()))
 
 
@@ -55,7 +56,10 @@ def test_cluster_files(tiny, registered, tmp_path, monkeypatch):
     named = {"tokenizer": "tiny", "prompt_adapters": {"pirate": "adapter"}, "ssl_certfile": None}
     named |= {"speculative_config": {"decoding_type": "DraftTarget", "speculative_model": "tiny", "max_draft_len": 2}}
     corpus = [*(yaml.safe_load(path.read_text()) for path in examples), yaml.safe_load(RARE), named]
-    corpus, keys = [{**each, "model": "tiny"} for each in corpus], sorted(known_keys())
+    corpus, keys = (
+        [{**each, "model": "tiny"} for each in corpus],
+        sorted({*known_keys(), *FLATTENED, *(old.rpartition(".")[2] for old in RENAMED)}),
+    )
 
     def make(rng):
         text = yaml.safe_dump(mutate(rng, corpus, keys, [*ODD, 10**400, "\ud800", float("inf")]), sort_keys=False)

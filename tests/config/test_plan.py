@@ -54,7 +54,7 @@ def test_the_defaults_are_1x1_on_loopback(plan):
     assert engines(made)[0].max_seq_len == CONFIG["max_position_embeddings"]
 
 
-def testlaunched_workers_stay_on_loopback_behind_a_public_router(plan):
+def test_launched_workers_stay_on_loopback_behind_a_public_router(plan):
     assert {worker.settings.host for worker in plan("hostname: 0.0.0.0").launched} == {"127.0.0.1"}
 
 
@@ -184,6 +184,12 @@ def test_keys_without_effect_are_listed_once(plan):
         ('debug_config: {output_dir: "a\\0"}', "output_dir should hold no NUL character"),
         pytest.param(f"port: 0x{'f' * 5000}", "cannot be read as YAML's int", id="a vast number"),
         ("port: many", "port should be a valid integer, not 'many'"),
+        ("autoscaling: {ttft: 1, itl_ms: 1}", "autoscaling: unknown key 'ttft'; did you mean 'ttft_ms'?"),
+        ("autoscaling: {itl_ms: 1}", "autoscaling.ttft_ms: Field required"),
+        ("router_replicas: 2", "it belongs under ray"),
+        ("1: a", "unknown key '1'"),
+        ("max_num_tokens: 2000000", "should be less than or equal to 1048576, not 2000000"),
+        ("request_timeout: 0", "request_timeout should be greater than 0, not 0"),
         ("port: yes", "port should be a number"),
         ("context_servers: 2", "context_servers should be a section"),
         ("context_servers:\n\tnum_instances: 2", "line 2"),

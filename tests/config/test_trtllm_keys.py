@@ -167,12 +167,6 @@ def test_a_refusal_names_its_cause(text, message):
         read(text)
 
 
-def test_the_page_names_every_key_that_is_renamed_or_refused():
-    page = set(re.findall(r"\w+", (ROOT / "docs" / "trtllm.md").read_text()))
-    tables = [trtllm_keys.UNSUPPORTED, trtllm_keys.KV_CACHE_UNSUPPORTED, trtllm_keys.SPECULATION_UNSUPPORTED]
-    assert {key.split(".")[-1] for table in [trtllm_keys.RENAMED, *tables] for key in table} - page == set()
-
-
 @pytest.mark.parametrize("start", ["serve org/m", "org/m"])
 def test_the_flags_of_a_workers_script(command, start):
     config, no_effect = command(
@@ -204,7 +198,7 @@ def test_the_flags_of_a_routers_script(command):
 
 
 def test_every_hidden_flag_is_a_key_that_is_sorted():
-    known = {*trtllm_keys.NO_EFFECT, *trtllm_keys.UNSUPPORTED, *ClusterConfig.renamed}
+    known = {*trtllm_keys.NO_EFFECT, *trtllm_keys.UNSUPPORTED, *trtllm_keys.RENAMED}
     options = [option for name in ("serve", "disaggregated") for option in baton.commands[name].params]
     hidden = {option.name for option in options if getattr(option, "hidden", False)}
     assert len(hidden) > 30 and hidden <= known

@@ -83,6 +83,10 @@ def test_the_delimiter_says_which_mark_groups_digits(trace):
         ("Prompt, answer and notes\nprompt,notes\nHi,x", ["Hi"]),
         ("prompt\ntext, please\nHello", ["text, please", "Hello"]),
         ("prompt,kind\nHi,text\nHello,text", ["Hi", "Hello"]),
+        ("Prompt;Notes, if any\nHi, you;x", ["Hi, you"]),
+        ('"id","prompt"\n"1","a; b"', ["a; b"]),
+        ("prompt,notes; if any\nHi; you,x", ["Hi; you"]),
+        ("Prompt\nid,prompt,kind\n1,a; b,c", ["a; b"]),
         ("prompt,max_tokens\nHi,5\nHello", ["Hi", "Hello"]),
     ],
 )

@@ -198,6 +198,14 @@ def test_each_set_is_downloaded_once_and_reads_like_its_copy(homes, tmp_path):
     assert not list(tmp_path.rglob("outside*"))
 
 
+def test_a_download_goes_through_the_environments_proxy(homes, monkeypatch):
+    with Scripted() as empty_mirror:
+        monkeypatch.setenv("BATON_DATA_MIRROR", empty_mirror.url)
+        monkeypatch.setenv("http_proxy", homes.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert load("piqa")[0].samples and len(homes.fetched) == 2
+
+
 @pytest.mark.parametrize("task", ["gsm8k", "mmlu", "json_mode", "piqa", "wikitext"])
 def test_a_failed_download_leaves_nothing_in_the_cache(homes, tmp_path, task):
     homes.files = dict.fromkeys(homes.files, b"<html>Sign in to this network</html>")

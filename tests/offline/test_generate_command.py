@@ -211,10 +211,27 @@ def test_a_csv_file_needs_a_column_of_prompts(tmp_path):
         read_prompts(str(tmp_path / "in.csv"))
 
 
-def test_utf_16_without_its_mark_is_refused(tmp_path):
-    (tmp_path / "in.txt").write_bytes("a\nb".encode("utf-16-le"))
+def test_utf_16_without_its_mark_is_read_or_refused(tmp_path):
+    (path := tmp_path / "in.txt").write_bytes("a\nb".encode("utf-16-le"))
+    assert [entry.prompt for entry in read_prompts(str(path))] == ["a", "b"]
+    path.write_bytes("да\nb".encode("utf-16-le"))
     with pytest.raises(SetupError, match="NUL"):
-        read_prompts(str(tmp_path / "in.txt"))
+        read_prompts(str(path))
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ('{"prompt": "a"\n{"prompt": "b"}', [None, "b"]),
+        ('{"question": "a"}\n{"question": "b"}', [None, None]),
+        ('"a"\n[1, 2]', ["a", [1, 2]]),
+        ('"To be"\n"Or not"\nWho said so?', ['"To be"', '"Or not"', "Who said so?"]),
+        ('{"a": 1}\nIs that JSON?', ['{"a": 1}', "Is that JSON?"]),
+    ],
+)
+def test_a_file_with_no_suffix_is_jsonl_or_text(tmp_path, text, prompts):
+    (tmp_path / "in").write_text(text)
+    assert [entry.prompt for entry in read_prompts(str(tmp_path / "in"))] == prompts
 
 
 def test_ctrl_c_keeps_what_was_written(generate, tmp_path):

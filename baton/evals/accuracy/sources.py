@@ -1,19 +1,21 @@
 """Downloads each public set from its home into a cache that is laid out like `--data_dir`."""
 
-import http.client
+import asyncio
 import io
 import json
 import os
 import re
 import tarfile
 import tempfile
-import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import aiohttp
+
 from baton.errors import SetupError, first_line
 from baton.evals.output import progress
+from baton.files import cache_folder
 
 MAX_DOWNLOAD_BYTES = 1 << 30
 _SILENCE_SECONDS = 30
@@ -25,9 +27,8 @@ Files = Iterator[tuple[str, bytes]]
 
 
 def cached_set(name: str) -> Path:
-    """A set's folder appears whole or not at all."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("BATON_CACHE_DIR") or user_cache / "baton") / "data-v1" / name
+    """The folder of a public set, downloaded if need be. The folder appears whole or not at all."""
+    folder = cache_folder() / "data-v1" / name
     if folder.is_dir():
         return folder
     try:
@@ -49,23 +50,29 @@ def cached_set(name: str) -> Path:
 
 def _fetch(place: str) -> bytes:
     mirror = os.environ.get("BATON_DATA_MIRROR")
-    url, content = f"{mirror.rstrip('/')}/{place}" if mirror else f"https://{place}", bytearray()
+    url = f"{mirror.rstrip('/')}/{place}" if mirror else f"https://{place}"
     try:
-        with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
-            size = int(response.headers.get("Content-Length") or 0)
-            with progress(place.rpartition("/")[2], size, "B") as bar:
-                bar.unit_scale = True
-                while part := response.read(1 << 20):
-                    content += part
-                    bar.update(len(part))
-                    if len(content) > MAX_DOWNLOAD_BYTES:
-                        raise ValueError(f"it is larger than the limit of {MAX_DOWNLOAD_BYTES >> 20} MiB")
-            if len(content) < size:
-                raise ValueError("it was cut short")
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        return asyncio.run(_download(url))
+    except (aiohttp.ClientError, OSError, ValueError) as error:
         raise SetupError(
             f"cannot download {url} ({first_line(error)}); give --data_dir, or use --tasks smoke, which needs no data"
         ) from None
+
+
+async def _download(url: str) -> bytes:
+    content, timeout = bytearray(), aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+    # trust_env takes proxies from the environment. The hub redirects to a signed URL, which requoting would break.
+    async with (
+        aiohttp.ClientSession(timeout=timeout, trust_env=True, requote_redirect_url=False) as session,
+        session.get(url, headers={"Accept-Encoding": "identity"}, raise_for_status=True) as response,
+    ):
+        with progress(url.rpartition("/")[2], response.content_length or 0, "B") as bar:
+            bar.unit_scale = True
+            async for part in response.content.iter_any():
+                content += part
+                bar.update(len(part))
+                if len(content) > MAX_DOWNLOAD_BYTES:
+                    raise ValueError(f"it is larger than the limit of {MAX_DOWNLOAD_BYTES >> 20} MiB")
     return bytes(content)
 
 
@@ -91,7 +98,7 @@ def _gsm8k() -> Files:
 
 
 def _mmlu() -> Files:
-    """No name in the archive is used as a path unless it has the expected form."""
+    """MMLU's dev and test files. No name in the archive is used as a path unless it has the expected form."""
     with tarfile.open(fileobj=io.BytesIO(_fetch(f"{_HUB}/cais/mmlu/resolve/main/data.tar")), mode="r:") as archive:
         form = re.compile(r"(?:\./)?data/((dev|test)/\w+_\2\.csv)")
         members = {named[1]: each for each in archive if each.isfile() and (named := form.fullmatch(each.name))}
@@ -104,10 +111,8 @@ def _mmlu() -> Files:
 
 def _json_mode() -> Files:
     rows = _parquet(f"{_HUB}/NousResearch/json-mode-eval/resolve/main/data/train-00000-of-00001.parquet")
-    yield (
-        "json_mode_eval.jsonl",
-        _as_jsonl([{key: row[key] for key in ("prompt", "schema", "completion")} for row in rows]),
-    )
+    kept = [{key: row[key] for key in ("prompt", "schema", "completion")} for row in rows]
+    yield "json_mode_eval.jsonl", _as_jsonl(kept)
 
 
 def _piqa() -> Files:

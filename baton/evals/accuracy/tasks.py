@@ -12,8 +12,8 @@ from baton.evals.accuracy import own_task
 from baton.evals.accuracy.samples import GRAMMAR_BACKENDS, Cloze, Document, Lettered, Prompt, Sample, Task, Written
 from baton.evals.accuracy.scoring import gsm8k_answer
 from baton.evals.accuracy.sources import cached_set
-from baton.files import expand_home
-from baton.rows import DataRow, read_headless_csv, read_jsonl, read_lines
+from baton.files import expand_home, read_text
+from baton.rows import MAX_DATA_BYTES, DataRow, numbered_lines, read_headless_csv, read_jsonl
 
 SHOTS = 5
 SMOKE = "smoke"
@@ -179,7 +179,8 @@ def _derived_prompt(schema: dict[str, object], reference: object) -> Prompt:
 
 def _wikitext(folder: Path) -> list[Task]:
     articles: list[list[str]] = []
-    for _, line in read_lines(path := _find(folder, "wiki.test.raw")):
+    path = _find(folder, "wiki.test.raw")
+    for _, line in numbered_lines(path, read_text(path, MAX_DATA_BYTES)):
         if not articles or _ARTICLE_TITLE.fullmatch(line.strip()):
             articles.append([])
         articles[-1].append(f"{line}\n")
