@@ -73,7 +73,7 @@ def _formatter(
     return Formatter(body, output_processors, model_name, numerics_id)
 
 
-class Router:
+class HttpServer:
     """The OpenAI server over a fleet. The launcher sets `is_open` once all its workers have joined."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Router:
         access: Access,
     ) -> None:
         self.is_open = False
-        self.places = RequestSlots(self._most_open_prompts)
+        self.request_slots = RequestSlots(self._most_open_prompts)
         self._settings = settings
         self._connections = connections
         self._input_processor = input_processor
@@ -107,7 +107,7 @@ class Router:
             Route("/version", self._version),
             Route("/health", self._health),
             Route("/cluster_info", self._cluster_info),
-            *ObservingRoutes(connections, self.observer, self.places, input_processor.model_name).routes,
+            *ObservingRoutes(connections, self.observer, self.request_slots, input_processor.model_name).routes,
         ]
         if access.join_codec:
             routes.append(Route("/join", partial(self._join, access.join_codec, access), methods=["POST"]))
@@ -147,7 +147,9 @@ class Router:
 
     async def _cluster_info(self, _: HttpRequest) -> Response:
         await self._connections.refresh_loads()
-        return JSONResponse({"is_ready": self.is_ready, **cluster_info(self._connections, self.observer, self.places)})
+        return JSONResponse(
+            {"is_ready": self.is_ready, **cluster_info(self._connections, self.observer, self.request_slots)}
+        )
 
     async def _join(self, codec: Codec, access: Access, http: HttpRequest) -> Response:
         """The cluster secret stands in for the API key here."""
@@ -180,7 +182,7 @@ class Router:
     async def _answer_with(
         self, write: Preparation[bytes], raw: bytes, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        with RequestSlot(self.places):
+        with RequestSlot(self.request_slots):
             answer = await self._prepare(write, raw)
         await Response(answer, media_type="application/json")(scope, receive, send)
 
@@ -200,7 +202,7 @@ class Router:
         check_length(lifecycle, self._settings, 1, began)  # a refusal should not cost even the parsing
         limits, numerics_id = self._limits()
         log = self.observer.request_log
-        with RequestSlot(self.places) as place:
+        with RequestSlot(self.request_slots) as place:
             prepared = await self._prepare(partial(prepare_work, kind, limits, log is not None), raw)
             body, output_processors = prepared.body, prepared.output_processors
             origin = self.observer.origin(scope, began, output_processors[0].request.label)

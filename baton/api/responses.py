@@ -8,7 +8,7 @@ from typing import Any
 from baton.api import logprobs
 from baton.api.bodies import Body, ChatBody, CompletionBody
 from baton.errors import RequestError
-from baton.frontend.output_processor import OutputProcessor, Piece
+from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.protocol.request import Token
 from baton.router.generation import Arrived
 from baton.text.reply import CallPart
@@ -70,14 +70,14 @@ class Formatter:
         )
 
     def whole(self, arrived: Arrived) -> bytes:
-        by_prompt: list[list[Piece]] = [[] for _ in self._output_processors]
+        by_prompt: list[list[OutputEvent]] = [[] for _ in self._output_processors]
         for prompt, piece in arrived:
             by_prompt[prompt].append(piece)
         # One choice at a time, since the encoder holds the GIL.
         choices = [
             self._written(prompt, piece)
             for prompt, pieces in enumerate(by_prompt)
-            for piece in Piece.join(pieces, self._body.n)
+            for piece in OutputEvent.join(pieces, self._body.n)
         ]
         return f'{_as_json({**self._head, "usage": self._usage()})[:-1]},"choices":[{",".join(choices)}]}}'.encode()
 
@@ -93,7 +93,7 @@ class Formatter:
             events.append(as_event({**self._head, "choices": [], "usage": self._usage()}))
         return b"".join(events)
 
-    def _written(self, prompt: int, piece: Piece) -> str:
+    def _written(self, prompt: int, piece: OutputEvent) -> str:
         """A choice's JSON. The fast encoder holds the GIL to its end, so many log-probabilities get the slow one."""
         output_processor, scored = self._output_processors[prompt], len(piece.tokens)
         if prompt * self._body.n + piece.choice not in self._echoed_chars:
@@ -102,7 +102,7 @@ class Formatter:
         is_large = scored * max(params.logprobs or 0, params.prompt_logprobs or 0) > _MOST_LOGPROBS_AT_ONCE
         return "".join(_ENCODER.iterencode(choice)) if is_large else _as_json(choice)
 
-    def _choice(self, prompt: int, piece: Piece) -> Json:
+    def _choice(self, prompt: int, piece: OutputEvent) -> Json:
         body, output_processor, index = (
             self._body,
             self._output_processors[prompt],
@@ -124,7 +124,7 @@ class Formatter:
             choice["token_ids"] = [token.id for token in piece.tokens]
         return choice
 
-    def _chat(self, index: int, piece: Piece, is_first: bool) -> Json:
+    def _chat(self, index: int, piece: OutputEvent, is_first: bool) -> Json:
         reply, (output_processor,) = piece.reply, self._output_processors
         message: Json = {"role": "assistant"} if is_first else {}
         message["content"] = reply.content or (None if reply.calls or reply.reasoning else "")
@@ -150,7 +150,7 @@ class Formatter:
         function = {"name": part.name, "arguments": part.arguments}
         return {**call, "id": f"call_{digest[:24]}", "type": "function", "function": function}
 
-    def _completion(self, prompt: int, index: int, piece: Piece, is_first: bool) -> Json:
+    def _completion(self, prompt: int, index: int, piece: OutputEvent, is_first: bool) -> Json:
         output_processor = self._output_processors[prompt]
         text, tokens, offsets = "", [], list[int]()
         if self._echoes and is_first:

@@ -14,7 +14,7 @@ from baton.text.tokenizer import Tokenizer
 
 
 @dataclass
-class Piece:
+class OutputEvent:
     """A stretch of one choice: one token's worth when streamed, or all of it."""
 
     choice: int
@@ -27,9 +27,9 @@ class Piece:
     to_validate: list[tuple[str, str]] = field(default_factory=list)  # schemas and answers, before it may be passed on
 
     @staticmethod
-    def join(pieces: Sequence["Piece"], choices: int) -> list["Piece"]:
+    def join(pieces: Sequence["OutputEvent"], choices: int) -> list["OutputEvent"]:
         """One piece for each choice."""
-        wholes, texts = [Piece(choice) for choice in range(choices)], [list[str]() for _ in range(choices)]
+        wholes, texts = [OutputEvent(choice) for choice in range(choices)], [list[str]() for _ in range(choices)]
         for piece in pieces:
             whole = wholes[piece.choice]
             texts[piece.choice].append(piece.text)
@@ -90,12 +90,14 @@ class OutputProcessor:
         self.prompt_scores += news.scores
         self.context_logits += news.logits
 
-    def on_token(self, token: Token) -> Piece | None:
+    def on_token(self, token: Token) -> OutputEvent | None:
         """None for a token that came after its choice's stop string."""
         if (choice := self.open_choices.get(token.choice)) is None:
             return None
         piece = (
-            Piece(token.choice, finish_reason="length") if self._given.max_tokens == 0 else self._piece(choice, token)
+            OutputEvent(token.choice, finish_reason="length")
+            if self._given.max_tokens == 0
+            else self._piece(choice, token)
         )
         if piece.finish_reason:
             del self.open_choices[token.choice]
@@ -107,7 +109,7 @@ class OutputProcessor:
             return b""
         return tokenizer.token_bytes[token] if self._given.skip_special_tokens else tokenizer.spelling(token)
 
-    def _piece(self, choice: _Choice, token: Token) -> Piece:
+    def _piece(self, choice: _Choice, token: Token) -> OutputEvent:
         given, detokenizer, grammar = self._given, choice.detokenizer, self.request.grammar
         offset = detokenizer.decoded_chars
         # After a grammar's end, even a stop token that was asked for would spoil the format.
@@ -121,7 +123,7 @@ class OutputProcessor:
         reason = "stop" if detokenizer.stopped_by else token.finish_reason
         own_stop = token.id if token.is_stop_token and token.id in given.stop_token_ids else None
         reply = Reply(content=text) if self._is_plain else choice.parser.push(text, reason is not None)
-        piece = Piece(token.choice, text, reply, [token], [offset], reason, detokenizer.stopped_by or own_stop)
+        piece = OutputEvent(token.choice, text, reply, [token], [offset], reason, detokenizer.stopped_by or own_stop)
         if grammar and self._validates:
             choice.so_far.add(reply)
             if reason == "stop" and not detokenizer.stopped_by:

@@ -6,7 +6,7 @@ import time
 
 from baton.engine.processors import LogitsProcessor
 from baton.errors import RequestError
-from baton.frontend.output_processor import OutputProcessor, Piece
+from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.offline.results import Ending, Output, Result, as_rows
 
 
@@ -14,7 +14,7 @@ class OfflineRequest:
     def __init__(self, choices: int, listener: "queue.Queue[OfflineRequest] | None") -> None:
         self.output_processor: OutputProcessor | None = None  # None if it was refused
         self.processors: list[LogitsProcessor] = []
-        self.pieces: list[Piece] = []  # only ever appended to
+        self.pieces: list[OutputEvent] = []  # only ever appended to
         self.error: RequestError | None = None
         self.has_ended = threading.Event()
         self._choices = choices
@@ -23,7 +23,7 @@ class OfflineRequest:
         self._first_token_seconds: float | None = None
         self._seconds = 0.0
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: OutputEvent) -> None:
         if not self.pieces:
             self._first_token_seconds = time.perf_counter() - self._submitted
         self.pieces.append(piece)
@@ -39,7 +39,7 @@ class OfflineRequest:
         ending: Ending = "error" if self.error else "cancelled"
         error, output_processor = str(self.error) if self.error else None, self.output_processor
         has_logprobs = output_processor is not None and output_processor.request.params.logprobs is not None
-        outputs = [Output.of(piece, has_logprobs, ending) for piece in Piece.join(self.pieces, self._choices)]
+        outputs = [Output.of(piece, has_logprobs, ending) for piece in OutputEvent.join(self.pieces, self._choices)]
         if output_processor is None:
             return Result(outputs, error)
         request, has_prompt = output_processor.request, bool(self.pieces)

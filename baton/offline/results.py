@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from baton.frontend.output_processor import Piece
+from baton.frontend.output_processor import OutputEvent
 
 Ending = Literal["stop", "length", "cancelled", "error"]
 
@@ -24,7 +24,7 @@ class Output:
     generation_logits: torch.Tensor | None = field(repr=False, compare=False)  # [tokens, vocabulary]
 
     @staticmethod
-    def of(piece: Piece, has_logprobs: bool, ending: Ending | None = None) -> "Output":
+    def of(piece: OutputEvent, has_logprobs: bool, ending: Ending | None = None) -> "Output":
         tokens = piece.tokens
         return Output(
             piece.choice,
