@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from baton.api.http import refuse_open_access
 from baton.cli import common, trtllm_flags
 from baton.cluster.learned_model import learn_model, teacher_of
 from baton.cluster.url_servers import servers_running
 from baton.cluster.waiting import StartClock, answering_not_ready
+from baton.config.http_settings import refuse_open_access
 from baton.config.schema import ClusterConfig, validate
 from baton.config.url_plan import plan_urls
 from baton.config.yaml_file import read_yaml

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from baton.api.http import http_settings, show_address
+from baton.api.http import show_address
 from baton.cluster.locate_worker import describe_worker
 from baton.cluster.secret import cluster_secret
 from baton.cluster.waiting import StartClock
+from baton.config.http_settings import http_settings
 from baton.config.schema import Address, ClusterConfig
 from baton.errors import SetupError
 from baton.frontend.input_processor import InputSettings

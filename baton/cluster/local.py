@@ -16,7 +16,7 @@ import psutil
 import uvicorn
 
 from baton.api.admin import Admin
-from baton.api.app import Access, Router
+from baton.api.app import Access, HttpServer
 from baton.api.http import copies_for_bursts, show_address
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.large_bodies import LargeBodyHelpers
@@ -49,7 +49,7 @@ def run_cluster(
         runner.run(_serve(plan, input_processor, secret, listener, start_timeout_seconds))
 
 
-class _HttpServer(uvicorn.Server):
+class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the launcher handles them
@@ -68,20 +68,22 @@ class _Signals:
 
 
 async def _drain_when_asked(
-    asked: asyncio.Event, plan: ClusterPlan, router: Router, connections: WorkerConnections, supervisor: Supervisor
+    asked: asyncio.Event, plan: ClusterPlan, router: HttpServer, connections: WorkerConnections, supervisor: Supervisor
 ) -> None:
     await asked.wait()
     was_open, router.is_open, seconds = router.is_open, False, plan.router.drain_timeout_seconds
-    if router.places.taken:
+    if router.request_slots.taken:
         _log.warning(
-            "finishing %d open request(s), for up to %g s; signal again to stop now", router.places.taken, seconds
+            "finishing %d open request(s), for up to %g s; signal again to stop now",
+            router.request_slots.taken,
+            seconds,
         )
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             # Other routers take their streams off its worker at once. This one keeps it until its own have ended.
             connections.lifecycle.keeps_workers = True
             draining = supervisor.drain_workers() if plan.is_joinable and was_open else []
-            while router.places.taken:
+            while router.request_slots.taken:
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
             connections.lifecycle.keeps_workers = False
             for child in draining:
@@ -104,7 +106,7 @@ async def _serve(
     access = Access(plan.http.cors_origins, plan.http.api_key, Codec(secret) if plan.is_joinable else None, describe)
     large_bodies = LargeBodyHelpers(input_processor)
     router, supervisor = (
-        Router(plan.router, connections, input_processor, checker, large_bodies, access),
+        HttpServer(plan.router, connections, input_processor, checker, large_bodies, access),
         Supervisor(connections, secret),
     )
     reconciler = MembershipReconciler(plan, connections, supervisor, LocalCoordinator(plan))
@@ -115,7 +117,7 @@ async def _serve(
         "timeout_graceful_shutdown": 2,
     }
     options |= {"ssl_certfile": plan.http.certfile, "ssl_keyfile": plan.http.keyfile}
-    server = _HttpServer(uvicorn.Config(Admin(router.app, reconciler, plan.http.admin_key), **options))
+    server = _Uvicorn(uvicorn.Config(Admin(router.app, reconciler, plan.http.admin_key), **options))
     serving = asyncio.ensure_future(server.serve(copies_for_bursts(listener)))
 
     starts: dict[str, asyncio.Future[Started]] = {}

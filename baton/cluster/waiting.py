@@ -15,7 +15,8 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from baton.api.exchange import error_response
-from baton.api.http import http_settings, open_port, show_address
+from baton.api.http import open_port, show_address
+from baton.config.http_settings import http_settings
 from baton.config.schema import ClusterConfig
 from baton.errors import RequestError, SetupError
 from baton.files import expand_home

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from baton.api.http import HttpSettings, http_settings
 from baton.config.drafters import PlannedDrafter, context_worker_keys, fetch_drafters, plan_drafters
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set, parallel_of
+from baton.config.http_settings import HttpSettings, http_settings
 from baton.config.ray_keys import check_launcher_keys
 from baton.config.scaling_plan import check_autoscaling
 from baton.config.schema import Address, ClusterConfig, WorkerConfig

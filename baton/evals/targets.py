@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from baton.api.http import http_settings
+from baton.config.http_settings import http_settings
 from baton.config.schema import ClusterConfig, validate
 from baton.config.trtllm_keys import GROUPS, RENAMED, translate
 from baton.errors import SetupError

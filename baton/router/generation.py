@@ -8,14 +8,14 @@ from functools import partial
 from typing import TypeVar
 
 from baton.errors import RequestError
-from baton.frontend.output_processor import OutputProcessor, Piece
+from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.protocol.request import Failure, PromptOutput, Request, Token
 from baton.router.lifecycle import Lifecycle
 from baton.router.routed_request import RoutedRequest
 from baton.router.timeline import Origin
 
 Result = TypeVar("Result")
-Arrived = list[tuple[int, Piece]]  # each with its prompt's index
+Arrived = list[tuple[int, OutputEvent]]  # each with its prompt's index
 MAX_UNREAD_TOKENS = 1024  # and a few steps' worth; then its request is paused until the client has caught up
 _UNREAD_STEPS = 8
 _MOST_AT_ONCE = 256  # then the other streams get a turn

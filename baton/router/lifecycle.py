@@ -28,6 +28,7 @@ class Lifecycle:
 
     def __init__(self, settings: RouterSettings, send: Callable[[str, m.Message], None]) -> None:
         self.workers: dict[str, WorkerState] = {}
+        self.numerics_id = ""  # the workers' ids, joined by "+": where they differ, none is a promise about an answer
         self.routed_requests: dict[str, RoutedRequest] = {}  # on workers, by the id of the current attempt
         self.waiting: dict[RoutedRequest, None] = {}
         self.paused: set[RoutedRequest] = set()
@@ -94,7 +95,11 @@ class Lifecycle:
 
     def worker_joined(self, worker: WorkerState, now: float) -> None:
         self.workers[worker.peer.id] = worker
+        self._update_numerics_id()
         self.tick(now)
+
+    def _update_numerics_id(self) -> None:
+        self.numerics_id = "+".join(sorted({worker.limits.numerics_id for worker in self.workers.values()}))
 
     def assign(self, worker: WorkerState, roles: frozenset[Role], now: float) -> None:
         """Gives a worker these roles, and its share of their work."""
@@ -117,6 +122,7 @@ class Lifecycle:
         Workers often go together, as a host does. So its requests go only to those that have answered since.
         """
         worker, self._last_loss = self.workers.pop(worker_id), now
+        self._update_numerics_id()
         for other in self.workers.values():
             other.is_in_doubt = True
         suspects = [worker.on_trial] if worker.on_trial else [*worker.streams, *worker.prompts]

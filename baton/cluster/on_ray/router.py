@@ -20,8 +20,8 @@ from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.admin import Admin
-from baton.api.app import Access, Router
-from baton.api.http import refuse_open_access, show_address
+from baton.api.app import Access, HttpServer
+from baton.api.http import show_address
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.on_ray.coordinator import RemoteCoordinator
@@ -31,6 +31,7 @@ from baton.cluster.on_ray.replica import BackgroundTasks, starting
 from baton.cluster.on_ray.worker import Found
 from baton.cluster.reconciler import LocalCoordinator, MembershipReconciler
 from baton.cluster.supervisor import NoAnswer, Supervisor
+from baton.config.http_settings import refuse_open_access
 from baton.config.plan import ClusterPlan, plan_only
 from baton.config.schema import ClusterConfig
 from baton.config.summary import Started, describe_workers
@@ -122,7 +123,7 @@ class RouterReplica:
             )
             access = Access(plan.http.cors_origins, plan.http.api_key)
             large_bodies = LargeBodyHelpers(input_processor)
-            self._router = Router(plan.router, connections, input_processor, checker, large_bodies, access)
+            self._router = HttpServer(plan.router, connections, input_processor, checker, large_bodies, access)
             self._follower = _Follower(connections, secret)
             self._starts: dict[str, asyncio.Future[Started]] = {}
             reconciler = self._make_crew(connections, coordinator)
@@ -182,7 +183,7 @@ class RouterReplica:
             missing,
             next(refusals, None),
             bool(self._connections.registry.links.untried),
-            self._router.places.taken,
+            self._router.request_slots.taken,
             replace(self._plan, launched=[plan.launched[0] for plan in sized], notes=notes),
             describe_workers([start.result() for start in self._starts.values() if start.done()]),
             self._direct_ingress(),
