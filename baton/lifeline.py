@@ -1,4 +1,4 @@
-"""A child process's end of its pipes to the launcher: JSON lines in and out, and death with the parent."""
+"""A child process's end of its pipes to its parent: JSON lines in and out, and death with the parent."""
 
 import ctypes
 import json
@@ -12,14 +12,13 @@ from typing import Any
 
 ATTACHED = "_attached"  # in a line: the name and size of each field of bytes, which follow the line as they are
 _PR_SET_PDEATHSIG = 1
-# Libraries that size a thread pool by the machine would take cores that belong to other workers.
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
-def how_it_ended(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
-    return f"exited with code {code}" if code >= 0 else f"ended on signal {-code}"
+def die_with_parent() -> None:
+    """Has Linux kill this process when the thread that started it ends, even if it is stopped or holds the GIL."""
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def message_parts(fields: dict[str, Any]) -> list[bytes]:
@@ -30,18 +29,17 @@ def message_parts(fields: dict[str, Any]) -> list[bytes]:
     return [json.dumps(line).encode() + b"\n", *attached.values()]
 
 
-def die_of(failure: Any) -> None:
-    """A `threading.excepthook`. A process that has lost a thread would only hang its requests. Dead, it is replaced."""
+def exit_on_thread_error(failure: Any) -> None:
+    """A `threading.excepthook` that exits, so that the process is replaced instead of hanging its requests."""
     traceback.print_exception(failure.exc_value)
     os._exit(1)
 
 
 class Lifeline:
-    """Make it before any slow import, so that a parent that dies during start-up is noticed too."""
+    """A child's pipes to its parent. Create them before any slow import, so that an early death is noticed too."""
 
     def __init__(self) -> None:
-        if sys.platform == "linux":  # ends even a child that is stopped, or stuck holding the GIL
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         self._replies = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)  # native libraries print to standard output
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()

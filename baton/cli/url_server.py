@@ -14,11 +14,11 @@ def main() -> None:
     from baton.cli.serve import serve_alone
     from baton.errors import SetupError
 
-    order = lifeline.receive()
-    logging.basicConfig(format=f"baton: {order['name'].replace('%', '%%')}: %(message)s")
+    setup = lifeline.receive()
+    logging.basicConfig(format=f"baton: {setup['name'].replace('%', '%%')}: %(message)s")
     try:
         with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):  # the launcher shows the plan
-            serve_alone(order["settings"], set())
+            serve_alone(setup["settings"], set())
     except SetupError as error:
         lifeline.send(error=str(error))
 

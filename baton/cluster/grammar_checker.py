@@ -7,27 +7,26 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from baton.cluster.helper import HelperProcess, TooCostly, run_together
+from baton.cluster.helper import HelperProcess, TooCostly
+from baton.cluster.tasks import run_together
 from baton.errors import RequestError
 from baton.frontend.output_processor import violation_error
 from baton.protocol.request import GrammarSpec
 
-MAX_COMPILE_SECONDS = 20.0  # both of CPU time
+MAX_COMPILE_SECONDS = 20.0  # both limits are on CPU time
 MAX_VALIDATION_SECONDS = 2.0
 _COMPILERS = 2
-_REMEMBERED = 4096
+_CACHED_VERDICTS = 4096
 
 
 class GrammarChecker:
-    """Validation has a process of its own, so that a slow compile holds up no stream's end."""
+    """Runs grammar compilers and a separate validator, so that a slow compile holds up no stream's end."""
 
-    def __init__(
-        self, folders: tuple[Path, Path], max_seconds: float = MAX_COMPILE_SECONDS, is_needed: bool = True
-    ) -> None:
-        """`folders` are the tokenizer's and the model's. For a model that writes no text, it need start no process."""
+    def __init__(self, folders: tuple[Path, Path], is_needed: bool = True) -> None:
+        """`folders` are the tokenizer's and the model's. Unless `is_needed`, no process is started."""
         self._is_needed = is_needed
-        greeting = {"folders": list(map(str, folders))}
-        self._compiler = HelperProcess("the grammar compiler", "baton.worker.grammar_check", greeting, max_seconds)
+        setup = {"folders": list(map(str, folders))}
+        self._compiler = HelperProcess("the grammar compiler", "baton.worker.grammar_check", setup, MAX_COMPILE_SECONDS)
         self._validator = HelperProcess("the validator", "baton.worker.answer_check", {}, MAX_VALIDATION_SECONDS)
         self._is_wanted = asyncio.Event()
         self._verdicts: OrderedDict[bytes, dict[str, Any]] = OrderedDict()  # only what the compiler itself said
@@ -48,7 +47,7 @@ class GrammarChecker:
             await self._validator.started.wait()
 
     async def settle(self, spec: GrammarSpec) -> GrammarSpec:
-        """The same grammar, with the back end that every worker is to use."""
+        """Returns the grammar with the back end that every worker is to use, or raises a RequestError."""
         key = hashlib.sha256(repr(spec).encode()).digest()
         if key not in self._verdicts:
             self._is_wanted.set()
@@ -58,7 +57,7 @@ class GrammarChecker:
                 raise RequestError(
                     f"the format or the tools cannot be enforced: it {error}", "response_format"
                 ) from None
-            if len(self._verdicts) > _REMEMBERED:
+            if len(self._verdicts) > _CACHED_VERDICTS:
                 self._verdicts.popitem(last=False)
         self._verdicts.move_to_end(key)
         verdict = self._verdicts[key]

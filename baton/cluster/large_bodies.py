@@ -10,7 +10,8 @@ import pickle
 from typing import Any
 
 from baton.api.preparation import Preparation, Result
-from baton.cluster.helper import HelperProcess, TooCostly, run_together
+from baton.cluster.helper import HelperProcess, TooCostly
+from baton.cluster.tasks import run_together
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor
 from baton.lifeline import Lifeline

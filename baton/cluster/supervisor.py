@@ -2,20 +2,22 @@
 
 import asyncio
 import logging
+import signal
 import time
 from dataclasses import asdict
 
 from baton.api.http import show_address
-from baton.cluster.child import ChildDied, ChildProcess, child_process
 from baton.cluster.locate_worker import locate_worker
+from baton.cluster.tasks import RestartBackoff, cancel_all
 from baton.config.plan import JoinedWorker, LaunchedWorker
 from baton.config.summary import Started, local_name
 from baton.errors import SetupError
+from baton.processes import ChildDied, ChildProcess, child_process
 from baton.router.connections import Address, WorkerConnections
 from baton.router.settings import Role
 
 _log = logging.getLogger(__name__)
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 30.0
+_REFUSED_SECONDS = 30.0
 _POLL_SECONDS = 0.5
 _LEAST_RESTART_SECONDS = 60.0
 
@@ -35,28 +37,23 @@ class Supervisor:
         self._is_draining = False
 
     async def keep_launched(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
-        name, backoff = worker.settings.name, _FIRST_BACKOFF_SECONDS
+        name, backoff = worker.settings.name, RestartBackoff()
         while True:
-            began = time.monotonic()
             try:
                 await self._run_child(worker, started)
             except ChildDied as death:
                 if not started.done():
                     raise SetupError(f"{name} {death} while starting") from None
-                problem = f"{name} {death}"
-                if death.was_asked and self._is_draining:
+                if not death.was_clean:
+                    await backoff.wait(f"{name} {death}")
+                elif self._is_draining:
                     await asyncio.Future()
-                if death.was_asked:
-                    problem, backoff = f"{name} has drained", _FIRST_BACKOFF_SECONDS
+                else:
+                    await backoff.wait(f"{name} has drained", has_failed=False)
             except SetupError as error:
                 if not started.done():
                     raise
-                problem = str(error)
-            if time.monotonic() - began > 2 * _LONGEST_BACKOFF_SECONDS:
-                backoff = _FIRST_BACKOFF_SECONDS
-            _log.warning("%s; starting it again in %g s", problem, backoff)
-            await asyncio.sleep(backoff)
-            backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
+                await backoff.wait(str(error))
 
     async def keep_joined(self, worker: JoinedWorker, started: asyncio.Future[Started] | None) -> None:
         """With no `started`, nothing waits for it, so not even its first try need succeed."""
@@ -69,14 +66,14 @@ class Supervisor:
                 if is_needed and not started.done():
                     raise
                 _log.warning("%s", error)
-                await asyncio.sleep(0 if isinstance(error, NoAnswer) else _LONGEST_BACKOFF_SECONDS)
+                await asyncio.sleep(0 if isinstance(error, NoAnswer) else _REFUSED_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
     def drain_workers(self) -> list[ChildProcess]:
         """Each exits once every router has taken its requests off it, and is not started again."""
         self._is_draining = True
         for child in self._children:
-            child.ask_to_end()
+            child.send_signal(signal.SIGTERM)
         return list(self._children)
 
     async def _run_child(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
@@ -107,9 +104,7 @@ class Supervisor:
                 raise dying.result()
             finally:
                 self._children.remove(child)
-                staying.cancel()
-                dying.cancel()
-                await asyncio.gather(staying, dying, return_exceptions=True)
+                await cancel_all([staying, dying])
 
     async def _stay(
         self, name: str, address: Address, roles: frozenset[Role], started: asyncio.Future[Started], details: dict

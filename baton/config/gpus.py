@@ -1,10 +1,9 @@
-"""Which GPU each launched worker gets, and what it does there. The launcher loads no torch, so a child looks."""
+"""Assigns GPUs and device settings to launched workers. The launcher loads no torch, so a child finds the GPUs."""
 
 import ctypes
 import json
 import os
 import subprocess
-import sys
 from collections import Counter
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from baton.config.schema import WorkerConfig
 from baton.errors import SetupError
 from baton.host import this_host
 from baton.models.config import ModelConfig
+from baton.processes import ChildDied, start_child
 from baton.runner.settings import SCORED_ROWS, DeviceSettings, ParallelSettings
 
 _PROBE_SECONDS = 180
@@ -32,7 +32,7 @@ Cards = list[Gpu | None]  # of an instance's ranks; None is the CPU
 
 
 def find_gpus() -> list[Gpu]:
-    """Empty on a machine without NVIDIA's driver, which is found out at no cost."""
+    """Returns the visible GPUs. On a machine without NVIDIA's driver, no child is started."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -41,13 +41,16 @@ def find_gpus() -> list[Gpu]:
 
 
 def probe_gpus() -> list[Gpu]:
-    command = [sys.executable, "-P", "-m", "baton.kernels.gpu.probe"]
-    try:
-        printed = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS, check=True).stdout
-    except subprocess.TimeoutExpired:
-        return [Gpu(0, problem=f"CUDA did not answer in {_PROBE_SECONDS} s")]
-    except subprocess.CalledProcessError as error:
-        return [Gpu(0, problem=(error.stderr.strip() or f"torch exited with code {error.returncode}").splitlines()[-1])]
+    # The probe has no lifeline, so it stays in this session, where Ctrl-C reaches it.
+    with start_child("baton.kernels.gpu.probe", stderr=subprocess.PIPE, start_new_session=False) as probe:
+        try:
+            printed, errors = probe.communicate(timeout=_PROBE_SECONDS)
+        except subprocess.TimeoutExpired:
+            probe.kill()
+            return [Gpu(0, problem=f"CUDA did not answer in {_PROBE_SECONDS} s")]
+    if probe.returncode:
+        last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        return [Gpu(0, problem=last_line or f"torch {ChildDied(probe.returncode)}")]
     return [Gpu(index, **fields) for index, fields in enumerate(json.loads(printed.splitlines()[-1]))]
 
 
@@ -56,27 +59,27 @@ def parallel_of(worker: WorkerConfig) -> ParallelSettings:
 
 
 def assign_gpus(workers: list[WorkerConfig]) -> tuple[list[Cards], list[str]]:
-    """Each rank takes the least shared of the GPUs that it may use, and of those the emptiest. Also returns notes."""
+    """Returns each worker's GPUs, and notes. A rank takes the least shared GPU that it may use, then the emptiest."""
     given: list[Cards] = [[None] * parallel_of(worker).ranks for worker in workers]
     if all(worker.device == "cpu" for worker in workers):
         return given, []
-    insists = [worker.device == "cuda" or (worker.device == "auto" and bool(worker.gpus)) for worker in workers]
+    needs_gpu = any(worker.device == "cuda" or (worker.device == "auto" and worker.gpus) for worker in workers)
     if os.environ.get("TRITON_INTERPRET") == "1":  # it stands in only where a GPU was asked for
-        found = [Gpu(0, "Triton's interpreter", this_host().free_bytes // 2)] * any(insists)
+        found = [Gpu(0, "Triton's interpreter", this_host().free_bytes // 2)] if needs_gpu else []
     else:
         found = find_gpus()
     usable = [gpu for gpu in found if not gpu.problem]
     notes = [f"GPU {gpu.index} is not used: {gpu.problem}" for gpu in found if gpu.problem]
-    if any(insists) and not usable:
+    if needs_gpu and not usable:
         problem = found[0].problem if found else "no NVIDIA driver was found, or CUDA_VISIBLE_DEVICES hides every GPU"
         raise SetupError(f"a GPU is asked for, but {problem}; set `device: cpu` to run without one")
 
     sharers: Counter[Gpu] = Counter()
-    # Those that name their GPUs choose first, so that the others can keep out of their way.
-    for place, worker in sorted(enumerate(workers), key=lambda pair: not pair[1].gpus):
+    # Workers that name their GPUs choose first, so that the others can keep out of their way.
+    for index, worker in sorted(enumerate(workers), key=lambda pair: not pair[1].gpus):
         if worker.device != "cpu" and usable:
-            choices = [_named(index, found) for index in worker.gpus] or usable
-            cards = given[place]
+            choices = [_named(number, found) for number in worker.gpus] or usable
+            cards = given[index]
             for rank in range(len(cards)):
                 cards[rank] = gpu = min(
                     choices, key=lambda gpu: (cards.count(gpu), sharers[gpu], -(gpu.free_bytes >> 30))
@@ -123,7 +126,7 @@ def device_settings(worker: WorkerConfig, cards: Cards) -> DeviceSettings:
 
 
 def overhead_bytes(worker: WorkerConfig, model: ModelConfig) -> int:
-    """What a worker holds on its GPU beside weights, activations and KV."""
+    """Returns the GPU memory that a worker needs beside weights, activations and KV."""
     assert worker.max_batch_size and worker.max_num_tokens
     logits = 4 * (worker.max_batch_size + SCORED_ROWS) * 4 * model.vocab_size  # the graphs', and the sampler's
     parts = worker.max_num_tokens * 4 * 4 * model.hidden_size

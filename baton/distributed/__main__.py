@@ -1,18 +1,18 @@
-"""A rank as its leader's child."""
+"""The process of a follower rank, which its leader starts."""
 
 import gc
 import signal
 import sys
 import threading
 
-from baton.lifeline import Lifeline, die_of
+from baton.lifeline import Lifeline, exit_on_thread_error
 
 
 def main() -> None:
-    orders = Lifeline().receive()
+    setup = Lifeline().receive()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a draining instance needs all its ranks
         signal.signal(number, signal.SIG_IGN)
-    threading.excepthook = die_of
+    threading.excepthook = exit_on_thread_error
     sys.setswitchinterval(0.001)
     import msgspec
     import torch
@@ -23,14 +23,13 @@ def main() -> None:
 
     def serve() -> None:
         torch.set_num_threads(1)
-        follower = Follower(
-            line, msgspec.convert(orders["settings"], EngineSettings), orders["threads"], orders["rank"]
-        )
+        settings = msgspec.convert(setup["settings"], EngineSettings)
+        follower = Follower(channel, settings, setup["threads"], setup["rank"])
         gc.freeze()
         follower.serve()
 
-    line = RankChannel(orders["line"])
-    report_failure(line, serve)
+    channel = RankChannel(setup["channel"])
+    report_failure(channel, serve)
 
 
 if __name__ == "__main__":

@@ -2,21 +2,20 @@
 
 import contextlib
 import itertools
-import json
-import os
 import queue
 import socket
 import struct
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import asdict
 
 import psutil
 
 from baton.distributed import messages as o
-from baton.lifeline import ONE_THREAD, how_it_ended
+from baton.lifeline import message_parts
+from baton.processes import ChildDied, start_child
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import MayRead, OnReadEnd, Read
 
@@ -24,7 +23,7 @@ _SEND_SECONDS = 60  # only a frozen rank leaves its socket full
 
 
 class RemoteRank:
-    """It is that rank's `Transceiver` too, once `on_read_end` and `may_read` are set."""
+    """One follower rank's process. It is also that rank's `Transceiver`, once `on_read_end` and `may_read` are set."""
 
     name: str
     description: bytes
@@ -39,7 +38,7 @@ class RemoteRank:
         sockets: dict[int, socket.socket],
         on_lost: Callable[[str], None],
     ) -> None:
-        """It passes `sockets` on to the rank, and closes them here."""
+        """The rank inherits `sockets`, which are then closed in this process."""
         self.sockets = {peer: end.fileno() for peer, end in sockets.items()}
         self.rank = rank
         self.progress = 0
@@ -51,21 +50,20 @@ class RemoteRank:
         ours.setblocking(True)
         theirs.setblocking(True)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
-        self._line = o.RankChannel(ours.detach())
-        orders = {"settings": asdict(settings), "threads": threads, "rank": rank, "line": theirs.fileno()}
-        started: queue.SimpleQueue[subprocess.Popen[bytes] | OSError] = queue.SimpleQueue()
-        # Linux kills the child when the thread that started it ends, so that is the one which listens to it.
-        threading.Thread(target=self._run, args=(orders, theirs, started), name=f"rank-{rank}", daemon=True).start()
-        process = started.get()
-        for end in sockets.values():
-            end.close()
-        if isinstance(process, OSError):
-            raise process
-        self._process = process
-
-    def send(self, order: o.RankMessage) -> None:
+        self._channel = o.RankChannel(ours.detach())
+        setup = {"settings": asdict(settings), "threads": threads, "rank": rank, "channel": theirs.fileno()}
+        started: Future[subprocess.Popen[bytes]] = Future()
+        # Linux kills the child when the thread that started it ends, so the listening thread starts it.
+        threading.Thread(target=self._run, args=(setup, theirs, started), name=f"rank-{rank}", daemon=True).start()
         try:
-            self._line.send(order)
+            self._process = started.result()
+        finally:
+            for end in sockets.values():
+                end.close()
+
+    def send(self, message: o.RankMessage) -> None:
+        try:
+            self._channel.send(message)
         except BlockingIOError:
             self._on_lost(f"rank {self.rank} has read nothing for {_SEND_SECONDS} s")
         except OSError:  # its listener says how it ended
@@ -91,32 +89,25 @@ class RemoteRank:
         for number in [number for number, other in list(self._reads.items()) if other is read]:
             self.send(o.AbandonRead(number))
 
-    def _run(self, orders: dict, theirs: socket.socket, started: queue.SimpleQueue) -> None:
+    def _run(self, setup: dict, theirs: socket.socket, started: Future) -> None:
         try:
             with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "baton.distributed"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    bufsize=0,
-                    pass_fds=[theirs.fileno(), *self.sockets.values()],
-                    env={**os.environ, **ONE_THREAD},
-                    start_new_session=True,
-                )
+                inherited = [theirs.fileno(), *self.sockets.values()]
+                process = start_child("baton.distributed", stdout=subprocess.DEVNULL, bufsize=0, pass_fds=inherited)
         except OSError as error:
-            started.put(error)
+            started.set_exception(error)
             return
-        started.put(process)
+        started.set_result(process)
         assert process.stdin
         with process.stdin:
             with contextlib.suppress(OSError, EOFError):
-                process.stdin.write(json.dumps(orders).encode() + b"\n")
+                process.stdin.writelines(message_parts(setup))
                 while True:
-                    self._hear(self._line.receive())
-            self._on_lost(f"rank {self.rank} {how_it_ended(process.wait())}")
+                    self._on_message(self._channel.receive())
+            self._on_lost(f"rank {self.rank} {ChildDied(process.wait())}")
 
-    def _hear(self, order: o.RankMessage) -> None:
-        match order:
+    def _on_message(self, message: o.RankMessage) -> None:
+        match message:
             case o.Progress(count):
                 self.progress = count
             case o.ReadEnded(number, error):
@@ -124,6 +115,6 @@ class RemoteRank:
             case o.MayItRead(reader, lease, first, end):
                 self.send(o.ReadPermission(self.may_read(reader, lease, range(first, end))))
             case o.Done():
-                self.answers.put(order)
+                self.answers.put(message)
             case o.Failed(problem):
                 self._on_lost(f"rank {self.rank} failed: {problem}")

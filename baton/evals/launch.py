@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import ctypes
 import re
 import signal
 import subprocess
-import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,10 +18,11 @@ from baton.errors import SetupError
 from baton.evals.client import Client, connect
 from baton.evals.output import say
 from baton.evals.targets import Target
+from baton.lifeline import die_with_parent
+from baton.processes import start_child, stop_signals
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
-_PR_SET_PDEATHSIG = 1
 
 Result = TypeVar("Result")
 
@@ -34,7 +33,7 @@ class Interrupted(Exception):
 
 
 def run_until_signal(work: Coroutine[Any, Any, Result]) -> Result:
-    """SIGINT, SIGTERM and SIGHUP cancel the work, so that it cleans up, and then raise Interrupted."""
+    """Runs `work`. SIGINT, SIGTERM or SIGHUP cancels it, so that it cleans up, and then raises `Interrupted`."""
     received: list[int] = []
 
     async def guarded() -> Result:
@@ -44,9 +43,8 @@ def run_until_signal(work: Coroutine[Any, Any, Result]) -> Result:
             received.append(number)
             task.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup it stays ignored
-                asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+        for number in stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
         return await task
 
     try:
@@ -61,7 +59,7 @@ def run_until_signal(work: Coroutine[Any, Any, Result]) -> Result:
 
 
 async def check_reachable(targets: list[Target]) -> None:
-    """So that a mistyped URL is reported now, and not after the targets before it."""
+    """Connects to each URL once, so that a mistyped one is reported before any target has run."""
     for target in targets:
         if target.url:
             async with connect(target.url, target.api_key, target.model, 1):
@@ -70,7 +68,7 @@ async def check_reachable(targets: list[Target]) -> None:
 
 @contextlib.asynccontextmanager
 async def reach(target: Target, log: Path, timeout_seconds: float) -> AsyncIterator[Client]:
-    """A cluster runs until the block ends, and appends its output to `log`."""
+    """Yields a client of the target. A target with no URL is started for the block, and its output added to `log`."""
     async with contextlib.AsyncExitStack() as stack:
         url, pid = (target.url, None) if target.url else await stack.enter_async_context(_cluster(target, log))
         client = await stack.enter_async_context(connect(url, target.api_key, target.model, timeout_seconds))
@@ -87,14 +85,8 @@ async def _cluster(target: Target, log: Path) -> AsyncIterator[tuple[str, int]]:
         settings.seek(0)
         print(f"--- {target.name}", file=output, flush=True)
         start = output.tell()
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "baton", "disaggregated", "-c", "/dev/stdin"],
-            stdin=settings,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # Ctrl-C reaches this process alone
-            preexec_fn=_die_with_parent(),
-        )
+        options: dict[str, Any] = {"stdin": settings, "stdout": output, "stderr": output, "preexec_fn": die_with_parent}
+        process = start_child("baton", "disaggregated", "-c", "/dev/stdin", one_thread=False, **options)
     try:
         while True:  # the cluster has a start timeout of its own
             has_ended = process.poll() is not None
@@ -110,16 +102,8 @@ async def _cluster(target: Target, log: Path) -> AsyncIterator[tuple[str, int]]:
         _stop(process)
 
 
-def _die_with_parent() -> Callable[[], Any] | None:
-    """Covers a parent that is killed outright."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """It never awaits, so a second Ctrl-C cannot cut it short."""
+    """Stops the cluster and its descendants. It never awaits, so a second Ctrl-C cannot cut it short."""
     if process.poll() is not None:
         return
     children = psutil.Process(process.pid).children(recursive=True)

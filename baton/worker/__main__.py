@@ -1,4 +1,4 @@
-"""A worker as a launcher's child. Its settings and the secret come through a pipe, never the command line."""
+"""The process of a worker. Its settings and the secret come through a pipe, never the command line."""
 
 import gc
 import logging
@@ -8,23 +8,23 @@ import sys
 import threading
 
 from baton.errors import SetupError, first_line
-from baton.lifeline import Lifeline, die_of
+from baton.lifeline import Lifeline, exit_on_thread_error
 
 
 def main() -> None:
     launcher = Lifeline()
-    orders = launcher.receive()
-    threading.excepthook = die_of
+    setup = launcher.receive()
+    threading.excepthook = exit_on_thread_error
     try:
         import msgspec
 
         from baton.worker.server import WorkerServer
         from baton.worker.settings import WorkerSettings
 
-        settings = msgspec.convert(orders["settings"], WorkerSettings)
+        settings = msgspec.convert(setup["settings"], WorkerSettings)
         logging.basicConfig(format=f"{settings.name}: %(message)s", stream=sys.stderr)
         settings.network.enter()
-        server = WorkerServer(settings, orders["secret"])
+        server = WorkerServer(settings, setup["secret"])
     except (SetupError, OSError, MemoryError) as error:
         launcher.send(
             error=str(error) if isinstance(error, SetupError) else f"a worker could not start: {first_line(error)}"

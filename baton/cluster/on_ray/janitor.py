@@ -1,27 +1,28 @@
-"""Clears up after a launcher that was killed outright. It learns of that from the end of a pipe."""
+"""A process that cleans Ray up after a launcher that was killed outright, which closes its standard input."""
 
 import contextlib
 import json
 import os
 import select
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from subprocess import DEVNULL
 
 import psutil
 
+from baton.processes import start_child
+
 _EXIT_SECONDS = 10.0
-_SLOWEST_LOOK_SECONDS = 10.0
+_LONGEST_POLL_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def janitor(**orders: str) -> Iterator[None]:
-    """Takes the `folder` of a private Ray, or the `address` of a Ray whose Serve is to be shut down."""
-    command = [sys.executable, "-P", "-m", __name__, json.dumps({**orders, "launcher": os.getpid()})]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as child:
+def janitor(**targets: str) -> Iterator[None]:
+    """Runs a janitor during the block, for a private Ray's `folder` or the `address` of a Ray with our Serve."""
+    argument = json.dumps({**targets, "launcher": os.getpid()})
+    with start_child(__name__, argument, stdout=DEVNULL, stderr=DEVNULL) as child:
         try:
             yield
         finally:
@@ -37,7 +38,7 @@ def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]
 
 
 def end_processes(processes: Iterable[psutil.Process]) -> None:
-    """Returns once they are dead. An orphan stays a zombie for as long as the system takes to reap it."""
+    """Kills the processes and waits for them. A zombie counts as dead, since an orphan may be reaped late."""
     living, deadline = list(processes), time.monotonic() + _EXIT_SECONDS
     while (living := list(filter(_kill_if_alive, living))) and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -51,26 +52,26 @@ def _kill_if_alive(process: psutil.Process) -> bool:
 
 
 def _follow_descendants(pid: int) -> set[psutil.Process]:
-    """Until the launcher dies. Some of Ray's processes would outlive it by a minute, as orphans."""
+    """Waits for the launcher to die, and returns its descendants. Some of Ray's would outlive it by a minute."""
     launcher, began = psutil.Process(pid), time.monotonic()
     known: set[psutil.Process] = set()
-    while not select.select([sys.stdin], [], [], min(_SLOWEST_LOOK_SECONDS, (time.monotonic() - began) / 20 + 0.1))[0]:
+    while not select.select([sys.stdin], [], [], min(_LONGEST_POLL_SECONDS, (time.monotonic() - began) / 20 + 0.1))[0]:
         with contextlib.suppress(psutil.Error):
             known = {each for each in known if each.is_running()} | set(launcher.children(recursive=True))
     return known - {psutil.Process()}
 
 
 def main() -> None:
-    orders = json.loads(sys.argv[1])
-    if "folder" in orders:
-        end_processes(with_descendants(_follow_descendants(orders["launcher"])))
-        shutil.rmtree(orders["folder"], ignore_errors=True)
+    targets = json.loads(sys.argv[1])
+    if "folder" in targets:
+        end_processes(with_descendants(_follow_descendants(targets["launcher"])))
+        shutil.rmtree(targets["folder"], ignore_errors=True)
     else:
         sys.stdin.read()
         import ray
         from ray import serve
 
-        ray.init(orders["address"], log_to_driver=False)
+        ray.init(targets["address"], log_to_driver=False)
         serve.shutdown()
 
 
