@@ -4,7 +4,9 @@ CONFIG ?= configs/disagg.yaml
 BIN := .venv/bin
 # Two at a time, by file: much of a test's time is one process starting.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Serving needs none of the test and lint tools, which take half a gigabyte.
 INSTALLED := .venv/installed
+DEV_INSTALLED := .venv/installed-dev
 # Where util-linux is at hand, the cluster stops even if make is killed outright.
 END_WITH_MAKE := $(shell setpriv --pdeathsig TERM true 2>/dev/null && echo setpriv --pdeathsig TERM)
 
@@ -19,13 +21,13 @@ test: model bytecode
 test-slow: model bytecode
 	$(PYTEST) -m slow $(ARGS)
 
-lint: $(INSTALLED)
+lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED)
+bench: $(DEV_INSTALLED)
 	$(BIN)/python -m benchmarks.versus_transformers $(ARGS)
 
 # For the dashboard's tests. It is Debian's, so this needs root there; elsewhere, put a chromium on PATH.
@@ -34,15 +36,17 @@ browser:
 		(apt-get update && apt-get install -y --no-install-recommends chromium fonts-dejavu-core)
 
 # Fetched before the tests, since pytest would hide the progress bar.
-model: $(INSTALLED)
+model: $(DEV_INSTALLED)
 	$(BIN)/python -c "from baton.models.locate import locate_model; locate_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
 
 # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
-bytecode: $(INSTALLED)
+bytecode: $(DEV_INSTALLED)
 	$(BIN)/python -m compileall -q baton
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): EXTRAS := client
+$(DEV_INSTALLED): EXTRAS := dev
+$(INSTALLED) $(DEV_INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c "import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 14) else 'Baton needs Python 3.11 to 3.13; try: make PYTHON=python3.12')"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[dev]"
-	touch $@
+	$(BIN)/pip install -c constraints.txt -e ".[$(EXTRAS)]"
+	touch $(sort $(INSTALLED) $@)
