@@ -1,1 +1,1 @@
-"""Guided decoding: what a grammar is, which back end enforces it, and the check of a finished answer."""
+"""Guided decoding: grammars, the back ends that enforce them, and the validation of finished answers."""

@@ -1,4 +1,4 @@
-"""Finds what can be validated in a finished answer."""
+"""Finds the parts of a finished answer that a JSON Schema validator can check."""
 
 import itertools
 import json
@@ -7,15 +7,15 @@ import re
 from baton.grammars.dialects import without_anchors
 from baton.grammars.tree import Node
 
-# Classes that Python would read as something else, and the flag under which a comment would swallow what is added.
-_NOT_PYTHONS = re.compile(r"\[:|&&|--|~~|\(\?[a-zA-Z]*x")
+# Rust character classes that Python misreads, and the `x` flag, under which a comment could swallow an added anchor.
+_RUST_ONLY_SYNTAX = re.compile(r"\[:|&&|--|~~|\(\?[a-zA-Z]*x")
 
 
 def parts_to_validate(wanted: Node, answer: str) -> list[tuple[str, str]]:
-    """Pairs of a schema and a value, both as JSON text. For other grammars there is no second opinion."""
+    """Return (schema, value) pairs, as JSON text. EBNF and nested tags give none: only their grammar checks them."""
     if wanted["type"] == "json_schema":
         return [(json.dumps(wanted["json_schema"]), answer)]
-    if wanted["type"] == "regex" and not _NOT_PYTHONS.search(wanted["pattern"]):
+    if wanted["type"] == "regex" and not _RUST_ONLY_SYNTAX.search(wanted["pattern"]):
         return [(json.dumps({"pattern": f"^(?:{without_anchors(wanted['pattern'])})\\z"}), json.dumps(answer))]
     tags = wanted.get("tags", [wanted] if wanted["type"] == "tag" else [])
     schemas = {tag["begin"]: tag["content"].get("json_schema") for tag in tags}

@@ -1,4 +1,4 @@
-"""Picks a back end for a grammar, and keeps what was compiled."""
+"""Chooses a back end for each grammar, compiles the grammar, and caches the result."""
 
 import functools
 import json
@@ -16,11 +16,11 @@ from baton.protocol.request import GrammarSpec
 from baton.text.tokenizer import Tokenizer
 
 BACKENDS = ("llguidance", "xgrammar")  # in order of preference
-_MOST_WALKED_TOKENS = 8
+_MAX_CHECKED_TOKENS = 8
 
 
 class GrammarCompiler:
-    """Any thread may call it. A back end's library is loaded when it is first needed."""
+    """Compiles grammars for one tokenizer, from any thread. A back end's library is imported on first use."""
 
     def __init__(self, tokenizer: Tokenizer, kept_grammars: int = 256) -> None:
         # A stop token is never text, whatever its bytes.
@@ -30,18 +30,18 @@ class GrammarCompiler:
         self._spells_json = {b"{", b"}"} <= set(self._token_bytes)  # T5's vocabulary does not
         self._backends: dict[str, GrammarBackend] = {}
         self._loading = threading.Lock()
-        self._compile = functools.lru_cache(kept_grammars)(self._compile_anew)
+        self._compile = functools.lru_cache(kept_grammars)(self._compile_uncached)
 
     def settle(self, spec: GrammarSpec) -> GrammarSpec:
-        """The same grammar, for the first back end that enforces all of it.
+        """Return `spec` with its back end and leniency decided: the first back end that enforces the whole grammar.
 
-        Only if none does are the tools that are not strict relaxed, and only after that may all of it be lenient.
+        If none does, relax the tools that are not strict. If that fails too and `spec` is lenient, skip keywords.
         """
         nodes = list(walk(json.loads(spec.tree)))
         tools = [node for node in nodes if "tool" in node]
         # llguidance reads EBNF with a greedy lexer, which admits fewer sentences than the rules say.
         preferred = BACKENDS[::-1] if any(node["type"] == "grammar" for node in nodes) else BACKENDS
-        attempts = [(False, False)]  # whether tools are relaxed, and whether all is lenient
+        attempts = [(False, False)]  # (relax the tools, skip keywords everywhere)
         if tools:
             attempts.append((True, False))
         if spec.lenient:
@@ -76,24 +76,24 @@ class GrammarCompiler:
             return self._backends[name]
 
     def _tools_to_relax(self, tools: list[Node], backend: str, lenient: bool) -> tuple[str, ...]:
-        """Raises if one of them is strict, unless the whole request is lenient."""
+        """Name the tools whose schemas `backend` cannot enforce. Raise for a strict one, unless `lenient` is set."""
         find_problem, names = functools.partial(self._find_problem, backend), []
         for tool in {tool["tool"]: tool for tool in tools}.values():
             if problem := find_problem(tool["json_schema"], False):
                 if tool["strict"] and not lenient:
                     problem = tool_schemas.explain(tool["json_schema"], problem, find_problem)
-                    raise GrammarError(f"{problem}; without `strict`, that is skipped", tool["tool"])
+                    raise GrammarError(f"{problem}; without `strict`, that keyword is skipped", tool["tool"])
                 names.append(tool["tool"])
         return tuple(names)
 
     def _find_problem(self, backend: str, schema: Schema, lenient: bool) -> str | None:
         try:
-            self._compile_anew(GrammarSpec(json.dumps(json_of(schema)), backend, lenient))
+            self._compile_uncached(GrammarSpec(json.dumps(json_of(schema)), backend, lenient))
         except GrammarError as error:
             return str(error)
         return None
 
-    def _compile_anew(self, spec: GrammarSpec) -> Grammar:
+    def _compile_uncached(self, spec: GrammarSpec) -> Grammar:
         def for_backend(node: Node) -> Node:
             schema, lenient = node["json_schema"], spec.lenient
             if node.get("tool") in spec.relaxed_tools:
@@ -102,15 +102,16 @@ class GrammarCompiler:
             return {**json_of(rewrite(schema, lenient)), "lenient": lenient}
 
         try:
-            return self.backend(spec.backend).compile(map_nodes(json.loads(spec.tree), "json_schema", for_backend))
+            tree = map_nodes(json.loads(spec.tree), "json_schema", for_backend)
+            return Grammar(self.backend(spec.backend).compile(tree))
         except RecursionError:
-            raise GrammarError("it is nested too deeply") from None
+            raise GrammarError("the grammar is nested too deeply") from None
 
 
 def _check_beginning(grammar: Grammar) -> None:
-    """Follows the tokens that leave no choice, so that a dead end among them is refused before a stream begins."""
+    """Follow the grammar's first forced tokens, so that a dead end among them is refused before a stream begins."""
     matcher = grammar.matcher(())
-    for _ in range(_MOST_WALKED_TOKENS):
+    for _ in range(_MAX_CHECKED_TOKENS):
         allowed = np.flatnonzero(np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little"))
         if len(allowed) > 1 or matcher.is_complete():
             return

@@ -1,4 +1,4 @@
-"""One dialect of regex and of EBNF for both back ends. Each library misreads some spellings."""
+"""Rewrites regexes and EBNF so that both back ends read them alike. Each library misreads some spellings."""
 
 import re
 
@@ -13,7 +13,7 @@ _EBNF_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|.)", re.DOT
 
 
 def without_anchors(pattern: str) -> str:
-    """Of a regex that has to match the whole text anyway."""
+    """Strip a regex's leading and trailing anchors, which are redundant when it must match the whole text."""
     pieces = _REGEX_PIECE.findall(pattern)
     return "".join(pieces[pieces[:1] in (["^"], ["\\A"]) : -1 if pieces[-1:] in (["$"], ["\\Z"], ["\\z"]) else None])
 
@@ -25,21 +25,21 @@ def regex_for_python(pattern: str) -> str:
 def regex_for_xgrammar(pattern: str) -> str:
     written, in_class, pieces = [], False, _REGEX_PIECE.findall(without_anchors(pattern))
     for piece, following in zip(pieces, [*pieces[1:], ""], strict=False):
-        is_strange_escape = (
+        is_unknown_escape = (
             len(piece) == 2 and piece[0] == "\\" and piece[1].isalnum() and piece[1] not in _CLASS_ESCAPES
         )
         is_set_operation = piece in ("[", "[^") or (piece == following and piece in "&~-")
-        is_strange = is_set_operation if in_class else piece in "^$" or (piece[:2] == "(?" and piece != "(?:")
-        if is_strange_escape or is_strange:
+        is_misread = is_set_operation if in_class else piece in "^$" or (piece[:2] == "(?" and piece != "(?:")
+        if is_unknown_escape or is_misread:
             raise GrammarError(f"xgrammar does not enforce a 'pattern' or regex with {piece!r} in that place")
         in_class = piece != "]" if in_class else piece in ("[", "[^")
-        # It lets `.` match a line break, and reads a hex digit after `\x41` as part of it.
+        # xgrammar lets `.` match a line break, and reads a hex digit after `\x41` as part of the escape.
         written.append("[^\\n]" if piece == "." and not in_class else piece.replace("\\x", "\\u00"))
     return "".join(written)
 
 
 def plain_ebnf(rules: str, renames: bool) -> str:
-    """Writes escaped characters out. With `renames`, rules get names that mean nothing special in Lark."""
+    """Replace escapes with their characters. With `renames`, give rules names that mean nothing special in Lark."""
     names: dict[str, str] = {"root": "root"}
 
     def character(escape: re.Match[str]) -> str:

@@ -1,9 +1,10 @@
 """The interface of a grammar back end.
 
-Every grammar is a tree in xgrammar's structural-tag format, built with `tree.py`. A back end translates the tree.
+Every grammar is a tree in xgrammar's structural-tag format, built with `tree.py`. A back end compiles the tree.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -11,11 +12,11 @@ import numpy as np
 from baton.grammars.tree import Node
 
 MAX_WHITESPACE_RUN = 32  # between JSON tokens; unbounded, a model that favours newlines never closes its object
-UNSPELLABLE = "no text that the model's tokens can spell satisfies it"
+UNSPELLABLE = "no text that the model's tokens can spell satisfies the grammar"
 
 
 class GrammarError(Exception):
-    """The grammar cannot be compiled or followed. `tool` names the one whose schema is at fault, if any."""
+    """A grammar cannot be compiled or followed. `tool` names the tool whose schema is at fault, if there is one."""
 
     def __init__(self, message: str, tool: str | None = None) -> None:
         super().__init__(message)
@@ -23,34 +24,50 @@ class GrammarError(Exception):
 
 
 class Matcher(Protocol):
-    """Where one sequence stands in a grammar. It never travels: each worker builds its own from the tokens."""
+    """One sequence's position in a grammar. Matchers are never sent: each worker rebuilds one from the tokens."""
 
     def allowed(self) -> np.ndarray:
-        """int32 words, with bit i set where token i may come next as text. Stop tokens are the caller's matter."""
+        """Return an int32 bitmask with bit i set if token i may come next as text. The caller adds stop tokens."""
 
     def advance(self, token: int) -> None: ...
 
     def is_complete(self) -> bool:
-        """The text so far is a whole sentence of the grammar."""
+        """Return whether the text so far is a whole sentence of the grammar."""
 
     def forced_text(self) -> str:
-        """What every way on begins with, or the start of that. Ask a fork: a back end may move ahead to find it."""
+        """Return text that every continuation starts with. Call this on a fork: a back end may advance to find it."""
 
     def fork(self) -> "Matcher":
-        """A copy that moves on by itself."""
+        """Return an independent copy of this matcher."""
 
 
-class Grammar(Protocol):
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled grammar, which all the sequences that use it share."""
+
+    start: Matcher  # only ever forked, never advanced
+
     def matcher(self, generated: Sequence[int]) -> Matcher:
-        """A new matcher, advanced over the tokens so far: one after a handoff, many after a failover."""
+        """Return a new matcher, advanced over the tokens so far: one after a handoff, many after a failover."""
+        matcher = self.start.fork()
+        for token in generated:
+            matcher.advance(token)
+        return matcher
 
 
 class GrammarBackend(Protocol):
-    def compile(self, tree: Node) -> Grammar:
-        """Refuses what it would not enforce in full, but in a schema's node that has `lenient` set.
+    """A grammar library, built from each token's bytes. A token with no bytes is never allowed."""
 
-        It may take seconds, with the GIL released.
+    def compile(self, tree: Node) -> Matcher:
+        """Return a matcher at the grammar's start. Compiling may take seconds, with the GIL released.
+
+        Raise GrammarError for anything that would not be enforced in full, unless its schema node has `lenient` set.
         """
+
+
+def whole_characters(data: bytes) -> str:
+    """Decode UTF-8 up to its first incomplete character."""
+    return data.decode(errors="replace").partition("\ufffd")[0]
 
 
 def as_bitmask(flags: Sequence[bool] | np.ndarray) -> np.ndarray:

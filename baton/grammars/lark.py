@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from llguidance import gbnf_to_lark, regex_to_lark
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from baton.errors import first_line
 from baton.grammars.dialects import plain_ebnf, without_anchors
@@ -11,7 +12,7 @@ from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError
 from baton.grammars.schema_form import subschemas
 from baton.grammars.tree import Node, walk
 
-# Forced text would admit only the tokenizer's own way to spell it, which xgrammar does not demand.
+# With forcing, llguidance allows only the tokenizer's own tokens for forced text. xgrammar allows any spelling.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 _ANY_TEXT = "/(?s:.*)/"
 _ESCAPES = 'nrbtf\\"'  # no `\u`, with which an extra property could spell a listed one's name
@@ -20,16 +21,18 @@ _EXACT_INTEGERS = 2**53
 
 
 def to_llguidance(tree: Node) -> str:
-    writer = _Writer()
+    writer = _LarkWriter()
     start = writer.expression(tree)
     main = {"name": "main", "lark_grammar": _HEADER + "\n".join([f"start: {start}", *writer.rules])}
-    return json.dumps({"grammars": [main, *writer.others]})
+    return json.dumps({"grammars": [main, *writer.subgrammars]})
 
 
-class _Writer:
+class _LarkWriter:
+    """Collects the Lark rules of a tree. Each JSON schema or EBNF grammar in it becomes a subgrammar."""
+
     def __init__(self) -> None:
         self.rules: list[str] = []
-        self.others: list[dict[str, Any]] = []
+        self.subgrammars: list[dict[str, Any]] = []
 
     def expression(self, node: Node) -> str:
         match node["type"]:
@@ -44,18 +47,14 @@ class _Writer:
                 if (schema := node["json_schema"]) is False:
                     raise GrammarError("nothing satisfies the schema")
                 for inner in subschemas(schema):
-                    if any(
-                        type(v) is int and abs(v) > _EXACT_INTEGERS
-                        for v in [inner.get("const"), *inner.get("enum", [])]
-                    ):
+                    values = [inner.get("const"), *inner.get("enum", [])]
+                    if any(type(value) is int and abs(value) > _EXACT_INTEGERS for value in values):
                         raise GrammarError("llguidance would round an integer in an 'enum' or 'const'")
                 options = {**_JSON_OPTIONS, "lenient": node["lenient"]}
-                return self._other(json_schema={**({} if schema is True else schema), "x-guidance": options})
+                return self._subgrammar(json_schema={**({} if schema is True else schema), "x-guidance": options})
             case "grammar":
                 try:
-                    return self._other(
-                        lark_grammar=gbnf_to_lark.gbnf_to_lark(plain_ebnf(node["grammar"], renames=True))
-                    )
+                    return self._subgrammar(lark_grammar=gbnf_to_lark(plain_ebnf(node["grammar"], renames=True)))
                 except Exception as error:  # its parser raises several types
                     raise GrammarError(f"the EBNF is not valid: {first_line(error)}") from None
             case "sequence":
@@ -63,11 +62,9 @@ class _Writer:
                     _refuse_open_end(element)
                 return self._rule(" ".join(map(self.expression, node["elements"])))
             case "or":
-                nodes = [each for element in node["elements"] for each in walk(element)]
+                first_chars = {(each.get("begin") or each.get("value") or "")[:1] for each in walk(node)}
                 has_json = any(element["type"] == "json_schema" for element in node["elements"])
-                if has_json and any(
-                    (each.get("begin") or each.get("value") or "")[:1] in ("{", "[", '"') for each in nodes
-                ):
+                if has_json and first_chars & {"{", "[", '"'}:
                     raise GrammarError("llguidance cannot choose between JSON and fixed text that begins like JSON")
                 return self._rule(" | ".join(map(self.expression, node["elements"])))
             case "tag":
@@ -100,15 +97,14 @@ class _Writer:
         if node["content"]["type"] == "any_text" and node["end"]:
             return self._rule(f"{_literal(begin)} {self._text_through(node['end'])}")
         if node["content"]["type"] == "regex":  # as one lexeme, or the regex would swallow its end
-            return self._rule(
-                f"{_literal(begin)} " + self._lexeme(f"{self.expression(node['content'])} {_literal(node['end'])}")
-            )
+            rest = self._lexeme(f"{self.expression(node['content'])} {_literal(node['end'])}")
+            return self._rule(f"{_literal(begin)} {rest}")
         if node["end"]:
             _refuse_open_end(node["content"])
         return self._rule(f"{_literal(begin)} {self.expression(node['content'])} {_literal(node['end'])}")
 
     def _text_through(self, marker: str, text: str = _ANY_TEXT) -> str:
-        """Any text, up to and including the first `marker`."""
+        """Add a rule that matches any text up to and including the first `marker`."""
         return self._rule(f"{text} {_literal(marker)}", "[lazy]")
 
     def _rule(self, body: str, attributes: str = "") -> str:
@@ -119,15 +115,15 @@ class _Writer:
         self.rules.append(f"T{len(self.rules)}: {body}")
         return f"T{len(self.rules) - 1}"
 
-    def _other(self, **grammar: Any) -> str:
-        self.others.append({"name": f"g{len(self.others)}", **grammar})
-        return f"@g{len(self.others) - 1}"
+    def _subgrammar(self, **grammar: Any) -> str:
+        self.subgrammars.append({"name": f"g{len(self.subgrammars)}", **grammar})
+        return f"@g{len(self.subgrammars) - 1}"
 
 
 def _refuse_open_end(node: Node) -> None:
-    """llguidance's lexer takes all that it can and never goes back, so what follows such a node might never be met."""
+    """Raise if `node` has no fixed end: llguidance's greedy lexer might never reach what follows the node."""
     if node["type"] in ("regex", "grammar", "any_text", "triggered_tags"):
-        raise GrammarError(f"llguidance takes no {node['type']!r} with more after it")
+        raise GrammarError(f"llguidance cannot enforce a {node['type']!r} that is followed by more of the grammar")
     for last in node.get("elements", [])[-1 if node["type"] == "sequence" else 0 :]:
         _refuse_open_end(last)
 

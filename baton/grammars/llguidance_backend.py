@@ -6,7 +6,7 @@ from typing import Any
 import llguidance
 import numpy as np
 
-from baton.grammars.interface import UNSPELLABLE, GrammarError, as_bitmask
+from baton.grammars.interface import UNSPELLABLE, GrammarError, as_bitmask, whole_characters
 from baton.grammars.lark import to_llguidance
 from baton.grammars.tree import Node
 
@@ -14,7 +14,7 @@ _SPECIAL = b"\xff"  # llguidance's mark of a token that is not text
 
 
 class _Vocabulary:
-    """In the shape that llguidance reads. It wants an end token, and gets one beyond the vocabulary."""
+    """The tokenizer object that llguidance reads. llguidance requires an end token, so one is appended."""
 
     bos_token_id = None
 
@@ -29,7 +29,6 @@ class _Vocabulary:
 
 class LLGuidanceBackend:
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
-        """Tokens without bytes are never allowed."""
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(token_bytes)))
         self._text_tokens = as_bitmask([*map(bool, token_bytes), False])
         self._limits = llguidance.LLParserLimits(verbose_errors=False)
@@ -42,44 +41,36 @@ class LLGuidanceBackend:
 
 
 class LLGuidanceMatcher:
-    """One at its start also serves as the compiled grammar."""
-
     def __init__(self, matcher: Any, text_tokens: np.ndarray) -> None:
         self._matcher = matcher
         self._text_tokens = text_tokens
         self._mask: np.ndarray | None = None
 
-    def matcher(self, generated: Sequence[int]) -> "LLGuidanceMatcher":
-        matcher = self.fork()
-        for token in generated:
-            matcher.advance(token)
-        return matcher
-
     def allowed(self) -> np.ndarray:
         if self._mask is None:
             mask = np.empty_like(self._text_tokens)
             self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-            self._raise_its_error()
+            self._raise_if_failed()
             self._mask = mask & self._text_tokens
         return self._mask
 
     def advance(self, token: int) -> None:
         self._mask = None
         if not self._matcher.consume_token(token):
-            self._raise_its_error()
+            self._raise_if_failed()
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
 
     def forced_text(self) -> str:
-        return self._matcher.compute_ff_bytes().decode(errors="replace").partition("\ufffd")[0]
+        return whole_characters(self._matcher.compute_ff_bytes())
 
     def fork(self) -> "LLGuidanceMatcher":
         copy = LLGuidanceMatcher(self._matcher.deep_copy(), self._text_tokens)
         copy._mask = self._mask
         return copy
 
-    def _raise_its_error(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             message = " ".join(self._matcher.get_error().split()).partition(" Enable 'coerce_one_of'")[0]
             is_stuck = message.startswith("NoExtension")

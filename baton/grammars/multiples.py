@@ -1,6 +1,6 @@
 """Works out `multipleOf` between bounds in exact arithmetic.
 
-llguidance divides them as floats, and can miss the multiple at either end. In a narrow range that leaves it none.
+llguidance divides the bounds as floats, and can miss the multiple at either end. A narrow range may then have none.
 """
 
 import math
@@ -8,25 +8,24 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from baton.grammars.schema_form import TYPES, named_types
+from baton.grammars.schema_form import BOUNDS, TYPES, named_types
 
-_MOST_LISTED = 100
-# From a bound, counted in steps, to the nearest whole step that it admits.
+_MAX_LISTED = 100
+# Rounds a bound, measured in steps, to the nearest whole step that the bound allows.
 _INWARD: dict[str, Callable[[Fraction], int]] = {
     "minimum": math.ceil,
     "exclusiveMinimum": lambda steps: math.floor(steps) + 1,
     "maximum": math.floor,
     "exclusiveMaximum": lambda steps: math.ceil(steps) - 1,
 }
-_BOUNDS = tuple(_INWARD)
-_NUMERIC = {"multipleOf", *_BOUNDS}
+_NUMERIC = {"multipleOf", *BOUNDS}
 _MERGEABLE = {*_NUMERIC, "type", "allOf", "$ref", "$defs"}
 
 
 def with_exact_multiples(node: dict[str, Any], inner: list[dict[str, Any]]) -> dict[str, Any]:
-    """The same schema, with its multiples listed if they are few and any of its numbers is a float.
+    """Return `node` with `multipleOf` replaced by an `enum`, if the multiples are few and a bound or step is a float.
 
-    `inner` are the schemas that its `allOf` and `$ref` lead to. They are merged in if they only constrain numbers.
+    `inner` holds the schemas that the node's `allOf` and `$ref` lead to. They are merged if they only limit numbers.
     """
     parts = [node, *inner]
     links = sum(len(part.get("allOf", [])) + ("$ref" in part) for part in parts)
@@ -42,8 +41,8 @@ def with_exact_multiples(node: dict[str, Any], inner: list[dict[str, Any]]) -> d
     if "number" not in types:
         steps.append(Fraction(1))
     step = Fraction(math.lcm(*(each.numerator for each in steps)), math.gcd(*(each.denominator for each in steps)))
-    first = max((_INWARD[key](_exact(value) / step) for key, value in given if key in _BOUNDS[:2]), default=-math.inf)
-    last = min((_INWARD[key](_exact(value) / step) for key, value in given if key in _BOUNDS[2:]), default=math.inf)
+    first = max((_INWARD[key](_exact(value) / step) for key, value in given if key in BOUNDS[:2]), default=-math.inf)
+    last = min((_INWARD[key](_exact(value) / step) for key, value in given if key in BOUNDS[2:]), default=math.inf)
 
     def fits(value: Any) -> bool:
         return type(value) not in (int, float) or (_exact(value) % step == 0 and first <= _exact(value) / step <= last)
@@ -51,7 +50,7 @@ def with_exact_multiples(node: dict[str, Any], inner: list[dict[str, Any]]) -> d
     branches = []
     if listed := [rest.pop("const")] if "const" in rest and "enum" not in rest else rest.pop("enum", None):
         branches.append({**rest, "type": sorted(types), "enum": list(filter(fits, listed))})
-    elif "integer" in types and 0 <= last - first < _MOST_LISTED:
+    elif "integer" in types and 0 <= last - first < _MAX_LISTED:
         branches.append({**rest, "enum": [_as_number(count * step) for count in range(int(first), int(last) + 1)]})
         if others := types - {"number", "integer"}:
             branches.append({**rest, "type": sorted(others)})

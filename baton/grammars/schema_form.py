@@ -1,4 +1,4 @@
-"""Brings a JSON schema of any draft into one form: 2020-12 keywords that constrain, and flat `$defs`."""
+"""Normalizes a JSON schema of any draft: only the constraining keywords of draft 2020-12, and flat `$defs`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -6,21 +6,26 @@ from typing import Any
 
 import referencing
 import referencing.exceptions
-import referencing.jsonschema
+from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT202012
 
 from baton.grammars.interface import GrammarError
 
 Schema = Any  # a dict, or a boolean
 REF_PREFIX = "#/$defs/"
 
+# The keywords that hold one schema, a list of schemas, and a map of schemas.
 _ONE = {"items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames"}
 _ONE |= {"unevaluatedItems", "unevaluatedProperties"}
 _LIST = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _MAP = {"properties", "patternProperties", "dependentSchemas", "$defs"}
+BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _COUNTS = [f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")]
-_PLAIN: dict[str, Any] = {
+_VALUE_TYPES: dict[str, Any] = {
+    **dict.fromkeys(_ONE, object),
+    **dict.fromkeys(_LIST, list),
+    **dict.fromkeys(_MAP - {"$defs"}, dict),
     **dict.fromkeys(_COUNTS, int),
-    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"], int | float),
+    **dict.fromkeys([*BOUNDS, "multipleOf"], int | float),
     **dict.fromkeys(["pattern", "format", "$dynamicRef", "$recursiveRef"], str),
     "type": str | list,
     "enum": list,
@@ -29,22 +34,18 @@ _PLAIN: dict[str, Any] = {
     "uniqueItems": bool,
 }
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_DRAFTS = {
-    "draft-04": referencing.jsonschema.DRAFT4,
-    "draft-06": referencing.jsonschema.DRAFT6,
-    "draft-07": referencing.jsonschema.DRAFT7,
-}
+_DRAFTS = {"draft-04": DRAFT4, "draft-06": DRAFT6, "draft-07": DRAFT7}
 
 
 def flatten(schema: Schema, skips_faults: bool = False) -> Schema:
-    """Annotations, unknown keywords and definitions that nothing refers to are left out. Nothing is ever fetched.
+    """Return the normalized schema, without annotations, unknown keywords or unused definitions. Nothing is fetched.
 
-    With `skips_faults`, so is a keyword that is malformed or refers to nothing.
+    With `skips_faults`, malformed keywords and dangling references are dropped too, and raise no error.
     """
     if isinstance(schema, bool):
         return schema
     dialect = str(schema.get("$schema"))
-    draft = next((draft for name, draft in _DRAFTS.items() if name in dialect), referencing.jsonschema.DRAFT202012)
+    draft = next((draft for name, draft in _DRAFTS.items() if name in dialect), DRAFT202012)
     names: dict[int, str] = {}
     pending: list[tuple[str, Any, Any]] = []
 
@@ -54,13 +55,12 @@ def flatten(schema: Schema, skips_faults: bool = False) -> Schema:
         if not isinstance(node, dict):
             if skips_faults:
                 return True
-            raise GrammarError(f"{str(node)[:100]!r} stands where a schema should")
+            raise GrammarError(f"{str(node)[:100]!r} is not a schema; expected an object or a boolean")
         if isinstance(node.get("$id", ""), str) and isinstance(node.get("id", ""), str):
             with contextlib.suppress(ValueError):  # an id that is no URI names nothing
                 resolver = resolver.in_subresource(draft.create_resource(node))
-        converted = map_children(
-            _modern(_well_formed(node) if skips_faults else node), lambda child: convert(child, resolver)
-        )
+        modern = _as_draft_2020(_without_malformed(node) if skips_faults else node)
+        converted = map_children(modern, lambda child: convert(child, resolver))
         if "$ref" in node:
             try:
                 found = _look_up(resolver, node["$ref"])
@@ -99,7 +99,7 @@ def map_children(node: dict[str, Any], change: Callable[[Schema], Schema]) -> di
 
 
 def subschemas(schema: Schema) -> Iterator[dict[str, Any]]:
-    """It and all within it, but for the booleans."""
+    """Yield the schema and every schema nested in it, except the boolean ones."""
     if isinstance(schema, dict):
         yield schema
         children: list[Schema] = []
@@ -109,7 +109,7 @@ def subschemas(schema: Schema) -> Iterator[dict[str, Any]]:
 
 
 def named_types(node: dict[str, Any]) -> list[Any]:
-    """`type` may be one name, a list, or absent."""
+    """Return a schema's `type` as a list, whether it is one name, a list or absent."""
     named = node.get("type", [])
     return [named] if isinstance(named, str) else named
 
@@ -121,50 +121,39 @@ def _look_up(resolver: Any, reference: Any) -> Any:
         raise GrammarError(f"$ref {str(reference)[:200]!r} is not within the schema, and nothing is fetched") from None
 
 
-def _well_formed(node: dict[str, Any]) -> dict[str, Any]:
+def _without_malformed(node: dict[str, Any]) -> dict[str, Any]:
     if isinstance(node.get("type"), str):  # Gemini's tools have their types in capitals
         node = {**node, "type": node["type"].lower()}
     kept = {}
     for key, value in node.items():
         with contextlib.suppress(GrammarError):
-            _modern({key: value})
+            _as_draft_2020({key: value})
             kept[key] = value
     return kept
 
 
-def _modern(given: dict[str, Any]) -> dict[str, Any]:
+def _as_draft_2020(given: dict[str, Any]) -> dict[str, Any]:
     node = dict(given)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
     for bound in ("minimum", "maximum"):
-        if (
-            isinstance(node.get(exclusive := f"exclusive{bound.title()}"), bool)
-            and node.pop(exclusive)
-            and bound in node
-        ):
+        exclusive = f"exclusive{bound.title()}"
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:  # draft 4's form
             node[exclusive] = node.pop(bound)
     for key in ("dependentSchemas", "dependencies", "dependentRequired"):
         if not isinstance(node.get(key, {}), dict):
             raise GrammarError(f"the value of {key!r} is of the wrong type")
     for key in ("dependencies", "dependentRequired"):
         for name, need in node.get(key, {}).items():
-            node["dependentSchemas"] = {
-                **node.get("dependentSchemas", {}),
-                name: {"required": need} if isinstance(need, list) else need,
-            }
+            dependent = {"required": need} if isinstance(need, list) else need
+            node["dependentSchemas"] = {**node.get("dependentSchemas", {}), name: dependent}
     if isinstance(node.get("required"), bool):  # draft 3's, which later drafts do not read
         del node["required"]
-    kinds = {
-        **_PLAIN,
-        **dict.fromkeys(_ONE, object),
-        **dict.fromkeys(_LIST, list),
-        **dict.fromkeys(_MAP - {"$defs"}, dict),
-    }
-    node = {key: value for key, value in node.items() if key in kinds}
+    node = {key: value for key, value in node.items() if key in _VALUE_TYPES}
     for key, value in node.items():
-        if kinds[key] is int and isinstance(value, float) and value.is_integer():
+        if _VALUE_TYPES[key] is int and isinstance(value, float) and value.is_integer():
             node[key] = int(value)
-        elif not isinstance(value, kinds[key]):
+        elif not isinstance(value, _VALUE_TYPES[key]):
             raise GrammarError(f"the value of {key!r} is of the wrong type")
     if empty := [key for key in ("type", "enum", "anyOf", "oneOf") if node.get(key) == []]:
         raise GrammarError(f"nothing satisfies an empty {empty[0]!r}")

@@ -16,13 +16,13 @@ _DATE = f"([1-9][0-9]{{3}}-({_DAY})|({_LEAP_YEAR})-02-29)"
 _TIME = "([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9]([.][0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 # Both back ends admit days and seconds that do not exist.
 _FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
-COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}
+_COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}
 # Lookaround, back references and word boundaries: no back end has them.
 _IRREGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9bBk])")
 _NEGATING = {"not", "if", "oneOf", "contains"}  # narrowing what stands under these would admit more
-_MOST_DEPENDENCIES = 6  # each doubles the grammar
-_MOST_BRANCHES = 200
-_DEEPEST_PROOF = 6
+_MAX_DEPENDENCIES = 6  # each doubles the grammar
+_MAX_BRANCHES = 200
+_MAX_PROOF_DEPTH = 6
 _JSON_TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -38,29 +38,27 @@ def rewrite(schema: Schema, lenient: bool) -> Schema:
     flat = flatten(schema)
     if isinstance(flat, bool):
         return flat
-    rewritten = _Rewriter(flat.get("$defs", {}), lenient).node(flat)
+    rewritten = _SchemaRewriter(flat.get("$defs", {}), lenient).node(flat)
     nodes = list(subschemas(rewritten))
     if not any(node.keys() & {"allOf", *_NEGATING} or _is_merged(node) for node in nodes):
         for node in nodes:
-            _close(node)
+            _forbid_extra_properties(node)
     return rewritten
 
 
 def _is_merged(node: dict[str, Any]) -> bool:
-    return bool(node.keys() & COMBINATORS) and len(node.keys() - {"$defs"}) > 1
+    return bool(node.keys() & _COMBINATORS) and len(node.keys() - {"$defs"}) > 1
 
 
-def _close(node: dict[str, Any]) -> None:
-    """An object gets the properties that its schema names, and no others unless it asks for them."""
+def _forbid_extra_properties(node: dict[str, Any]) -> None:
+    """Forbid properties that an object's schema does not name, unless the schema explicitly allows more."""
     if node.get("properties") and not node.keys() & {"additionalProperties", "patternProperties", "minProperties"}:
-        node["properties"] = {
-            **node["properties"],
-            **{name: True for name in node.get("required", []) if name not in node["properties"]},
-        }
+        unlisted = {name: True for name in node.get("required", []) if name not in node["properties"]}
+        node["properties"] = node["properties"] | unlisted
         node["additionalProperties"] = False
 
 
-class _Rewriter:
+class _SchemaRewriter:
     def __init__(self, definitions: dict[str, Schema], lenient: bool) -> None:
         self._definitions = definitions
         self._lenient = lenient
@@ -82,7 +80,7 @@ class _Rewriter:
         if self._lenient and node.get("properties", {}).keys() - set(node.get("required", [])):
             node = {key: value for key, value in node.items() if key not in ("minProperties", "maxProperties")}
         also = []
-        if len(dependencies := node.get("dependentSchemas", {})) <= _MOST_DEPENDENCIES:
+        if len(dependencies := node.get("dependentSchemas", {})) <= _MAX_DEPENDENCIES:
             node.pop("dependentSchemas", None)
             also += [{"anyOf": [_without(name), need]} for name, need in dependencies.items()]
         if isinstance(banned := given.get("not"), dict) and banned.get("required") and node.get("type") == "object":
@@ -97,8 +95,8 @@ class _Rewriter:
         return {**node, "allOf": [*node.get("allOf", []), *also]} if also else node
 
     def _made_disjoint(self, parent: dict[str, Any], rewritten: list[Schema]) -> list[Schema] | None:
-        """Where two branches overlap, an object in one goes without a property that the other requires."""
-        if len(rewritten) > _MOST_BRANCHES:
+        """Make a `oneOf`'s branches disjoint by banning a property that an overlapping one needs, or return None."""
+        if len(rewritten) > _MAX_BRANCHES:
             return None
         context = {key: value for key, value in parent.items() if key != "oneOf"}
         originals = [self._parts(branch) for branch in parent["oneOf"]]
@@ -106,7 +104,7 @@ class _Rewriter:
         for index, branch in enumerate(rewritten):
             own, absent = [*originals[index], *self._parts(context)], []
             for other in originals[:index] + originals[index + 1 :]:
-                if not self._excludes(own, other, _DEEPEST_PROOF):
+                if not self._excludes(own, other, _MAX_PROOF_DEPTH):
                     spare = [name for name in _required(other) if name not in _required(own)]
                     if not spare or "object" not in _types(own):
                         return None
@@ -115,30 +113,26 @@ class _Rewriter:
             branches.append({"type": "object", "allOf": [branch, *absent]} if absent else branch)
         return branches
 
-    def _parts(self, schema: Schema, depth: int = _DEEPEST_PROOF) -> list[dict[str, Any]]:
-        """Schemas that every instance of this one satisfies."""
+    def _parts(self, schema: Schema, depth: int = _MAX_PROOF_DEPTH) -> list[dict[str, Any]]:
+        """Return `schema` and those that its `allOf` and `$ref` lead to. Every instance satisfies all of them."""
         if isinstance(schema, bool):
             return [] if schema else [{"type": []}]
         inner = [*schema.get("allOf", [])]
         if "$ref" in schema:
             inner.append(self._definitions[schema["$ref"].removeprefix(REF_PREFIX)])
-        return [schema, *(part for each in inner[:_MOST_BRANCHES] if depth for part in self._parts(each, depth - 1))]
+        return [schema, *(part for each in inner[:_MAX_BRANCHES] if depth for part in self._parts(each, depth - 1))]
 
     def _excludes(self, first: list[dict[str, Any]], second: list[dict[str, Any]], depth: int) -> bool:
-        """Whether it can prove that no instance satisfies both."""
+        """Return True if no instance can satisfy both lists of schemas, and False if that cannot be proved."""
         both = first + second
         types, listed = _types(both), [values for part in both if (values := _values(part)) is not None]
         # Python's equality takes true for 1, which only makes this proof fail.
         if not types or (listed and not any(all(value in others for others in listed) for value in listed[0])):
             return True
-        return (
-            types == {"object"}
-            and depth > 0
-            and any(
-                self._excludes(self._of_property(first, name), self._of_property(second, name), depth - 1)
-                for name in _required(both)
-            )
-        )
+        if types != {"object"} or depth <= 0:
+            return False
+        pairs = ((self._of_property(first, name), self._of_property(second, name)) for name in _required(both))
+        return any(self._excludes(one, other, depth - 1) for one, other in pairs)
 
     def _of_property(self, parts: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
         def own(part: dict[str, Any]) -> Schema:
@@ -161,7 +155,7 @@ def _values(part: dict[str, Any]) -> list[Any] | None:
 
 
 def _types(parts: list[dict[str, Any]]) -> set[str]:
-    """That an instance of all these parts may have. Integers count as numbers."""
+    """Return the JSON types that an instance of all these schemas may have. Integers count as numbers."""
     types = set(_JSON_TYPES.values())
     for part in parts:
         if "type" in part:

@@ -6,12 +6,12 @@ from typing import Any
 from baton.grammars.interface import GrammarError
 from baton.grammars.schema_form import Schema, flatten, subschemas
 
-# What stops a back end from compiling a schema, with or without skipping the keywords that it lacks. None if nothing.
+# (schema, lenient) -> the reason why a back end cannot compile the schema, or None if it can.
 FindProblem = Callable[[Schema, bool], str | None]
 
 
 def explain(schema: Schema, problem: str, find_problem: FindProblem) -> str:
-    """Names the keyword where the problem is a regex, which a back end reports without saying where it stood."""
+    """Return `problem`, or a message that names the keyword if a regex is at fault: a back end does not name it."""
     try:
         nodes = list(subschemas(flatten(schema)))
     except GrammarError:
@@ -23,7 +23,7 @@ def explain(schema: Schema, problem: str, find_problem: FindProblem) -> str:
 
 
 def relaxed(schema: Schema, find_problem: FindProblem) -> Schema:
-    """The most of an object's schema that compiles leniently."""
+    """Return as much of a tool's object schema as the back end compiles in lenient mode."""
     flat = flatten(schema, skips_faults=True)
     for node in subschemas(flat):
         for keyword in {keyword for keyword, *_ in _unreadable_patterns(node, find_problem)}:
@@ -44,7 +44,7 @@ def relaxed(schema: Schema, find_problem: FindProblem) -> Schema:
 
 
 def _unreadable_patterns(node: dict[str, Any], find_problem: FindProblem) -> list[tuple[str, str, str]]:
-    """The keyword, the regex and the back end's complaint, for each."""
+    """Return (keyword, regex, error) for each regex of this node that the back end refuses."""
     patterns = [("patternProperties", pattern) for pattern in node.get("patternProperties", {})]
     if "pattern" in node:
         patterns.append(("pattern", node["pattern"]))

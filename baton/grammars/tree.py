@@ -40,7 +40,7 @@ def json_of(schema: Any) -> Node:
 
 
 def arguments_of(tool: str, schema: Any, is_strict: bool) -> Node:
-    """Unless it is strict, a tool is held to as much of its schema as can be enforced."""
+    """Return the node for a tool's arguments. If not strict, only the enforceable part of the schema applies."""
     return {**json_of(schema), "tool": tool, "strict": is_strict}
 
 
@@ -57,12 +57,11 @@ def tag(begin: str, content: Node, end: str) -> Node:
 
 
 def checked(node: Any, default_type: str | None = None) -> Node:
-    """A client's tree with its defaults filled in, or a ValueError that says what is wrong with it."""
+    """Validate a client's tree and fill in its defaults. Raise a ValueError that says what is wrong."""
     kind = node.get("type", default_type) if isinstance(node, dict) else None
     if not isinstance(kind, str) or kind not in _FIELDS or default_type not in (None, kind):
-        raise ValueError(
-            f"the type {str(kind)[:100]!r} is not supported here; supported: {default_type or ', '.join(_FIELDS)}"
-        )
+        supported = default_type or ", ".join(_FIELDS)
+        raise ValueError(f"the type {str(kind)[:100]!r} is not supported here; supported: {supported}")
     fields = _FIELDS[kind]
     if extra := [key for key, value in node.items() if key not in (*fields, "type") and value not in (None, [])]:
         raise ValueError(f"{extra[0][:100]!r} is not supported in a {kind}")
@@ -88,7 +87,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def map_nodes(node: Node, kind: str, change: Callable[[Node], Node]) -> Node:
-    """A copy, with each leaf of this kind changed."""
+    """Return a copy of the tree, with `change` applied to each leaf of type `kind`."""
     if node["type"] == kind:
         return change(node)
     return _map_children(node, lambda child: map_nodes(child, kind, change))

@@ -1,4 +1,4 @@
-"""The last guard: a finished answer against its schema, before any rewriting for a grammar. Nothing is fetched."""
+"""Validates a finished answer against the schema as the client sent it, not as rewritten. Nothing is fetched."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _KEPT_VALIDATORS = 256
 
 
 def violation(schema_text: str, answer: str) -> str | None:
-    """What is wrong with the answer, if anything. One that cannot be validated does not pass."""
+    """Return what is wrong with the answer, or None if it is valid. An answer that cannot be validated fails."""
     try:
         # As decimals, so that 0.3 is a multiple of 0.1.
         instance = json.loads(answer, parse_float=_number, parse_int=_number)
@@ -53,9 +53,8 @@ def _validator(schema_text: str) -> Any:
         "additionalProperties": _additional_properties,
         "multipleOf": _multiple_of,
     }
-    return jsonschema.validators.extend(jsonschema.Draft202012Validator, keywords)(
-        schema, registry=referencing.Registry()
-    )
+    extended = jsonschema.validators.extend(jsonschema.Draft202012Validator, keywords)
+    return extended(schema, registry=referencing.Registry())
 
 
 def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterator[Exception]:
@@ -78,26 +77,26 @@ def _additional_properties(validator: Any, inner: Any, instance: Any, schema: An
 
 
 def _multiple_of(validator: Any, step: Any, instance: Any, schema: Any) -> Iterator[Exception]:
-    """The library's remainder fails on a number with more digits than a Decimal's precision."""
+    """Check `multipleOf` with fractions: jsonschema's own check fails on more digits than a Decimal holds."""
     if validator.is_type(instance, "number") and Fraction(instance) % Fraction(step):
         yield jsonschema.ValidationError(f"{instance} is not a multiple of {step}")
 
 
 def _matches(pattern: str, text: str) -> bool:
-    return any(search(text) for search in _readings(pattern))
+    return any(search(text) for search in _searchers(pattern))
 
 
 @functools.lru_cache(_KEPT_VALIDATORS)
-def _readings(pattern: str) -> list[Callable[[str], object]]:
-    """A pattern as each back end may read it. Rust's engine comes first, since it takes linear time.
+def _searchers(pattern: str) -> list[Callable[[str], object]]:
+    """Compile a pattern in each way that a back end may read it. Rust's engine comes first: it takes linear time.
 
-    In JSON Schema some classes are ASCII and some Unicode, and an engine has only all of one or all of the other.
+    JSON Schema mixes ASCII and Unicode character classes, but a regex engine makes all of them one or the other.
     """
-    readings: list[Callable[[str], object]] = []
+    searchers: list[Callable[[str], object]] = []
     with contextlib.suppress(SchemaError):
-        readings.append(SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python)
+        searchers.append(SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python)
     with contextlib.suppress(re.error):
-        readings += [re.compile(regex_for_python(pattern), flags).search for flags in (re.ASCII, re.UNICODE)]
-    if not readings:
+        searchers += [re.compile(regex_for_python(pattern), flags).search for flags in (re.ASCII, re.UNICODE)]
+    if not searchers:
         raise ValueError(f"the pattern {pattern!r} is in no syntax that the validator reads")
-    return readings
+    return searchers

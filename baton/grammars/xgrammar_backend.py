@@ -13,24 +13,24 @@ import xgrammar
 
 from baton.errors import first_line
 from baton.grammars.dialects import plain_ebnf, regex_for_xgrammar
-from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError, as_bitmask
+from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError, as_bitmask, whole_characters
 from baton.grammars.schema_form import subschemas
 from baton.grammars.tree import Node, json_of, literal, map_nodes, regex, walk
 from baton.grammars.xgrammar_schema import for_xgrammar
 
-# Of CPU time, since xgrammar counts none of its work. The whole batch waits for a mask, and an ambiguous grammar's grow
-# slower without end. One slow reading may be the machine's fault, so only a mask that is slow every time is refused.
+# The whole batch waits for a mask, and an ambiguous grammar's masks get ever slower. xgrammar counts no steps, so the
+# limit is on CPU time. One slow mask may be the machine's fault, so a mask is refused only if every attempt is slow.
 MAX_MASK_SECONDS, _MASK_ATTEMPTS = 1.0, 2
 _CACHE_BYTES = 256 << 20
-_MOST_WALKED_BYTES = 64  # of forced text, at a mask each
+_MAX_FORCED_BYTES = 64  # finding each forced byte costs one mask
 # xgrammar admits these inside a string that has a length limit. No JSON needs them raw.
 _CONTROL_BYTE = re.compile(rb"[\x00-\x09\x0b\x0c\x0e-\x1f]")
-# It also admits surrogates and overlong forms. After these bytes, UTF-8 allows only some continuations.
+# xgrammar also admits surrogates and overlong forms. After these bytes, UTF-8 allows only some continuations.
 _SECOND_BYTES = {0xE0: range(0xA0, 0xC0), 0xED: range(0x80, 0xA0), 0xF0: range(0x90, 0xC0), 0xF4: range(0x80, 0x90)}
 
 
 class _TextTokens:
-    """The tokens that keep the text valid UTF-8, by the token before."""
+    """Masks of the tokens that keep the text valid UTF-8, given the previous token."""
 
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self._token_bytes = token_bytes
@@ -46,19 +46,18 @@ class _TextTokens:
         return self._after_byte.get(self._token_bytes[token][-1], self.at_start)
 
     def only_byte(self, mask: np.ndarray) -> tuple[int, bytes] | None:
-        """Its token too, if the mask admits just one token of a single byte."""
+        """Return (token, byte) if the mask allows exactly one single-byte token, and otherwise None."""
         admitted = self._singles[mask[self._singles // 32] >> self._singles % 32 & 1 == 1].tolist()
         return (admitted[0], self._token_bytes[admitted[0]]) if len(admitted) == 1 else None
 
 
 class XGrammarBackend:
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
-        """Tokens without bytes are never allowed."""
         self._token_bytes = token_bytes
         self._text_tokens = _TextTokens(token_bytes)
         self._compiler = self._new_compiler(token_bytes)
 
-    def compile(self, tree: Node) -> "XGrammar":
+    def compile(self, tree: Node) -> "XGrammarMatcher":
         def adapt(node: Node) -> Node:
             return {
                 **json_of(for_xgrammar(node["json_schema"], node["lenient"])),
@@ -83,50 +82,34 @@ class XGrammarBackend:
                 )
         except Exception as error:  # its C++ exceptions arrive as several Python types
             raise GrammarError(re.sub(r"\[[\d:]+\] \S+:\d+: (Check failed: .*?: )?", "", first_line(error))) from None
-        may_run_on = any(node["type"] in ("regex", "grammar") for node in walk(tree)) or any(
+        forces_long_text = any(node["type"] in ("regex", "grammar") for node in walk(tree)) or any(
             schema.keys() & {"pattern", "patternProperties"} for schema in schemas
         )
-        return XGrammar(compiled, self._text_tokens, may_run_on)
+        return XGrammarMatcher(xgrammar.GrammarMatcher(compiled), self._text_tokens, forces_long_text)
 
     @cached_property
     def _compiler_without_controls(self) -> Any:
         return self._new_compiler([b"" if _CONTROL_BYTE.search(token) else token for token in self._token_bytes])
 
     def _new_compiler(self, token_bytes: Sequence[bytes]) -> Any:
-        # It wants a stop token, and gets one beyond the vocabulary.
+        # xgrammar requires a stop token, so one is appended to the vocabulary.
         vocabulary = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[len(token_bytes)])
         return xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_limit_bytes=_CACHE_BYTES)
 
 
-class XGrammar:
-    def __init__(self, compiled: Any, text_tokens: _TextTokens, may_run_on: bool) -> None:
-        """`may_run_on`: it may force far more text than it is long, or text without end."""
-        self._may_run_on = may_run_on
-        self._compiled = compiled
-        self._text_tokens = text_tokens
-
-    def matcher(self, generated: Sequence[int]) -> "XGrammarMatcher":
-        matcher = XGrammarMatcher(
-            xgrammar.GrammarMatcher(self._compiled), self._text_tokens, self._text_tokens.at_start, self._may_run_on
-        )
-        for token in generated:
-            matcher.advance(token)
-        return matcher
-
-
 class XGrammarMatcher:
-    def __init__(self, matcher: Any, text_tokens: _TextTokens, possible: np.ndarray, may_run_on: bool) -> None:
-        self._may_run_on = may_run_on
+    def __init__(self, matcher: Any, text_tokens: _TextTokens, forces_long_text: bool) -> None:
+        self._forces_long_text = forces_long_text  # a short regex or EBNF can force very long, or endless, text
         self._matcher = matcher
-        self._possible = possible
+        self._valid_utf8 = text_tokens.at_start
         self._text_tokens = text_tokens
         self._mask: np.ndarray | None = None
 
     def allowed(self) -> np.ndarray:
         if self._mask is None:
-            mask = np.empty((1, len(self._possible)), np.int32)
+            mask = np.empty((1, len(self._valid_utf8)), np.int32)
             self._fill(mask)
-            self._mask = mask[0] & self._possible
+            self._mask = mask[0] & self._valid_utf8
         return self._mask
 
     def _fill(self, mask: np.ndarray) -> None:
@@ -141,32 +124,32 @@ class XGrammarMatcher:
         self._mask = None
         if not self._matcher.accept_token(token):
             raise GrammarError(f"the grammar does not admit token {token}")
-        self._possible = self._text_tokens.after(token)
+        self._valid_utf8 = self._text_tokens.after(token)
 
     def is_complete(self) -> bool:
         return self._matcher.is_completed()
 
     def forced_text(self) -> str:
-        if self._may_run_on:
+        if self._forces_long_text:
             return self._forced_byte_by_byte()
         try:
             return self._matcher.find_jump_forward_string()
-        except UnicodeDecodeError:  # it begins or ends inside a character
+        except UnicodeDecodeError:  # the forced text begins or ends inside a character
             return ""
 
     def _forced_byte_by_byte(self) -> str:
-        """xgrammar's own search has no limit."""
+        """Find the forced text one mask at a time, because xgrammar's own search has no length limit."""
         ahead, text = self, b""
         with contextlib.suppress(GrammarError):
-            while len(text) < _MOST_WALKED_BYTES and not ahead.is_complete():
+            while len(text) < _MAX_FORCED_BYTES and not ahead.is_complete():
                 if not (only := self._text_tokens.only_byte(ahead.allowed())):
                     break
                 ahead = ahead if text else self.fork()
                 ahead.advance(only[0])
                 text += only[1]
-        return text.decode(errors="replace").partition("\ufffd")[0]
+        return whole_characters(text)
 
     def fork(self) -> "XGrammarMatcher":
-        copy = XGrammarMatcher(self._matcher.fork(), self._text_tokens, self._possible, self._may_run_on)
-        copy._mask = self._mask
+        copy = XGrammarMatcher(self._matcher.fork(), self._text_tokens, self._forces_long_text)
+        copy._mask, copy._valid_utf8 = self._mask, self._valid_utf8
         return copy

@@ -1,4 +1,4 @@
-"""xgrammar skips what it does not know without a word, so it is given only what it is known to enforce."""
+"""Limits a schema to the keywords that xgrammar is known to enforce, because xgrammar silently skips the others."""
 
 import re
 from typing import Any
@@ -7,21 +7,20 @@ import jsonschema
 
 from baton.grammars.dialects import regex_for_xgrammar
 from baton.grammars.interface import GrammarError
-from baton.grammars.schema_form import Schema, map_children, named_types
+from baton.grammars.schema_form import BOUNDS, Schema, map_children, named_types
 
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _ENFORCED = {
     "object": ("properties", "required", "additionalProperties"),
     "array": ("items", "prefixItems", "minItems", "maxItems"),
     "string": ("pattern", "format", "minLength", "maxLength"),
-    "number": _BOUNDS,
-    "integer": _BOUNDS,
+    "number": BOUNDS,
+    "integer": BOUNDS,
 }
 _KNOWN = {"type", "$defs", *(keyword for keywords in _ENFORCED.values() for keyword in keywords)}
 
 
 def for_xgrammar(schema: Schema, lenient: bool) -> Schema:
-    """Takes a rewritten schema."""
+    """Adapt a schema from `rewrite` to xgrammar. An unsupported keyword raises, or is dropped if `lenient` is set."""
     if isinstance(schema, bool):
         return schema
 
@@ -56,12 +55,12 @@ def for_xgrammar(schema: Schema, lenient: bool) -> Schema:
                 del node["pattern"]
         if first := next((key for key in ("format", "pattern") if key in node), None):
             node = only(_KNOWN - set(_ENFORCED["string"]) | {first}, f" beside {first!r}")
-        node = _spelled_out(node)
+        node = _with_explicit_defaults(node)
     return map_children(node, lambda child: for_xgrammar(child, lenient))
 
 
-def _spelled_out(node: dict[str, Any]) -> dict[str, Any]:
-    """It reads a keyword only under its type, and assumes `false` where JSON Schema assumes `true`."""
+def _with_explicit_defaults(node: dict[str, Any]) -> dict[str, Any]:
+    """Make types and defaults explicit: xgrammar needs a keyword's `type`, and assumes `false` in place of `true`."""
     if implied := next((kind for kind, keywords in _ENFORCED.items() if node.keys() & set(keywords)), None):
         node.setdefault("type", implied)
     types = named_types(node)
@@ -70,7 +69,7 @@ def _spelled_out(node: dict[str, Any]) -> dict[str, Any]:
         properties = {**properties, **{name: others for name in node.get("required", []) if name not in properties}}
         if any(properties[name] is False for name in node.get("required", [])):
             raise GrammarError("a 'required' property is not allowed by its schema")
-        # It would take any name for an additional property, even one that is listed with another type.
+        # xgrammar would allow an additional property to have any name, even one that is listed with another type.
         node["additionalProperties"] = False if properties else others
         node["properties"] = {name: inner for name, inner in properties.items() if inner is not False}
     if "array" in types:

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizer, chat templates, incremental detokenizing and stop strings."""
+"""Converts between text and tokens: the tokenizer, chat templates, incremental detokenizing and reply parsing."""

@@ -14,7 +14,7 @@ from baton.files import expand_home, read_json_object, read_text
 from baton.text.tokenizer import special_token_names
 
 _MAX_TEMPLATE_BYTES = 1 << 20
-CLOCK = "strftime_now"  # a template's function. As a variable, an ISO time for it to tell
+CLOCK = "strftime_now"  # the templates' clock function. A request variable of this name fixes its time
 
 
 class ChatTemplate:
@@ -49,7 +49,9 @@ class ChatTemplate:
             raise RequestError("this model has no chat template; send a plain prompt, or set chat_template", "messages")
         fixed = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         if taken := fixed.keys() & (variables or {}).keys():
-            raise RequestError(f"{min(taken)} is a parameter of its own", "chat_template_kwargs")
+            raise RequestError(
+                f"{min(taken)} is a parameter of its own, not a template variable", "chat_template_kwargs"
+            )
         given = dict(variables or {})
         if CLOCK in given:
             try:
@@ -59,9 +61,8 @@ class ChatTemplate:
         try:
             return self._template.render({"documents": None, **self._special_tokens, **given, **fixed})
         except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(
-                f"the model's chat template refused the messages: {first_line(error)}", "messages"
-            ) from None
+            problem = f"the model's chat template refused the messages: {first_line(error)}"
+            raise RequestError(problem, "messages") from None
 
 
 def _refuse(message: str) -> NoReturn:
@@ -83,5 +84,5 @@ def _read_source(folder: Path) -> str | None:
 
 
 def _without_training_marks(source: str) -> str:
-    """A `generation` block only marks the assistant's text for training; its content renders as it is."""
+    """Turn `generation` blocks into plain `with` blocks: they only mark the assistant's text for training."""
     return re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from baton.errors import RequestError
 
@@ -11,16 +11,16 @@ _MARKS = range(0xD800, 0xE000)
 
 
 class Detokenizer:
-    """Holds back an unfinished character, and any text that may turn out to begin a stop string."""
+    """Decodes one sequence, holding back an incomplete character and any text that may begin a stop string."""
 
     def __init__(
         self, stop_strings: Sequence[str], keeps_stop: bool = False, specials: Mapping[str, int] | None = None
     ) -> None:
-        """`specials` are the ids of the special tokens that the stop strings name."""
+        """`specials` maps each special token that occurs in a stop string to its id."""
         self._keeps_stop = keeps_stop
         self.stopped_by: str | None = None
         self.decoded_chars = 0  # held-back text included
-        self._stops = {stop: stop for stop in stop_strings}  # as they are matched, and as they were given
+        self._stops = {stop: stop for stop in stop_strings}  # the form that is matched -> the form given
         self._marks: dict[int | None, str] = {}
         if specials:
             self._add_marked_stops(specials)
@@ -29,9 +29,9 @@ class Detokenizer:
         self._held = ""
 
     def push(self, piece: bytes, last: bool, may_stop: bool = True, hidden_token: int | None = None) -> str:
-        """The text that can now be shown. Push nothing more once `stopped_by` is set.
+        """Add one token's bytes, and return the text that can be shown. Push nothing once `stopped_by` is set.
 
-        A `hidden_token` adds no text, but a stop string that names it can match it.
+        `hidden_token` is a skipped special token: it adds no text, but a stop string that contains it can match.
         """
         fresh = self._utf8.decode(piece, final=last)
         self.decoded_chars += len(fresh)
@@ -53,12 +53,17 @@ class Detokenizer:
         if len(specials) > len(_MARKS):
             raise RequestError(f"the stop strings name more than {len(_MARKS)} special tokens", "stop")
         self._marks = dict(zip(specials.values(), map(chr, _MARKS), strict=False))
-        names = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))))
+        names = longest_first(specials)
         self._stops |= {names.sub(lambda name: self._marks[specials[name[0]]], stop): stop for stop in self._stops}
 
 
+def longest_first(texts: Iterable[str]) -> re.Pattern[str]:
+    """Return a regex that matches any of these texts, and prefers the longest."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+
+
 def start_of_partial(text: str, stop: str) -> int:
-    """Where the text ends in a beginning of `stop`; its length, if it does not."""
+    """Return the index from which the rest of `text` is a prefix of `stop`, or `len(text)` if there is none."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -1,6 +1,6 @@
-"""Tokenizes a long text in pieces, so that work and memory follow the tokens that are wanted.
+"""Tokenizes a long text in pieces, so that time and memory depend on the tokens needed, not on the text's length.
 
-The library takes about a hundred bytes for each character of a text that it is given whole. The pieces' tokens are
+`tokenizers` takes about a hundred bytes for each character of a text that it is given whole. The pieces' tokens equal
 those of the whole text: a cut is made only where the text after it changes no token before it, and each piece is
 tokenized after the characters that precede it. Only a word longer than `MAX_WORD_CHARS` is cut regardless.
 """
@@ -19,7 +19,7 @@ Encode = Callable[[str], list[int]]  # adds no special tokens
 
 
 def pieces(encode: Encode, text: str, start: int = 0, piece_chars: int = PIECE_CHARS) -> Iterator[list[int]]:
-    """The tokens from `start` on, which is 0 or a cut."""
+    """Yield the tokens of `text[start:]`, a piece at a time. `start` is 0 or a result of `next_cut`."""
     while start < len(text):
         end, before = next_cut(encode, text, start + piece_chars), max(0, start - CONTEXT_CHARS)
         yield encode(text[before:end])[len(encode(text[before:start])) :]
@@ -27,7 +27,7 @@ def pieces(encode: Encode, text: str, start: int = 0, piece_chars: int = PIECE_C
 
 
 def last_tokens(encode: Encode, text: str, count: int) -> tuple[int, list[int]]:
-    """A cut and the tokens after it: more than `count` of them, or all that the text has."""
+    """Return a cut near the text's end and the tokens after it: more than `count`, or all that the text has."""
     chars = chars_for(count)
     while True:
         start = next_cut(encode, text, len(text) - chars) if chars < len(text) else 0
@@ -38,12 +38,12 @@ def last_tokens(encode: Encode, text: str, count: int) -> tuple[int, list[int]]:
 
 
 def chars_for(tokens: int) -> int:
-    """Enough characters to give that many tokens, in most texts."""
+    """Return a number of characters that gives at least this many tokens in most texts."""
     return 6 * tokens + 1024
 
 
 def next_cut(encode: Encode, text: str, position: int) -> int:
-    """A cut at or after `position`, or the text's end."""
+    """Return an index at or after `position` where the text can be cut without changing its tokens, or its end."""
     word_ends = (found.start() for found in _WORD_END.finditer(text, position, position + MAX_WORD_CHARS))
     for cut in itertools.islice(word_ends, _TRIED_CUTS):
         if _divides_tokens(encode, text, cut):

@@ -1,4 +1,4 @@
-"""Sorts a chat reply's text into reasoning, content and tool calls, as it arrives and however it is divided."""
+"""Parses a streamed chat reply into reasoning, content and tool calls, wherever its chunks happen to end."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,26 +10,28 @@ THINK_BEGIN, THINK_END, AFTER_THINKING = "<think>", "</think>", "\n\n"
 
 
 class Thinking(Enum):
+    """Whether a reply opens with a `<think>` block."""
+
     NEVER = auto()
     MAYBE = auto()
     ALWAYS = auto()
-    BEGUN = auto()  # the prompt has opened it
+    BEGUN = auto()  # the prompt ends with `<think>`
 
 
 @dataclass(frozen=True)
 class ReplyShape:
-    """A grammar holds calls to these exact markers."""
+    """The markers to look for in one request's reply. The request's grammar forces calls to use exactly these."""
 
     thinking: Thinking = Thinking.NEVER
-    call_begins: dict[str, tuple[str, str]] = field(default_factory=dict)  # each tool's name and schema
+    call_begins: dict[str, tuple[str, str]] = field(default_factory=dict)  # marker -> (tool name, schema)
     call_end: str = ""
-    has_calls_amid_text: bool = False  # otherwise only before any
+    has_calls_amid_text: bool = False  # if False, calls can only come before any content
 
 
 @dataclass
 class CallPart:
     index: int
-    name: str | None  # in a call's first part alone
+    name: str | None  # only a call's first part has it
     arguments: str = ""
 
 
@@ -51,7 +53,7 @@ class Reply:
 
 
 class ReplyParser:
-    """Each state takes what it can of the held text, and returns whether the next one should go on."""
+    """A state machine over a reply's text. Each state method consumes held text, and returns whether to continue."""
 
     def __init__(self, shape: ReplyShape) -> None:
         self.call_schemas: list[str] = []
@@ -121,17 +123,18 @@ class ReplyParser:
         return bool(marker)
 
     def _closes(self, character: str) -> bool:
-        """Follows JSON text, and says when its outermost object ends."""
+        """Scan one character of a call's JSON arguments, and return whether it closes the outermost object."""
         if self._in_string:
             self._in_string = self._is_escaped or character != '"'
             self._is_escaped = character == "\\" and not self._is_escaped
             return False
         self._in_string = character == '"'
-        self._depth += (character == "{") - (character == "}")
+        if character in "{}":
+            self._depth += 1 if character == "{" else -1
         return character == "}" and not self._depth
 
     def _take_until(self, markers: list[str], last: bool) -> tuple[str, str | None]:
-        """The text before the first marker, without the white space that touches a marker; and that marker."""
+        """Consume up to the first marker. Return the text, less whitespace beside a marker, and the marker or None."""
         held = self._held.lstrip() if self._trims_start else self._held
         self._trims_start &= not held
         if found := [(at, marker) for marker in markers if (at := held.find(marker)) >= 0]:

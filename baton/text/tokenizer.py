@@ -15,22 +15,23 @@ from tokenizers import pre_tokenizers
 from baton.errors import RequestError, SetupError, first_line
 from baton.files import MAX_JSON_BYTES, read_json_object, read_text
 from baton.text import long_text
+from baton.text.detokenizer import longest_first
 
 # Grammars and the reply parser work on text, so they have to see these.
 _ALWAYS_TEXT = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _TEXTS_AT_ONCE, _SHORT_CHARS = 256, 8192
 
 
-class _Slot(NamedTuple):
-    """One place in an input as the tokenizer frames it: a special token, or the tokens of a text."""
+class _TemplateItem(NamedTuple):
+    """One item of the tokenizer's template, such as `[CLS] A [SEP] B [SEP]`: a special token, or a text's place."""
 
-    text: int | None  # 0, or 1 for the second of a pair
+    text: int | None  # 0 for the first text, 1 for the second, None for a special token
     token: int
     type_id: int
 
 
 class Tokenizer:
-    """The detokenizer and the grammar both read `token_bytes`, so what a grammar admits is what a client gets."""
+    """A checkpoint's tokenizer. Grammars and the detokenizer both read `token_bytes`, so they agree on the text."""
 
     def __init__(self, folder: Path, model_folder: Path | None = None) -> None:
         path = folder / "tokenizer.json"
@@ -64,7 +65,7 @@ class Tokenizer:
     def encode(
         self, text: str, add_special_tokens: bool, most: int | None = None, piece_chars: int = long_text.PIECE_CHARS
     ) -> list[int]:
-        """With `most`, it stops after the piece of text that brings it beyond that many tokens."""
+        """Tokenize `text`. With `most`, stop after the first piece that takes the count beyond that many tokens."""
         tokens: list[int] = []
         for piece in self.encode_in_pieces(text, add_special_tokens, piece_chars):
             tokens += piece
@@ -79,33 +80,34 @@ class Tokenizer:
         if len(text) <= piece_chars:
             yield self._encode_whole(text, add_special_tokens)
             return
-        for slot in self._frame(False, add_special_tokens):
-            yield from (
-                [[slot.token]] if slot.text is None else long_text.pieces(self._encode_whole, text, 0, piece_chars)
-            )
+        for item in self._template(False, add_special_tokens):
+            if item.text is None:
+                yield [item.token]
+            else:
+                yield from long_text.pieces(self._encode_whole, text, 0, piece_chars)
 
     def encode_end(self, text: str, add_special_tokens: bool, keep: int) -> list[int]:
-        """The last `keep` tokens of `encode`. The rest of a long text is not tokenized."""
+        """Return the last `keep` tokens that `encode` would give, without tokenizing the rest of a long text."""
         _check_is_text(text)
         _, own = long_text.last_tokens(self._encode_whole, text, keep)
-        return _framed(self._frame(False, add_special_tokens), [own])[0][-keep:]
+        return _fill_template(self._template(False, add_special_tokens), [own])[0][-keep:]
 
     def encode_inputs(
         self, texts: Sequence[str], add_special_tokens: bool, keep: int | None, query: str | None = None
     ) -> Iterator[tuple[list[int], int]]:
-        """For an encoder: each text's tokens, after those of any `query`, and where its second segment begins.
+        """Yield an encoder's input for each text: its tokens, after any `query`'s, and its second segment's start.
 
-        With `keep`, the end of the longer text goes first, and the special tokens stay.
+        `keep` limits an input's length. The end of the longer text is cut first, and special tokens are kept.
         """
-        frame = self._frame(query is not None, add_special_tokens)
+        template = self._template(query is not None, add_special_tokens)
         before = [] if query is None else [self.encode(query, False)]
         most = keep and max([keep, *map(len, before)])  # enough to tell which of a pair is the longer
         for own in self._encode_each(texts, most):
             parts = [*before, own]
-            yield _framed(frame, _truncated(parts, keep - len(frame) + len(parts)) if keep else parts)
+            yield _fill_template(template, _truncated(parts, keep - len(template) + len(parts)) if keep else parts)
 
     def _encode_each(self, texts: Sequence[str], most: int | None) -> Iterator[list[int]]:
-        """Short texts go in batches, which the library shares out among threads."""
+        """Tokenize each text. Short texts go in batches, which `tokenizers` spreads over its threads."""
         short_chars = min(long_text.chars_for(most), _SHORT_CHARS) if most else _SHORT_CHARS
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             batch = texts[first : first + _TEXTS_AT_ONCE]
@@ -119,11 +121,11 @@ class Tokenizer:
         # The batch call releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def _frame(self, is_pair: bool, add_special_tokens: bool) -> list[_Slot]:
+    def _template(self, is_pair: bool, add_special_tokens: bool) -> list[_TemplateItem]:
         sample = self._backend.encode("a", "a" if is_pair else None, add_special_tokens=add_special_tokens)
-        slots = map(_Slot, sample.sequence_ids, sample.ids, sample.type_ids)
-        runs = ((text, list(run)) for text, run in itertools.groupby(slots, lambda slot: slot.text))
-        return [slot for text, run in runs for slot in (run if text is None else run[:1])]
+        items = map(_TemplateItem, sample.sequence_ids, sample.ids, sample.type_ids)
+        runs = ((text, list(run)) for text, run in itertools.groupby(items, lambda item: item.text))
+        return [item for text, run in runs for item in (run if text is None else run[:1])]
 
     def count_special_tokens(self, is_pair: bool) -> int:
         return self._backend.num_special_tokens_to_add(is_pair)
@@ -132,7 +134,7 @@ class Tokenizer:
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def offsets(self, text: str, add_special_tokens: bool, count: int) -> tuple[list[int], bool]:
-        """Where each of the last `count` tokens of `encode` begins in the text, and whether there are others."""
+        """Return the character offsets of the text's last `count` tokens, and whether more tokens precede them."""
         cut, _ = long_text.last_tokens(self._encode_whole, text, count)
         skipped = max(0, cut - long_text.CONTEXT_CHARS)
         spans = self._backend.encode_batch([text[skipped:]], add_special_tokens=add_special_tokens)[0].offsets
@@ -144,18 +146,18 @@ class Tokenizer:
         return offsets[-count:], len(offsets) > count
 
     def specials_in(self, texts: Sequence[str]) -> dict[str, int]:
-        """The special tokens that these texts name, with their ids."""
+        """Return the special tokens that occur in these texts, with their ids."""
         if not (texts and self._special_ids):
             return {}
         return {name: self._special_ids[name] for text in texts for name in self._special_pattern.findall(text)}
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self._special_ids, key=len, reverse=True))))
+        return longest_first(self._special_ids)
 
     @functools.cached_property
     def drops_first_space(self) -> bool:
-        """Whether a text's first word is written with a space that is no part of it, as Llama 2's is."""
+        """Whether decoding drops the space before a text's first word, as Llama 2's tokenizer does."""
         word = next((token for token, text in enumerate(self.token_bytes) if re.fullmatch(rb" \w+", text)), None)
         return word is not None and not self._backend.decode([word]).startswith(" ")
 
@@ -163,7 +165,7 @@ class Tokenizer:
         return self._backend.token_to_id(piece)
 
     def spelling(self, token: int) -> bytes:
-        """How a token is shown beside its log-probability: special tokens by name."""
+        """Return the bytes to show beside a token's log-probability. A special token is shown by its name."""
         if token >= len(self.token_bytes):  # padding or a virtual token, in a prompt given as ids
             return b"token_id:%d" % token
         return self._special_names.get(token) or self.token_bytes[token]
@@ -179,7 +181,7 @@ class Tokenizer:
 
 
 def _lacks_t5_whitespace_split(backend: tokenizers.Tokenizer, folder: Path) -> bool:
-    """Flan-T5's file makes a token of a space at the end or before a sentinel. `transformers` does not."""
+    """Detect Flan-T5's file, which tokenizes a space at the end or before a sentinel. `transformers` does not."""
     named = read_json_object(folder / "tokenizer_config.json", optional=True).get("tokenizer_class")
     return named in ("T5Tokenizer", "T5TokenizerFast") and isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace)
 
@@ -191,23 +193,23 @@ def _check_is_text(text: str) -> None:
         raise RequestError("the prompt is not UTF-8 text", "prompt") from None
 
 
-def _framed(frame: list[_Slot], texts: list[list[int]]) -> tuple[list[int], int]:
-    """An input's tokens, and where its second segment begins; 0 if it has none."""
+def _fill_template(template: list[_TemplateItem], texts: list[list[int]]) -> tuple[list[int], int]:
+    """Fill a template with its texts' tokens. Return the tokens, and the second segment's start or 0."""
     tokens: list[int] = []
     second = None
-    for slot in frame:
-        own = [slot.token] if slot.text is None else texts[slot.text]
-        if own and slot.type_id == 1 and second is None:
+    for item in template:
+        own = [item.token] if item.text is None else texts[item.text]
+        if own and item.type_id == 1 and second is None:
             second = len(tokens)
         tokens += own
     return tokens, second or 0
 
 
 def _truncated(texts: list[list[int]], room: int) -> list[list[int]]:
-    """One text's or a pair's tokens, cut as the library's `longest_first` cuts them.
+    """Cut one text or a pair to `room` tokens in all, as the `longest_first` strategy of `tokenizers` does.
 
-    Its own truncation is a setting of the whole tokenizer, which threads share. It also builds every pair of the pieces
-    that it cuts off, which takes gigabytes for two long texts.
+    The library's own truncation is a setting of the whole tokenizer, which threads share. It also builds every pair of
+    the pieces that it cuts off, which takes gigabytes for two long texts.
     """
     if len(texts) == 1:
         return [texts[0][:room]]
@@ -219,7 +221,7 @@ def _truncated(texts: list[list[int]], room: int) -> list[list[int]]:
 
 
 def special_token_names(folder: Path) -> dict[str, str]:
-    """Such as {"eos_token": "</s>"}."""
+    """Read a checkpoint's named special tokens, such as {"eos_token": "</s>"}."""
     names = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         for key, value in read_json_object(folder / file, optional=True).items():

@@ -306,7 +306,7 @@ def test_multiples_beside_other_keywords(accepts, schema, admitted):
     assert [text for text in ("0.25", "0.3", "0.5", "0.7", '"a"') if accepts(schema_spec(schema), text)] == admitted
 
 
-def test_the_guard_covers_regexes_and_json_in_tags():
+def test_validation_covers_regexes_and_json_in_tags():
     def problems(node, text):
         return [bool(violation(*part)) for part in parts_to_validate(node, text)]
 
@@ -346,7 +346,7 @@ def test_a_broken_schema_is_a_grammar_error(compiler, schema):
         compiler.settle(schema_spec(schema))
 
 
-def test_the_last_guard():
+def test_validation_of_a_finished_answer():
     assert "at $.age" in violation(json.dumps(PERSON), '{"name": "Ada", "age": 121, "tags": []}')
     assert "not JSON" in violation("{}", '"\t"')
     assert violation('{"multipleOf": 0.1}', "0.3") is violation('{"type": "integer"}', "1.0") is None

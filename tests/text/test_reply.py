@@ -36,7 +36,7 @@ TRICKY = '{"a": "}\\\\\\"</c>", "b": {}}'
     ],
     ids=range(12),
 )
-def test_a_reply_is_sorted_the_same_however_it_is_divided(shape, text, expected):
+def test_a_reply_is_parsed_the_same_however_it_is_divided(shape, text, expected):
     rng = random.Random(0)
     for count in [0, len(text) - 1, *(rng.randrange(len(text)) for _ in range(100))]:
         edges = [0, *sorted(rng.sample(range(1, len(text)), count)), len(text)]
