@@ -1,7 +1,6 @@
 """Bugs for `baton eval` to find. A worker that loads one of these as a logits processor is broken from then on."""
 
-from baton.grammars.llguidance_backend import LLGuidanceMatcher
-from baton.grammars.xgrammar_backend import XGrammar
+from baton.grammars.interface import Grammar
 from baton.transfer.zmq_backend import ZmqTransceiver
 
 
@@ -23,8 +22,7 @@ def _corrupt_a_kv_block():
 
 
 def _skip_the_grammar_replay():
-    for grammar in (LLGuidanceMatcher, XGrammar):
-        grammar.matcher = lambda self, generated, matcher=grammar.matcher: matcher(self, [])
+    Grammar.matcher = lambda self, generated: self.start.fork()
 
 
 def __getattr__(name):
