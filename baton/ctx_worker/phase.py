@@ -12,11 +12,11 @@ from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Of
 
 @dataclass
 class Lease:
-    """Keeps a prompt's blocks as they are for one reader. Once it has lapsed it is gone for good."""
+    """A promise to keep a prompt's blocks unchanged for one reader. A lease that has lapsed cannot be renewed."""
 
     req_state: RequestState
     reader: str
-    next_stretch: int  # the reader has those before it, or was offered them
+    next_block: int  # the reader has the logical blocks before it, or was offered them
     blocks: set[int] = field(default_factory=set)  # that were offered
     is_holding: bool = False
     deadline: float = math.inf  # it runs from the first offer
@@ -28,12 +28,12 @@ class ContextPhase:
         self._engine = engine
         self._lease_seconds = lease_seconds
 
-    def start(self, order: Prefill) -> None:
-        req_state = self._engine.add(order.request, Phase.CONTEXT, order.generated, priority=order.priority)
-        self.leases[order.request.id] = Lease(req_state, order.reader, order.held)
+    def start(self, command: Prefill) -> None:
+        req_state = self._engine.add(command.request, Phase.CONTEXT, command.generated, priority=command.priority)
+        self.leases[command.request.id] = Lease(req_state, command.reader, command.held)
 
     def may_read(self, reader: str, request_id: str, blocks: range) -> bool:
-        """It changes nothing, so the transceiver's thread may call it."""
+        """Returns whether a lease covers a read. This changes nothing, so the transceiver's thread may call it."""
         lease = self.leases.get(request_id)
         return lease is not None and lease.reader == reader and lease.blocks.issuperset(blocks)
 
@@ -45,15 +45,15 @@ class ContextPhase:
             request = chunk.req_state.request
             lease = self.leases.get(request.id)
             ready = layout.logical_blocks_for(chunk.end) if chunk.samplers else chunk.end // layout.tokens_per_block
-            if lease and ready > lease.next_stretch:
+            if lease and ready > lease.next_block:
                 if not lease.is_holding:
                     chunk.req_state.reservation.hold(Holder.LEASE)
                     lease.is_holding, lease.deadline = True, now + self._lease_seconds
-                entries = layout.entries_read(lease.next_stretch, ready, chunk.req_state.context_tokens)
+                entries = layout.entries_read(lease.next_block, ready, chunk.req_state.context_tokens)
                 blocks = [chunk.sequence.blocks[entry] for entry in entries]
-                offers.append(Offer(request.id, lease.next_stretch, ready, blocks, self._lease_seconds))
+                offers.append(Offer(request.id, lease.next_block, ready, blocks, self._lease_seconds))
                 lease.blocks.update(blocks)
-                lease.next_stretch = ready
+                lease.next_block = ready
         return offers
 
     def on_message(self, sender: str, message: LeaseMessage, now: float) -> Confirmed | Lapsed | None:

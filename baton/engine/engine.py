@@ -15,6 +15,7 @@ from baton.errors import RequestError
 from baton.grammars.interface import Grammar
 from baton.kv_cache.block_pool import Holder
 from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.source import KVLoad
 from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Priority, Request, Token
 from baton.runner.settings import EngineSettings
 
@@ -105,6 +106,18 @@ class Engine:
         if blocks := self.pool.unused_among_next(count):
             self._model.expect_writes(blocks)
 
+    def end_load(self, load: KVLoad, error: str | None = None) -> None:
+        """Takes blocks back from a KV source. A tier's are used at once; a handoff's wait for `take_over`."""
+        load.reservation.release(Holder.LOAD)
+        req_state = self.req_states.get(load.request_id)
+        if not req_state or req_state.phase is Phase.GENERATION or Holder.REQUEST not in load.reservation.holders:
+            return
+        if error:
+            self.scheduler.start_over(req_state)
+        else:
+            req_state.move_to(RequestStatus.RUNNING)
+            self.tables.advance(req_state, req_state.lead, load.logical_blocks.stop * self.layout.tokens_per_block)
+
     def take_over(
         self, req_state: RequestState, generated: Generated, beam_step: BeamStep | None, has_kv: bool
     ) -> None:
@@ -117,7 +130,7 @@ class Engine:
             req_state.move_to(RequestStatus.RUNNING)
             req_state.has_begun = True
             self.tables.advance(req_state, req_state.lead, req_state.context_tokens)
-            self.scheduler.release_ended(req_state, [])  # those that ended with their first token
+            self.scheduler.shrink(req_state)  # some choices may have ended with their first token
             if beam_step:
                 self._on_beam_step(req_state, req_state.lead, beam_step)
         else:
@@ -131,12 +144,11 @@ class Engine:
         elif self._overlaps and len(self._under_way) == 1:
             chunks = self.scheduler.plan_ahead(self._under_way[0])
         if chunks:
-            self.overlapped_steps += bool(self._under_way)
+            if self._under_way:
+                self.overlapped_steps += 1
             self._under_way.append(chunks)
         for req_state in {chunk.req_state for chunk in chunks}:
-            if not req_state.steps:
-                req_state.reservation.hold(Holder.STEP)
-            req_state.steps += 1
+            req_state.reservation.hold(Holder.STEP)
         return chunks
 
     def apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]]) -> None:
@@ -144,9 +156,7 @@ class Engine:
         if chunks:
             self._under_way.popleft()
         for req_state in dict.fromkeys(chunk.req_state for chunk in chunks):
-            req_state.steps -= 1
-            if not req_state.steps:
-                req_state.reservation.release(Holder.STEP)
+            req_state.reservation.release(Holder.STEP)
         for chunk, outcomes in zip(chunks, results, strict=True):
             req_state = chunk.req_state
             self.prompt_tokens_computed += max(0, min(chunk.end, len(req_state.request.prompt)) - chunk.start)

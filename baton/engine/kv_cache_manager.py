@@ -3,19 +3,21 @@
 from collections.abc import Callable
 
 from baton.engine.request_state import Phase, RequestState, Sequence
-from baton.kv_cache.block_pool import BlockPool
+from baton.kv_cache.block_pool import BlockPool, Holder
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.prefix_index import PrefixIndex
+from baton.kv_cache.source import KVLoad, KVSource
 from baton.protocol.prefix_keys import next_key, root_key
 from baton.runner.settings import EngineSettings
 
 
 class KVCacheManager:
-    """A block that is shared or cached is never written: its writer gets a copy first."""
+    """Fills block tables from the pool. A shared or cached block is never written: its writer gets a copy first."""
 
     def __init__(self, settings: EngineSettings, layout: KVLayout, copy_block: Callable[[int, int], None]) -> None:
         self.pool = BlockPool(settings.num_blocks)
         self.index = PrefixIndex(self.pool, settings.max_cached_prompts)
+        self.tiers: list[KVSource] = []  # asked in this order, when a request is admitted
         self._settings = settings
         self._layout = layout
         self._size = layout.tokens_per_block
@@ -27,11 +29,11 @@ class KVCacheManager:
         )
 
     def tokens_held(self, sequence: Sequence) -> int:
-        """How many tokens its block table has room for."""
+        """Returns how many tokens the sequence's block table has room for."""
         return len(sequence.blocks) // self._layout.groups * self._size
 
     def reserve(self, req_state: RequestState, tokens: int) -> bool:
-        """Finds room for sequences of this length, less what running jobs already hold of the same prompt."""
+        """Reserves room for sequences of this length, less what running requests hold of the same prompt."""
         found = self._find(req_state)
         if req_state.phase is not Phase.GENERATION and len(found) * self._size < req_state.request.source_tokens:
             found = []
@@ -43,7 +45,7 @@ class KVCacheManager:
         return reservation is not None
 
     def reuse(self, req_state: RequestState) -> None:
-        """Looks again just before the first chunk: jobs admitted with this one may have computed more of its prompt."""
+        """Searches the prefix cache again before the first chunk, since other requests may have added to it."""
         lead, found = req_state.lead, self._find(req_state)
         whole, count, blocks = max(lead.computed, len(found) * self._size), 0, list[int]()
         if self._settings.reuses_partial_blocks and self._may_reuse(req_state):
@@ -59,7 +61,7 @@ class KVCacheManager:
             self._move_on(lead, whole + count)
 
     def make_writable(self, sequence: Sequence, end: int) -> None:
-        """A copy is as good as made at once, so its source is not held a moment longer."""
+        """Gives the sequence private blocks up to `end`. Copies come first in the step, so their sources are freed."""
         table, pool, groups = sequence.blocks, self.pool, self._layout.groups
         for entry in range(sequence.computed // self._size * groups, len(table)):
             if not pool.is_private(source := table[entry]):
@@ -69,17 +71,30 @@ class KVCacheManager:
                     self._copy_block(source, table[entry])
         table += [pool.take() for _ in range(len(table), self._layout.logical_blocks_for(end) * groups)]
 
-    def take_for_pull(self, req_state: RequestState, first: int, end: int) -> list[int]:
-        """Blocks for these stretches of the prompt, without those behind the first decode's window."""
-        table = req_state.lead.blocks
-        table += [NO_BLOCK] * ((end - first) * self._layout.groups)
-        entries = self._layout.entries_read(first, end, req_state.context_tokens)
+    def load_from_tiers(self, req_state: RequestState) -> bool:
+        """Returns whether a tier has begun to load more of the prompt than the pool has."""
+        return self._may_reuse(req_state) and any(self.load_from(tier, req_state) for tier in self.tiers)
+
+    def load_from(self, source: KVSource, req_state: RequestState) -> bool:
+        """Gives a source blocks to fill with what it holds of the rest of the prompt. Returns whether it holds any."""
+        lead, groups = req_state.lead, self._layout.groups
+        first = len(lead.blocks) // groups
+        end = source.lookup(req_state.request.id, lead.keys[1 : (len(lead.tokens) - 1) // self._size + 1], first)
+        position = self._next_position(req_state, end)
+        if end <= first or position < req_state.request.source_tokens:
+            return False
+        self._release_expired(lead, position)
+        lead.blocks += [NO_BLOCK] * ((end - first) * groups)
+        entries = self._layout.entries_read(first, end, position)
         for entry in entries:
-            table[entry] = self.pool.take()
-        return [table[entry] for entry in entries]
+            lead.blocks[entry] = self.pool.take()
+        req_state.reservation.hold(Holder.LOAD)
+        blocks = [lead.blocks[entry] for entry in entries]
+        source.load(KVLoad(req_state.request.id, range(first, end), blocks, entries, req_state.reservation))
+        return True
 
     def advance(self, req_state: RequestState, sequence: Sequence, computed: int) -> None:
-        """The KV up to `computed` is in place, and can be trusted."""
+        """Records that the sequence's KV up to `computed` is in place and can be trusted, and caches it."""
         if (first := sequence.computed // self._size) < (end := computed // self._size):
             self._publish(req_state, sequence, first, end)
         self._move_on(sequence, computed)
@@ -105,7 +120,7 @@ class KVCacheManager:
             rest = sequence.tokens[whole * self._size : sequence.computed]
             if rest and self._settings.reuses_partial_blocks:
                 keys.append(next_key(sequence.keys[whole], rest))
-                self.index.add(sequence.keys[whole], keys[-1], rest, self._stretch(sequence, whole))
+                self.index.add(sequence.keys[whole], keys[-1], rest, self._blocks_at(sequence, whole))
         if keys:
             self.index.remember(next_key(root_key(req_state.request), req_state.request.prompt), keys)
 
@@ -113,7 +128,7 @@ class KVCacheManager:
         return self._settings.reuses_blocks and not req_state.scores_prompt
 
     def _find(self, req_state: RequestState) -> list[list[int]]:
-        """The blocks of the most whole stretches that the job can begin after. Its last token is always computed."""
+        """Returns the blocks of each logical block in the longest usable hit. The last token is always computed."""
         if not self._may_reuse(req_state):
             return []
         layout, lead = self._layout, req_state.lead
@@ -122,8 +137,8 @@ class KVCacheManager:
         found: list[list[int]] = []
         usable, complete_from = 0, dict.fromkeys(layout.expiring, 0)
         for key in lead.keys[1 : most + 1]:
-            stretch = self.index.stretches.get(key)
-            blocks = stretch.blocks if stretch else [NO_BLOCK] * layout.groups
+            cached = self.index.by_key.get(key)
+            blocks = cached.blocks if cached else [NO_BLOCK] * layout.groups
             if NO_BLOCK in blocks[: layout.full_groups]:
                 break
             found.append(blocks)
@@ -135,8 +150,8 @@ class KVCacheManager:
                 usable = len(found)
         return found[:usable]
 
-    def _next_position(self, req_state: RequestState, stretches: int) -> int:
-        return req_state.context_tokens if req_state.phase is Phase.GENERATION else stretches * self._size
+    def _next_position(self, req_state: RequestState, logical_blocks: int) -> int:
+        return req_state.context_tokens if req_state.phase is Phase.GENERATION else logical_blocks * self._size
 
     def _adopt(self, req_state: RequestState, found: list[list[int]]) -> None:
         layout, lead = self._layout, req_state.lead
@@ -146,39 +161,44 @@ class KVCacheManager:
         lead.blocks += [NO_BLOCK] * ((len(found) - held) * layout.groups)
         self._move_on(lead, len(found) * self._size)
         for entry in layout.entries_read(held, len(found), self._next_position(req_state, len(found))):
-            stretch, group = divmod(entry, layout.groups)
-            lead.blocks[entry] = found[stretch][group]
+            index, group = divmod(entry, layout.groups)
+            lead.blocks[entry] = found[index][group]
             self.pool.share(lead.blocks[entry])
             if group < layout.full_groups:
                 req_state.reservation.pin(lead.blocks[entry])
 
     def _move_on(self, sequence: Sequence, computed: int) -> None:
-        """Lets go of the blocks that the window has left behind."""
+        self._release_expired(sequence, computed)
+        sequence.computed = computed
+
+    def _release_expired(self, sequence: Sequence, position: int) -> None:
+        """Frees the blocks that no token from `position` on reads."""
+        width = self._layout.groups
         for spec, groups in self._layout.expiring.items():
-            first, end = (spec.first_block_read(position, self._size) for position in (sequence.computed, computed))
-            for entry in (index * self._layout.groups + group for index in range(first, end) for group in groups):
+            first = spec.first_block_read(sequence.computed, self._size)
+            end = min(spec.first_block_read(position, self._size), len(sequence.blocks) // width)
+            for entry in (index * width + group for index in range(first, end) for group in groups):
                 self.pool.release(sequence.blocks[entry])
                 sequence.blocks[entry] = NO_BLOCK
-        sequence.computed = computed
 
     def _publish(self, req_state: RequestState, sequence: Sequence, first: int, end: int) -> None:
         if not (self._settings.reuses_blocks and req_state.is_cacheable):
             return
         self._extend_keys(req_state, sequence, end)
-        for stretch in range(first, end):
-            start, blocks = stretch * self._size, self._stretch(sequence, stretch)
+        for index in range(first, end):
+            start, blocks = index * self._size, self._blocks_at(sequence, index)
             tokens = sequence.tokens[start : start + self._size]
-            self.index.add(sequence.keys[stretch], sequence.keys[stretch + 1], tokens, blocks)
+            self.index.add(sequence.keys[index], sequence.keys[index + 1], tokens, blocks)
             if start + self._size <= len(req_state.request.prompt):
                 for block in blocks[: self._layout.full_groups]:
                     req_state.reservation.pin(block)
 
-    def _extend_keys(self, req_state: RequestState, sequence: Sequence, stretches: int) -> None:
+    def _extend_keys(self, req_state: RequestState, sequence: Sequence, logical_blocks: int) -> None:
         keys = sequence.keys
         if not keys:
             keys.append(root_key(req_state.request))
-        for start in range((len(keys) - 1) * self._size, stretches * self._size, self._size):
+        for start in range((len(keys) - 1) * self._size, logical_blocks * self._size, self._size):
             keys.append(next_key(keys[-1], sequence.tokens[start : start + self._size]))
 
-    def _stretch(self, sequence: Sequence, stretch: int) -> list[int]:
-        return sequence.blocks[stretch * self._layout.groups : (stretch + 1) * self._layout.groups]
+    def _blocks_at(self, sequence: Sequence, index: int) -> list[int]:
+        return sequence.blocks[index * self._layout.groups : (index + 1) * self._layout.groups]

@@ -62,7 +62,6 @@ class RequestState:
     trunk: Sequence | None = None  # computes the prompt for several sequences, which then fork from it
     state: RequestStatus = RequestStatus.WAITING
     reservation: Reservation = field(init=False)  # from admission on
-    steps: int = 0  # under way, that have a chunk of it
     has_begun: bool = False  # to compute, in this reservation
     cached_tokens: int | None = None  # of the prompt, when it first began
     is_cacheable: bool = True

@@ -1,7 +1,7 @@
-"""Decides who gets room and who computes how many tokens. It does no I/O and reads no clock.
+"""Decides which requests are admitted, and how many tokens each computes. It does no I/O and reads no clock.
 
-First come, first served: only the head of the queue is ever looked at, so a long queue costs nothing, and the
-oldest job is never paused, so nothing starves.
+The order is first come, first served. Only the head of the queue is ever looked at, so a long queue costs nothing, and
+the oldest request is never preempted, so nothing starves.
 """
 
 from collections import OrderedDict
@@ -18,11 +18,11 @@ BORROWED_TOKENS = 64  # of a step that has decodes, the most that goes to the ot
 
 
 class Scheduler:
-    """Admission reserves what a job needs now or, unless the settings overcommit, all that it can need."""
+    """Admission reserves what a request needs now if the settings overcommit, and otherwise all that it can need."""
 
     def __init__(self, tables: KVCacheManager, settings: EngineSettings) -> None:
         self.pauses = 0
-        self._tables = tables
+        self._kv = tables
         self._overcommits = settings.overcommits
         self._max_num_tokens = settings.max_num_tokens
         # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
@@ -31,8 +31,8 @@ class Scheduler:
         self._max_draft_tokens = settings.speculation.max_draft_tokens if settings.speculation else 0
         self._stages = settings.parallel.pipeline
         self._waiting: OrderedDict[RequestState, None] = OrderedDict()
-        self._ahead: OrderedDict[RequestState, None] = OrderedDict()  # of those, since they have had their turn once
-        self._admitted: dict[RequestState, int] = {}  # oldest first, with its seats
+        self._ahead: OrderedDict[RequestState, None] = OrderedDict()  # resumed and preempted requests, which go first
+        self._admitted: dict[RequestState, int] = {}  # oldest first, with its batch slots
         self._short_of_room: set[RequestState] = set()
 
     @property
@@ -50,17 +50,18 @@ class Scheduler:
             and not self._short_of_room
         ):
             req_state = next(iter(queue))
-            if not self._tables.reserve(req_state, self._tokens_to_hold(req_state)):
+            if not self._kv.reserve(req_state, self._tokens_to_hold(req_state)):
                 break
             del queue[req_state]
             self._admitted[req_state] = req_state.width
             self._batch_slots_taken += req_state.width
-            req_state.move_to(RequestStatus.RECEIVING if req_state.phase is Phase.GENERATION else RequestStatus.RUNNING)
+            awaits_kv = req_state.phase is Phase.GENERATION or self._kv.load_from_tiers(req_state)
+            req_state.move_to(RequestStatus.RECEIVING if awaits_kv else RequestStatus.RUNNING)
             admitted.append(req_state)
         return admitted
 
     def plan(self) -> list[ScheduledChunk]:
-        """Decodes get their token first, and prefill chunks fill the rest of the budget."""
+        """Returns the next step's chunks. Decodes get their token first, and prefills fill the rest of the budget."""
         work = [
             (req_state, s)
             for req_state in self._runnable()
@@ -90,20 +91,21 @@ class Scheduler:
                     continue
                 budget += source
             # While its grammar compiles, a sequence computes all but its last token.
-            last = len(sequence.tokens) - (not req_state.can_sample)
+            last = len(sequence.tokens) if req_state.can_sample else len(sequence.tokens) - 1
             end = min(last, start + (min(budget, scored_rows) if is_scored else budget))
             if end > start:
-                self._tables.make_writable(sequence, end)
+                self._kv.make_writable(sequence, end)
                 ready = req_state.sequences if sequence is req_state.trunk else [sequence]
                 samplers = [other for other in ready if len(other.tokens) == end]
                 chunks.append(ScheduledChunk(req_state, sequence, start, end, samplers, is_scored))
                 budget -= end - start
-                scored_rows -= (end - start) * is_scored
+                if is_scored:
+                    scored_rows -= end - start
         self._make_room_for_drafts(chunks, min(budget, scored_rows))
         return chunks
 
     def plan_ahead(self, running: list[ScheduledChunk]) -> list[ScheduledChunk]:
-        """The step after one that is under way. It is empty unless all that can run is in that step, and decoding."""
+        """Returns the chunks of the step after a running one; none unless every running sequence decodes in that."""
         sequences = [
             s for req_state in self._admitted if req_state.state is RequestStatus.RUNNING for s in req_state.active
         ]
@@ -123,53 +125,58 @@ class Scheduler:
                     return []
                 chunks.append(ScheduledChunk(req_state, sequence, end - 1, end, [sequence], is_ahead=True))
         for chunk in chunks:
-            self._tables.make_writable(chunk.sequence, chunk.end)
+            self._kv.make_writable(chunk.sequence, chunk.end)
         self._make_room_for_drafts(chunks, min(self._max_num_tokens - len(chunks), SCORED_ROWS))
         return chunks
 
     def _in_turn(self, req_state: RequestState) -> list[Sequence]:
-        """The last job admitted may have more sequences than there were seats. Its shortest ones go first."""
+        """Orders a request's sequences. If they outnumber the batch slots, the shortest go first, so all take turns."""
         if self._batch_slots_taken <= self._batch_slots:
             return req_state.active
         return sorted(req_state.active, key=lambda sequence: len(sequence.tokens))
 
     def _make_room_for_drafts(self, chunks: list[ScheduledChunk], rows: int) -> None:
-        """From what prefills have left of the step. No job is paused for a draft."""
+        """Shares out the rows that prefills have left among the drafts. No request is preempted for a draft."""
         decodes = [chunk for chunk in chunks if chunk.is_decode] if self._max_draft_tokens else []
         for taken, chunk in enumerate(decodes):
             room = min(
                 self._max_draft_tokens, -(-rows // (len(decodes) - taken)), chunk.req_state.most_tokens - chunk.end
             )
             if room and self._can_hold(chunk.req_state, chunk.sequence, chunk.end + room):
-                self._tables.make_writable(chunk.sequence, chunk.end + room)
+                self._kv.make_writable(chunk.sequence, chunk.end + room)
                 chunk.room, rows = room, rows - room
 
     def _can_hold(self, req_state: RequestState, sequence: Sequence, end: int) -> bool:
-        """A sliding window's reservation allows for one step's worth of tokens beyond those computed."""
+        # A sliding window's reservation allows for one step's worth of tokens beyond those computed.
         if end - sequence.computed > self._max_num_tokens:
             return False
         longest = max(end, *(len(other.tokens) for other in req_state.sequences)) if self._overcommits else 0
-        return not longest or req_state.reservation.grow_to(self._tables.blocks_needed(req_state, longest))
+        return not longest or req_state.reservation.grow_to(self._kv.blocks_needed(req_state, longest))
 
     def release_ended(self, req_state: RequestState, ended: list[Sequence]) -> None:
-        """Frees the seats and blocks of choices that have ended, and that no running step writes to."""
-        self._tables.leave_in_cache(req_state, ended)
+        """Frees the batch slots and blocks of choices that have ended, and that no running step writes to."""
+        self._kv.leave_in_cache(req_state, ended)
         for sequence in ended:
             req_state.ended.remove(sequence)
             if sequence.blocks:  # it has none before it forks from the trunk
                 req_state.reservation.drop_table(sequence.blocks)
-        held_tokens = max(map(self._tables.tokens_held, [*req_state.active, *req_state.ended]))
+        self.shrink(req_state)
+
+    def shrink(self, req_state: RequestState) -> None:
+        """Gives back the room and batch slots that a request no longer needs."""
+        held_tokens = max(map(self._kv.tokens_held, [*req_state.active, *req_state.ended]))
         req_state.reservation.shrink_to(
-            self._tables.blocks_needed(req_state, max(held_tokens, self._tokens_to_hold(req_state)))
+            self._kv.blocks_needed(req_state, max(held_tokens, self._tokens_to_hold(req_state)))
         )
         self._batch_slots_taken -= self._admitted[req_state] - req_state.width
         self._admitted[req_state] = req_state.width
 
     def start_over(self, req_state: RequestState) -> None:
-        """It goes first in line, to be computed in fresh blocks: a read may still hit the old ones."""
+        """Puts a request first in line, to be recomputed in fresh blocks, since a load may still write the old ones."""
         self._evict(req_state)
         req_state.start_over()
-        req_state.phase = Phase.BOTH
+        if req_state.phase is Phase.GENERATION:
+            req_state.phase = Phase.BOTH
         req_state.move_to(RequestStatus.WAITING)
         self._ahead[req_state] = None
         self._ahead.move_to_end(req_state, last=False)
@@ -182,7 +189,7 @@ class Scheduler:
         req_state.move_to(RequestStatus.DONE)
 
     def _share_of_one_stage(self, work: list[tuple[RequestState, Sequence]]) -> list[tuple[RequestState, Sequence]]:
-        """A pipeline runs as many steps at once as it has stages, each of other jobs. They share out the decodes."""
+        """Keeps one stage's share of the decodes. A pipeline runs a step in each stage, each with other requests."""
 
         def decodes(req_state: RequestState) -> int:
             return sum(len(sequence.tokens) - sequence.computed == 1 for sequence in req_state.active)
@@ -195,30 +202,31 @@ class Scheduler:
         for req_state in dict.fromkeys(req_state for req_state, _ in work):
             if room > 0 or not decodes(req_state):
                 kept.add(req_state)
-                room -= decodes(req_state) * req_state.can_sample
+                if req_state.can_sample:
+                    room -= decodes(req_state)
         return [pair for pair in work if pair[0] in kept]
 
     def _begin(self, req_state: RequestState) -> None:
-        self._tables.reuse(req_state)
+        self._kv.reuse(req_state)
         req_state.has_begun = True
         if req_state.cached_tokens is None and req_state.is_before_first_token:
             req_state.cached_tokens = req_state.lead.computed
 
     def _runnable(self) -> list[RequestState]:
-        """A job that has outgrown its room pauses the youngest others. With none left, it sits the step out."""
+        """Returns the requests that can run. One that lacks room preempts the newest others, or else sits this out."""
         running = [
             req_state
             for req_state in self._admitted
-            if req_state.state is RequestStatus.RUNNING and not req_state.steps
+            if req_state.state is RequestStatus.RUNNING and Holder.STEP not in req_state.reservation.holders
         ]
         if not self._overcommits:
             return running
         self._short_of_room.clear()
-        # A context phase is never paused: its blocks may be under a lease, and it is soon over.
+        # A context phase is never preempted: its blocks may be under a lease, and it is soon over.
         preemptible = [req_state for req_state in running if req_state.phase is not Phase.CONTEXT]
         while preemptible:
             req_state = preemptible.pop(0)
-            needed = self._tables.blocks_needed(req_state, self._tokens_to_hold(req_state))
+            needed = self._kv.blocks_needed(req_state, self._tokens_to_hold(req_state))
             while not req_state.reservation.grow_to(needed):
                 if not preemptible:
                     self._short_of_room.add(req_state)
@@ -241,5 +249,5 @@ class Scheduler:
     def _evict(self, req_state: RequestState) -> None:
         self._batch_slots_taken -= self._admitted.pop(req_state)
         self._short_of_room.discard(req_state)
-        self._tables.leave_in_cache(req_state, [*req_state.active, *req_state.ended])
-        req_state.reservation.release(Holder.JOB)
+        self._kv.leave_in_cache(req_state, [*req_state.active, *req_state.ended])
+        req_state.reservation.release(Holder.REQUEST)

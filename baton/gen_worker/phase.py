@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from baton.engine.engine import Engine
 from baton.engine.request_state import Phase, RequestState, RequestStatus
 from baton.errors import printable
-from baton.kv_cache.block_pool import Holder, Reservation
+from baton.kv_cache.source import KVLoad
 from baton.protocol.messages import (
     Confirm,
     Confirmed,
@@ -46,10 +46,11 @@ _NEXT = {
 @dataclass(eq=False)
 class Handoff:
     req_state: RequestState
-    prompt_stretches: int
+    prompt_blocks: int
     stage: HandoffStage = HandoffStage.PULLING
     source: Peer | None = None  # from the first offer on
-    next_stretch: int = 0  # those before it were cached here, or have been offered
+    next_block: int = 0  # those before it were cached here, or have been offered
+    offer: Offer = field(init=False)  # the latest
     pulled_blocks: int = 0
     first_tokens: Decode | None = None
     reads: set[Read] = field(default_factory=set)
@@ -74,7 +75,10 @@ class Handoff:
 
 
 class GenerationPhase:
-    """KV is decoded from only once its source has confirmed the lease. Every other end is a recompute."""
+    """Pulls each prompt's KV from its context worker, which it presents to the engine as a `KVSource`.
+
+    The KV is used only once the context worker has confirmed its lease. After any failure, the prompt is recomputed.
+    """
 
     def __init__(
         self,
@@ -94,20 +98,20 @@ class GenerationPhase:
         self._timeout_seconds = timeout_seconds
         self._numerics_id = numerics_id
         # A read outlives a handoff that was given up, and keeps its target blocks out of the pool until it ends.
-        self._reads: dict[Read, tuple[Handoff, Reservation]] = {}
+        self._reads: dict[Read, tuple[Handoff, KVLoad]] = {}
 
-    def start(self, order: Reserve) -> None:
-        req_state = self._engine.add(order.request, Phase.GENERATION, order.generated, priority=order.priority)
-        self.handoffs[order.request.id] = Handoff(
+    def start(self, command: Reserve) -> None:
+        req_state = self._engine.add(command.request, Phase.GENERATION, command.generated, priority=command.priority)
+        self.handoffs[command.request.id] = Handoff(
             req_state, self._engine.layout.logical_blocks_for(req_state.context_tokens)
         )
 
     def on_admitted(self, req_state: RequestState) -> int:
-        """Returns how many stretches of the prompt it found in its own cache. The last is never among them."""
+        """Returns how many of the prompt's logical blocks this worker has cached. The last is never among them."""
         handoff = self.handoffs[req_state.request.id]
-        handoff.next_stretch = req_state.lead.computed // self._engine.layout.tokens_per_block
+        handoff.next_block = req_state.lead.computed // self._engine.layout.tokens_per_block
         self._engine.expect_pull(req_state)
-        return handoff.next_stretch
+        return handoff.next_block
 
     def on_offer(self, offer: Offer, source: Peer, now: float) -> None:
         handoff = self.handoffs.get(offer.request_id)
@@ -120,46 +124,46 @@ class GenerationPhase:
         if handoff.source is None:
             handoff.source, handoff.renew_seconds = source, offer.lease_seconds / _RENEWALS_PER_LEASE
             handoff.renew_at = now + handoff.renew_seconds
-        req_state = handoff.req_state
-        if not offer.first == handoff.next_stretch < offer.end <= handoff.prompt_stretches:
+        if not offer.first == handoff.next_block < offer.end <= handoff.prompt_blocks:
             self._fail(handoff, "an offer went missing")
             return
-        handoff.next_stretch = offer.end
-        reservation, targets = (
-            req_state.reservation,
-            self._engine.tables.take_for_pull(req_state, offer.first, offer.end),
-        )
-        if len(targets) != len(offer.blocks):
-            self._fail(handoff, f"it offered {len(offer.blocks)} blocks for {len(targets)}")
-            return
-        if not targets:  # all of it is behind the window
-            return
-        handoff.pulled_blocks += len(targets)
-        if not handoff.reads:
-            reservation.hold(Holder.PULL)
+        handoff.offer, handoff.next_block = offer, offer.end
+        was_reading = bool(handoff.reads)
+        self._engine.tables.load_from(self, handoff.req_state)
+        if handoff.reads and not was_reading:
             handoff.first_read_at, handoff.last_read_at = min(handoff.first_read_at, now), now
             handoff.deadline = now + self._timeout_seconds
-        layout = self._engine.layout
-        groups = [
-            entry % layout.groups for entry in layout.entries_read(offer.first, offer.end, req_state.context_tokens)
-        ]
-        read = Read(source, offer.blocks, targets, handoff.id, groups)
-        handoff.reads.add(read)
-        self._reads[read] = handoff, reservation
-        self._transceiver.start(read)
+
+    def lookup(self, request_id: str, keys: Sequence[bytes], first: int) -> int:
+        return self.handoffs[request_id].offer.end
+
+    def load(self, load: KVLoad) -> None:
+        handoff = self.handoffs[load.request_id]
+        offered = handoff.offer.blocks
+        if handoff.source and len(offered) == len(load.blocks) > 0:
+            groups = [entry % self._engine.layout.groups for entry in load.entries]
+            read = Read(handoff.source, offered, load.blocks, handoff.id, groups)
+            handoff.reads.add(read)
+            handoff.pulled_blocks += len(offered)
+            self._reads[read] = handoff, load
+            self._transceiver.start(read)
+            return
+        self._engine.end_load(load)
+        if offered or load.blocks:  # with neither, all of the offer is behind the window
+            self._fail(handoff, f"it offered {len(offered)} blocks for {len(load.blocks)}")
 
     def on_read_end(self, read: Read, error: str | None, now: float) -> None:
-        handoff, reservation = self._reads.pop(read)
+        handoff, load = self._reads.pop(read)
         handoff.reads.remove(read)
+        self._engine.end_load(load, error)
         if not handoff.reads:
-            reservation.release(Holder.PULL)
             handoff.read_seconds, handoff.last_read_at = handoff.read_seconds + now - handoff.last_read_at, now
         if not handoff.is_open:
             return
         if error:
             self._fail(handoff, error)
             return
-        all_offered = handoff.next_stretch == handoff.prompt_stretches
+        all_offered = handoff.next_block == handoff.prompt_blocks
         handoff.deadline = now + self._timeout_seconds if handoff.reads or all_offered else math.inf
         if all_offered and not handoff.reads:
             handoff.move_to(HandoffStage.CONFIRMING)
@@ -182,7 +186,7 @@ class GenerationPhase:
         if handoff is None or handoff.first_tokens or handoff.req_state.state is not RequestStatus.RECEIVING:
             return
         handoff.first_tokens = message
-        if handoff.is_open and handoff.next_stretch < handoff.prompt_stretches:
+        if handoff.is_open and handoff.next_block < handoff.prompt_blocks:
             self._fail(handoff, "its last blocks were never offered")
         else:
             self._hand_to_engine(handoff)
@@ -215,11 +219,12 @@ class GenerationPhase:
             self._send(handoff.source, Release(handoff.id))
 
     def _hand_to_engine(self, handoff: Handoff) -> None:
-        """Needs both the transfer's end and the first token, which come in either order."""
+        """Starts the decode once the transfer has ended and the first token has come, in either order."""
         if handoff.is_open or not (first := handoff.first_tokens):
             return
         del self.handoffs[handoff.id]
         has_kv = handoff.stage is HandoffStage.CONFIRMED
-        self.recomputed_requests += not has_kv
+        if not has_kv:
+            self.recomputed_requests += 1
         self.on_handoff(handoff, has_kv)
         self._engine.take_over(handoff.req_state, first.generated, first.beam_step, has_kv)

@@ -1,4 +1,4 @@
-"""Who holds which KV blocks, and how much of the pool is promised."""
+"""The pool of KV blocks: reference counts, LRU eviction, and each request's reservation."""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -9,10 +9,12 @@ from baton.kv_cache.layout import NO_BLOCK
 
 
 class Holder(Enum):
-    JOB = auto()
+    """What keeps a reservation's blocks out of the pool."""
+
+    REQUEST = auto()
     STEP = auto()  # a running step writes to them, even after a cancel
     LEASE = auto()  # another worker may be reading them
-    PULL = auto()  # a read may be writing to them, even after it was given up
+    LOAD = auto()  # a KV source may be writing to them, even after it was given up
 
 
 class Reservation:
@@ -20,7 +22,7 @@ class Reservation:
 
     def __init__(self, pool: "BlockPool", size: int) -> None:
         self.size = size  # the most distinct blocks that its tables may hold
-        self.holders = {Holder.JOB}
+        self.holders = [Holder.REQUEST]
         self.tables: dict[int, list[int]] = {}  # by identity
         self.pinned: dict[int, None] = {}
         self._pool = pool
@@ -57,8 +59,8 @@ class Reservation:
         self.size -= spare
 
     def hold(self, holder: Holder) -> None:
-        assert self.holders and holder not in self.holders
-        self.holders.add(holder)
+        assert self.holders
+        self.holders.append(holder)
 
     def release(self, holder: Holder) -> None:
         self.holders.remove(holder)
@@ -67,7 +69,7 @@ class Reservation:
 
 
 class BlockPool:
-    """Counts references. A cached block that no one holds keeps its content until it is the least recently used."""
+    """Reference-counted blocks. A cached block that no one holds keeps its content until it is evicted, LRU first."""
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -84,11 +86,11 @@ class BlockPool:
 
     @property
     def touched(self) -> int:
-        """Blocks that have ever been used. On a CPU the others take no memory."""
+        """The number of blocks that have ever been used. On a CPU the others take no memory."""
         return self._first_unused
 
     def reserve(self, size: int, pins: Collection[int] = ()) -> Reservation | None:
-        """`size` includes the cached blocks in `pins`."""
+        """Returns None if there is no room. `size` includes the cached blocks in `pins`."""
         if not self._has_room(size - sum(block in self._pins for block in pins), is_alone=not self._reservations):
             return None
         self.reserved += size
@@ -99,7 +101,7 @@ class BlockPool:
         return reservation
 
     def take(self) -> int:
-        """The lowest free block, so that memory already touched is used again and neighbours stay together."""
+        """Returns the lowest free block, so that memory already touched is used again and neighbours stay together."""
         if self._free:
             block = heapq.heappop(self._free)
         elif self._first_unused < (self.limit if self._idle else self.total):
@@ -139,13 +141,13 @@ class BlockPool:
             heapq.heappush(self._free, block)
 
     def audit_counts(self) -> None:
-        """Quick enough to run whenever a worker falls idle."""
+        """Checks the totals, quickly enough to run whenever a worker falls idle."""
         assert len(self._references) + len(self._idle) + len(self._free) == self._first_unused
         assert len(self._references) <= self.reserved <= self.total
         assert self._reservations or not self.reserved
 
     def audit(self) -> None:
-        """Every block is in exactly one place, and every reference has an owner."""
+        """Checks that every block is in exactly one place, and that every reference has an owner."""
         self.audit_counts()
         assert sorted([*self._references, *self._idle, *self._free]) == list(range(self._first_unused))
         assert self._idle.keys() == self.cached - self._references.keys()
@@ -165,7 +167,8 @@ class BlockPool:
 
     def _pin(self, block: int) -> None:
         self.share(block)
-        self.reserved -= block in self._pins
+        if block in self._pins:
+            self.reserved -= 1
         self._pins[block] += 1
 
     def _give_back(self, reservation: Reservation) -> None:
@@ -174,12 +177,13 @@ class BlockPool:
         for table in list(reservation.tables.values()):
             reservation.drop_table(table)
         for block in reversed(reservation.pinned):
-            self.reserved += not _count_down(self._pins, block)
+            if not _count_down(self._pins, block):
+                self.reserved += 1
             self.release(block)
 
 
 def _count_down(counts: Counter[int], block: int) -> bool:
-    """Whether that was the last."""
+    """Lowers the block's count, and returns whether it reached zero."""
     assert block in counts
     counts[block] -= 1
     if counts[block]:

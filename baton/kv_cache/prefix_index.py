@@ -14,19 +14,19 @@ _TOKENS = attrgetter("tokens")
 
 @dataclass(eq=False, slots=True)
 class CachedBlock:
-    """Up to a block's worth of tokens, with the block of each group that still has one."""
+    """A logical block in the prefix cache: its tokens, and its block in each group that still has one."""
 
     key: bytes
     parent: bytes
     tokens: tuple[int, ...]
     blocks: list[int]
-    keepers: int = 0  # remembered prompts that run through it
+    prompts: int = 0  # remembered prompts that run through it
 
 
 class PrefixIndex:
     def __init__(self, pool: BlockPool, max_prompts: int | None) -> None:
-        self.stretches: dict[bytes, CachedBlock] = {}
-        self.on_change: Callable[[CachedBlock, bool], None] = lambda stretch, is_cached: None
+        self.by_key: dict[bytes, CachedBlock] = {}
+        self.listeners: list[Callable[[CachedBlock, bool], None]] = []  # told of each block that comes or goes
         self._pool = pool
         self._max_prompts = max_prompts
         self._children: dict[bytes, list[CachedBlock]] = {}  # sorted by their tokens
@@ -35,21 +35,24 @@ class PrefixIndex:
         pool.on_evict = self._forget
 
     def add(self, parent: bytes, key: bytes, tokens: Sequence[int], blocks: Sequence[int]) -> None:
-        """Where the same KV is cached already, that block stays, and this one remains its request's own."""
+        """Caches a logical block. Where a group's KV is cached already, the new block stays its request's own."""
         if all(block == NO_BLOCK or block in self._by_block for block in blocks):
             return
-        if (stretch := self.stretches.get(key)) is None:
-            stretch = self.stretches[key] = CachedBlock(key, parent, tuple(tokens), [NO_BLOCK] * len(blocks))
-            bisect.insort(self._children.setdefault(parent, []), stretch, key=_TOKENS)
-            self.on_change(stretch, True)
+        cached = self.by_key.get(key)
+        is_new = cached is None
+        if cached is None:
+            cached = self.by_key[key] = CachedBlock(key, parent, tuple(tokens), [NO_BLOCK] * len(blocks))
+            bisect.insort(self._children.setdefault(parent, []), cached, key=_TOKENS)
         for group, block in enumerate(blocks):
-            if block != NO_BLOCK and block not in self._by_block and stretch.blocks[group] == NO_BLOCK:
-                stretch.blocks[group] = block
-                self._by_block[block] = stretch
+            if block != NO_BLOCK and block not in self._by_block and cached.blocks[group] == NO_BLOCK:
+                cached.blocks[group] = block
+                self._by_block[block] = cached
                 self._pool.cached.add(block)
+        for listener in self.listeners if is_new else ():
+            listener(cached, True)
 
     def closest_child(self, parent: bytes, tokens: Sequence[int]) -> tuple[int, list[int]]:
-        """How many of `tokens` a cached stretch after `parent` begins with, and its blocks."""
+        """Returns how many of `tokens` the best cached child of `parent` begins with, and that child's blocks."""
         children = self._children.get(parent, [])
         place = bisect.bisect_left(children, tuple(tokens), key=_TOKENS)
         neighbours = [child for child in children[max(0, place - 1) : place + 1] if NO_BLOCK not in child.blocks]
@@ -61,32 +64,33 @@ class PrefixIndex:
             return
         kept = self._prompts.setdefault(prompt, set())
         self._prompts.move_to_end(prompt)
-        kept -= {stretch for stretch in kept if self.stretches.get(stretch.key) is not stretch}
-        for stretch in {self.stretches[key] for key in keys if key in self.stretches} - kept:
-            stretch.keepers += 1
-            kept.add(stretch)
+        kept -= {cached for cached in kept if self.by_key.get(cached.key) is not cached}
+        for cached in {self.by_key[key] for key in keys if key in self.by_key} - kept:
+            cached.prompts += 1
+            kept.add(cached)
         if len(self._prompts) > self._max_prompts:
-            for stretch in self._prompts.popitem(last=False)[1]:
-                stretch.keepers -= 1
-                for block in [block for block in stretch.blocks if block != NO_BLOCK and not stretch.keepers]:
+            for cached in self._prompts.popitem(last=False)[1]:
+                cached.prompts -= 1
+                for block in [block for block in cached.blocks if block != NO_BLOCK and not cached.prompts]:
                     self._pool.uncache(block)
                     self._forget(block)
 
     def audit(self) -> None:
         assert self._by_block.keys() == self._pool.cached
-        listed = {block: s for s in self.stretches.values() for block in s.blocks if block != NO_BLOCK}
-        assert listed == self._by_block and set(listed.values()) == set(self.stretches.values())
-        assert {child for children in self._children.values() for child in children} == set(self.stretches.values())
+        listed = {block: s for s in self.by_key.values() for block in s.blocks if block != NO_BLOCK}
+        assert listed == self._by_block and set(listed.values()) == set(self.by_key.values())
+        assert {child for children in self._children.values() for child in children} == set(self.by_key.values())
 
     def _forget(self, block: int) -> None:
-        stretch = self._by_block.pop(block)
-        stretch.blocks[stretch.blocks.index(block)] = NO_BLOCK
-        if max(stretch.blocks) == NO_BLOCK:
-            siblings = self._children[stretch.parent]
-            del self.stretches[stretch.key], siblings[bisect.bisect_left(siblings, stretch.tokens, key=_TOKENS)]
+        cached = self._by_block.pop(block)
+        cached.blocks[cached.blocks.index(block)] = NO_BLOCK
+        if max(cached.blocks) == NO_BLOCK:
+            siblings = self._children[cached.parent]
+            del self.by_key[cached.key], siblings[bisect.bisect_left(siblings, cached.tokens, key=_TOKENS)]
             if not siblings:
-                del self._children[stretch.parent]
-            self.on_change(stretch, False)
+                del self._children[cached.parent]
+            for listener in self.listeners:
+                listener(cached, False)
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from baton.ctx_worker.phase import ContextPhase
 from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
-from baton.engine.request_state import RequestStatus
+from baton.engine.request_state import Phase, RequestStatus
 from baton.errors import Overloaded, RequestError
 from baton.gen_worker.phase import GenerationPhase
 from baton.kv_cache.prefix_index import CachedBlock
@@ -45,7 +45,7 @@ class WorkerCore:
         self._starting: set[str] = set()  # requests that it is to finish, and has not sampled for
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
-        engine.tables.index.on_change = self._on_cache_change
+        engine.tables.index.listeners.append(self._on_cache_change)
         generation.on_handoff = self._stats_recorder.on_handoff
 
     def on_message(self, sender: str, message: m.Message, reply: Reply, now: float) -> None:
@@ -96,7 +96,7 @@ class WorkerCore:
 
     def admit(self) -> None:
         for req_state in self.engine.scheduler.admit():
-            if req_state.state is RequestStatus.RECEIVING:
+            if req_state.phase is Phase.GENERATION:
                 self._owners[req_state.request.id].report.reserved.append(
                     (req_state.request.id, self.generation.on_admitted(req_state))
                 )
@@ -178,7 +178,7 @@ class WorkerCore:
         self._sessions[sender] = session
         session.reply(self._welcome)
         session.report.is_draining = self._drain_deadline < math.inf
-        for stretch in self.engine.tables.index.stretches.values():
+        for stretch in self.engine.tables.index.by_key.values():
             self._tell(session, stretch, True)
 
     def _on_cache_change(self, stretch: CachedBlock, is_cached: bool) -> None:

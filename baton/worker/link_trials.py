@@ -44,7 +44,7 @@ class LinkTrials:
             self._begin_reads(now)
 
     def on_read_end(self, read: Read, error: str | None, now: float) -> None:
-        self._reads.pop(read).release(Holder.JOB)
+        self._reads.pop(read).release(Holder.REQUEST)
         if (trial := self._trials.get(read.source.id)) and trial.read is read:
             self._end(trial, error and f"it answers, but a read over {self._transceiver.name} fails: {error}")
         self._begin_reads(now)

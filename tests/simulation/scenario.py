@@ -107,7 +107,7 @@ def audit(world):
         if seen := lifecycle.workers.get(worker.id):
             books = seen.requests, seen.prompt_tokens, seen.backlog.tokens, seen.prompts, seen.streams, seen.expected
             assert not any(books) and not seen.on_trial, "the router's books do not balance"
-            stretches = core.engine.tables.index.stretches.values()
+            stretches = core.engine.tables.index.by_key.values()
             assert {*seen.cached} == {each.key[:SHORT_KEY_BYTES] for each in stretches if len(each.tokens) == BLOCK}
 
 

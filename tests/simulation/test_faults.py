@@ -58,7 +58,7 @@ def test_the_simulation_catches_blocks_that_are_not_quarantined(monkeypatch):
     for name in ("hold", "release"):
         honest = getattr(Reservation, name)
         monkeypatch.setattr(
-            Reservation, name, lambda self, holder, honest=honest: holder is Holder.PULL or honest(self, holder)
+            Reservation, name, lambda self, holder, honest=honest: holder is Holder.LOAD or honest(self, holder)
         )
     assert_caught()
 

@@ -1,0 +1,86 @@
+"""A cache tier is one class: this throwaway one keeps blocks in host memory, with no help from the engine."""
+
+import random
+
+import pytest
+
+from baton.engine.request_state import RequestStatus
+from baton.kv_cache.layout import NO_BLOCK
+from tests.engine.harness import Harness
+from tests.support.fake_model import BLOCK, LAYOUTS, TWO_WINDOWS, expected_tokens, random_request
+
+PROMPT = [1 + position % 47 for position in range(30)]
+
+
+class HostTier:
+    def __init__(self, engine, kept):
+        self.engine, self.kept, self.keys, self.loads = engine, kept, {}, []
+        engine.tables.tiers.append(self)
+        engine.tables.index.listeners.append(self.save)
+
+    def save(self, cached, is_cached):
+        if is_cached and NO_BLOCK not in cached.blocks:
+            self.kept[cached.key] = [list(self.engine.model.memory[block]) for block in cached.blocks]
+
+    def lookup(self, request_id, keys, first):
+        self.keys[request_id] = keys
+        return next((index for index in range(first, len(keys)) if keys[index] not in self.kept), len(keys))
+
+    def load(self, load):
+        self.loads.append((load, self.keys[load.request_id]))
+
+    def finish(self, error=None):
+        while self.loads:
+            load, keys = self.loads.pop()
+            for block, entry in zip(load.blocks, load.entries, strict=True):
+                index, group = divmod(entry, self.engine.layout.groups)
+                self.engine.model.memory[block] = [None] * BLOCK if error else list(self.kept[keys[index]][group])
+            if error:
+                self.kept.clear()
+            self.engine.end_load(load, error)
+
+
+def loading(layout=LAYOUTS[0]):
+    """An engine with an empty pool, and a request that awaits what another engine left in the tier."""
+    kept, first, engine = {}, Harness(layout), Harness(layout)
+    HostTier(first, kept)
+    first.cached(PROMPT)
+    tier, req_state = HostTier(engine, kept), engine.submit("a", PROMPT)
+    assert not engine.step() and req_state.state is RequestStatus.RECEIVING
+    return engine, tier, req_state
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, TWO_WINDOWS])
+@pytest.mark.parametrize(("error", "computed"), [(None, 2), ("the disk is gone", 30)])
+def test_a_tier_saves_a_prefill_and_a_failed_load_is_recomputed(layout, error, computed):
+    engine, tier, req_state = loading(layout)
+    tier.finish(error)
+    engine.drain()
+    assert engine.prompt_tokens_computed == computed == 30 - req_state.cached_tokens
+    assert engine.tokens["a"][0] == expected_tokens(req_state.request)[0]
+
+
+def test_a_cancelled_requests_blocks_stay_out_of_the_pool_until_their_load_ends():
+    engine, tier, _ = loading()
+    engine.cancel("a")
+    assert engine.pool.reserved
+    tier.finish()
+    assert not engine.pool.reserved and not engine.pool.cached
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_requests_get_their_own_tokens_through_a_tier(seed):
+    rng, layout, requests, loads = random.Random(seed), [*LAYOUTS, TWO_WINDOWS][seed % 4], [], 0
+    engine = Harness(layout, num_blocks=45 * layout.groups, max_num_tokens=8, max_cached_prompts=1)
+    tier = HostTier(engine, {})
+    while len(requests) < 40 or engine.req_states:
+        if len(requests) < 40 and rng.random() < 0.15:
+            requests.append(random_request(rng, str(len(requests)), requests))
+            engine.add(requests[-1])
+        engine.step()
+        if rng.random() < 0.5:
+            loads += len(tier.loads)
+            tier.finish()
+    assert loads and not engine.pool.reserved
+    for request in requests:
+        assert [tokens for _, tokens in sorted(engine.tokens[request.id].items())] == expected_tokens(request)
