@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import yaml
 
 from baton import LLM, Encoder
 from baton.models.locate import locate_model
@@ -23,6 +22,17 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 TRANSPORTS = [pytest.param("nixl", marks=pytest.mark.skipif(sys.platform != "linux", reason="Linux only")), "zmq"]
+
+
+def pytest_collection_modifyitems(items):
+    """Groups the tests by file for `--dist loadgroup`, with one group for all files that use the `split` cluster.
+
+    That cluster then starts in one xdist process only. The long groups go first, so short ones even out the end.
+    """
+    with_split = {item.path for item in items if "split" in item.fixturenames and not item.get_closest_marker("slow")}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("split" if item.path in with_split else item.nodeid.split("::")[0]))
+    items.sort(key=lambda item: (item.path.stem != "test_ray", item.path.parent.name not in ("end_to_end", "gpu")))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,16 +68,14 @@ def registered(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plain(tiny, registered, tmp_path_factory):
     """One worker with one thread and no prefix cache, which prefills each prompt whole: every cluster's oracle."""
-    folder = tmp_path_factory.mktemp("plain")
-    (folder / "keys.yaml").write_text(yaml.safe_dump({**registered, "kv_cache_config": {"enable_block_reuse": False}}))
-    flags = ["--port", 0, "--num_threads", 1, "--max-num-tokens", 16384, "--extra_llm_api_options", "keys.yaml"]
-    with Server(folder, "serve", tiny, *flags) as server:
+    folder, flags = tmp_path_factory.mktemp("plain"), ["--num_threads", 1, "--max-num-tokens", 16384]
+    with Server.serve(folder, tiny, *flags, kv_cache_config={"enable_block_reuse": False}, **registered) as server:
         yield server.ready()
 
 
 @pytest.fixture(scope="session")
 def split(tiny, registered, tmp_path_factory):
-    """1x1 with every worker key at its default."""
+    """One context and one generation worker, with every worker key at its default."""
     with Server.cluster(
         tmp_path_factory.mktemp("split"), tiny, cors_origins=["https://App.example/"], **registered
     ) as server:
@@ -97,7 +105,7 @@ def t5(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def alone(bert):
-    """One thread, and one input a step: the oracle."""
+    """The encoders' oracle: one thread, and one input a step."""
     with Encoder(bert, num_threads=1, max_batch_size=1) as encoder:
         yield encoder
 

@@ -1,12 +1,19 @@
 import pytest
 
+from tests.end_to_end.cases import answered_cases
 from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY
 from tests.end_to_end.sabotage import BODIES, stream
 from tests.support.servers import Server
 
 
 @pytest.fixture(scope="session")
+def cases(plain):
+    return answered_cases(plain)
+
+
+@pytest.fixture(scope="session")
 def expected(plain):
+    """The plain worker's events for each of the streams that the tests sabotage."""
     streams = {name: list(stream(plain, name)) for name in BODIES}
     assert all(len(events) >= 300 for events in streams.values()) and b"tool_calls" in streams["tools"][-2]
     return streams
@@ -14,7 +21,7 @@ def expected(plain):
 
 @pytest.fixture(scope="session")
 def watched(tiny, registered, collector, tmp_path_factory):
-    """1x2, with everything that an operator can turn on, and with each worker's clock out by days."""
+    """A 1x2 cluster with everything that an operator can turn on, and with each worker's clock out by days."""
     keys = {**registered, "logits_processors": {**registered["logits_processors"], "slow": "skewed_clock:slow"}}
     keys |= {"api_key": API_KEY, "admin_key": ADMIN_KEY, "request_log": "requests.jsonl", "log_level": "INFO"}
     keys |= {"otlp_config": {"otlp_traces_endpoint": collector.url}, "worker_timeout_seconds": 240, "num_threads": 1}

@@ -12,7 +12,7 @@ API_KEY, ADMIN_KEY = "clients-key", "operators-key"
 
 
 def call(server, path, body=None, method=None, **headers):
-    """The status, the JSON and the headers of the answer."""
+    """Returns the response's status, JSON and headers."""
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(server.url + path, data, server.headers | headers, method=method)
     try:
@@ -31,7 +31,7 @@ def admin(server, path="", body=None, method=None, expect=200):
 
 
 def wait_for_state(server, name, state):
-    """None is for a worker that is gone."""
+    """Waits for a worker to be in `state`, or to be gone if that is None."""
     wait_until(lambda: admin(server).get(name, {}).get("state") == state, f"{name} is {state}")
 
 

@@ -30,13 +30,13 @@ BODIES = {
 
 
 def stream(server, name, salt=""):
-    """Its events, byte for byte but for the time."""
+    """Yields the events of the named stream, byte for byte but for the time."""
     for event in server.events(**BODIES[name], request_id=name, cache_salt=salt):
         yield re.sub(rb'"created":\d+', b"", event)
 
 
 def arm(server, name, after_tokens, pid, signal_number=0):
-    """With no pid, the worker hangs instead."""
+    """Makes the named stream signal `pid` after that many tokens. With no pid, its worker hangs instead."""
     body = BODIES[name]
     asked = {key: body[key] for key in ("messages", "tools", "tool_choice") if key in body}
     prompt = json.loads(server.http("/tokenize", asked)[1])["count"] if asked else len(body["prompt"])
@@ -44,7 +44,7 @@ def arm(server, name, after_tokens, pid, signal_number=0):
 
 
 def pids(server):
-    """By role, once both workers of a 1x1 are there."""
+    """Waits for both workers of a 1x1 cluster, and returns their pids by role."""
 
     def found():
         groups = {role: server.workers(role) for role in ("context", "generation")}

@@ -23,7 +23,7 @@ def chunk(text, finish_reason=None, **others):
 
 
 async def streamed(request, events, after_first=None):
-    """With CRLF, comments, and each event cut in two."""
+    """Streams the events with CRLF and comments, each event cut in two."""
     await (response := web.StreamResponse()).prepare(request)
     for number, event in enumerate(events):
         data = f": note\r\ndata:{json.dumps(event)}\r\n\r\n".encode()
@@ -158,7 +158,7 @@ def test_a_chunk_that_only_opens_the_stream_is_no_token(texts, kept):
 
 
 @pytest.mark.parametrize("form", ["text", "chat"])
-def test_prompts_of_words_share_what_their_stretches_share(split, tmp_path, form):
+def test_prompts_of_words_share_what_their_segments_share(split, tmp_path, form):
     shape = ["--prefix_tokens", 64, "--turns", 2, "--requests", 4, "--concurrency", 1, "--prompts", form]
     ran = run("bench", tmp_path, "--url", split.url, *SMALL, *shape)
     (group,) = groups(ran)

@@ -16,33 +16,19 @@ import psutil
 import pytest
 import trustme
 
+from tests.end_to_end.commands import assert_one_line, run, run_here
 from tests.support.hub import Hub
 from tests.support.requests import EXACT, bits
-from tests.support.servers import BATON, Server, is_gone, wait_until
+from tests.support.servers import Server, free_port_range, is_gone, wait_until
 from tests.support.tiny_encoders import write_encoder
 from tests.support.tiny_model import CONFIG, write_tiny_model
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 
 
-def run(*args, env=None):
-    return subprocess.run([*BATON, *map(str, args)], capture_output=True, text=True, env={**os.environ, **(env or {})})
-
-
-def assert_one_line(done, named):
-    assert done.returncode != 0
-    (line,) = done.stderr.splitlines()
-    assert line.startswith("baton: error: ") and named in line
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.name)
 def test_check_prints_the_plan_of_every_example(config, tiny):
-    done = run("check", "-c", config, "--model", tiny)
+    done = run_here("check", "-c", config, "--model", tiny)
     assert done.returncode == 0 and str(tiny) in done.stdout and "http://localhost:8000" in done.stdout
 
 
@@ -58,7 +44,7 @@ def test_a_taken_port(tiny):
 
 
 def test_a_missing_model(tmp_path):
-    assert_one_line(run("serve", tmp_path / "absent", "--port", 0), "is not a folder")
+    assert_one_line(run_here("serve", tmp_path / "absent", "--port", 0), "is not a folder")
     with Hub(tmp_path) as hub:
         assert_one_line(
             run("serve", "nobody/nothing", "--port", 0, env=hub.env), "'nobody/nothing' is neither a folder"
@@ -137,9 +123,9 @@ def test_a_revision_and_a_gated_model(tiny, tmp_path):
         assert "has no revision 'old'" in run(*check, "--revision", "old", env=env).stderr
         generate = ["generate", "hi", "--temperature", 1, "--out_prefix"]
         assert run(generate[0], Hub.REPO, *generate[1:], tmp_path / "a", "--revision", "deep", env=env).returncode == 0
-    assert run(generate[0], revisions["deep"], *generate[1:], tmp_path / "b").returncode == 0
+    assert run_here(generate[0], revisions["deep"], *generate[1:], tmp_path / "b").returncode == 0
     assert (tmp_path / "a_0.txt").read_bytes() == (tmp_path / "b_0.txt").read_bytes() != b""
-    assert_one_line(run("check", "-c", CONFIGS[0], "--model", tiny, "--revision", "deep"), "is a folder")
+    assert_one_line(run_here("check", "-c", CONFIGS[0], "--model", tiny, "--revision", "deep"), "is a folder")
 
 
 @pytest.mark.parametrize(
@@ -148,22 +134,22 @@ def test_a_revision_and_a_gated_model(tiny, tmp_path):
 )
 def test_a_model_that_cannot_be_served(tmp_path, changes, named):
     (tmp_path / "config.json").write_text(json.dumps({**CONFIG, **changes}))
-    assert_one_line(run("serve", tmp_path, "--port", 0), named)
+    assert_one_line(run_here("serve", tmp_path, "--port", 0), named)
 
 
 def test_weights_that_are_broken(tmp_path):
     (write_tiny_model(tmp_path) / "model.safetensors").write_bytes(b"cut short")
     assert_one_line(run("disaggregated", "-c", CONFIGS[0], "--model", tmp_path, "--port", 0), "model.safetensors")
     (write_tiny_model(tmp_path) / "config.json").write_text(json.dumps({**CONFIG, "num_hidden_layers": 3}))
-    assert_one_line(run("disaggregated", "-c", CONFIGS[0], "--model", tmp_path, "--port", 0), "no tensor")
+    assert_one_line(run("serve", tmp_path, "--port", 0), "no tensor")
 
 
 def test_mistyped_flags_keys_and_files(tiny, tmp_path):
     (tmp_path / "worker.yaml").write_text("max_num_token: 5")
-    assert_one_line(run("serve", tiny, "--extra_llm_api_options", tmp_path / "worker.yaml"), "'max_num_tokens'?")
+    assert_one_line(run_here("serve", tiny, "--extra_llm_api_options", tmp_path / "worker.yaml"), "'max_num_tokens'?")
     assert_one_line(run("serve", tiny, "--max_batchsize", 1), "--max_batch_size")
-    assert_one_line(run("serve", tiny, "--tp-size", 0), "tensor_parallel_size")
-    assert_one_line(run("check", "-c", tmp_path / "two\nlines"), "No such file")
+    assert_one_line(run_here("serve", tiny, "--tp-size", 0), "tensor_parallel_size")
+    assert_one_line(run_here("check", "-c", tmp_path / "two\nlines"), "No such file")
 
 
 def test_it_prints_what_it_started_and_a_curl_line_that_works(split):
@@ -190,8 +176,16 @@ def test_the_router_loads_no_torch(split):
         assert not [mapped.path for mapped in psutil.Process(split.process.pid).memory_maps() if "torch" in mapped.path]
 
 
+def assert_nothing_is_left(server, how):
+    children = server.children()
+    os.killpg(server.process.pid, how)  # as a terminal does
+    assert server.process.wait() == (-how if how == signal.SIGKILL else 0)
+    wait_until(lambda: all(map(is_gone, children)), "every child is gone")
+    assert "Traceback" not in server.output
+
+
 def test_health_is_503_until_a_request_can_be_served_and_a_second_start_compiles_nothing(tiny, plain, tmp_path):
-    port = free_port()
+    port = free_port_range(1)
     with Server(
         tmp_path, "serve", tiny, "--port", port, env={"NUMBA_DEBUG_CACHE": "1", "PYTHONUNBUFFERED": "1"}
     ) as server:
@@ -203,39 +197,29 @@ def test_health_is_503_until_a_request_can_be_served_and_a_second_start_compiles
         assert server.output.count("data loaded from") == 2
         server.complete(prompt="x", top_p=0.5, logprobs=2, response_format={"type": "json_object"})
         assert server.output.count("data loaded from") == 2 and "saved to" not in server.output
+        assert_nothing_is_left(server, signal.SIGINT)
 
 
-@pytest.mark.parametrize("when", ["starting", "serving"])
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_no_process_is_left_behind(tiny, tmp_path, how, when):
+def test_no_process_is_left_by_a_signal_during_the_start(tiny, tmp_path, how):
     with Server.cluster(tmp_path, tiny) as server:
         wait_until(lambda: len(server.children()) >= 3, "its children have started")
-        if when == "serving":
-            server.ready().complete(prompt="x")
-        children = server.children()
-        os.killpg(server.process.pid, how)  # as a terminal does
-        assert server.process.wait() == (-how if how == signal.SIGKILL else 0)
-        wait_until(lambda: all(map(is_gone, children)), "every child is gone")
-        assert "Traceback" not in server.output
+        assert_nothing_is_left(server, how)
 
 
-def test_a_router_joins_servers_in_either_role(tiny, plain, tmp_path):
-    body, port = {**EXACT, "prompt": "joined " * 20, "seed": 1, "ignore_eos": True}, free_port()
-    roles = {"context_servers": {"urls": [plain.url]}, "generation_servers": {"urls": [f"localhost:{port}"]}}
-    with (
-        Server.cluster(tmp_path / "router", tiny, **roles) as router,
-        Server(tmp_path, "serve", tiny, "--port", port) as other,
-    ):
-        assert bits(router.ready().complete(**body)) == bits(plain.complete(**body))
-        (worker,) = other.ready().workers("generation")
-        assert worker["blocks_received"] > 0 == worker["prompt_tokens_computed"]
+def test_the_aggregated_example_moves_no_kv_and_leaves_no_process_when_killed(tiny, plain, tmp_path):
+    file, body = CONFIGS[0].with_name("aggregated.yaml"), {**EXACT, "prompt": "whole " * 20, "seed": 1}
+    with Server(tmp_path, "disaggregated", "-c", file, "--model", tiny, "--port", 0) as server:
+        assert bits(server.ready().complete(**body)) == bits(plain.complete(**body))
+        assert len(server.workers()) == 2 and server.total("blocks_received") == 0
+        assert_nothing_is_left(server, signal.SIGKILL)
 
 
-def test_tls(tiny, tmp_path):
+def test_tls(tiny, plain, tmp_path):
     authority = trustme.CA()
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
     authority.configure_trust(context := ssl.create_default_context())
-    with Server(tmp_path, "serve", tiny, "--port", 0, "--ssl_certfile", "both.pem") as server:
+    with Server.router(tmp_path, tiny, plain.url, plain.url, ssl_certfile="both.pem") as server:
         url = server.wait_for_output(r"Ready at (https://\S+)")[1]
         with urllib.request.urlopen(f"{url}/v1/completions", b'{"prompt": "x"}', context=context) as answer:
             assert json.load(answer)["usage"]["prompt_tokens"] == 1
@@ -245,25 +229,23 @@ def test_a_url_that_does_not_answer_is_named(tiny, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{closed.getsockname()[1]}"
-        with Server.cluster(
-            tmp_path, tiny, context_servers={"urls": [url]}, generation_servers={"urls": [url]}
-        ) as router:
+        with Server.router(tmp_path, tiny, url, url) as router:
             assert router.wait_for_output(r"Still waiting for (.*)\.")[1] == url
 
 
 def test_a_worker_that_does_not_match_is_refused_with_both_values(tiny, plain, split, tmp_path):
-    def join(url, env=None, model=tiny, **settings):
-        with Server.cluster(tmp_path, model, env, context_servers={"urls": [url]}, **settings) as router:
+    def join(url, env=None, model=tiny):
+        with Server.router(tmp_path, model, url, url, env) as router:
             assert router.process.wait() == 1
             return router.output.splitlines()[-1]
 
-    assert "tokens_per_block is 16, and the cluster's is 32" in join(
-        plain.url, kv_cache_config={"tokens_per_block": 16}
-    )
+    launched = {"context_servers": {"urls": [plain.url]}, "kv_cache_config": {"tokens_per_block": 16}}
+    with Server.cluster(tmp_path, tiny, **launched) as router:
+        assert router.process.wait() == 1 and "tokens_per_block is 16, and the cluster's is 32" in router.output
     assert "another cluster secret" in join(plain.url, {"BATON_CLUSTER_SECRET": "not the secret of the others"})
-    only_joined = {"generation_servers": {"urls": [plain.url]}}
     deeper, retokenized = write_tiny_model(tmp_path / "a", num_hidden_layers=3), write_tiny_model(tmp_path / "b")
     (retokenized / "tokenizer.json").write_text((tiny / "tokenizer.json").read_text().replace('"x":', '"xx":'))
-    assert "its model config is" in join(plain.url, model=deeper, **only_joined)
-    assert "its tokenizer is" in join(plain.url, model=retokenized, **only_joined)
+    said = join(plain.url, model=deeper)
+    assert "its model config is" in said and f"of {str(tiny)!r}, and the router's" in said and repr(str(deeper)) in said
+    assert "its tokenizer is" in join(plain.url, model=retokenized)
     assert "is not a `baton serve`" in join(split.url)

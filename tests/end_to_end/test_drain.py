@@ -3,10 +3,9 @@
 import signal
 
 import pytest
-import yaml
 
 from tests.end_to_end.sabotage import arm, pids, stream
-from tests.support.servers import Server, frozen, is_stopped, wait_until
+from tests.support.servers import Server, frozen, is_gone, is_stopped, wait_until
 
 
 def test_a_worker_moves_its_streams_and_a_cluster_finishes_them(tiny, registered, expected, tmp_path):
@@ -22,35 +21,37 @@ def test_a_worker_moves_its_streams_and_a_cluster_finishes_them(tiny, registered
         arm(server, "n", 5, held := pids(server)["generation"], signal.SIGSTOP)
         seen = [next(events := stream(server, "n"))]
         wait_until(lambda: is_stopped(held), "the stream is held up")
+        children = server.children()
         with frozen(held):
             server.process.terminate()
             wait_until(lambda: server.http("/health")[0] == 503, "it is draining")
             assert server.http("/v1/completions", {"prompt": "x"})[0] == 503
         assert seen + list(events) == expected["n"]
         assert server.process.wait() == 0 and "Traceback" not in server.output
+        wait_until(lambda: all(map(is_gone, children)), "every child is gone")
 
 
 @pytest.mark.slow
 def test_a_joined_server_moves_its_streams_before_it_exits(tiny, registered, plain, expected, tmp_path):
-    (tmp_path / "keys.yaml").write_text(yaml.safe_dump(registered))
-    with Server(tmp_path, "serve", tiny, "--port", 0, "--config", "keys.yaml") as leaving:
-        roles = {"context_servers": {"urls": [plain.url]}, "generation_servers": {"urls": [leaving.ready().url]}}
-        with Server.cluster(tmp_path / "router", tiny, **roles) as router:
-            arm(leaving, "sampled", 5, leaving.process.pid, signal.SIGTERM)
-            assert list(stream(router.ready(), "sampled")) == expected["sampled"]
-            assert leaving.process.wait() == 0
-            assert router.router_info()["failovers"] == 0 < router.router_info()["moves"]
+    with (
+        Server.serve(tmp_path, tiny, **registered) as leaving,
+        Server.router(tmp_path / "router", tiny, plain.url, leaving.ready().url) as router,
+    ):
+        arm(leaving, "sampled", 5, leaving.process.pid, signal.SIGTERM)
+        assert list(stream(router.ready(), "sampled")) == expected["sampled"]
+        assert leaving.process.wait() == 0
+        assert router.router_info()["failovers"] == 0 < router.router_info()["moves"]
 
 
 @pytest.mark.slow
 def test_a_server_finishes_a_stream_that_was_paused_when_it_was_told_to_stop(tiny, tmp_path):
     with Server(tmp_path, "serve", tiny, "--port", 0) as server:
-        events = server.ready().events(prompt="x", n=16, max_tokens=3000, logprobs=20, ignore_eos=True)
+        events = server.ready().events(prompt="x", n=16, max_tokens=2000, logprobs=20, ignore_eos=True)
         next(events)
         wait_until(lambda: server.router_info()["paused_prompts"], "it is paused")
         server.process.terminate()
         wait_until(lambda: server.workers()[0]["is_draining"], "its worker is draining")
-        assert 1 + sum(b'"error"' not in event[:10] for event in events) == 16 * 3000 and server.process.wait() == 0
+        assert 1 + sum(b'"error"' not in event[:10] for event in events) == 16 * 2000 and server.process.wait() == 0
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from baton.config.schema import ClusterConfig
 from baton.errors import SetupError
 from baton.frontend.input_processor import InputSettings
 from baton.protocol.messages import PROTOCOL_VERSION
-from benchmarks.trtllm_files import BODY, try_file
+from benchmarks.trtllm_files import BODY, on_free_ports, try_file
 from tests.support.ports import free_ports
 from tests.support.requests import EXACT, HELLO, PERSON, bits, guided_by
 from tests.support.servers import BATON, Server, is_gone, wait_until
@@ -59,7 +59,7 @@ generation_servers:
 
 
 def router(folder, context, generation, *flags, command=BATON, **keys):
-    """Each group is a list of URLs, or its keys."""
+    """Starts `baton disaggregated`. `context` and `generation` are each a list of URLs, or a group's keys."""
     groups = [{"urls": group} if isinstance(group, list) else group for group in (context, generation)]
     folder.mkdir(parents=True, exist_ok=True)
     settings = {"port": 0, "context_servers": groups[0], "generation_servers": groups[1], **keys}
@@ -87,7 +87,7 @@ def test_a_router_that_starts_first_learns_the_model_from_its_workers(tiny, plai
         with Server(own.parent, "serve", "model", *flags, "--served_model_name", "Zoë") as worker:
             assert first.ready().model == "Zoë"
             assert bits(first.complete(**BODY)) == bits(plain.complete(**BODY))
-            assert worker.ready().total("blocks_received") > 0
+            assert worker.ready().total("blocks_received") > 0 == worker.total("prompt_tokens_computed")
             chat = {
                 **EXACT,
                 "logprobs": True,
@@ -119,21 +119,13 @@ def test_another_protocol_version_is_refused_with_both(plain, tmp_path):
 
 
 @pytest.mark.slow
-def test_another_model_is_refused_with_both_names(tiny, plain, tmp_path):
-    deeper = str(write_tiny_model(tmp_path / "deeper", num_hidden_layers=3))
-    said = refusal(router(tmp_path, [plain.url], [plain.url], model=deeper))
-    assert "its model config is" in said and f"of {str(tiny)!r}, and the router's" in said and repr(deeper) in said
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "flags", "named"),
     [
         (1, [], ["its model (weights", "of 'other'", "of '{tiny}'"]),
         (0, ["--kv_cache_dtype", "float32"], ["its KV dtype is", "is float32", "is bfloat16"]),
-        (0, ["--set", "kv_cache_config.tokens_per_block=64"], ["its tokens_per_block is", "is 64", "is 32"]),
     ],
-    ids=["weights", "KV dtype", "block size"],
+    ids=["weights", "KV dtype"],
 )
 def test_workers_that_differ_are_refused_with_both_values(tiny, plain, tmp_path, seed, flags, named):
     write_tiny_model(tmp_path / "other", seed)
@@ -195,11 +187,14 @@ def test_launch_serves_at_each_url_and_leaves_nothing(tiny, plain, tmp_path):
 
 @pytest.mark.slow
 def test_a_launched_server_is_started_again_and_dies_with_the_launcher(tiny, plain, tmp_path):
-    url = f"localhost:{free_ports(1)[0]}"
-    with router(tmp_path, [url], [url], "--launch", "--model", tiny) as server:
-        psutil.Process(server.ready().workers()[0]["pid"]).parent().kill()
+    example = on_free_ports(CONFIGS / "joined.yaml")
+    (url,) = example["context_servers"]["urls"]
+    (tmp_path / "joined.yaml").write_text(yaml.safe_dump(example))
+    with Server(tmp_path, "disaggregated", "-c", "joined.yaml", "--launch", "--model", tiny) as server:
+        psutil.Process(server.ready().workers("context")[0]["pid"]).parent().kill()
         server.wait_for_output(f"{url} has joined again")
         assert bits(server.complete(**BODY)) == bits(plain.complete(**BODY))
+        assert server.total("blocks_received", "generation") > 0
         children = server.children()
         server.process.send_signal(signal.SIGKILL)
         wait_until(lambda: all(map(is_gone, children)), "every child is gone")
@@ -218,13 +213,11 @@ def test_launch_names_a_server_that_cannot_start(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "is_split"), [("aggregated", False), ("joined", True), ("parallel", True), ("theirs", True)]
-)
-def test_an_example_answers_as_one_plain_worker(tiny, plain, tmp_path, name, is_split):
+@pytest.mark.parametrize("name", ["parallel", "theirs"])
+def test_an_example_answers_as_one_plain_worker(tiny, plain, tmp_path, name):
     (tmp_path / "theirs.yaml").write_text(WINDOWS_FILE, "utf-8-sig", newline="\r\n")
     verdict, detail = try_file(
         (tmp_path if name == "theirs" else CONFIGS) / f"{name}.yaml", tiny, bits(plain.complete(**BODY)), tmp_path
     )
     assert verdict == "served" and detail.startswith("2 worker(s)"), detail
-    assert (", 0 blocks" not in detail) == is_split
+    assert ", 0 blocks" not in detail

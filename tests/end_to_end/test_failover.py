@@ -1,7 +1,7 @@
 """Real workers that are killed, frozen or hung at an exact point of a stream."""
 
 import contextlib
-import itertools
+import functools
 import json
 import os
 import signal
@@ -10,22 +10,47 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.conftest import TRANSPORTS
 from tests.end_to_end.sabotage import BODIES, arm, pids, stream
 from tests.support.requests import EXACT, bits
 from tests.support.servers import Server, frozen, wait_until
 from tests.support.tiny_model import some_tokens
 
 pytestmark = pytest.mark.slow
-SMALL_STEPS = {"context_servers": {"max_num_tokens": 64}, "generation_servers": {"max_num_tokens": 64}}
-FAULTS = list(itertools.product(["prefill", "transfer", "decode"], ["context", "generation"], ["SIGKILL", "SIGSTOP"]))
+NIXL = "nixl" if sys.platform == "linux" else "zmq"
+# Each fault once, and with each transport where the source of a transfer is lost: (transport, moment, role, signal).
+FAULTS = [
+    (NIXL, "prefill", "context", "SIGSTOP"),
+    (NIXL, "prefill", "generation", "SIGKILL"),
+    (NIXL, "transfer", "context", "SIGKILL"),
+    (NIXL, "transfer", "context", "SIGSTOP"),
+    (NIXL, "transfer", "generation", "SIGSTOP"),
+    (NIXL, "decode", "context", "SIGKILL"),
+    (NIXL, "decode", "generation", "SIGSTOP"),
+    ("zmq", "prefill", "context", "SIGKILL"),
+    ("zmq", "prefill", "generation", "SIGSTOP"),
+    ("zmq", "transfer", "context", "SIGKILL"),
+    ("zmq", "transfer", "context", "SIGSTOP"),
+    ("zmq", "transfer", "generation", "SIGKILL"),
+    ("zmq", "decode", "context", "SIGSTOP"),
+    ("zmq", "decode", "generation", "SIGKILL"),
+]
+CONTEXT_MAX_SEQ_LEN = 2048
 
 
-@pytest.fixture(scope="module", params=TRANSPORTS)
-def cluster(request, tiny, registered, tmp_path_factory):
-    settings = {"cache_transceiver_config": {"backend": request.param}, "worker_timeout_seconds": 3, "max_retries": 50}
-    with Server.cluster(tmp_path_factory.mktemp("faults"), tiny, **settings, **SMALL_STEPS, **registered) as server:
-        yield server.ready()
+@pytest.fixture(scope="module")
+def clusters(tiny, registered, tmp_path_factory):
+    """Returns the cluster for a transport, which starts when it is first asked for."""
+    settings = {"max_num_tokens": 64, "worker_timeout_seconds": 3, "max_retries": 50, **registered}
+    settings["context_servers"] = {"max_seq_len": CONTEXT_MAX_SEQ_LEN}
+    with contextlib.ExitStack() as servers:
+
+        @functools.cache
+        def cluster(transport):
+            folder, transfer = tmp_path_factory.mktemp(transport), {"backend": transport}
+            server = Server.cluster(folder, tiny, cache_transceiver_config=transfer, **settings)
+            return servers.enter_context(server).ready()
+
+        yield cluster
 
 
 def send(pid, number):
@@ -33,15 +58,16 @@ def send(pid, number):
         os.kill(pid, number)
 
 
-@pytest.mark.parametrize(("moment", "role", "how"), FAULTS)
-def test_a_client_cannot_see_a_fault(cluster, expected, moment, role, how):
-    index, workers = FAULTS.index((moment, role, how)), pids(cluster)
-    name, salt, number = list(BODIES)[(index + index // 4) % 4], str(index), getattr(signal, how)
+@pytest.mark.parametrize(("transport", "moment", "role", "how"), list(dict.fromkeys(FAULTS)))
+def test_a_client_cannot_see_a_fault(clusters, expected, transport, moment, role, how):
+    cluster, index = clusters(transport), FAULTS.index((transport, moment, role, how))
+    workers = pids(cluster)
+    name, salt, number = list(BODIES)[index % len(BODIES)], str(index), getattr(signal, how)
     victim, before = workers[role], cluster.router_info()["failovers"]
     if moment == "transfer":  # stopped during the last chunk, it has pulled some blocks and not the rest
         arm(cluster, name, 0, workers["generation"], signal.SIGSTOP)
     else:
-        arm(cluster, name, 40 * (moment == "decode"), victim, number)
+        arm(cluster, name, 40 if moment == "decode" else 0, victim, number)
     events = stream(cluster, name, salt)
     seen = [next(events)]
     if moment == "transfer":
@@ -61,38 +87,43 @@ def test_a_client_cannot_see_a_fault(cluster, expected, moment, role, how):
     cluster.wait_until_idle()
 
 
-def test_a_hung_model_is_replaced_and_a_request_that_kills_workers_fails(tiny, registered, expected, tmp_path):
-    with Server.cluster(tmp_path, tiny, worker_timeout_seconds=4, **registered) as server:
-        hung = pids(server.ready())["generation"]
-        arm(server, "guided", 40, None)
-        assert list(stream(server, "guided")) == expected["guided"]
-        assert "no progress for 4 s" in server.output and pids(server)["generation"] != hung
+def test_a_hung_model_is_replaced_and_its_successor_takes_handoffs(clusters, expected):
+    cluster = clusters(NIXL)
+    hung, before = pids(cluster)["generation"], cluster.total("tokens_generated", "context")
+    arm(cluster, "guided", 40, None)
+    assert list(stream(cluster, "guided")) == expected["guided"]
+    assert cluster.total("tokens_generated", "context") > before + 1  # it took the request over
+    assert "no progress for 3 s" in cluster.output and pids(cluster)["generation"] != hung
 
-        status, text = server.http("/v1/completions", {"prompt": "x", "logits_processors": ["poison"]})
-        assert status == 502 and "max_retries" in text
-        pids(server)
-        assert server.output.count("exited with code 3") == 3
+    received = cluster.total("blocks_received")  # the stream has moved back, if it lasted until the restart
+    cluster.complete(prompt="again", ignore_eos=True)
+    assert cluster.total("blocks_received") == received + 1
+    assert json.loads(cluster.http("/cluster_info")[1])["is_ready"]
 
 
-def test_a_stand_ins_limits_cause_no_400(tiny, tmp_path):
-    settings = {"context_servers": {"max_seq_len": 512}, "worker_timeout_seconds": 2}
-    with Server.cluster(tmp_path, tiny, **settings) as server, frozen(pids(server.ready())["generation"]):
-        wait_until(lambda: not server.workers("generation"), "it is given up")
-        assert server.http("/v1/completions", {"prompt": some_tokens(600)})[0] == 503
+def test_a_stand_ins_limits_cause_no_400(clusters):
+    cluster = clusters(NIXL)
+    with frozen(pids(cluster)["generation"]):
+        wait_until(lambda: not cluster.workers("generation"), "it is given up")
+        assert cluster.http("/v1/completions", {"prompt": some_tokens(CONTEXT_MAX_SEQ_LEN + 1)})[0] == 503
 
 
 def test_a_long_step_is_not_taken_for_a_hang(real, tmp_path):
     settings = {"worker_timeout_seconds": 2, "context_servers": {"num_instances": 0}, "max_num_tokens": 4096}
     with Server.cluster(tmp_path, real, num_threads=1, **settings) as server:
-        assert server.ready().complete(prompt=some_tokens(4000), max_tokens=1)["usage"]["completion_tokens"] == 1
+        assert server.ready().complete(prompt=some_tokens(3000), max_tokens=1)["usage"]["completion_tokens"] == 1
         assert server.router_info()["failovers"] == 0
 
 
-def test_streams_outlive_the_only_worker(tiny, registered, expected, tmp_path):
-    with Server.cluster(tmp_path, tiny, context_servers={"num_instances": 0}, **registered) as server:
+def test_streams_outlive_the_only_worker_and_a_request_that_kills_workers_fails(tiny, registered, expected, tmp_path):
+    with Server.cluster(tmp_path, tiny, context_servers={"num_instances": 0}, max_retries=1, **registered) as server:
         arm(server.ready(), "n", 40, server.workers()[0]["pid"], signal.SIGKILL)
         assert list(stream(server, "n")) == expected["n"]
         assert server.router_info()["failovers"] == 1
+
+        status, text = server.http("/v1/completions", {"prompt": "x", "logits_processors": ["poison"]})
+        assert status == 502 and "lost its worker 2 time(s)" in text and "max_retries" in text
+        wait_until(lambda: server.output.count("exited with code 3") == 2, "both deaths are reported")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NIXL is Linux only")

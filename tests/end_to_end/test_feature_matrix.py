@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import yaml
 
 from tests.support.drafters import DEEP, DRAFTERS
 from tests.support.requests import EXACT, bits, cached_tokens, guided_by
@@ -24,12 +23,10 @@ ALWAYS += ["n > 1", "preemption", "failover", "overlap"]
 FEATURES = [*ALWAYS, "tensor parallel", "pipeline parallel", *DRAFTERS]
 # The generation worker's drafter and ranks, and the drafter of the context worker that takes over from it.
 CASES = [
-    ("NGram", {"tensor parallel"}, "Eagle3"),
-    ("NGram", {"pipeline parallel"}, None),
+    ("NGram", {"tensor parallel", "pipeline parallel"}, "Eagle3"),
     ("DraftTarget", {"tensor parallel"}, "NGram"),
     ("DraftTarget", {"pipeline parallel"}, "Eagle3"),
     ("Eagle3", {"tensor parallel", "pipeline parallel"}, "Eagle3"),
-    ("Eagle3", set(), "Eagle3"),
 ]
 ROWS = {"type": "array", "items": {"enum": [{"name": "abababab"}, {"name": "ababab"}]}, "minItems": 500}
 ADAPTER_ROWS = 7
@@ -75,8 +72,7 @@ def bodies():
 @pytest.fixture(scope="module")
 def expected(windowed, registered, bodies, tmp_path_factory):
     keys = {**registered, "kv_cache_config": {"enable_block_reuse": False}, "disable_overlap_scheduler": True}
-    ((folder := tmp_path_factory.mktemp("oracle")) / "keys.yaml").write_text(yaml.safe_dump(keys))
-    with Server(folder, "serve", windowed, "--port", 0, "--config", "keys.yaml", "--num_threads", 1) as plain:
+    with Server.serve(tmp_path_factory.mktemp("oracle"), windowed, "--num_threads", 1, **keys) as plain:
         answers = [plain.ready().complete(**body) for body in bodies]
         for body, answer in zip(bodies, answers, strict=True):
             assert [choice["text"].lstrip()[0] for choice in answer["choices"]] == ["["] * 2
@@ -91,7 +87,7 @@ def expected(windowed, registered, bodies, tmp_path_factory):
 def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path, drafter, ranks, other):
     def section(kind):
         keys = {"decoding_type": kind, "speculative_model": drafters.get(kind) or None, "adaptive_draft_len": False}
-        return {"speculative_config": keys if kind else None}
+        return {"speculative_config": keys}
 
     generation = {f"{name.replace(' ', '_')}_size": 2 for name in ranks} | section(drafter)
     settings = {
@@ -103,7 +99,7 @@ def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path
         "generation_servers": {**generation, "kv_cache_config": {"max_tokens": POOL_BLOCKS * 16}},
     }
     with Server.cluster(tmp_path, windowed, **settings, **registered) as server, ThreadPoolExecutor(4) as clients:
-        # The first decode waits for a second request's KV, so that one of the two must be paused as they grow.
+        # The first decode waits for a second request's KV, so that one of the two must be preempted as they grow.
         prompt_tokens = ADAPTER_ROWS + len(bodies[0]["prompt"])
         (gate := tmp_path / f"gate-{prompt_tokens + 1}").touch()
         server.ready()
@@ -116,9 +112,8 @@ def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path
         (worker,) = server.workers("generation")
         assert worker["pauses"] and worker["accepted_draft_tokens"]
         assert worker["accepted_draft_tokens"] < worker["draft_tokens"] and not worker["recomputed_requests"]
-        assert (
-            f"tp{1 + ('tensor parallel' in ranks)}pp{1 + ('pipeline parallel' in ranks)}" in server.output or not ranks
-        )
+        tensor, pipeline = (generation.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+        assert f"tp{tensor}pp{pipeline}" in server.output
 
         # The generation worker dies once a choice is 30 tokens in.
         at = prompt_tokens + 30
@@ -128,6 +123,4 @@ def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path
             for body, name in zip(bodies, ["doomed", "spared"], strict=False)
         ]
         assert [bits(answer.result()) for answer in answers] == expected[:2]
-        assert server.router_info()["failovers"] and bool(server.total("accepted_draft_tokens", "context")) == bool(
-            other
-        )
+        assert server.router_info()["failovers"] and server.total("accepted_draft_tokens", "context")

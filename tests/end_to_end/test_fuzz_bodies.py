@@ -64,7 +64,7 @@ def some_request(rng):
 
 
 def choices(text):
-    """Of a whole answer, or of a stream by prompt and choice. A call's id is drawn anew each time."""
+    """Returns the choices of a whole answer or of a stream, sorted by index."""
     events = [line[6:] for line in text.split("\n") if line.startswith("data: {")] or [text]
     found = [choice for event in events for choice in json.loads(event).get("choices", [])]
     return sorted(found, key=lambda choice: choice["index"])

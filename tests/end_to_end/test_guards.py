@@ -16,8 +16,8 @@ from baton.protocol import sockets
 from baton.protocol.codec import MAX_FRAME_BYTES, Codec
 from baton.protocol.messages import Hello, Locate, Welcome
 from baton.router import request_slots as places
+from tests.end_to_end.commands import assert_one_line, run_here
 from tests.end_to_end.operator_calls import Metrics
-from tests.end_to_end.test_commands import assert_one_line, run
 from tests.support.requests import EXACT, bits
 from tests.support.servers import Server, frozen, wait_until
 
@@ -73,7 +73,7 @@ def test_a_request_ends_at_its_deadline(guarded):
     assert guarded.http("/v1/completions", {"prompt": "x", "request_timeout": 0})[0] == 400
 
 
-def test_a_client_that_stops_reading_holds_no_seat_and_misses_nothing(guarded, plain):
+def test_a_client_that_stops_reading_holds_no_batch_slot_and_misses_nothing(guarded, plain):
     body = {
         "prompt": "x",
         "n": 8,
@@ -138,15 +138,18 @@ def test_bad_frames_are_dropped_and_counted(guarded):
     assert guarded.complete(prompt="x")["choices"] and guarded.router_info()["failovers"] == 0
 
 
-def test_listening_beyond_loopback_needs_a_key_or_a_setting(tiny, tmp_path):
+def test_listening_beyond_loopback_needs_a_key_or_a_setting(tiny, tmp_path, monkeypatch):
     (tmp_path / "c.yaml").write_text("hostname: 0.0.0.0")
     check = ["check", "-c", tmp_path / "c.yaml", "--model", tiny]
-    assert_one_line(run("serve", tiny, "--host", "0.0.0.0", "--port", 0), "--allow_unauthenticated")
-    assert_one_line(run(*check, "--api_key", "two words"), "no spaces")
-    assert run(*check, "--allow-unauthenticated").returncode == run(*check, env={"BATON_API_KEY": KEY}).returncode == 0
+    assert_one_line(run_here("serve", tiny, "--host", "0.0.0.0", "--port", 0), "--allow_unauthenticated")
+    assert_one_line(run_here(*check, "--api_key", "two words"), "no spaces")
+    assert run_here(*check, "--allow-unauthenticated").returncode == 0
+    with monkeypatch.context() as patch:
+        patch.setenv("BATON_API_KEY", KEY)
+        assert run_here(*check).returncode == 0
     for value in ("1234567", "*k1234567"):
         (tmp_path / "c.yaml").write_text(f"api_key: {value}")
-        assert_one_line(done := run(*check), "in quotes")
+        assert_one_line(done := run_here(*check), "in quotes")
         assert "1234567" not in done.stderr
 
 

@@ -147,7 +147,7 @@ def test_each_key_opens_only_its_own_routes(watched, plain):
     assert ADMIN_KEY not in watched.output
 
 
-def test_a_bad_order_is_refused_by_name_and_changes_nothing(watched, plain):
+def test_a_bad_admin_call_is_refused_by_name_and_changes_nothing(watched, plain):
     before = admin(watched)
     for path, body, method, status, words in [
         ("/absent/drain", None, None, 404, "no worker is named 'absent'"),
@@ -220,7 +220,6 @@ def test_a_server_joins_takes_a_stream_and_leaves(watched, plain):
     assert "given up" not in watched.output and plain.http("/health")[0] == 200
 
 
-@pytest.mark.slow
 def test_a_worker_that_is_started_again_keeps_its_role_and_its_loss_is_counted(watched, plain):
     admin(watched, "/generation-1/role", {"role": "context"})
     before = Metrics(watched)("failovers_total")

@@ -20,7 +20,7 @@ def server(request):
 
 
 def choice(server, **body):
-    """The one choice, once it has been seen that its stream adds up to it."""
+    """Returns the only choice, having checked that its stream adds up to it."""
     body = {"seed": 0, "return_token_ids": True, **body}
     (whole,), parts = server.complete(**body)["choices"], [json.loads(e)["choices"][0] for e in server.events(**body)]
     assert "".join(part["text"] for part in parts) == whole["text"]

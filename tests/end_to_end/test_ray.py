@@ -14,17 +14,14 @@ import psutil
 import pytest
 import yaml
 
-from tests.end_to_end.sabotage import BODIES, arm, pids, stream
+from tests.end_to_end.cases import assert_same_alone_and_together
+from tests.end_to_end.sabotage import arm, pids, stream
 from tests.support.ray_nodes import RayCluster
+from tests.support.requests import bits
 from tests.support.servers import Server, free_port_range, frozen, is_gone, is_stopped, listening, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Linux only")]
 CONFIGS = Path(__file__).parents[2] / "configs"
-
-
-@pytest.fixture(scope="module")
-def expected(plain):
-    return {name: list(stream(plain, name)) for name in BODIES}
 
 
 @pytest.fixture(scope="module")
@@ -45,14 +42,16 @@ def runs_on(node, pid):
     return node.pid in [parent.pid for parent in psutil.Process(pid).parents()]
 
 
-def test_a_private_ray_is_closed_to_others_drains_and_leaves_nothing(tiny, plain, tmp_path):
-    port, body = (
-        free_port_range(1),
-        {"prompt": "x", "max_tokens": 200, "ignore_eos": True, "seed": 1, "request_id": "r"},
-    )
+def test_a_private_ray_gives_the_same_bits_is_closed_to_others_and_drains(tiny, registered, plain, cases, tmp_path):
+    port = free_port_range(3)
+    body = {"prompt": "x", "max_tokens": 200, "ignore_eos": True, "seed": 1, "request_id": "r"}
     (tmp_path / "model").symlink_to(tiny)  # a relative path has to reach the actors
-    keys = "worker_timeout_seconds: 240\nreport_addr: address"
-    (tmp_path / "ray.yaml").write_text((CONFIGS / "ray.yaml").read_text() + keys)
+    keys = yaml.safe_load((CONFIGS / "ray.yaml").read_text()) | registered
+    keys |= {"worker_timeout_seconds": 240, "report_addr": "address"}
+    keys["ray"] |= {"router_replicas": 2, "direct_ingress_ports": [port + 1, port + 2]}
+    keys["context_servers"] |= {"max_num_tokens": 50, "num_threads": os.cpu_count()}  # more in all than there are cores
+    keys["generation_servers"] |= {"tensor_parallel_size": 2, "num_threads": 1}
+    (tmp_path / "ray.yaml").write_text(yaml.safe_dump(keys))
     flags = ["-c", "ray.yaml", "--model", "model", "--port", port, "--api_key", "key"]
     with Server(tmp_path, "disaggregated", *flags) as server, ThreadPoolExecutor(20) as clients:
         assert server.ready("key").url == f"http://localhost:{port}" and server.model == "model"
@@ -67,12 +66,22 @@ def test_a_private_ray_is_closed_to_others_drains_and_leaves_nothing(tiny, plain
         assert server.http("/v1/models")[0] == 401
         server.headers = headers
 
+        assert assert_same_alone_and_together(server, cases) > 0
+        proxy, direct = server.url, re.findall(r"direct +(http://\S+)", server.output)
+        assert direct == [f"http://127.0.0.1:{port + offset}" for offset in (1, 2)]
+        for server.url in direct:
+            for name in ("long answer", "n guided", "beams"):
+                assert bits(server.complete(**cases[name][0])) == cases[name][1]
+        assert server.total("recomputed_requests") == 0 < server.total("blocks_received")
+
+        server.url, before = proxy, server.total("tokens_generated")
         hung_up = server.events(**{**body, "max_tokens": 16000, "n": 8})
         next(hung_up)
         hung_up.close()
         server.wait_until_idle()
-        assert server.total("tokens_generated") < 8 * 16000
+        assert server.total("tokens_generated") - before < 8 * 16000
 
+        server.url = direct[0]  # each router counts only its own prompts
         with frozen(context):  # more at once than Serve's default of 5
             answers = [clients.submit(server.complete, **body) for _ in range(20)]
             wait_until(lambda: server.router_info()["open_prompts"] == 20, "all are open")

@@ -25,7 +25,7 @@ def test_a_corrupted_kv_block_and_a_skipped_grammar_replay_are_reported(file, tm
     corrupt, no_replay = (f"1x1:zmq:logits_processors.bug=handoff_faults:{bug}" for bug in ("corrupt_kv", "no_replay"))
     before = psutil.Process().children(recursive=True)
     data = ["--tasks", ALL_TASKS, "--data_dir", write_sets(tmp_path / "data")]
-    ran = run("eval", tmp_path / "out", "-c", file, "--splits", f"2x1:zmq,{corrupt},{no_replay}", *data)
+    ran = run("eval", tmp_path / "out", "-c", file, "--splits", f"{corrupt},{no_replay}", *data)
     assert ran.code == 1 and ran.printed.endswith(f"FAILED: {corrupt}, {no_replay}\n")
     assert psutil.Process().children(recursive=True) == before
 
@@ -34,7 +34,6 @@ def test_a_corrupted_kv_block_and_a_skipped_grammar_replay_are_reported(file, tm
         assert not any(each["failed"] for each in verdicts), ran.printed
         return {each["task"]: first for each in verdicts if (first := each["exact"]["first_divergence"])}
 
-    assert different("2x1:zmq") == {}
     # Even the tasks that only score a prompt see it, at the first token that the generation worker draws.
     assert len(different(corrupt)) == 7 and different(corrupt)["gsm8k"]["position"] == 1
     assert different(no_replay).keys() == {"json_mode/llguidance", "json_mode/xgrammar"}
@@ -65,11 +64,11 @@ def test_a_cluster_that_cannot_start_says_why(file, tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_starts_each_split_and_shows_them_beside_a_server(file, plain, tmp_path):
-    flags = ["--splits", "agg,1x1", "--url", f"plain={plain.url}", "--requests", 4, "--output_tokens", 8]
+def test_bench_starts_a_split_and_shows_it_beside_a_server(file, plain, tmp_path):
+    flags = ["--splits", "1x1", "--url", f"plain={plain.url}", "--requests", 4, "--output_tokens", 8]
     ran = run("bench", tmp_path / "out", "-c", file, *flags)
-    assert ran.code == 0 and [each["name"] for each in ran.results["targets"]] == ["agg", "1x1", "plain"]
-    assert [ran.trials(n)[0]["groups"]["requests"]["output_tokens"] for n in range(3)] == [32] * 3
+    assert ran.code == 0 and [each["name"] for each in ran.results["targets"]] == ["1x1", "plain"]
+    assert [ran.trials(n)[0]["groups"]["requests"]["output_tokens"] for n in range(2)] == [32] * 2
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-import yaml
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from baton import LLM, SamplingParams
@@ -40,8 +39,7 @@ BODIES = {
 @pytest.fixture(scope="module")
 def whole(t5, registered, tmp_path_factory):
     folder, processors = tmp_path_factory.mktemp("whole"), {"logits_processors": registered["logits_processors"]}
-    (folder / "keys.yaml").write_text(yaml.safe_dump({**processors, "kv_cache_config": {"enable_block_reuse": False}}))
-    with Server(folder, "serve", t5, "--port", 0, "--num_threads", 1, "--extra_llm_api_options", "keys.yaml") as server:
+    with Server.serve(folder, t5, num_threads=1, kv_cache_config={"enable_block_reuse": False}, **processors) as server:
         yield server.ready()
 
 

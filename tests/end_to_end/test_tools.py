@@ -32,20 +32,20 @@ both = pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 
 
 @pytest.fixture(scope="module")
-def hermes(tiny, registered, tmp_path_factory):
-    with Server.cluster(tmp_path_factory.mktemp("hermes"), tiny, chat_template=HERMES, **registered) as server:
+def hermes(tiny, registered, plain, tmp_path_factory):
+    settings = {"chat_template": HERMES, "context_servers": {"urls": [plain.url]}, **registered}
+    with Server.cluster(tmp_path_factory.mktemp("hermes"), tiny, **settings) as server:
         yield server.ready()
 
 
 @pytest.fixture(scope="module")
-def llama(tiny, registered, tmp_path_factory):
-    settings = {"chat_template": LLAMA, "context_servers": {"num_instances": 0}, **registered}
-    with Server.cluster(tmp_path_factory.mktemp("llama"), tiny, **settings) as server:
+def llama(tiny, plain, tmp_path_factory):
+    with Server.router(tmp_path_factory.mktemp("llama"), tiny, plain.url, plain.url, chat_template=LLAMA) as server:
         yield server.ready()
 
 
 def reply(server, text, backend="auto", **options):
-    """(reasoning, content, calls, finish reason), once it has been seen that the stream adds up to the same."""
+    """Returns (reasoning, content, calls, finish reason), having checked that the stream adds up to the same."""
     body = scripted(server, {"messages": HELLO, "guided_decoding_backend": backend, **options}, text)
     ask = {"model": server.model, "messages": body.pop("messages"), "extra_body": body}
     state = ChatCompletionStreamState()
@@ -184,7 +184,7 @@ def test_a_bad_chat_gets_a_400_that_names_the_cause(split, options, named):
 
 
 def test_answers_have_the_specified_shapes(hermes):
-    """By the client's types, which come from OpenAI's specification; and by that file, if OPENAI_SPEC names it."""
+    """Answers fit the client's types, and OpenAI's specification itself if OPENAI_SPEC names that file."""
     chat = {"messages": HELLO, "tools": TOOLS, "logprobs": True, "top_logprobs": 2}
     chat = scripted(hermes, chat, f"<think>a</think>\n\nb{GREET}")
     chunks = hermes.events(**chat, stream_options={"include_usage": True})

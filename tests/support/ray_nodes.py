@@ -24,7 +24,7 @@ print(json.dumps(actors + groups))
 
 
 class RayCluster:
-    """Its actors run in `folder`."""
+    """A Ray cluster whose actors run in `folder`."""
 
     def __init__(self, folder):
         self.folder, self._nodes, self._temporary = folder, [], tempfile.TemporaryDirectory(dir="/tmp")
@@ -39,6 +39,7 @@ class RayCluster:
             "RAY_TMPDIR": self._temporary.name,
             "RAY_enable_worker_prestart": "0",
             "RAY_worker_niceness": "0",
+            "RAY_health_check_period_ms": "500",  # or a lost node goes unnoticed for 15 s
         }
         self._head = {"gcs_server_port": port, "dashboard_port": port + 1, "include_dashboard": True}
 
@@ -74,7 +75,7 @@ class RayCluster:
         return done.stdout
 
     def serve(self, *args):
-        """Ray Serve's own command."""
+        """Runs Ray Serve's own command."""
         return self.run("-c", "from ray.serve.scripts import cli; cli()", *args, "--address", self.api_url)
 
     def actors_and_groups(self):
@@ -87,13 +88,13 @@ class RayCluster:
 
 
 def keep_the_api_server_to_serve():
-    """Its module for usage statistics asks the cloud providers' metadata addresses, even when they are off."""
+    """Leaves out the API server's usage module, which asks cloud metadata addresses even with statistics off."""
     from ray._private import services
 
     start = services.start_ray_process
 
     def start_with_one_module(command, process_type, **options):
-        extra = ["--modules-to-load=ServeHead"] * (process_type == "dashboard")
+        extra = ["--modules-to-load=ServeHead"] if process_type == "dashboard" else []
         return start([*command, *extra], process_type, **options)
 
     services.start_ray_process = start_with_one_module

@@ -40,7 +40,7 @@ def schema_spec(schema, backend="auto"):
 
 
 def scripted(server, body, text):
-    """The body, with a processor that makes the model write `text` wherever its grammar lets it, and then stop."""
+    """Returns `body` with a processor that makes the model write `text` where its grammar allows, and then stop."""
     asked = {
         key: value
         for key, value in body.items()
@@ -56,7 +56,7 @@ def as_base64(table):
 
 
 def bits(answer):
-    """All of an answer that the promise covers."""
+    """Returns the parts of an answer that must be the same bits on any cluster."""
     usage = {key: count for key, count in answer["usage"].items() if key != "prompt_tokens_details"}
     return {"usage": usage, **{key: answer[key] for key in ("choices", "seed", "system_fingerprint")}}
 

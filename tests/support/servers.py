@@ -23,15 +23,17 @@ PATIENCE_SECONDS = 240  # only a failing test waits this long
 
 
 def wait_until(condition, what):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    """Returns the condition's first true result. A long wait polls seldom, to leave the cores to the servers."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE_SECONDS, f"gave up waiting until {what}"
+        time.sleep(min(0.02 + waited / 20, 0.5))
     return result
 
 
 def free_port_range(count):
-    """The first of that many in a row, below those that the system gives out by itself."""
+    """Returns the first of `count` free ports in a row, below those that the system gives out by itself."""
     while True:
         first = random.SystemRandom().randrange(20000, 30000)
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
@@ -41,7 +43,7 @@ def free_port_range(count):
 
 
 def listening(processes):
-    """The (host, port) of each TCP port that they have open."""
+    """Returns the (host, port) of each TCP port that the processes listen on."""
     found = set()
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -72,6 +74,8 @@ def frozen(pid):
 
 
 class Server:
+    """A `baton` command, run in `folder`. A worker takes seconds of CPU to start, so prefer a shared server."""
+
     def __init__(self, folder, *args, env=None, command=BATON):
         self.folder, self.headers, self._log = folder, {}, folder / "server.log"
         folder.mkdir(parents=True, exist_ok=True)
@@ -91,6 +95,18 @@ class Server:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "cluster.yaml").write_text(yaml.safe_dump({"model": str(model), "port": 0, **settings}))
         return cls(folder, "disaggregated", "-c", "cluster.yaml", env=env)
+
+    @classmethod
+    def serve(cls, folder, model, *flags, env=None, **settings):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "keys.yaml").write_text(yaml.safe_dump(settings))
+        return cls(folder, "serve", model, "--port", 0, "--extra_llm_api_options", "keys.yaml", *flags, env=env)
+
+    @classmethod
+    def router(cls, folder, model, context, generation, env=None, **settings):
+        """A router that joins the servers at two URLs. It starts no worker, so it costs little."""
+        groups = {"context_servers": {"urls": [context]}, "generation_servers": {"urls": [generation]}}
+        return cls.cluster(folder, model, env, **groups, **settings)
 
     def __enter__(self):
         return self
@@ -120,7 +136,7 @@ class Server:
         return self
 
     def http(self, path, body=None):
-        """The status and the body's text."""
+        """Returns the response's status and text."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         try:
             with self._open(path, data) as response:
@@ -134,7 +150,7 @@ class Server:
         return json.loads(text)
 
     def events(self, **body):
-        """The raw events of a streamed completion, as they arrive."""
+        """Yields the raw events of a streamed completion, as they arrive."""
         data = json.dumps({**body, "stream": True}).encode()
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         with self._open(path, data) as response:

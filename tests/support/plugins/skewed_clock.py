@@ -10,6 +10,6 @@ for _name in ("monotonic", "time"):
 
 
 def slow(request_id, logits, tokens):
-    """It also proves that the clock is skewed in the worker that runs it."""
+    """Delays each token by 50 ms, and checks that its worker's clock is skewed."""
     assert abs(time.time() - time.time_ns() / 1e9) > 100_000
     time.sleep(0.05)
