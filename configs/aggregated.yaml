@@ -1,4 +1,4 @@
-# No split: each of two workers runs both phases of its requests.
+# Two aggregated workers: each runs both prefill and decode for its own requests.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 context_servers:
   num_instances: 0

@@ -1,4 +1,4 @@
-# Three workers whose roles follow the mix of work. docs/operating.md explains the keys.
+# Three workers, whose roles the autoscaler changes to suit the load. docs/operating.md explains the keys.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 autoscaling:
   ttft_ms: 2000

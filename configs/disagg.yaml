@@ -3,7 +3,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
 hostname: localhost
 port: 8000
 cache_transceiver_config:
-  backend: default  # NIXL where it loads, otherwise ZMQ
+  backend: default  # NIXL within a host if it loads, and otherwise ZMQ
 context_servers:
   num_instances: 1
   max_num_tokens: 512

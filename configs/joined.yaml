@@ -1,4 +1,4 @@
-# A router for workers that are started by hand, in any order. It learns the model from them.
+# A router that joins workers that you start yourself, in any order. It fetches the model's config from them.
 #   baton serve MODEL --port 8001 --config configs/worker.yaml
 #   baton serve MODEL --port 8002 --config configs/worker.yaml
 #   baton disaggregated -c configs/joined.yaml

@@ -1,4 +1,4 @@
-# Each worker is two ranks. The roles may differ in layout: the KV is re-sliced on its way.
+# Each worker has two ranks. The two groups may have different layouts: KV is re-sliced during the transfer.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 context_servers:
   pipeline_parallel_size: 2  # each rank has half of the layers

@@ -4,7 +4,7 @@ launcher: ray
 hostname: localhost
 port: 8000
 ray:
-  address: local  # starts a private Ray; `auto` or host:port joins one that runs
+  address: local  # starts a private Ray; `auto` or host:port joins a running Ray cluster
   router_replicas: 1
 context_servers:
   num_instances: 1

@@ -3,4 +3,4 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 generation_servers:
   speculative_config:
     decoding_type: NGram
-    # Or, for the 1.7B: {decoding_type: DraftTarget, speculative_model: HuggingFaceTB/SmolLM2-135M-Instruct}
+    # Or, with the 1.7B as `model`: {decoding_type: DraftTarget, speculative_model: HuggingFaceTB/SmolLM2-135M-Instruct}

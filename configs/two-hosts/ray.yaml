@@ -1,10 +1,10 @@
-# With Ray, on host A, whose Ray was started with --labels host=a; host B's has host=b.
+# Two hosts under Ray. Start Ray with --labels host=a on host A and host=b on host B, then run this file on host A.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 launcher: ray
 hostname: localhost
 port: 8000
 worker_ports: 20000-20019
-# On a trusted fabric, NIXL is faster than the encrypted default:
+# On a trusted network, NIXL is faster than the encrypted default:
 # cache_transceiver_config: {backend: nixl}
 # ucx_devices: eth0
 ray:
