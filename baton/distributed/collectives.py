@@ -14,7 +14,7 @@ from baton.runner.settings import EngineSettings, ParallelSettings
 
 
 def socket_pairs(parallel: ParallelSettings) -> list[dict[int, socket.socket]]:
-    """For each rank, its end of a pair to each rank that it talks to."""
+    """Returns, for each rank, its end of a pair to each rank that it talks to."""
     ends: list[dict[int, socket.socket]] = [{} for _ in range(parallel.ranks)]
     for one, other in itertools.combinations(range(parallel.ranks), 2):
         if one // parallel.tensor == other // parallel.tensor or other - one == parallel.tensor:
@@ -38,7 +38,7 @@ class Collectives:
         self._after: ProcessGroup
 
     def connect(self, sockets: dict[int, socket.socket], store_file: str = "") -> None:
-        """`sockets` are this rank's of `socket_pairs`. NCCL needs `store_file` instead."""
+        """Joins the other ranks over this rank's share of `socket_pairs` or, under NCCL, through `store_file`."""
 
         def join(*ranks: int) -> ProcessGroup:
             if self.uses_nccl:
@@ -64,7 +64,7 @@ class Collectives:
             _set_side_by_side(widths, pieces, whole)
 
     def collect(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor | None) -> None:
-        """Like `gather`, but only the stage's first rank gets the whole."""
+        """Gathers the ranks' columns as `gather` does, but only at the stage's first rank."""
         if len(widths) == 1:
             if whole is not None:
                 whole.copy_(own)
@@ -76,7 +76,7 @@ class Collectives:
                 _set_side_by_side(widths, pieces, whole)
 
     def send(self, rows: torch.Tensor) -> None:
-        """To the next stage, which may still be busy with earlier ones."""
+        """Sends rows to the next stage, without waiting for it to finish earlier ones."""
         if rows.numel():
             self._after.send(self._padded(rows, rows.shape[1]))
 
@@ -86,7 +86,7 @@ class Collectives:
             rows.copy_(landing)
 
     def fence(self, device: torch.device) -> None:
-        """Every rank calls it. It returns at the leader only once they all have."""
+        """Waits, at the leader only, until every rank has called this method."""
         mark, ranks = torch.zeros(1, 1, device=device), len(self.stage)
         if self._stage:
             self.receive(mark)
@@ -96,7 +96,7 @@ class Collectives:
             self.send(mark)
 
     def abort(self) -> None:
-        """From any thread."""
+        """Ends every wait for another rank. Any thread may call it."""
         while self._groups:
             self._groups.pop().abort()
 
@@ -104,7 +104,7 @@ class Collectives:
         return rows.new_empty(len(rows), width, device=rows.device if self.uses_nccl else "cpu")
 
     def _padded(self, rows: torch.Tensor, width: int) -> torch.Tensor:
-        """A contiguous copy. A collective wants the same shape from every rank."""
+        """Returns a contiguous copy of this width, since a collective wants the same shape from every rank."""
         copy = self._new_like(rows, width)
         copy[:, : rows.shape[1]] = rows
         return copy

@@ -1,4 +1,4 @@
-"""A rank other than the leader. It decides nothing: it runs the leader's steps, and moves its own part of the KV."""
+"""A rank other than the leader. A follower decides nothing: it runs the leader's steps, and moves its own KV."""
 
 import os
 import queue
@@ -21,46 +21,50 @@ BLAME_SECONDS = 2.0  # a broken link is reported late, so that the death which b
 
 
 class Follower:
-    def __init__(self, line: o.RankChannel, settings: EngineSettings, threads: int, rank: int) -> None:
-        self._line = line
+    def __init__(self, channel: o.RankChannel, settings: EngineSettings, threads: int, rank: int) -> None:
+        self._channel = channel
         self._rank = Rank(settings, threads, rank)
         self._transceiver: Transceiver
         self._steps: queue.SimpleQueue[o.Step] = queue.SimpleQueue()
-        self._verdicts: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._permissions: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._reads: dict[int, Read] = {}
         self._numbers: dict[Read, int] = {}
 
     def serve(self) -> None:
-        self._line.send(o.Done(self._rank.digests))
+        self._channel.send(o.Done(self._rank.digests))
         for name, work in {"model": self._run_steps, "progress": self._tell_progress}.items():
-            threading.Thread(target=partial(report_failure, self._line, work), name=name, daemon=True).start()
+            threading.Thread(target=partial(report_failure, self._channel, work), name=name, daemon=True).start()
         while True:
-            self._obey(self._line.receive())
+            self._handle(self._channel.receive())
 
-    def _obey(self, order: o.RankMessage) -> None:
-        match order:
+    def _handle(self, message: o.RankMessage) -> None:
+        match message:
             case o.Step():
-                self._steps.put(order)
+                self._steps.put(message)
             case o.StartRead():
-                read = Read(order.source, order.source_blocks, order.target_blocks, order.lease, cut=order.cut)
-                self._reads[order.number], self._numbers[read] = read, order.number
+                read = Read(
+                    message.source, message.source_blocks, message.target_blocks, message.lease, cut=message.cut
+                )
+                self._reads[message.number], self._numbers[read] = read, message.number
                 self._transceiver.start(read)
             case o.AbandonRead(number) if unended := self._reads.get(number):
                 self._transceiver.abandon(unended)
             case o.ReadPermission(may_read):
-                self._verdicts.put(may_read)
+                self._permissions.put(may_read)
             case o.ExpectWrites(first, end):
                 self._rank.expect_writes(range(first, end))
             case o.Connect(sockets, store_file):
-                self._rank.links.connect({rank: socket.socket(fileno=end) for rank, end in sockets.items()}, store_file)
-                self._line.send(o.Done())
+                self._rank.collectives.connect(
+                    {rank: socket.socket(fileno=end) for rank, end in sockets.items()}, store_file
+                )
+                self._channel.send(o.Done())
             case o.WarmUp(num_tokens):
                 self._rank.warm_up(num_tokens)
-                self._line.send(o.Done())
+                self._channel.send(o.Done())
             case o.OpenTransceiver(transport, secret, sender):
                 pool, codec = self._rank.kernels.pool_memory(self._rank.cache), Codec(secret, sender)
                 self._transceiver, _ = transport.open(pool, codec, self._on_read_end, self._may_read)
-                self._line.send(o.Done(description=self._transceiver.description))
+                self._channel.send(o.Done(description=self._transceiver.description))
 
     def _run_steps(self) -> None:
         while True:
@@ -71,27 +75,27 @@ class Follower:
         while True:
             time.sleep(_PROGRESS_SECONDS)
             if told != (told := self._rank.progress):
-                self._line.send(o.Progress(told))
+                self._channel.send(o.Progress(told))
 
     def _on_read_end(self, read: Read, error: str | None) -> None:
         del self._reads[number := self._numbers.pop(read)]
-        self._line.send(o.ReadEnded(number, error))
+        self._channel.send(o.ReadEnded(number, error))
 
     def _may_read(self, reader: str, lease: str, blocks: range) -> bool:
-        self._line.send(o.MayItRead(reader, lease, blocks.start, blocks.stop))
-        return self._verdicts.get()
+        self._channel.send(o.AskReadPermission(reader, lease, blocks.start, blocks.stop))
+        return self._permissions.get()
 
 
-def report_failure(line: o.RankChannel, work: Callable[[], None]) -> None:
-    """Ends the process when the work does."""
+def report_failure(channel: o.RankChannel, work: Callable[[], None]) -> None:
+    """Runs `work`, tells the leader why it failed, and ends the process."""
     try:
         try:
             work()
         except LinkBroken as error:
             time.sleep(BLAME_SECONDS)
-            line.send(o.Failed(f"it lost its link to another rank: {error}"))
+            channel.send(o.Failed(f"it lost its link to another rank: {error}"))
         except (SetupError, OSError, EOFError, MemoryError) as error:
-            line.send(o.Failed(str(error) if isinstance(error, SetupError) else first_line(error)))
+            channel.send(o.Failed(str(error) if isinstance(error, SetupError) else first_line(error)))
     except OSError:  # the leader has gone
         pass
     os._exit(1)

@@ -21,31 +21,31 @@ _MOST_UNRECEIVED = 64  # sends that a stage may be ahead of the next
 
 
 class LinkBroken(Exception):
-    """Another rank has probably died."""
+    """An exchange with another rank failed, probably because that rank died."""
 
 
 class ProcessGroup(Protocol):
-    """Every tensor is contiguous, and `pieces` has a row of the shape of `sent` for each rank."""
+    """Ranks that exchange contiguous tensors. `pieces` has one row for each rank, of the shape of `sent`."""
 
     def all_gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None: ...
 
     def gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
-        """To the first rank. The others' `pieces` are empty."""
+        """Gathers at the first rank. The others' `pieces` are empty."""
 
     def send(self, sent: torch.Tensor) -> None:
-        """From the first of two ranks, without waiting for the second. `sent` must not change afterwards."""
+        """Sends from the first of two ranks to the second, without waiting. `sent` must not change afterwards."""
 
     def receive(self, landing: torch.Tensor) -> None: ...
 
     def abort(self) -> None:
-        """From any thread, once the instance is ending."""
+        """Ends every wait, when the instance is ending. Any thread may call it."""
 
 
 class SocketGroup:
-    """Over socket pairs that the ranks inherited. Nothing listens, so no other process can reach them."""
+    """A group over socket pairs that the ranks inherited. Nothing listens, so no other process can reach them."""
 
     def __init__(self, peers: Sequence[socket.socket | None]) -> None:
-        """A socket to each rank of the group, and None in this rank's own place."""
+        """`peers` has a socket to each rank of the group, and None in this rank's own place."""
         self._index = peers.index(None)
         self._peers = {rank: peer for rank, peer in enumerate(peers) if peer}
         self._unsent: queue.Queue[torch.Tensor] | None = None
@@ -73,7 +73,7 @@ class SocketGroup:
         _exchange({}, {self._peers[0]: _bytes_of(landing)})
 
     def abort(self) -> None:
-        """A rank's sockets close when it dies, which ends every wait for it."""
+        """Does nothing: a rank's sockets close when it dies, which ends every wait for it."""
 
     def _landings(self, pieces: torch.Tensor) -> dict[socket.socket, memoryview]:
         whole = _bytes_of(pieces)
@@ -122,7 +122,7 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def _exchange(sends: dict[socket.socket, memoryview], receives: dict[socket.socket, memoryview]) -> None:
-    """Both at once: two ranks that each sent first would wait for ever on full sockets."""
+    """Sends and receives at once, since two ranks that each sent first would wait for ever on full sockets."""
     while True:
         _move_some(sends, socket.socket.send)
         _move_some(receives, socket.socket.recv_into)

@@ -30,11 +30,11 @@ _STOPPED_SECONDS = 10.0  # while starting, when there are no steps for a watchdo
 
 
 class RankLost(SetupError):
-    """Says which, and how. The instance cannot go on."""
+    """A rank died or froze, so the instance cannot go on. The message says which rank, and how."""
 
 
 def open_instance(settings: EngineSettings, threads: int) -> ModelRunner:
-    """`threads` are each rank's."""
+    """Returns the runner of a whole instance, and starts its other ranks. Each rank gets `threads` threads."""
     return (
         Leader(settings, threads)
         if settings.parallel.ranks > 1
@@ -43,7 +43,7 @@ def open_instance(settings: EngineSettings, threads: int) -> ModelRunner:
 
 
 class Leader(Rank):
-    """To its engine it is the whole model. When one rank is lost, it kills the others."""
+    """The rank that stands for the whole model before the engine. When one rank is lost, it kills the others."""
 
     def __init__(self, settings: EngineSettings, threads: int) -> None:
         parallel = settings.parallel
@@ -54,7 +54,7 @@ class Leader(Rank):
         self._is_closed = False
         self._stages = parallel.pipeline
         self._least_rows = LEAST_ROWS_ON_CPU if settings.device.gpu is None else LEAST_ROWS_ON_GPU
-        self.links = Collectives(settings, self.rank)
+        self.collectives = Collectives(settings, self.rank)
         self._meeting_place: tempfile.TemporaryDirectory[str] | None = None
         allow_many_sockets()
         sockets = socket_pairs(parallel)
@@ -94,12 +94,12 @@ class Leader(Rank):
         self._is_closed = True
         for follower in self.followers:
             follower.kill()
-        self.links.abort()
+        self.collectives.abort()
         if self._meeting_place:
             self._meeting_place.cleanup()
 
     def answers(self) -> list[o.Done]:
-        """Waits for one from each follower."""
+        """Waits for one `Done` from each follower."""
         return [self._wait_for(follower.answers) for follower in self.followers]
 
     def _finish(self, step: o.Step, meanwhile: Callable[[], None] | None) -> torch.Tensor:
@@ -108,7 +108,7 @@ class Leader(Rank):
 
     @contextlib.contextmanager
     def _blaming(self) -> Iterator[None]:
-        """Turns a broken link into the death that broke it."""
+        """Turns a broken link into a `RankLost` that names the rank whose death broke it."""
         try:
             yield
         except LinkBroken as error:
@@ -136,13 +136,13 @@ class Leader(Rank):
 
     def _connect(self, sockets: dict[int, socket.socket]) -> None:
         store_file = ""
-        if self.links.uses_nccl:
+        if self.collectives.uses_nccl:
             self._meeting_place = tempfile.TemporaryDirectory(prefix="baton-ranks-")
             store_file = f"{self._meeting_place.name}/store"
         for follower in self.followers:
             follower.send(o.Connect(follower.sockets, store_file))
         try:
-            self.links.connect(sockets, store_file)
+            self.collectives.connect(sockets, store_file)
         except RuntimeError as error:
             raise SetupError(f"the ranks cannot connect: {first_line(error)}") from None
         self.answers()
@@ -153,9 +153,9 @@ class Leader(Rank):
                 return answers.get(timeout=_POLL_SECONDS)
         raise RankLost(self.lost.result())
 
-    def _tell_all(self, order: o.RankMessage) -> None:
+    def _tell_all(self, message: o.RankMessage) -> None:
         for follower in self.followers:
-            follower.send(order)
+            follower.send(message)
 
     def _lose(self, reason: str) -> None:
         with self._losing:

@@ -97,7 +97,7 @@ class ReadPermission(RankMessage):
 
 
 class Done(RankMessage):
-    """The first is sent once the rank has loaded its weights."""
+    """A follower's answer. The first is sent unasked, once the rank has loaded its weights."""
 
     digests: dict[str, str] = {}
     description: bytes = b""
@@ -116,8 +116,8 @@ class ReadEnded(RankMessage):
     error: str | None
 
 
-class MayItRead(RankMessage):
-    """Only the leader knows the leases."""
+class AskReadPermission(RankMessage):
+    """Asks whether a lease covers a peer's read, since only the leader knows the leases."""
 
     reader: str
     lease: str
@@ -125,22 +125,22 @@ class MayItRead(RankMessage):
     end: int
 
 
-AnyOrder = (
+AnyRankMessage = (
     Connect | WarmUp | OpenTransceiver | Step | ExpectWrites | StartRead | AbandonRead | ReadPermission
-    | Done | Failed | Progress | ReadEnded | MayItRead
+    | Done | Failed | Progress | ReadEnded | AskReadPermission
 )  # fmt: skip
 
 
 class RankChannel:
-    """Any thread may send. Both calls raise `OSError` or `EOFError` once the other end has gone."""
+    """One end of the socket pair. Any thread may send. Calls raise `OSError` or `EOFError` once the peer has gone."""
 
     def __init__(self, descriptor: int) -> None:
         self._connection: Connection[Any, Any] = Connection(descriptor)
         self._sending = threading.Lock()
-        self._decoder = msgspec.msgpack.Decoder(AnyOrder)
+        self._decoder = msgspec.msgpack.Decoder(AnyRankMessage)
 
-    def send(self, order: RankMessage) -> None:
-        frame = msgspec.msgpack.encode(order)
+    def send(self, message: RankMessage) -> None:
+        frame = msgspec.msgpack.encode(message)
         with self._sending:
             self._connection.send_bytes(frame)
 

@@ -13,11 +13,11 @@ from baton.runner.settings import EngineSettings
 
 class Rank(ModelRunner):
     def __init__(self, settings: EngineSettings, threads: int, rank: int) -> None:
-        self.links = Collectives(settings, rank)
-        super().__init__(settings, open_kernels(settings, threads, rank), None, rank, self.links)
+        self.collectives = Collectives(settings, rank)
+        super().__init__(settings, open_kernels(settings, threads, rank), None, rank, self.collectives)
         self.step_features = torch.empty_like(self.features)
         # Each rank of the last stage has some of the logits, and all of an encoder's result.
-        vocabularies = [len(part.vocabulary) for part in self.links.stage]
+        vocabularies = [len(part.vocabulary) for part in self.collectives.stage]
         self._widths = [self.config.output_width] if self.config.kind == "encoder" else vocabularies
 
     def run_step(
@@ -33,19 +33,19 @@ class Rank(ModelRunner):
                 rows = sum(len(span.tokens) for span in batch)
                 features = self.features[:rows]  # each stage adds those of its own layers
                 for arriving in (features, self.incoming[:rows]) if 0 not in self.part.layers else ():
-                    self.links.receive(arriving)
+                    self.collectives.receive(arriving)
                 result = self.run_pass([span.for_columns(self.part.hidden) for span in batch], meanwhile)
                 meanwhile = None
-                if self.links.is_last_stage:
+                if self.collectives.is_last_stage:
                     whole = None if logits is None else logits[filled : filled + len(result)]
-                    self.links.collect(self._widths, result, whole)
+                    self.collectives.collect(self._widths, result, whole)
                     self.step_features[done : done + rows] = features
                     filled, done = filled + len(result), done + rows
                 else:
-                    self.links.send(features)
-                    self.links.send(result)
+                    self.collectives.send(features)
+                    self.collectives.send(result)
             # The leader offers or frees blocks next, and only logits show that every rank has written its KV.
             if not (step.micro_batches and any(span.logit_rows for span in step.micro_batches[-1])):
                 self.kernels.finish()
-                self.links.fence(self.cache.data.device)
+                self.collectives.fence(self.cache.data.device)
         return filled

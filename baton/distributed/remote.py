@@ -112,7 +112,7 @@ class RemoteRank:
                 self.progress = count
             case o.ReadEnded(number, error):
                 self.on_read_end(self._reads.pop(number), error)
-            case o.MayItRead(reader, lease, first, end):
+            case o.AskReadPermission(reader, lease, first, end):
                 self.send(o.ReadPermission(self.may_read(reader, lease, range(first, end))))
             case o.Done():
                 self.answers.put(message)

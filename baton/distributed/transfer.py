@@ -14,6 +14,8 @@ from baton.transfer.select import TransportSettings
 
 
 class _AfterCopies:
+    """Holds reads back until pending block copies are made, since a read may target a copy's source."""
+
     def __init__(self, inner: Transceiver, defer: Callable[[Callable[[], None]], None]) -> None:
         self.name, self.description = inner.name, inner.description
         self._inner, self._defer = inner, defer
@@ -34,7 +36,7 @@ def open_instance_transceiver(
     on_end: OnReadEnd,
     may_read: MayRead,
 ) -> tuple[Transceiver, str | None]:
-    """Also returns why `default` has no NIXL, if it has none."""
+    """Returns the transceiver and, if the `default` back end could not load NIXL, the reason."""
     shard, drafter = runner.shard, runner.speculator.drafter if runner.speculator else None
     leader, notes = shard if isinstance(shard, Leader) else None, []
 

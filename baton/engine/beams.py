@@ -1,4 +1,4 @@
-"""Beam search, with the rules of `transformers` when `early_stopping` is false. It knows nothing of KV."""
+"""Beam search, with the rules of `transformers` when `early_stopping` is false. No KV is touched here."""
 
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal
@@ -25,7 +25,7 @@ class BeamSearch:
         self._steps.clear()
 
     def add(self, beam: int, step: BeamStep) -> list[tuple[int, int]] | None:
-        """Once every beam has had its step: (parent beam, token) of each new beam, and none when the search is over."""
+        """Returns None until every beam has had its step, and then each new beam's (parent, token); none at the end."""
         self._steps[beam] = step
         if len(self._steps) < len(self._running):
             return None
@@ -48,7 +48,7 @@ class BeamSearch:
         return [(parent, token.id) for parent, _, token in going_on]
 
     def best(self) -> list[list[Token]]:
-        """Up to `n` answers, best first, each token with its choice."""
+        """Returns up to `n` answers, best first, each token with its choice."""
         answers = []
         for choice, (_, path) in enumerate(self._finished[: self._params.n]):
             tokens = []

@@ -1,4 +1,4 @@
-"""The jobs of one worker, taken through steps. A step is `plan`, then `ModelRunner.run`, then `apply`."""
+"""Takes one worker's requests through steps. A step is `Engine.plan`, a run on the executor, and `Engine.apply`."""
 
 from collections import deque
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Executor(Protocol):
 
 
 class Engine:
-    """A plain state machine. Requests may be added and cancelled while a step runs."""
+    """The requests of one worker, as a state machine with no I/O. They may be added and cancelled while a step runs."""
 
     def __init__(
         self, settings: EngineSettings, model: Executor, compile_grammar: Callable[[GrammarSpec], Future[Grammar]]
@@ -70,7 +70,7 @@ class Engine:
         processors: list[LogitsProcessor] | None = None,
         priority: Priority = Priority.NORMAL,
     ) -> RequestState:
-        """`processors` stand in for those that the request names. A beam search always starts from its prompt."""
+        """Queues a request, to continue after `generated`. `processors` replace those that the request names."""
         params = request.params
         req_state = RequestState(request, phase, priority, beams=BeamSearch(params) if params.beam_width else None)
         req_state.sequences = [
@@ -90,7 +90,7 @@ class Engine:
         return req_state
 
     def cancel(self, request_id: str, choice: int | None = None) -> None:
-        """The whole request, or one of its choices."""
+        """Cancels a whole request, or one of its choices."""
         req_state = self.req_states.get(request_id)
         if req_state and choice is None:
             self._end(req_state)
@@ -121,7 +121,7 @@ class Engine:
     def take_over(
         self, req_state: RequestState, generated: Generated, beam_step: BeamStep | None, has_kv: bool
     ) -> None:
-        """Goes on from another worker's context phase, with the KV that came from it or by computing that again."""
+        """Continues after another worker's context phase, with the KV that came from it or else by recomputing that."""
         if not req_state.beams:
             req_state.continue_after(generated)
         if not req_state.sequences:
@@ -137,7 +137,7 @@ class Engine:
             self.scheduler.start_over(req_state)
 
     def plan(self) -> list[ScheduledChunk]:
-        """Call it until it is empty. Steps run, and are applied, in the order in which they were planned."""
+        """Returns the next step's chunks, or none. Steps must be run and applied in the order of these calls."""
         chunks = []
         if len(self._under_way) < self._stages:
             chunks = self.scheduler.plan()
@@ -177,7 +177,7 @@ class Engine:
         return bool(self._under_way)
 
     def take_outcomes(self) -> list[Outcome]:
-        """All that is to be told since the last call. A request's last outcome comes once it has left `jobs`."""
+        """Returns the outcomes since the last call. A request's last one comes once it has left `req_states`."""
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
@@ -225,7 +225,7 @@ class Engine:
             self._end(req_state)
 
     def _branch(self, req_state: RequestState, chosen: list[tuple[int, int]]) -> None:
-        """A beam's first child takes its place, and the others fork from it."""
+        """Replaces the beams with their chosen children. A first child takes its parent's place, and others fork."""
         parents, childless = req_state.sequences, dict.fromkeys(req_state.sequences)
         req_state.sequences = []
         for parent in (parents[index] for index, _ in chosen):
@@ -261,7 +261,7 @@ class Engine:
         self.scheduler.remove(req_state)
 
     def _check(self, req_state: RequestState) -> None:
-        """Kernels check no bounds, so what would take them outside the model or the pool stops here."""
+        """Refuses a request that would take the kernels outside the model or the pool, since they check no bounds."""
         request, table = req_state.request, req_state.request.prompt_table
         if table and len(table.data) != 4 * table.rows * self._model.hidden_size:
             raise RequestError(f"a prompt table's rows must be {self._model.hidden_size} wide")

@@ -38,13 +38,13 @@ _NEXT = {
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """One line of tokens: a choice, a beam, or the prompt that several of those share."""
+    """The tokens and blocks of a choice, a beam, or the prompt that several of those share."""
 
     tokens: list[int]  # the prompt, then all that was generated, here or elsewhere
     choice: int = 0
     computed: int = 0  # tokens whose KV is in this worker's pool
     blocks: list[int] = field(default_factory=list)  # its block table
-    keys: list[bytes] = field(default_factory=list)  # of the prefix cache: the root's, then each whole stretch's
+    keys: list[bytes] = field(default_factory=list)  # of the prefix cache: the root's, then each whole logical block's
     # The rest belongs to the model's thread, which may be a step ahead of the engine.
     seen: list[int] = field(default_factory=list)  # `tokens`, and those drawn since
     has_ended: bool = False
@@ -119,7 +119,7 @@ class RequestState:
 
     @property
     def goes_on_alone(self) -> bool:
-        """Each sequence's next step is here, and follows from its own last token."""
+        """Whether each sequence's next step runs on this worker, and follows from its own last token."""
         return self.phase is not Phase.CONTEXT and not self.beams and not self.scores_prompt
 
     @property

@@ -23,7 +23,7 @@ _CLAIM_PREFIX = "baton-kv-claim"
 
 
 class MemoryClaim:
-    """A claim is the name of an abstract Unix socket that accepts nothing, so it ends when its process does."""
+    """A pool's published size. It is the name of an abstract Unix socket, so it ends when its process does."""
 
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex[:16]
@@ -45,7 +45,7 @@ class MemoryClaim:
 
 class MemoryWatch:
     def __init__(self, pool: BlockPool, block_bytes: int, is_on_host: bool = True) -> None:
-        """A pool on a GPU has all its memory from the start, so there is nothing to watch."""
+        """Watches only a pool in host memory. One on a GPU has all its memory from the start."""
         self._pool = pool
         self._block_bytes = block_bytes
         self._claim = MemoryClaim()

@@ -1,10 +1,10 @@
-"""Time as it counts against someone who is silent: a process that was itself stopped could not have heard them."""
+"""Measures a peer's silence without the time for which this process was stopped, and could not have heard it."""
 
 _LONGEST_COUNTED_GAP_SECONDS = 1.0
 
 
 class AwakeTime:
-    """Look at least once a second."""
+    """Elapsed time, counted only while `since_last_look` is called at least once a second."""
 
     def __init__(self) -> None:
         self._looked: float | None = None

@@ -16,11 +16,11 @@ REFUSAL = _VERSION.ljust(_HEADER_BYTES, b"\0")
 
 
 class BadFrame(Exception):
-    """Says what is wrong with the peer that sent it."""
+    """A frame that cannot be read. The message says what is wrong with the peer that sent it."""
 
 
 class Codec:
-    """One voice. Its `sender` id is new every time, unless it is given."""
+    """Signs and checks frames for one sender, whose id is random unless it is given."""
 
     def __init__(self, secret: str, sender: str | None = None) -> None:
         self.sender = sender or uuid.uuid4().hex

@@ -10,7 +10,7 @@ from baton.protocol.histogram import Histogram
 from baton.protocol.request import BeamStep, Failure, Generated, Priority, PromptOutput, Request, Token
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -39,9 +39,9 @@ class Offer(Struct):
     """More of a prompt's KV is ready to be read. The lease has the request's id."""
 
     request_id: str
-    first: int  # the stretches of the prompt that it covers
+    first: int  # the logical blocks of the prompt that it covers
     end: int
-    blocks: list[int]  # of those stretches' table entries, the ones that the first decode reads
+    blocks: list[int]  # of their table entries, the ones that the first decode reads
     lease_seconds: float
 
 
@@ -59,7 +59,7 @@ class Located(Message):
 
 
 class Describe(Message):
-    """From a router that was told no model."""
+    """Asks for the model's name and files, for a router that was given no model."""
 
 
 class Described(Message):
@@ -116,7 +116,7 @@ class Prefill(Message):
     generated: Generated
     priority: Priority
     reader: str  # the worker that its KV is leased to
-    held: int  # stretches that the reader has in its own cache
+    held: int  # logical blocks that the reader has in its own cache
 
 
 class Pull(Message):
@@ -189,7 +189,7 @@ class Timings(Struct):
 
 
 class Iteration(Struct, array_like=True, gc=False):
-    """One step. The counts of requests and blocks are those at its end."""
+    """The statistics of one step. The counts of requests and blocks are those at its end."""
 
     iter: int
     timestamp: float  # of its start
@@ -206,13 +206,13 @@ class Iteration(Struct, array_like=True, gc=False):
 
 
 class RequestNote(Struct, tag=True, array_like=True, gc=False):
-    """For a request's timeline. Times are on the worker's clock."""
+    """An event for a request's timeline. Times are on the worker's clock."""
 
     request_id: str
 
 
 class Began(RequestNote):
-    """Its first step on this worker."""
+    """The request's first step on this worker has begun."""
 
     at: float
     cached_tokens: int
@@ -274,7 +274,7 @@ class Renew(Message):
 
 
 class Confirm(Message):
-    """Every read has ended: did the lease hold all along? The source then frees the blocks."""
+    """Asks, once every read has ended, whether the lease held all along. The source then frees the blocks."""
 
     request_id: str
 
@@ -295,7 +295,7 @@ class Lapsed(Message):
 
 
 class ByteRegion(Struct, frozen=True):
-    """The same stretch of bytes in some consecutive layers of a block."""
+    """The same range of bytes in each of some consecutive layers of a block."""
 
     block_bytes: int
     layer_bytes: int
@@ -311,11 +311,11 @@ class ReadBlocks(Message):
     lease: str
     first_block: int
     count: int
-    box: ByteRegion | None = None  # of each block; None is all of it
+    region: ByteRegion | None = None  # of each block; None is all of it
 
 
 class BlockData(Message):
-    """The blocks' bytes follow in a second frame, which is empty if they were refused."""
+    """Answers `ReadBlocks`. The bytes follow in a second frame, which is empty if they were refused."""
 
     number: int
 

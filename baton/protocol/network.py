@@ -13,7 +13,7 @@ class NetworkSettings:
     ucx_devices: str | None = None
 
     def enter(self) -> None:
-        """Through the environment, which UCX reads and a worker's other ranks inherit."""
+        """Applies the settings through the environment, which UCX reads and a worker's other ranks inherit."""
         if self.ports:
             os.environ[_PORTS_VARIABLE] = os.environ["UCX_TCP_PORT_RANGE"] = "{}-{}".format(*self.ports)
         if self.ucx_devices:
@@ -21,6 +21,6 @@ class NetworkSettings:
 
 
 def allowed_ports() -> range | None:
-    """Those that this process may listen on, if it may not take any."""
+    """Returns the ports that this process may listen on, or None if it may take any."""
     first, _, last = os.environ.get(_PORTS_VARIABLE, "").partition("-")
     return range(int(first), int(last) + 1) if last else None

@@ -46,7 +46,7 @@ def _open(kind: int, host: str, max_frame_bytes: int) -> tuple[zmq.Socket, str]:
 
 
 def resolve(host: str) -> str:
-    """A host's address, IPv4 where it has one, so that both ends of a link agree on what `localhost` is."""
+    """Returns a host's address, IPv4 where it has one, so that both ends of a link agree on what `localhost` is."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
@@ -56,7 +56,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str, key: bytes, max_frame_bytes: int = _MAX_READ_BYTES) -> tuple[zmq.Socket, int]:
-    """A ROUTER socket on a free port. Beyond loopback it speaks only CURVE.
+    """Opens a ROUTER socket on a free port. Beyond loopback it speaks only CURVE.
 
     Both halves of its key come from the cluster secret. A handshake needs the public half, so only members begin one.
     """
@@ -85,7 +85,7 @@ def _bind(link: zmq.Socket, endpoint: str) -> None:
 
 
 def connect(host: str, port: int, key: bytes, is_encrypted: bool, max_frame_bytes: int = _MAX_READ_BYTES) -> zmq.Socket:
-    """`is_encrypted` is what the listener says of itself. No link leaves loopback in the clear, whatever it says."""
+    """Opens a DEALER socket. It is encrypted if the listener says that it is, and always beyond loopback."""
     link, endpoint = _open(zmq.DEALER, host, max_frame_bytes)
     if is_encrypted or not is_loopback(host):
         link.curve_serverkey = zmq.curve_public(z85.encode(key))
@@ -98,7 +98,7 @@ def connect(host: str, port: int, key: bytes, is_encrypted: bool, max_frame_byte
 
 
 def disconnections_of(link: zmq.Socket) -> zmq.Socket:
-    """A socket that gets a message whenever one of the link's connections ends."""
+    """Returns a socket that gets a message whenever one of the link's connections ends."""
     monitor = link.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{os.urandom(8).hex()}")
     monitor.linger = 0
     return monitor
@@ -109,7 +109,7 @@ def is_readable(link: zmq.Socket) -> bool:
 
 
 def is_closed_for_good(link: zmq.Socket) -> bool:
-    """A link that is merely down stays writable, since ZMQ will connect it again."""
+    """Returns whether ZMQ has given a link up. One that is merely down stays writable, and will reconnect."""
     return link.closed or not _read_option(link, _EVENTS) & _WRITABLE
 
 
@@ -129,9 +129,9 @@ class SocketLoop:
         self._handlers: dict[Any, Callable[[zmq.Socket], None]] = {}
         self._dialled: dict[tuple[str, int], tuple[zmq.Socket, float]] = {}
         self._calls: queue.SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = queue.SimpleQueue()
-        self._bell, self._ringer = os.pipe()
-        os.set_blocking(self._ringer, False)
-        self._poller.register(self._bell, zmq.POLLIN)
+        self._wakeup_reader, self._wakeup_writer = os.pipe()
+        os.set_blocking(self._wakeup_writer, False)
+        self._poller.register(self._wakeup_reader, zmq.POLLIN)
 
     def watch(self, link: zmq.Socket, on_readable: Callable[[zmq.Socket], None]) -> None:
         self._poller.register(link, zmq.POLLIN)
@@ -140,7 +140,7 @@ class SocketLoop:
     def dial(
         self, peer: Peer, port: int, on_readable: Callable[[zmq.Socket], None], max_frame_bytes: int = _MAX_READ_BYTES
     ) -> zmq.Socket:
-        """The link to a peer. One that ZMQ has closed for good is replaced, and then long idle ones go too."""
+        """Returns the link to a peer, opening one if need be. Opening one also closes links that have long idled."""
         now = time.monotonic()
         link, _ = self._dialled.get((peer.id, port), (None, now))
         if link is None or is_closed_for_good(link):
@@ -162,13 +162,13 @@ class SocketLoop:
 
     def call_soon(self, function: Callable[..., None], *args: Any) -> None:
         self._calls.put((function, args))
-        with suppress(BlockingIOError):  # a full pipe is ringing already
-            os.write(self._ringer, b"\0")
+        with suppress(BlockingIOError):  # a full pipe wakes the loop anyway
+            os.write(self._wakeup_writer, b"\0")
 
     def turn(self, timeout_seconds: float | None) -> None:
         for ready, _ in self._poller.poll(None if timeout_seconds is None else math.ceil(timeout_seconds * 1000)):
-            if ready == self._bell:
-                os.read(self._bell, 65536)
+            if ready == self._wakeup_reader:
+                os.read(self._wakeup_reader, 65536)
             elif ready in self._handlers:
                 self._handlers[ready](ready)
         for _ in range(self._calls.qsize()):

@@ -1,4 +1,4 @@
-"""Opens the kernels that an engine's settings ask for. Only their own compiler is imported."""
+"""Opens the kernels that an engine's settings ask for. Only that back end's compiler is imported."""
 
 from baton.kernels.interface import Kernels
 from baton.kernels.reference import ReferenceKernels

@@ -76,7 +76,7 @@ class EngineSettings:
     debug: DebugSettings | None = None
 
     def longest_request(self, layout: KVLayout) -> int:
-        """In tokens, prompt and output together. An encoder's answer counts as one."""
+        """Returns the most tokens of a prompt and its output together. An encoder's answer counts as one token."""
         if not layout.specs:
             return min(self.max_seq_len, self.max_num_tokens) + 1
         return layout.tokens_held_by(self.num_blocks, self.max_num_tokens, self.max_seq_len)

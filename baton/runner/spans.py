@@ -13,7 +13,7 @@ from baton.protocol.request import PromptTable
 
 
 def with_table(span: TokenSpan, table: PromptTable | None, vocab_size: int) -> TokenSpan:
-    """Ids from `vocab_size` up get their rows of the table."""
+    """Gives the span's ids from `vocab_size` up their rows of the prompt table."""
     if table and (offsets := [offset for offset, token in enumerate(span.tokens) if token >= vocab_size]):
         rows = np.frombuffer(table.data, np.float32).reshape(table.rows, -1)
         own = rows[[span.tokens[offset] - vocab_size for offset in offsets]]
@@ -22,25 +22,25 @@ def with_table(span: TokenSpan, table: PromptTable | None, vocab_size: int) -> T
 
 
 def trial_spans(rows: int, blocks: Sequence[int], source: int = 0) -> list[TokenSpan]:
-    """For timing a pass before the pool is in use. All write the same KV to the same slot."""
+    """Returns spans for timing a pass before the pool is in use. They all write the same KV to the same slot."""
     return [TokenSpan([0], source, blocks, 1, source=source)] * rows
 
 
 def split_sources(spans: Sequence[TokenSpan]) -> tuple[list[TokenSpan], list[TokenSpan]]:
-    """What an encoder runs, and what the decoder after it does."""
+    """Returns the spans that an encoder runs, and those that the decoder after it runs."""
     sources = [replace(span, tokens=span.tokens[: span.source], logit_rows=0) for span in spans if span.is_source]
     rest = [replace(s, tokens=s.tokens[s.source :], start=s.source) if s.is_source else s for s in spans]
     return sources, [span for span in rest if span.tokens]
 
 
 def with_working_blocks(spans: Sequence[TokenSpan], layout: KVLayout) -> list[TokenSpan]:
-    """An encoder's spans come with no blocks. They get the first ones, for this pass alone."""
+    """Lends an encoder's spans, which come with no blocks, the first ones for this pass alone."""
     edges = itertools.accumulate((layout.logical_blocks_for(len(span.tokens)) for span in spans), initial=0)
     return [replace(span, blocks=range(*pair)) for span, pair in zip(spans, itertools.pairwise(edges), strict=True)]
 
 
 def batches_of(spans: Sequence[TokenSpan], size: int) -> list[list[TokenSpan]]:
-    """The same rows in the same order, `size` at a time, or more to keep an encoder's input whole."""
+    """Cuts the spans into batches of `size` rows, in order. A batch may be larger to keep an encoder's input whole."""
     batches: list[list[TokenSpan]] = []
     room = 0
     for span in spans:

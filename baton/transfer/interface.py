@@ -1,4 +1,4 @@
-"""The transceiver interface."""
+"""The interface of a transceiver, which moves KV blocks between two workers' pools."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from baton.protocol.messages import ByteRegion, Peer
 
 @dataclass(frozen=True)
 class Cut:
-    """Between ranks that hold different layers or heads: the part of each block that is read, and where it goes."""
+    """The part of each block that is read, and where it goes, between ranks that hold different layers or heads."""
 
     source: ByteRegion
     target: ByteRegion
@@ -25,7 +25,7 @@ class Read:
     cut: Cut | None = None  # None moves whole blocks
 
     def runs(self, max_blocks: int) -> list[tuple[int, int, int]]:
-        """(source block, target block, count), with neighbours on both sides merged: large pieces move faster."""
+        """Returns (source block, target block, count) for each run of neighbours, since large pieces move faster."""
         merged: list[tuple[int, int, int]] = []
         for source, target in zip(self.source_blocks, self.target_blocks, strict=True):
             if merged:
@@ -46,14 +46,14 @@ MayRead = Callable[[str, str, range], bool]
 class Transceiver(Protocol):
     """Serves this worker's pool to peers and reads theirs, on a thread of its own. No call blocks.
 
-    It only copies bytes. That they are the right ones is for the lease to confirm.
+    A transceiver only copies bytes. The lease confirms that they were the right ones.
     """
 
     name: str
     description: bytes  # becomes `Peer.pool` for this worker
 
     def start(self, read: Read) -> None:
-        """The target blocks belong to the transceiver until the read's end is reported."""
+        """Begins a read. The target blocks belong to the transceiver until it reports the read's end."""
 
     def abandon(self, read: Read) -> None:
-        """Ends the read early if the back end can stop its writes. Otherwise its end comes when it comes."""
+        """Ends the read early if the back end can stop its writes. Otherwise the read runs to its end."""

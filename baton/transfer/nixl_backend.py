@@ -25,14 +25,14 @@ _IDLE_PEER_SECONDS = 300.0
 
 
 class NixlTransceiver:
-    """After construction one thread owns the agent: it has no lock, and posting a read may block while it copies."""
+    """A transceiver whose own thread has the NIXL agent, since that has no lock and may block while it copies."""
 
     name = "nixl"
 
     def __init__(
         self, pool: PoolMemory, host: str, worker_id: str, on_end: OnReadEnd, is_private: bool = False
     ) -> None:
-        """With `is_private` it opens no port, and reaches only its own user's processes on this host."""
+        """A private transceiver opens no port, and reaches only the same user's processes on this host."""
         if is_private:
             os.environ["UCX_TLS"] = _HOST_TRANSPORTS + ("" if pool.gpu is None else _GPU_TRANSPORTS)
             os.environ["UCX_MM_ERROR_HANDLING"] = "y"  # NIXL takes no transport that cannot report a dead peer
@@ -66,10 +66,10 @@ class NixlTransceiver:
         self._requested.put(read)
 
     def abandon(self, read: Read) -> None:
-        """Releasing a handle would stop nothing: a frozen source that thaws still writes. So the read runs on."""
+        """Lets the read run on. Releasing its handle would stop nothing: a frozen source that thaws still writes."""
 
     def _enter_gpu(self) -> None:
-        """UCX copies in the calling thread's CUDA context."""
+        """Gives this thread a CUDA context, in which UCX copies."""
         if self._gpu != _HOST:
             import torch
 
@@ -100,7 +100,7 @@ class NixlTransceiver:
             return self._nixl.nixlXferDList(self._segment(gpu), spans)
 
         try:
-            self._meet(read.source)
+            self._connect(read.source)
             address, gpu = _PLACE.unpack_from(read.source.pool)
             theirs, ours = pieces(address, gpu, 0), pieces(self._pool.address, self._gpu, 1)
             handle = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, read.source.id, "", self._backends)
@@ -110,12 +110,12 @@ class NixlTransceiver:
             self._end(read, first_line(error))
 
     def _spans(self, read: Read, side: int) -> list[tuple[int, int]]:
-        """(offset, bytes) in the source's pool for side 0, and in ours for side 1."""
+        """Returns (offset, bytes) pieces of the source's pool for side 0, and of this pool for side 1."""
         if not read.cut:
             size = self._pool.block_bytes
             return [(run[side] * size, run[2] * size) for run in read.runs(self._pool.blocks)]
-        boxes = read.cut.source, read.cut.target
-        return spans_of(boxes[side], boxes[1 - side], list((read.source_blocks, read.target_blocks)[side]))
+        regions = read.cut.source, read.cut.target
+        return spans_of(regions[side], regions[1 - side], list((read.source_blocks, read.target_blocks)[side]))
 
     def _check(self, read: Read) -> None:
         try:
@@ -134,7 +134,7 @@ class NixlTransceiver:
             self._forget(read.source.id)  # the next read connects afresh
         self._on_end(read, error)
 
-    def _meet(self, peer: Peer) -> None:
+    def _connect(self, peer: Peer) -> None:
         now = time.monotonic()
         if peer.id not in self._peers_last_used:
             for idle in [known for known, used in self._peers_last_used.items() if now - used > _IDLE_PEER_SECONDS]:

@@ -23,7 +23,7 @@ _NAMESPACES = ("pid", "ipc", "net", "user")
 
 
 class _Paths(msgspec.Struct, array_like=True):
-    """Its `Peer.pool`."""
+    """What `Peer.pool` holds for a `PrivateTransceiver`."""
 
     zmq: bytes
     nixl: bytes = b""

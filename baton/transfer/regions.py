@@ -5,27 +5,29 @@ import numpy as np
 from baton.protocol.messages import ByteRegion
 
 
-def fits(box: ByteRegion, block_bytes: int) -> bool:
+def fits(region: ByteRegion, block_bytes: int) -> bool:
     return (
-        box.block_bytes == block_bytes
-        and 0 <= box.first_byte < box.first_byte + box.bytes <= box.layer_bytes
-        and 0 <= box.first_layer < box.first_layer + box.layers <= block_bytes // box.layer_bytes
+        region.block_bytes == block_bytes
+        and 0 <= region.first_byte < region.first_byte + region.bytes <= region.layer_bytes
+        and 0 <= region.first_layer < region.first_layer + region.layers <= block_bytes // region.layer_bytes
     )
 
 
-def view_of(box: ByteRegion, blocks: memoryview) -> np.ndarray:
-    """[blocks, layers, bytes], with no copy."""
-    whole = np.frombuffer(blocks, np.uint8).reshape(-1, box.block_bytes)
-    layers = whole[:, box.first_layer * box.layer_bytes :][:, : box.layers * box.layer_bytes]
-    return layers.reshape(-1, box.layers, box.layer_bytes)[:, :, box.first_byte : box.first_byte + box.bytes]
+def view_of(region: ByteRegion, blocks: memoryview) -> np.ndarray:
+    """Returns the region in each of these blocks as [blocks, layers, bytes], with no copy."""
+    whole = np.frombuffer(blocks, np.uint8).reshape(-1, region.block_bytes)
+    layers = whole[:, region.first_layer * region.layer_bytes :][:, : region.layers * region.layer_bytes]
+    return layers.reshape(-1, region.layers, region.layer_bytes)[
+        :, :, region.first_byte : region.first_byte + region.bytes
+    ]
 
 
-def spans_of(box: ByteRegion, other: ByteRegion, blocks: list[int]) -> list[tuple[int, int]]:
-    """(offset, bytes), one for each span of the `other` side's. Layers are joined where both sides have them whole."""
-    are_joined = box.bytes == box.layer_bytes == other.layer_bytes
-    layers, size = (1, box.layers * box.bytes) if are_joined else (box.layers, box.bytes)
+def spans_of(region: ByteRegion, other: ByteRegion, blocks: list[int]) -> list[tuple[int, int]]:
+    """Returns (offset, bytes) pieces that pair up with `other`'s. Layers that both sides hold whole are joined."""
+    are_joined = region.bytes == region.layer_bytes == other.layer_bytes
+    layers, size = (1, region.layers * region.bytes) if are_joined else (region.layers, region.bytes)
     return [
-        (block * box.block_bytes + (box.first_layer + layer) * box.layer_bytes + box.first_byte, size)
+        (block * region.block_bytes + (region.first_layer + layer) * region.layer_bytes + region.first_byte, size)
         for block in blocks
         for layer in range(layers)
     ]

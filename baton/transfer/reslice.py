@@ -20,7 +20,7 @@ _PLANS_KEPT = 64
 
 
 class _Pools(msgspec.Struct, array_like=True):
-    """An instance's `Peer.pool`."""
+    """What `Peer.pool` holds for an instance."""
 
     tensor: int
     pipeline: int

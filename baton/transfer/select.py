@@ -26,7 +26,7 @@ class TransportSettings:
 def open_transceiver(
     backend: str, pool: PoolMemory | np.ndarray, host: str, codec: Codec, on_end: OnReadEnd, may_read: MayRead
 ) -> tuple[Transceiver, str | None]:
-    """An array is [blocks, bytes]. Also returns why `default` has no NIXL, if it has none."""
+    """Returns the transceiver and, if `default` could not load NIXL, the reason. An array is [blocks, bytes]."""
     pool = HostPool(pool) if isinstance(pool, np.ndarray) else pool
     if backend != "nixl":
         private = PrivateTransceiver(pool, host, codec, on_end, may_read, tries_nixl=backend == "default")

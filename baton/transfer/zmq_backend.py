@@ -71,13 +71,13 @@ class ZmqTransceiver:
             self._end(read, first_line(error))
             return
         self._links.setdefault(read, link)  # if that one is replaced, what was asked over it is lost
-        box = read.cut.source if read.cut else None
+        region = read.cut.source if read.cut else None
         for source, target, count in runs:
             number = next(self._numbers)
             self._pieces[number] = read, range(target, target + count)
             self._awaited[read].add(number)
             try:
-                link.send(self._codec.encode(ReadBlocks(number, read.source.id, read.lease, source, count, box)))
+                link.send(self._codec.encode(ReadBlocks(number, read.source.id, read.lease, source, count, region)))
             except zmq.Again:
                 self._end(read, _LINK_IS_CLOSED)
                 return
@@ -91,19 +91,19 @@ class ZmqTransceiver:
             if isinstance(asked, ReadBlocks):
                 pool, end = self._pool, asked.first_block + asked.count
                 exists = asked.source == self._codec.sender and 0 <= asked.first_block < end <= pool.blocks
-                exists &= asked.box is None or fits(asked.box, pool.block_bytes)
+                exists &= asked.region is None or fits(asked.region, pool.block_bytes)
                 blocks = range(asked.first_block, end)
                 is_theirs = exists and len(blocks) <= self._piece_blocks and self._may_read(sender, asked.lease, blocks)
-                data = self._bytes_of(blocks, asked.box) if is_theirs else b""
+                data = self._bytes_of(blocks, asked.region) if is_theirs else b""
                 if exists and asked.lease == TRIAL_LEASE:  # it proves the link, and shows no one's KV
                     zeros = bytes(pool.block_bytes)
-                    data = zeros if asked.box is None else bytes(view_of(asked.box, memoryview(zeros)).size)
+                    data = zeros if asked.region is None else bytes(view_of(asked.region, memoryview(zeros)).size)
                 # ZMQ sends later, by when a staging buffer holds the next piece.
                 server.send_multipart([reader, self._codec.encode(BlockData(asked.number)), data], copy=pool.is_staged)
 
-    def _bytes_of(self, blocks: range, box: ByteRegion | None) -> memoryview:
+    def _bytes_of(self, blocks: range, region: ByteRegion | None) -> memoryview:
         whole = self._pool.read(blocks)
-        return whole if box is None else np.ascontiguousarray(view_of(box, whole)).data
+        return whole if region is None else np.ascontiguousarray(view_of(region, whole)).data
 
     def _store(self, link: zmq.Socket, blocks: range, cut: Cut | None) -> bool:
         if cut is None:
@@ -138,7 +138,7 @@ class ZmqTransceiver:
             link.recv(copy=False)
 
     def _end(self, read: Read, error: str | None) -> None:
-        """Pieces that arrive after this match nothing, and are dropped."""
+        """Reports a read's end. Any of its pieces that arrive later are dropped."""
         if read in self._awaited:
             del self._unasked[read]
             self._links.pop(read, None)

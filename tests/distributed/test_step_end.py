@@ -34,9 +34,9 @@ def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step,
     model = write_t5(tmp_path) if step.sources else write_tiny_model(tmp_path, num_hidden_layers=4)
     gather = Collectives.gather
 
-    def gather_and_dawdle(links, *args):
-        gather(links, *args)
-        if links is not leader.links:
+    def gather_and_dawdle(collectives, *args):
+        gather(collectives, *args)
+        if collectives is not leader.collectives:
             time.sleep(0.03)
 
     def follow(rank):
@@ -50,7 +50,7 @@ def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step,
     ranks = [Rank(engine_settings(model, parallel=parallel), 1, rank) for rank in range(parallel.ranks)]
     leader = ranks[parallel.leader]
     for rank, sockets in zip(ranks, socket_pairs(parallel), strict=True):
-        rank.links.connect(sockets)
+        rank.collectives.connect(sockets)
     with ThreadPoolExecutor(len(ranks)) as threads:
         list(threads.map(lambda rank: rank.warm_up(1), ranks))
         blank = pools()
