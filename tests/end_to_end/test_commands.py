@@ -171,9 +171,12 @@ def test_two_clusters_run_side_by_side_on_loopback_alone(split, plain):
         assert len({link.laddr for link in listening}) > 1
 
 
-def test_the_router_loads_no_torch(split):
-    if sys.platform == "linux":
-        assert not [mapped.path for mapped in psutil.Process(split.process.pid).memory_maps() if "torch" in mapped.path]
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_workers_load_torch(split):
+    split.complete(prompt="x", guided_regex="only workers", guided_decoding_backend="xgrammar")
+    processes = [psutil.Process(split.process.pid), *split.children()]
+    with_torch = {each.pid for each in processes if any("libtorch" in mapped.path for mapped in each.memory_maps())}
+    assert with_torch == {worker["pid"] for worker in split.workers()}
 
 
 def assert_nothing_is_left(server, how):
