@@ -9,6 +9,7 @@ import numpy as np
 
 from baton.grammars import tool_schemas
 from baton.grammars.interface import UNSPELLABLE, Grammar, GrammarBackend, GrammarError
+from baton.grammars.lean_import import import_xgrammar_alone
 from baton.grammars.schema_form import Schema
 from baton.grammars.schema_rewrite import rewrite
 from baton.grammars.tree import Node, json_of, map_nodes, walk
@@ -22,7 +23,9 @@ _MAX_CHECKED_TOKENS = 8
 class GrammarCompiler:
     """Compiles grammars for one tokenizer, from any thread. A back end's library is imported on first use."""
 
-    def __init__(self, tokenizer: Tokenizer, kept_grammars: int = 256) -> None:
+    def __init__(self, tokenizer: Tokenizer, kept_grammars: int = 256, owns_process: bool = False) -> None:
+        """`owns_process` says that this is Baton's process and no user's, so xgrammar can be imported alone."""
+        self._owns_process = owns_process
         # A stop token is never text, whatever its bytes.
         self._token_bytes = [
             b"" if id_ in tokenizer.stop_tokens else text for id_, text in enumerate(tokenizer.token_bytes)
@@ -66,6 +69,8 @@ class GrammarCompiler:
     def backend(self, name: str) -> GrammarBackend:
         with self._loading:
             if name not in self._backends and name == "xgrammar":
+                if self._owns_process:
+                    import_xgrammar_alone()
                 from baton.grammars.xgrammar_backend import XGrammarBackend
 
                 self._backends[name] = XGrammarBackend(self._token_bytes)

@@ -13,7 +13,7 @@ def main() -> None:
     from baton.text.tokenizer import Tokenizer
 
     # It keeps no grammar, so that the memory limit is each one's own.
-    compiler = GrammarCompiler(Tokenizer(*map(Path, launcher.receive()["folders"])), kept_grammars=0)
+    compiler = GrammarCompiler(Tokenizer(*map(Path, launcher.receive()["folders"])), kept_grammars=0, owns_process=True)
     compiler.backend("llguidance")
     launcher.send()
     while True:

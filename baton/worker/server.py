@@ -63,7 +63,7 @@ class WorkerServer:
         )
         self.instruction_set = runner.kernels.instruction_set
         runner.warm_up()
-        grammars = GrammarCompiler(tokenizer)
+        grammars = GrammarCompiler(tokenizer, owns_process=True)
         # Loading one later would hold the GIL, and stall the streams.
         for name in BACKENDS if runner.shard.config.product == "text" else ():
             grammars.backend(name)
