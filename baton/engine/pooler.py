@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from baton.engine.chunk import ScheduledChunk
-from baton.models.bert_config import BertConfig
+from baton.models.config import ModelConfig
 from baton.protocol.request import Encoding, Failure, Outcome, Request, Token
 
 _LEAST_LENGTH = 1e-12
@@ -20,7 +20,7 @@ _SATURATED = 200.0
 
 
 class Pooler:
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self._config = config
 
     def rows_for(self, request: Request) -> int:

@@ -1,1 +1,1 @@
-"""Model architectures, written against the kernel interface, and their checkpoints."""
+"""Model families, the layers that they are made of, and their checkpoints."""

@@ -1,130 +1,165 @@
-"""A checkpoint's `config.json`, checked. It imports no torch, so a launcher can refuse a model at once."""
+"""Finds a checkpoint's family and reads its `config.json`. Nothing here loads torch, so a launcher can plan with it."""
 
-import math
+import hashlib
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from baton.errors import SetupError
 from baton.files import read_json_object
-from baton.models.bert_config import ENCODERS, parse_bert_config
-from baton.models.families import FAMILIES, TEXT_PARTS, Family
-from baton.models.shape import MAX_LAYERS, ModelConfig, RopeConfig, activation_of, dtype_of, positive, whole
-from baton.models.t5_config import T5, parse_t5_config
+from baton.kernels.activation import Activation
+from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
+from baton.kv_cache.spec import CacheSpec
+from baton.models import families
+from baton.models.config_file import ConfigFile
+from baton.models.identity import family_identity
+from baton.models.interface import Model
+from baton.models.layers.rope_config import RopeConfig
+from baton.models.sentence_files import Pooling
+from baton.models.shard import ModelShard
+from baton.models.weight_names import WeightNames
 
-ROPE_TYPES = ("default", "linear", "llama3")
+Product = Literal["text", "embeddings", "scores"]
+_MAX_HEAD_DIM = 256
 _UNSUPPORTED_KEYS = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+@dataclass(frozen=True)
+class Family:
+    """One architecture: a config reader, a choice of layers and a weight-name map.
+
+    Configs are pickled with their family, so `read_config` and `build` must be module-level functions or classes.
+    """
+
+    architecture: str  # as in config.json's `architectures`
+    model_type: str  # matched where config.json has no `architectures`
+    read_config: Callable[["Family", ConfigFile], "ModelConfig"]
+    build: Callable[[Any], Model]  # from `read_config`'s result to a model without weights
+    weight_names: WeightNames = field(default_factory=WeightNames)
+    defaults: dict[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
+    product: Product = "text"
+    text_part_of: str = ""  # a multimodal architecture whose `text_config` is this family; only that part is loaded
+
+    def __repr__(self) -> str:
+        return family_identity(self.architecture, self.model_type)
+
+
+class Capabilities:
+    """What other packages ask of a config in place of its class. These are a decoder's answers."""
+
+    kind: ClassVar[Literal["decoder", "encoder", "encoder-decoder"]] = "decoder"
+    start_token: int | None = None  # follows an encoder-decoder's input, and begins its decoder's
+    pooling: Pooling | None = None  # how an embedding model's rows become one vector
+    squashes_scores: bool = False  # a cross-encoder's score goes through a sigmoid
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Capabilities):
+    """The settings that all families have. One that needs more subclasses this, since `identity` hashes the repr."""
+
+    family: Family
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int  # the largest, if layers differ
+    max_positions: int
+    norm_eps: float
+    activation: Activation
+    attention_scale: float
+    rope: RopeConfig | None = None
+    sliding_rope: RopeConfig | None = None
+    window: int = 0
+    sliding_layers: tuple[int, ...] = ()
+    tied_embeddings: bool = False
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    dtype: str
+
+    def build_model(self) -> Model:
+        return self.family.build(self)
+
+    @property
+    def identity(self) -> str:
+        """A hash of every setting but the dtype, which is known for sure only where the weights are."""
+        return hashlib.sha256(repr(replace(self, dtype="")).encode()).hexdigest()[:16]
+
+    @property
+    def whole_shard(self) -> ModelShard:
+        """The shard of a rank that holds the whole model."""
+        sizes = self.layers, self.heads, self.kv_heads, self.hidden_size, self.intermediate_size, self.vocab_size
+        return ModelShard(*map(range, sizes))
+
+    @cached_property
+    def parameters(self) -> int:
+        return self.build_model().parameters(self.whole_shard)
+
+    @property
+    def product(self) -> Product:
+        return self.family.product
+
+    @property
+    def output_width(self) -> int:
+        """The width of a row that a pass returns."""
+        return {"text": self.vocab_size, "embeddings": self.hidden_size, "scores": 1}[self.product]
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return self.build_model().tensor_names
+
+    @cached_property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        return self.build_model().cache_specs
+
+    def kv_layout(self, tokens_per_block: int, dtype: str) -> KVLayout:
+        return KVLayout(self.cache_specs, tokens_per_block, dtype)
+
+
+def all_families() -> list[Family]:
+    """Returns the `FAMILIES` of every file in the `families` package."""
+    modules = pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
+    return [family for module in modules for family in importlib.import_module(module.name).FAMILIES]
+
+
+def find_family(keys: dict[str, Any]) -> Family | None:
+    name = _architecture(keys)
+    return next((f for f in all_families() if name in (f.architecture, f.model_type, f.text_part_of or None)), None)
 
 
 def read_model_config(folder: Path) -> ModelConfig:
     return parse_model_config(read_json_object(folder / "config.json"), folder)
 
 
-def parse_model_config(given: dict[str, Any], folder: Path) -> ModelConfig:
-    family, raw = _find_family(given, folder)
-    parse = parse_bert_config if family in ENCODERS else parse_t5_config if family is T5 else _parse_decoder
-    config = parse(family, raw, folder)
-    config.check(folder / "config.json")
-    return config
-
-
-def _parse_decoder(family: Family, raw: dict[str, Any], folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-
-    def size(key: str, default: int | None = None) -> int:
-        return whole(path, key, default if raw.get(key) is None else raw[key])
-
-    hidden_size, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
-    if layers > MAX_LAYERS:
-        raise SetupError(f"{path}: num_hidden_layers is above the limit of {MAX_LAYERS}")
-    head_dim, sliding_layers = size("head_dim", hidden_size // heads), _sliding_layers(family, raw, layers, path)
-    activation = raw.get("hidden_activation") or raw.get("hidden_act", "silu")
-    attention_bias = "attention_bias" in family.biases and bool(raw.get("attention_bias"))
-    rope, sliding_rope = _read_ropes(raw, path)
-    return ModelConfig(
-        family=family,
-        vocab_size=size("vocab_size"),
-        hidden_size=hidden_size,
-        intermediate_size=size("intermediate_size"),
-        layers=layers,
-        heads=heads,
-        kv_heads=size("num_key_value_heads", heads),
-        head_dim=head_dim,
-        max_positions=size("max_position_embeddings", 2048),
-        norm_eps=positive(path, "rms_norm_eps", raw.get("rms_norm_eps", 1e-6)),
-        activation=activation_of(path, activation, {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}),
-        attention_scale=1
-        / math.sqrt(positive(path, "query_pre_attn_scalar", raw.get("query_pre_attn_scalar", head_dim))),
-        rope=rope,
-        sliding_rope=sliding_rope,
-        window=size("sliding_window") if sliding_layers else 0,
-        sliding_layers=sliding_layers,
-        tied_embeddings=bool(raw.get("tie_word_embeddings")),
-        qkv_bias=attention_bias or family.biases == "qkv",
-        attention_out_bias=attention_bias,
-        mlp_bias="mlp_bias" in family.biases and bool(raw.get("mlp_bias")),
-        dtype=dtype_of(raw, folder),
-    )
-
-
-def _find_family(raw: dict[str, Any], folder: Path) -> tuple[Family, dict[str, Any]]:
-    """Also returns the decoder's keys, with the family's defaults."""
-    named = raw.get("architectures") or raw.get("model_type")
-    name = str(named[0] if isinstance(named, list) else named)
-    if name in TEXT_PARTS and isinstance(raw.get("text_config"), dict):
-        name, raw = TEXT_PARTS[name], {**raw, **raw["text_config"]}
-    families = [*FAMILIES, *ENCODERS, T5]
-    family = next((family for family in families if name in (family.architecture, family.model_type)), None)
+def parse_model_config(keys: dict[str, Any], folder: Path) -> ModelConfig:
+    name, family = _architecture(keys), find_family(keys)
     if family is None:
-        supported = ", ".join(family.architecture for family in families)
+        supported = ", ".join(family.architecture for family in all_families())
         raise SetupError(f"architecture {name!r} is not supported; supported: {supported} (model at {folder})")
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
+    if name == family.text_part_of and isinstance(keys.get("text_config"), dict):
+        keys = keys | keys["text_config"]
+    if quantization := keys.get("quantization_config") or keys.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise SetupError(f"quantized checkpoints ({method or 'unnamed method'}) are not supported (model at {folder})")
     for key in _UNSUPPORTED_KEYS:
-        if raw.get(key):
+        if keys.get(key):
             raise SetupError(f"{key} is not supported (model at {folder})")
-    return family, {**family.defaults, **raw}
+    config = family.read_config(family, file := ConfigFile(family.defaults | keys, folder))
+    if config.dtype not in DTYPE_BYTES:
+        raise file.error(f"dtype {config.dtype!r} is not supported; supported: {', '.join(DTYPE_BYTES)}")
+    if config.heads % config.kv_heads:
+        raise file.error("num_key_value_heads must divide num_attention_heads")
+    if config.head_dim % 2 or not 0 < config.head_dim <= _MAX_HEAD_DIM:
+        raise file.error(f"head_dim must be even and at most {_MAX_HEAD_DIM}, not {config.head_dim}")
+    return config
 
 
-def _sliding_layers(family: Family, raw: dict[str, Any], layers: int, path: Path) -> tuple[int, ...]:
-    is_off = family.sliding == "from max_window_layers" and not raw.get("use_sliding_window")
-    if family.sliding == "never" or is_off or raw["sliding_window"] is None:
-        return ()
-    if (kinds := raw.get("layer_types")) is not None:
-        if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in _LAYER_TYPES for kind in kinds):
-            raise SetupError(f"{path}: layer_types must give {' or '.join(_LAYER_TYPES)} for each of {layers} layers")
-        return tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
-    if family.sliding == "by sliding_window_pattern":
-        period = whole(path, "sliding_window_pattern", raw["sliding_window_pattern"])
-        return tuple(layer for layer in range(layers) if (layer + 1) % period)
-    first = 0 if family.sliding == "always" else whole(path, "max_window_layers", raw["max_window_layers"], least=0)
-    return tuple(range(first, layers))
-
-
-def _read_ropes(raw: dict[str, Any], path: Path) -> tuple[RopeConfig, RopeConfig]:
-    """Of the full layers, and of the sliding ones. Older files scale the first alone, and give the second a base."""
-    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    theta, local_theta = raw.get("rope_theta", 10000.0), raw.get("rope_local_base_freq")
-    if isinstance(given, dict) and given.keys() & set(_LAYER_TYPES):
-        full, sliding = (given.get(kind) or {} for kind in _LAYER_TYPES)
-    else:
-        full, sliding = given, {} if local_theta else given
-    return _read_rope(full, theta, raw, path), _read_rope(sliding, local_theta or theta, raw, path)
-
-
-def _read_rope(rope: Any, default_theta: Any, raw: dict[str, Any], path: Path) -> RopeConfig:
-    if not isinstance(rope, dict):
-        raise SetupError(f"{path}: rope_scaling must be an object, not {rope!r}")
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ROPE_TYPES:
-        raise SetupError(f"{path}: RoPE type {kind!r} is not supported; supported: {', '.join(ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
-        raise SetupError(f"{path}: partial_rotary_factor is not supported")
-    theta = positive(path, "rope_theta", rope.get("rope_theta", default_theta))
-    keys = {
-        "default": [],
-        "linear": ["factor"],
-        "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
-    }
-    return RopeConfig(theta, kind, *(positive(path, key, rope.get(key)) for key in keys[kind]))
+def _architecture(keys: dict[str, Any]) -> str:
+    named = keys.get("architectures") or keys.get("model_type")
+    return str(named[0] if isinstance(named, list) else named)

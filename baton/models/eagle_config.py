@@ -16,11 +16,11 @@ _LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 class EagleConfig:
     layer: ModelConfig
     draft_vocab_size: int
-    tapped_layers: tuple[int, ...]  # of the target; the head reads the residual stream as it enters them
+    tapped_layers: tuple[int, ...]  # the target's layers whose incoming hidden states the head reads
 
     @property
     def parameters(self) -> int:
-        """With an embedding of its own, which it may not need."""
+        """An upper bound: it counts an embedding, though the head may share the target's."""
         layer, hidden = self.layer, self.layer.hidden_size
         attention = (3 * layer.heads + 4 * layer.kv_heads) * layer.head_dim
         return hidden * (
@@ -28,8 +28,9 @@ class EagleConfig:
         )
 
     def kv_layout(self, target: KVLayout) -> KVLayout:
-        """Its blocks have the numbers of the target's first group. Its one layer comes first in them, then features.
+        """Returns the layout of the head's pool, whose blocks have the numbers of the target's first cache group.
 
+        A block holds the KV of the head's one layer, and then the target's projected features.
         Slot i holds the pair of token i and the features of position i - 1. So a block depends on no token after its
         own, and the target's prefix-cache key covers it. Slot 0 has no pair.
         """
@@ -43,7 +44,7 @@ def read_eagle_config(folder: Path, target: ModelConfig) -> EagleConfig:
     raw = read_json_object(path := folder / "config.json")
     size = raw.get("draft_vocab_size")
     if raw.get("num_hidden_layers", 1) != 1 or type(size) is not int:
-        raise SetupError(f"{path} is not an EAGLE-3 head's: that has one layer and a draft_vocab_size")
+        raise SetupError(f"{path} is not an EAGLE-3 head's config, which has one layer and a draft_vocab_size")
     # Heads are published under several architectures' names, and the layer is always Llama's.
     layer = parse_model_config({**raw, "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}, folder)
     for key, its, targets in [
@@ -61,7 +62,7 @@ def read_eagle_config(folder: Path, target: ModelConfig) -> EagleConfig:
         raise SetupError(f"EAGLE-3 reads layers 2, N/2 and N-3, which are not three of this model's {target.layers}")
     extras = raw.get("eagle_config")
     named = (extras if isinstance(extras, dict) else {}).get(_LAYERS_KEY) or raw.get(_LAYERS_KEY)
-    # Some trainers name the layers that the stream leaves, and not those that it enters.
+    # Some trainers name the layers that the hidden states leave, and not those that they enter.
     if named and named not in (tapped, [index - 1 for index in tapped]):
         raise SetupError(f"{path}: {_LAYERS_KEY} is {reprlib.repr(named)}, and only {tapped} is supported")
     return EagleConfig(layer, size, tuple(tapped))

@@ -1,86 +1,79 @@
-"""The residual stream of one pass, as every kind of model needs it: divided among ranks, and open to a watcher."""
+"""What a model's layers need during one forward pass: the operations, the cache, the other ranks and debug hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
 import torch
 
-from baton.kernels.interface import Matrix, Ops, Rows
-from baton.models.parts import ModelShard
+from baton.kernels.interface import KVCache, Matrix, Ops, Rows
+from baton.models.shard import ModelShard
+
+# Is shown each named activation, and whether that ends a section of the profile.
+TensorHook = Callable[[Ops, str, Rows, bool], None]
 
 
 class Peers(Protocol):
-    """The other ranks, as a forward pass needs them."""
+    """The tensor-parallel group of a rank."""
 
-    stage: list[ModelShard]  # of the ranks that have the same layers, this one's among them
+    stage: list[ModelShard]  # of the ranks that hold the same layers, this one included
 
     def gather(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
-        """Sets the columns of the stage's ranks side by side."""
+        """Fills `whole` with the columns of all the ranks, side by side."""
 
 
-class TensorHook(Protocol):
-    def counting(self, ops: Ops) -> Ops: ...
-
-    def see(self, ops: Ops, name: str, x: Rows, ends_section: bool) -> None: ...
-
-
+@dataclass(frozen=True)
 class ForwardContext:
-    def __init__(
-        self,
-        ops: Ops,
-        part: ModelShard,
-        head_dim: int,
-        incoming: torch.Tensor,
-        peers: Peers | None,
-        taps: Mapping[int, torch.Tensor],
-        watcher: TensorHook | None,
-    ) -> None:
-        """`incoming` is filled before each pass. `taps` get a copy of the stream as it enters their layers."""
-        self.ops = watcher.counting(ops) if watcher else ops
-        self._part, self._incoming, self._taps, self._watcher = part, incoming, taps, watcher
-        self._peers = peers if peers and len(peers.stage) > 1 else None
-        stage = peers.stage if peers else [part]
-        self._hidden, self._inner = [len(each.hidden) for each in stage], [len(each.inner) for each in stage]
-        self._heads = [len(each.heads) * head_dim for each in stage]
+    ops: Ops
+    cache: KVCache
+    part: ModelShard
+    incoming: torch.Tensor  # hidden states that are written before each pass, as by the stage before
+    peers: Peers | None = None  # None without tensor parallelism
+    taps: Mapping[int, torch.Tensor] = field(default_factory=dict)  # each gets the hidden states that enter its layer
+    hook: TensorHook | None = None
+    cache_layer: int = 0  # the layer of the cache that a mixer uses
+    name_prefix: str = ""
 
-    def arriving(self) -> Rows:
-        return read_rows(self.ops, self._incoming)
+    def in_layer(self, name: str, cache_layer: int) -> "ForwardContext":
+        return replace(self, name_prefix=f"{name}.", cache_layer=cache_layer)
+
+    def read_input(self) -> Rows:
+        return read_rows(self.ops, self.incoming)
+
+    def all_gather(self, x: Rows, width_of: Callable[[ModelShard], int]) -> Rows:
+        """Joins every rank's columns of `x`. `width_of` says how many columns a rank has."""
+        if not self.peers:
+            return x
+        widths = [width_of(part) for part in self.peers.stage]
+        return self.ops.relay(x, sum(widths), partial(self.peers.gather, widths))
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
-        return self._gathered(self.ops.embed(table, scale), self._hidden)
+        return self.all_gather(self.ops.embed(table, scale), lambda part: len(part.hidden))
 
-    def all_heads(self, x: Rows) -> Rows:
-        return self._gathered(x, self._heads)
-
-    def all_inner(self, x: Rows) -> Rows:
-        return self._gathered(x, self._inner)
-
-    def project(self, branch: Rows, weights: Matrix, onto: Rows | None = None) -> Rows:
-        """A branch's way back to the stream's width."""
-        if onto is not None and self._peers:
-            onto = self.ops.relay(onto, len(self._part.hidden), partial(_copy_columns, self._part.hidden))
-        return self._gathered(self.ops.linear(branch, weights, residual=onto), self._hidden)
+    def project(self, x: Rows, weights: Matrix, residual: Rows | None) -> Rows:
+        """Returns whole hidden states, of which each rank's `weights` compute some columns."""
+        if residual is not None and self.peers:
+            residual = self.ops.relay(residual, len(self.part.hidden), partial(_copy_columns, self.part.hidden))
+        return self.all_gather(self.ops.linear(x, weights, residual=residual), lambda part: len(part.hidden))
 
     def tap(self, layer: int, x: Rows) -> None:
-        if layer in self._taps:
-            write_rows(self.ops, x, self._taps[layer])
+        if layer in self.taps:
+            write_rows(self.ops, x, self.taps[layer])
 
     def named(self, name: str, x: Rows, ends_section: bool = False) -> Rows:
-        """A section is a line of the profile."""
-        if self._watcher:
-            self._watcher.see(self.ops, name, x, ends_section)
+        """Returns `x`, and lets `debug_config` dump it under this name."""
+        if self.hook:
+            self.hook(self.ops, self.name_prefix + name, x, ends_section)
         return x
 
     def section(self, name: str, x: Rows) -> Rows:
-        return self.named(name, x, True)
-
-    def _gathered(self, x: Rows, widths: list[int]) -> Rows:
-        return self.ops.relay(x, sum(widths), partial(self._peers.gather, widths)) if self._peers else x
+        """Names `x`, and ends a line of the profile."""
+        return self.named(name, x, ends_section=True)
 
 
 def write_rows(ops: Ops, x: Rows, buffer: torch.Tensor) -> None:
-    """Into the first rows of a buffer, whenever the pass runs."""
+    """Copies `x` into the first rows of `buffer` whenever the pass runs."""
 
     def write(rows: torch.Tensor, _: torch.Tensor) -> None:
         buffer[: len(rows)] = rows
@@ -89,6 +82,8 @@ def write_rows(ops: Ops, x: Rows, buffer: torch.Tensor) -> None:
 
 
 def read_rows(ops: Ops, buffer: torch.Tensor) -> Rows:
+    """Returns the first rows of `buffer`, as they are whenever the pass runs."""
+
     def read(_: torch.Tensor, rows: torch.Tensor) -> None:
         rows.copy_(buffer[: len(rows)])
 

@@ -1,4 +1,4 @@
-"""From a hub id or a folder to files on disk."""
+"""Finds the files of a model, given a folder or a hub id, and downloads those that are missing."""
 
 import contextlib
 import os
@@ -8,8 +8,7 @@ from pathlib import Path
 
 from baton.errors import SetupError, first_line
 from baton.files import read_json_object
-from baton.models.bert_config import ENCODERS
-from baton.models.config import read_model_config
+from baton.models.config import find_family, read_model_config
 from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
 from baton.models.weights.files import INDEX_FILE, PICKLED_FILE, weight_files
 
@@ -22,7 +21,7 @@ _PROBE_SECONDS = 3
 
 
 def locate_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
-    """A model already in the hub's cache is used as it is, so a restart needs no network and keeps its bits."""
+    """Returns the model's folder. A cached model is used as it is, so a restart needs no network and keeps its bits."""
     folder = _locate("model", model, revision, _MODEL_FILES, ["config.json", *_TOKENIZER_FILES[:2]])
     if not _as_folder("model", model):
         _fetch_usage_files(model, folder)
@@ -61,11 +60,11 @@ def locate_draft_head(name: str, with_weights: bool) -> Path:
 
 
 def _fetch_usage_files(model: str, folder: Path) -> None:
-    """Those that say how to use the model. Without one that it has, it would give wrong answers and no error."""
-    config = read_json_object(folder / "config.json")
-    if config.get("model_type") not in [family.model_type for family in ENCODERS]:
+    """Fetches the files that say how to use the model. Were one missing, answers would be wrong with no error."""
+    family = find_family(read_json_object(folder / "config.json"))
+    if not family or family.product == "text":
         _download("model", model, folder, ["generation_config.json"])
-    elif "ForSequenceClassification" in str(config.get("architectures")):
+    elif family.product == "scores":
         _download_if_reachable("model", model, folder, SENTENCE_FILES)  # its config.json says how to score
     else:
         _download("model", model, folder, [MODULES_FILE])
@@ -74,9 +73,9 @@ def _fetch_usage_files(model: str, folder: Path) -> None:
 
 
 def _locate(kind: str, name: str, revision: str | None, files: list[str], needed: list[str]) -> Path:
-    """Fetches those of `files` that exist, and that the cache lacks: another program may have filled only a part.
+    """Returns the folder or cached snapshot of `name`, with every one of `files` that the repository has.
 
-    Without the hub the `needed` ones have to do, as they do for `transformers`.
+    Another program may have cached only some. If the hub is out of reach, the `needed` ones are enough.
     """
     if folder := _as_folder(kind, name):
         if revision:
@@ -101,7 +100,7 @@ def _locate(kind: str, name: str, revision: str | None, files: list[str], needed
 
 
 def _download_if_reachable(kind: str, name: str, snapshot: Path, files: list[str]) -> None:
-    """One quick question comes first, since a download retries for half a minute."""
+    """Downloads `files` if the hub answers a quick probe. Without the probe, a download retries for half a minute."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     if _unknown(name, snapshot, files):
@@ -114,7 +113,7 @@ def _download_if_reachable(kind: str, name: str, snapshot: Path, files: list[str
 
 
 def _unknown(name: str, snapshot: Path, files: Iterable[str]) -> list[str]:
-    """Those that the cache neither has nor knows to be absent."""
+    """Returns the files that the cache neither has nor knows to be absent."""
     from huggingface_hub import try_to_load_from_cache
 
     return [file for file in files if try_to_load_from_cache(name, file, revision=snapshot.name) is None]

@@ -1,4 +1,4 @@
-"""What sentence-transformers' files say about how an encoder is used."""
+"""Reads the sentence-transformers files that say how an encoder's output is pooled or scored."""
 
 import json
 import re
@@ -26,12 +26,12 @@ _MODES = {
 
 @dataclass(frozen=True)
 class Pooling:
-    """The defaults are those of sentence-transformers for a model that has none of its files."""
+    """How an input becomes one vector. The defaults are sentence-transformers', for a model with none of its files."""
 
     modes: tuple[str, ...] = ("mean",)
     normalizes: bool = False
     lowers_case: bool = False
-    prompt: str = ""  # it goes before every text
+    prompt: str = ""  # put before every text
 
 
 def read_pooling(folder: Path) -> Pooling:
@@ -67,7 +67,7 @@ def read_input_limit(folder: Path, at_most: int) -> int:
 
 
 def read_score_squashing(config: dict[str, Any], folder: Path) -> bool:
-    """Whether a cross-encoder's score goes through a sigmoid."""
+    """Returns whether a cross-encoder's score goes through a sigmoid."""
     section = config.get("sentence_transformers")
     named = (
         read_json_object(folder / _MODEL_FILE, optional=True).get("activation_fn")
@@ -80,7 +80,7 @@ def read_score_squashing(config: dict[str, Any], folder: Path) -> bool:
 
 
 def _read_modules(path: Path) -> list[tuple[str, str]]:
-    """The kind of each, and its folder."""
+    """Returns the class name and the folder of each module."""
     try:
         listed = json.loads(read_text(path, _MAX_MODULES_BYTES))
         modules = [(module["type"].rpartition(".")[2], module["path"]) for module in listed]

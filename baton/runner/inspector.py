@@ -17,7 +17,7 @@ import torch
 from baton.errors import SetupError
 from baton.kernels.interface import Kernels, KVCache, Ops, Rows, Sees, TokenSpan
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
-from baton.runner.settings import DebugSettings
+from baton.runner.settings import EngineSettings
 
 FORMAT_VERSION = 1
 _log = logging.getLogger(__name__)
@@ -67,10 +67,11 @@ class _CountingOps:
 
 
 class Inspector:
-    def __init__(self, settings: DebugSettings, kernels: Kernels, folder: Path, dtype: str, heads: int) -> None:
-        """`heads` are this rank's query heads."""
-        self._settings, self._kernels, self._folder = settings, kernels, folder
-        self._weight_bytes, self._heads = DTYPE_BYTES[dtype], heads
+    def __init__(self, settings: EngineSettings, kernels: Kernels, rank: int, query_heads: int) -> None:
+        assert settings.debug
+        self._settings, self._kernels = settings.debug, kernels
+        self._folder = folder = Path(settings.debug.folder, f"rank-{rank}" if settings.parallel.ranks > 1 else "")
+        self._weight_bytes, self._heads = DTYPE_BYTES[settings.dtype], query_heads
         self._profile: dict[tuple[str, str], _Totals] = defaultdict(_Totals)  # by kind of pass, and section
         self._tensors: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._passes: list[Sequence[TokenSpan]] = []

@@ -1,4 +1,4 @@
-"""The weights and the KV pool that one process holds: the whole model's, or one rank's part."""
+"""Holds one rank's shard of a model and its KV pool, and runs forward passes on them."""
 
 import contextlib
 import hashlib
@@ -9,17 +9,12 @@ from pathlib import Path
 import torch
 
 from baton.errors import SetupError, first_line
-from baton.kernels.interface import Forward, Kernels, KVCache, Rows, TokenSpan
+from baton.kernels.interface import Forward, Kernels, KVCache, Ops, Rows, TokenSpan
 from baton.kv_cache.spec import CacheSpec
-from baton.models.bert import Bert
-from baton.models.bert_config import BertConfig
-from baton.models.config import read_model_config
-from baton.models.decoder import Decoder
+from baton.models.config import ModelConfig, read_model_config
 from baton.models.eagle_config import read_eagle_config
 from baton.models.forward_context import ForwardContext, Peers
 from baton.models.parts import divide
-from baton.models.t5 import T5
-from baton.models.t5_config import T5Config
 from baton.models.weights.checkpoint import Checkpoint, Weights
 from baton.models.weights.files import files_stamp
 from baton.models.weights.loader import Loader
@@ -27,9 +22,9 @@ from baton.runner.inspector import Inspector
 from baton.runner.settings import SCORED_ROWS, EngineSettings
 from baton.runner.spans import split_sources, with_working_blocks
 
-# Finishes a pass and returns its logits. The calling thread does the argument once the pass is under way.
+# Finishes a pass and returns its logits. The calling thread calls the argument once the pass is under way.
 StartedPass = Callable[[Callable[[], None] | None], torch.Tensor]
-Copies = Sequence[tuple[int, int]]  # of blocks, from and to, before a pass
+Copies = Sequence[tuple[int, int]]  # (source, target) blocks to copy before a pass
 
 
 def short_hash(*parts: object) -> str:
@@ -45,10 +40,11 @@ def within_gpu_memory() -> Iterator[None]:
         raise SetupError(f"the GPU has too little free memory; {advice} ({first_line(error)})") from None
 
 
-def _load(load: Loader, max_positions: int) -> Decoder | Bert | T5:
-    if isinstance(load.config, BertConfig):
-        return Bert(load, load.config)
-    return T5(load, load.config, max_positions) if isinstance(load.config, T5Config) else Decoder(load, max_positions)
+def _tapped_layers(settings: EngineSettings, config: ModelConfig) -> tuple[int, ...]:
+    """Returns the layers whose incoming hidden states the drafter reads."""
+    if settings.speculation and settings.speculation.drafter == "Eagle3":
+        return read_eagle_config(Path(settings.speculation.model_folder), config).tapped_layers
+    return ()
 
 
 class ModelRunner:
@@ -61,60 +57,77 @@ class ModelRunner:
         rank: int = 0,
         peers: Peers | None = None,
     ) -> None:
-        """`weights` stand in for the folder's checkpoint."""
-        folder, parallel = Path(settings.model_folder), settings.parallel
-        self.kernels = kernels
-        self.config = config = read_model_config(folder)
-        self.part = part = divide(config, parallel.tensor, parallel.pipeline)[rank]
+        """Loads the model. `weights`, if given, stand in for the checkpoint in its folder."""
+        self._settings, self.kernels = settings, kernels
+        self._peers = peers if settings.parallel.tensor > 1 else None
+        self.config = config = read_model_config(Path(settings.model_folder))
+        self.part = divide(config, settings.parallel.tensor, settings.parallel.pipeline)[rank]
         self.layout = config.kv_layout(settings.tokens_per_block, settings.kv_dtype)  # of the whole model
-        checkpoint = weights or Checkpoint(folder, settings.dtype, rank % parallel.tensor, parallel.tensor)
-        name = None if weights else short_hash(files_stamp(folder), config.identity, settings.dtype, part)
-        with kernels.sharing(name) if name else contextlib.nullcontext():
-            model = _load(Loader(config, checkpoint, kernels, part), settings.longest_request(self.layout))
-        self.digests = checkpoint.digests
-        self._encoder = model if isinstance(model, Bert) else None
-        # Before a pass, a later stage's residual stream is put here, and so are an encoder's embeddings.
-        is_fed = self._encoder is not None or 0 not in part.layers
-        self.incoming = kernels.place(torch.zeros(settings.max_num_tokens * is_fed, config.hidden_size))
-        if self._encoder:
-            space = replace(self.layout, specs=(CacheSpec(len(part.kv_heads), config.head_dim),))
-            inputs = min(settings.max_batch_size, settings.max_num_tokens)
-            self.cache = kernels.allocate_cache(space, space.logical_blocks_for(settings.max_num_tokens) + inputs)
-        else:
-            self.cache = kernels.allocate_cache(part.of_layout(self.layout), settings.num_blocks)
-        self.max_logit_rows = settings.max_num_tokens if self._encoder else settings.max_batch_size + SCORED_ROWS
-        is_whole_table = len(part.hidden) == config.hidden_size and 0 in part.layers
-        self.embedding = model.embedding if isinstance(model, Decoder) and is_whole_table else None
-        speculation = settings.speculation
-        is_tapped = speculation and speculation.drafter == "Eagle3"
-        tapped = (
-            read_eagle_config(Path(speculation.model_folder), config).tapped_layers if speculation and is_tapped else ()
+        self.model = config.build_model()
+        self.digests = self._load_weights(weights, rank)
+        self.cache = self._allocate_cache()
+        self.incoming = self._allocate_incoming()
+        self._tapped = _tapped_layers(settings, config)
+        # The hidden states that entered the tapped layers, side by side, for each row of the last pass.
+        self.features = kernels.place(torch.zeros(settings.max_num_tokens, len(self._tapped) * config.hidden_size))
+        self.step_features = self.features  # the same for the last step, which a pipeline cuts into several passes
+        self._inspector = Inspector(settings, kernels, rank, len(self.part.heads)) if settings.debug else None
+        self.forward = self._prepare(self.model.forward)
+        self._encode = self._prepare(self.model.encode) if self.model.encode else None
+
+    @property
+    def max_logit_rows(self) -> int:
+        """The most rows that a pass returns. A model that is pooled may return all."""
+        settings = self._settings
+        return settings.max_batch_size + SCORED_ROWS if self.config.product == "text" else settings.max_num_tokens
+
+    def _load_weights(self, weights: Weights | None, rank: int) -> dict[str, str]:
+        """Loads this rank's shard, and returns the digests of the tensors that fell to this rank to hash."""
+        settings, config, tensor = self._settings, self.config, self._settings.parallel.tensor
+        sharing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if weights is None:
+            folder = Path(settings.model_folder)
+            weights = Checkpoint(folder, settings.dtype, config.family.weight_names, rank % tensor, tensor)
+            sharing = self.kernels.sharing(short_hash(files_stamp(folder), config.identity, settings.dtype, self.part))
+        with sharing:
+            self.model.load_weights(Loader(weights, self.kernels, self.part, settings.longest_request(self.layout)))
+        return weights.digests
+
+    def _allocate_cache(self) -> KVCache:
+        """Allocates the KV pool or, for a model that keeps no KV, one layer's worth that every layer reuses."""
+        settings = self._settings
+        if self.layout.specs:
+            return self.kernels.allocate_cache(self.part.of_layout(self.layout), settings.num_blocks)
+        scratch = replace(self.layout, specs=(CacheSpec(len(self.part.kv_heads), self.config.head_dim),))
+        inputs = min(settings.max_batch_size, settings.max_num_tokens)  # each may leave its last block part empty
+        return self.kernels.allocate_cache(scratch, scratch.logical_blocks_for(settings.max_num_tokens) + inputs)
+
+    def _allocate_incoming(self) -> torch.Tensor:
+        """Allocates the input of a pass that does not begin by looking up tokens."""
+        is_needed = self.model.embed_inputs or 0 not in self.part.layers
+        return self.kernels.place(
+            torch.zeros(self._settings.max_num_tokens if is_needed else 0, self.config.hidden_size)
         )
-        # The residual stream as it enters those layers, side by side, for each row of the last pass.
-        self.features = kernels.place(torch.zeros(settings.max_num_tokens, len(tapped) * config.hidden_size))
-        self.step_features = self.features  # of the last step, which a pipeline cuts into several passes
-        taps = dict(zip(tapped, self.features.split(config.hidden_size, 1), strict=False))
-        self._inspector = None
-        if debug := settings.debug:
-            place = Path(debug.folder, f"rank-{rank}" * (parallel.ranks > 1))
-            self._inspector = Inspector(debug, kernels, place, settings.dtype, len(part.heads))
-        cache, around = self.cache, (part, config.head_dim, self.incoming, peers, taps, self._inspector)
 
-        def prepare(forward: Callable[[ForwardContext, KVCache], Rows]) -> Forward:
-            limits = settings.max_num_tokens, self.max_logit_rows
-            return kernels.prepare(lambda ops: forward(ForwardContext(ops, *around), cache), *limits)
+    def _prepare(self, forward: Callable[[ForwardContext], Rows]) -> Forward:
+        # A back end may keep `record`. It must not refer to the runner, or a cycle would hold the pool's memory.
+        cache, part, incoming, peers, inspector = self.cache, self.part, self.incoming, self._peers, self._inspector
+        taps = dict(zip(self._tapped, self.features.split(self.config.hidden_size, 1), strict=False))
 
-        self.forward = prepare(model.forward)
-        self._encode = prepare(model.encode) if isinstance(model, T5) else None
+        def record(ops: Ops) -> Rows:
+            ops, hook = (inspector.counting(ops), inspector.see) if inspector else (ops, None)
+            return forward(ForwardContext(ops, cache, part, incoming, peers, taps, hook))
+
+        return self.kernels.prepare(record, self._settings.max_num_tokens, self.max_logit_rows)
 
     @within_gpu_memory()
     def warm_up(self, num_tokens: int) -> None:
         if self._encode:
             self.kernels.warm_up(self._encode, self.cache, 0)
-        self.kernels.warm_up(self.forward, self.cache, 0 if self._encoder else num_tokens)
+        self.kernels.warm_up(self.forward, self.cache, num_tokens if self.config.product == "text" else 0)
 
     def start(self, spans: Sequence[TokenSpan], copies: Copies = (), iteration: int | None = None) -> StartedPass:
-        """Passes are finished in the order in which they were started. Only a trial has no `iteration`."""
+        """Starts a step. Steps must be finished in the order in which they were started. A trial has no `iteration`."""
         for source, target in copies:
             self.kernels.copy_block(self.cache, source, target)
         sources, spans = self.split(spans)
@@ -127,7 +140,7 @@ class ModelRunner:
         return finish
 
     def split(self, spans: Sequence[TokenSpan]) -> tuple[Sequence[TokenSpan], Sequence[TokenSpan]]:
-        """For `encode`, and for `run_pass`."""
+        """Returns the spans for `encode` and the spans for `run_pass`."""
         return split_sources(spans) if self._encode else ((), spans)
 
     def inspecting(self, iteration: int | None) -> contextlib.AbstractContextManager[None]:
@@ -142,10 +155,10 @@ class ModelRunner:
     def run_pass(self, spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None) -> torch.Tensor:
         if self._inspector:
             self._inspector.begin_pass(spans)
-        if self._encoder:
+        if not self.layout.specs:
             spans = with_working_blocks(spans, self.cache.layout)
-            if 0 in self.part.layers:
-                self._encoder.embed(spans, self.incoming)
+        if self.model.embed_inputs and 0 in self.part.layers:
+            self.model.embed_inputs(spans, self.incoming)
         return self.forward(spans, meanwhile)
 
     @property
@@ -164,4 +177,4 @@ class ModelRunner:
             raise
 
     def close(self) -> None:
-        """Ends any processes that it started."""
+        """Ends the processes of any other ranks."""

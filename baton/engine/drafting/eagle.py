@@ -14,11 +14,11 @@ import torch
 from baton.engine.chunk import ScheduledChunk
 from baton.engine.drafting.interface import Draft, Drafter, DrawLike, Guess
 from baton.engine.drafting.payoff import PassTimes
-from baton.kernels.interface import KVCache, SampleSpec, TokenSpan, empty_logits
+from baton.kernels.interface import KVCache, Matrix, SampleSpec, TokenSpan, empty_logits
 from baton.models.eagle import EagleHead, HeadWeights
 from baton.models.eagle_config import read_eagle_config
 from baton.models.weights.checkpoint import Checkpoint
-from baton.runner.model_runner import Copies, ModelRunner
+from baton.runner.model_runner import Copies, ModelRunner, short_hash
 from baton.runner.settings import EngineSettings
 from baton.runner.spans import with_table
 
@@ -30,15 +30,11 @@ class EagleDrafter(Drafter):
         assert settings.speculation
         folder, kernels = Path(settings.speculation.model_folder), target.kernels
         config, weights = read_eagle_config(folder, target.config), HeadWeights(folder, settings.dtype)
-        vocab_size, hidden = shape = target.config.vocab_size, target.config.hidden_size
-        if "embed_tokens.weight" in weights.tensors:
-            embedding = kernels.pack(weights.read("embed_tokens.weight", *shape))
-        elif (embedding := target.embedding) is None:
-            checkpoint = Checkpoint(Path(settings.model_folder), settings.dtype)
-            embedding = kernels.pack(checkpoint.read("model.embed_tokens.weight", *shape))
+        vocab_size, hidden = target.config.vocab_size, target.config.hidden_size
+        embedding = _load_embedding(settings, target, weights)
         head = EagleHead(config, weights, kernels, embedding, settings.longest_request(target.layout))
         weights.warn_of_unread()
-        self.identity, self._target_ids = weights.identity, head.target_ids
+        self.identity, self._target_ids = short_hash(sorted(weights.digests.items())), head.target_ids
         self._target, self._draw, self._size = target, draw, settings.tokens_per_block
         self.cache = kernels.allocate_cache(config.kv_layout(target.layout), settings.num_blocks)
         spare = self.cache.data[:, self.cache.layout.layer_elements(0) :]
@@ -127,3 +123,15 @@ class EagleDrafter(Drafter):
 
     def _slots(self, places: list[tuple[ScheduledChunk, int]]) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, np.array([self._slot(*place) for place in places]).T))
+
+
+def _load_embedding(settings: EngineSettings, target: ModelRunner, weights: HeadWeights) -> Matrix:
+    """Returns the head's own embedding or else the target's, which is read again if this rank lacks any of it."""
+    config, model = target.config, target.model
+    shape = config.vocab_size, config.hidden_size
+    if "embed_tokens.weight" in weights.tensors:
+        return target.kernels.pack(weights.read("embed_tokens.weight", *shape))
+    if model.embedding is not None and len(target.part.hidden) == config.hidden_size:
+        return model.embedding
+    checkpoint = Checkpoint(Path(settings.model_folder), settings.dtype, config.family.weight_names)
+    return target.kernels.pack(checkpoint.read(f"{model.embedding_name}.weight", *shape))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from baton.kernels.interface import Kernels, Rotary
-from baton.models.shape import RopeConfig
+from baton.models.layers.rope_config import RopeConfig
 
 # pi / 2 in two parts. The first has 33 bits, so its product with a count of quarter turns below 2**20 is exact.
 _QUARTER_TURN_HIGH = 1.5707963267341256
@@ -21,7 +21,7 @@ def placed_rotary(kernels: Kernels, rope: RopeConfig | None, head_dim: int, posi
 
 
 def rotary_tables(rope: RopeConfig | None, head_dim: int, positions: int) -> Rotary:
-    """A model without RoPE turns by no angle, which changes no value."""
+    """Returns the cosines and sines of each position. Without RoPE every angle is zero, which changes no value."""
     if rope is None:
         return Rotary(torch.ones(positions, head_dim // 2), torch.zeros(positions, head_dim // 2))
     frequencies = np.array([_frequency(rope, i, head_dim) for i in range(0, head_dim, 2)], np.float32)

@@ -1,0 +1,78 @@
+"""Llama. Other decoder families reuse its config reader and its layers, and change what differs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from baton.models.config import Family, ModelConfig
+from baton.models.config_file import ConfigFile
+from baton.models.decoder import Decoder
+from baton.models.layers.attention import Attention
+from baton.models.layers.layer import Layer, Residual
+from baton.models.layers.mlp import MLP
+from baton.models.layers.norms import RMSNorm
+from baton.models.layers.rope_config import LAYER_TYPES, read_ropes
+
+
+def read_common_keys(family: Family, file: ConfigFile) -> ModelConfig:
+    """Reads the keys that all Llama-like families have. The result has no biases and no sliding window."""
+    hidden_size, heads = file.integer("hidden_size"), file.integer("num_attention_heads")
+    head_dim = file.integer("head_dim", hidden_size // heads)
+    activation_key = "hidden_activation" if file.get("hidden_activation") else "hidden_act"
+    rope, sliding_rope = read_ropes(file)
+    return ModelConfig(
+        family=family,
+        vocab_size=file.integer("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=file.integer("intermediate_size"),
+        layers=file.layer_count("num_hidden_layers"),
+        heads=heads,
+        kv_heads=file.integer("num_key_value_heads", heads),
+        head_dim=head_dim,
+        max_positions=file.integer("max_position_embeddings", 2048),
+        norm_eps=file.positive("rms_norm_eps", 1e-6),
+        activation=file.activation(activation_key, "silu", {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}),
+        attention_scale=1 / math.sqrt(file.positive("query_pre_attn_scalar", head_dim)),
+        rope=rope,
+        sliding_rope=sliding_rope,
+        tied_embeddings=bool(file.get("tie_word_embeddings")),
+        dtype=file.dtype(),
+    )
+
+
+def with_attention_bias(config: ModelConfig, file: ConfigFile) -> ModelConfig:
+    has_bias = bool(file.get("attention_bias"))
+    return replace(config, qkv_bias=has_bias, attention_out_bias=has_bias)
+
+
+def with_sliding_window(config: ModelConfig, file: ConfigFile, is_sliding: Callable[[int], bool]) -> ModelConfig:
+    """Gives the window to the layers that `layer_types` names or, without that key, to those that `is_sliding`."""
+    if file.get("sliding_window") is None:
+        return config
+    if (kinds := file.get("layer_types")) is None:
+        layers = tuple(filter(is_sliding, range(config.layers)))
+    elif isinstance(kinds, list) and len(kinds) == config.layers and all(kind in LAYER_TYPES for kind in kinds):
+        layers = tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+    else:
+        raise file.error(f"layer_types must give {' or '.join(LAYER_TYPES)} for each of {config.layers} layers")
+    return replace(config, window=file.integer("sliding_window") if layers else 0, sliding_layers=layers)
+
+
+def read_config(family: Family, file: ConfigFile) -> ModelConfig:
+    return replace(with_attention_bias(read_common_keys(family, file), file), mlp_bias=bool(file.get("mlp_bias")))
+
+
+def build(config: ModelConfig, **attention_options: Any) -> Decoder:
+    layers = [
+        Layer(
+            f"model.layers.{index}.",
+            mixer=Residual(Attention(config, index, **attention_options), pre_norm=RMSNorm(config, "input_layernorm")),
+            mlp=Residual(MLP(config), pre_norm=RMSNorm(config, "post_attention_layernorm")),
+        )
+        for index in range(config.layers)
+    ]
+    return Decoder(config, layers, RMSNorm(config, "model.norm"))
+
+
+FAMILIES = [Family("LlamaForCausalLM", "llama", read_config, build)]

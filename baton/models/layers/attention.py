@@ -1,0 +1,87 @@
+"""Multi-head attention over the paged KV cache: self-attention, and cross-attention to an encoder's output."""
+
+from dataclasses import dataclass
+
+from baton.kv_cache.spec import attention_spec
+from baton.models.config import ModelConfig
+from baton.models.interface import ForwardContext, Loader, Mixer, Rows, Sees
+from baton.models.layers.relative_bias import RelativeBias
+from baton.models.shard import ModelShard
+
+
+@dataclass
+class Attention(Mixer):
+    """Grouped-query self-attention. For a layer with a head size of its own, pass `replace(config, head_dim=...)`."""
+
+    config: ModelConfig
+    index: int  # the layer's number, by which the config gives it a window and a RoPE
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # one name is a fused matrix
+    out: str = "self_attn.o_proj"
+    qk_norms: tuple[str, str] | None = None  # RMS norms of each query head and each key head, before RoPE
+    qk_gain_offset: float = 0.0
+    sees: Sees = "earlier"
+    bias: RelativeBias | None = None  # shared with other layers, so the model loads it
+    input_size: int | None = None  # None is the hidden size
+    tensor_names = ("qkv", "attention")
+
+    def __post_init__(self) -> None:
+        config = self.config
+        is_sliding = self.index in config.sliding_layers
+        self.cache_spec = attention_spec(config.kv_heads, config.head_dim, config.window if is_sliding else 0)
+        self._rope = config.sliding_rope if is_sliding else config.rope
+        self._inputs = self.input_size or config.hidden_size
+
+    def parameters(self, part: ModelShard) -> int:
+        qkv = self._inputs * (len(part.heads) + 2 * len(part.kv_heads))
+        return (qkv + len(part.hidden) * self.config.heads) * self.config.head_dim
+
+    def load_weights(self, load: Loader, prefix: str) -> None:
+        config, part = self.config, load.part
+        self._load_qkv(load, [prefix + name for name in self.qkv])
+        outputs = [(config.hidden_size, part.hidden)]
+        self._out = load.matrix([prefix + self.out], config.heads * config.head_dim, outputs, config.attention_out_bias)
+        self._rotary = load.rotary(self._rope, config.head_dim)
+        if self.qk_norms:
+            q, k = (load.vector(f"{prefix}{name}.weight", config.head_dim)[None] for name in self.qk_norms)
+            self._head_gains = load.concatenate([q] * len(part.heads) + [k] * len(part.kv_heads)) + self.qk_gain_offset
+
+    def forward(self, ctx: ForwardContext, x: Rows) -> Rows:
+        qkv = ctx.named("qkv", ctx.ops.linear(x, self._qkv))
+        if self.qk_norms:
+            qkv = ctx.ops.norm_heads(qkv, self._head_gains, self.config.norm_eps)
+        queries = ctx.ops.rope_and_store(qkv, self._rotary, ctx.cache, ctx.cache_layer)
+        return ctx.named("attention", self._attend(ctx, queries))
+
+    def project(self, ctx: ForwardContext, x: Rows, residual: Rows | None) -> Rows:
+        return ctx.project(ctx.all_gather(x, lambda part: len(part.heads) * self.config.head_dim), self._out, residual)
+
+    def _load_qkv(self, load: Loader, modules: list[str]) -> None:
+        config = self.config
+        queries, keys = (config.heads, load.part.heads), (config.kv_heads, load.part.kv_heads)
+        self._qkv = load.matrix(modules, self._inputs, [queries, keys, keys], config.qkv_bias, unit=config.head_dim)
+
+    def _attend(self, ctx: ForwardContext, queries: Rows) -> Rows:
+        bias = self.bias.table if self.bias else None
+        return ctx.ops.attend(queries, ctx.cache, ctx.cache_layer, self.config.attention_scale, self.sees, bias)
+
+
+@dataclass
+class CrossAttention(Attention):
+    """Attention to an encoder's output, whose KV lies at the source's positions in the layer's own cache."""
+
+    sees: Sees = "source"
+    tensor_names = ("cross_kv", "cross_attention")
+
+    def store(self, ctx: ForwardContext, encoded: Rows) -> None:
+        """Writes the keys and values of the encoder's output to the cache."""
+        kv = ctx.named("cross_kv", ctx.ops.linear(encoded, self._kv))
+        ctx.ops.rope_and_store(kv, self._rotary, ctx.cache, ctx.cache_layer)
+
+    def forward(self, ctx: ForwardContext, x: Rows) -> Rows:
+        return ctx.named("cross_attention", self._attend(ctx, ctx.ops.linear(x, self._q)))
+
+    def _load_qkv(self, load: Loader, modules: list[str]) -> None:
+        config = self.config
+        queries, keys = (config.heads, load.part.heads), (config.kv_heads, load.part.kv_heads)
+        self._q = load.matrix(modules[:1], self._inputs, [queries], config.qkv_bias, unit=config.head_dim)
+        self._kv = load.matrix(modules[1:], self._inputs, [keys, keys], config.qkv_bias, unit=config.head_dim)

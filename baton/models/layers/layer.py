@@ -1,0 +1,70 @@
+"""A model's layer: a mixer and an MLP, each with a residual connection and norms around it."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from baton.models.interface import ForwardContext, Loader, Mixer, Rows, Sublayer
+from baton.models.layers.norms import Norm, RMSNorm
+from baton.models.shard import ModelShard
+
+S = TypeVar("S", bound=Sublayer, covariant=True)
+
+
+@dataclass(frozen=True)
+class Residual(Generic[S]):
+    """post_norm(x + output_norm(sublayer(pre_norm(x)))), where any of the norms may be left out."""
+
+    sublayer: S
+    pre_norm: Norm | None = None
+    output_norm: RMSNorm | None = None
+    post_norm: Norm | None = None
+
+    def load_weights(self, load: Loader, prefix: str) -> None:
+        for module in (self.sublayer, self.pre_norm, self.output_norm, self.post_norm):
+            if module:
+                module.load_weights(load, prefix)
+
+    def forward(self, ctx: ForwardContext, x: Rows, keeps_only_logit_rows: bool = False) -> Rows:
+        inner = self.sublayer.forward(ctx, self.pre_norm.forward(ctx, x) if self.pre_norm else x)
+        if keeps_only_logit_rows:
+            x, inner = ctx.ops.keep_logit_rows(x), ctx.ops.keep_logit_rows(inner)
+        if self.output_norm:
+            x = self.output_norm.forward(ctx, self.sublayer.project(ctx, inner, None), residual=x)
+        else:
+            x = self.sublayer.project(ctx, inner, x)
+        return self.post_norm.forward(ctx, x) if self.post_norm else x
+
+
+@dataclass(frozen=True)
+class Layer:
+    prefix: str  # of its tensors' names, such as "model.layers.0."
+    mixer: Residual[Mixer]
+    mlp: Residual[Sublayer]
+    cross_attention: Residual[Any] | None = None  # runs between the two
+
+    @property
+    def _blocks(self) -> list[Residual[Sublayer]]:
+        return [block for block in (self.mixer, self.cross_attention, self.mlp) if block]
+
+    def parameters(self, part: ModelShard) -> int:
+        return sum(block.sublayer.parameters(part) for block in self._blocks)
+
+    def load_weights(self, load: Loader) -> None:
+        for block in self._blocks:
+            block.load_weights(load, self.prefix)
+
+    def forward(self, ctx: ForwardContext, x: Rows, name: str, cache_layer: int, is_last: bool = False) -> Rows:
+        """Runs the layer. The last layer finishes only the rows that need logits, once all have written their KV."""
+        inside, last_mixer = ctx.in_layer(name, cache_layer), self.cross_attention or self.mixer
+        for block in self._blocks:
+            x = block.forward(inside, x, keeps_only_logit_rows=is_last and block is last_mixer)
+        return ctx.section(name, x)
+
+    def tensor_names(self, name: str) -> list[str]:
+        return [*(f"{name}.{inner}" for block in self._blocks for inner in block.sublayer.tensor_names), name]
+
+
+def stack_tensor_names(layers: list[Layer], prefix: str = "") -> list[str]:
+    """Returns the names of the activations of a stack of layers, from its embedding to its output."""
+    inner = [name for index, layer in enumerate(layers) for name in layer.tensor_names(f"layers.{index}")]
+    return [prefix + name for name in ("embedding", *inner, "output")]
