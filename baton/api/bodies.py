@@ -25,7 +25,7 @@ from baton.frontend.parameters import (
 )
 from baton.frontend.prompt_tables import table_from_base64
 from baton.frontend.strict import OpenObject, StrictObject, as_request_error
-from baton.models.shape import Product
+from baton.models.config import Product
 from baton.text.chat_template import CLOCK
 
 MAX_BODY_BYTES = 32 << 20

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from baton.config.sections import Count, Section, Text, as_list
 from baton.errors import SetupError, did_you_mean
 from baton.files import expand_home
-from baton.models.shape import ModelConfig
+from baton.models.config import ModelConfig
 from baton.runner.settings import DebugSettings
 
 MAX_LISTED = 1024

@@ -9,7 +9,8 @@ from baton.errors import SetupError
 from baton.host import Host
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig
-from baton.models.parts import ModelShard, divide
+from baton.models.parts import divide
+from baton.models.shard import ModelShard
 from baton.runner.settings import SCORED_ROWS
 
 _LIBRARY_BYTES = 500 << 20  # what a process that has imported torch holds
@@ -98,7 +99,7 @@ def _spare_bytes_each(ranks: list[_Rank], model: ModelConfig, dtype: str, host: 
     others = sum(overhead_bytes(rank.worker, model) for rank in ranks) if gpu else (len(ranks) + 1) * _LIBRARY_BYTES
     parts = [rank.part for rank in ranks]
     are_shared = host.shares_weights and not gpu and all(rank.worker.kernels != "reference" for rank in ranks)
-    weights = sum(part.parameters(model) for part in (set(parts) if are_shared else parts)) * DTYPE_BYTES[dtype]
+    weights = sum(map(model.build_model().parameters, set(parts) if are_shared else parts)) * DTYPE_BYTES[dtype]
     weights += sum(rank.drafter.parameters for rank in ranks if rank.drafter) * DTYPE_BYTES[dtype]
     needed, free_bytes = weights + activations + others, (gpu or host).free_bytes
     if needed > free_bytes:

@@ -16,7 +16,6 @@ from baton.engine.processors import LogitsProcessor, for_one_request, load_proce
 from baton.engine.sampler import Sampler
 from baton.errors import RequestError
 from baton.kernels.interface import NUMERICS_VERSION, SampleSpec, TokenSpan
-from baton.models.bert_config import BertConfig
 from baton.protocol.request import Outcome
 from baton.runner.model_runner import Copies, ModelRunner, StartedPass, short_hash, within_gpu_memory
 from baton.runner.settings import EngineSettings
@@ -61,7 +60,7 @@ class StepExecutor:
         self.numerics_id = short_hash(self.model_id, settings.kv_dtype, kernels.family, NUMERICS_VERSION)
         self._settings = settings
         self._sampler = sampler = Sampler(kernels, self._num_tokens, stop_tokens)
-        self._pooler = Pooler(config) if isinstance(config, BertConfig) else None
+        self._pooler = None if config.product == "text" else Pooler(config)
         self._iterations = itertools.count()
         self._copies: list[tuple[int, int]] = []
         self._copied: Future[None] | None = None  # of the last step that had copies

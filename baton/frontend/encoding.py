@@ -10,7 +10,6 @@ from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
 from baton.frontend.parameters import Name, Parameters
 from baton.frontend.strict import StrictObject
-from baton.models.bert_config import BertConfig
 from baton.protocol.request import Encoding, Request, Sampling
 from baton.text.reply import ReplyShape
 
@@ -37,7 +36,7 @@ def begin_embeddings(
     """The answer to each is the `logits` of its one token."""
     input_processor.require("embeddings")
     config = input_processor.model
-    assert isinstance(config, BertConfig) and config.pooling
+    assert config.pooling
     if asked.dimensions > (width := config.hidden_size * len(config.pooling.modes)):
         raise RequestError(f"dimensions is {asked.dimensions}, and the model's vectors have {width}", "dimensions")
     keep, prompt = _tokens_to_keep(input_processor, given, limits, False), config.pooling.prompt

@@ -17,8 +17,7 @@ from baton.frontend.parameters import Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
 from baton.frontend.sampling_defaults import SamplingDefaults
 from baton.grammars.tree import literal, sequence
-from baton.models.shape import ModelConfig, Product
-from baton.models.t5_config import T5Config
+from baton.models.config import ModelConfig, Product
 from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling
 from baton.text.chat_template import ChatTemplate
 from baton.text.long_text import PIECE_CHARS
@@ -121,7 +120,7 @@ class InputProcessor:
         table = self._choose_table(given.prompt_adapter, extras.table)
         tokens = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
         source_tokens = 0
-        if isinstance(self.model, T5Config):
+        if self.model.start_token is not None:
             _check_for_encoder(tokens, table, given, limits, extras)
             source_tokens, tokens = len(tokens), [*tokens, self.model.start_token]
             grammar, drops_space = grammar and sequence(literal(" "), grammar), True

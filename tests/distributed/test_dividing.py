@@ -58,7 +58,7 @@ def test_each_rank_holds_its_share_alone_and_together_they_hash_the_whole(tiny):
         ModelRunner(engine_settings(tiny), Counting()),
     )
     shards = [ModelRunner(settings, Counting(), None, rank, Collectives(settings, rank)) for rank in range(4)]
-    assert [shard.kernels.packed for shard in shards] == [shard.part.parameters(shard.config) for shard in shards]
+    assert [shard.kernels.packed for shard in shards] == [shard.model.parameters(shard.part) for shard in shards]
     assert sum(shard.kernels.packed for shard in shards) == whole.kernels.packed == whole.config.parameters
     assert all(4 * shard.cache.data.nbytes == whole.cache.data.nbytes for shard in shards)
     assert {name: digest for shard in shards for name, digest in shard.digests.items()} == whole.digests

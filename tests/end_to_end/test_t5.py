@@ -12,7 +12,7 @@ import transformers
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from baton import LLM, SamplingParams
-from baton.models.t5 import relative_buckets
+from baton.models.layers.relative_bias import relative_buckets
 from baton.text.tokenizer import Tokenizer
 from tests.end_to_end.sabotage import pids
 from tests.support.requests import EXACT, PERSON, bits, cached_tokens, guided_by

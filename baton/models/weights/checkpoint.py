@@ -1,7 +1,6 @@
 """Reads a checkpoint's tensors one at a time."""
 
 import hashlib
-import re
 import zlib
 from pathlib import Path
 from typing import Protocol
@@ -10,11 +9,8 @@ import torch
 
 from baton.errors import SetupError
 from baton.kernels.interface import DTYPES
+from baton.models.weight_names import WeightNames
 from baton.models.weights.files import open_weights, weight_files
-
-# Where a checkpoint that also has a vision tower keeps its decoder.
-_TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_ENCODER_PART = re.compile(r"^(bert|roberta)\.")  # where an encoder has a head beside it
 
 
 class Weights(Protocol):
@@ -24,7 +20,7 @@ class Weights(Protocol):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, dtype: str, reader: int = 0, readers: int = 1) -> None:
+    def __init__(self, folder: Path, dtype: str, names: WeightNames, reader: int = 0, readers: int = 1) -> None:
         """Readers of the same tensors share out the hashing. Of the rest, each touches only the slices that it uses."""
         self._folder = folder
         self._dtype = DTYPES[dtype]
@@ -33,10 +29,9 @@ class Checkpoint:
         self._places: dict[str, tuple[Path, str]] = {}
         for path in weight_files(folder):
             with open_weights(path) as file:
-                names = file.keys()
-            self._places.update({_plain_name(name): (path, name) for name in names})
-        if "shared.weight" in self._places:  # a T5 that transformers 5 made is tied, whatever its config says
-            self._places.setdefault("lm_head.weight", self._places["shared.weight"])
+                stored = file.keys()
+            self._places.update({name: (path, name) for name in stored})
+        self._places = names.apply(self._places)
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._places:
@@ -55,8 +50,3 @@ class Checkpoint:
         if zlib.crc32(name.encode()) % self._readers == self._reader:
             self.digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
         return tensor
-
-
-def _plain_name(name: str) -> str:
-    name = _ENCODER_PART.sub("", _TEXT_PART.sub("", name))
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")

@@ -1,53 +1,62 @@
-"""Takes one rank's share of a checkpoint's matrices to the kernels."""
+"""Takes one rank's shard of a checkpoint's tensors to the kernels."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from typing import Any
 
 import torch
 
 from baton.kernels.interface import Kernels, Matrix
-from baton.models.parts import ModelShard
-from baton.models.shape import ModelConfig
+from baton.models.layers.rotary import placed_rotary
+from baton.models.shard import ModelShard
 from baton.models.weights.checkpoint import Weights
 
-Outputs = tuple[int, slice]  # all of a projection's, and those that this rank has
+Outputs = tuple[int, range]  # how many outputs a projection has, and which of them this rank holds
 
 
 class Loader:
-    def __init__(self, config: ModelConfig, checkpoint: Weights, kernels: Kernels, part: ModelShard) -> None:
-        self.config, self.read, self.kernels, self.part = config, checkpoint.read, kernels, part
-        self.queries = config.heads * config.head_dim, _as_slice(part.heads, config.head_dim)
-        self.keys = config.kv_heads * config.head_dim, _as_slice(part.kv_heads, config.head_dim)
-        self.stream = config.hidden_size, _as_slice(part.hidden)
-        self.widened = config.intermediate_size, _as_slice(part.inner)
+    def __init__(self, checkpoint: Weights, kernels: Kernels, part: ModelShard, max_positions: int) -> None:
+        self.read, self.kernels, self.part = checkpoint.read, kernels, part
+        self.rotary = cache(partial(placed_rotary, kernels, positions=max_positions))  # layers share equal tables
 
-    def matrix(self, module: str, inputs: int, has_bias: bool, gated: bool = False, **outputs: Outputs) -> Matrix:
-        """The named projections of a module, one under the other."""
+    def matrix(
+        self,
+        modules: Sequence[str],
+        inputs: int,
+        outputs: Sequence[Outputs],
+        has_bias: bool = False,
+        gated: bool = False,
+        unit: int = 1,
+    ) -> Matrix:
+        """Packs several projections as one matrix. Each has its own module, or one fused module holds them all.
+
+        `outputs` count in units of `unit` rows, such as heads.
+        """
+        sizes = [count * unit for count, _ in outputs]
 
         def joined(kind: str, *shape: int) -> torch.Tensor:
-            names = {f"{module}.{name}.{kind}".lstrip("."): each for name, each in outputs.items()}
-            return torch.cat([self.read(name, rows, *shape)[own] for name, (rows, own) in names.items()])
+            tensors: Iterable[torch.Tensor]
+            if len(modules) == 1:
+                tensors = self.read(f"{modules[0]}.{kind}", sum(sizes), *shape).split(sizes)
+            else:
+                tensors = (self.read(f"{name}.{kind}", size, *shape) for name, size in zip(modules, sizes, strict=True))
+            own = [each[rows.start * unit : rows.stop * unit] for each, (_, rows) in zip(tensors, outputs, strict=True)]
+            return torch.cat(own) if len(own) > 1 else own[0]
 
-        weight, bias = joined("weight", inputs), joined("bias") if has_bias else None
-        if gated:
-            return self.kernels.pack_gated(weight, bias)
-        return self.kernels.pack(weight, bias, sum(rows for rows, _ in outputs.values()))
+        weight, bias = joined("weight", inputs), joined("bias").clone() if has_bias else None
+        return self.kernels.pack_gated(weight, bias) if gated else self.kernels.pack(weight, bias, sum(sizes))
 
-    def vector(self, name: str, width: int = 0) -> torch.Tensor:
-        return self.kernels.place(self.read(name, width or self.config.hidden_size).to(torch.float32, copy=True))
+    def embedding(self, module: str, vocab_size: int, hidden_size: int) -> Matrix:
+        """Packs this rank's columns of an embedding table."""
+        own = self.part.hidden
+        return self.kernels.pack(self.read(f"{module}.weight", vocab_size, hidden_size)[:, own.start : own.stop])
 
-    def gain(self, norm: str, width: int = 0) -> torch.Tensor:
-        return self.vector(f"{norm}.weight", width) + self.config.family.gain_offset
+    def vector(self, name: str, width: int) -> torch.Tensor:
+        return self.place(self.read(name, width).to(torch.float32, copy=True))
 
-    def embedding_and_head(self, table: str, embeds: bool) -> tuple[Matrix | None, Matrix | None]:
-        """Load these first: they are the largest matrices, and each is in memory twice while it is packed."""
-        config, part, pack = self.config, self.part, self.kernels.pack
-        shape = config.vocab_size, config.hidden_size
-        embedding = pack(self.read(table, *shape)[:, self.stream[1]]) if embeds else None
-        if part.ties_embeddings(config):
-            return embedding, embedding
-        if config.layers - 1 not in part.layers:
-            return embedding, None
-        head = self.read(table if config.tied_embeddings else "lm_head.weight", *shape)
-        return embedding, pack(head[_as_slice(part.vocabulary)], None, config.vocab_size)
+    def place(self, array: Any) -> torch.Tensor:
+        """Puts a tensor or a NumPy array where the operations can read it."""
+        return self.kernels.place(torch.as_tensor(array))
 
-
-def _as_slice(items: range, each: int = 1) -> slice:
-    return slice(items.start * each, items.stop * each)
+    def concatenate(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(tensors)
