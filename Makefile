@@ -2,8 +2,8 @@
 PYTHON ?= python3
 CONFIG ?= configs/disagg.yaml
 BIN := .venv/bin
-# Two at a time, by file: much of a test's time is one process starting.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Two at a time. tests/conftest.py groups and orders them.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # Serving needs none of the test and lint tools, which take half a gigabyte.
 INSTALLED := .venv/installed
 DEV_INSTALLED := .venv/installed-dev

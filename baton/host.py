@@ -1,4 +1,4 @@
-"""What this machine has to share out, within any container limits."""
+"""This machine's cores and free memory, within any container limits."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ class Host:
 
 
 def allow_many_sockets() -> None:
-    """The usual soft limit is 1,024."""
+    """Raises the limit on open files as far as is allowed, from the usual 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
     if soft != resource.RLIM_INFINITY and soft < most:

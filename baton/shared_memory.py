@@ -1,6 +1,6 @@
 """Memory that one user's processes on a host share by name, in huge pages.
 
-It is an anonymous file that each process keeps open and the next finds through /proc. So it goes with its last
+The memory is an anonymous file that each process keeps open and the next finds through /proc. So it goes with its last
 user, however that ends, and no /dev/shm has to have room for it.
 """
 
@@ -22,7 +22,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Window:
-    """A part of the file, mapped on a huge page's border. It lies in `buffer`, from `start` on."""
+    """A part of a shared file, mapped at a huge page's boundary. It lies in `buffer`, from `start` on."""
 
     def __init__(self, descriptor: int, offset: int, size: int) -> None:
         self.buffer = mmap.mmap(-1, size + 2 * HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -34,7 +34,7 @@ class Window:
             raise OSError(ctypes.get_errno(), "cannot map shared memory")
 
     def commit(self, begin: int, end: int) -> bool:
-        """Backs these bytes with huge pages, keeping what they hold. Linux can since 6.1."""
+        """Backs these bytes with huge pages, keeping what they hold. Returns whether that worked (Linux 6.1)."""
         is_huge = True
         for page in range(begin - begin % HUGE_PAGE_BYTES, end, HUGE_PAGE_BYTES):
             self.buffer[self.start + page]  # the kernel skips a range with no page at all
@@ -49,7 +49,7 @@ class Window:
 
 
 class SharedFile:
-    """`folder` holds a note from each process that has it open."""
+    """A named anonymous file. Each process that has it open leaves a note in `folder`, by which the next finds it."""
 
     def __init__(self, folder: Path, name: str) -> None:
         label = f"baton-{name}"
@@ -66,7 +66,7 @@ class SharedFile:
 
 @functools.cache
 def can_share() -> bool:
-    """Small pages would slow every step, so without huge ones nothing is shared."""
+    """Whether shared memory gets huge pages here. Small pages would slow every step, so they are not used."""
     if sys.platform != "linux":
         return False
     with contextlib.suppress(OSError), open(_create("baton-probe"), "rb") as file:
@@ -81,7 +81,7 @@ def _create(label: str) -> int:
 
 
 def _open_noted(note: Path, label: str) -> int | None:
-    """Removes a note whose process has gone."""
+    """Opens the file that a note points to, or returns None. The note is removed if its process has gone."""
     pid, _, number = note.stem.partition("-")
     place = f"/proc/{pid}/fd/{number}"
     try:

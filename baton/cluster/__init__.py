@@ -1,1 +1,1 @@
-"""From a YAML file to a plan, and from the plan to running processes."""
+"""Turns a plan into running processes: the local and Ray launchers, supervision and changes of membership."""

@@ -1,4 +1,4 @@
-"""Prepares large request bodies in child processes, where they pause no stream and can be given up.
+"""Prepares large request bodies in child processes, where they pause no stream and can be abandoned.
 
 The router and its own children exchange pickles over their pipes. Nothing that a client sent is ever unpickled.
 """
@@ -24,8 +24,8 @@ _CHILDREN = 2  # so that one slow body holds up no other
 class LargeBodyHelpers:
     def __init__(self, input_processor: InputProcessor) -> None:
         self._tokenizer = input_processor.tokenizer
-        greeting = {"intake": pickle.dumps((input_processor.settings, input_processor.model))}
-        self._helper = HelperProcess("the reader of large bodies", __name__, greeting, MAX_CPU_SECONDS)
+        setup = {"settings": pickle.dumps((input_processor.settings, input_processor.model))}
+        self._helper = HelperProcess("the reader of large bodies", __name__, setup, MAX_CPU_SECONDS)
 
     async def run(self) -> None:
         await run_together(*(self._helper.run(on_demand=True) for _ in range(_CHILDREN)))
@@ -45,15 +45,15 @@ def _own_tokenizer() -> Any:
     """Stands for the tokenizer in a pickle, since each process has its own."""
 
 
-class _Frames(io.BytesIO):
+class _YieldingReader(io.BytesIO):
     def read(self, size: int | None = -1) -> bytes:
-        """In Python, so that the GIL can pass to the event loop between the frames of a pickle."""
+        """Reads through Python code, so that the GIL can pass to the event loop between a pickle's frames."""
         return super().read(size)
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, tokenizer: Tokenizer) -> None:
-        super().__init__(_Frames(data))
+        super().__init__(_YieldingReader(data))
         self._tokenizer = tokenizer
 
     def find_class(self, module: str, name: str) -> Any:
@@ -62,7 +62,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _serve() -> None:
     launcher = Lifeline()
-    input_processor = InputProcessor(*pickle.loads(launcher.receive()["intake"]))
+    input_processor = InputProcessor(*pickle.loads(launcher.receive()["settings"]))
     copyreg.pickle(Tokenizer, lambda _: (_own_tokenizer, ()))
     launcher.send()
     while True:

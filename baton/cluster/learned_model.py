@@ -17,6 +17,7 @@ from baton.cluster.waiting import StartClock
 from baton.config.http_settings import http_settings
 from baton.config.schema import Address, ClusterConfig
 from baton.errors import SetupError
+from baton.files import cache_folder
 from baton.frontend.input_processor import InputSettings
 from baton.models.sentence_files import SENTENCE_FILES
 from baton.protocol.codec import MAX_FRAME_BYTES
@@ -31,7 +32,7 @@ _MAX_FILES_BYTES = MAX_FRAME_BYTES - (1 << 20)
 
 
 def describe_model(settings: InputSettings, template: str) -> Described:
-    """The answer of a `baton serve`. `template` is the one that it uses, wherever that came from."""
+    """Returns what a `baton serve` tells a router of its model. `template` is the chat template that it uses."""
     paths = {name: settings.folder / name for name in _MODEL_FILES}
     paths |= {name: settings.tokenizer_folder / name for name in _TOKENIZER_FILES}
     paths = {name: path for name, path in paths.items() if name in _NEEDED_FILES or path.exists()}
@@ -49,21 +50,21 @@ def describe_model(settings: InputSettings, template: str) -> Described:
     return Described(settings.name, str(settings.folder), keys, files, problem)
 
 
-def teacher_of(config: ClusterConfig) -> Address | None:
-    """Always the same worker, so that the order in which they start decides nothing."""
+def model_source_url(config: ClusterConfig) -> Address | None:
+    """Returns the URL to learn the model from: always the first, whichever worker starts first."""
     return next(iter([*config.generation_servers.urls, *config.context_servers.urls]), None)
 
 
 def learn_model(config: ClusterConfig, clock: StartClock) -> ClusterConfig:
-    """Keys that the router's own file sets are kept."""
-    address = teacher_of(config)
+    """Returns `config` with a worker's model filled in. Keys that the router's own file sets are kept."""
+    address = model_source_url(config)
     assert address
     name, secret = show_address(*address), cluster_secret(True, config.cluster_secret_file)
     print(f"Waiting for {name} to say which model it serves.", flush=True)
     model = clock.wait_for(name, lambda: describe_worker(*address, secret))
     if model.problem:
         raise SetupError(f"{name} cannot send the files of {model.name!r}: {model.problem}; pass --model")
-    folder = _keep(model.files)
+    folder = _write_to_cache(model.files)
     learned = {key: model.keys[key] for key in _KEYS if model.keys.get(key, "auto") != "auto"}
     learned |= {"served_model_name": model.name, "model": str(folder)}
     if any(group.launched for group in config.groups.values()):
@@ -77,11 +78,10 @@ def learn_model(config: ClusterConfig, clock: StartClock) -> ClusterConfig:
     return config.model_copy(update={key: learned[key] for key in learned.keys() - own})
 
 
-def _keep(files: dict[str, bytes]) -> Path:
-    """In the cache, under a hash: the grammar helpers read them again whenever they restart."""
+def _write_to_cache(files: dict[str, bytes]) -> Path:
+    """Writes the files to the cache and returns their folder. The grammar helpers reread them at each restart."""
     files = {name: files[name] for name in (*_MODEL_FILES, *_TOKENIZER_FILES, _TEMPLATE_FILE) if name in files}
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(os.environ.get("BATON_CACHE_DIR") or user_cache / "baton") / "learned-models-v1"
+    cache = cache_folder() / "learned-models-v1"
     folder = cache / hashlib.sha256(msgspec.msgpack.encode(files)).hexdigest()[:32]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -98,8 +98,8 @@ def _keep(files: dict[str, bytes]) -> Path:
 
 
 def describe_without_model(config: ClusterConfig, no_effect: set[str]) -> str:
-    """What `baton check` can say. It asks no worker."""
-    address, http = teacher_of(config), http_settings(config)
+    """Returns `baton check`'s summary of a file that names no model, without asking any worker."""
+    address, http = model_source_url(config), http_settings(config)
     assert address
     if config.generation_servers.num_instances == 0:
         raise SetupError("generation_servers.num_instances must be at least 1")

@@ -1,19 +1,19 @@
-"""Keeps one router's fleet in line with the cluster's membership, and tells the coordinator its load."""
+"""Keeps one router's connections in line with the cluster's membership, and tells the coordinator its load."""
 
 import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 from baton.api.http import show_address
 from baton.cluster.locate_worker import locate_worker
-from baton.cluster.supervisor import Supervisor
+from baton.cluster.supervisor import LocatedWorker, Supervisor
+from baton.cluster.tasks import cancel_all
 from baton.config.plan import ClusterPlan, JoinedWorker
 from baton.config.schema import parse_address
-from baton.config.summary import Started
 from baton.errors import RequestError, SetupError
 from baton.router.connections import WorkerConnections
 from baton.router.registry import Session
@@ -26,15 +26,16 @@ _LONGEST_SYNC_SECONDS, _SAMPLES_PER_WINDOW = 0.5, 16
 _POLL_SECONDS = 0.05
 _ONE_PHASE = frozenset([Role.GENERATION])
 
-Follow = Callable[[str, Member, asyncio.Future[Started]], Awaitable[None]]
-
 
 class CoordinatorClient(Protocol):
-    """The coordinator, wherever it runs. One that cannot be reached raises a RequestError."""
+    """A router's way to the coordinator. `sync` and `change` raise a RequestError if that cannot be reached."""
 
     async def sync(self, router: str, known: Membership, sample: LoadSample) -> Membership: ...
 
     async def change(self, known: Membership, change: Change) -> Membership: ...
+
+    async def locate(self, name: str) -> LocatedWorker | None:
+        """Returns where an instance that the coordinator started is, or None while it is not ready."""
 
 
 def members_of(plan: ClusterPlan) -> dict[str, Member]:
@@ -44,7 +45,7 @@ def members_of(plan: ClusterPlan) -> dict[str, Member]:
 
 
 class LocalCoordinator:
-    """For a cluster with one router."""
+    """The coordinator of a cluster that has one router, in that router's process. It starts no instances."""
 
     def __init__(self, plan: ClusterPlan) -> None:
         self._coordinator = Coordinator(members_of(plan), plan.router.autoscaling, starts_instances=False)
@@ -55,47 +56,39 @@ class LocalCoordinator:
     async def change(self, known: Membership, change: Change) -> Membership:
         return self._coordinator.change(known, change, time.monotonic())
 
+    async def locate(self, name: str) -> None:
+        return None
+
 
 class MembershipReconciler:
-    """`follow` keeps an instance that was started at run time in the fleet, as the supervisor does a URL."""
+    """Applies each new membership to this router, and passes the admin routes' changes to the coordinator."""
 
     def __init__(
-        self,
-        plan: ClusterPlan,
-        connections: WorkerConnections,
-        supervisor: Supervisor,
-        authority: CoordinatorClient,
-        follow: Follow | None = None,
+        self, plan: ClusterPlan, connections: WorkerConnections, supervisor: Supervisor, coordinator: CoordinatorClient
     ) -> None:
         self._plan = plan
         self._connections = connections
         self._supervisor = supervisor
-        self._authority = authority
-        self._follow = follow
+        self._coordinator = coordinator
         self._membership = Membership(members_of(plan))
-        self._keepers: dict[str, asyncio.Future[None]] = {}  # of the workers that were added
-        self._leavers: dict[str, asyncio.Future[None]] = {}
+        self._join_tasks: dict[str, asyncio.Future[None]] = {}  # one for each worker that was added at run time
+        self._leave_tasks: dict[str, asyncio.Future[None]] = {}  # one for each that is being removed
         connections.on_session = self._on_session
 
     async def run(self) -> None:
-        """Until it is cancelled."""
-        name, sampler, autoscaling = (
-            uuid.uuid4().hex,
-            LoadSampler(self._connections.registry),
-            self._plan.router.autoscaling,
-        )
+        """Syncs with the coordinator until it is cancelled."""
+        name, sampler = uuid.uuid4().hex, LoadSampler(self._connections.registry)
+        autoscaling = self._plan.router.autoscaling
         seconds = min(_LONGEST_SYNC_SECONDS, autoscaling.window_seconds / _SAMPLES_PER_WINDOW if autoscaling else 1)
         try:
             while self._plan.is_changeable:
                 sample = sampler.take(time.monotonic()) if autoscaling else LoadSample()
-                with contextlib.suppress(RequestError):  # the fleet stays as it is until the coordinator is back
-                    self._adopt(await self._authority.sync(name, self._membership, sample))
+                with contextlib.suppress(RequestError):  # nothing changes until the coordinator is back
+                    self._adopt(await self._coordinator.sync(name, self._membership, sample))
                 await asyncio.sleep(seconds)
             await asyncio.Future()
         finally:
-            for task in (tasks := [*self._keepers.values(), *self._leavers.values()]):
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all([*self._join_tasks.values(), *self._leave_tasks.values()])
 
     def describe(self) -> dict[str, Any]:
         sessions, members = self._sessions(), self._membership.members
@@ -115,16 +108,16 @@ class MembershipReconciler:
         open_names = [name for name, session in self._sessions().items() if not session.worker.is_draining]
         if change.kind in ("drain", "remove") and open_names == [change.name]:
             raise RequestError(f"{change.name} is the last worker that takes requests", status=409)
-        self._adopt(await self._authority.change(self._membership, change))
+        self._adopt(await self._coordinator.change(self._membership, change))
 
     async def join(self, url: str, change: Change) -> None:
-        """The worker is tried first, so that the operator hears what is wrong with it."""
+        """Adds the worker at a URL. It is tried first, so that the operator hears what is wrong with it."""
         try:
             host, port = parse_address(url)
         except ValueError:
             raise RequestError("url should be the host:port of a `baton serve`", "url") from None
         name = show_address(host, port)
-        if name in self._membership.members or name in self._leavers:
+        if name in self._membership.members or name in self._leave_tasks:
             raise RequestError(f"{name} is a worker already", "url", 409)
         try:
             if not (address := await asyncio.to_thread(locate_worker, host, port, self._supervisor.secret)):
@@ -138,7 +131,7 @@ class MembershipReconciler:
         return {session.name: session for session in self._connections.registry.sessions.values()}
 
     def _on_session(self, session: Session) -> None:
-        """A worker that was started again has the role that it was given last."""
+        """Gives a worker that joins, or joins again, the role and drain state that the membership has for it."""
         member = self._membership.members.get(session.name)
         session.worker.is_draining = member is None or member.is_drained
         if member:
@@ -154,35 +147,34 @@ class MembershipReconciler:
             return
         before, self._membership, sessions = self._membership.members, membership, self._sessions()
         for name, member in membership.members.items():
-            if member.is_added and name not in self._keepers:
-                self._keepers[name] = asyncio.ensure_future(self._keep(name, member))
+            if member.is_added and name not in self._join_tasks:
+                self._join_tasks[name] = asyncio.ensure_future(self._keep_connected(name, member))
             if (session := sessions.get(name)) and member != (old := before.get(name, member)):
                 worker = session.worker
                 if member.is_drained != old.is_drained:
                     worker.is_draining, worker.is_dismissed = member.is_drained, False
                 self._connections.lifecycle.assign(worker, member.roles, time.monotonic())
-        for name in self._keepers.keys() - membership.members.keys():
-            self._leavers[name] = asyncio.ensure_future(self._let_go(name, self._keepers.pop(name)))
+        for name in self._join_tasks.keys() - membership.members.keys():
+            self._leave_tasks[name] = asyncio.ensure_future(self._remove_when_idle(name, self._join_tasks.pop(name)))
 
-    async def _keep(self, name: str, member: Member) -> None:
-        if leaver := self._leavers.get(name):
-            await asyncio.wait([leaver])
+    async def _keep_connected(self, name: str, member: Member) -> None:
+        if leave_task := self._leave_tasks.get(name):
+            await asyncio.wait([leave_task])
         if member.url:
             await self._supervisor.keep_joined(JoinedWorker(member.roles, member.url), None)
-        elif self._follow:
-            await self._follow(name, member, asyncio.Future())
+        else:
+            await self._supervisor.keep_connected(name, member.roles, partial(self._coordinator.locate, name))
 
     def _is_needed(self, session: Session) -> bool:
-        """Another worker may still be reading KV from one that has been dismissed."""
+        """Whether a worker must stay connected. Even after it is dismissed, another may be reading its KV."""
         routed_requests = self._connections.lifecycle.routed_requests.values()
         return not session.worker.is_dismissed or any(routed.needs(session.worker) for routed in routed_requests)
 
-    async def _let_go(self, name: str, keeper: asyncio.Future[None]) -> None:
+    async def _remove_when_idle(self, name: str, join_task: asyncio.Future[None]) -> None:
         try:
             while (session := self._sessions().get(name)) and self._is_needed(session):
                 session.worker.is_draining = True
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
-            keeper.cancel()
-            await asyncio.wait([keeper])
-            self._leavers.pop(name, None)
+            await cancel_all([join_task])
+            self._leave_tasks.pop(name, None)

@@ -14,7 +14,7 @@ _VARIABLE = "BATON_CLUSTER_SECRET"
 
 
 def cluster_secret(shared: bool, file: str | None = None) -> str:
-    """A cluster that starts all its own workers needs no one else to know. Otherwise it is the user's own secret."""
+    """Returns a random secret, or if `shared` the user's own: from `file`, the environment or the default file."""
     if not shared:
         return secrets.token_hex(32)
     secret, source = os.environ.get(_VARIABLE, "").strip(), _VARIABLE
@@ -31,7 +31,7 @@ def cluster_secret(shared: bool, file: str | None = None) -> str:
 
 
 def _create(path: Path) -> None:
-    """Of two commands that start together, one's file is linked in whole, and both read that."""
+    """Writes a new secret file atomically. If two commands race, the first wins and both read its secret."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):

@@ -1,15 +1,16 @@
-"""Keeps each of a plan's workers in the fleet: started and restarted, or found at its URL."""
+"""Keeps each worker connected to the router: started and restarted as a child, or found at its URL or Ray actor."""
 
 import asyncio
 import logging
 import signal
 import time
-from dataclasses import asdict
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, dataclass
 
 from baton.api.http import show_address
 from baton.cluster.locate_worker import locate_worker
 from baton.cluster.tasks import RestartBackoff, cancel_all
-from baton.config.plan import JoinedWorker, LaunchedWorker
+from baton.config.plan import ClusterPlan, JoinedWorker, LaunchedWorker
 from baton.config.summary import Started, local_name
 from baton.errors import SetupError
 from baton.processes import ChildDied, ChildProcess, child_process
@@ -17,26 +18,41 @@ from baton.router.connections import Address, WorkerConnections
 from baton.router.settings import Role
 
 _log = logging.getLogger(__name__)
-_REFUSED_SECONDS = 30.0
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
+_REFUSED_SECONDS = 30.0  # before a worker that was refused is tried again
+_EXIT_SECONDS = 0.5  # a dying worker's sockets close just before its exit shows
 _LEAST_RESTART_SECONDS = 60.0
 
 
 class NoAnswer(SetupError):
-    pass
+    """A worker did not answer at its address, which may be temporary."""
+
+
+@dataclass(frozen=True)
+class LocatedWorker:
+    address: Address
+    instruction_set: str | None = None
+    transport_note: str | None = None
+    plan: ClusterPlan | None = None  # under Ray: the plan of this worker alone, as its node sized it
+
+
+Locate = Callable[[], Awaitable[LocatedWorker | None]]
 
 
 class Supervisor:
-    """Its coroutines run until cancelled. A worker's first start must succeed; later ones are tried again."""
+    """Each `keep_` coroutine looks after one worker until it is cancelled, and sets `started` at its first join."""
 
     def __init__(self, connections: WorkerConnections, secret: str) -> None:
-        self._connections = connections
         self.secret = secret
+        self.located: dict[str, LocatedWorker] = {}  # where each worker was last joined
+        self.problems: dict[str, SetupError] = {}  # why each was last not joined
+        self._connections = connections
         self._children: set[ChildProcess] = set()
         self._restart_seconds: dict[str, float] = {}  # how long each may take, judged by its first start
         self._is_draining = False
 
     async def keep_launched(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
+        """Runs a worker as a child. Its first start must succeed; after that it is restarted whenever it ends."""
         name, backoff = worker.settings.name, RestartBackoff()
         while True:
             try:
@@ -56,21 +72,41 @@ class Supervisor:
                 await backoff.wait(str(error))
 
     async def keep_joined(self, worker: JoinedWorker, started: asyncio.Future[Started] | None) -> None:
-        """With no `started`, nothing waits for it, so not even its first try need succeed."""
-        name, is_needed, started = show_address(*worker.address), started is not None, started or asyncio.Future()
+        """Keeps the worker at a URL connected. If anything waits for `started`, a first refusal is raised."""
+
+        async def locate() -> LocatedWorker | None:
+            address = await asyncio.to_thread(locate_worker, *worker.address, self.secret)
+            return LocatedWorker(address) if address else None
+
+        name = show_address(*worker.address)
+        await self.keep_connected(name, worker.roles, locate, started, must_join=started is not None)
+
+    async def keep_connected(
+        self,
+        name: str,
+        roles: frozenset[Role],
+        locate: Locate,
+        started: asyncio.Future[Started] | None = None,
+        must_join: bool = False,
+    ) -> None:
+        """Joins a worker that someone else runs, wherever `locate` finds it, and again whenever it is lost."""
+        started = started or asyncio.Future()
         while True:
             try:
-                if address := await asyncio.to_thread(locate_worker, *worker.address, self.secret):
-                    await self._stay(name, address, worker.roles, started, {})
+                if located := await locate():
+                    await self._join_until_lost(name, located, roles, started)
+                    self.problems.pop(name, None)
             except SetupError as error:
-                if is_needed and not started.done():
+                if must_join and not started.done():
                     raise
-                _log.warning("%s", error)
+                if str(error) != str(self.problems.get(name)):
+                    _log.warning("%s", error)
+                self.problems[name] = error
                 await asyncio.sleep(0 if isinstance(error, NoAnswer) else _REFUSED_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
     def drain_workers(self) -> list[ChildProcess]:
-        """Each exits once every router has taken its requests off it, and is not started again."""
+        """Asks the children to exit for good once every router has moved its requests off them, and returns them."""
         self._is_draining = True
         for child in self._children:
             child.send_signal(signal.SIGTERM)
@@ -80,45 +116,46 @@ class Supervisor:
         name, began = worker.settings.name, time.monotonic()
         async with child_process("baton.worker") as child:
             try:
-                async with asyncio.timeout(patience := self._restart_seconds.get(name)):
+                async with asyncio.timeout(timeout := self._restart_seconds.get(name)):
                     details = await child.ask(settings=asdict(worker.settings), secret=self.secret)
             except TimeoutError:
-                raise SetupError(f"{name} did not start in {patience:.0f} s") from None
+                raise SetupError(f"{name} did not start in {timeout:.0f} s") from None
             self._restart_seconds.setdefault(name, max(_LEAST_RESTART_SECONDS, 5 * (time.monotonic() - began)))
             if "error" in details:
                 raise SetupError(details["error"])
             address = Address(local_name(worker.settings.host), details["port"], details["is_encrypted"])
+            located = LocatedWorker(address, details["instruction_set"], details["transport_note"])
 
-            async def stay() -> None:
-                """A worker that was given up has one chance to answer again, before it is killed."""
+            async def keep_joining() -> None:
+                """Rejoins the worker whenever it is lost. If it does not answer then, it is killed."""
                 while True:
-                    await self._stay(name, address, worker.roles, started, details)
+                    await self._join_until_lost(name, located, worker.roles, started)
 
-            staying, dying = asyncio.ensure_future(stay()), asyncio.ensure_future(child.death())
+            joining, dying = asyncio.ensure_future(keep_joining()), asyncio.ensure_future(child.death())
             self._children.add(child)
             try:
-                await asyncio.wait([staying, dying], return_when=asyncio.FIRST_COMPLETED)
-                await asyncio.wait([dying], timeout=_POLL_SECONDS)  # its sockets close just before its exit shows
+                await asyncio.wait([joining, dying], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([dying], timeout=_EXIT_SECONDS)
                 if not dying.done():
-                    staying.result()
+                    joining.result()
                 raise dying.result()
             finally:
                 self._children.remove(child)
-                await cancel_all([staying, dying])
+                await cancel_all([joining, dying])
 
-    async def _stay(
-        self, name: str, address: Address, roles: frozenset[Role], started: asyncio.Future[Started], details: dict
+    async def _join_until_lost(
+        self, name: str, worker: LocatedWorker, roles: frozenset[Role], started: asyncio.Future[Started]
     ) -> None:
-        """Joins a worker, and returns when it is lost."""
+        self.located[name] = worker
         try:
-            link = await self._connections.join(name, address, roles)
+            link = await self._connections.join(name, worker.address, roles)
         except (TimeoutError, OSError):
-            raise NoAnswer(f"{name} does not answer on port {address.port}") from None
+            raise NoAnswer(f"{name} does not answer on port {worker.address.port}") from None
         try:
             if started.done():
                 _log.warning("%s has joined again (pid %d)", name, link.welcome.pid)
             else:
-                started.set_result(Started(link, details.get("instruction_set"), details.get("transport_note")))
+                started.set_result(Started(link, worker.instruction_set, worker.transport_note))
             await link.lost.wait()
         finally:
             self._connections.leave(link)

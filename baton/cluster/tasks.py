@@ -25,9 +25,9 @@ class BackgroundTasks:
             if task.done() and not task.cancelled():
                 task.result()
 
-    async def run_until(self, *coroutines: Awaitable[Any]) -> None:
-        """Starts these too, waits until any of the tasks ends, and raises its error. The others keep running."""
-        self.start(*coroutines)
+    async def run_until(self, *awaited: Awaitable[Any]) -> None:
+        """Starts these too, waits until any task ends, and raises its error. The others run on until `stop`."""
+        self.start(*awaited)
         await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         self.check()
 

@@ -1,4 +1,4 @@
-"""The time between opening the HTTP port and having a router to put behind it."""
+"""A launcher's start-up: its time limit, and the HTTP port until there is a router to put behind it."""
 
 import contextlib
 import math
@@ -8,15 +8,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import uvicorn
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.exchange import error_response
 from baton.api.http import open_port, show_address
-from baton.config.http_settings import http_settings
+from baton.config.http_settings import HttpSettings, http_settings
 from baton.config.schema import ClusterConfig
 from baton.errors import RequestError, SetupError
 from baton.files import expand_home
@@ -26,8 +26,17 @@ _POLL_SECONDS = 0.2
 Found = TypeVar("Found")
 
 
+def start_timeout_error(seconds: float, late: list[str]) -> SetupError:
+    return SetupError(f"not ready after {seconds:g} s (--server_start_timeout): {', '.join(late)}")
+
+
+def uvicorn_config(app: ASGIApp, http: HttpSettings, **options: Any) -> uvicorn.Config:
+    options |= {"ssl_certfile": http.certfile, "ssl_keyfile": http.keyfile}
+    return uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", **options)
+
+
 class StartClock:
-    """Shares `--server_start_timeout` among the waits of one start. It runs only during them."""
+    """Shares `--server_start_timeout` among the waits of one start. The time between them does not count."""
 
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = timeout_seconds
@@ -41,7 +50,7 @@ class StartClock:
         began = time.monotonic() - self._waited_seconds
         while (found := ask()) is None:
             if time.monotonic() - began > self._timeout_seconds:
-                raise SetupError(f"not ready after {self._timeout_seconds:g} s (--server_start_timeout): {name}")
+                raise start_timeout_error(self._timeout_seconds, [name])
             time.sleep(_POLL_SECONDS)
         self._waited_seconds = time.monotonic() - began
         return found
@@ -56,18 +65,8 @@ async def _not_ready(scope: Scope, receive: Receive, send: Send) -> None:
 def answering_not_ready(config: ClusterConfig) -> Iterator[None]:
     """Holds the router's port, so that a taken one is reported at once and a health check gets its 503."""
     http = http_settings(config)
-    options = uvicorn.Config(
-        _not_ready,
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        timeout_graceful_shutdown=1,
-        ssl_certfile=http.certfile,
-        ssl_keyfile=http.keyfile,
-    )
     with open_port(http.hostname, http.port) as listener:
-        server = uvicorn.Server(options)
+        server = uvicorn.Server(uvicorn_config(_not_ready, http, ws="none", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listener.dup()],), name="not ready", daemon=True)
         thread.start()
         try:
@@ -80,7 +79,7 @@ def answering_not_ready(config: ClusterConfig) -> Iterator[None]:
 
 
 def report_address(config: ClusterConfig, port: int) -> None:
-    """Whoever polls the file sees all of it or none."""
+    """Writes the router's address to `report_addr`, atomically, since others poll that file."""
     if not config.report_addr:
         return
     path = expand_home(config.report_addr)

@@ -14,12 +14,16 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     threading.excepthook = exit_on_thread_error
     sys.setswitchinterval(0.001)
+    gc.disable()  # the imports make no garbage, and collections would take a tenth of the start
     import msgspec
     import torch
 
     from baton.distributed.follower import Follower, report_failure
     from baton.distributed.messages import RankChannel
     from baton.runner.settings import EngineSettings
+
+    gc.freeze()
+    gc.enable()
 
     def serve() -> None:
         torch.set_num_threads(1)

@@ -1,1 +1,1 @@
-"""The OpenAI server: it turns HTTP requests into work for the workers, and their tokens into answers."""
+"""Places requests on workers, follows each to its end, and fails it over. HTTP is in `baton.api`."""

@@ -7,7 +7,7 @@ from baton.router.settings import RouterSettings
 
 
 def check_length(lifecycle: Lifecycle, settings: RouterSettings, prompts: int, now: float) -> None:
-    """An empty queue takes any request, however many prompts it has."""
+    """Raises `Overloaded` beyond `max_queued_requests`. An empty queue takes any number of prompts."""
     queued = lifecycle.queued
     if queued and (excess := queued + prompts - settings.max_queued_requests) > 0:
         wait = max((worker.backlog.wait_seconds(now) for worker in lifecycle.workers.values()), default=0.0)

@@ -1,29 +1,79 @@
-"""Which workers have each block, so that one bisection of a prompt serves all of them."""
+"""The router's view of the workers' prefix caches: each on its own, and an index that searches them all at once."""
 
+import bisect
 import heapq
 import weakref
+from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from baton.router.worker_state import WorkerState
 
 _SHARDS = 251  # one dict of millions of keys would stall the router whenever it grew
 
 
+class WorkerCache:
+    """The short keys of the blocks that one worker has cached, or will have once its queued prompts are prefilled."""
+
+    def __init__(self, tokens_per_block: int, reuses_blocks: bool) -> None:
+        # The garbage collector would walk a set's keys, and leaves such a dict alone.
+        self.cached: dict[bytes, None] = {}
+        self.expected: Counter[bytes] = Counter()
+        self.index: CacheIndex | None = None  # once set, it is told of every change
+        self.slot = 0  # in that index
+        self._tokens_per_block = tokens_per_block
+        self._reuses_blocks = reuses_blocks
+
+    def cached_tokens(self, keys: list[bytes]) -> int:
+        """Returns the length of the prefix hit. A cache evicts a prompt's end first, so bisection finds it."""
+
+        def lacks(key: bytes) -> bool:
+            return key not in self.cached and key not in self.expected
+
+        if not keys or lacks(keys[0]):
+            return 0
+        return bisect.bisect_left(keys, True, key=lacks) * self._tokens_per_block
+
+    def on_events(self, events: dict[bytes, bool]) -> None:
+        cached = self.cached
+        for key, is_cached in events.items():
+            if is_cached:
+                cached[key] = None
+            else:
+                cached.pop(key, None)
+        if self.index:
+            changed = [key for key in events if key not in self.expected]
+            self.index.add(self.slot, [key for key in changed if events[key]])
+            self.index.remove(self.slot, [key for key in changed if not events[key]])
+
+    def expect(self, keys: list[bytes]) -> None:
+        """Counts a queued prompt's blocks as cached, so that prompts with a new prefix in common go to one worker."""
+        if self._reuses_blocks:
+            self.expected.update(keys)
+            if self.index:
+                self.index.add(self.slot, keys)
+
+    def stop_expecting(self, keys: list[bytes]) -> None:
+        gone = []
+        for key in keys if self._reuses_blocks else ():
+            if (count := self.expected.pop(key) - 1) > 0:
+                self.expected[key] = count
+            elif key not in self.cached:
+                gone.append(key)
+        if self.index:
+            self.index.remove(self.slot, gone)
+
+
 class CacheIndex:
-    """Each worker has a slot, and a set of workers is an integer with their slots' bits."""
+    """Maps each key to the workers that hold it. Each worker has a slot, and a set of them is a mask of slots."""
 
     def __init__(self) -> None:
         self._holders: list[dict[bytes, int]] = [{} for _ in range(_SHARDS)]
-        self._bits: list[int] = []  # by slot. The many keys that have one holder all refer to these
+        self._bits: list[int] = []  # by slot; the many keys that have one holder share these integers
         self._free_slots: list[int] = []  # a heap
         self._departed: list[tuple[int, Iterable[bytes], Iterable[bytes]]] = []
 
-    def enrol(self, worker: "WorkerState") -> None:
-        """It keeps the index up to date from now on, and its slot is freed once nothing refers to it."""
+    def register(self, cache: WorkerCache) -> None:
+        """Gives the cache a slot, which is freed when the cache is garbage collected."""
         while self._departed:  # not in the finalizer, which may run in the middle of anything
             slot, cached, expected = self._departed.pop()
             self.remove(slot, {*cached, *expected})
@@ -31,9 +81,9 @@ class CacheIndex:
         if not self._free_slots:
             self._free_slots.append(len(self._bits))
             self._bits.append(1 << len(self._bits))
-        worker.index, worker.slot = self, heapq.heappop(self._free_slots)
-        self.add(worker.slot, [*worker.cached, *worker.expected])
-        weakref.finalize(worker, self._departed.append, (worker.slot, worker.cached, worker.expected))
+        cache.index, cache.slot = self, heapq.heappop(self._free_slots)
+        self.add(cache.slot, [*cache.cached, *cache.expected])
+        weakref.finalize(cache, self._departed.append, (cache.slot, cache.cached, cache.expected))
 
     def add(self, slot: int, keys: Iterable[bytes]) -> None:
         bit, shards = self._bits[slot], self._holders
@@ -50,7 +100,7 @@ class CacheIndex:
                 shard[key] = others
 
     def depths(self, keys: list[bytes]) -> np.ndarray:
-        """For each slot, how many of the keys its worker's own bisection would find."""
+        """Returns, for each slot, how many of the keys its cache's own bisection would find."""
         begun = self._holders_of(keys[0]) if keys else 0
         found, searches = [], [(begun, 0, len(keys))]
         while searches:

@@ -1,4 +1,4 @@
-"""The router's sockets: it joins workers, and connects the roster to them and to the clock."""
+"""The router's sockets: it joins workers, and connects the worker registry to them and to the clock."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.router.registry import Session, WorkerRegistry
 from baton.router.settings import Role, RouterSettings
-from baton.router.worker_state import WorkerState
+from baton.router.state import WorkerState
 
 _log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 1.0
@@ -55,7 +55,7 @@ class WorkerConnection:
 
 
 class WorkerConnections:
-    """Lives on the router's event loop."""
+    """The connections to all workers. Use it only from the router's event loop."""
 
     def __init__(
         self, settings: RouterSettings, secret: str, config_id: str, tokenizer_id: str, model: str = ""
@@ -63,9 +63,9 @@ class WorkerConnections:
         self.registry = WorkerRegistry(settings)
         self.lifecycle = self.registry.lifecycle
         self.first_welcome: m.Welcome | None = None  # what every later worker has to match
-        self.generation_limits: m.Welcome | None = None  # of the last to join, which outlast it
+        self.generation_limits: m.Welcome | None = None  # of the last generation worker to join, even if it is gone
         self.bad_frames = 0
-        self.on_session: Callable[[Session], None] = lambda session: None  # before it is given any work
+        self.on_session: Callable[[Session], None] = lambda session: None  # called before the worker gets any work
         self._own_files = {"model config": config_id, "tokenizer": tokenizer_id}
         self._model = self._first_model = model  # names, since a hash alone tells the operator little
         self._secret = secret
@@ -74,7 +74,7 @@ class WorkerConnections:
         self._status_arrived = asyncio.Event()
 
     async def join(self, name: str, address: Address, roles: frozenset[Role]) -> WorkerConnection:
-        """Returns a live link, to be given to `leave` in the end. Raises TimeoutError if no worker answers."""
+        """Returns a live connection, which `leave` must close. Raises TimeoutError if no worker answers."""
         codec = Codec(self._secret)
         socket = sockets.connect(address.host, address.port, codec.link_key, address.is_encrypted)
         link = WorkerConnection(name, address, roles, codec, socket, sockets.disconnections_of(socket))
@@ -90,7 +90,7 @@ class WorkerConnections:
         return link
 
     async def check(self, name: str, address: Address) -> None:
-        """Raises what `join` would. With no role, the worker is not admitted."""
+        """Raises what `join` would, without admitting the worker."""
         self.leave(await self.join(name, address, frozenset()))
 
     def leave(self, link: WorkerConnection) -> None:
@@ -102,13 +102,13 @@ class WorkerConnections:
             asyncio.get_running_loop().remove_reader(watched.fileno())
             watched.close()
 
-    async def keep_time(self) -> None:
+    async def run_ticks(self) -> None:
         while True:
             self.registry.tick(time.monotonic())
             await asyncio.sleep(_BUSY_TICK_SECONDS if self._lends or self.lifecycle.waiting else _IDLE_TICK_SECONDS)
 
     async def wait_for_link_trials(self) -> None:
-        """A busy worker may have no block to spare for them, so this waits only as long as one trial can take."""
+        """Waits for the KV links to be tried, but only as long as a trial takes: a busy worker may put them off."""
         deadline = time.monotonic() + 2 * m.TRIAL_SECONDS + _REFRESH_SECONDS
         while self.registry.links.untried and time.monotonic() < deadline:
             await asyncio.sleep(_BUSY_TICK_SECONDS)
@@ -134,7 +134,8 @@ class WorkerConnections:
             try:
                 self._on_message(link, *link.codec.decode(link.socket.recv()))
             except (BadFrame, SetupError) as error:
-                self.bad_frames += isinstance(error, BadFrame)
+                if isinstance(error, BadFrame):
+                    self.bad_frames += 1
                 if not link.joined.done():
                     link.joined.set_exception(SetupError(f"{link.name} cannot join: {error}"))
 
@@ -158,12 +159,11 @@ class WorkerConnections:
             if isinstance(message, m.Status):
                 self._status_arrived.set()
 
-    def _admit(self, link: WorkerConnection, worker_id: str, welcome: m.Welcome) -> None:
+    def _check_welcome(self, link: WorkerConnection, worker_id: str, welcome: m.Welcome) -> None:
+        """Raises a SetupError if the worker cannot serve beside the cluster's others."""
         model = link.address.model or self._model
-        for (label, ours), theirs in zip(
-            self._own_files.items(), (welcome.config_id, welcome.tokenizer_id), strict=True
-        ):
-            if ours != theirs:
+        for label, theirs in ("model config", welcome.config_id), ("tokenizer", welcome.tokenizer_id):
+            if theirs != (ours := self._own_files[label]):
                 theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._model!r}"
                 raise SetupError(f"its {label} is {theirs}, and the router's is {ours}; give both the same model")
         if not self.first_welcome:
@@ -182,12 +182,11 @@ class WorkerConnections:
         if twin := self.registry.sessions.get(worker_id):
             raise SetupError(f"it is the same worker as {twin.name}; write its URL one way")
         if welcome.numerics_id != first.numerics_id:
-            _log.warning(
-                "%s has numerics id %s, and the cluster %s: answers may differ from worker to worker",
-                link.name,
-                welcome.numerics_id,
-                first.numerics_id,
-            )
+            warning = "%s has numerics id %s, and the cluster %s: answers may differ from worker to worker"
+            _log.warning(warning, link.name, welcome.numerics_id, first.numerics_id)
+
+    def _admit(self, link: WorkerConnection, worker_id: str, welcome: m.Welcome) -> None:
+        self._check_welcome(link, worker_id, welcome)
         if not link.roles:
             self._send(link, m.Goodbye())
             link.joined.set_result(None)
@@ -200,9 +199,8 @@ class WorkerConnections:
             link.roles = frozenset([Role.GENERATION])
         if Role.GENERATION in link.roles:
             self.generation_limits = welcome
-        link.session = Session(
-            link.name, WorkerState(peer, link.roles, welcome), partial(self._send, link), link.lost.set
-        )
+        worker = WorkerState(peer, link.roles, welcome)
+        link.session = Session(link.name, worker, partial(self._send, link), link.lost.set)
         self.on_session(link.session)
         self.registry.begin(link.session, time.monotonic())
         if welcome.pool_blocks:

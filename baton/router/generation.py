@@ -1,4 +1,4 @@
-"""Carries the prompts of one HTTP request through the lifecycle, for the task that answers it."""
+"""Carries the prompts of one client request through the lifecycle, for the task that answers it."""
 
 import asyncio
 import time
@@ -11,14 +11,14 @@ from baton.errors import RequestError
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.protocol.request import Failure, PromptOutput, Request, Token
 from baton.router.lifecycle import Lifecycle
-from baton.router.routed_request import RoutedRequest
+from baton.router.state import RoutedRequest
 from baton.router.timeline import Origin
 
 Result = TypeVar("Result")
 Arrived = list[tuple[int, OutputEvent]]  # each with its prompt's index
-MAX_UNREAD_TOKENS = 1024  # and a few steps' worth; then its request is paused until the client has caught up
+MAX_UNREAD_TOKENS = 1024  # beyond this and a few steps' worth, a request is paused until its client catches up
 _UNREAD_STEPS = 8
-_MOST_AT_ONCE = 256  # then the other streams get a turn
+_MOST_AT_ONCE = 256  # outputs in one yield, after which the other streams get a turn
 # The work of submitting prompts, counted in tokens that take as long.
 _WORK_AT_ONCE, _WORK_PER_PROMPT, _BYTES_PER_TOKEN = 1 << 13, 256, 64
 _CANCELS_AT_ONCE = 32
@@ -46,7 +46,7 @@ class Deadline:
 
 
 class _Inbox:
-    """What has arrived for the flights of one HTTP request. Its bound is kept by pausing them."""
+    """Queues the outputs of one client request's prompts, and pauses the prompts if too many are unread."""
 
     def __init__(self, lifecycle: Lifecycle, choices: int) -> None:
         self.arrivals: asyncio.Queue[tuple[int, Token | PromptOutput | Failure]] = asyncio.Queue()
@@ -56,7 +56,7 @@ class _Inbox:
         self._is_pausing = self._is_closed = False
 
     async def submit(self, requests: list[Request], origin: Origin | None) -> None:
-        """Hashing and sending a long list of prompts takes a while, so the other streams get turns meanwhile."""
+        """Submits the prompts. Hashing and sending a long list takes a while, so other streams get turns between."""
         work = 0
         for index, request in enumerate(requests):
             if work > _WORK_AT_ONCE:
@@ -88,7 +88,7 @@ class _Inbox:
             self.arrivals.put_nowait((0, Failure("", str(error), error.status)))
 
     def _cancel_before(self, end: int, error: RequestError | None) -> None:
-        """A long list goes in turns, from its end, so that no worker begins a prompt that is about to be cancelled."""
+        """Cancels the prompts before `end` in batches, last first, so that no worker begins one in the meantime."""
         start = max(0, end - _CANCELS_AT_ONCE)
         for routed in self.routed_requests[start:end]:
             self._lifecycle.cancel(routed, time.monotonic(), *(("timeout", str(error)) if error else ()))

@@ -7,24 +7,24 @@ Failover, draining, lending and a client that stops reading all come down to tha
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 
 from baton.protocol import messages as m
 from baton.protocol.request import BeamStep, Failure, Priority, Request, Token
 from baton.router import lending, reassignment
 from baton.router.meters import LifecycleListener, Meters
 from baton.router.placement import Placement, can_send_kv
-from baton.router.routed_request import Deliver, RequestStage, Route, RoutedRequest
 from baton.router.settings import Role, RouterSettings
+from baton.router.state import Deliver, RequestStage, Route, RoutedRequest, WorkerState
 from baton.router.timeline import Origin
-from baton.router.worker_state import WorkerState
 
-WORKER_WAIT_SECONDS = 300.0  # for one to be restarted, when none is left that can take a request
+WORKER_WAIT_SECONDS = 300.0  # how long a request that no worker can take waits for one to be restarted
 OUT_OF_RETRIES = 502
-_ROLL_CALL_SECONDS = 0.25
+_PING_WAIT_SECONDS = 0.25  # after a loss, how long a failover waits for all the other workers to answer a ping
 
 
 class Lifecycle:
-    """Each choice gets its tokens in order, then exactly one ending: a finish reason, a failure, or a cancel."""
+    """Delivers each choice's tokens in order, then exactly one ending: a finish reason, a failure, or a cancel."""
 
     def __init__(self, settings: RouterSettings, send: Callable[[str, m.Message], None]) -> None:
         self.workers: dict[str, WorkerState] = {}
@@ -36,8 +36,8 @@ class Lifecycle:
         self.moves = 0  # for a drain, a loan or a change of role
         self.role_changes = 0
         self.meters = Meters()
-        self.watcher = LifecycleListener()
-        self.keeps_workers = False  # a draining one is not let go: more requests may yet come for it
+        self.listener = LifecycleListener()
+        self.keeps_workers = False  # if set, a drained worker is not dismissed, as more requests may yet come for it
         self._last_loss = -math.inf
         self._settings = settings
         self._placement = Placement(settings)
@@ -49,18 +49,18 @@ class Lifecycle:
 
     @property
     def queued(self) -> int:
-        """Prompts that have yet to be prefilled."""
+        """The number of prompts that have yet to be prefilled."""
         return len(self.waiting) + sum(len(worker.prompts) for worker in self.workers.values())
 
     def wait_for(self, request: Request, now: float) -> float:
-        """How long it would be queued, in seconds."""
+        """Estimates the seconds that the request would be queued for."""
         route = self._route(RoutedRequest(request, lambda _: None, now), self.workers.values(), now)
         return route.prefiller.backlog.wait_seconds(now) if route else 0.0
 
     def submit(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> RoutedRequest:
         routed = RoutedRequest(request, deliver, now, origin)
         if route := self._route(routed, self.workers.values(), now):
-            self._launch(routed, route, now)
+            self._dispatch(routed, route, now)
         else:
             self._fail(routed, "no worker is available; try again shortly", 503, now)
         return routed
@@ -70,7 +70,7 @@ class Lifecycle:
             self._end(routed, outcome, now, error)
 
     def end_choice(self, routed: RoutedRequest, choice: int, now: float) -> None:
-        """Its text has met a stop string."""
+        """Ends one choice of a request, because its text has met a stop string."""
         if routed.stage is not RequestStage.ENDED and routed.generated.pop(choice, None) is not None:
             if not routed.generated:
                 self._end(routed, "stop", now)
@@ -79,13 +79,13 @@ class Lifecycle:
             routed.order.release(routed.generated, routed.deliver)
 
     def pause(self, routed: RoutedRequest, now: float) -> None:
-        """Frees its seats and blocks. A beam search says nothing before its end, so it runs on."""
+        """Takes a request off its workers while its client is not reading. A beam search sends nothing, so runs on."""
         if routed.stage not in (RequestStage.PAUSED, RequestStage.ENDED) and not routed.request.params.beam_width:
             self._withdraw(routed, RequestStage.PAUSED, now)
-            routed.timeline.token_times.clear()  # the gap is its client's
+            routed.timeline.token_times.clear()  # the client caused this gap, so it is not measured
 
     def resume(self, routed: RoutedRequest, now: float) -> None:
-        """The next tick places it."""
+        """Queues a paused request, for the next tick to place."""
         if routed.stage is RequestStage.PAUSED:
             self._withdraw(routed, RequestStage.WAITING, now)
 
@@ -103,11 +103,13 @@ class Lifecycle:
 
     def assign(self, worker: WorkerState, roles: frozenset[Role], now: float) -> None:
         """Gives a worker these roles, and its share of their work."""
-        self.role_changes += roles != worker.roles
+        if roles != worker.roles:
+            self.role_changes += 1
         worker.roles = roles
         workers = [other for other in self.open_workers if not other.is_in_doubt]
         if worker in workers:
-            for routed, route in reassignment.moves(worker, workers, lambda f: self._placement.route(f, workers, now)):
+            place = partial(self._placement.route, workers=workers, now=now)
+            for routed, route in reassignment.moves(worker, workers, place):
                 self._move(routed, route, now)
         self.tick(now)
 
@@ -117,9 +119,9 @@ class Lifecycle:
             self._place_waiting(now)
 
     def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float) -> None:
-        """A request that was on trial there takes the blame alone; otherwise all that it was running share it.
+        """Fails a lost worker's requests over. The one on trial there gets a strike, or else all that it was running.
 
-        Workers often go together, as a host does. So its requests go only to those that have answered since.
+        Workers often die together, with their host, so the requests go only to workers that have answered since.
         """
         worker, self._last_loss = self.workers.pop(worker_id), now
         self._update_numerics_id()
@@ -128,7 +130,8 @@ class Lifecycle:
         suspects = [worker.on_trial] if worker.on_trial else [*worker.streams, *worker.prompts]
         if may_have_crashed and not worker.is_draining:
             for routed in set(suspects):
-                routed.strikes += routed.stage is not RequestStage.RESERVING or worker is routed.route.generation
+                if routed.stage is not RequestStage.RESERVING or worker is routed.route.generation:
+                    routed.strikes += 1
         for routed in [routed for routed in self.routed_requests.values() if routed.needs(worker)]:
             if routed.strikes > (retries := self._settings.max_retries):
                 problem = f"the request lost its worker {retries + 1} time(s), and may be the cause (max_retries)"
@@ -136,7 +139,7 @@ class Lifecycle:
             else:
                 self.failovers += 1
                 routed.timeline.failovers += 1
-                self.watcher.on_failover(routed, worker.peer.name)
+                self.listener.on_failover(routed, worker.peer.name)
                 self._withdraw(routed, RequestStage.WAITING, now)
 
     def tick(self, now: float) -> None:
@@ -145,15 +148,14 @@ class Lifecycle:
             self._drain(worker, now)
         if self.routed_requests:
             workers = [worker for worker in self.open_workers if not worker.is_in_doubt]
-            for routed, route in (
-                lending.moves(workers, now) if self._settings.lend_idle_workers else lending.returns(workers)
-            ):
+            moves = lending.moves(workers, now) if self._settings.lend_idle_workers else lending.returns(workers)
+            for routed, route in moves:
                 self._move(routed, route, now)
 
     def on_report(self, worker: WorkerState, report: m.Report, now: float) -> None:
         routed_requests = self.routed_requests
         if report.cache:
-            worker.on_cache_events(report.cache)
+            worker.cache.on_events(report.cache)
         for refusal in report.refused:
             if routed := routed_requests.get(refusal.request_id):
                 self._on_refusal(routed, worker, refusal, now)
@@ -163,8 +165,8 @@ class Lifecycle:
         for request_id, held in report.reserved:
             if (routed := routed_requests.get(request_id)) and routed.stage is RequestStage.RESERVING:
                 routed.move_to(RequestStage.PREFILLING, now)
-                order = m.Prefill(routed.wire_request, routed.so_far(), routed.route.priority, worker.peer.id, held)
-                self._send(routed.route.prefiller, order)
+                prefill = m.Prefill(routed.wire_request, routed.so_far(), routed.route.priority, worker.peer.id, held)
+                self._send(routed.route.prefiller, prefill)
         for offer in report.offers:
             if (routed := routed_requests.get(offer.request_id)) and routed.stage is RequestStage.PREFILLING:
                 routed.note_offer(offer.end, now)
@@ -172,9 +174,9 @@ class Lifecycle:
         for request_id in report.under_way:
             if routed := routed_requests.get(request_id):
                 routed.move_to(RequestStage.DECODING, now)
-        for news in report.prompts:
-            if routed := routed_requests.get(news.request_id):
-                routed.deliver(news)
+        for output in report.prompts:
+            if routed := routed_requests.get(output.request_id):
+                routed.deliver(output)
         for step in report.beam_steps:
             if (routed := routed_requests.get(step.request_id)) and routed.stage is RequestStage.PREFILLING:
                 self._hand_over(routed, step, now)
@@ -189,7 +191,7 @@ class Lifecycle:
             self.tick(now)
 
     def _on_refusal(self, routed: RoutedRequest, worker: WorkerState, refusal: Failure, now: float) -> None:
-        """A worker that only stands in may have tighter limits. Its refusal is not the request's fault."""
+        """Fails a refused request, unless it had been moved: a stand-in worker may just have tighter limits."""
         if routed.attempt > 1 and (routed.has_tokens or self._route_without(worker, routed, now)):
             if refusal.status != 429:
                 routed.refused_by.add(worker)
@@ -202,7 +204,7 @@ class Lifecycle:
         on_trial = generation.on_trial
         self.moves += 1
         self._withdraw(routed, RequestStage.WAITING, now)
-        self._launch(routed, Route(None, generation, Priority.RESUMED), now)
+        self._dispatch(routed, Route(None, generation, Priority.RESUMED), now)
         generation.on_trial = on_trial
 
     def _route_without(self, worker: WorkerState, routed: RoutedRequest, now: float) -> Route | None:
@@ -230,14 +232,14 @@ class Lifecycle:
         self._send(routed.route.generation, m.Decode(routed.wire_id, routed.so_far(), beam_step))
 
     def _route(self, routed: RoutedRequest, workers: Collection[WorkerState], now: float) -> Route | None:
-        """A draining worker is the last resort."""
+        """Returns a route over open workers, or as a last resort over draining ones."""
         route = self._placement.route(routed, [worker for worker in workers if not worker.is_draining], now)
         return route or self._placement.route(routed, [worker for worker in workers if not worker.is_dismissed], now)
 
     def _place_waiting(self, now: float) -> None:
-        """A request on its last retry goes on trial, one to a worker, until it has sampled there."""
+        """Places the waiting requests. One on its last retry is on trial, one to a worker, until it has sampled."""
         workers = [worker for worker in self.workers.values() if not worker.is_in_doubt] if self.waiting else []
-        if len(workers) < len(self.workers) and now - self._last_loss < _ROLL_CALL_SECONDS:
+        if len(workers) < len(self.workers) and now - self._last_loss < _PING_WAIT_SECONDS:
             return  # or the first to answer would get them all
         is_trial_blocked = False
         for routed in list(self.waiting):
@@ -250,15 +252,15 @@ class Lifecycle:
             elif is_suspect and any(worker.on_trial for worker in route.workers):
                 is_trial_blocked = True
             else:
-                self._launch(routed, route, now)
+                self._dispatch(routed, route, now)
                 for worker in route.workers if is_suspect else ():
                     worker.on_trial = routed
 
     def _drain(self, worker: WorkerState, now: float) -> None:
-        """What has nowhere to go is finished there, and so is a prefill that has begun or that passes a stream on."""
-        unbegun = [f for f in worker.prompts if not f.has_offered and not (f.route.context and f.has_tokens)]
+        """Moves requests off a draining worker, except prefills under way and those that have nowhere to go."""
+        queued = [r for r in worker.prompts if not r.has_offered and not (r.route.context and r.has_tokens)]
         others = [other for other in self.open_workers if not other.is_in_doubt]
-        for routed in dict.fromkeys([*worker.streams, *unbegun]) if others else ():
+        for routed in dict.fromkeys([*worker.streams, *queued]) if others else ():
             if route := self._placement.route(routed, others, now):
                 has_kv = routed.stage is RequestStage.DECODING and can_send_kv(routed)
                 self._move(routed, replace(route, context=worker) if has_kv else route, now)
@@ -267,20 +269,20 @@ class Lifecycle:
             self._send(worker, m.Goodbye())
 
     def _move(self, routed: RoutedRequest, route: Route, now: float) -> None:
-        """The new order goes out before the cancel, so that a seat which this frees is not given to another."""
+        """Moves a request. The new attempt is sent before the cancel, so that no other takes the slot it frees."""
         if routed.route.generation.on_trial is routed:  # or the trial would prove nothing
             return
         self.moves += 1
         old_id, old_route = routed.wire_id, routed.route
         self._withdraw(routed, RequestStage.WAITING, now, tell_workers=False)
-        self._launch(routed, route, now)
+        self._dispatch(routed, route, now)
         for worker in old_route.workers:
             self._send(worker, m.Cancel(old_id))
 
-    def _launch(self, routed: RoutedRequest, route: Route, now: float) -> None:
+    def _dispatch(self, routed: RoutedRequest, route: Route, now: float) -> None:
         self.waiting.pop(routed, None)
         self._placement.note_taken(route)
-        routed.take_off(route, now)
+        routed.dispatch(route, now)
         self.routed_requests[routed.wire_id] = routed
         kind = m.Reserve if route.context else m.Generate
         self._send(route.generation, kind(routed.wire_request, routed.so_far(), route.priority))
@@ -292,7 +294,7 @@ class Lifecycle:
     def _end(self, routed: RoutedRequest, outcome: str, now: float, error: str | None = None) -> None:
         self._withdraw(routed, RequestStage.ENDED, now)
         routed.timeline.outcome, routed.timeline.error = outcome, error
-        self.watcher.on_end(routed, now)
+        self.listener.on_end(routed, now)
 
     def _withdraw(self, routed: RoutedRequest, stage: RequestStage, now: float, tell_workers: bool = True) -> None:
         self.waiting.pop(routed, None)

@@ -2,12 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from baton.protocol import messages as m
-
-if TYPE_CHECKING:
-    from baton.router.registry import Session
+from baton.router.state import WorkerState
 
 _log = logging.getLogger(__name__)
 RETRY_SECONDS = 30.0
@@ -16,11 +13,11 @@ Pair = tuple[str, str]  # the ids of a reader and a source
 
 
 class LinkChecks:
-    """A failed link stops nothing: a handoff over it ends in a recompute. It is tried again until it works."""
+    """Tracks the failed links, and retries each until it works. A handoff over one falls back to a recompute."""
 
-    def __init__(self, sessions: dict[str, "Session"], send: Callable[[str, m.Message], None]) -> None:
+    def __init__(self, workers: dict[str, WorkerState], send: Callable[[str, m.Message], None]) -> None:
         self.untried: set[Pair] = set()
-        self._sessions = sessions
+        self._workers = workers
         self._send = send
         self._problems: dict[Pair, str] = {}
         self._retries: dict[Pair, float] = {}
@@ -28,35 +25,34 @@ class LinkChecks:
     @property
     def failed(self) -> list[dict[str, str]]:
         return [
-            {"reader": self._sessions[reader].name, "source": self._sessions[source].name, "problem": problem}
+            {"reader": self._workers[reader].peer.name, "source": self._workers[source].peer.name, "problem": problem}
             for (reader, source), problem in self._problems.items()
         ]
 
     def worker_joined(self, worker_id: str) -> None:
-        for other in self._sessions.keys() - {worker_id}:
+        for other in self._workers.keys() - {worker_id}:
             for pair in (worker_id, other), (other, worker_id):
                 self.untried.add(pair)
                 self._try(pair)
 
     def worker_lost(self, worker_id: str) -> None:
-        for other in self._sessions:
+        for other in self._workers:
             for pair in (worker_id, other), (other, worker_id):
                 self.untried.discard(pair)
                 self._problems.pop(pair, None)
                 self._retries.pop(pair, None)
 
     def on_result(self, reader_id: str, source_id: str, problem: str | None, now: float) -> None:
-        if not (source := self._sessions.get(source_id)):
+        if not (source := self._workers.get(source_id)):
             return
-        pair, reader = (reader_id, source_id), self._sessions[reader_id].name
+        pair, reader = (reader_id, source_id), self._workers[reader_id].peer.name
         self.untried.discard(pair)
         if problem:
             if pair not in self._problems:
-                host = source.worker.peer.host
-                _log.warning("%s cannot read KV from %s at %s: %s", reader, source.name, host, problem)
+                _log.warning("%s cannot read KV from %s at %s: %s", reader, source.peer.name, source.peer.host, problem)
             self._problems[pair], self._retries[pair] = problem, now + RETRY_SECONDS
         elif self._problems.pop(pair, None):
-            _log.warning("%s can now read KV from %s", reader, source.name)
+            _log.warning("%s can now read KV from %s", reader, source.peer.name)
 
     def tick(self, now: float) -> None:
         for pair in [pair for pair, due in self._retries.items() if now >= due]:
@@ -64,4 +60,4 @@ class LinkChecks:
             self._try(pair)
 
     def _try(self, pair: Pair) -> None:
-        self._send(pair[0], m.TryLink(self._sessions[pair[1]].worker.peer))
+        self._send(pair[0], m.TryLink(self._workers[pair[1]].peer))

@@ -5,20 +5,19 @@ from collections.abc import Collection
 import numpy as np
 
 from baton.protocol.request import Priority
-from baton.router.routed_request import Route, RoutedRequest
 from baton.router.settings import Role, RouterSettings
-from baton.router.worker_state import WorkerState
+from baton.router.state import Route, RoutedRequest, WorkerState
 from baton.router.worker_table import Columns, WorkerTable
 
 # The costs of `kv_cache_aware`, in tokens of queued prefill.
-_UNCACHED_TOKEN = 4.0  # it also delays every later prompt, and evicts another prefix
-_PULLED_TOKEN = 0.125
-_STREAM = 256.0
-_FULL = 2.0**45  # above any other cost, and low enough that sums with it stay exact
+_UNCACHED_COST = 4.0  # it also delays every later prompt, and evicts another prefix
+_PULLED_COST = 0.125
+_STREAM_COST = 256.0
+_FULL_COST = 2.0**45  # above any other cost, and low enough that sums with it stay exact
 
 
 class Placement:
-    """The worker of a role with the least cost; among equals, the one that has waited longest."""
+    """Picks each role's cheapest worker. A tie goes to the one that was chosen longest ago."""
 
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
@@ -27,7 +26,7 @@ class Placement:
         self._choices = 0
 
     def route(self, routed: RoutedRequest, workers: Collection[WorkerState], now: float) -> Route | None:
-        """With no worker of one role, the other runs both phases."""
+        """Returns the workers for a request, or None. If one role has no worker, the other runs both phases."""
         if not workers:
             return None
         priority = Priority.RESUMED if routed.attempt else Priority.NORMAL
@@ -44,7 +43,7 @@ class Placement:
         prefillers = has_role[Role.CONTEXT] & (room >= _tokens_to_prefill(routed))
         splits = role is Role.GENERATION and routed.can_be_handed_over and prefillers.any()
         uncached = self._table.uncached_tokens(routed) if self._knows_caches else 0
-        # One with both roles prefills for itself: two of them, full, could otherwise wait on each other.
+        # A worker with both roles prefills for itself, or two full ones could wait for each other.
         prefills = has_role[Role.CONTEXT] | (not splits)
         first = self._cheapest(finishers, self._costs(role, columns, uncached, prefills), columns, now)
         generation, most = self._table.workers[first], self._settings.max_local_prefill_length
@@ -64,12 +63,12 @@ class Placement:
             return np.zeros(len(prefills))
         if routing.type == "load_balancing":
             return columns.prompt_tokens if routing.use_tokens else columns.requests
-        prompt = np.where(prefills, _UNCACHED_TOKEN * uncached + columns.backlog_tokens, _PULLED_TOKEN * uncached)
-        load = columns.prompt_tokens if routing.use_tokens else _STREAM * columns.streams
-        return prompt + load + _FULL * (columns.streams >= columns.batch_slots)
+        prompt = np.where(prefills, _UNCACHED_COST * uncached + columns.backlog_tokens, _PULLED_COST * uncached)
+        load = columns.prompt_tokens if routing.use_tokens else _STREAM_COST * columns.streams
+        return prompt + load + np.where(columns.streams >= columns.batch_slots, _FULL_COST, 0.0)
 
     def _cheapest(self, is_able: np.ndarray, costs: np.ndarray, columns: Columns, now: float) -> int:
-        """Its place in the table. One whose queue is within `max_queue_seconds` goes before any other."""
+        """Returns the cheapest able worker's position, preferring one whose queue is within `max_queue_seconds`."""
         (able,), workers, longest_wait = is_able.nonzero(), self._table.workers, self._settings.max_queue_seconds
         costs, turns = costs[able], columns.last_chosen[able]
         (equals,) = (costs == costs.min()).nonzero()
@@ -77,7 +76,7 @@ class Placement:
         if longest_wait is None or workers[best].backlog.wait_seconds(now) <= longest_wait:
             return best
         in_order = able[np.lexsort((turns, costs))].tolist()
-        return next((place for place in in_order if workers[place].backlog.wait_seconds(now) <= longest_wait), best)
+        return next((each for each in in_order if workers[each].backlog.wait_seconds(now) <= longest_wait), best)
 
 
 def _tokens_to_finish(routed: RoutedRequest) -> int:
@@ -85,7 +84,7 @@ def _tokens_to_finish(routed: RoutedRequest) -> int:
 
 
 def _tokens_to_prefill(routed: RoutedRequest) -> int:
-    """With the one that the context phase draws."""
+    """Returns the tokens that a context worker must hold, including the one that it samples."""
     return _tokens_to_finish(routed) - routed.tokens_left + 1
 
 
@@ -98,5 +97,5 @@ def can_prefill(worker: WorkerState, routed: RoutedRequest) -> bool:
 
 
 def can_send_kv(routed: RoutedRequest) -> bool:
-    """Whether its worker can pass the stream on from its prefix cache, with no recompute."""
+    """Whether the generation worker can hand the stream on from its prefix cache, with no recompute."""
     return routed.has_tokens and routed.can_be_handed_over and routed.route.generation.limits.reuses_blocks

@@ -4,36 +4,35 @@ from collections.abc import Callable, Collection, Iterator
 
 from baton.router import lending
 from baton.router.placement import can_finish, can_prefill
-from baton.router.routed_request import RequestStage, Route, RoutedRequest
 from baton.router.settings import Role
-from baton.router.worker_state import WorkerState
+from baton.router.state import RequestStage, Route, RoutedRequest, WorkerState
 
 
-def _is_unbegun_handoff(routed: RoutedRequest) -> bool:
+def _has_no_kv_yet(routed: RoutedRequest) -> bool:
     return routed.stage in (RequestStage.RESERVING, RequestStage.PREFILLING) and not routed.has_offered
 
 
 def moves(
     changed: WorkerState, workers: Collection[WorkerState], route: Callable[[RoutedRequest], Route | None]
 ) -> Iterator[lending.Move]:
-    """The streams of a worker that no longer generates are left to `lending`, which looks for them at every tick."""
-    # Under the old roles and the new together, two full workers could wait for each other's seats.
+    """Proposes the moves for `changed`. If it has stopped generating, `lending` moves its streams at the next tick."""
+    # Under the old roles and the new together, two full workers could wait for each other's batch slots.
     for routed in dict.fromkeys([*changed.prompts, *changed.streams]):
-        if _is_unbegun_handoff(routed) and (new := route(routed)):
+        if _has_no_kv_yet(routed) and (new := route(routed)):
             yield routed, new
     if peers := [worker for worker in workers if worker.roles == changed.roles and worker is not changed]:
         if changed.roles == {Role.CONTEXT}:
             yield from _share_prompts(changed, max(peers, key=lambda worker: worker.backlog.tokens))
         elif changed.roles == {Role.GENERATION}:
-            yield from _share_seats(changed, max(peers, key=lambda worker: len(worker.streams)))
+            yield from _share_queued_streams(changed, max(peers, key=lambda worker: len(worker.streams)))
             yield from lending.borrow_streams(changed, peers)
 
 
 def _share_prompts(new: WorkerState, busiest: WorkerState) -> Iterator[lending.Move]:
-    """The youngest, until both queues are as long. The oldest is being computed."""
+    """Moves the newest prompts to `new` until both queues are level. The oldest stays, as it is being computed."""
     taken, spare_tokens = [], (busiest.backlog.tokens - new.backlog.tokens) / 2
     for routed in reversed(list(busiest.prompts)[1:]):
-        is_movable = _is_unbegun_handoff(routed) and not routed.has_tokens and routed.route.generation is not new
+        is_movable = _has_no_kv_yet(routed) and not routed.has_tokens and routed.route.generation is not new
         if is_movable and can_prefill(new, routed):
             if (spare_tokens := spare_tokens - routed.uncached_on(new)) < 0:
                 break
@@ -42,11 +41,11 @@ def _share_prompts(new: WorkerState, busiest: WorkerState) -> Iterator[lending.M
         yield routed, Route(new, routed.route.generation, routed.route.priority)
 
 
-def _share_seats(new: WorkerState, busiest: WorkerState) -> Iterator[lending.Move]:
-    """Those that wait for a seat have nothing to bring along."""
+def _share_queued_streams(new: WorkerState, busiest: WorkerState) -> Iterator[lending.Move]:
+    """Moves requests that wait for a batch slot to `new` until the counts are level. They have no KV to move."""
     for routed in list(busiest.streams):
         if len(busiest.streams) < len(new.streams) + 2:
             return
-        is_seatless = routed.stage is RequestStage.RESERVING and not routed.has_tokens
-        if is_seatless and routed.route.context is not new and can_finish(new, routed):
+        is_queued = routed.stage is RequestStage.RESERVING and not routed.has_tokens
+        if is_queued and routed.route.context is not new and can_finish(new, routed):
             yield routed, Route(routed.route.context, new, routed.route.priority)

@@ -1,4 +1,4 @@
-"""The router's sessions with its workers, and when each is given up. A plain state machine, like the lifecycle.
+"""The router's sessions with its workers, and the heartbeats that watch them. A plain state machine, with no I/O.
 
 Both sides count their messages, so a lost one ends the session instead of spoiling or stalling an answer.
 """
@@ -12,14 +12,16 @@ from baton.protocol.awake import AwakeTime
 from baton.router.lifecycle import Lifecycle
 from baton.router.link_checks import LinkChecks
 from baton.router.settings import RouterSettings
+from baton.router.state import WorkerState
 from baton.router.timeline import WorkerClock
-from baton.router.worker_state import WorkerState
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class Session:
+    """The router's exchange with one worker, from the worker's welcome until it is lost."""
+
     name: str
     worker: WorkerState
     send: Callable[[m.Message], None]
@@ -38,10 +40,10 @@ class WorkerRegistry:
     def __init__(self, settings: RouterSettings) -> None:
         self.lifecycle = Lifecycle(settings, self._send_command)
         self.sessions: dict[str, Session] = {}  # by worker id
-        self.links = LinkChecks(self.sessions, self._send_command)
+        self.links = LinkChecks(self.lifecycle.workers, self._send_command)
         self._timeout_seconds = settings.worker_timeout_seconds
         self._pings = 0
-        self._roll_call = 0  # the first ping since a worker was lost
+        self._ping_after_loss = 0  # the number of the first ping since a worker was lost
         self._next_ping = 0.0
         self._awake = AwakeTime()
 
@@ -50,14 +52,14 @@ class WorkerRegistry:
         self.lifecycle.worker_joined(session.worker, now)
 
     def end(self, session: Session, now: float, why: str | None = None, may_have_crashed: bool = True) -> None:
-        """Whatever the worker still sends in this session is ignored."""
+        """Ends a session, and fails its requests over. Whatever the worker still sends in it is ignored."""
         if self.sessions.get(worker_id := session.worker.peer.id) is session:
             del self.sessions[worker_id]
             self.links.worker_lost(worker_id)
             if why and not session.worker.is_dismissed:
                 _log.warning("%s is given up: %s", session.name, why)
             self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
-            self._roll_call = self.ping_all()
+            self._ping_after_loss = self.ping_all()
             session.on_end()
 
     def on_message(self, session: Session, message: m.Message, now: float) -> None:
@@ -75,7 +77,7 @@ class WorkerRegistry:
             session.load, session.answered_ping = message.load, message.ping
             session.timings, session.iterations = message.timings, message.iterations or session.iterations
             session.clock.observe(message.clock, now)
-            if message.ping >= self._roll_call:
+            if message.ping >= self._ping_after_loss:
                 self.lifecycle.worker_answered(session.worker, now)
         else:
             self.end(session, now, "a message went missing, or came too late", may_have_crashed=False)
@@ -93,7 +95,7 @@ class WorkerRegistry:
         self.lifecycle.tick(now)
 
     def say_goodbye(self) -> None:
-        """So that no worker's drain waits for this router to fall silent."""
+        """Tells every worker that this router is leaving, so that no drain waits for it to time out."""
         for worker_id in self.sessions:
             self._send_command(worker_id, m.Goodbye())
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from baton.protocol import messages as m
 
-MAX_ATTEMPTS = 32  # that are kept: the first, and the latest
+MAX_ATTEMPTS = 32  # a timeline keeps the first attempt and the latest ones
 _DRIFT = 5e-4  # the most that NTP slews a clock by
 
 
 class WorkerClock:
-    """Converts a worker's readings, whatever its clock says.
+    """Converts times on a worker's clock to the router's.
 
     A message arrives after it was sent, so each one bounds the clocks' difference. The quickest bounds it best.
     """
@@ -29,7 +29,7 @@ class WorkerClock:
 
 @dataclass(frozen=True)
 class Origin:
-    """What the HTTP request knows and the lifecycle does not."""
+    """When a request arrived, and the ids by which its client and its trace know it."""
 
     arrived: float
     request_id: str = ""  # as the client is told it, for all its prompts
@@ -56,7 +56,7 @@ class Attempt:
     ended: float | None = None
 
     def spans(self, since: float, now: float) -> list[TimelineSpan]:
-        """A converted time may be out by a message's way, so each is kept in order with the router's own."""
+        """Returns the attempt's spans. A worker's times may be off by a message's latency, so they are clamped."""
         end = now if self.ended is None else self.ended
 
         def within(moment: float | None, first: float, last: float) -> float:
@@ -83,7 +83,7 @@ class Timeline:
         self.attempts: list[Attempt] = []
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
-        self.token_times: dict[int, float] = {}  # of each choice's last one, unless its client has stalled it since
+        self.token_times: dict[int, float] = {}  # of each choice's last token; cleared when the request is paused
         self.output_tokens = self.draft_tokens = self.accepted_draft_tokens = 0
         self.cached_tokens = self.transfer_bytes = self.failovers = self.recomputes = 0
         self.transfer_seconds = 0.0
@@ -105,7 +105,8 @@ class Timeline:
             attempt.transfer = note.times and (clock.ours(note.times[0]), clock.ours(note.times[1]))
             self.transfer_bytes += note.bytes
             self.transfer_seconds += note.seconds
-            self.recomputes += not note.has_kv
+            if not note.has_kv:
+                self.recomputes += 1
         elif is_from_prefiller:
             attempt.prefill_began = clock.ours(note.at)
             if self.first_token_at is None:
@@ -118,4 +119,4 @@ class Timeline:
         for attempt in self.attempts:
             spans += attempt.spans(since, now)
             since = now if attempt.ended is None else max(attempt.ended, self._skipped_until)
-        return spans + [TimelineSpan("queued", None, since, now)] * (since < now)
+        return [*spans, TimelineSpan("queued", None, since, now)] if since < now else spans

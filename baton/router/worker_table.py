@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from baton.router.cache_index import CacheIndex
-from baton.router.routed_request import RoutedRequest
 from baton.router.settings import Role
-from baton.router.worker_state import WorkerState
+from baton.router.state import RoutedRequest, WorkerState
 
-FEW_WORKERS = 8  # to ask each of them costs less than to keep a table and an index
+FEW_WORKERS = 8  # up to this many, asking each costs less than keeping a table and an index
 
 
 class Columns(NamedTuple):
@@ -34,37 +33,37 @@ def _row(worker: WorkerState) -> tuple[int, ...]:
 
 
 class WorkerTable:
-    """It is kept for as long as it is asked about the same workers, and rereads only those that have changed."""
+    """Caches the columns while it is asked about the same workers, and rereads only those that have changed."""
 
     def __init__(self) -> None:
         self.workers: list[WorkerState] = []
         self._cells = np.zeros((len(Columns._fields), 0), np.int64)
-        self._stale: set[int] = set()  # places
+        self._stale: set[int] = set()  # positions in `workers`
         self._index = CacheIndex()
         self._slots: np.ndarray | None = None  # in that index
 
     def columns_of(self, workers: Collection[WorkerState]) -> Columns:
-        """There must be at least one."""
+        """Returns the current figures of `workers`, which must not be empty."""
         if (offered := list(workers)) != self.workers or len(offered) <= FEW_WORKERS:
             self.workers, self._stale, self._slots = offered, set(), None
             self._cells = np.array([_row(worker) for worker in offered], np.int64).T.copy()
-            for place, worker in enumerate(offered if len(offered) > FEW_WORKERS else ()):
-                worker.backlog.on_change = partial(self._stale.add, place)
+            for position, worker in enumerate(offered if len(offered) > FEW_WORKERS else ()):
+                worker.backlog.on_change = partial(self._stale.add, position)
         while self._stale:
-            place = self._stale.pop()
-            self._cells[:, place] = _row(self.workers[place])
+            position = self._stale.pop()
+            self._cells[:, position] = _row(self.workers[position])
         return Columns(*self._cells)
 
     def uncached_tokens(self, routed: RoutedRequest) -> np.ndarray:
-        """On each of the workers that it was last asked about."""
+        """Returns the tokens that each worker of the last `columns_of` call would have to compute."""
         workers = self.workers
         if len(workers) <= FEW_WORKERS:
             return np.array([routed.uncached_on(worker) for worker in workers])
         if self._slots is None:
-            for worker in [worker for worker in workers if worker.index is not self._index]:
-                self._index.enrol(worker)
-            self._slots = np.array([worker.slot for worker in workers])
-        blocks = self._index.depths(routed._cache_keys(workers[0]))[self._slots]
-        least, most = (routed.uncached_on(workers[place]) for place in (blocks.argmax(), blocks.argmin()))
-        # A request that no cache helps has the same on both.
+            for cache in [worker.cache for worker in workers if worker.cache.index is not self._index]:
+                self._index.register(cache)
+            self._slots = np.array([worker.cache.slot for worker in workers])
+        blocks = self._index.depths(routed.cache_keys(workers[0]))[self._slots]
+        least, most = (routed.uncached_on(workers[position]) for position in (blocks.argmax(), blocks.argmin()))
+        # The two are equal for a request that can use no cache.
         return np.minimum(most, least + (blocks.max() - blocks) * workers[0].limits.tokens_per_block)

@@ -15,12 +15,15 @@ def main() -> None:
     launcher = Lifeline()
     setup = launcher.receive()
     threading.excepthook = exit_on_thread_error
+    gc.disable()  # the imports make no garbage, and collections would take a tenth of the start
     try:
         import msgspec
 
         from baton.worker.server import WorkerServer
         from baton.worker.settings import WorkerSettings
 
+        gc.freeze()
+        gc.enable()
         settings = msgspec.convert(setup["settings"], WorkerSettings)
         logging.basicConfig(format=f"{settings.name}: %(message)s", stream=sys.stderr)
         settings.network.enter()

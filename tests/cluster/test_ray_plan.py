@@ -178,21 +178,21 @@ def test_chunks_that_wait_are_merged_and_none_is_held_back():
 def test_an_added_worker_whose_start_failed_is_started_again(monkeypatch):
     outcomes, stopped = [SetupError("the disk is full"), None], []
 
-    class Keeper:
+    class Monitor:
         async def start(self, *orders):
             if problem := outcomes.pop(0):
                 raise problem
 
-        async def find(self):
+        async def locate(self):
             return "its address"
 
         async def stop(self):
             stopped.append(self)
 
     async def ask():
-        assert await added.find() is None
+        assert await added.locate() is None
         await asyncio.sleep(0)
-        return await added.find()
+        return await added.locate()
 
     async def scenario():
         with pytest.raises(SetupError, match="the disk is full"):
@@ -201,7 +201,7 @@ def test_an_added_worker_whose_start_failed_is_started_again(monkeypatch):
         clock.monotonic = lambda: actors.RETRY_SECONDS
         assert await ask() == "its address"
 
-    monkeypatch.setattr(actors, "_Keeper", Keeper)
+    monkeypatch.setattr(actors, "_WorkerMonitor", Monitor)
     monkeypatch.setattr(actors, "time", clock := SimpleNamespace(monotonic=lambda: 0.0))
     added = actors.AddedWorker(None, None, 1, "", "added-0")
     asyncio.run(scenario())

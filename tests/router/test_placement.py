@@ -8,11 +8,10 @@ import pytest
 from baton.protocol import messages as m
 from baton.protocol.prefix_keys import short_keys
 from baton.protocol.request import Request, Sampling
-from baton.router.cache_index import CacheIndex
+from baton.router.cache_index import CacheIndex, WorkerCache
 from baton.router.placement import Placement
-from baton.router.routed_request import RequestStage, RoutedRequest
 from baton.router.settings import Role, RouterSettings, Routing
-from baton.router.worker_state import WorkerState
+from baton.router.state import RequestStage, RoutedRequest, WorkerState
 from tests.router.plain_placement import plain_route
 
 BLOCK = 4
@@ -24,14 +23,14 @@ ROUTINGS = [Routing()] * 4 + [
 ]
 
 
-def candidate(roles, longest=10_000, batch_slots=8, reuses=True):
+def worker_state(roles, longest=10_000, batch_slots=8, reuses=True):
     welcome = m.Welcome(0, "", "", "", "", "", BLOCK, "", b"", longest, 1000, 64, batch_slots, reuses)
     return WorkerState(m.Peer("", "", 0, b""), frozenset(roles), welcome)
 
 
-def any_candidate(rng):
+def any_worker(rng):
     roles = rng.choice([[Role.CONTEXT], [Role.GENERATION]] * 3 + [list(Role)])
-    return candidate(roles, rng.choice([40, 60, 999]), rng.choice([1, 2, 8]), rng.random() < 0.9)
+    return worker_state(roles, rng.choice([40, 60, 999]), rng.choice([1, 2, 8]), rng.random() < 0.9)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -40,7 +39,7 @@ def test_decisions_are_those_of_the_plain_rules(seed):
     rng = random.Random(seed)
     routing = {role: rng.choice(ROUTINGS) for role in Role}
     settings = RouterSettings(routing, rng.choice([0, 0, 10]), max_queue_seconds=rng.choice([None, 0.5]))
-    placement, workers = Placement(settings), [any_candidate(rng) for _ in range(rng.choice([2, 5, 12, 40]))]
+    placement, workers = Placement(settings), [any_worker(rng) for _ in range(rng.choice([2, 5, 12, 40]))]
     prompts, placed = [[]], []
     for now in (step / 20 for step in range(150)):
         prompts.append((rng.choice(prompts)[: rng.randint(0, 70)] + rng.choices(range(3), k=rng.randint(1, 30)))[:70])
@@ -53,41 +52,41 @@ def test_decisions_are_those_of_the_plain_rules(seed):
         assert (route and (route.context, route.generation)) == plain_route(settings, routed, offered, now)
         if route:
             placement.note_taken(route)
-            routed.take_off(route, now)
+            routed.dispatch(route, now)
             placed.append(routed)
         if len(placed) > rng.randint(0, 40):
             placed.pop(rng.randrange(len(placed))).move_to(RequestStage.ENDED, now)
         for worker in rng.sample(workers, 2):
             keys = short_keys(routed.request, rng.choice(prompts), BLOCK)
-            worker.on_cache_events({key: rng.random() < 0.8 for key in keys})
+            worker.cache.on_events({key: rng.random() < 0.8 for key in keys})
         if routed.is_placed and rng.random() < 0.5:
             rng.choice([routed, *(each for each in placed if each.stage is not RequestStage.ENDED)]).note_offer(3, now)
         if rng.random() < 0.2:
-            rng.choice(workers).roles = any_candidate(rng).roles
+            rng.choice(workers).roles = any_worker(rng).roles
         if rng.random() < 0.05:
-            workers[rng.randrange(len(workers))] = any_candidate(rng)
+            workers[rng.randrange(len(workers))] = any_worker(rng)
 
 
 def test_a_thousand_caches_are_searched_together(monkeypatch):
-    workers = [candidate([role]) for role in Role for _ in range(500)]
+    workers = [worker_state([role]) for role in Role for _ in range(500)]
     routed = RoutedRequest(Request("r", list(range(4000)), Sampling(9)), print, 0)
     keys = short_keys(routed.request, routed.request.prompt, BLOCK)
     for worker in workers:
-        worker.on_cache_events(dict.fromkeys(keys[: 700 if worker in (workers[77], workers[888]) else 16], True))
-    searches, search = [], WorkerState.cached_tokens
-    monkeypatch.setattr(WorkerState, "cached_tokens", lambda *args: searches.append(1) or search(*args))
+        worker.cache.on_events(dict.fromkeys(keys[: 700 if worker in (workers[77], workers[888]) else 16], True))
+    searches, search = [], WorkerCache.cached_tokens
+    monkeypatch.setattr(WorkerCache, "cached_tokens", lambda *args: searches.append(1) or search(*args))
     route = Placement(RouterSettings()).route(routed, workers, 0)
     assert (route.context, route.generation, len(searches)) == (workers[77], workers[888], 2)
 
 
 def test_a_lost_workers_slot_goes_to_the_next_without_its_keys():
-    index, stays, leaves = CacheIndex(), candidate(Role), candidate(Role)
+    index, stays, leaves = CacheIndex(), worker_state(Role), worker_state(Role)
     for worker in (leaves, stays):
-        index.enrol(worker)
-        worker.on_cache_events({b"a": True})
-    leaves.expect([b"a", b"b"])
+        index.register(worker.cache)
+        worker.cache.on_events({b"a": True})
+    leaves.cache.expect([b"a", b"b"])
     assert index.depths([b"a", b"b"]).tolist() == [2, 1]
     del leaves
     gc.collect()
-    index.enrol(newcomer := candidate(Role))
+    index.register(newcomer := worker_state(Role).cache)
     assert newcomer.slot == 0 and index.depths([b"a", b"b"]).tolist() == [0, 1]

@@ -25,12 +25,12 @@ _EVERY_DEPLOYMENT = {
     "health_check_period_s": 1,
     "health_check_timeout_s": 10,
     "graceful_shutdown_wait_loop_s": 0.1,
-    "max_constructor_retry_count": 1,  # of the first start. Serve tries a replacement again and again
+    "max_constructor_retry_count": 1,  # for the first start only; Serve retries a replacement without limit
 }
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
-    """For `serve run`, `serve deploy` and KubeRay. `config` names a cluster's file; other keys win over that file's."""
+    """Builds the app for `serve run`, `serve deploy` or KubeRay. Keys in `args` win over its `config` file's."""
     keys = {str(key).lower(): value for key, value in args.items()}
     path = keys.pop("config", None)
     source = str(path or "the application's args")
@@ -55,7 +55,7 @@ def live_nodes() -> list[Node]:
 
 
 def ingress_variables(config: ClusterConfig) -> dict[str, str]:
-    """Serve's controller needs them, and so do the routers."""
+    """Returns the environment variables that turn on direct ingress, for Serve's controller and the routers."""
     if not (ports := config.ray.direct_ingress_ports):
         return {}
     return {

@@ -41,7 +41,7 @@ _CONNECT_SECONDS = 5.0
 
 @contextlib.contextmanager
 def private_ray() -> Iterator[None]:
-    """One node on loopback, behind a token that only its own processes have. Nothing of it outlasts the block."""
+    """Runs a one-node Ray during the block, on loopback and behind a token that only its own processes have."""
     os.environ.update(_ALWAYS | _PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
     from ray._private.node import Node
@@ -50,7 +50,7 @@ def private_ray() -> Iterator[None]:
         prefix="baton-", dir="/tmp" if len(tempfile.gettempdir()) > _LONGEST_FOLDER - 15 else None
     )
     with janitor(folder=folder):
-        not_rays = psutil.Process().children()  # the janitor, for one
+        others = psutil.Process().children()  # the janitor, for one
         try:
             # Even with the dashboard and usage statistics off, Ray's API server asks the cloud providers' metadata
             # addresses where it is. It has no switch, and nothing here needs it.
@@ -65,7 +65,7 @@ def private_ray() -> Iterator[None]:
                 )
             yield
         finally:
-            started = with_descendants(each for each in psutil.Process().children() if each not in not_rays)
+            started = with_descendants(each for each in psutil.Process().children() if each not in others)
             ray.shutdown()
             end_processes(started)
             shutil.rmtree(folder, ignore_errors=True)
@@ -73,10 +73,10 @@ def private_ray() -> Iterator[None]:
 
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[None]:
-    """Takes over that Ray's Serve, and shuts it down when the block ends. Ray itself runs on."""
+    """Joins a running Ray, takes over its Serve, and shuts Serve down when the block ends."""
     os.environ.update(_ALWAYS)
     if address != "auto":
-        _knock(address)
+        _require_listener(address)
     import ray
     from ray import serve
 
@@ -117,8 +117,8 @@ def _as_setup_error(what: str) -> Iterator[None]:
         raise SetupError(f"{what}: {first_line(error)}") from None
 
 
-def _knock(address: str) -> None:
-    """Ray would go on trying for minutes."""
+def _require_listener(address: str) -> None:
+    """Raises a SetupError if nothing listens at the address, which Ray would keep trying for minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()

@@ -12,7 +12,8 @@ from ray.serve.handle import DeploymentHandle
 
 from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.replica import cause_in, starting
-from baton.cluster.on_ray.worker import AddedWorker, Found
+from baton.cluster.on_ray.worker import AddedWorker
+from baton.cluster.supervisor import LocatedWorker
 from baton.config.schema import ClusterConfig
 from baton.errors import RequestError
 from baton.router.scaling.coordinator import Coordinator
@@ -21,11 +22,11 @@ from baton.router.scaling.samples import LoadSample
 from baton.router.settings import Role
 
 _log = logging.getLogger(__name__)
-_ASK_SECONDS, _FIND_SECONDS = 10.0, 2.0
+_ASK_SECONDS, _LOCATE_SECONDS = 10.0, 2.0
 
 
 class CoordinatorReplica:
-    """Those actors end with it. Its replacement learns from the routers which there were, and starts them again."""
+    """Owns the added workers' actors, which end with it. Its replacement learns of them from the routers."""
 
     def __init__(
         self,
@@ -49,16 +50,16 @@ class CoordinatorReplica:
         return self._carry_out(self._coordinator.sync(router, known, sample, time.monotonic()))
 
     async def change(self, known: Membership, change: Change) -> Membership | tuple[str, str | None, int]:
-        """A refusal is returned, since Ray would not keep its fields."""
+        """Returns the new membership, or a RequestError's arguments, which Ray would drop if it were raised."""
         try:
             return self._carry_out(self._coordinator.change(known, change, time.monotonic()))
         except RequestError as error:
             return str(error), error.param, error.status
 
-    async def find(self, name: str) -> Found | None:
+    async def locate(self, name: str) -> LocatedWorker | None:
         try:
-            async with asyncio.timeout(_FIND_SECONDS):
-                found = await self._actors[name].find.remote() if name in self._actors else None
+            async with asyncio.timeout(_LOCATE_SECONDS):
+                located = await self._actors[name].locate.remote() if name in self._actors else None
         except ray.exceptions.RayTaskError as error:
             if (problem := cause_in(str(error))) != self._problems.get(name):
                 _log.warning("%s did not start: %s", name, problem)
@@ -66,9 +67,9 @@ class CoordinatorReplica:
             return None
         except (TimeoutError, ray.exceptions.RayError):  # it waits for room, or is being replaced
             return None
-        if found:
+        if located:
             self._ready.add(name)
-        return found
+        return located
 
     def _carry_out(self, membership: Membership) -> Membership:
         for name, member in membership.members.items():
@@ -95,7 +96,7 @@ class CoordinatorReplica:
 
 
 class RemoteCoordinator:
-    """A router's end."""
+    """A router's client of the `CoordinatorReplica`."""
 
     def __init__(self, handle: DeploymentHandle) -> None:
         self._handle = handle
@@ -108,9 +109,9 @@ class RemoteCoordinator:
             raise RequestError(*answer)
         return answer
 
-    async def find(self, name: str) -> Found | None:
+    async def locate(self, name: str) -> LocatedWorker | None:
         with contextlib.suppress(RequestError):
-            return await self._ask("find", name)
+            return await self._ask("locate", name)
         return None
 
     async def _ask(self, method: str, *args: Any) -> Any:

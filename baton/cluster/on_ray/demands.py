@@ -20,7 +20,7 @@ class Node:
 
 @dataclass(frozen=True)
 class ResourceDemand:
-    """One bundle, so that an instance's ranks share a machine."""
+    """The resources that one worker reserves. They are one bundle, so that its ranks share a machine."""
 
     name: str
     roles: frozenset[Role]
@@ -40,14 +40,14 @@ class ResourceDemand:
 
     def __str__(self) -> str:
         labels = ", ".join(f"{key}={value}" for key, value in self.labels.items())
-        gpus = f" and {self.gpus:g} GPU(s)" * bool(self.gpus)
-        return f"{self.cpus:g} CPU(s){gpus}" + f" on a node with {labels}" * bool(labels)
+        gpus = f" and {self.gpus:g} GPU(s)" if self.gpus else ""
+        return f"{self.cpus:g} CPU(s){gpus}" + (f" on a node with {labels}" if labels else "")
 
 
 def make_demands(config: ClusterConfig, outline: ClusterPlan, nodes: list[Node]) -> list[ResourceDemand]:
-    """Workers with no `num_threads` get as many as let all of them fit. Too many workers each reserve less.
+    """Returns what each launched worker reserves, leaving room for those that the autoscaler may add.
 
-    They leave room for those that the autoscaler may add.
+    Workers with no `num_threads` get the most threads at which all fit. If even one is too many, each reserves less.
     """
     demands, is_elastic = [], []
     for worker in outline.launched:
@@ -80,8 +80,8 @@ def make_demands(config: ClusterConfig, outline: ClusterPlan, nodes: list[Node])
         return demands[:count]
     # GPUs first, with the CPUs left out of account.
     roomy = [replace(node, cpus=math.inf if node.cpus else 0) for node in nodes]
-    demands = _shrink(demands, roomy, lambda demand, share: replace(demand, gpus=_cards(demand.gpus * share)))
-    return _shrink(demands, nodes, lambda demand, share: replace(demand, cpus=_parts(demand.cpus * share)))[:count]
+    demands = _shrink(demands, roomy, lambda demand, share: replace(demand, gpus=_round_gpus(demand.gpus * share)))
+    return _shrink(demands, nodes, lambda demand, share: replace(demand, cpus=_round_down(demand.cpus * share)))[:count]
 
 
 def _shrink(
@@ -95,17 +95,17 @@ def _shrink(
     return demands
 
 
-def _parts(amount: float) -> float:
+def _round_down(amount: float) -> float:
     return math.floor(amount * 10_000 + 1e-6) / 10_000
 
 
-def _cards(amount: float) -> float:
-    """Ray gives out whole cards, or a part of one."""
-    return math.floor(amount) if amount >= 1 else _parts(amount)
+def _round_gpus(amount: float) -> float:
+    """Rounds down to what Ray gives out: whole GPUs, or a fraction of one."""
+    return math.floor(amount) if amount >= 1 else _round_down(amount)
 
 
 def _fits(demands: list[ResourceDemand], nodes: list[Node]) -> bool:
-    """A worker that no node suits waits for a new one, and is left out."""
+    """Whether the workers fit on the nodes. One that no node suits will wait for a new node, and is left out."""
     free = list(nodes)
     for demand in sorted(demands, key=lambda demand: (not demand.labels, -demand.gpus, -demand.cpus)):
         if suited := [index for index, node in enumerate(nodes) if demand.may_run_on(node)]:

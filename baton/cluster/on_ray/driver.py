@@ -1,4 +1,4 @@
-"""The command's part once Ray is there: it deploys the application, reports on it, and drains it."""
+"""Deploys the Serve application on a running Ray, reports on its start, and drains it when a signal comes."""
 
 import contextlib
 import logging
@@ -19,39 +19,37 @@ from baton.cluster.on_ray.connection import NO_HAPROXY
 from baton.cluster.on_ray.demands import make_demands
 from baton.cluster.on_ray.replica import cause_in
 from baton.cluster.on_ray.router import RouterState
-from baton.cluster.waiting import report_address
+from baton.cluster.shutdown import Shutdown, announce_drain
+from baton.cluster.waiting import report_address, start_timeout_error
 from baton.config.plan import ClusterPlan
 from baton.config.ray_keys import with_absolute_paths
 from baton.config.schema import ClusterConfig
 from baton.config.summary import describe_plan, describe_ready
 from baton.errors import SetupError, first_line
+from baton.processes import stop_signals
 from baton.protocol.messages import TRIAL_SECONDS
 
-_log = logging.getLogger(__name__)
 APP_NAME = "baton"
 _POLL_SECONDS = 0.2
 _NODE_CHECK_SECONDS = 2.0
 _QUIET_WAIT_SECONDS = 30.0
 _ASK_SECONDS = 10.0
-_LAST_WORDS_SECONDS = 2.0
+_SHUTDOWN_ASK_SECONDS = 2.0
 # This command closes the routers itself, which shows in /health, and waits for their requests.
 _NO_WAIT_FOR_BALANCERS = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}
 _QUIET = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # Serve's controller warns of its own code
 
 
 class RayDriver:
-    """SIGTERM drains the cluster. SIGINT, SIGHUP or a second SIGTERM stop it at once."""
-
     def __init__(self, config: ClusterConfig, outline: ClusterPlan, host: str, port: int) -> None:
         self._config, self._outline = with_absolute_paths(config), outline
         self._host, self._port = host, port
         self._demands = make_demands(config, outline, live_nodes())
-        self._is_draining = self._is_stopping = False
+        self._shutdown = Shutdown()
 
     def run(self, start_timeout_seconds: float) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._on_signal)
+        for number in stop_signals():
+            signal.signal(number, self._shutdown.on_signal)
         deadline = time.monotonic() + start_timeout_seconds
         for demand in self._demands:
             print(f"  {demand.name} reserves {demand}", flush=True)
@@ -62,10 +60,6 @@ class RayDriver:
             self._announce(states)
             self._wait_for_a_signal()
             self._drain()
-
-    def _on_signal(self, number: int, _: Any) -> None:
-        self._is_stopping |= self._is_draining or number != signal.SIGTERM
-        self._is_draining = True
 
     def _deploy(self) -> None:
         http, shared = self._outline.http, NO_HAPROXY | _NO_WAIT_FOR_BALANCERS
@@ -89,9 +83,9 @@ class RayDriver:
             raise SetupError(f"Ray Serve did not start: {first_line(error)}") from None
 
     def _wait_until_started(self, deadline: float, timeout_seconds: float) -> list[RouterState]:
-        """Empty if a signal came first."""
+        """Returns the routers' states once the cluster is ready, or none if a signal comes first."""
         remind_at, trials_end = time.monotonic() + _QUIET_WAIT_SECONDS, None
-        while not self._is_draining:
+        while not self._shutdown.has_begun:
             late, now = self._late_deployments(), time.monotonic()
             states = [] if late else self._ask_routers("state")
             if refusal := next((state.refusal for state in states if state.refusal), None):
@@ -103,8 +97,7 @@ class RayDriver:
                 if now > trials_end or not any(state.is_trying_links for state in states):
                     return states
             elif now > deadline:
-                names = ", ".join(late or ["router"])
-                raise SetupError(f"not ready after {timeout_seconds:g} s (--server_start_timeout): {names}")
+                raise start_timeout_error(timeout_seconds, late or ["router"])
             elif now > remind_at and late:
                 print(f"Still waiting for {', '.join(late)}.", flush=True)
                 remind_at = float("inf")
@@ -123,7 +116,7 @@ class RayDriver:
         return [name + needs.get(name, "") for name in [*needs, "router"] if name not in healthy]
 
     def _ask_routers(self, method: str, *args: Any, seconds: float = _ASK_SECONDS) -> list[Any]:
-        """The answers of those that are there."""
+        """Calls a method of every router, and returns the answers of those that reply in time."""
         routers: DeploymentHandle = serve.get_deployment_handle("router", APP_NAME)
         with contextlib.suppress(ray.exceptions.RayError, RayServeException, TimeoutError):
             answers = routers.broadcast(method, *args).results(timeout_s=seconds, return_exceptions=True)
@@ -141,7 +134,7 @@ class RayDriver:
 
     def _wait_for_a_signal(self) -> None:
         own_node, check_at = ray.get_runtime_context().get_node_id(), 0.0
-        while not self._is_draining:
+        while not self._shutdown.has_begun:
             if time.monotonic() > check_at:
                 if not any(node["Alive"] and node["NodeID"] == own_node for node in ray.nodes()):
                     raise SetupError("Ray's head node has died")
@@ -150,14 +143,14 @@ class RayDriver:
 
     def _drain(self) -> None:
         def open_prompts() -> int:
-            return sum(state.open_prompts for state in self._ask_routers("state", seconds=_LAST_WORDS_SECONDS))
+            return sum(state.open_prompts for state in self._ask_routers("state", seconds=_SHUTDOWN_ASK_SECONDS))
 
-        self._ask_routers("close", False, seconds=_LAST_WORDS_SECONDS)
+        self._ask_routers("close", False, seconds=_SHUTDOWN_ASK_SECONDS)
         seconds = self._config.drain_timeout_seconds
-        if not self._is_stopping and (count := open_prompts()):
-            _log.warning("finishing %d open request(s), for up to %g s; signal again to stop now", count, seconds)
+        if not self._shutdown.stop.is_set():
+            announce_drain(open_prompts(), seconds)
         deadline = time.monotonic() + seconds
-        while not self._is_stopping and time.monotonic() < deadline and open_prompts():
+        while not self._shutdown.stop.is_set() and time.monotonic() < deadline and open_prompts():
             time.sleep(_POLL_SECONDS)
-        self._ask_routers("close", True, seconds=_LAST_WORDS_SECONDS)
+        self._ask_routers("close", True, seconds=_SHUTDOWN_ASK_SECONDS)
         time.sleep(_POLL_SECONDS)  # for the last chunks to pass the proxy

@@ -1,4 +1,4 @@
-"""`launcher: ray`. All that can be refused is refused before Ray is so much as imported."""
+"""The entry point of `launcher: ray`. It checks all that it can before the slow import of Ray."""
 
 from baton.api.http import open_port
 from baton.cluster.on_ray.connection import joined_ray, private_ray

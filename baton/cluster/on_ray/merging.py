@@ -9,10 +9,9 @@ LONGEST_PAUSE_SECONDS = 0.1
 
 
 class MergingSend:
-    """Serve's `send` only queues, so a router would never find chunks waiting, however far behind the proxy fell.
+    """An ASGI `send` that paces a stream's writes, and sends the chunks that arrive in between as one.
 
-    This stands in for the missing back pressure. A chunk goes out at once unless the last write is still taken to
-    be under way; chunks that wait meanwhile go out as one. The bytes are the same.
+    Serve's own `send` only queues, so it gives no back pressure however far behind the proxy falls.
     """
 
     def __init__(self, send: Send, open_streams: "set[MergingSend]") -> None:

@@ -15,13 +15,13 @@ _BYTES_BESIDE_WEIGHTS = 2 << 30
 
 
 def plan_on_node(config: ClusterConfig, demand: ResourceDemand, host: Host, address: str, sharers: int) -> ClusterPlan:
-    """`sharers` is how many workers may come to share the node's memory."""
+    """Returns a plan of this worker alone. `sharers` is how many workers may share the node's memory."""
     assert config.model
     folder = locate_model(config.model, True, config.revision)
     role = f"{min(demand.roles)}_servers"
     group = getattr(config, role)
     update: dict[str, object] = {"device": "cuda" if demand.gpus else "cpu"}
-    if 0 < demand.gpus < 1:  # Ray only counts the parts of a card, so the pool has to keep to its part
+    if 0 < demand.gpus < 1:  # Ray does not enforce a fraction of a GPU, so the KV pool must keep to it
         keys = group.over(config)
         fraction = (keys.kv_cache_config.free_gpu_memory_fraction or keys.free_gpu_memory_fraction) * demand.gpus
         update["kv_cache_config"] = group.kv_cache_config.model_copy(update={"free_gpu_memory_fraction": fraction})

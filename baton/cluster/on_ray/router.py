@@ -2,12 +2,7 @@
 
 import asyncio
 import contextlib
-import gc
-import logging
 import os
-import sys
-import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,37 +14,26 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from baton.api.admin import Admin
-from baton.api.app import Access, HttpServer
-from baton.api.http import show_address
-from baton.cluster.grammar_checker import GrammarChecker
-from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.on_ray.coordinator import RemoteCoordinator
 from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.merging import MergingSend
-from baton.cluster.on_ray.replica import BackgroundTasks, starting
-from baton.cluster.on_ray.worker import Found
-from baton.cluster.reconciler import LocalCoordinator, MembershipReconciler
-from baton.cluster.supervisor import NoAnswer, Supervisor
+from baton.cluster.on_ray.replica import starting
+from baton.cluster.router_process import RouterProcess
+from baton.cluster.supervisor import LocatedWorker, NoAnswer
 from baton.config.http_settings import refuse_open_access
 from baton.config.plan import ClusterPlan, plan_only
 from baton.config.schema import ClusterConfig
-from baton.config.summary import Started, describe_workers
-from baton.errors import SetupError
-from baton.router.connections import WorkerConnections
-from baton.router.scaling.members import Member
-from baton.router.settings import Role
+from baton.config.summary import describe_workers
 
-_log = logging.getLogger(__name__)
-_POLL_SECONDS = 0.25
 _ASK_SECONDS = 5.0
 _STRAGGLER_SECONDS = 10.0  # a router that is replaced must not wait for a worker that has no node
-_REFUSED_SECONDS = 30.0
-_LAST_WORDS_SECONDS = 0.1
+_GOODBYE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class RouterState:
+    """What a router tells the `RayDriver` of its start and its load."""
+
     missing: dict[str, str]  # workers that have never joined, each with the last reason
     refusal: str | None
     is_trying_links: bool
@@ -59,36 +43,8 @@ class RouterState:
     direct_ingress: tuple[str, int] | None
 
 
-class _Follower(Supervisor):
-    def __init__(self, connections: WorkerConnections, secret: str) -> None:
-        super().__init__(connections, secret)
-        self.plans: dict[str, ClusterPlan] = {}
-        self.problems: dict[str, SetupError] = {}
-
-    async def follow(
-        self,
-        name: str,
-        roles: frozenset[Role],
-        find: Callable[[], Awaitable[Found | None]],
-        started: asyncio.Future[Started],
-    ) -> None:
-        """Keeps a worker in the fleet, wherever Ray puts it."""
-        while True:
-            try:
-                if found := await find():
-                    self.plans[name] = found.plan
-                    await self._stay(name, found.address, roles, started, found.details)
-                    self.problems.pop(name, None)
-            except SetupError as error:
-                if str(error) != str(self.problems.get(name)):
-                    _log.warning("%s", error)
-                self.problems[name] = error
-                await asyncio.sleep(0 if isinstance(error, NoAnswer) else _REFUSED_SECONDS)
-            await asyncio.sleep(_POLL_SECONDS)
-
-
-async def _ask(actor: DeploymentHandle) -> Found | None:
-    answer = actor.find.remote()
+async def _locate(actor: DeploymentHandle) -> LocatedWorker | None:
+    answer = actor.locate.remote()
     try:
         async with asyncio.timeout(_ASK_SECONDS):
             return await answer
@@ -107,117 +63,77 @@ class RouterReplica:
         secret: str,
         coordinator: DeploymentHandle | None,
     ) -> None:
-        self._jobs, self._connections = BackgroundTasks(), None
         self._direct_ports = config.ray.direct_ingress_ports
         self._open_streams: set[MergingSend] = set()
         with starting():
-            self._host, self._proxy_port = await asyncio.to_thread(_serves_at)
+            self._host, self._proxy_port = await asyncio.to_thread(_proxy_address)
             refuse_open_access(config.model_copy(update={"hostname": self._host}))
-            plan, input_processor = await asyncio.to_thread(plan_only, config, set())
-            self._plan = plan
-            self._connections = connections = WorkerConnections(
-                plan.router, secret, plan.model.identity, input_processor.tokenizer.identity, plan.files.name
-            )
-            checker = GrammarChecker(
-                (plan.files.tokenizer_folder, plan.files.folder), is_needed=plan.model.product == "text"
-            )
-            access = Access(plan.http.cors_origins, plan.http.api_key)
-            large_bodies = LargeBodyHelpers(input_processor)
-            self._router = HttpServer(plan.router, connections, input_processor, checker, large_bodies, access)
-            self._follower = _Follower(connections, secret)
-            self._starts: dict[str, asyncio.Future[Started]] = {}
-            reconciler = self._make_crew(connections, coordinator)
-            self._app = Admin(self._router.app, reconciler, plan.http.admin_key)
-            jobs = [connections.keep_time(), checker.run(), large_bodies.run(), reconciler.run()]
+            self._plan, input_processor = await asyncio.to_thread(plan_only, config, set())
+            remote = None if coordinator is None else RemoteCoordinator(coordinator)
+            self._router = router = RouterProcess(self._plan, input_processor, secret, remote)
             for demand, actor in zip(demands, actors, strict=True):
-                jobs.append(
-                    self._follower.follow(demand.name, demand.roles, partial(_ask, actor), self._start_of(demand.name))
-                )
-            for joined in plan.joined:
-                jobs.append(self._follower.keep_joined(joined, self._start_of(show_address(*joined.address))))
-            self._jobs.start(jobs)
-            await self._jobs.wait_for(self._until_usable(connections, checker))
-        sys.setswitchinterval(0.001)
-        gc.freeze()
-        self._router.is_open = True
+                locate, started = partial(_locate, actor), router.starts[demand.name]
+                router.tasks.start(router.supervisor.keep_connected(demand.name, demand.roles, locate, started))
+            await router.tasks.run_until(self._open_when_usable())
 
-    def _make_crew(self, connections: WorkerConnections, coordinator: DeploymentHandle | None) -> MembershipReconciler:
-        if coordinator is None:
-            return MembershipReconciler(self._plan, connections, self._follower, LocalCoordinator(self._plan))
-        remote = RemoteCoordinator(coordinator)
-
-        async def follow(name: str, member: Member, started: asyncio.Future[Started]) -> None:
-            await self._follower.follow(name, member.roles, partial(remote.find, name), started)
-
-        return MembershipReconciler(self._plan, connections, self._follower, remote, follow)
-
-    def _start_of(self, name: str) -> asyncio.Future[Started]:
-        return self._starts.setdefault(name, asyncio.Future())
-
-    async def _until_usable(self, connections: WorkerConnections, checker: GrammarChecker) -> None:
-        await asyncio.wait(self._starts.values(), return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait(self._starts.values(), timeout=_STRAGGLER_SECONDS)
-        await checker.wait_until_started()
-        await connections.wait_for_link_trials()
+    async def _open_when_usable(self) -> None:
+        await asyncio.wait(self._router.starts.values(), return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(self._router.starts.values(), timeout=_STRAGGLER_SECONDS)
+        await self._router.open()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "lifespan":
                 await Starlette()(scope, receive, send)
             elif self._direct_ports and scope["server"][1] != self._proxy_port:
-                await self._app(scope, receive, send)
+                await self._router.app(scope, receive, send)
             else:
                 with contextlib.closing(MergingSend(send, self._open_streams)) as merging:
-                    await self._app(scope, receive, merging)
+                    await self._router.app(scope, receive, merging)
 
         return app
 
     async def state(self) -> RouterState:
-        assert self._connections
-        problems, plans = self._follower.problems, self._follower.plans
-        missing = {name: str(problems.get(name, "")) for name, start in self._starts.items() if not start.done()}
+        router, problems, located = self._router, self._router.supervisor.problems, self._router.supervisor.located
+        missing = {name: str(problems.get(name, "")) for name in router.missing_workers}
         refusals = (missing[name] for name in missing if not isinstance(problems.get(name), NoAnswer | None))
-        sized = [plans[name] for name in self._starts if name in plans]
+        sized = [plan for name in router.starts if name in located and (plan := located[name].plan)]
         notes = list(dict.fromkeys(note for plan in sized for note in plan.notes))
         return RouterState(
             missing,
             next(refusals, None),
-            bool(self._connections.registry.links.untried),
-            self._router.request_slots.taken,
+            bool(router.connections.registry.links.untried),
+            router.open_prompts,
             replace(self._plan, launched=[plan.launched[0] for plan in sized], notes=notes),
-            describe_workers([start.result() for start in self._starts.values() if start.done()]),
+            describe_workers(router.started_workers),
             self._direct_ingress(),
         )
 
     def _direct_ingress(self) -> tuple[str, int] | None:
-        """Serve picks the port, and tells only its controller."""
+        """Returns this replica's own HTTP address. Serve tells only its controller, so it is found by its socket."""
         if not (ports := self._direct_ports):
             return None
         sockets = [each.laddr for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN]
         host = ray.util.get_node_ip_address() if self._host in ("0.0.0.0", "::") else self._host
         return next(((host, own.port) for own in sockets if ports[0] <= own.port <= ports[1]), None)
 
-    async def close(self, ends_requests: bool) -> None:
-        """New requests get a 503 from now on."""
-        self._router.is_open = False
-        if ends_requests and self._connections:
-            self._connections.lifecycle.fail_all("the server is shutting down", time.monotonic())
+    async def close(self, fails_requests: bool) -> None:
+        self._router.close(fails_requests)
 
     async def check_health(self) -> None:
-        self._jobs.check()
+        self._router.tasks.check()
 
     async def __del__(self) -> None:
-        """Serve calls it once the open requests have ended."""
-        if self._connections:
-            self._connections.registry.say_goodbye()
-            await asyncio.sleep(_LAST_WORDS_SECONDS)
-        await self._jobs.stop()
-        if self._connections:
-            await asyncio.to_thread(self._connections.lifecycle.watcher.close)
+        """Serve calls it once the open requests have ended, and after a start that failed."""
+        if router := getattr(self, "_router", None):
+            router.connections.registry.say_goodbye()
+            await asyncio.sleep(_GOODBYE_SECONDS)
+            await router.tasks.stop()
+            await asyncio.to_thread(router.connections.lifecycle.listener.close)
 
 
-def _serves_at() -> tuple[str, int]:
-    """Serve has no public way to ask. Its HAProxy mode listens everywhere, whatever it was told."""
+def _proxy_address() -> tuple[str, int]:
+    """Returns where Serve's proxy listens, which no public call tells. Its HAProxy mode listens everywhere."""
     client = serve.context._get_global_client()
     assert client
     options = client.http_config

@@ -3,14 +3,15 @@
 import asyncio
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ray
 
 from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.node_plan import plan_on_node
-from baton.cluster.on_ray.replica import BackgroundTasks, starting
-from baton.cluster.supervisor import Supervisor
+from baton.cluster.on_ray.replica import starting
+from baton.cluster.supervisor import LocatedWorker, Supervisor
+from baton.cluster.tasks import BackgroundTasks
 from baton.config.plan import ClusterPlan
 from baton.config.schema import ClusterConfig
 from baton.config.summary import Started
@@ -21,21 +22,14 @@ from baton.text.tokenizer import Tokenizer
 RETRY_SECONDS = 30.0
 
 
-@dataclass(frozen=True)
-class Found:
-    address: Address
-    details: dict[str, str | None]
-    plan: ClusterPlan  # with this worker alone
-
-
 class _WorkerMonitor:
-    """It holds a session with its child as a router would, with no requests, and so notices when that freezes.
+    """Runs one worker as a child, and holds a session with it as a router would, to notice when it freezes.
 
-    A router cannot be the judge of that here: it may be the one that is cut off.
+    A router cannot judge that under Ray, because it may be the one that is cut off.
     """
 
     def __init__(self) -> None:
-        self._jobs = BackgroundTasks()
+        self._tasks = BackgroundTasks()
         self._supervisor: Supervisor | None = None
 
     async def start(self, config: ClusterConfig, demand: ResourceDemand, workers: int, secret: str, name: str) -> None:
@@ -45,8 +39,8 @@ class _WorkerMonitor:
             (worker,) = self._plan.launched
             worker = replace(worker, settings=replace(worker.settings, name=name))
             keeping = self._supervisor.keep_launched(worker, self._started)
-            self._jobs.start([self._connections.keep_time(), keeping])
-            await self._jobs.wait_for(self._started)
+            self._tasks.start(self._connections.run_ticks(), keeping)
+            await self._tasks.run_until(self._started)
 
     @staticmethod
     def _prepare(
@@ -59,26 +53,26 @@ class _WorkerMonitor:
         tokenizer = Tokenizer(plan.files.tokenizer_folder, plan.files.folder)
         return plan, WorkerConnections(plan.router, secret, plan.model.identity, tokenizer.identity)
 
-    async def find(self) -> Found | None:
-        """None while its child is draining or starting again."""
+    async def locate(self) -> LocatedWorker | None:
+        """Returns where the worker listens, or None while it is draining or restarting."""
         if not (workers := self._connections.lifecycle.open_workers):
             return None
         peer, started = workers[0].peer, self._started.result()
-        details = {"instruction_set": started.instruction_set, "transport_note": started.transport_note}
-        return Found(Address(peer.host, peer.port, peer.is_encrypted), details, self._plan)
+        address = Address(peer.host, peer.port, peer.is_encrypted)
+        return LocatedWorker(address, started.instruction_set, started.transport_note, self._plan)
 
     async def check_health(self) -> None:
-        self._jobs.check()
+        self._tasks.check()
 
     async def stop(self) -> None:
-        """The streams move away first, with their KV."""
+        """Drains the worker, so that its streams move away with their KV, and then stops it."""
         for child in self._supervisor.drain_workers() if self._supervisor else ():
             await child.death()
-        await self._jobs.stop()
+        await self._tasks.stop()
 
 
 class WorkerActor(_WorkerMonitor):
-    """One of the cluster's file, which Serve keeps."""
+    """The actor of a worker in the cluster's file. Serve replaces it if it fails."""
 
     async def __init__(self, config: ClusterConfig, demand: ResourceDemand, workers: int, secret: str) -> None:  # type: ignore[misc]
         super().__init__()
@@ -90,30 +84,30 @@ class WorkerActor(_WorkerMonitor):
 
 
 class AddedWorker:
-    """One that the coordinator started, with the keys of the worker that `like` is for. Ray replaces it."""
+    """The actor of a worker that the coordinator added, with the keys of `like`'s worker. Ray replaces it."""
 
     def __init__(self, config: ClusterConfig, like: ResourceDemand, workers: int, secret: str, name: str) -> None:
-        self._keeper, self._orders = _WorkerMonitor(), (config, like, workers, secret, name)
+        self._monitor, self._start_args = _WorkerMonitor(), (config, like, workers, secret, name)
         self._starting: asyncio.Future[None] | None = None
         self._retry_at = math.inf
 
-    async def find(self) -> Found | None:
-        """Raises what its start did, until it is time for another."""
+    async def locate(self) -> LocatedWorker | None:
+        """Starts the worker if need be, and returns where it is. A failed start is raised until the next is due."""
         if time.monotonic() >= self._retry_at:
-            self._keeper, self._starting, self._retry_at = _WorkerMonitor(), None, math.inf
+            self._monitor, self._starting, self._retry_at = _WorkerMonitor(), None, math.inf
         self._starting = self._starting or asyncio.ensure_future(self._start())
         if not self._starting.done():
             return None
         self._starting.result()
-        return await self._keeper.find()
+        return await self._monitor.locate()
 
     async def _start(self) -> None:
         try:
-            await self._keeper.start(*self._orders)
+            await self._monitor.start(*self._start_args)
         except Exception:
-            await self._keeper.stop()
+            await self._monitor.stop()
             self._retry_at = time.monotonic() + RETRY_SECONDS
             raise
 
     async def stop(self) -> None:
-        await self._keeper.stop()
+        await self._monitor.stop()

@@ -20,7 +20,7 @@ _LONGEST_BACKOFF = 16
 _SOON = 4  # a reversal within this many waits shows that the expectation was wrong
 _GAPS_TO_TRUST = 4
 _OTHER = {Role.CONTEXT: Role.GENERATION, Role.GENERATION: Role.CONTEXT}
-_MISSED = {Role.CONTEXT: "prompts wait for prefill", Role.GENERATION: "streams are slow, or wait for seats"}
+_MISSED = {Role.CONTEXT: "prompts wait for prefill", Role.GENERATION: "streams are slow, or wait for batch slots"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Reading:
 
 
 class Autoscaler:
-    """It leaves alone the workers that are drained or have both roles."""
+    """Turns load samples into changes. Workers that are drained or have both roles are left alone."""
 
     def __init__(self, settings: Autoscaling) -> None:
         self._settings = settings
@@ -39,20 +39,18 @@ class Autoscaler:
         self._watched_since: float | None = None  # the workers have been the same since then
         self._workers: dict[Role, list[str]] = {}
         self._slack_since: dict[Role, float] = {}
-        self._quickest_gap: float | None = None  # with next to no batch: the part of a step that does not grow
+        self._quickest_gap: float | None = None  # at a batch of one, which is a step's fixed cost
         self._gap, self._gap_seen_at = 0.0, math.inf
         self._changed = -math.inf
         self._last_effect: dict[Role, int] = {}
         self._backoff = 1
 
     def hold(self, now: float) -> None:
-        """Something has been changed, here or by an operator. What was seen before that no longer counts."""
+        """Starts the cooldown after a change, by the autoscaler or an operator, and discards the earlier samples."""
         self._changed, self._watched_since = now, None
 
     def step(self, sample: LoadSample, members: dict[str, Member], now: float) -> list[Change]:
-        live = {
-            name: member for name, member in members.items() if name in sample.batch_slots and not member.is_drained
-        }
+        live = {name: each for name, each in members.items() if name in sample.batch_slots and not each.is_drained}
         workers = {role: [name for name, member in live.items() if member.roles == {role}] for role in Role}
         if self._watched_since is None or workers != self._workers:
             self._watched_since, self._workers, self._slack_since = now, workers, {}
@@ -84,7 +82,7 @@ class Autoscaler:
         self, sample: LoadSample, members: dict[str, Member], added: list[str], starting: list[str], now: float
     ) -> list[Change]:
         patience, reason = self._settings.scale_down_seconds * self._backoff, "the load has fallen"
-        if starting:  # one that has found no room must not keep asking for a node
+        if starting:  # an instance that has found no room must not keep asking for a node
             is_calm = not any(any(reading.is_short.values()) for reading in self._readings)
             is_stale = is_calm and now - self._changed >= patience
             return self._make([Change("remove", starting[0], reason=reason)], {}, now) if is_stale else []
@@ -92,7 +90,7 @@ class Autoscaler:
             if now - since >= patience and (removable := [name for name in added if len(members[name].roles) == 1]):
                 leaving = min(removable, key=lambda name: (members[name].roles != {role}, _work(name, sample)))
                 changes = [Change("remove", leaving, reason=reason)]
-                if (roles := members[leaving].roles) != {role}:  # one that stays takes its place
+                if (roles := members[leaving].roles) != {role}:  # a worker that stays takes over its role
                     changes.insert(0, Change("role", self._idlest(role, sample), roles, reason=reason))
                 return self._make(changes, {role: -1}, now)
         return []
@@ -115,7 +113,7 @@ class Autoscaler:
         return min(reversed(self._workers[role]), key=lambda name: _work(name, sample))
 
     def _gap_between_tokens(self, sample: LoadSample, now: float) -> float:
-        """A step may outlast several samples. They see no token, and its streams are slow, not idle."""
+        """Returns the inter-token latency. A step may outlast several samples, whose lack of tokens means slowness."""
         if sample.gaps or sample.decoding.total() <= sample.searching:
             self._gap, self._gap_seen_at = sample.gap_seconds / max(1, sample.gaps), now
         self._gap_seen_at = min(self._gap_seen_at, now)
@@ -128,27 +126,26 @@ class Autoscaler:
             self._quickest_gap = min(self._quickest_gap or gap, gap)
         wait = max(sample.longest_wait, sample.first_token_seconds / max(1, sample.first_tokens))
         prompts, own_prompts = (sum(sample.prefilling[name] for name in names) for names in (contexts, generations))
-        streams, seatless = (sum(counts[name] for name in generations) for counts in (sample.decoding, sample.seatless))
+        streams = sum(sample.decoding[name] for name in generations)
+        queued = sum(sample.awaiting_slot[name] for name in generations)
         is_late = wait > settings.ttft_seconds
-        lacks_seats = seatless > 0 and (seatless >= prompts or prompts <= len(contexts))
+        lacks_slots = queued > 0 and (queued >= prompts or prompts <= len(contexts))
         is_short = {
-            Role.CONTEXT: is_late and prompts > len(contexts) > 0 and not lacks_seats,
+            Role.CONTEXT: is_late and prompts > len(contexts) > 0 and not lacks_slots,
             Role.GENERATION: (gap > settings.itl_seconds and streams > len(generations))
-            or (is_late and (lacks_seats or (not contexts and own_prompts > len(generations)))),
+            or (is_late and (lacks_slots or (not contexts and own_prompts > len(generations)))),
         }
         loads = dict.fromkeys(Role, math.inf)
         if (left := len(contexts) - 1) >= settings.min_context_instances:
             loads[Role.CONTEXT] = sum(sample.prefilling[name] > 0 for name in contexts) / left
         if (left := len(generations) - 1) >= settings.min_generation_instances:
-            batch_slots = sum(sorted(sample.batch_slots[name] for name in generations)[:left])
+            slots = sum(sorted(sample.batch_slots[name] for name in generations)[:left])
             fixed = min(gap, self._quickest_gap or 0.0)
             longer_gap = fixed + (gap - fixed) * len(generations) / left
             prefills = 0 if contexts else sum(sample.prefilling[name] > 0 for name in generations)
-            loads[Role.GENERATION] = max(
-                longer_gap / settings.itl_seconds, (streams + seatless) / batch_slots, prefills / left
-            )
+            loads[Role.GENERATION] = max(longer_gap / settings.itl_seconds, (streams + queued) / slots, prefills / left)
         return _Reading(now, is_short, loads)
 
 
 def _work(name: str, sample: LoadSample) -> int:
-    return sample.prefilling[name] + sample.decoding[name] + sample.seatless[name]
+    return sample.prefilling[name] + sample.decoding[name] + sample.awaiting_slot[name]

@@ -26,7 +26,7 @@ class Coordinator:
         self._numbers = itertools.count()
 
     def sync(self, router: str, known: Membership, sample: LoadSample, now: float) -> Membership:
-        """A coordinator that was started again learns from the routers what the last one had decided."""
+        """Takes a router's load, and returns the membership. A restarted coordinator recovers that from `known`."""
         self._adopt(known)
         self._samples[router] = now, sample
         self._samples = {name: each for name, each in self._samples.items() if now - each[0] < _STALE_SAMPLE_SECONDS}
@@ -37,7 +37,7 @@ class Coordinator:
         return self.membership
 
     def change(self, known: Membership, change: Change, now: float) -> Membership:
-        """An operator's."""
+        """Applies an operator's change."""
         self._adopt(known)
         self._apply(change)
         if self._autoscaler:

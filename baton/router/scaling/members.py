@@ -1,4 +1,4 @@
-"""The workers that a cluster is meant to have. Each router brings its fleet into line with this."""
+"""The workers that a cluster is meant to have. Each router brings its connections into line with this."""
 
 from dataclasses import dataclass
 

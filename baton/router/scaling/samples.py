@@ -2,32 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from baton.protocol.histogram import Histogram
 from baton.router.registry import WorkerRegistry
-from baton.router.routed_request import RequestStage
-
-_SUMMED = (
-    "prefilling",
-    "decoding",
-    "seatless",
-    "searching",
-    "first_tokens",
-    "first_token_seconds",
-    "gaps",
-    "gap_seconds",
-)
+from baton.router.state import RequestStage
 
 
 @dataclass
 class LoadSample:
-    """The counts are of requests, by worker."""
+    """One router's load at one moment. The counters hold numbers of requests, by worker."""
 
     batch_slots: dict[str, int] = field(default_factory=dict)  # of each worker that takes requests
     prefilling: Counter[str] = field(default_factory=Counter)  # queued there, or being computed
     decoding: Counter[str] = field(default_factory=Counter)
-    seatless: Counter[str] = field(default_factory=Counter)  # kept out of it by those that are decoding
+    awaiting_slot: Counter[str] = field(default_factory=Counter)  # waiting for a batch slot that decoding holds
     searching: int = 0  # of those decoding, the beam searches, whose tokens all come at their end
     longest_wait: float = 0.0  # of a request that has no token yet
     # Since the last sample.
@@ -38,12 +27,12 @@ class LoadSample:
 
 
 def merged(samples: Iterable[LoadSample]) -> LoadSample:
-    """Of several routers."""
+    """Returns the sum of several routers' samples."""
     whole = LoadSample()
     for sample in samples:
         whole.batch_slots |= sample.batch_slots
         whole.longest_wait = max(whole.longest_wait, sample.longest_wait)
-        for key in _SUMMED:
+        for key in {each.name for each in fields(LoadSample)} - {"batch_slots", "longest_wait"}:
             setattr(whole, key, getattr(whole, key) + getattr(sample, key))
     return whole
 
@@ -74,15 +63,14 @@ class LoadSampler:
             sample.batch_slots[name] = batch_slots = worker.limits.max_batch_size
             stages = Counter(routed.stage for routed in worker.streams)
             sample.decoding[name] = decoding = stages[RequestStage.DECODING]
-            sample.searching += sum(
-                f.stage is RequestStage.DECODING for f in worker.streams if f.request.params.beam_width
-            )
+            searches = (routed for routed in worker.streams if routed.request.params.beam_width)
+            sample.searching += sum(routed.stage is RequestStage.DECODING for routed in searches)
             sample.prefilling[name] = sum(routed.stage is not RequestStage.RESERVING for routed in worker.prompts)
-            # Seats are also held by prompts that wait for a context worker. More seats would not help then.
+            # Batch slots are also held by prompts that wait for a context worker. More would not help then.
             if decoding > stages[RequestStage.PREFILLING]:
-                sample.seatless[name] = stages[RequestStage.RESERVING] + stages[RequestStage.STARTING] * (
-                    decoding >= batch_slots
-                )
+                sample.awaiting_slot[name] = stages[RequestStage.RESERVING]
+                if decoding >= batch_slots:
+                    sample.awaiting_slot[name] += stages[RequestStage.STARTING]
             waits = (now - routed.timeline.origin.arrived for routed in worker.prompts if not routed.has_tokens)
             sample.longest_wait = max(sample.longest_wait, max(waits, default=0.0))
         return sample

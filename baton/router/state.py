@@ -1,17 +1,21 @@
-"""One request in the router: its tokens so far, its stage, and its place in the workers' books."""
+"""The router's records of its requests and its workers. Each refers to the other, and `move_to` keeps them in step."""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from baton.protocol.messages import Peer, Welcome
 from baton.protocol.prefix_keys import short_keys
 from baton.protocol.request import Failure, Generated, Priority, PromptOutput, Request, Token
+from baton.router.backlog import Backlog
+from baton.router.cache_index import WorkerCache
+from baton.router.settings import Role
 from baton.router.timeline import Origin, Timeline
-from baton.router.worker_state import WorkerState
 
 Deliver = Callable[[Token | PromptOutput | Failure], None]
 _TOKENS_PER_PROMPT = 16  # what a prompt costs even if all of it is cached
+_PLACEMENT_FIELDS = {"roles", "limits", "requests", "prompt_tokens", "last_chosen"}  # `streams` changes with `requests`
 
 
 class RequestStage(Enum):
@@ -39,6 +43,35 @@ _NEXT = {
 _QUEUED = {RequestStage.RESERVING, RequestStage.PREFILLING, RequestStage.STARTING}
 
 
+@dataclass(eq=False, slots=True)
+class WorkerState:
+    """What a router knows of one worker. The counts are of this router's requests alone."""
+
+    peer: Peer
+    roles: frozenset[Role]
+    limits: Welcome
+    prompts: dict["RoutedRequest", None] = field(default_factory=dict)  # that it has yet to prefill, oldest first
+    streams: dict["RoutedRequest", None] = field(default_factory=dict)  # that it is to decode
+    backlog: Backlog = field(default_factory=Backlog)
+    cache: WorkerCache = field(init=False)
+    requests: int = 0  # in either of `prompts` and `streams`
+    prompt_tokens: int = 0  # of those requests
+    on_trial: "RoutedRequest | None" = None  # a request on its last retry, which takes the blame if the worker dies
+    is_in_doubt: bool = False  # it has not answered a ping since another worker was lost
+    is_draining: bool = False
+    is_dismissed: bool = False  # it has drained, and was told that it may exit
+    last_chosen: int = 0
+
+    def __post_init__(self) -> None:
+        self.cache = WorkerCache(self.limits.tokens_per_block, self.limits.reuses_blocks)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Marks this worker's row of the `WorkerTable` as stale when a field that placement compares is set."""
+        object.__setattr__(self, name, value)
+        if name in _PLACEMENT_FIELDS and (backlog := getattr(self, "backlog", None)) and backlog.on_change:
+            backlog.on_change()
+
+
 @dataclass(frozen=True)
 class Route:
     context: WorkerState | None  # None where one worker runs both phases
@@ -55,21 +88,23 @@ class Route:
 
 
 class RoutedRequest:
+    """One prompt in the router: its tokens so far, its stage and its workers. Each placement is a new attempt."""
+
     def __init__(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> None:
         self.request = request
         self.timeline = Timeline(origin or Origin(now))
         self.deliver = deliver
         self.generated = request.nothing_generated()
         self.stage = RequestStage.WAITING
-        self.since = now  # of its stage
+        self.since = now  # when it entered its stage
         self.attempt = 0
         self.route: Route  # from its first attempt on
         self.context_tokens = len(request.prompt)  # that this attempt computes, or finds cached, before it samples
         self.uncomputed_tokens = 0  # those that it has yet to compute, as far as the router can tell
         self.has_offered = False
-        self.strikes = 0  # workers that were lost while they ran it
+        self.strikes = 0  # how many workers were lost while they ran it
         self.refused_by: set[WorkerState] = set()
-        self.order = _Order(deque(range(request.params.n)))
+        self.order = _ChoiceOrder(deque(range(request.params.n)))
         self._keys: list[bytes] = []
         self._keyed_tokens = 0
         self._expected: list[bytes] = []
@@ -96,7 +131,7 @@ class RoutedRequest:
 
     @property
     def can_be_handed_over(self) -> bool:
-        """A handoff carries one line of tokens, and leaves the generation worker at least one to draw."""
+        """Whether a handoff is possible: it carries one sequence's KV, and must leave a token to be sampled."""
         return self.tokens_left > 1 and (len(self.generated) == 1 or not self.has_tokens)
 
     @property
@@ -110,7 +145,7 @@ class RoutedRequest:
         return {choice: list(tokens) for choice, tokens in self.generated.items()}
 
     def shared_tokens(self) -> list[int]:
-        """What its open choices have in common."""
+        """Returns the tokens that all unfinished choices have in common."""
         (lone,) = self.generated.values() if len(self.generated) == 1 else [[]]
         return self.request.prompt + lone if lone else self.request.prompt
 
@@ -118,28 +153,28 @@ class RoutedRequest:
         tokens = len(self.request.prompt) + sum(map(len, self.generated.values()))
         if self.request.params.prompt_logprobs is not None and not self.has_tokens:  # scores need every position
             return tokens
-        return tokens - worker.cached_tokens(self._cache_keys(worker))
+        return tokens - worker.cache.cached_tokens(self.cache_keys(worker))
 
     def start_over(self) -> None:
-        """For a beam search, of which nothing is delivered before its end."""
-        self.generated, self.order = self.request.nothing_generated(), _Order(deque(range(self.request.params.n)))
+        """Forgets the generated tokens. Only a beam search may, since it delivers nothing before its end."""
+        self.generated, self.order = self.request.nothing_generated(), _ChoiceOrder(deque(range(self.request.params.n)))
 
-    def take_off(self, route: Route, now: float) -> None:
+    def dispatch(self, route: Route, now: float) -> None:
         self.attempt, self.route, self.has_offered = self.attempt + 1, route, False
         self.timeline.on_launch(route.context.peer.name if route.context else None, route.generation.peer.name, now)
         self.context_tokens = len(self.shared_tokens())
         self.uncomputed_tokens = self.uncached_on(route.prefiller)
-        self._expected = self._cache_keys(route.prefiller)
+        self._expected = self.cache_keys(route.prefiller)
         self.move_to(RequestStage.RESERVING if route.context else RequestStage.STARTING, now)
         route.generation.streams[self] = route.prefiller.prompts[self] = None
         route.prefiller.backlog.change(self.uncomputed_tokens + _TOKENS_PER_PROMPT, now)
-        route.prefiller.expect(self._expected)
+        route.prefiller.cache.expect(self._expected)
         for worker in route.workers:
             self._count_on(worker, 1)
 
-    def note_offer(self, stretches: int, now: float) -> None:
+    def note_offer(self, blocks: int, now: float) -> None:
         worker, self.has_offered = self.route.prefiller, True
-        left = max(0, self.context_tokens - stretches * worker.limits.tokens_per_block)
+        left = max(0, self.context_tokens - blocks * worker.limits.tokens_per_block)
         if left < self.uncomputed_tokens:
             worker.backlog.change(left - self.uncomputed_tokens, now, is_progress=True)
             self.uncomputed_tokens = left
@@ -151,7 +186,7 @@ class RoutedRequest:
             del prefiller.prompts[self]
             was_computed = stage not in _OFF_WORKERS or not self.generated
             prefiller.backlog.change(-self.uncomputed_tokens - _TOKENS_PER_PROMPT, now, is_progress=was_computed)
-            prefiller.stop_expecting(self._expected)
+            prefiller.cache.stop_expecting(self._expected)
             if stage not in _OFF_WORKERS:
                 self.timeline.attempts[-1].prefill_ended = now
             if self.route.context:
@@ -170,8 +205,8 @@ class RoutedRequest:
         worker.requests += sign
         worker.prompt_tokens += sign * len(self.request.prompt)
 
-    def _cache_keys(self, worker: WorkerState) -> list[bytes]:
-        """All the workers of a cluster have one block size."""
+    def cache_keys(self, worker: WorkerState) -> list[bytes]:
+        """Returns the prefix keys of `shared_tokens`. They suit every worker, since a cluster has one block size."""
         shared = len(self.request.prompt) + (sum(map(len, self.generated.values())) if len(self.generated) == 1 else 0)
         if shared != self._keyed_tokens:
             self._keys = short_keys(self.request, self.shared_tokens(), worker.limits.tokens_per_block)
@@ -180,7 +215,7 @@ class RoutedRequest:
 
 
 @dataclass
-class _Order:
+class _ChoiceOrder:
     """Lets choices take turns, token by token, so that a stream's bytes do not show how workers scheduled them."""
 
     turns: deque[int]

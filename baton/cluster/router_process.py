@@ -1,0 +1,78 @@
+"""Assembles a router's parts, in the same way under the local launcher and under Ray."""
+
+import asyncio
+import gc
+import sys
+import time
+from functools import partial
+
+from baton.api.admin import Admin
+from baton.api.app import Access, HttpServer
+from baton.api.http import show_address
+from baton.cluster.grammar_checker import GrammarChecker
+from baton.cluster.large_bodies import LargeBodyHelpers
+from baton.cluster.learned_model import describe_model
+from baton.cluster.reconciler import CoordinatorClient, LocalCoordinator, MembershipReconciler, members_of
+from baton.cluster.supervisor import Supervisor
+from baton.cluster.tasks import BackgroundTasks
+from baton.config.plan import ClusterPlan
+from baton.config.summary import Started
+from baton.frontend.input_processor import InputProcessor
+from baton.protocol.codec import Codec
+from baton.router.connections import WorkerConnections
+
+
+class RouterProcess:
+    """A router on the running event loop. It joins the plan's URLs; the launcher adds the workers that it starts."""
+
+    def __init__(
+        self,
+        plan: ClusterPlan,
+        input_processor: InputProcessor,
+        secret: str,
+        coordinator: CoordinatorClient | None = None,
+    ) -> None:
+        sys.setswitchinterval(0.001)  # each wake of the event loop may have to wait this long for a thread's GIL
+        files, tokenizer_id = plan.files, input_processor.tokenizer.identity
+        self.connections = WorkerConnections(plan.router, secret, plan.model.identity, tokenizer_id, files.name)
+        self.supervisor = Supervisor(self.connections, secret)
+        self._checker = GrammarChecker((files.tokenizer_folder, files.folder), is_needed=plan.model.product == "text")
+        large_bodies = LargeBodyHelpers(input_processor)
+        describe = partial(describe_model, files, input_processor.template.source)
+        join_codec = Codec(secret) if plan.is_joinable else None
+        access = Access(plan.http.cors_origins, plan.http.api_key, join_codec, describe)
+        self.http = HttpServer(plan.router, self.connections, input_processor, self._checker, large_bodies, access)
+        reconciler = MembershipReconciler(
+            plan, self.connections, self.supervisor, coordinator or LocalCoordinator(plan)
+        )
+        self.app = Admin(self.http.app, reconciler, plan.http.admin_key)
+        self.starts = {name: asyncio.Future[Started]() for name in members_of(plan)}  # done at a worker's first join
+        self.tasks = BackgroundTasks()
+        self.tasks.start(self.connections.run_ticks(), self._checker.run(), large_bodies.run(), reconciler.run())
+        for worker in plan.joined:
+            self.tasks.start(self.supervisor.keep_joined(worker, self.starts[show_address(*worker.address)]))
+
+    @property
+    def missing_workers(self) -> list[str]:
+        return [name for name, started in self.starts.items() if not started.done()]
+
+    @property
+    def started_workers(self) -> list[Started]:
+        return [started.result() for started in self.starts.values() if started.done()]
+
+    @property
+    def open_prompts(self) -> int:
+        return self.http.request_slots.taken
+
+    async def open(self) -> None:
+        """Begins to take requests, once the helper processes have started and the KV links have been tried."""
+        await self._checker.wait_until_started()
+        await self.connections.wait_for_link_trials()
+        gc.freeze()
+        self.http.is_open = True
+
+    def close(self, fails_requests: bool) -> None:
+        """Answers new requests with a 503, and the open ones too if `fails_requests`."""
+        self.http.is_open = False
+        if fails_requests:
+            self.connections.lifecycle.fail_all("the server is shutting down", time.monotonic())
