@@ -35,11 +35,12 @@ from baton.protocol.codec import Codec
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Request, Sampling, Token
 from baton.router import admission
-from baton.router import routed_request as routed_requests
+from baton.router import state as routed_requests
+from baton.router.cache_index import WorkerCache
 from baton.router.lifecycle import Lifecycle
 from baton.router.link_checks import LinkChecks
 from baton.router.registry import Session, WorkerRegistry
-from baton.router.worker_state import WorkerState
+from baton.router.state import WorkerState
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -111,7 +112,7 @@ class ScriptedWorker:
         return self.replay.registry.lifecycle.routed_requests[request_id]._cache_keys(self.candidate)
 
     def cache(self, keys):
-        new = [key for key in keys if key not in self.candidate.cached]
+        new = [key for key in keys if key not in self.candidate.cache.cached]
         events = dict.fromkeys(self.oldest(len(new)), False) | dict.fromkeys(new, True)
         self.keys += b"".join(new)
         del self.keys[: len(new) * SHORT_KEY_BYTES]
@@ -183,8 +184,8 @@ class Replay:
     def fill_caches(self):
         for worker in self.workers:
             self.registry.begin(worker.session, 0)
-            self.registry.lifecycle._placement._table._index.enrol(worker.candidate)
-            worker.candidate.on_cache_events(dict.fromkeys(worker.oldest(worker.engine.num_blocks), True))
+            self.registry.lifecycle._placement._table._index.register(worker.candidate.cache)
+            worker.candidate.cache.on_events(dict.fromkeys(worker.oldest(worker.engine.num_blocks), True))
 
     def receive(self, kind, session, message):
         self.watch.counts["bytes received"] += len(frame := self.codec.encode(message))
@@ -195,7 +196,7 @@ class Replay:
         watch, prompts, began, half = self.watch, Prompts(range(1, 128000), ""), time.monotonic(), None
         Lifecycle._route = watch.around(DECISION, Lifecycle._route)
         routed_requests.short_keys = watch.around(HASHING, routed_requests.short_keys)
-        WorkerState.on_cache_events = watch.around(EVENTS, WorkerState.on_cache_events)
+        WorkerCache.on_events = watch.around(EVENTS, WorkerCache.on_events)
         self._tick()
         for number, visit in enumerate(visits):
             while self.clock.now < visit.at_seconds:
@@ -264,7 +265,7 @@ def report(replay, rate, requests, seconds):
     sent, received = (8e-9 * watch.counts[f"bytes {way}"] / requests * rate[REQUESTS] for way in ("sent", "received"))
     print(f"Between router and workers: {sent:.2f} Gbit/s out, {received:.2f} in")
     print(f"A full garbage collection stops the router for {1000 * seconds_of(gc.collect):.0f} ms")
-    links = LinkChecks(replay.registry.sessions, lambda _, message: replay.codec.encode(message))
+    links = LinkChecks(replay.registry.lifecycle.workers, lambda _, message: replay.codec.encode(message))
     joining = seconds_of(partial(links.worker_joined, replay.workers[0].candidate.peer.id))
     print(f"Ordering the link trials of the last worker to join takes the router {1000 * joining:.0f} ms")
     print(f"With links to all other workers, a worker's loop polls for {1000 * poll_seconds(workers):.2f} ms")

@@ -94,7 +94,7 @@ class HttpServer:
         self._large_bodies = large_bodies
         self._bodies = BodyReader()
         self._started = int(time.time())
-        self.observer = connections.lifecycle.watcher = Observer(settings.observing, input_processor.model_name)
+        self.observer = connections.lifecycle.listener = Observer(settings.observing, input_processor.model_name)
         routes = [
             Route("/v1/completions", partial(self._complete, CompletionBody), methods=["POST"]),
             Route("/v1/chat/completions", partial(self._complete, ChatBody), methods=["POST"]),

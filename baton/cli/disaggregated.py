@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from baton.cli import common, trtllm_flags
-from baton.cluster.learned_model import learn_model, teacher_of
+from baton.cluster.learned_model import learn_model, model_source_url
 from baton.cluster.url_servers import servers_running
 from baton.cluster.waiting import StartClock, answering_not_ready
 from baton.config.http_settings import refuse_open_access
@@ -22,7 +22,7 @@ launch_option = click.option("--launch", is_flag=True, help="Also start the work
 def read_file(path: Path, no_effect: set[str], launch: bool, **flags: Any) -> ClusterConfig:
     """It may lack a model, if there is a worker to learn that from."""
     config = validate(ClusterConfig, {**read_yaml(path), **common.given(**flags)}, str(path), no_effect)
-    if not config.model and (launch or not teacher_of(config)):
+    if not config.model and (launch or not model_source_url(config)):
         raise SetupError(f"{path} names no model{' to launch' * launch}; add `model:` to it, or pass --model")
     if not config.model and config.revision:
         raise SetupError(f"{path} names no model, so the workers choose the revision; give it to them")

@@ -12,8 +12,8 @@ from baton.observe.records import RequestRecord, record_of
 from baton.observe.request_log import RequestLog
 from baton.protocol.histogram import Histogram
 from baton.router.meters import LifecycleListener
-from baton.router.routed_request import RoutedRequest
 from baton.router.settings import Observing
+from baton.router.state import RoutedRequest
 from baton.router.timeline import Origin
 
 if TYPE_CHECKING:

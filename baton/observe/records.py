@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from baton.router.routed_request import RequestStage, RoutedRequest
+from baton.router.state import RequestStage, RoutedRequest
 
 
 class SpanRecord(Struct, gc=False):

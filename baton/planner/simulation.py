@@ -21,7 +21,7 @@ from baton.protocol.request import Failure, PromptOutput, Request, Sampling, Tok
 from baton.router import admission
 from baton.router.registry import Session, WorkerRegistry
 from baton.router.settings import Role
-from baton.router.worker_state import WorkerState
+from baton.router.state import WorkerState
 from baton.runner.settings import EngineSettings
 
 _ROUTER = "router"

@@ -105,10 +105,19 @@ def audit(world):
         core.engine.tables.index.audit()
         assert load.used_blocks == load.active_requests == len(core.generation.handoffs) == 0, "a block never came back"
         if seen := lifecycle.workers.get(worker.id):
-            books = seen.requests, seen.prompt_tokens, seen.backlog.tokens, seen.prompts, seen.streams, seen.expected
+            books = (
+                seen.requests,
+                seen.prompt_tokens,
+                seen.backlog.tokens,
+                seen.prompts,
+                seen.streams,
+                seen.cache.expected,
+            )
             assert not any(books) and not seen.on_trial, "the router's books do not balance"
             stretches = core.engine.tables.index.by_key.values()
-            assert {*seen.cached} == {each.key[:SHORT_KEY_BYTES] for each in stretches if len(each.tokens) == BLOCK}
+            assert {*seen.cache.cached} == {
+                each.key[:SHORT_KEY_BYTES] for each in stretches if len(each.tokens) == BLOCK
+            }
 
 
 def run_seeds(seeds):

@@ -6,9 +6,9 @@ from baton.errors import Overloaded
 from baton.protocol import messages as m
 from baton.protocol.request import Failure, Priority, Request, Sampling
 from baton.router.admission import check_length, check_wait
+from baton.router.backlog import Backlog
 from baton.router.lifecycle import WORKER_WAIT_SECONDS
 from baton.router.settings import Role, RouterSettings, Routing
-from baton.router.worker_state import Backlog
 from baton.worker import core
 from baton.worker.watchdog import Watchdog
 from tests.engine.harness import Harness

@@ -35,7 +35,7 @@ def worker(world, name):
 def test_roles_may_change_at_any_moment_on_full_workers(seed):
     router = RouterSettings(lend_idle_workers=seed % 4 == 0)
     world = World(seed, [[C], [C], [G], [G]][seed % 2 : 4 - seed % 3 // 2], 0, router=router, max_batch_size=2)
-    rng, answers, world.lifecycle.watcher = world.rng, [], Ends()
+    rng, answers, world.lifecycle.listener = world.rng, [], Ends()
     for index in range(40):
         answers.append((random_request(rng, f"r{index}", [request for request, _ in answers], most_tokens=24), []))
         world.submit(answers[-1][0], answers[-1][1].append)
@@ -47,7 +47,7 @@ def test_roles_may_change_at_any_moment_on_full_workers(seed):
     for answer in answers:
         assert_answered(*answer)
     audit(world)
-    records = world.lifecycle.watcher.records
+    records = world.lifecycle.listener.records
     assert len({record.request_id for record in records}) == len(records) == 40 and world.lifecycle.moves
     assert all(0 <= span.start <= span.end <= record.latency for record in records for span in record.spans)
 
@@ -82,7 +82,7 @@ def test_a_wait_for_a_seat_is_put_down_to_the_role_that_causes_it(prompt_tokens,
     cluster.run_for(0.3)
     sample = LoadSampler(cluster.registry).take(cluster.now)
     expected = (3, 0, 2) if is_seatless else (0, 2, 0)
-    assert (sample.seatless["w1"], sample.prefilling["w0"], sample.decoding["w1"]) == expected
+    assert (sample.awaiting_slot["w1"], sample.prefilling["w0"], sample.decoding["w1"]) == expected
     assert sample.longest_wait == pytest.approx(0.3) and bool(sample.gaps) == is_seatless
 
 
@@ -122,7 +122,7 @@ def test_a_request_that_moves_without_end_keeps_a_bounded_timeline():
 
 def test_the_prompts_of_a_request_that_fail_together_are_logged_once(caplog):
     world = World(0, [[C], [G]], 0)
-    world.lifecycle.watcher = Observer(Observing(), "model")
+    world.lifecycle.listener = Observer(Observing(), "model")
     for name in "ab":
         for index in range(3):
             world.lifecycle.submit(Request(f"{name}{index}", [1, 2], Sampling(9)), print, world.now, Origin(0, name))

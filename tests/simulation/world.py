@@ -12,7 +12,7 @@ from baton.gen_worker.phase import GenerationPhase
 from baton.protocol import messages as m
 from baton.router.registry import Session, WorkerRegistry
 from baton.router.settings import RouterSettings
-from baton.router.worker_state import WorkerState
+from baton.router.state import WorkerState
 from baton.worker.core import WorkerCore
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel
 from tests.support.in_process import engine_settings

@@ -70,7 +70,7 @@ def test_a_failed_link_is_named_once_and_tried_until_it_works(caplog):
     sessions, sent = {}, []
     links = LinkChecks(sessions, lambda reader, order: sent.append(reader + order.source.id))
     for name in "abc":
-        sessions[name] = SimpleNamespace(name=name, worker=SimpleNamespace(peer=m.Peer(name, "there", 1, b"")))
+        sessions[name] = SimpleNamespace(peer=m.Peer(name, "there", 1, b"", name=name))
         links.worker_joined(name)
     assert sorted(sent) == ["ab", "ac", "ba", "bc", "ca", "cb"]
     del sessions["c"], sent[:]
