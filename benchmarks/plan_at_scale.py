@@ -27,7 +27,6 @@ from baton.evals.output import say, table
 from baton.host import allow_many_sockets
 from baton.planner.command import Question, answer, open_site
 from baton.planner.costs import keys_seen
-from baton.planner.machine import Clock
 from baton.planner.predictions import LoadDemand
 from baton.planner.report import describe
 from baton.protocol import messages as m
@@ -41,6 +40,7 @@ from baton.router.lifecycle import Lifecycle
 from baton.router.link_checks import LinkChecks
 from baton.router.registry import Session, WorkerRegistry
 from baton.router.state import WorkerState
+from baton.simulation.clock import Clock
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],

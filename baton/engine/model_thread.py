@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
@@ -14,33 +14,31 @@ OnStepEnd = Callable[[list[ScheduledChunk], list[list[Outcome]]], None]
 
 
 class ModelThread:
-    def __init__(
-        self, runner: StepExecutor, stages: int, on_step_end: OnStepEnd, on_error: Callable[[Exception], None]
-    ) -> None:
-        """Both are called on the model's thread. The loop answers each step's end by applying it, and then `feed`."""
-        self._runner = runner
+    def __init__(self, engine: Engine, executor: StepExecutor, stages: int) -> None:
+        self._engine = engine
+        self._executor = executor
         self._stages = stages
-        self._on_step_end, self._on_error = on_step_end, on_error
         # New steps, with how many the engine had applied when it planned them. None ends the thread.
         self._inbox: queue.SimpleQueue[tuple[list[RunningStep], int] | None] = queue.SimpleQueue()
         self._told_applied = 0
-        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
+
+    def start(self, on_step_end: OnStepEnd, on_error: Callable[[Exception], None]) -> None:
+        """Both callbacks run on the model's thread. Only that thread holds them, so its end leaves no cycle."""
+        self._thread = threading.Thread(target=self._run, args=[on_step_end, on_error], name="model", daemon=True)
         self._thread.start()
 
-    def feed(self, engine: Engine) -> None:
-        """Hands over all that can be planned now."""
-        steps = []
-        while chunks := engine.plan():
-            steps.append(self._runner.step_of(chunks))
-        if steps or (self._stages > 1 and engine.steps > self._told_applied):
-            self._told_applied = engine.steps
-            self._inbox.put((steps, engine.steps))
+    def feed(self, planned: Iterator[list[ScheduledChunk]]) -> None:
+        """Queues the steps. Call it after applying a step too, even with none: a pipeline waits to hear of that."""
+        steps, applied = list(map(self._executor.step_of, planned)), self._engine.steps
+        if steps or (self._stages > 1 and applied > self._told_applied):
+            self._told_applied = applied
+            self._inbox.put((steps, applied))
 
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
 
-    def _run(self) -> None:
+    def _run(self, on_step_end: OnStepEnd, on_error: Callable[[Exception], None]) -> None:
         waiting, begun, finished, applied = deque[RunningStep](), deque[RunningStep](), 0, 0
         try:
             while True:
@@ -52,11 +50,11 @@ class ModelThread:
                     applied = news[1]
                 while waiting and len(begun) < self._stages:
                     begun.append(waiting.popleft())
-                    self._runner.begin(begun[-1])
-                self._finish(begun.popleft())
+                    self._executor.begin(begun[-1])
+                self._finish(begun.popleft(), on_step_end)
                 finished += 1
         except Exception as error:
-            self._on_error(error)
+            on_error(error)
 
-    def _finish(self, step: RunningStep) -> None:
-        self._on_step_end(step.chunks, self._runner.finish(step))
+    def _finish(self, step: RunningStep, on_step_end: OnStepEnd) -> None:
+        on_step_end(step.chunks, self._executor.finish(step))

@@ -2,32 +2,25 @@
 
 import contextlib
 import logging
+import math
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 
-from baton.distributed.leader import open_instance
-from baton.engine.chunk import ScheduledChunk
-from baton.engine.engine import Engine
-from baton.engine.executor import StepExecutor
-from baton.engine.grammar_threads import GrammarThreads
-from baton.engine.model_thread import ModelThread
+from baton.engine.loop import LocalCore
 from baton.errors import RequestError, first_line
 from baton.frontend.output_processor import violation_error
 from baton.grammars.compiler import GrammarCompiler
 from baton.grammars.validation import violation
-from baton.kv_cache.memory_watch import MemoryWatch
 from baton.offline.request import OfflineRequest
 from baton.protocol.request import Failure, Outcome, PromptOutput, Token
 from baton.runner.settings import EngineSettings
 from baton.text.tokenizer import Tokenizer
-from baton.worker.watchdog import Watchdog
+from baton.worker.threaded_engine import LONGEST_WAIT_SECONDS, ThreadedEngine
 
 _log = logging.getLogger(__name__)
-_WATCH_SECONDS = 0.5
 
 
 def _raise(error: Exception) -> None:
@@ -40,16 +33,18 @@ class EngineThread:
     def __init__(
         self, settings: EngineSettings, threads: int, tokenizer: Tokenizer, hang_timeout_seconds: float
     ) -> None:
-        opener = partial(open_instance, settings, threads)
-        vocabulary = len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain
-        self.runner = StepExecutor(settings, opener, *vocabulary)
-        self.runner.warm_up()
-        self._stages = settings.parallel.pipeline
         self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
         # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
-        grammars = GrammarThreads(GrammarCompiler(tokenizer), lambda _: calls.put(lambda: None))
-        self.engine = Engine(settings, self.runner, grammars.compile)
-        self._memory = MemoryWatch(self.engine.pool, self.engine.layout.block_bytes, settings.device.gpu is None)
+        self._threaded = ThreadedEngine(
+            settings,
+            threads,
+            tokenizer,
+            GrammarCompiler(tokenizer),
+            lambda work, *args: calls.put(partial(work, *args)),
+        )
+        self.engine, self.runner = self._threaded.engine, self._threaded.executor
+        # A lone rank is the caller's own process, where a stall is a debugger's doing or a slow processor's.
+        self._hang_seconds = hang_timeout_seconds if settings.parallel.ranks > 1 else math.inf
         self._pid = os.getpid()
         self._runs: dict[str, OfflineRequest] = {}
         self._unloads = False
@@ -57,12 +52,9 @@ class EngineThread:
         self._stopping = threading.RLock()  # no run may be submitted between the last call and the thread's end
         self._thread = threading.Thread(target=self._loop, name="baton-engine", daemon=True)
         self._thread.start()
-        # A lone rank is the caller's own process, where a stall is a debugger's doing or a slow processor's.
-        if settings.parallel.ranks > 1:
-            threading.Thread(target=self._watch, args=[hang_timeout_seconds], name="watchdog", daemon=True).start()
 
     def submit(self, runs: list[OfflineRequest]) -> None:
-        """They join the queue together, in order."""
+        """Queues the requests together, in order."""
         if os.getpid() != self._pid:
             raise RequestError("an LLM does not survive a fork; make one in each process", status=500)
         with self._stopping:
@@ -86,7 +78,7 @@ class EngineThread:
             self._drop_model()
 
     def _drop_model(self) -> None:
-        for name in ("engine", "runner", "_memory"):
+        for name in ("engine", "runner", "_threaded"):
             vars(self).pop(name, None)
 
     def _stop(self, reason: RequestError) -> None:
@@ -95,47 +87,33 @@ class EngineThread:
         self._calls.put(lambda: None)
 
     def _loop(self) -> None:
-        def on_loop(work: Callable[..., None], *args: object) -> None:
-            self._calls.put(partial(work, *args))
-
-        model = ModelThread(self.runner, self._stages, partial(on_loop, self._apply), partial(on_loop, _raise))
         try:
-            while not self._stopped:
-                self._take_calls(wait=True)
-                self._memory.look()
-                self.engine.scheduler.admit()
-                model.feed(self.engine)
+            core = LocalCore(self.engine, self._deliver)
+            if not self._threaded.run(core, self._wait, self._hang_seconds, self._on_model_error):
+                problem = f"the ranks have made no progress for {self._hang_seconds:g} s (worker_timeout_seconds)"
+                self._stop(RequestError(problem, status=500))
         except Exception as error:
             _log.exception("the engine failed")
             self._stop(RequestError(f"the engine failed: {first_line(error)}", status=500))
-        self.runner.shard.close()
-        model.close()
+        self._threaded.close()
         while not self._calls.empty():
             with contextlib.suppress(Exception):  # a step that was under way may have failed for the closing
-                self._take_calls(wait=False)
+                self._calls.get()()
         for run in self._runs.values():
             run.end(self._stopped)
         if self._unloads:  # a logits processor or the garbage collector asked, and could not wait for this thread
             self._drop_model()
 
-    def _watch(self, patience_seconds: float) -> None:
-        watchdog, engine, runner = Watchdog(patience_seconds), self.engine, self.runner
-        while not self._stopped:
-            if watchdog.is_hung(runner.progress if engine.is_stepping else None, time.monotonic()):
-                problem = f"the ranks have made no progress for {patience_seconds:g} s (worker_timeout_seconds)"
-                self._stop(RequestError(problem, status=500))
-            self._thread.join(_WATCH_SECONDS)
-
-    def _apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]]) -> None:
-        self.engine.apply(chunks, results)
-        for outcome in self.engine.take_outcomes():
-            self._deliver(outcome)
-
-    def _take_calls(self, wait: bool) -> None:
+    def _wait(self) -> bool:
+        """Makes the calls that other threads have queued. Returns false once the engine is to stop."""
         with contextlib.suppress(queue.Empty):
-            self._calls.get(wait)()
+            self._calls.get(timeout=LONGEST_WAIT_SECONDS if self.engine.is_stepping else None)()
             while True:
                 self._calls.get_nowait()()
+        return not self._stopped
+
+    def _on_model_error(self, error: Exception) -> None:
+        self._calls.put(partial(_raise, error))
 
     def _add(self, runs: list[OfflineRequest]) -> None:
         for run in runs:

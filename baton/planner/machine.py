@@ -1,28 +1,12 @@
-"""A simulated clock, and a machine whose workers compete for its cores and its memory."""
+"""A simulated machine, whose workers compete for its cores and its memory bandwidth."""
 
-import heapq
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from baton.planner.costs import Costs
+from baton.simulation.clock import Clock
 
 _NEGLIGIBLE_SECONDS = 1e-7
-
-
-class Clock:
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
-        self._order = itertools.count()
-
-    def after(self, seconds: float, action: Callable[..., None], *args: Any) -> None:
-        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, args))
-
-    def advance(self) -> None:
-        self.now, _, action, args = heapq.heappop(self._events)
-        action(*args)
 
 
 @dataclass(slots=True, eq=False)
@@ -54,7 +38,7 @@ class Machine:
         self._share_out()
 
     def interrupt(self, cpu_seconds: float) -> None:
-        """Short work, which gets a core at once: an idle one, or else one from the steps."""
+        """Charges short work, which gets a core at once: an idle one, or else one that steps were using."""
         if (steps := self._steps) and (wanted := len(steps) * self._cores_a_step) >= self._cores:
             for step in steps:
                 step.seconds_left += cpu_seconds / wanted

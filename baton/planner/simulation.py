@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from baton.errors import Overloaded
 from baton.evals.client import RequestFailed
@@ -14,15 +15,15 @@ from baton.evals.load.stream import Timing
 from baton.evals.load.workloads import REQUESTS, Call, UserSession, Workload
 from baton.planner.costs import Work
 from baton.planner.deployment import ClusterLayout, Deployment
-from baton.planner.machine import Clock, Machine
-from baton.planner.worker import MESSAGE_SECONDS, VOCABULARY, SimulatedWorker, Usage
+from baton.planner.machine import Machine
+from baton.planner.worker import MESSAGE_SECONDS, VOCABULARY, TimedWorker, Usage
 from baton.protocol import messages as m
 from baton.protocol.request import Failure, PromptOutput, Request, Sampling, Token
 from baton.router import admission
-from baton.router.registry import Session, WorkerRegistry
+from baton.router.registry import Session
 from baton.router.settings import Role
-from baton.router.state import WorkerState
 from baton.runner.settings import EngineSettings
+from baton.simulation.cluster import SimulatedCluster, SimulatedLink
 
 _ROUTER = "router"
 _IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05  # the fleet's
@@ -39,45 +40,48 @@ class Traffic:
     usage: dict[Role, Usage] = field(default_factory=lambda: {role: Usage() for role in Role})
 
 
-class Simulation:
+class Simulation(SimulatedCluster):
     """The router takes CPU from its machine and has no queue: a plan gives a cluster as many routers as it needs."""
 
     def __init__(self, site: Deployment, layout: ClusterLayout, block_factor: int = 1) -> None:
         """With a `block_factor`, that many blocks count as one, which makes long prompts quick to simulate."""
+        super().__init__(layout.router)
         self.traffic = Traffic()
         self._site, self._layout, self._block_factor = site, layout, block_factor
-        self._clock, self._registry = Clock(), WorkerRegistry(layout.router)
-        self._machines = [Machine(self._clock, site.costs) for _ in range(0, layout.workers, site.workers_per_machine)]
-        self._workers: dict[str, SimulatedWorker] = {}
+        self._machines = [Machine(self.clock, site.costs) for _ in range(0, layout.workers, site.workers_per_machine)]
         self._requests, self._is_ticking = 0, False
         costs = site.costs
         self._works = [costs.router, costs.client] if site.has_client else [costs.router]
+        self._is_ready = False  # workers join in no time
         for role, count in layout.counts.items():
             for _ in range(count):
                 self._join(role, _coarser(layout.engines[role], block_factor))
+        self._is_ready = True
 
     def play(self, workload: Workload, salt: str = "", goes_on: Callable[[Timing], bool] = lambda _: True) -> Played:
         """As the load driver does. Once `goes_on` says no, the simulation ends, and cannot be used again."""
         assert not workload.streams
-        client = _Client(self, self._clock, workload, Prompts(range(1, VOCABULARY), salt), goes_on)
+        client = _Client(self, workload, Prompts(range(1, VOCABULARY), salt), goes_on)
         handoffs = logging.getLogger("baton.gen_worker.phase")  # one that times out is a result here, and no fault
         collected, handoffs.disabled = gc.isenabled(), True
         gc.disable()  # it would walk every prompt again and again
         try:
             while client.open_visits:
-                self._clock.advance()
+                self.clock.advance()
         finally:
             handoffs.disabled = False
             if collected:
                 gc.enable()
-        self.traffic.recomputes = sum(worker.core.generation.recomputed_requests for worker in self._workers.values())
-        return replace(client.played, end=self._clock.now)
+        self.traffic.recomputes = sum(
+            worker.core.generation.recomputed_requests for worker in self.workers_by_id.values()
+        )
+        return replace(client.played, end=self.clock.now)
 
     def submit(self, call: Call, prompts: Prompts, deliver: Callable[[Token | PromptOutput | Failure], None]) -> None:
         self._requests += 1
         request = Request(str(self._requests), prompts.tokens(call), Sampling(call.output_tokens, ignore_eos=True))
         self._charge(lambda work: work.request + work.prompt_token * len(request.prompt))
-        lifecycle, settings, now = self._registry.lifecycle, self._layout.router, self._clock.now
+        lifecycle, settings, now = self.registry.lifecycle, self._layout.router, self.clock.now
         try:
             admission.check_length(lifecycle, settings, 1, now)
             admission.check_wait(lifecycle, settings, request, now)
@@ -92,35 +96,26 @@ class Simulation:
         costs = self._site.costs
         return max(0.0, costs.request_seconds - 2 * MESSAGE_SECONDS) + costs.router.prompt_token * call.prompt_tokens
 
+    def send(self, sender: str, receiver: str, deliver: Callable[..., None], *args: Any) -> None:
+        if self._is_ready:
+            self.clock.after(MESSAGE_SECONDS, deliver, *args)
+        else:
+            deliver(*args)
+
     def _join(self, role: Role, engine: EngineSettings) -> None:
-        clock, number = self._clock, len(self._workers)
-        machine, usage = self._machines[number % len(self._machines)], self.traffic.usage[role]
-        worker = SimulatedWorker(
-            str(number), self._site, engine, self._layout.lease_seconds, clock, machine, self._workers, usage
-        )
-        self._workers[worker.id] = worker
+        machine = self._machines[len(self.workers_by_id) % len(self._machines)]
+        worker = TimedWorker(self, self._site, engine, self._layout.lease_seconds, machine, self.traffic.usage[role])
+        name, roles = f"{role}-{worker.id}", frozenset([role])
+        link = SimulatedLink(_ROUTER, self, self.registry, worker, name, roles, _on_session_end, self._on_message)
+        link.send(m.Hello(_ROUTER))
 
-        def send(message: m.Message) -> None:
-            clock.after(MESSAGE_SECONDS, worker.receive, _ROUTER, message, reply)
-
-        def reply(message: m.Message) -> None:
-            if message is not worker.welcome:
-                clock.after(MESSAGE_SECONDS, self._receive, session, message)
-
-        def on_end() -> None:
-            raise AssertionError("a simulation loses no worker")
-
-        candidate = WorkerState(m.Peer(worker.id, "", 0, b""), frozenset([role]), worker.welcome)
-        session = Session(f"{role}-{number}", candidate, send, on_end)
-        worker.receive(_ROUTER, m.Hello(_ROUTER), reply)
-        self._registry.begin(session, clock.now)
-
-    def _receive(self, session: Session, message: m.Message) -> None:
+    def _on_message(self, session: Session, message: m.Message, now: float) -> None:
         if isinstance(message, m.Report):
-            self.traffic.cache_events += 2 * self._block_factor * sum(message.cache.values())
+            if message.cache:
+                self.traffic.cache_events += 2 * self._block_factor * sum(message.cache.values())
             if tokens := len(message.tokens):
                 self._charge(lambda work: work.report + work.token * tokens)
-        self._registry.on_message(session, message, self._clock.now)
+        self.registry.on_message(session, message, now)
 
     def _charge(self, seconds: Callable[[Work], float]) -> None:
         self.traffic.router_seconds += seconds(self._works[0])
@@ -128,10 +123,10 @@ class Simulation:
 
     def _tick(self) -> None:
         """It stops while there are no requests, so that quiet hours cost nothing."""
-        clock, lifecycle = self._clock, self._registry.lifecycle
-        self._registry.tick(clock.now)
-        for worker in self._workers.values():
-            clock.after(MESSAGE_SECONDS, worker.tick)  # after its ping, which ends any such silence
+        clock, lifecycle = self.clock, self.registry.lifecycle
+        self.registry.tick(clock.now)
+        for worker in self.workers_by_id.values():
+            clock.after(MESSAGE_SECONDS, worker.handle, worker.core.tick)  # after the ping that ends its silence
         self._is_ticking = bool(lifecycle.routed_requests or lifecycle.waiting)
         if self._is_ticking:
             is_busy = lifecycle.waiting or self._layout.router.lend_idle_workers
@@ -141,10 +136,10 @@ class Simulation:
 
 class _Client:
     def __init__(
-        self, cluster: Simulation, clock: Clock, workload: Workload, prompts: Prompts, goes_on: Callable[[Timing], bool]
+        self, cluster: Simulation, workload: Workload, prompts: Prompts, goes_on: Callable[[Timing], bool]
     ) -> None:
-        self.played, self.open_visits = Played(start=clock.now), len(workload.visits)
-        self._cluster, self._clock, self._prompts, self._goes_on = cluster, clock, prompts, goes_on
+        self.played, self.open_visits = Played(start=cluster.clock.now), len(workload.visits)
+        self._cluster, self._clock, self._prompts, self._goes_on = cluster, cluster.clock, prompts, goes_on
         self._think_seconds = workload.think_seconds
         at_once = workload.concurrency or len(workload.visits)
         self._queue: Iterator[UserSession] = iter(workload.visits[at_once:])
@@ -182,6 +177,10 @@ class _Client:
             self.open_visits -= 1
             if visit := next(self._queue, None):
                 self._call(visit.calls, 0)
+
+
+def _on_session_end() -> None:
+    raise AssertionError("the planner's simulation loses no worker")
 
 
 def block_factor_for(layout: ClusterLayout, visits: tuple[UserSession, ...]) -> int:

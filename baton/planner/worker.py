@@ -1,25 +1,19 @@
-"""A worker's real core, engine and scheduler, with a model that only takes time and a link that only counts bytes."""
+"""The planner's simulated worker: its model only takes time, and its link only counts bytes."""
 
-from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from baton.ctx_worker.phase import ContextPhase
 from baton.engine.chunk import ScheduledChunk
-from baton.engine.engine import Engine
-from baton.gen_worker.phase import GenerationPhase
 from baton.kv_cache.layout import KVLayout
 from baton.planner.costs import keys_seen
 from baton.planner.deployment import Deployment
-from baton.planner.machine import Clock, Machine
-from baton.protocol import messages as m
+from baton.planner.machine import Machine
 from baton.protocol.request import GrammarSpec, Outcome, PromptOutput, Token
 from baton.runner.settings import EngineSettings
+from baton.simulation.cluster import SimulatedCluster, SimulatedWorker
 from baton.transfer.interface import Read
-from baton.worker.core import WorkerCore
 
 MESSAGE_SECONDS = 100e-6  # from one process to another
 VOCABULARY = 1 << 15
@@ -67,59 +61,28 @@ def _no_grammars(spec: GrammarSpec) -> Future[Any]:
     raise AssertionError("a workload has no grammars")
 
 
-class SimulatedWorker:
-    """Also its own transceiver."""
-
-    name, description = "simulated", b""
-
+class TimedWorker(SimulatedWorker):
     def __init__(
         self,
-        worker_id: str,
+        cluster: SimulatedCluster,
         site: Deployment,
         settings: EngineSettings,
         lease_seconds: float,
-        clock: Clock,
         machine: Machine,
-        peers: dict[str, "SimulatedWorker"],
         usage: Usage,
     ) -> None:
-        self.id, self._site, self._settings, self._usage = worker_id, site, settings, usage
-        self._clock, self._machine, self._peers = clock, machine, peers
+        self._site, self._settings, self._machine, self._usage = site, settings, machine, usage
+        self._peers = cluster.workers_by_id
         self._model = _Model(site.model.kv_layout(settings.tokens_per_block, settings.kv_dtype))
         self._batch_slots = min(settings.max_batch_size, settings.max_num_tokens)
-        self._steps: deque[list[ScheduledChunk]] = deque()
         self._link_free_at = 0.0
-        engine = Engine(settings, self._model, _no_grammars)
-        self.welcome = m.Welcome(
-            pid=0,
-            config_id="",
-            tokenizer_id="",
-            model_id="",
-            numerics_id="",
-            kv_dtype=settings.kv_dtype,
-            tokens_per_block=settings.tokens_per_block,
-            transport=self.name,
-            pool=b"",
-            max_seq_len=engine.longest_request,
-            pool_blocks=settings.num_blocks,
-            max_num_tokens=settings.max_num_tokens,
-            max_batch_size=self._batch_slots,
-            reuses_blocks=settings.reuses_blocks,
-        )
-        generation = GenerationPhase(engine, self, lambda peer, message: self._send(peer.id, message), lease_seconds)
-        self.core = WorkerCore(engine, ContextPhase(engine, lease_seconds), generation, self.welcome)
-
-    def receive(self, sender: str, message: m.Message, reply: Callable[[m.Message], None]) -> None:
-        self.core.on_message(sender, message, reply, self._clock.now)
-        self._turn()
-
-    def tick(self) -> None:
-        self.core.tick(self._clock.now)
-        self._turn()
+        worker_id = str(len(self._peers))
+        super().__init__(cluster, worker_id, settings, self._model, _no_grammars, lease_seconds, lease_seconds)
 
     def start(self, read: Read) -> None:
         """Each worker's link carries one read at a time."""
-        site, source, now = self._site, self._peers[read.source.id], self._clock.now
+        site, source, now = self._site, self._peers[read.source.id], self.clock.now
+        assert isinstance(source, TimedWorker)
         size, rate = len(read.target_blocks) * self._model.layout.block_bytes, site.costs.transfer_bytes_per_second
         if site.network_bytes_per_second and source._machine is not self._machine:
             rate = site.network_bytes_per_second
@@ -127,30 +90,11 @@ class SimulatedWorker:
         for end in self, source:
             end._link_free_at = max(now, end._link_free_at) + size / rate
         latency = max(0.0, site.costs.handoff_seconds - 4 * MESSAGE_SECONDS)  # a handoff's messages are part of that
-        self._clock.after(max(self._link_free_at, source._link_free_at) - now + latency, self._end_read, read)
+        seconds = max(self._link_free_at, source._link_free_at) - now + latency
+        self.clock.after(seconds, self.handle, self.core.generation.on_read_end, read, None)
 
-    def abandon(self, read: Read) -> None:
-        pass
-
-    def _end_read(self, read: Read) -> None:
-        self.core.generation.on_read_end(read, None, self._clock.now)
-        self._turn()
-
-    def _send(self, peer_id: str, message: m.Message) -> None:
-        peer = self._peers[peer_id]
-        self._clock.after(MESSAGE_SECONDS, peer.receive, self.id, message, partial(peer._send, self.id))
-
-    def _turn(self) -> None:
-        """One turn of the real worker's loop."""
-        self.core.admit()
-        while chunks := self.core.engine.plan():
-            self._steps.append(chunks)
-            if len(self._steps) == 1:
-                self._begin_step()
-        self.core.send_reports()
-
-    def _begin_step(self) -> None:
-        chunks, steps, model = self._steps[0], self._site.costs.steps, self._site.model
+    def begin_step(self, chunks: list[ScheduledChunk]) -> None:
+        steps, model = self._site.costs.steps, self._site.model
         prompt_rows = decodes = 0
         pairs = keys = 0.0
         results = []
@@ -171,13 +115,9 @@ class SimulatedWorker:
         )
         seconds, weights_seconds = steps.seconds(prompt_rows, decodes, pairs, keys), steps.decode[0][1]
         needed = max(fullness, 1 - (1 - fullness) * weights_seconds / seconds)  # more rows would share that pass
-        on_end = partial(self._end_step, results, self._clock.now, needed, limit)
+        on_end = partial(self._on_step_end, results, self.clock.now, needed, limit)
         self._machine.run(seconds, weights_seconds + keys * steps.key_seconds, on_end)
 
-    def _end_step(self, results: list[list[Outcome]], began: float, needed: float, limit: str) -> None:
-        now, chunks = self._clock.now, self._steps.popleft()
-        self._usage.full_seconds[limit] += needed * (now - began)
-        if self._steps:
-            self._begin_step()
-        self.core.apply(chunks, results, now)
-        self._turn()
+    def _on_step_end(self, results: list[list[Outcome]], began: float, needed: float, limit: str) -> None:
+        self._usage.full_seconds[limit] += needed * (self.clock.now - began)
+        self.handle(self.end_step, results)

@@ -14,11 +14,32 @@ from baton.protocol import messages as m
 from baton.protocol.awake import AwakeTime
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Outcome
+from baton.runner.settings import EngineSettings
 from baton.worker.link_trials import LinkTrials
 from baton.worker.registration import Registration, Reply
 from baton.worker.stats_recorder import NullStatsRecorder
 
 MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
+
+
+def welcome_of(engine: Engine, settings: EngineSettings) -> m.Welcome:
+    """Returns a `Welcome` with the engine's limits. A worker's process fills in its identity and transport."""
+    return m.Welcome(
+        pid=0,
+        config_id="",
+        tokenizer_id="",
+        model_id="",
+        numerics_id="",
+        kv_dtype=settings.kv_dtype,
+        tokens_per_block=settings.tokens_per_block,
+        transport="",
+        pool=b"",
+        max_seq_len=engine.longest_request,
+        pool_blocks=engine.pool.total,
+        max_num_tokens=settings.max_num_tokens,
+        max_batch_size=min(settings.max_batch_size, settings.max_num_tokens),
+        reuses_blocks=settings.reuses_blocks,
+    )
 
 
 class WorkerCore:
@@ -94,7 +115,9 @@ class WorkerCore:
         is_needed = self.context.leases or not all(session.has_said_goodbye for session in self._sessions.values())
         return not is_needed or now > self._drain_deadline
 
-    def admit(self) -> None:
+    def admit(self, now: float) -> None:
+        if not self.engine.is_stepping:
+            self._stats_recorder.on_wake(now)
         for req_state in self.engine.scheduler.admit():
             if req_state.phase is Phase.GENERATION:
                 self._owners[req_state.request.id].report.reserved.append(

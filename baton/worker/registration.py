@@ -9,6 +9,7 @@ from baton.protocol.request import BeamStep, Failure, Outcome, PromptOutput, Tok
 Reply = Callable[[m.Message], None]
 # A beam search ends with all its tokens at once, a new router is told the whole cache, and a frame has a limit.
 _TOKENS_PER_REPORT, _KEYS_PER_REPORT = 4096, 65536
+_EMPTY_REPORT = m.Report()
 
 
 @dataclass(eq=False)
@@ -45,7 +46,7 @@ class Registration:
         self.report.links[source_id] = problem
 
     def send_report(self) -> None:
-        if self.report != (empty := m.Report()):
-            report, self.report = self.report, empty
+        if self.report != _EMPTY_REPORT:
+            report, self.report = self.report, m.Report()
             report.number = self.reports = self.reports + 1
             self.reply(report)

@@ -34,6 +34,9 @@ class NullStatsRecorder:
     def on_handoff(self, handoff: Handoff, has_kv: bool) -> None:
         pass
 
+    def on_wake(self, now: float) -> None:
+        """The model is idle, so a step that is planned next begins now. One planned ahead begins as the last ends."""
+
     def on_step(self, chunks: list[ScheduledChunk], now: float) -> None:
         """Call it before the engine applies the step."""
 
@@ -82,7 +85,6 @@ class StatsRecorder(NullStatsRecorder):
         self.notes.append(m.Pulled(handoff.id, times, handoff.read_seconds, size, has_kv))
 
     def on_wake(self, now: float) -> None:
-        """The model was idle, and has been given a step. One that is planned ahead begins when the last has ended."""
         self._step_began = now
 
     def on_step(self, chunks: list[ScheduledChunk], now: float) -> None:

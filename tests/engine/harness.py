@@ -1,8 +1,10 @@
 """The real engine around a fake model, audited after every step."""
 
+import time
 from collections import defaultdict
 
 from baton.engine.engine import Engine
+from baton.engine.loop import EngineLoop, LocalCore
 from baton.protocol.request import Request, Sampling, Token
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel
 from tests.support.in_process import engine_settings
@@ -14,6 +16,7 @@ class Harness(Engine):
         self.under_way = []
         self.tokens = defaultdict(lambda: defaultdict(list))  # by request and choice
         super().__init__(engine_settings(tokens_per_block=BLOCK, **changes), self.model, lambda _: grammar)
+        self.loop = EngineLoop(LocalCore(self, self._deliver), self.under_way.extend, time.time)
 
     def submit(self, name, prompt, max_tokens=5, grammar=None, salt="", table=None, **sampling):
         prompt = [1 + sum(name.encode()) % 49] * prompt if isinstance(prompt, int) else list(prompt)
@@ -21,17 +24,12 @@ class Harness(Engine):
 
     def step(self, meanwhile=lambda: None):
         """Returns how many tokens each request computed."""
-        self.scheduler.admit()
-        while planned := self.plan():
-            self.under_way.append(planned)
+        self.loop.turn()
         chunks = self.under_way.pop(0) if self.under_way else []
         meanwhile()
         self.audit()
-        self.apply(chunks, self.model.run(chunks))
+        self.loop.apply(chunks, self.model.run(chunks))
         self.audit()
-        for token in self.take_outcomes():
-            if isinstance(token, Token):
-                self.tokens[token.request_id][token.choice].append(token.id)
         counts = defaultdict(int)
         for chunk in chunks:
             counts[chunk.req_state.request.id] += chunk.end - chunk.start
@@ -53,3 +51,7 @@ class Harness(Engine):
     def audit(self):
         self.pool.audit()
         self.tables.index.audit()
+
+    def _deliver(self, outcome):
+        if isinstance(outcome, Token):
+            self.tokens[outcome.request_id][outcome.choice].append(outcome.id)

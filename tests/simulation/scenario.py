@@ -4,70 +4,112 @@
 """
 
 import logging
+import random
 import sys
 from collections import Counter
-from functools import partial
 
 from tqdm import trange
 
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Token
-from baton.router.settings import Role, RouterSettings, Routing
+from baton.router.settings import ROLE_NAMES, Role, RouterSettings, Routing
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.simulation.world import World
 from tests.support import fake_model
 from tests.support.fake_model import BLOCK, expected_tokens, random_request
 
 C, G = Role.CONTEXT, Role.GENERATION
-LAYOUTS = [[[C], [G]], [[C], [C], [G], [G]], [[C], [C, G], [G]]]
 POLICIES = [Routing(), Routing("round_robin"), Routing("load_balancing"), Routing("load_balancing", True)]
-TROUBLE = 0.15
+ENGINE_KNOBS = {
+    "overcommits": [False, True],
+    "reuses_blocks": [False, True, True],
+    "overlaps": [False, True],
+    "parallel": [ParallelSettings(1, 1), ParallelSettings(1, 1), ParallelSettings(1, 2)],
+    "speculation": [None, SpeculationSettings("NGram", 3)],
+    "max_batch_size": [3, 6, 16],
+}
+FAULTS = [
+    *("lost_messages", "late_messages", "broken_reads", "late_reads"),
+    *("kills", "drains", "freezes", "cut_offs", "role_changes"),
+    *("cancels", "slow_clients"),
+]
+# A value that is listed twice is drawn twice as often.
+KNOBS = {
+    "roles": [((C,), (G,)), ((C,), (C,), (G,), (G,)), ((C,), (C, G), (G,))],
+    "kv_layout": fake_model.LAYOUTS,
+    "context_routing": POLICIES,
+    "generation_routing": POLICIES,
+    "max_local_prefill_length": [0, 5],
+    "lend_idle_workers": [False, True],
+    "grammar_share": [0, 0.5],
+    "stop_string_share": [0, 0.3],
+    **ENGINE_KNOBS,
+    **{fault: [False, True, True] for fault in FAULTS},
+}
+LOAD_COUNTS = "recomputed_requests", "blocks_received", "pauses", "accepted_draft_tokens", "overlapped_steps"
 
 
-def simulate(seed, trouble):
-    """Returns counts of what happened."""
+def knobs_of(seed):
+    """Each knob has a generator of its own, so no knob depends on another, or changes when one is added."""
+    return {name: random.Random(f"{name} {seed}").choice(values) for name, values in KNOBS.items()}
+
+
+def simulate(seed, **pinned):
+    """Returns counts of what happened. `pinned` knobs replace the seed's."""
+    knobs = knobs_of(seed) | pinned
     router = RouterSettings(
-        dict.fromkeys(Role, POLICIES[seed % 4]),
-        max_local_prefill_length=5 * (seed % 11 < 3),
-        lend_idle_workers=seed % 13 < 5,
+        {C: knobs["context_routing"], G: knobs["generation_routing"]},
+        max_local_prefill_length=knobs["max_local_prefill_length"],
+        lend_idle_workers=knobs["lend_idle_workers"],
         max_retries=100,
         worker_timeout_seconds=4,
     )
-    settings = {"overcommits": seed % 5 < 2, "reuses_blocks": seed % 7 > 1}
-    settings |= {"overlaps": seed % 11 < 4, "parallel": ParallelSettings(1, 1 + (seed % 11 > 8))}
-    settings |= {"speculation": SpeculationSettings("NGram", 3) if seed % 13 < 5 else None}
-    world = World(seed, LAYOUTS[seed % 3], trouble, fake_model.LAYOUTS[seed // 3 % 3], router, **settings)
+    world = World(seed, knobs["roles"], knobs["kv_layout"], router, **{name: knobs[name] for name in ENGINE_KNOBS})
+    world.faults = {fault for fault in FAULTS if knobs[fault]}
     rng, answers, cut = world.rng, [], set()
     for index in range(30):
-        request, received = random_request(rng, f"r{index}", [request for request, _ in answers], most_tokens=24), []
+        request = random_request(rng, f"r{index}", [request for request, _ in answers], 24, knobs["grammar_share"])
         if world.lifecycle.open_workers:  # otherwise the router is not ready, and takes no request
-            answers.append((request, received))
-            disturb_client(world, world.submit(request, received.append), cut)
-        if world.unlucky(0.5):
-            freeze, cut_off = (partial(fault, seconds=rng.uniform(0, 12)) for fault in (world.freeze, world.cut_off))
-            rng.choice([world.kill, world.drain, freeze, cut_off])(f"w{rng.randrange(len(LAYOUTS[seed % 3]))}")
+            answers.append((request, received := []))
+            disturb_client(world, world.submit(request, received.append), knobs["stop_string_share"], cut)
+        disturb_worker(world, f"w{rng.randrange(len(knobs['roles']))}")
         world.run_for(rng.uniform(0, 0.3))
     world.run_for(5)
-    world.trouble = 0
+    world.faults = set()
     world.run_for(13)  # the longest freeze
     settle(world)
     for request, received in answers:
         assert_answered(request, received, cut)
     audit(world)
-    loads = [worker.core.load() for worker in world.everyone.values()]
-    counts = {key: sum(getattr(load, key) for load in loads) for key in ("recomputed_requests", "blocks_received")}
+    loads = [worker.core.load() for worker in world.workers_by_id.values()]
+    counts = {key: sum(getattr(load, key) for load in loads) for key in LOAD_COUNTS}
     return Counter(counts, failovers=world.lifecycle.failovers, moves=world.lifecycle.moves, deaths=world.deaths)
 
 
-def disturb_client(world, routed, cut):
+def disturb_worker(world, name):
+    rng, lifecycle = world.rng, world.lifecycle
+    if world.suffers("kills", 0.2):
+        world.kill(name)
+    if world.suffers("drains", 0.2):
+        world.drain(name)
+    if world.suffers("freezes", 0.2):
+        world.freeze(name, rng.uniform(0, 12))
+    if world.suffers("cut_offs", 0.2):
+        world.cut_off(name, rng.uniform(0, 12))
+    if world.suffers("role_changes", 0.5) and lifecycle.open_workers:
+        lifecycle.assign(rng.choice(lifecycle.open_workers), rng.choice(list(ROLE_NAMES.values())), world.now)
+
+
+def disturb_client(world, routed, stop_string_share, cut):
+    """Adds to `cut` each choice that it will end early."""
     rng, request, lifecycle = world.rng, routed.request, world.lifecycle
-    if world.unlucky():
+    if world.suffers("cancels"):
         cut.update((request.id, choice) for choice in range(request.params.n))
         world.after(rng.uniform(0, 1), lambda: lifecycle.cancel(routed, world.now))
-    elif rng.random() < 0.3 and request.params.n > 1 and not request.params.beam_width:
-        cut.add((request.id, 1))
-        world.after(rng.uniform(0, 1), lambda: lifecycle.end_choice(routed, 1, world.now))
-    if world.unlucky():
+    if rng.random() < stop_string_share and not request.params.beam_width:
+        cut.add((request.id, choice := rng.randrange(request.params.n)))
+        world.after(rng.uniform(0, 1), lambda: lifecycle.end_choice(routed, choice, world.now))
+    if world.suffers("slow_clients"):
         world.after(pause := rng.uniform(0, 1), lambda: lifecycle.pause(routed, world.now))
         world.after(pause + rng.uniform(0, 1), lambda: lifecycle.resume(routed, world.now))
 
@@ -120,13 +162,13 @@ def audit(world):
             }
 
 
-def run_seeds(seeds):
+def run_seeds(seeds, **pinned):
     total = Counter()
     for seed in seeds:
         try:
-            total += simulate(seed, TROUBLE)
+            total += simulate(seed, **pinned)
         except BaseException as error:
-            error.add_note(f"seed {seed}")
+            error.add_note(f"seed {seed}: {knobs_of(seed) | pinned}")
             raise
     return total
 

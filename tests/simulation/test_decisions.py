@@ -20,7 +20,7 @@ from tests.support.fake_model import expected_tokens
 class Cluster(World):
     def __init__(self, roles, routing=None, engine=None, **router):
         router = RouterSettings(dict.fromkeys(Role, routing or Routing()), **router)
-        super().__init__(0, roles, 0, router=router, **{"num_blocks": 400, **(engine or {})})
+        super().__init__(0, roles, router=router, **{"num_blocks": 400, **(engine or {})})
         self.lifecycle.workers = dict(sorted(self.lifecycle.workers.items()))  # as if they had joined in order
         self.answers = []
 
@@ -145,7 +145,7 @@ def test_a_draining_worker_passes_its_streams_on_with_no_recompute_and_then_exit
     assert not drained.is_alive and len(cluster.lifecycle.routed_requests) == 4
     cluster.finish()
     assert (cluster.lifecycle.moves, cluster.lifecycle.failovers) == (2, 0)
-    assert sum(worker.core.load().prompt_tokens_computed for worker in cluster.everyone.values()) == 4 * 21
+    assert sum(worker.core.load().prompt_tokens_computed for worker in cluster.workers_by_id.values()) == 4 * 21
 
 
 def test_the_only_worker_finishes_its_streams_before_it_exits():

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from baton.ctx_worker.phase import ContextPhase
@@ -5,26 +7,34 @@ from baton.kv_cache.block_pool import Holder, Reservation
 from baton.protocol import messages as m
 from baton.protocol.request import Request, Sampling
 from baton.router.registry import WorkerRegistry
-from tests.simulation.scenario import C, G, assert_answered, audit, run_seeds, simulate
+from tests.simulation.scenario import FAULTS, KNOBS, LOAD_COUNTS, C, G, assert_answered, audit, knobs_of, run_seeds
 from tests.simulation.world import World
 from tests.support import fake_model
 
+SEEDS = range(200)
 
-@pytest.mark.parametrize("seed", range(26))
-def test_without_faults_nothing_is_recomputed(seed):
-    counts = simulate(seed, trouble=0)
+
+def test_every_pair_of_knob_values_occurs_among_the_seeds():
+    drawn = [knobs_of(seed) for seed in SEEDS]
+    for one, other in itertools.combinations(KNOBS, 2):
+        for pair in itertools.product(KNOBS[one], KNOBS[other]):
+            assert any((knobs[one], knobs[other]) == pair for knobs in drawn), (one, other, pair)
+
+
+def test_without_faults_nothing_is_recomputed():
+    counts = run_seeds(range(16), **dict.fromkeys(FAULTS, False))
     assert counts["recomputed_requests"] == counts["failovers"] == 0 < counts["blocks_received"]
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", SEEDS[::50])
 def test_under_faults_every_answer_is_right_and_every_block_returns(first):
     counts = run_seeds(range(first, first + 50))
-    assert all(counts[key] > 0 for key in ("recomputed_requests", "blocks_received", "failovers", "moves", "deaths"))
+    assert set(counts) == {*LOAD_COUNTS, "failovers", "moves", "deaths"}, "something never happened"
 
 
 def assert_caught(fault="decoded from the wrong KV"):
     with pytest.raises(AssertionError, match=fault):
-        run_seeds(range(300))
+        run_seeds(SEEDS)
 
 
 def test_the_simulation_catches_a_leak(monkeypatch):
@@ -77,20 +87,20 @@ def handed_over(world, name, prompt, **sampling):
     ("layout", "pulled"), [*zip(fake_model.LAYOUTS, [[8, 1, 3], [2, 1, 2], [14, 3, 9]], strict=True)]
 )
 def test_a_generation_worker_pulls_only_what_it_lacks_and_will_read(layout, pulled):
-    world, prompt = World(0, [[C], [G]], 0, layout), list(range(1, 31))
+    world, prompt = World(0, [[C], [G]], layout), list(range(1, 31))
     prompts = [prompt, prompt, [*prompt[:21], *[7] * 9]]
     assert [handed_over(world, str(index), prompt) for index, prompt in enumerate(prompts)] == pulled
 
 
 @pytest.mark.parametrize("several", [{"n": 4}, {"n": 2, "beam_width": 4}])
 def test_several_outputs_are_prefilled_and_transferred_once(several):
-    world = World(0, [[C], [G]], 0)
+    world = World(0, [[C], [G]])
     assert handed_over(world, "r", list(range(1, 31)), **several) == 8
     assert [worker.core.load().prompt_tokens_computed for worker in world.workers.values()] == [30, 0]
 
 
 def test_kv_of_other_numerics_is_decoded_from_but_never_cached():
-    world = World(0, [[C], [G]], 0)
+    world = World(0, [[C], [G]])
     world.lifecycle.workers["w0.0"].peer = m.Peer("w0.0", "", 0, b"", "another")
     assert [handed_over(world, name, [1] * 30) for name in "ab"] == [8, 8]
     assert world.workers["w1"].core.load().cached_blocks == 0
@@ -98,7 +108,7 @@ def test_kv_of_other_numerics_is_decoded_from_but_never_cached():
 
 @pytest.mark.parametrize("is_awake", [True, False])
 def test_a_worker_frees_the_requests_of_a_silent_router_unless_it_was_stopped_itself(is_awake):
-    world = World(0, [[G]], trouble=0)
+    world = World(0, [[G]])
     world.submit(Request("r", [1] * 30, Sampling(20)))
     world.run_for(0.1)
     core, end = world.workers["w0"].core, int(m.SILENCE_SECONDS) + 2
@@ -109,7 +119,7 @@ def test_a_worker_frees_the_requests_of_a_silent_router_unless_it_was_stopped_it
 
 
 def test_only_its_own_reader_can_read_or_confirm_a_lease():
-    world = World(0, [[C], [G]], trouble=0)
+    world = World(0, [[C], [G]])
     name, reader = world.submit(Request("r", [1] * 60, Sampling(2))).wire_id, world.workers["w1"].id
     context = world.workers["w0"].core.context
     world.run_for(0.1)
@@ -123,7 +133,7 @@ def test_only_its_own_reader_can_read_or_confirm_a_lease():
 @pytest.mark.parametrize("short_of", [{"max_batch_size": 2}, {"num_blocks": 12}], ids=["seats", "blocks"])
 @pytest.mark.parametrize("overcommits", [False, True])
 def test_routers_that_give_workers_opposite_roles_do_not_wait_on_each_other(short_of, overcommits):
-    world = World(0, [[C], [G]], trouble=0, overcommits=overcommits, **short_of)
+    world = World(0, [[C], [G]], overcommits=overcommits, **short_of)
     routers, answers = [world.lifecycle, world.add_router([[G], [C]])], []
     for number in range(24):
         request, received = Request(f"r{number}", [1 + number] * 14, Sampling(6)), []

@@ -34,7 +34,7 @@ def worker(world, name):
 @pytest.mark.parametrize("seed", range(24))
 def test_roles_may_change_at_any_moment_on_full_workers(seed):
     router = RouterSettings(lend_idle_workers=seed % 4 == 0)
-    world = World(seed, [[C], [C], [G], [G]][seed % 2 : 4 - seed % 3 // 2], 0, router=router, max_batch_size=2)
+    world = World(seed, [[C], [C], [G], [G]][seed % 2 : 4 - seed % 3 // 2], router=router, max_batch_size=2)
     rng, answers, world.lifecycle.listener = world.rng, [], Ends()
     for index in range(40):
         answers.append((random_request(rng, f"r{index}", [request for request, _ in answers], most_tokens=24), []))
@@ -56,7 +56,6 @@ def test_a_new_context_worker_takes_half_of_the_queue():
     cluster = Cluster([[C], [G], [G]], engine={"max_batch_size": 20})
     for stem in range(9):
         cluster.ask([stem] * 40)
-    cluster.run_for(0.04)
     cluster.lifecycle.assign(worker(cluster, "w2"), frozenset([C]), cluster.now)
     assert sorted(len(worker(cluster, name).prompts) for name in ("w0", "w2")) == [4, 5]
     cluster.finish()
@@ -121,7 +120,7 @@ def test_a_request_that_moves_without_end_keeps_a_bounded_timeline():
 
 
 def test_the_prompts_of_a_request_that_fail_together_are_logged_once(caplog):
-    world = World(0, [[C], [G]], 0)
+    world = World(0, [[C], [G]])
     world.lifecycle.listener = Observer(Observing(), "model")
     for name in "ab":
         for index in range(3):

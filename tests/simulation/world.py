@@ -1,201 +1,169 @@
-"""The real roster, lifecycle and worker cores on a simulated clock and network, with a fake model."""
+"""The simulated cluster with a fake model, and with faults drawn from a seed."""
 
-import heapq
 import itertools
 import random
 from collections import defaultdict
+from concurrent.futures import Future
 from functools import partial
 
-from baton.ctx_worker.phase import ContextPhase
-from baton.engine.engine import Engine
-from baton.gen_worker.phase import GenerationPhase
 from baton.protocol import messages as m
-from baton.router.registry import Session, WorkerRegistry
+from baton.router.registry import WorkerRegistry
 from baton.router.settings import RouterSettings
-from baton.router.state import WorkerState
-from baton.worker.core import WorkerCore
-from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel
+from baton.simulation.cluster import SimulatedCluster, SimulatedLink, SimulatedWorker
+from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel, fake_grammar
 from tests.support.in_process import engine_settings
 
-TIMEOUT = 1.0
+LEASE_SECONDS = 1.0
+FAULT_CHANCE = 0.15
 
 
-class World:
-    """`trouble` is the chance that a message between workers, or a read, goes wrong. A router's have a tenth of it."""
+class World(SimulatedCluster):
+    """`faults` names what may go wrong, each time with `FAULT_CHANCE`. A router's messages have a tenth of that."""
 
-    def __init__(self, seed, roles, trouble, layout=LAYOUTS[0], router=None, **settings):
-        self.rng, self.now, self.trouble = random.Random(seed), 0.0, 0
-        self._events, self._order, self._link_free_at = [], itertools.count(), defaultdict(float)
-        self.registry = WorkerRegistry(router or RouterSettings())
-        self.lifecycle, self._rosters = self.registry.lifecycle, [self.registry]
+    def __init__(self, seed, roles, layout=LAYOUTS[0], router=None, **settings):
+        super().__init__(router or RouterSettings())
+        self.rng, self.faults = random.Random(seed), set()
+        self.lifecycle, self._registries = self.registry.lifecycle, [self.registry]
         self.poison = None  # the id of a request that kills any worker that samples for it
         self.deaths = 0
-        self.workers, self.everyone = {}, {}  # the living by name, and all there have been by id
-        self._make_worker = partial(Worker, self, layout=layout, changes=settings)
+        self.workers = {}  # the living, by name
+        self.after, self.run_for = self.clock.after, self.clock.run_for
+        self._link_ids, self._link_free_at = itertools.count(), defaultdict(float)
+        self._make_worker = partial(FaultyWorker, self, layout=layout, changes=settings)
         for index, worker_roles in enumerate(roles):
             self._start(f"w{index}", frozenset(worker_roles))
         self._tick()
         self.run_for(0.03)
-        self.trouble = trouble
+
+    @property
+    def now(self):
+        return self.clock.now
 
     def submit(self, request, deliver=lambda _: None):
         return self.lifecycle.submit(request, deliver, self.now)
 
-    def unlucky(self, share=1.0):
-        return self.rng.random() < self.trouble * share
-
-    def after(self, seconds, action):
-        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
-
-    def run_for(self, seconds):
-        end = self.now + seconds
-        while self._events[0][0] <= end:
-            self.now, _, action = heapq.heappop(self._events)
-            action()
-        self.now = end
+    def suffers(self, fault, share=1.0):
+        return fault in self.faults and self.rng.random() < FAULT_CHANCE * share
 
     def kill(self, name):
         if worker := self.workers.pop(name, None):
             worker.is_alive, self.deaths = False, self.deaths + 1
             if session := self.registry.sessions.get(worker.id):
                 self.after(self.rng.uniform(0, 0.5), lambda: self.registry.end(session, self.now))
-            self.after(self.rng.uniform(1, 3), lambda: self._start(name, worker.roles))
+            self.after(self.rng.uniform(1, 3), self._start, name, worker.roles)
 
     def freeze(self, name, seconds):
         if worker := self.workers.get(name):
             worker.frozen_until = max(worker.frozen_until, self.now + seconds)
 
     def cut_off(self, name, seconds):
-        """It runs on, and nothing reaches it or leaves it."""
+        """The worker runs on, but no message or read reaches it or leaves it."""
         if worker := self.workers.get(name):
             worker.cut_off_until = self.now + seconds
 
     def drain(self, name):
         if worker := self.workers.get(name):
-            worker.turn(lambda now: worker.core.drain(now + 20))
+            worker.handle(lambda now: worker.core.drain(now + 20))
 
-    def send(self, sender, receiver, deliver):
+    def send(self, sender, receiver, deliver, *args):
         """Each link keeps its order, and may stall or lose a message."""
-        ends = [self.everyone[end] for end in (sender, receiver) if end in self.everyone]
+        ends = [self.workers_by_id[end] for end in (sender, receiver) if end in self.workers_by_id]
         share = 1.0 if len(ends) == 2 else 0.1
-        if self.unlucky(share) or any(self.now < worker.cut_off_until for worker in ends):
+        if self.suffers("lost_messages", share) or any(self.now < worker.cut_off_until for worker in ends):
             return
-        delay = self.rng.uniform(0, 3 * TIMEOUT if self.unlucky(share) else 0.01)
+        delay = self.rng.uniform(0, 3 * LEASE_SECONDS if self.suffers("late_messages", share) else 0.01)
         arrival = self._link_free_at[sender, receiver] = max(self._link_free_at[sender, receiver], self.now + delay)
-        heapq.heappush(self._events, (arrival, next(self._order), deliver))
-
-    def send_to_peer(self, sender, receiver, message):
-        worker, reply = self.everyone[receiver], partial(self.send_to_peer, receiver, sender)
-        self.send(sender, receiver, lambda: worker.turn(worker.core.on_message, sender, message, reply))
-
-    def _start(self, name, roles):
-        worker = self._make_worker(name, f"{name}.{len(self.everyone)}", roles)
-        self.workers[name] = self.everyone[worker.id] = worker
-        self._join(worker, self.registry, roles)
+        self.clock.at(arrival, deliver, *args)
 
     def add_router(self, roles):
-        """Another router of the same workers, with these roles for them. Returns its lifecycle."""
-        self._rosters.append(registry := WorkerRegistry(RouterSettings()))
+        """Adds another router of the same workers, with these roles for them. Returns its lifecycle."""
+        self._registries.append(registry := WorkerRegistry(RouterSettings()))
         for worker, own in zip(self.workers.values(), roles, strict=True):
-            self._join(worker, registry, frozenset(own))
+            self._connect(worker, registry, frozenset(own))
         self.run_for(0.03)
         return registry.lifecycle
 
-    def _join(self, worker, registry, roles):
-        """As the fleet and the supervisor do: a new link for each session, and another try if it comes to nothing."""
+    def _start(self, name, roles):
+        self.workers[name] = self._make_worker(name, f"{name}.{len(self.workers_by_id)}", roles)
+        self._connect(self.workers[name], self.registry, roles)
+
+    def _connect(self, worker, registry, roles):
+        """As a real router does, it opens a new link for each session, and tries again if no `Welcome` comes."""
         if not worker.is_alive:
             return
-        link, state, again = f"link {next(self._order)}", {}, partial(self._join, worker, registry, roles)
-
-        def send(message):
-            self.send(link, worker.id, lambda: worker.turn(worker.core.on_message, link, message, reply))
-
-        def reply(message):
-            self.send(worker.id, link, lambda: receive(message))
-
-        def receive(message):
-            if state.get("session"):
-                registry.on_message(state["session"], message, self.now)
-            elif isinstance(message, m.Welcome) and not state and worker.is_alive:
-                candidate = WorkerState(m.Peer(worker.id, "", 0, b""), roles, message)
-                state["session"] = Session(worker.name, candidate, send, lambda: self.after(0.1, again))
-                registry.begin(state["session"], self.now)
+        again, link_id = partial(self._connect, worker, registry, roles), f"link {next(self._link_ids)}"
+        on_end = partial(self.after, 0.1, again)
+        link = SimulatedLink(link_id, self, registry, worker, worker.name, roles, on_end, registry.on_message)
 
         def give_up():
-            if not state:
-                state["session"] = None
+            if not link.session:
+                link.is_closed = True
                 again()
 
-        send(m.Hello(f"router {self._rosters.index(registry)}"))
+        link.send(m.Hello(f"router {self._registries.index(registry)}"))
         self.after(2, give_up)
 
     def _tick(self):
-        for registry in self._rosters:
+        for registry in self._registries:
             registry.tick(self.now)
         for worker in list(self.workers.values()):
             if self.now >= worker.frozen_until:
-                worker.turn(worker.core.tick)
-        self.after(TIMEOUT / 8, self._tick)
+                worker.handle(worker.core.tick)
+        self.after(LEASE_SECONDS / 8, self._tick)
 
 
-class Worker:
-    """Also its own transceiver. Like NIXL, it cannot stop a read, however late."""
-
+class FaultyWorker(SimulatedWorker):
     def __init__(self, world, name, worker_id, roles, layout, changes):
-        self.world, self.name, self.id, self.roles = world, name, worker_id, roles
+        self.world, self.name, self.roles = world, name, roles
         self.is_alive, self.frozen_until, self.cut_off_until = True, 0.0, 0.0
-        self._steps = []
-        self._missed = []
-        self.model = FakeModel(layout)
-        self.memory = self.model.memory
+        self.model, self._missed = FakeModel(layout), []
         defaults = {"num_blocks": 46 * layout.groups, "max_batch_size": 6, "max_num_tokens": 9}
-        settings = engine_settings(tokens_per_block=BLOCK, **{**defaults, **changes})
-        engine = Engine(settings, self.model, None)
-        generation = GenerationPhase(
-            engine, self, lambda peer, message: world.send_to_peer(worker_id, peer.id, message), 2 * TIMEOUT
-        )
-        limits = engine.longest_request, settings.num_blocks, settings.max_num_tokens, settings.max_batch_size
-        welcome = m.Welcome(0, "", "", "", "", "", BLOCK, "", b"", *limits, settings.reuses_blocks)
-        self.core = WorkerCore(engine, ContextPhase(engine, TIMEOUT), generation, welcome)
+        settings = engine_settings(tokens_per_block=BLOCK, **defaults | changes)
+        super().__init__(world, worker_id, settings, self.model, self._compile, LEASE_SECONDS, 2 * LEASE_SECONDS)
 
-    def turn(self, event=None, *args):
-        if event:
-            self._missed.append((event, args))
-        if self.world.now < self.frozen_until:
-            self.world.after(self.frozen_until - self.world.now + 1e-6, self.turn)
-            return
-        while self._missed and self.is_alive:
-            event, args = self._missed.pop(0)
-            event(*args, self.world.now)
-            self.core.admit()
-            while chunks := self.core.engine.plan():
-                self._steps.append(chunks)
-                self.world.after(self.world.rng.uniform(0.001, 0.05), partial(self.turn, self._end_step))
-            if self.is_alive:
-                self.core.send_reports()
-                if self.core.is_drained(self.world.now):
-                    self.world.kill(self.name)
+    def handle(self, event, *args):
+        self._missed.append((event, args))
+        self._catch_up()
+
+    def begin_step(self, chunks):
+        self.world.after(self.world.rng.uniform(0.001, 0.05), self.handle, self._run_step)
 
     def start(self, read):
-        world, source = self.world, self.world.everyone[read.source.id]
+        """The bytes move as the read ends, so blocks that were given away too early are overwritten."""
+        world, source = self.world, self.world.workers_by_id[read.source.id]
 
         def copy():
             if world.now < (until := max(source.frozen_until, source.cut_off_until, self.cut_off_until)):
                 world.after(until - world.now + 0.01, copy)
                 return
-            error = "broken" if world.unlucky() or not source.is_alive else None
+            error = "broken" if world.suffers("broken_reads") or not source.is_alive else None
             for theirs, ours in zip(read.source_blocks, read.target_blocks, strict=True):
-                self.memory[ours] = ["garbage"] * BLOCK if error else list(source.memory[theirs])
-            self.turn(self.core.generation.on_read_end, read, error)
+                self.model.memory[ours] = ["garbage"] * BLOCK if error else list(source.model.memory[theirs])
+            self.handle(self.core.generation.on_read_end, read, error)
 
-        world.after(world.rng.uniform(0, 4 * TIMEOUT if world.unlucky() else 0.02), copy)
+        world.after(world.rng.uniform(0, 4 * LEASE_SECONDS if world.suffers("late_reads") else 0.02), copy)
 
-    def abandon(self, read):
-        pass
+    def _catch_up(self):
+        """A frozen worker handles its events, in order, once it thaws."""
+        if self.world.now < self.frozen_until:
+            self.clock.at(self.frozen_until, self._catch_up)
+            return
+        while self._missed and self.is_alive:
+            event, args = self._missed.pop(0)
+            super().handle(event, *args)
+            if self.is_alive and self.core.is_drained(self.world.now):
+                self.world.kill(self.name)
 
-    def _end_step(self, now):
-        chunks = self._steps.pop(0)
+    def _run_step(self, now):
+        chunks = self.steps[0]
         if any(chunk.samplers and chunk.req_state.request.id.split(".")[0] == self.world.poison for chunk in chunks):
             self.world.kill(self.name)
-            return
-        self.core.apply(chunks, self.model.run(chunks), now)
+        else:
+            self.end_step(self.model.run(chunks), now)
+
+    def _compile(self, spec):
+        compiling = Future()
+        self.world.after(
+            self.world.rng.uniform(0, 0.2), self.handle, lambda _: compiling.set_result(fake_grammar(spec))
+        )
+        return compiling

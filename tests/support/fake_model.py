@@ -1,7 +1,8 @@
 """A model with no arithmetic, for driving the real engine quickly.
 
 The fake KV of a position is a hash of all that real KV would depend on, and of the cache salt. A step checks every
-position that it attends to, so stale, missing, overwritten or wrongly shared blocks fail at once.
+position that it attends to, so stale, missing, overwritten or wrongly shared blocks fail at once. Grammars go
+through the real `Constraints`. What they allow depends on every token so far, so a wrong matcher draws wrong tokens.
 """
 
 import functools
@@ -10,12 +11,16 @@ import random
 import zlib
 from collections import defaultdict
 
+import numpy as np
+
 from baton.engine.beams import BeamSearch
+from baton.engine.constraints import Constraints
+from baton.grammars.interface import Grammar, as_bitmask
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.spec import attention_spec
-from baton.protocol.request import BeamStep, PromptOutput, PromptTable, Request, Sampling, Token
+from baton.protocol.request import BeamStep, GrammarSpec, PromptOutput, PromptTable, Request, Sampling, Token
 
-BLOCK, VOCABULARY = 4, 50
+BLOCK, VOCABULARY, STOP_TOKEN = 4, 50, 0
 
 
 def layout_of(*windows):
@@ -26,12 +31,44 @@ LAYOUTS = [layout_of(0), layout_of(6), layout_of(9, 0, 9)]
 TWO_WINDOWS = layout_of(3, 0, 13)
 
 
+def fake_grammar(spec):
+    return Grammar(FakeMatcher(zlib.crc32(spec.tree.encode())))
+
+
+class FakeMatcher:
+    """A matcher whose state is a checksum of the text, which decides the third of the tokens that may come next."""
+
+    def __init__(self, state):
+        self._state = state
+
+    def tokens(self):
+        return range(1 + self._state % 3, VOCABULARY, 3)
+
+    def allowed(self):
+        return _as_mask(self.tokens())
+
+    def advance(self, token):
+        self._state = zlib.crc32(bytes([token]), self._state)
+
+    def is_complete(self):
+        return self._state % 2 == 0
+
+    def fork(self):
+        return FakeMatcher(self._state)
+
+
+@functools.cache
+def _as_mask(tokens):
+    return as_bitmask([token in tokens for token in range(VOCABULARY)])
+
+
 class FakeModel:
     vocab_size, hidden_size = VOCABULARY, 1
 
     def __init__(self, layout=LAYOUTS[0]):
         self.layout = layout
         self.memory = defaultdict(lambda: [None] * BLOCK)
+        self._constraints = Constraints(VOCABULARY, [STOP_TOKEN])
 
     def copy_block(self, source, target):
         self.memory[target] = list(self.memory[source])
@@ -46,7 +83,7 @@ class FakeModel:
         return [self._step(chunk) if chunk.settle() else [] for chunk in chunks]
 
     def _step(self, chunk):
-        """Its drafts are mostly right, and of any length."""
+        """Runs one chunk, with a draft of any length that is mostly right."""
         request, sequence = chunk.req_state.request, chunk.sequence
         rng = random.Random(zlib.crc32(bytes(sequence.seen)))
         for _ in range(rng.randint(0, chunk.room)):
@@ -55,7 +92,9 @@ class FakeModel:
         outcomes = self._compute(chunk)
         for sampler in [] if chunk.req_state.beams else chunk.samplers:
             while True:
-                outcomes.append(token := outcome(request, sampler.seen, sampler.choice))
+                outcomes.append(token := self._draw(chunk.req_state, sampler))
+                if sampler.matcher and token.id != STOP_TOKEN:
+                    sampler.matcher.advance(token.id)
                 sampler.seen.append(token.id)
                 sampler.has_ended = bool(token.finish_reason)
                 if sampler.has_ended or chunk.draft[chunk.accepted :][:1] != [token.id]:
@@ -81,26 +120,40 @@ class FakeModel:
                     slots[position % BLOCK] = kv
                 assert block != NO_BLOCK and slots[position % BLOCK] == kv, "decoded from the wrong KV"
         news = [PromptOutput(request.id, 0, chunk.start)] if chunk.is_scored else []
-        return news + [
-            outcome(request, sequence.tokens, sequence.choice) for sequence in chunk.samplers if chunk.req_state.beams
-        ]
+        return news + [self._draw(chunk.req_state, beam) for beam in chunk.samplers if chunk.req_state.beams]
+
+    def _draw(self, req_state, sequence):
+        allowed = range(VOCABULARY)
+        if req_state.grammar:
+            mask = self._constraints.allowed(req_state, sequence)
+            allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+        return outcome(req_state.request, sequence.seen, sequence.choice, allowed)
 
 
-def outcome(request, tokens, choice):
+def _allowed_after(request, tokens):
+    if not request.grammar:
+        return range(VOCABULARY)
+    matcher = FakeMatcher(zlib.crc32(request.grammar.tree.encode() + bytes(tokens[len(request.prompt) :])))
+    return [STOP_TOKEN, *matcher.tokens()] if matcher.is_complete() else matcher.tokens()
+
+
+def outcome(request, tokens, choice, allowed=None):
+    """Returns what follows `tokens`. Without `allowed`, it works out what the grammar allows from those tokens."""
+    allowed = allowed or _allowed_after(request, tokens)
     index, luck = len(tokens) - len(request.prompt), zlib.crc32(bytes([choice, *tokens]))
 
     def token(token_id):
-        reason = "stop" if token_id == 0 else "length" if index + 1 == request.params.max_tokens else None
+        reason = "stop" if token_id == STOP_TOKEN else "length" if index + 1 == request.params.max_tokens else None
         return Token(request.id, index, token_id, reason, choice=choice)
 
     if not request.params.beam_width:
-        return token(luck % VOCABULARY)
+        return token(allowed[luck % len(allowed)])
     ranks = range(request.params.beam_width + 1)
-    return BeamStep(request.id, [(token((luck + r) % VOCABULARY), -(r + luck % 97 / 30)) for r in ranks])
+    return BeamStep(request.id, [(token(allowed[(luck + r) % len(allowed)]), -(r + luck % 97 / 30)) for r in ranks])
 
 
 def expected_tokens(request):
-    """Of each choice, with no engine and no KV."""
+    """Returns the tokens of each choice, worked out with no engine and no KV."""
     if request.params.beam_width:
         search, beams = BeamSearch(request.params), [request.prompt]
         while beams:
@@ -109,12 +162,12 @@ def expected_tokens(request):
         return [[token.id for token in answer] for answer in search.best()]
     answers = [[] for _ in range(request.params.n)]
     for choice, tokens in enumerate(answers):
-        while len(tokens) < request.params.max_tokens and tokens[-1:] != [0]:
+        while len(tokens) < request.params.max_tokens and tokens[-1:] != [STOP_TOKEN]:
             tokens.append(outcome(request, request.prompt + tokens, choice).id)
     return answers
 
 
-def random_request(rng, name, earlier, most_tokens=20):
+def random_request(rng, name, earlier, most_tokens=20, grammar_share=0.0):
     """Most prompts begin like an earlier request or its answer, and branch off anywhere."""
     stem = []
     if earlier and rng.random() < 0.8:
@@ -125,4 +178,5 @@ def random_request(rng, name, earlier, most_tokens=20):
     sampling = functools.partial(Sampling, rng.randint(1, most_tokens), prompt_logprobs=rng.choice([None] * 9 + [0]))
     params = sampling(n=min(n, 2), beam_width=n) if rng.random() < 0.25 else sampling(n=n)
     table = rng.choice([None] * 8 + [PromptTable(1, b"abcd"), PromptTable(1, b"abce")])
-    return Request(name, prompt, params, None, table, rng.choice(["", "", "", "tenant"]))
+    grammar = GrammarSpec(rng.choice("ab")) if grammar_share and rng.random() < grammar_share else None
+    return Request(name, prompt, params, grammar, table, rng.choice(["", "", "", "tenant"]))

@@ -1,6 +1,7 @@
 """A model or a whole engine in the test's own process."""
 
 import queue
+import time
 from collections import defaultdict
 from concurrent.futures import Future
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 from baton.distributed.leader import open_instance
 from baton.engine.engine import Engine
 from baton.engine.executor import StepExecutor
+from baton.engine.loop import EngineLoop, LocalCore
 from baton.engine.model_thread import ModelThread
 from baton.grammars.compiler import GrammarCompiler
 from baton.kernels.interface import TokenSpan
@@ -63,21 +65,18 @@ def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes
 
     engine = Engine(engine_settings(folder, **changes), runner, compile_now)
     outcomes, ends = defaultdict(list), queue.SimpleQueue()
-    model = ModelThread(
-        runner, changes.get("parallel", ParallelSettings()).pipeline, lambda *end: ends.put(end), ends.put
-    )
+    model = ModelThread(engine, runner, changes.get("parallel", ParallelSettings()).pipeline)
+    loop = EngineLoop(LocalCore(engine, lambda each: outcomes[each.request_id].append(each)), model.feed, time.time)
+    model.start(lambda *end: ends.put(end), ends.put)
     for requests in rounds:
         for request in requests:
             engine.add(request)
         while engine.req_states or engine.is_stepping:
-            engine.scheduler.admit()
-            model.feed(engine)
+            loop.turn()
             assert engine.is_stepping, "stuck"
             if isinstance(end := ends.get(), Exception):
                 raise end
-            engine.apply(*end)
-            for outcome in engine.take_outcomes():
-                outcomes[outcome.request_id].append(outcome)
+            loop.apply(*end)
     model.close()
     runner.shard.close()
     engine.pool.audit()

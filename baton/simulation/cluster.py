@@ -1,0 +1,128 @@
+"""Real routers and worker cores, wired together. A subclass says how messages travel, and what steps and reads do."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from baton.ctx_worker.phase import ContextPhase
+from baton.engine.chunk import ScheduledChunk
+from baton.engine.engine import Engine, Executor
+from baton.engine.loop import EngineLoop
+from baton.gen_worker.phase import GenerationPhase
+from baton.grammars.interface import Grammar
+from baton.protocol import messages as m
+from baton.protocol.request import GrammarSpec, Outcome
+from baton.router.registry import Session, WorkerRegistry
+from baton.router.settings import Role, RouterSettings
+from baton.router.state import WorkerState
+from baton.runner.settings import EngineSettings
+from baton.simulation.clock import Clock
+from baton.transfer.interface import Read
+from baton.worker.core import WorkerCore, welcome_of
+from baton.worker.registration import Reply
+
+
+class SimulatedCluster(ABC):
+    def __init__(self, router: RouterSettings) -> None:
+        self.clock = Clock()
+        self.registry = WorkerRegistry(router)
+        self.workers_by_id: dict[str, SimulatedWorker] = {}
+
+    @abstractmethod
+    def send(self, sender: str, receiver: str, deliver: Callable[..., None], *args: Any) -> None:
+        """Calls `deliver` when a message arrives. Each end is the id of a worker or of a `SimulatedLink`."""
+
+    def send_to_worker(self, sender: str, receiver: str, message: m.Message) -> None:
+        reply = partial(self.send_to_worker, receiver, sender)
+        self.send(sender, receiver, self.workers_by_id[receiver].receive, sender, message, reply)
+
+
+class SimulatedWorker(ABC):
+    """A worker's real core and loop. It stands in for its own model and transceiver."""
+
+    name, description = "simulated", b""  # of the transceiver
+
+    def __init__(
+        self,
+        cluster: SimulatedCluster,
+        worker_id: str,
+        settings: EngineSettings,
+        model: Executor,
+        compile_grammar: Callable[[GrammarSpec], Future[Grammar]],
+        lease_seconds: float,
+        transfer_timeout_seconds: float,
+    ) -> None:
+        self.id, self.clock = worker_id, cluster.clock
+        self.steps: deque[list[ScheduledChunk]] = deque()  # planned; the first is running
+        engine = Engine(settings, model, compile_grammar)
+        generation = GenerationPhase(
+            engine, self, lambda peer, sent: cluster.send_to_worker(worker_id, peer.id, sent), transfer_timeout_seconds
+        )
+        self.core = WorkerCore(engine, ContextPhase(engine, lease_seconds), generation, welcome_of(engine, settings))
+        self._loop = EngineLoop(self.core, self._queue_steps, partial(getattr, self.clock, "now"))
+        cluster.workers_by_id[worker_id] = self
+
+    @abstractmethod
+    def begin_step(self, chunks: list[ScheduledChunk]) -> None:
+        """Schedules the event `end_step`."""
+
+    @abstractmethod
+    def start(self, read: Read) -> None:
+        """Schedules the event `core.generation.on_read_end`."""
+
+    def abandon(self, read: Read) -> None:  # noqa: B027
+        """Does nothing: like NIXL, a simulated transceiver cannot stop a read."""
+
+    def handle(self, event: Callable[..., None], *args: Any) -> None:
+        """Calls `event` with these arguments and the time, and turns the loop."""
+        event(*args, self.clock.now)
+        self._loop.turn()
+
+    def receive(self, sender: str, message: m.Message, reply: Reply) -> None:
+        self.handle(self.core.on_message, sender, message, reply)
+
+    def end_step(self, results: list[list[Outcome]], now: float) -> None:
+        chunks = self.steps.popleft()
+        if self.steps:  # as on the model's thread, which does not wait for the loop
+            self.begin_step(self.steps[0])
+        self.core.apply(chunks, results, now)
+
+    def _queue_steps(self, steps: Iterator[list[ScheduledChunk]]) -> None:
+        for chunks in steps:
+            self.steps.append(chunks)
+            if len(self.steps) == 1:
+                self.begin_step(chunks)
+
+
+@dataclass(eq=False)
+class SimulatedLink:
+    """A router's connection to a worker, for one session. Sending `Hello` on it begins that session."""
+
+    id: str
+    cluster: SimulatedCluster
+    registry: WorkerRegistry
+    worker: SimulatedWorker
+    worker_name: str
+    roles: frozenset[Role]
+    on_session_end: Callable[[], None]
+    on_message: Callable[[Session, m.Message, float], None]  # the registry's, or a function that calls it
+    session: Session | None = None
+    is_closed: bool = False  # before its session began
+
+    def send(self, message: m.Message) -> None:
+        self.cluster.send(self.id, self.worker.id, self.worker.receive, self.id, message, self._reply)
+
+    def _reply(self, message: m.Message) -> None:
+        self.cluster.send(self.worker.id, self.id, self._receive, message)
+
+    def _receive(self, message: m.Message) -> None:
+        if self.session:
+            self.on_message(self.session, message, self.cluster.clock.now)
+        elif isinstance(message, m.Welcome) and not self.is_closed:
+            state = WorkerState(m.Peer(self.worker.id, "", 0, b""), self.roles, message)
+            self.session = Session(self.worker_name, state, self.send, self.on_session_end)
+            self.registry.begin(self.session, self.cluster.clock.now)

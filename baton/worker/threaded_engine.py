@@ -1,0 +1,65 @@
+"""A loaded model and its engine in real time, as a worker and the Python API run them."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+from baton.distributed.leader import open_instance
+from baton.engine.engine import Engine
+from baton.engine.executor import StepExecutor
+from baton.engine.grammar_threads import GrammarThreads
+from baton.engine.loop import EngineLoop, LoopCore
+from baton.engine.model_thread import ModelThread
+from baton.grammars.compiler import GrammarCompiler
+from baton.kv_cache.memory_watch import MemoryWatch
+from baton.runner.settings import EngineSettings
+from baton.text.tokenizer import Tokenizer
+from baton.worker.watchdog import Watchdog
+
+LONGEST_WAIT_SECONDS = 0.5  # for an event while a step runs, so that a hang is noticed
+_CHECK_SECONDS = 0.05
+
+
+class ThreadedEngine:
+    """Steps run, and grammars compile, on other threads. `call_soon` hands their results to the thread in `run`."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        threads: int,
+        tokenizer: Tokenizer,
+        grammars: GrammarCompiler,
+        call_soon: Callable[..., None],
+    ) -> None:
+        vocabulary = len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain
+        self.executor = StepExecutor(settings, partial(open_instance, settings, threads), *vocabulary)
+        self.executor.warm_up()
+        grammar_threads = GrammarThreads(grammars, lambda _: call_soon(lambda: None))
+        self.engine = engine = Engine(settings, self.executor, grammar_threads.compile)
+        self._memory = MemoryWatch(engine.pool, engine.layout.block_bytes, settings.device.gpu is None)
+        self._model = ModelThread(engine, self.executor, settings.parallel.pipeline)
+        self._call_soon = call_soon
+
+    def run(
+        self, core: LoopCore, wait: Callable[[], bool], hang_seconds: float, on_error: Callable[[Exception], None]
+    ) -> bool:
+        """Turns the loop until `wait`, which handles the next events, returns false. Returns false if the model hangs.
+
+        `on_error` is called on the model's thread.
+        """
+        loop, watchdog = EngineLoop(core, self._model.feed, time.monotonic), Watchdog(hang_seconds)
+        self._model.start(partial(self._call_soon, loop.apply), on_error)
+        next_check = -math.inf
+        while wait():
+            if (now := time.monotonic()) >= next_check:
+                if watchdog.is_hung(self.executor.progress if self.engine.is_stepping else None, now):
+                    return False
+                self._memory.look()
+                next_check = now + _CHECK_SECONDS
+            loop.turn()
+        return True
+
+    def close(self) -> None:
+        self.executor.shard.close()  # first, since the model's thread may be waiting for another rank
+        self._model.close()
