@@ -12,6 +12,7 @@ import psutil
 
 from baton import LLM, SamplingParams
 from baton.engine.engine import Engine
+from baton.engine.loop import EngineLoop, LocalCore
 from baton.models.locate import locate_model
 from baton.models.weights.files import weight_files
 from baton.protocol.request import Request, Sampling, Token
@@ -29,18 +30,19 @@ def scheduling_microseconds(waiting, overcommits):
     model.layout = type(model.layout)(model.layout.specs, 32, "float32")
     engine = Engine(engine_settings(num_blocks=1024, max_num_tokens=512, overcommits=overcommits), model, None)
     names, spent, steps = map(str, itertools.count()), 0.0, 2000
+    planned = []
+    loop = EngineLoop(LocalCore(engine, id), planned.extend, time.monotonic)
     for _ in range(steps):
         while len(engine.req_states) < 64 + waiting:
             name = next(names)
             engine.add(Request(name, [1] * 200, Sampling(50 + int(name) % 100), cache_salt=name))
         start = time.perf_counter()
-        engine.scheduler.admit()
-        chunks = engine.plan()
+        loop.turn()
+        chunks = planned.pop()
         paused = time.perf_counter()
         results = [[next_token(chunk.req_state, sequence) for sequence in chunk.samplers] for chunk in chunks]
         resumed = time.perf_counter()
-        engine.apply(chunks, results)
-        engine.take_outcomes()
+        loop.apply(chunks, results)
         spent += paused - start + time.perf_counter() - resumed
     return 1e6 * spent / steps
 

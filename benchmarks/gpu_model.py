@@ -1,6 +1,7 @@
 """Engines over random weights, with no checkpoint, tokenizer or transport."""
 
 import json
+import time
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,12 +10,14 @@ from typing import Any
 
 import torch
 
+from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
 from baton.engine.executor import StepExecutor
+from baton.engine.loop import EngineLoop, LocalCore
 from baton.engine.request_state import Phase
 from baton.kernels.interface import DTYPES, Kernels
 from baton.kernels.noise import mix
-from baton.protocol.request import Failure, Request, Token
+from baton.protocol.request import Failure, Outcome, Request, Token
 from baton.runner.model_runner import ModelRunner
 from baton.runner.settings import DeviceSettings, EngineSettings
 
@@ -96,10 +99,13 @@ class Driven:
         self.tokens: dict[str, list[Token]] = {}
 
     def step(self) -> None:
-        self.engine.scheduler.admit()
-        chunks = self.engine.plan()
-        self.engine.apply(chunks, self.runner.run(chunks))
-        for outcome in self.engine.take_outcomes():
+        planned: list[list[ScheduledChunk]] = []
+        outcomes: list[Outcome] = []
+        loop = EngineLoop(LocalCore(self.engine, outcomes.append), planned.extend, time.monotonic)
+        loop.turn()
+        for chunks in planned:
+            loop.apply(chunks, self.runner.run(chunks))
+        for outcome in outcomes:
             if isinstance(outcome, Failure):
                 raise RuntimeError(outcome.message)
             if isinstance(outcome, Token):

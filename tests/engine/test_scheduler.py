@@ -8,7 +8,7 @@ from baton.errors import RequestError
 from baton.protocol.request import GrammarSpec, PromptTable
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.engine.harness import Harness
-from tests.support.fake_model import LAYOUTS, TWO_WINDOWS, VOCABULARY, expected_tokens, random_request
+from tests.support.fake_model import LAYOUTS, TWO_WINDOWS, VOCABULARY, expected_tokens, fake_grammar, random_request
 
 
 def test_decodes_go_first_and_prefill_chunks_fill_the_budget():
@@ -88,7 +88,7 @@ def test_the_last_token_waits_for_its_grammar_and_holds_up_no_one():
     engine.submit("guided", 8, grammar=GrammarSpec("{}")), engine.submit("free", 2)
     assert engine.step() == {"guided": 7, "free": 2}
     assert engine.step() == {"free": 1}
-    compiling.set_result(None)
+    compiling.set_result(fake_grammar(GrammarSpec("{}")))
     assert engine.step() == {"guided": 1, "free": 1}
 
 
