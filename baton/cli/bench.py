@@ -16,7 +16,7 @@ from baton.files import expand_home
 from baton.rows import parse_json
 
 _LIMITS = ("ttft_ms", "itl_ms", "itl_statistic")
-# They say what was measured, or where the results go, and not how.
+# These flags name the targets or the output, so they are not saved as settings of the measurement.
 _NOT_SETTINGS = ("path", "splits", "urls", "model", "api_key", "out", "include", "step_costs", "rounds")
 _MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "precision")
 
@@ -44,7 +44,6 @@ def bench(**flags: Any) -> None:
     Exits with 1 if a request failed, unless that was in a search for goodput.
     """
     # Imported here, so that a router's process is spared the HTTP client.
-    from baton.evals.launch import Interrupted, run_until_signal
     from baton.evals.load import report
     from baton.evals.load.goodput import Goodput
     from baton.evals.load.metrics import SLO
@@ -68,7 +67,7 @@ def bench(**flags: Any) -> None:
     settings = settings | {"trace": flags["trace"] and flags["trace"].name} if targets else earlier[0].settings
     judged = settings | {key: flags[key] for key in bench_workload.given_flags(flags).intersection(_LIMITS)}
     for path, results in zip(flags["include"], earlier, strict=True):
-        for key in _LIMITS:  # the file has no gaps to judge its requests again by
+        for key in _LIMITS:  # the file holds no token times, so its requests cannot be judged by other limits
             if (theirs := results.settings.get(key)) != judged.get(key):
                 raise SetupError(
                     f"{path} was judged with --{key} {theirs}, and cannot be shown under {judged.get(key)}"
@@ -81,23 +80,11 @@ def bench(**flags: Any) -> None:
         raise SetupError(f"{folder} holds earlier results; choose another --out, and --include this one if you like")
 
     search = Goodput((flags["rate"] or [1.0])[0], flags["precision"]) if flags["goodput"] else None
-    run = Bench(
-        loads,
-        search,
-        limits,
-        flags["warm_up"],
-        flags["prompt_seed"],
-        extra_body,
-        flags["timeout"],
-        folder,
-        flags["prompts"],
-    )
+    warm_up, prompt_seed, timeout = flags["warm_up"], flags["prompt_seed"], flags["timeout"]
+    run = Bench(loads, search, limits, warm_up, prompt_seed, extra_body, timeout, folder, flags["prompts"])
     measured: list[Measured] = []
     try:
-        run_until_signal(run.measure(targets, measured))
-    except Interrupted as interruption:
-        say("Interrupted.")
-        sys.exit(interruption.exit_code)
+        measuring.run_or_exit(run.measure(targets, measured))
     finally:  # what was measured is kept, however the run ends
         if shown := [each for each in [*(t for results in earlier for t in results.targets), *measured] if each.trials]:
             write_json(folder / RESULTS_FILE, msgspec.to_builtins(Results(VERSION, __version__, settings, shown)))

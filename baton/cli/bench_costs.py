@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import click
 import msgspec
 
-from baton.cli import bench_workload, common
-from baton.config.yaml_file import read_yaml
+from baton.cli import bench_workload, common, measuring
 from baton.errors import SetupError
+from baton.evals.output import make_folder, say, write_json
 
 _ITS_FLAGS = {"step_costs", "rounds", "path", "model", "out", "timeout"}
 
@@ -19,8 +19,6 @@ options = common.together(
 
 
 def measure(flags: dict[str, Any]) -> NoReturn:
-    from baton.evals.launch import Interrupted, run_until_signal
-    from baton.evals.output import make_folder, say, write_json
     from baton.planner.calibration import Calibration, describe_costs
     from baton.planner.costs import COSTS_FILE
 
@@ -29,16 +27,11 @@ def measure(flags: dict[str, Any]) -> NoReturn:
         raise click.UsageError(f"--step_costs starts its own cluster and sends its own requests; leave out --{name}")
     if not flags["path"]:
         raise click.UsageError("--step_costs needs a cluster's file; give -c FILE")
-    common.read_cluster_file(flags["path"], set(), model=flags["model"])
-    calibration = Calibration(read_yaml(flags["path"]) | common.given(model=flags["model"]))
+    calibration = Calibration(measuring.cluster_settings(flags))
     folder = make_folder(flags["out"], "bench-results")
     if (path := folder / COSTS_FILE).exists():
         raise SetupError(f"{folder} holds earlier step costs; choose another --out")
-    try:
-        costs = run_until_signal(calibration.measure(folder, flags["timeout"], flags["rounds"]))
-    except Interrupted as interruption:
-        say("Interrupted.")
-        sys.exit(interruption.exit_code)
+    costs = measuring.run_or_exit(calibration.measure(folder, flags["timeout"], flags["rounds"]))
     write_json(path, msgspec.to_builtins(costs))
     print(describe_costs(costs))
     say(f"The step costs are in {path}; give that to `baton plan --costs`")

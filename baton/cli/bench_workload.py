@@ -97,7 +97,7 @@ options = common.together(
 
 
 def workloads_of(flags: dict[str, Any]) -> list[Workload]:
-    """One for each rate or concurrency. For a goodput search, one at its first rate."""
+    """A workload for each rate or concurrency. A goodput search gets one, at its first rate."""
     _refuse_idle_flags(flags)
     visits = visits_of(flags, flags["requests"] or (MAX_REQUESTS if flags["trace"] else _DEFAULT_REQUESTS))
     if flags["trace"] and len(visits) < (flags["requests"] or 0):
@@ -109,14 +109,14 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
 
     if flags["concurrency"]:
         return [workload(visits, each) for each in flags["concurrency"]]
-    if not (rates := flags["rate"] or [1.0] * flags["goodput"]):
+    if not (flags["rate"] or flags["goodput"]):
         return [workload(workloads.time_scaled(visits, 0 if flags["all_at_once"] else flags["time_scale"]))]
     visits = patterned(flags, visits)
-    return [workload(workloads.at_rate(visits, rate)) for rate in rates]
+    return [workload(workloads.at_rate(visits, rate)) for rate in flags["rate"] or [1.0]]
 
 
 def visits_of(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
-    """A trace may have fewer."""
+    """The sessions that the flags describe, with `requests` requests in all, or fewer if a trace ends."""
     if flags["trace"]:
         return _trace(flags, requests)
     shape = [flags[key] for key in ("input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns")]
@@ -126,7 +126,7 @@ def visits_of(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
 
 
 def patterned(flags: dict[str, Any], visits: tuple[UserSession, ...]) -> tuple[UserSession, ...]:
-    """With times that can be stretched to any rate."""
+    """The sessions with their pattern of arrival times, which can then be scaled to any rate."""
     if flags["arrivals"] or not flags["trace"]:
         variation = {"even": 0, "bursty": flags["burstiness"]}.get(flags["arrivals"], 1)
         visits = workloads.arriving(visits, 1, variation, flags["seed"])
@@ -143,7 +143,7 @@ def given_flags(flags: dict[str, Any]) -> set[str]:
 
 
 def refuse_clashes(flags: dict[str, Any]) -> None:
-    """A flag that is silently ignored gives a wrong figure."""
+    """Refuses a flag that the others would leave without effect, since that would give a wrong figure."""
     given = given_flags(flags)
     for name in sorted(given):
         if name in _NEEDS and _NEEDS[name] in flags.keys() - given:

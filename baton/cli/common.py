@@ -1,5 +1,6 @@
-"""What the subcommands share."""
+"""The options and the steps that several commands share."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 def together(*options: Decorator) -> Decorator:
-    """In the order that `--help` lists them."""
+    """One decorator that adds several options, in the order that `--help` lists them."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for option in reversed(options):
@@ -32,11 +33,7 @@ def together(*options: Decorator) -> Decorator:
     return decorate
 
 
-config_option = click.option(
-    "-c", "--config", "--config_file", "path", required=True, type=Path, metavar="FILE", help="The cluster's YAML file."
-)
-model_option = click.option("--model", help="A hub id or folder, in place of the file's.")
-launcher_option = click.option("--launcher", help="local or ray, in place of the file's.")
+config_option = functools.partial(click.option, "-c", "--config", "--config_file", "path", type=Path, metavar="FILE")
 port_option = click.option("--port", type=click.IntRange(0, 65535), help="The HTTP port; 0 picks a free one.")
 host_option = click.option("--host", "hostname", help="The address to listen on. Default: localhost.")
 name_option = click.option("--served_model_name", help="The model's name in the API. Default: as it was given.")
@@ -62,9 +59,9 @@ server_options = together(
 )
 # A cluster's file, and the flags that win over it.
 cluster_options = together(
-    config_option,
-    model_option,
-    launcher_option,
+    config_option(required=True, help="The cluster's YAML file."),
+    click.option("--model", help="A hub id or folder, in place of the file's."),
+    click.option("--launcher", help="local or ray, in place of the file's."),
     model_file_options,
     host_option,
     port_option,
@@ -77,8 +74,13 @@ def given(**flags: Any) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
 
 
+def file_settings(path: Path, **flags: Any) -> dict[str, Any]:
+    """The keys of a cluster's file, with the flags that were given in their place."""
+    return read_yaml(path) | given(**flags)
+
+
 def read_cluster_file(path: Path, no_effect: set[str], **flags: Any) -> ClusterConfig:
-    config = validate(ClusterConfig, {**read_yaml(path), **given(**flags)}, str(path), no_effect)
+    config = validate(ClusterConfig, file_settings(path, **flags), str(path), no_effect)
     if not config.model:
         raise SetupError(f"{path} names no model; add `model:` to it, or pass --model")
     return config

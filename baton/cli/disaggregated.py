@@ -13,17 +13,16 @@ from baton.cluster.waiting import StartClock, answering_not_ready
 from baton.config.http_settings import refuse_open_access
 from baton.config.schema import ClusterConfig, validate
 from baton.config.url_plan import plan_urls
-from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
 
 launch_option = click.option("--launch", is_flag=True, help="Also start the workers whose urls are on this machine.")
 
 
 def read_file(path: Path, no_effect: set[str], launch: bool, **flags: Any) -> ClusterConfig:
-    """It may lack a model, if there is a worker to learn that from."""
-    config = validate(ClusterConfig, {**read_yaml(path), **common.given(**flags)}, str(path), no_effect)
+    """Reads and checks a cluster's file. It may name no model if the router can learn that from a joined worker."""
+    config = validate(ClusterConfig, common.file_settings(path, **flags), str(path), no_effect)
     if not config.model and (launch or not model_source_url(config)):
-        raise SetupError(f"{path} names no model{' to launch' * launch}; add `model:` to it, or pass --model")
+        raise SetupError(f"{path} names no model{' to launch' if launch else ''}; add `model:` to it, or pass --model")
     if not config.model and config.revision:
         raise SetupError(f"{path} names no model, so the workers choose the revision; give it to them")
     if launch and config.launcher == "ray":

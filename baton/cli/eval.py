@@ -50,7 +50,6 @@ def evaluate(**flags: Any) -> None:
     from baton.evals.accuracy.runner import EvalRun
     from baton.evals.accuracy.tasks import load_tasks
     from baton.evals.accuracy.verdicts import judge
-    from baton.evals.launch import Interrupted, run_until_signal
     from baton.evals.output import make_folder, say
 
     if not (targets := measuring.targets_of(flags, with_baseline=True)):
@@ -70,11 +69,8 @@ def evaluate(**flags: Any) -> None:
     folder = make_folder(flags["out"], "eval-results")
     journal = Journal(folder, flags["resume"])
     run = EvalRun(tasks, journal, folder, flags["chat"], flags["seed"], flags["concurrency"], flags["timeout"])
-    try:
-        answers = run_until_signal(run.evaluate(targets))
-    except Interrupted as interruption:
-        say(f"Interrupted. To continue, run the same command with {shlex.join(['--out', str(folder), '--resume'])}")
-        sys.exit(interruption.exit_code)
+    resume = f"Interrupted. To continue, run the same command with --out {shlex.quote(str(folder))} --resume"
+    answers = measuring.run_or_exit(run.evaluate(targets), resume)
     verdicts = [
         judge(
             task,
@@ -98,7 +94,7 @@ def _listed(flags: tuple[str, ...]) -> list[str]:
 
 
 def _references(given: tuple[str, ...], metrics: dict[str, str]) -> dict[str, float]:
-    """By task. `json_mode` stands for the task under each back end."""
+    """The `--reference` scores by task. `json_mode` stands for that task under each grammar back end."""
     references: dict[str, float] = {}
     for item in _listed(given):
         name, _, text = item.lower().rpartition("=")

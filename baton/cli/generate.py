@@ -18,6 +18,7 @@ MAX_GENERATIONS = 10_000_000
 _DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"], case_sensitive=False)
 _CHATS = click.Choice(["model", *CHAT_FORMATS, "0"], case_sensitive=False)
 _POSITIVE = click.IntRange(min=1)
+_KEY_FLAGS = "device", "kernels", "dtype", "num_threads", "revision", "tokenizer", "chat_template", "generation_config"
 
 
 @click.command(context_settings={"show_default": True})
@@ -97,19 +98,7 @@ def _gather(prompts: tuple[str, ...], inputs: tuple[str, ...]) -> list[PromptLin
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     kept = flags["prefix_cache_entries"]
     return {
-        **{
-            key: flags[key]
-            for key in (
-                "device",
-                "kernels",
-                "dtype",
-                "num_threads",
-                "revision",
-                "tokenizer",
-                "chat_template",
-                "generation_config",
-            )
-        },
+        **{key: flags[key] for key in _KEY_FLAGS},
         "max_seq_len": flags["max_session_tokens"],
         "max_batch_size": flags["max_decode_sequences"],
         "kv_cache_config": {

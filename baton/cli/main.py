@@ -1,4 +1,4 @@
-"""The commands. Whatever the operator got wrong ends as one line."""
+"""The `baton` command group. A mistake of the operator's is printed as one line, without a traceback."""
 
 import io
 import logging

@@ -1,18 +1,22 @@
-"""What `baton eval` and `baton bench` share: the flags that say what to measure."""
+"""The flags and the steps that `baton eval` and `baton bench` share."""
 
 import math
+import sys
+from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from baton.cli import common
-from baton.config.yaml_file import read_yaml
+from baton.evals.output import say
 from baton.evals.targets import AGGREGATED, AS_WRITTEN, Target, split_names, split_target, url_target
+
+Result = TypeVar("Result")
 
 
 class Finite(click.FloatRange):
-    """click's own range lets NaN through."""
+    """A range of floats that refuses NaN, which click's own lets through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if math.isnan(number := super().convert(value, param, ctx)):
@@ -21,7 +25,7 @@ class Finite(click.FloatRange):
 
 
 target_options = common.together(
-    click.option("-c", "--config", "--config_file", "path", type=Path, metavar="FILE", help="A cluster's YAML file."),
+    common.config_option(help="A cluster's YAML file."),
     click.option(
         "--splits",
         multiple=True,
@@ -38,16 +42,31 @@ target_options = common.together(
 )
 
 
+def cluster_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """The keys of the `-c` file, validated here so that an error names the file and not a split."""
+    common.read_cluster_file(flags["path"], set(), model=flags["model"])
+    return common.file_settings(flags["path"], model=flags["model"])
+
+
+def run_or_exit(work: Coroutine[Any, Any, Result], if_interrupted: str = "Interrupted.") -> Result:
+    """Runs a measurement. A signal cancels it, and ends the command with that signal's exit code."""
+    from baton.evals.launch import Interrupted, run_until_signal  # spares a router's process the HTTP client
+
+    try:
+        return run_until_signal(work)
+    except Interrupted as interruption:
+        say(if_interrupted)
+        sys.exit(interruption.exit_code)
+
+
 def targets_of(flags: dict[str, Any], with_baseline: bool = False) -> list[Target]:
-    """The splits, then the URLs. `with_baseline` puts one plain worker before the splits."""
-    path, targets = flags["path"], []
-    names = [name for given in flags["splits"] for name in split_names(given)]
+    """The targets that the flags name: the splits, then the URLs. `with_baseline` puts one plain worker first."""
+    path, targets, names = flags["path"], [], split_names(",".join(flags["splits"]))
     if path:
-        common.read_cluster_file(path, set(), model=flags["model"])  # so that the file's own faults name the file
+        settings = cluster_settings(flags)
         names = names or [AS_WRITTEN]
         if with_baseline:
             names = [AGGREGATED, *(name for name in names if name != AGGREGATED)]
-        settings = read_yaml(path) | common.given(model=flags["model"])
         targets = [split_target(name, settings) for name in names]
     elif names:
         raise click.UsageError("--splits needs a cluster's file; give -c FILE")

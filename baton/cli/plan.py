@@ -25,9 +25,7 @@ _WORKERS = click.IntRange(1, MAX_INSTANCES)
 @click.command(context_settings={"show_default": True})
 @click.option("--costs", type=Path, metavar="FILE", help="Step costs from `baton bench --step_costs`, or their folder.")
 @click.option("--gpu", metavar="NAME", help="In their place, an estimate from a GPU's data sheet, such as H100.")
-@click.option(
-    "-c", "--config", "--config_file", "path", type=Path, metavar="FILE", help="A cluster's file to start from."
-)
+@common.config_option(help="A cluster's file to start from.")
 @click.option("--model", help="A hub id or folder.  [default: the file's, or that of the costs]")
 @click.option("--tp_size", type=click.IntRange(1, MAX_RANKS), help="GPUs to a worker, in place of the file's.")
 @click.option("--rate", type=Finite(1e-4, 1e6), help="Requests a second to plan for.  [default: a trace's own]")
@@ -77,7 +75,7 @@ def plan(**flags: Any) -> None:
         own = whole_trace[:requests] if whole_trace else bench_workload.visits_of(flags, requests)
         return bench_workload.patterned(flags, own)
 
-    rate, splits = _rate_of(flags, whole_trace), [name for given in flags["splits"] for name in split_names(given)]
+    rate, splits = _rate_of(flags, whole_trace), split_names(",".join(flags["splits"]))
     if not (rate or flags["workers"] or splits):
         raise click.UsageError("give the --rate to plan for, or the --workers that you have")
 
@@ -103,7 +101,7 @@ def plan(**flags: Any) -> None:
 
 
 def _rate_of(flags: dict[str, Any], trace: tuple[UserSession, ...] | None) -> float | None:
-    """A trace's own rate counts where the question needs one, or where it was scaled."""
+    """The rate to plan for: `--rate`, or else the trace's own if it was scaled or the question needs a rate."""
     is_wanted = not (flags["workers"] or flags["splits"]) or "time_scale" in bench_workload.given_flags(flags)
     if flags["rate"] or not (trace and is_wanted) or math.isinf(own := workloads.mean_rate(trace)):
         return flags["rate"]

@@ -29,11 +29,7 @@ from baton.errors import SetupError
     "--tp_size", "--tensor_parallel_size", "tensor_parallel_size", type=int, help="Ranks that share each layer."
 )
 @click.option(
-    "--pp_size",
-    "--pipeline_parallel_size",
-    "pipeline_parallel_size",
-    type=int,
-    help="Stages that share out the layers.",
+    "--pp_size", "--pipeline_parallel_size", "pipeline_parallel_size", type=int, help="Stages that split the layers."
 )
 @click.option(
     "--kv_cache_free_gpu_memory_fraction",
@@ -49,24 +45,12 @@ from baton.errors import SetupError
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any key, as kv_cache_config.dtype=fp16. It wins."
 )
 @click.option(
-    "--extra_llm_api_options",
-    "--config",
-    "path",
-    type=Path,
-    metavar="FILE",
-    help="More keys, in YAML. Flags win over it.",
+    "--extra_llm_api_options", "--config", "path", type=Path, metavar="FILE", help="More keys, in YAML. Flags win."
 )
-def serve(
-    model: str,
-    hostname: str | None,
-    port: int | None,
-    served_model_name: str | None,
-    path: Path | None,
-    assignments: tuple[str, ...],
-    **flags: Any,
-) -> None:
+def serve(path: Path | None, assignments: tuple[str, ...], **flags: Any) -> None:
     """Start one worker: a whole OpenAI server, which a router can also join in either role."""
     no_effect: set[str] = set()
+    cluster_keys = {key: flags.pop(key) for key in ("model", "hostname", "port", "served_model_name")}
     from_file = validate(ServerConfig, read_yaml(path) if path else {}, str(path), no_effect)
     from_flags = validate(ServerConfig, common.given(**flags), "command line", no_effect)
     settings = {
@@ -77,8 +61,7 @@ def serve(
     for assignment in assignments:
         _assign(settings, assignment)
     settings = validate(ServerConfig, settings, "--set", no_effect).model_dump(exclude_unset=True)
-    settings |= common.given(model=model, hostname=hostname, port=port, served_model_name=served_model_name)
-    serve_alone(settings, no_effect)
+    serve_alone(settings | common.given(**cluster_keys), no_effect)
 
 
 def serve_alone(settings: dict[str, Any], no_effect: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""The rest of `trtllm-serve`'s command line. Each flag becomes the key of its name, and is judged as that key is."""
+"""`trtllm-serve`'s remaining flags. Each becomes the key of the same name, and is validated as that key."""
 
 import os
 
@@ -8,7 +8,7 @@ from baton.cli import common
 
 
 class ServeByDefault(click.Group):
-    """`trtllm-serve MODEL` leaves the command out. A plain word is still taken for a mistyped command."""
+    """A group that reads `baton MODEL` as `baton serve MODEL`, if MODEL is a folder or has a slash."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = args[0] if args else "-"
@@ -17,7 +17,7 @@ class ServeByDefault(click.Group):
 
 
 def _hidden(names: str, is_flag: bool = False) -> list[common.Decorator]:
-    """One flag for each word. `|` parts its spellings, of which the first is the key."""
+    """A hidden flag for each word in `names`. `|` separates a flag's spellings, of which the first is its key."""
     return [
         click.option(
             *(f"-{name}" if len(name) == 1 else f"--{name}" for name in word.split("|")),

@@ -1,4 +1,4 @@
-"""`debug_config`: which tensors a worker dumps, and whether it times its layers."""
+"""The `debug_config` section: which tensors a worker dumps, and whether it times its layers."""
 
 from fnmatch import filter as matching
 from typing import Annotated
@@ -32,7 +32,7 @@ class DebugConfig(Section):
         return self
 
     def settings(self, worker: str, model: ModelConfig) -> DebugSettings | None:
-        """None where it asks for nothing."""
+        """The runner's debug settings, or None if the section asks for nothing."""
         names, patterns = model.tensor_names, tuple(each.strip().lower() for each in self.debug_tensor_names)
         for pattern in patterns:
             if not matching(names, pattern):

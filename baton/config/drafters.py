@@ -23,8 +23,8 @@ class PlannedDrafter:
     def parameters(self) -> int:
         return self.model.parameters if self.model else 0
 
-    def bytes_a_block(self, target: KVLayout) -> int:
-        """Of its KV, for each block of the target's pool."""
+    def bytes_per_block(self, target: KVLayout) -> int:
+        """The drafter's KV bytes for each block of the target's pool."""
         if isinstance(self.model, ModelConfig):
             own = self.model.kv_layout(target.tokens_per_block, target.dtype)
             return -(-own.block_bytes * own.groups // target.groups)
@@ -32,7 +32,7 @@ class PlannedDrafter:
 
 
 def context_worker_keys(config: ClusterConfig) -> WorkerConfig:
-    """It prefills the generation side's EAGLE-3 head, and loads a draft model only to decode with it."""
+    """The context workers' keys. They prefill the generation side's EAGLE-3 head, and need no draft model."""
     keys = config.context_servers.over(config)
     own, theirs = keys.speculative_config, config.generation_servers.over(config).speculative_config
     is_its_own = "speculative_config" in config.context_servers.model_fields_set

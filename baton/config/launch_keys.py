@@ -55,14 +55,14 @@ Labels = Annotated[dict[str, Annotated[str, BeforeValidator(_label)]], Field(max
 
 
 class NetworkKeys(Section):
-    """Of a cluster's file, and of `baton serve`. They apply to the workers that the command starts."""
+    """The addresses and devices of the workers that a cluster's file or `baton serve` starts."""
 
     advertised_address: Annotated[str, AfterValidator(_reachable_host)] | None = None
     worker_ports: Ports | None = None
     ucx_devices: Annotated[str, BeforeValidator(_devices)] | None = None
 
     def network(self, is_shared: bool) -> NetworkSettings:
-        """Workers that meet no other command's stay on loopback."""
+        """The workers' network settings. They advertise an address only if another command's processes use them."""
         return NetworkSettings(self.advertised_address if is_shared else None, self.worker_ports, self.ucx_devices)
 
     def shared_worker_host(self, hostname: str, is_joinable: bool) -> str:

@@ -1,4 +1,4 @@
-"""The keys by which an operator watches a cluster, and has it follow the load."""
+"""The keys for logs, traces and autoscaling."""
 
 import contextlib
 import os

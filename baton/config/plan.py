@@ -27,7 +27,7 @@ DEFAULT_MAX_BATCH_SIZE = 64
 DEFAULT_MAX_NUM_TOKENS = 512
 DEFAULT_MAX_NUM_TOKENS_ON_GPU = 2048
 DEFAULT_LONGEST_SOURCE = 2048  # of an encoder-decoder, whose encoder takes its input in one step
-_TOKENS_PER_SEAT = 4  # on a worker with both phases, decodes should take at most a quarter of a step
+_TOKENS_PER_BATCH_SLOT = 4  # on a worker with both phases, decodes should take at most a quarter of a step
 LOOPBACK = "127.0.0.1"
 
 
@@ -51,26 +51,26 @@ class ClusterPlan:
     router: RouterSettings
     launched: list[LaunchedWorker]
     joined: list[JoinedWorker]
-    is_joinable: bool  # other routers may use its worker
+    is_joinable: bool  # other routers may use this cluster's worker
     secret_file: str | None
     notes: list[str]
     is_outline: bool = False  # under Ray, each worker's device and pool are settled later, on its own node
 
     @property
     def shares_workers(self) -> bool:
-        """Its workers talk to processes that another command started, or may come to."""
+        """Whether the workers talk to processes that another command started, now or later."""
         return self.is_joinable or bool(self.joined or self.http.admin_key)
 
     @property
     def is_changeable(self) -> bool:
-        """Its workers and their roles may change while it runs."""
+        """Whether workers and their roles may change while the cluster runs."""
         return bool(self.http.admin_key or self.router.autoscaling)
 
 
 def plan_and_fetch(
     config: ClusterConfig, no_effect: set[str], joinable: bool = False
 ) -> tuple[ClusterPlan, InputProcessor]:
-    """Planning needs no weights, so a model that cannot be served is refused before they are fetched."""
+    """Plans a cluster and then fetches its weights, so that a model that cannot be served costs no download."""
     plan, input_processor = plan_only(config, no_effect, joinable)
     if plan.launched:
         assert config.model
@@ -101,7 +101,7 @@ def make_plan(
     joinable: bool = False,
     only: str | None = None,
 ) -> ClusterPlan:
-    """`joinable` lets other routers use the launched workers. `only` names the one that is to run on this host."""
+    """Plans a cluster. `joinable` lets other routers use its workers; `only` names the one worker to run here."""
     assert config.model
     model = read_model_config(folder)
     groups = {Role.CONTEXT: config.context_servers, Role.GENERATION: config.generation_servers}
@@ -233,15 +233,15 @@ def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, 
         yield f"its KV pool limits a request to {longest} tokens"
     if worker.max_prompt_embedding_table_size and not engine.max_prompt_table_rows:
         yield f"max_prompt_embedding_table_size is below max_batch_size ({batch}), so no request may have a table"
-    if is_mixed and batch * _TOKENS_PER_SEAT > tokens and batch > 1:
+    if is_mixed and batch * _TOKENS_PER_BATCH_SLOT > tokens and batch > 1:
         yield (
             f"warning: {batch} decodes would take over a quarter of max_num_tokens ({tokens}) and slow every prefill; "
-            f"{batch * _TOKENS_PER_SEAT} or more would not"
+            f"{batch * _TOKENS_PER_BATCH_SLOT} or more would not"
         )
 
 
 @dataclass(frozen=True)
-class _Agreed:
+class _SharedSettings:
     """What all the workers of a cluster must have in common."""
 
     dtype: str
@@ -258,8 +258,8 @@ def _one(key: str, values: Iterable[str], default: str) -> str:
     return chosen[0] if chosen else default
 
 
-def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _Agreed:
-    """A worker that leaves such a key at its default follows the one that sets it."""
+def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _SharedSettings:
+    """The settings that all workers share. A worker that leaves one at its default follows the worker that sets it."""
 
     caches = [worker.kv_cache_config for worker in workers]
     dtype = _one("dtype", [worker.dtype for worker in workers], model.dtype)
@@ -272,13 +272,13 @@ def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _Agreed:
         "cache_transceiver_config.backend", [w.cache_transceiver_config.backend for w in workers], "default"
     )
     transport = "zmq" if model.kind == "encoder" else transport  # it sends no KV, so it loads no library for that
-    return _Agreed(dtype, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
+    return _SharedSettings(dtype, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
 
 
 def _with_batch_limits(
     worker: WorkerConfig, model: ModelConfig, is_mixed: bool, adapter_rows: int, gpu: Gpu | None
 ) -> WorkerConfig:
-    """Whichever of the two limits is left out bends to the other."""
+    """Fills in max_batch_size and max_num_tokens. If only one is given, the other's default is fitted to it."""
     batch, tokens = worker.max_batch_size, worker.max_num_tokens
     if is_mixed and batch and tokens and tokens <= batch:
         raise SetupError(
@@ -286,14 +286,14 @@ def _with_batch_limits(
             "worker that runs both phases; raise the first or lower the second"
         )
     if batch is None:
-        fitting = tokens // (_TOKENS_PER_SEAT if is_mixed else 1) if tokens else DEFAULT_MAX_BATCH_SIZE
+        fitting = tokens // (_TOKENS_PER_BATCH_SLOT if is_mixed else 1) if tokens else DEFAULT_MAX_BATCH_SIZE
         tables = (worker.max_prompt_embedding_table_size or 0) // adapter_rows
         batch = max(1, min(DEFAULT_MAX_BATCH_SIZE, fitting, tables or fitting))
     longest_input = {"decoder": 0, "encoder": model.max_positions, "encoder-decoder": DEFAULT_LONGEST_SOURCE}[
         model.kind
     ]
     usual = DEFAULT_MAX_NUM_TOKENS_ON_GPU if gpu else DEFAULT_MAX_NUM_TOKENS
-    tokens = tokens or max(usual, _TOKENS_PER_SEAT * batch, longest_input)
+    tokens = tokens or max(usual, _TOKENS_PER_BATCH_SLOT * batch, longest_input)
     return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
 
 
@@ -302,7 +302,7 @@ def _engine_settings(
     config: ClusterConfig,
     model: ModelConfig,
     files: InputSettings,
-    agreed: _Agreed,
+    agreed: _SharedSettings,
     threads: int,
     most_blocks: int,
     cards: Cards,

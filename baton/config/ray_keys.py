@@ -1,4 +1,4 @@
-"""Keys that Ray refuses, needs, or has to be given in another form."""
+"""Checks and adjusts a cluster's keys for the Ray launcher."""
 
 import os
 from typing import Any
@@ -8,9 +8,9 @@ from baton.errors import SetupError
 
 
 def check_launcher_keys(config: ClusterConfig) -> list[str]:
-    """Returns notes for the operator."""
+    """Refuses keys that do not suit the launcher, and returns notes for the operator."""
     if config.launcher != "ray":
-        return ["the ray section has no effect without `launcher: ray`"] * ("ray" in config.model_fields_set)
+        return ["the ray section has no effect without `launcher: ray`"] if "ray" in config.model_fields_set else []
     if config.gpus or config.context_servers.gpus or config.generation_servers.gpus:
         raise SetupError("Ray chooses the GPUs; in place of gpus, set CUDA_VISIBLE_DEVICES for each node's Ray")
     if config.advertised_address:
@@ -24,7 +24,7 @@ def check_launcher_keys(config: ClusterConfig) -> list[str]:
 
 
 def with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
-    """Ray's processes do not run in this one's folder."""
+    """A copy of the settings with absolute paths, since Ray's processes run in another working directory."""
 
     def absolute(name: str | None) -> str | None:
         return os.path.abspath(path) if name and os.path.exists(path := os.path.expanduser(name)) else name

@@ -1,11 +1,11 @@
-"""Holds the `autoscaling` section against the workers that a cluster starts with."""
+"""Checks the `autoscaling` section against the workers that a cluster starts with."""
 
 from baton.config.schema import ClusterConfig
 from baton.errors import SetupError
 
 
 def check_autoscaling(config: ClusterConfig) -> list[str]:
-    """Returns notes for the operator."""
+    """Refuses limits that the starting cluster already breaks, and returns notes for the operator."""
     if not (keys := config.autoscaling):
         return []
     groups = {"context": config.context_servers, "generation": config.generation_servers}
@@ -20,7 +20,7 @@ def check_autoscaling(config: ClusterConfig) -> list[str]:
         if any(group.urls for group in groups.values()):
             raise SetupError("autoscaling.max_instances does not go with urls: Ray adds workers like those it started")
         return []
-    notes = ["autoscaling.max_instances has no effect without `launcher: ray`"] * (most > total)
+    notes = ["autoscaling.max_instances has no effect without `launcher: ray`"] if most > total else []
     if not counts["context"] or total <= keys.min_context_instances + keys.min_generation_instances:
         notes.append("autoscaling has no worker to shift until one more joins")
     return notes

@@ -1,4 +1,4 @@
-"""The settings of a cluster as its operator wrote them, under `trtllm-serve`'s names."""
+"""The keys of a cluster's file, with their types, limits and defaults. The names are `trtllm-serve`'s."""
 
 import contextlib
 import re

@@ -44,9 +44,11 @@ def share_cores(workers: list[WorkerConfig], cores: int) -> list[int]:
     each, extra = divmod(max(0, cores - claimed), unset or 1)
     threads = []
     for worker, count in zip(workers, ranks, strict=True):
-        gets_more = not worker.num_threads and extra >= count
-        extra -= count * gets_more
-        threads.append(worker.num_threads or max(1, each + gets_more))
+        if not worker.num_threads and extra >= count:
+            extra -= count
+            threads.append(each + 1)
+        else:
+            threads.append(worker.num_threads or max(1, each))
     return threads
 
 
@@ -80,7 +82,7 @@ def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
         return 0
     fraction = rank.worker.kv_cache_config.free_gpu_memory_fraction or rank.worker.free_gpu_memory_fraction
     pool_bytes, block_bytes = int(spare_bytes * fraction), rank.part.of_layout(layout).block_bytes
-    block_bytes += rank.drafter.bytes_a_block(layout) if rank.drafter else 0
+    block_bytes += rank.drafter.bytes_per_block(layout) if rank.drafter else 0
     if pool_bytes < (least_bytes := layout.groups * block_bytes):
         raise SetupError(
             f"too little memory: a worker's KV pool would have {pool_bytes} bytes, and a request takes at least "

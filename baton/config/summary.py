@@ -1,4 +1,4 @@
-"""What the operator is told about a plan, and about the cluster once it runs."""
+"""Describes a plan, and a running cluster, for the operator."""
 
 import json
 import shlex
@@ -39,10 +39,7 @@ def describe_plan(plan: ClusterPlan) -> str:
     model, http, is_encoder = plan.model, plan.http, plan.model.kind == "encoder"
     rows = [
         ("model", f"{plan.files.name}: {model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"),
-        (
-            "router",
-            http.url(http.hostname, http.port) if http.port else f"a free port on {http.hostname}",
-        ),
+        ("router", http.url(http.hostname, http.port) if http.port else f"a free port on {http.hostname}"),
     ]
     for worker in plan.launched:
         settings, engine = worker.settings, worker.settings.engine
@@ -70,7 +67,7 @@ def describe_plan(plan: ClusterPlan) -> str:
         rows.append(("encoder", f"it gives {model.product}, and has one phase: all its workers share the inputs alike"))
     elif len(plan.launched) + len(plan.joined) > 1:
         routing = ", ".join(f"{role} {routing.type}" for role, routing in plan.router.routing.items())
-        rows.append(("routing", routing + "; idle workers lend" * plan.router.lend_idle_workers))
+        rows.append(("routing", f"{routing}; idle workers lend" if plan.router.lend_idle_workers else routing))
     if scaling := plan.router.autoscaling:
         targets = f"first token in {1000 * scaling.ttft_seconds:g} ms, the others in {1000 * scaling.itl_seconds:g} ms"
         rows.append(("autoscaling", targets))
@@ -105,25 +102,25 @@ def describe_ready(plan: ClusterPlan, port: int, rows: list[tuple[str, str]], se
     route, fields = _EXAMPLES[plan.model.product if plan.model.kind == "encoder" else plan.model.kind]
     body = json.dumps({"model": plan.files.name, **fields})
     curl = shlex.join(["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json", "-d", body])
-    curl += ' -H "Authorization: Bearer $BATON_API_KEY"' * bool(plan.http.api_key)
+    if plan.http.api_key:
+        curl += ' -H "Authorization: Bearer $BATON_API_KEY"'
     return f"{_table([*rows, ('dashboard', f'{url}/dashboard')])}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
 
 
 def _runs_on(settings: WorkerSettings) -> str:
     device, parallel = settings.engine.device, settings.engine.parallel
     cards = "+".join(map(str, (device.gpu, *device.other_gpus)))
-    place = (
-        f"GPU {cards}" if device.gpu is not None else f"{settings.threads} thread(s)" + " a rank" * (parallel.ranks > 1)
-    )
+    threads = f"{settings.threads} thread(s){' a rank' if parallel.ranks > 1 else ''}"
+    place = threads if device.gpu is None else f"GPU {cards}"
     return f"tp{parallel.tensor}pp{parallel.pipeline}, {place}" if parallel.ranks > 1 else place
 
 
 def _decoding(engine: EngineSettings, threads: int) -> str:
-    why_off = " (it gains nothing on one core)" * (engine.device.gpu is None and threads == 1)
+    why_off = " (it gains nothing on one core)" if engine.device.gpu is None and threads == 1 else ""
     overlap = "overlap scheduler on" if engine.overlaps else f"overlap scheduler off{why_off}"
     if not (drafts := engine.speculation):
         return overlap
-    return f"{drafts.drafter} drafts of {'up to ' * drafts.adapts}{drafts.max_draft_tokens} tokens, {overlap}"
+    return f"{drafts.drafter} drafts of {'up to ' if drafts.adapts else ''}{drafts.max_draft_tokens} tokens, {overlap}"
 
 
 def _roles(roles: frozenset[Role]) -> str:

@@ -1,6 +1,6 @@
-"""`--launch`: the keys of a `baton serve` for each URL on this machine.
+"""Plans `--launch`: the keys of a `baton serve` for each URL on this machine.
 
-Each would take the whole machine for its own. So they are first planned together, and each is told its share.
+Left alone, each server would claim the whole machine. So they are planned together, and each is given its share.
 """
 
 import socket
@@ -29,7 +29,7 @@ class UrlPlan:
 
 
 def is_local(host: str) -> bool:
-    """Only an address of this machine can be bound. Nothing is sent."""
+    """Whether a host is this machine, which is so if its address can be bound. Nothing is sent."""
     try:
         address = resolve(host)
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
@@ -40,11 +40,11 @@ def is_local(host: str) -> bool:
 
 
 def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) -> UrlPlan:
-    """A URL in both groups takes the keys of generation_servers. Adds the keys that have no effect to `no_effect`."""
+    """Plans the local servers, and adds ignored keys to `no_effect`. A URL in both groups takes generation's keys."""
     local = {url: name for name, group in config.groups.items() for url in group.urls if is_local(url[0])}
     if not local:
         return UrlPlan({}, config, "No URL is on this machine, so --launch starts nothing more.")
-    # Who runs in each group: a URL's server, or with None a worker that the router starts itself.
+    # Each group's members: the URL of a server, or None for a worker that the router starts itself.
     places: dict[str, list[Address | None]] = {
         name: [url for url in group.urls if local.get(url) == name] if group.urls else [None] * group.launched
         for name, group in config.groups.items()
@@ -77,7 +77,7 @@ def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) ->
 
 
 def _describe(plan: ClusterPlan, names: dict[str, str]) -> str:
-    """The workers in `names`, under their URLs. The router's own plan says the rest."""
+    """Describes the workers in `names`, under their URLs. The router's own plan describes the rest."""
     workers = [
         replace(worker, settings=replace(worker.settings, name=names[worker.settings.name]))
         for worker in plan.launched

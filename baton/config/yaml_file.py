@@ -14,7 +14,7 @@ _TEXT_KEYS = ("model", "served_model_name", "revision", "hf_revision")  # `revis
 
 
 class _Loader(yaml.SafeLoader):
-    """Keys are read in lower case. Of two equal keys PyYAML would silently keep the last."""
+    """A loader that lowers the case of keys, and refuses a repeated key, of which PyYAML would keep the last."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""The HTTP client of both commands."""
+"""The HTTP client of `baton eval` and `baton bench`."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,12 @@ from baton.host import allow_many_sockets
 Json = dict[str, Any]
 OVERLOADED = 429
 MAX_ANSWER_BYTES = 256 << 20
-_GREETING_SECONDS = 30
+_MODEL_LIST_SECONDS = 30
 _SHORTEST_WAIT_SECONDS, _USUAL_WAIT_SECONDS = 0.1, 1.0
 
 
 class RequestFailed(Exception):
-    """`kind` is what failures are counted by: an HTTP status, or a word or two."""
+    """A request that got no usable answer. Failures are counted by `kind`: an HTTP status, or a word or two."""
 
     def __init__(self, kind: str, detail: str, retry_after: str = "") -> None:
         super().__init__(f"{kind}: {detail}")
@@ -40,7 +40,7 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def open(self, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
-        """One attempt. Whatever goes wrong with it, while its answer is read too, is a RequestFailed."""
+        """Sends a request once. Any failure, even while the response is being read, raises RequestFailed."""
         try:
             async with (
                 asyncio.timeout(self.timeout_seconds),
@@ -60,7 +60,7 @@ class Client:
             raise RequestFailed("bad answer", first_line(error)) from None
 
     async def ask(self, path: str, body: Json | None = None) -> Json:
-        """Waits out an overloaded server, for as long as the timeout."""
+        """Sends a request and returns its JSON answer. A 429 is retried until the timeout."""
         deadline = time.monotonic() + self.timeout_seconds
         data = None if body is None else msgspec.json.encode({"model": self.model, **body})
         while True:
@@ -76,7 +76,7 @@ class Client:
 
 @contextlib.asynccontextmanager
 async def connect(url: str, api_key: str | None, model: str | None, timeout_seconds: float) -> AsyncIterator[Client]:
-    """Without `model`, takes the server's first."""
+    """A client of the server at `url`. Without `model`, it asks for the first that the server lists."""
     allow_many_sockets()
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -84,7 +84,7 @@ async def connect(url: str, api_key: str | None, model: str | None, timeout_seco
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()) as session:
         root = url.rstrip("/").removesuffix("/v1")
-        cards = await _model_cards(Client(session, root, _GREETING_SECONDS), is_optional=bool(model))
+        cards = await _model_cards(Client(session, root, _MODEL_LIST_SECONDS), is_optional=bool(model))
         is_baton = any(card.owned_by == "baton" for card in cards)
         if model and is_baton and model not in [card.id for card in cards]:
             raise SetupError(f"{url} serves {cards[0].id!r}, not {model!r}")
@@ -97,17 +97,17 @@ def error_message(answer: bytes) -> str:
     return answer[:300].decode(errors="replace")
 
 
-class _Card(msgspec.Struct):
+class _ModelCard(msgspec.Struct):
     id: str
     owned_by: str | None = None
 
 
-async def _model_cards(client: Client, is_optional: bool) -> list[_Card]:
+async def _model_cards(client: Client, is_optional: bool) -> list[_ModelCard]:
     try:
-        cards = msgspec.convert((await client.ask("/v1/models")).get("data"), list[_Card])
+        cards = msgspec.convert((await client.ask("/v1/models")).get("data"), list[_ModelCard])
     except RequestFailed as failure:
         if failure.kind != "HTTP 404":
-            hint = "; give --api_key, or set OPENAI_API_KEY" * (failure.kind in ("HTTP 401", "HTTP 403"))
+            hint = "; give --api_key, or set OPENAI_API_KEY" if failure.kind in ("HTTP 401", "HTTP 403") else ""
             raise SetupError(f"cannot use {client.root} ({failure}){hint}") from None
         cards = []
     except msgspec.ValidationError:

@@ -1,4 +1,4 @@
-"""What both commands show and leave: progress, tables, a folder of results, and figures."""
+"""The output of `baton eval` and `baton bench`: progress, tables, a folder of results, and figures."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> "tqdm[Any]":
 
 
 def table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> str:
-    """The first row is the header. Columns in `numeric` are aligned to the right."""
+    """Formats rows as a text table. The first is the header, and columns in `numeric` are aligned to the right."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
@@ -41,7 +41,7 @@ def table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> str:
 
 
 def make_folder(given: Path | None, parent: str) -> Path:
-    """Without a name, one that no earlier run has."""
+    """Makes the `given` folder, or else a new one in `parent` that is named after the time."""
     folder = expand_home(given) if given else (stamped := Path(parent, time.strftime("%Y%m%d-%H%M%S")))
     number = 1
     while True:
@@ -56,7 +56,7 @@ def make_folder(given: Path | None, parent: str) -> Path:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Whole or not at all."""
+    """Writes a JSON file atomically."""
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n")
     partial.replace(path)
@@ -64,7 +64,7 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextlib.contextmanager
 def figure(path: Path, title: str, width_inches: float, height_inches: float) -> Iterator["Figure"]:
-    """Saved when the block ends. Labels are plain text, whatever dollar signs they hold."""
+    """A figure that is saved to `path` when the block ends. Dollar signs in its labels are plain text."""
     import matplotlib  # a second of imports, which a run needs only at its end
     from matplotlib.figure import Figure
 

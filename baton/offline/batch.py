@@ -49,7 +49,7 @@ class _Running:
 
 
 def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions) -> int:
-    """Returns the exit code."""
+    """Loads the model, runs every prompt, prints the report and returns the exit code."""
     torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
     settings = dict(options.settings)
     if options.chat in CHAT_FORMATS:
@@ -75,7 +75,7 @@ def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions
 
 
 class _Batch:
-    """A prompt is submitted when there is a place for it, so that its time to first token holds no queueing."""
+    """Feeds prompts to the engine as batch slots come free, so that a time to first token includes no queueing."""
 
     def __init__(self, local: LocalModel, outputs: Outputs, options: BatchOptions, total: int) -> None:
         self.lines: list[ReportLine] = []
@@ -98,7 +98,7 @@ class _Batch:
 
     @contextlib.contextmanager
     def catching_interrupts(self) -> Iterator[None]:
-        """The first only asks the batch to wind down. A second ends the process."""
+        """Catches SIGINT and SIGTERM. The first signal winds the batch down, and a second ends the process."""
 
         def on_signal(number: int, _: object) -> None:
             self.interrupt = number
@@ -120,7 +120,7 @@ class _Batch:
             self._bar.update(len(self.lines) - self._bar.n)
 
     def _stops(self) -> dict[str, Any]:
-        """A marker that the tokenizer has no token for can still be met as text."""
+        """The stop parameters of the chat format. A marker that is no token of this tokenizer is matched as text."""
         markers = CHAT_FORMATS[self._options.chat].stops if self._options.chat in CHAT_FORMATS else ()
         tokens = {marker: self._model.input_processor.tokenizer.id_of(marker) for marker in markers}
         if markers and tokens[markers[0]] is None:
@@ -131,7 +131,7 @@ class _Batch:
         }
 
     def _params(self, number: int, entry: PromptLine) -> SamplingParams:
-        """A line's own parameters win over the flags. With no seed from either, each generation has its own."""
+        """A prompt's parameters: its own, then the flags. With no seed from either, each generation has its own."""
         if entry.problem:
             raise RequestError(entry.problem)
         params = SamplingParams(**{"seed": FIRST_SEED + number, **self._options.sampling, **entry.parameters})

@@ -16,7 +16,7 @@ class Outputs:
     """The files of one run. Those of an earlier run stay as they are until this one has a whole answer."""
 
     def __init__(self, prefix: str, overwrites: bool, inputs: list[str]) -> None:
-        """Fails unless the files can be written."""
+        """Raises SetupError unless the files can be written."""
         self._prefix = os.path.expanduser(prefix)
         first = self.path(0)
         ours = re.compile(re.escape(first.name.removesuffix("0.txt")) + rf"(0|[1-9][0-9]*)\.txt(\{PARTIAL_SUFFIX})?")
@@ -49,7 +49,7 @@ class Outputs:
 
 
 class OutputFile:
-    """Open only while it is written, so that a large batch needs no descriptor for each prompt."""
+    """One answer's file. It is open only during a write, so that a large batch needs few descriptors."""
 
     def __init__(self, outputs: Outputs, number: int, flush_every: int) -> None:
         self.path: Path | None = None  # where its text is, once it has any
@@ -61,7 +61,7 @@ class OutputFile:
         self._pending: list[str] = []
 
     def add(self, text: str) -> None:
-        """One token's text."""
+        """Appends one token's text."""
         self._pending.append(text)
         if len(self._pending) >= self._flush_every:
             self.flush()
@@ -72,7 +72,7 @@ class OutputFile:
                 self._write(is_last=False)
 
     def finish(self) -> None:
-        """The answer is whole."""
+        """Writes the rest of a whole answer, and gives the file its final name."""
         if not self.problem:
             with self._noting_errors():
                 self._write(is_last=True)

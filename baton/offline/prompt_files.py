@@ -81,7 +81,7 @@ def _from_cells(row: DataRow) -> PromptLine:
         elif kind is int:
             fields[key] = row.count(key, -1, 2**31)
         elif kind is float:
-            fields[key] = row.number(key, -(2**31), 2**31)
+            fields[key] = row.number(key, -100, 100)
         else:
             fields[key] = parse_json(cell, f"{row.place}, {key}") if kind in (list, dict) else cell
     return _entry(row.place, fields if fields.keys() & _PROMPT_KEYS else {"prompt": ""})

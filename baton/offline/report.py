@@ -1,4 +1,4 @@
-"""What `baton generate` prints at its end."""
+"""The report that `baton generate` prints at its end."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ _ENDINGS = {"stop": "stop", "length": "limit", "cancelled": "cancel", "error": "
 
 @dataclass(frozen=True)
 class ReportLine:
-    """One generation, without its text."""
+    """The counts, times and ending of one generation."""
 
     number: int
     path: Path | None  # None if it has no file
@@ -57,7 +57,8 @@ def describe_totals(lines: list[ReportLine], not_started: int, engine: Engine, s
     counts = [
         f"{endings.count(ending)} by {ending}" for ending in dict.fromkeys(_ENDINGS.values()) if ending in endings
     ]
-    counts += [f"{not_started} not started"] * bool(not_started)
+    if not_started:
+        counts.append(f"{not_started} not started")
     generated = sum(line.generated_tokens for line in lines)
     return (
         f"{len(lines) + not_started} generation(s) in {seconds:.2f} s and {engine.steps} steps: {', '.join(counts)}\n"

@@ -1,4 +1,4 @@
-"""Seeded damage to good input. `FUZZ_SECONDS=180 make test ARGS=tests/fuzz` goes on to further seeds for that long."""
+"""Seeded damage to good input. `FUZZ_SECONDS=180 make test ARGS="-k fuzz"` goes on to further seeds for that long."""
 
 import copy
 import itertools
@@ -59,7 +59,7 @@ def mutate(rng, corpus, keys=(), odd=ODD):
 
 
 def damage(rng, data, pieces=()):
-    """The bytes with a few stretches overwritten, dropped or repeated, or with some of `pieces` put in."""
+    """The bytes with a few spans overwritten, dropped or repeated, or with some of `pieces` put in."""
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 4])):
         start = rng.randrange(len(data) + 1)

@@ -1,1 +1,1 @@
-"""Accuracy: the same samples on each target, and two verdicts on their answers."""
+"""`baton eval`: the same samples on each target, and two verdicts on their answers."""

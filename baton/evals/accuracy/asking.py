@@ -12,15 +12,15 @@ from baton.evals.client import Client, Json, RequestFailed
 
 WINDOW_TOKENS = 2048
 TOP_LOGPROBS = 20
-# A split hands no request over that ends with its first token. So even one that only needs its prompt scored asks
-# for a second: that one comes from the generation worker, and from the KV that was moved there.
+# A request that ends with its first token never reaches a generation worker. So even one that only scores its prompt
+# asks for two tokens: the second tests the KV that was handed off.
 EXTRA_TOKENS = 2
 # A score is that of plain decoding, whatever sampling defaults the checkpoint has.
 _NEUTRAL = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 
 class Completion(msgspec.Struct, omit_defaults=True):
-    """One request's tokens, an echoed prompt's too."""
+    """The tokens of one request's answer, and those of its prompt if that was echoed."""
 
     tokens: list[str]
     logprobs: list[float | None]
@@ -31,7 +31,7 @@ class Completion(msgspec.Struct, omit_defaults=True):
 
 
 @dataclass
-class _Parsed:
+class _ParsedAnswer:
     reply: Completion
     offsets: list[int]
     likeliest_first: dict[str, float]
@@ -61,10 +61,8 @@ class Asker:
     async def _written(self, sample: Written) -> tuple[list[Completion], scoring.Marks]:
         body = dict(sample.sampling)
         if sample.schema is not None:
-            body["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "answer", "schema": sample.schema},
-            }
+            named_schema = {"name": "answer", "schema": sample.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named_schema}
             body |= self._for_baton(guided_decoding_backend=sample.grammar_backend, guided_decoding_lenient=True)
         reply = (await self._generate(sample.prompt, 1, body)).reply
         return [reply], scoring.mark_written(sample, reply.text)
@@ -105,8 +103,8 @@ class Asker:
             raise RequestFailed("unsupported", "/tokenize gave fewer than two tokens for this text")
         return replies, scoring.mark_document(sample.text, scored)
 
-    async def _score(self, prompt: str | list[int], options: Json) -> tuple[_Parsed, list[float]]:
-        """Also returns the log-probability of each of the prompt's tokens, with 0 for the first."""
+    async def _score(self, prompt: str | list[int], options: Json) -> tuple[_ParsedAnswer, list[float]]:
+        """Echoes a prompt. Returns the answer, and each prompt token's log-probability, with 0 for the first."""
         body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": EXTRA_TOKENS, **options}
         parsed = await self._complete("/v1/completions", body | self._for_baton(ignore_eos=True))
         count = len(parsed.reply.logprobs) - parsed.generated
@@ -117,13 +115,13 @@ class Asker:
         parsed.reply.text = ""
         return parsed, [logprob or 0.0 for logprob in parsed.reply.logprobs[:count]]
 
-    async def _generate(self, prompt: Prompt, top: int, body: Json) -> _Parsed:
+    async def _generate(self, prompt: Prompt, top: int, body: Json) -> _ParsedAnswer:
         if self._is_chat(prompt):
             body = {"messages": prompt.as_messages(), "logprobs": True, "top_logprobs": top, **body}
             return await self._complete("/v1/chat/completions", body)
         return await self._complete("/v1/completions", {"prompt": prompt.as_text(), "logprobs": top, **body})
 
-    async def _complete(self, path: str, body: Json) -> _Parsed:
+    async def _complete(self, path: str, body: Json) -> _ParsedAnswer:
         defaults = {"temperature": 0, "seed": self.seed, **self._for_baton(return_token_ids=True, **_NEUTRAL)}
         return _parse(await self.client.ask(path, defaults | body), self.client.is_baton)
 
@@ -131,16 +129,16 @@ class Asker:
         return self.uses_chat or prompt.conversation is not None
 
     def _for_baton(self, **parameters: Any) -> Json:
-        """Another server may refuse what it does not know."""
+        """The parameters if the server is Baton, and otherwise none: another server may refuse them."""
         return parameters if self.client.is_baton else {}
 
 
 def windows(tokens: list[int], size: int) -> list[list[int]]:
-    """Each begins with the last token of the one before, so that every token but the first is scored once."""
+    """Cuts tokens into windows that overlap by one, so that every token but the first is scored once."""
     return [tokens[start : start + size] for start in range(0, len(tokens) - 1, max(1, size - 1))]
 
 
-def _parse(answer: Json, is_baton: bool) -> _Parsed:
+def _parse(answer: Json, is_baton: bool) -> _ParsedAnswer:
     choice = answer["choices"][0]
     listed = choice.get("logprobs") or {}
     if entries := listed.get("content"):  # chat's form, which llama-server uses for completions too
@@ -158,4 +156,4 @@ def _parse(answer: Json, is_baton: bool) -> _Parsed:
         "fingerprint": answer.get("system_fingerprint") if is_baton else None,  # only Baton's is a promise
     }
     generated = (answer.get("usage") or {}).get("completion_tokens", EXTRA_TOKENS)
-    return _Parsed(msgspec.convert(reply, Completion), listed.get("text_offset") or [], likeliest, generated)
+    return _ParsedAnswer(msgspec.convert(reply, Completion), listed.get("text_offset") or [], likeliest, generated)

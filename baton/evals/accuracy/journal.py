@@ -1,4 +1,4 @@
-"""`samples.jsonl`: a line for each answer as it arrives, from which a run can also be resumed."""
+"""Reads and writes `samples.jsonl`, which gets a line for each answer as it arrives, so that a run can be resumed."""
 
 import hashlib
 import os
@@ -30,7 +30,7 @@ def digest(*parts: object) -> str:
 
 
 def read_records(path: Path) -> list[SampleRecord]:
-    """Less a last line that a killed run left unfinished."""
+    """The records of a `samples.jsonl`, without a last line that a killed run left unfinished."""
     records = []
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):

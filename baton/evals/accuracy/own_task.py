@@ -39,7 +39,7 @@ def read_task(path: Path) -> Task:
 
 
 def _from_cells(row: DataRow) -> DataRow:
-    """An empty cell is an absent key, and a list is written as JSON."""
+    """A table's row as if it were JSONL. An empty cell is an absent key, and a list is written as JSON."""
     fields = {key: cell for key, cell in row.fields.items() if cell.strip() or (cell and key == "stop")}
     lists = {key: json_field(row, key) for key in ("messages", "choices") if key in fields}
     if "stop" in fields:  # a lone line break is hard to type into a spreadsheet
@@ -62,7 +62,7 @@ def prompt_of(row: DataRow, key: str) -> Prompt:
 
 
 def json_field(row: DataRow, key: str) -> Any:
-    """JSON, as a value or as its text."""
+    """A field that holds JSON, either as a value or as text to parse."""
     given = row.get(key, object, "JSON")
     return parse_json(given, f"{row.place}: {key}") if isinstance(given, str) else given
 

@@ -82,7 +82,7 @@ def _test(verdict: Verdict) -> str:
 
 
 def _plot(path: Path, tasks: list[Task], verdicts: list[Verdict]) -> None:
-    """A panel for each task, and in it a row for each target."""
+    """Plots the scores, with a panel for each task and in it a row for each target."""
     columns = min(len(tasks), _PLOT_COLUMNS)
     rows, targets = -(-len(tasks) // columns), list(dict.fromkeys(verdict.target for verdict in verdicts))
     title = f"{verdicts[0].model}: scores, 95% intervals and pass marks (dashed)"
@@ -98,11 +98,12 @@ def _plot(path: Path, tasks: list[Task], verdicts: list[Verdict]) -> None:
                     axes.plot(score.value, row, "o", color=colour, clip_on=False)
                 if verdict.statistical and (threshold := verdict.statistical.threshold or 0) > 0:
                     axes.plot([threshold] * 2, [row - 0.2, row + 0.3], "--", color="black", linewidth=1)
-                label = _exact(verdict) + f", {verdict.failed} failed" * bool(verdict.failed)
+                label = _exact(verdict) + (f", {verdict.failed} failed" if verdict.failed else "")
                 axes.text(0.03, row - 0.25, label, transform=axes.get_yaxis_transform(), color=colour, fontsize=8)
             names = [printable(name)[:40] for name in targets]
             axes.set_yticks(range(len(targets)), [""] * len(names) if number % columns else names)
             axes.set(ylim=(len(targets) - 0.6, -0.7), title=f"{printable(task.name)} (n = {len(task.samples)})")
-            is_percent = task.metrics[0] == "accuracy"
-            axes.set(xlabel=task.metrics[0] + " (%)" * is_percent, xlim=(0, 100) if is_percent else None)
+            axes.set(xlabel=task.metrics[0])
+            if task.metrics[0] == "accuracy":
+                axes.set(xlabel="accuracy (%)", xlim=(0, 100))
             axes.grid(False, axis="y")

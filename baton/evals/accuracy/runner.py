@@ -41,23 +41,23 @@ class EvalRun:
             for target in targets
         }
 
-    async def _answer_all(self, target: Target, asker: Asker) -> None:
-        """A resumed run also asks again for what the server answered under another numerics id."""
+    async def _answer_all(self, target: Target, evaluator: Asker) -> None:
+        """Gets a target's missing answers, and replaces those that an earlier run got under another numerics id."""
         records = self.journal.records
         keys = [key for task in self.tasks for key in self._keys(target, task).values()]
         earlier = {key for key in keys if key in records}
         for task in self.tasks:
-            await self._answer_task(target, task, asker)
+            await self._answer_task(target, task, evaluator)
         current = numerics_ids([records[key] for key in keys if key not in earlier])
         for key in earlier if current else ():
             if not numerics_ids([records[key]]) <= current:
                 del records[key]
         for task in self.tasks:
             if self._missing(target, task):
-                await self._answer_task(target, task, asker)
+                await self._answer_task(target, task, evaluator)
 
     def _keys(self, target: Target, task: Task) -> dict[str, str]:
-        """By sample. A resumed run keeps an answer only if it would ask the same of the same."""
+        """Each sample's journal key, by name. A resumed run keeps an answer only for the same target and request."""
         common = digest(target, task.name, self.uses_chat, self.seed)
         return {name: digest(common, name, sample) for name, sample in task.samples.items()}
 
@@ -67,14 +67,14 @@ class EvalRun:
     def _has_work(self, target: Target) -> bool:
         return any(self._missing(target, task) for task in self.tasks)
 
-    async def _answer_task(self, target: Target, task: Task, asker: Asker) -> None:
+    async def _answer_task(self, target: Target, task: Task, evaluator: Asker) -> None:
         missing, total = self._missing(target, task), len(task.samples)
 
         async def work(queue: Iterator[tuple[str, str]]) -> None:
             for name, key in queue:
-                record = SampleRecord(VERSION, target.name, task.name, name, key, asker.client.model)
+                record = SampleRecord(VERSION, target.name, task.name, name, key, evaluator.client.model)
                 try:
-                    record.replies, record.marks = await asker.answer(task.samples[name])
+                    record.replies, record.marks = await evaluator.answer(task.samples[name])
                 except RequestFailed as failure:
                     record.error = str(failure)
                 self.journal.add(record)

@@ -1,4 +1,4 @@
-"""A task's samples, as plain data that names no server."""
+"""A task's samples, as plain data. Their reprs, class names included, make the keys in `samples.jsonl`."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,7 +22,7 @@ class Prompt:
         return self.preamble + "".join(f"{question} {answer}\n\n" for question, answer in self.shots) + self.question
 
     def as_messages(self) -> Messages:
-        """Each example is a turn of its own."""
+        """The prompt as a chat, in which each worked example is a turn of its own."""
         if self.conversation:
             return self.conversation
         turns = [*(text for shot in self.shots for text in shot), self.question]
@@ -32,7 +32,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Written:
-    """The model writes an answer. With no `answers` and no `schema` it is compared between targets, but not scored."""
+    """A sample whose answer the model writes. With no `answers` or `schema`, it is only compared between targets."""
 
     prompt: Prompt
     answers: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ class Written:
 
 @dataclass(frozen=True)
 class Cloze:
-    """The choice whose own text is likeliest, for its length."""
+    """A multiple-choice sample, answered by the choice whose text is likeliest for its length."""
 
     prompt: Prompt
     choices: tuple[str, ...]
@@ -53,7 +53,7 @@ class Cloze:
 
 @dataclass(frozen=True)
 class Lettered:
-    """The likeliest of the letters as the next token."""
+    """A multiple-choice sample, answered by the letter that is likeliest as the next token."""
 
     prompt: Prompt
     choices: tuple[str, ...]

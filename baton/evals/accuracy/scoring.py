@@ -23,7 +23,7 @@ def gsm8k_answer(text: str) -> str | None:
 
 
 def last_number(text: str) -> str | None:
-    """In one spelling, so that $1,200.00 equals 1200."""
+    """The last number in a text, normalized so that $1,200.00 equals 1200."""
     numbers = re.findall(_NUMBER, text)
     return f"{Decimal(re.sub('[$,]', '', numbers[-1])).normalize():f}" if numbers else None
 
@@ -52,13 +52,13 @@ def mark_written(sample: Written, text: str) -> Marks:
 
 
 def mark_cloze(sample: Cloze, logprobs: Sequence[float]) -> Marks:
-    """From each choice's summed log-probability."""
+    """Marks a cloze sample from each choice's summed log-probability."""
     per_character = [total / max(1, len(choice)) for total, choice in zip(logprobs, sample.choices, strict=True)]
     return {"accuracy": _best(per_character) == sample.right, "unnormalised": _best(logprobs) == sample.right}
 
 
 def mark_lettered(sample: Lettered, likeliest: dict[str, float]) -> Marks:
-    """From the likeliest next tokens. If no letter is among them, the answer is wrong."""
+    """Marks a lettered sample from the likeliest next tokens. If no letter is among them, the answer is wrong."""
     letters = {token: logprob for token, logprob in likeliest.items() if token.strip() in sample.choices}
     return {"accuracy": max(letters, key=letters.__getitem__, default="").strip() == sample.choices[sample.right]}
 
@@ -68,7 +68,7 @@ def mark_document(text: str, logprobs: Sequence[float]) -> Marks:
 
 
 def _mark_json(schema: dict[str, Any], references: Sequence[str], text: str) -> Marks:
-    """With no reference, any valid answer is right."""
+    """Marks a JSON answer against its schema and references. With no reference, any valid answer is right."""
     try:
         answer = parse_json(text, "the answer")
         validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)

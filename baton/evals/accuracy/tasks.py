@@ -23,7 +23,7 @@ _ARTICLE_TITLE = re.compile(r"= [^=].* =")
 
 
 def load_tasks(names: list[str], data_dir: Path | None, limit: int | None, seed: int) -> list[Task]:
-    """A name is a public task's or a file's, and may end in `:N`, a limit of its own."""
+    """Loads the tasks. Each name is a public task's or a file's, and may end in `:N`, a limit of its own."""
     asked = [re.fullmatch(r"(?s)(.*?)(?::([1-9]\d{0,8}))?", name.strip()) for name in names]
     readers = [(_reader(match[1], data_dir), int(match[2]) if match[2] else limit) for match in asked if match]
     tasks = [sampled(task, most, seed) for read, most in readers for task in read()]
@@ -34,7 +34,7 @@ def load_tasks(names: list[str], data_dir: Path | None, limit: int | None, seed:
 
 
 def _reader(name: str, data_dir: Path | None) -> Callable[[], list[Task]]:
-    """Refuses a wrong name before anything is downloaded."""
+    """A function that loads the named task. A wrong name is refused here, before anything is downloaded."""
     key = name.lower().replace("-", "_")
     if key == SMOKE:
         return lambda: [own_task.read_task(Path(__file__).with_name("smoke.jsonl"))]
@@ -48,7 +48,7 @@ def _reader(name: str, data_dir: Path | None) -> Callable[[], list[Task]]:
 
 
 def sampled(task: Task, limit: int | None, seed: int) -> Task:
-    """A smaller limit takes a subset of a larger one's samples. They keep their order, and so their shared prefixes."""
+    """The task with at most `limit` samples, in their own order. A smaller limit takes a subset of a larger one's."""
     ids = list(task.samples)
     random.Random(seed).shuffle(ids)
     kept = set(ids[:limit])
@@ -56,7 +56,7 @@ def sampled(task: Task, limit: int | None, seed: int) -> Task:
 
 
 def _find(folder: Path, *names: str) -> Path:
-    """The first of these names that is there, in any letter case."""
+    """The path of the first of `names` that is in the folder, in any letter case."""
     if not folder.is_dir():
         raise SetupError(f"{folder} is not a folder")
     present = {path.name.lower(): path for path in folder.iterdir()}

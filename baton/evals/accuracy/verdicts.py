@@ -74,7 +74,7 @@ def judge(
     reference: float | None,
     require: Require,
 ) -> Verdict:
-    """The baseline itself is judged with none. Without a `reference`, the baseline's score is that."""
+    """One target's verdict on a task. The baseline has no `baseline`, and `reference` defaults to its score."""
     metric, failures = task.metrics[0], [record for record in records if record.error]
     scores = {name: found for name in task.metrics if (found := score(name, records))}
     if reference is None and baseline and (expected := score(metric, baseline)):
@@ -99,7 +99,7 @@ def judge(
 
 
 def score(metric: str, records: list[SampleRecord]) -> Score | None:
-    """Over the samples that were answered and have this mark."""
+    """A metric's score, over the samples that were answered and have its mark."""
     if unit := _PERPLEXITY_UNITS.get(metric):
         return _perplexity([(each.marks["loss"], each.marks[unit]) for each in records if each.marks])
     marks = [record.marks[metric] for record in records if metric in record.marks]
@@ -113,7 +113,7 @@ def score(metric: str, records: list[SampleRecord]) -> Score | None:
 
 
 def _perplexity(documents: list[tuple[float, float]]) -> Score | None:
-    """From each document's loss and size. The interval is that of a ratio of sums, with documents as the draws."""
+    """Perplexity from each document's loss and size. The interval is that of a ratio of sums over documents."""
     if not (count := len(documents)):
         return None
     size = sum(each for _, each in documents)
@@ -169,7 +169,7 @@ def _has_logprobs(reply: Completion) -> bool:
 
 
 def _steps(reply: Completion, with_ids: bool) -> list[str]:
-    """A float's repr keeps all its bits."""
+    """Each token of a reply as text, with its log-probability's repr, which keeps all the bits."""
     ids = [f" (id {each})" for each in reply.token_ids] if with_ids else []
     ids = [""] * (len(reply.tokens) - len(ids)) + ids
     return [f"{token!r}{id_} at {logprob!r}" for token, id_, logprob in zip_longest(reply.tokens, ids, reply.logprobs)]

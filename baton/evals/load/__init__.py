@@ -1,1 +1,1 @@
-"""Load: workloads as plain data, a driver that sends them, and what their timings say."""
+"""`baton bench`: workloads as plain data, a driver that sends them, and statistics of their timings."""

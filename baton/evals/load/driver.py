@@ -1,4 +1,4 @@
-"""Plays a workload against one server."""
+"""Sends a workload's requests to one server, each when it is due."""
 
 import asyncio
 import itertools
@@ -31,19 +31,19 @@ async def play(
     extra_body: Json | None = None,
     goes_on: Callable[[Timing], bool] = lambda _: True,
 ) -> Played:
-    """`goes_on` sees each request of a visit as it ends. Once it says no, no further visit begins."""
-    return await _Player(client, workload, prompts, extra_body or {}, goes_on).play()
+    """Runs a workload. `goes_on` sees each request as it ends; once it returns False, no further session begins."""
+    return await _LoadDriver(client, workload, prompts, extra_body or {}, goes_on).play()
 
 
 @dataclass
-class _Player:
+class _LoadDriver:
     client: Client
     workload: Workload
     prompts: Prompts
     extra_body: Json
     goes_on: Callable[[Timing], bool]
     played: Played = field(default_factory=Played)
-    is_called_off: bool = False
+    is_stopped: bool = False
 
     async def play(self) -> Played:
         played = self.played
@@ -67,16 +67,16 @@ class _Player:
         return played
 
     async def _let_arrive(self, visits: asyncio.TaskGroup) -> None:
-        """Open loop: no arrival waits for an answer."""
+        """Starts each session at its own time, whatever is still unanswered: an open loop."""
         for visit in self.workload.visits:
             due = self.played.start + visit.at_seconds
             await _sleep_until(due - _LEAD_SECONDS)
-            if self.is_called_off:
+            if self.is_stopped:
                 return
             visits.create_task(self._visit(visit, due))
 
     async def _visit_in_turn(self, queue: Iterator[UserSession]) -> None:
-        while not self.is_called_off and (visit := next(queue, None)):
+        while not self.is_stopped and (visit := next(queue, None)):
             await self._visit(visit, time.perf_counter())
 
     async def _visit(self, visit: UserSession, due: float) -> None:
@@ -91,10 +91,11 @@ class _Player:
                 await send(self.client, self.prompts.path, body, timing)
                 has_failed, due = bool(timing.failure), timing.ended + self.workload.think_seconds
             self.played.timings.append(timing)
-            self.is_called_off |= not self.goes_on(timing)
+            if not self.goes_on(timing):
+                self.is_stopped = True
 
     async def _keep_streaming(self, call: Call, under_way: asyncio.Event) -> None:
-        """It leaves at its first token after the end, so that the gap then open, perhaps the longest, is counted."""
+        """Renews a steady stream until its first token after the run's end, so that the gap then open is counted."""
 
         def leaves() -> bool:
             under_way.set()

@@ -13,7 +13,7 @@ def may_miss(requests: int) -> int:
 
 
 class Goodput(Struct):
-    """Doubles or halves the first rate until one passes and one fails, then bisects."""
+    """A search that doubles or halves the first rate until one passes and one fails, and then bisects."""
 
     first_rate: float
     precision: float

@@ -1,4 +1,4 @@
-"""What a played workload's timings say. These structs are also the format of `results.json`."""
+"""Statistics of a workload's timings. These structs are also the format of `results.json`."""
 
 import bisect
 from collections import Counter
@@ -46,7 +46,7 @@ class SLO(Struct):
 
 
 class GroupStats(Struct):
-    """The latencies and tokens are those of requests that succeeded."""
+    """Statistics of a trial's requests, or of its steady streams. Latencies and tokens count successes only."""
 
     requests: int
     failed: int  # the rejected ones too

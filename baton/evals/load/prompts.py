@@ -1,4 +1,4 @@
-"""Fills a call's stretches: with token ids, whose count is exact under any tokenizer, or with common words."""
+"""Fills a call's segments: with token ids, whose count is exact under any tokenizer, or with common words."""
 
 import hashlib
 import itertools
@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from baton.evals.client import Client, Json, RequestFailed
-from baton.evals.load.workloads import Call, Stretch
+from baton.evals.load.workloads import Call, Segment
 
 Form = Literal["ids", "text", "chat"]
 _ORDINARY_TEXT = "Zebras, the quartermaster said, outnumber our 17 kayaks in {every} weatherproof inventory!"
@@ -21,7 +21,7 @@ _WORDS = """
     high keep last left life live look made most move must name need next open part play said same show side tell turn
     year water house world light point place small great night group state under
 """.split()  # noqa: SIM905
-_ROLES = {"prefix": "system", "answer": "assistant"}  # by the first word of a stretch's name
+_ROLES = {"prefix": "system", "answer": "assistant"}  # by the first word of a segment's name
 
 
 @dataclass(frozen=True)
@@ -37,22 +37,22 @@ class Prompts:
     def fields(self, call: Call) -> Json:
         if self.form != "chat":
             return {"prompt": self.tokens(call) if self.form == "ids" else self._text(call.prompt)}
-        turns = itertools.groupby(call.prompt, lambda stretch: _ROLES.get(stretch[0].partition(" ")[0], "user"))
-        return {"messages": [{"role": role, "content": self._text(tuple(stretches))} for role, stretches in turns]}
+        turns = itertools.groupby(call.prompt, lambda segment: _ROLES.get(segment[0].partition(" ")[0], "user"))
+        return {"messages": [{"role": role, "content": self._text(tuple(segments))} for role, segments in turns]}
 
     def tokens(self, call: Call) -> list[int]:
         return (self._noise(call.prompt) % len(self.ids) + self.ids.start).tolist()
 
-    def _text(self, stretches: tuple[Stretch, ...]) -> str:
-        return " ".join(map(_WORDS.__getitem__, (self._noise(stretches) % len(_WORDS)).tolist()))
+    def _text(self, segments: tuple[Segment, ...]) -> str:
+        return " ".join(map(_WORDS.__getitem__, (self._noise(segments) % len(_WORDS)).tolist()))
 
-    def _noise(self, stretches: tuple[Stretch, ...]) -> np.ndarray:
-        noise = b"".join(hashlib.shake_128(f"{self.salt}/{name}".encode()).digest(4 * n) for name, n in stretches)
+    def _noise(self, segments: tuple[Segment, ...]) -> np.ndarray:
+        noise = b"".join(hashlib.shake_128(f"{self.salt}/{name}".encode()).digest(4 * n) for name, n in segments)
         return np.frombuffer(noise, "<u4")
 
 
 async def ordinary_ids(client: Client) -> range:
-    """Special tokens lie at a vocabulary's ends, so those between the ids of plain text are plain too."""
+    """A range of ids without special tokens. Those lie at a vocabulary's ends, outside the ids of plain text."""
     body: dict[str, object] = {"prompt": _ORDINARY_TEXT, "add_special_tokens": False}
     body |= {} if client.is_baton else {"content": _ORDINARY_TEXT}  # llama-server's name for it
     try:

@@ -28,7 +28,7 @@ def describe(targets: list[Measured], limits: SLO) -> str:
         for trial in target.trials:
             for name, group in trial.groups.items():
                 load, good = (trial.load, _good(trial)) if name == REQUESTS else ("  its streams", "-")
-                rows.append([target.name, load + "*" * bool(trial.never_begun), *_cells(group), good])
+                rows.append([target.name, f"{load}*" if trial.never_begun else load, *_cells(group), good])
                 if group.failed:
                     kinds = ", ".join(f"{count} {kind}" for kind, count in group.failures.items())
                     notes.append(f"{target.name}, {trial.load}: failed {name}: {kinds}. First, {group.first_failure}")
@@ -48,7 +48,7 @@ def describe(targets: list[Measured], limits: SLO) -> str:
 
 
 def _if_falling_behind(trials: list[Trial], rate: float, limits: SLO) -> list[str]:
-    """A short trial passes for as long as its growing queue fits within the limit."""
+    """A warning if TTFT grew during the trial at `rate`: a short trial can pass while its queue grows."""
     own = [
         each
         for trial in trials
@@ -65,7 +65,7 @@ def _if_falling_behind(trials: list[Trial], rate: float, limits: SLO) -> list[st
 
 
 def _good(trial: Trial) -> str:
-    """Rounded down, so that a trial that missed 90% or 100% never reads so."""
+    """The share of good requests, rounded down so that a trial that missed 90% or 100% never shows it."""
     return f"{int(100 * trial.good_share + 1e-9)}%"
 
 
@@ -85,7 +85,7 @@ def _cells(group: GroupStats) -> list[str]:
 
 
 def plot(path: Path, targets: list[Measured], limits: SLO) -> None:
-    """Lines over the rate or the concurrency where that varies, and otherwise bars."""
+    """Plots the targets as lines over the rate or the concurrency where that varies, and otherwise as bars."""
     trials = [trial for target in targets for trial in target.trials]
     gaps = STREAMS if all(STREAMS in trial.groups for trial in trials) else REQUESTS
 
@@ -121,7 +121,7 @@ def plot(path: Path, targets: list[Measured], limits: SLO) -> None:
 
 
 def _colour(number: int) -> tuple[str, float]:
-    """Each further ten are paler."""
+    """A target's colour and opacity. The ten colours repeat, paler each time."""
     return f"C{number}", 0.5 ** (number // 10)
 
 
@@ -141,7 +141,7 @@ def _lines(axes: Any, targets: list[Measured], reading: Reading, key: str) -> No
 
 def _bars(axes: Any, targets: list[Measured], reading: Reading) -> None:
     loads = list(dict.fromkeys(trial.load for target in targets for trial in target.trials))
-    width, turn = 0.8 / len(targets), 90 * (len(targets) * len(loads) > _MOST_LEVEL_LABELS)
+    width, turn = 0.8 / len(targets), 90 if len(targets) * len(loads) > _MOST_LEVEL_LABELS else 0
     for number, target in enumerate(targets):
         for trial in target.trials:
             if (value := reading(trial)) is not None:

@@ -1,4 +1,4 @@
-"""`results.json` of `baton bench`."""
+"""The format of `baton bench`'s `results.json`."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ VERSION = 1
 
 
 class Measured(msgspec.Struct):
-    """One target."""
+    """One target's trials."""
 
     name: str
     model: str
@@ -31,7 +31,7 @@ class Results(msgspec.Struct):
 
 
 def read_results(path: Path) -> Results:
-    """From the file, or from its folder."""
+    """Reads earlier results from their file, or from its folder."""
     path = path / RESULTS_FILE if path.is_dir() else path
     if (fields := read_json_object(path)).get("version") != VERSION:
         raise SetupError(f"{path} has version {fields.get('version')!r}, not {VERSION}")

@@ -36,7 +36,7 @@ class Bench:
     form: Form = "ids"
 
     async def measure(self, targets: list[Target], results: list[Measured]) -> None:
-        """Adds to `results` as it goes, so that an interruption loses only the trial under way."""
+        """Measures each target. `results` grows as it goes, so that an interruption loses only the trial under way."""
         await check_reachable(targets)
         problems = []
         for number, target in enumerate(targets):
@@ -53,9 +53,9 @@ class Bench:
         async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
             # Two URLs may lead to one server, so not even targets share prompts.
             prompts = Prompts(await ordinary_ids(client), f"{self.prompt_seed}/{number}", self.form)
-            if failure := await self._try_out(client, prompts, "warm-up", self.warm_up_requests):
+            if failure := await self._smoke_test(client, prompts, "warm-up", self.warm_up_requests):
                 is_refused = self.form == "ids" and not client.is_baton and failure.kind.startswith("HTTP 4")
-                hint = "; if it takes no token ids, give --prompts text or --prompts chat" * is_refused
+                hint = "; if it takes no token ids, give --prompts text or --prompts chat" if is_refused else ""
                 raise SetupError(f"{target.name} failed its warm-up ({failure}){hint}")
             results.append(measured := Measured(target.name, client.model))
             if self.search:
@@ -64,7 +64,7 @@ class Bench:
                 for workload in self.loads:
                     measured.trials.append(await self._trial(client, prompts, measured, workload))
 
-    async def _try_out(self, client: Client, prompts: Prompts, salt: str, requests: int) -> RequestFailed | None:
+    async def _smoke_test(self, client: Client, prompts: Prompts, salt: str, requests: int) -> RequestFailed | None:
         """Sends short requests. If all fail, and not for overload, returns the first failure."""
         call = self.loads[0].visits[0].calls[0]
         lengths = min(call.prompt_tokens, _WARM_UP_INPUT_TOKENS), min(call.output_tokens, _WARM_UP_OUTPUT_TOKENS)
@@ -82,7 +82,7 @@ class Bench:
             measured.trials.append(trial := await self._trial(client, prompts, measured, workload, is_within))
             # A server that has died fails every rate, and the last that passed would be taken for its goodput.
             has_errors = any(group.failed > group.rejected for group in trial.groups.values())
-            if has_errors and (failure := await self._try_out(client, prompts, f"check {rate}", 1)):
+            if has_errors and (failure := await self._smoke_test(client, prompts, f"check {rate}", 1)):
                 raise SetupError(f"{measured.name} stopped answering at {trial.load}, so it has no goodput ({failure})")
             lost_a_stream = STREAMS in trial.groups and trial.groups[STREAMS].failed  # it then bore less than the load
             search.note(rate, is_within(None) and not lost_a_stream)
@@ -91,7 +91,8 @@ class Bench:
     def _miss_counter(self, allowed: int) -> Callable[[Timing | None], bool]:
         def is_within(timing: Timing | None) -> bool:
             nonlocal allowed
-            allowed -= bool(timing and not self.limits.are_met(timing))
+            if timing and not self.limits.are_met(timing):
+                allowed -= 1
             return allowed >= 0
 
         return is_within

@@ -13,7 +13,7 @@ from baton.evals.load.workloads import Call
 
 @dataclass
 class Timing:
-    """One request, in seconds of `time.perf_counter`."""
+    """The times of one request, in seconds of `time.perf_counter`."""
 
     call: Call
     group: str
@@ -63,7 +63,7 @@ _decode = msgspec.json.Decoder(_Event).decode
 async def send(
     client: Client, path: str, body: bytes, timing: Timing, leaves: Callable[[], bool] | None = None
 ) -> None:
-    """Fills in `timing`. `leaves` is asked after each arrival whether to hang up, which is no failure."""
+    """Sends a request and fills in `timing`. After each token, `leaves` may ask to hang up, which is no failure."""
     timing.sent = time.perf_counter()
     timing.due = min(timing.due, timing.sent)  # a timer may fire early
     try:
@@ -90,7 +90,8 @@ async def _read(content: aiohttp.StreamReader, timing: Timing, leaves: Callable[
                 raise RequestFailed("error in stream", error_message(line[5:]))
             if event.choices:  # with no text it is still a token: part of a character, or a special one
                 last = event.choices[0]
-                empty_openers += empty_openers == len(arrivals) and not last.has_text
+                if empty_openers == len(arrivals) and not last.has_text:
+                    empty_openers += 1
                 arrivals.append(now)
             usage = event.usage or usage
         if len(unfinished_line) > MAX_ANSWER_BYTES:
@@ -106,6 +107,7 @@ async def _read(content: aiohttp.StreamReader, timing: Timing, leaves: Callable[
         count = wanted if last.finish_reason == "length" else len(arrivals)
     if count != wanted:
         raise RequestFailed("wrong length", f"{count} tokens for a max_tokens of {wanted}; is ignore_eos supported?")
-    # A chunk too many only closed the stream, or opened it. With too few, some tokens came together, with no gap.
-    del arrivals[: max(0, min(empty_openers, len(arrivals) - count - (not last.has_text)))]
+    # Surplus chunks only opened or closed the stream. If there are too few, some tokens shared a chunk, with no gap.
+    empty_closers = 0 if last.has_text else 1
+    del arrivals[: max(0, min(empty_openers, len(arrivals) - count - empty_closers))]
     arrivals[count:] = arrivals[-1:] * (count - len(arrivals))

@@ -20,7 +20,7 @@ _FILLERS = datetime(2000, 1, 1), datetime(2004, 3, 2)
 def seconds_of(rows: list[DataRow], key: str) -> list[float]:
     """Each row's time, after the first row's. A time with no zone is in UTC.
 
-    The order of the parts in 01/02/03 is decided by the whole column. It need not be, where no gap depends on it.
+    The whole column decides the order of the parts in 01/02/03. It may stay open if no gap between rows depends on it.
     """
     readings, orders = [], set(_ORDERS)
     for row in rows:
@@ -51,7 +51,7 @@ def _readings(row: DataRow, key: str) -> dict[str, datetime]:
 
 
 def _year_first(date: re.Match[str], order: str) -> str:
-    """Empty where there is no such date."""
+    """A numeric date, read in `order`, as YYYY-MM-DD; or an empty text if there is no such date."""
     year, month, day = (int(date[1 + order.index(part)]) for part in "ymd")
     with contextlib.suppress(ValueError):
         return f"{datetime(year + 2000 if year < 100 else year, month, day):%Y-%m-%d}"
@@ -59,7 +59,7 @@ def _year_first(date: re.Match[str], order: str) -> str:
 
 
 def _parsed(text: str) -> datetime | None:
-    """None unless it has a whole date."""
+    """The time that dateutil reads in a text, or None unless the text has a whole date."""
     text = re.sub(r"(GMT|UTC)\s*(?=[+-])", "", text)  # or the library takes GMT+1 to be behind Greenwich, as POSIX does
     with (
         contextlib.suppress(ValueError, OverflowError, parser.UnknownTimezoneWarning),

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from baton.evals.load.timestamps import seconds_of
-from baton.evals.load.workloads import MAX_TOKENS, Call, Stretch, UserSession, time_scaled
+from baton.evals.load.workloads import MAX_TOKENS, Call, Segment, UserSession, time_scaled
 from baton.rows import DataRow, is_table, read_csv, read_jsonl
 
 MOONCAKE_BLOCK_TOKENS = 512
@@ -13,13 +13,11 @@ _MOONCAKE_KEYS = ("timestamp", "input_length", "output_length", "hash_ids")
 
 
 def read_trace(path: Path) -> tuple[UserSession, ...]:
-    """A table is Azure's, and any other file Mooncake's. The visits are in order of time, from 0."""
+    """A trace's sessions in order of time, from 0. A table is read as Azure's, and any other file as Mooncake's."""
     if is_table(path):
         rows = read_csv(path, ["context_tokens"], ["timestamp", "generated_tokens"])
-        visits = [
-            _azure(row, n, seconds)
-            for n, (row, seconds) in enumerate(zip(rows, seconds_of(rows, "timestamp"), strict=True))
-        ]
+        times = seconds_of(rows, "timestamp")
+        visits = [_azure(row, n, times[n]) for n, row in enumerate(rows)]
     else:
         visits = [_mooncake(row, n) for n, row in enumerate(read_jsonl(path, _MOONCAKE_KEYS))]
     return time_scaled(sorted(visits, key=lambda visit: visit.at_seconds), 1)
@@ -34,7 +32,7 @@ def _mooncake(row: DataRow, number: int) -> UserSession:
     blocks = row.get("hash_ids", list, "a list") if "hash_ids" in row.fields else []
     if not all(re.fullmatch(r"-?\d+(\.0)?", str(block)) for block in blocks):
         row.refuse("hash_ids should be a list of integers")
-    prompt: list[Stretch] = []
+    prompt: list[Segment] = []
     left = _length(row, "input_length")
     for block in blocks[: -(-left // MOONCAKE_BLOCK_TOKENS)]:
         prompt.append((f"block {str(block).removesuffix('.0')}", min(left, MOONCAKE_BLOCK_TOKENS)))
@@ -46,5 +44,5 @@ def _mooncake(row: DataRow, number: int) -> UserSession:
 
 
 def _length(row: DataRow, key: str) -> int:
-    """A trace may record 0, which no request can ask for."""
+    """A length in tokens, of at least 1: a trace may record 0, which no request can ask for."""
     return max(1, row.count(key, 0, MAX_TOKENS))

@@ -10,13 +10,13 @@ REQUESTS, STREAMS = "requests", "streams"
 MAX_REQUESTS = 1_000_000
 MAX_TOKENS = 1 << 21
 
-# A name and a length. Stretches with the same name begin with the same tokens, and others have nothing in common.
-Stretch = tuple[str, int]
+# Part of a prompt: a name and a length. Segments with the same name begin with the same tokens; others share none.
+Segment = tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Call:
-    prompt: tuple[Stretch, ...]
+    prompt: tuple[Segment, ...]
     output_tokens: int
 
     @property
@@ -47,10 +47,10 @@ class Workload:
 def synthetic(
     requests: int, input_tokens: int, output_tokens: int, prefix_tokens: int = 0, prefixes: int = 1, turns: int = 1
 ) -> tuple[UserSession, ...]:
-    """A prompt is one of the prefixes, the conversation so far, and `input_tokens` new ones. All are due at once."""
+    """Sessions that are all due at once. A prompt is a shared prefix, the conversation so far, and new tokens."""
     visits = []
     for user, first in enumerate(range(0, requests, turns)):
-        history: tuple[Stretch, ...] = ((f"prefix {user % prefixes}", prefix_tokens),) if prefix_tokens else ()
+        history: tuple[Segment, ...] = ((f"prefix {user % prefixes}", prefix_tokens),) if prefix_tokens else ()
         calls = []
         for turn in range(min(turns, requests - first)):
             calls.append(Call((*history, (f"question {user}.{turn}", input_tokens)), output_tokens))
@@ -64,7 +64,7 @@ def steady_streams(count: int, input_tokens: int, output_tokens: int) -> tuple[C
 
 
 def arriving(visits: Sequence[UserSession], rate: float, variation: float, seed: int) -> tuple[UserSession, ...]:
-    """With gamma-distributed gaps. Their coefficient of `variation` is 0 for even ones, 1 for Poisson, or more."""
+    """The sessions with gamma-distributed gaps, whose coefficient of `variation` is 0 if even and 1 if Poisson."""
     draws = random.Random(seed)
     gaps = [draws.gammavariate(variation**-2, 1) if variation else 1 for _ in visits[1:]]
     times = itertools.accumulate(gaps, initial=0.0)
@@ -72,7 +72,7 @@ def arriving(visits: Sequence[UserSession], rate: float, variation: float, seed:
 
 
 def at_rate(visits: Sequence[UserSession], rate: float) -> tuple[UserSession, ...]:
-    """The same pattern, stretched so that its mean is exactly `rate` requests a second."""
+    """The sessions with their times scaled to a mean of exactly `rate` requests a second."""
     own = mean_rate(visits)
     return time_scaled(visits, 1 if math.isinf(own) else own / rate)
 
@@ -83,7 +83,7 @@ def mean_rate(visits: Sequence[UserSession]) -> float:
 
 
 def time_scaled(visits: Sequence[UserSession], factor: float) -> tuple[UserSession, ...]:
-    """The first is due at 0."""
+    """The sessions with their gaps multiplied by `factor`, and the first due at 0."""
     return tuple(replace(visit, at_seconds=(visit.at_seconds - visits[0].at_seconds) * factor) for visit in visits)
 
 
@@ -94,7 +94,7 @@ def length_scaled(
     max_input_tokens: int = MAX_TOKENS,
     max_output_tokens: int = MAX_TOKENS,
 ) -> tuple[UserSession, ...]:
-    """Each stretch's end moves, so prompts that shared a prefix still share it, scaled. A cut keeps the start."""
+    """The sessions with scaled lengths. Shared prefixes stay shared, and a prompt that is cut keeps its start."""
 
     def scaled(call: Call) -> Call:
         ends = itertools.accumulate(length for _, length in call.prompt)
