@@ -1,4 +1,4 @@
-"""An EAGLE-3 head in plain torch, with the tensor names of published ones. It is trained here, and checks ours."""
+"""An EAGLE-3 head in plain torch, with the tensor names of published ones. Tests check the engine against it."""
 
 import json
 
@@ -9,7 +9,7 @@ from torch import nn
 
 
 def features_of(target, tokens):
-    """From a `transformers` model: the residual stream entering layers 2, N/2 and N-3, and the last one, normed."""
+    """Returns a `transformers` model's hidden states entering layers 2, N/2 and N-3, and its final normed ones."""
     streams = target.model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False).hidden_states
     layers = target.config.num_hidden_layers
     return torch.cat([streams[layer][0] for layer in sorted({2, layers // 2, layers - 3})], 1), streams[-1][0]
@@ -21,7 +21,7 @@ def _linears(**shapes):
 
 class Head(nn.Module):
     def __init__(self, config, target_ids):
-        """`config` is a one-layer Llama's. `target_ids` are those of the draft vocabulary, ascending."""
+        """Builds a head from a one-layer Llama's config, and the draft vocabulary's token ids in ascending order."""
         super().__init__()
         self.config = {**config, "num_hidden_layers": 1, "draft_vocab_size": len(target_ids)}
         hidden, inner, eps = config["hidden_size"], config["intermediate_size"], config["rms_norm_eps"]

@@ -25,7 +25,7 @@ LONGEST_PROMPT_CHARS = 600
 
 
 def own_answers(args):
-    """Prompt and answer together, as tokens."""
+    """Returns the tokens of each prompt together with its answer."""
     prompts = [text for texts in read_questions(args.prompts).values() for text in texts[HELD_OUT:]]
     prompts = [text for text in prompts if len(text) < LONGEST_PROMPT_CHARS]
     random.Random(0).shuffle(prompts)
@@ -52,10 +52,10 @@ def new_head(config, target, target_ids):
 
 
 def train(head, target, samples, epochs):
-    """To the target's distribution, one step ahead from real features and two from the head's own states."""
+    """Fits the head to the target: one step ahead from real features, and two from the head's own states."""
     embed = target.model.embed_tokens.weight
     teacher = target.lm_head.weight[head.d2t + torch.arange(len(head.d2t))]
-    # The three streams differ in size by orders of magnitude. The scale is folded into `fc` afterwards.
+    # The three layers differ in size by orders of magnitude. The scale is folded into `fc` afterwards.
     scale = 1 / torch.cat([features[1:] for _, features, _ in samples[:32]]).pow(2).mean(0).sqrt()
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.5e-3, epochs * len(samples), pct_start=0.1)

@@ -1,6 +1,6 @@
-"""From an encoder's rows to each request's answer. It takes the sampler's place.
+"""Turns an encoder's output rows into each request's embedding or score, in place of the sampler.
 
-Order: a column is summed over its rows in turn, in fp64. A length is the root of an exact sum.
+Reduction order: a column is summed row after row, in fp64. A vector's length is the root of an exact sum.
 """
 
 import math
@@ -24,7 +24,7 @@ class Pooler:
         self._config = config
 
     def rows_for(self, request: Request) -> int:
-        """How many of its first rows the last layer has to finish."""
+        """Returns how many of the request's first rows the last layer has to finish."""
         assert request.encoding
         pooling = self._config.pooling
         return len(request.prompt) if pooling and (request.encoding.is_raw or pooling.modes != ("cls",)) else 1

@@ -63,7 +63,7 @@ def test_answers_are_those_of_plain_decoding(deep, drafters, expected, kind, ove
 
 @pytest.mark.parametrize("kind", DRAFTERS)
 @pytest.mark.parametrize("family", ["mistral", "gemma3"])
-def test_with_windows_reuse_and_pauses(tmp_path, drafters, kind, family):
+def test_with_windows_reuse_and_preemption(tmp_path, drafters, kind, family):
     model, requests = write_tiny_model(tmp_path, **{**FAMILIES[family], **DEEP}), family_requests()
     requests.append(Request("repeats", [5] * 30, Sampling(90, 1.0, logit_bias=((5, 8.0),))))
     settings = {"tokens_per_block": 16, "max_num_tokens": 24, "num_blocks": 22 if family == "mistral" else 22 * 7}
@@ -94,7 +94,7 @@ def test_a_draft_model_forgets_a_wrong_draft_though_steps_pass_without_it(deep):
             (made,) = guess(drafts)
             if turn == 0:
                 return [replace(made, token=(made.token + 1) % 200)]
-            honest[len(draft.line.seen)] = made.token
+            honest[len(draft.extended.seen)] = made.token
             return [made]
 
         runner.speculator.drafter.guess = guess_in_turns
@@ -108,7 +108,7 @@ def test_a_draft_model_forgets_a_wrong_draft_though_steps_pass_without_it(deep):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_and_under_a_grammar_that_forces_no_text(deep, backend):
+def test_a_model_that_drafts_for_itself_is_always_right_under_a_grammar(deep, backend):
     grammar = replace(schema_spec({"type": "array", "items": {"type": "integer"}, "minItems": 50}), backend=backend)
     speculation = SpeculationSettings("DraftTarget", 5, str(deep), adapts=False)
 

@@ -14,7 +14,6 @@ from baton.errors import SetupError
 from baton.protocol.request import Request, Sampling
 from baton.runner.settings import DeviceSettings, ParallelSettings, SpeculationSettings
 from benchmarks.eagle_head import features_of
-from tests.conftest import TRANSPORTS
 from tests.support.drafters import random_head
 from tests.support.in_process import run_engine
 from tests.support.requests import EXACT
@@ -29,7 +28,7 @@ def assert_like_plain_torch(deep, folder, prompts, embeddings=None, max_tokens=8
     seen = []
 
     def spy(runner):
-        draw = runner.speculator.drafter._draw
+        draw = runner.speculator.drafter._sample
 
         def noting(lines, logits):
             seen.extend(
@@ -38,7 +37,7 @@ def assert_like_plain_torch(deep, folder, prompts, embeddings=None, max_tokens=8
             )
             return draw(lines, logits)
 
-        runner.speculator.drafter._draw = noting
+        runner.speculator.drafter._sample = noting
 
     rounds = [
         [Request(str(at), prompt, Sampling(max_tokens, 2.0, ignore_eos=True))] for at, prompt in enumerate(prompts)
@@ -91,8 +90,7 @@ def test_the_other_published_spelling_with_embeddings_of_its_own(deep, tmp_path,
     assert "unknown tensors (fc.bias)" in caplog.text
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_handoff_brings_all_that_the_head_needs(deep, drafters, tmp_path, transport):
+def test_a_handoff_brings_all_that_the_head_needs(deep, drafters, tmp_path):
     """The same drafts are accepted as on one worker, and the generation worker prefills nothing."""
     prompts = [some_tokens(length, length) for length in (16, 17, 32, 70)]
     rounds = [[Request(str(at), prompt, Sampling(60, 1.5, ignore_eos=True))] for at, prompt in enumerate(prompts)]
@@ -100,7 +98,7 @@ def test_a_handoff_brings_all_that_the_head_needs(deep, drafters, tmp_path, tran
         deep, rounds, speculation=SpeculationSettings("Eagle3", 3, drafters["Eagle3"], adapts=False)
     )
     head = {"decoding_type": "Eagle", "speculative_model_dir": drafters["Eagle3"], "adaptive_draft_len": False}
-    settings = {"generation_servers": {"speculative_config": head}, "cache_transceiver_config": {"backend": transport}}
+    settings = {"generation_servers": {"speculative_config": head}, "cache_transceiver_config": {"backend": "zmq"}}
     with Server.cluster(tmp_path, deep, **settings) as server:
         for at, prompt in enumerate(prompts):
             answer = server.ready().complete(

@@ -1,4 +1,4 @@
-"""Correctness. Two of our own outputs can be equal and both wrong."""
+"""Checks decoders against `transformers`, since two of our own outputs can be equal and both wrong."""
 
 import numpy as np
 import pytest

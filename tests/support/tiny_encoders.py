@@ -50,7 +50,7 @@ def write_encoder(folder, architecture="BertModel", pooling="mean", normalizes=T
 
 
 def write_t5(folder, has_own_head=False, **changes):
-    """Its reach is short, so that a test's tokens lie beyond it."""
+    """Writes a T5 whose position bias has a short reach, so that a test's tokens lie beyond it."""
     keys = {"num_decoder_layers": 3, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
     config = transformers.T5Config(**_T5, **keys, decoder_start_token_id=0, **changes)
     _save(transformers.T5ForConditionalGeneration(config), folder)

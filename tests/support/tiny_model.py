@@ -56,7 +56,7 @@ FAMILIES = {
 
 
 def noise(*shape, seed=0):
-    """Uniform in (-1, 1), from integers alone: a library's normal variates differ between machines."""
+    """Returns uniform noise in (-1, 1), made from integers: a library's normal variates differ between machines."""
     raw = np.random.PCG64(seed).random_raw(int(np.prod(shape))) >> 40
     return torch.from_numpy((raw.astype(np.float32) / 2**23 - 1).reshape(shape))
 

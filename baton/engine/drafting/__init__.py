@@ -1,1 +1,1 @@
-"""Speculative decoding. A draft is accepted only where it equals the real draw, so it changes no answer."""
+"""Speculative decoding. A draft token is accepted only if the target samples the same one, so no answer changes."""

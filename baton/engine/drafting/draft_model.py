@@ -1,7 +1,7 @@
-"""A smaller model with the same tokenizer, which samples with the target's noise.
+"""Drafts with a smaller model that has the target's tokenizer, and samples with the target's noise.
 
-Its KV is its own, in a pool of its own, and is computed only when a guess needs it. So it costs a prefill worker
-nothing, and a batch too large to gain from drafts nothing either.
+The draft model has its own KV pool, which is filled only when a guess needs it. So it costs nothing on a context
+worker, or for a batch too large to gain from drafts.
 """
 
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from baton.engine.drafting.interface import Draft, Drafter, DrawLike, Guess
+from baton.engine.drafting.interface import Draft, Drafter, Guess, SampleFunction, sample_guesses
 from baton.engine.drafting.payoff import PassTimes
 from baton.engine.request_state import RequestState, RequestStatus, Sequence
 from baton.kernels.interface import TokenSpan, empty_logits
@@ -18,19 +18,21 @@ from baton.runner.model_runner import Copies, ModelRunner
 from baton.runner.settings import EngineSettings, ParallelSettings
 from baton.runner.spans import batches_of, trial_spans, with_table
 
-_HORIZON_TOKENS = 64  # catching up is reckoned to serve at most so many guesses; an answer may end at any time
+_HORIZON_TOKENS = 64  # the cost of a draft prefill is spread over at most this many later tokens
 
 
 @dataclass
-class _Held:
+class _DraftKV:
+    """The draft model's KV of one sequence."""
+
     req_state: RequestState
     blocks: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)  # whose KV they hold
-    real: int = 0  # of those, how many are known not to be a wrong draft's
+    tokens: list[int] = field(default_factory=list)  # the tokens whose KV the blocks hold
+    verified: int = 0  # how many of those tokens are known not to be rejected drafts
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, settings: EngineSettings, target: ModelRunner, draw: DrawLike, num_tokens: int) -> None:
+    def __init__(self, settings: EngineSettings, target: ModelRunner, sample: SampleFunction, num_tokens: int) -> None:
         assert settings.speculation
         config = read_model_config(Path(folder := settings.speculation.model_folder))
         groups = config.kv_layout(settings.tokens_per_block, settings.kv_dtype).groups
@@ -44,9 +46,9 @@ class ModelDrafter(Drafter):
         )
         self._model = ModelRunner(own, target.kernels)
         self._longest = own.longest_request(self._model.layout)
-        self._target, self._draw, self._num_tokens = target.config, draw, num_tokens
+        self._target, self._sample, self._num_tokens = target.config, sample, num_tokens
         self._free = list(reversed(range(own.num_blocks)))
-        self._held: dict[Sequence, _Held] = {}
+        self._held: dict[Sequence, _DraftKV] = {}
         self._times: PassTimes
         # As wide as the target's, whose padding may differ.
         self._logits = empty_logits(own.max_batch_size, target.config.vocab_size, target.cache.data.device)
@@ -70,38 +72,36 @@ class ModelDrafter(Drafter):
     def seconds_for(self, drafts: list[Draft]) -> float:
         rows = 0.0
         for draft in drafts:
-            held, tokens = self._held.get(draft.chunk.sequence), len(draft.line.seen)
+            held, tokens = self._held.get(draft.chunk.sequence), len(draft.extended.seen)
             served = min(_HORIZON_TOKENS, draft.chunk.req_state.most_tokens + 1 - tokens)
             rows += max(0, tokens - 1 - (len(held.tokens) if held else 0)) / served
         return self._times(len(drafts)) + rows * self._times.seconds_a_row
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
-        able = {draft: span for draft in drafts if (span := self._span_of(draft))}
+        ready = {draft: span for draft in drafts if (span := self._span_of(draft))}
         filled, most = 0, self._settings.max_num_tokens
-        for batch in batches_of(list(able.values()), most):
+        for batch in batches_of(list(ready.values()), most):
             logits = self._model.forward(batch)
             self._logits[filled : filled + len(logits), : self._num_tokens] = logits[:, : self._num_tokens]
             filled += len(logits)
-        drawn = (
-            self._draw([(draft.chunk.req_state, draft.line) for draft in able], self._logits[:filled]) if able else []
-        )
-        guesses = dict(zip(able, map(Guess.of, drawn), strict=True))
+        guesses = sample_guesses(self._sample, list(ready), self._logits[:filled]) if ready else {}
         return [guesses.get(draft) for draft in drafts]
 
     def _span_of(self, draft: Draft) -> TokenSpan | None:
-        """All of the line that it has no KV for; None if that does not fit."""
-        req_state, tokens, layout = draft.chunk.req_state, draft.line.seen, self._model.layout
-        held = self._held.setdefault(draft.chunk.sequence, _Held(req_state))
+        """Returns the span of the tokens that the draft model has no KV for, or None if they do not fit."""
+        req_state, tokens, layout = draft.chunk.req_state, draft.extended.seen, self._model.layout
+        held = self._held.setdefault(draft.chunk.sequence, _DraftKV(req_state))
         lacking = layout.logical_blocks_for(len(tokens)) * layout.groups - len(held.blocks)
         if len(tokens) > self._longest or lacking > len(self._free):
             return None
         held.blocks += [self._free.pop() for _ in range(lacking)]
-        start, limit = held.real, min(len(held.tokens), len(tokens) - 1)
+        start, limit = held.verified, min(len(held.tokens), len(tokens) - 1)
         while start < limit and held.tokens[start] == tokens[start]:
             start += 1
         start = min(start, limit)
-        held.tokens[start:], held.real = tokens[start:], draft.chunk.end
+        held.tokens[start:], held.verified = tokens[start:], draft.chunk.end
         config, table = self._model.config, req_state.request.prompt_table
         if (config.hidden_size, config.vocab_size) == (self._target.hidden_size, self._target.vocab_size):
             return with_table(TokenSpan(tokens[start:], start, held.blocks, 1), table, config.vocab_size)
-        return TokenSpan([token * (token < self._num_tokens) for token in tokens[start:]], start, held.blocks, 1)
+        known = [token if token < self._num_tokens else 0 for token in tokens[start:]]
+        return TokenSpan(known, start, held.blocks, 1)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from baton.engine.chunk import ScheduledChunk
-from baton.engine.drafting.interface import Draft, Drafter, DrawLike, Guess
+from baton.engine.drafting.interface import Draft, Drafter, Guess, SampleFunction, sample_guesses
 from baton.engine.drafting.payoff import PassTimes
 from baton.kernels.interface import KVCache, Matrix, SampleSpec, TokenSpan, empty_logits
 from baton.models.eagle import EagleHead, HeadWeights
@@ -26,7 +26,7 @@ from baton.runner.spans import with_table
 class EagleDrafter(Drafter):
     cache: KVCache
 
-    def __init__(self, settings: EngineSettings, target: ModelRunner, draw: DrawLike) -> None:
+    def __init__(self, settings: EngineSettings, target: ModelRunner, sample: SampleFunction) -> None:
         assert settings.speculation
         folder, kernels = Path(settings.speculation.model_folder), target.kernels
         config, weights = read_eagle_config(folder, target.config), HeadWeights(folder, settings.dtype)
@@ -35,21 +35,22 @@ class EagleDrafter(Drafter):
         head = EagleHead(config, weights, kernels, embedding, settings.longest_request(target.layout))
         weights.warn_of_unread()
         self.identity, self._target_ids = short_hash(sorted(weights.digests.items())), head.target_ids
-        self._target, self._draw, self._size = target, draw, settings.tokens_per_block
+        self._target, self._sample, self._size = target, sample, settings.tokens_per_block
         self.cache = kernels.allocate_cache(config.kv_layout(target.layout), settings.num_blocks)
         spare = self.cache.data[:, self.cache.layout.layer_elements(0) :]
-        self._kept = spare[:, : self._size * hidden].unflatten(1, (self._size, hidden))
+        self._features = spare[:, : self._size * hidden].unflatten(1, (self._size, hidden))
 
-        rows, self._batch_slots = settings.max_num_tokens, min(settings.max_batch_size, settings.max_num_tokens)
+        rows, self._max_drafts = settings.max_num_tokens, min(settings.max_batch_size, settings.max_num_tokens)
         self._states, pairs = (kernels.place(torch.zeros(rows, width)) for width in (hidden, 2 * hidden))
         self._project = kernels.prepare(partial(head.project, features=target.step_features), rows, 1)
         self._forward = kernels.prepare(
-            partial(head.forward, cache=self.cache, states=self._states, pairs=pairs), rows, self._batch_slots
+            partial(head.forward, cache=self.cache, states=self._states, pairs=pairs), rows, self._max_drafts
         )
-        self._logits = empty_logits(self._batch_slots, vocab_size, self.cache.data.device)
-        self._logits.fill_(-torch.inf)  # only its own tokens' are written
-        self._reached: WeakKeyDictionary[Draft, tuple[int, torch.Tensor]] = WeakKeyDictionary()  # a slot, and its state
-        self._guessed_for: set[ScheduledChunk] = set()  # their first slot is written already
+        self._logits = empty_logits(self._max_drafts, vocab_size, self.cache.data.device)
+        self._logits.fill_(-torch.inf)  # tokens outside the head's vocabulary stay so
+        # For each draft, the next position that the head computes and the state that it reads there.
+        self._reached: WeakKeyDictionary[Draft, tuple[int, torch.Tensor]] = WeakKeyDictionary()
+        self._guessed_for: set[ScheduledChunk] = set()  # `guess` has already computed their first position
         self._times: PassTimes
 
     def warm_up(self, measures: bool) -> None:
@@ -60,7 +61,7 @@ class EagleDrafter(Drafter):
         self._project([TokenSpan([0], 0, [0], 0)])
         run(1)
         if measures:
-            self._times = PassTimes.measured(run, self._batch_slots)
+            self._times = PassTimes.measured(run, self._max_drafts)
 
     def begin_step(self, copies: Copies) -> None:
         for source, target in copies:
@@ -72,46 +73,45 @@ class EagleDrafter(Drafter):
     def follow(self, chunks: list[ScheduledChunk]) -> None:
         counts = [chunk.end - chunk.start + len(chunk.draft) for chunk in chunks]
         projected = self._project([TokenSpan([0] * sum(counts), 0, [0], 0)])
-        # A wrong draft's rows land beyond the real ones, where the next step writes over them.
+        # A rejected draft's rows land beyond the real ones, where the next step writes over them.
         places = [(c, c.start + offset) for c, count in zip(chunks, counts, strict=True) for offset in range(count)]
-        self._kept.index_put_(self._slots(places), projected.to(self._kept.dtype))
+        self._features.index_put_(self._slots(places), projected.to(self._features.dtype))
         spans, before = [], []
         for chunk in chunks:
-            first, end = max(1, chunk.start + (chunk in self._guessed_for)), chunk.end + chunk.accepted
+            first = chunk.start + 1 if chunk in self._guessed_for else max(1, chunk.start)
+            end = chunk.end + chunk.accepted
             if first < end:
                 spans.append(self._span(chunk, chunk.sequence.seen[first:end], first, 0))
                 before += [(chunk, position - 1) for position in range(first, end)]
         if spans:
-            self._states[: len(before)] = self._kept[self._slots(before)]
+            self._states[: len(before)] = self._features[self._slots(before)]
             self._forward(spans)
         self._guessed_for.difference_update(chunks)
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
-        able = [draft for draft in drafts if draft.chunk.start]
-        for draft in able:
+        ready = [draft for draft in drafts if draft.chunk.start]
+        for draft in ready:
             if draft not in self._reached:
                 self._guessed_for.add(draft.chunk)
-                self._reached[draft] = draft.chunk.start, self._kept[self._slot(draft.chunk, draft.chunk.start - 1)]
-        # Tokens that a grammar forced were drafted without the head, which goes over them now.
-        while behind := [draft for draft in able if self._reached[draft][0] < len(draft.line.seen) - 1]:
+                self._reached[draft] = draft.chunk.start, self._features[self._slot(draft.chunk, draft.chunk.start - 1)]
+        # Tokens that a grammar forced were drafted without the head, which has to catch up with them.
+        while behind := [draft for draft in ready if self._reached[draft][0] < len(draft.extended.seen) - 1]:
             self._advance(behind)
-        lines = [(draft.chunk.req_state, draft.line) for draft in able]
-        drawn = self._draw(lines, self._widen(self._advance(able))) if able else []
-        guesses = dict(zip(able, map(Guess.of, drawn), strict=True))
+        guesses = sample_guesses(self._sample, ready, self._widen(self._advance(ready))) if ready else {}
         return [guesses.get(draft) for draft in drafts]
 
     def _advance(self, drafts: list[Draft]) -> torch.Tensor:
         spans = []
         for row, draft in enumerate(drafts):
             slot, self._states[row] = self._reached[draft]
-            spans.append(self._span(draft.chunk, [draft.line.seen[slot]], slot, 1))
+            spans.append(self._span(draft.chunk, [draft.extended.seen[slot]], slot, 1))
         logits = self._forward(spans)
         for draft, span, state in zip(drafts, spans, self._states[: len(drafts)].clone(), strict=True):
             self._reached[draft] = span.start + 1, state
         return logits
 
     def _widen(self, logits: torch.Tensor) -> torch.Tensor:
-        """To the target's vocabulary, so that its masks and its noise apply as they are."""
+        """Returns the logits spread over the target's vocabulary, so that its masks and its noise apply unchanged."""
         return self._logits[: len(logits)].index_copy_(1, self._target_ids, logits)
 
     def _span(self, chunk: ScheduledChunk, tokens: list[int], start: int, logit_rows: int) -> TokenSpan:

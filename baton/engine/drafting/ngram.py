@@ -1,16 +1,16 @@
-"""Guesses that the text goes on as it did when its last tokens last occurred."""
+"""Drafts by prompt lookup: finds the latest earlier match of the last tokens, and guesses what followed it."""
 
 from weakref import WeakKeyDictionary
 
 from baton.engine.drafting.interface import Draft, Drafter, Guess
 from baton.engine.request_state import Sequence
 
-_LONGEST_COUNTED = 12  # of a match; longer ones are no surer
+_LONGEST_COUNTED = 12  # tokens of a match; a longer one is no more reliable
 _CODE_POINTS = 0x110000
 
 
 def _as_text(tokens: list[int]) -> str:
-    """A character for each token, so that `str.rfind` does the searching."""
+    """Returns a character for each token, so that `str.rfind` does the searching."""
     return "".join([chr(token % _CODE_POINTS) for token in tokens])
 
 
@@ -23,7 +23,7 @@ class NGramDrafter(Drafter):
         return [self._guess(draft) for draft in drafts]
 
     def _guess(self, draft: Draft) -> Guess | None:
-        sequence, tokens = draft.chunk.sequence, draft.line.seen
+        sequence, tokens = draft.chunk.sequence, draft.extended.seen
         text = self._texts.get(sequence, "")
         self._texts[sequence] = text = text + _as_text(sequence.seen[len(text) :])
         text += _as_text(draft.chunk.draft)

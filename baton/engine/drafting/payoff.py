@@ -1,10 +1,10 @@
-"""Whether a draft token is worth its row: how often guesses are right, and what a pass of so many rows takes."""
+"""Decides whether a draft token is worth its row, from acceptance rates and the measured times of passes."""
 
 import bisect
 import time
 from collections.abc import Callable, Hashable
 
-_MEMORY = 0.99  # of a count, for each new observation
+_MEMORY = 0.99  # the share of a count that is kept at each new observation
 _PRIOR_WEIGHT = 4.0
 _ROWS = (1, 2, 3, 4, 6, 8, 12, 24)
 
@@ -21,10 +21,10 @@ class AcceptanceRates:
 
     def note(self, kind: Hashable, was_right: bool) -> None:
         right, seen = self._counts.get(kind, (0.0, 0.0))
-        self._counts[kind] = right * _MEMORY + was_right, seen * _MEMORY + 1
+        self._counts[kind] = right * _MEMORY + (1 if was_right else 0), seen * _MEMORY + 1
 
     def fade(self, kind: Hashable) -> None:
-        """With nothing observed it drifts back to its prior, so that what stopped paying is tried again."""
+        """Moves a rate towards its prior, so that drafting that stopped paying off is tried again."""
         right, seen = self._counts.get(kind, (0.0, 0.0))
         self._counts[kind] = right * _MEMORY, seen * _MEMORY
 
@@ -44,7 +44,7 @@ class PassTimes:
 
     @classmethod
     def measured(cls, run: Callable[[int], object], most_rows: int) -> "PassTimes":
-        """`run` does a pass of that many rows, and waits for it."""
+        """Times `run`, which does a pass of the given number of rows and waits for it."""
 
         def timed(rows: int) -> float:
             start = time.perf_counter()
@@ -63,7 +63,7 @@ class PassTimes:
 
     @property
     def seconds_a_row(self) -> float:
-        """In a long pass."""
+        """The time that one more row adds to a long pass."""
         return self(self._rows[-1] + 1) - self(self._rows[-1])
 
     def _slope(self, upper: int) -> float:
@@ -71,18 +71,18 @@ class PassTimes:
 
 
 class SpeedupEstimate:
-    """One step's expected tokens and seconds, as its drafts grow. An addition must raise their ratio."""
+    """A step's expected tokens and seconds as its drafts grow. A draft token is added only if it raises tokens/s."""
 
-    _MARGIN = 1.4  # passes are timed back to back and with no draws. In a real step a row or a guess costs more
+    _MARGIN = 1.4  # passes are timed back to back and without sampling; in a real step a row costs more
 
     def __init__(self, times: PassTimes, rows: int, decodes: int, attention_seconds: float) -> None:
-        """`rows` include those of prefills, whose own time is not the decodes' to save."""
+        """Starts from a step without drafts. `rows` includes prefill rows, but only the decodes' time can be saved."""
         self._times, self._rows = times, rows
         self._tokens, self._seconds = float(decodes), times(decodes) + attention_seconds * decodes
         self._attention_seconds = attention_seconds
 
     def worth(self, chances: list[float], seconds_for: Callable[[int], float] = lambda _: 0.0) -> int:
-        """How many of these rows, likeliest first, should be added, if guessing that many takes `seconds_for`."""
+        """Returns how many of these rows to add, likeliest first. `seconds_for` is the time to guess that many."""
         best, best_profit, tokens = 0, 0.0, 0.0
         for count, chance in enumerate(chances, 1):
             tokens += chance
