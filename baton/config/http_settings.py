@@ -61,7 +61,7 @@ def _key(key: str | None, source: str, variable: str) -> str | None:
 
 
 def refuse_open_access(config: ClusterConfig) -> None:
-    """Anyone who can reach a port with no key can use the model, so beyond loopback that has to be asked for."""
+    """Refuses to listen beyond loopback with no API key, unless `allow_unauthenticated` asks for that."""
     try:
         is_exposed = not is_loopback(config.hostname)
     except (OSError, UnicodeError):  # opening the port will say what is wrong

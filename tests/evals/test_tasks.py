@@ -12,9 +12,12 @@ import pytest
 from baton.errors import SetupError
 from baton.evals.accuracy import scoring
 from baton.evals.accuracy.asking import windows
+from baton.evals.accuracy.journal import Journal
 from baton.evals.accuracy.own_task import read_task
-from baton.evals.accuracy.samples import Cloze, Lettered, Prompt, Written
+from baton.evals.accuracy.runner import EvalRun
+from baton.evals.accuracy.samples import Cloze, Document, Lettered, Prompt, Task, Written
 from baton.evals.accuracy.tasks import load_tasks
+from baton.evals.targets import split_target
 from tests.evals.harness import Scripted, write_jsonl
 from tests.evals.public_sets import ALL_TASKS, FILES, SCHEMA, write_sets
 
@@ -144,6 +147,15 @@ def test_json_choices_and_letters_are_marked():
     lettered = Lettered(Prompt("q"), ("A", "B"), 0)
     tops = [{" The": -0.1, " B": -3, " A": -2}, {" B": -1, " A": -2}, {" The": -0.1}]
     assert [scoring.mark_lettered(lettered, top)["accuracy"] for top in tops] == [True, False, False]
+
+
+def test_the_keys_of_stored_samples_stay_so_that_an_old_run_resumes(tmp_path):
+    prompt = Prompt("q")
+    samples = [Written(prompt, ("a",)), Cloze(prompt, ("a", "b"), 1), Lettered(prompt, ("A", "B"), 0), Document("text")]
+    task = Task("t", dict(zip("wcld", samples, strict=True)), ("accuracy",))
+    run = EvalRun([task], Journal(tmp_path, resumes=False), tmp_path, False, 0, 1, 1)
+    keys = run._keys(split_target("2x1:zmq", {"model": "m", "tp_size": 2}), task)
+    assert [key[:8] for key in keys.values()] == ["bbb5f23f", "227f08d1", "97cbef7b", "7437ab1c"]
 
 
 def test_windows_score_every_token_but_the_first_once():
