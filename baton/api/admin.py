@@ -29,7 +29,7 @@ class Workers(Protocol):
     def describe(self) -> dict[str, Any]: ...
 
     async def change(self, change: Change) -> None:
-        """Raises a RequestError that says why it cannot be made."""
+        """Makes the change, or raises a RequestError that says why it cannot be made."""
 
     async def join(self, url: str, change: Change) -> None: ...
 
@@ -43,7 +43,7 @@ class _AddBody(_RoleBody):
 
 
 class Admin:
-    """Takes the paths under /admin from the app, so that the clients' key opens none of them."""
+    """Wraps the app and answers the paths under /admin itself, so that the clients' key opens none of them."""
 
     def __init__(self, app: ASGIApp, workers: Workers, key: str | None) -> None:
         self._app, self._workers, self._bodies = app, workers, BodyReader()

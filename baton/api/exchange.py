@@ -3,8 +3,6 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
-from typing import TypeVar
 from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
@@ -13,8 +11,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from baton.api.adapter import Adapter, ModelAdapter, load_adapters
 from baton.api.bodies import MAX_BODY_BYTES
-from baton.api.responses import Formatter, as_event, error_json
 from baton.errors import Overloaded, RequestError
 from baton.router.generation import Arrived
 from baton.router.lifecycle import OUT_OF_RETRIES
@@ -22,13 +20,6 @@ from baton.router.lifecycle import OUT_OF_RETRIES
 MAX_BYTES_BEING_READ = 1 << 30
 MAX_BODY_SECONDS = 300.0
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-
-Result = TypeVar("Result")
-
-
-async def run(work: Callable[[], Result], is_slow: bool) -> Result:
-    """Slow work goes to a thread, so that no stream waits for it."""
-    return await asyncio.to_thread(work) if is_slow else work()
 
 
 class UntilHangUp(Response):
@@ -50,7 +41,7 @@ class UntilHangUp(Response):
 
 
 class BodyReader:
-    """Bounds each body, and all those that are being read together."""
+    """Reads bodies, with a limit on each one and on all that are being read together."""
 
     def __init__(self) -> None:
         self._held_bytes = 0
@@ -82,23 +73,35 @@ class BodyReader:
 
 
 def name_request(scope: Scope, label: str) -> dict[str, str]:
-    """The header that gives a request's id. Its error, if it ends in one, gets that too."""
+    """Returns the header that gives a request's id, and keeps it in `scope` for an error response."""
     scope["baton.headers"] = headers = {"x-request-id": quote(label)}
     return headers
 
 
-async def stream(arrivals: AsyncIterator[Arrived], formatter: Formatter, send: Send, headers: dict[str, str]) -> None:
-    pieces: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
+async def whole_response(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, headers: dict[str, str]) -> Response:
+    arrived = [event async for events in arrivals for event in events]
+    if adapter.is_slow_to_write(arrived):
+        answer = await asyncio.to_thread(adapter.write_whole, arrived)
+    else:
+        answer = adapter.write_whole(arrived)
+    return Response(answer, headers=headers, media_type="application/json")
+
+
+async def stream(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, send: Send, headers: dict[str, str]) -> None:
+    arrived: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
     own = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + own})
-    ending = b"data: [DONE]\n\n"
     try:
-        while pieces:
-            events = await run(partial(formatter.events, pieces), formatter.is_slow_to_write(pieces))
+        while arrived:
+            if adapter.is_slow_to_write(arrived):
+                events = await asyncio.to_thread(adapter.write_events, arrived)
+            else:
+                events = adapter.write_events(arrived)
             await send({"type": "http.response.body", "body": events, "more_body": True})
-            pieces = await anext(arrivals, None)
+            arrived = await anext(arrivals, None)
+        ending = adapter.write_end(None)
     except RequestError as error:
-        ending = as_event(error_json(error)) + ending
+        ending = adapter.write_end(error)
     await send({"type": "http.response.body", "body": ending})
 
 
@@ -114,4 +117,5 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
         headers["WWW-Authenticate"] = "Bearer"
     elif error.status in (OUT_OF_RETRIES, 504):  # OpenAI's clients would send it again by themselves
         headers["X-Should-Retry"] = "false"
-    return JSONResponse(error_json(error), error.status, headers)
+    adapter = load_adapters().get(http.scope["path"], Adapter)
+    return JSONResponse(adapter.error_json(error), error.status, headers)

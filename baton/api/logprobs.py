@@ -1,12 +1,11 @@
 """Log-probabilities in the shapes of the OpenAI API."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from baton.api.bodies import Json
 from baton.protocol.request import Token
 from baton.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -26,7 +25,7 @@ def for_chat(tokenizer: Tokenizer, tokens: Sequence[Token]) -> Json:
 
 
 def for_completion(tokenizer: Tokenizer, tokens: Sequence[Token], offsets: list[int], count: int) -> Json:
-    """A prompt's first token has no log-probability, and nor has a virtual one."""
+    """Returns a completion's `logprobs`. A prompt's first token has none, and nor has a virtual token."""
 
     def alternatives(token: Token) -> Json | None:
         listed = [*token.top_logprobs[:count], (token.id, token.logprob)]
@@ -41,7 +40,7 @@ def for_completion(tokenizer: Tokenizer, tokens: Sequence[Token], offsets: list[
 
 
 def for_prompt(tokenizer: Tokenizer, scores: Sequence[Token], count: int) -> list[Json | None]:
-    """By token id, the prompt's own token first."""
+    """Returns `prompt_logprobs`: for each position, entries by token id, with the prompt's own token first."""
 
     def entry(token: Token) -> Json | None:
         listed = [(token.id, token.logprob), *token.top_logprobs[:count]]
@@ -52,7 +51,7 @@ def for_prompt(tokenizer: Tokenizer, scores: Sequence[Token], count: int) -> lis
 
 
 def _name(tokenizer: Tokenizer, token_id: int) -> str:
-    """Parts of a character are spelled out as bytes, so that two of them never share a name."""
+    """Returns a token's text. A part of a character is spelled as bytes, so that no two tokens share a name."""
     spelling = tokenizer.spelling(token_id)
     try:
         return spelling.decode()

@@ -15,9 +15,10 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from baton.api.adapter import load_adapters
 from baton.errors import RequestError
 from baton.observe.observer import Observer
-from baton.observe.prometheus import Snapshot
+from baton.observe.prometheus import MetricsSnapshot
 from baton.observe.records import record_of
 from baton.protocol import messages as m
 from baton.router.connections import WorkerConnections
@@ -41,7 +42,7 @@ def _as_json(value: Any) -> Response:
 
 
 def _dashboard() -> tuple[str, dict[str, str]]:
-    """One page of the three files. Its policy lets nothing else run or load, even if markup were to get into it."""
+    """Returns the page, with its style and script inlined, and headers that let nothing else in it run or load."""
     folder, hashes = resources.files("baton.observe") / "dashboard", {}
     page = (folder / "page.html").read_text("utf-8")
     for tag, name in (("style", "page.css"), ("script", "page.js")):
@@ -54,11 +55,11 @@ def _dashboard() -> tuple[str, dict[str, str]]:
 
 class ObservingRoutes:
     def __init__(
-        self, connections: WorkerConnections, observer: Observer, places: RequestSlots, model_name: str
+        self, connections: WorkerConnections, observer: Observer, slots: RequestSlots, model_name: str
     ) -> None:
         self._connections = connections
         self._observer = observer
-        self._places = places
+        self._slots = slots
         self._model_name = model_name
         self._page, self._page_headers = _dashboard()
         self.routes = [
@@ -72,22 +73,20 @@ class ObservingRoutes:
 
     async def _metrics(self, _: HttpRequest) -> Response:
         await self._connections.refresh_loads()
-        snapshot = Snapshot(self._connections, self._observer, self._places, self._model_name)
+        snapshot = MetricsSnapshot(self._connections, self._observer, self._slots, self._model_name)
         return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _perf_metrics(self, http: HttpRequest) -> Response:
         wanted = http.query_params.get("request_id")
-        names = wanted and {wanted, re.sub(r"^(chatcmpl|cmpl|embd|rerank)-", "", wanted)}
+        names = wanted and {wanted, *(wanted.removeprefix(adapter.id_prefix) for adapter in load_adapters().values())}
         records = (record for record in reversed(self._observer.recent) if not names or record.request_id in names)
         return _as_json(list(islice(records, _limit(http, MAX_ROWS)))[::-1])
 
     async def _request_stats(self, http: HttpRequest) -> Response:
         lifecycle, now, unix_now = self._connections.lifecycle, time.monotonic(), time.time()
         routed_requests = chain(lifecycle.routed_requests.values(), lifecycle.waiting, lifecycle.paused)
-        oldest = sorted(routed_requests, key=lambda routed: routed.timeline.origin.arrived)[
-            : _limit(http, _USUAL_REQUESTS)
-        ]
-        return _as_json([record_of(routed, now, unix_now) for routed in oldest])
+        by_age = sorted(routed_requests, key=lambda routed: routed.timeline.origin.arrived)
+        return _as_json([record_of(routed, now, unix_now) for routed in by_age[: _limit(http, _USUAL_REQUESTS)]])
 
     async def _iteration_stats(self, http: HttpRequest) -> Response:
         count = _limit(http, _USUAL_ITERATIONS)

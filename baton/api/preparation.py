@@ -1,59 +1,27 @@
-"""What a route does with its body before any worker is involved: parsing, templates and tokenizing.
+"""Chooses where a body is parsed and tokenized: on the event loop, on a thread, or in another process."""
 
-Each function takes plain data and returns plain data, so that a large body can be prepared in another process.
-"""
-
+import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-import msgspec
-
-from baton.api.bodies import DetokenizeBody, TokenizeBody, WorkBody, parse_body
-from baton.frontend.input_processor import InputProcessor, WorkerLimits
-from baton.frontend.output_processor import OutputProcessor
-from baton.observe.request_log import logged_body
+from baton.frontend.input_processor import InputProcessor
 
 Result = TypeVar("Result")
-Preparation = Callable[[InputProcessor, bytes], Result]
+Preparation = Callable[[InputProcessor, bytes], Result]  # both it and its result can be pickled
+_SMALL_BODY_BYTES, _SMALL_BODY_VALUES, _LARGE_BODY_BYTES = 4096, 128, 1 << 20
 
 
 class LargeBodies(Protocol):
     async def prepare(self, preparation: Preparation[Result], raw: bytes) -> Result:
-        """Runs it where it holds no GIL of the router's. Cancelling the call ends the work."""
+        """Runs the preparation in another process. Cancelling the call ends the work."""
 
 
-@dataclass(frozen=True)
-class Prepared:
-    body: WorkBody  # without its `input_fields`
-    output_processors: list[OutputProcessor]
-    logged: bytes | None  # for the request log
-
-
-def prepare_work(
-    kind: type[WorkBody], limits: WorkerLimits, is_logged: bool, input_processor: InputProcessor, raw: bytes
-) -> Prepared:
-    body = parse_body(kind, raw)
-    output_processors = body.begin(input_processor, limits)
-    logged = (
-        logged_body(raw, body, [output_processor.request for output_processor in output_processors])
-        if is_logged
-        else None
-    )
-    for name in body.input_fields:
-        delattr(body, name)
-    return Prepared(body, output_processors, logged)
-
-
-def tokenize(max_model_len: int, input_processor: InputProcessor, raw: bytes) -> bytes:
-    """The answer's JSON. It is written piece by piece, since a list takes several times the memory of its text."""
-    written, count = [], 0
-    for piece in filter(None, parse_body(TokenizeBody, raw).tokens(input_processor)):
-        written.append(msgspec.json.encode(piece)[1:-1])
-        count += len(piece)
-    return b'{"tokens":[%b],"count":%d,"max_model_len":%d}' % (b",".join(written), count, max_model_len)
-
-
-def detokenize(input_processor: InputProcessor, raw: bytes) -> bytes:
-    """The answer's JSON."""
-    return msgspec.json.encode({"prompt": parse_body(DetokenizeBody, raw).text(input_processor)})
+async def prepare(
+    preparation: Preparation[Result], input_processor: InputProcessor, raw: bytes, large_bodies: LargeBodies
+) -> Result:
+    """Runs a preparation where it cannot hold the router's GIL for long."""
+    if len(raw) > _LARGE_BODY_BYTES:
+        return await large_bodies.prepare(preparation, raw)
+    if len(raw) > _SMALL_BODY_BYTES or raw.count(b",") > _SMALL_BODY_VALUES:
+        return await asyncio.to_thread(preparation, input_processor, raw)
+    return preparation(input_processor, raw)

@@ -7,6 +7,7 @@ import numpy as np
 
 from baton.engine.request_state import RequestState, Sequence
 from baton.grammars.interface import as_bitmask
+from baton.protocol.request import Token
 
 
 class Constraints:
@@ -16,8 +17,15 @@ class Constraints:
         self.model_stops = frozenset(stop_tokens)
         self._num_tokens = num_tokens
 
+    def restricts(self, req_state: RequestState) -> bool:
+        """Says whether `allowed` can ever ban a token of this request."""
+        return bool(req_state.grammar or req_state.request.params.min_tokens)
+
     def allowed(self, req_state: RequestState, sequence: Sequence) -> np.ndarray | None:
-        """It also brings the sequence's matcher up to date, so for a beam call it once for each token."""
+        """Returns the bitmask of the tokens that may come next, or None if all may.
+
+        The call also brings the sequence's matcher up to date, so for a beam make it once for each token.
+        """
         prompt, params = len(req_state.request.prompt), req_state.request.params
         is_too_short = len(sequence.seen) - prompt < params.min_tokens
         if not req_state.grammar:
@@ -36,12 +44,19 @@ class Constraints:
         return text | stops if text.any() else stops | _bitmask(self.model_stops, self._num_tokens)
 
     def is_stop_token(self, req_state: RequestState, sequence: Sequence, token: int) -> bool:
-        """For a token that was just drawn, before its matcher has moved."""
+        """Says whether a token that was just drawn is a stop token. Call it before the matcher takes the token."""
         if not sequence.matcher:
             return token in self._stops(req_state)
-        return (
-            token in self.model_stops or token in req_state.request.params.stop_token_ids
-        ) and sequence.matcher.is_complete()
+        is_listed = token in self.model_stops or token in req_state.request.params.stop_token_ids
+        return is_listed and sequence.matcher.is_complete()
+
+    def mark_end(self, req_state: RequestState, sequence: Sequence, token: Token) -> None:
+        """Sets the `finish_reason` of a token that ends its choice. Call it before the matcher takes the token."""
+        token.is_stop_token = self.is_stop_token(req_state, sequence, token.id)
+        if token.is_stop_token:
+            token.finish_reason = "stop"
+        elif token.index + 1 == req_state.request.params.max_tokens:
+            token.finish_reason = "length"
 
     def _stops(self, req_state: RequestState) -> frozenset[int]:
         params = req_state.request.params

@@ -1,19 +1,29 @@
-"""Penalties and bias. They are worked out from the tokens alone, so a handoff or a failover forgets none."""
+"""The sampling parameters that change the logits before the draw: penalties and bias.
+
+Each change is worked out from the request and its tokens alone, so a handoff or a failover forgets none.
+"""
 
 import numpy as np
+import torch
 
 from baton.engine.request_state import RequestState, Sequence
-from baton.kernels.interface import Penalties
+from baton.kernels.interface import Kernels, Penalties
 from baton.protocol.request import Sampling
 
 
-def has_penalties(params: Sampling) -> bool:
+def changes_logits(params: Sampling) -> bool:
+    """Says whether a request's rows have to go through `change_logits`."""
     return bool(
         params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty or params.logit_bias
     )
 
 
-def penalties_of(req_state: RequestState, sequence: Sequence, vocab_size: int) -> Penalties:
+def change_logits(kernels: Kernels, logits: torch.Tensor, rows: dict[int, tuple[RequestState, Sequence]]) -> None:
+    """Changes the given rows of `logits` in place. They are fp32 copies, so log-probabilities stay raw."""
+    kernels.penalize(logits, {row: _penalties(*owner, logits.shape[1]) for row, owner in rows.items()})
+
+
+def _penalties(req_state: RequestState, sequence: Sequence, vocab_size: int) -> Penalties:
     params, prompt = req_state.request.params, req_state.request.prompt
     generated, counts = np.unique(np.array(sequence.seen[len(prompt) :], np.int64), return_counts=True)
     repeated = generated[:0]

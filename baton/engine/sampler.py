@@ -9,7 +9,7 @@ import torch
 from baton.engine import processors
 from baton.engine.chunk import ScheduledChunk
 from baton.engine.constraints import Constraints
-from baton.engine.penalties import has_penalties, penalties_of
+from baton.engine.penalties import change_logits, changes_logits
 from baton.engine.request_state import RequestState, Sequence
 from baton.grammars.interface import GrammarError
 from baton.kernels.interface import Kernels, SampleResult, SampleSpec
@@ -92,13 +92,13 @@ class Sampler:
         """Draws from a drafter's logits, a row for each line, with the noise and the limits of the real draw."""
         picks = [_Pick(req_state, sequence, row, 0, is_real=False) for row, (req_state, sequence) in enumerate(lines)]
         self._mask(picks)
-        self._process([pick for pick in picks if has_penalties(pick.req_state.request.params)], logits)
+        self._process([pick for pick in picks if changes_logits(pick.req_state.request.params)], logits)
         draws = [replace(self._draws(pick)[0], logprobs=0) for pick in picks]
         return self._kernels.sample(logits, draws, self._num_tokens)
 
     def _prepare_draws(self, picks: list[_Pick], logits: torch.Tensor) -> None:
         self._process(
-            [pick for pick in picks if pick.req_state.processors or has_penalties(pick.req_state.request.params)],
+            [pick for pick in picks if pick.req_state.processors or changes_logits(pick.req_state.request.params)],
             logits,
         )
         for pick in picks:
@@ -128,7 +128,7 @@ class Sampler:
 
     def _mask(self, picks: list[_Pick]) -> None:
         for pick in picks:
-            if pick.req_state.grammar or pick.req_state.request.params.min_tokens:
+            if self.constraints.restricts(pick.req_state):
                 self._count_row()
                 try:
                     pick.allowed = self.constraints.allowed(pick.req_state, pick.sequence)
@@ -148,15 +148,15 @@ class Sampler:
         ]
         with torch.cuda.device_of(copies):  # so that "cuda" in a processor's code is this worker's card
             problems = processors.process(rows, copies, self._count_row) if any(row.processors for row in rows) else {}
-        penalties = {}
+        changed = {}
         for index, pick in enumerate(picks):
             pick.processed = copies[index]
             if index in problems:
                 pick.fail(problems[index], 500)
-            elif has_penalties(pick.req_state.request.params):
-                penalties[index] = penalties_of(pick.req_state, pick.sequence, logits.shape[1])
-        if penalties:
-            self._kernels.penalize(copies, penalties)
+            elif changes_logits(pick.req_state.request.params):
+                changed[index] = pick.req_state, pick.sequence
+        if changed:
+            change_logits(self._kernels, copies, changed)
 
     def _draws(self, pick: _Pick) -> list[SampleSpec]:
         req_state, sequence, params, allowed = (
@@ -191,7 +191,10 @@ class Sampler:
         (drawn,), request, matcher = own, pick.req_state.request, pick.sequence.matcher
         if drawn.token is None:
             return self._nothing_to_draw(pick)
-        token = self._ending(pick, Token(request.id, pick.index, drawn.token, None, drawn.logprob, drawn.top_logprobs))
+        token = Token(
+            request.id, pick.index, drawn.token, None, drawn.logprob, drawn.top_logprobs, pick.sequence.choice
+        )
+        self.constraints.mark_end(pick.req_state, pick.sequence, token)
         try:
             if matcher and not token.is_stop_token:
                 matcher.advance(token.id)
@@ -214,18 +217,10 @@ class Sampler:
         changes = [0.0] * len(ids) if pick.processed is None else (pick.processed[ids].double() - raw[ids]).tolist()
         for (token, logprob), change in zip(own[0].top_logprobs, changes, strict=True):
             shown = None if request.params.logprobs is None else logprob
-            option = self._ending(pick, replace(shared, id=token, logprob=shown))
+            option = replace(shared, id=token, logprob=shown, choice=pick.sequence.choice)
+            self.constraints.mark_end(pick.req_state, pick.sequence, option)
             options.append((option, logprob + change))
         return BeamStep(request.id, options)
-
-    def _ending(self, pick: _Pick, token: Token) -> Token:
-        token.choice = pick.sequence.choice
-        token.is_stop_token = self.constraints.is_stop_token(pick.req_state, pick.sequence, token.id)
-        if token.is_stop_token:
-            token.finish_reason = "stop"
-        elif pick.index + 1 == pick.req_state.request.params.max_tokens:
-            token.finish_reason = "length"
-        return token
 
     def _nothing_to_draw(self, pick: _Pick) -> Failure:
         if pick.allowed is not None and not pick.allowed.any():

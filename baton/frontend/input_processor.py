@@ -4,7 +4,7 @@ import bisect
 import secrets
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from baton.text.tokenizer import Tokenizer
 
 COMPLETION_MAX_TOKENS = 16
 _SEED_BITS = 53  # a JavaScript client can send the seed back unchanged
-_PASSED_ON = ("min_tokens", "ignore_eos", "n", "length_penalty")
+_NO_TOOLS = ToolOptions()
 
 _WAYS_TO_ASK: dict[Product, str] = {
     "text": "/v1/completions, or baton.LLM",
@@ -53,7 +53,7 @@ class InputSettings:
 
 @dataclass(frozen=True)
 class WorkerLimits:
-    """Of the worker that will finish the request."""
+    """The limits of the worker that will finish a request."""
 
     max_seq_len: int
     pool_blocks: int
@@ -62,18 +62,8 @@ class WorkerLimits:
 
     @property
     def longest_input(self) -> int:
-        """Of an encoder, which takes it in one step."""
+        """The most tokens that an encoder can take, since it takes its input in one step."""
         return min(self.max_seq_len - 1, self.max_num_tokens)
-
-
-@dataclass(frozen=True)
-class Extras:
-    """What HTTP and Python spell differently."""
-
-    default_max_tokens: int | None  # None: the rest of the window
-    table: PromptTable | None = None
-    tools: ToolOptions = field(default_factory=ToolOptions)
-    sampling: dict[str, Any] = field(default_factory=dict)  # more fields of `Sampling`
 
 
 class InputProcessor:
@@ -101,67 +91,75 @@ class InputProcessor:
     def tokenize(
         self, prompt: str | list[dict[str, Any]], options: PromptOptions, tools: ToolOptions
     ) -> Iterator[list[int]]:
-        """The prompt's tokens, in pieces."""
+        """Yields the prompt's tokens, in pieces."""
         text = prompt if isinstance(prompt, str) else self._chat.render(prompt, options, tools)
         return self.tokenizer.encode_in_pieces(text, _adds_special_tokens(options, not isinstance(prompt, str)))
 
-    def begin(self, prompt: Any, given: Parameters, limits: WorkerLimits, extras: Extras) -> OutputProcessor:
-        """A transcript that holds the request, and nothing yet of its answer."""
+    def begin(
+        self,
+        prompt: Any,
+        given: Parameters,
+        limits: WorkerLimits,
+        default_max_tokens: int | None = COMPLETION_MAX_TOKENS,
+        table: PromptTable | None = None,
+        tools: ToolOptions = _NO_TOOLS,
+        **sampling: Any,
+    ) -> OutputProcessor:
+        """Makes a `Prompt`'s request, and returns the output processor that holds it.
+
+        A `default_max_tokens` of None is the rest of the context window. `sampling` has the fields of `Sampling` that
+        the caller spells in its own way.
+        """
         self.require("text")
         given.check_together()
+        sampling = given.sampling_fields() | self.sampling_defaults.applied_to(given) | sampling
         is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
         wanted = given.response_format.as_tree() if given.response_format else None
         grammar, shape = wanted, ReplyShape()
         drops_space = False  # a completion goes on from its prompt's last word, and a format says what comes first
         if is_chat:
             drops_space = self.tokenizer.drops_first_space and given.add_generation_prompt and not wanted
-            prompt = self._chat.render(prompt, given, extras.tools)
-            grammar, shape = self._chat.reply(prompt, wanted, extras.tools, drops_space)
-        table = self._choose_table(given.prompt_adapter, extras.table)
+            prompt = self._chat.render(prompt, given, tools)
+            grammar, shape = self._chat.reply(prompt, wanted, tools, drops_space)
+        table = self._choose_table(given.prompt_adapter, table)
         tokens = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
         source_tokens = 0
         if self.model.start_token is not None:
-            _check_for_encoder(tokens, table, given, limits, extras)
+            _check_for_encoder(tokens, table, limits, sampling)
             source_tokens, tokens = len(tokens), [*tokens, self.model.start_token]
             grammar, drops_space = grammar and sequence(literal(" "), grammar), True
-        is_lenient = (
-            self.settings.is_lenient if given.guided_decoding_lenient is None else given.guided_decoding_lenient
-        )
+        if (is_lenient := given.guided_decoding_lenient) is None:
+            is_lenient = self.settings.is_lenient
         backend = given.guided_decoding_backend or self.settings.grammar_backend
         spec = GrammarSpec(as_json(grammar), backend, is_lenient) if grammar else None
-        params, name = self._sampling(given, len(tokens), limits, extras), uuid.uuid4().hex
+        self._check_token_ids(given)
+        sampling["beam_width"] = (given.best_of or given.n) if given.use_beam_search else 0
+        sampling["max_tokens"] = self._max_tokens(given, len(tokens), limits, default_max_tokens)
+        if sampling["seed"] is None:
+            sampling["seed"] = secrets.randbits(_SEED_BITS)
+        params, name = Sampling(**sampling), uuid.uuid4().hex
         request = Request(name, tokens, params, spec, table, given.cache_salt, given.request_id or name, source_tokens)
         return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space)
 
-    def _sampling(self, given: Parameters, prompt_tokens: int, limits: WorkerLimits, extras: Extras) -> Sampling:
+    def _check_token_ids(self, given: Parameters) -> None:
         for param, ids in (("logit_bias", given.logit_bias), ("stop_token_ids", given.stop_token_ids)):
             if max(ids, default=0) >= self.model.vocab_size:
                 raise RequestError(f"{param}: token ids must lie from 0 to {self.model.vocab_size - 1}", param)
-        beam_width = (given.best_of or given.n) * given.use_beam_search
+
+    def _max_tokens(self, given: Parameters, prompt_tokens: int, limits: WorkerLimits, default: int | None) -> int:
         room = limits.max_seq_len - prompt_tokens
         for param, asked in (("max_tokens", given.max_tokens), ("min_tokens", given.min_tokens)):
             if asked is not None and asked > room:
                 raise _too_long(
                     f"the prompt's {prompt_tokens} tokens leave room for a {param} of {room}", param, limits
                 )
-        if (max_tokens := given.max_tokens) is None:
-            default = extras.default_max_tokens or self._most_that_fit(prompt_tokens, beam_width or given.n, limits)
-            max_tokens = max(given.min_tokens, min(room, default))
-        sampling = {"seed": given.seed, "prompt_logprobs": given.prompt_logprobs, **extras.sampling}
-        if sampling["seed"] is None:
-            sampling["seed"] = secrets.randbits(_SEED_BITS)
-        return Sampling(
-            max_tokens=max_tokens or 1,  # with 0, one token is drawn for the prompt's sake, and the transcript drops it
-            logit_bias=tuple(given.logit_bias.items()),
-            stop_token_ids=tuple(given.stop_token_ids),
-            beam_width=beam_width,
-            **{key: getattr(given, key) for key in _PASSED_ON},
-            **self.sampling_defaults.applied_to(given),
-            **sampling,
-        )
+        if given.max_tokens is not None:
+            return given.max_tokens or 1  # with 0, one token is drawn so that the prompt is run, and then dropped
+        default = default or self._most_that_fit(prompt_tokens, given.best_of or given.n, limits)
+        return max(given.min_tokens, min(room, default))
 
     def _most_that_fit(self, prompt_tokens: int, width: int, limits: WorkerLimits) -> int:
-        """New tokens, for each of `width` sequences in the pool."""
+        """Returns how many new tokens each of `width` sequences can have in the KV pool."""
         layout = self.model.kv_layout(limits.tokens_per_block, self.model.dtype)
 
         def blocks(tokens: int) -> int:
@@ -182,7 +180,7 @@ class InputProcessor:
     def _tokens(
         self, prompt: Any, is_chat: bool, given: Parameters, table_rows: int, limits: WorkerLimits
     ) -> list[int]:
-        """A table's rows go before the prompt, unless its token ids place them."""
+        """Returns the prompt's token ids. A prompt table's rows go first, unless the given ids place them."""
         param, vocab_size = "messages" if is_chat else "prompt", self.model.vocab_size
         if (keep := given.truncate_prompt_tokens) == -1:
             keep = limits.max_seq_len - table_rows - (given.max_tokens or 1)
@@ -209,11 +207,10 @@ class InputProcessor:
 
 
 def _check_for_encoder(
-    tokens: list[int], table: PromptTable | None, given: Parameters, limits: WorkerLimits, extras: Extras
+    tokens: list[int], table: PromptTable | None, limits: WorkerLimits, sampling: dict[str, Any]
 ) -> None:
     if table:
         raise RequestError("an encoder-decoder model takes no prompt table or adapter", "prompt_adapter")
-    sampling = {"prompt_logprobs": given.prompt_logprobs, **extras.sampling}
     if sampling["prompt_logprobs"] is not None or sampling.get("context_logits"):
         raise RequestError("an encoder-decoder model has no logits for its prompt", "prompt_logprobs")
     if len(tokens) > (most := min(limits.longest_input, limits.max_seq_len - 2)):

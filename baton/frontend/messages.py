@@ -1,7 +1,7 @@
 """Chat messages and tools, as clients send them."""
 
 import contextlib
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
@@ -20,7 +20,7 @@ class CalledFunction(OpenObject):
     @field_validator("arguments")
     @classmethod
     def _as_templates_take_them(cls, arguments: Any) -> Any:
-        """Arguments that `max_tokens` cut off are read as far as they go. Text that is no JSON stays text."""
+        """Parses the arguments, as far as they go if `max_tokens` cut them off. Text that is not JSON stays text."""
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, TypeError):
                 arguments = _json_or_its_start(arguments.strip() or "{}")
@@ -71,7 +71,10 @@ class ChatMessage(OpenObject):
         return self.model_dump(exclude_none=True, warnings=False)
 
 
-class Function(OpenObject):
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class FunctionDefinition(OpenObject):
     refused_keys = ("input_schema", "inputSchema", "schema", "arguments", "params")  # a schema under the wrong name
     name: str = Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")
     description: str | None = None
@@ -82,7 +85,7 @@ class Function(OpenObject):
 class Tool(OpenObject):
     refused_keys = ("parameters",)
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
     strict: bool = False  # where some clients put it
 
 
@@ -97,13 +100,13 @@ class ToolOptions(StrictObject):
         names = [Tool.model_validate(tool).function.name for tool in tools]
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name")
-        return [{**Tool.own_keys(tool), "function": Function.own_keys(tool["function"])} for tool in tools]
+        return [{**Tool.own_keys(tool), "function": FunctionDefinition.own_keys(tool["function"])} for tool in tools]
 
     def strict_tools(self) -> set[str]:
         return {tool["function"]["name"] for tool in self.tools if tool["function"].get("strict") or tool.get("strict")}
 
     def choice(self) -> tuple[dict[str, Any], bool, bool]:
-        """The argument schemas of the tools that may be called; whether one must be; and whether only one may be."""
+        """Returns the schemas of the callable tools, whether a call is required, and whether only one is allowed."""
         schemas = {tool["function"]["name"]: _arguments_schema(tool["function"]) for tool in self.tools}
         match self.tool_choice:
             case "none":

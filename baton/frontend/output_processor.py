@@ -1,4 +1,4 @@
-"""One request's outcomes, as pieces of text."""
+"""Turns one request's tokens into output events: text, reasoning, tool calls and the end of each choice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,28 +15,28 @@ from baton.text.tokenizer import Tokenizer
 
 @dataclass
 class OutputEvent:
-    """A stretch of one choice: one token's worth when streamed, or all of it."""
+    """What one token adds to one choice. `join` makes one that holds the whole choice."""
 
     choice: int
     text: str = ""
-    reply: Reply = field(default_factory=Reply)  # the same text, sorted
+    reply: Reply = field(default_factory=Reply)  # the same text, sorted into reasoning, content and calls
     tokens: list[Token] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token begins in the choice's text
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the client's own stop string or stop token
-    to_validate: list[tuple[str, str]] = field(default_factory=list)  # schemas and answers, before it may be passed on
+    to_validate: list[tuple[str, str]] = field(default_factory=list)  # (schema, text), to check before passing it on
 
     @staticmethod
-    def join(pieces: Sequence["OutputEvent"], choices: int) -> list["OutputEvent"]:
-        """One piece for each choice."""
+    def join(events: Sequence["OutputEvent"], choices: int) -> list["OutputEvent"]:
+        """Returns one event for each choice, with all its text."""
         wholes, texts = [OutputEvent(choice) for choice in range(choices)], [list[str]() for _ in range(choices)]
-        for piece in pieces:
-            whole = wholes[piece.choice]
-            texts[piece.choice].append(piece.text)
-            whole.reply.add(piece.reply)
-            whole.tokens += piece.tokens
-            whole.offsets += piece.offsets
-            whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
+        for event in events:
+            whole = wholes[event.choice]
+            texts[event.choice].append(event.text)
+            whole.reply.add(event.reply)
+            whole.tokens += event.tokens
+            whole.offsets += event.offsets
+            whole.finish_reason, whole.stop_reason = event.finish_reason, event.stop_reason
         for whole, parts in zip(wholes, texts, strict=True):
             whole.text = "".join(parts)
         return wholes
@@ -49,14 +49,16 @@ def violation_error(problem: str) -> RequestError:
 
 
 @dataclass
-class _Choice:
+class _ChoiceState:
     detokenizer: Detokenizer
     parser: ReplyParser
     has_begun: bool = False
-    so_far: Reply = field(default_factory=Reply)  # kept only where it will be validated
+    so_far: Reply = field(default_factory=Reply)  # kept only if it will be validated
 
 
 class OutputProcessor:
+    """Holds a request and decodes its answer. With `drops_space`, a space before the first word is dropped."""
+
     def __init__(
         self,
         request: Request,
@@ -66,7 +68,6 @@ class OutputProcessor:
         wanted: Node | None,
         drops_space: bool = False,
     ) -> None:
-        """With `drops_space`, the answer is a text of its own, and the space before its first word is no part of it."""
         self.request = request
         self.tokenizer = tokenizer
         self.cached_tokens = 0
@@ -74,63 +75,69 @@ class OutputProcessor:
         self.context_logits = bytearray()
         specials = tokenizer.specials_in(given.stop)
         self.open_choices = {
-            choice: _Choice(Detokenizer(given.stop, given.include_stop_str_in_output, specials), ReplyParser(shape))
+            choice: _ChoiceState(
+                Detokenizer(given.stop, given.include_stop_str_in_output, specials), ReplyParser(shape)
+            )
             for choice in range(request.params.n)
         }
-        self._given = given
+        # `given` may be a whole body, which is too large to keep.
+        self._wants_no_tokens = given.max_tokens == 0
+        self._skips_special_tokens = given.skip_special_tokens
+        self._includes_stop = given.include_stop_str_in_output
         self._wanted = wanted
         self._drops_space = drops_space
         self._is_plain = shape == ReplyShape()
         self._validates = bool(request.grammar and not request.grammar.lenient and (wanted or shape.call_begins))
 
-    def on_prompt(self, news: PromptOutput) -> None:
-        if news.first == 0:
+    def on_prompt(self, output: PromptOutput) -> None:
+        if output.first == 0:
             self.prompt_scores, self.context_logits = [], bytearray()
-        self.cached_tokens = news.cached_tokens
-        self.prompt_scores += news.scores
-        self.context_logits += news.logits
+        self.cached_tokens = output.cached_tokens
+        self.prompt_scores += output.scores
+        self.context_logits += output.logits
 
     def on_token(self, token: Token) -> OutputEvent | None:
-        """None for a token that came after its choice's stop string."""
+        """Returns the token's event, or None if the token came after its choice's stop string."""
         if (choice := self.open_choices.get(token.choice)) is None:
             return None
-        piece = (
-            OutputEvent(token.choice, finish_reason="length")
-            if self._given.max_tokens == 0
-            else self._piece(choice, token)
-        )
-        if piece.finish_reason:
+        if self._wants_no_tokens:
+            event = OutputEvent(token.choice, finish_reason="length")
+        else:
+            event = self._event(choice, token)
+        if event.finish_reason:
             del self.open_choices[token.choice]
-        return piece
+        return event
 
     def _spelled(self, token: int) -> bytes:
         tokenizer = self.tokenizer
         if token >= len(tokenizer.token_bytes):
             return b""
-        return tokenizer.token_bytes[token] if self._given.skip_special_tokens else tokenizer.spelling(token)
+        return tokenizer.token_bytes[token] if self._skips_special_tokens else tokenizer.spelling(token)
 
-    def _piece(self, choice: _Choice, token: Token) -> OutputEvent:
-        given, detokenizer, grammar = self._given, choice.detokenizer, self.request.grammar
+    def _event(self, choice: _ChoiceState, token: Token) -> OutputEvent:
+        params, detokenizer, grammar = self.request.params, choice.detokenizer, self.request.grammar
         offset = detokenizer.decoded_chars
         # After a grammar's end, even a stop token that was asked for would spoil the format.
-        is_hidden = token.is_stop_token and not (given.include_stop_str_in_output and not grammar)
+        is_hidden = token.is_stop_token and not (self._includes_stop and not grammar)
         spelled = b"" if is_hidden else self._spelled(token.id)
-        # The end of a grammar is not a stop string's doing, whatever its token is called.
+        # A stop string may name a hidden token, but not the token that ends a grammar.
         hidden_token = None if spelled or (grammar and token.is_stop_token) else token.id
         if self._drops_space and spelled and not choice.has_begun:
             spelled, choice.has_begun = spelled.removeprefix(b" "), True
-        text = detokenizer.push(spelled, token.finish_reason is not None, token.index >= given.min_tokens, hidden_token)
+        text = detokenizer.push(
+            spelled, token.finish_reason is not None, token.index >= params.min_tokens, hidden_token
+        )
         reason = "stop" if detokenizer.stopped_by else token.finish_reason
-        own_stop = token.id if token.is_stop_token and token.id in given.stop_token_ids else None
+        own_stop = token.id if token.is_stop_token and token.id in params.stop_token_ids else None
         reply = Reply(content=text) if self._is_plain else choice.parser.push(text, reason is not None)
-        piece = OutputEvent(token.choice, text, reply, [token], [offset], reason, detokenizer.stopped_by or own_stop)
+        event = OutputEvent(token.choice, text, reply, [token], [offset], reason, detokenizer.stopped_by or own_stop)
         if grammar and self._validates:
             choice.so_far.add(reply)
             if reason == "stop" and not detokenizer.stopped_by:
                 calls = zip(choice.parser.call_schemas, choice.so_far.calls, strict=True)
-                piece.to_validate = [
+                event.to_validate = [
                     (schema, call.arguments) for schema, call in calls if call.name not in grammar.relaxed_tools
                 ]
                 if self._wanted and not choice.so_far.calls:
-                    piece.to_validate = parts_to_validate(self._wanted, choice.so_far.content)
-        return piece
+                    event.to_validate = parts_to_validate(self._wanted, choice.so_far.content)
+        return event

@@ -1,5 +1,11 @@
-"""The parameters of a generation, under the same names over HTTP and in Python."""
+"""The parameters of a generation, declared once for HTTP, Python, prompt files and the request log.
 
+To add a sampling parameter, declare it in `Parameters`, and give `protocol.request.Sampling` a field of the same name:
+its value is carried by that name. Then apply it in `engine/penalties.py` if it changes the logits, or in
+`engine/constraints.py` if it bans tokens or ends a choice.
+"""
+
+import dataclasses
 import json
 from typing import Annotated, Any, Literal
 
@@ -8,6 +14,7 @@ from pydantic import Field, field_validator, model_validator
 from baton.errors import RequestError
 from baton.frontend.formats import ResponseFormat
 from baton.frontend.strict import StrictObject
+from baton.protocol.request import Sampling
 
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
@@ -21,6 +28,7 @@ MAX_NAME_CHARS = 1024
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 # vLLM's names for a response_format: its type, and the key of its value.
 GUIDED_KEYS = {
     "guided_json": ("json", "schema"),
@@ -61,7 +69,7 @@ class Parameters(PromptOptions):
     response_format: ResponseFormat | None = None
     guided_decoding_backend: Literal["auto", "xgrammar", "llguidance"] | None = None
     guided_decoding_lenient: bool | None = None
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: TopLogprobs | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     use_beam_search: bool = False
     best_of: int | None = Field(None, ge=1, le=MAX_CHOICES)
@@ -92,6 +100,14 @@ class Parameters(PromptOptions):
     def _one_or_many(cls, stop: Any) -> Any:
         return ([stop] if stop else []) if isinstance(stop, str) else stop
 
+    def sampling_fields(self) -> dict[str, Any]:
+        """Returns the parameters that are also fields of `Sampling`, with lists and dicts as tuples."""
+        fields = {name: getattr(self, name) for name in SAMPLING_FIELDS}
+        for name, value in fields.items():
+            if isinstance(value, list | dict):
+                fields[name] = tuple(value.items() if isinstance(value, dict) else value)
+        return fields
+
     def check_together(self) -> None:
         """Refuses a parameter that the others would make pointless."""
         if self.best_of is not None and self.best_of < self.n:
@@ -108,3 +124,6 @@ class Parameters(PromptOptions):
             raise RequestError(f"min_tokens is {self.min_tokens}, and max_tokens only {self.max_tokens}", "min_tokens")
         if self.truncate_prompt_tokens == 0:
             raise RequestError("truncate_prompt_tokens must be at least 1, or -1", "truncate_prompt_tokens")
+
+
+SAMPLING_FIELDS = [field.name for field in dataclasses.fields(Sampling) if field.name in Parameters.model_fields]

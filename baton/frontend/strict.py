@@ -1,8 +1,8 @@
-"""The base of everything that is read from a client."""
+"""The base classes of every object that is read from a client, and their errors."""
 
 import functools
 import re
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -11,6 +11,14 @@ from baton.errors import RequestError
 
 class StrictObject(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, fields: Any) -> Self:
+        """Returns the validated object, or raises a RequestError that names the first bad field."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise as_request_error(error) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -58,5 +66,9 @@ def _stem(key: str) -> str:
 def as_request_error(error: ValidationError) -> RequestError:
     problem = error.errors(include_input=False)[0]
     param = ".".join(map(str, problem["loc"]))[:200]
-    message = re.sub(r" or instance of \w+$", "", problem["msg"].removeprefix("Value error, "))
-    return RequestError(f"{param}: {message}", param)
+    message = problem["msg"]
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    elif problem["type"] == "model_type":  # pydantic would name one of our classes
+        message = "Input should be a valid dictionary"
+    return RequestError(f"{param}: {message}" if param else message, param)

@@ -11,12 +11,12 @@ from baton.router.request_slots import RequestSlots
 from baton.router.settings import Role
 
 
-def cluster_info(connections: WorkerConnections, observer: Observer, places: RequestSlots) -> dict[str, Any]:
+def cluster_info(connections: WorkerConnections, observer: Observer, slots: RequestSlots) -> dict[str, Any]:
     lifecycle = connections.lifecycle
     sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
     return {
         "router": {
-            "open_prompts": places.taken,
+            "open_prompts": slots.taken,
             "queued_prompts": lifecycle.queued,
             "paused_prompts": len(lifecycle.paused),
             "failovers": lifecycle.failovers,

@@ -54,18 +54,18 @@ def _add(family: HistogramMetricFamily, labels: list[str], histogram: Histogram)
     family.add_metric(labels, buckets, histogram.total_seconds)
 
 
-class Snapshot(Collector):
+class MetricsSnapshot(Collector):
     """It is taken on the router's loop. The workers' part, which is the larger, may be collected on another thread."""
 
     def __init__(
-        self, connections: WorkerConnections, observer: Observer, places: RequestSlots, model_name: str
+        self, connections: WorkerConnections, observer: Observer, slots: RequestSlots, model_name: str
     ) -> None:
         self._model_name = model_name
         sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
         self._workers = [([model_name, each.name], each.load, each.timings) for each in sessions]
         self._own = [
             *self._of_requests(connections, observer),
-            *self._of_router(connections, observer, places, sessions),
+            *self._of_router(connections, observer, slots, sessions),
         ]
 
     def collect(self) -> Iterator[Metric]:
@@ -106,11 +106,11 @@ class Snapshot(Collector):
         yield self._family(CounterMetricFamily, "refusals", "Answers with an error status.", ["status"], refusals)
 
     def _of_router(
-        self, connections: WorkerConnections, observer: Observer, places: RequestSlots, sessions: list[Session]
+        self, connections: WorkerConnections, observer: Observer, slots: RequestSlots, sessions: list[Session]
     ) -> Iterator[Metric]:
         lifecycle = connections.lifecycle
         for name, meaning, value in (
-            ("num_requests_open", "Prompts that the router holds.", places.taken),
+            ("num_requests_open", "Prompts that the router holds.", slots.taken),
             ("num_requests_waiting", "Prompts that await their first token.", lifecycle.queued),
             ("num_requests_paused", "Prompts whose clients have stopped reading.", len(lifecycle.paused)),
             (

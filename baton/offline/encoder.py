@@ -6,12 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
 from baton.errors import RequestError
 from baton.frontend.encoding import InputOptions, begin_embeddings, begin_scores
 from baton.frontend.output_processor import OutputProcessor
-from baton.frontend.strict import as_request_error
 from baton.offline.loaded import Loaded
 from baton.offline.request import OfflineRequest
 from baton.protocol.request import Encoding
@@ -28,31 +26,33 @@ class Encoder(Loaded):
     _is_encoder = True
 
     def embed(self, inputs: Inputs, dimensions: int | None = None, **options: Any) -> torch.Tensor:
-        """[inputs, width], pooled and normalised as the model's files say."""
+        """Returns the vectors as [inputs, width], pooled and normalised as the model's files say."""
         if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
             raise RequestError(f"dimensions must be a whole number from 1 up, not {dimensions!r}", "dimensions")
         vectors = self._encode(inputs, Encoding(dimensions=dimensions or 0), options)
         return torch.stack(vectors) if vectors else torch.empty(0, dimensions or self._opened().input_processor.width)
 
     def hidden_states(self, inputs: Inputs, **options: Any) -> list[torch.Tensor]:
-        """For each input, the last layer's [tokens, width]."""
+        """Returns the last layer's [tokens, width] for each input."""
         width = self._opened().input_processor.width
         return [rows.view(-1, width) for rows in self._encode(inputs, Encoding(is_raw=True), options)]
 
     def score(self, query: str, documents: str | Iterable[str], **options: Any) -> list[float]:
-        """A cross-encoder's score of each document, in their order. Higher is more relevant."""
+        """Returns a cross-encoder's score of each document, in their order. Higher is more relevant."""
         is_one = isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable)
         listed: list[Any] = [documents] if is_one else list(documents)
         if not all(isinstance(text, str) for text in [query, *listed]):
             raise RequestError("the query and each document must be text", "documents")
         local = self._opened()
-        output_processors = begin_scores(local.input_processor, query, listed, _checked(options), local.limits)
+        output_processors = begin_scores(
+            local.input_processor, query, listed, InputOptions.checked(options), local.limits
+        )
         return [score.item() for score in self._answers(output_processors)]
 
     def _encode(self, inputs: Inputs, asked: Encoding, options: dict[str, Any]) -> list[torch.Tensor]:
         local = self._opened()
         return self._answers(
-            begin_embeddings(local.input_processor, _listed(inputs), _checked(options), local.limits, asked)
+            begin_embeddings(local.input_processor, _listed(inputs), InputOptions.checked(options), local.limits, asked)
         )
 
     def _answers(self, output_processors: list[OutputProcessor]) -> list[torch.Tensor]:
@@ -68,13 +68,6 @@ class Encoder(Loaded):
         finally:
             driver.cancel(runs)
         return [torch.frombuffer(bytearray(run.pieces[0].tokens[0].logits), dtype=torch.float32) for run in runs]
-
-
-def _checked(options: dict[str, Any]) -> InputOptions:
-    try:
-        return InputOptions.model_validate(options)
-    except ValidationError as error:
-        raise as_request_error(error) from None
 
 
 def _listed(inputs: Any) -> list[str | list[int]]:

@@ -1,19 +1,16 @@
-"""A loaded model that takes prompts. `LLM`, `Encoder` and `baton generate` are its faces."""
+"""A loaded model that takes prompts. `LLM`, `Encoder` and `baton generate` are built on it."""
 
 import operator
 import queue
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from baton.config.plan import plan_and_fetch
 from baton.config.schema import ClusterConfig, ServingConfig, validate
 from baton.engine.processors import LogitsProcessor, for_one_request
 from baton.errors import RequestError, SetupError
-from baton.frontend.input_processor import COMPLETION_MAX_TOKENS, Extras, Prompt, WorkerLimits
+from baton.frontend.input_processor import COMPLETION_MAX_TOKENS, Prompt, WorkerLimits
 from baton.frontend.messages import ChatMessage
-from baton.frontend.strict import as_request_error
 from baton.offline.engine_thread import EngineThread
 from baton.offline.params import SamplingParams
 from baton.offline.request import OfflineRequest
@@ -22,7 +19,7 @@ from baton.protocol.request import PromptTable
 
 class LocalModel:
     def __init__(self, model: str, settings: dict[str, Any], source: str, is_encoder: bool = False) -> None:
-        """`source` says where the settings came from, in an error."""
+        """Loads the model. An error about `settings` names `source` as their origin."""
         no_effect: set[str] = set()
         keys = validate(ServingConfig, settings, source, no_effect).model_dump(exclude_unset=True)
         config = validate(
@@ -48,7 +45,7 @@ class LocalModel:
         listener: queue.Queue[OfflineRequest] | None = None,
         default_max_tokens: int = COMPLETION_MAX_TOKENS,
     ) -> list[OfflineRequest]:
-        """A prompt that is refused gets a run that has ended, with its error."""
+        """Starts a request for each prompt. A refused prompt's request has already ended, with its error."""
         runs = []
         tables: dict[int, PromptTable | None] = {}  # prompts that share their parameters share one copy
         for prompt, params in work:
@@ -57,13 +54,16 @@ class LocalModel:
                 if id(params) not in tables:
                     tables[id(params)] = params.prompt_table(self.input_processor.width)
                 run.processors = for_one_request(map(self._processor, params.logits_processors))
-                sampling = {
-                    "logprobs": params.logprobs,
-                    "context_logits": params.return_context_logits,
-                    "generation_logits": params.return_generation_logits,
-                }
-                extras = Extras(default_max_tokens, tables[id(params)], sampling=sampling)
-                run.output_processor = self.input_processor.begin(_as_prompt(prompt), params, self.limits, extras)
+                run.output_processor = self.input_processor.begin(
+                    _as_prompt(prompt),
+                    params,
+                    self.limits,
+                    default_max_tokens,
+                    tables[id(params)],
+                    logprobs=params.logprobs,
+                    context_logits=params.return_context_logits,
+                    generation_logits=params.return_generation_logits,
+                )
             except RequestError as error:
                 run.end(error)
         self.driver.submit([run for run in runs if not run.has_ended.is_set()])
@@ -81,11 +81,9 @@ def _as_prompt(given: Any) -> Prompt:
     try:
         items: list[Any] = [None] if isinstance(given, bytes | Mapping) else list(given)
         if items and all(isinstance(item, dict) for item in items):
-            return [ChatMessage.model_validate(item).for_template() for item in items]
+            return [ChatMessage.checked(item).for_template() for item in items]
         return [operator.index(item) for item in items]
-    except ValidationError as error:
-        raise RequestError(
-            f"a message is not valid: {as_request_error(error)}".replace(": : ", ": "), "prompt"
-        ) from None
+    except RequestError as error:
+        raise RequestError(f"a message is not valid: {error}", "prompt") from None
     except TypeError:
         raise RequestError("a prompt must be text, a list of token ids, or a list of messages", "prompt") from None

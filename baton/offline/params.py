@@ -7,7 +7,7 @@ import torch
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
 from baton.errors import RequestError, did_you_mean
-from baton.frontend.parameters import GUIDED_KEYS, MAX_PROCESSORS, MAX_TOP_LOGPROBS, Parameters
+from baton.frontend.parameters import GUIDED_KEYS, MAX_PROCESSORS, Parameters, TopLogprobs
 from baton.frontend.prompt_tables import table_from_array
 from baton.frontend.strict import as_request_error
 from baton.kernels.interface import DTYPES
@@ -19,7 +19,7 @@ class SamplingParams(Parameters):
 
     model_config = ConfigDict(strict=False, frozen=True)
 
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: TopLogprobs | None = None
     logits_processors: list[Any] = Field([], max_length=MAX_PROCESSORS)  # callables, or registered names
     prompt_embedding_table: Any = Field(None, repr=False)  # a tensor or an array
     return_context_logits: bool = False

@@ -2,20 +2,31 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from baton.protocol.request import Request
 
 SHORT_KEY_BYTES = 8  # what a router sees; a collision there only misroutes
 
+# Every field of `Request` is either here, in the order that it is hashed, or in `KV_NEUTRAL_FIELDS`. The exception is
+# `prompt`, which `next_key` hashes block by block. Routers and workers must agree on keys, so an unused feature should
+# add no bytes, and a used one should add a digest.
+ROOT_KEY_FIELDS: dict[str, Callable[[Request], bytes]] = {
+    # The salt changes no KV, but keeps tenants apart.
+    "cache_salt": lambda request: hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest(),
+    "prompt_table": lambda request: request.prompt_table.data if request.prompt_table else b"",
+    # Each of an encoder's tokens attends to all the others, the later ones too.
+    "source_tokens": lambda request: array("I", request.prompt[: request.source_tokens]).tobytes(),
+}
+# Only an encoder-only model is given an `encoding`, and its prefix cache is always off.
+KV_NEUTRAL_FIELDS = frozenset({"id", "label", "params", "grammar", "encoding"})
+
 
 def root_key(request: Request) -> bytes:
-    """Covers all that KV depends on beside the tokens, and the salt that keeps tenants apart."""
-    salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
-    digest = hashlib.sha256(b"root" + salt)
-    digest.update(request.prompt_table.data if request.prompt_table else b"")
-    if request.source_tokens:  # each of them sees all the others
-        digest.update(array("I", request.given_prompt).tobytes())
+    """Returns the parent of the first block's key: a hash of all that KV depends on, other than the tokens."""
+    digest = hashlib.sha256(b"root")
+    for as_bytes in ROOT_KEY_FIELDS.values():
+        digest.update(as_bytes(request))
     return digest.digest()
 
 
@@ -24,7 +35,7 @@ def next_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 
 def short_keys(request: Request, tokens: Sequence[int], tokens_per_block: int) -> list[bytes]:
-    """Of each whole stretch that a worker could reuse. The last token is always computed."""
+    """Returns the short key of each full logical block that a worker could reuse. The last token is never reused."""
     key, keys = root_key(request), []
     for end in range(tokens_per_block, len(tokens), tokens_per_block):
         key = next_key(key, tokens[end - tokens_per_block : end])

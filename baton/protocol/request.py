@@ -11,13 +11,15 @@ Generated = dict[int, list[int]]  # the tokens so far of each choice that has no
 class Priority(IntEnum):
     """The order in which a worker's prompts get a step's tokens. It changes no answer."""
 
-    RESUMED = 0  # it has come from another worker
+    RESUMED = 0  # moved here from another worker
     NORMAL = 1
-    BORROWED = 2  # the other role's work
+    BORROWED = 2  # work of the role that this worker does not have
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn and when a choice ends. No field may change KV, since none is in the prefix keys."""
+
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
@@ -46,7 +48,7 @@ class GrammarSpec:
     tree: str  # see `grammars.tree`; as JSON text, since the order of a schema's properties is that of the output's
     backend: str = "auto"  # a router settles on one, so that all workers use the same
     lenient: bool = False
-    relaxed_tools: tuple[str, ...] = ()  # not strict, and held to only a part of their schemas
+    relaxed_tools: tuple[str, ...] = ()  # tools that are not strict, and whose schemas are enforced only in part
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,19 @@ class PromptTable:
 
 @dataclass(frozen=True)
 class Encoding:
-    """What an encoder is asked. Its answer is one token, whose `logits` are the vector, the score or the rows."""
+    """The options of a pooling request. The answer is one token, whose `logits` hold the vector, score or rows."""
 
     second_segment: int = 0  # where a pair's second text begins
-    dimensions: int = 0  # of the vector's first, that are kept; 0 is all
+    dimensions: int = 0  # how many of the vector's first values to keep; 0 keeps all
     is_raw: bool = False  # the last layer's rows, unpooled
 
 
 @dataclass(frozen=True)
 class Request:
-    """Everything that an answer depends on."""
+    """Everything that an answer depends on. The input processor makes it, and it reaches the worker whole.
+
+    A new field must be listed in `prefix_keys`, which says whether it changes KV.
+    """
 
     id: str
     prompt: list[int]
@@ -76,13 +81,13 @@ class Request:
     grammar: GrammarSpec | None = None
     prompt_table: PromptTable | None = None
     cache_salt: str = ""
-    label: str = ""  # the id that its caller knows, where `id` names one attempt at it
-    source_tokens: int = 0  # the first of the prompt, which go to an encoder
+    label: str = ""  # the id that the caller knows; `id` names one attempt
+    source_tokens: int = 0  # how many of the prompt's first tokens go to an encoder
     encoding: Encoding | None = None
 
     @property
     def given_prompt(self) -> list[int]:
-        """Without the token that starts a decoder."""
+        """The prompt as the caller gave it: without the token that starts an encoder-decoder model's decoder."""
         return self.prompt[: self.source_tokens] if self.source_tokens else self.prompt
 
     def nothing_generated(self) -> Generated:
@@ -104,7 +109,7 @@ class Token:
 
 @dataclass(slots=True)
 class PromptOutput:
-    """What a prefill chunk has to tell. A prompt that is computed again tells it again."""
+    """A prefill chunk's cache hits, log-probabilities and logits. They are sent again if the prompt is recomputed."""
 
     request_id: str
     cached_tokens: int
@@ -123,7 +128,7 @@ class BeamStep:
 
 @dataclass(slots=True)
 class Failure:
-    """Ends a request that no other worker would do better on."""
+    """An error that ends a request, since it would fail on any other worker too."""
 
     request_id: str
     message: str

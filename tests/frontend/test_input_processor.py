@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from baton.api.bodies import ChatBody, CompletionBody
-from baton.api.preparation import prepare_work
+from baton.api.adapters.chat import ChatAdapter
+from baton.api.adapters.completions import CompletionAdapter
 from baton.errors import RequestError, SetupError
-from baton.frontend.input_processor import InputProcessor, InputSettings, WorkerLimits
+from baton.frontend.input_processor import WorkerLimits
 from baton.grammars.compiler import GrammarCompiler
-from baton.models.config import read_model_config
 from baton.protocol.request import Token
+from tests.api.harness import input_processor_of
 from tests.support.requests import HELLO, TOOLS
 from tests.support.sentencepiece import write_sentencepiece
 from tests.support.tiny_model import write_tiny_model
@@ -24,14 +24,9 @@ ALTERNATING = """\
 MAKERS = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1, "min_p": None}
 
 
-def intake_of(folder, template=None, tool_parser="auto", generation_config="auto"):
-    settings = InputSettings("m", folder, folder, template, {}, "auto", False, tool_parser, "auto", generation_config)
-    return InputProcessor(settings, read_model_config(folder))
-
-
 def prepare(input_processor, **body):
-    kind = ChatBody if "messages" in body else CompletionBody
-    return prepare_work(kind, WorkerLimits(9999, 9999, 32, 99), True, input_processor, json.dumps(body).encode())
+    kind = ChatAdapter if "messages" in body else CompletionAdapter
+    return kind.prepare(WorkerLimits(9999, 9999, 32, 99), "", True, input_processor, json.dumps(body).encode())
 
 
 def begin(input_processor, **body):
@@ -68,19 +63,22 @@ def answer(output_processor, tokens):
 )
 def test_the_checkpoints_sampling_defaults_fill_in_and_the_log_pins_them(tmp_path, file, key, body, expected):
     (write_tiny_model(tmp_path) / "generation_config.json").write_text(json.dumps(file))
-    prepared = prepare(intake_of(tmp_path, generation_config=key), prompt="a", **body)
+    prepared = prepare(input_processor_of(tmp_path, generation_config=key), prompt="a", **body)
     params = prepared.output_processors[0].request.params
     assert (params.temperature, params.top_p, params.top_k, params.repetition_penalty) == expected
     for other in ("auto", "trtllm"):
         assert (
-            begin(intake_of(tmp_path, generation_config=other), **json.loads(prepared.logged)).request.params == params
+            begin(
+                input_processor_of(tmp_path, generation_config=other), **json.loads(prepared.logged_body)
+            ).request.params
+            == params
         )
 
 
 def test_a_bad_sampling_default_is_named(tmp_path):
     (write_tiny_model(tmp_path) / "generation_config.json").write_text('{"top_p": 7}')
     with pytest.raises(SetupError, match=r"generation_config.json: top_p.*trtllm"):
-        intake_of(tmp_path)
+        input_processor_of(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +95,7 @@ def test_a_bad_sampling_default_is_named(tmp_path):
     ],
 )
 def test_a_stop_string_may_hold_whole_special_tokens(tiny, written, body, expected):
-    input_processor = intake_of(tiny)
+    input_processor = input_processor_of(tiny)
     assert (
         answer(begin(input_processor, prompt="a", **body), input_processor.tokenizer.encode_plain(written)) == expected
     )
@@ -105,7 +103,7 @@ def test_a_stop_string_may_hold_whole_special_tokens(tiny, written, body, expect
 
 @pytest.mark.parametrize(("family", "reply"), [("llama2", "Hi a"), ("mistral", "Hi a"), ("gemma", " Hi a")])
 def test_a_reply_begins_as_its_tokenizer_decodes_it_and_a_completion_goes_on(tmp_path, family, reply):
-    input_processor = intake_of(write_sentencepiece(write_tiny_model(tmp_path), family))
+    input_processor = input_processor_of(write_sentencepiece(write_tiny_model(tmp_path), family))
     tokens = [input_processor.tokenizer.id_of(piece) for piece in ("▁Hi", "▁a")]
     assert answer(begin(input_processor, messages=HELLO), tokens)[0] == reply
     assert answer(begin(input_processor, messages=HELLO, tools=TOOLS), tokens)[0] == reply
@@ -114,7 +112,9 @@ def test_a_reply_begins_as_its_tokenizer_decodes_it_and_a_completion_goes_on(tmp
 
 
 def test_a_dropped_space_lets_no_call_past_its_grammar(tmp_path):
-    input_processor = intake_of(write_sentencepiece(write_tiny_model(tmp_path), "llama2"), tool_parser="llama3")
+    input_processor = input_processor_of(
+        write_sentencepiece(write_tiny_model(tmp_path), "llama2"), tool_parser="llama3"
+    )
     grammar = GrammarCompiler(input_processor.tokenizer).compile(
         begin(input_processor, messages=HELLO, tools=TOOLS).request.grammar
     )
@@ -155,11 +155,11 @@ RESULT = "<tool_response>\n{}\n</tool_response>"
 )
 def test_turns_are_regrouped_for_a_template_that_wants_them_to_alternate(tiny, messages, no_system, expected):
     options = {"messages": messages, "chat_template_kwargs": {"no_system": no_system}}
-    assert prompt_text(intake_of(tiny, ALTERNATING), **options) == expected
+    assert prompt_text(input_processor_of(tiny, ALTERNATING), **options) == expected
 
 
 def test_a_template_that_takes_any_turns_gets_them_as_they_are(tiny):
-    assert prompt_text(intake_of(tiny), messages=said("user 1", "user 2")).count("<|start|>user") == 2
+    assert prompt_text(input_processor_of(tiny), messages=said("user 1", "user 2")).count("<|start|>user") == 2
 
 
 @pytest.mark.parametrize(
@@ -177,13 +177,13 @@ def test_a_template_that_takes_any_turns_gets_them_as_they_are(tiny):
 )
 def test_any_arguments_are_taken_as_history(tiny, arguments, shown):
     assert f'"arguments": {shown}}}\n' in prompt_text(
-        intake_of(tiny), messages=said("user 1", call(arguments), "tool 2")
+        input_processor_of(tiny), messages=said("user 1", call(arguments), "tool 2")
     )
 
 
 def test_every_cut_of_a_call_is_taken_as_history(tiny):
     input_processor, whole = (
-        intake_of(tiny),
+        input_processor_of(tiny),
         '{"a": [-1.5e+3, true, null], "b": {"c": "\\ud83e\\udd89 \\"é\\n"}, "d": "\\ud800"}',
     )
     for length in range(len(whole) + 1):
@@ -206,7 +206,7 @@ def test_keys_that_clients_add_change_nothing(tiny):
             "response_format": {"type": "text", **more},
         }
 
-    input_processor = intake_of(tiny, "{{ tools | tojson }}{{ messages | tojson }}<tool_call>")
+    input_processor = input_processor_of(tiny, "{{ tools | tojson }}{{ messages | tojson }}<tool_call>")
     added = {"cache_control": {"type": "ephemeral"}, "provider_specific_fields": {"a": 1}, "images": []}
     assert prompt_text(input_processor, **chat(**added)) == prompt_text(input_processor, **chat())
 
@@ -214,10 +214,10 @@ def test_keys_that_clients_add_change_nothing(tiny):
 @pytest.mark.parametrize(("key", "named"), [("function_call", "not supported"), ("toolCalls", "mean 'tool_calls'")])
 def test_a_key_that_asks_for_something_is_not_dropped(tiny, key, named):
     with pytest.raises(RequestError, match=named):
-        begin(intake_of(tiny), messages=[*HELLO, {"role": "assistant", key: {"name": "f"}}])
+        begin(input_processor_of(tiny), messages=[*HELLO, {"role": "assistant", key: {"name": "f"}}])
 
 
 def test_with_no_tool_parser_only_a_required_call_has_a_grammar(tiny):
-    input_processor = intake_of(tiny, tool_parser="off")
+    input_processor = input_processor_of(tiny, tool_parser="off")
     assert begin(input_processor, messages=HELLO, tools=TOOLS).request.grammar is None
     assert begin(input_processor, messages=HELLO, tools=TOOLS, tool_choice="required").request.grammar

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from baton.api.bodies import ChatBody, CompletionBody, parse_body
-from baton.api.preparation import prepare_work
+from baton.api.adapters.chat import ChatAdapter
 from baton.cluster.on_ray.demands import Node, make_demands
 from baton.config.plan import make_plan, plan_only
 from baton.config.schema import ClusterConfig, validate
@@ -95,15 +94,16 @@ def test_the_request_log_holds_the_time_that_a_template_tells_and_survives_its_d
     _, input_processor = plan_only(read(tiny, """chat_template: '{{ strftime_now("%j %S.%f") }}'"""), set())
 
     def begin(fields):
-        prepared = prepare_work(
-            ChatBody, WorkerLimits(99, 99, 32, 99), True, input_processor, json.dumps(fields).encode("utf-16")
+        prepared = ChatAdapter.prepare(
+            WorkerLimits(99, 99, 32, 99), "", True, input_processor, json.dumps(fields).encode("utf-16")
         )
-        return prepared.logged, prepared.output_processors[0].request
+        return prepared.logged_body, prepared.output_processors[0].request
 
     with pytest.raises(SetupError, match=r"cannot write the request_log .*No such file"):
         RequestLog(str(tmp_path / "absent/log"))
     log = RequestLog(str(tmp_path / "log"))
-    log.add("/v1/chat/completions", *(first := begin({"messages": HELLO})), "")
+    first = begin({"messages": HELLO})
+    log.add("/v1/chat/completions", "r", "", first[0], {})
     log.close()
     again = begin(json.loads((tmp_path / "log").read_text())["body"])[1]
     assert (again.prompt, again.params) == (first[1].prompt, first[1].params)
@@ -112,7 +112,7 @@ def test_the_request_log_holds_the_time_that_a_template_tells_and_survives_its_d
         begin({"messages": HELLO, "chat_template_kwargs": {"strftime_now": 5}})
 
     full = RequestLog("/dev/full")
-    full.add("/", *first, "")
+    full.add("/", "r", "", first[0], {})
     full.close()
     assert full.lost_lines == 1
 
@@ -127,9 +127,8 @@ def test_the_request_logs_lines_are_json_after_a_full_disk_and_with_a_number_bey
     monkeypatch.setattr(request_log, "os", SimpleNamespace(**vars(os) | {"write": write}))
     log = RequestLog(str(tmp_path / "log"))
     for _ in range(3):
-        request = Request("r", [1], Sampling(1))
-        log.add("/", request_log.logged_body(raw, parse_body(CompletionBody, raw), [request]), request, "")
+        log.add("/", "r", "", request_log.compact_json(json.loads(raw)).encode(), {"late": 1})
     log.close()
     torn, whole = (tmp_path / "log").read_text().splitlines()
     assert (len(torn), log.lost_lines) == (9, 2)
-    assert json.loads(whole, parse_constant=pytest.fail)["body"].items() >= json.loads(raw).items()
+    assert json.loads(whole, parse_constant=pytest.fail)["body"] == {**json.loads(raw), "late": 1}

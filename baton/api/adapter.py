@@ -1,0 +1,139 @@
+"""The interface of a wire format, and the registry of formats by path. To add one, add a file to `adapters/`."""
+
+import functools
+import importlib
+import json
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
+
+from pydantic import Field
+
+from baton.api import adapters
+from baton.api.bodies import Json, parse_body
+from baton.errors import RequestError
+from baton.frontend.input_processor import InputProcessor, WorkerLimits
+from baton.frontend.output_processor import OutputProcessor
+from baton.frontend.strict import StrictObject
+from baton.models.config import Product
+from baton.observe.request_log import compact_json
+from baton.router.generation import Arrived
+
+
+class Adapter:
+    """A wire format. A subclass owns the shapes of its bodies, answers and errors; the server owns all the I/O."""
+
+    id_prefix: ClassVar[str] = ""  # an answer's id is this, then the request's
+
+    @staticmethod
+    def error_json(error: RequestError) -> Json:
+        """Returns the body of an error on this format's paths. The default is OpenAI's."""
+        kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+        if error.status >= 500:
+            kind = "server_error"
+        return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+class LocalAdapter(Adapter, ABC):
+    """A format that the router answers without a worker."""
+
+    @staticmethod
+    @abstractmethod
+    def answer(limits: WorkerLimits | None, input_processor: InputProcessor, raw: bytes) -> bytes:
+        """Returns the answer's JSON. `limits` is None while the cluster is not ready."""
+
+
+class ModelBody(StrictObject):
+    """The fields that every `ModelAdapter`'s body has."""
+
+    model: str | None = None
+    request_timeout: float | None = Field(None, gt=0)  # seconds; it can only shorten the server's
+
+
+class ModelAdapter(Adapter, ABC):
+    """A format that runs the model. An instance turns one body into `Request`s, and their events into the answer.
+
+    The instance for a large body is made in a helper process and pickled, so it must not keep the body or its input.
+    """
+
+    body_type: ClassVar[type[ModelBody]]
+    product: ClassVar[Product]
+    streams = False  # whether to answer with `write_events` and `write_end`, in place of `write_whole`
+    logged_body: bytes | None = None
+
+    def __init__(self, body: Any, input_processor: InputProcessor, limits: WorkerLimits, numerics_id: str) -> None:
+        input_processor.check_model(body.model)
+        self.output_processors = self.begin(body, input_processor, limits)
+        self.request_timeout: float | None = body.request_timeout
+        self.request_id = self.output_processors[0].request.label
+        self.model_name = input_processor.model_name
+        self.numerics_id = numerics_id
+        self.prompt_tokens = sum(len(each.request.given_prompt) for each in self.output_processors)
+
+    @classmethod
+    def prepare(
+        cls, limits: WorkerLimits, numerics_id: str, is_logged: bool, input_processor: InputProcessor, raw: bytes
+    ) -> Self:
+        """Does all the work that comes before the workers': parsing, templates and tokenizing."""
+        body = parse_body(cls.body_type, raw)
+        adapter = cls(body, input_processor, limits, numerics_id)
+        if is_logged:
+            adapter.pin_choices(sent := json.loads(raw), body)
+            adapter.logged_body = compact_json(sent).encode()
+        return adapter
+
+    @abstractmethod
+    def begin(self, body: Any, input_processor: InputProcessor, limits: WorkerLimits) -> list[OutputProcessor]:
+        """Returns an output processor for each prompt of the body. Each holds its `Request`."""
+
+    @abstractmethod
+    def write_whole(self, arrived: Arrived) -> bytes:
+        """Returns the JSON of an answer that is not streamed, from all its events."""
+
+    def write_events(self, arrived: Arrived) -> bytes:
+        """Returns the server-sent events for the output events that have just arrived."""
+        raise NotImplementedError
+
+    def write_end(self, error: RequestError | None) -> bytes:
+        """Returns a stream's last server-sent events."""
+        raise NotImplementedError
+
+    def is_slow_to_write(self, arrived: Arrived) -> bool:
+        """Says whether to write these events on a thread, so that other streams do not wait."""
+        return len(arrived) > 256
+
+    def pin_choices(self, sent: Json, body: Any) -> None:
+        """Writes what the router chose into the body as it was sent, so that the request log can replay it."""
+        sent["request_id"] = self.request_id
+
+    def late_choices(self) -> Json:
+        """Returns the logged body's fields that are chosen only after `prepare`."""
+        return {}
+
+
+def not_ready() -> RequestError:
+    return RequestError("the cluster is starting, stopping or has no live worker", status=503)
+
+
+_ADAPTERS: dict[str, type[Adapter]] = {}  # by path
+AdapterType = TypeVar("AdapterType", bound=type[Adapter])
+
+
+def serves(*paths: str) -> Callable[[AdapterType], AdapterType]:
+    """Registers the decorated adapter for POST requests to these paths."""
+
+    def register(adapter: AdapterType) -> AdapterType:
+        assert _ADAPTERS.keys().isdisjoint(paths), f"two adapters serve one of {paths}"
+        _ADAPTERS.update(dict.fromkeys(paths, adapter))
+        return adapter
+
+    return register
+
+
+@functools.cache
+def load_adapters() -> dict[str, type[Adapter]]:
+    """Imports every file in `adapters/`, and returns the registry."""
+    for module in pkgutil.iter_modules(adapters.__path__):
+        importlib.import_module(f"{adapters.__name__}.{module.name}")
+    return _ADAPTERS

@@ -1,0 +1,89 @@
+"""OpenAI's completions."""
+
+from typing import Any
+
+from pydantic import ValidatorFunctionWrapHandler, field_validator
+
+from baton.api import logprobs
+from baton.api.adapter import serves
+from baton.api.bodies import Json, Prompts
+from baton.api.openai_text import TextAdapter, TextBody
+from baton.errors import RequestError
+from baton.frontend.echo import echo_of
+from baton.frontend.input_processor import InputProcessor, WorkerLimits
+from baton.frontend.output_processor import OutputEvent, OutputProcessor
+from baton.frontend.parameters import TopLogprobs
+from baton.protocol.request import Request, Token
+
+MAX_CHOICES_IN_ALL = 2048  # prompts times n
+MAX_REPEATED_BYTES = 256 << 20  # prompts times what travels to the workers with each: grammar and prompt table
+
+
+class CompletionBody(TextBody):
+    prompt: Prompts
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+
+    @field_validator("seed", mode="wrap")
+    @classmethod
+    def _one_or_many_seeds(cls, given: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        return list(map(check, given[: MAX_CHOICES_IN_ALL + 1])) if isinstance(given, list) else check(given)
+
+    def seeds(self) -> list[int | None]:
+        """Returns each prompt's seed. A prompt whose seed is None gets a random one of its own."""
+        given: Any = self.seed
+        seeds = given if isinstance(given, list) else [given] * len(self.prompt)
+        if len(seeds) != len(self.prompt):
+            problem = f"seed must be one number, or a list with one for each of the {len(self.prompt)} prompts"
+            raise RequestError(problem, "seed")
+        return seeds
+
+
+@serves("/v1/completions")
+class CompletionAdapter(TextAdapter):
+    body_type = CompletionBody
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionBody, input_processor: InputProcessor, *rest: Any) -> None:
+        super().__init__(body, input_processor, *rest)
+        self._writes_prompts |= body.echo
+        self._echoes = [
+            echo_of(prompt, each.request, input_processor.tokenizer, body.add_special_tokens is not False)
+            for prompt, each in zip(body.prompt, self.output_processors, strict=True)
+            if body.echo
+        ]
+
+    def begin(
+        self, body: CompletionBody, input_processor: InputProcessor, limits: WorkerLimits
+    ) -> list[OutputProcessor]:
+        if len(body.prompt) * body.n > MAX_CHOICES_IN_ALL:
+            raise RequestError(f"prompts times n is above the limit of {MAX_CHOICES_IN_ALL}", "prompt")
+        arguments = body.http_arguments(input_processor.width)
+        arguments["logprobs"] = body.logprobs
+        if body.echo and body.logprobs is not None:
+            arguments["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        output_processors = []
+        for prompt, seed in zip(body.prompt, body.seeds(), strict=True):
+            output_processors.append(input_processor.begin(prompt, body, limits, seed=seed, **arguments))
+            _check_repeated_bytes(output_processors[-1].request, len(body.prompt))
+        return output_processors
+
+    def choice_fields(self, prompt: int, index: int, event: OutputEvent, is_first: bool) -> Json:
+        output_processor = self.output_processors[prompt]
+        echoed, echoed_offsets = self._echoes[prompt] if self._echoes else ("", [])
+        text = echoed + event.text if is_first else event.text
+        if (count := output_processor.request.params.logprobs) is None:
+            return {"text": text, "logprobs": None}
+        tokens, offsets = event.tokens, [len(echoed) + offset for offset in event.offsets]
+        if self._echoes and is_first:
+            tokens = [Token("", 0, output_processor.request.prompt[0]), *output_processor.prompt_scores, *tokens]
+            offsets = echoed_offsets + offsets
+        return {"text": text, "logprobs": logprobs.for_completion(output_processor.tokenizer, tokens, offsets, count)}
+
+
+def _check_repeated_bytes(request: Request, prompts: int) -> None:
+    size = len(request.grammar.tree if request.grammar else "")
+    size += len(request.prompt_table.data if request.prompt_table else b"")
+    if prompts * size > MAX_REPEATED_BYTES:
+        problem = f"prompts times the size of the format and the prompt table is above {MAX_REPEATED_BYTES >> 20} MiB"
+        raise RequestError(f"{problem}; send fewer prompts at once", "prompt")

@@ -1,0 +1,60 @@
+"""A parameter that is declared once reaches the worker's request, from HTTP and from Python."""
+
+import dataclasses
+import json
+
+import pytest
+
+from baton import SamplingParams
+from baton.frontend.parameters import SAMPLING_FIELDS, Parameters, PromptOptions
+from baton.offline.prompt_files import read_prompts
+from baton.protocol.request import Sampling
+from tests.api.harness import ScriptedServer
+from tests.support.requests import HELLO
+
+# Parameters that become another part of the request, or that only the output processor reads.
+USED_IN_FRONTEND = {
+    *PromptOptions.model_fields,
+    *("truncate_prompt_tokens", "prompt_adapter", "cache_salt", "request_id", "use_beam_search", "best_of"),
+    *("response_format", "guided_decoding_backend", "guided_decoding_lenient"),
+    *("stop", "include_stop_str_in_output", "skip_special_tokens"),
+}
+# Fields that are worked out, or that HTTP and Python spell differently.
+SET_BY_CALLER = {"beam_width", "logprobs", "logits_processors", "context_logits", "generation_logits"}
+# By the type of a parameter's default: another value, and how `Sampling` holds it.
+OTHER_VALUES = {float: (0.5, 0.5), list: ([7], (7,)), dict: ({7: 1.0}, ((7, 1.0),))}
+
+
+def example(name):
+    default = Parameters.model_fields[name].default
+    given, carried = (not default,) * 2 if isinstance(default, bool) else OTHER_VALUES.get(type(default), (3, 3))
+    return {"max_tokens": 5, "use_beam_search": name == "length_penalty", name: given}, carried
+
+
+def test_no_parameter_is_declared_and_then_dropped():
+    assert Parameters.model_fields.keys() - set(SAMPLING_FIELDS) == USED_IN_FRONTEND
+    assert {field.name for field in dataclasses.fields(Sampling)} - set(SAMPLING_FIELDS) == SET_BY_CALLER
+
+
+@pytest.mark.parametrize("name", SAMPLING_FIELDS)
+def test_a_parameter_reaches_the_worker_over_http(tiny, name):
+    server, (fields, carried) = ScriptedServer(tiny), example(name)
+    server.post("/v1/completions", {"prompt": "a", **fields})
+    server.post("/v1/chat/completions", {"messages": HELLO, **fields})
+    assert [getattr(request.params, name) for request in server.received] == [carried, carried]
+
+
+@pytest.mark.parametrize("name", SAMPLING_FIELDS)
+def test_a_parameter_reaches_the_engine_from_python(llm, name):
+    fields, carried = example(name)
+    (submitted,) = llm._opened().submit([("a", SamplingParams(**fields))])
+    assert submitted.result().error is None
+    assert getattr(submitted.output_processor.request.params, name) == carried
+
+
+@pytest.mark.parametrize("name", sorted(set(SAMPLING_FIELDS) - {"n", "prompt_logprobs"}))  # a file holds one text
+def test_a_parameter_is_read_from_a_prompt_file(tmp_path, name):
+    fields, carried = example(name)
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", **fields}))
+    (line,) = read_prompts(str(tmp_path / "in.jsonl"))
+    assert SamplingParams(**line.parameters).sampling_fields()[name] == carried
