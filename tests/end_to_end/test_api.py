@@ -201,7 +201,7 @@ def test_json_object_gives_an_object_with_any_keys(split):
         (b"[" * 100_000, "nested"),
         (b'{"prompt": "x", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "\\ud800"}', "surrogate"),
-        ({"metadata": json.loads("[" * 200 + "]" * 200)}, "nested"),
+        ({"metadata": json.loads("[" * 300 + "]" * 300)}, "nested"),
         ({"prompt": None}, "prompt"),
         ({"prompt": ""}, "empty"),
         ({"prompt": []}, "empty"),

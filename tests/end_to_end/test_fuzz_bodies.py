@@ -3,7 +3,8 @@
 import contextlib
 import json
 
-from baton.api.bodies import ChatBody, CompletionBody
+from baton.api.adapters.chat import ChatBody
+from baton.api.adapters.completions import CompletionBody
 from tests.support.mutations import ODD, damage, fuzz, mutate
 from tests.support.requests import HELLO, PERSON, TOOLS, as_base64, guided_by
 from tests.support.tiny_model import CONFIG, noise
