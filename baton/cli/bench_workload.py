@@ -99,23 +99,23 @@ options = common.together(
 def workloads_of(flags: dict[str, Any]) -> list[Workload]:
     """A workload for each rate or concurrency. A goodput search gets one, at its first rate."""
     _refuse_idle_flags(flags)
-    visits = visits_of(flags, flags["requests"] or (MAX_REQUESTS if flags["trace"] else _DEFAULT_REQUESTS))
-    if flags["trace"] and len(visits) < (flags["requests"] or 0):
-        click.echo(f"Warning: the trace has only {len(visits)} of the {flags['requests']} --requests", err=True)
+    sessions = sessions_of(flags, flags["requests"] or (MAX_REQUESTS if flags["trace"] else _DEFAULT_REQUESTS))
+    if flags["trace"] and len(sessions) < (flags["requests"] or 0):
+        click.echo(f"Warning: the trace has only {len(sessions)} of the {flags['requests']} --requests", err=True)
     streams = workloads.steady_streams(flags["streams"], flags["stream_input_tokens"], flags["stream_output_tokens"])
 
-    def workload(visits: tuple[UserSession, ...], concurrency: int | None = None) -> Workload:
-        return Workload(visits, concurrency, flags["think_seconds"], streams)
+    def workload(sessions: tuple[UserSession, ...], concurrency: int | None = None) -> Workload:
+        return Workload(sessions, concurrency, flags["think_seconds"], streams)
 
     if flags["concurrency"]:
-        return [workload(visits, each) for each in flags["concurrency"]]
+        return [workload(sessions, each) for each in flags["concurrency"]]
     if not (flags["rate"] or flags["goodput"]):
-        return [workload(workloads.time_scaled(visits, 0 if flags["all_at_once"] else flags["time_scale"]))]
-    visits = patterned(flags, visits)
-    return [workload(workloads.at_rate(visits, rate)) for rate in flags["rate"] or [1.0]]
+        return [workload(workloads.time_scaled(sessions, 0 if flags["all_at_once"] else flags["time_scale"]))]
+    sessions = patterned(flags, sessions)
+    return [workload(workloads.at_rate(sessions, rate)) for rate in flags["rate"] or [1.0]]
 
 
-def visits_of(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
+def sessions_of(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
     """The sessions that the flags describe, with `requests` requests in all, or fewer if a trace ends."""
     if flags["trace"]:
         return _trace(flags, requests)
@@ -125,16 +125,16 @@ def visits_of(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
     return workloads.synthetic(requests, *shape)
 
 
-def patterned(flags: dict[str, Any], visits: tuple[UserSession, ...]) -> tuple[UserSession, ...]:
+def patterned(flags: dict[str, Any], sessions: tuple[UserSession, ...]) -> tuple[UserSession, ...]:
     """The sessions with their pattern of arrival times, which can then be scaled to any rate."""
     if flags["arrivals"] or not flags["trace"]:
         variation = {"even": 0, "bursty": flags["burstiness"]}.get(flags["arrivals"], 1)
-        visits = workloads.arriving(visits, 1, variation, flags["seed"])
-    if math.isinf(workloads.mean_rate(visits)):
+        sessions = workloads.arriving(sessions, 1, variation, flags["seed"])
+    if math.isinf(workloads.mean_rate(sessions)):
         raise click.UsageError(
             "these requests would all begin at one moment, and so have no rate; give more --requests"
         )
-    return visits
+    return sessions
 
 
 def given_flags(flags: dict[str, Any]) -> set[str]:
@@ -166,7 +166,7 @@ def _refuse_idle_flags(flags: dict[str, Any]) -> None:
 
 def _trace(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
     every = read_trace(expand_home(flags["trace"]))
-    if not (visits := every[flags["skip"] :][:requests]):
+    if not (sessions := every[flags["skip"] :][:requests]):
         raise SetupError(f"{flags['trace']} has only {len(every)} requests, and --skip leaves none")
     scales = flags["length_scale"], flags["output_scale"] or flags["length_scale"]
-    return workloads.length_scaled(visits, *scales, flags["max_input_tokens"], flags["max_output_tokens"])
+    return workloads.length_scaled(sessions, *scales, flags["max_input_tokens"], flags["max_output_tokens"])

@@ -69,10 +69,10 @@ def plan(**flags: Any) -> None:
     validate(ClusterConfig, settings, str(flags["path"]), set())
     if flags["tp_size"]:
         settings = without(normalized(settings), "tensor_parallel_size") | {"tensor_parallel_size": flags["tp_size"]}
-    whole_trace = bench_workload.visits_of(flags, flags["requests"] or MAX_REQUESTS) if flags["trace"] else None
+    whole_trace = bench_workload.sessions_of(flags, flags["requests"] or MAX_REQUESTS) if flags["trace"] else None
 
-    def visits(requests: int) -> tuple[UserSession, ...]:
-        own = whole_trace[:requests] if whole_trace else bench_workload.visits_of(flags, requests)
+    def sessions(requests: int) -> tuple[UserSession, ...]:
+        own = whole_trace[:requests] if whole_trace else bench_workload.sessions_of(flags, requests)
         return bench_workload.patterned(flags, own)
 
     rate, splits = _rate_of(flags, whole_trace), split_names(",".join(flags["splits"]))
@@ -86,7 +86,7 @@ def plan(**flags: Any) -> None:
     network = flags["network_gbits"] and flags["network_gbits"] * 1e9 / 8
     site = replace(site, has_client=flags["with_client"], network_bytes_per_second=network)
     limits = SLO(flags["ttft_ms"], flags["itl_ms"], flags["itl_statistic"])
-    demand = command.LoadDemand(visits, limits, flags["think_seconds"], flags["requests"], not flags["requests"])
+    demand = command.LoadDemand(sessions, limits, flags["think_seconds"], flags["requests"], not flags["requests"])
     folder = make_folder(flags["out"], "plan-results") if flags["out"] else None
     if folder and any((folder / name).exists() for name in command.FILES):
         raise SetupError(f"{folder} holds an earlier plan, or a file of the same name; choose another --out")

@@ -17,7 +17,7 @@ HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 def trace(tmp_path):
     def trace(text, name="trace.csv"):
         (tmp_path / name).write_text(text)
-        return [(visit.at_seconds, visit.calls[0].prompt[0][1]) for visit in read_trace(tmp_path / name)]
+        return [(session.at_seconds, session.calls[0].prompt[0][1]) for session in read_trace(tmp_path / name)]
 
     return trace
 
@@ -121,4 +121,4 @@ def test_a_file_with_no_header_may_have_a_title_and_semicolons(tmp_path):
 def test_a_jsonl_trace_may_be_an_array_with_its_numbers_in_any_form(tmp_path):
     line = '{{"timestamp": 0, "Input Length": 9, "outputLength": 1, "hash_ids": [{}]}}'.format
     (tmp_path / "a.jsonl").write_text(f"[\n{line(7)},\n{line(7.0)},\n{line(json.dumps('7'))}\n]")
-    assert [visit.calls[0].prompt for visit in read_trace(tmp_path / "a.jsonl")] == [(("block 7", 9),)] * 3
+    assert [session.calls[0].prompt for session in read_trace(tmp_path / "a.jsonl")] == [(("block 7", 9),)] * 3

@@ -11,7 +11,7 @@ import pytest
 
 from baton.errors import SetupError
 from baton.evals.accuracy import scoring
-from baton.evals.accuracy.asking import windows
+from baton.evals.accuracy.evaluator import windows
 from baton.evals.accuracy.journal import Journal
 from baton.evals.accuracy.own_task import read_task
 from baton.evals.accuracy.runner import EvalRun

@@ -21,8 +21,8 @@ from tests.evals.harness import write_jsonl
 PROMPTS = Prompts(range(10, 50000), "salt")
 
 
-def prompts_of(visits):
-    return [PROMPTS.tokens(call) for visit in visits for call in visit.calls]
+def prompts_of(sessions):
+    return [PROMPTS.tokens(call) for session in sessions for call in session.calls]
 
 
 def shared(one, other):
@@ -31,8 +31,10 @@ def shared(one, other):
 
 @pytest.mark.parametrize("variation", [0, 1, 3])
 def test_arrivals_have_the_asked_rate_and_burstiness(variation):
-    visits = workloads.synthetic(5001, 1, 1)
-    times, again, other = ([v.at_seconds for v in workloads.arriving(visits, 4, variation, seed)] for seed in (0, 0, 1))
+    sessions = workloads.synthetic(5001, 1, 1)
+    times, again, other = (
+        [v.at_seconds for v in workloads.arriving(sessions, 4, variation, seed)] for seed in (0, 0, 1)
+    )
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert times[0] == 0 and times[-1] == pytest.approx(1250)
     assert statistics.pstdev(gaps) / 0.25 == pytest.approx(variation, rel=0.1, abs=1e-9)
@@ -50,12 +52,12 @@ def test_mooncakes_shared_prefixes_are_scaled_with_its_lengths(tmp_path, scale):
     rows = [(0, 1300, [0, 1, 2]), (500, 1100, [0, 1, 3]), (2000, 600, [0, 4]), (2000, 512, [5]), (3000, 700, [0, 1])]
     keys = ("timestamp", "input_length", "hash_ids")
     trace = write_jsonl(tmp_path / "t.jsonl", [dict(zip(keys, row, strict=True), output_length=200) for row in rows])
-    visits = workloads.length_scaled(read_trace(trace), scale, 0.1, max_output_tokens=15)
-    first, *others = prompts = prompts_of(visits)
+    sessions = workloads.length_scaled(read_trace(trace), scale, 0.1, max_output_tokens=15)
+    first, *others = prompts = prompts_of(sessions)
     assert [len(prompt) for prompt in prompts] == [round(length * scale) for _, length, _ in rows]
     assert [shared(first, other) for other in others] == [round(length * scale) for length in (1024, 512, 0, 700)]
-    assert [visit.at_seconds for visit in workloads.at_rate(visits, 4 / 6)] == [0, 1, 4, 4, 6]
-    assert {visit.calls[0].output_tokens for visit in visits} == {15}
+    assert [session.at_seconds for session in workloads.at_rate(sessions, 4 / 6)] == [0, 1, 4, 4, 6]
+    assert {session.calls[0].output_tokens for session in sessions} == {15}
 
 
 def test_azures_trace_is_read_as_people_save_it(tmp_path):

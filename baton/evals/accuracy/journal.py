@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from baton.errors import SetupError, first_line
-from baton.evals.accuracy.asking import Completion
+from baton.evals.accuracy.evaluator import Completion
 
 VERSION = 1
 SAMPLES_FILE = "samples.jsonl"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.evals.accuracy.asking import Asker
+from baton.evals.accuracy.evaluator import SampleEvaluator
 from baton.evals.accuracy.journal import VERSION, Journal, SampleRecord, digest
 from baton.evals.accuracy.samples import Task
 from baton.evals.accuracy.verdicts import numerics_ids
@@ -32,7 +32,7 @@ class EvalRun:
         for target in targets:
             if self._has_work(target):
                 async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
-                    await self._answer_all(target, Asker(client, self.uses_chat, self.seed))
+                    await self._answer_all(target, SampleEvaluator(client, self.uses_chat, self.seed))
         return {
             target.name: {
                 task.name: [self.journal.records[key] for key in self._keys(target, task).values()]
@@ -41,7 +41,7 @@ class EvalRun:
             for target in targets
         }
 
-    async def _answer_all(self, target: Target, evaluator: Asker) -> None:
+    async def _answer_all(self, target: Target, evaluator: SampleEvaluator) -> None:
         """Gets a target's missing answers, and replaces those that an earlier run got under another numerics id."""
         records = self.journal.records
         keys = [key for task in self.tasks for key in self._keys(target, task).values()]
@@ -67,7 +67,7 @@ class EvalRun:
     def _has_work(self, target: Target) -> bool:
         return any(self._missing(target, task) for task in self.tasks)
 
-    async def _answer_task(self, target: Target, task: Task, evaluator: Asker) -> None:
+    async def _answer_task(self, target: Target, task: Task, evaluator: SampleEvaluator) -> None:
         missing, total = self._missing(target, task), len(task.samples)
 
         async def work(queue: Iterator[tuple[str, str]]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from baton.evals.accuracy.asking import Completion
+from baton.evals.accuracy.evaluator import Completion
 from baton.evals.accuracy.journal import SampleRecord
 from baton.evals.accuracy.samples import Task
 

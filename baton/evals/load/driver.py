@@ -19,7 +19,7 @@ _LEAD_SECONDS = 0.1  # a body is built this long before it is due
 @dataclass
 class Played:
     timings: list[Timing] = field(default_factory=list)
-    start: float = 0.0  # when the first visit was due
+    start: float = 0.0  # when the first session was due
     end: float = 0.0  # when the last one ended
     client_cpu_seconds: float = 0.0
 
@@ -55,33 +55,33 @@ class _LoadDriver:
                 await event.wait()
             cpu_before = time.process_time()
             played.start = time.perf_counter() + (0 if self.workload.concurrency else _LEAD_SECONDS)
-            async with asyncio.TaskGroup() as visits:
+            async with asyncio.TaskGroup() as sessions:
                 if self.workload.concurrency:
-                    queue = iter(self.workload.visits)
+                    queue = iter(self.workload.sessions)
                     for _ in range(self.workload.concurrency):
-                        visits.create_task(self._visit_in_turn(queue))
+                        sessions.create_task(self._session_in_turn(queue))
                 else:
-                    await self._let_arrive(visits)
+                    await self._let_arrive(sessions)
             played.end = time.perf_counter()
             played.client_cpu_seconds = time.process_time() - cpu_before
         return played
 
-    async def _let_arrive(self, visits: asyncio.TaskGroup) -> None:
+    async def _let_arrive(self, sessions: asyncio.TaskGroup) -> None:
         """Starts each session at its own time, whatever is still unanswered: an open loop."""
-        for visit in self.workload.visits:
-            due = self.played.start + visit.at_seconds
+        for session in self.workload.sessions:
+            due = self.played.start + session.at_seconds
             await _sleep_until(due - _LEAD_SECONDS)
             if self.is_stopped:
                 return
-            visits.create_task(self._visit(visit, due))
+            sessions.create_task(self._session(session, due))
 
-    async def _visit_in_turn(self, queue: Iterator[UserSession]) -> None:
-        while not self.is_stopped and (visit := next(queue, None)):
-            await self._visit(visit, time.perf_counter())
+    async def _session_in_turn(self, queue: Iterator[UserSession]) -> None:
+        while not self.is_stopped and (session := next(queue, None)):
+            await self._session(session, time.perf_counter())
 
-    async def _visit(self, visit: UserSession, due: float) -> None:
+    async def _session(self, session: UserSession, due: float) -> None:
         has_failed = False
-        for call in visit.calls:
+        for call in session.calls:
             timing = Timing(call, REQUESTS, due, sent=due, ended=due)
             if has_failed:
                 timing.failure = RequestFailed("not sent", "an earlier turn of its conversation failed")

@@ -95,17 +95,17 @@ def summarize(
 ) -> Trial:
     timings = sorted(played.timings, key=lambda timing: timing.due)
     groups = {name: own for name in (REQUESTS, STREAMS) if (own := [each for each in timings if each.group == name])}
-    visits, seconds = groups[REQUESTS], played.end - played.start
+    sessions, seconds = groups[REQUESTS], played.end - played.start
     return Trial(
         load,
         rate,
         concurrency,
         seconds,
         {name: _group(own, played) for name, own in groups.items()},
-        sum(map(limits.are_met, visits)) / len(visits),
-        planned - len(visits),
+        sum(map(limits.are_met, sessions)) / len(sessions),
+        planned - len(sessions),
         played.client_cpu_seconds / seconds,
-        Percentiles.in_ms([timing.sent - timing.due for timing in visits]),
+        Percentiles.in_ms([timing.sent - timing.due for timing in sessions]),
         [_request(timing, played.start) for timing in timings],
     )
 
@@ -114,7 +114,7 @@ def _group(timings: list[Timing], played: Played) -> GroupStats:
     failures = [timing.failure for timing in timings if timing.failure]
     kinds = Counter(failure.kind for failure in failures)
     done = [timing for timing in timings if not timing.failure]
-    # Streams begin before the first visit. Only their gaps that end after it count.
+    # Streams begin before the first session. Only their gaps that end after it count.
     firsts = [bisect.bisect_left(each.arrivals, played.start) if each.group == STREAMS else 0 for each in done]
     gaps = [np.diff(each.arrivals[max(0, first - 1) :]) for each, first in zip(done, firsts, strict=True)]
     output = sum(bisect.bisect_right(each.arrivals, played.end) for each in done) - sum(firsts)

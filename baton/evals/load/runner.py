@@ -66,7 +66,7 @@ class Bench:
 
     async def _smoke_test(self, client: Client, prompts: Prompts, salt: str, requests: int) -> RequestFailed | None:
         """Sends short requests. If all fail, and not for overload, returns the first failure."""
-        call = self.loads[0].visits[0].calls[0]
+        call = self.loads[0].sessions[0].calls[0]
         lengths = min(call.prompt_tokens, _WARM_UP_INPUT_TOKENS), min(call.output_tokens, _WARM_UP_OUTPUT_TOKENS)
         workload = Workload(workloads.synthetic(requests, *lengths))
         played = await play(client, workload, replace(prompts, salt=f"{prompts.salt}/{salt}"), self.extra_body)
@@ -77,7 +77,7 @@ class Bench:
     async def _find_goodput(self, client: Client, prompts: Prompts, measured: Measured, asked: Goodput) -> None:
         search, (pattern,) = Goodput(asked.first_rate, asked.precision), self.loads
         while rate := search.next_rate():
-            workload = replace(pattern, visits=workloads.at_rate(pattern.visits, rate))
+            workload = replace(pattern, sessions=workloads.at_rate(pattern.sessions, rate))
             is_within = self._miss_counter(may_miss(workload.requests))
             measured.trials.append(trial := await self._trial(client, prompts, measured, workload, is_within))
             # A server that has died fails every rate, and the last that passed would be taken for its goodput.
@@ -111,8 +111,8 @@ class Bench:
 
         rate = None
         if workload.concurrency:
-            load = f"{min(workload.concurrency, len(workload.visits))} at a time"
-        elif math.isinf(offered := workloads.mean_rate(workload.visits)):
+            load = f"{min(workload.concurrency, len(workload.sessions))} at a time"
+        elif math.isinf(offered := workloads.mean_rate(workload.sessions)):
             load = "all at once"
         else:
             rate, load = float(f"{offered:.9g}"), f"{offered:.4g}/s"

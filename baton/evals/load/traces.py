@@ -1,4 +1,4 @@
-"""Reads the Mooncake and Azure traces, and others in their formats, as visits."""
+"""Reads the Mooncake and Azure traces, and others in their formats, as sessions."""
 
 import re
 from pathlib import Path
@@ -17,10 +17,10 @@ def read_trace(path: Path) -> tuple[UserSession, ...]:
     if is_table(path):
         rows = read_csv(path, ["context_tokens"], ["timestamp", "generated_tokens"])
         times = seconds_of(rows, "timestamp")
-        visits = [_azure(row, n, times[n]) for n, row in enumerate(rows)]
+        sessions = [_azure(row, n, times[n]) for n, row in enumerate(rows)]
     else:
-        visits = [_mooncake(row, n) for n, row in enumerate(read_jsonl(path, _MOONCAKE_KEYS))]
-    return time_scaled(sorted(visits, key=lambda visit: visit.at_seconds), 1)
+        sessions = [_mooncake(row, n) for n, row in enumerate(read_jsonl(path, _MOONCAKE_KEYS))]
+    return time_scaled(sorted(sessions, key=lambda session: session.at_seconds), 1)
 
 
 def _azure(row: DataRow, number: int, seconds: float) -> UserSession:

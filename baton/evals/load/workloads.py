@@ -34,61 +34,65 @@ class UserSession:
 
 @dataclass(frozen=True)
 class Workload:
-    visits: tuple[UserSession, ...]
-    concurrency: int | None = None  # closed loop: this many visits at once, whatever their times
-    think_seconds: float = 0.0  # between a visit's calls
-    streams: tuple[Call, ...] = ()  # each is under way before the first visit, and is renewed until the last has ended
+    sessions: tuple[UserSession, ...]
+    concurrency: int | None = None  # closed loop: this many sessions at once, whatever their times
+    think_seconds: float = 0.0  # between a session's calls
+    streams: tuple[
+        Call, ...
+    ] = ()  # each is under way before the first session, and is renewed until the last has ended
 
     @property
     def requests(self) -> int:
-        return sum(len(visit.calls) for visit in self.visits)
+        return sum(len(session.calls) for session in self.sessions)
 
 
 def synthetic(
     requests: int, input_tokens: int, output_tokens: int, prefix_tokens: int = 0, prefixes: int = 1, turns: int = 1
 ) -> tuple[UserSession, ...]:
     """Sessions that are all due at once. A prompt is a shared prefix, the conversation so far, and new tokens."""
-    visits = []
+    sessions = []
     for user, first in enumerate(range(0, requests, turns)):
         history: tuple[Segment, ...] = ((f"prefix {user % prefixes}", prefix_tokens),) if prefix_tokens else ()
         calls = []
         for turn in range(min(turns, requests - first)):
             calls.append(Call((*history, (f"question {user}.{turn}", input_tokens)), output_tokens))
             history = (*calls[-1].prompt, (f"answer {user}.{turn}", output_tokens))
-        visits.append(UserSession(tuple(calls)))
-    return tuple(visits)
+        sessions.append(UserSession(tuple(calls)))
+    return tuple(sessions)
 
 
 def steady_streams(count: int, input_tokens: int, output_tokens: int) -> tuple[Call, ...]:
     return tuple(Call(((f"stream {number}", input_tokens),), output_tokens) for number in range(count))
 
 
-def arriving(visits: Sequence[UserSession], rate: float, variation: float, seed: int) -> tuple[UserSession, ...]:
+def arriving(sessions: Sequence[UserSession], rate: float, variation: float, seed: int) -> tuple[UserSession, ...]:
     """The sessions with gamma-distributed gaps, whose coefficient of `variation` is 0 if even and 1 if Poisson."""
     draws = random.Random(seed)
-    gaps = [draws.gammavariate(variation**-2, 1) if variation else 1 for _ in visits[1:]]
+    gaps = [draws.gammavariate(variation**-2, 1) if variation else 1 for _ in sessions[1:]]
     times = itertools.accumulate(gaps, initial=0.0)
-    return at_rate([replace(visit, at_seconds=time) for visit, time in zip(visits, times, strict=True)], rate)
+    return at_rate([replace(session, at_seconds=time) for session, time in zip(sessions, times, strict=True)], rate)
 
 
-def at_rate(visits: Sequence[UserSession], rate: float) -> tuple[UserSession, ...]:
+def at_rate(sessions: Sequence[UserSession], rate: float) -> tuple[UserSession, ...]:
     """The sessions with their times scaled to a mean of exactly `rate` requests a second."""
-    own = mean_rate(visits)
-    return time_scaled(visits, 1 if math.isinf(own) else own / rate)
+    own = mean_rate(sessions)
+    return time_scaled(sessions, 1 if math.isinf(own) else own / rate)
 
 
-def mean_rate(visits: Sequence[UserSession]) -> float:
-    span = visits[-1].at_seconds - visits[0].at_seconds
-    return sum(len(visit.calls) for visit in visits[:-1]) / span if span else math.inf
+def mean_rate(sessions: Sequence[UserSession]) -> float:
+    span = sessions[-1].at_seconds - sessions[0].at_seconds
+    return sum(len(session.calls) for session in sessions[:-1]) / span if span else math.inf
 
 
-def time_scaled(visits: Sequence[UserSession], factor: float) -> tuple[UserSession, ...]:
+def time_scaled(sessions: Sequence[UserSession], factor: float) -> tuple[UserSession, ...]:
     """The sessions with their gaps multiplied by `factor`, and the first due at 0."""
-    return tuple(replace(visit, at_seconds=(visit.at_seconds - visits[0].at_seconds) * factor) for visit in visits)
+    return tuple(
+        replace(session, at_seconds=(session.at_seconds - sessions[0].at_seconds) * factor) for session in sessions
+    )
 
 
 def length_scaled(
-    visits: Sequence[UserSession],
+    sessions: Sequence[UserSession],
     input_scale: float,
     output_scale: float,
     max_input_tokens: int = MAX_TOKENS,
@@ -103,4 +107,4 @@ def length_scaled(
         prompt = tuple((name, length) for (name, _), length in zip(call.prompt, lengths, strict=True) if length)
         return Call(prompt, min(max(1, round(call.output_tokens * output_scale)), max_output_tokens))
 
-    return tuple(replace(visit, calls=tuple(map(scaled, visit.calls))) for visit in visits)
+    return tuple(replace(session, calls=tuple(map(scaled, session.calls))) for session in sessions)

@@ -39,7 +39,7 @@ class _ParsedAnswer:
 
 
 @dataclass
-class Asker:
+class SampleEvaluator:
     client: Client
     uses_chat: bool
     seed: int
