@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from baton.evals.accuracy import scoring
-from baton.evals.accuracy.asking import TOP_LOGPROBS, WINDOW_TOKENS, windows
+from baton.evals.accuracy.evaluator import TOP_LOGPROBS, WINDOW_TOKENS, windows
 from baton.evals.accuracy.journal import SAMPLES_FILE, read_records
 from baton.evals.accuracy.samples import Cloze, Document, Lettered, Written
 from baton.evals.accuracy.tasks import load_tasks, sampled

@@ -57,7 +57,7 @@ class Run(msgspec.Struct):
     seconds: float
 
 
-def visits(requests):
+def sessions(requests):
     draws = random.Random(0)
 
     def length(median):
@@ -69,7 +69,7 @@ def visits(requests):
 
 def predictor(site, limits, requests):
     """As `baton plan --requests N --with_client` has it."""
-    return Predictor(site, LoadDemand(visits, limits, requests=requests, must_last=False), precision=0.02)
+    return Predictor(site, LoadDemand(sessions, limits, requests=requests, must_last=False), precision=0.02)
 
 
 async def measure(site, layout, limits, trial_seconds, folder):
@@ -78,7 +78,7 @@ async def measure(site, layout, limits, trial_seconds, folder):
     for _ in range(2):  # the goodput depends a little on the trial's length
         expected = predictor(site, limits, requests).goodput(layout).goodput or 1.0
         requests = 10 * min(20, max(3, round(expected * trial_seconds / 10)))
-    pattern, found = visits(requests), []
+    pattern, found = sessions(requests), []
     cluster = replace(split_target("file", layout.settings), name=layout.name)
     async with reach(cluster, folder / CLUSTER_LOG, TIMEOUT_SECONDS) as client:
         target = [Target(layout.name, url=client.root)]

@@ -191,24 +191,24 @@ class Replay:
         self.watch.counts["bytes received"] += len(frame := self.codec.encode(message))
         self._receive[kind](session, frame)
 
-    def play(self, visits, seconds):
+    def play(self, sessions, seconds):
         """Returns the requests and the cluster's seconds of its second half, to which it cuts the stopwatch."""
         watch, prompts, began, half = self.watch, Prompts(range(1, 128000), ""), time.monotonic(), None
         Lifecycle._route = watch.around(DECISION, Lifecycle._route)
         routed_requests.short_keys = watch.around(HASHING, routed_requests.short_keys)
         WorkerCache.on_events = watch.around(EVENTS, WorkerCache.on_events)
         self._tick()
-        for number, visit in enumerate(visits):
-            while self.clock.now < visit.at_seconds:
+        for number, session in enumerate(sessions):
+            while self.clock.now < session.at_seconds:
                 self.clock.advance()
-            share = max((time.monotonic() - began) / seconds, (number + 1) / len(visits))
+            share = max((time.monotonic() - began) / seconds, (number + 1) / len(sessions))
             if share >= 1:
                 break
             if share > 0.5 and not half:
                 half = number, self.clock.now
                 watch.seconds.clear()
                 watch.counts.clear()
-            (call,) = visit.calls
+            (call,) = session.calls
             self._submit(Request(f"{number:032x}", prompts.tokens(call), Sampling(call.output_tokens)))
         assert len(self.registry.sessions) == len(self.workers)
         return number - half[0], self.clock.now - half[1]

@@ -46,17 +46,17 @@ def calibrate(url, args):
         LONG_PROMPTS: (args.prompt_tokens, SHORT_OUTPUT_TOKENS, args.load / prefill_seconds),
         LONG_OUTPUTS: (SHORT_PROMPT_TOKENS, args.output_tokens, args.load * SEATS / stream_seconds),
     }
-    visits, halves = [], {}
+    sessions, halves = [], {}
     for turn, half in enumerate([*shapes] * args.swings):
         prompt_tokens, output_tokens, rate = shapes[half]
         for index in range(int(rate * args.seconds)):
             halves[call := Call(((f"{turn}.{index}", prompt_tokens),), output_tokens)] = half
-            visits.append(UserSession((call,), turn * args.seconds + index / rate))
+            sessions.append(UserSession((call,), turn * args.seconds + index / rate))
     limits = SLO(1000 * max(4 * prefill_seconds, stream_seconds), 2500 * gap_seconds)
     for half, (prompt_tokens, output_tokens, rate) in shapes.items():
         print(f"{half}: {prompt_tokens} tokens in and {output_tokens} out, {rate:.2f} a second for {args.seconds:g} s")
     print(f"limits: the first token in {limits.ttft_ms:.0f} ms, and a mean gap of {limits.itl_ms:.0f} ms", flush=True)
-    return Swing(Workload(tuple(visits)), halves, limits)
+    return Swing(Workload(tuple(sessions)), halves, limits)
 
 
 def report(name, server, swing):

@@ -72,7 +72,7 @@ def open_site(file_settings: Settings, source: Costs | str, workers_per_machine:
 def answer(site: Deployment, question: Question) -> PlanReport:
     predictor, rate = Predictor(site, question.demand, question.precision), question.rate
     named = [site.split(name) for name in question.splits]
-    predictor.visits_for(named[0] if named else site.layout(0, 1))  # what is wrong with them shows before the bar
+    predictor.sessions_for(named[0] if named else site.layout(0, 1))  # what is wrong with them shows before the bar
     with progress("Simulating", 0, " requests") as bar:
         trials = 0
 

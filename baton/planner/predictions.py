@@ -25,7 +25,7 @@ _FIRST_STRIDE, _WIDEST_SEARCH = 1.2, 1000
 
 @dataclass(frozen=True)
 class LoadDemand:
-    visits: Callable[[int], tuple[UserSession, ...]]  # up to that many requests, with their pattern of arrivals
+    sessions: Callable[[int], tuple[UserSession, ...]]  # up to that many requests, with their pattern of arrivals
     limits: SLO
     think_seconds: float = 0.0
     requests: int | None = None  # in a trial
@@ -64,11 +64,11 @@ class Predictor:
     _corrections: dict[bool, float] = field(default_factory=dict)  # found over guessed, for splits and for the others
 
     def __post_init__(self) -> None:
-        self._visits = cache(self.demand.visits)
+        self._sessions = cache(self.demand.sessions)
 
     def at_rate(self, layout: ClusterLayout, rate: float, stops_when_lost: bool = False) -> Prediction:
         demand = self.demand
-        workload = Workload(workloads.at_rate(self.visits_for(layout), rate), think_seconds=demand.think_seconds)
+        workload = Workload(workloads.at_rate(self.sessions_for(layout), rate), think_seconds=demand.think_seconds)
         allowed = may_miss(workload.requests)
 
         def goes_on(timing: Timing) -> bool:
@@ -78,7 +78,7 @@ class Predictor:
             return allowed >= 0 or not stops_when_lost
 
         self.on_trial(f"{layout.name} at {rate:.4g}/s", workload.requests)
-        simulation = Simulation(self.site, layout, block_factor_for(layout, workload.visits))
+        simulation = Simulation(self.site, layout, block_factor_for(layout, workload.sessions))
         played, traffic = simulation.play(workload, goes_on=goes_on), simulation.traffic
         del simulation
         gc.collect(0)  # all of it, since nothing was collected while it ran
@@ -110,17 +110,17 @@ class Predictor:
             )
         return Option(layout, best, failed)
 
-    def visits_for(self, layout: ClusterLayout) -> tuple[UserSession, ...]:
+    def sessions_for(self, layout: ClusterLayout) -> tuple[UserSession, ...]:
         """Layouts of as many workers get the same."""
         requests = self.demand.requests
         if not requests:
             prefill, decode, streams = self.seconds_a_request(layout)
-            thinking = self.demand.think_seconds * (len(self._visits(FEWEST_REQUESTS)[0].calls) - 1)
+            thinking = self.demand.think_seconds * (len(self._sessions(FEWEST_REQUESTS)[0].calls) - 1)
             at_once = layout.workers * (streams + thinking / (prefill + decode))
             requests = min(MOST_REQUESTS, max(FEWEST_REQUESTS, 100 * math.ceil(_FILLS * at_once / 100)))
-        visits = self._visits(requests)
-        _refuse_long_requests(self.site, layout, visits)
-        return visits
+        sessions = self._sessions(requests)
+        _refuse_long_requests(self.site, layout, sessions)
+        return sessions
 
     def rough_capacity(self, layout: ClusterLayout) -> float:
         prefill, decode, _ = self.seconds_a_request(layout)
@@ -132,7 +132,7 @@ class Predictor:
         """Of a busy worker, for a prefill and for the decodes, and its streams then. Only a search's first guess."""
         steps, model, generation = self.site.costs.steps, self.site.model, layout.engines[Role.GENERATION]
         chunk = layout.engines.get(Role.CONTEXT, generation).max_num_tokens
-        calls = [call for visit in self._visits(self.demand.requests or FEWEST_REQUESTS) for call in visit.calls]
+        calls = [call for session in self._sessions(self.demand.requests or FEWEST_REQUESTS) for call in session.calls]
         seen: set[str] = set()
         prefill = decodes = keys = 0.0
         for call in calls:
@@ -160,8 +160,8 @@ def _fullest(layout: ClusterLayout, traffic: Traffic, seconds: float) -> tuple[f
     return max(loads)
 
 
-def _refuse_long_requests(site: Deployment, layout: ClusterLayout, visits: tuple[UserSession, ...]) -> None:
-    longest = max(call.prompt_tokens + call.output_tokens for visit in visits for call in visit.calls)
+def _refuse_long_requests(site: Deployment, layout: ClusterLayout, sessions: tuple[UserSession, ...]) -> None:
+    longest = max(call.prompt_tokens + call.output_tokens for session in sessions for call in session.calls)
     engine = layout.engines[Role.GENERATION]
     if longest > (limit := engine.longest_request(site.model.kv_layout(engine.tokens_per_block, engine.kv_dtype))):
         cause = "its KV pool" if limit < engine.max_seq_len else "max_seq_len"

@@ -93,8 +93,8 @@ class Prober:
     async def _run(
         self, prompts: list[tuple[str, int]], output_tokens: int, in_turn: bool = False, is_crowded: bool = False
     ) -> list[Timing]:
-        visits = tuple(UserSession((Call((prompt,), output_tokens),)) for prompt in prompts)
-        probed = await self.play(Workload(visits, 1 if in_turn else len(visits)), is_crowded)
+        sessions = tuple(UserSession((Call((prompt,), output_tokens),)) for prompt in prompts)
+        probed = await self.play(Workload(sessions, 1 if in_turn else len(sessions)), is_crowded)
         if failure := next((timing.failure for timing in probed.timings if timing.failure), None):
             raise SetupError(f"a request failed while the step costs were measured ({failure})")
         if not is_crowded:

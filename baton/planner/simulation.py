@@ -66,7 +66,7 @@ class Simulation(SimulatedCluster):
         collected, handoffs.disabled = gc.isenabled(), True
         gc.disable()  # it would walk every prompt again and again
         try:
-            while client.open_visits:
+            while client.open_sessions:
                 self.clock.advance()
         finally:
             handoffs.disabled = False
@@ -138,13 +138,13 @@ class _Client:
     def __init__(
         self, cluster: Simulation, workload: Workload, prompts: Prompts, goes_on: Callable[[Timing], bool]
     ) -> None:
-        self.played, self.open_visits = Played(start=cluster.clock.now), len(workload.visits)
+        self.played, self.open_sessions = Played(start=cluster.clock.now), len(workload.sessions)
         self._cluster, self._clock, self._prompts, self._goes_on = cluster, cluster.clock, prompts, goes_on
         self._think_seconds = workload.think_seconds
-        at_once = workload.concurrency or len(workload.visits)
-        self._queue: Iterator[UserSession] = iter(workload.visits[at_once:])
-        for visit in workload.visits[:at_once]:
-            self._call(visit.calls, 0 if workload.concurrency else visit.at_seconds)
+        at_once = workload.concurrency or len(workload.sessions)
+        self._queue: Iterator[UserSession] = iter(workload.sessions[at_once:])
+        for session in workload.sessions[:at_once]:
+            self._call(session.calls, 0 if workload.concurrency else session.at_seconds)
 
     def _call(self, calls: tuple[Call, ...], after_seconds: float) -> None:
         due, cluster = self._clock.now + after_seconds, self._cluster
@@ -166,26 +166,26 @@ class _Client:
     def _end(self, timing: Timing, later: tuple[Call, ...]) -> None:
         timing.ended = now = self._clock.now
         self.played.timings.append(timing)
-        if not (self.open_visits and self._goes_on(timing)):
-            self.open_visits = 0
+        if not (self.open_sessions and self._goes_on(timing)):
+            self.open_sessions = 0
         elif later and timing.failure:
             failure = RequestFailed("not sent", "an earlier turn of its conversation failed")
             self._end(Timing(later[0], REQUESTS, now, now, failure=failure), later[1:])
         elif later:
             self._call(later, self._think_seconds)
         else:
-            self.open_visits -= 1
-            if visit := next(self._queue, None):
-                self._call(visit.calls, 0)
+            self.open_sessions -= 1
+            if session := next(self._queue, None):
+                self._call(session.calls, 0)
 
 
 def _on_session_end() -> None:
     raise AssertionError("the planner's simulation loses no worker")
 
 
-def block_factor_for(layout: ClusterLayout, visits: tuple[UserSession, ...]) -> int:
+def block_factor_for(layout: ClusterLayout, sessions: tuple[UserSession, ...]) -> int:
     """The largest that leaves a prompt of the mean length some dozens of blocks, and room for the longest request."""
-    calls, factor = [call for visit in visits for call in visit.calls], 1
+    calls, factor = [call for session in sessions for call in session.calls], 1
     engine = min(layout.engines.values(), key=lambda engine: engine.num_blocks)
     most_tokens = min(_LARGEST_BLOCK_TOKENS, sum(call.prompt_tokens for call in calls) / len(calls) / _BLOCKS_A_PROMPT)
     spare_tokens = engine.num_blocks * engine.tokens_per_block - max(c.prompt_tokens + c.output_tokens for c in calls)

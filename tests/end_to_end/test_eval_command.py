@@ -11,7 +11,7 @@ from aiohttp import web
 
 from baton.config.schema import ClusterConfig
 from baton.errors import SetupError
-from baton.evals.accuracy.asking import Completion
+from baton.evals.accuracy.evaluator import Completion
 from baton.evals.accuracy.journal import SampleRecord
 from baton.evals.accuracy.samples import Task
 from baton.evals.accuracy.verdicts import judge, score

@@ -32,7 +32,7 @@ def site_of(model, keys=None, **costs):
 
 
 def predictor_of(site, input_tokens, output_tokens, limits=None, requests=60, must_last=True):
-    def visits(count):
+    def sessions(count):
         return workloads.arriving(workloads.synthetic(count, input_tokens, output_tokens), 1, 1, 0)
 
-    return Predictor(site, LoadDemand(visits, limits or SLO(1000, 50), 0, requests, must_last), precision=0.1)
+    return Predictor(site, LoadDemand(sessions, limits or SLO(1000, 50), 0, requests, must_last), precision=0.1)

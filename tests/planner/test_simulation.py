@@ -19,8 +19,8 @@ from tests.planner import deployments as sites
 from tests.planner.deployments import DRAW, HANDOFF, KEY, PAIR, REQUEST, ROW, STEP, predictor_of, site_of
 
 
-def timings(site, layout, visits, **others):
-    played = Simulation(site, site.layout(*layout)).play(Workload(visits, **others))
+def timings(site, layout, sessions, **others):
+    played = Simulation(site, site.layout(*layout)).play(Workload(sessions, **others))
     return sorted(played.timings, key=lambda timing: timing.due)
 
 
@@ -78,11 +78,11 @@ def test_a_slow_network_between_machines_ends_in_recomputes(tiny):
 
 def test_coarser_blocks_change_little(tiny):
     site = site_of(tiny)
-    layout, visits = site.layout(2, 1), workloads.arriving(workloads.synthetic(8, 2100, 4, 2048, 2), 0.3, 1, 0)
-    assert block_factor_for(layout, visits) == 4
+    layout, sessions = site.layout(2, 1), workloads.arriving(workloads.synthetic(8, 2100, 4, 2048, 2), 0.3, 1, 0)
+    assert block_factor_for(layout, sessions) == 4
     found = []
     for simulation in Simulation(site, layout), Simulation(site, layout, 4):
-        mean = statistics.fmean(map(first_token, simulation.play(Workload(visits)).timings))
+        mean = statistics.fmean(map(first_token, simulation.play(Workload(sessions)).timings))
         found.append((mean, simulation.traffic.cache_events, simulation.traffic.usage[Role.GENERATION].pulled_bytes))
     assert found[1] == pytest.approx(found[0], rel=0.05)
 
@@ -109,7 +109,7 @@ def test_probes_find_the_costs_of_a_simulated_cluster(tiny):
 
     async def play(workload, is_crowded):
         if is_crowded:
-            (call,) = workload.visits[0].calls
+            (call,) = workload.sessions[0].calls
             twins = tuple(UserSession((Call(((name, call.prompt_tokens),), call.output_tokens),)) for name in "ab")
             return Probed(timings(site, (0, 2), twins) if call.output_tokens > 1 else timings(site, (2, 1), twins))
         before = cluster.traffic.router_seconds
