@@ -1,16 +1,11 @@
-"""The interface of a wire format, and the registry of formats by path. To add one, add a file to `adapters/`."""
+"""The interface of a wire format. To add a format, add a file to `adapters/`."""
 
-import functools
-import importlib
 import json
-import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
-from baton.api import adapters
 from baton.api.bodies import Json, parse_body
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
@@ -114,26 +109,3 @@ class ModelAdapter(Adapter, ABC):
 
 def not_ready() -> RequestError:
     return RequestError("the cluster is starting, stopping or has no live worker", status=503)
-
-
-_ADAPTERS: dict[str, type[Adapter]] = {}  # by path
-AdapterType = TypeVar("AdapterType", bound=type[Adapter])
-
-
-def serves(*paths: str) -> Callable[[AdapterType], AdapterType]:
-    """Registers the decorated adapter for POST requests to these paths."""
-
-    def register(adapter: AdapterType) -> AdapterType:
-        assert _ADAPTERS.keys().isdisjoint(paths), f"two adapters serve one of {paths}"
-        _ADAPTERS.update(dict.fromkeys(paths, adapter))
-        return adapter
-
-    return register
-
-
-@functools.cache
-def load_adapters() -> dict[str, type[Adapter]]:
-    """Imports every file in `adapters/`, and returns the registry."""
-    for module in pkgutil.iter_modules(adapters.__path__):
-        importlib.import_module(f"{adapters.__name__}.{module.name}")
-    return _ADAPTERS

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -12,29 +13,23 @@ from baton.api.exchange import error_response
 from baton.errors import RequestError
 
 
+@dataclass(eq=False, repr=False)
 class RequireApiKey:
-    def __init__(
-        self,
-        app: ASGIApp,
-        key: str,
-        open_paths: Collection[str],
-        name: str = "API key",
-        refuse: Callable[[HttpRequest, Exception], Awaitable[Response]] = error_response,
-    ) -> None:
-        self._refuse = refuse
-        self._name = name
-        self._app = app
-        self._digest = hashlib.sha256(key.encode()).digest()
-        self._open_paths = open_paths
+    app: ASGIApp
+    key: str
+    open_paths: Collection[str]
+    key_name: str = "API key"
+    refuse: Callable[[HttpRequest, Exception], Awaitable[Response]] = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
-            await self._app(scope, receive, send)
+        if scope["type"] != "http" or scope["path"] in self.open_paths or self._has_key(scope):
+            await self.app(scope, receive, send)
             return
-        problem = f"the {self._name} is missing or wrong; send it as `Authorization: Bearer KEY`"
-        refusal = await self._refuse(HttpRequest(scope), RequestError(problem, None, 401, "invalid_api_key"))
+        problem = f"the {self.key_name} is missing or wrong; send it as `Authorization: Bearer KEY`"
+        refusal = await self.refuse(HttpRequest(scope), RequestError(problem, None, 401, "invalid_api_key"))
         await refusal(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(hashlib.sha256(given.strip()).digest(), self._digest)
+        digests = [hashlib.sha256(key).digest() for key in (given.strip(), self.key.encode())]  # to hide the length
+        return scheme.lower() == b"bearer" and hmac.compare_digest(*digests)

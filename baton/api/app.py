@@ -17,7 +17,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton import __version__
-from baton.api.adapter import LocalAdapter, ModelAdapter, load_adapters, not_ready
+from baton.api.adapter import LocalAdapter, ModelAdapter, not_ready
+from baton.api.adapters import load_adapters
 from baton.api.api_key import RequireApiKey
 from baton.api.exchange import BodyReader, UntilHangUp, error_response, name_request, stream, whole_response
 from baton.api.model_list import model_routes
@@ -105,24 +106,20 @@ class HttpServer:
     def is_ready(self) -> bool:
         return self.is_open and bool(self._connections.lifecycle.open_workers)
 
-    def _require_ready(self) -> None:
-        if not self.is_ready:
-            raise not_ready()
-
     async def _refuse(self, http: HttpRequest, error: Exception) -> Response:
         if isinstance(error, RequestError) and http.scope["path"] != "/health":
             self.observer.refusals[error.status] += 1
         return await error_response(http, error)
 
     async def _health(self, _: HttpRequest) -> Response:
-        self._require_ready()
+        if not self.is_ready:
+            raise not_ready()
         return JSONResponse({"status": "ok"})
 
     async def _cluster_info(self, _: HttpRequest) -> Response:
         await self._connections.refresh_loads()
-        return JSONResponse(
-            {"is_ready": self.is_ready, **cluster_info(self._connections, self.observer, self.request_slots)}
-        )
+        info = cluster_info(self._connections, self.observer, self.request_slots)
+        return JSONResponse({"is_ready": self.is_ready, **info})
 
     async def _join(self, codec: Codec, access: Access, http: HttpRequest) -> Response:
         """Tells another router about this one's worker or model. The cluster secret stands in for the API key."""
@@ -155,7 +152,8 @@ class HttpServer:
 
     async def _answer(self, kind: type[ModelAdapter], raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         self._input_processor.require(kind.product)
-        self._require_ready()
+        if not self.is_ready:
+            raise not_ready()
         lifecycle, began, log = self._connections.lifecycle, time.monotonic(), self.observer.request_log
         check_length(lifecycle, self._settings, 1, began)  # a refusal should not cost even the parsing
         preparation = partial(kind.prepare, self._limits(), lifecycle.numerics_id, log is not None)
@@ -171,9 +169,8 @@ class HttpServer:
             check_length(lifecycle, self._settings, len(output_processors), time.monotonic())
             check_wait(lifecycle, self._settings, output_processors[0].request, time.monotonic())
             if log and adapter.logged_body:
-                log.add(
-                    scope["path"], adapter.request_id, adapter.numerics_id, adapter.logged_body, adapter.late_choices()
-                )
+                late = adapter.late_choices()
+                log.add(scope["path"], adapter.request_id, adapter.numerics_id, adapter.logged_body, late)
             arrivals = generate(lifecycle, output_processors, self._grammars.validate, deadline, origin)
             async with aclosing(arrivals):
                 if adapter.streams:

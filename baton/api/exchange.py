@@ -11,7 +11,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from baton.api.adapter import Adapter, ModelAdapter, load_adapters
+from baton.api.adapter import Adapter, ModelAdapter
+from baton.api.adapters import load_adapters
 from baton.api.bodies import MAX_BODY_BYTES
 from baton.errors import Overloaded, RequestError
 from baton.router.generation import Arrived

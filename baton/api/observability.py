@@ -15,7 +15,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from baton.api.adapter import load_adapters
+from baton.api.adapters import load_adapters
 from baton.errors import RequestError
 from baton.observe.observer import Observer
 from baton.observe.prometheus import MetricsSnapshot

@@ -3,26 +3,29 @@
 import json
 import time
 from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 from pydantic import Field
 
-from baton.api import logprobs
 from baton.api.adapter import ModelAdapter, ModelBody
 from baton.api.bodies import Json
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
-from baton.frontend.output_processor import OutputEvent
+from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.frontend.parameters import MAX_PROCESSORS, Name, Parameters
 from baton.frontend.prompt_tables import table_from_base64
 from baton.frontend.sampling_defaults import DEFAULTED_KEYS
 from baton.frontend.strict import OpenObject
+from baton.protocol.request import Token
 from baton.router.generation import Arrived
+from baton.text.tokenizer import Tokenizer
 
 # ASCII only: some clients take U+2028 and the like for the end of a line.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 _as_json = _ENCODER.encode
 _MOST_LOGPROBS_AT_ONCE = 20_000
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class StreamOptions(OpenObject):
@@ -136,9 +139,7 @@ class TextAdapter(ModelAdapter):
         choice: Json = {"index": index, "finish_reason": event.finish_reason, "stop_reason": event.stop_reason}
         choice |= self.choice_fields(prompt, index, event, is_first)
         if self._prompt_logprobs is not None and is_first and event.choice == 0:
-            choice["prompt_logprobs"] = logprobs.for_prompt(
-                output_processor.tokenizer, output_processor.prompt_scores, self._prompt_logprobs
-            )
+            choice["prompt_logprobs"] = _prompt_logprobs(output_processor, self._prompt_logprobs)
         if self._returns_token_ids:
             choice["token_ids"] = [token.id for token in event.tokens]
         params = output_processor.request.params
@@ -153,6 +154,30 @@ class TextAdapter(ModelAdapter):
             "total_tokens": self.prompt_tokens + self._generated,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in self.output_processors)},
         }
+
+
+def token_name(tokenizer: Tokenizer, token_id: int) -> str:
+    """Returns a token's text. A part of a character is spelled as bytes, so that no two tokens share a name."""
+    spelling = tokenizer.spelling(token_id)
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def finite(logprob: float | None) -> float:
+    return logprob if logprob is not None and logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+
+
+def _prompt_logprobs(output_processor: OutputProcessor, count: int) -> list[Json | None]:
+    """Returns each prompt position's log-probabilities by token id, with the prompt's own token first."""
+    name = partial(token_name, output_processor.tokenizer)
+
+    def entry(token: Token) -> Json:
+        listed = [(token.id, token.logprob), *token.top_logprobs[:count]]
+        return {str(other): {"logprob": finite(value), "decoded_token": name(other)} for other, value in listed}
+
+    return [None, *(None if token.logprob is None else entry(token) for token in output_processor.prompt_scores)]
 
 
 def _as_chunk(data: Json) -> bytes:

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 class BatchedLogitsProcessor(ABC):
-    """Called once a step, with one row for each sequence that samples in it and whose request chose this processor."""
+    """A processor that is called once a step, with a row for each sampling sequence whose request chose it."""
 
     @abstractmethod
     def __call__(self, request_ids: list[str], logits: torch.Tensor, tokens: list[list[int]]) -> torch.Tensor | None:
@@ -46,14 +46,14 @@ class LogitsRow:
 
 
 def load_processor(name: str, path: str) -> LogitsProcessor:
-    """`path` is `module:attribute`. A class is made once, with no arguments."""
+    """Imports the processor at `path`, which is `module:attribute`. A class is instantiated once, with no arguments."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that no file here shadows a library
     try:
         found = pkgutil.resolve_name(path)
         function = found() if inspect.isclass(found) else found
     except (Exception, SystemExit) as error:
-        hint = "; is it installed, or in the working directory?" * isinstance(error, ModuleNotFoundError)
+        hint = "; is it installed, or in the working directory?" if isinstance(error, ModuleNotFoundError) else ""
         raise SetupError(f"logits processor {name!r} ({path}) does not load: {_describe(error)}{hint}") from None
     if not callable(function):
         raise SetupError(f"logits processor {name!r} ({path}) is not callable")
@@ -61,7 +61,7 @@ def load_processor(name: str, path: str) -> LogitsProcessor:
 
 
 def for_one_request(processors: Iterable[LogitsProcessor]) -> list[LogitsProcessor]:
-    """Two batched ones would need an order among them, and batch mates could disagree on it."""
+    """Returns a request's processors. Only one may be batched, since batch mates could disagree on the order of two."""
     listed = list(processors)
     if sum(processor.is_batched for processor in listed) > 1:
         raise RequestError("a request may have at most one batched logits processor", "logits_processors")
@@ -82,11 +82,8 @@ def process(rows: list[LogitsRow], logits: torch.Tensor, on_row: Callable[[], No
                 break
     for batch in batches.values():
         indices = [index for index, _ in batch]
-        part, ids, tokens = (
-            logits[indices],
-            [rows[i].request_id for i in indices],
-            [list(rows[i].tokens) for i in indices],
-        )
+        part = logits[indices]
+        ids, tokens = [rows[i].request_id for i in indices], [list(rows[i].tokens) for i in indices]
         if problem := _call(batch[0][1], ids, part, tokens):
             problems.update(dict.fromkeys(indices, problem))
         logits[indices] = part
@@ -98,7 +95,7 @@ def process(rows: list[LogitsRow], logits: torch.Tensor, on_row: Callable[[], No
 def _call(processor: LogitsProcessor, ids: Any, logits: torch.Tensor, tokens: Any) -> str | None:
     try:
         with torch.no_grad():
-            own = logits.clone()  # whatever it does to this tensor, or keeps of it, reaches no other request
+            own = logits.clone()  # so that the processor cannot change or keep another request's logits
             result = processor.function(ids, own, tokens)
             result = torch.as_tensor(own if result is None else result)
             if result.shape != logits.shape:

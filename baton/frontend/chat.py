@@ -19,7 +19,7 @@ from baton.text.reply import AFTER_THINKING, THINK_BEGIN, THINK_END, ReplyShape,
 @dataclass(frozen=True)
 class CallFormat:
     trigger: str
-    begin: str  # with NAME for the tool's
+    begin: str  # NAME stands for the tool's name
     end: str
     is_whole_reply: bool  # a reply is one call, or text
 
@@ -33,7 +33,7 @@ CALL_FORMATS = {
 }
 
 
-class Chat:
+class ChatRenderer:
     def __init__(self, template: ChatTemplate, tool_parser: str, reasoning_parser: str) -> None:
         source = template.source
         known = "hermes" if "<tool_call>" in source else "llama3" if '"parameters"' in source else None
@@ -47,7 +47,7 @@ class Chat:
     def render(self, messages: list[dict[str, Any]], options: PromptOptions, tools: ToolOptions) -> str:
         offered = tools.tools if tools.tool_choice != "none" else []
         if not self._template_has_tools:
-            messages, offered = self._in_plain_words(messages, offered), []
+            messages, offered = self._tools_as_text(messages, offered), []
         settings = offered or None, options.add_generation_prompt, options.chat_template_kwargs
         if not self._wants_alternation:
             with contextlib.suppress(RequestError):
@@ -56,7 +56,7 @@ class Chat:
             return self._template.render(alternating(messages, has_system_role=True), *settings)
         with contextlib.suppress(RequestError):
             return self._template.render(alternating(messages, has_system_role=False), *settings)
-        return self._template.render(messages, *settings)  # for its complaint about them as they were sent
+        return self._template.render(messages, *settings)  # raises the error about the messages as they were sent
 
     def _takes(self, *roles: str) -> bool:
         try:
@@ -68,7 +68,7 @@ class Chat:
     def reply(
         self, prompt: str, wanted: tree.Node | None, tools: ToolOptions, drops_space: bool
     ) -> tuple[tree.Node | None, ReplyShape]:
-        """`wanted` is the response format. With `drops_space`, a space that begins the reply is not read."""
+        """Returns the reply's grammar and how to parse it, given the response format `wanted`."""
         schemas, is_required, is_single = tools.choice()
         if not (self._finds_calls or is_required):
             schemas = {}
@@ -82,27 +82,20 @@ class Chat:
         only_calls = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True, **some}
         is_amid_text = bool(tags) and not (is_required or wanted or calls.is_whole_reply)
         if is_amid_text:
-            excludes = [THINK_BEGIN] * (thinking is Thinking.MAYBE)  # or this text could stand in for the reasoning
-            grammar = {
-                "type": "triggered_tags",
-                "triggers": [calls.trigger],
-                "at_least_one": False,
-                "excludes": excludes,
-                **some,
-            }
+            # Where the model may reason, this text must not stand in for the reasoning.
+            excludes = [THINK_BEGIN] if thinking is Thinking.MAYBE else []
+            triggered = {"type": "triggered_tags", "triggers": [calls.trigger], "at_least_one": False}
+            grammar = {**triggered, "excludes": excludes, **some}
+        elif tags and is_required:
+            grammar = only_calls
         elif tags:
-            grammar = (
-                only_calls
-                if is_required
-                else tree.either(only_calls, wanted or _not_starting(calls.trigger, drops_space))
-            )
+            grammar = tree.either(only_calls, wanted or _not_starting(calls.trigger, drops_space))
         else:
             grammar = wanted or {}
         if grammar and thinking is not Thinking.NEVER:
             begin = "" if thinking is Thinking.BEGUN else THINK_BEGIN
-            thought = tree.sequence(
-                tree.tag(begin, {"type": "any_text"}, THINK_END), tree.literal(AFTER_THINKING), grammar
-            )
+            reasoning = tree.tag(begin, {"type": "any_text"}, THINK_END)
+            thought = tree.sequence(reasoning, tree.literal(AFTER_THINKING), grammar)
             grammar = tree.either(thought, grammar) if thinking is Thinking.MAYBE else thought
         begins = {calls.begin_of(name): (name, as_json(schema, "tools")) for name, schema in schemas.items()}
         return grammar or None, ReplyShape(thinking, begins, calls.end, is_amid_text)
@@ -113,12 +106,12 @@ class Chat:
             return Thinking.NEVER
         if tail.endswith(THINK_BEGIN):
             return Thinking.BEGUN
-        if wanted and wanted["type"] != "json_schema":  # it might itself begin with the marker, so nothing is left open
+        if wanted and wanted["type"] != "json_schema":  # such a format might itself begin with the marker
             return Thinking.ALWAYS if "enable_thinking" in self._template.source else Thinking.NEVER
         return Thinking.MAYBE
 
-    def _in_plain_words(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """For a template that knows no tools, they and their calls become ordinary text."""
+    def _tools_as_text(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Writes tools, calls and results as ordinary text, for a template that knows no tools."""
         plain = []
         for message in messages:
             calls = [call["function"] for call in message.get("tool_calls", [])]
@@ -139,12 +132,10 @@ class Chat:
 
 
 def _not_starting(prefix: str, drops_space: bool) -> tree.Node:
-    """Any text that does not begin with `prefix`, even once a first space is dropped."""
+    """Returns the grammar of any text that does not begin with `prefix`, even once a first space is dropped."""
 
     def text(nor_with: str) -> str:
-        departures = [
-            re.escape(prefix[:length]) + f"[^{re.escape(prefix[length])}]" for length in range(1, len(prefix))
-        ]
+        departures = [re.escape(prefix[:end]) + f"[^{re.escape(prefix[end])}]" for end in range(1, len(prefix))]
         return f"(([^{re.escape(prefix[0])}{nor_with}]|{'|'.join(departures)})(.|\\n|\\r)*)?"
 
     return tree.regex(f"( {text('')}|{text(' ')})" if drops_space else text(""))

@@ -11,10 +11,9 @@ from baton.frontend.output_processor import OutputProcessor
 from baton.frontend.parameters import Name, Parameters
 from baton.frontend.strict import StrictObject
 from baton.protocol.request import Encoding, Request, Sampling
-from baton.text.reply import ReplyShape
 
 MAX_INPUT_CHARS = 1 << 20  # of one text; truncation drops the rest unread
-_ONE_ANSWER, _NO_PARAMETERS = Sampling(max_tokens=1), Parameters.model_validate({})
+_ONE_TOKEN, _NO_PARAMETERS = Sampling(max_tokens=1), Parameters.model_validate({})
 
 
 class InputOptions(StrictObject):
@@ -33,7 +32,7 @@ def begin_embeddings(
     limits: WorkerLimits,
     asked: Encoding,
 ) -> list[OutputProcessor]:
-    """The answer to each is the `logits` of its one token."""
+    """Returns an output processor for each input. Its vector arrives as the `logits` of one token."""
     input_processor.require("embeddings")
     config = input_processor.model
     assert config.pooling
@@ -55,16 +54,17 @@ def begin_scores(
     query = _readable(query, keep, "query")
     texts = [_readable(document, keep, "documents") for document in documents]
     encoded = input_processor.tokenizer.encode_inputs(texts, given.add_special_tokens, keep, query)
-    return _output_processors(
-        input_processor, ((tokens, Encoding(second)) for tokens, second in encoded), given, limits, "documents"
-    )
+    pairs = ((tokens, Encoding(second)) for tokens, second in encoded)
+    return _output_processors(input_processor, pairs, given, limits, "documents")
 
 
 def _tokens_to_keep(
     input_processor: InputProcessor, given: InputOptions, limits: WorkerLimits, is_pair: bool
 ) -> int | None:
     asked, most = given.truncate_prompt_tokens, limits.longest_input
-    least = input_processor.tokenizer.count_special_tokens(is_pair) * given.add_special_tokens + 1 + is_pair
+    least = 2 if is_pair else 1
+    if given.add_special_tokens:
+        least += input_processor.tokenizer.count_special_tokens(is_pair)
     if asked is None or asked == -1:
         return most if asked or given.truncate else None
     if not least <= asked <= most:
@@ -88,19 +88,15 @@ def _output_processors(
     name, ids, output_processors = uuid.uuid4().hex, input_processor.model.vocab_size, []
     label = given.request_id or name
     for index, (tokens, asked) in enumerate(inputs):
-        where = f"{param}[{index}]" + " with the query" * (param == "documents")
+        where = f"{param}[{index}] with the query" if param == "documents" else f"{param}[{index}]"
         if not tokens:
             raise RequestError(f"{where} has no tokens", param)
         if not 0 <= min(tokens) <= max(tokens) < ids:
             raise RequestError(f"{where}: token ids must lie from 0 to {ids - 1}", param)
         if len(tokens) > limits.longest_input:
             raise _too_long(f"{where} has {len(tokens)} tokens, and the limit is {limits.longest_input}", param)
-        request = Request(
-            f"{name}-{index}", tokens, _ONE_ANSWER, label=label, source_tokens=len(tokens), encoding=asked
-        )
-        output_processors.append(
-            OutputProcessor(request, input_processor.tokenizer, _NO_PARAMETERS, ReplyShape(), None)
-        )
+        request = Request(f"{name}-{index}", tokens, _ONE_TOKEN, label=label, source_tokens=len(tokens), encoding=asked)
+        output_processors.append(OutputProcessor(request, input_processor.tokenizer, _NO_PARAMETERS))
     return output_processors
 
 

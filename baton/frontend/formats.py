@@ -1,4 +1,4 @@
-"""`response_format`, as a grammar tree."""
+"""Turns a request's `response_format` into a grammar tree."""
 
 import json
 from typing import Any, Literal

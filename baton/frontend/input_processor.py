@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import RequestError
-from baton.frontend.chat import Chat
+from baton.frontend.chat import ChatRenderer
 from baton.frontend.formats import as_json
 from baton.frontend.messages import ToolOptions
-from baton.frontend.output_processor import OutputProcessor
+from baton.frontend.output_processor import PLAIN_TEXT, OutputProcessor
 from baton.frontend.parameters import Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
 from baton.frontend.sampling_defaults import SamplingDefaults
@@ -21,7 +21,6 @@ from baton.models.config import ModelConfig, Product
 from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling
 from baton.text.chat_template import ChatTemplate
 from baton.text.long_text import PIECE_CHARS
-from baton.text.reply import ReplyShape
 from baton.text.tokenizer import Tokenizer
 
 COMPLETION_MAX_TOKENS = 16
@@ -73,7 +72,7 @@ class InputProcessor:
         self.tokenizer = Tokenizer(settings.tokenizer_folder, settings.folder)
         self.template = ChatTemplate(settings.tokenizer_folder, settings.chat_template)
         self.adapters = {name: read_adapter(name, folder, self.width) for name, folder in settings.adapters.items()}
-        self._chat = Chat(self.template, settings.tool_parser, settings.reasoning_parser)
+        self._chat = ChatRenderer(self.template, settings.tool_parser, settings.reasoning_parser)
         self.sampling_defaults = SamplingDefaults(settings.folder if settings.generation_config == "auto" else None)
         self.settings = settings
         self.model = model
@@ -115,8 +114,8 @@ class InputProcessor:
         sampling = given.sampling_fields() | self.sampling_defaults.applied_to(given) | sampling
         is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
         wanted = given.response_format.as_tree() if given.response_format else None
-        grammar, shape = wanted, ReplyShape()
-        drops_space = False  # a completion goes on from its prompt's last word, and a format says what comes first
+        grammar, shape = wanted, PLAIN_TEXT
+        drops_space = False  # a completion continues its prompt, and a format fixes its own first character
         if is_chat:
             drops_space = self.tokenizer.drops_first_space and given.add_generation_prompt and not wanted
             prompt = self._chat.render(prompt, given, tools)

@@ -115,15 +115,11 @@ class ToolOptions(StrictObject):
                 names, is_single = list(schemas), False
             case {"type": "function", "function": {"name": str(name)}}:
                 mode, names, is_single = "required", [name], True
-            case {
-                "type": "allowed_tools",
-                "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)},
-            }:
-                names, is_single = list(map(_name_in, allowed)), False
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}}:
+                names, is_single = list(map(_name_in, some)), False
             case _:
-                raise RequestError(
-                    "tool_choice must be none, auto, required, a function or allowed_tools", "tool_choice"
-                )
+                problem = "tool_choice must be none, auto, required, a function or allowed_tools"
+                raise RequestError(problem, "tool_choice")
         if unknown := [name for name in names if name not in schemas]:
             raise RequestError(f"tool_choice names {unknown[0][:200]!r}, which is not among the tools", "tool_choice")
         if mode == "required" and not names:

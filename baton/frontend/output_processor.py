@@ -12,6 +12,8 @@ from baton.text.detokenizer import Detokenizer
 from baton.text.reply import Reply, ReplyParser, ReplyShape
 from baton.text.tokenizer import Tokenizer
 
+PLAIN_TEXT = ReplyShape()
+
 
 @dataclass
 class OutputEvent:
@@ -43,9 +45,8 @@ class OutputEvent:
 
 
 def violation_error(problem: str) -> RequestError:
-    return RequestError(
-        f"the answer does not satisfy its format: {problem}", "response_format", 422, "schema_violation"
-    )
+    message = f"the answer does not satisfy its format: {problem}"
+    return RequestError(message, "response_format", 422, "schema_violation")
 
 
 @dataclass
@@ -64,8 +65,8 @@ class OutputProcessor:
         request: Request,
         tokenizer: Tokenizer,
         given: Parameters,
-        shape: ReplyShape,
-        wanted: Node | None,
+        shape: ReplyShape = PLAIN_TEXT,
+        wanted: Node | None = None,
         drops_space: bool = False,
     ) -> None:
         self.request = request
@@ -86,7 +87,7 @@ class OutputProcessor:
         self._includes_stop = given.include_stop_str_in_output
         self._wanted = wanted
         self._drops_space = drops_space
-        self._is_plain = shape == ReplyShape()
+        self._is_plain = shape == PLAIN_TEXT
         self._validates = bool(request.grammar and not request.grammar.lenient and (wanted or shape.call_begins))
 
     def on_prompt(self, output: PromptOutput) -> None:

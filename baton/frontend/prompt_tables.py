@@ -17,7 +17,7 @@ _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def table_from_array(values: np.ndarray, width: int) -> PromptTable:
-    """`values` is fp32."""
+    """Checks an fp32 array of [rows, width], and returns it as a prompt table."""
     if values.ndim != 2 or values.shape[1] != width or not len(values):
         raise RequestError(f"a prompt table must have the shape [rows, {width}], not {list(values.shape)}", _PARAM)
     if values.nbytes > MAX_TABLE_BYTES:

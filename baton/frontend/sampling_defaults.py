@@ -17,7 +17,7 @@ DEFAULTED_KEYS = ("temperature", *_CUTS, *_PENALTIES)
 
 class SamplingDefaults:
     def __init__(self, folder: Path | None) -> None:
-        """`folder` is the model's. With None, every default is OpenAI's."""
+        """Reads the defaults in a model's folder. With no folder, every default is OpenAI's."""
         path = folder and folder / "generation_config.json"
         given = read_json_object(path, optional=True) if path else {}
         try:
@@ -33,13 +33,11 @@ class SamplingDefaults:
             self._do_sample = False
 
     def applied_to(self, given: Parameters) -> dict[str, Any]:
-        """The value of each of `DEFAULTED_KEYS`. A beam search draws nothing, so it takes only the penalties."""
+        """Returns the values that replace the request's. A beam search draws nothing, so it takes only penalties."""
         defaults = dict(self._values)
         wants_draw = given.top_p < 1 or given.top_k > 0 or given.min_p > 0
         if self._do_sample is False and not wants_draw:
             defaults["temperature"] = 0.0
         taken = set(_PENALTIES if given.use_beam_search else DEFAULTED_KEYS) - given.model_fields_set
-        values = {
-            key: defaults[key] if key in taken and key in defaults else getattr(given, key) for key in DEFAULTED_KEYS
-        }
-        return {**values, "top_k": max(values["top_k"], 0)}
+        values = {key: value for key, value in defaults.items() if key in taken}
+        return {**values, "top_k": max(values.get("top_k", given.top_k), 0)}

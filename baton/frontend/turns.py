@@ -7,9 +7,9 @@ Message = dict[str, Any]
 
 
 def alternating(messages: list[Message], has_system_role: bool) -> list[Message]:
-    """The same text in the same order, with neighbours of one role joined and the user speaking first.
+    """Returns the same text in the same order, with neighbours of one role joined and the user speaking first.
 
-    Only the system messages at the start stay so, and only with `has_system_role`. The others count as the user's.
+    With `has_system_role`, leading system messages keep their role. All other system messages become the user's.
     """
     leading = len(list(itertools.takewhile(_is_system, messages))) if has_system_role else 0
     rest = [{**message, "role": "user"} if _is_system(message) else message for message in messages[leading:]]

@@ -1,4 +1,4 @@
-"""Keeps what is to be known of each request that ends, and passes it to the log and the tracer."""
+"""Records the statistics of each request that ends, and passes them to the log and the tracer."""
 
 import logging
 import time
@@ -69,7 +69,7 @@ class Observer(LifecycleListener):
             _log.info("request %s ended (%s): %s", printable(record.request_id), record.state, _in_words(record))
 
     def close(self) -> None:
-        """It blocks for a few seconds at most."""
+        """Flushes the request log and the traces, blocking for a few seconds at most."""
         for part in (self.request_log, self._tracer):
             if part:
                 part.close()

@@ -3,21 +3,22 @@
 import itertools
 from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton.observe.observer import Observer
 from baton.protocol.histogram import BOUNDS_SECONDS, Histogram
 from baton.router.connections import WorkerConnections
-from baton.router.registry import Session
 from baton.router.request_slots import RequestSlots
 from baton.router.settings import ROLE_NAMES, role_name
 
 _OUTCOMES = ("stop", "length", "cancelled", "timeout", "error")
 _BOUNDS = [*map(str, BOUNDS_SECONDS), "+Inf"]
-# Each with its field of `Load`.
+# By metric name: the field of `Load`, and the help text.
 _WORKER_GAUGES = {
-    "num_requests_waiting": ("queued_requests", "Requests that wait for a seat or for KV blocks."),
+    "num_requests_waiting": ("queued_requests", "Requests that wait for a batch slot or for KV blocks."),
     "num_requests_active": ("active_requests", "Requests that are waiting, running or under lease."),
     "kv_cache_used_blocks": ("used_blocks", "KV blocks that live requests have reserved."),
     "kv_cache_cached_blocks": ("cached_blocks", "KV blocks in the prefix cache."),
@@ -30,7 +31,7 @@ _WORKER_COUNTERS = {
     "prefix_cache_hits": ("prefix_cache_hits", "Tokens found in the prefix cache."),
     "kv_transfer_bytes": ("bytes_received", "Bytes of KV received from other workers."),
     "recomputes": ("recomputed_requests", "Handoffs that failed, and were computed again."),
-    "preemptions": ("pauses", "Requests paused for want of KV blocks."),
+    "preemptions": ("pauses", "Requests preempted for want of KV blocks."),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified."),
     "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),
     "bad_frames": ("bad_frames", "Frames dropped."),
@@ -40,7 +41,7 @@ _WORKER_RATIOS = {
     "kv_cache_hit_rate": ("prefix_cache_hits", "prefix_cache_queries", "Hits over queries, since the start."),
     "spec_decode_acceptance_rate": ("accepted_draft_tokens", "draft_tokens", "Accepted over drafted, since the start."),
 }
-# Each with its field of `Timings`.
+# By metric name: the field of `Timings`, and the help text.
 _WORKER_HISTOGRAMS = {
     "time_to_first_token_seconds": ("first_token", "From a prompt's arrival at the worker to its first token."),
     "queue_time_seconds": ("queue", "From a prompt's arrival at the worker to its first step."),
@@ -55,7 +56,7 @@ def _add(family: HistogramMetricFamily, labels: list[str], histogram: Histogram)
 
 
 class MetricsSnapshot(Collector):
-    """It is taken on the router's loop. The workers' part, which is the larger, may be collected on another thread."""
+    """The metrics at one moment. Make it on the router's loop; `collect`, the slow part, may run on another thread."""
 
     def __init__(
         self, connections: WorkerConnections, observer: Observer, slots: RequestSlots, model_name: str
@@ -63,22 +64,21 @@ class MetricsSnapshot(Collector):
         self._model_name = model_name
         sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
         self._workers = [([model_name, each.name], each.load, each.timings) for each in sessions]
-        self._own = [
-            *self._of_requests(connections, observer),
-            *self._of_router(connections, observer, slots, sessions),
-        ]
+        self._own = [*self._request_metrics(connections, observer), *self._router_metrics(connections, observer, slots)]
+        info = {(s.name, role_name(s.worker.roles), str(s.worker.is_draining).lower()): 1 for s in sessions}
+        self._own.append(self._family(Gauge, "worker_info", "Always 1.", ["worker", "role", "is_draining"], info))
 
     def collect(self) -> Iterator[Metric]:
         yield from self._own
         names = ["model_name", "worker"]
-        for kind, table in ((GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)):
+        for kind, table in ((Gauge, _WORKER_GAUGES), (Counter, _WORKER_COUNTERS)):
             for name, (key, meaning) in table.items():
                 family = kind(f"baton_worker_{name}", meaning, labels=names)
                 for labels, load, _ in self._workers:
                     family.add_metric(labels, getattr(load, key))
                 yield family
         for name, (part, whole, meaning) in _WORKER_RATIOS.items():
-            ratios = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=names)
+            ratios = Gauge(f"baton_worker_{name}", meaning, labels=names)
             for labels, load, _ in self._workers:
                 ratios.add_metric(labels, getattr(load, part) / max(1, getattr(load, whole)))
             yield ratios
@@ -89,7 +89,7 @@ class MetricsSnapshot(Collector):
                     _add(histograms, labels, getattr(timings, key))
             yield histograms
 
-    def _of_requests(self, connections: WorkerConnections, observer: Observer) -> Iterator[Metric]:
+    def _request_metrics(self, connections: WorkerConnections, observer: Observer) -> Iterator[Metric]:
         meters = connections.lifecycle.meters
         for name, meaning, histogram in (
             ("time_to_first_token", "From a request's arrival to its first token.", meters.first_tokens),
@@ -101,50 +101,37 @@ class MetricsSnapshot(Collector):
             _add(family, [self._model_name], histogram)
             yield family
         outcomes = {(outcome,): observer.outcomes[outcome] for outcome in _OUTCOMES}
-        yield self._family(CounterMetricFamily, "requests", "Prompts that have ended.", ["finished_reason"], outcomes)
+        yield self._family(Counter, "requests", "Prompts that have ended.", ["finished_reason"], outcomes)
         refusals = {(str(status),): observer.refusals[status] for status in sorted({429, 503, *observer.refusals})}
-        yield self._family(CounterMetricFamily, "refusals", "Answers with an error status.", ["status"], refusals)
+        yield self._family(Counter, "refusals", "Answers with an error status.", ["status"], refusals)
 
-    def _of_router(
-        self, connections: WorkerConnections, observer: Observer, slots: RequestSlots, sessions: list[Session]
+    def _router_metrics(
+        self, connections: WorkerConnections, observer: Observer, slots: RequestSlots
     ) -> Iterator[Metric]:
-        lifecycle = connections.lifecycle
+        lifecycle, failed_links = connections.lifecycle, connections.registry.links.failed
         for name, meaning, value in (
             ("num_requests_open", "Prompts that the router holds.", slots.taken),
             ("num_requests_waiting", "Prompts that await their first token.", lifecycle.queued),
             ("num_requests_paused", "Prompts whose clients have stopped reading.", len(lifecycle.paused)),
-            (
-                "failed_links",
-                "Links over which a worker cannot read another's KV.",
-                len(connections.registry.links.failed),
-            ),
+            ("failed_links", "Links over which a worker cannot read another's KV.", len(failed_links)),
         ):
-            yield self._family(GaugeMetricFamily, name, meaning, [], {(): value})
+            yield self._family(Gauge, name, meaning, [], {(): value})
         lost_lines = observer.request_log.lost_lines if observer.request_log else 0
         for name, meaning, value in (
             ("prompt_tokens", "Prompt tokens of requests that have ended.", observer.prompt_tokens),
-            ("cached_prompt_tokens", "Those of them that were found cached.", observer.cached_tokens),
+            ("cached_prompt_tokens", "Cached prompt tokens of requests that have ended.", observer.cached_tokens),
             ("generation_tokens", "Output tokens of requests that have ended.", observer.output_tokens),
             ("failovers", "Requests that lost a worker, and went on elsewhere.", lifecycle.failovers),
             ("moves", "Requests moved for a drain, a loan or a change of role.", lifecycle.moves),
             ("role_changes", "Times that a worker changed role.", lifecycle.role_changes),
             ("request_log_lost_lines", "Lines of the request log that could not be written.", lost_lines),
         ):
-            yield self._family(CounterMetricFamily, name, meaning, [], {(): value})
+            yield self._family(Counter, name, meaning, [], {(): value})
         roles = [role_name(worker.roles) for worker in lifecycle.open_workers]
         counts = {(role,): roles.count(role) for role in ROLE_NAMES}
-        yield self._family(GaugeMetricFamily, "workers", "Workers that take requests.", ["role"], counts)
-        info = {(s.name, role_name(s.worker.roles), str(s.worker.is_draining).lower()): 1 for s in sessions}
-        yield self._family(GaugeMetricFamily, "worker_info", "Always 1.", ["worker", "role", "is_draining"], info)
+        yield self._family(Gauge, "workers", "Workers that take requests.", ["role"], counts)
 
-    def _family(
-        self,
-        kind: type[GaugeMetricFamily | CounterMetricFamily],
-        name: str,
-        meaning: str,
-        labels: list[str],
-        values: dict,
-    ) -> Metric:
+    def _family(self, kind: type[Gauge | Counter], name: str, meaning: str, labels: list[str], values: dict) -> Metric:
         family = kind(f"baton_{name}", meaning, labels=["model_name", *labels])
         for own, value in values.items():
             family.add_metric([self._model_name, *own], value)

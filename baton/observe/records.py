@@ -17,7 +17,7 @@ class RequestRecord(Struct, gc=False):
     state: str  # its stage, or how it ended
     error: str | None
     arrival_time: float  # Unix time, by the router's clock
-    ctx_server: str | None  # that last prefilled it
+    ctx_server: str | None  # the worker that last prefilled it
     gen_server: str | None
     prompt_tokens: int
     cached_tokens: int

@@ -57,9 +57,8 @@ class Tracer:
         inside = set_span_in_context(root)
         for span in record.spans:
             attributes = {"baton.worker": span.worker} if span.worker else None
-            self._tracer.start_span(span.name, inside, attributes=attributes, start_time=at(span.start)).end(
-                at(span.end)
-            )
+            child = self._tracer.start_span(span.name, inside, attributes=attributes, start_time=at(span.start))
+            child.end(at(span.end))
         root.end(at(record.latency))
 
     def close(self) -> None:

@@ -43,31 +43,25 @@ class Encoder(Loaded):
         listed: list[Any] = [documents] if is_one else list(documents)
         if not all(isinstance(text, str) for text in [query, *listed]):
             raise RequestError("the query and each document must be text", "documents")
-        local = self._opened()
-        output_processors = begin_scores(
-            local.input_processor, query, listed, InputOptions.checked(options), local.limits
-        )
-        return [score.item() for score in self._answers(output_processors)]
+        local, given = self._opened(), InputOptions.checked(options)
+        scores = self._answers(begin_scores(local.input_processor, query, listed, given, local.limits))
+        return [score.item() for score in scores]
 
     def _encode(self, inputs: Inputs, asked: Encoding, options: dict[str, Any]) -> list[torch.Tensor]:
-        local = self._opened()
-        return self._answers(
-            begin_embeddings(local.input_processor, _listed(inputs), InputOptions.checked(options), local.limits, asked)
-        )
+        local, given = self._opened(), InputOptions.checked(options)
+        return self._answers(begin_embeddings(local.input_processor, _listed(inputs), given, local.limits, asked))
 
     def _answers(self, output_processors: list[OutputProcessor]) -> list[torch.Tensor]:
-        driver, runs = self._opened().driver, [OfflineRequest(1, None) for _ in output_processors]
-        for run, output_processor in zip(runs, output_processors, strict=True):
-            run.output_processor = output_processor
-        driver.submit(runs)
+        driver, requests = self._opened().driver, [OfflineRequest(1, None, each) for each in output_processors]
+        driver.submit(requests)
         try:
-            for run in runs:
-                run.has_ended.wait()
-                if run.error:
-                    raise run.error
+            for request in requests:
+                request.has_ended.wait()
+                if request.error:
+                    raise request.error
         finally:
-            driver.cancel(runs)
-        return [torch.frombuffer(bytearray(run.pieces[0].tokens[0].logits), dtype=torch.float32) for run in runs]
+            driver.cancel(requests)
+        return [torch.frombuffer(bytearray(each.events[0].tokens[0].logits), dtype=torch.float32) for each in requests]
 
 
 def _listed(inputs: Any) -> list[str | list[int]]:

@@ -1,4 +1,4 @@
-"""The Python API."""
+"""The Python API of a model that generates text."""
 
 import numbers
 import queue
@@ -23,30 +23,26 @@ class LLM(Loaded):
     def generate(
         self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Result]:
-        """One result for each prompt, in order. A prompt that fails has an `error`, and the others go on."""
+        """Returns a result for each prompt, in order. A prompt that fails has an `error`, and the others go on."""
         given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         listed = [given] if isinstance(given, str | bytes | Mapping) else list(given)
-        if (
-            listed
-            and not isinstance(given, Mapping)
-            and all(isinstance(item, numbers.Integral | dict) for item in listed)
-        ):
-            listed = [listed]
+        if listed and not isinstance(given, Mapping) and all(isinstance(x, numbers.Integral | dict) for x in listed):
+            listed = [listed]  # one prompt, of token ids or messages
         each = list(params) if isinstance(params, list | tuple) else [params or SamplingParams()] * len(listed)
         if len(each) != len(listed):
             raise RequestError(f"there are {len(listed)} prompts and {len(each)} SamplingParams")
         local = self._opened()
-        runs = local.submit(list(zip(listed, map(_checked, each), strict=True)))
+        requests = local.submit(list(zip(listed, map(_checked, each), strict=True)))
         try:
-            return [run.result() for run in runs]
+            return [request.result() for request in requests]
         finally:
-            local.driver.cancel(runs)
+            local.driver.cancel(requests)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "OutputStream":
         """Starts one prompt, and returns at once."""
         updates: queue.Queue[OfflineRequest] = queue.Queue()
-        (run,) = self._opened().submit([(prompt, _checked(params or SamplingParams()))], updates)
-        return OutputStream(self, run, updates)
+        (request,) = self._opened().submit([(prompt, _checked(params or SamplingParams()))], updates)
+        return OutputStream(self, request, updates)
 
 
 class OutputStream:
@@ -55,26 +51,26 @@ class OutputStream:
     Leaving its `with` block, or dropping the last reference to it, cancels it.
     """
 
-    def __init__(self, llm: LLM, run: OfflineRequest, updates: queue.Queue[OfflineRequest]) -> None:
+    def __init__(self, llm: LLM, request: OfflineRequest, updates: queue.Queue[OfflineRequest]) -> None:
         self._llm = llm  # stays loaded for as long as this is read
-        self._run = run
+        self._request = request
         self._updates = updates
         self._read = 0
-        self._cancel = weakref.finalize(self, llm._opened().driver.cancel, [run])
+        self._cancel = weakref.finalize(self, llm._opened().driver.cancel, [request])
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Output:
-        run = self._run
+        request = self._request
         while self._cancel.alive:
-            has_ended = run.has_ended.is_set()
-            if self._read < len(run.pieces) and run.output_processor:
+            has_ended = request.has_ended.is_set()
+            if self._read < len(request.events):
                 self._read += 1
-                return Output.of(run.pieces[self._read - 1], run.output_processor.request.params.logprobs is not None)
+                return Output.of(request.events[self._read - 1], request.has_logprobs)
             if has_ended:
-                if run.error:
-                    raise run.error
+                if request.error:
+                    raise request.error
                 break
             self._updates.get()
         raise StopIteration
@@ -84,8 +80,8 @@ class OutputStream:
         self._cancel()
 
     def result(self) -> Result:
-        """Waits for the end. After a cancel, it holds what was generated until then."""
-        return self._run.result()
+        """Waits for the end and returns the result. After a cancel, that holds what was generated until then."""
+        return self._request.result()
 
     def __enter__(self) -> Self:
         return self

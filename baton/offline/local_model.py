@@ -1,7 +1,6 @@
 """A loaded model that takes prompts. `LLM`, `Encoder` and `baton generate` are built on it."""
 
 import operator
-import queue
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from baton.frontend.input_processor import COMPLETION_MAX_TOKENS, Prompt, Worker
 from baton.frontend.messages import ChatMessage
 from baton.offline.engine_thread import EngineThread
 from baton.offline.params import SamplingParams
-from baton.offline.request import OfflineRequest
+from baton.offline.request import Listener, OfflineRequest
 from baton.protocol.request import PromptTable
 
 
@@ -42,19 +41,19 @@ class LocalModel:
     def submit(
         self,
         work: list[tuple[Any, SamplingParams]],
-        listener: queue.Queue[OfflineRequest] | None = None,
+        listener: Listener | None = None,
         default_max_tokens: int = COMPLETION_MAX_TOKENS,
     ) -> list[OfflineRequest]:
         """Starts a request for each prompt. A refused prompt's request has already ended, with its error."""
-        runs = []
+        requests = []
         tables: dict[int, PromptTable | None] = {}  # prompts that share their parameters share one copy
         for prompt, params in work:
-            runs.append(run := OfflineRequest(params.n, listener))
+            requests.append(request := OfflineRequest(params.n, listener))
             try:
                 if id(params) not in tables:
                     tables[id(params)] = params.prompt_table(self.input_processor.width)
-                run.processors = for_one_request(map(self._processor, params.logits_processors))
-                run.output_processor = self.input_processor.begin(
+                request.processors = for_one_request(map(self._processor, params.logits_processors))
+                request.output_processor = self.input_processor.begin(
                     _as_prompt(prompt),
                     params,
                     self.limits,
@@ -65,9 +64,9 @@ class LocalModel:
                     generation_logits=params.return_generation_logits,
                 )
             except RequestError as error:
-                run.end(error)
-        self.driver.submit([run for run in runs if not run.has_ended.is_set()])
-        return runs
+                request.end(error)
+        self.driver.submit([request for request in requests if not request.has_ended.is_set()])
+        return requests
 
     def _processor(self, given: Any) -> LogitsProcessor:
         if isinstance(given, str):

@@ -1,4 +1,4 @@
-"""One prompt's way through the engine. The engine's thread writes it, and the caller's reads it."""
+"""One prompt's request in this process. The engine's thread adds its events, and the caller's thread reads them."""
 
 import queue
 import threading
@@ -9,12 +9,16 @@ from baton.errors import RequestError
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.offline.results import Ending, Output, Result, as_rows
 
+Listener = queue.Queue["OfflineRequest"]  # a request is put here whenever it has a new event, or ends
+
 
 class OfflineRequest:
-    def __init__(self, choices: int, listener: "queue.Queue[OfflineRequest] | None") -> None:
-        self.output_processor: OutputProcessor | None = None  # None if it was refused
+    def __init__(
+        self, choices: int, listener: Listener | None, output_processor: OutputProcessor | None = None
+    ) -> None:
+        self.output_processor = output_processor  # None if the request was refused
         self.processors: list[LogitsProcessor] = []
-        self.pieces: list[OutputEvent] = []  # only ever appended to
+        self.events: list[OutputEvent] = []  # only ever appended to
         self.error: RequestError | None = None
         self.has_ended = threading.Event()
         self._choices = choices
@@ -23,10 +27,14 @@ class OfflineRequest:
         self._first_token_seconds: float | None = None
         self._seconds = 0.0
 
-    def add(self, piece: OutputEvent) -> None:
-        if not self.pieces:
+    @property
+    def has_logprobs(self) -> bool:
+        return self.output_processor is not None and self.output_processor.request.params.logprobs is not None
+
+    def add(self, event: OutputEvent) -> None:
+        if not self.events:
             self._first_token_seconds = time.perf_counter() - self._submitted
-        self.pieces.append(piece)
+        self.events.append(event)
         self._tell()
 
     def end(self, error: RequestError | None = None) -> None:
@@ -38,11 +46,10 @@ class OfflineRequest:
         self.has_ended.wait()
         ending: Ending = "error" if self.error else "cancelled"
         error, output_processor = str(self.error) if self.error else None, self.output_processor
-        has_logprobs = output_processor is not None and output_processor.request.params.logprobs is not None
-        outputs = [Output.of(piece, has_logprobs, ending) for piece in OutputEvent.join(self.pieces, self._choices)]
+        outputs = [Output.of(each, self.has_logprobs, ending) for each in OutputEvent.join(self.events, self._choices)]
         if output_processor is None:
             return Result(outputs, error)
-        request, has_prompt = output_processor.request, bool(self.pieces)
+        request, has_prompt = output_processor.request, bool(self.events)
         scores = [
             None if token.logprob is None else dict([(token.id, token.logprob), *token.top_logprobs])
             for token in output_processor.prompt_scores

@@ -24,14 +24,14 @@ class Output:
     generation_logits: torch.Tensor | None = field(repr=False, compare=False)  # [tokens, vocabulary]
 
     @staticmethod
-    def of(piece: OutputEvent, has_logprobs: bool, ending: Ending | None = None) -> "Output":
-        tokens = piece.tokens
+    def of(event: OutputEvent, has_logprobs: bool, ending: Ending | None = None) -> "Output":
+        tokens = event.tokens
         return Output(
-            piece.choice,
-            piece.text,
+            event.choice,
+            event.text,
             [token.id for token in tokens],
-            piece.finish_reason or ending,
-            piece.stop_reason,
+            event.finish_reason or ending,
+            event.stop_reason,
             [token.logprob for token in tokens if token.logprob is not None] if has_logprobs else None,
             [dict(token.top_logprobs) for token in tokens] if has_logprobs else None,
             as_rows(bytearray().join(token.logits for token in tokens), len(tokens)),
@@ -40,7 +40,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Result:
-    """All that came of one prompt."""
+    """One prompt's outputs or error, and its statistics."""
 
     outputs: list[Output]
     error: str | None = None
@@ -50,14 +50,13 @@ class Result:
     # For each prompt token, its own log-probability and the likeliest; None for the first, and for virtual tokens.
     prompt_logprobs: list[dict[int, float] | None] | None = field(default=None, repr=False)
     context_logits: torch.Tensor | None = field(default=None, repr=False, compare=False)  # [prompt, vocabulary]
-    first_token_seconds: float | None = field(default=None, compare=False)  # since it was submitted
+    first_token_seconds: float | None = field(default=None, compare=False)  # since the prompt was submitted
     seconds: float = field(default=0.0, compare=False)
-
-    request_id: str | None = field(default=None, compare=False)  # as logits processors get it
+    request_id: str | None = field(default=None, compare=False)  # the id that logits processors are given
 
     @property
     def text(self) -> str:
-        """Of the first choice."""
+        """The first choice's text."""
         return self.outputs[0].text
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.api.adapter import load_adapters, serves
+from baton.api.adapters import load_adapters, serves
 from baton.api.app import Access
 from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.router.settings import Observing, RouterSettings

@@ -5,17 +5,18 @@ from datetime import datetime
 
 from pydantic import Field
 
-from baton.api import logprobs
-from baton.api.adapter import serves
+from baton.api.adapters import serves
 from baton.api.bodies import Json
-from baton.api.openai_text import TextAdapter, TextBody
+from baton.api.openai_text import TextAdapter, TextBody, finite, token_name
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.messages import Messages, ToolOptions
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.frontend.parameters import TopLogprobs
+from baton.protocol.request import Token
 from baton.text.chat_template import CLOCK
 from baton.text.reply import CallPart
+from baton.text.tokenizer import Tokenizer
 
 
 class ChatBody(TextBody, ToolOptions):
@@ -54,7 +55,7 @@ class ChatAdapter(TextAdapter):
             message["tool_calls"] = [self._call(index, part) for part in reply.calls]
         choice: Json = {"delta": message} if self.streams else {"message": {**message, "refusal": None}}
         has_logprobs = output_processor.request.params.logprobs is not None
-        choice["logprobs"] = logprobs.for_chat(output_processor.tokenizer, event.tokens) if has_logprobs else None
+        choice["logprobs"] = _logprobs(output_processor.tokenizer, event.tokens) if has_logprobs else None
         if event.finish_reason == "stop" and index in self._calling and not isinstance(event.stop_reason, str):
             choice["finish_reason"] = "tool_calls"
         return choice
@@ -68,3 +69,15 @@ class ChatAdapter(TextAdapter):
         digest = hashlib.sha256(repr((request.prompt, request.params.seed, index, part.index)).encode()).hexdigest()
         function = {"name": part.name, "arguments": part.arguments}
         return {**call, "id": f"call_{digest[:24]}", "type": "function", "function": function}
+
+
+def _logprobs(tokenizer: Tokenizer, tokens: list[Token]) -> Json:
+    def entry(token_id: int, logprob: float | None) -> Json:
+        spelling = list(tokenizer.spelling(token_id))
+        return {"token": token_name(tokenizer, token_id), "logprob": finite(logprob), "bytes": spelling}
+
+    content = [
+        {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top_logprobs]}
+        for token in tokens
+    ]
+    return {"content": content, "refusal": None}

@@ -4,16 +4,16 @@ from typing import Any
 
 from pydantic import ValidatorFunctionWrapHandler, field_validator
 
-from baton.api import logprobs
-from baton.api.adapter import serves
+from baton.api.adapters import serves
 from baton.api.bodies import Json, Prompts
-from baton.api.openai_text import TextAdapter, TextBody
+from baton.api.openai_text import TextAdapter, TextBody, finite, token_name
 from baton.errors import RequestError
-from baton.frontend.echo import echo_of
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.frontend.parameters import TopLogprobs
 from baton.protocol.request import Request, Token
+from baton.text.detokenizer import Detokenizer
+from baton.text.tokenizer import Tokenizer
 
 MAX_CHOICES_IN_ALL = 2048  # prompts times n
 MAX_REPEATED_BYTES = 256 << 20  # prompts times what travels to the workers with each: grammar and prompt table
@@ -48,7 +48,7 @@ class CompletionAdapter(TextAdapter):
         super().__init__(body, input_processor, *rest)
         self._writes_prompts |= body.echo
         self._echoes = [
-            echo_of(prompt, each.request, input_processor.tokenizer, body.add_special_tokens is not False)
+            _echo(prompt, each.request, input_processor.tokenizer, body.add_special_tokens is not False)
             for prompt, each in zip(body.prompt, self.output_processors, strict=True)
             if body.echo
         ]
@@ -78,7 +78,7 @@ class CompletionAdapter(TextAdapter):
         if self._echoes and is_first:
             tokens = [Token("", 0, output_processor.request.prompt[0]), *output_processor.prompt_scores, *tokens]
             offsets = echoed_offsets + offsets
-        return {"text": text, "logprobs": logprobs.for_completion(output_processor.tokenizer, tokens, offsets, count)}
+        return {"text": text, "logprobs": _logprobs(output_processor.tokenizer, tokens, offsets, count)}
 
 
 def _check_repeated_bytes(request: Request, prompts: int) -> None:
@@ -87,3 +87,34 @@ def _check_repeated_bytes(request: Request, prompts: int) -> None:
     if prompts * size > MAX_REPEATED_BYTES:
         problem = f"prompts times the size of the format and the prompt table is above {MAX_REPEATED_BYTES >> 20} MiB"
         raise RequestError(f"{problem}; send fewer prompts at once", "prompt")
+
+
+def _echo(prompt: str | list[int], request: Request, tokenizer: Tokenizer, adds_special: bool) -> tuple[str, list[int]]:
+    """Returns the prompt's text as it was sent, less what was truncated, and where each of its tokens begins."""
+    tokens = request.given_prompt
+    if isinstance(prompt, str):
+        virtual = request.prompt_table.rows if request.prompt_table else 0
+        kept, is_truncated = tokenizer.offsets(prompt, adds_special, len(tokens) - virtual)
+        start = kept[0] if is_truncated else 0
+        return prompt[start:], [0] * virtual + [offset - start for offset in kept]
+    detokenizer, parts, offsets = Detokenizer([]), [], []
+    for position, token in enumerate(tokens, 1):
+        offsets.append(detokenizer.decoded_chars)
+        is_virtual = token >= len(tokenizer.token_bytes)
+        parts.append(detokenizer.push(b"" if is_virtual else tokenizer.spelling(token), position == len(tokens)))
+    return "".join(parts), offsets
+
+
+def _logprobs(tokenizer: Tokenizer, tokens: list[Token], offsets: list[int], count: int) -> Json:
+    """Returns a choice's `logprobs`. A prompt's first token has none, and nor has a virtual token."""
+
+    def alternatives(token: Token) -> Json:
+        listed = [*token.top_logprobs[:count], (token.id, token.logprob)]
+        return {token_name(tokenizer, other): finite(value) for other, value in listed}
+
+    return {
+        "tokens": [token_name(tokenizer, token.id) for token in tokens],
+        "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token in tokens],
+        "top_logprobs": [None if token.logprob is None else alternatives(token) for token in tokens],
+        "text_offset": offsets,
+    }

@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 from pydantic import Field, field_validator
 
-from baton.api.adapter import ModelBody, serves
+from baton.api.adapter import ModelBody
+from baton.api.adapters import serves
 from baton.api.bodies import Json, Prompts
 from baton.api.encoder_adapter import MAX_INPUTS, EncoderAdapter
 from baton.frontend.encoding import InputOptions, begin_embeddings

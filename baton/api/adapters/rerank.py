@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from pydantic import Field, field_validator
 
-from baton.api.adapter import ModelBody, serves
+from baton.api.adapter import ModelBody
+from baton.api.adapters import serves
 from baton.api.bodies import Json
 from baton.api.encoder_adapter import MAX_INPUTS, EncoderAdapter
 from baton.frontend.encoding import InputOptions, begin_scores

@@ -3,7 +3,8 @@
 import msgspec
 from pydantic import Field
 
-from baton.api.adapter import LocalAdapter, not_ready, serves
+from baton.api.adapter import LocalAdapter, not_ready
+from baton.api.adapters import serves
 from baton.api.bodies import parse_body
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits

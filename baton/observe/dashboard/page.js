@@ -59,7 +59,7 @@ function showCluster(info) {
       const running = w.active_requests - w.queued_requests;
       return element("div", "worker",
         element("b", "", w.name, element("span", "problem", w.is_draining ? (w.active_requests ? " draining" : " drained") : "")),
-        meter(`${running} of ${w.max_batch_size} seats`, running, w.max_batch_size),
+        meter(`${running} of ${w.max_batch_size} batch slots`, running, w.max_batch_size),
         meter(`KV ${percent(w.used_blocks, w.total_blocks)}`, w.used_blocks, w.total_blocks),
         element("span", "", `${Math.round(rate(w, count))} tokens/s, ${w.queued_requests} queued`));
     });
