@@ -155,7 +155,7 @@ class _Batch:
         if (state := self._running.get(run)) is None:
             return
         has_ended = run.has_ended.is_set()
-        for piece in run.pieces[state.written :]:
+        for piece in run.events[state.written :]:
             state.file.add(piece.text)
             state.written += 1
             self._tokens += 1
