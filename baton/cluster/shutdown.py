@@ -1,4 +1,4 @@
-"""How both launchers shut down on a signal."""
+"""The signal handling that both launchers share."""
 
 import asyncio
 import logging

@@ -23,7 +23,7 @@ _SEND_SECONDS = 60  # only a frozen rank leaves its socket full
 
 
 class RemoteRank:
-    """One follower rank's process. It is also that rank's `Transceiver`, once `on_read_end` and `may_read` are set."""
+    """A follower rank's process. It is also that rank's `Transceiver`, once `on_read_end` and `may_read` are set."""
 
     name: str
     description: bytes

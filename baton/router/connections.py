@@ -39,7 +39,7 @@ class Address:
 
 @dataclass(eq=False)
 class WorkerConnection:
-    """One connection to a worker. It carries one session, under a sender id of its own."""
+    """A connection to a worker. It carries one session, under a sender id of its own."""
 
     name: str
     address: Address

@@ -1,4 +1,4 @@
-"""Which requests should move to an idle worker of the other role, and which should move back.
+"""Chooses the requests to move to an idle worker of the other role, and those to move back.
 
 Each move is made before the next is proposed, so every decision sees the current load.
 """

@@ -1,4 +1,4 @@
-"""Which workers can read each other's KV. Each pair is tried both ways when the later one joins. No I/O, no clock."""
+"""Checks that workers can read each other's KV. Each pair is tried both ways when the later one joins. No I/O."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Which requests should move because a worker has a new role, or is new. Each move is made before the next."""
+"""Chooses the requests to move when a worker is new or has a new role. Each move is made before the next."""
 
 from collections.abc import Callable, Collection, Iterator
 

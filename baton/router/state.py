@@ -45,7 +45,7 @@ _QUEUED = {RequestStage.RESERVING, RequestStage.PREFILLING, RequestStage.STARTIN
 
 @dataclass(eq=False, slots=True)
 class WorkerState:
-    """What a router knows of one worker. The counts are of this router's requests alone."""
+    """A router's record of one worker. The counts are of this router's requests alone."""
 
     peer: Peer
     roles: frozenset[Role]
@@ -88,7 +88,7 @@ class Route:
 
 
 class RoutedRequest:
-    """One prompt in the router: its tokens so far, its stage and its workers. Each placement is a new attempt."""
+    """A prompt in the router: its tokens so far, its stage and its workers. Each placement is a new attempt."""
 
     def __init__(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> None:
         self.request = request

@@ -1,4 +1,4 @@
-"""When each part of a request ran, and where. All times are on the router's clock. No I/O, no clock."""
+"""Records when and where each part of a request ran. All times are on the router's clock. No I/O, no clock."""
 
 import math
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class WorkerClock:
 
 @dataclass(frozen=True)
 class Origin:
-    """When a request arrived, and the ids by which its client and its trace know it."""
+    """A request's arrival time, and the ids by which its client and its trace know it."""
 
     arrived: float
     request_id: str = ""  # as the client is told it, for all its prompts

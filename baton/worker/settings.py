@@ -1,4 +1,4 @@
-"""What a launcher tells a worker."""
+"""The settings that a launcher sends to a worker."""
 
 from dataclasses import dataclass, field
 

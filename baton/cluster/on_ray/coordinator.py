@@ -7,11 +7,10 @@ import time
 from typing import Any
 
 import ray
-from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from baton.cluster.on_ray.demands import ResourceDemand
-from baton.cluster.on_ray.replica import cause_in, starting
+from baton.cluster.on_ray.replica import call_replica, cause_in, starting
 from baton.cluster.on_ray.worker import AddedWorker
 from baton.cluster.supervisor import LocatedWorker
 from baton.config.schema import ClusterConfig
@@ -110,15 +109,9 @@ class RemoteCoordinator:
         return answer
 
     async def locate(self, name: str) -> LocatedWorker | None:
-        with contextlib.suppress(RequestError):
-            return await self._ask("locate", name)
-        return None
+        return await call_replica(self._handle, "locate", name, seconds=_ASK_SECONDS)
 
     async def _ask(self, method: str, *args: Any) -> Any:
-        answer = getattr(self._handle, method).remote(*args)
-        try:
-            async with asyncio.timeout(_ASK_SECONDS):
-                return await answer
-        except (TimeoutError, ray.exceptions.RayError, RayServeException):
-            answer.cancel()
-            raise RequestError("the cluster's coordinator is being replaced; try again shortly", status=503) from None
+        if (answer := await call_replica(self._handle, method, *args, seconds=_ASK_SECONDS)) is None:
+            raise RequestError("the cluster's coordinator is being replaced; try again shortly", status=503)
+        return answer

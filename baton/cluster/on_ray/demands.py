@@ -1,4 +1,4 @@
-"""What each worker asks Ray for. No I/O."""
+"""Works out the resources that each worker asks Ray for. No I/O."""
 
 import math
 from collections.abc import Callable

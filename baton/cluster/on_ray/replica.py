@@ -1,13 +1,17 @@
-"""Start-up that Baton's Ray actors share."""
+"""Helpers for Baton's Ray actors: starting, and calling one another."""
 
+import asyncio
 import contextlib
 import logging
 import re
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import ray
 from ray.serve._private import replica as serve_replica
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
 from baton.api.http import show_address
 from baton.errors import SetupError, printable
@@ -33,6 +37,17 @@ def _keep_to_the_nodes_address() -> None:
     """Binds the replica's gRPC port to the node's address. Serve has no option, and would use every interface."""
     host = ray.util.get_node_ip_address()
     serve_replica.add_port_to_grpc_server = lambda server, address: _add_port(server, show_address(host, 0))
+
+
+async def call_replica(handle: DeploymentHandle, method: str, *args: Any, seconds: float) -> Any:
+    """Returns the answer of a replica's method, or None if the replica is being replaced or takes too long."""
+    answer = getattr(handle, method).remote(*args)
+    try:
+        async with asyncio.timeout(seconds):
+            return await answer
+    except (TimeoutError, ray.exceptions.RayError, RayServeException):
+        answer.cancel()
+        return None
 
 
 def cause_in(status: str) -> str:

@@ -9,7 +9,6 @@ from functools import partial
 import psutil
 import ray
 from ray import serve
-from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,9 +16,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton.cluster.on_ray.coordinator import RemoteCoordinator
 from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.merging import MergingSend
-from baton.cluster.on_ray.replica import starting
+from baton.cluster.on_ray.replica import call_replica, starting
 from baton.cluster.router_process import RouterProcess
-from baton.cluster.supervisor import LocatedWorker, NoAnswer
+from baton.cluster.supervisor import NoAnswer
 from baton.config.http_settings import refuse_open_access
 from baton.config.plan import ClusterPlan, plan_only
 from baton.config.schema import ClusterConfig
@@ -32,7 +31,7 @@ _GOODBYE_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class RouterState:
-    """What a router tells the `RayDriver` of its start and its load."""
+    """A router's report to the `RayDriver` on its start and its load."""
 
     missing: dict[str, str]  # workers that have never joined, each with the last reason
     refusal: str | None
@@ -41,16 +40,6 @@ class RouterState:
     plan: ClusterPlan  # with the workers as their own nodes sized them
     workers: list[tuple[str, str]]  # rows for the operator
     direct_ingress: tuple[str, int] | None
-
-
-async def _locate(actor: DeploymentHandle) -> LocatedWorker | None:
-    answer = actor.locate.remote()
-    try:
-        async with asyncio.timeout(_ASK_SECONDS):
-            return await answer
-    except (TimeoutError, ray.exceptions.RayError, RayServeException):  # it is being replaced
-        answer.cancel()
-        return None
 
 
 @serve.ingress()
@@ -72,7 +61,10 @@ class RouterReplica:
             remote = None if coordinator is None else RemoteCoordinator(coordinator)
             self._router = router = RouterProcess(self._plan, input_processor, secret, remote)
             for demand, actor in zip(demands, actors, strict=True):
-                locate, started = partial(_locate, actor), router.starts[demand.name]
+                locate, started = (
+                    partial(call_replica, actor, "locate", seconds=_ASK_SECONDS),
+                    router.starts[demand.name],
+                )
                 router.tasks.start(router.supervisor.keep_connected(demand.name, demand.roles, locate, started))
             await router.tasks.run_until(self._open_when_usable())
 

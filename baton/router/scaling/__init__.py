@@ -1,1 +1,1 @@
-"""Which workers a cluster has and in which roles, as an operator or the autoscaler changes that."""
+"""A cluster's membership (its workers and their roles), which an operator or the autoscaler changes."""

@@ -1,4 +1,4 @@
-"""What the autoscaler is told of a router's load. No I/O, no clock."""
+"""Samples a router's load for the autoscaler. No I/O, no clock."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from baton.router.state import RequestStage
 
 @dataclass
 class LoadSample:
-    """One router's load at one moment. The counters hold numbers of requests, by worker."""
+    """A router's load at one moment. The counters hold numbers of requests, by worker."""
 
     batch_slots: dict[str, int] = field(default_factory=dict)  # of each worker that takes requests
     prefilling: Counter[str] = field(default_factory=Counter)  # queued there, or being computed
