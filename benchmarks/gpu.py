@@ -19,8 +19,8 @@ import torch
 
 from baton.engine.executor import StepExecutor
 from baton.errors import SetupError, first_line
-from baton.kernels.gpu.backend import TritonKernels
-from baton.kernels.gpu.device import Device, open_device
+from baton.kernels.gpu.backend import TritonKernels, open_device
+from baton.kernels.gpu.device import Device
 from baton.kernels.interface import DTYPES
 from baton.models.config import read_model_config
 from baton.protocol.request import Request, Sampling
@@ -134,7 +134,7 @@ def _report_speed(settings: EngineSettings, runner: StepExecutor, device: Device
 
 
 def _median_seconds(work: Callable[[], object], repeats: int) -> float:
-    """By the host's clock, so `work` must wait for the card."""
+    """Returns the median time by the host's clock, so `work` must wait for the card."""
     marks = [time.perf_counter()]
     for _ in range(repeats):
         work()
@@ -143,7 +143,7 @@ def _median_seconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def _decode_seconds(settings: EngineSettings, runner: StepExecutor, batch: int, context: int, steps: int) -> float:
-    """Of a whole engine step: plan, pass, draw and apply."""
+    """Returns the time of a whole engine step: plan, pass, draw and apply."""
     driven, params = Driven(settings, runner, reuses_blocks=False), Sampling(2 * steps + TOKENS_PER_BLOCK)
     for index in range(batch):
         driven.engine.add(Request(str(index), some_tokens(context, runner.vocab_size, index), params))
@@ -159,7 +159,7 @@ def _prefill_seconds(settings: EngineSettings, runner: StepExecutor, length: int
 
 
 def _transformers(scale: Scale, dtype: str, device: Device) -> Callable[[int, int, int], float | None]:
-    """Returns what times a decode step after a prompt or, with no steps, the prompt."""
+    """Returns a function that times a decode step after a prompt or, with no steps, the prompt."""
     try:
         import transformers
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 
 from baton.engine.executor import StepExecutor
-from baton.kernels.interface import DTYPES, TokenSpan
-from baton.kernels.reference import ReferenceKernels, ReferenceOps
+from baton.kernels.dense import DenseMatrix
+from baton.kernels.interface import DTYPES, Ops, TokenSpan
+from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch, ReferenceKernels
 from baton.protocol.request import Request, Sampling, Token
 from baton.runner.settings import EngineSettings
 from benchmarks.gpu_model import Driven, load, some_tokens
@@ -18,14 +19,14 @@ _SCORED = 16
 
 
 def accuracy(settings: EngineSettings, runner: StepExecutor, length: int) -> Verdict:
-    """Against the reference, by the yardstick of what rounding its activations does to the reference itself."""
+    """Compares logits with the fp32 reference. The allowed error is what rounding does to the reference itself."""
     place, tokens = runner.cache.data.device, some_tokens(length, runner.vocab_size)
     blocks = range(runner.layout.logical_blocks_for(length))
     spans = [TokenSpan(tokens, 0, blocks, min(_SCORED, length))]
     ours = runner.forward(spans).clone()
     kernels = _KeepsForward(place)
     load(replace(settings, num_blocks=len(blocks), kv_dtype="float32"), kernels, place)
-    exact, rounded = (kernels.forward(_Rounding(spans, dtype)) for dtype in (torch.float32, DTYPES[settings.dtype]))
+    exact, rounded = (kernels.forward(_rounding_ops(spans, dtype)) for dtype in (torch.float32, DTYPES[settings.dtype]))
     error, yardstick = (((logits - exact).norm() / exact.norm()).item() for logits in (ours, rounded))
     found = f"logits are off fp32 by {error:.2e}; torch in {settings.dtype} is off by {yardstick:.2e}"
     return "accuracy", found, error <= 1.5 * yardstick + 1e-4
@@ -36,25 +37,21 @@ class _KeepsForward(ReferenceKernels):
         self.forward = forward
 
 
-class _Rounding:
-    """The reference with exact products, and every operation's result rounded to a dtype."""
+def _rounding_ops(spans: list[TokenSpan], dtype: torch.dtype) -> Ops:
+    """Returns the reference's operations with fp32 products, and each result rounded to `dtype`."""
+    exact = OPERATIONS.bind(ReferenceBatch(spans))
 
-    def __init__(self, spans: list[TokenSpan], dtype: torch.dtype) -> None:
-        self._ops, self._dtype = _ExactOps(spans), dtype
+    def call(name, *args, **named):
+        args = [replace(arg, weight=arg.weight.float()) if isinstance(arg, DenseMatrix) else arg for arg in args]
+        return exact.call(name, *args, **named).to(dtype).float()
 
-    def __getattr__(self, name: str):
-        return lambda *args, **named: getattr(self._ops, name)(*args, **named).to(self._dtype).float()
-
-
-class _ExactOps(ReferenceOps):
-    def linear(self, x, weights, residual=None):
-        return super().linear(x, (weights[0].float(), weights[1]), residual)
+    return Ops(call)
 
 
 def invariance(
     settings: EngineSettings, runner: StepExecutor, second: StepExecutor, length: int, generated: int, mates: int
 ) -> Iterator[Verdict]:
-    """`second` has no CUDA graphs, and has not been tuned."""
+    """Checks the bits across batches, chunks, a cache hit and a handoff to `second`, which has no graphs or tuning."""
     prompt = functools.partial(some_tokens, vocab_size=runner.vocab_size)
     params = Sampling(generated, temperature=0.9, top_p=0.95, seed=1, logprobs=5, generation_logits=True)
     request = Request("ours", prompt(length), params)

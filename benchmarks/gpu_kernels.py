@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from baton.engine.executor import StepExecutor
 from baton.kernels.gpu import draws
 from baton.kernels.gpu.device import Device
-from baton.kernels.gpu.ops import Rows, TritonOps
-from baton.kernels.interface import Rotary, SampleSpec, TokenSpan
+from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
+from baton.kernels.interface import Ops, Rotary, SampleSpec, TokenSpan
 
 
 @dataclass
@@ -33,7 +33,7 @@ def _replayed(device: Device, work: Callable[[], object]) -> float:
 
 
 def limits(device: Device, dtype: torch.dtype, side: int) -> tuple[float, float]:
-    """The measured bytes a second of a plain read, and FLOP/s of cuBLAS on a large square."""
+    """Returns the measured bytes a second of a plain read, and FLOP/s of cuBLAS on a large square."""
     square, data = torch.randn(side, side, device=device.place).to(dtype), device.empty(8 * side * side).zero_()
     return data.nbytes / device.seconds(data.sum), 2 * side**3 / device.seconds(partial(F.linear, square, square))
 
@@ -47,10 +47,10 @@ def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) ->
     def noise(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
         return torch.randn(shape, device=device.place).to(dtype)
 
-    def ops_for(sequences: int, start: int, count: int) -> TritonOps:
+    def ops_for(sequences: int, start: int, count: int) -> Ops:
         blocks = layout.logical_blocks_for(start + count)
         spans = [TokenSpan([0] * count, start, range(i * blocks, (i + 1) * blocks), 1) for i in range(sequences)]
-        return TritonOps(device, dtype, program.tiles, program.lay_out(spans).send(device))
+        return OPERATIONS.bind(Launcher(device, dtype, program.tiles, program.lay_out(spans).send(device)))
 
     def timing(name: str, ours: Callable, peer: str, theirs: Callable, *work: int) -> Timing:
         return Timing(name, _replayed(device, ours), peer, _replayed(device, theirs), *work)
@@ -63,7 +63,7 @@ def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) ->
             ours = partial(ops.activated_linear, activation=activation) if activation else ops.linear
             name = f"{'SwiGLU' if activation else 'GEMM'} {rows} x {inputs} x {outputs}"
             work = matrix.weight.nbytes, 2 * rows * inputs * outputs
-            yield timing(name, partial(ours, Rows(x), matrix), "cuBLAS", partial(F.linear, x, matrix.weight), *work)
+            yield timing(name, partial(ours, LazySum(x), matrix), "cuBLAS", partial(F.linear, x, matrix.weight), *work)
 
     for sequences, start, count in (
         (1, context - 1, 1),
@@ -76,7 +76,7 @@ def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) ->
             noise(sequences, heads, count, dim),
             noise(2, sequences, layout.specs[0].kv_heads, end, dim),
         )
-        ours = partial(ops.attend, Rows(noise(1, rows, heads * dim)), runner.cache, 0, dim**-0.5)
+        ours = partial(ops.attend, LazySum(noise(1, rows, heads * dim)), runner.cache, 0, dim**-0.5)
         theirs = partial(F.scaled_dot_product_attention, queries, keys, values, is_causal=not start, enable_gqa=True)
         work = 2 * keys.nbytes, 4 * rows * heads * dim * (start + count // 2 + 1)
         yield timing(f"attention {sequences} x {count} over {end}", ours, "SDPA", theirs, *work)
@@ -86,13 +86,13 @@ def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) ->
         ops, (x, residual) = ops_for(1, 0, rows), noise(2, rows, hidden, dtype=torch.float32)
         yield timing(
             f"RMSNorm + residual {rows}",
-            lambda ops=ops, x=x, residual=residual: ops.rms_norm(Rows(x[None], residual), gain, 1e-5),
+            lambda ops=ops, x=x, residual=residual: ops.rms_norm(LazySum(x[None], residual), gain, 1e-5),
             "torch",
             lambda x=x, residual=residual: F.rms_norm(x + residual, [hidden], gain, 1e-5),
             x.nbytes * 7 // 2,
         )
         qkv = noise(1, rows, (heads + 2 * layout.specs[0].kv_heads) * dim, dtype=torch.float32)
-        ours = partial(ops.rope_and_store, Rows(qkv), rotary, runner.cache, 0)
+        ours = partial(ops.rope_and_store, LazySum(qkv), rotary, runner.cache, 0)
         yield timing(
             f"RoPE + cache write {rows}", ours, "a copy", partial(qkv.to, dtype, copy=True), qkv.nbytes * 3 // 2
         )

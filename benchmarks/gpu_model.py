@@ -57,7 +57,7 @@ TOKENS_PER_BLOCK = 32
 
 
 class RandomWeights:
-    """A tensor depends on its name alone. It is made on the card."""
+    """Random weights, made on the card. A tensor depends on its name alone."""
 
     def __init__(self, dtype: str, place: torch.device) -> None:
         self._dtype, self._place = DTYPES[dtype], place

@@ -1,4 +1,4 @@
-"""What this machine can do at best: its memory read bandwidth, and its rates of multiply-adds."""
+"""Measures this machine's limits: its memory read bandwidth, and its rates of multiply-adds."""
 
 import time
 from collections.abc import Callable
@@ -62,7 +62,7 @@ def attention_flops(config: ModelConfig, tokens: int) -> int:
 
 
 def prefill_flops(config: ModelConfig, tokens: int, logit_rows: int = 1) -> int:
-    """What the work needs: causal attention, and of the last layer's output only the rows that get logits."""
+    """Returns the FLOPs that a prefill needs: causal attention, and only the logit rows of the last layer's output."""
     queries = config.heads * config.head_dim
     unneeded = (tokens - logit_rows) * config.hidden_size * (queries + 3 * config.intermediate_size)
     products = tokens * _layer_weights(config) - unneeded + logit_rows * config.vocab_size * config.hidden_size
@@ -70,7 +70,7 @@ def prefill_flops(config: ModelConfig, tokens: int, logit_rows: int = 1) -> int:
 
 
 def step_bytes(config: ModelConfig, context_tokens: int) -> int:
-    """What one stream's decode step reads."""
+    """Returns the bytes that one stream's decode step reads."""
     kv = 2 * config.layers * config.kv_heads * config.head_dim * context_tokens
     return (_layer_weights(config) + config.vocab_size * config.hidden_size + kv) * DTYPE_BYTES[config.dtype]
 
@@ -83,7 +83,7 @@ class Limits:
         self._shares = list(memory.zeros((threads, size_bytes // threads // 4096 * 1024), torch.float32).fill_(1))
 
     def read_bytes_per_second(self) -> float:
-        """The best over several access patterns, since some CPUs need more than one stream to be saturated."""
+        """Returns the best rate of several access patterns, since some CPUs need several streams to be saturated."""
         seconds = min(
             self._seconds(lambda share, streams=streams: _read(share.data_ptr(), len(share), streams))
             for streams in _STREAMS
@@ -92,7 +92,7 @@ class Limits:
         return sum(share.nbytes for share in self._shares) / seconds
 
     def flops_per_second(self, dtype: str, attention_share: float) -> float:
-        """Attention multiplies in fp32. Products of bf16 weights take the dot instruction, where there is one."""
+        """Returns the peak rate of attention in fp32 together with products, which may use the bf16 dot."""
         plain = self._multiplies_per_second(_multiply_add)
         products = 2 * self._multiplies_per_second(_dot) if dtype == "bfloat16" and TARGET.bf16_dot else plain
         return 2 / (attention_share / plain + (1 - attention_share) / max(plain, products))

@@ -1,4 +1,4 @@
-"""The activations that every back end has. A config names one before torch is loaded."""
+"""The names of the activations. This file imports no torch, so that a config reader can use it."""
 
 from typing import Literal, get_args
 

@@ -1,19 +1,21 @@
-"""What a kernel back end offers. Models are written once against `Ops`.
+"""The interface of a kernel back end, and the data that passes through it.
 
 The contract of a production back end: a row's result depends on that row's tokens and the model's shapes
 alone, never on its batch mates, the chunk it came in, the threads or the block size.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import torch
 
-from baton.kernels.activation import Activation
-from baton.kernels.pool_memory import PoolMemory
+from baton.kernels.pool_memory import HostPool, PoolMemory
+from baton.kernels.staged_pool import StagedPool
 from baton.kv_cache.layout import KVLayout
 
 # Raise this with any change to the bits that a kernel returns. The golden hashes in the tests guard it.
@@ -21,17 +23,28 @@ NUMERICS_VERSION = 1
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
-# The keys of a token: all up to its own, those of them that follow its span's source, or the whole source.
+# The keys that a token attends to: all up to its own, only those after the encoder's input, or that whole input.
 Sees = Literal["earlier", "target", "source"]
-Matrix: TypeAlias = Any  # weights in the back end's own layout
 Rows: TypeAlias = Any  # activations, one row a token, in the back end's own form
 Move = Callable[[torch.Tensor, torch.Tensor], None]  # reads the first [rows, width], and fills the second
 _OVERRUN_FLOATS = 64
 
 
 def empty_logits(rows: int, width: int, device: torch.device) -> torch.Tensor:
-    """Rows that `Kernels.sample` may read: a vector load can run past the last."""
+    """Allocates logits for `Kernels.sample`, with room for a vector load to run past the last row."""
     return torch.empty(rows * width + _OVERRUN_FLOATS, device=device)[: rows * width].view(rows, width)
+
+
+def format_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Weights that a back end has packed. Each in-memory layout is a subclass."""
+
+    format: str  # selects the kernels of the operations that take this matrix
+    elements: int  # without any padding
 
 
 @dataclass(slots=True)
@@ -56,7 +69,7 @@ class TokenSpan:
 
     @property
     def is_source(self) -> bool:
-        """Its tokens all see each other, so it cannot be cut."""
+        """Whether the span is an encoder's input. Such tokens all see each other, so the span cannot be chunked."""
         return self.start < self.source
 
     @property
@@ -73,7 +86,7 @@ class KVCache:
     data: torch.Tensor  # [blocks, block_elements]
 
     def of_layer(self, layer: int) -> torch.Tensor:
-        """A view of one layer in every block, [blocks, kv_heads, 2, head_dim * tokens_per_block]."""
+        """Returns a view of one layer in every block, [blocks, kv_heads, 2, head_dim * tokens_per_block]."""
         size, heads = self.layout.layer_elements(layer), len(self.layout.heads_of(layer))
         return self.data.narrow(1, self.layout.place_of(layer)[1] * size, size).unflatten(1, (heads, 2, -1))
 
@@ -103,7 +116,7 @@ class SampleSpec:
 
 @dataclass(slots=True)
 class Penalties:
-    """For one row, in this order. Each is one IEEE operation on an element, so the bits are the same anywhere."""
+    """Changes to one row of logits, applied in this order. Each is one IEEE operation, so all back ends agree."""
 
     repeated: np.ndarray  # ids whose logits are divided by `repetition` where positive, and multiplied otherwise
     repetition: np.float32
@@ -121,48 +134,17 @@ class SampleResult:
     top_logprobs: list[tuple[int, float]]
 
 
-class Ops(Protocol):
-    """The operations of a forward pass, over the batch at hand. None changes its inputs."""
+class Ops:
+    """The operations of one forward pass: `ops.linear(x, weights)` runs `call("linear", x, weights)`.
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
-        """The table's row for each token of the batch, times `scale`; a virtual token's own row as it is."""
+    The files in `reference/ops` define what each operation computes.
+    """
 
-    def rms_norm(self, x: Rows, gain: torch.Tensor, eps: float, residual: Rows | None = None) -> Rows:
-        """The residual is added to the result."""
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.call = call
 
-    def layer_norm(self, x: Rows, gain: torch.Tensor, bias: torch.Tensor, eps: float) -> Rows: ...
-
-    def norm_heads(self, x: Rows, gains: torch.Tensor, eps: float) -> Rows:
-        """RMS norm of each of the first heads by itself, with gains [heads, head_dim]. The rest are kept."""
-
-    def linear(self, x: Rows, weights: Matrix, residual: Rows | None = None) -> Rows:
-        """x @ weights.T + bias + residual. x is first rounded to bf16 weights' dtype, and on a GPU to fp16's."""
-
-    def activated_linear(self, x: Rows, weights: Matrix, activation: Activation) -> Rows:
-        """activation(linear(x)). For a gate it is activation(gate(x)) * up(x), with weights made by `pack_gated`."""
-
-    def rope_and_store(self, qkv: Rows, rotary: Rotary, cache: KVCache, layer: int) -> Rows:
-        """Rotates queries and keys, writes keys and values to the cache, and returns the queries."""
-
-    def attend(
-        self,
-        queries: Rows,
-        cache: KVCache,
-        layer: int,
-        scale: float,
-        sees: Sees = "earlier",
-        bias: torch.Tensor | None = None,
-    ) -> Rows:
-        """Attention, in the layer's window, over the cache, which already holds the batch's own KV.
-
-        `bias` is [heads, 2 * reach + 1]. A score gains the entry for its key's position less its query's, clamped.
-        """
-
-    def keep_logit_rows(self, x: Rows) -> Rows:
-        """Only the rows that `Span.logit_rows` asks for, in order."""
-
-    def relay(self, x: Rows | None, width: int, move: Move) -> Rows:
-        """Rows that `move` copies together outside the kernels, as from other ranks. With no `x`, it reads none."""
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self.call, name)
 
 
 class Forward(Protocol):
@@ -170,63 +152,97 @@ class Forward(Protocol):
         """Runs a pass. The calling thread does `meanwhile` once the pass has been started."""
 
 
-class Kernels(Protocol):
-    """One back end. It belongs to one engine, and one thread at a time calls it."""
+class Kernels(ABC):
+    """One back end. It belongs to one engine, and one thread at a time calls it. The defaults use plain torch."""
 
     family: str  # back ends of one family return the same bits
-    instruction_set: str  # for the operator
+    instruction_set: str  # shown to the operator
+    find_operation: Callable[..., Callable[..., Any]]  # the `find` of the back end's `OperationTable`
+    torch_device = torch.device("cpu")
 
     @property
+    @abstractmethod
     def progress(self) -> int:
         """A count that rises while a pass runs. Any thread may read it."""
 
-    def place(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Gains and RoPE tables, where the operations can read them."""
-
-    def sharing(self, name: str) -> AbstractContextManager[None]:
-        """Processes that pack under one name pack the same matrices in the same order, and may hold them only once."""
-
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Matrix:
-        """Copies an [outputs, inputs] matrix into the back end's layout, keeping its dtype.
-
-        Where these are some rows of a matrix of `whole_outputs`, their products have the bits that they have there.
-        """
-
-    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        """The same for `activated_linear`: the gate's rows, then the up projection's."""
-
-    def elements_of(self, matrix: Matrix) -> int: ...
-
-    def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache: ...
-
-    def expect_writes(self, cache: KVCache, blocks: range) -> None:
-        """A hint that these unused blocks are about to be filled. It returns at once, from any thread."""
-
-    def copy_block(self, cache: KVCache, source: int, target: int) -> None:
-        """Between steps. The source may be overwritten as soon as it returns."""
-
-    def pool_memory(self, cache: KVCache) -> PoolMemory: ...
-
+    @abstractmethod
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
         """Makes `forward` runnable on batches within these limits. A result lasts until the next run.
 
         A back end may call `forward` once and replay it, so it must not depend on the batch.
         """
 
-    def warm_up(self, forward: Forward, cache: KVCache, num_tokens: int) -> None:
-        """Checks and tunes itself, before the pool is in use. Raises `SetupError` if it must not serve.
+    @abstractmethod
+    def sample(self, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:
+        """Returns one token for each draw. Ids from `num_tokens` up are padding, and are never returned."""
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Puts a tensor, such as a gain or a RoPE table, where the operations can read it."""
+        return tensor.to(self.torch_device).contiguous()
+
+    def sharing(self, name: str) -> AbstractContextManager[None]:
+        """Lets processes hold one copy of the matrices packed in this context. One name means one sequence of them."""
+        return nullcontext()
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Matrix:
+        """Copies an [outputs, inputs] matrix into the back end's layout for its format.
+
+        If these are some rows of a matrix of `whole_outputs`, their products have the bits that they have there.
+        """
+        return self.find_operation("pack", format_of(weight))(self, weight, bias, whole_outputs)
+
+    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """Packs a matrix for a gated `activated_linear`: the gate's rows, then the up projection's."""
+        return self.find_operation("pack_gated", format_of(weight))(self, weight, bias)
+
+    def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
+        data = torch.empty(num_blocks, layout.block_elements, dtype=DTYPES[layout.dtype], device=self.torch_device)
+        return KVCache(layout, data)
+
+    def expect_writes(self, cache: KVCache, blocks: range) -> None:  # noqa: B027
+        """Hints that these unused blocks are about to be filled. It returns at once, and any thread may call it."""
+
+    def copy_lines(
+        self, source: torch.Tensor, read: Sequence[int], target: torch.Tensor, written: Sequence[int]
+    ) -> None:
+        target[list(written)] = source[list(read)]
+
+    def copy_block(self, cache: KVCache, source: int, target: int) -> None:
+        """Copies a block between steps. The source may be overwritten as soon as this returns."""
+        cache.data[target] = cache.data[source]
+        self.finish()
+
+    def pool_memory(self, cache: KVCache) -> PoolMemory:
+        if cache.data.is_cpu:
+            return HostPool(cache.data.flatten(1).view(torch.uint8).numpy())
+        return StagedPool(cache.data, self.copy_lines)
+
+    def warm_up(self, forward: Forward, cache: KVCache, num_tokens: int) -> None:  # noqa: B027
+        """Checks and tunes the back end before the pool is in use. Raises `SetupError` if it must not serve.
 
         `num_tokens` is 0 for an encoder's pass, which is not sampled from.
         """
 
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
-        """Logits that the caller may change, and pass on as `Draw.processed`."""
+        """Returns logits that the caller may change, and pass on as `SampleSpec.processed`."""
+        copies = empty_logits(len(rows), logits.shape[1], logits.device)
+        return torch.index_select(logits, 0, torch.tensor(rows, device=logits.device), out=copies)
 
     def penalize(self, logits: torch.Tensor, by_row: Mapping[int, Penalties]) -> None:
         """Changes a result of `copy_rows` in place."""
-
-    def sample(self, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:
-        """One token for each draw. Ids from `num_tokens` up are padding, and are never returned."""
+        on_host = logits.cpu()
+        with np.errstate(over="ignore"):
+            for index, penalties in by_row.items():
+                row, factor = on_host[index].numpy(), penalties.repetition
+                seen = row[penalties.repeated]
+                row[penalties.repeated] = np.where(seen > 0, seen / factor, seen * factor)
+                row[penalties.generated] -= penalties.frequencies
+                row[penalties.generated] -= penalties.presence
+                row[penalties.biased] += penalties.biases
+        if on_host is not logits:
+            logits.copy_(on_host)
 
     def finish(self) -> None:
         """Waits for all that was started. Only then may another thread or process touch the blocks of a pass."""
+        if self.torch_device.type == "cuda":
+            torch.cuda.current_stream(self.torch_device).synchronize()

@@ -10,7 +10,7 @@ _MASK = 2**64 - 1
 
 
 def mix(key: int, counter: int) -> int:
-    """64 random bits: the `counter`-th output of the stream that starts at `key`."""
+    """Returns 64 random bits: the `counter`-th output of the stream that starts at `key`."""
     bits = (key + (counter + 1) * GOLDEN_GAMMA) & _MASK
     bits = ((bits ^ (bits >> 30)) * MIX_FIRST) & _MASK
     bits = ((bits ^ (bits >> 27)) * MIX_SECOND) & _MASK
@@ -18,5 +18,5 @@ def mix(key: int, counter: int) -> int:
 
 
 def noise_key(seed: int, choice_index: int, position: int) -> int:
-    """The key of one draw. Token i's noise is `mix(key, i)`."""
+    """Returns the key of one draw. Token i's noise is `mix(key, i)`."""
     return mix(mix(mix(seed, 0), choice_index), position)

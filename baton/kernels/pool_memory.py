@@ -1,4 +1,4 @@
-"""A KV pool's memory as transceivers reach it."""
+"""The interface through which a KV transfer reads and writes a pool's memory."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class PoolMemory(Protocol):
-    """A pool's bytes, for the one thread that moves them. `blocks` are neighbours unless the pool is staged."""
+    """A pool's bytes, for the one thread that moves them. `blocks` must be consecutive unless the pool is staged."""
 
     address: int
     blocks: int
@@ -18,7 +18,7 @@ class PoolMemory(Protocol):
     def read(self, blocks: Sequence[int]) -> memoryview: ...
 
     def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
-        """`fill` writes their bytes, and says whether it had them all. Its writes have ended when this returns."""
+        """Lets `fill` write the blocks' bytes, and returns whether it had them all. The writes have ended by then."""
 
 
 class HostPool:

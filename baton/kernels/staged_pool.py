@@ -9,9 +9,9 @@ CopyLines = Callable[[torch.Tensor, Sequence[int], torch.Tensor, Sequence[int]],
 
 
 class StagedPool:
-    """Its copies go on a stream of their own, so they neither wait for a step nor hold one up.
+    """A `PoolMemory` that copies on a CUDA stream of its own, so that it neither waits for a step nor holds one up.
 
-    That stream needs no order against the steps'. A step has ended on the card before its blocks are offered or freed,
+    The streams need no ordering. A step has ended on the card before its blocks are offered or freed,
     and `read` and `write` have ended on the card before they return.
     """
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import sys
 import tempfile
+from dataclasses import astuple
 from pathlib import Path
 
 from baton.kernels.interface import SampleSpec, TokenSpan
@@ -13,6 +14,7 @@ from tests.support.tiny_model import NUM_TOKENS, some_tokens, write_tiny_model
 
 # A change here is a change to users' answers: raise NUMERICS_VERSION with it.
 GOLDEN = {1: {"bfloat16": "f383a75fda405962", "float16": "40e3e95a5ccb973b", "float32": "e6e0cddfa65b7c13"}}
+_HASHED_FORM = "Drawn(token={}, logprob={}, top_logprobs={})"  # spelled out, so that a rename changes no hash
 
 
 def fingerprint(dtype):
@@ -24,7 +26,8 @@ def fingerprint(dtype):
         logits = runner.forward([TokenSpan(tokens[start : start + count], start, blocks, count)])
         draws = [SampleSpec(row, 0.8, 50, 0.9, noise_key(1, 0, start + row), 3) for row in range(count)]
         digest.update(logits.contiguous().numpy().tobytes())
-        digest.update(repr(runner.kernels.sample(logits, draws, NUM_TOKENS)).encode())
+        drawn = runner.kernels.sample(logits, draws, NUM_TOKENS)
+        digest.update(f"[{', '.join(_HASHED_FORM.format(*astuple(each)) for each in drawn)}]".encode())
         start += count
     return digest.hexdigest()[:16]
 

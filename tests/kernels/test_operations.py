@@ -9,7 +9,7 @@ import torch
 from baton.kernels.cpu import memory
 from baton.kernels.cpu.backend import CpuKernels
 from baton.kernels.interface import DTYPES, TokenSpan, VirtualTokens
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.spec import attention_spec
 from baton.models.config import RopeConfig
@@ -137,8 +137,8 @@ def test_attention_in_a_sliding_window(window):
     for chunk, tokens_per_block in [(1, 16), (1, 128), (2, 32), (45, 64), (127, 16)]:
         run, (blocks, _) = attention(CpuKernels(2), *shape, tokens_per_block, window)
         for start in range(0, ROWS, chunk):
-            for stretch in range(max(0, start + 1 - window) // tokens_per_block):
-                blocks[2 * stretch + 1] = NO_BLOCK * 10**9  # reading it would crash
+            for logical in range(max(0, start + 1 - window) // tokens_per_block):
+                blocks[2 * logical + 1] = NO_BLOCK * 10**9  # reading it would crash
             result = run([TokenSpan(tokens[start : start + chunk], start, blocks, 0)])
             assert torch.equal(result, expected[start : start + chunk]), (chunk, start)
 

@@ -7,7 +7,7 @@ import torch
 from baton.kernels.cpu.backend import CpuKernels
 from baton.kernels.interface import SampleSpec
 from baton.kernels.noise import noise_key
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from tests.support.tiny_model import noise
 
 

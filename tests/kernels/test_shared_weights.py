@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from baton.kernels.cpu import packing
+from baton.kernels.cpu.ops import packing
 from baton.shared_memory import can_share
 from tests.support.in_process import last_logits, load_runner
 from tests.support.tiny_model import some_tokens, write_tiny_model

@@ -1,4 +1,4 @@
-"""Activations of 16 values at once, from basic IEEE operations and our own exp."""
+"""Activation functions on 16 values at once, built from basic IEEE operations and our own exp."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def tanh(x: Any) -> Any:
 
 @inline_kernel
 def gelu(x: Any) -> Any:
-    """The normal tail is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
+    """Returns the exact form of GELU. The normal tail is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
     size = larger(splat(0.0) - x, x)
     t = splat(1.0) / fma(splat(0.2316419), size, splat(1.0))
     series = fma(fma(splat(0.530702714), t, splat(-0.726576013)), t, splat(0.710706871))

@@ -1,4 +1,4 @@
-"""Where packed weights lie: end to end, so that prefetching past one matrix fetches the next."""
+"""Allocates packed weights end to end, so that prefetching past one matrix fetches the next."""
 
 import math
 import os
@@ -28,7 +28,7 @@ class Arena:
         return taken
 
     def seal(self) -> None:
-        """What was taken is not written again."""
+        """Declares that the tensors taken so far will not be written again."""
 
     def _new_slab(self, size: int) -> torch.Tensor:
         return memory.zeros((size,), torch.uint8)
@@ -38,7 +38,7 @@ class Arena:
 
 
 class SharedArena(Arena):
-    """Every user of the file takes the same matrices in the same order. None waits for another, or relies on it."""
+    """An arena in shared memory. Its processes take the same matrices in the same order, and none waits for another."""
 
     def __init__(self, file: SharedFile) -> None:
         super().__init__()

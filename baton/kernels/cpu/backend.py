@@ -1,5 +1,6 @@
 """The kernel interface on the CPU."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -7,50 +8,34 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 
-from baton.kernels.cpu import memory, packing, records
+from baton.kernels.cpu import jit, memory, records
 from baton.kernels.cpu.arena import Arena, SharedArena
-from baton.kernels.cpu.attention import QUERY_TILE
 from baton.kernels.cpu.forward import run_forward
-from baton.kernels.cpu.jit import CACHE_DIRECTORY
-from baton.kernels.cpu.recorder import ProgramRecorder, Relay
+from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, Relay
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
 from baton.kernels.cpu.target import TARGET
 from baton.kernels.cpu.threads import ThreadPool
-from baton.kernels.cpu.vectors import DTYPE_TAGS
-from baton.kernels.interface import (
-    DTYPES,
-    Forward,
-    KVCache,
-    Ops,
-    Rows,
-    SampleResult,
-    SampleSpec,
-    TokenSpan,
-    empty_logits,
-)
-from baton.kernels.plain_memory import PlainMemory
+from baton.kernels.interface import DTYPES, Forward, Kernels, KVCache, Ops, Rows, SampleResult, SampleSpec, TokenSpan
 from baton.kv_cache.layout import KVLayout
 from baton.shared_memory import SharedFile, can_share
 
-_TAGS = {DTYPES[name]: tag for name, tag in DTYPE_TAGS.items()}
 _NO_OPERATIONS = np.zeros(0, records.OPERATION)
 
 
-class CpuKernels(PlainMemory):
+class CpuKernels(Kernels):
+    find_operation = OPERATIONS.find
     family = TARGET.family
     instruction_set = TARGET.name
 
     def __init__(self, threads: int) -> None:
-        self._team = ThreadPool(threads)
+        self._threads = ThreadPool(threads)
         self._committer = ThreadPoolExecutor(1, "commit")
-        self._arena = Arena()
+        self.arena = Arena()
         self._sealed: list[Arena] = []  # later workers find a shared one only while it is open
         self._progress = np.zeros(1, np.int64)
         self._scratch = torch.empty(threads, 0)
         self._scratch_addresses = np.zeros(threads, np.int64)
-        self._loaded: set[Any] = set()
 
     @property
     def progress(self) -> int:
@@ -60,22 +45,11 @@ class CpuKernels(PlainMemory):
     def sharing(self, name: str) -> Iterator[None]:
         with suppress(OSError):  # such as a limit on file sizes; the weights are then this worker's own
             if can_share():
-                self._arena = SharedArena(SharedFile(CACHE_DIRECTORY / "weights", name))
+                self.arena = SharedArena(SharedFile(jit.CACHE_DIRECTORY / "weights", name))
         yield
-        self._arena.seal()
-        self._sealed.append(self._arena)
-        self._arena = Arena()
-
-    def pack(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0
-    ) -> packing.PackedMatrix:
-        return packing.pack(self._arena, weight, bias)
-
-    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> packing.PackedMatrix:
-        return packing.pack_gated(self._arena, weight, bias)
-
-    def elements_of(self, matrix: packing.PackedMatrix) -> int:
-        return matrix.elements
+        self.arena.seal()
+        self._sealed.append(self.arena)
+        self.arena = Arena()
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         return KVCache(layout, memory.zeros((num_blocks, layout.block_elements), DTYPES[layout.dtype]))
@@ -85,18 +59,19 @@ class CpuKernels(PlainMemory):
 
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
         recorder = ProgramRecorder()
-        result = forward(recorder)
+        result = forward(OPERATIONS.bind(recorder))
         program, output = recorder.assemble(result, max_tokens, max_logit_rows)
-        (weight_dtype,) = recorder.weight_dtypes
-        (kv_dtype,) = recorder.kv_dtypes or recorder.weight_dtypes
-        tags = _TAGS[weight_dtype], _TAGS[kv_dtype]
+
+        @functools.cache
+        def kernels() -> np.ndarray:
+            return np.array([jit.callback(*each).address for each in recorder.opcodes], np.int64)
 
         def run(spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
             batch, _arrays_in_use = _describe_batch(spans)
             rows, logit_rows = int(batch["rows"][0]), int(batch["logit_rows"][0])
             assert rows <= max_tokens and logit_rows <= max_logit_rows
-            args = batch, self._scratches(recorder.scratch_floats), self._progress, *tags
-            self._load(run_forward, (weight_dtype, kv_dtype), _NO_OPERATIONS, *args)
+            args = kernels(), batch, self._scratches(recorder.scratch_floats), self._progress
+            self._load(run_forward, _NO_OPERATIONS, *args)
             for piece in program:
                 if isinstance(piece, Relay):
                     if meanwhile:
@@ -104,15 +79,11 @@ class CpuKernels(PlainMemory):
                     count = logit_rows if piece.on_logit_rows else rows
                     piece.move(piece.source[:count], piece.target[:count])
                 else:
-                    self._team.run(run_forward, len(piece), piece, *args, meanwhile=meanwhile)
+                    self._threads.run(run_forward, len(piece), piece, *args, meanwhile=meanwhile)
                 meanwhile = None
             return output[: logit_rows if result.on_logit_rows else rows]
 
         return run
-
-    def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
-        copies = empty_logits(len(rows), logits.shape[1], logits.device)
-        return torch.index_select(logits, 0, torch.tensor(rows), out=copies)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:
         assert logits.dtype == torch.float32 and logits.stride(1) == 1
@@ -123,8 +94,8 @@ class CpuKernels(PlainMemory):
         top_ids = np.empty((len(draws), max((draw.logprobs or 0 for draw in draws), default=0)), np.int64)
         top_logprobs = np.empty(top_ids.shape, np.float32)
         args = logits.shape[1], num_tokens, self._scratches(sampling_scratch_floats(num_tokens)), top_ids, top_logprobs
-        self._load(run_sampling, "sampling", table[:0], *args)
-        self._team.run(run_sampling, 1, table, *args, alone=len(draws) < 2)
+        self._load(run_sampling, table[:0], *args)
+        self._threads.run(run_sampling, 1, table, *args, alone=len(draws) < 2)
 
         results = []
         for row, (*_, wanted, token, _, _, _, logprob) in enumerate(table.tolist()):
@@ -135,23 +106,22 @@ class CpuKernels(PlainMemory):
                 results.append(SampleResult(token, logprob, list(top)))
         return results
 
-    def _load(self, entry: Any, variant: Any, *args_without_work: Any) -> None:
-        """Compiles or loads a kernel. Of workers that start together, one compiles and the others read its cache."""
-        if variant not in self._loaded:
-            with FileLock(CACHE_DIRECTORY / "compile.lock"):
-                self._team.run(entry, 1, *args_without_work, alone=True)
-            self._loaded.add(variant)
+    def _load(self, entry: Any, *args_without_work: Any) -> None:
+        """Compiles an entry point, or loads it from the disk cache, unless this process has it already."""
+        if not entry.overloads:
+            with jit.compile_lock():
+                self._threads.run(entry, 1, *args_without_work, alone=True)
 
     def _scratches(self, floats: int) -> np.ndarray:
-        """The address of each thread's working memory."""
+        """Returns the address of each thread's working memory."""
         if floats > self._scratch.shape[1]:
-            self._scratch = memory.zeros((self._team.threads, floats + -floats % 1024), torch.float32)
+            self._scratch = memory.zeros((self._threads.threads, floats + -floats % 1024), torch.float32)
             self._scratch_addresses = np.array([row.data_ptr() for row in self._scratch], np.int64)
         return self._scratch_addresses
 
 
 def _describe_batch(spans: Sequence[TokenSpan]) -> tuple[np.ndarray, np.ndarray]:
-    """The batch's record, and the array that it points into."""
+    """Returns the batch's record, and the array that it points into."""
     tokens: list[int] = []
     virtual_rows: list[int] = []
     positions: list[int] = []
@@ -172,7 +142,7 @@ def _describe_batch(spans: Sequence[TokenSpan]) -> tuple[np.ndarray, np.ndarray]
         table_starts += [len(tables)] * count
         tables += span.blocks
         logit_rows += [first + offset for offset in span.logit_offsets]
-        tile_starts += range(first, first + count, QUERY_TILE)
+        tile_starts += range(first, first + count, records.QUERY_TILE)
     tiles = len(tile_starts)
     tile_starts.append(len(tokens))
     joined: list[int] = []

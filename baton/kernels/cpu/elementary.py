@@ -16,7 +16,7 @@ _TAYLOR = [1 / math.factorial(power) for power in range(7)]
 
 @instruction(vector, vector)
 def exp(b: Any, x: Any) -> Any:
-    """e**x within 3 ulp. It is 0 below -87 and stays at e**88 above 88; exp(0) is exactly 1."""
+    """Returns e**x within 3 ulp. The result is 0 below -87 and stays at e**88 above 88; exp(0) is exactly 1."""
     vanishes = b.fcmp_ordered("<", x, FLOATS(-87.0))
     x = b.select(b.fcmp_ordered("<", FLOATS(88.0), x), FLOATS(88.0), x)
     shifted = emit_fma(b, x, FLOATS(1 / _LN2), FLOATS(_ROUNDER))
@@ -36,7 +36,7 @@ def float_bits(b: Any, value: Any) -> Any:
 
 @kernel
 def log(x: float) -> float:
-    """The natural logarithm of a positive, finite float64, by the series of atanh."""
+    """Returns the natural logarithm of a positive, finite float64, by the series of atanh."""
     mantissa, exponent = math.frexp(x)
     if mantissa < 0.7071067811865476:
         mantissa, exponent = mantissa * 2.0, exponent - 1

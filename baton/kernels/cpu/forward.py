@@ -1,83 +1,71 @@
-"""Runs a whole recorded forward pass in one call, so that Python is not between its operations."""
+"""Replays a recorded forward pass in one compiled call, so that Python is not between its operations."""
 
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
-from baton.kernels.cpu.attention import attend
-from baton.kernels.cpu.jit import entry_point
-from baton.kernels.cpu.linear import fetch_ahead, linear, linear_tasks
-from baton.kernels.cpu.records import ATTEND, EMBED, LAYER_NORM, LINEAR, NORM_HEADS, RMS_NORM, ROPE_AND_STORE
-from baton.kernels.cpu.rowwise import embed, keep_logit_row, layer_norm, norm_heads, rms_norm, rope_and_store
-from baton.kernels.cpu.threads import (
-    flush_denormals,
-    report_tasks,
-    restore_float_mode,
-    stage_counters,
-    take_task,
-    wait_for,
-)
-from baton.kernels.cpu.vectors import floats_at
+from baton.kernels.cpu import threads as pool
+from baton.kernels.cpu.jit import entry_point, kernel
+from baton.kernels.cpu.records import STRIP, Task
+from baton.kernels.cpu.vectors import I8, LANES, integers_at, prefetch
 
-_ROWS_PER_TASK = 8
+_LINE_BYTES, _MOST_FETCHED_BYTES = 64, 64 << 10  # of each of a strip's panels
+
+
+@intrinsic
+def _call_kernel(typing_context: Any, address: Any, arguments: Any, batch: Any, task: Any, data: Any) -> Any:
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        pointer = I8.as_pointer()
+        values = [b.inttoptr(args[1], pointer), args[2], args[3], b.inttoptr(args[4], pointer)]
+        function = ir.FunctionType(pointer, [value.type for value in values])
+        b.call(b.inttoptr(args[0], function.as_pointer()), values)
+
+    return types.none(address, arguments, batch, task, data), emit
+
+
+@kernel
+def _fetch_ahead(product: Any, thread: int, threads: int, fetched: int, stage: int, tasks: int) -> int:
+    """Prefetches this thread's share of a product's weights until `stage` is finished. Returns how far it got."""
+    first = product.data + (product.columns * thread + threads - 1) // threads * product.panel_bytes
+    while fetched < _MOST_FETCHED_BYTES and not pool.is_finished(stage, tasks):
+        for panel in range(STRIP // LANES):
+            prefetch(first + panel * product.columns * product.panel_bytes + fetched)
+        fetched += _LINE_BYTES
+    return fetched
 
 
 @entry_point
 def run_forward(
-    thread: int,
-    threads: int,
-    counters: Any,
-    operations: Any,
-    batches: Any,
-    scratches: Any,
-    progress: Any,
-    weight_tag: Any,
-    kv_tag: Any,
+    thread: int, threads: int, counters: Any, operations: Any, kernels: Any, batches: Any, scratches: Any, progress: Any
 ) -> None:
-    mode = flush_denormals()
-    batch, scratch = batches[0], floats_at(scratches[thread])
+    """Runs the operations in order. `kernels` has the address of each opcode's task kernel."""
+    mode, counts = pool.flush_denormals(), integers_at(np.int64(batches.ctypes.data))
     fetched = np.int64(0)
     for index in range(len(operations)):
-        op, stage = operations[index], stage_counters(counters, index, threads)
-        rows = batch.logit_rows if op.on_logit_rows else batch.rows
-        is_product = op.code == LINEAR
-        if is_product:
-            tasks = linear_tasks(op, rows)
-        elif op.code == ATTEND:
-            tasks = batch.query_tiles * op.kv_heads
-        else:
-            tasks = (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
-
-        mine, staged_block = np.int64(0), np.int64(-1)
+        op, stage = operations[index], pool.stage_counters(counters, index, threads)
+        if not 0 <= op.code < len(kernels):
+            pool.restore_float_mode(mode)
+            if thread == 0:  # the helpers stop at the same place, and live on
+                raise ValueError("a recorded operation has an opcode that no kernel implements")
+            return
+        items = counts[op.count_field]
+        tasks = (items + op.per_task - 1) // op.per_task * op.columns
+        mine, previous = np.int64(0), -1
         while True:
-            task = take_task(stage, tasks, thread, threads)
+            task = pool.take_task(stage, tasks, thread, threads)
             if task < 0:
                 break
-            mine += 1
-            if thread == 0:  # by task, since one operation of a long prefill can outlast a worker's patience
+            if thread == 0:  # counted by task, since one operation of a long prefill can outlast the watchdog's limit
                 progress[0] += 1
-            if is_product:
-                staged_block = linear(op, rows, task, staged_block, scratch, weight_tag)
-            elif op.code == ATTEND:
-                attend(op, batch, task, scratch, kv_tag)
-            else:
-                for row in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-                    if op.code == EMBED:
-                        embed(op, batch, row, weight_tag)
-                    elif op.code == RMS_NORM:
-                        rms_norm(op, row)
-                    elif op.code == LAYER_NORM:
-                        layer_norm(op, row)
-                    elif op.code == NORM_HEADS:
-                        norm_heads(op, row)
-                    elif op.code == ROPE_AND_STORE:
-                        rope_and_store(op, batch, row, kv_tag)
-                    else:
-                        keep_logit_row(op, batch, row)
-        report_tasks(stage, mine)
+            own = Task(task, previous, items, scratches[thread])
+            _call_kernel(kernels[op.code], op.arguments, batches[0], own, op.data)
+            mine, previous = mine + 1, task
+        pool.report_tasks(stage, mine)
         if op.next_product >= 0:
-            fetched = fetch_ahead(
-                operations[op.next_product], (thread, threads), 0 if is_product else fetched, stage, tasks
-            )
-        wait_for(stage, tasks)
-    restore_float_mode(mode)
+            begun = 0 if op.panel_bytes else fetched
+            fetched = _fetch_ahead(operations[op.next_product], thread, threads, begun, stage, tasks)
+        pool.wait_for(stage, tasks)
+    pool.restore_float_mode(mode)

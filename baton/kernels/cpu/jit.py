@@ -1,27 +1,32 @@
-"""The `kernel` decorator, and the disk cache of compiled kernels."""
+"""The decorators that compile kernels, and the disk cache of compiled code."""
 
+import contextlib
+import functools
 import hashlib
-import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock
 
 from baton.errors import SetupError
+from baton.files import cache_folder
 from baton.kernels.cpu.target import CPU_FEATURES, CPU_NAME, TARGET
 
 
-def _cache_directory() -> Path:
-    """Numba misses edits to a callee in another file, so the directory is keyed by all the sources."""
+def source_digest(kernels: Path) -> str:
+    """Hashes all that compiled code depends on. Numba itself misses edits to a callee in another file."""
     digest = hashlib.sha256(f"{numba.__version__} {CPU_NAME} {CPU_FEATURES}".encode())
-    here = Path(__file__).parent
-    for source in [*sorted(here.glob("*.py")), here.parent / "noise.py"]:
+    for source in [*sorted(kernels.glob("cpu/**/*.py")), kernels / "noise.py"]:
         digest.update(source.read_bytes())
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("BATON_CACHE_DIR") or user_cache / "baton")
-    directory = root / "kernels" / f"{TARGET.name}-{digest.hexdigest()[:16]}"
+    return digest.hexdigest()[:16]
+
+
+def _cache_directory() -> Path:
+    root = cache_folder()
+    directory = root / "kernels" / f"{TARGET.name}-{source_digest(Path(__file__).parents[1])}"
     try:
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
@@ -37,20 +42,38 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wra
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compiled code that only other compiled code calls."""
+    """Compiles a function that only other compiled code calls."""
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def inline_kernel(function: Callable[..., Any]) -> Any:
-    """The same for a few instructions in an inner loop."""
+    """Compiles a short function into each of its callers."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
 def entry_point(function: Callable[..., Any]) -> Any:
-    """Compiled code that Python calls. It releases the GIL, and is cached on disk with all that it calls."""
+    """Compiles a function that Python calls. It releases the GIL, and is cached on disk with all that it calls."""
+    with _own_cache():
+        return numba.njit(cache=True, **_OPTIONS)(function)
+
+
+@functools.cache
+def callback(task_kernel: Any, signature: Any) -> Any:
+    """Compiles or loads a kernel as a C function, which compiled code can call by its `address`."""
+    with compile_lock(), _own_cache():
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(task_kernel.py_func)
+
+
+def compile_lock() -> FileLock:
+    """Returns the lock under which, of workers that start together, one compiles and the others read its cache."""
+    return FileLock(CACHE_DIRECTORY / "compile.lock")
+
+
+@contextlib.contextmanager
+def _own_cache() -> Iterator[None]:
     config: Any = numba.config
     others, config.CACHE_DIR = config.CACHE_DIR, str(CACHE_DIRECTORY)
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        yield
     finally:
         config.CACHE_DIR = others

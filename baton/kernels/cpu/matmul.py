@@ -44,7 +44,7 @@ _ACCUMULATORS = TARGET.accumulators
 
 
 def _tallest_tile(element: str) -> int:
-    """Widening 16-bit weights takes the multipliers' ports. Twice the rows halve its share, where registers allow."""
+    """Returns the most rows in a tile. Widening 16-bit weights takes the multipliers' ports; more rows amortize it."""
     is_widened = element == "float16" or (element == _PAIRS and not TARGET.bf16_dot)
     if _ACCUMULATORS == TILE_ROWS:  # splitting pairs takes registers
         return TILE_ROWS - (element == _PAIRS)
@@ -57,7 +57,7 @@ def _shapes(element: str) -> list[tuple[int, int]]:
 
 
 class _BFloat(ir.Type):
-    """llvmlite has no name for LLVM's bfloat."""
+    """LLVM's bfloat type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"
@@ -81,7 +81,7 @@ def _emit_words(b: Any, panel: Any) -> Any:
 
 
 def _emit_depths(b: Any, element: str, panel: Any) -> list[Any]:
-    """The step that `panel` points at, as one fp32 vector for each of its depths."""
+    """Loads the step that `panel` points at, as one fp32 vector for each of its depths."""
     if element != _PAIRS:
         return [emit_load(b, panel, element)]
     words = _emit_words(b, panel)
@@ -163,7 +163,7 @@ def _tile(typing_context: Any, height: Any, width: Any, operands: Any) -> Any:
 
 @intrinsic
 def _accumulators(typing_context: Any, right: Any) -> Any:
-    """Splitting pairs takes registers, which only AVX-512 has to spare."""
+    """Returns how many sums a tile may hold. Splitting bf16 pairs takes registers, which only AVX-512 can spare."""
     count = _ACCUMULATORS - (right.element == _PAIRS and _ACCUMULATORS == TILE_ROWS)
     return types.int64(right), lambda context, b, _, args: I64(count)
 
@@ -175,7 +175,7 @@ def _tile_rows(typing_context: Any, right: Any) -> Any:
 
 @kernel
 def multiply(left: Any, right: Any, start: Any, out: Any, ahead: Any) -> None:
-    """out = start + left @ right. Strides count elements.
+    """Computes out = start + left @ right. Strides count elements.
 
     left:  (pointer, rows), written by `store_operand` where `right` is packed weights
     right: (pointer, step stride, panel stride, steps, panels); at least one step
@@ -201,7 +201,7 @@ def multiply(left: Any, right: Any, start: Any, out: Any, ahead: Any) -> None:
         ahead_at = ahead_start + (address_of(right_at + panel * panel_stride) - address_of(right_at))
         row = 0
         for tile in range(tiles):
-            its_height = height - (tile >= taller)
+            own_height = height - (tile >= taller)
             operands = (
                 left_at + row * LEFT_STRIDE,
                 right_at + panel * panel_stride,
@@ -215,8 +215,8 @@ def multiply(left: Any, right: Any, start: Any, out: Any, ahead: Any) -> None:
                 ahead_at,
                 ahead_bytes,
             )
-            _tile(its_height, width, operands)
-            row += its_height
+            _tile(own_height, width, operands)
+            row += own_height
             ahead_at += ahead_bytes * steps
 
 

@@ -17,7 +17,7 @@ _libc = ctypes.CDLL(None)
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """A page-aligned tensor whose memory is committed as it is first touched, in huge pages where Linux allows."""
+    """Returns a page-aligned tensor that is committed as it is first touched, in huge pages where Linux allows."""
     count = math.prod(shape)
     region = mmap.mmap(-1, count * dtype.itemsize + _SLACK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if len(region) >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
@@ -27,7 +27,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def return_freed_memory() -> None:
-    """glibc seldom reuses the holes that freed tensors leave, so temporary copies would otherwise pile up."""
+    """Gives freed memory back to the system. glibc seldom reuses the holes that tensors leave, so they pile up."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 

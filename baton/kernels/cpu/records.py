@@ -1,57 +1,37 @@
 """The plain records that Python fills in and compiled code reads. Buffers are given by address."""
 
-import numpy as np
+from typing import NamedTuple
 
-EMBED, RMS_NORM, LAYER_NORM, NORM_HEADS, LINEAR, ROPE_AND_STORE, ATTEND, KEEP_LOGIT_ROWS = range(8)
-NO_ACTIVATION, GELU, TANH_GELU, RELU, TANH, SWIGLU, GEGLU = range(7)  # the last two have a gate
-SEES_EARLIER, SEES_TARGET, SEES_SOURCE = range(3)
+import numpy as np
 
 # Weights are padded to whole strips of four panels, and so are the rows of every activation buffer.
 STRIP = 64
+QUERY_TILE = 64  # the most tokens in one task of attention; it affects only speed
 
 
 def _record(*integers: str, floats: tuple[str, ...] = ()) -> np.dtype:
     return np.dtype([(name, np.int64) for name in integers] + [(name, np.float64) for name in floats])
 
 
-# One operation of a recorded forward pass. Widths and strides count elements.
+class Task(NamedTuple):
+    """One thread's next piece of an operation. A task kernel takes (its own record, the batch, this, its data)."""
+
+    number: int
+    previous: int  # the task of this operation that the thread ran last, or -1
+    items: int  # the rows or query tiles that all the operation's tasks cover
+    scratch: int  # the address of the thread's working memory
+
+
+# One operation of a recorded forward pass, as the replay loop sees it.
 OPERATION = _record(
-    "code",
-    "on_logit_rows",  # 1 once only the rows that need logits are left
-    "source",
-    "source_width",
-    "source_stride",
-    "target",
-    "target_width",
-    "target_stride",
-    "residual",  # 0 for none; laid out like the target
-    "weights",  # a packed matrix, or a norm's gain
-    "bias",  # of a product or a norm; attention's is [heads, 2 * (reach + KEY_TILE)], or 0
-    "reach",
-    "activation",
-    "sees",
-    "strips",
-    "steps",  # of one panel
-    "step_depths",
-    "part_depths",  # the inputs are staged and multiplied in parts of this length
-    "panel_bytes",
-    "widen_from_rows",  # from this many rows up, a panel is converted to fp32 once instead of in every tile
-    "block_rows",  # most rows that one task multiplies
-    "next_product",  # the index of the next operation that has a matrix, or -1
-    "cos",
-    "sin",
-    "cache",  # this layer's part of block 0
-    "block_stride",
-    "tokens_per_block",
-    "block_shift",  # its logarithm: decode would spend much of its attention dividing
-    "groups",
-    "group",
-    "window",  # beyond any position, for a full layer
-    "first_position",
-    "kv_heads",
-    "normed_heads",
-    "head_dim",
-    floats=("scale",),  # a norm's epsilon, or the factor on embeddings or on attention's scores
+    "code",  # an index into the pass's kernels
+    "arguments",  # the kernel's own record
+    "data",  # the weights, or the layer's part of KV block 0
+    "count_field",  # with the next two, a `TaskGrid`
+    "per_task",
+    "columns",
+    "panel_bytes",  # of a matrix that is worth fetching ahead, or 0
+    "next_product",  # the index of the next operation that has such a matrix, or -1
 )
 
 # One batch. All but the counts are addresses of int64 arrays.

@@ -8,16 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from baton.kernels.cpu import threads as pool
 from baton.kernels.cpu.elementary import exp, float_bits, log
 from baton.kernels.cpu.jit import entry_point, inline_kernel, kernel
-from baton.kernels.cpu.threads import (
-    flush_denormals,
-    report_tasks,
-    restore_float_mode,
-    stage_counters,
-    take_task,
-    wait_for,
-)
 from baton.kernels.cpu.vectors import (
     LANES,
     chosen_lanes,
@@ -48,7 +41,7 @@ def sampling_scratch_floats(vocab_size: int) -> int:
 
 @inline_kernel
 def _uniform(key: int, token: int) -> float:
-    """`noise.mix`, as a number strictly between 0 and 1."""
+    """Returns `noise.mix` as a number strictly between 0 and 1."""
     bits = np.uint64(key) + np.uint64(token + 1) * _GAMMA
     bits = (bits ^ (bits >> np.uint64(30))) * _FIRST
     bits = (bits ^ (bits >> np.uint64(27))) * _SECOND
@@ -58,7 +51,7 @@ def _uniform(key: int, token: int) -> float:
 
 @inline_kernel
 def _rank(score: float, token: int) -> Any:
-    """An integer that orders tokens by score, and equal scores by lower id."""
+    """Returns an integer that orders tokens by score, and equal scores by lower id."""
     bits = np.int64(float_bits(score + np.float32(0.0)))
     return ((bits ^ 0x7FFFFFFF if bits < 0 else bits) << 30) - token
 
@@ -170,7 +163,7 @@ def _choose(draw: Any, num_tokens: int, scratch: int) -> int:
 
 @kernel
 def _write_logprobs(draw: Any, vocab_size: int, num_tokens: int, scratch: int, top_ids: Any, top_logprobs: Any) -> None:
-    """From the raw logits: before any processor, the grammar, the temperature and any cut."""
+    """Writes log-probabilities of the raw logits, before any processor, grammar, temperature or truncation."""
     logits = floats_at(draw.logits)
     highest, totals = splat(-np.inf), splat(0.0)
     for i in range(0, vocab_size, LANES):
@@ -208,10 +201,10 @@ def run_sampling(
     top_ids: Any,
     top_logprobs: Any,
 ) -> None:
-    mode = flush_denormals()
-    stage, mine = stage_counters(counters, 0, threads), np.int64(0)
+    mode = pool.flush_denormals()
+    stage, mine = pool.stage_counters(counters, 0, threads), np.int64(0)
     while True:
-        row = take_task(stage, len(draws), thread, threads)
+        row = pool.take_task(stage, len(draws), thread, threads)
         if row < 0:
             break
         mine += 1
@@ -220,6 +213,6 @@ def run_sampling(
             draw.token = _choose(draw, num_tokens, scratches[thread])
         if draw.token >= 0 and draw.logprobs >= 0:
             _write_logprobs(draw, vocab_size, num_tokens, scratches[thread], top_ids[row], top_logprobs[row])
-    report_tasks(stage, mine)
-    wait_for(stage, len(draws))
-    restore_float_mode(mode)
+    pool.report_tasks(stage, mine)
+    pool.wait_for(stage, len(draws))
+    pool.restore_float_mode(mode)

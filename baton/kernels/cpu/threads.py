@@ -1,4 +1,4 @@
-"""A team of threads that share out the tasks of compiled code, and the instructions they do it with.
+"""A pool of threads that share out the tasks of compiled code, and the atomic instructions that they use.
 
 No thread waits for another to arrive, only for tasks to be finished. A thread that starts late, or has no core
 to run on, costs nothing: the others take its tasks.
@@ -77,13 +77,13 @@ def flush_denormals(b: Any) -> Any:
 
 @inline_kernel
 def stage_counters(counters: Any, stage: int, threads: int) -> Any:
-    """The address of a stage's counters: tasks finished, then tasks taken from each thread's share."""
+    """Returns the address of a stage's counters: tasks finished, then tasks taken from each thread's share."""
     return np.int64(counters.ctypes.data) + stage * (threads + 1) * _LINE_BYTES
 
 
 @kernel
 def take_task(stage: int, tasks: int, thread: int, threads: int) -> int:
-    """The next task, or -1. A thread works through its own share first, so it reads weights as one stream."""
+    """Returns the next task, or -1. A thread works through its own share first, so it reads weights as one stream."""
     for turn in range(threads):
         owner = (thread + turn) % threads
         taken = stage + (1 + owner) * _LINE_BYTES

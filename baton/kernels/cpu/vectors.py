@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -22,10 +21,6 @@ F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntTy
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _STORED_AS = {"float32": F32, "bfloat16": I16, "bfloat16_pairs": I16, "float16": ir.HalfType()}
 
-# Empty arrays whose types tell compiled code a dtype. Numba has no 16-bit floats, so integers stand for them.
-DTYPE_TAGS = {"float32": np.empty(0, np.float32), "bfloat16": np.empty(0, np.uint16), "float16": np.empty(0, np.int16)}
-_TAGGED = {types.float32: "float32", types.uint16: "bfloat16", types.int16: "float16"}
-
 
 class Vector(types.Type):
     def __init__(self) -> None:
@@ -33,7 +28,7 @@ class Vector(types.Type):
 
 
 class Pointer(types.Type):
-    """`p + n` moves by elements; `p[i]` reads and writes one element as fp32."""
+    """A typed pointer: `p + n` moves by elements, and `p[i]` reads and writes one element as fp32."""
 
     def __init__(self, element: str) -> None:
         self.element = element
@@ -130,22 +125,6 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]],
 # Pointers.
 
 
-def _emit_pointer(context: Any, b: Any, signature: Any, args: Any) -> Any:
-    return b.inttoptr(args[0], context.get_value_type(signature.return_type))
-
-
-@intrinsic
-def pointer(typing_context: Any, address: Any, dtype_tag: Any) -> Any:
-    return Pointer(_TAGGED[dtype_tag.dtype])(types.int64, dtype_tag), _emit_pointer
-
-
-@intrinsic
-def packed_pointer(typing_context: Any, address: Any, dtype_tag: Any) -> Any:
-    """A pointer to packed weights, where bf16 comes in pairs."""
-    element = _TAGGED[dtype_tag.dtype]
-    return Pointer("bfloat16_pairs" if element == "bfloat16" else element)(types.int64, dtype_tag), _emit_pointer
-
-
 @instruction(Pointer("float32"), types.int64)
 def floats_at(b: Any, address: Any) -> Any:
     return b.inttoptr(address, F32.as_pointer())
@@ -186,9 +165,10 @@ def _read(context: Any, b: Any, signature: Any, args: Any) -> Any:
     return emit_widen(b, b.load(b.gep(args[0], [args[1]])), signature.args[0].element)
 
 
-@_on_pointers(operator.setitem, lambda p: types.none, types.float32)
+@_on_pointers(operator.setitem, lambda p: types.none, types.Float)
 def _write(context: Any, b: Any, signature: Any, args: Any) -> Any:
-    b.store(emit_narrow(b, args[2], signature.args[0].element), b.gep(args[0], [args[1]]))
+    value = context.cast(b, args[2], signature.args[2], types.float32)
+    b.store(emit_narrow(b, value, signature.args[0].element), b.gep(args[0], [args[1]]))
     return context.get_dummy_value()
 
 
@@ -246,7 +226,7 @@ def chosen_lanes(b: Any, value: Any, bits: Any, filler: Any) -> Any:
 
 
 def _emit_fold(b: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    """A fixed tree: lane i meets lane i + 8, then i + 4, i + 2 and i + 1."""
+    """Reduces the lanes in a fixed tree: lane i meets lane i + 8, then i + 4, i + 2 and i + 1."""
     width = LANES
     while width > 1:
         width //= 2

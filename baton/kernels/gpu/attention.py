@@ -23,7 +23,7 @@ _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not N
 
 
 class AttentionTile(NamedTuple):
-    """A line is one query head of one token. A tile has all the heads that share a KV head."""
+    """The shape of one program's work. A line is one query head of one token; a tile has all those of a KV head."""
 
     lines: int
     warps: int
@@ -39,12 +39,12 @@ def padded_dim(head_dim: int) -> int:
 
 
 def keys_per_tile(head_dim: int, dtype: str) -> int:
-    """It sets the bits, so it follows from the model alone: what fits 16 KiB."""
+    """Returns as many keys as fit 16 KiB. The number affects the bits, so it follows from the model alone."""
     return min(64, 16384 // (padded_dim(head_dim) * DTYPE_BYTES[dtype]))
 
 
 def tiles_for(layout: KVLayout) -> tuple[AttentionTile, ...]:
-    """The first sets the bits that the others must match, and fits the shared memory of every supported card."""
+    """Returns the tile shapes. The first sets the bits, and fits the shared memory of every supported card."""
     if layout.dtype == "float32":
         return AttentionTile(16, 4, 1), AttentionTile(16, 4, 1, is_split=True)
     # Stages are shared between the block table and the blocks. With fewer than 5, no load overlaps the arithmetic.
@@ -60,7 +60,7 @@ def _nothing(LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _keys_of(tile: tl.tensor, WINDOW: tl.constexpr, FIRST: tl.constexpr, SEES: tl.constexpr) -> tl.tensor:
-    """The oldest position that any of its tokens sees, and the end."""
+    """Returns the begin and end of the positions that any of a tile's tokens sees."""
     first = tl.load(tile + 2)
     oldest = tl.maximum(first + 1 - WINDOW, 0) if WINDOW > 0 else first * 0
     if FIRST > 0:
@@ -96,11 +96,11 @@ def _take_in(
     REACH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """The tile of keys from `start`. Only the blocks of positions `oldest` to `end` exist."""
+    """Takes the softmax over the tile of keys from `start`. Only the blocks of positions `oldest` to `end` exist."""
     key, column = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS), tl.arange(0, query.shape[1])
     # Keys lie along the slots, where a mask would break up the loads. So a block that exists is read in their place.
-    stretch = tl.minimum(tl.maximum(key // SLOTS, oldest // SLOTS), (end - 1) // SLOTS)
-    block = tl.load(table + stretch * GROUPS).to(tl.int64) * BLOCK_SIZE
+    logical = tl.minimum(tl.maximum(key // SLOTS, oldest // SLOTS), (end - 1) // SLOTS)
+    block = tl.load(table + logical * GROUPS).to(tl.int64) * BLOCK_SIZE
     keys = tl.load(cache + (block + key % SLOTS)[None, :] + column[:, None] * SLOTS, column[:, None] < DIM, 0.0)
     is_written = ((key >= oldest) & (key < end))[:, None] & (column < DIM)[None, :]
     values = tl.load(cache + (block + (SLOTS + key % SLOTS) * DIM)[:, None] + column[None, :], is_written, 0.0)
@@ -123,11 +123,11 @@ def _take_in(
 
 @triton.jit
 def _merge(
-    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, its_peak: tl.tensor, its_total: tl.tensor, its_mixed: tl.tensor
+    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, top: tl.tensor, part_total: tl.tensor, part_mixed: tl.tensor
 ) -> tl.tensor:
-    new_peak = tl.maximum(peak, its_peak)
-    ours, its = tl.exp2(peak - new_peak), tl.exp2(its_peak - new_peak)
-    return new_peak, total * ours + its_total * its, mixed * ours[:, None] + its_mixed * its[:, None]
+    new_peak = tl.maximum(peak, top)
+    fade, part_fade = tl.exp2(peak - new_peak), tl.exp2(top - new_peak)
+    return new_peak, total * fade + part_total * part_fade, mixed * fade[:, None] + part_mixed * part_fade[:, None]
 
 
 @triton.jit
@@ -161,7 +161,7 @@ def attend(
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`scale` includes log2(e). With `stats`, it and `out` take each split's result, in a slot for each token."""
+    """Attends for one tile. `scale` includes log2(e). With `stats`, each split's result goes there and to `out`."""
     SHARING: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _FIELDS, tl.program_id(0) % KV_HEADS
     tokens, first = tl.load(tile + 1), tl.load(tile + 2)
@@ -226,8 +226,8 @@ def merge_splits(
         peak, total, mixed = _nothing(LINES, COLUMNS)
         for split in tl.range(oldest // _SPLIT, splits, num_stages=4):
             slot = (first_slot + token * splits + split).to(tl.int64) * HEADS + head
-            its_peak = tl.load(stats + 2 * slot, head < HEADS, 0.0)
-            its_total = tl.load(stats + 2 * slot + 1, head < HEADS, 1.0)
-            its_mixed = tl.load(partials + slot[:, None] * DIM + column, live, 0.0)
-            peak, total, mixed = _merge(peak, total, mixed, its_peak, its_total, its_mixed)
+            part_peak = tl.load(stats + 2 * slot, head < HEADS, 0.0)
+            part_total = tl.load(stats + 2 * slot + 1, head < HEADS, 1.0)
+            part_mixed = tl.load(partials + slot[:, None] * DIM + column, live, 0.0)
+            peak, total, mixed = _merge(peak, total, mixed, part_peak, part_total, part_mixed)
         _finish(total, mixed, out + ((row + token).to(tl.int64) * HEADS + head)[:, None] * DIM + column, live)

@@ -1,20 +1,22 @@
 """The kernel interface on one GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from subprocess import CalledProcessError
 
 import numpy as np
 import torch
+import triton
 from triton.errors import TritonError
 
 from baton.errors import SetupError, first_line
 from baton.kernels.gpu import draws as drawing
 from baton.kernels.gpu import rowwise, self_check
 from baton.kernels.gpu.device import Device, power_of_two
-from baton.kernels.gpu.matmul import Matrix
+from baton.kernels.gpu.interpreter import Interpreter
+from baton.kernels.gpu.launcher import OPERATIONS
+from baton.kernels.gpu.probe import why_unfit
 from baton.kernels.gpu.program import Program
-from baton.kernels.interface import DTYPES, Forward, KVCache, Ops, Penalties, Rows, SampleResult, SampleSpec
+from baton.kernels.interface import DTYPES, Forward, Kernels, KVCache, Ops, Penalties, Rows, SampleResult, SampleSpec
 from baton.kernels.pool_memory import PoolMemory
 from baton.kernels.staged_pool import StagedPool
 from baton.kv_cache.layout import KVLayout
@@ -23,10 +25,21 @@ _COPIED_WORDS = 4096  # by one program
 _NO_HEADERS = "a compiler that Triton calls has failed (are Python's headers installed?)"
 
 
-class TritonKernels:
+def open_device(index: int) -> Device:
+    if triton.knobs.runtime.interpret:
+        return Interpreter()
+    if problem := why_unfit(index):
+        raise SetupError(f"GPU {index} cannot be used: {problem}")
+    major, minor = torch.cuda.get_device_capability(index)
+    return Device(torch.device("cuda", index), f"sm_{major}{minor}", torch.cuda.get_device_name(index))
+
+
+class TritonKernels(Kernels):
+    find_operation = OPERATIONS.find
+
     def __init__(self, device: Device, dtype: str, graph_sizes: Sequence[int] = (), pads_graphs: bool = True) -> None:
         """`dtype` is the weights'. A CUDA graph is made for each of `graph_sizes`, in rows."""
-        self.device = device
+        self.device, self.torch_device = device, device.place
         self.family = device.family
         self.instruction_set = f"{device.name} ({device.family})"
         self._dtype = DTYPES[dtype]
@@ -37,28 +50,9 @@ class TritonKernels:
     def progress(self) -> int:
         return self.device.launches + self.device.marks_passed + self._waits
 
-    def place(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device.place).contiguous()
-
-    def sharing(self, name: str) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Matrix:
-        copy = weight.to(self.device.place, copy=weight.is_cpu).contiguous()  # a checkpoint's tensor maps its file
-        return Matrix(copy, None if bias is None else self.place(bias), whole_outputs)
-
-    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        return self.pack(weight, bias)
-
-    def elements_of(self, matrix: Matrix) -> int:
-        return matrix.weight.numel()
-
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         self.device.release_spare_memory()
         return KVCache(layout, self.device.empty(num_blocks, layout.block_elements, dtype=DTYPES[layout.dtype]))
-
-    def expect_writes(self, cache: KVCache, blocks: range) -> None:
-        pass
 
     def copy_block(self, cache: KVCache, source: int, target: int) -> None:
         self.copy_lines(cache.data, [source], cache.data, [target])
@@ -70,7 +64,7 @@ class TritonKernels:
     def copy_lines(
         self, source: torch.Tensor, read: Sequence[int], target: torch.Tensor, written: Sequence[int]
     ) -> None:
-        """target[written] = source[read], as bytes, on the current stream."""
+        """Sets target[written] = source[read], as bytes, on the current stream."""
         source, target = (tensor.flatten(1).view(torch.int32) for tensor in (source, target))
         assert source.is_contiguous() and target.is_contiguous() and source.shape[1] == target.shape[1]
         assert all(0 <= a < len(source) and 0 <= b < len(target) for a, b in zip(read, written, strict=True))

@@ -1,4 +1,4 @@
-"""A step's spans as index arrays on the card. A graph reads them at fixed places, so they can be padded to its size."""
+"""A step's spans as index arrays on the card, which can be padded to the fixed size that a CUDA graph reads."""
 
 import itertools
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Batch:
 
 
 class BatchLayout:
-    """Made on the host, before the step is known to suit a graph."""
+    """A batch's index arrays on the host, before it is known whether a CUDA graph will run them."""
 
     def __init__(self, spans: Sequence[TokenSpan], shapes: Sequence[AttentionTile], sharing_heads: int) -> None:
         """`shapes` are the attention tiles that may be used; of two that suit a span, the later is the faster."""
@@ -71,7 +71,7 @@ class BatchLayout:
 
     @property
     def suits_a_graph(self) -> bool:
-        """Its spans are all short, as in decode or draft verification."""
+        """Whether the spans are all short, as in decode or draft verification."""
         return not self._virtual and not any(tiles for shape, tiles in self._tiles.items() if shape != self._short)
 
     def send(self, device: Device) -> Batch:
@@ -94,14 +94,14 @@ class BatchLayout:
         )
 
     def padded(self, rows: int) -> tuple[np.ndarray, list[slice]]:
-        """A padding row has no table, so it writes no KV. A padding tile has no tokens."""
+        """Returns the arrays padded to `rows`. A padding row has no table, so it writes no KV."""
         tiles = list(itertools.chain(*self._tiles[self._short]))
         parts = [(self.tokens, 0), (self._positions, 0), (self._table_starts, -1), (self.logit_rows, 0)]
         filled = [part + [filler] * (rows - len(part)) for part, filler in parts]
         return _join([*filled, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
 
     def graph_batch(self, rows: int, words: torch.Tensor, most_splits: int) -> Batch:
-        """The batch that is in `words` whenever `padded(rows)` of any layout has been written there."""
+        """Returns the batch that is in `words` whenever `padded(rows)` of any layout has been written there."""
         *cuts, tables = self.padded(rows)[1]
         tokens, positions, table_starts, logit_rows, tiles = (words[cut] for cut in cuts)
         slots, unread = min(MOST_SLOTS, rows * most_splits), words.view(torch.float32)
@@ -112,7 +112,7 @@ class BatchLayout:
 
 
 def graph_words(rows: int, table_entries: int) -> int:
-    """The most that `Layout.padded` can return."""
+    """Returns the most words that `BatchLayout.padded` can return."""
     return rows * (4 + TILE_FIELDS + table_entries) + 6 * _ALIGNMENT
 
 

@@ -1,4 +1,4 @@
-"""All that the Triton back end asks of CUDA. `interpreter.py` offers the same without a card."""
+"""The CUDA calls of the Triton back end. `interpreter.py` offers the same without a card."""
 
 import statistics
 from collections.abc import Callable
@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 import triton
-
-from baton.errors import SetupError
-from baton.kernels.gpu.probe import why_unfit
 
 _LARGER_THAN_L2_BYTES = 256 << 20
 
@@ -34,7 +31,7 @@ class Device:
         self._graph_stream: torch.cuda.Stream | None = None
 
     def active(self) -> AbstractContextManager[Any]:
-        """Triton launches on the thread's current card, wherever the tensors are."""
+        """Makes this card the thread's current one, which is where Triton launches, wherever the tensors are."""
         return torch.cuda.device(self.place)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -50,11 +47,11 @@ class Device:
         kernel[grid](*args, **options)
 
     def queue(self, work: Callable[[], None]) -> None:
-        """Torch's own operations on the card. A capture holds them as it does launches."""
+        """Queues torch's own operations on the card. A capture holds them as it does launches."""
         work()
 
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
-        """The array may be changed at once: torch lends a pinned copy to no one else until the stream has read it."""
+        """Copies an array to the card. It may be changed at once, since the stream reads a pinned copy."""
         source = torch.from_numpy(array)
         target = self.empty(*source.shape, dtype=source.dtype) if into is None else into[: len(source)]
         return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
@@ -65,7 +62,7 @@ class Device:
         return copy.numpy()
 
     def mark(self) -> None:
-        """A place in the queue that `wait` counts as the card passes it, so that a long step is not taken as hung."""
+        """Queues an event that `wait` counts as the card passes it, so that a long step is not taken as hung."""
         if self.place.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             self._marks.append(torch.cuda.current_stream(self.place).record_event())
 
@@ -91,7 +88,7 @@ class Device:
         return graph.replay
 
     def seconds(self, work: Callable[[], object], repeats: int = 7) -> float:
-        """The median time on the card, from a cold L2. Emptying that also gives the host time to queue the work."""
+        """Returns the median time on the card, from a cold L2. Emptying L2 also gives the host time to queue `work`."""
         work()
         filler = self.empty(_LARGER_THAN_L2_BYTES // 4)
         marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
@@ -105,16 +102,5 @@ class Device:
         return statistics.median(start.elapsed_time(end) for start, end in marks) / 1000
 
     def release_spare_memory(self) -> None:
-        """Other workers may share the card."""
+        """Frees torch's cached memory, since other workers may share the card."""
         torch.cuda.empty_cache()
-
-
-def open_device(index: int) -> Device:
-    if triton.knobs.runtime.interpret:
-        from baton.kernels.gpu.interpreter import Interpreter
-
-        return Interpreter()
-    if problem := why_unfit(index):
-        raise SetupError(f"GPU {index} cannot be used: {problem}")
-    major, minor = torch.cuda.get_device_capability(index)
-    return Device(torch.device("cuda", index), f"sm_{major}{minor}", torch.cuda.get_device_name(index))

@@ -56,7 +56,7 @@ def start_sampling(device: Device, logits: torch.Tensor, draws: Sequence[SampleS
 
 
 def _describe(logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> np.ndarray:
-    """int32 words: the draws' records, then their bitmasks."""
+    """Returns the draws' records and then their bitmasks, as int32 words."""
     mask_words, records = -(-num_tokens // 32), []
     masks: list[np.ndarray] = []
     first_mask, row_bytes = len(draws) * _RECORD.itemsize // 4, 4 * logits.stride(0)
@@ -93,7 +93,7 @@ def penalize(device: Device, logits: torch.Tensor, by_row: Mapping[int, Penaltie
 
 
 def _entries(row: int, penalties: Penalties) -> np.ndarray:
-    """A column for each token that anything applies to. What does not apply to it leaves its bits as they are."""
+    """Returns a column for each penalized token. A penalty that does not apply gets an amount that changes no bit."""
     tokens = np.unique(np.concatenate([penalties.repeated, penalties.generated, penalties.biased]))
     entries = np.empty((6, len(tokens)), np.int32)
     entries[0], entries[1] = row, tokens

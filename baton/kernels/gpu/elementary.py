@@ -12,7 +12,7 @@ _LN_2 = tl.constexpr(math.log(2))
 
 @triton.jit
 def tree_sum(x: tl.tensor) -> tl.tensor:
-    """Of each row. Order: the right half is added to the left until one column is left.
+    """Sums each row. Order: the right half is added to the left until one column is left.
 
     `tl.sum` adds in an order that follows the layout, which follows the tile shape. Two terms have no order.
     """
@@ -24,21 +24,21 @@ def tree_sum(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Correctly rounded, which `/` is not."""
+    """Divides with correct rounding, which `/` lacks."""
     x, y = tl.broadcast(x, y)
     return tl.div_rn(x, y)
 
 
 @triton.jit
 def log_of_ratio(r: tl.tensor) -> tl.tensor:
-    """log((1 + r) / (1 - r)) for |r| up to 0.18, by the series of atanh."""
+    """Returns log((1 + r) / (1 - r)) for |r| up to 0.18, by the series of atanh."""
     square = r * r
     return 2.0 * r * (1.0 + square * (1 / 3 + square * (1 / 5 + square * (1 / 7 + square * (1 / 9)))))
 
 
 @triton.jit
 def log(x: tl.tensor) -> tl.tensor:
-    """Of a positive, normal fp32."""
+    """Returns the natural logarithm of a positive, normal fp32."""
     bits = x.to(tl.int32, bitcast=True)
     exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
     mantissa = (bits - (exponent << 23)).to(tl.float32, bitcast=True)

@@ -54,7 +54,7 @@ class Interpreter(Device):
         assert self._captured is None, "a capture cannot wait for the card"
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """As in a CUDA graph, nothing runs now, and each launch keeps its grid and arguments."""
+        """Records launches as a CUDA graph does: nothing runs yet, and each launch keeps its grid and arguments."""
         launches = self._captured = []
         try:
             work()
@@ -82,7 +82,7 @@ def _corrected() -> Iterator[None]:
     patched: dict[str, Any] = {}
 
     def patch_once(function: Any) -> Any:
-        """Left alone, it patches the whole language again at every call of a helper, which is most of its time."""
+        """Patches each module once. Triton does so at every call of a helper, which takes most of its time."""
         if function.__module__ not in patched:
             patched[function.__module__] = patch_language(function)
             tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())  # Triton 3.6's fails under NumPy 2.4
@@ -117,12 +117,12 @@ def _cast(otherwise: Callable[[Any, Any], Any], x: Any, dtype: Any) -> Any:
 
 
 def _exp2(x: Any) -> Any:
-    """NumPy's last fp32 bit varies with the CPU."""
+    """Computes exp2 in fp64, since NumPy's last fp32 bit varies with the CPU."""
     return interpreter.TensorHandle(np.exp2(x.data, dtype=np.float64).astype(np.float32), tl.float32)
 
 
 def _dot(left: Any, right: Any, start: Any, *_: Any) -> Any:
-    """Like a tensor core, it rounds to fp32 after each step, whatever the tile's shape."""
+    """Multiplies like a tensor core, rounding to fp32 after each step, whatever the tile's shape."""
     a, b, sums = _widen(left).astype(np.float64), _widen(right).astype(np.float64), start.data
     for first in range(0, a.shape[1], _STEP):
         sums = (a[:, first : first + _STEP] @ b[first : first + _STEP] + sums).astype(np.float32)

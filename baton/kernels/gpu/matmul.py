@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels.activation import GATES, Activation
+from baton.kernels.dense import DenseMatrix
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.elementary import activate
 
@@ -21,14 +22,6 @@ from baton.kernels.gpu.elementary import activate
 _ENOUGH_TILES = 96
 _MOST_PARTS, _LEAST_PART_INPUTS = 4, 512
 _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share the weights that they bring into L2
-
-
-class Matrix(NamedTuple):
-    """As the checkpoint has it, so that the reference can read it too."""
-
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-    whole_outputs: int = 0  # of the matrix that these are some rows of
 
 
 class MatmulTile(NamedTuple):
@@ -69,37 +62,18 @@ def parts_of(outputs: int, inputs: int) -> int:
 
 
 def multiply(
-    device: Device, x: torch.Tensor, matrix: Matrix, activation: Activation | None, tile: MatmulTile
+    device: Device, x: torch.Tensor, matrix: DenseMatrix, activation: Activation | None, tile: MatmulTile
 ) -> torch.Tensor:
-    """[parts, rows, outputs] in fp32; after an activation, one part in the weights' dtype."""
+    """Returns [parts, rows, outputs] in fp32; after an activation, one part in the weights' dtype."""
     rows, (height, inputs) = x.shape[0], matrix.weight.shape
     parts = 1 if activation else parts_of(matrix.whole_outputs or height, inputs)
     outputs = height // 2 if activation in GATES else height
     out = device.empty(parts, rows, outputs, dtype=x.dtype if activation else torch.float32)
     grid = -(-rows // tile.rows) * -(-height // tile.outputs), parts
-    shape = (
-        outputs,
-        inputs,
-        inputs // parts,
-        activation or "",
-        activation in GATES,
-        tile.rows,
-        tile.outputs,
-        tile.inputs,
-    )
-    device.launch(
-        product,
-        grid,
-        x,
-        matrix.weight,
-        matrix.bias,
-        out,
-        rows,
-        -(-inputs // parts // tile.inputs),
-        *shape,
-        warps=tile.warps,
-        stages=tile.stages,
-    )
+    args = x, matrix.weight, matrix.bias, out, rows, -(-inputs // parts // tile.inputs)
+    shape = outputs, inputs, inputs // parts, activation or "", activation in GATES
+    sides = tile.rows, tile.outputs, tile.inputs
+    device.launch(product, grid, *args, *shape, *sides, warps=tile.warps, stages=tile.stages)
     return out
 
 

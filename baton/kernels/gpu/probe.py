@@ -1,4 +1,4 @@
-"""Which cards the Triton back end can use. As a program, it prints them for a launcher, which loads no torch."""
+"""Finds the cards that the Triton back end can use. Run as a program, it prints them for a launcher without torch."""
 
 import importlib.util
 import json

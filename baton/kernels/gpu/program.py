@@ -10,10 +10,19 @@ import torch
 from baton.kernels.gpu import attention
 from baton.kernels.gpu.batch import Batch, BatchLayout, graph_words
 from baton.kernels.gpu.device import Device
-from baton.kernels.gpu.ops import TritonOps
-from baton.kernels.gpu.survey import Survey
+from baton.kernels.gpu.launcher import OPERATIONS, Launcher, Survey
 from baton.kernels.gpu.tiles import Tiles
 from baton.kernels.interface import Ops, TokenSpan
+
+
+class _DryRun(Device):
+    """A device that runs nothing, so that a pass over no tokens only shows what it would launch."""
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 4, stages: int = 1) -> None:
+        pass
+
+    def queue(self, work: Callable[[], None]) -> None:
+        pass
 
 
 class Program:
@@ -24,7 +33,9 @@ class Program:
         self.max_tokens, self.max_logit_rows = max_tokens, max_logit_rows
         self.tiles = Tiles()
         self.survey = Survey()
-        self.width: int = forward(self.survey)
+        dry = _DryRun(torch.device("cpu"), "none", "a dry run")
+        nothing = BatchLayout([], [attention.AttentionTile(1, 0, 0)], 1).send(dry)
+        self.width: int = forward(OPERATIONS.bind(Launcher(dry, dtype, Tiles(), nothing, self.survey))).parts.shape[2]
         self.replays = 0
         self._graphs: dict[int, Callable[[], None]] = {}  # by rows
         self._sizes: list[int] = []
@@ -36,7 +47,7 @@ class Program:
         rows = len(layout.tokens)
         assert rows <= self.max_tokens and len(layout.logit_rows) <= self.max_logit_rows
         with self.device.active():
-            if size := self._graph_size(rows) * layout.suits_a_graph:
+            if layout.suits_a_graph and (size := self._graph_size(rows)):
                 self.device.upload(layout.padded(size)[0], into=self._words)
                 self._graphs[size]()
                 self.replays += 1
@@ -53,9 +64,9 @@ class Program:
         return BatchLayout(spans, shapes, self.survey.sharing_heads)
 
     def launch(self, batch: Batch, into: torch.Tensor | None = None) -> torch.Tensor:
-        ops = TritonOps(self.device, self.dtype, self.tiles, batch)
-        result = self.forward(ops)
-        return ops.settled(result) if into is None else ops.write(result, into)
+        launcher = Launcher(self.device, self.dtype, self.tiles, batch)
+        result = self.forward(OPERATIONS.bind(launcher))
+        return launcher.settled(result) if into is None else launcher.write(result, into)
 
     def tune(self) -> None:
         for matrix, activation, is_on_logit_rows in self.survey.products.values():
@@ -64,7 +75,7 @@ class Program:
             )
 
     def capture(self, sizes: Sequence[int], pads: bool) -> None:
-        """The pool is not touched: the graphs are made over batches of nothing but padding."""
+        """Captures a CUDA graph for each size. The batches are all padding, so the pool is not touched."""
         self._graphs, self._pads = {}, pads
         self._sizes = sorted({size for size in sizes if size <= self.max_tokens})
         if not (self._sizes and (kv := self.survey.layout)):
@@ -82,7 +93,7 @@ class Program:
             self._graphs[size] = device.capture(work)
 
     def _graph_size(self, rows: int) -> int:
-        """0 where no graph fits."""
+        """Returns the rows of the graph that runs this many, or 0 if none fits."""
         index = bisect.bisect_left(self._sizes, rows)
         size = self._sizes[index] if index < len(self._sizes) else 0
         return size if self._pads or size == rows else 0

@@ -35,7 +35,7 @@ def _fraction(field: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rank(score: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """An integer that orders tokens by score, and equal scores by lower id. NaN and -inf have none."""
+    """Returns an integer that orders tokens by score, and equal scores by lower id. NaN and -inf have none."""
     bits = tl.where(score == 0.0, 0, score.to(tl.int32, bitcast=True))
     rank = (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 30) + (token ^ _LAST_ID)
     return tl.where(score > -INFINITY, rank, _NO_RANK)
@@ -65,7 +65,7 @@ def _best(bests: tl.tensor, draw: tl.tensor, CHUNKS: tl.constexpr, SPREAD: tl.co
 
 @triton.jit(do_not_specialize=["count"])
 def penalize(logits: tl.tensor, entries: tl.tensor, count: tl.int32, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> None:
-    """`entries` is [6, count]: row, token, then as fp32 bits what to divide by, subtract, subtract and add."""
+    """Applies `entries`, [6, count]: row, token, then as fp32 bits what to divide by, subtract, subtract and add."""
     index = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     live, field = index < count, entries + index
     place = logits + tl.load(field, live, 0).to(tl.int64) * WIDTH + tl.load(field + count, live, 0)
@@ -153,7 +153,7 @@ def _mass_from(
 def _winner_from(
     floor: tl.tensor, scores: tl.tensor, arrivals: tl.tensor, CHUNK: tl.constexpr, CHUNKS: tl.constexpr
 ) -> tl.tensor:
-    """Returns its rank."""
+    """Returns the rank of the token that arrives first, among those from rank `floor` up."""
     earliest = tl.full([CHUNK], _NO_RANK, tl.int64)
     for chunk in tl.range(CHUNKS, num_stages=3):
         token = chunk * CHUNK + tl.arange(0, CHUNK)
@@ -224,7 +224,7 @@ def write_logprobs(
     CHUNKS: tl.constexpr,
     SPREAD: tl.constexpr,
 ) -> None:
-    """From the raw logits. A result is pairs of token and fp32 bits: its own, then the likeliest, then -1s."""
+    """Writes raw log-probabilities as pairs of token and fp32 bits: the drawn token's, the likeliest, then -1s."""
     draw = tl.program_id(0).to(tl.int64)
     record, result = draws + draw * _FIELDS, results + draw * result_width
     raw, wanted, own = _floats(record + _RAW), tl.load(record + _WANTED).to(tl.int32), tl.load(result)

@@ -1,4 +1,4 @@
-"""What a worker proves on its own card before it serves, with its own weights and a small input.
+"""The check that a worker runs on its card before it serves, with its own weights and a small input.
 
 Each distinct operation of the model must be close to the reference on the same inputs, and give equal bits under every
 tile shape. The first shape always sets the bits, so workers that drop different shapes still agree.
@@ -8,7 +8,6 @@ import copy
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,15 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from baton.errors import SetupError
+from baton.kernels.dense import DenseMatrix
 from baton.kernels.gpu import attention, matmul
-from baton.kernels.gpu.ops import Rows, TritonOps
+from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum, Survey
 from baton.kernels.gpu.program import Program
 from baton.kernels.gpu.tiles import Tile, Tiles
-from baton.kernels.interface import Kernels, KVCache, Move, Penalties, SampleSpec, TokenSpan
+from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, SampleSpec, TokenSpan
 from baton.kernels.noise import mix
-from baton.kernels.reference import ReferenceKernels, ReferenceOps
+from baton.kernels.reference import backend as reference
+from baton.kernels.reference.backend import ReferenceBatch, ReferenceKernels
 
 _log = logging.getLogger(__name__)
 WAY_OUT = "set `kernels: reference` to serve with the plain torch kernels, which are slow and do not keep the same bits"
@@ -44,13 +45,28 @@ def _noise(shape: Sequence[int]) -> torch.Tensor:
     return torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, shape))
 
 
+def _fill_with_noise(_: torch.Tensor, target: torch.Tensor) -> None:
+    target.copy_(_noise(target.shape))
+
+
+def _kind_of(arg: Any) -> object:
+    """Returns the part of an argument that can change which kernel is compiled."""
+    if isinstance(arg, LazySum):
+        return arg.parts.shape, arg.parts.dtype, arg.residual is None
+    if isinstance(arg, DenseMatrix):
+        return arg.format, arg.weight.shape, arg.bias is None, arg.whole_outputs
+    if isinstance(arg, Matrix):
+        return arg.format, arg.elements
+    return arg if isinstance(arg, str) else type(arg)
+
+
 def check_operations(program: Program) -> None:
     """Drops the tile shapes that differ or do not fit the card, and compiles the others."""
-    program.forward(_CheckedOps(program))
+    program.forward(Ops(_OperationChecker(program).call))
 
 
-class _CheckedOps:
-    """Passes each operation on to the kernels, over a cache of its own."""
+class _OperationChecker:
+    """Runs a pass's operations over a cache of its own, and checks the first of each kind."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._checked = program, set[object]()
@@ -58,20 +74,20 @@ class _CheckedOps:
         assert layout
         blocks = range(layout.logical_blocks_for(count) * layout.groups)[::-1]
         # An encoder's input is all source. A decoder that follows one finds noise in the source's place.
-        start = count // 2 * ("target" in program.survey.sights)
-        source, tokens = start or count * ("source" in program.survey.sights), _some_tokens(program, count - start)
-        self._spans = [TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)]
-        self._reference = ReferenceOps(self._spans)
+        start = count // 2 if "target" in program.survey.attention_masks else 0
+        source = start or (count if "source" in program.survey.attention_masks else 0)
+        tokens = _some_tokens(program, count - start)
+        self._batch = ReferenceBatch([TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)])
         self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks))
         self._cache.data.copy_(_noise(self._cache.data.shape))
-        self._ops = self._ops_with(attention.tiles_for(layout)[0])
+        self._launcher = self._launcher_with(attention.tiles_for(layout)[0])
 
-    def _ops_with(self, tile: Tile) -> TritonOps:
-        """Under this tile, and the first of the other kind."""
+    def _launcher_with(self, tile: Tile) -> Launcher:
+        """Returns a launcher that uses this tile shape, and the first shape of the other kind of kernel."""
         program, every = self._program, matmul.tiles_for(self._program.dtype)
         product = tile if isinstance(tile, matmul.MatmulTile) else every[0]
         shape = tile if isinstance(tile, attention.AttentionTile) else attention.tiles_for(self._cache.layout)[0]
-        spans = self._spans
+        spans = self._batch.spans
         if shape.is_split:  # it ends on single tokens, as decode has them
             (whole,) = spans
             edges = sorted({0, *range(max(0, len(whole.tokens) - 2), len(whole.tokens) + 1)})
@@ -80,60 +96,41 @@ class _CheckedOps:
                 for a, b in itertools.pairwise(edges)
             ]
         batch = program.lay_out(spans, [shape]).send(program.device)
-        return TritonOps(program.device, program.dtype, Tiles(set(every) - {product}), batch)
+        return Launcher(program.device, program.dtype, Tiles(set(every) - {product}), batch)
 
-    def relay(self, x: Rows | None, width: int, move: Move) -> Rows:
-        """Each rank checks itself alone, so noise stands in for what the others would send."""
+    def call(self, name: str, /, *given: Any, **named: Any) -> LazySum:
+        def run(ops: Ops, values: list[Any]) -> Any:
+            return ops.call(name, *values[: len(given)], **dict(zip(named, values[len(given) :], strict=True)))
 
-        def fill(_: torch.Tensor, target: torch.Tensor) -> None:
-            target.copy_(_noise(target.shape))
-
-        return self._ops.relay(x, width, fill)
-
-    def __getattr__(self, name: str) -> Callable[..., Rows]:
-        return partial(self._run, name)
-
-    def _run(self, name: str, *args: Any, **named: Any) -> Rows:
-        args = tuple(self._cache if isinstance(arg, KVCache) else arg for arg in (*args, *named.values()))
-        key = name, *(self._kind_of(arg) for arg in args)
+        gpu, tiles, cache = self._launcher, self._program.tiles, self._cache
+        args: list[Any] = [cache if isinstance(arg, KVCache) else arg for arg in (*given, *named.values())]
+        if name == "relay":  # each rank checks itself alone, so noise stands in for what the others would send
+            return run(OPERATIONS.bind(gpu), [*args[:-1], _fill_with_noise])
+        layers = [layer for arg, layer in itertools.pairwise(args) if arg is cache]
+        key = name, *map(_kind_of, args), *map(cache.layout.spec_of, layers)
         if key in self._checked:
-            return getattr(self._ops, name)(*args)
+            return run(OPERATIONS.bind(gpu), args)
         self._checked.add(key)
-        plain = [self._ops.settled(arg) if isinstance(arg, Rows) else arg for arg in args]
-        if name == "rope_and_store":
-            plain[2] = KVCache(self._cache.layout, self._cache.data.clone())
-        expected = getattr(self._reference, name)(*plain)
-        result = getattr(self._ops, name)(*args)
-        ours = self._ops.settled(result)
+        theirs = KVCache(cache.layout, cache.data.clone())
+        plain = [gpu.settled(arg) if isinstance(arg, LazySum) else theirs if arg is cache else arg for arg in args]
+        expected = run(reference.OPERATIONS.bind(self._batch), plain)
+        used = gpu.survey = Survey()
+        result = run(OPERATIONS.bind(gpu), args)
+        ours = gpu.settled(result)
         if ours.numel():  # keys and values may be stored with no queries beside them
             self._compare(name, ours, expected.to(result.parts.dtype))
-        if name == "rope_and_store":
-            caches: list[Any] = [self._cache, plain[2]]
-            self._compare("the KV cache", *(cache.of_layer(args[3]).flatten(0, 2) for cache in caches))
-        for tile in self._other_tiles(name):
-            self._try(tile, name, args, ours)
+        for layer in layers:
+            self._compare("the KV cache", cache.of_layer(layer).flatten(0, 2), theirs.of_layer(layer).flatten(0, 2))
+        others: list[Tile] = [*tiles.of_products(gpu.dtype)[1:]] if used.products else []
+        others += tiles.of_attention(cache.layout)[1:] if used.attention_masks else []
+        for tile in others:
+            self._try(tile, name, lambda ops: run(ops, list(map(copy.copy, args))), ours)
         return result
 
-    def _kind_of(self, arg: Any) -> object:
-        """What of an argument can change the kernel that is compiled. The only integers are layers."""
-        if isinstance(arg, Rows):
-            return arg.parts.shape, arg.parts.dtype, arg.residual is None
-        if isinstance(arg, matmul.Matrix):
-            return arg.weight.shape, arg.bias is None, arg.whole_outputs
-        if isinstance(arg, str):
-            return arg
-        return self._cache.layout.spec_of(arg) if isinstance(arg, int) else type(arg)
-
-    def _other_tiles(self, name: str) -> Sequence[Tile]:
-        tiles = self._program.tiles
-        if name == "attend":
-            return tiles.of_attention(self._cache.layout)[1:]
-        return tiles.of_products(self._program.dtype)[1:] if name in ("linear", "activated_linear") else []
-
-    def _try(self, tile: Tile, name: str, args: tuple[Any, ...], first: torch.Tensor) -> None:
-        ops = self._ops_with(tile)
+    def _try(self, tile: Tile, name: str, run: Callable[[Ops], LazySum], first: torch.Tensor) -> None:
+        gpu = self._launcher_with(tile)
         try:
-            other = ops.settled(getattr(ops, name)(*map(copy.copy, args)))
+            other = gpu.settled(run(OPERATIONS.bind(gpu)))
         except OutOfResources:
             _log.info("%s does not fit %s, and is not used", tile, self._program.device.name)
             self._program.tiles.dropped.add(tile)
@@ -150,8 +147,8 @@ class _CheckedOps:
 
 
 def check_graphs(program: Program, cache: KVCache, size: int) -> None:
-    """A replay must give the bits of plain launches. It writes to the pool's first blocks, which are not in use yet."""
-    blocks, source = range(cache.layout.groups), int("source" in program.survey.sights)
+    """Checks that a replay gives the bits of plain launches, in the pool's first blocks, which are not in use yet."""
+    blocks, source = range(cache.layout.groups), int("source" in program.survey.attention_masks)
     cache.data[: len(blocks)] = 1
     for token in _some_tokens(program, 2):
         spans = [TokenSpan([token], source, blocks, 1, source=source)] * size

@@ -1,4 +1,4 @@
-"""Which tile shapes are in use. All that are kept give the same bits, so choosing among them is a matter of speed."""
+"""Chooses among tile shapes by speed alone: all that the start-up check keeps give the same bits."""
 
 import functools
 from collections.abc import Iterable
@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 
 from baton.kernels.activation import Activation
+from baton.kernels.dense import DenseMatrix
 from baton.kernels.gpu import attention, matmul
 from baton.kernels.gpu.device import Device, power_of_two
-from baton.kernels.gpu.matmul import Matrix
 from baton.kv_cache.layout import KVLayout
 
 Tile = matmul.MatmulTile | attention.AttentionTile
@@ -26,13 +26,13 @@ class Tiles:
     def of_products(self, dtype: torch.dtype) -> list[matmul.MatmulTile]:
         return [tile for tile in matmul.tiles_for(dtype) if tile not in self.dropped]
 
-    def for_product(self, matrix: Matrix, activation: Activation | None, rows: int) -> matmul.MatmulTile:
+    def for_product(self, matrix: DenseMatrix, activation: Activation | None, rows: int) -> matmul.MatmulTile:
         key = matrix.weight.shape, activation, _class_of(rows)
         if key not in self._chosen or self._chosen[key] in self.dropped:
             self._chosen[key] = self._candidates(matrix, _class_of(rows))[0]
         return self._chosen[key]
 
-    def tune(self, device: Device, matrix: Matrix, activation: Activation | None, most_rows: int) -> None:
+    def tune(self, device: Device, matrix: DenseMatrix, activation: Activation | None, most_rows: int) -> None:
         """Times the likely tiles on this card, for each class of batch."""
         for rows in {_class_of(1 << power) for power in range(most_rows.bit_length() + 1)}:
             if rows <= _class_of(most_rows):
@@ -44,8 +44,8 @@ class Tiles:
                 }
                 self._chosen[matrix.weight.shape, activation, rows] = min(seconds, key=seconds.__getitem__)
 
-    def _candidates(self, matrix: Matrix, rows: int) -> list[matmul.MatmulTile]:
-        """Those nearest the batch's height, nearest first."""
+    def _candidates(self, matrix: DenseMatrix, rows: int) -> list[matmul.MatmulTile]:
+        """Returns the tile shapes nearest the batch's height, nearest first."""
         wanted = min(rows, 256).bit_length()
         tiles = sorted(self.of_products(matrix.weight.dtype), key=lambda tile: abs(tile.rows.bit_length() - wanted))
         return tiles[:6]

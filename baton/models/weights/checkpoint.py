@@ -10,7 +10,7 @@ import torch
 from baton.errors import SetupError
 from baton.kernels.interface import DTYPES
 from baton.models.weight_names import WeightNames
-from baton.models.weights.files import open_weights, weight_files
+from baton.models.weights.files import reader_for
 
 
 class Weights(Protocol):
@@ -20,26 +20,18 @@ class Weights(Protocol):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, dtype: str, names: WeightNames, reader: int = 0, readers: int = 1) -> None:
-        """Readers of the same tensors share out the hashing. Of the rest, each touches only the slices that it uses."""
-        self._folder = folder
-        self._dtype = DTYPES[dtype]
+    def __init__(self, folder: Path, dtype: str, names: WeightNames, rank: int = 0, ranks: int = 1) -> None:
+        """The `ranks` that read the same tensors share out the hashing, so each touches little but its own slices."""
+        self._folder, self._dtype, self._rank, self._ranks = folder, DTYPES[dtype], rank, ranks
         self.digests: dict[str, str] = {}
-        self._reader, self._readers = reader, readers
-        self._places: dict[str, tuple[Path, str]] = {}
-        for path in weight_files(folder):
-            with open_weights(path) as file:
-                stored = file.keys()
-            self._places.update({name: (path, name) for name in stored})
-        self._places = names.apply(self._places)
+        reader = self._reader = reader_for(folder)
+        places = {name: (path, name) for path in reader.files(folder) for name in reader.list_tensors(path)}
+        self._places = names.apply(places)
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._places:
             raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
-        # Opened for each tensor, so that the file's pages are unmapped as soon as the tensor is packed.
-        path, stored_name = self._places[name]
-        with open_weights(path, "pt") as file:
-            tensor = file.get_tensor(stored_name)
+        tensor = self._reader.read_tensor(*self._places[name])
         if tensor.shape != shape:
             raise SetupError(
                 f"{name} in {self._folder} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
@@ -47,6 +39,6 @@ class Checkpoint:
         if tensor.dtype not in DTYPES.values():
             raise SetupError(f"{name} in {self._folder} is {tensor.dtype}; quantized checkpoints are not supported")
         tensor = tensor.to(self._dtype)
-        if zlib.crc32(name.encode()) % self._readers == self._reader:
+        if zlib.crc32(name.encode()) % self._ranks == self._rank:
             self.digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
         return tensor

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from baton.kernels.gpu.backend import TritonKernels
-from baton.kernels.gpu.device import open_device
+from baton.kernels.gpu.backend import TritonKernels, open_device
 from baton.kernels.gpu.interpreter import Interpreter
 
 
 class BoundedInterpreter(Interpreter):
-    """New memory is NaN or a wild index, so that reading what was never written shows too."""
+    """An interpreter whose new memory is NaN or a wild index, so that a read of what was never written shows too."""
 
     def __init__(self):
         super().__init__()
@@ -50,10 +49,9 @@ class BoundedInterpreter(Interpreter):
 
 
 def _extent(tensor):
-    """A layer of the cache is passed as a view of its first block."""
-    if tensor.dim() == 3 and tensor._base is not None and tensor._base.dim() == 5:
-        tensor = tensor._base
-    return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    """Returns the addresses from a tensor's first element to just past its last. A layer of the cache has gaps."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 class CheckedKernels(TritonKernels):

@@ -12,7 +12,7 @@ import pytest
 # Of one program. The first tile of each kernel must also fit sm_86 and sm_89, which have the least.
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, "least": 99 << 10}
 KERNELS = {
-    *("embed", "settle", "add_and_norm", "rope_and_store", "product", "attend", "merge_splits", "copy_lines"),
+    *("look_up", "settle", "add_and_norm", "rotate_and_store", "product", "attend", "merge_splits", "copy_lines"),
     *("penalize", "apply_bitmask", "run_race", "choose", "write_logprobs"),
 }
 
@@ -35,9 +35,9 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
     reports = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3], env=env))
     kernels = {report["kernel"] for report in reports}
     if shape in ("bert", "t5"):
-        assert kernels >= {"product", "attend", "rope_and_store"}
+        assert kernels >= {"product", "attend", "rotate_and_store"}
     else:
-        assert kernels == KERNELS | ({"norm_heads"} if shape != "llama" else set())
+        assert kernels == KERNELS | ({"norm_each_head"} if shape != "llama" else set())
     for report in reports:
         kernel, label, instructions = report["kernel"], report["label"], report["instructions"]
         where = f"{kernel}, {label}"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.protocol.request import Encoding, Request, Sampling
 from benchmarks.gpu_model import Driven, load, settings_for, some_tokens
 from tests.kernels.gpu.devices import CheckedKernels

@@ -11,11 +11,12 @@ from triton.runtime.errors import OutOfResources
 
 from baton.engine.processors import LogitsProcessor
 from baton.errors import SetupError
-from baton.kernels.gpu import attention, matmul, rowwise, sampling, self_check
+from baton.kernels.gpu import attention, matmul, sampling, self_check
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device
+from baton.kernels.gpu.ops import norms, rope
 from baton.kernels.interface import NUMERICS_VERSION, TokenSpan
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.protocol.request import Request, Sampling
 from baton.runner.backends import open_kernels
 from baton.runner.settings import DeviceSettings
@@ -154,9 +155,9 @@ def test_tiles_that_differ_or_do_not_fit_are_dropped(device, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("kernel", "output", "named"),
     [
-        (rowwise.add_and_norm, 5, "rms_norm"),
+        (norms.add_and_norm, 5, "rms_norm"),
         (matmul.product, 3, "linear"),
-        (rowwise.rope_and_store, 6, "the KV cache"),
+        (rope.rotate_and_store, 6, "the KV cache"),
         (attention.attend, 4, "attend"),
         (sampling.choose, 4, "sampling"),
     ],

@@ -6,7 +6,7 @@ import torch
 from baton.kernels.gpu import attention, batch, matmul
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.interface import DTYPES, Rotary, TokenSpan, VirtualTokens
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.spec import attention_spec
 from baton.models.config import RopeConfig
@@ -66,7 +66,7 @@ def test_products_under_every_tile(device, dtype, inputs, outputs, activation):
 
 def test_a_product_of_more_row_tiles_than_a_band(device):
     x, weight = noise(150, 16).half(), noise(70, 16, seed=1).half()
-    placed = matmul.Matrix(weight.to(device.place), None)
+    placed = TritonKernels(device, "float16").pack(weight)
     out = matmul.multiply(device, x.to(device.place), placed, None, matmul.MatmulTile(16, 64, 16, 4, 2))
     torch.testing.assert_close(out[0].cpu(), x.float() @ weight.float().T)
 
@@ -151,8 +151,8 @@ def test_prefill_decode_and_verification_share_one_attention(device, dtype, head
     run, _, (blocks, others) = attending(TritonKernels(device, dtype), *shape, 16, window)
     start, edge = 0, attention.SPLIT_KEYS
     for step, end in enumerate([1, 200, edge - 3, edge + 2, edge + 3, ROWS - 1, ROWS]):
-        for stretch in range(max(0, start + 1 - window) // 16 if window else 0):
-            blocks[2 * stretch + 1] = NO_BLOCK
+        for logical in range(max(0, start + 1 - window) // 16 if window else 0):
+            blocks[2 * logical + 1] = NO_BLOCK
         result = run([TokenSpan([7], step, others, 0), TokenSpan(tokens[start:end], start, blocks, 0)])
         assert torch.equal(result[1:].cpu(), whole[start:end]), start
         start = end

@@ -7,7 +7,7 @@ import torch
 from baton.kernels.gpu import draws as drawing
 from baton.kernels.interface import Penalties, SampleSpec
 from baton.kernels.noise import noise_key
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from tests.kernels.gpu.devices import CheckedKernels
 from tests.kernels.test_sampling import mask
 from tests.support.tiny_model import noise

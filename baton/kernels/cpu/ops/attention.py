@@ -9,14 +9,17 @@ anything, NaN included: their scores are selected out, and their values never en
 lies wholly behind a token's window is skipped, and blocks behind every token's window need not exist.
 """
 
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from baton.kernels.cpu.elementary import exp
 from baton.kernels.cpu.jit import inline_kernel, kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, multiply
-from baton.kernels.cpu.records import SEES_SOURCE, SEES_TARGET
+from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid
+from baton.kernels.cpu.records import QUERY_TILE
 from baton.kernels.cpu.vectors import (
     LANES,
     address_of,
@@ -28,20 +31,62 @@ from baton.kernels.cpu.vectors import (
     lane_sum,
     larger,
     load,
-    pointer,
     round_up,
     splat,
     store,
 )
+from baton.kernels.interface import KVCache, Sees
 
-KEY_TILE = 128  # part of the numerics
-QUERY_TILE = 64  # tokens in a task; speed only
+KEY_TILE = 128  # changing it changes the bits
+SEES_TARGET, SEES_SOURCE = map(get_args(Sees).index, ("target", "source"))
+_NO_WINDOW = 1 << 40
 
 
-def attention_scratch_floats(heads_per_kv_head: int, head_dim: int) -> int:
-    assert head_dim <= MAX_DEPTH
-    padded = head_dim + LANES
-    return KEY_TILE * (1 + padded) + QUERY_TILE * heads_per_kv_head * (padded + 2 * LEFT_STRIDE + 2 * LANES)
+def cache_fields(cache: KVCache, layer: int) -> dict[str, Any]:
+    """Returns the keywords of `ProgramRecorder.record` that tell a kernel where a layer's KV is."""
+    layout, spec = cache.layout, cache.layout.spec_of(layer)
+    assert layout.tokens_per_block % LANES == 0 and KEY_TILE % layout.tokens_per_block == 0
+    return {
+        "data": cache.of_layer(layer),
+        "groups": layout.groups,
+        "group": layout.place_of(layer)[0],
+        "window": spec.window or _NO_WINDOW,
+        "first_position": layout.first_position,
+        "block_stride": cache.data.stride(0),
+        "tokens_per_block": layout.tokens_per_block,
+        "block_shift": layout.tokens_per_block.bit_length() - 1,  # decode would spend much of its attention dividing
+        "kv_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+    }
+
+
+@OPERATIONS.register()
+def attend(
+    recorder: ProgramRecorder,
+    queries: RecordedRows,
+    cache: KVCache,
+    layer: int,
+    scale: float,
+    sees: Sees = "earlier",
+    bias: torch.Tensor | None = None,
+) -> RecordedRows:
+    fields = cache_fields(cache, layer)
+    dim, kv_heads = fields["head_dim"], fields["kv_heads"]
+    assert dim <= MAX_DEPTH
+    padded, rows = dim + LANES, QUERY_TILE * (queries.width // dim // kv_heads)
+    return recorder.record(
+        _attention_task,
+        RecordedRows(queries.width, False),
+        grid=TaskGrid("query_tiles", 1, kv_heads),
+        scratch_floats=KEY_TILE * (1 + padded) + rows * (padded + 2 * LEFT_STRIDE + 2 * LANES),
+        source=queries,
+        scale=float(scale),
+        sees=get_args(Sees).index(sees),
+        # The ends of the bias are repeated, so that a tile's entries always lie side by side.
+        bias=None if bias is None else F.pad(bias.float(), (KEY_TILE, KEY_TILE - 1), "replicate"),
+        reach=0 if bias is None else bias.shape[1] // 2,
+        **fields,
+    )
 
 
 @inline_kernel
@@ -61,7 +106,7 @@ def _values_at(op: Any, paged: Any, position: int) -> Any:
 
 @kernel
 def _score_in_place(op: Any, paged: Any, first: int, count: int, queries: Any, scores: Any, zeros: Any) -> None:
-    """For one token, which waits on memory: reads each block where it lies, and prefetches its values."""
+    """Scores one token, which is bound by memory: reads each block of keys in place, and prefetches its values."""
     slots = op.tokens_per_block
     for offset in range(0, count, slots):
         keys, values = _keys_at(op, paged, first + offset), _values_at(op, paged, first + offset)
@@ -72,9 +117,9 @@ def _score_in_place(op: Any, paged: Any, first: int, count: int, queries: Any, s
 
 @kernel
 def _mix_in_place(op: Any, paged: Any, first: int, count: int, left: Any, sums: Any, following: Any) -> None:
-    """The same for the values. `first` may lie inside a block.
+    """Adds up one token's weighted values, reading each block in place. `first` may lie inside a block.
 
-    It prefetches the next tile's keys or, near the end, the first ones of the sequence that is `following`.
+    The next tile's keys are prefetched or, near the end, the first keys of the `following` sequence.
     """
     weights, rows = left
     slots, end = op.tokens_per_block, paged[2]
@@ -96,7 +141,7 @@ def _mix_in_place(op: Any, paged: Any, first: int, count: int, left: Any, sums: 
 def _score_staged(
     op: Any, paged: Any, first: int, count: int, queries: Any, scores: Any, zeros: Any, staged: Any
 ) -> None:
-    """For many tokens: widens the keys once, to fp32 panels of [16 positions][dimension][16]."""
+    """Scores many tokens: widens the keys once, to fp32 panels of [16 positions][dimension][16]."""
     dim, slots = op.head_dim, op.tokens_per_block
     for offset in range(0, count, LANES):
         keys = _keys_at(op, paged, first + offset)
@@ -126,14 +171,14 @@ def _mix_staged(staged: Any, begin: int, end: int, weights: Any, rows: int, sums
 
 @inline_kernel
 def _seen(op: Any, view: Any, position: int, first: int, count: int) -> Any:
-    """The begin and end of what the token at `position` sees, among `count` keys from `first`."""
+    """Returns the begin and end of what the token at `position` sees, among `count` keys from `first`."""
     lowest, seen_by_all = view
     return max(0, max(lowest, position + 1 - op.window) - first), min(count, max(seen_by_all, position + 1) - first)
 
 
 @kernel
 def _add_bias(op: Any, head: int, distance: int, count: int, scores: Any) -> None:
-    """`distance` is the first key's position less the query's."""
+    """Adds the position bias to one row of scores. `distance` is the first key's position less the query's."""
     half = op.reach + KEY_TILE
     bias = floats_at(op.bias) + (head * 2 * half + half + max(-half, min(op.reach, distance)))
     for i in range(0, count, LANES):
@@ -142,7 +187,7 @@ def _add_bias(op: Any, head: int, distance: int, count: int, scores: Any) -> Non
 
 @inline_kernel
 def _scores_to_weights(scores: Any, seen: Any, state: Any, padded_dim: int) -> None:
-    """One row's softmax step over one tile."""
+    """Takes one row's online softmax over one more tile."""
     peak, total, output = state
     hidden, visible = seen
     for i in range(hidden):
@@ -172,8 +217,8 @@ def _scores_to_weights(scores: Any, seen: Any, state: Any, padded_dim: int) -> N
 
 
 @kernel
-def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
-    kv_head, tile = task // batch.query_tiles, task % batch.query_tiles
+def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
+    kv_head, tile = task.number // batch.query_tiles, task.number % batch.query_tiles
     first_row = integers_at(batch.query_tile_starts)[tile]
     tokens = integers_at(batch.query_tile_starts)[tile + 1] - first_row
     position = integers_at(batch.positions)[first_row]
@@ -183,12 +228,12 @@ def attend(op: Any, batch: Any, task: int, scratch: Any, kv_tag: Any) -> None:
     rows, source, is_causal = tokens * group, integers_at(batch.sources)[first_row], op.sees != SEES_SOURCE
     end = position + tokens if is_causal else source
     view = (source if op.sees == SEES_TARGET else op.first_position, 0 if is_causal else source)
-    paged = (pointer(op.cache, kv_tag) + kv_head * 2 * dim * op.tokens_per_block, table, end)
+    paged = (cache + kv_head * 2 * dim * op.tokens_per_block, table, end)
     next_row = min(first_row + tokens, batch.rows - 1)
     next_table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[next_row])
     following = (paged[0], next_table, integers_at(batch.positions)[next_row])
 
-    zeros = scratch
+    zeros = floats_at(task.scratch)
     staged = zeros + KEY_TILE
     queries = staged + KEY_TILE * padded
     outputs = queries + rows * LEFT_STRIDE

@@ -7,75 +7,71 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
+from baton.kernels.activation import Activation
 from baton.kernels.cpu.activations import gelu, relu, silu, tanh, tanh_gelu
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, TILE_ROWS, multiply, store_operand, widen_step
-from baton.kernels.cpu.records import GEGLU, GELU, RELU, STRIP, SWIGLU, TANH
+from baton.kernels.cpu.ops.packing import PackedMatrix
+from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid
+from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.target import IS_INTEL, TARGET
-from baton.kernels.cpu.threads import is_finished
-from baton.kernels.cpu.vectors import (
-    LANES,
-    address_of,
-    first_lanes,
-    floats_at,
-    load,
-    packed_pointer,
-    prefetch,
-    round_up,
-    store,
-)
+from baton.kernels.cpu.vectors import LANES, address_of, first_lanes, floats_at, load, round_up, store
+from baton.kernels.dense import DENSE_FORMATS
 
+_ACTIVATIONS = None, "gelu", "gelu_new", "relu", "tanh", "silu", "gelu_tanh"  # the last two have a gate
+GELU, RELU, TANH, SWIGLU, GEGLU = map(_ACTIVATIONS.index, ("gelu", "relu", "tanh", "silu", "gelu_tanh"))
 MAX_BLOCK_ROWS = 96
 _PANELS = STRIP // LANES
 _HALF_STRIP = STRIP // 2
-# Few rows wait on memory. More have time to fetch the whole next strip. Measured on Zen 3, few want the next lines
-# fetched; on Ice Lake that only hinders the core's own prefetcher, by a tenth.
+# A product of many rows prefetches the whole next strip. One of few rows is bound by memory: on Zen 3 it gains from
+# prefetching the next lines, and on Ice Lake that hinders the core's own prefetcher, by a tenth.
 _FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (3, 512)
 # A tile that is one panel wide reads one stream, which is too few for the memory's bandwidth. So panels take turns.
 _TAKES_TURNS, _WIDE_TILE_ROWS, _TURN_STEPS = TARGET.accumulators == TILE_ROWS and not IS_INTEL, 2, 32
-_LINE_BYTES, _MOST_FETCHED_BYTES = 64, 64 << 10  # of each of a strip's panels
 
 
-def widen_from_rows(dtype: torch.dtype) -> int:
-    """A tile that is one panel wide has no time to convert fp16 weights. It can split bf16 pairs on idle ports."""
-    narrow_tiles = TARGET.accumulators == TILE_ROWS
-    return TILE_ROWS if narrow_tiles and dtype == torch.float16 else MAX_BLOCK_ROWS + 1
+@OPERATIONS.register(DENSE_FORMATS)
+def linear(
+    recorder: ProgramRecorder, x: RecordedRows, weights: PackedMatrix, residual: RecordedRows | None = None
+) -> RecordedRows:
+    assert residual is None or (residual.width, residual.on_logit_rows) == (weights.outputs, x.on_logit_rows)
+    return _record(recorder, x, weights, None, residual)
 
 
-def rows_per_block(inputs: int) -> int:
-    """Few enough rows to stay in a core's L2 cache, and enough to hide reading the weights from memory."""
-    return max(48, min(MAX_BLOCK_ROWS, 256 * 1024 // (4 * inputs) // TILE_ROWS * TILE_ROWS))
+@OPERATIONS.register(DENSE_FORMATS)
+def activated_linear(
+    recorder: ProgramRecorder, x: RecordedRows, weights: PackedMatrix, activation: Activation
+) -> RecordedRows:
+    return _record(recorder, x, weights, activation, None)
 
 
-def depths_per_part(inputs: int) -> int:
-    return math.ceil(inputs / math.ceil(inputs / MAX_DEPTH) / LANES) * LANES
-
-
-def linear_scratch_floats(inputs: int) -> int:
-    return (
-        MAX_BLOCK_ROWS * STRIP
-        + MAX_DEPTH * LANES
-        + math.ceil(inputs / MAX_DEPTH) * rows_per_block(inputs) * LEFT_STRIDE
+def _record(
+    recorder: ProgramRecorder, x: RecordedRows, weights: PackedMatrix, activation: Activation | None, residual: Any
+) -> RecordedRows:
+    assert x.width == weights.inputs
+    parts, layout = math.ceil(x.width / MAX_DEPTH), weights.layout
+    # Few enough rows to stay in a core's L2 cache, and enough to hide reading the weights from memory.
+    block_rows = max(48, min(MAX_BLOCK_ROWS, 256 * 1024 // (4 * x.width) // TILE_ROWS * TILE_ROWS))
+    # A tile that is one panel wide has no time to convert fp16 weights. It can split bf16 pairs on idle ports.
+    widens_first = TARGET.accumulators == TILE_ROWS and weights.format == "float16"
+    return recorder.record(
+        _linear_task,
+        x.resized(weights.outputs),
+        weights.panels,
+        grid=TaskGrid(x.count_field, block_rows, layout["strips"]),
+        scratch_floats=MAX_BLOCK_ROWS * STRIP + MAX_DEPTH * LANES + parts * block_rows * LEFT_STRIDE,
+        panel_bytes=weights.panels.stride(1) * weights.panels.itemsize,
+        source=x,
+        residual=residual,
+        bias=weights.bias,
+        activation=_ACTIVATIONS.index(activation),
+        block_rows=block_rows,
+        part_depths=math.ceil(x.width / parts / LANES) * LANES,  # the inputs are staged and multiplied in such parts
+        step_bytes=weights.panels.stride(2) * weights.panels.itemsize,
+        widen_from_rows=TILE_ROWS if widens_first else MAX_BLOCK_ROWS + 1,  # a panel is then converted to fp32 once
+        **layout,
     )
-
-
-@kernel
-def linear_tasks(op: Any, rows: int) -> int:
-    return (rows + op.block_rows - 1) // op.block_rows * op.strips
-
-
-@kernel
-def fetch_ahead(op: Any, share: Any, fetched: int, stage: int, tasks: int) -> int:
-    """While a thread waits for `stage`, it reads on in its share of this product's weights. Returns how far it got."""
-    thread, threads = share
-    first = op.weights + (op.strips * thread + threads - 1) // threads * op.panel_bytes
-    while fetched < _MOST_FETCHED_BYTES and not is_finished(stage, tasks):
-        for panel in range(_PANELS):
-            prefetch(first + panel * op.strips * op.panel_bytes + fetched)
-        fetched += _LINE_BYTES
-    return fetched
 
 
 @kernel
@@ -92,10 +88,10 @@ def _stage_rows(op: Any, first: int, height: int, staged: Any, weights: Any) -> 
 
 @kernel
 def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, sums: Any, widened: Any) -> None:
-    """Each part continues the chains that the last one left in `sums`."""
+    """Multiplies the staged rows by one strip. Each part continues the chains that the last one left in `sums`."""
     step_stride, part_steps = op.step_depths * LANES, op.part_depths // op.step_depths
-    panel_stride, step_bytes = op.strips * op.steps * step_stride, op.panel_bytes // op.steps
-    distance = _NEAR_BYTES if height <= _FEW_ROWS else op.panel_bytes
+    panel_stride, step_bytes = op.strips * op.steps * step_stride, op.step_bytes
+    distance = _NEAR_BYTES if height <= _FEW_ROWS else op.steps * step_bytes
     widen = height >= op.widen_from_rows
     turn = part_steps
     if _TAKES_TURNS and _WIDE_TILE_ROWS < height < TILE_ROWS:
@@ -151,20 +147,18 @@ def _write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> Non
 
 
 @kernel
-def linear(op: Any, rows: int, task: int, staged_block: int, scratch: Any, weight_tag: Any) -> int:
-    """Returns the block of rows now staged in `scratch`, which this thread's next task will probably want too."""
-    block, strip = task // op.strips, task % op.strips
+def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
+    rows, block, strip = task.items, task.number // op.strips, task.number % op.strips
     blocks = (rows + op.block_rows - 1) // op.block_rows
     even_share = round_up((rows + blocks - 1) // blocks, TILE_ROWS)
     first = block * even_share
     height = min(even_share, rows - first)
 
-    weights = packed_pointer(op.weights + strip * op.panel_bytes, weight_tag)
-    sums = scratch
+    weights = panels + strip * op.steps * op.step_depths * LANES
+    sums = floats_at(task.scratch)
     widened = sums + MAX_BLOCK_ROWS * STRIP
     staged = widened + MAX_DEPTH * LANES
-    if block != staged_block:
+    if not 0 <= task.previous - block * op.strips < op.strips:  # otherwise these rows are staged already
         _stage_rows(op, first, height, staged, weights)
     _multiply_strip(op, staged, height, weights, floats_at(op.bias) + strip * STRIP, sums, widened)
     _write_strip(op, first, height, strip, sums)
-    return block

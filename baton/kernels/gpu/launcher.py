@@ -1,0 +1,73 @@
+"""The state that the GPU's operations share during one pass, and the form of their activations."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from baton.kernels.activation import Activation
+from baton.kernels.dense import DenseMatrix
+from baton.kernels.gpu import rowwise
+from baton.kernels.gpu.batch import Batch
+from baton.kernels.gpu.device import Device
+from baton.kernels.gpu.tiles import Tiles
+from baton.kernels.interface import Sees
+from baton.kernels.operations import OperationTable
+from baton.kv_cache.layout import KVLayout
+
+OPERATIONS = OperationTable("Triton", "baton.kernels.gpu.ops")
+
+
+@dataclass
+class LazySum:
+    """Rows that the next kernel to read them will add up: the parts in order, then the residual."""
+
+    parts: torch.Tensor  # [parts, rows, width]
+    residual: torch.Tensor | None = None  # [rows, width], fp32
+
+    @property
+    def is_settled(self) -> bool:
+        return self.residual is None and self.parts.shape[0] == 1
+
+
+@dataclass
+class Survey:
+    """What a forward pass needs for its batches, tuning and checks. Operations fill it in during a dry run."""
+
+    vocab_size: int = 1  # a later pipeline stage looks no token up
+    layout: KVLayout | None = None
+    positions: int = 0
+    sharing_heads: int = 1  # query heads for each KV head
+    is_on_logit_rows: bool = False
+    # Each distinct product, and whether it runs on the logit rows alone.
+    products: dict[object, tuple[DenseMatrix, Activation | None, bool]] = field(default_factory=dict)
+    attention_masks: set[Sees] = field(default_factory=set)
+
+
+@dataclass
+class Launcher:
+    device: Device
+    dtype: torch.dtype  # of the weights
+    tiles: Tiles
+    batch: Batch
+    survey: Survey | None = None
+
+    def settled(self, x: LazySum, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Returns the sum as one tensor, [rows, width]."""
+        if x.is_settled and x.parts.dtype == dtype:
+            return x.parts[0]
+        return self.write(x, self.device.empty(*x.parts.shape[1:], dtype=dtype))
+
+    def write(self, x: LazySum, out: torch.Tensor, chosen: torch.Tensor | None = None) -> torch.Tensor:
+        parts, source_rows, width = x.parts.shape
+        rows = source_rows if chosen is None else chosen.shape[0]
+        grid, tile = rowwise.cover(rows, width)
+        self.device.launch(
+            rowwise.settle, grid, x.parts, x.residual, chosen, out, rows, source_rows, parts, width, *tile
+        )
+        return out
+
+    def residual(self, x: LazySum | None) -> torch.Tensor | None:
+        return None if x is None else self.settled(x)
+
+    def parts(self, x: LazySum) -> torch.Tensor:
+        return x.parts if x.residual is None else self.settled(x)[None]

@@ -1,0 +1,51 @@
+"""Launches paged attention, once for each tile shape in the batch."""
+
+import torch
+
+from baton.kernels.gpu import attention
+from baton.kernels.gpu.device import power_of_two
+from baton.kernels.gpu.elementary import LOG2_E
+from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
+from baton.kernels.interface import KVCache, Sees
+
+_ENOUGH_PROGRAMS, _FEWEST_LANES = 512, 4  # a lane takes every nth split of a tile
+
+
+@OPERATIONS.register()
+def attend(
+    gpu: Launcher,
+    queries: LazySum,
+    cache: KVCache,
+    layer: int,
+    scale: float,
+    sees: Sees = "earlier",
+    bias: torch.Tensor | None = None,
+) -> LazySum:
+    if survey := gpu.survey:
+        survey.attention_masks.add(sees)
+    device, batch, layout, spec = gpu.device, gpu.batch, cache.layout, cache.layout.spec_of(layer)
+    source, (group, _) = gpu.settled(queries, cache.data.dtype), layout.place_of(layer)
+    dim, columns = spec.head_dim, attention.padded_dim(spec.head_dim)
+    heads, window = source.shape[1] // dim, spec.window
+    out = device.empty(1, *source.shape, dtype=gpu.dtype)
+    geometry = spec.kv_heads, dim, layout.tokens_per_block, layout.groups, cache.data.stride(0)
+    for shape, tiles in batch.tiles.items():
+        count = tiles.shape[0] // attention.TILE_FIELDS
+        programs, lanes = count * spec.kv_heads, 1
+        target, stats = out, None
+        if shape.is_split:
+            target, stats = device.empty(batch.slots, heads, dim), device.empty(batch.slots, heads, 2)
+            lanes = min(batch.most_splits, max(_FEWEST_LANES, _ENOUGH_PROGRAMS // programs))
+        lines = power_of_two(heads // spec.kv_heads, least=shape.lines)
+        args = source, cache.of_layer(layer), batch.tables, tiles, target, stats, bias, group, scale * LOG2_E.value
+        seen = window, layout.first_position, sees, 0 if bias is None else bias.shape[1] // 2
+        sizes = heads, *geometry, *seen, attention.keys_per_tile(dim, layout.dtype), lines, columns
+        device.launch(attention.attend, (programs, lanes), *args, *sizes, warps=shape.warps, stages=shape.stages)
+        if shape.is_split:
+            merged = max(1, 512 // columns)
+            grid = count, -(-heads // merged)
+            device.launch(
+                attention.merge_splits, grid, target, stats, tiles, out, heads, dim, window, sees, merged, columns
+            )
+    device.mark()
+    return LazySum(out)

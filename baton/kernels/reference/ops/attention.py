@@ -1,0 +1,76 @@
+"""RoPE, the write to the cache, and paged attention."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from baton.kernels.interface import KVCache, Rotary, Sees, TokenSpan
+from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
+from baton.kv_cache.layout import KVLayout
+
+
+@OPERATIONS.register()
+def rope_and_store(
+    batch: ReferenceBatch, qkv: torch.Tensor, rotary: Rotary, cache: KVCache, layer: int
+) -> torch.Tensor:
+    """Rotates queries and keys, writes keys and values to the cache, and returns the queries."""
+    layout, spec = cache.layout, cache.layout.spec_of(layer)
+    places = [(_table(span, layout, layer), span.start + i) for span in batch.spans for i in range(len(span.tokens))]
+    positions = [position for _, position in places]
+    heads = qkv.view(len(qkv), -1, spec.head_dim)
+    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
+    first, second = heads[:, : -spec.kv_heads].chunk(2, dim=2)
+    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+    keys, values = _keys_and_values(cache, layer)
+    blocks = [table[position // layout.tokens_per_block] for table, position in places]
+    slots = [position % layout.tokens_per_block for position in positions]
+    keys[blocks, :, slots] = rotated[:, -spec.kv_heads :].to(keys.dtype)
+    values[blocks, :, slots] = heads[:, -spec.kv_heads :].to(values.dtype)
+    return rotated[:, : -spec.kv_heads].flatten(1)
+
+
+@OPERATIONS.register()
+def attend(
+    batch: ReferenceBatch,
+    queries: torch.Tensor,
+    cache: KVCache,
+    layer: int,
+    scale: float,
+    sees: Sees = "earlier",
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Attends, within the layer's window, to the cache, which already holds the batch's own KV.
+
+    `bias` is [heads, 2 * reach + 1]. A score gains the entry for its key's position less its query's, clamped.
+    """
+    spec, outputs = cache.layout.spec_of(layer), []
+    for span, rows in zip(batch.spans, batch.by_span(queries), strict=True):
+        positions = torch.arange(span.start, span.start + len(rows))
+        end = span.source if sees == "source" else span.start + len(rows)
+        window = spec.window or span.start + len(rows)
+        oldest = max(cache.layout.first_position, span.start + 1 - window, span.source * (sees == "target"))
+        keys, values = (
+            part[_table(span, cache.layout, layer)].transpose(0, 1).flatten(1, 2)[:, oldest:end].float()
+            for part in _keys_and_values(cache, layer)
+        )
+        ages = positions[:, None] - torch.arange(oldest, end)
+        heads = rows.view(len(rows), -1, spec.head_dim).transpose(0, 1)
+        mask = (((ages >= 0) | (sees == "source")) & (ages < window)).to(rows.device)
+        if bias is not None:
+            reach = bias.shape[1] // 2
+            mask = torch.where(mask, bias[:, reach - ages.clamp(-reach, reach)], -math.inf)
+        mixed = F.scaled_dot_product_attention(heads, keys, values, mask, scale=scale, enable_gqa=True)
+        outputs.append(mixed.transpose(0, 1).flatten(1))
+    return torch.cat(outputs)
+
+
+def _table(span: TokenSpan, layout: KVLayout, layer: int) -> list[int]:
+    return list(span.blocks[layout.place_of(layer)[0] :: layout.groups])
+
+
+def _keys_and_values(cache: KVCache, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns views of one layer's keys and values, both [blocks, kv_heads, tokens_per_block, head_dim]."""
+    dim, tokens = cache.layout.specs[layer].head_dim, cache.layout.tokens_per_block
+    keys, values = cache.of_layer(layer).unbind(2)
+    return keys.unflatten(2, (dim, tokens)).transpose(2, 3), values.unflatten(2, (tokens, dim))

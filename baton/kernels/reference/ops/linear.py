@@ -1,0 +1,50 @@
+"""Linear layers on dense weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from baton.kernels import dense
+from baton.kernels.activation import GATES, Activation
+from baton.kernels.dense import DENSE_FORMATS, DenseMatrix
+from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
+
+_ELEMENTS_AT_ONCE = 1 << 24  # of a matrix, in fp32: a GPU's memory is mostly taken by the pool
+_TANH_GELU = partial(F.gelu, approximate="tanh")
+_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": _TANH_GELU,
+    "gelu_new": _TANH_GELU,
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "tanh": torch.tanh,
+}
+
+OPERATIONS.register(DENSE_FORMATS)(dense.pack)
+OPERATIONS.register(DENSE_FORMATS)(dense.pack_gated)
+
+
+@OPERATIONS.register(DENSE_FORMATS)
+def linear(
+    batch: ReferenceBatch, x: torch.Tensor, weights: DenseMatrix, residual: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Returns x @ weights.T + bias + residual. x is first rounded to bf16 weights' dtype, and on a GPU to fp16's."""
+    weight, bias = weights.weight, weights.bias
+    if weight.dtype == torch.bfloat16:
+        x = x.bfloat16().float()
+    y = torch.cat([F.linear(x, part.float()) for part in weight.split(_ELEMENTS_AT_ONCE // x.shape[1])], dim=1)
+    y = y if bias is None else y + bias.float()
+    return y if residual is None else y + residual
+
+
+@OPERATIONS.register(DENSE_FORMATS)
+def activated_linear(
+    batch: ReferenceBatch, x: torch.Tensor, weights: DenseMatrix, activation: Activation
+) -> torch.Tensor:
+    """Returns activation(linear(x)) or, for a gate, activation(gate(x)) * up(x) with weights from `pack_gated`."""
+    if activation not in GATES:
+        return _ACTIVATIONS[activation](linear(batch, x, weights))
+    gate, up = linear(batch, x, weights).chunk(2, dim=1)
+    return _ACTIVATIONS[activation](gate) * up

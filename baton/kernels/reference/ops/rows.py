@@ -1,0 +1,34 @@
+"""Operations that look up, select or pass on whole rows."""
+
+import torch
+
+from baton.kernels.dense import DENSE_FORMATS, DenseMatrix
+from baton.kernels.interface import Move
+from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
+
+
+@OPERATIONS.register(DENSE_FORMATS)
+def embed(batch: ReferenceBatch, table: DenseMatrix, scale: float = 1.0) -> torch.Tensor:
+    """Returns the table's row for each token, times `scale`. A virtual token's own row is not scaled."""
+    ids = torch.tensor([token for span in batch.spans for token in span.tokens], device=table.weight.device)
+    x = table.weight[ids.clamp(max=len(table.weight) - 1)].float() * scale
+    for span, rows in zip(batch.spans, batch.by_span(x), strict=True):
+        if span.virtual:
+            rows[span.virtual.offsets] = span.virtual.rows.to(x.device)
+    return x
+
+
+@OPERATIONS.register()
+def keep_logit_rows(batch: ReferenceBatch, x: torch.Tensor) -> torch.Tensor:
+    """Returns only the rows that `TokenSpan.logit_rows` asks for, in order."""
+    parts = zip(batch.spans, batch.by_span(x), strict=True)
+    return torch.cat([rows[span.logit_offsets.start : span.logit_offsets.stop] for span, rows in parts])
+
+
+@OPERATIONS.register()
+def relay(batch: ReferenceBatch, x: torch.Tensor | None, width: int, move: Move) -> torch.Tensor:
+    """Returns rows that `move` fills outside the kernels, such as from other ranks. It reads `x`, if there is one."""
+    if x is None:
+        x = torch.empty(sum(len(span.tokens) for span in batch.spans), 0, device=batch.device)
+    move(x, result := x.new_empty(len(x), width))
+    return result
