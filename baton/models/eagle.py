@@ -15,7 +15,7 @@ from baton.models.layers.layer import Residual
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
 from baton.models.weight_names import WeightNames
-from baton.models.weights.files import PICKLED_FILE, open_weights, weight_files
+from baton.models.weights.files import PICKLED_FILE, reader_for, weight_files
 from baton.models.weights.loader import Loader
 
 _log = logging.getLogger(__name__)
@@ -51,11 +51,8 @@ class HeadWeights:
 
 def _open(folder: Path) -> dict[str, torch.Tensor]:
     if all(path.is_file() for path in weight_files(folder)):
-        tensors: dict[str, torch.Tensor] = {}
-        for path in weight_files(folder):
-            with open_weights(path, "pt") as file:
-                tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return tensors
+        reader, paths = reader_for(folder), weight_files(folder)
+        return {name: reader.read_tensor(path, name) for path in paths for name in reader.list_tensors(path)}
     try:  # the authors publish this format; `weights_only` runs no code from it
         loaded = torch.load(folder / PICKLED_FILE, "cpu", weights_only=True)
         return {str(name): tensor for name, tensor in loaded.items()}

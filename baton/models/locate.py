@@ -10,7 +10,8 @@ from baton.errors import SetupError, first_line
 from baton.files import read_json_object
 from baton.models.config import find_family, read_model_config
 from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
-from baton.models.weights.files import INDEX_FILE, PICKLED_FILE, weight_files
+from baton.models.weights.files import PICKLED_FILE, weight_files
+from baton.models.weights.readers.safetensors import INDEX_FILE
 
 _TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES]

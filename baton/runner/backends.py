@@ -1,7 +1,7 @@
 """Opens the kernels that an engine's settings ask for. Only that back end's compiler is imported."""
 
 from baton.kernels.interface import Kernels
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.runner.settings import EngineSettings
 
 
@@ -14,8 +14,7 @@ def open_kernels(settings: EngineSettings, threads: int, rank: int = 0) -> Kerne
 
         return CpuKernels(threads)
 
-    from baton.kernels.gpu.backend import TritonKernels
-    from baton.kernels.gpu.device import open_device
+    from baton.kernels.gpu.backend import TritonKernels, open_device
 
     card = open_device((device.gpu, *device.other_gpus)[rank])
     if device.uses_reference:

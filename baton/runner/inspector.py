@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch
 
 from baton.errors import SetupError
-from baton.kernels.interface import Kernels, KVCache, Ops, Rows, Sees, TokenSpan
+from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Rows, Sees, TokenSpan
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.runner.settings import EngineSettings
 
@@ -43,8 +43,8 @@ class _Totals:
 class _CountingOps:
     """Passes every operation on."""
 
-    def __init__(self, ops: Ops, kernels: Kernels) -> None:
-        self._ops, self._kernels = ops, kernels
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
         self._is_on_logit_rows = False
         self.work = _Work()
 
@@ -52,10 +52,11 @@ class _CountingOps:
         return partial(self._call, name)
 
     def _call(self, name: str, *args: Any, **named: Any) -> Rows:
-        if name in ("linear", "activated_linear") and self._is_on_logit_rows:
-            self.work.logit_weights += self._kernels.elements_of(args[1])
-        elif name in ("linear", "activated_linear"):
-            self.work.weights += self._kernels.elements_of(args[1])
+        elements = sum(arg.elements for arg in args if isinstance(arg, Matrix) and name != "embed")
+        if self._is_on_logit_rows:
+            self.work.logit_weights += elements
+        else:
+            self.work.weights += elements
         self._is_on_logit_rows |= name == "keep_logit_rows"
         return getattr(self._ops, name)(*args, **named)
 
@@ -105,7 +106,7 @@ class Inspector:
         self._since = time.perf_counter()
 
     def counting(self, ops: Ops) -> Ops:
-        return cast(Ops, _CountingOps(ops, self._kernels))
+        return cast(Ops, _CountingOps(ops))
 
     def see(self, ops: Ops, name: str, x: Rows, ends_section: bool) -> None:
         if any(fnmatchcase(name, pattern) for pattern in self._settings.tensor_names):

@@ -12,7 +12,7 @@ from baton.distributed.collectives import Collectives
 from baton.distributed.micro_batches import micro_batches
 from baton.errors import SetupError
 from baton.kernels.interface import KVCache, TokenSpan, VirtualTokens
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.models.config import read_model_config
 from baton.models.parts import divide
 from baton.runner.model_runner import ModelRunner

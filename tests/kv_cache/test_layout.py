@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.spec import attention_spec
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
-from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.models.layers.rope_config import RopeConfig
 from baton.models.layers.rotary import rotary_tables
 from baton.models.locate import locate_model
