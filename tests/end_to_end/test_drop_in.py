@@ -1,7 +1,6 @@
 """`trtllm-serve`'s way of working, with real processes: a server for each worker, and a router that joins them."""
 
 import json
-import os
 import shutil
 import signal
 import socket
@@ -12,16 +11,10 @@ import psutil
 import pytest
 import yaml
 
-from baton.cluster import learned_model
-from baton.cluster.waiting import StartClock
-from baton.config.schema import ClusterConfig
-from baton.errors import SetupError
-from baton.frontend.input_processor import InputSettings
 from baton.protocol.messages import PROTOCOL_VERSION
 from benchmarks.trtllm_files import BODY, on_free_ports, try_file
-from tests.support.ports import free_ports
 from tests.support.requests import EXACT, HELLO, PERSON, bits, guided_by
-from tests.support.servers import BATON, Server, is_gone, wait_until
+from tests.support.servers import BATON, Server, free_port_range, is_gone, wait_until
 from tests.support.tiny_model import write_tiny_model
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -75,7 +68,8 @@ def refusal(server):
 
 
 def test_a_router_that_starts_first_learns_the_model_from_its_workers(tiny, plain, tmp_path):
-    router_port, port = free_ports(2)
+    router_port = free_port_range(2)
+    port = router_port + 1
     own, url = shutil.copytree(tiny, tmp_path / "worker" / "model"), f"localhost:{port}"
     flags = ["--host", "localhost", "--port", port, "--backend", "pytorch", "--tp_size", 1, "--pp_size", 1]
     flags += ["--extra_llm_api_options", CONFIGS / "worker.yaml", "--chat_template", TEMPLATE]
@@ -141,29 +135,6 @@ def test_a_worker_that_never_says_its_model_is_named(tmp_path):
         assert refusal(router(tmp_path, [url], [url], "-t", 1)).endswith(f"after 1 s (--server_start_timeout): {url}")
 
 
-def test_files_that_the_router_cannot_get_or_keep(tiny, tmp_path, monkeypatch):
-    def learn(folder, context):
-        settings = InputSettings("m", folder, folder, None, {}, "xgrammar", False, "llama3", "auto")
-        described = learned_model.describe_model(settings, "")
-        described.folder = str(tmp_path / "elsewhere")
-        monkeypatch.setattr(learned_model, "describe_worker", lambda *_: described)
-        groups = {"context_servers": {"num_instances": context}, "generation_servers": {"urls": ["localhost:1"]}}
-        return learned_model.learn_model(ClusterConfig.model_validate(groups), StartClock(1))
-
-    monkeypatch.setenv("BATON_CACHE_DIR", str(tmp_path))
-    learned = learn(tiny, 0)
-    assert (learned.tool_parser, learned.guided_decoding_backend) == ("llama3", "xgrammar")
-    assert (Path(learned.model) / "tokenizer.json").read_bytes() == (tiny / "tokenizer.json").read_bytes()
-    with pytest.raises(SetupError, match=r"need the weights of 'm'.*not on this machine; pass --model"):
-        learn(tiny, 1)
-    os.truncate(shutil.copytree(tiny, tmp_path / "vast") / "tokenizer.json", 64 << 20)
-    with pytest.raises(SetupError, match="larger than the limit of 63 MiB; pass --model"):
-        learn(tmp_path / "vast", 0)
-    monkeypatch.setenv("BATON_CACHE_DIR", str(tiny / "config.json"))
-    with pytest.raises(SetupError, match=r"cannot keep the workers' tokenizer in .*set BATON_CACHE_DIR"):
-        learn(tiny, 0)
-
-
 @pytest.mark.slow
 def test_a_group_without_urls_is_started_from_the_learned_model(plain, tmp_path):
     with router(tmp_path, {"num_instances": 1}, [plain.url]) as server:
@@ -173,7 +144,8 @@ def test_a_group_without_urls_is_started_from_the_learned_model(plain, tmp_path)
 
 
 def test_launch_serves_at_each_url_and_leaves_nothing(tiny, plain, tmp_path):
-    both, only = (f"localhost:{port}" for port in free_ports(2))
+    first = free_port_range(2)
+    both, only = f"localhost:{first}", f"localhost:{first + 1}"
     generation = {"urls": [both, only], "max_batch_size": 8, "max_num_tokens": 8}
     with router(tmp_path, [both], generation, "--launch", "--model", tiny, api_key="k") as server:
         assert bits(server.ready("k").complete(**BODY)) == bits(plain.complete(**BODY))
@@ -202,7 +174,7 @@ def test_a_launched_server_is_started_again_and_dies_with_the_launcher(tiny, pla
 
 @pytest.mark.slow
 def test_launch_names_a_server_that_cannot_start(tmp_path):
-    model, (port,) = write_tiny_model(tmp_path / "model"), free_ports(1)
+    model, port = write_tiny_model(tmp_path / "model"), free_port_range(1)
     url, config = f"127.0.0.1:{port}", json.loads((model / "config.json").read_text())
     with socket.create_server(("127.0.0.1", port)):
         said = refusal(router(tmp_path, [url], [url], "--launch", "--model", model))

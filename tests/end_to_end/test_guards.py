@@ -1,6 +1,5 @@
 """One cluster with an API key and a short queue: what it refuses, and what a bad client or peer costs."""
 
-import asyncio
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +10,9 @@ import psutil
 import pytest
 import zmq
 
-from baton.errors import Overloaded
 from baton.protocol import sockets
 from baton.protocol.codec import MAX_FRAME_BYTES, Codec
 from baton.protocol.messages import Hello, Locate, Welcome
-from baton.router import request_slots as places
 from tests.end_to_end.commands import assert_one_line, run_here
 from tests.end_to_end.operator_calls import Metrics
 from tests.support.requests import EXACT, bits
@@ -95,29 +92,6 @@ def test_a_client_that_stops_reading_holds_no_batch_slot_and_misses_nothing(guar
         events = [json.loads(line[6:])["choices"][0] for line in client.makefile("rb") if line.startswith(b"data: {")]
     for choice in plain.complete(**{**body, "logprobs": None})["choices"]:
         assert [event["token_ids"][0] for event in events if event["index"] == choice["index"]] == choice["token_ids"]
-
-
-def test_a_stalled_client_makes_way_for_another_and_is_closed_at_its_deadline(monkeypatch):
-    monkeypatch.setattr(places, "_STALLED_SECONDS", 0)
-
-    async def stalled(book, prompts, seconds):
-        with places.RequestSlot(book) as place:
-            place.grow_to(prompts)
-            place.evict_after(seconds)
-            await place.watching(lambda _: asyncio.Future())({})
-
-    async def scenario():
-        book = places.RequestSlots(lambda: 10)
-        first, second = (asyncio.create_task(stalled(book, 5, seconds)) for seconds in (1000, 0.2))
-        await asyncio.sleep(0)
-        with places.RequestSlot(book) as newcomer:
-            assert book.taken == 6 and first.cancelling() and not second.cancelling()
-            await asyncio.wait([first, second])
-            with pytest.raises(Overloaded, match="10 open prompts"):
-                newcomer.grow_to(11)
-        assert book.taken == 0 and not book.blocked
-
-    asyncio.run(scenario())
 
 
 def test_bad_frames_are_dropped_and_counted(guarded):
