@@ -16,9 +16,8 @@ import yaml
 
 from baton.config.schema import ClusterConfig, validate
 from baton.config.yaml_file import read_yaml
-from tests.support.ports import free_ports
 from tests.support.requests import EXACT, bits
-from tests.support.servers import BATON, Server
+from tests.support.servers import BATON, Server, free_port_range
 from tests.support.tiny_model import write_tiny_model
 
 BODY = {**EXACT, "prompt": "the same bits " * 20, "seed": 1, "ignore_eos": True}
@@ -28,7 +27,7 @@ def on_free_ports(path):
     settings = read_yaml(path)
     groups = validate(ClusterConfig, settings, str(path), set()).groups
     urls = list(dict.fromkeys(url for group in groups.values() for url in group.urls))
-    moved = {url: f"127.0.0.1:{port}" for url, port in zip(urls, free_ports(len(urls)), strict=True)}
+    moved = {url: f"127.0.0.1:{port}" for port, url in enumerate(urls, free_port_range(len(urls)))}
     for name, group in groups.items():
         if group.urls:
             settings[name] = {**settings[name], "urls": [moved[url] for url in group.urls]}

@@ -13,7 +13,7 @@ from baton import LLM, SamplingParams
 from baton.errors import SetupError
 from baton.protocol.request import Request, Sampling
 from baton.runner.settings import DeviceSettings, ParallelSettings
-from tests.end_to_end.test_invariance import by_choice, each_alone, family_requests
+from tests.engine.test_invariance import by_choice, each_alone, family_requests
 from tests.support.in_process import generate
 from tests.support.servers import is_gone, listening, wait_until
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model

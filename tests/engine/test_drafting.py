@@ -11,7 +11,7 @@ from baton.engine.processors import LogitsProcessor
 from baton.errors import SetupError
 from baton.protocol.request import PromptTable, Request, Sampling
 from baton.runner.settings import SpeculationSettings
-from tests.end_to_end.test_invariance import by_choice, each_alone, family_requests
+from tests.engine.test_invariance import by_choice, each_alone, family_requests
 from tests.support.drafters import DEEP, DRAFTERS
 from tests.support.in_process import run_engine
 from tests.support.requests import PERSON, schema_spec
