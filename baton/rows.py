@@ -200,9 +200,8 @@ def _records(
 def _row(place: str, columns: Sequence[str], cells: list[str], delimiter: str = "") -> DataRow:
     if len(cells) < len(columns) or _filled(cells[len(columns) :]):
         raise SetupError(f"{place}: has {len(cells)} columns, and should have {len(columns)}")
-    return DataRow(
-        place, {name: cell for name, cell in zip(columns, cells, strict=False) if name}, _GROUP_MARKS.get(delimiter)
-    )
+    fields = {name: cell for name, cell in zip(columns, cells, strict=False) if name}
+    return DataRow(place, fields, _GROUP_MARKS.get(delimiter))
 
 
 def _filled(cells: list[str]) -> int:

@@ -12,6 +12,7 @@ import msgspec
 from baton import __version__
 from baton.cli import bench_costs, bench_workload, measuring
 from baton.errors import SetupError
+from baton.evals.output import RESULTS_FILE, make_folder, say, write_json
 from baton.files import expand_home
 from baton.rows import parse_json
 
@@ -49,7 +50,6 @@ def bench(**flags: Any) -> None:
     from baton.evals.load.metrics import SLO
     from baton.evals.load.results import VERSION, Measured, Results, read_results
     from baton.evals.load.runner import Bench
-    from baton.evals.output import RESULTS_FILE, make_folder, say, write_json
 
     if flags["step_costs"]:
         bench_costs.measure(flags)

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from baton.cli import measuring
+from baton.evals.output import make_folder, say
 
 
 @click.command("eval", context_settings={"show_default": True})
@@ -50,7 +51,6 @@ def evaluate(**flags: Any) -> None:
     from baton.evals.accuracy.runner import EvalRun
     from baton.evals.accuracy.tasks import load_tasks
     from baton.evals.accuracy.verdicts import judge
-    from baton.evals.output import make_folder, say
 
     if not (targets := measuring.targets_of(flags, with_baseline=True)):
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")

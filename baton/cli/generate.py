@@ -4,12 +4,10 @@ import sys
 from typing import Any
 
 import click
-from pydantic import ValidationError
 
 from baton.cli import common
 from baton.errors import RequestError, SetupError
 from baton.frontend.parameters import Parameters
-from baton.frontend.strict import as_request_error
 from baton.offline.chat_formats import CHAT_FORMATS
 from baton.offline.output_files import Outputs
 from baton.offline.prompt_files import PromptLine, read_prompts
@@ -18,6 +16,7 @@ MAX_GENERATIONS = 10_000_000
 _DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"], case_sensitive=False)
 _CHATS = click.Choice(["model", *CHAT_FORMATS, "0"], case_sensitive=False)
 _POSITIVE = click.IntRange(min=1)
+_BATCH_FLAGS = "prompt_rounds", "chat", "max_new_tokens", "max_decode_sequences", "flush_every", "metrics"
 _KEY_FLAGS = "device", "kernels", "dtype", "num_threads", "revision", "tokenizer", "chat_template", "generation_config"
 
 
@@ -55,9 +54,9 @@ def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **fl
     """Generate from many prompts with no server, each into a file of its own."""
     sampling = common.given(**{key: flags[key] for key in ("temperature", "top_p", "top_k", "seed")})
     try:
-        Parameters(**sampling)
-    except ValidationError as error:
-        raise click.UsageError(f"--{as_request_error(error)}") from None
+        Parameters.checked(sampling)
+    except RequestError as error:
+        raise click.UsageError(f"--{error}") from None
     if flags["chat_template"] and flags["chat"] != "model":
         raise click.UsageError(f"--chat_template would not be used with --chat {flags['chat']}")
     entries = _gather(prompts, inputs)
@@ -67,17 +66,7 @@ def generate(model: str, prompts: tuple[str, ...], inputs: tuple[str, ...], **fl
 
     from baton.offline.batch import BatchOptions, run_batch  # loads torch
 
-    options = BatchOptions(
-        model,
-        _settings(flags),
-        sampling,
-        flags["prompt_rounds"],
-        flags["chat"],
-        flags["max_new_tokens"],
-        flags["max_decode_sequences"],
-        flags["flush_every"],
-        flags["metrics"],
-    )
+    options = BatchOptions(model, _settings(flags), sampling, **{key: flags[key] for key in _BATCH_FLAGS})
     try:
         sys.exit(run_batch(entries, outputs, options))
     except RequestError as error:  # the engine itself has failed

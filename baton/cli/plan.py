@@ -16,6 +16,7 @@ from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
 from baton.evals.load import workloads
 from baton.evals.load.workloads import MAX_REQUESTS, UserSession
+from baton.evals.output import make_folder, say
 from baton.evals.targets import split_names
 from baton.files import expand_home
 
@@ -42,9 +43,7 @@ _WORKERS = click.IntRange(1, MAX_INSTANCES)
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="For the arrivals.")
 @click.option("--workers_per_machine", type=_WORKERS, help="[default: as many as the measured cores hold, or 8 GPUs]")
 @click.option("--network_gbits", type=Finite(1e-3, 1e5), help="Gbit/s of KV for a worker, between machines.")
-@click.option(
-    "--with_client", is_flag=True, help="The load's client shares the router's cores, as in `baton bench -c`."
-)
+@click.option("--with_client", is_flag=True, help="The client shares the router's cores, as in `baton bench -c`.")
 @click.option(
     "--simulated_workers", type=click.IntRange(2, MAX_INSTANCES), default=8, help="More are scaled from these."
 )
@@ -58,7 +57,6 @@ def plan(**flags: Any) -> None:
     Exits with 1 if the limits, or the rate, cannot be met.
     """
     from baton.evals.load.metrics import SLO
-    from baton.evals.output import make_folder, say
     from baton.planner.costs import read_costs
     from baton.planner.deployment import normalized, without
     from baton.planner.roofline import card_named

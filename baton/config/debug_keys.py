@@ -3,9 +3,9 @@
 from fnmatch import filter as matching
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from baton.config.sections import Count, Section, Text, as_list
+from baton.config.sections import AS_LIST, Count, Section, Text
 from baton.errors import SetupError, did_you_mean
 from baton.files import expand_home
 from baton.models.config import ModelConfig
@@ -18,8 +18,8 @@ _DUMPED_ITERATIONS = 4
 class DebugConfig(Section):
     no_effect = ("debug_input_tensors", "debug_output_tensors")
     output_dir: Text = "baton-debug"
-    debug_tensor_names: Annotated[list[Text], BeforeValidator(as_list)] = Field(default=[], max_length=MAX_LISTED)
-    iterations: Annotated[list[Annotated[Count, Field(ge=0)]] | None, BeforeValidator(as_list)] = Field(
+    debug_tensor_names: Annotated[list[Text], AS_LIST] = Field(default=[], max_length=MAX_LISTED)
+    iterations: Annotated[list[Annotated[Count, Field(ge=0)]] | None, AS_LIST] = Field(
         default=None, min_length=1, max_length=MAX_LISTED
     )
     debug_tensors_max_iterations: Count | None = Field(default=None, ge=1, le=MAX_LISTED)

@@ -36,11 +36,8 @@ def http_settings(config: ClusterConfig) -> HttpSettings:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
         except OSError as error:
-            cause = (
-                "they are not a PEM certificate and its unencrypted key"
-                if isinstance(error, ssl.SSLError)
-                else error.strerror
-            )
+            is_unreadable = not isinstance(error, ssl.SSLError)
+            cause = error.strerror if is_unreadable else "they are not a PEM certificate and its unencrypted key"
             raise SetupError(f"cannot use {certfile} and {keyfile or 'the key in it'} for TLS: {cause}") from None
     api_key, admin_key = _api_key(config), _key(config.admin_key, "admin_key", _ADMIN_KEY_VARIABLE)
     if admin_key and admin_key == api_key:

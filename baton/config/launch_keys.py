@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from baton.config.sections import Count, Section, as_name
+from baton.config.sections import AS_NAME, Count, Section
 from baton.errors import SetupError
 from baton.protocol.network import NetworkSettings
 from baton.protocol.sockets import is_loopback
@@ -89,5 +89,5 @@ class RayConfig(Section):
 
 
 class LauncherKeys(Section):
-    launcher: Annotated[Literal["local", "ray"], BeforeValidator(as_name)] = "local"
+    launcher: Annotated[Literal["local", "ray"], AS_NAME] = "local"
     ray: RayConfig = RayConfig()

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from baton.config.sections import Count, Seconds, Section, Text, as_name, as_number
+from baton.config.sections import AS_NAME, Count, Number, Seconds, Section, Text, as_name
 from baton.router.scaling.members import MAX_MEMBERS
 from baton.router.settings import Autoscaling, Observing
 
@@ -28,12 +28,12 @@ def _level(value: Any) -> Any:
     return _LEVELS.get(as_name(value), as_name(value)) if isinstance(value, str) else value
 
 
-Milliseconds = Annotated[float, BeforeValidator(as_number), Field(gt=0, le=86_400_000)]
+Milliseconds = Annotated[Number, Field(gt=0, le=86_400_000)]
 
 
 class OtlpConfig(Section):
     otlp_traces_endpoint: Annotated[str, AfterValidator(_endpoint)] | None = None
-    protocol: Annotated[Literal["auto", "grpc", "http/protobuf"], BeforeValidator(as_name)] = "auto"
+    protocol: Annotated[Literal["auto", "grpc", "http/protobuf"], AS_NAME] = "auto"
 
     def settled_protocol(self) -> str:
         if self.protocol != "auto":

@@ -10,7 +10,6 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    StringConstraints,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -22,7 +21,7 @@ from baton.config.debug_keys import DebugConfig
 from baton.config.key_errors import describe_error
 from baton.config.launch_keys import LauncherKeys, NetworkKeys
 from baton.config.operator_keys import AutoscalingConfig, ObservingKeys
-from baton.config.sections import Count, Seconds, Section, Text, as_list, as_name, as_number, note_no_effect
+from baton.config.sections import AS_LIST, AS_NAME, Count, Number, Seconds, Section, Text, as_name, note_no_effect
 from baton.config.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError
 from baton.router.settings import RouterSettings, Routing
@@ -70,9 +69,9 @@ def parse_address(url: Any) -> tuple[str, int]:
     raise ValueError("should be host:port")
 
 
-Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(as_name)]
+Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], AS_NAME]
 Address = Annotated[tuple[str, int], BeforeValidator(parse_address)]
-Registry = dict[Annotated[str, StringConstraints(min_length=1, to_lower=True)], Text]  # names match in any case
+Registry = dict[Annotated[str, Field(min_length=1), AfterValidator(str.lower)], Text]  # names match in any case
 
 
 class KVCacheConfig(Section):
@@ -96,7 +95,7 @@ class KVCacheConfig(Section):
 
 class TransceiverConfig(Section):
     no_effect = trtllm_keys.TRANSCEIVER_NO_EFFECT
-    backend: Annotated[Literal["default", "nixl", "zmq"], BeforeValidator(as_name)] = "default"
+    backend: Annotated[Literal["default", "nixl", "zmq"], AS_NAME] = "default"
     kv_transfer_timeout_ms: Count = Field(default=10_000, ge=10)
 
     @field_validator("kv_transfer_timeout_ms")
@@ -109,16 +108,12 @@ class TransceiverConfig(Section):
 
 class SchedulerConfig(Section):
     no_effect = trtllm_keys.SCHEDULER_NO_EFFECT
-    capacity_scheduler_policy: Annotated[
-        Literal["guaranteed_no_evict", "max_utilization"], BeforeValidator(as_name)
-    ] = "max_utilization"
+    capacity_scheduler_policy: Annotated[Literal["guaranteed_no_evict", "max_utilization"], AS_NAME] = "max_utilization"
 
 
 class RouterConfig(Section):
     no_effect = ("max_batch_size", "max_num_tokens", "tokens_per_block")  # the workers tell the router these
-    type: Annotated[Literal["kv_cache_aware", "load_balancing", "round_robin"], BeforeValidator(as_name)] = (
-        "kv_cache_aware"
-    )
+    type: Annotated[Literal["kv_cache_aware", "load_balancing", "round_robin"], AS_NAME] = "kv_cache_aware"
     use_tokens: bool = Routing.use_tokens
 
 
@@ -138,11 +133,9 @@ class WorkerConfig(Section):
 
     no_effect = (*trtllm_keys.NO_EFFECT, "router", "conditional_disagg_config")
     unsupported = trtllm_keys.UNSUPPORTED
-    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(as_name)] = "auto"
-    gpus: Annotated[list[Annotated[Count, Field(ge=0)]], BeforeValidator(as_list)] = Field(
-        default=[], max_length=MAX_INSTANCES
-    )
-    kernels: Annotated[Literal["auto", "reference"], BeforeValidator(as_name)] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], AS_NAME] = "auto"
+    gpus: Annotated[list[Annotated[Count, Field(ge=0)]], AS_LIST] = Field(default=[], max_length=MAX_INSTANCES)
+    kernels: Annotated[Literal["auto", "reference"], AS_NAME] = "auto"
     cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
     use_cuda_graph: bool = True
     dtype: Dtype = "auto"
@@ -153,7 +146,7 @@ class WorkerConfig(Section):
     max_prompt_embedding_table_size: Count | None = Field(default=None, ge=0)
     tensor_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
     pipeline_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
-    guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], BeforeValidator(as_name)] = "auto"
+    guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], AS_NAME] = "auto"
     free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_cache_config: KVCacheConfig = KVCacheConfig()
@@ -184,9 +177,8 @@ class WorkerConfig(Section):
 
     def over(self, defaults: "WorkerConfig") -> "WorkerConfig":
         """Merges these settings over `defaults`, key by key."""
-        under, over = (
-            c.model_dump(exclude_unset=True, include=set(WorkerConfig.model_fields)) for c in (defaults, self)
-        )
+        keys = set(WorkerConfig.model_fields)
+        under, over = (each.model_dump(exclude_unset=True, include=keys) for each in (defaults, self))
         if "free_gpu_memory_fraction" in over:  # it also wins over the defaults' other spelling
             under.get("kv_cache_config", {}).pop("free_gpu_memory_fraction", None)
         if "speculative_config" in over:  # one drafter's keys do not suit another
@@ -204,7 +196,7 @@ class WorkerConfig(Section):
 class GroupConfig(WorkerConfig):
     router: RouterConfig | None = None
     num_instances: Count | None = Field(default=None, ge=0, le=MAX_INSTANCES)
-    urls: Annotated[list[Address], BeforeValidator(as_list)] = Field(default=[], max_length=MAX_INSTANCES)
+    urls: Annotated[list[Address], AS_LIST] = Field(default=[], max_length=MAX_INSTANCES)
 
     @model_validator(mode="after")
     def _urls_match_instances(self) -> "GroupConfig":
@@ -237,7 +229,7 @@ class ServingConfig(WorkerConfig):
 class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
     """The keys that `baton serve --config` takes: those of `LLM`, and those of the HTTP server."""
 
-    cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)] = []
+    cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], AS_LIST] = []
     ssl_certfile: Text | None = None
     ssl_keyfile: Text | None = None
     api_key: Annotated[str | None, BeforeValidator(_secret_text)] = Field(default=None, repr=False)
@@ -247,11 +239,9 @@ class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
     max_queued_requests: Count = Field(default=RouterSettings.max_queued_requests, ge=1, le=1 << 20)
     max_queue_seconds: Seconds | None = RouterSettings.max_queue_seconds
     request_timeout: Seconds = RouterSettings.request_timeout
-    drain_timeout_seconds: Annotated[float, BeforeValidator(as_number), Field(ge=0)] = (
-        RouterSettings.drain_timeout_seconds
-    )
+    drain_timeout_seconds: Number = Field(default=RouterSettings.drain_timeout_seconds, ge=0)
     report_addr: Text | None = None
-    server_role: Annotated[Literal["context", "generation"] | None, BeforeValidator(as_name)] = None
+    server_role: Annotated[Literal["context", "generation"] | None, AS_NAME] = None
 
     @property
     def is_meant_for_one_role(self) -> bool:

@@ -37,8 +37,10 @@ def _without_nul(text: str) -> str:
     return text
 
 
+AS_NAME, AS_LIST = BeforeValidator(as_name), BeforeValidator(as_list)
+Number = Annotated[float, BeforeValidator(as_number)]
 Count = Annotated[int, BeforeValidator(as_number)]
-Seconds = Annotated[float, BeforeValidator(as_number), Field(gt=0, le=7 * 86400)]
+Seconds = Annotated[Number, Field(gt=0, le=7 * 86400)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 
 

@@ -41,11 +41,8 @@ class _Loader(yaml.SafeLoader):
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
         # Keeping one entry for each key stops merges of merges from growing without bound.
-        node.value = list(
-            {
-                key.value if isinstance(key, yaml.ScalarNode) else id(key): (key, value) for key, value in node.value
-            }.values()
-        )
+        names = [key.value if isinstance(key, yaml.ScalarNode) else id(key) for key, _ in node.value]
+        node.value = list(dict(zip(names, node.value, strict=True)).values())
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -32,12 +32,12 @@ class BatchOptions:
     model: str
     settings: dict[str, Any]
     sampling: dict[str, Any]  # the flags that were given
-    rounds: int
+    prompt_rounds: int
     chat: str  # "model", "0", or one of CHAT_FORMATS
     max_new_tokens: int
-    max_running: int
+    max_decode_sequences: int
     flush_every: int
-    shows_metrics: bool
+    metrics: bool
 
 
 @dataclass
@@ -56,7 +56,7 @@ def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions
         settings["chat_template"] = CHAT_FORMATS[options.chat].template
     if unread := sorted({key[:40] for entry in entries for key in entry.unread_keys}):
         _say(f"baton: these keys of the input have no effect: {', '.join(unread[:_MOST_NAMED_KEYS])}")
-    total = len(entries) * options.rounds
+    total = len(entries) * options.prompt_rounds
     _say(f"Loading {options.model}")
     local = LocalModel(options.model, settings, "command line")
     with contextlib.closing(local.driver):
@@ -68,7 +68,7 @@ def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions
     failed = [line for line in lines if line.problem]
     for line in failed:
         _say(f"baton: prompt {line.number} ({line.place}) failed: {line.problem}")
-    if options.shows_metrics:
+    if options.metrics:
         print(describe_generations(lines))
         print(describe_totals(lines, total - len(lines), local.driver.engine, time.perf_counter() - start))
     return 128 + batch.interrupt if batch.interrupt else int(bool(failed))
@@ -113,7 +113,7 @@ class _Batch:
         while self._running or (waiting and not self.interrupt):
             if self.interrupt:
                 self._model.driver.cancel(list(self._running))
-            elif free := min(len(waiting), self._options.max_running - len(self._running)):
+            elif free := min(len(waiting), self._options.max_decode_sequences - len(self._running)):
                 self._start([waiting.popleft() for _ in range(free)])
             with contextlib.suppress(queue.Empty):
                 self._write(self._updates.get(bool(self._running), _WAKE_SECONDS))

@@ -119,9 +119,7 @@ def _entry(place: str, value: Any) -> PromptLine:
     if refused := sorted(name for name in fields.keys() & _REFUSED if fields[name]):
         return PromptLine(place, problem=f"{refused[0]} is not supported here; a server takes it")
     if fields.get("n", 1) not in (1, "1"):
-        return PromptLine(
-            place, problem="n must be 1, since a prompt has one file; --prompt_rounds repeats the prompts"
-        )
+        return PromptLine(place, problem="n must be 1, as a prompt has one file; --prompt_rounds repeats the prompts")
     parameters = {_ALIASES.get(name, name): fields[name] for name in fields if name in _PARAMETERS}
     unread = tuple(name for name in fields if name != key and name not in _PARAMETERS and name not in _REFUSED)
     is_turns = key == "turns" and isinstance(fields[key], list) and fields[key]

@@ -128,14 +128,10 @@ def _mmlu_cloze(folder: Path) -> list[Task]:
 
 
 def _piqa(folder: Path) -> list[Task]:
-    samples: dict[str, Sample] = {
-        str(number): Cloze(
-            Prompt(f"Question: {row.text('goal')}\nAnswer:"),
-            (row.text("sol1"), row.text("sol2")),
-            row.count("label", 0, 1),
-        )
-        for number, row in enumerate(read_jsonl(_find(folder, "valid.jsonl")))
-    }
+    samples: dict[str, Sample] = {}
+    for number, row in enumerate(read_jsonl(_find(folder, "valid.jsonl"))):
+        prompt, choices = Prompt(f"Question: {row.text('goal')}\nAnswer:"), (row.text("sol1"), row.text("sol2"))
+        samples[str(number)] = Cloze(prompt, choices, row.count("label", 0, 1))
     return [Task("piqa", samples, ("accuracy", "unnormalised"), chance=50)]
 
 
@@ -150,15 +146,11 @@ def _json_mode(folder: Path) -> list[Task]:
             note = "prompts were derived from the references, so the scores are not comparable with published ones"
         prompt = Prompt(conversation=prompt.as_messages())
         samples[str(number)] = Written(prompt, (json.dumps(reference),), sampling={"max_tokens": 512}, schema=schema)
-    return [
-        Task(
-            f"json_mode/{backend}",
-            {name: replace(sample, grammar_backend=backend) for name, sample in samples.items()},
-            ("accuracy", "schema_valid"),
-            note=note,
-        )
-        for backend in GRAMMAR_BACKENDS
-    ]
+    tasks = []
+    for backend in GRAMMAR_BACKENDS:
+        own: dict[str, Sample] = {name: replace(sample, grammar_backend=backend) for name, sample in samples.items()}
+        tasks.append(Task(f"json_mode/{backend}", own, ("accuracy", "schema_valid"), note=note))
+    return tasks
 
 
 def _derived_prompt(schema: dict[str, object], reference: object) -> Prompt:

@@ -145,9 +145,8 @@ def numerics_ids(records: list[SampleRecord]) -> set[str]:
 
 def _divergence(expected: SampleRecord, got: SampleRecord) -> Divergence | None:
     if expected.error or got.error:
-        return Divergence(
-            got.sample, 0, None, *("a failure" if each.error else "an answer" for each in (expected, got))
-        )
+        outcomes = ("a failure" if each.error else "an answer" for each in (expected, got))
+        return Divergence(got.sample, 0, None, *outcomes)
     nothing = Completion([], [])
     for request, pair in enumerate(zip_longest(expected.replies, got.replies, fillvalue=nothing)):
         if not all(map(_has_logprobs, pair)):  # equal texts alone would prove too little

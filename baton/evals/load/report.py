@@ -49,12 +49,8 @@ def describe(targets: list[Measured], limits: SLO) -> str:
 
 def _if_falling_behind(trials: list[Trial], rate: float, limits: SLO) -> list[str]:
     """A warning if TTFT grew during the trial at `rate`: a short trial can pass while its queue grows."""
-    own = [
-        each
-        for trial in trials
-        if trial.rate and math.isclose(trial.rate, rate, rel_tol=1e-6)
-        for each in trial.requests
-    ]
+    at_rate = [trial for trial in trials if trial.rate and math.isclose(trial.rate, rate, rel_tol=1e-6)]
+    own = [each for trial in at_rate for each in trial.requests]
     waits = [each.ttft_ms for each in own if each.group == REQUESTS and each.ttft_ms is not None]
     if not (third := len(waits) // 3):
         return []

@@ -2,7 +2,6 @@
 
 import gc
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -62,7 +61,7 @@ class Bench:
                 await self._find_goodput(client, prompts, measured, self.search)
             else:
                 for workload in self.loads:
-                    measured.trials.append(await self._trial(client, prompts, measured, workload))
+                    await self._trial(client, prompts, measured, workload)
 
     async def _smoke_test(self, client: Client, prompts: Prompts, salt: str, requests: int) -> RequestFailed | None:
         """Sends short requests. If all fail, and not for overload, returns the first failure."""
@@ -78,36 +77,26 @@ class Bench:
         search, (pattern,) = Goodput(asked.first_rate, asked.precision), self.loads
         while rate := search.next_rate():
             workload = replace(pattern, sessions=workloads.at_rate(pattern.sessions, rate))
-            is_within = self._miss_counter(may_miss(workload.requests))
-            measured.trials.append(trial := await self._trial(client, prompts, measured, workload, is_within))
+            trial, passed = await self._trial(client, prompts, measured, workload, may_miss(workload.requests))
             # A server that has died fails every rate, and the last that passed would be taken for its goodput.
             has_errors = any(group.failed > group.rejected for group in trial.groups.values())
             if has_errors and (failure := await self._smoke_test(client, prompts, f"check {rate}", 1)):
                 raise SetupError(f"{measured.name} stopped answering at {trial.load}, so it has no goodput ({failure})")
             lost_a_stream = STREAMS in trial.groups and trial.groups[STREAMS].failed  # it then bore less than the load
-            search.note(rate, is_within(None) and not lost_a_stream)
+            search.note(rate, passed and not lost_a_stream)
         measured.goodput = search
 
-    def _miss_counter(self, allowed: int) -> Callable[[Timing | None], bool]:
-        def is_within(timing: Timing | None) -> bool:
-            nonlocal allowed
-            if timing and not self.limits.are_met(timing):
-                allowed -= 1
-            return allowed >= 0
-
-        return is_within
-
     async def _trial(
-        self,
-        client: Client,
-        prompts: Prompts,
-        measured: Measured,
-        workload: Workload,
-        goes_on: Callable[[Timing], bool] = lambda _: True,
-    ) -> Trial:
+        self, client: Client, prompts: Prompts, measured: Measured, workload: Workload, misses_left: float = math.inf
+    ) -> tuple[Trial, bool]:
+        """Runs a trial and adds it to `measured`. It stops early, and returns False, once too many requests miss."""
+
         def on_end(timing: Timing) -> bool:
+            nonlocal misses_left
             bar.update()
-            return goes_on(timing)
+            if self.search and not self.limits.are_met(timing):
+                misses_left -= 1
+            return misses_left >= 0
 
         rate = None
         if workload.concurrency:
@@ -121,4 +110,5 @@ class Bench:
         gc.freeze()  # or a collection would walk the whole workload, and show up as a gap
         with progress(f"{measured.name}, {load}", workload.requests, "request") as bar:
             played = await play(client, workload, prompts, self.extra_body, on_end)
-        return summarize(played, self.limits, load, rate, workload.concurrency, workload.requests)
+        measured.trials.append(summarize(played, self.limits, load, rate, workload.concurrency, workload.requests))
+        return measured.trials[-1], misses_left >= 0
