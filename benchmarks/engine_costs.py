@@ -11,8 +11,10 @@ from multiprocessing import get_context
 import psutil
 
 from baton import LLM, SamplingParams
+from baton.engine.chunk import ChunkOutput
 from baton.engine.engine import Engine
 from baton.engine.loop import EngineLoop, LocalCore
+from baton.engine.plan_builder import PlanBuilder
 from baton.models.locate import locate_model
 from baton.models.weights.files import weight_files
 from baton.protocol.request import Request, Sampling, Token
@@ -30,7 +32,7 @@ def scheduling_microseconds(waiting, overcommits):
     model.layout = type(model.layout)(model.layout.specs, 32, "float32")
     engine = Engine(engine_settings(num_blocks=1024, max_num_tokens=512, overcommits=overcommits), model, None)
     names, spent, steps = map(str, itertools.count()), 0.0, 2000
-    planned = []
+    planned, plans = [], PlanBuilder()
     loop = EngineLoop(LocalCore(engine, id), planned.extend, time.monotonic)
     for _ in range(steps):
         while len(engine.req_states) < 64 + waiting:
@@ -39,8 +41,11 @@ def scheduling_microseconds(waiting, overcommits):
         start = time.perf_counter()
         loop.turn()
         chunks = planned.pop()
+        plans.build(chunks)
         paused = time.perf_counter()
-        results = [[next_token(chunk.req_state, sequence) for sequence in chunk.samplers] for chunk in chunks]
+        results = [
+            ChunkOutput([next_token(chunk.req_state, sequence) for sequence in chunk.samplers]) for chunk in chunks
+        ]
         resumed = time.perf_counter()
         loop.apply(chunks, results)
         spent += paused - start + time.perf_counter() - resumed

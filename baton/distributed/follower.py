@@ -68,7 +68,9 @@ class Follower:
 
     def _run_steps(self) -> None:
         while True:
-            self._rank.run_step(self._steps.get())
+            self._rank.batch.update(plan := self._steps.get().plan)
+            if plan.chunks:
+                self._rank.prepare_step(plan)(None, None)
 
     def _tell_progress(self) -> None:
         told = 0

@@ -5,9 +5,8 @@ import queue
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from functools import partial
 
 import torch
 
@@ -15,14 +14,14 @@ from baton.distributed import messages as o
 from baton.distributed.collectives import Collectives, socket_pairs
 from baton.distributed.follower import BLAME_SECONDS
 from baton.distributed.groups import LinkBroken
-from baton.distributed.micro_batches import LEAST_ROWS_ON_CPU, LEAST_ROWS_ON_GPU, micro_batches
 from baton.distributed.rank import Rank
 from baton.distributed.remote import RemoteRank
 from baton.errors import SetupError, first_line
 from baton.host import allow_many_sockets
-from baton.kernels.interface import TokenSpan, empty_logits
+from baton.kernels.interface import empty_logits
 from baton.runner.backends import open_kernels
-from baton.runner.model_runner import Copies, ModelRunner, StartedPass
+from baton.runner.model_runner import ModelRunner, StartedPass
+from baton.runner.plan import StepPlan
 from baton.runner.settings import EngineSettings
 
 _POLL_SECONDS = 0.05
@@ -52,8 +51,6 @@ class Leader(Rank):
         self.lost: Future[str] = Future()
         self._losing = threading.Lock()
         self._is_closed = False
-        self._stages = parallel.pipeline
-        self._least_rows = LEAST_ROWS_ON_CPU if settings.device.gpu is None else LEAST_ROWS_ON_GPU
         self.collectives = Collectives(settings, self.rank)
         self._meeting_place: tempfile.TemporaryDirectory[str] | None = None
         allow_many_sockets()
@@ -74,13 +71,15 @@ class Leader(Rank):
             super().warm_up(num_tokens)
             self.answers()
 
-    def start(self, spans: Sequence[TokenSpan], copies: Copies = (), iteration: int | None = None) -> StartedPass:
-        sources, spans = self.split(spans)
-        batches = micro_batches(spans, self._stages, self._least_rows)
-        sent_sources, *sent = ([o.SentSpan.of(span) for span in batch] for batch in (sources, *batches))
-        step = o.Step(list(copies), sent_sources, sent, iteration)
-        self._tell_all(step)
-        return partial(self._finish, step)
+    def start(self, plan: StepPlan) -> StartedPass:
+        self._tell_all(o.Step(plan))
+        run = self.prepare_step(plan)
+
+        def finish(meanwhile: Callable[[], None] | None) -> torch.Tensor:
+            with self._blaming():
+                return self._logits[: run(self._logits, meanwhile)]
+
+        return finish
 
     @property
     def progress(self) -> int:
@@ -101,10 +100,6 @@ class Leader(Rank):
     def answers(self) -> list[o.Done]:
         """Waits for one `Done` from each follower."""
         return [self._wait_for(follower.answers) for follower in self.followers]
-
-    def _finish(self, step: o.Step, meanwhile: Callable[[], None] | None) -> torch.Tensor:
-        with self._blaming():
-            return self._logits[: self.run_step(step, self._logits, meanwhile)]
 
     @contextlib.contextmanager
     def _blaming(self) -> Iterator[None]:

@@ -5,45 +5,16 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
-import numpy as np
-import torch
 from msgspec import Struct
 
-from baton.kernels.interface import TokenSpan, VirtualTokens
 from baton.protocol.messages import Peer
+from baton.runner.plan import StepPlan
 from baton.transfer.interface import Cut
 from baton.transfer.select import TransportSettings
 
 
 class RankMessage(Struct, tag=True, array_like=True):
     pass
-
-
-class SentSpan(Struct, array_like=True):
-    tokens: list[int]
-    start: int
-    blocks: list[int]
-    logit_rows: int
-    source: int
-    second_segment: int
-    virtual_offsets: list[int] = []
-    virtual_rows: bytes = b""
-
-    @classmethod
-    def of(cls, span: TokenSpan) -> "SentSpan":
-        sent = cls(list(span.tokens), span.start, list(span.blocks), span.logit_rows, span.source, span.second_segment)
-        if span.virtual:
-            sent.virtual_offsets, sent.virtual_rows = span.virtual.offsets, span.virtual.rows.numpy().tobytes()
-        return sent
-
-    def for_columns(self, hidden: range) -> TokenSpan:
-        """A rank embeds only its own columns of the residual stream."""
-        span = TokenSpan(self.tokens, self.start, self.blocks, self.logit_rows, None, self.source, self.second_segment)
-        if self.virtual_offsets:
-            rows = np.frombuffer(self.virtual_rows, np.float32).reshape(len(self.virtual_offsets), -1)
-            own = torch.from_numpy(rows[:, hidden.start : hidden.stop].copy())
-            span.virtual = VirtualTokens(self.virtual_offsets, own)
-        return span
 
 
 # From the leader. The first three are each answered with `Done`.
@@ -65,10 +36,7 @@ class OpenTransceiver(RankMessage):
 
 
 class Step(RankMessage):
-    copies: list[tuple[int, int]]  # of blocks, made first
-    sources: list[SentSpan]  # for the encoder before a decoder
-    micro_batches: list[list[SentSpan]]
-    iteration: int | None
+    plan: StepPlan
 
 
 class ExpectWrites(RankMessage):

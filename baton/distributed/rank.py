@@ -1,13 +1,16 @@
 """One rank's share of a step."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from baton.distributed.collectives import Collectives
-from baton.distributed.messages import Step
+from baton.distributed.micro_batches import LEAST_ROWS_ON_CPU, LEAST_ROWS_ON_GPU, micro_batches
+from baton.kernels.interface import TokenSpan
 from baton.runner.backends import open_kernels
 from baton.runner.model_runner import ModelRunner
+from baton.runner.plan import StepPlan
 from baton.runner.settings import EngineSettings
 
 
@@ -15,26 +18,37 @@ class Rank(ModelRunner):
     def __init__(self, settings: EngineSettings, threads: int, rank: int) -> None:
         self.collectives = Collectives(settings, rank)
         super().__init__(settings, open_kernels(settings, threads, rank), None, rank, self.collectives)
+        self._stages = settings.parallel.pipeline
+        self._least_rows = LEAST_ROWS_ON_CPU if settings.device.gpu is None else LEAST_ROWS_ON_GPU
         self.step_features = torch.empty_like(self.features)
         # Each rank of the last stage has some of the logits, and all of an encoder's result.
         vocabularies = [len(part.vocabulary) for part in self.collectives.stage]
         self._widths = [self.config.output_width] if self.config.kind == "encoder" else vocabularies
 
-    def run_step(
-        self, step: Step, logits: torch.Tensor | None = None, meanwhile: Callable[[], None] | None = None
+    def prepare_step(self, plan: StepPlan) -> Callable[[torch.Tensor | None, Callable[[], None] | None], int]:
+        """Reads a plan's spans from the batch, and returns a function that runs them."""
+        sources, spans = self.spans_of(plan)
+        return partial(self._run, plan, sources, micro_batches(spans, self._stages, self._least_rows))
+
+    def _run(
+        self,
+        plan: StepPlan,
+        sources: list[TokenSpan],
+        batches: list[list[TokenSpan]],
+        logits: torch.Tensor | None,
+        meanwhile: Callable[[], None] | None,
     ) -> int:
-        """Only the leader has `logits` to fill. Returns how many rows of them there are."""
-        with torch.cuda.device_of(self.cache.data), self.inspecting(step.iteration):
-            for source, target in step.copies:
-                self.kernels.copy_block(self.cache, source, target)
-            self.encode([span.for_columns(self.part.hidden) for span in step.sources])
+        """Runs this rank's share. Only the leader has `logits` to fill. Returns how many of their rows were filled."""
+        with torch.cuda.device_of(self.cache.data), self.inspecting(plan.iteration):
+            self.copy_blocks(plan.copies)
+            self.encode(sources)
             filled = done = 0
-            for batch in step.micro_batches:
+            for batch in batches:
                 rows = sum(len(span.tokens) for span in batch)
                 features = self.features[:rows]  # each stage adds those of its own layers
                 for arriving in (features, self.incoming[:rows]) if 0 not in self.part.layers else ():
                     self.collectives.receive(arriving)
-                result = self.run_pass([span.for_columns(self.part.hidden) for span in batch], meanwhile)
+                result = self.run_pass(batch, meanwhile)
                 meanwhile = None
                 if self.collectives.is_last_stage:
                     whole = None if logits is None else logits[filled : filled + len(result)]
@@ -45,7 +59,7 @@ class Rank(ModelRunner):
                     self.collectives.send(features)
                     self.collectives.send(result)
             # The leader offers or frees blocks next, and only logits show that every rank has written its KV.
-            if not (step.micro_batches and any(span.logit_rows for span in step.micro_batches[-1])):
+            if not (batches and any(span.logit_rows for span in batches[-1])):
                 self.kernels.finish()
                 self.collectives.fence(self.cache.data.device)
         return filled

@@ -1,8 +1,10 @@
-"""One sequence's share of a step."""
+"""One sequence's share of a step as the engine keeps it, and what comes back for it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from baton.engine.request_state import RequestState, Sequence
+from baton.engine.request_state import RequestState, RequestStatus, Sequence
+from baton.protocol.request import Outcome
 
 
 @dataclass(slots=True, eq=False)
@@ -13,28 +15,23 @@ class ScheduledChunk:
     end: int
     samplers: list[Sequence]  # that draw their next token from its last position
     is_scored: bool = False  # the logits of all its positions are wanted
-    is_ahead: bool = False  # planned while its sequence's last step ran, so `start` and `end` are the most they can be
+    is_ahead: bool = False  # planned while its sequence's last step ran; until `settle`, `end` is an upper bound
     room: int = 0  # for draft tokens after `end`
-    draft: list[int] = field(default_factory=list)  # the model's thread fills it
-    accepted: int = 0  # of the draft
-
-    @property
-    def logit_rows(self) -> int:
-        return self.end - self.start if self.is_scored else bool(self.samplers) + len(self.draft)
 
     @property
     def is_decode(self) -> bool:
-        """It could be followed by a draft, or by a chunk that is planned ahead."""
+        """Whether a draft, or a chunk that is planned ahead, could follow this chunk."""
         return self.end - self.start == 1 and self.samplers == [self.sequence] and self.req_state.goes_on_alone
 
-    def settle(self) -> bool:
-        """On the model's thread, as its step begins. Returns whether there is anything to compute."""
-        if not self.is_ahead:
-            for sequence in (self.sequence, *self.samplers):
-                sequence.seen += sequence.tokens[len(sequence.seen) :]
-            return True
-        self.end = len(self.sequence.seen)
+    def settle(self) -> None:
+        """Fixes the position of a chunk that was planned ahead, once the step before it has been applied."""
+        self.end = len(self.sequence.tokens)
         self.start = self.end - 1
-        if self.sequence.has_ended:
+        if self.req_state.state is RequestStatus.DONE or self.sequence not in self.req_state.sequences:
             self.start, self.samplers, self.room = self.end, [], 0
-        return bool(self.samplers)
+
+
+class ChunkOutput(NamedTuple):
+    outcomes: list[Outcome]
+    draft_tokens: int = 0
+    accepted_tokens: int = 0

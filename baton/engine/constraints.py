@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from baton.engine.request_state import RequestState, Sequence
+from baton.engine.sampling_batch import CachedRequestState, CachedSequence
 from baton.grammars.interface import as_bitmask
 from baton.protocol.request import Token
 
@@ -17,23 +17,23 @@ class Constraints:
         self.model_stops = frozenset(stop_tokens)
         self._num_tokens = num_tokens
 
-    def restricts(self, req_state: RequestState) -> bool:
+    def restricts(self, req_state: CachedRequestState) -> bool:
         """Says whether `allowed` can ever ban a token of this request."""
         return bool(req_state.grammar or req_state.request.params.min_tokens)
 
-    def allowed(self, req_state: RequestState, sequence: Sequence) -> np.ndarray | None:
+    def allowed(self, req_state: CachedRequestState, sequence: CachedSequence) -> np.ndarray | None:
         """Returns the bitmask of the tokens that may come next, or None if all may.
 
         The call also brings the sequence's matcher up to date, so for a beam make it once for each token.
         """
         prompt, params = len(req_state.request.prompt), req_state.request.params
-        is_too_short = len(sequence.seen) - prompt < params.min_tokens
+        is_too_short = len(sequence.tokens) - prompt < params.min_tokens
         if not req_state.grammar:
             return ~_bitmask(self._stops(req_state), self._num_tokens) if is_too_short else None
         if not sequence.matcher:
-            sequence.matcher = req_state.grammar.result().matcher(sequence.seen[prompt:])
-        elif req_state.beams:  # a beam's token was chosen after its last step
-            sequence.matcher.advance(sequence.seen[-1])
+            sequence.matcher = req_state.grammar.result().matcher(sequence.tokens[prompt:])
+        elif req_state.has_beams:  # a beam's token was chosen after its last step
+            sequence.matcher.advance(sequence.tokens[-1])
         text = sequence.matcher.allowed()
         if not sequence.matcher.is_complete():
             return text
@@ -43,14 +43,14 @@ class Constraints:
             return going_on
         return text | stops if text.any() else stops | _bitmask(self.model_stops, self._num_tokens)
 
-    def is_stop_token(self, req_state: RequestState, sequence: Sequence, token: int) -> bool:
+    def is_stop_token(self, req_state: CachedRequestState, sequence: CachedSequence, token: int) -> bool:
         """Says whether a token that was just drawn is a stop token. Call it before the matcher takes the token."""
         if not sequence.matcher:
             return token in self._stops(req_state)
         is_listed = token in self.model_stops or token in req_state.request.params.stop_token_ids
         return is_listed and sequence.matcher.is_complete()
 
-    def mark_end(self, req_state: RequestState, sequence: Sequence, token: Token) -> None:
+    def mark_end(self, req_state: CachedRequestState, sequence: CachedSequence, token: Token) -> None:
         """Sets the `finish_reason` of a token that ends its choice. Call it before the matcher takes the token."""
         token.is_stop_token = self.is_stop_token(req_state, sequence, token.id)
         if token.is_stop_token:
@@ -58,7 +58,7 @@ class Constraints:
         elif token.index + 1 == req_state.request.params.max_tokens:
             token.finish_reason = "length"
 
-    def _stops(self, req_state: RequestState) -> frozenset[int]:
+    def _stops(self, req_state: CachedRequestState) -> frozenset[int]:
         params = req_state.request.params
         own = frozenset() if params.ignore_eos else self.model_stops
         return own.union(params.stop_token_ids) if params.stop_token_ids else own

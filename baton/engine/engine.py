@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from baton.engine.beams import BeamSearch
-from baton.engine.chunk import ScheduledChunk
+from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.kv_cache_manager import KVCacheManager
 from baton.engine.processors import LogitsProcessor
 from baton.engine.request_state import Phase, RequestState, RequestStatus, Sequence
@@ -151,24 +151,27 @@ class Engine:
             req_state.reservation.hold(Holder.STEP)
         return chunks
 
-    def apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]]) -> None:
+    def apply(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput]) -> None:
         self.steps += 1
         if chunks:
             self._under_way.popleft()
         for req_state in dict.fromkeys(chunk.req_state for chunk in chunks):
             req_state.reservation.release(Holder.STEP)
-        for chunk, outcomes in zip(chunks, results, strict=True):
+        for chunk, output in zip(chunks, outputs, strict=True):
             req_state = chunk.req_state
             self.prompt_tokens_computed += max(0, min(chunk.end, len(req_state.request.prompt)) - chunk.start)
-            self.draft_tokens += len(chunk.draft)
-            self.accepted_draft_tokens += chunk.accepted
+            self.draft_tokens += output.draft_tokens
+            self.accepted_draft_tokens += output.accepted_tokens
             if req_state.state is not RequestStatus.DONE and (
                 not chunk.is_ahead or chunk.sequence in req_state.sequences
             ):
                 self.tables.advance(req_state, chunk.sequence, chunk.end)
-                self._apply_chunk(chunk, outcomes)
+                self._apply_chunk(chunk, output.outcomes)
         for req_state in dict.fromkeys(chunk.req_state for chunk in chunks if chunk.req_state.ended):
             self._release_ended(req_state)
+        for chunk in self._under_way[0] if self._under_way else ():
+            if chunk.is_ahead:
+                chunk.settle()
         if not self.req_states:
             self.pool.audit_counts()
 
@@ -231,7 +234,7 @@ class Engine:
         for parent in (parents[index] for index, _ in chosen):
             child = parent
             if parent not in childless:
-                child = Sequence(list(parent.tokens), matcher=parent.matcher.fork() if parent.matcher else None)
+                child = Sequence(list(parent.tokens), parent=parent)
                 self.tables.fork(req_state, parent, child)
             childless.pop(parent, None)
             req_state.sequences.append(child)

@@ -1,41 +1,43 @@
-"""The model on its kernels: from a step's chunks to their outcomes."""
+"""Runs a step's plan: any drafts, one forward pass on the model runner, and the sampler."""
 
 import itertools
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from baton.engine.chunk import ScheduledChunk
+import torch
+
+from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.drafting.interface import Draft
 from baton.engine.drafting.payoff import PassTimes
 from baton.engine.drafting.select import open_drafter
 from baton.engine.drafting.speculator import Speculator
+from baton.engine.plan_builder import PlanBuilder
 from baton.engine.pooler import Pooler
 from baton.engine.processors import LogitsProcessor, for_one_request, load_processor
 from baton.engine.sampler import Sampler
+from baton.engine.sampling_batch import Hooks, RunningChunk, SamplingBatch
 from baton.errors import RequestError
-from baton.kernels.interface import NUMERICS_VERSION, SampleSpec, TokenSpan
-from baton.protocol.request import Outcome
-from baton.runner.model_runner import Copies, ModelRunner, StartedPass, short_hash, within_gpu_memory
+from baton.kernels.interface import NUMERICS_VERSION, SampleSpec
+from baton.protocol.request import Request, Sampling
+from baton.runner.model_runner import ModelRunner, StartedPass, short_hash, within_gpu_memory
+from baton.runner.plan import NewSequence, PlannedChunk, StepPlan, TableUpdate
 from baton.runner.settings import EngineSettings
-from baton.runner.spans import trial_spans, with_table
 
 
 @dataclass
 class RunningStep:
-    chunks: list[ScheduledChunk]
-    copies: Copies
-    copied: Future[None] | None
-    live: list[ScheduledChunk] = field(
-        default_factory=list
-    )  # without those whose sequence ended after they were planned
+    plan: StepPlan
+    hooks: dict[int, Hooks]
+    copied: Future[None] | None  # resolved once the plan's block copies are made
+    chunks: list[RunningChunk] = field(default_factory=list)  # without those that ended after they were planned
     drafts: list[Draft] = field(default_factory=list)
     started: StartedPass | None = None
 
 
 class StepExecutor:
-    """`begin` and `finish` may be called from a thread of their own, each in the order of the steps."""
+    """The model's side of a step. The engine's thread calls `step_of`; one other may call `begin` and `finish`."""
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class StepExecutor:
         stop_tokens: Collection[int],
         encode: Callable[[str], list[int]] = lambda _: [],
     ) -> None:
-        """`encode` makes drafts of the text that a grammar forces."""
+        """Loads the model and any drafter. `encode` tokenizes the text that a grammar forces, to draft it."""
         # A mistyped processor is found before the weights are read.
         self._processors = {name: load_processor(name, path) for name, path in settings.logits_processors.items()}
         self.shard = shard = open_shard()
@@ -62,7 +64,7 @@ class StepExecutor:
         self._sampler = sampler = Sampler(kernels, self._num_tokens, stop_tokens)
         self._pooler = None if config.product == "text" else Pooler(config)
         self._iterations = itertools.count()
-        self._copies: list[tuple[int, int]] = []
+        self._plans, self._batch = PlanBuilder(), SamplingBatch(shard.batch)
         self._copied: Future[None] | None = None  # of the last step that had copies
         self._in_order = threading.RLock()  # new work must not overtake what was deferred, as an abandon its read
         self.speculator: Speculator | None = None
@@ -74,17 +76,22 @@ class StepExecutor:
     def warm_up(self) -> None:
         """Compiles or loads every kernel that a request can reach."""
         settings, config = self._settings, self.shard.config
+        source = 0 if config.kind == "decoder" else 1
 
-        blocks, source = range(self.layout.groups), int(config.kind != "decoder")
+        def try_pass(chunks: list[PlannedChunk]) -> torch.Tensor:
+            sequence = NewSequence(0, Request("trial", [0], Sampling(1), source_tokens=source))
+            plan = StepPlan(chunks, [sequence], [TableUpdate(0, 0, list(range(self.layout.groups)))])
+            self.shard.batch.update(plan)
+            return self.shard.start(plan)(None)
 
         def run(rows: int) -> None:
-            logits = self.shard.start(trial_spans(rows, blocks, source))(None)
+            logits = try_pass([PlannedChunk(0, source, [0], logit_rows=1)] * rows)
             self.kernels.sample(logits, [SampleSpec(0)], self._num_tokens)
 
         with self.shard.closed_on_error(), within_gpu_memory():
             self.shard.warm_up(self._num_tokens)
             if source:
-                self.shard.start([TokenSpan([0], 0, blocks, int(self._pooler is not None), source=source)])(None)
+                try_pass([PlannedChunk(0, 0, [0], logit_rows=1 if self._pooler else 0)])
             if not self._pooler:
                 run(1)
             if self.speculator and settings.speculation:
@@ -96,10 +103,10 @@ class StepExecutor:
                     )
 
     def copy_block(self, source: int, target: int) -> None:
-        self._copies.append((source, target))
+        self._plans.copies.append((source, target))
 
     def after_copies(self, work: Callable[[], None]) -> None:
-        """A copy is made as its step begins, but its source is free at once. No transfer into it may come first."""
+        """Calls `work` once pending block copies are made, since their sources are free for a transfer to write."""
         with self._in_order:
             if self._copied and not self._copied.done():
                 self._copied.add_done_callback(lambda _: work())
@@ -110,36 +117,44 @@ class StepExecutor:
         self.shard.expect_writes(blocks)
 
     def step_of(self, chunks: list[ScheduledChunk]) -> RunningStep:
-        """On the engine's thread, as soon as they are planned."""
-        copies, self._copies = self._copies, []
-        if copies:
+        """Builds the plan of chunks that have just been scheduled."""
+        plan, hooks = self._plans.build(chunks)
+        if plan.copies:
             self._copied = Future()
-        return RunningStep(chunks, copies, self._copied if copies else None)
+        return RunningStep(plan, hooks, self._copied if plan.copies else None)
 
     def begin(self, step: RunningStep) -> None:
-        """Drafts, and sets any earlier pipeline stages to work."""
-        step.live = [chunk for chunk in step.chunks if chunk.settle()]
+        """Drafts, and sends the plan to any other ranks. Earlier pipeline stages set to work at once."""
+        step.chunks = self._batch.update(step.plan, step.hooks)
         if self.speculator:
-            self.speculator.drafter.begin_step(step.copies)
-            step.drafts = self.speculator.draft(step.live)
-        assert step.live or not step.copies, "a step that is planned ahead has no copies"
-        if step.live:
-            spans = [self._span(chunk) for chunk in step.live]
-            step.started = self.shard.start(spans, step.copies, next(self._iterations))
+            self.speculator.drafter.begin_step(step.plan.copies)
+            step.drafts = self.speculator.draft(step.chunks)
+        for chunk in step.chunks:
+            planned = chunk.planned
+            planned.tokens += chunk.draft
+            planned.logit_rows = self._pooler.rows_for(chunk.req_state.request) if self._pooler else chunk.logit_rows
+        live = [chunk.planned for chunk in step.chunks]
+        assert live or not step.plan.copies, "a step that is planned ahead has no copies"
+        step.started = self.shard.start(
+            replace(step.plan, chunks=live, iteration=next(self._iterations) if live else None)
+        )
 
-    def finish(self, step: RunningStep) -> list[list[Outcome]]:
-        outcomes = (self._pooler or self._sampler).sample(step.live, step.started) if step.started else []
-        results = dict(zip(step.live, outcomes, strict=True))
-        if self.speculator and step.live:
-            self.speculator.learn(step.drafts)
-            self.speculator.drafter.follow(step.live)
+    def finish(self, step: RunningStep) -> list[ChunkOutput]:
+        outputs = {}
+        if step.chunks and step.started:
+            results = (self._pooler or self._sampler).sample(step.chunks, step.started)
+            for chunk, outcomes in zip(step.chunks, results, strict=True):
+                outputs[chunk.planned.sequence] = ChunkOutput(outcomes, len(chunk.draft), chunk.accepted)
+            if self.speculator:
+                self.speculator.learn(step.drafts)
+                self.speculator.drafter.follow(step.chunks)
         self.kernels.finish()  # a chunk that draws no token has not been waited for, and its blocks are offered next
         if step.copied:
             with self._in_order:
                 step.copied.set_result(None)
-        return [results.get(chunk, []) for chunk in step.chunks]
+        return [outputs.get(planned.sequence) or ChunkOutput([]) for planned in step.plan.chunks]
 
-    def run(self, chunks: list[ScheduledChunk]) -> list[list[Outcome]]:
+    def run(self, chunks: list[ScheduledChunk]) -> list[ChunkOutput]:
         self.begin(step := self.step_of(chunks))
         return self.finish(step)
 
@@ -154,11 +169,3 @@ class StepExecutor:
                 known = ", ".join(self._processors) or "none"
                 raise RequestError(f"no logits processor is named {name!r}; registered: {known}", "logits_processors")
         return for_one_request(self._processors[name] for name in names)
-
-    def _span(self, chunk: ScheduledChunk) -> TokenSpan:
-        tokens = chunk.sequence.seen[chunk.start : chunk.end] + chunk.draft
-        request = chunk.req_state.request
-        span = TokenSpan(tokens, chunk.start, chunk.sequence.blocks, chunk.logit_rows, source=request.source_tokens)
-        if self._pooler and request.encoding:
-            span.logit_rows, span.second_segment = self._pooler.rows_for(request), request.encoding.second_segment
-        return with_table(span, request.prompt_table, self.vocab_size)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.engine.chunk import ScheduledChunk
+from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine
 from baton.protocol.request import Outcome
 
@@ -19,7 +19,7 @@ class LoopCore(Protocol):
 
     def admit(self, now: float) -> None: ...
 
-    def apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]], now: float) -> None: ...
+    def apply(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None: ...
 
     def send_reports(self) -> None: ...
 
@@ -39,8 +39,8 @@ class EngineLoop:
         self.run_steps(iter(core.engine.plan, []))
         core.send_reports()
 
-    def apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]]) -> None:
-        self.core.apply(chunks, results, self.clock())
+    def apply(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput]) -> None:
+        self.core.apply(chunks, outputs, self.clock())
 
 
 @dataclass
@@ -53,8 +53,8 @@ class LocalCore:
     def admit(self, now: float) -> None:
         self.engine.scheduler.admit()
 
-    def apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]], now: float) -> None:
-        self.engine.apply(chunks, results)
+    def apply(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
+        self.engine.apply(chunks, outputs)
         self.send_reports()  # before the next step is planned, since a stop string may cancel a choice
 
     def send_reports(self) -> None:

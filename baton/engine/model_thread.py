@@ -5,12 +5,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from baton.engine.chunk import ScheduledChunk
+from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine
 from baton.engine.executor import RunningStep, StepExecutor
-from baton.protocol.request import Outcome
 
-OnStepEnd = Callable[[list[ScheduledChunk], list[list[Outcome]]], None]
+OnStepEnd = Callable[[list[ScheduledChunk], list[ChunkOutput]], None]
+_Step = tuple[list[ScheduledChunk], RunningStep]  # the model's thread only hands the chunks back
 
 
 class ModelThread:
@@ -19,7 +19,7 @@ class ModelThread:
         self._executor = executor
         self._stages = stages
         # New steps, with how many the engine had applied when it planned them. None ends the thread.
-        self._inbox: queue.SimpleQueue[tuple[list[RunningStep], int] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[list[_Step], int] | None] = queue.SimpleQueue()
         self._told_applied = 0
 
     def start(self, on_step_end: OnStepEnd, on_error: Callable[[Exception], None]) -> None:
@@ -29,7 +29,7 @@ class ModelThread:
 
     def feed(self, planned: Iterator[list[ScheduledChunk]]) -> None:
         """Queues the steps. Call it after applying a step too, even with none: a pipeline waits to hear of that."""
-        steps, applied = list(map(self._executor.step_of, planned)), self._engine.steps
+        steps, applied = [(chunks, self._executor.step_of(chunks)) for chunks in planned], self._engine.steps
         if steps or (self._stages > 1 and applied > self._told_applied):
             self._told_applied = applied
             self._inbox.put((steps, applied))
@@ -39,7 +39,7 @@ class ModelThread:
         self._thread.join()
 
     def _run(self, on_step_end: OnStepEnd, on_error: Callable[[Exception], None]) -> None:
-        waiting, begun, finished, applied = deque[RunningStep](), deque[RunningStep](), 0, 0
+        waiting, begun, finished, applied = deque[_Step](), deque[_Step](), 0, 0
         try:
             while True:
                 # A pipeline's first stage gets its next step before this thread turns to the one that has arrived.
@@ -50,11 +50,11 @@ class ModelThread:
                     applied = news[1]
                 while waiting and len(begun) < self._stages:
                     begun.append(waiting.popleft())
-                    self._executor.begin(begun[-1])
-                self._finish(begun.popleft(), on_step_end)
+                    self._executor.begin(begun[-1][1])
+                self._finish(*begun.popleft(), on_step_end)
                 finished += 1
         except Exception as error:
             on_error(error)
 
-    def _finish(self, step: RunningStep, on_step_end: OnStepEnd) -> None:
-        on_step_end(step.chunks, self._executor.finish(step))
+    def _finish(self, chunks: list[ScheduledChunk], step: RunningStep, on_step_end: OnStepEnd) -> None:
+        on_step_end(chunks, self._executor.finish(step))

@@ -6,7 +6,7 @@ Each change is worked out from the request and its tokens alone, so a handoff or
 import numpy as np
 import torch
 
-from baton.engine.request_state import RequestState, Sequence
+from baton.engine.sampling_batch import CachedRequestState, CachedSequence
 from baton.kernels.interface import Kernels, Penalties
 from baton.protocol.request import Sampling
 
@@ -18,14 +18,16 @@ def changes_logits(params: Sampling) -> bool:
     )
 
 
-def change_logits(kernels: Kernels, logits: torch.Tensor, rows: dict[int, tuple[RequestState, Sequence]]) -> None:
+def change_logits(
+    kernels: Kernels, logits: torch.Tensor, rows: dict[int, tuple[CachedRequestState, CachedSequence]]
+) -> None:
     """Changes the given rows of `logits` in place. They are fp32 copies, so log-probabilities stay raw."""
     kernels.penalize(logits, {row: _penalties(*owner, logits.shape[1]) for row, owner in rows.items()})
 
 
-def _penalties(req_state: RequestState, sequence: Sequence, vocab_size: int) -> Penalties:
+def _penalties(req_state: CachedRequestState, sequence: CachedSequence, vocab_size: int) -> Penalties:
     params, prompt = req_state.request.params, req_state.request.prompt
-    generated, counts = np.unique(np.array(sequence.seen[len(prompt) :], np.int64), return_counts=True)
+    generated, counts = np.unique(np.array(sequence.tokens[len(prompt) :], np.int64), return_counts=True)
     repeated = generated[:0]
     if params.repetition_penalty != 1:
         if req_state.prompt_ids is None:

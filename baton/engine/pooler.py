@@ -10,7 +10,7 @@ from decimal import Context, Decimal
 import numpy as np
 import torch
 
-from baton.engine.chunk import ScheduledChunk
+from baton.engine.sampling_batch import RunningChunk
 from baton.models.config import ModelConfig
 from baton.protocol.request import Encoding, Failure, Outcome, Request, Token
 
@@ -29,7 +29,7 @@ class Pooler:
         pooling = self._config.pooling
         return len(request.prompt) if pooling and (request.encoding.is_raw or pooling.modes != ("cls",)) else 1
 
-    def sample(self, chunks: list[ScheduledChunk], forward: Callable[[None], torch.Tensor]) -> list[list[Outcome]]:
+    def sample(self, chunks: list[RunningChunk], forward: Callable[[None], torch.Tensor]) -> list[list[Outcome]]:
         rows, results = forward(None).cpu().numpy(), list[list[Outcome]]()
         for request in (chunk.req_state.request for chunk in chunks):
             assert request.encoding

@@ -4,11 +4,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-import numpy as np
-
 from baton.engine.beams import BeamSearch
 from baton.engine.processors import LogitsProcessor
-from baton.grammars.interface import Grammar, Matcher
+from baton.grammars.interface import Grammar
 from baton.kv_cache.block_pool import Reservation
 from baton.protocol.request import Generated, Priority, Request
 
@@ -36,7 +34,7 @@ _NEXT = {
 }
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """The tokens and blocks of a choice, a beam, or the prompt that several of those share."""
 
@@ -45,10 +43,7 @@ class Sequence:
     computed: int = 0  # tokens whose KV is in this worker's pool
     blocks: list[int] = field(default_factory=list)  # its block table
     keys: list[bytes] = field(default_factory=list)  # of the prefix cache: the root's, then each whole logical block's
-    # The rest belongs to the model's thread, which may be a step ahead of the engine.
-    seen: list[int] = field(default_factory=list)  # `tokens`, and those drawn since
-    has_ended: bool = False
-    matcher: Matcher | None = None  # built when this worker first samples for it
+    parent: "Sequence | None" = None  # the beam that it forked from, until the executor has been told
 
 
 @dataclass(eq=False)
@@ -68,7 +63,6 @@ class RequestState:
     grammar: Future[Grammar] | None = None
     processors: list[LogitsProcessor] = field(default_factory=list)
     beams: BeamSearch | None = None
-    prompt_ids: np.ndarray | None = None  # each once, where a penalty needs them
 
     def continue_after(self, generated: Generated) -> None:
         """Keeps the listed choices, each with its tokens so far."""

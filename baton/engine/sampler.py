@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from baton.engine import processors
-from baton.engine.chunk import ScheduledChunk
 from baton.engine.constraints import Constraints
 from baton.engine.penalties import change_logits, changes_logits
-from baton.engine.request_state import RequestState, Sequence
+from baton.engine.sampling_batch import CachedRequestState, CachedSequence, RunningChunk
 from baton.grammars.interface import GrammarError
 from baton.kernels.interface import Kernels, SampleResult, SampleSpec
 from baton.kernels.noise import noise_key
@@ -21,8 +20,8 @@ from baton.protocol.request import BeamStep, Failure, Outcome, PromptOutput, Tok
 class _Pick:
     """One sequence's next token."""
 
-    req_state: RequestState
-    sequence: Sequence
+    req_state: CachedRequestState
+    sequence: CachedSequence
     row: int
     chunk: int
     is_real: bool = True  # logits processors see no others
@@ -33,7 +32,7 @@ class _Pick:
 
     @property
     def index(self) -> int:
-        return len(self.sequence.seen) - len(self.req_state.request.prompt)
+        return len(self.sequence.tokens) - len(self.req_state.request.prompt)
 
     def fail(self, message: str, status: int) -> Failure:
         self.failure = Failure(self.req_state.request.id, message, status)
@@ -53,7 +52,7 @@ class Sampler:
         self.constraints = Constraints(num_tokens, stop_tokens)
 
     def sample(
-        self, chunks: list[ScheduledChunk], forward: Callable[[Callable[[], None]], torch.Tensor]
+        self, chunks: list[RunningChunk], forward: Callable[[Callable[[], None]], torch.Tensor]
     ) -> list[list[Outcome]]:
         """`forward` makes the logits, and lets the masks be filled meanwhile."""
         picks, row = [], 0
@@ -74,7 +73,7 @@ class Sampler:
         drawn, row = iter(self._kernels.sample(logits, draws, self._num_tokens)), 0
         for chunk, scored, outcomes in zip(chunks, scoring, results, strict=True):
             ends_prompt = chunk.samplers and chunk.end == len(chunk.req_state.request.prompt)
-            if chunk.is_scored or (ends_prompt and chunk.req_state.cached_tokens):
+            if chunk.planned.is_scored or (ends_prompt and chunk.req_state.cached_tokens):
                 outcomes.append(
                     _prompt_news(chunk, logits[row : row + chunk.logit_rows], [next(drawn) for _ in scored])
                 )
@@ -88,7 +87,7 @@ class Sampler:
             drawn = iter(self._kernels.sample(logits, draws, self._num_tokens))
         return results
 
-    def guess(self, lines: list[tuple[RequestState, Sequence]], logits: torch.Tensor) -> list[SampleResult]:
+    def guess(self, lines: list[tuple[CachedRequestState, CachedSequence]], logits: torch.Tensor) -> list[SampleResult]:
         """Draws from a drafter's logits, a row for each line, with the noise and the limits of the real draw."""
         picks = [_Pick(req_state, sequence, row, 0, is_real=False) for row, (req_state, sequence) in enumerate(lines)]
         self._mask(picks)
@@ -109,17 +108,17 @@ class Sampler:
         pick: _Pick,
         drawn: Iterator[SampleResult],
         logits: torch.Tensor,
-        chunks: list[ScheduledChunk],
+        chunks: list[RunningChunk],
         results: list[list[Outcome]],
     ) -> _Pick | None:
         """Returns the pick that follows it, if it drew the draft's token."""
         chunk, own = chunks[pick.chunk], [next(drawn) for _ in pick.draws]
-        outcome = pick.failure or (self._beam_step if pick.req_state.beams else self._token)(pick, own, logits)
+        outcome = pick.failure or (self._beam_step if pick.req_state.has_beams else self._token)(pick, own, logits)
         results[pick.chunk].append(outcome)
         if not isinstance(outcome, Token):
             pick.sequence.has_ended = isinstance(outcome, Failure)
             return None
-        pick.sequence.seen.append(outcome.id)
+        pick.sequence.tokens.append(outcome.id)
         pick.sequence.has_ended = bool(outcome.finish_reason)
         if chunk.draft[chunk.accepted : chunk.accepted + 1] != [outcome.id]:
             return None
@@ -143,7 +142,7 @@ class Sampler:
             return
         copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
         rows = [
-            processors.LogitsRow(_name_of(pick), pick.sequence.seen, pick.req_state.processors * pick.is_real)
+            processors.LogitsRow(_name_of(pick), pick.sequence.tokens, pick.req_state.processors * pick.is_real)
             for pick in picks
         ]
         with torch.cuda.device_of(copies):  # so that "cuda" in a processor's code is this worker's card
@@ -165,14 +164,14 @@ class Sampler:
             pick.req_state.request.params,
             pick.allowed,
         )
-        if req_state.beams:
+        if req_state.has_beams:
             # Enough options to fill every beam, even if all the stop tokens are among them.
             count = params.beam_width + len(self.constraints.model_stops) + len(params.stop_token_ids)
             options = SampleSpec(
                 pick.row, logprobs=count, allowed=allowed, processed=pick.processed, lists_candidates=True
             )
             return [options, SampleSpec(pick.row, logprobs=params.logprobs, given=0)] if params.logprobs else [options]
-        key = noise_key(params.seed, sequence.choice, len(sequence.seen))
+        key = noise_key(params.seed, sequence.choice, len(sequence.tokens))
         return [
             SampleSpec(
                 pick.row,
@@ -232,9 +231,9 @@ class Sampler:
         return pick.fail("the model's logits are not finite; try `dtype: float32`", 500)
 
 
-def _scoring_draws(chunk: ScheduledChunk, first_row: int, vocab_size: int) -> list[SampleSpec]:
+def _scoring_draws(chunk: RunningChunk, first_row: int, vocab_size: int) -> list[SampleSpec]:
     request = chunk.req_state.request
-    if not chunk.is_scored or request.params.prompt_logprobs is None:
+    if not chunk.planned.is_scored or request.params.prompt_logprobs is None:
         return []
     return [
         SampleSpec(row, logprobs=request.params.prompt_logprobs, given=min(token, vocab_size - 1))
@@ -242,9 +241,9 @@ def _scoring_draws(chunk: ScheduledChunk, first_row: int, vocab_size: int) -> li
     ]
 
 
-def _prompt_news(chunk: ScheduledChunk, logits: torch.Tensor, scored: list[SampleResult]) -> PromptOutput:
+def _prompt_news(chunk: RunningChunk, logits: torch.Tensor, scored: list[SampleResult]) -> PromptOutput:
     request = chunk.req_state.request
-    news = PromptOutput(request.id, chunk.req_state.cached_tokens or 0, chunk.start)
+    news = PromptOutput(request.id, chunk.req_state.cached_tokens, chunk.start)
     if request.params.context_logits:
         news.logits = _as_bytes(logits)
     for position, drawn in enumerate(scored, chunk.start + 1):
@@ -257,7 +256,7 @@ def _prompt_news(chunk: ScheduledChunk, logits: torch.Tensor, scored: list[Sampl
 def _name_of(pick: _Pick) -> str:
     request = pick.req_state.request
     name = request.label or request.id
-    return f"{name}/{pick.sequence.choice}" if request.params.n > 1 and not pick.req_state.beams else name
+    return f"{name}/{pick.sequence.choice}" if request.params.n > 1 and not pick.req_state.has_beams else name
 
 
 def _as_bytes(logits: torch.Tensor) -> bytes:

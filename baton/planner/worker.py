@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from baton.engine.chunk import ScheduledChunk
+from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.kv_cache.layout import KVLayout
 from baton.planner.costs import keys_seen
 from baton.planner.deployment import Deployment
@@ -49,11 +49,9 @@ class _Model:
     def outcomes_of(self, chunk: ScheduledChunk) -> list[Outcome]:
         if not chunk.samplers:
             return []
-        request, sequence = chunk.req_state.request, chunk.sequence
-        index = len(sequence.seen) - len(request.prompt)
-        sequence.seen.append(0)
-        sequence.has_ended = index + 1 == request.params.max_tokens
-        token = Token(request.id, index, 0, "length" if sequence.has_ended else None)
+        request = chunk.req_state.request
+        index = chunk.end - len(request.prompt)
+        token = Token(request.id, index, 0, "length" if index + 1 == request.params.max_tokens else None)
         return [token] if index else [PromptOutput(request.id, chunk.req_state.cached_tokens or 0, chunk.start), token]
 
 
@@ -97,16 +95,15 @@ class TimedWorker(SimulatedWorker):
         steps, model = self._site.costs.steps, self._site.model
         prompt_rows = decodes = 0
         pairs = keys = 0.0
-        results = []
+        outputs = []
         for chunk in chunks:
-            is_live = chunk.settle()
             if (rows := chunk.end - chunk.start) == 1:
                 decodes += 1
                 keys += keys_seen(model, chunk.start, chunk.end) if model.sliding_layers else chunk.end
             else:
                 prompt_rows += rows
                 pairs += keys_seen(model, chunk.start, chunk.end)
-            results.append(self._model.outcomes_of(chunk) if is_live else [])
+            outputs.append(ChunkOutput(self._model.outcomes_of(chunk)))
         pool = self.core.engine.pool
         fullness, limit = max(
             ((prompt_rows + decodes) / self._settings.max_num_tokens, _CHUNK),
@@ -115,9 +112,9 @@ class TimedWorker(SimulatedWorker):
         )
         seconds, weights_seconds = steps.seconds(prompt_rows, decodes, pairs, keys), steps.decode[0][1]
         needed = max(fullness, 1 - (1 - fullness) * weights_seconds / seconds)  # more rows would share that pass
-        on_end = partial(self._on_step_end, results, self.clock.now, needed, limit)
+        on_end = partial(self._on_step_end, outputs, self.clock.now, needed, limit)
         self._machine.run(seconds, weights_seconds + keys * steps.key_seconds, on_end)
 
-    def _on_step_end(self, results: list[list[Outcome]], began: float, needed: float, limit: str) -> None:
+    def _on_step_end(self, outputs: list[ChunkOutput], began: float, needed: float, limit: str) -> None:
         self._usage.full_seconds[limit] += needed * (self.clock.now - began)
-        self.handle(self.end_step, results)
+        self.handle(self.end_step, outputs)

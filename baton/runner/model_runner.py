@@ -19,8 +19,9 @@ from baton.models.weights.checkpoint import Checkpoint, Weights
 from baton.models.weights.files import files_stamp
 from baton.models.weights.loader import Loader
 from baton.runner.inspector import Inspector
+from baton.runner.plan import PersistentBatch, StepPlan
 from baton.runner.settings import SCORED_ROWS, EngineSettings
-from baton.runner.spans import split_sources, with_working_blocks
+from baton.runner.spans import spans_of, split_sources, with_working_blocks
 
 # Finishes a pass and returns its logits. The calling thread calls the argument once the pass is under way.
 StartedPass = Callable[[Callable[[], None] | None], torch.Tensor]
@@ -66,6 +67,7 @@ class ModelRunner:
         self.model = config.build_model()
         self.digests = self._load_weights(weights, rank)
         self.cache = self._allocate_cache()
+        self.batch = PersistentBatch()
         self.incoming = self._allocate_incoming()
         self._tapped = _tapped_layers(settings, config)
         # The hidden states that entered the tapped layers, side by side, for each row of the last pass.
@@ -126,22 +128,26 @@ class ModelRunner:
             self.kernels.warm_up(self._encode, self.cache, 0)
         self.kernels.warm_up(self.forward, self.cache, num_tokens if self.config.product == "text" else 0)
 
-    def start(self, spans: Sequence[TokenSpan], copies: Copies = (), iteration: int | None = None) -> StartedPass:
-        """Starts a step. Steps must be finished in the order in which they were started. A trial has no `iteration`."""
-        for source, target in copies:
-            self.kernels.copy_block(self.cache, source, target)
-        sources, spans = self.split(spans)
+    def start(self, plan: StepPlan) -> StartedPass:
+        """Starts a plan that `batch` has been updated with. Steps must be finished in the order of their starts."""
+        self.copy_blocks(plan.copies)
+        sources, spans = self.spans_of(plan)
 
         def finish(meanwhile: Callable[[], None] | None) -> torch.Tensor:
-            with self.inspecting(iteration):
+            with self.inspecting(plan.iteration):
                 self.encode(sources)
                 return self.run_pass(spans, meanwhile) if spans else self.incoming.new_empty(0, self.config.vocab_size)
 
         return finish
 
-    def split(self, spans: Sequence[TokenSpan]) -> tuple[Sequence[TokenSpan], Sequence[TokenSpan]]:
+    def copy_blocks(self, copies: Copies) -> None:
+        for source, target in copies:
+            self.kernels.copy_block(self.cache, source, target)
+
+    def spans_of(self, plan: StepPlan) -> tuple[list[TokenSpan], list[TokenSpan]]:
         """Returns the spans for `encode` and the spans for `run_pass`."""
-        return split_sources(spans) if self._encode else ((), spans)
+        spans = spans_of(plan, self.batch, self.config.vocab_size, self.part.hidden)
+        return split_sources(spans) if self._encode else ([], spans)
 
     def inspecting(self, iteration: int | None) -> contextlib.AbstractContextManager[None]:
         return self._inspector.step(iteration) if self._inspector else contextlib.nullcontext()

@@ -10,6 +10,21 @@ import torch
 from baton.kernels.interface import TokenSpan, VirtualTokens
 from baton.kv_cache.layout import KVLayout
 from baton.protocol.request import PromptTable
+from baton.runner.plan import PersistentBatch, StepPlan
+
+
+def spans_of(plan: StepPlan, batch: PersistentBatch, vocab_size: int, columns: range) -> list[TokenSpan]:
+    """Returns the plan's chunks for a rank that embeds these columns of the hidden state."""
+    spans = []
+    for chunk in plan.chunks:
+        request, blocks = batch.requests[chunk.sequence], batch.tables[chunk.sequence]
+        span = TokenSpan(chunk.tokens, chunk.start, blocks, chunk.logit_rows, source=request.source_tokens)
+        if request.encoding:
+            span.second_segment = request.encoding.second_segment
+        if virtual := with_table(span, request.prompt_table, vocab_size).virtual:
+            virtual.rows = virtual.rows[:, columns.start : columns.stop].contiguous()
+        spans.append(span)
+    return spans
 
 
 def with_table(span: TokenSpan, table: PromptTable | None, vocab_size: int) -> TokenSpan:
@@ -21,9 +36,9 @@ def with_table(span: TokenSpan, table: PromptTable | None, vocab_size: int) -> T
     return span
 
 
-def trial_spans(rows: int, blocks: Sequence[int], source: int = 0) -> list[TokenSpan]:
+def trial_spans(rows: int, blocks: Sequence[int]) -> list[TokenSpan]:
     """Returns spans for timing a pass before the pool is in use. They all write the same KV to the same slot."""
-    return [TokenSpan([0], source, blocks, 1, source=source)] * rows
+    return [TokenSpan([0], 0, blocks, 1)] * rows
 
 
 def split_sources(spans: Sequence[TokenSpan]) -> tuple[list[TokenSpan], list[TokenSpan]]:

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.engine.chunk import ScheduledChunk
+from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine, Executor
 from baton.engine.loop import EngineLoop
 from baton.gen_worker.phase import GenerationPhase
 from baton.grammars.interface import Grammar
 from baton.protocol import messages as m
-from baton.protocol.request import GrammarSpec, Outcome
+from baton.protocol.request import GrammarSpec
 from baton.router.registry import Session, WorkerRegistry
 from baton.router.settings import Role, RouterSettings
 from baton.router.state import WorkerState
@@ -85,11 +85,10 @@ class SimulatedWorker(ABC):
     def receive(self, sender: str, message: m.Message, reply: Reply) -> None:
         self.handle(self.core.on_message, sender, message, reply)
 
-    def end_step(self, results: list[list[Outcome]], now: float) -> None:
-        chunks = self.steps.popleft()
-        if self.steps:  # as on the model's thread, which does not wait for the loop
+    def end_step(self, outputs: list[ChunkOutput], now: float) -> None:
+        self.core.apply(self.steps.popleft(), outputs, now)
+        if self.steps:
             self.begin_step(self.steps[0])
-        self.core.apply(chunks, results, now)
 
     def _queue_steps(self, steps: Iterator[list[ScheduledChunk]]) -> None:
         for chunks in steps:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.engine.chunk import ScheduledChunk
+from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine
 from baton.engine.request_state import Phase, RequestStatus
 from baton.errors import Overloaded, RequestError
@@ -13,7 +13,7 @@ from baton.kv_cache.prefix_index import CachedBlock
 from baton.protocol import messages as m
 from baton.protocol.awake import AwakeTime
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
-from baton.protocol.request import Failure, Outcome
+from baton.protocol.request import Failure
 from baton.runner.settings import EngineSettings
 from baton.worker.link_trials import LinkTrials
 from baton.worker.registration import Registration, Reply
@@ -143,15 +143,15 @@ class WorkerCore:
                 owner.report.declined.append(request_id)
                 self._cancel(request_id)
 
-    def apply(self, chunks: list[ScheduledChunk], results: list[list[Outcome]], now: float) -> None:
-        self._stats_recorder.on_step(chunks, now)
+    def apply(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
+        self._stats_recorder.on_step(chunks, outputs, now)
         for offer in self.context.offer(chunks, now):
             self._owners[offer.request_id].report.offers.append(offer)
         for chunk in chunks if self._starting else ():
             if chunk.samplers and (request_id := chunk.req_state.request.id) in self._starting:
                 self._starting.remove(request_id)
                 self._owners[request_id].report.under_way.append(request_id)
-        self.engine.apply(chunks, results)
+        self.engine.apply(chunks, outputs)
 
     def send_reports(self) -> None:
         for note in self._stats_recorder.notes:

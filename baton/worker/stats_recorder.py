@@ -4,7 +4,7 @@ import math
 from collections import deque
 from itertools import islice
 
-from baton.engine.chunk import ScheduledChunk
+from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine
 from baton.engine.request_state import RequestState
 from baton.gen_worker.phase import Handoff
@@ -37,7 +37,7 @@ class NullStatsRecorder:
     def on_wake(self, now: float) -> None:
         """The model is idle, so a step that is planned next begins now. One planned ahead begins as the last ends."""
 
-    def on_step(self, chunks: list[ScheduledChunk], now: float) -> None:
+    def on_step(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
         """Call it before the engine applies the step."""
 
     def forget(self, request_id: str) -> None:
@@ -87,21 +87,21 @@ class StatsRecorder(NullStatsRecorder):
     def on_wake(self, now: float) -> None:
         self._step_began = now
 
-    def on_step(self, chunks: list[ScheduledChunk], now: float) -> None:
+    def on_step(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
         engine, began = self._engine, self._step_began
         self.now = self._step_began = now
         step = m.Iteration(engine.steps, began, now - began, len(engine.req_states), engine.scheduler.queued)
         step.used_blocks, step.cached_blocks = engine.pool.reserved, len(engine.pool.cached)
-        for chunk in chunks:
+        for chunk, (_, drafted, accepted) in zip(chunks, outputs, strict=True):
             if chunk.end - chunk.start > 1 or chunk.start < len(chunk.req_state.request.prompt):
                 step.num_context_requests += 1
                 step.num_context_tokens += chunk.end - chunk.start
             else:
                 step.num_generation_sequences += chunk.end - chunk.start
-            if chunk.draft:
-                step.num_draft_tokens += len(chunk.draft)
-                step.num_accepted_tokens += chunk.accepted
-                self.notes.append(m.Drafted(chunk.req_state.request.id, len(chunk.draft), chunk.accepted))
+            if drafted:
+                step.num_draft_tokens += drafted
+                step.num_accepted_tokens += accepted
+                self.notes.append(m.Drafted(chunk.req_state.request.id, drafted, accepted))
         for chunk in chunks if self._unbegun or self._unsampled else ():
             self._note_firsts(chunk, began, now)
         self._iterations.append(step)

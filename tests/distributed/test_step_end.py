@@ -7,17 +7,23 @@ import pytest
 import torch
 
 from baton.distributed.collectives import Collectives, socket_pairs
-from baton.distributed.messages import SentSpan, Step
 from baton.distributed.rank import Rank
-from baton.kernels.interface import TokenSpan
+from baton.protocol.request import Request, Sampling
+from baton.runner.plan import NewSequence, PlannedChunk, StepPlan, TableUpdate
 from baton.runner.settings import ParallelSettings
 from tests.support.in_process import engine_settings
 from tests.support.tiny_encoders import write_t5
 from tests.support.tiny_model import some_tokens, write_tiny_model
 
 PROMPT = some_tokens(40)
-CHUNK = Step([], [], [[SentSpan.of(TokenSpan(PROMPT, 0, [0, 1], 0))]], 0)
-ENCODER_ALONE = Step([], [SentSpan.of(TokenSpan(PROMPT, 0, [0, 1], 0, source=len(PROMPT)))], [], 0)
+
+
+def plan_of(source_tokens):
+    sequence = NewSequence(1, Request("a", PROMPT, Sampling(1), source_tokens=source_tokens))
+    return StepPlan([PlannedChunk(1, 0, PROMPT)], [sequence], [TableUpdate(1, 0, [0, 1])])
+
+
+CHUNK, ENCODER_ALONE = plan_of(0), plan_of(len(PROMPT))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +37,7 @@ ENCODER_ALONE = Step([], [SentSpan.of(TokenSpan(PROMPT, 0, [0, 1], 0, source=len
     ids=["chunk-tp2", "chunk-tp2pp2", "encoder-tp2", "encoder-pp2"],
 )
 def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step, parallel):
-    model = write_t5(tmp_path) if step.sources else write_tiny_model(tmp_path, num_hidden_layers=4)
+    model = write_t5(tmp_path) if step is ENCODER_ALONE else write_tiny_model(tmp_path, num_hidden_layers=4)
     gather = Collectives.gather
 
     def gather_and_dawdle(collectives, *args):
@@ -41,7 +47,7 @@ def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step,
 
     def follow(rank):
         time.sleep(0.1)
-        rank.run_step(step)
+        rank.prepare_step(step)(None, None)
 
     def pools():
         return [rank.cache.data[:2].clone().view(torch.uint8) for rank in ranks]
@@ -51,11 +57,12 @@ def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step,
     leader = ranks[parallel.leader]
     for rank, sockets in zip(ranks, socket_pairs(parallel), strict=True):
         rank.collectives.connect(sockets)
+        rank.batch.update(step)
     with ThreadPoolExecutor(len(ranks)) as threads:
         list(threads.map(lambda rank: rank.warm_up(1), ranks))
         blank = pools()
         following = threads.map(follow, [rank for rank in ranks if rank is not leader])
-        assert leader.run_step(step, torch.empty(1, leader.config.vocab_size)) == 0
+        assert leader.prepare_step(step)(torch.empty(1, leader.config.vocab_size), None) == 0
         when_offered = pools()
         list(following)
     assert not any(map(torch.equal, blank, pools()))

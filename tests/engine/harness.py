@@ -16,7 +16,9 @@ class Harness(Engine):
         self.under_way = []
         self.tokens = defaultdict(lambda: defaultdict(list))  # by request and choice
         super().__init__(engine_settings(tokens_per_block=BLOCK, **changes), self.model, lambda _: grammar)
-        self.loop = EngineLoop(LocalCore(self, self._deliver), self.under_way.extend, time.time)
+        self.loop = EngineLoop(
+            LocalCore(self, self._deliver), lambda steps: self.under_way.extend(map(self.model.note, steps)), time.time
+        )
 
     def submit(self, name, prompt, max_tokens=5, grammar=None, salt="", table=None, **sampling):
         prompt = [1 + sum(name.encode()) % 49] * prompt if isinstance(prompt, int) else list(prompt)
@@ -28,7 +30,7 @@ class Harness(Engine):
         chunks = self.under_way.pop(0) if self.under_way else []
         meanwhile()
         self.audit()
-        self.loop.apply(chunks, self.model.run(chunks))
+        self.loop.apply(chunks, self.model.run() if chunks else [])
         self.audit()
         counts = defaultdict(int)
         for chunk in chunks:

@@ -23,6 +23,11 @@ from tests.support.tiny_model import CONFIG, noise, some_tokens
 STEM = some_tokens(32)
 
 
+def real_tokens(runner, req_state):
+    (sequence,) = [sequence for owner, sequence in runner._batch._running.values() if owner is req_state]
+    return len(sequence.tokens)
+
+
 def assert_like_plain_torch(deep, folder, prompts, embeddings=None, max_tokens=8, **changes):
     """Each prompt runs after the one before has ended."""
     seen = []
@@ -32,7 +37,7 @@ def assert_like_plain_torch(deep, folder, prompts, embeddings=None, max_tokens=8
 
         def noting(lines, logits):
             seen.extend(
-                (len(req_state.lead.seen), list(line.seen), row.cpu().clone())
+                (real_tokens(runner, req_state), list(line.tokens), row.cpu().clone())
                 for (req_state, line), row in zip(lines, logits, strict=True)
             )
             return draw(lines, logits)

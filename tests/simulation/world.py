@@ -154,12 +154,15 @@ class FaultyWorker(SimulatedWorker):
             if self.is_alive and self.core.is_drained(self.world.now):
                 self.world.kill(self.name)
 
+    def _queue_steps(self, steps):
+        super()._queue_steps(map(self.model.note, steps))
+
     def _run_step(self, now):
         chunks = self.steps[0]
         if any(chunk.samplers and chunk.req_state.request.id.split(".")[0] == self.world.poison for chunk in chunks):
             self.world.kill(self.name)
         else:
-            self.end_step(self.model.run(chunks), now)
+            self.end_step(self.model.run(), now)
 
     def _compile(self, spec):
         compiling = Future()

@@ -9,16 +9,20 @@ import functools
 import itertools
 import random
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import numpy as np
 
 from baton.engine.beams import BeamSearch
+from baton.engine.chunk import ChunkOutput
 from baton.engine.constraints import Constraints
+from baton.engine.plan_builder import PlanBuilder
+from baton.engine.sampling_batch import SamplingBatch
 from baton.grammars.interface import Grammar, as_bitmask
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.spec import attention_spec
 from baton.protocol.request import BeamStep, GrammarSpec, PromptOutput, PromptTable, Request, Sampling, Token
+from baton.runner.plan import PersistentBatch
 
 BLOCK, VOCABULARY, STOP_TOKEN = 4, 50, 0
 
@@ -67,6 +71,7 @@ class FakeModel:
 
     def __init__(self, layout=LAYOUTS[0]):
         self.layout = layout
+        self.plans, self._builder, self._batch = deque(), PlanBuilder(), SamplingBatch(PersistentBatch())
         self.memory = defaultdict(lambda: [None] * BLOCK)
         self._constraints = Constraints(VOCABULARY, [STOP_TOKEN])
 
@@ -79,23 +84,34 @@ class FakeModel:
     def processors_named(self, names):
         return []
 
-    def run(self, chunks):
-        return [self._step(chunk) if chunk.settle() else [] for chunk in chunks]
+    def note(self, chunks):
+        """Keeps the plan of a step that has just been scheduled, for `run`."""
+        self.plans.append(self._builder.build(chunks))
+        return chunks
+
+    def run(self):
+        """Runs the oldest plan, and sees nothing else of the engine."""
+        plan, hooks = self.plans.popleft()
+        outputs = {
+            chunk.planned.sequence: ChunkOutput(self._step(chunk), len(chunk.draft), chunk.accepted)
+            for chunk in self._batch.update(plan, hooks)
+        }
+        return [outputs.get(planned.sequence, ChunkOutput([])) for planned in plan.chunks]
 
     def _step(self, chunk):
         """Runs one chunk, with a draft of any length that is mostly right."""
         request, sequence = chunk.req_state.request, chunk.sequence
-        rng = random.Random(zlib.crc32(bytes(sequence.seen)))
-        for _ in range(rng.randint(0, chunk.room)):
-            right = outcome(request, sequence.seen + chunk.draft, sequence.choice).id
+        rng = random.Random(zlib.crc32(bytes(sequence.tokens)))
+        for _ in range(rng.randint(0, chunk.planned.room)):
+            right = outcome(request, sequence.tokens + chunk.draft, sequence.choice).id
             chunk.draft.append(right if rng.random() < 0.8 else (right + 1) % VOCABULARY)
         outcomes = self._compute(chunk)
-        for sampler in [] if chunk.req_state.beams else chunk.samplers:
+        for sampler in [] if chunk.req_state.has_beams else chunk.samplers:
             while True:
                 outcomes.append(token := self._draw(chunk.req_state, sampler))
                 if sampler.matcher and token.id != STOP_TOKEN:
                     sampler.matcher.advance(token.id)
-                sampler.seen.append(token.id)
+                sampler.tokens.append(token.id)
                 sampler.has_ended = bool(token.finish_reason)
                 if sampler.has_ended or chunk.draft[chunk.accepted :][:1] != [token.id]:
                     break
@@ -107,7 +123,7 @@ class FakeModel:
         start = hash((request.cache_salt, request.prompt_table))
         prefixes = list(
             itertools.accumulate(
-                chunk.sequence.seen[: chunk.end] + chunk.draft, lambda *pair: hash(pair), initial=start
+                chunk.sequence.tokens[: chunk.end] + chunk.draft, lambda *pair: hash(pair), initial=start
             )
         )
         for group, (layer, *_) in enumerate(layout.layers_by_group):
@@ -119,15 +135,15 @@ class FakeModel:
                 if position >= chunk.start:
                     slots[position % BLOCK] = kv
                 assert block != NO_BLOCK and slots[position % BLOCK] == kv, "decoded from the wrong KV"
-        news = [PromptOutput(request.id, 0, chunk.start)] if chunk.is_scored else []
-        return news + [self._draw(chunk.req_state, beam) for beam in chunk.samplers if chunk.req_state.beams]
+        news = [PromptOutput(request.id, 0, chunk.start)] if chunk.planned.is_scored else []
+        return news + [self._draw(chunk.req_state, beam) for beam in chunk.samplers if chunk.req_state.has_beams]
 
     def _draw(self, req_state, sequence):
         allowed = range(VOCABULARY)
         if req_state.grammar:
             mask = self._constraints.allowed(req_state, sequence)
             allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
-        return outcome(req_state.request, sequence.seen, sequence.choice, allowed)
+        return outcome(req_state.request, sequence.tokens, sequence.choice, allowed)
 
 
 def _allowed_after(request, tokens):

@@ -11,7 +11,7 @@ import torch
 
 from baton.engine.drafting.interface import Draft, Drafter, Guess, SampleFunction, sample_guesses
 from baton.engine.drafting.payoff import PassTimes
-from baton.engine.request_state import RequestState, RequestStatus, Sequence
+from baton.engine.sampling_batch import CachedSequence
 from baton.kernels.interface import TokenSpan, empty_logits
 from baton.models.config import read_model_config
 from baton.runner.model_runner import Copies, ModelRunner
@@ -25,7 +25,6 @@ _HORIZON_TOKENS = 64  # the cost of a draft prefill is spread over at most this 
 class _DraftKV:
     """The draft model's KV of one sequence."""
 
-    req_state: RequestState
     blocks: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # the tokens whose KV the blocks hold
     verified: int = 0  # how many of those tokens are known not to be rejected drafts
@@ -48,7 +47,7 @@ class ModelDrafter(Drafter):
         self._longest = own.longest_request(self._model.layout)
         self._target, self._sample, self._num_tokens = target.config, sample, num_tokens
         self._free = list(reversed(range(own.num_blocks)))
-        self._held: dict[Sequence, _DraftKV] = {}
+        self._held: dict[CachedSequence, _DraftKV] = {}
         self._times: PassTimes
         # As wide as the target's, whose padding may differ.
         self._logits = empty_logits(own.max_batch_size, target.config.vocab_size, target.cache.data.device)
@@ -65,15 +64,16 @@ class ModelDrafter(Drafter):
             self._times = PassTimes.measured(run, self._settings.max_num_tokens)
 
     def begin_step(self, copies: Copies) -> None:
-        for sequence, held in list(self._held.items()):
-            if held.req_state.state is not RequestStatus.RUNNING or sequence not in held.req_state.sequences:
+        for sequence in list(self._held):
+            if sequence.is_dropped:
                 self._free += reversed(self._held.pop(sequence).blocks)
 
     def seconds_for(self, drafts: list[Draft]) -> float:
         rows = 0.0
         for draft in drafts:
-            held, tokens = self._held.get(draft.chunk.sequence), len(draft.extended.seen)
-            served = min(_HORIZON_TOKENS, draft.chunk.req_state.most_tokens + 1 - tokens)
+            held, tokens = self._held.get(draft.chunk.sequence), len(draft.extended.tokens)
+            request = draft.chunk.req_state.request
+            served = min(_HORIZON_TOKENS, len(request.prompt) + request.params.max_tokens - tokens)
             rows += max(0, tokens - 1 - (len(held.tokens) if held else 0)) / served
         return self._times(len(drafts)) + rows * self._times.seconds_a_row
 
@@ -89,8 +89,8 @@ class ModelDrafter(Drafter):
 
     def _span_of(self, draft: Draft) -> TokenSpan | None:
         """Returns the span of the tokens that the draft model has no KV for, or None if they do not fit."""
-        req_state, tokens, layout = draft.chunk.req_state, draft.extended.seen, self._model.layout
-        held = self._held.setdefault(draft.chunk.sequence, _DraftKV(req_state))
+        req_state, tokens, layout = draft.chunk.req_state, draft.extended.tokens, self._model.layout
+        held = self._held.setdefault(draft.chunk.sequence, _DraftKV())
         lacking = layout.logical_blocks_for(len(tokens)) * layout.groups - len(held.blocks)
         if len(tokens) > self._longest or lacking > len(self._free):
             return None

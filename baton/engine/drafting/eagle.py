@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from baton.engine.chunk import ScheduledChunk
 from baton.engine.drafting.interface import Draft, Drafter, Guess, SampleFunction, sample_guesses
 from baton.engine.drafting.payoff import PassTimes
+from baton.engine.sampling_batch import RunningChunk
 from baton.kernels.interface import KVCache, Matrix, SampleSpec, TokenSpan, empty_logits
 from baton.models.eagle import EagleHead, HeadWeights
 from baton.models.eagle_config import read_eagle_config
@@ -50,7 +50,7 @@ class EagleDrafter(Drafter):
         self._logits.fill_(-torch.inf)  # tokens outside the head's vocabulary stay so
         # For each draft, the next position that the head computes and the state that it reads there.
         self._reached: WeakKeyDictionary[Draft, tuple[int, torch.Tensor]] = WeakKeyDictionary()
-        self._guessed_for: set[ScheduledChunk] = set()  # `guess` has already computed their first position
+        self._guessed_for: set[RunningChunk] = set()  # `guess` has already computed their first position
         self._times: PassTimes
 
     def warm_up(self, measures: bool) -> None:
@@ -70,7 +70,7 @@ class EagleDrafter(Drafter):
     def seconds_for(self, drafts: list[Draft]) -> float:
         return self._times(len(drafts))
 
-    def follow(self, chunks: list[ScheduledChunk]) -> None:
+    def follow(self, chunks: list[RunningChunk]) -> None:
         counts = [chunk.end - chunk.start + len(chunk.draft) for chunk in chunks]
         projected = self._project([TokenSpan([0] * sum(counts), 0, [0], 0)])
         # A rejected draft's rows land beyond the real ones, where the next step writes over them.
@@ -81,7 +81,7 @@ class EagleDrafter(Drafter):
             first = chunk.start + 1 if chunk in self._guessed_for else max(1, chunk.start)
             end = chunk.end + chunk.accepted
             if first < end:
-                spans.append(self._span(chunk, chunk.sequence.seen[first:end], first, 0))
+                spans.append(self._span(chunk, chunk.sequence.tokens[first:end], first, 0))
                 before += [(chunk, position - 1) for position in range(first, end)]
         if spans:
             self._states[: len(before)] = self._features[self._slots(before)]
@@ -95,7 +95,7 @@ class EagleDrafter(Drafter):
                 self._guessed_for.add(draft.chunk)
                 self._reached[draft] = draft.chunk.start, self._features[self._slot(draft.chunk, draft.chunk.start - 1)]
         # Tokens that a grammar forced were drafted without the head, which has to catch up with them.
-        while behind := [draft for draft in ready if self._reached[draft][0] < len(draft.extended.seen) - 1]:
+        while behind := [draft for draft in ready if self._reached[draft][0] < len(draft.extended.tokens) - 1]:
             self._advance(behind)
         guesses = sample_guesses(self._sample, ready, self._widen(self._advance(ready))) if ready else {}
         return [guesses.get(draft) for draft in drafts]
@@ -104,7 +104,7 @@ class EagleDrafter(Drafter):
         spans = []
         for row, draft in enumerate(drafts):
             slot, self._states[row] = self._reached[draft]
-            spans.append(self._span(draft.chunk, [draft.extended.seen[slot]], slot, 1))
+            spans.append(self._span(draft.chunk, [draft.extended.tokens[slot]], slot, 1))
         logits = self._forward(spans)
         for draft, span, state in zip(drafts, spans, self._states[: len(drafts)].clone(), strict=True):
             self._reached[draft] = span.start + 1, state
@@ -114,14 +114,14 @@ class EagleDrafter(Drafter):
         """Returns the logits spread over the target's vocabulary, so that its masks and its noise apply unchanged."""
         return self._logits[: len(logits)].index_copy_(1, self._target_ids, logits)
 
-    def _span(self, chunk: ScheduledChunk, tokens: list[int], start: int, logit_rows: int) -> TokenSpan:
+    def _span(self, chunk: RunningChunk, tokens: list[int], start: int, logit_rows: int) -> TokenSpan:
         span = TokenSpan(tokens, start, chunk.sequence.blocks[:: self._target.layout.groups], logit_rows)
         return with_table(span, chunk.req_state.request.prompt_table, self._target.config.vocab_size)
 
-    def _slot(self, chunk: ScheduledChunk, position: int) -> tuple[int, int]:
+    def _slot(self, chunk: RunningChunk, position: int) -> tuple[int, int]:
         return chunk.sequence.blocks[position // self._size * self._target.layout.groups], position % self._size
 
-    def _slots(self, places: list[tuple[ScheduledChunk, int]]) -> tuple[torch.Tensor, ...]:
+    def _slots(self, places: list[tuple[RunningChunk, int]]) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, np.array([self._slot(*place) for place in places]).T))
 
 

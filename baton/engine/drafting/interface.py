@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from baton.engine.chunk import ScheduledChunk
-from baton.engine.request_state import RequestState, Sequence
+from baton.engine.sampling_batch import CachedRequestState, CachedSequence, RunningChunk
 from baton.kernels.interface import KVCache, SampleResult
 from baton.runner.model_runner import Copies
 
 # Samples from one row of logits for each sequence, with the settings and noise that the target will use.
-SampleFunction = Callable[[list[tuple[RequestState, Sequence]], torch.Tensor], list[SampleResult]]
+SampleFunction = Callable[[list[tuple[CachedRequestState, CachedSequence]], torch.Tensor], list[SampleResult]]
 _CONFIDENCE_LEVELS = 6
 
 
@@ -27,8 +26,8 @@ class Guess:
 class Draft:
     """The draft tokens of one scheduled chunk, while they are being proposed."""
 
-    chunk: ScheduledChunk
-    extended: Sequence  # a copy of the chunk's sequence and matcher, with the draft tokens added
+    chunk: RunningChunk
+    extended: CachedSequence  # a copy of the chunk's sequence and matcher, with the draft tokens added
     guesses: list[Guess] = field(default_factory=list)  # one for each draft token, and perhaps a last that was cut
     forced: list[int] = field(default_factory=list)  # tokens of text that the grammar leaves no choice about
     chance: float = 1.0  # the probability that every draft token is accepted
@@ -55,7 +54,7 @@ class Drafter:
     def begin_step(self, copies: Copies) -> None:
         """Begins a step, in which the target copies these blocks."""
 
-    def follow(self, chunks: list[ScheduledChunk]) -> None:
+    def follow(self, chunks: list[RunningChunk]) -> None:
         """Catches up with the chunks that the target has just computed and sampled."""
 
 

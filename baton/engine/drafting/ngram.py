@@ -3,7 +3,7 @@
 from weakref import WeakKeyDictionary
 
 from baton.engine.drafting.interface import Draft, Drafter, Guess
-from baton.engine.request_state import Sequence
+from baton.engine.sampling_batch import CachedSequence
 
 _LONGEST_COUNTED = 12  # tokens of a match; a longer one is no more reliable
 _CODE_POINTS = 0x110000
@@ -17,15 +17,15 @@ def _as_text(tokens: list[int]) -> str:
 class NGramDrafter(Drafter):
     def __init__(self, max_ngram_tokens: int) -> None:
         self._most = max_ngram_tokens
-        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
+        self._texts: WeakKeyDictionary[CachedSequence, str] = WeakKeyDictionary()
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         return [self._guess(draft) for draft in drafts]
 
     def _guess(self, draft: Draft) -> Guess | None:
-        sequence, tokens = draft.chunk.sequence, draft.extended.seen
+        sequence, tokens = draft.chunk.sequence, draft.extended.tokens
         text = self._texts.get(sequence, "")
-        self._texts[sequence] = text = text + _as_text(sequence.seen[len(text) :])
+        self._texts[sequence] = text = text + _as_text(sequence.tokens[len(text) :])
         text += _as_text(draft.chunk.draft)
         # A longer match lies no later than a shorter one, so each search goes on from the last.
         after, matched = len(text) - 1, 0

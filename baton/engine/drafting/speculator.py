@@ -3,11 +3,10 @@
 from collections.abc import Callable, Hashable
 from weakref import WeakSet
 
-from baton.engine.chunk import ScheduledChunk
 from baton.engine.constraints import Constraints
 from baton.engine.drafting.interface import Draft, Drafter, Guess
 from baton.engine.drafting.payoff import AcceptanceRates, PassTimes, SpeedupEstimate
-from baton.engine.request_state import RequestState, Sequence
+from baton.engine.sampling_batch import CachedRequestState, CachedSequence, RunningChunk
 from baton.grammars.interface import GrammarError
 
 _ANY, _FORCED, _LAST_FORCED = "any", "forced", "last forced"
@@ -27,11 +26,11 @@ class Speculator:
         self._encode = encode
         self._num_tokens = num_tokens
         self._rates = AcceptanceRates()
-        self._forcing_too_much: WeakSet[RequestState] = WeakSet()
+        self._forcing_too_much: WeakSet[CachedRequestState] = WeakSet()
 
-    def draft(self, chunks: list[ScheduledChunk]) -> list[Draft]:
+    def draft(self, chunks: list[RunningChunk]) -> list[Draft]:
         """Fills each chunk's `draft`."""
-        if not (draftable := [chunk for chunk in chunks if chunk.room]):
+        if not (draftable := [chunk for chunk in chunks if chunk.planned.room]):
             return []
         estimate = self._estimate(chunks, draftable)
         if estimate and not estimate.worth([_PRIORS[_FORCED]] * len(draftable)):
@@ -51,28 +50,31 @@ class Speculator:
     def learn(self, drafts: list[Draft]) -> None:
         """Updates the acceptance rates from each guess that followed accepted tokens, even if it was not verified."""
         for draft in drafts:
-            drawn = draft.chunk.sequence.seen[draft.chunk.end :]
+            drawn = draft.chunk.sequence.tokens[draft.chunk.end :]
             for guess, token in zip(draft.guesses, drawn, strict=False):
                 for kind in (guess.kind,) if guess.kind in _PRIORS else (guess.kind, _ANY):
                     self._rates.note(_rate_key(draft, kind), guess.token == token)
         for kind in {_rate_key(draft, _ANY) for draft in drafts if not draft.guesses}:
             self._rates.fade(kind)
 
-    def _estimate(self, chunks: list[ScheduledChunk], draftable: list[ScheduledChunk]) -> SpeedupEstimate | None:
+    def _estimate(self, chunks: list[RunningChunk], draftable: list[RunningChunk]) -> SpeedupEstimate | None:
         if not self.times:
             return None
         context = sum(chunk.end for chunk in draftable) / len(draftable)
-        rows, decodes = sum(chunk.end - chunk.start for chunk in chunks), len([c for c in chunks if c.is_decode])
+        rows, decodes = (
+            sum(chunk.end - chunk.start for chunk in chunks),
+            len([c for c in chunks if c.planned.is_decode]),
+        )
         return SpeedupEstimate(self.times, rows, decodes, self.times.seconds_a_row * self.attention_share * context)
 
-    def _begin(self, chunk: ScheduledChunk) -> Draft | None:
+    def _begin(self, chunk: RunningChunk) -> Draft | None:
         sequence = chunk.sequence
         try:
             self._constraints.allowed(chunk.req_state, sequence)  # after a handoff, this builds its matcher
         except GrammarError:  # the sampler will report it
             return None
         matcher = sequence.matcher.fork() if sequence.matcher else None
-        return Draft(chunk, Sequence([], sequence.choice, seen=list(sequence.seen), matcher=matcher))
+        return Draft(chunk, CachedSequence(sequence.choice, list(sequence.tokens), matcher))
 
     def _guess(self, drafts: list[Draft], estimate: SpeedupEstimate | None) -> tuple[list[Draft], float]:
         """Returns the drafts that got a new guess, and an estimate of the seconds that the guessing took."""
@@ -121,8 +123,8 @@ class Speculator:
         """Adds the last guess to the draft, and returns whether the draft can grow further."""
         token, extended = draft.guesses[-1].token, draft.extended
         draft.chunk.draft.append(token)
-        extended.seen.append(token)
-        if len(draft.chunk.draft) == draft.chunk.room:
+        extended.tokens.append(token)
+        if len(draft.chunk.draft) == draft.chunk.planned.room:
             return False
         try:
             if extended.matcher:

@@ -22,6 +22,7 @@ from baton.kernels.gpu import attention, draws, matmul
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device
 from baton.kernels.interface import Penalties, SampleSpec, TokenSpan
+from baton.runner.spans import split_sources
 from benchmarks.gpu_model import LLAMA_8B, load, settings_for
 from tests.support.encoder_shapes import TINY_SCORER, TINY_T5
 from tests.support.tiny_model import CONFIG, FAMILIES
@@ -117,15 +118,21 @@ def compile_model(architecture, shape, dtype, tiles):
     return list(device.reports.values())
 
 
+def run(shard, spans):
+    sources, spans = split_sources(spans) if shard._encode else ([], spans)
+    shard.encode(sources)
+    shard.run_pass(spans, None)
+
+
 def compile_encoder(shard, device):
     is_t5 = shard.config.kind == "encoder-decoder"
     products, shapes = matmul.tiles_for(shard.forward.dtype), attention.tiles_for(shard.cache.layout)
     for device.label, lengths in (("first", [100]), ("other", [1, 99, 300]), ("compiled again", [17, 3, 1, 40])):
         for program in filter(None, (shard.forward, shard._encode)):
             program.tiles.dropped = {*products[1:], *shapes[1 if device.label == "first" else 2 :]}
-        shard.start([TokenSpan([1] * (length + is_t5), 0, range(32), 1, source=length) for length in lengths])(None)
+        run(shard, [TokenSpan([1] * (length + is_t5), 0, range(32), 1, source=length) for length in lengths])
         if is_t5:
-            shard.start([TokenSpan([1], 2 * length, range(32), 1, source=length) for length in lengths])(None)
+            run(shard, [TokenSpan([1], 2 * length, range(32), 1, source=length) for length in lengths])
     return list(device.reports.values())
 
 
