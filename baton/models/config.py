@@ -14,11 +14,10 @@ from baton.files import read_json_object
 from baton.kernels.activation import Activation
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.kv_cache.spec import CacheSpec
-from baton.models import families
 from baton.models.config_file import ConfigFile
 from baton.models.identity import family_identity
 from baton.models.interface import Model
-from baton.models.layers.rope_config import RopeConfig
+from baton.models.rope_config import RopeConfig
 from baton.models.sentence_files import Pooling
 from baton.models.shard import ModelShard
 from baton.models.weight_names import WeightNames
@@ -124,6 +123,7 @@ class ModelConfig(Capabilities):
 
 def all_families() -> list[Family]:
     """Returns the `FAMILIES` of every file in the `families` package."""
+    families = importlib.import_module("baton.models.families")  # by name, since families import this module
     modules = pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
     return [family for module in modules for family in importlib.import_module(module.name).FAMILIES]
 

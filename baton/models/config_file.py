@@ -1,7 +1,6 @@
 """The keys of a `config.json`, with getters that check each value and name the file in their errors."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +36,7 @@ class ConfigFile:
             raise self.error(f"{key} must be a positive number, not {value!r}")
         return float(value)
 
-    def activation(self, key: str, default: str, known: Mapping[str, Activation]) -> Activation:
+    def activation(self, key: str, default: str, known: dict[str, Activation]) -> Activation:
         if not isinstance(name := self.get(key, default), str) or name not in known:
             raise self.error(f"activation {name!r} is not supported; supported: {', '.join(known)}")
         return known[name]

@@ -14,6 +14,7 @@ from baton.models.layers.attention import Attention
 from baton.models.layers.layer import Residual
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
+from baton.models.layers.rotary import shared_rotaries
 from baton.models.weight_names import WeightNames
 from baton.models.weights.files import PICKLED_FILE, reader_for, weight_files
 from baton.models.weights.loader import Loader
@@ -70,7 +71,7 @@ class EagleHead:
         self._mlp = Residual(MLP(layer), pre_norm=RMSNorm(layer, "post_attention_layernorm"))
         self._token_norm, self._state_norm = RMSNorm(layer, "input_layernorm"), RMSNorm(layer, "hidden_norm")
         self._final_norm = RMSNorm(layer, "norm")
-        load = Loader(weights, kernels, self._part, max_positions)
+        load = Loader(weights, kernels, self._part, shared_rotaries(kernels, max_positions))
         self._fc = kernels.pack(weights.read("fc.weight", hidden, 3 * hidden))
         for module in (self._attention, self._mlp, self._token_norm, self._state_norm, self._final_norm):
             module.load_weights(load, "")

@@ -1,7 +1,7 @@
 """What a model's layers need during one forward pass: the operations, the cache, the other ranks and debug hooks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -10,7 +10,7 @@ import torch
 from baton.kernels.interface import KVCache, Matrix, Ops, Rows
 from baton.models.shard import ModelShard
 
-# Is shown each named activation, and whether that ends a section of the profile.
+# A hook gets each named activation, and whether that activation ends a section of the profile.
 TensorHook = Callable[[Ops, str, Rows, bool], None]
 
 
@@ -23,7 +23,7 @@ class Peers(Protocol):
         """Fills `whole` with the columns of all the ranks, side by side."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class ForwardContext:
     ops: Ops
     cache: KVCache
@@ -32,11 +32,8 @@ class ForwardContext:
     peers: Peers | None = None  # None without tensor parallelism
     taps: Mapping[int, torch.Tensor] = field(default_factory=dict)  # each gets the hidden states that enter its layer
     hook: TensorHook | None = None
-    cache_layer: int = 0  # the layer of the cache that a mixer uses
-    name_prefix: str = ""
-
-    def in_layer(self, name: str, cache_layer: int) -> "ForwardContext":
-        return replace(self, name_prefix=f"{name}.", cache_layer=cache_layer)
+    layer_name: str = ""  # the layer that is running, as in "layers.3"
+    cache_layer: int = 0  # the layer of the cache that its mixer uses
 
     def read_input(self) -> Rows:
         return read_rows(self.ops, self.incoming)
@@ -61,15 +58,17 @@ class ForwardContext:
         if layer in self.taps:
             write_rows(self.ops, x, self.taps[layer])
 
-    def named(self, name: str, x: Rows, ends_section: bool = False) -> Rows:
-        """Returns `x`, and lets `debug_config` dump it under this name."""
+    def named(self, name: str, x: Rows) -> Rows:
+        """Returns `x`, and lets `debug_config` dump it under this name within the running layer."""
         if self.hook:
-            self.hook(self.ops, self.name_prefix + name, x, ends_section)
+            self.hook(self.ops, f"{self.layer_name}.{name}", x, False)
         return x
 
     def section(self, name: str, x: Rows) -> Rows:
-        """Names `x`, and ends a line of the profile."""
-        return self.named(name, x, ends_section=True)
+        """Returns `x`, lets `debug_config` dump it under this name, and ends a line of the profile."""
+        if self.hook:
+            self.hook(self.ops, name, x, True)
+        return x
 
 
 def write_rows(ops: Ops, x: Rows, buffer: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Looks inside a rank's passes: dumps named tensors, and times each layer. Without `debug_config` none is made."""
+"""Dumps named tensors and times each layer of a rank's passes, as `debug_config` asks."""
 
 import contextlib
 import json
@@ -25,10 +25,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Work:
-    """What one section of a pass does, whatever the batch."""
+    """The work in one section of a pass, apart from the size of the batch."""
 
-    weights: int = 0  # that every row is multiplied by
-    logit_weights: int = 0  # that only the kept rows are
+    weights: int = 0  # matrix elements that every row is multiplied by
+    logit_weights: int = 0  # matrix elements that only the rows with logits are multiplied by
     attentions: list[tuple[KVLayout, int, Sees]] = field(default_factory=list)
 
 
@@ -41,7 +41,7 @@ class _Totals:
 
 
 class _CountingOps:
-    """Passes every operation on."""
+    """Counts the work of each operation, and passes it on to the real `Ops`."""
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
@@ -79,13 +79,13 @@ class Inspector:
         self._dumps = self._times = False
         self._since = 0.0
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)  # tensors give prompts away
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # tensors can reveal prompts
         except OSError as error:
             raise SetupError(f"cannot make debug_config.output_dir {folder}: {error.strerror}") from None
 
     @contextlib.contextmanager
     def step(self, iteration: int | None) -> Iterator[None]:
-        """None is a trial pass at start-up."""
+        """Watches one step, and writes its files afterwards. A trial at start-up has no iteration, and writes none."""
         settings = self._settings
         self._dumps = bool(settings.tensor_names) and iteration in settings.dumped_iterations
         self._times = settings.profiles and iteration is not None
@@ -134,7 +134,7 @@ class Inspector:
         totals.passes += 1
         totals.seconds += seconds
         totals.flops += 2 * (rows * work.weights + logit_rows * work.logit_weights)
-        totals.bytes += (work.weights + work.logit_weights * bool(logit_rows)) * self._weight_bytes
+        totals.bytes += (work.weights + work.logit_weights if logit_rows else work.weights) * self._weight_bytes
         for layout, layer, sees in work.attentions:
             for keys, pairs in (_attended(span, layout, layer, sees) for span in spans):
                 spec = layout.spec_of(layer)
@@ -173,13 +173,13 @@ class Inspector:
         self._replace("profile.txt", "\n".join([*lines, ""]).encode())
 
     def _replace(self, name: str, content: bytes) -> None:
-        """A reader never sees half a file."""
+        """Writes a file atomically, so that a reader never sees half of it."""
         (draft := self._folder / f".{name}").write_bytes(content)
         draft.replace(self._folder / name)
 
 
 def _attended(span: TokenSpan, layout: KVLayout, layer: int, sees: Sees) -> tuple[int, int]:
-    """The keys that a span reads, and the pairs of a query and a key."""
+    """Returns how many keys a span reads, and how many pairs of a query and a key it scores."""
     count = len(span.tokens)
     if sees == "source":
         return span.source, count * span.source

@@ -14,6 +14,7 @@ from baton.kv_cache.spec import CacheSpec
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.eagle_config import read_eagle_config
 from baton.models.forward_context import ForwardContext, Peers
+from baton.models.layers.rotary import shared_rotaries
 from baton.models.parts import divide
 from baton.models.weights.checkpoint import Checkpoint, Weights
 from baton.models.weights.files import files_stamp
@@ -91,8 +92,9 @@ class ModelRunner:
             folder = Path(settings.model_folder)
             weights = Checkpoint(folder, settings.dtype, config.family.weight_names, rank % tensor, tensor)
             sharing = self.kernels.sharing(short_hash(files_stamp(folder), config.identity, settings.dtype, self.part))
+        rotaries = shared_rotaries(self.kernels, settings.longest_request(self.layout))
         with sharing:
-            self.model.load_weights(Loader(weights, self.kernels, self.part, settings.longest_request(self.layout)))
+            self.model.load_weights(Loader(weights, self.kernels, self.part, rotaries))
         return weights.digests
 
     def _allocate_cache(self) -> KVCache:

@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 from baton.kernels.reference.backend import ReferenceKernels
-from baton.models.layers.rope_config import RopeConfig
 from baton.models.layers.rotary import rotary_tables
 from baton.models.locate import locate_model
+from baton.models.rope_config import RopeConfig
 from baton.text.tokenizer import Tokenizer
 from tests.support.in_process import last_logits, load_runner
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model

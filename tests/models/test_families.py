@@ -93,7 +93,8 @@ def packed_by_rank(folder, tensor, pipeline):
     config = read_model_config(folder)
     for part in divide(config, tensor, pipeline):
         model, kernels = config.build_model(), PackRecorder()
-        model.load_weights(Loader(Checkpoint(folder, config.dtype, config.family.weight_names), kernels, part, 8))
+        checkpoint = Checkpoint(folder, config.dtype, config.family.weight_names)
+        model.load_weights(Loader(checkpoint, kernels, part, rotary=lambda *_: None))
         assert model.parameters(part) == sum(matrix.numel() for matrix in kernels.matrices)
         yield [matrix.tolist() for matrix in kernels.matrices]
 
@@ -149,3 +150,9 @@ for keys in {list(CONFIGS.values())}:
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_older_bert_checkpoints_have_their_norms_renamed(tmp_path):
+    names = parse_model_config(TINY_BERT, tmp_path).family.weight_names
+    stored = {"bert.embeddings.LayerNorm.gamma": 1, "bert.embeddings.LayerNorm.beta": 2}
+    assert names.apply(stored) == {"embeddings.LayerNorm.weight": 1, "embeddings.LayerNorm.bias": 2}

@@ -1,7 +1,7 @@
 """BERT and RoBERTa, as embedding models and as cross-encoders. No KV outlives a pass."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +19,12 @@ from baton.models.sentence_files import Pooling, read_input_limit, read_pooling,
 from baton.models.shard import ModelShard
 from baton.models.weight_names import WeightNames
 
-_ACTIVATIONS: Mapping[str, Activation]
-_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_new", "gelu_pytorch_tanh": "gelu_new", "relu": "relu"}
+_CURVES: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_new",
+    "gelu_pytorch_tanh": "gelu_new",
+    "relu": "relu",
+}
 _NAMES = WeightNames({r"^(bert|roberta)\.": "", r"(?<=LayerNorm\.)gamma": "weight", r"(?<=LayerNorm\.)beta": "bias"})
 _TASKS: dict[str, Product] = {"Model": "embeddings", "ForMaskedLM": "embeddings", "ForSequenceClassification": "scores"}
 
@@ -60,7 +64,7 @@ def read_config(family: Family, file: ConfigFile) -> BertConfig:
         head_dim=hidden_size // heads,
         max_positions=read_input_limit(file.folder, table_positions - first_position),
         norm_eps=file.positive("layer_norm_eps", 1e-12),
-        activation=file.activation("hidden_act", "gelu", _ACTIVATIONS),
+        activation=file.activation("hidden_act", "gelu", _CURVES),
         attention_scale=1 / math.sqrt(hidden_size // heads),
         dtype=file.dtype(),
         table_positions=table_positions,

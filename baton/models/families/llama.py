@@ -12,7 +12,7 @@ from baton.models.layers.attention import Attention
 from baton.models.layers.layer import Layer, Residual
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
-from baton.models.layers.rope_config import LAYER_TYPES, read_ropes
+from baton.models.rope_config import LAYER_TYPES, read_ropes
 
 
 def read_common_keys(family: Family, file: ConfigFile) -> ModelConfig:

@@ -6,7 +6,6 @@ handoffs know nothing of the two halves. Every pipeline stage runs the whole enc
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from baton.kernels.activation import GATES, Activation
@@ -24,8 +23,7 @@ from baton.models.weight_names import WeightNames
 
 _MAX_TOKENS = 16384  # input and output together. Positions are relative, so the model itself sets no limit
 _MAX_BUCKETS = 1024
-_ACTIVATIONS: Mapping[str, Activation]
-_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gated-gelu": "gelu_tanh", "gated-silu": "silu"}
+_ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu": "gelu", "gated-gelu": "gelu_tanh", "gated-silu": "silu"}
 # A checkpoint that transformers 5 saved is tied, whatever its config says.
 _NAMES = WeightNames(fallbacks={"lm_head.weight": "shared.weight"})
 
@@ -101,8 +99,9 @@ class T5(Decoder):
             x = layer.forward(ctx, x, f"encoder.layers.{index}", cache_layer=ctx.part.layers[0])
         x = self._encoder_norm.forward(ctx, x)
         for index in ctx.part.layers:
+            ctx.layer_name, ctx.cache_layer = f"layers.{index}", index
             if cross := self.layers[index].cross_attention:
-                cross.sublayer.store(ctx.in_layer(f"layers.{index}", index), x)
+                cross.sublayer.store(ctx, x)
         return ctx.section("encoder.output", x)
 
     def _holds_embedding(self, part: ModelShard) -> bool:

@@ -1,1 +1,1 @@
-"""The layers that model families are made of. A layer has no weights until `load_weights`, and imports no torch."""
+"""The layers that model families are made of. Only `rotary` imports torch: layers reach it through the loader."""

@@ -42,8 +42,10 @@ class Attention(Mixer):
         self._out = load.matrix([prefix + self.out], config.heads * config.head_dim, outputs, config.attention_out_bias)
         self._rotary = load.rotary(self._rope, config.head_dim)
         if self.qk_norms:
-            q, k = (load.vector(f"{prefix}{name}.weight", config.head_dim)[None] for name in self.qk_norms)
-            self._head_gains = load.concatenate([q] * len(part.heads) + [k] * len(part.kv_heads)) + self.qk_gain_offset
+            names = (f"{prefix}{name}.weight" for name in self.qk_norms)
+            q, k = (load.vector(name, config.head_dim) + self.qk_gain_offset for name in names)
+            self._head_gains = q.repeat(len(part.heads) + len(part.kv_heads), 1)
+            self._head_gains[len(part.heads) :] = k
 
     def forward(self, ctx: ForwardContext, x: Rows) -> Rows:
         qkv = ctx.named("qkv", ctx.ops.linear(x, self._qkv))

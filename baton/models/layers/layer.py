@@ -1,6 +1,7 @@
 """A model's layer: a mixer and an MLP, each with a residual connection and norms around it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from baton.models.interface import ForwardContext, Loader, Mixer, Rows, Sublayer
@@ -42,7 +43,7 @@ class Layer:
     mlp: Residual[Sublayer]
     cross_attention: Residual[Any] | None = None  # runs between the two
 
-    @property
+    @cached_property
     def _blocks(self) -> list[Residual[Sublayer]]:
         return [block for block in (self.mixer, self.cross_attention, self.mlp) if block]
 
@@ -55,9 +56,10 @@ class Layer:
 
     def forward(self, ctx: ForwardContext, x: Rows, name: str, cache_layer: int, is_last: bool = False) -> Rows:
         """Runs the layer. The last layer finishes only the rows that need logits, once all have written their KV."""
-        inside, last_mixer = ctx.in_layer(name, cache_layer), self.cross_attention or self.mixer
+        ctx.layer_name, ctx.cache_layer = name, cache_layer
+        last_mixer = self.cross_attention or self.mixer
         for block in self._blocks:
-            x = block.forward(inside, x, keeps_only_logit_rows=is_last and block is last_mixer)
+            x = block.forward(ctx, x, keeps_only_logit_rows=is_last and block is last_mixer)
         return ctx.section(name, x)
 
     def tensor_names(self, name: str) -> list[str]:

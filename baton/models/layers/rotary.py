@@ -1,13 +1,15 @@
 """RoPE tables with the same bits on every machine: software `decimal` and basic IEEE operations, no libm."""
 
 import math
+from collections.abc import Callable
 from decimal import Context, Decimal
+from functools import cache
 
 import numpy as np
 import torch
 
 from baton.kernels.interface import Kernels, Rotary
-from baton.models.layers.rope_config import RopeConfig
+from baton.models.rope_config import RopeConfig
 
 # pi / 2 in two parts. The first has 33 bits, so its product with a count of quarter turns below 2**20 is exact.
 _QUARTER_TURN_HIGH = 1.5707963267341256
@@ -15,9 +17,15 @@ _QUARTER_TURN_LOW = 6.077100506506192e-11
 _POSITIONS_AT_ONCE = 1024
 
 
-def placed_rotary(kernels: Kernels, rope: RopeConfig | None, head_dim: int, positions: int) -> Rotary:
-    tables = rotary_tables(rope, head_dim, positions)
-    return Rotary(kernels.place(tables.cos), kernels.place(tables.sin))
+def shared_rotaries(kernels: Kernels, positions: int) -> Callable[[RopeConfig | None, int], Rotary]:
+    """Returns a function from a layer's RoPE and head size to its tables on the device. Equal layers share them."""
+
+    @cache
+    def rotary(rope: RopeConfig | None, head_dim: int) -> Rotary:
+        tables = rotary_tables(rope, head_dim, positions)
+        return Rotary(kernels.place(tables.cos), kernels.place(tables.sin))
+
+    return rotary
 
 
 def rotary_tables(rope: RopeConfig | None, head_dim: int, positions: int) -> Rotary:

@@ -1,13 +1,11 @@
 """Takes one rank's shard of a checkpoint's tensors to the kernels."""
 
-from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from baton.kernels.interface import Kernels, Matrix
-from baton.models.layers.rotary import placed_rotary
+from baton.kernels.interface import Kernels, Matrix, Rotary
 from baton.models.shard import ModelShard
 from baton.models.weights.checkpoint import Weights
 
@@ -15,9 +13,9 @@ Outputs = tuple[int, range]  # how many outputs a projection has, and which of t
 
 
 class Loader:
-    def __init__(self, checkpoint: Weights, kernels: Kernels, part: ModelShard, max_positions: int) -> None:
+    def __init__(self, checkpoint: Weights, kernels: Kernels, part: ModelShard, rotary: Callable[..., Rotary]) -> None:
         self.read, self.kernels, self.part = checkpoint.read, kernels, part
-        self.rotary = cache(partial(placed_rotary, kernels, positions=max_positions))  # layers share equal tables
+        self.rotary = rotary  # from a layer's RoPE and head size to its tables
 
     def matrix(
         self,
@@ -57,6 +55,3 @@ class Loader:
     def place(self, array: Any) -> torch.Tensor:
         """Puts a tensor or a NumPy array where the operations can read it."""
         return self.kernels.place(torch.as_tensor(array))
-
-    def concatenate(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        return torch.cat(tensors)
