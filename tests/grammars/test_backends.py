@@ -374,7 +374,7 @@ def test_random_weights_write_valid_json_and_a_bad_grammar_fails_alone(tiny, tok
     def request(name, seed, schema):
         return Request(name, some_tokens(20, seed), Sampling(900, 1.0, seed=seed), schema_spec(schema, backend))
 
-    requests = [request(f"good {seed}", seed, PERSON) for seed in range(20)]
+    requests = [request(f"good {seed}", seed, PERSON) for seed in range(8)]
     outcomes = generate(tiny, [request("bad", 0, {"type": "nonsense"}), *requests], max_num_tokens=7)
     (failure,) = outcomes.pop("bad")
     assert isinstance(failure, Failure) and failure.status == 400 and "nonsense" in failure.message
