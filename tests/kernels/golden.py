@@ -1,8 +1,6 @@
-"""Hashes of the bits that the kernels return. As a program, it prints them for the instruction set in force."""
+"""Hashes of the bits that the kernels return."""
 
 import hashlib
-import json
-import sys
 import tempfile
 from dataclasses import astuple
 from pathlib import Path
@@ -30,7 +28,3 @@ def fingerprint(dtype):
         digest.update(f"[{', '.join(_HASHED_FORM.format(*astuple(each)) for each in drawn)}]".encode())
         start += count
     return digest.hexdigest()[:16]
-
-
-if __name__ == "__main__":
-    print(json.dumps({dtype: fingerprint(dtype) for dtype in sys.argv[1:]}))

@@ -2,11 +2,14 @@
 
 import json
 import sys
+from unittest import mock
 
 import numba
 import numpy as np
+import torch
 
 from baton.kernels.cpu import target
+from baton.kernels.interface import DTYPES
 
 
 def emulate_dot(b, sums, left, right):
@@ -19,7 +22,7 @@ def emulate_dot(b, sums, left, right):
 
 
 def run_with_tiles_of(name):
-    """That target's tile shapes and operand layout, in this CPU's instructions."""
+    """Returns the bf16 hash under a target's tile shapes and operand layout, in this CPU's instructions."""
     shapes = getattr(target, name.upper())
     target.TARGET = target.InstructionSet(
         f"emulated-{name}", target.TARGET.family, shapes.accumulators, shapes.bf16_dot
@@ -31,25 +34,40 @@ def run_with_tiles_of(name):
     return fingerprint("bfloat16")
 
 
-def compile_only():
-    """The assembly of both entry points for NUMBA_CPU_NAME, which this CPU may be unable to run."""
-    from baton.kernels.cpu import records
-    from baton.kernels.cpu.forward import run_forward
-    from baton.kernels.cpu.sampling import run_sampling
-    from baton.kernels.cpu.vectors import DTYPE_TAGS
+def compile_and_run(can_run):
+    """Returns the assembly of every kernel for bf16 and, if this CPU can run that, each dtype's hash."""
+    from baton.kernels.cpu import jit
+    from baton.kernels.cpu.backend import CpuKernels
+    from tests.kernels.golden import fingerprint
 
-    numbers, tag = np.zeros(1, np.int64), DTYPE_TAGS["bfloat16"]
-    operations, batch, draws = (np.zeros(1, kind) for kind in (records.OPERATION, records.BATCH, records.DRAW))
-    calls = {
-        run_forward: (0, 1, numbers, operations, batch, numbers, numbers, tag, tag),
-        run_sampling: (0, 1, numbers, draws, 1, 1, numbers, np.zeros((1, 1), np.int64), np.zeros((1, 1), np.float32)),
-    }
-    assembly = ""
-    for entry, args in calls.items():
-        signature = tuple(map(numba.typeof, args))
-        entry.compile(signature)
-        assembly += entry.inspect_asm(signature)
-    return {"target": target.TARGET.name, "assembly": assembly}
+    compiled, callback, assembly = {}, jit.callback, []
+
+    def keep(*key):
+        compiled[key] = callback(*key)
+        return compiled[key]
+
+    def only_compile(self, entry, *args):
+        if not entry.overloads:
+            signature = tuple(map(numba.typeof, (0, 1, np.zeros(1, np.int64), *args)))
+            entry.compile(signature)
+            assembly.append(entry.inspect_asm(signature))
+
+    with (
+        mock.patch.object(jit, "callback", keep),
+        mock.patch.object(CpuKernels, "_load", only_compile),
+        mock.patch("baton.kernels.cpu.threads.ThreadPool.run"),
+    ):
+        fingerprint("bfloat16")
+        kernels, ones = CpuKernels(1), torch.ones(1, 16)
+        table = kernels.pack(ones.bfloat16())
+
+        def other_norms(ops):
+            return ops.layer_norm(ops.norm_heads(ops.embed(table), ones, 1e-5), ones[0], ones[0], 1e-5)
+
+        kernels.prepare(other_norms, 1, 1)([])
+    assembly += [each._library.get_asm_str() for each in compiled.values()]
+    hashes = {dtype: fingerprint(dtype) for dtype in DTYPES} if can_run == "True" else None
+    return {"target": target.TARGET.name, "assembly": "".join(assembly), "hashes": hashes}
 
 
 if __name__ == "__main__":

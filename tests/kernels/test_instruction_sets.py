@@ -16,23 +16,25 @@ from tests.kernels.golden import GOLDEN, fingerprint
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
 CPUS = {
-    "avx2": ("haswell", AVX2),
+    "avx2": ("znver2", f"{AVX2},-sse4a"),  # AMD's cores have the more involved loop over panels
     "avx512": ("skylake-avx512", AVX512),
     "avx512_bf16": ("znver4", f"{AVX512},+avx512bf16,-sse4a"),  # so that Intel's cores can run it
 }
 on_x86 = pytest.mark.skipif(TARGET.family != "x86", reason="compiles for x86")
 
 
-def run(module, *args, cache, cpu=None, check=True):
+def run(*args, cache, cpu=None):
     env = {**os.environ, "BATON_CACHE_DIR": str(cache)}
     if cpu:
         env.update(NUMBA_CPU_NAME=cpu[0], NUMBA_CPU_FEATURES=cpu[1])
-    command = [sys.executable, "-m", f"tests.kernels.{module}", *args]
+    command = [sys.executable, "-m", "tests.kernels.other_cpu", *args]
     done = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    if not check:
-        return done.stderr
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def can_run(name):
+    return set(re.findall(r"\+\w+", CPUS[name][1])) <= set(CPU_FEATURES.split(","))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -40,27 +42,20 @@ def test_this_cpu_gives_the_golden_bits(dtype):
     assert fingerprint(dtype) == GOLDEN[NUMERICS_VERSION][dtype]
 
 
-@on_x86
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CPUS)
-def test_other_x86_cpus_give_the_golden_bits(name, tmp_path):
-    if not set(re.findall(r"\+\w+", CPUS[name][1])) <= set(CPU_FEATURES.split(",")):
-        pytest.skip(f"this CPU cannot run {name}")
-    assert run("golden", *DTYPES, cache=tmp_path, cpu=CPUS[name]) == GOLDEN[NUMERICS_VERSION]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CPUS)
-def test_each_targets_tiles_give_the_golden_bits(name, tmp_path):
-    assert run("other_cpu", "run_with_tiles_of", name, cache=tmp_path) == GOLDEN[NUMERICS_VERSION]["bfloat16"]
+@pytest.mark.parametrize("name", [name for name in CPUS if not can_run(name)])
+def test_the_tiles_of_a_target_that_this_cpu_cannot_run_give_the_golden_bits(name, tmp_path):
+    assert run("run_with_tiles_of", name, cache=tmp_path) == GOLDEN[NUMERICS_VERSION]["bfloat16"]
 
 
 @on_x86
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CPUS)
-def test_each_x86_target_compiles_to_its_own_instructions(name, tmp_path):
-    compiled = run("other_cpu", "compile_only", cache=tmp_path, cpu=CPUS[name])
+def test_each_x86_target_compiles_to_its_own_instructions_and_the_golden_bits(name, tmp_path):
+    runs = can_run(name) and name != TARGET.name  # this CPU's own target is tested above
+    compiled = run("compile_and_run", str(runs), cache=tmp_path, cpu=CPUS[name])
     assembly = compiled["assembly"]
+    assert compiled["hashes"] == (GOLDEN[NUMERICS_VERSION] if runs else None)
     assert compiled["target"] == name
     assert set(re.findall(r"vfmadd\d+ps.*%([yz]mm)", assembly)) == {"ymm" if name == "avx2" else "zmm"}
     assert bool(re.search(r"vdpbf16ps.*%zmm", assembly)) == (name == "avx512_bf16")
@@ -69,14 +64,16 @@ def test_each_x86_target_compiles_to_its_own_instructions(name, tmp_path):
 
 
 @on_x86
-@pytest.mark.parametrize(("cpu", "target"), [("znver4", "avx512_bf16"), ("sapphirerapids", "avx512")])
-def test_only_amds_cores_use_the_bf16_dot(cpu, target):
-    env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": f"{AVX512},+avx512bf16"}
-    code = "from baton.kernels.cpu.target import TARGET; print(TARGET.name, end='')"
-    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True) == target
-
-
-@on_x86
-@pytest.mark.slow
-def test_a_cpu_without_avx2_is_refused_by_name(tmp_path):
-    assert "need AVX2 or NEON" in run("golden", "float32", cache=tmp_path, cpu=("nehalem", "+sse4.2"), check=False)
+@pytest.mark.parametrize(
+    ("cpu", "features", "printed"),
+    [
+        ("znver4", f"{AVX512},+avx512bf16", "name='avx512_bf16'"),
+        ("sapphirerapids", f"{AVX512},+avx512bf16", "name='avx512'"),  # only AMD's cores use the bf16 dot
+        ("nehalem", "+sse4.2", "need AVX2 or NEON"),
+    ],
+)
+def test_a_cpu_gets_its_target_or_is_refused_by_name(cpu, features, printed):
+    env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-c", "from baton.kernels.cpu.target import TARGET; print(TARGET)"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert printed in done.stdout + done.stderr

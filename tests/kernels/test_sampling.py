@@ -28,11 +28,12 @@ def draw_many(kernels, logits, count=2000, num_tokens=None, temperature=1.0, top
     return [drawn.token for drawn in kernels.sample(rows, draws, num_tokens or len(logits))]
 
 
-def test_tokens_and_logprobs_equal_the_reference(kernels):
-    rng = random.Random(0)
-    logits = noise(300, 1003) * 8
+def assert_equal_to_the_reference(kernels, count, alone):
+    """Draws from `count` rows with random parameters. The rows in `alone` must give the same by themselves."""
+    rng, logits = random.Random(count), noise(count, 1203) * 8
     logits[::3] = logits[::3].round()  # many ties
-    processed = kernels.copy_rows(logits, range(300)).add_(noise(300, 1003, seed=1))
+    logits = kernels.place(logits)
+    processed = kernels.copy_rows(logits, range(count)).add_(kernels.place(noise(count, 1203, seed=1)))
     processed[:, ::7] = -torch.inf
     draws = [
         SampleSpec(
@@ -42,22 +43,27 @@ def test_tokens_and_logprobs_equal_the_reference(kernels):
             rng.choice([1, 1, 0, 0.31, 0.93]),
             rng.getrandbits(64),
             rng.choice([None, 0, 5]),
-            rng.choice([None, mask(rng.sample(range(990), rng.choice([1, 300])), 990)]),
+            rng.choice([None, mask(rng.sample(range(1190), rng.choice([1, 300])), 1190)]),
             rng.choice([None, processed[row]]),
             min_p=rng.choice([0, 0, 0.05, 1]),
             lists_candidates=rng.random() < 0.3,
         )
         if row % 10
-        else SampleSpec(row, logprobs=2, given=rng.randrange(1003))
+        else SampleSpec(row, logprobs=2, given=rng.randrange(1203))
         for row in range(len(logits))
     ]
-    together = kernels.sample(logits, draws, 990)
-    for row, (ours, theirs) in enumerate(zip(together, ReferenceKernels().sample(logits, draws, 990), strict=True)):
+    together = kernels.sample(logits, draws, 1190)
+    for ours, theirs in zip(together, ReferenceKernels().sample(logits, draws, 1190), strict=True):
         assert ours.token == theirs.token
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
         assert [token for token, _ in ours.top_logprobs] == [token for token, _ in theirs.top_logprobs]
         assert dict(ours.top_logprobs) == pytest.approx(dict(theirs.top_logprobs), abs=1e-5)
-        assert kernels.sample(logits, draws[row : row + 1], 990) == [ours]
+    for row in alone:
+        assert kernels.sample(logits, [draws[row]], 1190) == [together[row]]
+
+
+def test_tokens_and_logprobs_equal_the_reference(kernels):
+    assert_equal_to_the_reference(kernels, 300, alone=range(300))
 
 
 def test_tokens_come_with_their_probabilities(kernels):

@@ -5,6 +5,7 @@ gives a comparison its operands' type. Those are corrected here, so that no kern
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import time
@@ -94,6 +95,8 @@ def _corrected() -> Iterator[None]:
         mock.patch.object(builder, "cast_impl", functools.partial(_cast, builder.cast_impl)),
         mock.patch.object(builder, "binary_op", functools.partial(_typed, builder.binary_op)),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
+        # Outside debug mode, Triton computes an overflow check for each integer operation and then ignores it.
+        mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
     ):
         yield
 

@@ -56,28 +56,24 @@ BODIES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def plain_answers(smallest, tmp_path_factory):
-    keys = {**KEYS, "cuda_graph_config": None, "kv_cache_config": {"enable_block_reuse": False}}
+@pytest.mark.slow
+def test_two_workers_on_one_gpu_equal_one_plain_worker(smallest, tmp_path_factory):
+    """Over NIXL. `test_transfer.py` takes a card's pool through ZMQ."""
     bodies = [{**EXACT, "prompt": some_tokens(21), "max_tokens": 3, "seed": 1, **body} for body in BODIES]
+    keys = {**KEYS, "cuda_graph_config": None, "kv_cache_config": {"enable_block_reuse": False}}
     with Server.cluster(tmp_path_factory.mktemp("one"), smallest, context_servers={"num_instances": 0}, **keys) as one:
         one.ready()
-        return [(body, one.complete(**body)) for body in bodies]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("transport", ["zmq", "nixl"])
-def test_two_workers_on_one_gpu_equal_one_plain_worker(smallest, plain_answers, tmp_path, transport):
+        expected = [bits(one.complete(**body)) for body in bodies]
     keys = {
         "context_servers": {"max_num_tokens": 13, "cuda_graph_config": None},
         "generation_servers": {"cuda_graph_config": {"batch_sizes": [4]}},
-        "cache_transceiver_config": {"backend": transport},
+        "cache_transceiver_config": {"backend": "nixl"},
     }
-    with Server.cluster(tmp_path, smallest, **KEYS, **keys) as split:
+    with Server.cluster(tmp_path_factory.mktemp("two"), smallest, **KEYS, **keys) as split:
         split.ready()
         assert split.output.count("GPU ") >= 2 and "triton" in split.output
-        answers = [split.complete(**body) for body, _ in plain_answers]
-        assert [bits(answer) for answer in answers] == [bits(answer) for _, answer in plain_answers]
+        answers = [split.complete(**body) for body in bodies]
+        assert [bits(answer) for answer in answers] == expected
         assert cached_tokens(answers[1]) > 0
         assert split.total("blocks_received") > 0 and split.total("recomputed_requests") == 0
 

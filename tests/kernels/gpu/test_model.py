@@ -2,11 +2,12 @@
 
 import hashlib
 from dataclasses import replace
-from subprocess import CalledProcessError
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from triton.runtime.build import compile_module_from_src
 from triton.runtime.errors import OutOfResources
 
 from baton.engine.processors import LogitsProcessor
@@ -67,10 +68,16 @@ def test_the_order_of_operations_has_not_changed(device, tmp_path):
     assert hashlib.sha256(logits.numpy().tobytes()).hexdigest()[:16] == {1: "a0fea981f20ea503"}[NUMERICS_VERSION]
 
 
-def test_tuning_keeps_the_fastest_tile_that_was_not_dropped(device, tmp_path, monkeypatch):
+def test_tuning_runs_each_tile_and_keeps_the_one_reported_fastest(device, tmp_path, monkeypatch):
+    """The launches are real, and the times are made up."""
     program, tiles = smallest(device, tmp_path)[1].forward, matmul.tiles_for(torch.bfloat16)
-    program.tiles.dropped = {tiles[3]}
-    monkeypatch.setattr(device, "seconds", lambda work: {tiles[3]: 0, tiles[2]: 1}.get(work.args[-1], 2))
+    program.tiles.dropped = set(tiles[3:])
+
+    def seconds(work):
+        assert work().isfinite().all()
+        return {tiles[3]: 0, tiles[2]: 1}.get(work.args[-1], 2)
+
+    monkeypatch.setattr(device, "seconds", seconds)
     program.tune()
     chosen = {program.tiles.for_product(matrix, how, 3) for matrix, how, _ in program.survey.products.values()}
     assert chosen == {tiles[2]}
@@ -181,27 +188,45 @@ def test_the_reference_kernels_can_be_selected(tiny, gpu):
     assert kernels.family == "reference" and last_logits(runner, [1, 2]).isfinite().all()
 
 
-def test_a_pool_that_does_not_fit_names_its_setting(device, tmp_path, monkeypatch):
-    def full(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def test_a_worker_refuses_to_serve_if_a_replay_leaves_out_a_launch(device, tmp_path, monkeypatch):
+    _, runner = smallest(device, tmp_path)
+    program, capture = runner.forward, device.capture
 
-    monkeypatch.setattr(CheckedKernels, "allocate_cache", full)
+    def lossy(work):
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "_run", partial(all_but, rope.rotate_and_store, device._run))
+            return capture(work)
+
+    def all_but(lost, run, kernel, *rest):
+        if kernel is not lost:
+            run(kernel, *rest)
+
+    monkeypatch.setattr(device, "capture", lossy)
+    program.capture([1], pads=True)
+    with pytest.raises(SetupError, match="a CUDA graph gives other bits"):
+        self_check.check_graphs(program, runner.cache, 1)
+
+
+def test_torchs_out_of_memory_error_is_turned_into_advice(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(CheckedKernels, "allocate_cache", mock.Mock(side_effect=torch.OutOfMemoryError("CUDA")))
     with pytest.raises(SetupError, match="lower free_gpu_memory_fraction"):
         smallest(device, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("error", "named"),
-    [(CalledProcessError(1, ["gcc"]), "Python's headers"), (PermissionError("/.triton"), "/.triton")],
-)
-def test_a_box_that_cannot_compile_says_why(device, tmp_path, monkeypatch, error, named):
+@pytest.mark.parametrize(("cache", "named"), [("cache", "Python's headers"), ("file/cache", "file/cache")])
+def test_a_box_that_cannot_compile_says_why(device, tmp_path, monkeypatch, cache, named):
+    """On a card, the first launch builds Triton's C stub. Here that real build meets a failing compiler or cache."""
     _, runner = smallest(device, tmp_path)
-    monkeypatch.setattr(device, "_run", mock.Mock(side_effect=error))
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CC", "false")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / cache))
+    monkeypatch.setattr(device, "_run", lambda *_: compile_module_from_src("int unused;", "stub"))
     with pytest.raises(SetupError, match=f"{named}.*set `kernels: reference`"):
         runner.warm_up()
 
 
-def test_a_processor_runs_on_the_card_of_its_logits(device, tmp_path, monkeypatch):
+def test_processors_are_called_inside_torchs_guard_for_the_device_of_the_logits(device, tmp_path, monkeypatch):
+    """The guard is a mock, since without a second card it has no effect to observe."""
     driven, calls = Driven(*smallest(device, tmp_path)), mock.MagicMock()
     monkeypatch.setattr(torch.cuda, "device_of", calls.card)
     calls.process.return_value = None
@@ -212,11 +237,13 @@ def test_a_processor_runs_on_the_card_of_its_logits(device, tmp_path, monkeypatc
     assert calls.card.call_args.args[0].device == device.place
 
 
-def test_progress_rises_while_a_step_waits_for_its_layers(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(device, "mark", marked := mock.Mock())
+def test_each_attention_layer_queues_a_progress_mark(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "mark", marked := mock.Mock(wraps=device.mark))
     last_logits(smallest(device, tmp_path)[1], [1])
     assert marked.call_count == TINY["num_hidden_layers"]
 
+
+def test_wait_counts_each_mark_of_a_mock_stream_as_it_passes(monkeypatch):
     card, stream, seen = Device(torch.device("cuda", 0), "sm_90", "a mock"), mock.Mock(), []
     kernels = TritonKernels(card, "bfloat16")
     stream.record_event.return_value.synchronize = lambda: seen.append(kernels.progress)

@@ -11,17 +11,11 @@ from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.spec import attention_spec
 from baton.models.config import RopeConfig
 from baton.models.layers.rotary import rotary_tables
+from tests.kernels.test_operations import ROWS, program
 from tests.support.tiny_model import noise
 
-ROWS = 300
 # Twice the error of one rounding to the dtype.
 CLOSE = {name: dict.fromkeys(["atol", "rtol"], max(1e-5, torch.finfo(dtype).eps)) for name, dtype in DTYPES.items()}
-
-
-def program(kernels, inputs, body):
-    """Runs `body(ops, x)`, where a token stands for that row of `inputs`."""
-    table = kernels.pack(inputs)
-    return kernels.prepare(lambda ops: body(ops, ops.embed(table)), 2 * ROWS, ROWS)
 
 
 def rows(run, first, count):

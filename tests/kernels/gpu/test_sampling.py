@@ -1,5 +1,3 @@
-import random
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from baton.kernels.interface import Penalties, SampleSpec
 from baton.kernels.noise import noise_key
 from baton.kernels.reference.backend import ReferenceKernels
 from tests.kernels.gpu.devices import CheckedKernels
-from tests.kernels.test_sampling import mask
+from tests.kernels.test_sampling import assert_equal_to_the_reference, mask
 from tests.support.tiny_model import noise
 
 
@@ -21,35 +19,7 @@ def kernels(device):
 @pytest.mark.parametrize("count", [12, pytest.param(40, marks=pytest.mark.slow)])
 def test_tokens_and_logprobs_equal_the_reference(kernels, count, monkeypatch):
     monkeypatch.setattr(drawing, "_CHUNK", 512)  # three chunks
-    rng, logits = random.Random(count), noise(count, 1203) * 8
-    logits[::3] = logits[::3].round()  # many ties
-    logits = kernels.place(logits)
-    processed = kernels.copy_rows(logits, range(count)).add_(kernels.place(noise(count, 1203, seed=1)))
-    processed[:, ::7] = -torch.inf
-    draws = [
-        SampleSpec(
-            row,
-            rng.choice([0, 0.3, 1, 5]),
-            rng.choice([0, 1, 7, 400, 5000]),
-            rng.choice([1, 1, 0, 0.31, 0.93]),
-            rng.getrandbits(64),
-            rng.choice([None, 0, 5]),
-            rng.choice([None, mask(rng.sample(range(1190), rng.choice([1, 300])), 1190)]),
-            rng.choice([None, processed[row]]),
-            min_p=rng.choice([0, 0, 0.05, 1]),
-            lists_candidates=rng.random() < 0.3,
-        )
-        if row % 10
-        else SampleSpec(row, logprobs=2, given=rng.randrange(1203))
-        for row in range(count)
-    ]
-    together = kernels.sample(logits, draws, 1190)
-    for ours, theirs in zip(together, ReferenceKernels().sample(logits, draws, 1190), strict=True):
-        assert ours.token == theirs.token
-        assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
-        assert [token for token, _ in ours.top_logprobs] == [token for token, _ in theirs.top_logprobs]
-        assert dict(ours.top_logprobs) == pytest.approx(dict(theirs.top_logprobs), abs=1e-5)
-    assert kernels.sample(logits, draws[3:4], 1190) == together[3:4]
+    assert_equal_to_the_reference(kernels, count, alone=[3])
 
 
 @pytest.mark.parametrize(

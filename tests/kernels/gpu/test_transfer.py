@@ -38,8 +38,8 @@ def test_zmq_stages_more_pieces_than_it_asks_for_at_once(device, monkeypatch):
     assert ends.get(timeout=PATIENCE_SECONDS)[1] and not ours[6:8].any()
 
 
-def test_nixl_is_told_which_gpu_each_pool_is_on(monkeypatch):
-    """With a mock for NIXL, which cannot register a card's memory where there is no card."""
+def test_a_mock_nixl_is_told_which_gpu_each_pool_is_on(monkeypatch):
+    """Checks only the arguments of the calls: NIXL cannot register a card's memory where there is no card."""
     nixl, ends = mock.MagicMock(), queue.SimpleQueue()
     agent = nixl.nixlAgent.return_value
     agent.getLocalMD.return_value, agent.getXferStatus.return_value = b"metadata", nixl.NIXL_SUCCESS
@@ -59,8 +59,8 @@ def test_nixl_is_told_which_gpu_each_pool_is_on(monkeypatch):
         agent.loadRemoteMD.assert_called_with(b"metadata")
 
 
-def test_staging_selects_its_card_before_its_stream(device, monkeypatch):
-    """Otherwise torch would make a context on card 0 as it leaves the stream."""
+def test_staging_enters_a_mock_card_before_its_stream(device, monkeypatch):
+    """Checks only the order of the calls. In the other order, torch makes a context on card 0 as it leaves."""
     pool, cuda = TritonKernels(device, "float32").pool_memory(KVCache(None, device.empty(2, 8))), mock.MagicMock()
     monkeypatch.setattr(pool, "_stream", cuda.own)
     monkeypatch.setattr(pool, "_copy_lines", cuda.copy)
