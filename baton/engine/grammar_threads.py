@@ -18,7 +18,7 @@ class GrammarThreads:
         self._compiling: dict[GrammarSpec, Future[Grammar]] = {}
 
     def compile(self, spec: GrammarSpec) -> Future[Grammar]:
-        """Called from the loop alone."""
+        """Starts compiling `spec`, unless that is under way. Only the loop's thread may call it."""
         self._compiling = {other: future for other, future in self._compiling.items() if not future.done()}
         if spec not in self._compiling:
             self._compiling[spec] = self._threads.submit(self._compiler.compile, spec)

@@ -28,7 +28,7 @@ def _raise(error: Exception) -> None:
 
 
 class EngineThread:
-    """`submit`, `cancel` and `close` may be called from any thread."""
+    """Runs the Python API's requests. Any thread may call `submit`, `cancel` and `close`."""
 
     def __init__(
         self, settings: EngineSettings, threads: int, tokenizer: Tokenizer, hang_timeout_seconds: float

@@ -1,6 +1,5 @@
 """The planner's simulated worker: its model only takes time, and its link only counts bytes."""
 
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,27 +9,27 @@ from baton.kv_cache.layout import KVLayout
 from baton.planner.costs import keys_seen
 from baton.planner.deployment import Deployment
 from baton.planner.machine import Machine
-from baton.protocol.request import GrammarSpec, Outcome, PromptOutput, Token
+from baton.protocol.request import Outcome, PromptOutput, Token
 from baton.runner.settings import EngineSettings
 from baton.simulation.cluster import SimulatedCluster, SimulatedWorker
 from baton.transfer.interface import Read
 
 MESSAGE_SECONDS = 100e-6  # from one process to another
 VOCABULARY = 1 << 15
-_CHUNK, _SEATS, _POOL = "max_num_tokens", "max_batch_size", "KV pool"
+_CHUNK, _BATCH, _POOL = "max_num_tokens", "max_batch_size", "KV pool"
 
 
 @dataclass
 class Usage:
-    """Of all the workers of one role."""
+    """How busy all the workers of one role were, and how much KV they pulled."""
 
-    # The time that each step's work would take as a part of full steps, under the limit that it came nearest to.
-    full_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys([_CHUNK, _SEATS, _POOL], 0.0))
+    # The time that the steps' work would take if every step were full, by the limit that each step came nearest to.
+    full_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys([_CHUNK, _BATCH, _POOL], 0.0))
     pulled_bytes: int = 0
 
 
 class _Model:
-    """It always draws token 0."""
+    """A model that computes nothing, and always draws token 0."""
 
     vocab_size, hidden_size = VOCABULARY, 1
 
@@ -55,10 +54,6 @@ class _Model:
         return [token] if index else [PromptOutput(request.id, chunk.req_state.cached_tokens or 0, chunk.start), token]
 
 
-def _no_grammars(spec: GrammarSpec) -> Future[Any]:
-    raise AssertionError("a workload has no grammars")
-
-
 class TimedWorker(SimulatedWorker):
     def __init__(
         self,
@@ -69,16 +64,14 @@ class TimedWorker(SimulatedWorker):
         machine: Machine,
         usage: Usage,
     ) -> None:
-        self._site, self._settings, self._machine, self._usage = site, settings, machine, usage
+        self._site, self._machine, self._usage = site, machine, usage
         self._peers = cluster.workers_by_id
         self._model = _Model(site.model.kv_layout(settings.tokens_per_block, settings.kv_dtype))
-        self._batch_slots = min(settings.max_batch_size, settings.max_num_tokens)
         self._link_free_at = 0.0
-        worker_id = str(len(self._peers))
-        super().__init__(cluster, worker_id, settings, self._model, _no_grammars, lease_seconds, lease_seconds)
+        super().__init__(cluster, str(len(self._peers)), settings, self._model, lease_seconds)
 
     def start(self, read: Read) -> None:
-        """Each worker's link carries one read at a time."""
+        """Schedules the end of a read. Each worker's link carries one read at a time."""
         site, source, now = self._site, self._peers[read.source.id], self.clock.now
         assert isinstance(source, TimedWorker)
         size, rate = len(read.target_blocks) * self._model.layout.block_bytes, site.costs.transfer_bytes_per_second
@@ -104,14 +97,14 @@ class TimedWorker(SimulatedWorker):
                 prompt_rows += rows
                 pairs += keys_seen(model, chunk.start, chunk.end)
             outputs.append(ChunkOutput(self._model.outcomes_of(chunk)))
-        pool = self.core.engine.pool
+        pool, limits = self.core.engine.pool, self.core.welcome
         fullness, limit = max(
-            ((prompt_rows + decodes) / self._settings.max_num_tokens, _CHUNK),
-            (len(chunks) / self._batch_slots, _SEATS),
+            ((prompt_rows + decodes) / limits.max_num_tokens, _CHUNK),
+            (len(chunks) / limits.max_batch_size, _BATCH),
             (pool.reserved / pool.total, _POOL),
         )
         seconds, weights_seconds = steps.seconds(prompt_rows, decodes, pairs, keys), steps.decode[0][1]
-        needed = max(fullness, 1 - (1 - fullness) * weights_seconds / seconds)  # more rows would share that pass
+        needed = max(fullness, 1 - (1 - fullness) * weights_seconds / seconds)  # more rows would share the weights
         on_end = partial(self._on_step_end, outputs, self.clock.now, needed, limit)
         self._machine.run(seconds, weights_seconds + keys * steps.key_seconds, on_end)
 

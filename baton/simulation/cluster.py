@@ -45,23 +45,15 @@ class SimulatedWorker(ABC):
     """A worker's real core and loop. It stands in for its own model and transceiver."""
 
     name, description = "simulated", b""  # of the transceiver
+    timeout_in_leases = 1  # how long a handoff waits for its source
 
     def __init__(
-        self,
-        cluster: SimulatedCluster,
-        worker_id: str,
-        settings: EngineSettings,
-        model: Executor,
-        compile_grammar: Callable[[GrammarSpec], Future[Grammar]],
-        lease_seconds: float,
-        transfer_timeout_seconds: float,
+        self, cluster: SimulatedCluster, worker_id: str, settings: EngineSettings, model: Executor, lease_seconds: float
     ) -> None:
         self.id, self.clock = worker_id, cluster.clock
         self.steps: deque[list[ScheduledChunk]] = deque()  # planned; the first is running
-        engine = Engine(settings, model, compile_grammar)
-        generation = GenerationPhase(
-            engine, self, lambda peer, sent: cluster.send_to_worker(worker_id, peer.id, sent), transfer_timeout_seconds
-        )
+        engine, timeout = Engine(settings, model, self.compile_grammar), self.timeout_in_leases * lease_seconds
+        generation = GenerationPhase(engine, self, lambda to, msg: cluster.send_to_worker(self.id, to.id, msg), timeout)
         self.core = WorkerCore(engine, ContextPhase(engine, lease_seconds), generation, welcome_of(engine, settings))
         self._loop = EngineLoop(self.core, self._queue_steps, partial(getattr, self.clock, "now"))
         cluster.workers_by_id[worker_id] = self
@@ -73,6 +65,9 @@ class SimulatedWorker(ABC):
     @abstractmethod
     def start(self, read: Read) -> None:
         """Schedules the event `core.generation.on_read_end`."""
+
+    def compile_grammar(self, spec: GrammarSpec) -> Future[Grammar]:
+        raise AssertionError("this simulation has no grammars")
 
     def abandon(self, read: Read) -> None:  # noqa: B027
         """Does nothing: like NIXL, a simulated transceiver cannot stop a read."""

@@ -17,7 +17,7 @@ from baton.protocol.request import Failure
 from baton.runner.settings import EngineSettings
 from baton.worker.link_trials import LinkTrials
 from baton.worker.registration import Registration, Reply
-from baton.worker.stats_recorder import NullStatsRecorder
+from baton.worker.stats_recorder import StatsRecorder
 
 MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
 
@@ -51,23 +51,24 @@ class WorkerCore:
         welcome: m.Welcome,
         outer_counts: Callable[[], dict[str, int]] = dict,
         trials: LinkTrials | None = None,
-        stats_recorder: NullStatsRecorder | None = None,
+        stats_recorder: StatsRecorder | None = None,
     ) -> None:
-        """`outer_counts` are the fields of `Load` that only the process around it knows."""
+        """`outer_counts` returns the fields of `Load` that only the worker's process knows."""
         self.engine = engine
         self.context = context
         self.generation = generation
-        self._welcome = welcome
+        self.welcome = welcome
         self._outer_counts = outer_counts
         self._trials = trials
-        self._stats_recorder = stats_recorder or NullStatsRecorder()
+        self._stats = stats_recorder
         self._sessions: dict[str, Registration] = {}
         self._owners: dict[str, Registration] = {}  # of each request in the engine
-        self._starting: set[str] = set()  # requests that it is to finish, and has not sampled for
+        self._starting: set[str] = set()  # requests that will finish here, and have no token from here yet
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
         engine.tables.index.listeners.append(self._on_cache_change)
-        generation.on_handoff = self._stats_recorder.on_handoff
+        if stats_recorder:
+            generation.on_handoff = stats_recorder.on_handoff
 
     def on_message(self, sender: str, message: m.Message, reply: Reply, now: float) -> None:
         if isinstance(message, m.LeaseMessage):
@@ -86,8 +87,11 @@ class WorkerCore:
             self._on_command(session, message, now)
         elif message.commands == session.commands:
             session.silent_seconds = 0.0
-            session.report.is_draining = self._drain_deadline < math.inf  # again, in case it was put back to work
-            reply(self._status(message, session, now))
+            session.report.is_draining = self._drain_deadline < math.inf  # an operator may have undone the drain
+            status = m.Status(message.number, self.load(), session.reports, now)
+            if self._stats:
+                self._stats.add_timings(status, message.iterations)
+            reply(status)
         else:
             self._drop_session(sender)
             reply(m.Unregistered())
@@ -104,7 +108,7 @@ class WorkerCore:
                 self._drop_session(sender)
 
     def drain(self, deadline: float) -> None:
-        """Asks the routers to move its requests away. It goes on serving until they have."""
+        """Asks the routers to move this worker's requests away, and goes on serving until they have."""
         self._drain_deadline = min(self._drain_deadline, deadline)
         for session in self._sessions.values():
             session.report.is_draining = True
@@ -116,21 +120,21 @@ class WorkerCore:
         return not is_needed or now > self._drain_deadline
 
     def admit(self, now: float) -> None:
-        if not self.engine.is_stepping:
-            self._stats_recorder.on_wake(now)
+        if self._stats and not self.engine.is_stepping:
+            self._stats.on_wake(now)
         for req_state in self.engine.scheduler.admit():
             if req_state.phase is Phase.GENERATION:
-                self._owners[req_state.request.id].report.reserved.append(
-                    (req_state.request.id, self.generation.on_admitted(req_state))
-                )
-                self._stats_recorder.on_reservation(req_state)
+                request_id, held = req_state.request.id, self.generation.on_admitted(req_state)
+                self._owners[request_id].report.reserved.append((request_id, held))
+                if self._stats:
+                    self._stats.on_reservation(req_state)
         if self.context.leases and self.generation.handoffs:
             self._decline_blocked_prefills()
 
     def _decline_blocked_prefills(self) -> None:
-        """Hands back each prefill that waits while another router's reservation here awaits a prefill of its own.
+        """Hands back each queued prefill if another router has a reservation here that awaits its own prefill.
 
-        Those two routers give this worker opposite roles, so the other prefill may be waiting in the same way.
+        The two routers give this worker opposite roles, so each prefill could wait for the other for ever.
         """
         handoffs = self.generation.handoffs.values()
         awaiting = {
@@ -144,7 +148,8 @@ class WorkerCore:
                 self._cancel(request_id)
 
     def apply(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
-        self._stats_recorder.on_step(chunks, outputs, now)
+        if self._stats:
+            self._stats.on_step(chunks, outputs, now)
         for offer in self.context.offer(chunks, now):
             self._owners[offer.request_id].report.offers.append(offer)
         for chunk in chunks if self._starting else ():
@@ -154,11 +159,11 @@ class WorkerCore:
         self.engine.apply(chunks, outputs)
 
     def send_reports(self) -> None:
-        for note in self._stats_recorder.notes:
+        while self._stats and self._stats.notes:
+            note = self._stats.notes.popleft()
             if session := self._owners.get(note.request_id):
                 session.report.notes.append(note)
-                session.report.clock = self._stats_recorder.now
-        self._stats_recorder.notes.clear()
+                session.report.clock = self._stats.now
         outcomes = self.engine.take_outcomes()
         for outcome in outcomes:
             if session := self._owners.get(outcome.request_id):
@@ -187,30 +192,25 @@ class WorkerCore:
             overlapped_steps=self.engine.overlapped_steps,
             queued_requests=self.engine.scheduler.queued,
             **self._outer_counts(),
-            **self._stats_recorder.counts(),
+            **(self._stats.counts() if self._stats else {}),
         )
-
-    def _status(self, ping: m.Ping, session: Registration, now: float) -> m.Status:
-        status = m.Status(ping.number, self.load(), session.reports, now)
-        self._stats_recorder.add_timings(status, ping.iterations)
-        return status
 
     def _register(self, sender: str, session: Registration) -> None:
         for earlier in [other for other, known in self._sessions.items() if known.router == session.router]:
             self._drop_session(earlier)
         self._sessions[sender] = session
-        session.reply(self._welcome)
+        session.reply(self.welcome)
         session.report.is_draining = self._drain_deadline < math.inf
-        for stretch in self.engine.tables.index.by_key.values():
-            self._tell(session, stretch, True)
+        for block in self.engine.tables.index.by_key.values():
+            self._report_block(session, block, True)
 
-    def _on_cache_change(self, stretch: CachedBlock, is_cached: bool) -> None:
+    def _on_cache_change(self, block: CachedBlock, is_cached: bool) -> None:
         for session in self._sessions.values():
-            self._tell(session, stretch, is_cached)
+            self._report_block(session, block, is_cached)
 
-    def _tell(self, session: Registration, stretch: CachedBlock, is_cached: bool) -> None:
-        if len(stretch.tokens) == self.engine.layout.tokens_per_block:
-            session.add_cache_event(stretch.key[:SHORT_KEY_BYTES], is_cached)
+    def _report_block(self, session: Registration, block: CachedBlock, is_cached: bool) -> None:
+        if len(block.tokens) == self.engine.layout.tokens_per_block:
+            session.add_cache_event(block.key[:SHORT_KEY_BYTES], is_cached)
 
     def _on_command(self, session: Registration, message: m.Message, now: float) -> None:
         match message:
@@ -229,26 +229,27 @@ class WorkerCore:
             case m.Goodbye():
                 session.has_said_goodbye = True
 
-    def _submit(self, session: Registration, order: m.Submission, now: float) -> None:
-        request, session.has_said_goodbye = order.request, False  # an operator may put it back to work
+    def _submit(self, session: Registration, command: m.Submission, now: float) -> None:
+        request, session.has_said_goodbye = command.request, False  # an operator may undo a drain
         if request.id in self._owners or request.id in self.context.leases:
             return
         try:
             if len(self._owners) >= MAX_REQUESTS:
                 raise Overloaded(f"a worker is at its limit of {MAX_REQUESTS} requests")
-            match order:
+            match command:
                 case m.Generate():
-                    self.engine.add(request, generated=order.generated, priority=order.priority)
+                    self.engine.add(request, generated=command.generated, priority=command.priority)
                 case m.Reserve():
-                    self.generation.start(order)
+                    self.generation.start(command)
                 case m.Prefill():
-                    self.context.start(order)
+                    self.context.start(command)
         except RequestError as error:
             session.report.refused.append(Failure(request.id, str(error), error.status))
             return
         self._owners[request.id] = session
-        self._stats_recorder.on_submission(order, now)
-        if not isinstance(order, m.Prefill):
+        if self._stats:
+            self._stats.on_submission(command, now)
+        if not isinstance(command, m.Prefill):
             self._starting.add(request.id)
 
     def _cancel(self, request_id: str) -> None:
@@ -260,7 +261,8 @@ class WorkerCore:
     def _forget(self, request_id: str) -> None:
         self._owners.pop(request_id, None)
         self._starting.discard(request_id)
-        self._stats_recorder.forget(request_id)
+        if self._stats:
+            self._stats.forget(request_id)
 
     def _drop_session(self, sender: str) -> None:
         session = self._sessions.pop(sender)

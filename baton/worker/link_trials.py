@@ -1,4 +1,4 @@
-"""Tries what a handoff needs of another worker: an answer, then one block. No I/O, no clock."""
+"""Tests the link to another worker before a handoff needs it: one message, then one block. No I/O, no clock."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from baton.kv_cache.block_pool import BlockPool, Holder, Reservation
 from baton.protocol.messages import TRIAL_LEASE, TRIAL_SECONDS, LeaseMessage, Peer, Renew
 from baton.transfer.interface import Read, Transceiver
 
-_MOST_BLOCKS = 4  # of the pool at once
+_MOST_BLOCKS = 4  # that trials may hold at once
 
 OnEnd = Callable[[str, str | None], None]  # with the source's id, and what went wrong
 
@@ -22,7 +22,7 @@ class _Trial:
 
 
 class LinkTrials:
-    """What a trial reads is never used. Its block stays out of the pool until the read has ended, as a handoff's do."""
+    """Runs the trials. Each reads into a scratch block, which stays reserved until the read has ended."""
 
     def __init__(self, pool: BlockPool, transceiver: Transceiver, send: Callable[[Peer, LeaseMessage], None]) -> None:
         self._pool = pool
@@ -32,7 +32,7 @@ class LinkTrials:
         self._reads: dict[Read, Reservation] = {}
 
     def start(self, source: Peer, on_end: OnEnd, now: float) -> None:
-        """Routers that ask about the same source share one trial."""
+        """Starts a trial of `source`, or joins the one that another router has asked for."""
         if source.id not in self._trials:
             self._trials[source.id] = _Trial(source, now + TRIAL_SECONDS)
             self._send(source, Renew(TRIAL_LEASE))  # there is no such lease, and the source says so
@@ -61,7 +61,7 @@ class LinkTrials:
                 self._end(trial, f"it answers, but a read over {self._transceiver.name} takes over {TRIAL_SECONDS:g} s")
 
     def _begin_reads(self, now: float) -> None:
-        """With a full pool, a trial waits for room."""
+        """Starts the read of each trial whose source has answered, as far as the pool has room."""
         for trial in self._trials.values():
             if trial.has_answered and not trial.read and not self._is_reading_from(trial.source):
                 under_way = sum(read.source.id in self._trials for read in self._reads)
@@ -74,7 +74,7 @@ class LinkTrials:
                 self._transceiver.start(trial.read)
 
     def _is_reading_from(self, source: Peer) -> bool:
-        """So that a link on which reads never end costs one block, however often it is tried."""
+        """Returns whether a read from `source` is open. With one at a time, a link that hangs costs one block."""
         return any(read.source.id == source.id for read in self._reads)
 
     def _end(self, trial: _Trial, problem: str | None) -> None:

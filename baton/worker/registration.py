@@ -1,4 +1,4 @@
-"""A worker's side of its session with one router."""
+"""A worker's side of its session with one router, and the report that it is gathering for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,14 +7,14 @@ from baton.protocol import messages as m
 from baton.protocol.request import BeamStep, Failure, Outcome, PromptOutput, Token
 
 Reply = Callable[[m.Message], None]
-# A beam search ends with all its tokens at once, a new router is told the whole cache, and a frame has a limit.
+# These keep a report within a frame: a beam search ends with all its tokens, and a new router gets the whole cache.
 _TOKENS_PER_REPORT, _KEYS_PER_REPORT = 4096, 65536
 _EMPTY_REPORT = m.Report()
 
 
 @dataclass(eq=False)
 class Registration:
-    """When its router falls silent, or a message of it is lost, its requests are freed."""
+    """One router's session. If the router falls silent or a command is lost, the worker frees its requests."""
 
     router: str
     reply: Reply

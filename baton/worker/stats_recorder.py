@@ -1,4 +1,4 @@
-"""What a worker notes of its steps and handoffs, for its routers' statistics. No I/O, no clock."""
+"""Records a worker's steps and handoffs for its routers' statistics. No I/O, no clock."""
 
 import math
 from collections import deque
@@ -11,51 +11,20 @@ from baton.gen_worker.phase import Handoff
 from baton.protocol import messages as m
 
 
-class NullStatsRecorder:
-    """Is told what a worker does, and changes none of it. This one keeps nothing, as simulations want."""
-
-    def __init__(self) -> None:
-        self.notes: list[m.Note] = []  # for the routers that own their requests
-        self.now = -math.inf  # of the last event; a clock may read below zero
-
-    def counts(self) -> dict[str, int]:
-        """Its fields of `Load`."""
-        return {}
-
-    def add_timings(self, status: m.Status, iterations: int) -> None:
-        pass
-
-    def on_submission(self, order: m.Submission, now: float) -> None:
-        pass
-
-    def on_reservation(self, req_state: RequestState) -> None:
-        pass
-
-    def on_handoff(self, handoff: Handoff, has_kv: bool) -> None:
-        pass
-
-    def on_wake(self, now: float) -> None:
-        """The model is idle, so a step that is planned next begins now. One planned ahead begins as the last ends."""
-
-    def on_step(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
-        """Call it before the engine applies the step."""
-
-    def forget(self, request_id: str) -> None:
-        pass
-
-
-class StatsRecorder(NullStatsRecorder):
+class StatsRecorder:
     def __init__(self, engine: Engine) -> None:
-        super().__init__()
+        self.notes: deque[m.Note] = deque()  # for the routers that own their requests
+        self.now = -math.inf  # of the last event; a clock may read below zero
         self.timings = m.Timings()
         self._engine = engine
         self._iterations: deque[m.Iteration] = deque(maxlen=m.MAX_ITERATIONS)
         self._step_began = 0.0
-        self._unbegun: dict[str, float | None] = {}  # when each came, if it is to be prefilled here
-        self._unsampled: dict[str, float] = {}
+        self._unbegun: dict[str, float | None] = {}  # arrival times; None if the prefill is elsewhere
+        self._unsampled: dict[str, float] = {}  # arrival times, until the first token
         self._queried_tokens = self._hit_tokens = self._bytes_received = 0
 
     def counts(self) -> dict[str, int]:
+        """Returns the recorder's fields of `Load`."""
         return {
             "prefix_cache_queries": self._queried_tokens,
             "prefix_cache_hits": self._hit_tokens,
@@ -65,18 +34,18 @@ class StatsRecorder(NullStatsRecorder):
     def add_timings(self, status: m.Status, iterations: int) -> None:
         status.timings, status.iterations = self.timings, list(islice(reversed(self._iterations), iterations))[::-1]
 
-    def on_submission(self, order: m.Submission, now: float) -> None:
-        if isinstance(order, m.Reserve):
-            self._unbegun[order.request.id] = None
+    def on_submission(self, command: m.Submission, now: float) -> None:
+        if isinstance(command, m.Reserve):
+            self._unbegun[command.request.id] = None
         else:
-            self._unbegun[order.request.id] = self._unsampled[order.request.id] = now
+            self._unbegun[command.request.id] = self._unsampled[command.request.id] = now
 
     def on_reservation(self, req_state: RequestState) -> None:
         self._queried_tokens += req_state.context_tokens
         self._hit_tokens += req_state.lead.computed
 
     def on_handoff(self, handoff: Handoff, has_kv: bool) -> None:
-        size = handoff.pulled_blocks * self._engine.layout.block_bytes * has_kv
+        size = handoff.pulled_blocks * self._engine.layout.block_bytes if has_kv else 0
         self._bytes_received += size
         self.now = max(self.now, handoff.last_read_at)
         if size:
@@ -85,9 +54,11 @@ class StatsRecorder(NullStatsRecorder):
         self.notes.append(m.Pulled(handoff.id, times, handoff.read_seconds, size, has_kv))
 
     def on_wake(self, now: float) -> None:
+        """Notes that the model is idle, so the next step begins now. One planned ahead begins as the last ends."""
         self._step_began = now
 
     def on_step(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
+        """Records a step. Call it before the engine applies that step."""
         engine, began = self._engine, self._step_began
         self.now = self._step_began = now
         step = m.Iteration(engine.steps, began, now - began, len(engine.req_states), engine.scheduler.queued)
@@ -114,8 +85,8 @@ class StatsRecorder(NullStatsRecorder):
     def _note_firsts(self, chunk: ScheduledChunk, began: float, now: float) -> None:
         if (request_id := chunk.req_state.request.id) in self._unbegun:
             self.notes.append(m.Began(request_id, began, chunk.start))
-            if (came := self._unbegun.pop(request_id)) is not None:
-                self.timings.queue.add(max(0.0, began - came))
+            if (arrived := self._unbegun.pop(request_id)) is not None:
+                self.timings.queue.add(max(0.0, began - arrived))
                 self._queried_tokens += chunk.req_state.context_tokens
                 self._hit_tokens += chunk.start
         if chunk.samplers and request_id in self._unsampled:

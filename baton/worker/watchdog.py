@@ -11,7 +11,7 @@ class Watchdog:
         self._awake = AwakeTime()
 
     def is_hung(self, progress: int | None, now: float) -> bool:
-        """`progress` is a count that rises while a step runs, and None between steps."""
+        """Returns whether `progress`, a count that rises during a step and is None between steps, has stalled."""
         elapsed = self._awake.since_last_look(now)
         if progress is None or progress != self._progress:
             self._stalled_seconds = 0.0

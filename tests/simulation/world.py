@@ -88,7 +88,7 @@ class World(SimulatedCluster):
         self._connect(self.workers[name], self.registry, roles)
 
     def _connect(self, worker, registry, roles):
-        """As a real router does, it opens a new link for each session, and tries again if no `Welcome` comes."""
+        """Like a real router, opens a new link for each session, and tries again if no `Welcome` comes."""
         if not worker.is_alive:
             return
         again, link_id = partial(self._connect, worker, registry, roles), f"link {next(self._link_ids)}"
@@ -113,13 +113,15 @@ class World(SimulatedCluster):
 
 
 class FaultyWorker(SimulatedWorker):
+    timeout_in_leases = 2  # so that a lease can lapse while its reader still waits
+
     def __init__(self, world, name, worker_id, roles, layout, changes):
         self.world, self.name, self.roles = world, name, roles
         self.is_alive, self.frozen_until, self.cut_off_until = True, 0.0, 0.0
         self.model, self._missed = FakeModel(layout), []
         defaults = {"num_blocks": 46 * layout.groups, "max_batch_size": 6, "max_num_tokens": 9}
         settings = engine_settings(tokens_per_block=BLOCK, **defaults | changes)
-        super().__init__(world, worker_id, settings, self.model, self._compile, LEASE_SECONDS, 2 * LEASE_SECONDS)
+        super().__init__(world, worker_id, settings, self.model, LEASE_SECONDS)
 
     def handle(self, event, *args):
         self._missed.append((event, args))
@@ -164,7 +166,7 @@ class FaultyWorker(SimulatedWorker):
         else:
             self.end_step(self.model.run(), now)
 
-    def _compile(self, spec):
+    def compile_grammar(self, spec):
         compiling = Future()
         self.world.after(
             self.world.rng.uniform(0, 0.2), self.handle, lambda _: compiling.set_result(fake_grammar(spec))
