@@ -30,7 +30,7 @@ from baton.evals.load.workloads import REQUESTS, Call, UserSession, Workload
 from baton.evals.output import CLUSTER_LOG, make_folder, say, table, write_json
 from baton.evals.targets import Target, split_target
 from baton.planner.calibration import Calibration, describe_costs
-from baton.planner.command import open_site
+from baton.planner.command import open_deployment
 from baton.planner.costs import COSTS_FILE, read_costs
 from baton.planner.predictions import LoadDemand, Predictor
 from baton.planner.simulation import Simulation
@@ -67,16 +67,16 @@ def sessions(requests):
     return workloads.arriving([UserSession((call,)) for call in calls], 1, 1, 0)
 
 
-def predictor(site, limits, requests):
-    """As `baton plan --requests N --with_client` has it."""
-    return Predictor(site, LoadDemand(sessions, limits, requests=requests, must_last=False), precision=0.02)
+def predictor(deployment, limits, requests):
+    """Predicts as `baton plan --requests N --with_client` does."""
+    return Predictor(deployment, LoadDemand(sessions, limits, requests=requests, must_last=False), precision=0.02)
 
 
-async def measure(site, layout, limits, trial_seconds, folder):
+async def measure(deployment, layout, limits, trial_seconds, folder):
     began = time.monotonic()
     requests = 80
     for _ in range(2):  # the goodput depends a little on the trial's length
-        expected = predictor(site, limits, requests).goodput(layout).goodput or 1.0
+        expected = predictor(deployment, limits, requests).goodput(layout).goodput or 1.0
         requests = 10 * min(20, max(3, round(expected * trial_seconds / 10)))
     pattern, found = sessions(requests), []
     cluster = replace(split_target("file", layout.settings), name=layout.name)
@@ -102,11 +102,11 @@ def lone_ms(played):
     return 1000 * statistics.median(firsts), 1000 * statistics.median(gaps)
 
 
-def compare(site, runs):
+def compare(deployment, runs):
     """Returns the largest error."""
     rows, details, errors = [], [], []
     for layout, run in runs:
-        predicting = predictor(site, run.limits, run.requests)
+        predicting = predictor(deployment, run.limits, run.requests)
         pairs = {"goodput, requests/s": (predicting.goodput(layout).goodput, run.goodput.passed_rate)}
         ours, theirs = (t.groups[REQUESTS] for t in (predicting.at_rate(layout, run.at_half.rate).trial, run.at_half))
         for name, key in MEDIANS.items():
@@ -114,7 +114,7 @@ def compare(site, runs):
         for name, (predicted, real) in pairs.items():
             errors.append(predicted / real - 1 if real else float("inf"))
             rows.append([layout.name, str(run.requests), name, f"{predicted:.4g}", f"{real:.4g}", f"{errors[-1]:+.0%}"])
-        alone = lone_ms(Simulation(site, layout).play(lone_requests()))
+        alone = lone_ms(Simulation(deployment, layout).play(lone_requests()))
         first, gap = (real / predicted for real, predicted in zip(run.lone_ms, alone, strict=True))
         details.append([layout.name, "alone", "-", f"{first:.2f}", f"{gap:.2f}"])
         for real in sorted(run.search, key=lambda trial: trial.rate):
@@ -170,13 +170,13 @@ def main():
     print(describe_costs(costs := read_costs(folder)), flush=True)
     if "logits_processors" in settings:  # a sleeping worker needs no core
         costs.hardware.cores = 64
-    site, runs = replace(open_site(settings, costs, workers_per_machine=64), has_client=True), []
+    deployment, runs = replace(open_deployment(settings, costs, workers_per_machine=64), has_client=True), []
     for name in args.layouts:
-        layout, path = site.layout(*LAYOUTS[name]), folder / f"{name}.json"
+        layout, path = deployment.layout(*LAYOUTS[name]), folder / f"{name}.json"
         has_time = time.monotonic() + max((run.seconds for _, run in runs), default=0) < deadline
         if not (path.exists() or args.predict_only) and has_time:
             limits = SLO(args.ttft_ms, args.itl_ms)
-            run = run_until_signal(measure(site, layout, limits, args.trial_seconds, folder))
+            run = run_until_signal(measure(deployment, layout, limits, args.trial_seconds, folder))
             write_json(path, msgspec.to_builtins(run))
         if path.exists():
             runs.append((layout, msgspec.json.decode(path.read_bytes(), type=Run)))
@@ -184,7 +184,7 @@ def main():
             say(f"{name} was not measured; run again with --out {folder} to add it")
     if not runs:
         sys.exit("no layout was measured")
-    print(f"\nThe largest error is {(largest := compare(site, runs)):.0%}.")
+    print(f"\nThe largest error is {(largest := compare(deployment, runs)):.0%}.")
     sys.exit(largest > BOUND)
 
 

@@ -1,6 +1,6 @@
 """1,000 workers on the Mooncake trace, sped up to the rate that `baton plan` estimates for them.
 
-First the plan, for Llama 3.1 8B on H100s. Then one real router's roster, placement and codec take the trace, with that
+First the plan, for Llama 3.1 8B on H100s. Then a real router's registry, placement and codec take the trace, with that
 layout's workers played by a script, and their caches full. Only the router's own calls are timed: no HTTP, no
 detokenizing and no sockets.
 """
@@ -25,7 +25,7 @@ from baton.evals.load.prompts import Prompts
 from baton.evals.load.traces import read_trace
 from baton.evals.output import say, table
 from baton.host import allow_many_sockets
-from baton.planner.command import Question, answer, open_site
+from baton.planner.command import Question, answer, open_deployment
 from baton.planner.costs import keys_seen
 from baton.planner.predictions import LoadDemand
 from baton.planner.report import describe
@@ -55,7 +55,7 @@ LLAMA_8B = {
     "dtype": "bfloat16",
 }
 DECISION, HASHING, EVENTS = "routing decisions", "hashing prompts", "cache events"
-REQUESTS, TOKENS, HEARTBEATS = "admission, orders and handoffs", "tokens", "heartbeats"
+REQUESTS, TOKENS, HEARTBEATS = "admission, commands and handoffs", "tokens", "heartbeats"
 
 
 class Stopwatch:
@@ -78,14 +78,14 @@ class Stopwatch:
 
 
 class ScriptedWorker:
-    """It prefills one prompt at a time, takes any number of streams, and evicts its oldest blocks."""
+    """A worker that prefills one prompt at a time, takes any number of streams, and evicts its oldest blocks."""
 
     def __init__(self, replay, number, role, engine):
         self.replay, self.engine, self.streams, self.reports, self.free_at = replay, engine, {}, 0, 0.0
         limits = engine.max_seq_len, engine.num_blocks, engine.max_num_tokens, engine.max_batch_size, True
         welcome = m.Welcome(0, "", "", "", "", "", engine.tokens_per_block, "", b"", *limits)
-        self.candidate = WorkerState(m.Peer(f"{number:032x}", "10.0.0.1", 20000, b""), frozenset([role]), welcome)
-        self.session = Session(f"{role}-{number}", self.candidate, self.on_command, lambda: None)
+        self.state = WorkerState(m.Peer(f"{number:032x}", "10.0.0.1", 20000, b""), frozenset([role]), welcome)
+        self.session = Session(f"{role}-{number}", self.state, self.on_command, lambda: None)
         self.keys = bytearray(random.Random(number).randbytes(SHORT_KEY_BYTES * engine.num_blocks))  # oldest first
 
     def oldest(self, count):
@@ -101,7 +101,7 @@ class ScriptedWorker:
             case m.Ping():
                 self.replay.receive(HEARTBEATS, self.session, m.Status(message.number, m.Load(), self.reports))
             case m.Reserve(request):
-                held = self.candidate.cached_tokens(self.keys_of(request.id)) // self.engine.tokens_per_block
+                held = self.state.cached_tokens(self.keys_of(request.id)) // self.engine.tokens_per_block
                 self.report(REQUESTS, reserved=[(request.id, held)])
             case m.Prefill() | m.Generate():
                 self.prefill(message)
@@ -109,10 +109,10 @@ class ScriptedWorker:
                 self.begin_stream(request_id, self.cache(self.keys_of(request_id)))
 
     def keys_of(self, request_id):
-        return self.replay.registry.lifecycle.routed_requests[request_id]._cache_keys(self.candidate)
+        return self.replay.registry.lifecycle.routed_requests[request_id]._cache_keys(self.state)
 
     def cache(self, keys):
-        new = [key for key in keys if key not in self.candidate.cache.cached]
+        new = [key for key in keys if key not in self.state.cache.cached]
         events = dict.fromkeys(self.oldest(len(new)), False) | dict.fromkeys(new, True)
         self.keys += b"".join(new)
         del self.keys[: len(new) * SHORT_KEY_BYTES]
@@ -125,7 +125,9 @@ class ScriptedWorker:
         self.free_at, first = max(self.free_at, replay.clock.now), getattr(order, "held", 0)
         for start in range(cached, tokens, chunk):
             end = min(tokens, start + chunk)
-            self.free_at += replay.site.costs.steps.seconds(end - start, 0, keys_seen(replay.site.model, start, end), 0)
+            self.free_at += replay.deployment.costs.steps.seconds(
+                end - start, 0, keys_seen(replay.deployment.model, start, end), 0
+            )
             last = end // self.engine.tokens_per_block
             replay.clock.after(self.free_at - replay.clock.now, self.end_chunk, order, first, last, end == tokens)
             first = max(first, last)
@@ -168,8 +170,8 @@ class ScriptedWorker:
 
 
 class Replay:
-    def __init__(self, site, layout, gap_seconds):
-        self.site, self.settings, self.gap_seconds = site, layout.router, gap_seconds
+    def __init__(self, deployment, layout, gap_seconds):
+        self.deployment, self.settings, self.gap_seconds = deployment, layout.router, gap_seconds
         self.clock, self.watch, self.codec, self.registry = (
             Clock(),
             Stopwatch(),
@@ -184,8 +186,8 @@ class Replay:
     def fill_caches(self):
         for worker in self.workers:
             self.registry.begin(worker.session, 0)
-            self.registry.lifecycle._placement._table._index.register(worker.candidate.cache)
-            worker.candidate.cache.on_events(dict.fromkeys(worker.oldest(worker.engine.num_blocks), True))
+            self.registry.lifecycle._placement._table._index.register(worker.state.cache)
+            worker.state.cache.on_events(dict.fromkeys(worker.oldest(worker.engine.num_blocks), True))
 
     def receive(self, kind, session, message):
         self.watch.counts["bytes received"] += len(frame := self.codec.encode(message))
@@ -232,7 +234,7 @@ def seconds_of(work):
 
 
 def poll_seconds(links):
-    """Of a worker's loop, with that many idle links."""
+    """Returns how long a worker's loop takes to poll that many idle links."""
     allow_many_sockets()
     with zmq.Context() as context:
         context.set(zmq.MAX_SOCKETS, links + 1)
@@ -266,7 +268,7 @@ def report(replay, rate, requests, seconds):
     print(f"Between router and workers: {sent:.2f} Gbit/s out, {received:.2f} in")
     print(f"A full garbage collection stops the router for {1000 * seconds_of(gc.collect):.0f} ms")
     links = LinkChecks(replay.registry.lifecycle.workers, lambda _, message: replay.codec.encode(message))
-    joining = seconds_of(partial(links.worker_joined, replay.workers[0].candidate.peer.id))
+    joining = seconds_of(partial(links.worker_joined, replay.workers[0].state.peer.id))
     print(f"Ordering the link trials of the last worker to join takes the router {1000 * joining:.0f} ms")
     print(f"With links to all other workers, a worker's loop polls for {1000 * poll_seconds(workers):.2f} ms")
 
@@ -285,9 +287,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "Llama-3.1-8B")).mkdir()
         (folder / "config.json").write_text(json.dumps(LLAMA_8B))
-        site = open_site({"model": str(folder), "max_queued_requests": 1 << 20}, args.gpu)
+        deployment = open_deployment({"model": str(folder), "max_queued_requests": 1 << 20}, args.gpu)
         demand = LoadDemand(lambda count: trace[:count], SLO(args.ttft_ms, args.itl_ms), requests=args.requests)
-        plan = answer(site, Question(demand, workers=args.workers, precision=0.1))
+        plan = answer(deployment, Question(demand, workers=args.workers, precision=0.1))
     print(describe(plan), flush=True)
     if not plan.needs:
         return
@@ -295,7 +297,7 @@ def main():
     gc.collect()
     gc.freeze()  # a router holds neither torch nor the plan
     layout, simulated = plan.choice.layout, plan.choice.simulated.best.trial.groups[workloads.REQUESTS]
-    replay, process = Replay(site, layout, simulated.itl_ms.p50 / 1000), psutil.Process()
+    replay, process = Replay(deployment, layout, simulated.itl_ms.p50 / 1000), psutil.Process()
     before = process.memory_info().rss
     replay.fill_caches()
     blocks = sum(count * layout.engines[role].num_blocks for role, count in layout.counts.items() if count)

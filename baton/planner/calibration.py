@@ -13,7 +13,6 @@ import psutil
 
 from baton.config.gpus import assign_gpus
 from baton.config.plan import DEFAULT_MAX_BATCH_SIZE, plan_only
-from baton.config.schema import ClusterConfig, validate
 from baton.errors import SetupError
 from baton.evals.launch import reach
 from baton.evals.load.driver import play
@@ -23,11 +22,11 @@ from baton.evals.output import CLUSTER_LOG, progress, table
 from baton.evals.targets import Target, split_target
 from baton.host import this_host
 from baton.planner.costs import VERSION, Costs, Hardware
-from baton.planner.deployment import GROUPS, Settings, lasting_name, normalized, refuse_pipelines, without
+from baton.planner.deployment import GROUPS, Settings, config_of, lasting_name, normalized, refuse_pipelines, without
 from baton.planner.probes import LONG_CHUNKS, MOST_OUTPUT_TOKENS, Probed, Prober
 
 _LEAST_CHUNK_TOKENS = 16
-# They would hold the probes back, send them another way, or mix them into the operator's records.
+# Keys that would delay the probes, route them differently, or mix them into the operator's records.
 _IN_THE_WAY = (
     *("speculative_config", "lend_idle_workers", "conditional_disagg_config", "launcher", "ray", "autoscaling"),
     *("max_queue_seconds", "max_queued_requests", "max_seq_len", "max_num_tokens", "max_batch_size"),
@@ -36,11 +35,11 @@ _IN_THE_WAY = (
 
 
 class Calibration:
-    """The workers are like the file's generation workers. Without `num_threads`, they have half of the cores each."""
+    """Measures workers like the file's generation workers. Without `num_threads`, each has half of the cores."""
 
     def __init__(self, file_settings: Settings) -> None:
         given = normalized(file_settings)
-        config = validate(ClusterConfig, given, "the cluster's file", set())
+        config = config_of(given)
         keys, host = config.generation_servers.over(config), this_host()
         refuse_pipelines(keys)
         ranks = keys.tensor_parallel_size
@@ -50,7 +49,7 @@ class Calibration:
         sizing = {"dtype", "tokens_per_block", "free_gpu_memory_fraction"}
         settings["kv_cache_config"] = keys.kv_cache_config.model_dump(exclude_unset=True, include=sizing)
         settings |= {group: settings["generation_servers"] | {"num_instances": 1} for group in GROUPS.values()}
-        plan, _ = plan_only(validate(ClusterConfig, settings, "the cluster's file", set()), set())
+        plan, _ = plan_only(config_of(settings), set())
         self._model, self._engine = plan.model, plan.launched[0].settings.engine
         self._name = lasting_name(str(config.model))
         longest = self._engine.max_seq_len
@@ -68,23 +67,22 @@ class Calibration:
             self._hardware = Hardware(_processor_name(), "cpu", host.cores, host.free_bytes, threads, ranks)
 
     async def measure(self, folder: Path, timeout_seconds: float, rounds: int) -> Costs:
-        """CPU workers slow each other. A second cluster shows by how much, since only one of a 1x1 decodes."""
+        """Runs the probes. On CPUs, a second cluster shows how much two decoding workers slow each other."""
         hardware, engine = self._hardware, self._engine
         spare_cores = hardware.cores - 2 * hardware.threads * hardware.ranks
         has_neighbour = hardware.device == "cpu" and spare_cores >= 0
-        targets = [self._target, replace(self._target, name="its neighbour")][: 1 + has_neighbour]
+        targets = [self._target, replace(self._target, name="its neighbour")] if has_neighbour else [self._target]
         async with contextlib.AsyncExitStack() as stack:
             clients = [
                 await stack.enter_async_context(reach(t, folder / CLUSTER_LOG, timeout_seconds)) for t in targets
             ]
-            prompts, router = (
-                Prompts(await ordinary_ids(clients[0]), secrets.token_hex()),
-                psutil.Process(clients[0].pid),
-            )
+            prompts = Prompts(await ordinary_ids(clients[0]), secrets.token_hex())
+            router = psutil.Process(clients[0].pid)
 
             async def probe(workload: Workload, is_crowded: bool) -> Probed:
                 before = sum(router.cpu_times()[:2])
-                played = await asyncio.gather(*(play(each, workload, prompts) for each in clients[: 1 + is_crowded]))
+                used = clients if is_crowded else clients[:1]
+                played = await asyncio.gather(*(play(each, workload, prompts) for each in used))
                 timings = [timing for each in played for timing in each.timings]
                 return Probed(timings, sum(router.cpu_times()[:2]) - before, played[0].client_cpu_seconds)
 

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from baton.config.schema import ClusterConfig, validate
 from baton.errors import printable
-from baton.planner.deployment import GROUPS, ClusterLayout, Settings, without
+from baton.planner.deployment import GROUPS, ClusterLayout, Settings, config_of, without
 from baton.planner.needs import Needs
 from baton.planner.report import PlanReport, in_words
 
@@ -17,7 +16,7 @@ _SECRETS = {"api_key", "admin_key", "otlp_config"}
 
 
 def cluster_settings(layout: ClusterLayout, needs: Needs) -> Settings:
-    """Only Ray starts workers on several machines, or several routers."""
+    """Returns the planned file's settings. They use Ray if there are several machines or several routers."""
     settings, routers = copy.deepcopy(layout.settings), needs.routers
     for role, group in GROUPS.items():
         settings[group]["num_instances"] = -(-layout.counts[role] // needs.clusters)
@@ -32,14 +31,14 @@ def cluster_settings(layout: ClusterLayout, needs: Needs) -> Settings:
         if routers > 1:
             ray["router_replicas"] = routers
         settings = without(settings, "gpus", "advertised_address") | {"launcher": "ray", "ray": ray}
-    validate(ClusterConfig, settings, "the planned file", set())
+    config_of(settings, "the planned file")
     groups = {group: settings.pop(group) for group in GROUPS.values()}
     return settings | groups
 
 
 def _fitting_autoscaling(settings: Settings) -> Settings:
-    """Without the limits that the planned counts lie outside of, since a cluster would refuse to start with those."""
-    keys = validate(ClusterConfig, settings, "the planned file", set()).autoscaling
+    """Returns `autoscaling` without the limits that exclude the planned counts, which would stop a start."""
+    keys = config_of(settings, "the planned file").autoscaling
     assert keys
     counts = {role: settings[group]["num_instances"] for role, group in GROUPS.items()}
     unfit = {key for role, count in counts.items() if getattr(keys, key := f"min_{role}_instances") > count}
@@ -53,7 +52,7 @@ def write_cluster_file(path: Path, report: PlanReport) -> None:
     choice, settings = report.choice, cluster_settings(report.choice.layout, report.needs)
     comments = [
         f"From baton plan: {in_words(choice.layout)}, for a goodput of {choice.goodput:.4g} requests/s.",
-        f"Step costs: {report.site.costs.origin}.",
+        f"Step costs: {report.deployment.costs.origin}.",
     ]
     if report.needs.clusters > 1:
         comments.append(f"This is one of {report.needs.clusters} clusters that share those workers and requests.")

@@ -1,11 +1,10 @@
-"""From what the operator has and asks for to a report."""
+"""Answers `baton plan`: from a cluster's file, step costs and a question to a report and its files."""
 
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from baton.config.schema import ClusterConfig, validate
 from baton.errors import SetupError
 from baton.evals.output import progress, write_json
 from baton.host import Host
@@ -15,15 +14,7 @@ from baton.planner import report as reports
 from baton.planner import roofline
 from baton.planner.cluster_file import CLUSTER_FILE, write_cluster_file
 from baton.planner.costs import Costs
-from baton.planner.deployment import (
-    GROUPS,
-    Deployment,
-    Settings,
-    lasting_name,
-    normalized,
-    outline,
-    usual_workers_per_machine,
-)
+from baton.planner.deployment import GROUPS, Deployment, Settings, config_of, lasting_name, normalized, outline
 from baton.planner.needs import needs_of
 from baton.planner.predictions import MOST_LOAD, LoadDemand, Predictor
 from baton.planner.report import PlanReport
@@ -34,7 +25,7 @@ FILES = reports.PLAN_FILE, reports.PLOT_FILE, CLUSTER_FILE
 
 @dataclass(frozen=True)
 class Question:
-    """With `splits`, those are compared. With `workers`, their layouts. Otherwise it is how many the rate takes."""
+    """What to find: the best of `splits`, the best layout of `workers`, or else the fewest workers for `rate`."""
 
     demand: LoadDemand
     rate: float | None = None
@@ -44,14 +35,14 @@ class Question:
     precision: float = 0.05
 
 
-def open_site(file_settings: Settings, source: Costs | str, workers_per_machine: int | None = None) -> Deployment:
-    """`source` is measured costs, or the name of a GPU. It fetches no weights."""
+def open_deployment(file_settings: Settings, source: Costs | str, workers_per_machine: int | None = None) -> Deployment:
+    """Returns the deployment to plan for, and fetches no weights. `source` is measured costs, or a GPU's name."""
     settings = normalized(file_settings)
     if not settings.get("model"):
         if isinstance(source, str):
             raise SetupError("an estimate needs a model; give --model, or a cluster's file with -c")
         settings["model"] = source.model
-    config = validate(ClusterConfig, settings, "the cluster's file", set())
+    config = config_of(settings)
     assert config.model
     folder = locate_model(config.model, False, config.revision)
     name = lasting_name(config.model)
@@ -66,13 +57,13 @@ def open_site(file_settings: Settings, source: Costs | str, workers_per_machine:
         raise SetupError(f"the step costs are for {source.model}, and {name} has another config; measure it too")
     elif source.kv_dtype != source.dtype:
         settings["kv_cache_config"] = {"dtype": source.kv_dtype} | (settings.get("kv_cache_config") or {})
-    return Deployment(source, model, folder, settings, workers_per_machine or usual_workers_per_machine(source))
+    return Deployment(source, model, folder, settings, workers_per_machine or source.usual_workers_per_machine)
 
 
-def answer(site: Deployment, question: Question) -> PlanReport:
-    predictor, rate = Predictor(site, question.demand, question.precision), question.rate
-    named = [site.split(name) for name in question.splits]
-    predictor.sessions_for(named[0] if named else site.layout(0, 1))  # what is wrong with them shows before the bar
+def answer(deployment: Deployment, question: Question) -> PlanReport:
+    predictor, rate = Predictor(deployment, question.demand, question.precision), question.rate
+    named = [deployment.split(name) for name in question.splits]
+    predictor.sessions_for(named[0] if named else deployment.layout(0, 1))  # raises any error before the bar shows
     with progress("Simulating", 0, " requests") as bar:
         trials = 0
 
@@ -96,8 +87,8 @@ def answer(site: Deployment, question: Question) -> PlanReport:
         if rate and choice.goodput:
             share = rate * choice.simulated.goodput / choice.goodput
             at_rate = [(layout, predictor.at_rate(layout, share)) for layout in named or [choice.simulated.layout]]
-    needs = needs_of(site, choice, min(rate or choice.goodput, choice.goodput)) if choice.goodput else None
-    report = PlanReport(site, question.demand.limits, rate, options, choice, at_rate, needs, [])
+    needs = needs_of(deployment, choice, min(rate or choice.goodput, choice.goodput)) if choice.goodput else None
+    report = PlanReport(deployment, question.demand.limits, rate, options, choice, at_rate, needs, [])
     return replace(report, notes=list(_notes(report)))
 
 
@@ -109,10 +100,10 @@ def write_files(folder: Path, report: PlanReport) -> None:
 
 
 def _notes(report: PlanReport) -> Iterator[str]:
-    site, needs, simulated = report.site, report.needs, report.choice.simulated
+    deployment, needs, simulated = report.deployment, report.needs, report.choice.simulated
     if not (needs and simulated.best):
         return
-    settings, costs, layout = report.choice.layout.settings, site.costs, report.choice.layout
+    settings, costs, layout = report.choice.layout.settings, deployment.costs, report.choice.layout
     if simulated.best.load > MOST_LOAD:
         yield "the trial is so short that it passes at a rate which could not be kept up; leave out --requests"
     if simulated.best.traffic.recomputes:
@@ -120,10 +111,11 @@ def _notes(report: PlanReport) -> Iterator[str]:
     if any(keys.get("speculative_config") for keys in (settings, *(settings[group] for group in GROUPS.values()))):
         yield "drafts are not simulated, so the figures are those without speculative_config"
     if needs.machines > 1:
-        yield f"with {site.workers_per_machine} worker(s) to a machine, the file joins a Ray cluster that you start"
-        if layout.is_split and costs.source == "measured" and not site.network_bytes_per_second:
+        each = deployment.workers_per_machine
+        yield f"with {each} worker(s) to a machine, the file joins a Ray cluster that you start"
+        if layout.is_split and costs.source == "measured" and not deployment.network_bytes_per_second:
             yield "KV is taken to move between machines as fast as within one; give --network_gbits"
-    if costs.is_on_cpu and simulated.layout.workers < min(layout.workers, site.workers_per_machine):
+    if costs.is_on_cpu and simulated.layout.workers < min(layout.workers, deployment.workers_per_machine):
         yield "a full machine's workers slow each other more than those simulated; raise --simulated_workers"
     if needs.routers > 1:
         yield "the simulation has one router; several see only their own requests, and so place them less well"

@@ -15,6 +15,7 @@ from baton.models.config import ModelConfig
 VERSION = 1
 COSTS_FILE = "costs.json"
 
+_GPUS_A_MACHINE = 8
 _LONGEST_SECONDS = 3600
 Seconds = Annotated[float, Meta(ge=0, le=_LONGEST_SECONDS)]
 Count = Annotated[int, Meta(ge=1, le=1 << 20)]
@@ -37,7 +38,7 @@ class Steps(Struct, forbid_unknown_fields=True):
                 raise ValueError("a curve's rows must rise, and its seconds may not fall")
 
     def seconds(self, prompt_rows: int, decodes: int, pairs: float, keys: float) -> float:
-        """All rows share one pass over the weights. A decode's own extra, such as its logits, comes on top."""
+        """Returns a step's time. All rows share one pass over the weights, and each decode adds its own work."""
         seconds = _along(self.prefill, prompt_rows + decodes) + pairs * self.pair_seconds + keys * self.key_seconds
         if decodes:
             seconds += _along(self.decode, decodes) - _along(self.prefill, decodes)
@@ -91,10 +92,15 @@ class Costs(Struct, forbid_unknown_fields=True):
 
     @property
     def worker_keys(self) -> dict[str, Any]:
-        """What a worker must be started with for these costs to hold."""
+        """The keys that a worker must be started with for these costs to hold."""
         keys: dict[str, Any] = {"device": self.hardware.device, "dtype": self.dtype}
         keys |= {"num_threads": self.hardware.threads} if self.is_on_cpu else {}
         return keys | {"tensor_parallel_size": self.hardware.ranks}
+
+    @property
+    def usual_workers_per_machine(self) -> int:
+        ranks = self.hardware.cores // self.hardware.threads if self.is_on_cpu else _GPUS_A_MACHINE
+        return max(1, ranks // self.hardware.ranks)
 
     @property
     def origin(self) -> str:
@@ -104,7 +110,7 @@ class Costs(Struct, forbid_unknown_fields=True):
 
 
 def keys_seen(model: ModelConfig, start: int, end: int) -> float:
-    """By the tokens at these positions together, as the mean over the layers."""
+    """Returns how many keys the tokens from `start` to `end` attend to in all, as the mean over the layers."""
 
     def under(window: int) -> float:
         first, last = min(start, window), min(end, window)
@@ -115,7 +121,7 @@ def keys_seen(model: ModelConfig, start: int, end: int) -> float:
 
 
 def read_costs(path: Path) -> Costs:
-    """From the file, or from its folder."""
+    """Reads step costs from a file, or from the folder that holds it."""
     path = path / COSTS_FILE if path.is_dir() else path
     if "steps" not in (fields := read_json_object(path)):
         raise SetupError(f"{path} holds no step costs; `baton bench -c FILE --step_costs` writes them")
@@ -128,7 +134,7 @@ def read_costs(path: Path) -> Costs:
 
 
 def _along(curve: Curve, rows: int) -> float:
-    """Straight lines between its points. Past the last, the slope is that of its upper half."""
+    """Interpolates a curve linearly. Past its last point, the slope is that of the curve's upper half."""
     if rows >= (last := curve[-1])[0]:
         earlier = next((point for point in reversed(curve) if 2 * point[0] <= last[0]), curve[0])
         return last[1] + (rows - last[0]) * (last[1] - earlier[1]) / (last[0] - earlier[0])

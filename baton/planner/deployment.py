@@ -21,8 +21,11 @@ from baton.runner.settings import EngineSettings
 
 Settings = dict[str, Any]  # of a cluster's file
 GROUPS = {Role.CONTEXT: "context_servers", Role.GENERATION: "generation_servers"}
-GPUS_A_MACHINE = 8
 _PORT_KEYS = "hostname", "port"
+_NOT_SIMULATED = (
+    *("autoscaling", "gpus", "device", "speculative_config", "launcher", "ray", "prompt_adapters"),
+    *("ssl_certfile", "ssl_keyfile"),
+)
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,12 @@ class Deployment:
         return self._resolved(f"{context}x{generation}" if context else f"{generation} aggregated", settings)
 
     def split(self, name: str) -> ClusterLayout:
-        """As `baton bench --splits` reads it."""
+        """Returns the layout with this name, which is read as `baton bench --splits` reads it."""
         return self._resolved(name, _split_settings(name, self.settings))
 
     def _resolved(self, name: str, settings: Settings) -> ClusterLayout:
         costs, hardware = self.costs, self.costs.hardware
-        config = validate(ClusterConfig, settings, f"layout {name}", set())
+        config = config_of(settings, f"layout {name}")
         counts = {role: config.groups[group].launched for role, group in GROUPS.items()}
         for role, group in GROUPS.items():
             if counts[role]:
@@ -103,18 +106,17 @@ class Deployment:
         return share_memory(*each, self.model, engine.dtype, layout, host)[0]  # type: ignore[arg-type]
 
 
-def usual_workers_per_machine(costs: Costs) -> int:
-    hardware = costs.hardware
-    return max(1, (hardware.cores // hardware.threads if costs.is_on_cpu else GPUS_A_MACHINE) // hardware.ranks)
+def config_of(settings: Settings, source: str = "the cluster's file") -> ClusterConfig:
+    return validate(ClusterConfig, settings, source, set())
 
 
 def lasting_name(model: str) -> str:
-    """A folder's name holds wherever the next command is run."""
+    """Returns a model's name or its folder's absolute path, so that it holds in any working directory."""
     return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
 
 
 def normalized(file_settings: Settings) -> Settings:
-    """Under our names for the keys, with both groups, and with none of the workers joined."""
+    """Returns the settings with Baton's names for the keys, with both groups, and with `urls` turned into counts."""
     settings = _split_settings(AS_WRITTEN, file_settings)
     for group in GROUPS.values():
         if urls := settings[group].pop("urls", None):
@@ -123,32 +125,21 @@ def normalized(file_settings: Settings) -> Settings:
 
 
 def without(settings: Settings, *keys: str) -> Settings:
-    """Neither at the top level nor in a group."""
+    """Returns the settings with these keys removed from the top level and from both groups."""
     kept = {key: value for key, value in settings.items() if key not in keys}
     return kept | {group: {k: v for k, v in settings[group].items() if k not in keys} for group in GROUPS.values()}
 
 
 def outline(settings: Settings, folder: Path, host: Host, is_for_gpus: bool) -> ClusterPlan:
-    """The launcher's own plan for one worker of each role, made without a look at this machine's GPUs."""
-    ignored = (
-        "autoscaling",
-        "gpus",
-        "device",
-        "speculative_config",
-        "launcher",
-        "ray",
-        "prompt_adapters",
-        "ssl_certfile",
-        "ssl_keyfile",
-    )
-    settings = without(settings, *ignored) | {"device": "cpu"}
-    config = validate(ClusterConfig, settings, "the cluster's file", set())
+    """Returns the launcher's plan for one worker of each role, made without a look at this machine's GPUs."""
+    settings = without(settings, *_NOT_SIMULATED) | {"device": "cpu"}
+    config = config_of(settings)
     for name, group in config.groups.items():
         keys = group.over(config)
         settings[name]["num_instances"] = min(1, group.launched)
         if is_for_gpus and not keys.max_num_tokens and 4 * (keys.max_batch_size or 0) < DEFAULT_MAX_NUM_TOKENS_ON_GPU:
             settings[name]["max_num_tokens"] = DEFAULT_MAX_NUM_TOKENS_ON_GPU
-    return make_plan(validate(ClusterConfig, settings, "the cluster's file", set()), folder, host, set())
+    return make_plan(config_of(settings), folder, host, set())
 
 
 def refuse_pipelines(keys: WorkerConfig) -> None:
@@ -157,7 +148,7 @@ def refuse_pipelines(keys: WorkerConfig) -> None:
 
 
 def _split_settings(name: str, settings: Settings) -> Settings:
-    """With the file's own HTTP port, which a target to be measured does not keep."""
+    """Returns a split's settings with the file's own HTTP port and TLS keys, which `split_target` drops."""
     kept = {key: value for key, value in settings.items() if key.startswith("ssl_") or key in _PORT_KEYS}
     split = split_target(name, settings).settings or {}
     return {key: value for key, value in split.items() if key not in _PORT_KEYS} | kept

@@ -18,7 +18,7 @@ class _Step:
 
 
 class Machine:
-    """Steps on GPUs take their own time. Those on the CPU share the cores evenly, and slow each other's reads."""
+    """On GPUs, each step takes its own time; on CPUs steps share the cores evenly, and slow each other's reads."""
 
     def __init__(self, clock: Clock, costs: Costs) -> None:
         self._clock = clock

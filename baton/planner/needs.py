@@ -10,8 +10,8 @@ from baton.planner.sizing import LayoutChoice
 from baton.router.settings import Role
 
 _MOST_ROUTER_LOAD, _MOST_EVENT_LOAD = 0.7, 0.5  # of its one core
-# Assumed of the router's CPU. `benchmarks/plan_at_scale.py` measures both.
-_CACHE_EVENT_SECONDS, _CANDIDATE_SECONDS = 1e-6, 0.5e-6
+# Router CPU for a cache event, and for each worker that a placement compares, from `benchmarks/plan_at_scale.py`.
+_CACHE_EVENT_SECONDS, _COMPARISON_SECONDS = 1e-6, 0.5e-6
 
 
 class Needs(Struct):
@@ -28,12 +28,12 @@ class Needs(Struct):
     busiest_link_bytes_per_second: float
 
 
-def needs_of(site: Deployment, choice: LayoutChoice, rate: float) -> Needs:
-    """In proportion to the simulated layout's requests."""
+def needs_of(deployment: Deployment, choice: LayoutChoice, rate: float) -> Needs:
+    """Scales the simulated layout's traffic to the chosen layout at this rate."""
     layout, prediction = choice.layout, choice.simulated.best
     assert prediction
     traffic, times = prediction.traffic, rate / len(prediction.trial.requests)
-    cores = times * traffic.router_seconds + rate * layout.workers * _CANDIDATE_SECONDS
+    cores = times * traffic.router_seconds + rate * layout.workers * _COMPARISON_SECONDS
     event_cores = (events := times * traffic.cache_events) * _CACHE_EVENT_SECONDS
     clusters = max(1, math.ceil(event_cores / _MOST_EVENT_LOAD), math.ceil(cores / MAX_ROUTERS / _MOST_EVENT_LOAD))
     clusters = min(clusters, *filter(None, layout.counts.values()))
@@ -42,7 +42,7 @@ def needs_of(site: Deployment, choice: LayoutChoice, rate: float) -> Needs:
     pulled = times * sum(usage.pulled_bytes for usage in traffic.usage.values())
     return Needs(
         rate=rate,
-        machines=-(-layout.workers // site.workers_per_machine),
+        machines=-(-layout.workers // deployment.workers_per_machine),
         router_cores=cores,
         cache_events_per_second=events,
         cache_event_cores=event_cores,

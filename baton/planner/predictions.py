@@ -19,7 +19,7 @@ from baton.router.settings import Role
 
 FEWEST_REQUESTS, MOST_REQUESTS = 200, 20_000  # of a trial whose length was not given
 MOST_LOAD = 0.95  # nearer to a limit, queues grow for longer than a trial shows
-_FILLS = 3  # times that such a trial could fill every seat
+_FILLS = 3  # times that such a trial could fill every batch slot
 _FIRST_STRIDE, _WIDEST_SEARCH = 1.2, 1000
 
 
@@ -56,7 +56,7 @@ class Option:
 
 @dataclass
 class Predictor:
-    site: Deployment
+    deployment: Deployment
     demand: LoadDemand
     precision: float = 0.05
     on_trial: Callable[[str, int], object] = lambda name, requests: None
@@ -78,7 +78,7 @@ class Predictor:
             return allowed >= 0 or not stops_when_lost
 
         self.on_trial(f"{layout.name} at {rate:.4g}/s", workload.requests)
-        simulation = Simulation(self.site, layout, block_factor_for(layout, workload.sessions))
+        simulation = Simulation(self.deployment, layout, block_factor_for(layout, workload.sessions))
         played, traffic = simulation.play(workload, goes_on=goes_on), simulation.traffic
         del simulation
         gc.collect(0)  # all of it, since nothing was collected while it ran
@@ -89,7 +89,7 @@ class Predictor:
         return Prediction(rate, trial, traffic, seconds, load, fullest, passes)
 
     def goodput(self, layout: ClusterLayout) -> Option:
-        """From a guess, with ever longer strides until one rate has passed and one has failed. Then it bisects."""
+        """Finds the goodput: ever longer strides from a guess, and bisection once one rate passes and one fails."""
         guess = self.rough_capacity(layout)
         rate, stride = guess * self._corrections.get(layout.is_split, 0.8), _FIRST_STRIDE
         best = failed = None
@@ -111,7 +111,7 @@ class Predictor:
         return Option(layout, best, failed)
 
     def sessions_for(self, layout: ClusterLayout) -> tuple[UserSession, ...]:
-        """Layouts of as many workers get the same."""
+        """Returns a trial's user sessions. Layouts with as many workers get the same ones."""
         requests = self.demand.requests
         if not requests:
             prefill, decode, streams = self.seconds_a_request(layout)
@@ -119,7 +119,7 @@ class Predictor:
             at_once = layout.workers * (streams + thinking / (prefill + decode))
             requests = min(MOST_REQUESTS, max(FEWEST_REQUESTS, 100 * math.ceil(_FILLS * at_once / 100)))
         sessions = self._sessions(requests)
-        _refuse_long_requests(self.site, layout, sessions)
+        _refuse_long_requests(self.deployment, layout, sessions)
         return sessions
 
     def rough_capacity(self, layout: ClusterLayout) -> float:
@@ -129,8 +129,8 @@ class Predictor:
         return min(layout.counts[Role.CONTEXT] / prefill, layout.counts[Role.GENERATION] / max(decode, 1e-9))
 
     def seconds_a_request(self, layout: ClusterLayout) -> tuple[float, float, int]:
-        """Of a busy worker, for a prefill and for the decodes, and its streams then. Only a search's first guess."""
-        steps, model, generation = self.site.costs.steps, self.site.model, layout.engines[Role.GENERATION]
+        """Returns a rough guess of a busy worker's seconds for a request's prefill and decodes, and its batch size."""
+        steps, model, generation = self.deployment.costs.steps, self.deployment.model, layout.engines[Role.GENERATION]
         chunk = layout.engines.get(Role.CONTEXT, generation).max_num_tokens
         calls = [call for session in self._sessions(self.demand.requests or FEWEST_REQUESTS) for call in session.calls]
         seen: set[str] = set()
@@ -160,10 +160,12 @@ def _fullest(layout: ClusterLayout, traffic: Traffic, seconds: float) -> tuple[f
     return max(loads)
 
 
-def _refuse_long_requests(site: Deployment, layout: ClusterLayout, sessions: tuple[UserSession, ...]) -> None:
+def _refuse_long_requests(deployment: Deployment, layout: ClusterLayout, sessions: tuple[UserSession, ...]) -> None:
     longest = max(call.prompt_tokens + call.output_tokens for session in sessions for call in session.calls)
     engine = layout.engines[Role.GENERATION]
-    if longest > (limit := engine.longest_request(site.model.kv_layout(engine.tokens_per_block, engine.kv_dtype))):
+    if longest > (
+        limit := engine.longest_request(deployment.model.kv_layout(engine.tokens_per_block, engine.kv_dtype))
+    ):
         cause = "its KV pool" if limit < engine.max_seq_len else "max_seq_len"
         raise SetupError(
             f"the workload has a request of {longest:,} tokens, and a worker's limit is {limit:,} ({cause}); "

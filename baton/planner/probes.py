@@ -62,14 +62,13 @@ class Prober:
     _output_tokens: dict[tuple[str, int], int] = field(default_factory=dict)
 
     def probes(self, rounds: int) -> int:
-        each = len(_doublings(self.chunk_tokens)) + len(_doublings(self.batch_slots)) + 2 + 2 * self.has_neighbour
+        each = len(_doublings(self.chunk_tokens)) + len(_doublings(self.batch_slots)) + (4 if self.has_neighbour else 2)
         return _LONG_PROMPTS + rounds * each
 
     async def measure(self, rounds: int) -> Fitted:
         long = [self._new(LONG_CHUNKS * self.chunk_tokens) for _ in range(min(_LONG_PROMPTS, self.batch_slots))]
-        await self._run(
-            [self._new(self.chunk_tokens), *(self._new(1) for _ in range(self.batch_slots - 1))], 4
-        )  # warms up
+        warm_up = [self._new(self.chunk_tokens), *(self._new(1) for _ in range(self.batch_slots - 1))]
+        await self._run(warm_up, 4)
         for round_number in range(rounds):
             for rows in _doublings(self.chunk_tokens):
                 await self._prefill("prefill", rows, repeats=5 if rows == 1 else 3 if rows <= 32 else 1)
@@ -118,7 +117,7 @@ class Prober:
     async def _decode(
         self, kind: str, prompts: list[tuple[str, int]], is_crowded: bool = False, counts: bool = True
     ) -> float:
-        """The mean gap while all of them decode. The answers are made longer until that lasts for enough steps."""
+        """Returns the mean gap while all of the prompts decode, with answers long enough for that to last."""
         key = kind, len(prompts)
         while True:
             tokens = self._output_tokens.setdefault(key, (_LONE_STEPS if len(prompts) == 1 else _STEPS) + 4)
@@ -176,7 +175,7 @@ class Prober:
         return Fitted(steps, request_seconds, handoff_seconds, last_bytes / moving, router, client, crowding)
 
     def _crowding(self, router: Work, client: Work) -> Crowding:
-        """Without what routers and client took from the steps, since a simulation counts that by itself."""
+        """Returns the slowdowns without the CPU that routers and the client took, which a simulation counts itself."""
         taken = 0.0 if self.spare_cores else sum(work.report + work.token for work in (router, client))
         prefill = self._median("crowded prefill", self.chunk_tokens) / self._median("prefill", self.chunk_tokens)
         decode = (self._median("crowded decode", 1) - taken) / self._median("decode", 1)
@@ -188,7 +187,7 @@ def _doublings(most: int) -> list[int]:
 
 
 def _rising(seconds: dict[int, float]) -> Curve:
-    """More rows never take less time, so neighbours that say otherwise get their mean."""
+    """Returns a curve that never falls: neighbouring points that do are replaced by their mean."""
     runs: list[list[float]] = []
     for value in seconds.values():
         runs.append([max(1e-6, value)])
@@ -198,7 +197,7 @@ def _rising(seconds: dict[int, float]) -> Curve:
 
 
 def _least_squares(counts: np.ndarray, seconds: list[float]) -> list[float]:
-    """With no cost below 0."""
+    """Returns the least-squares costs of the counts, with none below 0."""
     kept, costs = np.ones(counts.shape[1], bool), np.zeros(counts.shape[1])
     while True:
         costs[:] = 0

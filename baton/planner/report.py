@@ -26,7 +26,7 @@ PLAN_FILE, PLOT_FILE = "plan.json", "plan.png"
 
 @dataclass(frozen=True)
 class PlanReport:
-    site: Deployment
+    deployment: Deployment
     limits: SLO
     rate: float | None  # that was asked for
     options: list[Option]
@@ -41,7 +41,7 @@ class PlanReport:
 
     @property
     def title(self) -> str:
-        return f"{self.site.costs.model}. Step costs: {self.site.costs.origin}"
+        return f"{self.deployment.costs.model}. Step costs: {self.deployment.costs.origin}"
 
 
 def describe(report: PlanReport) -> str:
@@ -72,12 +72,13 @@ def describe(report: PlanReport) -> str:
 
 def in_words(layout: ClusterLayout) -> str:
     context, generation = layout.counts[Role.CONTEXT], layout.counts[Role.GENERATION]
+    plural = "s" if generation > 1 else ""
     if not context:
-        return f"{generation:,} aggregated worker{'s' * (generation > 1)}"
+        return f"{generation:,} aggregated worker{plural}"
     common = math.gcd(context, generation)
     ratio = context // common, generation // common
     ratio_text = "{}:{}".format(*ratio) if max(ratio) < 16 else f"about {context / generation:.2f}:1"
-    return f"{context:,} context and {generation:,} generation worker{'s' * (generation > 1)} ({ratio_text})"
+    return f"{context:,} context and {generation:,} generation worker{plural} ({ratio_text})"
 
 
 def _verdict(report: PlanReport) -> Iterator[str]:
@@ -90,7 +91,7 @@ def _verdict(report: PlanReport) -> Iterator[str]:
             gaps = f", and a median ITL of {group.itl_ms.p50:.3g} ms" if group.itl_ms else ""
             yield f"Nearly idle, {simulated.layout.name} had a p90 TTFT of {group.ttft_ms.p90:.0f} ms{gaps}."
         return
-    estimated = "an estimated" if report.site.costs.source == "estimate" else "a"
+    estimated = "an estimated" if report.deployment.costs.source == "estimate" else "a"
     yield f"Recommended: {in_words(choice.layout)}, for {estimated} goodput of {choice.goodput:.4g} requests/s."
     if choice.layout.workers != simulated.layout.workers:
         yield f"That is {simulated.layout.name} scaled up; --simulated_workers sets how many are simulated."
@@ -196,7 +197,7 @@ def as_data(report: PlanReport) -> dict[str, Any]:
     data = {
         "version": VERSION,
         "baton": __version__,
-        "costs": report.site.costs,
+        "costs": report.deployment.costs,
         "limits": report.limits,
         "rate": report.rate,
         "recommended": layout(choice.layout) | {"goodput": choice.goodput} if choice.goodput else None,

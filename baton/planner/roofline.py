@@ -44,7 +44,7 @@ _OTHER_NAMES = {"a100": "A100-80GB", "h100sxm": "H100", "h10080gb": "H100", "409
 
 
 def card_named(given: str) -> str:
-    """In any letter case, with or without its maker and hyphens."""
+    """Returns a GPU's name in `CARDS`. `given` may be in any letter case, with or without its maker and hyphens."""
 
     def plain(name: str) -> str:
         return re.sub(r"nvidia|geforce|[\s_-]", "", name.lower())
@@ -56,7 +56,7 @@ def card_named(given: str) -> str:
 
 
 def estimate(gpu: str, name: str, model: ModelConfig, dtype: str, kv_dtype: str, ranks: int) -> Costs:
-    """A step takes as long as its arithmetic or its reading of the weights, whichever is longer, and its attention."""
+    """Returns costs in which a step takes the longer of its arithmetic and its weight reads, plus its attention."""
     card = CARDS[gpu := card_named(gpu)]
     flops = ranks * _ARITHMETIC * 1e12 * (card.fp32_teraflops if dtype == "float32" else card.teraflops)
     bandwidth = 1e9 * card.memory_gb_per_second

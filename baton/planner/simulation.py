@@ -26,13 +26,13 @@ from baton.runner.settings import EngineSettings
 from baton.simulation.cluster import SimulatedCluster, SimulatedLink
 
 _ROUTER = "router"
-_IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05  # the fleet's
+_IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05  # as in `WorkerConnections`
 _BLOCKS_A_PROMPT, _LARGEST_BLOCK_TOKENS = 32, 512
 
 
 @dataclass
 class Traffic:
-    """What the router and the network had to do."""
+    """The work that the router, the workers and the network did in one simulation."""
 
     router_seconds: float = 0.0  # of CPU
     cache_events: int = 0  # once the caches are full, so that each block that enters one evicts another
@@ -41,17 +41,19 @@ class Traffic:
 
 
 class Simulation(SimulatedCluster):
-    """The router takes CPU from its machine and has no queue: a plan gives a cluster as many routers as it needs."""
+    """The simulated cluster with step costs. The router takes CPU but has no queue: a plan adds routers as needed."""
 
-    def __init__(self, site: Deployment, layout: ClusterLayout, block_factor: int = 1) -> None:
+    def __init__(self, deployment: Deployment, layout: ClusterLayout, block_factor: int = 1) -> None:
         """With a `block_factor`, that many blocks count as one, which makes long prompts quick to simulate."""
         super().__init__(layout.router)
         self.traffic = Traffic()
-        self._site, self._layout, self._block_factor = site, layout, block_factor
-        self._machines = [Machine(self.clock, site.costs) for _ in range(0, layout.workers, site.workers_per_machine)]
+        self._deployment, self._layout, self._block_factor = deployment, layout, block_factor
+        self._machines = [
+            Machine(self.clock, deployment.costs) for _ in range(0, layout.workers, deployment.workers_per_machine)
+        ]
         self._requests, self._is_ticking = 0, False
-        costs = site.costs
-        self._works = [costs.router, costs.client] if site.has_client else [costs.router]
+        costs = deployment.costs
+        self._works = [costs.router, costs.client] if deployment.has_client else [costs.router]
         self._is_ready = False  # workers join in no time
         for role, count in layout.counts.items():
             for _ in range(count):
@@ -59,7 +61,7 @@ class Simulation(SimulatedCluster):
         self._is_ready = True
 
     def play(self, workload: Workload, salt: str = "", goes_on: Callable[[Timing], bool] = lambda _: True) -> Played:
-        """As the load driver does. Once `goes_on` says no, the simulation ends, and cannot be used again."""
+        """Plays a workload as the load driver does. If `goes_on` returns false, the simulation ends for good."""
         assert not workload.streams
         client = _Client(self, workload, Prompts(range(1, VOCABULARY), salt), goes_on)
         handoffs = logging.getLogger("baton.gen_worker.phase")  # one that times out is a result here, and no fault
@@ -93,7 +95,7 @@ class Simulation(SimulatedCluster):
             self._tick()
 
     def seconds_to_arrive(self, call: Call) -> float:
-        costs = self._site.costs
+        costs = self._deployment.costs
         return max(0.0, costs.request_seconds - 2 * MESSAGE_SECONDS) + costs.router.prompt_token * call.prompt_tokens
 
     def send(self, sender: str, receiver: str, deliver: Callable[..., None], *args: Any) -> None:
@@ -104,7 +106,9 @@ class Simulation(SimulatedCluster):
 
     def _join(self, role: Role, engine: EngineSettings) -> None:
         machine = self._machines[len(self.workers_by_id) % len(self._machines)]
-        worker = TimedWorker(self, self._site, engine, self._layout.lease_seconds, machine, self.traffic.usage[role])
+        worker = TimedWorker(
+            self, self._deployment, engine, self._layout.lease_seconds, machine, self.traffic.usage[role]
+        )
         name, roles = f"{role}-{worker.id}", frozenset([role])
         link = SimulatedLink(_ROUTER, self, self.registry, worker, name, roles, _on_session_end, self._on_message)
         link.send(m.Hello(_ROUTER))
@@ -122,7 +126,7 @@ class Simulation(SimulatedCluster):
         self._machines[0].interrupt(sum(map(seconds, self._works)))
 
     def _tick(self) -> None:
-        """It stops while there are no requests, so that quiet hours cost nothing."""
+        """Ticks the router and the workers. Ticks stop while there are no requests, so quiet hours cost nothing."""
         clock, lifecycle = self.clock, self.registry.lifecycle
         self.registry.tick(clock.now)
         for worker in self.workers_by_id.values():
@@ -184,7 +188,7 @@ def _on_session_end() -> None:
 
 
 def block_factor_for(layout: ClusterLayout, sessions: tuple[UserSession, ...]) -> int:
-    """The largest that leaves a prompt of the mean length some dozens of blocks, and room for the longest request."""
+    """Returns the largest factor that leaves the mean prompt dozens of blocks, and room for the longest request."""
     calls, factor = [call for session in sessions for call in session.calls], 1
     engine = min(layout.engines.values(), key=lambda engine: engine.num_blocks)
     most_tokens = min(_LARGEST_BLOCK_TOKENS, sum(call.prompt_tokens for call in calls) / len(calls) / _BLOCKS_A_PROMPT)

@@ -32,9 +32,9 @@ class Sizer:
         return max((self._scaled(option, each, workers - each) for each in contexts), key=lambda each: each.goodput)
 
     def for_rate(self, rate: float) -> LayoutChoice:
-        """Goodput is about in proportion to the workers, so each count's result points to the next to try."""
+        """Finds the fewest workers for a rate. Goodput is about in proportion to them, which gives each next guess."""
         most, too_few, enough = self.most_simulated, 0, None
-        wanted = rate / self.predictor.rough_capacity(self.predictor.site.layout(0, 1))
+        wanted = rate / self.predictor.rough_capacity(self.predictor.deployment.layout(0, 1))
         while too_few + 1 < (ceiling := enough.layout.workers if enough else most + 1):
             workers = min(max(math.ceil(wanted), too_few + 1), ceiling - 1)
             option = self._best_of(workers, rate)
@@ -55,10 +55,10 @@ class Sizer:
         return self._scaled(option, *counts)
 
     def _best_of(self, workers: int, rate: float) -> Option:
-        """It climbs from the ratio of the two phases' work, as long as a neighbour is better."""
+        """Returns the best layout of this many workers, by hill climbing from the ratio of the two phases' work."""
         aggregated = self._option(0, workers)
         if workers > 1:
-            prefill, decode, _ = self.predictor.seconds_a_request(self.predictor.site.layout(1, 1))
+            prefill, decode, _ = self.predictor.seconds_a_request(self.predictor.deployment.layout(1, 1))
             context = min(max(1, round(workers * prefill / (prefill + decode))), workers - 1)
             while True:
                 near = [each for each in (context, context - 1, context + 1) if 0 < each < workers]
@@ -70,19 +70,21 @@ class Sizer:
 
     def _option(self, context: int, generation: int) -> Option:
         if (context, generation) not in self.options:
-            self.options[context, generation] = self.predictor.goodput(self.predictor.site.layout(context, generation))
+            self.options[context, generation] = self.predictor.goodput(
+                self.predictor.deployment.layout(context, generation)
+            )
         return self.options[context, generation]
 
     def _scaled(self, option: Option, context: int, generation: int) -> LayoutChoice:
         pairs = zip((context, generation), option.layout.counts.values(), strict=True)
         times = min(count / simulated for count, simulated in pairs if simulated)
-        layout = self.predictor.site.layout(context, generation) if generation else option.layout
+        layout = self.predictor.deployment.layout(context, generation) if generation else option.layout
         return LayoutChoice(layout, times * option.goodput, option)
 
 
 def preferred(options: list[Option], rate: float, precision: float) -> Option:
-    """The fewest workers that reach the rate, or else the most goodput. A split has to win by the precision."""
+    """Returns the smallest option that reaches `rate`, or else the best. A split must win by `precision`."""
     if rate and (enough := [option for option in options if option.goodput >= rate]):
         fewest = min(option.layout.workers for option in enough)
         options = [option for option in enough if option.layout.workers == fewest]
-    return max(options, key=lambda o: (o.goodput / (1 + precision * o.layout.is_split), not o.layout.is_split))
+    return max(options, key=lambda o: (o.goodput / (1 + precision), 0) if o.layout.is_split else (o.goodput, 1))

@@ -58,34 +58,39 @@ class TimedWorker(SimulatedWorker):
     def __init__(
         self,
         cluster: SimulatedCluster,
-        site: Deployment,
+        deployment: Deployment,
         settings: EngineSettings,
         lease_seconds: float,
         machine: Machine,
         usage: Usage,
     ) -> None:
-        self._site, self._machine, self._usage = site, machine, usage
+        self._deployment, self._machine, self._usage = deployment, machine, usage
         self._peers = cluster.workers_by_id
-        self._model = _Model(site.model.kv_layout(settings.tokens_per_block, settings.kv_dtype))
+        self._model = _Model(deployment.model.kv_layout(settings.tokens_per_block, settings.kv_dtype))
         self._link_free_at = 0.0
         super().__init__(cluster, str(len(self._peers)), settings, self._model, lease_seconds)
 
     def start(self, read: Read) -> None:
         """Schedules the end of a read. Each worker's link carries one read at a time."""
-        site, source, now = self._site, self._peers[read.source.id], self.clock.now
+        deployment, source, now = self._deployment, self._peers[read.source.id], self.clock.now
         assert isinstance(source, TimedWorker)
-        size, rate = len(read.target_blocks) * self._model.layout.block_bytes, site.costs.transfer_bytes_per_second
-        if site.network_bytes_per_second and source._machine is not self._machine:
-            rate = site.network_bytes_per_second
+        size, rate = (
+            len(read.target_blocks) * self._model.layout.block_bytes,
+            deployment.costs.transfer_bytes_per_second,
+        )
+        if deployment.network_bytes_per_second and source._machine is not self._machine:
+            rate = deployment.network_bytes_per_second
         self._usage.pulled_bytes += size
         for end in self, source:
             end._link_free_at = max(now, end._link_free_at) + size / rate
-        latency = max(0.0, site.costs.handoff_seconds - 4 * MESSAGE_SECONDS)  # a handoff's messages are part of that
+        latency = max(
+            0.0, deployment.costs.handoff_seconds - 4 * MESSAGE_SECONDS
+        )  # a handoff's messages are part of that
         seconds = max(self._link_free_at, source._link_free_at) - now + latency
         self.clock.after(seconds, self.handle, self.core.generation.on_read_end, read, None)
 
     def begin_step(self, chunks: list[ScheduledChunk]) -> None:
-        steps, model = self._site.costs.steps, self._site.model
+        steps, model = self._deployment.costs.steps, self._deployment.model
         prompt_rows = decodes = 0
         pairs = keys = 0.0
         outputs = []

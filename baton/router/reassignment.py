@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from baton.router import lending
 from baton.router.placement import can_finish, can_prefill
 from baton.router.settings import Role
-from baton.router.state import RequestStage, Route, RoutedRequest, WorkerState
+from baton.router.state import TOKENS_PER_PROMPT, RequestStage, Route, RoutedRequest, WorkerState
 
 
 def _has_no_kv_yet(routed: RoutedRequest) -> bool:
@@ -34,7 +34,7 @@ def _share_prompts(new: WorkerState, busiest: WorkerState) -> Iterator[lending.M
     for routed in reversed(list(busiest.prompts)[1:]):
         is_movable = _has_no_kv_yet(routed) and not routed.has_tokens and routed.route.generation is not new
         if is_movable and can_prefill(new, routed):
-            if (spare_tokens := spare_tokens - routed.uncached_on(new)) < 0:
+            if (spare_tokens := spare_tokens - routed.uncached_on(new) - TOKENS_PER_PROMPT) < 0:
                 break
             taken.append(routed)
     for routed in reversed(taken):

@@ -14,7 +14,7 @@ from baton.router.settings import Role
 from baton.router.timeline import Origin, Timeline
 
 Deliver = Callable[[Token | PromptOutput | Failure], None]
-_TOKENS_PER_PROMPT = 16  # what a prompt costs even if all of it is cached
+TOKENS_PER_PROMPT = 16  # what a prompt costs even if all of it is cached
 _PLACEMENT_FIELDS = {"roles", "limits", "requests", "prompt_tokens", "last_chosen"}  # `streams` changes with `requests`
 
 
@@ -167,7 +167,7 @@ class RoutedRequest:
         self._expected = self.cache_keys(route.prefiller)
         self.move_to(RequestStage.RESERVING if route.context else RequestStage.STARTING, now)
         route.generation.streams[self] = route.prefiller.prompts[self] = None
-        route.prefiller.backlog.change(self.uncomputed_tokens + _TOKENS_PER_PROMPT, now)
+        route.prefiller.backlog.change(self.uncomputed_tokens + TOKENS_PER_PROMPT, now)
         route.prefiller.cache.expect(self._expected)
         for worker in route.workers:
             self._count_on(worker, 1)
@@ -185,7 +185,7 @@ class RoutedRequest:
             prefiller = self.route.prefiller
             del prefiller.prompts[self]
             was_computed = stage not in _OFF_WORKERS or not self.generated
-            prefiller.backlog.change(-self.uncomputed_tokens - _TOKENS_PER_PROMPT, now, is_progress=was_computed)
+            prefiller.backlog.change(-self.uncomputed_tokens - TOKENS_PER_PROMPT, now, is_progress=was_computed)
             prefiller.cache.stop_expecting(self._expected)
             if stage not in _OFF_WORKERS:
                 self.timeline.attempts[-1].prefill_ended = now

@@ -25,7 +25,7 @@ class Harness(Engine):
         return self.add(Request(name, prompt, Sampling(max_tokens, **sampling), grammar, table, salt))
 
     def step(self, meanwhile=lambda: None):
-        """Returns how many tokens each request computed."""
+        """Runs one step, and returns how many tokens each request computed in it."""
         self.loop.turn()
         chunks = self.under_way.pop(0) if self.under_way else []
         meanwhile()

@@ -27,10 +27,20 @@ def test_a_request_joins_as_soon_as_a_place_is_free():
     assert engine.step() == {"b": 1, "c": 3}
 
 
-def test_each_choice_takes_a_place_and_more_than_fit_take_turns():
+def test_each_choice_takes_a_batch_slot():
     engine = Harness(max_batch_size=4)
     engine.submit("a", 3, 2, n=3), engine.submit("b", 3, 2, n=6), engine.submit("c", 3, 2)
     assert [engine.step() for _ in range(4)] == [{"a": 3, "b": 3}, {"a": 3, "b": 1}, {"b": 4}, {"b": 1, "c": 3}]
+
+
+def test_choices_that_outnumber_their_batch_slots_take_turns():
+    engine, turns = Harness(max_batch_size=4), []
+    engine.submit("a", 3, 9, n=3), engine.submit("b", 3, 9, n=3)
+    engine.step()
+    for _ in range(6):
+        engine.step()
+        turns.append([len(engine.tokens["b"][choice]) for choice in range(3)])
+    assert turns == [[2, 1, 1], [2, 2, 1], [2, 2, 2], [3, 2, 2], [3, 3, 2], [3, 3, 3]]
 
 
 def test_no_choice_falls_behind_when_there_are_more_than_seats():

@@ -5,7 +5,7 @@ from dataclasses import replace
 from baton.evals.load import workloads
 from baton.evals.load.metrics import SLO
 from baton.models.config import read_model_config
-from baton.planner.command import open_site
+from baton.planner.command import open_deployment
 from baton.planner.costs import VERSION, Costs, Crowding, Hardware, Steps, Work
 from baton.planner.predictions import LoadDemand, Predictor
 
@@ -27,12 +27,12 @@ def round_costs(model, cores=64, crowding=(0, 0), router=None):
     return Costs(VERSION, "measured", *identity, hardware, steps, *fixed, crowding=Crowding(*crowding))
 
 
-def site_of(model, keys=None, **costs):
-    return replace(open_site(keys or {}, round_costs(model, **costs)), workers_per_machine=64)
+def deployment_of(model, keys=None, **costs):
+    return replace(open_deployment(keys or {}, round_costs(model, **costs)), workers_per_machine=64)
 
 
-def predictor_of(site, input_tokens, output_tokens, limits=None, requests=60, must_last=True):
+def predictor_of(deployment, input_tokens, output_tokens, limits=None, requests=60, must_last=True):
     def sessions(count):
         return workloads.arriving(workloads.synthetic(count, input_tokens, output_tokens), 1, 1, 0)
 
-    return Predictor(site, LoadDemand(sessions, limits or SLO(1000, 50), 0, requests, must_last), precision=0.1)
+    return Predictor(deployment, LoadDemand(sessions, limits or SLO(1000, 50), 0, requests, must_last), precision=0.1)

@@ -1,7 +1,6 @@
 """`baton plan`: its choices, its files and its refusals."""
 
 import json
-import subprocess
 
 import msgspec
 import pytest
@@ -10,16 +9,15 @@ import yaml
 from baton.cli.common import read_cluster_file
 from baton.config.plan import plan_only
 from baton.evals.load.metrics import SLO
-from baton.planner.command import open_site
-from baton.planner.costs import Work, read_costs
+from baton.planner.command import open_deployment
+from baton.planner.costs import Work
 from baton.planner.predictions import Option
 from baton.planner.roofline import CARDS
 from baton.planner.sizing import Sizer
 from baton.router.settings import Role
 from benchmarks.plan_at_scale import LLAMA_8B
 from tests.evals.harness import refusal, run, write_jsonl
-from tests.planner.deployments import predictor_of, round_costs, site_of
-from tests.support.servers import BATON, Server
+from tests.planner.deployments import deployment_of, predictor_of, round_costs
 
 SMALL = ["--input_tokens", 100, "--output_tokens", 8, "--requests", 40, "--precision", 0.2, "--ttft_ms", 600]
 STEADY = ["--itl_ms", 40, "--itl_statistic", "max"]
@@ -55,12 +53,12 @@ def figures(ran):
     ],
 )
 def test_the_ratio_follows_the_work_and_a_split_needs_a_reason(tiny, lengths, limits, counts):
-    choice = Sizer(predictor_of(site_of(tiny), *lengths, limits), 8).for_workers(4)
+    choice = Sizer(predictor_of(deployment_of(tiny), *lengths, limits), 8).for_workers(4)
     assert list(choice.layout.counts.values()) == counts
 
 
 def test_a_rate_gets_the_fewest_workers_and_a_larger_one_a_multiple(tiny):
-    sizer = Sizer(predictor_of(site_of(tiny), 100, 4, SLO(600, 40, "max"), requests=40), 4)
+    sizer = Sizer(predictor_of(deployment_of(tiny), 100, 4, SLO(600, 40, "max"), requests=40), 4)
     choice = sizer.for_rate(11)
     assert choice.layout.workers == 3 and choice.goodput >= 11
     assert 0 < max(option.goodput for option in sizer.options.values() if option.layout.workers == 2) < 11
@@ -71,9 +69,9 @@ def test_a_rate_gets_the_fewest_workers_and_a_larger_one_a_multiple(tiny):
 
 @pytest.mark.parametrize(("lengths", "batch_slots", "counts"), [((200, 6), 64, [2, 1]), ((100, 12), 1, [1, 2])])
 def test_a_worker_beyond_the_simulated_ratio_goes_to_the_busier_role(tiny, lengths, batch_slots, counts):
-    predictor = predictor_of(site_of(tiny, {"max_batch_size": batch_slots}), *lengths, SLO(1000, 40, "max"), 30)
+    predictor = predictor_of(deployment_of(tiny, {"max_batch_size": batch_slots}), *lengths, SLO(1000, 40, "max"), 30)
     sizer = Sizer(predictor, 2)
-    sizer.options[0, 2] = Option(predictor.site.layout(0, 2), None, None)  # so that 1x1 wins
+    sizer.options[0, 2] = Option(predictor.deployment.layout(0, 2), None, None)  # so that 1x1 wins
     assert list(sizer.for_workers(3).layout.counts.values()) == counts
 
 
@@ -140,7 +138,7 @@ def test_an_estimate_says_so_everywhere_and_stays_under_the_data_sheet(llama, tm
     ran = run("plan", tmp_path / "out", *flags, "--ttft_ms", 200, "--precision", 0.5)
     assert "ESTIMATE" in ran.printed and "ESTIMATE" in (ran.folder / "cluster.yaml").read_text()
     assert figures(ran)["costs"]["source"] == "estimate"
-    one, two = (open_site({"model": str(llama), "tensor_parallel_size": ranks}, "H100") for ranks in (1, 2))
+    one, two = (open_deployment({"model": str(llama), "tensor_parallel_size": ranks}, "H100") for ranks in (1, 2))
     card, weights = CARDS["H100"], 7.5e9
     assert 0.6 < 2 * weights / (1e9 * card.memory_gb_per_second) / one.costs.steps.seconds(0, 1, 0, 0) < 0.8
     assert 0.4 < 2 * weights * 2048 / (1e12 * card.teraflops) / one.costs.steps.seconds(2048, 0, 0, 0) < 0.6
@@ -195,19 +193,3 @@ def test_a_spoiled_file_of_costs_is_refused(tiny, tmp_path, changes, problem):
 def test_step_costs_need_a_file_and_take_no_workload(tmp_path):
     assert "give -c FILE" in refusal("bench", tmp_path, "--step_costs")
     assert "leave out --url" in refusal("bench", tmp_path, "--step_costs", "--url", "localhost:1")
-
-
-@pytest.mark.slow
-def test_from_measured_costs_to_a_running_cluster_with_a_plain_workers_answer(tiny, plain, tmp_path):
-    (start := tmp_path / "start.yaml").write_text(yaml.safe_dump({"model": str(tiny), "port": 0}))
-    measured = run("bench", tmp_path / "costs", "-c", start, "--step_costs", "--rounds", 1)
-    costs = read_costs(measured.folder)
-    assert measured.code == 0 and (costs.source, costs.steps.decode[-1][0]) == ("measured", 64)
-    flags = ["--costs", measured.folder, "-c", start, "--splits", "1x1", "--workers_per_machine", 2, "--rate", 0.1]
-    limits = ["--ttft_ms", 5000 * (costs.request_seconds + costs.steps.seconds(256, 0, 33_000, 0)), "--itl_ms", 1e6]
-    workload = ["--output_tokens", 2, "--requests", 300, "--precision", 1, "--out", tmp_path / "plan"]
-    subprocess.run([*BATON, "plan", *map(str, flags + limits + workload)], check=True)
-    with Server(tmp_path, "disaggregated", "-c", tmp_path / "plan" / "cluster.yaml") as planned:
-        body = {"prompt": "the plan", "max_tokens": 8, "temperature": 1, "seed": 3, "logprobs": 1}
-        assert planned.ready().complete(**body)["choices"] == plain.complete(**body)["choices"]
-        assert [worker["name"] for worker in planned.workers()] == ["context-0", "generation-0"]

@@ -15,12 +15,12 @@ from baton.planner.costs import Work, keys_seen
 from baton.planner.probes import Probed, Prober
 from baton.planner.simulation import Simulation, block_factor_for
 from baton.router.settings import Role
-from tests.planner import deployments as sites
-from tests.planner.deployments import DRAW, HANDOFF, KEY, PAIR, REQUEST, ROW, STEP, predictor_of, site_of
+from tests.planner import deployments
+from tests.planner.deployments import DRAW, HANDOFF, KEY, PAIR, REQUEST, ROW, STEP, deployment_of, predictor_of
 
 
-def timings(site, layout, sessions, **others):
-    played = Simulation(site, site.layout(*layout)).play(Workload(sessions, **others))
+def timings(deployment, layout, sessions, **others):
+    played = Simulation(deployment, deployment.layout(*layout)).play(Workload(sessions, **others))
     return sorted(played.timings, key=lambda timing: timing.due)
 
 
@@ -31,19 +31,21 @@ def first_token(timing):
 @pytest.mark.parametrize("layout", [(0, 1), (1, 1)])
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_a_lone_request_takes_the_sum_of_its_steps(tiny, layout, overlaps):
-    site = site_of(tiny, {"max_num_tokens": 256, "disable_overlap_scheduler": not overlaps})
-    (timing,) = timings(site, layout, workloads.synthetic(1, 640, 5))
+    deployment = deployment_of(tiny, {"max_num_tokens": 256, "disable_overlap_scheduler": not overlaps})
+    (timing,) = timings(deployment, layout, workloads.synthetic(1, 640, 5))
     prefill = 3 * (STEP + DRAW) + 640 * ROW + PAIR * 640 * 641 / 2
     assert first_token(timing) == pytest.approx(REQUEST + prefill, abs=3e-4)
     gaps = [STEP + ROW + DRAW + KEY * (641 + n) for n in range(4)]
-    gaps[0] += layout[0] * (HANDOFF + 128 * sites.TOKEN_BYTES / sites.BYTES_PER_SECOND)  # the last chunk's KV
+    gaps[0] += layout[0] * (
+        HANDOFF + 128 * deployments.TOKEN_BYTES / deployments.BYTES_PER_SECOND
+    )  # the last chunk's KV
     assert np.diff(timing.arrivals) == pytest.approx(gaps, abs=1e-5)
 
 
 def test_prompts_wait_as_in_a_queue_with_fixed_service_times(tiny):
-    site = site_of(tiny, {"max_num_tokens": 64, "kv_cache_config": {"enable_block_reuse": False}})
+    deployment = deployment_of(tiny, {"max_num_tokens": 64, "kv_cache_config": {"enable_block_reuse": False}})
     service, load = STEP + DRAW + 64 * ROW + PAIR * 64 * 65 / 2, 0.6
-    prediction = predictor_of(site, 64, 1, requests=2000).at_rate(site.layout(0, 1), load / service)
+    prediction = predictor_of(deployment, 64, 1, requests=2000).at_rate(deployment.layout(0, 1), load / service)
     wait = prediction.trial.groups[REQUESTS].ttft_ms.mean / 1000 - service - REQUEST
     assert wait == pytest.approx(service * load / (2 * (1 - load)), rel=0.15)
     assert prediction.load == pytest.approx(load, rel=0.01) and prediction.fullest == "max_num_tokens"
@@ -55,42 +57,42 @@ def test_prompts_wait_as_in_a_queue_with_fixed_service_times(tiny):
     + [(2, {"cores": cores, "router": Work(token=0.00115)}, slowdown) for cores, slowdown in [(2, 1.1), (3, 1)]],
 )
 def test_workers_of_one_machine_share_its_cores_and_memory(tiny, workers, costs, slowdown):
-    for timing in timings(site_of(tiny, **costs), (0, workers), workloads.synthetic(workers, 2, 20)):
+    for timing in timings(deployment_of(tiny, **costs), (0, workers), workloads.synthetic(workers, 2, 20)):
         assert np.median(np.diff(timing.arrivals)) == pytest.approx(slowdown * (STEP + ROW + DRAW), rel=0.01)
 
 
 def test_the_real_router_sends_each_turn_to_its_cache_and_refuses_what_would_wait(tiny):
     chats = workloads.arriving(workloads.synthetic(12, 64, 4, turns=3), 5, 1, 0)
     for routing, is_cached in ("kv_cache_aware", True), ("round_robin", False):
-        done = timings(site_of(tiny, {"router": {"type": routing}}), (3, 1), chats, think_seconds=1)
+        done = timings(deployment_of(tiny, {"router": {"type": routing}}), (3, 1), chats, think_seconds=1)
         assert (sum(timing.cached_tokens for timing in done) >= 4 * (64 + 132)) == is_cached
-    burst = timings(site_of(tiny, {"max_queued_requests": 4}), (1, 1), workloads.synthetic(20, 64, 4, turns=2))
+    burst = timings(deployment_of(tiny, {"max_queued_requests": 4}), (1, 1), workloads.synthetic(20, 64, 4, turns=2))
     kinds = [timing.failure.kind for timing in burst if timing.failure]
     assert len(burst) == 20 and kinds.count("HTTP 429") == kinds.count("not sent") == 6
 
 
 def test_a_slow_network_between_machines_ends_in_recomputes(tiny):
-    site = replace(site_of(tiny), workers_per_machine=1, network_bytes_per_second=1000)
-    simulation = Simulation(site, site.layout(1, 1))
+    deployment = replace(deployment_of(tiny), workers_per_machine=1, network_bytes_per_second=1000)
+    simulation = Simulation(deployment, deployment.layout(1, 1))
     (timing,) = simulation.play(Workload(workloads.synthetic(1, 64, 3))).timings
     assert simulation.traffic.recomputes == 1 and 10 < np.diff(timing.arrivals)[0] < 11
 
 
 def test_coarser_blocks_change_little(tiny):
-    site = site_of(tiny)
-    layout, sessions = site.layout(2, 1), workloads.arriving(workloads.synthetic(8, 2100, 4, 2048, 2), 0.3, 1, 0)
+    deployment = deployment_of(tiny)
+    layout, sessions = deployment.layout(2, 1), workloads.arriving(workloads.synthetic(8, 2100, 4, 2048, 2), 0.3, 1, 0)
     assert block_factor_for(layout, sessions) == 4
     found = []
-    for simulation in Simulation(site, layout), Simulation(site, layout, 4):
+    for simulation in Simulation(deployment, layout), Simulation(deployment, layout, 4):
         mean = statistics.fmean(map(first_token, simulation.play(Workload(sessions)).timings))
         found.append((mean, simulation.traffic.cache_events, simulation.traffic.usage[Role.GENERATION].pulled_bytes))
     assert found[1] == pytest.approx(found[0], rel=0.05)
 
 
 def test_a_rate_that_cannot_be_kept_up_passes_only_as_a_short_trial(tiny):
-    site, limits = site_of(tiny), SLO(3000, 1000)
+    deployment, limits = deployment_of(tiny), SLO(3000, 1000)
     lasting, short = (
-        predictor_of(site, 100, 1, limits, must_last=must_last).goodput(site.layout(0, 1)).goodput
+        predictor_of(deployment, 100, 1, limits, must_last=must_last).goodput(deployment.layout(0, 1)).goodput
         for must_last in (True, False)
     )
     assert 0.8 / (100 * ROW) < lasting < 1 / (100 * ROW) < 0.7 * short
@@ -104,24 +106,26 @@ def test_sliding_layers_see_only_their_window(tiny):
 
 def test_probes_find_the_costs_of_a_simulated_cluster(tiny):
     router = Work(request=4e-4, report=1e-4, token=2e-5)
-    site = site_of(tiny, {"max_num_tokens": 128}, router=router, crowding=(0.1, 0.3))
-    cluster = Simulation(site, site.layout(1, 1))
+    deployment = deployment_of(tiny, {"max_num_tokens": 128}, router=router, crowding=(0.1, 0.3))
+    cluster = Simulation(deployment, deployment.layout(1, 1))
 
     async def play(workload, is_crowded):
         if is_crowded:
             (call,) = workload.sessions[0].calls
             twins = tuple(UserSession((Call(((name, call.prompt_tokens),), call.output_tokens),)) for name in "ab")
-            return Probed(timings(site, (0, 2), twins) if call.output_tokens > 1 else timings(site, (2, 1), twins))
+            return Probed(
+                timings(deployment, (0, 2), twins) if call.output_tokens > 1 else timings(deployment, (2, 1), twins)
+            )
         before = cluster.traffic.router_seconds
         return Probed(cluster.play(workload).timings, cluster.traffic.router_seconds - before)
 
-    prober, done = Prober(play, site.model, 128, 8, sites.TOKEN_BYTES, True, 62), []
+    prober, done = Prober(play, deployment.model, 128, 8, deployments.TOKEN_BYTES, True, 62), []
     prober.on_probe = lambda: done.append(1)
-    found, true = asyncio.run(prober.measure(2)), site.costs
+    found, true = asyncio.run(prober.measure(2)), deployment.costs
     assert len(done) == prober.probes(2)
     for step in (100, 0, 5000, 0), (0, 6, 0, 3000), (120, 8, 40_000, 800), (0, 32, 0, 0):
         assert found.steps.seconds(*step) == pytest.approx(true.steps.seconds(*step), rel=0.02)
     assert (found.request_seconds, found.handoff_seconds) == pytest.approx((REQUEST, HANDOFF), rel=0.1)
-    assert found.transfer_bytes_per_second == pytest.approx(sites.BYTES_PER_SECOND, rel=0.4)
+    assert found.transfer_bytes_per_second == pytest.approx(deployments.BYTES_PER_SECOND, rel=0.4)
     assert (found.crowding.prefill, found.crowding.decode) == pytest.approx((0.1, 0.3), abs=0.02)
     assert (found.router.report, found.router.token) == pytest.approx((router.report, router.token), rel=0.2)

@@ -156,10 +156,8 @@ def audit(world):
                 seen.cache.expected,
             )
             assert not any(books) and not seen.on_trial, "the router's books do not balance"
-            stretches = core.engine.tables.index.by_key.values()
-            assert {*seen.cache.cached} == {
-                each.key[:SHORT_KEY_BYTES] for each in stretches if len(each.tokens) == BLOCK
-            }
+            blocks = core.engine.tables.index.by_key.values()
+            assert {*seen.cache.cached} == {each.key[:SHORT_KEY_BYTES] for each in blocks if len(each.tokens) == BLOCK}
 
 
 def run_seeds(seeds, **pinned):

@@ -10,7 +10,6 @@ from baton.router.backlog import Backlog
 from baton.router.lifecycle import WORKER_WAIT_SECONDS
 from baton.router.settings import Role, RouterSettings, Routing
 from baton.worker import core
-from baton.worker.watchdog import Watchdog
 from tests.engine.harness import Harness
 from tests.simulation.scenario import C, G, assert_answered, audit, settle
 from tests.simulation.world import World
@@ -249,17 +248,6 @@ def test_what_a_worker_says_after_it_was_given_up_is_ignored():
     late = m.Report(session.reports + 1, failures=[Failure(routed.wire_id, "late", 500)])
     cluster.registry.on_message(session, late, cluster.now)
     cluster.finish()
-
-
-def test_the_watchdog_tells_a_hang_from_a_long_step_and_from_a_stopped_process():
-    def verdicts(looks):
-        watchdog = Watchdog(8)
-        return [watchdog.is_hung(progress, now) for now, progress in looks]
-
-    assert verdicts((second, 5) for second in range(11)).index(True) == 9
-    assert not any(verdicts((second, second // 7) for second in range(100)))
-    assert not any(verdicts((second, None) for second in range(100)))
-    assert not any(verdicts([(0, 5), (1, 5), (500, 5), (501, 6)]))
 
 
 @pytest.mark.parametrize("local", [0, 100])

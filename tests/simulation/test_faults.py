@@ -74,7 +74,7 @@ def test_the_simulation_catches_blocks_that_are_not_quarantined(monkeypatch):
 
 
 def handed_over(world, name, prompt, **sampling):
-    """How many blocks the generation worker pulled for this request."""
+    """Runs a request, and returns how many blocks the generation worker pulled for it."""
     generation = world.workers["w1"].core.generation
     before = generation.blocks_received
     world.submit(Request(name, prompt, Sampling(3, **sampling)))
@@ -130,7 +130,7 @@ def test_only_its_own_reader_can_read_or_confirm_a_lease():
     assert not context.may_read(reader, name, range(2))
 
 
-@pytest.mark.parametrize("short_of", [{"max_batch_size": 2}, {"num_blocks": 12}], ids=["seats", "blocks"])
+@pytest.mark.parametrize("short_of", [{"max_batch_size": 2}, {"num_blocks": 12}], ids=["batch slots", "blocks"])
 @pytest.mark.parametrize("overcommits", [False, True])
 def test_routers_that_give_workers_opposite_roles_do_not_wait_on_each_other(short_of, overcommits):
     world = World(0, [[C], [G]], overcommits=overcommits, **short_of)

@@ -31,10 +31,12 @@ def worker(world, name):
     return world.registry.sessions[world.workers[name].id].worker
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_roles_may_change_at_any_moment_on_full_workers(seed):
-    router = RouterSettings(lend_idle_workers=seed % 4 == 0)
-    world = World(seed, [[C], [C], [G], [G]][seed % 2 : 4 - seed % 3 // 2], router=router, max_batch_size=2)
+@pytest.mark.parametrize(("contexts", "generations"), [(1, 1), (1, 2), (2, 1), (2, 2)])
+@pytest.mark.parametrize("lends", [False, True])
+@pytest.mark.parametrize("seed", range(2))
+def test_roles_may_change_at_any_moment_on_full_workers(seed, lends, contexts, generations):
+    router = RouterSettings(lend_idle_workers=lends)
+    world = World(seed, [[C]] * contexts + [[G]] * generations, router=router, max_batch_size=2)
     rng, answers, world.lifecycle.listener = world.rng, [], Ends()
     for index in range(40):
         answers.append((random_request(rng, f"r{index}", [request for request, _ in answers], most_tokens=24), []))
@@ -52,10 +54,12 @@ def test_roles_may_change_at_any_moment_on_full_workers(seed):
     assert all(0 <= span.start <= span.end <= record.latency for record in records for span in record.spans)
 
 
-def test_a_new_context_worker_takes_half_of_the_queue():
+@pytest.mark.parametrize("seconds", [0, 0.04])
+def test_a_new_context_worker_takes_half_of_the_queue(seconds):
     cluster = Cluster([[C], [G], [G]], engine={"max_batch_size": 20})
     for stem in range(9):
         cluster.ask([stem] * 40)
+    cluster.run_for(seconds)
     cluster.lifecycle.assign(worker(cluster, "w2"), frozenset([C]), cluster.now)
     assert sorted(len(worker(cluster, name).prompts) for name in ("w0", "w2")) == [4, 5]
     cluster.finish()
@@ -73,16 +77,16 @@ def test_a_new_generation_worker_takes_half_of_the_streams_and_computes_none_aga
     assert sum(cluster.counts("prompt_tokens_computed")) == before
 
 
-@pytest.mark.parametrize(("prompt_tokens", "max_tokens", "is_seatless"), [(200, 2, False), (2, 40, True)])
-def test_a_wait_for_a_seat_is_put_down_to_the_role_that_causes_it(prompt_tokens, max_tokens, is_seatless):
+@pytest.mark.parametrize(("prompt_tokens", "max_tokens", "awaits_slot"), [(200, 2, False), (2, 40, True)])
+def test_a_wait_for_a_batch_slot_is_put_down_to_the_role_that_causes_it(prompt_tokens, max_tokens, awaits_slot):
     cluster = Cluster([[C], [G]], engine={"max_batch_size": 2})
     for stem in range(5):
         cluster.ask([stem] * prompt_tokens, max_tokens)
     cluster.run_for(0.3)
     sample = LoadSampler(cluster.registry).take(cluster.now)
-    expected = (3, 0, 2) if is_seatless else (0, 2, 0)
+    expected = (3, 0, 2) if awaits_slot else (0, 2, 0)
     assert (sample.awaiting_slot["w1"], sample.prefilling["w0"], sample.decoding["w1"]) == expected
-    assert sample.longest_wait == pytest.approx(0.3) and bool(sample.gaps) == is_seatless
+    assert sample.longest_wait == pytest.approx(0.3) and bool(sample.gaps) == awaits_slot
 
 
 def test_a_sample_tells_beam_searches_from_streams():

@@ -35,7 +35,7 @@ def load_runner(folder, kernels=None, threads=1, **changes):
 
 
 def last_logits(runner, tokens, chunk=None, blocks=None):
-    """The logits after `tokens`, prefilled `chunk` at a time."""
+    """Returns the logits after `tokens`, prefilled `chunk` at a time."""
     blocks = blocks or list(range(runner.layout.logical_blocks_for(len(tokens)) * runner.layout.groups))
     for start in range(0, len(tokens), chunk or len(tokens)):
         logits = runner.forward([TokenSpan(tokens[start : start + (chunk or len(tokens))], start, blocks, 1)])
@@ -48,7 +48,7 @@ def generate(folder, requests, threads=1, **changes):
 
 
 def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes):
-    """Each round of requests begins once the last has ended. Also returns the engine."""
+    """Runs each round of requests once the last has ended. Returns the outcomes by id, and the engine."""
     runner, tokenizer = load_runner(folder, threads=threads, **changes), Tokenizer(folder)
     if runner.speculator or changes.get("device", DeviceSettings()).graph_sizes:
         runner.warm_up()
