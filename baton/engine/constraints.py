@@ -1,4 +1,4 @@
-"""Which tokens may come next, and which end a choice: grammars, stop tokens and `min_tokens` together."""
+"""Decides which tokens may come next, and which end a choice."""
 
 import functools
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from baton.protocol.request import Token
 
 
 class Constraints:
-    """Under a grammar, a stop token can come only where the text is complete. The grammar's end beats `min_tokens`."""
+    """Applies grammars, stop tokens and `min_tokens`. Where they disagree, the grammar wins."""
 
     def __init__(self, num_tokens: int, stop_tokens: Collection[int]) -> None:
         self.model_stops = frozenset(stop_tokens)

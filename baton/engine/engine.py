@@ -28,7 +28,7 @@ class Executor(Protocol):
     hidden_size: int
 
     def copy_block(self, source: int, target: int) -> None:
-        """For the step that is being planned. Whatever is written to the source afterwards, the copy does not have."""
+        """Copies a block at the start of the step that is being planned, before anything in it writes the source."""
 
     def expect_writes(self, blocks: range) -> None: ...
 
@@ -202,9 +202,8 @@ class Engine:
 
     def _on_token(self, req_state: RequestState, sequence: Sequence, token: Token) -> None:
         if sequence in req_state.sequences:  # not cancelled meanwhile
-            if (
-                not req_state.trunk and sequence.computed == len(sequence.tokens) - 1
-            ):  # the one before was an accepted draft
+            follows_accepted_draft = not req_state.trunk and sequence.computed == len(sequence.tokens) - 1
+            if follows_accepted_draft:
                 self.tables.advance(req_state, sequence, len(sequence.tokens))
             sequence.tokens.append(token.id)
             self.tokens_generated += 1

@@ -44,10 +44,10 @@ class ModelThread:
             while True:
                 # A pipeline's first stage gets its next step before this thread turns to the one that has arrived.
                 while not (waiting or begun) or (self._stages > 1 and applied < finished) or not self._inbox.empty():
-                    if (news := self._inbox.get()) is None:
+                    if (update := self._inbox.get()) is None:
                         return
-                    waiting += news[0]
-                    applied = news[1]
+                    waiting += update[0]
+                    applied = update[1]
                 while waiting and len(begun) < self._stages:
                     begun.append(waiting.popleft())
                     self._executor.begin(begun[-1][1])

@@ -12,7 +12,7 @@ from baton.protocol.request import Generated, Priority, Request
 
 
 class Phase(Enum):
-    """Which part of the request this worker runs."""
+    """The part of a request that this worker runs."""
 
     BOTH = auto()
     CONTEXT = auto()  # the prompt and the first token

@@ -1,4 +1,4 @@
-"""From a step's logits to its outcomes: processors, penalties, grammars, draws, and why a choice ends."""
+"""Turns a step's logits into its outcomes, through logits processors, penalties, grammar masks and the draw."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -18,13 +18,13 @@ from baton.protocol.request import BeamStep, Failure, Outcome, PromptOutput, Tok
 
 @dataclass(slots=True)
 class _Pick:
-    """One sequence's next token."""
+    """The work on one sequence's next token."""
 
     req_state: CachedRequestState
     sequence: CachedSequence
     row: int
     chunk: int
-    is_real: bool = True  # logits processors see no others
+    is_real: bool = True  # false for a drafter's guess, which logits processors never see
     allowed: np.ndarray | None = None
     processed: torch.Tensor | None = None
     failure: Failure | None = None
@@ -43,8 +43,6 @@ class _Pick:
 
 
 class Sampler:
-    """It changes only the part of a sequence that belongs to the model's thread."""
-
     def __init__(self, kernels: Kernels, num_tokens: int, stop_tokens: Collection[int]) -> None:
         self.rows_processed = 0  # by masks and processors, which can be slow
         self._kernels = kernels
@@ -54,7 +52,7 @@ class Sampler:
     def sample(
         self, chunks: list[RunningChunk], forward: Callable[[Callable[[], None]], torch.Tensor]
     ) -> list[list[Outcome]]:
-        """`forward` makes the logits, and lets the masks be filled meanwhile."""
+        """Returns each chunk's outcomes. `forward` makes the logits, and the masks are filled while it runs."""
         picks, row = [], 0
         for index, chunk in enumerate(chunks):
             row += chunk.logit_rows
@@ -75,7 +73,7 @@ class Sampler:
             ends_prompt = chunk.samplers and chunk.end == len(chunk.req_state.request.prompt)
             if chunk.planned.is_scored or (ends_prompt and chunk.req_state.cached_tokens):
                 outcomes.append(
-                    _prompt_news(chunk, logits[row : row + chunk.logit_rows], [next(drawn) for _ in scored])
+                    _prompt_output(chunk, logits[row : row + chunk.logit_rows], [next(drawn) for _ in scored])
                 )
             row += chunk.logit_rows
         # A row after a draft token is sampled only once that token is real, so nothing of a wrong draft is ever seen
@@ -87,9 +85,9 @@ class Sampler:
             drawn = iter(self._kernels.sample(logits, draws, self._num_tokens))
         return results
 
-    def guess(self, lines: list[tuple[CachedRequestState, CachedSequence]], logits: torch.Tensor) -> list[SampleResult]:
-        """Draws from a drafter's logits, a row for each line, with the noise and the limits of the real draw."""
-        picks = [_Pick(req_state, sequence, row, 0, is_real=False) for row, (req_state, sequence) in enumerate(lines)]
+    def guess(self, rows: list[tuple[CachedRequestState, CachedSequence]], logits: torch.Tensor) -> list[SampleResult]:
+        """Draws from a drafter's logits, a row for each sequence, with the noise and the limits of the real draw."""
+        picks = [_Pick(req_state, sequence, row, 0, is_real=False) for row, (req_state, sequence) in enumerate(rows)]
         self._mask(picks)
         self._process([pick for pick in picks if changes_logits(pick.req_state.request.params)], logits)
         draws = [replace(self._draws(pick)[0], logprobs=0) for pick in picks]
@@ -111,7 +109,7 @@ class Sampler:
         chunks: list[RunningChunk],
         results: list[list[Outcome]],
     ) -> _Pick | None:
-        """Returns the pick that follows it, if it drew the draft's token."""
+        """Records a pick's outcome. If it drew the draft's token, returns the pick for the position after."""
         chunk, own = chunks[pick.chunk], [next(drawn) for _ in pick.draws]
         outcome = pick.failure or (self._beam_step if pick.req_state.has_beams else self._token)(pick, own, logits)
         results[pick.chunk].append(outcome)
@@ -142,8 +140,8 @@ class Sampler:
             return
         copies = self._kernels.copy_rows(logits, [pick.row for pick in picks])
         rows = [
-            processors.LogitsRow(_name_of(pick), pick.sequence.tokens, pick.req_state.processors * pick.is_real)
-            for pick in picks
+            processors.LogitsRow(_name_of(p), p.sequence.tokens, p.req_state.processors if p.is_real else [])
+            for p in picks
         ]
         with torch.cuda.device_of(copies):  # so that "cuda" in a processor's code is this worker's card
             problems = processors.process(rows, copies, self._count_row) if any(row.processors for row in rows) else {}
@@ -158,33 +156,17 @@ class Sampler:
             change_logits(self._kernels, copies, changed)
 
     def _draws(self, pick: _Pick) -> list[SampleSpec]:
-        req_state, sequence, params, allowed = (
-            pick.req_state,
-            pick.sequence,
-            pick.req_state.request.params,
-            pick.allowed,
-        )
-        if req_state.has_beams:
+        params = pick.req_state.request.params
+        spec = SampleSpec(pick.row, allowed=pick.allowed, processed=pick.processed)
+        if pick.req_state.has_beams:
             # Enough options to fill every beam, even if all the stop tokens are among them.
             count = params.beam_width + len(self.constraints.model_stops) + len(params.stop_token_ids)
-            options = SampleSpec(
-                pick.row, logprobs=count, allowed=allowed, processed=pick.processed, lists_candidates=True
-            )
-            return [options, SampleSpec(pick.row, logprobs=params.logprobs, given=0)] if params.logprobs else [options]
-        key = noise_key(params.seed, sequence.choice, len(sequence.tokens))
-        return [
-            SampleSpec(
-                pick.row,
-                params.temperature,
-                params.top_k,
-                params.top_p,
-                key,
-                params.logprobs,
-                allowed,
-                pick.processed,
-                params.min_p,
-            )
-        ]
+            spec.logprobs, spec.lists_candidates = count, True
+            return [spec, SampleSpec(pick.row, logprobs=params.logprobs, given=0)] if params.logprobs else [spec]
+        spec.temperature, spec.top_k, spec.top_p = params.temperature, params.top_k, params.top_p
+        spec.min_p, spec.logprobs = params.min_p, params.logprobs
+        spec.noise_key = noise_key(params.seed, pick.sequence.choice, len(pick.sequence.tokens))
+        return [spec]
 
     def _token(self, pick: _Pick, own: list[SampleResult], logits: torch.Tensor) -> Token | Failure:
         (drawn,), request, matcher = own, pick.req_state.request, pick.sequence.matcher
@@ -241,16 +223,16 @@ def _scoring_draws(chunk: RunningChunk, first_row: int, vocab_size: int) -> list
     ]
 
 
-def _prompt_news(chunk: RunningChunk, logits: torch.Tensor, scored: list[SampleResult]) -> PromptOutput:
+def _prompt_output(chunk: RunningChunk, logits: torch.Tensor, scored: list[SampleResult]) -> PromptOutput:
     request = chunk.req_state.request
-    news = PromptOutput(request.id, chunk.req_state.cached_tokens, chunk.start)
+    output = PromptOutput(request.id, chunk.req_state.cached_tokens, chunk.start)
     if request.params.context_logits:
-        news.logits = _as_bytes(logits)
+        output.logits = _as_bytes(logits)
     for position, drawn in enumerate(scored, chunk.start + 1):
         token = request.prompt[position]
         logprob = drawn.logprob if token < logits.shape[1] else None  # a virtual token has no logit
-        news.scores.append(Token(request.id, position, token, None, logprob, drawn.top_logprobs))
-    return news
+        output.scores.append(Token(request.id, position, token, None, logprob, drawn.top_logprobs))
+    return output
 
 
 def _name_of(pick: _Pick) -> str:

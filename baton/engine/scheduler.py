@@ -44,12 +44,8 @@ class Scheduler:
 
     def admit(self) -> list[RequestState]:
         admitted = []
-        while (
-            (queue := self._ahead or self._waiting)
-            and self._batch_slots_taken < self._batch_slots
-            and not self._short_of_room
-        ):
-            req_state = next(iter(queue))
+        while self.queued and self._batch_slots_taken < self._batch_slots and not self._short_of_room:
+            req_state = next(iter(queue := self._ahead or self._waiting))
             if not self._kv.reserve(req_state, self._tokens_to_hold(req_state)):
                 break
             del queue[req_state]
@@ -106,9 +102,7 @@ class Scheduler:
 
     def plan_ahead(self, running: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """Returns the chunks of the step after a running one; none unless every running sequence decodes in that."""
-        sequences = [
-            s for req_state in self._admitted if req_state.state is RequestStatus.RUNNING for s in req_state.active
-        ]
+        sequences = [sequence for req_state in self._running() for sequence in req_state.active]
         live = [
             chunk
             for chunk in running
@@ -128,6 +122,9 @@ class Scheduler:
             self._kv.make_writable(chunk.sequence, chunk.end)
         self._make_room_for_drafts(chunks, min(self._max_num_tokens - len(chunks), SCORED_ROWS))
         return chunks
+
+    def _running(self) -> list[RequestState]:
+        return [req_state for req_state in self._admitted if req_state.state is RequestStatus.RUNNING]
 
     def _in_turn(self, req_state: RequestState) -> list[Sequence]:
         """Orders a request's sequences. If they outnumber the batch slots, the shortest go first, so all take turns."""
@@ -194,11 +191,7 @@ class Scheduler:
         def decodes(req_state: RequestState) -> int:
             return sum(len(sequence.tokens) - sequence.computed == 1 for sequence in req_state.active)
 
-        room = -(
-            -sum(decodes(req_state) for req_state in self._admitted if req_state.state is RequestStatus.RUNNING)
-            // self._stages
-        )
-        kept = set()
+        room, kept = -(-sum(map(decodes, self._running())) // self._stages), set()
         for req_state in dict.fromkeys(req_state for req_state, _ in work):
             if room > 0 or not decodes(req_state):
                 kept.add(req_state)
@@ -214,11 +207,7 @@ class Scheduler:
 
     def _runnable(self) -> list[RequestState]:
         """Returns the requests that can run. One that lacks room preempts the newest others, or else sits this out."""
-        running = [
-            req_state
-            for req_state in self._admitted
-            if req_state.state is RequestStatus.RUNNING and Holder.STEP not in req_state.reservation.holders
-        ]
+        running = [req_state for req_state in self._running() if Holder.STEP not in req_state.reservation.holders]
         if not self._overcommits:
             return running
         self._short_of_room.clear()
@@ -240,11 +229,9 @@ class Scheduler:
         ]
 
     def _tokens_to_hold(self, req_state: RequestState) -> int:
-        return (
-            max(len(sequence.tokens) for sequence in req_state.sequences)
-            if self._overcommits
-            else req_state.most_tokens
-        )
+        if self._overcommits:
+            return max(len(sequence.tokens) for sequence in req_state.sequences)
+        return req_state.most_tokens
 
     def _evict(self, req_state: RequestState) -> None:
         self._batch_slots_taken -= self._admitted.pop(req_state)

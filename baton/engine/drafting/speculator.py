@@ -61,10 +61,8 @@ class Speculator:
         if not self.times:
             return None
         context = sum(chunk.end for chunk in draftable) / len(draftable)
-        rows, decodes = (
-            sum(chunk.end - chunk.start for chunk in chunks),
-            len([c for c in chunks if c.planned.is_decode]),
-        )
+        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        decodes = sum(chunk.planned.is_decode for chunk in chunks)
         return SpeedupEstimate(self.times, rows, decodes, self.times.seconds_a_row * self.attention_share * context)
 
     def _begin(self, chunk: RunningChunk) -> Draft | None:

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from baton.kernels.cpu import threads as pool
 from baton.kernels.cpu.jit import entry_point, kernel
-from baton.kernels.cpu.records import STRIP, Task
+from baton.kernels.cpu.records import STRIP, KernelTask
 from baton.kernels.cpu.vectors import I8, LANES, integers_at, prefetch
 
 _LINE_BYTES, _MOST_FETCHED_BYTES = 64, 64 << 10  # of each of a strip's panels
@@ -60,7 +60,7 @@ def run_forward(
                 break
             if thread == 0:  # counted by task, since one operation of a long prefill can outlast the watchdog's limit
                 progress[0] += 1
-            own = Task(task, previous, items, scratches[thread])
+            own = KernelTask(task, previous, items, scratches[thread])
             _call_kernel(kernels[op.code], op.arguments, batches[0], own, op.data)
             mine, previous = mine + 1, task
         pool.report_tasks(stage, mine)

@@ -18,7 +18,7 @@ from baton.kernels.operations import OperationTable
 
 OPERATIONS = OperationTable("CPU", "baton.kernels.cpu.ops")
 _ROWS_PER_TASK = 8
-_BATCH_AND_TASK = numba.from_dtype(records.BATCH), numba.typeof(records.Task(0, 0, 0, 0))
+_BATCH_AND_TASK = numba.from_dtype(records.BATCH), numba.typeof(records.KernelTask(0, 0, 0, 0))
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class Relay:
     on_logit_rows: bool
 
 
-class _Call(NamedTuple):
+class _RecordedCall(NamedTuple):
     function: Any  # a task kernel, or a relay's move
     fields: dict[str, Any]
     data: torch.Tensor | None = None
@@ -79,7 +79,7 @@ class ProgramRecorder:
     def __init__(self) -> None:
         self.scratch_floats = 1
         self.opcodes: dict[tuple[Any, Any], int] = {}  # by task kernel and signature
-        self._calls: list[_Call] = []
+        self._calls: list[_RecordedCall] = []
         self._buffers: dict[RecordedRows, torch.Tensor] = {}
         self._arguments: list[np.ndarray] = []
 
@@ -106,11 +106,12 @@ class ProgramRecorder:
                 fields |= {f"{name}_width": rows.width, f"{name}_stride": rows.stride}
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
         element = element or ("float32" if data is None else format_of(data))
-        self._calls.append(_Call(task_kernel, fields, data, element, grid or TaskGrid(target.count_field), panel_bytes))
+        grid = grid or TaskGrid(target.count_field)
+        self._calls.append(_RecordedCall(task_kernel, fields, data, element, grid, panel_bytes))
         return target
 
     def record_relay(self, move: Move, source: RecordedRows | None, target: RecordedRows) -> RecordedRows:
-        self._calls.append(_Call(move, {"source": source, "target": target}))
+        self._calls.append(_RecordedCall(move, {"source": source, "target": target}))
         return target
 
     def assemble(
@@ -143,7 +144,7 @@ class ProgramRecorder:
                 program.append(Relay(call.function, read, view_of(target), target.on_logit_rows))
         return program, view_of(result)
 
-    def _table_of(self, calls: list[_Call]) -> np.ndarray:
+    def _table_of(self, calls: list[_RecordedCall]) -> np.ndarray:
         table = np.zeros(len(calls), records.OPERATION)
         self._arguments.append(words := np.zeros(sum(len(call.fields) for call in calls), np.int64))
         for index, call in enumerate(calls):

@@ -13,7 +13,7 @@ def _record(*integers: str, floats: tuple[str, ...] = ()) -> np.dtype:
     return np.dtype([(name, np.int64) for name in integers] + [(name, np.float64) for name in floats])
 
 
-class Task(NamedTuple):
+class KernelTask(NamedTuple):
     """One thread's next piece of an operation. A task kernel takes (its own record, the batch, this, its data)."""
 
     number: int

@@ -66,8 +66,8 @@ class BatchLayout:
             for done in reversed(range(0, count, step)):  # the tiles with the most keys start first
                 tokens = min(step, count - done)
                 self._tiles[shape].append((row + done, tokens, span.start + done, table, self._slots, span.source))
-                self._slots += tokens * splits * shape.is_split
-            self._most_splits = max(self._most_splits, splits * shape.is_split)
+                if shape.is_split:
+                    self._slots, self._most_splits = self._slots + tokens * splits, max(self._most_splits, splits)
 
     @property
     def suits_a_graph(self) -> bool:
@@ -76,15 +76,8 @@ class BatchLayout:
 
     def send(self, device: Device) -> Batch:
         tiles = {shape: list(itertools.chain(*listed)) for shape, listed in self._tiles.items() if listed}
-        parts = [
-            self.tokens,
-            self._positions,
-            self._table_starts,
-            self.logit_rows,
-            *tiles.values(),
-            self._tables or [0],
-        ]
-        words, cuts = _join(parts)
+        by_row = self.tokens, self._positions, self._table_starts, self.logit_rows
+        words, cuts = _join([*by_row, *tiles.values(), self._tables or [0]])
         sent = device.upload(words)
         tokens, positions, table_starts, logit_rows, *tile_parts, tables = (sent[cut] for cut in cuts)
         virtual = device.upload(torch.cat(self._virtual).numpy()) if self._virtual else device.empty(1)
