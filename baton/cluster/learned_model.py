@@ -16,6 +16,7 @@ from baton.cluster.secret import cluster_secret
 from baton.cluster.waiting import StartClock
 from baton.config.http_settings import http_settings
 from baton.config.schema import Address, ClusterConfig
+from baton.config.summary import format_table
 from baton.errors import SetupError
 from baton.files import cache_folder
 from baton.frontend.input_processor import InputSettings
@@ -103,15 +104,12 @@ def describe_without_model(config: ClusterConfig, no_effect: set[str]) -> str:
     assert address
     if config.generation_servers.num_instances == 0:
         raise SetupError("generation_servers.num_instances must be at least 1")
-    rows = [
-        ("model", f"whichever {show_address(*address)} serves"),
-        ("router", http.url(http.hostname, http.port) if http.port else f"a free port on {http.hostname}"),
-    ]
-    for name, group in config.groups.items():
+    rows = [("model", f"whichever {show_address(*address)} serves"), ("router", str(http))]
+    for role, group in config.groups_by_role.items():
         group.over(config)  # the keys must also hold together
         joined = ", ".join(show_address(*url) for url in group.urls)
-        rows.append((name.removesuffix("_servers"), f"joins {joined}" if joined else f"starts {group.launched}"))
+        rows.append((role.value, f"joins {joined}" if joined else f"starts {group.launched}"))
     if no_effect:
         rows.append(("note", f"these keys have no effect: {', '.join(sorted(no_effect))}"))
     rows.append(("note", "only the keys were checked; pass --model to check the plan against a model"))
-    return "\n".join(f"  {label:12}  {text}" for label, text in rows)
+    return format_table(rows)

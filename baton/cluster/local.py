@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import socket
-import time
 from collections.abc import Iterator
 
-import psutil
 import uvicorn
 
 from baton.api.http import copies_for_bursts
@@ -15,7 +13,7 @@ from baton.cluster.secret import cluster_secret
 from baton.cluster.shutdown import Shutdown, announce_drain
 from baton.cluster.waiting import start_timeout_error, uvicorn_config
 from baton.config.plan import ClusterPlan
-from baton.config.summary import describe_plan, describe_running
+from baton.config.summary import describe_plan, describe_ready, describe_workers
 from baton.frontend.input_processor import InputProcessor
 from baton.host import allow_many_sockets
 from baton.processes import stop_signals
@@ -75,8 +73,7 @@ async def _open_when_started(router: RouterProcess, plan: ClusterPlan, port: int
     if router.missing_workers:
         raise start_timeout_error(timeout_seconds, router.missing_workers)
     await router.open()
-    seconds = time.time() - psutil.Process().create_time()
-    print(describe_running(plan, port, router.started_workers, seconds), flush=True)
+    print(describe_ready(plan, port, describe_workers(router.started_workers)), flush=True)
     await asyncio.Future()
 
 

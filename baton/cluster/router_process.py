@@ -16,7 +16,7 @@ from baton.cluster.reconciler import CoordinatorClient, LocalCoordinator, Member
 from baton.cluster.supervisor import Supervisor
 from baton.cluster.tasks import BackgroundTasks
 from baton.config.plan import ClusterPlan
-from baton.config.summary import Started
+from baton.config.summary import StartedWorker
 from baton.frontend.input_processor import InputProcessor
 from baton.protocol.codec import Codec
 from baton.router.connections import WorkerConnections
@@ -46,7 +46,9 @@ class RouterProcess:
             plan, self.connections, self.supervisor, coordinator or LocalCoordinator(plan)
         )
         self.app = Admin(self.http.app, reconciler, plan.http.admin_key)
-        self.starts = {name: asyncio.Future[Started]() for name in members_of(plan)}  # done at a worker's first join
+        self.starts = {
+            name: asyncio.Future[StartedWorker]() for name in members_of(plan)
+        }  # done at a worker's first join
         self.tasks = BackgroundTasks()
         self.tasks.start(self.connections.run_ticks(), self._checker.run(), large_bodies.run(), reconciler.run())
         for worker in plan.joined:
@@ -57,7 +59,7 @@ class RouterProcess:
         return [name for name, started in self.starts.items() if not started.done()]
 
     @property
-    def started_workers(self) -> list[Started]:
+    def started_workers(self) -> list[StartedWorker]:
         return [started.result() for started in self.starts.values() if started.done()]
 
     @property

@@ -11,7 +11,7 @@ from baton.api.http import show_address
 from baton.cluster.locate_worker import locate_worker
 from baton.cluster.tasks import RestartBackoff, cancel_all
 from baton.config.plan import ClusterPlan, JoinedWorker, LaunchedWorker
-from baton.config.summary import Started, local_name
+from baton.config.summary import StartedWorker, local_name
 from baton.errors import SetupError
 from baton.processes import ChildDied, ChildProcess, child_process
 from baton.router.connections import Address, WorkerConnections
@@ -51,7 +51,7 @@ class Supervisor:
         self._restart_seconds: dict[str, float] = {}  # how long each may take, judged by its first start
         self._is_draining = False
 
-    async def keep_launched(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
+    async def keep_launched(self, worker: LaunchedWorker, started: asyncio.Future[StartedWorker]) -> None:
         """Runs a worker as a child. Its first start must succeed; after that it is restarted whenever it ends."""
         name, backoff = worker.settings.name, RestartBackoff()
         while True:
@@ -71,7 +71,7 @@ class Supervisor:
                     raise
                 await backoff.wait(str(error))
 
-    async def keep_joined(self, worker: JoinedWorker, started: asyncio.Future[Started] | None) -> None:
+    async def keep_joined(self, worker: JoinedWorker, started: asyncio.Future[StartedWorker] | None) -> None:
         """Keeps the worker at a URL connected. If anything waits for `started`, a first refusal is raised."""
 
         async def locate() -> LocatedWorker | None:
@@ -86,7 +86,7 @@ class Supervisor:
         name: str,
         roles: frozenset[Role],
         locate: Locate,
-        started: asyncio.Future[Started] | None = None,
+        started: asyncio.Future[StartedWorker] | None = None,
         must_join: bool = False,
     ) -> None:
         """Joins a worker that someone else runs, wherever `locate` finds it, and again whenever it is lost."""
@@ -112,7 +112,7 @@ class Supervisor:
             child.send_signal(signal.SIGTERM)
         return list(self._children)
 
-    async def _run_child(self, worker: LaunchedWorker, started: asyncio.Future[Started]) -> None:
+    async def _run_child(self, worker: LaunchedWorker, started: asyncio.Future[StartedWorker]) -> None:
         name, began = worker.settings.name, time.monotonic()
         async with child_process("baton.worker") as child:
             try:
@@ -144,7 +144,7 @@ class Supervisor:
                 await cancel_all([joining, dying])
 
     async def _join_until_lost(
-        self, name: str, worker: LocatedWorker, roles: frozenset[Role], started: asyncio.Future[Started]
+        self, name: str, worker: LocatedWorker, roles: frozenset[Role], started: asyncio.Future[StartedWorker]
     ) -> None:
         self.located[name] = worker
         try:
@@ -155,7 +155,7 @@ class Supervisor:
             if started.done():
                 _log.warning("%s has joined again (pid %d)", name, link.welcome.pid)
             else:
-                started.set_result(Started(link, worker.instruction_set, worker.transport_note))
+                started.set_result(StartedWorker(link, worker.instruction_set, worker.transport_note))
             await link.lost.wait()
         finally:
             self._connections.leave(link)

@@ -10,6 +10,7 @@ from baton.kv_cache.layout import KVLayout
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.eagle_config import EagleConfig, read_eagle_config
 from baton.models.locate import locate_draft_head, locate_model
+from baton.router.settings import Role
 from baton.runner.settings import SpeculationSettings
 from baton.text.tokenizer import Tokenizer
 
@@ -31,15 +32,17 @@ class PlannedDrafter:
         return self.model.kv_layout(target).block_bytes if self.model else 0
 
 
-def context_worker_keys(config: ClusterConfig) -> WorkerConfig:
-    """The context workers' keys. They prefill the generation side's EAGLE-3 head, and need no draft model."""
-    keys = config.context_servers.over(config)
+def worker_keys(config: ClusterConfig, role: Role) -> WorkerConfig:
+    """One role's merged keys. Context workers prefill the generation side's EAGLE-3 head, and need no draft model."""
+    keys = config.groups_by_role[role].over(config)
+    if role is Role.GENERATION:
+        return keys
     own, theirs = keys.speculative_config, config.generation_servers.over(config).speculative_config
     is_its_own = "speculative_config" in config.context_servers.model_fields_set
     if theirs and theirs.decoding_type == "Eagle3":
         if own and (own.decoding_type, own.speculative_model) == (theirs.decoding_type, theirs.speculative_model):
             return keys
-        if is_its_own and (config.context_servers.launched or config.context_servers.urls):
+        if is_its_own and config.context_servers.size:
             raise SetupError("context_servers must have the Eagle3 head of generation_servers, since they prefill it")
         return keys.model_copy(update={"speculative_config": theirs})
     if own and own.decoding_type == "DraftTarget" and not (is_its_own or config.lend_idle_workers):

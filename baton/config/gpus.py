@@ -12,7 +12,7 @@ from baton.errors import SetupError
 from baton.host import this_host
 from baton.models.config import ModelConfig
 from baton.processes import ChildDied, start_child
-from baton.runner.settings import SCORED_ROWS, DeviceSettings, ParallelSettings
+from baton.runner.settings import SCORED_ROWS, DeviceSettings
 
 _PROBE_SECONDS = 180
 _RUNTIME_BYTES = 1200 << 20  # a CUDA context, loaded kernels and graphs, and the start-up check's memory
@@ -54,13 +54,9 @@ def probe_gpus() -> list[Gpu]:
     return [Gpu(index, **fields) for index, fields in enumerate(json.loads(printed.splitlines()[-1]))]
 
 
-def parallel_of(worker: WorkerConfig) -> ParallelSettings:
-    return ParallelSettings(worker.tensor_parallel_size, worker.pipeline_parallel_size)
-
-
 def assign_gpus(workers: list[WorkerConfig]) -> tuple[list[Cards], list[str]]:
     """Returns each worker's GPUs, and notes. A rank takes the least shared GPU that it may use, then the emptiest."""
-    given: list[Cards] = [[None] * parallel_of(worker).ranks for worker in workers]
+    given: list[Cards] = [[None] * worker.parallel.ranks for worker in workers]
     if all(worker.device == "cpu" for worker in workers):
         return given, []
     needs_gpu = any(worker.device == "cuda" or (worker.device == "auto" and worker.gpus) for worker in workers)

@@ -27,6 +27,9 @@ class HttpSettings:
     def url(self, host: str, port: int) -> str:
         return f"{'https' if self.certfile else 'http'}://{show_address(host, port)}"
 
+    def __str__(self) -> str:
+        return self.url(self.hostname, self.port) if self.port else f"a free port on {self.hostname}"
+
 
 def http_settings(config: ClusterConfig) -> HttpSettings:
     certfile, keyfile = (name and os.path.expanduser(name) for name in (config.ssl_certfile, config.ssl_keyfile))
@@ -39,14 +42,11 @@ def http_settings(config: ClusterConfig) -> HttpSettings:
             is_unreadable = not isinstance(error, ssl.SSLError)
             cause = error.strerror if is_unreadable else "they are not a PEM certificate and its unencrypted key"
             raise SetupError(f"cannot use {certfile} and {keyfile or 'the key in it'} for TLS: {cause}") from None
-    api_key, admin_key = _api_key(config), _key(config.admin_key, "admin_key", _ADMIN_KEY_VARIABLE)
+    api_key = _key(config.api_key, "api_key", _KEY_VARIABLE)
+    admin_key = _key(config.admin_key, "admin_key", _ADMIN_KEY_VARIABLE)
     if admin_key and admin_key == api_key:
         raise SetupError("the admin key must differ from the API key, or every client could drain the workers")
     return HttpSettings(config.hostname, config.port, config.cors_origins, certfile, keyfile, api_key, admin_key)
-
-
-def _api_key(config: ClusterConfig) -> str | None:
-    return _key(config.api_key, "api_key", _KEY_VARIABLE)
 
 
 def _key(key: str | None, source: str, variable: str) -> str | None:
@@ -63,7 +63,7 @@ def refuse_open_access(config: ClusterConfig) -> None:
         is_exposed = not is_loopback(config.hostname)
     except (OSError, UnicodeError):  # opening the port will say what is wrong
         return
-    if is_exposed and not _api_key(config) and not config.allow_unauthenticated:
+    if is_exposed and not _key(config.api_key, "api_key", _KEY_VARIABLE) and not config.allow_unauthenticated:
         raise SetupError(
             f"{config.hostname} can be reached from other machines, and there is no API key; "
             f"set {_KEY_VARIABLE} or api_key, or pass --allow_unauthenticated"

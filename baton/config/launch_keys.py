@@ -1,11 +1,11 @@
 """The keys that say where a cluster's processes run, and how they reach each other."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from baton.config.sections import AS_NAME, Count, Section
+from baton.config.sections import Count, Section
 from baton.errors import SetupError
 from baton.protocol.network import NetworkSettings
 from baton.protocol.sockets import is_loopback
@@ -86,8 +86,3 @@ class RayConfig(Section):
     context_labels: Labels = {}
     generation_labels: Labels = {}
     router_labels: Labels = {}
-
-
-class LauncherKeys(Section):
-    launcher: Annotated[Literal["local", "ray"], AS_NAME] = "local"
-    ray: RayConfig = RayConfig()

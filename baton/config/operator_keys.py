@@ -1,17 +1,24 @@
-"""The keys for logs, traces and autoscaling."""
+"""The keys for logs, traces, autoscaling and debugging."""
 
 import contextlib
 import os
+from fnmatch import filter as matching
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from baton.config.sections import AS_NAME, Count, Number, Seconds, Section, Text, as_name
+from baton.config.sections import AS_LIST, AS_NAME, Count, Number, Seconds, Section, Text, as_name
+from baton.errors import SetupError, did_you_mean
+from baton.files import expand_home
+from baton.models.config import ModelConfig
 from baton.router.scaling.members import MAX_MEMBERS
 from baton.router.settings import Autoscaling, Observing
+from baton.runner.settings import DebugSettings
 
 MAX_RECENT_REQUESTS = 100_000
+MAX_LISTED = 1024
+_DUMPED_ITERATIONS = 4
 _LEVELS = {"trace": "debug", "verbose": "debug", "warn": "warning", "internal_error": "error"}
 _OTLP_HTTP_PORT = 4318
 
@@ -71,3 +78,37 @@ class AutoscalingConfig(Section):
 
     def settings(self) -> Autoscaling:
         return Autoscaling(self.ttft_ms / 1000, self.itl_ms / 1000, **self.model_dump(exclude={"ttft_ms", "itl_ms"}))
+
+
+class DebugConfig(Section):
+    """Which tensors a worker dumps, and whether it times its layers."""
+
+    no_effect = ("debug_input_tensors", "debug_output_tensors")
+    output_dir: Text = "baton-debug"
+    debug_tensor_names: Annotated[list[Text], AS_LIST] = Field(default=[], max_length=MAX_LISTED)
+    iterations: Annotated[list[Annotated[Count, Field(ge=0)]] | None, AS_LIST] = Field(
+        default=None, min_length=1, max_length=MAX_LISTED
+    )
+    debug_tensors_max_iterations: Count | None = Field(default=None, ge=1, le=MAX_LISTED)
+    profile_layers: bool = False
+
+    @model_validator(mode="after")
+    def _one_choice_of_iterations(self) -> "DebugConfig":
+        if self.iterations and self.debug_tensors_max_iterations:
+            raise ValueError("give iterations or debug_tensors_max_iterations, not both")
+        return self
+
+    def settings(self, worker: str, model: ModelConfig) -> DebugSettings | None:
+        """The runner's debug settings, or None if the section asks for nothing."""
+        names, patterns = model.tensor_names, tuple(each.strip().lower() for each in self.debug_tensor_names)
+        for pattern in patterns:
+            if not matching(names, pattern):
+                some = ", ".join([*names[:5], "...", names[-1]])
+                hint = did_you_mean(pattern, names)
+                raise SetupError(f"debug_tensor_names: {pattern[:100]!r} matches none of {some}{hint}")
+        if not (patterns or self.profile_layers):
+            return None
+        chosen = tuple(self.iterations) if self.iterations else None
+        dumped = chosen or tuple(range(self.debug_tensors_max_iterations or _DUMPED_ITERATIONS))
+        folder = expand_home(self.output_dir).absolute() / worker
+        return DebugSettings(str(folder), patterns, dumped, self.profile_layers, chosen)

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from baton.config.drafters import PlannedDrafter, context_worker_keys, fetch_drafters, plan_drafters
-from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set, parallel_of
+from baton.config.checks import check_autoscaling, check_launcher_keys
+from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
+from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
 from baton.config.http_settings import HttpSettings, http_settings
-from baton.config.ray_keys import check_launcher_keys
-from baton.config.scaling_plan import check_autoscaling
-from baton.config.schema import Address, ClusterConfig, WorkerConfig
+from baton.config.schema import Address, ClusterConfig, KVCacheConfig, WorkerConfig
 from baton.config.shares import batch_limits, share_cores, share_memory
 from baton.errors import SetupError
 from baton.frontend.input_processor import InputProcessor, InputSettings
@@ -80,6 +79,7 @@ def plan_and_fetch(
 
 
 def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False) -> tuple[ClusterPlan, InputProcessor]:
+    """Plans a cluster on this machine, and fetches no weights."""
     assert config.model
     plan = make_plan(config, locate_model(config.model, False, config.revision), this_host(), no_effect, joinable)
     input_processor = InputProcessor(plan.files, plan.model)
@@ -103,9 +103,8 @@ def make_plan(
 ) -> ClusterPlan:
     """Plans a cluster. `joinable` lets other routers use its workers; `only` names the one worker to run here."""
     assert config.model
-    model = read_model_config(folder)
-    groups = {Role.CONTEXT: config.context_servers, Role.GENERATION: config.generation_servers}
-    if not (config.generation_servers.launched or config.generation_servers.urls):
+    model, groups = read_model_config(folder), config.groups_by_role
+    if not config.generation_servers.size:
         raise SetupError("generation_servers.num_instances must be at least 1")
     addresses = dict.fromkeys(address for group in groups.values() for address in group.urls)
     joined = [JoinedWorker(frozenset(role for role in Role if a in groups[role].urls), a) for a in addresses]
@@ -121,18 +120,17 @@ def make_plan(
         tokenizer_folder=tokenizer,
         chat_template=config.chat_template,
         adapters=adapters,
-        grammar_backend=_one("guided_decoding_backend", backends, "auto"),
+        grammar_backend=_agreed_value("guided_decoding_backend", backends, "auto"),
         is_lenient=config.guided_decoding_lenient,
         tool_parser=config.tool_parser,
         reasoning_parser=config.reasoning_parser,
         generation_config=config.generation_config,
     )
-    is_mixed = not (config.context_servers.launched or config.context_servers.urls)
-    is_mixed = is_mixed and not (joinable and config.is_meant_for_one_role) and model.kind != "encoder"
+    has_one_phase = config.context_servers.size or (joinable and config.is_meant_for_one_role)
+    is_mixed = not has_one_phase and model.kind != "encoder"
 
-    adapter_rows = max(
-        (read_adapter(name, place, model.hidden_size).rows for name, place in adapters.items()), default=1
-    )
+    tables = (read_adapter(name, place, model.hidden_size) for name, place in adapters.items())
+    adapter_rows = max((table.rows for table in tables), default=1)
     wanted = launched_workers(config)
     agreed = _agree([worker for *_, worker in wanted], model)
     wanted = [(role, index, worker) for role, index, worker in wanted if only in (None, f"{role}-{index}")]
@@ -185,16 +183,12 @@ def make_plan(
 
 
 def launched_workers(config: ClusterConfig) -> list[tuple[Role, int, WorkerConfig]]:
-    context, generation = config.context_servers, config.generation_servers
-    workers = {
-        Role.CONTEXT: (context, context_worker_keys(config)),
-        Role.GENERATION: (generation, generation.over(config)),
-    }
-    return [(role, index, keys) for role, (group, keys) in workers.items() for index in range(group.launched)]
+    groups, keys = config.groups_by_role, {role: worker_keys(config, role) for role in Role}
+    return [(role, index, keys[role]) for role in Role for index in range(groups[role].launched)]
 
 
 def _router_settings(config: ClusterConfig) -> RouterSettings:
-    chosen = {Role.CONTEXT: config.context_servers.router, Role.GENERATION: config.generation_servers.router}
+    chosen = {role: group.router for role, group in config.groups_by_role.items()}
     shared = config.router.model_dump()
     routing = {
         role: Routing(**shared | (own.model_dump(exclude_unset=True) if own else {})) for role, own in chosen.items()
@@ -249,7 +243,7 @@ class _SharedSettings:
     layout: KVLayout
 
 
-def _one(key: str, values: Iterable[str], default: str) -> str:
+def _agreed_value(key: str, values: Iterable[str], default: str) -> str:
     chosen = list(dict.fromkeys(value for value in values if value not in ("auto", "default")))
     if len(chosen) > 1:
         raise SetupError(
@@ -260,17 +254,13 @@ def _one(key: str, values: Iterable[str], default: str) -> str:
 
 def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _SharedSettings:
     """The settings that all workers share. A worker that leaves one at its default follows the worker that sets it."""
-
     caches = [worker.kv_cache_config for worker in workers]
-    dtype = _one("dtype", [worker.dtype for worker in workers], model.dtype)
-    kv_dtype = _one("kv_cache_config.dtype", [cache.dtype for cache in caches], dtype)
+    dtype = _agreed_value("dtype", [worker.dtype for worker in workers], model.dtype)
+    kv_dtype = _agreed_value("kv_cache_config.dtype", [cache.dtype for cache in caches], dtype)
     sizes = [str(cache.tokens_per_block) for cache in caches if "tokens_per_block" in cache.model_fields_set]
-    tokens_per_block = _one(
-        "kv_cache_config.tokens_per_block", sizes, str(WorkerConfig().kv_cache_config.tokens_per_block)
-    )
-    transport = _one(
-        "cache_transceiver_config.backend", [w.cache_transceiver_config.backend for w in workers], "default"
-    )
+    tokens_per_block = _agreed_value("kv_cache_config.tokens_per_block", sizes, str(KVCacheConfig().tokens_per_block))
+    backends = [worker.cache_transceiver_config.backend for worker in workers]
+    transport = _agreed_value("cache_transceiver_config.backend", backends, "default")
     transport = "zmq" if model.kind == "encoder" else transport  # it sends no KV, so it loads no library for that
     return _SharedSettings(dtype, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
 
@@ -289,11 +279,9 @@ def _with_batch_limits(
         fitting = tokens // (_TOKENS_PER_BATCH_SLOT if is_mixed else 1) if tokens else DEFAULT_MAX_BATCH_SIZE
         tables = (worker.max_prompt_embedding_table_size or 0) // adapter_rows
         batch = max(1, min(DEFAULT_MAX_BATCH_SIZE, fitting, tables or fitting))
-    longest_input = {"decoder": 0, "encoder": model.max_positions, "encoder-decoder": DEFAULT_LONGEST_SOURCE}[
-        model.kind
-    ]
+    longest_inputs = {"decoder": 0, "encoder": model.max_positions, "encoder-decoder": DEFAULT_LONGEST_SOURCE}
     usual = DEFAULT_MAX_NUM_TOKENS_ON_GPU if gpu else DEFAULT_MAX_NUM_TOKENS
-    tokens = tokens or max(usual, _TOKENS_PER_BATCH_SLOT * batch, longest_input)
+    tokens = tokens or max(usual, _TOKENS_PER_BATCH_SLOT * batch, longest_inputs[model.kind])
     return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
 
 
@@ -333,7 +321,7 @@ def _engine_settings(
         max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,
         logits_processors=config.logits_processors,
         device=device_settings(worker, cards),
-        parallel=parallel_of(worker),
+        parallel=worker.parallel,
         speculation=drafter.settings if drafter else None,
         overlaps=worker.overlaps(default=any(cards) or threads > 1),
     )

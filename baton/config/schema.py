@@ -6,25 +6,17 @@ from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
 from baton.config import trtllm_keys
-from baton.config.debug_keys import DebugConfig
 from baton.config.key_errors import describe_error
-from baton.config.launch_keys import LauncherKeys, NetworkKeys
-from baton.config.operator_keys import AutoscalingConfig, ObservingKeys
+from baton.config.launch_keys import NetworkKeys, RayConfig
+from baton.config.operator_keys import AutoscalingConfig, DebugConfig, ObservingKeys
 from baton.config.sections import AS_LIST, AS_NAME, Count, Number, Seconds, Section, Text, as_name, note_no_effect
 from baton.config.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError
-from baton.router.settings import RouterSettings, Routing
+from baton.router.settings import Role, RouterSettings, Routing
+from baton.runner.settings import ParallelSettings
 
 MAX_INSTANCES = 1024
 MAX_RANKS = 64  # of one instance
@@ -46,6 +38,24 @@ _tool_parser = partial(_parser, {"qwen3": "hermes"})
 def _generation_config(value: Any) -> Any:
     """Takes vLLM's `vllm`, and `none`, for `trtllm`: each means that the checkpoint's defaults are ignored."""
     return "trtllm" if as_name(value) in ("none", "vllm") else as_name(value)
+
+
+def _block_size(tokens: int) -> int:
+    if tokens not in (16, 32, 64, 128):
+        raise ValueError("should be 16, 32, 64 or 128")
+    return tokens
+
+
+def _hostname(hostname: str) -> str:
+    if re.search(r"[/\s]", hostname) or hostname.count(":") == 1:
+        raise ValueError("should be a name or an address alone, with no scheme or port")
+    return hostname.strip("[]")
+
+
+def _transfer_timeout(milliseconds: int, info: ValidationInfo) -> int:
+    if milliseconds > MAX_TRANSFER_MS:
+        note_no_effect(info, f"kv_transfer_timeout_ms beyond {MAX_TRANSFER_MS}")
+    return min(milliseconds, MAX_TRANSFER_MS)
 
 
 def _origin(origin: str) -> str:
@@ -81,29 +91,15 @@ class KVCacheConfig(Section):
     enable_partial_reuse: bool = True
     max_cached_prompts: Count | None = Field(default=None, ge=1)
     dtype: Dtype = "auto"
-    tokens_per_block: Count = 32
+    tokens_per_block: Annotated[Count, AfterValidator(_block_size)] = 32
     max_tokens: Count | None = Field(default=None, ge=2)
     free_gpu_memory_fraction: float | None = Field(default=None, gt=0, le=1)
-
-    @field_validator("tokens_per_block")
-    @classmethod
-    def _fits_the_kernels(cls, tokens: int) -> int:
-        if tokens not in (16, 32, 64, 128):
-            raise ValueError("should be 16, 32, 64 or 128")
-        return tokens
 
 
 class TransceiverConfig(Section):
     no_effect = trtllm_keys.TRANSCEIVER_NO_EFFECT
     backend: Annotated[Literal["default", "nixl", "zmq"], AS_NAME] = "default"
-    kv_transfer_timeout_ms: Count = Field(default=10_000, ge=10)
-
-    @field_validator("kv_transfer_timeout_ms")
-    @classmethod
-    def _at_most_the_limit(cls, milliseconds: int, info: ValidationInfo) -> int:
-        if milliseconds > MAX_TRANSFER_MS:
-            note_no_effect(info, f"kv_transfer_timeout_ms beyond {MAX_TRANSFER_MS}")
-        return min(milliseconds, MAX_TRANSFER_MS)
+    kv_transfer_timeout_ms: Annotated[Count, Field(ge=10), AfterValidator(_transfer_timeout)] = 10_000
 
 
 class SchedulerConfig(Section):
@@ -157,18 +153,22 @@ class WorkerConfig(Section):
     enable_overlap_scheduler: bool | None = None  # its older name, and the opposite
 
     @model_validator(mode="after")
-    def _few_enough_ranks(self) -> "WorkerConfig":
-        if (ranks := self.tensor_parallel_size * self.pipeline_parallel_size) > MAX_RANKS:
+    def _keys_agree(self) -> "WorkerConfig":
+        if (ranks := self.parallel.ranks) > MAX_RANKS:
             raise ValueError(
                 f"tensor_parallel_size times pipeline_parallel_size is {ranks}, above the limit of {MAX_RANKS} ranks"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _overlap_keys_agree(self) -> "WorkerConfig":
         if self.disable_overlap_scheduler is self.enable_overlap_scheduler is not None:
             raise ValueError("enable_overlap_scheduler contradicts disable_overlap_scheduler; give one")
         return self
+
+    @property
+    def parallel(self) -> ParallelSettings:
+        return ParallelSettings(self.tensor_parallel_size, self.pipeline_parallel_size)
+
+    @property
+    def kv_memory_fraction(self) -> float:
+        return self.kv_cache_config.free_gpu_memory_fraction or self.free_gpu_memory_fraction
 
     def overlaps(self, default: bool) -> bool:
         if self.disable_overlap_scheduler is not None:
@@ -210,6 +210,10 @@ class GroupConfig(WorkerConfig):
     def launched(self) -> int:
         return 0 if self.urls else 1 if self.num_instances is None else self.num_instances
 
+    @property
+    def size(self) -> int:
+        return self.launched or len(self.urls)
+
 
 class ServingConfig(WorkerConfig):
     """The keys that `LLM` takes: a worker's, and those that all workers share."""
@@ -249,12 +253,14 @@ class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
         return bool(self.server_role) or "cache_transceiver_config" in self.model_fields_set
 
 
-class ClusterConfig(ServerConfig, LauncherKeys):
+class ClusterConfig(ServerConfig):
     """The keys of a cluster's file."""
 
+    launcher: Annotated[Literal["local", "ray"], AS_NAME] = "local"
+    ray: RayConfig = RayConfig()
     model: Text | None = None
     served_model_name: Text | None = None
-    hostname: Text = "localhost"
+    hostname: Annotated[Text, AfterValidator(_hostname)] = "localhost"
     port: Count = Field(default=8000, ge=0, le=65535)
     router: RouterConfig = RouterConfig()
     conditional_disagg_config: ConditionalConfig = ConditionalConfig()
@@ -264,16 +270,13 @@ class ClusterConfig(ServerConfig, LauncherKeys):
     context_servers: GroupConfig = GroupConfig()
     generation_servers: GroupConfig = GroupConfig()
 
-    @field_validator("hostname")
-    @classmethod
-    def _only_a_host(cls, hostname: str) -> str:
-        if re.search(r"[/\s]", hostname) or hostname.count(":") == 1:
-            raise ValueError("should be a name or an address alone, with no scheme or port")
-        return hostname.strip("[]")
-
     @property
     def groups(self) -> dict[str, GroupConfig]:
         return {"context_servers": self.context_servers, "generation_servers": self.generation_servers}
+
+    @property
+    def groups_by_role(self) -> dict[Role, GroupConfig]:
+        return {Role.CONTEXT: self.context_servers, Role.GENERATION: self.generation_servers}
 
 
 Kind = TypeVar("Kind", bound=Section)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from baton.config.drafters import PlannedDrafter
-from baton.config.gpus import Cards, Gpu, overhead_bytes, parallel_of
+from baton.config.gpus import Cards, Gpu, overhead_bytes
 from baton.config.schema import WorkerConfig
 from baton.errors import SetupError
 from baton.host import Host
@@ -38,14 +38,13 @@ def share_cores(workers: list[WorkerConfig], cores: int) -> list[int]:
 
     Cores that no `num_threads` claims are shared evenly. The first workers, which prefill, get any left over.
     """
-    ranks = [parallel_of(worker).ranks for worker in workers]
-    claimed = sum((worker.num_threads or 0) * count for worker, count in zip(workers, ranks, strict=True))
-    unset = sum(count for worker, count in zip(workers, ranks, strict=True) if not worker.num_threads)
+    claimed = sum((worker.num_threads or 0) * worker.parallel.ranks for worker in workers)
+    unset = sum(worker.parallel.ranks for worker in workers if not worker.num_threads)
     each, extra = divmod(max(0, cores - claimed), unset or 1)
     threads = []
-    for worker, count in zip(workers, ranks, strict=True):
-        if not worker.num_threads and extra >= count:
-            extra -= count
+    for worker in workers:
+        if not worker.num_threads and extra >= worker.parallel.ranks:
+            extra -= worker.parallel.ranks
             threads.append(each + 1)
         else:
             threads.append(worker.num_threads or max(1, each))
@@ -65,7 +64,7 @@ def share_memory(
     instances = []
     for worker, cards, drafter in zip(workers, gpus, drafters, strict=True):
         parts = divide(model, worker.tensor_parallel_size, worker.pipeline_parallel_size)
-        leader = parallel_of(worker).leader
+        leader = worker.parallel.leader
         instances.append(
             [_Rank(worker, part, cards[at], drafter if at == leader else None) for at, part in enumerate(parts)]
         )
@@ -80,8 +79,8 @@ def share_memory(
 def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
     if not layout.specs:
         return 0
-    fraction = rank.worker.kv_cache_config.free_gpu_memory_fraction or rank.worker.free_gpu_memory_fraction
-    pool_bytes, block_bytes = int(spare_bytes * fraction), rank.part.of_layout(layout).block_bytes
+    pool_bytes = int(spare_bytes * rank.worker.kv_memory_fraction)
+    block_bytes = rank.part.of_layout(layout).block_bytes
     block_bytes += rank.drafter.bytes_per_block(layout) if rank.drafter else 0
     if pool_bytes < (least_bytes := layout.groups * block_bytes):
         raise SetupError(

@@ -2,10 +2,13 @@
 
 import json
 import shlex
+import time
 from dataclasses import dataclass
 
+import psutil
+
 from baton.api.http import show_address
-from baton.config.plan import LOOPBACK, ClusterPlan
+from baton.config.plan import LOOPBACK, ClusterPlan, LaunchedWorker
 from baton.config.shares import gibibytes
 from baton.router.connections import WorkerConnection
 from baton.router.settings import Role
@@ -24,8 +27,8 @@ _BETWEEN_HOSTS = (
 
 
 @dataclass(frozen=True)
-class Started:
-    link: WorkerConnection
+class StartedWorker:
+    connection: WorkerConnection
     instruction_set: str | None  # unknown for a worker that was joined
     transport_note: str | None
 
@@ -36,33 +39,14 @@ def local_name(host: str) -> str:
 
 
 def describe_plan(plan: ClusterPlan) -> str:
-    model, http, is_encoder = plan.model, plan.http, plan.model.kind == "encoder"
-    rows = [
-        ("model", f"{plan.files.name}: {model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"),
-        ("router", http.url(http.hostname, http.port) if http.port else f"a free port on {http.hostname}"),
-    ]
+    model, is_encoder = plan.model, plan.model.kind == "encoder"
+    size = f"{model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"
+    rows = [("model", f"{plan.files.name}: {size}"), ("router", str(plan.http))]
     for worker in plan.launched:
-        settings, engine = worker.settings, worker.settings.engine
-        if plan.is_outline:
-            rows.append((settings.name, f"a Ray actor, {engine.dtype}; its device and KV pool depend on its node"))
-            continue
-        layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
-        limits = f"max_batch_size {engine.max_batch_size}, max_num_tokens {engine.max_num_tokens}"
-        rows.append(
-            (settings.name, f"{_runs_on(settings)}, {engine.dtype}, {limits}, max_seq_len {engine.max_seq_len}")
-        )
-        if is_encoder:
-            continue
-        pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
-        shared = ", less while others need the memory" if engine.device.gpu is None else ""
-        rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}{shared}"))
-        if Role.GENERATION in worker.roles:
-            rows.append(("", _decoding(engine, settings.threads)))
-        longest = engine.longest_request(layout)
-        whole = engine.num_blocks // layout.blocks_needed(longest, engine.max_num_tokens)
-        if Role.GENERATION in worker.roles and whole < engine.max_batch_size and not engine.overcommits:
-            rows.append(("", f"that is {whole} chat(s) at once without a max_tokens; MAX_UTILIZATION admits more"))
-    rows += [(show_address(*worker.address), f"joined for {_roles(worker.roles)}") for worker in plan.joined]
+        rows += worker_rows(worker.settings.name, worker, plan)
+    rows += [
+        (show_address(*worker.address), f"joined for {' and '.join(sorted(worker.roles))}") for worker in plan.joined
+    ]
     if is_encoder:
         rows.append(("encoder", f"it gives {model.product}, and has one phase: all its workers share the inputs alike"))
     elif len(plan.launched) + len(plan.joined) > 1:
@@ -74,37 +58,54 @@ def describe_plan(plan: ClusterPlan) -> str:
     if plan.launched and not is_encoder:
         transport = plan.launched[0].settings.transport
         rows.append(("transport", "nixl within a host, otherwise zmq" if transport == "default" else transport))
-    return _table(rows + [("note", note) for note in plan.notes])
+    return format_table(rows + [("note", note) for note in plan.notes])
 
 
-def describe_running(plan: ClusterPlan, port: int, workers: list[Started], seconds: float) -> str:
-    return describe_ready(plan, port, describe_workers(workers), seconds)
+def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[tuple[str, str]]:
+    settings, engine = worker.settings, worker.settings.engine
+    if plan.is_outline:
+        return [(label, f"a Ray actor, {engine.dtype}; its device and KV pool depend on its node")]
+    limits = f"max_batch_size {engine.max_batch_size}, max_num_tokens {engine.max_num_tokens}"
+    rows = [(label, f"{_runs_on(settings)}, {engine.dtype}, {limits}, max_seq_len {engine.max_seq_len}")]
+    if plan.model.kind == "encoder":
+        return rows
+    layout = plan.model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+    pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
+    shared = ", less while others need the memory" if engine.device.gpu is None else ""
+    rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}{shared}"))
+    if Role.GENERATION in worker.roles:
+        rows.append(("", _decoding(engine, settings.threads)))
+        whole = engine.num_blocks // layout.blocks_needed(engine.longest_request(layout), engine.max_num_tokens)
+        if whole < engine.max_batch_size and not engine.overcommits:
+            rows.append(("", f"that is {whole} chat(s) at once without a max_tokens; MAX_UTILIZATION admits more"))
+    return rows
 
 
-def describe_workers(workers: list[Started]) -> list[tuple[str, str]]:
+def describe_workers(workers: list[StartedWorker]) -> list[tuple[str, str]]:
     rows = []
     for worker in workers:
-        link = worker.link
+        connection = worker.connection
         kernels = f", {worker.instruction_set} kernels" if worker.instruction_set else ""
-        rows.append(
-            (link.name, f"pid {link.welcome.pid}, {show_address(link.address.host, link.address.port)}{kernels}")
-        )
+        address = show_address(connection.address.host, connection.address.port)
+        rows.append((connection.name, f"pid {connection.welcome.pid}, {address}{kernels}"))
     why = next((f" ({worker.transport_note})" for worker in workers if worker.transport_note), "")
-    welcome = workers[0].link.welcome
-    transport = " and ".join(dict.fromkeys(worker.link.welcome.transport for worker in workers)) + why
-    if not welcome.is_nixl_only and any(worker.link.address.is_encrypted for worker in workers):
+    welcome = workers[0].connection.welcome
+    transport = " and ".join(dict.fromkeys(worker.connection.welcome.transport for worker in workers)) + why
+    if not welcome.is_nixl_only and any(worker.connection.address.is_encrypted for worker in workers):
         transport = _BETWEEN_HOSTS
     return [*rows, ("transport", transport)] if welcome.pool_blocks else rows
 
 
-def describe_ready(plan: ClusterPlan, port: int, rows: list[tuple[str, str]], seconds: float) -> str:
+def describe_ready(plan: ClusterPlan, port: int, rows: list[tuple[str, str]]) -> str:
+    seconds = time.time() - psutil.Process().create_time()
     url = plan.http.url(local_name(plan.http.hostname), port)
     route, fields = _EXAMPLES[plan.model.product if plan.model.kind == "encoder" else plan.model.kind]
     body = json.dumps({"model": plan.files.name, **fields})
     curl = shlex.join(["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json", "-d", body])
     if plan.http.api_key:
         curl += ' -H "Authorization: Bearer $BATON_API_KEY"'
-    return f"{_table([*rows, ('dashboard', f'{url}/dashboard')])}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
+    table = format_table([*rows, ("dashboard", f"{url}/dashboard")])
+    return f"{table}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
 
 
 def _runs_on(settings: WorkerSettings) -> str:
@@ -123,10 +124,6 @@ def _decoding(engine: EngineSettings, threads: int) -> str:
     return f"{drafts.drafter} drafts of {'up to ' if drafts.adapts else ''}{drafts.max_draft_tokens} tokens, {overlap}"
 
 
-def _roles(roles: frozenset[Role]) -> str:
-    return " and ".join(sorted(roles))
-
-
-def _table(rows: list[tuple[str, str]]) -> str:
+def format_table(rows: list[tuple[str, str]]) -> str:
     width = max(12, *(len(label) for label, _ in rows))
     return "\n".join(f"  {label:{width}}  {text}" for label, text in rows)

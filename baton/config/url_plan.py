@@ -4,15 +4,15 @@ Left alone, each server would claim the whole machine. So they are planned toget
 """
 
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from baton.api.http import show_address
-from baton.config.drafters import context_worker_keys
+from baton.config.drafters import worker_keys
 from baton.config.gpus import gpu_keys_set
 from baton.config.plan import ClusterPlan, plan_and_fetch, plan_only
 from baton.config.schema import Address, ClusterConfig, GroupConfig, ServerConfig, WorkerConfig
-from baton.config.summary import describe_plan
+from baton.config.summary import format_table, worker_rows
 from baton.protocol.sockets import resolve
 from baton.worker.settings import WorkerSettings
 
@@ -62,13 +62,13 @@ def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) ->
     own_workers: dict[str, dict[str, Any]] = {}
     names = {}
     for (name, url), worker in zip(order, plan.launched, strict=True):
-        written = context_worker_keys(config) if name == "context_servers" else config.groups[name].over(config)
+        (role,) = worker.roles
+        written = worker_keys(config, role)
         keys = _with_share(written, worker.settings, plan)
         if worker.settings.engine.device.gpu is None:
             no_effect |= gpu_keys_set(written)
         if url:
-            role = name.removesuffix("_servers")
-            servers[url] = {**shared, **keys, "hostname": url[0], "port": url[1], "server_role": role}
+            servers[url] = {**shared, **keys, "hostname": url[0], "port": url[1], "server_role": role.value}
             names[worker.settings.name] = show_address(*url)
         else:  # one group's workers have one set of keys: the last, which is the smallest share, and all their GPUs
             gpus = [*own_workers.get(name, {}).get("gpus", []), *keys.get("gpus", [])]
@@ -78,17 +78,12 @@ def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) ->
 
 def _describe(plan: ClusterPlan, names: dict[str, str]) -> str:
     """Describes the workers in `names`, under their URLs. The router's own plan describes the rest."""
-    workers = [
-        replace(worker, settings=replace(worker.settings, name=names[worker.settings.name]))
-        for worker in plan.launched
-        if worker.settings.name in names
-    ]
+    local = [worker for worker in plan.launched if worker.settings.name in names]
+    rows = [row for worker in local for row in worker_rows(names[worker.settings.name], worker, plan)]
     parted = [note.partition(": ") for note in plan.notes]
     notes = [f"{names[about]}: {text}" for about, _, text in parted if about in names]
     notes += [note for note in plan.notes if note.startswith(("GPU", "warning"))]
-    rows = describe_plan(replace(plan, launched=workers, joined=[], notes=notes)).splitlines()
-    rows = [row for row in rows if row.split()[0] not in ("model", "router", "routing", "transport")]
-    return "\n".join(["A `baton serve` at each local URL:", *rows])
+    return "A `baton serve` at each local URL:\n" + format_table(rows + [("note", note) for note in notes])
 
 
 def _with_share(worker: WorkerConfig, settings: WorkerSettings, plan: ClusterPlan) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from baton.cli.common import launch, read_cluster_file
 from baton.cli.disaggregated import read_file
 from baton.cluster.on_ray import worker as actors
 from baton.cluster.on_ray.demands import Node, make_demands
+from baton.cluster.on_ray.driver import with_absolute_paths
 from baton.cluster.on_ray.merging import MergingSend
 from baton.cluster.on_ray.node_plan import plan_on_node
 from baton.config import gpus
 from baton.config.plan import make_plan
-from baton.config.ray_keys import with_absolute_paths
 from baton.config.schema import ClusterConfig, validate
 from baton.errors import SetupError
 from baton.host import Host

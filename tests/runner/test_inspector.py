@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from baton import LLM, Encoder, SamplingParams, SetupError
-from baton.config.debug_keys import DebugConfig
+from baton.config.operator_keys import DebugConfig
 from baton.models.config import read_model_config
 from baton.runner.inspector import Inspector
 from tests.support.tiny_encoders import tokens_of

@@ -8,7 +8,6 @@ import time
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
@@ -22,8 +21,7 @@ from baton.cluster.on_ray.router import RouterState
 from baton.cluster.shutdown import Shutdown, announce_drain
 from baton.cluster.waiting import report_address, start_timeout_error
 from baton.config.plan import ClusterPlan
-from baton.config.ray_keys import with_absolute_paths
-from baton.config.schema import ClusterConfig
+from baton.config.schema import ClusterConfig, WorkerConfig
 from baton.config.summary import describe_plan, describe_ready
 from baton.errors import SetupError, first_line
 from baton.processes import stop_signals
@@ -129,8 +127,7 @@ class RayDriver:
         print(describe_plan(replace(first.plan, http=http, notes=notes, is_outline=False)))
         direct = sorted(state.direct_ingress for state in states if state.direct_ingress)
         rows = first.workers + [("direct", http.url(*address)) for address in direct]
-        seconds = time.time() - psutil.Process().create_time()
-        print(describe_ready(self._outline, self._port, rows, seconds), flush=True)
+        print(describe_ready(self._outline, self._port, rows), flush=True)
 
     def _wait_for_a_signal(self) -> None:
         own_node, check_at = ray.get_runtime_context().get_node_id(), 0.0
@@ -154,3 +151,22 @@ class RayDriver:
             time.sleep(_POLL_SECONDS)
         self._ask_routers("close", True, seconds=_SHUTDOWN_ASK_SECONDS)
         time.sleep(_POLL_SECONDS)  # for the last chunks to pass the proxy
+
+
+def with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
+    """A copy of the settings with absolute paths, since Ray's processes run in another working directory."""
+
+    def absolute(name: str | None) -> str | None:
+        return os.path.abspath(path) if name and os.path.exists(path := os.path.expanduser(name)) else name
+
+    def drafter_of(keys: WorkerConfig) -> dict[str, Any]:
+        if not (own := keys.speculative_config) or not own.speculative_model:
+            return {}
+        return {"speculative_config": own.model_copy(update={"speculative_model": absolute(own.speculative_model)})}
+
+    update: dict[str, Any] = {key: absolute(getattr(config, key)) for key in ("model", "tokenizer", "chat_template")}
+    update["request_log"] = config.request_log and os.path.abspath(os.path.expanduser(config.request_log))
+    update |= drafter_of(config)
+    update |= {name: group.model_copy(update=drafter_of(group)) for name, group in config.groups.items()}
+    update["prompt_adapters"] = {name: absolute(place) for name, place in config.prompt_adapters.items()}
+    return config.model_copy(update={**update, "served_model_name": config.served_model_name or config.model})

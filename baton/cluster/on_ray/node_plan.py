@@ -22,8 +22,7 @@ def plan_on_node(config: ClusterConfig, demand: ResourceDemand, host: Host, addr
     group = getattr(config, role)
     update: dict[str, object] = {"device": "cuda" if demand.gpus else "cpu"}
     if 0 < demand.gpus < 1:  # Ray does not enforce a fraction of a GPU, so the KV pool must keep to it
-        keys = group.over(config)
-        fraction = (keys.kv_cache_config.free_gpu_memory_fraction or keys.free_gpu_memory_fraction) * demand.gpus
+        fraction = group.over(config).kv_memory_fraction * demand.gpus
         update["kv_cache_config"] = group.kv_cache_config.model_copy(update={"free_gpu_memory_fraction": fraction})
     config = config.model_copy(update={role: group.model_copy(update=update)})
 

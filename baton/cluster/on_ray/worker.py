@@ -14,7 +14,7 @@ from baton.cluster.supervisor import LocatedWorker, Supervisor
 from baton.cluster.tasks import BackgroundTasks
 from baton.config.plan import ClusterPlan
 from baton.config.schema import ClusterConfig
-from baton.config.summary import Started
+from baton.config.summary import StartedWorker
 from baton.host import this_host
 from baton.router.connections import Address, WorkerConnections
 from baton.text.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class _WorkerMonitor:
     async def start(self, config: ClusterConfig, demand: ResourceDemand, workers: int, secret: str, name: str) -> None:
         with starting():
             self._plan, self._connections = await asyncio.to_thread(self._prepare, config, demand, workers, secret)
-            self._supervisor, self._started = Supervisor(self._connections, secret), asyncio.Future[Started]()
+            self._supervisor, self._started = Supervisor(self._connections, secret), asyncio.Future[StartedWorker]()
             (worker,) = self._plan.launched
             worker = replace(worker, settings=replace(worker.settings, name=name))
             keeping = self._supervisor.keep_launched(worker, self._started)

@@ -1,0 +1,39 @@
+"""Checks across the sections of a cluster's file. Each raises a SetupError, or returns notes for the operator."""
+
+from baton.config.schema import ClusterConfig
+from baton.errors import SetupError
+
+
+def check_launcher_keys(config: ClusterConfig) -> list[str]:
+    if config.launcher != "ray":
+        return ["the ray section has no effect without `launcher: ray`"] if "ray" in config.model_fields_set else []
+    if config.gpus or config.context_servers.gpus or config.generation_servers.gpus:
+        raise SetupError("Ray chooses the GPUs; in place of gpus, set CUDA_VISIBLE_DEVICES for each node's Ray")
+    if config.advertised_address:
+        raise SetupError("under Ray, use `ray start --node-ip-address` in place of advertised_address")
+    if ports := config.ray.direct_ingress_ports:
+        if ports[0] <= config.port <= ports[1]:
+            raise SetupError(f"ray.direct_ingress_ports includes port ({config.port}), which Serve's proxy takes")
+        if (count := ports[1] - ports[0] + 1) < config.ray.router_replicas and not config.ray.router_labels:
+            raise SetupError(f"ray.direct_ingress_ports has {count} port(s) for {config.ray.router_replicas} routers")
+    return []
+
+
+def check_autoscaling(config: ClusterConfig) -> list[str]:
+    if not (keys := config.autoscaling):
+        return []
+    counts = {role: group.size for role, group in config.groups_by_role.items()}
+    for role, count in counts.items():
+        if (key := f"min_{role}_instances") in keys.model_fields_set and getattr(keys, key) > count:
+            raise SetupError(f"autoscaling.{key} is {getattr(keys, key)}, but {role}_servers has {count}")
+    total, most = sum(counts.values()), keys.max_instances or 0
+    if 0 < most < total:
+        raise SetupError(f"autoscaling.max_instances is {most}, but the cluster starts with {total} workers")
+    if most > total and config.launcher == "ray":
+        if any(group.urls for group in config.groups.values()):
+            raise SetupError("autoscaling.max_instances does not go with urls: Ray adds workers like those it started")
+        return []
+    notes = ["autoscaling.max_instances has no effect without `launcher: ray`"] if most > total else []
+    if not config.context_servers.size or total <= keys.min_context_instances + keys.min_generation_instances:
+        notes.append("autoscaling has no worker to shift until one more joins")
+    return notes
