@@ -1,7 +1,8 @@
-"""Reads the text files that people edit (YAML, prompts, a model's JSON), and locates the cache folder."""
+"""Reads the text files that people edit (YAML, prompts, a model's JSON), writes files, and locates the cache."""
 
 import json
 import os
+import uuid
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -42,6 +43,16 @@ def read_stream(file: BinaryIO, name: str, max_bytes: int) -> str:
     if "\0" in text:
         raise SetupError(f"{name} holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Writes a file so that a reader never sees part of it, even if several processes write at once."""
+    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def read_json_object(path: Path, optional: bool = False) -> dict[str, Any]:

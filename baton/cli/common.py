@@ -10,7 +10,7 @@ import click
 from baton.api.http import open_port
 from baton.cluster.local import run_cluster
 from baton.cluster.on_ray.launcher import run_on_ray
-from baton.cluster.waiting import report_address
+from baton.cluster.start_stop import report_address
 from baton.config.http_settings import refuse_open_access
 from baton.config.plan import plan_and_fetch
 from baton.config.schema import ClusterConfig, validate

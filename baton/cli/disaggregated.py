@@ -8,8 +8,8 @@ import click
 
 from baton.cli import common, trtllm_flags
 from baton.cluster.learned_model import learn_model, model_source_url
+from baton.cluster.start_stop import StartClock, answering_not_ready
 from baton.cluster.url_servers import servers_running
-from baton.cluster.waiting import StartClock, answering_not_ready
 from baton.config.http_settings import refuse_open_access
 from baton.config.schema import ClusterConfig, validate
 from baton.config.url_plan import plan_urls

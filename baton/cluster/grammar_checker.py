@@ -23,7 +23,7 @@ class GrammarChecker:
     """Runs grammar compilers and a separate validator, so that a slow compile holds up no stream's end."""
 
     def __init__(self, folders: tuple[Path, Path], is_needed: bool = True) -> None:
-        """`folders` are the tokenizer's and the model's. Unless `is_needed`, no process is started."""
+        """Takes the tokenizer's and the model's folders. No process is started unless `is_needed`."""
         self._is_needed = is_needed
         setup = {"folders": list(map(str, folders))}
         self._compiler = HelperProcess("the grammar compiler", "baton.worker.grammar_check", setup, MAX_COMPILE_SECONDS)
@@ -54,9 +54,8 @@ class GrammarChecker:
             try:
                 self._verdicts[key] = await self._compiler.ask(**asdict(spec))
             except TooCostly as error:
-                raise RequestError(
-                    f"the format or the tools cannot be enforced: it {error}", "response_format"
-                ) from None
+                message = f"the format or the tools cannot be enforced: it {error}"
+                raise RequestError(message, "response_format") from None
             if len(self._verdicts) > _CACHED_VERDICTS:
                 self._verdicts.popitem(last=False)
         self._verdicts.move_to_end(key)

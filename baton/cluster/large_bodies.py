@@ -1,4 +1,4 @@
-"""Prepares large request bodies in child processes, where they pause no stream and can be abandoned.
+"""Prepares large request bodies in child processes, where they stall no stream and can be abandoned.
 
 The router and its own children exchange pickles over their pipes. Nothing that a client sent is ever unpickled.
 """

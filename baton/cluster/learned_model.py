@@ -5,7 +5,6 @@ The files travel in the answer, so the router needs neither the worker's disk no
 
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 import msgspec
@@ -13,12 +12,12 @@ import msgspec
 from baton.api.http import show_address
 from baton.cluster.locate_worker import describe_worker
 from baton.cluster.secret import cluster_secret
-from baton.cluster.waiting import StartClock
+from baton.cluster.start_stop import StartClock
 from baton.config.http_settings import http_settings
 from baton.config.schema import Address, ClusterConfig
 from baton.config.summary import format_table
 from baton.errors import SetupError
-from baton.files import cache_folder
+from baton.files import cache_folder, write_atomically
 from baton.frontend.input_processor import InputSettings
 from baton.models.sentence_files import SENTENCE_FILES
 from baton.protocol.codec import MAX_FRAME_BYTES
@@ -85,12 +84,9 @@ def _write_to_cache(files: dict[str, bytes]) -> Path:
     cache = cache_folder() / "learned-models-v1"
     folder = cache / hashlib.sha256(msgspec.msgpack.encode(files)).hexdigest()[:32]
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as drafts:  # another router may be reading the same files
-            for name, content in files.items():
-                (draft := Path(drafts, "draft")).write_bytes(content)
-                (folder / name).parent.mkdir(exist_ok=True)
-                draft.replace(folder / name)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / name, content)  # another router may be reading the same files
     except OSError as error:
         raise SetupError(
             f"cannot keep the workers' tokenizer in {cache}: {error.strerror}; set BATON_CACHE_DIR, or pass --model"

@@ -10,8 +10,7 @@ import uvicorn
 from baton.api.http import copies_for_bursts
 from baton.cluster.router_process import RouterProcess
 from baton.cluster.secret import cluster_secret
-from baton.cluster.shutdown import Shutdown, announce_drain
-from baton.cluster.waiting import start_timeout_error, uvicorn_config
+from baton.cluster.start_stop import Shutdown, announce_drain, start_timeout_error, uvicorn_config
 from baton.config.plan import ClusterPlan
 from baton.config.summary import describe_plan, describe_ready, describe_workers
 from baton.frontend.input_processor import InputProcessor

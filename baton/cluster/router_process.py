@@ -42,9 +42,8 @@ class RouterProcess:
         join_codec = Codec(secret) if plan.is_joinable else None
         access = Access(plan.http.cors_origins, plan.http.api_key, join_codec, describe)
         self.http = HttpServer(plan.router, self.connections, input_processor, self._checker, large_bodies, access)
-        reconciler = MembershipReconciler(
-            plan, self.connections, self.supervisor, coordinator or LocalCoordinator(plan)
-        )
+        coordinator = coordinator or LocalCoordinator(plan)
+        reconciler = MembershipReconciler(plan, self.connections, self.supervisor, coordinator)
         self.app = Admin(self.http.app, reconciler, plan.http.admin_key)
         self.starts = {
             name: asyncio.Future[StartedWorker]() for name in members_of(plan)

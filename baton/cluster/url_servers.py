@@ -11,8 +11,8 @@ from typing import Any
 from baton.api.http import open_port, show_address
 from baton.cluster.locate_worker import locate_worker
 from baton.cluster.secret import cluster_secret
+from baton.cluster.start_stop import StartClock
 from baton.cluster.tasks import RestartBackoff, run_together
-from baton.cluster.waiting import StartClock
 from baton.config.schema import Address
 from baton.config.url_plan import UrlPlan
 from baton.errors import SetupError

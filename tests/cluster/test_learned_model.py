@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from baton.cluster import learned_model
-from baton.cluster.waiting import StartClock
+from baton.cluster.start_stop import StartClock
 from baton.config.schema import ClusterConfig
 from baton.errors import SetupError
 from baton.frontend.input_processor import InputSettings

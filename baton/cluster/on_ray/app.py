@@ -27,6 +27,7 @@ _EVERY_DEPLOYMENT = {
     "graceful_shutdown_wait_loop_s": 0.1,
     "max_constructor_retry_count": 1,  # for the first start only; Serve retries a replacement without limit
 }
+_deployment: Any = serve.deployment  # its annotations do not allow for options that are passed as a dict
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
@@ -100,10 +101,6 @@ def bind(
         ).bind(config, members_of(outline), demands, workers, secret)
     keys = {"api_key": outline.http.api_key, "admin_key": outline.http.admin_key}
     return routers.bind(config.model_copy(update=keys), demands, actors, secret, coordinator)
-
-
-def _deployment(kind: type, **options: Any) -> Any:
-    return serve.deployment(kind, **options)
 
 
 def _placed(demand: ResourceDemand) -> dict[str, Any]:

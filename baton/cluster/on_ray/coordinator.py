@@ -46,12 +46,12 @@ class CoordinatorReplica:
         self._problems: dict[str, str] = {}
 
     async def sync(self, router: str, known: Membership, sample: LoadSample) -> Membership:
-        return self._carry_out(self._coordinator.sync(router, known, sample, time.monotonic()))
+        return self._start_and_stop_actors(self._coordinator.sync(router, known, sample, time.monotonic()))
 
     async def change(self, known: Membership, change: Change) -> Membership | tuple[str, str | None, int]:
         """Returns the new membership, or a RequestError's arguments, which Ray would drop if it were raised."""
         try:
-            return self._carry_out(self._coordinator.change(known, change, time.monotonic()))
+            return self._start_and_stop_actors(self._coordinator.change(known, change, time.monotonic()))
         except RequestError as error:
             return str(error), error.param, error.status
 
@@ -70,7 +70,7 @@ class CoordinatorReplica:
             self._ready.add(name)
         return located
 
-    def _carry_out(self, membership: Membership) -> Membership:
+    def _start_and_stop_actors(self, membership: Membership) -> Membership:
         for name, member in membership.members.items():
             if member.started_as and name not in self._actors:
                 self._actors[name] = self._start(name, member.started_as)

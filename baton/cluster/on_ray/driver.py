@@ -13,13 +13,12 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from baton.cluster.on_ray import NO_HAPROXY
 from baton.cluster.on_ray.app import bind, ingress_variables, live_nodes
-from baton.cluster.on_ray.connection import NO_HAPROXY
 from baton.cluster.on_ray.demands import make_demands
 from baton.cluster.on_ray.replica import cause_in
 from baton.cluster.on_ray.router import RouterState
-from baton.cluster.shutdown import Shutdown, announce_drain
-from baton.cluster.waiting import report_address, start_timeout_error
+from baton.cluster.start_stop import Shutdown, announce_drain, report_address, start_timeout_error
 from baton.config.plan import ClusterPlan
 from baton.config.schema import ClusterConfig, WorkerConfig
 from baton.config.summary import describe_plan, describe_ready

@@ -11,11 +11,10 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.cluster.on_ray.coordinator import RemoteCoordinator
 from baton.cluster.on_ray.demands import ResourceDemand
-from baton.cluster.on_ray.merging import MergingSend
 from baton.cluster.on_ray.replica import call_replica, starting
 from baton.cluster.router_process import RouterProcess
 from baton.cluster.supervisor import NoAnswer
@@ -27,6 +26,8 @@ from baton.config.summary import describe_workers
 _ASK_SECONDS = 5.0
 _STRAGGLER_SECONDS = 10.0  # a router that is replaced must not wait for a worker that has no node
 _GOODBYE_SECONDS = 0.1
+_SECONDS_PER_STREAM = 0.001  # about what one write costs the proxy and the replica
+_LONGEST_PAUSE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,46 @@ class RouterState:
     plan: ClusterPlan  # with the workers as their own nodes sized them
     workers: list[tuple[str, str]]  # rows for the operator
     direct_ingress: tuple[str, int] | None
+
+
+class MergingSend:
+    """An ASGI `send` that paces a stream's writes, and sends the chunks that arrive in between as one.
+
+    Serve's own `send` only queues, so it gives no back pressure however far behind the proxy falls.
+    """
+
+    def __init__(self, send: Send, open_streams: "set[MergingSend]") -> None:
+        self._send = send
+        self._open_streams = open_streams
+        self._waiting: list[bytes] = []
+        self._pacer: asyncio.Task[None] | None = None
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] != "http.response.body":
+            await self._send(message)
+        elif not message.get("more_body"):
+            self.close()
+            await self._send({**message, "body": b"".join([*self._waiting, message.get("body", b"")])})
+        elif self._pacer:
+            self._waiting.append(message["body"])
+        else:
+            self._open_streams.add(self)
+            self._pacer = asyncio.create_task(self._pace())
+            await self._send(message)
+
+    def close(self) -> None:
+        self._open_streams.discard(self)
+        if self._pacer:
+            self._pacer.cancel()
+
+    async def _pace(self) -> None:
+        while True:
+            await asyncio.sleep(min(len(self._open_streams) * _SECONDS_PER_STREAM, _LONGEST_PAUSE_SECONDS))
+            if not self._waiting:
+                self._pacer = None
+                return
+            body, self._waiting = b"".join(self._waiting), []
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
 
 @serve.ingress()
@@ -61,10 +102,8 @@ class RouterReplica:
             remote = None if coordinator is None else RemoteCoordinator(coordinator)
             self._router = router = RouterProcess(self._plan, input_processor, secret, remote)
             for demand, actor in zip(demands, actors, strict=True):
-                locate, started = (
-                    partial(call_replica, actor, "locate", seconds=_ASK_SECONDS),
-                    router.starts[demand.name],
-                )
+                locate = partial(call_replica, actor, "locate", seconds=_ASK_SECONDS)
+                started = router.starts[demand.name]
                 router.tasks.start(router.supervisor.keep_connected(demand.name, demand.roles, locate, started))
             await router.tasks.run_until(self._open_when_usable())
 
@@ -116,7 +155,7 @@ class RouterReplica:
         self._router.tasks.check()
 
     async def __del__(self) -> None:
-        """Serve calls it once the open requests have ended, and after a start that failed."""
+        """Leaves the workers. Serve calls this once the open requests have ended, and after a failed start."""
         if router := getattr(self, "_router", None):
             router.connections.registry.say_goodbye()
             await asyncio.sleep(_GOODBYE_SECONDS)

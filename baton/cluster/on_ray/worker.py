@@ -8,18 +8,22 @@ from dataclasses import replace
 import ray
 
 from baton.cluster.on_ray.demands import ResourceDemand
-from baton.cluster.on_ray.node_plan import plan_on_node
 from baton.cluster.on_ray.replica import starting
 from baton.cluster.supervisor import LocatedWorker, Supervisor
 from baton.cluster.tasks import BackgroundTasks
-from baton.config.plan import ClusterPlan
+from baton.config.drafters import fetch_drafters
+from baton.config.plan import ClusterPlan, launched_workers, make_plan
 from baton.config.schema import ClusterConfig
 from baton.config.summary import StartedWorker
-from baton.host import this_host
+from baton.host import Host, this_host
+from baton.kv_cache.layout import DTYPE_BYTES
+from baton.models.config import read_model_config
+from baton.models.locate import locate_model
 from baton.router.connections import Address, WorkerConnections
 from baton.text.tokenizer import Tokenizer
 
 RETRY_SECONDS = 30.0
+_BYTES_BESIDE_WEIGHTS = 2 << 30
 
 
 class _WorkerMonitor:
@@ -79,7 +83,7 @@ class WorkerActor(_WorkerMonitor):
         await self.start(config, demand, workers, secret, demand.name)
 
     async def __del__(self) -> None:
-        """Serve calls it before it stops or moves the actor."""
+        """Drains the worker before Serve stops or moves the actor."""
         await self.stop()
 
 
@@ -111,3 +115,25 @@ class AddedWorker:
 
     async def stop(self) -> None:
         await self._monitor.stop()
+
+
+def plan_on_node(config: ClusterConfig, demand: ResourceDemand, host: Host, address: str, sharers: int) -> ClusterPlan:
+    """Returns a plan of this worker alone. `sharers` is how many workers may share the node's memory."""
+    assert config.model
+    folder = locate_model(config.model, True, config.revision)
+    role = f"{min(demand.roles)}_servers"
+    group = getattr(config, role)
+    update: dict[str, object] = {"device": "cuda" if demand.gpus else "cpu"}
+    if 0 < demand.gpus < 1:  # Ray does not enforce a fraction of a GPU, so the KV pool must keep to it
+        fraction = group.over(config).kv_memory_fraction * demand.gpus
+        update["kv_cache_config"] = group.kv_cache_config.model_copy(update={"free_gpu_memory_fraction": fraction})
+    config = config.model_copy(update={role: group.model_copy(update=update)})
+
+    fetch_drafters([keys for own, _, keys in launched_workers(config) if own in demand.roles])
+    model = read_model_config(folder)
+    fixed_bytes = min(host.free_bytes, model.parameters * DTYPE_BYTES[model.dtype] + _BYTES_BESIDE_WEIGHTS)
+    share = replace(host, free_bytes=fixed_bytes + (host.free_bytes - fixed_bytes) // sharers)
+    plan = make_plan(config, folder, share, set(), only=demand.name)
+    (worker,) = plan.launched
+    settings = replace(worker.settings, host=address, threads=demand.threads)
+    return replace(plan, launched=[replace(worker, settings=settings)])

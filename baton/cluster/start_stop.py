@@ -1,13 +1,14 @@
-"""A launcher's start-up: its time limit, and the HTTP port until there is a router to put behind it."""
+"""What both launchers share: the start's time limit, the HTTP port until there is a router, and the stop signals."""
 
+import asyncio
 import contextlib
+import logging
 import math
-import os
+import signal
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import uvicorn
@@ -19,8 +20,9 @@ from baton.api.http import open_port, show_address
 from baton.config.http_settings import HttpSettings, http_settings
 from baton.config.schema import ClusterConfig
 from baton.errors import RequestError, SetupError
-from baton.files import expand_home
+from baton.files import expand_home, write_atomically
 
+_log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 
 Found = TypeVar("Found")
@@ -83,12 +85,27 @@ def report_address(config: ClusterConfig, port: int) -> None:
     if not config.report_addr:
         return
     path = expand_home(config.report_addr)
-    draft = Path(f"{path}.{os.getpid()}.tmp")
     host = socket.gethostname() if config.hostname in ("0.0.0.0", "::") else config.hostname
     try:
-        draft.write_text(show_address(host, port) + "\n")
-        draft.replace(path)
+        write_atomically(path, f"{show_address(host, port)}\n".encode())
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         raise SetupError(f"cannot write report_addr {path}: {error.strerror}") from None
+
+
+class Shutdown:
+    """SIGTERM drains the cluster. SIGINT, SIGHUP or a second SIGTERM stop it at once."""
+
+    def __init__(self) -> None:
+        self.drain, self.stop = asyncio.Event(), asyncio.Event()
+
+    @property
+    def has_begun(self) -> bool:
+        return self.drain.is_set() or self.stop.is_set()
+
+    def on_signal(self, number: int, _frame: object = None) -> None:
+        (self.drain if number == signal.SIGTERM and not self.has_begun else self.stop).set()
+
+
+def announce_drain(open_prompts: int, seconds: float) -> None:
+    if open_prompts:
+        _log.warning("finishing %d open request(s), for up to %g s; signal again to stop now", open_prompts, seconds)
