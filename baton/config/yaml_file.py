@@ -1,5 +1,6 @@
 """Reads a YAML file of settings into plain mappings."""
 
+import re
 import reprlib
 from pathlib import Path
 from typing import Any
@@ -53,8 +54,9 @@ def parse_yaml(text: str, path: str) -> dict[str, Any]:
     try:
         settings = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        if error.problem_mark and "api_key" in "".join(text.splitlines()[error.problem_mark.line :][:1]).lower():
-            error.problem = "api_key should be given once, in quotes"  # PyYAML's own words may show it
+        at_fault = "".join(text.splitlines()[error.problem_mark.line :][:1]) if error.problem_mark else ""
+        if secret := re.search("api_key|admin_key", at_fault.lower()):
+            error.problem = f"{secret[0]} should be given once, in quotes"  # PyYAML's own words may show its value
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
         raise SetupError(f"{path}{line}: {error.problem}{hint}") from None

@@ -256,3 +256,10 @@ def test_smaller_limits_do_not_shrink_the_prefix_cache(plan):
 def test_use_tokens_is_refused_where_it_could_have_no_effect(plan, where):
     with pytest.raises(SetupError, match="use_tokens would have no effect"):
         plan(f"{where}: {{type: round_robin, use_tokens: true}}")
+
+
+@pytest.mark.parametrize("key", ["api_key", "admin_key"])
+@pytest.mark.parametrize("value", ["*hunter2", "!hunter2"])
+def test_a_key_that_yaml_cannot_read_is_not_shown(plan, key, value):
+    with pytest.raises(SetupError, match=f"{key} should be given once, in quotes$"):
+        plan(f"{key}: {value}")
