@@ -44,9 +44,8 @@ def describe_plan(plan: ClusterPlan) -> str:
     rows = [("model", f"{plan.files.name}: {size}"), ("router", str(plan.http))]
     for worker in plan.launched:
         rows += worker_rows(worker.settings.name, worker, plan)
-    rows += [
-        (show_address(*worker.address), f"joined for {' and '.join(sorted(worker.roles))}") for worker in plan.joined
-    ]
+    for joined in plan.joined:
+        rows.append((show_address(*joined.address), "joined for " + " and ".join(sorted(joined.roles))))
     if is_encoder:
         rows.append(("encoder", f"it gives {model.product}, and has one phase: all its workers share the inputs alike"))
     elif len(plan.launched) + len(plan.joined) > 1:
