@@ -1,15 +1,17 @@
 """Chooses a back end for each grammar, compiles the grammar, and caches the result."""
 
 import functools
+import importlib
 import json
+import sys
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
 from baton.grammars import tool_schemas
 from baton.grammars.interface import UNSPELLABLE, Grammar, GrammarBackend, GrammarError
-from baton.grammars.lean_import import import_xgrammar_alone
 from baton.grammars.schema_form import Schema
 from baton.grammars.schema_rewrite import rewrite
 from baton.grammars.tree import Node, json_of, map_nodes, walk
@@ -70,7 +72,7 @@ class GrammarCompiler:
         with self._loading:
             if name not in self._backends and name == "xgrammar":
                 if self._owns_process:
-                    import_xgrammar_alone()
+                    _import_xgrammar_alone()
                 from baton.grammars.xgrammar_backend import XGrammarBackend
 
                 self._backends[name] = XGrammarBackend(self._token_bytes)
@@ -123,3 +125,20 @@ def _check_beginning(grammar: Grammar) -> None:
         if not len(allowed):
             raise GrammarError(UNSPELLABLE)
         matcher.advance(int(allowed[0]))
+
+
+def _import_xgrammar_alone() -> None:
+    """Import xgrammar with stand-ins for `transformers` and torch, unless they are loaded already.
+
+    That saves seconds and hundreds of megabytes. xgrammar's helpers for those libraries then do not work, so this is
+    for Baton's own processes, never for a user's.
+    """
+    unloaded = [name for name in ("torch", "transformers") if name not in sys.modules]
+    try:
+        sys.modules.update(dict.fromkeys(unloaded))  # type: ignore[arg-type]
+        importlib.import_module("tvm_ffi")  # xgrammar's binding does without torch, but would not take a stand-in
+        sys.modules.update({name: mock.Mock(LogitsProcessor=object) for name in unloaded})
+        importlib.import_module("xgrammar")
+    finally:
+        for name in unloaded:
+            del sys.modules[name]

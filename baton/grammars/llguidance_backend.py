@@ -1,6 +1,7 @@
 """Grammars enforced by llguidance."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import llguidance
@@ -40,11 +41,11 @@ class LLGuidanceBackend:
         return start
 
 
+@dataclass(eq=False)
 class LLGuidanceMatcher:
-    def __init__(self, matcher: Any, text_tokens: np.ndarray) -> None:
-        self._matcher = matcher
-        self._text_tokens = text_tokens
-        self._mask: np.ndarray | None = None
+    _matcher: Any
+    _text_tokens: np.ndarray
+    _mask: np.ndarray | None = None
 
     def allowed(self) -> np.ndarray:
         if self._mask is None:
@@ -66,9 +67,7 @@ class LLGuidanceMatcher:
         return whole_characters(self._matcher.compute_ff_bytes())
 
     def fork(self) -> "LLGuidanceMatcher":
-        copy = LLGuidanceMatcher(self._matcher.deep_copy(), self._text_tokens)
-        copy._mask = self._mask
-        return copy
+        return LLGuidanceMatcher(self._matcher.deep_copy(), self._text_tokens, self._mask)
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
