@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
+import msgspec
 from pydantic import Field
 
 from baton.api.bodies import Json, parse_body
@@ -14,6 +15,8 @@ from baton.frontend.strict import StrictObject
 from baton.models.config import Product
 from baton.observe.request_log import compact_json
 from baton.router.generation import Arrived
+
+MAX_ENCODER_INPUTS = 2048
 
 
 class Adapter:
@@ -105,6 +108,27 @@ class ModelAdapter(Adapter, ABC):
     def late_choices(self) -> Json:
         """Returns the logged body's fields that are chosen only after `prepare`."""
         return {}
+
+
+class EncoderAdapter(ModelAdapter):
+    """A format, such as embeddings or rerank, that gives one fp32 answer for each input under a common head."""
+
+    @abstractmethod
+    def answer_fields(self, answers: list[bytes]) -> Json:
+        """Returns the fields that are particular to the format, from each input's fp32 values."""
+
+    def is_slow_to_write(self, arrived: Arrived) -> bool:
+        return len(arrived) > 32
+
+    def write_whole(self, arrived: Arrived) -> bytes:
+        answers = [event.tokens[0].logits for _, event in sorted(arrived, key=lambda pair: pair[0])]
+        head = {
+            "id": self.id_prefix + self.request_id,
+            "model": self.model_name,
+            "system_fingerprint": self.numerics_id,
+            "usage": {"prompt_tokens": self.prompt_tokens, "total_tokens": self.prompt_tokens},
+        }
+        return msgspec.json.encode(head | self.answer_fields(answers))
 
 
 def not_ready() -> RequestError:

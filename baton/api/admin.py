@@ -10,9 +10,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from baton.api.api_key import RequireApiKey
 from baton.api.bodies import parse_body
-from baton.api.exchange import BodyReader, error_response
+from baton.api.exchange import BodyReader, RequireApiKey, error_response
 from baton.errors import RequestError
 from baton.frontend.strict import StrictObject
 from baton.router.scaling.members import Change

@@ -19,9 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton import __version__
 from baton.api.adapter import LocalAdapter, ModelAdapter, not_ready
 from baton.api.adapters import load_adapters
-from baton.api.api_key import RequireApiKey
-from baton.api.exchange import BodyReader, UntilHangUp, error_response, name_request, stream, whole_response
-from baton.api.model_list import model_routes
+from baton.api.exchange import BodyReader, RequireApiKey, UntilHangUp, error_response, stream, whole_response
 from baton.api.observability import PAGE_PATHS, ObservingRoutes
 from baton.api.preparation import LargeBodies, prepare
 from baton.errors import RequestError
@@ -74,6 +72,7 @@ class HttpServer:
         large_bodies: LargeBodies,
         access: Access,
     ) -> None:
+        name = input_processor.model_name
         self.is_open = False
         self.request_slots = RequestSlots(self._most_open_prompts)
         self._settings = settings
@@ -82,14 +81,16 @@ class HttpServer:
         self._grammars = grammars
         self._large_bodies = large_bodies
         self._bodies = BodyReader()
-        self.observer = connections.lifecycle.listener = Observer(settings.observing, input_processor.model_name)
+        self._model_card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "baton"}
+        self.observer = connections.lifecycle.listener = Observer(settings.observing, name)
         routes = [
             *(Route(path, partial(self._post, adapter), methods=["POST"]) for path, adapter in load_adapters().items()),
-            *model_routes(input_processor),
-            Route("/version", self._version),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/version", lambda _: JSONResponse({"version": __version__})),
             Route("/health", self._health),
             Route("/cluster_info", self._cluster_info),
-            *ObservingRoutes(connections, self.observer, self.request_slots, input_processor.model_name).routes,
+            *ObservingRoutes(connections, self.observer, self.request_slots, name).routes(),
         ]
         if access.join_codec:
             routes.append(Route("/join", partial(self._join, access.join_codec, access), methods=["POST"]))
@@ -135,8 +136,9 @@ class HttpServer:
         peer = self._connections.lifecycle.open_workers[0].peer
         return Response(codec.encode(m.Located(peer.port, peer.is_encrypted, self._input_processor.model_name)))
 
-    async def _version(self, _: HttpRequest) -> Response:
-        return JSONResponse({"version": __version__})
+    async def _models(self, http: HttpRequest) -> Response:
+        self._input_processor.check_model(asked := http.path_params.get("name"))
+        return JSONResponse(self._model_card if asked else {"object": "list", "data": [self._model_card]})
 
     async def _post(self, kind: Any, http: HttpRequest) -> Response:
         answer = self._answer_locally if issubclass(kind, LocalAdapter) else self._answer
@@ -161,7 +163,7 @@ class HttpServer:
             adapter = await prepare(preparation, self._input_processor, raw, self._large_bodies)
             output_processors = adapter.output_processors
             origin = self.observer.origin(scope, began, adapter.request_id)
-            headers = name_request(scope, adapter.request_id)
+            scope["baton.request_id"] = adapter.request_id  # for `error_response`
             slot.grow_to(len(output_processors))
             deadline = Deadline(began, min(self._settings.request_timeout, adapter.request_timeout or float("inf")))
             slot.evict_after(deadline.seconds_left + _GRACE_SECONDS)
@@ -174,9 +176,9 @@ class HttpServer:
             arrivals = generate(lifecycle, output_processors, self._grammars.validate, deadline, origin)
             async with aclosing(arrivals):
                 if adapter.streams:
-                    await stream(arrivals, adapter, slot.watching(send), headers)
+                    await stream(arrivals, adapter, slot.watching(send))
                 else:
-                    response = await whole_response(arrivals, adapter, headers)
+                    response = await whole_response(arrivals, adapter)
                     await response(scope, receive, send)
 
     async def _settle_grammar(self, output_processors: list[OutputProcessor], deadline: Deadline) -> None:

@@ -1,15 +1,18 @@
-"""The HTTP side of one request: reading its body, writing its stream or its error, and noticing a hang-up."""
+"""The HTTP side of one request: checking its key, reading its body, writing its answer, and noticing a hang-up."""
 
 import asyncio
+import hashlib
+import hmac
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from dataclasses import dataclass
 from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.adapter import Adapter, ModelAdapter
 from baton.api.adapters import load_adapters
@@ -73,31 +76,22 @@ class BodyReader:
         return bytes(body)
 
 
-def name_request(scope: Scope, label: str) -> dict[str, str]:
-    """Returns the header that gives a request's id, and keeps it in `scope` for an error response."""
-    scope["baton.headers"] = headers = {"x-request-id": quote(label)}
-    return headers
+async def _write(writer: Callable[[Arrived], bytes], arrived: Arrived, adapter: ModelAdapter) -> bytes:
+    return await asyncio.to_thread(writer, arrived) if adapter.is_slow_to_write(arrived) else writer(arrived)
 
 
-async def whole_response(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, headers: dict[str, str]) -> Response:
-    arrived = [event async for events in arrivals for event in events]
-    if adapter.is_slow_to_write(arrived):
-        answer = await asyncio.to_thread(adapter.write_whole, arrived)
-    else:
-        answer = adapter.write_whole(arrived)
-    return Response(answer, headers=headers, media_type="application/json")
+async def whole_response(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter) -> Response:
+    answer = await _write(adapter.write_whole, [event async for events in arrivals for event in events], adapter)
+    return Response(answer, headers={"x-request-id": quote(adapter.request_id)}, media_type="application/json")
 
 
-async def stream(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, send: Send, headers: dict[str, str]) -> None:
+async def stream(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, send: Send) -> None:
     arrived: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
-    own = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + own})
+    headers = [*_STREAM_HEADERS, (b"x-request-id", quote(adapter.request_id).encode())]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
         while arrived:
-            if adapter.is_slow_to_write(arrived):
-                events = await asyncio.to_thread(adapter.write_events, arrived)
-            else:
-                events = adapter.write_events(arrived)
+            events = await _write(adapter.write_events, arrived, adapter)
             await send({"type": "http.response.body", "body": events, "more_body": True})
             arrived = await anext(arrivals, None)
         ending = adapter.write_end(None)
@@ -111,7 +105,7 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
         error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
     elif not isinstance(error, RequestError):
         error = RequestError("internal error; the server's log has the details", status=500)
-    headers = dict(http.scope.get("baton.headers", {}))
+    headers = {"x-request-id": quote(label)} if (label := http.scope.get("baton.request_id")) else {}
     if error.status in (429, 503):
         headers["Retry-After"] = str(min(60, max(1, math.ceil(getattr(error, "retry_seconds", 1)))))
     elif error.status == 401:
@@ -120,3 +114,27 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
         headers["X-Should-Retry"] = "false"
     adapter = load_adapters().get(http.scope["path"], Adapter)
     return JSONResponse(adapter.error_json(error), error.status, headers)
+
+
+@dataclass(eq=False, repr=False)
+class RequireApiKey:
+    """Keeps every path but `open_paths` behind a key, so that a new route is covered unless it asks not to be."""
+
+    app: ASGIApp
+    key: str
+    open_paths: Collection[str]
+    key_name: str = "API key"
+    refuse: Callable[[HttpRequest, Exception], Awaitable[Response]] = error_response
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in self.open_paths or self._has_key(scope):
+            await self.app(scope, receive, send)
+            return
+        problem = f"the {self.key_name} is missing or wrong; send it as `Authorization: Bearer KEY`"
+        refusal = await self.refuse(HttpRequest(scope), RequestError(problem, None, 401, "invalid_api_key"))
+        await refusal(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        digests = [hashlib.sha256(key).digest() for key in (given.strip(), self.key.encode())]  # to hide the length
+        return scheme.lower() == b"bearer" and hmac.compare_digest(*digests)

@@ -5,6 +5,7 @@ import base64
 import hashlib
 import re
 import time
+from dataclasses import dataclass
 from importlib import resources
 from itertools import chain, islice
 from typing import Any
@@ -53,52 +54,49 @@ def _dashboard() -> tuple[str, dict[str, str]]:
     return page, {"Content-Security-Policy": f"default-src 'none'; {'; '.join(hashes.values())}; {rest}"}
 
 
+@dataclass(eq=False)
 class ObservingRoutes:
-    def __init__(
-        self, connections: WorkerConnections, observer: Observer, slots: RequestSlots, model_name: str
-    ) -> None:
-        self._connections = connections
-        self._observer = observer
-        self._slots = slots
-        self._model_name = model_name
-        self._page, self._page_headers = _dashboard()
-        self.routes = [
+    connections: WorkerConnections
+    observer: Observer
+    slots: RequestSlots
+    model_name: str
+
+    def routes(self) -> list[Route]:
+        page, headers = _dashboard()
+        return [
             Route("/metrics", self._metrics),
             Route("/prometheus/metrics", self._metrics),  # TensorRT-LLM's path
             Route("/perf_metrics", self._perf_metrics),
             Route("/request_stats", self._request_stats),
             Route("/iteration_stats", self._iteration_stats),
-            *(Route(path, self._dashboard) for path in PAGE_PATHS),
+            *(Route(path, lambda _: HTMLResponse(page, headers=headers)) for path in PAGE_PATHS),
         ]
 
     async def _metrics(self, _: HttpRequest) -> Response:
-        await self._connections.refresh_loads()
-        snapshot = MetricsSnapshot(self._connections, self._observer, self._slots, self._model_name)
+        await self.connections.refresh_loads()
+        snapshot = MetricsSnapshot(self.connections, self.observer, self.slots, self.model_name)
         return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _perf_metrics(self, http: HttpRequest) -> Response:
         wanted = http.query_params.get("request_id")
         names = wanted and {wanted, *(wanted.removeprefix(adapter.id_prefix) for adapter in load_adapters().values())}
-        records = (record for record in reversed(self._observer.recent) if not names or record.request_id in names)
+        records = (record for record in reversed(self.observer.recent) if not names or record.request_id in names)
         return _as_json(list(islice(records, _limit(http, MAX_ROWS)))[::-1])
 
     async def _request_stats(self, http: HttpRequest) -> Response:
-        lifecycle, now, unix_now = self._connections.lifecycle, time.monotonic(), time.time()
+        lifecycle, now, unix_now = self.connections.lifecycle, time.monotonic(), time.time()
         routed_requests = chain(lifecycle.routed_requests.values(), lifecycle.waiting, lifecycle.paused)
         by_age = sorted(routed_requests, key=lambda routed: routed.timeline.origin.arrived)
         return _as_json([record_of(routed, now, unix_now) for routed in by_age[: _limit(http, _USUAL_REQUESTS)]])
 
     async def _iteration_stats(self, http: HttpRequest) -> Response:
         count = _limit(http, _USUAL_ITERATIONS)
-        count = min(count, m.MAX_ITERATIONS, max(1, MAX_ROWS // max(1, len(self._connections.registry.sessions))))
-        await self._connections.refresh_loads(count)
-        sessions = sorted(self._connections.registry.sessions.values(), key=lambda session: session.name)
+        count = min(count, m.MAX_ITERATIONS, max(1, MAX_ROWS // max(1, len(self.connections.registry.sessions))))
+        await self.connections.refresh_loads(count)
+        sessions = sorted(self.connections.registry.sessions.values(), key=lambda session: session.name)
         to_unix = time.time() - time.monotonic()
 
         def shown(step: m.Iteration, clock: WorkerClock) -> dict[str, Any]:
             return msgspec.structs.asdict(step) | {"timestamp": clock.ours(step.timestamp) + to_unix}
 
         return _as_json({s.name: [shown(step, s.clock) for step in s.iterations[-count:]] for s in sessions})
-
-    async def _dashboard(self, _: HttpRequest) -> Response:
-        return HTMLResponse(self._page, headers=self._page_headers)

@@ -53,12 +53,13 @@ class TextAdapter(ModelAdapter):
     product = "text"
     whole_object: str  # the `object` of an answer
     chunk_object: str
+    writes_prompts = False  # whether a choice opens with its prompt's text or scores, which takes long to write
 
     def __init__(self, body: TextBody, input_processor: InputProcessor, limits: WorkerLimits, numerics_id: str) -> None:
         super().__init__(body, input_processor, limits, numerics_id)
         self.streams, self._stream_options, self._n = body.stream, body.stream_options, body.n
         self._prompt_logprobs, self._returns_token_ids = body.prompt_logprobs, body.return_token_ids
-        self._writes_prompts = body.prompt_logprobs is not None
+        self.writes_prompts |= body.prompt_logprobs is not None
         self._generated = 0
         self._begun: set[int] = set()  # indices of choices
         self._open_choices = len(self.output_processors) * body.n
@@ -79,7 +80,7 @@ class TextAdapter(ModelAdapter):
         """Returns the fields of choice `index` that are particular to the format."""
 
     def is_slow_to_write(self, arrived: Arrived) -> bool:
-        return len(arrived) > 256 or (self._writes_prompts and len(self._begun) < len(self.output_processors) * self._n)
+        return len(arrived) > 256 or (self.writes_prompts and len(self._begun) < len(self.output_processors) * self._n)
 
     def write_whole(self, arrived: Arrived) -> bytes:
         by_prompt: list[list[OutputEvent]] = [[] for _ in self.output_processors]

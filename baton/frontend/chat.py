@@ -1,6 +1,7 @@
 """A chat's prompt, and the grammar of its reply: reasoning first, then text, a format or tool calls."""
 
 import contextlib
+import itertools
 import json
 import re
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from baton.errors import RequestError
 from baton.frontend.formats import as_json
 from baton.frontend.messages import ToolOptions
 from baton.frontend.parameters import PromptOptions
-from baton.frontend.turns import alternating
 from baton.grammars import tree
 from baton.text.chat_template import ChatTemplate
 from baton.text.reply import AFTER_THINKING, THINK_BEGIN, THINK_END, ReplyShape, Thinking
+
+Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class ChatRenderer:
         self._finds_calls = tool_parser != "off"
         self._thinks = reasoning_parser == "think" or (reasoning_parser == "auto" and "think>" in source)
 
-    def render(self, messages: list[dict[str, Any]], options: PromptOptions, tools: ToolOptions) -> str:
+    def render(self, messages: list[Message], options: PromptOptions, tools: ToolOptions) -> str:
         offered = tools.tools if tools.tool_choice != "none" else []
         if not self._template_has_tools:
             messages, offered = self._tools_as_text(messages, offered), []
@@ -52,10 +54,9 @@ class ChatRenderer:
         if not self._wants_alternation:
             with contextlib.suppress(RequestError):
                 return self._template.render(messages, *settings)
-        with contextlib.suppress(RequestError):
-            return self._template.render(alternating(messages, has_system_role=True), *settings)
-        with contextlib.suppress(RequestError):
-            return self._template.render(alternating(messages, has_system_role=False), *settings)
+        for has_system_role in (True, False):
+            with contextlib.suppress(RequestError):
+                return self._template.render(_alternating(messages, has_system_role), *settings)
         return self._template.render(messages, *settings)  # raises the error about the messages as they were sent
 
     def _takes(self, *roles: str) -> bool:
@@ -110,7 +111,7 @@ class ChatRenderer:
             return Thinking.ALWAYS if "enable_thinking" in self._template.source else Thinking.NEVER
         return Thinking.MAYBE
 
-    def _tools_as_text(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _tools_as_text(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
         """Writes tools, calls and results as ordinary text, for a template that knows no tools."""
         plain = []
         for message in messages:
@@ -129,6 +130,30 @@ class ChatRenderer:
         if plain[0]["role"] == "system":
             return [{**plain[0], "content": f"{plain[0]['content']}\n\n{guide}"}, *plain[1:]]
         return [{"role": "system", "content": guide}, *plain]
+
+
+def _alternating(messages: list[Message], has_system_role: bool) -> list[Message]:
+    """Regroups a chat for a template that wants user and assistant to alternate, as Gemma's and Mistral's do.
+
+    The text keeps its order, neighbours of one role are joined, and the user speaks first. With `has_system_role`,
+    leading system messages keep their role. All other system messages become the user's.
+    """
+    leading = list(itertools.takewhile(lambda each: has_system_role and each["role"] == "system", messages))
+    rest = [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[len(leading) :]]
+    if not rest or rest[0]["role"] == "assistant":
+        rest.insert(0, {"role": "user", "content": ""})
+    turns: list[Message] = []
+    for role, group in itertools.groupby(leading + rest, lambda each: each["role"]):
+        neighbours = list(group)
+        turns += neighbours if role == "tool" else [_joined(neighbours)]
+    return turns
+
+
+def _joined(messages: list[Message]) -> Message:
+    joined = {**messages[-1], "content": "\n\n".join(message["content"] for message in messages if message["content"])}
+    if calls := [call for message in messages for call in message.get("tool_calls", [])]:
+        joined["tool_calls"] = calls
+    return joined
 
 
 def _not_starting(prefix: str, drops_space: bool) -> tree.Node:

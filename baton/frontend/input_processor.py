@@ -3,7 +3,7 @@
 import bisect
 import secrets
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -131,7 +131,8 @@ class InputProcessor:
             is_lenient = self.settings.is_lenient
         backend = given.guided_decoding_backend or self.settings.grammar_backend
         spec = GrammarSpec(as_json(grammar), backend, is_lenient) if grammar else None
-        self._check_token_ids(given)
+        check_token_ids(given.logit_bias, self.model.vocab_size, "logit_bias", "logit_bias: ")
+        check_token_ids(given.stop_token_ids, self.model.vocab_size, "stop_token_ids", "stop_token_ids: ")
         sampling["beam_width"] = (given.best_of or given.n) if given.use_beam_search else 0
         sampling["max_tokens"] = self._max_tokens(given, len(tokens), limits, default_max_tokens)
         if sampling["seed"] is None:
@@ -140,18 +141,12 @@ class InputProcessor:
         request = Request(name, tokens, params, spec, table, given.cache_salt, given.request_id or name, source_tokens)
         return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space)
 
-    def _check_token_ids(self, given: Parameters) -> None:
-        for param, ids in (("logit_bias", given.logit_bias), ("stop_token_ids", given.stop_token_ids)):
-            if max(ids, default=0) >= self.model.vocab_size:
-                raise RequestError(f"{param}: token ids must lie from 0 to {self.model.vocab_size - 1}", param)
-
     def _max_tokens(self, given: Parameters, prompt_tokens: int, limits: WorkerLimits, default: int | None) -> int:
         room = limits.max_seq_len - prompt_tokens
         for param, asked in (("max_tokens", given.max_tokens), ("min_tokens", given.min_tokens)):
             if asked is not None and asked > room:
-                raise _too_long(
-                    f"the prompt's {prompt_tokens} tokens leave room for a {param} of {room}", param, limits
-                )
+                detail = f"the prompt's {prompt_tokens} tokens leave room for a {param} of {room}"
+                raise _too_long(detail, param, limits)
         if given.max_tokens is not None:
             return given.max_tokens or 1  # with 0, one token is drawn so that the prompt is run, and then dropped
         default = default or self._most_that_fit(prompt_tokens, given.best_of or given.n, limits)
@@ -194,8 +189,7 @@ class InputProcessor:
                 is_whole = len(prompt) <= PIECE_CHARS
         if not tokens:
             raise RequestError("the prompt is empty", param)
-        if not 0 <= min(tokens) <= max(tokens) < ids:
-            raise RequestError(f"token ids must lie from 0 to {ids - 1}", param)
+        check_token_ids(tokens, ids, param)
         if keep:
             tokens = tokens[-keep:]
         if max(tokens) < vocab_size:
@@ -203,6 +197,11 @@ class InputProcessor:
         if len(tokens) >= limits.max_seq_len:
             raise _too_long(f"the prompt has {len(tokens)} tokens{'' if is_whole else ' or more'}", param, limits)
         return tokens
+
+
+def check_token_ids(ids: Collection[int], vocab_size: int, param: str, prefix: str = "") -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        raise RequestError(f"{prefix}token ids must lie from 0 to {vocab_size - 1}", param)
 
 
 def _check_for_encoder(

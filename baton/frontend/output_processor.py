@@ -109,18 +109,12 @@ class OutputProcessor:
             del self.open_choices[token.choice]
         return event
 
-    def _spelled(self, token: int) -> bytes:
-        tokenizer = self.tokenizer
-        if token >= len(tokenizer.token_bytes):
-            return b""
-        return tokenizer.token_bytes[token] if self._skips_special_tokens else tokenizer.spelling(token)
-
     def _event(self, choice: _ChoiceState, token: Token) -> OutputEvent:
         params, detokenizer, grammar = self.request.params, choice.detokenizer, self.request.grammar
         offset = detokenizer.decoded_chars
         # After a grammar's end, even a stop token that was asked for would spoil the format.
         is_hidden = token.is_stop_token and not (self._includes_stop and not grammar)
-        spelled = b"" if is_hidden else self._spelled(token.id)
+        spelled = b"" if is_hidden else self.tokenizer.decode_token(token.id, self._skips_special_tokens)
         # A stop string may name a hidden token, but not the token that ends a grammar.
         hidden_token = None if spelled or (grammar and token.is_stop_token) else token.id
         if self._drops_space and spelled and not choice.has_begun:

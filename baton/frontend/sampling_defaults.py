@@ -3,12 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from baton.errors import SetupError
+from baton.errors import RequestError, SetupError
 from baton.files import read_json_object
 from baton.frontend.parameters import Parameters
-from baton.frontend.strict import as_request_error
 
 _CUTS = ("top_p", "top_k", "min_p")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -21,9 +18,9 @@ class SamplingDefaults:
         path = folder and folder / "generation_config.json"
         given = read_json_object(path, optional=True) if path else {}
         try:
-            checked = Parameters.model_validate({key: given.get(key) for key in DEFAULTED_KEYS}, strict=False)
-        except ValidationError as error:
-            raise SetupError(f"{path}: {as_request_error(error)}; `generation_config: trtllm` ignores it") from None
+            checked = Parameters.checked({key: given.get(key) for key in DEFAULTED_KEYS}, strict=False)
+        except RequestError as error:
+            raise SetupError(f"{path}: {error}; `generation_config: trtllm` ignores it") from None
         self._values: dict[str, Any] = checked.model_dump(include=checked.model_fields_set)
         self._do_sample = given.get("do_sample")
 

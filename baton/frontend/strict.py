@@ -13,10 +13,10 @@ class StrictObject(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @classmethod
-    def checked(cls, fields: Any) -> Self:
+    def checked(cls, fields: Any, strict: bool | None = None) -> Self:
         """Returns the validated object, or raises a RequestError that names the first bad field."""
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, strict=strict)
         except ValidationError as error:
             raise as_request_error(error) from None
 

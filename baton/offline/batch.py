@@ -14,13 +14,14 @@ import torch
 from tqdm import tqdm
 
 from baton.errors import RequestError, printable
+from baton.frontend.output_processor import OutputEvent
 from baton.offline.chat_formats import CHAT_FORMATS
 from baton.offline.local_model import LocalModel
 from baton.offline.output_files import OutputFile, Outputs
 from baton.offline.params import SamplingParams
 from baton.offline.prompt_files import PromptLine
 from baton.offline.report import ReportLine, describe_generations, describe_totals
-from baton.offline.request import OfflineRequest
+from baton.offline.request import Listener, OfflineRequest
 
 FIRST_SEED = 42
 _WAKE_SECONDS = 0.1  # to notice an interrupt
@@ -40,14 +41,6 @@ class BatchOptions:
     metrics: bool
 
 
-@dataclass
-class _Running:
-    number: int
-    place: str
-    file: OutputFile
-    written: int = 0  # pieces
-
-
 def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions) -> int:
     """Loads the model, runs every prompt, prints the report and returns the exit code."""
     torch.set_num_threads(1)  # torch only loads the weights; its idle threads would spin beside ours
@@ -59,6 +52,7 @@ def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions
     total = len(entries) * options.prompt_rounds
     _say(f"Loading {options.model}")
     local = LocalModel(options.model, settings, "command line")
+    engine = local.driver.engine
     with contextlib.closing(local.driver):
         batch, start = _Batch(local, outputs, options, total), time.perf_counter()
         with batch.catching_interrupts():
@@ -70,7 +64,7 @@ def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions
         _say(f"baton: prompt {line.number} ({line.place}) failed: {line.problem}")
     if options.metrics:
         print(describe_generations(lines))
-        print(describe_totals(lines, total - len(lines), local.driver.engine, time.perf_counter() - start))
+        print(describe_totals(lines, total - len(lines), engine, time.perf_counter() - start))
     return 128 + batch.interrupt if batch.interrupt else int(bool(failed))
 
 
@@ -83,8 +77,8 @@ class _Batch:
         self._model = local
         self._outputs = outputs
         self._options = options
-        self._running: dict[OfflineRequest, _Running] = {}
-        self._updates: queue.Queue[OfflineRequest] = queue.Queue()
+        self._running: dict[OfflineRequest, tuple[ReportLine, OutputFile]] = {}
+        self._updates = Listener()
         self._wraps_text = options.chat != "0" and local.input_processor.template.exists
         for note in local.notes:
             _say(f"baton: {note}")
@@ -116,11 +110,11 @@ class _Batch:
             elif free := min(len(waiting), self._options.max_decode_sequences - len(self._running)):
                 self._start([waiting.popleft() for _ in range(free)])
             with contextlib.suppress(queue.Empty):
-                self._write(self._updates.get(bool(self._running), _WAKE_SECONDS))
+                self._write(*self._updates.get(bool(self._running), _WAKE_SECONDS))
             self._bar.update(len(self.lines) - self._bar.n)
 
     def _stops(self) -> dict[str, Any]:
-        """The stop parameters of the chat format. A marker that is no token of this tokenizer is matched as text."""
+        """Returns the chat format's stop parameters. A marker that is not one of the tokens is matched as text."""
         markers = CHAT_FORMATS[self._options.chat].stops if self._options.chat in CHAT_FORMATS else ()
         tokens = {marker: self._model.input_processor.tokenizer.id_of(marker) for marker in markers}
         if markers and tokens[markers[0]] is None:
@@ -131,7 +125,7 @@ class _Batch:
         }
 
     def _params(self, number: int, entry: PromptLine) -> SamplingParams:
-        """A prompt's parameters: its own, then the flags. With no seed from either, each generation has its own."""
+        """Returns a prompt's own parameters over the flags. With no seed from either, each generation has its own."""
         if entry.problem:
             raise RequestError(entry.problem)
         params = SamplingParams(**{"seed": FIRST_SEED + number, **self._options.sampling, **entry.parameters})
@@ -143,35 +137,32 @@ class _Batch:
             try:
                 params = self._params(number, entry)
             except RequestError as error:
-                self.lines.append(ReportLine(number, None, entry.place, "failure", str(error)))
+                self.lines.append(ReportLine(number, entry.place, str(error)))
                 continue
             wraps = self._wraps_text and isinstance(entry.prompt, str) and entry.prompt
             work.append(([{"role": "user", "content": entry.prompt}] if wraps else entry.prompt, params))
-            states.append(_Running(number, entry.place, OutputFile(self._outputs, number, self._options.flush_every)))
-        runs = self._model.submit(work, self._updates, self._options.max_new_tokens)
-        self._running.update(zip(runs, states, strict=True))
+            file = OutputFile(self._outputs, number, self._options.flush_every)
+            states.append((ReportLine(number, entry.place), file))
+        requests = self._model.submit(work, self._updates, self._options.max_new_tokens)
+        self._running.update(zip(requests, states, strict=True))
 
-    def _write(self, run: OfflineRequest) -> None:
-        if (state := self._running.get(run)) is None:
-            return
-        has_ended = run.has_ended.is_set()
-        for piece in run.events[state.written :]:
-            state.file.add(piece.text)
-            state.written += 1
+    def _write(self, request: OfflineRequest, event: OutputEvent | None) -> None:
+        line, file = self._running[request]
+        if event:
+            file.add(event.text)
             self._tokens += 1
-        self._bar.set_postfix_str(f"{self._tokens} tokens", refresh=False)
-        if has_ended:
-            result = run.result()
-            # The limit ends free text as it was asked to, but leaves a format unfinished.
-            endings = ("stop",) if run.output_processor and run.output_processor.request.grammar else ("stop", "length")
-            if not result.error and result.outputs[0].finish_reason in endings:
-                state.file.finish()
-            else:
-                state.file.flush()
-            self.lines.append(ReportLine.of(state.number, state.file.path, state.place, result, state.file.problem))
-            del self._running[run]
-        elif state.file.problem:
-            self._model.driver.cancel([run])
+            self._bar.set_postfix_str(f"{self._tokens} tokens", refresh=False)
+            if file.problem:
+                self._model.driver.cancel([request])
+            return
+        result = request.result()
+        # The limit ends free text as it was asked to, but leaves a format unfinished.
+        has_format = request.output_processor and request.output_processor.request.grammar
+        endings = ("stop",) if has_format else ("stop", "length")
+        file.flush(is_whole=not result.error and result.outputs[0].finish_reason in endings)
+        line.record(result, file)
+        self.lines.append(line)
+        del self._running[request]
 
 
 def _say(text: str) -> None:

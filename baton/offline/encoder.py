@@ -1,16 +1,14 @@
 """The Python API of an encoder."""
 
-import numbers
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from baton.errors import RequestError
-from baton.frontend.encoding import InputOptions, begin_embeddings, begin_scores
+from baton.frontend.encoding import EncoderInputs, InputOptions
 from baton.frontend.output_processor import OutputProcessor
-from baton.offline.loaded import Loaded
+from baton.offline.local_model import Loaded, as_batch, text_or_ids
 from baton.offline.request import OfflineRequest
 from baton.protocol.request import Encoding
 
@@ -43,13 +41,18 @@ class Encoder(Loaded):
         listed: list[Any] = [documents] if is_one else list(documents)
         if not all(isinstance(text, str) for text in [query, *listed]):
             raise RequestError("the query and each document must be text", "documents")
-        local, given = self._opened(), InputOptions.checked(options)
-        scores = self._answers(begin_scores(local.input_processor, query, listed, given, local.limits))
-        return [score.item() for score in scores]
+        return [score.item() for score in self._answers(self._inputs(options).scores(query, listed))]
+
+    def _inputs(self, options: dict[str, Any]) -> EncoderInputs:
+        local = self._opened()
+        return EncoderInputs(local.input_processor, InputOptions.checked(options), local.limits)
 
     def _encode(self, inputs: Inputs, asked: Encoding, options: dict[str, Any]) -> list[torch.Tensor]:
-        local, given = self._opened(), InputOptions.checked(options)
-        return self._answers(begin_embeddings(local.input_processor, _listed(inputs), given, local.limits, asked))
+        try:
+            listed = list(map(text_or_ids, as_batch(inputs)))
+        except TypeError:
+            raise RequestError("an input must be text or a list of token ids", "input") from None
+        return self._answers(self._inputs(options).embeddings(listed, asked))
 
     def _answers(self, output_processors: list[OutputProcessor]) -> list[torch.Tensor]:
         driver, requests = self._opened().driver, [OfflineRequest(1, None, each) for each in output_processors]
@@ -62,17 +65,3 @@ class Encoder(Loaded):
         finally:
             driver.cancel(requests)
         return [torch.frombuffer(bytearray(each.events[0].tokens[0].logits), dtype=torch.float32) for each in requests]
-
-
-def _listed(inputs: Any) -> list[str | list[int]]:
-    def one(given: Any) -> str | list[int]:
-        if isinstance(given, bytes | Mapping):
-            raise TypeError
-        return given if isinstance(given, str) else [operator.index(token) for token in given]
-
-    try:
-        inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
-        items = [inputs] if isinstance(inputs, str | bytes | Mapping) else list(inputs)
-        return [one(items)] if items and isinstance(items[0], numbers.Integral) else [one(item) for item in items]
-    except TypeError:
-        raise RequestError("an input must be text or a list of token ids", "input") from None

@@ -16,8 +16,8 @@ from baton.grammars.compiler import GrammarCompiler
 from baton.grammars.validation import violation
 from baton.offline.request import OfflineRequest
 from baton.protocol.request import Failure, Outcome, PromptOutput, Token
-from baton.runner.settings import EngineSettings
 from baton.text.tokenizer import Tokenizer
+from baton.worker.settings import WorkerSettings
 from baton.worker.threaded_engine import LONGEST_WAIT_SECONDS, ThreadedEngine
 
 _log = logging.getLogger(__name__)
@@ -30,50 +30,43 @@ def _raise(error: Exception) -> None:
 class EngineThread:
     """Runs the Python API's requests. Any thread may call `submit`, `cancel` and `close`."""
 
-    def __init__(
-        self, settings: EngineSettings, threads: int, tokenizer: Tokenizer, hang_timeout_seconds: float
-    ) -> None:
+    def __init__(self, worker: WorkerSettings, tokenizer: Tokenizer) -> None:
         self._calls = calls = queue.SimpleQueue[Callable[[], None]]()
+
         # Nothing of the engine refers back to this object, so the model is freed without the cycle collector.
-        self._threaded = ThreadedEngine(
-            settings,
-            threads,
-            tokenizer,
-            GrammarCompiler(tokenizer),
-            lambda work, *args: calls.put(partial(work, *args)),
-        )
+        def call_soon(work: Callable[..., None], *args: object) -> None:
+            calls.put(partial(work, *args))
+
+        self._threaded = ThreadedEngine(worker.engine, worker.threads, tokenizer, GrammarCompiler(tokenizer), call_soon)
         self.engine, self.runner = self._threaded.engine, self._threaded.executor
         # A lone rank is the caller's own process, where a stall is a debugger's doing or a slow processor's.
-        self._hang_seconds = hang_timeout_seconds if settings.parallel.ranks > 1 else math.inf
+        self._hang_seconds = worker.hang_timeout_seconds if worker.engine.parallel.ranks > 1 else math.inf
         self._pid = os.getpid()
-        self._runs: dict[str, OfflineRequest] = {}
-        self._unloads = False
+        self._requests: dict[str, OfflineRequest] = {}
+        self._is_closed = False
         self._stopped: RequestError | None = None
-        self._stopping = threading.RLock()  # no run may be submitted between the last call and the thread's end
+        self._stopping = threading.RLock()  # no request may be submitted between the last call and the thread's end
         self._thread = threading.Thread(target=self._loop, name="baton-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, runs: list[OfflineRequest]) -> None:
+    def submit(self, requests: list[OfflineRequest]) -> None:
         """Queues the requests together, in order."""
         if os.getpid() != self._pid:
             raise RequestError("an LLM does not survive a fork; make one in each process", status=500)
         with self._stopping:
             if self._stopped:
                 raise self._stopped
-            self._calls.put(partial(self._add, runs))
+            self._calls.put(partial(self._add, requests))
 
-    def cancel(self, runs: list[OfflineRequest]) -> None:
-        self._calls.put(partial(self._cancel, runs))
+    def cancel(self, requests: list[OfflineRequest]) -> None:
+        self._calls.put(partial(self._cancel, requests))
 
     def close(self) -> None:
+        """Ends the open requests, and frees the model even while a stream still refers to this object."""
+        self._is_closed = True
         self._stop(RequestError("this LLM is closed", status=503))
         if threading.current_thread() is not self._thread and threading.current_thread().name != "model":
             self._thread.join()
-
-    def unload(self) -> None:
-        """Frees the model even while a stream still refers to this object."""
-        self._unloads = True
-        self.close()
         if not self._thread.is_alive():
             self._drop_model()
 
@@ -99,9 +92,9 @@ class EngineThread:
         while not self._calls.empty():
             with contextlib.suppress(Exception):  # a step that was under way may have failed for the closing
                 self._calls.get()()
-        for run in self._runs.values():
-            run.end(self._stopped)
-        if self._unloads:  # a logits processor or the garbage collector asked, and could not wait for this thread
+        for request in self._requests.values():
+            request.end(self._stopped)
+        if self._is_closed:  # a logits processor or the garbage collector asked, and could not wait for this thread
             self._drop_model()
 
     def _wait(self) -> bool:
@@ -115,39 +108,42 @@ class EngineThread:
     def _on_model_error(self, error: Exception) -> None:
         self._calls.put(partial(_raise, error))
 
-    def _add(self, runs: list[OfflineRequest]) -> None:
-        for run in runs:
-            assert run.output_processor
+    def _add(self, requests: list[OfflineRequest]) -> None:
+        for request in requests:
+            assert request.output_processor
             try:
                 if self._stopped:
                     raise self._stopped
-                self.engine.add(run.output_processor.request, processors=run.processors)
-                self._runs[run.output_processor.request.id] = run
+                self.engine.add(request.output_processor.request, processors=request.processors)
+                self._requests[request.output_processor.request.id] = request
             except RequestError as error:
-                run.end(error)
+                request.end(error)
 
-    def _cancel(self, runs: list[OfflineRequest]) -> None:
-        for run in runs:
-            if not self._stopped and run.output_processor and self._runs.pop(run.output_processor.request.id, None):
-                self.engine.cancel(run.output_processor.request.id)
-                run.end()
+    def _cancel(self, requests: list[OfflineRequest]) -> None:
+        for request in requests:
+            if not self._stopped and request.output_processor:
+                self._abort(request.output_processor.request.id)
+
+    def _abort(self, request_id: str, error: RequestError | None = None) -> None:
+        if request := self._requests.pop(request_id, None):
+            self.engine.cancel(request_id)
+            request.end(error)
 
     def _deliver(self, outcome: Outcome) -> None:
-        run = self._runs.get(outcome.request_id)
-        if run is None or (output_processor := run.output_processor) is None:
+        request = self._requests.get(outcome.request_id)
+        if request is None or (output_processor := request.output_processor) is None:
             return
         match outcome:
-            case Token() if piece := output_processor.on_token(outcome):
-                if problem := next(filter(None, (violation(*pair) for pair in piece.to_validate)), None):
-                    self.engine.cancel(outcome.request_id)
-                    self._runs.pop(outcome.request_id).end(violation_error(problem))
+            case Token() if event := output_processor.on_token(outcome):
+                if problem := next(filter(None, (violation(*pair) for pair in event.to_validate)), None):
+                    self._abort(outcome.request_id, violation_error(problem))
                     return
-                run.add(piece)
-                if piece.finish_reason and not outcome.finish_reason:
-                    self.engine.cancel(outcome.request_id, piece.choice)
+                request.add(event)
+                if event.finish_reason and not outcome.finish_reason:
+                    self.engine.cancel(outcome.request_id, event.choice)
                 if not output_processor.open_choices:
-                    self._runs.pop(outcome.request_id).end()
+                    self._requests.pop(outcome.request_id).end()
             case PromptOutput():
                 output_processor.on_prompt(outcome)
             case Failure():
-                self._runs.pop(outcome.request_id).end(RequestError(outcome.message, status=outcome.status))
+                self._requests.pop(outcome.request_id).end(RequestError(outcome.message, status=outcome.status))

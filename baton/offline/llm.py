@@ -1,16 +1,14 @@
 """The Python API of a model that generates text."""
 
-import numbers
-import queue
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from baton.errors import RequestError
 from baton.frontend.input_processor import Prompt
-from baton.offline.loaded import Loaded
+from baton.offline.local_model import Loaded, as_batch
 from baton.offline.params import SamplingParams
-from baton.offline.request import OfflineRequest
+from baton.offline.request import Listener, OfflineRequest
 from baton.offline.results import Output, Result
 
 
@@ -24,10 +22,7 @@ class LLM(Loaded):
         self, prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
     ) -> list[Result]:
         """Returns a result for each prompt, in order. A prompt that fails has an `error`, and the others go on."""
-        given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        listed = [given] if isinstance(given, str | bytes | Mapping) else list(given)
-        if listed and not isinstance(given, Mapping) and all(isinstance(x, numbers.Integral | dict) for x in listed):
-            listed = [listed]  # one prompt, of token ids or messages
+        listed = as_batch(prompts)
         each = list(params) if isinstance(params, list | tuple) else [params or SamplingParams()] * len(listed)
         if len(each) != len(listed):
             raise RequestError(f"there are {len(listed)} prompts and {len(each)} SamplingParams")
@@ -40,7 +35,7 @@ class LLM(Loaded):
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "OutputStream":
         """Starts one prompt, and returns at once."""
-        updates: queue.Queue[OfflineRequest] = queue.Queue()
+        updates = Listener()
         (request,) = self._opened().submit([(prompt, _checked(params or SamplingParams()))], updates)
         return OutputStream(self, request, updates)
 
@@ -51,28 +46,23 @@ class OutputStream:
     Leaving its `with` block, or dropping the last reference to it, cancels it.
     """
 
-    def __init__(self, llm: LLM, request: OfflineRequest, updates: queue.Queue[OfflineRequest]) -> None:
+    def __init__(self, llm: LLM, request: OfflineRequest, updates: Listener) -> None:
         self._llm = llm  # stays loaded for as long as this is read
         self._request = request
         self._updates = updates
-        self._read = 0
         self._cancel = weakref.finalize(self, llm._opened().driver.cancel, [request])
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Output:
-        request = self._request
-        while self._cancel.alive:
-            has_ended = request.has_ended.is_set()
-            if self._read < len(request.events):
-                self._read += 1
-                return Output.of(request.events[self._read - 1], request.has_logprobs)
-            if has_ended:
-                if request.error:
-                    raise request.error
-                break
-            self._updates.get()
+        if self._cancel.alive:
+            request, event = update = self._updates.get()
+            if event:
+                return Output.of(event, request.has_logprobs)
+            self._updates.put(update)  # so that a later call ends in the same way
+            if request.error:
+                raise request.error
         raise StopIteration
 
     def cancel(self) -> None:

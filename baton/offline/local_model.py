@@ -1,8 +1,12 @@
 """A loaded model that takes prompts. `LLM`, `Encoder` and `baton generate` are built on it."""
 
+import numbers
 import operator
+import os
+import warnings
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from baton.config.plan import plan_and_fetch
 from baton.config.schema import ClusterConfig, ServingConfig, validate
@@ -21,22 +25,16 @@ class LocalModel:
         """Loads the model. An error about `settings` names `source` as their origin."""
         no_effect: set[str] = set()
         keys = validate(ServingConfig, settings, source, no_effect).model_dump(exclude_unset=True)
-        config = validate(
-            ClusterConfig, {**keys, "model": model, "context_servers": {"num_instances": 0}}, source, set()
-        )
-        plan, self.input_processor = plan_and_fetch(config, no_effect)
+        keys |= {"model": model, "context_servers": {"num_instances": 0}}
+        plan, self.input_processor = plan_and_fetch(validate(ClusterConfig, keys, source, set()), no_effect)
         if is_encoder != (plan.model.kind == "encoder"):
             fitting = "baton.LLM" if is_encoder else "baton.Encoder or `baton serve`"
             raise SetupError(f"{model!r} gives {plan.model.product}; use {fitting}")
         worker = plan.launched[0].settings
         self.notes = [note.removeprefix(f"{worker.name}: ") for note in plan.notes]
-        self.driver = EngineThread(
-            worker.engine, worker.threads, self.input_processor.tokenizer, worker.hang_timeout_seconds
-        )
-        own = worker.engine
-        self.limits = WorkerLimits(
-            self.driver.engine.longest_request, own.num_blocks, own.tokens_per_block, own.max_num_tokens
-        )
+        self.driver = EngineThread(worker, self.input_processor.tokenizer)
+        own, longest = worker.engine, self.driver.engine.longest_request
+        self.limits = WorkerLimits(longest, own.num_blocks, own.tokens_per_block, own.max_num_tokens)
 
     def submit(
         self,
@@ -74,14 +72,64 @@ class LocalModel:
         return LogitsProcessor(getattr(given, "__name__", type(given).__name__), given)
 
 
+class Loaded:
+    """The base of `LLM` and `Encoder`, which holds a model until it is closed or dropped."""
+
+    _is_encoder: ClassVar[bool] = False
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._name = "Encoder" if self._is_encoder else "LLM"
+        local = LocalModel(os.fspath(model), _paths_as_text(settings), self._name, self._is_encoder)
+        self._model: LocalModel | None = local
+        self._close_driver = weakref.finalize(self, local.driver.close)
+        for note in local.notes:
+            warnings.warn(note.removeprefix("warning: "), stacklevel=2)
+
+    def close(self) -> None:
+        """Ends what is still running with an error, and frees the model."""
+        self._close_driver()
+        self._model = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _opened(self) -> LocalModel:
+        if self._model is None:
+            raise RequestError(f"this {self._name} is closed", status=503)
+        return self._model
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _paths_as_text(inner) for key, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    """Returns a list of prompts, given many or one: a text, token ids or messages. A tensor counts as a list."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str | bytes | Mapping):
+        return [prompts]
+    items = list(prompts)
+    return [items] if items and all(isinstance(item, numbers.Integral | dict) for item in items) else items
+
+
+def text_or_ids(prompt: Any) -> str | list[int]:
+    """Returns a text as it is, and token ids as a list of ints. Raises TypeError for anything else."""
+    if isinstance(prompt, bytes | Mapping):
+        raise TypeError
+    return prompt if isinstance(prompt, str) else [operator.index(token) for token in prompt]
+
+
 def _as_prompt(given: Any) -> Prompt:
-    if isinstance(given, str):
-        return given
     try:
-        items: list[Any] = [None] if isinstance(given, bytes | Mapping) else list(given)
-        if items and all(isinstance(item, dict) for item in items):
+        items = given if isinstance(given, str | bytes | Mapping) else list(given)
+        if isinstance(items, list) and items and all(isinstance(item, dict) for item in items):
             return [ChatMessage.checked(item).for_template() for item in items]
-        return [operator.index(item) for item in items]
+        return text_or_ids(items)
     except RequestError as error:
         raise RequestError(f"a message is not valid: {error}", "prompt") from None
     except TypeError:

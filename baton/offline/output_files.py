@@ -1,10 +1,8 @@
 """The text files of `baton generate`. An answer streams into a `.partial` file, which is renamed once it is whole."""
 
-import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from baton.errors import SetupError
@@ -66,33 +64,22 @@ class OutputFile:
         if len(self._pending) >= self._flush_every:
             self.flush()
 
-    def flush(self) -> None:
-        if self._pending and not self.problem:
-            with self._noting_errors():
-                self._write(is_last=False)
-
-    def finish(self) -> None:
-        """Writes the rest of a whole answer, and gives the file its final name."""
-        if not self.problem:
-            with self._noting_errors():
-                self._write(is_last=True)
+    def flush(self, is_whole: bool = False) -> None:
+        """Writes the pending text. With `is_whole`, that completes the answer, and the file gets its final name."""
+        if self.problem or not (self._pending or is_whole):
+            return
+        try:
+            if not self.path:
+                self._outputs.claim(self._partial)
+            with self._partial.open("ab") as file:
+                self.path = self._partial
+                file.write("".join(self._pending).encode())
+                self._pending.clear()
+                if is_whole:  # or a crash of the machine could leave the new name on less text
+                    file.flush()
+                    os.fsync(file.fileno())
+            if is_whole:
                 self._outputs.remove_earlier()
                 self.path = self._partial.replace(self._whole)
-
-    def _write(self, is_last: bool) -> None:
-        if not self.path:
-            self._outputs.claim(self._partial)
-        with self._partial.open("ab") as file:
-            self.path = self._partial
-            file.write("".join(self._pending).encode())
-            self._pending.clear()
-            if is_last:  # or a crash of the machine could leave the new name on less text
-                file.flush()
-                os.fsync(file.fileno())
-
-    @contextlib.contextmanager
-    def _noting_errors(self) -> Iterator[None]:
-        try:
-            yield
         except OSError as error:
             self.problem = f"cannot write {error.filename or self._partial}: {error.strerror}"

@@ -36,7 +36,7 @@ class PromptLine:
 
 
 def read_prompts(name: str) -> list[PromptLine]:
-    """The prompts of a file, or of standard input if `name` is `-`. Blank lines are skipped."""
+    """Returns the prompts of a file, or of standard input if `name` is `-`. Blank lines are skipped."""
     if is_table(Path(name)):
         return list(map(_from_cells, read_csv(Path(name), ["prompt", "text", "messages"], _KEYS)))
     suffix = Path(name).suffix.lower()
@@ -58,7 +58,7 @@ def read_prompts(name: str) -> list[PromptLine]:
 
 
 def _is_jsonl(lines: list[str]) -> bool:
-    """Whether every line is a JSON string, list or object, or any line is an object with a prompt."""
+    """Says whether every line is a JSON string, list or object, or any line is an object with a prompt."""
     values = []
     for line in lines:
         with contextlib.suppress(ValueError, RecursionError):
@@ -70,7 +70,7 @@ def _is_jsonl(lines: list[str]) -> bool:
 
 
 def _from_cells(row: DataRow) -> PromptLine:
-    """A table's row as a prompt. An empty cell is an absent key, and a list or an object is written as JSON."""
+    """Reads a table's row as a prompt. An empty cell is an absent key, and a list or an object is written as JSON."""
     fields: dict[str, Any] = {}
     for key, cell in row.fields.items():
         kind = _cell_type(key)
@@ -89,7 +89,7 @@ def _from_cells(row: DataRow) -> PromptLine:
 
 @functools.cache
 def _cell_type(key: str) -> object:
-    """The type of a column, from the declaration of the parameter that it names. A list or dict is read as JSON."""
+    """Returns a column's type, from the declaration of the parameter that it names. A list or dict is read as JSON."""
     if key in ("messages", "guided_choice", "response_format"):
         return dict
     declared = Parameters.model_fields.get(_ALIASES.get(key, key))

@@ -4,34 +4,34 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.engine.engine import Engine
+from baton.offline.output_files import OutputFile
 from baton.offline.results import Result
 
 _ENDINGS = {"stop": "stop", "length": "limit", "cancelled": "cancel", "error": "failure", None: "cancel"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReportLine:
-    """The counts, times and ending of one generation."""
+    """The counts, times and ending of one generation. A large batch keeps these, and not its results."""
 
     number: int
-    path: Path | None  # None if it has no file
     place: str
-    ending: str
     problem: str | None = None
+    path: Path | None = None  # None if it has no file
+    ending: str = "failure"
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
     first_token_seconds: float | None = None
     seconds: float = 0.0
 
-    @staticmethod
-    def of(number: int, path: Path | None, place: str, result: Result, problem: str | None) -> "ReportLine":
+    def record(self, result: Result, file: OutputFile) -> None:
         (output,) = result.outputs
-        ending = "failure" if problem else _ENDINGS[output.finish_reason]
-        counts = len(result.prompt_token_ids), result.cached_tokens, len(output.token_ids)
-        return ReportLine(
-            number, path, place, ending, problem or result.error, *counts, result.first_token_seconds, result.seconds
-        )
+        self.path, self.problem = file.path, file.problem or result.error
+        self.ending = "failure" if file.problem else _ENDINGS[output.finish_reason]
+        self.prompt_tokens, self.cached_tokens = len(result.prompt_token_ids), result.cached_tokens
+        self.generated_tokens = len(output.token_ids)
+        self.first_token_seconds, self.seconds = result.first_token_seconds, result.seconds
 
     def cells(self) -> list[str]:
         first = self.first_token_seconds

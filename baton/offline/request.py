@@ -9,7 +9,7 @@ from baton.errors import RequestError
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.offline.results import Ending, Output, Result, as_rows
 
-Listener = queue.Queue["OfflineRequest"]  # a request is put here whenever it has a new event, or ends
+Listener = queue.Queue[tuple["OfflineRequest", OutputEvent | None]]  # gets each event of a request, then None
 
 
 class OfflineRequest:
@@ -35,12 +35,14 @@ class OfflineRequest:
         if not self.events:
             self._first_token_seconds = time.perf_counter() - self._submitted
         self.events.append(event)
-        self._tell()
+        if self._listener:
+            self._listener.put((self, event))
 
     def end(self, error: RequestError | None = None) -> None:
         self.error, self._seconds = error, time.perf_counter() - self._submitted
         self.has_ended.set()
-        self._tell()
+        if self._listener:
+            self._listener.put((self, None))
 
     def result(self) -> Result:
         self.has_ended.wait()
@@ -66,7 +68,3 @@ class OfflineRequest:
             self._seconds,
             request.label,
         )
-
-    def _tell(self) -> None:
-        if self._listener:
-            self._listener.put(self)

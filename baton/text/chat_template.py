@@ -14,6 +14,7 @@ from baton.files import expand_home, read_json_object, read_text
 from baton.text.tokenizer import special_token_names
 
 _MAX_TEMPLATE_BYTES = 1 << 20
+_PARAM = "chat_template_kwargs"
 CLOCK = "strftime_now"  # the templates' clock function. A request variable of this name fixes its time
 
 
@@ -27,16 +28,12 @@ class ChatTemplate:
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         source = _read_source(folder) if override is None else _read_override(override)
-        self.source = source or ""
+        self.source, self.exists = source or "", source is not None
         try:
             self._template = None if source is None else environment.from_string(_without_training_marks(source))
         except jinja2.TemplateSyntaxError as error:
             which = f"the chat template in {folder}" if override is None else "chat_template"
             raise SetupError(f"{which} is not valid, at line {error.lineno}: {first_line(error)}") from None
-
-    @property
-    def exists(self) -> bool:
-        return self._template is not None
 
     def render(
         self,
@@ -48,16 +45,14 @@ class ChatTemplate:
         if self._template is None:
             raise RequestError("this model has no chat template; send a plain prompt, or set chat_template", "messages")
         fixed = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        if taken := fixed.keys() & (variables or {}).keys():
-            raise RequestError(
-                f"{min(taken)} is a parameter of its own, not a template variable", "chat_template_kwargs"
-            )
         given = dict(variables or {})
+        if taken := fixed.keys() & given.keys():
+            raise RequestError(f"{min(taken)} is a parameter of its own, not a template variable", _PARAM)
         if CLOCK in given:
             try:
                 given[CLOCK] = datetime.fromisoformat(given[CLOCK]).strftime
             except (TypeError, ValueError):
-                raise RequestError(f"{CLOCK} must be a time like 2025-01-31T12:00", "chat_template_kwargs") from None
+                raise RequestError(f"{CLOCK} must be a time like 2025-01-31T12:00", _PARAM) from None
         try:
             return self._template.render({"documents": None, **self._special_tokens, **given, **fixed})
         except Exception as error:  # a template is a program, and may raise anything

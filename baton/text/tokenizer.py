@@ -164,6 +164,12 @@ class Tokenizer:
     def id_of(self, piece: str) -> int | None:
         return self._backend.token_to_id(piece)
 
+    def decode_token(self, token: int, skip_special_tokens: bool) -> bytes:
+        """Return the bytes that a token adds to a text. Padding and virtual tokens add none."""
+        if token >= len(self.token_bytes):
+            return b""
+        return self.token_bytes[token] if skip_special_tokens else self.spelling(token)
+
     def spelling(self, token: int) -> bytes:
         """Return the bytes to show beside a token's log-probability. A special token is shown by its name."""
         if token >= len(self.token_bytes):  # padding or a virtual token, in a prompt given as ids

@@ -110,7 +110,7 @@ def test_a_file_grows_every_so_many_tokens(tmp_path):
         file.add("x")
         sizes.append(file.path.stat().st_size if file.path else 0)
     assert sizes == [0, 0, 3, 3, 3, 6, 6] and file.path.name == "out_0.txt.partial"
-    file.finish()
+    file.flush(is_whole=True)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out_0.txt": "x" * 7}
 
 

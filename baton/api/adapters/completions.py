@@ -44,15 +44,6 @@ class CompletionAdapter(TextAdapter):
     body_type = CompletionBody
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionBody, input_processor: InputProcessor, *rest: Any) -> None:
-        super().__init__(body, input_processor, *rest)
-        self._writes_prompts |= body.echo
-        self._echoes = [
-            _echo(prompt, each.request, input_processor.tokenizer, body.add_special_tokens is not False)
-            for prompt, each in zip(body.prompt, self.output_processors, strict=True)
-            if body.echo
-        ]
-
     def begin(
         self, body: CompletionBody, input_processor: InputProcessor, limits: WorkerLimits
     ) -> list[OutputProcessor]:
@@ -62,10 +53,13 @@ class CompletionAdapter(TextAdapter):
         arguments["logprobs"] = body.logprobs
         if body.echo and body.logprobs is not None:
             arguments["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
-        output_processors = []
+        output_processors, self._echoes, self.writes_prompts = [], [], body.echo
         for prompt, seed in zip(body.prompt, body.seeds(), strict=True):
             output_processors.append(input_processor.begin(prompt, body, limits, seed=seed, **arguments))
-            _check_repeated_bytes(output_processors[-1].request, len(body.prompt))
+            _check_repeated_bytes(request := output_processors[-1].request, len(body.prompt))
+            if body.echo:
+                adds_special = body.add_special_tokens is not False
+                self._echoes.append(_echo(prompt, request, input_processor.tokenizer, adds_special))
         return output_processors
 
     def choice_fields(self, prompt: int, index: int, event: OutputEvent, is_first: bool) -> Json:
@@ -100,8 +94,7 @@ def _echo(prompt: str | list[int], request: Request, tokenizer: Tokenizer, adds_
     detokenizer, parts, offsets = Detokenizer([]), [], []
     for position, token in enumerate(tokens, 1):
         offsets.append(detokenizer.decoded_chars)
-        is_virtual = token >= len(tokenizer.token_bytes)
-        parts.append(detokenizer.push(b"" if is_virtual else tokenizer.spelling(token), position == len(tokens)))
+        parts.append(detokenizer.push(tokenizer.decode_token(token, False), position == len(tokens)))
     return "".join(parts), offsets
 
 

@@ -7,11 +7,10 @@ import msgspec
 import numpy as np
 from pydantic import Field, field_validator
 
-from baton.api.adapter import ModelBody
+from baton.api.adapter import MAX_ENCODER_INPUTS, EncoderAdapter, ModelBody
 from baton.api.adapters import serves
 from baton.api.bodies import Json, Prompts
-from baton.api.encoder_adapter import MAX_INPUTS, EncoderAdapter
-from baton.frontend.encoding import InputOptions, begin_embeddings
+from baton.frontend.encoding import EncoderInputs, InputOptions
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
 from baton.protocol.request import Encoding
@@ -25,8 +24,8 @@ class EmbeddingBody(ModelBody, InputOptions):
     @field_validator("input")
     @classmethod
     def _check_inputs(cls, inputs: list[Any]) -> list[Any]:
-        if len(inputs) > MAX_INPUTS:
-            raise ValueError(f"there are {len(inputs)}, and the limit is {MAX_INPUTS}")
+        if len(inputs) > MAX_ENCODER_INPUTS:
+            raise ValueError(f"there are {len(inputs)}, and the limit is {MAX_ENCODER_INPUTS}")
         if not all(inputs):
             raise ValueError(f"item {[bool(each) for each in inputs].index(False)} is empty")
         return inputs
@@ -40,7 +39,8 @@ class EmbeddingAdapter(EncoderAdapter):
         self, body: EmbeddingBody, input_processor: InputProcessor, limits: WorkerLimits
     ) -> list[OutputProcessor]:
         self._is_base64 = body.encoding_format == "base64"
-        return begin_embeddings(input_processor, body.input, body, limits, Encoding(dimensions=body.dimensions or 0))
+        asked = Encoding(dimensions=body.dimensions or 0)
+        return EncoderInputs(input_processor, body, limits).embeddings(body.input, asked)
 
     def answer_fields(self, answers: list[bytes]) -> Json:
         def written(vector: bytes) -> Any:

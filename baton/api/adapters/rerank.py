@@ -5,18 +5,17 @@ from typing import Any
 import numpy as np
 from pydantic import Field, field_validator
 
-from baton.api.adapter import ModelBody
+from baton.api.adapter import MAX_ENCODER_INPUTS, EncoderAdapter, ModelBody
 from baton.api.adapters import serves
 from baton.api.bodies import Json
-from baton.api.encoder_adapter import MAX_INPUTS, EncoderAdapter
-from baton.frontend.encoding import InputOptions, begin_scores
+from baton.frontend.encoding import EncoderInputs, InputOptions
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
 
 
 class RerankBody(ModelBody, InputOptions):
     query: str = Field(min_length=1)
-    documents: list[str] = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+    documents: list[str] = Field(min_length=1, max_length=MAX_ENCODER_INPUTS, fail_fast=True)
     top_n: int = Field(0, ge=0)  # 0 is all
     return_documents: bool = True
 
@@ -34,7 +33,7 @@ class RerankAdapter(EncoderAdapter):
 
     def begin(self, body: RerankBody, input_processor: InputProcessor, limits: WorkerLimits) -> list[OutputProcessor]:
         self._top_n, self._documents = body.top_n, body.documents if body.return_documents else None
-        return begin_scores(input_processor, body.query, body.documents, body, limits)
+        return EncoderInputs(input_processor, body, limits).scores(body.query, body.documents)
 
     def answer_fields(self, answers: list[bytes]) -> Json:
         scores = np.frombuffer(b"".join(answers), np.float32).tolist()

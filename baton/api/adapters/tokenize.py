@@ -7,7 +7,7 @@ from baton.api.adapter import LocalAdapter, not_ready
 from baton.api.adapters import serves
 from baton.api.bodies import parse_body
 from baton.errors import RequestError
-from baton.frontend.input_processor import InputProcessor, WorkerLimits
+from baton.frontend.input_processor import InputProcessor, WorkerLimits, check_token_ids
 from baton.frontend.messages import Messages, ToolOptions
 from baton.frontend.parameters import PromptOptions, TokenId
 from baton.frontend.strict import StrictObject
@@ -51,7 +51,6 @@ class DetokenizeAdapter(LocalAdapter):
     def answer(limits: WorkerLimits | None, input_processor: InputProcessor, raw: bytes) -> bytes:
         body, tokenizer = parse_body(DetokenizeBody, raw), input_processor.tokenizer
         input_processor.check_model(body.model)
-        if max(body.tokens, default=0) >= len(tokenizer.token_bytes):
-            raise RequestError(f"token ids must lie from 0 to {len(tokenizer.token_bytes) - 1}", "tokens")
+        check_token_ids(body.tokens, len(tokenizer.token_bytes), "tokens")
         spell = tokenizer.token_bytes.__getitem__ if body.skip_special_tokens else tokenizer.spelling
         return msgspec.json.encode({"prompt": b"".join(map(spell, body.tokens)).decode(errors="replace")})
