@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,7 +11,8 @@ import yaml
 
 from baton.config.http_settings import http_settings
 from baton.config.schema import ClusterConfig, validate
-from baton.config.trtllm_keys import GROUPS, RENAMED, translate
+from baton.config.sections import is_null
+from baton.config.trtllm_keys import FLATTENED, GROUPS, RENAMED
 from baton.errors import SetupError
 
 AGGREGATED, AS_WRITTEN = "agg", "file"
@@ -19,6 +21,8 @@ _SIDE = rf"(?=[\dtp])(\d{{1,9}})?{_RANKS}"  # of `2x1`, `tp2xpp2` or `2tp2x1`
 _LAYOUT = rf"{AS_WRITTEN}|{AGGREGATED}(?:-(?=[tp]){_RANKS})?|{_SIDE}x{_SIDE}"
 _TRANSPORTS = "nixl|zmq"
 _TRANSPORT_KEY = "cache_transceiver_config.backend"
+# A key that is renamed within its own section keeps its spelling here. The cluster translates it as it starts.
+_MOVED = {old: new for old, new in RENAMED.items() if old.partition(".")[0] != new.partition(".")[0]}
 
 
 @dataclass(frozen=True)
@@ -61,17 +65,16 @@ def split_names(given: str) -> list[str]:
 
 
 def split_target(name: str, file_settings: dict[str, Any]) -> Target:
-    """The target that the split `LAYOUT[:KEY=VALUE]...` makes of a cluster's file."""
+    """The target that the split `LAYOUT[:KEY=VALUE]...` makes of a cluster's file, which must be valid."""
     layout, *overrides = re.split(rf":(?=[\w.]+=|(?:{_TRANSPORTS})(?::|$))", name, flags=re.IGNORECASE)
     if not re.fullmatch(_LAYOUT, layout):
         raise SetupError(
             f"a split is {AGGREGATED}, {AS_WRITTEN} or like 2x1 or tp2xtp2pp2, with any overrides after it, "
             f"as in 1x1:zmq:max_num_tokens=64; not {name!r}"
         )
-    # Translated first, or a `tp_size` in the file would contradict the split's tensor_parallel_size.
-    settings = translate(file_settings, f"split {name}")
+    settings = _with_keys_moved(file_settings)  # or a `tp_size` would contradict the split's tensor_parallel_size
     for group in GROUPS:  # apart, even where the file made one an alias of the other
-        settings[group] = copy.deepcopy(settings[group]) if isinstance(settings.get(group), dict) else {}
+        settings[group] = _with_keys_moved(settings[group]) if isinstance(settings.get(group), dict) else {}
     if layout != AS_WRITTEN:
         sides = ("0", layout.partition("-")[2]) if layout.startswith(AGGREGATED) else layout.split("x")
         for group, side in zip(GROUPS, sides, strict=True):
@@ -94,6 +97,27 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
     return Target(name, settings=settings, api_key=http_settings(config).api_key)
 
 
+def _with_keys_moved(keys: dict[str, Any]) -> dict[str, Any]:
+    """A copy of one level's keys under Baton's names, with the moved keys last and in the file's order.
+
+    `translate` orders and spells them otherwise, which would make `--resume` miss the answers of earlier releases.
+    """
+
+    def moves(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in section.items():
+            if is_null(value):
+                continue
+            if key in FLATTENED:
+                yield from moves(value, f"{key}.")
+            elif prefix or key in _MOVED:
+                yield _MOVED.get(prefix + key) or _MOVED.get(key, key), value
+
+    ours = {key: copy.deepcopy(value) for key, value in keys.items() if key not in (*FLATTENED, *_MOVED)}
+    for key, value in moves(keys, ""):
+        _set(ours, key.split("."), value)
+    return ours
+
+
 def _group_keys(side: str) -> dict[str, int]:
     """The keys of one side of a split, such as `2tp2`. A count that it leaves out is 1, whatever the file says."""
     found = re.fullmatch(rf"(\d*){_RANKS}", side)
@@ -105,7 +129,7 @@ def _group_keys(side: str) -> dict[str, int]:
 def _path_of(key: str) -> list[str]:
     group = next((f"{group}." for group in GROUPS if key.startswith(f"{group}.")), "")
     key = key.removeprefix(group)
-    return (group + (_TRANSPORT_KEY if key == "transport" else RENAMED.get(key, key))).split(".")
+    return (group + (_TRANSPORT_KEY if key == "transport" else _MOVED.get(key, key))).split(".")
 
 
 def _override(settings: dict[str, Any], path: list[str], value: Any) -> None:
@@ -116,6 +140,10 @@ def _override(settings: dict[str, Any], path: list[str], value: Any) -> None:
             section = section.get(key) if isinstance(section, dict) else None
         if isinstance(section, dict) and path[-1] != "num_instances":
             section.pop(path[-1], None)
+    _set(settings, path, value)
+
+
+def _set(settings: dict[str, Any], path: list[str], value: Any) -> None:
     for key in path[:-1]:
         settings[key] = dict(settings[key]) if isinstance(settings.get(key), dict) else {}
         settings = settings[key]

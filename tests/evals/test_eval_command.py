@@ -96,6 +96,31 @@ def test_overload_is_waited_out_failures_fail_the_run_and_resuming_asks_only_for
     assert len(ran.samples) == 54 and not any(b"sesame" in path.read_bytes() for path in tmp_path.iterdir())
 
 
+TRTLLM_FILE = """
+model: m
+kv_cache_dtype: bfloat16
+tp_size: 1
+pytorch_backend_config: {cuda_graph_max_batch_size: 4, use_cuda_graph: false}
+speculative_config: {decoding_type: DraftTarget, speculative_model_dir: d}
+generation_servers: {cuda_graph_config: {padding_enabled: true}}
+"""
+
+
+def test_a_run_that_an_earlier_release_saved_resumes_whatever_the_files_spellings(tmp_path, monkeypatch):
+    keys = {
+        "agg": "0ced161c59d3f8f2a651ae27",
+        "1x1:speculative_config.speculative_model_dir=e": "d7862829907c5732dd62e6a2",
+    }
+    reply = {"tokens": ["1"], "logprobs": [-0.5], "text": "1"}
+    record = {"version": 1, "task": "own", "sample": "0", "model": "m", "marks": {"accuracy": True}, "replies": [reply]}
+    write_jsonl(tmp_path / "samples.jsonl", [record | {"target": name, "key": key} for name, key in keys.items()])
+    (file := tmp_path / "cluster.yaml").write_text(TRTLLM_FILE)
+    own = write_jsonl(tmp_path / "own.jsonl", [{"prompt": "1", "answer": "1"}])
+    monkeypatch.setattr("baton.evals.accuracy.runner.reach", lambda *_: pytest.fail("a question was asked again"))
+    ran = run("eval", tmp_path, "-c", file, "--splits", ",".join(keys), "--tasks", own, "--resume")
+    assert ran.code == 0 and len(ran.samples) == 2
+
+
 def test_a_split_overrides_the_file():
     file = {"model": "m", "max_num_tokens": 9, "context_servers": {"urls": ["localhost:1"], "max_num_tokens": 7}}
     names = split_names("AGG, 2x1:zmq:max_num_tokens=64:cors_origins=[http://a, http://b],file:logits_processors.p=a:b")
