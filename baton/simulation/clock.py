@@ -22,9 +22,3 @@ class Clock:
         """Runs the next event."""
         self.now, _, action, args = heapq.heappop(self._events)
         action(*args)
-
-    def run_for(self, seconds: float) -> None:
-        end = self.now + seconds
-        while self._events and self._events[0][0] <= end:
-            self.advance()
-        self.now = end

@@ -27,7 +27,7 @@ class World(SimulatedCluster):
         self.poison = None  # the id of a request that kills any worker that samples for it
         self.deaths = 0
         self.workers = {}  # the living, by name
-        self.after, self.run_for = self.clock.after, self.clock.run_for
+        self.after = self.clock.after
         self._link_ids, self._link_free_at = itertools.count(), defaultdict(float)
         self._make_worker = partial(FaultyWorker, self, layout=layout, changes=settings)
         for index, worker_roles in enumerate(roles):
@@ -38,6 +38,12 @@ class World(SimulatedCluster):
     @property
     def now(self):
         return self.clock.now
+
+    def run_for(self, seconds):
+        end = self.now + seconds
+        while self.clock._events and self.clock._events[0][0] <= end:
+            self.clock.advance()
+        self.clock.now = end
 
     def submit(self, request, deliver=lambda _: None):
         return self.lifecycle.submit(request, deliver, self.now)
