@@ -5,7 +5,7 @@ import secrets
 import uvloop
 
 from baton.evals.client import connect
-from baton.evals.load.driver import play
+from baton.evals.load.driver import LoadDriver
 from baton.evals.load.metrics import SLO, summarize
 from baton.evals.load.prompts import Prompts, ordinary_ids
 from baton.evals.load.workloads import Workload, synthetic
@@ -20,7 +20,8 @@ def measure(url, workload):
 
     async def run():
         async with connect(url, None, None, 1800) as client:
-            return await play(client, workload, Prompts(await ordinary_ids(client), secrets.token_hex()))
+            prompts = Prompts(await ordinary_ids(client), secrets.token_hex())
+            return await LoadDriver(client, workload, prompts).play()
 
     groups = summarize(uvloop.run(run()), SLO(1, 1), "", None, None, workload.requests).groups
     assert not any(group.failed for group in groups.values()), groups

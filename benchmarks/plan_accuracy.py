@@ -21,7 +21,7 @@ import msgspec
 
 from baton.evals.launch import reach, run_until_signal
 from baton.evals.load import workloads
-from baton.evals.load.driver import play
+from baton.evals.load.driver import LoadDriver
 from baton.evals.load.goodput import Goodput
 from baton.evals.load.metrics import SLO, Trial
 from baton.evals.load.prompts import Prompts, ordinary_ids
@@ -87,7 +87,8 @@ async def measure(deployment, layout, limits, trial_seconds, folder):
         await bench([Workload(pattern)], search, warm_up_requests=8, prompt_seed=1).measure(target, found)
         half = Workload(workloads.at_rate(pattern, (found[0].goodput.passed_rate or expected) / 2))
         await bench([half], None, warm_up_requests=0, prompt_seed=2).measure(target, found)
-        lone = await play(client, lone_requests(), Prompts(await ordinary_ids(client), secrets.token_hex()))
+        prompts = Prompts(await ordinary_ids(client), secrets.token_hex())
+        lone = await LoadDriver(client, lone_requests(), prompts).play()
     results = found[0].goodput, found[0].trials, found[1].trials[0], lone_ms(lone)
     return Run(VERSION, requests, limits, *results, time.monotonic() - began)
 

@@ -25,9 +25,9 @@ from baton.evals.load.prompts import Prompts
 from baton.evals.load.traces import read_trace
 from baton.evals.output import say, table
 from baton.host import allow_many_sockets
-from baton.planner.command import Question, answer, open_deployment
+from baton.planner.command import answer, open_deployment
 from baton.planner.costs import keys_seen
-from baton.planner.predictions import LoadDemand
+from baton.planner.predictions import LoadDemand, Predictor
 from baton.planner.report import describe
 from baton.protocol import messages as m
 from baton.protocol.codec import Codec
@@ -289,7 +289,7 @@ def main():
         (folder / "config.json").write_text(json.dumps(LLAMA_8B))
         deployment = open_deployment({"model": str(folder), "max_queued_requests": 1 << 20}, args.gpu)
         demand = LoadDemand(lambda count: trace[:count], SLO(args.ttft_ms, args.itl_ms), requests=args.requests)
-        plan = answer(deployment, Question(demand, workers=args.workers, precision=0.1))
+        plan = answer(Predictor(deployment, demand, precision=0.1), None, args.workers)
     print(describe(plan), flush=True)
     if not plan.needs:
         return

@@ -14,7 +14,7 @@ from pathlib import Path
 import uvloop
 
 from baton.evals.client import connect
-from baton.evals.load.driver import play
+from baton.evals.load.driver import LoadDriver
 from baton.evals.load.metrics import SLO, Percentiles
 from baton.evals.load.prompts import Prompts, ordinary_ids
 from baton.evals.load.workloads import Call, UserSession, Workload
@@ -62,7 +62,8 @@ def calibrate(url, args):
 def report(name, server, swing):
     async def run():
         async with connect(server.url, None, None, 1800) as client:
-            return await play(client, swing.workload, Prompts(await ordinary_ids(client), secrets.token_hex()))
+            prompts = Prompts(await ordinary_ids(client), secrets.token_hex())
+            return await LoadDriver(client, swing.workload, prompts).play()
 
     timings = uvloop.run(run()).timings
     assert not any(timing.failure for timing in timings)

@@ -4,13 +4,13 @@ import contextlib
 import secrets
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 import msgspec
 
 from baton import __version__
-from baton.cli import bench_costs, bench_workload, measuring
+from baton.cli import bench_workload, measuring
 from baton.errors import SetupError
 from baton.evals.output import RESULTS_FILE, make_folder, say, write_json
 from baton.files import expand_home
@@ -19,6 +19,7 @@ from baton.rows import parse_json
 _LIMITS = ("ttft_ms", "itl_ms", "itl_statistic")
 # These flags name the targets or the output, so they are not saved as settings of the measurement.
 _NOT_SETTINGS = ("path", "splits", "urls", "model", "api_key", "out", "include", "step_costs", "rounds")
+_STEP_COST_FLAGS = {"step_costs", "rounds", "path", "model", "out", "timeout"}
 _MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "precision")
 
 
@@ -38,21 +39,22 @@ _MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "prec
 @click.option("--prompt_seed", type=int, help="For the token ids.  [default: new, so that no earlier run's are cached]")
 @click.option("--extra_body", default="{}", metavar="JSON", help='More parameters, such as {"temperature": 1}.')
 @click.option("--include", multiple=True, type=Path, metavar="DIR", help="Earlier results to show beside these.")
-@bench_costs.options
+@click.option("--step_costs", is_flag=True, help="Measure what the file's workers' steps cost, for `baton plan`.")
+@click.option("--rounds", type=click.IntRange(1, 100), default=5, help="Of those probes; a cost is their median.")
 def bench(**flags: Any) -> None:
     """Measure the latency, throughput and goodput of running servers, or of a cluster in several layouts.
 
     Exits with 1 if a request failed, unless that was in a search for goodput.
     """
     # Imported here, so that a router's process is spared the HTTP client.
+    from baton.evals.launch import run_until_signal
     from baton.evals.load import report
     from baton.evals.load.goodput import Goodput
-    from baton.evals.load.metrics import SLO
-    from baton.evals.load.results import VERSION, Measured, Results, read_results
+    from baton.evals.load.metrics import SLO, VERSION, Measured, Results, read_results
     from baton.evals.load.runner import Bench
 
     if flags["step_costs"]:
-        bench_costs.measure(flags)
+        _measure_step_costs(flags)
     targets, earlier = measuring.targets_of(flags), [read_results(expand_home(path)) for path in flags["include"]]
     if not (targets or earlier):
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")
@@ -84,7 +86,7 @@ def bench(**flags: Any) -> None:
     run = Bench(loads, search, limits, warm_up, prompt_seed, extra_body, timeout, folder, flags["prompts"])
     measured: list[Measured] = []
     try:
-        measuring.run_or_exit(run.measure(targets, measured))
+        run_until_signal(run.measure(targets, measured))
     finally:  # what was measured is kept, however the run ends
         if shown := [each for each in [*(t for results in earlier for t in results.targets), *measured] if each.trials]:
             write_json(folder / RESULTS_FILE, msgspec.to_builtins(Results(VERSION, __version__, settings, shown)))
@@ -96,3 +98,24 @@ def bench(**flags: Any) -> None:
                 folder.rmdir()
     groups = [group for target in measured for trial in target.trials for group in trial.groups.values()]
     sys.exit(1 if not search and any(group.failed for group in groups) else 0)
+
+
+def _measure_step_costs(flags: dict[str, Any]) -> NoReturn:
+    from baton.evals.launch import run_until_signal
+    from baton.planner.calibration import Calibration, describe_costs
+    from baton.planner.costs import COSTS_FILE
+
+    if others := bench_workload.given_flags(flags) - _STEP_COST_FLAGS:
+        name = min(others).replace("urls", "url")
+        raise click.UsageError(f"--step_costs starts its own cluster and sends its own requests; leave out --{name}")
+    if not flags["path"]:
+        raise click.UsageError("--step_costs needs a cluster's file; give -c FILE")
+    calibration = Calibration(measuring.cluster_settings(flags))
+    folder = make_folder(flags["out"], "bench-results")
+    if (path := folder / COSTS_FILE).exists():
+        raise SetupError(f"{folder} holds earlier step costs; choose another --out")
+    costs = run_until_signal(calibration.measure(folder, flags["timeout"], flags["rounds"]))
+    write_json(path, msgspec.to_builtins(costs))
+    print(describe_costs(costs))
+    say(f"The step costs are in {path}; give that to `baton plan --costs`")
+    sys.exit(0)

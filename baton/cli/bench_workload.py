@@ -1,6 +1,7 @@
 """The flags that describe a workload and its limits, and the workloads that they ask for. `baton plan` has most."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -98,15 +99,16 @@ options = common.together(
 
 def workloads_of(flags: dict[str, Any]) -> list[Workload]:
     """A workload for each rate or concurrency. A goodput search gets one, at its first rate."""
-    _refuse_idle_flags(flags)
+    refuse_clashes(flags)
+    if flags["arrivals"] and not (flags["rate"] or flags["goodput"]):
+        raise click.UsageError("--arrivals needs --rate or --goodput")
+    if flags["goodput"] and len(flags["rate"] or []) > 1:
+        raise click.UsageError("--goodput takes one --rate, the first to try")
     sessions = sessions_of(flags, flags["requests"] or (MAX_REQUESTS if flags["trace"] else _DEFAULT_REQUESTS))
     if flags["trace"] and len(sessions) < (flags["requests"] or 0):
         click.echo(f"Warning: the trace has only {len(sessions)} of the {flags['requests']} --requests", err=True)
     streams = workloads.steady_streams(flags["streams"], flags["stream_input_tokens"], flags["stream_output_tokens"])
-
-    def workload(sessions: tuple[UserSession, ...], concurrency: int | None = None) -> Workload:
-        return Workload(sessions, concurrency, flags["think_seconds"], streams)
-
+    workload = partial(Workload, think_seconds=flags["think_seconds"], streams=streams)
     if flags["concurrency"]:
         return [workload(sessions, each) for each in flags["concurrency"]]
     if not (flags["rate"] or flags["goodput"]):
@@ -118,7 +120,11 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
 def sessions_of(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
     """The sessions that the flags describe, with `requests` requests in all, or fewer if a trace ends."""
     if flags["trace"]:
-        return _trace(flags, requests)
+        every = read_trace(expand_home(flags["trace"]))
+        if not (sessions := every[flags["skip"] :][:requests]):
+            raise SetupError(f"{flags['trace']} has only {len(every)} requests, and --skip leaves none")
+        scales = flags["length_scale"], flags["output_scale"] or flags["length_scale"]
+        return workloads.length_scaled(sessions, *scales, flags["max_input_tokens"], flags["max_output_tokens"])
     shape = [flags[key] for key in ("input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns")]
     if flags["prefix_tokens"] + flags["turns"] * (flags["input_tokens"] + flags["output_tokens"]) > 2 * MAX_TOKENS:
         raise click.UsageError(f"a conversation would be longer than the limit of {2 * MAX_TOKENS:,} tokens")
@@ -154,19 +160,3 @@ def refuse_clashes(flags: dict[str, Any]) -> None:
         raise click.UsageError("--think_seconds needs --turns of 2 or more")
     if "burstiness" in given and flags["arrivals"] != "bursty":
         raise click.UsageError("--burstiness needs --arrivals bursty")
-
-
-def _refuse_idle_flags(flags: dict[str, Any]) -> None:
-    refuse_clashes(flags)
-    if flags["arrivals"] and not (flags["rate"] or flags["goodput"]):
-        raise click.UsageError("--arrivals needs --rate or --goodput")
-    if flags["goodput"] and len(flags["rate"] or []) > 1:
-        raise click.UsageError("--goodput takes one --rate, the first to try")
-
-
-def _trace(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
-    every = read_trace(expand_home(flags["trace"]))
-    if not (sessions := every[flags["skip"] :][:requests]):
-        raise SetupError(f"{flags['trace']} has only {len(every)} requests, and --skip leaves none")
-    scales = flags["length_scale"], flags["output_scale"] or flags["length_scale"]
-    return workloads.length_scaled(sessions, *scales, flags["max_input_tokens"], flags["max_output_tokens"])

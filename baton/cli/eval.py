@@ -1,5 +1,6 @@
 """`baton eval`."""
 
+import itertools
 import math
 import shlex
 import sys
@@ -50,7 +51,8 @@ def evaluate(**flags: Any) -> None:
     from baton.evals.accuracy.journal import Journal
     from baton.evals.accuracy.runner import EvalRun
     from baton.evals.accuracy.tasks import load_tasks
-    from baton.evals.accuracy.verdicts import judge
+    from baton.evals.accuracy.verdicts import Require, judge
+    from baton.evals.launch import run_until_signal
 
     if not (targets := measuring.targets_of(flags, with_baseline=True)):
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")
@@ -70,18 +72,12 @@ def evaluate(**flags: Any) -> None:
     journal = Journal(folder, flags["resume"])
     run = EvalRun(tasks, journal, folder, flags["chat"], flags["seed"], flags["concurrency"], flags["timeout"])
     resume = f"Interrupted. To continue, run the same command with --out {shlex.quote(str(folder))} --resume"
-    answers = measuring.run_or_exit(run.evaluate(targets), resume)
-    verdicts = [
-        judge(
-            task,
-            answers[target.name][task.name],
-            None if target is targets[0] else answers[targets[0].name][task.name],
-            references.get(task.name),
-            "exact" if flags["require"] == "auto" and target.settings else flags["require"],
-        )
-        for task in tasks
-        for target in targets
-    ]
+    run_until_signal(run.evaluate(targets), resume)
+    verdicts = []
+    for task, target in itertools.product(tasks, targets):
+        baseline = None if target is targets[0] else run.answers(targets[0], task)
+        require: Require = "exact" if flags["require"] == "auto" and target.settings else flags["require"]
+        verdicts.append(judge(task, run.answers(target, task), baseline, references.get(task.name), require))
     print(report.describe(tasks, verdicts))
     settings = {"tasks": names, **{key: flags[key] for key in ("limit", "seed", "chat", "require")}}
     report.save(folder, settings, tasks, verdicts)

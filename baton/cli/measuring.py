@@ -1,18 +1,13 @@
 """The flags and the steps that `baton eval` and `baton bench` share."""
 
 import math
-import sys
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from baton.cli import common
-from baton.evals.output import say
 from baton.evals.targets import AGGREGATED, AS_WRITTEN, Target, split_names, split_target, url_target
-
-Result = TypeVar("Result")
 
 
 class Finite(click.FloatRange):
@@ -46,17 +41,6 @@ def cluster_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """The keys of the `-c` file, validated here so that an error names the file and not a split."""
     common.read_cluster_file(flags["path"], set(), model=flags["model"])
     return common.file_settings(flags["path"], model=flags["model"])
-
-
-def run_or_exit(work: Coroutine[Any, Any, Result], if_interrupted: str = "Interrupted.") -> Result:
-    """Runs a measurement. A signal cancels it, and ends the command with that signal's exit code."""
-    from baton.evals.launch import Interrupted, run_until_signal  # spares a router's process the HTTP client
-
-    try:
-        return run_until_signal(work)
-    except Interrupted as interruption:
-        say(if_interrupted)
-        sys.exit(interruption.exit_code)
 
 
 def targets_of(flags: dict[str, Any], with_baseline: bool = False) -> list[Target]:

@@ -79,6 +79,8 @@ def plan(**flags: Any) -> None:
 
     # Imported this late, since the engine loads torch.
     from baton.planner import command
+    from baton.planner.predictions import LoadDemand, Predictor
+    from baton.planner.report import describe
 
     deployment = command.open_deployment(
         settings | common.given(model=flags["model"]), source, flags["workers_per_machine"]
@@ -86,13 +88,13 @@ def plan(**flags: Any) -> None:
     network = flags["network_gbits"] and flags["network_gbits"] * 1e9 / 8
     deployment = replace(deployment, has_client=flags["with_client"], network_bytes_per_second=network)
     limits = SLO(flags["ttft_ms"], flags["itl_ms"], flags["itl_statistic"])
-    demand = command.LoadDemand(sessions, limits, flags["think_seconds"], flags["requests"], not flags["requests"])
+    demand = LoadDemand(sessions, limits, flags["think_seconds"], flags["requests"], not flags["requests"])
     folder = make_folder(flags["out"], "plan-results") if flags["out"] else None
     if folder and any((folder / name).exists() for name in command.FILES):
         raise SetupError(f"{folder} holds an earlier plan, or a file of the same name; choose another --out")
-    sizes = flags["workers"], tuple(dict.fromkeys(splits)), flags["simulated_workers"], flags["precision"]
-    report = command.answer(deployment, command.Question(demand, rate, *sizes))
-    print(command.reports.describe(report))
+    predictor = Predictor(deployment, demand, flags["precision"])
+    report = command.answer(predictor, rate, flags["workers"], dict.fromkeys(splits), flags["simulated_workers"])
+    print(describe(report))
     command.write_files(folder := folder or make_folder(None, "plan-results"), report)
     say(f"The plan is in {folder}")
     if report.needs:

@@ -5,6 +5,7 @@ import contextlib
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Coroutine
 from pathlib import Path
@@ -27,13 +28,8 @@ _STOP_SECONDS = 10
 Result = TypeVar("Result")
 
 
-class Interrupted(Exception):
-    def __init__(self, signal_number: int) -> None:
-        self.exit_code = 128 + signal_number
-
-
-def run_until_signal(work: Coroutine[Any, Any, Result]) -> Result:
-    """Runs `work`. SIGINT, SIGTERM or SIGHUP cancels it, so that it cleans up, and then raises `Interrupted`."""
+def run_until_signal(work: Coroutine[Any, Any, Result], if_interrupted: str = "Interrupted.") -> Result:
+    """Runs `work`. SIGINT, SIGTERM or SIGHUP cancels it, so that it cleans up, and then ends the process."""
     received: list[int] = []
 
     async def guarded() -> Result:
@@ -50,7 +46,8 @@ def run_until_signal(work: Coroutine[Any, Any, Result]) -> Result:
     try:
         return uvloop.run(guarded())
     except asyncio.CancelledError:
-        raise Interrupted(received[0]) from None
+        say(if_interrupted)
+        sys.exit(128 + received[0])
     except ExceptionGroup as group:  # from a task group, whose first failure cancelled the rest
         error: Exception = group
         while isinstance(error, ExceptionGroup):

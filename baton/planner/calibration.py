@@ -7,6 +7,7 @@ import platform
 import re
 import secrets
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,19 +16,19 @@ from baton.config.gpus import assign_gpus
 from baton.config.plan import DEFAULT_MAX_BATCH_SIZE, plan_only
 from baton.errors import SetupError
 from baton.evals.launch import reach
-from baton.evals.load.driver import play
+from baton.evals.load.driver import LoadDriver
 from baton.evals.load.prompts import Prompts, ordinary_ids
 from baton.evals.load.workloads import Workload
 from baton.evals.output import CLUSTER_LOG, progress, table
 from baton.evals.targets import Target, split_target
 from baton.host import this_host
 from baton.planner.costs import VERSION, Costs, Hardware
-from baton.planner.deployment import GROUPS, Settings, config_of, lasting_name, normalized, refuse_pipelines, without
+from baton.planner.deployment import GROUPS, Settings, config_of, normalized, refuse_pipelines, stable_name, without
 from baton.planner.probes import LONG_CHUNKS, MOST_OUTPUT_TOKENS, Probed, Prober
 
 _LEAST_CHUNK_TOKENS = 16
 # Keys that would delay the probes, route them differently, or mix them into the operator's records.
-_IN_THE_WAY = (
+_DISTURBING_KEYS = (
     *("speculative_config", "lend_idle_workers", "conditional_disagg_config", "launcher", "ray", "autoscaling"),
     *("max_queue_seconds", "max_queued_requests", "max_seq_len", "max_num_tokens", "max_batch_size"),
     *("request_log", "otlp_config", "report_addr"),
@@ -44,14 +45,14 @@ class Calibration:
         refuse_pipelines(keys)
         ranks = keys.tensor_parallel_size
         threads = keys.num_threads or max(1, host.cores // (2 * ranks))
-        settings = without(given, *_IN_THE_WAY, "tensor_parallel_size", "pipeline_parallel_size", "num_threads")
+        settings = without(given, *_DISTURBING_KEYS, "tensor_parallel_size", "pipeline_parallel_size", "num_threads")
         settings = without(settings, "kv_cache_config") | {"tensor_parallel_size": ranks, "num_threads": threads}
         sizing = {"dtype", "tokens_per_block", "free_gpu_memory_fraction"}
         settings["kv_cache_config"] = keys.kv_cache_config.model_dump(exclude_unset=True, include=sizing)
         settings |= {group: settings["generation_servers"] | {"num_instances": 1} for group in GROUPS.values()}
         plan, _ = plan_only(config_of(settings), set())
         self._model, self._engine = plan.model, plan.launched[0].settings.engine
-        self._name = lasting_name(str(config.model))
+        self._name = stable_name(str(config.model))
         longest = self._engine.max_seq_len
         self._chunk_tokens = min(self._engine.max_num_tokens, (longest - MOST_OUTPUT_TOKENS) // LONG_CHUNKS)
         if self._chunk_tokens < _LEAST_CHUNK_TOKENS:
@@ -73,16 +74,15 @@ class Calibration:
         has_neighbour = hardware.device == "cpu" and spare_cores >= 0
         targets = [self._target, replace(self._target, name="its neighbour")] if has_neighbour else [self._target]
         async with contextlib.AsyncExitStack() as stack:
-            clients = [
-                await stack.enter_async_context(reach(t, folder / CLUSTER_LOG, timeout_seconds)) for t in targets
-            ]
+            log = folder / CLUSTER_LOG
+            clients = [await stack.enter_async_context(reach(each, log, timeout_seconds)) for each in targets]
             prompts = Prompts(await ordinary_ids(clients[0]), secrets.token_hex())
             router = psutil.Process(clients[0].pid)
 
             async def probe(workload: Workload, is_crowded: bool) -> Probed:
                 before = sum(router.cpu_times()[:2])
                 used = clients if is_crowded else clients[:1]
-                played = await asyncio.gather(*(play(each, workload, prompts) for each in used))
+                played = await asyncio.gather(*(LoadDriver(each, workload, prompts).play() for each in used))
                 timings = [timing for each in played for timing in each.timings]
                 return Probed(timings, sum(router.cpu_times()[:2]) - before, played[0].client_cpu_seconds)
 
@@ -93,9 +93,8 @@ class Calibration:
             )
             with progress("Step costs", prober.probes(rounds), "probe") as bar:
                 prober.on_probe = bar.update
-                fitted = await prober.measure(rounds)
-        identity = self._name, self._model.identity, engine.dtype, engine.kv_dtype
-        return Costs(VERSION, "measured", *identity, hardware, **vars(fitted))
+                identity = self._name, self._model.identity, engine.dtype, engine.kv_dtype
+                return await prober.measure(rounds, partial(Costs, VERSION, "measured", *identity, hardware))
 
 
 def describe_costs(costs: Costs) -> str:

@@ -1,38 +1,27 @@
 """Answers `baton plan`: from a cluster's file, step costs and a question to a report and its files."""
 
+import copy
+import os
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
 from pathlib import Path
 
-from baton.errors import SetupError
+import yaml
+
+from baton.errors import SetupError, printable
 from baton.evals.output import progress, write_json
 from baton.host import Host
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
-from baton.planner import report as reports
 from baton.planner import roofline
-from baton.planner.cluster_file import CLUSTER_FILE, write_cluster_file
 from baton.planner.costs import Costs
-from baton.planner.deployment import GROUPS, Deployment, Settings, config_of, lasting_name, normalized, outline
-from baton.planner.needs import needs_of
-from baton.planner.predictions import MOST_LOAD, LoadDemand, Predictor
-from baton.planner.report import PlanReport
-from baton.planner.sizing import LayoutChoice, Sizer, preferred
+from baton.planner.deployment import GROUPS, Deployment, Settings, config_of, normalized, outline, stable_name, without
+from baton.planner.predictions import Predictor
+from baton.planner.report import PlanReport, as_data, in_words, plot
+from baton.planner.sizing import LayoutChoice, Needs, Sizer, needs_of, preferred
 
-FILES = reports.PLAN_FILE, reports.PLOT_FILE, CLUSTER_FILE
-
-
-@dataclass(frozen=True)
-class Question:
-    """What to find: the best of `splits`, the best layout of `workers`, or else the fewest workers for `rate`."""
-
-    demand: LoadDemand
-    rate: float | None = None
-    workers: int | None = None
-    splits: tuple[str, ...] = ()
-    most_simulated: int = 8
-    precision: float = 0.05
+FILES = PLAN_FILE, PLOT_FILE, CLUSTER_FILE = "plan.json", "plan.png", "cluster.yaml"
+_SECRETS = {"api_key", "admin_key", "otlp_config"}
 
 
 def open_deployment(file_settings: Settings, source: Costs | str, workers_per_machine: int | None = None) -> Deployment:
@@ -45,7 +34,7 @@ def open_deployment(file_settings: Settings, source: Costs | str, workers_per_ma
     config = config_of(settings)
     assert config.model
     folder = locate_model(config.model, False, config.revision)
-    name = lasting_name(config.model)
+    name = stable_name(config.model)
     settings, model = settings | {"model": name}, read_model_config(folder)
     if getattr(model, "kind", "decoder") != "decoder":
         raise SetupError(f"{name} has an encoder, whose steps are not modelled")
@@ -60,9 +49,12 @@ def open_deployment(file_settings: Settings, source: Costs | str, workers_per_ma
     return Deployment(source, model, folder, settings, workers_per_machine or source.usual_workers_per_machine)
 
 
-def answer(deployment: Deployment, question: Question) -> PlanReport:
-    predictor, rate = Predictor(deployment, question.demand, question.precision), question.rate
-    named = [deployment.split(name) for name in question.splits]
+def answer(
+    predictor: Predictor, rate: float | None, workers: int | None, splits: Iterable[str] = (), most_simulated: int = 8
+) -> PlanReport:
+    """Finds the best of `splits`, the best layout of `workers`, or else the fewest workers for `rate`."""
+    deployment = predictor.deployment
+    named = [deployment.split(name) for name in splits]
     predictor.sessions_for(named[0] if named else deployment.layout(0, 1))  # raises any error before the bar shows
     with progress("Simulating", 0, " requests") as bar:
         trials = 0
@@ -77,45 +69,69 @@ def answer(deployment: Deployment, question: Question) -> PlanReport:
         predictor.on_trial, predictor.on_request, bar.leave = on_trial, bar.update, False
         if named:
             options = [predictor.goodput(layout) for layout in named]
-            best = preferred(options, rate or 0, question.precision)
+            best = preferred(options, rate or 0, predictor.precision)
             choice = LayoutChoice(best.layout, best.goodput, best)
         else:
-            sizer = Sizer(predictor, question.most_simulated)
-            choice = sizer.for_workers(question.workers, rate or 0) if question.workers else sizer.for_rate(rate or 0)
+            sizer = Sizer(predictor, most_simulated)
+            choice = sizer.for_workers(workers, rate or 0) if workers else sizer.for_rate(rate or 0)
             options = sorted(sizer.options.values(), key=lambda o: (o.layout.workers, *o.layout.counts.values()))
         at_rate = []
         if rate and choice.goodput:
             share = rate * choice.simulated.goodput / choice.goodput
             at_rate = [(layout, predictor.at_rate(layout, share)) for layout in named or [choice.simulated.layout]]
     needs = needs_of(deployment, choice, min(rate or choice.goodput, choice.goodput)) if choice.goodput else None
-    report = PlanReport(deployment, question.demand.limits, rate, options, choice, at_rate, needs, [])
-    return replace(report, notes=list(_notes(report)))
+    return PlanReport(deployment, predictor.demand.limits, rate, options, choice, at_rate, needs)
 
 
 def write_files(folder: Path, report: PlanReport) -> None:
-    write_json(folder / reports.PLAN_FILE, reports.as_data(report))
+    write_json(folder / PLAN_FILE, as_data(report))
     if report.needs:
-        write_cluster_file(folder / CLUSTER_FILE, report)
-    reports.plot(folder / reports.PLOT_FILE, report)
+        _write_cluster_file(folder / CLUSTER_FILE, report, report.needs)
+    plot(folder / PLOT_FILE, report)
 
 
-def _notes(report: PlanReport) -> Iterator[str]:
-    deployment, needs, simulated = report.deployment, report.needs, report.choice.simulated
-    if not (needs and simulated.best):
-        return
-    settings, costs, layout = report.choice.layout.settings, deployment.costs, report.choice.layout
-    if simulated.best.load > MOST_LOAD:
-        yield "the trial is so short that it passes at a rate which could not be kept up; leave out --requests"
-    if simulated.best.traffic.recomputes:
-        yield "some handoffs timed out and were computed again; the network is too slow for this split"
-    if any(keys.get("speculative_config") for keys in (settings, *(settings[group] for group in GROUPS.values()))):
-        yield "drafts are not simulated, so the figures are those without speculative_config"
-    if needs.machines > 1:
-        each = deployment.workers_per_machine
-        yield f"with {each} worker(s) to a machine, the file joins a Ray cluster that you start"
-        if layout.is_split and costs.source == "measured" and not deployment.network_bytes_per_second:
-            yield "KV is taken to move between machines as fast as within one; give --network_gbits"
-    if costs.is_on_cpu and simulated.layout.workers < min(layout.workers, deployment.workers_per_machine):
-        yield "a full machine's workers slow each other more than those simulated; raise --simulated_workers"
-    if needs.routers > 1:
-        yield "the simulation has one router; several see only their own requests, and so place them less well"
+def _write_cluster_file(path: Path, report: PlanReport, needs: Needs) -> None:
+    """Writes the recommended layout as a file for `baton disaggregated -c`."""
+    choice, settings = report.choice, _planned_settings(report.choice, needs)
+    comments = [
+        f"From baton plan: {in_words(choice.layout)}, for a goodput of {choice.goodput:.4g} requests/s.",
+        f"Step costs: {report.deployment.costs.origin}.",
+    ]
+    if needs.clusters > 1:
+        comments.append(f"This is one of {needs.clusters} clusters that share those workers and requests.")
+    mode = 0o600 if settings.keys() & _SECRETS else 0o666
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
+        file.writelines(f"# {printable(comment)}\n" for comment in comments)
+        yaml.safe_dump(settings, file, sort_keys=False)
+
+
+def _planned_settings(choice: LayoutChoice, needs: Needs) -> Settings:
+    """Returns the planned file's settings. They use Ray if there are several machines or several routers."""
+    settings, routers = copy.deepcopy(choice.layout.settings), needs.routers
+    for role, group in GROUPS.items():
+        settings[group]["num_instances"] = -(-choice.layout.counts[role] // needs.clusters)
+    if settings.get("autoscaling"):
+        settings["autoscaling"] = _fitting_autoscaling(settings)
+    if settings["tensor_parallel_size"] == 1:
+        del settings["tensor_parallel_size"]
+    if needs.machines > 1 or routers > 1:
+        ray = dict(settings.get("ray") or {})
+        if needs.machines > 1 and ray.get("address", "local") == "local":
+            ray["address"] = "auto"
+        if routers > 1:
+            ray["router_replicas"] = routers
+        settings = without(settings, "gpus", "advertised_address") | {"launcher": "ray", "ray": ray}
+    config_of(settings, "the planned file")
+    groups = {group: settings.pop(group) for group in GROUPS.values()}
+    return settings | groups
+
+
+def _fitting_autoscaling(settings: Settings) -> Settings:
+    """Returns `autoscaling` without the limits that exclude the planned counts, which would stop a start."""
+    keys = config_of(settings, "the planned file").autoscaling
+    assert keys
+    counts = {role: settings[group]["num_instances"] for role, group in GROUPS.items()}
+    unfit = {key for role, count in counts.items() if getattr(keys, key := f"min_{role}_instances") > count}
+    if (keys.max_instances or 0) < sum(counts.values()):
+        unfit.add("max_instances")
+    return keys.model_dump(exclude_unset=True, exclude=unfit)

@@ -110,7 +110,7 @@ def config_of(settings: Settings, source: str = "the cluster's file") -> Cluster
     return validate(ClusterConfig, settings, source, set())
 
 
-def lasting_name(model: str) -> str:
+def stable_name(model: str) -> str:
     """Returns a model's name or its folder's absolute path, so that it holds in any working directory."""
     return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
 

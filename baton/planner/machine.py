@@ -18,7 +18,7 @@ class _Step:
 
 
 class Machine:
-    """On GPUs, each step takes its own time; on CPUs steps share the cores evenly, and slow each other's reads."""
+    """Runs steps. On GPUs each takes its own time; on CPUs they share the cores, and slow each other's reads."""
 
     def __init__(self, clock: Clock, costs: Costs) -> None:
         self._clock = clock

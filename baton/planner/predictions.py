@@ -9,7 +9,7 @@ from functools import cache
 from baton.errors import SetupError
 from baton.evals.load import workloads
 from baton.evals.load.goodput import may_miss
-from baton.evals.load.metrics import SLO, Trial, summarize
+from baton.evals.load.metrics import SLO, GroupStats, Trial, summarize
 from baton.evals.load.stream import Timing
 from baton.evals.load.workloads import UserSession, Workload
 from baton.planner.costs import keys_seen
@@ -37,10 +37,13 @@ class Prediction:
     rate: float
     trial: Trial
     traffic: Traffic
-    arrival_seconds: float  # that the trial's requests take to arrive
     load: float  # on the fullest limit of either role; above 1, it falls behind
     fullest: str
     passes: bool
+
+    @property
+    def stats(self) -> GroupStats:
+        return self.trial.groups[workloads.REQUESTS]
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ class Predictor:
 
         def goes_on(timing: Timing) -> bool:
             nonlocal allowed
-            allowed -= not demand.limits.are_met(timing)
+            if not demand.limits.are_met(timing):
+                allowed -= 1
             self.on_request()
             return allowed >= 0 or not stops_when_lost
 
@@ -83,10 +87,9 @@ class Predictor:
         del simulation
         gc.collect(0)  # all of it, since nothing was collected while it ran
         trial = summarize(played, demand.limits, f"{rate:.4g}/s", rate, None, workload.requests)
-        seconds = workload.requests / rate
-        load, fullest = _fullest(layout, traffic, seconds)
+        load, fullest = _fullest(layout, traffic, workload.requests / rate)
         passes = allowed >= 0 and (load <= MOST_LOAD or not demand.must_last)
-        return Prediction(rate, trial, traffic, seconds, load, fullest, passes)
+        return Prediction(rate, trial, traffic, load, fullest, passes)
 
     def goodput(self, layout: ClusterLayout) -> Option:
         """Finds the goodput: ever longer strides from a guess, and bisection once one rate passes and one fails."""
@@ -163,9 +166,8 @@ def _fullest(layout: ClusterLayout, traffic: Traffic, seconds: float) -> tuple[f
 def _refuse_long_requests(deployment: Deployment, layout: ClusterLayout, sessions: tuple[UserSession, ...]) -> None:
     longest = max(call.prompt_tokens + call.output_tokens for session in sessions for call in session.calls)
     engine = layout.engines[Role.GENERATION]
-    if longest > (
-        limit := engine.longest_request(deployment.model.kv_layout(engine.tokens_per_block, engine.kv_dtype))
-    ):
+    limit = engine.longest_request(deployment.model.kv_layout(engine.tokens_per_block, engine.kv_dtype))
+    if longest > limit:
         cause = "its KV pool" if limit < engine.max_seq_len else "max_seq_len"
         raise SetupError(
             f"the workload has a request of {longest:,} tokens, and a worker's limit is {limit:,} ({cause}); "

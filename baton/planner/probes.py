@@ -15,7 +15,7 @@ from baton.errors import SetupError
 from baton.evals.load.stream import Timing
 from baton.evals.load.workloads import Call, UserSession, Workload
 from baton.models.config import ModelConfig
-from baton.planner.costs import Crowding, Curve, Steps, Work, keys_seen
+from baton.planner.costs import Costs, Crowding, Curve, Steps, Work, keys_seen
 
 LONG_CHUNKS, MOST_OUTPUT_TOKENS = 3, 512
 _LONG_PROMPTS = 4
@@ -33,17 +33,6 @@ class Probed:
 
 # Plays a workload, in which equal names give equal tokens. With the flag, a second cluster gets the same beside it.
 Play = Callable[[Workload, bool], Awaitable[Probed]]
-
-
-@dataclass
-class Fitted:
-    steps: Steps
-    request_seconds: float
-    handoff_seconds: float
-    transfer_bytes_per_second: float
-    router: Work
-    client: Work
-    crowding: Crowding
 
 
 @dataclass
@@ -65,7 +54,8 @@ class Prober:
         each = len(_doublings(self.chunk_tokens)) + len(_doublings(self.batch_slots)) + (4 if self.has_neighbour else 2)
         return _LONG_PROMPTS + rounds * each
 
-    async def measure(self, rounds: int) -> Fitted:
+    async def measure(self, rounds: int, make_costs: Callable[..., Costs]) -> Costs:
+        """Runs the probes. `make_costs` is `Costs` with the fields before `steps` already given."""
         long = [self._new(LONG_CHUNKS * self.chunk_tokens) for _ in range(min(_LONG_PROMPTS, self.batch_slots))]
         warm_up = [self._new(self.chunk_tokens), *(self._new(1) for _ in range(self.batch_slots - 1))]
         await self._run(warm_up, 4)
@@ -74,8 +64,8 @@ class Prober:
                 await self._prefill("prefill", rows, repeats=5 if rows == 1 else 3 if rows <= 32 else 1)
             # Spread over the rounds, so that a change in the machine's speed is not taken for attention.
             for prompt in long[round_number::rounds]:
-                await self._hand_over("long", prompt)
-            await self._hand_over("short", self._new(_SHORT_TOKENS))
+                await self._hand_off("long", prompt)
+            await self._hand_off("short", self._new(_SHORT_TOKENS))
             for rows in _doublings(self.batch_slots):
                 await self._decode("decode", [self._new(_SHORT_TOKENS) for _ in range(rows)])
             if self.has_neighbour:
@@ -84,7 +74,7 @@ class Prober:
         for _ in range(rounds):
             short = await self._decode("decode", [self._new(_SHORT_TOKENS) for _ in long], counts=False)
             self._samples["keys", len(long)].append(await self._decode("long decode", long) - short)  # cached by now
-        return self._fit(len(long))
+        return self._fit(len(long), make_costs)
 
     def _new(self, tokens: int) -> tuple[str, int]:
         return f"probe {next(self._names)}", tokens
@@ -107,7 +97,7 @@ class Prober:
         self._samples[kind, rows] += [timing.arrivals[0] - timing.sent for timing in timings]
         self.on_probe()
 
-    async def _hand_over(self, kind: str, prompt: tuple[str, int]) -> None:
+    async def _hand_off(self, kind: str, prompt: tuple[str, int]) -> None:
         (timing,) = await self._run([prompt], 8)
         gaps = np.diff(timing.arrivals)
         self._samples[f"{kind} prefill", 0].append(timing.arrivals[0] - timing.sent)
@@ -138,7 +128,7 @@ class Prober:
     def _median(self, kind: str, rows: int = 0) -> float:
         return statistics.median(self._samples[kind, rows])
 
-    def _fit(self, long_prompts: int) -> Fitted:
+    def _fit(self, long_prompts: int, make_costs: Callable[..., Costs]) -> Costs:
         model, chunk, long = self.model, self.chunk_tokens, LONG_CHUNKS * self.chunk_tokens
         counts = np.array([counts for counts, _ in self._work])
         router = Work(*_least_squares(counts, [probed.router_cpu_seconds for _, probed in self._work]))
@@ -172,7 +162,7 @@ class Prober:
         moving = max(self._median("long handoff") - handoff_seconds, last_bytes / _FASTEST_BYTES_PER_SECOND)
         steps = Steps(_rising(prefill | {1: decode[1]}), _rising(decode), pair_seconds, key_seconds)
         crowding = self._crowding(router, client) if self.has_neighbour else Crowding()
-        return Fitted(steps, request_seconds, handoff_seconds, last_bytes / moving, router, client, crowding)
+        return make_costs(steps, request_seconds, handoff_seconds, last_bytes / moving, router, client, crowding)
 
     def _crowding(self, router: Work, client: Work) -> Crowding:
         """Returns the slowdowns without the CPU that routers and the client took, which a simulation counts itself."""

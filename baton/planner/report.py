@@ -11,17 +11,14 @@ import msgspec
 from baton import __version__
 from baton.errors import printable
 from baton.evals.load.goodput import GOOD_PERCENT
-from baton.evals.load.metrics import SLO, GroupStats
-from baton.evals.load.workloads import REQUESTS
+from baton.evals.load.metrics import SLO
 from baton.evals.output import figure, table
-from baton.planner.deployment import ClusterLayout, Deployment
-from baton.planner.needs import Needs
-from baton.planner.predictions import Option, Prediction
-from baton.planner.sizing import LayoutChoice
+from baton.planner.deployment import GROUPS, ClusterLayout, Deployment
+from baton.planner.predictions import MOST_LOAD, Option, Prediction
+from baton.planner.sizing import LayoutChoice, Needs
 from baton.router.settings import Role
 
 VERSION = 1
-PLAN_FILE, PLOT_FILE = "plan.json", "plan.png"
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,6 @@ class PlanReport:
     choice: LayoutChoice
     at_rate: list[tuple[ClusterLayout, Prediction]]  # at that rate, or at a smaller layout's share of it
     needs: Needs | None  # None if nothing meets the limits
-    notes: list[str]
 
     @property
     def is_enough(self) -> bool:
@@ -56,7 +52,7 @@ def describe(report: PlanReport) -> str:
     if report.at_rate:
         rows = [["layout", "at rate", "good", *latencies]]
         for layout, each in report.at_rate:
-            rows.append([layout.name, f"{each.rate:.4g}", f"{int(100 * each.trial.good_share + 1e-9)}%", *_cells(each)])
+            rows.append([layout.name, f"{each.rate:.4g}", each.trial.good_percent, *_cells(each)])
         parts.append(table(rows, numeric=range(1, len(rows[0]) - 1)))
     parts.append(
         f"Times are in ms. Goodput is the requests a second at which {GOOD_PERCENT}% have a TTFT of at most "
@@ -65,8 +61,8 @@ def describe(report: PlanReport) -> str:
     parts.append("\n".join(map(printable, _verdict(report))))
     if report.needs:
         parts.append("\n".join(_needs(report.needs, report.choice.layout)))
-    if report.notes:
-        parts.append("\n".join(f"Note: {printable(note)}" for note in report.notes))
+    if notes := [f"Note: {printable(note)}" for note in _notes(report)]:
+        parts.append("\n".join(notes))
     return "\n\n".join(parts)
 
 
@@ -85,7 +81,7 @@ def _verdict(report: PlanReport) -> Iterator[str]:
     choice, simulated = report.choice, report.choice.simulated
     if not choice.goodput:
         assert simulated.failed
-        group = _group(simulated.failed)
+        group = simulated.failed.stats
         yield "None of these layouts meets the limits at any rate. Loosen them, or use faster workers."
         if group.ttft_ms:
             gaps = f", and a median ITL of {group.itl_ms.p50:.3g} ms" if group.itl_ms else ""
@@ -137,14 +133,32 @@ def _needs(needs: Needs, layout: ClusterLayout) -> Iterator[str]:
         yield f"That takes {needs.routers} routers."
 
 
-def _group(prediction: Prediction) -> GroupStats:
-    return prediction.trial.groups[REQUESTS]
+def _notes(report: PlanReport) -> Iterator[str]:
+    deployment, needs, simulated = report.deployment, report.needs, report.choice.simulated
+    if not (needs and simulated.best):
+        return
+    settings, costs, layout = report.choice.layout.settings, deployment.costs, report.choice.layout
+    if simulated.best.load > MOST_LOAD:
+        yield "the trial is so short that it passes at a rate which could not be kept up; leave out --requests"
+    if simulated.best.traffic.recomputes:
+        yield "some handoffs timed out and were computed again; the network is too slow for this split"
+    if any(keys.get("speculative_config") for keys in (settings, *(settings[group] for group in GROUPS.values()))):
+        yield "drafts are not simulated, so the figures are those without speculative_config"
+    if needs.machines > 1:
+        each = deployment.workers_per_machine
+        yield f"with {each} worker(s) to a machine, the file joins a Ray cluster that you start"
+        if layout.is_split and costs.source == "measured" and not deployment.network_bytes_per_second:
+            yield "KV is taken to move between machines as fast as within one; give --network_gbits"
+    if costs.is_on_cpu and simulated.layout.workers < min(layout.workers, deployment.workers_per_machine):
+        yield "a full machine's workers slow each other more than those simulated; raise --simulated_workers"
+    if needs.routers > 1:
+        yield "the simulation has one router; several see only their own requests, and so place them less well"
 
 
 def _cells(prediction: Prediction | None) -> list[str]:
     if not prediction:
         return ["-"] * 7
-    group = _group(prediction)
+    group = prediction.stats
     return [
         *(f"{getattr(group.ttft_ms, key):.0f}" if group.ttft_ms else "-" for key in ("p50", "p99")),
         *(f"{getattr(group.itl_ms, key):.1f}" if group.itl_ms else "-" for key in ("p50", "p99")),
@@ -170,7 +184,7 @@ def plot(path: Path, report: PlanReport) -> None:
             goodput.axvline(report.rate, color="black", linestyle="--", linewidth=0.8)
         titles = {"ttft_ms": "Time to first token", "itl_ms": "Inter-token latency"}
         for axes, (key, title) in zip(others, titles.items(), strict=True):
-            spreads = [o.best and getattr(_group(o.best), key) for o in options]
+            spreads = [o.best and getattr(o.best.stats, key) for o in options]
             axes.set_title(f"{title} at that goodput (ms)")
             axes.barh(places, [each.p99 if each else 0 for each in spreads], color=colors, alpha=0.3)
             bars = axes.barh(places, [each.p50 if each else 0 for each in spreads], color=colors)
@@ -191,7 +205,7 @@ def as_data(report: PlanReport) -> dict[str, Any]:
         if not each:
             return None
         figures = {"rate": each.rate, "good_share": each.trial.good_share, "load": each.load, "fullest": each.fullest}
-        return figures | msgspec.structs.asdict(_group(each))
+        return figures | msgspec.structs.asdict(each.stats)
 
     choice = report.choice
     data = {
@@ -206,6 +220,6 @@ def as_data(report: PlanReport) -> dict[str, Any]:
             layout(o.layout) | {"goodput": o.goodput, "at_goodput": prediction(o.best)} for o in report.options
         ],
         "at_rate": [layout(own) | (prediction(each) or {}) for own, each in report.at_rate],
-        "notes": report.notes,
+        "notes": list(_notes(report)),
     }
     return msgspec.to_builtins(data)

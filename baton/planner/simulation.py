@@ -26,6 +26,7 @@ from baton.runner.settings import EngineSettings
 from baton.simulation.cluster import SimulatedCluster, SimulatedLink
 
 _ROUTER = "router"
+_PROMPTS = Prompts(range(1, VOCABULARY), "")
 _IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05  # as in `WorkerConnections`
 _BLOCKS_A_PROMPT, _LARGEST_BLOCK_TOKENS = 32, 512
 
@@ -44,7 +45,7 @@ class Simulation(SimulatedCluster):
     """The simulated cluster with step costs. The router takes CPU but has no queue: a plan adds routers as needed."""
 
     def __init__(self, deployment: Deployment, layout: ClusterLayout, block_factor: int = 1) -> None:
-        """With a `block_factor`, that many blocks count as one, which makes long prompts quick to simulate."""
+        """Starts the layout. `block_factor` blocks count as one, which makes long prompts quick to simulate."""
         super().__init__(layout.router)
         self.traffic = Traffic()
         self._deployment, self._layout, self._block_factor = deployment, layout, block_factor
@@ -60,10 +61,10 @@ class Simulation(SimulatedCluster):
                 self._join(role, _coarser(layout.engines[role], block_factor))
         self._is_ready = True
 
-    def play(self, workload: Workload, salt: str = "", goes_on: Callable[[Timing], bool] = lambda _: True) -> Played:
+    def play(self, workload: Workload, goes_on: Callable[[Timing], bool] = lambda _: True) -> Played:
         """Plays a workload as the load driver does. If `goes_on` returns false, the simulation ends for good."""
         assert not workload.streams
-        client = _Client(self, workload, Prompts(range(1, VOCABULARY), salt), goes_on)
+        client = _Client(self, workload, goes_on)
         handoffs = logging.getLogger("baton.gen_worker.phase")  # one that times out is a result here, and no fault
         collected, handoffs.disabled = gc.isenabled(), True
         gc.disable()  # it would walk every prompt again and again
@@ -74,14 +75,12 @@ class Simulation(SimulatedCluster):
             handoffs.disabled = False
             if collected:
                 gc.enable()
-        self.traffic.recomputes = sum(
-            worker.core.generation.recomputed_requests for worker in self.workers_by_id.values()
-        )
+        self.traffic.recomputes = sum(each.core.generation.recomputed_requests for each in self.workers_by_id.values())
         return replace(client.played, end=self.clock.now)
 
-    def submit(self, call: Call, prompts: Prompts, deliver: Callable[[Token | PromptOutput | Failure], None]) -> None:
+    def submit(self, call: Call, deliver: Callable[[Token | PromptOutput | Failure], None]) -> None:
         self._requests += 1
-        request = Request(str(self._requests), prompts.tokens(call), Sampling(call.output_tokens, ignore_eos=True))
+        request = Request(str(self._requests), _PROMPTS.tokens(call), Sampling(call.output_tokens, ignore_eos=True))
         self._charge(lambda work: work.request + work.prompt_token * len(request.prompt))
         lifecycle, settings, now = self.registry.lifecycle, self._layout.router, self.clock.now
         try:
@@ -106,9 +105,8 @@ class Simulation(SimulatedCluster):
 
     def _join(self, role: Role, engine: EngineSettings) -> None:
         machine = self._machines[len(self.workers_by_id) % len(self._machines)]
-        worker = TimedWorker(
-            self, self._deployment, engine, self._layout.lease_seconds, machine, self.traffic.usage[role]
-        )
+        usage = self.traffic.usage[role]
+        worker = TimedWorker(self, self._deployment, engine, self._layout.lease_seconds, machine, usage)
         name, roles = f"{role}-{worker.id}", frozenset([role])
         link = SimulatedLink(_ROUTER, self, self.registry, worker, name, roles, _on_session_end, self._on_message)
         link.send(m.Hello(_ROUTER))
@@ -139,11 +137,9 @@ class Simulation(SimulatedCluster):
 
 
 class _Client:
-    def __init__(
-        self, cluster: Simulation, workload: Workload, prompts: Prompts, goes_on: Callable[[Timing], bool]
-    ) -> None:
+    def __init__(self, cluster: Simulation, workload: Workload, goes_on: Callable[[Timing], bool]) -> None:
         self.played, self.open_sessions = Played(start=cluster.clock.now), len(workload.sessions)
-        self._cluster, self._clock, self._prompts, self._goes_on = cluster, cluster.clock, prompts, goes_on
+        self._cluster, self._clock, self._goes_on = cluster, cluster.clock, goes_on
         self._think_seconds = workload.think_seconds
         at_once = workload.concurrency or len(workload.sessions)
         self._queue: Iterator[UserSession] = iter(workload.sessions[at_once:])
@@ -154,7 +150,7 @@ class _Client:
         due, cluster = self._clock.now + after_seconds, self._cluster
         deliver = partial(self._on_outcome, Timing(calls[0], REQUESTS, due, due), calls[1:])
         seconds = after_seconds + cluster.seconds_to_arrive(calls[0])
-        self._clock.after(seconds, cluster.submit, calls[0], self._prompts, deliver)
+        self._clock.after(seconds, cluster.submit, calls[0], deliver)
 
     def _on_outcome(self, timing: Timing, later: tuple[Call, ...], outcome: Token | PromptOutput | Failure) -> None:
         if isinstance(outcome, Token):

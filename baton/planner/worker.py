@@ -74,18 +74,14 @@ class TimedWorker(SimulatedWorker):
         """Schedules the end of a read. Each worker's link carries one read at a time."""
         deployment, source, now = self._deployment, self._peers[read.source.id], self.clock.now
         assert isinstance(source, TimedWorker)
-        size, rate = (
-            len(read.target_blocks) * self._model.layout.block_bytes,
-            deployment.costs.transfer_bytes_per_second,
-        )
+        size = len(read.target_blocks) * self._model.layout.block_bytes
+        rate = deployment.costs.transfer_bytes_per_second
         if deployment.network_bytes_per_second and source._machine is not self._machine:
             rate = deployment.network_bytes_per_second
         self._usage.pulled_bytes += size
         for end in self, source:
             end._link_free_at = max(now, end._link_free_at) + size / rate
-        latency = max(
-            0.0, deployment.costs.handoff_seconds - 4 * MESSAGE_SECONDS
-        )  # a handoff's messages are part of that
+        latency = max(0.0, deployment.costs.handoff_seconds - 4 * MESSAGE_SECONDS)  # which includes its messages
         seconds = max(self._link_free_at, source._link_free_at) - now + latency
         self.clock.after(seconds, self.handle, self.core.generation.on_read_end, read, None)
 

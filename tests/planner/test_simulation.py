@@ -3,6 +3,7 @@
 import asyncio
 import statistics
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from baton.evals.load import workloads
 from baton.evals.load.metrics import SLO
 from baton.evals.load.workloads import REQUESTS, Call, UserSession, Workload
 from baton.models.config import read_model_config
-from baton.planner.costs import Work, keys_seen
+from baton.planner.costs import Costs, Work, keys_seen
 from baton.planner.probes import Probed, Prober
 from baton.planner.simulation import Simulation, block_factor_for
 from baton.router.settings import Role
@@ -121,7 +122,8 @@ def test_probes_find_the_costs_of_a_simulated_cluster(tiny):
 
     prober, done = Prober(play, deployment.model, 128, 8, deployments.TOKEN_BYTES, True, 62), []
     prober.on_probe = lambda: done.append(1)
-    found, true = asyncio.run(prober.measure(2)), deployment.costs
+    true = deployment.costs
+    found = asyncio.run(prober.measure(2, partial(Costs, 1, "measured", "", "", "", "", true.hardware)))
     assert len(done) == prober.probes(2)
     for step in (100, 0, 5000, 0), (0, 6, 0, 3000), (120, 8, 40_000, 800), (0, 32, 0, 0):
         assert found.steps.seconds(*step) == pytest.approx(true.steps.seconds(*step), rel=0.02)

@@ -14,8 +14,6 @@ from baton.evals.launch import check_reachable, reach
 from baton.evals.output import CLUSTER_LOG, progress
 from baton.evals.targets import Target
 
-Answers = dict[str, dict[str, list[SampleRecord]]]  # by target, then by task, in the order of its samples
-
 
 @dataclass
 class EvalRun:
@@ -27,19 +25,16 @@ class EvalRun:
     concurrency: int
     timeout_seconds: float
 
-    async def evaluate(self, targets: list[Target]) -> Answers:
-        await check_reachable([target for target in targets if self._has_work(target)])
+    async def evaluate(self, targets: list[Target]) -> None:
+        """Gets the answers that the journal lacks. A target that has them all is not started."""
+        targets = [target for target in targets if any(self._missing(target, task) for task in self.tasks)]
+        await check_reachable(targets)
         for target in targets:
-            if self._has_work(target):
-                async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
-                    await self._answer_all(target, SampleEvaluator(client, self.uses_chat, self.seed))
-        return {
-            target.name: {
-                task.name: [self.journal.records[key] for key in self._keys(target, task).values()]
-                for task in self.tasks
-            }
-            for target in targets
-        }
+            async with reach(target, self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
+                await self._answer_all(target, SampleEvaluator(client, self.uses_chat, self.seed))
+
+    def answers(self, target: Target, task: Task) -> list[SampleRecord]:
+        return [self.journal.records[key] for key in self._keys(target, task).values()]
 
     async def _answer_all(self, target: Target, evaluator: SampleEvaluator) -> None:
         """Gets a target's missing answers, and replaces those that an earlier run got under another numerics id."""
@@ -63,9 +58,6 @@ class EvalRun:
 
     def _missing(self, target: Target, task: Task) -> list[tuple[str, str]]:
         return [(name, key) for name, key in self._keys(target, task).items() if key not in self.journal.records]
-
-    def _has_work(self, target: Target) -> bool:
-        return any(self._missing(target, task) for task in self.tasks)
 
     async def _answer_task(self, target: Target, task: Task, evaluator: SampleEvaluator) -> None:
         missing, total = self._missing(target, task), len(task.samples)

@@ -54,7 +54,8 @@ def mark_written(sample: Written, text: str) -> Marks:
 def mark_cloze(sample: Cloze, logprobs: Sequence[float]) -> Marks:
     """Marks a cloze sample from each choice's summed log-probability."""
     per_character = [total / max(1, len(choice)) for total, choice in zip(logprobs, sample.choices, strict=True)]
-    return {"accuracy": _best(per_character) == sample.right, "unnormalised": _best(logprobs) == sample.right}
+    scores = {"accuracy": per_character, "unnormalised": logprobs}
+    return {name: each.index(max(each)) == sample.right for name, each in scores.items()}
 
 
 def mark_lettered(sample: Lettered, likeliest: dict[str, float]) -> Marks:
@@ -78,10 +79,6 @@ def _mark_json(schema: dict[str, Any], references: Sequence[str], text: str) -> 
     one_of = {"enum": list(map(json.loads, references))} if references else {}  # to Python's ==, true is 1
     is_equal = jsonschema.Draft202012Validator(one_of).is_valid(answer)
     return {"accuracy": is_valid and is_equal, "schema_valid": is_valid}
-
-
-def _best(values: Sequence[float]) -> int:
-    return max(range(len(values)), key=values.__getitem__)
 
 
 def _plain(text: str) -> str:

@@ -16,7 +16,6 @@ from baton.files import expand_home, read_text
 from baton.rows import MAX_DATA_BYTES, DataRow, numbered_lines, read_headless_csv, read_jsonl
 
 SHOTS = 5
-SMOKE = "smoke"
 _LETTERS = ("A", "B", "C", "D")
 _MMLU_COLUMNS = ("question", *_LETTERS, "answer")
 _ARTICLE_TITLE = re.compile(r"= [^=].* =")
@@ -36,14 +35,14 @@ def load_tasks(names: list[str], data_dir: Path | None, limit: int | None, seed:
 def _reader(name: str, data_dir: Path | None) -> Callable[[], list[Task]]:
     """A function that loads the named task. A wrong name is refused here, before anything is downloaded."""
     key = name.lower().replace("-", "_")
-    if key == SMOKE:
+    if key == "smoke":
         return lambda: [own_task.read_task(Path(__file__).with_name("smoke.jsonl"))]
     if key in _PUBLIC:
         folder, read = _PUBLIC[key]
         return lambda: read(_find(expand_home(data_dir), folder) if data_dir else cached_set(folder))
     if Path(name).suffix or Path(name).is_file():
         return lambda: [own_task.read_task(expand_home(name))]
-    known = [SMOKE, *_PUBLIC]
+    known = ["smoke", *_PUBLIC]
     raise SetupError(f"{name!r} is neither a file nor one of the tasks {', '.join(known)}{did_you_mean(key, known)}")
 
 

@@ -24,24 +24,13 @@ class Played:
     client_cpu_seconds: float = 0.0
 
 
-async def play(
-    client: Client,
-    workload: Workload,
-    prompts: Prompts,
-    extra_body: Json | None = None,
-    goes_on: Callable[[Timing], bool] = lambda _: True,
-) -> Played:
-    """Runs a workload. `goes_on` sees each request as it ends; once it returns False, no further session begins."""
-    return await _LoadDriver(client, workload, prompts, extra_body or {}, goes_on).play()
-
-
 @dataclass
-class _LoadDriver:
+class LoadDriver:
     client: Client
     workload: Workload
     prompts: Prompts
-    extra_body: Json
-    goes_on: Callable[[Timing], bool]
+    extra_body: Json = field(default_factory=dict)
+    goes_on: Callable[[Timing], bool] = lambda _: True  # sees each request end; after a False, no session begins
     played: Played = field(default_factory=Played)
     is_stopped: bool = False
 

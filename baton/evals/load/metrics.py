@@ -1,18 +1,25 @@
-"""Statistics of a workload's timings. These structs are also the format of `results.json`."""
+"""Statistics of a workload's timings, in the structs that are the format of `results.json`."""
 
 import bisect
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
+from baton.errors import SetupError, first_line
 from baton.evals.client import OVERLOADED
 from baton.evals.load.driver import Played
+from baton.evals.load.goodput import Goodput
 from baton.evals.load.stream import Timing
 from baton.evals.load.workloads import REQUESTS, STREAMS
+from baton.evals.output import RESULTS_FILE
+from baton.files import read_json_object
 
+VERSION = 1
 REJECTED = f"HTTP {OVERLOADED}"
 
 
@@ -88,6 +95,38 @@ class Trial(Struct):
     client_cpu_share: float  # of one core
     send_lag_ms: Percentiles | None
     requests: list[RequestResult]
+
+    @property
+    def good_percent(self) -> str:
+        """The share of good requests, rounded down so that a trial that missed 90% or 100% never shows it."""
+        return f"{int(100 * self.good_share + 1e-9)}%"
+
+
+class Measured(Struct):
+    """One target's trials."""
+
+    name: str
+    model: str
+    trials: list[Trial] = []
+    goodput: Goodput | None = None
+
+
+class Results(Struct):
+    version: int
+    baton: str
+    settings: dict[str, Any]
+    targets: list[Measured]
+
+
+def read_results(path: Path) -> Results:
+    """Reads earlier results from their file, or from its folder."""
+    path = path / RESULTS_FILE if path.is_dir() else path
+    if (fields := read_json_object(path)).get("version") != VERSION:
+        raise SetupError(f"{path} has version {fields.get('version')!r}, not {VERSION}")
+    try:
+        return msgspec.convert(fields, Results)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{path} is not a result of baton bench: {first_line(error)}") from None
 
 
 def summarize(

@@ -8,8 +8,7 @@ from typing import Any
 
 from baton.errors import printable
 from baton.evals.load.goodput import GOOD_PERCENT
-from baton.evals.load.metrics import SLO, GroupStats, Percentiles, Trial
-from baton.evals.load.results import Measured
+from baton.evals.load.metrics import SLO, GroupStats, Measured, Percentiles, Trial
 from baton.evals.load.workloads import REQUESTS, STREAMS
 from baton.evals.output import figure, table
 
@@ -27,7 +26,7 @@ def describe(targets: list[Measured], limits: SLO) -> str:
     for target in targets:
         for trial in target.trials:
             for name, group in trial.groups.items():
-                load, good = (trial.load, _good(trial)) if name == REQUESTS else ("  its streams", "-")
+                load, good = (trial.load, trial.good_percent) if name == REQUESTS else ("  its streams", "-")
                 rows.append([target.name, f"{load}*" if trial.never_begun else load, *_cells(group), good])
                 if group.failed:
                     kinds = ", ".join(f"{count} {kind}" for kind, count in group.failures.items())
@@ -58,11 +57,6 @@ def _if_falling_behind(trials: list[Trial], rate: float, limits: SLO) -> list[st
     if last - first < _GROWN_WAIT_SHARE * limits.ttft_ms:
         return []
     return [f"  Its TTFT grew from {first:.0f} to {last:.0f} in that trial, so it may not last; give more --requests."]
-
-
-def _good(trial: Trial) -> str:
-    """The share of good requests, rounded down so that a trial that missed 90% or 100% never shows it."""
-    return f"{int(100 * trial.good_share + 1e-9)}%"
 
 
 def _cells(group: GroupStats) -> list[str]:
@@ -97,7 +91,8 @@ def plot(path: Path, targets: list[Measured], limits: SLO) -> None:
         f"{of_gaps}, p99 (ms)": latency(gaps, "itl_ms", "p99"),
         f"Within {limits.ttft_ms:g} ms and {limits.itl_ms:g} ms a token (%)": lambda trial: 100 * trial.good_share,
     }
-    varied = next((key for key in ("rate", "concurrency") if _varies(trials, key)), None)
+    values = {key: {getattr(trial, key) for trial in trials} for key in ("rate", "concurrency")}
+    varied = next((key for key in values if len(values[key]) > 1 and None not in values[key]), None)
     with figure(path, ", ".join(dict.fromkeys(target.model for target in targets)), 11, 6.5) as drawing:
         for number, (title, reading) in enumerate(panels.items(), 1):
             axes = drawing.add_subplot(2, 3, number, title=title)
@@ -119,11 +114,6 @@ def plot(path: Path, targets: list[Measured], limits: SLO) -> None:
 def _colour(number: int) -> tuple[str, float]:
     """A target's colour and opacity. The ten colours repeat, paler each time."""
     return f"C{number}", 0.5 ** (number // 10)
-
-
-def _varies(trials: list[Trial], key: str) -> bool:
-    values = {getattr(trial, key) for trial in trials}
-    return len(values) > 1 and None not in values
 
 
 def _lines(axes: Any, targets: list[Measured], reading: Reading, key: str) -> None:

@@ -9,11 +9,10 @@ from baton.errors import SetupError
 from baton.evals.client import Client, Json, RequestFailed
 from baton.evals.launch import check_reachable, reach
 from baton.evals.load import workloads
-from baton.evals.load.driver import play
+from baton.evals.load.driver import LoadDriver
 from baton.evals.load.goodput import Goodput, may_miss
-from baton.evals.load.metrics import REJECTED, SLO, Trial, summarize
+from baton.evals.load.metrics import REJECTED, SLO, Measured, Trial, summarize
 from baton.evals.load.prompts import Form, Prompts, ordinary_ids
-from baton.evals.load.results import Measured
 from baton.evals.load.stream import Timing
 from baton.evals.load.workloads import STREAMS, Workload
 from baton.evals.output import CLUSTER_LOG, progress, say
@@ -68,7 +67,8 @@ class Bench:
         call = self.loads[0].sessions[0].calls[0]
         lengths = min(call.prompt_tokens, _WARM_UP_INPUT_TOKENS), min(call.output_tokens, _WARM_UP_OUTPUT_TOKENS)
         workload = Workload(workloads.synthetic(requests, *lengths))
-        played = await play(client, workload, replace(prompts, salt=f"{prompts.salt}/{salt}"), self.extra_body)
+        prompts = replace(prompts, salt=f"{prompts.salt}/{salt}")
+        played = await LoadDriver(client, workload, prompts, self.extra_body).play()
         if played.timings and all(each.failure and each.failure.kind != REJECTED for each in played.timings):
             return played.timings[0].failure
         return None
@@ -109,6 +109,6 @@ class Bench:
         gc.collect()
         gc.freeze()  # or a collection would walk the whole workload, and show up as a gap
         with progress(f"{measured.name}, {load}", workload.requests, "request") as bar:
-            played = await play(client, workload, prompts, self.extra_body, on_end)
+            played = await LoadDriver(client, workload, prompts, self.extra_body, on_end).play()
         measured.trials.append(summarize(played, self.limits, load, rate, workload.concurrency, workload.requests))
         return measured.trials[-1], misses_left >= 0

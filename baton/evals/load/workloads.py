@@ -37,9 +37,7 @@ class Workload:
     sessions: tuple[UserSession, ...]
     concurrency: int | None = None  # closed loop: this many sessions at once, whatever their times
     think_seconds: float = 0.0  # between a session's calls
-    streams: tuple[
-        Call, ...
-    ] = ()  # each is under way before the first session, and is renewed until the last has ended
+    streams: tuple[Call, ...] = ()  # each begins before the first session, and is renewed until the last has ended
 
     @property
     def requests(self) -> int:
