@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from baton.kernels.cpu import memory
+from baton.kernels.pool_memory import HostPool
 from baton.protocol.codec import Codec
 from baton.protocol.messages import Peer
 from baton.transfer.interface import Read
-from baton.transfer.select import open_transceiver
+from baton.transfer.select import TransportSettings
 
 BLOCKS, BLOCK_BYTES, BLOCKS_PER_READ, ROUNDS = 128, 737_280, 16, 15
 SECRET, HOST = "a secret for this benchmark", "127.0.0.1"
@@ -25,7 +26,7 @@ def pool_of(value):
 
 def serve(backend, pipe):
     codec = Codec(SECRET)
-    transceiver, _ = open_transceiver(backend, pool_of(7), HOST, codec, print, lambda *_: True)
+    transceiver, _ = TransportSettings(backend, HOST).open(HostPool(pool_of(7)), codec, print, lambda *_: True)
     pipe.send(Peer(codec.sender, HOST, 0, transceiver.description))
     pipe.recv()
 
@@ -41,7 +42,8 @@ def measure(label, backend):
     source = multiprocessing.Process(target=serve, args=(backend, theirs))
     source.start()
     pool, other, ends = pool_of(0), pool_of(7), queue.SimpleQueue()
-    transceiver, _ = open_transceiver(backend, pool, HOST, Codec(SECRET), lambda _, error: ends.put(error), print)
+    transport = TransportSettings(backend, HOST)
+    transceiver, _ = transport.open(HostPool(pool), Codec(SECRET), lambda _, error: ends.put(error), print)
     peer, parts = ours.recv(), [range(first, first + BLOCKS_PER_READ) for first in range(0, BLOCKS, BLOCKS_PER_READ)]
 
     def pull():

@@ -15,7 +15,7 @@ from baton.protocol.sockets import is_loopback
 from baton.transfer.interface import OnReadEnd, Read
 from baton.transfer.regions import spans_of
 
-_PLACE = struct.Struct("!Qi")  # a pool's address, and its GPU
+_POOL_LOCATION = struct.Struct("!Qi")  # a pool's address, and its GPU
 _HOST = -1
 _HOST_TRANSPORTS, _GPU_TRANSPORTS = "posix,cma,self", ",cuda_copy,cuda_ipc"  # System V memory is open to a group
 # With no delay NIXL's progress thread spins a whole core. It still wakes at once for a peer's read.
@@ -54,7 +54,7 @@ class NixlTransceiver:
         self._backends = [self._agent.createBackend("UCX", {})]
         whole = pool.address, pool.blocks * pool.block_bytes, max(0, self._gpu), ""
         self._agent.registerMem(self._nixl.nixlRegDList(self._segment(self._gpu), [whole]), self._backends)
-        self.description = _PLACE.pack(pool.address, self._gpu) + self._agent.getLocalMD()
+        self.description = _POOL_LOCATION.pack(pool.address, self._gpu) + self._agent.getLocalMD()
         self._on_end = on_end
         # Not a SimpleQueue: in CPython, its timed get waits forever if the time runs out while it retries its lock.
         self._requested: queue.Queue[Read] = queue.Queue()
@@ -101,7 +101,7 @@ class NixlTransceiver:
 
         try:
             self._connect(read.source)
-            address, gpu = _PLACE.unpack_from(read.source.pool)
+            address, gpu = _POOL_LOCATION.unpack_from(read.source.pool)
             theirs, ours = pieces(address, gpu, 0), pieces(self._pool.address, self._gpu, 1)
             handle = self._agent.createXferReq(self._nixl.NIXL_READ, ours, theirs, read.source.id, "", self._backends)
             self._posted[read] = handle, time.monotonic()
@@ -139,7 +139,7 @@ class NixlTransceiver:
         if peer.id not in self._peers_last_used:
             for idle in [known for known, used in self._peers_last_used.items() if now - used > _IDLE_PEER_SECONDS]:
                 self._forget(idle)
-            self._agent.loadRemoteMD(peer.pool[_PLACE.size :])
+            self._agent.loadRemoteMD(peer.pool[_POOL_LOCATION.size :])
         self._peers_last_used[peer.id] = now
 
     def _forget(self, peer_id: str) -> None:

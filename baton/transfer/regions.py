@@ -17,9 +17,8 @@ def view_of(region: ByteRegion, blocks: memoryview) -> np.ndarray:
     """Returns the region in each of these blocks as [blocks, layers, bytes], with no copy."""
     whole = np.frombuffer(blocks, np.uint8).reshape(-1, region.block_bytes)
     layers = whole[:, region.first_layer * region.layer_bytes :][:, : region.layers * region.layer_bytes]
-    return layers.reshape(-1, region.layers, region.layer_bytes)[
-        :, :, region.first_byte : region.first_byte + region.bytes
-    ]
+    by_layer = layers.reshape(-1, region.layers, region.layer_bytes)
+    return by_layer[:, :, region.first_byte : region.first_byte + region.bytes]
 
 
 def spans_of(region: ByteRegion, other: ByteRegion, blocks: list[int]) -> list[tuple[int, int]]:

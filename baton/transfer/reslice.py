@@ -1,10 +1,10 @@
-"""Reads between instances whose ranks hold different layers and heads. They go straight from rank to rank."""
+"""Moves KV straight from rank to rank, between instances whose ranks hold different layers and heads."""
 
 import functools
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -13,6 +13,7 @@ from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig
 from baton.models.parts import divide
 from baton.protocol.messages import ByteRegion, Peer
+from baton.runner.settings import ParallelSettings
 from baton.transfer.interface import Cut, OnReadEnd, Read, Transceiver
 
 _log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def worker_of(rank_id: str) -> str:
 
 
 def slices_between(sources: Sequence[KVLayout], targets: Sequence[KVLayout]) -> list[Slice]:
-    """The reads between two instances' ranks. Each byte that a target holds is in exactly one."""
+    """Returns the reads between two instances' ranks. Each byte that a target holds is in exactly one."""
     holders: dict[KVLayout, list[int]] = {}
     for source_rank, source in enumerate(sources):
         holders.setdefault(source, []).append(source_rank)
@@ -86,7 +87,7 @@ def _overlap(source: KVLayout, target: KVLayout, group: int) -> Cut | None:
 
 @dataclass
 class _Pending:
-    parts: dict[Read, Transceiver] = field(default_factory=dict)  # that have not ended
+    parts: dict[Read, Transceiver]  # that have not ended
     error: str | None = None
 
 
@@ -97,33 +98,38 @@ class ReslicingTransceiver:
         self,
         config: ModelConfig,
         layout: KVLayout,
-        parallel: tuple[int, int],
-        open_ranks: Callable[[OnReadEnd], list[Transceiver]],
+        parallel: ParallelSettings,
         on_end: OnReadEnd,
+        after_copies: Callable[[Callable[[], None]], None],
     ) -> None:
-        """`parallel` is the tensor size, then the pipeline's."""
+        """`after_copies` holds a call back until pending block copies are made: a read may target a copy's source."""
 
         def layouts(*sizes: int) -> list[KVLayout]:
             return [shard.of_layout(layout) for shard in divide(config, *sizes)]
 
-        self._slices = functools.lru_cache(_PLANS_KEPT)(lambda *of: slices_between(layouts(*of), layouts(*parallel)))
+        self._sizes = own = parallel.tensor, parallel.pipeline
+        self._slices = functools.lru_cache(_PLANS_KEPT)(lambda *of: slices_between(layouts(*of), layouts(*own)))
         self._on_end = on_end
+        self._after_copies = after_copies
         self._lock = threading.Lock()
         self._pending: dict[Read, _Pending] = {}
         self._wholes: dict[Read, Read] = {}  # by part
-        self._ranks = open_ranks(self._on_part_end)
-        self.name = self._ranks[0].name
-        self._pools = _Pools(*parallel, [rank.description for rank in self._ranks])
-        self._drafter: Transceiver | None = None
         self._has_warned = False
-        self.description = msgspec.msgpack.encode(self._pools)
 
-    def add_drafter(self, identity: str, open_own: Callable[[OnReadEnd], Transceiver]) -> None:
-        self._drafter = open_own(self._on_part_end)
-        self._pools.drafter, self._pools.drafter_description = identity, self._drafter.description
-        self.description = msgspec.msgpack.encode(self._pools)
+    def attach(self, ranks: list[Transceiver], drafter: Transceiver | None = None, drafter_identity: str = "") -> None:
+        """Sets the transceivers that read the parts. Open each with `on_part_end`."""
+        self._ranks, self._drafter, self._drafter_identity = ranks, drafter, drafter_identity
+        descriptions = [rank.description for rank in ranks]
+        pools = _Pools(*self._sizes, descriptions, drafter_identity, drafter.description if drafter else b"")
+        self.name, self.description = ranks[0].name, msgspec.msgpack.encode(pools)
 
     def start(self, read: Read) -> None:
+        self._after_copies(lambda: self._start(read))
+
+    def abandon(self, read: Read) -> None:
+        self._after_copies(lambda: self._abandon(read))
+
+    def _start(self, read: Read) -> None:
         try:
             parts = self._parts_of(read)
         except (msgspec.DecodeError, SetupError, IndexError):
@@ -135,7 +141,7 @@ class ReslicingTransceiver:
         for part, rank in parts.items():
             rank.start(part)
 
-    def abandon(self, read: Read) -> None:
+    def _abandon(self, read: Read) -> None:
         with self._lock:
             parts = dict(self._pending[read].parts) if read in self._pending else {}
         for part, rank in parts.items():
@@ -143,24 +149,24 @@ class ReslicingTransceiver:
 
     def _parts_of(self, read: Read) -> dict[Read, Transceiver]:
         pools = msgspec.msgpack.decode(read.source.pool, type=_Pools)
-        ways = [
+        links = [
             (self._ranks[piece.target_rank], _rank_of(read.source, pools, piece.source_rank), piece.group, piece.cut)
             for piece in self._slices(pools.tensor, pools.pipeline)
         ]
-        if self._drafter and pools.drafter == self._pools.drafter:
+        if self._drafter and pools.drafter == self._drafter_identity:
             source = msgspec.structs.replace(read.source, id=drafter_id(read.source.id), pool=pools.drafter_description)
-            ways.append((self._drafter, source, 0, None))
+            links.append((self._drafter, source, 0, None))
         elif self._drafter and not self._has_warned:
             self._has_warned = True
             _log.warning("a context worker does not have this worker's draft head, so its requests will draft badly")
         groups, parts = read.groups or [0] * len(read.source_blocks), {}
-        for transceiver, source, wanted, cut in ways:
+        for transceiver, source, wanted, cut in links:
             if chosen := [index for index, group in enumerate(groups) if wanted in (None, group)]:
                 theirs, ours = ([blocks[at] for at in chosen] for blocks in (read.source_blocks, read.target_blocks))
                 parts[Read(source, theirs, ours, read.lease, cut=cut)] = transceiver
         return parts
 
-    def _on_part_end(self, part: Read, error: str | None) -> None:
+    def on_part_end(self, part: Read, error: str | None) -> None:
         with self._lock:
             pending = self._pending[read := self._wholes.pop(part)]
             del pending.parts[part]
@@ -172,6 +178,5 @@ class ReslicingTransceiver:
 
 
 def _rank_of(peer: Peer, pools: _Pools, rank: int) -> Peer:
-    return msgspec.structs.replace(
-        peer, id=rank_id(peer.id, rank, len(pools.descriptions)), pool=pools.descriptions[rank]
-    )
+    descriptions = pools.descriptions
+    return msgspec.structs.replace(peer, id=rank_id(peer.id, rank, len(descriptions)), pool=descriptions[rank])

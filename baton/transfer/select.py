@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from baton.errors import SetupError, first_line
-from baton.kernels.pool_memory import HostPool, PoolMemory
+from baton.kernels.pool_memory import PoolMemory
 from baton.protocol.codec import Codec
 from baton.transfer.interface import MayRead, OnReadEnd, Transceiver
 from baton.transfer.nixl_backend import NixlTransceiver
@@ -20,20 +18,12 @@ class TransportSettings:
     def open(
         self, pool: PoolMemory, codec: Codec, on_end: OnReadEnd, may_read: MayRead
     ) -> tuple[Transceiver, str | None]:
-        return open_transceiver(self.backend, pool, self.host, codec, on_end, may_read)
-
-
-def open_transceiver(
-    backend: str, pool: PoolMemory | np.ndarray, host: str, codec: Codec, on_end: OnReadEnd, may_read: MayRead
-) -> tuple[Transceiver, str | None]:
-    """Returns the transceiver and, if `default` could not load NIXL, the reason. An array is [blocks, bytes]."""
-    pool = HostPool(pool) if isinstance(pool, np.ndarray) else pool
-    if backend != "nixl":
-        private = PrivateTransceiver(pool, host, codec, on_end, may_read, tries_nixl=backend == "default")
-        return private, private.why_not_nixl
-    try:
-        return NixlTransceiver(pool, host, codec.sender, on_end), None
-    except Exception as error:  # anything from a missing wheel to UCX finding no device
-        raise SetupError(
-            f"NIXL did not load: {first_line(error)}; set cache_transceiver_config.backend to zmq"
-        ) from None
+        """Returns the transceiver and, if `default` could not load NIXL, the reason."""
+        if self.backend != "nixl":
+            private = PrivateTransceiver(pool, self.host, codec, on_end, may_read, tries_nixl=self.backend == "default")
+            return private, private.why_not_nixl
+        try:
+            return NixlTransceiver(pool, self.host, codec.sender, on_end), None
+        except Exception as error:  # anything from a missing wheel to UCX finding no device
+            advice = "set cache_transceiver_config.backend to zmq"
+            raise SetupError(f"NIXL did not load: {first_line(error)}; {advice}") from None

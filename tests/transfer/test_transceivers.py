@@ -15,12 +15,13 @@ import psutil
 import pytest
 
 from baton.errors import SetupError
+from baton.kernels.pool_memory import HostPool
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import PROTOCOL_VERSION, Cancel, Peer
 from baton.transfer import nixl_backend
 from baton.transfer.interface import Read
-from baton.transfer.select import open_transceiver
+from baton.transfer.select import TransportSettings
 from tests.support.servers import PATIENCE_SECONDS, frozen, listening
 from tests.transfer.source import POOL_SHAPE, SECRET
 
@@ -37,7 +38,8 @@ def pair(request, monkeypatch):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root) as process:
         told = json.loads(process.stdout.readline())
         pool, ends = np.zeros(POOL_SHAPE, np.uint8), queue.Queue()
-        transceiver, _ = open_transceiver(backend, pool, "127.0.0.1", Codec(SECRET), lambda *end: ends.put(end), print)
+        transport = TransportSettings(backend, "127.0.0.1")
+        transceiver, _ = transport.open(HostPool(pool), Codec(SECRET), lambda *end: ends.put(end), print)
         peer = Peer(told["id"], "127.0.0.1", 0, bytes.fromhex(told["pool"]))
 
         def start(source_blocks, target_blocks, lease=""):
@@ -140,11 +142,11 @@ def test_the_default_has_no_port_but_zmqs_and_uses_that_for_another_host(pair):
 
 def test_without_nixl_the_default_is_zmq_and_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    args = np.zeros((1, 16), np.uint8), "127.0.0.1", Codec(SECRET), print, print
-    transceiver, why = open_transceiver("default", *args)
+    args = HostPool(np.zeros((1, 16), np.uint8)), Codec(SECRET), print, print
+    transceiver, why = TransportSettings("default", "127.0.0.1").open(*args)
     assert transceiver.name == "zmq" and "NIXL did not load" in why
     with pytest.raises(SetupError, match="NIXL did not load"):
-        open_transceiver("nixl", *args)
+        TransportSettings("nixl", "127.0.0.1").open(*args)
 
 
 def test_frames_are_signed_msgpack():

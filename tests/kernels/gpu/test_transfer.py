@@ -13,15 +13,15 @@ from baton.protocol.codec import Codec
 from baton.protocol.messages import Peer
 from baton.transfer import zmq_backend
 from baton.transfer.interface import Read
-from baton.transfer.select import open_transceiver
+from baton.transfer.select import TransportSettings
 from tests.support.servers import PATIENCE_SECONDS
 from tests.support.tiny_model import noise
 from tests.transfer.source import SECRET
 
 
 def opened(backend, pool, ends):
-    codec = Codec(SECRET)
-    transceiver, _ = open_transceiver(backend, pool, "127.0.0.1", codec, lambda *end: ends.put(end), lambda *_: True)
+    codec, transport = Codec(SECRET), TransportSettings(backend, "127.0.0.1")
+    transceiver, _ = transport.open(pool, codec, lambda *end: ends.put(end), lambda *_: True)
     return transceiver, Peer(codec.sender, "127.0.0.1", 0, transceiver.description)
 
 
