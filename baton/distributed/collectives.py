@@ -82,8 +82,8 @@ class Collectives:
 
     def receive(self, rows: torch.Tensor) -> None:
         if rows.numel():
-            self._before.receive(landing := self._new_like(rows, rows.shape[1]))
-            rows.copy_(landing)
+            self._before.receive(buffer := self._new_like(rows, rows.shape[1]))
+            rows.copy_(buffer)
 
     def fence(self, device: torch.device) -> None:
         """Waits, at the leader only, until every rank has called this method."""

@@ -35,7 +35,7 @@ class ProcessGroup(Protocol):
     def send(self, sent: torch.Tensor) -> None:
         """Sends from the first of two ranks to the second, without waiting. `sent` must not change afterwards."""
 
-    def receive(self, landing: torch.Tensor) -> None: ...
+    def receive(self, buffer: torch.Tensor) -> None: ...
 
     def abort(self) -> None:
         """Ends every wait, when the instance is ending. Any thread may call it."""
@@ -53,7 +53,7 @@ class SocketGroup:
             peer.setblocking(False)
 
     def all_gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
-        _exchange(dict.fromkeys(self._peers.values(), _bytes_of(sent)), self._landings(pieces))
+        _exchange(dict.fromkeys(self._peers.values(), _bytes_of(sent)), self._receive_buffers(pieces))
         pieces[self._index] = sent
 
     def gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
@@ -61,7 +61,7 @@ class SocketGroup:
             _exchange({self._peers[0]: _bytes_of(sent)}, {})
         else:
             pieces[0] = sent
-            _exchange({}, self._landings(pieces))
+            _exchange({}, self._receive_buffers(pieces))
 
     def send(self, sent: torch.Tensor) -> None:
         if self._unsent is None:
@@ -69,13 +69,13 @@ class SocketGroup:
             threading.Thread(target=self._send_all, args=[self._unsent], name="next stage", daemon=True).start()
         self._unsent.put(sent)
 
-    def receive(self, landing: torch.Tensor) -> None:
-        _exchange({}, {self._peers[0]: _bytes_of(landing)})
+    def receive(self, buffer: torch.Tensor) -> None:
+        _exchange({}, {self._peers[0]: _bytes_of(buffer)})
 
     def abort(self) -> None:
         """Does nothing: a rank's sockets close when it dies, which ends every wait for it."""
 
-    def _landings(self, pieces: torch.Tensor) -> dict[socket.socket, memoryview]:
+    def _receive_buffers(self, pieces: torch.Tensor) -> dict[socket.socket, memoryview]:
         whole = _bytes_of(pieces)
         size = len(whole) // len(pieces)
         return {peer: whole[rank * size : (rank + 1) * size] for rank, peer in self._peers.items()}
@@ -110,8 +110,8 @@ class NcclGroup:
             self._unreceived.popleft()
         self._unreceived.append((_or_broken(lambda: self._group.send([sent], 1, 0)), sent))
 
-    def receive(self, landing: torch.Tensor) -> None:
-        _or_broken(lambda: self._group.recv([landing], 0, 0).wait())
+    def receive(self, buffer: torch.Tensor) -> None:
+        _or_broken(lambda: self._group.recv([buffer], 0, 0).wait())
 
     def abort(self) -> None:
         self._group.abort()
@@ -130,9 +130,8 @@ def _exchange(sends: dict[socket.socket, memoryview], receives: dict[socket.sock
             return
         waiting = select.poll()
         for peer in sends.keys() | receives.keys():
-            waiting.register(
-                peer, (select.POLLOUT if peer in sends else 0) | (select.POLLIN if peer in receives else 0)
-            )
+            events = (select.POLLOUT if peer in sends else 0) | (select.POLLIN if peer in receives else 0)
+            waiting.register(peer, events)
         waiting.poll()
 
 

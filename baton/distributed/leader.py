@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 import torch
 
-from baton.distributed import messages as o
+from baton.distributed import messages as m
 from baton.distributed.collectives import Collectives, socket_pairs
 from baton.distributed.follower import BLAME_SECONDS
 from baton.distributed.groups import LinkBroken
@@ -34,15 +34,13 @@ class RankLost(SetupError):
 
 def open_instance(settings: EngineSettings, threads: int) -> ModelRunner:
     """Returns the runner of a whole instance, and starts its other ranks. Each rank gets `threads` threads."""
-    return (
-        Leader(settings, threads)
-        if settings.parallel.ranks > 1
-        else ModelRunner(settings, open_kernels(settings, threads))
-    )
+    if settings.parallel.ranks > 1:
+        return Leader(settings, threads)
+    return ModelRunner(settings, open_kernels(settings, threads))
 
 
 class Leader(Rank):
-    """The rank that stands for the whole model before the engine. When one rank is lost, it kills the others."""
+    """The rank that the engine calls as if it ran the whole model. When one rank is lost, it kills the others."""
 
     def __init__(self, settings: EngineSettings, threads: int) -> None:
         parallel = settings.parallel
@@ -52,7 +50,7 @@ class Leader(Rank):
         self._losing = threading.Lock()
         self._is_closed = False
         self.collectives = Collectives(settings, self.rank)
-        self._meeting_place: tempfile.TemporaryDirectory[str] | None = None
+        self._store_folder: tempfile.TemporaryDirectory[str] | None = None
         allow_many_sockets()
         sockets = socket_pairs(parallel)
         with self.closed_on_error(), self._watching_start():
@@ -66,17 +64,17 @@ class Leader(Rank):
         self._logits = empty_logits(self.max_logit_rows, self.config.output_width, self.cache.data.device)
 
     def warm_up(self, num_tokens: int) -> None:
-        self._tell_all(o.WarmUp(num_tokens))
-        with self._watching_start(), self._blaming():
+        self._broadcast(m.WarmUp(num_tokens))
+        with self._watching_start(), self._naming_lost_rank():
             super().warm_up(num_tokens)
             self.answers()
 
     def start(self, plan: StepPlan) -> StartedPass:
-        self._tell_all(o.Step(plan))
+        self._broadcast(m.Step(plan))
         run = self.prepare_step(plan)
 
         def finish(meanwhile: Callable[[], None] | None) -> torch.Tensor:
-            with self._blaming():
+            with self._naming_lost_rank():
                 return self._logits[: run(self._logits, meanwhile)]
 
         return finish
@@ -86,7 +84,7 @@ class Leader(Rank):
         return super().progress + sum(follower.progress for follower in self.followers)
 
     def expect_writes(self, blocks: range) -> None:
-        self._tell_all(o.ExpectWrites(blocks.start, blocks.stop))
+        self._broadcast(m.ExpectWrites(blocks.start, blocks.stop))
         super().expect_writes(blocks)
 
     def close(self) -> None:
@@ -94,15 +92,15 @@ class Leader(Rank):
         for follower in self.followers:
             follower.kill()
         self.collectives.abort()
-        if self._meeting_place:
-            self._meeting_place.cleanup()
+        if self._store_folder:
+            self._store_folder.cleanup()
 
-    def answers(self) -> list[o.Done]:
+    def answers(self) -> list[m.Done]:
         """Waits for one `Done` from each follower."""
         return [self._wait_for(follower.answers) for follower in self.followers]
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _naming_lost_rank(self) -> Iterator[None]:
         """Turns a broken link into a `RankLost` that names the rank whose death broke it."""
         try:
             yield
@@ -132,23 +130,23 @@ class Leader(Rank):
     def _connect(self, sockets: dict[int, socket.socket]) -> None:
         store_file = ""
         if self.collectives.uses_nccl:
-            self._meeting_place = tempfile.TemporaryDirectory(prefix="baton-ranks-")
-            store_file = f"{self._meeting_place.name}/store"
+            self._store_folder = tempfile.TemporaryDirectory(prefix="baton-ranks-")
+            store_file = f"{self._store_folder.name}/store"
         for follower in self.followers:
-            follower.send(o.Connect(follower.sockets, store_file))
+            follower.send(m.Connect(follower.sockets, store_file))
         try:
             self.collectives.connect(sockets, store_file)
         except RuntimeError as error:
             raise SetupError(f"the ranks cannot connect: {first_line(error)}") from None
         self.answers()
 
-    def _wait_for(self, answers: queue.Queue[o.Done]) -> o.Done:
+    def _wait_for(self, answers: queue.Queue[m.Done]) -> m.Done:
         while not self.lost.done():
             with contextlib.suppress(queue.Empty):
                 return answers.get(timeout=_POLL_SECONDS)
         raise RankLost(self.lost.result())
 
-    def _tell_all(self, message: o.RankMessage) -> None:
+    def _broadcast(self, message: m.RankMessage) -> None:
         for follower in self.followers:
             follower.send(message)
 

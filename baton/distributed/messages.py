@@ -7,9 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from baton.protocol.messages import Peer
 from baton.runner.plan import StepPlan
-from baton.transfer.interface import Cut
+from baton.transfer.interface import Read
 from baton.transfer.select import TransportSettings
 
 
@@ -21,7 +20,7 @@ class RankMessage(Struct, tag=True, array_like=True):
 
 
 class Connect(RankMessage):
-    sockets: dict[int, int]  # to other ranks: the descriptors that it inherited
+    sockets: dict[int, int]  # the descriptor that the follower inherited for each other rank
     store_file: str
 
 
@@ -46,11 +45,7 @@ class ExpectWrites(RankMessage):
 
 class StartRead(RankMessage):
     number: int
-    source: Peer
-    source_blocks: list[int]
-    target_blocks: list[int]
-    lease: str
-    cut: Cut | None
+    read: Read
 
 
 class AbandonRead(RankMessage):

@@ -1,17 +1,27 @@
 """One rank's share of a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
 from baton.distributed.collectives import Collectives
-from baton.distributed.micro_batches import LEAST_ROWS_ON_CPU, LEAST_ROWS_ON_GPU, micro_batches
 from baton.kernels.interface import TokenSpan
 from baton.runner.backends import open_kernels
 from baton.runner.model_runner import ModelRunner
 from baton.runner.plan import StepPlan
 from baton.runner.settings import EngineSettings
+from baton.runner.spans import batches_of
+
+_LEAST_ROWS_ON_CPU, _LEAST_ROWS_ON_GPU = 64, 512  # a smaller micro-batch would wait on reading the weights
+_MOST_FOR_EACH_STAGE = 4
+
+
+def micro_batches(spans: Sequence[TokenSpan], stages: int, least_rows: int) -> list[list[TokenSpan]]:
+    """Cuts a long step up, so that a pipeline's stages all work on it at once. Bits do not depend on the cuts."""
+    rows = sum(len(span.tokens) for span in spans)
+    count = max(1, min(rows // least_rows, _MOST_FOR_EACH_STAGE * stages)) if stages > 1 else 1
+    return batches_of(spans, -(-rows // count))
 
 
 class Rank(ModelRunner):
@@ -19,7 +29,7 @@ class Rank(ModelRunner):
         self.collectives = Collectives(settings, rank)
         super().__init__(settings, open_kernels(settings, threads, rank), None, rank, self.collectives)
         self._stages = settings.parallel.pipeline
-        self._least_rows = LEAST_ROWS_ON_CPU if settings.device.gpu is None else LEAST_ROWS_ON_GPU
+        self._least_rows = _LEAST_ROWS_ON_CPU if settings.device.gpu is None else _LEAST_ROWS_ON_GPU
         self.step_features = torch.empty_like(self.features)
         # Each rank of the last stage has some of the logits, and all of an encoder's result.
         vocabularies = [len(part.vocabulary) for part in self.collectives.stage]

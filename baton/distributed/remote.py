@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 import psutil
 
-from baton.distributed import messages as o
+from baton.distributed import messages as m
 from baton.lifeline import message_parts
 from baton.processes import ChildDied, start_child
 from baton.runner.settings import EngineSettings
@@ -42,7 +42,7 @@ class RemoteRank:
         self.sockets = {peer: end.fileno() for peer, end in sockets.items()}
         self.rank = rank
         self.progress = 0
-        self.answers: queue.Queue[o.Done] = queue.Queue()
+        self.answers: queue.Queue[m.Done] = queue.Queue()
         self._on_lost = on_lost
         self._numbers = itertools.count()
         self._reads: dict[int, Read] = {}
@@ -50,7 +50,7 @@ class RemoteRank:
         ours.setblocking(True)
         theirs.setblocking(True)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
-        self._channel = o.RankChannel(ours.detach())
+        self._channel = m.RankChannel(ours.detach())
         setup = {"settings": asdict(settings), "threads": threads, "rank": rank, "channel": theirs.fileno()}
         started: Future[subprocess.Popen[bytes]] = Future()
         # Linux kills the child when the thread that started it ends, so the listening thread starts it.
@@ -61,7 +61,7 @@ class RemoteRank:
             for end in sockets.values():
                 end.close()
 
-    def send(self, message: o.RankMessage) -> None:
+    def send(self, message: m.RankMessage) -> None:
         try:
             self._channel.send(message)
         except BlockingIOError:
@@ -81,13 +81,11 @@ class RemoteRank:
 
     def start(self, read: Read) -> None:
         self._reads[number := next(self._numbers)] = read
-        self.send(
-            o.StartRead(number, read.source, list(read.source_blocks), list(read.target_blocks), read.lease, read.cut)
-        )
+        self.send(m.StartRead(number, read))
 
     def abandon(self, read: Read) -> None:
         for number in [number for number, other in list(self._reads.items()) if other is read]:
-            self.send(o.AbandonRead(number))
+            self.send(m.AbandonRead(number))
 
     def _run(self, setup: dict, theirs: socket.socket, started: Future) -> None:
         try:
@@ -106,15 +104,15 @@ class RemoteRank:
                     self._on_message(self._channel.receive())
             self._on_lost(f"rank {self.rank} {ChildDied(process.wait())}")
 
-    def _on_message(self, message: o.RankMessage) -> None:
+    def _on_message(self, message: m.RankMessage) -> None:
         match message:
-            case o.Progress(count):
+            case m.Progress(count):
                 self.progress = count
-            case o.ReadEnded(number, error):
+            case m.ReadEnded(number, error):
                 self.on_read_end(self._reads.pop(number), error)
-            case o.AskReadPermission(reader, lease, first, end):
-                self.send(o.ReadPermission(self.may_read(reader, lease, range(first, end))))
-            case o.Done():
+            case m.AskReadPermission(reader, lease, first, end):
+                self.send(m.ReadPermission(self.may_read(reader, lease, range(first, end))))
+            case m.Done():
                 self.answers.put(message)
-            case o.Failed(problem):
+            case m.Failed(problem):
                 self._on_lost(f"rank {self.rank} failed: {problem}")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from baton.distributed.collectives import Collectives
-from baton.distributed.micro_batches import micro_batches
+from baton.distributed.rank import micro_batches
 from baton.errors import SetupError
 from baton.kernels.interface import KVCache, TokenSpan, VirtualTokens
 from baton.kernels.reference.backend import ReferenceKernels
