@@ -11,7 +11,7 @@ from baton.errors import printable
 from baton.observe.records import RequestRecord, record_of
 from baton.observe.request_log import RequestLog
 from baton.protocol.histogram import Histogram
-from baton.router.meters import LifecycleListener
+from baton.router.lifecycle import LifecycleListener
 from baton.router.settings import Observing
 from baton.router.state import RoutedRequest
 from baton.router.timeline import Origin
@@ -43,10 +43,6 @@ class Observer(LifecycleListener):
         headers = scope["headers"] if self._tracer else ()
         tracing = {name.decode(): value.decode("latin-1") for name, value in headers if name in _TRACE_HEADERS}
         return Origin(arrived, request_id, tracing)
-
-    def on_failover(self, routed: RoutedRequest, worker_name: str) -> None:
-        request_id = printable(routed.timeline.origin.request_id)
-        _log.warning("request %s lost %s, and goes on elsewhere", request_id, worker_name)
 
     def on_end(self, routed: RoutedRequest, now: float) -> None:
         self.recent.append(record := record_of(routed, now, time.time()))

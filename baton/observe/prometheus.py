@@ -1,15 +1,16 @@
-"""The metrics of a router and its workers. They are read off the counts that are kept anyway, at each scrape."""
+"""The metrics of a router and its workers, read at each scrape from the counts that are kept anyway."""
 
 import itertools
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import HistogramMetricFamily as Buckets
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from baton.observe.observer import Observer
-from baton.protocol.histogram import BOUNDS_SECONDS, Histogram
+from baton.protocol.histogram import BOUNDS_SECONDS
 from baton.router.connections import WorkerConnections
 from baton.router.request_slots import RequestSlots
 from baton.router.settings import ROLE_NAMES, role_name
@@ -50,11 +51,6 @@ _WORKER_HISTOGRAMS = {
 }
 
 
-def _add(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
-    buckets = list(zip(_BOUNDS, itertools.accumulate(histogram.counts), strict=True))
-    family.add_metric(labels, buckets, histogram.total_seconds)
-
-
 class MetricsSnapshot(Collector):
     """The metrics at one moment. Make it on the router's loop; `collect`, the slow part, may run on another thread."""
 
@@ -63,43 +59,34 @@ class MetricsSnapshot(Collector):
     ) -> None:
         self._model_name = model_name
         sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
-        self._workers = [([model_name, each.name], each.load, each.timings) for each in sessions]
+        self._loads = {(each.name,): each.load for each in sessions}
+        self._timings = {(each.name,): each.timings for each in sessions if each.timings}
         self._own = [*self._request_metrics(connections, observer), *self._router_metrics(connections, observer, slots)]
         info = {(s.name, role_name(s.worker.roles), str(s.worker.is_draining).lower()): 1 for s in sessions}
         self._own.append(self._family(Gauge, "worker_info", "Always 1.", ["worker", "role", "is_draining"], info))
 
     def collect(self) -> Iterator[Metric]:
         yield from self._own
-        names = ["model_name", "worker"]
-        for kind, table in ((Gauge, _WORKER_GAUGES), (Counter, _WORKER_COUNTERS)):
+        for kind, table in (Gauge, _WORKER_GAUGES), (Counter, _WORKER_COUNTERS):
             for name, (key, meaning) in table.items():
-                family = kind(f"baton_worker_{name}", meaning, labels=names)
-                for labels, load, _ in self._workers:
-                    family.add_metric(labels, getattr(load, key))
-                yield family
+                values = {worker: getattr(load, key) for worker, load in self._loads.items()}
+                yield self._family(kind, f"worker_{name}", meaning, ["worker"], values)
         for name, (part, whole, meaning) in _WORKER_RATIOS.items():
-            ratios = Gauge(f"baton_worker_{name}", meaning, labels=names)
-            for labels, load, _ in self._workers:
-                ratios.add_metric(labels, getattr(load, part) / max(1, getattr(load, whole)))
-            yield ratios
+            ratios = {key: getattr(load, part) / max(1, getattr(load, whole)) for key, load in self._loads.items()}
+            yield self._family(Gauge, f"worker_{name}", meaning, ["worker"], ratios)
         for name, (key, meaning) in _WORKER_HISTOGRAMS.items():
-            histograms = HistogramMetricFamily(f"baton_worker_{name}", meaning, labels=names)
-            for labels, _, timings in self._workers:
-                if timings:
-                    _add(histograms, labels, getattr(timings, key))
-            yield histograms
+            histograms = {worker: getattr(timings, key) for worker, timings in self._timings.items()}
+            yield self._family(Buckets, f"worker_{name}", meaning, ["worker"], histograms)
 
     def _request_metrics(self, connections: WorkerConnections, observer: Observer) -> Iterator[Metric]:
-        meters = connections.lifecycle.meters
+        latencies = connections.lifecycle.latencies
         for name, meaning, histogram in (
-            ("time_to_first_token", "From a request's arrival to its first token.", meters.first_tokens),
-            ("inter_token_latency", "Between a choice's tokens, as they reach the router.", meters.token_gaps),
+            ("time_to_first_token", "From a request's arrival to its first token.", latencies.first_tokens),
+            ("inter_token_latency", "Between a choice's tokens, as they reach the router.", latencies.token_gaps),
             ("request_queue_time", "From a request's arrival to its first step.", observer.queue_times),
             ("e2e_request_latency", "From arrival to the last token, of requests that finish.", observer.latencies),
         ):
-            family = HistogramMetricFamily(f"baton_{name}_seconds", meaning, labels=["model_name"])
-            _add(family, [self._model_name], histogram)
-            yield family
+            yield self._family(Buckets, f"{name}_seconds", meaning, [], {(): histogram})
         outcomes = {(outcome,): observer.outcomes[outcome] for outcome in _OUTCOMES}
         yield self._family(Counter, "requests", "Prompts that have ended.", ["finished_reason"], outcomes)
         refusals = {(str(status),): observer.refusals[status] for status in sorted({429, 503, *observer.refusals})}
@@ -131,8 +118,13 @@ class MetricsSnapshot(Collector):
         counts = {(role,): roles.count(role) for role in ROLE_NAMES}
         yield self._family(Gauge, "workers", "Workers that take requests.", ["role"], counts)
 
-    def _family(self, kind: type[Gauge | Counter], name: str, meaning: str, labels: list[str], values: dict) -> Metric:
+    def _family(self, kind: type, name: str, meaning: str, labels: list[str], values: dict) -> Metric:
+        """Returns a metric with one series for each entry of `values`, whose keys are tuples of label values."""
         family = kind(f"baton_{name}", meaning, labels=["model_name", *labels])
         for own, value in values.items():
-            family.add_metric([self._model_name, *own], value)
+            if kind is Buckets:
+                buckets = list(zip(_BOUNDS, itertools.accumulate(value.counts), strict=True))
+                family.add_metric([self._model_name, *own], buckets, value.total_seconds)
+            else:
+                family.add_metric([self._model_name, *own], value)
         return family

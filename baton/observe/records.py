@@ -3,13 +3,7 @@
 from msgspec import Struct
 
 from baton.router.state import RequestStage, RoutedRequest
-
-
-class SpanRecord(Struct, gc=False):
-    name: str
-    worker: str | None
-    start: float  # in seconds after the request's arrival
-    end: float
+from baton.router.timeline import TimelineSpan
 
 
 class RequestRecord(Struct, gc=False):
@@ -32,7 +26,7 @@ class RequestRecord(Struct, gc=False):
     attempts: int
     failovers: int
     recomputes: int
-    spans: list[SpanRecord]
+    spans: list[TimelineSpan]  # in seconds after the request's arrival
 
 
 def record_of(routed: RoutedRequest, now: float, unix_now: float) -> RequestRecord:
@@ -60,5 +54,5 @@ def record_of(routed: RoutedRequest, now: float, unix_now: float) -> RequestReco
         attempts=routed.attempt,
         failovers=timeline.failovers,
         recomputes=timeline.recomputes,
-        spans=[SpanRecord(s.name, s.worker, s.start - arrived, s.end - arrived) for s in timeline.spans(now)],
+        spans=[TimelineSpan(s.name, s.worker, s.start - arrived, s.end - arrived) for s in timeline.spans(now)],
     )

@@ -7,7 +7,6 @@ import queue
 import re
 import threading
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from baton.errors import SetupError
@@ -17,13 +16,7 @@ VERSION = 1
 MAX_UNWRITTEN_BYTES = 256 << 20
 _CLOSE_SECONDS = 5.0
 _TEXT_OR_INFINITY = re.compile(r'("(?:[^"\\]++|\\.)*+")|Infinity')
-
-
-@dataclass(frozen=True)
-class _LogLine:
-    head: dict[str, Any]  # the line's fields but the body
-    body: bytes
-    late_fields: dict[str, Any]  # more fields of the body
+Fields = dict[str, Any]
 
 
 def _open(path: str) -> int:
@@ -47,7 +40,7 @@ class RequestLog:
         except OSError as error:
             raise SetupError(f"cannot write the request_log {path}: {error.strerror}") from None
         self._path = path
-        self._lines: queue.SimpleQueue[_LogLine | None] = queue.SimpleQueue()
+        self._lines: queue.SimpleQueue[tuple[Fields, bytes, Fields] | None] = queue.SimpleQueue()
         # Each count has one thread that writes it.
         self._added_bytes = self._done_bytes = self._skipped = self._failed = 0
         self._is_mid_line = False  # the disk took only a part of the last line
@@ -58,7 +51,7 @@ class RequestLog:
     def lost_lines(self) -> int:
         return self._skipped + self._failed
 
-    def add(self, path: str, request_id: str, numerics_id: str, body: bytes, late_fields: dict[str, Any]) -> None:
+    def add(self, path: str, request_id: str, numerics_id: str, body: bytes, late_fields: Fields) -> None:
         """Queues a line. `body` is a JSON object from `compact_json`, and `late_fields` are appended to it."""
         if self._added_bytes - self._done_bytes + len(body) > MAX_UNWRITTEN_BYTES:
             self._skipped += 1
@@ -71,7 +64,7 @@ class RequestLog:
             "system_fingerprint": numerics_id,
             "path": path,
         }
-        self._lines.put(_LogLine(head, body, late_fields))
+        self._lines.put((head, body, late_fields))
 
     def close(self) -> None:
         self._lines.put(None)
@@ -80,20 +73,21 @@ class RequestLog:
     def _write_all(self) -> None:
         is_failing = False
         while line := self._lines.get():
+            head, body, late_fields = line
             try:
-                self._write(line)
+                self._write(head, body, late_fields)
                 is_failing = False
             except OSError as error:
                 if not is_failing:
                     _log.warning("cannot write the request_log %s: %s", self._path, error.strerror)
                 self._failed, is_failing = self._failed + 1, True
-            self._done_bytes += len(line.body)
+            self._done_bytes += len(body)
 
-    def _write(self, line: _LogLine) -> None:
+    def _write(self, head: Fields, body: bytes, late_fields: Fields) -> None:
         # Joined as text: parsing a large body again would hold the GIL.
-        head = compact_json(line.head)[:-1] + ',"body":'
-        tail = "," + compact_json(line.late_fields)[1:] if line.late_fields else "}"
-        parts = b"\n" if self._is_mid_line else b"", head.encode(), memoryview(line.body)[:-1], tail.encode(), b"}\n"
+        start = compact_json(head)[:-1] + ',"body":'
+        tail = "," + compact_json(late_fields)[1:] if late_fields else "}"
+        parts = b"\n" if self._is_mid_line else b"", start.encode(), memoryview(body)[:-1], tail.encode(), b"}\n"
         data, file = b"".join(parts), _open(self._path)
         try:
             while data:

@@ -1,4 +1,4 @@
-"""The router's sockets: it joins workers, and connects the worker registry to them and to the clock."""
+"""The router's sockets, which join workers and connect the worker registry to them and to the clock."""
 
 import asyncio
 import contextlib
@@ -62,7 +62,7 @@ class WorkerConnections:
     ) -> None:
         self.registry = WorkerRegistry(settings)
         self.lifecycle = self.registry.lifecycle
-        self.first_welcome: m.Welcome | None = None  # what every later worker has to match
+        self._first_welcome: m.Welcome | None = None  # what every later worker has to match
         self.generation_limits: m.Welcome | None = None  # of the last generation worker to join, even if it is gone
         self.bad_frames = 0
         self.on_session: Callable[[Session], None] = lambda session: None  # called before the worker gets any work
@@ -166,9 +166,9 @@ class WorkerConnections:
             if theirs != (ours := self._own_files[label]):
                 theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._model!r}"
                 raise SetupError(f"its {label} is {theirs}, and the router's is {ours}; give both the same model")
-        if not self.first_welcome:
-            self._first_model = model
-        first = self.first_welcome = self.first_welcome or welcome
+        if not self._first_welcome:
+            self._first_welcome, self._first_model = welcome, model
+        first = self._first_welcome
         for key, label in _MUST_MATCH.items():
             if (theirs := getattr(welcome, key)) != (ours := getattr(first, key)):
                 if key == "model_id":
@@ -179,8 +179,8 @@ class WorkerConnections:
             raise SetupError(
                 f"its KV transport is {theirs}, and the cluster's is {ours} (cache_transceiver_config.backend)"
             )
-        if twin := self.registry.sessions.get(worker_id):
-            raise SetupError(f"it is the same worker as {twin.name}; write its URL one way")
+        if duplicate := self.registry.sessions.get(worker_id):
+            raise SetupError(f"it is the same worker as {duplicate.name}; write its URL one way")
         if welcome.numerics_id != first.numerics_id:
             warning = "%s has numerics id %s, and the cluster %s: answers may differ from worker to worker"
             _log.warning(warning, link.name, welcome.numerics_id, first.numerics_id)

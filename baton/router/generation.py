@@ -113,38 +113,38 @@ async def generate(
     deadline: Deadline,
     origin: Origin | None = None,
 ) -> AsyncGenerator[Arrived, None]:
-    """Yields the pieces that have arrived since it was last asked. Closing it frees the requests on the workers."""
+    """Yields the events that have arrived since it was last asked. Closing it frees the requests on the workers."""
     open_choices = sum(len(output_processor.open_choices) for output_processor in output_processors)
     inbox = _Inbox(lifecycle, open_choices)
     timer = asyncio.get_running_loop().call_later(deadline.seconds_left, lambda: inbox.close(deadline.error()))
-    arrivals, pieces = inbox.arrivals, Arrived()
+    arrivals, events = inbox.arrivals, Arrived()
     try:
         await inbox.submit([output_processor.request for output_processor in output_processors], origin)
         while open_choices:
-            if pieces and (arrivals.empty() or len(pieces) == _MOST_AT_ONCE):
-                yield pieces
-                pieces = []
+            if events and (arrivals.empty() or len(events) == _MOST_AT_ONCE):
+                yield events
+                events = []
                 if not arrivals.empty():
                     await asyncio.sleep(0)
             inbox.catch_up()
             match await arrivals.get():
-                case index, Token() as token if piece := output_processors[index].on_token(token):
-                    if piece.finish_reason:
+                case index, Token() as token if event := output_processors[index].on_token(token):
+                    if event.finish_reason:
                         open_choices -= 1
-                        lifecycle.end_choice(inbox.routed_requests[index], piece.choice, time.monotonic())
-                    for schema, answer in piece.to_validate:
+                        lifecycle.end_choice(inbox.routed_requests[index], event.choice, time.monotonic())
+                    for schema, answer in event.to_validate:
                         await deadline.within(validate(schema, answer))
-                    pieces.append((index, piece))
-                case index, PromptOutput() as news:
-                    output_processors[index].on_prompt(news)
+                    events.append((index, event))
+                case index, PromptOutput() as output:
+                    output_processors[index].on_prompt(output)
                 case _, Failure(message=message, status=status):
                     raise RequestError(message, status=status)
     except RequestError:
         inbox.close()
-        if pieces:
-            yield pieces
+        if events:
+            yield events
         raise
     finally:
         timer.cancel()
         inbox.close()
-    yield pieces
+    yield events

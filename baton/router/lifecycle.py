@@ -4,23 +4,35 @@ The router holds all that a request needs, so it can be taken off its workers at
 Failover, draining, lending and a client that stops reading all come down to that.
 """
 
+import logging
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
+from baton.errors import printable
 from baton.protocol import messages as m
 from baton.protocol.request import BeamStep, Failure, Priority, Request, Token
 from baton.router import lending, reassignment
-from baton.router.meters import LifecycleListener, Meters
 from baton.router.placement import Placement, can_send_kv
 from baton.router.settings import Role, RouterSettings
 from baton.router.state import Deliver, RequestStage, Route, RoutedRequest, WorkerState
-from baton.router.timeline import Origin
+from baton.router.timeline import Origin, TokenLatencies
 
+_log = logging.getLogger(__name__)
 WORKER_WAIT_SECONDS = 300.0  # how long a request that no worker can take waits for one to be restarted
 OUT_OF_RETRIES = 502
 _PING_WAIT_SECONDS = 0.25  # after a loss, how long a failover waits for all the other workers to answer a ping
+
+
+class LifecycleListener:
+    """Hooks for an observer. `on_end` runs in the middle of a decision, so it must not call the lifecycle."""
+
+    def on_end(self, routed: RoutedRequest, now: float) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class Lifecycle:
@@ -35,7 +47,7 @@ class Lifecycle:
         self.failovers = 0
         self.moves = 0  # for a drain, a loan or a change of role
         self.role_changes = 0
-        self.meters = Meters()
+        self.latencies = TokenLatencies()
         self.listener = LifecycleListener()
         self.keeps_workers = False  # if set, a drained worker is not dismissed, as more requests may yet come for it
         self._last_loss = -math.inf
@@ -106,7 +118,7 @@ class Lifecycle:
         if roles != worker.roles:
             self.role_changes += 1
         worker.roles = roles
-        workers = [other for other in self.open_workers if not other.is_in_doubt]
+        workers = [other for other in self.open_workers if not other.awaits_ping]
         if worker in workers:
             place = partial(self._placement.route, workers=workers, now=now)
             for routed, route in reassignment.moves(worker, workers, place):
@@ -114,32 +126,33 @@ class Lifecycle:
         self.tick(now)
 
     def worker_answered(self, worker: WorkerState, now: float) -> None:
-        if worker.is_in_doubt:
-            worker.is_in_doubt = False
+        if worker.awaits_ping:
+            worker.awaits_ping = False
             self._place_waiting(now)
 
     def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float) -> None:
-        """Fails a lost worker's requests over. The one on trial there gets a strike, or else all that it was running.
+        """Fails a lost worker's requests over. A crash counts against its suspect, or else all that it was running.
 
         Workers often die together, with their host, so the requests go only to workers that have answered since.
         """
         worker, self._last_loss = self.workers.pop(worker_id), now
         self._update_numerics_id()
         for other in self.workers.values():
-            other.is_in_doubt = True
-        suspects = [worker.on_trial] if worker.on_trial else [*worker.streams, *worker.prompts]
+            other.awaits_ping = True
+        blamed = [worker.suspect] if worker.suspect else [*worker.streams, *worker.prompts]
         if may_have_crashed and not worker.is_draining:
-            for routed in set(suspects):
+            for routed in set(blamed):
                 if routed.stage is not RequestStage.RESERVING or worker is routed.route.generation:
-                    routed.strikes += 1
+                    routed.crashes += 1
         for routed in [routed for routed in self.routed_requests.values() if routed.needs(worker)]:
-            if routed.strikes > (retries := self._settings.max_retries):
+            if routed.crashes > (retries := self._settings.max_retries):
                 problem = f"the request lost its worker {retries + 1} time(s), and may be the cause (max_retries)"
                 self._fail(routed, problem, OUT_OF_RETRIES, now)
             else:
                 self.failovers += 1
                 routed.timeline.failovers += 1
-                self.listener.on_failover(routed, worker.peer.name)
+                request_id = printable(routed.timeline.origin.request_id)
+                _log.warning("request %s lost %s, and goes on elsewhere", request_id, worker.peer.name)
                 self._withdraw(routed, RequestStage.WAITING, now)
 
     def tick(self, now: float) -> None:
@@ -147,7 +160,7 @@ class Lifecycle:
         for worker in [worker for worker in self.workers.values() if worker.is_draining and not worker.is_dismissed]:
             self._drain(worker, now)
         if self.routed_requests:
-            workers = [worker for worker in self.open_workers if not worker.is_in_doubt]
+            workers = [worker for worker in self.open_workers if not worker.awaits_ping]
             moves = lending.moves(workers, now) if self._settings.lend_idle_workers else lending.returns(workers)
             for routed, route in moves:
                 self._move(routed, route, now)
@@ -192,7 +205,8 @@ class Lifecycle:
 
     def _on_refusal(self, routed: RoutedRequest, worker: WorkerState, refusal: Failure, now: float) -> None:
         """Fails a refused request, unless it had been moved: a stand-in worker may just have tighter limits."""
-        if routed.attempt > 1 and (routed.has_tokens or self._route_without(worker, routed, now)):
+        others = [other for other in self.open_workers if other is not worker]
+        if routed.attempt > 1 and (routed.has_tokens or self._placement.route(routed, others, now)):
             if refusal.status != 429:
                 routed.refused_by.add(worker)
             self._withdraw(routed, RequestStage.WAITING, now)
@@ -201,14 +215,11 @@ class Lifecycle:
 
     def _prefill_on_generation_worker(self, routed: RoutedRequest, now: float) -> None:
         generation = routed.route.generation
-        on_trial = generation.on_trial
+        suspect = generation.suspect
         self.moves += 1
         self._withdraw(routed, RequestStage.WAITING, now)
         self._dispatch(routed, Route(None, generation, Priority.RESUMED), now)
-        generation.on_trial = on_trial
-
-    def _route_without(self, worker: WorkerState, routed: RoutedRequest, now: float) -> Route | None:
-        return self._placement.route(routed, [other for other in self.open_workers if other is not worker], now)
+        generation.suspect = suspect
 
     def _on_token(self, routed: RoutedRequest, token: Token, now: float) -> None:
         if (so_far := routed.generated.get(token.choice)) is None:  # it was on its way when its choice was ended
@@ -216,7 +227,7 @@ class Lifecycle:
         assert token.index == len(so_far), "a session loses no report unnoticed"
         so_far.append(token.id)
         routed.order.add(token)
-        self.meters.on_token(routed, token, now)
+        self.latencies.on_token(routed.timeline, token.choice, routed.request.params.beam_width > 0, now)
         if token.finish_reason:
             del routed.generated[token.choice]
         if not routed.generated:
@@ -237,29 +248,29 @@ class Lifecycle:
         return route or self._placement.route(routed, [worker for worker in workers if not worker.is_dismissed], now)
 
     def _place_waiting(self, now: float) -> None:
-        """Places the waiting requests. One on its last retry is on trial, one to a worker, until it has sampled."""
-        workers = [worker for worker in self.workers.values() if not worker.is_in_doubt] if self.waiting else []
+        """Places the waiting requests. A worker takes one suspect (a last retry) at a time, until that has sampled."""
+        workers = [worker for worker in self.workers.values() if not worker.awaits_ping] if self.waiting else []
         if len(workers) < len(self.workers) and now - self._last_loss < _PING_WAIT_SECONDS:
             return  # or the first to answer would get them all
-        is_trial_blocked = False
+        suspects_must_wait = False
         for routed in list(self.waiting):
-            is_suspect = 0 < routed.strikes == self._settings.max_retries
-            if is_suspect and is_trial_blocked:
+            is_suspect = 0 < routed.crashes == self._settings.max_retries
+            if is_suspect and suspects_must_wait:
                 continue
             if (route := self._route(routed, workers, now) if workers else None) is None:
                 if now - routed.since > WORKER_WAIT_SECONDS:
                     self._fail(routed, f"no worker could take the request for {WORKER_WAIT_SECONDS:g} s", 503, now)
-            elif is_suspect and any(worker.on_trial for worker in route.workers):
-                is_trial_blocked = True
+            elif is_suspect and any(worker.suspect for worker in route.workers):
+                suspects_must_wait = True
             else:
                 self._dispatch(routed, route, now)
                 for worker in route.workers if is_suspect else ():
-                    worker.on_trial = routed
+                    worker.suspect = routed
 
     def _drain(self, worker: WorkerState, now: float) -> None:
         """Moves requests off a draining worker, except prefills under way and those that have nowhere to go."""
         queued = [r for r in worker.prompts if not r.has_offered and not (r.route.context and r.has_tokens)]
-        others = [other for other in self.open_workers if not other.is_in_doubt]
+        others = [other for other in self.open_workers if not other.awaits_ping]
         for routed in dict.fromkeys([*worker.streams, *queued]) if others else ():
             if route := self._placement.route(routed, others, now):
                 has_kv = routed.stage is RequestStage.DECODING and can_send_kv(routed)
@@ -270,7 +281,7 @@ class Lifecycle:
 
     def _move(self, routed: RoutedRequest, route: Route, now: float) -> None:
         """Moves a request. The new attempt is sent before the cancel, so that no other takes the slot it frees."""
-        if routed.route.generation.on_trial is routed:  # or the trial would prove nothing
+        if routed.route.generation.suspect is routed:  # or it would not be blamed for a crash that it caused
             return
         self.moves += 1
         old_id, old_route = routed.wire_id, routed.route

@@ -56,8 +56,8 @@ class WorkerState:
     cache: WorkerCache = field(init=False)
     requests: int = 0  # in either of `prompts` and `streams`
     prompt_tokens: int = 0  # of those requests
-    on_trial: "RoutedRequest | None" = None  # a request on its last retry, which takes the blame if the worker dies
-    is_in_doubt: bool = False  # it has not answered a ping since another worker was lost
+    suspect: "RoutedRequest | None" = None  # a request on its last retry, which takes the blame if the worker dies
+    awaits_ping: bool = False  # it has not answered a ping since another worker was lost
     is_draining: bool = False
     is_dismissed: bool = False  # it has drained, and was told that it may exit
     last_chosen: int = 0
@@ -102,7 +102,7 @@ class RoutedRequest:
         self.context_tokens = len(request.prompt)  # that this attempt computes, or finds cached, before it samples
         self.uncomputed_tokens = 0  # those that it has yet to compute, as far as the router can tell
         self.has_offered = False
-        self.strikes = 0  # how many workers were lost while they ran it
+        self.crashes = 0  # how many workers were lost while they ran it
         self.refused_by: set[WorkerState] = set()
         self.order = _ChoiceOrder(deque(range(request.params.n)))
         self._keys: list[bytes] = []
@@ -134,12 +134,10 @@ class RoutedRequest:
         """Whether a handoff is possible: it carries one sequence's KV, and must leave a token to be sampled."""
         return self.tokens_left > 1 and (len(self.generated) == 1 or not self.has_tokens)
 
-    @property
-    def is_on_context_worker(self) -> bool:
-        return self.is_placed and self.route.context is not None and self.stage is not RequestStage.DECODING
-
     def needs(self, worker: WorkerState) -> bool:
-        return worker is self.route.generation or (worker is self.route.context and self.is_on_context_worker)
+        """Whether a request that is placed still depends on the worker."""
+        is_decoding = self.stage is RequestStage.DECODING
+        return worker is self.route.generation or (worker is self.route.context and not is_decoding)
 
     def so_far(self) -> Generated:
         return {choice: list(tokens) for choice, tokens in self.generated.items()}
@@ -161,7 +159,7 @@ class RoutedRequest:
 
     def dispatch(self, route: Route, now: float) -> None:
         self.attempt, self.route, self.has_offered = self.attempt + 1, route, False
-        self.timeline.on_launch(route.context.peer.name if route.context else None, route.generation.peer.name, now)
+        self.timeline.on_dispatch(route.context.peer.name if route.context else None, route.generation.peer.name, now)
         self.context_tokens = len(self.shared_tokens())
         self.uncomputed_tokens = self.uncached_on(route.prefiller)
         self._expected = self.cache_keys(route.prefiller)
@@ -197,8 +195,8 @@ class RoutedRequest:
             self._count_on(self.route.generation, -1)
         if self.is_placed and (stage in _OFF_WORKERS or stage is RequestStage.DECODING):
             for worker in self.route.workers:
-                if worker.on_trial is self:
-                    worker.on_trial = None
+                if worker.suspect is self:
+                    worker.suspect = None
         self.stage, self.since = stage, now
 
     def _count_on(self, worker: WorkerState, sign: int) -> None:

@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from baton.protocol import messages as m
+from baton.protocol.histogram import Histogram
 
 MAX_ATTEMPTS = 32  # a timeline keeps the first attempt and the latest ones
 _DRIFT = 5e-4  # the most that NTP slews a clock by
@@ -36,8 +39,7 @@ class Origin:
     trace_headers: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class TimelineSpan:
+class TimelineSpan(Struct, gc=False):
     name: str  # queued, prefill, transfer or decode
     worker: str | None
     start: float
@@ -48,7 +50,7 @@ class TimelineSpan:
 class Attempt:
     context: str | None  # None where one worker runs both phases
     generation: str
-    launched: float
+    dispatched: float
     prefill_began: float | None = None
     prefill_ended: float | None = None
     transfer: tuple[float, float] | None = None
@@ -62,8 +64,8 @@ class Attempt:
         def within(moment: float | None, first: float, last: float) -> float:
             return last if moment is None else min(max(moment, first), last)
 
-        prefilled = within(self.prefill_ended, self.launched, end)
-        began = within(self.prefill_began, self.launched, prefilled)
+        prefilled = within(self.prefill_ended, self.dispatched, end)
+        began = within(self.prefill_began, self.dispatched, prefilled)
         spans = [TimelineSpan("queued", None, since, began)]
         if self.prefill_began is not None:
             spans.append(TimelineSpan("prefill", self.context or self.generation, began, prefilled))
@@ -91,7 +93,7 @@ class Timeline:
         self.error: str | None = None
         self._skipped_until = 0.0  # the end of the last attempt that was not kept
 
-    def on_launch(self, context: str | None, generation: str, now: float) -> None:
+    def on_dispatch(self, context: str | None, generation: str, now: float) -> None:
         if len(self.attempts) == MAX_ATTEMPTS:
             self._skipped_until = self.attempts.pop(1).ended or now
         self.attempts.append(Attempt(context, generation, now))
@@ -120,3 +122,22 @@ class Timeline:
             spans += attempt.spans(since, now)
             since = now if attempt.ended is None else max(attempt.ended, self._skipped_until)
         return [*spans, TimelineSpan("queued", None, since, now)] if since < now else spans
+
+
+class TokenLatencies:
+    """Histograms of the time to first token and of the gaps between tokens, over all requests."""
+
+    def __init__(self) -> None:
+        self.first_tokens = Histogram()
+        self.token_gaps = Histogram()
+
+    def on_token(self, timeline: Timeline, choice: int, is_beam: bool, now: float) -> None:
+        if (before := timeline.token_times.get(choice)) is not None:
+            self.token_gaps.add(now - before)
+        elif timeline.first_token_at is None:
+            timeline.first_token_at = now
+            self.first_tokens.add(now - timeline.origin.arrived)
+        if not is_beam:  # a beam search's tokens all come at its end
+            timeline.token_times[choice] = now
+        timeline.last_token_at = now
+        timeline.output_tokens += 1

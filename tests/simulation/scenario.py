@@ -155,7 +155,7 @@ def audit(world):
                 seen.streams,
                 seen.cache.expected,
             )
-            assert not any(books) and not seen.on_trial, "the router's books do not balance"
+            assert not any(books) and not seen.suspect, "the router's books do not balance"
             blocks = core.engine.tables.index.by_key.values()
             assert {*seen.cache.cached} == {each.key[:SHORT_KEY_BYTES] for each in blocks if len(each.tokens) == BLOCK}
 

@@ -7,7 +7,7 @@ from baton.gen_worker.phase import Handoff
 from baton.observe.observer import Observer
 from baton.observe.records import record_of
 from baton.protocol.request import Request, Sampling
-from baton.router.meters import LifecycleListener
+from baton.router.lifecycle import LifecycleListener
 from baton.router.scaling.samples import LoadSampler
 from baton.router.settings import ROLE_NAMES, Observing, RouterSettings
 from baton.router.timeline import MAX_ATTEMPTS, Origin, Timeline, WorkerClock
@@ -117,7 +117,7 @@ def test_a_worker_whose_first_event_is_a_handoff_reports_its_own_clock(moment):
 def test_a_request_that_moves_without_end_keeps_a_bounded_timeline():
     timeline = Timeline(Origin(0))
     for second in range(1000):
-        timeline.on_launch(None, "w", second)
+        timeline.on_dispatch(None, "w", second)
         timeline.attempts[-1].ended = second + 1
     spans = timeline.spans(1000)
     assert len(spans) == MAX_ATTEMPTS and all(span.end - span.start == 1 for span in spans) and spans[-1].end == 1000

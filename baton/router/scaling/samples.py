@@ -49,8 +49,8 @@ class _Increase:
 
 class LoadSampler:
     def __init__(self, registry: WorkerRegistry) -> None:
-        self._sessions, meters = registry.sessions, registry.lifecycle.meters
-        self._first_tokens, self._gaps = _Increase(meters.first_tokens), _Increase(meters.token_gaps)
+        self._sessions, latencies = registry.sessions, registry.lifecycle.latencies
+        self._first_tokens, self._gaps = _Increase(latencies.first_tokens), _Increase(latencies.token_gaps)
 
     def take(self, now: float) -> LoadSample:
         sample = LoadSample()
