@@ -33,8 +33,7 @@ from baton.protocol import messages as m
 from baton.protocol.codec import Codec
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Request, Sampling, Token
-from baton.router import admission
-from baton.router import state as routed_requests
+from baton.router import admission, state
 from baton.router.cache_index import WorkerCache
 from baton.router.lifecycle import Lifecycle
 from baton.router.link_checks import LinkChecks
@@ -101,7 +100,7 @@ class ScriptedWorker:
             case m.Ping():
                 self.replay.receive(HEARTBEATS, self.session, m.Status(message.number, m.Load(), self.reports))
             case m.Reserve(request):
-                held = self.state.cached_tokens(self.keys_of(request.id)) // self.engine.tokens_per_block
+                held = self.state.cache.cached_tokens(self.keys_of(request.id)) // self.engine.tokens_per_block
                 self.report(REQUESTS, reserved=[(request.id, held)])
             case m.Prefill() | m.Generate():
                 self.prefill(message)
@@ -109,7 +108,7 @@ class ScriptedWorker:
                 self.begin_stream(request_id, self.cache(self.keys_of(request_id)))
 
     def keys_of(self, request_id):
-        return self.replay.registry.lifecycle.routed_requests[request_id]._cache_keys(self.state)
+        return self.replay.registry.lifecycle.routed_requests[request_id].cache_keys(self.state)
 
     def cache(self, keys):
         new = [key for key in keys if key not in self.state.cache.cached]
@@ -197,7 +196,7 @@ class Replay:
         """Returns the requests and the cluster's seconds of its second half, to which it cuts the stopwatch."""
         watch, prompts, began, half = self.watch, Prompts(range(1, 128000), ""), time.monotonic(), None
         Lifecycle._route = watch.around(DECISION, Lifecycle._route)
-        routed_requests.short_keys = watch.around(HASHING, routed_requests.short_keys)
+        state.short_keys = watch.around(HASHING, state.short_keys)
         WorkerCache.on_events = watch.around(EVENTS, WorkerCache.on_events)
         self._tick()
         for number, session in enumerate(sessions):

@@ -10,18 +10,7 @@ from baton.engine.engine import Engine
 from baton.engine.request_state import Phase, RequestState, RequestStatus
 from baton.errors import printable
 from baton.kv_cache.source import KVLoad
-from baton.protocol.messages import (
-    Confirm,
-    Confirmed,
-    Decode,
-    Lapsed,
-    LeaseMessage,
-    Offer,
-    Peer,
-    Release,
-    Renew,
-    Reserve,
-)
+from baton.protocol import messages as m
 from baton.transfer.interface import Read, Transceiver
 
 _log = logging.getLogger(__name__)
@@ -48,11 +37,11 @@ class Handoff:
     req_state: RequestState
     prompt_blocks: int
     stage: HandoffStage = HandoffStage.PULLING
-    source: Peer | None = None  # from the first offer on
+    source: m.Peer | None = None  # from the first offer on
     next_block: int = 0  # those before it were cached here, or have been offered
-    offer: Offer = field(init=False)  # the latest
+    offer: m.Offer = field(init=False)  # the latest
     pulled_blocks: int = 0
-    first_tokens: Decode | None = None
+    first_tokens: m.Decode | None = None
     reads: set[Read] = field(default_factory=set)
     deadline: float = math.inf  # for the next answer from the source
     renew_at: float = math.inf
@@ -84,7 +73,7 @@ class GenerationPhase:
         self,
         engine: Engine,
         transceiver: Transceiver,
-        send: Callable[[Peer, LeaseMessage], None],
+        send: Callable[[m.Peer, m.LeaseMessage], None],
         timeout_seconds: float,
         numerics_id: str = "",
     ) -> None:
@@ -100,11 +89,10 @@ class GenerationPhase:
         # A read outlives a handoff that was given up, and keeps its target blocks out of the pool until it ends.
         self._reads: dict[Read, tuple[Handoff, KVLoad]] = {}
 
-    def start(self, command: Reserve) -> None:
+    def start(self, command: m.Reserve) -> None:
         req_state = self._engine.add(command.request, Phase.GENERATION, command.generated, priority=command.priority)
-        self.handoffs[command.request.id] = Handoff(
-            req_state, self._engine.layout.logical_blocks_for(req_state.context_tokens)
-        )
+        prompt_blocks = self._engine.layout.logical_blocks_for(req_state.context_tokens)
+        self.handoffs[command.request.id] = Handoff(req_state, prompt_blocks)
 
     def on_admitted(self, req_state: RequestState) -> int:
         """Returns how many of the prompt's logical blocks this worker has cached. The last is never among them."""
@@ -113,13 +101,11 @@ class GenerationPhase:
         self._engine.expect_pull(req_state)
         return handoff.next_block
 
-    def on_offer(self, offer: Offer, source: Peer, now: float) -> None:
+    def on_offer(self, offer: m.Offer, source: m.Peer, now: float) -> None:
         handoff = self.handoffs.get(offer.request_id)
-        if (
-            handoff is None
-            or handoff.stage is not HandoffStage.PULLING
-            or handoff.req_state.state is not RequestStatus.RECEIVING
-        ):
+        if handoff is None or handoff.stage is not HandoffStage.PULLING:
+            return
+        if handoff.req_state.state is not RequestStatus.RECEIVING:
             return
         if handoff.source is None:
             handoff.source, handoff.renew_seconds = source, offer.lease_seconds / _RENEWALS_PER_LEASE
@@ -167,13 +153,13 @@ class GenerationPhase:
         handoff.deadline = now + self._timeout_seconds if handoff.reads or all_offered else math.inf
         if all_offered and not handoff.reads:
             handoff.move_to(HandoffStage.CONFIRMING)
-            self._send(read.source, Confirm(handoff.id))
+            self._send(read.source, m.Confirm(handoff.id))
 
-    def on_lease_reply(self, sender: str, reply: Confirmed | Lapsed) -> None:
+    def on_lease_reply(self, sender: str, reply: m.Confirmed | m.Lapsed) -> None:
         handoff = self.handoffs.get(reply.request_id)
         if handoff is None or not handoff.is_open or handoff.source is None:
             return
-        if isinstance(reply, Lapsed):
+        if isinstance(reply, m.Lapsed):
             self._fail(handoff, "its lease lapsed")
         elif handoff.stage is HandoffStage.CONFIRMING and sender == handoff.source.id:
             handoff.move_to(HandoffStage.CONFIRMED)
@@ -181,7 +167,7 @@ class GenerationPhase:
             handoff.req_state.is_cacheable = handoff.source.numerics_id == self._numerics_id
             self._hand_to_engine(handoff)
 
-    def on_first_tokens(self, message: Decode) -> None:
+    def on_first_tokens(self, message: m.Decode) -> None:
         handoff = self.handoffs.get(message.request_id)
         if handoff is None or handoff.first_tokens or handoff.req_state.state is not RequestStatus.RECEIVING:
             return
@@ -197,7 +183,7 @@ class GenerationPhase:
                 self._fail(handoff, f"no answer in {self._timeout_seconds:g} s")
             elif now >= handoff.renew_at and handoff.stage is HandoffStage.PULLING and handoff.source:
                 handoff.renew_at = now + handoff.renew_seconds
-                self._send(handoff.source, Renew(handoff.id))
+                self._send(handoff.source, m.Renew(handoff.id))
 
     def cancel(self, request_id: str) -> None:
         handoff = self.handoffs.pop(request_id, None)
@@ -205,9 +191,8 @@ class GenerationPhase:
             self._give_up(handoff)
 
     def _fail(self, handoff: Handoff, reason: str) -> None:
-        _log.warning(
-            "KV transfer for request %s failed (%s)", printable(handoff.req_state.request.label or handoff.id), reason
-        )
+        label = printable(handoff.req_state.request.label or handoff.id)
+        _log.warning("KV transfer for request %s failed (%s)", label, reason)
         self._give_up(handoff)
         self._hand_to_engine(handoff)
 
@@ -216,7 +201,7 @@ class GenerationPhase:
         for read in handoff.reads:
             self._transceiver.abandon(read)
         if handoff.source:
-            self._send(handoff.source, Release(handoff.id))
+            self._send(handoff.source, m.Release(handoff.id))
 
     def _hand_to_engine(self, handoff: Handoff) -> None:
         """Starts the decode once the transfer has ended and the first token has come, in either order."""

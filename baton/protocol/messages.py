@@ -125,7 +125,7 @@ class Pull(Message):
 
 
 class Decode(Message):
-    """The context phase is over. These are all the tokens so far."""
+    """Start decoding: the context phase is over, and `generated` has all the tokens so far."""
 
     request_id: str
     generated: Generated

@@ -109,7 +109,7 @@ class Token:
 
 @dataclass(slots=True)
 class PromptOutput:
-    """A prefill chunk's cache hits, log-probabilities and logits. They are sent again if the prompt is recomputed."""
+    """A prefill chunk's cache hits, log-probabilities and logits, sent again if the prompt is recomputed."""
 
     request_id: str
     cached_tokens: int

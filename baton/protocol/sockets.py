@@ -63,25 +63,18 @@ def listen(host: str, key: bytes, max_frame_bytes: int = _MAX_READ_BYTES) -> tup
     link, endpoint = _open(zmq.ROUTER, host, max_frame_bytes)
     if not is_loopback(host):
         link.curve_server, link.curve_secretkey = True, z85.encode(key)
-    _bind(link, endpoint)
-    return link, int(link.getsockopt_string(zmq.LAST_ENDPOINT).rsplit(":", 1)[1])
-
-
-def _bind(link: zmq.Socket, endpoint: str) -> None:
     ports = allowed_ports()
     for port in ports or ["*"]:
         try:
             link.bind(f"{endpoint}:{port}")
-            return
+            return link, int(link.getsockopt_string(zmq.LAST_ENDPOINT).rsplit(":", 1)[1])
         except zmq.ZMQError as error:
             if error.errno != zmq.EADDRINUSE or not ports:
-                link.close()
-                raise SetupError(
-                    f"a worker cannot listen on {endpoint}:{port}: {os.strerror(error.errno or 0)}"
-                ) from None
+                problem = f"a worker cannot listen on {endpoint}:{port}: {os.strerror(error.errno or 0)}"
+                break
+            problem = f"every port of worker_ports ({ports[0]}-{ports[-1]}) is taken; widen the range"
     link.close()
-    assert ports
-    raise SetupError(f"every port of worker_ports ({ports[0]}-{ports[-1]}) is taken; widen the range")
+    raise SetupError(problem)
 
 
 def connect(host: str, port: int, key: bytes, is_encrypted: bool, max_frame_bytes: int = _MAX_READ_BYTES) -> zmq.Socket:

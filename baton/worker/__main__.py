@@ -29,9 +29,8 @@ def main() -> None:
         settings.network.enter()
         server = WorkerServer(settings, setup["secret"])
     except (SetupError, OSError, MemoryError) as error:
-        launcher.send(
-            error=str(error) if isinstance(error, SetupError) else f"a worker could not start: {first_line(error)}"
-        )
+        problem = str(error) if isinstance(error, SetupError) else f"a worker could not start: {first_line(error)}"
+        launcher.send(error=problem)
         os._exit(1)
     gc.freeze()  # or each full collection walks the imported libraries, and stalls a step
     signal.signal(signal.SIGTERM, lambda *_: server.drain())

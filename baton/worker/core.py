@@ -136,12 +136,8 @@ class WorkerCore:
 
         The two routers give this worker opposite roles, so each prefill could wait for the other for ever.
         """
-        handoffs = self.generation.handoffs.values()
-        awaiting = {
-            self._owners[each.id]
-            for each in handoffs
-            if each.req_state.state is RequestStatus.RECEIVING and not each.source
-        }
+        unoffered = (handoff for handoff in self.generation.handoffs.values() if not handoff.source)
+        awaiting = {self._owners[each.id] for each in unoffered if each.req_state.state is RequestStatus.RECEIVING}
         for request_id, lease in list(self.context.leases.items()) if awaiting else ():
             if lease.req_state.state is RequestStatus.WAITING and awaiting != {owner := self._owners[request_id]}:
                 owner.report.declined.append(request_id)

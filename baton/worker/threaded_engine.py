@@ -22,7 +22,7 @@ _CHECK_SECONDS = 0.05
 
 
 class ThreadedEngine:
-    """Steps run, and grammars compile, on other threads. `call_soon` hands their results to the thread in `run`."""
+    """An engine whose steps and grammars run on other threads. `call_soon` hands results to the thread in `run`."""
 
     def __init__(
         self,
