@@ -3,7 +3,7 @@
 import json
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from baton.engine.loop import EngineLoop, LocalCore
 from baton.engine.request_state import Phase
 from baton.kernels.interface import DTYPES, Kernels
 from baton.kernels.noise import mix
+from baton.kv_cache.source import KVLoad
 from baton.protocol.request import Failure, Outcome, Request, Token
 from baton.runner.model_runner import ModelRunner
 from baton.runner.settings import DeviceSettings, EngineSettings
@@ -134,7 +135,16 @@ class Driven:
 
         pulling = other.engine.add(request, Phase.GENERATION)
         other.engine.scheduler.admit()
-        target.write(other.engine.tables.take_for_pull(pulling, 0, layout.logical_blocks_for(length)), fill)
+
+        class Sender:
+            def lookup(self, request_id: str, keys: Sequence[bytes], first: int) -> int:
+                return layout.logical_blocks_for(length)
+
+            def load(self, load: KVLoad) -> None:
+                target.write(load.blocks, fill)
+                other.engine.end_load(load)
+
+        other.engine.kv_cache_manager.load_from(Sender(), pulling)
         other.engine.take_over(pulling, {0: [first[0].id]}, None, has_kv=True)
         return first + other.generate()[request.id]
 

@@ -24,7 +24,7 @@ from benchmarks.loads import at_once, measure
 from tests.support.servers import Server
 from tests.support.tiny_model import REAL_MODEL
 
-SEATS = 8
+BATCH_SLOTS = 8
 LONG_PROMPTS, LONG_OUTPUTS = "long prompts", "long outputs"
 SHORT_PROMPT_TOKENS, SHORT_OUTPUT_TOKENS = 4, 2
 
@@ -39,12 +39,12 @@ class Swing:
 def calibrate(url, args):
     """On a cluster with one context worker. Its two generation workers share the batch."""
     prefill_seconds = 1 / measure(url, at_once(3, args.prompt_tokens, 1))["requests"].requests_per_second
-    full = measure(url, at_once(2 * SEATS, SHORT_PROMPT_TOKENS, args.output_tokens))["requests"]
+    full = measure(url, at_once(2 * BATCH_SLOTS, SHORT_PROMPT_TOKENS, args.output_tokens))["requests"]
     gap_seconds = full.itl_ms.p50 / 1000
     stream_seconds = gap_seconds * args.output_tokens
     shapes = {
         LONG_PROMPTS: (args.prompt_tokens, SHORT_OUTPUT_TOKENS, args.load / prefill_seconds),
-        LONG_OUTPUTS: (SHORT_PROMPT_TOKENS, args.output_tokens, args.load * SEATS / stream_seconds),
+        LONG_OUTPUTS: (SHORT_PROMPT_TOKENS, args.output_tokens, args.load * BATCH_SLOTS / stream_seconds),
     }
     sessions, halves = [], {}
     for turn, half in enumerate([*shapes] * args.swings):
@@ -92,7 +92,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
 
         def cluster(name, contexts, **keys):
-            keys |= {"num_threads": max(1, cores // 3), "max_batch_size": SEATS, "max_seq_len": 2048}
+            keys |= {"num_threads": max(1, cores // 3), "max_batch_size": BATCH_SLOTS, "max_seq_len": 2048}
             groups = {"context_servers": contexts, "generation_servers": 3 - contexts}
             keys |= {group: {"num_instances": count} for group, count in groups.items()}
             return Server.cluster(Path(scratch, name), model, **keys)

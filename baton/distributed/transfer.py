@@ -21,25 +21,25 @@ def open_instance_transceiver(
     may_read: MayRead,
 ) -> tuple[Transceiver, str | None]:
     """Returns the transceiver and, if the `default` back end could not load NIXL, the reason."""
-    shard, drafter = executor.shard, executor.speculator.drafter if executor.speculator else None
-    whole = ReslicingTransceiver(shard.config, shard.layout, parallel, on_end, executor.after_copies)
+    runner, drafter = executor.runner, executor.speculator.drafter if executor.speculator else None
+    whole = ReslicingTransceiver(runner.config, runner.layout, parallel, on_end, executor.after_copies)
 
     def may_its_worker_read(reader: str, lease: str, blocks: range) -> bool:
         return may_read(worker_of(reader), lease, blocks)
 
     def open_local(cache: KVCache, sender: str) -> tuple[Transceiver, str | None]:
-        pool = shard.kernels.pool_memory(cache)
+        pool = runner.kernels.pool_memory(cache)
         return transport.open(pool, Codec(secret, sender), whole.on_part_end, may_its_worker_read)
 
-    own, note = open_local(shard.cache, rank_id(worker_id, parallel.leader, parallel.ranks))
+    own, note = open_local(runner.cache, rank_id(worker_id, parallel.leader, parallel.ranks))
     ranks = [own]
-    if isinstance(shard, Leader):
-        for follower in shard.followers:
+    if isinstance(runner, Leader):
+        for follower in runner.followers:
             follower.name, follower.on_read_end, follower.may_read = own.name, whole.on_part_end, may_its_worker_read
             follower.send(OpenTransceiver(transport, secret, rank_id(worker_id, follower.rank, parallel.ranks)))
-        for follower, opened in zip(shard.followers, shard.answers(), strict=True):
+        for follower, opened in zip(runner.followers, runner.answers(), strict=True):
             follower.description = opened.description
-        ranks = [*shard.followers[: shard.rank], own, *shard.followers[shard.rank :]]
+        ranks = [*runner.followers[: runner.rank], own, *runner.followers[runner.rank :]]
     if drafter and drafter.cache:
         whole.attach(ranks, open_local(drafter.cache, drafter_id(worker_id))[0], drafter.identity)
     else:

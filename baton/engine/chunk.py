@@ -27,7 +27,7 @@ class ScheduledChunk:
         """Fixes the position of a chunk that was planned ahead, once the step before it has been applied."""
         self.end = len(self.sequence.tokens)
         self.start = self.end - 1
-        if self.req_state.state is RequestStatus.DONE or self.sequence not in self.req_state.sequences:
+        if self.req_state.status is RequestStatus.DONE or self.sequence not in self.req_state.sequences:
             self.start, self.samplers, self.room = self.end, [], 0
 
 

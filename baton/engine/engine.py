@@ -42,9 +42,9 @@ class Engine:
         self, settings: EngineSettings, model: Executor, compile_grammar: Callable[[GrammarSpec], Future[Grammar]]
     ) -> None:
         self.layout = model.layout
-        self.tables = KVCacheManager(settings, model.layout, model.copy_block)
-        self.pool = self.tables.pool
-        self.scheduler = Scheduler(self.tables, settings)
+        self.kv_cache_manager = KVCacheManager(settings, model.layout, model.copy_block)
+        self.pool = self.kv_cache_manager.pool
+        self.scheduler = Scheduler(self.kv_cache_manager, settings)
         self.req_states: dict[str, RequestState] = {}
         self.longest_request = settings.longest_request(model.layout)
         self.steps = 0
@@ -116,7 +116,9 @@ class Engine:
             self.scheduler.start_over(req_state)
         else:
             req_state.move_to(RequestStatus.RUNNING)
-            self.tables.advance(req_state, req_state.lead, load.logical_blocks.stop * self.layout.tokens_per_block)
+            self.kv_cache_manager.advance(
+                req_state, req_state.lead, load.logical_blocks.stop * self.layout.tokens_per_block
+            )
 
     def take_over(
         self, req_state: RequestState, generated: Generated, beam_step: BeamStep | None, has_kv: bool
@@ -129,7 +131,7 @@ class Engine:
         elif has_kv:
             req_state.move_to(RequestStatus.RUNNING)
             req_state.has_begun = True
-            self.tables.advance(req_state, req_state.lead, req_state.context_tokens)
+            self.kv_cache_manager.advance(req_state, req_state.lead, req_state.context_tokens)
             self.scheduler.shrink(req_state)  # some choices may have ended with their first token
             if beam_step:
                 self._on_beam_step(req_state, req_state.lead, beam_step)
@@ -162,10 +164,10 @@ class Engine:
             self.prompt_tokens_computed += max(0, min(chunk.end, len(req_state.request.prompt)) - chunk.start)
             self.draft_tokens += output.draft_tokens
             self.accepted_draft_tokens += output.accepted_tokens
-            if req_state.state is not RequestStatus.DONE and (
+            if req_state.status is not RequestStatus.DONE and (
                 not chunk.is_ahead or chunk.sequence in req_state.sequences
             ):
-                self.tables.advance(req_state, chunk.sequence, chunk.end)
+                self.kv_cache_manager.advance(req_state, chunk.sequence, chunk.end)
                 self._apply_chunk(chunk, output.outcomes)
         for req_state in dict.fromkeys(chunk.req_state for chunk in chunks if chunk.req_state.ended):
             self._release_ended(req_state)
@@ -187,7 +189,7 @@ class Engine:
     def _apply_chunk(self, chunk: ScheduledChunk, outcomes: list[Outcome]) -> None:
         req_state, samplers = chunk.req_state, {sequence.choice: sequence for sequence in chunk.samplers}
         for outcome in outcomes:
-            if req_state.state is RequestStatus.DONE:
+            if req_state.status is RequestStatus.DONE:
                 return
             if isinstance(outcome, Token):
                 self._on_token(req_state, samplers[outcome.choice], outcome)
@@ -197,14 +199,14 @@ class Engine:
                 self._outcomes.append(outcome)
                 if isinstance(outcome, Failure):
                     self._end(req_state)
-        if samplers and req_state.phase is Phase.CONTEXT and req_state.state is not RequestStatus.DONE:
+        if samplers and req_state.phase is Phase.CONTEXT and req_state.status is not RequestStatus.DONE:
             self._end(req_state)
 
     def _on_token(self, req_state: RequestState, sequence: Sequence, token: Token) -> None:
         if sequence in req_state.sequences:  # not cancelled meanwhile
             follows_accepted_draft = not req_state.trunk and sequence.computed == len(sequence.tokens) - 1
             if follows_accepted_draft:
-                self.tables.advance(req_state, sequence, len(sequence.tokens))
+                self.kv_cache_manager.advance(req_state, sequence, len(sequence.tokens))
             sequence.tokens.append(token.id)
             self.tokens_generated += 1
             self._outcomes.append(token)
@@ -234,7 +236,7 @@ class Engine:
             child = parent
             if parent not in childless:
                 child = Sequence(list(parent.tokens), parent=parent)
-                self.tables.fork(req_state, parent, child)
+                self.kv_cache_manager.fork(req_state, parent, child)
             childless.pop(parent, None)
             req_state.sequences.append(child)
         for child, (_, token) in zip(req_state.sequences, chosen, strict=True):
@@ -250,9 +252,9 @@ class Engine:
             req_state.ended.append(sequence)
 
     def _release_ended(self, req_state: RequestState) -> None:
-        if req_state.state is RequestStatus.WAITING:
+        if req_state.status is RequestStatus.WAITING:
             req_state.ended.clear()
-        elif req_state.state is not RequestStatus.DONE:
+        elif req_state.status is not RequestStatus.DONE:
             stepping = {chunk.sequence for chunks in self._under_way for chunk in chunks}
             self.scheduler.release_ended(
                 req_state, [sequence for sequence in req_state.ended if sequence not in stepping]
@@ -287,7 +289,7 @@ class Engine:
             raise RequestError("max_tokens leaves nothing to generate")
         if (tokens := req_state.most_tokens + 1) > self.longest_request:
             raise RequestError(f"the request needs {tokens} tokens, and this worker's limit is {self.longest_request}")
-        if (blocks := self.tables.blocks_needed(req_state, req_state.most_tokens)) > self.pool.total:
+        if (blocks := self.kv_cache_manager.blocks_needed(req_state, req_state.most_tokens)) > self.pool.total:
             raise RequestError(
                 f"{req_state.width} sequences of up to {tokens} tokens need {blocks} KV blocks, and this worker's "
                 f"pool has {self.pool.total}; lower max_tokens or n"

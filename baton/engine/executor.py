@@ -42,7 +42,7 @@ class StepExecutor:
     def __init__(
         self,
         settings: EngineSettings,
-        open_shard: Callable[[], ModelRunner],
+        open_runner: Callable[[], ModelRunner],
         num_tokens: int,
         stop_tokens: Collection[int],
         encode: Callable[[str], list[int]] = lambda _: [],
@@ -50,46 +50,46 @@ class StepExecutor:
         """Loads the model and any drafter. `encode` tokenizes the text that a grammar forces, to draft it."""
         # A mistyped processor is found before the weights are read.
         self._processors = {name: load_processor(name, path) for name, path in settings.logits_processors.items()}
-        self.shard = shard = open_shard()
-        config, kernels = shard.config, shard.kernels
-        self.kernels, self.layout, self.cache, self.forward = kernels, shard.layout, shard.cache, shard.forward
+        self.runner = runner = open_runner()
+        config, kernels = runner.config, runner.kernels
+        self.kernels, self.layout, self.cache, self.forward = kernels, runner.layout, runner.cache, runner.forward
         self.config_id = config.identity
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self._num_tokens = min(num_tokens, config.vocab_size)
         self.model_id = short_hash(
-            sorted(shard.digests.items()), config.identity, settings.dtype, self._num_tokens, sorted(stop_tokens)
+            sorted(runner.digests.items()), config.identity, settings.dtype, self._num_tokens, sorted(stop_tokens)
         )
         self.numerics_id = short_hash(self.model_id, settings.kv_dtype, kernels.family, NUMERICS_VERSION)
         self._settings = settings
         self._sampler = sampler = Sampler(kernels, self._num_tokens, stop_tokens)
         self._pooler = None if config.product == "text" else Pooler(config)
         self._iterations = itertools.count()
-        self._plans, self._batch = PlanBuilder(), SamplingBatch(shard.batch)
+        self._plans, self._batch = PlanBuilder(), SamplingBatch(runner.batch)
         self._copied: Future[None] | None = None  # of the last step that had copies
         self._in_order = threading.RLock()  # new work must not overtake what was deferred, as an abandon its read
         self.speculator: Speculator | None = None
         if settings.speculation:
-            with shard.closed_on_error(), within_gpu_memory():
-                drafter = open_drafter(settings, shard, sampler.guess, self._num_tokens)
+            with runner.closed_on_error(), within_gpu_memory():
+                drafter = open_drafter(settings, runner, sampler.guess, self._num_tokens)
             self.speculator = Speculator(drafter, sampler.constraints, encode, self._num_tokens)
 
     def warm_up(self) -> None:
         """Compiles or loads every kernel that a request can reach."""
-        settings, config = self._settings, self.shard.config
+        settings, config = self._settings, self.runner.config
         source = 0 if config.kind == "decoder" else 1
 
         def try_pass(chunks: list[PlannedChunk]) -> torch.Tensor:
             sequence = NewSequence(0, Request("trial", [0], Sampling(1), source_tokens=source))
             plan = StepPlan(chunks, [sequence], [TableUpdate(0, 0, list(range(self.layout.groups)))])
-            self.shard.batch.update(plan)
-            return self.shard.start(plan)(None)
+            self.runner.batch.update(plan)
+            return self.runner.start(plan)(None)
 
         def run(rows: int) -> None:
             logits = try_pass([PlannedChunk(0, source, [0], logit_rows=1)] * rows)
             self.kernels.sample(logits, [SampleSpec(0)], self._num_tokens)
 
-        with self.shard.closed_on_error(), within_gpu_memory():
-            self.shard.warm_up(self._num_tokens)
+        with self.runner.closed_on_error(), within_gpu_memory():
+            self.runner.warm_up(self._num_tokens)
             if source:
                 try_pass([PlannedChunk(0, 0, [0], logit_rows=1 if self._pooler else 0)])
             if not self._pooler:
@@ -114,7 +114,7 @@ class StepExecutor:
                 work()
 
     def expect_writes(self, blocks: range) -> None:
-        self.shard.expect_writes(blocks)
+        self.runner.expect_writes(blocks)
 
     def step_of(self, chunks: list[ScheduledChunk]) -> RunningStep:
         """Builds the plan of chunks that have just been scheduled."""
@@ -135,7 +135,7 @@ class StepExecutor:
             planned.logit_rows = self._pooler.rows_for(chunk.req_state.request) if self._pooler else chunk.logit_rows
         live = [chunk.planned for chunk in step.chunks]
         assert live or not step.plan.copies, "a step that is planned ahead has no copies"
-        step.started = self.shard.start(
+        step.started = self.runner.start(
             replace(step.plan, chunks=live, iteration=next(self._iterations) if live else None)
         )
 
@@ -161,7 +161,7 @@ class StepExecutor:
     @property
     def progress(self) -> int:
         """A count that rises while a step runs. Any thread may read it."""
-        return self.shard.progress + self._sampler.rows_processed
+        return self.runner.progress + self._sampler.rows_processed
 
     def processors_named(self, names: tuple[str, ...]) -> list[LogitsProcessor]:
         for name in names:

@@ -42,7 +42,7 @@ class PlanBuilder:
                 PlannedChunk(own.id, chunk.start, tokens, samplers, chunk.is_scored, chunk.is_decode, chunk.room)
             )
         for req_state, sent in list(self._sent.items()):
-            running = {req_state.trunk, *req_state.sequences} if req_state.state is RequestStatus.RUNNING else set()
+            running = {req_state.trunk, *req_state.sequences} if req_state.status is RequestStatus.RUNNING else set()
             plan.dropped += [sent.pop(sequence).id for sequence in list(sent) if sequence not in running]
             if not sent:
                 del self._sent[req_state]

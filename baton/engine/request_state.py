@@ -55,7 +55,7 @@ class RequestState:
     sequences: list[Sequence] = field(default_factory=list)  # that have not ended
     ended: list[Sequence] = field(default_factory=list)  # and still hold blocks, which a running step may write to
     trunk: Sequence | None = None  # computes the prompt for several sequences, which then fork from it
-    state: RequestStatus = RequestStatus.WAITING
+    status: RequestStatus = RequestStatus.WAITING
     reservation: Reservation = field(init=False)  # from admission on
     has_begun: bool = False  # to compute, in this reservation
     cached_tokens: int | None = None  # of the prompt, when it first began
@@ -120,6 +120,6 @@ class RequestState:
     def can_sample(self) -> bool:
         return self.grammar is None or self.grammar.done()
 
-    def move_to(self, state: RequestStatus) -> None:
-        assert state in _NEXT[self.state], f"{self.state} cannot become {state}"
-        self.state = state
+    def move_to(self, status: RequestStatus) -> None:
+        assert status in _NEXT[self.status], f"{self.status} cannot become {status}"
+        self.status = status

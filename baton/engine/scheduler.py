@@ -20,9 +20,9 @@ BORROWED_TOKENS = 64  # of a step that has decodes, the most that goes to the ot
 class Scheduler:
     """Admission reserves what a request needs now if the settings overcommit, and otherwise all that it can need."""
 
-    def __init__(self, tables: KVCacheManager, settings: EngineSettings) -> None:
-        self.pauses = 0
-        self._kv = tables
+    def __init__(self, kv_cache_manager: KVCacheManager, settings: EngineSettings) -> None:
+        self.preemptions = 0
+        self._kv = kv_cache_manager
         self._overcommits = settings.overcommits
         self._max_num_tokens = settings.max_num_tokens
         # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
@@ -106,7 +106,7 @@ class Scheduler:
         live = [
             chunk
             for chunk in running
-            if chunk.req_state.state is RequestStatus.RUNNING and chunk.sequence in chunk.req_state.active
+            if chunk.req_state.status is RequestStatus.RUNNING and chunk.sequence in chunk.req_state.active
         ]
         if len(live) < len(sequences) or not all(chunk.is_ahead or chunk.is_decode for chunk in live):
             return []
@@ -124,7 +124,7 @@ class Scheduler:
         return chunks
 
     def _running(self) -> list[RequestState]:
-        return [req_state for req_state in self._admitted if req_state.state is RequestStatus.RUNNING]
+        return [req_state for req_state in self._admitted if req_state.status is RequestStatus.RUNNING]
 
     def _in_turn(self, req_state: RequestState) -> list[Sequence]:
         """Orders a request's sequences. If they outnumber the batch slots, the shortest go first, so all take turns."""
@@ -179,7 +179,7 @@ class Scheduler:
         self._ahead.move_to_end(req_state, last=False)
 
     def remove(self, req_state: RequestState) -> None:
-        if req_state.state is RequestStatus.WAITING:
+        if req_state.status is RequestStatus.WAITING:
             del (self._ahead if req_state in self._ahead else self._waiting)[req_state]
         else:
             self._evict(req_state)
@@ -220,12 +220,12 @@ class Scheduler:
                 if not preemptible:
                     self._short_of_room.add(req_state)
                     break
-                self.pauses += 1
+                self.preemptions += 1
                 self.start_over(preemptible.pop())
         return [
             req_state
             for req_state in running
-            if req_state.state is RequestStatus.RUNNING and req_state not in self._short_of_room
+            if req_state.status is RequestStatus.RUNNING and req_state not in self._short_of_room
         ]
 
     def _tokens_to_hold(self, req_state: RequestState) -> int:

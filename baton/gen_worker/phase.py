@@ -105,7 +105,7 @@ class GenerationPhase:
         handoff = self.handoffs.get(offer.request_id)
         if handoff is None or handoff.stage is not HandoffStage.PULLING:
             return
-        if handoff.req_state.state is not RequestStatus.RECEIVING:
+        if handoff.req_state.status is not RequestStatus.RECEIVING:
             return
         if handoff.source is None:
             handoff.source, handoff.renew_seconds = source, offer.lease_seconds / _RENEWALS_PER_LEASE
@@ -115,7 +115,7 @@ class GenerationPhase:
             return
         handoff.offer, handoff.next_block = offer, offer.end
         was_reading = bool(handoff.reads)
-        self._engine.tables.load_from(self, handoff.req_state)
+        self._engine.kv_cache_manager.load_from(self, handoff.req_state)
         if handoff.reads and not was_reading:
             handoff.first_read_at, handoff.last_read_at = min(handoff.first_read_at, now), now
             handoff.deadline = now + self._timeout_seconds
@@ -169,7 +169,7 @@ class GenerationPhase:
 
     def on_first_tokens(self, message: m.Decode) -> None:
         handoff = self.handoffs.get(message.request_id)
-        if handoff is None or handoff.first_tokens or handoff.req_state.state is not RequestStatus.RECEIVING:
+        if handoff is None or handoff.first_tokens or handoff.req_state.status is not RequestStatus.RECEIVING:
             return
         handoff.first_tokens = message
         if handoff.is_open and handoff.next_block < handoff.prompt_blocks:

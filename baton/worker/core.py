@@ -66,7 +66,7 @@ class WorkerCore:
         self._starting: set[str] = set()  # requests that will finish here, and have no token from here yet
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
-        engine.tables.index.listeners.append(self._on_cache_change)
+        engine.kv_cache_manager.index.listeners.append(self._on_cache_change)
         if stats_recorder:
             generation.on_handoff = stats_recorder.on_handoff
 
@@ -137,9 +137,9 @@ class WorkerCore:
         The two routers give this worker opposite roles, so each prefill could wait for the other for ever.
         """
         unoffered = (handoff for handoff in self.generation.handoffs.values() if not handoff.source)
-        awaiting = {self._owners[each.id] for each in unoffered if each.req_state.state is RequestStatus.RECEIVING}
+        awaiting = {self._owners[each.id] for each in unoffered if each.req_state.status is RequestStatus.RECEIVING}
         for request_id, lease in list(self.context.leases.items()) if awaiting else ():
-            if lease.req_state.state is RequestStatus.WAITING and awaiting != {owner := self._owners[request_id]}:
+            if lease.req_state.status is RequestStatus.WAITING and awaiting != {owner := self._owners[request_id]}:
                 owner.report.declined.append(request_id)
                 self._cancel(request_id)
 
@@ -182,7 +182,7 @@ class WorkerCore:
             blocks_received=self.generation.blocks_received,
             recomputed_requests=self.generation.recomputed_requests,
             cached_blocks=len(self.engine.pool.cached),
-            pauses=self.engine.scheduler.pauses,
+            pauses=self.engine.scheduler.preemptions,
             draft_tokens=self.engine.draft_tokens,
             accepted_draft_tokens=self.engine.accepted_draft_tokens,
             overlapped_steps=self.engine.overlapped_steps,
@@ -197,7 +197,7 @@ class WorkerCore:
         self._sessions[sender] = session
         session.reply(self.welcome)
         session.report.is_draining = self._drain_deadline < math.inf
-        for block in self.engine.tables.index.by_key.values():
+        for block in self.engine.kv_cache_manager.index.by_key.values():
             self._report_block(session, block, True)
 
     def _on_cache_change(self, block: CachedBlock, is_cached: bool) -> None:

@@ -56,7 +56,7 @@ class WorkerServer:
         self._threaded = ThreadedEngine(settings.engine, settings.threads, tokenizer, grammars, self._loop.call_soon)
         engine, executor = self._threaded.engine, self._threaded.executor
         self.instruction_set = executor.kernels.instruction_set
-        if executor.shard.config.product == "text":
+        if executor.runner.config.product == "text":
             for name in BACKENDS:  # loading one later would hold the GIL, and stall the streams
                 grammars.backend(name)
 
@@ -97,8 +97,8 @@ class WorkerServer:
 
     def serve(self) -> bool:
         """Returns true once the worker has drained, and false if the model hangs."""
-        if isinstance(shard := self._threaded.executor.shard, Leader):
-            shard.lost.add_done_callback(lambda lost: _end_instance(lost.result()))
+        if isinstance(runner := self._threaded.executor.runner, Leader):
+            runner.lost.add_done_callback(lambda lost: _end_instance(lost.result()))
         is_drained = self._threaded.run(self._core, self._wait, self._settings.hang_timeout_seconds, _end_in_error)
         if not is_drained:
             _log.error("the model has made no progress for %g s", self._settings.hang_timeout_seconds)

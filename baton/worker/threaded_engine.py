@@ -61,5 +61,5 @@ class ThreadedEngine:
         return True
 
     def close(self) -> None:
-        self.executor.shard.close()  # first, since the model's thread may be waiting for another rank
+        self.executor.runner.close()  # first, since the model's thread may be waiting for another rank
         self._model.close()

@@ -52,7 +52,7 @@ class Harness(Engine):
 
     def audit(self):
         self.pool.audit()
-        self.tables.index.audit()
+        self.kv_cache_manager.index.audit()
 
     def _deliver(self, outcome):
         if isinstance(outcome, Token):

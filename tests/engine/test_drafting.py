@@ -94,7 +94,7 @@ def test_a_draft_model_forgets_a_wrong_draft_though_steps_pass_without_it(deep):
             (made,) = guess(drafts)
             if turn == 0:
                 return [replace(made, token=(made.token + 1) % 200)]
-            honest[len(draft.extended.seen)] = made.token
+            honest[len(draft.extended.tokens)] = made.token
             return [made]
 
         runner.speculator.drafter.guess = guess_in_turns

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from baton.engine import kv_cache_manager as tables
+from baton.engine import kv_cache_manager
 from baton.host import Host
 from baton.kv_cache import memory_watch
 from baton.kv_cache.block_pool import BlockPool
@@ -50,7 +50,7 @@ def test_salts_and_prompt_tables_keep_requests_apart():
 
 
 def test_the_fake_model_catches_a_key_that_misses_the_table(monkeypatch):
-    monkeypatch.setattr(tables, "root_key", lambda request: tables.next_key(b"", []))
+    monkeypatch.setattr(kv_cache_manager, "root_key", lambda request: kv_cache_manager.next_key(b"", []))
     engine = Harness()
     engine.cached(PROMPT)
     with pytest.raises(AssertionError, match="wrong KV"):

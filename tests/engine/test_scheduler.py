@@ -35,7 +35,7 @@ def test_each_choice_takes_a_batch_slot():
 
 def test_choices_that_outnumber_their_batch_slots_take_turns():
     engine, turns = Harness(max_batch_size=4), []
-    engine.submit("a", 3, 9, n=3), engine.submit("b", 3, 9, n=3)
+    engine.submit("a", 4, 9, n=3), engine.submit("b", 4, 9, n=3)  # after these prompts, no choice stops early
     engine.step()
     for _ in range(6):
         engine.step()
@@ -43,7 +43,7 @@ def test_choices_that_outnumber_their_batch_slots_take_turns():
     assert turns == [[2, 1, 1], [2, 2, 1], [2, 2, 2], [3, 2, 2], [3, 3, 2], [3, 3, 3]]
 
 
-def test_no_choice_falls_behind_when_there_are_more_than_seats():
+def test_no_choice_falls_behind_when_there_are_more_than_batch_slots():
     engine = Harness(max_batch_size=4)
     req_state = engine.submit("a", 3, 20, n=6)
     while engine.req_states:
@@ -54,7 +54,7 @@ def test_no_choice_falls_behind_when_there_are_more_than_seats():
 
 @pytest.mark.parametrize("overcommits", [False, True])
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_a_choice_that_has_ended_holds_neither_seat_nor_block(overcommits, overlaps):
+def test_a_choice_that_has_ended_holds_neither_batch_slot_nor_block(overcommits, overlaps):
     engine = Harness(max_batch_size=4, overcommits=overcommits, overlaps=overlaps)
     wide = engine.submit("wide", 3, 40, n=4)
     engine.step(), engine.step()
@@ -146,7 +146,7 @@ def test_the_two_policies(overcommits, together):
     while "a" in engine.req_states:
         assert "a" in engine.step()  # the oldest never waits
     engine.drain()
-    assert (engine.scheduler.pauses > 0) == overcommits
+    assert (engine.scheduler.preemptions > 0) == overcommits
     assert [[engine.tokens[req_state.request.id][0]] for req_state in req_states] == [
         expected_tokens(req_state.request) for req_state in req_states
     ]
@@ -201,7 +201,7 @@ def test_random_admits_forks_cancels_and_evictions(seed):
             cancel_some()
             engine.step(cancel_some)
     engine.drain()
-    assert overcommits or engine.scheduler.pauses == 0
+    assert overcommits or engine.scheduler.preemptions == 0
     for request in requests:
         for choice, expected in enumerate(expected_tokens(request)):
             got = engine.tokens[request.id][choice]

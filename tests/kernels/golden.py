@@ -7,7 +7,7 @@ from pathlib import Path
 
 from baton.kernels.interface import SampleSpec, TokenSpan
 from baton.kernels.noise import noise_key
-from tests.support.in_process import load_runner
+from tests.support.in_process import load_executor
 from tests.support.tiny_model import NUM_TOKENS, some_tokens, write_tiny_model
 
 # A change here is a change to users' answers: raise NUMERICS_VERSION with it.
@@ -18,7 +18,7 @@ _HASHED_FORM = "Drawn(token={}, logprob={}, top_logprobs={})"  # spelled out, so
 def fingerprint(dtype):
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny_model(Path(folder), dtype=dtype, intermediate_size=333, attention_bias=True)
-        runner = load_runner(model, threads=2)
+        runner = load_executor(model, threads=2)
     digest, tokens, blocks, start = hashlib.sha256(), some_tokens(200), list(range(7)), 0
     for count in (1, 2, 3, 4, 5, 6, 7, 60, 60, 1, 50, 1):  # every tile height, on both sides of a key tile's edge
         logits = runner.forward([TokenSpan(tokens[start : start + count], start, blocks, count)])

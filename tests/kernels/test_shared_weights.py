@@ -8,7 +8,7 @@ import torch
 
 from baton.kernels.cpu.ops import packing
 from baton.shared_memory import can_share
-from tests.support.in_process import last_logits, load_runner
+from tests.support.in_process import last_logits, load_executor
 from tests.support.tiny_model import some_tokens, write_tiny_model
 
 pytestmark = pytest.mark.skipif(not can_share(), reason="needs huge pages in shared memory, as on Linux 6.1")
@@ -29,10 +29,10 @@ def test_the_workers_of_separate_commands_map_one_copy_that_none_can_write(split
 def test_a_second_engine_packs_nothing_and_outlives_the_first(tmp_path, monkeypatch):
     gc.collect()
     model, before = write_tiny_model(tmp_path), (weight_files(os.getpid()), psutil.Process().num_fds())
-    first = load_runner(model)
+    first = load_executor(model)
     expected = last_logits(first, some_tokens(20))
     monkeypatch.setattr(packing, "_fill", lambda *_: pytest.fail("it packed a matrix"))
-    second = load_runner(model)
+    second = load_executor(model)
     del first
     gc.collect()
     assert torch.equal(last_logits(second, some_tokens(20)), expected)
@@ -42,12 +42,12 @@ def test_a_second_engine_packs_nothing_and_outlives_the_first(tmp_path, monkeypa
 
 
 def test_other_weights_at_the_same_path_or_in_another_dtype_are_not_shared(tmp_path):
-    old = load_runner(write_tiny_model(tmp_path / "a"))
-    wide = load_runner(tmp_path / "a", dtype="float32")
+    old = load_executor(write_tiny_model(tmp_path / "a"))
+    wide = load_executor(tmp_path / "a", dtype="float32")
     assert torch.allclose(last_logits(wide, [5, 6]), last_logits(old, [5, 6]), atol=0.2)
-    other = load_runner(write_tiny_model(tmp_path / "b", seed=1))
+    other = load_executor(write_tiny_model(tmp_path / "b", seed=1))
     (tmp_path / "a/model.safetensors").write_bytes((tmp_path / "b/model.safetensors").read_bytes())
-    assert torch.equal(last_logits(load_runner(tmp_path / "a"), [5, 6]), last_logits(other, [5, 6]))
+    assert torch.equal(last_logits(load_executor(tmp_path / "a"), [5, 6]), last_logits(other, [5, 6]))
     assert not torch.equal(last_logits(old, [5, 6]), last_logits(other, [5, 6]))
 
 
@@ -60,6 +60,6 @@ def test_a_loader_that_died_half_way_leaves_nothing_wrong(tmp_path, monkeypatch)
 
     with monkeypatch.context() as patch, pytest.raises(pytest.fail.Exception) as death:
         patch.setattr(packing, "_fill", dying)
-        load_runner(model)
-    twin = load_runner(write_tiny_model(tmp_path / "b"))
-    assert death and torch.equal(last_logits(load_runner(model), [5, 6]), last_logits(twin, [5, 6]))
+        load_executor(model)
+    twin = load_executor(write_tiny_model(tmp_path / "b"))
+    assert death and torch.equal(last_logits(load_executor(model), [5, 6]), last_logits(twin, [5, 6]))

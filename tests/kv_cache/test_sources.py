@@ -15,8 +15,8 @@ PROMPT = [1 + position % 47 for position in range(30)]
 class HostTier:
     def __init__(self, engine, kept):
         self.engine, self.kept, self.keys, self.loads = engine, kept, {}, []
-        engine.tables.tiers.append(self)
-        engine.tables.index.listeners.append(self.save)
+        engine.kv_cache_manager.tiers.append(self)
+        engine.kv_cache_manager.index.listeners.append(self.save)
 
     def save(self, cached, is_cached):
         if is_cached and NO_BLOCK not in cached.blocks:
@@ -46,7 +46,7 @@ def loading(layout=LAYOUTS[0]):
     HostTier(first, kept)
     first.cached(PROMPT)
     tier, req_state = HostTier(engine, kept), engine.submit("a", PROMPT)
-    assert not engine.step() and req_state.state is RequestStatus.RECEIVING
+    assert not engine.step() and req_state.status is RequestStatus.RECEIVING
     return engine, tier, req_state
 
 

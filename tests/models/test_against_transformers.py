@@ -10,7 +10,7 @@ from baton.models.layers.rotary import rotary_tables
 from baton.models.locate import locate_model
 from baton.models.rope_config import RopeConfig
 from baton.text.tokenizer import Tokenizer
-from tests.support.in_process import last_logits, load_runner
+from tests.support.in_process import last_logits, load_executor
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 
 # Both sides of a block (32), a chunk (48) and a key tile (128).
@@ -39,7 +39,7 @@ def ours(runner, tokens):
 
 def assert_within_its_own_bf16_error(folder, tokens):
     exact = theirs(folder, tokens, torch.float32)
-    our_error = (ours(load_runner(folder, threads=2), tokens) - exact).abs()
+    our_error = (ours(load_executor(folder, threads=2), tokens) - exact).abs()
     their_error = (theirs(folder, tokens, torch.bfloat16) - exact).abs()
     assert our_error.max() <= their_error.max()
     assert our_error.mean() <= their_error.mean()
@@ -92,7 +92,7 @@ def test_fp32_is_true_fp32(tmp_path, changes):
     folder, tokens = write_tiny_model(tmp_path, dtype="float32", **changes), some_tokens(LENGTHS[-1])
     expected = theirs(folder, tokens, torch.float32)
     for kernels in (None, ReferenceKernels()):
-        torch.testing.assert_close(ours(load_runner(folder, kernels), tokens), expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(ours(load_executor(folder, kernels), tokens), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -109,7 +109,7 @@ def test_the_text_part_of_a_gemma_that_also_sees(tmp_path):
     expected = theirs(folder, tokens, torch.float32)
     whole.save_pretrained(folder)
     assert "Gemma3ForConditionalGeneration" in (folder / "config.json").read_text()
-    torch.testing.assert_close(ours(load_runner(folder), tokens), expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(ours(load_executor(folder), tokens), expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.slow
@@ -123,14 +123,14 @@ def test_fp16_weights_and_cache(tmp_path):
     folder, tokens = write_tiny_model(tmp_path, dtype="float16"), some_tokens(LENGTHS[-1])
     exact = theirs(folder, tokens, torch.float32)
     their_error = (theirs(folder, tokens, torch.float16) - exact).abs().max()
-    assert (ours(load_runner(folder), tokens) - exact).abs().max() <= their_error
+    assert (ours(load_executor(folder), tokens) - exact).abs().max() <= their_error
 
 
 def test_the_cache_dtype_is_independent_of_the_weights(tiny):
     tokens = some_tokens(LENGTHS[-1])
     exact = theirs(tiny, tokens, torch.float32)
     narrow, wide = (
-        (ours(load_runner(tiny, kv_dtype=dtype), tokens) - exact).abs().mean() for dtype in ("bfloat16", "float32")
+        (ours(load_executor(tiny, kv_dtype=dtype), tokens) - exact).abs().mean() for dtype in ("bfloat16", "float32")
     )
     assert wide < narrow
 

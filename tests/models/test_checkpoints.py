@@ -6,7 +6,7 @@ import pytest
 from baton.errors import SetupError
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
-from tests.support.in_process import load_runner
+from tests.support.in_process import load_executor
 from tests.support.tiny_model import CONFIG, write_tiny_model
 
 
@@ -43,7 +43,7 @@ def test_weights_that_do_not_fit_the_config_are_named(tmp_path):
     for changes, named in [({"num_hidden_layers": 3}, "no tensor model.layers.2"), ({"hidden_size": 64}, "has shape")]:
         (tmp_path / "config.json").write_text(json.dumps({**CONFIG, **changes}))
         with pytest.raises(SetupError, match=named):
-            load_runner(tmp_path)
+            load_executor(tmp_path)
 
 
 @pytest.mark.parametrize("claimed", [None, "bfloat16"])
@@ -60,14 +60,15 @@ def test_a_missing_shard_is_named(tmp_path):
 
 
 def test_the_numerics_id_follows_the_weights_and_dtypes_alone(tmp_path, tiny):
-    original = load_runner(tiny).numerics_id
+    original = load_executor(tiny).numerics_id
     assert (
-        load_runner(write_tiny_model(tmp_path / "a", shards=2), threads=2, tokens_per_block=16).numerics_id == original
+        load_executor(write_tiny_model(tmp_path / "a", shards=2), threads=2, tokens_per_block=16).numerics_id
+        == original
     )
     others = [
-        load_runner(write_tiny_model(tmp_path / "b", seed=1)),
-        load_runner(write_tiny_model(tmp_path / "c", rope_theta=5.0)),
-        load_runner(tiny, kv_dtype="float32"),
-        load_runner(tiny, dtype="float32", kv_dtype="bfloat16"),
+        load_executor(write_tiny_model(tmp_path / "b", seed=1)),
+        load_executor(write_tiny_model(tmp_path / "c", rope_theta=5.0)),
+        load_executor(tiny, kv_dtype="float32"),
+        load_executor(tiny, dtype="float32", kv_dtype="bfloat16"),
     ]
     assert len({original, *(runner.numerics_id for runner in others)}) == 5

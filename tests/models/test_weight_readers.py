@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from baton.errors import SetupError
 from baton.models.locate import locate_model
 from baton.models.weights import readers
-from tests.support.in_process import last_logits, load_runner
+from tests.support.in_process import last_logits, load_executor
 from tests.support.tiny_model import write_tiny_model
 
 NPZ_READER = """
@@ -30,7 +30,7 @@ def read_tensor(path, name):
 
 def test_a_throwaway_reader_loads_the_same_model(tmp_path, monkeypatch):
     folder = write_tiny_model(tmp_path / "model", dtype="float16")
-    original = load_runner(folder)
+    original = load_executor(folder)
     np.savez(folder / "weights.npz", **load_file(folder / "model.safetensors"))
     (folder / "model.safetensors").unlink()
     with pytest.raises(SetupError, match=r"has no model\.safetensors"):
@@ -39,7 +39,7 @@ def test_a_throwaway_reader_loads_the_same_model(tmp_path, monkeypatch):
     (tmp_path / "npz.py").write_text(NPZ_READER)
     monkeypatch.setattr(readers, "__path__", [*readers.__path__, str(tmp_path)])
     try:
-        runner = load_runner(locate_model(str(folder)))
+        runner = load_executor(locate_model(str(folder)))
     finally:
         sys.modules.pop(f"{readers.__name__}.npz", None)
     assert runner.numerics_id == original.numerics_id

@@ -12,7 +12,7 @@ from baton.router.scaling.samples import LoadSample, merged
 from baton.router.settings import Autoscaling, Role
 
 C, G = frozenset([Role.CONTEXT]), frozenset([Role.GENERATION])
-TICK, SEATS, START_SECONDS = 0.5, 16, 15
+TICK, BATCH_SLOTS, START_SECONDS = 0.5, 16, 15
 
 
 class Model:
@@ -37,7 +37,7 @@ class Model:
 
     def sample(self, prefill, decode):
         contexts, generations, sample = self.workers(C), self.workers(G), LoadSample()
-        sample.batch_slots = dict.fromkeys(contexts + generations, SEATS)
+        sample.batch_slots = dict.fromkeys(contexts + generations, BATCH_SLOTS)
         arrived = prefill * TICK * self.rng.expovariate(1)
         busy = min(1, (self.backlog + arrived) / (TICK * len(contexts)))
         self.backlog = min(30, max(0, self.backlog + arrived - TICK * len(contexts)))  # beyond that, clients give up
@@ -122,7 +122,7 @@ def test_an_instance_that_finds_no_room_is_asked_for_once_and_given_up_in_the_en
 
 def test_a_prompt_that_is_slow_by_itself_calls_for_no_worker():
     model = Model(1, 3)
-    lone = LoadSample(dict.fromkeys(model.ready_at, SEATS), Counter(w0=1), longest_wait=60)
+    lone = LoadSample(dict.fromkeys(model.ready_at, BATCH_SLOTS), Counter(w0=1), longest_wait=60)
     model.sample = lambda *_: lone
     assert model.run(100, 0, 0) == (1, 3)
 
@@ -153,6 +153,6 @@ def test_streams_whose_tokens_are_rarer_than_samples_count_as_slow(ticks_per_tok
 def test_beam_searches_do_not_count_as_slow_for_giving_no_token_before_their_end():
     model = Model(2, 1)
     model.sample = lambda *_: merged(
-        [LoadSample(dict.fromkeys(model.ready_at, SEATS), decoding=Counter(w2=4), searching=4)]
+        [LoadSample(dict.fromkeys(model.ready_at, BATCH_SLOTS), decoding=Counter(w2=4), searching=4)]
     )
     assert model.run(60, 0, 0) == (2, 1)

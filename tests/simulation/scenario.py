@@ -144,7 +144,7 @@ def audit(world):
     for worker in world.workers.values():
         core, load = worker.core, worker.core.load()
         core.engine.pool.audit()
-        core.engine.tables.index.audit()
+        core.engine.kv_cache_manager.index.audit()
         assert load.used_blocks == load.active_requests == len(core.generation.handoffs) == 0, "a block never came back"
         if seen := lifecycle.workers.get(worker.id):
             books = (
@@ -156,7 +156,7 @@ def audit(world):
                 seen.cache.expected,
             )
             assert not any(books) and not seen.suspect, "the router's books do not balance"
-            blocks = core.engine.tables.index.by_key.values()
+            blocks = core.engine.kv_cache_manager.index.by_key.values()
             assert {*seen.cache.cached} == {each.key[:SHORT_KEY_BYTES] for each in blocks if len(each.tokens) == BLOCK}
 
 

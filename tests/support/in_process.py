@@ -27,18 +27,18 @@ def engine_settings(folder="", **changes):
     return EngineSettings(str(folder), str(folder), **{**defaults, **changes})
 
 
-def load_runner(folder, kernels=None, threads=1, **changes):
+def load_executor(folder, kernels=None, threads=1, **changes):
     tokenizer = Tokenizer(folder)
     settings = engine_settings(folder, **changes)
     opener = partial(ModelRunner, settings, kernels) if kernels else partial(open_instance, settings, threads)
     return StepExecutor(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain)
 
 
-def last_logits(runner, tokens, chunk=None, blocks=None):
+def last_logits(executor, tokens, chunk=None, blocks=None):
     """Returns the logits after `tokens`, prefilled `chunk` at a time."""
-    blocks = blocks or list(range(runner.layout.logical_blocks_for(len(tokens)) * runner.layout.groups))
+    blocks = blocks or list(range(executor.layout.logical_blocks_for(len(tokens)) * executor.layout.groups))
     for start in range(0, len(tokens), chunk or len(tokens)):
-        logits = runner.forward([TokenSpan(tokens[start : start + (chunk or len(tokens))], start, blocks, 1)])
+        logits = executor.forward([TokenSpan(tokens[start : start + (chunk or len(tokens))], start, blocks, 1)])
     return logits[0].clone()
 
 
@@ -47,12 +47,12 @@ def generate(folder, requests, threads=1, **changes):
     return run_engine(folder, [requests], threads, **changes)[0]
 
 
-def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes):
+def run_engine(folder, rounds, threads=1, prepare=lambda executor: None, **changes):
     """Runs each round of requests once the last has ended. Returns the outcomes by id, and the engine."""
-    runner, tokenizer = load_runner(folder, threads=threads, **changes), Tokenizer(folder)
-    if runner.speculator or changes.get("device", DeviceSettings()).graph_sizes:
-        runner.warm_up()
-    prepare(runner)
+    executor, tokenizer = load_executor(folder, threads=threads, **changes), Tokenizer(folder)
+    if executor.speculator or changes.get("device", DeviceSettings()).graph_sizes:
+        executor.warm_up()
+    prepare(executor)
     backend = GrammarCompiler(tokenizer)
 
     def compile_now(spec):
@@ -63,9 +63,9 @@ def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes
             future.set_exception(error)
         return future
 
-    engine = Engine(engine_settings(folder, **changes), runner, compile_now)
+    engine = Engine(engine_settings(folder, **changes), executor, compile_now)
     outcomes, ends = defaultdict(list), queue.SimpleQueue()
-    model = ModelThread(engine, runner, changes.get("parallel", ParallelSettings()).pipeline)
+    model = ModelThread(engine, executor, changes.get("parallel", ParallelSettings()).pipeline)
     loop = EngineLoop(LocalCore(engine, lambda each: outcomes[each.request_id].append(each)), model.feed, time.time)
     model.start(lambda *end: ends.put(end), ends.put)
     for requests in rounds:
@@ -78,7 +78,7 @@ def run_engine(folder, rounds, threads=1, prepare=lambda runner: None, **changes
                 raise end
             loop.apply(*end)
     model.close()
-    runner.shard.close()
+    executor.runner.close()
     engine.pool.audit()
     assert engine.pool.reserved == 0
     return {name: [o for o in each if not isinstance(o, PromptOutput)] for name, each in outcomes.items()}, engine

@@ -156,7 +156,7 @@ def test_frames_are_signed_msgpack():
     assert Codec(SECRET).decode(frame) == (codec.sender, Cancel("r"))
     for bad, named in [
         (frame[:-1] + b"s", "secret"),
-        (b"\0\x07" + frame[2:], f"version 7.*version {PROTOCOL_VERSION}"),
+        (bytes([0, PROTOCOL_VERSION + 1]) + frame[2:], f"version {PROTOCOL_VERSION + 1}.*version {PROTOCOL_VERSION}"),
         (b"", "version"),
     ]:
         with pytest.raises(BadFrame, match=named):

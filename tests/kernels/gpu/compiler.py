@@ -85,19 +85,19 @@ def compile_model(architecture, shape, dtype, tiles):
     kernels = TritonKernels(device, dtype)
     with tempfile.TemporaryDirectory() as folder:
         limits = {"num_blocks": 40000, "max_seq_len": 1024, "max_batch_size": 64, "max_num_tokens": 1024}
-        runner = load(settings_for(Path(folder), SHAPES[shape], dtype, **limits), kernels, device.place)
-    if runner.shard.config.kind != "decoder":
-        return compile_encoder(runner.shard, device)
-    program, blocks, vocab_size = runner.forward, range(32 * runner.layout.groups), runner.vocab_size
+        executor = load(settings_for(Path(folder), SHAPES[shape], dtype, **limits), kernels, device.place)
+    if executor.runner.config.kind != "decoder":
+        return compile_encoder(executor.runner, device)
+    program, blocks, vocab_size = executor.forward, range(32 * executor.layout.groups), executor.vocab_size
     products = matmul.tiles_for(program.dtype)
-    shapes = attention.tiles_for(runner.layout)
+    shapes = attention.tiles_for(executor.layout)
 
     def step(spans):
         logits = program(spans)
         copies, ids = kernels.copy_rows(logits, [0]), np.arange(3)
         kernels.penalize(copies, {0: Penalties(ids, 2, ids, ids, 1, ids, ids)})
         draws.start_sampling(device, logits, [SampleSpec(0, 1.0, logprobs=len(spans))] * len(spans), vocab_size)
-        kernels.copy_lines(runner.cache.data, range(len(spans)), runner.cache.data, [39999] * len(spans))
+        kernels.copy_lines(executor.cache.data, range(len(spans)), executor.cache.data, [39999] * len(spans))
 
     program.tiles.dropped = {*products[1:], *shapes[1:]}
     device.label = "first"
@@ -118,21 +118,21 @@ def compile_model(architecture, shape, dtype, tiles):
     return list(device.reports.values())
 
 
-def run(shard, spans):
-    sources, spans = split_sources(spans) if shard._encode else ([], spans)
-    shard.encode(sources)
-    shard.run_pass(spans, None)
+def run(runner, spans):
+    sources, spans = split_sources(spans) if runner._encode else ([], spans)
+    runner.encode(sources)
+    runner.run_pass(spans, None)
 
 
-def compile_encoder(shard, device):
-    is_t5 = shard.config.kind == "encoder-decoder"
-    products, shapes = matmul.tiles_for(shard.forward.dtype), attention.tiles_for(shard.cache.layout)
+def compile_encoder(runner, device):
+    is_t5 = runner.config.kind == "encoder-decoder"
+    products, shapes = matmul.tiles_for(runner.forward.dtype), attention.tiles_for(runner.cache.layout)
     for device.label, lengths in (("first", [100]), ("other", [1, 99, 300]), ("compiled again", [17, 3, 1, 40])):
-        for program in filter(None, (shard.forward, shard._encode)):
+        for program in filter(None, (runner.forward, runner._encode)):
             program.tiles.dropped = {*products[1:], *shapes[1 if device.label == "first" else 2 :]}
-        run(shard, [TokenSpan([1] * (length + is_t5), 0, range(32), 1, source=length) for length in lengths])
+        run(runner, [TokenSpan([1] * (length + is_t5), 0, range(32), 1, source=length) for length in lengths])
         if is_t5:
-            run(shard, [TokenSpan([1], 2 * length, range(32), 1, source=length) for length in lengths])
+            run(runner, [TokenSpan([1], 2 * length, range(32), 1, source=length) for length in lengths])
     return list(device.reports.values())
 
 

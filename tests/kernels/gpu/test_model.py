@@ -23,7 +23,7 @@ from baton.runner.backends import open_kernels
 from baton.runner.settings import DeviceSettings
 from benchmarks.gpu_model import TINY, Driven, load, settings_for
 from tests.kernels.gpu.devices import CheckedKernels
-from tests.support.in_process import engine_settings, last_logits, load_runner
+from tests.support.in_process import engine_settings, last_logits, load_executor
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 
 LIMITS = {"num_blocks": 8, "max_seq_len": 20, "max_batch_size": 4, "max_num_tokens": 16}
@@ -51,9 +51,9 @@ def smallest(device, folder, graph_sizes=(), pads=True):
 def test_a_model_is_close_to_the_reference_and_the_same_in_chunks(device, tmp_path, changes, tolerance):
     folder, tokens = write_tiny_model(tmp_path, **changes), some_tokens(45)
     keys = {key: changes[key] for key in changes.keys() & {"kv_dtype"}}
-    runner = load_runner(folder, CheckedKernels(device, changes.get("dtype", "bfloat16")), **keys)
+    runner = load_executor(folder, CheckedKernels(device, changes.get("dtype", "bfloat16")), **keys)
     whole = last_logits(runner, tokens).cpu()
-    expected = last_logits(load_runner(folder, ReferenceKernels(), **keys), tokens)
+    expected = last_logits(load_executor(folder, ReferenceKernels(), **keys), tokens)
     assert (whole - expected).norm() < tolerance * expected.norm()
     assert torch.equal(last_logits(runner, tokens, chunk=44).cpu(), whole)
 
@@ -63,7 +63,7 @@ def test_the_order_of_operations_has_not_changed(device, tmp_path):
     if device.place.type != "cpu":
         pytest.skip("the hash is of the interpreter's bits")
     shape = {"hidden_size": 32, "intermediate_size": 1024, "num_attention_heads": 1, "num_key_value_heads": 1}
-    runner = load_runner(write_tiny_model(tmp_path, num_hidden_layers=1, **shape), TritonKernels(device, "bfloat16"))
+    runner = load_executor(write_tiny_model(tmp_path, num_hidden_layers=1, **shape), TritonKernels(device, "bfloat16"))
     logits = runner.forward([TokenSpan(some_tokens(270), 0, range(9), 20)])
     assert hashlib.sha256(logits.numpy().tobytes()).hexdigest()[:16] == {1: "a0fea981f20ea503"}[NUMERICS_VERSION]
 
@@ -183,7 +183,7 @@ def test_a_worker_refuses_to_serve_with_a_wrong_kernel(device, tmp_path, monkeyp
 @pytest.mark.parametrize("gpu", [None, 0])
 def test_the_reference_kernels_can_be_selected(tiny, gpu):
     kernels = open_kernels(engine_settings(tiny, device=DeviceSettings(gpu, uses_reference=True)), 1)
-    runner = load_runner(tiny, kernels)
+    runner = load_executor(tiny, kernels)
     runner.warm_up()
     assert kernels.family == "reference" and last_logits(runner, [1, 2]).isfinite().all()
 
