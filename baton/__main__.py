@@ -1,5 +1,3 @@
-"""The `baton` program."""
-
 import signal
 
 

@@ -11,10 +11,10 @@ from multiprocessing import get_context
 import psutil
 
 from baton import LLM, SamplingParams
-from baton.engine.chunk import ChunkOutput
 from baton.engine.engine import Engine
 from baton.engine.loop import EngineLoop, LocalCore
 from baton.engine.plan_builder import PlanBuilder
+from baton.engine.request_state import ChunkOutput
 from baton.models.locate import locate_model
 from baton.models.weights.files import weight_files
 from baton.protocol.request import Request, Sampling, Token

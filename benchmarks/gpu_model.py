@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
 from baton.engine.executor import StepExecutor
 from baton.engine.loop import EngineLoop, LocalCore
-from baton.engine.request_state import Phase
+from baton.engine.request_state import Phase, ScheduledChunk
 from baton.kernels.interface import DTYPES, Kernels
 from baton.kernels.noise import mix
 from baton.kv_cache.source import KVLoad

@@ -39,7 +39,7 @@ from baton.router.lifecycle import Lifecycle
 from baton.router.link_checks import LinkChecks
 from baton.router.registry import Session, WorkerRegistry
 from baton.router.state import WorkerState
-from baton.simulation.clock import Clock
+from baton.simulation import Clock
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],

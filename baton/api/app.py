@@ -25,15 +25,13 @@ from baton.api.preparation import LargeBodies, prepare
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
-from baton.observe.cluster_info import cluster_info
-from baton.observe.observer import Observer
+from baton.observe.observer import Observer, cluster_info
 from baton.protocol import messages as m
 from baton.protocol.codec import REFUSAL, BadFrame, Codec
 from baton.protocol.request import GrammarSpec
-from baton.router.admission import check_length, check_wait
+from baton.router.admission import RequestSlot, RequestSlots, check_length, check_wait
 from baton.router.connections import WorkerConnections
 from baton.router.generation import Deadline, generate
-from baton.router.request_slots import RequestSlot, RequestSlots
 from baton.router.settings import Role, RouterSettings
 
 _OPEN_PROMPTS_BEYOND_QUEUE = 2048

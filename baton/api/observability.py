@@ -22,8 +22,8 @@ from baton.observe.observer import Observer
 from baton.observe.prometheus import MetricsSnapshot
 from baton.observe.records import record_of
 from baton.protocol import messages as m
+from baton.router.admission import RequestSlots
 from baton.router.connections import WorkerConnections
-from baton.router.request_slots import RequestSlots
 from baton.router.timeline import WorkerClock
 
 PAGE_PATHS = "/", "/dashboard"  # the page holds no data, and asks for the API key itself

@@ -1,5 +1,3 @@
-"""`baton bench`."""
-
 import contextlib
 import secrets
 import sys

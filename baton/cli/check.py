@@ -1,5 +1,3 @@
-"""`baton check`."""
-
 from pathlib import Path
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""`baton disaggregated`."""
-
 import contextlib
 from pathlib import Path
 from typing import Any

@@ -1,5 +1,3 @@
-"""`baton eval`."""
-
 import itertools
 import math
 import shlex

@@ -1,5 +1,3 @@
-"""`baton generate`."""
-
 import sys
 from typing import Any
 

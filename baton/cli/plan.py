@@ -1,5 +1,3 @@
-"""`baton plan`."""
-
 import math
 import shlex
 import sys

@@ -1,5 +1,3 @@
-"""`baton serve`."""
-
 import re
 from pathlib import Path
 from typing import Any

@@ -7,8 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from baton.config.sections import Count, Section
 from baton.errors import SetupError
-from baton.protocol.network import NetworkSettings
-from baton.protocol.sockets import is_loopback
+from baton.protocol.sockets import NetworkSettings, is_loopback
 
 MAX_ROUTERS = 256
 MAX_LABELS = 64

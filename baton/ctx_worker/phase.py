@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from baton.engine.chunk import ScheduledChunk
 from baton.engine.engine import Engine
-from baton.engine.request_state import Phase, RequestState
+from baton.engine.request_state import Phase, RequestState, ScheduledChunk
 from baton.kv_cache.block_pool import Holder
 from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Prefill, Renew
 

@@ -1,5 +1,3 @@
-"""The rank that has the engine, and starts the others."""
-
 import contextlib
 import queue
 import socket
@@ -19,8 +17,7 @@ from baton.distributed.remote import RemoteRank
 from baton.errors import SetupError, first_line
 from baton.host import allow_many_sockets
 from baton.kernels.interface import empty_logits
-from baton.runner.backends import open_kernels
-from baton.runner.model_runner import ModelRunner, StartedPass
+from baton.runner.model_runner import ModelRunner, StartedPass, open_kernels
 from baton.runner.plan import StepPlan
 from baton.runner.settings import EngineSettings
 

@@ -7,8 +7,7 @@ import torch
 
 from baton.distributed.collectives import Collectives
 from baton.kernels.interface import TokenSpan
-from baton.runner.backends import open_kernels
-from baton.runner.model_runner import ModelRunner
+from baton.runner.model_runner import ModelRunner, open_kernels
 from baton.runner.plan import StepPlan
 from baton.runner.settings import EngineSettings
 from baton.runner.spans import batches_of

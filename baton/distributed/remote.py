@@ -1,5 +1,3 @@
-"""The leader's end of another rank's process."""
-
 import contextlib
 import itertools
 import queue

@@ -6,10 +6,9 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from baton.engine.beams import BeamSearch
-from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.kv_cache_manager import KVCacheManager
 from baton.engine.processors import LogitsProcessor
-from baton.engine.request_state import Phase, RequestState, RequestStatus, Sequence
+from baton.engine.request_state import ChunkOutput, Phase, RequestState, RequestStatus, ScheduledChunk, Sequence
 from baton.engine.scheduler import Scheduler
 from baton.errors import RequestError
 from baton.grammars.interface import Grammar

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.drafting.interface import Draft
 from baton.engine.drafting.payoff import PassTimes
-from baton.engine.drafting.select import open_drafter
-from baton.engine.drafting.speculator import Speculator
+from baton.engine.drafting.speculator import Speculator, open_drafter
 from baton.engine.plan_builder import PlanBuilder
 from baton.engine.pooler import Pooler
 from baton.engine.processors import LogitsProcessor, for_one_request, load_processor
+from baton.engine.request_state import ChunkOutput, ScheduledChunk
 from baton.engine.sampler import Sampler
 from baton.engine.sampling_batch import Hooks, RunningChunk, SamplingBatch
 from baton.errors import RequestError

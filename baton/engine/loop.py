@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine
+from baton.engine.request_state import ChunkOutput, ScheduledChunk
 from baton.protocol.request import Outcome
 
 

@@ -3,8 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
-from baton.engine.chunk import ScheduledChunk
-from baton.engine.request_state import RequestState, RequestStatus, Sequence
+from baton.engine.request_state import RequestState, RequestStatus, ScheduledChunk, Sequence
 from baton.engine.sampling_batch import Hooks
 from baton.runner.plan import NewSequence, PlannedChunk, StepPlan, TableUpdate
 

@@ -1,14 +1,15 @@
-"""One request's state on one worker."""
+"""One request's state on one worker, and its share of a step."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from baton.engine.beams import BeamSearch
 from baton.engine.processors import LogitsProcessor
 from baton.grammars.interface import Grammar
 from baton.kv_cache.block_pool import Reservation
-from baton.protocol.request import Generated, Priority, Request
+from baton.protocol.request import Generated, Outcome, Priority, Request
 
 
 class Phase(Enum):
@@ -123,3 +124,33 @@ class RequestState:
     def move_to(self, status: RequestStatus) -> None:
         assert status in _NEXT[self.status], f"{self.status} cannot become {status}"
         self.status = status
+
+
+@dataclass(slots=True, eq=False)
+class ScheduledChunk:
+    req_state: RequestState
+    sequence: Sequence
+    start: int
+    end: int
+    samplers: list[Sequence]  # that draw their next token from its last position
+    is_scored: bool = False  # the logits of all its positions are wanted
+    is_ahead: bool = False  # planned while its sequence's last step ran; until `settle`, `end` is an upper bound
+    room: int = 0  # for draft tokens after `end`
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether a draft, or a chunk that is planned ahead, could follow this chunk."""
+        return self.end - self.start == 1 and self.samplers == [self.sequence] and self.req_state.goes_on_alone
+
+    def settle(self) -> None:
+        """Fixes the position of a chunk that was planned ahead, once the step before it has been applied."""
+        self.end = len(self.sequence.tokens)
+        self.start = self.end - 1
+        if self.req_state.status is RequestStatus.DONE or self.sequence not in self.req_state.sequences:
+            self.start, self.samplers, self.room = self.end, [], 0
+
+
+class ChunkOutput(NamedTuple):
+    outcomes: list[Outcome]
+    draft_tokens: int = 0
+    accepted_tokens: int = 0

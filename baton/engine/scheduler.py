@@ -6,9 +6,8 @@ the oldest request is never preempted, so nothing starves.
 
 from collections import OrderedDict
 
-from baton.engine.chunk import ScheduledChunk
 from baton.engine.kv_cache_manager import KVCacheManager
-from baton.engine.request_state import Phase, RequestState, RequestStatus, Sequence
+from baton.engine.request_state import Phase, RequestState, RequestStatus, ScheduledChunk, Sequence
 from baton.kv_cache.block_pool import Holder
 from baton.protocol.request import Priority
 from baton.runner.settings import SCORED_ROWS, EngineSettings

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from baton.errors import SetupError, printable
-from baton.files import expand_home
+from baton.files import expand_home, write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,10 +56,7 @@ def make_folder(given: Path | None, parent: str) -> Path:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Writes a JSON file atomically."""
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n")
-    partial.replace(path)
+    write_atomically(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
 
 
 @contextlib.contextmanager

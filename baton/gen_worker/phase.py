@@ -63,29 +63,23 @@ class Handoff:
         self.stage = stage
 
 
+@dataclass(eq=False)
 class GenerationPhase:
     """Pulls each prompt's KV from its context worker, which it presents to the engine as a `KVSource`.
 
     The KV is used only once the context worker has confirmed its lease. After any failure, the prompt is recomputed.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        transceiver: Transceiver,
-        send: Callable[[m.Peer, m.LeaseMessage], None],
-        timeout_seconds: float,
-        numerics_id: str = "",
-    ) -> None:
+    _engine: Engine
+    _transceiver: Transceiver
+    _send: Callable[[m.Peer, m.LeaseMessage], None]
+    _timeout_seconds: float
+    _numerics_id: str = ""
+
+    def __post_init__(self) -> None:
         self.handoffs: dict[str, Handoff] = {}
-        self.blocks_received = 0
-        self.recomputed_requests = 0
+        self.blocks_received = self.recomputed_requests = 0
         self.on_handoff: Callable[[Handoff, bool], None] = lambda handoff, has_kv: None
-        self._engine = engine
-        self._transceiver = transceiver
-        self._send = send
-        self._timeout_seconds = timeout_seconds
-        self._numerics_id = numerics_id
         # A read outlives a handoff that was given up, and keeps its target blocks out of the pool until it ends.
         self._reads: dict[Read, tuple[Handoff, KVLoad]] = {}
 

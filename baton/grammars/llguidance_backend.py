@@ -1,5 +1,3 @@
-"""Grammars enforced by llguidance."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

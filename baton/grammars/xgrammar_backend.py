@@ -1,5 +1,3 @@
-"""Grammars enforced by xgrammar."""
-
 import contextlib
 import json
 import re

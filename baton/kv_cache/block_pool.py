@@ -146,22 +146,6 @@ class BlockPool:
         assert len(self._references) <= self.reserved <= self.total
         assert self._reservations or not self.reserved
 
-    def audit(self) -> None:
-        """Checks that every block is in exactly one place, and that every reference has an owner."""
-        self.audit_counts()
-        assert sorted([*self._references, *self._idle, *self._free]) == list(range(self._first_unused))
-        assert self._idle.keys() == self.cached - self._references.keys()
-        references: Counter[int] = Counter()
-        for reservation in self._reservations:
-            held = [block for table in reservation.tables.values() for block in table if block != NO_BLOCK]
-            held += reservation.pinned
-            assert len(set(held)) <= reservation.size
-            references.update(held)
-        assert references == self._references
-        assert self._pins == Counter(block for reservation in self._reservations for block in reservation.pinned)
-        counted_twice = self._pins.total() - len(self._pins)
-        assert self.reserved == sum(reservation.size for reservation in self._reservations) - counted_twice
-
     def _has_room(self, extra: int, is_alone: bool) -> bool:
         return self.reserved + extra <= (self.total if is_alone else self.limit)
 

@@ -75,12 +75,6 @@ class PrefixIndex:
                     self._pool.uncache(block)
                     self._forget(block)
 
-    def audit(self) -> None:
-        assert self._by_block.keys() == self._pool.cached
-        listed = {block: s for s in self.by_key.values() for block in s.blocks if block != NO_BLOCK}
-        assert listed == self._by_block and set(listed.values()) == set(self.by_key.values())
-        assert {child for children in self._children.values() for child in children} == set(self.by_key.values())
-
     def _forget(self, block: int) -> None:
         cached = self._by_block.pop(block)
         cached.blocks[cached.blocks.index(block)] = NO_BLOCK

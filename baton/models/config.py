@@ -20,7 +20,7 @@ from baton.models.interface import Model
 from baton.models.rope_config import RopeConfig
 from baton.models.sentence_files import Pooling
 from baton.models.shard import ModelShard
-from baton.models.weight_names import WeightNames
+from baton.models.weights.files import WeightNames
 
 Product = Literal["text", "embeddings", "scores"]
 _MAX_HEAD_DIM = 256

@@ -15,8 +15,7 @@ from baton.models.layers.layer import Residual
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
 from baton.models.layers.rotary import shared_rotaries
-from baton.models.weight_names import WeightNames
-from baton.models.weights.files import PICKLED_FILE, reader_for, weight_files
+from baton.models.weights.files import PICKLED_FILE, WeightNames, reader_for, weight_files
 from baton.models.weights.loader import Loader
 
 _log = logging.getLogger(__name__)

@@ -1,18 +1,22 @@
-"""Records the statistics of each request that ends, and passes them to the log and the tracer."""
+"""Records each request that ends, for the statistics, the log and the tracer, and describes the cluster's state."""
 
 import logging
 import time
 from collections import Counter, deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 from starlette.types import Scope
 
 from baton.errors import printable
 from baton.observe.records import RequestRecord, record_of
 from baton.observe.request_log import RequestLog
 from baton.protocol.histogram import Histogram
+from baton.router.admission import RequestSlots
+from baton.router.connections import WorkerConnections
 from baton.router.lifecycle import LifecycleListener
-from baton.router.settings import Observing
+from baton.router.registry import Session
+from baton.router.settings import Observing, Role
 from baton.router.state import RoutedRequest
 from baton.router.timeline import Origin
 
@@ -78,3 +82,39 @@ def _in_words(record: RequestRecord) -> str:
         f"{record.prompt_tokens} prompt tokens ({record.cached_tokens} cached), {record.output_tokens} output tokens "
         f"in {record.latency:.3f} s{first}, on {workers}"
     )
+
+
+def cluster_info(connections: WorkerConnections, observer: Observer, slots: RequestSlots) -> dict[str, Any]:
+    lifecycle = connections.lifecycle
+    sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
+    return {
+        "router": {
+            "open_prompts": slots.taken,
+            "queued_prompts": lifecycle.queued,
+            "paused_prompts": len(lifecycle.paused),
+            "failovers": lifecycle.failovers,
+            "moves": lifecycle.moves,
+            "refusals": observer.refusals[429],
+            "bad_frames": connections.bad_frames,
+            "failed_links": connections.registry.links.failed,
+        },
+        "current_workers": {
+            f"{role}_servers": [_worker(each) for each in sessions if role in each.worker.roles] for role in Role
+        },
+    }
+
+
+def _worker(session: Session) -> dict[str, Any]:
+    worker = session.worker
+    return {
+        "name": session.name,
+        "host": worker.peer.host,
+        "port": worker.peer.port,
+        "pid": worker.limits.pid,
+        "transport": worker.limits.transport,
+        "numerics_id": worker.limits.numerics_id,
+        "is_encrypted": worker.peer.is_encrypted,
+        "is_draining": worker.is_draining,
+        "max_batch_size": worker.limits.max_batch_size,
+        **msgspec.structs.asdict(session.load),
+    }

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 
 from baton.observe.observer import Observer
 from baton.protocol.histogram import BOUNDS_SECONDS
+from baton.router.admission import RequestSlots
 from baton.router.connections import WorkerConnections
-from baton.router.request_slots import RequestSlots
 from baton.router.settings import ROLE_NAMES, role_name
 
 _OUTCOMES = ("stop", "length", "cancelled", "timeout", "error")

@@ -1,5 +1,3 @@
-"""The Python API of an encoder."""
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

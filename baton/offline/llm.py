@@ -1,5 +1,3 @@
-"""The Python API of a model that generates text."""
-
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Self

@@ -1,5 +1,3 @@
-"""The parameters of the Python API."""
-
 from typing import Any
 
 import numpy as np

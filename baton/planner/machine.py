@@ -1,10 +1,8 @@
-"""A simulated machine, whose workers compete for its cores and its memory bandwidth."""
-
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.planner.costs import Costs
-from baton.simulation.clock import Clock
+from baton.simulation import Clock
 
 _NEGLIGIBLE_SECONDS = 1e-7
 

@@ -23,7 +23,7 @@ from baton.router import admission
 from baton.router.registry import Session
 from baton.router.settings import Role
 from baton.runner.settings import EngineSettings
-from baton.simulation.cluster import SimulatedCluster, SimulatedLink
+from baton.simulation import SimulatedCluster, SimulatedLink
 
 _ROUTER = "router"
 _PROMPTS = Prompts(range(1, VOCABULARY), "")

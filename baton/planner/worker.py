@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from baton.engine.chunk import ChunkOutput, ScheduledChunk
+from baton.engine.request_state import ChunkOutput, ScheduledChunk
 from baton.kv_cache.layout import KVLayout
 from baton.planner.costs import keys_seen
 from baton.planner.deployment import Deployment
 from baton.planner.machine import Machine
 from baton.protocol.request import Outcome, PromptOutput, Token
 from baton.runner.settings import EngineSettings
-from baton.simulation.cluster import SimulatedCluster, SimulatedWorker
+from baton.simulation import SimulatedCluster, SimulatedWorker
 from baton.transfer.interface import Read
 
 MESSAGE_SECONDS = 100e-6  # from one process to another

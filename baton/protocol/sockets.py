@@ -1,4 +1,4 @@
-"""ZMQ sockets with the cluster's options, and a loop for the one thread that owns some."""
+"""A worker's network settings, ZMQ sockets with the cluster's options, and a loop for the one thread that owns some."""
 
 import ipaddress
 import logging
@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import zmq
@@ -17,8 +18,8 @@ from zmq.utils import z85
 from baton.errors import SetupError
 from baton.protocol.codec import MAX_FRAME_BYTES
 from baton.protocol.messages import Peer
-from baton.protocol.network import allowed_ports
 
+_PORTS_VARIABLE = "BATON_WORKER_PORTS"
 _log = logging.getLogger(__name__)
 
 CLOSED_FOR_GOOD = "is closed: the peer refused the handshake or sent too large a frame"
@@ -30,6 +31,26 @@ _read_option: Any = zmq.Socket.get
 _EVENTS, _READABLE, _WRITABLE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
 # ZMQ closes a link that exceeds its limit, and does not say why. Below that, the codec can count the frame.
 _MAX_READ_BYTES = 2 * MAX_FRAME_BYTES
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    advertised_address: str | None = None  # for other workers. None: the one at which a router reached it
+    ports: tuple[int, int] | None = None  # the first and the last
+    ucx_devices: str | None = None
+
+    def enter(self) -> None:
+        """Applies the settings through the environment, which UCX reads and a worker's other ranks inherit."""
+        if self.ports:
+            os.environ[_PORTS_VARIABLE] = os.environ["UCX_TCP_PORT_RANGE"] = "{}-{}".format(*self.ports)
+        if self.ucx_devices:
+            os.environ["UCX_NET_DEVICES"] = self.ucx_devices
+
+
+def allowed_ports() -> range | None:
+    """Returns the ports that this process may listen on, or None if it may take any."""
+    first, _, last = os.environ.get(_PORTS_VARIABLE, "").partition("-")
+    return range(int(first), int(last) + 1) if last else None
 
 
 def _open(kind: int, host: str, max_frame_bytes: int) -> tuple[zmq.Socket, str]:

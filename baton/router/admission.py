@@ -1,9 +1,17 @@
-"""Refuses what the cluster could not begin in time, before any work is spent on it."""
+"""Refuses what the cluster could not begin in time, and bounds the prompts that a router holds open."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from baton.errors import Overloaded
 from baton.protocol.request import Request
 from baton.router.lifecycle import Lifecycle
 from baton.router.settings import RouterSettings
+
+_STALLED_SECONDS = 1.0
+Write = Callable[[Any], Awaitable[None]]
 
 
 def check_length(lifecycle: Lifecycle, settings: RouterSettings, prompts: int, now: float) -> None:
@@ -19,3 +27,66 @@ def check_wait(lifecycle: Lifecycle, settings: RouterSettings, request: Request,
     if (longest := settings.max_queue_seconds) is not None and (wait := lifecycle.wait_for(request, now)) > longest:
         problem = f"the prompt would wait about {wait:.1f} s, and the limit is {longest:g} s (max_queue_seconds)"
         raise Overloaded(problem, wait - longest)
+
+
+class RequestSlots:
+    """Counts the open prompts. At the limit, clients that have stopped reading make way for others."""
+
+    def __init__(self, limit: Callable[[], int]) -> None:
+        self.taken = 0
+        self.blocked: dict[RequestSlot, float] = {}  # when each began a write that is blocked, oldest first
+        self._limit = limit
+
+    def make_room(self, count: int) -> None:
+        excess, now = self.taken + count - (limit := self._limit()), time.monotonic()
+        for slot, since in list(self.blocked.items()) if excess > 0 else ():
+            if excess > 0 and now - since > _STALLED_SECONDS:
+                excess -= slot.count
+                slot.evict()
+        if excess > 0:
+            raise Overloaded(f"the router is at its limit of {limit} open prompts")
+
+
+class RequestSlot:
+    """The slots that one client request holds, for a `with` block in the task that answers it."""
+
+    def __init__(self, slots: RequestSlots) -> None:
+        self.count = 0
+        self._slots = slots
+        self._task = asyncio.current_task()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> "RequestSlot":
+        self.grow_to(1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._slots.taken -= self.count
+        self._slots.blocked.pop(self, None)
+        self.count = 0
+
+    def grow_to(self, count: int) -> None:
+        self._slots.make_room(count - self.count)
+        self._slots.taken += count - self.count
+        self.count = count
+
+    def evict_after(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.evict)
+
+    def evict(self) -> None:
+        """Cancels the answering task. No error is sent, since the client is not reading."""
+        assert self._task
+        self._task.cancel()
+        self.__exit__()
+
+    def watching(self, send: Write) -> Write:
+        """Wraps the writes to the client, so that a blocked one is noticed."""
+
+        async def watched(message: Any) -> None:
+            self._slots.blocked[self] = time.monotonic()
+            await send(message)
+            self._slots.blocked.pop(self, None)
+
+        return watched

@@ -1,5 +1,3 @@
-"""Chooses the workers for a request."""
-
 from collections.abc import Collection
 
 import numpy as np

@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 
 from baton.errors import SetupError
+from baton.files import write_atomically
 from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Rows, Sees, TokenSpan
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.runner.settings import EngineSettings
@@ -157,7 +158,7 @@ class Inspector:
         ]
         metadata = {"format_version": str(FORMAT_VERSION), "iteration": str(iteration), "spans": json.dumps(spans)}
         tensors = {name: torch.cat(parts).contiguous() for name, parts in self._tensors.items()}
-        self._replace(f"iteration-{iteration:06}.safetensors", save(tensors, metadata))
+        write_atomically(self._folder / f"iteration-{iteration:06}.safetensors", save(tensors, metadata))
 
     def _write_profile(self) -> None:
         rows: list[dict[str, Any]] = [
@@ -169,13 +170,10 @@ class Inspector:
             row |= {"gflop_per_s": row["flops"] / row["seconds"] / 1e9, "gb_per_s": row["bytes"] / row["seconds"] / 1e9}
             figures = f"{1e3 * row['seconds'] / row['passes']:10.3f} {row['gflop_per_s']:9.1f} {row['gb_per_s']:8.1f}"
             lines.append(f"{row['kind']:8} {row['section']:20} {row['passes']:8} {figures}")
-        self._replace("profile.json", json.dumps({"version": FORMAT_VERSION, "sections": rows}).encode())
-        self._replace("profile.txt", "\n".join([*lines, ""]).encode())
-
-    def _replace(self, name: str, content: bytes) -> None:
-        """Writes a file atomically, so that a reader never sees half of it."""
-        (draft := self._folder / f".{name}").write_bytes(content)
-        draft.replace(self._folder / name)
+        write_atomically(
+            self._folder / "profile.json", json.dumps({"version": FORMAT_VERSION, "sections": rows}).encode()
+        )
+        write_atomically(self._folder / "profile.txt", "\n".join([*lines, ""]).encode())
 
 
 def _attended(span: TokenSpan, layout: KVLayout, layer: int, sees: Sees) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import torch
 
 from baton.errors import SetupError, first_line
 from baton.kernels.interface import Forward, Kernels, KVCache, Ops, Rows, TokenSpan
+from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.spec import CacheSpec
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.eagle_config import read_eagle_config
@@ -27,6 +28,24 @@ from baton.runner.spans import spans_of, split_sources, with_working_blocks
 # Finishes a pass and returns its logits. The calling thread calls the argument once the pass is under way.
 StartedPass = Callable[[Callable[[], None] | None], torch.Tensor]
 Copies = Sequence[tuple[int, int]]  # (source, target) blocks to copy before a pass
+
+
+def open_kernels(settings: EngineSettings, threads: int, rank: int = 0) -> Kernels:
+    """Opens the kernels that the settings ask for. Only that back end's compiler is imported."""
+    device = settings.device
+    if device.gpu is None:
+        if device.uses_reference:
+            return ReferenceKernels()
+        from baton.kernels.cpu.backend import CpuKernels
+
+        return CpuKernels(threads)
+
+    from baton.kernels.gpu.backend import TritonKernels, open_device
+
+    card = open_device((device.gpu, *device.other_gpus)[rank])
+    if device.uses_reference:
+        return ReferenceKernels(card.place)
+    return TritonKernels(card, settings.dtype, device.graph_sizes, device.pads_graphs)
 
 
 def short_hash(*parts: object) -> str:

@@ -1,5 +1,3 @@
-"""A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
-
 import functools
 import hashlib
 import itertools

@@ -12,8 +12,7 @@ from baton.errors import first_line
 from baton.kernels.pool_memory import PoolMemory
 from baton.protocol.messages import Peer
 from baton.protocol.sockets import is_loopback
-from baton.transfer.interface import OnReadEnd, Read
-from baton.transfer.regions import spans_of
+from baton.transfer.interface import OnReadEnd, Read, spans_of
 
 _POOL_LOCATION = struct.Struct("!Qi")  # a pool's address, and its GPU
 _HOST = -1

@@ -12,8 +12,7 @@ from baton.kernels.pool_memory import PoolMemory
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import TRIAL_LEASE, BlockData, ByteRegion, ReadBlocks
-from baton.transfer.interface import Cut, MayRead, OnReadEnd, Read
-from baton.transfer.regions import fits, view_of
+from baton.transfer.interface import Cut, MayRead, OnReadEnd, Read, fits, view_of
 
 _PIECE_BYTES = 2 << 20  # one piece is copied into the pool while the next is on the wire
 _PIECES_AHEAD = 32  # of one read. A GPU's pool is copied to be sent, so this bounds the source's host memory

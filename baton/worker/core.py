@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine
-from baton.engine.request_state import Phase, RequestStatus
+from baton.engine.request_state import ChunkOutput, Phase, RequestStatus, ScheduledChunk
 from baton.errors import Overloaded, RequestError
 from baton.gen_worker.phase import GenerationPhase
 from baton.kv_cache.prefix_index import CachedBlock
@@ -42,33 +42,25 @@ def welcome_of(engine: Engine, settings: EngineSettings) -> m.Welcome:
     )
 
 
+@dataclass(eq=False)
 class WorkerCore:
-    def __init__(
-        self,
-        engine: Engine,
-        context: ContextPhase,
-        generation: GenerationPhase,
-        welcome: m.Welcome,
-        outer_counts: Callable[[], dict[str, int]] = dict,
-        trials: LinkTrials | None = None,
-        stats_recorder: StatsRecorder | None = None,
-    ) -> None:
-        """`outer_counts` returns the fields of `Load` that only the worker's process knows."""
-        self.engine = engine
-        self.context = context
-        self.generation = generation
-        self.welcome = welcome
-        self._outer_counts = outer_counts
-        self._trials = trials
-        self._stats = stats_recorder
+    engine: Engine
+    context: ContextPhase
+    generation: GenerationPhase
+    welcome: m.Welcome
+    _outer_counts: Callable[[], dict[str, int]] = dict  # the fields of `Load` that only the worker's process knows
+    _trials: LinkTrials | None = None
+    _stats: StatsRecorder | None = None
+
+    def __post_init__(self) -> None:
         self._sessions: dict[str, Registration] = {}
         self._owners: dict[str, Registration] = {}  # of each request in the engine
         self._starting: set[str] = set()  # requests that will finish here, and have no token from here yet
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
-        engine.kv_cache_manager.index.listeners.append(self._on_cache_change)
-        if stats_recorder:
-            generation.on_handoff = stats_recorder.on_handoff
+        self.engine.kv_cache_manager.index.listeners.append(self._on_cache_change)
+        if self._stats:
+            self.generation.on_handoff = self._stats.on_handoff
 
     def on_message(self, sender: str, message: m.Message, reply: Reply, now: float) -> None:
         if isinstance(message, m.LeaseMessage):

@@ -1,8 +1,6 @@
-"""The settings that a launcher sends to a worker."""
-
 from dataclasses import dataclass, field
 
-from baton.protocol.network import NetworkSettings
+from baton.protocol.sockets import NetworkSettings
 from baton.runner.settings import EngineSettings
 
 

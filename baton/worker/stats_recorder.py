@@ -4,9 +4,8 @@ import math
 from collections import deque
 from itertools import islice
 
-from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine
-from baton.engine.request_state import RequestState
+from baton.engine.request_state import ChunkOutput, RequestState, ScheduledChunk
 from baton.gen_worker.phase import Handoff
 from baton.protocol import messages as m
 

@@ -8,17 +8,36 @@ from functools import partial
 from baton.distributed.leader import open_instance
 from baton.engine.engine import Engine
 from baton.engine.executor import StepExecutor
-from baton.engine.grammar_threads import GrammarThreads
 from baton.engine.loop import EngineLoop, LoopCore
-from baton.engine.model_thread import ModelThread
+from baton.engine.threads import GrammarThreads, ModelThread
 from baton.grammars.compiler import GrammarCompiler
 from baton.kv_cache.memory_watch import MemoryWatch
+from baton.protocol.awake import AwakeTime
 from baton.runner.settings import EngineSettings
 from baton.text.tokenizer import Tokenizer
-from baton.worker.watchdog import Watchdog
 
 LONGEST_WAIT_SECONDS = 0.5  # for an event while a step runs, so that a hang is noticed
 _CHECK_SECONDS = 0.05
+
+
+class Watchdog:
+    """Tells a model that hangs from one that is only taking a long step."""
+
+    def __init__(self, patience_seconds: float) -> None:
+        self._patience_seconds = patience_seconds
+        self._stalled_seconds = 0.0
+        self._progress: int | None = None
+        self._awake = AwakeTime()
+
+    def is_hung(self, progress: int | None, now: float) -> bool:
+        """Returns whether `progress`, a count that rises during a step and is None between steps, has stalled."""
+        elapsed = self._awake.since_last_look(now)
+        if progress is None or progress != self._progress:
+            self._stalled_seconds = 0.0
+        else:
+            self._stalled_seconds += elapsed
+        self._progress = progress
+        return self._stalled_seconds > self._patience_seconds
 
 
 class ThreadedEngine:

@@ -19,7 +19,7 @@ from baton.config.plan import make_plan
 from baton.config.schema import ClusterConfig, validate
 from baton.errors import SetupError
 from baton.host import Host
-from baton.protocol.network import NetworkSettings
+from baton.protocol.sockets import NetworkSettings
 from baton.runner.settings import ParallelSettings
 from tests.support.servers import free_port_range
 

@@ -17,7 +17,7 @@ from baton.models.config import read_model_config
 from baton.models.parts import divide
 from baton.runner.model_runner import ModelRunner
 from baton.runner.settings import ParallelSettings
-from baton.transfer.regions import fits, spans_of, view_of
+from baton.transfer.interface import fits, spans_of, view_of
 from baton.transfer.reslice import slices_between
 from tests.support.in_process import engine_settings
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from baton.engine.engine import Engine
 from baton.engine.loop import EngineLoop, LocalCore
 from baton.protocol.request import Request, Sampling, Token
+from tests.support.audits import audit_index, audit_pool
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel
 from tests.support.in_process import engine_settings
 
@@ -51,8 +52,8 @@ class Harness(Engine):
         return req_state.cached_tokens
 
     def audit(self):
-        self.pool.audit()
-        self.kv_cache_manager.index.audit()
+        audit_pool(self.pool)
+        audit_index(self.kv_cache_manager.index)
 
     def _deliver(self, outcome):
         if isinstance(outcome, Token):

@@ -9,7 +9,7 @@ import transformers
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from baton import LLM, SamplingParams
-from baton.models.layers.relative_bias import relative_buckets
+from baton.models.layers.attention import relative_buckets
 from baton.text.tokenizer import Tokenizer
 from tests.support.tiny_encoders import FLAN, tokens_of, write_t5
 

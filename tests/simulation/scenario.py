@@ -16,6 +16,7 @@ from baton.router.settings import ROLE_NAMES, Role, RouterSettings, Routing
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.simulation.world import World
 from tests.support import fake_model
+from tests.support.audits import audit_index, audit_pool
 from tests.support.fake_model import BLOCK, expected_tokens, random_request
 
 C, G = Role.CONTEXT, Role.GENERATION
@@ -143,8 +144,8 @@ def audit(world):
     assert not (lifecycle.routed_requests or lifecycle.waiting or lifecycle.paused), "a request never ended"
     for worker in world.workers.values():
         core, load = worker.core, worker.core.load()
-        core.engine.pool.audit()
-        core.engine.kv_cache_manager.index.audit()
+        audit_pool(core.engine.pool)
+        audit_index(core.engine.kv_cache_manager.index)
         assert load.used_blocks == load.active_requests == len(core.generation.handoffs) == 0, "a block never came back"
         if seen := lifecycle.workers.get(worker.id):
             books = (

@@ -9,7 +9,7 @@ from functools import partial
 from baton.protocol import messages as m
 from baton.router.registry import WorkerRegistry
 from baton.router.settings import RouterSettings
-from baton.simulation.cluster import SimulatedCluster, SimulatedLink, SimulatedWorker
+from baton.simulation import SimulatedCluster, SimulatedLink, SimulatedWorker
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel, fake_grammar
 from tests.support.in_process import engine_settings
 

@@ -14,9 +14,9 @@ from collections import defaultdict, deque
 import numpy as np
 
 from baton.engine.beams import BeamSearch
-from baton.engine.chunk import ChunkOutput
 from baton.engine.constraints import Constraints
 from baton.engine.plan_builder import PlanBuilder
+from baton.engine.request_state import ChunkOutput
 from baton.engine.sampling_batch import SamplingBatch
 from baton.grammars.interface import Grammar, as_bitmask
 from baton.kv_cache.layout import NO_BLOCK, KVLayout

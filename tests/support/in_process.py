@@ -10,7 +10,7 @@ from baton.distributed.leader import open_instance
 from baton.engine.engine import Engine
 from baton.engine.executor import StepExecutor
 from baton.engine.loop import EngineLoop, LocalCore
-from baton.engine.model_thread import ModelThread
+from baton.engine.threads import ModelThread
 from baton.grammars.compiler import GrammarCompiler
 from baton.kernels.interface import TokenSpan
 from baton.models.config import read_model_config
@@ -18,6 +18,7 @@ from baton.protocol.request import PromptOutput
 from baton.runner.model_runner import ModelRunner
 from baton.runner.settings import DeviceSettings, EngineSettings, ParallelSettings
 from baton.text.tokenizer import Tokenizer
+from tests.support.audits import audit_pool
 
 
 def engine_settings(folder="", **changes):
@@ -79,6 +80,6 @@ def run_engine(folder, rounds, threads=1, prepare=lambda executor: None, **chang
             loop.apply(*end)
     model.close()
     executor.runner.close()
-    engine.pool.audit()
+    audit_pool(engine.pool)
     assert engine.pool.reserved == 0
     return {name: [o for o in each if not isinstance(o, PromptOutput)] for name, each in outcomes.items()}, engine

@@ -10,6 +10,7 @@ from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.router.link_checks import RETRY_SECONDS, LinkChecks
 from baton.worker.link_trials import LinkTrials
+from tests.support.audits import audit_pool
 from tests.support.servers import free_port_range
 
 SOURCE, LATE = m.Peer("source", "10.0.0.1", 20000, b""), m.TRIAL_SECONDS + 1
@@ -25,7 +26,7 @@ def reader():
         trials.start(SOURCE, lambda _, problem: ends.append(problem), now)
 
     yield SimpleNamespace(**locals())
-    pool.audit()
+    audit_pool(pool)
     assert pool.reserved == 0
 
 

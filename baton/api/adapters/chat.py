@@ -1,5 +1,3 @@
-"""OpenAI's chat completions."""
-
 import hashlib
 from datetime import datetime
 

@@ -1,5 +1,3 @@
-"""OpenAI's completions."""
-
 from typing import Any
 
 from pydantic import ValidatorFunctionWrapHandler, field_validator

@@ -1,5 +1,3 @@
-"""OpenAI's embeddings."""
-
 import base64
 from typing import Any, Literal
 

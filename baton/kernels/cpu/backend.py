@@ -1,5 +1,3 @@
-"""The kernel interface on the CPU."""
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

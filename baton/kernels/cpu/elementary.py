@@ -1,17 +1,20 @@
-"""exp and log from basic IEEE operations. A library's versions differ between machines in their last bits."""
+"""exp, log and the activations, from basic IEEE operations. A library's last bits differ between machines."""
 
 import math
 from typing import Any
 
 from numba import types
 
-from baton.kernels.cpu.jit import kernel
-from baton.kernels.cpu.vectors import FLOATS, INTS, emit_fma, instruction, vector
+from baton.kernels.cpu.jit import inline_kernel, kernel
+from baton.kernels.cpu.vectors import FLOATS, INTS, emit_fma, fma, instruction, larger, splat, vector
 
 _LN2 = 0.6931471805599453
 _LN2_HIGH = 0.693359375  # few enough bits that n * _LN2_HIGH is exact
 _ROUNDER = 12582912.0  # 1.5 * 2**23: adding it leaves a whole number in the low mantissa bits
 _TAYLOR = [1 / math.factorial(power) for power in range(7)]
+# GELU's tanh form is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
+_GELU_LINEAR = 1.5957691216057308
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 @instruction(vector, vector)
@@ -45,3 +48,33 @@ def log(x: float) -> float:
     for odd in range(21, 0, -2):
         series = series * (ratio * ratio) + 1.0 / odd
     return exponent * _LN2 + 2.0 * ratio * series
+
+
+@inline_kernel
+def silu(x: Any) -> Any:
+    return x / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@inline_kernel
+def tanh_gelu(x: Any) -> Any:
+    return x / (splat(1.0) + exp(splat(0.0) - x * (splat(_GELU_LINEAR) + splat(_GELU_CUBIC) * x * x)))
+
+
+@inline_kernel
+def relu(x: Any) -> Any:
+    return larger(splat(0.0), x)
+
+
+@inline_kernel
+def tanh(x: Any) -> Any:
+    return splat(2.0) / (splat(1.0) + exp(splat(-2.0) * x)) - splat(1.0)
+
+
+@inline_kernel
+def gelu(x: Any) -> Any:
+    """Returns the exact form of GELU. The normal tail is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
+    size = larger(splat(0.0) - x, x)
+    t = splat(1.0) / fma(splat(0.2316419), size, splat(1.0))
+    series = fma(fma(splat(0.530702714), t, splat(-0.726576013)), t, splat(0.710706871))
+    series = fma(fma(series, t, splat(-0.142248368)), t, splat(0.127414796)) * t
+    return relu(x) - size * series * exp(splat(-0.5) * x * x)

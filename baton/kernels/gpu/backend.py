@@ -1,5 +1,3 @@
-"""The kernel interface on one GPU."""
-
 from collections.abc import Callable, Mapping, Sequence
 from subprocess import CalledProcessError
 

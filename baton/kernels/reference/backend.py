@@ -1,5 +1,3 @@
-"""The reference back end, and its sampler."""
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

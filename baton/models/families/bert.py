@@ -17,7 +17,7 @@ from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import LayerNorm
 from baton.models.sentence_files import Pooling, read_input_limit, read_pooling, read_score_squashing
 from baton.models.shard import ModelShard
-from baton.models.weight_names import WeightNames
+from baton.models.weights.files import WeightNames
 
 _CURVES: dict[str, Activation] = {
     "gelu": "gelu",

@@ -11,7 +11,7 @@ from baton.models.layers.attention import Attention
 from baton.models.layers.layer import Layer, Residual
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
-from baton.models.weight_names import WeightNames
+from baton.models.weights.files import WeightNames
 
 _DEFAULTS = {
     "vocab_size": 262208,

@@ -13,13 +13,12 @@ from baton.models.config import Family, ModelConfig
 from baton.models.config_file import ConfigFile
 from baton.models.decoder import Decoder
 from baton.models.interface import ForwardContext, Loader, Rows
-from baton.models.layers.attention import Attention, CrossAttention
+from baton.models.layers.attention import Attention, CrossAttention, RelativeBias
 from baton.models.layers.layer import Layer, Residual, stack_tensor_names
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
-from baton.models.layers.relative_bias import RelativeBias
 from baton.models.shard import ModelShard
-from baton.models.weight_names import WeightNames
+from baton.models.weights.files import WeightNames
 
 _MAX_TOKENS = 16384  # input and output together. Positions are relative, so the model itself sets no limit
 _MAX_BUCKETS = 1024

@@ -1,5 +1,3 @@
-"""The dense MLP, with a gate or without."""
-
 from dataclasses import dataclass
 
 from baton.kernels.activation import GATES

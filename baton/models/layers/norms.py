@@ -1,5 +1,3 @@
-"""Normalization layers."""
-
 from dataclasses import dataclass
 
 from baton.models.config import ModelConfig

@@ -9,8 +9,7 @@ import torch
 
 from baton.errors import SetupError
 from baton.kernels.interface import DTYPES
-from baton.models.weight_names import WeightNames
-from baton.models.weights.files import reader_for
+from baton.models.weights.files import WeightNames, reader_for
 
 
 class Weights(Protocol):

@@ -1,14 +1,17 @@
-"""Finds a checkpoint's weight files and the reader for them. This file imports no torch."""
+"""Finds a checkpoint's weight files, their reader and their tensors' names. This file imports no torch."""
 
 import pkgutil
+import re
 from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from baton.models.weights import readers
 from baton.models.weights.readers import safetensors
 
 PICKLED_FILE = "pytorch_model.bin"  # only a draft head may come in this
+T = TypeVar("T")
 
 
 class WeightReader(Protocol):
@@ -52,3 +55,17 @@ def stored_dtype(folder: Path) -> str | None:
         for dtype, elements in reader.list_tensors(path).values():
             counts[dtype] += elements
     return max(counts, key=counts.__getitem__, default=None)
+
+
+@dataclass(frozen=True)
+class WeightNames:
+    """Maps the tensor names in a checkpoint's files onto the names that a family's layers ask for."""
+
+    renames: dict[str, str] = field(default_factory=dict)  # regex -> replacement; each is applied, in order
+    fallbacks: dict[str, str] = field(default_factory=dict)  # name -> the tensor to read if the files lack that name
+
+    def apply(self, stored: dict[str, T]) -> dict[str, T]:
+        """Returns the same values under the names that the layers use."""
+        for pattern, replacement in self.renames.items():
+            stored = {re.sub(pattern, replacement, name): value for name, value in stored.items()}
+        return {name: stored[other] for name, other in self.fallbacks.items() if other in stored} | stored

@@ -19,7 +19,7 @@ from baton.kernels.gpu.ops import norms, rope
 from baton.kernels.interface import NUMERICS_VERSION, TokenSpan
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.protocol.request import Request, Sampling
-from baton.runner.backends import open_kernels
+from baton.runner.model_runner import open_kernels
 from baton.runner.settings import DeviceSettings
 from benchmarks.gpu_model import TINY, Driven, load, settings_for
 from tests.kernels.gpu.devices import CheckedKernels

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from baton.kernels.activation import Activation
-from baton.kernels.cpu.activations import gelu, relu, silu, tanh, tanh_gelu
+from baton.kernels.cpu.elementary import gelu, relu, silu, tanh, tanh_gelu
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, TILE_ROWS, multiply, store_operand, widen_step
 from baton.kernels.cpu.ops.packing import PackedMatrix

@@ -1,5 +1,3 @@
-"""RMS norms and the layer norm."""
-
 import torch
 import torch.nn.functional as F
 

@@ -1,5 +1,7 @@
-"""Real routers and worker cores, wired together. A subclass says how messages travel, and what steps and reads do."""
+"""The real router and workers on a simulated clock. The planner adds step costs to it, and the tests add faults."""
 
+import heapq
+import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from baton.ctx_worker.phase import ContextPhase
-from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine, Executor
 from baton.engine.loop import EngineLoop
+from baton.engine.request_state import ChunkOutput, ScheduledChunk
 from baton.gen_worker.phase import GenerationPhase
 from baton.grammars.interface import Grammar
 from baton.protocol import messages as m
@@ -20,13 +22,34 @@ from baton.router.registry import Session, WorkerRegistry
 from baton.router.settings import Role, RouterSettings
 from baton.router.state import WorkerState
 from baton.runner.settings import EngineSettings
-from baton.simulation.clock import Clock
 from baton.transfer.interface import Read
 from baton.worker.core import WorkerCore, welcome_of
 from baton.worker.registration import Reply
 
 
+class Clock:
+    """Simulated time, which jumps from event to event. Events that are due together run in the order of scheduling."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._order = itertools.count()
+
+    def at(self, moment: float, action: Callable[..., None], *args: Any) -> None:
+        heapq.heappush(self._events, (moment, next(self._order), action, args))
+
+    def after(self, seconds: float, action: Callable[..., None], *args: Any) -> None:
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, args))
+
+    def advance(self) -> None:
+        """Runs the next event."""
+        self.now, _, action, args = heapq.heappop(self._events)
+        action(*args)
+
+
 class SimulatedCluster(ABC):
+    """Real routers and worker cores, wired together. A subclass says how messages travel."""
+
     def __init__(self, router: RouterSettings) -> None:
         self.clock = Clock()
         self.registry = WorkerRegistry(router)

@@ -1,4 +1,4 @@
-from baton.worker.watchdog import Watchdog
+from baton.worker.threaded_engine import Watchdog
 
 
 def test_the_watchdog_tells_a_hang_from_a_long_step_and_from_a_stopped_process():

@@ -1,16 +1,21 @@
-"""Runs an engine's steps on a thread of their own, so that its loop stays free to plan, send and listen."""
+"""The threads that run an engine's steps and compile its grammars, so that its loop stays free to plan and listen."""
 
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from baton.engine.chunk import ChunkOutput, ScheduledChunk
 from baton.engine.engine import Engine
 from baton.engine.executor import RunningStep, StepExecutor
+from baton.engine.request_state import ChunkOutput, ScheduledChunk
+from baton.grammars.compiler import GrammarCompiler
+from baton.grammars.interface import Grammar
+from baton.protocol.request import GrammarSpec
 
 OnStepEnd = Callable[[list[ScheduledChunk], list[ChunkOutput]], None]
 _Step = tuple[list[ScheduledChunk], RunningStep]  # the model's thread only hands the chunks back
+_GRAMMARS_AT_ONCE = 4  # so that a slow grammar holds up no quick one
 
 
 class ModelThread:
@@ -58,3 +63,19 @@ class ModelThread:
 
     def _finish(self, chunks: list[ScheduledChunk], step: RunningStep, on_step_end: OnStepEnd) -> None:
         on_step_end(chunks, self._executor.finish(step))
+
+
+class GrammarThreads:
+    def __init__(self, compiler: GrammarCompiler, wake_loop: Callable[[object], None]) -> None:
+        self._compiler = compiler
+        self._wake_loop = wake_loop
+        self._threads = ThreadPoolExecutor(_GRAMMARS_AT_ONCE, "grammar")
+        self._compiling: dict[GrammarSpec, Future[Grammar]] = {}
+
+    def compile(self, spec: GrammarSpec) -> Future[Grammar]:
+        """Starts compiling `spec`, unless that is under way. Only the loop's thread may call it."""
+        self._compiling = {other: future for other, future in self._compiling.items() if not future.done()}
+        if spec not in self._compiling:
+            self._compiling[spec] = self._threads.submit(self._compiler.compile, spec)
+            self._compiling[spec].add_done_callback(self._wake_loop)
+        return self._compiling[spec]

@@ -1,0 +1,29 @@
+"""Checks of a block pool and its prefix index that are too slow for a worker to run."""
+
+from collections import Counter
+
+from baton.kv_cache.layout import NO_BLOCK
+
+
+def audit_pool(pool):
+    """Checks that every block is in exactly one place, and that every reference has an owner."""
+    pool.audit_counts()
+    assert sorted([*pool._references, *pool._idle, *pool._free]) == list(range(pool._first_unused))
+    assert pool._idle.keys() == pool.cached - pool._references.keys()
+    references = Counter()
+    for reservation in pool._reservations:
+        held = [block for table in reservation.tables.values() for block in table if block != NO_BLOCK]
+        held += reservation.pinned
+        assert len(set(held)) <= reservation.size
+        references.update(held)
+    assert references == pool._references
+    assert pool._pins == Counter(block for reservation in pool._reservations for block in reservation.pinned)
+    counted_twice = pool._pins.total() - len(pool._pins)
+    assert pool.reserved == sum(reservation.size for reservation in pool._reservations) - counted_twice
+
+
+def audit_index(index):
+    assert index._by_block.keys() == index._pool.cached
+    listed = {block: s for s in index.by_key.values() for block in s.blocks if block != NO_BLOCK}
+    assert listed == index._by_block and set(listed.values()) == set(index.by_key.values())
+    assert {child for children in index._children.values() for child in children} == set(index.by_key.values())
