@@ -11,14 +11,14 @@ from baton.kernels.interface import Kernels, Penalties
 from baton.protocol.request import Sampling
 
 
-def changes_logits(params: Sampling) -> bool:
-    """Says whether a request's rows have to go through `change_logits`."""
+def has_penalties(params: Sampling) -> bool:
+    """Says whether a request's rows have to go through `apply_penalties`."""
     return bool(
         params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty or params.logit_bias
     )
 
 
-def change_logits(
+def apply_penalties(
     kernels: Kernels, logits: torch.Tensor, rows: dict[int, tuple[CachedRequestState, CachedSequence]]
 ) -> None:
     """Changes the given rows of `logits` in place. They are fp32 copies, so log-probabilities stay raw."""

@@ -8,7 +8,7 @@ import torch
 
 from baton.engine import processors
 from baton.engine.constraints import Constraints
-from baton.engine.penalties import change_logits, changes_logits
+from baton.engine.penalties import apply_penalties, has_penalties
 from baton.engine.sampling_batch import CachedRequestState, CachedSequence, RunningChunk
 from baton.grammars.interface import GrammarError
 from baton.kernels.interface import Kernels, SampleResult, SampleSpec
@@ -89,13 +89,13 @@ class Sampler:
         """Draws from a drafter's logits, a row for each sequence, with the noise and the limits of the real draw."""
         picks = [_Pick(req_state, sequence, row, 0, is_real=False) for row, (req_state, sequence) in enumerate(rows)]
         self._mask(picks)
-        self._process([pick for pick in picks if changes_logits(pick.req_state.request.params)], logits)
+        self._process([pick for pick in picks if has_penalties(pick.req_state.request.params)], logits)
         draws = [replace(self._draws(pick)[0], logprobs=0) for pick in picks]
         return self._kernels.sample(logits, draws, self._num_tokens)
 
     def _prepare_draws(self, picks: list[_Pick], logits: torch.Tensor) -> None:
         self._process(
-            [pick for pick in picks if pick.req_state.processors or changes_logits(pick.req_state.request.params)],
+            [pick for pick in picks if pick.req_state.processors or has_penalties(pick.req_state.request.params)],
             logits,
         )
         for pick in picks:
@@ -150,10 +150,10 @@ class Sampler:
             pick.processed = copies[index]
             if index in problems:
                 pick.fail(problems[index], 500)
-            elif changes_logits(pick.req_state.request.params):
+            elif has_penalties(pick.req_state.request.params):
                 changed[index] = pick.req_state, pick.sequence
         if changed:
-            change_logits(self._kernels, copies, changed)
+            apply_penalties(self._kernels, copies, changed)
 
     def _draws(self, pick: _Pick) -> list[SampleSpec]:
         params = pick.req_state.request.params

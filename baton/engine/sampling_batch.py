@@ -38,7 +38,7 @@ class CachedRequestState:
 @dataclass(eq=False)
 class CachedSequence:
     choice: int
-    tokens: list[int]  # the prompt, and every token drawn so far
+    tokens: list[int]  # the prompt, and every token drawn so far. A prompt table's ids are beyond the vocabulary
     matcher: Matcher | None = None  # built when this worker first samples for the sequence
     blocks: list[int] = field(default_factory=list)  # its table in the persistent batch
     has_ended: bool = False

@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-Gate = Literal["silu", "gelu_tanh"]
-Curve = Literal["gelu", "gelu_new", "relu", "tanh"]  # `gelu_new` is the tanh form, with no gate
+Gate = Literal["silu", "gelu_tanh"]  # activation(gate(x)) * up(x), as in SwiGLU and GeGLU
+Curve = Literal["gelu", "gelu_new", "relu", "tanh"]  # activation(up(x)). `gelu_new` is `gelu_tanh` with no gate
 Activation = Gate | Curve
 GATES = get_args(Gate)

@@ -9,7 +9,7 @@ from baton.router.admission import check_length, check_wait
 from baton.router.backlog import Backlog
 from baton.router.lifecycle import WORKER_WAIT_SECONDS
 from baton.router.settings import Role, RouterSettings, Routing
-from baton.worker import core
+from baton.worker import core, registration
 from tests.engine.harness import Harness
 from tests.simulation.scenario import C, G, assert_answered, audit, settle
 from tests.simulation.world import World
@@ -194,6 +194,20 @@ def test_workers_that_are_lost_together_cost_a_request_one_retry(fault):
         cluster.kill(name) if fault == "kill" else cluster.cut_off(name, 20)
     cluster.finish()
     assert cluster.lifecycle.failovers == 9
+
+
+def test_a_beam_search_starts_over_if_its_worker_is_lost_amid_its_answers(monkeypatch):
+    monkeypatch.setattr(registration, "_TOKENS_PER_REPORT", 1)
+    cluster = Cluster([[G], [G]])
+    request, received = Request("beams", [3, 4], Sampling(12, n=2, beam_width=3)), []
+    cluster.answers.append((request, received))
+    routed = cluster.submit(request, received.append)
+    while not routed.has_tokens:
+        cluster.clock.advance()
+    (session,) = [each for each in cluster.registry.sessions.values() if each.worker is routed.route.generation]
+    cluster.registry.end(session, cluster.now)
+    cluster.finish()
+    assert cluster.lifecycle.failovers == 1
 
 
 def test_a_stand_in_gives_its_streams_back_and_a_queue_keeps_its_order():
