@@ -23,7 +23,7 @@ def cache_folder() -> Path:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """The text of a UTF-8 or UTF-16 file, with every line ending as a line feed."""
+    """The text of a file in UTF-8, or in UTF-16 with a byte order mark. Every line ending becomes a line feed."""
     try:
         with path.open("rb") as file:
             return read_stream(file, str(path), max_bytes)
@@ -36,12 +36,12 @@ def read_stream(file: BinaryIO, name: str, max_bytes: int) -> str:
     if len(data) > max_bytes:
         raise SetupError(f"{name} is larger than the limit of {max_bytes >> 20} MiB")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data[:3].ljust(3)))  # from three bytes, it goes by the mark alone
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{name}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
-        raise SetupError(f"{name} holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
+        raise SetupError(f"{name} holds NUL bytes, as UTF-16 without a byte order mark does; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -21,7 +21,7 @@ MAX_TITLE_LINES = 100  # above a header
 TABLE_SUFFIXES = (".csv", ".tsv")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
-_MAX_SNIFFED_CHARS = 200
+_QUOTED = re.compile(r""""[^"]*"|["']""")  # hidden from the sniffer, whose search for quotes is quadratic
 _GROUP_MARKS = {",": ",", ";": "."}  # where the decimal mark is a comma, spreadsheets part cells by semicolons
 _EXCEL_HINT = re.compile(r'("?)sep=([,;\t|])\1(?=\r?\n)', re.IGNORECASE)
 
@@ -160,7 +160,7 @@ def _find_header(lines: list[str], delimiters: str, keys_in: Callable[[list[str]
         sniffer = csv.Sniffer()
         sniffer.preferred = [each for each in delimiters if keys_in(_cells(line, each))]  # if it has several
         try:
-            return sniffer.sniff(line[:_MAX_SNIFFED_CHARS], delimiters).delimiter
+            return sniffer.sniff(_QUOTED.sub("x", line), delimiters).delimiter
         except csv.Error:  # one column
             return _NO_DELIMITER
 

@@ -36,7 +36,7 @@ from baton.protocol.request import Request, Sampling, Token
 from baton.router import admission, state
 from baton.router.cache_index import WorkerCache
 from baton.router.lifecycle import Lifecycle
-from baton.router.link_checks import LinkChecks
+from baton.router.link_trials import LinkTrialTracker
 from baton.router.registry import Session, WorkerRegistry
 from baton.router.state import WorkerState
 from baton.simulation import Clock
@@ -266,7 +266,7 @@ def report(replay, rate, requests, seconds):
     sent, received = (8e-9 * watch.counts[f"bytes {way}"] / requests * rate[REQUESTS] for way in ("sent", "received"))
     print(f"Between router and workers: {sent:.2f} Gbit/s out, {received:.2f} in")
     print(f"A full garbage collection stops the router for {1000 * seconds_of(gc.collect):.0f} ms")
-    links = LinkChecks(replay.registry.lifecycle.workers, lambda _, message: replay.codec.encode(message))
+    links = LinkTrialTracker(replay.registry.lifecycle.workers, lambda _, message: replay.codec.encode(message))
     joining = seconds_of(partial(links.worker_joined, replay.workers[0].state.peer.id))
     print(f"Ordering the link trials of the last worker to join takes the router {1000 * joining:.0f} ms")
     print(f"With links to all other workers, a worker's loop polls for {1000 * poll_seconds(workers):.2f} ms")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from baton.kernels.cpu import memory
-from baton.kernels.pool_memory import HostPool
+from baton.kv_cache.pool_memory import HostPool
 from baton.protocol.codec import Codec
 from baton.protocol.messages import Peer
 from baton.transfer.interface import Read

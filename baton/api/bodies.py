@@ -13,7 +13,7 @@ from baton.frontend.strict import StrictObject
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BRACKETS, MAX_COMMAS = 1 << 19, 1 << 22  # each value takes tens of bytes once it is parsed
-_PARSER_LIMITS = "a body may be nested 200 levels deep, and may hold no lone surrogate"
+_HINTS = {"recursion": "; a body may be nested 200 levels deep", "hex escape": "; is that a lone surrogate?"}
 
 # These fields only describe the call, or ask for speed, so dropping them changes no answer.
 _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
@@ -64,7 +64,8 @@ def _parse_json(raw: bytes) -> Json:
     try:
         fields = from_json(raw.decode(json.detect_encoding(raw)), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {first_line(error)} ({_PARSER_LIMITS})") from None
+        hint = "".join(hint for words, hint in _HINTS.items() if words in str(error))
+        raise RequestError(f"the body is not valid JSON: {first_line(error)}{hint}") from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
     return fields

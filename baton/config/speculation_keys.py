@@ -51,7 +51,7 @@ class SpeculativeConfig(Section):
             if getattr(self, key) is not None and self.decoding_type not in types:
                 raise ValueError(f"{key} is for {' or '.join(types)}, and decoding_type is {self.decoding_type}")
         if self.decoding_type != "NGram" and not self.speculative_model:
-            raise ValueError(f"{self.decoding_type} needs speculative_model_dir, a hub id or a folder")
+            raise ValueError(f"{self.decoding_type} needs speculative_model, a hub id or a folder")
         return self
 
     @property

@@ -1,1 +1,1 @@
-"""What both phases run: block pool, scheduler, grammars, and the step that ties them to a model."""
+"""What both phases run: the scheduler, each request's state, the sampler and the drafters."""

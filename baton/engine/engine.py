@@ -106,7 +106,7 @@ class Engine:
             self._model.expect_writes(blocks)
 
     def end_load(self, load: KVLoad, error: str | None = None) -> None:
-        """Takes blocks back from a KV source. A tier's are used at once; a handoff's wait for `take_over`."""
+        """Ends a KV source's load. After a tier's load the request runs; after a handoff it waits for `take_over`."""
         load.reservation.release(Holder.LOAD)
         req_state = self.req_states.get(load.request_id)
         if not req_state or req_state.phase is Phase.GENERATION or Holder.REQUEST not in load.reservation.holders:

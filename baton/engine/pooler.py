@@ -12,7 +12,7 @@ import torch
 
 from baton.engine.sampling_batch import RunningChunk
 from baton.models.config import ModelConfig
-from baton.protocol.request import Encoding, Failure, Outcome, Request, Token
+from baton.protocol.request import Failure, Outcome, PoolingParams, Request, Token
 
 _LEAST_LENGTH = 1e-12
 _EXACT = Context(prec=30)  # its exp is correctly rounded, which libm's is not
@@ -42,7 +42,7 @@ class Pooler:
                 results.append([Failure(request.id, "the model's output is not finite; try `dtype: float32`", 500)])
         return results
 
-    def _answer(self, rows: np.ndarray, encoding: Encoding) -> np.ndarray:
+    def _answer(self, rows: np.ndarray, encoding: PoolingParams) -> np.ndarray:
         if not (pooling := self._config.pooling):
             return np.array([_sigmoid(rows.item())]) if self._config.squashes_scores else rows
         if encoding.is_raw:

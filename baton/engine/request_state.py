@@ -81,7 +81,7 @@ class RequestState:
 
     @property
     def active(self) -> list[Sequence]:
-        """The sequences that compute."""
+        """The sequences to schedule: the trunk until the prompt is computed, and then each choice or beam."""
         return [self.trunk] if self.trunk else self.sequences
 
     @property

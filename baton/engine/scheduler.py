@@ -100,7 +100,7 @@ class Scheduler:
         return chunks
 
     def plan_ahead(self, running: list[ScheduledChunk]) -> list[ScheduledChunk]:
-        """Returns the chunks of the step after a running one; none unless every running sequence decodes in that."""
+        """Plans the next step while the `running` one computes. That needs every sequence to be decoding in it."""
         sequences = [sequence for req_state in self._running() for sequence in req_state.active]
         live = [
             chunk

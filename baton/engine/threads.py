@@ -28,7 +28,7 @@ class ModelThread:
         self._told_applied = 0
 
     def start(self, on_step_end: OnStepEnd, on_error: Callable[[Exception], None]) -> None:
-        """Both callbacks run on the model's thread. Only that thread holds them, so its end leaves no cycle."""
+        """Starts the thread, which calls both callbacks. Only it refers to them, so closing frees their owners."""
         self._thread = threading.Thread(target=self._run, args=[on_step_end, on_error], name="model", daemon=True)
         self._thread.start()
 

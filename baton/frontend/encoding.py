@@ -11,7 +11,7 @@ from baton.frontend.input_processor import InputProcessor, WorkerLimits, check_t
 from baton.frontend.output_processor import OutputProcessor
 from baton.frontend.parameters import Name, Parameters
 from baton.frontend.strict import StrictObject
-from baton.protocol.request import Encoding, Request, Sampling
+from baton.protocol.request import PoolingParams, Request, Sampling
 
 MAX_INPUT_CHARS = 1 << 20  # of one text; truncation drops the rest unread
 _ONE_TOKEN, _NO_PARAMETERS = Sampling(max_tokens=1), Parameters.model_validate({})
@@ -34,7 +34,7 @@ class EncoderInputs:
     options: InputOptions
     limits: WorkerLimits
 
-    def embeddings(self, inputs: Sequence[str | list[int]], asked: Encoding) -> list[OutputProcessor]:
+    def embeddings(self, inputs: Sequence[str | list[int]], asked: PoolingParams) -> list[OutputProcessor]:
         self.input_processor.require("embeddings")
         config = self.input_processor.model
         assert config.pooling
@@ -53,7 +53,7 @@ class EncoderInputs:
         query = _readable(query, keep, "query")
         texts = [_readable(document, keep, "documents") for document in documents]
         encoded = self.input_processor.tokenizer.encode_inputs(texts, self.options.add_special_tokens, keep, query)
-        return self._begin(((tokens, Encoding(second)) for tokens, second in encoded), "documents")
+        return self._begin(((tokens, PoolingParams(second)) for tokens, second in encoded), "documents")
 
     def _tokens_to_keep(self, is_pair: bool) -> int | None:
         asked, most = self.options.truncate_prompt_tokens, self.limits.longest_input
@@ -67,7 +67,7 @@ class EncoderInputs:
             raise RequestError(problem, "truncate_prompt_tokens")
         return asked
 
-    def _begin(self, inputs: Iterable[tuple[list[int], Encoding]], param: str) -> list[OutputProcessor]:
+    def _begin(self, inputs: Iterable[tuple[list[int], PoolingParams]], param: str) -> list[OutputProcessor]:
         name, output_processors = uuid.uuid4().hex, []
         label = self.options.request_id or name
         for index, (tokens, asked) in enumerate(inputs):

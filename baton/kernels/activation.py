@@ -2,7 +2,9 @@
 
 from typing import Literal, get_args
 
-Gate = Literal["silu", "gelu_tanh"]  # activation(gate(x)) * up(x), as in SwiGLU and GeGLU
-Curve = Literal["gelu", "gelu_new", "relu", "tanh"]  # activation(up(x)). `gelu_new` is `gelu_tanh` with no gate
-Activation = Gate | Curve
-GATES = get_args(Gate)
+GatedActivation = Literal["silu", "gelu_tanh"]  # activation(gate(x)) * up(x), as in SwiGLU and GeGLU
+PlainActivation = Literal[
+    "gelu", "gelu_new", "relu", "tanh"
+]  # activation(up(x)). `gelu_new` is `gelu_tanh` with no gate
+Activation = GatedActivation | PlainActivation
+GATES = get_args(GatedActivation)

@@ -14,9 +14,9 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 import torch
 
-from baton.kernels.pool_memory import HostPool, PoolMemory
 from baton.kernels.staged_pool import StagedPool
 from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.pool_memory import HostPool, PoolMemory
 
 # Raise this with any change to the bits that a kernel returns. The golden hashes in the tests guard it.
 NUMERICS_VERSION = 1
@@ -24,7 +24,7 @@ NUMERICS_VERSION = 1
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 # The keys that a token attends to: all up to its own, only those after the encoder's input, or that whole input.
-Sees = Literal["earlier", "target", "source"]
+MaskType = Literal["earlier", "target", "source"]
 Rows: TypeAlias = Any  # activations, one row a token, in the back end's own form
 Move = Callable[[torch.Tensor, torch.Tensor], None]  # reads the first [rows, width], and fills the second
 _OVERRUN_FLOATS = 64
@@ -181,7 +181,7 @@ class Kernels(ABC):
         return tensor.to(self.torch_device).contiguous()
 
     def sharing(self, name: str) -> AbstractContextManager[None]:
-        """Lets processes hold one copy of the matrices packed in this context. One name means one sequence of them."""
+        """Shares the matrices packed in this block with processes that pack the same ones under the same name."""
         return nullcontext()
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Matrix:

@@ -8,7 +8,7 @@ from baton.frontend.encoding import EncoderInputs, InputOptions
 from baton.frontend.output_processor import OutputProcessor
 from baton.offline.local_model import Loaded, as_batch, text_or_ids
 from baton.offline.request import OfflineRequest
-from baton.protocol.request import Encoding
+from baton.protocol.request import PoolingParams
 
 Inputs = str | Iterable[int] | Iterable[str | Iterable[int]]  # one text or list of token ids, or many
 
@@ -25,13 +25,13 @@ class Encoder(Loaded):
         """Returns the vectors as [inputs, width], pooled and normalised as the model's files say."""
         if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
             raise RequestError(f"dimensions must be a whole number from 1 up, not {dimensions!r}", "dimensions")
-        vectors = self._encode(inputs, Encoding(dimensions=dimensions or 0), options)
+        vectors = self._encode(inputs, PoolingParams(dimensions=dimensions or 0), options)
         return torch.stack(vectors) if vectors else torch.empty(0, dimensions or self._opened().input_processor.width)
 
     def hidden_states(self, inputs: Inputs, **options: Any) -> list[torch.Tensor]:
         """Returns the last layer's [tokens, width] for each input."""
         width = self._opened().input_processor.width
-        return [rows.view(-1, width) for rows in self._encode(inputs, Encoding(is_raw=True), options)]
+        return [rows.view(-1, width) for rows in self._encode(inputs, PoolingParams(is_raw=True), options)]
 
     def score(self, query: str, documents: str | Iterable[str], **options: Any) -> list[float]:
         """Returns a cross-encoder's score of each document, in their order. Higher is more relevant."""
@@ -45,7 +45,7 @@ class Encoder(Loaded):
         local = self._opened()
         return EncoderInputs(local.input_processor, InputOptions.checked(options), local.limits)
 
-    def _encode(self, inputs: Inputs, asked: Encoding, options: dict[str, Any]) -> list[torch.Tensor]:
+    def _encode(self, inputs: Inputs, asked: PoolingParams, options: dict[str, Any]) -> list[torch.Tensor]:
         try:
             listed = list(map(text_or_ids, as_batch(inputs)))
         except TypeError:

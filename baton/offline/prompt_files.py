@@ -58,15 +58,14 @@ def read_prompts(name: str) -> list[PromptLine]:
 
 
 def _is_jsonl(lines: list[str]) -> bool:
-    """Says whether every line is a JSON string, list or object, or any line is an object with a prompt."""
-    values = []
-    for line in lines:
+    """Says whether any line is a JSON object with a prompt, or all lines begin as JSON does and some are valid."""
+    values, candidates = [], [line for line in lines if line.lstrip()[0] in '{["']
+    for line in candidates:
         with contextlib.suppress(ValueError, RecursionError):
-            if line.lstrip()[0] in '{["':
-                values.append(value := json.loads(line))
-                if isinstance(value, dict) and any(_name_of(key) in _PROMPT_KEYS for key in value):
-                    return True
-    return len(values) == len(lines)
+            values.append(value := json.loads(line))
+            if isinstance(value, dict) and any(_name_of(key) in _PROMPT_KEYS for key in value):
+                return True
+    return bool(values) and len(candidates) == len(lines)
 
 
 def _from_cells(row: DataRow) -> PromptLine:

@@ -18,7 +18,7 @@ from baton.planner.costs import Costs
 from baton.planner.deployment import GROUPS, Deployment, Settings, config_of, normalized, outline, stable_name, without
 from baton.planner.predictions import Predictor
 from baton.planner.report import PlanReport, as_data, in_words, plot
-from baton.planner.sizing import LayoutChoice, Needs, Sizer, needs_of, preferred
+from baton.planner.sizing import LayoutChoice, MachineNeeds, Sizer, needs_of, preferred
 
 FILES = PLAN_FILE, PLOT_FILE, CLUSTER_FILE = "plan.json", "plan.png", "cluster.yaml"
 _SECRETS = {"api_key", "admin_key", "otlp_config"}
@@ -90,7 +90,7 @@ def write_files(folder: Path, report: PlanReport) -> None:
     plot(folder / PLOT_FILE, report)
 
 
-def _write_cluster_file(path: Path, report: PlanReport, needs: Needs) -> None:
+def _write_cluster_file(path: Path, report: PlanReport, needs: MachineNeeds) -> None:
     """Writes the recommended layout as a file for `baton disaggregated -c`."""
     choice, settings = report.choice, _planned_settings(report.choice, needs)
     comments = [
@@ -105,7 +105,7 @@ def _write_cluster_file(path: Path, report: PlanReport, needs: Needs) -> None:
         yaml.safe_dump(settings, file, sort_keys=False)
 
 
-def _planned_settings(choice: LayoutChoice, needs: Needs) -> Settings:
+def _planned_settings(choice: LayoutChoice, needs: MachineNeeds) -> Settings:
     """Returns the planned file's settings. They use Ray if there are several machines or several routers."""
     settings, routers = copy.deepcopy(choice.layout.settings), needs.routers
     for role, group in GROUPS.items():

@@ -15,7 +15,7 @@ from baton.evals.load.metrics import SLO
 from baton.evals.output import figure, table
 from baton.planner.deployment import GROUPS, ClusterLayout, Deployment
 from baton.planner.predictions import MOST_LOAD, Option, Prediction
-from baton.planner.sizing import LayoutChoice, Needs
+from baton.planner.sizing import LayoutChoice, MachineNeeds
 from baton.router.settings import Role
 
 VERSION = 1
@@ -29,7 +29,7 @@ class PlanReport:
     options: list[Option]
     choice: LayoutChoice
     at_rate: list[tuple[ClusterLayout, Prediction]]  # at that rate, or at a smaller layout's share of it
-    needs: Needs | None  # None if nothing meets the limits
+    needs: MachineNeeds | None  # None if nothing meets the limits
 
     @property
     def is_enough(self) -> bool:
@@ -107,7 +107,7 @@ def _verdict(report: PlanReport) -> Iterator[str]:
         yield f"That is short of {report.rate:.4g} requests/s. Without --workers or --splits, the plan finds how many."
 
 
-def _needs(needs: Needs, layout: ClusterLayout) -> Iterator[str]:
+def _needs(needs: MachineNeeds, layout: ClusterLayout) -> Iterator[str]:
     yield f"At {needs.rate:.4g} requests/s, as one cluster on {needs.machines:,} machine(s):"
     yield f"  Router CPU    about {needs.router_cores:,.2f} cores for requests and tokens"
     yield (

@@ -9,7 +9,7 @@ from typing import Any
 
 from baton.errors import Overloaded
 from baton.evals.client import RequestFailed
-from baton.evals.load.driver import Played
+from baton.evals.load.driver import PlayedWorkload
 from baton.evals.load.prompts import Prompts
 from baton.evals.load.stream import Timing
 from baton.evals.load.workloads import REQUESTS, Call, UserSession, Workload
@@ -61,7 +61,7 @@ class Simulation(SimulatedCluster):
                 self._join(role, _coarser(layout.engines[role], block_factor))
         self._is_ready = True
 
-    def play(self, workload: Workload, goes_on: Callable[[Timing], bool] = lambda _: True) -> Played:
+    def play(self, workload: Workload, goes_on: Callable[[Timing], bool] = lambda _: True) -> PlayedWorkload:
         """Plays a workload as the load driver does. If `goes_on` returns false, the simulation ends for good."""
         assert not workload.streams
         client = _Client(self, workload, goes_on)
@@ -138,7 +138,7 @@ class Simulation(SimulatedCluster):
 
 class _Client:
     def __init__(self, cluster: Simulation, workload: Workload, goes_on: Callable[[Timing], bool]) -> None:
-        self.played, self.open_sessions = Played(start=cluster.clock.now), len(workload.sessions)
+        self.played, self.open_sessions = PlayedWorkload(start=cluster.clock.now), len(workload.sessions)
         self._cluster, self._clock, self._goes_on = cluster, cluster.clock, goes_on
         self._think_seconds = workload.think_seconds
         at_once = workload.concurrency or len(workload.sessions)

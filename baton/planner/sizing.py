@@ -96,7 +96,7 @@ def preferred(options: list[Option], rate: float, precision: float) -> Option:
     return max(options, key=lambda o: (o.goodput / (1 + precision), 0) if o.layout.is_split else (o.goodput, 1))
 
 
-class Needs(Struct):
+class MachineNeeds(Struct):
     rate: float
     machines: int
     router_cores: float  # for requests and tokens, which routers share out
@@ -110,7 +110,7 @@ class Needs(Struct):
     busiest_link_bytes_per_second: float
 
 
-def needs_of(deployment: Deployment, choice: LayoutChoice, rate: float) -> Needs:
+def needs_of(deployment: Deployment, choice: LayoutChoice, rate: float) -> MachineNeeds:
     """Scales the simulated layout's traffic to the chosen layout at this rate."""
     layout, prediction = choice.layout, choice.simulated.best
     assert prediction
@@ -122,7 +122,7 @@ def needs_of(deployment: Deployment, choice: LayoutChoice, rate: float) -> Needs
     spare = _MOST_ROUTER_LOAD - min(_MOST_EVENT_LOAD, event_cores / clusters)
     context, generation = layout.counts[Role.CONTEXT], layout.counts[Role.GENERATION]
     pulled = times * sum(usage.pulled_bytes for usage in traffic.usage.values())
-    return Needs(
+    return MachineNeeds(
         rate=rate,
         machines=-(-layout.workers // deployment.workers_per_machine),
         router_cores=cores,

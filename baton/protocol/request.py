@@ -60,7 +60,7 @@ class PromptTable:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class PoolingParams:
     """The options of a pooling request. The answer is one token, whose `logits` hold the vector, score or rows."""
 
     second_segment: int = 0  # where a pair's second text begins
@@ -83,7 +83,7 @@ class Request:
     cache_salt: str = ""
     label: str = ""  # the id that the caller knows; `id` names one attempt
     source_tokens: int = 0  # how many of the prompt's first tokens go to an encoder
-    encoding: Encoding | None = None
+    encoding: PoolingParams | None = None
 
     @property
     def given_prompt(self) -> list[int]:

@@ -100,7 +100,7 @@ class CacheIndex:
                 shard[key] = others
 
     def depths(self, keys: list[bytes]) -> np.ndarray:
-        """Returns, for each slot, how many of the keys its cache's own bisection would find."""
+        """Returns each slot's prefix hit in blocks. It equals what that worker's `WorkerCache` would find alone."""
         begun = self._holders_of(keys[0]) if keys else 0
         found, searches = [], [(begun, 0, len(keys))]
         while searches:

@@ -131,8 +131,9 @@ class Lifecycle:
             self._place_waiting(now)
 
     def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float) -> None:
-        """Fails a lost worker's requests over. A crash counts against its suspect, or else all that it was running.
+        """Fails a lost worker's requests over.
 
+        A crash uses up a retry of each request that was running there or, if one was on its last retry, of that alone.
         Workers often die together, with their host, so the requests go only to workers that have answered since.
         """
         worker, self._last_loss = self.workers.pop(worker_id), now

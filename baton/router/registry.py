@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from baton.protocol import messages as m
 from baton.protocol.awake import AwakeTime
 from baton.router.lifecycle import Lifecycle
-from baton.router.link_checks import LinkChecks
+from baton.router.link_trials import LinkTrialTracker
 from baton.router.settings import RouterSettings
 from baton.router.state import WorkerState
 from baton.router.timeline import WorkerClock
@@ -40,7 +40,7 @@ class WorkerRegistry:
     def __init__(self, settings: RouterSettings) -> None:
         self.lifecycle = Lifecycle(settings, self._send_command)
         self.sessions: dict[str, Session] = {}  # by worker id
-        self.links = LinkChecks(self.lifecycle.workers, self._send_command)
+        self.links = LinkTrialTracker(self.lifecycle.workers, self._send_command)
         self._timeout_seconds = settings.worker_timeout_seconds
         self._pings = 0
         self._ping_after_loss = 0  # the number of the first ping since a worker was lost
@@ -57,7 +57,7 @@ class WorkerRegistry:
             del self.sessions[worker_id]
             self.links.worker_lost(worker_id)
             if why and not session.worker.is_dismissed:
-                _log.warning("%s is given up: %s", session.name, why)
+                _log.warning("%s is taken for lost: %s", session.name, why)
             self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
             self._ping_after_loss = self.ping_all()
             session.on_end()

@@ -16,7 +16,7 @@ import torch
 
 from baton.errors import SetupError
 from baton.files import write_atomically
-from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Rows, Sees, TokenSpan
+from baton.kernels.interface import Kernels, KVCache, MaskType, Matrix, Ops, Rows, TokenSpan
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.runner.settings import EngineSettings
 
@@ -30,7 +30,7 @@ class _Work:
 
     weights: int = 0  # matrix elements that every row is multiplied by
     logit_weights: int = 0  # matrix elements that only the rows with logits are multiplied by
-    attentions: list[tuple[KVLayout, int, Sees]] = field(default_factory=list)
+    attentions: list[tuple[KVLayout, int, MaskType]] = field(default_factory=list)
 
 
 @dataclass
@@ -62,7 +62,7 @@ class _CountingOps:
         return getattr(self._ops, name)(*args, **named)
 
     def attend(
-        self, queries: Rows, cache: KVCache, layer: int, scale: float, sees: Sees = "earlier", *bias: Any
+        self, queries: Rows, cache: KVCache, layer: int, scale: float, sees: MaskType = "earlier", *bias: Any
     ) -> Rows:
         self.work.attentions.append((cache.layout, layer, sees))
         return self._ops.attend(queries, cache, layer, scale, sees, *bias)
@@ -176,7 +176,7 @@ class Inspector:
         write_atomically(self._folder / "profile.txt", "\n".join([*lines, ""]).encode())
 
 
-def _attended(span: TokenSpan, layout: KVLayout, layer: int, sees: Sees) -> tuple[int, int]:
+def _attended(span: TokenSpan, layout: KVLayout, layer: int, sees: MaskType) -> tuple[int, int]:
     """Returns how many keys a span reads, and how many pairs of a query and a key it scores."""
     count = len(span.tokens)
     if sees == "source":

@@ -10,7 +10,7 @@ from baton.protocol.messages import ByteRegion, Peer
 
 
 @dataclass(frozen=True)
-class Cut:
+class RegionPair:
     """The part of each block that is read, and where it goes, between ranks that hold different layers or heads."""
 
     source: ByteRegion
@@ -24,7 +24,7 @@ class Read:
     target_blocks: Sequence[int]
     lease: str = ""
     groups: Sequence[int] = ()  # of each block; only a model with sliding layers has more than group 0
-    cut: Cut | None = None  # None moves whole blocks
+    cut: RegionPair | None = None  # None moves whole blocks
 
     def runs(self, max_blocks: int) -> list[tuple[int, int, int]]:
         """Returns (source block, target block, count) for each run of neighbours, since large pieces move faster."""

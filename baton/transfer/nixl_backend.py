@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from baton.errors import first_line
-from baton.kernels.pool_memory import PoolMemory
+from baton.kv_cache.pool_memory import PoolMemory
 from baton.protocol.messages import Peer
 from baton.protocol.sockets import is_loopback
 from baton.transfer.interface import OnReadEnd, Read, spans_of

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from baton.errors import first_line
-from baton.kernels.pool_memory import PoolMemory
+from baton.kv_cache.pool_memory import PoolMemory
 from baton.protocol.codec import Codec
 from baton.protocol.sockets import is_loopback
 from baton.transfer.interface import MayRead, OnReadEnd, Read, Transceiver

@@ -14,7 +14,7 @@ from baton.models.config import ModelConfig
 from baton.models.parts import divide
 from baton.protocol.messages import ByteRegion, Peer
 from baton.runner.settings import ParallelSettings
-from baton.transfer.interface import Cut, OnReadEnd, Read, Transceiver
+from baton.transfer.interface import OnReadEnd, Read, RegionPair, Transceiver
 
 _log = logging.getLogger(__name__)
 _PLANS_KEPT = 64
@@ -35,7 +35,7 @@ class Slice:
     target_rank: int
     source_rank: int
     group: int | None  # None, with no cut: both ranks hold the same of every group
-    cut: Cut | None
+    cut: RegionPair | None
 
 
 def rank_id(worker_id: str, rank: int, ranks: int) -> str:
@@ -68,7 +68,7 @@ def slices_between(sources: Sequence[KVLayout], targets: Sequence[KVLayout]) -> 
     return slices
 
 
-def _overlap(source: KVLayout, target: KVLayout, group: int) -> Cut | None:
+def _overlap(source: KVLayout, target: KVLayout, group: int) -> RegionPair | None:
     layers = [layer for layer in source.layers_by_group[group] if layer in target.layers_by_group[group]]
     if not layers:
         return None
@@ -82,7 +82,7 @@ def _overlap(source: KVLayout, target: KVLayout, group: int) -> Cut | None:
         first_byte = held.index(heads[0]) * head_bytes
         return ByteRegion(layout.block_bytes, layer_bytes, index, len(layers), first_byte, len(heads) * head_bytes)
 
-    return Cut(region_in(source), region_in(target))
+    return RegionPair(region_in(source), region_in(target))
 
 
 @dataclass

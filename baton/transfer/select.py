@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from baton.errors import SetupError, first_line
-from baton.kernels.pool_memory import PoolMemory
+from baton.kv_cache.pool_memory import PoolMemory
 from baton.protocol.codec import Codec
 from baton.transfer.interface import MayRead, OnReadEnd, Transceiver
 from baton.transfer.nixl_backend import NixlTransceiver

@@ -8,11 +8,11 @@ import numpy as np
 import zmq
 
 from baton.errors import first_line
-from baton.kernels.pool_memory import PoolMemory
+from baton.kv_cache.pool_memory import PoolMemory
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import TRIAL_LEASE, BlockData, ByteRegion, ReadBlocks
-from baton.transfer.interface import Cut, MayRead, OnReadEnd, Read, fits, view_of
+from baton.transfer.interface import MayRead, OnReadEnd, Read, RegionPair, fits, view_of
 
 _PIECE_BYTES = 2 << 20  # one piece is copied into the pool while the next is on the wire
 _PIECES_AHEAD = 32  # of one read. A GPU's pool is copied to be sent, so this bounds the source's host memory
@@ -104,7 +104,7 @@ class ZmqTransceiver:
         whole = self._pool.read(blocks)
         return whole if region is None else np.ascontiguousarray(view_of(region, whole)).data
 
-    def _store(self, link: zmq.Socket, blocks: range, cut: Cut | None) -> bool:
+    def _store(self, link: zmq.Socket, blocks: range, cut: RegionPair | None) -> bool:
         if cut is None:
             return self._pool.write(blocks, lambda buffer: link.recv_into(buffer) == buffer.nbytes)
         data = np.frombuffer(link.recv(copy=False).buffer, np.uint8)

@@ -135,7 +135,7 @@ def test_a_groups_drafter_and_graphs_replace_the_top_levels():
         ("speculative_config: {decoding_type: [a]}", "decoding_type ['a'] is not supported"),
         ("speculative_config: {max_draft_len: 3}", "decoding_type is missing"),
         ("speculative_config: NGram", "speculative_config should be a section"),
-        ("speculative_config: {decoding_type: Eagle3}", "Eagle3 needs speculative_model_dir"),
+        ("speculative_config: {decoding_type: Eagle3}", "Eagle3 needs speculative_model,"),
         (NGRAM % "max_draft_len: 0", "max_draft_len should be greater than or equal to 1"),
         (NGRAM % "max_matching_ngram_size: 65", "less than or equal to 64"),
         (NGRAM % "max_draft_length: 3", "did you mean 'max_draft_len'?"),

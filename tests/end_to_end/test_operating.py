@@ -217,7 +217,7 @@ def test_a_server_joins_takes_a_stream_and_leaves(watched, plain):
         admin(watched, f"/{own}/resume")
     admin(watched, f"/{name}", method="DELETE")
     wait_for_state(watched, name, None)
-    assert "given up" not in watched.output and plain.http("/health")[0] == 200
+    assert "taken for lost" not in watched.output and plain.http("/health")[0] == 200
 
 
 def test_a_worker_that_is_started_again_keeps_its_role_and_its_loss_is_counted(watched, plain):

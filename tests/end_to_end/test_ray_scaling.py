@@ -51,4 +51,4 @@ def test_an_instance_is_added_under_load_and_removed_after_it(tiny, plain, tmp_p
         admin(server, "/context-0/role", {"role": "both"})
         wait_until(lambda: all(admin(server)["context-0"]["role"] == "both" for _ in range(20)), "both routers agree")
         assert bits(server.complete(**body)) == expected
-    assert "Traceback" not in server.output and "given up" not in server.output and all(map(is_gone, processes))
+    assert "Traceback" not in server.output and "taken for lost" not in server.output and all(map(is_gone, processes))

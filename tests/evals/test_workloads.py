@@ -9,7 +9,7 @@ import pytest
 from baton.errors import SetupError
 from baton.evals.client import RequestFailed
 from baton.evals.load import workloads
-from baton.evals.load.driver import Played
+from baton.evals.load.driver import PlayedWorkload
 from baton.evals.load.goodput import Goodput
 from baton.evals.load.metrics import SLO, summarize
 from baton.evals.load.prompts import Prompts
@@ -89,7 +89,7 @@ def test_figures_from_known_times(statistic, good_share):
         Timing(call, "requests", 11, 11, 11, failure=RequestFailed("HTTP 429", "busy")),
         Timing(call, "streams", 0, 0, 13, [1, 9, 11, 11.5, 12.5]),
     ]
-    trial = summarize(Played(timings, 10, 12), SLO(500, 200, statistic), "", None, None, 4)
+    trial = summarize(PlayedWorkload(timings, 10, 12), SLO(500, 200, statistic), "", None, None, 4)
     requests, streams = trial.groups.values()
     assert (requests.ttft_ms.mean, requests.ttft_ms.p50, requests.ttft_ms.p99) == (400, 200, 886)
     assert (requests.itl_ms.p50, requests.itl_ms.max, requests.tpot_ms.max) == (100, 300, 150)

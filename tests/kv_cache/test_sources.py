@@ -4,10 +4,14 @@ import random
 
 import pytest
 
+from baton.engine.engine import Engine
 from baton.engine.request_state import RequestStatus
 from baton.kv_cache.layout import NO_BLOCK
+from baton.protocol.request import Request, Sampling, Token
 from tests.engine.harness import Harness
 from tests.support.fake_model import BLOCK, LAYOUTS, TWO_WINDOWS, expected_tokens, random_request
+from tests.support.in_process import engine_settings, load_executor
+from tests.support.tiny_model import some_tokens
 
 PROMPT = [1 + position % 47 for position in range(30)]
 
@@ -20,7 +24,13 @@ class HostTier:
 
     def save(self, cached, is_cached):
         if is_cached and NO_BLOCK not in cached.blocks:
-            self.kept[cached.key] = [list(self.engine.model.memory[block]) for block in cached.blocks]
+            self.kept[cached.key] = [self.read(block) for block in cached.blocks]
+
+    def read(self, block):
+        return list(self.engine.model.memory[block])
+
+    def write(self, block, content):
+        self.engine.model.memory[block] = list(content)
 
     def lookup(self, request_id, keys, first):
         self.keys[request_id] = keys
@@ -34,10 +44,45 @@ class HostTier:
             load, keys = self.loads.pop()
             for block, entry in zip(load.blocks, load.entries, strict=True):
                 index, group = divmod(entry, self.engine.layout.groups)
-                self.engine.model.memory[block] = [None] * BLOCK if error else list(self.kept[keys[index]][group])
+                self.write(block, [None] * BLOCK if error else self.kept[keys[index]][group])
             if error:
                 self.kept.clear()
             self.engine.end_load(load, error)
+
+
+class BytesTier(HostTier):
+    """The same tier over a real model's pool."""
+
+    def __init__(self, engine, kept, memory):
+        super().__init__(engine, kept)
+        self.memory = memory
+
+    def read(self, block):
+        return bytes(self.memory.read([block]))
+
+    def write(self, block, content):
+        def fill(buffer):
+            buffer.cast("B")[:] = content
+            return True
+
+        self.memory.write([block], fill)
+
+
+def test_a_real_model_gives_the_same_bits_from_a_tier(tiny):
+    kept, answers, computed = {}, [], []
+    for _ in range(2):
+        executor, outcomes = load_executor(tiny), []
+        engine = Engine(engine_settings(tiny), executor, None)
+        tier = BytesTier(engine, kept, executor.kernels.pool_memory(executor.cache))
+        engine.add(Request("a", some_tokens(100), Sampling(8, 1.0, logprobs=3, ignore_eos=True)))
+        while engine.req_states:
+            engine.scheduler.admit()
+            tier.finish()
+            engine.apply(chunks := engine.plan(), executor.run(chunks))
+            outcomes += engine.take_outcomes()
+        answers.append([outcome for outcome in outcomes if isinstance(outcome, Token)])
+        computed.append(engine.prompt_tokens_computed)
+    assert computed == [100, 4] and answers[0] == answers[1] and len(answers[0]) == 8
 
 
 def loading(layout=LAYOUTS[0]):

@@ -195,6 +195,7 @@ def test_the_chat_formats(tmp_path):
         ("a.json", '[\n "é\u2028x",\n {"prompt": "{b}"}\n]'),
         ("an array", '[\n "é\u2028x",\n {"prompt": "{b}"}\n]'),
         ("a.CSV", 'id;Prompt\r\n1;"é\u2028x"\r\n;\r\n2;{b}\r\n'),
+        ("survey.csv", f'"{"How was it; really? " * 20}",prompt\nfine,é\u2028x\nbad,{{b}}\n'),
         ("titled.csv", 'Prompts, "v2\n\nid,Prompt,\n1,é\u2028x,\n2,{b}\n'),
         ("a title that is a name.tsv", "Text\t\nid\tprompt\n1\té\u2028x\n2\t{b}\n"),
         ("no suffix", '{"text": "é\u2028x"}\n{"turns": ["{b}", "later"]}\n'),
@@ -211,11 +212,11 @@ def test_a_csv_file_needs_a_column_of_prompts(tmp_path):
         read_prompts(str(tmp_path / "in.csv"))
 
 
-def test_utf_16_without_its_mark_is_read_or_refused(tmp_path):
-    (path := tmp_path / "in.txt").write_bytes("a\nb".encode("utf-16-le"))
-    assert [entry.prompt for entry in read_prompts(str(path))] == ["a", "b"]
-    path.write_bytes("да\nb".encode("utf-16-le"))
-    with pytest.raises(SetupError, match="NUL"):
+@pytest.mark.parametrize("text", ["a\nb", "да\nb", "一个问题\nhello\n", "a"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_is_refused_and_never_guessed(tmp_path, text, encoding):
+    (path := tmp_path / "in.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(SetupError, match="as UTF-8"):
         read_prompts(str(path))
 
 
@@ -225,6 +226,8 @@ def test_utf_16_without_its_mark_is_read_or_refused(tmp_path):
         ('{"prompt": "a"\n{"prompt": "b"}', [None, "b"]),
         ('{"question": "a"}\n{"question": "b"}', [None, None]),
         ('"a"\n[1, 2]', ["a", [1, 2]]),
+        ("[1, 2]\n[6,\n[7]", [[1, 2], None, [7]]),
+        ("[INST] a\n[INST] b", ["[INST] a", "[INST] b"]),
         ('"To be"\n"Or not"\nWho said so?', ['"To be"', '"Or not"', "Who said so?"]),
         ('{"a": 1}\nIs that JSON?', ['{"a": 1}', "Is that JSON?"]),
     ],

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from baton.kernels.pool_memory import HostPool
+from baton.kv_cache.pool_memory import HostPool
 from baton.lifeline import Lifeline
 from baton.protocol.codec import Codec
 from baton.transfer.select import TransportSettings

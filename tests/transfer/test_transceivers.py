@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from baton.errors import SetupError
-from baton.kernels.pool_memory import HostPool
+from baton.kv_cache.pool_memory import HostPool
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.protocol.messages import PROTOCOL_VERSION, Cancel, Peer

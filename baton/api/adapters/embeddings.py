@@ -11,7 +11,7 @@ from baton.api.bodies import Json, Prompts
 from baton.frontend.encoding import EncoderInputs, InputOptions
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
-from baton.protocol.request import Encoding
+from baton.protocol.request import PoolingParams
 
 
 class EmbeddingBody(ModelBody, InputOptions):
@@ -37,7 +37,7 @@ class EmbeddingAdapter(EncoderAdapter):
         self, body: EmbeddingBody, input_processor: InputProcessor, limits: WorkerLimits
     ) -> list[OutputProcessor]:
         self._is_base64 = body.encoding_format == "base64"
-        asked = Encoding(dimensions=body.dimensions or 0)
+        asked = PoolingParams(dimensions=body.dimensions or 0)
         return EncoderInputs(input_processor, body, limits).embeddings(body.input, asked)
 
     def answer_fields(self, answers: list[bytes]) -> Json:

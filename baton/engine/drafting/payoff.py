@@ -82,7 +82,7 @@ class SpeedupEstimate:
         self._attention_seconds = attention_seconds
 
     def worth(self, chances: list[float], seconds_for: Callable[[int], float] = lambda _: 0.0) -> int:
-        """Returns how many of these rows to add, likeliest first. `seconds_for` is the time to guess that many."""
+        """Returns how many of these draft tokens pay, likeliest first. Drafting n of them takes `seconds_for(n)`."""
         best, best_profit, tokens = 0, 0.0, 0.0
         for count, chance in enumerate(chances, 1):
             tokens += chance

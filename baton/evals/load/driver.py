@@ -17,7 +17,7 @@ _LEAD_SECONDS = 0.1  # a body is built this long before it is due
 
 
 @dataclass
-class Played:
+class PlayedWorkload:
     timings: list[Timing] = field(default_factory=list)
     start: float = 0.0  # when the first session was due
     end: float = 0.0  # when the last one ended
@@ -31,10 +31,10 @@ class LoadDriver:
     prompts: Prompts
     extra_body: Json = field(default_factory=dict)
     goes_on: Callable[[Timing], bool] = lambda _: True  # sees each request end; after a False, no session begins
-    played: Played = field(default_factory=Played)
+    played: PlayedWorkload = field(default_factory=PlayedWorkload)
     is_stopped: bool = False
 
-    async def play(self) -> Played:
+    async def play(self) -> PlayedWorkload:
         played = self.played
         async with asyncio.TaskGroup() as streams:
             under_way = [asyncio.Event() for _ in self.workload.streams]

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from baton.errors import SetupError, first_line
 from baton.evals.client import OVERLOADED
-from baton.evals.load.driver import Played
+from baton.evals.load.driver import PlayedWorkload
 from baton.evals.load.goodput import Goodput
 from baton.evals.load.stream import Timing
 from baton.evals.load.workloads import REQUESTS, STREAMS
@@ -130,7 +130,7 @@ def read_results(path: Path) -> Results:
 
 
 def summarize(
-    played: Played, limits: SLO, load: str, rate: float | None, concurrency: int | None, planned: int
+    played: PlayedWorkload, limits: SLO, load: str, rate: float | None, concurrency: int | None, planned: int
 ) -> Trial:
     timings = sorted(played.timings, key=lambda timing: timing.due)
     groups = {name: own for name in (REQUESTS, STREAMS) if (own := [each for each in timings if each.group == name])}
@@ -149,7 +149,7 @@ def summarize(
     )
 
 
-def _group(timings: list[Timing], played: Played) -> GroupStats:
+def _group(timings: list[Timing], played: PlayedWorkload) -> GroupStats:
     failures = [timing.failure for timing in timings if timing.failure]
     kinds = Counter(failure.kind for failure in failures)
     done = [timing for timing in timings if not timing.failure]

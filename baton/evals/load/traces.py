@@ -58,7 +58,7 @@ def _length(row: DataRow, key: str) -> int:
 def _seconds_of(rows: list[DataRow], key: str) -> list[float]:
     """Each row's time, after the first row's. A time with no zone is in UTC.
 
-    The whole column decides the order of the parts in 01/02/03. It may stay open if no gap between rows depends on it.
+    The whole column decides the order of the parts in 01/02/03. It may be ambiguous if that changes no gap.
     """
     readings, orders = [], set(_ORDERS)
     for row in rows:

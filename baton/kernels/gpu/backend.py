@@ -15,9 +15,9 @@ from baton.kernels.gpu.launcher import OPERATIONS
 from baton.kernels.gpu.probe import why_unfit
 from baton.kernels.gpu.program import Program
 from baton.kernels.interface import DTYPES, Forward, Kernels, KVCache, Ops, Penalties, Rows, SampleResult, SampleSpec
-from baton.kernels.pool_memory import PoolMemory
 from baton.kernels.staged_pool import StagedPool
 from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.pool_memory import PoolMemory
 
 _COPIED_WORDS = 4096  # by one program
 _NO_HEADERS = "a compiler that Triton calls has failed (are Python's headers installed?)"

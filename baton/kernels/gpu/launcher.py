@@ -10,7 +10,7 @@ from baton.kernels.gpu import rowwise
 from baton.kernels.gpu.batch import Batch
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.tiles import Tiles
-from baton.kernels.interface import Sees
+from baton.kernels.interface import MaskType
 from baton.kernels.operations import OperationTable
 from baton.kv_cache.layout import KVLayout
 
@@ -30,7 +30,7 @@ class LazySum:
 
 
 @dataclass
-class Survey:
+class PassRequirements:
     """What a forward pass needs for its batches, tuning and checks. Operations fill it in during a dry run."""
 
     vocab_size: int = 1  # a later pipeline stage looks no token up
@@ -40,7 +40,7 @@ class Survey:
     is_on_logit_rows: bool = False
     # Each distinct product, and whether it runs on the logit rows alone.
     products: dict[object, tuple[DenseMatrix, Activation | None, bool]] = field(default_factory=dict)
-    attention_masks: set[Sees] = field(default_factory=set)
+    attention_masks: set[MaskType] = field(default_factory=set)
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Launcher:
     dtype: torch.dtype  # of the weights
     tiles: Tiles
     batch: Batch
-    survey: Survey | None = None
+    survey: PassRequirements | None = None
 
     def settled(self, x: LazySum, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Returns the sum as one tensor, [rows, width]."""

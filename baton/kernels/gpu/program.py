@@ -10,7 +10,7 @@ import torch
 from baton.kernels.gpu import attention
 from baton.kernels.gpu.batch import Batch, BatchLayout, graph_words
 from baton.kernels.gpu.device import Device
-from baton.kernels.gpu.launcher import OPERATIONS, Launcher, Survey
+from baton.kernels.gpu.launcher import OPERATIONS, Launcher, PassRequirements
 from baton.kernels.gpu.tiles import Tiles
 from baton.kernels.interface import Ops, TokenSpan
 
@@ -32,7 +32,7 @@ class Program:
         self.device, self.dtype, self.forward = device, dtype, forward
         self.max_tokens, self.max_logit_rows = max_tokens, max_logit_rows
         self.tiles = Tiles()
-        self.survey = Survey()
+        self.survey = PassRequirements()
         dry = _DryRun(torch.device("cpu"), "none", "a dry run")
         nothing = BatchLayout([], [attention.AttentionTile(1, 0, 0)], 1).send(dry)
         self.width: int = forward(OPERATIONS.bind(Launcher(dry, dtype, Tiles(), nothing, self.survey))).parts.shape[2]

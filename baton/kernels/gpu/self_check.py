@@ -17,7 +17,7 @@ from triton.runtime.errors import OutOfResources
 from baton.errors import SetupError
 from baton.kernels.dense import DenseMatrix
 from baton.kernels.gpu import attention, matmul
-from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum, Survey
+from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum, PassRequirements
 from baton.kernels.gpu.program import Program
 from baton.kernels.gpu.tiles import Tile, Tiles
 from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, SampleSpec, TokenSpan
@@ -114,7 +114,7 @@ class _OperationChecker:
         theirs = KVCache(cache.layout, cache.data.clone())
         plain = [gpu.settled(arg) if isinstance(arg, LazySum) else theirs if arg is cache else arg for arg in args]
         expected = run(reference.OPERATIONS.bind(self._batch), plain)
-        used = gpu.survey = Survey()
+        used = gpu.survey = PassRequirements()
         result = run(OPERATIONS.bind(gpu), args)
         ours = gpu.settled(result)
         if ours.numel():  # keys and values may be stored with no queries beside them

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from baton.kv_cache.spec import attention_spec
 from baton.models.config import ModelConfig
-from baton.models.interface import ForwardContext, Loader, Mixer, Rows, Sees
+from baton.models.interface import ForwardContext, Loader, MaskType, Mixer, Rows
 from baton.models.shard import ModelShard
 
 
@@ -49,7 +49,7 @@ class Attention(Mixer):
     out: str = "self_attn.o_proj"
     qk_norms: tuple[str, str] | None = None  # RMS norms of each query head and each key head, before RoPE
     qk_gain_offset: float = 0.0
-    sees: Sees = "earlier"
+    sees: MaskType = "earlier"
     bias: RelativeBias | None = None  # shared with other layers, so the model loads it
     input_size: int | None = None  # None is the hidden size
     tensor_names = ("qkv", "attention")
@@ -101,7 +101,7 @@ class Attention(Mixer):
 class CrossAttention(Attention):
     """Attention to an encoder's output, whose KV lies at the source's positions in the layer's own cache."""
 
-    sees: Sees = "source"
+    sees: MaskType = "source"
     tensor_names = ("cross_kv", "cross_attention")
 
     def store(self, ctx: ForwardContext, encoded: Rows) -> None:

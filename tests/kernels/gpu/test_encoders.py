@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton.kernels.reference.backend import ReferenceKernels
-from baton.protocol.request import Encoding, Request, Sampling
+from baton.protocol.request import PoolingParams, Request, Sampling
 from benchmarks.gpu_model import Driven, load, settings_for, some_tokens
 from tests.kernels.gpu.devices import CheckedKernels
 from tests.support.encoder_shapes import TINY_BERT, TINY_SCORER, TINY_T5
@@ -16,7 +16,7 @@ def request_for(shape, count):
     tokens, name = some_tokens(count, shape["vocab_size"], count), str(count)
     if shape is TINY_T5:
         return Request(name, [*tokens, 0], Sampling(3, ignore_eos=True, generation_logits=True), source_tokens=count)
-    return Request(name, tokens, Sampling(1), source_tokens=count, encoding=Encoding(count // 2))
+    return Request(name, tokens, Sampling(1), source_tokens=count, encoding=PoolingParams(count // 2))
 
 
 def answers(engine, requests):

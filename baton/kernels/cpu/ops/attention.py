@@ -35,10 +35,10 @@ from baton.kernels.cpu.vectors import (
     splat,
     store,
 )
-from baton.kernels.interface import KVCache, Sees
+from baton.kernels.interface import KVCache, MaskType
 
 KEY_TILE = 128  # changing it changes the bits
-SEES_TARGET, SEES_SOURCE = map(get_args(Sees).index, ("target", "source"))
+SEES_TARGET, SEES_SOURCE = map(get_args(MaskType).index, ("target", "source"))
 _NO_WINDOW = 1 << 40
 
 
@@ -67,7 +67,7 @@ def attend(
     cache: KVCache,
     layer: int,
     scale: float,
-    sees: Sees = "earlier",
+    sees: MaskType = "earlier",
     bias: torch.Tensor | None = None,
 ) -> RecordedRows:
     fields = cache_fields(cache, layer)
@@ -81,7 +81,7 @@ def attend(
         scratch_floats=KEY_TILE * (1 + padded) + rows * (padded + 2 * LEFT_STRIDE + 2 * LANES),
         source=queries,
         scale=float(scale),
-        sees=get_args(Sees).index(sees),
+        sees=get_args(MaskType).index(sees),
         # The ends of the bias are repeated, so that a tile's entries always lie side by side.
         bias=None if bias is None else F.pad(bias.float(), (KEY_TILE, KEY_TILE - 1), "replicate"),
         reach=0 if bias is None else bias.shape[1] // 2,

@@ -6,7 +6,7 @@ from baton.kernels.gpu import attention
 from baton.kernels.gpu.device import power_of_two
 from baton.kernels.gpu.elementary import LOG2_E
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
-from baton.kernels.interface import KVCache, Sees
+from baton.kernels.interface import KVCache, MaskType
 
 _ENOUGH_PROGRAMS, _FEWEST_LANES = 512, 4  # a lane takes every nth split of a tile
 
@@ -18,7 +18,7 @@ def attend(
     cache: KVCache,
     layer: int,
     scale: float,
-    sees: Sees = "earlier",
+    sees: MaskType = "earlier",
     bias: torch.Tensor | None = None,
 ) -> LazySum:
     if survey := gpu.survey:

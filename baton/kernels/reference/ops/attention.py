@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.interface import KVCache, Rotary, Sees, TokenSpan
+from baton.kernels.interface import KVCache, MaskType, Rotary, TokenSpan
 from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
 from baton.kv_cache.layout import KVLayout
 
@@ -37,7 +37,7 @@ def attend(
     cache: KVCache,
     layer: int,
     scale: float,
-    sees: Sees = "earlier",
+    sees: MaskType = "earlier",
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attends, within the layer's window, to the cache, which already holds the batch's own KV.

@@ -12,7 +12,7 @@ RETRY_SECONDS = 30.0
 Pair = tuple[str, str]  # the ids of a reader and a source
 
 
-class LinkChecks:
+class LinkTrialTracker:
     """Tracks the failed links, and retries each until it works. A handoff over one falls back to a recompute."""
 
     def __init__(self, workers: dict[str, WorkerState], send: Callable[[str, m.Message], None]) -> None:
