@@ -69,7 +69,8 @@ class KVCacheManager:
                 table[entry] = pool.take()
                 if table[entry] != source:
                     self._copy_block(source, table[entry])
-        table += [pool.take() for _ in range(len(table), self._layout.logical_blocks_for(end) * groups)]
+        while len(table) < -(-end // self._size) * groups:
+            table.append(pool.take())
 
     def load_from_tiers(self, req_state: RequestState) -> bool:
         """Returns whether a tier has begun to load more of the prompt than the pool has."""

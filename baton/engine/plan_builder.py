@@ -27,7 +27,8 @@ class PlanBuilder:
         plan, hooks = StepPlan(copies=self.copies), dict[int, Hooks]()
         self.copies = []
         for req_state in dict.fromkeys(chunk.req_state for chunk in chunks):
-            self._add_sequences(req_state, plan, hooks)
+            if not self._is_up_to_date(req_state):
+                self._add_sequences(req_state, plan, hooks)
         for chunk in chunks:
             sent = self._sent[chunk.req_state]
             own, blocks = sent[chunk.sequence], chunk.sequence.blocks
@@ -40,12 +41,18 @@ class PlanBuilder:
             plan.chunks.append(
                 PlannedChunk(own.id, chunk.start, tokens, samplers, chunk.is_scored, chunk.is_decode, chunk.room)
             )
-        for req_state, sent in list(self._sent.items()):
+        for req_state in [req_state for req_state in self._sent if not self._is_up_to_date(req_state)]:
+            sent = self._sent[req_state]
             running = {req_state.trunk, *req_state.sequences} if req_state.status is RequestStatus.RUNNING else set()
             plan.dropped += [sent.pop(sequence).id for sequence in list(sent) if sequence not in running]
             if not sent:
                 del self._sent[req_state]
         return plan, hooks
+
+    def _is_up_to_date(self, req_state: RequestState) -> bool:
+        """Whether the executor has just the sequences that the request runs, as in nearly every decode step."""
+        is_forked = req_state.status is RequestStatus.RUNNING and not req_state.trunk
+        return is_forked and [*self._sent.get(req_state, ())] == req_state.sequences
 
     def _add_sequences(self, req_state: RequestState, plan: StepPlan, hooks: dict[int, Hooks]) -> None:
         """Adds all of a request's new sequences at once, so that a beam forks before its parent moves on."""

@@ -55,7 +55,7 @@ class Sampler:
         """Returns each chunk's outcomes. `forward` makes the logits, and the masks are filled while it runs."""
         picks, row = [], 0
         for index, chunk in enumerate(chunks):
-            row += chunk.logit_rows
+            row += chunk.planned.logit_rows
             picks += [
                 _Pick(chunk.req_state, sequence, row - 1 - len(chunk.draft), index) for sequence in chunk.samplers
             ]
@@ -64,7 +64,7 @@ class Sampler:
         scoring = []
         for chunk in chunks:
             scoring.append(_scoring_draws(chunk, row, logits.shape[1]))
-            row += chunk.logit_rows
+            row += chunk.planned.logit_rows
         self._prepare_draws(picks, logits)
         # All in one call, which is the first to wait for a GPU.
         draws = [draw for listed in (*scoring, *(pick.draws for pick in picks)) for draw in listed]
@@ -73,9 +73,9 @@ class Sampler:
             ends_prompt = chunk.samplers and chunk.end == len(chunk.req_state.request.prompt)
             if chunk.planned.is_scored or (ends_prompt and chunk.req_state.cached_tokens):
                 outcomes.append(
-                    _prompt_output(chunk, logits[row : row + chunk.logit_rows], [next(drawn) for _ in scored])
+                    _prompt_output(chunk, logits[row : row + chunk.planned.logit_rows], [next(drawn) for _ in scored])
                 )
-            row += chunk.logit_rows
+            row += chunk.planned.logit_rows
         # A row after a draft token is sampled only once that token is real, so nothing of a wrong draft is ever seen
         # by a matcher, a processor or a penalty.
         while picks := [later for pick in picks if (later := self._conclude(pick, drawn, logits, chunks, results))]:

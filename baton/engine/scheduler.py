@@ -229,7 +229,7 @@ class Scheduler:
 
     def _tokens_to_hold(self, req_state: RequestState) -> int:
         if self._overcommits:
-            return max(len(sequence.tokens) for sequence in req_state.sequences)
+            return max([len(sequence.tokens) for sequence in req_state.sequences])
         return req_state.most_tokens
 
     def _evict(self, req_state: RequestState) -> None:

@@ -3,6 +3,8 @@
 The generator is SplitMix64 used as a counter-based hash, so no state has to travel with a request.
 """
 
+import functools
+
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 MIX_FIRST = 0xBF58476D1CE4E5B9
 MIX_SECOND = 0x94D049BB133111EB
@@ -19,4 +21,9 @@ def mix(key: int, counter: int) -> int:
 
 def noise_key(seed: int, choice_index: int, position: int) -> int:
     """Returns the key of one draw. Token i's noise is `mix(key, i)`."""
-    return mix(mix(mix(seed, 0), choice_index), position)
+    return mix(_choice_key(seed, choice_index), position)
+
+
+@functools.lru_cache(4096)
+def _choice_key(seed: int, choice_index: int) -> int:
+    return mix(mix(seed, 0), choice_index)

@@ -38,7 +38,7 @@ class EngineThread:
             calls.put(partial(work, *args))
 
         self._threaded = ThreadedEngine(worker.engine, worker.threads, tokenizer, GrammarCompiler(tokenizer), call_soon)
-        self.engine, self.runner = self._threaded.engine, self._threaded.executor
+        self.engine, self.executor = self._threaded.engine, self._threaded.executor
         # A lone rank is the caller's own process, where a stall is a debugger's doing or a slow processor's.
         self._hang_seconds = worker.hang_timeout_seconds if worker.engine.parallel.ranks > 1 else math.inf
         self._pid = os.getpid()
@@ -71,7 +71,7 @@ class EngineThread:
             self._drop_model()
 
     def _drop_model(self) -> None:
-        for name in ("engine", "runner", "_threaded"):
+        for name in ("engine", "executor", "_threaded"):
             vars(self).pop(name, None)
 
     def _stop(self, reason: RequestError) -> None:

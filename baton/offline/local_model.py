@@ -68,7 +68,7 @@ class LocalModel:
 
     def _processor(self, given: Any) -> LogitsProcessor:
         if isinstance(given, str):
-            return self.driver.runner.processors_named((given.lower(),))[0]
+            return self.driver.executor.processors_named((given.lower(),))[0]
         return LogitsProcessor(getattr(given, "__name__", type(given).__name__), given)
 
 

@@ -152,7 +152,7 @@ def test_closing_frees_the_model_without_the_cycle_collector(tiny):
         with LLM(tiny) as llm:
             stream = llm.stream("x", SamplingParams(guided_regex="a+"))
             stream.result()
-            pool = weakref.ref(llm._model.driver.runner.cache.data)
+            pool = weakref.ref(llm._model.driver.executor.cache.data)
         assert pool() is None
     finally:
         gc.enable()
