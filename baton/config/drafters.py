@@ -33,7 +33,7 @@ class PlannedDrafter:
 
 
 def worker_keys(config: ClusterConfig, role: Role) -> WorkerConfig:
-    """One role's merged keys. Context workers prefill the generation side's EAGLE-3 head, and need no draft model."""
+    """Returns a role's merged keys. Context workers get the generation side's EAGLE-3 head, but no draft model."""
     keys = config.groups_by_role[role].over(config)
     if role is Role.GENERATION:
         return keys

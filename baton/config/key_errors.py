@@ -27,7 +27,7 @@ _MESSAGES = {
 
 
 def describe_error(error: ValidationError, kind: type[Section], whole_file: type[Section]) -> str:
-    """One line on the first problem in a `kind`. A key that it lacks is looked for in `whole_file`."""
+    """Describes the first error in a section of type `kind`. `whole_file` is searched for where unknown keys belong."""
     problem = min(error.errors(), key=lambda each: each["type"] not in _UNKNOWN_KEY)  # a typo explains a missing key
     path = list(map(str, problem["loc"]))
     if problem["type"] in _UNKNOWN_KEY:
@@ -46,7 +46,7 @@ def describe_error(error: ValidationError, kind: type[Section], whole_file: type
 
 
 def _hint(key: str, section: type[Section], whole_file: type[Section], elsewhere: str) -> str:
-    """Where a misplaced key belongs, or what a mistyped one resembles."""
+    """Returns a hint for an unknown key: the section that it belongs in, or the key that it resembles."""
     sections = whole_file.subsections()
     if key in whole_file.model_fields:
         return f"; it belongs at the top level{elsewhere}"

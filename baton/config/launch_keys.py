@@ -65,7 +65,7 @@ class NetworkKeys(Section):
         return NetworkSettings(self.advertised_address if is_shared else None, self.worker_ports, self.ucx_devices)
 
     def shared_worker_host(self, hostname: str, is_joinable: bool) -> str:
-        """Where a worker listens if other commands' workers have to reach it."""
+        """Returns the host that a worker listens on, if other commands' workers have to reach it."""
         if not self.advertised_address:
             return hostname
         try:

@@ -236,7 +236,7 @@ def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, 
 
 @dataclass(frozen=True)
 class _SharedSettings:
-    """What all the workers of a cluster must have in common."""
+    """The settings that all the workers of a cluster must have in common."""
 
     dtype: str
     transport: str

@@ -91,7 +91,7 @@ def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
 
 
 def _spare_bytes_each(ranks: list[_Rank], model: ModelConfig, dtype: str, host: Host, gpu: Gpu | None) -> int:
-    """What is left of the host's or a GPU's memory for each rank's KV, after weights, activations and libraries."""
+    """Returns the bytes of host or GPU memory left for each rank's KV, after weights, activations and libraries."""
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
     activations = sum(
         (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.output_width

@@ -34,7 +34,7 @@ class StartedWorker:
 
 
 def local_name(host: str) -> str:
-    """How this machine reaches a server of its own that listens on `host`."""
+    """Returns the address at which this machine reaches a server of its own that listens on `host`."""
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 

@@ -20,7 +20,7 @@ from baton.runner.settings import EngineSettings
 
 
 class Executor(Protocol):
-    """What the engine needs of its model between steps."""
+    """The part of the model's executor that the engine calls between steps."""
 
     layout: KVLayout
     vocab_size: int

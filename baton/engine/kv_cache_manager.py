@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from baton.engine.request_state import Phase, RequestState, Sequence
+from baton.errors import SetupError
 from baton.kv_cache.block_pool import BlockPool, Holder
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.prefix_index import PrefixIndex
@@ -17,11 +18,19 @@ class KVCacheManager:
     def __init__(self, settings: EngineSettings, layout: KVLayout, copy_block: Callable[[int, int], None]) -> None:
         self.pool = BlockPool(settings.num_blocks)
         self.index = PrefixIndex(self.pool, settings.max_cached_prompts)
-        self.tiers: list[KVSource] = []  # asked in this order, when a request is admitted
+        self._tiers: list[KVSource] = []
         self._settings = settings
         self._layout = layout
         self._size = layout.tokens_per_block
         self._copy_block = copy_block
+
+    def add_tier(self, tier: KVSource) -> None:
+        """Adds a tier to those that are asked, in order, when a request is admitted."""
+        # A tier fills one pool. Other ranks and an EAGLE-3 head have pools of their own, which would keep stale KV.
+        speculation = self._settings.speculation
+        if self._settings.parallel.ranks > 1 or (speculation and speculation.drafter == "Eagle3"):
+            raise SetupError("a cache tier cannot serve a worker that has several ranks or an EAGLE-3 head")
+        self._tiers.append(tier)
 
     def blocks_needed(self, req_state: RequestState, tokens: int) -> int:
         return self._layout.blocks_needed(
@@ -74,7 +83,7 @@ class KVCacheManager:
 
     def load_from_tiers(self, req_state: RequestState) -> bool:
         """Returns whether a tier has begun to load more of the prompt than the pool has."""
-        return self._may_reuse(req_state) and any(self.load_from(tier, req_state) for tier in self.tiers)
+        return self._may_reuse(req_state) and any(self.load_from(tier, req_state) for tier in self._tiers)
 
     def load_from(self, source: KVSource, req_state: RequestState) -> bool:
         """Gives a source blocks to fill with what it holds of the rest of the prompt. Returns whether it holds any."""

@@ -9,7 +9,7 @@ from baton.kv_cache.layout import NO_BLOCK
 
 
 class Holder(Enum):
-    """What keeps a reservation's blocks out of the pool."""
+    """A reason for which a reservation's blocks stay out of the pool."""
 
     REQUEST = auto()
     STEP = auto()  # a running step writes to them, even after a cancel

@@ -110,7 +110,7 @@ class KVLayout:
 
 
 def _count_groups(kinds: list[tuple[int, int]]) -> list[int]:
-    """How many groups each (layer size, layer count) gets, under the largest block that wastes little room."""
+    """Returns the number of cache groups for each (layer size, layer count), at the largest block that pads little."""
     if not kinds:
         return []
     totals, widest = [size * count for size, count in kinds], max(size for size, _ in kinds)

@@ -48,7 +48,7 @@ class Family:
 
 
 class Capabilities:
-    """What other packages ask of a config in place of its class. These are a decoder's answers."""
+    """A model's traits, which other packages read so that they need not name a family. The defaults suit a decoder."""
 
     kind: ClassVar[Literal["decoder", "encoder", "encoder-decoder"]] = "decoder"
     start_token: int | None = None  # follows an encoder-decoder's input, and begins its decoder's

@@ -1,4 +1,4 @@
-"""What one worker's steps cost, and the file that holds that."""
+"""The costs of one worker's steps, and the file that stores them."""
 
 import bisect
 import itertools

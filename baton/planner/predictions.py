@@ -1,4 +1,4 @@
-"""What one layout does with a workload: a trial at one rate, and the search for its goodput."""
+"""Predicts a layout's results on a workload: a trial at one rate, and the search for its goodput."""
 
 import gc
 import math

@@ -6,8 +6,10 @@ import pytest
 
 from baton.engine.engine import Engine
 from baton.engine.request_state import RequestStatus
+from baton.errors import SetupError
 from baton.kv_cache.layout import NO_BLOCK
 from baton.protocol.request import Request, Sampling, Token
+from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.engine.harness import Harness
 from tests.support.fake_model import BLOCK, LAYOUTS, TWO_WINDOWS, expected_tokens, random_request
 from tests.support.in_process import engine_settings, load_executor
@@ -19,7 +21,7 @@ PROMPT = [1 + position % 47 for position in range(30)]
 class HostTier:
     def __init__(self, engine, kept):
         self.engine, self.kept, self.keys, self.loads = engine, kept, {}, []
-        engine.kv_cache_manager.tiers.append(self)
+        engine.kv_cache_manager.add_tier(self)
         engine.kv_cache_manager.index.listeners.append(self.save)
 
     def save(self, cached, is_cached):
@@ -83,6 +85,19 @@ def test_a_real_model_gives_the_same_bits_from_a_tier(tiny):
         answers.append([outcome for outcome in outcomes if isinstance(outcome, Token)])
         computed.append(engine.prompt_tokens_computed)
     assert computed == [100, 4] and answers[0] == answers[1] and len(answers[0]) == 8
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"parallel": ParallelSettings(tensor=2)},
+        {"parallel": ParallelSettings(pipeline=2)},
+        {"speculation": SpeculationSettings("Eagle3", 3)},
+    ],
+)
+def test_a_tier_is_refused_where_it_would_fill_only_part_of_a_block(keys):
+    with pytest.raises(SetupError, match="several ranks or an EAGLE-3 head"):
+        HostTier(Harness(**keys), {})
 
 
 def loading(layout=LAYOUTS[0]):
