@@ -45,3 +45,14 @@ def test_a_t5_tokenizer_makes_no_token_of_a_last_space(t5, tmp_path):
     shutil.copy(t5 / "tokenizer.json", tmp_path)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "T5Tokenizer"}))
     assert Tokenizer(tmp_path).encode("a <unk> b: ", True) == Tokenizer(t5).encode("a<unk> b:", True)
+
+
+def test_a_repetition_penalty_spares_the_encoders_tokens_as_in_transformers(t5):
+    prompt, model = tokens_of(300), transformers.T5ForConditionalGeneration.from_pretrained(t5)
+    with LLM(t5) as llm:
+        (result,) = llm.generate([prompt], SamplingParams(max_tokens=12, temperature=0, repetition_penalty=2.0))
+    padding = list(range(len(Tokenizer(t5).token_bytes), model.config.vocab_size))  # Baton never draws these
+    expected = model.generate(
+        torch.tensor([prompt]), max_new_tokens=12, repetition_penalty=2.0, suppress_tokens=padding, use_cache=False
+    )
+    assert result.outputs[0].token_ids == expected[0, 1:].tolist()

@@ -28,3 +28,9 @@ def test_keys_keep_their_bytes():
     """Routers and workers that share a protocol version have to agree on them."""
     assert first_key(PLAIN) == "9b970e39af352cf0"
     assert first_key(replace(PLAIN, **CHANGES)) == "0b0bfa62f4171167"
+
+
+@pytest.mark.parametrize("changed", [b"Xaaabbbbcccc", b"aaaabXbbcccc", b"aaaabbbbcccX"])
+def test_every_row_of_a_prompt_table_is_in_the_keys(changed):
+    keys = {first_key(replace(PLAIN, prompt_table=PromptTable(3, data))) for data in (changed, b"aaaabbbbcccc")}
+    assert len(keys) == 2

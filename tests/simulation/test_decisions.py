@@ -9,6 +9,7 @@ from baton.router.admission import check_length, check_wait
 from baton.router.backlog import Backlog
 from baton.router.lifecycle import WORKER_WAIT_SECONDS
 from baton.router.settings import Role, RouterSettings, Routing
+from baton.router.state import RequestStage
 from baton.worker import core, registration
 from tests.engine.harness import Harness
 from tests.simulation.scenario import C, G, assert_answered, audit, settle
@@ -303,3 +304,17 @@ def test_full_generation_workers_hold_prompts_back_and_no_lease_lapses():
     assert sum(cluster.counts("prompt_tokens_computed")) == 2 * 20
     cluster.finish()
     assert cluster.counts("recomputed_requests") == [0, 0, 0]
+
+
+def test_a_context_worker_lost_while_handing_over_costs_no_transfer_timeout():
+    cluster = Cluster([[C], [C], [G]])
+    routed = cluster.ask([1] * 5, max_tokens=3)
+    while routed.stage is not RequestStage.HANDING_OVER:
+        cluster.clock.advance()
+    context = routed.route.context.peer.id
+    cluster.cut_off(context[:2], 5)
+    cluster.registry.end(cluster.registry.sessions[context], cluster.now)
+    cluster.run_for(1)  # a transfer times out in 2 s
+    assert routed.stage is RequestStage.ENDED
+    cluster.run_for(10)
+    cluster.finish()
