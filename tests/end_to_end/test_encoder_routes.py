@@ -63,9 +63,14 @@ def test_options_and_usage(pair, alone):
 
 def test_the_router_balances_over_the_workers(pair, alone):
     before = [worker["prompt_tokens_computed"] for worker in pair.workers()]
-    assert torch.equal(vectors(pair, MANY), alone.embed(MANY))
+    first, second = (worker["pid"] for worker in pair.workers())
+    # Both stand still while the inputs are placed, or the one that happens to run faster would rightly get more.
+    with ThreadPoolExecutor() as clients, frozen(first), frozen(second):
+        answer = clients.submit(vectors, pair, MANY)
+        wait_until(lambda: pair.router_info()["queued_prompts"] == len(MANY), "all are queued")
+    assert torch.equal(answer.result(), alone.embed(MANY))
     done = [worker["prompt_tokens_computed"] - was for worker, was in zip(pair.workers(), before, strict=True)]
-    assert sum(done) == sum(map(len, MANY)) and min(done) > 0.4 * sum(done)
+    assert sum(done) == sum(map(len, MANY)) and min(done) > 0.48 * sum(done)
 
 
 @pytest.mark.parametrize(
