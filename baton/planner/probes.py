@@ -114,11 +114,11 @@ class Prober:
             timings = await self._run(prompts, tokens, is_crowded=is_crowded)
             start, end = max(each.arrivals[1] for each in timings), min(each.arrivals[-1] for each in timings)
             shared = [[moment for moment in each.arrivals if start <= moment <= end] for each in timings]
-            if min(map(len, shared)) < _STEPS // 2:
+            if min(len(set(moments)) for moments in shared) < _STEPS // 2:  # tokens in one read share a moment
                 if 2 * tokens <= MOST_OUTPUT_TOKENS:
                     self._output_tokens[key] = 2 * tokens
                     continue
-                shared = [each.arrivals[1:] for each in timings]  # steps are so quick that the client sets the pace
+                shared = [_paced(each) for each in timings]  # steps are so quick that the client sets the pace
             seconds = statistics.fmean((moments[-1] - moments[0]) / (len(moments) - 1) for moments in shared)
             self._samples[key].append(seconds)
             if counts:
@@ -170,6 +170,12 @@ class Prober:
         prefill = self._median("crowded prefill", self.chunk_tokens) / self._median("prefill", self.chunk_tokens)
         decode = (self._median("crowded decode", 1) - taken) / self._median("decode", 1)
         return Crowding(max(0.0, prefill - 1), max(0.0, decode - 1))
+
+
+def _paced(timing: Timing) -> list[float]:
+    """Returns the arrivals after the handoff. If they all came in one read, the whole request's time bounds them."""
+    arrivals = timing.arrivals
+    return arrivals[1:] if arrivals[1] < arrivals[-1] else [timing.sent, *arrivals]
 
 
 def _doublings(most: int) -> list[int]:

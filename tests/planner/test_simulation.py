@@ -131,3 +131,20 @@ def test_probes_find_the_costs_of_a_simulated_cluster(tiny):
     assert found.transfer_bytes_per_second == pytest.approx(deployments.BYTES_PER_SECOND, rel=0.4)
     assert (found.crowding.prefill, found.crowding.decode) == pytest.approx((0.1, 0.3), abs=0.02)
     assert (found.router.report, found.router.token) == pytest.approx((router.report, router.token), rel=0.2)
+
+
+@pytest.mark.parametrize("stalls", [1, 100])
+def test_probes_do_not_take_tokens_that_arrive_in_one_read_for_free_steps(tiny, stalls):
+    deployment, stalled = deployment_of(tiny, {"max_num_tokens": 128}), []
+    cluster = Simulation(deployment, deployment.layout(1, 1))
+
+    async def play(workload, is_crowded):
+        played = cluster.play(workload).timings
+        if len(played) == 1 and len(arrivals := played[0].arrivals) > 8 and len(stalled) < stalls:
+            arrivals[:] = [arrivals[-1]] * len(arrivals)
+            stalled.append(arrivals)
+        return Probed(played)
+
+    prober, true = Prober(play, deployment.model, 128, 8, deployments.TOKEN_BYTES, True, 62), deployment.costs
+    found = asyncio.run(prober.measure(1, partial(Costs, 1, "measured", "", "", "", "", true.hardware)))
+    assert stalled and found.steps.seconds(0, 1, 0, 100) == pytest.approx(true.steps.seconds(0, 1, 0, 100), rel=0.02)
