@@ -15,7 +15,7 @@ _LONG_TOOL = {
         "parameters": {"type": "object", "properties": {"terms": NUMBERS}, "required": ["terms"]},
     },
 }
-_COMMON = {"seed": 2, "max_tokens": 300, "logits_processors": ["sabotage"], "return_token_ids": True}
+_COMMON = {"seed": 2, "max_tokens": 300, "logits_processors": ["sabotage", "gate"], "return_token_ids": True}
 BODIES = {
     "sampled": {**_COMMON, "prompt": some_tokens(500), "ignore_eos": True, "logprobs": 2, "frequency_penalty": 0.3},
     "guided": {**_COMMON, "prompt": some_tokens(500, 1), "response_format": guided_by(NUMBERS)},
@@ -35,12 +35,16 @@ def stream(server, name, salt=""):
         yield re.sub(rb'"created":\d+', b"", event)
 
 
-def arm(server, name, after_tokens, pid, signal_number=0):
-    """Makes the named stream signal `pid` after that many tokens. With no pid, its worker hangs instead."""
+def prompt_tokens(server, name):
     body = BODIES[name]
     asked = {key: body[key] for key in ("messages", "tools", "tool_choice") if key in body}
-    prompt = json.loads(server.http("/tokenize", asked)[1])["count"] if asked else len(body["prompt"])
-    (server.folder / f"sabotage-{name}.json").write_text(json.dumps([prompt + after_tokens, pid, signal_number]))
+    return json.loads(server.http("/tokenize", asked)[1])["count"] if asked else len(body["prompt"])
+
+
+def arm(server, name, after_tokens, pid, signal_number=0):
+    """Makes the named stream signal `pid` after that many tokens. With no pid, its worker hangs instead."""
+    plan = [prompt_tokens(server, name) + after_tokens, pid, signal_number]
+    (server.folder / f"sabotage-{name}.json").write_text(json.dumps(plan))
 
 
 def pids(server):

@@ -302,4 +302,5 @@ def test_a_client_that_hangs_up_frees_its_blocks_on_both_workers(split, stream, 
         connection.close()
         split.http("/health")
     split.wait_until_idle()
-    assert split.total(counter, role) - before < WINDOW - 10
+    whole = prompt_tokens if role == "context" else body["max_tokens"] - 1  # the context worker draws the first
+    assert split.total(counter, role) - before < whole

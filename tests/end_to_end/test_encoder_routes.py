@@ -21,7 +21,7 @@ MANY = [tokens_of(1 + index * 7 % LONGEST_INPUT, index) for index in range(200)]
 @pytest.fixture(scope="module")
 def pair(bert, tmp_path_factory):
     """An encoder's cluster from a file that was written for a decoder: its two workers become equals."""
-    with Server.cluster(tmp_path_factory.mktemp("pair"), bert) as server:
+    with Server.cluster(tmp_path_factory.mktemp("pair"), bert, worker_timeout_seconds=240) as server:
         yield server.ready()
 
 

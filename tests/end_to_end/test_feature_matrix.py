@@ -103,9 +103,12 @@ def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path
         prompt_tokens = ADAPTER_ROWS + len(bodies[0]["prompt"])
         (gate := tmp_path / f"gate-{prompt_tokens + 1}").touch()
         server.ready()
+        for body in bodies[: len(BACKENDS)]:  # a request that still waits for its grammar would prevent the overlap
+            server.complete(**{**body, "prompt": [5], "max_tokens": 2})
+        blocks, steps = server.total("blocks_received"), server.total("overlapped_steps", "generation")
         answers = [clients.submit(server.complete, **body) for body in bodies]
-        wait_until(lambda: server.total("blocks_received") > BLOCKS_OF_A_HANDOFF, "two have been handed over")
-        wait_until(lambda: server.total("overlapped_steps", "generation"), "a second step is under way")
+        wait_until(lambda: server.total("blocks_received") > blocks + BLOCKS_OF_A_HANDOFF, "two have been handed over")
+        wait_until(lambda: server.total("overlapped_steps", "generation") > steps, "a second step is under way")
         gate.unlink()
         assert [bits(answer.result()) for answer in answers] == expected
         assert any(cached_tokens(answer.result()) for answer in answers)

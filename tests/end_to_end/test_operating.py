@@ -13,10 +13,10 @@ import pytest
 
 from baton.models.config import read_model_config
 from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY, Metrics, admin, call, timeline, wait_for_state
-from tests.end_to_end.sabotage import arm, stream
+from tests.end_to_end.sabotage import prompt_tokens, stream
 from tests.support.collector import attributes
 from tests.support.requests import EXACT, HELLO, PERSON, bits, guided_by
-from tests.support.servers import Server, free_port_range, frozen, is_stopped, wait_until
+from tests.support.servers import Server, free_port_range, frozen, wait_until
 from tests.support.tiny_model import some_tokens
 
 
@@ -165,11 +165,12 @@ def test_a_bad_admin_call_is_refused_by_name_and_changes_nothing(watched, plain)
 
 @contextlib.contextmanager
 def mid_stream(server, plain, name, worker):
-    """The block runs while `worker` is stopped 20 tokens into a stream, which has to come out as a plain worker's."""
-    arm(server, name, 20, pid := pid_of(server, worker), signal.SIGSTOP)
-    seen = [next(events := stream(server, name, salt=str(time.time())))]
-    wait_until(lambda: is_stopped(pid), "the stream is held up")
+    """The block runs while `worker` is stopped early in a stream, which has to come out as a plain worker's."""
+    pid, events = pid_of(server, worker), stream(server, name, salt=str(time.time()))
+    (gate := server.folder / f"gate-{prompt_tokens(server, name) + 20}").touch()
+    seen = [next(events) for _ in range(6)]  # more than the context worker draws, so the router has heard from `worker`
     with frozen(pid):
+        gate.unlink()
         yield
     assert seen + list(events) == list(stream(plain, name))
 

@@ -39,7 +39,8 @@ def whole(t5, registered, tmp_path_factory):
 @pytest.fixture(scope="module")
 def halves(t5, registered, tmp_path_factory):
     keys = {"logits_processors": registered["logits_processors"]}
-    keys["generation_servers"] = {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3}}
+    drafts = {"decoding_type": "NGram", "max_draft_len": 3, "adaptive_draft_len": False}
+    keys["generation_servers"] = {"speculative_config": drafts}
     with Server.cluster(tmp_path_factory.mktemp("halves"), t5, **keys) as server:
         yield server.ready()
 
