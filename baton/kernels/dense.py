@@ -15,11 +15,15 @@ class DenseMatrix(Matrix):
     bias: torch.Tensor | None
     whole_outputs: int = 0  # the height of the whole matrix, if these are one rank's rows
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
 
 def pack(kernels: Kernels, weight: torch.Tensor, bias: torch.Tensor | None, whole_outputs: int) -> DenseMatrix:
     copy = weight.to(kernels.torch_device, copy=weight.is_cpu).contiguous()  # a checkpoint's tensor maps its file
     bias = None if bias is None else kernels.place(bias)
-    return DenseMatrix(format_of(weight), weight.numel(), copy, bias, whole_outputs)
+    return DenseMatrix(format_of(weight), weight.numel(), weight.nbytes, copy, bias, whole_outputs)
 
 
 def pack_gated(kernels: Kernels, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:

@@ -27,6 +27,7 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 # The keys that a token attends to: all up to its own, only those after the encoder's input, or that whole input.
 MaskType = Literal["earlier", "target", "source"]
 Rows: TypeAlias = Any  # activations, one row a token, in the back end's own form
+Weight: TypeAlias = Any  # a matrix to pack: a dense tensor, or an object that names its own `format`
 Move = Callable[[torch.Tensor, torch.Tensor], None]  # reads the first [rows, width], and fills the second
 _OVERRUN_FLOATS = 64
 
@@ -36,8 +37,8 @@ def empty_logits(rows: int, width: int, device: torch.device) -> torch.Tensor:
     return torch.empty(rows * width + _OVERRUN_FLOATS, device=device)[: rows * width].view(rows, width)
 
 
-def format_of(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def format_of(weight: Weight) -> str:
+    return str(weight.dtype).removeprefix("torch.") if isinstance(weight, torch.Tensor) else weight.format
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,7 @@ class Matrix:
 
     format: str  # selects the kernels of the operations that take this matrix
     elements: int  # without any padding
+    nbytes: int
 
 
 @dataclass(slots=True)
@@ -189,14 +191,14 @@ class Kernels(ABC):
         """Makes the kernels' threads obey the board's gates from now on. Returns whether this back end can."""
         return False
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Matrix:
+    def pack(self, weight: Weight, bias: torch.Tensor | None = None, whole_outputs: int = 0) -> Matrix:
         """Copies an [outputs, inputs] matrix into the back end's layout for its format.
 
         If these are some rows of a matrix of `whole_outputs`, their products have the bits that they have there.
         """
         return self.find_operation("pack", format_of(weight))(self, weight, bias, whole_outputs)
 
-    def pack_gated(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+    def pack_gated(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """Packs a matrix for a gated `activated_linear`: the gate's rows, then the up projection's."""
         return self.find_operation("pack_gated", format_of(weight))(self, weight, bias)
 

@@ -1,5 +1,6 @@
 """The instruction set that the kernels are compiled for. It picks tile shapes, and never changes a result."""
 
+import os
 import platform
 from dataclasses import dataclass
 
@@ -16,6 +17,18 @@ class InstructionSet:
     bf16_dot: bool = False
 
 
+@dataclass(frozen=True)
+class IntegerSet:
+    """The instructions for quantized weights."""
+
+    name: str
+    lanes: int  # 32-bit lanes of a register
+    has_byte_dot: bool
+    tile_rows: int
+    tile_panels: int
+    has_bf16_dot: bool = False
+
+
 AVX2 = InstructionSet("avx2", "x86", accumulators=6)
 AVX512 = InstructionSet("avx512", "x86", accumulators=24)
 AVX512_BF16 = InstructionSet("avx512_bf16", "x86", accumulators=24, bf16_dot=True)
@@ -23,20 +36,32 @@ NEON = InstructionSet("neon", "arm", accumulators=6)
 
 # Numba's own view of the CPU, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES are honoured.
 TRIPLE, CPU_NAME, CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = {feature[1:] for feature in CPU_FEATURES.split(",") if feature.startswith("+")}
 _IS_AMD = CPU_NAME.startswith(("znver", "bdver"))
 
 
 def _detect() -> InstructionSet:
     if TRIPLE.startswith(("aarch64", "arm64")):
         return NEON
-    features = {feature[1:] for feature in CPU_FEATURES.split(",") if feature.startswith("+")}
-    if not {"avx2", "fma", "f16c"} <= features:
+    if not {"avx2", "fma", "f16c"} <= _FEATURES:
         raise SetupError(f"the CPU kernels need AVX2 or NEON, which this CPU ({platform.machine()} {CPU_NAME}) lacks")
-    if "avx512f" not in features:
+    if "avx512f" not in _FEATURES:
         return AVX2
     # Intel's cores have the bf16 dot too, but Sapphire Rapids multiplies half as fast with it as with FMA.
-    return AVX512_BF16 if "avx512bf16" in features and _IS_AMD else AVX512
+    return AVX512_BF16 if "avx512bf16" in _FEATURES and _IS_AMD else AVX512
+
+
+def _detect_integers(floats: InstructionSet) -> IntegerSet:
+    if floats.family == "arm":
+        has_dot = "dotprod" in _FEATURES
+        return IntegerSet("neon_dot" if has_dot else "neon", 4, has_dot, tile_rows=6, tile_panels=1)
+    if "avx512bw" in _FEATURES:
+        has_dot = "avx512vnni" in _FEATURES
+        return IntegerSet("avx512_vnni" if has_dot else "avx512", 16, has_dot, int(os.environ.get("TR",6)), 4, floats.bf16_dot)
+    has_dot = "avxvnni" in _FEATURES
+    return IntegerSet("avx_vnni" if has_dot else "avx2", 8, has_dot, tile_rows=int(os.environ.get("TR",6)), tile_panels=1)
 
 
 TARGET = _detect()
+INTEGERS = _detect_integers(TARGET)
 IS_INTEL = TARGET.family == "x86" and not _IS_AMD

@@ -21,6 +21,7 @@ from baton.kernels.dense import DENSE_FORMATS
 
 _ACTIVATIONS = None, "gelu", "gelu_new", "relu", "tanh", "silu", "gelu_tanh"  # the last two have a gate
 GELU, RELU, TANH, SWIGLU, GEGLU = map(_ACTIVATIONS.index, ("gelu", "relu", "tanh", "silu", "gelu_tanh"))
+activation_code = _ACTIVATIONS.index
 MAX_BLOCK_ROWS = 96
 _PANELS = STRIP // LANES
 _HALF_STRIP = STRIP // 2
@@ -65,7 +66,7 @@ def _record(
         source=x,
         residual=residual,
         bias=weights.bias,
-        activation=_ACTIVATIONS.index(activation),
+        activation=activation_code(activation),
         block_rows=block_rows,
         part_depths=math.ceil(x.width / parts / LANES) * LANES,  # the inputs are staged and multiplied in such parts
         step_bytes=weights.panels.stride(2) * weights.panels.itemsize,
@@ -123,7 +124,7 @@ def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, 
 
 
 @kernel
-def _write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> None:
+def write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> None:
     target, residual = floats_at(op.target), floats_at(op.residual)
     for row in range(height):
         line, offset = sums + row * STRIP, (first + row) * op.target_stride
@@ -161,4 +162,4 @@ def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     if not 0 <= task.previous - block * op.strips < op.strips:  # otherwise these rows are staged already
         _stage_rows(op, first, height, staged, weights)
     _multiply_strip(op, staged, height, weights, floats_at(op.bias) + strip * STRIP, sums, widened)
-    _write_strip(op, first, height, strip, sums)
+    write_strip(op, first, height, strip, sums)

@@ -47,7 +47,7 @@ def pack(kernels: CpuKernels, weight: torch.Tensor, bias: torch.Tensor | None, w
     padded_bias = torch.zeros(columns)
     if bias is not None:
         padded_bias[:outputs] = bias
-    return PackedMatrix(format_of(weight), weight.numel(), panels, padded_bias, outputs, inputs)
+    return PackedMatrix(format_of(weight), weight.numel(), weight.nbytes, panels, padded_bias, outputs, inputs)
 
 
 def _fill(weight: torch.Tensor, panels: torch.Tensor) -> None:
@@ -64,12 +64,12 @@ def _fill(weight: torch.Tensor, panels: torch.Tensor) -> None:
 
 @OPERATIONS.register(DENSE_FORMATS)
 def pack_gated(kernels: CpuKernels, weight: torch.Tensor, bias: torch.Tensor | None) -> PackedMatrix:
-    """Packs gate rows into half of each strip and up rows into the other, so that one task has both factors."""
-    outputs, half = len(weight) // 2, STRIP // 2
+    packed = pack(kernels, interleave_gate(weight), None if bias is None else interleave_gate(bias))
+    return replace(packed, outputs=len(weight) // 2)
 
-    def interleave(rows: torch.Tensor) -> torch.Tensor:
-        halves = F.pad(rows.view(2, outputs, -1), (0, 0, 0, -outputs % half))
-        return halves.unflatten(1, (-1, half)).transpose(0, 1).flatten(0, 2)
 
-    packed = pack(kernels, interleave(weight), None if bias is None else interleave(bias).flatten())
-    return replace(packed, outputs=outputs)
+def interleave_gate(rows: torch.Tensor) -> torch.Tensor:
+    """Puts gate rows into half of each strip and up rows into the other, so that one task has both factors."""
+    outputs, half = len(rows) // 2, STRIP // 2
+    halves = F.pad(rows.unflatten(0, (2, outputs)), (0, 0) * (rows.dim() - 1) + (0, -outputs % half))
+    return halves.unflatten(1, (-(-outputs // half), half)).transpose(0, 1).flatten(0, 2)

@@ -11,7 +11,7 @@ from baton.kernels.activation import GATES, Activation
 from baton.kernels.dense import DENSE_FORMATS, DenseMatrix
 from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
 
-_ELEMENTS_AT_ONCE = 1 << 24  # of a matrix, in fp32: a GPU's memory is mostly taken by the pool
+ELEMENTS_AT_ONCE = 1 << 24  # of a matrix, in fp32: a GPU's memory is mostly taken by the pool
 _TANH_GELU = partial(F.gelu, approximate="tanh")
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
@@ -34,7 +34,7 @@ def linear(
     weight, bias = weights.weight, weights.bias
     if weight.dtype == torch.bfloat16:
         x = x.bfloat16().float()
-    y = torch.cat([F.linear(x, part.float()) for part in weight.split(_ELEMENTS_AT_ONCE // x.shape[1])], dim=1)
+    y = torch.cat([F.linear(x, part.float()) for part in weight.split(ELEMENTS_AT_ONCE // x.shape[1])], dim=1)
     y = y if bias is None else y + bias.float()
     return y if residual is None else y + residual
 
@@ -44,7 +44,11 @@ def activated_linear(
     batch: ReferenceBatch, x: torch.Tensor, weights: DenseMatrix, activation: Activation
 ) -> torch.Tensor:
     """Returns activation(linear(x)) or, for a gate, activation(gate(x)) * up(x) with weights from `pack_gated`."""
+    return activate(linear(batch, x, weights), activation)
+
+
+def activate(y: torch.Tensor, activation: Activation) -> torch.Tensor:
     if activation not in GATES:
-        return _ACTIVATIONS[activation](linear(batch, x, weights))
-    gate, up = linear(batch, x, weights).chunk(2, dim=1)
+        return _ACTIVATIONS[activation](y)
+    gate, up = y.chunk(2, dim=1)
     return _ACTIVATIONS[activation](gate) * up

@@ -1,5 +1,7 @@
 """Operations that look up, select or pass on whole rows."""
 
+from collections.abc import Callable
+
 import torch
 
 from baton.kernels.dense import DENSE_FORMATS, DenseMatrix
@@ -10,8 +12,14 @@ from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
 @OPERATIONS.register(DENSE_FORMATS)
 def embed(batch: ReferenceBatch, table: DenseMatrix, scale: float = 1.0) -> torch.Tensor:
     """Returns the table's row for each token, times `scale`. A virtual token's own row is not scaled."""
-    ids = torch.tensor([token for span in batch.spans for token in span.tokens], device=table.weight.device)
-    x = table.weight[ids.clamp(max=len(table.weight) - 1)].float() * scale
+    return look_up(batch, table.weight.__getitem__, len(table.weight), scale)
+
+
+def look_up(
+    batch: ReferenceBatch, rows_of: Callable[[torch.Tensor], torch.Tensor], vocab_size: int, scale: float
+) -> torch.Tensor:
+    ids = torch.tensor([token for span in batch.spans for token in span.tokens])
+    x = rows_of(ids.clamp(max=vocab_size - 1)).float() * scale
     for span, rows in zip(batch.spans, batch.by_span(x), strict=True):
         if span.virtual:
             rows[span.virtual.offsets] = span.virtual.rows.to(x.device)
