@@ -63,6 +63,9 @@ class RandomWeights:
         self._dtype, self._place = DTYPES[dtype], place
         self.digests: dict[str, str] = {}
 
+    def read_matrix(self, module: str, outputs: int, inputs: int, is_table: bool = False) -> torch.Tensor:
+        return self.read(f"{module}.weight", outputs, inputs)
+
     def read(self, name: str, *shape: int) -> torch.Tensor:
         values = torch.empty(shape, dtype=self._dtype, device=self._place)
         if self._place.type == "meta":

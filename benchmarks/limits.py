@@ -72,7 +72,8 @@ def prefill_flops(config: ModelConfig, tokens: int, logit_rows: int = 1) -> int:
 def step_bytes(config: ModelConfig, context_tokens: int) -> int:
     """Returns the bytes that one stream's decode step reads."""
     kv = 2 * config.layers * config.kv_heads * config.head_dim * context_tokens
-    return (_layer_weights(config) + config.vocab_size * config.hidden_size + kv) * DTYPE_BYTES[config.dtype]
+    read = 1 - (0 if config.tied_embeddings else config.vocab_size * config.hidden_size / config.parameters)
+    return int(read * config.weight_bytes(config.dtype)) + kv * DTYPE_BYTES[config.dtype]
 
 
 class Limits:

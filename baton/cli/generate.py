@@ -15,7 +15,17 @@ _DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "
 _CHATS = click.Choice(["model", *CHAT_FORMATS, "0"], case_sensitive=False)
 _POSITIVE = click.IntRange(min=1)
 _BATCH_FLAGS = "prompt_rounds", "chat", "max_new_tokens", "max_decode_sequences", "flush_every", "metrics"
-_KEY_FLAGS = "device", "kernels", "dtype", "num_threads", "revision", "tokenizer", "chat_template", "generation_config"
+_KEY_FLAGS = (
+    "device",
+    "kernels",
+    "dtype",
+    "quantization",
+    "num_threads",
+    "revision",
+    "tokenizer",
+    "chat_template",
+    "generation_config",
+)
 
 
 @click.command(context_settings={"show_default": True})
@@ -43,6 +53,7 @@ _KEY_FLAGS = "device", "kernels", "dtype", "num_threads", "revision", "tokenizer
 )
 @click.option("--kv_storage_dtype", type=_DTYPES, default="auto", help="auto is the weights' dtype.")
 @click.option("--dtype", type=_DTYPES, default="auto", help="Of the weights; auto is the checkpoint's.")
+@click.option("--quantization", default="auto", help="q8_0, q4_0 or fp8: quantize 16-bit weights as they load.")
 @click.option("--device", default="auto", help="auto, cpu or cuda.")
 @click.option("--kernels", default="auto", help="auto, or reference for plain torch.")
 @click.option("--num_threads", type=click.IntRange(1, 1024), help="Kernel threads.  [default: one for each core]")

@@ -19,6 +19,7 @@ from baton.errors import SetupError
 @common.server_options
 @click.option("--device", help="auto, cpu or cuda. Default: a GPU where there is one.")
 @click.option("--dtype", help="Of the weights. Default: the checkpoint's.")
+@click.option("--quantization", help="q8_0, q4_0 or fp8: quantize 16-bit weights as they load.")
 @click.option("--max_batch_size", type=int, help="Most requests that run at once.")
 @click.option("--max_num_tokens", type=int, help="Most tokens in one step.")
 @click.option("--max_seq_len", type=int, help="Most tokens in a request, prompt and output together.")

@@ -8,11 +8,11 @@ from baton.cli import common
 
 
 class ServeByDefault(click.Group):
-    """A group that reads `baton MODEL` as `baton serve MODEL`, if MODEL is a folder or has a slash."""
+    """A group that reads `baton MODEL` as `baton serve MODEL`, if MODEL is a folder, is a file or has a slash."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = args[0] if args else "-"
-        is_model = first not in self.commands and first[:1] != "-" and ("/" in first or os.path.isdir(first))
+        is_model = first not in self.commands and first[:1] != "-" and ("/" in first or os.path.exists(first))
         return super().parse_args(ctx, ["serve", *args] if is_model else args)
 
 

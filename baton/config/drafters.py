@@ -6,7 +6,7 @@ from pathlib import Path
 from baton.config.schema import ClusterConfig, WorkerConfig
 from baton.config.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError
-from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.eagle_config import EagleConfig, read_eagle_config
 from baton.models.locate import locate_draft_head, locate_model
@@ -20,9 +20,10 @@ class PlannedDrafter:
     settings: SpeculationSettings
     model: ModelConfig | EagleConfig | None = None
 
-    @property
-    def parameters(self) -> int:
-        return self.model.parameters if self.model else 0
+    def weight_bytes(self, dtype: str, quantization: str) -> int:
+        if isinstance(self.model, ModelConfig):
+            return self.model.weight_bytes(dtype, quantization)
+        return self.model.parameters * DTYPE_BYTES[dtype] if self.model else 0
 
     def bytes_per_block(self, target: KVLayout) -> int:
         """The drafter's KV bytes for each block of the target's pool."""

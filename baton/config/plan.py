@@ -147,7 +147,9 @@ def make_plan(
     cores = share_cores(workers, on_gpu, roles, host)
     drafters = plan_drafters(workers, model, folder, tokenizer)
     nodes = len({each.numa_node for each in cores})
-    blocks = share_memory(workers, gpus, drafters, model, agreed.dtype, agreed.layout, host, nodes)
+    blocks = share_memory(
+        workers, gpus, drafters, model, (agreed.dtype, agreed.quantization), agreed.layout, host, nodes
+    )
     no_effect = no_effect if any(map(any, gpus)) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
     if config.ucx_devices and agreed.transport != "nixl":
         no_effect = no_effect | {"ucx_devices (without cache_transceiver_config.backend: nixl)"}
@@ -247,6 +249,7 @@ class _SharedSettings:
     """The settings that all the workers of a cluster must have in common."""
 
     dtype: str
+    quantization: str
     transport: str
     layout: KVLayout
 
@@ -265,12 +268,17 @@ def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _SharedSettings:
     caches = [worker.kv_cache_config for worker in workers]
     dtype = _agreed_value("dtype", [worker.dtype for worker in workers], model.dtype)
     kv_dtype = _agreed_value("kv_cache_config.dtype", [cache.dtype for cache in caches], dtype)
+    quantization = _agreed_value("quantization", [worker.quantization for worker in workers], "")
+    if quantization and (stored := model.weights_name("")):
+        if quantization not in stored.lower():
+            raise SetupError(f"quantization: {quantization} is for 16-bit weights, and these are {stored} already")
+        quantization = ""
     sizes = [str(cache.tokens_per_block) for cache in caches if "tokens_per_block" in cache.model_fields_set]
     tokens_per_block = _agreed_value("kv_cache_config.tokens_per_block", sizes, str(KVCacheConfig().tokens_per_block))
     backends = [worker.cache_transceiver_config.backend for worker in workers]
     transport = _agreed_value("cache_transceiver_config.backend", backends, "default")
     transport = "zmq" if model.kind == "encoder" else transport  # it sends no KV, so it loads no library for that
-    return _SharedSettings(dtype, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
+    return _SharedSettings(dtype, quantization, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
 
 
 def _with_batch_limits(
@@ -317,6 +325,7 @@ def _engine_settings(
         tokenizer_folder=str(files.tokenizer_folder),
         dtype=agreed.dtype,
         kv_dtype=layout.dtype,
+        quantization=agreed.quantization,
         tokens_per_block=layout.tokens_per_block,
         num_blocks=min(useful_blocks, most_blocks),
         max_seq_len=max_seq_len,

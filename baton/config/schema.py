@@ -135,6 +135,7 @@ class WorkerConfig(Section):
     cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
     use_cuda_graph: bool = True
     dtype: Dtype = "auto"
+    quantization: Annotated[Literal["auto", "q8_0", "q4_0", "fp8"], AS_NAME] = "auto"
     num_threads: Count | None = Field(default=None, ge=1, le=1024)
     max_batch_size: Count | None = Field(default=None, ge=1, le=4096)
     max_num_tokens: Count | None = Field(default=None, ge=1, le=1 << 20)

@@ -7,13 +7,14 @@ from baton.config.gpus import Cards, Gpu, overhead_bytes
 from baton.config.schema import WorkerConfig
 from baton.errors import SetupError
 from baton.host import Host
-from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
+from baton.kv_cache.layout import KVLayout
 from baton.models.config import ModelConfig
 from baton.models.parts import divide
 from baton.models.shard import ModelShard
 from baton.router.settings import Role
 from baton.runner.settings import SCORED_ROWS
 
+Formats = tuple[str, str]  # the weights' dtype and quantization
 _LIBRARY_BYTES = 500 << 20  # what a process that has imported torch holds
 
 
@@ -82,7 +83,7 @@ def share_memory(
     gpus: list[Cards],
     drafters: list[PlannedDrafter | None],
     model: ModelConfig,
-    dtype: str,
+    formats: Formats,
     layout: KVLayout,
     host: Host,
     nodes: int = 1,
@@ -97,7 +98,7 @@ def share_memory(
         )
     ranks = [rank for instance in instances for rank in instance]
     spare_bytes = {
-        gpu: _spare_bytes_each([rank for rank in ranks if rank.gpu == gpu], model, dtype, host, gpu, nodes)
+        gpu: _spare_bytes_each([rank for rank in ranks if rank.gpu == gpu], model, formats, host, gpu, nodes)
         for gpu in dict.fromkeys(rank.gpu for rank in ranks)
     }
     return [min(_most_blocks(rank, spare_bytes[rank.gpu], layout) for rank in instance) for instance in instances]
@@ -118,7 +119,7 @@ def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
 
 
 def _spare_bytes_each(
-    ranks: list[_Rank], model: ModelConfig, dtype: str, host: Host, gpu: Gpu | None, nodes: int
+    ranks: list[_Rank], model: ModelConfig, formats: Formats, host: Host, gpu: Gpu | None, nodes: int
 ) -> int:
     """Returns the bytes of host or GPU memory left for each rank's KV, after weights, activations and libraries."""
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
@@ -129,10 +130,8 @@ def _spare_bytes_each(
     others = sum(overhead_bytes(rank.worker, model) for rank in ranks) if gpu else (len(ranks) + 1) * _LIBRARY_BYTES
     parts = [rank.part for rank in ranks]
     are_shared = host.shares_weights and not gpu and all(rank.worker.kernels != "reference" for rank in ranks)
-    weights = (
-        sum(map(model.build_model().parameters, [*set(parts)] * nodes if are_shared else parts)) * DTYPE_BYTES[dtype]
-    )
-    weights += sum(rank.drafter.parameters for rank in ranks if rank.drafter) * DTYPE_BYTES[dtype]
+    weights = sum(model.weight_bytes(*formats, part) for part in ([*set(parts)] * nodes if are_shared else parts))
+    weights += sum(rank.drafter.weight_bytes(*formats) for rank in ranks if rank.drafter)
     needed, free_bytes = weights + activations + others, (gpu or host).free_bytes
     if needed > free_bytes:
         where = f" on GPU {gpu.index} ({gpu.name})" if gpu else ""

@@ -42,6 +42,8 @@ def local_name(host: str) -> str:
 def describe_plan(plan: ClusterPlan) -> str:
     model, is_encoder, slo = plan.model, plan.model.kind == "encoder", plan.router.slo
     size = f"{model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"
+    if weights := model.weights_name(plan.launched[0].settings.engine.quantization if plan.launched else ""):
+        size += f", {weights} weights"
     rows = [("model", f"{plan.files.name}: {size}"), ("router", str(plan.http))]
     for worker in plan.launched:
         rows += worker_rows(worker.settings.name, worker, plan)

@@ -136,7 +136,9 @@ NO_EFFECT = (
 )
 
 UNSUPPORTED = {
-    **_refused("quant_config calib_config force_dynamic_quantization", "weights are not quantized"),
+    **_refused(
+        "quant_config calib_config force_dynamic_quantization", "serve a quantized checkpoint, or set `quantization`"
+    ),
     **_refused("enable_lora lora_config", "there are no LoRA adapters"),
     **_refused("enable_prompt_adapter max_prompt_adapter_token", "name the adapters under prompt_adapters"),
     **_refused("sparse_attention_config kv_cache_compression_config", "attention is exact"),

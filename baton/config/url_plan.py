@@ -90,6 +90,7 @@ def _with_share(worker: WorkerConfig, settings: WorkerSettings, plan: ClusterPla
     engine, keys = settings.engine, worker.model_dump(exclude_unset=True)
     layout = plan.model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
     keys |= {"dtype": engine.dtype} | ({} if settings.shares_cores else {"num_threads": settings.threads})
+    keys |= {"quantization": engine.quantization} if engine.quantization else {}
     keys |= {"max_batch_size": engine.max_batch_size, "max_num_tokens": engine.max_num_tokens}
     if engine.device.gpu is None:
         keys["device"] = "cpu"

@@ -20,7 +20,6 @@ from baton.engine.sampling_batch import Hooks, RunningChunk, SamplingBatch
 from baton.engine.step_times import measure_costs
 from baton.errors import RequestError
 from baton.kernels.interface import NUMERICS_VERSION, SampleSpec
-from baton.kv_cache.layout import DTYPE_BYTES
 from baton.protocol.request import Request, Sampling
 from baton.protocol.step_costs import StepCosts
 from baton.runner.model_runner import ModelRunner, StartedPass, short_hash, within_gpu_memory
@@ -95,7 +94,7 @@ class StepExecutor:
         if self._pooler:
             return None
         token_bytes = self.layout.groups * self.layout.block_bytes / self.layout.tokens_per_block
-        weight_bytes = self.runner.config.parameters * DTYPE_BYTES[self._settings.dtype]
+        weight_bytes = self.runner.config.weight_bytes(self._settings.dtype, self._settings.quantization)
         limits = self._settings.max_num_tokens, self._settings.max_batch_size
         with self.runner.closed_on_error(), within_gpu_memory():
             return measure_costs(self._try_step, *limits, self._attention_share, token_bytes / weight_bytes)

@@ -19,6 +19,11 @@ class DenseMatrix(Matrix):
     def shape(self) -> tuple[int, ...]:
         return self.weight.shape
 
+    @property
+    def kind(self) -> object:
+        """What tells apart matrices that need different code."""
+        return self.format, self.shape
+
 
 def pack(kernels: Kernels, weight: torch.Tensor, bias: torch.Tensor | None, whole_outputs: int) -> DenseMatrix:
     copy = weight.to(kernels.torch_device, copy=weight.is_cpu).contiguous()  # a checkpoint's tensor maps its file

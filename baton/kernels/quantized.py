@@ -84,6 +84,11 @@ class QuantRows(NamedTuple):
             torch.from_numpy(factors).reshape(rows, blocks * BLOCK // form.group, form.subscales_a_group),
         )
 
+    def is_finite(self, form: QuantFormat) -> bool:
+        stored = [(self.codes, form.levels), (self.subscales, form.subscale)]
+        floats = (each.contiguous().view(torch.uint8).numpy() for each, kind in stored if kind == "fp8")
+        return bool(self.scales.isfinite().all()) and all((each & 127).max() < 127 for each in floats)
+
     def select(self, rows: slice | torch.Tensor) -> "QuantRows":
         return QuantRows(*(each[rows] for each in self))
 
@@ -124,6 +129,8 @@ class QuantizedWeight:
     read: Callable[[int, int], QuantRows]  # the rows from one number up to another
     order: torch.Tensor | None = None  # the input that each stored column multiplies, if they are reordered (int32)
     skipped: int = 0  # of an embedding table: the stored columns before its own
+    label: str = ""  # names it in an error
+    digest: Callable[[], str] = str  # hashes it, where it is one tensor of its file
     format = QUANTIZED[0]
 
     @property
@@ -138,7 +145,8 @@ class QuantizedWeight:
         step = max(1, _WEIGHTS_AT_ONCE // self.inputs // multiple) * multiple
         return ((first, min(first + step, self.outputs)) for first in range(0, self.outputs, step))
 
-    def rows(self, own: range) -> "QuantizedWeight":
+    def __getitem__(self, rows: slice) -> "QuantizedWeight":
+        own = range(self.outputs)[rows]
         return replace(self, outputs=len(own), read=lambda first, end: self.read(own.start + first, own.start + end))
 
     def columns(self, own: range) -> "QuantizedWeight":
@@ -163,6 +171,9 @@ class QuantizedWeight:
             for target, source in zip(whole, self.read(first, end), strict=True):
                 target[first:end] = source
         return whole
+
+    def dequantized(self) -> torch.Tensor:
+        return _in_order(dequantize(self.form, self.read(0, self.outputs)), self)
 
 
 def stacked(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
@@ -193,17 +204,27 @@ class QuantizedMatrix(Matrix):
     def shape(self) -> tuple[int, int]:
         return len(self.rows.codes), self.inputs
 
+    @property
+    def kind(self) -> object:
+        return self.form, self.shape, self.order is None
+
     def dequantized(self, rows: slice | torch.Tensor) -> torch.Tensor:
         """Returns these rows in fp32, with the inputs in their own order."""
-        stored = dequantize(self.form, self.rows.select(rows))[:, self.skipped : self.skipped + self.inputs]
-        return stored if self.order is None else stored[:, self.order.argsort()]
+        return _in_order(dequantize(self.form, self.rows.select(rows)), self)
+
+
+def _in_order(stored: torch.Tensor, matrix: QuantizedWeight | QuantizedMatrix) -> torch.Tensor:
+    stored = stored[:, matrix.skipped : matrix.skipped + matrix.inputs]
+    return stored if matrix.order is None else stored[:, matrix.order.argsort()]
 
 
 def pack(kernels: Kernels, weight: QuantizedWeight, bias: torch.Tensor | None, whole_outputs: int) -> QuantizedMatrix:
     rows = weight.load(kernels.torch_device)
     order, bias = (None if each is None else kernels.place(each) for each in (weight.order, bias))
     size = weight.outputs * weight.inputs, sum(each.nbytes for each in rows)
-    return QuantizedMatrix(*QUANTIZED, *size, weight.form, rows, weight.inputs, order, weight.skipped, bias, whole_outputs)
+    return QuantizedMatrix(
+        *QUANTIZED, *size, weight.form, rows, weight.inputs, order, weight.skipped, bias, whole_outputs
+    )
 
 
 def pack_gated(kernels: Kernels, weight: QuantizedWeight, bias: torch.Tensor | None) -> Matrix:

@@ -17,10 +17,11 @@ from baton.kv_cache.spec import CacheSpec
 from baton.models.config_file import ConfigFile
 from baton.models.identity import family_identity
 from baton.models.interface import Model
+from baton.models.quantization import ON_LOAD_BITS, read_quantization
 from baton.models.rope_config import RopeConfig
 from baton.models.sentence_files import Pooling
 from baton.models.shard import ModelShard
-from baton.models.weights.files import WeightNames
+from baton.models.weights.files import StoredQuantization, WeightNames
 
 Product = Literal["text", "embeddings", "scores"]
 _MAX_HEAD_DIM = 256
@@ -80,7 +81,8 @@ class ModelConfig(Capabilities):
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
-    dtype: str
+    dtype: str  # of the dense weights
+    quantization: StoredQuantization | None = field(default=None, repr=False)  # of the files
 
     def build_model(self) -> Model:
         return self.family.build(self)
@@ -99,6 +101,21 @@ class ModelConfig(Capabilities):
     @cached_property
     def parameters(self) -> int:
         return self.build_model().parameters(self.whole_shard)
+
+    def weight_bytes(self, dtype: str, quantization: str = "", part: ModelShard | None = None) -> int:
+        """Returns about what a shard's weights take in memory, under the `dtype` and `quantization` keys."""
+        bits = table_bits = 8.0 * DTYPE_BYTES[dtype]
+        if self.quantization and self.quantization.name:
+            bits, table_bits = self.quantization.bits, self.quantization.table_bits or table_bits
+        elif quantization:
+            bits, table_bits = ON_LOAD_BITS[quantization]
+        part, model = part or self.whole_shard, self.build_model()
+        in_layers = replace(self, vocab_size=0).build_model().parameters(replace(part, vocabulary=range(0)))
+        return int(in_layers * bits + (model.parameters(part) - in_layers) * table_bits) // 8
+
+    def weights_name(self, quantization: str) -> str:
+        """Returns how the weights are quantized in memory, or nothing if they are not."""
+        return (self.quantization and self.quantization.name) or quantization
 
     @property
     def product(self) -> Product:
@@ -144,13 +161,11 @@ def parse_model_config(keys: dict[str, Any], folder: Path) -> ModelConfig:
         raise SetupError(f"architecture {name!r} is not supported; supported: {supported} (model at {folder})")
     if name == family.text_part_of and isinstance(keys.get("text_config"), dict):
         keys = keys | keys["text_config"]
-    if quantization := keys.get("quantization_config") or keys.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise SetupError(f"quantized checkpoints ({method or 'unnamed method'}) are not supported (model at {folder})")
     for key in _UNSUPPORTED_KEYS:
         if keys.get(key):
             raise SetupError(f"{key} is not supported (model at {folder})")
-    config = family.read_config(family, file := ConfigFile(family.defaults | keys, folder))
+    quantization = read_quantization(file := ConfigFile(family.defaults | keys, folder))
+    config = replace(family.read_config(family, file), quantization=quantization)
     if config.dtype not in DTYPE_BYTES:
         raise file.error(f"dtype {config.dtype!r} is not supported; supported: {', '.join(DTYPE_BYTES)}")
     if config.heads % config.kv_heads:

@@ -39,7 +39,7 @@ class Decoder(Model):
             self._head = self.embedding
         elif self._is_last_stage(part):
             name = self.embedding_name if config.tied_embeddings else self.head_name
-            self._head = load.matrix([name], config.hidden_size, [(config.vocab_size, part.vocabulary)])
+            self._head = load.matrix([name], config.hidden_size, [(config.vocab_size, part.vocabulary)], is_table=True)
         for index in part.layers:
             self.layers[index].load_weights(load)
         self.final_norm.load_weights(load)

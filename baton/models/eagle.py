@@ -1,13 +1,13 @@
 """An EAGLE-3 head (Li et al. 2025): one layer that guesses the token after next from the target's features."""
 
-import hashlib
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from baton.errors import SetupError, first_line
-from baton.kernels.interface import DTYPES, Kernels, KVCache, Matrix, Ops, Rows
+from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Rows
 from baton.models.eagle_config import EagleConfig
 from baton.models.forward_context import ForwardContext, read_rows, write_rows
 from baton.models.layers.attention import Attention
@@ -15,32 +15,25 @@ from baton.models.layers.layer import Residual
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
 from baton.models.layers.rotary import shared_rotaries
-from baton.models.weights.files import PICKLED_FILE, WeightNames, reader_for, weight_files
+from baton.models.weights.checkpoint import UNUSED_SCALES, Checkpoint, Stored, digest_of
+from baton.models.weights.files import PICKLED_FILE, WeightNames, weight_files
 from baton.models.weights.loader import Loader
 
 _log = logging.getLogger(__name__)
 _NAMES = WeightNames({r"^(model\.)?(layers\.0\.|midlayer\.)?": ""})
-_NOT_NEEDED = ("t2d", "rotary_emb.inv_freq")
+_NOT_NEEDED = ("t2d", "rotary_emb.inv_freq", *UNUSED_SCALES)
 
 
-class HeadWeights:
-    """The tensors of an EAGLE-3 head, which is small enough to open whole."""
+class HeadWeights(Checkpoint):
+    """The tensors of an EAGLE-3 head, which may also be pickled."""
 
-    def __init__(self, folder: Path, dtype: str) -> None:
-        self._folder, self._dtype = folder, DTYPES[dtype]
-        self.tensors = _NAMES.apply(_open(folder))
-        self.digests: dict[str, str] = {}
+    def __init__(self, folder: Path, config: EagleConfig, dtype: str, quantization: str) -> None:
+        super().__init__(folder, dtype, _NAMES, config.layer.quantization, quantization)
 
-    def read(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-        if not isinstance(tensor := self.tensors.get(name), torch.Tensor):
-            raise SetupError(f"the EAGLE-3 head in {self._folder} has no tensor {name}")
-        if tensor.shape != shape:
-            raise SetupError(
-                f"{name} in {self._folder} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
-            )
-        tensor = tensor.to(dtype or self._dtype).contiguous()
-        self.digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
-        return tensor
+    def read_ids(self, name: str, count: int) -> torch.Tensor:
+        ids = torch.as_tensor(self._open(name, (count,))).long()
+        self.digests[name] = digest_of(ids)
+        return ids
 
     def warn_of_unread(self) -> None:
         """Warns of tensors that nothing has read. A head of another design would otherwise just draft badly."""
@@ -48,16 +41,14 @@ class HeadWeights:
             names = ", ".join(unread[:5])
             _log.warning("the EAGLE-3 head in %s may draft badly: it has unknown tensors (%s)", self._folder, names)
 
-
-def _open(folder: Path) -> dict[str, torch.Tensor]:
-    if all(path.is_file() for path in weight_files(folder)):
-        reader, paths = reader_for(folder), weight_files(folder)
-        return {name: reader.read_tensor(path, name) for path in paths for name in reader.list_tensors(path)}
-    try:  # the authors publish this format; `weights_only` runs no code from it
-        loaded = torch.load(folder / PICKLED_FILE, "cpu", weights_only=True)
-        return {str(name): tensor for name, tensor in loaded.items()}
-    except Exception as error:
-        raise SetupError(f"cannot read {folder / PICKLED_FILE}: {first_line(error)}") from None
+    def _list_tensors(self) -> dict[str, Callable[[], Stored]]:
+        if all(path.is_file() for path in weight_files(self._folder)):
+            return super()._list_tensors()
+        try:  # the authors publish this format; `weights_only` runs no code from it
+            loaded = torch.load(self._folder / PICKLED_FILE, "cpu", weights_only=True)
+            return {str(name): tensor.detach for name, tensor in loaded.items() if isinstance(tensor, torch.Tensor)}
+        except Exception as error:
+            raise SetupError(f"cannot read {self._folder / PICKLED_FILE}: {first_line(error)}") from None
 
 
 class EagleHead:
@@ -71,13 +62,13 @@ class EagleHead:
         self._token_norm, self._state_norm = RMSNorm(layer, "input_layernorm"), RMSNorm(layer, "hidden_norm")
         self._final_norm = RMSNorm(layer, "norm")
         load = Loader(weights, kernels, self._part, shared_rotaries(kernels, max_positions))
-        self._fc = kernels.pack(weights.read("fc.weight", hidden, 3 * hidden))
+        self._fc = kernels.pack(weights.read_matrix("fc", hidden, 3 * hidden))
         for module in (self._attention, self._mlp, self._token_norm, self._state_norm, self._final_norm):
             module.load_weights(load, "")
-        self._head = kernels.pack(weights.read("lm_head.weight", config.draft_vocab_size, hidden))
+        self._head = kernels.pack(weights.read_matrix("lm_head", config.draft_vocab_size, hidden, is_table=True))
         ids = torch.arange(config.draft_vocab_size)
         if "d2t" in weights.tensors or len(ids) < layer.vocab_size:
-            ids = ids + weights.read("d2t", len(ids), dtype=torch.int64)
+            ids = ids + weights.read_ids("d2t", len(ids))
         if not 0 <= ids.min() <= ids.max() < layer.vocab_size or len(ids.unique()) < len(ids):
             raise SetupError("the EAGLE-3 head's d2t does not give each draft token a token of the vocabulary")
         self.target_ids = kernels.place(ids)  # the target's token id for each of the head's logits

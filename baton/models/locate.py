@@ -7,15 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from baton.errors import SetupError, first_line
-from baton.files import read_json_object
+from baton.files import expand_home, read_json_object
 from baton.models.config import find_family, read_model_config
+from baton.models.gguf import choice
+from baton.models.quantization import MODELOPT_FILE
 from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
 from baton.models.weights.files import PICKLED_FILE, weight_files
 from baton.models.weights.readers.safetensors import INDEX_FILE
 
 _TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES]
-_MODEL_FILES = ["config.json", INDEX_FILE, *_TOKENIZER_FILES]
+_MODEL_FILES = ["config.json", INDEX_FILE, MODELOPT_FILE, *_TOKENIZER_FILES]
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _DOWNLOADS_AT_ONCE = 8
 _PROBE_SECONDS = 3
@@ -23,6 +25,10 @@ _PROBE_SECONDS = 3
 
 def locate_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
     """Returns the model's folder. A cached model is used as it is, so a restart needs no network and keeps its bits."""
+    if path := _locate_gguf(model, revision):
+        from baton.models.gguf.folder import folder_of  # its library takes a while to import
+
+        return folder_of(path)
     folder = _locate("model", model, revision, _MODEL_FILES, ["config.json", *_TOKENIZER_FILES[:2]])
     if not _as_folder("model", model):
         _fetch_usage_files(model, folder)
@@ -36,6 +42,8 @@ def locate_model(model: str, with_weights: bool = True, revision: str | None = N
 
 
 def locate_tokenizer(name: str) -> Path:
+    if name.lower().endswith(".gguf"):
+        return locate_model(name)
     if Path(name).name == _TOKENIZER_FILES[0]:
         name = os.path.dirname(name) or "."
     return _locate("tokenizer", name, None, _TOKENIZER_FILES, _TOKENIZER_FILES[:2])
@@ -58,6 +66,46 @@ def locate_draft_head(name: str, with_weights: bool) -> Path:
     if with_weights and not is_whole():
         raise SetupError(f"draft head {name!r} has neither {formats[0][0].name} nor {PICKLED_FILE}")
     return folder
+
+
+def _locate_gguf(model: str, revision: str | None) -> Path | None:
+    """Returns the GGUF file that `model` stands for: a file, `FOLDER:TAG`, `REPO:TAG`, or a folder of nothing else."""
+    path, (source, _, tag) = expand_home(model), model.rpartition(":")
+    if os.path.exists(path) or not source:
+        source, tag = model, ""
+    if not os.path.exists(path := expand_home(source)):
+        if source.lower().endswith(".gguf"):
+            raise SetupError(f"model {model!r} does not exist; for a file on the hub, write REPO:FILE")
+        return _download_gguf(source, tag, revision) if tag and not _as_folder("model", source) else None
+    if path.is_dir():
+        names = [str(each.relative_to(path)) for pattern in ("*", "*/*") for each in path.glob(pattern)]
+        if not tag and ((path / "config.json").exists() or not choice.models_among(names)):
+            return None
+        path /= choice.choose(source, names, tag)
+    elif tag:
+        raise SetupError(f"model {source!r} is one file, so {tag!r} has nothing to choose among")
+    if revision:
+        raise SetupError(f"a revision picks a version on the hub, and model {model!r} is on this machine")
+    return path
+
+
+def _download_gguf(repo: str, tag: str, revision: str | None) -> Path:
+    from huggingface_hub import constants, hf_hub_download, list_repo_files, try_to_load_from_cache
+
+    from baton.models.gguf.header import split_names
+
+    with _hub_errors("model", repo, revision):
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+        seen = {"/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.glob("*/**/*")}
+        cached = {name: try_to_load_from_cache(repo, name, revision=revision) for name in choice.matching(seen, tag)}
+        if len(found := {name: path for name, path in cached.items() if isinstance(path, str)}) == 1:
+            ((name, first),) = found.items()
+        else:
+            is_named = tag.lower().endswith(".gguf")  # which also works on a mirror that lists no files
+            name = tag if is_named else choice.choose(repo, list_repo_files(repo, revision=revision), tag)
+            first = hf_hub_download(repo, name, revision=revision)
+    _download("model", repo, Path(first).parents[name.count("/")], split_names(name))
+    return Path(first)
 
 
 def _fetch_usage_files(model: str, folder: Path) -> None:
@@ -89,7 +137,8 @@ def _locate(kind: str, name: str, revision: str | None, files: list[str], needed
         try:
             first = cached if isinstance(cached, str) else hf_hub_download(name, needed[0], revision=revision)
         except errors.RemoteEntryNotFoundError:
-            raise SetupError(f"{kind} {name!r} has no {needed[0]}") from None
+            hint = f"; if it holds GGUF files, name one, as in {name}:Q4_K_M" if kind == "model" else ""
+            raise SetupError(f"{kind} {name!r} has no {needed[0]}{hint}") from None
     snapshot = Path(first).parent
     if all((snapshot / file).is_file() for file in needed):
         _download_if_reachable(kind, name, snapshot, files)

@@ -23,6 +23,13 @@ class RopeConfig:
     original_max_positions: float = 0.0
 
 
+@dataclass(frozen=True)
+class DividedRope(RopeConfig):
+    """A RoPE whose scaling is written out, as GGUF files have it: a divisor for each frequency."""
+
+    divisors: tuple[float, ...] = ()
+
+
 def read_ropes(file: ConfigFile) -> tuple[RopeConfig, RopeConfig]:
     """Returns the RoPE of the full-attention layers and that of the sliding-window layers."""
     given = file.get("rope_scaling") or file.get("rope_parameters") or {}
@@ -38,6 +45,13 @@ def _read_rope(file: ConfigFile, keys: Any, default_theta: Any) -> RopeConfig:
     if not isinstance(keys, dict):
         raise file.error(f"rope_scaling must be an object, not {keys!r}")
     kind, rope = keys.get("rope_type") or keys.get("type") or "default", replace(file, keys=keys)
+    if (
+        kind == "divisors"
+        and isinstance(divisors := keys.get(kind), list)
+        and 2 * len(divisors) == file.get("head_dim")
+    ):
+        checked = tuple(replace(file, keys={kind: each}).positive(kind) for each in divisors)
+        return DividedRope(rope.positive("rope_theta", default_theta), divisors=checked)
     if not isinstance(kind, str) or kind not in _KEYS_BY_TYPE:
         raise file.error(f"RoPE type {kind!r} is not supported; supported: {', '.join(_KEYS_BY_TYPE)}")
     if rope.get("partial_rotary_factor", file.get("partial_rotary_factor")) not in (None, 1):

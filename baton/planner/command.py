@@ -41,9 +41,13 @@ def open_deployment(file_settings: Settings, source: Costs | str, workers_per_ma
     if isinstance(source, str):
         one_each = settings | {group: settings[group] | {"num_instances": 1} for group in GROUPS.values()}
         engine = outline(one_each, folder, Host(1, sys.maxsize), True).launched[-1].settings.engine
-        source = roofline.estimate(source, name, model, engine.dtype, engine.kv_dtype, engine.parallel.tensor)
+        source = roofline.estimate(
+            source, name, model, engine.dtype, engine.kv_dtype, engine.parallel.tensor, engine.quantization
+        )
     elif source.model_id != model.identity:
         raise SetupError(f"the step costs are for {source.model}, and {name} has another config; measure it too")
+    elif source.stored_weights != model.weights_name(""):
+        raise SetupError(f"the step costs are for {source.model}, and {name} is quantized otherwise; measure it too")
     elif source.kv_dtype != source.dtype:
         settings["kv_cache_config"] = {"dtype": source.kv_dtype} | (settings.get("kv_cache_config") or {})
     return Deployment(source, model, folder, settings, workers_per_machine or source.usual_workers_per_machine)

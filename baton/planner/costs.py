@@ -81,6 +81,8 @@ class Costs(Struct, forbid_unknown_fields=True):
     router: Work
     client: Work = msgspec.field(default_factory=Work)
     crowding: Crowding = msgspec.field(default_factory=Crowding)
+    quantization: str = ""  # the key's value
+    stored_weights: str = ""  # how the checkpoint's own files are quantized
 
     @property
     def is_on_cpu(self) -> bool:
@@ -90,6 +92,7 @@ class Costs(Struct, forbid_unknown_fields=True):
     def worker_keys(self) -> dict[str, Any]:
         """The keys that a worker must be started with for these costs to hold."""
         keys: dict[str, Any] = {"device": self.hardware.device, "dtype": self.dtype}
+        keys |= {"quantization": self.quantization} if self.quantization else {}
         keys |= {"num_threads": self.hardware.threads} if self.is_on_cpu else {}
         return keys | {"tensor_parallel_size": self.hardware.ranks}
 

@@ -104,7 +104,7 @@ class Deployment:
         layout = self.model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
         host = Host(hardware.cores, hardware.free_bytes, shares_weights=True)
         each = [worker] * sharers, [cards] * sharers, [None] * sharers
-        return share_memory(*each, self.model, engine.dtype, layout, host)[0]  # type: ignore[arg-type]
+        return share_memory(*each, self.model, (engine.dtype, engine.quantization), layout, host)[0]  # type: ignore[arg-type]
 
 
 def config_of(settings: Settings, source: str = "the cluster's file") -> ClusterConfig:
@@ -112,8 +112,9 @@ def config_of(settings: Settings, source: str = "the cluster's file") -> Cluster
 
 
 def stable_name(model: str) -> str:
-    """Returns a model's name or its folder's absolute path, so that it holds in any working directory."""
-    return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(model)) else model
+    """Returns a model's name or its absolute path, so that it holds in any working directory."""
+    path = os.path.expanduser(model)
+    return os.path.abspath(path) if os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]) else model
 
 
 def normalized(file_settings: Settings) -> Settings:
@@ -157,7 +158,7 @@ def _split_settings(name: str, settings: Settings) -> Settings:
 
 def _refuse_other_workers(keys: WorkerConfig, costs: Costs) -> None:
     refuse_pipelines(keys)
-    for key, value in costs.worker_keys.items():
+    for key, value in ({"quantization": "unquantized weights"} | costs.worker_keys).items():
         if key in keys.model_fields_set and (given := getattr(keys, key)) not in (value, "auto", None):
             cure = "change it, or measure with it" if costs.source == "measured" else "leave it out"
             if key == "tensor_parallel_size":

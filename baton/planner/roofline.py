@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from baton.errors import SetupError, did_you_mean
 from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.config import ModelConfig
@@ -55,7 +57,9 @@ def card_named(given: str) -> str:
     raise SetupError(f"no GPU is named {given[:100]!r}; known: {', '.join(CARDS)}{hint}")
 
 
-def estimate(gpu: str, name: str, model: ModelConfig, dtype: str, kv_dtype: str, ranks: int) -> Costs:
+def estimate(
+    gpu: str, name: str, model: ModelConfig, dtype: str, kv_dtype: str, ranks: int, quantization: str = ""
+) -> Costs:
     """Returns costs in which a step takes the longer of its arithmetic and its weight reads, plus its attention."""
     card = CARDS[gpu := card_named(gpu)]
     flops = ranks * _ARITHMETIC * 1e12 * (card.fp32_teraflops if dtype == "float32" else card.teraflops)
@@ -64,8 +68,11 @@ def estimate(gpu: str, name: str, model: ModelConfig, dtype: str, kv_dtype: str,
     body = model.parameters - head * (1 if model.tied_embeddings else 2)
     gathered = 4 * (2 * model.hidden_size + model.heads * model.head_dim + model.intermediate_size)  # bytes a row
 
+    # Quantized weights save reads. Their arithmetic is counted as 16-bit, even where FP8 cores would be faster.
+    bytes_a_weight = model.weight_bytes(dtype, quantization) / model.parameters
+
     def product(weights: int, rows: int) -> float:
-        return max(2 * weights * rows / flops, weights * DTYPE_BYTES[dtype] / (ranks * _WEIGHT_READS * bandwidth))
+        return max(2 * weights * rows / flops, weights * bytes_a_weight / (ranks * _WEIGHT_READS * bandwidth))
 
     def step(rows: int, drawn: int) -> float:
         moved = rows * gathered * (ranks - 1) / ranks / (_LINKS * 1e9 * card.link_gb_per_second)
@@ -82,4 +89,5 @@ def estimate(gpu: str, name: str, model: ModelConfig, dtype: str, kv_dtype: str,
     hardware = Hardware(gpu, "cuda", _CORES, int(card.gibibytes * 2**30), 1, ranks)
     network = ranks * _LINKS * _NETWORK_BYTES_PER_SECOND
     fixed = _REQUEST_SECONDS, _HANDOFF_SECONDS, network, _ROUTER
-    return Costs(VERSION, "estimate", name, model.identity, dtype, kv_dtype, hardware, steps, *fixed)
+    costs = Costs(VERSION, "estimate", name, model.identity, dtype, kv_dtype, hardware, steps, *fixed)
+    return replace(costs, quantization=quantization, stored_weights=model.weights_name(""))

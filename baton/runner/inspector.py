@@ -30,6 +30,8 @@ class _Work:
 
     weights: int = 0  # matrix elements that every row is multiplied by
     logit_weights: int = 0  # matrix elements that only the rows with logits are multiplied by
+    weight_bytes: int = 0
+    logit_weight_bytes: int = 0
     attentions: list[tuple[KVLayout, int, MaskType]] = field(default_factory=list)
 
 
@@ -53,11 +55,13 @@ class _CountingOps:
         return partial(self._call, name)
 
     def _call(self, name: str, *args: Any, **named: Any) -> Rows:
-        elements = sum(arg.elements for arg in args if isinstance(arg, Matrix) and name != "embed")
-        if self._is_on_logit_rows:
-            self.work.logit_weights += elements
-        else:
-            self.work.weights += elements
+        for matrix in (arg for arg in args if isinstance(arg, Matrix) and name != "embed"):
+            if self._is_on_logit_rows:
+                self.work.logit_weights += matrix.elements
+                self.work.logit_weight_bytes += matrix.nbytes
+            else:
+                self.work.weights += matrix.elements
+                self.work.weight_bytes += matrix.nbytes
         self._is_on_logit_rows |= name == "keep_logit_rows"
         return getattr(self._ops, name)(*args, **named)
 
@@ -73,7 +77,7 @@ class Inspector:
         assert settings.debug
         self._settings, self._kernels = settings.debug, kernels
         self._folder = folder = Path(settings.debug.folder, f"rank-{rank}" if settings.parallel.ranks > 1 else "")
-        self._weight_bytes, self._heads = DTYPE_BYTES[settings.dtype], query_heads
+        self._heads = query_heads
         self._profile: dict[tuple[str, str], _Totals] = defaultdict(_Totals)  # by kind of pass, and section
         self._tensors: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._passes: list[Sequence[TokenSpan]] = []
@@ -135,7 +139,7 @@ class Inspector:
         totals.passes += 1
         totals.seconds += seconds
         totals.flops += 2 * (rows * work.weights + logit_rows * work.logit_weights)
-        totals.bytes += (work.weights + work.logit_weights if logit_rows else work.weights) * self._weight_bytes
+        totals.bytes += work.weight_bytes + (work.logit_weight_bytes if logit_rows else 0)
         for layout, layer, sees in work.attentions:
             for keys, pairs in (_attended(span, layout, layer, sees) for span in spans):
                 spec = layout.spec_of(layer)

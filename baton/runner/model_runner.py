@@ -48,6 +48,11 @@ def open_kernels(settings: EngineSettings, threads: int, rank: int = 0) -> Kerne
     return TritonKernels(card, settings.dtype, device.graph_sizes, device.pads_graphs)
 
 
+def open_checkpoint(settings: EngineSettings, config: ModelConfig, rank: int = 0, ranks: int = 1) -> Checkpoint:
+    formats = config.quantization, settings.quantization
+    return Checkpoint(Path(settings.model_folder), settings.dtype, config.family.weight_names, *formats, rank, ranks)
+
+
 def short_hash(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
@@ -108,9 +113,12 @@ class ModelRunner:
         settings, config, tensor = self._settings, self.config, self._settings.parallel.tensor
         sharing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if weights is None:
-            folder = Path(settings.model_folder)
-            weights = Checkpoint(folder, settings.dtype, config.family.weight_names, rank % tensor, tensor)
-            sharing = self.kernels.sharing(short_hash(files_stamp(folder), config.identity, settings.dtype, self.part))
+            weights, stamp = (
+                open_checkpoint(settings, config, rank % tensor, tensor),
+                files_stamp(Path(settings.model_folder)),
+            )
+            formats = settings.dtype, settings.quantization, config.quantization
+            sharing = self.kernels.sharing(short_hash(stamp, config.identity, formats, self.part))
         rotaries = shared_rotaries(self.kernels, settings.longest_request(self.layout))
         with sharing:
             self.model.load_weights(Loader(weights, self.kernels, self.part, rotaries))

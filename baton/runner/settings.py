@@ -63,6 +63,7 @@ class EngineSettings:
     max_seq_len: int
     max_batch_size: int
     max_num_tokens: int
+    quantization: str = ""  # applied to a dense checkpoint as it loads
     overcommits: bool = True  # MAX_UTILIZATION
     reuses_blocks: bool = True
     reuses_partial_blocks: bool = True

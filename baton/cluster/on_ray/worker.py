@@ -16,7 +16,6 @@ from baton.config.plan import ClusterPlan, launched_workers, make_plan
 from baton.config.schema import ClusterConfig
 from baton.config.summary import StartedWorker
 from baton.host import Host, this_host
-from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
 from baton.router.connections import Address, WorkerConnections
@@ -131,7 +130,7 @@ def plan_on_node(config: ClusterConfig, demand: ResourceDemand, host: Host, addr
 
     fetch_drafters([keys for own, _, keys in launched_workers(config) if own in demand.roles])
     model = read_model_config(folder)
-    fixed_bytes = min(host.free_bytes, model.parameters * DTYPE_BYTES[model.dtype] + _BYTES_BESIDE_WEIGHTS)
+    fixed_bytes = min(host.free_bytes, model.weight_bytes(model.dtype) + _BYTES_BESIDE_WEIGHTS)
     share = replace(host, free_bytes=fixed_bytes + (host.free_bytes - fixed_bytes) // sharers)
     plan = make_plan(config, folder, share, set(), only=demand.name)
     (worker,) = plan.launched

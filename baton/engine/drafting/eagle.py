@@ -17,8 +17,7 @@ from baton.engine.sampling_batch import RunningChunk
 from baton.kernels.interface import KVCache, Matrix, SampleSpec, TokenSpan, empty_logits
 from baton.models.eagle import EagleHead, HeadWeights
 from baton.models.eagle_config import read_eagle_config
-from baton.models.weights.checkpoint import Checkpoint
-from baton.runner.model_runner import Copies, ModelRunner, short_hash
+from baton.runner.model_runner import Copies, ModelRunner, open_checkpoint, short_hash
 from baton.runner.settings import EngineSettings
 from baton.runner.spans import with_table
 
@@ -29,7 +28,8 @@ class EagleDrafter(Drafter):
     def __init__(self, settings: EngineSettings, target: ModelRunner, sample: SampleFunction) -> None:
         assert settings.speculation
         folder, kernels = Path(settings.speculation.model_folder), target.kernels
-        config, weights = read_eagle_config(folder, target.config), HeadWeights(folder, settings.dtype)
+        config = read_eagle_config(folder, target.config)
+        weights = HeadWeights(folder, config, settings.dtype, settings.quantization)
         vocab_size, hidden = target.config.vocab_size, target.config.hidden_size
         embedding = _load_embedding(settings, target, weights)
         head = EagleHead(config, weights, kernels, embedding, settings.longest_request(target.layout))
@@ -130,8 +130,8 @@ def _load_embedding(settings: EngineSettings, target: ModelRunner, weights: Head
     config, model = target.config, target.model
     shape = config.vocab_size, config.hidden_size
     if "embed_tokens.weight" in weights.tensors:
-        return target.kernels.pack(weights.read("embed_tokens.weight", *shape))
+        return target.kernels.pack(weights.read_matrix("embed_tokens", *shape, is_table=True))
     if model.embedding is not None and len(target.part.hidden) == config.hidden_size:
         return model.embedding
-    checkpoint = Checkpoint(Path(settings.model_folder), settings.dtype, config.family.weight_names)
-    return target.kernels.pack(checkpoint.read(f"{model.embedding_name}.weight", *shape))
+    checkpoint = open_checkpoint(settings, config)
+    return target.kernels.pack(checkpoint.read_matrix(model.embedding_name, *shape, is_table=True))

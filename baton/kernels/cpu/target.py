@@ -57,9 +57,13 @@ def _detect_integers(floats: InstructionSet) -> IntegerSet:
         return IntegerSet("neon_dot" if has_dot else "neon", 4, has_dot, tile_rows=6, tile_panels=1)
     if "avx512bw" in _FEATURES:
         has_dot = "avx512vnni" in _FEATURES
-        return IntegerSet("avx512_vnni" if has_dot else "avx512", 16, has_dot, int(os.environ.get("TR",6)), 4, floats.bf16_dot)
+        return IntegerSet(
+            "avx512_vnni" if has_dot else "avx512", 16, has_dot, int(os.environ.get("TR", 6)), 4, floats.bf16_dot
+        )
     has_dot = "avxvnni" in _FEATURES
-    return IntegerSet("avx_vnni" if has_dot else "avx2", 8, has_dot, tile_rows=int(os.environ.get("TR",6)), tile_panels=1)
+    return IntegerSet(
+        "avx_vnni" if has_dot else "avx2", 8, has_dot, tile_rows=int(os.environ.get("TR", 6)), tile_panels=1
+    )
 
 
 TARGET = _detect()

@@ -25,6 +25,7 @@ class Device:
         self.place = place
         self.name = name
         self.family = f"{architecture} triton {triton.__version__}"
+        self.has_fp8 = not architecture.startswith(("sm_7", "sm_80", "sm_86", "sm_87"))  # tensor cores for it
         self.launches = self.marks_passed = 0
         self._marks: list[torch.cuda.Event] = []
         self._first_graph: torch.cuda.CUDAGraph | None = None  # its memory lasts as long as it does

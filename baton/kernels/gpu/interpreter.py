@@ -1,6 +1,6 @@
 """Stands in for a card under `TRITON_INTERPRET=1`: the same kernels and graph logic, slowly, in host memory.
 
-Triton's interpreter misreads bf16 in a dot, truncates where a card rounds to bf16, leaves a dot's order to BLAS, and
+Triton's interpreter misreads bf16 in a dot, rounds to bf16 and fp8 unlike a card, leaves a dot's order to BLAS, and
 gives a comparison its operands' type. Those are corrected here, so that no kernel has a branch for it.
 """
 
@@ -92,6 +92,7 @@ def _corrected() -> Iterator[None]:
     with (
         mock.patch.object(builder, "create_dot", _dot),
         mock.patch.object(builder, "create_exp2", _exp2),
+        mock.patch.object(builder, "create_fp_to_fp", _to_fp8),
         mock.patch.object(builder, "cast_impl", functools.partial(_cast, builder.cast_impl)),
         mock.patch.object(builder, "binary_op", functools.partial(_typed, builder.binary_op)),
         mock.patch.object(interpreter, "_patch_lang", patch_once),
@@ -107,6 +108,8 @@ def _typed(operation: Callable[..., Any], *args: Any) -> Any:
 
 
 def _widen(x: Any) -> np.ndarray:
+    if x.dtype.scalar == tl.float8e4nv:
+        return torch.from_numpy(np.array(x.data)).view(torch.float8_e4m3fn).float().numpy()
     return (x.data.astype(np.uint32) << 16).view(np.float32) if x.dtype.scalar == tl.bfloat16 else x.data
 
 
@@ -117,6 +120,12 @@ def _cast(otherwise: Callable[[Any, Any], Any], x: Any, dtype: Any) -> Any:
         rounded = torch.from_numpy(np.array(x.data)).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(rounded, tl.bfloat16)
     return otherwise(x, dtype)
+
+
+def _to_fp8(x: Any, dtype: Any, *_: Any) -> Any:
+    assert dtype.scalar == tl.float8e4nv
+    rounded = torch.from_numpy(np.array(x.data)).to(torch.float8_e4m3fn)
+    return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
 
 
 def _exp2(x: Any) -> Any:

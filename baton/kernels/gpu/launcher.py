@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from baton.kernels.activation import Activation
-from baton.kernels.dense import DenseMatrix
+from baton.kernels.gpu.matmul import PlainMatrix
 from baton.kernels.gpu import rowwise
 from baton.kernels.gpu.batch import Batch
 from baton.kernels.gpu.device import Device
@@ -39,7 +39,7 @@ class PassRequirements:
     sharing_heads: int = 1  # query heads for each KV head
     is_on_logit_rows: bool = False
     # Each distinct product, and whether it runs on the logit rows alone.
-    products: dict[object, tuple[DenseMatrix, Activation | None, bool]] = field(default_factory=dict)
+    products: dict[object, tuple[PlainMatrix, Activation | None, bool]] = field(default_factory=dict)
     attention_masks: set[MaskType] = field(default_factory=set)
 
 

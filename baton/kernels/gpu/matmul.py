@@ -17,7 +17,9 @@ from baton.kernels.activation import GATES, Activation
 from baton.kernels.dense import DenseMatrix
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.elementary import activate
+from baton.kernels.quantized import QuantizedMatrix
 
+PlainMatrix = DenseMatrix | QuantizedMatrix
 # A narrow matrix is cut until one row's product has this many tiles: fewer cannot draw a large card's bandwidth.
 _ENOUGH_TILES = 96
 _MOST_PARTS, _LEAST_PART_INPUTS = 4, 512
@@ -52,24 +54,37 @@ def tiles_for(dtype: torch.dtype) -> tuple[MatmulTile, ...]:
     return _FP32_TILES if dtype == torch.float32 else _TENSOR_CORE_TILES
 
 
-def parts_of(outputs: int, inputs: int) -> int:
+def parts_of(outputs: int, inputs: int, unit: int = 64) -> int:
     parts = 1
     while parts < _MOST_PARTS and parts * triton.cdiv(outputs, 64) < _ENOUGH_TILES:
-        if inputs % (2 * parts * 64) or inputs < 2 * parts * _LEAST_PART_INPUTS:
+        if inputs % (2 * parts * unit) or inputs < 2 * parts * _LEAST_PART_INPUTS:
             break
         parts *= 2
     return parts
+
+
+def allocate_product(
+    device: Device,
+    x: torch.Tensor,
+    matrix: PlainMatrix,
+    activation: Activation | None,
+    tile: MatmulTile,
+    unit: int = 64,
+) -> tuple[torch.Tensor, tuple[int, int]]:
+    """Returns a product's result and its grid. If there are several parts, each has a multiple of `unit` inputs."""
+    rows, (height, inputs) = x.shape[0], matrix.shape
+    parts = 1 if activation else parts_of(matrix.whole_outputs or height, inputs, unit)
+    outputs = height // 2 if activation in GATES else height
+    out = device.empty(parts, rows, outputs, dtype=x.dtype if activation else torch.float32)
+    return out, (-(-rows // tile.rows) * -(-height // tile.outputs), parts)
 
 
 def multiply(
     device: Device, x: torch.Tensor, matrix: DenseMatrix, activation: Activation | None, tile: MatmulTile
 ) -> torch.Tensor:
     """Returns [parts, rows, outputs] in fp32; after an activation, one part in the weights' dtype."""
-    rows, (height, inputs) = x.shape[0], matrix.weight.shape
-    parts = 1 if activation else parts_of(matrix.whole_outputs or height, inputs)
-    outputs = height // 2 if activation in GATES else height
-    out = device.empty(parts, rows, outputs, dtype=x.dtype if activation else torch.float32)
-    grid = -(-rows // tile.rows) * -(-height // tile.outputs), parts
+    out, grid = allocate_product(device, x, matrix, activation, tile)
+    (parts, rows, outputs), inputs = out.shape, x.shape[1]
     args = x, matrix.weight, matrix.bias, out, rows, -(-inputs // parts // tile.inputs)
     shape = outputs, inputs, inputs // parts, activation or "", activation in GATES
     sides = tile.rows, tile.outputs, tile.inputs
@@ -94,19 +109,8 @@ def product(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if IS_GATED else TILE_OUTPUTS
-    BAND_TILES: tl.constexpr = _BAND * ((OUTPUTS + WRITTEN - 1) // WRITTEN)
-    band, within, part = tl.program_id(0) // BAND_TILES, tl.program_id(0) % BAND_TILES, tl.program_id(1)
-    height = tl.minimum((rows + TILE_ROWS - 1) // TILE_ROWS - band * _BAND, _BAND)
-    row = (band * _BAND + within % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    first, lane = within // height * WRITTEN, tl.arange(0, TILE_OUTPUTS)
-    # Past an edge the last line is read again, and never stored.
-    if IS_GATED:
-        # Eight gates, then their eight ups: a tensor core leaves lines 8 apart in one thread.
-        line = tl.minimum(first + lane // 16 * 8 + lane % 8, OUTPUTS - 1) + lane // 8 % 2 * OUTPUTS
-    else:
-        line = tl.minimum(first + lane, OUTPUTS - 1)
-    depth = tl.arange(0, TILE_INPUTS)
+    row, first, line = place_tile(rows, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
+    part, depth = tl.program_id(1), tl.arange(0, TILE_INPUTS)
     left = weight + line.to(tl.int64)[:, None] * INPUTS + (part * PART_INPUTS + depth)[None, :]
     right = x + tl.minimum(row, rows - 1).to(tl.int64)[None, :] * INPUTS + (part * PART_INPUTS + depth)[:, None]
 
@@ -120,7 +124,46 @@ def product(
         sums = tl.dot(weights, inputs, sums, input_precision="ieee")
         left += TILE_INPUTS
         right += TILE_INPUTS
+    finish_tile(sums, bias, out, rows, row, first, line, OUTPUTS, ACTIVATION, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
 
+
+@triton.jit
+def place_tile(
+    rows: tl.tensor, OUTPUTS: tl.constexpr, IS_GATED: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns this program's rows, its first output, and the lines of weights that it reads."""
+    WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if IS_GATED else TILE_OUTPUTS
+    BAND_TILES: tl.constexpr = _BAND * ((OUTPUTS + WRITTEN - 1) // WRITTEN)
+    band, within = tl.program_id(0) // BAND_TILES, tl.program_id(0) % BAND_TILES
+    height = tl.minimum((rows + TILE_ROWS - 1) // TILE_ROWS - band * _BAND, _BAND)
+    row = (band * _BAND + within % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    first, lane = within // height * WRITTEN, tl.arange(0, TILE_OUTPUTS)
+    # Past an edge the last line is read again, and never stored.
+    if IS_GATED:
+        # Eight gates, then their eight ups: a tensor core leaves lines 8 apart in one thread.
+        line = tl.minimum(first + lane // 16 * 8 + lane % 8, OUTPUTS - 1) + lane // 8 % 2 * OUTPUTS
+    else:
+        line = tl.minimum(first + lane, OUTPUTS - 1)
+    return row, first, line
+
+
+@triton.jit
+def finish_tile(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    line: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+) -> None:
+    WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if IS_GATED else TILE_OUTPUTS
+    part = tl.program_id(1)
     # Transposed first: the compiler folds a sum that directly follows a lone dot into the start of its chain.
     y = tl.trans(sums)
     if bias is not None:

@@ -71,7 +71,11 @@ class Program:
     def tune(self) -> None:
         for matrix, activation, is_on_logit_rows in self.survey.products.values():
             self.tiles.tune(
-                self.device, matrix, activation, self.max_logit_rows if is_on_logit_rows else self.max_tokens
+                self.device,
+                matrix,
+                self.dtype,
+                activation,
+                self.max_logit_rows if is_on_logit_rows else self.max_tokens,
             )
 
     def capture(self, sizes: Sequence[int], pads: bool) -> None:

@@ -15,13 +15,15 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from baton.errors import SetupError
-from baton.kernels.dense import DenseMatrix
 from baton.kernels.gpu import attention, matmul
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum, PassRequirements
 from baton.kernels.gpu.program import Program
+from baton.kernels.gpu.quantized_matmul import uses_fp8_cores
 from baton.kernels.gpu.tiles import Tile, Tiles
 from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, SampleSpec, TokenSpan
+from baton.kernels.joined import JoinedMatrix
 from baton.kernels.noise import mix
+from baton.kernels.quantized import QuantizedMatrix
 from baton.kernels.reference import backend as reference
 from baton.kernels.reference.backend import ReferenceBatch, ReferenceKernels
 
@@ -31,6 +33,7 @@ _TOKENS = attention.SPLIT_KEYS + 20  # past the edge of a split, and of the tall
 _LOGIT_ROWS = 20
 # Of a row's largest value. It is several roundings to bf16; a kernel that is wrong misses by far more.
 _TOLERANCE = 0.03
+_FP8_TOLERANCE = 0.25  # inputs that are rounded to E4M3 keep four bits
 
 
 def _refuse(program: Program, what: str) -> SetupError:
@@ -53,8 +56,10 @@ def _kind_of(arg: Any) -> object:
     """Returns the part of an argument that can change which kernel is compiled."""
     if isinstance(arg, LazySum):
         return arg.parts.shape, arg.parts.dtype, arg.residual is None
-    if isinstance(arg, DenseMatrix):
-        return arg.format, arg.weight.shape, arg.bias is None, arg.whole_outputs
+    if isinstance(arg, matmul.PlainMatrix):
+        return arg.kind, arg.bias is None, arg.whole_outputs
+    if isinstance(arg, JoinedMatrix):
+        return tuple(map(_kind_of, arg.parts))
     if isinstance(arg, Matrix):
         return arg.format, arg.elements
     return arg if isinstance(arg, str) else type(arg)
@@ -118,7 +123,7 @@ class _OperationChecker:
         result = run(OPERATIONS.bind(gpu), args)
         ours = gpu.settled(result)
         if ours.numel():  # keys and values may be stored with no queries beside them
-            self._compare(name, ours, expected.to(result.parts.dtype))
+            self._compare(name, ours, expected.to(result.parts.dtype), self._tolerance(used))
         for layer in layers:
             self._compare("the KV cache", cache.of_layer(layer).flatten(0, 2), theirs.of_layer(layer).flatten(0, 2))
         others: list[Tile] = [*tiles.of_products(gpu.dtype)[1:]] if used.products else []
@@ -139,9 +144,14 @@ class _OperationChecker:
             _log.warning("%s gives other bits in %s on %s, and is not used", tile, name, self._program.device.name)
             self._program.tiles.dropped.add(tile)
 
-    def _compare(self, what: str, ours: torch.Tensor, expected: torch.Tensor) -> None:
+    def _tolerance(self, used: PassRequirements) -> float:
+        matrices = [matrix for matrix, *_ in used.products.values() if isinstance(matrix, QuantizedMatrix)]
+        rounds = any(uses_fp8_cores(self._program.device, matrix, self._program.dtype) for matrix in matrices)
+        return _FP8_TOLERANCE if rounds else _TOLERANCE
+
+    def _compare(self, what: str, ours: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> None:
         ours, expected = ours.float(), expected.float()
-        is_close = (ours - expected).abs().amax(1) <= _TOLERANCE * expected.abs().amax(1) + 1e-6
+        is_close = (ours - expected).abs().amax(1) <= tolerance * expected.abs().amax(1) + 1e-6
         if not (is_close | ~expected.isfinite().all(1)).all():  # a model may overflow fp16 whatever the kernels
             raise _refuse(self._program, f"{what} disagrees with the reference")
 

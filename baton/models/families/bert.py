@@ -90,8 +90,7 @@ class Bert(Model):
         config, hidden, self._place = self._config, self._config.hidden_size, load.place
         if 0 in load.part.layers:
             rows = {"word": config.vocab_size, "token_type": config.segments, "position": config.table_positions}
-            tables = (load.read(f"embeddings.{name}_embeddings.weight", count, hidden) for name, count in rows.items())
-            self._tables = [load.place(table.clone()) for table in tables]  # a checkpoint's tensor maps its file
+            self._tables = [load.table(f"embeddings.{name}_embeddings", count, hidden) for name, count in rows.items()]
             self._embedding_norm.load_weights(load)
         for index in load.part.layers:
             self._layers[index].load_weights(load)
@@ -104,7 +103,7 @@ class Bert(Model):
     def embed_inputs(self, spans: Sequence[TokenSpan], into: Any) -> None:
         """Adds word, segment and position in that order. Each is one IEEE addition, with the same bits anywhere."""
         indices = self._place(np.concatenate([self._table_rows(span) for span in spans], axis=1))
-        words, segments, positions = (t.index_select(0, i) for t, i in zip(self._tables, indices, strict=True))
+        words, segments, positions = (table(rows) for table, rows in zip(self._tables, indices, strict=True))
         into[: indices.shape[1]].copy_(words).add_(segments).add_(positions)
 
     def forward(self, ctx: ForwardContext) -> Rows:

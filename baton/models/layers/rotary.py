@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from baton.kernels.interface import Kernels, Rotary
-from baton.models.rope_config import RopeConfig
+from baton.models.rope_config import DividedRope, RopeConfig
 
 # pi / 2 in two parts. The first has 33 bits, so its product with a count of quarter turns below 2**20 is exact.
 _QUARTER_TURN_HIGH = 1.5707963267341256
@@ -45,6 +45,8 @@ def rotary_tables(rope: RopeConfig | None, head_dim: int, positions: int) -> Rot
 def _frequency(rope: RopeConfig, index: int, head_dim: int) -> float:
     exact = Context(prec=40)
     frequency = float(exact.power(Decimal(rope.theta), exact.divide(-index, head_dim)))
+    if isinstance(rope, DividedRope):
+        return frequency / rope.divisors[index // 2]
     if rope.type != "llama3":
         return frequency / rope.factor
     turns = rope.original_max_positions * frequency / math.tau

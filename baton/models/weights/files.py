@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.weights import readers
 from baton.models.weights.readers import safetensors
 
@@ -24,7 +25,7 @@ class WeightReader(Protocol):
         """Returns the in-memory format and the number of elements of each tensor, by name."""
 
     def read_tensor(self, path: Path, name: str) -> Any:
-        """Returns a torch tensor, which may map the file."""
+        """Returns a torch tensor, which may map the file, or a `QuantizedWeight`."""
 
 
 def reader_for(folder: Path) -> WeightReader:
@@ -47,14 +48,24 @@ def files_stamp(folder: Path) -> list[tuple[int, ...]]:
 
 
 def stored_dtype(folder: Path) -> str | None:
-    """Returns the dtype of most of the weights, which config.json may misstate, or None before they are fetched."""
+    """Returns the dtype of most dense weights, which config.json may misstate, or None before they are fetched."""
     reader, counts = reader_for(folder), Counter[str]()
     for path in reader.files(folder):
         if not path.is_file():
             return None
         for dtype, elements in reader.list_tensors(path).values():
-            counts[dtype] += elements
+            if dtype in DTYPE_BYTES:
+                counts[dtype] += elements
     return max(counts, key=counts.__getitem__, default=None)
+
+
+@dataclass(frozen=True)
+class StoredQuantization:
+    scheme: str  # the file in `weights/schemes` that reads it; empty for GGUF, where a matrix is one tensor
+    name: str  # shown to the operator; empty for a GGUF file with no quantized tensor
+    bits: float  # of a weight in a layer, with its scale
+    table_bits: float | None = None  # of one in the embedding or the LM head; None where those are not quantized
+    zero_offset: int = 0  # GPTQ's first format stores each zero point less one
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from baton.kernels.cpu.vectors import (
 from baton.kernels.quantized import BLOCK, QUANTIZED
 
 import os
+
 _MAX_BLOCK_ROWS = int(os.environ.get("BR", 132))
 _STAGED_BYTES = 384 << 10  # of a block of rows, which should stay in a core's L2 cache
 _PANELS, _PART_BLOCKS = STRIP // LANES, PART // BLOCK
@@ -97,7 +98,10 @@ def _stage_rows(op: Any, first: int, height: int, staged: int, spare: Any) -> No
                     spare[column] = source[words_at(op.order)[begin + column]] if column < count else np.float32(0)
             elif count < PART:
                 for column in range(0, PART, LANES):
-                    store(spare + column, first_lanes(load(part + column), count - column, 0.0) if column < count else splat(0.0))
+                    store(
+                        spare + column,
+                        first_lanes(load(part + column), count - column, 0.0) if column < count else splat(0.0),
+                    )
             at = staged + (begin // PART * height + row) * op.staged_bytes
             call(op.stage, (address_of(spare if op.order or count < PART else part), at))
 
@@ -122,7 +126,10 @@ def _multiply_strip(op: Any, height: int, strip: int, staged: int, decoded: int,
             ahead = weights + (first + 2 * _PART_BLOCKS) * block_bytes
             for tile in range(tiles):
                 rows, own = least + (tile < taller), sums + 4 * (row * STRIP + panel * LANES)
-                call(op.tile, (rows, decoded, blocks, staged + row * op.staged_bytes, own, ahead, ahead_step, panel_stride))
+                call(
+                    op.tile,
+                    (rows, decoded, blocks, staged + row * op.staged_bytes, own, ahead, ahead_step, panel_stride),
+                )
                 row += rows
                 ahead += ahead_step * (op.part_groups * blocks // _PART_BLOCKS)
         staged += height * op.staged_bytes

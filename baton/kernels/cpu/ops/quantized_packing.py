@@ -47,7 +47,7 @@ def pack(
 @OPERATIONS.register(QUANTIZED)
 def pack_gated(kernels: CpuKernels, weight: QuantizedWeight, bias: torch.Tensor | None) -> QuantizedPanels:
     outputs = weight.outputs // 2
-    gate, up = weight.rows(range(outputs)), weight.rows(range(outputs, 2 * outputs))
+    gate, up = weight[:outputs], weight[outputs:]
 
     def strips() -> Iterator[QuantRows]:
         for chunk in gate.chunks(STRIP):
@@ -75,7 +75,7 @@ def _pack(
         padded_bias[: len(bias)] = bias
     shape = outputs, weight.inputs, weight.blocks, weight.order, weight.skipped
     panels = taken[:size].view(_PANELS, count, -1)
-    return QuantizedPanels(*QUANTIZED, weight.outputs * weight.inputs, size, weight.form, panels, padded_bias, *shape)
+    return QuantizedPanels(QUANTIZED[0], weight.outputs * weight.inputs, size, weight.form, panels, padded_bias, *shape)
 
 
 def _fill(layout: PanelLayout, count: int, strips: Callable[[], Iterator[QuantRows]], taken: torch.Tensor) -> None:

@@ -50,7 +50,12 @@ class BytePairs(Dot):
     sums_halves = True
 
     def add(self, b: Emitter, sums: Any, weights: Any, inputs: Any) -> Any:
-        products = b.x86("pmaddubs.w" if b.lanes == 16 else "pmadd.ub.sw", b.shorts, b.bitcast(weights, b.bytes), b.bitcast(inputs, b.bytes))
+        products = b.x86(
+            "pmaddubs.w" if b.lanes == 16 else "pmadd.ub.sw",
+            b.shorts,
+            b.bitcast(weights, b.bytes),
+            b.bitcast(inputs, b.bytes),
+        )
         return b.pinned(b.bitcast(b.add(b.bitcast(sums, b.shorts), products), b.words))
 
     def total(self, b: Emitter, sums: Any) -> Any:

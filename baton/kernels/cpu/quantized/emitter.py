@@ -49,7 +49,9 @@ class Emitter(ir.IRBuilder):
         return self.intrinsic(f"fma.v{x.type.count}f32", x.type, x, y, z)
 
     def x86(self, operation: str, result: Any, *args: Any) -> Any:
-        return self.intrinsic(f"x86.avx512.{operation}.512" if self.lanes == 16 else f"x86.avx2.{operation}", result, *args)
+        return self.intrinsic(
+            f"x86.avx512.{operation}.512" if self.lanes == 16 else f"x86.avx2.{operation}", result, *args
+        )
 
     def pinned(self, value: Any) -> Any:
         """Returns `value`, hidden from LLVM, which would regroup integer sums until their terms spill."""

@@ -48,7 +48,9 @@ class PanelLayout:
         def side_by_side(items: torch.Tensor, count: int) -> torch.Tensor:
             return items.reshape(panels, LANES, -1).mT.contiguous().view(panels, count, -1).view(torch.uint8)
 
-        body = side_by_side(rows.codes.contiguous().view(torch.uint8) if self.form.levels == "fp8" else rows.codes, blocks)
+        body = side_by_side(
+            rows.codes.contiguous().view(torch.uint8) if self.form.levels == "fp8" else rows.codes, blocks
+        )
         if self.subscale_bytes:
             body = torch.cat([side_by_side(rows.subscales, blocks), body], 2)
         scales, whole = side_by_side(rows.scales, rows.scales.shape[1]), blocks // self.span_blocks

@@ -11,7 +11,7 @@ ascending chain, and output = fma(sum, scale, output).
 Few rows multiply each block as it is decoded. Many rows decode a tile's panels once, into the L1 cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from baton.kernels.quantized import BLOCK, QuantFormat
 FEW_ROWS = 4
 _LINE_BYTES = 64
 import os
+
 _NEAR_BYTES = int(os.environ.get("NEAR", 1024))  # how far ahead few rows prefetch
 
 
@@ -66,7 +67,11 @@ class Products:
                 target = b.at(b.at(decoded, block, groups * self.decoded_bytes), number, 4 * LANES)
                 for lane in range(0, LANES, b.lanes):
                     decoder = BlockDecoder(b, self.layout, b.at(first_panel, number, panel_stride), offsets, lane)
-                    places = [(group, line) for group in range(groups) for line in range(self.decoded_bytes // self.line_bytes)]
+                    places = [
+                        (group, line)
+                        for group in range(groups)
+                        for line in range(self.decoded_bytes // self.line_bytes)
+                    ]
                     for index, place in enumerate(places):
                         b.write(self._decode(b, decoder, *place), target, index * self.line_bytes + 4 * lane)
 
@@ -81,7 +86,9 @@ class Products:
                 self.prefetch(b, b.at(ahead, group, ahead_step), ahead_step, panel_stride)
                 at = b.at(decoded, group, self.decoded_bytes)
                 starts = range(0, self.line_bytes, 4 * b.lanes)
-                self._add_group(b, [partial(self.decoded_line, b, at, start) for start in starts], rows, staged, group, sums)
+                self._add_group(
+                    b, [partial(self.decoded_line, b, at, start) for start in starts], rows, staged, group, sums
+                )
 
     def prefetch(self, b: Emitter, ahead: Any, size: Any, panel_stride: Any) -> None:
         with b.loop(b.lshr(b.add(size, I64(_LINE_BYTES - 1)), I64(6))) as line:
@@ -116,7 +123,7 @@ class Products:
         return b.read(b.words if line < self.steps else b.floats, decoded, start + line * self.line_bytes)
 
     def _add_group(
-        self, b: Emitter, registers: list[Callable[[int], Any]], rows: int, staged: Any, group: Any, sums: Any
+        self, b: Emitter, registers: Sequence[Callable[[int], Any]], rows: int, staged: Any, group: Any, sums: Any
     ) -> None:
         """Adds a group to `sums`. Each of `registers` gives the lines of one register of outputs."""
         dot, size = self.dot, self.staged.size
@@ -135,7 +142,7 @@ class Products:
         return b.words(0)
 
     def add_sums(
-        self, b: Emitter, registers: list[Callable[[int], Any]], grid: list[list[Any]], lists: Any, sums: Any
+        self, b: Emitter, registers: Sequence[Callable[[int], Any]], grid: list[list[Any]], lists: Any, sums: Any
     ) -> None:
         staged = self.staged
         for column, line in enumerate(registers):

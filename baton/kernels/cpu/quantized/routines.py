@@ -23,7 +23,13 @@ _NAMES = "stage", "few", "decode", "tile", "look_up"
 def write_routines(form: QuantFormat, target: IntegerSet) -> ir.Module:
     module, products = ir.Module(), Products(form, target)
     stage = functools.partial(emit_stage, dot=products.dot, group=form.group)
-    emitters = stage, products.emit_few, products.emit_decode, products.emit_tile, products.emit_look_up
+    emitters: tuple[Any, ...] = (
+        stage,
+        products.emit_few,
+        products.emit_decode,
+        products.emit_tile,
+        products.emit_look_up,
+    )
     for name, emit, arguments in zip(_NAMES, emitters, (2, 7, 5, 8, 4), strict=True):
         emit(b := Emitter(module, name, arguments, target))
         b.ret_void()

@@ -1,0 +1,65 @@
+"""Operations that combine the products of two matrices."""
+
+import triton
+import triton.language as tl
+
+from baton.kernels.activation import Activation
+from baton.kernels.gpu.elementary import activate
+from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
+from baton.kernels.gpu.rowwise import cover
+from baton.kernels.joined import register_products
+
+register_products(OPERATIONS)
+
+
+@OPERATIONS.register()
+def join_columns(gpu: Launcher, left: LazySum, right: LazySum) -> LazySum:
+    (_, rows, first), second = left.parts.shape, right.parts.shape[2]
+    out, (grid, tile) = gpu.device.empty(1, rows, first + second), cover(rows, first + second)
+    gpu.device.launch(side_by_side, grid, gpu.settled(left), gpu.settled(right), out, rows, first, second, *tile)
+    return LazySum(out)
+
+
+@OPERATIONS.register()
+def gate(gpu: Launcher, gates: LazySum, ups: LazySum, activation: Activation) -> LazySum:
+    _, rows, width = gates.parts.shape
+    out, (grid, tile) = gpu.device.empty(1, rows, width, dtype=gpu.dtype), cover(rows, width)
+    gpu.device.launch(gated, grid, gpu.settled(gates), gpu.settled(ups), out, rows, activation, width, *tile)
+    return LazySum(out)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def side_by_side(
+    left: tl.tensor,
+    right: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < rows) & (column < LEFT + RIGHT)
+    first = tl.load(left + row * LEFT + column, live & (column < LEFT), 0.0)
+    second = tl.load(right + row * RIGHT + column - LEFT, live & (column >= LEFT), 0.0)
+    tl.store(out + row * (LEFT + RIGHT) + column, tl.where(column < LEFT, first, second), live)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gated(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    place, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    y = activate(tl.load(gates + place, live, 0.0), ACTIVATION) * tl.load(ups + place, live, 0.0)
+    tl.store(out + place, y.to(out.dtype.element_ty), live)

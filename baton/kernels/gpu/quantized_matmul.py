@@ -1,0 +1,170 @@
+"""Matrix products on quantized weights, with the parts and the tiles of the dense ones.
+
+Order: each weight is dequantized in registers and rounded to the model's dtype, and then the order is the dense one.
+On FP8 tensor cores the inputs are rounded to E4M3, with a scale for each token and 128 inputs. A part is then one
+ascending chain over those spans, each of which adds (its sum * the weights' scale) * the inputs' scale.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from baton.kernels.activation import GATES, Activation
+from baton.kernels.gpu.dequantize import dequantized, stored_args
+from baton.kernels.gpu.device import Device
+from baton.kernels.gpu.matmul import MatmulTile, allocate_product, finish_tile, place_tile
+from baton.kernels.gpu.rowwise import cover
+from baton.kernels.quantized import BLOCK, QuantizedMatrix
+
+_FP8_SPAN = tl.constexpr(128)
+_FP8_LARGEST = tl.constexpr(448.0)
+_ROUNDED_ROWS = 16  # by one program
+
+
+def uses_fp8_cores(device: Device, matrix: QuantizedMatrix, dtype: torch.dtype) -> bool:
+    form = matrix.form
+    is_fp8 = form.levels == "fp8" and form.span >= _FP8_SPAN.value and matrix.order is None
+    return is_fp8 and device.has_fp8 and dtype != torch.float32
+
+
+def multiply(
+    device: Device, x: torch.Tensor, matrix: QuantizedMatrix, activation: Activation | None, tile: MatmulTile
+) -> torch.Tensor:
+    """Returns what `matmul.multiply` does."""
+    rows, inputs = x.shape
+    is_fp8, shape = uses_fp8_cores(device, matrix, x.dtype), (activation or "", activation in GATES)
+    out, grid = allocate_product(device, x, matrix, activation, tile, _FP8_SPAN.value if is_fp8 else 2 * BLOCK)
+    parts, _, outputs = out.shape
+    options = {"warps": tile.warps, "stages": tile.stages}
+    if is_fp8:
+        (codes, scales, _), spans = matrix.rows, -(-inputs // _FP8_SPAN.value)
+        rounded, factors = (
+            device.empty(rows, spans * _FP8_SPAN.value, dtype=torch.float8_e4m3fn),
+            device.empty(rows, spans),
+        )
+        device.launch(
+            round_inputs, (-(-rows // _ROUNDED_ROWS), spans), x, rounded, factors, rows, inputs, _ROUNDED_ROWS
+        )
+        tensors = rounded, factors, codes.view(torch.float8_e4m3fn), scales, matrix.bias, out
+        sizes = rows, spans // parts, outputs, codes.shape[1] * BLOCK, matrix.form.span
+        device.launch(fp8_product, grid, *tensors, *sizes, *shape, tile.rows, tile.outputs, **options)
+        return out
+    if matrix.order is not None:
+        source, x, (reordered, sides) = x, device.empty(rows, inputs, dtype=x.dtype), cover(rows, inputs)
+        device.launch(reorder, reordered, source, matrix.order, x, rows, inputs, *sides)
+    args = x, matrix.bias, out, rows, -(-inputs // parts // tile.inputs), outputs, inputs, inputs // parts
+    device.launch(quantized_product, grid, *stored_args(matrix), *args, *shape, *tile[:3], **options)
+    return out
+
+
+@triton.jit(do_not_specialize=["rows", "steps"])
+def quantized_product(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    subscales: tl.tensor,
+    BLOCKS: tl.constexpr,
+    BITS: tl.constexpr,
+    LEVELS: tl.constexpr,
+    SPAN: tl.constexpr,
+    MINIMUM: tl.constexpr,
+    GROUP: tl.constexpr,
+    SUBSCALE: tl.constexpr,
+    x: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    steps: tl.int32,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PART_INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    row, first, line = place_tile(rows, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
+    begin, depth = tl.program_id(1) * PART_INPUTS, tl.arange(0, TILE_INPUTS)
+    right = x + tl.minimum(row, rows - 1).to(tl.int64)[None, :] * INPUTS + (begin + depth)[:, None]
+    end_block = (begin + PART_INPUTS + 31) // 32
+    sums = tl.full([TILE_OUTPUTS, TILE_ROWS], 0.0, tl.float32)
+    for step in range(steps):
+        block = begin // 32 + step * (TILE_INPUTS // 32)
+        weights = dequantized(
+            codes, scales, subscales, BLOCKS, BITS, LEVELS, SPAN, MINIMUM, GROUP, SUBSCALE,
+            line.to(tl.int64), block, end_block, TILE_OUTPUTS, TILE_INPUTS,
+        )  # fmt: skip
+        if PART_INPUTS % TILE_INPUTS == 0:
+            inputs = tl.load(right)
+        else:
+            inputs = tl.load(right, (depth < PART_INPUTS - step * TILE_INPUTS)[:, None], 0.0)
+        sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
+        right += TILE_INPUTS
+    finish_tile(sums, bias, out, rows, row, first, line, OUTPUTS, ACTIVATION, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["rows", "steps"])
+def fp8_product(
+    x: tl.tensor,
+    factors: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    steps: tl.int32,
+    OUTPUTS: tl.constexpr,
+    STORED: tl.constexpr,  # inputs of a row of weights, with their padding
+    SPAN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+) -> None:
+    STEPS: tl.constexpr = (STORED + _FP8_SPAN - 1) // _FP8_SPAN
+    row, first, line = place_tile(rows, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
+    read, depth = tl.minimum(row, rows - 1).to(tl.int64), tl.arange(0, _FP8_SPAN)
+    sums = tl.full([TILE_OUTPUTS, TILE_ROWS], 0.0, tl.float32)
+    for done in range(steps):
+        step = tl.program_id(1) * steps + done
+        left = weight + line.to(tl.int64)[:, None] * STORED + (step * _FP8_SPAN + depth)[None, :]
+        weights = (
+            tl.load(left)
+            if STORED % _FP8_SPAN == 0
+            else tl.load(left, (step * _FP8_SPAN + depth < STORED)[None, :], 0.0)
+        )
+        inputs = tl.load(x + (read[None, :] * STEPS + step) * _FP8_SPAN + depth[:, None])
+        scale = tl.load(scales + line * ((STORED + SPAN - 1) // SPAN) + step // (SPAN // _FP8_SPAN)).to(tl.float32)
+        sums += tl.dot(weights, inputs) * scale[:, None] * tl.load(factors + read * STEPS + step)[None, :]
+    finish_tile(sums, bias, out, rows, row, first, line, OUTPUTS, ACTIVATION, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def round_inputs(
+    x: tl.tensor, out: tl.tensor, factors: tl.tensor, rows: tl.int32, INPUTS: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    row, span = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    depth, place = tl.arange(0, _FP8_SPAN)[None, :], row * ((INPUTS + _FP8_SPAN - 1) // _FP8_SPAN) + span
+    column = span * _FP8_SPAN + depth
+    values = tl.load(x + row * INPUTS + column, (row < rows) & (column < INPUTS), 0.0).to(tl.float32)
+    factor = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) * (1.0 / _FP8_LARGEST)
+    tl.store(factors + place, factor, row < rows)
+    tl.store(out + place * _FP8_SPAN + depth, tl.div_rn(values, factor).to(tl.float8e4nv), row < rows)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def reorder(
+    x: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < rows) & (column < WIDTH)
+    tl.store(
+        out + row * WIDTH + column, tl.load(x + row * WIDTH + tl.load(order + column, column < WIDTH, 0), live), live
+    )

@@ -1,0 +1,144 @@
+"""Writes the folder that stands for a GGUF model: its config and tokenizer, and a link and an index for each part.
+
+The folder is kept in the cache, so that a large vocabulary is read once and not by every process.
+"""
+
+import contextlib
+import hashlib
+import json
+import math
+import re
+import tempfile
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gguf import LlamaFileType, PoolingType
+
+from baton.errors import SetupError
+from baton.files import cache_folder
+from baton.models.config import parse_model_config
+from baton.models.gguf.architectures import ARCHITECTURES, ROPE_DIVISORS, Architecture, ModelKeys
+from baton.models.gguf.header import TensorEntry, read_headers, split_names
+from baton.models.gguf.vocabulary import Vocabulary
+from baton.models.weights.readers.gguf import DENSE_TYPES, index_of, stamp_of
+
+VERSION = 1  # of the folder's contents. Raise it with any change to them, so that old folders are not used
+_TABLES = ("token_embd.weight", "output.weight")
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_POOLING_MODES = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
+
+
+def folder_of(path: Path) -> Path:
+    """Returns the folder for a GGUF file, or for the split model that it is a part of."""
+    paths = [path.absolute().with_name(name) for name in split_names(path.name)]
+    if missing := [each for each in paths if not each.is_file()]:
+        raise SetupError(f"{missing[0]} is missing, and is a part of {path.name}")
+    stamps = [(str(each), *stamp_of(each), each.stat().st_ctime_ns) for each in paths]
+    key = hashlib.sha256(repr((VERSION, stamps)).encode()).hexdigest()[:16]
+    folder = (cache_folder() / "gguf" / f"{re.sub(r'[^A-Za-z0-9._-]', '_', paths[0].stem)[:100]}-{key}").absolute()
+    if folder.exists():
+        return folder
+    keys, tensors = read_headers(paths)
+    try:
+        files = _files(keys, tensors, paths)
+    except SetupError as error:
+        raise SetupError(f"{paths[0]}: {error}") from None
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            _write(draft := Path(scratch, "draft"), files, paths)
+            try:
+                parse_model_config(files["config.json"], draft)
+            except SetupError as error:
+                problem = str(error).removeprefix(f"{draft / 'config.json'}: ").removesuffix(f" (model at {draft})")
+                raise SetupError(f"{paths[0]}: {problem}") from None
+            with contextlib.suppress(OSError):  # another process was first
+                draft.rename(folder)
+    except OSError as error:
+        raise SetupError(f"cannot write to {folder.parent}: {error.strerror}; set BATON_CACHE_DIR") from None
+    return folder
+
+
+def _write(folder: Path, files: dict[str, Any], paths: list[Path]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
+    for number, path in enumerate(paths):
+        (folder / _link(number)).symlink_to(path)
+
+
+def _link(number: int) -> Path:
+    return Path(f"{number:05}.gguf")
+
+
+def _files(values: dict[str, Any], tensors: list[TensorEntry], paths: list[Path]) -> dict[str, Any]:
+    if not (architecture := ARCHITECTURES.get(name := str(values.get("general.architecture")))):
+        raise SetupError(f"architecture {name[:100]!r} is not supported; supported: {', '.join(ARCHITECTURES)}")
+    if values.get("general.type", "model") != "model":
+        raise SetupError(f"it is no model, but of the type {str(values['general.type'])[:100]!r}")
+    keys, vocabulary = ModelKeys(values, name), Vocabulary(values)
+    config = architecture.read_config(keys, {tensor.name: tensor for tensor in tensors})
+    config |= {"dtype": _dtype(architecture, tensors), "quantization_config": _quantization(values, tensors)}
+    template = values.get("tokenizer.chat_template")
+    sampling = {ours: values.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING_KEYS.items()}
+    files: dict[str, Any] = {
+        "config.json": config,
+        "tokenizer.json": vocabulary.build().to_str(),
+        "tokenizer_config.json": vocabulary.named_tokens | ({"chat_template": str(template)} if template else {}),
+        "generation_config.json": {key: value for key, value in sampling.items() if value is not None}
+        | {"eos_token_id": vocabulary.stop_tokens},
+    }
+    if config["architectures"] == ["BertModel"]:  # llama.cpp normalizes every embedding, so no key says so
+        modules = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": ""}
+        files["modules.json"] = [{"type": kind, "path": place} for kind, place in modules.items()]
+        files["1_Pooling/config.json"] = {"pooling_mode": _POOLING_MODES.get(keys.get("pooling_type"), "mean")}
+    for number, path in enumerate(paths):
+        own = [tensor for tensor in tensors if tensor.path == path and tensor.name != ROPE_DIVISORS]
+        entries = {architecture.name_of(tensor.name): _entry(architecture, config, tensor) for tensor in own}
+        index = {"version": VERSION, "stamp": stamp_of(path), "dtype": config["dtype"], "tensors": entries}
+        files[str(index_of(_link(number)))] = index
+    return files
+
+
+def _entry(architecture: Architecture, config: dict[str, Any], tensor: TensorEntry) -> dict[str, Any]:
+    shape = tensor.shape
+    if tensor.name in ("token_types.weight", "cls.output.weight") and len(shape) == 1:  # a matrix of one row
+        shape = (1, *shape)
+    head = config["head_dim"] if architecture.interleaves_heads and re.search(r"\.attn_[qk]\.", tensor.name) else 0
+    if (tensor.type not in DENSE_TYPES and len(shape) != 2) or shape[0] % (head or 1):
+        raise SetupError(f"tensor {tensor.name} cannot have the shape {shape}")
+    shift = architecture.gain_shift if tensor.name.endswith("norm.weight") else 0
+    return asdict(tensor) | {"path": None, "shape": shape, "interleaved_head": head, "shift": shift}
+
+
+def _dtype(architecture: Architecture, tensors: list[TensorEntry]) -> str:
+    """Returns the dtype of the KV cache and of dense matrices: their own, unless that is fp32 beside quantized ones."""
+    counts = Counter[str]()
+    for tensor in tensors:
+        if len(tensor.shape) > 1:
+            counts[tensor.type] += math.prod(tensor.shape)
+    if counts.keys() == {"F32"}:
+        return "float32"
+    return next((DENSE_TYPES[kind] for kind, _ in counts.most_common() if kind in ("F16", "BF16")), architecture.dtype)
+
+
+def _quantization(values: dict[str, Any], tensors: list[TensorEntry]) -> dict[str, Any]:
+    def bits(are_tables: bool) -> float:
+        own = [tensor for tensor in tensors if (tensor.name in _TABLES) == are_tables] or tensors
+        return 8 * sum(tensor.bytes for tensor in own) / sum(math.prod(tensor.shape) for tensor in own)
+
+    name = ""
+    if types := Counter(tensor.type for tensor in tensors if tensor.type not in DENSE_TYPES):
+        mixes = {
+            int(mix): mix.name.removeprefix("MOSTLY_") for mix in LlamaFileType if mix.name[7:9] not in ("F1", "BF")
+        }
+        name = f"GGUF {mixes.get(values.get('general.file_type') or -1, types.most_common(1)[0][0])}"
+    return {"quant_method": "gguf", "name": name, "bits": bits(False), "table_bits": bits(True)}
