@@ -11,20 +11,22 @@ import socket
 import statistics
 import subprocess
 import tempfile
+import time
 import urllib.request
 from pathlib import Path
 
 from baton.evals.load import workloads
 from baton.host import this_host
-from baton.kernels.cpu.target import CPU_NAME, TARGET
+from baton.kernels.cpu.target import CPU_NAME, INTEGERS, TARGET
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
 from benchmarks.limits import Limits, attention_flops, prefill_flops, step_bytes
 from benchmarks.loads import at_once, measure
 from tests.support.servers import AS_SHIPPED, Server, wait_until
-from tests.support.tiny_model import REAL_MODEL
 
 DECODE_PROMPT_TOKENS, DECODE_TOKENS = 16, 64
+POOL_TOKENS = 16384  # as many as the peer has
+SLOW_SECONDS = 15  # a row that takes 16 bits this long gets one round, and they are timed once for all the files
 # No prompt is reused here, so it needs neither a copy of old ones nor one cache for all its slots.
 PEER_FLAGS = "--cache-ram 0 --no-kv-unified"
 ONE_SLOT, MANY_SLOTS = "--parallel 1 --ctx-size 4352", "--parallel 32 --ctx-size 16384"
@@ -90,29 +92,43 @@ def share_of_limit(row, rate, config, limits):
     return rate / (128 if is_batch else tokens) * work / flops, flops / 1e9
 
 
-def compare_rates(args, folder, scratch):
-    config = read_model_config(folder)
-    limits = Limits(args.threads, step_bytes(config, 0))
-    with Server(scratch, "serve", folder, "--port", 0, "--num_threads", args.threads) as server:
+@contextlib.contextmanager
+def baton(args, model, scratch):
+    pool = f"kv_cache_config.max_tokens={POOL_TOKENS}"
+    with Server(scratch, "serve", model, "--port", 0, "--num_threads", args.threads, "--set", pool) as server:
         measure(server.ready().url, at_once(1, 512, 4))
-        for row in [row for row in args.rows if row in ROWS]:
-            rate_of, flags, rounds = ROWS[row]
-            with contextlib.ExitStack() as stack:
-                urls = [stack.enter_context(peer(args, gguf, flags)) for gguf in args.gguf]
-                samples = []
-                for _ in range(args.rounds or rounds):
-                    theirs, ours = [rate_of(url) for url in urls], rate_of(server.url)
-                    samples.append(
-                        [ours, *share_of_limit(row, ours, config, limits), *theirs, *(ours / t for t in theirs)]
-                    )
-            ours, share, limit, *rest = map(statistics.median, zip(*samples, strict=True))
-            unit = "GB/s" if row == "decode" else "GFLOP/s"
-            print(f"{row}: Baton {ours:.1f} tokens/s, {share:.0%} of {limit:.1f} {unit}")
-            for gguf, theirs, ratio in zip(args.gguf, rest, rest[len(args.gguf) :], strict=False):
-                print(f"  {gguf.name}: {theirs:.1f} tokens/s, ratio {ratio:.2f}", flush=True)
+        yield server.url
 
 
-def compare_gaps(args, folder, scratch):
+def compare_rates(args, scratch):
+    """Both serve each file. A quantized file is also compared with Baton on the first, which has 16 bits."""
+    slow_rates = {}  # of 16 bits, by row
+    with baton(args, args.gguf[0], scratch) as dense_url:
+        for gguf in args.gguf[args.only_quantized :]:
+            config, is_dense = read_model_config(locate_model(str(gguf))), gguf == args.gguf[0]
+            limits = Limits(args.threads, step_bytes(config, 0))
+            with contextlib.nullcontext(dense_url) if is_dense else baton(args, gguf, scratch) as url:
+                for row in [row for row in args.rows if row in ROWS]:
+                    (rate_of, flags, rounds), samples = ROWS[row], []
+                    with peer(args, gguf, flags) as peer_url:
+                        for _ in range(args.rounds or rounds):
+                            theirs, ours = rate_of(peer_url), rate_of(url)
+                            share, start = share_of_limit(row, ours, config, limits), time.perf_counter()
+                            dense = ours if is_dense else slow_rates.get(row) or rate_of(dense_url)
+                            if time.perf_counter() - start > SLOW_SECONDS:
+                                slow_rates[row] = dense
+                            samples.append([ours, theirs, ours / theirs, ours / dense, *share])
+                            if row in slow_rates:
+                                break
+                    ours, theirs, ratio, gain, share, limit = map(statistics.median, zip(*samples, strict=True))
+                    line = f"{gguf.name}, {row}: Baton {ours:.1f} tokens/s, llama.cpp {theirs:.1f}, ratio {ratio:.2f}"
+                    line += "" if is_dense else f"; {gain:.2f} of Baton's 16 bits"
+                    if is_dense or row == "decode":  # the limit on arithmetic is for floats
+                        line += f"; {share:.0%} of {limit:.1f} {'GB/s' if row == 'decode' else 'GFLOP/s'}"
+                    print(line, flush=True)
+
+
+def compare_gaps(args, scratch):
     """Four streams, while prompts of 2,048 tokens come one after another."""
     workload = workloads.Workload(workloads.synthetic(3, 2048, 1), 1, streams=workloads.steady_streams(4, 32, 512))
 
@@ -131,7 +147,7 @@ def compare_gaps(args, folder, scratch):
         for chunk in args.chunks
     }
     for name, settings in layouts.items():
-        with Server.cluster(scratch, folder, **AS_SHIPPED, **settings) as server:
+        with Server.cluster(scratch, args.gguf[0], **AS_SHIPPED, **settings) as server:
             measure(server.ready().url, at_once(1, 32, 4))
             show(name, server.url)
 
@@ -141,19 +157,18 @@ def main():
     parser.add_argument("--server", required=True, help="the path of llama-server")
     parser.add_argument("--gguf", required=True, type=Path, nargs="+", help="the same model, the 16-bit file first")
     parser.add_argument("--peer_flags", default="", help="more flags for it, such as '--flash-attn on'")
-    parser.add_argument("--model", default=REAL_MODEL)
+    parser.add_argument("--only_quantized", action="store_true", help="do not run llama.cpp on the first file")
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, "gaps"], default=[*ROWS, "gaps"])
     parser.add_argument("--chunks", nargs="*", type=int, default=[24, 48, 128], help="for the aggregated worker's gaps")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--threads", type=int, default=this_host().cores)
     args = parser.parse_args()
-    folder = locate_model(args.model)
-    print(f"{args.model} on {args.threads} thread(s) of {CPU_NAME}, {TARGET.name} kernels")
+    print(f"{args.threads} thread(s) of {CPU_NAME}, {TARGET.name} and {INTEGERS.name} kernels")
     with tempfile.TemporaryDirectory() as scratch:
         if ROWS.keys() & set(args.rows):
-            compare_rates(args, folder, Path(scratch))
+            compare_rates(args, Path(scratch))
         if "gaps" in args.rows:
-            compare_gaps(args, folder, Path(scratch))
+            compare_gaps(args, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import itertools
 import math
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,22 @@ import click
 from baton.cli import measuring
 from baton.evals.output import make_folder, say
 
+_TASKS_BESIDE_ORIGINAL = "piqa:500,wikitext:8"
+
 
 @click.command("eval", context_settings={"show_default": True})
 @measuring.target_options
 @click.option(
     "--tasks",
     multiple=True,
-    default=["smoke"],
     metavar="LIST",
     help="Of smoke, gsm8k, mmlu, mmlu_cloze, json_mode, piqa, wikitext and your own JSONL or CSV files. "
-    "piqa:200 has a limit of its own.",
+    f"piqa:200 has a limit of its own.  [default: smoke; with --original, {_TASKS_BESIDE_ORIGINAL}]",
+)
+@click.option(
+    "--original",
+    metavar="MODEL",
+    help="The model before it was quantized: compare scores, perplexity and KL divergence.",
 )
 @click.option("--data_dir", type=Path, metavar="DIR", help="The public sets.  [default: download them into a cache]")
 @click.option("--limit", type=click.IntRange(min=1), help="Samples of each task, drawn with --seed.  [default: all]")
@@ -47,18 +54,22 @@ def evaluate(**flags: Any) -> None:
     # Imported here, so that a router's process is spared the HTTP client.
     from baton.evals.accuracy import report
     from baton.evals.accuracy.journal import Journal
+    from baton.evals.accuracy.kl_divergence import kl_divergence
     from baton.evals.accuracy.runner import EvalRun
     from baton.evals.accuracy.tasks import load_tasks
     from baton.evals.accuracy.verdicts import Require, judge
     from baton.evals.launch import run_until_signal
 
-    if not (targets := measuring.targets_of(flags, with_baseline=True)):
+    has_original = flags["original"] is not None
+    if not (
+        targets := measuring.beside_original(flags) if has_original else measuring.targets_of(flags, with_baseline=True)
+    ):
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")
     if flags["resume"] and not flags["out"]:
         raise click.UsageError("--resume needs --out, the folder of the run to continue")
     if flags["require"] == "exact" and len(targets) == 1:
         raise click.UsageError("--require exact needs a second target to compare with")
-    if not (names := _listed(flags["tasks"])):
+    if not (names := _listed(flags["tasks"] or (_TASKS_BESIDE_ORIGINAL if has_original else "smoke",))):
         raise click.UsageError("--tasks names no task")
     tasks = load_tasks(names, flags["data_dir"], flags["limit"], flags["seed"])
     references = _references(flags["references"], {task.name: task.metrics[0] for task in tasks})
@@ -68,14 +79,24 @@ def evaluate(**flags: Any) -> None:
         raise click.UsageError("--require statistical needs --reference, or a second target to compare with")
     folder = make_folder(flags["out"], "eval-results")
     journal = Journal(folder, flags["resume"])
-    run = EvalRun(tasks, journal, folder, flags["chat"], flags["seed"], flags["concurrency"], flags["timeout"])
+    run = EvalRun(
+        tasks, journal, folder, flags["chat"], flags["seed"], flags["concurrency"], flags["timeout"], has_original
+    )
     resume = f"Interrupted. To continue, run the same command with --out {shlex.quote(str(folder))} --resume"
     run_until_signal(run.evaluate(targets), resume)
     verdicts = []
     for task, target in itertools.product(tasks, targets):
-        baseline = None if target is targets[0] else run.answers(targets[0], task)
+        # The quantized model is compared with its original, and its other layouts with its own first.
+        is_beside_original = has_original and target is targets[1]
+        against = targets[1] if has_original and not is_beside_original else targets[0]
+        answers, baseline = run.answers(target, task), None if target is targets[0] else run.answers(against, task)
         require: Require = "exact" if flags["require"] == "auto" and target.settings else flags["require"]
-        verdicts.append(judge(task, run.answers(target, task), baseline, references.get(task.name), require))
+        verdict = judge(
+            task, answers, baseline, references.get(task.name), "statistical" if is_beside_original else require
+        )
+        if baseline and is_beside_original:
+            verdict = replace(verdict, is_quantized=True, kl_divergence=kl_divergence(baseline, answers))
+        verdicts.append(verdict)
     print(report.describe(tasks, verdicts))
     settings = {"tasks": names, **{key: flags[key] for key in ("limit", "seed", "chat", "require")}}
     report.save(folder, settings, tasks, verdicts)

@@ -1,6 +1,7 @@
 """The flags and the steps that `baton eval` and `baton bench` share."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import click
 
 from baton.cli import common
 from baton.evals.targets import AGGREGATED, AS_WRITTEN, Target, split_names, split_target, url_target
+
+_ORIGINAL = "original"
 
 
 class Finite(click.FloatRange):
@@ -60,3 +63,18 @@ def targets_of(flags: dict[str, Any], with_baseline: bool = False) -> list[Targe
         if target.name in [other.name for other in targets[:number]]:
             raise click.UsageError(f"two targets are named {target.name}; a server can be named with --url NAME=URL")
     return targets
+
+
+def beside_original(flags: dict[str, Any]) -> list[Target]:
+    """The original model on one worker, and then the targets that the flags name. `--model` alone is one worker."""
+    targets, settings = targets_of(flags, with_baseline=True), {}
+    if flags["path"]:
+        settings = {key: value for key, value in cluster_settings(flags).items() if key != "revision"}
+    elif not targets:
+        if not flags["model"]:
+            raise click.UsageError("--original needs the quantized model too: give --model, -c or --url")
+        targets = [replace(split_target(AGGREGATED, {"model": flags["model"]}), name="quantized")]
+    if any(target.name == _ORIGINAL for target in targets):
+        raise click.UsageError(f"two targets are named {_ORIGINAL}")
+    original = split_target(f"{AGGREGATED}:quantization=auto", settings | {"model": flags["original"]})
+    return [replace(original, name=_ORIGINAL), *targets]

@@ -97,7 +97,10 @@ class Calibration:
             with progress("Step costs", prober.probes(rounds), "probe") as bar:
                 prober.on_probe = bar.update
                 identity = self._name, self._model.identity, engine.dtype, engine.kv_dtype
-                weights = {"quantization": engine.quantization, "stored_weights": self._model.weights_name("")}
+                weights: dict[str, Any] = {
+                    "quantization": engine.quantization,
+                    "stored_weights": self._model.weights_name(""),
+                }
                 return await prober.measure(rounds, partial(Costs, VERSION, "measured", *identity, hardware, **weights))
 
 

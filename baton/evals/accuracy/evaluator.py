@@ -12,6 +12,7 @@ from baton.evals.client import Client, Json, RequestFailed
 
 WINDOW_TOKENS = 2048
 TOP_LOGPROBS = 20
+KL_TOKENS = 512  # at the start of each document; their likeliest tokens take 600 bytes each in the journal
 # A request that ends with its first token never reaches a generation worker. So even one that only scores its prompt
 # asks for two tokens: the second tests the KV that was handed off.
 EXTRA_TOKENS = 2
@@ -28,13 +29,14 @@ class Completion(msgspec.Struct, omit_defaults=True):
     token_ids: list[int] = []  # of the generated ones, where the server tells: two ids may be spelled alike
     finish_reason: str | None = None
     fingerprint: str | None = None
+    likeliest: list[dict[str, float]] = []  # after each token of the prompt, where KL divergence is measured
 
 
 @dataclass
 class _ParsedAnswer:
     reply: Completion
     offsets: list[int]
-    likeliest_first: dict[str, float]
+    likeliest: list[dict[str, float]]  # for each token
     generated: int
 
 
@@ -43,6 +45,7 @@ class SampleEvaluator:
     client: Client
     uses_chat: bool
     seed: int
+    keeps_likeliest: bool = False
 
     async def answer(self, sample: Sample) -> tuple[list[Completion], scoring.Marks]:
         try:
@@ -70,9 +73,9 @@ class SampleEvaluator:
     async def _lettered(self, sample: Lettered) -> tuple[list[Completion], scoring.Marks]:
         body = {"max_tokens": EXTRA_TOKENS, **self._for_baton(ignore_eos=True)}
         parsed = await self._generate(sample.prompt, TOP_LOGPROBS, body)
-        if not parsed.likeliest_first:
+        if not (parsed.likeliest and parsed.likeliest[0]):
             raise RequestFailed("unsupported", "this task needs top log-probabilities, and the server gave none")
-        return [parsed.reply], scoring.mark_lettered(sample, parsed.likeliest_first)
+        return [parsed.reply], scoring.mark_lettered(sample, parsed.likeliest[0])
 
     async def _cloze(self, sample: Cloze) -> tuple[list[Completion], scoring.Marks]:
         context, space, options = sample.prompt.as_text(), " ", {}
@@ -101,6 +104,12 @@ class SampleEvaluator:
             scored += logprobs[1:]
         if not scored:
             raise RequestFailed("unsupported", "/tokenize gave fewer than two tokens for this text")
+        if self.keeps_likeliest:
+            parsed, logprobs = await self._score(
+                tokenized["tokens"][: min(window, KL_TOKENS)], {"logprobs": TOP_LOGPROBS}
+            )
+            parsed.reply.likeliest = msgspec.convert(parsed.likeliest[1 : len(logprobs)], list[dict[str, float]])
+            replies.append(parsed.reply)
         return replies, scoring.mark_document(sample.text, scored)
 
     async def _score(self, prompt: str | list[int], options: Json) -> tuple[_ParsedAnswer, list[float]]:
@@ -143,10 +152,10 @@ def _parse(answer: Json, is_baton: bool) -> _ParsedAnswer:
     listed = choice.get("logprobs") or {}
     if entries := listed.get("content"):  # chat's form, which llama-server uses for completions too
         tokens, logprobs = [entry["token"] for entry in entries], [entry["logprob"] for entry in entries]
-        likeliest = {other["token"]: other["logprob"] for other in entries[0].get("top_logprobs") or []}
+        likeliest = [{other["token"]: other["logprob"] for other in each.get("top_logprobs") or []} for each in entries]
     else:
         tokens, logprobs = listed.get("tokens") or [], listed.get("token_logprobs") or []
-        likeliest = (listed.get("top_logprobs") or [None])[0] or {}
+        likeliest = [each or {} for each in listed.get("top_logprobs") or []]
     reply = {
         "tokens": tokens,
         "logprobs": logprobs,

@@ -25,9 +25,14 @@ def describe(tasks: list[Task], verdicts: list[Verdict]) -> str:
         rows.append([verdict.task, verdict.target, *counts, *_score(main), also, _exact(verdict), _test(verdict)])
         if main and main.samples < (answered := verdict.samples - verdict.failed):
             notes.append(f"{verdict.target}, {verdict.task}: {main.samples} of {answered} samples have a score")
+        if kl := verdict.kl_divergence:
+            notes.append(
+                f"{verdict.target}, {verdict.task}: KL divergence from the original is at least {kl.mean:.4f} nats a token "
+                f"(99th percentile {kl.p99:.3f}); the likeliest token is the same at {kl.same_top:.1f}% of {kl.tokens:,} places"
+            )
         if verdict.first_failure:
             notes.append(f"{verdict.target}, {verdict.task}: {verdict.failed} failed; first, {verdict.first_failure}")
-        if verdict.exact and (first := verdict.exact.first_divergence):
+        if verdict.exact and not verdict.is_quantized and (first := verdict.exact.first_divergence):
             position = "" if first.position is None else f", position {first.position}"
             notes.append(
                 f"{verdict.target}, {verdict.task}: first differs in sample {first.sample}, request {first.request}"

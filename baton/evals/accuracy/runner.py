@@ -24,6 +24,7 @@ class EvalRun:
     seed: int
     concurrency: int
     timeout_seconds: float
+    measures_kl: bool = False
 
     async def evaluate(self, targets: list[Target]) -> None:
         """Gets the answers that the journal lacks. A target that has them all is not started."""
@@ -31,7 +32,7 @@ class EvalRun:
         await check_reachable(targets)
         for target in targets:
             async with reach(with_handoffs(target), self.folder / CLUSTER_LOG, self.timeout_seconds) as client:
-                await self._answer_all(target, SampleEvaluator(client, self.uses_chat, self.seed))
+                await self._answer_all(target, SampleEvaluator(client, self.uses_chat, self.seed, self.measures_kl))
 
     def answers(self, target: Target, task: Task) -> list[SampleRecord]:
         return [self.journal.records[key] for key in self._keys(target, task).values()]
@@ -53,7 +54,7 @@ class EvalRun:
 
     def _keys(self, target: Target, task: Task) -> dict[str, str]:
         """Each sample's journal key, by name. A resumed run keeps an answer only for the same target and request."""
-        common = digest(target, task.name, self.uses_chat, self.seed)
+        common = digest(target, task.name, self.uses_chat, self.seed, *(["kl"] if self.measures_kl else []))
         return {name: digest(common, name, sample) for name, sample in task.samples.items()}
 
     def _missing(self, target: Target, task: Task) -> list[tuple[str, str]]:

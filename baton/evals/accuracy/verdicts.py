@@ -7,6 +7,7 @@ from typing import Literal
 
 from baton.evals.accuracy.evaluator import Completion
 from baton.evals.accuracy.journal import SampleRecord
+from baton.evals.accuracy.kl_divergence import KlDivergence
 from baton.evals.accuracy.samples import Task
 
 _Z_TWO_SIDED, _Z_ONE_SIDED = 1.96, 1.645  # both at 95%
@@ -60,6 +61,8 @@ class Verdict:
     scores: dict[str, Score]  # the first is the one that is tested
     exact: Exact | None
     statistical: Statistical | None
+    is_quantized: bool = False  # its baseline is the original model, from which it is bound to differ
+    kl_divergence: KlDivergence | None = None  # from the original model
 
     @property
     def passed(self) -> bool:

@@ -14,7 +14,7 @@ from baton.kernels.cpu.arena import Arena, SharedArena
 from baton.kernels.cpu.forward import run_forward
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, Relay
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
-from baton.kernels.cpu.target import TARGET
+from baton.kernels.cpu.target import INTEGERS, TARGET
 from baton.kernels.cpu.threads import ThreadPool
 from baton.kernels.interface import DTYPES, Forward, Kernels, KVCache, Ops, Rows, SampleResult, SampleSpec, TokenSpan
 from baton.kv_cache.layout import KVLayout
@@ -26,7 +26,7 @@ _NO_OPERATIONS = np.zeros(0, records.OPERATION)
 class CpuKernels(Kernels):
     find_operation = OPERATIONS.find
     family = TARGET.family
-    instruction_set = TARGET.name
+    instruction_set = TARGET.name if INTEGERS.name == TARGET.name else f"{TARGET.name} and {INTEGERS.name}"
 
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPool(threads)

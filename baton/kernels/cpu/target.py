@@ -1,7 +1,8 @@
 """The instruction set that the kernels are compiled for. It picks tile shapes, and never changes a result."""
 
-import os
+import ctypes
 import platform
+import sys
 from dataclasses import dataclass
 
 from numba.core.registry import cpu_target
@@ -27,6 +28,7 @@ class IntegerSet:
     tile_rows: int
     tile_panels: int
     has_bf16_dot: bool = False
+    has_amx: bool = False
 
 
 AVX2 = InstructionSet("avx2", "x86", accumulators=6)
@@ -37,6 +39,7 @@ NEON = InstructionSet("neon", "arm", accumulators=6)
 # Numba's own view of the CPU, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES are honoured.
 TRIPLE, CPU_NAME, CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _FEATURES = {feature[1:] for feature in CPU_FEATURES.split(",") if feature.startswith("+")}
+_REQUEST_TILES = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 _IS_AMD = CPU_NAME.startswith(("znver", "bdver"))
 
 
@@ -51,19 +54,22 @@ def _detect() -> InstructionSet:
     return AVX512_BF16 if "avx512bf16" in _FEATURES and _IS_AMD else AVX512
 
 
+def _may_use_amx() -> bool:
+    """Asks Linux to save the tile registers for this process. Without that, their first use would end it."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES)) == 0
+
+
 def _detect_integers(floats: InstructionSet) -> IntegerSet:
     if floats.family == "arm":
         has_dot = "dotprod" in _FEATURES
         return IntegerSet("neon_dot" if has_dot else "neon", 4, has_dot, tile_rows=6, tile_panels=1)
-    if "avx512bw" in _FEATURES:
-        has_dot = "avx512vnni" in _FEATURES
-        return IntegerSet(
-            "avx512_vnni" if has_dot else "avx512", 16, has_dot, int(os.environ.get("TR", 6)), 4, floats.bf16_dot
-        )
-    has_dot = "avxvnni" in _FEATURES
-    return IntegerSet(
-        "avx_vnni" if has_dot else "avx2", 8, has_dot, tile_rows=int(os.environ.get("TR", 6)), tile_panels=1
-    )
+    if "avx512bw" not in _FEATURES:
+        has_dot = "avxvnni" in _FEATURES
+        return IntegerSet("avx_vnni" if has_dot else "avx2", 8, has_dot, tile_rows=6, tile_panels=1)
+    has_dot = "avx512vnni" in _FEATURES
+    has_amx = has_dot and "amx-int8" in _FEATURES and _may_use_amx()
+    name = "amx" if has_amx else "avx512_vnni" if has_dot else "avx512"
+    return IntegerSet(name, 16, has_dot, tile_rows=5, tile_panels=4, has_bf16_dot=floats.bf16_dot, has_amx=has_amx)
 
 
 TARGET = _detect()

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import torch
 
 from baton.kernels.activation import Activation
-from baton.kernels.gpu.matmul import PlainMatrix
 from baton.kernels.gpu import rowwise
 from baton.kernels.gpu.batch import Batch
 from baton.kernels.gpu.device import Device
+from baton.kernels.gpu.matmul import PlainMatrix
 from baton.kernels.gpu.tiles import Tiles
 from baton.kernels.interface import MaskType
 from baton.kernels.operations import OperationTable

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 
 from baton.kernels.activation import Activation
-from baton.kernels.gpu.matmul import PlainMatrix
 from baton.kernels.gpu import attention, matmul, quantized_matmul
 from baton.kernels.gpu.device import Device, power_of_two
+from baton.kernels.gpu.matmul import PlainMatrix
 from baton.kernels.quantized import QuantizedMatrix
 from baton.kv_cache.layout import KVLayout
 

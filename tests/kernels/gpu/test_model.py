@@ -79,7 +79,9 @@ def test_tuning_runs_each_tile_and_keeps_the_one_reported_fastest(device, tmp_pa
 
     monkeypatch.setattr(device, "seconds", seconds)
     program.tune()
-    chosen = {program.tiles.for_product(matrix, how, 3) for matrix, how, _ in program.survey.products.values()}
+    chosen = {
+        program.tiles.for_product(matrix, program.dtype, how, 3) for matrix, how, _ in program.survey.products.values()
+    }
     assert chosen == {tiles[2]}
 
 

@@ -12,8 +12,8 @@ from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.ops.linear import activation_code, write_strip
 from baton.kernels.cpu.ops.quantized_packing import QuantizedPanels
 from baton.kernels.cpu.quantized.inputs import PART
-from baton.kernels.cpu.quantized.products import FEW_ROWS, Products
-from baton.kernels.cpu.quantized.routines import call, routine_addresses
+from baton.kernels.cpu.quantized.products import FEW_ROWS
+from baton.kernels.cpu.quantized.routines import call, products_for, routine_addresses
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid, task_rows
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.target import INTEGERS
@@ -31,12 +31,10 @@ from baton.kernels.cpu.vectors import (
 )
 from baton.kernels.quantized import BLOCK, QUANTIZED
 
-import os
-
-_MAX_BLOCK_ROWS = int(os.environ.get("BR", 132))
+_MAX_BLOCK_ROWS = 128
 _STAGED_BYTES = 384 << 10  # of a block of rows, which should stay in a core's L2 cache
 _PANELS, _PART_BLOCKS = STRIP // LANES, PART // BLOCK
-_TILE_ROWS, _TILE_PANELS = INTEGERS.tile_rows, INTEGERS.tile_panels
+_TILE_PANELS = INTEGERS.tile_panels
 
 
 @OPERATIONS.register(QUANTIZED)
@@ -58,9 +56,10 @@ def _record(
     recorder: ProgramRecorder, x: RecordedRows, weights: QuantizedPanels, activation: Activation | None, residual: Any
 ) -> RecordedRows:
     assert x.width == weights.inputs
-    products, (_, strips, panel_bytes) = Products(weights.form, INTEGERS), weights.panels.shape
+    products, (_, strips, panel_bytes) = products_for(weights.form), weights.panels.shape
     row_bytes = -(-x.width // PART) * products.staged.size
-    block_rows = max(48, min(_MAX_BLOCK_ROWS, _STAGED_BYTES // row_bytes)) // _TILE_ROWS * _TILE_ROWS
+    block_rows = max(48, min(_MAX_BLOCK_ROWS, _STAGED_BYTES // row_bytes))
+    block_rows += -block_rows % products.tile_rows
     decoded_bytes = PART // weights.form.group * products.decoded_bytes
     return recorder.record(
         _linear_task,
@@ -68,7 +67,7 @@ def _record(
         weights.panels,
         element="float32",
         grid=TaskGrid(x.count_field, block_rows, strips),
-        scratch_floats=block_rows * STRIP + (decoded_bytes + block_rows * row_bytes) // 4,
+        scratch_floats=block_rows * STRIP + (decoded_bytes + (block_rows + products.tile_rows) * row_bytes) // 4,
         panel_bytes=panel_bytes,
         source=x,
         residual=residual,
@@ -76,6 +75,7 @@ def _record(
         order=weights.order,
         activation=activation_code(activation),
         block_rows=block_rows,
+        tile_rows=products.tile_rows,
         strips=strips,
         blocks=weights.blocks,
         strip_bytes=panel_bytes,
@@ -114,7 +114,7 @@ def _multiply_strip(op: Any, height: int, strip: int, staged: int, decoded: int,
             call(op.few, (height, strip, panel_stride, first, min(_PART_BLOCKS, op.blocks - first), staged, sums))
             staged += height * op.staged_bytes
         return
-    tiles = (height + _TILE_ROWS - 1) // _TILE_ROWS
+    tiles = (height + op.tile_rows - 1) // op.tile_rows
     least, taller = divmod(height, tiles)  # evenly, since a last tile of few rows would wait on its own sums
     block_bytes = op.strip_bytes // op.blocks + 1
     ahead_step = block_bytes * _PART_BLOCKS // (tiles * op.part_groups) + 1
@@ -133,13 +133,14 @@ def _multiply_strip(op: Any, height: int, strip: int, staged: int, decoded: int,
                 row += rows
                 ahead += ahead_step * (op.part_groups * blocks // _PART_BLOCKS)
         staged += height * op.staged_bytes
+    call(op.finish, ())
 
 
 @kernel
 def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     rows, block, strip = task.items, task.number // op.strips, task.number % op.strips
     blocks = (rows + op.block_rows - 1) // op.block_rows
-    even_share = round_up((rows + blocks - 1) // blocks, _TILE_ROWS)
+    even_share = round_up((rows + blocks - 1) // blocks, op.tile_rows)
     first = block * even_share
     height = min(even_share, rows - first)
 

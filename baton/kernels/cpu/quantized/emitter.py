@@ -45,6 +45,9 @@ class Emitter(ir.IRBuilder):
     def intrinsic(self, name: str, result: Any, *args: Any) -> Any:
         return emit_call(self, f"llvm.{name}", result, *args)
 
+    def prefetch(self, address: Any, offset: int, level: int) -> None:
+        self.intrinsic("prefetch.p0", ir.VoidType(), self.pointer(address, offset), I32(0), I32(4 - level), I32(1))
+
     def multiply_add(self, x: Any, y: Any, z: Any) -> Any:
         return self.intrinsic(f"fma.v{x.type.count}f32", x.type, x, y, z)
 

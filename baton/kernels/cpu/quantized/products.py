@@ -21,14 +21,12 @@ from baton.kernels.cpu.quantized.inputs import StagedRow
 from baton.kernels.cpu.quantized.panels import BlockDecoder, PanelLayout, code_offset
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.target import IntegerSet
-from baton.kernels.cpu.vectors import F32, I32, I64, LANES, emit_prefetch
+from baton.kernels.cpu.vectors import F32, I32, I64, LANES
 from baton.kernels.quantized import BLOCK, QuantFormat
 
 FEW_ROWS = 4
 _LINE_BYTES = 64
-import os
-
-_NEAR_BYTES = int(os.environ.get("NEAR", 1024))  # how far ahead few rows prefetch
+_NEAR_BYTES = 2048  # how far ahead few rows prefetch
 
 
 class Products:
@@ -47,10 +45,11 @@ class Products:
         for rows in b.cases(height, range(1, FEW_ROWS + 1)):
             with b.loop(blocks) as block:
                 offsets = self.layout.offsets(b, b.add(first, block))
-                with b.loop(STRIP // LANES) as number:
+                # Unrolled, so that each load follows one stream. In a loop, it would mislead the core's prefetcher.
+                for number in range(STRIP // LANES):
                     panel = b.at(strip, number, panel_stride)
-                    for line in range(0, self.layout.bytes_of(1) if _NEAR_BYTES else 0, _LINE_BYTES):
-                        emit_prefetch(b, b.pointer(b.add(panel, offsets[1]), _NEAR_BYTES + line))
+                    for line in range(0, self.layout.bytes_of(1), _LINE_BYTES):
+                        b.prefetch(b.add(panel, offsets[1]), _NEAR_BYTES + line, level=1)
                     decoders = [BlockDecoder(b, self.layout, panel, offsets, lane) for lane in lanes]
                     for group in range(groups):
                         lines = [partial(self._decode, b, decoder, group) for decoder in decoders]
@@ -63,7 +62,7 @@ class Products:
         groups = BLOCK // self.form.group
         with b.loop(blocks) as block:
             offsets = self.layout.offsets(b, b.add(first, block))
-            with b.loop(self.tile_panels) as number:
+            for number in range(self.tile_panels):
                 target = b.at(b.at(decoded, block, groups * self.decoded_bytes), number, 4 * LANES)
                 for lane in range(0, LANES, b.lanes):
                     decoder = BlockDecoder(b, self.layout, b.at(first_panel, number, panel_stride), offsets, lane)
@@ -73,7 +72,7 @@ class Products:
                         for line in range(self.decoded_bytes // self.line_bytes)
                     ]
                     for index, place in enumerate(places):
-                        b.write(self._decode(b, decoder, *place), target, index * self.line_bytes + 4 * lane)
+                        b.write(self.line_to_store(b, decoder, *place), target, index * self.line_bytes + 4 * lane)
 
     def emit_tile(self, b: Emitter) -> None:
         """tile(rows, decoded, blocks, staged, sums, ahead, ahead_step, panel_stride)
@@ -90,10 +89,16 @@ class Products:
                     b, [partial(self.decoded_line, b, at, start) for start in starts], rows, staged, group, sums
                 )
 
+    def emit_finish(self, b: Emitter) -> None:
+        """finish(): follows a strip's last tile."""
+
+    def line_to_store(self, b: Emitter, block: BlockDecoder, group: int, line: int) -> Any:
+        return self._decode(b, block, group, line)
+
     def prefetch(self, b: Emitter, ahead: Any, size: Any, panel_stride: Any) -> None:
         with b.loop(b.lshr(b.add(size, I64(_LINE_BYTES - 1)), I64(6))) as line:
             for panel in range(self.tile_panels):
-                emit_prefetch(b, b.pointer(b.at(b.at(ahead, line, _LINE_BYTES), panel, panel_stride), 0))
+                b.prefetch(b.at(b.at(ahead, line, _LINE_BYTES), panel, panel_stride), 0, level=1)
 
     def emit_look_up(self, b: Emitter) -> None:
         """look_up(panel, lane, blocks, target): writes one output's weights in fp32."""
@@ -128,31 +133,32 @@ class Products:
         """Adds a group to `sums`. Each of `registers` gives the lines of one register of outputs."""
         dot, size = self.dot, self.staged.size
         values, lists = b.at(staged, group, 4 * self.steps), b.at(staged, group, 4)
-        grid = [[self.start(b, lists, row)] * len(registers) for row in range(rows)]
+        has_start = dot.is_integer and dot.offset
+        starts = (
+            b.broadcast(I32, lists, row * size + self.staged.starts) if has_start else b.words(0) for row in range(rows)
+        )
+        grid = [[start] * len(registers) for start in starts]
         for step in range(self.steps):
             weights = [line(step) for line in registers]
             for row in range(rows):
                 inputs = b.broadcast(I32, values, row * size + 4 * step)
                 grid[row] = [dot.add(b, *pair, inputs) for pair in zip(grid[row], weights, strict=True)]
-        self.add_sums(b, registers, grid, lists, sums)
-
-    def start(self, b: Emitter, lists: Any, row: int) -> Any:
-        if self.dot.is_integer and self.dot.offset:
-            return b.broadcast(I32, lists, row * self.staged.size + self.staged.starts)
-        return b.words(0)
-
-    def add_sums(
-        self, b: Emitter, registers: Sequence[Callable[[int], Any]], grid: list[list[Any]], lists: Any, sums: Any
-    ) -> None:
-        staged = self.staged
         for column, line in enumerate(registers):
-            scale, minimum = line(self.steps), line(self.steps + 1) if self.form.minimum else None
-            for row, own in enumerate(grid):
-                total, place = self.dot.total(b, own[column]), 4 * (row * STRIP + column * b.lanes)
-                factor = scale
-                if self.dot.is_integer:
-                    total, factor = b.fmul(total, scale), b.broadcast(F32, lists, row * staged.size + staged.scales)
-                output = b.multiply_add(total, factor, b.read(b.floats, sums, place))
-                if minimum:
-                    output = b.multiply_add(minimum, b.broadcast(F32, lists, row * staged.size + staged.totals), output)
-                b.write(output, sums, place)
+            factors = self.factors(line)
+            for row in range(rows):
+                place = b.at(sums, 4 * (row * STRIP + column * b.lanes))
+                self.add_sum(b, grid[row][column], factors, b.at(lists, row * size), place)
+
+    def factors(self, line: Callable[[int], Any]) -> tuple[Any, Any]:
+        """Returns a register's scales, and its minimums or None."""
+        return line(self.steps), line(self.steps + 1) if self.form.minimum else None
+
+    def add_sum(self, b: Emitter, sums: Any, factors: tuple[Any, Any], lists: Any, place: Any) -> None:
+        """Takes the fp32 chains at `place` over one more group. `lists` points at that group's word of a row's."""
+        (scale, minimum), total = factors, self.dot.total(b, sums)
+        if self.dot.is_integer:
+            total, scale = b.fmul(total, scale), b.broadcast(F32, lists, self.staged.scales)
+        output = b.multiply_add(total, scale, b.read(b.floats, place))
+        if minimum:
+            output = b.multiply_add(minimum, b.broadcast(F32, lists, self.staged.totals), output)
+        b.write(output, place)

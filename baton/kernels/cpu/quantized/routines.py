@@ -10,27 +10,35 @@ from numba.extending import intrinsic
 
 from baton.files import write_atomically
 from baton.kernels.cpu import jit
+from baton.kernels.cpu.quantized.amx import AmxProducts
 from baton.kernels.cpu.quantized.emitter import Emitter
 from baton.kernels.cpu.quantized.inputs import emit_stage
 from baton.kernels.cpu.quantized.products import Products
 from baton.kernels.cpu.target import CPU_FEATURES, CPU_NAME, INTEGERS, TRIPLE, IntegerSet
 from baton.kernels.cpu.vectors import I64
-from baton.kernels.quantized import QuantFormat
+from baton.kernels.quantized import BLOCK, QuantFormat
 
-_NAMES = "stage", "few", "decode", "tile", "look_up"
+_NAMES = "stage", "few", "decode", "tile", "finish", "look_up"
+
+
+def products_for(form: QuantFormat, target: IntegerSet = INTEGERS) -> Products:
+    """A group of 16 leaves AMX too little to do between two scales."""
+    suits_amx = target.has_amx and form.group == BLOCK and form.levels != "fp8"
+    return AmxProducts(form, target) if suits_amx else Products(form, target)
 
 
 def write_routines(form: QuantFormat, target: IntegerSet) -> ir.Module:
-    module, products = ir.Module(), Products(form, target)
+    module, products = ir.Module(), products_for(form, target)
     stage = functools.partial(emit_stage, dot=products.dot, group=form.group)
     emitters: tuple[Any, ...] = (
         stage,
         products.emit_few,
         products.emit_decode,
         products.emit_tile,
+        products.emit_finish,
         products.emit_look_up,
     )
-    for name, emit, arguments in zip(_NAMES, emitters, (2, 7, 5, 8, 4), strict=True):
+    for name, emit, arguments in zip(_NAMES, emitters, (2, 7, 5, 8, 0, 4), strict=True):
         emit(b := Emitter(module, name, arguments, target))
         b.ret_void()
     return module
