@@ -9,6 +9,7 @@ import secrets
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 

@@ -8,6 +8,7 @@ import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -20,13 +21,17 @@ from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 BACKENDS = ["xgrammar", "llguidance"]
 ALWAYS = ["split", "chunked prefill", "KV reuse", "sliding window", *BACKENDS, "logits processor", "prompt tuning"]
 ALWAYS += ["n > 1", "preemption", "failover", "overlap"]
-FEATURES = [*ALWAYS, "tensor parallel", "pipeline parallel", *DRAFTERS]
-# The generation worker's drafter and ranks, and the drafter of the context worker that takes over from it.
+QUANTIZED = "quantized weights"
+FEATURES = [*ALWAYS, "tensor parallel", "pipeline parallel", *DRAFTERS, QUANTIZED]
+# The generation worker's drafter and other features, and the drafter of the context worker that takes over from it.
 CASES = [
     ("NGram", {"tensor parallel", "pipeline parallel"}, "Eagle3"),
     ("DraftTarget", {"tensor parallel"}, "NGram"),
     ("DraftTarget", {"pipeline parallel"}, "Eagle3"),
     ("Eagle3", {"tensor parallel", "pipeline parallel"}, "Eagle3"),
+    ("NGram", {QUANTIZED}, "NGram"),
+    ("DraftTarget", {QUANTIZED}, "Eagle3"),
+    ("Eagle3", {"tensor parallel", "pipeline parallel", QUANTIZED}, "Eagle3"),
 ]
 ROWS = {"type": "array", "items": {"enum": [{"name": "abababab"}, {"name": "ababab"}]}, "minItems": 500}
 ADAPTER_ROWS = 7
@@ -37,8 +42,8 @@ POOL_BLOCKS = 14
 
 def pairs_covered():
     covered = set()
-    for drafter, ranks, other in CASES:
-        covered |= set(map(frozenset, itertools.combinations([*ALWAYS, *ranks, drafter], 2)))
+    for drafter, features, other in CASES:
+        covered |= set(map(frozenset, itertools.combinations([*ALWAYS, *features, drafter], 2)))
         covered.add(frozenset([drafter, other]))
     return covered
 
@@ -70,9 +75,14 @@ def bodies():
 
 
 @pytest.fixture(scope="module")
-def expected(windowed, registered, bodies, tmp_path_factory):
+def oracle(windowed, registered, bodies, tmp_path_factory):
+    """Gives one plain worker's answers under a quantization."""
+    return cache(partial(plain_answers, windowed, registered, bodies, tmp_path_factory.mktemp("oracle")))
+
+
+def plain_answers(windowed, registered, bodies, folder, quantization):
     keys = {**registered, "kv_cache_config": {"enable_block_reuse": False}, "disable_overlap_scheduler": True}
-    with Server.serve(tmp_path_factory.mktemp("oracle"), windowed, "--num_threads", 1, **keys) as plain:
+    with Server.serve(folder, windowed, "--num_threads", 1, quantization=quantization, **keys) as plain:
         answers = [plain.ready().complete(**body) for body in bodies]
         for body, answer in zip(bodies, answers, strict=True):
             assert [choice["text"].lstrip()[0] for choice in answer["choices"]] == ["["] * 2
@@ -83,14 +93,16 @@ def expected(windowed, registered, bodies, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("drafter", "ranks", "other"), CASES)
-def test_all_together(windowed, drafters, registered, bodies, expected, tmp_path, drafter, ranks, other):
+@pytest.mark.parametrize(("drafter", "features", "other"), CASES)
+def test_all_together(windowed, drafters, registered, bodies, oracle, tmp_path, drafter, features, other):
     def section(kind):
         keys = {"decoding_type": kind, "speculative_model": drafters.get(kind) or None, "adaptive_draft_len": False}
         return {"speculative_config": keys}
 
-    generation = {f"{name.replace(' ', '_')}_size": 2 for name in ranks} | section(drafter)
+    generation = {f"{name.replace(' ', '_')}_size": 2 for name in features - {QUANTIZED}} | section(drafter)
+    expected = oracle(quantization := "q4_0" if QUANTIZED in features else "auto")
     settings = {
+        "quantization": quantization,
         "disable_overlap_scheduler": False,
         "worker_timeout_seconds": 240,
         "max_num_tokens": 24,

@@ -24,8 +24,8 @@ def by_choice(outcomes):
     return {name: sorted(tokens, key=lambda token: token.choice) for name, tokens in outcomes.items()}
 
 
-def each_alone(model, requests):
-    return by_choice({request.id: generate(model, [request], reuses_blocks=False)[request.id] for request in requests})
+def each_alone(model, requests, **changes):
+    return by_choice({each.id: generate(model, [each], reuses_blocks=False, **changes)[each.id] for each in requests})
 
 
 @pytest.mark.parametrize("family", FAMILIES)

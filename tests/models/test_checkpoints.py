@@ -15,7 +15,7 @@ from tests.support.tiny_model import CONFIG, write_tiny_model
     [
         ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported"),
         ({"architectures": None, "model_type": "gpt2"}, "'gpt2' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized checkpoints (awq)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not supported"),
         ({"architectures": ["Gemma3ForCausalLM"], "final_logit_softcapping": 30}, "final_logit_softcapping is not"),
         ({"architectures": ["Gemma3ForCausalLM"], "layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import json
 import re
 import threading
 
@@ -9,15 +10,15 @@ import threading
 class Hub(http.server.ThreadingHTTPServer):
     """One repository, with a folder for each revision. With a token it is gated.
 
-    It serves files and no listing. A mirror's 404 does not say what is missing.
+    It serves files, and a listing only if told to. A mirror's 404 does not say what is missing.
     """
 
     REPO = "someone/tiny"
 
-    def __init__(self, scratch, revisions=None, token=None, stalls=None, is_mirror=False):
+    def __init__(self, scratch, revisions=None, token=None, stalls=None, is_mirror=False, has_listing=False):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.revisions, self.token, self.stalls, self.is_mirror = revisions or {}, token, stalls, is_mirror
-        self.asked, self.broken = [], None
+        self.asked, self.broken, self.has_listing = [], None, has_listing
         self.is_stalling, self.is_closed = threading.Event(), threading.Event()
         home = scratch / "hub-home"
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home), "HF_TOKEN": ""}
@@ -37,6 +38,11 @@ def _digest(data):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.split("?")[0]
+        if hub.has_listing and path == f"/api/models/{Hub.REPO}/tree/main":
+            listed = [
+                {"type": "file", "path": file.name, "size": 1, "oid": ""} for file in hub.revisions["main"].iterdir()
+            ]
+            return self._answer(200, json.dumps(listed).encode())
         asked = re.fullmatch(rf"/{Hub.REPO}/resolve/([^/]+)/(.+)", path)
         if not (asked and hub.revisions):
             return self._answer(404, headers={"X-Error-Code": "RepoNotFound"})

@@ -43,3 +43,11 @@ def random_weight(form, outputs, inputs, seed=0, order=None, code=None):
     subscales = finite(random_bytes(outputs, groups, form.subscales_a_group, seed=seed + 3)) if form.subscale else None
     rows = QuantRows.of(form, finite(codes) if form.levels == "fp8" else codes, scales, subscales)
     return QuantizedWeight(form, outputs, inputs, lambda first, end: rows.select(slice(first, end)), order)
+
+
+def exact_inputs(rows, inputs):
+    """Returns inputs that rounding to 8 bits or to bf16 leaves as they are: whole steps, up to 127 in each 16."""
+    steps = (noise(rows, inputs, seed=7) * 127).round()
+    steps[:, ::16] = 127 * noise(rows, -(-inputs // 16), seed=8).sign()
+    sizes = 2.0 ** -(7 + (torch.arange(rows)[:, None] + torch.arange(inputs) // BLOCK) % 3)
+    return steps * sizes

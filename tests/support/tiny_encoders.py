@@ -30,7 +30,7 @@ def _save(model, folder):
 def write_encoder(folder, architecture="BertModel", pooling="mean", normalizes=True, **changes):
     kind, is_bert = getattr(transformers, architecture), architecture.startswith("Bert")
     sizes = {"max_position_embeddings": LONGEST_INPUT + 2 * (not is_bert), "type_vocab_size": 1 + is_bert}
-    _save(kind(kind.config_class(**_BERT, **sizes, num_attention_heads=3, num_labels=1, **changes)), folder)
+    _save(kind(kind.config_class(**_BERT | changes, **sizes, num_attention_heads=3, num_labels=1)), folder)
     pieces = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *_LETTERS, *(f"##{letter}" for letter in _LETTERS), "the", "cat"]
     tokenizer = Tokenizer(models.WordPiece({piece: at for at, piece in enumerate(pieces)}, unk_token="[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()

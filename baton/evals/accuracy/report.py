@@ -27,8 +27,9 @@ def describe(tasks: list[Task], verdicts: list[Verdict]) -> str:
             notes.append(f"{verdict.target}, {verdict.task}: {main.samples} of {answered} samples have a score")
         if kl := verdict.kl_divergence:
             notes.append(
-                f"{verdict.target}, {verdict.task}: KL divergence from the original is at least {kl.mean:.4f} nats a token "
-                f"(99th percentile {kl.p99:.3f}); the likeliest token is the same at {kl.same_top:.1f}% of {kl.tokens:,} places"
+                f"{verdict.target}, {verdict.task}: KL divergence from the original is at least {kl.mean:.4f} nats a "
+                f"token (99th percentile {kl.p99:.3f}); the likeliest token is the same at {kl.same_top:.1f}% of "
+                f"{kl.tokens:,} places"
             )
         if verdict.first_failure:
             notes.append(f"{verdict.target}, {verdict.task}: {verdict.failed} failed; first, {verdict.first_failure}")

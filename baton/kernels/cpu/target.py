@@ -59,19 +59,19 @@ def _may_use_amx() -> bool:
     return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES)) == 0
 
 
-def _detect_integers(floats: InstructionSet) -> IntegerSet:
+def integers_for(floats: InstructionSet, features: set[str]) -> IntegerSet:
     if floats.family == "arm":
-        has_dot = "dotprod" in _FEATURES
+        has_dot = "dotprod" in features
         return IntegerSet("neon_dot" if has_dot else "neon", 4, has_dot, tile_rows=6, tile_panels=1)
-    if "avx512bw" not in _FEATURES:
-        has_dot = "avxvnni" in _FEATURES
+    if "avx512bw" not in features:
+        has_dot = "avxvnni" in features
         return IntegerSet("avx_vnni" if has_dot else "avx2", 8, has_dot, tile_rows=6, tile_panels=1)
-    has_dot = "avx512vnni" in _FEATURES
-    has_amx = has_dot and "amx-int8" in _FEATURES and _may_use_amx()
+    has_dot = "avx512vnni" in features
+    has_amx = has_dot and "amx-int8" in features and _may_use_amx()
     name = "amx" if has_amx else "avx512_vnni" if has_dot else "avx512"
     return IntegerSet(name, 16, has_dot, tile_rows=5, tile_panels=4, has_bf16_dot=floats.bf16_dot, has_amx=has_amx)
 
 
 TARGET = _detect()
-INTEGERS = _detect_integers(TARGET)
+INTEGERS = integers_for(TARGET, _FEATURES)
 IS_INTEL = TARGET.family == "x86" and not _IS_AMD

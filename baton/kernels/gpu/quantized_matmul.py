@@ -130,7 +130,7 @@ def fp8_product(
         left = weight + line.to(tl.int64)[:, None] * STORED + (step * _FP8_SPAN + depth)[None, :]
         weights = (
             tl.load(left)
-            if STORED % _FP8_SPAN == 0
+            if STORED == STEPS * _FP8_SPAN
             else tl.load(left, (step * _FP8_SPAN + depth < STORED)[None, :], 0.0)
         )
         inputs = tl.load(x + (read[None, :] * STEPS + step) * _FP8_SPAN + depth[:, None])

@@ -149,7 +149,7 @@ class Vocabulary:
             piece[1:] if piece.startswith(_SPACE) else f"##{piece}" if kind == TokenType.NORMAL else piece
             for piece, kind in zip(self._pieces, self._types, strict=True)
         ]
-        tokenizer = Tokenizer(models.WordPiece(self._ids(), unk_token=self._pieces[self.special("unknown") or 0]))
+        tokenizer = Tokenizer(models.WordPiece(self._ids(), unk_token=self.named_tokens.get("unk_token", "[UNK]")))
         is_cased = any(piece.isupper() for piece in self._pieces if len(piece) == 1 and piece.isascii())
         lowers = bool(self._get("normalizer.lowercase", not is_cased))
         strips = bool(self._get("normalizer.strip_accents", lowers))

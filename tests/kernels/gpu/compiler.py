@@ -22,9 +22,11 @@ from baton.kernels.gpu import attention, draws, matmul
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device
 from baton.kernels.interface import Penalties, SampleSpec, TokenSpan
+from baton.kernels.joined import JoinedMatrix
 from baton.runner.spans import split_sources
 from benchmarks.gpu_model import LLAMA_8B, load, settings_for
 from tests.support.encoder_shapes import TINY_SCORER, TINY_T5
+from tests.support.quantized_matrices import FORMATS, random_weight
 from tests.support.tiny_model import CONFIG, FAMILIES
 
 _GEMMA_12B = {"hidden_size": 3840, "intermediate_size": 15360, "head_dim": 256, "sliding_window": 1024}
@@ -118,6 +120,29 @@ def compile_model(architecture, shape, dtype, tiles):
     return list(device.reports.values())
 
 
+def compile_quantized(architecture):
+    """Compiles each format's kernels at an 8B model's width, and every tile for the commonest of each kind."""
+    device, reports = Compiler(architecture), []
+    device.has_fp8, kernels = architecture >= 89, TritonKernels(device, "bfloat16")
+    for name, form in FORMATS.items():
+        weight = random_weight(form, 256, 4096, order=torch.arange(4096).int() if name == "awq" else None)
+        table, matrix = kernels.pack(random_weight(form, 256, 4096)), kernels.pack(weight)
+        joined = JoinedMatrix.of([matrix, matrix])
+
+        def forward(ops, table=table, joined=joined):
+            return ops.linear(x := ops.embed(table), joined), ops.activated_linear(x, joined, "silu")
+
+        program, products = (
+            kernels.prepare(lambda ops, forward=forward: forward(ops)[1], 64, 64),
+            matmul.tiles_for(torch.bfloat16),
+        )
+        for tile in products if name in ("q4_k", "fp8") else products[:1]:
+            program.tiles.dropped, device.label = set(products) - {tile}, "first" if tile == products[0] else str(tile)
+            program([TokenSpan([1] * 7, 0, [], 0)])
+        reports += [{**report, "format": name} for report in list(device.reports.values())[len(reports) :]]
+    return reports
+
+
 def run(runner, spans):
     sources, spans = split_sources(spans) if runner._encode else ([], spans)
     runner.encode(sources)
@@ -137,4 +162,4 @@ def compile_encoder(runner, device):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_model(int(sys.argv[1]), *sys.argv[2:])))
+    print(json.dumps((compile_model if sys.argv[2:] else compile_quantized)(int(sys.argv[1]), *sys.argv[2:])))

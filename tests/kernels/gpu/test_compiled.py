@@ -9,12 +9,39 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.quantized_matrices import FORMATS
+
 # Of one program. The first tile of each kernel must also fit sm_86 and sm_89, which have the least.
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, "least": 99 << 10}
+# With no rounding mode, the assembler may fuse a product and a sum.
+UNSAFE = r"(add|sub|mul)(\.ftz)?\.f(32|64)|(atom|red)\.|.*tf32|div\.full"
 KERNELS = {
     *("look_up", "settle", "add_and_norm", "rotate_and_store", "product", "attend", "merge_splits", "copy_lines"),
     *("penalize", "apply_bitmask", "run_race", "choose", "write_logprobs"),
 }
+
+
+def compiled(*args):
+    command = [sys.executable, "-m", "tests.kernels.gpu.compiler", *map(str, args)]
+    env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "1"}
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3], env=env))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_compiled_kernels_of_quantized_weights(architecture):
+    reports = compiled(architecture)
+    assert {report["kernel"] for report in reports} >= {"look_up_quantized", "reorder", "side_by_side", "gated"}
+    assert {report["format"] for report in reports if "product" in report["kernel"]} == set(FORMATS)
+    for report in reports:
+        instructions, is_first = " ".join(report["instructions"]), report["label"] == "first"
+        assert report["shared_bytes"] <= SHARED_BYTES["least" if is_first else architecture], report
+        assert not re.search(rf"(^| )({UNSAFE}|fma\.rn\.f)", instructions) and not report["float_sum_terms"], report
+        assert not (is_first and report["spilled_bytes"]), report
+        if "product" in report["kernel"]:
+            operand = "e4m3" if (report["format"], architecture) == ("fp8", 90) else "bf16"
+            assert set(re.findall(r"mma\S+\.f32\.(\w+)\.", instructions)) == {operand}, report
+            assert 16 in report["async_copy_bytes"], report
 
 
 @pytest.mark.slow
@@ -30,9 +57,7 @@ KERNELS = {
     ],
 )
 def test_compiled_kernels(architecture, shape, dtype, tiles):
-    command = [sys.executable, "-m", "tests.kernels.gpu.compiler", str(architecture), shape, dtype, tiles]
-    env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "1"}
-    reports = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3], env=env))
+    reports = compiled(architecture, shape, dtype, tiles)
     kernels = {report["kernel"] for report in reports}
     if shape in ("bert", "t5"):
         assert kernels >= {"product", "attend", "rotate_and_store"}
@@ -48,8 +73,7 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
         def matching(pattern, instructions=instructions):
             return {found[0] for name in instructions if (found := re.match(pattern, name))}
 
-        # With no rounding mode, the assembler may fuse a product and a sum.
-        assert not matching(r"(add|sub|mul)(\.ftz)?\.f(32|64)|(atom|red)\.|.*tf32|div\.full"), where
+        assert not matching(UNSAFE), where
         assert matching(r".*approx.*") <= {"ex2.approx.ftz.f32", "ex2.approx.f32"}, where
         has_dots = kernel in ("product", "attend")
         assert bool(matching(r"fma\.")) == (has_dots and dtype == "float32"), where

@@ -34,7 +34,6 @@ from baton.kernels.quantized import BLOCK, QUANTIZED
 _MAX_BLOCK_ROWS = 128
 _STAGED_BYTES = 384 << 10  # of a block of rows, which should stay in a core's L2 cache
 _PANELS, _PART_BLOCKS = STRIP // LANES, PART // BLOCK
-_TILE_PANELS = INTEGERS.tile_panels
 
 
 @OPERATIONS.register(QUANTIZED)
@@ -56,7 +55,7 @@ def _record(
     recorder: ProgramRecorder, x: RecordedRows, weights: QuantizedPanels, activation: Activation | None, residual: Any
 ) -> RecordedRows:
     assert x.width == weights.inputs
-    products, (_, strips, panel_bytes) = products_for(weights.form), weights.panels.shape
+    products, (_, strips, panel_bytes) = products_for(weights.form, INTEGERS), weights.panels.shape
     row_bytes = -(-x.width // PART) * products.staged.size
     block_rows = max(48, min(_MAX_BLOCK_ROWS, _STAGED_BYTES // row_bytes))
     block_rows += -block_rows % products.tile_rows
@@ -76,13 +75,14 @@ def _record(
         activation=activation_code(activation),
         block_rows=block_rows,
         tile_rows=products.tile_rows,
+        tile_panels=products.tile_panels,
         strips=strips,
         blocks=weights.blocks,
         strip_bytes=panel_bytes,
         part_groups=PART // weights.form.group,
         staged_bytes=products.staged.size,
         decoded_bytes=decoded_bytes,
-        **routine_addresses(weights.form),
+        **routine_addresses(weights.form, INTEGERS),
     )
 
 
@@ -120,7 +120,7 @@ def _multiply_strip(op: Any, height: int, strip: int, staged: int, decoded: int,
     ahead_step = block_bytes * _PART_BLOCKS // (tiles * op.part_groups) + 1
     for first in range(0, op.blocks, _PART_BLOCKS):
         blocks = min(_PART_BLOCKS, op.blocks - first)
-        for panel in range(0, _PANELS, _TILE_PANELS):
+        for panel in range(0, _PANELS, op.tile_panels):
             weights, row = strip + panel * panel_stride, 0
             call(op.decode, (weights, panel_stride, first, blocks, decoded))
             ahead = weights + (first + 2 * _PART_BLOCKS) * block_bytes
@@ -170,7 +170,7 @@ def embed(recorder: ProgramRecorder, table: QuantizedPanels, scale: float = 1.0)
         strip_bytes=strip_bytes,
         blocks=table.blocks,
         skipped=table.skipped,
-        look_up=routine_addresses(table.form)["look_up"],
+        look_up=routine_addresses(table.form, INTEGERS)["look_up"],
     )
 
 

@@ -14,14 +14,14 @@ from baton.kernels.cpu.quantized.amx import AmxProducts
 from baton.kernels.cpu.quantized.emitter import Emitter
 from baton.kernels.cpu.quantized.inputs import emit_stage
 from baton.kernels.cpu.quantized.products import Products
-from baton.kernels.cpu.target import CPU_FEATURES, CPU_NAME, INTEGERS, TRIPLE, IntegerSet
+from baton.kernels.cpu.target import CPU_FEATURES, CPU_NAME, TRIPLE, IntegerSet
 from baton.kernels.cpu.vectors import I64
 from baton.kernels.quantized import BLOCK, QuantFormat
 
 _NAMES = "stage", "few", "decode", "tile", "finish", "look_up"
 
 
-def products_for(form: QuantFormat, target: IntegerSet = INTEGERS) -> Products:
+def products_for(form: QuantFormat, target: IntegerSet) -> Products:
     """A group of 16 leaves AMX too little to do between two scales."""
     suits_amx = target.has_amx and form.group == BLOCK and form.levels != "fp8"
     return AmxProducts(form, target) if suits_amx else Products(form, target)
@@ -49,12 +49,12 @@ def target_machine(triple: str = TRIPLE, cpu: str = CPU_NAME, features: str = CP
 
 
 @functools.cache
-def _engine(form: QuantFormat) -> Any:
+def _engine(form: QuantFormat, target: IntegerSet) -> Any:
     """Returns what holds a format's machine code. The IR is already as it should be, so no optimizer runs on it."""
-    path = jit.CACHE_DIRECTORY / f"quantized-{hashlib.sha256(repr((form, INTEGERS)).encode()).hexdigest()[:16]}.o"
+    path = jit.CACHE_DIRECTORY / f"quantized-{hashlib.sha256(repr((form, target)).encode()).hexdigest()[:16]}.o"
     with jit.compile_lock():
         if not path.exists():
-            module = binding.parse_assembly(str(write_routines(form, INTEGERS)))
+            module = binding.parse_assembly(str(write_routines(form, target)))
             write_atomically(path, target_machine().emit_object(module))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
     engine.add_object_file(str(path))
@@ -62,8 +62,8 @@ def _engine(form: QuantFormat) -> Any:
     return engine
 
 
-def routine_addresses(form: QuantFormat) -> dict[str, int]:
-    return {name: _engine(form).get_function_address(name) for name in _NAMES}
+def routine_addresses(form: QuantFormat, target: IntegerSet) -> dict[str, int]:
+    return {name: _engine(form, target).get_function_address(name) for name in _NAMES}
 
 
 @intrinsic

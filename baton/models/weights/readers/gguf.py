@@ -40,14 +40,16 @@ def read_tensor(path: Path, name: str) -> Any:
 
     tensor = _StoredTensor(path, name)
     kind, shape = tensor.entry["type"], tensor.entry["shape"]
+    label = f"{tensor.entry['name']} in {path.resolve()}"
     if kind in DENSE_TYPES:
         values = torch.from_numpy(tensor.rows(0, shape[0])).view(DTYPES[DENSE_TYPES[kind]]).view(shape)
+        if not all(each.isfinite() for each in values.aminmax()):
+            raise SetupError(f"{label} is corrupt: it holds a weight that is not a number")
         return values.float() - shift if (shift := tensor.entry["shift"]) else values
 
     def read(first: int, end: int) -> Any:
         return gguf_types.read_rows(kind, tensor.rows(first, end), shape[1])
 
-    label = f"{tensor.entry['name']} in {path.resolve()}"
     return QuantizedWeight(gguf_types.TYPES[kind][0], shape[0], shape[1], read, label=label, digest=tensor.digest)
 
 

@@ -1,15 +1,17 @@
 """Reads safetensors files, whole or in shards."""
 
 import contextlib
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from baton.errors import SetupError, first_line
+from baton.errors import SetupError, first_line, printable
 from baton.files import read_json_object
 
 INDEX_FILE = "model.safetensors.index.json"
+_MAX_HEADER_BYTES = 100_000_000  # as in the library
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
@@ -40,4 +42,20 @@ def _open(path: Path, framework: str) -> Iterator[Any]:
     except (SafetensorError, OSError) as error:
         is_tiny = path.is_file() and path.stat().st_size < 200
         hint = "; if Git LFS has left a pointer there, run `git lfs pull`" if is_tiny else ""
-        raise SetupError(f"cannot read {path}: {first_line(error)}{hint}") from None
+        raise SetupError(f"cannot read {path}: {_where_cut(path) or first_line(error)}{hint}") from None
+
+
+def _where_cut(path: Path) -> str:
+    """Names the first tensor that a file lacks. The library only says that its header does not cover it."""
+    with (
+        contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
+        path.open("rb") as file,
+    ):
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES)))
+        ends = [
+            (file.tell() + each["data_offsets"][1], name) for name, each in header.items() if name != "__metadata__"
+        ]
+        size = path.stat().st_size
+        end, name = min(each for each in ends if each[0] > size)
+        return f"tensor {printable(name[:100])} ends at byte {end:,}, and the file is cut short at {size:,}"
+    return ""

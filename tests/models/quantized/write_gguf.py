@@ -1,0 +1,96 @@
+"""Has llama.cpp convert, quantize and split tiny random models.
+
+The tests read the results in `gguf/`, and need none of the tools. To write them again, give this module the folder
+of a built llama.cpp, where `sentencepiece` can be imported.
+"""
+
+import json
+import runpy
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+from tests.models.quantized.write_checkpoints import write_source
+from tests.support.tiny_encoders import write_encoder
+from tests.support.tiny_model import FAMILIES, NUM_TOKENS, SPECIALS
+
+HERE = Path(__file__).parent / "gguf"
+MIXED = HERE / "mixed-Q4_K_M-00001-of-00002.gguf"
+_SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+_GEMMA = {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32, "rope_local_base_freq": 1e4}
+_GEMMA |= {"intermediate_size": 32, "vocab_size": NUM_TOKENS + 100}
+_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SOURCES = {
+    "llama": partial(write_source, **_SMALL, num_hidden_layers=2, tie_word_embeddings=False),
+    "qwen2": partial(write_source, **_SMALL | FAMILIES["qwen2"], vocab_size=NUM_TOKENS + 34),
+    "qwen3": partial(write_source, **_SMALL | FAMILIES["qwen3"], vocab_size=NUM_TOKENS + 34),
+    "gemma3": partial(write_source, **_SMALL | FAMILIES["gemma3"] | _GEMMA),
+    "bert": partial(write_encoder, pooling="cls", hidden_size=96, intermediate_size=64, num_hidden_layers=1),
+    "mixed": partial(
+        write_source,
+        hidden_size=256,
+        num_attention_heads=8,
+        num_hidden_layers=2,
+        tie_word_embeddings=False,
+        vocab_size=NUM_TOKENS + 34,
+        rope_scaling=_ROPE | {"original_max_position_embeddings": 64},
+    ),
+}
+_PROJECTIONS = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
+_LAYER_TYPES = "q4_k q4_k q6_k q5_k iq4_xs iq4_xs q3_k", "q5_1 q4_1 bf16 q2_k mxfp4 iq4_nl q4_0"
+TEXTS = ["the other thing", "  two  spaces\tand\na line ", "Größe 12 🦉", "<|start|>user\nHi<|end|>\n", ""]
+
+
+def _write_sentencepiece(folder):
+    """Gives a model a tokenizer that SentencePiece has trained, and records how that splits `TEXTS`."""
+    import sentencepiece
+
+    lines = Path(__file__).parents[3].joinpath("docs/architecture.md").read_text().splitlines()
+    keys = {"model_type": "bpe", "byte_fallback": True, "character_coverage": 0.98, "vocab_size": _GEMMA["vocab_size"]}
+    keys |= {"normalization_rule_name": "identity", "add_dummy_prefix": False, "remove_extra_whitespaces": False}
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=file, user_defined_symbols=SPECIALS, **keys
+        )
+    (folder / "tokenizer.json").unlink()
+    added = {3 + index: {"content": piece, "special": True} for index, piece in enumerate(SPECIALS)}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    tokens = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(TEXTS)
+    (HERE / "gemma3-tokens.json").write_text(json.dumps(tokens))
+
+
+def _convert(tools, source, out, kind):
+    sys.path[:0] = [str(tools), str(tools / "gguf-py")]
+    argv = ["", str(source), "--outfile", str(out), "--outtype", kind, "--model-name", "tiny"]
+    # The converter knows a pre-tokenizer by its hash on published vocabularies.
+    with mock.patch("conversion.base.TextModel.get_vocab_base_pre", return_value="gpt-2"), mock.patch("sys.argv", argv):
+        runpy.run_path(str(tools / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+def _write_mixed(tools, source):
+    _convert(tools, source, source / "dense.gguf", "bf16")
+    flags = ["--token-embedding-type", "q5_0", "--output-tensor-type", "q8_0"]
+    for layer, types in enumerate(_LAYER_TYPES):
+        for name, kind in zip(_PROJECTIONS, types.split(), strict=True):
+            flags += ["--tensor-type", rf"blk\.{layer}\.{name}\.={kind}"]
+    programs, whole = tools / "build/bin", source / "whole.gguf"
+    subprocess.run([programs / "llama-quantize", *flags, source / "dense.gguf", whole, "Q4_K_M"], check=True)
+    subprocess.run(
+        [programs / "llama-gguf-split", "--split-max-tensors", "12", whole, HERE / "mixed-Q4_K_M"], check=True
+    )
+
+
+if __name__ == "__main__":
+    HERE.mkdir(exist_ok=True)
+    for name, write in SOURCES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            tools, source = Path(sys.argv[1]), write(Path(scratch))
+            if name == "gemma3":
+                _write_sentencepiece(source)
+            if name == "mixed":
+                _write_mixed(tools, source)
+            else:
+                _convert(tools, source, HERE / f"{name}-Q8_0.gguf", "q8_0")
