@@ -94,14 +94,18 @@ def features(model):
 
 
 def loading(model):
-    """In a process of its own: the peak of resident memory beyond the libraries', over the size of the weights."""
+    """In a process of its own: the packed weights, and the peak of memory beyond the libraries', over the files."""
     before = psutil.Process().memory_info().rss
     with LLM(model) as llm:
         peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+        packed = sum(each.rss for each in psutil.Process().memory_maps() if "memfd:baton-" in each.path)
         seconds(llm, [1], max_tokens=2)
         rate = 64 / seconds(llm, [1], max_tokens=64, ignore_eos=True)
     size = sum(path.stat().st_size for path in weight_files(locate_model(model)))
-    return f"{model}: {size / 1e6:.0f} MB of weights peak at {peak / size:.2f}x; one stream decodes {rate:.1f} tokens/s"
+    return (
+        f"{model}: {size / 1e6:.0f} MB of weights take {packed / size:.2f}x, and peak at {peak / size:.2f}x; "
+        f"one stream decodes {rate:.1f} tokens/s"
+    )
 
 
 def main():

@@ -6,8 +6,9 @@ import psutil
 import pytest
 import torch
 
-from baton.kernels.cpu.ops import packing
+from baton.kernels.cpu.ops import packing, quantized_packing
 from baton.shared_memory import can_share
+from tests.models.quantized.files import folder_for
 from tests.support.in_process import last_logits, load_executor
 from tests.support.tiny_model import some_tokens, write_tiny_model
 
@@ -39,6 +40,17 @@ def test_a_second_engine_packs_nothing_and_outlives_the_first(tmp_path, monkeypa
     del second
     gc.collect()
     assert weight_files(os.getpid()) == before[0] and psutil.Process().num_fds() <= before[1]
+
+
+@pytest.mark.parametrize("name", ["gguf", "gptq", "q4_0"])
+def test_a_second_engine_shares_quantized_weights_too(name, tmp_path, monkeypatch):
+    is_stored = name != "q4_0"
+    model, keys = (
+        (folder_for(name, tmp_path), {}) if is_stored else (write_tiny_model(tmp_path), {"quantization": name})
+    )
+    first = load_executor(model, **keys)
+    monkeypatch.setattr(quantized_packing, "_fill", lambda *_: pytest.fail("it packed a matrix"))
+    assert torch.equal(last_logits(load_executor(model, **keys), [5, 6]), last_logits(first, [5, 6]))
 
 
 def test_other_weights_at_the_same_path_or_in_another_dtype_are_not_shared(tmp_path):

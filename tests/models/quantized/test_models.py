@@ -1,6 +1,7 @@
 """Whole quantized models: right by `transformers`, the same bits however they run, and taken everywhere."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from baton.models.locate import locate_model
 from baton.planner import roofline
 from baton.protocol.request import Request, Sampling
 from baton.runner.settings import ParallelSettings, SpeculationSettings
+from baton.text.tokenizer import Tokenizer
+from benchmarks import quantized_accuracy
 from benchmarks.plan_at_scale import LLAMA_8B
 from tests.engine.test_invariance import by_choice, each_alone, family_requests
 from tests.models.quantized.files import ALL, folder_for, in_fp32
@@ -56,6 +59,14 @@ def test_quantizing_on_loading_is_right_and_invariant(quantization, tmp_path):
         assert most / 2 < (near - weight).norm() / weight.norm() < most if weight.dim() == 2 else near.equal(weight)
     together = generate(folder, requests, 3, quantization=quantization, **CROWDED)
     assert by_choice(together) == each_alone(folder, requests, quantization=quantization)
+
+
+@pytest.mark.slow
+def test_rounded_activations_cost_a_real_model_under_a_percent_of_perplexity(real):
+    tokens = Tokenizer(real).encode_plain((Path(__file__).parents[3] / "docs/architecture.md").read_text())
+    parts = [tokens[:512], tokens[512:1024]]
+    ours, same, original, divergence, bound = quantized_accuracy.compare(real, real, parts, quantization="q4_0")
+    assert ours == pytest.approx(same, rel=0.01) and original < same and divergence / 3 < bound < divergence
 
 
 @pytest.mark.parametrize(
