@@ -143,7 +143,7 @@ def test_a_groups_drafter_and_graphs_replace_the_top_levels():
         (NGRAM % "max_draft_len: 3, prompt_lookup_num_tokens: 4", "another name for max_draft_len, and the two differ"),
         (NGRAM % "greedy_sampling: false", "greedy_sampling False is not supported"),
         ("max_draft_len: 3", "it belongs under speculative_config"),
-        ("quant_config: {quant_algo: FP8}", "quant_config is not supported; weights are not quantized"),
+        ("quant_config: {quant_algo: FP8}", "quant_config is not supported; serve a quantized checkpoint"),
         ("generation_servers: {enable_lora: true}", "generation_servers: enable_lora is not supported"),
         ("pytorch_backend_config: {load_format: dummy}", "load_format 'dummy' is not supported"),
         (

@@ -86,7 +86,7 @@ class Integers(Matrix):
 
 @reference.OPERATIONS.register(["int16"])
 def pack(kernels, weight, bias, whole_outputs):
-    return Integers("int16", weight.numel(), weight)
+    return Integers("int16", weight.numel(), weight.nbytes, weight)
 
 
 @reference.OPERATIONS.register(["int16"])

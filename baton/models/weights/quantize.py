@@ -1,6 +1,5 @@
 """Quantizes a dense matrix as it loads, for the `quantization` key. Each row is rounded alone, with no calibration."""
 
-import gguf
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -23,6 +22,8 @@ def quantize(weight: torch.Tensor, method: str, is_table: bool) -> QuantizedWeig
         return QuantRows.of(_FP8, codes.view(torch.uint8).numpy(), scales, None)
 
     def as_blocks(first: int, end: int) -> QuantRows:
+        import gguf  # the check of a GPU loads models where only torch, Triton and NumPy are installed
+
         rows = F.pad(weight[first:end].float(), (0, -weight.shape[1] % BLOCK)).numpy()
         with np.errstate(all="ignore"):  # a scale that is not finite is refused by name later
             return gguf_types.read_rows(kind, gguf.quantize(rows, gguf.GGMLQuantizationType[kind]), rows.shape[1])

@@ -12,7 +12,7 @@ from tests.support.servers import Server
 from tests.support.tiny_model import some_tokens, write_tiny_model
 
 ABSENT = "ray zmq nixl xgrammar llguidance pydantic msgspec numba click yaml psutil safetensors tokenizers transformers"
-ABSENT += " huggingface_hub jinja2 jsonschema starlette uvicorn"
+ABSENT += " huggingface_hub jinja2 jsonschema starlette uvicorn gguf"
 BARE_BOX = f"""
 import runpy, sys
 sys.modules.update(dict.fromkeys({ABSENT.split()}))
