@@ -28,6 +28,7 @@ _TASKS_BESIDE_ORIGINAL = "piqa:500,wikitext:8"
     metavar="MODEL",
     help="The model before it was quantized: compare scores, perplexity and KL divergence.",
 )
+@click.option("--quantization", help="q8_0, q4_0 or fp8: compare --original with itself, quantized as it loads.")
 @click.option("--data_dir", type=Path, metavar="DIR", help="The public sets.  [default: download them into a cache]")
 @click.option("--limit", type=click.IntRange(min=1), help="Samples of each task, drawn with --seed.  [default: all]")
 @click.option("--chat", is_flag=True, help="Put plain prompts through the model's chat template too.")
@@ -61,14 +62,17 @@ def evaluate(**flags: Any) -> None:
     from baton.evals.launch import run_until_signal
 
     has_original = flags["original"] is not None
+    if flags["quantization"] and (not has_original or flags["path"] or flags["urls"]):
+        raise click.UsageError("--quantization goes with --original alone; a cluster takes that key from its own file")
     if not (
         targets := measuring.beside_original(flags) if has_original else measuring.targets_of(flags, with_baseline=True)
     ):
         raise click.UsageError("give a cluster's file with -c, or a running server with --url")
     if flags["resume"] and not flags["out"]:
         raise click.UsageError("--resume needs --out, the folder of the run to continue")
-    if flags["require"] == "exact" and len(targets) == 1:
-        raise click.UsageError("--require exact needs a second target to compare with")
+    if flags["require"] == "exact" and len(targets) == 1 + has_original:
+        besides = ", besides --original" if has_original else ""
+        raise click.UsageError(f"--require exact needs a second target to compare with{besides}")
     if not (names := _listed(flags["tasks"] or (_TASKS_BESIDE_ORIGINAL if has_original else "smoke",))):
         raise click.UsageError("--tasks names no task")
     tasks = load_tasks(names, flags["data_dir"], flags["limit"], flags["seed"])

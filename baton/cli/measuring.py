@@ -71,9 +71,12 @@ def beside_original(flags: dict[str, Any]) -> list[Target]:
     if flags["path"]:
         settings = {key: value for key, value in cluster_settings(flags).items() if key != "revision"}
     elif not targets:
-        if not flags["model"]:
-            raise click.UsageError("--original needs the quantized model too: give --model, -c or --url")
-        targets = [replace(split_target(AGGREGATED, {"model": flags["model"]}), name="quantized")]
+        if not (flags["model"] or flags["quantization"]):
+            raise click.UsageError(
+                "--original needs the quantized model too: give --model, --quantization, -c or --url"
+            )
+        keys = {"model": flags["model"] or flags["original"], "quantization": flags["quantization"] or "auto"}
+        targets = [replace(split_target(AGGREGATED, keys), name="quantized")]
     if any(target.name == _ORIGINAL for target in targets):
         raise click.UsageError(f"two targets are named {_ORIGINAL}")
     original = split_target(f"{AGGREGATED}:quantization=auto", settings | {"model": flags["original"]})

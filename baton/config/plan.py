@@ -74,14 +74,26 @@ def plan_and_fetch(
     if plan.launched:
         assert config.model
         fetch_drafters([worker for *_, worker in launched_workers(config)])
-        plan = make_plan(config, locate_model(config.model, True, config.revision), this_host(), no_effect, joinable)
+        plan = make_plan(
+            config,
+            locate_model(config.model, True, config.revision, not config.tokenizer),
+            this_host(),
+            no_effect,
+            joinable,
+        )
     return plan, input_processor
 
 
 def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False) -> tuple[ClusterPlan, InputProcessor]:
     """Plans a cluster on this machine, and fetches no weights."""
     assert config.model
-    plan = make_plan(config, locate_model(config.model, False, config.revision), this_host(), no_effect, joinable)
+    plan = make_plan(
+        config,
+        locate_model(config.model, False, config.revision, not config.tokenizer),
+        this_host(),
+        no_effect,
+        joinable,
+    )
     input_processor = InputProcessor(plan.files, plan.model)
     for name, table in input_processor.adapters.items():
         for worker in plan.launched:
@@ -269,10 +281,8 @@ def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _SharedSettings:
     dtype = _agreed_value("dtype", [worker.dtype for worker in workers], model.dtype)
     kv_dtype = _agreed_value("kv_cache_config.dtype", [cache.dtype for cache in caches], dtype)
     quantization = _agreed_value("quantization", [worker.quantization for worker in workers], "")
-    if quantization and (stored := model.weights_name("")):
-        if quantization not in stored.lower():
-            raise SetupError(f"quantization: {quantization} is for 16-bit weights, and these are {stored} already")
-        quantization = ""
+    if (stored := model.weights_name("")) and quantization not in stored.lower():
+        raise SetupError(f"quantization: {quantization} is for 16-bit weights, and these are {stored} already")
     sizes = [str(cache.tokens_per_block) for cache in caches if "tokens_per_block" in cache.model_fields_set]
     tokens_per_block = _agreed_value("kv_cache_config.tokens_per_block", sizes, str(KVCacheConfig().tokens_per_block))
     backends = [worker.cache_transceiver_config.backend for worker in workers]

@@ -10,25 +10,27 @@ from baton.errors import SetupError, first_line
 from baton.files import expand_home, read_json_object
 from baton.models.config import find_family, read_model_config
 from baton.models.gguf import choice
-from baton.models.quantization import MODELOPT_FILE
+from baton.models.quantization import GPTQ_FILE, MODELOPT_FILE
 from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
 from baton.models.weights.files import PICKLED_FILE, weight_files
 from baton.models.weights.readers.safetensors import INDEX_FILE
 
 _TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES]
-_MODEL_FILES = ["config.json", INDEX_FILE, MODELOPT_FILE, *_TOKENIZER_FILES]
+_MODEL_FILES = ["config.json", INDEX_FILE, GPTQ_FILE, MODELOPT_FILE, *_TOKENIZER_FILES]
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _DOWNLOADS_AT_ONCE = 8
 _PROBE_SECONDS = 3
 
 
-def locate_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
+def locate_model(
+    model: str, with_weights: bool = True, revision: str | None = None, with_tokenizer: bool = True
+) -> Path:
     """Returns the model's folder. A cached model is used as it is, so a restart needs no network and keeps its bits."""
     if path := _locate_gguf(model, revision):
         from baton.models.gguf.folder import folder_of  # its library takes a while to import
 
-        return folder_of(path)
+        return folder_of(path, with_tokenizer)
     folder = _locate("model", model, revision, _MODEL_FILES, ["config.json", *_TOKENIZER_FILES[:2]])
     if not _as_folder("model", model):
         _fetch_usage_files(model, folder)
@@ -37,15 +39,17 @@ def locate_model(model: str, with_weights: bool = True, revision: str | None = N
         _download("model", model, folder, [INDEX_FILE])
         _download("model", model, folder, [path.name for path in weight_files(folder)])
     if with_weights and (missing := [path for path in weight_files(folder) if not path.is_file()]):
-        raise SetupError(f"model {model!r} has no {missing[0].name}; weights must be in the safetensors format")
+        raise SetupError(
+            f"model {model!r} has no {missing[0].name}; weights must be in the safetensors format{_gguf_hint(model)}"
+        )
     return folder
 
 
 def locate_tokenizer(name: str) -> Path:
-    if name.lower().endswith(".gguf"):
-        return locate_model(name)
     if Path(name).name == _TOKENIZER_FILES[0]:
         name = os.path.dirname(name) or "."
+    elif name.lower().endswith(".gguf") or (":" in name and not os.path.exists(expand_home(name))):
+        return locate_model(name)
     return _locate("tokenizer", name, None, _TOKENIZER_FILES, _TOKENIZER_FILES[:2])
 
 
@@ -69,7 +73,7 @@ def locate_draft_head(name: str, with_weights: bool) -> Path:
 
 
 def _locate_gguf(model: str, revision: str | None) -> Path | None:
-    """Returns the GGUF file that `model` stands for: a file, `FOLDER:TAG`, `REPO:TAG`, or a folder of nothing else."""
+    """Returns the GGUF file that `model` stands for: a file, `FOLDER:TAG`, `REPO:TAG`, or a folder of no others."""
     path, (source, _, tag) = expand_home(model), model.rpartition(":")
     if os.path.exists(path) or not source:
         source, tag = model, ""
@@ -79,7 +83,7 @@ def _locate_gguf(model: str, revision: str | None) -> Path | None:
         return _download_gguf(source, tag, revision) if tag and not _as_folder("model", source) else None
     if path.is_dir():
         names = [str(each.relative_to(path)) for pattern in ("*", "*/*") for each in path.glob(pattern)]
-        if not tag and ((path / "config.json").exists() or not choice.models_among(names)):
+        if not tag and (any(path.glob("*.safetensors")) or not choice.models_among(names)):
             return None
         path /= choice.choose(source, names, tag)
     elif tag:
@@ -87,6 +91,10 @@ def _locate_gguf(model: str, revision: str | None) -> Path | None:
     if revision:
         raise SetupError(f"a revision picks a version on the hub, and model {model!r} is on this machine")
     return path
+
+
+def _gguf_hint(model: str) -> str:
+    return f"; if it holds GGUF files, name one, as in {model}:Q4_K_M"
 
 
 def _download_gguf(repo: str, tag: str, revision: str | None) -> Path:
@@ -137,7 +145,7 @@ def _locate(kind: str, name: str, revision: str | None, files: list[str], needed
         try:
             first = cached if isinstance(cached, str) else hf_hub_download(name, needed[0], revision=revision)
         except errors.RemoteEntryNotFoundError:
-            hint = f"; if it holds GGUF files, name one, as in {name}:Q4_K_M" if kind == "model" else ""
+            hint = _gguf_hint(name) if kind == "model" else ""
             raise SetupError(f"{kind} {name!r} has no {needed[0]}{hint}") from None
     snapshot = Path(first).parent
     if all((snapshot / file).is_file() for file in needed):

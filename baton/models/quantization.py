@@ -7,7 +7,8 @@ from baton.files import read_json_object
 from baton.models.config_file import ConfigFile
 from baton.models.weights.files import StoredQuantization
 
-MODELOPT_FILE = "hf_quant_config.json"  # older ModelOpt exports say nothing in config.json
+# Older exports of ModelOpt and AutoGPTQ say nothing in config.json.
+MODELOPT_FILE, GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"
 # For each value of the `quantization` key, the bits of a weight in a layer and in a table, with their scales.
 ON_LOAD_BITS = {"q8_0": (8.5, 8.5), "q4_0": (4.5, 8.5), "fp8": (8.0, 8.0)}
 _MODELOPT_BITS = {"FP8": 8, "FP8_PER_CHANNEL_PER_TOKEN": 8, "FP8_PB_WO": 8, "NVFP4": 4.5, "W4A16_NVFP4": 4.5}
@@ -19,6 +20,8 @@ def read_quantization(file: ConfigFile) -> StoredQuantization | None:
     keys = file.get("quantization_config") or file.get("compression_config") or file.get("quantization")
     if not keys and (keys := read_json_object(file.folder / MODELOPT_FILE, optional=True).get("quantization")):
         keys = {"quant_method": "modelopt", **_section(file, keys)}
+    if not keys and (keys := read_json_object(file.folder / GPTQ_FILE, optional=True)):
+        keys = {"quant_method": "gptq", **keys}
     if not keys:
         return None
     keys = _section(file, keys)

@@ -33,7 +33,7 @@ def open_deployment(file_settings: Settings, source: Costs | str, workers_per_ma
         settings["model"] = source.model
     config = config_of(settings)
     assert config.model
-    folder = locate_model(config.model, False, config.revision)
+    folder = locate_model(config.model, False, config.revision, not config.tokenizer)
     name = stable_name(config.model)
     settings, model = settings | {"model": name}, read_model_config(folder)
     if getattr(model, "kind", "decoder") != "decoder":

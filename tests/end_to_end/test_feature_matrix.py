@@ -128,7 +128,8 @@ def test_all_together(windowed, drafters, registered, bodies, oracle, tmp_path, 
         assert worker["pauses"] and worker["accepted_draft_tokens"]
         assert worker["accepted_draft_tokens"] < worker["draft_tokens"] and not worker["recomputed_requests"]
         tensor, pipeline = (generation.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
-        assert f"tp{tensor}pp{pipeline}" in server.output
+        assert tensor == pipeline == 1 or f"tp{tensor}pp{pipeline}" in server.output
+        assert ("q4_0 weights" in server.output) == (QUANTIZED in features)
 
         # The generation worker dies once a choice is 30 tokens in.
         at = prompt_tokens + 30

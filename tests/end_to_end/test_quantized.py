@@ -4,7 +4,7 @@ import pytest
 
 from tests.end_to_end.cases import answered_cases, assert_same_alone_and_together
 from tests.end_to_end.test_drop_in import refusal, router
-from tests.evals.harness import run
+from tests.evals import harness
 from tests.evals.public_sets import write_sets
 from tests.models.quantized.write_gguf import HERE, MIXED, SOURCES
 from tests.support.requests import EXACT, HELLO, PERSON, bits, guided_by
@@ -41,11 +41,26 @@ def test_a_gguf_file_is_served_alone_and_across_a_split(tmp_path):
         assert two.total("blocks_received") and "GGUF Q4_K_M weights" in one.output
 
 
-def test_one_command_compares_a_quantized_model_with_its_original(tmp_path):
-    models = ["--model", HERE / "llama-Q8_0.gguf", "--original", SOURCES["llama"](tmp_path / "source")]
-    ran = run("eval", tmp_path / "out", *models, "--data_dir", write_sets(tmp_path / "data"))
+@pytest.mark.parametrize(
+    "flags", [("--model", HERE / "llama-Q8_0.gguf"), pytest.param(("--quantization", "q8_0"), marks=pytest.mark.slow)]
+)
+def test_one_command_compares_a_quantized_model_with_its_original(tmp_path, flags):
+    models = [*flags, "--original", SOURCES["llama"](tmp_path / "source")]
+    ran = harness.run("eval", tmp_path / "out", *models, "--data_dir", write_sets(tmp_path / "data"))
     original, quantized = (ran.verdict(target, "wikitext") for target in ("original", "quantized"))
     one, other = (each["scores"]["perplexity"]["value"] for each in (original, quantized))
     assert ran.code == 0 and one != other == pytest.approx(one, rel=0.02), ran.printed
     assert 0 < quantized["kl_divergence"]["mean"] < 0.01 and "KL divergence from the original" in ran.printed
     assert ran.verdict("quantized", "piqa")["scores"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        (["--original", "a", "--model", "b", "--require", "exact"], "a second target to compare with, besides"),
+        (["--original", "a"], "needs the quantized model too"),
+        (["--url", "localhost:1", "--quantization", "q8_0"], "goes with --original alone"),
+    ],
+)
+def test_a_comparison_that_would_ignore_a_flag_is_refused(tmp_path, flags, problem):
+    assert problem in harness.refusal("eval", tmp_path, *flags)

@@ -119,7 +119,7 @@ class AddedWorker:
 def plan_on_node(config: ClusterConfig, demand: ResourceDemand, host: Host, address: str, sharers: int) -> ClusterPlan:
     """Returns a plan of this worker alone. `sharers` is how many workers may share the node's memory."""
     assert config.model
-    folder = locate_model(config.model, True, config.revision)
+    folder = locate_model(config.model, True, config.revision, not config.tokenizer)
     role = f"{min(demand.roles)}_servers"
     group = getattr(config, role)
     update: dict[str, object] = {"device": "cuda" if demand.gpus else "cpu"}

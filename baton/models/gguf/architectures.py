@@ -69,6 +69,7 @@ class Architecture:
     interleaves_heads: bool = False  # the rows of each query and key head, for llama.cpp's own form of RoPE
     gain_shift: float = 0.0  # the converter has added it to every norm's gain
     dtype: str = "bfloat16"  # where no matrix is dense
+    overflows_fp16: bool = False  # its activations do, so an F16 matrix does not choose the dtype
 
     def name_of(self, stored: str) -> str:
         layer, module, kind = re.fullmatch(r"(?s)(?:blk\.(\d+)\.)?(.*?)(\.weight|\.bias|)", stored).groups()  # type: ignore[union-attr]
@@ -166,6 +167,6 @@ ARCHITECTURES = {
     "llama": Architecture(_llama, interleaves_heads=True),  # Mistral's files too
     "qwen2": Architecture(_named("Qwen2ForCausalLM")),
     "qwen3": Architecture(_named("Qwen3ForCausalLM"), _DECODER_NAMES | _HEAD_NORMS),
-    "gemma3": Architecture(_gemma3, _DECODER_NAMES | _HEAD_NORMS | _GEMMA_NORMS, gain_shift=1.0),
+    "gemma3": Architecture(_gemma3, _DECODER_NAMES | _HEAD_NORMS | _GEMMA_NORMS, gain_shift=1.0, overflows_fp16=True),
     "bert": Architecture(_bert, _BERT_NAMES, "encoder.layer", dtype="float16"),
 }

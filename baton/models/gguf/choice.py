@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 from baton.errors import SetupError, printable
 
 _PART = re.compile(r"-(\d{5})-of-\d{5}$")
-_NO_MODELS = re.compile(r"mmproj|imatrix", re.IGNORECASE)  # a vision tower, and a quantizer's statistics
+# A vision tower, and a quantizer's statistics. A model that was made with those has its type in its name too.
+_NO_MODELS = re.compile(r"mmproj|^(?!.*Q\d_).*imatrix", re.IGNORECASE)
 
 
 def models_among(names: Iterable[str]) -> list[str]:
@@ -18,10 +19,11 @@ def models_among(names: Iterable[str]) -> list[str]:
 
 
 def matching(names: Iterable[str], tag: str) -> list[str]:
-    """Returns the models whose name is `tag`, or ends in it, in any letter case. An empty tag matches all."""
-    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}$" if tag else "", re.IGNORECASE)
-    models = models_among(names)
-    return [name for name in models if ending.search(name) or ending.search(_PART.sub("", name[: -len(".gguf")]))]
+    """Returns the models whose name ends in `tag`, or else has it, in any letter case. An empty tag matches all."""
+    models, word = models_among(names), rf"(?i)(^|[-._/]){re.escape(tag)}"
+    stems = {name: _PART.sub("", name[: -len(".gguf")]) for name in models}
+    ending = [name for name in models if not tag or any(re.search(f"{word}$", each) for each in (name, stems[name]))]
+    return ending or [name for name in models if re.search(f"{word}[-.]", stems[name])]
 
 
 def choose(source: str, names: list[str], tag: str) -> str:

@@ -36,19 +36,19 @@ _SAMPLING_KEYS = {
 _POOLING_MODES = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
 
 
-def folder_of(path: Path) -> Path:
+def folder_of(path: Path, with_tokenizer: bool) -> Path:
     """Returns the folder for a GGUF file, or for the split model that it is a part of."""
     paths = [path.absolute().with_name(name) for name in split_names(path.name)]
     if missing := [each for each in paths if not each.is_file()]:
         raise SetupError(f"{missing[0]} is missing, and is a part of {path.name}")
     stamps = [(str(each), *stamp_of(each), each.stat().st_ctime_ns) for each in paths]
-    key = hashlib.sha256(repr((VERSION, stamps)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((VERSION, stamps, with_tokenizer)).encode()).hexdigest()[:16]
     folder = (cache_folder() / "gguf" / f"{re.sub(r'[^A-Za-z0-9._-]', '_', paths[0].stem)[:100]}-{key}").absolute()
     if folder.exists():
         return folder
     keys, tensors = read_headers(paths)
     try:
-        files = _files(keys, tensors, paths)
+        files = _files(keys, tensors, paths, with_tokenizer)
     except SetupError as error:
         raise SetupError(f"{paths[0]}: {error}") from None
     try:
@@ -79,7 +79,9 @@ def _link(number: int) -> Path:
     return Path(f"{number:05}.gguf")
 
 
-def _files(values: dict[str, Any], tensors: list[TensorEntry], paths: list[Path]) -> dict[str, Any]:
+def _files(
+    values: dict[str, Any], tensors: list[TensorEntry], paths: list[Path], with_tokenizer: bool
+) -> dict[str, Any]:
     if not (architecture := ARCHITECTURES.get(name := str(values.get("general.architecture")))):
         raise SetupError(f"architecture {name[:100]!r} is not supported; supported: {', '.join(ARCHITECTURES)}")
     if values.get("general.type", "model") != "model":
@@ -89,9 +91,9 @@ def _files(values: dict[str, Any], tensors: list[TensorEntry], paths: list[Path]
     config |= {"dtype": _dtype(architecture, tensors), "quantization_config": _quantization(values, tensors)}
     template = values.get("tokenizer.chat_template")
     sampling = {ours: values.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING_KEYS.items()}
-    files: dict[str, Any] = {
+    files: dict[str, Any] = {"tokenizer.json": vocabulary.build().to_str()} if with_tokenizer else {}
+    files |= {
         "config.json": config,
-        "tokenizer.json": vocabulary.build().to_str(),
         "tokenizer_config.json": vocabulary.named_tokens | ({"chat_template": str(template)} if template else {}),
         "generation_config.json": {key: value for key, value in sampling.items() if value is not None}
         | {"eos_token_id": vocabulary.stop_tokens},
@@ -127,7 +129,8 @@ def _dtype(architecture: Architecture, tensors: list[TensorEntry]) -> str:
             counts[tensor.type] += math.prod(tensor.shape)
     if counts.keys() == {"F32"}:
         return "float32"
-    return next((DENSE_TYPES[kind] for kind, _ in counts.most_common() if kind in ("F16", "BF16")), architecture.dtype)
+    usable = ["BF16"] if architecture.overflows_fp16 else ["F16", "BF16"]
+    return next((DENSE_TYPES[kind] for kind, _ in counts.most_common() if kind in usable), architecture.dtype)
 
 
 def _quantization(values: dict[str, Any], tensors: list[TensorEntry]) -> dict[str, Any]:

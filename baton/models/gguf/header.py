@@ -19,6 +19,7 @@ SUPPORTED_TYPES = (*DENSE_TYPES, *_BLOCK_TYPES.split())
 _MAX_ENTRIES = 1 << 16  # keys, or tensors
 _MAX_ITEMS = 1 << 22  # of a list; the largest vocabularies have a million merges
 _MAX_TEXT_BYTES = 64 << 20
+_SAMPLED_BYTES = 251
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 
 
@@ -134,6 +135,10 @@ class _Header(GGUFReader):
                 raise SetupError(
                     f"{self._path} is corrupt: tensor {printable(one.name)} does not end where the next begins"
                 )
+        for last in in_order[-1:]:  # an unfinished download may have its full size, and end in zeros
+            sample = self.data[last.offset : last.offset + last.bytes : last.bytes // _SAMPLED_BYTES + 1]
+            if last.name.endswith(".weight") and not sample.any():
+                raise SetupError(f"{self._path} is unfinished: its last tensor, {printable(last.name)}, is all zeros")
 
 
 def _within(count: int, most: int) -> int:

@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from baton.errors import SetupError, first_line
 
+_ADVICE = "set `tokenizer` to the original model's hub id or folder"
 _SPACE = "\u2581"
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _GAPS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -66,6 +67,9 @@ class Vocabulary:
         self._types = self._list("token_type", int, [TokenType.NORMAL] * len(self._pieces))
         if len(self._types) != len(self._pieces):
             raise SetupError("tokenizer.ggml.token_type does not have a type for each token")
+        # Some published files give an end token another type, and their answers would never end.
+        listed = zip(self._pieces, self._types, strict=True)
+        self._types = [TokenType.CONTROL if piece in _END_TOKENS else kind for piece, kind in listed]
 
     def special(self, name: str) -> int | None:
         token = self._get(f"{name}_token_id")
@@ -84,10 +88,7 @@ class Vocabulary:
     @property
     def stop_tokens(self) -> list[int]:
         named = {self.special(name) for name in ("eos", "eot", "eom")}
-        listed = enumerate(zip(self._pieces, self._types, strict=True))
-        return [
-            at for at, (piece, kind) in listed if at in named or (kind == TokenType.CONTROL and piece in _END_TOKENS)
-        ]
+        return [at for at, piece in enumerate(self._pieces) if at in named or piece in _END_TOKENS]
 
     def build(self) -> Tokenizer:
         builders = {
@@ -97,7 +98,7 @@ class Vocabulary:
             "t5": self._unigram,
         }
         if (model := str(self._get("model"))) not in builders:
-            raise SetupError(f"the tokenizer model {model[:100]!r} is not supported; supported: {', '.join(builders)}")
+            raise SetupError(f"the tokenizer model {model[:100]!r} is not supported; {_ADVICE}")
         try:
             tokenizer = builders[model]()
         except SetupError:
@@ -110,10 +111,9 @@ class Vocabulary:
         return tokenizer
 
     def _byte_level(self) -> Tokenizer:
-        if not (pre := _PRE_TOKENIZERS.get(name := str(self._get("pre", "default")))):
-            raise SetupError(
-                f"the pre-tokenizer {name[:100]!r} is not supported; supported: {', '.join(_PRE_TOKENIZERS)}"
-            )
+        if not (pre := _PRE_TOKENIZERS.get(name := str(self._get("pre", "")))):
+            problem = f"the pre-tokenizer {name[:100]!r} is not supported" if name else "it names no pre-tokenizer"
+            raise SetupError(f"{problem}; {_ADVICE}")
         merges = [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
         tokenizer = Tokenizer(models.BPE(self._ids(), merges, ignore_merges=pre.takes_whole_words))
         if self._get("normalizer.nfc", pre.composes):

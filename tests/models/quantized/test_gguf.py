@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import struct
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -14,9 +15,12 @@ from baton import LLM, Encoder, SamplingParams
 from baton.errors import SetupError
 from baton.kernels.quantized import QuantizedWeight
 from baton.models.config import read_model_config
+from baton.models.gguf import choice
 from baton.models.gguf.architectures import ARCHITECTURES, ROPE_DIVISORS
-from baton.models.gguf.header import SUPPORTED_TYPES
-from baton.models.locate import locate_model
+from baton.models.gguf.folder import _files
+from baton.models.gguf.header import SUPPORTED_TYPES, read_headers
+from baton.models.gguf.vocabulary import Vocabulary
+from baton.models.locate import locate_model, locate_tokenizer
 from baton.runner.model_runner import open_checkpoint
 from baton.text.tokenizer import Tokenizer
 from tests.end_to_end.commands import run
@@ -91,7 +95,31 @@ def test_a_model_goes_by_any_part_by_a_tag_or_by_its_folder(tmp_path):
         with pytest.raises(SetupError, match=problem):
             locate_model(str(name))
     (alone := tmp_path / "alone").mkdir()
-    assert locate_model(shutil.copy(LLAMA, alone)) == locate_model(str(alone))
+    (alone / "config.json").write_text("{}")  # as some publishers leave it
+    assert locate_model(shutil.copy(LLAMA, alone)) == locate_model(str(alone)) == locate_tokenizer(f"{alone}:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [("Q4_K_M", "a-q4_k_m-imat"), ("Q4_0", "a-imatrix-Q4_0"), ("Q8_0", "a.Q8_0"), ("F16", "a-F16"), ("Q4_K", None)],
+)
+def test_a_tag_is_found_in_the_names_that_publishers_give(tag, chosen):
+    stems = "a-q4_k_m-imat a-imatrix-Q4_0 a-Q4_0_4_4 a.Q8_0 a.Q8_0-old a-F16 a-BF16 mmproj-F16 a.imatrix"
+    assert choice.matching([f"{stem}.gguf" for stem in stems.split()], tag) == [f"{chosen}.gguf"] * bool(chosen)
+
+
+@pytest.mark.parametrize("kind", [gguf.TokenType.NORMAL, gguf.TokenType.USER_DEFINED])
+def test_the_end_of_a_turn_stops_whatever_type_the_file_gives_it(kind):
+    keys = read_headers([LLAMA])[0] | {"tokenizer.ggml.eos_token_id": 0}
+    keys["tokenizer.ggml.token_type"][EOS] = kind
+    vocabulary = Vocabulary(keys)
+    assert EOS in vocabulary.stop_tokens and vocabulary.build().get_added_tokens_decoder()[EOS].special
+
+
+def test_an_f16_table_does_not_make_gemma_run_in_fp16():
+    keys, tensors = read_headers([path := HERE / "gemma3-Q8_0.gguf"])
+    tensors = [replace(each, type="F16") if each.name == "token_embd.weight" else each for each in tensors]
+    assert _files(keys, tensors, [path], False)["config.json"]["dtype"] == "bfloat16"
 
 
 def test_a_tag_on_the_hub_fetches_only_its_own_parts_and_then_needs_no_hub(tmp_path):
@@ -134,6 +162,7 @@ def in_tensor(name, new):
     [
         (lambda data: data.__delitem__(slice(-900, None)), r"tensor \S+weight ends at byte .* cut short"),
         (lambda data: data.__delitem__(slice(2000, None)), "cut short or corrupt in its header"),
+        (lambda data: data.__setitem__(slice(-20000, None), bytes(20000)), r"last tensor, \S+weight, is all zeros"),
         (lambda data: data.clear(), "is not a GGUF file"),
         (lambda data: data.__setitem__(slice(8), b"version "), "git lfs pull"),
         (
@@ -154,6 +183,12 @@ def in_tensor(name, new):
 def test_a_cut_corrupt_or_unsupported_file_says_where(tmp_path, change, named):
     with pytest.raises(SetupError, match=named):
         load_executor(locate_model(changed(tmp_path, change)))
+
+
+def test_the_tokenizer_key_stands_in_for_a_pre_tokenizer_that_is_not_known(tiny, tmp_path):
+    path, params = changed(tmp_path, after(b"tokenizer.ggml.pre", 12, b"novel")), SamplingParams(max_tokens=9, seed=1)
+    with LLM(path, tokenizer=str(tiny)) as llm, LLM(LLAMA) as known:
+        assert llm.generate([HELLO], params)[0].outputs == known.generate([HELLO], params)[0].outputs
 
 
 def test_a_header_with_any_byte_changed_is_read_or_refused(tmp_path):

@@ -139,6 +139,11 @@ def test_a_quantization_that_cannot_hold_is_refused(tiny, keys, problem):
         plan_only(validate(ClusterConfig, {"model": str(tiny), **keys}, "", set()), set())
 
 
+def test_the_key_reaches_the_drafter_of_a_file_that_is_quantized_so_already():
+    config = validate(ClusterConfig, {"model": str(HERE / "llama-Q8_0.gguf"), "quantization": "q8_0"}, "", set())
+    assert {each.settings.engine.quantization for each in plan_only(config, set())[0].launched} == {"q8_0"}
+
+
 def test_the_planner_counts_packed_bytes(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     model, mixed = read_model_config(tmp_path), read_model_config(locate_model(str(MIXED)))

@@ -53,6 +53,13 @@ def test_an_older_modelopt_export_names_its_format_in_a_file_of_its_own(tmp_path
     assert read_model_config(folder).weights_name("") == "ModelOpt NVFP4"
 
 
+def test_so_does_an_older_autogptq_export(tmp_path):
+    folder = folder_for("gptq", tmp_path)
+    expected = last_logits(load_executor(folder), [5, 6])
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32, "desc_act": True}))
+    assert torch.equal(last_logits(load_executor(rewrite(folder, quantization_config=None)), [5, 6]), expected)
+
+
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [

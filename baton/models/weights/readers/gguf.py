@@ -80,7 +80,7 @@ class _StoredTensor:
             stored = np.fromfile(self._path, np.uint8, size, offset=self.entry["offset"] + begin)
             if stamp_of(self._path) == self._stamp:
                 return stored
-            problem = "the file has changed since the cluster started"
+            problem = "the file has changed since the cluster started; restart the cluster"
         except OSError as error:
             problem = str(error.strerror)
         raise SetupError(f"cannot read {self.entry['name']} in {self._path.resolve()}: {problem}")
