@@ -26,7 +26,7 @@ from baton.kernels.quantized import BLOCK, QuantFormat
 
 FEW_ROWS = 4
 _LINE_BYTES = 64
-_NEAR_BYTES = 2048  # how far ahead few rows prefetch
+_NEAR_BYTES = 1024  # how far ahead few rows prefetch
 
 
 class Products:
