@@ -7,6 +7,7 @@ the two perplexities is what that rounding costs.
 import argparse
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 
@@ -62,7 +63,8 @@ def main():
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
     source, text = locate_model(args.original), args.text.read_text()
-    tokens = transformers.AutoTokenizer.from_pretrained(source).encode(text, verbose=False)
+    # The file as it is: `transformers` replaces SmolLM2's pre-tokenizer with GPT-2's, and splits "4 ½" otherwise.
+    tokens = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).encode(text, add_special_tokens=False).ids
     parts = windows(tokens, WINDOW_TOKENS)
     parts = parts[:: max(1, len(parts) // args.windows)][: args.windows]
     for name in args.files:
