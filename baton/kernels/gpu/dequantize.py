@@ -15,7 +15,7 @@ def stored_args(matrix: QuantizedMatrix) -> tuple[Any, ...]:
     """Returns the first arguments of `dequantized`, which a kernel takes and passes on."""
     form, (codes, scales, subscales) = matrix.form, matrix.rows
     tensors = codes, scales, subscales if form.subscale else None
-    return *tensors, codes.shape[1], form.bits, form.levels, form.span, form.minimum, form.group, form.subscale
+    return *tensors, codes.shape[1], form
 
 
 @triton.jit
@@ -46,12 +46,7 @@ def dequantized(
     scales: tl.tensor,
     subscales: tl.tensor,
     BLOCKS: tl.constexpr,
-    BITS: tl.constexpr,
-    LEVELS: tl.constexpr,
-    SPAN: tl.constexpr,
-    MINIMUM: tl.constexpr,
-    GROUP: tl.constexpr,
-    SUBSCALE: tl.constexpr,
+    FORM: tl.constexpr,
     line: tl.tensor,
     first_block: tl.tensor,
     end_block: tl.tensor,
@@ -59,43 +54,44 @@ def dequantized(
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
     """Returns [LINES, INPUTS] in fp32, from `first_block` on. Blocks from `end_block` on are zero."""
-    LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
-    SHAPE: tl.constexpr = (LINES, INPUTS // GROUP, GROUP)
+    LOW: tl.constexpr = 8 if FORM.bits == 8 else 4 if FORM.bits >= 4 else 2
+    SHAPE: tl.constexpr = (LINES, INPUTS // FORM.group, FORM.group)
     block = first_block + tl.arange(0, INPUTS // 32)[None, :, None]
-    words = codes + (line[:, None, None] * BLOCKS + block) * BITS
+    words = codes + (line[:, None, None] * BLOCKS + block) * FORM.bits
     code = tl.reshape(_plane(words, block < end_block, LOW), SHAPE)
-    if BITS > LOW:
-        code |= tl.reshape(_plane(words + LOW, block < end_block, BITS - LOW), SHAPE) << LOW
-    if LEVELS == "fp8":
+    if FORM.bits > LOW:
+        code |= tl.reshape(_plane(words + LOW, block < end_block, FORM.bits - LOW), SHAPE) << LOW
+    if FORM.levels == "fp8":
         level = _from_fp8(code)
-    elif LEVELS == "linear":
-        level = (code - (1 << BITS - 1 if MINIMUM == "" else 0)).to(tl.float32)
-    elif LEVELS == "iq4":
+    elif FORM.levels == "linear":
+        level = (code - (1 << FORM.bits - 1 if FORM.minimum == "" else 0)).to(tl.float32)
+    elif FORM.levels == "iq4":
         level = _from_table(code, _IQ4)
     else:
         level = _from_table(code, _FP4)
 
-    NUMBERS: tl.constexpr = 1 if MINIMUM == "" else 2
-    group = first_block * (32 // GROUP) + tl.arange(0, INPUTS // GROUP)[None, :]
-    inside = group < end_block * (32 // GROUP)
-    span = scales + (line[:, None] * ((BLOCKS * 32 + SPAN - 1) // SPAN) + group // (SPAN // GROUP)) * NUMBERS
+    NUMBERS: tl.constexpr = 1 if FORM.minimum == "" else 2
+    group = first_block * (32 // FORM.group) + tl.arange(0, INPUTS // FORM.group)[None, :]
+    inside = group < end_block * (32 // FORM.group)
+    SPANS: tl.constexpr = (BLOCKS * 32 + FORM.span - 1) // FORM.span
+    span = scales + (line[:, None] * SPANS + group // (FORM.span // FORM.group)) * NUMBERS
     scale = tl.load(span, inside, 0.0).to(tl.float32)
     minimum = tl.load(span + (NUMBERS - 1), inside, 0.0).to(tl.float32)
-    if SUBSCALE != "":
-        BYTES: tl.constexpr = NUMBERS if SUBSCALE == "int8" else 1
-        own = subscales + (line[:, None] * (BLOCKS * 32 // GROUP) + group) * BYTES
+    if FORM.subscale != "":
+        BYTES: tl.constexpr = NUMBERS if FORM.subscale == "int8" else 1
+        own = subscales + (line[:, None] * (BLOCKS * 32 // FORM.group) + group) * BYTES
         factor = tl.load(own, inside, 0).to(tl.int32)
-        if SUBSCALE == "fp8":
+        if FORM.subscale == "fp8":
             scale *= _from_fp8(factor)
-        elif SUBSCALE == "nibbles":
+        elif FORM.subscale == "nibbles":
             scale *= (factor & 15).to(tl.float32)
             minimum *= (factor >> 4).to(tl.float32)
         else:
             scale *= (factor << 24 >> 24).to(tl.float32)
             minimum *= (tl.load(own + (BYTES - 1), inside, 0).to(tl.int32) << 24 >> 24).to(tl.float32)
-    if MINIMUM == "zero_point":
+    if FORM.minimum == "zero_point":
         level -= minimum[:, :, None]
     weights = level * scale[:, :, None]
-    if MINIMUM == "added":
+    if FORM.minimum == "added":
         weights += minimum[:, :, None]
     return tl.reshape(weights, (LINES, INPUTS))

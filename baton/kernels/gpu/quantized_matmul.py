@@ -13,7 +13,7 @@ from baton.kernels.activation import GATES, Activation
 from baton.kernels.gpu.dequantize import dequantized, stored_args
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.matmul import MatmulTile, allocate_product, finish_tile, place_tile
-from baton.kernels.gpu.rowwise import cover
+from baton.kernels.gpu.rowwise import cover, own_tile
 from baton.kernels.quantized import BLOCK, QuantizedMatrix
 
 _FP8_SPAN = tl.constexpr(128)
@@ -63,12 +63,7 @@ def quantized_product(
     scales: tl.tensor,
     subscales: tl.tensor,
     BLOCKS: tl.constexpr,
-    BITS: tl.constexpr,
-    LEVELS: tl.constexpr,
-    SPAN: tl.constexpr,
-    MINIMUM: tl.constexpr,
-    GROUP: tl.constexpr,
-    SUBSCALE: tl.constexpr,
+    FORM: tl.constexpr,
     x: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -91,9 +86,8 @@ def quantized_product(
     for step in range(steps):
         block = begin // 32 + step * (TILE_INPUTS // 32)
         weights = dequantized(
-            codes, scales, subscales, BLOCKS, BITS, LEVELS, SPAN, MINIMUM, GROUP, SUBSCALE,
-            line.to(tl.int64), block, end_block, TILE_OUTPUTS, TILE_INPUTS,
-        )  # fmt: skip
+            codes, scales, subscales, BLOCKS, FORM, line.to(tl.int64), block, end_block, TILE_OUTPUTS, TILE_INPUTS
+        )
         if PART_INPUTS % TILE_INPUTS == 0:
             inputs = tl.load(right)
         else:
@@ -162,9 +156,7 @@ def reorder(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = (row < rows) & (column < WIDTH)
+    row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
     tl.store(
         out + row * WIDTH + column, tl.load(x + row * WIDTH + tl.load(order + column, column < WIDTH, 0), live), live
     )

@@ -21,6 +21,16 @@ def cover(
 
 
 @triton.jit
+def own_tile(
+    rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns this program's rows and columns in a grid from `cover`, and which of its elements exist."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return row, column, (row < rows) & (column < WIDTH)
+
+
+@triton.jit
 def load_sum(parts: tl.tensor, at: tl.tensor, live: tl.tensor, part_size: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     total = tl.load(parts + at, live, 0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
@@ -42,9 +52,7 @@ def settle(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Writes the sums of all rows, or of the `chosen` ones, rounded to the dtype of `out`."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = (row < rows) & (column < WIDTH)
+    row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
     source = row if chosen is None else tl.load(chosen + row, row < rows, 0).to(tl.int64)
     x = load_sum(parts, source * WIDTH + column, live, source_rows.to(tl.int64) * WIDTH, PARTS)
     if residual is not None:

@@ -6,7 +6,7 @@ import triton.language as tl
 from baton.kernels.activation import Activation
 from baton.kernels.gpu.elementary import activate
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
-from baton.kernels.gpu.rowwise import cover
+from baton.kernels.gpu.rowwise import cover, own_tile
 from baton.kernels.joined import register_products
 
 register_products(OPERATIONS)
@@ -39,9 +39,7 @@ def side_by_side(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = (row < rows) & (column < LEFT + RIGHT)
+    row, column, live = own_tile(rows, LEFT + RIGHT, ROWS, COLUMNS)
     first = tl.load(left + row * LEFT + column, live & (column < LEFT), 0.0)
     second = tl.load(right + row * RIGHT + column - LEFT, live & (column >= LEFT), 0.0)
     tl.store(out + row * (LEFT + RIGHT) + column, tl.where(column < LEFT, first, second), live)
@@ -58,8 +56,7 @@ def gated(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    place, live = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
+    place = row * WIDTH + column
     y = activate(tl.load(gates + place, live, 0.0), ACTIVATION) * tl.load(ups + place, live, 0.0)
     tl.store(out + place, y.to(out.dtype.element_ty), live)

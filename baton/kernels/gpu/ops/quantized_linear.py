@@ -38,12 +38,7 @@ def look_up_quantized(
     scales: tl.tensor,
     subscales: tl.tensor,
     BLOCKS: tl.constexpr,
-    BITS: tl.constexpr,
-    LEVELS: tl.constexpr,
-    SPAN: tl.constexpr,
-    MINIMUM: tl.constexpr,
-    GROUP: tl.constexpr,
-    SUBSCALE: tl.constexpr,
+    FORM: tl.constexpr,
     tokens: tl.tensor,
     virtual: tl.tensor,
     out: tl.tensor,
@@ -57,10 +52,8 @@ def look_up_quantized(
     """Writes each token's embedding. A negative token is the complement of a row of `virtual`."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token = tl.load(tokens + row, row < rows, 0).to(tl.int64)
-    looked_up = dequantized(
-        codes, scales, subscales, BLOCKS, BITS, LEVELS, SPAN, MINIMUM, GROUP, SUBSCALE,
-        tl.maximum(token, 0), tl.program_id(1) * (COLUMNS // 32), BLOCKS, ROWS, COLUMNS,
-    )  # fmt: skip
+    line, block = tl.maximum(token, 0), tl.program_id(1) * (COLUMNS // 32)
+    looked_up = dequantized(codes, scales, subscales, BLOCKS, FORM, line, block, BLOCKS, ROWS, COLUMNS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :] - SKIPPED
     live, is_virtual = (row < rows)[:, None] & (column >= 0) & (column < WIDTH), (token < 0)[:, None]
     own = tl.load(virtual + (-1 - token)[:, None] * WIDTH + column, live & is_virtual, 0.0)

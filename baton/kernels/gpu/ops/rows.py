@@ -8,7 +8,7 @@ import triton.language as tl
 
 from baton.kernels.dense import DENSE_FORMATS, DenseMatrix
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
-from baton.kernels.gpu.rowwise import cover
+from baton.kernels.gpu.rowwise import cover, own_tile
 from baton.kernels.interface import Move
 
 
@@ -57,9 +57,7 @@ def look_up(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Writes each token's embedding. A negative token is the complement of a row of `virtual`."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = (row < rows) & (column < WIDTH)
+    row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
     token = tl.load(tokens + row, row < rows, 0).to(tl.int64)
     looked_up = tl.load(table + token * WIDTH + column, live & (token >= 0), 0.0).to(tl.float32) * scale
     own = tl.load(virtual + (-1 - token) * WIDTH + column, live & (token < 0), 0.0)
