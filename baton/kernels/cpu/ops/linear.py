@@ -4,6 +4,7 @@ Order: bias, then the chain over the inputs (see matmul), then the residual.
 """
 
 import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -32,19 +33,21 @@ _FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (3, 512)
 _TAKES_TURNS, _WIDE_TILE_ROWS, _TURN_STEPS = TARGET.accumulators == TILE_ROWS and not IS_INTEL, 2, 32
 
 
-@OPERATIONS.register(DENSE_FORMATS)
-def linear(
-    recorder: ProgramRecorder, x: RecordedRows, weights: PackedMatrix, residual: RecordedRows | None = None
-) -> RecordedRows:
-    assert residual is None or (residual.width, residual.on_logit_rows) == (weights.outputs, x.on_logit_rows)
-    return _record(recorder, x, weights, None, residual)
+def register_linear(formats: Collection[str], record: Callable[..., RecordedRows]) -> None:
+    """Registers both products for some formats. `record` takes the arguments of `_record`."""
 
+    @OPERATIONS.register(formats)
+    def linear(
+        recorder: ProgramRecorder, x: RecordedRows, weights: Any, residual: RecordedRows | None = None
+    ) -> RecordedRows:
+        assert residual is None or (residual.width, residual.on_logit_rows) == (weights.outputs, x.on_logit_rows)
+        return record(recorder, x, weights, None, residual)
 
-@OPERATIONS.register(DENSE_FORMATS)
-def activated_linear(
-    recorder: ProgramRecorder, x: RecordedRows, weights: PackedMatrix, activation: Activation
-) -> RecordedRows:
-    return _record(recorder, x, weights, activation, None)
+    @OPERATIONS.register(formats)
+    def activated_linear(
+        recorder: ProgramRecorder, x: RecordedRows, weights: Any, activation: Activation
+    ) -> RecordedRows:
+        return record(recorder, x, weights, activation, None)
 
 
 def _record(
@@ -73,6 +76,9 @@ def _record(
         widen_from_rows=TILE_ROWS if widens_first else MAX_BLOCK_ROWS + 1,  # a panel is then converted to fp32 once
         **layout,
     )
+
+
+register_linear(DENSE_FORMATS, _record)
 
 
 @kernel

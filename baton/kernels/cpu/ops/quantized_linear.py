@@ -9,7 +9,7 @@ import numpy as np
 
 from baton.kernels.activation import Activation
 from baton.kernels.cpu.jit import kernel
-from baton.kernels.cpu.ops.linear import activation_code, write_strip
+from baton.kernels.cpu.ops.linear import activation_code, register_linear, write_strip
 from baton.kernels.cpu.ops.quantized_packing import QuantizedPanels
 from baton.kernels.cpu.quantized.inputs import PART
 from baton.kernels.cpu.quantized.products import FEW_ROWS
@@ -34,21 +34,6 @@ from baton.kernels.quantized import BLOCK, QUANTIZED
 _MAX_BLOCK_ROWS = 128
 _STAGED_BYTES = 384 << 10  # of a block of rows, which should stay in a core's L2 cache
 _PANELS, _PART_BLOCKS = STRIP // LANES, PART // BLOCK
-
-
-@OPERATIONS.register(QUANTIZED)
-def linear(
-    recorder: ProgramRecorder, x: RecordedRows, weights: QuantizedPanels, residual: RecordedRows | None = None
-) -> RecordedRows:
-    assert residual is None or (residual.width, residual.on_logit_rows) == (weights.outputs, x.on_logit_rows)
-    return _record(recorder, x, weights, None, residual)
-
-
-@OPERATIONS.register(QUANTIZED)
-def activated_linear(
-    recorder: ProgramRecorder, x: RecordedRows, weights: QuantizedPanels, activation: Activation
-) -> RecordedRows:
-    return _record(recorder, x, weights, activation, None)
 
 
 def _record(
@@ -84,6 +69,9 @@ def _record(
         decoded_bytes=decoded_bytes,
         **routine_addresses(weights.form, INTEGERS),
     )
+
+
+register_linear(QUANTIZED, _record)
 
 
 @kernel

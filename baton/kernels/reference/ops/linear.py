@@ -1,7 +1,8 @@
 """Linear layers on dense weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,25 +27,33 @@ OPERATIONS.register(DENSE_FORMATS)(dense.pack)
 OPERATIONS.register(DENSE_FORMATS)(dense.pack_gated)
 
 
-@OPERATIONS.register(DENSE_FORMATS)
-def linear(
-    batch: ReferenceBatch, x: torch.Tensor, weights: DenseMatrix, residual: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Returns x @ weights.T + bias + residual. x is first rounded to bf16 weights' dtype, and on a GPU to fp16's."""
-    weight, bias = weights.weight, weights.bias
-    if weight.dtype == torch.bfloat16:
+def register_linear(formats: Collection[str], multiply: Callable[[torch.Tensor, Any], torch.Tensor]) -> None:
+    """Registers both products for some formats. `multiply` returns x @ weights.T."""
+
+    @OPERATIONS.register(formats)
+    def linear(
+        batch: ReferenceBatch, x: torch.Tensor, weights: Any, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Returns x @ weights.T + bias + residual."""
+        y = multiply(x, weights)
+        y = y if weights.bias is None else y + weights.bias.float()
+        return y if residual is None else y + residual
+
+    @OPERATIONS.register(formats)
+    def activated_linear(batch: ReferenceBatch, x: torch.Tensor, weights: Any, activation: Activation) -> torch.Tensor:
+        """Returns activation(linear(x)) or, for a gate, activation(gate(x)) * up(x) with weights from `pack_gated`."""
+        return activate(linear(batch, x, weights), activation)
+
+
+def _multiply(x: torch.Tensor, weights: DenseMatrix) -> torch.Tensor:
+    """x is first rounded to bf16 weights' dtype, and on a GPU to fp16's."""
+    if weights.weight.dtype == torch.bfloat16:
         x = x.bfloat16().float()
-    y = torch.cat([F.linear(x, part.float()) for part in weight.split(ELEMENTS_AT_ONCE // x.shape[1])], dim=1)
-    y = y if bias is None else y + bias.float()
-    return y if residual is None else y + residual
+    parts = weights.weight.split(ELEMENTS_AT_ONCE // x.shape[1])
+    return torch.cat([F.linear(x, part.float()) for part in parts], dim=1)
 
 
-@OPERATIONS.register(DENSE_FORMATS)
-def activated_linear(
-    batch: ReferenceBatch, x: torch.Tensor, weights: DenseMatrix, activation: Activation
-) -> torch.Tensor:
-    """Returns activation(linear(x)) or, for a gate, activation(gate(x)) * up(x) with weights from `pack_gated`."""
-    return activate(linear(batch, x, weights), activation)
+register_linear(DENSE_FORMATS, _multiply)
 
 
 def activate(y: torch.Tensor, activation: Activation) -> torch.Tensor:
