@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,18 @@ def stamp_of(path: Path) -> list[int]:
     return [(stat := path.stat()).st_size, stat.st_mtime_ns]
 
 
+@lru_cache(maxsize=64)
+def _read_index(link: Path) -> dict[str, Any]:
+    """An index never changes, since a changed file gets a folder of another name."""
+    return read_json_object(index_of(link))
+
+
 def files(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.glob("*.gguf")) if index_of(path).exists()]
 
 
 def list_tensors(path: Path) -> dict[str, tuple[str, int]]:
-    index = read_json_object(index_of(path))
+    index = _read_index(path)
     return {name: (index["dtype"], math.prod(entry["shape"])) for name, entry in index["tensors"].items()}
 
 
@@ -57,7 +64,7 @@ class _StoredTensor:
     """Reads into memory of its own: the pages of a mapped file would count twice while loading."""
 
     def __init__(self, path: Path, name: str) -> None:
-        index = read_json_object(index_of(path))
+        index = _read_index(path)
         self._path, self._stamp, self.entry = path, index["stamp"], index["tensors"][name]
 
     def rows(self, first: int, end: int) -> np.ndarray:
