@@ -291,6 +291,12 @@ def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _SharedSettings:
     return _SharedSettings(dtype, quantization, transport, model.kv_layout(int(tokens_per_block), kv_dtype))
 
 
+def weight_bytes(config: ClusterConfig, model: ModelConfig) -> int:
+    """Returns about what one copy of the weights takes, in the format that the cluster's workers agree on."""
+    agreed = _agree([worker for *_, worker in launched_workers(config)], model)
+    return model.weight_bytes(agreed.dtype, agreed.quantization)
+
+
 def _with_batch_limits(
     worker: WorkerConfig, model: ModelConfig, is_mixed: bool, adapter_rows: int, gpu: Gpu | None
 ) -> WorkerConfig:

@@ -89,6 +89,16 @@ def test_a_worker_is_sized_on_its_node_and_agrees_with_the_other_group(tiny, mon
     assert whole.device.gpu == 0 and half.num_blocks / whole.num_blocks == pytest.approx(0.5, abs=0.01)
 
 
+def test_a_worker_on_a_crowded_node_sets_aside_its_weights_as_they_are_held(tiny):
+    def blocks(**keys):
+        cache = {"max_tokens": 10**9, "dtype": "float16"}
+        config, outline = outline_of(tiny, kv_cache_config=cache, **keys)
+        demand = make_demands(config, outline, [Node(6)])[1]
+        return plan_on_node(config, demand, HOST, "10.0.0.2", 10**9).launched[0].settings.engine.num_blocks
+
+    assert blocks(dtype="float32") == blocks(dtype="float16") == blocks(dtype="float16", quantization="q4_0")
+
+
 @pytest.mark.parametrize(
     ("keys", "named"),
     [

@@ -12,7 +12,7 @@ from baton.cluster.on_ray.replica import starting
 from baton.cluster.supervisor import LocatedWorker, Supervisor
 from baton.cluster.tasks import BackgroundTasks
 from baton.config.drafters import fetch_drafters
-from baton.config.plan import ClusterPlan, launched_workers, make_plan
+from baton.config.plan import ClusterPlan, launched_workers, make_plan, weight_bytes
 from baton.config.schema import ClusterConfig
 from baton.config.summary import StartedWorker
 from baton.host import Host, this_host
@@ -129,8 +129,7 @@ def plan_on_node(config: ClusterConfig, demand: ResourceDemand, host: Host, addr
     config = config.model_copy(update={role: group.model_copy(update=update)})
 
     fetch_drafters([keys for own, _, keys in launched_workers(config) if own in demand.roles])
-    model = read_model_config(folder)
-    fixed_bytes = min(host.free_bytes, model.weight_bytes(model.dtype) + _BYTES_BESIDE_WEIGHTS)
+    fixed_bytes = min(host.free_bytes, weight_bytes(config, read_model_config(folder)) + _BYTES_BESIDE_WEIGHTS)
     share = replace(host, free_bytes=fixed_bytes + (host.free_bytes - fixed_bytes) // sharers)
     plan = make_plan(config, folder, share, set(), only=demand.name)
     (worker,) = plan.launched
