@@ -54,7 +54,7 @@ def dequantized(
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
     """Returns [LINES, INPUTS] in fp32, from `first_block` on. Blocks from `end_block` on are zero."""
-    LOW: tl.constexpr = 8 if FORM.bits == 8 else 4 if FORM.bits >= 4 else 2
+    LOW: tl.constexpr = FORM.planes[0][0]
     SHAPE: tl.constexpr = (LINES, INPUTS // FORM.group, FORM.group)
     block = first_block + tl.arange(0, INPUTS // 32)[None, :, None]
     words = codes + (line[:, None, None] * BLOCKS + block) * FORM.bits
@@ -70,7 +70,7 @@ def dequantized(
     else:
         level = _from_table(code, _FP4)
 
-    NUMBERS: tl.constexpr = 1 if FORM.minimum == "" else 2
+    NUMBERS: tl.constexpr = FORM.scales_a_span
     group = first_block * (32 // FORM.group) + tl.arange(0, INPUTS // FORM.group)[None, :]
     inside = group < end_block * (32 // FORM.group)
     SPANS: tl.constexpr = (BLOCKS * 32 + FORM.span - 1) // FORM.span
@@ -78,7 +78,7 @@ def dequantized(
     scale = tl.load(span, inside, 0.0).to(tl.float32)
     minimum = tl.load(span + (NUMBERS - 1), inside, 0.0).to(tl.float32)
     if FORM.subscale != "":
-        BYTES: tl.constexpr = NUMBERS if FORM.subscale == "int8" else 1
+        BYTES: tl.constexpr = FORM.subscales_a_group
         own = subscales + (line[:, None] * (BLOCKS * 32 // FORM.group) + group) * BYTES
         factor = tl.load(own, inside, 0).to(tl.int32)
         if FORM.subscale == "fp8":
