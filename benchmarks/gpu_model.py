@@ -66,6 +66,12 @@ class RandomWeights:
     def read_matrix(self, module: str, outputs: int, inputs: int, is_table: bool = False) -> torch.Tensor:
         return self.read(f"{module}.weight", outputs, inputs)
 
+    def read_fp32(self, name: str, *shape: int) -> torch.Tensor:
+        return torch.ones(1) if shape == (1,) else self.read(name, *shape).float()
+
+    def has_module(self, module: str) -> bool:
+        return False
+
     def read(self, name: str, *shape: int) -> torch.Tensor:
         values = torch.empty(shape, dtype=self._dtype, device=self._place)
         if self._place.type == "meta":

@@ -53,10 +53,6 @@ def _chains_of(step):
 _multiply_add, _dot = _chains_of(fma), _chains_of(_bf16_dot)
 
 
-def _layer_weights(config: ModelConfig) -> int:
-    return config.parameters - config.vocab_size * config.hidden_size * (1 if config.tied_embeddings else 2)
-
-
 def attention_flops(config: ModelConfig, tokens: int) -> int:
     return 2 * config.layers * config.heads * config.head_dim * tokens * tokens
 
@@ -64,16 +60,20 @@ def attention_flops(config: ModelConfig, tokens: int) -> int:
 def prefill_flops(config: ModelConfig, tokens: int, logit_rows: int = 1) -> int:
     """Returns the FLOPs that a prefill needs: causal attention, and only the logit rows of the last layer's output."""
     queries = config.heads * config.head_dim
-    unneeded = (tokens - logit_rows) * config.hidden_size * (queries + 3 * config.intermediate_size)
-    products = tokens * _layer_weights(config) - unneeded + logit_rows * config.vocab_size * config.hidden_size
+    inner = config.experts.rule.top_k * config.experts.inner_size if config.experts else config.intermediate_size
+    unneeded = (tokens - logit_rows) * config.hidden_size * (queries + 3 * inner)
+    products = (
+        tokens * int(config.layer_parameters_used(1)) - unneeded + logit_rows * config.vocab_size * config.hidden_size
+    )
     return 2 * products + attention_flops(config, tokens)
 
 
 def step_bytes(config: ModelConfig, context_tokens: int) -> int:
     """Returns the bytes that one stream's decode step reads."""
     kv = 2 * config.layers * config.kv_heads * config.head_dim * context_tokens
-    read = 1 - (0 if config.tied_embeddings else config.vocab_size * config.hidden_size / config.parameters)
-    return int(read * config.weight_bytes(config.dtype)) + kv * DTYPE_BYTES[config.dtype]
+    return (
+        int(config.layer_bytes_used(1, config.dtype) + config.head_bytes(config.dtype)) + kv * DTYPE_BYTES[config.dtype]
+    )
 
 
 class Limits:

@@ -31,6 +31,13 @@ from baton.errors import SetupError
     "--pp_size", "--pipeline_parallel_size", "pipeline_parallel_size", type=int, help="Stages that split the layers."
 )
 @click.option(
+    "--ep_size",
+    "--moe_expert_parallel_size",
+    "moe_expert_parallel_size",
+    type=int,
+    help="Groups of those ranks that split the experts.",
+)
+@click.option(
     "--kv_cache_free_gpu_memory_fraction",
     "--free_gpu_memory_fraction",
     "free_gpu_memory_fraction",

@@ -39,7 +39,7 @@ of_serve = common.together(
     *_OF_BOTH,
     *_hidden("""
         backend log_level hf_revision max_beam_width gpus_per_node context_parallel_size|cp_size
-        moe_expert_parallel_size|ep_size moe_cluster_parallel_size|cluster_size num_postprocess_workers
+        moe_cluster_parallel_size|cluster_size num_postprocess_workers
         num_serve_frontends num_input_processor_workers num_media_load_workers otlp_traces_endpoint media_io_kwargs
         video_pruning_rate agent_percentage agent_types custom_tokenizer post_processor_hook
         custom_module_dirs middleware metadata_server_config_file disagg_cluster_uri visual_gen_args

@@ -9,7 +9,7 @@ from baton.config.checks import check_autoscaling, check_launcher_keys
 from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
 from baton.config.http_settings import HttpSettings, http_settings
-from baton.config.schema import Address, ClusterConfig, KVCacheConfig, WorkerConfig
+from baton.config.schema import EXPERT_KEYS, Address, ClusterConfig, KVCacheConfig, WorkerConfig
 from baton.config.shares import batch_limits, share_cores, share_memory
 from baton.errors import SetupError
 from baton.frontend.input_processor import InputProcessor, InputSettings
@@ -163,6 +163,8 @@ def make_plan(
         workers, gpus, drafters, model, (agreed.dtype, agreed.quantization), agreed.layout, host, nodes
     )
     no_effect = no_effect if any(map(any, gpus)) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
+    if not model.experts:
+        no_effect = no_effect.union(*(worker.model_fields_set & set(EXPERT_KEYS) for worker in workers))
     if config.ucx_devices and agreed.transport != "nixl":
         no_effect = no_effect | {"ucx_devices (without cache_transceiver_config.backend: nixl)"}
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
@@ -354,7 +356,7 @@ def _engine_settings(
         max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,
         logits_processors=config.logits_processors,
         device=device_settings(worker, cards),
-        parallel=worker.parallel,
+        parallel=worker.parallel_for(model),
         speculation=drafter.settings if drafter else None,
         overlaps=worker.overlaps(default=any(cards) or threads > 1),
     )

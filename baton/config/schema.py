@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
@@ -15,12 +16,14 @@ from baton.config.operator_keys import AutoscalingConfig, DebugConfig, Observing
 from baton.config.sections import AS_LIST, AS_NAME, Count, Number, Seconds, Section, Text, as_name, note_no_effect
 from baton.config.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError
+from baton.models.config import ModelConfig
 from baton.router.settings import Role, RouterSettings, Routing
 from baton.runner.settings import ParallelSettings
 
 MAX_INSTANCES = 1024
 MAX_RANKS = 64  # of one instance
 MAX_GRAPHS = 128
+EXPERT_KEYS = "moe_expert_parallel_size", "moe_tensor_parallel_size"
 MAX_TRANSFER_MS = 240_000
 
 
@@ -143,6 +146,8 @@ class WorkerConfig(Section):
     max_prompt_embedding_table_size: Count | None = Field(default=None, ge=0)
     tensor_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
     pipeline_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
+    moe_expert_parallel_size: Count = Field(default=-1, ge=-1, le=MAX_RANKS)  # below 1 follows from the other sizes
+    moe_tensor_parallel_size: Count = Field(default=-1, ge=-1, le=MAX_RANKS)
     guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], AS_NAME] = "auto"
     free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
     scheduler_config: SchedulerConfig = SchedulerConfig()
@@ -166,6 +171,22 @@ class WorkerConfig(Section):
     @property
     def parallel(self) -> ParallelSettings:
         return ParallelSettings(self.tensor_parallel_size, self.pipeline_parallel_size)
+
+    def parallel_for(self, model: ModelConfig) -> ParallelSettings:
+        """Returns `parallel` with its expert groups. A model without experts has no use for their keys."""
+        ranks, groups, each = self.tensor_parallel_size, self.moe_expert_parallel_size, self.moe_tensor_parallel_size
+        if not model.experts:
+            return self.parallel
+        given = ", ".join(f"{key} is {getattr(self, key)}" for key in EXPERT_KEYS if getattr(self, key) > 0)
+        if each < 1:
+            each = ranks // max(1, groups)
+        if groups < 1:
+            groups = ranks // each
+        if groups * each != ranks:
+            raise SetupError(
+                f"{' times '.join(EXPERT_KEYS)} must equal tensor_parallel_size, which is {ranks}, but {given}"
+            )
+        return replace(self.parallel, expert=groups)
 
     @property
     def kv_memory_fraction(self) -> float:

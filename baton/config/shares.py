@@ -1,6 +1,6 @@
 """Shares a machine's cores and memory out among the ranks of its workers."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from baton.config.drafters import PlannedDrafter
 from baton.config.gpus import Cards, Gpu, overhead_bytes
@@ -91,7 +91,7 @@ def share_memory(
     """The most KV blocks that each worker can have: as many as its tightest rank. Each of `nodes` has the weights."""
     instances = []
     for worker, cards, drafter in zip(workers, gpus, drafters, strict=True):
-        parts = divide(model, worker.tensor_parallel_size, worker.pipeline_parallel_size)
+        parts = divide(model, *astuple(worker.parallel_for(model)))
         leader = worker.parallel.leader
         instances.append(
             [_Rank(worker, part, cards[at], drafter if at == leader else None) for at, part in enumerate(parts)]
@@ -123,6 +123,8 @@ def _spare_bytes_each(
 ) -> int:
     """Returns the bytes of host or GPU memory left for each rank's KV, after weights, activations and libraries."""
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
+    if experts := model.experts:  # a row for each choice, before and after the ranks' columns are joined
+        row += 4 * (experts.rule.top_k * (2 * experts.inner_size + model.hidden_size) + experts.shared_size)
     activations = sum(
         (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.output_width
         for batch, tokens in (batch_limits(rank.worker) for rank in ranks)

@@ -41,7 +41,12 @@ def local_name(host: str) -> str:
 
 def describe_plan(plan: ClusterPlan) -> str:
     model, is_encoder, slo = plan.model, plan.model.kind == "encoder", plan.router.slo
-    size = f"{model.parameters / 1e6:,.0f}M parameters, {model.layers} layers"
+    size = f"{model.parameters / 1e6:,.0f}M parameters"
+    if experts := model.experts:
+        size += (
+            f" ({model.active_parameters / 1e6:,.0f}M active, {experts.rule.top_k} of {experts.rule.experts} experts)"
+        )
+    size += f", {model.layers} layers"
     if weights := model.weights_name(plan.launched[0].settings.engine.quantization if plan.launched else ""):
         size += f", {weights} weights"
     rows = [("model", f"{plan.files.name}: {size}"), ("router", str(plan.http))]
@@ -127,7 +132,8 @@ def _runs_on(settings: WorkerSettings) -> str:
     if settings.shares_cores:
         threads = f"up to {threads}" + ("" if settings.numa_node is None else f" on NUMA node {settings.numa_node}")
     place = threads if device.gpu is None else f"GPU {cards}"
-    return f"tp{parallel.tensor}pp{parallel.pipeline}, {place}" if parallel.ranks > 1 else place
+    experts = f"ep{parallel.expert}" if parallel.expert > 1 else ""
+    return f"tp{parallel.tensor}pp{parallel.pipeline}{experts}, {place}" if parallel.ranks > 1 else place
 
 
 def _decoding(engine: EngineSettings, threads: int) -> str:

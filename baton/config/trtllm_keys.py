@@ -116,7 +116,7 @@ NO_EFFECT = (
         enable_attention_dp attention_dp_config use_attention_dp_config attention_dp_time_out_iters
         attention_dp_batching_wait_iters enable_lm_head_tp_in_adp context_parallel_size cp_config pp_partition
         gpus_per_node auto_parallel auto_parallel_world_size moe_config moe_backend moe_max_num_tokens
-        moe_load_balancer moe_expert_parallel_size moe_tensor_parallel_size moe_cluster_parallel_size dwdp_config
+        moe_load_balancer moe_cluster_parallel_size dwdp_config
         orchestrator_type ray_placement_config ray_worker_nsight_options
     """),
     # Server processes.

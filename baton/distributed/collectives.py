@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+from dataclasses import astuple
 from pathlib import Path
 
 import torch
@@ -27,7 +28,7 @@ class Collectives:
         parallel, device = settings.parallel, settings.device
         self._rank = rank
         self._stage, self._index = divmod(rank, parallel.tensor)
-        parts = divide(read_model_config(Path(settings.model_folder)), parallel.tensor, parallel.pipeline)
+        parts = divide(read_model_config(Path(settings.model_folder)), *astuple(parallel))
         self.stage = parts[self._stage * parallel.tensor :][: parallel.tensor]
         self.is_last_stage = self._stage == parallel.pipeline - 1
         # NCCL refuses two ranks on one card. Those go through the host.
@@ -36,6 +37,9 @@ class Collectives:
         self._own_stage: ProcessGroup
         self._before: ProcessGroup
         self._after: ProcessGroup
+        self._expert_group: ProcessGroup
+        self._experts_before: ProcessGroup  # this rank, and the one with its columns in the expert group before
+        self._experts_after: ProcessGroup | None = None
 
     def connect(self, sockets: dict[int, socket.socket], store_file: str = "") -> None:
         """Joins the other ranks over this rank's share of `socket_pairs` or, under NCCL, through `store_file`."""
@@ -51,17 +55,36 @@ class Collectives:
         rank, width = self._rank, len(self.stage)
         if width > 1:
             self._own_stage = join(*range(rank - self._index, rank - self._index + width))
+        part = self.stage[self._index]
+        size, first = part.group_ranks, rank - self._index % part.group_ranks
+        if size > 1:
+            self._expert_group = self._own_stage if size == width else join(*range(first, first + size))
+        if part.expert_group:
+            self._experts_before = join(rank, rank - size)
+        if part.expert_group < part.expert_groups - 1:
+            self._experts_after = join(rank + size, rank)
         if self._stage:
             self._before = join(rank - width, rank)
         if not self.is_last_stage:
             self._after = join(rank, rank + width)
 
     def gather(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
-        if len(own):
-            sent = self._padded(own, max(widths))
-            pieces = sent.new_empty(len(widths), *sent.shape)
-            self._own_stage.all_gather(sent, pieces)
-            _set_side_by_side(widths, pieces, whole)
+        self._all_gather(self._own_stage, widths, own, whole)
+
+    def gather_in_expert_group(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
+        self._all_gather(self._expert_group, widths, own, whole)
+
+    def take_expert_sum(self, total: torch.Tensor) -> None:
+        if len(total):
+            unused = self._new_like(total, total.shape[1])
+            self._experts_before.gather(unused, pieces := unused.new_empty(2, *total.shape))
+            total.copy_(pieces[1])
+
+    def pass_expert_sum(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
+        if self._experts_after and len(own):  # a gather, since `send` may still be under way when the next one begins
+            sent = self._padded(own, own.shape[1])
+            self._experts_after.gather(sent, sent.new_empty(0, *sent.shape))
+        self.gather([0] * (len(self.stage) - len(widths)) + widths, own, whole)
 
     def collect(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor | None) -> None:
         """Gathers the ranks' columns as `gather` does, but only at the stage's first rank."""
@@ -99,6 +122,12 @@ class Collectives:
         """Ends every wait for another rank. Any thread may call it."""
         while self._groups:
             self._groups.pop().abort()
+
+    def _all_gather(self, group: ProcessGroup, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
+        if len(own):
+            sent = self._padded(own, max(widths))
+            group.all_gather(sent, pieces := sent.new_empty(len(widths), *sent.shape))
+            _set_side_by_side(widths, pieces, whole)
 
     def _new_like(self, rows: torch.Tensor, width: int) -> torch.Tensor:
         return rows.new_empty(len(rows), width, device=rows.device if self.uses_nccl else "cpu")

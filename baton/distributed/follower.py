@@ -70,11 +70,12 @@ class Follower:
                 self._rank.prepare_step(plan)(None, None)
 
     def _report_progress(self) -> None:
-        reported = 0
+        reported = m.Progress(0, {})
         while True:
             time.sleep(_PROGRESS_SECONDS)
-            if reported != (reported := self._rank.progress):
-                self._channel.send(m.Progress(reported))
+            load = {} if self._rank.part.rank else self._rank.expert_load()  # a stage's ranks all count the same
+            if reported != (reported := m.Progress(self._rank.progress, load)):
+                self._channel.send(reported)
 
     def _on_read_end(self, read: Read, error: str | None) -> None:
         del self._reads[number := self._numbers.pop(read)]

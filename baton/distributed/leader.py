@@ -80,6 +80,10 @@ class Leader(Rank):
     def progress(self) -> int:
         return super().progress + sum(follower.progress for follower in self.followers)
 
+    def expert_load(self) -> dict[int, list[int]]:
+        stages = [*(follower.expert_load for follower in self.followers), super().expert_load()]
+        return {layer: counts for stage in stages for layer, counts in stage.items()}
+
     def expect_writes(self, blocks: range) -> None:
         self._broadcast(m.ExpectWrites(blocks.start, blocks.stop))
         super().expect_writes(blocks)

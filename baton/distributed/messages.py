@@ -72,6 +72,7 @@ class Failed(RankMessage):
 
 class Progress(RankMessage):
     count: int
+    expert_load: dict[int, list[int]]
 
 
 class ReadEnded(RankMessage):

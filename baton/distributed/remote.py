@@ -40,6 +40,7 @@ class RemoteRank:
         self.sockets = {peer: end.fileno() for peer, end in sockets.items()}
         self.rank = rank
         self.progress = 0
+        self.expert_load: dict[int, list[int]] = {}
         self.answers: queue.Queue[m.Done] = queue.Queue()
         self._on_lost = on_lost
         self._numbers = itertools.count()
@@ -104,8 +105,8 @@ class RemoteRank:
 
     def _on_message(self, message: m.RankMessage) -> None:
         match message:
-            case m.Progress(count):
-                self.progress = count
+            case m.Progress(count, expert_load):
+                self.progress, self.expert_load = count, expert_load
             case m.ReadEnded(number, error):
                 self.on_read_end(self._reads.pop(number), error)
             case m.AskReadPermission(reader, lease, first, end):

@@ -20,6 +20,7 @@ from baton.engine.sampling_batch import Hooks, RunningChunk, SamplingBatch
 from baton.engine.step_times import measure_costs
 from baton.errors import RequestError
 from baton.kernels.interface import NUMERICS_VERSION, SampleSpec
+from baton.kernels.noise import mix
 from baton.protocol.request import Request, Sampling
 from baton.protocol.step_costs import StepCosts
 from baton.runner.model_runner import ModelRunner, StartedPass, short_hash, within_gpu_memory
@@ -94,7 +95,8 @@ class StepExecutor:
         if self._pooler:
             return None
         token_bytes = self.layout.groups * self.layout.block_bytes / self.layout.tokens_per_block
-        weight_bytes = self.runner.config.weight_bytes(self._settings.dtype, self._settings.quantization)
+        config, formats = self.runner.config, (self._settings.dtype, self._settings.quantization)
+        weight_bytes = config.layer_bytes_used(1, *formats) + config.head_bytes(*formats)
         limits = self._settings.max_num_tokens, self._settings.max_batch_size
         with self.runner.closed_on_error(), within_gpu_memory():
             return measure_costs(self._try_step, *limits, self._attention_share, token_bytes / weight_bytes)
@@ -103,7 +105,7 @@ class StepExecutor:
     def _attention_share(self) -> float:
         """The arithmetic of attending to one key, over that of a row's products."""
         config = self.runner.config
-        return 2 * config.layers * config.heads * config.head_dim / config.parameters
+        return 2 * config.layers * config.heads * config.head_dim / config.active_parameters
 
     @property
     def _trial_source_tokens(self) -> int:
@@ -117,7 +119,8 @@ class StepExecutor:
 
     def _try_step(self, rows: int, logit_rows: int) -> None:
         start = self._trial_source_tokens
-        chunks = [PlannedChunk(0, start, [0], logit_rows=1 if row < logit_rows else 0) for row in range(rows)]
+        tokens = [mix(0, row) % self._num_tokens for row in range(rows)]  # equal ones would all use the same experts
+        chunks = [PlannedChunk(0, start, [token], logit_rows=int(row < logit_rows)) for row, token in enumerate(tokens)]
         self.kernels.sample(self._try_pass(chunks), [SampleSpec(0)], self._num_tokens)
 
     def copy_block(self, source: int, target: int) -> None:

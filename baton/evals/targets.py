@@ -10,13 +10,13 @@ from urllib.parse import urlsplit
 import yaml
 
 from baton.config.http_settings import http_settings
-from baton.config.schema import ClusterConfig, validate
+from baton.config.schema import EXPERT_KEYS, ClusterConfig, validate
 from baton.config.sections import is_null
 from baton.config.trtllm_keys import FLATTENED, GROUPS, RENAMED
 from baton.errors import SetupError
 
 AGGREGATED, AS_WRITTEN = "agg", "file"
-_RANKS = r"(?:tp(\d{1,9}))?(?:pp(\d{1,9}))?"
+_RANKS = r"(?:tp(\d{1,9}))?(?:pp(\d{1,9}))?(?:ep(\d{1,9}))?"
 _SIDE = rf"(?=[\dtp])(\d{{1,9}})?{_RANKS}"  # of `2x1`, `tp2xpp2` or `2tp2x1`
 _LAYOUT = rf"{AS_WRITTEN}|{AGGREGATED}(?:-(?=[tp]){_RANKS})?|{_SIDE}x{_SIDE}"
 _TRANSPORTS = "nixl|zmq"
@@ -79,7 +79,7 @@ def split_target(name: str, file_settings: dict[str, Any]) -> Target:
         sides = ("0", layout.partition("-")[2]) if layout.startswith(AGGREGATED) else layout.split("x")
         for group, side in zip(GROUPS, sides, strict=True):
             settings[group].pop("urls", None)
-            settings[group] |= _group_keys(side)
+            settings[group] |= _group_keys(side, settings | settings[group])
     for override in overrides:
         key, text = override.split("=", 1) if "=" in override else ("transport", override)
         try:
@@ -128,12 +128,18 @@ def _with_keys_moved(keys: dict[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def _group_keys(side: str) -> dict[str, int]:
-    """The keys of one side of a split, such as `2tp2`. A count that it leaves out is 1, whatever the file says."""
+def _group_keys(side: str, written: dict[str, Any]) -> dict[str, int]:
+    """The keys of one side of a split, such as `2tp2`. A count that it leaves out is 1, whatever the file says.
+
+    But without an `ep`, the experts are divided as `written`, if that is for the same number of ranks.
+    """
     found = re.fullmatch(rf"(\d*){_RANKS}", side)
     assert found
-    keys = "num_instances", "tensor_parallel_size", "pipeline_parallel_size"
-    return {key: int(number or 1) for key, number in zip(keys, found.groups(), strict=True)}
+    instances, tensor, pipeline, expert = (int(number or 1) for number in found.groups())
+    keys = {"num_instances": instances, "tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+    if found[4] or str(written.get("tensor_parallel_size", 1)) != str(tensor):
+        keys |= {key: -1 for key in EXPERT_KEYS if key in written}
+    return keys | {"moe_expert_parallel_size": expert} if found[4] else keys
 
 
 def _path_of(key: str) -> list[str]:

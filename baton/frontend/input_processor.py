@@ -4,7 +4,7 @@ import bisect
 import secrets
 import uuid
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +142,8 @@ class InputProcessor:
         request = Request(
             name, tokens, params, spec, table, given.cache_salt, label, source_tokens, priority=given.priority
         )
+        if 0 < self.model.short_context < len(tokens) + params.max_tokens - 1:  # the last token is never run
+            request = replace(request, is_long_context=True)
         return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space)
 
     def _max_tokens(self, given: Parameters, prompt_tokens: int, limits: WorkerLimits, default: int | None) -> int:

@@ -69,6 +69,7 @@ class TokenSpan:
     virtual: VirtualTokens | None = None
     source: int = 0  # the sequence begins with this many tokens of an encoder's input
     second_segment: int = 0  # where a pair's second text begins, for a model that marks it
+    is_long_context: bool = False  # the sequence takes LongRoPE's long factors
 
     @property
     def is_source(self) -> bool:
@@ -96,8 +97,16 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Rotary:
-    cos: torch.Tensor  # [positions, head_dim / 2], fp32
+    """RoPE's tables. They turn the first dimensions of a head, two for each of their columns."""
+
+    cos: torch.Tensor  # [short_positions + positions, pairs], fp32
     sin: torch.Tensor
+    # LongRoPE's rows with short factors, which come first. A span that is long-context, or is past them, skips them.
+    short_positions: int = 0
+
+    @property
+    def positions(self) -> int:
+        return len(self.cos) - self.short_positions
 
 
 @dataclass(slots=True)
@@ -201,6 +210,10 @@ class Kernels(ABC):
     def pack_gated(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """Packs a matrix for a gated `activated_linear`: the gate's rows, then the up projection's."""
         return self.find_operation("pack_gated", format_of(weight))(self, weight, bias)
+
+    def stack_experts(self, parts: Sequence[Matrix]) -> Any:
+        """Returns what `ExpertMatrices.stacked` holds, for packed matrices of one shape and format."""
+        return self.find_operation("stack_experts", parts[0].format)(self, parts)
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         data = torch.empty(num_blocks, layout.block_elements, dtype=DTYPES[layout.dtype], device=self.torch_device)

@@ -34,3 +34,8 @@ def register_products(operations: OperationTable) -> None:
     def activated_linear(state: Any, x: Rows, weights: JoinedMatrix, activation: Activation) -> Rows:
         ops = operations.bind(state)
         return ops.gate(*[ops.linear(x, part) for part in weights.parts], activation)
+
+    @operations.register(_JOINED)
+    def expert_linear(state: Any, x: Rows, choices: Rows, experts: JoinedMatrix, activation: Activation) -> Rows:
+        ops = operations.bind(state)
+        return ops.gate(*[ops.expert_linear(x, choices, part) for part in experts.parts], activation)

@@ -24,11 +24,11 @@ class OperationTable:
         self._functions: dict[tuple[str, str | None], Callable[..., Any]] = {}
         self._is_loaded = False
 
-    def register(self, formats: Iterable[str | None] = (None,)) -> Callable[[Operation], Operation]:
-        """Returns a decorator that adds a function under its own name. Its first argument is the back end's state."""
+    def register(self, formats: Iterable[str | None] = (None,), name: str = "") -> Callable[[Operation], Operation]:
+        """Returns a decorator that adds a function, by default under its name. It first takes the back end's state."""
 
         def add(function: Operation) -> Operation:
-            for key in ((function.__name__, each) for each in formats):
+            for key in ((name or function.__name__, each) for each in formats):
                 if self._functions.setdefault(key, function) is not function:
                     raise ValueError(f"the {self._back_end} kernels already have the operation {key}")
             return function

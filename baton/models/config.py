@@ -2,12 +2,13 @@
 
 import hashlib
 import importlib
+import itertools
 import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from baton.errors import SetupError
 from baton.files import read_json_object
@@ -15,17 +16,28 @@ from baton.kernels.activation import Activation
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.kv_cache.spec import CacheSpec
 from baton.models.config_file import ConfigFile
+from baton.models.experts_config import ExpertsConfig
 from baton.models.identity import family_identity
 from baton.models.interface import Model
 from baton.models.quantization import ON_LOAD_BITS, read_quantization
-from baton.models.rope_config import RopeConfig
+from baton.models.rope_config import RopeConfig, short_positions
 from baton.models.sentence_files import Pooling
 from baton.models.shard import ModelShard
 from baton.models.weights.files import StoredQuantization, WeightNames
 
 Product = Literal["text", "embeddings", "scores"]
-_MAX_HEAD_DIM = 256
-_UNSUPPORTED_KEYS = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+C = TypeVar("C", bound="ModelConfig")
+
+_MAX_HEAD_DIM = 512
+# Keys that would change any family's mathematics, with the values that change nothing.
+_UNSUPPORTED_KEYS: dict[str, tuple[Any, ...]] = {
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "use_bidirectional_attention": (False, "vision"),
+    "is_causal": (True,),
+    "per_layer_config": ({},),
+    "clip_qkv": (0,),
+}
 
 
 @dataclass(frozen=True)
@@ -43,9 +55,18 @@ class Family:
     defaults: dict[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
     product: Product = "text"
     text_part_of: str = ""  # a multimodal architecture whose `text_config` is this family; only that part is loaded
+    reads: tuple[str, ...] = ()  # keys that it honours, and that other families refuse
 
     def __repr__(self) -> str:
         return family_identity(self.architecture, self.model_type)
+
+
+class _Bits(NamedTuple):
+    """The bits of a weight in memory, with its scales, by where it is."""
+
+    layer: float
+    expert: float
+    table: float
 
 
 class Capabilities:
@@ -55,6 +76,12 @@ class Capabilities:
     start_token: int | None = None  # follows an encoder-decoder's input, and begins its decoder's
     pooling: Pooling | None = None  # how an embedding model's rows become one vector
     squashes_scores: bool = False  # a cross-encoder's score goes through a sigmoid
+    experts: ExpertsConfig | None = None
+
+    @property
+    def kv_sources(self) -> Mapping[int, int]:
+        """The last layers, if they keep no KV of their own, each with the layer whose KV it reads."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +111,10 @@ class ModelConfig(Capabilities):
     dtype: str  # of the dense weights
     quantization: StoredQuantization | None = field(default=None, repr=False)  # of the files
 
+    def extended(self, kind: type[C], **more: Any) -> C:
+        """Returns these settings and `more` as a subclass."""
+        return kind(**{each.name: getattr(self, each.name) for each in fields(self)} | more)
+
     def build_model(self) -> Model:
         return self.family.build(self)
 
@@ -95,23 +126,61 @@ class ModelConfig(Capabilities):
     @property
     def whole_shard(self) -> ModelShard:
         """The shard of a rank that holds the whole model."""
-        sizes = self.layers, self.heads, self.kv_heads, self.hidden_size, self.intermediate_size, self.vocab_size
-        return ModelShard(*map(range, sizes))
+        layers, heads, hidden, vocabulary = map(range, (self.layers, self.heads, self.hidden_size, self.vocab_size))
+        return ModelShard(layers, heads, self.heads, hidden, vocabulary)
 
     @cached_property
     def parameters(self) -> int:
         return self.build_model().parameters(self.whole_shard)
 
+    @cached_property
+    def active_parameters(self) -> int:
+        """The parameters without the experts that a token does not use."""
+        return self.parameters - self.layer_parameters(self.whole_shard) + int(self.layer_parameters_used(1))
+
+    def layer_parameters(self, part: ModelShard) -> int:
+        """Returns a shard's parameters without the tables that have a row for each token."""
+        return replace(self, vocab_size=0).build_model().parameters(replace(part, vocabulary=range(0)))
+
+    def expert_parameters(self, part: ModelShard) -> int:
+        if not self.experts:
+            return 0
+        layers = sum(layer in part.layers for layer in self.experts.layers)
+        return layers * self.experts.parameters_a_layer(part, self.hidden_size)
+
+    def layer_parameters_used(self, rows: int) -> float:
+        """Returns how many of the layers' parameters a step of so many rows is expected to read."""
+        return self._bits_used(rows, _Bits(1, 1, 1))
+
+    def layer_bytes_used(self, rows: int, dtype: str, quantization: str = "") -> float:
+        return self._bits_used(rows, self._bits(dtype, quantization)) / 8
+
+    def head_bytes(self, dtype: str, quantization: str = "") -> float:
+        return self.vocab_size * self.hidden_size * self._bits(dtype, quantization).table / 8
+
     def weight_bytes(self, dtype: str, quantization: str = "", part: ModelShard | None = None) -> int:
         """Returns about what a shard's weights take in memory, under the `dtype` and `quantization` keys."""
-        bits = table_bits = 8.0 * DTYPE_BYTES[dtype]
-        if self.quantization and self.quantization.name:
-            bits, table_bits = self.quantization.bits, self.quantization.table_bits or table_bits
-        elif quantization:
-            bits, table_bits = ON_LOAD_BITS[quantization]
-        part, model = part or self.whole_shard, self.build_model()
-        in_layers = replace(self, vocab_size=0).build_model().parameters(replace(part, vocabulary=range(0)))
-        return int(in_layers * bits + (model.parameters(part) - in_layers) * table_bits) // 8
+        part, bits = part or self.whole_shard, self._bits(dtype, quantization)
+        in_layers, in_experts = self.layer_parameters(part), self.expert_parameters(part)
+        in_tables = self.build_model().parameters(part) - in_layers
+        return int((in_layers - in_experts) * bits.layer + in_experts * bits.expert + in_tables * bits.table) // 8
+
+    def _bits_used(self, rows: int, bits: _Bits) -> float:
+        in_layers, in_experts = self.layer_parameters(self.whole_shard), self.expert_parameters(self.whole_shard)
+        share = self.experts.rule.share_used(rows) if self.experts else 0
+        return (in_layers - in_experts) * bits.layer + share * in_experts * bits.expert
+
+    def _bits(self, dtype: str, quantization: str) -> _Bits:
+        dense = 8.0 * DTYPE_BYTES[dtype]
+        if (stored := self.quantization) and stored.name:
+            return _Bits(stored.bits or dense, stored.expert_bits or stored.bits or dense, stored.table_bits or dense)
+        layer, table = ON_LOAD_BITS[quantization] if quantization else (dense, dense)
+        return _Bits(layer, layer, table)
+
+    @property
+    def short_context(self) -> int:
+        """The most positions that a request may need and still take LongRoPE's short factors; 0 without LongRoPE."""
+        return max(short_positions(self.rope), short_positions(self.sliding_rope))
 
     def weights_name(self, quantization: str) -> str:
         """Returns how the weights are quantized in memory, or nothing if they are not."""
@@ -138,6 +207,11 @@ class ModelConfig(Capabilities):
         return KVLayout(self.cache_specs, tokens_per_block, dtype)
 
 
+@dataclass(frozen=True, kw_only=True)
+class MixtureConfig(ModelConfig):
+    experts: ExpertsConfig
+
+
 def all_families() -> list[Family]:
     """Returns the `FAMILIES` of every file in the `families` package."""
     families = importlib.import_module("baton.models.families")  # by name, since families import this module
@@ -161,10 +235,10 @@ def parse_model_config(keys: dict[str, Any], folder: Path) -> ModelConfig:
         raise SetupError(f"architecture {name!r} is not supported; supported: {supported} (model at {folder})")
     if name == family.text_part_of and isinstance(keys.get("text_config"), dict):
         keys = keys | keys["text_config"]
-    for key in _UNSUPPORTED_KEYS:
-        if keys.get(key):
-            raise SetupError(f"{key} is not supported (model at {folder})")
-    quantization = read_quantization(file := ConfigFile(family.defaults | keys, folder))
+    file = ConfigFile(family.defaults | keys, folder)
+    for key in _UNSUPPORTED_KEYS.keys() - set(family.reads):
+        file.only(key, *_UNSUPPORTED_KEYS[key])
+    quantization = read_quantization(file)
     config = replace(family.read_config(family, file), quantization=quantization)
     if config.dtype not in DTYPE_BYTES:
         raise file.error(f"dtype {config.dtype!r} is not supported; supported: {', '.join(DTYPE_BYTES)}")
@@ -172,6 +246,11 @@ def parse_model_config(keys: dict[str, Any], folder: Path) -> ModelConfig:
         raise file.error("num_key_value_heads must divide num_attention_heads")
     if config.head_dim % 2 or not 0 < config.head_dim <= _MAX_HEAD_DIM:
         raise file.error(f"head_dim must be even and at most {_MAX_HEAD_DIM}, not {config.head_dim}")
+    counts = sorted({config.heads, *(spec.kv_heads for spec in config.cache_specs)})
+    if counts[-1] != config.heads or any(more % fewer for fewer, more in itertools.pairwise(counts)):
+        raise file.error("the layers' num_key_value_heads must divide each other and num_attention_heads")
+    if any(spec.head_dim % 2 for spec in config.cache_specs):
+        raise file.error("each layer's head_dim must be even")
     return config
 
 

@@ -1,6 +1,7 @@
 """The keys of a `config.json`, with getters that check each value and name the file in their errors."""
 
 import math
+import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from baton.errors import SetupError
 from baton.kernels.activation import Activation
 from baton.models.weights.files import stored_dtype
 
-_MAX_LAYERS = 4096
+MAX_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,24 @@ class ConfigFile:
         return value
 
     def layer_count(self, key: str, default: int | None = None) -> int:
-        return self.integer(key, default, most=_MAX_LAYERS)
+        return self.integer(key, default, most=MAX_LAYERS)
 
     def positive(self, key: str, default: Any = None) -> float:
         if type(value := self.get(key, default)) not in (int, float) or not 0 < value < math.inf:
             raise self.error(f"{key} must be a positive number, not {value!r}")
         return float(value)
+
+    def integers(self, key: str) -> list[int] | None:
+        if (listed := self.get(key)) is None:
+            return None
+        if not isinstance(listed, list) or any(type(each) is not int for each in listed):
+            raise self.error(f"{key} must be a list of whole numbers, not {reprlib.repr(listed)}")
+        return listed
+
+    def only(self, key: str, *supported: Any) -> None:
+        """Refuses a key that would change the mathematics, unless it is absent or has one of these values."""
+        if (value := self.get(key)) is not None and value not in supported:
+            raise self.error(f"{key} is not supported with the value {reprlib.repr(value)}")
 
     def activation(self, key: str, default: str, known: dict[str, Activation]) -> Activation:
         if not isinstance(name := self.get(key, default), str) or name not in known:

@@ -6,6 +6,7 @@ from baton.models.config import ModelConfig
 from baton.models.interface import ForwardContext, Loader, Model, Rows
 from baton.models.layers.layer import Layer, stack_tensor_names
 from baton.models.layers.norms import Norm
+from baton.models.layers.per_layer_inputs import PerLayerInputs
 from baton.models.shard import ModelShard
 
 
@@ -17,9 +18,12 @@ class Decoder(Model):
     embedding_name: str = "model.embed_tokens"
     head_name: str = "lm_head"
     embedding_scale: float = 1.0
+    per_layer_inputs: PerLayerInputs | None = None
+    logit_cap: float = 0.0  # if not 0, the logits are cap * tanh(logits / cap)
 
     def __post_init__(self) -> None:
-        self.cache_specs = tuple(layer.mixer.sublayer.cache_spec for layer in self.layers)
+        with_own_kv = self.layers[: len(self.layers) - len(self.config.kv_sources)]
+        self.cache_specs = tuple(layer.mixer.sublayer.cache_spec for layer in with_own_kv)
         self.tensor_names = stack_tensor_names(self.layers)
 
     def parameters(self, part: ModelShard) -> int:
@@ -28,7 +32,7 @@ class Decoder(Model):
             count += self.config.vocab_size * len(part.hidden)
         if self._is_last_stage(part) and not self._head_is_embedding(part):
             count += len(part.vocabulary) * self.config.hidden_size
-        return count
+        return count + (self.per_layer_inputs.parameters(part) if self.per_layer_inputs else 0)
 
     def load_weights(self, load: Loader) -> None:
         config, part = self.config, load.part
@@ -40,24 +44,31 @@ class Decoder(Model):
         elif self._is_last_stage(part):
             name = self.embedding_name if config.tied_embeddings else self.head_name
             self._head = load.matrix([name], config.hidden_size, [(config.vocab_size, part.vocabulary)], is_table=True)
+        if self.per_layer_inputs:
+            self.per_layer_inputs.load_weights(load)
         for index in part.layers:
             self.layers[index].load_weights(load)
         self.final_norm.load_weights(load)
 
+    def embed(self, ctx: ForwardContext) -> Rows:
+        return ctx.embed(self.embedding, self.embedding_scale)
+
     def forward(self, ctx: ForwardContext) -> Rows:
-        if 0 in ctx.part.layers:
-            x = ctx.section("embedding", ctx.embed(self.embedding, self.embedding_scale))
-        else:
-            x = ctx.read_input()
+        embedded = self.embed(ctx) if self._holds_embedding(ctx.part) else None
+        if self.per_layer_inputs:
+            ctx.layer_inputs = self.per_layer_inputs.forward(ctx, embedded)
+        x = ctx.section("embedding", embedded) if 0 in ctx.part.layers else ctx.read_input()
         for index in ctx.part.layers:
             ctx.tap(index, x)
-            x = self.layers[index].forward(ctx, x, f"layers.{index}", index, is_last=index == len(self.layers) - 1)
+            cache_layer, is_last = self.config.kv_sources.get(index, index), index == len(self.layers) - 1
+            x = self.layers[index].forward(ctx, x, f"layers.{index}", cache_layer, is_last)
         if not self._is_last_stage(ctx.part):
             return x
-        return ctx.section("output", ctx.ops.linear(self.final_norm.forward(ctx, x), self._head))
+        logits = ctx.ops.linear(self.final_norm.forward(ctx, x), self._head)
+        return ctx.section("output", ctx.ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits)
 
     def _holds_embedding(self, part: ModelShard) -> bool:
-        return 0 in part.layers
+        return 0 in part.layers or bool(self.per_layer_inputs)
 
     def _is_last_stage(self, part: ModelShard) -> bool:
         return len(self.layers) - 1 in part.layers

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from baton.kernels.interface import KVCache, Matrix, Ops, Rows
-from baton.models.shard import ModelShard
+from baton.models.shard import ModelShard, column_shares
 
 # A hook gets each named activation, and whether that activation ends a section of the profile.
 TensorHook = Callable[[Ops, str, Rows, bool], None]
@@ -22,6 +22,15 @@ class Peers(Protocol):
     def gather(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
         """Fills `whole` with the columns of all the ranks, side by side."""
 
+    def gather_in_expert_group(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
+        """Does the same among the ranks that hold the same experts."""
+
+    def take_expert_sum(self, total: torch.Tensor) -> None:
+        """Fills `total` with what the rank that has the same columns in the expert group before passes on."""
+
+    def pass_expert_sum(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
+        """Passes `own` on to the next expert group, and fills `whole` with the columns of the last group."""
+
 
 @dataclass
 class ForwardContext:
@@ -34,6 +43,7 @@ class ForwardContext:
     hook: TensorHook | None = None
     layer_name: str = ""  # the layer that is running, as in "layers.3"
     cache_layer: int = 0  # the layer of the cache that its mixer uses
+    layer_inputs: Rows = None  # the stage's per-layer embeddings, for a model that has them
 
     def read_input(self) -> Rows:
         return read_rows(self.ops, self.incoming)
@@ -51,8 +61,33 @@ class ForwardContext:
     def project(self, x: Rows, weights: Matrix, residual: Rows | None) -> Rows:
         """Returns whole hidden states, of which each rank's `weights` compute some columns."""
         if residual is not None and self.peers:
-            residual = self.ops.relay(residual, len(self.part.hidden), partial(_copy_columns, self.part.hidden))
+            residual = self.ops.take_columns(residual, self.part.hidden)
         return self.all_gather(self.ops.linear(x, weights, residual=residual), lambda part: len(part.hidden))
+
+    def gather_in_expert_group(self, slots: Rows, width: int) -> Rows:
+        """Joins the columns of an expert's product, which the ranks that hold it divide."""
+        if not self.peers or self.part.group_ranks == 1:
+            return slots
+        return self.ops.relay(slots, width, partial(self.peers.gather_in_expert_group, self._expert_widths(width)))
+
+    def add_experts(self, slots: Rows, choices: Rows, experts: int, width: int, residual: Rows | None) -> Rows:
+        """Returns the residual plus each token's weighted slots, of which this rank has some experts and columns.
+
+        The sum goes from one expert group to the next, so its order is that of a single rank.
+        """
+        ops, peers, held = self.ops, self.peers, self.part.experts(experts)
+        if not peers:
+            return ops.add_experts(slots, choices, held, residual)
+        own = self.part.expert_columns(width)
+        if self.part.expert_group:
+            start = ops.relay(choices, len(own), lambda _, total: peers.take_expert_sum(total))
+        else:
+            start = None if residual is None else ops.take_columns(residual, own)
+        total = ops.add_experts(slots, choices, held, start)
+        return ops.relay(total, width, partial(peers.pass_expert_sum, self._expert_widths(width)))
+
+    def _expert_widths(self, width: int) -> list[int]:
+        return list(map(len, column_shares(width, self.part.group_ranks)))
 
     def tap(self, layer: int, x: Rows) -> None:
         if layer in self.taps:
@@ -87,7 +122,3 @@ def read_rows(ops: Ops, buffer: torch.Tensor) -> Rows:
         rows.copy_(buffer[: len(rows)])
 
     return ops.relay(None, buffer.shape[1], read)
-
-
-def _copy_columns(columns: range, whole: torch.Tensor, own: torch.Tensor) -> None:
-    own.copy_(whole[:, columns.start : columns.stop])

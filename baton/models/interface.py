@@ -24,7 +24,7 @@ else:
 class Model(Protocol):
     """All that a model runner knows of a model."""
 
-    cache_specs: tuple[CacheSpec, ...] = ()  # one for each layer; none if no KV outlives a pass
+    cache_specs: tuple[CacheSpec, ...] = ()  # one for each layer that keeps its own; none if no KV outlives a pass
     tensor_names: list[str]  # the activations that `debug_config` can dump
     embedding_name: str = ""  # the token embedding's name in the checkpoint
     embedding: Any = None  # this rank's columns of that matrix, if it holds any

@@ -4,46 +4,54 @@ A pipeline stage has consecutive layers. The ranks of a stage divide each matrix
 no sum is ever split and the bits are those of the whole model.
 """
 
-import itertools
-
 from baton.errors import SetupError
 from baton.models.config import ModelConfig
-from baton.models.shard import ModelShard
-
-_VECTOR = 16  # columns are dealt in multiples of this, where there are enough
+from baton.models.shard import ModelShard, column_shares, shares
 
 
-def divide(config: ModelConfig, tensor: int = 1, pipeline: int = 1) -> list[ModelShard]:
-    """Returns each rank's shard: those of the first stage, then those of the second, and so on."""
-    if pipeline > config.layers:
-        raise SetupError(f"pipeline_parallel_size is {pipeline}, and the model has only {config.layers} layers")
+def divide(config: ModelConfig, tensor: int = 1, pipeline: int = 1, expert: int = 1) -> list[ModelShard]:
+    """Returns each rank's shard: those of the first stage, then those of the second, and so on.
+
+    The `tensor` ranks of a stage form `expert` groups, each with its own experts.
+    """
     if tensor > config.heads:
         raise SetupError(f"tensor_parallel_size is {tensor}, and the model has only {config.heads} attention heads")
-    widths = config.hidden_size, config.intermediate_size, config.vocab_size
+    widths = [config.hidden_size, config.intermediate_size, config.vocab_size]
+    if experts := config.experts:
+        widths += [experts.inner_size * expert, experts.shared_size or experts.inner_size * expert]
+        if expert > experts.rule.experts:
+            raise SetupError(f"moe_expert_parallel_size is {expert}, and a layer has {experts.rule.experts} experts")
     if tensor > min(widths):
         raise SetupError(f"tensor_parallel_size is {tensor}, and one of the model's matrices has {min(widths)} rows")
-    columns = [_shares(range(width), tensor, _VECTOR if width >= _VECTOR * tensor else 1) for width in widths]
+    kv_counts = {spec.kv_heads for spec in config.cache_specs} or {config.kv_heads}
+    heads = _heads(range(config.heads), tensor, [*(config.heads // count for count in sorted(kv_counts)), 1])
+    hidden, vocabulary = (column_shares(width, tensor) for width in (config.hidden_size, config.vocab_size))
     return [
-        ModelShard(layers, *heads, *own)
-        for layers in _shares(range(config.layers), pipeline)
-        for heads, *own in zip(_heads(config, tensor), *columns, strict=True)
+        ModelShard(layers, heads[rank], config.heads, hidden[rank], vocabulary[rank], rank, tensor, expert)
+        for layers in _stages(config, pipeline)
+        for rank in range(tensor)
     ]
 
 
-def _heads(config: ModelConfig, ranks: int) -> list[tuple[range, range]]:
-    """Returns each rank's query heads and KV heads. Ranks that share a KV head divide its query heads."""
-    each = config.heads // config.kv_heads
-    if ranks <= config.kv_heads:
-        return [(range(kv.start * each, kv.stop * each), kv) for kv in _shares(range(config.kv_heads), ranks)]
-    return [
-        (heads, range(kv, kv + 1))
-        for kv, sharers in enumerate(_shares(range(ranks), config.kv_heads))
-        for heads in _shares(range(kv * each, (kv + 1) * each), len(sharers))
-    ]
+def _stages(config: ModelConfig, count: int) -> list[range]:
+    """Layers that read another's KV stay in one stage with it. They are the model's last."""
+    tied = min(config.kv_sources.values(), default=config.layers - 1)
+    if count > tied + 1:
+        what = f"{tied + 1} that can be apart, since the last ones share KV" if config.kv_sources else "layers"
+        layers = f"{config.layers} layers, with only" if config.kv_sources else f"only {config.layers}"
+        raise SetupError(f"pipeline_parallel_size is {count}, and the model has {layers} {what}")
+    stages = shares(range(config.layers), count)
+    return stages if stages[-1].start <= tied else [*shares(range(tied), count - 1), range(tied, config.layers)]
 
 
-def _shares(whole: range, count: int, unit: int = 1) -> list[range]:
-    """Cuts a range into `count` shares. The first get any remainder, since the last stage also has the LM head."""
-    units, extra = divmod(-(-len(whole) // unit), count)
-    edges = [unit * (index * units + min(index, extra)) for index in range(count + 1)]
-    return [whole[begin:end] for begin, end in itertools.pairwise(edges)]
+def _heads(heads: range, ranks: int, group_sizes: list[int]) -> list[range]:
+    """Deals out query heads in whole groups that share a KV head or, with too few groups, divides each group.
+
+    `group_sizes` has each size that the layers' groups come in, from the largest down.
+    """
+    size, *smaller = group_sizes
+    if ranks * size <= len(heads):
+        return shares(heads, ranks, size)
+    groups = shares(heads, len(heads) // size)
+    sharers = shares(range(ranks), len(groups))
+    return [own for group, some in zip(groups, sharers, strict=True) for own in _heads(group, len(some), smaller)]

@@ -64,7 +64,12 @@ def _check_blocks(file: ConfigFile, key: str) -> None:
 
 
 def _gguf(file: ConfigFile) -> StoredQuantization:
-    return StoredQuantization("", str(file.get("name")), file.positive("bits"), file.positive("table_bits"))
+    bits, table_bits, expert_bits = map(file.positive, ("bits", "table_bits", "expert_bits"))
+    return StoredQuantization("", str(file.get("name")), bits, table_bits, expert_bits)
+
+
+def _mxfp4(file: ConfigFile) -> StoredQuantization:
+    return StoredQuantization("scaled", "MXFP4", None, expert_bits=4.25)
 
 
 def _fp8(file: ConfigFile) -> StoredQuantization:
@@ -114,4 +119,5 @@ _READERS = {
     "gguf": _gguf,
     "gptq": _gptq,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }

@@ -4,17 +4,57 @@ from dataclasses import dataclass, replace
 
 from baton.kv_cache.layout import KVLayout
 
+_VECTOR = 16  # columns are dealt in multiples of this, where there are enough
+
 
 @dataclass(frozen=True)
 class ModelShard:
     layers: range
-    heads: range
-    kv_heads: range  # where ranks outnumber the KV heads, several ranks hold the same one
+    heads: range  # of queries
+    all_heads: int
     hidden: range  # columns of the hidden states
-    inner: range  # columns of an MLP's activations
     vocabulary: range
+    rank: int = 0  # among the `ranks` of its pipeline stage
+    ranks: int = 1
+    expert_groups: int = 1  # runs of consecutive ranks. Each holds some of the experts, and divides their columns
+
+    def kv_heads(self, count: int) -> range:
+        """Returns the ones, of a layer's `count`, that this rank's queries read. Other ranks may hold them too."""
+        each = self.all_heads // count
+        return range(self.heads.start // each, -(-self.heads.stop // each))
+
+    def columns(self, width: int) -> range:
+        """Returns this rank's outputs of a matrix that the whole stage divides."""
+        return column_shares(width, self.ranks)[self.rank]
+
+    @property
+    def group_ranks(self) -> int:
+        return self.ranks // self.expert_groups
+
+    @property
+    def expert_group(self) -> int:
+        return self.rank // self.group_ranks
+
+    def experts(self, count: int) -> range:
+        return shares(range(count), self.expert_groups)[self.expert_group]
+
+    def expert_columns(self, width: int) -> range:
+        """Returns this rank's outputs of each expert that it holds."""
+        return column_shares(width, self.group_ranks)[self.rank % self.group_ranks]
 
     def of_layout(self, whole: KVLayout) -> KVLayout:
         """Returns the layout of this rank's part of each KV block."""
-        heads = tuple(self.kv_heads if layer in self.layers else range(0) for layer in range(len(whole.specs)))
+        specs = enumerate(whole.specs)
+        heads = tuple(self.kv_heads(spec.kv_heads) if layer in self.layers else range(0) for layer, spec in specs)
         return replace(whole, held_heads=heads)
+
+
+def column_shares(width: int, count: int) -> list[range]:
+    return shares(range(width), count, _VECTOR if width >= _VECTOR * count else 1)
+
+
+def shares(whole: range, count: int, unit: int = 1) -> list[range]:
+    """Cuts a range into `count` shares. The first get any remainder, since the last stage also has the LM head."""
+    units, extra = divmod(-(-len(whole) // unit), count)
+    edges = [unit * (index * units + min(index, extra)) for index in range(count + 1)]
+    return [whole[edges[index] : edges[index + 1]] for index in range(count)]

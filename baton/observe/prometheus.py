@@ -61,6 +61,7 @@ class MetricsSnapshot(Collector):
         sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
         self._loads = {(each.name,): each.load for each in sessions}
         self._timings = {(each.name,): each.timings for each in sessions if each.timings}
+        self._expert_loads = {each.name: each.expert_load for each in sessions}
         self._own = [*self._request_metrics(connections, observer), *self._router_metrics(connections, observer, slots)]
         info = {(s.name, role_name(s.worker.roles), str(s.worker.is_draining).lower()): 1 for s in sessions}
         self._own.append(self._family(Gauge, "worker_info", "Always 1.", ["worker", "role", "is_draining"], info))
@@ -77,6 +78,15 @@ class MetricsSnapshot(Collector):
         for name, (key, meaning) in _WORKER_HISTOGRAMS.items():
             histograms = {worker: getattr(timings, key) for worker, timings in self._timings.items()}
             yield self._family(Buckets, f"worker_{name}", meaning, ["worker"], histograms)
+
+        tokens = {
+            (worker, str(layer), str(expert)): count
+            for worker, by_layer in self._expert_loads.items()
+            for layer, counts in by_layer.items()
+            for expert, count in enumerate(counts)
+        }
+        meaning = "Tokens that were routed to an expert."
+        yield self._family(Counter, "worker_expert_tokens", meaning, ["worker", "layer", "expert"], tokens)
 
     def _request_metrics(self, connections: WorkerConnections, observer: Observer) -> Iterator[Metric]:
         latencies = connections.lifecycle.latencies

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -64,26 +65,29 @@ def estimate(
     card = CARDS[gpu := card_named(gpu)]
     flops = ranks * _ARITHMETIC * 1e12 * (card.fp32_teraflops if dtype == "float32" else card.teraflops)
     bandwidth = 1e9 * card.memory_gb_per_second
-    head = model.vocab_size * model.hidden_size
-    body = model.parameters - head * (1 if model.tied_embeddings else 2)
-    gathered = 4 * (2 * model.hidden_size + model.heads * model.head_dim + model.intermediate_size)  # bytes a row
+    head, body = model.vocab_size * model.hidden_size, model.layer_parameters_used(1)
+    inner = model.intermediate_size
+    if experts := model.experts:
+        inner = experts.rule.top_k * experts.inner_size + experts.shared_size
+    gathered = 4 * (2 * model.hidden_size + model.heads * model.head_dim + inner)  # bytes a row
+    body_bytes = cache(lambda rows: model.layer_bytes_used(rows, dtype, quantization))
 
     # Quantized weights save reads. Their arithmetic is counted as 16-bit, even where FP8 cores would be faster.
-    bytes_a_weight = model.weight_bytes(dtype, quantization) / model.parameters
-
-    def product(weights: int, rows: int) -> float:
-        return max(2 * weights * rows / flops, weights * bytes_a_weight / (ranks * _WEIGHT_READS * bandwidth))
+    def product(weights: float, read_bytes: float, rows: int) -> float:
+        return max(2 * weights * rows / flops, read_bytes / (ranks * _WEIGHT_READS * bandwidth))
 
     def step(rows: int, drawn: int) -> float:
         moved = rows * gathered * (ranks - 1) / ranks / (_LINKS * 1e9 * card.link_gb_per_second)
         gathers = model.layers * (_GATHERS_A_LAYER * _GATHER_SECONDS + moved) if ranks > 1 else 0
-        return _STEP_SECONDS + drawn * _SEQUENCE_SECONDS + product(body, rows) + product(head, drawn) + gathers
+        products = product(body, body_bytes(rows), rows) + product(head, model.head_bytes(dtype, quantization), drawn)
+        return _STEP_SECONDS + drawn * _SEQUENCE_SECONDS + products + gathers
 
-    key_bytes = 2 * model.layers * -(-model.kv_heads // ranks) * model.head_dim * DTYPE_BYTES[kv_dtype]  # on a rank
+    specs = [model.cache_specs[model.kv_sources.get(layer, layer)] for layer in range(model.layers)]
+    key_bytes = sum(-(-spec.kv_heads // ranks) * spec.head_elements for spec in specs) * DTYPE_BYTES[kv_dtype]
     steps = Steps(
         prefill=[(rows, step(rows, 1)) for rows in _ROWS],
         decode=[(rows, step(rows, rows)) for rows in _ROWS],
-        pair_seconds=4 * model.layers * model.heads * model.head_dim / flops,
+        pair_seconds=4 * model.heads * sum(spec.head_dim for spec in specs) / flops,
         key_seconds=key_bytes / (_KV_READS * bandwidth),
     )
     hardware = Hardware(gpu, "cuda", _CORES, int(card.gibibytes * 2**30), 1, ranks)

@@ -11,7 +11,7 @@ from baton.protocol.request import BeamStep, Failure, Generated, PromptOutput, R
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -247,6 +247,7 @@ class Status(Message):
     timings: Timings | None = None
     iterations: list[Iteration] = field(default_factory=list)
     costs: StepCosts | None = None
+    expert_load: dict[int, list[int]] = field(default_factory=dict)  # by layer: the tokens that chose each expert
 
 
 class Unregistered(Message):

@@ -17,6 +17,7 @@ ROOT_KEY_FIELDS: dict[str, Callable[[Request], bytes]] = {
     "prompt_table": lambda request: request.prompt_table.data if request.prompt_table else b"",
     # Each of an encoder's tokens attends to all the others, the later ones too.
     "source_tokens": lambda request: array("I", request.prompt[: request.source_tokens]).tobytes(),
+    "is_long_context": lambda request: hashlib.sha256(b"long context").digest() if request.is_long_context else b"",
 }
 # Only an encoder-only model is given an `encoding`, and its prefix cache is always off.
 KV_NEUTRAL_FIELDS = frozenset({"id", "label", "params", "grammar", "encoding", "priority", "address", "user"})

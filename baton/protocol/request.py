@@ -110,6 +110,7 @@ class Request:
     priority: int = 0  # the lowest goes first
     address: str = ""  # digests of the client's address and of its user there; at equal priorities, they take turns
     user: str = ""
+    is_long_context: bool = False  # it may outgrow a LongRoPE model's short factors, so all of it takes the long ones
 
     @property
     def given_prompt(self) -> list[int]:

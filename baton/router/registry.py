@@ -33,6 +33,7 @@ class Session:
     silent_seconds: float = 0.0
     clock: WorkerClock = field(default_factory=WorkerClock)
     timings: m.Timings | None = None
+    expert_load: dict[int, list[int]] = field(default_factory=dict)
     iterations: list[m.Iteration] = field(default_factory=list)  # as they were last asked for
 
 
@@ -76,6 +77,7 @@ class WorkerRegistry:
         elif isinstance(message, m.Status) and message.reports == session.reports:
             session.load, session.answered_ping = message.load, message.ping
             session.timings, session.iterations = message.timings, message.iterations or session.iterations
+            session.expert_load = message.expert_load
             session.clock.observe(message.clock, now)
             session.worker.costs = message.costs
             if message.ping >= self._ping_after_loss:

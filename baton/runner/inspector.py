@@ -16,6 +16,7 @@ import torch
 
 from baton.errors import SetupError
 from baton.files import write_atomically
+from baton.kernels.experts import ExpertMatrices
 from baton.kernels.interface import Kernels, KVCache, MaskType, Matrix, Ops, Rows, TokenSpan
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.runner.settings import EngineSettings
@@ -32,6 +33,7 @@ class _Work:
     logit_weights: int = 0  # matrix elements that only the rows with logits are multiplied by
     weight_bytes: int = 0
     logit_weight_bytes: int = 0
+    experts: list[tuple[ExpertMatrices, bool]] = field(default_factory=list)  # and whether they run on logit rows
     attentions: list[tuple[KVLayout, int, MaskType]] = field(default_factory=list)
 
 
@@ -55,8 +57,11 @@ class _CountingOps:
         return partial(self._call, name)
 
     def _call(self, name: str, *args: Any, **named: Any) -> Rows:
-        for matrix in (arg for arg in args if isinstance(arg, Matrix) and name != "embed"):
-            if self._is_on_logit_rows:
+        matrices = [arg for arg in args if isinstance(arg, Matrix) and name != "embed"]
+        for matrix in (part for each in matrices for part in getattr(each, "parts", [each])):
+            if isinstance(matrix, ExpertMatrices):
+                self.work.experts.append((matrix, self._is_on_logit_rows))
+            elif self._is_on_logit_rows:
                 self.work.logit_weights += matrix.elements
                 self.work.logit_weight_bytes += matrix.nbytes
             else:
@@ -66,10 +71,10 @@ class _CountingOps:
         return getattr(self._ops, name)(*args, **named)
 
     def attend(
-        self, queries: Rows, cache: KVCache, layer: int, scale: float, sees: MaskType = "earlier", *bias: Any
+        self, queries: Rows, cache: KVCache, layer: int, scale: float, sees: MaskType = "earlier", *more: Any
     ) -> Rows:
         self.work.attentions.append((cache.layout, layer, sees))
-        return self._ops.attend(queries, cache, layer, scale, sees, *bias)
+        return self._ops.attend(queries, cache, layer, scale, sees, *more)
 
 
 class Inspector:
@@ -140,6 +145,10 @@ class Inspector:
         totals.seconds += seconds
         totals.flops += 2 * (rows * work.weights + logit_rows * work.logit_weights)
         totals.bytes += work.weight_bytes + (work.logit_weight_bytes if logit_rows else 0)
+        for experts, is_on_logit_rows in work.experts:  # as if all experts were equally likely
+            count = logit_rows if is_on_logit_rows else rows
+            totals.flops += int(2 * count * experts.elements * experts.rule.share_used(1))
+            totals.bytes += int(experts.nbytes * experts.rule.share_used(count))
         for layout, layer, sees in work.attentions:
             for keys, pairs in (_attended(span, layout, layer, sees) for span in spans):
                 spec = layout.spec_of(layer)

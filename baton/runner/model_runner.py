@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from baton.models.parts import divide
 from baton.models.weights.checkpoint import Checkpoint, Weights
 from baton.models.weights.files import files_stamp
 from baton.models.weights.loader import Loader
+from baton.runner.expert_load import ExpertLoad
 from baton.runner.inspector import Inspector
 from baton.runner.plan import PersistentBatch, StepPlan
 from baton.runner.settings import SCORED_ROWS, EngineSettings
@@ -50,7 +51,8 @@ def open_kernels(settings: EngineSettings, threads: int, rank: int = 0) -> Kerne
 
 def open_checkpoint(settings: EngineSettings, config: ModelConfig, rank: int = 0, ranks: int = 1) -> Checkpoint:
     formats = config.quantization, settings.quantization
-    return Checkpoint(Path(settings.model_folder), settings.dtype, config.family.weight_names, *formats, rank, ranks)
+    names, experts = config.family.weight_names, config.experts.rule.experts if config.experts else 0
+    return Checkpoint(Path(settings.model_folder), settings.dtype, names, *formats, rank, ranks, experts)
 
 
 def short_hash(*parts: object) -> str:
@@ -87,7 +89,7 @@ class ModelRunner:
         self._settings, self.kernels = settings, kernels
         self._peers = peers if settings.parallel.tensor > 1 else None
         self.config = config = read_model_config(Path(settings.model_folder))
-        self.part = divide(config, settings.parallel.tensor, settings.parallel.pipeline)[rank]
+        self.part = divide(config, *astuple(settings.parallel))[rank]
         self.layout = config.kv_layout(settings.tokens_per_block, settings.kv_dtype)  # of the whole model
         self.model = config.build_model()
         self.digests = self._load_weights(weights, rank)
@@ -121,7 +123,9 @@ class ModelRunner:
             sharing = self.kernels.sharing(short_hash(stamp, config.identity, formats, self.part))
         rotaries = shared_rotaries(self.kernels, settings.longest_request(self.layout))
         with sharing:
-            self.model.load_weights(Loader(weights, self.kernels, self.part, rotaries))
+            self.model.load_weights(load := Loader(weights, self.kernels, self.part, rotaries))
+        layers = [layer for layer in config.experts.layers if layer in self.part.layers] if config.experts else []
+        self._expert_load = ExpertLoad(layers, load.expert_loads)
         return weights.digests
 
     def _allocate_cache(self) -> KVCache:
@@ -129,7 +133,9 @@ class ModelRunner:
         settings = self._settings
         if self.layout.specs:
             return self.kernels.allocate_cache(self.part.of_layout(self.layout), settings.num_blocks)
-        scratch = replace(self.layout, specs=(CacheSpec(len(self.part.kv_heads), self.config.head_dim),))
+        scratch = replace(
+            self.layout, specs=(CacheSpec(len(self.part.kv_heads(self.config.kv_heads)), self.config.head_dim),)
+        )
         inputs = min(settings.max_batch_size, settings.max_num_tokens)  # each may leave its last block part empty
         return self.kernels.allocate_cache(scratch, scratch.logical_blocks_for(settings.max_num_tokens) + inputs)
 
@@ -163,7 +169,7 @@ class ModelRunner:
         sources, spans = self.spans_of(plan)
 
         def finish(meanwhile: Callable[[], None] | None) -> torch.Tensor:
-            with self.inspecting(plan.iteration):
+            with self.watching(plan.iteration):
                 self.encode(sources)
                 return self.run_pass(spans, meanwhile) if spans else self.incoming.new_empty(0, self.config.vocab_size)
 
@@ -178,8 +184,16 @@ class ModelRunner:
         spans = spans_of(plan, self.batch, self.config.vocab_size, self.part.hidden)
         return split_sources(spans) if self._encode else ([], spans)
 
-    def inspecting(self, iteration: int | None) -> contextlib.AbstractContextManager[None]:
-        return self._inspector.step(iteration) if self._inspector else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def watching(self, iteration: int | None) -> Iterator[None]:
+        """Surrounds a step, for `debug_config` and the experts' load. A trial at start-up has no iteration."""
+        with self._inspector.step(iteration) if self._inspector else contextlib.nullcontext():
+            yield
+        self._expert_load.end_step(is_trial=iteration is None)
+
+    def expert_load(self) -> dict[int, list[int]]:
+        """Returns, by layer, how many tokens have chosen each expert. Any thread may call it."""
+        return self._expert_load.by_layer()
 
     def encode(self, sources: Sequence[TokenSpan]) -> None:
         if self._encode and sources:

@@ -23,6 +23,7 @@ class ParallelSettings:
 
     tensor: int = 1
     pipeline: int = 1
+    expert: int = 1  # the groups of a stage's ranks that each hold their own experts
 
     @property
     def ranks(self) -> int:

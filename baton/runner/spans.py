@@ -19,6 +19,7 @@ def spans_of(plan: StepPlan, batch: PersistentBatch, vocab_size: int, columns: r
     for chunk in plan.chunks:
         request, blocks = batch.requests[chunk.sequence], batch.tables[chunk.sequence]
         span = TokenSpan(chunk.tokens, chunk.start, blocks, chunk.logit_rows, source=request.source_tokens)
+        span.is_long_context = request.is_long_context
         if request.encoding:
             span.second_segment = request.encoding.second_segment
         if virtual := with_table(span, request.prompt_table, vocab_size).virtual:
@@ -74,7 +75,7 @@ def _piece(span: TokenSpan, begin: int, end: int) -> TokenSpan:
     if end - begin == len(span.tokens):
         return span
     logit_rows = max(0, end - max(begin, len(span.tokens) - span.logit_rows))
-    piece = TokenSpan(span.tokens[begin:end], span.start + begin, span.blocks, logit_rows, source=span.source)
+    piece = replace(span, tokens=span.tokens[begin:end], start=span.start + begin, logit_rows=logit_rows, virtual=None)
     if span.virtual and (kept := [row for row, offset in enumerate(span.virtual.offsets) if begin <= offset < end]):
         piece.virtual = VirtualTokens([span.virtual.offsets[row] - begin for row in kept], span.virtual.rows[kept])
     return piece

@@ -52,19 +52,17 @@ def worker_of(rank_id: str) -> str:
 
 def slices_between(sources: Sequence[KVLayout], targets: Sequence[KVLayout]) -> list[Slice]:
     """Returns the reads between two instances' ranks. Each byte that a target holds is in exactly one."""
-    holders: dict[KVLayout, list[int]] = {}
-    for source_rank, source in enumerate(sources):
-        holders.setdefault(source, []).append(source_rank)
     slices = []
     for target_rank, target in enumerate(targets):
-        for source, ranks in holders.items():
-            source_rank = ranks[target_rank % len(ranks)]  # the holders of a replicated head share the reads
-            if source == target:
-                slices.append(Slice(target_rank, source_rank, None, None))
-                continue
-            for group in range(target.groups):
+        if equals := [rank for rank, source in enumerate(sources) if source == target]:
+            slices.append(Slice(target_rank, equals[target_rank % len(equals)], None, None))
+            continue
+        for group in range(target.groups):
+            holders: dict[ByteRegion, list[Slice]] = {}
+            for source_rank, source in enumerate(sources):
                 if cut := _overlap(source, target, group):
-                    slices.append(Slice(target_rank, source_rank, group, cut))
+                    holders.setdefault(cut.target, []).append(Slice(target_rank, source_rank, group, cut))
+            slices += [each[target_rank % len(each)] for each in holders.values()]  # replicas share the reads
     return slices
 
 

@@ -85,7 +85,7 @@ class WorkerCore:
             status = m.Status(message.number, self.load(), session.reports, now)
             status.costs = self._costs()
             if self._stats:
-                self._stats.add_timings(status, message.iterations)
+                self._stats.add_to(status, message.iterations)
             reply(status)
         else:
             self._drop_session(sender)

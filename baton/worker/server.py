@@ -95,7 +95,8 @@ class WorkerServer:
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, executor.numerics_id)
         self._trials = LinkTrials(engine.pool, transceiver, self._send_to_peer)
-        self._core = WorkerCore(engine, context, generation, welcome, self._counts, self._trials, StatsRecorder(engine))
+        stats = StatsRecorder(engine, executor.runner.expert_load)
+        self._core = WorkerCore(engine, context, generation, welcome, self._counts, self._trials, stats)
         self._settings = settings
         self._tick_seconds, self._next_tick = min(0.05, timeout / 8), -math.inf
 

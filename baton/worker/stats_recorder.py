@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from itertools import islice
 
 from baton.engine.engine import Engine
@@ -11,11 +12,11 @@ from baton.protocol import messages as m
 
 
 class StatsRecorder:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, expert_load: Callable[[], dict[int, list[int]]]) -> None:
         self.notes: deque[m.Note] = deque()  # for the routers that own their requests
         self.now = -math.inf  # of the last event; a clock may read below zero
         self.timings = m.Timings()
-        self._engine = engine
+        self._engine, self._expert_load = engine, expert_load
         self._iterations: deque[m.Iteration] = deque(maxlen=m.MAX_ITERATIONS)
         self._step_began = 0.0
         self._unbegun: dict[str, float | None] = {}  # arrival times; None if the prefill is elsewhere
@@ -30,8 +31,9 @@ class StatsRecorder:
             "bytes_received": self._bytes_received,
         }
 
-    def add_timings(self, status: m.Status, iterations: int) -> None:
+    def add_to(self, status: m.Status, iterations: int) -> None:
         status.timings, status.iterations = self.timings, list(islice(reversed(self._iterations), iterations))[::-1]
+        status.expert_load = self._expert_load()
 
     def on_submission(self, command: m.Submission, now: float) -> None:
         if isinstance(command, m.Reserve):

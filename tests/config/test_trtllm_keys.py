@@ -179,10 +179,11 @@ def test_the_flags_of_a_workers_script(command, start):
     )
     assert (config.model, config.port, config.revision, config.server_role) == ("org/m", 8001, "r", "context")
     assert (config.tensor_parallel_size, config.pipeline_parallel_size, config.log_level) == (2, 3, "info")
+    assert config.moe_expert_parallel_size == 2
     assert (config.max_batch_size, config.max_seq_len, config.free_gpu_memory_fraction) == (4, 77, 0.3)
     assert config.kv_cache_config.model_dump(exclude_unset=True) == {"dtype": "auto", "max_tokens": 640}
     assert " ".join(sorted(no_effect)) == (
-        "backend enable_chunked_prefill max_beam_width moe_expert_parallel_size "
+        "backend enable_chunked_prefill max_beam_width "
         "num_postprocess_workers print_iter_log telemetry trust_remote_code"
     )
 

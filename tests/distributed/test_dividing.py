@@ -33,10 +33,11 @@ def config(tiny):
 @pytest.mark.parametrize("tensor", range(1, 10))
 def test_every_head_and_column_has_one_rank_and_every_query_its_keys(config, tensor):
     parts = divide(config, tensor)
-    for name, size in {"heads": 9, "hidden": 72, "inner": 101, "vocabulary": config.vocab_size}.items():
+    for name, size in {"heads": 9, "hidden": 72, "vocabulary": config.vocab_size}.items():
         assert [item for part in parts for item in getattr(part, name)] == list(range(size))
         assert all(getattr(part, name) for part in parts)
-    assert all({head // 3 for head in part.heads} == set(part.kv_heads) for part in parts)
+    assert [column for part in parts for column in part.columns(101)] == list(range(101))
+    assert all({head // 3 for head in part.heads} == set(part.kv_heads(3)) for part in parts)
 
 
 @pytest.mark.parametrize(("sizes", "named"), [((10, 1), "only 9 attention heads"), ((1, 14), "only 13 layers")])

@@ -18,13 +18,13 @@ from tests.support.tiny_model import CONFIG, write_tiny_model
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not supported"),
         ({"architectures": ["Gemma3ForCausalLM"], "final_logit_softcapping": 30}, "final_logit_softcapping is not"),
         ({"architectures": ["Gemma3ForCausalLM"], "layer_types": ["chunked_attention"] * 2}, "layer_types"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"dtype": "int8"}, "'int8' is not supported"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "must divide"),
-        ({"head_dim": 512}, "head_dim"),
+        ({"head_dim": 514}, "head_dim"),
     ],
 )
 def test_an_unsupported_config_is_refused_by_name(tmp_path, changes, named):

@@ -109,7 +109,7 @@ def test_a_clock_that_is_out_and_drifts_is_read_to_within_the_quickest_message(r
 @pytest.mark.parametrize("moment", [-1e6, 1e6])
 def test_a_worker_whose_first_event_is_a_handoff_reports_its_own_clock(moment):
     engine = Engine(engine_settings(tokens_per_block=BLOCK), FakeModel(), None)
-    recorder, req_state = StatsRecorder(engine), engine.add(Request("a", [1, 2], Sampling(2)))
+    recorder, req_state = StatsRecorder(engine, dict), engine.add(Request("a", [1, 2], Sampling(2)))
     recorder.on_handoff(Handoff(req_state, 1, pulled_blocks=1, first_read_at=moment - 1, last_read_at=moment), True)
     assert recorder.now == moment
 

@@ -72,7 +72,7 @@ class CpuKernels(Kernels):
             return np.array([jit.callback(*each).address for each in recorder.opcodes], np.int64)
 
         def run(spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
-            batch, _arrays_in_use = _describe_batch(spans)
+            batch, _arrays_in_use = _describe_batch(spans, recorder.batch_words)
             rows, logit_rows = int(batch["rows"][0]), int(batch["logit_rows"][0])
             assert rows <= max_tokens and logit_rows <= max_logit_rows
             args = kernels(), batch, self._scratches(recorder.scratch_floats), self._progress, self._threads.gates
@@ -81,7 +81,7 @@ class CpuKernels(Kernels):
                 if isinstance(piece, Relay):
                     if meanwhile:
                         meanwhile()
-                    count = logit_rows if piece.on_logit_rows else rows
+                    count = (logit_rows if piece.on_logit_rows else rows) * piece.per_token
                     piece.move(piece.source[:count], piece.target[:count])
                 else:
                     self._threads.run(run_forward, len(piece), piece, *args, meanwhile=meanwhile)
@@ -125,11 +125,12 @@ class CpuKernels(Kernels):
         return self._scratch_addresses
 
 
-def _describe_batch(spans: Sequence[TokenSpan]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the batch's record, and the array that it points into."""
+def _describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the batch's record, which begins a buffer of so many `words`, and the array that it points into."""
     tokens: list[int] = []
     virtual_rows: list[int] = []
     positions: list[int] = []
+    long_contexts: list[int] = []
     sources: list[int] = []
     table_starts: list[int] = []
     tables: list[int] = []
@@ -143,6 +144,7 @@ def _describe_batch(spans: Sequence[TokenSpan]) -> tuple[np.ndarray, np.ndarray]
             for offset, row in zip(virtual.offsets, virtual.rows, strict=True):
                 virtual_rows[first + offset] = row.data_ptr()
         positions += range(span.start, span.start + count)
+        long_contexts += [span.is_long_context] * count
         sources += [span.source] * count
         table_starts += [len(tables)] * count
         tables += span.blocks
@@ -152,14 +154,26 @@ def _describe_batch(spans: Sequence[TokenSpan]) -> tuple[np.ndarray, np.ndarray]
     tile_starts.append(len(tokens))
     joined: list[int] = []
     offsets = []
-    for part in (tokens, virtual_rows, positions, sources, table_starts, tables, logit_rows, tile_starts):
+    for part in (
+        tokens,
+        virtual_rows,
+        positions,
+        long_contexts,
+        sources,
+        table_starts,
+        tables,
+        logit_rows,
+        tile_starts,
+    ):
         offsets.append(8 * len(joined))
         joined += part
     arrays = np.array(joined, np.int64)
     base = arrays.ctypes.data
     *row_arrays, logit_rows_at, tile_starts_at = (base + offset for offset in offsets)
-    fields = len(tokens), *row_arrays, len(logit_rows), logit_rows_at, tiles, tile_starts_at
-    return np.array([fields], records.BATCH), arrays
+    counts = np.zeros(words, np.int64)
+    fields = len(tokens), *row_arrays, len(logit_rows), logit_rows_at, tiles, tile_starts_at, counts.ctypes.data
+    counts[: len(fields)] = fields
+    return counts[: len(fields)].view(records.BATCH), arrays
 
 
 def _describe_draw(draw: SampleSpec, logits_address: int, num_tokens: int) -> tuple[Any, ...]:

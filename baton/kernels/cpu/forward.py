@@ -59,7 +59,7 @@ def run_forward(
             if thread == 0:  # the helpers stop at the same place, and live on
                 raise ValueError("a recorded operation has an opcode that no kernel implements")
             return False
-        items = counts[op.count_field]
+        items = counts[op.count_field] * op.items_each
         tasks = (items + op.per_task - 1) // op.per_task * op.columns
         mine, previous = np.int64(0), -1
         while True:

@@ -18,6 +18,7 @@ from baton.kernels.operations import OperationTable
 
 OPERATIONS = OperationTable("CPU", "baton.kernels.cpu.ops")
 _ROWS_PER_TASK = 8
+_BATCH_FIELDS = records.BATCH.names or ()
 _BATCH_AND_TASK = numba.from_dtype(records.BATCH), numba.typeof(records.KernelTask(0, 0, 0, 0))
 
 
@@ -27,6 +28,7 @@ class RecordedRows:
 
     width: int
     on_logit_rows: bool  # only the rows that need logits are left
+    per_token: int = 1  # the products of experts have a row for each of a token's choices
 
     @property
     def stride(self) -> int:
@@ -37,15 +39,16 @@ class RecordedRows:
         return "logit_rows" if self.on_logit_rows else "rows"
 
     def resized(self, width: int) -> "RecordedRows":
-        return RecordedRows(width, self.on_logit_rows)
+        return RecordedRows(width, self.on_logit_rows, self.per_token)
 
 
 class TaskGrid(NamedTuple):
-    """An operation has ceil(batch[count_field] / per_task) * columns tasks."""
+    """An operation has ceil(batch[count_field] * items_each / per_task) * columns tasks."""
 
-    count_field: str
+    count_field: str | int  # a field of the batch, or a result of `new_count`
     per_task: int = _ROWS_PER_TASK
     columns: int = 1
+    items_each: int = 1
 
 
 @inline_kernel
@@ -62,6 +65,7 @@ class Relay:
     source: torch.Tensor
     target: torch.Tensor
     on_logit_rows: bool
+    per_token: int
 
 
 class _RecordedCall(NamedTuple):
@@ -78,10 +82,19 @@ class ProgramRecorder:
 
     def __init__(self) -> None:
         self.scratch_floats = 1
+        self.batch_words = len(_BATCH_FIELDS)
         self.opcodes: dict[tuple[Any, Any], int] = {}  # by task kernel and signature
         self._calls: list[_RecordedCall] = []
         self._buffers: dict[RecordedRows, torch.Tensor] = {}
         self._arguments: list[np.ndarray] = []
+
+    def new_count(self) -> int:
+        """Returns an index into the batch's `counts`, where one operation can leave the size of a later one.
+
+        They are new for each pass, so that a thread that is late for one pass never sees the sizes of the next.
+        """
+        self.batch_words += 1
+        return self.batch_words - 1
 
     def record(
         self,
@@ -106,7 +119,7 @@ class ProgramRecorder:
                 fields |= {f"{name}_width": rows.width, f"{name}_stride": rows.stride}
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
         element = element or ("float32" if data is None else format_of(data))
-        grid = grid or TaskGrid(target.count_field)
+        grid = grid or TaskGrid(target.count_field, items_each=target.per_token)
         self._calls.append(_RecordedCall(task_kernel, fields, data, element, grid, panel_bytes))
         return target
 
@@ -123,7 +136,7 @@ class ProgramRecorder:
         spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
         def shape_of(rows: RecordedRows) -> tuple[int, int]:
-            return max_logit_rows if rows.on_logit_rows else max_tokens, rows.stride
+            return (max_logit_rows if rows.on_logit_rows else max_tokens) * rows.per_token, rows.stride
 
         def view_of(rows: RecordedRows) -> torch.Tensor:
             return self._buffers[rows][:, : rows.width]
@@ -141,20 +154,21 @@ class ProgramRecorder:
             for call in calls:
                 source, target = call.fields["source"], call.fields["target"]
                 read = view_of(source) if source else view_of(target)[:, :0]
-                program.append(Relay(call.function, read, view_of(target), target.on_logit_rows))
+                program.append(Relay(call.function, read, view_of(target), target.on_logit_rows, target.per_token))
         return program, view_of(result)
 
     def _table_of(self, calls: list[_RecordedCall]) -> np.ndarray:
         table = np.zeros(len(calls), records.OPERATION)
         self._arguments.append(words := np.zeros(sum(len(call.fields) for call in calls), np.int64))
         for index, call in enumerate(calls):
-            assert call.grid and records.BATCH.names
+            assert call.grid
             kind = np.dtype([(name, "f8" if isinstance(value, float) else "i8") for name, value in call.fields.items()])
             own, words = words[: len(call.fields)].view(kind), words[len(call.fields) :]
             own[0] = tuple(map(self._number_of, call.fields.values()))
             signature = numba.void(numba.from_dtype(kind), *_BATCH_AND_TASK, Pointer(call.element))
             code = self.opcodes.setdefault((call.function, signature), len(self.opcodes))
-            grid = records.BATCH.names.index(call.grid.count_field), *call.grid[1:]
+            count, *sizes = call.grid
+            grid = _BATCH_FIELDS.index(count) if isinstance(count, str) else count, *sizes
             table[index] = code, own.ctypes.data, self._number_of(call.data), *grid, call.panel_bytes, -1
         products = np.flatnonzero(table["panel_bytes"])
         table["next_product"] = np.append(products, -1)[np.searchsorted(products, range(len(table)), "right")]

@@ -27,9 +27,10 @@ OPERATION = _record(
     "code",  # an index into the pass's kernels
     "arguments",  # the kernel's own record
     "data",  # the weights, or the layer's part of KV block 0
-    "count_field",  # with the next two, a `TaskGrid`
+    "count_field",  # with the next three, a `TaskGrid`
     "per_task",
     "columns",
+    "items_each",
     "panel_bytes",  # of a matrix that is worth fetching ahead, or 0
     "next_product",  # the index of the next operation that has such a matrix, or -1
 )
@@ -40,6 +41,7 @@ BATCH = _record(
     "tokens",  # [rows]
     "virtual_rows",  # [rows]: the address of a token's own embedding, or 0
     "positions",  # [rows]
+    "long_contexts",  # [rows]: 1 where the sequence takes LongRoPE's long factors
     "sources",  # [rows]
     "table_starts",  # [rows]: where the row's block table begins in `tables`
     "tables",
@@ -47,6 +49,7 @@ BATCH = _record(
     "logit_row_indices",  # [logit_rows]
     "query_tiles",
     "query_tile_starts",  # [query_tiles + 1]: the rows at which attention's tasks begin
+    "counts",  # the record itself, which is followed by the counts of `ProgramRecorder.new_count`
 )
 
 # One token to draw, and its result.

@@ -1,7 +1,8 @@
 """Paged attention for prefill, decode, draft verification and encoders.
 
 Order: keys come in tiles, and tiles in splits of `SPLIT_KEYS`, all at fixed absolute positions. A split starts from
-nothing and takes in its tiles in ascending order, by online softmax. The splits are then merged in ascending order.
+nothing and takes in its tiles in ascending order, by online softmax. The splits are then merged in ascending order,
+beginning with any sink.
 A tile or split that a query cannot see changes none of its bits.
 
 A long span does all that in one program. A short one gives its splits to many programs, to fill the card, and a second
@@ -17,6 +18,7 @@ from baton.kernels.gpu.elementary import INFINITY, LOG2_E, divide, tree_sum
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 
 SPLIT_KEYS = 256
+MOST_VALUE_COLUMNS = 256  # of one program, whose registers hold their sums. A wider head's programs each score it all
 TILE_FIELDS = 6  # first row, tokens, first position, table start, first slot, source
 _SPLIT, _FIELDS = tl.constexpr(SPLIT_KEYS), tl.constexpr(TILE_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
@@ -39,8 +41,8 @@ def padded_dim(head_dim: int) -> int:
 
 
 def keys_per_tile(head_dim: int, dtype: str) -> int:
-    """Returns as many keys as fit 16 KiB. The number affects the bits, so it follows from the model alone."""
-    return min(64, 16384 // (padded_dim(head_dim) * DTYPE_BYTES[dtype]))
+    """Returns as many keys as fit 16 KiB, or the least that a dot takes. The number affects the bits."""
+    return max(16, min(64, 16384 // (padded_dim(head_dim) * DTYPE_BYTES[dtype])))
 
 
 def tiles_for(layout: KVLayout) -> tuple[AttentionTile, ...]:
@@ -56,6 +58,15 @@ def tiles_for(layout: KVLayout) -> tuple[AttentionTile, ...]:
 def _nothing(LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     peak, total = tl.full([LINES], _NO_PEAK, tl.float32), tl.full([LINES], 0.0, tl.float32)
     return peak, total, tl.full([LINES, COLUMNS], 0.0, tl.float32)
+
+
+@triton.jit
+def _only_sinks(sinks: tl.tensor, head: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Returns what the splits are merged into."""
+    peak, total, mixed = _nothing(LINES, COLUMNS)
+    if sinks is not None:
+        peak, total = tl.load(sinks + head) * LOG2_E, total + 1.0
+    return peak, total, mixed
 
 
 @triton.jit
@@ -102,6 +113,7 @@ def _take_in(
     logical = tl.minimum(tl.maximum(key // SLOTS, oldest // SLOTS), (end - 1) // SLOTS)
     block = tl.load(table + logical * GROUPS).to(tl.int64) * BLOCK_SIZE
     keys = tl.load(cache + (block + key % SLOTS)[None, :] + column[:, None] * SLOTS, column[:, None] < DIM, 0.0)
+    column = tl.program_id(2) * mixed.shape[1] + tl.arange(0, mixed.shape[1])
     is_written = ((key >= oldest) & (key < end))[:, None] & (column < DIM)[None, :]
     values = tl.load(cache + (block + (SLOTS + key % SLOTS) * DIM)[:, None] + column[None, :], is_written, 0.0)
 
@@ -145,6 +157,7 @@ def attend(
     out: tl.tensor,
     stats: tl.tensor,
     bias: tl.tensor,
+    sinks: tl.tensor,
     group: tl.int32,
     scale: tl.float32,
     HEADS: tl.constexpr,
@@ -159,6 +172,7 @@ def attend(
     REACH: tl.constexpr,
     KEYS: tl.constexpr,
     LINES: tl.constexpr,
+    QUERY_COLUMNS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Attends for one tile. `scale` includes log2(e). With `stats`, each split's result goes there and to `out`."""
@@ -168,14 +182,16 @@ def attend(
     oldest, end = _keys_of(tile, WINDOW, FIRST, SEES)
     own_split, splits = oldest // _SPLIT + tl.program_id(1), (end + _SPLIT - 1) // _SPLIT
     if own_split < splits:  # a tile that pads a graph's batch ends at 0
-        line, column = tl.arange(0, LINES), tl.arange(0, COLUMNS)[None, :]
+        line, depth = tl.arange(0, LINES), tl.arange(0, QUERY_COLUMNS)[None, :]
+        column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         token, head = line // SHARING, kv_head * SHARING + line % SHARING
         live = (token < tokens)[:, None] & (column < DIM)
-        at = ((tl.load(tile) + token).to(tl.int64) * HEADS + head)[:, None] * DIM + column
-        query, position = tl.load(queries + at, live, 0.0), first + tl.minimum(token, tokens - 1)
+        at = ((tl.load(tile) + token).to(tl.int64) * HEADS + head)[:, None] * DIM
+        query = tl.load(queries + at + depth, (token < tokens)[:, None] & (depth < DIM), 0.0)
+        position = first + tl.minimum(token, tokens - 1)
         table, own = tables + tl.load(tile + 3) + group, cache + kv_head * (2 * DIM * SLOTS)
         if stats is None:
-            all_peak, all_total, all_mixed = _nothing(LINES, COLUMNS)
+            all_peak, all_total, all_mixed = _only_sinks(sinks, head, LINES, COLUMNS)
             peak, total, mixed = _nothing(LINES, COLUMNS)
             # One loop, so that the loads run ahead across the edge of a split.
             for start in range(oldest // KEYS * KEYS, end, KEYS):
@@ -187,7 +203,7 @@ def attend(
                 if (edge >= end) | (edge % _SPLIT == 0):
                     all_peak, all_total, all_mixed = _merge(all_peak, all_total, all_mixed, peak, total, mixed)
                     peak, total, mixed = _nothing(LINES, COLUMNS)
-            _finish(all_total, all_mixed, out + at, live)
+            _finish(all_total, all_mixed, out + at + column, live)
         else:
             for split in range(own_split, splits, tl.num_programs(1)):
                 peak, total, mixed = _nothing(LINES, COLUMNS)
@@ -209,6 +225,7 @@ def merge_splits(
     stats: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -223,7 +240,7 @@ def merge_splits(
     head, column = tl.program_id(1) * LINES + tl.arange(0, LINES), tl.arange(0, COLUMNS)[None, :]
     live = (head < HEADS)[:, None] & (column < DIM)
     for token in range(tokens):
-        peak, total, mixed = _nothing(LINES, COLUMNS)
+        peak, total, mixed = _only_sinks(sinks, tl.minimum(head, HEADS - 1), LINES, COLUMNS)
         for split in tl.range(oldest // _SPLIT, splits, num_stages=4):
             slot = (first_slot + token * splits + split).to(tl.int64) * HEADS + head
             part_peak = tl.load(stats + 2 * slot, head < HEADS, 0.0)

@@ -21,6 +21,7 @@ _TALL_FROM_TOKENS = 256
 class Batch:
     tokens: torch.Tensor
     positions: torch.Tensor
+    long_contexts: torch.Tensor  # 1 where the sequence takes LongRoPE's long factors
     table_starts: torch.Tensor
     logit_rows: torch.Tensor
     tables: torch.Tensor
@@ -37,6 +38,7 @@ class BatchLayout:
         """`shapes` are the attention tiles that may be used; of two that suit a span, the later is the faster."""
         self.tokens: list[int] = []
         self._positions: list[int] = []
+        self._long_contexts: list[int] = []
         self._table_starts: list[int] = []
         self.logit_rows: list[int] = []
         self._tables: list[int] = []
@@ -55,6 +57,7 @@ class BatchLayout:
                 self._virtual.append(span.virtual.rows)
                 virtual_rows += len(span.virtual.offsets)
             self._positions += range(span.start, span.start + count)
+            self._long_contexts += [span.is_long_context] * count
             self._table_starts += [table] * count
             self._tables += span.blocks
             self.logit_rows += [row + offset for offset in span.logit_offsets]
@@ -76,37 +79,35 @@ class BatchLayout:
 
     def send(self, device: Device) -> Batch:
         tiles = {shape: list(itertools.chain(*listed)) for shape, listed in self._tiles.items() if listed}
-        by_row = self.tokens, self._positions, self._table_starts, self.logit_rows
+        by_row = self.tokens, self._positions, self._long_contexts, self._table_starts, self.logit_rows
         words, cuts = _join([*by_row, *tiles.values(), self._tables or [0]])
         sent = device.upload(words)
-        tokens, positions, table_starts, logit_rows, *tile_parts, tables = (sent[cut] for cut in cuts)
+        tokens, positions, long_contexts, table_starts, logit_rows, *tile_parts, tables = (sent[cut] for cut in cuts)
         virtual = device.upload(torch.cat(self._virtual).numpy()) if self._virtual else device.empty(1)
         by_shape = dict(zip(tiles, tile_parts, strict=True))
-        return Batch(
-            tokens, positions, table_starts, logit_rows, tables, virtual, by_shape, self._slots, self._most_splits
-        )
+        of_rows = tokens, positions, long_contexts, table_starts, logit_rows
+        return Batch(*of_rows, tables, virtual, by_shape, self._slots, self._most_splits)
 
     def padded(self, rows: int) -> tuple[np.ndarray, list[slice]]:
         """Returns the arrays padded to `rows`. A padding row has no table, so it writes no KV."""
         tiles = list(itertools.chain(*self._tiles[self._short]))
-        parts = [(self.tokens, 0), (self._positions, 0), (self._table_starts, -1), (self.logit_rows, 0)]
+        parts = [(self.tokens, 0), (self._positions, 0), (self._long_contexts, 0)]
+        parts += [(self._table_starts, -1), (self.logit_rows, -1)]
         filled = [part + [filler] * (rows - len(part)) for part, filler in parts]
         return _join([*filled, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
 
     def graph_batch(self, rows: int, words: torch.Tensor, most_splits: int) -> Batch:
         """Returns the batch that is in `words` whenever `padded(rows)` of any layout has been written there."""
         *cuts, tables = self.padded(rows)[1]
-        tokens, positions, table_starts, logit_rows, tiles = (words[cut] for cut in cuts)
+        tokens, positions, long_contexts, table_starts, logit_rows, tiles = (words[cut] for cut in cuts)
         slots, unread = min(MOST_SLOTS, rows * most_splits), words.view(torch.float32)
-        by_shape = {self._short: tiles}
-        return Batch(
-            tokens, positions, table_starts, logit_rows, words[tables.start :], unread, by_shape, slots, most_splits
-        )
+        of_rows = tokens, positions, long_contexts, table_starts, logit_rows
+        return Batch(*of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits)
 
 
 def graph_words(rows: int, table_entries: int) -> int:
     """Returns the most words that `BatchLayout.padded` can return."""
-    return rows * (4 + TILE_FIELDS + table_entries) + 6 * _ALIGNMENT
+    return rows * (5 + TILE_FIELDS + table_entries) + 7 * _ALIGNMENT
 
 
 def _join(parts: list[list[int]]) -> tuple[np.ndarray, list[slice]]:

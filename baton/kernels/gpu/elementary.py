@@ -59,3 +59,14 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         z = x if KIND == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)
         y = divide(x, 1.0 + tl.exp2(-z * LOG2_E))
     return y
+
+
+@triton.jit
+def apply_gate(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "silu" or KIND == "gelu_tanh":
+        y = activate(gate, KIND) * up
+    else:  # a `ClampedSwiGLU`
+        gate = tl.where(gate > KIND.limit, KIND.limit, gate)
+        up = tl.where(up > KIND.limit, KIND.limit, tl.where(up < -KIND.limit, -KIND.limit, up))
+        y = divide(gate, 1.0 + tl.exp2(-KIND.alpha * gate * LOG2_E)) * (up + 1.0)
+    return y

@@ -29,6 +29,13 @@ class LazySum:
         return self.residual is None and self.parts.shape[0] == 1
 
 
+@dataclass(kw_only=True)
+class Choices(LazySum):
+    """The result of `route`."""
+
+    slots: torch.Tensor  # [experts, 1 + rows], int32: how many slots chose each expert, and then their numbers
+
+
 @dataclass
 class PassRequirements:
     """What a forward pass needs for its batches, tuning and checks. Operations fill it in during a dry run."""
@@ -40,6 +47,7 @@ class PassRequirements:
     is_on_logit_rows: bool = False
     # Each distinct product, and whether it runs on the logit rows alone.
     products: dict[object, tuple[PlainMatrix, Activation | None, bool]] = field(default_factory=dict)
+    grouped: list[PlainMatrix] = field(default_factory=list)  # the experts of each grouped product
     attention_masks: set[MaskType] = field(default_factory=set)
 
 
@@ -50,6 +58,12 @@ class Launcher:
     tiles: Tiles
     batch: Batch
     survey: PassRequirements | None = None
+    is_on_logit_rows: bool = False  # the others have been dropped
+
+    @property
+    def row_marks(self) -> torch.Tensor:
+        """A number for each row that is left, which is negative where the row only pads a graph's batch."""
+        return self.batch.logit_rows if self.is_on_logit_rows else self.batch.table_starts
 
     def settled(self, x: LazySum, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Returns the sum as one tensor, [rows, width]."""

@@ -5,18 +5,21 @@ ascending chain of 16-deep tensor-core steps (of FMAs in fp32), and the first pa
 the result adds the parts in ascending order.
 
 The weights are the left operand. So a tile is at least 64 high however few the tokens, and sm_90 always uses `wgmma`.
+
+The product of a layer's experts is one launch, in one part. Its row tiles each have slots of one expert. The grid has
+as many as any routing could need, so the host need not know it, and a tile that is left over reads no weights.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from baton.kernels.activation import GATES, Activation
+from baton.kernels.activation import Activation, is_gated
 from baton.kernels.dense import DenseMatrix
 from baton.kernels.gpu.device import Device
-from baton.kernels.gpu.elementary import activate
+from baton.kernels.gpu.elementary import activate, apply_gate
 from baton.kernels.quantized import QuantizedMatrix
 
 PlainMatrix = DenseMatrix | QuantizedMatrix
@@ -63,30 +66,60 @@ def parts_of(outputs: int, inputs: int, unit: int = 64) -> int:
     return parts
 
 
+class Grouping(NamedTuple):
+    """What makes a product one of experts, whose matrices lie one under another."""
+
+    choices: torch.Tensor
+    slots: torch.Tensor  # as in `Choices`
+    held: range
+
+
+class Product(NamedTuple):
+    """A product's result, its grid, and the arguments that its kernel passes on to `place_tile`."""
+
+    out: torch.Tensor
+    grid: tuple[int, int]
+    rows: tuple[Any, ...]
+
+
 def allocate_product(
     device: Device,
     x: torch.Tensor,
     matrix: PlainMatrix,
     activation: Activation | None,
     tile: MatmulTile,
+    grouping: Grouping | None,
     unit: int = 64,
-) -> tuple[torch.Tensor, tuple[int, int]]:
-    """Returns a product's result and its grid. If there are several parts, each has a multiple of `unit` inputs."""
+) -> Product:
+    """If a product has several parts, each has a multiple of `unit` inputs."""
     rows, (height, inputs) = x.shape[0], matrix.shape
-    parts = 1 if activation else parts_of(matrix.whole_outputs or height, inputs, unit)
-    outputs = height // 2 if activation in GATES else height
+    parts = 1 if activation or grouping else parts_of(matrix.whole_outputs or height, inputs, unit)
+    row_tiles = -(-rows // tile.rows)
+    lists: tuple[Any, ...] = None, 0, 0, 0, 0
+    if grouping:
+        choices, slots, held = grouping
+        top_k, height = choices.shape[1] // 2, height // len(held)
+        lists = slots, held.start, len(held), top_k, top_k if len(x) == len(choices) else 1
+        rows = len(choices) * top_k
+        row_tiles = min(rows, len(held) + rows // tile.rows)
+    outputs = height // 2 if is_gated(activation) else height
     out = device.empty(parts, rows, outputs, dtype=x.dtype if activation else torch.float32)
-    return out, (-(-rows // tile.rows) * -(-height // tile.outputs), parts)
+    return Product(out, (row_tiles * -(-height // tile.outputs), parts), (rows, *lists))
 
 
 def multiply(
-    device: Device, x: torch.Tensor, matrix: DenseMatrix, activation: Activation | None, tile: MatmulTile
+    device: Device,
+    x: torch.Tensor,
+    matrix: DenseMatrix,
+    activation: Activation | None,
+    tile: MatmulTile,
+    grouping: Grouping | None = None,
 ) -> torch.Tensor:
     """Returns [parts, rows, outputs] in fp32; after an activation, one part in the weights' dtype."""
-    out, grid = allocate_product(device, x, matrix, activation, tile)
-    (parts, rows, outputs), inputs = out.shape, x.shape[1]
-    args = x, matrix.weight, matrix.bias, out, rows, -(-inputs // parts // tile.inputs)
-    shape = outputs, inputs, inputs // parts, activation or "", activation in GATES
+    out, grid, rows = allocate_product(device, x, matrix, activation, tile, grouping)
+    (parts, _, outputs), inputs = out.shape, x.shape[1]
+    args = x, matrix.weight, matrix.bias, out, *rows, -(-inputs // parts // tile.inputs)
+    shape = outputs, inputs, inputs // parts, activation or "", is_gated(activation)
     sides = tile.rows, tile.outputs, tile.inputs
     device.launch(product, grid, *args, *shape, *sides, warps=tile.warps, stages=tile.stages)
     return out
@@ -99,6 +132,11 @@ def product(
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
+    slots: tl.tensor,
+    FIRST_EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS_A_SOURCE: tl.constexpr,
     steps: tl.int32,  # not a constant, or the compiler unrolls a short loop until it spills
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -109,10 +147,12 @@ def product(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    row, first, line = place_tile(rows, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
+    row, read, first, line, steps = place_tile(
+        rows, slots, FIRST_EXPERT, EXPERTS, TOP_K, SLOTS_A_SOURCE, steps, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS
+    )
     part, depth = tl.program_id(1), tl.arange(0, TILE_INPUTS)
     left = weight + line.to(tl.int64)[:, None] * INPUTS + (part * PART_INPUTS + depth)[None, :]
-    right = x + tl.minimum(row, rows - 1).to(tl.int64)[None, :] * INPUTS + (part * PART_INPUTS + depth)[:, None]
+    right = x + read[None, :] * INPUTS + (part * PART_INPUTS + depth)[:, None]
 
     sums = tl.full([TILE_OUTPUTS, TILE_ROWS], 0.0, tl.float32)
     for step in range(steps):
@@ -127,24 +167,69 @@ def product(
     finish_tile(sums, bias, out, rows, row, first, line, OUTPUTS, ACTIVATION, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
 
 
+@triton.constexpr_function
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+@triton.jit
+def _expert_tile(
+    rows: tl.tensor,
+    slots: tl.tensor,
+    tile: tl.tensor,
+    FIRST_EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a row tile's expert among the held ones, its slots with `rows` for a gap, and whether it has any."""
+    held = tl.arange(0, _power_of_two(EXPERTS))
+    stride = (1 + rows // TOP_K).to(tl.int64)
+    tiles = (tl.load(slots + (FIRST_EXPERT + held) * stride, held < EXPERTS, 0) + TILE_ROWS - 1) // TILE_ROWS
+    is_before = (tl.cumsum(tiles, 0) <= tile) & (held < EXPERTS - 1)
+    expert = tl.sum(is_before.to(tl.int32), 0)
+    first, own = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * TILE_ROWS, slots + (FIRST_EXPERT + expert) * stride
+    place, count = first + tl.arange(0, TILE_ROWS), tl.load(own)
+    return expert, tl.load(own + 1 + place, place < count, rows), first < count
+
+
 @triton.jit
 def place_tile(
-    rows: tl.tensor, OUTPUTS: tl.constexpr, IS_GATED: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns this program's rows, its first output, and the lines of weights that it reads."""
+    rows: tl.tensor,
+    slots: tl.tensor,
+    FIRST_EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS_A_SOURCE: tl.constexpr,
+    steps: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the rows that this program writes and reads, its first output, its lines of weights, and its steps."""
     WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if IS_GATED else TILE_OUTPUTS
-    BAND_TILES: tl.constexpr = _BAND * ((OUTPUTS + WRITTEN - 1) // WRITTEN)
-    band, within = tl.program_id(0) // BAND_TILES, tl.program_id(0) % BAND_TILES
-    height = tl.minimum((rows + TILE_ROWS - 1) // TILE_ROWS - band * _BAND, _BAND)
-    row = (band * _BAND + within % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    first, lane = within // height * WRITTEN, tl.arange(0, TILE_OUTPUTS)
+    ACROSS: tl.constexpr = (OUTPUTS + WRITTEN - 1) // WRITTEN
+    if slots is None:
+        band, within = tl.program_id(0) // (_BAND * ACROSS), tl.program_id(0) % (_BAND * ACROSS)
+        height = tl.minimum((rows + TILE_ROWS - 1) // TILE_ROWS - band * _BAND, _BAND)
+        row = (band * _BAND + within % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        read, first = tl.minimum(row, rows - 1), within // height * WRITTEN
+    else:
+        tile = tl.program_id(0) // ACROSS
+        expert, row, has_slots = _expert_tile(rows, slots, tile, FIRST_EXPERT, EXPERTS, TOP_K, TILE_ROWS)
+        read, first = tl.minimum(row, rows - 1) // SLOTS_A_SOURCE, tl.program_id(0) % ACROSS * WRITTEN
+        steps = tl.where(has_slots, steps, 0)
+    lane = tl.arange(0, TILE_OUTPUTS)
     # Past an edge the last line is read again, and never stored.
     if IS_GATED:
         # Eight gates, then their eight ups: a tensor core leaves lines 8 apart in one thread.
         line = tl.minimum(first + lane // 16 * 8 + lane % 8, OUTPUTS - 1) + lane // 8 % 2 * OUTPUTS
     else:
         line = tl.minimum(first + lane, OUTPUTS - 1)
-    return row, first, line
+    if slots is not None:
+        line += expert * (2 * OUTPUTS if IS_GATED else OUTPUTS)
+    return row, read.to(tl.int64), first, line, steps
 
 
 @triton.jit
@@ -171,7 +256,7 @@ def finish_tile(
     if IS_GATED:
         pairs = tl.permute(tl.reshape(y, [TILE_ROWS, WRITTEN // 8, 2, 8]), (0, 1, 3, 2))
         gate, up = tl.split(tl.reshape(pairs, [TILE_ROWS, WRITTEN, 2]))
-        y = activate(gate, ACTIVATION) * up
+        y = apply_gate(gate, up, ACTIVATION)
     elif ACTIVATION != "":
         y = activate(y, ACTIVATION)
     column = first + tl.arange(0, WRITTEN)

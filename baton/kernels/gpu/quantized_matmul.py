@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from baton.kernels.activation import GATES, Activation
+from baton.kernels.activation import Activation, is_gated
 from baton.kernels.gpu.dequantize import dequantized, stored_args
 from baton.kernels.gpu.device import Device
-from baton.kernels.gpu.matmul import MatmulTile, allocate_product, finish_tile, place_tile
+from baton.kernels.gpu.matmul import Grouping, MatmulTile, allocate_product, finish_tile, place_tile
 from baton.kernels.gpu.rowwise import cover, own_tile
 from baton.kernels.quantized import BLOCK, QuantizedMatrix
 
@@ -28,12 +28,20 @@ def uses_fp8_cores(device: Device, matrix: QuantizedMatrix, dtype: torch.dtype) 
 
 
 def multiply(
-    device: Device, x: torch.Tensor, matrix: QuantizedMatrix, activation: Activation | None, tile: MatmulTile
+    device: Device,
+    x: torch.Tensor,
+    matrix: QuantizedMatrix,
+    activation: Activation | None,
+    tile: MatmulTile,
+    grouping: Grouping | None = None,
 ) -> torch.Tensor:
     """Returns what `matmul.multiply` does."""
+    if matrix.order is not None:
+        x = _reordered(device, x, matrix.order, grouping)
     rows, inputs = x.shape
-    is_fp8, shape = uses_fp8_cores(device, matrix, x.dtype), (activation or "", activation in GATES)
-    out, grid = allocate_product(device, x, matrix, activation, tile, _FP8_SPAN.value if is_fp8 else 2 * BLOCK)
+    is_fp8, shape = uses_fp8_cores(device, matrix, x.dtype), (activation or "", is_gated(activation))
+    unit = _FP8_SPAN.value if is_fp8 else 2 * BLOCK
+    out, grid, placed = allocate_product(device, x, matrix, activation, tile, grouping, unit)
     parts, _, outputs = out.shape
     options = {"warps": tile.warps, "stages": tile.stages}
     if is_fp8:
@@ -46,14 +54,25 @@ def multiply(
             round_inputs, (-(-rows // _ROUNDED_ROWS), spans), x, rounded, factors, rows, inputs, _ROUNDED_ROWS
         )
         tensors = rounded, factors, codes.view(torch.float8_e4m3fn), scales, matrix.bias, out
-        sizes = rows, spans // parts, outputs, codes.shape[1] * BLOCK, matrix.form.span
+        sizes = *placed, spans // parts, outputs, codes.shape[1] * BLOCK, matrix.form.span
         device.launch(fp8_product, grid, *tensors, *sizes, *shape, tile.rows, tile.outputs, **options)
         return out
-    if matrix.order is not None:
-        source, x, (reordered, sides) = x, device.empty(rows, inputs, dtype=x.dtype), cover(rows, inputs)
-        device.launch(reorder, reordered, source, matrix.order, x, rows, inputs, *sides)
-    args = x, matrix.bias, out, rows, -(-inputs // parts // tile.inputs), outputs, inputs, inputs // parts
+    args = x, matrix.bias, out, *placed, -(-inputs // parts // tile.inputs), outputs, inputs, inputs // parts
     device.launch(quantized_product, grid, *stored_args(matrix), *args, *shape, *tile[:3], **options)
+    return out
+
+
+def _reordered(device: Device, x: torch.Tensor, order: torch.Tensor, grouping: Grouping | None) -> torch.Tensor:
+    """Puts the inputs in the weights' order. Each expert has its own, so there is then a row for each slot."""
+    (rows, inputs), choices, held, top_k, slots_a_source = x.shape, None, range(1), 1, 1
+    if grouping:
+        choices, _, held = grouping
+        top_k = choices.shape[1] // 2
+        rows, slots_a_source = len(choices) * top_k, top_k if len(x) == len(choices) else 1
+    out, (grid, tile) = device.empty(rows, inputs, dtype=x.dtype), cover(rows, inputs)
+    device.launch(
+        reorder, grid, x, order, choices, out, rows, held.start, len(held), top_k, slots_a_source, inputs, *tile
+    )
     return out
 
 
@@ -68,6 +87,11 @@ def quantized_product(
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
+    slots: tl.tensor,
+    FIRST_EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS_A_SOURCE: tl.constexpr,
     steps: tl.int32,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -78,9 +102,11 @@ def quantized_product(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    row, first, line = place_tile(rows, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
+    row, read, first, line, steps = place_tile(
+        rows, slots, FIRST_EXPERT, EXPERTS, TOP_K, SLOTS_A_SOURCE, steps, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS
+    )
     begin, depth = tl.program_id(1) * PART_INPUTS, tl.arange(0, TILE_INPUTS)
-    right = x + tl.minimum(row, rows - 1).to(tl.int64)[None, :] * INPUTS + (begin + depth)[:, None]
+    right = x + read[None, :] * INPUTS + (begin + depth)[:, None]
     end_block = (begin + PART_INPUTS + 31) // 32
     sums = tl.full([TILE_OUTPUTS, TILE_ROWS], 0.0, tl.float32)
     for step in range(steps):
@@ -106,6 +132,11 @@ def fp8_product(
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
+    slots: tl.tensor,
+    FIRST_EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS_A_SOURCE: tl.constexpr,
     steps: tl.int32,
     OUTPUTS: tl.constexpr,
     STORED: tl.constexpr,  # inputs of a row of weights, with their padding
@@ -116,8 +147,10 @@ def fp8_product(
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (STORED + _FP8_SPAN - 1) // _FP8_SPAN
-    row, first, line = place_tile(rows, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
-    read, depth = tl.minimum(row, rows - 1).to(tl.int64), tl.arange(0, _FP8_SPAN)
+    row, read, first, line, steps = place_tile(
+        rows, slots, FIRST_EXPERT, EXPERTS, TOP_K, SLOTS_A_SOURCE, steps, OUTPUTS, IS_GATED, TILE_ROWS, TILE_OUTPUTS
+    )
+    depth = tl.arange(0, _FP8_SPAN)
     sums = tl.full([TILE_OUTPUTS, TILE_ROWS], 0.0, tl.float32)
     for done in range(steps):
         step = tl.program_id(1) * steps + done
@@ -128,7 +161,9 @@ def fp8_product(
             else tl.load(left, (step * _FP8_SPAN + depth < STORED)[None, :], 0.0)
         )
         inputs = tl.load(x + (read[None, :] * STEPS + step) * _FP8_SPAN + depth[:, None])
-        scale = tl.load(scales + line * ((STORED + SPAN - 1) // SPAN) + step // (SPAN // _FP8_SPAN)).to(tl.float32)
+        scale = tl.load(scales + line.to(tl.int64) * ((STORED + SPAN - 1) // SPAN) + step // (SPAN // _FP8_SPAN)).to(
+            tl.float32
+        )
         sums += tl.dot(weights, inputs) * scale[:, None] * tl.load(factors + read * STEPS + step)[None, :]
     finish_tile(sums, bias, out, rows, row, first, line, OUTPUTS, ACTIVATION, IS_GATED, TILE_ROWS, TILE_OUTPUTS)
 
@@ -150,13 +185,21 @@ def round_inputs(
 def reorder(
     x: tl.tensor,
     order: tl.tensor,
+    choices: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
+    FIRST_EXPERT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS_A_SOURCE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
-    tl.store(
-        out + row * WIDTH + column, tl.load(x + row * WIDTH + tl.load(order + column, column < WIDTH, 0), live), live
-    )
+    expert = row * 0
+    if choices is not None:
+        chosen = tl.load(choices + row // TOP_K * (2 * TOP_K) + row % TOP_K, row < rows, 0.0).to(tl.int64)
+        expert = tl.minimum(tl.maximum(chosen - FIRST_EXPERT, 0), EXPERTS - 1)
+    source = tl.load(order + expert * WIDTH + column, live, 0)
+    tl.store(out + row * WIDTH + column, tl.load(x + row // SLOTS_A_SOURCE * WIDTH + source, live), live)

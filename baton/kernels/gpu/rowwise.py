@@ -51,9 +51,9 @@ def settle(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes the sums of all rows, or of the `chosen` ones, rounded to the dtype of `out`."""
+    """Writes the sums of all rows, or of the `chosen` ones, rounded to the dtype of `out`. Padding chooses -1."""
     row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
-    source = row if chosen is None else tl.load(chosen + row, row < rows, 0).to(tl.int64)
+    source = row if chosen is None else tl.maximum(tl.load(chosen + row, row < rows, 0), 0).to(tl.int64)
     x = load_sum(parts, source * WIDTH + column, live, source_rows.to(tl.int64) * WIDTH, PARTS)
     if residual is not None:
         x += tl.load(residual + source * WIDTH + column, live, 0.0)

@@ -7,6 +7,7 @@ tile shape. The first shape always sets the bits, so workers that drop different
 import copy
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +16,13 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from baton.errors import SetupError
+from baton.kernels.experts import ExpertMatrices, Router
 from baton.kernels.gpu import attention, matmul
-from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum, PassRequirements
+from baton.kernels.gpu.launcher import OPERATIONS, Choices, Launcher, LazySum, PassRequirements
 from baton.kernels.gpu.program import Program
 from baton.kernels.gpu.quantized_matmul import uses_fp8_cores
 from baton.kernels.gpu.tiles import Tile, Tiles
-from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, SampleSpec, TokenSpan
+from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, Rotary, SampleSpec, TokenSpan
 from baton.kernels.joined import JoinedMatrix
 from baton.kernels.noise import mix
 from baton.kernels.quantized import QuantizedMatrix
@@ -34,6 +36,7 @@ _LOGIT_ROWS = 20
 # Of a row's largest value. It is several roundings to bf16; a kernel that is wrong misses by far more.
 _TOLERANCE = 0.03
 _FP8_TOLERANCE = 0.25  # inputs that are rounded to E4M3 keep four bits
+_NEAR_TIES = 0.01  # the share of rows in which rounding may lead a router to another expert
 
 
 def _refuse(program: Program, what: str) -> SetupError:
@@ -60,9 +63,15 @@ def _kind_of(arg: Any) -> object:
         return arg.kind, arg.bias is None, arg.whole_outputs
     if isinstance(arg, JoinedMatrix):
         return tuple(map(_kind_of, arg.parts))
+    if isinstance(arg, ExpertMatrices):
+        return _kind_of(arg.stacked)
+    if isinstance(arg, Router):
+        return arg.rule, arg.bias is None, arg.choice_bias is None
+    if isinstance(arg, Rotary):
+        return arg.cos.shape
     if isinstance(arg, Matrix):
         return arg.format, arg.elements
-    return arg if isinstance(arg, str) else type(arg)
+    return arg if isinstance(arg, str | bool) else type(arg)
 
 
 def check_operations(program: Program) -> None:
@@ -122,17 +131,24 @@ class _OperationChecker:
         used = gpu.survey = PassRequirements()
         result = run(OPERATIONS.bind(gpu), args)
         ours = gpu.settled(result)
+        spared = 0.0
+        if isinstance(result, Choices):  # ids would drown the weights beside them, so the two are compared apart
+            spared = _NEAR_TIES
+            self._compare(name, ours.chunk(2, 1)[1], expected.chunk(2, 1)[1], spared=spared)
         if ours.numel():  # keys and values may be stored with no queries beside them
-            self._compare(name, ours, expected.to(result.parts.dtype), self._tolerance(used))
+            self._compare(name, ours, expected.to(result.parts.dtype), self._tolerance(used), spared)
         for layer in layers:
             self._compare("the KV cache", cache.of_layer(layer).flatten(0, 2), theirs.of_layer(layer).flatten(0, 2))
-        others: list[Tile] = [*tiles.of_products(gpu.dtype)[1:]] if used.products else []
+        others: list[Tile] = [*tiles.of_products(gpu.dtype)[1:]] if used.products or used.grouped else []
         others += tiles.of_attention(cache.layout)[1:] if used.attention_masks else []
+        is_defined = ~expected.isnan().all(1)  # which the slots of another rank's experts are not
         for tile in others:
-            self._try(tile, name, lambda ops: run(ops, list(map(copy.copy, args))), ours)
+            self._try(tile, name, lambda ops: run(ops, list(map(copy.copy, args))), ours, is_defined)
         return result
 
-    def _try(self, tile: Tile, name: str, run: Callable[[Ops], LazySum], first: torch.Tensor) -> None:
+    def _try(
+        self, tile: Tile, name: str, run: Callable[[Ops], LazySum], first: torch.Tensor, rows: torch.Tensor
+    ) -> None:
         gpu = self._launcher_with(tile)
         try:
             other = gpu.settled(run(OPERATIONS.bind(gpu)))
@@ -140,19 +156,23 @@ class _OperationChecker:
             _log.info("%s does not fit %s, and is not used", tile, self._program.device.name)
             self._program.tiles.dropped.add(tile)
             return
-        if not torch.equal(other.view(torch.int32), first.view(torch.int32)):
+        if not torch.equal(other[rows].view(torch.int32), first[rows].view(torch.int32)):
             _log.warning("%s gives other bits in %s on %s, and is not used", tile, name, self._program.device.name)
             self._program.tiles.dropped.add(tile)
 
     def _tolerance(self, used: PassRequirements) -> float:
-        matrices = [matrix for matrix, *_ in used.products.values() if isinstance(matrix, QuantizedMatrix)]
+        every = [*(matrix for matrix, *_ in used.products.values()), *used.grouped]
+        matrices = [matrix for matrix in every if isinstance(matrix, QuantizedMatrix)]
         rounds = any(uses_fp8_cores(self._program.device, matrix, self._program.dtype) for matrix in matrices)
         return _FP8_TOLERANCE if rounds else _TOLERANCE
 
-    def _compare(self, what: str, ours: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE) -> None:
+    def _compare(
+        self, what: str, ours: torch.Tensor, expected: torch.Tensor, tolerance: float = _TOLERANCE, spared: float = 0
+    ) -> None:
         ours, expected = ours.float(), expected.float()
         is_close = (ours - expected).abs().amax(1) <= tolerance * expected.abs().amax(1) + 1e-6
-        if not (is_close | ~expected.isfinite().all(1)).all():  # a model may overflow fp16 whatever the kernels
+        is_wrong = ~is_close & expected.isfinite().all(1)  # a model may overflow fp16 whatever the kernels
+        if is_wrong.sum() > math.ceil(spared * (len(ours) - 1)):
             raise _refuse(self._program, f"{what} disagrees with the reference")
 
 

@@ -17,11 +17,16 @@ _FEWEST_ROWS, _MOST_ROWS = 16, 4096  # batches are classed by the next power of 
 
 
 def multiply(
-    device: Device, x: torch.Tensor, matrix: PlainMatrix, activation: Activation | None, tile: matmul.MatmulTile
+    device: Device,
+    x: torch.Tensor,
+    matrix: PlainMatrix,
+    activation: Activation | None,
+    tile: matmul.MatmulTile,
+    grouping: matmul.Grouping | None = None,
 ) -> torch.Tensor:
     if isinstance(matrix, QuantizedMatrix):
-        return quantized_matmul.multiply(device, x, matrix, activation, tile)
-    return matmul.multiply(device, x, matrix, activation, tile)
+        return quantized_matmul.multiply(device, x, matrix, activation, tile, grouping)
+    return matmul.multiply(device, x, matrix, activation, tile, grouping)
 
 
 class Tiles:

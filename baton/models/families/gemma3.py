@@ -28,7 +28,7 @@ _DEFAULTS = {
     "rope_local_base_freq": 1e4,
 }
 # A checkpoint that also has a vision tower keeps the text model under one of these prefixes.
-_NAMES = WeightNames({r"^language_model\.": "", r"^model\.language_model\.": "model."})
+NAMES = WeightNames({r"^language_model\.": "", r"^model\.language_model\.": "model."})
 
 
 def read_config(family: Family, file: ConfigFile) -> ModelConfig:
@@ -51,4 +51,4 @@ def build(config: ModelConfig) -> Decoder:
 
 
 _MULTIMODAL = "Gemma3ForConditionalGeneration"
-FAMILIES = [Family("Gemma3ForCausalLM", "gemma3_text", read_config, build, _NAMES, _DEFAULTS, text_part_of=_MULTIMODAL)]
+FAMILIES = [Family("Gemma3ForCausalLM", "gemma3_text", read_config, build, NAMES, _DEFAULTS, text_part_of=_MULTIMODAL)]

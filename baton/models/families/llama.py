@@ -8,19 +8,25 @@ from typing import Any
 from baton.models.config import Family, ModelConfig
 from baton.models.config_file import ConfigFile
 from baton.models.decoder import Decoder
+from baton.models.interface import Sublayer
 from baton.models.layers.attention import Attention
+from baton.models.layers.experts import Experts
 from baton.models.layers.layer import Layer, Residual
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
 from baton.models.rope_config import LAYER_TYPES, read_ropes
 
+_MOST_STRETCHED = 1 << 24  # positions; fp32 counts no further
 
-def read_common_keys(family: Family, file: ConfigFile) -> ModelConfig:
+
+def read_common_keys(family: Family, file: ConfigFile, full_head_dim: int = 0) -> ModelConfig:
     """Reads the keys that all Llama-like families have. The result has no biases and no sliding window."""
     hidden_size, heads = file.integer("hidden_size"), file.integer("num_attention_heads")
     head_dim = file.integer("head_dim", hidden_size // heads)
     activation_key = "hidden_activation" if file.get("hidden_activation") else "hidden_act"
-    rope, sliding_rope = read_ropes(file)
+    rope, sliding_rope = read_ropes(file, full_head_dim or head_dim, head_dim)
+    # A user who turns YaRN on, as Qwen's model cards say to, leaves max_position_embeddings as it was.
+    stretched = int(min(rope.original_max_positions * rope.factor, _MOST_STRETCHED)) if rope.type == "yarn" else 0
     return ModelConfig(
         family=family,
         vocab_size=file.integer("vocab_size"),
@@ -30,7 +36,7 @@ def read_common_keys(family: Family, file: ConfigFile) -> ModelConfig:
         heads=heads,
         kv_heads=file.integer("num_key_value_heads", heads),
         head_dim=head_dim,
-        max_positions=file.integer("max_position_embeddings", 2048),
+        max_positions=max(file.integer("max_position_embeddings", 2048), stretched),
         norm_eps=file.positive("rms_norm_eps", 1e-6),
         activation=file.activation(activation_key, "silu", {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}),
         attention_scale=1 / math.sqrt(file.positive("query_pre_attn_scalar", head_dim)),
@@ -50,25 +56,30 @@ def with_sliding_window(config: ModelConfig, file: ConfigFile, is_sliding: Calla
     """Gives the window to the layers that `layer_types` names or, without that key, to those that `is_sliding`."""
     if file.get("sliding_window") is None:
         return config
-    if (kinds := file.get("layer_types")) is None:
-        layers = tuple(filter(is_sliding, range(config.layers)))
-    elif isinstance(kinds, list) and len(kinds) == config.layers and all(kind in LAYER_TYPES for kind in kinds):
-        layers = tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
-    else:
-        raise file.error(f"layer_types must give {' or '.join(LAYER_TYPES)} for each of {config.layers} layers")
+    layers = sliding_layers(file, config.layers, is_sliding)
     return replace(config, window=file.integer("sliding_window") if layers else 0, sliding_layers=layers)
+
+
+def sliding_layers(file: ConfigFile, count: int, is_sliding: Callable[[int], bool]) -> tuple[int, ...]:
+    if (kinds := file.get("layer_types")) is None:
+        return tuple(filter(is_sliding, range(count)))
+    if not (isinstance(kinds, list) and len(kinds) == count and all(kind in LAYER_TYPES for kind in kinds)):
+        raise file.error(f"layer_types must give {' or '.join(LAYER_TYPES)} for each of {count} layers")
+    return tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
 
 
 def read_config(family: Family, file: ConfigFile) -> ModelConfig:
     return replace(with_attention_bias(read_common_keys(family, file), file), mlp_bias=bool(file.get("mlp_bias")))
 
 
-def build(config: ModelConfig, **attention_options: Any) -> Decoder:
+def build(config: ModelConfig, experts: Callable[[ModelConfig], Sublayer] = Experts, **attention: Any) -> Decoder:
+    """`experts` makes the MLP of each layer that the config gives a mixture of experts."""
+    mixtures = set(config.experts.layers if config.experts else ())
     layers = [
         Layer(
             f"model.layers.{index}.",
-            mixer=Residual(Attention(config, index, **attention_options), pre_norm=RMSNorm(config, "input_layernorm")),
-            mlp=Residual(MLP(config), pre_norm=RMSNorm(config, "post_attention_layernorm")),
+            mixer=Residual(Attention(config, index, **attention), pre_norm=RMSNorm(config, "input_layernorm")),
+            mlp=Residual((experts if index in mixtures else MLP)(config), RMSNorm(config, "post_attention_layernorm")),
         )
         for index in range(config.layers)
     ]

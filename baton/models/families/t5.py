@@ -8,7 +8,7 @@ handoffs know nothing of the two halves. Every pipeline stage runs the whole enc
 import math
 from dataclasses import dataclass
 
-from baton.kernels.activation import GATES, Activation
+from baton.kernels.activation import Activation, is_gated
 from baton.models.config import Family, ModelConfig
 from baton.models.config_file import ConfigFile
 from baton.models.decoder import Decoder
@@ -119,7 +119,7 @@ def _layer(config: T5Config, half: str, index: int, bias: RelativeBias) -> Layer
     is_decoder = half == "decoder"
     mixer = Attention(config, index, *names("0.SelfAttention"), sees="target" if is_decoder else "source", bias=bias)
     cross = Residual(CrossAttention(config, index, *names("1.EncDecAttention")), RMSNorm(config, "1.layer_norm"))
-    last, up = 2 if is_decoder else 1, ("wi_0", "wi_1") if config.activation in GATES else ("wi",)
+    last, up = 2 if is_decoder else 1, ("wi_0", "wi_1") if is_gated(config.activation) else ("wi",)
     mlp = MLP(config, tuple(f"{last}.DenseReluDense.{name}" for name in up), f"{last}.DenseReluDense.wo")
     return Layer(
         f"{half}.block.{index}.layer.",

@@ -10,7 +10,7 @@ import math
 import re
 import tempfile
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,17 @@ from gguf import LlamaFileType, PoolingType
 
 from baton.errors import SetupError
 from baton.files import cache_folder
+from baton.kernels.routing import MAX_EXPERTS
 from baton.models.config import parse_model_config
-from baton.models.gguf.architectures import ARCHITECTURES, ROPE_DIVISORS, Architecture, ModelKeys
+from baton.models.gguf.architectures import ARCHITECTURES, Architecture
 from baton.models.gguf.header import TensorEntry, read_headers, split_names
+from baton.models.gguf.model_keys import ROPE_TENSORS, ModelKeys
 from baton.models.gguf.vocabulary import Vocabulary
 from baton.models.weights.readers.gguf import DENSE_TYPES, index_of, stamp_of
 
-VERSION = 1  # of the folder's contents. Raise it with any change to them, so that old folders are not used
-_TABLES = ("token_embd.weight", "output.weight")
+VERSION = 2  # of the folder's contents. Raise it with any change to them, so that old folders are not used
+_TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
+_ONE_ROW = ("token_types.weight", "cls.output.weight", "ffn_gate_inp_shexp.weight")  # matrices, stored as vectors
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -103,22 +106,40 @@ def _files(
         files["modules.json"] = [{"type": kind, "path": place} for kind, place in modules.items()]
         files["1_Pooling/config.json"] = {"pooling_mode": _POOLING_MODES.get(keys.get("pooling_type"), "mean")}
     for number, path in enumerate(paths):
-        own = [tensor for tensor in tensors if tensor.path == path and tensor.name != ROPE_DIVISORS]
-        entries = {architecture.name_of(tensor.name): _entry(architecture, config, tensor) for tensor in own}
+        own = [tensor for tensor in tensors if tensor.path == path and _is_loaded(tensor.name)]
+        named = (each for tensor in own for each in _by_expert(architecture.name_of(tensor.name), tensor))
+        entries = {name: _entry(architecture, config, tensor) for name, tensor in named}
         index = {"version": VERSION, "stamp": stamp_of(path), "dtype": config["dtype"], "tensors": entries}
         files[str(index_of(_link(number)))] = index
     return files
 
 
+def _is_loaded(name: str) -> bool:
+    return name not in ROPE_TENSORS and ".nextn." not in name  # which is for multi-token prediction
+
+
+def _by_expert(name: str, tensor: TensorEntry) -> list[tuple[str, TensorEntry]]:
+    """Gives each expert of a tensor that holds them all an entry of its own, so that it is read alone."""
+    if "{}" not in name:
+        return [(name, tensor)]
+    if len(tensor.shape) < 2 or tensor.shape[0] > MAX_EXPERTS:
+        raise SetupError(f"tensor {tensor.name} cannot have the shape {tensor.shape}")
+    size = tensor.bytes // tensor.shape[0]
+    return [
+        (name.format(expert), replace(tensor, shape=tensor.shape[1:], offset=tensor.offset + expert * size, bytes=size))
+        for expert in range(tensor.shape[0])
+    ]
+
+
 def _entry(architecture: Architecture, config: dict[str, Any], tensor: TensorEntry) -> dict[str, Any]:
     shape = tensor.shape
-    if tensor.name in ("token_types.weight", "cls.output.weight") and len(shape) == 1:  # a matrix of one row
+    if tensor.name.endswith(_ONE_ROW) and len(shape) == 1:
         shape = (1, *shape)
     head = config["head_dim"] if architecture.interleaves_heads and re.search(r"\.attn_[qk]\.", tensor.name) else 0
     if (tensor.type not in DENSE_TYPES and len(shape) != 2) or shape[0] % (head or 1):
         raise SetupError(f"tensor {tensor.name} cannot have the shape {shape}")
     shift = architecture.gain_shift if tensor.name.endswith("norm.weight") else 0
-    return asdict(tensor) | {"path": None, "shape": shape, "interleaved_head": head, "shift": shift}
+    return vars(tensor) | {"path": None, "shape": shape, "interleaved_head": head, "shift": shift}
 
 
 def _dtype(architecture: Architecture, tensors: list[TensorEntry]) -> str:
@@ -134,8 +155,11 @@ def _dtype(architecture: Architecture, tensors: list[TensorEntry]) -> str:
 
 
 def _quantization(values: dict[str, Any], tensors: list[TensorEntry]) -> dict[str, Any]:
-    def bits(are_tables: bool) -> float:
-        own = [tensor for tensor in tensors if (tensor.name in _TABLES) == are_tables] or tensors
+    def key_of(name: str) -> str:
+        return "table_bits" if name in _TABLES else "expert_bits" if "_exps." in name else "bits"
+
+    def bits(key: str) -> float:
+        own = [tensor for tensor in tensors if key_of(tensor.name) == key] or tensors
         return 8 * sum(tensor.bytes for tensor in own) / sum(math.prod(tensor.shape) for tensor in own)
 
     name = ""
@@ -144,4 +168,4 @@ def _quantization(values: dict[str, Any], tensors: list[TensorEntry]) -> dict[st
             int(mix): mix.name.removeprefix("MOSTLY_") for mix in LlamaFileType if mix.name[7:9] not in ("F1", "BF")
         }
         name = f"GGUF {mixes.get(values.get('general.file_type') or -1, types.most_common(1)[0][0])}"
-    return {"quant_method": "gguf", "name": name, "bits": bits(False), "table_bits": bits(True)}
+    return {"quant_method": "gguf", "name": name, **{key: bits(key) for key in ("bits", "table_bits", "expert_bits")}}

@@ -24,7 +24,11 @@ _END_TOKENS = (
     "<|end|>",
     "<end_of_turn>",
     "<eos>",
+    "<turn|>",
+    "<|return|>",
+    "<|call|>",
 )
+_PHI3_KEEP = "<unk>", "<s>", "<|endoftext|>"
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
@@ -49,6 +53,7 @@ _PRE_TOKENIZERS = {
         "gpt-2 phi-2 olmo mpt roberta-bpe jina-v2-code": _PreTokenizer([_GPT2]),
         "smollm starcoder refact command-r exaone minerva-7b": _PreTokenizer([_DIGIT, _GPT2]),
         "llama-bpe llama3 llama-v3 falcon3": _PreTokenizer([_words(_DIGITS)], True, True),
+        "glm4": _PreTokenizer([_words(_DIGITS)], takes_whole_words=True),
         "dbrx smaug-bpe": _PreTokenizer([_words(_DIGITS)]),
         "qwen2 deepseek-r1-qwen": _PreTokenizer([_words(_DIGIT)], composes=True),
         "stablelm2 megrez": _PreTokenizer([_words(_DIGIT)]),
@@ -88,12 +93,16 @@ class Vocabulary:
     @property
     def stop_tokens(self) -> list[int]:
         named = {self.special(name) for name in ("eos", "eot", "eom")}
-        return [at for at, piece in enumerate(self._pieces) if at in named or piece in _END_TOKENS]
+        ends = {*_END_TOKENS, "<|tool_response>"}  # Gemma 4 goes on to write that after a call
+        if "<|return|>" in self._pieces:  # gpt-oss ends its reasoning with <|end|>, and then answers
+            ends.remove("<|end|>")
+        return [at for at, piece in enumerate(self._pieces) if at in named or piece in ends]
 
     def build(self) -> Tokenizer:
         builders = {
             "gpt2": self._byte_level,
-            "llama": self._sentencepiece,
+            "llama": lambda: self._sentencepiece(self._merges_by_score()),
+            "gemma4": lambda: self._sentencepiece(self._listed_merges()),
             "bert": self._word_piece,
             "t5": self._unigram,
         }
@@ -107,15 +116,23 @@ class Vocabulary:
             raise SetupError(f"its tokenizer is corrupt: {first_line(error)}") from None
         whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         added = [(piece, kind) for piece, kind in zip(self._pieces, self._types, strict=True) if kind in whole]
-        tokenizer.add_tokens([AddedToken(piece, normalized=False, special=kind != whole[-1]) for piece, kind in added])
+        # Phi-3's marks swallow the white space after them, and no key says so. Phi-4 has another tokenizer.
+        strips = model == "llama" and self._keys.get("general.architecture") == "phi3"
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    piece, normalized=False, special=kind != whole[-1], rstrip=strips and piece not in _PHI3_KEEP
+                )
+                for piece, kind in added
+            ]
+        )
         return tokenizer
 
     def _byte_level(self) -> Tokenizer:
         if not (pre := _PRE_TOKENIZERS.get(name := str(self._get("pre", "")))):
             problem = f"the pre-tokenizer {name[:100]!r} is not supported" if name else "it names no pre-tokenizer"
             raise SetupError(f"{problem}; {_ADVICE}")
-        merges = [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
-        tokenizer = Tokenizer(models.BPE(self._ids(), merges, ignore_merges=pre.takes_whole_words))
+        tokenizer = Tokenizer(models.BPE(self._ids(), self._listed_merges(), ignore_merges=pre.takes_whole_words))
         if self._get("normalizer.nfc", pre.composes):
             tokenizer.normalizer = normalizers.NFC()
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(self._get("add_space_prefix")), use_regex=False)
@@ -123,18 +140,23 @@ class Vocabulary:
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
         return self._framed(tokenizer, pre.adds_bos, False)
 
-    def _sentencepiece(self) -> Tokenizer:
+    def _listed_merges(self) -> list[Any]:
+        return [tuple(merge.split(" ", 1)) for merge in self._list("merges", str)]
+
+    def _merges_by_score(self) -> list[Any]:
         """SentencePiece joins the pair whose piece scores highest, which is BPE with the merges in that order."""
-        ids, scores, unknown = self._ids(), self._list("scores", (float, int)), self.special("unknown")
+        ids, scores = self._ids(), self._list("scores", (float, int))
         normal = {piece: token for piece, token in ids.items() if self._types[token] == TokenType.NORMAL}
-        merges = [
+        return [
             (piece[:cut], piece[cut:])
             for piece in sorted(normal, key=lambda piece: -scores[normal[piece]])
             for cut in range(len(piece) - 1, 0, -1)
             if piece[:cut] in normal and piece[cut:] in normal
         ]
-        unk_token = None if unknown is None else self._pieces[unknown]
-        tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
+
+    def _sentencepiece(self, merges: list[Any]) -> Tokenizer:
+        unk_token = self.named_tokens.get("unk_token")
+        tokenizer = Tokenizer(models.BPE(self._ids(), merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
         is_prefixed = bool(self._get("add_space_prefix", True))
         prefix, strip = ([normalizers.Prepend(_SPACE)], [decoders.Strip(" ", 1, 0)]) if is_prefixed else ([], [])
         tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])

@@ -49,6 +49,8 @@ class Attention(Mixer):
     out: str = "self_attn.o_proj"
     qk_norms: tuple[str, str] | None = None  # RMS norms of each query head and each key head, before RoPE
     qk_gain_offset: float = 0.0
+    norms_values: bool = False  # with `qk_norms`: each value head too, without a gain
+    sinks: str = ""  # the name of a score for each head that joins the softmax, if the family has that
     sees: MaskType = "earlier"
     bias: RelativeBias | None = None  # shared with other layers, so the model loads it
     input_size: int | None = None  # None is the hidden size
@@ -61,8 +63,12 @@ class Attention(Mixer):
         self._rope = config.sliding_rope if is_sliding else config.rope
         self._inputs = self.input_size or config.hidden_size
 
+    def _kv_heads(self, part: ModelShard) -> int:
+        """Returns how many key heads this rank computes."""
+        return len(part.kv_heads(self.config.kv_heads))
+
     def parameters(self, part: ModelShard) -> int:
-        qkv = self._inputs * (len(part.heads) + 2 * len(part.kv_heads))
+        qkv = self._inputs * (len(part.heads) + 2 * self._kv_heads(part))
         return (qkv + len(part.hidden) * self.config.heads) * self.config.head_dim
 
     def load_weights(self, load: Loader, prefix: str) -> None:
@@ -71,30 +77,54 @@ class Attention(Mixer):
         outputs = [(config.hidden_size, part.hidden)]
         self._out = load.matrix([prefix + self.out], config.heads * config.head_dim, outputs, config.attention_out_bias)
         self._rotary = load.rotary(self._rope, config.head_dim)
+        self._sinks = None
+        if self.sinks:
+            self._sinks = load.vector(prefix + self.sinks, config.heads)[part.heads.start : part.heads.stop].clone()
         if self.qk_norms:
-            names = (f"{prefix}{name}.weight" for name in self.qk_norms)
-            q, k = (load.vector(name, config.head_dim) + self.qk_gain_offset for name in names)
-            self._head_gains = q.repeat(len(part.heads) + len(part.kv_heads), 1)
-            self._head_gains[len(part.heads) :] = k
+            self._load_head_gains(load, *(f"{prefix}{name}.weight" for name in self.qk_norms))
+
+    def _load_head_gains(self, load: Loader, of_queries: str, of_keys: str) -> None:
+        heads, keys, dim = len(load.part.heads), self._kv_heads(load.part), self.config.head_dim
+        gain = load.vector(of_queries, dim) + self.qk_gain_offset
+        self._head_gains = gain.repeat(heads + keys * (2 if self.norms_values else 1), 1)
+        if keys:
+            self._head_gains[heads : heads + keys] = load.vector(of_keys, dim) + self.qk_gain_offset
+            self._head_gains[heads + keys :] = 1
 
     def forward(self, ctx: ForwardContext, x: Rows) -> Rows:
         qkv = ctx.named("qkv", ctx.ops.linear(x, self._qkv))
         if self.qk_norms:
             qkv = ctx.ops.norm_heads(qkv, self._head_gains, self.config.norm_eps)
-        queries = ctx.ops.rope_and_store(qkv, self._rotary, ctx.cache, ctx.cache_layer)
-        return ctx.named("attention", self._attend(ctx, queries))
+        return ctx.named("attention", self._attend(ctx, self._rotate(ctx, qkv)))
 
     def project(self, ctx: ForwardContext, x: Rows, residual: Rows | None) -> Rows:
         return ctx.project(ctx.all_gather(x, lambda part: len(part.heads) * self.config.head_dim), self._out, residual)
 
     def _load_qkv(self, load: Loader, modules: list[str]) -> None:
         config = self.config
-        queries, keys = (config.heads, load.part.heads), (config.kv_heads, load.part.kv_heads)
+        queries, keys = (config.heads, load.part.heads), (config.kv_heads, load.part.kv_heads(config.kv_heads))
         self._qkv = load.matrix(modules, self._inputs, [queries, keys, keys], config.qkv_bias, unit=config.head_dim)
 
+    def _rotate(self, ctx: ForwardContext, qkv: Rows) -> Rows:
+        return ctx.ops.rope_and_store(qkv, self._rotary, ctx.cache, ctx.cache_layer)
+
     def _attend(self, ctx: ForwardContext, queries: Rows) -> Rows:
-        bias = self.bias.table if self.bias else None
-        return ctx.ops.attend(queries, ctx.cache, ctx.cache_layer, self.config.attention_scale, self.sees, bias)
+        scale, bias = self.config.attention_scale, self.bias.table if self.bias else None
+        return ctx.ops.attend(queries, ctx.cache, ctx.cache_layer, scale, self.sees, bias, self._sinks)
+
+
+class SharedKVAttention(Attention):
+    """Attention that has only queries of its own, and reads the keys and values that an earlier layer has stored."""
+
+    def _kv_heads(self, part: ModelShard) -> int:
+        return 0
+
+    def _load_qkv(self, load: Loader, modules: list[str]) -> None:
+        config, queries = self.config, (self.config.heads, load.part.heads)
+        self._qkv = load.matrix(modules[:1], self._inputs, [queries], config.qkv_bias, unit=config.head_dim)
+
+    def _rotate(self, ctx: ForwardContext, qkv: Rows) -> Rows:
+        return ctx.ops.rope(qkv, self._rotary, ctx.cache, ctx.cache_layer)
 
 
 @dataclass
@@ -114,6 +144,6 @@ class CrossAttention(Attention):
 
     def _load_qkv(self, load: Loader, modules: list[str]) -> None:
         config = self.config
-        queries, keys = (config.heads, load.part.heads), (config.kv_heads, load.part.kv_heads)
+        queries, keys = (config.heads, load.part.heads), (config.kv_heads, load.part.kv_heads(config.kv_heads))
         self._q = load.matrix(modules[:1], self._inputs, [queries], config.qkv_bias, unit=config.head_dim)
         self._kv = load.matrix(modules[1:], self._inputs, [keys, keys], config.qkv_bias, unit=config.head_dim)

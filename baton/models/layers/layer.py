@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from baton.models.interface import ForwardContext, Loader, Mixer, Rows, Sublayer
-from baton.models.layers.norms import Norm, RMSNorm
+from baton.models.layers.norms import Norm, RMSNorm, Scalar
 from baton.models.shard import ModelShard
 
 S = TypeVar("S", bound=Sublayer, covariant=True)
@@ -19,18 +19,24 @@ class Residual(Generic[S]):
     pre_norm: Norm | None = None
     output_norm: RMSNorm | None = None
     post_norm: Norm | None = None
+    scale: float = 1.0  # of the sublayer's result, in place of an `output_norm`
 
     def load_weights(self, load: Loader, prefix: str) -> None:
         for module in (self.sublayer, self.pre_norm, self.output_norm, self.post_norm):
             if module:
                 module.load_weights(load, prefix)
 
+    def begin(self, ctx: ForwardContext, x: Rows) -> Rows:
+        return self.sublayer.forward(ctx, self.pre_norm.forward(ctx, x) if self.pre_norm else x)
+
     def forward(self, ctx: ForwardContext, x: Rows, keeps_only_logit_rows: bool = False) -> Rows:
-        inner = self.sublayer.forward(ctx, self.pre_norm.forward(ctx, x) if self.pre_norm else x)
+        inner = self.begin(ctx, x)
         if keeps_only_logit_rows:
             x, inner = ctx.ops.keep_logit_rows(x), ctx.ops.keep_logit_rows(inner)
         if self.output_norm:
             x = self.output_norm.forward(ctx, self.sublayer.project(ctx, inner, None), residual=x)
+        elif self.scale != 1:
+            x = ctx.ops.scale_and_add(self.sublayer.project(ctx, inner, None), self.scale, x)
         else:
             x = self.sublayer.project(ctx, inner, x)
         return self.post_norm.forward(ctx, x) if self.post_norm else x
@@ -42,17 +48,20 @@ class Layer:
     mixer: Residual[Mixer]
     mlp: Residual[Sublayer]
     cross_attention: Residual[Any] | None = None  # runs between the two
+    last_block: Residual[Any] | None = None  # runs after the MLP
+    output_scale: Scalar | None = None
 
     @cached_property
     def _blocks(self) -> list[Residual[Sublayer]]:
-        return [block for block in (self.mixer, self.cross_attention, self.mlp) if block]
+        return [block for block in (self.mixer, self.cross_attention, self.mlp, self.last_block) if block]
 
     def parameters(self, part: ModelShard) -> int:
         return sum(block.sublayer.parameters(part) for block in self._blocks)
 
     def load_weights(self, load: Loader) -> None:
-        for block in self._blocks:
-            block.load_weights(load, self.prefix)
+        for module in (*self._blocks, self.output_scale):
+            if module:
+                module.load_weights(load, self.prefix)
 
     def forward(self, ctx: ForwardContext, x: Rows, name: str, cache_layer: int, is_last: bool = False) -> Rows:
         """Runs the layer. The last layer finishes only the rows that need logits, once all have written their KV."""
@@ -60,7 +69,7 @@ class Layer:
         last_mixer = self.cross_attention or self.mixer
         for block in self._blocks:
             x = block.forward(ctx, x, keeps_only_logit_rows=is_last and block is last_mixer)
-        return ctx.section(name, x)
+        return ctx.section(name, self.output_scale.forward(ctx, x) if self.output_scale else x)
 
     def tensor_names(self, name: str) -> list[str]:
         return [*(f"{name}.{inner}" for block in self._blocks for inner in block.sublayer.tensor_names), name]

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from baton.kernels.activation import GATES
+from baton.kernels.activation import is_gated
 from baton.models.config import ModelConfig
 from baton.models.interface import ForwardContext, Loader, Rows, Sublayer
 from baton.models.shard import ModelShard
@@ -17,15 +17,15 @@ class MLP(Sublayer):
 
     @property
     def _up_matrices(self) -> int:
-        return 2 if self.config.activation in GATES else 1
+        return 2 if is_gated(self.config.activation) else 1
 
     def parameters(self, part: ModelShard) -> int:
-        up = self._up_matrices * len(part.inner) * self.config.hidden_size
+        up = self._up_matrices * len(part.columns(self.config.intermediate_size)) * self.config.hidden_size
         return up + len(part.hidden) * self.config.intermediate_size
 
     def load_weights(self, load: Loader, prefix: str) -> None:
         hidden, inner, has_bias = self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias
-        outputs = [(inner, load.part.inner)] * self._up_matrices
+        outputs = [(inner, load.part.columns(inner))] * self._up_matrices
         self._up = load.matrix([prefix + name for name in self.up], hidden, outputs, has_bias, gated=len(outputs) > 1)
         self._down = load.matrix([prefix + self.down], inner, [(hidden, load.part.hidden)], has_bias)
 
@@ -33,4 +33,5 @@ class MLP(Sublayer):
         return ctx.named("mlp", ctx.ops.activated_linear(x, self._up, self.config.activation))
 
     def project(self, ctx: ForwardContext, x: Rows, residual: Rows | None) -> Rows:
-        return ctx.project(ctx.all_gather(x, lambda part: len(part.inner)), self._down, residual)
+        whole = ctx.all_gather(x, lambda part: len(part.columns(self.config.intermediate_size)))
+        return ctx.project(whole, self._down, residual)

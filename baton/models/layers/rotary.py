@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from decimal import Context, Decimal
+from decimal import Decimal
 from functools import cache
 
 import numpy as np
 import torch
 
 from baton.kernels.interface import Kernels, Rotary
-from baton.models.rope_config import DividedRope, RopeConfig
+from baton.models.rope_config import EXACT, ExtendedRope, RopeConfig, ln, short_positions
 
 # pi / 2 in two parts. The first has 33 bits, so its product with a count of quarter turns below 2**20 is exact.
 _QUARTER_TURN_HIGH = 1.5707963267341256
@@ -23,7 +23,7 @@ def shared_rotaries(kernels: Kernels, positions: int) -> Callable[[RopeConfig | 
     @cache
     def rotary(rope: RopeConfig | None, head_dim: int) -> Rotary:
         tables = rotary_tables(rope, head_dim, positions)
-        return Rotary(kernels.place(tables.cos), kernels.place(tables.sin))
+        return Rotary(kernels.place(tables.cos), kernels.place(tables.sin), tables.short_positions)
 
     return rotary
 
@@ -32,21 +32,29 @@ def rotary_tables(rope: RopeConfig | None, head_dim: int, positions: int) -> Rot
     """Returns the cosines and sines of each position. Without RoPE every angle is zero, which changes no value."""
     if rope is None:
         return Rotary(torch.ones(positions, head_dim // 2), torch.zeros(positions, head_dim // 2))
-    frequencies = np.array([_frequency(rope, i, head_dim) for i in range(0, head_dim, 2)], np.float32)
-    cos, sin = np.empty((2, positions, len(frequencies)), np.float32)
-    for first in range(0, positions, _POSITIONS_AT_ONCE):
-        part = slice(first, min(first + _POSITIONS_AT_ONCE, positions))
-        # Checkpoints were trained with angles rounded to fp32.
-        angles = np.arange(part.start, part.stop, dtype=np.float32)[:, None] * frequencies
-        cos[part], sin[part] = _cos_and_sin(angles.astype(np.float64))
-    return Rotary(torch.from_numpy(cos), torch.from_numpy(sin))
+    rope = rope if isinstance(rope, ExtendedRope) else ExtendedRope(**vars(rope), pairs=head_dim // 2)
+    short = min(positions, short_positions(rope))
+    # The proportional type pairs dimensions across the whole head, and leaves its slower pairs still.
+    width = head_dim if rope.type == "proportional" else 2 * rope.pairs
+    plain = np.array([_frequency(rope, pair, width) if pair < rope.pairs else 0.0 for pair in range(width // 2)])
+    tables = np.empty((2, short + positions, len(plain)), np.float32)
+    for rows, divisors in (tables[:, :short], rope.divisors), (tables[:, short:], rope.long_divisors or rope.divisors):
+        frequencies = (plain / np.array(divisors or 1.0)).astype(np.float32)
+        for first in range(0, rows.shape[1], _POSITIONS_AT_ONCE):
+            part = slice(first, min(first + _POSITIONS_AT_ONCE, rows.shape[1]))
+            # Checkpoints were trained with angles rounded to fp32.
+            angles = np.arange(part.start, part.stop, dtype=np.float32)[:, None] * frequencies
+            rows[:, part] = np.array(_cos_and_sin(angles.astype(np.float64))) * rope.attention_factor
+    return Rotary(torch.from_numpy(tables[0]), torch.from_numpy(tables[1]), short)
 
 
-def _frequency(rope: RopeConfig, index: int, head_dim: int) -> float:
-    exact = Context(prec=40)
-    frequency = float(exact.power(Decimal(rope.theta), exact.divide(-index, head_dim)))
-    if isinstance(rope, DividedRope):
-        return frequency / rope.divisors[index // 2]
+def _frequency(rope: ExtendedRope, pair: int, width: int) -> float:
+    frequency = float(EXACT.power(Decimal(rope.theta), EXACT.divide(-2 * pair, width)))
+    if rope.type == "longrope":
+        return frequency
+    if rope.type == "yarn":
+        divided = _yarn_ramp(rope, pair, width)
+        return frequency * (1 - divided) + frequency * divided / rope.factor
     if rope.type != "llama3":
         return frequency / rope.factor
     turns = rope.original_max_positions * frequency / math.tau
@@ -54,6 +62,18 @@ def _frequency(rope: RopeConfig, index: int, head_dim: int) -> float:
         return frequency
     kept = max(0.0, turns - rope.low_freq_factor) / ((rope.high_freq_factor - rope.low_freq_factor) or 1.0)
     return frequency * kept + frequency * (1 - kept) / rope.factor
+
+
+def _yarn_ramp(rope: ExtendedRope, pair: int, width: int) -> float:
+    """Returns how much of a pair's frequency YaRN (Peng et al. 2023) divides by its factor."""
+    low, high = (
+        width * ln(rope.original_max_positions / (turns * math.tau)) / (2 * ln(rope.theta))
+        for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncates:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return min(1.0, max(0.0, (pair - low) / (high - low or 0.001)))
 
 
 def _cos_and_sin(angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

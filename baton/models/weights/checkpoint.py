@@ -17,6 +17,7 @@ from baton.kernels.interface import DTYPES, format_of
 from baton.kernels.quantized import QuantizedWeight, QuantRows
 from baton.models.weights.files import StoredQuantization, WeightNames, reader_for
 from baton.models.weights.quantize import quantize
+from baton.models.weights.stacked_experts import unstacked
 from baton.models.weights.stored_module import StoredModule
 
 Stored = torch.Tensor | QuantizedWeight
@@ -41,6 +42,11 @@ class Weights(Protocol):
     def read_matrix(self, module: str, outputs: int, inputs: int, is_table: bool = False) -> Stored:
         """Returns a module's weights, quantized if the file or the user says so. A table has a row for each token."""
 
+    def read_fp32(self, name: str, *shape: int) -> torch.Tensor:
+        """Returns a tensor as exactly as it is stored, whatever the `dtype` and `quantization` keys say."""
+
+    def has_module(self, module: str) -> bool: ...
+
 
 class Checkpoint:
     def __init__(
@@ -52,12 +58,13 @@ class Checkpoint:
         quantization: str = "",
         rank: int = 0,
         ranks: int = 1,
+        experts: int = 0,
     ) -> None:
         """The `ranks` that read the same tensors share out the hashing, so each touches little but its own slices."""
         self._folder, self._dtype, self._rank, self._ranks = folder, DTYPES[dtype], rank, ranks
         self._stored, self._quantization = stored, "" if stored and stored.name else quantization
         self.digests: dict[str, str] = {}
-        self.tensors = names.apply(self._list_tensors())
+        self.tensors = unstacked(names.apply(self._list_tensors()), experts)
         self._keys_by_module = defaultdict[str, list[str]](list)
         for module, _, key in (name.rpartition(".") for name in self.tensors):
             if key not in ("bias", *UNUSED_SCALES):
@@ -76,6 +83,15 @@ class Checkpoint:
             self._hash(f"{name} as", partial(repr, weight.form))
         return self._checked(weight) if isinstance(weight, QuantizedWeight) else weight
 
+    def read_fp32(self, name: str, *shape: int) -> torch.Tensor:
+        packed = self._unpack(name.removesuffix(".weight"), *shape) if len(shape) == 2 else None
+        if isinstance(tensor := packed or self._read(name, shape, torch.float32), QuantizedWeight):
+            return self._checked(tensor).dequantized()
+        return tensor
+
+    def has_module(self, module: str) -> bool:
+        return bool(self._keys_by_module.get(module))
+
     def _list_tensors(self) -> dict[str, Callable[[], Stored]]:
         reader = reader_for(self._folder)
         paths = reader.files(self._folder)
@@ -90,7 +106,7 @@ class Checkpoint:
             )
         return tensor
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Stored:
+    def _read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Stored:
         if isinstance(tensor := self._open(name, shape), QuantizedWeight):
             self._hash(name, tensor.digest)
             return tensor
@@ -98,8 +114,8 @@ class Checkpoint:
             raise SetupError(
                 f"{name} in {self._folder} is {format_of(tensor)}, and config.json does not say how it is quantized"
             )
-        if not self._stored or len(shape) > 1:  # a quantized file's gains and biases keep their precision
-            tensor = tensor.to(self._dtype)
+        if dtype or not self._stored or len(shape) > 1:  # a quantized file's gains and biases keep their precision
+            tensor = tensor.to(dtype or self._dtype)
         self._hash(name, partial(digest_of, tensor))
         return tensor
 

@@ -53,8 +53,8 @@ def stored_dtype(folder: Path) -> str | None:
     for path in reader.files(folder):
         if not path.is_file():
             return None
-        for dtype, elements in reader.list_tensors(path).values():
-            if dtype in DTYPE_BYTES:
+        for name, (dtype, elements) in reader.list_tensors(path).items():
+            if dtype in DTYPE_BYTES and "scale" not in name:  # a mixture's scales can outnumber its dense weights
                 counts[dtype] += elements
     return max(counts, key=counts.__getitem__, default=None)
 
@@ -63,8 +63,9 @@ def stored_dtype(folder: Path) -> str | None:
 class StoredQuantization:
     scheme: str  # the file in `weights/schemes` that reads it; empty for GGUF, where a matrix is one tensor
     name: str  # shown to the operator; empty for a GGUF file with no quantized tensor
-    bits: float  # of a weight in a layer, with its scale
+    bits: float | None  # of a weight in a layer, with its scale; None where only the experts are quantized
     table_bits: float | None = None  # of one in the embedding or the LM head; None where those are not quantized
+    expert_bits: float | None = None  # of one in a routed expert, where that differs from `bits`
     zero_offset: int = 0  # GPTQ's first format stores each zero point less one
 
 

@@ -1,14 +1,17 @@
 """Takes one rank's shard of a checkpoint's tensors to the kernels."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from baton.errors import SetupError
+from baton.kernels.experts import ExpertMatrices, Router
 from baton.kernels.interface import Kernels, Matrix, Rotary
 from baton.kernels.joined import JoinedMatrix
 from baton.kernels.quantized import QuantizedWeight, dequantize, stacked
+from baton.kernels.routing import RoutingRule
 from baton.models.shard import ModelShard
 from baton.models.weights.checkpoint import Stored, Weights
 
@@ -19,6 +22,8 @@ class Loader:
     def __init__(self, checkpoint: Weights, kernels: Kernels, part: ModelShard, rotary: Callable[..., Rotary]) -> None:
         self.read, self._read_matrix, self.kernels, self.part = checkpoint.read, checkpoint.read_matrix, kernels, part
         self.rotary = rotary  # from a layer's RoPE and head size to its tables
+        self.expert_loads: list[torch.Tensor] = []  # the `Router.load` of each mixture of experts, in order
+        self._checkpoint = checkpoint
 
     def matrix(
         self,
@@ -54,9 +59,50 @@ class Loader:
             parts.append(self.kernels.pack(weight, bias, sum(sizes[run])))
         return parts[0] if len(parts) == 1 else JoinedMatrix.of(parts)
 
-    def embedding(self, module: str, vocab_size: int, hidden_size: int) -> Matrix:
-        """Packs this rank's columns of an embedding table."""
-        table, own = self._read_matrix(module, vocab_size, hidden_size, is_table=True), self.part.hidden
+    def router(
+        self, module: str, rule: RoutingRule, hidden: int, scale: float = 1.0, vectors: Mapping[str, str] = {}
+    ) -> Router:
+        """Loads a whole router. `vectors` names the tensors of those fields of `Router` that the checkpoint has."""
+        weight = self.place(self._checkpoint.read_fp32(f"{module}.weight", rule.experts, hidden).clone())
+        own = {key: self.place(self._checkpoint.read_fp32(name, rule.experts).clone()) for key, name in vectors.items()}
+        own["scales"] = own.get("scales", self.place(torch.ones(rule.experts))) * scale
+        return Router(rule, weight, load=self.place(torch.zeros(rule.experts, dtype=torch.int64)), **own)
+
+    def experts(self, module: str, rule: RoutingRule, hidden: int, inner: int, has_bias: bool) -> tuple[Matrix, Matrix]:
+        """Packs this rank's part of a layer's experts: their gated up projections, and their down projections."""
+        is_fused = self._checkpoint.has_module(f"{module}.0.gate_up_proj")
+        up = ["gate_up_proj"] if is_fused else ["gate_proj", "up_proj"]
+        held, stacks = self.part.experts(rule.experts), []
+        for names, inputs, sizes in (up, hidden, [inner, inner]), (["down_proj"], inner, [hidden]):
+            outputs, parts = [(size, self.part.expert_columns(size)) for size in sizes], []
+            for expert in range(rule.experts):
+                modules = [f"{module}.{expert}.{name}" for name in names]
+                if expert in held:
+                    parts.append(self.matrix(modules, inputs, outputs, has_bias, gated=len(sizes) > 1))
+                else:
+                    self._pass_over(modules, inputs, sum(sizes) // len(modules), has_bias)
+            stacks.append(self._stack(module, rule, held, parts))
+        return stacks[0], stacks[1]
+
+    def _pass_over(self, modules: list[str], inputs: int, outputs: int, has_bias: bool) -> None:
+        """Opens matrices that another rank holds, since it may fall to this one to hash them."""
+        for module in modules:
+            self._read_matrix(module, outputs, inputs)
+            if has_bias:
+                self.read(f"{module}.bias", outputs)
+
+    def _stack(self, module: str, rule: RoutingRule, held: range, parts: Sequence[Any]) -> Matrix:
+        if len({(part.format, getattr(part, "form", None)) for part in parts}) > 1:
+            raise SetupError(f"the experts in {module} differ in how they are quantized, which is not supported")
+        if isinstance(parts[0], JoinedMatrix):
+            sides = zip(*(part.parts for part in parts), strict=True)
+            return JoinedMatrix.of([self._stack(module, rule, held, side) for side in sides])
+        size = sum(part.elements for part in parts), sum(part.nbytes for part in parts)
+        return ExpertMatrices(parts[0].format, *size, rule, held, self.kernels.stack_experts(parts))
+
+    def embedding(self, module: str, vocab_size: int, width: int, columns: range | None = None) -> Matrix:
+        """Packs some columns of an embedding table: by default, this rank's of the hidden states."""
+        table, own = self._read_matrix(module, vocab_size, width, is_table=True), columns or self.part.hidden
         return self.kernels.pack(
             table.columns(own) if isinstance(table, QuantizedWeight) else table[:, own.start : own.stop]
         )
@@ -70,6 +116,9 @@ class Loader:
 
     def vector(self, name: str, width: int) -> torch.Tensor:
         return self.place(self.read(name, width).to(torch.float32, copy=True))
+
+    def scalar(self, name: str) -> float:
+        return float(self._checkpoint.read_fp32(name, 1))
 
     def place(self, array: Any) -> torch.Tensor:
         """Puts a tensor or a NumPy array where the operations can read it."""

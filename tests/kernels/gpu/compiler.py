@@ -25,15 +25,25 @@ from baton.kernels.interface import Penalties, SampleSpec, TokenSpan
 from baton.kernels.joined import JoinedMatrix
 from baton.runner.spans import split_sources
 from benchmarks.gpu_model import LLAMA_8B, load, settings_for
+from tests.kernels.expert_cases import mixture
 from tests.support.encoder_shapes import TINY_SCORER, TINY_T5
+from tests.support.families import keys_of
 from tests.support.quantized_matrices import FORMATS, random_weight
 from tests.support.tiny_model import CONFIG, FAMILIES
 
 _GEMMA_12B = {"hidden_size": 3840, "intermediate_size": 15360, "head_dim": 256, "sliding_window": 1024}
+_GPT_OSS_20B = {"hidden_size": 2880, "intermediate_size": 2880, "head_dim": 64, "num_attention_heads": 64}
+_GPT_OSS_20B |= {"num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 4}
+_GLM = {"n_routed_experts": 160, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
+_GEMMA_4 = {"hidden_size": 2560, "intermediate_size": 10240, "head_dim": 256, "global_head_dim": 512}
 SHAPES = {
     "llama": {**LLAMA_8B, "num_hidden_layers": 2},
     "gemma": {**LLAMA_8B, **FAMILIES["gemma3"], **_GEMMA_12B, "num_attention_heads": 16, "attention_bias": True},
     "awkward": {**CONFIG, **FAMILIES["qwen3"], "attention_bias": True},
+    "gpt_oss": {**keys_of("gpt_oss"), **_GPT_OSS_20B},
+    "glm": {**keys_of("glm4_moe"), **_GLM, "hidden_size": 4096, "intermediate_size": 10944, "head_dim": 128},
+    "gemma4": {**keys_of("gemma4"), **_GEMMA_4, "hidden_size_per_layer_input": 256},
+    "phi3": keys_of("phi3"),
     "bert": {**TINY_SCORER, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12},
     "t5": {**TINY_T5, "d_model": 512, "d_ff": 2048, "d_kv": 64, "num_heads": 8},
 }
@@ -59,6 +69,7 @@ class Compiler(Device):
             parsed, *source = kernel._pack_args(self.backend, options, bound, specialization, rest)
             compiled = triton.compile(ASTSource(kernel, *source), self.target, parsed.__dict__)
             self.reports[key] = {"kernel": kernel.__name__, "label": self.label, **describe(compiled)}
+            self.reports[key]["is_fp32_product"] = kernel is matmul.product and args[0].dtype == torch.float32
 
 
 def describe(compiled):
@@ -139,6 +150,11 @@ def compile_quantized(architecture):
         for tile in products if name in ("q4_k", "fp8") else products[:1]:
             program.tiles.dropped, device.label = set(products) - {tile}, "first" if tile == products[0] else str(tile)
             program([TokenSpan([1] * 7, 0, [], 0)])
+        if name in ("mxfp4", "awq", "fp8"):
+            device.label, body = "experts", mixture(kernels, name, hidden=4096, inner=1024)
+            kernels.prepare(lambda ops, body=body, table=table: body(ops, ops.embed(table)), 64, 64)(
+                [TokenSpan([1] * 7, 0, [], 0)]
+            )
         reports += [{**report, "format": name} for report in list(device.reports.values())[len(reports) :]]
     return reports
 

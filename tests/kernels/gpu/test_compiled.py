@@ -19,6 +19,9 @@ KERNELS = {
     *("look_up", "settle", "add_and_norm", "rotate_and_store", "product", "attend", "merge_splits", "copy_lines"),
     *("penalize", "apply_bitmask", "run_race", "choose", "write_logprobs"),
 }
+OF_EXPERTS = {"choose_experts", "list_slots", "add_slots"}
+MORE_KERNELS = {"llama": set(), "phi3": set(), "gpt_oss": OF_EXPERTS, "glm": {*OF_EXPERTS, "norm_each_head"}}
+MORE_KERNELS["gemma4"] = {"norm_each_head", "scale_columns", "gated"}
 
 
 def compiled(*args):
@@ -34,6 +37,8 @@ def test_compiled_kernels_of_quantized_weights(architecture):
     assert {report["kernel"] for report in reports} >= {"look_up_quantized", "reorder", "side_by_side", "gated"}
     assert {report["format"] for report in reports if "product" in report["kernel"]} == set(FORMATS)
     for report in reports:
+        if report["is_fp32_product"] or report["kernel"] in OF_EXPERTS:  # the test below has those
+            continue
         instructions, is_first = " ".join(report["instructions"]), report["label"] == "first"
         assert report["shared_bytes"] <= SHARED_BYTES["least" if is_first else architecture], report
         assert not re.search(rf"(^| )({UNSAFE}|fma\.rn\.f)", instructions) and not report["float_sum_terms"], report
@@ -52,6 +57,10 @@ def test_compiled_kernels_of_quantized_weights(architecture):
         (90, "llama", "bfloat16", "all"),
         (80, "gemma", "float16", "first"),
         (90, "awkward", "float32", "first"),
+        (90, "gpt_oss", "bfloat16", "first"),
+        (80, "glm", "bfloat16", "first"),
+        (80, "gemma4", "bfloat16", "first"),
+        (90, "phi3", "float16", "first"),
         (90, "bert", "bfloat16", "first"),
         (80, "t5", "bfloat16", "first"),
     ],
@@ -62,7 +71,7 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
     if shape in ("bert", "t5"):
         assert kernels >= {"product", "attend", "rotate_and_store"}
     else:
-        assert kernels == KERNELS | ({"norm_each_head"} if shape != "llama" else set())
+        assert kernels == KERNELS | MORE_KERNELS.get(shape, {"norm_each_head"})
     for report in reports:
         kernel, label, instructions = report["kernel"], report["label"], report["instructions"]
         where = f"{kernel}, {label}"
@@ -76,10 +85,11 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
         assert not matching(UNSAFE), where
         assert matching(r".*approx.*") <= {"ex2.approx.ftz.f32", "ex2.approx.f32"}, where
         has_dots = kernel in ("product", "attend")
-        assert bool(matching(r"fma\.")) == (has_dots and dtype == "float32"), where
+        is_fp32 = dtype == "float32" or report["is_fp32_product"]  # as a router's is
+        assert bool(matching(r"fma\.")) == (has_dots and is_fp32), where
         family = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async.sync.aligned.m64"}[architecture]
         used = matching(r"mma\.sync\.aligned\.\w+|wgmma\.mma_async\.sync\.aligned\.m\d+")
-        assert used == ({family} if has_dots and dtype != "float32" else set()), where
+        assert used == ({family} if has_dots and not is_fp32 else set()), where
         if shape == "llama" and (kernel, label) != ("attend", "first"):  # what speed needs; that tile is the fallback
             assert report["spilled_bytes"] <= {80: 512, 90: 128}[architecture], where
             assert not has_dots or (16 in report["async_copy_bytes"] and report["copies_left_running"] > 0), where

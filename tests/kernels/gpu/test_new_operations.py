@@ -59,6 +59,6 @@ def test_a_new_operation_is_checked_against_its_reference(device):
 
 
 def test_a_missing_operation_is_named_before_anything_is_launched(device):
-    with pytest.raises(SetupError, match="the Triton kernels have no operation 'route'"):
-        warmed_up(device, lambda ops, x: ops.route(x))
+    with pytest.raises(SetupError, match="the Triton kernels have no operation 'convolve'"):
+        warmed_up(device, lambda ops, x: ops.convolve(x))
     assert device.launches == 0

@@ -16,9 +16,10 @@ from baton.errors import SetupError
 from baton.kernels.quantized import QuantizedWeight
 from baton.models.config import read_model_config
 from baton.models.gguf import choice
-from baton.models.gguf.architectures import ARCHITECTURES, ROPE_DIVISORS
+from baton.models.gguf.architectures import ARCHITECTURES
 from baton.models.gguf.folder import _files
 from baton.models.gguf.header import SUPPORTED_TYPES, read_headers
+from baton.models.gguf.model_keys import ROPE_TENSORS
 from baton.models.gguf.vocabulary import Vocabulary
 from baton.models.locate import locate_model, locate_tokenizer
 from baton.runner.model_runner import open_checkpoint
@@ -38,7 +39,7 @@ def test_every_type_unpacks_to_the_librarys_weights():
     folder, seen = locate_model(str(MIXED)), set()
     checkpoint = open_checkpoint(engine_settings(folder, dtype="float32"), read_model_config(folder))
     for tensor in (each for path in HERE.glob("mixed-*") for each in gguf.GGUFReader(path).tensors):
-        if tensor.name != ROPE_DIVISORS:
+        if tensor.name not in ROPE_TENSORS:
             expected = gguf.dequantize(tensor.data, tensor.tensor_type)
             ours = checkpoint.tensors[ARCHITECTURES["llama"].name_of(tensor.name)]()
             ours = (ours.dequantized() if isinstance(ours, QuantizedWeight) else ours.float()).numpy()

@@ -1,7 +1,7 @@
 """Has llama.cpp convert, quantize and split tiny random models.
 
-The tests read the results in `gguf/`, and need none of the tools. To write them again, give this module the folder
-of a built llama.cpp, where `sentencepiece` can be imported.
+The tests read the results in `gguf/` and `gguf_families/`, and need none of the tools. To write them again, give this
+module the folder of a built llama.cpp, where `sentencepiece` can be imported, and then any of their names.
 """
 
 import json
@@ -14,10 +14,13 @@ from pathlib import Path
 from unittest import mock
 
 from tests.models.quantized.write_checkpoints import write_source
+from tests.support.families import YARN, as_mxfp4, write_family
+from tests.support.sentencepiece import write_sentencepiece
 from tests.support.tiny_encoders import write_encoder
 from tests.support.tiny_model import FAMILIES, NUM_TOKENS, SPECIALS
 
 HERE = Path(__file__).parent / "gguf"
+NEWER = HERE.with_name("gguf_families")
 MIXED = HERE / "mixed-Q4_K_M-00001-of-00002.gguf"
 _SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
 _GEMMA = {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32, "rope_local_base_freq": 1e4}
@@ -39,6 +42,27 @@ SOURCES = {
         rope_scaling=_ROPE | {"original_max_position_embeddings": 64},
     ),
 }
+_TINY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+_TINY |= {"vocab_size": NUM_TOKENS + 7, "tie_word_embeddings": True, "num_hidden_layers": 1}
+_GEMMA4 = _TINY | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 |= {"intermediate_size": 8, "num_key_value_heads": 2}
+_LONGROPE = {"type": "longrope", "short_factor": [1, 1.25, 1.5, 2, 3, 4], "long_factor": [1, 2, 5, 9, 20, 30]}
+# These stay in 16 bits, so each must give its source's bits. llama.cpp has no key for what is set to its usual value.
+_CHANGES = {
+    "granite": _TINY | {"attention_multiplier": 0.125, "residual_multiplier": 0.5},
+    "granitemoe": _TINY | {"attention_multiplier": 0.125, "residual_multiplier": 0.5, "num_local_experts": 4},
+    "mixtral": _TINY | {"sliding_window": None},
+    "qwen2_moe": _TINY | {"mlp_only_layers": [], "use_sliding_window": False, "moe_intermediate_size": 8},
+    "qwen3_moe": _TINY | {"num_experts": 5, "rope_scaling": YARN},
+    "gpt_oss": _TINY | {"num_hidden_layers": 2, "swiglu_limit": 7.0},
+    "glm4_moe": _TINY | {"num_hidden_layers": 2, "moe_intermediate_size": 4},
+    "gemma4": _GEMMA4 | {"num_kv_shared_layers": 2},
+    "gemma4_moe": _GEMMA4 | {"moe_intermediate_size": 4},
+    "phi3": _TINY | {"head_dim": None, "rope_scaling": _LONGROPE},
+    "smollm3": _TINY | {"num_hidden_layers": 4, "intermediate_size": 8},
+}
+NEWER_SOURCES = {name: partial(write_family, name=name, **keys) for name, keys in _CHANGES.items()}
+NEWER_SOURCES["gpt_oss"] = lambda folder: as_mxfp4(write_family(folder, "gpt_oss", **_CHANGES["gpt_oss"]))
 _PROJECTIONS = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
 _LAYER_TYPES = "q4_k q4_k q6_k q5_k iq4_xs iq4_xs q3_k", "q5_1 q4_1 bf16 q2_k mxfp4 iq4_nl q4_0"
 TEXTS = ["the other thing", "  two  spaces\tand\na line ", "Größe 12 🦉", "<|start|>user\nHi<|end|>\n", ""]
@@ -83,14 +107,30 @@ def _write_mixed(tools, source):
     )
 
 
+def _write_newer(tools, source, name):
+    keys = json.loads((source / "tokenizer_config.json").read_text())
+    if name.startswith("gemma4"):
+        write_sentencepiece(source, "gemma")
+        keys = {"bos_token": "<s>", "eos_token": "</s>"}
+    if name == "phi3":  # as Phi-4 has it
+        keys["tokenizer_class"] = "GPT2Tokenizer"
+    if name == "glm4_moe":
+        keys["extra_special_tokens"] = ["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]"]
+    (source / "tokenizer_config.json").write_text(json.dumps(keys))
+    _convert(tools, source, NEWER / f"{name}.gguf", "bf16")
+
+
 if __name__ == "__main__":
-    HERE.mkdir(exist_ok=True)
-    for name, write in SOURCES.items():
+    tools, chosen = Path(sys.argv[1]), sys.argv[2:] or [*SOURCES, *NEWER_SOURCES]
+    NEWER.mkdir(exist_ok=True, parents=True)
+    for name in chosen:
         with tempfile.TemporaryDirectory() as scratch:
-            tools, source = Path(sys.argv[1]), write(Path(scratch))
+            source = (SOURCES | NEWER_SOURCES)[name](Path(scratch))
             if name == "gemma3":
                 _write_sentencepiece(source)
             if name == "mixed":
                 _write_mixed(tools, source)
+            elif name in NEWER_SOURCES:
+                _write_newer(tools, source, name)
             else:
                 _convert(tools, source, HERE / f"{name}-Q8_0.gguf", "q8_0")

@@ -7,6 +7,7 @@ dimensions, then any bias. After each tile the running sums are rescaled to the 
 is 16 chains, by position % 16; each output is one chain over the positions. Slots that a query may not see hold
 anything, NaN included: their scores are selected out, and their values never enter a chain. A tile that
 lies wholly behind a token's window is skipped, and blocks behind every token's window need not exist.
+A sink is the first score, and its weight begins the first of the total's chains.
 """
 
 from typing import Any, get_args
@@ -69,22 +70,23 @@ def attend(
     scale: float,
     sees: MaskType = "earlier",
     bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> RecordedRows:
     fields = cache_fields(cache, layer)
     dim, kv_heads = fields["head_dim"], fields["kv_heads"]
-    assert dim <= MAX_DEPTH
-    padded, rows = dim + LANES, QUERY_TILE * (queries.width // dim // kv_heads)
+    padded, rows, parts = dim + LANES, QUERY_TILE * (queries.width // dim // kv_heads), -(-dim // MAX_DEPTH)
     return recorder.record(
         _attention_task,
         RecordedRows(queries.width, False),
         grid=TaskGrid("query_tiles", 1, kv_heads),
-        scratch_floats=KEY_TILE * (1 + padded) + rows * (padded + 2 * LEFT_STRIDE + 2 * LANES),
+        scratch_floats=KEY_TILE * (1 + padded) + rows * (padded + (1 + parts) * LEFT_STRIDE + 2 * LANES),
         source=queries,
         scale=float(scale),
         sees=get_args(MaskType).index(sees),
         # The ends of the bias are repeated, so that a tile's entries always lie side by side.
         bias=None if bias is None else F.pad(bias.float(), (KEY_TILE, KEY_TILE - 1), "replicate"),
         reach=0 if bias is None else bias.shape[1] // 2,
+        sinks=sinks,
         **fields,
     )
 
@@ -104,6 +106,17 @@ def _values_at(op: Any, paged: Any, position: int) -> Any:
     return head + (block * op.block_stride + (slots + (position & (slots - 1))) * op.head_dim)
 
 
+@inline_kernel
+def _score(queries: Any, keys: Any, scores: Any, zeros: Any, ahead: Any) -> None:
+    """Multiplies as `multiply` does. A head too wide for one call has its queries in parts, a stride apart."""
+    (left, height, part_stride), (right, step_stride, panel_stride, dim, panels) = queries, keys
+    out = (scores, np.int64(LEFT_STRIDE))
+    for begin in range(0, dim, MAX_DEPTH):
+        part = (right + begin * step_stride, step_stride, panel_stride, min(MAX_DEPTH, dim - begin), panels)
+        multiply((left, height), part, out if begin else (zeros, np.int64(0)), out, ahead)
+        left, ahead = left + part_stride, (ahead[0], np.int64(0))
+
+
 @kernel
 def _score_in_place(op: Any, paged: Any, first: int, count: int, queries: Any, scores: Any, zeros: Any) -> None:
     """Scores one token, which is bound by memory: reads each block of keys in place, and prefetches its values."""
@@ -112,7 +125,7 @@ def _score_in_place(op: Any, paged: Any, first: int, count: int, queries: Any, s
         keys, values = _keys_at(op, paged, first + offset), _values_at(op, paged, first + offset)
         right = (keys, slots, np.int64(LANES), op.head_dim, (min(slots, count - offset) + LANES - 1) // LANES)
         ahead = (address_of(values), address_of(values) - address_of(keys))
-        multiply(queries, right, (zeros, np.int64(0)), (scores + offset, np.int64(LEFT_STRIDE)), ahead)
+        _score(queries, right, scores + offset, zeros, ahead)
 
 
 @kernel
@@ -148,7 +161,7 @@ def _score_staged(
         for i in range(dim):
             store(staged + (offset * dim + i * LANES), load(keys + i * slots))
     right = (staged, np.int64(LANES), dim * LANES, dim, (count + LANES - 1) // LANES)
-    multiply(queries, right, (zeros, np.int64(0)), (scores, np.int64(LEFT_STRIDE)), (address_of(staged), np.int64(0)))
+    _score(queries, right, scores, zeros, (address_of(staged), np.int64(0)))
 
 
 @kernel
@@ -236,7 +249,7 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
     zeros = floats_at(task.scratch)
     staged = zeros + KEY_TILE
     queries = staged + KEY_TILE * padded
-    outputs = queries + rows * LEFT_STRIDE
+    outputs = queries + (dim + MAX_DEPTH - 1) // MAX_DEPTH * rows * LEFT_STRIDE
     scores = outputs + rows * padded
     peaks = scores + rows * LEFT_STRIDE
     totals = peaks + rows * LANES
@@ -247,10 +260,14 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
             (first_row + row // group) * op.source_stride + (kv_head * group + row % group) * dim
         )
         for i in range(0, padded, LANES):
-            store(queries + (row * LEFT_STRIDE + i), load(query + i) * splat(op.scale))
+            store(
+                queries + ((i // MAX_DEPTH * rows + row) * LEFT_STRIDE + i % MAX_DEPTH),
+                load(query + i) * splat(op.scale),
+            )
             store(outputs + (row * padded + i), splat(0.0))
-        store(peaks + row * LANES, splat(-np.inf))
-        store(totals + row * LANES, splat(0.0))
+        sink = floats_at(op.sinks)[kv_head * group + row % group] if op.sinks else np.float32(-np.inf)
+        store(peaks + row * LANES, splat(sink))
+        store(totals + row * LANES, first_lanes(splat(1.0), 1 if op.sinks else 0, 0.0))
 
     oldest = max(view[0], position + 1 - op.window)
     for first in range(oldest // KEY_TILE * KEY_TILE, end, KEY_TILE):
@@ -260,7 +277,7 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
         latest = min(tokens, first + count - 1 + op.window - position) - 1
         gone = max(0, oldest - first) // op.tokens_per_block * op.tokens_per_block
         top, height = earliest * group, (latest + 1 - earliest) * group
-        left, weights = (queries + top * LEFT_STRIDE, height), scores + top * LEFT_STRIDE
+        left, weights = (queries + top * LEFT_STRIDE, height, rows * LEFT_STRIDE), scores + top * LEFT_STRIDE
         if tokens == 1:
             _score_in_place(op, paged, first + gone, count - gone, left, weights + gone, zeros)
         else:

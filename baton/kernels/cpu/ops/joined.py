@@ -3,7 +3,7 @@
 from typing import Any
 
 from baton.kernels.activation import Activation
-from baton.kernels.cpu.elementary import silu, tanh_gelu
+from baton.kernels.cpu.activations import activation_fields, gated
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, task_rows
 from baton.kernels.cpu.vectors import LANES, floats_at, load, store
@@ -33,13 +33,13 @@ def _join_task(op: Any, batch: Any, task: Any, _: Any) -> None:
 
 @OPERATIONS.register()
 def gate(recorder: ProgramRecorder, gates: RecordedRows, ups: RecordedRows, activation: Activation) -> RecordedRows:
-    return recorder.record(_gate_task, gates.resized(gates.width), source=gates, ups=ups, is_silu=activation == "silu")
+    return recorder.record(
+        _gate_task, gates.resized(gates.width), source=gates, ups=ups, **activation_fields(activation)
+    )
 
 
 @kernel
 def _gate_task(op: Any, batch: Any, task: Any, _: Any) -> None:
     for row in task_rows(task):
         for at in range(row * op.source_stride, row * op.source_stride + op.source_width, LANES):
-            gates = load(floats_at(op.source) + at)
-            activated = silu(gates) if op.is_silu else tanh_gelu(gates)
-            store(floats_at(op.target) + at, activated * load(floats_at(op.ups) + at))
+            store(floats_at(op.target) + at, gated(op, load(floats_at(op.source) + at), load(floats_at(op.ups) + at)))

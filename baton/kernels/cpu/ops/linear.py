@@ -10,19 +10,28 @@ from typing import Any
 import numpy as np
 
 from baton.kernels.activation import Activation
-from baton.kernels.cpu.elementary import gelu, relu, silu, tanh, tanh_gelu
+from baton.kernels.cpu.activations import GELU, RELU, SWIGLU, TANH, activation_fields, gated
+from baton.kernels.cpu.elementary import gelu, relu, tanh, tanh_gelu
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, TILE_ROWS, multiply, store_operand, widen_step
 from baton.kernels.cpu.ops.packing import PackedMatrix
-from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid
+from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows
 from baton.kernels.cpu.records import STRIP
+from baton.kernels.cpu.row_blocks import (
+    Grouping,
+    bias_of,
+    is_staged,
+    offset_of,
+    own_block,
+    row_blocks,
+    source_row,
+    target_row,
+)
 from baton.kernels.cpu.target import IS_INTEL, TARGET
-from baton.kernels.cpu.vectors import LANES, address_of, first_lanes, floats_at, load, round_up, store
+from baton.kernels.cpu.vectors import LANES, address_of, first_lanes, floats_at, load, store
 from baton.kernels.dense import DENSE_FORMATS
+from baton.kernels.experts import ExpertMatrices
 
-_ACTIVATIONS = None, "gelu", "gelu_new", "relu", "tanh", "silu", "gelu_tanh"  # the last two have a gate
-GELU, RELU, TANH, SWIGLU, GEGLU = map(_ACTIVATIONS.index, ("gelu", "relu", "tanh", "silu", "gelu_tanh"))
-activation_code = _ACTIVATIONS.index
 MAX_BLOCK_ROWS = 96
 _PANELS = STRIP // LANES
 _HALF_STRIP = STRIP // 2
@@ -34,7 +43,7 @@ _TAKES_TURNS, _WIDE_TILE_ROWS, _TURN_STEPS = TARGET.accumulators == TILE_ROWS an
 
 
 def register_linear(formats: Collection[str], record: Callable[..., RecordedRows]) -> None:
-    """Registers both products for some formats. `record` takes the arguments of `_record`."""
+    """Registers the products for some formats. `record` takes the arguments of `_record`."""
 
     @OPERATIONS.register(formats)
     def linear(
@@ -49,9 +58,25 @@ def register_linear(formats: Collection[str], record: Callable[..., RecordedRows
     ) -> RecordedRows:
         return record(recorder, x, weights, activation, None)
 
+    @OPERATIONS.register(formats)
+    def expert_linear(
+        recorder: ProgramRecorder,
+        x: RecordedRows,
+        choices: RecordedRows,
+        experts: ExpertMatrices,
+        activation: Activation | None = None,
+    ) -> RecordedRows:
+        layout, _, offsets = experts.stacked
+        return record(recorder, x, layout, activation, None, Grouping(choices, experts.held, offsets))
+
 
 def _record(
-    recorder: ProgramRecorder, x: RecordedRows, weights: PackedMatrix, activation: Activation | None, residual: Any
+    recorder: ProgramRecorder,
+    x: RecordedRows,
+    weights: PackedMatrix,
+    activation: Activation | None,
+    residual: Any,
+    grouping: Grouping | None = None,
 ) -> RecordedRows:
     assert x.width == weights.inputs
     parts, layout = math.ceil(x.width / MAX_DEPTH), weights.layout
@@ -61,20 +86,17 @@ def _record(
     widens_first = TARGET.accumulators == TILE_ROWS and weights.format == "float16"
     return recorder.record(
         _linear_task,
-        x.resized(weights.outputs),
-        weights.panels,
-        grid=TaskGrid(x.count_field, block_rows, layout["strips"]),
+        data=weights.panels,
         scratch_floats=MAX_BLOCK_ROWS * STRIP + MAX_DEPTH * LANES + parts * block_rows * LEFT_STRIDE,
-        panel_bytes=weights.panels.stride(1) * weights.panels.itemsize,
         source=x,
         residual=residual,
-        bias=weights.bias,
-        activation=activation_code(activation),
         block_rows=block_rows,
         part_depths=math.ceil(x.width / parts / LANES) * LANES,  # the inputs are staged and multiplied in such parts
         step_bytes=weights.panels.stride(2) * weights.panels.itemsize,
         widen_from_rows=TILE_ROWS if widens_first else MAX_BLOCK_ROWS + 1,  # a panel is then converted to fp32 once
         **layout,
+        **activation_fields(activation),
+        **row_blocks(recorder, x, weights, block_rows, grouping),
     )
 
 
@@ -87,7 +109,7 @@ def _stage_rows(op: Any, first: int, height: int, staged: Any, weights: Any) -> 
     for begin in range(0, op.source_width, op.part_depths):
         depths = min(op.part_depths, op.source_width - begin)
         for row in range(first, first + height):
-            source = floats_at(op.source) + (row * op.source_stride + begin)
+            source = source_row(op, row) + begin
             for column in range(0, depths, LANES):
                 store_operand(staged, column, first_lanes(load(source + column), depths - column, 0.0), weights)
             staged = staged + LEFT_STRIDE
@@ -133,12 +155,11 @@ def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, 
 def write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> None:
     target, residual = floats_at(op.target), floats_at(op.residual)
     for row in range(height):
-        line, offset = sums + row * STRIP, (first + row) * op.target_stride
+        line, offset = sums + row * STRIP, target_row(op, first + row) * op.target_stride
         if op.activation >= SWIGLU:
             for column in range(0, _HALF_STRIP, LANES):
                 gate, up = load(line + column), load(line + (_HALF_STRIP + column))
-                activated = tanh_gelu(gate) if op.activation == GEGLU else silu(gate)
-                store(target + (offset + strip * _HALF_STRIP + column), activated * up)
+                store(target + (offset + strip * _HALF_STRIP + column), gated(op, gate, up))
         elif op.activation == GELU:
             for column in range(0, STRIP, LANES):
                 store(target + (offset + strip * STRIP + column), gelu(load(line + column)))
@@ -155,17 +176,13 @@ def write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> None
 
 @kernel
 def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
-    rows, block, strip = task.items, task.number // op.strips, task.number % op.strips
-    blocks = (rows + op.block_rows - 1) // op.block_rows
-    even_share = round_up((rows + blocks - 1) // blocks, TILE_ROWS)
-    first = block * even_share
-    height = min(even_share, rows - first)
-
-    weights = panels + strip * op.steps * op.step_depths * LANES
+    (first, height, expert), strip = own_block(op, task, TILE_ROWS), task.number % op.strips
+    elements = op.step_depths * LANES  # of a step
+    weights = panels + (offset_of(op, expert) * elements // op.step_bytes + strip * op.steps * elements)
     sums = floats_at(task.scratch)
     widened = sums + MAX_BLOCK_ROWS * STRIP
     staged = widened + MAX_DEPTH * LANES
-    if not 0 <= task.previous - block * op.strips < op.strips:  # otherwise these rows are staged already
+    if not is_staged(op, task):
         _stage_rows(op, first, height, staged, weights)
-    _multiply_strip(op, staged, height, weights, floats_at(op.bias) + strip * STRIP, sums, widened)
+    _multiply_strip(op, staged, height, weights, bias_of(op, expert) + strip * STRIP, sums, widened)
     write_strip(op, first, height, strip, sums)

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from baton.kernels.activation import Activation
+from baton.kernels.cpu.activations import activation_fields
 from baton.kernels.cpu.jit import kernel
-from baton.kernels.cpu.ops.linear import activation_code, register_linear, write_strip
+from baton.kernels.cpu.ops.linear import register_linear, write_strip
 from baton.kernels.cpu.ops.quantized_packing import QuantizedPanels
 from baton.kernels.cpu.quantized.inputs import PART
 from baton.kernels.cpu.quantized.products import FEW_ROWS
 from baton.kernels.cpu.quantized.routines import call, products_for, routine_addresses
-from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid, task_rows
+from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, task_rows
 from baton.kernels.cpu.records import STRIP
+from baton.kernels.cpu.row_blocks import Grouping, bias_of, is_staged, offset_of, own_block, row_blocks, source_row
 from baton.kernels.cpu.target import INTEGERS
 from baton.kernels.cpu.vectors import (
     LANES,
@@ -24,7 +26,6 @@ from baton.kernels.cpu.vectors import (
     floats_at,
     integers_at,
     load,
-    round_up,
     splat,
     store,
     words_at,
@@ -37,7 +38,12 @@ _PANELS, _PART_BLOCKS = STRIP // LANES, PART // BLOCK
 
 
 def _record(
-    recorder: ProgramRecorder, x: RecordedRows, weights: QuantizedPanels, activation: Activation | None, residual: Any
+    recorder: ProgramRecorder,
+    x: RecordedRows,
+    weights: QuantizedPanels,
+    activation: Activation | None,
+    residual: Any,
+    grouping: Grouping | None = None,
 ) -> RecordedRows:
     assert x.width == weights.inputs
     products, (_, strips, panel_bytes) = products_for(weights.form, INTEGERS), weights.panels.shape
@@ -47,17 +53,12 @@ def _record(
     decoded_bytes = PART // weights.form.group * products.decoded_bytes
     return recorder.record(
         _linear_task,
-        x.resized(weights.outputs),
-        weights.panels,
+        data=weights.panels,
         element="float32",
-        grid=TaskGrid(x.count_field, block_rows, strips),
         scratch_floats=block_rows * STRIP + (decoded_bytes + (block_rows + products.tile_rows) * row_bytes) // 4,
-        panel_bytes=panel_bytes,
         source=x,
         residual=residual,
-        bias=weights.bias,
         order=weights.order,
-        activation=activation_code(activation),
         block_rows=block_rows,
         tile_rows=products.tile_rows,
         tile_panels=products.tile_panels,
@@ -68,6 +69,8 @@ def _record(
         staged_bytes=products.staged.size,
         decoded_bytes=decoded_bytes,
         **routine_addresses(weights.form, INTEGERS),
+        **activation_fields(activation),
+        **row_blocks(recorder, x, weights, block_rows, grouping),
     )
 
 
@@ -75,15 +78,16 @@ register_linear(QUANTIZED, _record)
 
 
 @kernel
-def _stage_rows(op: Any, first: int, height: int, staged: int, spare: Any) -> None:
+def _stage_rows(op: Any, first: int, height: int, expert: int, staged: int, spare: Any) -> None:
     """Stages the input rows, as [part][row]. A part that is short or reordered is first copied to `spare`."""
+    order = words_at(op.order + 4 * expert * op.source_width)
     for row in range(height):
-        source = floats_at(op.source) + (first + row) * op.source_stride
+        source = source_row(op, first + row)
         for begin in range(0, op.source_width, PART):
             part, count = source + begin, min(PART, op.source_width - begin)
             if op.order:
                 for column in range(PART):
-                    spare[column] = source[words_at(op.order)[begin + column]] if column < count else np.float32(0)
+                    spare[column] = source[order[begin + column]] if column < count else np.float32(0)
             elif count < PART:
                 for column in range(0, PART, LANES):
                     store(
@@ -126,25 +130,21 @@ def _multiply_strip(op: Any, height: int, strip: int, staged: int, decoded: int,
 
 @kernel
 def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
-    rows, block, strip = task.items, task.number // op.strips, task.number % op.strips
-    blocks = (rows + op.block_rows - 1) // op.block_rows
-    even_share = round_up((rows + blocks - 1) // blocks, op.tile_rows)
-    first = block * even_share
-    height = min(even_share, rows - first)
-
+    (first, height, expert), strip = own_block(op, task, op.tile_rows), task.number % op.strips
     sums, decoded = floats_at(task.scratch), task.scratch + 4 * op.block_rows * STRIP
     staged = decoded + op.decoded_bytes
-    if not 0 <= task.previous - block * op.strips < op.strips:  # otherwise these rows are staged already
-        _stage_rows(op, first, height, staged, floats_at(decoded))
+    if not is_staged(op, task):
+        _stage_rows(op, first, height, expert, staged, floats_at(decoded))
     for row in range(height):
         for column in range(0, STRIP, LANES):
-            store(sums + (row * STRIP + column), load(floats_at(op.bias) + (strip * STRIP + column)))
-    _multiply_strip(op, height, address_of(panels) + strip * op.strip_bytes, staged, decoded, task.scratch)
+            store(sums + (row * STRIP + column), load(bias_of(op, expert) + (strip * STRIP + column)))
+    weights = address_of(panels) + offset_of(op, expert) + strip * op.strip_bytes
+    _multiply_strip(op, height, weights, staged, decoded, task.scratch)
     write_strip(op, first, height, strip, sums)
 
 
 @OPERATIONS.register(QUANTIZED)
-def embed(recorder: ProgramRecorder, table: QuantizedPanels, scale: float = 1.0) -> RecordedRows:
+def embed(recorder: ProgramRecorder, table: QuantizedPanels, scale: float = 1.0, is_input: bool = True) -> RecordedRows:
     assert table.order is None
     _, strips, strip_bytes = table.panels.shape
     return recorder.record(
@@ -154,6 +154,7 @@ def embed(recorder: ProgramRecorder, table: QuantizedPanels, scale: float = 1.0)
         element="float32",
         scratch_floats=table.blocks * BLOCK,
         scale=float(scale),
+        is_input=is_input,
         strips=strips,
         strip_bytes=strip_bytes,
         blocks=table.blocks,
@@ -167,8 +168,8 @@ def _embed_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     for row in task_rows(task):
         target, virtual = floats_at(op.target) + row * op.target_stride, integers_at(batch.virtual_rows)[row]
         source, scale = floats_at(virtual), np.float32(1)
-        if not virtual:
-            token = integers_at(batch.tokens)[row]
+        if not (virtual and op.is_input):
+            token = 0 if virtual else integers_at(batch.tokens)[row]
             panel = address_of(panels) + (token % STRIP // LANES * op.strips + token // STRIP) * op.strip_bytes
             call(op.look_up, (panel, token % LANES, op.blocks, task.scratch))
             source, scale = floats_at(task.scratch) + op.skipped, np.float32(op.scale)

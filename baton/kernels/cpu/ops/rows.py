@@ -14,9 +14,9 @@ from baton.kernels.interface import Move
 
 
 @OPERATIONS.register(DENSE_FORMATS)
-def embed(recorder: ProgramRecorder, table: PackedMatrix, scale: float = 1.0) -> RecordedRows:
+def embed(recorder: ProgramRecorder, table: PackedMatrix, scale: float = 1.0, is_input: bool = True) -> RecordedRows:
     target = RecordedRows(table.inputs, False)
-    return recorder.record(_embed_task, target, table.panels, scale=float(scale), **table.layout)
+    return recorder.record(_embed_task, target, table.panels, scale=float(scale), is_input=is_input, **table.layout)
 
 
 @kernel
@@ -24,10 +24,10 @@ def _embed_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     """Reads columns of a packed matrix, so that tied embeddings are held once."""
     for row in task_rows(task):
         target, virtual = floats_at(op.target) + row * op.target_stride, integers_at(batch.virtual_rows)[row]
-        token, scale = integers_at(batch.tokens)[row], np.float32(op.scale)
+        token, scale = 0 if virtual else integers_at(batch.tokens)[row], np.float32(op.scale)
         panel = panels + (token % STRIP // LANES * op.strips + token // STRIP) * op.steps * op.step_depths * LANES
         for i in range(op.target_width):
-            if virtual:
+            if virtual and op.is_input:
                 target[i] = floats_at(virtual)[i]
             elif op.step_depths == 1:
                 target[i] = panel[i * LANES + token % LANES] * scale

@@ -62,7 +62,7 @@ def _engine(form: QuantFormat, target: IntegerSet) -> Any:
     return engine
 
 
-def routine_addresses(form: QuantFormat, target: IntegerSet) -> dict[str, int]:
+def routine_addresses(form: QuantFormat, target: IntegerSet) -> dict[str, Any]:
     return {name: _engine(form, target).get_function_address(name) for name in _NAMES}
 
 

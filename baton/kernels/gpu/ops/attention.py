@@ -20,13 +20,14 @@ def attend(
     scale: float,
     sees: MaskType = "earlier",
     bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> LazySum:
     if survey := gpu.survey:
         survey.attention_masks.add(sees)
     device, batch, layout, spec = gpu.device, gpu.batch, cache.layout, cache.layout.spec_of(layer)
     source, (group, _) = gpu.settled(queries, cache.data.dtype), layout.place_of(layer)
     dim, columns = spec.head_dim, attention.padded_dim(spec.head_dim)
-    heads, window = source.shape[1] // dim, spec.window
+    heads, window, mixed = source.shape[1] // dim, spec.window, min(columns, attention.MOST_VALUE_COLUMNS)
     out = device.empty(1, *source.shape, dtype=gpu.dtype)
     geometry = spec.kv_heads, dim, layout.tokens_per_block, layout.groups, cache.data.stride(0)
     for shape, tiles in batch.tiles.items():
@@ -37,15 +38,40 @@ def attend(
             target, stats = device.empty(batch.slots, heads, dim), device.empty(batch.slots, heads, 2)
             lanes = min(batch.most_splits, max(_FEWEST_LANES, _ENOUGH_PROGRAMS // programs))
         lines = power_of_two(heads // spec.kv_heads, least=shape.lines)
-        args = source, cache.of_layer(layer), batch.tables, tiles, target, stats, bias, group, scale * LOG2_E.value
+        args = (
+            source,
+            cache.of_layer(layer),
+            batch.tables,
+            tiles,
+            target,
+            stats,
+            bias,
+            sinks,
+            group,
+            scale * LOG2_E.value,
+        )
         seen = window, layout.first_position, sees, 0 if bias is None else bias.shape[1] // 2
-        sizes = heads, *geometry, *seen, attention.keys_per_tile(dim, layout.dtype), lines, columns
-        device.launch(attention.attend, (programs, lanes), *args, *sizes, warps=shape.warps, stages=shape.stages)
+        sizes = heads, *geometry, *seen, attention.keys_per_tile(dim, layout.dtype), lines, columns, mixed
+        device.launch(
+            attention.attend, (programs, lanes, -(-dim // mixed)), *args, *sizes, warps=shape.warps, stages=shape.stages
+        )
         if shape.is_split:
             merged = max(1, 512 // columns)
             grid = count, -(-heads // merged)
             device.launch(
-                attention.merge_splits, grid, target, stats, tiles, out, heads, dim, window, sees, merged, columns
+                attention.merge_splits,
+                grid,
+                target,
+                stats,
+                tiles,
+                out,
+                sinks,
+                heads,
+                dim,
+                window,
+                sees,
+                merged,
+                columns,
             )
     device.mark()
     return LazySum(out)

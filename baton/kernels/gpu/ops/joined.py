@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels.activation import Activation
-from baton.kernels.gpu.elementary import activate
+from baton.kernels.gpu.elementary import apply_gate
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
 from baton.kernels.gpu.rowwise import cover, own_tile
 from baton.kernels.joined import register_products
@@ -58,5 +58,5 @@ def gated(
 ) -> None:
     row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
     place = row * WIDTH + column
-    y = activate(tl.load(gates + place, live, 0.0), ACTIVATION) * tl.load(ups + place, live, 0.0)
+    y = apply_gate(tl.load(gates + place, live, 0.0), tl.load(ups + place, live, 0.0), ACTIVATION)
     tl.store(out + place, y.to(out.dtype.element_ty), live)

@@ -18,7 +18,7 @@ OPERATIONS.register(QUANTIZED)(linear.activated_linear)
 
 
 @OPERATIONS.register(QUANTIZED)
-def embed(gpu: Launcher, table: QuantizedMatrix, scale: float = 1.0) -> LazySum:
+def embed(gpu: Launcher, table: QuantizedMatrix, scale: float = 1.0, is_input: bool = True) -> LazySum:
     assert table.order is None
     if survey := gpu.survey:
         survey.vocab_size = table.shape[0]
@@ -27,7 +27,17 @@ def embed(gpu: Launcher, table: QuantizedMatrix, scale: float = 1.0) -> LazySum:
         gpu.device.empty(1, rows, table.inputs),
         (-(-rows // _ROWS), -(-table.rows.codes.shape[1] * BLOCK // _COLUMNS)),
     )
-    args = batch.tokens, batch.virtual, out, rows, scale, table.skipped, table.inputs, _ROWS, _COLUMNS
+    args = (
+        batch.tokens,
+        batch.virtual if is_input else None,
+        out,
+        rows,
+        scale,
+        table.skipped,
+        table.inputs,
+        _ROWS,
+        _COLUMNS,
+    )
     gpu.device.launch(look_up_quantized, grid, *stored_args(table), *args)
     return LazySum(out)
 
@@ -53,8 +63,9 @@ def look_up_quantized(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token = tl.load(tokens + row, row < rows, 0).to(tl.int64)
     line, block = tl.maximum(token, 0), tl.program_id(1) * (COLUMNS // 32)
-    looked_up = dequantized(codes, scales, subscales, BLOCKS, FORM, line, block, BLOCKS, ROWS, COLUMNS)
+    x = dequantized(codes, scales, subscales, BLOCKS, FORM, line, block, BLOCKS, ROWS, COLUMNS) * scale
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :] - SKIPPED
     live, is_virtual = (row < rows)[:, None] & (column >= 0) & (column < WIDTH), (token < 0)[:, None]
-    own = tl.load(virtual + (-1 - token)[:, None] * WIDTH + column, live & is_virtual, 0.0)
-    tl.store(out + row[:, None] * WIDTH + column, tl.where(is_virtual, own, looked_up * scale), live)
+    if virtual is not None:
+        x = tl.where(is_virtual, tl.load(virtual + (-1 - token)[:, None] * WIDTH + column, live & is_virtual, 0.0), x)
+    tl.store(out + row[:, None] * WIDTH + column, x, live)

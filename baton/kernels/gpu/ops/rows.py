@@ -13,13 +13,14 @@ from baton.kernels.interface import Move
 
 
 @OPERATIONS.register(DENSE_FORMATS)
-def embed(gpu: Launcher, table: DenseMatrix, scale: float = 1.0) -> LazySum:
+def embed(gpu: Launcher, table: DenseMatrix, scale: float = 1.0, is_input: bool = True) -> LazySum:
     if survey := gpu.survey:
         survey.vocab_size = len(table.weight)
     batch, width = gpu.batch, table.weight.shape[1]
     rows = batch.tokens.shape[0]
     out, (grid, tile) = gpu.device.empty(1, rows, width), cover(rows, width)
-    gpu.device.launch(look_up, grid, table.weight, batch.tokens, batch.virtual, out, rows, scale, width, *tile)
+    virtual = batch.virtual if is_input else None
+    gpu.device.launch(look_up, grid, table.weight, batch.tokens, virtual, out, rows, scale, width, *tile)
     return LazySum(out)
 
 
@@ -27,7 +28,7 @@ def embed(gpu: Launcher, table: DenseMatrix, scale: float = 1.0) -> LazySum:
 def keep_logit_rows(gpu: Launcher, x: LazySum) -> LazySum:
     if survey := gpu.survey:
         survey.is_on_logit_rows = True
-    chosen = gpu.batch.logit_rows
+    chosen, gpu.is_on_logit_rows = gpu.batch.logit_rows, True
     out = gpu.device.empty(1, chosen.shape[0], x.parts.shape[2], dtype=x.parts.dtype)
     gpu.write(x, out[0], chosen)
     return LazySum(out)
@@ -59,6 +60,7 @@ def look_up(
     """Writes each token's embedding. A negative token is the complement of a row of `virtual`."""
     row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
     token = tl.load(tokens + row, row < rows, 0).to(tl.int64)
-    looked_up = tl.load(table + token * WIDTH + column, live & (token >= 0), 0.0).to(tl.float32) * scale
-    own = tl.load(virtual + (-1 - token) * WIDTH + column, live & (token < 0), 0.0)
-    tl.store(out + row * WIDTH + column, tl.where(token < 0, own, looked_up), live)
+    x = tl.load(table + tl.maximum(token, 0) * WIDTH + column, live, 0.0).to(tl.float32) * scale
+    if virtual is not None:
+        x = tl.where(token < 0, tl.load(virtual + (-1 - token) * WIDTH + column, live & (token < 0), 0.0), x)
+    tl.store(out + row * WIDTH + column, x, live)

@@ -17,17 +17,32 @@ def rope_and_store(
     """Rotates queries and keys, writes keys and values to the cache, and returns the queries."""
     layout, spec = cache.layout, cache.layout.spec_of(layer)
     places = [(_table(span, layout, layer), span.start + i) for span in batch.spans for i in range(len(span.tokens))]
-    positions = [position for _, position in places]
-    heads = qkv.view(len(qkv), -1, spec.head_dim)
-    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
-    first, second = heads[:, : -spec.kv_heads].chunk(2, dim=2)
-    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+    positions, heads = [position for _, position in places], qkv.view(len(qkv), -1, spec.head_dim)
+    rotated = _rotated(batch, heads[:, : -spec.kv_heads], rotary)
     keys, values = _keys_and_values(cache, layer)
     blocks = [table[position // layout.tokens_per_block] for table, position in places]
     slots = [position % layout.tokens_per_block for position in positions]
     keys[blocks, :, slots] = rotated[:, -spec.kv_heads :].to(keys.dtype)
     values[blocks, :, slots] = heads[:, -spec.kv_heads :].to(values.dtype)
     return rotated[:, : -spec.kv_heads].flatten(1)
+
+
+@OPERATIONS.register()
+def rope(batch: ReferenceBatch, queries: torch.Tensor, rotary: Rotary, cache: KVCache, layer: int) -> torch.Tensor:
+    """Rotates the queries of a layer that attends to the keys and values of another, `layer`."""
+    return _rotated(batch, queries.view(len(queries), -1, cache.layout.specs[layer].head_dim), rotary).flatten(1)
+
+
+def _rotated(batch: ReferenceBatch, heads: torch.Tensor, rotary: Rotary) -> torch.Tensor:
+    short, pairs = rotary.short_positions, rotary.cos.shape[1]
+    rows = [
+        position + short if span.is_long_context or position >= short else position
+        for span in batch.spans
+        for position in range(span.start, span.start + len(span.tokens))
+    ]
+    cos, sin = rotary.cos[rows, None], rotary.sin[rows, None]
+    first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
 
 @OPERATIONS.register()
@@ -39,10 +54,12 @@ def attend(
     scale: float,
     sees: MaskType = "earlier",
     bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Attends, within the layer's window, to the cache, which already holds the batch's own KV.
 
     `bias` is [heads, 2 * reach + 1]. A score gains the entry for its key's position less its query's, clamped.
+    `sinks` has a score for each head, which joins the softmax and has no value.
     """
     spec, outputs = cache.layout.spec_of(layer), []
     for span, rows in zip(batch.spans, batch.by_span(queries), strict=True):
@@ -60,6 +77,10 @@ def attend(
         if bias is not None:
             reach = bias.shape[1] // 2
             mask = torch.where(mask, bias[:, reach - ages.clamp(-reach, reach)], -math.inf)
+        if sinks is not None:
+            mask = torch.where(mask, 0.0, -math.inf) if bias is None else mask
+            mask = torch.cat([mask.expand(len(heads), -1, -1), sinks[:, None, None].expand(-1, len(rows), 1)], 2)
+            keys, values = (F.pad(part, (0, 0, 0, 1)) for part in (keys, values))
         mixed = F.scaled_dot_product_attention(heads, keys, values, mask, scale=scale, enable_gqa=True)
         outputs.append(mixed.transpose(0, 1).flatten(1))
     return torch.cat(outputs)

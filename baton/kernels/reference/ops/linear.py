@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from baton.kernels import dense
-from baton.kernels.activation import GATES, Activation
+from baton.kernels.activation import Activation, ClampedSwiGLU, is_gated
 from baton.kernels.dense import DENSE_FORMATS, DenseMatrix
 from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
 
@@ -57,7 +57,10 @@ register_linear(DENSE_FORMATS, _multiply)
 
 
 def activate(y: torch.Tensor, activation: Activation) -> torch.Tensor:
-    if activation not in GATES:
+    if not is_gated(activation):
         return _ACTIVATIONS[activation](y)
     gate, up = y.chunk(2, dim=1)
+    if isinstance(activation, ClampedSwiGLU):
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
     return _ACTIVATIONS[activation](gate) * up

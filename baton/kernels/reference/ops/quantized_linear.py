@@ -24,5 +24,5 @@ register_linear(QUANTIZED, _multiply)
 
 
 @OPERATIONS.register(QUANTIZED)
-def embed(batch: ReferenceBatch, table: QuantizedMatrix, scale: float = 1.0) -> torch.Tensor:
-    return look_up(batch, table.dequantized, table.shape[0], scale)
+def embed(batch: ReferenceBatch, table: QuantizedMatrix, scale: float = 1.0, is_input: bool = True) -> torch.Tensor:
+    return look_up(batch, table.dequantized, table.shape[0], scale, is_input)

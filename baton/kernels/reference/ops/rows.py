@@ -10,18 +10,25 @@ from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
 
 
 @OPERATIONS.register(DENSE_FORMATS)
-def embed(batch: ReferenceBatch, table: DenseMatrix, scale: float = 1.0) -> torch.Tensor:
-    """Returns the table's row for each token, times `scale`. A virtual token's own row is not scaled."""
-    return look_up(batch, table.weight.__getitem__, len(table.weight), scale)
+def embed(batch: ReferenceBatch, table: DenseMatrix, scale: float = 1.0, is_input: bool = True) -> torch.Tensor:
+    """Returns the table's row for each token, times `scale`. A virtual token's own row is not scaled.
+
+    That row stands in for the input embedding alone. In another table, a virtual token gets the row of token 0.
+    """
+    return look_up(batch, table.weight.__getitem__, len(table.weight), scale, is_input)
 
 
 def look_up(
-    batch: ReferenceBatch, rows_of: Callable[[torch.Tensor], torch.Tensor], vocab_size: int, scale: float
+    batch: ReferenceBatch,
+    rows_of: Callable[[torch.Tensor], torch.Tensor],
+    vocab_size: int,
+    scale: float,
+    is_input: bool,
 ) -> torch.Tensor:
     ids = torch.tensor([token for span in batch.spans for token in span.tokens])
-    x = rows_of(ids.clamp(max=vocab_size - 1)).float() * scale
+    x = rows_of(torch.where(ids < vocab_size, ids, 0)).float() * scale
     for span, rows in zip(batch.spans, batch.by_span(x), strict=True):
-        if span.virtual:
+        if span.virtual and is_input:
             rows[span.virtual.offsets] = span.virtual.rows.to(x.device)
     return x
 
