@@ -68,8 +68,8 @@ def test_a_gate_and_an_up_projection_may_differ_in_format(tmp_path):
         kept = {name: tensor for name, tensor in tensors.items() if "gate_proj" not in name}
         return kept | {"model.layers.0.mlp.gate_proj.weight": (noise(256, 128) / 8).bfloat16()}
 
-    expected = ours(folder := rewrite(folder_for("awq", tmp_path), with_dense_gate))
-    assert torch.equal(ours(as_mixture(folder)), expected)
+    expected = ours(folder := rewrite(folder_for("awq", tmp_path), with_dense_gate), dtype="bfloat16")
+    assert torch.equal(ours(as_mixture(folder), dtype="bfloat16"), expected)
 
 
 def test_experts_of_one_layer_that_differ_in_format_are_refused(tmp_path):
