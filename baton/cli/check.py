@@ -8,8 +8,11 @@ from baton.cli.disaggregated import launch_option, read_file
 from baton.cluster.learned_model import describe_without_model
 from baton.cluster.secret import cluster_secret
 from baton.config.plan import plan_only
-from baton.config.summary import describe_plan
+from baton.config.summary import describe_plan, describe_size
 from baton.config.url_plan import plan_urls
+from baton.errors import SetupError
+from baton.models.config import read_model_config
+from baton.models.locate import locate_model
 
 
 @click.command()
@@ -28,5 +31,11 @@ def check(path: Path, launch: bool, **flags: Any) -> None:
         at_urls = plan_urls(config, no_effect, with_weights=False)
         config = at_urls.router
         print(at_urls.summary)
-    plan, _ = plan_only(config, no_effect)
+    assert config.model
+    model = read_model_config(locate_model(config.model, False, config.revision, not config.tokenizer))
+    try:
+        plan, _ = plan_only(config, no_effect)
+    except SetupError:  # such as where this machine is too small for the model
+        print(f"{config.model} is supported: {describe_size(model)}")
+        raise
     print(describe_plan(plan))

@@ -10,6 +10,7 @@ import psutil
 from baton.api.http import show_address
 from baton.config.plan import LOOPBACK, ClusterPlan, LaunchedWorker
 from baton.config.shares import gibibytes
+from baton.models.config import ModelConfig
 from baton.router.connections import WorkerConnection
 from baton.router.settings import Role
 from baton.runner.settings import EngineSettings
@@ -39,14 +40,18 @@ def local_name(host: str) -> str:
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
-def describe_plan(plan: ClusterPlan) -> str:
-    model, is_encoder, slo = plan.model, plan.model.kind == "encoder", plan.router.slo
+def describe_size(model: ModelConfig) -> str:
     size = f"{model.parameters / 1e6:,.0f}M parameters"
     if experts := model.experts:
         size += (
             f" ({model.active_parameters / 1e6:,.0f}M active, {experts.rule.top_k} of {experts.rule.experts} experts)"
         )
-    size += f", {model.layers} layers"
+    return f"{size}, {model.layers} layers"
+
+
+def describe_plan(plan: ClusterPlan) -> str:
+    model, is_encoder, slo = plan.model, plan.model.kind == "encoder", plan.router.slo
+    size = describe_size(model)
     if weights := model.weights_name(plan.launched[0].settings.engine.quantization if plan.launched else ""):
         size += f", {weights} weights"
     rows = [("model", f"{plan.files.name}: {size}"), ("router", str(plan.http))]

@@ -38,7 +38,9 @@ CALL_FORMATS = {
 class ChatRenderer:
     def __init__(self, template: ChatTemplate, tool_parser: str, reasoning_parser: str) -> None:
         source = template.source
-        known = "hermes" if "<tool_call>" in source else "llama3" if '"parameters"' in source else None
+        # GLM and Qwen3-Coder have the same tags around calls that are not JSON.
+        is_hermes = "<tool_call>" in source and not re.search("<arg_key>|<function=", source)
+        known = "hermes" if is_hermes else "llama3" if '"parameters"' in source else None
         self._template = template
         self._calls = CALL_FORMATS.get(tool_parser) or CALL_FORMATS[known or "hermes"]
         self._template_has_tools = bool(re.search(r"\btools\b", source)) and (bool(known) or tool_parser != "auto")

@@ -203,6 +203,18 @@ class ModelConfig(Capabilities):
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return self.build_model().cache_specs
 
+    @property
+    def specs_read(self) -> list[CacheSpec]:
+        """The spec of the KV that each layer attends to."""
+        return [self.cache_specs[self.kv_sources.get(layer, layer)] for layer in range(self.layers)]
+
+    @cached_property
+    def sliding_share_of_kv(self) -> float:
+        if not self.sliding_layers:
+            return 0.0
+        sizes = [spec.kv_heads * spec.head_elements for spec in self.specs_read]
+        return sum(sizes[layer] for layer in self.sliding_layers) / sum(sizes)
+
     def kv_layout(self, tokens_per_block: int, dtype: str) -> KVLayout:
         return KVLayout(self.cache_specs, tokens_per_block, dtype)
 

@@ -15,6 +15,7 @@ from baton.router.admission import RequestSlots
 from baton.router.connections import WorkerConnections
 from baton.router.settings import ROLE_NAMES, role_name
 
+MAX_EXPERT_SERIES = 1 << 15  # about 4 MB of a scrape
 _OUTCOMES = ("stop", "length", "cancelled", "timeout", "error")
 _BOUNDS = [*map(str, BOUNDS_SECONDS), "+Inf"]
 # By metric name: the field of `Load`, and the help text.
@@ -51,6 +52,15 @@ _WORKER_HISTOGRAMS = {
 }
 
 
+def _expert_tokens(loads: dict[str, dict[int, list[int]]]) -> Iterator[tuple[tuple[str, str, str], int]]:
+    """Yields the labels and the count of each series. Where there would be too many, the layers are added up."""
+    is_by_layer = sum(len(counts) for load in loads.values() for counts in load.values()) <= MAX_EXPERT_SERIES
+    for worker, load in loads.items():
+        rows = load.items() if is_by_layer else [("all", list(map(sum, zip(*load.values(), strict=True))))]
+        for layer, counts in rows:
+            yield from (((worker, str(layer), str(expert)), count) for expert, count in enumerate(counts))
+
+
 class MetricsSnapshot(Collector):
     """The metrics at one moment. Make it on the router's loop; `collect`, the slow part, may run on another thread."""
 
@@ -79,12 +89,7 @@ class MetricsSnapshot(Collector):
             histograms = {worker: getattr(timings, key) for worker, timings in self._timings.items()}
             yield self._family(Buckets, f"worker_{name}", meaning, ["worker"], histograms)
 
-        tokens = {
-            (worker, str(layer), str(expert)): count
-            for worker, by_layer in self._expert_loads.items()
-            for layer, counts in by_layer.items()
-            for expert, count in enumerate(counts)
-        }
+        tokens = dict(_expert_tokens(self._expert_loads))
         meaning = "Tokens that were routed to an expert."
         yield self._family(Counter, "worker_expert_tokens", meaning, ["worker", "layer", "expert"], tokens)
 

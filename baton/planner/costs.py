@@ -108,14 +108,17 @@ class Costs(Struct, forbid_unknown_fields=True):
         return f"measured on {self.hardware.name}"
 
 
-def keys_seen(model: ModelConfig, start: int, end: int) -> float:
-    """Returns how many keys the tokens from `start` to `end` attend to in all, as the mean over the layers."""
+def keys_seen(model: ModelConfig, start: int, end: int, by_bytes: bool = False) -> float:
+    """Returns how many keys the tokens from `start` to `end` attend to in all, as the mean over the layers.
+
+    A decode is bound by reading the keys, so for that each layer counts `by_bytes` of its KV.
+    """
 
     def under(window: int) -> float:
         first, last = min(start, window), min(end, window)
         return (last - first) * (first + last + 1) / 2 + (end - start - (last - first)) * window
 
-    sliding = len(model.sliding_layers) / model.layers
+    sliding = model.sliding_share_of_kv if by_bytes else len(model.sliding_layers) / model.layers
     return (1 - sliding) * under(end) + sliding * under(model.window) if sliding else under(end)
 
 

@@ -145,7 +145,7 @@ class Predictor:
             prefill += max(1, tokens - cached) * steps.seconds(chunk, 0, 0, 0) / chunk
             prefill += keys_seen(model, cached, tokens) * steps.pair_seconds
             decodes += call.output_tokens - 1
-            keys += keys_seen(model, tokens, tokens + call.output_tokens - 1)
+            keys += keys_seen(model, tokens, tokens + call.output_tokens - 1, by_bytes=True)
         keys_each, pool_tokens = keys / max(1, decodes), generation.num_blocks * generation.tokens_per_block
         streams = max(1, min(generation.max_batch_size, int(pool_tokens / max(1, keys_each))))
         while streams > 1 and 1000 * steps.seconds(0, streams, 0, streams * keys_each) > self.demand.limits.itl_ms:

@@ -140,7 +140,7 @@ class Prober:
 
         def keys(kind: str, rows: int, prompt_tokens: int) -> float:
             middle = prompt_tokens + self._output_tokens[kind, rows] // 2
-            return rows * keys_seen(model, middle, middle + 1)
+            return rows * keys_seen(model, middle, middle + 1, by_bytes=True)
 
         more_keys = keys("long decode", long_prompts, long) - keys("decode", long_prompts, _SHORT_TOKENS)
         key_seconds = max(0.0, self._median("keys", long_prompts) / max(1.0, more_keys))

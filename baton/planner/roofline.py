@@ -82,7 +82,7 @@ def estimate(
         products = product(body, body_bytes(rows), rows) + product(head, model.head_bytes(dtype, quantization), drawn)
         return _STEP_SECONDS + drawn * _SEQUENCE_SECONDS + products + gathers
 
-    specs = [model.cache_specs[model.kv_sources.get(layer, layer)] for layer in range(model.layers)]
+    specs = model.specs_read
     key_bytes = sum(-(-spec.kv_heads // ranks) * spec.head_elements for spec in specs) * DTYPE_BYTES[kv_dtype]
     steps = Steps(
         prefill=[(rows, step(rows, 1)) for rows in _ROWS],

@@ -98,7 +98,7 @@ class TimedWorker(SimulatedWorker):
         for chunk in chunks:
             if (rows := chunk.end - chunk.start) == 1:
                 decodes += 1
-                keys += keys_seen(model, chunk.start, chunk.end) if model.sliding_layers else chunk.end
+                keys += keys_seen(model, chunk.start, chunk.end, by_bytes=True) if model.sliding_layers else chunk.end
             else:
                 prompt_rows += rows
                 pairs += keys_seen(model, chunk.start, chunk.end)

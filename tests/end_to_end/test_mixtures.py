@@ -1,4 +1,4 @@
-"""The newer families as users serve them: across a split, through a failure, and with the real Granite."""
+"""Mixtures and their kin as users serve them: across a split, through a failure, and with the real Granite."""
 
 import json
 import signal
@@ -15,7 +15,7 @@ from benchmarks.perplexity import perplexities
 from tests.end_to_end.cases import answered_cases, assert_same_alone_and_together
 from tests.evals import harness
 from tests.evals.public_sets import write_sets
-from tests.support.families import NEWER_FAMILIES, write_family
+from tests.support.families import SAVED_FAMILIES, write_family
 from tests.support.requests import EXACT, bits
 from tests.support.servers import Server, wait_until
 from tests.support.tiny_model import some_tokens
@@ -71,7 +71,7 @@ def test_each_experts_load_is_that_of_transformers_in_every_stage(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NEWER_FAMILIES)
+@pytest.mark.parametrize("name", SAVED_FAMILIES)
 def test_a_family_across_a_split_and_a_failover(registered, tmp_path, name):
     model = write_family(tmp_path / "model", name)
     body = {**EXACT, "temperature": 1, "seed": 1, "ignore_eos": True, "logits_processors": ["sabotage"]}

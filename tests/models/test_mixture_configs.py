@@ -1,4 +1,4 @@
-"""The newer families' configs: their sizes, their refusals, and how ranks divide them. No weights are read."""
+"""The configs of mixtures and their kin: sizes, refusals, and how ranks divide them."""
 
 import itertools
 import json
@@ -15,11 +15,16 @@ from baton.evals.targets import split_target
 from baton.host import Host
 from baton.models.config import parse_model_config
 from baton.models.parts import divide
+from baton.observe.prometheus import _expert_tokens
 from baton.planner import roofline
+from baton.planner.costs import keys_seen
 from baton.runner.settings import ParallelSettings
 from baton.transfer.reslice import slices_between
-from tests.support.families import NEWER_FAMILIES, YARN, keys_of
-from tests.support.tiny_model import CONFIG
+from tests.end_to_end.commands import run
+from tests.support.families import SAVED_FAMILIES, YARN, keys_of
+from tests.support.requests import HELLO, TOOLS
+from tests.support.servers import Server
+from tests.support.tiny_model import CONFIG, TEMPLATE, write_tiny_model, write_tokenizer
 
 
 def shape(architecture, vocabulary, hidden, inner, layers, heads, kv_heads, head_dim, **more):
@@ -120,7 +125,7 @@ def test_a_key_that_is_not_honoured_is_refused_by_name(tmp_path, name, changes, 
         parse_model_config(keys_of(name, **changes), tmp_path)
 
 
-@pytest.mark.parametrize("name", NEWER_FAMILIES)
+@pytest.mark.parametrize("name", SAVED_FAMILIES)
 def test_any_key_with_a_strange_value_is_read_or_refused(tmp_path, name):
     config, refused = parse_model_config(keys := keys_of(name), tmp_path), 0
     assert pickle.loads(pickle.dumps(config)) == config
@@ -168,3 +173,37 @@ def test_a_split_keeps_the_files_expert_sizes_where_they_fit(tmp_path, split, ex
     written = {"model": "m", "tp_size": 4, "moe_expert_parallel_size": 2, "moe_tensor_parallel_size": 2}
     plan = planned(tmp_path, keys_of("mixtral"), split_target(split, written).settings)
     assert [each.settings.engine.parallel.expert for each in plan.launched] == expected
+
+
+def test_dual_chunk_attention_limits_a_request_to_one_chunk(tmp_path):
+    keys = CONFIG | {"dual_chunk_attention_config": {"chunk_size": 512, "local_size": 16}}
+    assert parse_model_config(keys, tmp_path).max_positions == 512
+
+
+def test_the_experts_metric_adds_up_the_layers_where_they_are_too_many():
+    load = {layer: list(range(128)) for layer in range(94)}
+    assert len(dict(_expert_tokens({"a": load, "b": load}))) == 2 * 94 * 128
+    series = dict(_expert_tokens({"a": load, "b": load, "c": load, "dense": {}}))
+    assert len(series) == 3 * 128 and series["c", "all", "2"] == 2 * 94
+
+
+def test_a_decode_counts_each_layers_keys_by_their_bytes(tmp_path):
+    assert keys_seen(parse_model_config(E2B, tmp_path), 9999, 10000, by_bytes=True) == pytest.approx(
+        (2 * 512 + 10000) / 3
+    )
+
+
+def test_check_gives_the_size_of_a_model_that_this_machine_cannot_hold(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3 | {"num_hidden_layers": 4000}))
+    write_tokenizer(tmp_path)
+    (tmp_path / "cluster.yaml").write_text("device: cpu")
+    done = run("check", "-c", tmp_path / "cluster.yaml", "--model", tmp_path)
+    assert done.returncode and "too little memory" in done.stderr and "active, 8 of 128 experts" in done.stdout
+
+
+@pytest.mark.parametrize(("call", "is_own"), [("JSON", True), ("<arg_key>", False), ("<function=", False)])
+def test_a_template_whose_calls_are_not_json_is_not_given_the_tools(tmp_path, call, is_own):
+    source = "{% if tools %}<tool_call>" + call + "{% endif %}" + TEMPLATE
+    with Server.serve(tmp_path, write_tiny_model(tmp_path / "model"), chat_template=source) as server:
+        answer = json.loads(server.ready().http("/tokenize", {"messages": HELLO, "tools": TOOLS})[1])
+    assert (answer["count"] < 100) == is_own  # otherwise Baton describes them

@@ -95,7 +95,7 @@ MIXTURES = {
         "num_global_key_value_heads": 1,
     },
 }
-NEWER_FAMILIES = MIXTURES | {
+SAVED_FAMILIES = MIXTURES | {
     "granite": _named("Granite", "granite") | _GRANITE | {"attention_bias": True, "mlp_bias": True},
     "gemma4": {
         **_GEMMA4,
@@ -120,7 +120,7 @@ NEWER_FAMILIES = MIXTURES | {
 
 
 def keys_of(name, **changes):
-    keys = CONFIG | {"pad_token_id": None, "bos_token_id": None} | NEWER_FAMILIES[name] | changes
+    keys = CONFIG | {"pad_token_id": None, "bos_token_id": None} | SAVED_FAMILIES[name] | changes
     if keys.get("hidden_size_per_layer_input"):
         keys["vocab_size_per_layer_input"] = keys["vocab_size"]
     return {key: value for key, value in keys.items() if value is not None or key.endswith("token_id")}

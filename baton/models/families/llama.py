@@ -27,6 +27,9 @@ def read_common_keys(family: Family, file: ConfigFile, full_head_dim: int = 0) -
     rope, sliding_rope = read_ropes(file, full_head_dim or head_dim, head_dim)
     # A user who turns YaRN on, as Qwen's model cards say to, leaves max_position_embeddings as it was.
     stretched = int(min(rope.original_max_positions * rope.factor, _MOST_STRETCHED)) if rope.type == "yarn" else 0
+    positions = max(file.integer("max_position_embeddings", 2048), stretched)
+    if isinstance(chunked := file.get("dual_chunk_attention_config"), dict):  # within one chunk, attention is plain
+        positions = min(positions, replace(file, keys=chunked).integer("chunk_size"))
     return ModelConfig(
         family=family,
         vocab_size=file.integer("vocab_size"),
@@ -36,7 +39,7 @@ def read_common_keys(family: Family, file: ConfigFile, full_head_dim: int = 0) -
         heads=heads,
         kv_heads=file.integer("num_key_value_heads", heads),
         head_dim=head_dim,
-        max_positions=max(file.integer("max_position_embeddings", 2048), stretched),
+        max_positions=positions,
         norm_eps=file.positive("rms_norm_eps", 1e-6),
         activation=file.activation(activation_key, "silu", {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}),
         attention_scale=1 / math.sqrt(file.positive("query_pre_attn_scalar", head_dim)),

@@ -132,7 +132,9 @@ class Vocabulary:
         if not (pre := _PRE_TOKENIZERS.get(name := str(self._get("pre", "")))):
             problem = f"the pre-tokenizer {name[:100]!r} is not supported" if name else "it names no pre-tokenizer"
             raise SetupError(f"{problem}; {_ADVICE}")
-        tokenizer = Tokenizer(models.BPE(self._ids(), self._listed_merges(), ignore_merges=pre.takes_whole_words))
+        # SmolLM3's files name the pre-tokenizer of another model, which differs from its own in this alone.
+        takes_whole_words = pre.takes_whole_words or self._keys.get("general.architecture") == "smollm3"
+        tokenizer = Tokenizer(models.BPE(self._ids(), self._listed_merges(), ignore_merges=takes_whole_words))
         if self._get("normalizer.nfc", pre.composes):
             tokenizer.normalizer = normalizers.NFC()
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(self._get("add_space_prefix")), use_regex=False)

@@ -1,4 +1,4 @@
-"""The Triton kernels of a mixture of experts, and the newer families on them."""
+"""The Triton kernels of a mixture of experts, and whole families on them."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from tests.kernels.gpu.test_model import spoil
 from tests.kernels.gpu.test_operations import rows
 from tests.kernels.test_experts import routing
 from tests.kernels.test_operations import program
-from tests.support.families import NEWER_FAMILIES, write_family
+from tests.support.families import SAVED_FAMILIES, write_family
 from tests.support.in_process import generate, load_executor
 from tests.support.tiny_model import noise, some_tokens
 
@@ -58,7 +58,7 @@ def test_a_mixture_has_the_same_bits_in_any_batch_tile_and_groups(device, name, 
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        *((name, {}) for name in NEWER_FAMILIES if name not in ("mixtral", "qwen3_moe", "smollm3", "granite")),
+        *((name, {}) for name in SAVED_FAMILIES if name not in ("mixtral", "qwen3_moe", "smollm3", "granite")),
         ("gemma4", {"global_head_dim": 512, "num_attention_heads": 2, "quantization": "q8_0"}),
     ],
     ids=str,

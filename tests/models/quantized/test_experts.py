@@ -1,8 +1,10 @@
-"""The newer families as GGUF files, and experts in each quantized format."""
+"""The families of `support/families.py` as GGUF files, and experts in each quantized format."""
 
 import re
+from unittest import mock
 
 import pytest
+import safetensors
 import torch
 
 from baton.errors import SetupError
@@ -13,28 +15,28 @@ from baton.models.locate import locate_model
 from baton.text.tokenizer import Tokenizer
 from tests.models.quantized.files import folder_for
 from tests.models.quantized.write_checkpoints import WRITERS
-from tests.models.quantized.write_gguf import NEWER, NEWER_SOURCES, TEXTS
-from tests.models.test_newer_families import TOKENS, ours
+from tests.models.quantized.write_gguf import BF16, BF16_SOURCES, TEXTS
+from tests.models.test_saved_families import TOKENS, ours
 from tests.support.families import rewrite, write_family
 from tests.support.sentencepiece import write_sentencepiece
 from tests.support.tiny_model import EOS, noise
 
 
-@pytest.mark.parametrize("name", NEWER_SOURCES)
+@pytest.mark.parametrize("name", BF16_SOURCES)
 def test_a_converted_model_gives_the_bits_of_its_source(tmp_path, name):
-    converted, source = locate_model(str(NEWER / f"{name}.gguf")), NEWER_SOURCES[name](tmp_path)
+    converted, source = locate_model(str(BF16 / f"{name}.gguf")), BF16_SOURCES[name](tmp_path)
     for tokens in TOKENS, TOKENS[:40]:  # LongRoPE has factors for each
         assert torch.equal(ours(converted, tokens=tokens), ours(source, tokens=tokens))
 
 
 def test_gemma_4s_tokenizer_comes_from_its_file(tmp_path):
-    converted = Tokenizer(locate_model(str(NEWER / "gemma4.gguf")))
+    converted = Tokenizer(locate_model(str(BF16 / "gemma4.gguf")))
     original, texts = Tokenizer(write_sentencepiece(tmp_path, "gemma")), [*TEXTS, "Hi aaaaa ab.  12</s>"]
     assert [converted.encode(text, True) for text in texts] == [original.encode(text, True) for text in texts]
 
 
 def test_gpt_oss_does_not_stop_at_the_end_of_its_reasoning():
-    keys = read_headers([NEWER / "gpt_oss.gguf"])[0] | {"tokenizer.ggml.eos_token_id": 0}
+    keys = read_headers([BF16 / "gpt_oss.gguf"])[0] | {"tokenizer.ggml.eos_token_id": 0}
     assert EOS in Vocabulary(keys).stop_tokens
     keys["tokenizer.ggml.tokens"][:2] = "<|return|>", "<|call|>"
     assert Vocabulary(keys).stop_tokens == [0, 1]
@@ -92,3 +94,20 @@ def test_experts_of_one_layer_that_differ_in_format_are_refused(tmp_path):
 def test_experts_that_do_not_fit_the_config_are_named(tmp_path, name, keys, named):
     with pytest.raises(SetupError, match=re.escape(named)):
         ours(rewrite(write_family(tmp_path, name), dict, **keys), ReferenceKernels())
+
+
+def test_a_files_header_is_not_parsed_for_each_tensor(tmp_path, monkeypatch):
+    def opens(experts):
+        folder = write_family(tmp_path / str(experts), "qwen3_moe", num_experts=experts)
+        with monkeypatch.context() as patch:
+            patch.setattr("safetensors.safe_open", opened := mock.Mock(wraps=safetensors.safe_open))
+            ours(folder)
+        return opened.call_count
+
+    assert 0 < opens(40) == opens(4)
+
+
+def test_smollm3_takes_a_word_of_its_vocabulary_whole():
+    keys = read_headers([BF16 / "smollm3.gguf"])[0] | {"tokenizer.ggml.pre": "smaug-bpe"}
+    keys["tokenizer.ggml.merges"].remove("a b")
+    assert Vocabulary(keys).build().encode("ab").tokens == ["ab"]

@@ -1,6 +1,6 @@
 """Has llama.cpp convert, quantize and split tiny random models.
 
-The tests read the results in `gguf/` and `gguf_families/`, and need none of the tools. To write them again, give this
+The tests read the results in `gguf/` and `gguf_16bit/`, and need none of the tools. To write them again, give this
 module the folder of a built llama.cpp, where `sentencepiece` can be imported, and then any of their names.
 """
 
@@ -20,7 +20,7 @@ from tests.support.tiny_encoders import write_encoder
 from tests.support.tiny_model import FAMILIES, NUM_TOKENS, SPECIALS
 
 HERE = Path(__file__).parent / "gguf"
-NEWER = HERE.with_name("gguf_families")
+BF16 = HERE.with_name("gguf_16bit")
 MIXED = HERE / "mixed-Q4_K_M-00001-of-00002.gguf"
 _SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
 _GEMMA = {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 32, "rope_local_base_freq": 1e4}
@@ -61,8 +61,8 @@ _CHANGES = {
     "phi3": _TINY | {"head_dim": None, "rope_scaling": _LONGROPE},
     "smollm3": _TINY | {"num_hidden_layers": 4, "intermediate_size": 8},
 }
-NEWER_SOURCES = {name: partial(write_family, name=name, **keys) for name, keys in _CHANGES.items()}
-NEWER_SOURCES["gpt_oss"] = lambda folder: as_mxfp4(write_family(folder, "gpt_oss", **_CHANGES["gpt_oss"]))
+BF16_SOURCES = {name: partial(write_family, name=name, **keys) for name, keys in _CHANGES.items()}
+BF16_SOURCES["gpt_oss"] = lambda folder: as_mxfp4(write_family(folder, "gpt_oss", **_CHANGES["gpt_oss"]))
 _PROJECTIONS = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
 _LAYER_TYPES = "q4_k q4_k q6_k q5_k iq4_xs iq4_xs q3_k", "q5_1 q4_1 bf16 q2_k mxfp4 iq4_nl q4_0"
 TEXTS = ["the other thing", "  two  spaces\tand\na line ", "Größe 12 🦉", "<|start|>user\nHi<|end|>\n", ""]
@@ -107,7 +107,7 @@ def _write_mixed(tools, source):
     )
 
 
-def _write_newer(tools, source, name):
+def _write_bf16(tools, source, name):
     keys = json.loads((source / "tokenizer_config.json").read_text())
     if name.startswith("gemma4"):
         write_sentencepiece(source, "gemma")
@@ -117,20 +117,20 @@ def _write_newer(tools, source, name):
     if name == "glm4_moe":
         keys["extra_special_tokens"] = ["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]"]
     (source / "tokenizer_config.json").write_text(json.dumps(keys))
-    _convert(tools, source, NEWER / f"{name}.gguf", "bf16")
+    _convert(tools, source, BF16 / f"{name}.gguf", "bf16")
 
 
 if __name__ == "__main__":
-    tools, chosen = Path(sys.argv[1]), sys.argv[2:] or [*SOURCES, *NEWER_SOURCES]
-    NEWER.mkdir(exist_ok=True, parents=True)
+    tools, chosen = Path(sys.argv[1]), sys.argv[2:] or [*SOURCES, *BF16_SOURCES]
+    BF16.mkdir(exist_ok=True, parents=True)
     for name in chosen:
         with tempfile.TemporaryDirectory() as scratch:
-            source = (SOURCES | NEWER_SOURCES)[name](Path(scratch))
+            source = (SOURCES | BF16_SOURCES)[name](Path(scratch))
             if name == "gemma3":
                 _write_sentencepiece(source)
             if name == "mixed":
                 _write_mixed(tools, source)
-            elif name in NEWER_SOURCES:
-                _write_newer(tools, source, name)
+            elif name in BF16_SOURCES:
+                _write_bf16(tools, source, name)
             else:
                 _convert(tools, source, HERE / f"{name}-Q8_0.gguf", "q8_0")

@@ -16,7 +16,7 @@ from baton.kernels.reference.backend import ReferenceKernels
 from baton.models.config import read_model_config
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.engine.test_invariance import by_choice, each_alone, family_requests
-from tests.support.families import NEWER_FAMILIES, SHORT_CONTEXT, YARN, as_mxfp4, keys_of, rewrite, write_family
+from tests.support.families import SAVED_FAMILIES, SHORT_CONTEXT, YARN, as_mxfp4, keys_of, rewrite, write_family
 from tests.support.in_process import generate, load_executor, run_engine
 from tests.support.tiny_model import noise, some_tokens
 
@@ -48,7 +48,7 @@ def assert_true_fp32(folder, tokens=TOKENS):
         torch.testing.assert_close(ours(folder, kernels, tokens), expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", NEWER_FAMILIES)
+@pytest.mark.parametrize("name", SAVED_FAMILIES)
 def test_fp32_is_true_fp32(tmp_path, name):
     assert_true_fp32(write_family(tmp_path, name, dtype="float32"))
 
@@ -76,7 +76,7 @@ def test_other_keys_and_layouts(tmp_path, name, changes):
     assert_true_fp32(write_family(tmp_path, name, dtype="float32", **changes))
 
 
-@pytest.mark.parametrize("name", NEWER_FAMILIES)
+@pytest.mark.parametrize("name", SAVED_FAMILIES)
 def test_bf16_is_as_close_as_in_transformers(tmp_path, name):
     """By the median, since a near tie in a router sends a token to another expert on either side."""
     exact = theirs(folder := write_family(tmp_path, name))
@@ -152,7 +152,7 @@ def test_fused_and_separate_experts_give_the_same_bits(tmp_path):
     assert torch.equal(ours(fused), ours(separate))
 
 
-@pytest.mark.parametrize("name", NEWER_FAMILIES)
+@pytest.mark.parametrize("name", SAVED_FAMILIES)
 def test_the_same_bits_with_reuse_and_drafts_in_a_small_pool(tmp_path, name):
     model, requests = write_family(tmp_path, name), family_requests()
     requests = [replace(each, is_long_context=name == "phi3" and len(each.prompt) > 25) for each in requests]
