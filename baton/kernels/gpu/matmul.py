@@ -73,6 +73,11 @@ class Grouping(NamedTuple):
     slots: torch.Tensor  # as in `Choices`
     held: range
 
+    def sizes(self, x: torch.Tensor) -> tuple[int, int, int, int, int]:
+        """Returns the number of slots, and then the kernels' FIRST_EXPERT, EXPERTS, TOP_K and SLOTS_A_SOURCE."""
+        tokens, top_k = len(self.choices), self.choices.shape[1] // 2
+        return tokens * top_k, self.held.start, len(self.held), top_k, top_k if len(x) == tokens else 1
+
 
 class Product(NamedTuple):
     """A product's result, its grid, and the arguments that its kernel passes on to `place_tile`."""
@@ -97,11 +102,9 @@ def allocate_product(
     row_tiles = -(-rows // tile.rows)
     lists: tuple[Any, ...] = None, 0, 0, 0, 0
     if grouping:
-        choices, slots, held = grouping
-        top_k, height = choices.shape[1] // 2, height // len(held)
-        lists = slots, held.start, len(held), top_k, top_k if len(x) == len(choices) else 1
-        rows = len(choices) * top_k
-        row_tiles = min(rows, len(held) + rows // tile.rows)
+        (rows, *sizes), experts = grouping.sizes(x), len(grouping.held)
+        lists, height = (grouping.slots, *sizes), height // experts
+        row_tiles = min(rows, experts + rows // tile.rows)
     outputs = height // 2 if is_gated(activation) else height
     out = device.empty(parts, rows, outputs, dtype=x.dtype if activation else torch.float32)
     return Product(out, (row_tiles * -(-height // tile.outputs), parts), (rows, *lists))

@@ -64,15 +64,10 @@ def multiply(
 
 def _reordered(device: Device, x: torch.Tensor, order: torch.Tensor, grouping: Grouping | None) -> torch.Tensor:
     """Puts the inputs in the weights' order. Each expert has its own, so there is then a row for each slot."""
-    (rows, inputs), choices, held, top_k, slots_a_source = x.shape, None, range(1), 1, 1
-    if grouping:
-        choices, _, held = grouping
-        top_k = choices.shape[1] // 2
-        rows, slots_a_source = len(choices) * top_k, top_k if len(x) == len(choices) else 1
+    rows, *sizes = grouping.sizes(x) if grouping else (len(x), 0, 1, 1, 1)
+    inputs, choices = x.shape[1], grouping.choices if grouping else None
     out, (grid, tile) = device.empty(rows, inputs, dtype=x.dtype), cover(rows, inputs)
-    device.launch(
-        reorder, grid, x, order, choices, out, rows, held.start, len(held), top_k, slots_a_source, inputs, *tile
-    )
+    device.launch(reorder, grid, x, order, choices, out, rows, *sizes, inputs, *tile)
     return out
 
 
