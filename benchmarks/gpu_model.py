@@ -152,7 +152,7 @@ class Driven:
                 target.write(load.blocks, fill)
                 other.engine.end_load(load)
 
-        other.engine.kv_cache_manager.load_from(Sender(), pulling)
+        other.engine.kv.of(pulling).load_from(Sender(), pulling)
         other.engine.take_over(pulling, {0: [first[0].id]}, None, has_kv=True)
         return first + other.generate()[request.id]
 

@@ -202,4 +202,5 @@ class HttpServer:
         finishers = [worker.limits for worker in workers if Role.GENERATION in worker.roles]
         known = finishers or [self._connections.generation_limits or workers[0].limits]
         best = max(known, key=lambda limits: (limits.max_seq_len, limits.pool_blocks))
-        return WorkerLimits(best.max_seq_len, best.pool_blocks, best.tokens_per_block, best.max_num_tokens)
+        sizes = best.pool_blocks, best.tokens_per_block, best.max_num_tokens, best.max_draft_tokens
+        return WorkerLimits(best.max_seq_len, *sizes, best.kv_dtype)

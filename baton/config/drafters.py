@@ -8,17 +8,17 @@ from baton.config.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig, read_model_config
-from baton.models.eagle_config import EagleConfig, read_eagle_config
+from baton.models.heads.config import HeadConfig, read_head_config
 from baton.models.locate import locate_draft_head, locate_model
 from baton.router.settings import Role
-from baton.runner.settings import SpeculationSettings
+from baton.runner.settings import HEADS, SpeculationSettings
 from baton.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class PlannedDrafter:
     settings: SpeculationSettings
-    model: ModelConfig | EagleConfig | None = None
+    model: ModelConfig | HeadConfig | None = None
 
     def weight_bytes(self, dtype: str, quantization: str) -> int:
         if isinstance(self.model, ModelConfig):
@@ -34,17 +34,19 @@ class PlannedDrafter:
 
 
 def worker_keys(config: ClusterConfig, role: Role) -> WorkerConfig:
-    """Returns a role's merged keys. Context workers get the generation side's EAGLE-3 head, but no draft model."""
+    """Returns a role's merged keys. Context workers get the generation side's draft head, but no draft model."""
     keys = config.groups_by_role[role].over(config)
     if role is Role.GENERATION:
         return keys
     own, theirs = keys.speculative_config, config.generation_servers.over(config).speculative_config
     is_its_own = "speculative_config" in config.context_servers.model_fields_set
-    if theirs and theirs.decoding_type == "Eagle3":
+    if theirs and theirs.decoding_type in HEADS:
         if own and (own.decoding_type, own.speculative_model) == (theirs.decoding_type, theirs.speculative_model):
             return keys
         if is_its_own and config.context_servers.size:
-            raise SetupError("context_servers must have the Eagle3 head of generation_servers, since they prefill it")
+            raise SetupError(
+                f"context_servers must have the {theirs.decoding_type} head of generation_servers, to prefill it"
+            )
         return keys.model_copy(update={"speculative_config": theirs})
     if own and own.decoding_type == "DraftTarget" and not (is_its_own or config.lend_idle_workers):
         return keys.model_copy(update={"speculative_config": None})
@@ -76,10 +78,10 @@ def _plan(keys: SpeculativeConfig, model: ModelConfig, folder: Path, tokenizer_f
     settings = SpeculationSettings(
         keys.decoding_type, keys.draft_tokens, str(place or ""), ngram_tokens, keys.adaptive_draft_len
     )
+    if settings.has_head:
+        return PlannedDrafter(settings, read_head_config(keys.decoding_type, place or folder, model))
     if place is None:
         return PlannedDrafter(settings)
-    if keys.decoding_type == "Eagle3":
-        return PlannedDrafter(settings, read_eagle_config(place, model))
     draft, ours = read_model_config(place), Tokenizer(tokenizer_folder, folder).token_bytes
     if draft.kind != "decoder":
         raise SetupError(f"the draft model {keys.speculative_model!r} is an {draft.kind}, and must be a decoder")

@@ -106,7 +106,7 @@ def device_settings(worker: WorkerConfig, cards: Cards) -> DeviceSettings:
         return DeviceSettings(uses_reference=uses_reference)
     assert worker.max_batch_size and worker.max_num_tokens
     graphs, batch_slots = worker.cuda_graph_config, min(worker.max_batch_size, worker.max_num_tokens)
-    rows_each = 1 + (worker.speculative_config.draft_tokens if worker.speculative_config else 0)
+    rows_each = 1 + worker.draft_tokens
     most = min(
         min(batch_slots, graphs.max_batch_size or batch_slots) * rows_each,
         batch_slots + SCORED_ROWS,
@@ -116,7 +116,8 @@ def device_settings(worker: WorkerConfig, cards: Cards) -> DeviceSettings:
     if sizes is None:
         sizes = [1, 2, 4, *range(8, 128, 8), *range(128, _LARGEST_DEFAULT_GRAPH + 1, 32)]
     gathers_through_host = worker.tensor_parallel_size > 1 and len(set(indices)) < len(indices)
-    has_graphs = worker.use_cuda_graph and not uses_reference and not gathers_through_host
+    rows_vary = worker.tensor_parallel_size > 1 and worker.enable_attention_dp  # each rank's share of a batch does
+    has_graphs = worker.use_cuda_graph and not (uses_reference or gathers_through_host or rows_vary)
     cut = sorted({min(size, most) for size in sizes}) if has_graphs else []
     return DeviceSettings(indices[0], uses_reference, tuple(cut), graphs.enable_padding, tuple(indices[1:]))
 

@@ -9,7 +9,7 @@ from baton.config.checks import check_autoscaling, check_launcher_keys
 from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
 from baton.config.http_settings import HttpSettings, http_settings
-from baton.config.schema import EXPERT_KEYS, Address, ClusterConfig, KVCacheConfig, WorkerConfig
+from baton.config.schema import EXPERT_KEYS, STATE_KEYS, Address, ClusterConfig, KVCacheConfig, WorkerConfig
 from baton.config.shares import batch_limits, share_cores, share_memory
 from baton.errors import SetupError
 from baton.frontend.input_processor import InputProcessor, InputSettings
@@ -165,6 +165,10 @@ def make_plan(
     no_effect = no_effect if any(map(any, gpus)) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
     if not model.experts:
         no_effect = no_effect.union(*(worker.model_fields_set & set(EXPERT_KEYS) for worker in workers))
+    if not model.recurrent:
+        no_effect = no_effect.union(*(worker.kv_cache_config.model_fields_set & set(STATE_KEYS) for worker in workers))
+    if model.kind != "decoder" and any(worker.enable_attention_dp for worker in workers):
+        no_effect = no_effect | {"enable_attention_dp"}
     if config.ucx_devices and agreed.transport != "nixl":
         no_effect = no_effect | {"ucx_devices (without cache_transceiver_config.backend: nixl)"}
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []
@@ -337,6 +341,7 @@ def _engine_settings(
     window_tokens = layout.logical_blocks_for(model.max_positions) * layout.tokens_per_block
     useful_tokens = cache.max_tokens or max(max_batch_size, DEFAULT_MAX_BATCH_SIZE) * window_tokens
     useful_blocks = layout.logical_blocks_for(useful_tokens) * layout.groups
+    useful_blocks += max_batch_size * layout.state_blocks(worker.draft_tokens)
     table_rows = worker.max_prompt_embedding_table_size
     return EngineSettings(
         model_folder=str(files.folder),
@@ -353,6 +358,8 @@ def _engine_settings(
         reuses_blocks=cache.enable_block_reuse and model.kind != "encoder",
         reuses_partial_blocks=cache.enable_partial_reuse,
         max_cached_prompts=cache.max_cached_prompts,
+        state_snapshot_fraction=cache.state_snapshot_fraction,
+        state_snapshot_interval=cache.mamba_state_cache_interval,
         max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,
         logits_processors=config.logits_processors,
         device=device_settings(worker, cards),

@@ -18,12 +18,13 @@ from baton.config.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError
 from baton.models.config import ModelConfig
 from baton.router.settings import Role, RouterSettings, Routing
-from baton.runner.settings import ParallelSettings
+from baton.runner.settings import EngineSettings, ParallelSettings
 
 MAX_INSTANCES = 1024
 MAX_RANKS = 64  # of one instance
 MAX_GRAPHS = 128
 EXPERT_KEYS = "moe_expert_parallel_size", "moe_tensor_parallel_size"
+STATE_KEYS = "state_snapshot_fraction", "mamba_state_cache_interval"
 MAX_TRANSFER_MS = 240_000
 
 
@@ -93,6 +94,8 @@ class KVCacheConfig(Section):
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
     max_cached_prompts: Count | None = Field(default=None, ge=1)
+    state_snapshot_fraction: float = Field(default=EngineSettings.state_snapshot_fraction, ge=0, le=1)
+    mamba_state_cache_interval: Count = Field(default=EngineSettings.state_snapshot_interval, ge=0)
     dtype: Dtype = "auto"
     tokens_per_block: Annotated[Count, AfterValidator(_block_size)] = 32
     max_tokens: Count | None = Field(default=None, ge=2)
@@ -148,6 +151,7 @@ class WorkerConfig(Section):
     pipeline_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
     moe_expert_parallel_size: Count = Field(default=-1, ge=-1, le=MAX_RANKS)  # below 1 follows from the other sizes
     moe_tensor_parallel_size: Count = Field(default=-1, ge=-1, le=MAX_RANKS)
+    enable_attention_dp: bool = False
     guided_decoding_backend: Annotated[Literal["auto", "xgrammar", "llguidance"], AS_NAME] = "auto"
     free_gpu_memory_fraction: float = Field(default=0.9, gt=0, le=1)
     scheduler_config: SchedulerConfig = SchedulerConfig()
@@ -173,10 +177,12 @@ class WorkerConfig(Section):
         return ParallelSettings(self.tensor_parallel_size, self.pipeline_parallel_size)
 
     def parallel_for(self, model: ModelConfig) -> ParallelSettings:
-        """Returns `parallel` with its expert groups. A model without experts has no use for their keys."""
+        """Returns `parallel` with what depends on the model. One without experts has no use for their keys."""
+        attention_dp = self.enable_attention_dp and self.tensor_parallel_size > 1 and model.kind == "decoder"
+        parallel = replace(self.parallel, attention_dp=attention_dp)
         ranks, groups, each = self.tensor_parallel_size, self.moe_expert_parallel_size, self.moe_tensor_parallel_size
         if not model.experts:
-            return self.parallel
+            return parallel
         given = ", ".join(f"{key} is {getattr(self, key)}" for key in EXPERT_KEYS if getattr(self, key) > 0)
         if each < 1:
             each = ranks // max(1, groups)
@@ -186,7 +192,11 @@ class WorkerConfig(Section):
             raise SetupError(
                 f"{' times '.join(EXPERT_KEYS)} must equal tensor_parallel_size, which is {ranks}, but {given}"
             )
-        return replace(self.parallel, expert=groups)
+        return replace(parallel, expert=groups)
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.speculative_config.draft_tokens if self.speculative_config else 0
 
     @property
     def kv_memory_fraction(self) -> float:

@@ -8,6 +8,7 @@ from baton.config.schema import WorkerConfig
 from baton.errors import SetupError
 from baton.host import Host
 from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.spec import LatentSpec
 from baton.models.config import ModelConfig
 from baton.models.parts import divide
 from baton.models.shard import ModelShard
@@ -24,6 +25,10 @@ class _Rank:
     part: ModelShard
     gpu: Gpu | None
     drafter: PlannedDrafter | None  # only an instance's leader has one
+
+    @property
+    def kv_ranks(self) -> int:
+        return self.part.ranks if self.part.own_mixers else 1
 
 
 @dataclass(frozen=True)
@@ -109,8 +114,8 @@ def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
         return 0
     pool_bytes = int(spare_bytes * rank.worker.kv_memory_fraction)
     block_bytes = rank.part.of_layout(layout).block_bytes
-    block_bytes += rank.drafter.bytes_per_block(layout) if rank.drafter else 0
-    if pool_bytes < (least_bytes := layout.groups * block_bytes):
+    block_bytes += rank.drafter.bytes_per_block(layout) * rank.kv_ranks if rank.drafter else 0
+    if pool_bytes < (least_bytes := (layout.groups + layout.state_blocks(rank.worker.draft_tokens)) * block_bytes):
         raise SetupError(
             f"too little memory: a worker's KV pool would have {pool_bytes} bytes, and a request takes at least "
             f"{least_bytes}; free some memory or raise free_gpu_memory_fraction"
@@ -123,6 +128,13 @@ def _spare_bytes_each(
 ) -> int:
     """Returns the bytes of host or GPU memory left for each rank's KV, after weights, activations and libraries."""
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
+    row += (
+        4
+        * 3
+        * max((model.heads * spec.head_dim for spec in model.cache_specs if isinstance(spec, LatentSpec)), default=0)
+    )
+    if sizes := model.recurrent:
+        row += 4 * (2 * sizes.key_heads * sizes.key_dim + 4 * sizes.value_heads * sizes.value_dim)
     if experts := model.experts:  # a row for each choice, before and after the ranks' columns are joined
         row += 4 * (experts.rule.top_k * (2 * experts.inner_size + model.hidden_size) + experts.shared_size)
     activations = sum(

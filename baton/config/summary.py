@@ -88,6 +88,17 @@ def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[t
     pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
     shared = ", less while others need the memory" if engine.device.gpu is None else ""
     rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}{shared}"))
+    if engine.parallel.attention_dp:
+        rows.append(
+            ("", f"attention data parallelism: {engine.parallel.kv_ranks} such pools, each with its own requests")
+        )
+    if state_blocks := layout.state_blocks(engine.max_draft_tokens):
+        snapshots = (
+            int(engine.reuses_blocks * engine.state_snapshot_fraction * engine.num_blocks) // layout.state_blocks()
+        )
+        rows.append(
+            ("", f"a sequence's recurrent state takes {state_blocks} blocks; up to {snapshots} snapshots are cached")
+        )
     if Role.GENERATION in worker.roles:
         rows.append(("", _decoding(engine, settings.threads)))
         whole = engine.num_blocks // layout.blocks_needed(engine.longest_request(layout), engine.max_num_tokens)

@@ -113,7 +113,7 @@ NO_EFFECT = (
     """),
     # Spreading a model over ranks.
     *_words("""
-        enable_attention_dp attention_dp_config use_attention_dp_config attention_dp_time_out_iters
+        attention_dp_config use_attention_dp_config attention_dp_time_out_iters
         attention_dp_batching_wait_iters enable_lm_head_tp_in_adp context_parallel_size cp_config pp_partition
         gpus_per_node auto_parallel auto_parallel_world_size moe_config moe_backend moe_max_num_tokens
         moe_load_balancer moe_cluster_parallel_size dwdp_config
@@ -171,7 +171,7 @@ KV_CACHE_NO_EFFECT = _words("""
     kv_pool_rebalance_min_sampled_kv_caches kv_pool_rebalance_cooldown_secs kv_pool_rebalance_ratio_threshold
     kv_pool_rebalance_target_ratio_update_interval kv_pool_rebalance_moving_average_decay
     kv_pool_rebalance_check_interval fp8_context_mla_kv_len_cap mamba_ssm_cache_dtype mamba_ssm_stochastic_rounding
-    mamba_ssm_philox_rounds mamba_state_cache_interval mamba_state_config
+    mamba_ssm_philox_rounds mamba_state_config
 """)
 KV_CACHE_UNSUPPORTED = _refused("max_attention_window sink_token_length", "the model's own attention windows are used")
 
@@ -186,10 +186,12 @@ SCHEDULER_NO_EFFECT = _words("context_chunking_policy dynamic_batch_config waiti
 SPECULATION_NO_EFFECT = _words("""
     is_keep_all is_use_oldest is_public_pool max_total_draft_tokens max_concurrency draft_len_schedule
     acceptance_window acceptance_length_threshold allow_advanced_sampling eagle_choices use_dynamic_tree
-    dynamic_tree_max_topk num_eagle_layers max_non_leaves_per_layer
+    dynamic_tree_max_topk num_eagle_layers max_non_leaves_per_layer use_mtp_vanilla mtp_eagle_one_model
+    relaxed_topk relaxed_delta num_nextn_predict_layers_from_model_config begin_thinking_phase_token
+    end_thinking_phase_token
 """)
 SPECULATION_UNSUPPORTED = {
-    **_refused("posterior_threshold", "drafts are verified exactly"),
+    **_refused("posterior_threshold use_relaxed_acceptance_for_thinking", "drafts are verified exactly"),
     **_refused("greedy_sampling", "drafts are verified exactly", "true"),
     **_refused("eagle3_layers_to_capture", "a head reads the three usual layers"),
     **_refused("eagle3_model_arch", "a head is one Llama layer", "llama3"),

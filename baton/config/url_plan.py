@@ -91,7 +91,11 @@ def _with_share(worker: WorkerConfig, settings: WorkerSettings, plan: ClusterPla
     layout = plan.model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
     keys |= {"dtype": engine.dtype} | ({} if settings.shares_cores else {"num_threads": settings.threads})
     keys |= {"quantization": engine.quantization} if engine.quantization else {}
-    keys |= {"max_batch_size": engine.max_batch_size, "max_num_tokens": engine.max_num_tokens}
+    batch, state_blocks = engine.max_batch_size, layout.state_blocks(engine.max_draft_tokens)
+    if state_blocks:  # each running sequence's state comes on top of max_tokens
+        batch = min(batch, (engine.num_blocks - layout.groups) // state_blocks)
+    kv_blocks = engine.num_blocks - batch * state_blocks
+    keys |= {"max_batch_size": batch, "max_num_tokens": engine.max_num_tokens}
     if engine.device.gpu is None:
         keys["device"] = "cpu"
     else:
@@ -102,7 +106,7 @@ def _with_share(worker: WorkerConfig, settings: WorkerSettings, plan: ClusterPla
     keys["kv_cache_config"] = keys.get("kv_cache_config", {}) | {
         "dtype": engine.kv_dtype,
         "tokens_per_block": engine.tokens_per_block,
-        "max_tokens": engine.num_blocks // layout.groups * layout.tokens_per_block if layout.specs else None,
+        "max_tokens": kv_blocks // layout.groups * layout.tokens_per_block if layout.specs else None,
         "free_gpu_memory_fraction": 1.0,  # the fraction is already in max_tokens
     }
     return keys

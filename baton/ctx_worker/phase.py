@@ -51,6 +51,8 @@ class ContextPhase:
                     lease.is_holding, lease.deadline = True, now + self._lease_seconds
                 entries = layout.entries_read(lease.next_block, ready, chunk.req_state.context_tokens)
                 blocks = [chunk.sequence.blocks[entry] for entry in entries]
+                if chunk.samplers and (state := chunk.sequence.state):
+                    blocks += state.blocks[: layout.state_blocks()]
                 offers.append(Offer(request.id, lease.next_block, ready, blocks, self._lease_seconds))
                 lease.blocks.update(blocks)
                 lease.next_block = ready

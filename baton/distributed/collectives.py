@@ -3,12 +3,14 @@
 import itertools
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import astuple
 from pathlib import Path
 
 import torch
 
 from baton.distributed.groups import NcclGroup, ProcessGroup, SocketGroup
+from baton.kernels.interface import TokenSpan
 from baton.models.config import read_model_config
 from baton.models.parts import divide
 from baton.runner.settings import EngineSettings, ParallelSettings
@@ -33,6 +35,7 @@ class Collectives:
         self.is_last_stage = self._stage == parallel.pipeline - 1
         # NCCL refuses two ranks on one card. Those go through the host.
         self.uses_nccl = device.gpu is not None and len({device.gpu, *device.other_gpus}) == parallel.ranks
+        self._rows: list[torch.Tensor] = []  # of the running pass, by the rank that has their KV
         self._groups: list[ProcessGroup] = []
         self._own_stage: ProcessGroup
         self._before: ProcessGroup
@@ -73,6 +76,20 @@ class Collectives:
 
     def gather_in_expert_group(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
         self._all_gather(self._expert_group, widths, own, whole)
+
+    def begin_pass(self, spans: Sequence[TokenSpan]) -> None:
+        homes = torch.tensor([span.kv_rank for span in spans for _ in span.tokens])
+        self._rows = [(homes == rank).nonzero()[:, 0] for rank in range(len(self.stage))]
+
+    def take_own_rows(self, whole: torch.Tensor, own: torch.Tensor) -> None:
+        own.copy_(whole[self._rows[self._index]])
+
+    def gather_rows(self, own: torch.Tensor, whole: torch.Tensor) -> None:
+        sent = self._new_like(whole[: max(map(len, self._rows))], whole.shape[1])
+        sent[: len(own)] = own
+        self._own_stage.all_gather(sent, pieces := sent.new_empty(len(self._rows), *sent.shape))
+        for rows, piece in zip(self._rows, pieces, strict=True):
+            whole[rows] = piece[: len(rows)].to(whole.device)
 
     def take_expert_sum(self, total: torch.Tensor) -> None:
         if len(total):

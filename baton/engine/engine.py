@@ -7,7 +7,7 @@ from typing import Protocol
 
 from baton.engine.beams import BeamSearch
 from baton.engine.chunk_budget import Pacing
-from baton.engine.kv_cache_manager import KVCacheManager
+from baton.engine.kv_ranks import KVRanks
 from baton.engine.processors import LogitsProcessor
 from baton.engine.request_state import ChunkOutput, Phase, RequestState, RequestStatus, ScheduledChunk, Sequence
 from baton.engine.scheduler import Scheduler
@@ -46,9 +46,8 @@ class Engine:
         pacing: Pacing | None = None,
     ) -> None:
         self.layout = model.layout
-        self.kv_cache_manager = KVCacheManager(settings, model.layout, model.copy_block)
-        self.pool = self.kv_cache_manager.pool
-        self.scheduler = Scheduler(self.kv_cache_manager, settings, pacing)
+        self.kv = KVRanks(settings, model.layout, model.copy_block)
+        self.scheduler = Scheduler(self.kv, settings, pacing)
         self.pacing = pacing
         self.req_states: dict[str, RequestState] = {}
         self.longest_request = settings.longest_request(model.layout)
@@ -111,7 +110,7 @@ class Engine:
         """Gets memory ready while the other worker prefills: first writes to it would double the handoff's time."""
         tokens, held = req_state.context_tokens, req_state.lead.computed // self.layout.tokens_per_block
         count = len(self.layout.entries_read(held, self.layout.logical_blocks_for(tokens), tokens))
-        if blocks := self.pool.unused_among_next(count):
+        if blocks := self.kv.of(req_state).pool.unused_among_next(count + self.layout.state_blocks()):
             self._model.expect_writes(blocks)
 
     def end_load(self, load: KVLoad, error: str | None = None) -> None:
@@ -124,7 +123,7 @@ class Engine:
             self.scheduler.start_over(req_state)
         else:
             req_state.move_to(RequestStatus.RUNNING)
-            self.kv_cache_manager.advance(
+            self.kv.of(req_state).advance(
                 req_state, req_state.lead, load.logical_blocks.stop * self.layout.tokens_per_block
             )
 
@@ -139,7 +138,7 @@ class Engine:
         elif has_kv:
             req_state.move_to(RequestStatus.RUNNING)
             req_state.has_begun = True
-            self.kv_cache_manager.advance(req_state, req_state.lead, req_state.context_tokens)
+            self.kv.of(req_state).advance(req_state, req_state.lead, req_state.context_tokens)
             self.scheduler.shrink(req_state)  # some choices may have ended with their first token
             if beam_step:
                 self._on_beam_step(req_state, req_state.lead, beam_step)
@@ -175,7 +174,7 @@ class Engine:
             if req_state.status is not RequestStatus.DONE and (
                 not chunk.is_ahead or chunk.sequence in req_state.sequences
             ):
-                self.kv_cache_manager.advance(req_state, chunk.sequence, chunk.end)
+                self.kv.of(req_state).advance(req_state, chunk.sequence, chunk.end)
                 self._apply_chunk(chunk, output.outcomes)
         for req_state in dict.fromkeys(chunk.req_state for chunk in chunks if chunk.req_state.ended):
             self._release_ended(req_state)
@@ -183,7 +182,8 @@ class Engine:
             if chunk.is_ahead:
                 chunk.settle()
         if not self.req_states:
-            self.pool.audit_counts()
+            for pool in self.kv.pools:
+                pool.audit_counts()
 
     @property
     def is_stepping(self) -> bool:
@@ -214,7 +214,7 @@ class Engine:
         if sequence in req_state.sequences:  # not cancelled meanwhile
             follows_accepted_draft = not req_state.trunk and sequence.computed == len(sequence.tokens) - 1
             if follows_accepted_draft:
-                self.kv_cache_manager.advance(req_state, sequence, len(sequence.tokens))
+                self.kv.of(req_state).advance(req_state, sequence, len(sequence.tokens), is_draft=True)
             sequence.tokens.append(token.id)
             self.tokens_generated += 0 if req_state.is_head else 1
             self._outcomes.append(token)
@@ -244,13 +244,13 @@ class Engine:
             child = parent
             if parent not in childless:
                 child = Sequence(list(parent.tokens), parent=parent)
-                self.kv_cache_manager.fork(req_state, parent, child)
+                self.kv.of(req_state).fork(req_state, parent, child)
             childless.pop(parent, None)
             req_state.sequences.append(child)
         for child, (_, token) in zip(req_state.sequences, chosen, strict=True):
             child.tokens.append(token)
         for parent in childless:
-            req_state.reservation.drop_table(parent.blocks)
+            self.kv.of(req_state).drop(req_state, parent)
 
     def _end_sequence(self, req_state: RequestState, sequence: Sequence) -> None:
         if len(req_state.sequences) == 1:
@@ -299,8 +299,9 @@ class Engine:
             raise RequestError("a context phase needs at least one of the prompt's tokens")
         if (tokens := req_state.most_tokens + 1) > self.longest_request:
             raise RequestError(f"the request needs {tokens} tokens, and this worker's limit is {self.longest_request}")
-        if (blocks := self.kv_cache_manager.blocks_needed(req_state, req_state.most_tokens)) > self.pool.total:
+        kv = self.kv.of(req_state)
+        if (blocks := kv.blocks_needed(req_state, req_state.most_tokens)) > kv.pool.total:
             raise RequestError(
                 f"{req_state.width} sequences of up to {tokens} tokens need {blocks} KV blocks, and this worker's "
-                f"pool has {self.pool.total}; lower max_tokens or n"
+                f"pool has {kv.pool.total}; lower max_tokens or n"
             )

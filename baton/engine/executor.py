@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from baton.engine.drafting.interface import Draft
+from baton.engine.drafting.open import open_drafter
 from baton.engine.drafting.payoff import PassTimes
-from baton.engine.drafting.speculator import Speculator, open_drafter
+from baton.engine.drafting.speculator import Speculator
 from baton.engine.plan_builder import PlanBuilder
 from baton.engine.pooler import Pooler
 from baton.engine.processors import LogitsProcessor, for_one_request, load_processor
@@ -21,6 +22,7 @@ from baton.engine.step_times import measure_costs
 from baton.errors import RequestError
 from baton.kernels.interface import NUMERICS_VERSION, SampleSpec
 from baton.kernels.noise import mix
+from baton.kv_cache.span_state import trial_state
 from baton.protocol.request import Request, Sampling
 from baton.protocol.step_costs import StepCosts
 from baton.runner.model_runner import ModelRunner, StartedPass, short_hash, within_gpu_memory
@@ -87,7 +89,7 @@ class StepExecutor:
             if self.speculator and settings.speculation:
                 self.speculator.drafter.warm_up(settings.speculation.adapts)
                 if settings.speculation.adapts:
-                    times = PassTimes.measured(lambda rows: self._try_step(rows, rows), settings.max_num_tokens)
+                    times = PassTimes.measured(lambda rows: self._try_step(rows, rows, True), settings.max_num_tokens)
                     self.speculator.times, self.speculator.attention_share = times, self._attention_share
 
     def measure_costs(self) -> StepCosts | None:
@@ -105,7 +107,7 @@ class StepExecutor:
     def _attention_share(self) -> float:
         """The arithmetic of attending to one key, over that of a row's products."""
         config = self.runner.config
-        return 2 * config.layers * config.heads * config.head_dim / config.active_parameters
+        return config.pair_products / config.active_parameters
 
     @property
     def _trial_source_tokens(self) -> int:
@@ -117,10 +119,15 @@ class StepExecutor:
         self.runner.batch.update(plan)
         return self.runner.start(plan)(None)
 
-    def _try_step(self, rows: int, logit_rows: int) -> None:
-        start = self._trial_source_tokens
+    def _try_step(self, rows: int, logit_rows: int, are_drafts: bool = False) -> None:
+        start, layout = self._trial_source_tokens, self.layout
         tokens = [mix(0, row) % self._num_tokens for row in range(rows)]  # equal ones would all use the same experts
-        chunks = [PlannedChunk(0, start, [token], logit_rows=int(row < logit_rows)) for row, token in enumerate(tokens)]
+        # Each span reads and writes a whole state, so rows that stand for a prompt or a draft go together.
+        alone, size = 0 if are_drafts else logit_rows, layout.tokens_per_block if layout.state else 1
+        chunks = []
+        for first, end in itertools.pairwise([*range(alone), *range(alone, rows, size), rows]):
+            drawn, state = max(0, min(end, logit_rows) - first), trial_state(layout, layout.groups, end - first)
+            chunks.append(PlannedChunk(0, start, tokens[first:end], logit_rows=drawn, state=state))
         self.kernels.sample(self._try_pass(chunks), [SampleSpec(0)], self._num_tokens)
 
     def copy_block(self, source: int, target: int) -> None:

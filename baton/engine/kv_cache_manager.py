@@ -1,12 +1,13 @@
-"""Keeps each sequence's block table: reuse from the prefix cache, copy on write, and sliding windows."""
+"""Keeps each sequence's block table: reuse from the prefix cache, copy on write, windows and state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from baton.engine.request_state import Phase, RequestState, Sequence
+from baton.engine.request_state import Phase, RequestState, ScheduledChunk, Sequence
+from baton.engine.state_manager import StateManager
 from baton.errors import SetupError
 from baton.kv_cache.block_pool import BlockPool, Holder
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
-from baton.kv_cache.prefix_index import PrefixIndex
+from baton.kv_cache.prefix_index import CachedBlock, PrefixIndex
 from baton.kv_cache.source import KVLoad, KVSource
 from baton.protocol.prefix_keys import next_key, root_key
 from baton.runner.settings import EngineSettings
@@ -15,26 +16,55 @@ from baton.runner.settings import EngineSettings
 class KVCacheManager:
     """Fills block tables from the pool. A shared or cached block is never written: its writer gets a copy first."""
 
-    def __init__(self, settings: EngineSettings, layout: KVLayout, copy_block: Callable[[int, int], None]) -> None:
-        self.pool = BlockPool(settings.num_blocks)
+    def __init__(
+        self, settings: EngineSettings, layout: KVLayout, copy_block: Callable[[int, int], None], kv_rank: int = 0
+    ) -> None:
+        self.pool = BlockPool(settings.num_blocks, kv_rank * settings.num_blocks)
         self.index = PrefixIndex(self.pool, settings.max_cached_prompts)
+        self.states = StateManager(settings, layout, self.pool, self.index) if layout.state else None
         self._tiers: list[KVSource] = []
         self._settings = settings
         self._layout = layout
         self._size = layout.tokens_per_block
         self._copy_block = copy_block
+        self._reuses_partial_blocks = settings.reuses_partial_blocks and not layout.state
 
     def add_tier(self, tier: KVSource) -> None:
         """Adds a tier to those that are asked, in order, when a request is admitted."""
-        # A tier fills one pool. Other ranks and an EAGLE-3 head have pools of their own, which would keep stale KV.
+        # A tier fills one pool. Other ranks and a draft head have pools of their own, which would keep stale KV.
         speculation = self._settings.speculation
-        if self._settings.parallel.ranks > 1 or (speculation and speculation.drafter == "Eagle3"):
-            raise SetupError("a cache tier cannot serve a worker that has several ranks or an EAGLE-3 head")
+        if self._settings.parallel.ranks > 1 or (speculation and speculation.has_head):
+            raise SetupError("a cache tier cannot serve a worker that has several ranks or a draft head")
         self._tiers.append(tier)
 
+    def watch_hits(self, listener: Callable[[bytes, bool], None]) -> None:
+        """Tells `listener` of each key that becomes, or ceases to be, one of `hit_keys`."""
+
+        def on_block(block: CachedBlock, is_cached: bool) -> None:
+            if len(block.tokens) == self._size:
+                listener(block.key, is_cached)
+
+        if self.states:
+            self.states.snapshots.listeners.append(listener)
+        else:
+            self.index.listeners.append(on_block)
+
+    def hit_keys(self) -> Iterable[bytes]:
+        """Returns the keys of the whole logical blocks at which a cache hit can end."""
+        if self.states:
+            return self.states.snapshots.by_key
+        return (key for key, block in self.index.by_key.items() if len(block.tokens) == self._size)
+
+    def has_hit(self, key: bytes) -> bool:
+        return key in (self.states.snapshots.by_key if self.states else self.index.by_key)
+
+    def blocks_found(self, req_state: RequestState) -> int:
+        return len(self._find(req_state)) * self._layout.full_groups
+
     def blocks_needed(self, req_state: RequestState, tokens: int) -> int:
-        return self._layout.blocks_needed(
-            tokens, self._settings.max_num_tokens, req_state.width, len(req_state.request.prompt)
+        settings, prompt_tokens = self._settings, len(req_state.request.prompt)
+        return req_state.snapshot_blocks + self._layout.blocks_needed(
+            tokens, settings.max_num_tokens, req_state.width, prompt_tokens, settings.max_draft_tokens
         )
 
     def tokens_held(self, sequence: Sequence) -> int:
@@ -57,7 +87,7 @@ class KVCacheManager:
         """Searches the prefix cache again before the first chunk, since other requests may have added to it."""
         lead, found = req_state.lead, self._find(req_state)
         whole, count, blocks = max(lead.computed, len(found) * self._size), 0, list[int]()
-        if self._settings.reuses_partial_blocks and self._may_reuse(req_state):
+        if self._reuses_partial_blocks and self._may_reuse(req_state):
             rest = lead.tokens[whole : min(whole + self._size, len(lead.tokens) - 1)]
             count, blocks = self.index.closest_child(lead.keys[whole // self._size], rest)
         if whole + count < req_state.request.source_tokens:  # an encoder cannot go on from a part of its input
@@ -69,15 +99,21 @@ class KVCacheManager:
             lead.blocks += blocks
             self._move_on(lead, whole + count)
 
+    def prepare(self, chunk: ScheduledChunk) -> None:
+        """Finds blocks for all that a chunk writes, other than drafts."""
+        req_state, sequence = chunk.req_state, chunk.sequence
+        self.make_writable(sequence, chunk.end)
+        if self.states:
+            self.states.make_writable(req_state, sequence, self._unshare)
+            if self._may_cache(req_state):  # snapshots must leave a request that is alone the room to end
+                spare_blocks = self.pool.total - self.blocks_needed(req_state, req_state.most_tokens)
+                self.states.plan_snapshots(req_state, sequence, chunk.end, spare_blocks)
+
     def make_writable(self, sequence: Sequence, end: int) -> None:
         """Gives the sequence private blocks up to `end`. Copies come first in the step, so their sources are freed."""
         table, pool, groups = sequence.blocks, self.pool, self._layout.groups
         for entry in range(sequence.computed // self._size * groups, len(table)):
-            if not pool.is_private(source := table[entry]):
-                pool.release(source)
-                table[entry] = pool.take()
-                if table[entry] != source:
-                    self._copy_block(source, table[entry])
+            table[entry] = self._unshare(table[entry])
         while len(table) < -(-end // self._size) * groups:
             table.append(pool.take())
 
@@ -100,27 +136,42 @@ class KVCacheManager:
             lead.blocks[entry] = self.pool.take()
         req_state.reservation.hold(Holder.LOAD)
         blocks = [lead.blocks[entry] for entry in entries]
-        source.load(KVLoad(req_state.request.id, range(first, end), blocks, entries, req_state.reservation))
+        state = self.states.blocks_to_load(req_state, position) if self.states and end * self._size >= position else []
+        source.load(KVLoad(req_state.request.id, range(first, end), blocks, entries, req_state.reservation, state))
         return True
 
-    def advance(self, req_state: RequestState, sequence: Sequence, computed: int) -> None:
-        """Records that the sequence's KV up to `computed` is in place and can be trusted, and caches it."""
+    def advance(self, req_state: RequestState, sequence: Sequence, computed: int, is_draft: bool = False) -> None:
+        """Records that the sequence's KV up to `computed` is in place and can be trusted, and caches it.
+
+        The last token of an accepted draft `is_draft`: a recurrent state takes that in only with the next chunk.
+        """
         if (first := sequence.computed // self._size) < (end := computed // self._size):
             self._publish(req_state, sequence, first, end)
         self._move_on(sequence, computed)
+        if self.states and not is_draft:
+            self.states.publish(req_state, sequence, computed)
         if sequence is req_state.trunk and computed == len(sequence.tokens) and req_state.phase is not Phase.CONTEXT:
             for branch in req_state.sequences:
                 self.fork(req_state, sequence, branch)
-            req_state.reservation.drop_table(sequence.blocks)
+            self.drop(req_state, sequence)
             req_state.trunk = None
 
     def fork(self, req_state: RequestState, parent: Sequence, child: Sequence) -> None:
         child.blocks = req_state.reservation.new_table(parent.blocks)
         child.computed, child.keys = parent.computed, list(parent.keys)
+        if self.states and parent.state:
+            self.states.start_from(req_state, child, parent.state.blocks, parent.computed)
+            parent.state.is_private = False
+
+    def drop(self, req_state: RequestState, sequence: Sequence) -> None:
+        """Lets go of the blocks of a sequence that computes no more."""
+        req_state.reservation.drop_table(sequence.blocks)
+        if self.states:
+            self.states.drop(req_state, sequence)
 
     def leave_in_cache(self, req_state: RequestState, sequences: list[Sequence]) -> None:
         """Caches all that these sequences have computed, each one's partial last block too. They write no more."""
-        if not (self._settings.reuses_blocks and req_state.is_cacheable):
+        if not self._may_cache(req_state):
             return
         keys = []
         for sequence in sequences:
@@ -128,11 +179,22 @@ class KVCacheManager:
             self._publish(req_state, sequence, 0, whole)
             keys += sequence.keys[1 : whole + 1]
             rest = sequence.tokens[whole * self._size : sequence.computed]
-            if rest and self._settings.reuses_partial_blocks:
+            if rest and self._reuses_partial_blocks:
                 keys.append(next_key(sequence.keys[whole], rest))
                 self.index.add(sequence.keys[whole], keys[-1], rest, self._blocks_at(sequence, whole))
         if keys:
             self.index.remember(next_key(root_key(req_state.request), req_state.request.prompt), keys)
+
+    def _unshare(self, block: int) -> int:
+        if self.pool.is_private(block):
+            return block
+        self.pool.release(block)
+        if (copy := self.pool.take()) != block:
+            self._copy_block(block, copy)
+        return copy
+
+    def _may_cache(self, req_state: RequestState) -> bool:
+        return self._settings.reuses_blocks and req_state.is_cacheable
 
     def _may_reuse(self, req_state: RequestState) -> bool:
         return self._settings.reuses_blocks and not req_state.scores_prompt
@@ -158,7 +220,11 @@ class KVCacheManager:
                     complete_from[spec] = len(found)
             position = self._next_position(req_state, len(found))
             if all(first <= spec.first_block_read(position, self._size) for spec, first in complete_from.items()):
-                usable = len(found)
+                req_state.known_tokens = len(found) * self._size
+                if (
+                    not self.states or req_state.awaits_handoff or self.has_hit(key)
+                ):  # a handoff brings the state with it
+                    usable = len(found)
         return found[:usable]
 
     def _next_position(self, req_state: RequestState, logical_blocks: int) -> int:
@@ -177,6 +243,8 @@ class KVCacheManager:
             self.pool.share(lead.blocks[entry])
             if group < layout.full_groups:
                 req_state.reservation.pin(lead.blocks[entry])
+        if self.states and not req_state.awaits_handoff:
+            self.states.start_from(req_state, lead, self.states.snapshots.use(lead.keys[len(found)]), lead.computed)
 
     def _move_on(self, sequence: Sequence, computed: int) -> None:
         self._release_expired(sequence, computed)
@@ -193,7 +261,7 @@ class KVCacheManager:
                 sequence.blocks[entry] = NO_BLOCK
 
     def _publish(self, req_state: RequestState, sequence: Sequence, first: int, end: int) -> None:
-        if not (self._settings.reuses_blocks and req_state.is_cacheable):
+        if not self._may_cache(req_state):
             return
         self._extend_keys(req_state, sequence, end)
         for index in range(first, end):

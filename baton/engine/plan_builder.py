@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from baton.engine.request_state import RequestState, RequestStatus, ScheduledChunk, Sequence
 from baton.engine.sampling_batch import Hooks
+from baton.kv_cache.span_state import SpanState
 from baton.runner.plan import NewSequence, PlannedChunk, StepPlan, TableUpdate
 
 
@@ -38,9 +39,11 @@ class PlanBuilder:
                 plan.tables.append(TableUpdate(own.id, first, changed))
             tokens = [] if chunk.is_ahead else chunk.sequence.tokens[chunk.start : chunk.end]
             samplers = [sent[sampler].id for sampler in chunk.samplers]
-            plan.chunks.append(
-                PlannedChunk(own.id, chunk.start, tokens, samplers, chunk.is_scored, chunk.is_decode, chunk.room)
-            )
+            planned = PlannedChunk(own.id, chunk.start, tokens, samplers, chunk.is_scored, chunk.is_decode, chunk.room)
+            planned.kv_rank = chunk.req_state.kv_rank
+            if state := chunk.sequence.state:
+                planned.state = SpanState(list(state.blocks), 0, 0, list(state.pending.items()))
+            plan.chunks.append(planned)
         for req_state in [req_state for req_state in self._sent if not self._is_up_to_date(req_state)]:
             sent = self._sent[req_state]
             running = {req_state.trunk, *req_state.sequences} if req_state.status is RequestStatus.RUNNING else set()

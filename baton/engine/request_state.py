@@ -36,6 +36,17 @@ _NEXT = {
 
 
 @dataclass(eq=False, slots=True)
+class RecurrentState:
+    """The blocks of a sequence's recurrent state, and its snapshots."""
+
+    blocks: list[int]
+    planned_until: int  # the snapshots up to this position have been chosen
+    is_private: bool = False  # no other sequence or snapshot has its blocks
+    pending: dict[int, list[int]] = field(default_factory=dict)  # by position: snapshots that a pass is yet to write
+    in_answer: list[int] = field(default_factory=list)  # the positions of its cached snapshots after the prompt
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     """The tokens and blocks of a choice, a beam, or the prompt that several of those share."""
 
@@ -45,6 +56,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)  # its block table
     keys: list[bytes] = field(default_factory=list)  # of the prefix cache: the root's, then each whole logical block's
     parent: "Sequence | None" = None  # the beam that it forked from, until the executor has been told
+    state: RecurrentState | None = None  # if the model has one
 
 
 class Rank(NamedTuple):
@@ -69,6 +81,9 @@ class RequestState:
     trunk: Sequence | None = None  # computes the prompt for several sequences, which then fork from it
     status: RequestStatus = RequestStatus.WAITING
     reservation: Reservation = field(init=False)  # from admission on
+    kv_rank: int = 0  # whose pool it is in, under attention data parallelism
+    known_tokens: int = 0  # of the prompt, whose KV was cached with or without a snapshot of the state after it
+    snapshot_blocks: int = 0  # of its reservation, for pending snapshots
     has_begun: bool = False  # to compute, in this reservation
     cached_tokens: int | None = None  # of the prompt, when it first began
     is_cacheable: bool = True
@@ -85,7 +100,7 @@ class RequestState:
 
     def start_over(self) -> None:
         """Forgets all KV, and keeps the tokens."""
-        self.ended, self.has_begun = [], False
+        self.ended, self.has_begun, self.snapshot_blocks = [], False, 0
         self.sequences = [Sequence(sequence.tokens, sequence.choice, keys=sequence.keys) for sequence in self.sequences]
         self.trunk = Sequence(self.request.prompt) if len(self.sequences) > 1 else None
         if self.beams:

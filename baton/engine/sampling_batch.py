@@ -43,6 +43,7 @@ class CachedSequence:
     blocks: list[int] = field(default_factory=list)  # its table in the persistent batch
     has_ended: bool = False
     is_dropped: bool = False
+    settled: int = 0  # the position of its recurrent state, once a pass has moved that
 
 
 @dataclass(eq=False, slots=True)
@@ -94,5 +95,7 @@ class SamplingBatch:
                 planned.start, planned.tokens = len(sequence.tokens) - 1, sequence.tokens[-1:]
             samplers = [self._running[sampler][1] for sampler in planned.samplers]
             end = planned.start + len(planned.tokens)
+            if state := planned.state:
+                state.held, state.settled, sequence.settled = sequence.settled or planned.start, end, end
             chunks.append(RunningChunk(planned, req_state, sequence, planned.start, end, samplers))
         return chunks

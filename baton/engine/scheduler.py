@@ -6,7 +6,7 @@ request of the best priority is never preempted, so some request always gets on.
 
 from baton.engine.chunk_budget import ChunkBudget, Pacing
 from baton.engine.fair_queue import FairQueue
-from baton.engine.kv_cache_manager import KVCacheManager
+from baton.engine.kv_ranks import KVRanks
 from baton.engine.request_state import Phase, RequestState, RequestStatus, ScheduledChunk, Sequence
 from baton.kv_cache.block_pool import Holder
 from baton.runner.settings import SCORED_ROWS, EngineSettings
@@ -17,16 +17,16 @@ _Work = list[tuple[RequestState, Sequence]]
 class Scheduler:
     """Admission reserves what a request needs now if the settings overcommit, and otherwise all that it can need."""
 
-    def __init__(self, kv_cache_manager: KVCacheManager, settings: EngineSettings, pacing: Pacing | None) -> None:
+    def __init__(self, kv: KVRanks, settings: EngineSettings, pacing: Pacing | None) -> None:
         self.preemptions = 0
         self._pacing = pacing
-        self._kv = kv_cache_manager
+        self._kv = kv
         self._overcommits = settings.overcommits
         self._max_num_tokens = settings.max_num_tokens
         # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
         self._batch_slots = min(settings.max_batch_size, settings.max_num_tokens)
         self._batch_slots_taken = 0
-        self._max_draft_tokens = settings.speculation.max_draft_tokens if settings.speculation else 0
+        self._max_draft_tokens = settings.max_draft_tokens
         self._stages = settings.parallel.pipeline
         self._queue = FairQueue()
         self._admitted: dict[RequestState, int] = {}  # oldest first, with its batch slots
@@ -50,7 +50,7 @@ class Scheduler:
                 self._queue.serve(req_state)
             self._admitted[req_state] = req_state.width
             self._batch_slots_taken += req_state.width
-            awaits_kv = req_state.phase is Phase.GENERATION or self._kv.load_from_tiers(req_state)
+            awaits_kv = req_state.phase is Phase.GENERATION or self._kv.of(req_state).load_from_tiers(req_state)
             req_state.move_to(RequestStatus.RECEIVING if awaits_kv else RequestStatus.RUNNING)
             admitted.append(req_state)
         return admitted
@@ -92,12 +92,12 @@ class Scheduler:
             elif time_budget and start >= source and (fitting := time_budget.take(start, end)) < end:
                 end, budget = fitting, fitting - start  # no later prompt overtakes it
             if end > start:
-                self._kv.make_writable(sequence, end)
                 if end == len(sequence.tokens):
                     self._queue.serve(req_state)
                 ready = req_state.sequences if sequence is req_state.trunk else [sequence]
                 samplers = [other for other in ready if len(other.tokens) == end]
                 chunks.append(ScheduledChunk(req_state, sequence, start, end, samplers, is_scored))
+                self._kv.of(req_state).prepare(chunks[-1])
                 budget -= end - start
                 if is_scored:
                     scored_rows -= end - start
@@ -123,7 +123,7 @@ class Scheduler:
                     return []
                 chunks.append(ScheduledChunk(req_state, sequence, end - 1, end, [sequence], is_ahead=True))
         for chunk in chunks:
-            self._kv.make_writable(chunk.sequence, chunk.end)
+            self._kv.of(chunk.req_state).prepare(chunk)
         self._make_room_for_drafts(chunks, min(self._max_num_tokens - len(chunks), SCORED_ROWS))
         return chunks
 
@@ -150,7 +150,7 @@ class Scheduler:
                 self._max_draft_tokens, -(-rows // (len(decodes) - taken)), chunk.req_state.most_tokens - chunk.end
             )
             if room and self._can_hold(chunk.req_state, chunk.sequence, chunk.end + room):
-                self._kv.make_writable(chunk.sequence, chunk.end + room)
+                self._kv.of(chunk.req_state).make_writable(chunk.sequence, chunk.end + room)
                 chunk.room, rows = room, rows - room
 
     def _can_hold(self, req_state: RequestState, sequence: Sequence, end: int) -> bool:
@@ -158,22 +158,22 @@ class Scheduler:
         if end - sequence.computed > self._max_num_tokens:
             return False
         longest = max(end, *(len(other.tokens) for other in req_state.sequences)) if self._overcommits else 0
-        return not longest or req_state.reservation.grow_to(self._kv.blocks_needed(req_state, longest))
+        return not longest or req_state.reservation.grow_to(self._kv.of(req_state).blocks_needed(req_state, longest))
 
     def release_ended(self, req_state: RequestState, ended: list[Sequence]) -> None:
         """Frees the batch slots and blocks of choices that have ended, and that no running step writes to."""
-        self._kv.leave_in_cache(req_state, ended)
+        self._kv.of(req_state).leave_in_cache(req_state, ended)
         for sequence in ended:
             req_state.ended.remove(sequence)
             if sequence.blocks:  # it has none before it forks from the trunk
-                req_state.reservation.drop_table(sequence.blocks)
+                self._kv.of(req_state).drop(req_state, sequence)
         self.shrink(req_state)
 
     def shrink(self, req_state: RequestState) -> None:
         """Gives back the room and batch slots that a request no longer needs."""
-        held_tokens = max(map(self._kv.tokens_held, [*req_state.active, *req_state.ended]))
+        held_tokens = max(map(self._kv.of(req_state).tokens_held, [*req_state.active, *req_state.ended]))
         req_state.reservation.shrink_to(
-            self._kv.blocks_needed(req_state, max(held_tokens, self._tokens_to_hold(req_state)))
+            self._kv.of(req_state).blocks_needed(req_state, max(held_tokens, self._tokens_to_hold(req_state)))
         )
         self._batch_slots_taken -= self._admitted[req_state] - req_state.width
         self._admitted[req_state] = req_state.width
@@ -208,7 +208,7 @@ class Scheduler:
         return [pair for pair in work if pair[0] in kept]
 
     def _begin(self, req_state: RequestState) -> None:
-        self._kv.reuse(req_state)
+        self._kv.of(req_state).reuse(req_state)
         req_state.has_begun = True
         if req_state.cached_tokens is None and req_state.is_before_first_token:
             req_state.cached_tokens = req_state.lead.computed
@@ -222,20 +222,25 @@ class Scheduler:
         # A context phase is never preempted: its blocks may be under a lease, and it is soon over.
         preemptible = [req_state for req_state in running if req_state.phase is not Phase.CONTEXT]
         preemptible.sort(key=lambda req_state: req_state.rank.priority)
+        for kv_rank in range(len(self._kv.pools)):
+            self._grow([req_state for req_state in preemptible if req_state.kv_rank == kv_rank])
+        return [
+            req_state
+            for req_state in running
+            if req_state.status is RequestStatus.RUNNING and req_state not in self._short_of_room
+        ]
+
+    def _grow(self, preemptible: list[RequestState]) -> None:
+        """Gives the first requests of one pool the room that they need now, and takes it from the last."""
         while preemptible:
             req_state = preemptible.pop(0)
-            needed = self._kv.blocks_needed(req_state, self._tokens_to_hold(req_state))
+            needed = self._kv.of(req_state).blocks_needed(req_state, self._tokens_to_hold(req_state))
             while not req_state.reservation.grow_to(needed):
                 if not preemptible:
                     self._short_of_room.add(req_state)
                     break
                 self.preemptions += 1
                 self.start_over(preemptible.pop())
-        return [
-            req_state
-            for req_state in running
-            if req_state.status is RequestStatus.RUNNING and req_state not in self._short_of_room
-        ]
 
     def _tokens_to_hold(self, req_state: RequestState) -> int:
         if self._overcommits:
@@ -245,7 +250,7 @@ class Scheduler:
     def _evict(self, req_state: RequestState) -> None:
         self._batch_slots_taken -= self._admitted.pop(req_state)
         self._short_of_room.discard(req_state)
-        self._kv.leave_in_cache(req_state, [*req_state.active, *req_state.ended])
+        self._kv.of(req_state).leave_in_cache(req_state, [*req_state.active, *req_state.ended])
         req_state.reservation.release(Holder.REQUEST)
 
 

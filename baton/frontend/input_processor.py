@@ -58,6 +58,8 @@ class WorkerLimits:
     pool_blocks: int
     tokens_per_block: int
     max_num_tokens: int
+    max_draft_tokens: int = 0
+    kv_dtype: str = ""  # by default the model's
 
     @property
     def longest_input(self) -> int:
@@ -159,10 +161,10 @@ class InputProcessor:
 
     def _most_that_fit(self, prompt_tokens: int, width: int, limits: WorkerLimits) -> int:
         """Returns how many new tokens each of `width` sequences can have in the KV pool."""
-        layout = self.model.kv_layout(limits.tokens_per_block, self.model.dtype)
+        layout = self.model.kv_layout(limits.tokens_per_block, limits.kv_dtype or self.model.dtype)
 
         def blocks(tokens: int) -> int:
-            return layout.blocks_needed(tokens, limits.max_num_tokens, width, prompt_tokens)
+            return layout.blocks_needed(tokens, limits.max_num_tokens, width, prompt_tokens, limits.max_draft_tokens)
 
         return max(1, bisect.bisect_right(range(prompt_tokens, limits.max_seq_len), limits.pool_blocks, key=blocks))
 

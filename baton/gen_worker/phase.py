@@ -111,7 +111,7 @@ class GenerationPhase:
             return
         handoff.offer, handoff.next_block = offer, offer.end
         was_reading = bool(handoff.reads)
-        self._engine.kv_cache_manager.load_from(self, handoff.req_state)
+        self._engine.kv.of(handoff.req_state).load_from(self, handoff.req_state)
         if handoff.reads and not was_reading:
             handoff.first_read_at, handoff.last_read_at = min(handoff.first_read_at, now), now
             handoff.deadline = now + self._timeout_seconds
@@ -121,18 +121,18 @@ class GenerationPhase:
 
     def load(self, load: KVLoad) -> None:
         handoff = self.handoffs[load.request_id]
-        offered = handoff.offer.blocks
-        if handoff.source and len(offered) == len(load.blocks) > 0:
-            groups = [entry % self._engine.layout.groups for entry in load.entries]
-            read = Read(handoff.source, offered, load.blocks, handoff.id, groups)
+        offered, targets, paged_groups = handoff.offer.blocks, load.blocks + load.state, self._engine.layout.groups
+        if handoff.source and len(offered) == len(targets) > 0:
+            groups = [entry % paged_groups for entry in load.entries] + [paged_groups] * len(load.state)
+            read = Read(handoff.source, offered, targets, handoff.id, groups)
             handoff.reads.add(read)
             handoff.pulled_blocks += len(offered)
             self._reads[read] = handoff, load
             self._transceiver.start(read)
             return
         self._engine.end_load(load)
-        if offered or load.blocks:  # with neither, all of the offer is behind the window
-            self._fail(handoff, f"it offered {len(offered)} blocks for {len(load.blocks)}")
+        if offered or targets:  # with neither, all of the offer is behind the window
+            self._fail(handoff, f"it offered {len(offered)} blocks for {len(targets)}")
 
     def on_read_end(self, read: Read, error: str | None, now: float) -> None:
         handoff, load = self._reads.pop(read)

@@ -12,7 +12,7 @@ class ClampedSwiGLU:
     limit: float
 
 
-GatedActivation = Literal["silu", "gelu_tanh"]  # activation(gate(x)) * up(x), as in SwiGLU and GeGLU
+GatedActivation = Literal["silu", "gelu_tanh", "sigmoid"]  # activation(gate(x)) * up(x): SwiGLU, GeGLU and GLU
 PlainActivation = Literal["gelu", "gelu_new", "relu", "tanh"]  # activation(up(x)); gelu_new is gelu_tanh with no gate
 Activation = GatedActivation | ClampedSwiGLU | PlainActivation
 

@@ -18,6 +18,8 @@ from baton.core_board import CoreBoard
 from baton.kernels.staged_pool import StagedPool
 from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.pool_memory import HostPool, PoolMemory
+from baton.kv_cache.span_state import SpanState
+from baton.kv_cache.spec import LatentSpec, StateSpec
 
 # Raise this with any change to the bits that a kernel returns. The golden hashes in the tests guard it.
 NUMERICS_VERSION = 1
@@ -70,6 +72,9 @@ class TokenSpan:
     source: int = 0  # the sequence begins with this many tokens of an encoder's input
     second_segment: int = 0  # where a pair's second text begins, for a model that marks it
     is_long_context: bool = False  # the sequence takes LongRoPE's long factors
+    state: SpanState | None = None  # if the model has recurrent layers
+    kv_rank: int = 0  # under attention data parallelism, the rank that has its KV
+    is_foreign: bool = False  # that is another rank, so the operations on the cache get none of its rows
 
     @property
     def is_source(self) -> bool:
@@ -90,9 +95,15 @@ class KVCache:
     data: torch.Tensor  # [blocks, block_elements]
 
     def of_layer(self, layer: int) -> torch.Tensor:
-        """Returns a view of one layer in every block, [blocks, kv_heads, 2, head_dim * tokens_per_block]."""
+        """Returns a view of one layer in every block: [blocks, kv_heads, 2, head_dim * tokens_per_block] of KV.
+
+        A latent is [blocks, 1, tokens_per_block, head_dim], and a state is [blocks, heads, 1, piece] of fp32.
+        """
         size, heads = self.layout.layer_elements(layer), len(self.layout.heads_of(layer))
-        return self.data.narrow(1, self.layout.place_of(layer)[1] * size, size).unflatten(1, (heads, 2, -1))
+        own, spec = self.data.narrow(1, self.layout.place_of(layer)[1] * size, size), self.layout.specs[layer]
+        if isinstance(spec, StateSpec):
+            return own.view(torch.float32).unflatten(1, (heads, 1, -1))
+        return own.unflatten(1, (heads, self.layout.tokens_per_block if isinstance(spec, LatentSpec) else 2, -1))
 
 
 @dataclass(frozen=True)

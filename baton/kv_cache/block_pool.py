@@ -71,7 +71,9 @@ class Reservation:
 class BlockPool:
     """Reference-counted blocks. A cached block that no one holds keeps its content until it is evicted, LRU first."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, first: int = 0) -> None:
+        """The blocks are numbered from `first`, so that ranks with pools of their own have no number in common."""
+        self.first = first
         self.total = total
         self.limit = total  # lower while the host's memory is shared; only a request that is alone may go beyond it
         self.reserved = 0  # never less than the blocks held, so `take` cannot fail within a reservation
@@ -81,13 +83,8 @@ class BlockPool:
         self._pins: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by no one; oldest first
         self._free: list[int] = []  # a heap
-        self._first_unused = 0
+        self.touched = 0  # blocks that have ever been used. On a CPU the others take no memory
         self._reservations: set[Reservation] = set()
-
-    @property
-    def touched(self) -> int:
-        """The number of blocks that have ever been used. On a CPU the others take no memory."""
-        return self._first_unused
 
     def reserve(self, size: int, pins: Collection[int] = ()) -> Reservation | None:
         """Returns None if there is no room. `size` includes the cached blocks in `pins`."""
@@ -104,9 +101,9 @@ class BlockPool:
         """Returns the lowest free block, so that memory already touched is used again and neighbours stay together."""
         if self._free:
             block = heapq.heappop(self._free)
-        elif self._first_unused < (self.limit if self._idle else self.total):
-            block = self._first_unused
-            self._first_unused += 1
+        elif self.touched < (self.limit if self._idle else self.total):
+            block = self.first + self.touched
+            self.touched += 1
         else:
             block, _ = self._idle.popitem(last=False)
             self.cached.remove(block)
@@ -116,7 +113,7 @@ class BlockPool:
 
     def unused_among_next(self, count: int) -> range:
         """The blocks that this many calls of `take` would use for the first time."""
-        return range(self._first_unused, min(self.limit, self._first_unused + count - len(self._free)))
+        return range(self.first + self.touched, self.first + min(self.limit, self.touched + count - len(self._free)))
 
     def share(self, block: int) -> None:
         if block != NO_BLOCK:
@@ -142,7 +139,7 @@ class BlockPool:
 
     def audit_counts(self) -> None:
         """Checks the totals, quickly enough to run whenever a worker falls idle."""
-        assert len(self._references) + len(self._idle) + len(self._free) == self._first_unused
+        assert len(self._references) + len(self._idle) + len(self._free) == self.touched
         assert len(self._references) <= self.reserved <= self.total
         assert self._reservations or not self.reserved
 

@@ -2,9 +2,9 @@
 
 import bisect
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from baton.kv_cache.spec import CacheSpec
+from baton.kv_cache.spec import PANEL, CacheSpec, StateSpec
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 NO_BLOCK = -1  # in a block table: behind a sliding window, and never read
@@ -20,6 +20,10 @@ class KVLayout:
     `tokens_per_block` tokens of a sequence, and has one block in each group. A block table is flat: logical block n
     has its blocks at `n * groups + group`. The ranks of an instance share their tables, and each holds its own layers
     and heads of every block.
+
+    A sequence's recurrent state takes a fixed number of the same blocks, which are in no block table. Each holds the
+    next `state_piece_floats` of every head of every state layer, so ranks divide it as they do any other block. Those
+    layers count as one more group, after the table's.
     """
 
     specs: tuple[CacheSpec, ...]  # one for each layer; none for an encoder, whose requests need no blocks
@@ -29,9 +33,27 @@ class KVLayout:
     first_position: int = 0  # earlier slots are never written, and no token sees them
 
     @cached_property
+    def state(self) -> StateSpec | None:
+        """The spec of the layers that keep a recurrent state. A model has at most one kind."""
+        return next((spec for spec in self.specs if isinstance(spec, StateSpec)), None)
+
+    @cached_property
+    def state_piece_floats(self) -> int:
+        """As many as fit beside each other in a block of the whole model's KV."""
+        assert self.state
+        paged = KVLayout(tuple(spec for spec in self.specs if spec != self.state), self.tokens_per_block, self.dtype)
+        heads = self.specs.count(self.state) * self.state.kv_heads
+        return max(PANEL, min(paged.block_bytes // (4 * heads), self.state.head_floats()) // PANEL * PANEL)
+
+    def state_blocks(self, draft_tokens: int = 0) -> int:
+        """The blocks of one sequence's recurrent state. A handoff or a snapshot has none for drafts."""
+        return -(-self.state.head_floats(draft_tokens) // self.state_piece_floats) if self.state else 0
+
+    @cached_property
     def groups_by_spec(self) -> dict[CacheSpec, range]:
         """The groups of each distinct spec. Specs that keep every token come first."""
-        specs = sorted(dict.fromkeys(self.specs), key=lambda spec: not spec.keeps_all)
+        paged = dict.fromkeys(spec for spec in self.specs if spec != self.state)
+        specs = sorted(paged, key=lambda spec: not spec.keeps_all)
         counts = _count_groups([(spec.kv_heads * spec.head_elements, self.specs.count(spec)) for spec in specs])
         return {spec: range(sum(counts[:index]), sum(counts[: index + 1])) for index, spec in enumerate(specs)}
 
@@ -55,6 +77,8 @@ class KVLayout:
         for spec, groups in self.groups_by_spec.items():
             layers = [layer for layer, own in enumerate(self.specs) if own == spec]
             dealt += [layers[first :: len(groups)] for first in range(len(groups))]
+        if self.state:
+            dealt.append([layer for layer, own in enumerate(self.specs) if own == self.state])
         return [[layer for layer in layers if self.heads_of(layer)] for layers in dealt]
 
     def heads_of(self, layer: int) -> range:
@@ -69,6 +93,8 @@ class KVLayout:
         return next((group, held.index(layer)) for group, held in enumerate(self.layers_by_group) if layer in held)
 
     def layer_elements(self, layer: int) -> int:
+        if self.specs[layer] == self.state:
+            return len(self.heads_of(layer)) * self.state_piece_floats * 4 // DTYPE_BYTES[self.dtype]
         return len(self.heads_of(layer)) * self.specs[layer].head_elements * self.tokens_per_block
 
     @cached_property
@@ -93,20 +119,22 @@ class KVLayout:
             if index >= oldest[group]
         ]
 
-    def blocks_needed(self, tokens: int, chunk_tokens: int, branches: int = 1, shared_tokens: int = 0) -> int:
+    def blocks_needed(
+        self, tokens: int, chunk_tokens: int, branches: int = 1, shared_tokens: int = 0, draft_tokens: int = 0
+    ) -> int:
         """The most blocks held at once by `branches` sequences of `tokens`, computed in chunks of that size."""
         shared = shared_tokens // self.tokens_per_block
         whole = shared + branches * (self.logical_blocks_for(tokens) - shared)
-        needed = self.full_groups * whole
+        needed = self.full_groups * whole + branches * self.state_blocks(draft_tokens)
         for spec, groups in self.expiring.items():
             held = self.logical_blocks_for(spec.most_tokens_held(tokens, chunk_tokens, self.tokens_per_block))
             needed += len(groups) * min(whole, branches * held)
         return needed
 
-    def tokens_held_by(self, blocks: int, chunk_tokens: int, at_most: int) -> int:
+    def tokens_held_by(self, blocks: int, chunk_tokens: int, at_most: int, draft_tokens: int = 0) -> int:
         """The longest single sequence that fits in these blocks."""
-        lengths = range(1, at_most + 1)
-        return bisect.bisect_right(lengths, blocks, key=lambda tokens: self.blocks_needed(tokens, chunk_tokens))
+        needed = partial(self.blocks_needed, chunk_tokens=chunk_tokens, draft_tokens=draft_tokens)
+        return bisect.bisect_right(range(1, at_most + 1), blocks, key=needed)
 
 
 def _count_groups(kinds: list[tuple[int, int]]) -> list[int]:

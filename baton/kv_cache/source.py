@@ -16,6 +16,7 @@ class KVLoad:
     blocks: list[int]  # in this worker's pool, without those behind a sliding window
     entries: list[int]  # each block's index in the block table: `logical block * groups + group`
     reservation: Reservation
+    state: list[int]  # for the recurrent state after the last of these tokens, if the model has one
 
 
 class KVSource(Protocol):
@@ -24,7 +25,8 @@ class KVSource(Protocol):
     def lookup(self, request_id: str, keys: Sequence[bytes], first: int) -> int:
         """Returns the end of the run of logical blocks that the source holds, from `first` on.
 
-        `keys` are the prefix keys of the request's logical blocks, as far as they may be reused.
+        `keys` are the prefix keys of the request's logical blocks, as far as they may be reused. For a model with a
+        recurrent state, the run must end where the source has a snapshot of it.
         """
 
     def load(self, load: KVLoad) -> None:

@@ -14,12 +14,13 @@ from baton.errors import SetupError
 from baton.files import read_json_object
 from baton.kernels.activation import Activation
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
-from baton.kv_cache.spec import CacheSpec
+from baton.kv_cache.spec import CacheSpec, StateSpec
 from baton.models.config_file import ConfigFile
 from baton.models.experts_config import ExpertsConfig
 from baton.models.identity import family_identity
 from baton.models.interface import Model
 from baton.models.quantization import ON_LOAD_BITS, read_quantization
+from baton.models.recurrent_config import RecurrentConfig
 from baton.models.rope_config import RopeConfig, short_positions
 from baton.models.sentence_files import Pooling
 from baton.models.shard import ModelShard
@@ -77,6 +78,8 @@ class Capabilities:
     pooling: Pooling | None = None  # how an embedding model's rows become one vector
     squashes_scores: bool = False  # a cross-encoder's score goes through a sigmoid
     experts: ExpertsConfig | None = None
+    recurrent: RecurrentConfig | None = None
+    predicts_tokens: bool = False  # its files are said to have a layer for multi-token prediction
 
     @property
     def kv_sources(self) -> Mapping[int, int]:
@@ -204,6 +207,17 @@ class ModelConfig(Capabilities):
         return self.build_model().cache_specs
 
     @property
+    def attention_specs(self) -> list[CacheSpec]:
+        return [spec for spec in self.cache_specs if not isinstance(spec, StateSpec)]
+
+    @cached_property
+    def pair_products(self) -> int:
+        """The multiplications with which one token attends to another, in all layers and heads."""
+        if not self.cache_specs:
+            return 2 * self.layers * self.heads * self.head_dim
+        return self.heads * sum(spec.pair_products for spec in self.specs_read)
+
+    @property
     def specs_read(self) -> list[CacheSpec]:
         """The spec of the KV that each layer attends to."""
         return [self.cache_specs[self.kv_sources.get(layer, layer)] for layer in range(self.layers)]
@@ -258,10 +272,10 @@ def parse_model_config(keys: dict[str, Any], folder: Path) -> ModelConfig:
         raise file.error("num_key_value_heads must divide num_attention_heads")
     if config.head_dim % 2 or not 0 < config.head_dim <= _MAX_HEAD_DIM:
         raise file.error(f"head_dim must be even and at most {_MAX_HEAD_DIM}, not {config.head_dim}")
-    counts = sorted({config.heads, *(spec.kv_heads for spec in config.cache_specs)})
+    counts = sorted({config.heads, *(spec.kv_heads for spec in config.attention_specs)})
     if counts[-1] != config.heads or any(more % fewer for fewer, more in itertools.pairwise(counts)):
         raise file.error("the layers' num_key_value_heads must divide each other and num_attention_heads")
-    if any(spec.head_dim % 2 for spec in config.cache_specs):
+    if any(spec.head_dim % 2 for spec in config.attention_specs):
         raise file.error("each layer's head_dim must be even")
     return config
 

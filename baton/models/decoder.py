@@ -1,12 +1,14 @@
 """A decoder-only model: a token embedding, the layers that a family chooses, a final norm and the LM head."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from baton.models.config import ModelConfig
 from baton.models.interface import ForwardContext, Loader, Model, Rows
 from baton.models.layers.layer import Layer, stack_tensor_names
 from baton.models.layers.norms import Norm
 from baton.models.layers.per_layer_inputs import PerLayerInputs
+from baton.models.layers.prediction import PredictionLayer
 from baton.models.shard import ModelShard
 
 
@@ -20,6 +22,7 @@ class Decoder(Model):
     embedding_scale: float = 1.0
     per_layer_inputs: PerLayerInputs | None = None
     logit_cap: float = 0.0  # if not 0, the logits are cap * tanh(logits / cap)
+    prediction: PredictionLayer | None = None  # only a drafter loads it
 
     def __post_init__(self) -> None:
         with_own_kv = self.layers[: len(self.layers) - len(self.config.kv_sources)]
@@ -40,15 +43,19 @@ class Decoder(Model):
         if self._holds_embedding(part):
             self.embedding = load.embedding(self.embedding_name, config.vocab_size, config.hidden_size)
         if self._head_is_embedding(part):
-            self._head = self.embedding
+            self.head = self.embedding
         elif self._is_last_stage(part):
-            name = self.embedding_name if config.tied_embeddings else self.head_name
-            self._head = load.matrix([name], config.hidden_size, [(config.vocab_size, part.vocabulary)], is_table=True)
+            self.head = self.load_head(load)
         if self.per_layer_inputs:
             self.per_layer_inputs.load_weights(load)
         for index in part.layers:
             self.layers[index].load_weights(load)
         self.final_norm.load_weights(load)
+
+    def load_head(self, load: Loader) -> Any:
+        config = self.config
+        name = self.embedding_name if config.tied_embeddings else self.head_name
+        return load.matrix([name], config.hidden_size, [(config.vocab_size, load.part.vocabulary)], is_table=True)
 
     def embed(self, ctx: ForwardContext) -> Rows:
         return ctx.embed(self.embedding, self.embedding_scale)
@@ -58,13 +65,15 @@ class Decoder(Model):
         if self.per_layer_inputs:
             ctx.layer_inputs = self.per_layer_inputs.forward(ctx, embedded)
         x = ctx.section("embedding", embedded) if 0 in ctx.part.layers else ctx.read_input()
+        end = len(self.layers)  # a tap there gets the LM head's input, for every row
         for index in ctx.part.layers:
             ctx.tap(index, x)
-            cache_layer, is_last = self.config.kv_sources.get(index, index), index == len(self.layers) - 1
+            cache_layer, is_last = self.config.kv_sources.get(index, index), index == end - 1 and end not in ctx.taps
             x = self.layers[index].forward(ctx, x, f"layers.{index}", cache_layer, is_last)
         if not self._is_last_stage(ctx.part):
             return x
-        logits = ctx.ops.linear(self.final_norm.forward(ctx, x), self._head)
+        ctx.tap(end, x := self.final_norm.forward(ctx, x))
+        logits = ctx.ops.linear(ctx.ops.keep_logit_rows(x) if end in ctx.taps else x, self.head)
         return ctx.section("output", ctx.ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits)
 
     def _holds_embedding(self, part: ModelShard) -> bool:

@@ -1,13 +1,13 @@
 """What a model's layers need during one forward pass: the operations, the cache, the other ranks and debug hooks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
 import torch
 
-from baton.kernels.interface import KVCache, Matrix, Ops, Rows
+from baton.kernels.interface import KVCache, Matrix, Ops, Rows, TokenSpan
 from baton.models.shard import ModelShard, column_shares
 
 # A hook gets each named activation, and whether that activation ends a section of the profile.
@@ -30,6 +30,14 @@ class Peers(Protocol):
 
     def pass_expert_sum(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
         """Passes `own` on to the next expert group, and fills `whole` with the columns of the last group."""
+
+    def begin_pass(self, spans: Sequence[TokenSpan]) -> None:
+        """Notes, for the two methods below, which rank has the KV of each row."""
+
+    def take_own_rows(self, whole: torch.Tensor, own: torch.Tensor) -> None: ...
+
+    def gather_rows(self, own: torch.Tensor, whole: torch.Tensor) -> None:
+        """Fills `whole` with the rows of all the ranks, in the batch's order."""
 
 
 @dataclass

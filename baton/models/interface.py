@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 from baton.kv_cache.spec import CacheSpec
 from baton.models.shard import ModelShard
 
-__all__ = ["ForwardContext", "Loader", "MaskType", "Mixer", "Model", "Rows", "Sublayer", "TokenSpan"]
+__all__ = ["ForwardContext", "Loader", "MaskType", "Mixer", "Model", "Ops", "Rows", "Sublayer", "TokenSpan"]
 
 # The modules of these types load torch. Layers and families need them for annotations alone, and take them from here.
 if TYPE_CHECKING:
-    from baton.kernels.interface import MaskType, Rows, TokenSpan
+    from baton.kernels.interface import MaskType, Ops, Rows, TokenSpan
     from baton.models.forward_context import ForwardContext
     from baton.models.weights.loader import Loader
 else:
-    ForwardContext = Loader = Rows = MaskType = TokenSpan = Any
+    ForwardContext = Loader = Ops = Rows = MaskType = TokenSpan = Any
 
 
 class Model(Protocol):

@@ -4,18 +4,26 @@ A pipeline stage has consecutive layers. The ranks of a stage divide each matrix
 no sum is ever split and the bits are those of the whole model.
 """
 
+from dataclasses import replace
+
 from baton.errors import SetupError
 from baton.models.config import ModelConfig
 from baton.models.shard import ModelShard, column_shares, shares
 
 
-def divide(config: ModelConfig, tensor: int = 1, pipeline: int = 1, expert: int = 1) -> list[ModelShard]:
+def divide(
+    config: ModelConfig, tensor: int = 1, pipeline: int = 1, expert: int = 1, attention_dp: bool = False
+) -> list[ModelShard]:
     """Returns each rank's shard: those of the first stage, then those of the second, and so on.
 
-    The `tensor` ranks of a stage form `expert` groups, each with its own experts.
+    The `tensor` ranks of a stage form `expert` groups, each with its own experts. With `attention_dp`, each
+    holds the stage's mixers whole.
     """
-    if tensor > config.heads:
+    sharers = 1 if attention_dp else tensor
+    if sharers > config.heads:
         raise SetupError(f"tensor_parallel_size is {tensor}, and the model has only {config.heads} attention heads")
+    if config.recurrent and sharers > (count := config.recurrent.value_heads):
+        raise SetupError(f"tensor_parallel_size is {tensor}, and a recurrent layer has only {count} heads")
     widths = [config.hidden_size, config.intermediate_size, config.vocab_size]
     if experts := config.experts:
         widths += [experts.inner_size * expert, experts.shared_size or experts.inner_size * expert]
@@ -23,14 +31,15 @@ def divide(config: ModelConfig, tensor: int = 1, pipeline: int = 1, expert: int 
             raise SetupError(f"moe_expert_parallel_size is {expert}, and a layer has {experts.rule.experts} experts")
     if tensor > min(widths):
         raise SetupError(f"tensor_parallel_size is {tensor}, and one of the model's matrices has {min(widths)} rows")
-    kv_counts = {spec.kv_heads for spec in config.cache_specs} or {config.kv_heads}
-    heads = _heads(range(config.heads), tensor, [*(config.heads // count for count in sorted(kv_counts)), 1])
+    kv_counts = {spec.kv_heads for spec in config.attention_specs} or {config.kv_heads}
+    heads = _heads(range(config.heads), sharers, [*(config.heads // count for count in sorted(kv_counts)), 1])
     hidden, vocabulary = (column_shares(width, tensor) for width in (config.hidden_size, config.vocab_size))
-    return [
-        ModelShard(layers, heads[rank], config.heads, hidden[rank], vocabulary[rank], rank, tensor, expert)
+    parts = [
+        ModelShard(layers, heads[rank % sharers], config.heads, hidden[rank], vocabulary[rank], rank, tensor, expert)
         for layers in _stages(config, pipeline)
         for rank in range(tensor)
     ]
+    return [replace(part, own_mixers=config.whole_shard) for part in parts] if attention_dp else parts
 
 
 def _stages(config: ModelConfig, count: int) -> list[range]:

@@ -3,6 +3,7 @@
 import reprlib
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal
+from functools import partial
 from typing import Any
 
 from baton.models.config_file import ConfigFile
@@ -22,6 +23,7 @@ _KEYS_BY_EXTENDED_TYPE = {
     "divisors": {"divisors"},  # a scaling that is written out, as GGUF files have it
 }
 _KEYS_OF_ANY_TYPE = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
+_KEYS_OF_ANY_TYPE |= {"mrope_section", "mrope_interleaved"}  # text has the same position on each axis
 
 
 @dataclass(frozen=True)
@@ -91,10 +93,12 @@ def _read_rope(file: ConfigFile, keys: Any, default_theta: Any, head_dim: int) -
     return _yarn(rope, extended) if kind == "yarn" else _longrope(rope, extended)
 
 
-def _yarn(keys: ConfigFile, rope: ExtendedRope) -> ExtendedRope:
-    def gain(mscale: float) -> float:
-        return 0.1 * mscale * ln(max(1.0, rope.factor)) + 1
+def yarn_gain(factor: float, mscale: float) -> float:
+    return 0.1 * mscale * ln(max(1.0, factor)) + 1
 
+
+def _yarn(keys: ConfigFile, rope: ExtendedRope) -> ExtendedRope:
+    gain = partial(yarn_gain, rope.factor)
     if rope.theta <= 1:
         raise keys.error("YaRN needs a rope_theta above 1")
     has_both = keys.get("mscale") and keys.get("mscale_all_dim")

@@ -17,6 +17,14 @@ class ModelShard:
     rank: int = 0  # among the `ranks` of its pipeline stage
     ranks: int = 1
     expert_groups: int = 1  # runs of consecutive ranks. Each holds some of the experts, and divides their columns
+    own_mixers: "ModelShard | None" = None  # under attention data parallelism: the whole mixers of its layers
+
+    @property
+    def mixers(self) -> "ModelShard":
+        return self.own_mixers or self
+
+    def state_heads(self, count: int) -> range:
+        return shares(range(count), self.ranks)[self.rank]
 
     def kv_heads(self, count: int) -> range:
         """Returns the ones, of a layer's `count`, that this rank's queries read. Other ranks may hold them too."""
@@ -44,9 +52,11 @@ class ModelShard:
 
     def of_layout(self, whole: KVLayout) -> KVLayout:
         """Returns the layout of this rank's part of each KV block."""
-        specs = enumerate(whole.specs)
-        heads = tuple(self.kv_heads(spec.kv_heads) if layer in self.layers else range(0) for layer, spec in specs)
-        return replace(whole, held_heads=heads)
+        own = self.mixers
+        heads = [(own.state_heads if spec == whole.state else own.kv_heads)(spec.kv_heads) for spec in whole.specs]
+        return replace(
+            whole, held_heads=tuple(held if at in self.layers else range(0) for at, held in enumerate(heads))
+        )
 
 
 def column_shares(width: int, count: int) -> list[range]:

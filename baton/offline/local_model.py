@@ -34,7 +34,8 @@ class LocalModel:
         self.notes = [note.removeprefix(f"{worker.name}: ") for note in plan.notes]
         self.driver = EngineThread(worker, self.input_processor.tokenizer)
         own, longest = worker.engine, self.driver.engine.longest_request
-        self.limits = WorkerLimits(longest, own.num_blocks, own.tokens_per_block, own.max_num_tokens)
+        sizes = own.num_blocks, own.tokens_per_block, own.max_num_tokens, own.max_draft_tokens
+        self.limits = WorkerLimits(longest, *sizes, own.kv_dtype)
 
     def submit(
         self,

@@ -87,7 +87,7 @@ def estimate(
     steps = Steps(
         prefill=[(rows, step(rows, 1)) for rows in _ROWS],
         decode=[(rows, step(rows, rows)) for rows in _ROWS],
-        pair_seconds=4 * model.heads * sum(spec.head_dim for spec in specs) / flops,
+        pair_seconds=2 * model.pair_products / flops,
         key_seconds=key_bytes / (_KV_READS * bandwidth),
     )
     hardware = Hardware(gpu, "cuda", _CORES, int(card.gibibytes * 2**30), 1, ranks)

@@ -103,11 +103,11 @@ class TimedWorker(SimulatedWorker):
                 prompt_rows += rows
                 pairs += keys_seen(model, chunk.start, chunk.end)
             outputs.append(ChunkOutput(self._model.outcomes_of(chunk)))
-        pool, limits = self.core.engine.pool, self.core.welcome
+        kv, limits = self.core.engine.kv, self.core.welcome
         fullness, limit = max(
             ((prompt_rows + decodes) / limits.max_num_tokens, _CHUNK),
             (len(chunks) / limits.max_batch_size, _BATCH),
-            (pool.reserved / pool.total, _POOL),
+            (kv.reserved_blocks / (limits.pools * limits.pool_blocks), _POOL),
         )
         seconds, weights_seconds = steps.seconds(prompt_rows, decodes, pairs, keys), steps.decode[0][1]
         needed = max(fullness, 1 - (1 - fullness) * weights_seconds / seconds)  # more rows would share the weights

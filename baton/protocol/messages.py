@@ -11,7 +11,7 @@ from baton.protocol.request import BeamStep, Failure, Generated, PromptOutput, R
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -42,7 +42,7 @@ class Offer(Struct):
     request_id: str
     first: int  # the logical blocks of the prompt that it covers
     end: int
-    blocks: list[int]  # of their table entries, the ones that the first decode reads
+    blocks: list[int]  # of their table entries, the ones that the first decode reads; at the end, any state's
     lease_seconds: float
 
 
@@ -161,8 +161,15 @@ class Welcome(Message):
     advertised_address: str | None = None
     is_nixl_only: bool = False  # `backend: nixl`. The other back ends can all read each other over ZMQ
     block_groups: int = 1  # the pool's blocks that one logical block keeps
+    pools: int = 1  # each of `pool_blocks`. A request's blocks are all in one
+    max_draft_tokens: int = 0
+    has_state: bool = False  # its cache events name only the blocks that a snapshot of the state follows
     costs: StepCosts | None = None  # an encoder has none
     cores_id: str = ""  # equal for workers that take cores from each other
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.pools * self.pool_blocks * self.tokens_per_block // self.block_groups
 
 
 class Load(Struct):

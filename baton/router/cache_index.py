@@ -4,7 +4,7 @@ import bisect
 import heapq
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -14,7 +14,8 @@ _SHARDS = 251  # one dict of millions of keys would stall the router whenever it
 class WorkerCache:
     """The short keys of the blocks that one worker has cached, or will have once its queued prompts are prefilled."""
 
-    def __init__(self, tokens_per_block: int, reuses_blocks: bool) -> None:
+    def __init__(self, tokens_per_block: int, reuses_blocks: bool, has_gaps: bool = False) -> None:
+        """It `has_gaps` for a model with a recurrent state, whose hits can end only at a few blocks."""
         # The garbage collector would walk a set's keys, and leaves such a dict alone.
         self.cached: dict[bytes, None] = {}
         self.expected: Counter[bytes] = Counter()
@@ -22,6 +23,7 @@ class WorkerCache:
         self.slot = 0  # in that index
         self._tokens_per_block = tokens_per_block
         self._reuses_blocks = reuses_blocks
+        self._has_gaps = has_gaps
 
     def cached_tokens(self, keys: list[bytes]) -> int:
         """Returns the length of the prefix hit. A cache evicts a prompt's end first, so bisection finds it."""
@@ -29,6 +31,10 @@ class WorkerCache:
         def lacks(key: bytes) -> bool:
             return key not in self.cached and key not in self.expected
 
+        if self._has_gaps:
+            return (
+                next((end for end in range(len(keys), 0, -1) if not lacks(keys[end - 1])), 0) * self._tokens_per_block
+            )
         if not keys or lacks(keys[0]):
             return 0
         return bisect.bisect_left(keys, True, key=lacks) * self._tokens_per_block
@@ -99,10 +105,21 @@ class CacheIndex:
             if (holders := shard.pop(key, bit)) is not bit and (others := holders & ~bit):
                 shard[key] = others
 
-    def depths(self, keys: list[bytes]) -> np.ndarray:
+    def depths(self, keys: list[bytes], has_gaps: bool = False) -> np.ndarray:
         """Returns each slot's prefix hit in blocks. It equals what that worker's `WorkerCache` would find alone."""
-        begun = self._holders_of(keys[0]) if keys else 0
-        found, searches = [], [(begun, 0, len(keys))]
+        slots = len(self._bits)
+        depths = np.zeros(slots, np.int64)
+        for workers, depth in self._scan(keys) if has_gaps else self._bisect(keys):
+            if workers.bit_count() == 1:
+                depths[workers.bit_length() - 1] = depth
+            else:
+                bits = np.frombuffer(workers.to_bytes(-(-slots // 8), "little"), np.uint8)
+                depths[np.unpackbits(bits, count=slots, bitorder="little").view(bool)] = depth
+        return depths
+
+    def _bisect(self, keys: list[bytes]) -> Iterator[tuple[int, int]]:
+        """Yields sets of workers, each with the depth of their hit."""
+        searches = [(self._holders_of(keys[0]) if keys else 0, 0, len(keys))]
         while searches:
             workers, low, high = searches.pop()
             if workers and low < high:
@@ -110,16 +127,14 @@ class CacheIndex:
                 having = workers & self._holders_of(keys[middle])
                 searches += (having, middle + 1, high), (workers ^ having, low, middle)
             elif workers:
-                found.append((workers, low))
-        slots = len(self._bits)
-        depths = np.zeros(slots, np.int64)
-        for workers, depth in found:
-            if workers.bit_count() == 1:
-                depths[workers.bit_length() - 1] = depth
-            else:
-                bits = np.frombuffer(workers.to_bytes(-(-slots // 8), "little"), np.uint8)
-                depths[np.unpackbits(bits, count=slots, bitorder="little").view(bool)] = depth
-        return depths
+                yield workers, low
+
+    def _scan(self, keys: list[bytes]) -> Iterator[tuple[int, int]]:
+        found = 0
+        for depth in range(len(keys), 0, -1):
+            if workers := self._holders_of(keys[depth - 1]) & ~found:
+                found |= workers
+                yield workers, depth
 
     def _holders_of(self, key: bytes) -> int:
         return self._holders[hash(key) % _SHARDS].get(key, 0)

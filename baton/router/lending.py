@@ -170,7 +170,7 @@ def _back_to(generation: WorkerState, routed: RoutedRequest) -> Route:
 
 def _is_too_long(routed: RoutedRequest, taker: WorkerState) -> bool:
     tokens = sum(len(r.request.prompt) + r.sequences * r.request.params.max_tokens for r in (routed, *taker.streams))
-    return tokens > _LENT_POOL * taker.limits.pool_blocks * taker.limits.tokens_per_block
+    return tokens > _LENT_POOL * taker.limits.pool_tokens
 
 
 def _highest(is_able: np.ndarray, values: np.ndarray) -> int:

@@ -91,7 +91,7 @@ class WorkerState:
 
     def __post_init__(self) -> None:
         self.costs = self.limits.costs
-        self.cache = WorkerCache(self.limits.tokens_per_block, self.limits.reuses_blocks)
+        self.cache = WorkerCache(self.limits.tokens_per_block, self.limits.reuses_blocks, self.limits.has_state)
 
     def __setattr__(self, name: str, value: object) -> None:
         """Marks this worker's row of the `WorkerTable` as stale when a field that placement compares is set."""

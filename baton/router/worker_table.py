@@ -61,7 +61,7 @@ def _row(worker: WorkerState) -> tuple[float, ...]:
     roles = Role.CONTEXT in worker.roles, Role.GENERATION in worker.roles
     limits = worker.limits.max_seq_len, worker.limits.max_batch_size
     load = len(worker.streams), worker.backlog.tokens, worker.requests, worker.prompt_tokens
-    pool = max(1, worker.limits.pool_blocks * worker.limits.tokens_per_block // worker.limits.block_groups)
+    pool = max(1, worker.limits.pool_tokens)
     cores_id = zlib.crc32(worker.limits.cores_id.encode())
     room = worker.limits.max_num_tokens, pool, worker.stream_tokens, worker.backlog.counted_at, cores_id
     return *roles, *limits, *load, worker.last_chosen, *room, *_timings(worker)
@@ -98,7 +98,7 @@ class WorkerTable:
             for cache in [worker.cache for worker in workers if worker.cache.index is not self._index]:
                 self._index.register(cache)
             self._slots = np.array([worker.cache.slot for worker in workers])
-        blocks = self._index.depths(routed.cache_keys(workers[0]))[self._slots]
+        blocks = self._index.depths(routed.cache_keys(workers[0]), workers[0].limits.has_state)[self._slots]
         least, most = (routed.uncached_on(workers[position]) for position in (blocks.argmax(), blocks.argmin()))
         # The two are equal for a request that can use no cache.
         return np.minimum(most, least + (blocks.max() - blocks) * workers[0].limits.tokens_per_block)

@@ -150,9 +150,9 @@ class Inspector:
             totals.flops += int(2 * count * experts.elements * experts.rule.share_used(1))
             totals.bytes += int(experts.nbytes * experts.rule.share_used(count))
         for layout, layer, sees in work.attentions:
-            for keys, pairs in (_attended(span, layout, layer, sees) for span in spans):
+            for keys, pairs in (_attended(span, layout, layer, sees) for span in spans if not span.is_foreign):
                 spec = layout.spec_of(layer)
-                totals.flops += 4 * pairs * self._heads * spec.head_dim
+                totals.flops += 2 * pairs * self._heads * spec.pair_products
                 totals.bytes += keys * spec.kv_heads * spec.head_elements * DTYPE_BYTES[layout.dtype]
         self._since = time.perf_counter()
 

@@ -13,8 +13,8 @@ from baton.kernels.interface import Forward, Kernels, KVCache, Ops, Rows, TokenS
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.spec import CacheSpec
 from baton.models.config import ModelConfig, read_model_config
-from baton.models.eagle_config import read_eagle_config
 from baton.models.forward_context import ForwardContext, Peers
+from baton.models.heads.config import read_head_config
 from baton.models.layers.rotary import shared_rotaries
 from baton.models.parts import divide
 from baton.models.weights.checkpoint import Checkpoint, Weights
@@ -24,7 +24,7 @@ from baton.runner.expert_load import ExpertLoad
 from baton.runner.inspector import Inspector
 from baton.runner.plan import PersistentBatch, StepPlan
 from baton.runner.settings import SCORED_ROWS, EngineSettings
-from baton.runner.spans import spans_of, split_sources, with_working_blocks
+from baton.runner.spans import at_kv_rank, spans_of, split_sources, with_working_blocks
 
 # Finishes a pass and returns its logits. The calling thread calls the argument once the pass is under way.
 StartedPass = Callable[[Callable[[], None] | None], torch.Tensor]
@@ -69,9 +69,8 @@ def within_gpu_memory() -> Iterator[None]:
 
 
 def _tapped_layers(settings: EngineSettings, config: ModelConfig) -> tuple[int, ...]:
-    """Returns the layers whose incoming hidden states the drafter reads."""
-    if settings.speculation and settings.speculation.drafter == "Eagle3":
-        return read_eagle_config(Path(settings.speculation.model_folder), config).tapped_layers
+    if (drafts := settings.speculation) and drafts.has_head:
+        return read_head_config(drafts.drafter, Path(drafts.model_folder), config).tapped_layers
     return ()
 
 
@@ -90,6 +89,8 @@ class ModelRunner:
         self._peers = peers if settings.parallel.tensor > 1 else None
         self.config = config = read_model_config(Path(settings.model_folder))
         self.part = divide(config, *astuple(settings.parallel))[rank]
+        self._kv_rank = self.part.rank if self.part.own_mixers else 0
+        self._blocks = settings.blocks_of(self._kv_rank)
         self.layout = config.kv_layout(settings.tokens_per_block, settings.kv_dtype)  # of the whole model
         self.model = config.build_model()
         self.digests = self._load_weights(weights, rank)
@@ -177,11 +178,14 @@ class ModelRunner:
 
     def copy_blocks(self, copies: Copies) -> None:
         for source, target in copies:
-            self.kernels.copy_block(self.cache, source, target)
+            if source in self._blocks:
+                self.kernels.copy_block(self.cache, source - self._blocks.start, target - self._blocks.start)
 
     def spans_of(self, plan: StepPlan) -> tuple[list[TokenSpan], list[TokenSpan]]:
         """Returns the spans for `encode` and the spans for `run_pass`."""
         spans = spans_of(plan, self.batch, self.config.vocab_size, self.part.hidden)
+        if self.part.own_mixers:
+            spans = [at_kv_rank(span, self._kv_rank, self._blocks.start) for span in spans]
         return split_sources(spans) if self._encode else ([], spans)
 
     @contextlib.contextmanager
@@ -208,6 +212,8 @@ class ModelRunner:
             spans = with_working_blocks(spans, self.cache.layout)
         if self.model.embed_inputs and 0 in self.part.layers:
             self.model.embed_inputs(spans, self.incoming)
+        if self._peers and self.part.own_mixers:
+            self._peers.begin_pass(spans)
         return self.forward(spans, meanwhile)
 
     @property
@@ -215,7 +221,8 @@ class ModelRunner:
         return self.kernels.progress
 
     def expect_writes(self, blocks: range) -> None:
-        self.kernels.expect_writes(self.cache, blocks)
+        if blocks.start in (own := self._blocks):
+            self.kernels.expect_writes(self.cache, range(blocks.start - own.start, blocks.stop - own.start))
 
     @contextlib.contextmanager
     def closed_on_error(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ A plan holds only what has changed since the step before, so every plan must be 
 
 from dataclasses import dataclass, field
 
+from baton.kv_cache.span_state import SpanState
 from baton.protocol.request import Request
 
 
@@ -40,6 +41,8 @@ class PlannedChunk:
     is_decode: bool = False
     room: int = 0  # for draft tokens
     logit_rows: int = 0  # set by the executor
+    state: SpanState | None = None  # the executor sets its positions
+    kv_rank: int = 0
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from typing import Literal
 from baton.kv_cache.layout import KVLayout
 
 SCORED_ROWS = 128  # most prompt positions and drafts in a step that get logits, at 4 bytes a vocabulary entry
+HEADS = "Eagle3", "MTP"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class ParallelSettings:
     tensor: int = 1
     pipeline: int = 1
     expert: int = 1  # the groups of a stage's ranks that each hold their own experts
+    attention_dp: bool = False  # a stage's ranks each run attention for their own requests, and not their own heads
+
+    @property
+    def kv_ranks(self) -> int:
+        """How many pools hold different requests."""
+        return self.tensor if self.attention_dp else 1
 
     @property
     def ranks(self) -> int:
@@ -37,11 +44,16 @@ class ParallelSettings:
 
 @dataclass(frozen=True)
 class SpeculationSettings:
-    drafter: Literal["NGram", "DraftTarget", "Eagle3"]
+    drafter: Literal["NGram", "DraftTarget", "Eagle3", "MTP"]
     max_draft_tokens: int
     model_folder: str = ""
     max_ngram_tokens: int = 4
     adapts: bool = True  # otherwise every draft is as long as it can be
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the drafter reads the target's hidden states, and keeps KV of its own beside the target's."""
+        return self.drafter in HEADS
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class EngineSettings:
     dtype: str
     kv_dtype: str
     tokens_per_block: int
-    num_blocks: int
+    num_blocks: int  # of one pool
     max_seq_len: int
     max_batch_size: int
     max_num_tokens: int
@@ -69,6 +81,8 @@ class EngineSettings:
     reuses_blocks: bool = True
     reuses_partial_blocks: bool = True
     max_cached_prompts: int | None = None
+    state_snapshot_fraction: float = 0.5  # the most of a pool that cached recurrent states may take
+    state_snapshot_interval: int = 256  # tokens of a prompt; 0 takes none but the likeliest
     max_prompt_table_rows: int | None = None  # of one request
     logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
     device: DeviceSettings = DeviceSettings()
@@ -77,8 +91,16 @@ class EngineSettings:
     overlaps: bool = False  # a step of decodes is planned while the one before it runs
     debug: DebugSettings | None = None
 
+    @property
+    def max_draft_tokens(self) -> int:
+        return self.speculation.max_draft_tokens if self.speculation else 0
+
+    def blocks_of(self, kv_rank: int) -> range:
+        """Returns the numbers that one pool's blocks have in the instance."""
+        return range(kv_rank * self.num_blocks, (kv_rank + 1) * self.num_blocks)
+
     def longest_request(self, layout: KVLayout) -> int:
         """Returns the most tokens of a prompt and its output together. An encoder's answer counts as one token."""
         if not layout.specs:
             return min(self.max_seq_len, self.max_num_tokens) + 1
-        return layout.tokens_held_by(self.num_blocks, self.max_num_tokens, self.max_seq_len)
+        return layout.tokens_held_by(self.num_blocks, self.max_num_tokens, self.max_seq_len, self.max_draft_tokens)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from baton.kernels.interface import TokenSpan, VirtualTokens
-from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.layout import NO_BLOCK, KVLayout
+from baton.kv_cache.span_state import trial_state
 from baton.protocol.request import PromptTable
 from baton.runner.plan import PersistentBatch, StepPlan
 
@@ -19,13 +20,26 @@ def spans_of(plan: StepPlan, batch: PersistentBatch, vocab_size: int, columns: r
     for chunk in plan.chunks:
         request, blocks = batch.requests[chunk.sequence], batch.tables[chunk.sequence]
         span = TokenSpan(chunk.tokens, chunk.start, blocks, chunk.logit_rows, source=request.source_tokens)
-        span.is_long_context = request.is_long_context
+        span.is_long_context, span.state, span.kv_rank = request.is_long_context, chunk.state, chunk.kv_rank
         if request.encoding:
             span.second_segment = request.encoding.second_segment
         if virtual := with_table(span, request.prompt_table, vocab_size).virtual:
             virtual.rows = virtual.rows[:, columns.start : columns.stop].contiguous()
         spans.append(span)
     return spans
+
+
+def at_kv_rank(span: TokenSpan, kv_rank: int, first_block: int) -> TokenSpan:
+    """Returns the span for a rank whose own pool has the instance's blocks from `first_block` on."""
+
+    def own(blocks: Sequence[int]) -> list[int]:
+        return [max(NO_BLOCK, block - first_block) for block in blocks]
+
+    if span.kv_rank != kv_rank:
+        return replace(span, blocks=(), state=None, is_foreign=True)
+    if state := span.state:
+        state = replace(state, blocks=own(state.blocks), snapshots=[(at, own(each)) for at, each in state.snapshots])
+    return replace(span, blocks=own(span.blocks), state=state)
 
 
 def with_table(span: TokenSpan, table: PromptTable | None, vocab_size: int) -> TokenSpan:
@@ -37,9 +51,9 @@ def with_table(span: TokenSpan, table: PromptTable | None, vocab_size: int) -> T
     return span
 
 
-def trial_spans(rows: int, blocks: Sequence[int]) -> list[TokenSpan]:
+def trial_spans(rows: int, layout: KVLayout) -> list[TokenSpan]:
     """Returns spans for timing a pass before the pool is in use. They all write the same KV to the same slot."""
-    return [TokenSpan([0], 0, blocks, 1)] * rows
+    return [TokenSpan([0], 0, range(layout.groups), 1, state=trial_state(layout, layout.groups))] * rows
 
 
 def split_sources(spans: Sequence[TokenSpan]) -> tuple[list[TokenSpan], list[TokenSpan]]:
@@ -76,6 +90,8 @@ def _piece(span: TokenSpan, begin: int, end: int) -> TokenSpan:
         return span
     logit_rows = max(0, end - max(begin, len(span.tokens) - span.logit_rows))
     piece = replace(span, tokens=span.tokens[begin:end], start=span.start + begin, logit_rows=logit_rows, virtual=None)
+    if span.state:
+        piece.state = span.state.between(piece.start, span.start + end, is_first=not begin)
     if span.virtual and (kept := [row for row, offset in enumerate(span.virtual.offsets) if begin <= offset < end]):
         piece.virtual = VirtualTokens([span.virtual.offsets[row] - begin for row in kept], span.virtual.rows[kept])
     return piece

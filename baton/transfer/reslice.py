@@ -4,7 +4,7 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -13,7 +13,7 @@ from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.models.config import ModelConfig
 from baton.models.parts import divide
 from baton.protocol.messages import ByteRegion, Peer
-from baton.runner.settings import ParallelSettings
+from baton.runner.settings import EngineSettings
 from baton.transfer.interface import OnReadEnd, Read, RegionPair, Transceiver
 
 _log = logging.getLogger(__name__)
@@ -25,9 +25,16 @@ class _Pools(msgspec.Struct, array_like=True):
 
     tensor: int
     pipeline: int
+    blocks_each: int  # under attention data parallelism, where a stage's ranks each have their own; else 0
     descriptions: list[bytes]  # of each rank's transceiver
     drafter: str = ""  # the identity of a drafter whose KV goes with the first group's blocks
     drafter_description: bytes = b""
+
+    def holding(self, block: int) -> tuple[int, int, int | None]:
+        return self.tensor, self.pipeline, block // self.blocks_each if self.blocks_each else None
+
+    def at_rank(self, blocks: Sequence[int]) -> Sequence[int]:
+        return [block % self.blocks_each for block in blocks] if self.blocks_each else blocks
 
 
 @dataclass(frozen=True)
@@ -54,10 +61,12 @@ def slices_between(sources: Sequence[KVLayout], targets: Sequence[KVLayout]) -> 
     """Returns the reads between two instances' ranks. Each byte that a target holds is in exactly one."""
     slices = []
     for target_rank, target in enumerate(targets):
+        if not target.block_elements:
+            continue
         if equals := [rank for rank, source in enumerate(sources) if source == target]:
             slices.append(Slice(target_rank, equals[target_rank % len(equals)], None, None))
             continue
-        for group in range(target.groups):
+        for group in range(len(target.layers_by_group)):
             holders: dict[ByteRegion, list[Slice]] = {}
             for source_rank, source in enumerate(sources):
                 if cut := _overlap(source, target, group):
@@ -96,17 +105,21 @@ class ReslicingTransceiver:
         self,
         config: ModelConfig,
         layout: KVLayout,
-        parallel: ParallelSettings,
+        settings: EngineSettings,
         on_end: OnReadEnd,
         after_copies: Callable[[Callable[[], None]], None],
     ) -> None:
         """`after_copies` holds a call back until pending block copies are made: a read may target a copy's source."""
 
-        def layouts(*sizes: int) -> list[KVLayout]:
-            return [shard.of_layout(layout) for shard in divide(config, *sizes)]
+        def layouts(tensor: int, pipeline: int, kv_rank: int | None) -> list[KVLayout]:
+            """Returns what each rank holds of a request. With a `kv_rank`, a stage's other ranks hold nothing."""
+            shards = divide(config, tensor, pipeline, attention_dp=kv_rank is not None)
+            held = [each if kv_rank in (None, each.rank) else replace(each, layers=range(0)) for each in shards]
+            return [shard.of_layout(layout) for shard in held]
 
-        self._sizes = own = parallel.tensor, parallel.pipeline
-        self._slices = functools.lru_cache(_PLANS_KEPT)(lambda *of: slices_between(layouts(*of), layouts(*own)))
+        parallel = settings.parallel
+        self._own = _Pools(parallel.tensor, parallel.pipeline, settings.num_blocks * parallel.attention_dp, [])
+        self._slices = functools.lru_cache(_PLANS_KEPT)(lambda of, to: slices_between(layouts(*of), layouts(*to)))
         self._on_end = on_end
         self._after_copies = after_copies
         self._lock = threading.Lock()
@@ -117,8 +130,9 @@ class ReslicingTransceiver:
     def attach(self, ranks: list[Transceiver], drafter: Transceiver | None = None, drafter_identity: str = "") -> None:
         """Sets the transceivers that read the parts. Open each with `on_part_end`."""
         self._ranks, self._drafter, self._drafter_identity = ranks, drafter, drafter_identity
-        descriptions = [rank.description for rank in ranks]
-        pools = _Pools(*self._sizes, descriptions, drafter_identity, drafter.description if drafter else b"")
+        pools = self._own
+        pools.descriptions = [rank.description for rank in ranks]
+        pools.drafter, pools.drafter_description = drafter_identity, drafter.description if drafter else b""
         self.name, self.description = ranks[0].name, msgspec.msgpack.encode(pools)
 
     def start(self, read: Read) -> None:
@@ -147,20 +161,30 @@ class ReslicingTransceiver:
 
     def _parts_of(self, read: Read) -> dict[Read, Transceiver]:
         pools = msgspec.msgpack.decode(read.source.pool, type=_Pools)
+        slices = self._slices(pools.holding(read.source_blocks[0]), self._own.holding(read.target_blocks[0]))
+        if not slices:
+            raise SetupError("no rank has these blocks")
+        blocks = pools.at_rank(read.source_blocks), self._own.at_rank(read.target_blocks)
         links = [
-            (self._ranks[piece.target_rank], _rank_of(read.source, pools, piece.source_rank), piece.group, piece.cut)
-            for piece in self._slices(pools.tensor, pools.pipeline)
+            (
+                self._ranks[each.target_rank],
+                _rank_of(read.source, pools, each.source_rank),
+                each.group,
+                each.cut,
+                blocks,
+            )
+            for each in slices
         ]
         if self._drafter and pools.drafter == self._drafter_identity:
             source = msgspec.structs.replace(read.source, id=drafter_id(read.source.id), pool=pools.drafter_description)
-            links.append((self._drafter, source, 0, None))
+            links.append((self._drafter, source, 0, None, (read.source_blocks, read.target_blocks)))
         elif self._drafter and not self._has_warned:
             self._has_warned = True
             _log.warning("a context worker does not have this worker's draft head, so its requests will draft badly")
         groups, parts = read.groups or [0] * len(read.source_blocks), {}
-        for transceiver, source, wanted, cut in links:
+        for transceiver, source, wanted, cut, sides in links:
             if chosen := [index for index, group in enumerate(groups) if wanted in (None, group)]:
-                theirs, ours = ([blocks[at] for at in chosen] for blocks in (read.source_blocks, read.target_blocks))
+                theirs, ours = ([side[at] for at in chosen] for side in sides)
                 parts[Read(source, theirs, ours, read.lease, cut=cut)] = transceiver
         return parts
 

@@ -9,7 +9,6 @@ from baton.engine.engine import Engine
 from baton.engine.request_state import ChunkOutput, Phase, RequestStatus, ScheduledChunk
 from baton.errors import Overloaded, RequestError
 from baton.gen_worker.phase import GenerationPhase
-from baton.kv_cache.prefix_index import CachedBlock
 from baton.protocol import messages as m
 from baton.protocol.awake import AwakeTime
 from baton.protocol.prefix_keys import SHORT_KEY_BYTES
@@ -36,11 +35,14 @@ def welcome_of(engine: Engine, settings: EngineSettings) -> m.Welcome:
         transport="",
         pool=b"",
         max_seq_len=engine.longest_request,
-        pool_blocks=engine.pool.total,
+        pool_blocks=settings.num_blocks,
         max_num_tokens=settings.max_num_tokens,
         max_batch_size=min(settings.max_batch_size, settings.max_num_tokens),
         reuses_blocks=settings.reuses_blocks,
         block_groups=max(1, engine.layout.full_groups),
+        pools=len(engine.kv.pools),
+        max_draft_tokens=settings.max_draft_tokens,
+        has_state=bool(engine.layout.state),
     )
 
 
@@ -60,7 +62,7 @@ class WorkerCore:
         self._starting: set[str] = set()  # requests that will finish here, and have no token from here yet
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
-        self.engine.kv_cache_manager.index.listeners.append(self._on_cache_change)
+        self.engine.kv.watch_hits(self._on_cache_change)
         if self._stats:
             self.generation.on_handoff = self._stats.on_handoff
 
@@ -172,13 +174,13 @@ class WorkerCore:
     def load(self) -> m.Load:
         return m.Load(
             active_requests=len(self.engine.req_states.keys() | self.context.leases.keys()),
-            used_blocks=self.engine.pool.reserved,
-            total_blocks=max(self.engine.pool.limit, self.engine.pool.reserved),
+            used_blocks=self.engine.kv.reserved_blocks,
+            total_blocks=sum(max(pool.limit, pool.reserved) for pool in self.engine.kv.pools),
             prompt_tokens_computed=self.engine.prompt_tokens_computed,
             tokens_generated=self.engine.tokens_generated,
             blocks_received=self.generation.blocks_received,
             recomputed_requests=self.generation.recomputed_requests,
-            cached_blocks=len(self.engine.pool.cached),
+            cached_blocks=self.engine.kv.cached_blocks,
             pauses=self.engine.scheduler.preemptions,
             draft_tokens=self.engine.draft_tokens,
             accepted_draft_tokens=self.engine.accepted_draft_tokens,
@@ -198,16 +200,12 @@ class WorkerCore:
         self.welcome.costs = self._costs()
         session.reply(self.welcome)
         session.report.is_draining = self._drain_deadline < math.inf
-        for block in self.engine.kv_cache_manager.index.by_key.values():
-            self._report_block(session, block, True)
+        for key in (key for manager in self.engine.kv.managers for key in manager.hit_keys()):
+            session.add_cache_event(key[:SHORT_KEY_BYTES], True)
 
-    def _on_cache_change(self, block: CachedBlock, is_cached: bool) -> None:
+    def _on_cache_change(self, key: bytes, is_cached: bool) -> None:
         for session in self._sessions.values():
-            self._report_block(session, block, is_cached)
-
-    def _report_block(self, session: Registration, block: CachedBlock, is_cached: bool) -> None:
-        if len(block.tokens) == self.engine.layout.tokens_per_block:
-            session.add_cache_event(block.key[:SHORT_KEY_BYTES], is_cached)
+            session.add_cache_event(key[:SHORT_KEY_BYTES], is_cached)
 
     def _on_command(self, session: Registration, message: m.Message, now: float) -> None:
         match message:

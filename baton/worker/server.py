@@ -73,7 +73,7 @@ class WorkerServer:
         context = ContextPhase(engine, timeout)
         transceiver, self.transport_note = open_instance_transceiver(
             executor,
-            settings.engine.parallel,
+            settings.engine,
             TransportSettings(settings.transport, settings.host),
             secret,
             self._codec.sender,
@@ -94,7 +94,7 @@ class WorkerServer:
             is_nixl_only=settings.transport == "nixl",
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, executor.numerics_id)
-        self._trials = LinkTrials(engine.pool, transceiver, self._send_to_peer)
+        self._trials = LinkTrials(engine.kv.pools[0], transceiver, self._send_to_peer)
         stats = StatsRecorder(engine, executor.runner.expert_load)
         self._core = WorkerCore(engine, context, generation, welcome, self._counts, self._trials, stats)
         self._settings = settings

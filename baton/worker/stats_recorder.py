@@ -63,7 +63,7 @@ class StatsRecorder:
         engine, began = self._engine, self._step_began
         self.now = self._step_began = now
         step = m.Iteration(engine.steps, began, now - began, len(engine.req_states), engine.scheduler.queued)
-        step.used_blocks, step.cached_blocks = engine.pool.reserved, len(engine.pool.cached)
+        step.used_blocks, step.cached_blocks = engine.kv.reserved_blocks, engine.kv.cached_blocks
         for chunk, (_, drafted, accepted) in zip(chunks, outputs, strict=True):
             if chunk.end - chunk.start > 1 or chunk.start < len(chunk.req_state.request.prompt):
                 step.num_context_requests += 1

@@ -59,7 +59,8 @@ class ThreadedEngine:
         self.pacer = open_pacer(self.executor)
         grammar_threads = GrammarThreads(grammars, lambda _: call_soon(lambda: None))
         self.engine = engine = Engine(settings, self.executor, grammar_threads.compile, self.pacer.pacing)
-        self._memory = MemoryWatch(engine.pool, engine.layout.block_bytes, settings.device.gpu is None)
+        is_on_host = settings.device.gpu is None
+        self._memory = [MemoryWatch(pool, engine.layout.block_bytes, is_on_host) for pool in engine.kv.pools]
         self._model = ModelThread(engine, self.executor, settings.parallel.pipeline, self.pacer)
         self._call_soon = call_soon
 
@@ -77,7 +78,8 @@ class ThreadedEngine:
             if (now := time.monotonic()) >= next_check:
                 if watchdog.is_hung(self.executor.progress if self.engine.is_stepping else None, now):
                     return False
-                self._memory.look()
+                for watch in self._memory:
+                    watch.look()
                 if self.engine.is_stepping:
                     self.pacer.renew(self.executor.progress)
                 next_check = now + _CHECK_SECONDS

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from baton.engine.engine import Engine
 from baton.engine.loop import EngineLoop, LocalCore
 from baton.protocol.request import Request, Sampling, Token
-from tests.support.audits import audit_index, audit_pool
+from tests.support.audits import audit_kv
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel
 from tests.support.in_process import engine_settings
 
@@ -41,7 +41,7 @@ class Harness(Engine):
     def drain(self):
         while self.req_states or self.under_way:
             assert self.step(), "stuck"
-        assert self.pool.reserved == 0
+        assert self.kv.reserved_blocks == 0
 
     def cached(self, prompt, max_tokens=1, **options):
         """Runs a request alone. Returns how much of its prompt it reused."""
@@ -52,8 +52,7 @@ class Harness(Engine):
         return req_state.cached_tokens
 
     def audit(self):
-        audit_pool(self.pool)
-        audit_index(self.kv_cache_manager.index)
+        audit_kv(self)
 
     def _deliver(self, outcome):
         if isinstance(outcome, Token):

@@ -74,7 +74,7 @@ def test_a_pool_stops_growing_while_the_machine_is_short_of_memory(monkeypatch):
     engine = Harness()
     engine.cached([1] * 12)
     monkeypatch.setattr(memory_watch, "this_host", lambda: Host(1, 0))
-    memory_watch.MemoryWatch(engine.pool, 1000)
+    memory_watch.MemoryWatch(engine.kv.pools[0], 1000)
     engine.cached([2] * 12), engine.cached([3] * 16)
     for token in range(4, 12):
         engine.submit(str(token), [token] * 7, max_tokens=2)

@@ -8,7 +8,15 @@ from baton.errors import RequestError
 from baton.protocol.request import GrammarSpec, PromptTable
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.engine.harness import Harness
-from tests.support.fake_model import LAYOUTS, TWO_WINDOWS, VOCABULARY, expected_tokens, fake_grammar, random_request
+from tests.support.fake_model import (
+    HYBRID,
+    LAYOUTS,
+    TWO_WINDOWS,
+    VOCABULARY,
+    expected_tokens,
+    fake_grammar,
+    random_request,
+)
 
 
 def test_decodes_go_first_and_prefill_chunks_fill_the_budget():
@@ -108,10 +116,10 @@ def test_blocks_outlast_a_cancel_until_the_running_step_ends():
 
     def cancel():
         engine.cancel("a")
-        assert engine.pool.reserved == 3
+        assert engine.kv.reserved_blocks == 3
 
     engine.step(cancel)
-    assert engine.pool.reserved == engine.tokens_generated == 0
+    assert engine.kv.reserved_blocks == engine.tokens_generated == 0
 
 
 @pytest.mark.parametrize(
@@ -171,16 +179,22 @@ def test_a_step_does_the_same_work_however_many_wait(overcommits):
     assert calls_in_steps(10_000) == calls_in_steps(100)
 
 
-@pytest.mark.parametrize("seed", range(240))
+@pytest.mark.parametrize("seed", range(300))
 def test_random_admits_forks_cancels_and_evictions(seed):
-    rng, layout, overcommits = random.Random(seed), [*LAYOUTS, TWO_WINDOWS][seed // 2 % 4], seed % 2 == 1
+    rng, layout, overcommits = (
+        random.Random(seed),
+        [*LAYOUTS, TWO_WINDOWS, HYBRID, HYBRID][seed // 2 % 6],
+        seed % 2 == 1,
+    )
     engine = Harness(
         layout,
-        num_blocks=rng.randint(40, 60) * layout.groups,
+        num_blocks=rng.randint(40, 60) * layout.groups + 5 * layout.state_blocks(9),
+        state_snapshot_interval=rng.choice([0, 8]),
+        state_snapshot_fraction=rng.choice([0.1, 1]),
         max_batch_size=rng.choice([3, 16]),
         max_num_tokens=rng.choice([2, 7, 30]),
         overcommits=overcommits,
-        parallel=ParallelSettings(1, rng.choice([1, 1, 2, 3])),
+        parallel=ParallelSettings(rng.choice([1, 1, 3]), rng.choice([1, 1, 2, 3]), attention_dp=True),
         overlaps=rng.random() < 0.5,
         speculation=rng.choice([None, SpeculationSettings("NGram", 2), SpeculationSettings("NGram", 9)]),
         reuses_partial_blocks=rng.random() < 0.8,

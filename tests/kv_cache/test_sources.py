@@ -21,8 +21,8 @@ PROMPT = [1 + position % 47 for position in range(30)]
 class HostTier:
     def __init__(self, engine, kept):
         self.engine, self.kept, self.keys, self.loads = engine, kept, {}, []
-        engine.kv_cache_manager.add_tier(self)
-        engine.kv_cache_manager.index.listeners.append(self.save)
+        engine.kv.managers[0].add_tier(self)
+        engine.kv.managers[0].index.listeners.append(self.save)
 
     def save(self, cached, is_cached):
         if is_cached and NO_BLOCK not in cached.blocks:
@@ -96,7 +96,7 @@ def test_a_real_model_gives_the_same_bits_from_a_tier(tiny):
     ],
 )
 def test_a_tier_is_refused_where_it_would_fill_only_part_of_a_block(keys):
-    with pytest.raises(SetupError, match="several ranks or an EAGLE-3 head"):
+    with pytest.raises(SetupError, match="several ranks or a draft head"):
         HostTier(Harness(**keys), {})
 
 
@@ -123,9 +123,9 @@ def test_a_tier_saves_a_prefill_and_a_failed_load_is_recomputed(layout, error, c
 def test_a_cancelled_requests_blocks_stay_out_of_the_pool_until_their_load_ends():
     engine, tier, _ = loading()
     engine.cancel("a")
-    assert engine.pool.reserved
+    assert engine.kv.reserved_blocks
     tier.finish()
-    assert not engine.pool.reserved and not engine.pool.cached
+    assert not engine.kv.reserved_blocks and not engine.kv.cached_blocks
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -141,6 +141,6 @@ def test_random_requests_get_their_own_tokens_through_a_tier(seed):
         if rng.random() < 0.5:
             loads += len(tier.loads)
             tier.finish()
-    assert loads and not engine.pool.reserved
+    assert loads and not engine.kv.reserved_blocks
     for request in requests:
         assert [tokens for _, tokens in sorted(engine.tokens[request.id].items())] == expected_tokens(request)

@@ -13,6 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from baton import LLM, SamplingParams
 from baton.kernels.interface import TokenSpan, VirtualTokens
 from baton.kernels.reference.backend import ReferenceKernels
+from baton.kv_cache.span_state import SpanState
 from baton.models.config import read_model_config
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.engine.test_invariance import by_choice, each_alone, family_requests
@@ -35,10 +36,14 @@ def theirs(folder, tokens=TOKENS, dtype=torch.float32):
 def ours(folder, kernels=None, tokens=TOKENS, **changes):
     """Returns the logits after every token. They are run in chunks, and the last ones one at a time."""
     executor = load_executor(folder, kernels, **changes)
-    blocks = range(executor.layout.logical_blocks_for(len(tokens)) * executor.layout.groups)
+    layout = executor.layout
+    blocks = range(layout.logical_blocks_for(len(tokens)) * layout.groups)
+    state = list(range(len(blocks), len(blocks) + layout.state_blocks()))
     is_long = 0 < read_model_config(folder).short_context < len(tokens)
     edges = [*range(0, len(tokens) - 3, 48), *range(len(tokens) - 3, len(tokens) + 1)]
     spans = [TokenSpan(tokens[a:b], a, blocks, b - a, is_long_context=is_long) for a, b in itertools.pairwise(edges)]
+    for span in spans if state else ():
+        span.state = SpanState(state, span.start, span.start + len(span.tokens))
     return torch.cat([executor.forward([span]).cpu().clone() for span in spans])
 
 
@@ -67,6 +72,15 @@ def test_fp32_is_true_fp32(tmp_path, name):
         ("glm4_moe", {"rope_scaling": YARN, "partial_rotary_factor": 0.25}),
         ("gemma4", {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2, "attention_bias": True}),
         ("gemma4", {"layer_types": ["full_attention", "sliding_attention"] * 3, "final_logit_softcapping": None}),
+        ("qwen3_5", {"layer_types": None, "full_attention_interval": 3, "attention_bias": True}),
+        ("qwen3_5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 6}),
+        ("qwen3_5_moe", {"is_fused": True, "rope_scaling": YARN | {"mrope_section": [1, 1, 1]}}),
+        ("qwen3_next", {"mlp_only_layers": [0], "norm_topk_prob": False, "linear_conv_kernel_dim": 2}),
+        ("granite_hybrid", {"mamba_conv_bias": False, "mamba_n_groups": 1, "mamba_expand": 1}),
+        ("granite_hybrid_moe", {"layer_types": ["attention"] * 3}),
+        ("deepseek_v2", {"q_lora_rank": 30, "rope_scaling": None, "first_k_dense_replace": 0}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}),
+        ("deepseek_v3", {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 9, "no_rope_layers": None}),
         ("phi3", {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": 262144}),
     ],
@@ -156,10 +170,11 @@ def test_fused_and_separate_experts_give_the_same_bits(tmp_path):
 def test_the_same_bits_with_reuse_and_drafts_in_a_small_pool(tmp_path, name):
     model, requests = write_family(tmp_path, name), family_requests()
     requests = [replace(each, is_long_context=name == "phi3" and len(each.prompt) > 25) for each in requests]
-    expected, groups = each_alone(model, requests), read_model_config(model).kv_layout(16, "bfloat16").groups
+    expected, layout = each_alone(model, requests), read_model_config(model).kv_layout(16, "bfloat16")
     drafts = SpeculationSettings("DraftTarget", 3, str(model), adapts=False)
     for chunk, logical_blocks, speculation in [(7, 22, None), (50, 30, drafts), (1024, 999, None)]:
-        settings = {"max_num_tokens": chunk, "num_blocks": logical_blocks * groups, "speculation": speculation}
+        blocks = logical_blocks * layout.groups + logical_blocks // 5 * layout.state_blocks(3)
+        settings = {"max_num_tokens": chunk, "num_blocks": blocks, "speculation": speculation}
         assert by_choice(generate(model, requests, 3, tokens_per_block=16, **settings)) == expected
 
 
@@ -167,6 +182,7 @@ def test_the_same_bits_with_reuse_and_drafts_in_a_small_pool(tmp_path, name):
     ("name", "parallel", "changes"),
     [
         ("gpt_oss", ParallelSettings(2, 1, 2), {}),
+        ("qwen3_next", ParallelSettings(2, 1, 2, attention_dp=True), {}),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
@@ -180,6 +196,13 @@ def test_the_same_bits_with_reuse_and_drafts_in_a_small_pool(tmp_path, name):
                 ("phi3", ParallelSettings(2, 2), {}),
                 ("granite", ParallelSettings(2), {}),
                 ("smollm3", ParallelSettings(1, 2), {}),
+                ("qwen3_5", ParallelSettings(4), {}),
+                ("qwen3_next", ParallelSettings(2, 2), {"quantization": "q8_0", "max_num_tokens": 200}),
+                ("granite_hybrid", ParallelSettings(3), {"quantization": "fp8"}),
+                ("granite_hybrid_moe", ParallelSettings(1, 3), {}),
+                ("deepseek_v2", ParallelSettings(3), {"quantization": "q4_0"}),
+                ("deepseek_v3", ParallelSettings(2, 2, 2, attention_dp=True), {}),
+                ("gemma4", ParallelSettings(3, attention_dp=True), {"quantization": "q8_0"}),
             ]
         ),
     ],

@@ -66,7 +66,7 @@ def test_a_cancelled_stream_stops_computing_and_frees_its_blocks(llm, how):
         (output,) = stream.result().outputs
         assert list(stream) == [] and output.finish_reason == "cancelled"
         assert output.token_ids[:2] == [part.token_ids[0] for part in first]
-    wait_until(lambda: llm._model.driver.engine.pool.reserved == 0, "its blocks are back")
+    wait_until(lambda: llm._model.driver.engine.kv.reserved_blocks == 0, "its blocks are back")
     assert len(lengths) <= 4  # the step that was running, and the one that overlap had planned
 
 

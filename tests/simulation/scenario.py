@@ -17,8 +17,8 @@ from baton.router.settings import ROLE_NAMES, Role, RouterSettings, Routing, Slo
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.simulation.world import World
 from tests.support import fake_model
-from tests.support.audits import audit_index, audit_pool
-from tests.support.fake_model import BLOCK, expected_tokens, random_request
+from tests.support.audits import audit_kv
+from tests.support.fake_model import expected_tokens, random_request
 
 C, G = Role.CONTEXT, Role.GENERATION
 POLICIES = [Routing(), Routing("round_robin"), Routing("load_balancing"), Routing("load_balancing", True)]
@@ -26,7 +26,12 @@ ENGINE_KNOBS = {
     "overcommits": [False, True],
     "reuses_blocks": [False, True, True],
     "overlaps": [False, True],
-    "parallel": [ParallelSettings(1, 1), ParallelSettings(1, 1), ParallelSettings(1, 2)],
+    "parallel": [
+        ParallelSettings(1, 1),
+        ParallelSettings(1, 1),
+        ParallelSettings(1, 2),
+        ParallelSettings(2, 1, 1, True),
+    ],
     "speculation": [None, SpeculationSettings("NGram", 3)],
     "max_batch_size": [3, 6, 16],
 }
@@ -38,7 +43,7 @@ FAULTS = [
 # A value that is listed twice is drawn twice as often.
 KNOBS = {
     "roles": [((C,), (G,)), ((C,), (C,), (G,), (G,)), ((C,), (C, G), (G,))],
-    "kv_layout": fake_model.LAYOUTS,
+    "kv_layout": [*fake_model.LAYOUTS, fake_model.HYBRID],
     "context_routing": POLICIES,
     "generation_routing": POLICIES,
     "max_local_prefill_length": [None, None, 0, 5],
@@ -157,8 +162,7 @@ def audit(world):
     assert not (lifecycle.routed_requests or lifecycle.waiting or lifecycle.paused), "a request never ended"
     for worker in world.workers.values():
         core, load = worker.core, worker.core.load()
-        audit_pool(core.engine.pool)
-        audit_index(core.engine.kv_cache_manager.index)
+        audit_kv(core.engine)
         assert load.used_blocks == load.active_requests == len(core.generation.handoffs) == 0, "a block never came back"
         if seen := lifecycle.workers.get(worker.id):
             books = (
@@ -173,8 +177,8 @@ def audit(world):
                 seen.cache.expected,
             )
             assert not any(books) and not seen.suspect, "the router's books do not balance"
-            blocks = core.engine.kv_cache_manager.index.by_key.values()
-            assert {*seen.cache.cached} == {each.key[:SHORT_KEY_BYTES] for each in blocks if len(each.tokens) == BLOCK}
+            keys = {key[:SHORT_KEY_BYTES] for manager in core.engine.kv.managers for key in manager.hit_keys()}
+            assert {*seen.cache.cached} == keys
 
 
 def run_seeds(seeds, **pinned):

@@ -131,7 +131,12 @@ class FaultyWorker(SimulatedWorker):
         self.world, self.name, self.roles = world, name, roles
         self.is_alive, self.frozen_until, self.cut_off_until = True, 0.0, 0.0
         self.model, self._missed = FakeModel(layout), []
-        defaults = {"num_blocks": 46 * layout.groups, "max_batch_size": 6, "max_num_tokens": 9}
+        defaults = {
+            "num_blocks": 46 * layout.groups + 5 * layout.state_blocks(3),
+            "state_snapshot_interval": 12,
+            "max_batch_size": 6,
+            "max_num_tokens": 9,
+        }
         settings = engine_settings(tokens_per_block=BLOCK, **defaults | changes)
         pacing = Pacing(StepTimes(COSTS)) if world.router.places_by_latency else None
         super().__init__(world, worker_id, settings, self.model, LEASE_SECONDS, pacing)

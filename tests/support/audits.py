@@ -8,7 +8,7 @@ from baton.kv_cache.layout import NO_BLOCK
 def audit_pool(pool):
     """Checks that every block is in exactly one place, and that every reference has an owner."""
     pool.audit_counts()
-    assert sorted([*pool._references, *pool._idle, *pool._free]) == list(range(pool._first_unused))
+    assert sorted([*pool._references, *pool._idle, *pool._free]) == list(range(pool.first, pool.first + pool.touched))
     assert pool._idle.keys() == pool.cached - pool._references.keys()
     references = Counter()
     for reservation in pool._reservations:
@@ -22,8 +22,18 @@ def audit_pool(pool):
     assert pool.reserved == sum(reservation.size for reservation in pool._reservations) - counted_twice
 
 
-def audit_index(index):
-    assert index._by_block.keys() == index._pool.cached
+def audit_kv(engine):
+    for manager in engine.kv.managers:
+        audit_pool(manager.pool)
+        audit_index(manager.index, manager.states.snapshots if manager.states else None)
+
+
+def audit_index(index, snapshots):
+    kept = snapshots.by_key if snapshots else {}
+    assert sorted([*index._by_block, *(block for each in kept.values() for block in each)]) == sorted(
+        index._pool.cached
+    )
+    assert kept.keys() <= index.by_key.keys() and len(kept) <= (snapshots.most if snapshots else 0)
     listed = {block: s for s in index.by_key.values() for block in s.blocks if block != NO_BLOCK}
     assert listed == index._by_block and set(listed.values()) == set(index.by_key.values())
     assert {child for children in index._children.values() for child in children} == set(index.by_key.values())

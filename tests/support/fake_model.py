@@ -20,7 +20,7 @@ from baton.engine.request_state import ChunkOutput
 from baton.engine.sampling_batch import SamplingBatch
 from baton.grammars.interface import Grammar, as_bitmask
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
-from baton.kv_cache.spec import attention_spec
+from baton.kv_cache.spec import StateSpec, attention_spec
 from baton.protocol.request import BeamStep, GrammarSpec, PromptOutput, PromptTable, Request, Sampling, Token
 from baton.runner.plan import PersistentBatch
 
@@ -33,6 +33,8 @@ def layout_of(*windows):
 
 LAYOUTS = [layout_of(0), layout_of(6), layout_of(9, 0, 9)]
 TWO_WINDOWS = layout_of(3, 0, 13)
+# Its state takes three blocks, and one more for each draft token.
+HYBRID = KVLayout((StateSpec(1, 2, value_dim=2, conv_taps=3), attention_spec(1, 8)), BLOCK, "float32")
 
 
 def fake_grammar(spec):
@@ -126,7 +128,7 @@ class FakeModel:
                 chunk.sequence.tokens[: chunk.end] + chunk.draft, lambda *pair: hash(pair), initial=start
             )
         )
-        for group, (layer, *_) in enumerate(layout.layers_by_group):
+        for group, (layer, *_) in enumerate(layout.layers_by_group[: layout.groups]):
             window = layout.specs[layer].window
             oldest = max(0, chunk.start + 1 - window) if window else 0
             for position in range(oldest, chunk.end + len(chunk.draft)):
@@ -135,8 +137,28 @@ class FakeModel:
                 if position >= chunk.start:
                     slots[position % BLOCK] = kv
                 assert block != NO_BLOCK and slots[position % BLOCK] == kv, "decoded from the wrong KV"
+        if layout.state:
+            self._move_state(chunk, prefixes)
         news = [PromptOutput(request.id, 0, chunk.start)] if chunk.planned.is_scored else []
         return news + [self._draw(chunk.req_state, beam) for beam in chunk.samplers if chunk.req_state.has_beams]
+
+    def _move_state(self, chunk, prefixes):
+        """A state is the hash of its prefix, in each of its blocks. Each further block has one draft token's."""
+        state, count = chunk.planned.state, self.layout.state_blocks()
+
+        def contents(position):
+            return [[(piece, prefixes[position])] * BLOCK for piece in range(count)]
+
+        stored = [self.memory[block] for block in state.blocks]
+        assert not state.held or stored[:count] == contents(state.held), "began from the wrong state"
+        replayed = prefixes[state.held + 1 : chunk.start + 1]
+        assert [each[0] for each in stored[count : count + len(replayed)]] == replayed, "replayed the wrong drafts"
+        assert state.settled == chunk.end and len(chunk.draft) <= len(state.blocks) - count
+        for position, blocks in [*state.due_snapshots, (state.settled, state.blocks)]:
+            self.memory.update(zip(blocks, contents(position), strict=False))
+        self.memory.update(
+            zip(state.blocks[count:], ([each] * BLOCK for each in prefixes[chunk.end + 1 :]), strict=False)
+        )
 
     def _draw(self, req_state, sequence):
         allowed = range(VOCABULARY)

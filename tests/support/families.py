@@ -95,35 +95,91 @@ MIXTURES = {
         "num_global_key_value_heads": 1,
     },
 }
-SAVED_FAMILIES = MIXTURES | {
-    "granite": _named("Granite", "granite") | _GRANITE | {"attention_bias": True, "mlp_bias": True},
-    "gemma4": {
-        **_GEMMA4,
-        "num_hidden_layers": 6,
-        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
-        "num_kv_shared_layers": 3,
-        "use_double_wide_mlp": True,
-        "hidden_size_per_layer_input": 10,
-    },
-    "phi3": {
-        **_named("Phi3", "phi3"),
-        "head_dim": None,
-        "num_attention_heads": 3,
-        "num_key_value_heads": 1,
-        "partial_rotary_factor": 0.75,
-        "sliding_window": 37,
-        "original_max_position_embeddings": SHORT_CONTEXT,
-        "rope_scaling": {"type": "longrope", "short_factor": _factors(9, 0.5), "long_factor": _factors(9, 30)},
-    },
-    "smollm3": _named("SmolLM3", "smollm3") | {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]},
+_DELTA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 18,
+    "linear_conv_kernel_dim": 4,
 }
+_SHARED = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_SHARED |= {"shared_expert_intermediate_size": 35}
+_MAMBA = (
+    _named("GraniteMoeHybrid", "granitemoehybrid")
+    | _GRANITE
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "head_dim": None,
+        "num_attention_heads": 6,
+        "shared_intermediate_size": 50,
+        "mamba_n_heads": 6,
+        "mamba_d_state": 24,
+        "mamba_chunk_size": 16,
+    }
+)
+HYBRIDS = {
+    "qwen3_5": _named("Qwen3_5", "qwen3_5_text") | _DELTA | {"tie_word_embeddings": True},
+    "qwen3_5_moe": _named("Qwen3_5Moe", "qwen3_5_moe_text") | _DELTA | _SHARED | {"intermediate_size": None},
+    "qwen3_next": _named("Qwen3Next", "qwen3_next") | _DELTA | _SHARED | {"linear_conv_kernel_dim": 3},
+    "granite_hybrid": _MAMBA | {"num_local_experts": 0, "mamba_n_groups": 2, "position_embedding_type": "nope"},
+    "granite_hybrid_moe": _MAMBA | {"num_local_experts": 5, "mamba_proj_bias": True, "position_embedding_type": "rope"},
+}
+_LATENT = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": CONFIG["num_attention_heads"],
+    "head_dim": None,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 18,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 20,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+    "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+}
+LATENTS = {
+    "deepseek_v2": _named("DeepseekV2", "deepseek_v2") | _LATENT | {"q_lora_rank": None},
+    "deepseek_v3": _named("DeepseekV3", "deepseek_v3") | _LATENT | {"q_lora_rank": 28, "n_group": 4, "topk_group": 2},
+}
+SAVED_FAMILIES = (
+    MIXTURES
+    | HYBRIDS
+    | LATENTS
+    | {
+        "granite": _named("Granite", "granite") | _GRANITE | {"attention_bias": True, "mlp_bias": True},
+        "gemma4": {
+            **_GEMMA4,
+            "num_hidden_layers": 6,
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 3,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 10,
+        },
+        "phi3": {
+            **_named("Phi3", "phi3"),
+            "head_dim": None,
+            "num_attention_heads": 3,
+            "num_key_value_heads": 1,
+            "partial_rotary_factor": 0.75,
+            "sliding_window": 37,
+            "original_max_position_embeddings": SHORT_CONTEXT,
+            "rope_scaling": {"type": "longrope", "short_factor": _factors(9, 0.5), "long_factor": _factors(9, 30)},
+        },
+        "smollm3": _named("SmolLM3", "smollm3") | {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]},
+    }
+)
 
 
 def keys_of(name, **changes):
     keys = CONFIG | {"pad_token_id": None, "bos_token_id": None} | SAVED_FAMILIES[name] | changes
     if keys.get("hidden_size_per_layer_input"):
         keys["vocab_size_per_layer_input"] = keys["vocab_size"]
-    return {key: value for key, value in keys.items() if value is not None or key.endswith("token_id")}
+    return {key: value for key, value in keys.items() if value is not None or key.endswith(("token_id", "lora_rank"))}
 
 
 def write_family(folder, name, is_fused=False, **changes):
@@ -132,10 +188,13 @@ def write_family(folder, name, is_fused=False, **changes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(keys))))
     for tensor_name, tensor in model.state_dict().items():
         is_gain = "norm" in tensor_name or tensor_name.endswith(("scale", "scalar"))
+        is_gain &= "linear_conv_kernel_dim" not in keys or "linear_attn" in tensor_name  # Qwen's others lie around 0
         # Gemma 4 does not scale its scores, and large ones would let rounding decide them.
         size = 0.4 if "gemma4" in name and tensor_name.endswith(("q_norm.weight", "k_norm.weight")) else 1
         spread = 2 if "sinks" in tensor_name else 0.25
         values = size * (noise(*tensor.shape, seed=zlib.crc32(tensor_name.encode())) * spread + is_gain)
+        if tensor_name.endswith("A_log"):  # from heads that remember hundreds of tokens to those that forget at once
+            values += torch.linspace(-5, 1, len(values))
         tensor.copy_(values if "correction_bias" in tensor_name else values.to(getattr(torch, keys["dtype"])))
     model.save_pretrained(folder, save_original_format=not is_fused)
     (folder / "config.json").write_text(json.dumps(keys))

@@ -19,7 +19,7 @@ from baton.runner.model_runner import ModelRunner
 from baton.runner.settings import DeviceSettings, EngineSettings, ParallelSettings
 from baton.text.tokenizer import Tokenizer
 from baton.worker.step_pacer import StepPacer
-from tests.support.audits import audit_pool
+from tests.support.audits import audit_kv
 
 
 def engine_settings(folder="", **changes):
@@ -81,6 +81,6 @@ def run_engine(folder, rounds, threads=1, prepare=lambda executor: None, **chang
             loop.apply(*end)
     model.close()
     executor.runner.close()
-    audit_pool(engine.pool)
-    assert engine.pool.reserved == 0
+    audit_kv(engine)
+    assert engine.kv.reserved_blocks == 0
     return {name: [o for o in each if not isinstance(o, PromptOutput)] for name, each in outcomes.items()}, engine

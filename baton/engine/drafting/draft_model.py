@@ -13,6 +13,7 @@ from baton.engine.drafting.interface import Draft, Drafter, Guess, SampleFunctio
 from baton.engine.drafting.payoff import PassTimes
 from baton.engine.sampling_batch import CachedSequence
 from baton.kernels.interface import TokenSpan, empty_logits
+from baton.kv_cache.span_state import SpanState
 from baton.models.config import read_model_config
 from baton.runner.model_runner import Copies, ModelRunner
 from baton.runner.settings import EngineSettings, ParallelSettings
@@ -27,18 +28,21 @@ class _DraftKV:
 
     blocks: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # the tokens whose KV the blocks hold
-    verified: int = 0  # how many of those tokens are known not to be rejected drafts
+    verified: int = 0  # how many of those tokens are known not to be rejected drafts. Any state is at that position
+    state: list[int] = field(default_factory=list)  # its blocks
 
 
 class ModelDrafter(Drafter):
     def __init__(self, settings: EngineSettings, target: ModelRunner, sample: SampleFunction, num_tokens: int) -> None:
         assert settings.speculation
         config = read_model_config(Path(folder := settings.speculation.model_folder))
-        groups = config.kv_layout(settings.tokens_per_block, settings.kv_dtype).groups
+        layout = config.kv_layout(settings.tokens_per_block, settings.kv_dtype)
+        self._state_blocks = layout.state_blocks(settings.max_draft_tokens)
+        logical_blocks = settings.num_blocks * settings.parallel.kv_ranks // target.layout.groups
         self._settings = own = replace(
             settings,
             model_folder=folder,
-            num_blocks=settings.num_blocks // target.layout.groups * groups,
+            num_blocks=logical_blocks * layout.groups + self._state_blocks,
             max_seq_len=min(settings.max_seq_len, config.max_positions),
             parallel=ParallelSettings(),
             speculation=None,
@@ -55,7 +59,7 @@ class ModelDrafter(Drafter):
 
     def warm_up(self, measures: bool) -> None:
         def run(rows: int) -> None:
-            self._model.forward(trial_spans(rows, range(self._model.layout.groups)))
+            self._model.forward(trial_spans(rows, self._model.layout))
             self._model.kernels.finish()
 
         self._model.warm_up(self._num_tokens)
@@ -66,7 +70,8 @@ class ModelDrafter(Drafter):
     def begin_step(self, copies: Copies) -> None:
         for sequence in list(self._held):
             if sequence.is_dropped:
-                self._free += reversed(self._held.pop(sequence).blocks)
+                held = self._held.pop(sequence)
+                self._free += reversed(held.blocks + held.state)
 
     def seconds_for(self, drafts: list[Draft]) -> float:
         rows = 0.0
@@ -92,9 +97,11 @@ class ModelDrafter(Drafter):
         req_state, tokens, layout = draft.chunk.req_state, draft.extended.tokens, self._model.layout
         held = self._held.setdefault(draft.chunk.sequence, _DraftKV())
         lacking = layout.logical_blocks_for(len(tokens)) * layout.groups - len(held.blocks)
-        if len(tokens) > self._longest or lacking > len(self._free):
+        if len(tokens) > self._longest or lacking + self._state_blocks - len(held.state) > len(self._free):
             return None
         held.blocks += [self._free.pop() for _ in range(lacking)]
+        held.state += [self._free.pop() for _ in range(self._state_blocks - len(held.state))]
+        state = SpanState(held.state, held.verified, draft.chunk.end) if held.state else None
         start, limit = held.verified, min(len(held.tokens), len(tokens) - 1)
         while start < limit and held.tokens[start] == tokens[start]:
             start += 1
@@ -102,6 +109,6 @@ class ModelDrafter(Drafter):
         held.tokens[start:], held.verified = tokens[start:], draft.chunk.end
         config, table = self._model.config, req_state.request.prompt_table
         if (config.hidden_size, config.vocab_size) == (self._target.hidden_size, self._target.vocab_size):
-            return with_table(TokenSpan(tokens[start:], start, held.blocks, 1), table, config.vocab_size)
+            return with_table(TokenSpan(tokens[start:], start, held.blocks, 1, state=state), table, config.vocab_size)
         known = [token if token < self._num_tokens else 0 for token in tokens[start:]]
-        return TokenSpan(known, start, held.blocks, 1)
+        return TokenSpan(known, start, held.blocks, 1, state=state)

@@ -4,15 +4,10 @@ from collections.abc import Callable, Hashable
 from weakref import WeakSet
 
 from baton.engine.constraints import Constraints
-from baton.engine.drafting.draft_model import ModelDrafter
-from baton.engine.drafting.eagle import EagleDrafter
-from baton.engine.drafting.interface import Draft, Drafter, Guess, SampleFunction
-from baton.engine.drafting.ngram import NGramDrafter
+from baton.engine.drafting.interface import Draft, Drafter, Guess
 from baton.engine.drafting.payoff import AcceptanceRates, PassTimes, SpeedupEstimate
 from baton.engine.sampling_batch import CachedRequestState, CachedSequence, RunningChunk
 from baton.grammars.interface import GrammarError
-from baton.runner.model_runner import ModelRunner
-from baton.runner.settings import EngineSettings
 
 _ANY, _FORCED, _LAST_FORCED = "any", "forced", "last forced"
 _PRIORS = {_ANY: 0.7, _FORCED: 0.95, _LAST_FORCED: 0.6}  # the last may merge with the text that follows it
@@ -148,14 +143,3 @@ def _rate_key(draft: Draft, kind: Hashable) -> Hashable:
     """Returns the key of an acceptance rate. Sampled and guided requests have rates of their own."""
     req_state = draft.chunk.req_state
     return kind, req_state.request.params.temperature > 0, req_state.grammar is not None
-
-
-def open_drafter(settings: EngineSettings, target: ModelRunner, sample: SampleFunction, num_tokens: int) -> Drafter:
-    assert settings.speculation
-    match settings.speculation.drafter:
-        case "NGram":
-            return NGramDrafter(settings.speculation.max_ngram_tokens)
-        case "DraftTarget":
-            return ModelDrafter(settings, target, sample, num_tokens)
-        case "Eagle3":
-            return EagleDrafter(settings, target, sample)

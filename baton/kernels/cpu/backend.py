@@ -11,6 +11,7 @@ from baton.core_board import CoreBoard
 from baton.host import numa_cpus
 from baton.kernels.cpu import jit, memory, records
 from baton.kernels.cpu.arena import Arena, SharedArena
+from baton.kernels.cpu.batch import describe_batch
 from baton.kernels.cpu.forward import run_forward
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, Relay
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
@@ -72,21 +73,21 @@ class CpuKernels(Kernels):
             return np.array([jit.callback(*each).address for each in recorder.opcodes], np.int64)
 
         def run(spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
-            batch, _arrays_in_use = _describe_batch(spans, recorder.batch_words)
-            rows, logit_rows = int(batch["rows"][0]), int(batch["logit_rows"][0])
-            assert rows <= max_tokens and logit_rows <= max_logit_rows
+            batch, _arrays_in_use = describe_batch(spans, recorder.batch_words)
+            counts = {field: int(batch[field][0]) for field in ("rows", "own_rows", "logit_rows")}
+            assert counts["rows"] <= max_tokens and counts["logit_rows"] <= max_logit_rows
             args = kernels(), batch, self._scratches(recorder.scratch_floats), self._progress, self._threads.gates
             self._load(run_forward, _NO_OPERATIONS, *args)
             for piece in program:
                 if isinstance(piece, Relay):
                     if meanwhile:
                         meanwhile()
-                    count = (logit_rows if piece.on_logit_rows else rows) * piece.per_token
-                    piece.move(piece.source[:count], piece.target[:count])
+                    read, written = (counts[field] * piece.per_token for field in piece.count_fields)
+                    piece.move(piece.source[:read], piece.target[:written])
                 else:
                     self._threads.run(run_forward, len(piece), piece, *args, meanwhile=meanwhile)
                 meanwhile = None
-            return output[: logit_rows if result.on_logit_rows else rows]
+            return output[: counts[result.count_field]]
 
         return run
 
@@ -123,57 +124,6 @@ class CpuKernels(Kernels):
             self._scratch = memory.zeros((self._threads.threads, floats + -floats % 1024), torch.float32)
             self._scratch_addresses = np.array([row.data_ptr() for row in self._scratch], np.int64)
         return self._scratch_addresses
-
-
-def _describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the batch's record, which begins a buffer of so many `words`, and the array that it points into."""
-    tokens: list[int] = []
-    virtual_rows: list[int] = []
-    positions: list[int] = []
-    long_contexts: list[int] = []
-    sources: list[int] = []
-    table_starts: list[int] = []
-    tables: list[int] = []
-    logit_rows: list[int] = []
-    tile_starts: list[int] = []
-    for span in spans:
-        first, count = len(tokens), len(span.tokens)
-        tokens += span.tokens
-        virtual_rows += [0] * count
-        if virtual := span.virtual:
-            for offset, row in zip(virtual.offsets, virtual.rows, strict=True):
-                virtual_rows[first + offset] = row.data_ptr()
-        positions += range(span.start, span.start + count)
-        long_contexts += [span.is_long_context] * count
-        sources += [span.source] * count
-        table_starts += [len(tables)] * count
-        tables += span.blocks
-        logit_rows += [first + offset for offset in span.logit_offsets]
-        tile_starts += range(first, first + count, records.QUERY_TILE)
-    tiles = len(tile_starts)
-    tile_starts.append(len(tokens))
-    joined: list[int] = []
-    offsets = []
-    for part in (
-        tokens,
-        virtual_rows,
-        positions,
-        long_contexts,
-        sources,
-        table_starts,
-        tables,
-        logit_rows,
-        tile_starts,
-    ):
-        offsets.append(8 * len(joined))
-        joined += part
-    arrays = np.array(joined, np.int64)
-    base = arrays.ctypes.data
-    *row_arrays, logit_rows_at, tile_starts_at = (base + offset for offset in offsets)
-    counts = np.zeros(words, np.int64)
-    fields = len(tokens), *row_arrays, len(logit_rows), logit_rows_at, tiles, tile_starts_at, counts.ctypes.data
-    counts[: len(fields)] = fields
-    return counts[: len(fields)].view(records.BATCH), arrays
 
 
 def _describe_draw(draw: SampleSpec, logits_address: int, num_tokens: int) -> tuple[Any, ...]:

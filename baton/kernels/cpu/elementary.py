@@ -51,6 +51,11 @@ def log(x: float) -> float:
 
 
 @inline_kernel
+def sigmoid(x: Any) -> Any:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@inline_kernel
 def silu(x: Any) -> Any:
     return x / (splat(1.0) + exp(splat(0.0) - x))
 

@@ -19,7 +19,12 @@ from baton.kernels.cpu.target import CPU_FEATURES, CPU_NAME, TARGET
 def source_digest(kernels: Path) -> str:
     """Hashes all that compiled code depends on. Numba itself misses edits to a callee in another file."""
     digest = hashlib.sha256(f"{numba.__version__} {CPU_NAME} {CPU_FEATURES}".encode())
-    for source in [*sorted(kernels.glob("cpu/**/*.py")), kernels / "noise.py", kernels / "quantized.py"]:
+    for source in [
+        *sorted(kernels.glob("cpu/**/*.py")),
+        kernels / "noise.py",
+        kernels / "quantized.py",
+        kernels / "recurrent.py",
+    ]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

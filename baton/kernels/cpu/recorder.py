@@ -27,19 +27,15 @@ class RecordedRows:
     """Rows that an operation will produce."""
 
     width: int
-    on_logit_rows: bool  # only the rows that need logits are left
+    count_field: str = "rows"  # of the batch. Only the `logit_rows` or the `own_rows` may be left
     per_token: int = 1  # the products of experts have a row for each of a token's choices
 
     @property
     def stride(self) -> int:
         return max(STRIP, self.width + -self.width % STRIP)
 
-    @property
-    def count_field(self) -> str:
-        return "logit_rows" if self.on_logit_rows else "rows"
-
     def resized(self, width: int) -> "RecordedRows":
-        return RecordedRows(width, self.on_logit_rows, self.per_token)
+        return RecordedRows(width, self.count_field, self.per_token)
 
 
 class TaskGrid(NamedTuple):
@@ -64,7 +60,7 @@ class Relay:
     move: Move
     source: torch.Tensor
     target: torch.Tensor
-    on_logit_rows: bool
+    count_fields: tuple[str, str]  # of the source and the target
     per_token: int
 
 
@@ -136,7 +132,7 @@ class ProgramRecorder:
         spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
         def shape_of(rows: RecordedRows) -> tuple[int, int]:
-            return (max_logit_rows if rows.on_logit_rows else max_tokens) * rows.per_token, rows.stride
+            return (max_logit_rows if rows.count_field == "logit_rows" else max_tokens) * rows.per_token, rows.stride
 
         def view_of(rows: RecordedRows) -> torch.Tensor:
             return self._buffers[rows][:, : rows.width]
@@ -154,7 +150,8 @@ class ProgramRecorder:
             for call in calls:
                 source, target = call.fields["source"], call.fields["target"]
                 read = view_of(source) if source else view_of(target)[:, :0]
-                program.append(Relay(call.function, read, view_of(target), target.on_logit_rows, target.per_token))
+                count_fields = (source or target).count_field, target.count_field
+                program.append(Relay(call.function, read, view_of(target), count_fields, target.per_token))
         return program, view_of(result)
 
     def _table_of(self, calls: list[_RecordedCall]) -> np.ndarray:

@@ -40,15 +40,18 @@ BATCH = _record(
     "rows",
     "tokens",  # [rows]
     "virtual_rows",  # [rows]: the address of a token's own embedding, or 0
-    "positions",  # [rows]
-    "long_contexts",  # [rows]: 1 where the sequence takes LongRoPE's long factors
-    "sources",  # [rows]
-    "table_starts",  # [rows]: where the row's block table begins in `tables`
+    "own_rows",  # of the spans that are not foreign
+    "positions",  # [own_rows]
+    "long_contexts",  # [own_rows]: 1 where the sequence takes LongRoPE's long factors
+    "sources",  # [own_rows]
+    "table_starts",  # [own_rows]: where the row's block table begins in `tables`
     "tables",
     "logit_rows",
     "logit_row_indices",  # [logit_rows]
     "query_tiles",
-    "query_tile_starts",  # [query_tiles + 1]: the rows at which attention's tasks begin
+    "query_tile_starts",  # [query_tiles + 1]: the own rows at which attention's tasks begin
+    "states",
+    "state_records",  # [states, STATE_FIELDS]
     "counts",  # the record itself, which is followed by the counts of `ProgramRecorder.new_count`
 )
 

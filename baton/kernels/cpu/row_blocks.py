@@ -52,7 +52,7 @@ def row_blocks(
     choices, held, offsets = grouping
     top_k, count = choices.width // 2, recorder.new_count()
     # The blocks and then the sorted slots, as integers: the narrowest row has room for a slot's share of both.
-    table = RecordedRows(1, x.on_logit_rows, top_k)
+    table = RecordedRows(1, x.count_field, top_k)
     recorder.record(
         _sort_task,
         table,

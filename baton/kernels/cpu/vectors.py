@@ -177,6 +177,24 @@ def load(typing_context: Any, source: Any) -> Any:
     return vector(source), lambda context, b, _, args: emit_load(b, args[0], source.element)
 
 
+@intrinsic
+def transpose(typing_context: Any, source: Any, stride: Any, target: Any) -> Any:
+    """Writes the 16 by 16 elements at `source`, whose rows are `stride` apart, column by column as fp32."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        stored = ir.VectorType(_STORED_AS[source.element], LANES).as_pointer()
+        rows = [b.load(b.bitcast(b.gep(args[0], [b.mul(args[1], I64(row))]), stored), align=2) for row in range(LANES)]
+        for size in 1, 2, 4, 8:  # squares of this size change places across the diagonal
+            low = INTS([LANES + lane - size if lane & size else lane for lane in range(LANES)])
+            high = INTS([LANES + lane if lane & size else lane + size for lane in range(LANES)])
+            pairs = [(rows[row & ~size], rows[row | size], high if row & size else low) for row in range(LANES)]
+            rows = [b.shuffle_vector(*each) for each in pairs]
+        for index, row in enumerate(rows):
+            emit_store(b, b.gep(args[2], [I64(index * LANES)]), emit_widen(b, row, source.element))
+
+    return types.none(source, types.int64, target), emit
+
+
 @instruction(types.none, Pointer("float32"), vector)
 def store(b: Any, target: Any, value: Any) -> None:
     emit_store(b, target, value)

@@ -7,6 +7,7 @@ A tile or split that a query cannot see changes none of its bits.
 
 A long span does all that in one program. A short one gives its splits to many programs, to fill the card, and a second
 kernel merges them. Both use `_take_in` and `_merge`, on at least 64 lines, so that sm_90 always uses `wgmma`.
+A latent's tiles all have fewer, so it never does. Its scores are a dot over its value part, continued over its end.
 """
 
 from typing import NamedTuple
@@ -16,9 +17,11 @@ import triton.language as tl
 
 from baton.kernels.gpu.elementary import INFINITY, LOG2_E, divide, tree_sum
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
+from baton.kv_cache.spec import LatentSpec
 
 SPLIT_KEYS = 256
 MOST_VALUE_COLUMNS = 256  # of one program, whose registers hold their sums. A wider head's programs each score it all
+LATENT_HEADS = 16  # the most in one tile
 TILE_FIELDS = 6  # first row, tokens, first position, table start, first slot, source
 _SPLIT, _FIELDS = tl.constexpr(SPLIT_KEYS), tl.constexpr(TILE_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
@@ -49,6 +52,8 @@ def tiles_for(layout: KVLayout) -> tuple[AttentionTile, ...]:
     """Returns the tile shapes. The first sets the bits, and fits the shared memory of every supported card."""
     if layout.dtype == "float32":
         return AttentionTile(16, 4, 1), AttentionTile(16, 4, 1, is_split=True)
+    if any(isinstance(spec, LatentSpec) for spec in layout.specs):  # 64 of its wide queries would not fit
+        return AttentionTile(32, 4, 1), AttentionTile(32, 4, 2, is_split=True), AttentionTile(32, 4, 2)
     # Stages are shared between the block table and the blocks. With fewer than 5, no load overlaps the arithmetic.
     tall = (AttentionTile(128, 8, 5),) if all(spec.head_dim <= 128 for spec in layout.specs) else ()
     return AttentionTile(64, 4, 2), AttentionTile(64, 4, 5, is_split=True), AttentionTile(64, 4, 5), *tall
@@ -88,6 +93,7 @@ def _take_in(
     total: tl.tensor,
     mixed: tl.tensor,
     query: tl.tensor,
+    query_end: tl.tensor,
     position: tl.tensor,
     start: tl.tensor,
     oldest: tl.tensor,
@@ -98,6 +104,7 @@ def _take_in(
     bias: tl.tensor,
     head: tl.tensor,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -112,17 +119,25 @@ def _take_in(
     # Keys lie along the slots, where a mask would break up the loads. So a block that exists is read in their place.
     logical = tl.minimum(tl.maximum(key // SLOTS, oldest // SLOTS), (end - 1) // SLOTS)
     block = tl.load(table + logical * GROUPS).to(tl.int64) * BLOCK_SIZE
-    keys = tl.load(cache + (block + key % SLOTS)[None, :] + column[:, None] * SLOTS, column[:, None] < DIM, 0.0)
+    if query_end is None:
+        keys = tl.load(cache + (block + key % SLOTS)[None, :] + column[:, None] * SLOTS, column[:, None] < DIM, 0.0)
+        lines = cache + block + (SLOTS + key % SLOTS) * DIM
+        scores = tl.dot(query, keys, input_precision="ieee")
+    else:
+        lines, last = cache + block + key % SLOTS * DIM, VALUE_DIM + tl.arange(0, query_end.shape[1])[:, None]
+        keys = tl.load(lines[None, :] + column[:, None], column[:, None] < VALUE_DIM, 0.0)
+        scores = tl.dot(query, keys, input_precision="ieee")
+        scores = tl.dot(query_end, tl.load(lines[None, :] + last, last < DIM, 0.0), scores, input_precision="ieee")
     column = tl.program_id(2) * mixed.shape[1] + tl.arange(0, mixed.shape[1])
-    is_written = ((key >= oldest) & (key < end))[:, None] & (column < DIM)[None, :]
-    values = tl.load(cache + (block + (SLOTS + key % SLOTS) * DIM)[:, None] + column[None, :], is_written, 0.0)
+    is_written = ((key >= oldest) & (key < end))[:, None] & (column < VALUE_DIM)[None, :]
+    values = tl.load(lines[:, None] + column[None, :], is_written, 0.0)
 
     is_seen = key[None, :] < end if SEES == "source" else key[None, :] <= position[:, None]
     if WINDOW > 0:
         is_seen &= key[None, :] > position[:, None] - WINDOW
     if FIRST > 0 or SEES == "target":
         is_seen &= key[None, :] >= oldest
-    scores = tl.dot(query, keys, input_precision="ieee") * scale
+    scores *= scale
     if bias is not None:
         distance = tl.minimum(tl.maximum(key[None, :] - position[:, None], -REACH), REACH)
         scores += tl.load(bias + (head * (2 * REACH + 1) + REACH)[:, None] + distance) * LOG2_E
@@ -163,6 +178,7 @@ def attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -173,9 +189,13 @@ def attend(
     KEYS: tl.constexpr,
     LINES: tl.constexpr,
     QUERY_COLUMNS: tl.constexpr,
+    END_COLUMNS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Attends for one tile. `scale` includes log2(e). With `stats`, each split's result goes there and to `out`."""
+    """Attends for one tile. `scale` includes log2(e). With `stats`, each split's result goes there and to `out`.
+
+    A latent is wider than its values. It counts as several KV heads that all lie in one place.
+    """
     SHARING: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _FIELDS, tl.program_id(0) % KV_HEADS
     tokens, first = tl.load(tile + 1), tl.load(tile + 2)
@@ -185,36 +205,41 @@ def attend(
         line, depth = tl.arange(0, LINES), tl.arange(0, QUERY_COLUMNS)[None, :]
         column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         token, head = line // SHARING, kv_head * SHARING + line % SHARING
-        live = (token < tokens)[:, None] & (column < DIM)
-        at = ((tl.load(tile) + token).to(tl.int64) * HEADS + head)[:, None] * DIM
-        query = tl.load(queries + at + depth, (token < tokens)[:, None] & (depth < DIM), 0.0)
-        position = first + tl.minimum(token, tokens - 1)
-        table, own = tables + tl.load(tile + 3) + group, cache + kv_head * (2 * DIM * SLOTS)
+        live = (token < tokens)[:, None] & (column < VALUE_DIM)
+        at = ((tl.load(tile) + token).to(tl.int64) * HEADS + head)[:, None]
+        query = tl.load(queries + at * DIM + depth, (token < tokens)[:, None] & (depth < VALUE_DIM), 0.0)
+        position, table = first + tl.minimum(token, tokens - 1), tables + tl.load(tile + 3) + group
+        if VALUE_DIM < DIM:
+            own, last = cache, VALUE_DIM + tl.arange(0, END_COLUMNS)[None, :]
+            query_end = tl.load(queries + at * DIM + last, (token < tokens)[:, None] & (last < DIM), 0.0)
+        else:
+            own = cache + kv_head * (2 * DIM * SLOTS)
+            query_end: tl.constexpr = None  # type: ignore[no-redef]
         if stats is None:
             all_peak, all_total, all_mixed = _only_sinks(sinks, head, LINES, COLUMNS)
             peak, total, mixed = _nothing(LINES, COLUMNS)
             # One loop, so that the loads run ahead across the edge of a split.
             for start in range(oldest // KEYS * KEYS, end, KEYS):
                 peak, total, mixed = _take_in(
-                    peak, total, mixed, query, position, start, oldest, end, table, own, scale, bias, head,
-                    DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
+                    peak, total, mixed, query, query_end, position, start, oldest, end, table, own, scale, bias, head,
+                    DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
                 )  # fmt: skip
                 edge = start + KEYS
                 if (edge >= end) | (edge % _SPLIT == 0):
                     all_peak, all_total, all_mixed = _merge(all_peak, all_total, all_mixed, peak, total, mixed)
                     peak, total, mixed = _nothing(LINES, COLUMNS)
-            _finish(all_total, all_mixed, out + at + column, live)
+            _finish(all_total, all_mixed, out + at * VALUE_DIM + column, live)
         else:
             for split in range(own_split, splits, tl.num_programs(1)):
                 peak, total, mixed = _nothing(LINES, COLUMNS)
                 since, until = tl.maximum(split * _SPLIT, oldest // KEYS * KEYS), tl.minimum((split + 1) * _SPLIT, end)
                 for start in range(since, until, KEYS):
                     peak, total, mixed = _take_in(
-                        peak, total, mixed, query, position, start, oldest, end, table, own, scale, bias, head,
-                        DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
+                        peak, total, mixed, query, query_end, position, start, oldest, end, table, own, scale, bias,
+                        head, DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
                     )  # fmt: skip
                 slot = (tl.load(tile + 4) + token * splits + split).to(tl.int64) * HEADS + head
-                tl.store(out + slot[:, None] * DIM + column, mixed, live)
+                tl.store(out + slot[:, None] * VALUE_DIM + column, mixed, live)
                 tl.store(stats + 2 * slot, peak, token < tokens)
                 tl.store(stats + 2 * slot + 1, total, token < tokens)
 

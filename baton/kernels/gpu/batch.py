@@ -10,17 +10,20 @@ import torch
 from baton.kernels.gpu.attention import SPLIT_KEYS, TILE_FIELDS, AttentionTile
 from baton.kernels.gpu.device import Device
 from baton.kernels.interface import TokenSpan
+from baton.kernels.recurrent import STATE_FIELDS, describe_state
 
 # A slot holds one split's result for one token. Short spans that find none left are done whole, to the same bits.
 MOST_SLOTS = 4096
 _ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is off 16 bytes
 _TALL_FROM_TOKENS = 256
+_FILLERS = 0, -1, 0, 0, -1, -1  # of the arrays that have an entry for each row
 
 
 @dataclass(frozen=True)
 class Batch:
     tokens: torch.Tensor
-    positions: torch.Tensor
+    row_marks: torch.Tensor  # negative where a row only pads a graph's batch
+    positions: torch.Tensor  # this and the next two leave out the rows of foreign spans
     long_contexts: torch.Tensor  # 1 where the sequence takes LongRoPE's long factors
     table_starts: torch.Tensor
     logit_rows: torch.Tensor
@@ -29,6 +32,7 @@ class Batch:
     tiles: dict[AttentionTile, torch.Tensor]  # of attention; each is [tiles * TILE_FIELDS]
     slots: int
     most_splits: int
+    states: torch.Tensor  # [spans * STATE_FIELDS]
 
 
 class BatchLayout:
@@ -42,6 +46,7 @@ class BatchLayout:
         self._table_starts: list[int] = []
         self.logit_rows: list[int] = []
         self._tables: list[int] = []
+        self._states: list[int] = []
         self._virtual: list[torch.Tensor] = []
         self._slots = self._most_splits = 0
         wholes = [shape for shape in shapes if not shape.is_split]
@@ -56,11 +61,16 @@ class BatchLayout:
                     self.tokens[row + offset] = ~index
                 self._virtual.append(span.virtual.rows)
                 virtual_rows += len(span.virtual.offsets)
+            self.logit_rows += [row + offset for offset in span.logit_offsets]
+            if span.is_foreign:
+                continue
+            row = len(self._positions)
             self._positions += range(span.start, span.start + count)
             self._long_contexts += [span.is_long_context] * count
             self._table_starts += [table] * count
             self._tables += span.blocks
-            self.logit_rows += [row + offset for offset in span.logit_offsets]
+            if span.state:
+                self._states += describe_state(span, row, self._tables)
 
             shape, splits = self._short, -(-(span.start + count) // SPLIT_KEYS)
             if wholes and (count > shape.tokens(sharing_heads) or self._slots + count * splits > MOST_SLOTS):
@@ -79,35 +89,40 @@ class BatchLayout:
 
     def send(self, device: Device) -> Batch:
         tiles = {shape: list(itertools.chain(*listed)) for shape, listed in self._tiles.items() if listed}
-        by_row = self.tokens, self._positions, self._long_contexts, self._table_starts, self.logit_rows
-        words, cuts = _join([*by_row, *tiles.values(), self._tables or [0]])
+        words, cuts = _join([*self._by_row, self._states, *tiles.values(), self._tables or [0]])
         sent = device.upload(words)
-        tokens, positions, long_contexts, table_starts, logit_rows, *tile_parts, tables = (sent[cut] for cut in cuts)
+        tokens, marks, positions, long_contexts, table_starts, logit_rows, states, *tile_parts, tables = (
+            sent[cut] for cut in cuts
+        )
         virtual = device.upload(torch.cat(self._virtual).numpy()) if self._virtual else device.empty(1)
         by_shape = dict(zip(tiles, tile_parts, strict=True))
-        of_rows = tokens, positions, long_contexts, table_starts, logit_rows
-        return Batch(*of_rows, tables, virtual, by_shape, self._slots, self._most_splits)
+        of_rows = tokens, marks, positions, long_contexts, table_starts, logit_rows
+        return Batch(*of_rows, tables, virtual, by_shape, self._slots, self._most_splits, states)
 
     def padded(self, rows: int) -> tuple[np.ndarray, list[slice]]:
         """Returns the arrays padded to `rows`. A padding row has no table, so it writes no KV."""
         tiles = list(itertools.chain(*self._tiles[self._short]))
-        parts = [(self.tokens, 0), (self._positions, 0), (self._long_contexts, 0)]
-        parts += [(self._table_starts, -1), (self.logit_rows, -1)]
-        filled = [part + [filler] * (rows - len(part)) for part, filler in parts]
-        return _join([*filled, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
+        filled = [part + [filler] * (rows - len(part)) for part, filler in zip(self._by_row, _FILLERS, strict=True)]
+        states = self._states + [0] * (rows * STATE_FIELDS - len(self._states))
+        return _join([*filled, states, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
 
     def graph_batch(self, rows: int, words: torch.Tensor, most_splits: int) -> Batch:
         """Returns the batch that is in `words` whenever `padded(rows)` of any layout has been written there."""
         *cuts, tables = self.padded(rows)[1]
-        tokens, positions, long_contexts, table_starts, logit_rows, tiles = (words[cut] for cut in cuts)
+        tokens, marks, positions, long_contexts, table_starts, logit_rows, states, tiles = (words[cut] for cut in cuts)
         slots, unread = min(MOST_SLOTS, rows * most_splits), words.view(torch.float32)
-        of_rows = tokens, positions, long_contexts, table_starts, logit_rows
-        return Batch(*of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits)
+        of_rows = tokens, marks, positions, long_contexts, table_starts, logit_rows
+        return Batch(*of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits, states)
+
+    @property
+    def _by_row(self) -> list[list[int]]:
+        marks = [0] * len(self.tokens)
+        return [self.tokens, marks, self._positions, self._long_contexts, self._table_starts, self.logit_rows]
 
 
 def graph_words(rows: int, table_entries: int) -> int:
-    """Returns the most words that `BatchLayout.padded` can return."""
-    return rows * (5 + TILE_FIELDS + table_entries) + 7 * _ALIGNMENT
+    """Returns the most words that `BatchLayout.padded` returns for spans with so many entries each."""
+    return rows * (len(_FILLERS) + STATE_FIELDS + TILE_FIELDS + table_entries) + (len(_FILLERS) + 3) * _ALIGNMENT
 
 
 def _join(parts: list[list[int]]) -> tuple[np.ndarray, list[slice]]:

@@ -46,6 +46,17 @@ def log(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return divide(tl.full(x.shape, 1.0, tl.float32), 1.0 + tl.exp2(-x * LOG2_E))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp2(-tl.abs(x) * LOG2_E)
+    return tl.where(x < 0, 0.0, x) + tl.where(small < 0.4, log_of_ratio(divide(small, 2.0 + small)), log(1.0 + small))
+
+
+@triton.jit
 def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "relu":
         y = tl.where(x < 0, 0.0, x)
@@ -65,6 +76,8 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 def apply_gate(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "silu" or KIND == "gelu_tanh":
         y = activate(gate, KIND) * up
+    elif KIND == "sigmoid":
+        y = sigmoid(gate) * up
     else:  # a `ClampedSwiGLU`
         gate = tl.where(gate > KIND.limit, KIND.limit, gate)
         up = tl.where(up > KIND.limit, KIND.limit, tl.where(up < -KIND.limit, -KIND.limit, up))

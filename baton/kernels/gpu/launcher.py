@@ -42,7 +42,7 @@ class PassRequirements:
 
     vocab_size: int = 1  # a later pipeline stage looks no token up
     layout: KVLayout | None = None
-    positions: int = 0
+    positions: int = 512  # as a layer with RoPE sets it. A pipeline stage may have none
     sharing_heads: int = 1  # query heads for each KV head
     is_on_logit_rows: bool = False
     # Each distinct product, and whether it runs on the logit rows alone.
@@ -63,7 +63,7 @@ class Launcher:
     @property
     def row_marks(self) -> torch.Tensor:
         """A number for each row that is left, which is negative where the row only pads a graph's batch."""
-        return self.batch.logit_rows if self.is_on_logit_rows else self.batch.table_starts
+        return self.batch.logit_rows if self.is_on_logit_rows else self.batch.row_marks
 
     def settled(self, x: LazySum, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Returns the sum as one tensor, [rows, width]."""

@@ -13,6 +13,7 @@ from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, PassRequirements
 from baton.kernels.gpu.tiles import Tiles
 from baton.kernels.interface import Ops, TokenSpan
+from baton.kv_cache.span_state import MAX_DRAFT_TOKENS
 
 
 class _DryRun(Device):
@@ -47,8 +48,9 @@ class Program:
         rows = len(layout.tokens)
         assert rows <= self.max_tokens and len(layout.logit_rows) <= self.max_logit_rows
         with self.device.active():
-            if layout.suits_a_graph and (size := self._graph_size(rows)):
-                self.device.upload(layout.padded(size)[0], into=self._words)
+            size = self._graph_size(rows) if layout.suits_a_graph else 0
+            if size and len(words := layout.padded(size)[0]) <= len(self._words):
+                self.device.upload(words, into=self._words)
                 self._graphs[size]()
                 self.replays += 1
                 result = self._output[: len(layout.logit_rows) if self.survey.is_on_logit_rows else rows]
@@ -86,7 +88,8 @@ class Program:
             self._sizes = []
             return
         device, most, positions = self.device, self._sizes[-1], self.survey.positions
-        self._words = device.empty(graph_words(most, kv.logical_blocks_for(positions) * kv.groups), dtype=torch.int32)
+        entries = kv.logical_blocks_for(positions) * kv.groups + 2 * kv.state_blocks(MAX_DRAFT_TOKENS)
+        self._words = device.empty(graph_words(most, entries), dtype=torch.int32)
         self._output = device.empty(most, self.width)
         nothing = self.lay_out([])
         for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the largest

@@ -26,8 +26,10 @@ from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, Ro
 from baton.kernels.joined import JoinedMatrix
 from baton.kernels.noise import mix
 from baton.kernels.quantized import QuantizedMatrix
+from baton.kernels.recurrent import Recurrence
 from baton.kernels.reference import backend as reference
 from baton.kernels.reference.backend import ReferenceBatch, ReferenceKernels
+from baton.kv_cache.span_state import trial_state
 
 _log = logging.getLogger(__name__)
 WAY_OUT = "set `kernels: reference` to serve with the plain torch kernels, which are slow and do not keep the same bits"
@@ -67,6 +69,8 @@ def _kind_of(arg: Any) -> object:
         return _kind_of(arg.stacked)
     if isinstance(arg, Router):
         return arg.rule, arg.bias is None, arg.choice_bias is None
+    if isinstance(arg, Recurrence):
+        return arg.is_delta_rule
     if isinstance(arg, Rotary):
         return arg.cos.shape
     if isinstance(arg, Matrix):
@@ -91,8 +95,9 @@ class _OperationChecker:
         start = count // 2 if "target" in program.survey.attention_masks else 0
         source = start or (count if "source" in program.survey.attention_masks else 0)
         tokens = _some_tokens(program, count - start)
-        self._batch = ReferenceBatch([TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)])
-        self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks))
+        span = TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)
+        span.state, self._batch = trial_state(layout, len(blocks), count), ReferenceBatch([span])
+        self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks) + layout.state_blocks())
         self._cache.data.copy_(_noise(self._cache.data.shape))
         self._launcher = self._launcher_with(attention.tiles_for(layout)[0])
 
@@ -118,7 +123,7 @@ class _OperationChecker:
 
         gpu, tiles, cache = self._launcher, self._program.tiles, self._cache
         args: list[Any] = [cache if isinstance(arg, KVCache) else arg for arg in (*given, *named.values())]
-        if name == "relay":  # each rank checks itself alone, so noise stands in for what the others would send
+        if name.startswith("relay"):  # each rank checks itself alone, so noise stands in for what the others would send
             return run(OPERATIONS.bind(gpu), [*args[:-1], _fill_with_noise])
         layers = [layer for arg, layer in itertools.pairwise(args) if arg is cache]
         key = name, *map(_kind_of, args), *map(cache.layout.spec_of, layers)
@@ -181,7 +186,9 @@ def check_graphs(program: Program, cache: KVCache, size: int) -> None:
     blocks, source = range(cache.layout.groups), int("source" in program.survey.attention_masks)
     cache.data[: len(blocks)] = 1
     for token in _some_tokens(program, 2):
-        spans = [TokenSpan([token], source, blocks, 1, source=source)] * size
+        spans = [
+            TokenSpan([token], source, blocks, 1, source=source, state=trial_state(cache.layout, len(blocks)))
+        ] * size
         replayed = program(spans).view(torch.int32).clone()
         if not torch.equal(replayed, program.launch(program.lay_out(spans).send(program.device)).view(torch.int32)):
             raise _refuse(program, "a CUDA graph gives other bits than plain launches (try `cuda_graph_config: null`)")

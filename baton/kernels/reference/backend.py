@@ -21,6 +21,11 @@ class ReferenceBatch:
     def by_span(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.split(x, [len(span.tokens) for span in self.spans])
 
+    @property
+    def own(self) -> "ReferenceBatch":
+        """The spans whose KV is on this rank. The operations on the cache get only their rows."""
+        return ReferenceBatch([span for span in self.spans if not span.is_foreign], self.device)
+
 
 class ReferenceKernels(Kernels):
     family = instruction_set = "reference"

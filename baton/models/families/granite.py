@@ -11,7 +11,7 @@ from baton.models.interface import ForwardContext, Rows
 from baton.models.layers.norms import RMSNorm
 from baton.models.weights.files import WeightNames
 
-_NAMES = WeightNames(
+NAMES = WeightNames(
     {
         r"\.block_sparse_moe\.": ".mlp.",
         r"\.input_linear\.(?:experts\.)?(\d+\.|)": r".experts.\1gate_up_proj.",
@@ -53,16 +53,20 @@ class GraniteDecoder(Decoder):
 
 
 def build(config: GraniteConfig) -> Decoder:
+    mlp_scale = 1.0 if config.experts else config.residual_multiplier  # the experts' weights have it already
+    return with_multipliers(config, llama.build(config), mlp_scale)
+
+
+def with_multipliers(config: GraniteConfig, plain: Decoder, mlp_scale: float) -> Decoder:
     scale = config.residual_multiplier
-    mlp_scale = 1.0 if config.experts else scale  # the experts' weights have it already
     layers = [
         replace(layer, mixer=replace(layer.mixer, scale=scale), mlp=replace(layer.mlp, scale=mlp_scale))
-        for layer in llama.build(config).layers
+        for layer in plain.layers
     ]
     return GraniteDecoder(config, layers, RMSNorm(config, "model.norm", gain_scale=1 / config.logits_scaling))
 
 
 FAMILIES = [
     Family("GraniteForCausalLM", "granite", read_config, build),
-    Family("GraniteMoeForCausalLM", "granitemoe", read_moe_config, build, _NAMES, {"num_experts_per_tok": 2}),
+    Family("GraniteMoeForCausalLM", "granitemoe", read_moe_config, build, NAMES, {"num_experts_per_tok": 2}),
 ]

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from baton.models.config import Family, ModelConfig
 from baton.models.config_file import ConfigFile
 from baton.models.decoder import Decoder
-from baton.models.interface import Sublayer
+from baton.models.interface import Mixer, Sublayer
 from baton.models.layers.attention import Attention
 from baton.models.layers.experts import Experts
 from baton.models.layers.layer import Layer, Residual
@@ -16,6 +17,7 @@ from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
 from baton.models.rope_config import LAYER_TYPES, read_ropes
 
+MakeExperts = Callable[[ModelConfig], Sublayer]
 _MOST_STRETCHED = 1 << 24  # positions; fp32 counts no further
 
 
@@ -75,18 +77,23 @@ def read_config(family: Family, file: ConfigFile) -> ModelConfig:
     return replace(with_attention_bias(read_common_keys(family, file), file), mlp_bias=bool(file.get("mlp_bias")))
 
 
-def build(config: ModelConfig, experts: Callable[[ModelConfig], Sublayer] = Experts, **attention: Any) -> Decoder:
+def layer_of(config: ModelConfig, prefix: str, mixer: Mixer, mlp: Sublayer, gain_offset: float = 0.0) -> Layer:
+    norm = partial(RMSNorm, config, gain_offset=gain_offset)
+    return Layer(prefix, Residual(mixer, norm("input_layernorm")), Residual(mlp, norm("post_attention_layernorm")))
+
+
+def stack(
+    config: ModelConfig, mixer: Callable[[int], Mixer], experts: MakeExperts = Experts, gain_offset: float = 0.0
+) -> Decoder:
     """`experts` makes the MLP of each layer that the config gives a mixture of experts."""
     mixtures = set(config.experts.layers if config.experts else ())
-    layers = [
-        Layer(
-            f"model.layers.{index}.",
-            mixer=Residual(Attention(config, index, **attention), pre_norm=RMSNorm(config, "input_layernorm")),
-            mlp=Residual((experts if index in mixtures else MLP)(config), RMSNorm(config, "post_attention_layernorm")),
-        )
-        for index in range(config.layers)
-    ]
-    return Decoder(config, layers, RMSNorm(config, "model.norm"))
+    mlps = [(experts if index in mixtures else MLP)(config) for index in range(config.layers)]
+    layers = [layer_of(config, f"model.layers.{at}.", mixer(at), mlp, gain_offset) for at, mlp in enumerate(mlps)]
+    return Decoder(config, layers, RMSNorm(config, "model.norm", gain_offset))
+
+
+def build(config: ModelConfig, experts: MakeExperts = Experts, **attention: Any) -> Decoder:
+    return stack(config, partial(Attention, config, **attention), experts)
 
 
 FAMILIES = [Family("LlamaForCausalLM", "llama", read_config, build)]

@@ -6,7 +6,6 @@ from baton.models.config import Family, ModelConfig
 from baton.models.config_file import ConfigFile
 from baton.models.decoder import Decoder
 from baton.models.families import llama
-from baton.models.layers.mlp import MLP
 
 _DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
 
@@ -22,11 +21,7 @@ def read_config(family: Family, file: ConfigFile) -> ModelConfig:
 
 
 def build(config: ModelConfig) -> Decoder:
-    model = llama.build(config, qkv=("self_attn.qkv_proj",))
-    layers = [
-        replace(each, mlp=replace(each.mlp, sublayer=MLP(config, ("mlp.gate_up_proj",)))) for each in model.layers
-    ]
-    return replace(model, layers=layers)
+    return llama.build(config, qkv=("self_attn.qkv_proj",))
 
 
 FAMILIES = [Family("Phi3ForCausalLM", "phi3", read_config, build, defaults=_DEFAULTS)]

@@ -13,6 +13,7 @@ from baton.models.layers.experts import Experts
 _KEYS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _QWEN2_KEYS = _KEYS | {"num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": True}
 _QWEN3_KEYS = _KEYS | {"num_key_value_heads": 4, "num_experts_per_tok": 8}
+WITH_SHARED_EXPERT = partial(Experts, shared="mlp.shared_expert", shared_gate="mlp.shared_expert_gate")
 
 
 def _read_experts(file: ConfigFile, config: ModelConfig) -> ExpertsConfig:
@@ -21,13 +22,16 @@ def _read_experts(file: ConfigFile, config: ModelConfig) -> ExpertsConfig:
     return read_experts(file, layers, "moe_intermediate_size", normalizes=bool(file.get("norm_topk_prob")))
 
 
+def read_experts_with_shared(file: ConfigFile, config: ModelConfig) -> ExpertsConfig:
+    return replace(_read_experts(file, config), shared_size=file.integer("shared_expert_intermediate_size", least=0))
+
+
 def read_qwen2_config(family: Family, file: ConfigFile) -> MixtureConfig:
     config = replace(llama.read_common_keys(family, file), qkv_bias=bool(file.get("qkv_bias")))
     if file.get("use_sliding_window"):
         end = file.integer("max_window_layers", least=0)
         config = llama.with_sliding_window(config, file, lambda layer: layer % 2 == 0 and layer < end)
-    shared_size = file.integer("shared_expert_intermediate_size", least=0)
-    return config.extended(MixtureConfig, experts=replace(_read_experts(file, config), shared_size=shared_size))
+    return config.extended(MixtureConfig, experts=read_experts_with_shared(file, config))
 
 
 def read_qwen3_config(family: Family, file: ConfigFile) -> MixtureConfig:
@@ -39,7 +43,7 @@ def read_qwen3_config(family: Family, file: ConfigFile) -> MixtureConfig:
 
 
 def build_qwen2(config: ModelConfig) -> Decoder:
-    return llama.build(config, partial(Experts, shared="mlp.shared_expert", shared_gate="mlp.shared_expert_gate"))
+    return llama.build(config, WITH_SHARED_EXPERT)
 
 
 FAMILIES = [

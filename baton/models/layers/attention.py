@@ -6,6 +6,7 @@ from baton.kv_cache.spec import attention_spec
 from baton.models.config import ModelConfig
 from baton.models.interface import ForwardContext, Loader, MaskType, Mixer, Rows
 from baton.models.shard import ModelShard
+from baton.models.weights.segments import HeadRows
 
 
 @dataclass
@@ -111,6 +112,24 @@ class Attention(Mixer):
     def _attend(self, ctx: ForwardContext, queries: Rows) -> Rows:
         scale, bias = self.config.attention_scale, self.bias.table if self.bias else None
         return ctx.ops.attend(queries, ctx.cache, ctx.cache_layer, scale, self.sees, bias, self._sinks)
+
+
+class GatedAttention(Attention):
+    """Attention whose output passes a sigmoid gate. In the queries' matrix, each head's gate follows its query."""
+
+    def parameters(self, part: ModelShard) -> int:
+        return super().parameters(part) + self._inputs * len(part.heads) * self.config.head_dim
+
+    def forward(self, ctx: ForwardContext, x: Rows) -> Rows:
+        return ctx.ops.gate(ctx.ops.linear(x, self._gate), super().forward(ctx, x), "sigmoid")
+
+    def _load_qkv(self, load: Loader, modules: list[str]) -> None:
+        config, part, head = self.config, load.part, (1, self.config.head_dim)
+        queries, gates = HeadRows.stacked(modules[0], head, head, groups=config.heads)
+        kv = [HeadRows.stacked(module, head, groups=config.kv_heads)[0] for module in modules[1:]]
+        own = [queries.of(part.heads), *(each.of(part.kv_heads(config.kv_heads)) for each in kv)]
+        self._qkv = load.segments(own, self._inputs, config.qkv_bias)
+        self._gate = load.segments([gates.of(part.heads)], self._inputs, config.qkv_bias)
 
 
 class SharedKVAttention(Attention):

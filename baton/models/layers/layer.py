@@ -1,11 +1,12 @@
 """A model's layer: a mixer and an MLP, each with a residual connection and norms around it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from baton.models.interface import ForwardContext, Loader, Mixer, Rows, Sublayer
 from baton.models.layers.norms import Norm, RMSNorm, Scalar
+from baton.models.layers.own_requests import OnOwnRequests
 from baton.models.shard import ModelShard
 
 S = TypeVar("S", bound=Sublayer, covariant=True)
@@ -55,19 +56,24 @@ class Layer:
     def _blocks(self) -> list[Residual[Sublayer]]:
         return [block for block in (self.mixer, self.cross_attention, self.mlp, self.last_block) if block]
 
+    def _blocks_of(self, part: ModelShard) -> list[Residual[Sublayer]]:
+        mixer, *others = self._blocks
+        return [replace(mixer, sublayer=OnOwnRequests(self.mixer.sublayer)) if part.own_mixers else mixer, *others]
+
     def parameters(self, part: ModelShard) -> int:
-        return sum(block.sublayer.parameters(part) for block in self._blocks)
+        return sum(block.sublayer.parameters(part) for block in self._blocks_of(part))
 
     def load_weights(self, load: Loader) -> None:
-        for module in (*self._blocks, self.output_scale):
+        for module in (*self._blocks_of(load.part), self.output_scale):
             if module:
                 module.load_weights(load, self.prefix)
 
     def forward(self, ctx: ForwardContext, x: Rows, name: str, cache_layer: int, is_last: bool = False) -> Rows:
         """Runs the layer. The last layer finishes only the rows that need logits, once all have written their KV."""
         ctx.layer_name, ctx.cache_layer = name, cache_layer
-        last_mixer = self.cross_attention or self.mixer
-        for block in self._blocks:
+        blocks = self._blocks_of(ctx.part)
+        last_mixer = self.cross_attention or blocks[0]
+        for block in blocks:
             x = block.forward(ctx, x, keeps_only_logit_rows=is_last and block is last_mixer)
         return ctx.section(name, self.output_scale.forward(ctx, x) if self.output_scale else x)
 

@@ -11,7 +11,7 @@ class MLP(Sublayer):
     """down(activation(up(x))), or down(activation(gate(x)) * up(x)) if the config's activation is a gate."""
 
     config: ModelConfig
-    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # with a gate, one name is a fused matrix
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or a `gate_up_proj`, if the checkpoint has that
     down: str = "mlp.down_proj"
     tensor_names = ("mlp",)
 
@@ -26,7 +26,9 @@ class MLP(Sublayer):
     def load_weights(self, load: Loader, prefix: str) -> None:
         hidden, inner, has_bias = self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias
         outputs = [(inner, load.part.columns(inner))] * self._up_matrices
-        self._up = load.matrix([prefix + name for name in self.up], hidden, outputs, has_bias, gated=len(outputs) > 1)
+        names, fused = [prefix + name for name in self.up], prefix + self.down.replace("down_proj", "gate_up_proj")
+        names = [fused] if self.down.endswith("down_proj") and load.has_module(fused) else names
+        self._up = load.matrix(names, hidden, outputs, has_bias, gated=len(outputs) > 1)
         self._down = load.matrix([prefix + self.down], inner, [(hidden, load.part.hidden)], has_bias)
 
     def forward(self, ctx: ForwardContext, x: Rows) -> Rows:

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from baton.models.config import ModelConfig
-from baton.models.interface import ForwardContext, Loader, Rows
+from baton.models.interface import ForwardContext, Loader, Ops, Rows
 
 
 @dataclass
@@ -17,7 +17,10 @@ class RMSNorm:
         self._gain = (stored + self.gain_offset) * self.gain_scale
 
     def forward(self, ctx: ForwardContext, x: Rows, residual: Rows | None = None) -> Rows:
-        return ctx.ops.rms_norm(x, self._gain, self.config.norm_eps, residual=residual)
+        return self.apply(ctx.ops, x, residual)
+
+    def apply(self, ops: Ops, x: Rows, residual: Rows | None = None) -> Rows:
+        return ops.rms_norm(x, self._gain, self.config.norm_eps, residual=residual)
 
 
 @dataclass

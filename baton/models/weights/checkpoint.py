@@ -71,9 +71,7 @@ class Checkpoint:
                 self._keys_by_module[module].append(key)
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        if isinstance(tensor := self._read(name, shape), QuantizedWeight):
-            return self._checked(tensor).dequantized().to(self._dtype)
-        return tensor
+        return self._read_dense(name, shape, None)
 
     def read_matrix(self, module: str, outputs: int, inputs: int, is_table: bool = False) -> Stored:
         name = f"{module}.weight"
@@ -84,10 +82,7 @@ class Checkpoint:
         return self._checked(weight) if isinstance(weight, QuantizedWeight) else weight
 
     def read_fp32(self, name: str, *shape: int) -> torch.Tensor:
-        packed = self._unpack(name.removesuffix(".weight"), *shape) if len(shape) == 2 else None
-        if isinstance(tensor := packed or self._read(name, shape, torch.float32), QuantizedWeight):
-            return self._checked(tensor).dequantized()
-        return tensor
+        return self._read_dense(name, shape, torch.float32)
 
     def has_module(self, module: str) -> bool:
         return bool(self._keys_by_module.get(module))
@@ -104,6 +99,12 @@ class Checkpoint:
             raise SetupError(
                 f"{name} in {self._folder} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
+        return tensor
+
+    def _read_dense(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
+        packed = self._unpack(name.removesuffix(".weight"), *shape) if len(shape) == 2 else None
+        if isinstance(tensor := packed or self._read(name, shape, dtype), QuantizedWeight):
+            return self._checked(tensor).dequantized().to(dtype or self._dtype)
         return tensor
 
     def _read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Stored:

@@ -1,5 +1,6 @@
 """Takes one rank's shard of a checkpoint's tensors to the kernels."""
 
+import copy
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,13 +8,18 @@ from typing import Any
 import torch
 
 from baton.errors import SetupError
+from baton.kernels.by_head import HeadMatrices
 from baton.kernels.experts import ExpertMatrices, Router
 from baton.kernels.interface import Kernels, Matrix, Rotary
 from baton.kernels.joined import JoinedMatrix
 from baton.kernels.quantized import QuantizedWeight, dequantize, stacked
+from baton.kernels.recurrent import Recurrence
 from baton.kernels.routing import RoutingRule
+from baton.models.recurrent_config import RecurrentConfig
 from baton.models.shard import ModelShard
 from baton.models.weights.checkpoint import Stored, Weights
+from baton.models.weights.recurrence import load_recurrence
+from baton.models.weights.segments import Segment
 
 Outputs = tuple[int, range]  # how many outputs a projection has, and which of them this rank holds
 
@@ -23,7 +29,12 @@ class Loader:
         self.read, self._read_matrix, self.kernels, self.part = checkpoint.read, checkpoint.read_matrix, kernels, part
         self.rotary = rotary  # from a layer's RoPE and head size to its tables
         self.expert_loads: list[torch.Tensor] = []  # the `Router.load` of each mixture of experts, in order
-        self._checkpoint = checkpoint
+        self._checkpoint, self.has_module, self.digests = checkpoint, checkpoint.has_module, checkpoint.digests
+
+    def for_part(self, part: ModelShard) -> "Loader":
+        other = copy.copy(self)
+        other.part = part
+        return other
 
     def matrix(
         self,
@@ -39,25 +50,52 @@ class Loader:
 
         `outputs` count in units of `unit` rows, such as heads.
         """
-        sizes = [count * unit for count, _ in outputs]
+        sizes, segments = [count * unit for count, _ in outputs], []
+        for index, (_, rows) in enumerate(outputs):
+            is_fused = len(modules) == 1
+            module, height, first = (
+                (modules[0], sum(sizes), sum(sizes[:index])) if is_fused else (modules[index], sizes[index], 0)
+            )
+            segments.append(
+                Segment(module, height, [range(first + rows.start * unit, first + rows.stop * unit)], sizes[index])
+            )
+        return self.segments(segments, inputs, has_bias, gated, is_table)
+
+    def segments(
+        self,
+        segments: Sequence[Segment],
+        inputs: int,
+        has_bias: bool = False,
+        gated: bool = False,
+        is_table: bool = False,
+    ) -> Matrix:
+        """Packs these rows as one matrix, in order."""
 
         def own_rows(read: Callable[[str, int], Any]) -> list[Any]:
-            if len(modules) == 1:
-                wholes, starts = [read(modules[0], sum(sizes))] * len(sizes), [0, *itertools.accumulate(sizes)]
-            else:
-                wholes, starts = list(map(read, modules, sizes)), [0] * len(sizes)
-            places = zip(wholes, starts, outputs, strict=False)
-            return [whole[start + rows.start * unit : start + rows.stop * unit] for whole, start, (_, rows) in places]
+            wholes = {module: read(module, height) for module, height in dict(each[:2] for each in segments).items()}
+            return [_stacked([wholes[each.module][rows.start : rows.stop] for rows in each.own]) for each in segments]
 
-        weights = own_rows(lambda module, size: self._read_matrix(module, size, inputs, is_table))
-        biases = own_rows(lambda module, size: self.read(f"{module}.bias", size)) if has_bias else []
+        weights = own_rows(lambda module, height: self._read_matrix(module, height, inputs, is_table))
+        biases = own_rows(lambda module, height: self.read(f"{module}.bias", height)) if has_bias else []
         runs, parts = _runs_of_one_format(weights), []
         for run in runs:
             weight, bias = _stacked(weights[run]), torch.cat(biases[run]) if biases else None
             if gated and len(runs) == 1:
                 return self.kernels.pack_gated(weight, bias)
-            parts.append(self.kernels.pack(weight, bias, sum(sizes[run])))
+            parts.append(self.kernels.pack(weight, bias, sum(each.outputs for each in segments[run])))
         return parts[0] if len(parts) == 1 else JoinedMatrix.of(parts)
+
+    def by_head(self, weight: torch.Tensor) -> Matrix:
+        """Packs this rank's heads of [heads, outputs, inputs]."""
+        return HeadMatrices.pack(self.kernels, weight[self.part.heads.start : self.part.heads.stop])
+
+    def recurrence(
+        self, module: str, sizes: RecurrentConfig, channels: Sequence[int], has_conv_bias: bool, is_delta_rule: bool
+    ) -> Recurrence:
+        heads = self.part.state_heads(sizes.value_heads)
+        return load_recurrence(
+            self._checkpoint, self.kernels, module, sizes, heads, channels, has_conv_bias, is_delta_rule
+        )
 
     def router(
         self, module: str, rule: RoutingRule, hidden: int, scale: float = 1.0, vectors: Mapping[str, str] = {}
@@ -70,7 +108,7 @@ class Loader:
 
     def experts(self, module: str, rule: RoutingRule, hidden: int, inner: int, has_bias: bool) -> tuple[Matrix, Matrix]:
         """Packs this rank's part of a layer's experts: their gated up projections, and their down projections."""
-        is_fused = self._checkpoint.has_module(f"{module}.0.gate_up_proj")
+        is_fused = self.has_module(f"{module}.0.gate_up_proj")
         up = ["gate_up_proj"] if is_fused else ["gate_proj", "up_proj"]
         held, stacks = self.part.experts(rule.experts), []
         for names, inputs, sizes in (up, hidden, [inner, inner]), (["down_proj"], inner, [hidden]):

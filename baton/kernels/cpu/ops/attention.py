@@ -1,6 +1,6 @@
 """Paged attention, the same arithmetic for prefill, decode and encoders.
 
-A task is a few consecutive tokens of one sequence, with all the query heads of one KV head.
+A task is a few consecutive tokens of one sequence, with all the query heads of one KV head, or some of a latent's.
 
 Order: keys come in tiles of KEY_TILE at fixed absolute positions. A score is one chain over the head's
 dimensions, then any bias. After each tile the running sums are rescaled to the largest score so far. The weights' total
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from baton.kernels.by_head import heads_together
 from baton.kernels.cpu.elementary import exp
 from baton.kernels.cpu.jit import inline_kernel, kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, multiply
@@ -35,12 +36,15 @@ from baton.kernels.cpu.vectors import (
     round_up,
     splat,
     store,
+    transpose,
 )
 from baton.kernels.interface import KVCache, MaskType
+from baton.kv_cache.spec import LatentSpec
 
 KEY_TILE = 128  # changing it changes the bits
 SEES_TARGET, SEES_SOURCE = map(get_args(MaskType).index, ("target", "source"))
 _NO_WINDOW = 1 << 40
+_LATENT_HEADS = 8  # of one task. More would leave threads idle in a decode, and fewer would each stage the same keys
 
 
 def cache_fields(cache: KVCache, layer: int) -> dict[str, Any]:
@@ -58,6 +62,7 @@ def cache_fields(cache: KVCache, layer: int) -> dict[str, Any]:
         "block_shift": layout.tokens_per_block.bit_length() - 1,  # decode would spend much of its attention dividing
         "kv_heads": spec.kv_heads,
         "head_dim": spec.head_dim,
+        "output_dim": spec.output_dim,
     }
 
 
@@ -73,11 +78,15 @@ def attend(
     sinks: torch.Tensor | None = None,
 ) -> RecordedRows:
     fields = cache_fields(cache, layer)
-    dim, kv_heads = fields["head_dim"], fields["kv_heads"]
-    padded, rows, parts = dim + LANES, QUERY_TILE * (queries.width // dim // kv_heads), -(-dim // MAX_DEPTH)
+    dim, is_latent = fields["head_dim"], isinstance(cache.layout.specs[layer], LatentSpec)
+    heads, key_elements = queries.width // dim, 0 if is_latent else dim * fields["tokens_per_block"]
+    if is_latent:  # as if it were several KV heads in one place, with their keys where their values are
+        fields["kv_heads"] = heads // heads_together(heads, _LATENT_HEADS)
+    kv_heads = fields["kv_heads"]
+    padded, rows, parts = dim + LANES, QUERY_TILE * (heads // kv_heads), -(-dim // MAX_DEPTH)
     return recorder.record(
         _attention_task,
-        RecordedRows(queries.width, False),
+        queries.resized(heads * fields["output_dim"]),
         grid=TaskGrid("query_tiles", 1, kv_heads),
         scratch_floats=KEY_TILE * (1 + padded) + rows * (padded + (1 + parts) * LEFT_STRIDE + 2 * LANES),
         source=queries,
@@ -87,6 +96,7 @@ def attend(
         bias=None if bias is None else F.pad(bias.float(), (KEY_TILE, KEY_TILE - 1), "replicate"),
         reach=0 if bias is None else bias.shape[1] // 2,
         sinks=sinks,
+        key_elements=key_elements,
         **fields,
     )
 
@@ -101,9 +111,8 @@ def _keys_at(op: Any, paged: Any, position: int) -> Any:
 @inline_kernel
 def _values_at(op: Any, paged: Any, position: int) -> Any:
     head, table, _ = paged
-    slots = op.tokens_per_block
     block = table[(position >> op.block_shift) * op.groups + op.group]
-    return head + (block * op.block_stride + (slots + (position & (slots - 1))) * op.head_dim)
+    return head + (block * op.block_stride + op.key_elements + (position & (op.tokens_per_block - 1)) * op.head_dim)
 
 
 @inline_kernel
@@ -157,9 +166,14 @@ def _score_staged(
     """Scores many tokens: widens the keys once, to fp32 panels of [16 positions][dimension][16]."""
     dim, slots = op.head_dim, op.tokens_per_block
     for offset in range(0, count, LANES):
-        keys = _keys_at(op, paged, first + offset)
-        for i in range(dim):
-            store(staged + (offset * dim + i * LANES), load(keys + i * slots))
+        if op.key_elements:
+            keys = _keys_at(op, paged, first + offset)
+            for i in range(dim):
+                store(staged + (offset * dim + i * LANES), load(keys + i * slots))
+        else:
+            keys = _values_at(op, paged, first + offset)
+            for i in range(0, dim, LANES):
+                transpose(keys + i, dim, staged + (offset * dim + i * LANES))
     right = (staged, np.int64(LANES), dim * LANES, dim, (count + LANES - 1) // LANES)
     _score(queries, right, scores, zeros, (address_of(staged), np.int64(0)))
 
@@ -170,7 +184,7 @@ def _stage_values(op: Any, paged: Any, first: int, count: int, staged: Any) -> N
     dim = op.head_dim
     for offset in range(0, count, LANES):
         values = _values_at(op, paged, first + offset)
-        for i in range(0, dim, LANES):
+        for i in range(0, op.output_dim, LANES):
             for slot in range(LANES):
                 store(staged + (i * KEY_TILE + (offset + slot) * LANES), load(values + (slot * dim + i)))
 
@@ -236,19 +250,19 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
     tokens = integers_at(batch.query_tile_starts)[tile + 1] - first_row
     position = integers_at(batch.positions)[first_row]
     table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[first_row])
-    dim, padded = op.head_dim, round_up(op.head_dim, LANES)
+    dim, output_dim, padded = op.head_dim, op.output_dim, round_up(op.output_dim, LANES)
     group = op.source_width // dim // op.kv_heads
     rows, source, is_causal = tokens * group, integers_at(batch.sources)[first_row], op.sees != SEES_SOURCE
     end = position + tokens if is_causal else source
     view = (source if op.sees == SEES_TARGET else op.first_position, 0 if is_causal else source)
-    paged = (cache + kv_head * 2 * dim * op.tokens_per_block, table, end)
-    next_row = min(first_row + tokens, batch.rows - 1)
+    paged = (cache + kv_head * 2 * op.key_elements, table, end)
+    next_row = min(first_row + tokens, batch.own_rows - 1)
     next_table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[next_row])
     following = (paged[0], next_table, integers_at(batch.positions)[next_row])
 
     zeros = floats_at(task.scratch)
     staged = zeros + KEY_TILE
-    queries = staged + KEY_TILE * padded
+    queries = staged + KEY_TILE * (dim + LANES)
     outputs = queries + (dim + MAX_DEPTH - 1) // MAX_DEPTH * rows * LEFT_STRIDE
     scores = outputs + rows * padded
     peaks = scores + rows * LEFT_STRIDE
@@ -259,11 +273,12 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
         query = floats_at(op.source) + (
             (first_row + row // group) * op.source_stride + (kv_head * group + row % group) * dim
         )
-        for i in range(0, padded, LANES):
+        for i in range(0, dim, LANES):
             store(
                 queries + ((i // MAX_DEPTH * rows + row) * LEFT_STRIDE + i % MAX_DEPTH),
                 load(query + i) * splat(op.scale),
             )
+        for i in range(0, padded, LANES):
             store(outputs + (row * padded + i), splat(0.0))
         sink = floats_at(op.sinks)[kv_head * group + row % group] if op.sinks else np.float32(-np.inf)
         store(peaks + row * LANES, splat(sink))
@@ -278,7 +293,7 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
         gone = max(0, oldest - first) // op.tokens_per_block * op.tokens_per_block
         top, height = earliest * group, (latest + 1 - earliest) * group
         left, weights = (queries + top * LEFT_STRIDE, height, rows * LEFT_STRIDE), scores + top * LEFT_STRIDE
-        if tokens == 1:
+        if tokens == 1 and op.key_elements:
             _score_in_place(op, paged, first + gone, count - gone, left, weights + gone, zeros)
         else:
             _score_staged(op, paged, first + gone, count - gone, left, weights + gone, zeros, staged)
@@ -318,11 +333,11 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
 
     for row in range(rows):
         target = floats_at(op.target) + (
-            (first_row + row // group) * op.target_stride + (kv_head * group + row % group) * dim
+            (first_row + row // group) * op.target_stride + (kv_head * group + row % group) * output_dim
         )
         total = lane_sum(load(totals + row * LANES))
-        whole = dim // LANES * LANES
+        whole = output_dim // LANES * LANES
         for i in range(0, whole, LANES):
             store(target + i, load(outputs + (row * padded + i)) / splat(total))
-        for i in range(whole, dim):
+        for i in range(whole, output_dim):
             target[i] = outputs[row * padded + i] / total

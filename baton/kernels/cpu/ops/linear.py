@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from baton.kernels.activation import Activation
+from baton.kernels.by_head import HeadMatrices
 from baton.kernels.cpu.activations import GELU, RELU, SWIGLU, TANH, activation_fields, gated
 from baton.kernels.cpu.elementary import gelu, relu, tanh, tanh_gelu
 from baton.kernels.cpu.jit import kernel
@@ -49,7 +50,7 @@ def register_linear(formats: Collection[str], record: Callable[..., RecordedRows
     def linear(
         recorder: ProgramRecorder, x: RecordedRows, weights: Any, residual: RecordedRows | None = None
     ) -> RecordedRows:
-        assert residual is None or (residual.width, residual.on_logit_rows) == (weights.outputs, x.on_logit_rows)
+        assert residual is None or (residual.width, residual.count_field) == (weights.outputs, x.count_field)
         return record(recorder, x, weights, None, residual)
 
     @OPERATIONS.register(formats)
@@ -79,37 +80,49 @@ def _record(
     grouping: Grouping | None = None,
 ) -> RecordedRows:
     assert x.width == weights.inputs
-    parts, layout = math.ceil(x.width / MAX_DEPTH), weights.layout
+    fields = _product_fields(weights)
+    blocks = row_blocks(recorder, x, weights, fields["block_rows"], grouping)
+    return recorder.record(
+        _linear_task, source=x, residual=residual, **fields, **activation_fields(activation), **blocks
+    )
+
+
+@OPERATIONS.register(DENSE_FORMATS)
+def linear_by_head(recorder: ProgramRecorder, x: RecordedRows, weights: HeadMatrices) -> RecordedRows:
+    fields = _product_fields(weights.stacked)
+    fields |= row_blocks(recorder, x, weights.stacked, fields["block_rows"], None)
+    fields["target"] = x.resized(weights.heads * weights.outputs)
+    return recorder.record(_by_head_task, source=x, heads=weights.heads, **fields)
+
+
+def _product_fields(weights: PackedMatrix) -> dict[str, Any]:
+    inputs = weights.inputs
+    parts = math.ceil(inputs / MAX_DEPTH)
     # Few enough rows to stay in a core's L2 cache, and enough to hide reading the weights from memory.
-    block_rows = max(48, min(MAX_BLOCK_ROWS, 256 * 1024 // (4 * x.width) // TILE_ROWS * TILE_ROWS))
+    block_rows = max(48, min(MAX_BLOCK_ROWS, 256 * 1024 // (4 * inputs) // TILE_ROWS * TILE_ROWS))
     # A tile that is one panel wide has no time to convert fp16 weights. It can split bf16 pairs on idle ports.
     widens_first = TARGET.accumulators == TILE_ROWS and weights.format == "float16"
-    return recorder.record(
-        _linear_task,
-        data=weights.panels,
-        scratch_floats=MAX_BLOCK_ROWS * STRIP + MAX_DEPTH * LANES + parts * block_rows * LEFT_STRIDE,
-        source=x,
-        residual=residual,
-        block_rows=block_rows,
-        part_depths=math.ceil(x.width / parts / LANES) * LANES,  # the inputs are staged and multiplied in such parts
-        step_bytes=weights.panels.stride(2) * weights.panels.itemsize,
-        widen_from_rows=TILE_ROWS if widens_first else MAX_BLOCK_ROWS + 1,  # a panel is then converted to fp32 once
-        **layout,
-        **activation_fields(activation),
-        **row_blocks(recorder, x, weights, block_rows, grouping),
-    )
+    return weights.layout | {
+        "data": weights.panels,
+        "scratch_floats": MAX_BLOCK_ROWS * STRIP + MAX_DEPTH * LANES + parts * block_rows * LEFT_STRIDE,
+        "inputs": inputs,
+        "block_rows": block_rows,
+        "part_depths": math.ceil(inputs / parts / LANES) * LANES,  # the inputs are staged and multiplied in such parts
+        "step_bytes": weights.panels.stride(2) * weights.panels.itemsize,
+        "widen_from_rows": TILE_ROWS if widens_first else MAX_BLOCK_ROWS + 1,  # a panel is then converted to fp32 once
+    }
 
 
 register_linear(DENSE_FORMATS, _record)
 
 
 @kernel
-def _stage_rows(op: Any, first: int, height: int, staged: Any, weights: Any) -> None:
+def _stage_rows(op: Any, first: int, height: int, first_input: int, staged: Any, weights: Any) -> None:
     """Copies input rows into `staged`, as [part][row][LEFT_STRIDE]."""
-    for begin in range(0, op.source_width, op.part_depths):
-        depths = min(op.part_depths, op.source_width - begin)
+    for begin in range(0, op.inputs, op.part_depths):
+        depths = min(op.part_depths, op.inputs - begin)
         for row in range(first, first + height):
-            source = source_row(op, row) + begin
+            source = source_row(op, row) + (first_input + begin)
             for column in range(0, depths, LANES):
                 store_operand(staged, column, first_lanes(load(source + column), depths - column, 0.0), weights)
             staged = staged + LEFT_STRIDE
@@ -183,6 +196,23 @@ def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     widened = sums + MAX_BLOCK_ROWS * STRIP
     staged = widened + MAX_DEPTH * LANES
     if not is_staged(op, task):
-        _stage_rows(op, first, height, staged, weights)
+        _stage_rows(op, first, height, np.int64(0), staged, weights)
     _multiply_strip(op, staged, height, weights, bias_of(op, expert) + strip * STRIP, sums, widened)
     write_strip(op, first, height, strip, sums)
+
+
+@kernel
+def _by_head_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
+    (first, height, _), strip = own_block(op, task, TILE_ROWS), task.number % op.strips
+    strips, outputs = op.strips // op.heads, op.target_width // op.heads  # of each head
+    head, column = strip // strips, strip % strips * STRIP
+    weights, sums = panels + strip * op.steps * op.step_depths * LANES, floats_at(task.scratch)
+    widened = sums + MAX_BLOCK_ROWS * STRIP
+    staged = widened + MAX_DEPTH * LANES
+    if task.previous < 0 or task.previous // strips != task.number // strips:
+        _stage_rows(op, first, height, head * (op.source_width // op.heads), staged, weights)
+    _multiply_strip(op, staged, height, weights, floats_at(op.bias), sums, widened)
+    for row in range(height):
+        target = floats_at(op.target) + ((first + row) * op.target_stride + head * outputs + column)
+        for i in range(min(STRIP, outputs - column)):
+            target[i] = sums[row * STRIP + i]

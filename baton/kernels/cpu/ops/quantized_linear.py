@@ -149,7 +149,7 @@ def embed(recorder: ProgramRecorder, table: QuantizedPanels, scale: float = 1.0,
     _, strips, strip_bytes = table.panels.shape
     return recorder.record(
         _embed_task,
-        RecordedRows(table.inputs, False),
+        RecordedRows(table.inputs),
         table.panels,
         element="float32",
         scratch_floats=table.blocks * BLOCK,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.cpu.elementary import exp
+from baton.kernels.cpu.elementary import exp, sigmoid
 from baton.kernels.cpu.jit import inline_kernel, kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, multiply
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid
@@ -66,7 +66,7 @@ def route(recorder: ProgramRecorder, x: RecordedRows, router: Router) -> Recorde
 def _score(op: Any, logits: Any, scores: Any) -> None:
     if not op.is_softmax:
         for at in range(0, op.padded, LANES):
-            store(scores + at, splat(1.0) / (splat(1.0) + exp(splat(0.0) - load(logits + at))))
+            store(scores + at, sigmoid(load(logits + at)))
         return
     peak, total = splat(-np.inf), splat(0.0)
     for at in range(0, op.padded, LANES):

@@ -15,7 +15,7 @@ from baton.kernels.interface import Move
 
 @OPERATIONS.register(DENSE_FORMATS)
 def embed(recorder: ProgramRecorder, table: PackedMatrix, scale: float = 1.0, is_input: bool = True) -> RecordedRows:
-    target = RecordedRows(table.inputs, False)
+    target = RecordedRows(table.inputs)
     return recorder.record(_embed_task, target, table.panels, scale=float(scale), is_input=is_input, **table.layout)
 
 
@@ -37,7 +37,7 @@ def _embed_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
 
 @OPERATIONS.register()
 def keep_logit_rows(recorder: ProgramRecorder, x: RecordedRows) -> RecordedRows:
-    return recorder.record(_keep_task, RecordedRows(x.width, True), source=x)
+    return recorder.record(_keep_task, RecordedRows(x.width, "logit_rows"), source=x)
 
 
 @kernel
@@ -50,4 +50,9 @@ def _keep_task(op: Any, batch: Any, task: Any, _: Any) -> None:
 
 @OPERATIONS.register()
 def relay(recorder: ProgramRecorder, x: RecordedRows | None, width: int, move: Move) -> RecordedRows:
-    return recorder.record_relay(move, x, x.resized(width) if x else RecordedRows(width, False))
+    return recorder.record_relay(move, x, x.resized(width) if x else RecordedRows(width))
+
+
+@OPERATIONS.register()
+def relay_rows(recorder: ProgramRecorder, x: RecordedRows, is_to_own: bool, move: Move) -> RecordedRows:
+    return recorder.record_relay(move, x, RecordedRows(x.width, "own_rows" if is_to_own else "rows"))

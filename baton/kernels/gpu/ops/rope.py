@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from baton.kernels.gpu.device import power_of_two
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
 from baton.kernels.gpu.rowwise import TILE_ELEMENTS, cover, load_sum
 from baton.kernels.interface import KVCache, Rotary
@@ -24,7 +25,6 @@ def _rotate(gpu: Launcher, qkv: LazySum, rotary: Rotary, cache: KVCache, layer: 
     heads = width // spec.head_dim - 2 * stored_heads
     if survey := gpu.survey:
         survey.layout, survey.positions = layout, rotary.positions
-        survey.sharing_heads = max(survey.sharing_heads, heads // spec.kv_heads)
     queries = gpu.device.empty(1, rows, heads * spec.head_dim, dtype=cache.data.dtype)
     grid, tile = cover(rows * width // spec.head_dim, spec.head_dim // 2, True, TILE_ELEMENTS // 2)
     places = batch.positions, batch.table_starts, batch.tables, cache.of_layer(layer)
@@ -32,6 +32,16 @@ def _rotate(gpu: Launcher, qkv: LazySum, rotary: Rotary, cache: KVCache, layer: 
     sizes = parts, heads, stored_heads, spec.head_dim, layout.tokens_per_block, layout.groups, cache.data.stride(0)
     gpu.device.launch(rotate_and_store, grid, *args, *sizes, rotary.cos.shape[1], rotary.short_positions, *tile)
     return LazySum(queries)
+
+
+@triton.jit
+def _table_row(
+    position: tl.tensor, long_context: tl.tensor, live: tl.tensor, SHORT_POSITIONS: tl.constexpr
+) -> tl.tensor:
+    row = position.to(tl.int64)
+    if SHORT_POSITIONS > 0:
+        row += tl.where((tl.load(long_context, live, 0) != 0) | (position >= SHORT_POSITIONS), SHORT_POSITIONS, 0)
+    return row
 
 
 @triton.jit(do_not_specialize=["rows", "group"])
@@ -71,10 +81,8 @@ def rotate_and_store(
     x = load_sum(parts, line * DIM + low, live, part_size, PARTS)
     y = load_sum(parts, line * DIM + high, live, part_size, PARTS)
     position, table = tl.load(positions + row, row < rows, 0), tl.load(table_starts + row, row < rows, -1)
-    angle, turns = position.to(tl.int64) * PAIRS + column, live & (column < PAIRS)
-    if SHORT_POSITIONS > 0:
-        is_long = (tl.load(long_contexts + row, row < rows, 0) != 0) | (position >= SHORT_POSITIONS)
-        angle += tl.where(is_long, SHORT_POSITIONS * PAIRS, 0)
+    angle = _table_row(position, long_contexts + row, row < rows, SHORT_POSITIONS) * PAIRS + column
+    turns = live & (column < PAIRS)
     cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
     first, second = (x * cos - y * sin).to(cache.dtype.element_ty), (y * cos + x * sin).to(cache.dtype.element_ty)
 
@@ -93,3 +101,78 @@ def rotate_and_store(
     value = block + (head - HEADS - KV_HEADS) * (2 * DIM * SLOTS) + (SLOTS + position % SLOTS) * DIM
     tl.store(value + low, x.to(cache.dtype.element_ty), is_value)
     tl.store(value + high, y.to(cache.dtype.element_ty), is_value)
+
+
+@OPERATIONS.register()
+def rope_and_store_latent(
+    gpu: Launcher,
+    queries: LazySum,
+    absorbed: LazySum,
+    latent: LazySum,
+    key: LazySum,
+    rotary: Rotary,
+    cache: KVCache,
+    layer: int,
+    is_interleaved: bool,
+) -> LazySum:
+    batch, layout, pairs = gpu.batch, cache.layout, rotary.cos.shape[1]
+    if survey := gpu.survey:
+        survey.layout, survey.positions = layout, rotary.positions
+    (_, rows, rank), sources = latent.parts.shape, map(gpu.settled, (queries, absorbed, latent, key))
+    heads = absorbed.parts.shape[2] // rank
+    out = gpu.device.empty(1, rows, heads * (rank + 2 * pairs), dtype=cache.data.dtype)
+    places = batch.positions, batch.long_contexts, batch.table_starts, batch.tables, cache.of_layer(layer), out
+    sizes = heads, queries.parts.shape[2] // heads, rank, pairs, is_interleaved, rotary.short_positions
+    geometry = layout.tokens_per_block, layout.groups, cache.data.stride(0), power_of_two(max(rank, pairs))
+    args = *sources, rotary.cos, rotary.sin, *places, layout.place_of(layer)[0]
+    gpu.device.launch(rotate_and_store_latent, (rows, heads + 1), *args, *sizes, *geometry, warps=2)
+    return LazySum(out)
+
+
+@triton.jit(do_not_specialize=["group"])
+def rotate_and_store_latent(
+    queries: tl.tensor,
+    absorbed: tl.tensor,
+    latents: tl.tensor,
+    keys: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    positions: tl.tensor,
+    long_contexts: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    group: tl.int32,
+    HEADS: tl.constexpr,
+    QUERY_DIM: tl.constexpr,
+    RANK: tl.constexpr,
+    PAIRS: tl.constexpr,
+    IS_INTERLEAVED: tl.constexpr,
+    SHORT_POSITIONS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Writes one head of one row. The head after the last is the row's latent, which goes to the cache."""
+    DIM: tl.constexpr = RANK + 2 * PAIRS
+    row, head, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, COLUMNS)
+    position, table = tl.load(positions + row), tl.load(table_starts + row)
+    if head < HEADS:
+        line = row * HEADS + head
+        begin, end, target = absorbed + line * RANK, queries + (line + 1) * QUERY_DIM - 2 * PAIRS, out + line * DIM
+    else:
+        block = tl.load(tables + table + position // SLOTS * GROUPS + group, table >= 0, 0).to(tl.int64)
+        begin, end = latents + row * RANK, keys + row * (2 * PAIRS)
+        target = cache + block * BLOCK_SIZE + position % SLOTS * DIM
+    is_written, turns = (head < HEADS) | (table >= 0), column < PAIRS
+    tl.store(
+        target + column, tl.load(begin + column, column < RANK).to(out.dtype.element_ty), is_written & (column < RANK)
+    )
+    x = tl.load(end + (2 * column if IS_INTERLEAVED else column), turns, 0.0)
+    y = tl.load(end + (2 * column + 1 if IS_INTERLEAVED else column + PAIRS), turns, 0.0)
+    angle = _table_row(position, long_contexts + row, table >= 0, SHORT_POSITIONS) * PAIRS + column
+    cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
+    tl.store(target + RANK + column, (x * cos - y * sin).to(out.dtype.element_ty), is_written & turns)
+    tl.store(target + RANK + PAIRS + column, (y * cos + x * sin).to(out.dtype.element_ty), is_written & turns)

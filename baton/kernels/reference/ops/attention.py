@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from baton.kernels.interface import KVCache, MaskType, Rotary, TokenSpan
 from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
 from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.spec import LatentSpec
 
 
 @OPERATIONS.register()
@@ -15,13 +16,10 @@ def rope_and_store(
     batch: ReferenceBatch, qkv: torch.Tensor, rotary: Rotary, cache: KVCache, layer: int
 ) -> torch.Tensor:
     """Rotates queries and keys, writes keys and values to the cache, and returns the queries."""
-    layout, spec = cache.layout, cache.layout.spec_of(layer)
-    places = [(_table(span, layout, layer), span.start + i) for span in batch.spans for i in range(len(span.tokens))]
-    positions, heads = [position for _, position in places], qkv.view(len(qkv), -1, spec.head_dim)
+    spec = cache.layout.spec_of(layer)
+    heads, (blocks, slots) = qkv.unflatten(1, (-1, spec.head_dim)), _places(batch, cache.layout, layer)
     rotated = _rotated(batch, heads[:, : -spec.kv_heads], rotary)
     keys, values = _keys_and_values(cache, layer)
-    blocks = [table[position // layout.tokens_per_block] for table, position in places]
-    slots = [position % layout.tokens_per_block for position in positions]
     keys[blocks, :, slots] = rotated[:, -spec.kv_heads :].to(keys.dtype)
     values[blocks, :, slots] = heads[:, -spec.kv_heads :].to(values.dtype)
     return rotated[:, : -spec.kv_heads].flatten(1)
@@ -30,14 +28,49 @@ def rope_and_store(
 @OPERATIONS.register()
 def rope(batch: ReferenceBatch, queries: torch.Tensor, rotary: Rotary, cache: KVCache, layer: int) -> torch.Tensor:
     """Rotates the queries of a layer that attends to the keys and values of another, `layer`."""
-    return _rotated(batch, queries.view(len(queries), -1, cache.layout.specs[layer].head_dim), rotary).flatten(1)
+    return _rotated(batch, queries.unflatten(1, (-1, cache.layout.specs[layer].head_dim)), rotary).flatten(1)
+
+
+@OPERATIONS.register()
+def rope_and_store_latent(
+    batch: ReferenceBatch,
+    queries: torch.Tensor,
+    absorbed: torch.Tensor,
+    latent: torch.Tensor,
+    key: torch.Tensor,
+    rotary: Rotary,
+    cache: KVCache,
+    layer: int,
+    is_interleaved: bool,
+) -> torch.Tensor:
+    """Stores each token's latent followed by its rotated `key`, and returns queries to match.
+
+    Such a query is a head of `absorbed`, followed by the rotated end of that head in `queries`. RoPE's pairs are
+    neighbours if they are interleaved. The results have them as halves either way.
+    """
+    absorbed, width = absorbed.unflatten(1, (-1, latent.shape[1])), key.shape[1]
+    ends = torch.cat([queries.unflatten(1, (absorbed.shape[1], -1))[:, :, -width:], key[:, None]], 1)
+    ends = torch.cat([ends[:, :, ::2], ends[:, :, 1::2]], 2) if is_interleaved else ends
+    joined = torch.cat([torch.cat([absorbed, latent[:, None]], 1), _rotated(batch, ends, rotary)], 2)
+    blocks, slots = _places(batch, cache.layout, layer)
+    cache.of_layer(layer)[blocks, 0, slots] = joined[:, -1].to(cache.data.dtype)
+    return joined[:, :-1].flatten(1)
+
+
+def _places(batch: ReferenceBatch, layout: KVLayout, layer: int) -> tuple[list[int], list[int]]:
+    """Returns the block and the slot of each row."""
+    size = layout.tokens_per_block
+    places = [
+        (_table(span, layout, layer), span.start + i) for span in batch.own.spans for i in range(len(span.tokens))
+    ]
+    return [table[position // size] for table, position in places], [position % size for _, position in places]
 
 
 def _rotated(batch: ReferenceBatch, heads: torch.Tensor, rotary: Rotary) -> torch.Tensor:
     short, pairs = rotary.short_positions, rotary.cos.shape[1]
     rows = [
         position + short if span.is_long_context or position >= short else position
-        for span in batch.spans
+        for span in batch.own.spans
         for position in range(span.start, span.start + len(span.tokens))
     ]
     cos, sin = rotary.cos[rows, None], rotary.sin[rows, None]
@@ -61,8 +94,9 @@ def attend(
     `bias` is [heads, 2 * reach + 1]. A score gains the entry for its key's position less its query's, clamped.
     `sinks` has a score for each head, which joins the softmax and has no value.
     """
-    spec, outputs = cache.layout.spec_of(layer), []
-    for span, rows in zip(batch.spans, batch.by_span(queries), strict=True):
+    spec = cache.layout.spec_of(layer)
+    outputs = [queries.new_empty(0, queries.shape[1] // spec.head_dim * spec.output_dim)]
+    for span, rows in zip(batch.own.spans, batch.own.by_span(queries), strict=True):
         positions = torch.arange(span.start, span.start + len(rows))
         end = span.source if sees == "source" else span.start + len(rows)
         window = spec.window or span.start + len(rows)
@@ -92,6 +126,9 @@ def _table(span: TokenSpan, layout: KVLayout, layer: int) -> list[int]:
 
 def _keys_and_values(cache: KVCache, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns views of one layer's keys and values, both [blocks, kv_heads, tokens_per_block, head_dim]."""
-    dim, tokens = cache.layout.specs[layer].head_dim, cache.layout.tokens_per_block
+    spec, tokens = cache.layout.specs[layer], cache.layout.tokens_per_block
+    if isinstance(spec, LatentSpec):
+        return cache.of_layer(layer), cache.of_layer(layer)[..., : spec.value_dim]
+    dim = spec.head_dim
     keys, values = cache.of_layer(layer).unbind(2)
     return keys.unflatten(2, (dim, tokens)).transpose(2, 3), values.unflatten(2, (tokens, dim))

@@ -1,6 +1,7 @@
 """Linear layers on dense weights."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 from baton.kernels import dense
 from baton.kernels.activation import Activation, ClampedSwiGLU, is_gated
+from baton.kernels.by_head import HeadMatrices
 from baton.kernels.dense import DENSE_FORMATS, DenseMatrix
 from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
 
@@ -21,6 +23,7 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": F.gelu,
     "relu": F.relu,
     "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
 }
 
 OPERATIONS.register(DENSE_FORMATS)(dense.pack)
@@ -64,3 +67,14 @@ def activate(y: torch.Tensor, activation: Activation) -> torch.Tensor:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
         return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
     return _ACTIVATIONS[activation](gate) * up
+
+
+@OPERATIONS.register(DENSE_FORMATS)
+def linear_by_head(batch: ReferenceBatch, x: torch.Tensor, weights: HeadMatrices) -> torch.Tensor:
+    """Multiplies each head of `x` by its own matrix. A head that is wider than the matrix gives its first columns."""
+    matrices = weights.stacked.weight.unflatten(0, (weights.heads, -1))[:, : weights.outputs]
+    heads = x.unflatten(1, (weights.heads, -1))[:, :, : matrices.shape[2]].unbind(1)
+    products = [
+        _multiply(own, replace(weights.stacked, weight=each)) for own, each in zip(heads, matrices, strict=True)
+    ]
+    return torch.cat(products, 1)

@@ -47,3 +47,11 @@ def relay(batch: ReferenceBatch, x: torch.Tensor | None, width: int, move: Move)
         x = torch.empty(sum(len(span.tokens) for span in batch.spans), 0, device=batch.device)
     move(x, result := x.new_empty(len(x), width))
     return result
+
+
+@OPERATIONS.register()
+def relay_rows(batch: ReferenceBatch, x: torch.Tensor, is_to_own: bool, move: Move) -> torch.Tensor:
+    """Relays from all the batch's rows to those of the spans that are not foreign, or else from those to all."""
+    spans = batch.own.spans if is_to_own else batch.spans
+    move(x, result := x.new_empty(sum(len(span.tokens) for span in spans), x.shape[1]))
+    return result

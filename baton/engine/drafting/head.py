@@ -1,11 +1,10 @@
-"""Drafts with an EAGLE-3 head.
+"""Drafts with a head that reads the target's hidden states: EAGLE-3, or the checkpoint's own prediction layer.
 
 After each step the head's KV and the target's projected features cover the same positions as the target's KV, in
 blocks of the same numbers. So the prefix cache, copy on write and a handoff carry them without knowing of them.
 """
 
 from functools import partial
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,37 +13,30 @@ import torch
 from baton.engine.drafting.interface import Draft, Drafter, Guess, SampleFunction, sample_guesses
 from baton.engine.drafting.payoff import PassTimes
 from baton.engine.sampling_batch import RunningChunk
-from baton.kernels.interface import KVCache, Matrix, SampleSpec, TokenSpan, empty_logits
-from baton.models.eagle import EagleHead, HeadWeights
-from baton.models.eagle_config import read_eagle_config
-from baton.runner.model_runner import Copies, ModelRunner, open_checkpoint, short_hash
+from baton.kernels.interface import KVCache, SampleSpec, TokenSpan, empty_logits
+from baton.models.heads.interface import DraftHead
+from baton.runner.model_runner import Copies, ModelRunner, short_hash
 from baton.runner.settings import EngineSettings
 from baton.runner.spans import with_table
 
 
-class EagleDrafter(Drafter):
+class HeadDrafter(Drafter):
     cache: KVCache
 
-    def __init__(self, settings: EngineSettings, target: ModelRunner, sample: SampleFunction) -> None:
-        assert settings.speculation
-        folder, kernels = Path(settings.speculation.model_folder), target.kernels
-        config = read_eagle_config(folder, target.config)
-        weights = HeadWeights(folder, config, settings.dtype, settings.quantization)
-        vocab_size, hidden = target.config.vocab_size, target.config.hidden_size
-        embedding = _load_embedding(settings, target, weights)
-        head = EagleHead(config, weights, kernels, embedding, settings.longest_request(target.layout))
-        weights.warn_of_unread()
-        self.identity, self._target_ids = short_hash(sorted(weights.digests.items())), head.target_ids
+    def __init__(self, settings: EngineSettings, target: ModelRunner, sample: SampleFunction, head: DraftHead) -> None:
+        kernels, vocab_size, hidden = target.kernels, target.config.vocab_size, target.config.hidden_size
+        self.identity, self._target_ids = short_hash(sorted(head.digests.items())), head.target_ids
         self._target, self._sample, self._size = target, sample, settings.tokens_per_block
-        self.cache = kernels.allocate_cache(config.kv_layout(target.layout), settings.num_blocks)
+        blocks = settings.num_blocks * settings.parallel.kv_ranks
+        self.cache = kernels.allocate_cache(head.config.kv_layout(target.layout), blocks)
         spare = self.cache.data[:, self.cache.layout.layer_elements(0) :]
         self._features = spare[:, : self._size * hidden].unflatten(1, (self._size, hidden))
 
         rows, self._max_drafts = settings.max_num_tokens, min(settings.max_batch_size, settings.max_num_tokens)
-        self._states, pairs = (kernels.place(torch.zeros(rows, width)) for width in (hidden, 2 * hidden))
+        self._states = kernels.place(torch.zeros(rows, hidden))
         self._project = kernels.prepare(partial(head.project, features=target.step_features), rows, 1)
         self._forward = kernels.prepare(
-            partial(head.forward, cache=self.cache, states=self._states, pairs=pairs), rows, self._max_drafts
+            partial(head.forward, cache=self.cache, states=self._states), rows, self._max_drafts
         )
         self._logits = empty_logits(self._max_drafts, vocab_size, self.cache.data.device)
         self._logits.fill_(-torch.inf)  # tokens outside the head's vocabulary stay so
@@ -112,6 +104,8 @@ class EagleDrafter(Drafter):
 
     def _widen(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns the logits spread over the target's vocabulary, so that its masks and its noise apply unchanged."""
+        if self._target_ids is None:
+            return logits
         return self._logits[: len(logits)].index_copy_(1, self._target_ids, logits)
 
     def _span(self, chunk: RunningChunk, tokens: list[int], start: int, logit_rows: int) -> TokenSpan:
@@ -123,15 +117,3 @@ class EagleDrafter(Drafter):
 
     def _slots(self, places: list[tuple[RunningChunk, int]]) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, np.array([self._slot(*place) for place in places]).T))
-
-
-def _load_embedding(settings: EngineSettings, target: ModelRunner, weights: HeadWeights) -> Matrix:
-    """Returns the head's own embedding or else the target's, which is read again if this rank lacks any of it."""
-    config, model = target.config, target.model
-    shape = config.vocab_size, config.hidden_size
-    if "embed_tokens.weight" in weights.tensors:
-        return target.kernels.pack(weights.read_matrix("embed_tokens", *shape, is_table=True))
-    if model.embedding is not None and len(target.part.hidden) == config.hidden_size:
-        return model.embedding
-    checkpoint = open_checkpoint(settings, config)
-    return target.kernels.pack(checkpoint.read_matrix(model.embedding_name, *shape, is_table=True))

@@ -8,8 +8,9 @@ import torch
 
 from baton.errors import SetupError, first_line
 from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Rows
-from baton.models.eagle_config import EagleConfig
 from baton.models.forward_context import ForwardContext, read_rows, write_rows
+from baton.models.heads.config import EagleConfig
+from baton.models.heads.interface import DraftHead
 from baton.models.layers.attention import Attention
 from baton.models.layers.layer import Residual
 from baton.models.layers.mlp import MLP
@@ -51,7 +52,7 @@ class HeadWeights(Checkpoint):
             raise SetupError(f"cannot read {self._folder / PICKLED_FILE}: {first_line(error)}") from None
 
 
-class EagleHead:
+class EagleHead(DraftHead):
     def __init__(
         self, config: EagleConfig, weights: HeadWeights, kernels: Kernels, embedding: Matrix, max_positions: int
     ) -> None:
@@ -71,22 +72,18 @@ class EagleHead:
             ids = ids + weights.read_ids("d2t", len(ids))
         if not 0 <= ids.min() <= ids.max() < layer.vocab_size or len(ids.unique()) < len(ids):
             raise SetupError("the EAGLE-3 head's d2t does not give each draft token a token of the vocabulary")
-        self.target_ids = kernels.place(ids)  # the target's token id for each of the head's logits
+        self.target_ids = kernels.place(ids)
+        self.config, self.digests = config, weights.digests
+        weights.warn_of_unread()
 
     def project(self, ops: Ops, features: torch.Tensor) -> Rows:
-        """Returns one state for each token, made from the target's hidden states at its three tapped layers."""
         return ops.linear(read_rows(ops, features), self._fc)
 
-    def forward(self, ops: Ops, cache: KVCache, states: torch.Tensor, pairs: torch.Tensor) -> Rows:
-        """Returns logits. Reads a state for each token, and leaves in `states` the next one of each row with logits.
-
-        `pairs` is scratch memory, twice as wide as `states`.
-        """
+    def forward(self, ops: Ops, cache: KVCache, states: torch.Tensor) -> Rows:
         ctx = ForwardContext(ops, cache, self._part, incoming=states)
-        x, (left, right) = ctx.read_input(), pairs.chunk(2, 1)
-        write_rows(ops, self._token_norm.forward(ctx, ctx.embed(self._embedding)), left)
-        write_rows(ops, self._state_norm.forward(ctx, x), right)
-        attended = ops.keep_logit_rows(self._attention.forward(ctx, read_rows(ops, pairs)))
+        x, token = ctx.read_input(), self._token_norm.forward(ctx, ctx.embed(self._embedding))
+        pairs = ops.join_columns(token, self._state_norm.forward(ctx, x))
+        attended = ops.keep_logit_rows(self._attention.forward(ctx, pairs))
         x = self._mlp.forward(ctx, self._attention.project(ctx, attended, ops.keep_logit_rows(x)))
         write_rows(ops, x, states)
         return ops.linear(self._final_norm.forward(ctx, x), self._head)
