@@ -22,11 +22,11 @@ from baton.frontend.input_processor import InputSettings
 from baton.models.sentence_files import SENTENCE_FILES
 from baton.protocol.codec import MAX_FRAME_BYTES
 from baton.protocol.messages import Described
+from baton.text import tiktoken_file
 
 _MODEL_FILES = ("config.json", "generation_config.json", *SENTENCE_FILES)
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", tiktoken_file.NAME)
 _TEMPLATE_FILE = "chat_template.jinja"
-_NEEDED_FILES = ("config.json", "tokenizer.json")
 _KEYS = ("tool_parser", "reasoning_parser", "guided_decoding_backend", "generation_config")
 _MAX_FILES_BYTES = MAX_FRAME_BYTES - (1 << 20)
 
@@ -35,7 +35,8 @@ def describe_model(settings: InputSettings, template: str) -> Described:
     """Returns what a `baton serve` tells a router of its model. `template` is the chat template that it uses."""
     paths = {name: settings.folder / name for name in _MODEL_FILES}
     paths |= {name: settings.tokenizer_folder / name for name in _TOKENIZER_FILES}
-    paths = {name: path for name, path in paths.items() if name in _NEEDED_FILES or path.exists()}
+    needed = "config.json", tiktoken_file.NAME if paths[tiktoken_file.NAME].exists() else "tokenizer.json"
+    paths = {name: path for name, path in paths.items() if name in needed or path.exists()}
     values = settings.tool_parser, settings.reasoning_parser, settings.grammar_backend, settings.generation_config
     keys = dict(zip(_KEYS, values, strict=True))
     files, problem = {}, None

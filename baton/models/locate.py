@@ -14,6 +14,7 @@ from baton.models.quantization import GPTQ_FILE, MODELOPT_FILE
 from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
 from baton.models.weights.files import PICKLED_FILE, weight_files
 from baton.models.weights.readers.safetensors import INDEX_FILE
+from baton.text import tiktoken_file
 
 _TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES]
@@ -34,6 +35,8 @@ def locate_model(
     folder = _locate("model", model, revision, _MODEL_FILES, ["config.json", *_TOKENIZER_FILES[:2]])
     if not _as_folder("model", model):
         _fetch_usage_files(model, folder)
+        if not (folder / _TOKENIZER_FILES[0]).exists():
+            _download("model", model, folder, [tiktoken_file.NAME])
     if with_weights and not all(path.is_file() for path in weight_files(folder)) and not _as_folder("model", model):
         read_model_config(folder)  # refuse an unsupported model before fetching its weights
         _download("model", model, folder, [INDEX_FILE])

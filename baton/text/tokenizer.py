@@ -12,7 +12,7 @@ from tokenizers import pre_tokenizers
 
 from baton.errors import RequestError, SetupError, first_line
 from baton.files import MAX_JSON_BYTES, read_json_object, read_text
-from baton.text import long_text
+from baton.text import byte_level, long_text, tiktoken_file
 from baton.text.detokenizer import longest_first
 
 # Grammars and the reply parser work on text, so they have to see these.
@@ -33,7 +33,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path, model_folder: Path | None = None) -> None:
         path = folder / "tokenizer.json"
-        source = read_text(path, MAX_JSON_BYTES)
+        is_ranked = not path.exists() and (folder / tiktoken_file.NAME).exists()
+        source = tiktoken_file.as_tokenizer_json(folder) if is_ranked else read_text(path, MAX_JSON_BYTES)
         try:
             self._backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises nothing narrower
@@ -238,25 +239,13 @@ def special_token_names(folder: Path) -> dict[str, str]:
 def _piece_decoder(decoder: dict[str, Any] | None, path: Path) -> Callable[[str], bytes]:
     kinds = {step["type"] for step in decoder.get("decoders", [decoder])} if decoder else set()
     if kinds == {"ByteLevel"}:
-        return _byte_level_piece
+        return byte_level.bytes_of
     if kinds & {"Metaspace", "Replace"} and kinds <= {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
         return _sentencepiece_piece
     if decoder and decoder["type"] == "WordPiece":
         return functools.partial(_word_piece, decoder.get("prefix", "##"))
     found = ", ".join(sorted(kinds)) or "none"
     raise SetupError(f"{path}: decoder {found} is not supported; supported: byte-level BPE, SentencePiece, WordPiece")
-
-
-# Byte-level BPE writes printable Latin-1 bytes as themselves, and the others as the code points from 256 up.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
-
-
-def _byte_level_piece(piece: str) -> bytes:
-    try:
-        return piece.translate(_TO_LATIN_1).encode("latin-1")
-    except UnicodeEncodeError:
-        return piece.encode()
 
 
 def _word_piece(joiner: str, piece: str) -> bytes:

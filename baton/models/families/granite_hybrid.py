@@ -16,8 +16,14 @@ from baton.models.layers.recurrent import Mamba2
 from baton.models.recurrent_config import RecurrentConfig, read_recurrent
 from baton.models.weights.files import WeightNames
 
-_SIZES = {"mamba_n_groups": 1, "mamba_n_heads": 128, "mamba_d_state": 256, "mamba_d_head": "auto", "mamba_d_conv": 4}
-_KEYS = _SIZES | {"mamba_expand": 2, "mamba_conv_bias": True, "shared_intermediate_size": 1024}
+STATE_SIZES = {
+    "mamba_n_groups": 1,
+    "mamba_n_heads": 128,
+    "mamba_d_state": 256,
+    "mamba_d_head": "auto",
+    "mamba_d_conv": 4,
+}
+_KEYS = STATE_SIZES | {"mamba_expand": 2, "mamba_conv_bias": True, "shared_intermediate_size": 1024}
 _KEYS |= {"num_local_experts": 8, "num_experts_per_tok": 2}
 _SHARED = {r"\.shared_mlp\.input_linear\.": ".mlp.gate_up_proj.", r"\.shared_mlp\.output_linear\.": ".mlp.down_proj."}
 _NAMES = WeightNames(_SHARED | granite.NAMES.renames)
@@ -41,7 +47,7 @@ def read_config(family: Family, file: ConfigFile) -> GraniteHybridConfig:
     if file.get("mamba_d_head") == "auto":
         width = file.integer("mamba_expand") * config.hidden_size // file.integer("mamba_n_heads")
         file = replace(file, keys=file.keys | {"mamba_d_head": width})
-    sizes = read_recurrent(file, list(_SIZES), config.layers, lambda layer: True)
+    sizes = read_recurrent(file, list(STATE_SIZES), config.layers, lambda layer: True)
     shared_size = file.integer("shared_intermediate_size")
     if file.integer("num_local_experts", 0, least=0):
         experts = read_experts(file, range(config.layers), "intermediate_size")

@@ -1,7 +1,6 @@
 """Qwen3-Next, and the text model of Qwen3.5: mostly gated-delta layers, with gated attention in between."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from baton.models.config import Family, ModelConfig
 from baton.models.config_file import ConfigFile
@@ -17,14 +16,14 @@ from baton.models.layers.recurrent import GatedDelta
 from baton.models.recurrent_config import RecurrentConfig, read_recurrent
 from baton.models.weights.files import WeightNames
 
-_SIZES = {
+STATE_SIZES = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
-_KEYS = _SIZES | {
+_KEYS = STATE_SIZES | {
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
     "max_position_embeddings": 32768,
@@ -45,7 +44,7 @@ class QwenHybridConfig(ModelConfig):
 def read_config(family: Family, file: ConfigFile) -> QwenHybridConfig:
     file.only("attn_output_gate", True)
     config, every = llama.read_common_keys(family, file), file.integer("full_attention_interval", 4)
-    sizes = read_recurrent(file, list(_SIZES), config.layers, lambda layer: (layer + 1) % every > 0)
+    sizes = read_recurrent(file, list(STATE_SIZES), config.layers, lambda layer: (layer + 1) % every > 0)
     return llama.with_attention_bias(config, file).extended(
         QwenHybridConfig,
         recurrent=replace(sizes, is_tiled=bool(file.get("linear_value_heads_are_tiled"))),  # as in a GGUF file
@@ -59,12 +58,12 @@ def read_moe_config(family: Family, file: ConfigFile) -> QwenHybridConfig:
     return replace(config, experts=qwen_moe.read_experts_with_shared(file, config))
 
 
-def build(config: QwenHybridConfig, is_grouped: bool = False) -> Decoder:
+def build(config: QwenHybridConfig) -> Decoder:
     norms = "self_attn.q_norm", "self_attn.k_norm"
 
     def mixer(index: int) -> Mixer:
         if index in config.recurrent.layers:
-            return GatedDelta(config, "linear_attn", is_grouped=is_grouped)
+            return GatedDelta(config, "linear_attn")
         return GatedAttention(config, index, qk_norms=norms, qk_gain_offset=_GAIN_OFFSET)
 
     mlp = qwen_moe.WITH_SHARED_EXPERT(config) if config.experts else MLP(config)
@@ -77,7 +76,7 @@ def build(config: QwenHybridConfig, is_grouped: bool = False) -> Decoder:
 _NEXT_KEYS = _MOE_KEYS | {"num_experts_per_tok": 10}
 _DENSE, _MOE = "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"
 FAMILIES = [
-    Family("Qwen3NextForCausalLM", "qwen3_next", read_moe_config, partial(build, is_grouped=True), defaults=_NEXT_KEYS),
+    Family("Qwen3NextForCausalLM", "qwen3_next", read_moe_config, build, defaults=_NEXT_KEYS),
     Family("Qwen3_5ForCausalLM", "qwen3_5_text", read_config, build, _NAMES, _KEYS, text_part_of=_DENSE),
     Family("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", read_moe_config, build, _NAMES, _MOE_KEYS, text_part_of=_MOE),
 ]

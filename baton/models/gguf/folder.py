@@ -26,7 +26,7 @@ from baton.models.gguf.model_keys import ROPE_TENSORS, ModelKeys
 from baton.models.gguf.vocabulary import Vocabulary
 from baton.models.weights.readers.gguf import DENSE_TYPES, index_of, stamp_of
 
-VERSION = 2  # of the folder's contents. Raise it with any change to them, so that old folders are not used
+VERSION = 3  # of the folder's contents. Raise it with any change to them, so that old folders are not used
 _TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
 _ONE_ROW = ("token_types.weight", "cls.output.weight", "ffn_gate_inp_shexp.weight")  # matrices, stored as vectors
 _SAMPLING_KEYS = {
@@ -106,16 +106,18 @@ def _files(
         files["modules.json"] = [{"type": kind, "path": place} for kind, place in modules.items()]
         files["1_Pooling/config.json"] = {"pooling_mode": _POOLING_MODES.get(keys.get("pooling_type"), "mean")}
     for number, path in enumerate(paths):
-        own = [tensor for tensor in tensors if tensor.path == path and _is_loaded(tensor.name)]
-        named = (each for tensor in own for each in _by_expert(architecture.name_of(tensor.name), tensor))
+        layers = config["num_hidden_layers"]
+        own = [tensor for tensor in tensors if tensor.path == path and _is_loaded(tensor.name, layers)]
+        named = (each for tensor in own for each in _by_expert(architecture.name_of(tensor.name, layers), tensor))
         entries = {name: _entry(architecture, config, tensor) for name, tensor in named}
         index = {"version": VERSION, "stamp": stamp_of(path), "dtype": config["dtype"], "tensors": entries}
         files[str(index_of(_link(number)))] = index
     return files
 
 
-def _is_loaded(name: str) -> bool:
-    return name not in ROPE_TENSORS and ".nextn." not in name  # which is for multi-token prediction
+def _is_loaded(name: str, layers: int) -> bool:
+    """Of the layers for multi-token prediction, which follow the model's own, only the first is used."""
+    return name not in ROPE_TENSORS and (".nextn." not in name or name.startswith(f"blk.{layers}."))
 
 
 def _by_expert(name: str, tensor: TensorEntry) -> list[tuple[str, TensorEntry]]:
@@ -131,14 +133,24 @@ def _by_expert(name: str, tensor: TensorEntry) -> list[tuple[str, TensorEntry]]:
     ]
 
 
+def _shape_in_safetensors(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if name.endswith(_ONE_ROW) and len(shape) == 1:
+        return 1, *shape
+    if name.endswith((".ssm_a", ".ssm_d", ".ssm_norm.weight")):
+        return (math.prod(shape),)
+    if name.endswith(".ssm_conv1d.weight"):
+        return shape[0], 1, math.prod(shape[1:])
+    if name.endswith((".attn_k_b.weight", ".attn_v_b.weight")):  # a matrix for each head
+        return math.prod(shape[:-1]), shape[-1]
+    return shape
+
+
 def _entry(architecture: Architecture, config: dict[str, Any], tensor: TensorEntry) -> dict[str, Any]:
-    shape = tensor.shape
-    if tensor.name.endswith(_ONE_ROW) and len(shape) == 1:
-        shape = (1, *shape)
+    shape = _shape_in_safetensors(tensor.name, tensor.shape)
     head = config["head_dim"] if architecture.interleaves_heads and re.search(r"\.attn_[qk]\.", tensor.name) else 0
     if (tensor.type not in DENSE_TYPES and len(shape) != 2) or shape[0] % (head or 1):
         raise SetupError(f"tensor {tensor.name} cannot have the shape {shape}")
-    shift = architecture.gain_shift if tensor.name.endswith("norm.weight") else 0
+    shift = architecture.gain_shift if tensor.name.endswith("norm.weight") and ".ssm_" not in tensor.name else 0
     return vars(tensor) | {"path": None, "shape": shape, "interleaved_head": head, "shift": shift}
 
 

@@ -65,8 +65,11 @@ def decoder_keys(name: str, keys: ModelKeys, tensors: Tensors) -> dict[str, Any]
     if keys.get("pooling_type") or not keys.get("attention.causal", True):
         raise SetupError("a decoder that is pooled into embeddings is not supported")
     turned = keys.count("rope.dimension_count", head_dim)
+    drafting = keys.count("nextn_predict_layers") if keys.get("nextn_predict_layers") else 0
     return config | {
         "architectures": [name],
+        "num_hidden_layers": keys.count("block_count", most=MAX_LAYERS) - drafting,
+        "num_nextn_predict_layers": drafting,
         "num_key_value_heads": keys.count("attention.head_count_kv", config["num_attention_heads"]),
         "head_dim": head_dim,
         "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon"),
@@ -74,7 +77,7 @@ def decoder_keys(name: str, keys: ModelKeys, tensors: Tensors) -> dict[str, Any]
         "rope_scaling": _rope_scaling(keys, tensors, turned // 2),
         "partial_rotary_factor": 1 if turned == head_dim else (turned + 0.5) / head_dim,  # its product is rounded down
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "attention_bias": any(name.endswith(".attn_output.bias") for name in tensors),
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
     }
 

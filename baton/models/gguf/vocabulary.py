@@ -3,17 +3,14 @@
 from typing import Any, NamedTuple
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from baton.errors import SetupError, first_line
+from baton.text import word_patterns
+from baton.text.word_patterns import DIGIT, DIGITS, GPT2, SUFFIX, cased_words, words
 
 _ADVICE = "set `tokenizer` to the original model's hub id or folder"
 _SPACE = "\u2581"
-_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _GAPS = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 # A file names one end token, and a chat model may end its turn with another.
 _END_TOKENS = (
     "<|eot_id|>",
@@ -31,17 +28,8 @@ _END_TOKENS = (
 _PHI3_KEEP = "<unk>", "<s>", "<|endoftext|>"
 
 
-def _words(digits: str, letters: str = r"\p{L}") -> str:
-    return rf"{_SUFFIX}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_GAPS}"
-
-
-def _cased_words(digits: str, suffix: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_GAPS}"
-
-
 class _PreTokenizer(NamedTuple):
-    patterns: list[str]  # each splits what the last one left
+    patterns: list[str]
     takes_whole_words: bool = False  # a word that is in the vocabulary is not built by merges
     adds_bos: bool = False  # unless the file says
     composes: bool = False  # NFC, unless the file says
@@ -50,16 +38,19 @@ class _PreTokenizer(NamedTuple):
 _PRE_TOKENIZERS = {
     name: each
     for names, each in {
-        "gpt-2 phi-2 olmo mpt roberta-bpe jina-v2-code": _PreTokenizer([_GPT2]),
-        "smollm starcoder refact command-r exaone minerva-7b": _PreTokenizer([_DIGIT, _GPT2]),
-        "llama-bpe llama3 llama-v3 falcon3": _PreTokenizer([_words(_DIGITS)], True, True),
-        "glm4": _PreTokenizer([_words(_DIGITS)], takes_whole_words=True),
-        "dbrx smaug-bpe": _PreTokenizer([_words(_DIGITS)]),
-        "qwen2 deepseek-r1-qwen": _PreTokenizer([_words(_DIGIT)], composes=True),
-        "stablelm2 megrez": _PreTokenizer([_words(_DIGIT)]),
-        "qwen35": _PreTokenizer([_words(_DIGIT, r"\p{L}\p{M}")], composes=True),
-        "tekken pixtral": _PreTokenizer([_cased_words(_DIGIT)], True, True),
-        "gpt-4o llama4": _PreTokenizer([_cased_words(_DIGITS, f"{_SUFFIX}?")]),
+        "gpt-2 phi-2 olmo mpt roberta-bpe jina-v2-code": _PreTokenizer([GPT2]),
+        "smollm starcoder refact command-r exaone minerva-7b": _PreTokenizer([DIGIT, GPT2]),
+        "llama-bpe llama3 llama-v3 falcon3": _PreTokenizer([words(DIGITS)], True, True),
+        "glm4": _PreTokenizer([words(DIGITS)], takes_whole_words=True),
+        "dbrx smaug-bpe": _PreTokenizer([words(DIGITS)]),
+        "qwen2 deepseek-r1-qwen": _PreTokenizer([words(DIGIT)], composes=True),
+        "stablelm2 megrez": _PreTokenizer([words(DIGIT)]),
+        "qwen35": _PreTokenizer([words(DIGIT, r"\p{L}\p{M}")], composes=True),
+        "tekken pixtral": _PreTokenizer([cased_words(DIGIT)], True, True),
+        "gpt-4o llama4": _PreTokenizer([cased_words(DIGITS, f"{SUFFIX}?")]),
+        "deepseek-llm": _PreTokenizer(word_patterns.DEEPSEEK_V2),
+        "deepseek-v3": _PreTokenizer(word_patterns.DEEPSEEK_V3),
+        "kimi-k2": _PreTokenizer(word_patterns.KIMI, takes_whole_words=True),
     }.items()
     for name in names.split()
 }
@@ -137,9 +128,8 @@ class Vocabulary:
         tokenizer = Tokenizer(models.BPE(self._ids(), self._listed_merges(), ignore_merges=takes_whole_words))
         if self._get("normalizer.nfc", pre.composes):
             tokenizer.normalizer = normalizers.NFC()
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(self._get("add_space_prefix")), use_regex=False)
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+        tokenizer.pre_tokenizer = word_patterns.splitter(pre.patterns, bool(self._get("add_space_prefix")))
+        tokenizer.decoder = decoders.ByteLevel()
         return self._framed(tokenizer, pre.adds_bos, False)
 
     def _listed_merges(self) -> list[Any]:

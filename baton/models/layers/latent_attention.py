@@ -5,6 +5,7 @@ its result. The expanded form would round differently.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from baton.kv_cache.spec import LatentSpec
 from baton.models.config import ModelConfig
@@ -52,11 +53,21 @@ class LatentAttention(Mixer):
         width = self.cache_spec.head_dim
         self._down = load.matrix([f"{name}kv_a_proj_with_mqa"], hidden, [(width, range(width))])
         self._gain = load.vector(f"{name}kv_a_layernorm.weight", sizes.rank)
-        up = load.read(f"{name}kv_b_proj.weight", config.heads * (sizes.plain_dim + sizes.value_dim), sizes.rank)
-        keys, values = up.unflatten(0, (config.heads, -1)).split([sizes.plain_dim, sizes.value_dim], 1)
-        self._keys, self._values = load.by_head(keys.mT), load.by_head(values)
+        self._keys, self._values = map(load.by_head, self._read_heads(load, name))
         self._out = load.matrix([f"{name}o_proj"], config.heads * sizes.value_dim, [(hidden, load.part.hidden)])
         self._rotary = load.rotary(config.rope, sizes.rope_dim)
+
+    def _read_heads(self, load: Loader, name: str) -> tuple[Any, Any]:
+        """Returns each head's matrix from its query to the latent, and its matrix from the latent to its value."""
+        sizes, heads = self.sizes, self.config.heads
+
+        def read(module: str, outputs: int, inputs: int) -> Any:
+            return load.read(f"{name}{module}.weight", heads * outputs, inputs).unflatten(0, (heads, -1))
+
+        if load.has_module(f"{name}k_b_proj"):  # as a GGUF file has them
+            return read("k_b_proj", sizes.rank, sizes.plain_dim), read("v_b_proj", sizes.value_dim, sizes.rank)
+        both = read("kv_b_proj", sizes.plain_dim + sizes.value_dim, sizes.rank)
+        return both[:, : sizes.plain_dim].mT, both[:, sizes.plain_dim :]
 
     def forward(self, ctx: ForwardContext, x: Rows) -> Rows:
         ops, sizes, cache = ctx.ops, self.sizes, (ctx.cache, ctx.cache_layer)

@@ -1,6 +1,6 @@
 """The mixers that keep a fixed-size state in place of KV: the gated delta rule and Mamba-2."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,38 +68,24 @@ class RecurrentMixer(Mixer):
 class GatedDelta(RecurrentMixer):
     """Each head's output is normed and then gated."""
 
-    is_grouped: bool = False  # two matrices hold all the inputs, with those of each key head side by side
-
     def load_weights(self, load: Loader, prefix: str) -> None:
         name, sizes = prefix + self.module, self._sizes
-        inputs = self._grouped_inputs(name) if self.is_grouped else self._plain_inputs(name)
+        keys, values = (sizes.key_heads, sizes.key_dim), (sizes.value_heads, sizes.value_dim)
+        query, key, value, gate = self._find(load, name, {"qkv": [keys, keys, values], "z": [values]})
+        strength, step = self._find(load, name, dict.fromkeys("ba", ((sizes.value_heads, 1),)))
+        inputs = Inputs(query, key, value, step, strength, gate)
         self._load(load, name, inputs, (0, self._keys, 2 * self._keys), has_conv_bias=False)
         heads = len(load.part.state_heads(sizes.value_heads))
         self._gains = load.vector(f"{name}.norm.weight", sizes.value_dim).repeat(heads, 1)
 
-    def _plain_inputs(self, name: str) -> Inputs:
-        sizes = self._sizes
-        keys, values, one = (
-            (sizes.key_heads, sizes.key_dim),
-            (sizes.value_heads, sizes.value_dim),
-            (sizes.value_heads, 1),
-        )
-        query, key, value = HeadRows.stacked(f"{name}.in_proj_qkv", keys, keys, values)
-        own = [
-            HeadRows.stacked(f"{name}.in_proj_{end}", each)[0]
-            for end, each in zip("abz", (one, one, values), strict=True)
-        ]
-        return Inputs(query, key, value, *own)
-
-    def _grouped_inputs(self, name: str) -> Inputs:
-        sizes = self._sizes
-        each = sizes.value_heads // sizes.key_heads
-        keys, values = (1, sizes.key_dim), (each, sizes.value_dim)
-        strength, step = HeadRows.stacked(f"{name}.in_proj_ba", (each, 1), (each, 1), groups=sizes.key_heads)
-        query, key, value, gate = HeadRows.stacked(
-            f"{name}.in_proj_qkvz", keys, keys, values, values, groups=sizes.key_heads
-        )
-        return Inputs(query, key, value, step, strength, gate)
+    def _find(self, load: Loader, name: str, parts: Mapping[str, Sequence[tuple[int, int]]]) -> list[HeadRows]:
+        """Finds projections that have a matrix each, or lie in one: end to end, or with each key head's together."""
+        every, groups = [part for own in parts.values() for part in own], self._sizes.key_heads
+        if load.has_module(module := f"{name}.in_proj_{''.join(parts)}"):
+            return HeadRows.stacked(module, *((heads // groups, width) for heads, width in every), groups=groups)
+        if load.has_module(module := f"{name}.in_proj_{'_'.join(parts)}"):
+            return HeadRows.stacked(module, *every)
+        return [each for end, own in parts.items() for each in HeadRows.stacked(f"{name}.in_proj_{end}", *own)]
 
     def forward(self, ctx: ForwardContext, x: Rows) -> Rows:
         normed = ctx.ops.norm_heads(self._recur(ctx, x), self._gains, self.config.norm_eps)

@@ -50,7 +50,10 @@ def load_recurrence(
     def by_head(key: str) -> torch.Tensor:
         return weights.read_fp32(f"{module}.{key}", sizes.value_heads)[heads.start : heads.stop]
 
-    rates = [-float(EXACT.exp(Decimal(each))) for each in by_head("A_log").clamp(max=_MOST_LOG_RATE).tolist()]
+    if weights.has_module(f"{module}.rate"):  # as a GGUF file has it
+        rates = by_head("rate.weight").tolist()
+    else:
+        rates = [-float(EXACT.exp(Decimal(each))) for each in by_head("A_log").clamp(max=_MOST_LOG_RATE).tolist()]
     skips = torch.zeros(len(heads)) if is_delta_rule else by_head("D")
     constants = torch.stack([torch.tensor(rates), by_head("dt_bias"), skips], 1)
     tensors = torch.tensor(columns, dtype=torch.int32), torch.cat(conv, 2), constants

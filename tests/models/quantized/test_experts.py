@@ -17,12 +17,19 @@ from tests.models.quantized.files import folder_for
 from tests.models.quantized.write_checkpoints import WRITERS
 from tests.models.quantized.write_gguf import BF16, BF16_SOURCES, TEXTS
 from tests.models.test_saved_families import TOKENS, ours
-from tests.support.families import rewrite, write_family
+from tests.support.families import HYBRIDS, rewrite, write_family
 from tests.support.sentencepiece import write_sentencepiece
 from tests.support.tiny_model import EOS, noise
 
 
-@pytest.mark.parametrize("name", BF16_SOURCES)
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_converted_hybrid_gives_the_logits_of_its_source(tmp_path, name):
+    """The converter rounds each rate of decay in its own way, and reorders Qwen3.5's heads."""
+    folders = locate_model(str(BF16 / f"{name}.gguf")), BF16_SOURCES[name](tmp_path)
+    torch.testing.assert_close(*(ours(folder, dtype="float32") for folder in folders), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in BF16_SOURCES if name not in HYBRIDS])
 def test_a_converted_model_gives_the_bits_of_its_source(tmp_path, name):
     converted, source = locate_model(str(BF16 / f"{name}.gguf")), BF16_SOURCES[name](tmp_path)
     for tokens in TOKENS, TOKENS[:40]:  # LongRoPE has factors for each

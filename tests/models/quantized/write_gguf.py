@@ -15,6 +15,7 @@ from unittest import mock
 
 from tests.models.quantized.write_checkpoints import write_source
 from tests.support.families import YARN, as_mxfp4, write_family
+from tests.support.prediction import write_predicting
 from tests.support.sentencepiece import write_sentencepiece
 from tests.support.tiny_encoders import write_encoder
 from tests.support.tiny_model import FAMILIES, NUM_TOKENS, SPECIALS
@@ -62,6 +63,26 @@ _CHANGES = {
     "smollm3": _TINY | {"num_hidden_layers": 4, "intermediate_size": 8},
 }
 BF16_SOURCES = {name: partial(write_family, name=name, **keys) for name, keys in _CHANGES.items()}
+_DELTA = _TINY | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "intermediate_size": 8}
+_DELTA |= {"linear_key_head_dim": 4, "linear_value_head_dim": 3}
+_SHARED = {"moe_intermediate_size": 4, "shared_expert_intermediate_size": 8, "num_experts": 3}
+_MAMBA = _TINY | {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
+_MAMBA |= {"attention_multiplier": 0.125, "residual_multiplier": 0.5, "mamba_n_heads": 4, "mamba_d_head": 16}
+_MAMBA |= {"mamba_expand": 2, "mamba_n_groups": 2, "mamba_d_state": 8, "mamba_d_conv": 4, "intermediate_size": 4}
+_MAMBA |= {"vocab_size": NUM_TOKENS + 8 - NUM_TOKENS % 8, "shared_intermediate_size": 8, "head_dim": None}
+_LATENT = _TINY | {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": None, "moe_intermediate_size": 2}
+_LATENT |= {"kv_lora_rank": 8, "intermediate_size": 8, "n_shared_experts": 2}
+_V3 = {"scoring_func": "sigmoid", "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+BF16_SOURCES |= {
+    "glm4_moe": partial(write_predicting, name="glm4_moe", **_CHANGES["glm4_moe"]),
+    "qwen3_5": partial(write_predicting, name="qwen3_5", **_DELTA),
+    "qwen3_5_moe": partial(write_predicting, name="qwen3_5_moe", **_DELTA | _SHARED),
+    "qwen3_next": partial(write_predicting, name="qwen3_next", **_DELTA | _SHARED),
+    "granite_hybrid": partial(write_family, name="granite_hybrid", **_MAMBA),
+    "granite_hybrid_moe": partial(write_family, name="granite_hybrid_moe", num_experts_per_tok=2, **_MAMBA),
+    "deepseek_v2": partial(write_family, name="deepseek_v2", **_LATENT),
+    "deepseek_v3": partial(write_predicting, name="deepseek_v3", **_LATENT | _V3),
+}
 BF16_SOURCES["gpt_oss"] = lambda folder: as_mxfp4(write_family(folder, "gpt_oss", **_CHANGES["gpt_oss"]))
 _PROJECTIONS = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
 _LAYER_TYPES = "q4_k q4_k q6_k q5_k iq4_xs iq4_xs q3_k", "q5_1 q4_1 bf16 q2_k mxfp4 iq4_nl q4_0"
