@@ -64,7 +64,7 @@ class CpuKernels(Kernels):
         self._committer.submit(memory.commit, cache.data[blocks.start : blocks.stop])
 
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
-        recorder = ProgramRecorder()
+        recorder = ProgramRecorder(self._threads.threads)
         result = forward(OPERATIONS.bind(recorder))
         program, output = recorder.assemble(result, max_tokens, max_logit_rows)
 

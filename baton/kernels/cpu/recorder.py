@@ -76,7 +76,8 @@ class _RecordedCall(NamedTuple):
 class ProgramRecorder:
     """The state of the CPU's operations. It owns all the memory that its tables point into."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads  # an operation may size its tasks by this, and never its sums
         self.scratch_floats = 1
         self.batch_words = len(_BATCH_FIELDS)
         self.opcodes: dict[tuple[Any, Any], int] = {}  # by task kernel and signature
