@@ -67,7 +67,8 @@ class RandomWeights:
         return self.read(f"{module}.weight", outputs, inputs)
 
     def read_fp32(self, name: str, *shape: int) -> torch.Tensor:
-        return torch.ones(1) if shape == (1,) else self.read(name, *shape).float()
+        """These are small, and are worked on before they go to the card."""
+        return torch.ones(1) if shape == (1,) else RandomWeights("float32", torch.device("cpu")).read(name, *shape)
 
     def has_module(self, module: str) -> bool:
         return False

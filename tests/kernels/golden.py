@@ -3,25 +3,37 @@
 import hashlib
 import tempfile
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 
-from baton.kernels.interface import SampleSpec, TokenSpan
+from baton.kernels.interface import NUMERICS_VERSION, SampleSpec
 from baton.kernels.noise import noise_key
-from tests.support.in_process import load_executor
+from tests.support.families import write_family
+from tests.support.in_process import load_executor, span_after
 from tests.support.tiny_model import NUM_TOKENS, some_tokens, write_tiny_model
 
 # A change here is a change to users' answers: raise NUMERICS_VERSION with it.
 GOLDEN = {1: {"bfloat16": "f383a75fda405962", "float16": "40e3e95a5ccb973b", "float32": "e6e0cddfa65b7c13"}}
+GOLDEN_FAMILIES = {
+    1: {"qwen3_5": "02b7b506fe3402f9", "granite_hybrid": "5e25d8a8a8ef176f", "deepseek_v3": "78c112b27ed461b4"}
+}
 _HASHED_FORM = "Drawn(token={}, logprob={}, top_logprobs={})"  # spelled out, so that a rename changes no hash
 
 
+def family_fingerprints():
+    return {name: _fingerprint(partial(write_family, name=name)) for name in GOLDEN_FAMILIES[NUMERICS_VERSION]}
+
+
 def fingerprint(dtype):
+    return _fingerprint(partial(write_tiny_model, dtype=dtype, intermediate_size=333, attention_bias=True))
+
+
+def _fingerprint(write):
     with tempfile.TemporaryDirectory() as folder:
-        model = write_tiny_model(Path(folder), dtype=dtype, intermediate_size=333, attention_bias=True)
-        runner = load_executor(model, threads=2)
-    digest, tokens, blocks, start = hashlib.sha256(), some_tokens(200), list(range(7)), 0
+        runner = load_executor(write(Path(folder)), threads=2)
+    digest, tokens, start = hashlib.sha256(), some_tokens(200), 0
     for count in (1, 2, 3, 4, 5, 6, 7, 60, 60, 1, 50, 1):  # every tile height, on both sides of a key tile's edge
-        logits = runner.forward([TokenSpan(tokens[start : start + count], start, blocks, count)])
+        logits = runner.forward([span_after(runner.layout, tokens[start : start + count], start, len(tokens), count)])
         draws = [SampleSpec(row, 0.8, 50, 0.9, noise_key(1, 0, start + row), 3) for row in range(count)]
         digest.update(logits.contiguous().numpy().tobytes())
         drawn = runner.kernels.sample(logits, draws, NUM_TOKENS)

@@ -35,10 +35,10 @@ def run_with_tiles_of(name):
 
 
 def compile_and_run(can_run):
-    """Returns the assembly of every kernel for bf16 and, if this CPU can run that, each dtype's hash."""
+    """Returns the assembly of every kernel for bf16 and, if this CPU can run that, every golden hash."""
     from baton.kernels.cpu import jit
     from baton.kernels.cpu.backend import CpuKernels
-    from tests.kernels.golden import fingerprint
+    from tests.kernels.golden import family_fingerprints, fingerprint
 
     compiled, callback, assembly = {}, jit.callback, []
 
@@ -58,6 +58,7 @@ def compile_and_run(can_run):
         mock.patch("baton.kernels.cpu.threads.ThreadPool.run"),
     ):
         fingerprint("bfloat16")
+        family_fingerprints()
         kernels, ones = CpuKernels(1), torch.ones(1, 16)
         table = kernels.pack(ones.bfloat16())
 
@@ -66,7 +67,7 @@ def compile_and_run(can_run):
 
         kernels.prepare(other_norms, 1, 1)([])
     assembly += [each._library.get_asm_str() for each in compiled.values()]
-    hashes = {dtype: fingerprint(dtype) for dtype in DTYPES} if can_run == "True" else None
+    hashes = {dtype: fingerprint(dtype) for dtype in DTYPES} | family_fingerprints() if can_run == "True" else None
     return {"target": target.TARGET.name, "assembly": "".join(assembly), "hashes": hashes}
 
 

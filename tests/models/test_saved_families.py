@@ -13,12 +13,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from baton import LLM, SamplingParams
 from baton.kernels.interface import TokenSpan, VirtualTokens
 from baton.kernels.reference.backend import ReferenceKernels
-from baton.kv_cache.span_state import SpanState
 from baton.models.config import read_model_config
 from baton.runner.settings import ParallelSettings, SpeculationSettings
 from tests.engine.test_invariance import by_choice, each_alone, family_requests
 from tests.support.families import SAVED_FAMILIES, SHORT_CONTEXT, YARN, as_mxfp4, keys_of, rewrite, write_family
-from tests.support.in_process import generate, load_executor, run_engine
+from tests.support.in_process import generate, load_executor, run_engine, span_after
 from tests.support.tiny_model import noise, some_tokens
 
 TOKENS = some_tokens(140)  # past every window, and a tile of keys
@@ -36,14 +35,12 @@ def theirs(folder, tokens=TOKENS, dtype=torch.float32):
 def ours(folder, kernels=None, tokens=TOKENS, **changes):
     """Returns the logits after every token. They are run in chunks, and the last ones one at a time."""
     executor = load_executor(folder, kernels, **changes)
-    layout = executor.layout
-    blocks = range(layout.logical_blocks_for(len(tokens)) * layout.groups)
-    state = list(range(len(blocks), len(blocks) + layout.state_blocks()))
     is_long = 0 < read_model_config(folder).short_context < len(tokens)
     edges = [*range(0, len(tokens) - 3, 48), *range(len(tokens) - 3, len(tokens) + 1)]
-    spans = [TokenSpan(tokens[a:b], a, blocks, b - a, is_long_context=is_long) for a, b in itertools.pairwise(edges)]
-    for span in spans if state else ():
-        span.state = SpanState(state, span.start, span.start + len(span.tokens))
+    spans = [
+        span_after(executor.layout, tokens[a:b], a, len(tokens), b - a, is_long_context=is_long)
+        for a, b in itertools.pairwise(edges)
+    ]
     return torch.cat([executor.forward([span]).cpu().clone() for span in spans])
 
 

@@ -13,6 +13,7 @@ from baton.engine.loop import EngineLoop, LocalCore
 from baton.engine.threads import ModelThread
 from baton.grammars.compiler import GrammarCompiler
 from baton.kernels.interface import TokenSpan
+from baton.kv_cache.span_state import SpanState
 from baton.models.config import read_model_config
 from baton.protocol.request import PromptOutput
 from baton.runner.model_runner import ModelRunner
@@ -34,6 +35,14 @@ def load_executor(folder, kernels=None, threads=1, **changes):
     settings = engine_settings(folder, **changes)
     opener = partial(ModelRunner, settings, kernels) if kernels else partial(open_instance, settings, threads)
     return StepExecutor(settings, opener, len(tokenizer.token_bytes), tokenizer.stop_tokens, tokenizer.encode_plain)
+
+
+def span_after(layout, tokens, start, length, logit_rows=1, **fields):
+    """Returns a span of a sequence that grows to `length` in the pool's first blocks. Any state follows its KV."""
+    blocks = range(layout.logical_blocks_for(length) * layout.groups)
+    own = list(range(len(blocks), len(blocks) + layout.state_blocks()))
+    state = SpanState(own, start, start + len(tokens)) if own else None
+    return TokenSpan(tokens, start, blocks, logit_rows, state=state, **fields)
 
 
 def last_logits(executor, tokens, chunk=None, blocks=None):

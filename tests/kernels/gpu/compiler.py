@@ -23,8 +23,10 @@ from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device
 from baton.kernels.interface import Penalties, SampleSpec, TokenSpan
 from baton.kernels.joined import JoinedMatrix
+from baton.kv_cache.span_state import trial_state
 from baton.runner.spans import split_sources
 from benchmarks.gpu_model import LLAMA_8B, load, settings_for
+from benchmarks.state_models import GRANITE_H_350M, LATENT_LAYERS, QWEN_0_8B
 from tests.kernels.expert_cases import mixture
 from tests.support.encoder_shapes import TINY_SCORER, TINY_T5
 from tests.support.families import keys_of
@@ -43,6 +45,9 @@ SHAPES = {
     "gpt_oss": {**keys_of("gpt_oss"), **_GPT_OSS_20B},
     "glm": {**keys_of("glm4_moe"), **_GLM, "hidden_size": 4096, "intermediate_size": 10944, "head_dim": 128},
     "gemma4": {**keys_of("gemma4"), **_GEMMA_4, "hidden_size_per_layer_input": 256},
+    "qwen3_5": QWEN_0_8B | {"num_hidden_layers": 4},
+    "granite_hybrid": GRANITE_H_350M | {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "deepseek": LATENT_LAYERS | {"num_hidden_layers": 2, "q_lora_rank": 1536, "num_attention_heads": 128},
     "phi3": keys_of("phi3"),
     "bert": {**TINY_SCORER, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12},
     "t5": {**TINY_T5, "d_model": 512, "d_ff": 2048, "d_kv": 64, "num_heads": 8},
@@ -106,6 +111,8 @@ def compile_model(architecture, shape, dtype, tiles):
     shapes = attention.tiles_for(executor.layout)
 
     def step(spans):
+        for span in spans:
+            span.state = trial_state(executor.layout, len(blocks), span.start + len(span.tokens))
         logits = program(spans)
         copies, ids = kernels.copy_rows(logits, [0]), np.arange(3)
         kernels.penalize(copies, {0: Penalties(ids, 2, ids, ids, 1, ids, ids)})

@@ -22,6 +22,9 @@ KERNELS = {
 OF_EXPERTS = {"choose_experts", "list_slots", "add_slots"}
 MORE_KERNELS = {"llama": set(), "phi3": set(), "gpt_oss": OF_EXPERTS, "glm": {*OF_EXPERTS, "norm_each_head"}}
 MORE_KERNELS["gemma4"] = {"norm_each_head", "scale_columns", "gated"}
+MORE_KERNELS["qwen3_5"] = {"run_recurrence", "store_lines", "norm_each_head", "gated"}
+MORE_KERNELS["granite_hybrid"] = {*MORE_KERNELS["qwen3_5"], "scale_columns"}
+MORE_KERNELS["deepseek"] = {"product_by_head", "rotate_and_store_latent", "scale_columns"}
 
 
 def compiled(*args):
@@ -60,6 +63,9 @@ def test_compiled_kernels_of_quantized_weights(architecture):
         (90, "gpt_oss", "bfloat16", "first"),
         (80, "glm", "bfloat16", "first"),
         (80, "gemma4", "bfloat16", "first"),
+        (90, "qwen3_5", "bfloat16", "first"),
+        (80, "granite_hybrid", "bfloat16", "first"),
+        (90, "deepseek", "bfloat16", "first"),
         (90, "phi3", "float16", "first"),
         (90, "bert", "bfloat16", "first"),
         (80, "t5", "bfloat16", "first"),
@@ -71,7 +77,8 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
     if shape in ("bert", "t5"):
         assert kernels >= {"product", "attend", "rotate_and_store"}
     else:
-        assert kernels == KERNELS | MORE_KERNELS.get(shape, {"norm_each_head"})
+        unused = {"rotate_and_store"} if shape == "deepseek" else set()
+        assert kernels == KERNELS - unused | MORE_KERNELS.get(shape, {"norm_each_head"})
     for report in reports:
         kernel, label, instructions = report["kernel"], report["label"], report["instructions"]
         where = f"{kernel}, {label}"
@@ -84,10 +91,11 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
 
         assert not matching(UNSAFE), where
         assert matching(r".*approx.*") <= {"ex2.approx.ftz.f32", "ex2.approx.f32"}, where
-        has_dots = kernel in ("product", "attend")
+        has_dots = kernel in ("product", "product_by_head", "attend")
         is_fp32 = dtype == "float32" or report["is_fp32_product"]  # as a router's is
         assert bool(matching(r"fma\.")) == (has_dots and is_fp32), where
-        family = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async.sync.aligned.m64"}[architecture]
+        family = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async.sync.aligned.m64"}
+        family = family[80 if (shape, kernel) == ("deepseek", "attend") else architecture]  # few lines fit beside it
         used = matching(r"mma\.sync\.aligned\.\w+|wgmma\.mma_async\.sync\.aligned\.m\d+")
         assert used == ({family} if has_dots and not is_fp32 else set()), where
         if shape == "llama" and (kernel, label) != ("attend", "first"):  # what speed needs; that tile is the fallback

@@ -1,5 +1,7 @@
 """The Triton kernels of a mixture of experts, and whole families on them."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -18,11 +20,12 @@ from tests.kernels.gpu.test_operations import rows
 from tests.kernels.test_experts import routing
 from tests.kernels.test_operations import program
 from tests.support.families import SAVED_FAMILIES, write_family
-from tests.support.in_process import generate, load_executor
+from tests.support.in_process import generate, load_executor, span_after
 from tests.support.tiny_model import noise, some_tokens
 
 SMALL = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 SMALL |= {"num_key_value_heads": 1, "num_local_experts": 4}
+_LIKE_OTHERS = "qwen3_5_moe", "qwen3_next", "granite_hybrid_moe", "deepseek_v2"
 LIMITS = {"num_blocks": 8, "max_seq_len": 20, "max_batch_size": 4, "max_num_tokens": 16}
 
 
@@ -58,7 +61,11 @@ def test_a_mixture_has_the_same_bits_in_any_batch_tile_and_groups(device, name, 
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        *((name, {}) for name in SAVED_FAMILIES if name not in ("mixtral", "qwen3_moe", "smollm3", "granite")),
+        *(
+            (name, {})
+            for name in SAVED_FAMILIES
+            if name not in ("mixtral", "qwen3_moe", "smollm3", "granite", *_LIKE_OTHERS)
+        ),
         ("gemma4", {"global_head_dim": 512, "num_attention_heads": 2, "quantization": "q8_0"}),
     ],
     ids=str,
@@ -67,15 +74,16 @@ def test_a_family_is_close_to_the_reference_and_the_same_in_chunks(device, tmp_p
     keys = {"quantization": changes.pop("quantization", "")}
     folder, tokens = write_family(tmp_path, name, dtype="float32", **changes), some_tokens(41)
     virtual = VirtualTokens([0], noise(1, 72))
-    spans = [TokenSpan([400, *tokens[:end]], 0, range(16), 1, virtual, is_long_context=True) for end in (41, 40)]
     runner = load_executor(folder, CheckedKernels(device, "float32"), **keys)
+    span = partial(span_after, runner.layout, length=42, is_long_context=True)
+    spans = [span([400, *tokens[:end]], 0, virtual=virtual) for end in (41, 40)]
     whole, expected = (
         runner.forward(spans[:1]).cpu(),
         load_executor(folder, ReferenceKernels(), **keys).forward(spans[:1]),
     )
     assert (whole - expected).norm() < 1e-4 * expected.norm()
     runner.forward(spans[1:])
-    assert torch.equal(runner.forward([TokenSpan(tokens[40:], 41, range(16), 1, is_long_context=True)]).cpu(), whole)
+    assert torch.equal(runner.forward([span(tokens[40:], 41)]).cpu(), whole)
 
 
 def test_a_graph_replays_any_routing_and_its_padding_uses_no_expert(device, tmp_path):
