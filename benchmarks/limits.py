@@ -55,12 +55,7 @@ _multiply_add, _dot = _chains_of(fma), _chains_of(_bf16_dot)
 
 def attention_flops(config: ModelConfig, tokens: int) -> int:
     """Returns the mixers' own FLOPs, which are in fp32. A state's every element is read twice and updated once."""
-    return config.pair_products * tokens * tokens + 2 * 3 * state_elements(config) * tokens
-
-
-def state_elements(config: ModelConfig) -> int:
-    sizes = config.recurrent
-    return len(sizes.layers) * sizes.value_heads * sizes.key_dim * sizes.value_dim if sizes else 0
+    return config.pair_products * tokens * tokens + 2 * 3 * config.state_elements * tokens
 
 
 def prefill_flops(config: ModelConfig, tokens: int, logit_rows: int = 1) -> int:
@@ -78,7 +73,7 @@ def step_bytes(config: ModelConfig, context_tokens: int) -> int:
     """Returns the bytes that one stream's decode step reads."""
     kv = sum(spec.kv_heads * spec.head_elements for spec in config.specs_read) * context_tokens
     weights = int(config.layer_bytes_used(1, config.dtype) + config.head_bytes(config.dtype))
-    return weights + kv * DTYPE_BYTES[config.dtype] + 4 * state_elements(config)
+    return weights + kv * DTYPE_BYTES[config.dtype] + 4 * config.state_elements
 
 
 class Limits:

@@ -2,6 +2,7 @@
 
     python -m benchmarks.trtllm_files FOLDER
 
+A file that names DeepSeek gets a tiny model of that family, and any other a Llama.
 Each file is checked as it is. It is served with `--launch` from a copy whose addresses are free ports on loopback, and
 its answer must equal one plain worker's, bit for bit. Exits with 1 unless each file does that or is named in --refused.
 """
@@ -16,6 +17,7 @@ import yaml
 
 from baton.config.schema import ClusterConfig, validate
 from baton.config.yaml_file import read_yaml
+from tests.support.prediction import write_predicting
 from tests.support.requests import EXACT, bits
 from tests.support.servers import BATON, FORCED_HANDOFF, Server, free_port_range
 from tests.support.tiny_model import write_tiny_model
@@ -62,11 +64,13 @@ def main():
     surprises = 0
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        model = write_tiny_model(scratch / "tiny", num_hidden_layers=4)
-        with Server(scratch, "serve", model, "--port", 0, "--num_threads", 1) as plain:
-            expected = bits(plain.ready().complete(**BODY))
+        llama = write_tiny_model(scratch / "llama", num_hidden_layers=4)
+        deepseek, expected = write_predicting(scratch / "deepseek", "deepseek_v3"), {}
         for path in paths:
-            verdict, detail = try_file(path, model, expected, scratch)
+            if (model := deepseek if "deepseek" in path.read_text().lower() else llama) not in expected:
+                with Server(scratch, "serve", model, "--port", 0, "--num_threads", 1) as plain:
+                    expected[model] = bits(plain.ready().complete(**BODY))
+            verdict, detail = try_file(path, model, expected[model], scratch)
             surprises += verdict != ("refused" if any(map(path.match, args.refused)) else "served")
             print(f"{verdict:8} {path.name}: {detail}", flush=True)
     sys.exit(1 if surprises else 0)

@@ -38,6 +38,9 @@ from baton.errors import SetupError
     help="Groups of those ranks that split the experts.",
 )
 @click.option(
+    "--enable_attention_dp", is_flag=True, default=None, help="Those ranks split the requests, not the heads."
+)
+@click.option(
     "--kv_cache_free_gpu_memory_fraction",
     "--free_gpu_memory_fraction",
     "free_gpu_memory_fraction",

@@ -46,7 +46,7 @@ of_serve = common.together(
     """),
     *_hidden(
         """
-        trust_remote_code enable_chunked_prefill enable_attention_dp enable_locality_domains
+        trust_remote_code enable_chunked_prefill enable_locality_domains
         fail_fast_on_attention_window_too_large allow_request_chat_template grpc enable_visual_gen enable_sleep_mode
         """,
         is_flag=True,

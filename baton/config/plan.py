@@ -167,8 +167,8 @@ def make_plan(
         no_effect = no_effect.union(*(worker.model_fields_set & set(EXPERT_KEYS) for worker in workers))
     if not model.recurrent:
         no_effect = no_effect.union(*(worker.kv_cache_config.model_fields_set & set(STATE_KEYS) for worker in workers))
-    if model.kind != "decoder" and any(worker.enable_attention_dp for worker in workers):
-        no_effect = no_effect | {"enable_attention_dp"}
+    if any(worker.enable_attention_dp and not worker.parallel_for(model).attention_dp for worker in workers):
+        no_effect = no_effect | {"enable_attention_dp (except for a decoder with a tensor_parallel_size above 1)"}
     if config.ucx_devices and agreed.transport != "nixl":
         no_effect = no_effect | {"ucx_devices (without cache_transceiver_config.backend: nixl)"}
     notes = [f"these keys have no effect: {', '.join(sorted(no_effect))}"] if no_effect else []

@@ -20,7 +20,7 @@ from baton.models.experts_config import ExpertsConfig
 from baton.models.identity import family_identity
 from baton.models.interface import Model
 from baton.models.quantization import ON_LOAD_BITS, read_quantization
-from baton.models.recurrent_config import RecurrentConfig
+from baton.models.recurrent_sizes import RecurrentSizes
 from baton.models.rope_config import RopeConfig, short_positions
 from baton.models.sentence_files import Pooling
 from baton.models.shard import ModelShard
@@ -78,7 +78,7 @@ class Capabilities:
     pooling: Pooling | None = None  # how an embedding model's rows become one vector
     squashes_scores: bool = False  # a cross-encoder's score goes through a sigmoid
     experts: ExpertsConfig | None = None
-    recurrent: RecurrentConfig | None = None
+    recurrent: RecurrentSizes | None = None
     predicts_tokens: bool = False  # its files are said to have a layer for multi-token prediction
 
     @property
@@ -216,6 +216,12 @@ class ModelConfig(Capabilities):
         if not self.cache_specs:
             return 2 * self.layers * self.heads * self.head_dim
         return self.heads * sum(spec.pair_products for spec in self.specs_read)
+
+    @property
+    def state_elements(self) -> int:
+        """The size of one sequence's recurrent matrices, which are in fp32."""
+        sizes = self.recurrent
+        return len(sizes.layers) * sizes.value_heads * sizes.key_dim * sizes.value_dim if sizes else 0
 
     @property
     def specs_read(self) -> list[CacheSpec]:

@@ -1,36 +1,17 @@
-"""The settings of a model's recurrent layers."""
+"""How `config.json` spells a model's recurrent layers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from baton.kv_cache.spec import StateSpec
 from baton.models.config_file import ConfigFile
+from baton.models.recurrent_sizes import RecurrentSizes
 
 MAX_STATE_HEADS, MAX_STATE_DIM, MAX_CONV_TAPS = 1024, 512, 16
 _IS_RECURRENT = {"linear_attention": True, "mamba": True, "full_attention": False, "attention": False}
 
 
-@dataclass(frozen=True)
-class RecurrentConfig:
-    layers: tuple[int, ...]  # the others have attention
-    key_heads: int  # each serves several value heads
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_taps: int
-    is_tiled: bool = False  # the value heads take the key heads in turn, and not in runs
-
-    @property
-    def spec(self) -> StateSpec:
-        return StateSpec(self.value_heads, self.key_dim, value_dim=self.value_dim, conv_taps=self.conv_taps)
-
-    def key_head_of(self, head: int) -> int:
-        return head % self.key_heads if self.is_tiled else head // (self.value_heads // self.key_heads)
-
-
 def read_recurrent(
     file: ConfigFile, keys: Sequence[str], layers: int, is_recurrent: Callable[[int], bool]
-) -> RecurrentConfig:
+) -> RecurrentSizes:
     """`keys` name the sizes, in the order of the fields. `is_recurrent` serves where there are no `layer_types`."""
     file.only("hidden_act", "silu")
     if (kinds := file.get("layer_types")) is None:
@@ -45,4 +26,4 @@ def read_recurrent(
     key_heads, heads, key_dim, value_dim, taps = (file.integer(k, most=n) for k, n in zip(keys, limits, strict=True))
     if heads % key_heads:
         raise file.error(f"{keys[0]} must divide {keys[1]}")
-    return RecurrentConfig(own, key_heads, heads, key_dim, value_dim, taps)
+    return RecurrentSizes(own, key_heads, heads, key_dim, value_dim, taps)

@@ -146,7 +146,10 @@ class Predictor:
             prefill += keys_seen(model, cached, tokens) * steps.pair_seconds
             decodes += call.output_tokens - 1
             keys += keys_seen(model, tokens, tokens + call.output_tokens - 1, by_bytes=True)
-        keys_each, pool_tokens = keys / max(1, decodes), generation.num_blocks * generation.tokens_per_block
+        keys_each, pool_tokens = (
+            keys / max(1, decodes),
+            generation.num_blocks * generation.tokens_per_block * generation.parallel.kv_ranks,
+        )
         streams = max(1, min(generation.max_batch_size, int(pool_tokens / max(1, keys_each))))
         while streams > 1 and 1000 * steps.seconds(0, streams, 0, streams * keys_each) > self.demand.limits.itl_ms:
             streams -= 1

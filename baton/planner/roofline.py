@@ -80,7 +80,8 @@ def estimate(
         moved = rows * gathered * (ranks - 1) / ranks / (_LINKS * 1e9 * card.link_gb_per_second)
         gathers = model.layers * (_GATHERS_A_LAYER * _GATHER_SECONDS + moved) if ranks > 1 else 0
         products = product(body, body_bytes(rows), rows) + product(head, model.head_bytes(dtype, quantization), drawn)
-        return _STEP_SECONDS + drawn * _SEQUENCE_SECONDS + products + gathers
+        states = drawn * 2 * 4 * model.state_elements / (ranks * _KV_READS * bandwidth)  # read, and written back
+        return _STEP_SECONDS + drawn * _SEQUENCE_SECONDS + products + gathers + states
 
     specs = model.specs_read
     key_bytes = sum(-(-spec.kv_heads // ranks) * spec.head_elements for spec in specs) * DTYPE_BYTES[kv_dtype]

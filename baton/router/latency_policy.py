@@ -20,6 +20,7 @@ LATE_SHARE = 0.1  # of the target for first tokens: a prompt leaves its role onl
 MOST_LENT_ROOM = 0.75  # of a context worker's batch slots and pool, which its prompts need too
 _UNCACHED_WEIGHT = 3.0  # work that a cache would save also delays every later prompt
 _MOST_TAIL_SHARE = 0.5
+_CACHED_RATIOS = 2.0, 1.1  # how much less a generation worker must have to prefill: beside streams, and with none
 
 Cheapest = Callable[[np.ndarray, np.ndarray], int]  # picks a position, from who is able and their costs
 
@@ -62,7 +63,7 @@ class LatencyPolicy:
 
         margin = 0.0 if self.settings.lend_idle_workers else LATE_SHARE * forecast.targets.ttft_seconds
         is_short = work * forecast.slowness <= forecast.targets.itl_seconds
-        is_cached = 2 * self.uncached < self.uncached[context]
+        is_cached = np.where(forecast.columns.streams, *_CACHED_RATIOS) * self.uncached < self.uncached[context]
         is_late = forecast.wait_seconds[context] > forecast.wait_seconds + margin
         if not self.settings.lend_idle_workers:
             is_late &= self._rescuers(context, first_token)

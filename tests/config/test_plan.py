@@ -201,7 +201,7 @@ def test_keys_without_effect_are_listed_once(plan):
         ("kv_cache_config: {tokens_per_block: 24}", "16, 32, 64 or 128"),
         ("tensor_parallel_size: 0", "tensor_parallel_size should be greater than or equal to 1"),
         ("tensor_parallel_size: 16\ncontext_servers: {pipeline_parallel_size: 8}", "128, above the limit of 64 ranks"),
-        ("speculative_config: {decoding_type: MTP}", "decoding_type 'MTP' is not supported"),
+        ("speculative_config: {decoding_type: MTP}", "prediction layer, and LlamaForCausalLM has none"),
         ("generation_servers: {num_instances: 0}", "at least 1"),
         ("generation_servers: {num_instances: 2, urls: ['a:1']}", "num_instances is 2, but urls lists 1"),
         ("generation_servers: {urls: [nowhere]}", "should be host:port"),

@@ -100,7 +100,7 @@ def test_keys_without_effect_are_listed_once_wherever_they_stand(tiny):
         print_iter_log: true
         cache_transceiver_config: {kv_transfer_timeout_ms: 600000, max_tokens_in_buffer: 8}
         context_servers: &group
-          enable_attention_dp: true
+          enable_lm_head_tp_in_adp: true
           moe_config: {backend: CUTLASS}
           kv_cache_config: {host_cache_size: 9}
           speculative_config: {decoding_type: ngram, is_keep_all: true}
@@ -108,7 +108,7 @@ def test_keys_without_effect_are_listed_once_wherever_they_stand(tiny):
     """
     plan = make_plan(read(text, no_effect := set()), tiny, Host(2, 16 * GIB), no_effect)
     assert plan.notes == [
-        "these keys have no effect: autotuner_enabled, enable_attention_dp, host_cache_size, is_keep_all, "
+        "these keys have no effect: autotuner_enabled, enable_lm_head_tp_in_adp, host_cache_size, is_keep_all, "
         "kv_transfer_timeout_ms beyond 240000, max_tokens_in_buffer, moe_config, print_iter_log"
     ]
     assert plan.launched[0].settings.transfer_timeout_seconds == 240
@@ -129,7 +129,9 @@ def test_a_groups_drafter_and_graphs_replace_the_top_levels():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("speculative_config: {num_nextn_predict_layers: 1, decoding_type: MTP}", "'MTP' is not supported, only NGram"),
+        ("speculative_config: {max_window_size: 1, decoding_type: Lookahead}", "'Lookahead' is not supported, only"),
+        ("speculative_config: {decoding_type: MTP, num_nextn_predict_layers: 1, max_draft_len: 2}", "they differ"),
+        (NGRAM % "num_nextn_predict_layers: 1", "num_nextn_predict_layers is for MTP"),
         ("context_servers: {speculative_config: {decoding_type: Medusa}}", "decoding_type 'Medusa' is not supported"),
         ("speculative_config: {decoding_type: ngrams}", "did you mean 'ngram'?"),
         ("speculative_config: {decoding_type: [a]}", "decoding_type ['a'] is not supported"),

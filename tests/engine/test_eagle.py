@@ -14,7 +14,7 @@ from baton.errors import SetupError
 from baton.protocol.request import Request, Sampling
 from baton.runner.settings import DeviceSettings, ParallelSettings, SpeculationSettings
 from benchmarks.eagle_head import features_of
-from tests.support.drafters import random_head
+from tests.support.drafters import drafted_logits, random_head
 from tests.support.in_process import run_engine
 from tests.support.requests import EXACT
 from tests.support.servers import Server
@@ -23,38 +23,12 @@ from tests.support.tiny_model import CONFIG, noise, some_tokens
 STEM = some_tokens(32)
 
 
-def real_tokens(runner, req_state):
-    (sequence,) = [sequence for owner, sequence in runner._batch._running.values() if owner is req_state]
-    return len(sequence.tokens)
-
-
 def assert_like_plain_torch(deep, folder, prompts, embeddings=None, max_tokens=8, **changes):
-    """Each prompt runs after the one before has ended."""
-    seen = []
-
-    def spy(runner):
-        draw = runner.speculator.drafter._sample
-
-        def noting(lines, logits):
-            seen.extend(
-                (real_tokens(runner, req_state), list(line.tokens), row.cpu().clone())
-                for (req_state, line), row in zip(lines, logits, strict=True)
-            )
-            return draw(lines, logits)
-
-        runner.speculator.drafter._sample = noting
-
-    rounds = [
-        [Request(str(at), prompt, Sampling(max_tokens, 2.0, ignore_eos=True))] for at, prompt in enumerate(prompts)
-    ]
     speculation = SpeculationSettings("Eagle3", 3, str(folder), adapts=False)
-    _, engine = run_engine(
-        deep, rounds, 1, spy, speculation=speculation, dtype="float32", tokens_per_block=16, **changes
-    )
+    seen, engine = drafted_logits(deep, prompts, max_tokens, speculation=speculation, **changes)
     target, head = AutoModelForCausalLM.from_pretrained(deep, dtype=torch.float32).requires_grad_(False), random_head()
     embed = target.model.embed_tokens.weight if embeddings is None else embeddings
     ids = head.d2t + torch.arange(len(head.d2t))
-    assert any(len(line) > real for real, line, _ in seen)
     for real, line, ours in seen:
         states = head.fc(features_of(target, line[: real - 1])[0])
         for end in range(real, len(line) + 1):  # past the real tokens, it reads its own states

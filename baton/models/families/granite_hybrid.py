@@ -13,7 +13,8 @@ from baton.models.interface import Mixer
 from baton.models.layers.attention import Attention
 from baton.models.layers.experts import Experts
 from baton.models.layers.recurrent import Mamba2
-from baton.models.recurrent_config import RecurrentConfig, read_recurrent
+from baton.models.recurrent_config import read_recurrent
+from baton.models.recurrent_sizes import RecurrentSizes
 from baton.models.weights.files import WeightNames
 
 STATE_SIZES = {
@@ -31,7 +32,7 @@ _NAMES = WeightNames(_SHARED | granite.NAMES.renames)
 
 @dataclass(frozen=True, kw_only=True)
 class GraniteHybridConfig(granite.GraniteConfig):
-    recurrent: RecurrentConfig | None = None  # some of its models have attention in every layer
+    recurrent: RecurrentSizes | None = None  # some of its models have attention in every layer
     conv_bias: bool
     mamba_bias: bool
 

@@ -13,7 +13,8 @@ from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
 from baton.models.layers.prediction import PredictionLayer
 from baton.models.layers.recurrent import GatedDelta
-from baton.models.recurrent_config import RecurrentConfig, read_recurrent
+from baton.models.recurrent_config import read_recurrent
+from baton.models.recurrent_sizes import RecurrentSizes
 from baton.models.weights.files import WeightNames
 
 STATE_SIZES = {
@@ -36,7 +37,7 @@ _GAIN_OFFSET = 1.0  # of every norm but the gated-delta layers' own
 
 @dataclass(frozen=True, kw_only=True)
 class QwenHybridConfig(ModelConfig):
-    recurrent: RecurrentConfig
+    recurrent: RecurrentSizes
     experts: ExpertsConfig | None = None
     predicts_tokens: bool = field(repr=False)
 

@@ -136,7 +136,7 @@ def _deepseek(keys: ModelKeys, tensors: Tensors) -> dict[str, Any]:
 
 
 def _state_sizes(keys: ModelKeys, config_keys: Iterable[str]) -> dict[str, int]:
-    """`config_keys` name the sizes, in the order of `RecurrentConfig`."""
+    """`config_keys` name the sizes, in the order of `RecurrentSizes`."""
     stored = "group_count", "time_step_rank", "state_size", "inner_size", "conv_kernel"
     groups, heads, key_dim, inner, taps = (keys.count(f"ssm.{key}") for key in stored)
     return dict(zip(config_keys, (groups, heads, key_dim, inner // heads, taps), strict=True))

@@ -67,7 +67,7 @@ class Checkpoint:
         self.tensors = unstacked(names.apply(self._list_tensors()), experts)
         self._keys_by_module = defaultdict[str, list[str]](list)
         for module, _, key in (name.rpartition(".") for name in self.tensors):
-            if key not in ("bias", *UNUSED_SCALES):
+            if key not in ("bias", "e_score_correction_bias", *UNUSED_SCALES):
                 self._keys_by_module[module].append(key)
 
     def read(self, name: str, *shape: int) -> torch.Tensor:

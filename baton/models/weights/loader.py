@@ -15,7 +15,7 @@ from baton.kernels.joined import JoinedMatrix
 from baton.kernels.quantized import QuantizedWeight, dequantize, stacked
 from baton.kernels.recurrent import Recurrence
 from baton.kernels.routing import RoutingRule
-from baton.models.recurrent_config import RecurrentConfig
+from baton.models.recurrent_sizes import RecurrentSizes
 from baton.models.shard import ModelShard
 from baton.models.weights.checkpoint import Stored, Weights
 from baton.models.weights.recurrence import load_recurrence
@@ -90,7 +90,7 @@ class Loader:
         return HeadMatrices.pack(self.kernels, weight[self.part.heads.start : self.part.heads.stop])
 
     def recurrence(
-        self, module: str, sizes: RecurrentConfig, channels: Sequence[int], has_conv_bias: bool, is_delta_rule: bool
+        self, module: str, sizes: RecurrentSizes, channels: Sequence[int], has_conv_bias: bool, is_delta_rule: bool
     ) -> Recurrence:
         heads = self.part.state_heads(sizes.value_heads)
         return load_recurrence(

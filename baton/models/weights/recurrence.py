@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from decimal import Decimal
+from decimal import Context, Decimal
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from baton.kernels.interface import Kernels
 from baton.kernels.recurrent import Recurrence
 from baton.kv_cache.spec import PANEL
-from baton.models.recurrent_config import RecurrentConfig
-from baton.models.rope_config import EXACT
+from baton.models.recurrent_sizes import RecurrentSizes
 from baton.models.weights.checkpoint import Weights
 
+_IN_SOFTWARE = Context(prec=20)  # so the same on every machine
 _MOST_LOG_RATE = 80.0  # its exponential fits in fp32, and any state is forgotten at once
 
 
@@ -21,7 +21,7 @@ def load_recurrence(
     weights: Weights,
     kernels: Kernels,
     module: str,
-    sizes: RecurrentConfig,
+    sizes: RecurrentSizes,
     heads: range,
     channels: Sequence[int],
     has_conv_bias: bool,
@@ -53,7 +53,9 @@ def load_recurrence(
     if weights.has_module(f"{module}.rate"):  # as a GGUF file has it
         rates = by_head("rate.weight").tolist()
     else:
-        rates = [-float(EXACT.exp(Decimal(each))) for each in by_head("A_log").clamp(max=_MOST_LOG_RATE).tolist()]
+        rates = [
+            -float(_IN_SOFTWARE.exp(Decimal(each))) for each in by_head("A_log").clamp(max=_MOST_LOG_RATE).tolist()
+        ]
     skips = torch.zeros(len(heads)) if is_delta_rule else by_head("D")
     constants = torch.stack([torch.tensor(rates), by_head("dt_bias"), skips], 1)
     tensors = torch.tensor(columns, dtype=torch.int32), torch.cat(conv, 2), constants
