@@ -14,6 +14,7 @@ from baton.protocol.request import OVERDUE_IN_TTFTS
 from baton.router.forecast import Forecast
 from baton.router.settings import RouterSettings
 from baton.router.state import Reason, RoutedRequest
+from baton.router.worker_table import Columns
 
 HANDOFF_SECONDS = 0.005
 LATE_SHARE = 0.1  # of the target for first tokens: a prompt leaves its role only to save this much
@@ -32,6 +33,11 @@ class Choice(NamedTuple):
     generation: int
     reason: Reason
     tail_tokens: int = 0
+
+
+def is_cached_enough(columns: Columns, uncached: np.ndarray, context: int) -> np.ndarray:
+    """Returns the workers that have so much more of a prompt cached than `context` that they should prefill it."""
+    return np.asarray(np.where(columns.streams, *_CACHED_RATIOS) * uncached < uncached[context])
 
 
 @dataclass
@@ -63,7 +69,7 @@ class LatencyPolicy:
 
         margin = 0.0 if self.settings.lend_idle_workers else LATE_SHARE * forecast.targets.ttft_seconds
         is_short = work * forecast.slowness <= forecast.targets.itl_seconds
-        is_cached = np.where(forecast.columns.streams, *_CACHED_RATIOS) * self.uncached < self.uncached[context]
+        is_cached = is_cached_enough(forecast.columns, self.uncached, context)
         is_late = forecast.wait_seconds[context] > forecast.wait_seconds + margin
         if not self.settings.lend_idle_workers:
             is_late &= self._rescuers(context, first_token)

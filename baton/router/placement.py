@@ -5,7 +5,7 @@ import numpy as np
 
 from baton.protocol.request import Targets
 from baton.router.forecast import Forecast
-from baton.router.latency_policy import Choice, LatencyPolicy
+from baton.router.latency_policy import Choice, LatencyPolicy, is_cached_enough
 from baton.router.settings import Role, RouterSettings, Routing
 from baton.router.state import Reason, Route, RoutedRequest, WorkerState
 from baton.router.worker_table import Columns, WorkerTable
@@ -48,6 +48,13 @@ class Placement:
         prefills = has_role[Role.CONTEXT] | (not splits)
         first = self._cheapest(finishers, self._costs(role, columns, uncached, prefills), columns, now)
         most = self._settings.max_local_prefill_length
+        if role is Role.CONTEXT and self._settings.prefills_by_latency and isinstance(uncached, np.ndarray):
+            has_more = has_role[Role.GENERATION] & is_cached_enough(columns, uncached, first)
+            if (
+                holders := has_more & (room >= _tokens_to_finish(routed)) & (columns.streams < columns.batch_slots)
+            ).any():
+                holder = self._cheapest(holders, uncached, columns, now)
+                return self._route_of(Choice(None, holder, Reason.CACHED), routed, columns, now)
         if prefills[first]:
             return self._route_of(Choice(None, first, Reason.ONE_WORKER), routed, columns, now)
         if most and routed.uncached_on(self._table.workers[first]) <= most:

@@ -151,9 +151,10 @@ def test_all_together(models, drafters, registered, bodies, oracle, tmp_path, mo
         "generation_servers": {**generation, "kv_cache_config": {"max_tokens": pool_blocks * 16}},
     }
     with Server.cluster(tmp_path, folder, **settings, **registered) as server, ThreadPoolExecutor(4) as clients:
-        # The first decode waits for a second request's KV, so that one of the two must be preempted as they grow.
+        # An early decode waits for a second request's KV, so that one of the two must be preempted as they grow.
+        # It is not the first, which copies a state for each choice: no read begins until that step ends.
         prompt_tokens = ADAPTER_ROWS + len(bodies[0]["prompt"])
-        (gate := tmp_path / f"gate-{prompt_tokens + 1}").touch()
+        (gate := tmp_path / f"gate-{prompt_tokens + 6}").touch()
         server.ready()
         for body in bodies[: len(BACKENDS)]:  # a request that still waits for its grammar would prevent the overlap
             server.complete(**{**body, "prompt": [5], "max_tokens": 2})

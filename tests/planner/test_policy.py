@@ -67,10 +67,14 @@ def test_a_short_queue_cuts_no_prompt_on_shared_cores(tiny, monkeypatch, shares_
     assert [record.decisions[0].reason for record in played.records] == ["handoff", reason]
 
 
-def test_a_chats_next_turn_stays_where_it_is_cached(tiny):
-    turns = [(("a", 2000),), (("a", 2000), ("b", 300))]
+@pytest.mark.parametrize(("added", "max_tokens"), [(300, 4), (300, 1), (5000, 4)])
+def test_a_chats_next_turn_stays_where_it_is_cached(tiny, added, max_tokens):
+    turns = [(("a", 2000),), (("a", 2000), ("b", added))]
     played = Played(
-        tiny, [(turns[0], 4), (turns[1], 4)], 0.1, context_servers={"kv_cache_config": {"enable_block_reuse": False}}
+        tiny,
+        [(turns[0], 4), (turns[1], max_tokens)],
+        0.1,
+        context_servers={"kv_cache_config": {"enable_block_reuse": False}},
     )
     assert [record.decisions[0].reason for record in played.records] == ["handoff", "cached"]
 
