@@ -19,6 +19,8 @@ from baton.kv_cache.source import KVLoad
 from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Request, Terms, Token
 from baton.runner.settings import EngineSettings
 
+_STATES_AHEAD = 4  # a running state, and the snapshots that a request usually leaves
+
 
 class Executor(Protocol):
     """The part of the model's executor that the engine calls between steps."""
@@ -110,7 +112,10 @@ class Engine:
         """Gets memory ready while the other worker prefills: first writes to it would double the handoff's time."""
         tokens, held = req_state.context_tokens, req_state.lead.computed // self.layout.tokens_per_block
         count = len(self.layout.entries_read(held, self.layout.logical_blocks_for(tokens), tokens))
-        if blocks := self.kv.of(req_state).pool.unused_among_next(count + self.layout.state_blocks()):
+        self._expect_writes(req_state, count + self.layout.state_blocks())
+
+    def _expect_writes(self, req_state: RequestState, count: int) -> None:
+        if blocks := self.kv.of(req_state).pool.unused_among_next(count):
             self._model.expect_writes(blocks)
 
     def end_load(self, load: KVLoad, error: str | None = None) -> None:
@@ -271,6 +276,8 @@ class Engine:
     def _end(self, req_state: RequestState) -> None:
         del self.req_states[req_state.request.id]
         self.scheduler.remove(req_state)
+        # A snapshot into memory that was never used would double its step's time.
+        self._expect_writes(req_state, _STATES_AHEAD * self.layout.state_blocks())
 
     def _check(self, req_state: RequestState) -> None:
         """Refuses a request that would take the kernels outside the model or the pool, since they check no bounds."""
