@@ -11,7 +11,7 @@ from baton.models.config import ModelConfig, read_model_config
 from baton.models.heads.config import HeadConfig, read_head_config
 from baton.models.locate import locate_draft_head, locate_model
 from baton.router.settings import Role
-from baton.runner.settings import HEADS, SpeculationSettings
+from baton.runner.settings import DRAFTED_STATES, HEADS, SpeculationSettings
 from baton.text.tokenizer import Tokenizer
 
 
@@ -24,6 +24,12 @@ class PlannedDrafter:
         if isinstance(self.model, ModelConfig):
             return self.model.weight_bytes(dtype, quantization)
         return self.model.parameters * DTYPE_BYTES[dtype] if self.model else 0
+
+    def state_bytes(self, target: KVLayout, max_batch_size: int) -> int:
+        if not isinstance(self.model, ModelConfig):
+            return 0
+        own = self.model.kv_layout(target.tokens_per_block, target.dtype)
+        return min(DRAFTED_STATES, max_batch_size) * own.state_blocks(self.settings.max_draft_tokens) * own.block_bytes
 
     def bytes_per_block(self, target: KVLayout) -> int:
         """The drafter's KV bytes for each block of the target's pool."""

@@ -112,6 +112,8 @@ def share_memory(
 def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
     if not layout.specs:
         return 0
+    if rank.drafter:
+        spare_bytes = max(0, spare_bytes - rank.drafter.state_bytes(layout, batch_limits(rank.worker)[0]))
     pool_bytes = int(spare_bytes * rank.worker.kv_memory_fraction)
     block_bytes = rank.part.of_layout(layout).block_bytes
     block_bytes += rank.drafter.bytes_per_block(layout) * rank.kv_ranks if rank.drafter else 0

@@ -58,8 +58,8 @@ class KVCacheManager:
     def has_hit(self, key: bytes) -> bool:
         return key in (self.states.snapshots.by_key if self.states else self.index.by_key)
 
-    def blocks_found(self, req_state: RequestState) -> int:
-        return len(self._find(req_state)) * self._layout.full_groups
+    def tokens_found(self, req_state: RequestState) -> int:
+        return len(self._find(req_state)) * self._layout.tokens_per_block
 
     def blocks_needed(self, req_state: RequestState, tokens: int) -> int:
         settings, prompt_tokens = self._settings, len(req_state.request.prompt)

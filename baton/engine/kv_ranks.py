@@ -7,6 +7,8 @@ from baton.engine.request_state import RequestState
 from baton.kv_cache.layout import KVLayout
 from baton.runner.settings import EngineSettings
 
+_REQUESTS_A_HIT = 8  # how many more requests a rank may have, and still get one whose whole prompt it has cached
+
 
 class KVRanks:
     """Gives each request a pool when it is admitted. All its blocks are there, and that rank runs its attention."""
@@ -20,10 +22,15 @@ class KVRanks:
         return self.managers[req_state.kv_rank]
 
     def reserve(self, req_state: RequestState, tokens: int) -> bool:
-        """Reserves room in the pool that holds least, less what it has cached of the prompt, or else in any."""
+        """Reserves room in the pool with the best hit and the fewest requests, or else in any."""
+
+        def cost(rank: int) -> tuple[float, int]:
+            pool, found = self.pools[rank], self.managers[rank].tokens_found(req_state) / len(req_state.request.prompt)
+            return pool.requests - _REQUESTS_A_HIT * found, pool.reserved
+
         ranks = list(range(len(self.managers)))
         if len(ranks) > 1:
-            ranks.sort(key=lambda rank: self.pools[rank].reserved - self.managers[rank].blocks_found(req_state))
+            ranks.sort(key=cost)
         for rank in ranks:
             req_state.kv_rank = rank
             if self.of(req_state).reserve(req_state, tokens):

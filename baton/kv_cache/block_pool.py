@@ -97,6 +97,10 @@ class BlockPool:
             reservation.pin(block)
         return reservation
 
+    @property
+    def requests(self) -> int:
+        return len(self._reservations)
+
     def take(self) -> int:
         """Returns the lowest free block, so that memory already touched is used again and neighbours stay together."""
         if self._free:

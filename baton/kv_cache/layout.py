@@ -39,11 +39,13 @@ class KVLayout:
 
     @cached_property
     def state_piece_floats(self) -> int:
-        """As many as fit beside each other in a block of the whole model's KV."""
+        """About as many as fit in a block of the whole model's KV. It rounds to whichever side pads less."""
         assert self.state
         paged = KVLayout(tuple(spec for spec in self.specs if spec != self.state), self.tokens_per_block, self.dtype)
         heads = self.specs.count(self.state) * self.state.kv_heads
-        return max(PANEL, min(paged.block_bytes // (4 * heads), self.state.head_floats()) // PANEL * PANEL)
+        room = min(paged.block_bytes // (4 * heads), self.state.head_floats())
+        fewer = room // PANEL * PANEL
+        return fewer if room * room < fewer * (fewer + PANEL) else fewer + PANEL
 
     def state_blocks(self, draft_tokens: int = 0) -> int:
         """The blocks of one sequence's recurrent state. A handoff or a snapshot has none for drafts."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.prefix_index import CachedBlock, PrefixIndex
 
+_SPECULATIVE_SHARE = 0.25  # of `most`, or one long prompt's would push out of the pool what is really reused
+
 
 class StateSnapshots:
     """Snapshots by the key of the logical block that they follow. One goes when that block, or any of its own, does.
@@ -35,7 +37,7 @@ class StateSnapshots:
                 listener(key, True)
         if key in self.by_key and not is_speculative:
             self.use(key)
-        if len(self.by_key) > self.most:
+        if len(self.by_key) > self.most or len(self._speculative) > max(1, _SPECULATIVE_SHARE * self.most):
             self.drop(next(iter(self._speculative or self._likely)))
         return is_new
 

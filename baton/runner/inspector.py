@@ -165,6 +165,7 @@ class Inspector:
                 "start": span.start,
                 "kept_rows": span.logit_rows,
                 "is_source": span.is_source,
+                "kv_rank": span.kv_rank,
             }
             for each in self._passes
             for span in each

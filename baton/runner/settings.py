@@ -6,6 +6,7 @@ from typing import Literal
 from baton.kv_cache.layout import KVLayout
 
 SCORED_ROWS = 128  # most prompt positions and drafts in a step that get logits, at 4 bytes a vocabulary entry
+DRAFTED_STATES = 16  # sequences that a draft model keeps a recurrent state for; a larger batch gains little from drafts
 HEADS = "Eagle3", "MTP"
 
 

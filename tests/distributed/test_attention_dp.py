@@ -33,3 +33,15 @@ def test_ranks_run_twice_the_requests_that_one_pool_holds_and_an_idle_one_holds_
     found, _ = run_engine(model, [requests], 1, spy, parallel=ParallelSettings(2, 1, 2, attention_dp=True), **pool)
     assert by_choice(found) == each_alone(model, requests)
     assert list(filter(None, homes)) == [[0, 1]] * 10 + [[1]] * 10
+
+
+def test_a_prompt_goes_to_the_rank_that_has_it_cached_though_a_stream_runs_there(tmp_path):
+    def request(name, prompt, max_tokens):
+        return Request(name, prompt, Sampling(max_tokens, ignore_eos=True))
+
+    rounds = [
+        [request("first", some_tokens(110), 1)],
+        [request("stream", [7], 9), request("next", some_tokens(120), 1)],
+    ]
+    _, engine = run_engine(write_family(tmp_path, "qwen3_5"), rounds, parallel=ParallelSettings(2, attention_dp=True))
+    assert engine.prompt_tokens_computed == 110 + 1 + 120 - 96

@@ -3,8 +3,9 @@
 import pytest
 
 from baton.protocol.request import Request, Sampling
+from baton.runner.settings import SpeculationSettings
 from tests.support.families import write_family
-from tests.support.in_process import generate, run_engine
+from tests.support.in_process import generate, load_executor, run_engine
 from tests.support.tiny_model import some_tokens
 
 POOL = {"tokens_per_block": 16, "num_blocks": 2000}
@@ -69,3 +70,21 @@ def test_a_shared_system_prompt_is_found_to_its_last_block_from_the_third_reques
     found, engine = run_engine(hybrid, [[each] for each in requests], **POOL)
     assert engine.prompt_tokens_computed == 3 * 790 - 512 - 700 // 16 * 16
     assert found == generate(hybrid, requests, reuses_blocks=False, **POOL)
+
+
+def test_a_long_prompts_unused_snapshots_do_not_push_out_a_prefix_that_is_reused(hybrid):
+    short, long = some_tokens(100), some_tokens(900, 1)
+    rounds = [[request(str(at), prompt)] for at, prompt in enumerate([short, short, long, short])]
+    state_blocks = load_executor(hybrid, **POOL).layout.state_blocks()
+    pool = {"num_blocks": 70 + 6 * state_blocks, "state_snapshot_fraction": 1.0, "state_snapshot_interval": 64}
+    _, engine = run_engine(hybrid, rounds, **POOL | pool, max_num_tokens=64)
+    assert engine.prompt_tokens_computed == 100 + 20 + 900 + 20
+
+
+def test_a_recurrent_draft_model_has_a_state_for_each_of_several_sequences(hybrid, tiny):
+    requests, drafts = (
+        [request(str(at), some_tokens(9, at), 9) for at in range(6)],
+        SpeculationSettings("DraftTarget", 2, str(hybrid), adapts=False),
+    )
+    small, large = (run_engine(tiny, [requests], speculation=drafts, num_blocks=blocks)[1] for blocks in (6, 2000))
+    assert small.draft_tokens == large.draft_tokens > 0

@@ -127,7 +127,9 @@ def test_keys_that_this_model_or_layout_has_no_use_for_are_named(tiny):
     assert re.fullmatch(r"these keys have no effect: enable_attention_dp \(.*\), mamba_state_cache_interval", note)
 
 
-def test_a_state_wastes_little_of_its_blocks(tmp_path):
-    config = parse_model_config(QWEN_0_8B, tmp_path)
-    layout = config.kv_layout(32, "bfloat16")
-    assert 4 * config.state_elements < layout.state_blocks() * layout.block_bytes < 1.15 * 4 * config.state_elements
+@pytest.mark.parametrize("keys", [QWEN_0_8B, GRANITE_H_350M, QWEN3_NEXT])
+def test_a_state_wastes_little_of_its_blocks(tmp_path, keys):
+    config = parse_model_config(keys, tmp_path)
+    layout, sizes = config.kv_layout(32, "bfloat16"), config.recurrent
+    needed = 4 * len(sizes.layers) * sizes.value_heads * sizes.spec.head_floats()
+    assert needed <= layout.state_blocks() * layout.block_bytes < 1.1 * needed

@@ -16,7 +16,7 @@ from baton.kernels.interface import TokenSpan, empty_logits
 from baton.kv_cache.span_state import SpanState
 from baton.models.config import read_model_config
 from baton.runner.model_runner import Copies, ModelRunner
-from baton.runner.settings import EngineSettings, ParallelSettings
+from baton.runner.settings import DRAFTED_STATES, EngineSettings, ParallelSettings
 from baton.runner.spans import batches_of, trial_spans, with_table
 
 _HORIZON_TOKENS = 64  # the cost of a draft prefill is spread over at most this many later tokens
@@ -42,7 +42,8 @@ class ModelDrafter(Drafter):
         self._settings = own = replace(
             settings,
             model_folder=folder,
-            num_blocks=logical_blocks * layout.groups + self._state_blocks,
+            num_blocks=logical_blocks * layout.groups
+            + min(DRAFTED_STATES, settings.max_batch_size) * self._state_blocks,
             max_seq_len=min(settings.max_seq_len, config.max_positions),
             parallel=ParallelSettings(),
             speculation=None,

@@ -46,10 +46,11 @@ def read_config(family: Family, file: ConfigFile) -> QwenHybridConfig:
     file.only("attn_output_gate", True)
     config, every = llama.read_common_keys(family, file), file.integer("full_attention_interval", 4)
     sizes = read_recurrent(file, list(STATE_SIZES), config.layers, lambda layer: (layer + 1) % every > 0)
+    has_layer = file.get("mtp_num_hidden_layers", True)  # Qwen3-Next has one, and no key for it
     return llama.with_attention_bias(config, file).extended(
         QwenHybridConfig,
         recurrent=replace(sizes, is_tiled=bool(file.get("linear_value_heads_are_tiled"))),  # as in a GGUF file
-        predicts_tokens=bool(file.get("mtp_num_hidden_layers", True)),  # Qwen3-Next has the layer, and no key for it
+        predicts_tokens=bool(has_layer and not file.get("mtp_use_dedicated_embeddings")),
     )
 
 

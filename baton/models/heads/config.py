@@ -74,7 +74,10 @@ def read_mtp_config(target: ModelConfig) -> MtpConfig:
     if not isinstance(model := target.build_model(), Decoder) or not model.prediction:
         raise SetupError(f"MTP drafts with a checkpoint's prediction layer, and {target.family.architecture} has none")
     if not target.predicts_tokens:
-        raise SetupError("MTP drafts with a checkpoint's prediction layer, and this one's config names none")
+        raise SetupError(
+            "MTP drafts with a prediction layer that shares the model's embedding, and this one's config names none; "
+            "a conversion, as to GGUF, may have left it out"
+        )
     return MtpConfig(target, (target.layers,), model.prediction)
 
 
