@@ -156,18 +156,17 @@ def test_all_together(models, drafters, registered, bodies, oracle, tmp_path, mo
         prompt_tokens = ADAPTER_ROWS + len(bodies[0]["prompt"])
         (gate := tmp_path / f"gate-{prompt_tokens + 6}").touch()
         server.ready()
-        for body in bodies[: len(BACKENDS)]:  # a request that still waits for its grammar would prevent the overlap
+        for body in bodies[: len(BACKENDS)]:  # so that no request waits for its grammar while another runs
             server.complete(**{**body, "prompt": [5], "max_tokens": 2})
         blocks, steps = server.total("blocks_received"), server.total("overlapped_steps", "generation")
         answers = [clients.submit(server.complete, **body) for body in bodies]
         blocks += handoff_blocks * (2 if ATTENTION_DP in features else 1)
         wait_until(lambda: server.total("blocks_received") > blocks, "one pool has been handed two")
-        wait_until(lambda: server.total("overlapped_steps", "generation") > steps, "a second step is under way")
         gate.unlink()
         assert [bits(answer.result()) for answer in answers] == expected
         assert any(cached_tokens(answer.result()) for answer in answers)
         (worker,) = server.workers("generation")
-        assert worker["pauses"] and worker["accepted_draft_tokens"]
+        assert worker["pauses"] and worker["accepted_draft_tokens"] and worker["overlapped_steps"] > steps
         assert worker["accepted_draft_tokens"] < worker["draft_tokens"] and not worker["recomputed_requests"]
         tensor, pipeline = (generation.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
         assert tensor == pipeline == 1 or f"tp{tensor}pp{pipeline}" in server.output
