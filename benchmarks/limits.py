@@ -76,6 +76,11 @@ def step_bytes(config: ModelConfig, context_tokens: int) -> int:
     return weights + kv * DTYPE_BYTES[config.dtype] + 4 * config.state_elements
 
 
+def let_settle(config: ModelConfig) -> None:
+    """After a request, a worker touches memory for its next states. That would slow a probe, or the peer."""
+    time.sleep(1.5 if config.recurrent else 0)
+
+
 class Limits:
     """Reads `size_bytes` of huge pages with `threads` threads, as a decode step reads its weights."""
 

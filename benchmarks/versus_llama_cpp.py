@@ -20,7 +20,7 @@ from baton.host import this_host
 from baton.kernels.cpu.target import CPU_NAME, INTEGERS, TARGET
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
-from benchmarks.limits import Limits, attention_flops, prefill_flops, step_bytes
+from benchmarks.limits import Limits, attention_flops, let_settle, prefill_flops, step_bytes
 from benchmarks.loads import at_once, measure
 from tests.support.servers import AS_SHIPPED, Server, wait_until
 
@@ -82,6 +82,7 @@ def peer(args, gguf, flags):
 
 
 def share_of_limit(row, rate, config, limits):
+    let_settle(config)
     if row == "decode":
         bandwidth = limits.read_bytes_per_second()
         return rate * step_bytes(config, DECODE_PROMPT_TOKENS + DECODE_TOKENS // 2) / bandwidth, bandwidth / 1e9

@@ -20,7 +20,7 @@ from baton.kernels.cpu.target import CPU_NAME, TARGET
 from baton.kv_cache.layout import DTYPE_BYTES
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
-from benchmarks.limits import Limits, attention_flops, prefill_flops, step_bytes
+from benchmarks.limits import Limits, attention_flops, let_settle, prefill_flops, step_bytes
 from tests.support.servers import Server
 from tests.support.tiny_model import REAL_MODEL
 
@@ -92,11 +92,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, Server(Path(scratch), "serve", folder, *flags) as server:
         server.ready()
         for _ in range(1 + args.rounds):
-            ours, flops, theirs = (
-                prefill_rate(server, prompt),
-                limits.flops_per_second(config.dtype, attention_share),
-                prefiller.prefill_rate(prompt),
-            )
+            ours = prefill_rate(server, prompt)
+            let_settle(config)
+            flops, theirs = limits.flops_per_second(config.dtype, attention_share), prefiller.prefill_rate(prompt)
             rows["prefill, Baton (tokens/s)"].append(ours)
             rows[f"prefill, transformers {prefiller.dtype} (tokens/s)"].append(theirs)
             rows["prefill, Baton / transformers"].append(ours / theirs)
