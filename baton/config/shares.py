@@ -130,11 +130,8 @@ def _spare_bytes_each(
 ) -> int:
     """Returns the bytes of host or GPU memory left for each rank's KV, after weights, activations and libraries."""
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
-    row += (
-        4
-        * 3
-        * max((model.heads * spec.head_dim for spec in model.cache_specs if isinstance(spec, LatentSpec)), default=0)
-    )
+    latent = max((spec.head_dim for spec in model.cache_specs if isinstance(spec, LatentSpec)), default=0)
+    row += 4 * 3 * model.heads * latent
     if sizes := model.recurrent:
         row += 4 * (2 * sizes.key_heads * sizes.key_dim + 4 * sizes.value_heads * sizes.value_dim)
     if experts := model.experts:  # a row for each choice, before and after the ranks' columns are joined

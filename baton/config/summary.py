@@ -93,9 +93,7 @@ def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[t
             ("", f"attention data parallelism: {engine.parallel.kv_ranks} such pools, each with its own requests")
         )
     if state_blocks := layout.state_blocks(engine.max_draft_tokens):
-        snapshots = (
-            int(engine.reuses_blocks * engine.state_snapshot_fraction * engine.num_blocks) // layout.state_blocks()
-        )
+        snapshots = engine.most_snapshots(layout)
         rows.append(
             ("", f"a sequence's recurrent state takes {state_blocks} blocks; up to {snapshots} snapshots are cached")
         )

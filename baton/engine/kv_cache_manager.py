@@ -19,7 +19,7 @@ class KVCacheManager:
     def __init__(
         self, settings: EngineSettings, layout: KVLayout, copy_block: Callable[[int, int], None], kv_rank: int = 0
     ) -> None:
-        self.pool = BlockPool(settings.num_blocks, kv_rank * settings.num_blocks)
+        self.pool = BlockPool(settings.num_blocks, settings.blocks_of(kv_rank).start)
         self.index = PrefixIndex(self.pool, settings.max_cached_prompts)
         self.states = StateManager(settings, layout, self.pool, self.index) if layout.state else None
         self._tiers: list[KVSource] = []

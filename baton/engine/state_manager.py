@@ -18,8 +18,7 @@ class StateManager:
 
     def __init__(self, settings: EngineSettings, layout: KVLayout, pool: BlockPool, index: PrefixIndex) -> None:
         self.snapshot_blocks = layout.state_blocks()
-        most = int(settings.state_snapshot_fraction * pool.total) // self.snapshot_blocks
-        self.snapshots = StateSnapshots(pool, index, most)
+        self.snapshots = StateSnapshots(pool, index, settings.most_snapshots(layout))
         self._running_blocks = layout.state_blocks(settings.max_draft_tokens)
         self._pool, self._size = pool, layout.tokens_per_block
         self._interval = layout.logical_blocks_for(settings.state_snapshot_interval) * self._size

@@ -11,7 +11,7 @@ STATE_FIELDS = 8  # first row, tokens, start, held, settled, its blocks' place, 
 
 @dataclass(frozen=True, eq=False)
 class Recurrence:
-    """The heads of one layer that a rank holds. Heads that share a query and a key each convolve them again."""
+    """The heads of one layer that a rank holds. Heads that share a query and a key each have their taps."""
 
     is_delta_rule: bool  # otherwise Mamba-2
     columns: torch.Tensor  # [heads, 5], int32: where a head's query, key, value, step and strength are in a row

@@ -21,3 +21,7 @@ class RecurrentSizes:
 
     def key_head_of(self, head: int) -> int:
         return head % self.key_heads if self.is_tiled else head // (self.value_heads // self.key_heads)
+
+    def key_heads_of(self, heads: range) -> list[int]:
+        """Returns the key heads that a rank with these value heads computes, in the order of its rows."""
+        return sorted(set(map(self.key_head_of, heads)))

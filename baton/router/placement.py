@@ -50,9 +50,8 @@ class Placement:
         most = self._settings.max_local_prefill_length
         if role is Role.CONTEXT and self._settings.prefills_by_latency and isinstance(uncached, np.ndarray):
             has_more = has_role[Role.GENERATION] & is_cached_enough(columns, uncached, first)
-            if (
-                holders := has_more & (room >= _tokens_to_finish(routed)) & (columns.streams < columns.batch_slots)
-            ).any():
+            holders = has_more & (room >= _tokens_to_finish(routed)) & (columns.streams < columns.batch_slots)
+            if holders.any():
                 holder = self._cheapest(holders, uncached, columns, now)
                 return self._route_of(Choice(None, holder, Reason.CACHED), routed, columns, now)
         if prefills[first]:

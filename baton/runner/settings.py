@@ -100,6 +100,10 @@ class EngineSettings:
         """Returns the numbers that one pool's blocks have in the instance."""
         return range(kv_rank * self.num_blocks, (kv_rank + 1) * self.num_blocks)
 
+    def most_snapshots(self, layout: KVLayout) -> int:
+        """Returns how many recurrent states one pool may cache."""
+        return int(self.reuses_blocks * self.state_snapshot_fraction * self.num_blocks) // layout.state_blocks()
+
     def longest_request(self, layout: KVLayout) -> int:
         """Returns the most tokens of a prompt and its output together. An encoder's answer counts as one token."""
         if not layout.specs:

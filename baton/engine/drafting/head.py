@@ -38,8 +38,9 @@ class HeadDrafter(Drafter):
         self._forward = kernels.prepare(
             partial(head.forward, cache=self.cache, states=self._states), rows, self._max_drafts
         )
-        self._logits = empty_logits(self._max_drafts, vocab_size, self.cache.data.device)
-        self._logits.fill_(-torch.inf)  # tokens outside the head's vocabulary stay so
+        if self._target_ids is not None:
+            self._logits = empty_logits(self._max_drafts, vocab_size, self.cache.data.device)
+            self._logits.fill_(-torch.inf)  # tokens outside the head's vocabulary stay so
         # For each draft, the next position that the head computes and the state that it reads there.
         self._reached: WeakKeyDictionary[Draft, tuple[int, torch.Tensor]] = WeakKeyDictionary()
         self._guessed_for: set[RunningChunk] = set()  # `guess` has already computed their first position

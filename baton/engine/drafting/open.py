@@ -50,6 +50,7 @@ def _mtp(settings: EngineSettings, target: ModelRunner) -> MtpHead:
         lm_head = model.head
     else:
         lm_head = embedding if target.config.tied_embeddings else model.load_head(_whole_loader(settings, target))
+    # A loader of its own: what it reads makes the head's identity, which must not depend on the layout.
     return MtpHead(read_mtp_config(target.config), _whole_loader(settings, target), embedding, lm_head)
 
 

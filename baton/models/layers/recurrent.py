@@ -38,17 +38,14 @@ class RecurrentMixer(Mixer):
 
     def parameters(self, part: ModelShard) -> int:
         sizes, heads = self._sizes, part.state_heads(self._sizes.value_heads)
-        outputs = 2 * len(self._key_heads(heads)) * sizes.key_dim + 2 * len(heads) * (sizes.value_dim + 1)
+        outputs = 2 * len(sizes.key_heads_of(heads)) * sizes.key_dim + 2 * len(heads) * (sizes.value_dim + 1)
         return outputs * self.config.hidden_size + len(part.hidden) * self._values
-
-    def _key_heads(self, heads: range) -> list[int]:
-        return sorted(set(map(self._sizes.key_head_of, heads)))
 
     def _load(self, load: Loader, name: str, inputs: Inputs, channels: Sequence[int], has_conv_bias: bool) -> None:
         """`channels` has the convolution's first channel for the queries, the keys and the values."""
         sizes, hidden = self._sizes, self.config.hidden_size
         heads = load.part.state_heads(sizes.value_heads)
-        keys = self._key_heads(heads)
+        keys = sizes.key_heads_of(heads)
         gates = [each.of(heads) for each in (inputs.step, inputs.strength) if each]
         joined = [inputs.query.of(keys), inputs.key.of(keys), inputs.value.of(heads), *gates]
         self._in = load.segments(joined, hidden, self.has_bias)

@@ -51,14 +51,13 @@ class Loader:
         `outputs` count in units of `unit` rows, such as heads.
         """
         sizes, segments = [count * unit for count, _ in outputs], []
-        for index, (_, rows) in enumerate(outputs):
-            is_fused = len(modules) == 1
-            module, height, first = (
-                (modules[0], sum(sizes), sum(sizes[:index])) if is_fused else (modules[index], sizes[index], 0)
-            )
-            segments.append(
-                Segment(module, height, [range(first + rows.start * unit, first + rows.stop * unit)], sizes[index])
-            )
+        for index, (size, (_, rows)) in enumerate(zip(sizes, outputs, strict=True)):
+            if len(modules) == 1:
+                module, height, first = modules[0], sum(sizes), sum(sizes[:index])
+            else:
+                module, height, first = modules[index], size, 0
+            own = range(first + rows.start * unit, first + rows.stop * unit)
+            segments.append(Segment(module, height, [own], size))
         return self.segments(segments, inputs, has_bias, gated, is_table)
 
     def segments(

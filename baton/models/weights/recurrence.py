@@ -32,7 +32,7 @@ def load_recurrence(
     `channels` has the convolution's first channel for the queries, the keys and the values.
     """
     key_heads = list(map(sizes.key_head_of, heads))
-    held, key_dim, value_dim = sorted(set(key_heads)), sizes.key_dim, sizes.value_dim
+    held, key_dim, value_dim = sizes.key_heads_of(heads), sizes.key_dim, sizes.value_dim
     keys, values, steps = itertools.accumulate([len(held) * key_dim, len(held) * key_dim, len(heads) * value_dim])
     strengths = steps + is_delta_rule * len(heads)
     columns = [
