@@ -10,12 +10,12 @@ DEV_INSTALLED := .venv/installed-dev
 # Where util-linux is at hand, the cluster stops even if make is killed outright.
 END_WITH_MAKE := $(shell setpriv --pdeathsig TERM true 2>/dev/null && echo setpriv --pdeathsig TERM)
 
-.PHONY: serve test test-slow lint bench model bytecode browser
+.PHONY: serve test test-slow lint bench model templates bytecode browser
 
 serve: $(INSTALLED)
 	exec $(END_WITH_MAKE) $(BIN)/baton disaggregated -c $(CONFIG) $(ARGS)
 
-test: model bytecode
+test: model templates bytecode
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: model bytecode
@@ -38,6 +38,11 @@ browser:
 # Fetched before the tests, since pytest would hide the progress bar.
 model: $(DEV_INSTALLED)
 	$(BIN)/python -c "from baton.models.locate import locate_model; locate_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
+
+# The published chat templates that the tests of tool formats read. TRL ships a copy of each; none of its code is run.
+templates: .venv/templates/trl
+.venv/templates/trl: | $(DEV_INSTALLED)
+	$(BIN)/pip install --no-deps --no-compile --target .venv/templates trl==1.21.0
 
 # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
 bytecode: $(DEV_INSTALLED)

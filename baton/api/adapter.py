@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 from pydantic import Field
+from starlette.routing import Route
 
 from baton.api.bodies import Json, parse_body
+from baton.api.response_store import ResponseStore
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
@@ -24,6 +26,7 @@ class Adapter:
     """A wire format. A subclass owns the shapes of its bodies, answers and errors; the server owns all the I/O."""
 
     id_prefix: ClassVar[str] = ""  # an answer's id is this, then the request's
+    id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)
 
     @staticmethod
     def error_json(error: RequestError) -> Json:
@@ -32,6 +35,11 @@ class Adapter:
         if error.status >= 500:
             kind = "server_error"
         return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+    @staticmethod
+    def other_routes(store: ResponseStore) -> list[Route]:
+        """Returns the format's routes that take no body."""
+        return []
 
 
 class LocalAdapter(Adapter, ABC):
@@ -69,7 +77,7 @@ class ModelAdapter(Adapter, ABC):
         self.request_timeout: float | None = body.request_timeout
         self.user = short_digest(body.user, body.safety_identifier)
         self.request_id = self.output_processors[0].request.label
-        self.model_name = input_processor.model_name
+        self.model_name = body.model or input_processor.model_name
         self.numerics_id = numerics_id
         self.prompt_tokens = sum(len(each.request.given_prompt) for each in self.output_processors)
 
@@ -84,6 +92,14 @@ class ModelAdapter(Adapter, ABC):
             adapter.pin_choices(sent := json.loads(raw), body)
             adapter.logged_body = compact_json(sent).encode()
         return adapter
+
+    @staticmethod
+    async def recall(raw: bytes, store: ResponseStore) -> bytes:
+        """Returns the body with whatever stored answers it refers to written out, so that it stands alone."""
+        return raw
+
+    async def save(self, store: ResponseStore) -> None:
+        """Stores the finished answer. The client gets the answer's end only after this, so it can refer to it."""
 
     @abstractmethod
     def begin(self, body: Any, input_processor: InputProcessor, limits: WorkerLimits) -> list[OutputProcessor]:

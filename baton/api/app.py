@@ -23,6 +23,7 @@ from baton.api.adapters import load_adapters
 from baton.api.exchange import BodyReader, RequireApiKey, UntilHangUp, error_response, stream, whole_response
 from baton.api.observability import PAGE_PATHS, ObservingRoutes
 from baton.api.preparation import LargeBodies, prepare
+from baton.api.response_store import MemoryResponseStore, ResponseStore
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
@@ -37,8 +38,8 @@ from baton.router.settings import Role, RouterSettings
 
 _OPEN_PROMPTS_BEYOND_QUEUE = 2048
 _MAX_JOIN_BYTES = 4096
-_EXPOSED_HEADERS = ["Retry-After", "X-Request-Id"]
-_USER_KEY = re.compile(rb'"(?:user|safety_identifier)"\s*:')
+_EXPOSED_HEADERS = ["Retry-After", "X-Request-Id", "Request-Id"]
+_USER_KEY = re.compile(rb'"(?:user|safety_identifier|user_id)"\s*:')
 _GRACE_SECONDS = 10.0  # for a client to read that its request has timed out
 
 
@@ -71,7 +72,9 @@ class HttpServer:
         grammars: Grammars,
         large_bodies: LargeBodies,
         access: Access,
+        store: ResponseStore | None = None,
     ) -> None:
+        """`store` is one that several routers share. By default a router has its own."""
         name = input_processor.model_name
         self.is_open = False
         self.request_slots = RequestSlots(self._most_open_prompts)
@@ -81,10 +84,13 @@ class HttpServer:
         self._grammars = grammars
         self._large_bodies = large_bodies
         self._bodies = BodyReader()
-        self._model_card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "baton"}
+        self._store = store or MemoryResponseStore(settings.response_store_bytes, settings.response_store_seconds)
+        card = {"object": "model", "created": int(time.time()), "owned_by": "baton"}
+        self._model_cards = {each: {"id": each, **card} for each in input_processor.model_names}
         self.observer = connections.lifecycle.listener = Observer(settings.observing, name)
         routes = [
             *(Route(path, partial(self._post, adapter), methods=["POST"]) for path, adapter in load_adapters().items()),
+            *(route for adapter in load_adapters().values() for route in adapter.other_routes(self._store)),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/version", lambda _: JSONResponse({"version": __version__})),
@@ -101,7 +107,9 @@ class HttpServer:
         if access.api_key:
             self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join", *PAGE_PATHS}, refuse=self._refuse)
         if origins := access.cors_origins:
-            self.app = CORSMiddleware(self.app, origins, ["GET", "POST"], ["*"], expose_headers=_EXPOSED_HEADERS)
+            self.app = CORSMiddleware(
+                self.app, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=_EXPOSED_HEADERS
+            )
 
     @property
     def is_ready(self) -> bool:
@@ -138,7 +146,8 @@ class HttpServer:
 
     async def _models(self, http: HttpRequest) -> Response:
         self._input_processor.check_model(asked := http.path_params.get("name"))
-        return JSONResponse(self._model_card if asked else {"object": "list", "data": [self._model_card]})
+        cards = self._model_cards
+        return JSONResponse(cards[asked] if asked else {"object": "list", "data": list(cards.values())})
 
     async def _post(self, kind: Any, http: HttpRequest) -> Response:
         answer = self._answer_locally if issubclass(kind, LocalAdapter) else self._answer
@@ -163,6 +172,7 @@ class HttpServer:
             check_length(lifecycle, self._settings, 1, began, address, short_digest(None, None))
         preparation = partial(kind.prepare, self._limits(), lifecycle.numerics_id, log is not None)
         with RequestSlot(self.request_slots) as slot:
+            raw = await kind.recall(raw, self._store)
             adapter = await prepare(preparation, self._input_processor, raw, self._large_bodies)
             output_processors = adapter.output_processors
             for output_processor in output_processors:
@@ -181,9 +191,9 @@ class HttpServer:
             arrivals = generate(lifecycle, output_processors, self._grammars.validate, deadline, origin)
             async with aclosing(arrivals):
                 if adapter.streams:
-                    await stream(arrivals, adapter, slot.watching(send))
+                    await stream(arrivals, adapter, self._store, slot.watching(send))
                 else:
-                    response = await whole_response(arrivals, adapter)
+                    response = await whole_response(arrivals, adapter, self._store)
                     await response(scope, receive, send)
 
     async def _settle_grammar(self, output_processors: list[OutputProcessor], deadline: Deadline) -> None:

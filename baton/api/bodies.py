@@ -8,7 +8,7 @@ from pydantic import PlainValidator
 from pydantic_core import from_json
 
 from baton.errors import RequestError, did_you_mean, first_line
-from baton.frontend.parameters import GUIDED_KEYS, Parameters
+from baton.frontend.parameters import FORMAT_KEYS, Parameters
 from baton.frontend.strict import StrictObject
 
 MAX_BODY_BYTES = 32 << 20
@@ -18,6 +18,7 @@ _HINTS = {"recursion": "; a body may be nested 200 levels deep", "hex escape": "
 # These fields only describe the call, or ask for speed, so dropping them changes no answer.
 _IGNORED = {"user", "safety_identifier", "metadata", "store", "service_tier", "prediction"}
 _IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
+_IGNORED |= {"client_metadata", "stream_options", "max_tool_calls", "speed", "inference_geo"}
 # Not implemented, but harmless at these values, which clients often send unasked.
 _ONLY_AT: dict[str, list[Any]] = {
     "echo": [False],
@@ -27,6 +28,8 @@ _ONLY_AT: dict[str, list[Any]] = {
     "functions": [[]],
     "function_call": ["none"],
     "continue_final_message": [False],
+    "background": [False],
+    "truncation": ["disabled"],
     "early_stopping": [False],
     "spaces_between_special_tokens": [False],
 }
@@ -47,7 +50,7 @@ BodyType = TypeVar("BodyType", bound=StrictObject)
 def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
     fields = _parse_json(raw)
     for key, value in list(fields.items()):
-        if key in kind.model_fields or (key in GUIDED_KEYS and issubclass(kind, Parameters)):
+        if key in kind.model_fields or (key in FORMAT_KEYS and issubclass(kind, Parameters)):
             continue
         if key in _ONLY_AT and value is not None and value not in _ONLY_AT[key]:
             raise RequestError(f"'{key}' is not supported here, other than as {json.dumps(_ONLY_AT[key][0])}", key)
@@ -58,9 +61,13 @@ def parse_body(kind: type[BodyType], raw: bytes) -> BodyType:
     return kind.checked(fields)
 
 
-def _parse_json(raw: bytes) -> Json:
+def check_size(raw: bytes) -> None:
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS or raw.count(b",") > MAX_COMMAS:
         raise RequestError(f"the body has over {MAX_BRACKETS} opening brackets or {MAX_COMMAS} commas", status=413)
+
+
+def _parse_json(raw: bytes) -> Json:
+    check_size(raw)
     try:
         fields = from_json(raw.decode(json.detect_encoding(raw)), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:

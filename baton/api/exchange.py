@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton.api.adapter import Adapter, ModelAdapter
 from baton.api.adapters import load_adapters
 from baton.api.bodies import MAX_BODY_BYTES
+from baton.api.response_store import ResponseStore
 from baton.errors import Overloaded, RequestError
 from baton.router.generation import Arrived
 from baton.router.lifecycle import OUT_OF_RETRIES
@@ -80,14 +81,20 @@ async def _write(writer: Callable[[Arrived], bytes], arrived: Arrived, adapter: 
     return await asyncio.to_thread(writer, arrived) if adapter.is_slow_to_write(arrived) else writer(arrived)
 
 
-async def whole_response(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter) -> Response:
+def _id_headers(adapter: Adapter | type[Adapter], label: str) -> dict[str, str]:
+    return dict.fromkeys(adapter.id_headers, quote(label))
+
+
+async def whole_response(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, store: ResponseStore) -> Response:
     answer = await _write(adapter.write_whole, [event async for events in arrivals for event in events], adapter)
-    return Response(answer, headers={"x-request-id": quote(adapter.request_id)}, media_type="application/json")
+    await adapter.save(store)
+    return Response(answer, headers=_id_headers(adapter, adapter.request_id), media_type="application/json")
 
 
-async def stream(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, send: Send) -> None:
+async def stream(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, store: ResponseStore, send: Send) -> None:
     arrived: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
-    headers = [*_STREAM_HEADERS, (b"x-request-id", quote(adapter.request_id).encode())]
+    ids = _id_headers(adapter, adapter.request_id)
+    headers = [*_STREAM_HEADERS, *((name.encode(), value.encode()) for name, value in ids.items())]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
         while arrived:
@@ -97,6 +104,7 @@ async def stream(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, send: 
         ending = adapter.write_end(None)
     except RequestError as error:
         ending = adapter.write_end(error)
+    await adapter.save(store)
     await send({"type": "http.response.body", "body": ending})
 
 
@@ -105,14 +113,14 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
         error = RequestError(f"{error.detail}: {http.method} {http.scope['path'][:200]}", status=error.status_code)
     elif not isinstance(error, RequestError):
         error = RequestError("internal error; the server's log has the details", status=500)
-    headers = {"x-request-id": quote(label)} if (label := http.scope.get("baton.request_id")) else {}
+    adapter = load_adapters().get(http.scope["path"], Adapter)
+    headers = _id_headers(adapter, label) if (label := http.scope.get("baton.request_id")) else {}
     if error.status in (429, 503):
         headers["Retry-After"] = str(min(60, max(1, math.ceil(getattr(error, "retry_seconds", 1)))))
     elif error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     elif error.status in (OUT_OF_RETRIES, 504):  # OpenAI's clients would send it again by themselves
         headers["X-Should-Retry"] = "false"
-    adapter = load_adapters().get(http.scope["path"], Adapter)
     return JSONResponse(adapter.error_json(error), error.status, headers)
 
 
@@ -130,11 +138,15 @@ class RequireApiKey:
         if scope["type"] != "http" or scope["path"] in self.open_paths or self._has_key(scope):
             await self.app(scope, receive, send)
             return
-        problem = f"the {self.key_name} is missing or wrong; send it as `Authorization: Bearer KEY`"
+        problem = f"the {self.key_name} is missing or wrong; send it as `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
         refusal = await self.refuse(HttpRequest(scope), RequestError(problem, None, 401, "invalid_api_key"))
         await refusal(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        digests = [hashlib.sha256(key).digest() for key in (given.strip(), self.key.encode())]  # to hide the length
-        return scheme.lower() == b"bearer" and hmac.compare_digest(*digests)
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        given = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+        own, *digests = (
+            hashlib.sha256(key.strip()).digest() for key in (self.key.encode(), *given)
+        )  # hides the length
+        return any(hmac.compare_digest(own, digest) for digest in digests)

@@ -36,7 +36,12 @@ def together(*options: Decorator) -> Decorator:
 config_option = functools.partial(click.option, "-c", "--config", "--config_file", "path", type=Path, metavar="FILE")
 port_option = click.option("--port", type=click.IntRange(0, 65535), help="The HTTP port; 0 picks a free one.")
 host_option = click.option("--host", "hostname", help="The address to listen on. Default: localhost.")
-name_option = click.option("--served_model_name", help="The model's name in the API. Default: as it was given.")
+name_option = click.option(
+    "--served_model_name",
+    multiple=True,
+    callback=lambda _, __, names: list(names) or None,
+    help="The model's name in the API; repeat it for several. Default: as it was given.",
+)
 
 model_file_options = together(
     click.option("--revision", help="The model's branch, tag or commit on the hub."),
@@ -45,8 +50,8 @@ model_file_options = together(
     click.option("--generation_config", help="auto takes the model's sampling defaults; trtllm takes OpenAI's."),
 )
 server_options = together(
-    click.option("--tool_parser", help="auto, hermes, llama3 or off."),
-    click.option("--reasoning_parser", help="auto, think or off."),
+    click.option("--tool_parser", help="auto, off, or a format such as hermes or qwen3_coder."),
+    click.option("--reasoning_parser", help="auto, off, or a format such as think."),
     click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),
     click.option("--ssl_keyfile", help="Its key, if that is not in the same file."),
     click.option("--api_key", help="The key that clients must send. BATON_API_KEY keeps it off the command line."),

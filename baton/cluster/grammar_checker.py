@@ -48,11 +48,12 @@ class GrammarChecker:
 
     async def settle(self, spec: GrammarSpec) -> GrammarSpec:
         """Returns the grammar with the back end that every worker is to use, or raises a RequestError."""
-        key = hashlib.sha256(repr(spec).encode()).digest()
+        asked = replace(spec, budget=None)  # a budget cannot fail
+        key = hashlib.sha256(repr(asked).encode()).digest()
         if key not in self._verdicts:
             self._is_wanted.set()
             try:
-                self._verdicts[key] = await self._compiler.ask(**asdict(spec))
+                self._verdicts[key] = await self._compiler.ask(**asdict(asked))
             except TooCostly as error:
                 message = f"the format or the tools cannot be enforced: it {error}"
                 raise RequestError(message, "response_format") from None

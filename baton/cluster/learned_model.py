@@ -23,32 +23,32 @@ from baton.models.sentence_files import SENTENCE_FILES
 from baton.protocol.codec import MAX_FRAME_BYTES
 from baton.protocol.messages import Described
 from baton.text import tiktoken_file
+from baton.text.chat_template import TEMPLATE_FILES
 
 _MODEL_FILES = ("config.json", "generation_config.json", *SENTENCE_FILES)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", tiktoken_file.NAME)
-_TEMPLATE_FILE = "chat_template.jinja"
 _KEYS = ("tool_parser", "reasoning_parser", "guided_decoding_backend", "generation_config")
 _MAX_FILES_BYTES = MAX_FRAME_BYTES - (1 << 20)
 
 
-def describe_model(settings: InputSettings, template: str) -> Described:
-    """Returns what a `baton serve` tells a router of its model. `template` is the chat template that it uses."""
+def describe_model(settings: InputSettings, templates: dict[str, str]) -> Described:
+    """Returns what a `baton serve` tells a router of its model. `templates` are its chat templates, by name."""
     paths = {name: settings.folder / name for name in _MODEL_FILES}
     paths |= {name: settings.tokenizer_folder / name for name in _TOKENIZER_FILES}
     needed = "config.json", tiktoken_file.NAME if paths[tiktoken_file.NAME].exists() else "tokenizer.json"
     paths = {name: path for name, path in paths.items() if name in needed or path.exists()}
     values = settings.tool_parser, settings.reasoning_parser, settings.grammar_backend, settings.generation_config
     keys = dict(zip(_KEYS, values, strict=True))
+    written = {TEMPLATE_FILES[name]: source.encode() for name, source in templates.items()}
     files, problem = {}, None
     try:
-        if sum(path.stat().st_size for path in paths.values()) + len(template.encode()) > _MAX_FILES_BYTES:
+        if sum(path.stat().st_size for path in paths.values()) + sum(map(len, written.values())) > _MAX_FILES_BYTES:
             problem = f"they are larger than the limit of {_MAX_FILES_BYTES >> 20} MiB"
         else:
-            files = {name: path.read_bytes() for name, path in paths.items()}
-            files |= {_TEMPLATE_FILE: template.encode()} if template else {}
+            files = {name: path.read_bytes() for name, path in paths.items()} | written
     except OSError as error:
         problem = f"it cannot read {error.filename}: {error.strerror}"
-    return Described(settings.name, str(settings.folder), keys, files, problem)
+    return Described(settings.name, str(settings.folder), keys, files, problem, settings.aliases)
 
 
 def model_source_url(config: ClusterConfig) -> Address | None:
@@ -66,8 +66,8 @@ def learn_model(config: ClusterConfig, clock: StartClock) -> ClusterConfig:
     if model.problem:
         raise SetupError(f"{name} cannot send the files of {model.name!r}: {model.problem}; pass --model")
     folder = _write_to_cache(model.files)
-    learned = {key: model.keys[key] for key in _KEYS if model.keys.get(key, "auto") != "auto"}
-    learned |= {"served_model_name": model.name, "model": str(folder)}
+    learned: dict[str, object] = {key: model.keys[key] for key in _KEYS if model.keys.get(key, "auto") != "auto"}
+    learned |= {"served_model_name": [model.name, *model.aliases], "model": str(folder)}
     if any(group.launched for group in config.groups.values()):
         if not os.path.isdir(model.folder):
             raise SetupError(
@@ -81,7 +81,9 @@ def learn_model(config: ClusterConfig, clock: StartClock) -> ClusterConfig:
 
 def _write_to_cache(files: dict[str, bytes]) -> Path:
     """Writes the files to the cache and returns their folder. The grammar helpers reread them at each restart."""
-    files = {name: files[name] for name in (*_MODEL_FILES, *_TOKENIZER_FILES, _TEMPLATE_FILE) if name in files}
+    files = {
+        name: files[name] for name in (*_MODEL_FILES, *_TOKENIZER_FILES, *TEMPLATE_FILES.values()) if name in files
+    }
     cache = cache_folder() / "learned-models-v1"
     folder = cache / hashlib.sha256(msgspec.msgpack.encode(files)).hexdigest()[:32]
     try:

@@ -9,6 +9,7 @@ from functools import partial
 from baton.api.admin import Admin
 from baton.api.app import Access, HttpServer
 from baton.api.http import show_address
+from baton.api.response_store import ResponseStore
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.learned_model import describe_model
@@ -31,6 +32,7 @@ class RouterProcess:
         input_processor: InputProcessor,
         secret: str,
         coordinator: CoordinatorClient | None = None,
+        store: ResponseStore | None = None,
     ) -> None:
         sys.setswitchinterval(0.001)  # each wake of the event loop may have to wait this long for a thread's GIL
         files, tokenizer_id = plan.files, input_processor.tokenizer.identity
@@ -38,10 +40,14 @@ class RouterProcess:
         self.supervisor = Supervisor(self.connections, secret)
         self._checker = GrammarChecker((files.tokenizer_folder, files.folder), is_needed=plan.model.product == "text")
         large_bodies = LargeBodyHelpers(input_processor)
-        describe = partial(describe_model, files, input_processor.template.source)
+        describe = partial(
+            describe_model, files, {name: each.source for name, each in input_processor.templates.items()}
+        )
         join_codec = Codec(secret) if plan.is_joinable else None
         access = Access(plan.http.cors_origins, plan.http.api_key, join_codec, describe)
-        self.http = HttpServer(plan.router, self.connections, input_processor, self._checker, large_bodies, access)
+        self.http = HttpServer(
+            plan.router, self.connections, input_processor, self._checker, large_bodies, access, store
+        )
         coordinator = coordinator or LocalCoordinator(plan)
         reconciler = MembershipReconciler(plan, self.connections, self.supervisor, coordinator)
         self.app = Admin(self.http.app, reconciler, plan.http.admin_key)

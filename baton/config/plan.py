@@ -126,8 +126,10 @@ def make_plan(
     adapters = {name: locate_adapter(place) for name, place in config.prompt_adapters.items()}
     tokenizer = locate_tokenizer(config.tokenizer) if config.tokenizer else folder
     backends = [group.over(config).guided_decoding_backend for group in groups.values()]
+    name, *aliases = dict.fromkeys(config.served_model_name or [config.model])
     files = InputSettings(
-        name=config.served_model_name or config.model,
+        name=name,
+        aliases=tuple(aliases),
         folder=folder,
         tokenizer_folder=tokenizer,
         chat_template=config.chat_template,

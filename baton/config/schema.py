@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
@@ -19,6 +20,7 @@ from baton.errors import SetupError
 from baton.models.config import ModelConfig
 from baton.router.settings import Role, RouterSettings, Routing
 from baton.runner.settings import EngineSettings, ParallelSettings
+from baton.text.reply_formats import REASONING_FORMATS, TOOL_FORMATS
 
 MAX_INSTANCES = 1024
 MAX_RANKS = 64  # of one instance
@@ -26,17 +28,23 @@ MAX_GRAPHS = 128
 EXPERT_KEYS = "moe_expert_parallel_size", "moe_tensor_parallel_size"
 STATE_KEYS = "state_snapshot_fraction", "mamba_state_cache_interval"
 MAX_TRANSFER_MS = 240_000
+MAX_MODEL_NAMES = 256
+_TOOL_PARSER_ALIASES = {"qwen3": "hermes", "llama3_json": "llama3", "qwen3_xml": "qwen3_coder", "glm4": "glm45"}
+_TOOL_PARSER_ALIASES |= {"openai": "gpt_oss"}
+_REASONING_PARSER_ALIASES = dict.fromkeys(["deepseek-r1", "deepseek_r1", "qwen3", "glm45", "kimi_k2"], "think")
+_REASONING_PARSER_ALIASES |= {"openai_gptoss": "gpt_oss"}
 
 
-def _parser(aliases: dict[str, str], value: Any) -> Any:
+def _parser(formats: Iterable[str], aliases: dict[str, str], value: Any) -> str:
     """A parser's name. `aliases` are other servers' names for it, and YAML reads a bare `off` as false."""
-    if value is False:
-        return "off"
-    return {"none": "off", **aliases}.get(name := as_name(value), name) if isinstance(value, str) else value
+    name = "off" if value is False else str(as_name(value))
+    if (name := {"none": "off", **aliases}.get(name, name)) not in (known := ["auto", *formats, "off"]):
+        raise ValueError(f"should be one of {', '.join(known)}")
+    return name
 
 
-_reasoning_parser = partial(_parser, dict.fromkeys(["deepseek-r1", "deepseek_r1", "qwen3"], "think"))
-_tool_parser = partial(_parser, {"qwen3": "hermes"})
+_reasoning_parser = partial(_parser, REASONING_FORMATS, _REASONING_PARSER_ALIASES)
+_tool_parser = partial(_parser, TOOL_FORMATS, _TOOL_PARSER_ALIASES)
 
 
 def _generation_config(value: Any) -> Any:
@@ -256,8 +264,8 @@ class ServingConfig(WorkerConfig):
     logits_processors: Registry = {}
     prompt_adapters: Registry = {}
     guided_decoding_lenient: bool = False
-    tool_parser: Annotated[Literal["auto", "hermes", "llama3", "off"], BeforeValidator(_tool_parser)] = "auto"
-    reasoning_parser: Annotated[Literal["auto", "think", "off"], BeforeValidator(_reasoning_parser)] = "auto"
+    tool_parser: Annotated[str, BeforeValidator(_tool_parser)] = "auto"
+    reasoning_parser: Annotated[str, BeforeValidator(_reasoning_parser)] = "auto"
     generation_config: Annotated[Literal["auto", "trtllm"], BeforeValidator(_generation_config)] = "auto"
     worker_timeout_seconds: Annotated[Seconds, Field(ge=2)] = RouterSettings.worker_timeout_seconds
 
@@ -272,6 +280,8 @@ class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
     allow_unauthenticated: bool = False
     cluster_secret_file: Text | None = None
     slo: SloConfig = SloConfig()
+    response_store_bytes: Count = Field(default=RouterSettings.response_store_bytes, ge=0)
+    response_store_seconds: Seconds = RouterSettings.response_store_seconds
     max_retries: Count = Field(default=RouterSettings.max_retries, ge=0, le=100)
     max_queued_requests: Count = Field(default=RouterSettings.max_queued_requests, ge=1, le=1 << 20)
     max_queue_seconds: Seconds | None = RouterSettings.max_queue_seconds
@@ -292,7 +302,7 @@ class ClusterConfig(ServerConfig):
     launcher: Annotated[Literal["local", "ray"], AS_NAME] = "local"
     ray: RayConfig = RayConfig()
     model: Text | None = None
-    served_model_name: Text | None = None
+    served_model_name: Annotated[list[Text], AS_LIST] = Field(default=[], max_length=MAX_MODEL_NAMES)
     hostname: Annotated[Text, AfterValidator(_hostname)] = "localhost"
     port: Count = Field(default=8000, ge=0, le=65535)
     router: RouterConfig = RouterConfig()

@@ -35,8 +35,9 @@ class _Loader(yaml.SafeLoader):
                     problem = f"the key {reprlib.repr(key.value)} appears twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
-                if key.value in _TEXT_KEYS and value.tag.endswith((":int", ":float", ":timestamp")):
-                    value.tag = "tag:yaml.org,2002:str"
+                for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if key.value in _TEXT_KEYS and each.tag.endswith((":int", ":float", ":timestamp")):
+                        each.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:

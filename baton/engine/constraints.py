@@ -6,12 +6,13 @@ from collections.abc import Collection
 import numpy as np
 
 from baton.engine.sampling_batch import CachedRequestState, CachedSequence
+from baton.engine.token_bans import TokenBans
 from baton.grammars.interface import as_bitmask
 from baton.protocol.request import Token
 
 
 class Constraints:
-    """Applies grammars, stop tokens and `min_tokens`. Where they disagree, the grammar wins."""
+    """Applies grammars, banned tokens, stop tokens and `min_tokens`. A grammar overrules the last two."""
 
     def __init__(self, num_tokens: int, stop_tokens: Collection[int]) -> None:
         self.model_stops = frozenset(stop_tokens)
@@ -19,13 +20,27 @@ class Constraints:
 
     def restricts(self, req_state: CachedRequestState) -> bool:
         """Says whether `allowed` can ever ban a token of this request."""
-        return bool(req_state.grammar or req_state.request.params.min_tokens)
+        params = req_state.request.params
+        return bool(req_state.grammar or params.min_tokens or params.allowed_token_ids or params.bad_words)
 
     def allowed(self, req_state: CachedRequestState, sequence: CachedSequence) -> np.ndarray | None:
         """Returns the bitmask of the tokens that may come next, or None if all may.
 
         The call also brings the sequence's matcher up to date, so for a beam make it once for each token.
         """
+        mask, params = self._allowed_by_grammar(req_state, sequence), req_state.request.params
+        if not (params.allowed_token_ids or params.bad_words):
+            return mask
+        req_state.bans = req_state.bans or TokenBans(params, self._num_tokens)
+        unbanned = req_state.bans.allowed(sequence.tokens, len(req_state.request.prompt))
+        if mask is None:
+            return unbanned
+        both = mask[: len(unbanned)] & unbanned
+        if not both.any() and sequence.matcher and sequence.matcher.is_complete():
+            return _bitmask(self.model_stops, self._num_tokens)
+        return both
+
+    def _allowed_by_grammar(self, req_state: CachedRequestState, sequence: CachedSequence) -> np.ndarray | None:
         prompt, params = len(req_state.request.prompt), req_state.request.params
         is_too_short = len(sequence.tokens) - prompt < params.min_tokens
         if not req_state.grammar:

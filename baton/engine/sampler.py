@@ -205,6 +205,8 @@ class Sampler:
 
     def _nothing_to_draw(self, pick: _Pick) -> Failure:
         if pick.allowed is not None and not pick.allowed.any():
+            if pick.req_state.bans:
+                return pick.fail("allowed_token_ids and bad_words leave no token that may come next", 400)
             return pick.fail_grammar("no token can continue the output")
         if pick.req_state.processors:
             return pick.fail("the logits processors left no token that may come next", 500)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from baton.engine.processors import LogitsProcessor
+from baton.engine.token_bans import TokenBans
 from baton.grammars.interface import Grammar, Matcher
 from baton.protocol.request import Request
 from baton.runner.plan import PersistentBatch, PlannedChunk, StepPlan
@@ -29,6 +30,7 @@ class CachedRequestState:
     grammar: Future[Grammar] | None
     processors: list[LogitsProcessor]
     prompt_ids: np.ndarray | None = None  # each once, where a penalty needs them
+    bans: TokenBans | None = None  # built at the first draw that needs it
 
     @property
     def has_beams(self) -> bool:

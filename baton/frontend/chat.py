@@ -1,172 +1,139 @@
-"""A chat's prompt, and the grammar of its reply: reasoning first, then text, a format or tool calls."""
+"""Makes a chat's prompt with the model's template, in the model's own formats for tools and reasoning."""
 
 import contextlib
-import itertools
-import json
-import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from baton.errors import RequestError
-from baton.frontend.formats import as_json
+from baton.frontend import history
+from baton.frontend.history import Message
 from baton.frontend.messages import ToolOptions
-from baton.frontend.parameters import PromptOptions
-from baton.grammars import tree
+from baton.frontend.parameters import Effort, PromptOptions
+from baton.frontend.template_traits import TemplateTraits
+from baton.text.arguments import JsonArguments
 from baton.text.chat_template import ChatTemplate
-from baton.text.reply import AFTER_THINKING, THINK_BEGIN, THINK_END, ReplyShape, Thinking
+from baton.text.reply import Thinking
+from baton.text.reply_formats import REASONING_FORMATS, TOOL_FORMATS, format_in
 
-Message = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    trigger: str
-    begin: str  # NAME stands for the tool's name
-    end: str
-    is_whole_reply: bool  # a reply is one call, or text
-
-    def begin_of(self, name: str) -> str:
-        return self.begin.replace("NAME", name)
-
-
-CALL_FORMATS = {
-    "hermes": CallFormat("<tool_call>", '<tool_call>\n{"name": "NAME", "arguments": ', "}\n</tool_call>", False),
-    "llama3": CallFormat('{"name":', '{"name": "NAME", "parameters": ', "}", True),
-}
+_EFFORTS = get_args(Effort)
+_EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}  # for a template that knows no efforts
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
+_END_OF_PREFILL = "\ue000end of prefill\ue000"
+_EMPTY_TOOL = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, tool_parser: str, reasoning_parser: str) -> None:
-        source = template.source
-        # GLM and Qwen3-Coder have the same tags around calls that are not JSON.
-        is_hermes = "<tool_call>" in source and not re.search("<arg_key>|<function=", source)
-        known = "hermes" if is_hermes else "llama3" if '"parameters"' in source else None
-        self._template = template
-        self._calls = CALL_FORMATS.get(tool_parser) or CALL_FORMATS[known or "hermes"]
-        self._template_has_tools = bool(re.search(r"\btools\b", source)) and (bool(known) or tool_parser != "auto")
-        self._wants_alternation = self._takes("user") and not self._takes("user", "user")
-        self._finds_calls = tool_parser != "off"
-        self._thinks = reasoning_parser == "think" or (reasoning_parser == "auto" and "think>" in source)
+    """One chat template, with the formats that its model uses."""
+
+    def __init__(self, template: ChatTemplate, tool_parser: str, reasoning_parser: str, has_tools: bool) -> None:
+        """`has_tools` says that it serves the requests that offer tools."""
+        self._template, self._traits = template, TemplateTraits(template, has_tools)
+        known = format_in(template.source, TOOL_FORMATS)
+        self.calls = TOOL_FORMATS.get(tool_parser) or known or TOOL_FORMATS["hermes"]
+        # A template of an unknown format would teach the model calls that nothing here reads.
+        self._uses_own_tools = bool(
+            known or (tool_parser != "auto" and (self._traits.lists_tools or self._traits.calls))
+        )
+        self.finds_calls = tool_parser != "off"
+        self.reasoning = REASONING_FORMATS.get(reasoning_parser)
+        if reasoning_parser == "auto":
+            self.reasoning = format_in(template.source, REASONING_FORMATS)
+        if has_tools and self.calls.channels:
+            self.reasoning = self.calls.channels
+        known_efforts = (self.reasoning and self.reasoning.efforts) or _EFFORTS
+        self._efforts = [effort for effort in self._traits.efforts if effort in known_efforts]
 
     def render(self, messages: list[Message], options: PromptOptions, tools: ToolOptions) -> str:
-        offered = tools.tools if tools.tool_choice != "none" else []
-        if not self._template_has_tools:
-            messages, offered = self._tools_as_text(messages, offered), []
-        settings = offered or None, options.add_generation_prompt, options.chat_template_kwargs
-        if not self._wants_alternation:
+        if options.verbosity in _VERBOSITY:  # a new system message would displace the template's own
+            messages = history.with_instruction(messages, _VERBOSITY[options.verbosity], "user")
+        if not options.continue_final_message:
+            return self._render(messages, options, tools.offered)
+        if "tool_calls" in (last := messages[-1]):
+            raise RequestError("a message with tool calls cannot be continued", "continue_final_message")
+        marked = [*messages[:-1], {**last, "content": last["content"] + _END_OF_PREFILL}]
+        prompt, mark, _ = self._render(marked, options, tools.offered).rpartition(_END_OF_PREFILL)
+        if not mark:
+            raise RequestError("the model's chat template leaves the final message out", "continue_final_message")
+        return prompt
+
+    def thinking_after(self, prompt: str, options: PromptOptions, prefill: str, may_look_alike: bool) -> Thinking:
+        """Says whether the reply reasons. Under a format that `may_look_alike` reasoning, the model cannot choose."""
+        if not (marks := self.reasoning):
+            return Thinking.NEVER
+        if options.continue_final_message:
+            return Thinking.BEGUN if prefill.rfind(marks.begin) > prefill.rfind(marks.end) else Thinking.NEVER
+        if marks.has_channels:
+            return Thinking.MAYBE
+        tail = prompt[-100:].rstrip()
+        if tail.endswith(marks.end):
+            return Thinking.NEVER
+        if tail.endswith(marks.begin.rstrip()):
+            return Thinking.BEGUN
+        if not may_look_alike:
+            return Thinking.MAYBE
+        is_on = self._variables(options).get("enable_thinking", self._traits.thinks_by_default)
+        return Thinking.ALWAYS if self._traits.has_thinking_switch and is_on else Thinking.NEVER
+
+    def thinking_budget(self, options: PromptOptions, given: int | None) -> int | None:
+        if options.reasoning_effort == "none":
+            return 0
+        if given is not None:
+            return given if given >= 0 else None
+        return None if self._efforts else _EFFORT_BUDGETS.get(options.reasoning_effort or "")
+
+    def _render(self, messages: list[Message], options: PromptOptions, tools: list[dict[str, Any]]) -> str:
+        traits = self._traits
+        if not traits.keeps_later_systems:
+            messages = history.with_one_system_message(messages)
+        if tools and not (self._uses_own_tools and traits.lists_tools):
+            messages, tools = history.with_tools_described(messages, tools, self.calls), []
+        elif traits.needs_whole_tools:
+            tools = [{**tool, "function": _EMPTY_TOOL | tool["function"]} for tool in tools]
+        messages = self._with_history_as_written(messages)
+        settings = tools or None, options.opens_turn, self._variables(options)
+        if not traits.wants_alternation:
             with contextlib.suppress(RequestError):
                 return self._template.render(messages, *settings)
         for has_system_role in (True, False):
             with contextlib.suppress(RequestError):
-                return self._template.render(_alternating(messages, has_system_role), *settings)
+                return self._template.render(history.alternating(messages, has_system_role), *settings)
         return self._template.render(messages, *settings)  # raises the error about the messages as they were sent
 
-    def _takes(self, *roles: str) -> bool:
-        try:
-            self._template.render([{"role": role, "content": "Hi"} for role in roles])
-        except RequestError:
-            return False
-        return True
+    def _with_history_as_written(self, messages: list[Message]) -> list[Message]:
+        if not self.calls.triggers:
+            messages = list(history.one_call_each(messages))
+        if self.calls.ids != "any":
+            messages = list(history.with_native_ids(messages, self.calls))
+        return list(map(self._as_written, messages))
 
-    def reply(
-        self, prompt: str, wanted: tree.Node | None, tools: ToolOptions, drops_space: bool
-    ) -> tuple[tree.Node | None, ReplyShape]:
-        """Returns the reply's grammar and how to parse it, given the response format `wanted`."""
-        schemas, is_required, is_single = tools.choice()
-        if not (self._finds_calls or is_required):
-            schemas = {}
-        strict = tools.strict_tools()
-        calls, thinking = self._calls, self._thinking_after(prompt, wanted)
-        tags = [
-            tree.tag(calls.begin_of(name), tree.arguments_of(name, schema, name in strict), calls.end)
-            for name, schema in schemas.items()
-        ]
-        some = {"tags": tags, "stop_after_first": is_single or calls.is_whole_reply}
-        only_calls = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True, **some}
-        is_amid_text = bool(tags) and not (is_required or wanted or calls.is_whole_reply)
-        if is_amid_text:
-            # Where the model may reason, this text must not stand in for the reasoning.
-            excludes = [THINK_BEGIN] if thinking is Thinking.MAYBE else []
-            triggered = {"type": "triggered_tags", "triggers": [calls.trigger], "at_least_one": False}
-            grammar = {**triggered, "excludes": excludes, **some}
-        elif tags and is_required:
-            grammar = only_calls
-        elif tags:
-            grammar = tree.either(only_calls, wanted or _not_starting(calls.trigger, drops_space))
-        else:
-            grammar = wanted or {}
-        if grammar and thinking is not Thinking.NEVER:
-            begin = "" if thinking is Thinking.BEGUN else THINK_BEGIN
-            reasoning = tree.tag(begin, {"type": "any_text"}, THINK_END)
-            thought = tree.sequence(reasoning, tree.literal(AFTER_THINKING), grammar)
-            grammar = tree.either(thought, grammar) if thinking is Thinking.MAYBE else thought
-        begins = {calls.begin_of(name): (name, as_json(schema, "tools")) for name, schema in schemas.items()}
-        return grammar or None, ReplyShape(thinking, begins, calls.end, is_amid_text)
+    def _as_written(self, message: Message) -> Message:
+        traits, has_calls = self._traits, "tool_calls" in message
+        if self.reasoning and self.reasoning.has_channels and "reasoning_content" in message:
+            # Its template has one place for all that comes before a call.
+            thought = "\n\n".join(filter(None, [message["reasoning_content"], message["content"] if has_calls else ""]))
+            message = {
+                **message,
+                self.reasoning.history_key: thought,
+                "content": "" if has_calls else message["content"],
+            }
+        if message["role"] == "tool" and not (self._uses_own_tools and traits.writes_results):
+            return history.result_as_text(message)
+        if not has_calls:
+            return message
+        if self.calls.arguments != JsonArguments():
+            message = history.with_arguments_as_objects(message)
+        if self._uses_own_tools and traits.calls:
+            return traits.calls.shaped(message)
+        return history.calls_as_text(message, self.calls)
 
-    def _thinking_after(self, prompt: str, wanted: tree.Node | None) -> Thinking:
-        tail = prompt[-100:].rstrip()
-        if not self._thinks or tail.endswith(THINK_END):
-            return Thinking.NEVER
-        if tail.endswith(THINK_BEGIN):
-            return Thinking.BEGUN
-        if wanted and wanted["type"] != "json_schema":  # such a format might itself begin with the marker
-            return Thinking.ALWAYS if "enable_thinking" in self._template.source else Thinking.NEVER
-        return Thinking.MAYBE
-
-    def _tools_as_text(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-        """Writes tools, calls and results as ordinary text, for a template that knows no tools."""
-        plain = []
-        for message in messages:
-            calls = [call["function"] for call in message.get("tool_calls", [])]
-            if message["role"] == "tool":
-                message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-            elif calls:
-                texts = [self._calls.begin_of(c["name"]) + _json(c["arguments"]) + self._calls.end for c in calls]
-                message = {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *texts]))}
-            plain.append(message)
-        if not tools:
-            return plain
-        listed = "\n".join(_json(tool["function"]) for tool in tools)
-        example = f"{self._calls.begin}{{...}}{self._calls.end}"
-        guide = f"These functions are available:\n{listed}\nTo call one, write:\n{example}"
-        if plain[0]["role"] == "system":
-            return [{**plain[0], "content": f"{plain[0]['content']}\n\n{guide}"}, *plain[1:]]
-        return [{"role": "system", "content": guide}, *plain]
-
-
-def _alternating(messages: list[Message], has_system_role: bool) -> list[Message]:
-    """Regroups a chat for a template that wants user and assistant to alternate, as Gemma's and Mistral's do.
-
-    The text keeps its order, neighbours of one role are joined, and the user speaks first. With `has_system_role`,
-    leading system messages keep their role. All other system messages become the user's.
-    """
-    leading = list(itertools.takewhile(lambda each: has_system_role and each["role"] == "system", messages))
-    rest = [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[len(leading) :]]
-    if not rest or rest[0]["role"] == "assistant":
-        rest.insert(0, {"role": "user", "content": ""})
-    turns: list[Message] = []
-    for role, group in itertools.groupby(leading + rest, lambda each: each["role"]):
-        neighbours = list(group)
-        turns += neighbours if role == "tool" else [_joined(neighbours)]
-    return turns
-
-
-def _joined(messages: list[Message]) -> Message:
-    joined = {**messages[-1], "content": "\n\n".join(message["content"] for message in messages if message["content"])}
-    if calls := [call for message in messages for call in message.get("tool_calls", [])]:
-        joined["tool_calls"] = calls
-    return joined
-
-
-def _not_starting(prefix: str, drops_space: bool) -> tree.Node:
-    """Returns the grammar of any text that does not begin with `prefix`, even once a first space is dropped."""
-
-    def text(nor_with: str) -> str:
-        departures = [re.escape(prefix[:end]) + f"[^{re.escape(prefix[end])}]" for end in range(1, len(prefix))]
-        return f"(([^{re.escape(prefix[0])}{nor_with}]|{'|'.join(departures)})(.|\\n|\\r)*)?"
-
-    return tree.regex(f"( {text('')}|{text(' ')})" if drops_space else text(""))
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    def _variables(self, options: PromptOptions) -> dict[str, Any]:
+        """Returns the template's variables: those that `reasoning_effort` stands for, then the client's own."""
+        given, variables = options.chat_template_kwargs or {}, dict[str, Any]()
+        if effort := options.reasoning_effort:
+            variables["enable_thinking"] = effort != "none"
+        if effort and self._efforts:
+            distances = {known: abs(_EFFORTS.index(known) - _EFFORTS.index(effort)) for known in self._efforts[::-1]}
+            variables["reasoning_effort"] = min(distances, key=distances.__getitem__)
+        variables |= given
+        if "enable_thinking" in variables:  # DeepSeek's and Granite's name for it
+            variables.setdefault("thinking", variables["enable_thinking"])
+        return variables

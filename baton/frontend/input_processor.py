@@ -3,6 +3,7 @@
 import bisect
 import secrets
 import uuid
+import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,15 +14,18 @@ from baton.frontend.chat import ChatRenderer
 from baton.frontend.formats import as_json
 from baton.frontend.messages import ToolOptions
 from baton.frontend.output_processor import PLAIN_TEXT, OutputProcessor
-from baton.frontend.parameters import Parameters, PromptOptions
+from baton.frontend.parameters import CHAT_ONLY_KEYS, Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
+from baton.frontend.reply_grammar import ANY_TEXT, plan_reply
 from baton.frontend.sampling_defaults import SamplingDefaults
 from baton.grammars.tree import literal, sequence
 from baton.models.config import ModelConfig, Product
-from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling
+from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling, ThinkingBudget
 from baton.text.chat_template import ChatTemplate
 from baton.text.long_text import PIECE_CHARS
+from baton.text.reply import ReplyShape, Thinking
 from baton.text.tokenizer import Tokenizer
+from baton.text.turn_cache import TurnCache
 
 COMPLETION_MAX_TOKENS = 16
 _SEED_BITS = 53  # a JavaScript client can send the seed back unchanged
@@ -48,6 +52,7 @@ class InputSettings:
     tool_parser: str
     reasoning_parser: str
     generation_config: str = "auto"
+    aliases: tuple[str, ...] = ()  # the model's other names
 
 
 @dataclass(frozen=True)
@@ -70,18 +75,26 @@ class WorkerLimits:
 class InputProcessor:
     def __init__(self, settings: InputSettings, model: ModelConfig) -> None:
         self.model_name = settings.name
+        self.model_names = settings.name, *settings.aliases
         self.width = model.hidden_size
         self.tokenizer = Tokenizer(settings.tokenizer_folder, settings.folder)
-        self.template = ChatTemplate(settings.tokenizer_folder, settings.chat_template)
+        default = ChatTemplate(settings.tokenizer_folder, settings.chat_template)
+        for_tools = None if settings.chat_template else ChatTemplate(settings.tokenizer_folder, name="tool_use")
+        named = {"default": default, "tool_use": for_tools}
+        self.templates = {name: template for name, template in named.items() if template and template.exists}
         self.adapters = {name: read_adapter(name, folder, self.width) for name, folder in settings.adapters.items()}
-        self._chat = ChatRenderer(self.template, settings.tool_parser, settings.reasoning_parser)
+        parsers = settings.tool_parser, settings.reasoning_parser
+        self._chat = ChatRenderer(default, *parsers, has_tools=False)
+        self._tool_chat = ChatRenderer(self.templates.get("tool_use", default), *parsers, has_tools=True)
+        self._turns = TurnCache(self.tokenizer, [template.source for template in self.templates.values()])
         self.sampling_defaults = SamplingDefaults(settings.folder if settings.generation_config == "auto" else None)
         self.settings = settings
         self.model = model
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name:
-            message = f"the model {name[:200]!r} is not served here; this server has {self.model_name!r}"
+        if name and name not in self.model_names:
+            served = ", ".join(map(repr, self.model_names))
+            message = f"the model {name[:200]!r} is not served here; this server has {served}"
             raise RequestError(message, "model", 404, "model_not_found")
 
     def require(self, wanted: Product) -> None:
@@ -93,7 +106,7 @@ class InputProcessor:
         self, prompt: str | list[dict[str, Any]], options: PromptOptions, tools: ToolOptions
     ) -> Iterator[list[int]]:
         """Yields the prompt's tokens, in pieces."""
-        text = prompt if isinstance(prompt, str) else self._chat.render(prompt, options, tools)
+        text = prompt if isinstance(prompt, str) else self._chat_for(tools).render(prompt, options, tools)
         return self.tokenizer.encode_in_pieces(text, _adds_special_tokens(options, not isinstance(prompt, str)))
 
     def begin(
@@ -104,24 +117,33 @@ class InputProcessor:
         default_max_tokens: int | None = COMPLETION_MAX_TOKENS,
         table: PromptTable | None = None,
         tools: ToolOptions = _NO_TOOLS,
+        at_most: int | None = None,
         **sampling: Any,
     ) -> OutputProcessor:
         """Makes a `Prompt`'s request, and returns the output processor that holds it.
 
-        A `default_max_tokens` of None is the rest of the context window. `sampling` has the fields of `Sampling` that
-        the caller spells in its own way.
+        A `default_max_tokens` of None is the rest of the context window, up to `at_most`. `sampling` has the fields of
+        `Sampling` that the caller spells in its own way.
         """
         self.require("text")
         given.check_together()
         sampling = given.sampling_fields() | self.sampling_defaults.applied_to(given) | sampling
         is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
         wanted = given.response_format.as_tree() if given.response_format else None
-        grammar, shape = wanted, PLAIN_TEXT
+        grammar, shape, budget = wanted, PLAIN_TEXT, None
         drops_space = False  # a completion continues its prompt, and a format fixes its own first character
         if is_chat:
-            drops_space = self.tokenizer.drops_first_space and given.add_generation_prompt and not wanted
-            prompt = self._chat.render(prompt, given, tools)
-            grammar, shape = self._chat.reply(prompt, wanted, tools, drops_space)
+            drops_space = self.tokenizer.drops_first_space and given.opens_turn and not wanted
+            chat, last = self._chat_for(tools), prompt[-1]["content"]
+            prompt = chat.render(prompt, given, tools)
+            thinking = chat.thinking_after(prompt, given, last, bool(wanted and wanted["type"] != "json_schema"))
+            grammar, shape = plan_reply(chat, thinking, wanted, tools, given.continue_final_message, drops_space)
+            if budget := _budget_of(chat.thinking_budget(given, given.thinking_token_budget), shape):
+                grammar = grammar or ANY_TEXT
+        elif chat_only := [
+            key for key in CHAT_ONLY_KEYS if getattr(given, key) != Parameters.model_fields[key].default
+        ]:
+            raise RequestError(f"{chat_only[0]} applies only to a chat", chat_only[0])
         table = self._choose_table(given.prompt_adapter, table)
         tokens = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
         source_tokens = 0
@@ -132,21 +154,36 @@ class InputProcessor:
         if (is_lenient := given.guided_decoding_lenient) is None:
             is_lenient = self.settings.is_lenient
         backend = given.guided_decoding_backend or self.settings.grammar_backend
-        spec = GrammarSpec(as_json(grammar), backend, is_lenient) if grammar else None
+        marks = tuple(sorted(self.tokenizer.specials_in(shape.marks).values()))
+        spec = GrammarSpec(as_json(grammar), backend, is_lenient, (), marks, budget) if grammar else None
+        check_token_ids(
+            sampling["allowed_token_ids"], self.model.vocab_size, "allowed_token_ids", "allowed_token_ids: "
+        )
+        sampling["bad_words"] = self._bad_words(given.bad_words)
         check_token_ids(given.logit_bias, self.model.vocab_size, "logit_bias", "logit_bias: ")
         check_token_ids(given.stop_token_ids, self.model.vocab_size, "stop_token_ids", "stop_token_ids: ")
         sampling["beam_width"] = (given.best_of or given.n) if given.use_beam_search else 0
         sampling["max_tokens"] = self._max_tokens(given, len(tokens), limits, default_max_tokens)
+        if at_most is not None:
+            sampling["max_tokens"] = min(sampling["max_tokens"], at_most)
         if sampling["seed"] is None:
             sampling["seed"] = secrets.randbits(_SEED_BITS)
         params, name = Sampling(**sampling), uuid.uuid4().hex
         label = given.request_id or name
-        request = Request(
-            name, tokens, params, spec, table, given.cache_salt, label, source_tokens, priority=given.priority
-        )
+        salt = given.cache_salt if given.cache_prompt else name  # no other request has that salt
+        routing: dict[str, Any] = {"priority": given.priority, "affinity": _affinity(given.prompt_cache_key)}
+        request = Request(name, tokens, params, spec, table, salt, label, source_tokens, **routing)
         if 0 < self.model.short_context < len(tokens) + params.max_tokens - 1:  # the last token is never run
             request = replace(request, is_long_context=True)
-        return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space)
+        return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space, marks)
+
+    def _chat_for(self, tools: ToolOptions) -> ChatRenderer:
+        return self._tool_chat if tools.offered else self._chat
+
+    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+        """Returns the tokens of each word, at the start of a text and after a space."""
+        spellings = (self.tokenizer.encode(space + word.lstrip(), False) for word in words for space in ("", " "))
+        return tuple(dict.fromkeys(tuple(tokens) for tokens in spellings if tokens))
 
     def _max_tokens(self, given: Parameters, prompt_tokens: int, limits: WorkerLimits, default: int | None) -> int:
         room = limits.max_seq_len - prompt_tokens
@@ -191,9 +228,11 @@ class InputProcessor:
             ids, adds_special_tokens = vocab_size, _adds_special_tokens(given, is_chat)
             if keep and keep < limits.max_seq_len:
                 tokens = self.tokenizer.encode_end(prompt, adds_special_tokens, keep)
+            elif is_chat and not adds_special_tokens:
+                tokens = self._turns.encode(prompt, given.cache_salt, max(limits.max_seq_len, PIECE_CHARS))
             else:
                 tokens = self.tokenizer.encode(prompt, adds_special_tokens, most=limits.max_seq_len)
-                is_whole = len(prompt) <= PIECE_CHARS
+            is_whole = len(prompt) <= PIECE_CHARS and len(tokens) <= PIECE_CHARS
         if not tokens:
             raise RequestError("the prompt is empty", param)
         check_token_ids(tokens, ids, param)
@@ -221,6 +260,18 @@ def _check_for_encoder(
     if len(tokens) > (most := min(limits.longest_input, limits.max_seq_len - 2)):
         problem = f"the prompt has {len(tokens)} tokens, and the encoder takes {most} (max_num_tokens, max_seq_len)"
         raise RequestError(problem, "prompt", code="context_length_exceeded")
+
+
+def _budget_of(tokens: int | None, shape: ReplyShape) -> ThinkingBudget | None:
+    if tokens is None or shape.thinking is Thinking.NEVER:
+        return None
+    return ThinkingBudget(
+        tokens, "" if shape.thinking is Thinking.BEGUN else shape.reasoning.begin, shape.reasoning.end
+    )
+
+
+def _affinity(key: str | None) -> int:
+    return zlib.crc32(key.encode(errors="replace")) + 1 if key else 0
 
 
 def _adds_special_tokens(options: PromptOptions, is_chat: bool) -> bool:

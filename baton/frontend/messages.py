@@ -1,6 +1,7 @@
 """Chat messages and tools, as clients send them."""
 
 import contextlib
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -11,6 +12,7 @@ from baton.frontend.strict import OpenObject, StrictObject
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
+_SHOWN_KEYS = "name", "description", "parameters"
 
 
 class CalledFunction(OpenObject):
@@ -90,7 +92,7 @@ class Tool(OpenObject):
 
 
 class ToolOptions(StrictObject):
-    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS)  # in the order sent: templates print them
+    tools: list[dict[str, Any]] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
 
@@ -100,7 +102,14 @@ class ToolOptions(StrictObject):
         names = [Tool.model_validate(tool).function.name for tool in tools]
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name")
-        return [{**Tool.own_keys(tool), "function": FunctionDefinition.own_keys(tool["function"])} for tool in tools]
+        return tools
+
+    @cached_property
+    def offered(self) -> list[dict[str, Any]]:
+        """The tools as a prompt shows them. Keys and their order are fixed, so that every API gives the same tokens."""
+        functions = [tool["function"] for tool in self.tools] if self.tool_choice != "none" else []
+        shown = [{key: each[key] for key in _SHOWN_KEYS if each.get(key) is not None} for each in functions]
+        return [{"type": "function", "function": function} for function in shown]
 
     def strict_tools(self) -> set[str]:
         return {tool["function"]["name"] for tool in self.tools if tool["function"].get("strict") or tool.get("strict")}

@@ -1,6 +1,8 @@
 """Turns one request's tokens into output events: text, reasoning, tool calls and the end of each choice."""
 
-from collections.abc import Sequence
+import hashlib
+from array import array
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from baton.errors import RequestError
@@ -9,7 +11,7 @@ from baton.grammars.answers import parts_to_validate
 from baton.grammars.tree import Node
 from baton.protocol.request import FinishReason, PromptOutput, Request, Token
 from baton.text.detokenizer import Detokenizer
-from baton.text.reply import Reply, ReplyParser, ReplyShape
+from baton.text.reply import Reply, ReplyParser, ReplyShape, Thinking
 from baton.text.tokenizer import Tokenizer
 
 PLAIN_TEXT = ReplyShape()
@@ -27,6 +29,7 @@ class OutputEvent:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the client's own stop string or stop token
     to_validate: list[tuple[str, str]] = field(default_factory=list)  # (schema, text), to check before passing it on
+    reasoning_tokens: int = 0  # how many more of the choice's tokens are now known to be reasoning, or its marks
 
     @staticmethod
     def join(events: Sequence["OutputEvent"], choices: int) -> list["OutputEvent"]:
@@ -37,6 +40,7 @@ class OutputEvent:
             texts[event.choice].append(event.text)
             whole.reply.add(event.reply)
             whole.tokens += event.tokens
+            whole.reasoning_tokens += event.reasoning_tokens
             whole.offsets += event.offsets
             whole.finish_reason, whole.stop_reason = event.finish_reason, event.stop_reason
         for whole, parts in zip(wholes, texts, strict=True):
@@ -54,11 +58,16 @@ class _ChoiceState:
     detokenizer: Detokenizer
     parser: ReplyParser
     has_begun: bool = False
+    reasoned_chars: int = 0
+    reasoning_tokens: int = 0
     so_far: Reply = field(default_factory=Reply)  # kept only if it will be validated
 
 
 class OutputProcessor:
-    """Holds a request and decodes its answer. With `drops_space`, a space before the first word is dropped."""
+    """Holds a request and decodes its answer. With `drops_space`, a space before the first word is dropped.
+
+    `marks` are the special tokens of the reply's format, which are decoded even where the others are skipped.
+    """
 
     def __init__(
         self,
@@ -68,9 +77,11 @@ class OutputProcessor:
         shape: ReplyShape = PLAIN_TEXT,
         wanted: Node | None = None,
         drops_space: bool = False,
+        marks: Collection[int] = (),
     ) -> None:
         self.request = request
         self.tokenizer = tokenizer
+        self._has_short_ids = shape.calls.ids == "nine_characters"
         self.cached_tokens = 0
         self.prompt_scores: list[Token] = []
         self.context_logits = bytearray()
@@ -87,8 +98,15 @@ class OutputProcessor:
         self._includes_stop = given.include_stop_str_in_output
         self._wanted = wanted
         self._drops_space = drops_space
-        self._is_plain = shape == PLAIN_TEXT
-        self._validates = bool(request.grammar and not request.grammar.lenient and (wanted or shape.call_begins))
+        self._marks = marks
+        self._is_plain = shape.thinking is Thinking.NEVER and not (shape.tools or shape.lead)
+        self._validates = bool(request.grammar and not request.grammar.lenient and (wanted or shape.tools))
+
+    def call_id(self, choice: int, index: int) -> str:
+        """Returns the id of a tool call. The same request and seed give the same ids too."""
+        place = repr((self.request.params.seed, choice, index)).encode()
+        digest = hashlib.sha256(array("I", self.request.prompt).tobytes() + place).hexdigest()
+        return digest[:9] if self._has_short_ids else f"call_{digest[:24]}"
 
     def on_prompt(self, output: PromptOutput) -> None:
         if output.first == 0:
@@ -114,7 +132,8 @@ class OutputProcessor:
         offset = detokenizer.decoded_chars
         # After a grammar's end, even a stop token that was asked for would spoil the format.
         is_hidden = token.is_stop_token and not (self._includes_stop and not grammar)
-        spelled = b"" if is_hidden else self.tokenizer.decode_token(token.id, self._skips_special_tokens)
+        skips_special = self._skips_special_tokens and token.id not in self._marks
+        spelled = b"" if is_hidden else self.tokenizer.decode_token(token.id, skips_special)
         # A stop string may name a hidden token, but not the token that ends a grammar.
         hidden_token = None if spelled or (grammar and token.is_stop_token) else token.id
         if self._drops_space and spelled and not choice.has_begun:
@@ -126,6 +145,9 @@ class OutputProcessor:
         own_stop = token.id if token.is_stop_token and token.id in params.stop_token_ids else None
         reply = Reply(content=text) if self._is_plain else choice.parser.push(text, reason is not None)
         event = OutputEvent(token.choice, text, reply, [token], [offset], reason, detokenizer.stopped_by or own_stop)
+        if choice.parser.reasoned_chars > choice.reasoned_chars:
+            event.reasoning_tokens = token.index + 1 - choice.reasoning_tokens
+            choice.reasoned_chars, choice.reasoning_tokens = choice.parser.reasoned_chars, token.index + 1
         if grammar and self._validates:
             choice.so_far.add(reply)
             if reason == "stop" and not detokenizer.stopped_by:

@@ -11,14 +11,18 @@ from unittest import mock
 import numpy as np
 
 from baton.grammars import tool_schemas
+from baton.grammars.budget import BudgetedMatcher, Spellings
 from baton.grammars.interface import UNSPELLABLE, Grammar, GrammarBackend, GrammarError
 from baton.grammars.schema_form import Schema
 from baton.grammars.schema_rewrite import rewrite
-from baton.grammars.tree import Node, json_of, map_nodes, walk
+from baton.grammars.tagged_arguments import tagged_arguments
+from baton.grammars.tree import Node, map_nodes, walk
 from baton.protocol.request import GrammarSpec
+from baton.text.arguments import TaggedArguments
 from baton.text.tokenizer import Tokenizer
 
-BACKENDS = ("llguidance", "xgrammar")  # in order of preference
+SpecialTokens = tuple[int, ...]
+BACKENDS: tuple[str, ...] = ("llguidance", "xgrammar")  # in order of preference
 _MAX_CHECKED_TOKENS = 8
 
 
@@ -28,12 +32,10 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, kept_grammars: int = 256, owns_process: bool = False) -> None:
         """`owns_process` says that this is Baton's process and no user's, so xgrammar can be imported alone."""
         self._owns_process = owns_process
-        # A stop token is never text, whatever its bytes.
-        self._token_bytes = [
-            b"" if id_ in tokenizer.stop_tokens else text for id_, text in enumerate(tokenizer.token_bytes)
-        ]
-        self._spells_json = {b"{", b"}"} <= set(self._token_bytes)  # T5's vocabulary does not
-        self._backends: dict[str, GrammarBackend] = {}
+        self._tokenizer = tokenizer
+        self._spells_json = {b"{", b"}"} <= set(tokenizer.token_bytes)  # T5's vocabulary does not
+        self._backends: dict[tuple[str, SpecialTokens], GrammarBackend] = {}  # few: a server has one reply format
+        self._spellings = functools.cache(lambda special_tokens: Spellings(self._token_bytes(special_tokens)))
         self._loading = threading.Lock()
         self._compile = functools.lru_cache(kept_grammars)(self._compile_uncached)
 
@@ -46,6 +48,8 @@ class GrammarCompiler:
         tools = [node for node in nodes if "tool" in node]
         # llguidance reads EBNF with a greedy lexer, which admits fewer sentences than the rules say.
         preferred = BACKENDS[::-1] if any(node["type"] == "grammar" for node in nodes) else BACKENDS
+        if any("style" in tool for tool in tools):
+            preferred = ("xgrammar",)
         attempts = [(False, False)]  # (relax the tools, skip keywords everywhere)
         if tools:
             attempts.append((True, False))
@@ -55,8 +59,9 @@ class GrammarCompiler:
         for relaxes, lenient in attempts:
             for backend in preferred if spec.backend == "auto" else [spec.backend]:
                 try:
-                    relaxed = self._tools_to_relax(tools, backend, lenient) if relaxes else ()
-                    settled = replace(spec, backend=backend, lenient=lenient, relaxed_tools=relaxed)
+                    settled = replace(spec, backend=backend, lenient=lenient, relaxed_tools=())
+                    if relaxes:
+                        settled = replace(settled, relaxed_tools=self._tools_to_relax(tools, settled))
                     grammar = self._compile(settled)
                     if not self._spells_json:
                         _check_beginning(grammar)
@@ -66,36 +71,52 @@ class GrammarCompiler:
         raise errors[bool(tools)]
 
     def compile(self, spec: GrammarSpec) -> Grammar:
-        return self._compile(self.settle(spec) if spec.backend == "auto" or spec.lenient else spec)
+        budget, spec = spec.budget, replace(spec, budget=None)
+        grammar = self._compile(self.settle(spec) if spec.backend == "auto" or spec.lenient else spec)
+        if not budget:
+            return grammar
+        return Grammar(BudgetedMatcher(grammar.start, budget, self._spellings(spec.special_tokens)))
 
-    def backend(self, name: str) -> GrammarBackend:
+    def backend(self, name: str, special_tokens: SpecialTokens = ()) -> GrammarBackend:
+        key = name, special_tokens
         with self._loading:
-            if name not in self._backends and name == "xgrammar":
+            if key not in self._backends and name == "xgrammar":
                 if self._owns_process:
                     _import_xgrammar_alone()
                 from baton.grammars.xgrammar_backend import XGrammarBackend
 
-                self._backends[name] = XGrammarBackend(self._token_bytes)
-            elif name not in self._backends:
+                self._backends[key] = XGrammarBackend(self._token_bytes(special_tokens))
+            elif key not in self._backends:
                 from baton.grammars.llguidance_backend import LLGuidanceBackend
 
-                self._backends[name] = LLGuidanceBackend(self._token_bytes)
-            return self._backends[name]
+                self._backends[key] = LLGuidanceBackend(self._token_bytes(special_tokens))
+            return self._backends[key]
 
-    def _tools_to_relax(self, tools: list[Node], backend: str, lenient: bool) -> tuple[str, ...]:
-        """Name the tools whose schemas `backend` cannot enforce. Raise for a strict one, unless `lenient` is set."""
-        find_problem, names = functools.partial(self._find_problem, backend), []
+    def _token_bytes(self, special_tokens: SpecialTokens) -> list[bytes]:
+        token_bytes = list(self._tokenizer.token_bytes)
+        for token in special_tokens:
+            token_bytes[token] = self._tokenizer.spelling(token)
+        for token in self._tokenizer.stop_tokens:  # never text, whatever their bytes
+            token_bytes[token] = b""
+        return token_bytes
+
+    def _tools_to_relax(self, tools: list[Node], spec: GrammarSpec) -> tuple[str, ...]:
+        """Name the tools whose schemas the back end cannot enforce. A strict one raises, unless `spec` is lenient."""
+        names = []
         for tool in {tool["tool"]: tool for tool in tools}.values():
+            find_problem = functools.partial(self._find_problem, spec, tool)
             if problem := find_problem(tool["json_schema"], False):
-                if tool["strict"] and not lenient:
+                if tool["strict"] and not spec.lenient:
                     problem = tool_schemas.explain(tool["json_schema"], problem, find_problem)
                     raise GrammarError(f"{problem}; without `strict`, that keyword is skipped", tool["tool"])
                 names.append(tool["tool"])
         return tuple(names)
 
-    def _find_problem(self, backend: str, schema: Schema, lenient: bool) -> str | None:
+    def _find_problem(self, spec: GrammarSpec, tool: Node, schema: Schema, lenient: bool) -> str | None:
+        """Say why `schema` cannot be enforced in the place of the tool's own, if it cannot."""
+        alone = json.dumps({**tool, "json_schema": schema})
         try:
-            self._compile_uncached(GrammarSpec(json.dumps(json_of(schema)), backend, lenient))
+            self._compile_uncached(replace(spec, tree=alone, lenient=lenient, relaxed_tools=()))
         except GrammarError as error:
             return str(error)
         return None
@@ -104,13 +125,16 @@ class GrammarCompiler:
         def for_backend(node: Node) -> Node:
             schema, lenient = node["json_schema"], spec.lenient
             if node.get("tool") in spec.relaxed_tools:
-                schema = tool_schemas.relaxed(schema, functools.partial(self._find_problem, spec.backend))
+                schema = tool_schemas.relaxed(schema, functools.partial(self._find_problem, spec, node))
                 lenient = True
-            return {**json_of(rewrite(schema, lenient)), "lenient": lenient}
+            schema = rewrite(schema, lenient)
+            if "tagged" in node:
+                return tagged_arguments(schema, TaggedArguments(*node["tagged"]), lenient)
+            return {**node, "json_schema": schema, "lenient": lenient}
 
         try:
             tree = map_nodes(json.loads(spec.tree), "json_schema", for_backend)
-            return Grammar(self.backend(spec.backend).compile(tree))
+            return Grammar(self.backend(spec.backend, spec.special_tokens).compile(tree))
         except RecursionError:
             raise GrammarError("the grammar is nested too deeply") from None
 

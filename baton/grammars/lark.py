@@ -1,6 +1,7 @@
 """Writes a grammar tree in llguidance's dialect of Lark."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -10,7 +11,7 @@ from baton.errors import first_line
 from baton.grammars.dialects import plain_ebnf, without_anchors
 from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError
 from baton.grammars.schema_form import subschemas
-from baton.grammars.tree import Node, walk
+from baton.grammars.tree import Node, literal
 
 # With forcing, llguidance allows only the tokenizer's own tokens for forced text. xgrammar allows any spelling.
 _HEADER = '%llguidance {"no_forcing": true}\n'
@@ -44,6 +45,8 @@ class _LarkWriter:
             case "any_text":
                 return _ANY_TEXT
             case "json_schema":
+                if "style" in node:
+                    raise GrammarError(f"llguidance cannot write arguments in the {node['style']} style")
                 if (schema := node["json_schema"]) is False:
                     raise GrammarError("nothing satisfies the schema")
                 for inner in subschemas(schema):
@@ -62,13 +65,13 @@ class _LarkWriter:
                     _refuse_open_end(element)
                 return self._rule(" ".join(map(self.expression, node["elements"])))
             case "or":
-                first_chars = {(each.get("begin") or each.get("value") or "")[:1] for each in walk(node)}
-                has_json = any(element["type"] == "json_schema" for element in node["elements"])
-                if has_json and first_chars & {"{", "[", '"'}:
-                    raise GrammarError("llguidance cannot choose between JSON and fixed text that begins like JSON")
+                _refuse_rivals_of_json(node)
                 return self._rule(" | ".join(map(self.expression, node["elements"])))
             case "tag":
                 return self._tag(node, node["begin"])
+            case "repeated":
+                one = self._rule(self.expression(node["content"]))
+                return self._rule(f"{one} ({_literal(node['separator'])} {one})*")
             case "tags_with_separator":
                 one = self._rule(" | ".join(map(self.expression, node["tags"])))
                 calls = one if node["stop_after_first"] else self._rule(f"{one} ({_literal(node['separator'])} {one})*")
@@ -85,8 +88,7 @@ class _LarkWriter:
             for trigger in node["triggers"]
         }
         rests = {trigger: self._rule(" | ".join(tags)) for trigger, tags in opened.items() if tags}
-        banned = [f" & ~({_ANY_TEXT} {_literal(excluded)} {_ANY_TEXT})" for excluded in node["excludes"]]
-        text = self._lexeme(_ANY_TEXT + "".join(banned))
+        text = self._lexeme(_ANY_TEXT + _without(node["excludes"]))
         at_once = self._rule(" | ".join(f"{_literal(trigger)} {rest}" for trigger, rest in rests.items()))
         later = self._rule(" | ".join(f"{self._text_through(trigger, text)} {rest}" for trigger, rest in rests.items()))
         if node["stop_after_first"]:
@@ -97,7 +99,10 @@ class _LarkWriter:
         if node["content"]["type"] == "any_text" and node["end"]:
             return self._rule(f"{_literal(begin)} {self._text_through(node['end'])}")
         if node["content"]["type"] == "regex":  # as one lexeme, or the regex would swallow its end
-            rest = self._lexeme(f"{self.expression(node['content'])} {_literal(node['end'])}")
+            text = self.expression(node["content"])
+            if excludes := node["content"].get("excludes"):
+                text = self._lexeme(text + _without(excludes))
+            rest = self._lexeme(f"{text} {_literal(node['end'])}")
             return self._rule(f"{_literal(begin)} {rest}")
         if node["end"]:
             _refuse_open_end(node["content"])
@@ -120,9 +125,36 @@ class _LarkWriter:
         return f"@g{len(self.subgrammars) - 1}"
 
 
+def _without(texts: list[str]) -> str:
+    return "".join(f" & ~({_ANY_TEXT} {_literal(text)} {_ANY_TEXT})" for text in texts)
+
+
+def _refuse_rivals_of_json(choice: Node) -> None:
+    """Raise if the lexer could follow another alternative past the first token of a JSON value, and lose that."""
+    firsts = list(_first_leaves(choice))
+    schemas = [leaf["json_schema"] for leaf in firsts if leaf["type"] == "json_schema"]
+    are_objects = all(isinstance(schema, dict) and schema.get("type") == "object" for schema in schemas)
+    openings = ("{",) if are_objects else ("{", "[", '"')
+    if schemas and any(leaf.get("value", "").startswith(openings) or "excludes" in leaf for leaf in firsts):
+        raise GrammarError("llguidance cannot choose between JSON and other text that begins like JSON")
+
+
+def _first_leaves(node: Node) -> Iterator[Node]:
+    """Yield the leaves that a text of `node` can begin in."""
+    if "content" in node:
+        yield from _first_leaves(literal(node["begin"]) if node.get("begin") else node["content"])
+    elif children := node.get("elements") or node.get("tags"):
+        for child in children:
+            yield from (leaves := list(_first_leaves(child)))
+            if node["type"] == "sequence" and literal("") not in leaves:
+                return
+    else:
+        yield node
+
+
 def _refuse_open_end(node: Node) -> None:
     """Raise if `node` has no fixed end: llguidance's greedy lexer might never reach what follows the node."""
-    if node["type"] in ("regex", "grammar", "any_text", "triggered_tags"):
+    if node["type"] in ("regex", "grammar", "any_text", "triggered_tags") and not node.get("is_closed"):
         raise GrammarError(f"llguidance cannot enforce a {node['type']!r} that is followed by more of the grammar")
     for last in node.get("elements", [])[-1 if node["type"] == "sequence" else 0 :]:
         _refuse_open_end(last)

@@ -34,7 +34,7 @@ def relaxed(schema: Schema, find_problem: FindProblem) -> Schema:
         return flat
     definitions = {"$defs": flat["$defs"]} if "$defs" in flat else {}
     properties = {
-        name: True if find_problem({"allOf": [inner], **definitions}, True) else inner
+        name: True if find_problem({**_with_only(inner), **definitions}, True) else inner
         for name, inner in flat.get("properties", {}).items()
     }
     outline = {"type": "object", "properties": properties, "required": flat.get("required", [])}
@@ -51,5 +51,9 @@ def _unreadable_patterns(node: dict[str, Any], find_problem: FindProblem) -> lis
     return [
         (keyword, pattern, why)
         for keyword, pattern in patterns
-        if (why := find_problem({"type": "string", "pattern": pattern}, False))
+        if (why := find_problem(_with_only({"type": "string", "pattern": pattern}), False))
     ]
+
+
+def _with_only(parameter: Schema) -> dict[str, Any]:
+    return {"type": "object", "properties": {"a": parameter}, "required": ["a"], "additionalProperties": False}

@@ -1,7 +1,10 @@
 """Grammars as plain data: the part of xgrammar's structural-tag format that both back ends can enforce."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from typing import Any
+
+from baton.text.arguments import ArgumentSyntax, GemmaArguments, TaggedArguments
 
 Node = dict[str, Any]
 
@@ -35,13 +38,21 @@ def regex(pattern: str) -> Node:
     return {"type": "regex", "pattern": pattern}
 
 
+def closed_regex(pattern: str) -> Node:
+    """Return a regex of which no match is the start of another, so that a greedy lexer finds its end."""
+    return {**regex(pattern), "is_closed": True}
+
+
 def json_of(schema: Any) -> Node:
     return {"type": "json_schema", "json_schema": schema}
 
 
-def arguments_of(tool: str, schema: Any, is_strict: bool) -> Node:
+def arguments_of(tool: str, schema: Any, is_strict: bool, syntax: ArgumentSyntax) -> Node:
     """Return the node for a tool's arguments. If not strict, only the enforceable part of the schema applies."""
-    return {**json_of(schema), "tool": tool, "strict": is_strict}
+    node = {**json_of(schema), "tool": tool, "strict": is_strict}
+    if isinstance(syntax, TaggedArguments):
+        return {**node, "tagged": astuple(syntax)}
+    return {**node, "style": "gemma"} if isinstance(syntax, GemmaArguments) else node
 
 
 def sequence(*elements: Node) -> Node:
@@ -50,6 +61,15 @@ def sequence(*elements: Node) -> Node:
 
 def either(*elements: Node) -> Node:
     return {"type": "or", "elements": list(elements)}
+
+
+def optional(node: Node) -> Node:
+    return either(node, literal(""))
+
+
+def repeated(node: Node, separator: str = "") -> Node:
+    """Return one or more of `node`. A client's tree cannot have this kind."""
+    return {"type": "repeated", "content": node, "separator": separator}
 
 
 def tag(begin: str, content: Node, end: str) -> Node:
@@ -87,10 +107,9 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def map_nodes(node: Node, kind: str, change: Callable[[Node], Node]) -> Node:
-    """Return a copy of the tree, with `change` applied to each leaf of type `kind`."""
-    if node["type"] == kind:
-        return change(node)
-    return _map_children(node, lambda child: map_nodes(child, kind, change))
+    """Return a copy of the tree, with `change` applied to each node of type `kind`, from the leaves up."""
+    node = _map_children(node, lambda child: map_nodes(child, kind, change))
+    return change(node) if node["type"] == kind else node
 
 
 def _map_children(node: Node, change: Callable[[Any], Node]) -> Node:

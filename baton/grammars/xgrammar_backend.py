@@ -13,12 +13,13 @@ from baton.errors import first_line
 from baton.grammars.dialects import plain_ebnf, regex_for_xgrammar
 from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError, as_bitmask, whole_characters
 from baton.grammars.schema_form import subschemas
-from baton.grammars.tree import Node, json_of, literal, map_nodes, regex, walk
+from baton.grammars.tree import Node, json_of, literal, map_nodes, regex, sequence, walk
 from baton.grammars.xgrammar_schema import for_xgrammar
 
 # The whole batch waits for a mask, and an ambiguous grammar's masks get ever slower. xgrammar counts no steps, so the
 # limit is on CPU time. One slow mask may be the machine's fault, so a mask is refused only if every attempt is slow.
 MAX_MASK_SECONDS, _MASK_ATTEMPTS = 1.0, 2
+_MAX_REPEATS = 1024  # of the calls in one list; xgrammar takes no endless repetition inside a tag
 _CACHE_BYTES = 256 << 20
 _MAX_FORCED_BYTES = 64  # finding each forced byte costs one mask
 # xgrammar admits these inside a string that has a length limit. No JSON needs them raw.
@@ -57,10 +58,11 @@ class XGrammarBackend:
 
     def compile(self, tree: Node) -> "XGrammarMatcher":
         def adapt(node: Node) -> Node:
-            return {
-                **json_of(for_xgrammar(node["json_schema"], node["lenient"])),
-                "max_whitespace_cnt": MAX_WHITESPACE_RUN,
-            }
+            schema, style = for_xgrammar(node["json_schema"], node["lenient"]), node.get("style", "json")
+            if style == "gemma":  # its template sorts the keys, and so its models do
+                for inner in [inner for inner in subschemas(schema) if "properties" in inner]:
+                    inner["properties"] = dict(sorted(inner["properties"].items(), key=lambda pair: pair[0].lower()))
+            return {**json_of(schema), "style": style, "max_whitespace_cnt": MAX_WHITESPACE_RUN}
 
         tree = map_nodes(tree, "json_schema", adapt)
         tree = map_nodes(
@@ -69,9 +71,10 @@ class XGrammarBackend:
         tree = map_nodes(tree, "grammar", lambda node: {**node, "grammar": plain_ebnf(node["grammar"], renames=False)})
         schemas = [inner for node in walk(tree) for inner in subschemas(node.get("json_schema"))]
         has_lengths = any(schema.keys() & {"minLength", "maxLength"} for schema in schemas)
+        tree = map_nodes(tree, "repeated", _as_repeat)
         compiler = self._compiler_without_controls if has_lengths else self._compiler
         try:
-            if tree["type"] == "json_schema":
+            if tree["type"] == "json_schema" and tree["style"] == "json":
                 source = json.dumps(tree["json_schema"], ensure_ascii=False)
                 compiled = compiler.compile_json_schema(source, max_whitespace_cnt=MAX_WHITESPACE_RUN)
             else:
@@ -93,6 +96,11 @@ class XGrammarBackend:
         # xgrammar requires a stop token, so one is appended to the vocabulary.
         vocabulary = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[len(token_bytes)])
         return xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_limit_bytes=_CACHE_BYTES)
+
+
+def _as_repeat(node: Node) -> Node:
+    more = sequence(literal(node["separator"]), node["content"])
+    return sequence(node["content"], {"type": "repeat", "min": 0, "max": _MAX_REPEATS - 1, "content": more})
 
 
 class XGrammarMatcher:

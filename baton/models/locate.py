@@ -15,8 +15,9 @@ from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
 from baton.models.weights.files import PICKLED_FILE, weight_files
 from baton.models.weights.readers.safetensors import INDEX_FILE
 from baton.text import tiktoken_file
+from baton.text.chat_template import TEMPLATE_FILES
 
-_TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
+_TEMPLATE_FILES = [*TEMPLATE_FILES.values(), "chat_template.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES]
 _MODEL_FILES = ["config.json", INDEX_FILE, GPTQ_FILE, MODELOPT_FILE, *_TOKENIZER_FILES]
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]

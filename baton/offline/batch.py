@@ -79,7 +79,7 @@ class _Batch:
         self._options = options
         self._running: dict[OfflineRequest, tuple[ReportLine, OutputFile]] = {}
         self._updates = Listener()
-        self._wraps_text = options.chat != "0" and local.input_processor.template.exists
+        self._wraps_text = options.chat != "0" and "default" in local.input_processor.templates
         for note in local.notes:
             _say(f"baton: {note}")
         if options.chat != "0" and not self._wraps_text:

@@ -5,7 +5,7 @@ import torch
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 
 from baton.errors import RequestError, did_you_mean
-from baton.frontend.parameters import GUIDED_KEYS, MAX_PROCESSORS, Parameters, TopLogprobs
+from baton.frontend.parameters import FORMAT_KEYS, MAX_PROCESSORS, Parameters, TopLogprobs
 from baton.frontend.prompt_tables import table_from_array
 from baton.frontend.strict import as_request_error
 from baton.kernels.interface import DTYPES
@@ -24,7 +24,7 @@ class SamplingParams(Parameters):
     return_generation_logits: bool = False
 
     def __init__(self, **fields: Any) -> None:
-        known = [*type(self).model_fields, *GUIDED_KEYS]
+        known = [*type(self).model_fields, *FORMAT_KEYS]
         if unknown := next((name for name in fields if name not in known), None):
             raise RequestError(f"{unknown!r} is not a supported parameter{did_you_mean(unknown, known)}", unknown)
         try:

@@ -11,7 +11,7 @@ from typing import Any, Union, get_args, get_origin
 
 from baton.errors import SetupError, first_line
 from baton.files import read_stream, read_text
-from baton.frontend.parameters import GUIDED_KEYS, Parameters
+from baton.frontend.parameters import FORMAT_KEYS, Parameters
 from baton.rows import MAX_DATA_BYTES, DataRow, field_namer, is_table, numbered_lines, parse_json, read_csv
 
 _PROMPT_KEYS = ("prompt", "messages", "text", "turns")
@@ -19,7 +19,9 @@ _ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens
 # These keys ask for more than the one text that a prompt's file holds, or for what only a server has.
 _REFUSED = {"tools", "functions", "echo", "suffix", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"}
 _REFUSED |= {"logits_processors", "prompt_embedding_table"}
-_PARAMETERS = {*Parameters.model_fields, *GUIDED_KEYS, *_ALIASES} - _REFUSED
+_PARAMETERS = (
+    {*Parameters.model_fields, *FORMAT_KEYS, *_ALIASES} - _REFUSED - {"grammar"}
+)  # data sets have such a column
 _KEYS = {*_PROMPT_KEYS, *_PARAMETERS, *_REFUSED}
 _name_of = field_namer(_KEYS)
 
@@ -89,7 +91,7 @@ def _from_cells(row: DataRow) -> PromptLine:
 @functools.cache
 def _cell_type(key: str) -> object:
     """Returns a column's type, from the declaration of the parameter that it names. A list or dict is read as JSON."""
-    if key in ("messages", "guided_choice", "response_format"):
+    if key in ("messages", "guided_choice", "response_format", "structured_outputs"):
         return dict
     declared = Parameters.model_fields.get(_ALIASES.get(key, key))
     if not declared or key in _REFUSED or key == "seed":  # a seed has more digits than a float holds

@@ -11,7 +11,7 @@ from baton.protocol.request import BeamStep, Failure, Generated, PromptOutput, R
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 10
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -69,6 +69,7 @@ class Described(Message):
     keys: dict[str, str]  # of the cluster's file, that say how requests and replies are read
     files: dict[str, bytes]  # all but the weights
     problem: str | None = None  # why there are none
+    aliases: tuple[str, ...] = ()  # the model's other names
 
 
 # Router to worker.

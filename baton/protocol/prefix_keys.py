@@ -20,7 +20,9 @@ ROOT_KEY_FIELDS: dict[str, Callable[[Request], bytes]] = {
     "is_long_context": lambda request: hashlib.sha256(b"long context").digest() if request.is_long_context else b"",
 }
 # Only an encoder-only model is given an `encoding`, and its prefix cache is always off.
-KV_NEUTRAL_FIELDS = frozenset({"id", "label", "params", "grammar", "encoding", "priority", "address", "user"})
+KV_NEUTRAL_FIELDS = frozenset(
+    {"id", "label", "params", "grammar", "encoding", "priority", "address", "user", "affinity"}
+)
 
 
 def root_key(request: Request) -> bytes:

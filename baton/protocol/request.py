@@ -58,6 +58,8 @@ class Sampling:
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows all
+    bad_words: tuple[tuple[int, ...], ...] = ()  # sequences of tokens that the output may not contain
     n: int = 1
     beam_width: int = 0  # 0 samples each choice by itself
     length_penalty: float = 1.0
@@ -67,11 +69,22 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    """Reasoning that is still open after `tokens` generated tokens is closed, by forcing the text `end`."""
+
+    tokens: int
+    begin: str  # empty if the prompt has opened the reasoning
+    end: str
+
+
+@dataclass(frozen=True)
 class GrammarSpec:
     tree: str  # see `grammars.tree`; as JSON text, since the order of a schema's properties is that of the output's
     backend: str = "auto"  # a router settles on one, so that all workers use the same
     lenient: bool = False
     relaxed_tools: tuple[str, ...] = ()  # tools that are not strict, and whose schemas are enforced only in part
+    special_tokens: tuple[int, ...] = ()  # those that the grammar reads as text, by their names; it bans the others
+    budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +123,7 @@ class Request:
     priority: int = 0  # the lowest goes first
     address: str = ""  # digests of the client's address and of its user there; at equal priorities, they take turns
     user: str = ""
+    affinity: int = 0  # a digest of the client's `prompt_cache_key`, for routing; 0 if it sent none
     is_long_context: bool = False  # it may outgrow a LongRoPE model's short factors, so all of it takes the long ones
 
     @property

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from baton.protocol.request import OVERDUE_IN_TTFTS
+from baton.router.affinity import home_of
 from baton.router.forecast import Forecast
 from baton.router.settings import RouterSettings
 from baton.router.state import Reason, RoutedRequest
@@ -57,7 +58,8 @@ class LatencyPolicy:
         first_token = forecast.wait_seconds + work * forecast.slowness
         # Every worker's tokens weigh alike here, or noise in their step costs would outweigh their queues.
         costs = first_token + _UNCACHED_WEIGHT * self.uncached * work[generation] / self.uncached[generation]
-        context = self.cheapest(contexts, costs)
+        favours = np.arange(len(costs)) == home_of(self.routed, contexts, forecast.columns, self.uncached)
+        context = self.cheapest(contexts, costs - favours * LATE_SHARE * forecast.targets.ttft_seconds)
         loads = forecast.stream_load(self.routed)
 
         if loads[generation] > 1 and (roomy := generations & (loads <= 1)).any():

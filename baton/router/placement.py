@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 
 from baton.protocol.request import Targets
+from baton.router.affinity import home_of
 from baton.router.forecast import Forecast
 from baton.router.latency_policy import Choice, LatencyPolicy, is_cached_enough
 from baton.router.settings import Role, RouterSettings, Routing
@@ -14,6 +15,7 @@ from baton.router.worker_table import Columns, WorkerTable
 _UNCACHED_COST = 4.0  # it also delays every later prompt, and evicts another prefix
 _PULLED_COST = 0.125
 _STREAM_COST = 256.0
+_HOME_STREAMS = 1.5  # the home of a `prompt_cache_key` is chosen until it is busier by more than one stream
 _FULL_COST = 2.0**45  # above any other cost, and low enough that sums with it stay exact
 
 
@@ -46,7 +48,7 @@ class Placement:
         uncached = self._table.uncached_tokens(routed) if self._knows_caches else 0
         # A worker with both roles prefills for itself, or two full ones could wait for each other.
         prefills = has_role[Role.CONTEXT] | (not splits)
-        first = self._cheapest(finishers, self._costs(role, columns, uncached, prefills), columns, now)
+        first = self._pick(role, finishers, routed, columns, uncached, prefills, now)
         most = self._settings.max_local_prefill_length
         if role is Role.CONTEXT and self._settings.prefills_by_latency and isinstance(uncached, np.ndarray):
             has_more = has_role[Role.GENERATION] & is_cached_enough(columns, uncached, first)
@@ -58,7 +60,7 @@ class Placement:
             return self._route_of(Choice(None, first, Reason.ONE_WORKER), routed, columns, now)
         if most and routed.uncached_on(self._table.workers[first]) <= most:
             return self._route_of(Choice(None, first, Reason.LOCAL_LENGTH), routed, columns, now)
-        second = self._cheapest(prefillers, self._costs(Role.CONTEXT, columns, uncached, prefills), columns, now)
+        second = self._pick(Role.CONTEXT, prefillers, routed, columns, uncached, prefills, now)
         choice = Choice(second, first, Reason.HANDOFF)
         if self.targets and self._settings.places_by_latency:
             uncached = uncached if isinstance(uncached, np.ndarray) else self._table.uncached_tokens(routed)
@@ -91,6 +93,23 @@ class Placement:
         self._choices += 1
         for worker in route.workers:
             worker.last_chosen = self._choices
+
+    def _pick(
+        self,
+        role: Role,
+        is_able: np.ndarray,
+        routed: RoutedRequest,
+        columns: Columns,
+        uncached: np.ndarray | int,
+        prefills: np.ndarray,
+        now: float,
+    ) -> int:
+        """Returns the worker that the role's `router.type` picks, with a little in favour of the request's home."""
+        costs, routing = self._costs(role, columns, uncached, prefills), self._settings.routing[role]
+        if (home := home_of(routed, is_able, columns, uncached)) is not None:
+            counts_tokens = routing.use_tokens or routing.type == "kv_cache_aware"
+            costs = costs - (np.arange(len(costs)) == home) * _HOME_STREAMS * (_STREAM_COST if counts_tokens else 1)
+        return self._cheapest(is_able, costs, columns, now)
 
     def _costs(self, role: Role, columns: Columns, uncached: np.ndarray | int, prefills: np.ndarray) -> np.ndarray:
         routing = self._settings.routing[role]

@@ -60,6 +60,8 @@ class RouterSettings:
     request_timeout: float = 3600.0
     worker_timeout_seconds: float = 8.0  # with a heartbeat each second, a freeze is noticed within 10 s
     drain_timeout_seconds: float = 300.0
+    response_store_bytes: int = 256 << 20
+    response_store_seconds: float = 86400.0
     observing: Observing = Observing()
     autoscaling: Autoscaling | None = None
     slo: Slo = Slo()

@@ -30,6 +30,7 @@ class Columns(NamedTuple):
     stream_tokens: np.ndarray
     counted_at: np.ndarray
     cores_id: np.ndarray  # 0 for a worker with cores or a GPU of its own
+    name_hash: np.ndarray
     # From its step costs.
     row_seconds: np.ndarray
     pair_seconds: np.ndarray
@@ -64,7 +65,7 @@ def _row(worker: WorkerState) -> tuple[float, ...]:
     pool = max(1, worker.limits.pool_tokens)
     cores_id = zlib.crc32(worker.limits.cores_id.encode())
     room = worker.limits.max_num_tokens, pool, worker.stream_tokens, worker.backlog.counted_at, cores_id
-    return *roles, *limits, *load, worker.last_chosen, *room, *_timings(worker)
+    return *roles, *limits, *load, worker.last_chosen, *room, zlib.crc32(worker.peer.id.encode()), *_timings(worker)
 
 
 class WorkerTable:

@@ -14,20 +14,21 @@ from baton.files import expand_home, read_json_object, read_text
 from baton.text.tokenizer import special_token_names
 
 _MAX_TEMPLATE_BYTES = 1 << 20
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _PARAM = "chat_template_kwargs"
 CLOCK = "strftime_now"  # the templates' clock function. A request variable of this name fixes its time
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, override: str | None = None) -> None:
-        """`override` is a template's text, or the path of a file that holds one."""
+    def __init__(self, folder: Path, override: str | None = None, name: str = "default") -> None:
+        """`override` is a template's text, or the path of a file that holds one. Without it, `name` picks one."""
         self._special_tokens = special_token_names(folder)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        source = _read_source(folder) if override is None else _read_override(override)
+        source = _read_source(folder, name) if override is None else _read_override(override)
         self.source, self.exists = source or "", source is not None
         try:
             self._template = None if source is None else environment.from_string(_without_training_marks(source))
@@ -68,13 +69,16 @@ def _read_override(given: str) -> str:
     return given if re.search(r"\{[{%]", given) else read_text(expand_home(given), _MAX_TEMPLATE_BYTES)
 
 
-def _read_source(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja", _MAX_TEMPLATE_BYTES)
+def _read_source(folder: Path, name: str) -> str | None:
+    if (folder / TEMPLATE_FILES[name]).exists():
+        return read_text(folder / TEMPLATE_FILES[name], _MAX_TEMPLATE_BYTES)
+    if (folder / TEMPLATE_FILES["default"]).exists():  # it replaces all the templates of the older files
+        return None
     source = read_json_object(folder / "tokenizer_config.json", optional=True).get("chat_template")
     source = source or read_json_object(folder / "chat_template.json", optional=True).get("chat_template")
     if isinstance(source, list):
-        source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+        source = {entry.get("name"): entry.get("template") for entry in source}
+    source = (source if isinstance(source, dict) else {"default": source}).get(name)
     return source if isinstance(source, str) else None
 
 

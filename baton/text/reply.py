@@ -1,31 +1,52 @@
 """Parses a streamed chat reply into reasoning, content and tool calls, wherever its chunks happen to end."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property, partial
+from typing import NamedTuple
 
+from baton.text.arguments import ArgumentReader, ValueTypes
 from baton.text.detokenizer import start_of_partial
-
-THINK_BEGIN, THINK_END, AFTER_THINKING = "<think>", "</think>", "\n\n"
+from baton.text.reply_formats import NAME, REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, ToolFormat
 
 
 class Thinking(Enum):
-    """Whether a reply opens with a `<think>` block."""
+    """Whether a reply opens with reasoning."""
 
     NEVER = auto()
     MAYBE = auto()
     ALWAYS = auto()
-    BEGUN = auto()  # the prompt ends with `<think>`
+    BEGUN = auto()  # the prompt has opened it
+
+
+class CallableTool(NamedTuple):
+    schema: str  # JSON
+    types: ValueTypes
 
 
 @dataclass(frozen=True)
 class ReplyShape:
-    """The markers to look for in one request's reply. The request's grammar forces calls to use exactly these."""
+    """What to look for in one request's reply. The request's grammar holds its calls to the same format."""
 
     thinking: Thinking = Thinking.NEVER
-    call_begins: dict[str, tuple[str, str]] = field(default_factory=dict)  # marker -> (tool name, schema)
-    call_end: str = ""
+    reasoning: ReasoningFormat = REASONING_FORMATS["think"]
+    tools: dict[str, CallableTool] = field(default_factory=dict)
+    calls: ToolFormat = TOOL_FORMATS["hermes"]
     has_calls_amid_text: bool = False  # if False, calls can only come before any content
+    lead: str = ""  # white space that the model writes before its reply
+
+    @property
+    def marks(self) -> list[str]:
+        """The texts that the parser looks for. It must be shown any special token in them."""
+        reasoning = self.reasoning.marks if self.thinking is not Thinking.NEVER else []
+        return [*reasoning, *(self.calls.marks if self.tools else [])]
+
+    @cached_property
+    def heads(self) -> dict[str, str]:
+        """Each text that can open a call, after any trigger, with its tool's name."""
+        return {head.replace(NAME, name): name for name in self.tools for head in self.calls.heads}
 
 
 @dataclass
@@ -52,86 +73,128 @@ class Reply:
             self.calls[-1].arguments += part.arguments
 
 
+State = Callable[[Reply, bool], bool]
+
+
 class ReplyParser:
     """A state machine over a reply's text. Each state method consumes held text, and returns whether to continue."""
 
     def __init__(self, shape: ReplyShape) -> None:
         self.call_schemas: list[str] = []
+        self.reasoned_chars = 0  # how much of the text has been seen to be reasoning, with its marks
         self._shape = shape
         self._held = ""
+        self._pushed_chars = 0
         self._trims_start = shape.thinking is Thinking.BEGUN
-        self._has_content = self._in_string = self._is_escaped = False
-        self._depth = 0
-        self._state = {Thinking.NEVER: self._text, Thinking.BEGUN: self._reasoning}.get(shape.thinking, self._opening)
+        self._is_in_marked_answer = False
+        self._state: State = self._reasoning if shape.thinking is Thinking.BEGUN else self._opening
 
     def push(self, text: str, last: bool) -> Reply:
         self._held += text
+        self._pushed_chars += len(text)
         reply = Reply()
         while self._held and self._state(reply, last):
             pass
         return reply
 
     def _opening(self, reply: Reply, last: bool) -> bool:
-        text = self._held.lstrip()
-        if text.startswith(THINK_BEGIN):
-            self._held, self._trims_start, self._state = text.removeprefix(THINK_BEGIN), True, self._reasoning
-        elif last or not THINK_BEGIN.startswith(text):
-            self._state = self._text
+        text, begin = self._held.lstrip(), self._shape.reasoning.begin
+        may_reason = self._shape.thinking is not Thinking.NEVER
+        if may_reason and text.startswith(begin):
+            self._held, self._trims_start, self._state = text.removeprefix(begin), True, self._reasoning
+            self.reasoned_chars = self._pushed_chars - len(self._held)
+        elif last or not (may_reason and begin.startswith(text)):
+            self._held, self._state = self._held.removeprefix(self._shape.lead), self._answer
         return self._state != self._opening
 
     def _reasoning(self, reply: Reply, last: bool) -> bool:
-        text, marker = self._take_until([THINK_END], last)
+        text, marker = self._take_until([self._shape.reasoning.end], last)
         reply.reasoning += text
+        self.reasoned_chars = self._pushed_chars - (len(self._held) if marker else 0)
         if marker:
             self._trims_start, self._state = False, self._after_reasoning
         return bool(marker)
 
     def _after_reasoning(self, reply: Reply, last: bool) -> bool:
-        if self._held == AFTER_THINKING[0] and not last:
+        if self._held == "\n" and not last:
             return False
-        self._held, self._state = re.sub(r"\A\n\n?", "", self._held), self._text
+        self._held = re.sub(r"\A\n\n?", "", self._held)
+        self._state = self._opening if self._shape.reasoning.has_channels else self._answer
+        return True
+
+    def _answer(self, reply: Reply, last: bool) -> bool:
+        """Looks at the start of what follows any reasoning: a mark that opens the content, a call, or plain text."""
+        shape = self._shape
+        marks = shape.reasoning.answer_begins if shape.thinking is not Thinking.NEVER else ()
+        heads = shape.heads if not shape.calls.triggers else {}
+        triggers = shape.calls.triggers if shape.tools and not shape.has_calls_amid_text else ()
+        if (found := self._take_longest([*marks, *heads, *triggers], last)) is None:
+            return False
+        self._is_in_marked_answer = found in marks
+        if found in heads:
+            self._begin_call(reply, heads[found])
+        else:
+            self._state = self._after_trigger() if found in triggers else self._text
         return True
 
     def _text(self, reply: Reply, last: bool) -> bool:
-        begins = list(self._shape.call_begins)
-        if not self._shape.has_calls_amid_text:
-            opening = self._held.lstrip() if self.call_schemas else self._held
-            may_be_call = not self._has_content and any(b.startswith(opening) or opening.startswith(b) for b in begins)
-            begins = begins if may_be_call else []
-        text, marker = self._take_until(begins, last)
+        shape = self._shape
+        triggers = shape.calls.triggers if shape.has_calls_amid_text else ()
+        ends = [shape.reasoning.answer_end] if self._is_in_marked_answer else []
+        text, marker = self._take_until([*triggers, *ends], last)
         reply.content += text
-        self._has_content |= bool(text)
         if marker:
-            name, schema = self._shape.call_begins[marker]
-            reply.calls.append(CallPart(len(self.call_schemas), name))
-            self.call_schemas.append(schema)
-            self._state = self._arguments
+            self._state = self._after_trigger() if marker in triggers else self._opening
         return bool(marker)
 
-    def _arguments(self, reply: Reply, last: bool) -> bool:
-        length = next((at + 1 for at, character in enumerate(self._held) if self._closes(character)), None)
-        reply.add(Reply(calls=[CallPart(len(self.call_schemas) - 1, None, self._held[:length])]))
-        self._held = self._held[length:] if length else ""
-        if length:
-            self._state = self._call_end
-        return bool(length)
+    def _after_trigger(self) -> State:
+        listed = self._shape.calls.call_list
+        return partial(self._skip, listed.begin.pattern, self._head) if listed else self._head
 
-    def _call_end(self, reply: Reply, last: bool) -> bool:
-        _, marker, rest = self._held.partition(self._shape.call_end)
-        if marker:
-            self._held, self._trims_start, self._state = rest, True, self._text
-        return bool(marker)
+    def _head(self, reply: Reply, last: bool) -> bool:
+        if head := self._take_longest(list(self._shape.heads), last=False):  # a name that is cut off names no tool
+            self._begin_call(reply, self._shape.heads[head])
+        return bool(head)
 
-    def _closes(self, character: str) -> bool:
-        """Scan one character of a call's JSON arguments, and return whether it closes the outermost object."""
-        if self._in_string:
-            self._in_string = self._is_escaped or character != '"'
-            self._is_escaped = character == "\\" and not self._is_escaped
-            return False
-        self._in_string = character == '"'
-        if character in "{}":
-            self._depth += 1 if character == "{" else -1
-        return character == "}" and not self._depth
+    def _begin_call(self, reply: Reply, name: str) -> None:
+        calls, tool = self._shape.calls, self._shape.tools[name]
+        reply.calls.append(CallPart(len(self.call_schemas), name))
+        self.call_schemas.append(tool.schema)
+        arguments = partial(self._arguments, calls.arguments.reader(tool.types))
+        self._state = partial(self._skip, calls.gap.pattern, arguments)
+
+    def _arguments(self, reader: ArgumentReader, reply: Reply, last: bool) -> bool:
+        written, self._held, has_ended = reader.read(self._held, last)
+        if written:
+            reply.add(Reply(calls=[CallPart(len(self.call_schemas) - 1, None, written)]))
+        if has_ended:
+            calls = self._shape.calls
+            separator, after = "", self._after_call
+            if calls.call_list:
+                separator, after = re.escape(calls.call_list.separator), self._head
+            self._state = partial(self._skip, rf"\s*{calls.end.pattern}{separator}", after)
+        return has_ended
+
+    def _after_call(self, reply: Reply, last: bool) -> bool:
+        self._held = self._held.lstrip()
+        if self._held:
+            self._state = self._answer
+        return True
+
+    def _skip(self, pattern: str, then: State, reply: Reply, last: bool) -> bool:
+        """Drops a call's punctuation. What closes a list of calls never matches, and so is never shown."""
+        if found := re.match(pattern, self._held):
+            self._held, self._state = self._held[found.end() :], then
+        return bool(found)
+
+    def _take_longest(self, options: Sequence[str], last: bool) -> str | None:
+        """Consumes the longest option that the text begins with. Returns "" for none, and None if it is too early."""
+        held = self._held
+        if not last and any(len(option) > len(held) and option.startswith(held) for option in options):
+            return None
+        found = max((option for option in options if held.startswith(option)), key=len, default="")
+        self._held = held[len(found) :]
+        return found
 
     def _take_until(self, markers: list[str], last: bool) -> tuple[str, str | None]:
         """Consume up to the first marker. Return the text, less whitespace beside a marker, and the marker or None."""

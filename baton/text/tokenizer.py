@@ -160,6 +160,10 @@ class Tokenizer:
         word = next((token for token, text in enumerate(self.token_bytes) if re.fullmatch(rb" \w+", text)), None)
         return word is not None and not self._backend.decode([word]).startswith(" ")
 
+    @property
+    def added_tokens(self) -> list[tokenizers.AddedToken]:
+        return list(self._backend.get_added_tokens_decoder().values())
+
     def id_of(self, piece: str) -> int | None:
         return self._backend.token_to_id(piece)
 

@@ -18,7 +18,9 @@ def main() -> None:
     launcher.send()
     while True:
         try:
-            settled = compiler.settle(GrammarSpec(**launcher.receive() | {"relaxed_tools": ()}))
+            fields = launcher.receive()
+            fields |= {"relaxed_tools": (), "special_tokens": tuple(fields["special_tokens"])}
+            settled = compiler.settle(GrammarSpec(**fields))
             launcher.send(backend=settled.backend, lenient=settled.lenient, relaxed_tools=settled.relaxed_tools)
         except GrammarError as error:
             launcher.send(problem=str(error)[:1000], tool=error.tool)

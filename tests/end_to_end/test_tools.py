@@ -174,7 +174,7 @@ def test_a_call_and_its_result_go_back_as_transformers_renders_them(hermes, spli
         ({"chat_template_kwargs": {"messages": []}}, "a parameter of its own"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "only parts like"),
         ({"messages": [{"role": "user", "content": [{"type": []}]}]}, "only parts like"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -3,9 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from baton.text.reply import CallPart, Reply, ReplyParser, ReplyShape, Thinking
+from baton.text.reply import CallableTool, CallPart, Reply, ReplyParser, ReplyShape, Thinking
+from baton.text.reply_formats import REASONING_FORMATS, ToolFormat, exactly
 
-AMID = ReplyShape(Thinking.MAYBE, {"<c>f:": ("f", "{}"), "<c>g:": ("g", "{}")}, "}</c>", True)
+CALLS = ToolFormat("", ("<c>",), ("NAME:",), exactly("}</c>"))
+AMID = ReplyShape(
+    Thinking.MAYBE, tools=dict.fromkeys("fg", CallableTool("{}", {})), calls=CALLS, has_calls_amid_text=True
+)
+GRANITE = replace(AMID, reasoning=REASONING_FORMATS["granite"])
 WHOLE = replace(AMID, has_calls_amid_text=False)
 TRICKY = '{"a": "}\\\\\\"</c>", "b": {}}'
 
@@ -25,6 +30,10 @@ TRICKY = '{"a": "}\\\\\\"</c>", "b": {}}'
             Reply("", "Sure.", [CallPart(0, "f", TRICKY), CallPart(1, "g", "{}")]),
         ),
         (AMID, '<c>g:{"cut', Reply(calls=[CallPart(0, "g", '{"cut')])),
+        (AMID, "Now <c>g", Reply(content="Now")),
+        (AMID, "<c>g:{}}</c> Done. <c>f:{}}</c>", Reply("", "Done.", [CallPart(0, "g", "{}"), CallPart(1, "f", "{}")])),
+        (GRANITE, "<think>a</think><response>b</response>", Reply("a", "b")),
+        (GRANITE, "b</response>", Reply("", "b</response>")),
         (WHOLE, '"<c>f:{}}</c>" ', Reply(content='"<c>f:{}}</c>" ')),
         (WHOLE, " <c>f:{}}</c>", Reply(content=" <c>f:{}}</c>")),
         (WHOLE, "<c><c>f:{}}</c>", Reply(content="<c><c>f:{}}</c>")),
@@ -34,7 +43,7 @@ TRICKY = '{"a": "}\\\\\\"</c>", "b": {}}'
             Reply(calls=[CallPart(0, "f", "{}"), CallPart(1, "f", "{}")]),
         ),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_reply_is_parsed_the_same_however_it_is_divided(shape, text, expected):
     rng = random.Random(0)

@@ -4,7 +4,8 @@ from pydantic import ValidatorFunctionWrapHandler, field_validator
 
 from baton.api.adapters import serves
 from baton.api.bodies import Json, Prompts
-from baton.api.openai_text import TextAdapter, TextBody, finite, token_name
+from baton.api.generating import finite, token_name
+from baton.api.openai_text import TextAdapter, TextBody
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputEvent, OutputProcessor

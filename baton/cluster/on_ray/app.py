@@ -7,6 +7,7 @@ from ray import serve
 
 from baton.cluster.on_ray.coordinator import CoordinatorReplica
 from baton.cluster.on_ray.demands import Node, ResourceDemand, make_demands
+from baton.cluster.on_ray.response_store import ResponseStoreReplica
 from baton.cluster.on_ray.router import RouterReplica
 from baton.cluster.on_ray.worker import WorkerActor
 from baton.cluster.reconciler import members_of
@@ -93,14 +94,21 @@ def bind(
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": variables}, **place},
         **shared,
     )
-    coordinator = None
+    coordinator = store = None
+    shared |= {
+        "max_ongoing_requests": 1 << 14,
+        "ray_actor_options": {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}},
+    }
     if outline.is_changeable:
-        options = {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001}}
-        coordinator = _deployment(
-            CoordinatorReplica, name="coordinator", max_ongoing_requests=1 << 14, ray_actor_options=options, **shared
-        ).bind(config, members_of(outline), demands, workers, secret)
+        coordinator = _deployment(CoordinatorReplica, name="coordinator", **shared).bind(
+            config, members_of(outline), demands, workers, secret
+        )
+    if config.ray.router_replicas > 1:
+        store = _deployment(ResponseStoreReplica, name="responses", **shared).bind(
+            config.response_store_bytes, config.response_store_seconds
+        )
     keys = {"api_key": outline.http.api_key, "admin_key": outline.http.admin_key}
-    return routers.bind(config.model_copy(update=keys), demands, actors, secret, coordinator)
+    return routers.bind(config.model_copy(update=keys), demands, actors, secret, coordinator, store)
 
 
 def _placed(demand: ResourceDemand) -> dict[str, Any]:

@@ -168,4 +168,4 @@ def with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
     update |= drafter_of(config)
     update |= {name: group.model_copy(update=drafter_of(group)) for name, group in config.groups.items()}
     update["prompt_adapters"] = {name: absolute(place) for name, place in config.prompt_adapters.items()}
-    return config.model_copy(update={**update, "served_model_name": config.served_model_name or config.model})
+    return config.model_copy(update={**update, "served_model_name": config.served_model_name or [config.model]})

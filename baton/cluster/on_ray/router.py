@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton.cluster.on_ray.coordinator import RemoteCoordinator
 from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.replica import call_replica, starting
+from baton.cluster.on_ray.response_store import RemoteResponseStore
 from baton.cluster.router_process import RouterProcess
 from baton.cluster.supervisor import NoAnswer
 from baton.config.http_settings import refuse_open_access
@@ -92,6 +93,7 @@ class RouterReplica:
         actors: list[DeploymentHandle],
         secret: str,
         coordinator: DeploymentHandle | None,
+        store: DeploymentHandle | None,
     ) -> None:
         self._direct_ports = config.ray.direct_ingress_ports
         self._open_streams: set[MergingSend] = set()
@@ -100,7 +102,8 @@ class RouterReplica:
             refuse_open_access(config.model_copy(update={"hostname": self._host}))
             self._plan, input_processor = await asyncio.to_thread(plan_only, config, set())
             remote = None if coordinator is None else RemoteCoordinator(coordinator)
-            self._router = router = RouterProcess(self._plan, input_processor, secret, remote)
+            responses = None if store is None else RemoteResponseStore(store)
+            self._router = router = RouterProcess(self._plan, input_processor, secret, remote, responses)
             for demand, actor in zip(demands, actors, strict=True):
                 locate = partial(call_replica, actor, "locate", seconds=_ASK_SECONDS)
                 started = router.starts[demand.name]

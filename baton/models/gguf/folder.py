@@ -26,7 +26,7 @@ from baton.models.gguf.model_keys import ROPE_TENSORS, ModelKeys
 from baton.models.gguf.vocabulary import Vocabulary
 from baton.models.weights.readers.gguf import DENSE_TYPES, index_of, stamp_of
 
-VERSION = 3  # of the folder's contents. Raise it with any change to them, so that old folders are not used
+VERSION = 4  # of the folder's contents. Raise it with any change to them, so that old folders are not used
 _TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
 _ONE_ROW = ("token_types.weight", "cls.output.weight", "ffn_gate_inp_shexp.weight")  # matrices, stored as vectors
 _SAMPLING_KEYS = {
@@ -92,12 +92,14 @@ def _files(
     keys, vocabulary = ModelKeys(values, name), Vocabulary(values)
     config = architecture.read_config(keys, {tensor.name: tensor for tensor in tensors})
     config |= {"dtype": _dtype(architecture, tensors), "quantization_config": _quantization(values, tensors)}
-    template = values.get("tokenizer.chat_template")
+    template: Any = str(values.get("tokenizer.chat_template") or "")
+    if for_tools := values.get("tokenizer.chat_template.tool_use"):
+        template = [{"name": "default", "template": template or None}, {"name": "tool_use", "template": str(for_tools)}]
     sampling = {ours: values.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING_KEYS.items()}
     files: dict[str, Any] = {"tokenizer.json": vocabulary.build().to_str()} if with_tokenizer else {}
     files |= {
         "config.json": config,
-        "tokenizer_config.json": vocabulary.named_tokens | ({"chat_template": str(template)} if template else {}),
+        "tokenizer_config.json": vocabulary.named_tokens | ({"chat_template": template} if template else {}),
         "generation_config.json": {key: value for key, value in sampling.items() if value is not None}
         | {"eos_token_id": vocabulary.stop_tokens},
     }
