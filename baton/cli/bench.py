@@ -30,9 +30,9 @@ _MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "prec
 @click.option("--warm_up", type=click.IntRange(0, 4096), default=2, help="Short requests that are not measured.")
 @click.option(
     "--prompts",
-    type=click.Choice(["ids", "text", "chat"], case_sensitive=False),
+    type=click.Choice(["ids", "text", "chat", "tools"], case_sensitive=False),
     default="ids",
-    help="Token ids, whose count is exact; or words, as text or on the chat route.",
+    help="Token ids, whose count is exact; or words: as text, as a chat, or as an agent's calls and results.",
 )
 @click.option("--prompt_seed", type=int, help="For the token ids.  [default: new, so that no earlier run's are cached]")
 @click.option("--extra_body", default="{}", metavar="JSON", help='More parameters, such as {"temperature": 1}.')
@@ -60,11 +60,14 @@ def bench(**flags: Any) -> None:
         raise click.UsageError("--extra_body should be a JSON object")
     if taken := extra_body.keys() & {"prompt", "messages", "max_tokens", "stream", "n"}:
         raise click.UsageError(f"--extra_body may not set {min(taken)}, which the workload decides")
+    if flags["conversations"]:
+        flags["prompts"] = "tools"
     loads = bench_workload.workloads_of(flags)
     if flags["prompt_seed"] is None:
         flags["prompt_seed"] = secrets.randbits(32)
     settings = {key: value for key, value in flags.items() if key not in _NOT_SETTINGS}
-    settings = settings | {"trace": flags["trace"] and flags["trace"].name} if targets else earlier[0].settings
+    names = {key: flags[key] and flags[key].name for key in ("trace", "conversations")}
+    settings = settings | names if targets else earlier[0].settings
     judged = settings | {key: flags[key] for key in bench_workload.given_flags(flags).intersection(_LIMITS)}
     for path, results in zip(flags["include"], earlier, strict=True):
         for key in _LIMITS:  # the file holds no token times, so its requests cannot be judged by other limits

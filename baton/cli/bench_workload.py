@@ -11,6 +11,7 @@ from baton.cli import common
 from baton.cli.measuring import Finite
 from baton.errors import SetupError
 from baton.evals.load import workloads
+from baton.evals.load.conversations import read_conversations
 from baton.evals.load.traces import read_trace
 from baton.evals.load.workloads import MAX_REQUESTS, MAX_TOKENS, UserSession, Workload
 from baton.files import expand_home
@@ -25,12 +26,12 @@ _NEEDS = {
     **dict.fromkeys(["max_input_tokens", "max_output_tokens"], "trace"),
     **dict.fromkeys(["stream_input_tokens", "stream_output_tokens"], "streams"),
     "prefixes": "prefix_tokens",
-    "think_seconds": "turns",
     "precision": "goodput",
     "rounds": "step_costs",
 }
 _EXCLUDES = {
     "trace": _SYNTHETIC,
+    "conversations": ("trace", "input_tokens", "prefix_tokens", "prefixes", "turns", "prompts"),
     "all_at_once": ("rate", "concurrency", "goodput", "arrivals", "time_scale"),
     "concurrency": ("rate", "goodput", "arrivals", "time_scale"),
     "time_scale": ("rate", "goodput", "arrivals"),
@@ -82,9 +83,12 @@ limit_options = common.together(
 )
 options = common.together(
     click.option(
-        "--requests", type=click.IntRange(1, MAX_REQUESTS), help="In a trial.  [default: 100, or a whole trace]"
+        "--requests", type=click.IntRange(1, MAX_REQUESTS), help="In a trial.  [default: 100, or a whole file]"
     ),
     shape_options,
+    click.option(
+        "--conversations", type=Path, metavar="FILE", help="Replay JSONL of `messages` and `tools`, by turns."
+    ),
     click.option(
         "--streams", type=click.IntRange(0, _MOST_AT_ONCE), default=0, help="Steady ones, beside the requests."
     ),
@@ -104,9 +108,10 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
         raise click.UsageError("--arrivals needs --rate or --goodput")
     if flags["goodput"] and len(flags["rate"] or []) > 1:
         raise click.UsageError("--goodput takes one --rate, the first to try")
-    sessions = sessions_of(flags, flags["requests"] or (MAX_REQUESTS if flags["trace"] else _DEFAULT_REQUESTS))
-    if flags["trace"] and len(sessions) < (flags["requests"] or 0):
-        click.echo(f"Warning: the trace has only {len(sessions)} of the {flags['requests']} --requests", err=True)
+    source = "trace" if flags["trace"] else "file" if flags["conversations"] else None
+    sessions = sessions_of(flags, flags["requests"] or (MAX_REQUESTS if source else _DEFAULT_REQUESTS))
+    if (found := Workload(sessions).requests) < (flags["requests"] or 0):
+        click.echo(f"Warning: the {source} has only {found} of the {flags['requests']} --requests", err=True)
     streams = workloads.steady_streams(flags["streams"], flags["stream_input_tokens"], flags["stream_output_tokens"])
     workload = partial(Workload, think_seconds=flags["think_seconds"], streams=streams)
     if flags["concurrency"]:
@@ -119,6 +124,8 @@ def workloads_of(flags: dict[str, Any]) -> list[Workload]:
 
 def sessions_of(flags: dict[str, Any], requests: int) -> tuple[UserSession, ...]:
     """The sessions that the flags describe, with `requests` requests in all, or fewer if a trace ends."""
+    if path := flags.get("conversations"):
+        return read_conversations(expand_home(path), flags["output_tokens"], requests)
     if flags["trace"]:
         every = read_trace(expand_home(flags["trace"]))
         if not (sessions := every[flags["skip"] :][:requests]):
@@ -156,7 +163,7 @@ def refuse_clashes(flags: dict[str, Any]) -> None:
             raise click.UsageError(f"--{name} needs --{_NEEDS[name]}")
         if clashes := given.intersection(_EXCLUDES.get(name, ())):
             raise click.UsageError(f"give --{name} or --{min(clashes)}, not both")
-    if "think_seconds" in given and flags["turns"] == 1:
+    if "think_seconds" in given and flags["turns"] == 1 and "conversations" not in given:
         raise click.UsageError("--think_seconds needs --turns of 2 or more")
     if "burstiness" in given and flags["arrivals"] != "bursty":
         raise click.UsageError("--burstiness needs --arrivals bursty")

@@ -58,8 +58,7 @@ class LatencyPolicy:
         first_token = forecast.wait_seconds + work * forecast.slowness
         # Every worker's tokens weigh alike here, or noise in their step costs would outweigh their queues.
         costs = first_token + _UNCACHED_WEIGHT * self.uncached * work[generation] / self.uncached[generation]
-        favours = np.arange(len(costs)) == home_of(self.routed, contexts, forecast.columns, self.uncached)
-        context = self.cheapest(contexts, costs - favours * LATE_SHARE * forecast.targets.ttft_seconds)
+        context = self.cheapest(contexts, costs - self._favour_for_home(contexts))
         loads = forecast.stream_load(self.routed)
 
         if loads[generation] > 1 and (roomy := generations & (loads <= 1)).any():
@@ -80,10 +79,16 @@ class LatencyPolicy:
         has_room = forecast.fullness(self.routed) <= 1
         has_room[generation] = True  # the request waits for room there in any case
         if (able := able & has_room).any():
-            local = self.cheapest(able, local_costs + loads * forecast.gap_seconds)
+            local = self.cheapest(able, local_costs + loads * forecast.gap_seconds - self._favour_for_home(able))
             reason = Reason.SHORT_PROMPT if is_short[local] else Reason.PROMPTS_LATE
             return Choice(None, local, Reason.CACHED if is_cached[local] else reason)
         return self._with_tail(context, generation, first_token[context])
+
+    def _favour_for_home(self, is_able: np.ndarray) -> np.ndarray | float:
+        """Returns the seconds by which the home of the request's `prompt_cache_key` may be worse, and still win."""
+        if (home := home_of(self.routed, is_able, self.forecast.columns, self.uncached)) is None:
+            return 0.0
+        return (np.arange(len(is_able)) == home) * LATE_SHARE * self.forecast.targets.ttft_seconds
 
     def _rescuers(self, context: int, first_token: np.ndarray) -> np.ndarray:
         """Returns the workers that would put a prompt clear of a risk that it runs on `context`, or of being late."""

@@ -134,7 +134,7 @@ class ReplyParser:
         if found in heads:
             self._begin_call(reply, heads[found])
         else:
-            self._state = self._after_trigger() if found in triggers else self._text
+            self._state = self._after_trigger(found) if found in triggers else self._text
         return True
 
     def _text(self, reply: Reply, last: bool) -> bool:
@@ -144,17 +144,22 @@ class ReplyParser:
         text, marker = self._take_until([*triggers, *ends], last)
         reply.content += text
         if marker:
-            self._state = self._after_trigger() if marker in triggers else self._opening
+            self._state = self._after_trigger(marker) if marker in triggers else self._opening
         return bool(marker)
 
-    def _after_trigger(self) -> State:
-        listed = self._shape.calls.call_list
-        return partial(self._skip, listed.begin.pattern, self._head) if listed else self._head
+    def _after_trigger(self, trigger: str) -> State:
+        if listed := self._shape.calls.call_list:
+            return partial(self._skip, listed.begin.pattern, partial(self._head, ""))
+        return partial(self._head, trigger)
 
-    def _head(self, reply: Reply, last: bool) -> bool:
-        if head := self._take_longest(list(self._shape.heads), last=False):  # a name that is cut off names no tool
+    def _head(self, trigger: str, reply: Reply, last: bool) -> bool:
+        head = self._take_longest(list(self._shape.heads), last=False)  # a name that is cut off names no tool
+        if head:
             self._begin_call(reply, self._shape.heads[head])
-        return bool(head)
+        elif head is not None and trigger:  # a response format may begin as a call does
+            reply.content += trigger
+            self._state = self._text
+        return bool(head or (head is not None and trigger))
 
     def _begin_call(self, reply: Reply, name: str) -> None:
         calls, tool = self._shape.calls, self._shape.tools[name]
@@ -169,9 +174,10 @@ class ReplyParser:
             reply.add(Reply(calls=[CallPart(len(self.call_schemas) - 1, None, written)]))
         if has_ended:
             calls = self._shape.calls
-            separator, after = "", self._after_call
+            separator = ""
+            after: State = self._after_call
             if calls.call_list:
-                separator, after = re.escape(calls.call_list.separator), self._head
+                separator, after = re.escape(calls.call_list.separator), partial(self._head, "")
             self._state = partial(self._skip, rf"\s*{calls.end.pattern}{separator}", after)
         return has_ended
 

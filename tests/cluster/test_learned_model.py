@@ -16,7 +16,7 @@ from baton.frontend.input_processor import InputSettings
 def test_files_that_the_router_cannot_get_or_keep(tiny, tmp_path, monkeypatch):
     def learn(folder, context):
         settings = InputSettings("m", folder, folder, None, {}, "xgrammar", False, "llama3", "auto")
-        described = learned_model.describe_model(settings, "")
+        described = learned_model.describe_model(settings, {})
         described.folder = str(tmp_path / "elsewhere")
         monkeypatch.setattr(learned_model, "describe_worker", lambda *_: described)
         groups = {"context_servers": {"num_instances": context}, "generation_servers": {"urls": ["localhost:1"]}}

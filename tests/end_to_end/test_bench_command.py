@@ -1,9 +1,12 @@
 """`baton bench` against a real cluster."""
 
+import json
+
 import pytest
 
 from tests.evals.harness import refusal, run
 from tests.evals.test_bench_command import SMALL, groups
+from tests.support.requests import HELLO, TOOLS
 
 
 def test_lengths_are_exact_and_no_trial_meets_an_earlier_ones_prompts(split, tmp_path):
@@ -61,3 +64,23 @@ def test_prompts_of_words_share_what_their_segments_share(split, tmp_path, form)
 )
 def test_a_mistake_is_refused(plain, tmp_path, flags, problem):
     assert problem in refusal("bench", tmp_path, "--url", plain.url, *flags.split())
+
+
+def test_a_tool_loop_is_sent_with_each_turn_on_top_of_the_last(split, tmp_path):
+    shape = ["--turns", 4, "--requests", 4, "--concurrency", 1, "--prompts", "tools"]
+    ran = run("bench", tmp_path, "--url", split.url, *SMALL, *shape)
+    (group,), lengths = groups(ran), [each["prompt_tokens"] for each in ran.trials()[0]["requests"]]
+    assert ran.code == 0 and lengths == sorted(set(lengths)) and group["cached_tokens"] >= sum(lengths[:-1]) - 3 * 32
+
+
+def test_recorded_conversations_are_replayed_turn_by_turn(split, tmp_path):
+    call = {"id": "a", "type": "function", "function": {"name": "wait", "arguments": "{}"}}
+    loop = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Done"}]
+    rows = [{"messages": [*loop, {"role": "assistant", "content": "Hi"}], "tools": TOOLS}, {"Messages": HELLO}]
+    (file := tmp_path / "agents.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    flags = ["--url", split.url, "--conversations", file, "--output_tokens", 3, "--concurrency", 1]
+    ran = run("bench", tmp_path / "out", *flags, "--think_seconds", 0.01)
+    first, second, other = (each["prompt_tokens"] for each in ran.trials()[0]["requests"])
+    assert ran.code == 0 and other < first < second and groups(ran)[0]["cached_tokens"] >= first - 32
+    file.write_text('{"messages": ["Hello"]}')
+    assert "line 1: each message" in refusal("bench", tmp_path / "bad", *flags)

@@ -123,7 +123,9 @@ def test_a_dropped_space_lets_no_call_past_its_grammar(tmp_path):
         *before, last = (input_processor.tokenizer.id_of(f"<0x{byte:02X}>") for byte in text.encode())
         return bool(grammar.matcher(before).allowed()[last // 32] >> (last % 32) & 1)
 
-    assert [admits_last(text) for text in ('{"name":', ' {"name":', ' {"names', " Hi")] == [True, False, True, True]
+    head = '{"name": "wait", "parameters": '
+    texts = head, f" {head}", ' {"name": "waiter', " Hi"
+    assert [admits_last(text) for text in texts] == [True, False, True, True]
 
 
 def call(arguments):

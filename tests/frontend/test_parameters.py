@@ -18,14 +18,18 @@ USED_IN_FRONTEND = {
     *("truncate_prompt_tokens", "prompt_adapter", "cache_salt", "request_id", "use_beam_search", "best_of"),
     *("response_format", "guided_decoding_backend", "guided_decoding_lenient"),
     *("priority", "stop", "include_stop_str_in_output", "skip_special_tokens"),
+    *("cache_prompt", "prompt_cache_key", "thinking_token_budget"),
 }
 # Fields that are worked out, or that HTTP and Python spell differently.
 SET_BY_CALLER = {"beam_width", "logprobs", "logits_processors", "context_logits", "generation_logits"}
 # By the type of a parameter's default: another value, and how `Sampling` holds it.
 OTHER_VALUES = {float: (0.5, 0.5), list: ([7], (7,)), dict: ({7: 1.0}, ((7, 1.0),))}
+OWN_VALUES = {"allowed_token_ids": ([7], (7,)), "bad_words": (["the"], ((257,), (258,)))}
 
 
 def example(name):
+    if name in OWN_VALUES:
+        return {"max_tokens": 5, name: OWN_VALUES[name][0]}, OWN_VALUES[name][1]
     default = Parameters.model_fields[name].default
     given, carried = (not default,) * 2 if isinstance(default, bool) else OTHER_VALUES.get(type(default), (3, 3))
     return {"max_tokens": 5, "use_beam_search": name == "length_penalty", name: given}, carried
@@ -54,10 +58,10 @@ def test_a_parameter_reaches_the_engine_from_python(llm, name):
 
 @pytest.mark.parametrize("name", sorted(set(SAMPLING_FIELDS) - {"n", "prompt_logprobs"}))  # a file holds one text
 def test_a_parameter_is_read_from_a_prompt_file(tmp_path, name):
-    fields, carried = example(name)
+    fields, _ = example(name)
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", **fields}))
     (line,) = read_prompts(str(tmp_path / "in.jsonl"))
-    assert SamplingParams(**line.parameters).sampling_fields()[name] == carried
+    assert SamplingParams(**line.parameters) == SamplingParams(**fields)
 
 
 def test_a_priority_and_a_client_reach_the_worker_and_a_users_name_does_not(tiny):

@@ -1,29 +1,30 @@
 """Whatever a model writes, its reply is sorted the same however the tokens divide it."""
 
 import itertools
-import json
 
-from baton.frontend.chat import CALL_FORMATS
-from baton.text.reply import THINK_BEGIN, THINK_END, Reply, ReplyParser, ReplyShape, Thinking
+from baton.text.reply import CallableTool, Reply, ReplyParser, ReplyShape, Thinking
+from baton.text.reply_formats import REASONING_FORMATS, TOOL_FORMATS
 from tests.support.mutations import fuzz
 
-BITS = [THINK_BEGIN, THINK_END, "\n", "\n\n", " ", "\u3000", "text", "é", "<", "{", "}", '"', "\\"]
+BITS = ["\n", "\n\n", " ", "\u3000", "text", "é", "<", "{", "}", '"', "\\"]
+TOOL = CallableTool("{}", {"s": frozenset(["string"])})
 
 
 def some_reply(rng):
-    form = rng.choice(list(CALL_FORMATS.values()))
-    begins = {form.begin_of(name): (name, "{}") for name in ("f", "f2")}
-    bits = [*BITS, *begins, form.trigger, form.end]
+    calls, reasoning = rng.choice(list(TOOL_FORMATS.values())), rng.choice(list(REASONING_FORMATS.values()))
+    is_amid_text = bool(calls.triggers) and rng.random() < 0.5
+    tools, lead = dict.fromkeys(["f", "f2"], TOOL), calls.before_reasoning
+    shape = ReplyShape(rng.choice(list(Thinking)), reasoning, tools, calls, is_amid_text, lead)
+    bits = [*BITS, *filter(None, [*reasoning.marks, *calls.marks]), *shape.heads]
 
     def piece():
         if rng.random() < 0.25:
-            arguments = {"".join(rng.choices(bits, k=2)): [{"a": "".join(rng.choices(bits, k=3))}]}
-            return rng.choice(list(begins)) + json.dumps(arguments, ensure_ascii=False) + form.end
+            arguments = {"s": "".join(rng.choices(bits, k=2)), "o": [{"a": "".join(rng.choices(bits, k=3))}]}
+            return calls.write([(name, calls.arguments.write(arguments)) for name in rng.sample(sorted(tools), 2)])
         return (bit := rng.choice(bits))[: rng.choice([len(bit), rng.randrange(len(bit) + 1)])]
 
     text = "".join(piece() for _ in range(rng.randrange(9)))
-    edges = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(12)))
-    return ReplyShape(rng.choice(list(Thinking)), begins, form.end, rng.random() < 0.5), text, edges
+    return shape, text, sorted(rng.choices(range(len(text) + 1), k=rng.randrange(12)))
 
 
 def sort(shape, parts):

@@ -24,11 +24,13 @@ class Timing:
     prompt_tokens: int | None = None  # as the server counts them
     cached_tokens: int | None = None
     failure: RequestFailed | None = None
+    may_end_early: bool = False  # a finished tool call can end an answer, whatever `ignore_eos` says
 
 
 class _Delta(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[msgspec.Raw] | None = None
 
 
 class _EventChoice(msgspec.Struct, gc=False):
@@ -38,7 +40,8 @@ class _EventChoice(msgspec.Struct, gc=False):
 
     @property
     def has_text(self) -> bool:
-        return bool(self.text or (self.delta and (self.delta.content or self.delta.reasoning_content)))
+        delta = self.delta
+        return bool(self.text or (delta and (delta.content or delta.reasoning_content or delta.tool_calls)))
 
 
 class _Details(msgspec.Struct, gc=False):
@@ -105,7 +108,7 @@ async def _read(content: aiohttp.StreamReader, timing: Timing, leaves: Callable[
     wanted, count = timing.call.output_tokens, usage.completion_tokens
     if count is None:  # a server that stopped at the limit has written that many, in however few chunks
         count = wanted if last.finish_reason == "length" else len(arrivals)
-    if count != wanted:
+    if count != wanted and not (timing.may_end_early and 0 < count < wanted):
         raise RequestFailed("wrong length", f"{count} tokens for a max_tokens of {wanted}; is ignore_eos supported?")
     # Surplus chunks only opened or closed the stream. If there are too few, some tokens shared a chunk, with no gap.
     empty_closers = 0 if last.has_text else 1

@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 REQUESTS, STREAMS = "requests", "streams"
 MAX_REQUESTS = 1_000_000
@@ -14,10 +15,19 @@ MAX_TOKENS = 1 << 21
 Segment = tuple[str, int]
 
 
+class Recording(NamedTuple):
+    """The first `length` messages of a recorded conversation, and its tools."""
+
+    messages: list[dict[str, Any]]
+    length: int
+    tools: list[dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class Call:
-    prompt: tuple[Segment, ...]
+    prompt: tuple[Segment, ...]  # for a recording, only an estimate of its length
     output_tokens: int
+    recording: Recording | None = None
 
     @property
     def prompt_tokens(self) -> int:
