@@ -17,6 +17,7 @@ from baton.frontend.parameters import MAX_STOP_STRINGS, Effort, StopString
 from baton.frontend.strict import OpenObject
 from baton.text.arguments import as_json
 
+NO_THREADS = "thread_unsupported_request"  # at this code, the tool runner of Anthropic's client goes on without one
 _HIDDEN_THINKING = "thinking-v1:"
 # Claude Code opens its system prompt with this line, and a hash that changes with each request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -67,6 +68,7 @@ class MessagesBody(GeneratingBody):
     output_format: OutputFormat | None = None  # where the beta had it
     metadata: Metadata = Metadata()
     context_management: dict[str, Any] = Field(default_factory=dict)
+    thread: Any = None
 
     def as_chat(self) -> tuple[list[ChatMessage], ToolOptions]:
         """Returns the conversation and its tools, and sets the parameters that this API spells in its own way."""
@@ -86,6 +88,8 @@ class MessagesBody(GeneratingBody):
         )
 
     def _translate_options(self) -> None:
+        if self.thread is not None:
+            raise RequestError("threads are not supported; send the whole conversation", "thread", code=NO_THREADS)
         self.stop = self.stop_sequences or self.stop
         self.user = self.metadata.user_id or self.user
         self.reasoning_effort = self.output_config.effort or self.reasoning_effort

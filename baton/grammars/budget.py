@@ -1,5 +1,6 @@
 """Closes a reply's reasoning once it has used its budget of tokens."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -42,6 +43,9 @@ class BudgetedMatcher:
         mask = self.inner.allowed()
         if not self._is_closing:
             return mask
+        (decoder := codecs.getincrementaldecoder("utf-8")("ignore")).decode(self.tail)
+        if decoder.getstate()[0] and (finishing := mask & self.spellings.rest_of_character).any():
+            return finishing
         end = self.budget.end.encode()
         written = next(length for length in reversed(range(len(end))) if self.tail.endswith(end[:length]))
         for token in self.spellings.starts_of(end[written:]):
@@ -49,8 +53,7 @@ class BudgetedMatcher:
                 only = np.zeros(len(mask), np.uint32)
                 only[token // 32] = 1 << token % 32
                 return only.view(np.int32)
-        finishing = mask & self.spellings.rest_of_character
-        return finishing if finishing.any() else mask
+        return mask
 
     def advance(self, token: int) -> None:
         self.inner.advance(token)

@@ -39,7 +39,7 @@ def next_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 def short_keys(request: Request, tokens: Sequence[int], tokens_per_block: int) -> list[bytes]:
     """Returns the short key of each full logical block that a worker could reuse. The last token is never reused."""
-    key, keys = root_key(request), []
+    key, keys, tokens = root_key(request), [], array("I", tokens)
     for end in range(tokens_per_block, len(tokens), tokens_per_block):
         key = next_key(key, tokens[end - tokens_per_block : end])
         keys.append(key[:SHORT_KEY_BYTES])

@@ -23,6 +23,7 @@ MOST_LENT_ROOM = 0.75  # of a context worker's batch slots and pool, which its p
 _UNCACHED_WEIGHT = 3.0  # work that a cache would save also delays every later prompt
 _MOST_TAIL_SHARE = 0.5
 _CACHED_RATIOS = 2.0, 1.1  # how much less a generation worker must have to prefill: beside streams, and with none
+_CACHED_TOKENS = 32  # with none, this many are enough too, so that a long turn does not recompute a short one before it
 
 Cheapest = Callable[[np.ndarray, np.ndarray], int]  # picks a position, from who is able and their costs
 
@@ -38,7 +39,8 @@ class Choice(NamedTuple):
 
 def is_cached_enough(columns: Columns, uncached: np.ndarray, context: int) -> np.ndarray:
     """Returns the workers that have so much more of a prompt cached than `context` that they should prefill it."""
-    return np.asarray(np.where(columns.streams, *_CACHED_RATIOS) * uncached < uncached[context])
+    when_idle = np.minimum(_CACHED_RATIOS[1] * uncached, uncached + _CACHED_TOKENS)
+    return np.asarray(np.where(columns.streams, _CACHED_RATIOS[0] * uncached, when_idle) < uncached[context])
 
 
 @dataclass

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.errors import RequestError, SetupError, first_line
 from baton.files import expand_home, read_json_object, read_text
+from baton.text.sandbox import TemplateSandbox
 from baton.text.tokenizer import special_token_names
 
 _MAX_TEMPLATE_BYTES = 1 << 20
@@ -23,9 +23,7 @@ class ChatTemplate:
     def __init__(self, folder: Path, override: str | None = None, name: str = "default") -> None:
         """`override` is a template's text, or the path of a file that holds one. Without it, `name` picks one."""
         self._special_tokens = special_token_names(folder)
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        environment = TemplateSandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         source = _read_source(folder, name) if override is None else _read_override(override)

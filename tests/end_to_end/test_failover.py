@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.end_to_end.sabotage import BODIES, arm, pids, stream
+from tests.support.conversations import APIS, ToolLoop
 from tests.support.requests import EXACT, bits
 from tests.support.servers import Server, frozen, wait_until
 from tests.support.tiny_model import some_tokens
@@ -85,6 +87,25 @@ def test_a_client_cannot_see_a_fault(clusters, expected, transport, moment, role
     send(victim, signal.SIGCONT)
     assert pids(cluster)[role] != victim or how == "SIGSTOP"
     cluster.wait_until_idle()
+
+
+@pytest.mark.parametrize("api", ["responses", "messages"])
+def test_an_agents_stream_shows_no_fault(clusters, plain, api):
+    def events(server):
+        lines = server.events(APIS[api], **body, request_id=api)
+        return [re.sub(rb'[0-9a-f]{32}|_at":\d+|(cached|input)_tokens":\d+', b"", line) for line in lines]
+
+    cluster, loop = clusters("zmq"), ToolLoop("Add.", functions=[BODIES["tools"]["tools"][0]["function"]])
+    choice = "required" if api == "responses" else {"type": "any"}
+    body = loop.body(api) | {"tool_choice": choice, "seed": 2, "max_tokens": 200, "logits_processors": ["sabotage"]}
+    expected, before = events(plain), cluster.router_info()["failovers"]
+    plan = [
+        json.loads(cluster.http("/tokenize", loop.body("chat"))[1])["count"] + 100,
+        pids(cluster)["generation"],
+        signal.SIGKILL,
+    ]
+    (cluster.folder / f"sabotage-{api}.json").write_text(json.dumps(plan))
+    assert events(cluster) == expected and len(expected) > 100 and cluster.router_info()["failovers"] > before
 
 
 def test_a_hung_model_is_replaced_and_its_successor_takes_handoffs(clusters, expected):

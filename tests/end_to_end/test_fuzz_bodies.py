@@ -5,6 +5,9 @@ import json
 
 from baton.api.adapters.chat import ChatBody
 from baton.api.adapters.completions import CompletionBody
+from baton.api.messages_input import MessagesBody
+from baton.api.responses_input import ResponsesBody
+from tests.support.conversations import APIS, ToolLoop
 from tests.support.mutations import ODD, damage, fuzz, mutate
 from tests.support.requests import HELLO, PERSON, TOOLS, as_base64, guided_by
 from tests.support.tiny_model import CONFIG, noise
@@ -84,4 +87,45 @@ def test_bodies(split, plain):
 
     assert fuzz(250, some_request, check).keys() >= {200, 400}
     assert [worker["pid"] for worker in split.workers()] == before
+    split.wait_until_idle()
+
+
+def test_agents_bodies(split):
+    loop = ToolLoop("Be kind.")
+    loop.add("read_page", {"page": 1}, "A page", reasoning="Hm.", remark="On it.")
+    wanted, namespace = (
+        {"type": "json_schema", "schema": PERSON},
+        {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]},
+    )
+    allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "read_page"}]}
+    stored = json.loads(split.http(APIS["responses"], {"input": "Hi", "max_output_tokens": 2})[1])
+    reference = {"type": "item_reference", "id": stored["output"][0]["id"]}
+    more = {
+        "responses": [
+            {"tool_choice": allowed, "reasoning": {"effort": "low"}, "stream": True, "top_logprobs": 1},
+            {"text": {"format": wanted, "verbosity": "low"}, "tools": [namespace], "metadata": {"a": "b"}},
+            {"previous_response_id": stored["id"], "input": [reference, *HELLO]},
+        ],
+        "messages": [
+            {"tool_choice": {"type": "tool", "name": "read_page"}, "stop_sequences": ["a"], "stream": True},
+            {"output_config": {"format": wanted, "effort": "low"}, "thinking": {"type": "enabled", "budget_tokens": 3}},
+        ],
+    }
+    keys = sorted(
+        {*ResponsesBody.model_fields, *MessagesBody.model_fields, "type", "role", "content", "name", "id"}
+        - {"request_timeout"}
+    )
+
+    def some_body(rng):
+        api = rng.choice(sorted(more))
+        body = mutate(rng, [loop.body(api) | each for each in more[api]], keys, ODD)
+        raw = json.dumps(body | {"max_tokens": MOST_TOKENS}).encode()
+        return APIS[api], damage(rng, raw, JSON_PIECES) if rng.random() < 0.1 else raw
+
+    def check(case):
+        status, text = split.http(*case)
+        assert status in (200, 400, 404, 422), f"{status} {text}"
+        return status
+
+    assert fuzz(250, some_body, check).keys() >= {200, 400}
     split.wait_until_idle()

@@ -1,6 +1,7 @@
 """What each parameter does, and faults that users of other servers have met: on one worker, and across the split."""
 
 import json
+import re
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 import baton
 from baton import SamplingParams
-from tests.support.requests import EXACT, HELLO, PERSON, guided_by, scripted
+from tests.support.requests import EXACT, HELLO, PERSON, cached_tokens, guided_by, scripted
 from tests.support.tiny_model import CONFIG, EOS, NUM_TOKENS, some_tokens
 
 
@@ -285,3 +286,54 @@ def test_continuous_usage_is_in_every_chunk(split):
     options = {"include_usage": True, "continuous_usage_stats": True}
     events = map(json.loads, split.events(prompt="a", max_tokens=3, ignore_eos=True, stream_options=options))
     assert [event["usage"]["completion_tokens"] for event in events] == [1, 2, 3, 3]
+
+
+def test_only_allowed_tokens_are_drawn_and_no_bad_word_is_written(split):
+    letters = json.loads(split.http("/tokenize", {"prompt": "xyz"})[1])["tokens"]
+    body = {"prompt": "x", "allowed_token_ids": letters, "temperature": 50, "seed": 0, "max_tokens": 200}
+    free, banning = (split.complete(**body, bad_words=words)["choices"][0]["text"] for words in ([], ["xy", "zzx"]))
+    assert set(free) == set(banning) == set("xyz") and "xy" in free and "zzx" in free
+    assert "xy" not in banning and "zzx" not in banning and "zz" in banning
+    assert split.complete(**body, guided_regex="[a-x]{3}")["choices"][0]["text"] == "xxx"
+    status, text = split.http("/v1/completions", {**body, "guided_regex": "a"})
+    assert status == 400 and "allowed_token_ids" in text
+
+
+@pytest.mark.parametrize(
+    ("keys", "pattern"),
+    [
+        ({"grammar": 'root ::= "yes" | "no"'}, "yes|no"),
+        ({"structured_outputs": {"grammar": 'root ::= "yes"', "disable_any_whitespace": False}}, "yes"),
+        ({"structured_outputs": {"choice": ["a", "b"]}, "grammar": ""}, "a|b"),
+        ({"structured_outputs": {"regex": "[0-9]{4}"}}, "[0-9]{4}"),
+        ({"structured_outputs": {"json": '{"enum": [12]}'}}, "12"),
+        ({"structured_outputs": {"json_object": True}}, "(?s){.*"),
+    ],
+)
+def test_other_servers_spellings_of_a_format(split, keys, pattern):
+    assert re.fullmatch(pattern, split.complete(prompt="a", seed=0, **keys)["choices"][0]["text"])
+
+
+def test_without_cache_prompt_a_prompt_is_computed_again(split):
+    body = {"prompt": "A prompt that is sent more than once. " * 3, "max_tokens": 2}
+    assert [cached_tokens(split.complete(**body, cache_prompt=each)) > 32 for each in (True, True, False)] == [
+        False,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
+        ({"structured_outputs": {"json_object": True, "whitespace_pattern": " "}}, "'whitespace_pattern'"),
+        ({"allowed_token_ids": []}, "allowed_token_ids"),
+        ({"allowed_token_ids": [10**6]}, "allowed_token_ids"),
+        ({"bad_words": [" "]}, "bad_words"),
+        ({"thinking_token_budget": 0}, "only to a chat"),
+    ],
+)
+def test_a_parameter_that_cannot_take_effect_is_named(split, keys, named):
+    status, text = split.http("/v1/completions", {"prompt": "a", **keys})
+    assert status == 400 and named in json.loads(text)["error"]["message"]

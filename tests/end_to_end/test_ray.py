@@ -81,6 +81,9 @@ def test_a_private_ray_gives_the_same_bits_is_closed_to_others_and_drains(tiny, 
         for server.url in direct:
             for name in ("long answer", "n guided", "beams"):
                 assert bits(server.complete(**cases[name][0])) == cases[name][1]
+        first = json.loads(server.http("/v1/responses", {"input": "Hi", "max_output_tokens": 2})[1])
+        server.url = direct[0]  # the other router
+        assert json.loads(server.http(f"/v1/responses/{first['id']}")[1]) == first
         assert server.total("recomputed_requests") == 0 < server.total("blocks_received")
 
         server.url, before = proxy, server.total("tokens_generated")

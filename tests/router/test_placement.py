@@ -2,6 +2,7 @@
 
 import gc
 import random
+from collections import Counter
 
 import pytest
 
@@ -90,3 +91,33 @@ def test_a_lost_workers_slot_goes_to_the_next_without_its_keys():
     gc.collect()
     index.register(newcomer := worker_state(Role).cache)
     assert newcomer.slot == 0 and index.depths([b"a", b"b"]).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("routing", [Routing(), Routing("round_robin"), Routing("load_balancing")])
+def test_routers_agree_on_a_cache_keys_home_and_leave_it_when_it_is_busy(routing):
+    def workers_of_a_router():
+        workers = [worker_state([role]) for role in Role for _ in range(4)]
+        for number, worker in enumerate(workers):
+            worker.peer = m.Peer(f"worker {number}", "", 0, b"")
+        return workers
+
+    def place(key, workers, prompt=(1,)):
+        routed = RoutedRequest(Request("r", list(prompt), Sampling(9), affinity=key), print, 0)
+        placement.note_taken(route := placement.route(routed, workers, 0))
+        return routed, route, (route.context.peer.id, route.generation.peer.id)
+
+    placement, ours = Placement(RouterSettings(dict.fromkeys(Role, routing))), workers_of_a_router()
+    homes = [place(key, ours)[2] for key in range(1, 200)]
+    assert homes == [place(key, workers_of_a_router()[::-1])[2] for key in range(1, 200)]
+    assert min(Counter(worker for home in homes for worker in home).values()) > 30
+
+    if routing == Routing():  # a cached prompt counts for more than its key
+        other = next(worker for worker in ours[:4] if worker.peer.id != homes[0][0])
+        other.cache.on_events(dict.fromkeys(place(1, ours, range(9))[0].cache_keys(other), True))
+        assert place(1, ours, range(9))[1].context is other
+    generations = []
+    for _ in range(3):
+        routed, route, (_, generation) = place(1, ours)
+        routed.dispatch(route, 0)
+        generations.append(generation == homes[0][1])
+    assert generations == [True, True, routing.type == "round_robin"]

@@ -46,9 +46,18 @@ def scripted(server, body, text):
         for key, value in body.items()
         if key in ("prompt", "messages", "tools", "tool_choice", "chat_template_kwargs")
     }
-    prompt, answer = (json.loads(server.http("/tokenize", each)[1]) for each in (asked, {"prompt": text}))
-    script = f"{prompt['count']}:" + "".join(chr(256 + token) for token in [*answer["tokens"], EOS])
-    return {"seed": 0, "max_tokens": 600, **body, "request_id": script, "logits_processors": ["parrot"]}
+    return {
+        "seed": 0,
+        "max_tokens": 600,
+        **body,
+        **script(server, json.loads(server.http("/tokenize", asked)[1])["count"], text),
+    }
+
+
+def script(server, prompt_tokens, text):
+    tokens = json.loads(server.http("/tokenize", {"prompt": text})[1])["tokens"]
+    label = f"{prompt_tokens}:" + "".join(chr(256 + token) for token in [*tokens, EOS])
+    return {"request_id": label, "logits_processors": ["parrot"]}
 
 
 def as_base64(table):

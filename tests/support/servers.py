@@ -156,10 +156,10 @@ class Server:
         assert status == 200, text
         return json.loads(text)
 
-    def events(self, **body):
+    def events(self, path=None, **body):
         """Yields the raw events of a streamed completion, as they arrive."""
         data = json.dumps({**body, "stream": True}).encode()
-        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        path = path or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
         with self._open(path, data) as response:
             yield from (line[6:] for line in response if line.startswith(b"data: {"))
 

@@ -1,9 +1,12 @@
 import json
 
+import jinja2
 import pytest
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.errors import RequestError
 from baton.text.chat_template import ChatTemplate
+from baton.text.sandbox import TemplateSandbox
 
 
 @pytest.mark.parametrize(
@@ -28,3 +31,27 @@ def test_a_template_file_wins_and_may_mark_generations(tmp_path):
         "{{ bos_token }}{% generation %}{{ messages|tojson }}{%- endgeneration %}"
     )
     assert ChatTemplate(tmp_path).render(["<é>"]) == '<s>["<é>"]'
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("m.role", "m.missing", "m.get('role')", "m.items() | list", "m.role.upper()", "m.parts.index(1)"),
+        *("m.pop('role')", "m.clear()", "m.parts.append(2)", "m.__class__", "m.role.__class__", "m._hidden"),
+        *("loop.index", "loop.previtem", "loop._iterator", "ns.count", "ns.missing", "ns._hidden", "ns.__class__"),
+        *("'{0.__class__}'.format(m)", "'{a.__class__}'.format_map({'a': m})", "'{}'.format(m.role)"),
+    ],
+)
+def test_the_sandbox_allows_exactly_what_jinjas_does(expression):
+    def outcome(environment):
+        source = (
+            "{% set ns = namespace(count=1, _hidden=2) %}{% for m in messages %}{{ " + expression + " }}{% endfor %}"
+        )
+        messages = [{"role": "user", "parts": [1], "_hidden": 3} for _ in range(3)]
+        try:
+            return environment.from_string(source).render(messages=messages), messages
+        except jinja2.TemplateError as error:
+            return str(error), messages
+
+    ours = TemplateSandbox()
+    assert outcome(ours) == outcome(ours) == outcome(ImmutableSandboxedEnvironment())

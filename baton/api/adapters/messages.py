@@ -38,7 +38,8 @@ class AnthropicAdapter(Adapter):
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         # Agents look for these words, and then shorten their history.
         opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-        return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}"}}
+        details = {"details": {"error_code": error.code}} if error.code else {}
+        return {"type": "error", "error": {"type": kind, "message": f"{opening}{error}", **details}}
 
 
 @serves("/v1/messages/count_tokens")
