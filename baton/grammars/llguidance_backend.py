@@ -10,6 +10,7 @@ from baton.grammars.lark import to_llguidance
 from baton.grammars.tree import Node
 
 _SPECIAL = b"\xff"  # llguidance's mark of a token that is not text
+_MAX_ALTERNATIVES = 8192  # at one point of a grammar: the most tools, in each of Llama's spellings
 
 
 class _Vocabulary:
@@ -30,7 +31,7 @@ class LLGuidanceBackend:
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(token_bytes)))
         self._text_tokens = as_bitmask([*map(bool, token_bytes), False])
-        self._limits = llguidance.LLParserLimits(verbose_errors=False)
+        self._limits = llguidance.LLParserLimits(max_items_in_row=_MAX_ALTERNATIVES, verbose_errors=False)
 
     def compile(self, tree: Node) -> "LLGuidanceMatcher":
         matcher = llguidance.LLMatcher(self._tokenizer, to_llguidance(tree), log_level=0, limits=self._limits)

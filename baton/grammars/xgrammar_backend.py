@@ -14,7 +14,7 @@ from baton.grammars.dialects import plain_ebnf, regex_for_xgrammar
 from baton.grammars.interface import MAX_WHITESPACE_RUN, GrammarError, as_bitmask, whole_characters
 from baton.grammars.schema_form import subschemas
 from baton.grammars.tree import Node, json_of, literal, map_nodes, regex, sequence, walk
-from baton.grammars.xgrammar_schema import for_xgrammar
+from baton.grammars.xgrammar_schema import for_gemma_style, for_xgrammar
 
 # The whole batch waits for a mask, and an ambiguous grammar's masks get ever slower. xgrammar counts no steps, so the
 # limit is on CPU time. One slow mask may be the machine's fault, so a mask is refused only if every attempt is slow.
@@ -59,9 +59,8 @@ class XGrammarBackend:
     def compile(self, tree: Node) -> "XGrammarMatcher":
         def adapt(node: Node) -> Node:
             schema, style = for_xgrammar(node["json_schema"], node["lenient"]), node.get("style", "json")
-            if style == "gemma":  # its template sorts the keys, and so its models do
-                for inner in [inner for inner in subschemas(schema) if "properties" in inner]:
-                    inner["properties"] = dict(sorted(inner["properties"].items(), key=lambda pair: pair[0].lower()))
+            if style == "gemma":
+                schema = for_gemma_style(schema, node["lenient"])
             return {**json_of(schema), "style": style, "max_whitespace_cnt": MAX_WHITESPACE_RUN}
 
         tree = map_nodes(tree, "json_schema", adapt)

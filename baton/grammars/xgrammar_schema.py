@@ -59,6 +59,18 @@ def for_xgrammar(schema: Schema, lenient: bool) -> Schema:
     return map_children(node, lambda child: for_xgrammar(child, lenient))
 
 
+def for_gemma_style(schema: Schema, lenient: bool) -> Schema:
+    """Sort the keys, as Gemma's template does. In this style xgrammar skips a string's length."""
+    if isinstance(schema, bool):
+        return schema
+    if (lengths := schema.keys() & {"minLength", "maxLength"}) and not lenient:
+        raise GrammarError(f"this model's tool format cannot enforce {min(lengths)!r}")
+    node = {key: value for key, value in schema.items() if key not in lengths}
+    if "properties" in node:
+        node["properties"] = dict(sorted(node["properties"].items(), key=lambda pair: pair[0].lower()))
+    return map_children(node, lambda child: for_gemma_style(child, lenient))
+
+
 def _with_explicit_defaults(node: dict[str, Any]) -> dict[str, Any]:
     """Make types and defaults explicit: xgrammar needs a keyword's `type`, and assumes `false` in place of `true`."""
     if implied := next((kind for kind, keywords in _ENFORCED.items() if node.keys() & set(keywords)), None):

@@ -21,6 +21,7 @@ HANDOFF_SECONDS = 0.005
 LATE_SHARE = 0.1  # of the target for first tokens: a prompt leaves its role only to save this much
 MOST_LENT_ROOM = 0.75  # of a context worker's batch slots and pool, which its prompts need too
 _UNCACHED_WEIGHT = 3.0  # work that a cache would save also delays every later prompt
+_COST_NOISE = 0.1  # equal workers' step costs differ by this much, which must not outweigh an idle one's cache
 _MOST_TAIL_SHARE = 0.5
 _CACHED_RATIOS = 2.0, 1.1  # how much less a generation worker must have to prefill: beside streams, and with none
 _CACHED_TOKENS = 32  # with none, this many are enough too, so that a long turn does not recompute a short one before it
@@ -77,7 +78,8 @@ class LatencyPolicy:
         if not self.settings.lend_idle_workers:
             is_late &= self._rescuers(context, first_token)
         local_costs = costs + np.where(is_short, -HANDOFF_SECONDS - forecast.step_seconds(), margin * ~is_cached)
-        able = generations & (is_short | is_cached | is_late) & (local_costs < costs[context])
+        noise = np.where(is_cached & (forecast.columns.streams == 0), _COST_NOISE, 0.0)
+        able = generations & (is_short | is_cached | is_late) & (local_costs < costs[context] * (1 + noise))
         has_room = forecast.fullness(self.routed) <= 1
         has_room[generation] = True  # the request waits for room there in any case
         if (able := able & has_room).any():

@@ -18,7 +18,7 @@ from tests.end_to_end.test_tools import ADA, GREET, WAIT, with_nullable
 from tests.frontend.formats import published
 from tests.support.conversations import APIS, ToolLoop
 from tests.support.requests import HELLO, PERSON, TOOLS, script
-from tests.support.servers import AS_SHIPPED, Server
+from tests.support.servers import Server
 
 KEY = "a-key"
 FUNCTIONS = [{"parameters": {"properties": {}}, **tool["function"]} for tool in TOOLS]
@@ -54,7 +54,7 @@ def four(tiny, keys, tmp_path_factory):
         "context_servers": {"num_instances": 2},
         "generation_servers": {"num_instances": 2, "speculative_config": drafts},
     }
-    with Server.cluster(tmp_path_factory.mktemp("four"), tiny, num_threads=1, **groups, **keys, **AS_SHIPPED) as server:
+    with Server.cluster(tmp_path_factory.mktemp("four"), tiny, num_threads=1, **groups, **keys) as server:
         yield server.ready()
 
 

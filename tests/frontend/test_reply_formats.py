@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from baton.errors import RequestError
+from baton.frontend.messages import MAX_TOOLS
 from baton.frontend.output_processor import OutputEvent
 from baton.grammars.compiler import GrammarCompiler
 from baton.grammars.interface import GrammarError
@@ -290,10 +291,19 @@ def test_a_tool_that_is_not_strict_takes_any_schema_in_tags(model_of, parameters
     assert read == ("", "", [("f", {"x": "a"})])
 
 
-def test_a_strict_tool_is_refused_where_tags_cannot_hold_its_schema(model_of):
-    function = {"name": "f", "parameters": {"properties": {"x": {"type": "string", "format": "ipv6"}}}, "strict": True}
-    with pytest.raises(GrammarError, match="'format'"):
-        model_of("qwen3_coder").read("", tools=[{"type": "function", "function": function}])
+@pytest.mark.parametrize(
+    ("name", "keyword", "value"), [("qwen3_coder", "format", "ipv6"), ("gemma4_v10", "maxLength", 3)]
+)
+def test_a_strict_tool_is_refused_where_the_format_cannot_hold_its_schema(model_of, name, keyword, value):
+    function = {"name": "f", "parameters": {"properties": {"x": {"type": "string", keyword: value}}}, "strict": True}
+    with pytest.raises(GrammarError, match=f"'{keyword}'"):
+        model_of(name).read("", tools=[{"type": "function", "function": function}])
+
+
+def test_llama_takes_the_most_tools_that_a_request_may_have(model_of):
+    tools = [{"type": "function", "function": {"name": f"f{number}"}} for number in range(MAX_TOOLS)]
+    call = '<|python_tag|>{"name": "f51", "parameters": {}}'
+    assert model_of("llama3_1").read(call, tools=tools, truncate_prompt_tokens=9) == ("", "", [("f51", {})])
 
 
 def test_mistrals_ids_have_nine_characters_and_pair_calls_with_results(model_of):

@@ -79,6 +79,15 @@ def test_a_chats_next_turn_stays_where_it_is_cached(tiny, added, max_tokens):
     assert [record.decisions[0].reason for record in played.records] == ["handoff", "cached"]
 
 
+def test_each_turn_of_an_agent_prefills_only_what_it_added(tiny):
+    added = [200, 20, 850, 70, 10, 10, 3000, 50, 600, 30, 2000, 130, 20, 800, 40, 40, 40, 1500, 10, 370]
+    turns = [(tuple((f"turn {turn}", added[turn]) for turn in range(end + 1)), 4) for end in range(len(added))]
+    prefilled = [
+        each.call.prompt_tokens - (each.cached_tokens or 0) for each in Played(tiny, turns, 0.02, (2, 2)).timings
+    ]
+    assert max(done - new for done, new in zip(prefilled, added, strict=True)) <= 64
+
+
 def test_too_many_prompts_spill_to_the_generation_worker_and_most_are_still_handed_off(tiny):
     load = tiny, [(300, 6)] * 60, 4.5  # one worker prefills 3 a second
     policy, fixed = Played(*load), Played(*load, lend_idle_workers=False)
