@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Protocol
 
@@ -86,7 +87,8 @@ class HttpServer:
         self._bodies = BodyReader()
         self._store = store or MemoryResponseStore(settings.response_store_bytes, settings.response_store_seconds)
         card = {"object": "model", "created": int(time.time()), "owned_by": "baton"}
-        self._model_cards = {each: {"id": each, **card} for each in input_processor.model_names}
+        card |= {"type": "model", "created_at": datetime.now(UTC).isoformat(timespec="seconds")}  # Anthropic's names
+        self._model_cards = {each: {"id": each, "display_name": each, **card} for each in input_processor.model_names}
         self.observer = connections.lifecycle.listener = Observer(settings.observing, name)
         routes = [
             *(Route(path, partial(self._post, adapter), methods=["POST"]) for path, adapter in load_adapters().items()),

@@ -8,6 +8,7 @@ from baton.api.bodies import Json
 from baton.api.generating import GeneratingAdapter, GeneratingBody, as_json
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
+from baton.frontend.messages import CalledFunction
 from baton.frontend.output_processor import OutputEvent
 from baton.protocol.request import FinishReason, Token
 from baton.router.generation import Arrived
@@ -28,6 +29,12 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.parts)
+
+    @property
+    def arguments(self) -> Json:
+        """A call's arguments, as far as they go."""
+        parsed = CalledFunction(name=self.name, arguments=self.text).arguments
+        return parsed if isinstance(parsed, dict) else {}
 
 
 class BlockAdapter(GeneratingAdapter):

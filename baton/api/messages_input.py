@@ -76,6 +76,8 @@ class MessagesBody(GeneratingBody):
         messages = self._conversation().messages()
         if messages[-1].role == "assistant" and not messages[-1].tool_calls:
             self.continue_final_message = bool(messages[-1].content)
+            if messages[-1].reasoning_content and not messages[-1].content:
+                raise RequestError("the last block of an assistant's final message cannot be thinking", "messages")
             if not messages[-1].content and messages[1:]:
                 del messages[-1]
         choice: str | Json = _CHOICES.get(self.tool_choice.type, "")
@@ -159,7 +161,7 @@ def _add_turn(conversation: Conversation, turn: Turn, place: str) -> None:
             texts.clear()
 
     for index, block in enumerate(_blocks_of(turn.content, place) or [{"type": "text", "text": ""}]):
-        match turn.role, block:
+        match turn.role, _as_text(block):
             case _, {"type": "text", "text": str(text)}:
                 texts.append(text)
             case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
@@ -182,6 +184,17 @@ def _add_turn(conversation: Conversation, turn: Turn, place: str) -> None:
     say_texts()
 
 
+def _as_text(block: Any) -> Any:
+    """Returns a text block for a block that only holds text, and any other as it is."""
+    match block:
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            heading = [part for key in ("title", "context") if isinstance(part := block.get(key), str)]
+            return {"type": "text", "text": "\n".join([*heading, text])}
+        case {"type": "tool_reference", "tool_name": str(name)}:  # every tool is in the prompt already
+            return {"type": "text", "text": name}
+    return block
+
+
 def _blocks_of(content: Any, place: str) -> list[Any]:
     if not isinstance(content, str | list):
         raise RequestError(f"{place}: must be a text or a list of blocks", place)
@@ -189,7 +202,7 @@ def _blocks_of(content: Any, place: str) -> list[Any]:
 
 
 def _texts_of(content: Any, place: str) -> list[str]:
-    blocks = _blocks_of(content, place)
+    blocks = list(map(_as_text, _blocks_of(content, place)))
     for index, block in enumerate(blocks):
         if not (isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)):
             raise unsupported(block, f"{place}.{index}", "text")

@@ -1,5 +1,6 @@
 """Reads a body of OpenAI's Responses API: its items, tools and text format."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -12,8 +13,11 @@ from baton.frontend.formats import ResponseFormat
 from baton.frontend.messages import MAX_MESSAGES, MAX_TOOLS, ChatMessage, ToolOptions
 from baton.frontend.parameters import Effort, TopLogprobs, Verbosity
 from baton.frontend.strict import OpenObject
+from baton.grammars.dialects import without_anchors
 
 MAX_ITEMS = 4 * MAX_MESSAGES
+_CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call"}
+_ITEM_TYPES = "message, function_call, function_call_output, custom_tool_call, custom_tool_call_output, reasoning"
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 
 
@@ -74,25 +78,28 @@ class ResponsesBody(GeneratingBody):
         return conversation.messages()
 
     def tool_options(self) -> tuple[ToolOptions, dict[str, Json]]:
-        """Returns the tools in a chat's form, and how a call names each tool that is in a namespace."""
-        functions, namespaced = [], {}
-        for index, tool in enumerate(self.tools):
-            match tool:
-                case {"type": "function"}:
-                    functions.append(_function(tool))
-                case {"type": "namespace", "name": str(namespace), "tools": list(inner)}:
-                    for each in inner:
-                        if not isinstance(each, dict) or each.get("type") != "function":
-                            raise unsupported(each, f"tools.{index}.tools", "function")
-                        functions.append(
-                            {**_function(each), "name": (name := _full_name({**each, "namespace": namespace}))}
-                        )
-                        namespaced[name] = {"namespace": namespace, "name": each.get("name")}
-                case _:
-                    raise unsupported(tool, f"tools.{index}", "function, namespace")
+        """Returns the tools in a chat's form, and for each one's name there, the fields that its calls begin with."""
+        functions, call_heads = [], {}
+        for tool, place in self._flat_tools():
+            if str(tool.get("type")) not in _CALL_TYPES or not isinstance(tool.get("name"), str):
+                if "function" in tool:
+                    raise RequestError("here a tool's name stands beside its type, not in 'function'", place)
+                raise unsupported(tool, place, "function, custom, namespace")
+            functions.append({**_function(tool), "name": _full_name(tool)})
+            named = {key: tool[key] for key in ("namespace", "name") if tool.get(key)}
+            call_heads[_full_name(tool)] = {"type": _CALL_TYPES[tool["type"]], **named}
         tools = [{"type": "function", "function": function} for function in functions]
         options = {"tools": tools, "tool_choice": self._choice(), "parallel_tool_calls": self.parallel_tool_calls}
-        return ToolOptions.checked(options), namespaced
+        return ToolOptions.checked(options), call_heads
+
+    def _flat_tools(self) -> Iterator[tuple[Json, str]]:
+        for index, tool in enumerate(self.tools):
+            match tool:
+                case {"type": "namespace", "name": str(namespace), "tools": list(inner)}:
+                    for each in inner:
+                        yield {**each, "namespace": namespace} if isinstance(each, dict) else {}, f"tools.{index}.tools"
+                case _:
+                    yield tool, f"tools.{index}"
 
     def _choice(self) -> str | Json:
         match self.tool_choice:
@@ -105,20 +112,32 @@ class ResponsesBody(GeneratingBody):
 
 
 def _function(tool: Json) -> Json:
-    if "function" in tool:
-        raise RequestError("in this API a tool's name and parameters stand beside its type, not in 'function'", "tools")
-    return {key: tool[key] for key in _FUNCTION_KEYS if tool.get(key) is not None}
+    """Returns a tool as a function. A custom tool takes one text, which a regex can limit."""
+    if tool["type"] == "function":
+        return {key: tool[key] for key in _FUNCTION_KEYS if tool.get(key) is not None}
+    text: Json = {"type": "string"}
+    match tool.get("format"):
+        case {"type": "grammar", "syntax": "regex", "definition": str(pattern)}:
+            text["pattern"] = f"^(?:{without_anchors(pattern)})$"
+        case {"type": "grammar", "syntax": "lark", "definition": str(rules)}:
+            text["description"] = f"A text of this Lark grammar:\n{rules}"
+        case None | {"type": "text"}:
+            pass
+        case other:
+            raise unsupported(other, "tools.format", "text, grammar")
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return {"description": tool.get("description"), "parameters": parameters}
 
 
 def _full_name(named: Json) -> str:
-    return f"{named['namespace']}.{named.get('name')}" if named.get("namespace") else named["name"]
+    return f"{named['namespace']}.{named['name']}" if named.get("namespace") else named["name"]
 
 
 def _named_function(choice: Any) -> Json:
     match choice:
-        case {"type": "function", "name": str()}:
+        case {"type": "function" | "custom", "name": str()}:
             return {"type": "function", "function": {"name": _full_name(choice)}}
-    raise unsupported(choice, "tool_choice", "function, allowed_tools")
+    raise unsupported(choice, "tool_choice", "function, custom, allowed_tools")
 
 
 def _add_item(conversation: Conversation, item: Json, place: str) -> None:
@@ -127,12 +146,14 @@ def _add_item(conversation: Conversation, item: Json, place: str) -> None:
             conversation.say(role, _text_of(content, f"{place}.content"))
         case {"type": "function_call", "call_id": str(call_id), "name": str(), "arguments": str(arguments)}:
             conversation.call(call_id, _full_name(item), arguments)
-        case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+        case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(), "input": str(text)}:
+            conversation.call(call_id, _full_name(item), {"input": text})
+        case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": output}:
             conversation.answer_call(call_id, _text_of(output, f"{place}.output"))
         case {"type": "reasoning"}:
             conversation.reason(_text_of(item.get("content") or item.get("summary") or "", f"{place}.content"))
         case typed:
-            raise unsupported(typed, place, "message, function_call, function_call_output, reasoning, item_reference")
+            raise unsupported(typed, place, _ITEM_TYPES)
 
 
 def _text_of(content: Any, place: str) -> str:

@@ -15,12 +15,14 @@ from baton.api.responses_input import MAX_ITEMS
 from baton.errors import RequestError
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_(\d{1,6})")
-_REFERENCE = re.compile(rb'"previous_response_id"\s*:\s*"|"item_reference"')
+# A body with none of these is not parsed here. The last two are a reference with no type, and a key with escapes.
+_REFERENCE = re.compile(rb'"previous_response_id"\s*:\s*"|"item_reference"|"[a-z]+_[0-9a-f]{32}_|\\u00[5-7]')
 
 
 class _ItemHead(msgspec.Struct):
     type: Any = None
     id: Any = None
+    role: Any = None
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
@@ -64,7 +66,7 @@ async def with_references_resolved(raw: bytes, store: ResponseStore) -> bytes:
         response = await _fetch(store, previous, "previous_response_id", "previous_response_not_found")
         items += response.inputs + response.outputs
     for at, head in enumerate(heads):
-        if head.type == "item_reference":
+        if head.type == "item_reference" or (head.id and not (head.type or head.role)):
             given[at] = await _referred_item(store, str(head.id), found)
     items += given
     if len(raw) - len(fields.get("input", b"")) + sum(map(len, items)) > MAX_BODY_BYTES:

@@ -8,6 +8,7 @@ import numpy as np
 from baton.engine.sampling_batch import CachedRequestState, CachedSequence
 from baton.engine.token_bans import TokenBans
 from baton.grammars.interface import as_bitmask
+from baton.grammars.unforced_calls import UnforcedCallMatcher
 from baton.protocol.request import Token
 
 
@@ -39,6 +40,16 @@ class Constraints:
         if not both.any() and sequence.matcher and sequence.matcher.is_complete():
             return _bitmask(self.model_stops, self._num_tokens)
         return both
+
+    def fallback(
+        self, req_state: CachedRequestState, sequence: CachedSequence, allowed: np.ndarray
+    ) -> np.ndarray | None:
+        """Returns the part of `allowed` to draw from unless a draw with no mask is allowed, or None for all of it."""
+        if req_state.has_beams or not isinstance(sequence.matcher, UnforcedCallMatcher):
+            return None
+        if (mask := sequence.matcher.without_calls()) is None:
+            return None
+        return narrowed if (narrowed := allowed & mask[: len(allowed)]).any() else None
 
     def _allowed_by_grammar(self, req_state: CachedRequestState, sequence: CachedSequence) -> np.ndarray | None:
         prompt, params = len(req_state.request.prompt), req_state.request.params

@@ -10,7 +10,7 @@ from baton.engine import processors
 from baton.engine.constraints import Constraints
 from baton.engine.penalties import apply_penalties, has_penalties
 from baton.engine.sampling_batch import CachedRequestState, CachedSequence, RunningChunk
-from baton.grammars.interface import GrammarError
+from baton.grammars.interface import GrammarError, is_allowed
 from baton.kernels.interface import Kernels, SampleResult, SampleSpec
 from baton.kernels.noise import noise_key
 from baton.protocol.request import BeamStep, Failure, Outcome, PromptOutput, Token
@@ -26,6 +26,7 @@ class _Pick:
     chunk: int
     is_real: bool = True  # false for a drafter's guess, which logits processors never see
     allowed: np.ndarray | None = None
+    fallback: np.ndarray | None = None  # see `Constraints.fallback`
     processed: torch.Tensor | None = None
     failure: Failure | None = None
     draws: list[SampleSpec] = field(default_factory=list)
@@ -129,6 +130,8 @@ class Sampler:
                 self._count_row()
                 try:
                     pick.allowed = self.constraints.allowed(pick.req_state, pick.sequence)
+                    if pick.allowed is not None:
+                        pick.fallback = self.constraints.fallback(pick.req_state, pick.sequence, pick.allowed)
                 except GrammarError as error:
                     pick.fail_grammar(error)
 
@@ -166,10 +169,12 @@ class Sampler:
         spec.temperature, spec.top_k, spec.top_p = params.temperature, params.top_k, params.top_p
         spec.min_p, spec.logprobs = params.min_p, params.logprobs
         spec.noise_key = noise_key(params.seed, pick.sequence.choice, len(pick.sequence.tokens))
-        return [spec]
+        return [spec] if pick.fallback is None else [replace(spec, allowed=pick.fallback), replace(spec, allowed=None)]
 
     def _token(self, pick: _Pick, own: list[SampleResult], logits: torch.Tensor) -> Token | Failure:
-        (drawn,), request, matcher = own, pick.req_state.request, pick.sequence.matcher
+        (drawn, *free), request, matcher = own, pick.req_state.request, pick.sequence.matcher
+        if free and free[0].token is not None and pick.allowed is not None and is_allowed(pick.allowed, free[0].token):
+            drawn = free[0]
         if drawn.token is None:
             return self._nothing_to_draw(pick)
         token = Token(

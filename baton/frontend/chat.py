@@ -1,6 +1,7 @@
 """Makes a chat's prompt with the model's template, in the model's own formats for tools and reasoning."""
 
 import contextlib
+import re
 from typing import Any, get_args
 
 from baton.errors import RequestError
@@ -12,7 +13,7 @@ from baton.frontend.template_traits import TemplateTraits
 from baton.text.arguments import JsonArguments
 from baton.text.chat_template import ChatTemplate
 from baton.text.reply import Thinking
-from baton.text.reply_formats import REASONING_FORMATS, TOOL_FORMATS, format_in
+from baton.text.reply_formats import REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, format_in
 
 _EFFORTS = get_args(Effort)
 _EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}  # for a template that knows no efforts
@@ -46,11 +47,16 @@ class ChatRenderer:
         if options.verbosity in _VERBOSITY:  # a new system message would displace the template's own
             messages = history.with_instruction(messages, _VERBOSITY[options.verbosity], "user")
         if not options.continue_final_message:
-            return self._render(messages, options, tools.offered)
+            return self._render(messages, options, tools.offered, options.add_generation_prompt)
         if "tool_calls" in (last := messages[-1]):
             raise RequestError("a message with tool calls cannot be continued", "continue_final_message")
+        if (marks := self.reasoning) and messages[1:] and _is_open_reasoning(last["content"], marks):
+            # A template would write it as an answer, after a reasoning of its own.
+            prompt = self._render(messages[:-1], options, tools.offered, True)
+            if not prompt.rstrip().endswith(marks.end):
+                return re.sub(rf"{re.escape(marks.begin)}\s*\Z", "", prompt) + last["content"]
         marked = [*messages[:-1], {**last, "content": last["content"] + _END_OF_PREFILL}]
-        prompt, mark, _ = self._render(marked, options, tools.offered).rpartition(_END_OF_PREFILL)
+        prompt, mark, _ = self._render(marked, options, tools.offered, False).rpartition(_END_OF_PREFILL)
         if not mark:
             raise RequestError("the model's chat template leaves the final message out", "continue_final_message")
         return prompt
@@ -80,7 +86,9 @@ class ChatRenderer:
             return given if given >= 0 else None
         return None if self._efforts else _EFFORT_BUDGETS.get(options.reasoning_effort or "")
 
-    def _render(self, messages: list[Message], options: PromptOptions, tools: list[dict[str, Any]]) -> str:
+    def _render(
+        self, messages: list[Message], options: PromptOptions, tools: list[dict[str, Any]], opens_turn: bool
+    ) -> str:
         traits = self._traits
         if not traits.keeps_later_systems:
             messages = history.with_one_system_message(messages)
@@ -88,8 +96,10 @@ class ChatRenderer:
             messages, tools = history.with_tools_described(messages, tools, self.calls), []
         elif traits.needs_whole_tools:
             tools = [{**tool, "function": _EMPTY_TOOL | tool["function"]} for tool in tools]
+        if traits.drops_system_unless_asked:
+            messages = history.with_system_in_last_question(messages)
         messages = self._with_history_as_written(messages)
-        settings = tools or None, options.opens_turn, self._variables(options)
+        settings = tools or None, opens_turn, self._variables(options)
         if not traits.wants_alternation:
             with contextlib.suppress(RequestError):
                 return self._template.render(messages, *settings)
@@ -99,6 +109,7 @@ class ChatRenderer:
         return self._template.render(messages, *settings)  # raises the error about the messages as they were sent
 
     def _with_history_as_written(self, messages: list[Message]) -> list[Message]:
+        messages = list(history.with_results_in_order(messages))
         if not self.calls.triggers:
             messages = list(history.one_call_each(messages))
         if self.calls.ids != "any":
@@ -137,3 +148,7 @@ class ChatRenderer:
         if "enable_thinking" in variables:  # DeepSeek's and Granite's name for it
             variables.setdefault("thinking", variables["enable_thinking"])
         return variables
+
+
+def _is_open_reasoning(text: str, marks: ReasoningFormat) -> bool:
+    return text.lstrip().startswith(marks.begin) and marks.end not in text

@@ -83,6 +83,18 @@ def with_native_ids(messages: list[Message], calls: ToolFormat) -> Iterator[Mess
         yield message
 
 
+def with_results_in_order(messages: list[Message]) -> Iterator[Message]:
+    """Puts results in the order of their calls, since most templates show no ids."""
+    places: dict[str | None, int] = {}
+    for is_result, group in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        neighbours = list(group)
+        if is_result:
+            neighbours.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
+        else:
+            places = {call.get("id"): at for at, call in enumerate(neighbours[-1].get("tool_calls", []))}
+        yield from neighbours
+
+
 def one_call_each(messages: list[Message]) -> Iterator[Message]:
     """Turns a message with several calls into one message for each, which its result follows."""
     at = 0
@@ -92,14 +104,27 @@ def one_call_each(messages: list[Message]) -> Iterator[Message]:
         if len(calls := message.get("tool_calls", [])) < 2:
             yield from messages[first - 1 : at]
             continue
-        places = {result.get("tool_call_id"): place for place, result in enumerate(messages[first:at])}
-        calls = sorted(calls, key=lambda call: places.get(call.get("id"), len(places)))
+        answered = {result.get("tool_call_id") for result in messages[first:at]}
+        calls = sorted(calls, key=lambda call: call.get("id") not in answered)
         for call, result in itertools.zip_longest(calls, messages[first:at]):
             if call:
                 yield {**message, "tool_calls": [call]}
                 message = {"role": "assistant", "content": ""}
             if result:
                 yield result
+
+
+def ends_with_results(messages: list[Message]) -> bool:
+    """Says whether a tool has answered since the assistant last spoke."""
+    return next((each["role"] == "tool" for each in reversed(messages) if each["role"] in ("tool", "assistant")), False)
+
+
+def with_system_in_last_question(messages: list[Message]) -> list[Message]:
+    """Moves the system message to where Mistral's first templates write it, which they do only if that is the end."""
+    at = next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "user"), None)
+    if at is None or at == len(messages) - 1 or messages[0]["role"] != "system":
+        return messages
+    return [*messages[1:at], _joined([messages[0], messages[at]]), *messages[at + 1 :]]
 
 
 def alternating(messages: list[Message], has_system_role: bool) -> list[Message]:

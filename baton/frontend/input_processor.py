@@ -12,11 +12,12 @@ from typing import Any
 from baton.errors import RequestError
 from baton.frontend.chat import ChatRenderer
 from baton.frontend.formats import as_json
+from baton.frontend.history import ends_with_results
 from baton.frontend.messages import ToolOptions
 from baton.frontend.output_processor import PLAIN_TEXT, OutputProcessor
 from baton.frontend.parameters import CHAT_ONLY_KEYS, Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
-from baton.frontend.reply_grammar import ANY_TEXT, plan_reply
+from baton.frontend.reply_grammar import ANY_TEXT, Opening, plan_reply
 from baton.frontend.sampling_defaults import SamplingDefaults
 from baton.grammars.tree import literal, sequence
 from baton.models.config import ModelConfig, Product
@@ -134,10 +135,11 @@ class InputProcessor:
         drops_space = False  # a completion continues its prompt, and a format fixes its own first character
         if is_chat:
             drops_space = self.tokenizer.drops_first_space and given.opens_turn and not wanted
-            chat, last = self._chat_for(tools), prompt[-1]["content"]
-            prompt = chat.render(prompt, given, tools)
+            chat, messages = self._chat_for(tools), prompt
+            prompt, last = chat.render(messages, given, tools), messages[-1]["content"]
             thinking = chat.thinking_after(prompt, given, last, bool(wanted and wanted["type"] != "json_schema"))
-            grammar, shape = plan_reply(chat, thinking, wanted, tools, given.continue_final_message, drops_space)
+            opening = Opening(thinking, given.continue_final_message, drops_space, ends_with_results(messages))
+            grammar, shape = plan_reply(chat, opening, wanted, tools)
             if budget := _budget_of(chat.thinking_budget(given, given.thinking_token_budget), shape):
                 grammar = grammar or ANY_TEXT
         elif chat_only := [
@@ -165,6 +167,10 @@ class InputProcessor:
         sampling["beam_width"] = (given.best_of or given.n) if given.use_beam_search else 0
         sampling["max_tokens"] = self._max_tokens(given, len(tokens), limits, default_max_tokens)
         if at_most is not None:
+            if given.min_tokens > at_most:
+                raise RequestError(
+                    f"min_tokens is {given.min_tokens}, and the output's limit only {at_most}", "min_tokens"
+                )
             sampling["max_tokens"] = min(sampling["max_tokens"], at_most)
         if sampling["seed"] is None:
             sampling["seed"] = secrets.randbits(_SEED_BITS)

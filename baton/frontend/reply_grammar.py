@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Collection
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton.frontend.chat import ChatRenderer
 from baton.frontend.formats import as_json
@@ -21,16 +21,21 @@ _REST = r"(.|\n|\r)*"
 _KEPT_SCHEMAS, _LONGEST_KEPT_SCHEMA = 1024, 1 << 14
 
 
+class Opening(NamedTuple):
+    """How the prompt leaves the reply to begin."""
+
+    thinking: Thinking
+    is_continued: bool
+    drops_space: bool
+    follows_results: bool  # of tool calls
+
+
 def plan_reply(
-    chat: ChatRenderer,
-    thinking: Thinking,
-    wanted: Node | None,
-    tools: ToolOptions,
-    is_continued: bool,
-    drops_space: bool,
+    chat: ChatRenderer, opening: Opening, wanted: Node | None, tools: ToolOptions
 ) -> tuple[Node | None, ReplyShape]:
     """Returns the reply's grammar, if it needs one, and how to parse it, given the response format `wanted`."""
     schemas, is_required, is_single = tools.choice()
+    thinking, is_continued = opening.thinking, opening.is_continued
     calls, reasoning = chat.calls, chat.reasoning or ReplyShape.reasoning
     if not is_required and (not chat.finds_calls or (is_continued and not calls.triggers)):
         schemas = {}
@@ -48,7 +53,7 @@ def plan_reply(
     if has_channels:
         answer = tree.sequence(tree.literal(reasoning.answer_begins[0]), wanted or ANY_TEXT)
     elif schemas and not (wanted or calls.triggers):
-        answer = _not_starting(shape, drops_space)
+        answer = _not_starting(shape, opening.drops_space)
     if not schemas:
         assert answer
         grammar = answer
@@ -60,7 +65,9 @@ def plan_reply(
         remark = tree.tag(reasoning.answer_begins[-1], ANY_TEXT, reasoning.answer_end)
         grammar = tree.sequence(tree.optional(remark), grammar)
     if schemas and answer and not is_required:
-        grammar = tree.either(grammar, answer)
+        # Before any result, prose is as likely to be the remark before a call.
+        is_unforced = wanted and opening.follows_results and not has_channels
+        grammar = tree.unforced(grammar, answer) if is_unforced else tree.either(grammar, answer)
     return _after_reasoning(shape, grammar), shape
 
 

@@ -38,6 +38,8 @@ class TemplateTraits:
         systems = [{"role": "system", "content": f"probe_system_{number}"} for number in range(3)]
         written = self._text([*systems[:2], _USER, _ANSWER, systems[2], _USER])
         self.keeps_later_systems = all(each["content"] in written for each in systems)
+        asked, answered = self._text([systems[0], _USER]), self._text([systems[0], _USER, _ANSWER])
+        self.drops_system_unless_asked = "probe_system" in asked and bool(answered) and "probe_system" not in answered
         self.lists_tools = "probe_listed" in self._text([_USER], [_TOOL])
         self.needs_whole_tools = self.lists_tools and not self._text([_USER], [_BARE_TOOL])
         shapes = (CallTraits(as_text, no_content) for no_content in (False, True) for as_text in (False, True))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from baton.grammars.interface import Matcher, as_bitmask
+from baton.grammars.interface import Matcher, as_bitmask, is_allowed
 from baton.protocol.request import ThinkingBudget
 
 
@@ -49,7 +49,7 @@ class BudgetedMatcher:
         end = self.budget.end.encode()
         written = next(length for length in reversed(range(len(end))) if self.tail.endswith(end[:length]))
         for token in self.spellings.starts_of(end[written:]):
-            if mask[token // 32] >> token % 32 & 1:
+            if is_allowed(mask, token):
                 only = np.zeros(len(mask), np.uint32)
                 only[token // 32] = 1 << token % 32
                 return only.view(np.int32)

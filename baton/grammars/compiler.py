@@ -12,11 +12,12 @@ import numpy as np
 
 from baton.grammars import tool_schemas
 from baton.grammars.budget import BudgetedMatcher, Spellings
-from baton.grammars.interface import UNSPELLABLE, Grammar, GrammarBackend, GrammarError
+from baton.grammars.interface import UNSPELLABLE, Grammar, GrammarBackend, GrammarError, Matcher
 from baton.grammars.schema_form import Schema
 from baton.grammars.schema_rewrite import rewrite
 from baton.grammars.tagged_arguments import tagged_arguments
 from baton.grammars.tree import Node, map_nodes, walk
+from baton.grammars.unforced_calls import UnforcedCallMatcher
 from baton.protocol.request import GrammarSpec
 from baton.text.arguments import TaggedArguments
 from baton.text.tokenizer import Tokenizer
@@ -72,10 +73,16 @@ class GrammarCompiler:
 
     def compile(self, spec: GrammarSpec) -> Grammar:
         budget, spec = spec.budget, replace(spec, budget=None)
-        grammar = self._compile(self.settle(spec) if spec.backend == "auto" or spec.lenient else spec)
-        if not budget:
-            return grammar
-        return Grammar(BudgetedMatcher(grammar.start, budget, self._spellings(spec.special_tokens)))
+        settled = self.settle(spec) if spec.backend == "auto" or spec.lenient else spec
+
+        def start_of(tree: str) -> Matcher:
+            start = self._compile(replace(settled, tree=tree)).start
+            return BudgetedMatcher(start, budget, self._spellings(spec.special_tokens)) if budget else start
+
+        if '"is_unforced"' not in spec.tree:
+            return Grammar(start_of(spec.tree))
+        answer = map_nodes(json.loads(spec.tree), "or", lambda n: n["elements"][-1] if "is_unforced" in n else n)
+        return Grammar(UnforcedCallMatcher(start_of(spec.tree), start_of(json.dumps(answer))))
 
     def backend(self, name: str, special_tokens: SpecialTokens = ()) -> GrammarBackend:
         key = name, special_tokens
@@ -129,7 +136,7 @@ class GrammarCompiler:
                 lenient = True
             schema = rewrite(schema, lenient)
             if "tagged" in node:
-                return tagged_arguments(schema, TaggedArguments(*node["tagged"]), lenient)
+                return tagged_arguments(schema, TaggedArguments(*node["tagged"]), node["strict"], lenient)
             return {**node, "json_schema": schema, "lenient": lenient}
 
         try:

@@ -5,6 +5,7 @@ import re
 from baton.grammars.interface import GrammarError
 
 _REGEX_PIECE = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\.|\[\^|\(\?.|.", re.DOTALL)
+_REGEX_ATOM = re.compile(r"\[\^?\]?(?:\\.|[^\]\\])*\]|\\x\w\w|\\u\w{4}|\\.|[^()*+?{}]", re.DOTALL)
 _CLASS_ESCAPES = "dwsDWSnrtfv"
 _EBNF_PIECE = re.compile(
     r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#[^\n]*|\{[^}]*\}|(?P<name>[A-Za-z_][\w-]*)', re.DOTALL
@@ -16,6 +17,30 @@ def without_anchors(pattern: str) -> str:
     """Strip a regex's leading and trailing anchors, which are redundant when it must match the whole text."""
     pieces = _REGEX_PIECE.findall(pattern)
     return "".join(pieces[pieces[:1] in (["^"], ["\\A"]) : -1 if pieces[-1:] in (["$"], ["\\Z"], ["\\z"]) else None])
+
+
+def alternatives_of(pattern: str) -> list[str]:
+    """Split a regex at each `|` that is in no group or class."""
+    alternatives, depth, in_class = [""], 0, False
+    for piece in _REGEX_PIECE.findall(pattern):
+        if in_class or piece[0] == "[":
+            in_class = piece != "]"
+        elif piece[0] in "()":
+            depth += 1 if piece[0] == "(" else -1
+        elif piece == "|" and not depth:
+            alternatives.append("")
+            continue
+        alternatives[-1] += piece
+    return alternatives
+
+
+def may_match(pattern: str, character: str) -> bool:
+    """Return False only if no match of the regex can contain the character."""
+    atoms = set(_REGEX_ATOM.findall(pattern))
+    try:  # Python reads nested classes and their operators otherwise than Rust does
+        return any(re.search(r"\[.*(\[|&&|--|~~|\|\|)", atom) or re.fullmatch(atom, character) for atom in atoms)
+    except re.error:
+        return True
 
 
 def regex_for_python(pattern: str) -> str:

@@ -70,6 +70,10 @@ def whole_characters(data: bytes) -> str:
     return data.decode(errors="replace").partition("\ufffd")[0]
 
 
+def is_allowed(mask: np.ndarray, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
+
+
 def as_bitmask(flags: Sequence[bool] | np.ndarray) -> np.ndarray:
     padded = np.zeros(len(flags) + -len(flags) % 32, bool)
     padded[: len(flags)] = flags

@@ -16,6 +16,7 @@ from baton.grammars.tree import Node, literal
 # With forcing, llguidance allows only the tokenizer's own tokens for forced text. xgrammar allows any spelling.
 _HEADER = '%llguidance {"no_forcing": true}\n'
 _ANY_TEXT = "/(?s:.*)/"
+_FREE_TEXT = {"is_lazy", "banned"}  # the keys of a regex that stands for a tagged string
 _ESCAPES = 'nrbtf\\"'  # no `\u`, with which an extra property could spell a listed one's name
 _JSON_OPTIONS = {"whitespace_pattern": f"[ \\t\\r\\n]{{1,{MAX_WHITESPACE_RUN}}}", "json_allowed_escapes": _ESCAPES}
 _EXACT_INTEGERS = 2**53
@@ -88,7 +89,8 @@ class _LarkWriter:
             for trigger in node["triggers"]
         }
         rests = {trigger: self._rule(" | ".join(tags)) for trigger, tags in opened.items() if tags}
-        text = self._lexeme(_ANY_TEXT + _without(node["excludes"]))
+        banned = [f" & ~({_ANY_TEXT} {_literal(excluded)} {_ANY_TEXT})" for excluded in node["excludes"]]
+        text = self._lexeme(_ANY_TEXT + "".join(banned))
         at_once = self._rule(" | ".join(f"{_literal(trigger)} {rest}" for trigger, rest in rests.items()))
         later = self._rule(" | ".join(f"{self._text_through(trigger, text)} {rest}" for trigger, rest in rests.items()))
         if node["stop_after_first"]:
@@ -100,8 +102,10 @@ class _LarkWriter:
             return self._rule(f"{_literal(begin)} {self._text_through(node['end'])}")
         if node["content"]["type"] == "regex":  # as one lexeme, or the regex would swallow its end
             text = self.expression(node["content"])
-            if excludes := node["content"].get("excludes"):
-                text = self._lexeme(text + _without(excludes))
+            if node["content"].get("is_lazy"):
+                return self._rule(f"{_literal(begin)} {self._text_through(node['end'], text)}")
+            if banned := node["content"].get("banned"):
+                text = self._lexeme(f"{text} & /[^{banned}]*/")
             rest = self._lexeme(f"{text} {_literal(node['end'])}")
             return self._rule(f"{_literal(begin)} {rest}")
         if node["end"]:
@@ -125,17 +129,13 @@ class _LarkWriter:
         return f"@g{len(self.subgrammars) - 1}"
 
 
-def _without(texts: list[str]) -> str:
-    return "".join(f" & ~({_ANY_TEXT} {_literal(text)} {_ANY_TEXT})" for text in texts)
-
-
 def _refuse_rivals_of_json(choice: Node) -> None:
     """Raise if the lexer could follow another alternative past the first token of a JSON value, and lose that."""
     firsts = list(_first_leaves(choice))
     schemas = [leaf["json_schema"] for leaf in firsts if leaf["type"] == "json_schema"]
     are_objects = all(isinstance(schema, dict) and schema.get("type") == "object" for schema in schemas)
     openings = ("{",) if are_objects else ("{", "[", '"')
-    if schemas and any(leaf.get("value", "").startswith(openings) or "excludes" in leaf for leaf in firsts):
+    if schemas and any(leaf.get("value", "").startswith(openings) or leaf.keys() & _FREE_TEXT for leaf in firsts):
         raise GrammarError("llguidance cannot choose between JSON and other text that begins like JSON")
 
 

@@ -3,16 +3,16 @@
 from typing import Any
 
 from baton.grammars import tree
-from baton.grammars.dialects import without_anchors
+from baton.grammars.dialects import alternatives_of, may_match, without_anchors
 from baton.grammars.interface import GrammarError
 from baton.grammars.schema_form import REF_PREFIX, Schema, flatten, named_types
 from baton.grammars.tree import Node
-from baton.text.arguments import PYTHON_WORDS, TaggedArguments, ValueTypes, as_json
+from baton.text.arguments import PYTHON_WORDS, TaggedArguments, ValueType, ValueTypes, as_json
 from baton.text.reply_formats import exactly
 
 _OBJECT_KEYS = {"type", "properties", "required", "additionalProperties", "$defs"}
 _STRING_KEYS = {"pattern", "format", "minLength", "maxLength"}
-_ANY_CHARACTER = r"(.|\n|\r)"
+_PADDING = "[^<]*"  # what a pattern leaves free
 _HEX, _LABEL = "[0-9a-f]", "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 _FORMATS = {
     "uuid": f"^{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$",
@@ -26,20 +26,22 @@ _WORDS = {json_word: word for word, json_word in PYTHON_WORDS.items()}
 
 
 def value_types(schema: Schema) -> ValueTypes:
-    """Returns the types of each parameter whose schema limits them, by which a reader tells "1" from 1."""
+    """Returns what a reader needs of each parameter's schema to tell "1" from 1."""
     flat = flatten(schema, skips_faults=True)
     definitions, types = flat.get("$defs", {}), {}
-    for name, inner in _own_properties(flat, definitions).items():
-        kinds = [_types_of(branch) for branch in _branches(inner, definitions)]
-        types[name] = frozenset().union(*kinds) if all(kinds) else frozenset()
+    for name, inner in [(None, flat.get("additionalProperties", True)), *_own_properties(flat, definitions).items()]:
+        branches = _branches(inner, definitions)
+        kinds = list(map(_types_of, branches))
+        texts = frozenset(value for branch in branches for value in _listed_values(branch) if isinstance(value, str))
+        types[name] = ValueType(frozenset().union(*kinds) if all(kinds) else frozenset(), texts)
     return types
 
 
-def tagged_arguments(schema: Schema, syntax: TaggedArguments, lenient: bool) -> Node:
+def tagged_arguments(schema: Schema, syntax: TaggedArguments, is_strict: bool, lenient: bool) -> Node:
     """Returns the grammar for a schema from `rewrite`. Parameters come in the schema's order."""
     definitions = schema.get("$defs", {})
     _refuse(schema.keys() - _OBJECT_KEYS, "a whole call", lenient)
-    writer = _ValueWriter(syntax, definitions, lenient)
+    writer = _ValueWriter(syntax, definitions, is_strict, lenient)
     required, others = schema.get("required", []), schema.get("additionalProperties", True)
     properties = _own_properties(schema, definitions)
     properties |= {name: others for name in required if name not in properties}
@@ -55,8 +57,9 @@ def tagged_arguments(schema: Schema, syntax: TaggedArguments, lenient: bool) -> 
 
 
 class _ValueWriter:
-    def __init__(self, syntax: TaggedArguments, definitions: dict[str, Schema], lenient: bool) -> None:
+    def __init__(self, syntax: TaggedArguments, definitions: dict[str, Schema], is_strict: bool, lenient: bool) -> None:
         self._syntax, self._definitions, self._lenient = syntax, definitions, lenient
+        self._is_strict = is_strict
         self._ending = syntax.padding + syntax.value_end
 
     def value(self, schema: Schema) -> Node:
@@ -86,25 +89,27 @@ class _ValueWriter:
         other_types = [kind for kind in types if kind != "string"]
         others = [self._other({**branch, "type": other_types})] if other_types else []
         _refuse(branch.keys() & {"allOf", "oneOf", "anyOf", "not", "if", "$ref"}, "a string", self._lenient)
-        if pattern := self._pattern(branch):
-            return [tree.tag("", {**tree.regex(pattern), "excludes": [self._syntax.value_end]}, self._ending), *others]
-        return [tree.tag("", {"type": "any_text"}, self._syntax.value_end)]
+        return [self._string(branch), *others]
 
     def _other(self, branch: dict[str, Any]) -> Node:
         if named_types(branch) == ["null"]:
             return tree.literal("null" + self._ending)
         return tree.tag("", self._json(branch), self._ending)
 
-    def _pattern(self, branch: dict[str, Any]) -> str | None:
-        keys = branch.keys() & _STRING_KEYS
+    def _string(self, branch: dict[str, Any]) -> Node:
+        keys, end = branch.keys() & _STRING_KEYS, self._syntax.value_end
         if "pattern" in keys or branch.get("format") in _FORMATS:
             used = "pattern" if "pattern" in keys else "format"
             _refuse(keys - {used}, f"a string with a {used}", self._lenient)
-            return _whole_match(branch["pattern"] if used == "pattern" else _FORMATS[branch["format"]])
-        _refuse(keys & {"format"}, "a string", self._lenient)
-        if keys - {"format"}:
-            return f"{_ANY_CHARACTER}{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}}"
-        return None
+            pattern = _whole_match(branch["pattern"] if used == "pattern" else _FORMATS[branch["format"]])
+            text = tree.regex_without(pattern, end[0]) if may_match(pattern, end[0]) else tree.regex(pattern)
+            return tree.tag("", text, self._ending)
+        # The least length is left to the validator, which only a strict tool may depend on.
+        _refuse(keys - ({"minLength", "maxLength"} if self._is_strict else {"maxLength"}), "a string", self._lenient)
+        if "maxLength" in keys and not self._lenient:
+            padding = f"({exactly(self._syntax.padding).pattern})?" if self._syntax.padding else ""
+            return tree.tag("", tree.lazy_regex(f"(?s:.){{0,{branch['maxLength']}}}{padding}"), end)
+        return tree.tag("", {"type": "any_text"}, end)
 
     def _json(self, schema: Schema) -> Node:
         definitions = {"$defs": self._definitions} if self._definitions and "$ref" in str(schema) else {}
@@ -112,18 +117,27 @@ class _ValueWriter:
 
 
 def _whole_match(pattern: str) -> str:
-    """Turns a schema's pattern, which may match anywhere, into one for a whole text. It may then admit fewer texts."""
-    has_choice = "|" in pattern
-    before = "" if pattern.startswith("^") or has_choice else f"{_ANY_CHARACTER}*"
-    after = "" if pattern.endswith("$") or has_choice else f"{_ANY_CHARACTER}*"
-    return f"{before}({without_anchors(pattern)}){after}"
+    """Turns a schema's pattern, which may match anywhere, into one for a whole text."""
+
+    def whole(alternative: str) -> str:
+        inner = without_anchors(alternative)
+        is_at_start = alternative.startswith(("^", r"\A"))
+        is_at_end = not alternative.endswith(inner) or (not inner and alternative.endswith("$"))
+        return f"{'' if is_at_start else _PADDING}{f'({inner})' if inner else ''}{'' if is_at_end else _PADDING}"
+
+    return "(" + "|".join(map(whole, alternatives_of(pattern))) + ")"
 
 
 def _own_properties(schema: dict[str, Any], definitions: dict[str, Schema]) -> dict[str, Schema]:
-    """Returns the parameters that a schema lists, itself or in the branches of a union."""
-    union = {key: schema[key] for key in ("$ref", "anyOf") if key in schema}
-    parts = [schema, *_branches(union, definitions)]
-    return {name: inner for part in reversed(parts) for name, inner in part.get("properties", {}).items()}
+    """Returns the parameters that a schema lists. One that only its branches list may be what any of them says."""
+    inner = [{"$ref": schema["$ref"]}] if "$ref" in schema else []
+    inner += [each for key in ("allOf", "anyOf", "oneOf") for each in schema.get(key, [])]
+    options: dict[str, list[Schema]] = {}
+    for part in (part for each in inner[:_MAX_BRANCHES] for part in _branches(each, definitions)):
+        for name, option in part.get("properties", {}).items():
+            options.setdefault(name, []).append(option)
+    own = schema.get("properties", {})
+    return own | {name: {"anyOf": each} for name, each in options.items() if name not in own}
 
 
 def _branches(schema: Schema, definitions: dict[str, Schema], depth: int = _MAX_DEPTH) -> list[dict[str, Any]]:

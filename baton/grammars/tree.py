@@ -43,6 +43,16 @@ def closed_regex(pattern: str) -> Node:
     return {**regex(pattern), "is_closed": True}
 
 
+def lazy_regex(pattern: str) -> Node:
+    """Return a tag's content that stops at the first `end` after a match. Only llguidance enforces it."""
+    return {**regex(pattern), "is_lazy": True}
+
+
+def regex_without(pattern: str, character: str) -> Node:
+    """Return a tag's content: the matches that lack a character. Only llguidance enforces it."""
+    return {**regex(pattern), "banned": character}
+
+
 def json_of(schema: Any) -> Node:
     return {"type": "json_schema", "json_schema": schema}
 
@@ -61,6 +71,11 @@ def sequence(*elements: Node) -> Node:
 
 def either(*elements: Node) -> Node:
     return {"type": "or", "elements": list(elements)}
+
+
+def unforced(calls: Node, answer: Node) -> Node:
+    """Return a choice in which the mask never forces `calls`; see `unforced_calls.py`."""
+    return {**either(calls, answer), "is_unforced": True}
 
 
 def optional(node: Node) -> Node:

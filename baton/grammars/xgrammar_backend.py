@@ -64,9 +64,7 @@ class XGrammarBackend:
             return {**json_of(schema), "style": style, "max_whitespace_cnt": MAX_WHITESPACE_RUN}
 
         tree = map_nodes(tree, "json_schema", adapt)
-        tree = map_nodes(
-            tree, "regex", lambda node: regex(p) if (p := regex_for_xgrammar(node["pattern"])) else literal("")
-        )
+        tree = map_nodes(tree, "regex", _adapt_regex)
         tree = map_nodes(tree, "grammar", lambda node: {**node, "grammar": plain_ebnf(node["grammar"], renames=False)})
         schemas = [inner for node in walk(tree) for inner in subschemas(node.get("json_schema"))]
         has_lengths = any(schema.keys() & {"minLength", "maxLength"} for schema in schemas)
@@ -95,6 +93,13 @@ class XGrammarBackend:
         # xgrammar requires a stop token, so one is appended to the vocabulary.
         vocabulary = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[len(token_bytes)])
         return xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_limit_bytes=_CACHE_BYTES)
+
+
+def _adapt_regex(node: Node) -> Node:
+    if node.keys() & {"is_lazy", "banned"}:
+        keyword = "maxLength" if "is_lazy" in node else "pattern"
+        raise GrammarError(f"xgrammar cannot enforce this {keyword!r} in this model's tool format")
+    return regex(pattern) if (pattern := regex_for_xgrammar(node["pattern"])) else literal("")
 
 
 def _as_repeat(node: Node) -> Node:

@@ -67,7 +67,11 @@ def for_gemma_style(schema: Schema, lenient: bool) -> Schema:
         raise GrammarError(f"this model's tool format cannot enforce {min(lengths)!r}")
     node = {key: value for key, value in schema.items() if key not in lengths}
     if "properties" in node:
-        node["properties"] = dict(sorted(node["properties"].items(), key=lambda pair: pair[0].lower()))
+        names = sorted((name for name in node["properties"] if ":" not in name), key=str.lower)
+        if len(names) < len(node["properties"]) and not lenient:
+            raise GrammarError("this model's tool format cannot write a property whose name has a colon")
+        node["properties"] = {name: node["properties"][name] for name in names}
+        node["required"] = [name for name in node.get("required", []) if ":" not in name]
     return map_children(node, lambda child: for_gemma_style(child, lenient))
 
 

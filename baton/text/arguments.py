@@ -14,7 +14,13 @@ _KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", 
 _JSON_STRUCTURE = re.compile(r'[{}"\\]')
 _GEMMA_WORD_END = re.compile(r"[,\]}\s]")
 
-ValueTypes = Mapping[str, frozenset[str]]  # the JSON types that each parameter may have, where its schema says
+
+class ValueType(NamedTuple):
+    kinds: frozenset[str] = frozenset()  # the JSON types that a parameter may have, if its schema says
+    texts: frozenset[str] = frozenset()  # the strings that its schema lists
+
+
+ValueTypes = Mapping[str | None, ValueType]  # by the parameter's name; None stands for any other
 
 
 class Read(NamedTuple):
@@ -131,12 +137,26 @@ class _TaggedReader:
                 ends = syntax.value_end, syntax.padding + syntax.value_end
                 shown = len(text) if last else min(start_of_partial(text, end) for end in ends)
                 return Read(written + self._more(text[:shown]), text[shown:], False)
-            written += self._more(value.removesuffix(syntax.padding)) + self._ending(self._key)
+            if self._is_in_json_string(value):
+                self._value.append(value + syntax.value_end)
+                text = rest
+                continue
+            written += self._more(value.removesuffix(syntax.padding)) + self._ending()
             self._key, self._value, text = None, [], rest
 
     @property
     def _is_streamed(self) -> bool:
-        return self._types.get(self._key or "") == {"string"}
+        return self._type.kinds == {"string"}
+
+    @property
+    def _type(self) -> ValueType:
+        return self._types.get(self._key) or self._types.get(None) or ValueType()
+
+    def _is_in_json_string(self, more: str) -> bool:
+        if not self._type.kinds or "string" in self._type.kinds:
+            return False
+        text = "".join([*self._value, more])
+        return text.startswith(("[", "{")) and re.sub(r"(?s)\\.", "", text).count('"') % 2 == 1
 
     def _more(self, text: str) -> str:
         if self._is_streamed:
@@ -144,10 +164,12 @@ class _TaggedReader:
         self._value.append(text)
         return ""
 
-    def _ending(self, key: str) -> str:
+    def _ending(self) -> str:
         if self._is_streamed:
             return '"'
-        text, types = "".join(self._value), self._types.get(key)
+        text, types = "".join(self._value), self._type.kinds
+        if text in self._type.texts:
+            return as_json(text)
         spelled = PYTHON_WORDS.get(text.strip(), text.strip())
         try:
             kind = _KINDS.get(type(json.loads(spelled, parse_constant=_refuse_constant)), "string")

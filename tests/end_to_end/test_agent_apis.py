@@ -207,6 +207,33 @@ def test_a_tool_in_a_namespace_is_called_by_both_names(one):
     assert (call.namespace, call.name) == ("crm", "wait")
 
 
+def test_a_custom_tool_takes_one_text_and_its_call_goes_back(one):
+    tools, text = [{"type": "custom", "name": "patch", "format": {"type": "text"}}], WAIT.replace("wait", "patch")
+    response, events = respond(one, text.replace("{}", '{"input": "+a\\n"}'), input="Hello", tools=tools)
+    (call,) = response.output
+    assert (call.type, call.input, events[-3].input) == ("custom_tool_call", "+a\n", "+a\n")
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
+    went_on = post(one, "responses", input=[*HELLO, {"id": call.id}, result], tools=tools, max_output_tokens=1)
+    assert prompt_tokens(went_on) > response.usage.total_tokens
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
+def test_after_a_result_a_format_forces_no_call(one, four, backend):
+    """The model likes a call's first token better than JSON's, and prose better still."""
+    loop = ToolLoop("Be kind.", functions=FUNCTIONS)
+    loop.add("wait", {}, "Done")
+    (opening,) = json.loads(one.http("/tokenize", {"prompt": "<"})[1])["tokens"]
+    body = loop.body("chat") | {"guided_json": PERSON, "reasoning_effort": "none", "logit_bias": {opening: 50}}
+    body |= {"guided_decoding_backend": backend}
+    for wanted, calls, content in [("The answer", 0, "{"), (ADA, 0, "{"), (WAIT, 1, "")]:
+        keys = saying(one, "chat", wanted, **body)
+        (said,) = {
+            json.dumps(post(server, "chat", **body, **keys, max_tokens=200)["choices"]) for server in (one, four)
+        }
+        said = json.loads(said)[0]["message"]
+        assert len(said.get("tool_calls", [])) == calls and (said["content"] or "")[:1] == content
+
+
 def test_a_message_has_thinking_text_and_calls(one):
     said = message(one, WHOLE_REPLY, tools=MESSAGES_TOOLS, max_tokens=600)
     thinking, text, greet, wait = said.content
@@ -340,6 +367,8 @@ IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
         ("responses", {"conversation": "c"}, "conversation"),
         ("responses", {"truncation": "auto"}, "truncation"),
         ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        ("responses", {"tools": [{"type": "namespace", "name": "", "tools": [{"type": "function"}]}]}, "missing"),
+        ("responses", {"min_tokens": 3, "max_output_tokens": 2}, "min_tokens"),
         ("responses", {"n": 2}, "no place for n"),
         (
             "messages",

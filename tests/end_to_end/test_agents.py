@@ -21,6 +21,11 @@ class Person(pydantic.BaseModel):
     year_of_birth: int
 
 
+class Weather(pydantic.BaseModel):
+    city: str
+    degrees: int
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """The frameworks send no seed or temperature, so the model's own defaults are made greedy."""
@@ -107,6 +112,8 @@ def test_openai_agents(asked):
         assert cities == ["Paris"] and "17" in result.final_output
         reader = agents.Agent(name="Reader", model="granite", output_type=Person)
         assert (await agents.Runner.run(reader, FACT)).final_output.year_of_birth == 1815
+        reported = await agents.Runner.run(agent.clone(output_type=Weather), QUESTION)
+        assert reported.final_output.degrees == 17 and cities == ["Paris"] * 2
 
     asyncio.run(run())
 

@@ -15,7 +15,7 @@ from baton.errors import RequestError
 from baton.frontend.messages import MAX_TOOLS
 from baton.frontend.output_processor import OutputEvent
 from baton.grammars.compiler import GrammarCompiler
-from baton.grammars.interface import GrammarError
+from baton.grammars.interface import GrammarError, is_allowed
 from baton.grammars.validation import violation
 from baton.protocol.request import Token
 from tests.api.harness import input_processor_of
@@ -94,7 +94,7 @@ class Model:
     def _admits(self, grammar, tokens):
         matcher = self.compiler.compile(self.compiler.settle(grammar)).matcher([])
         for token in tokens:
-            if not matcher.allowed()[token // 32] >> token % 32 & 1:
+            if not is_allowed(matcher.allowed(), token):
                 return False
             matcher.advance(token)
         return matcher.is_complete()
@@ -182,10 +182,12 @@ def test_a_history_loses_no_instruction_call_or_result(model_of, name):
         call["id"] = f"call_{index}"
     rules = [{"role": "system", "content": "rule-0"}, {"role": "developer", "content": "rule-1"}]
     tools = [*TOOLS, {"type": "function", "function": {"name": "bare"}}]
-    messages = [*rules, *HELLO, calling, result(0), result(1), {"role": "user", "content": "last-words"}]
+    messages = [*rules, *HELLO, calling, result(1), result(0), {"role": "user", "content": "last-words"}]
     text = prompt_text(model_of(name).input_processor, messages=messages, tools=tools)
     parts = "rule-0", "rule-1", "run_all", "first-call", "second-call", "result-0", "result-1", "last-words"
     assert [text.count(part) for part in parts] == [1] * len(parts), text
+    assert text.index("result-0") < text.index("result-1")
+    assert prompt_text(model_of(name).input_processor, messages=messages[:-1], tools=tools).count("rule-0") == 1
 
 
 @both
@@ -260,7 +262,10 @@ def qwen_call(value):
         ({}, "[1]", [1], None),
         ({"type": "boolean"}, "false", False, "no"),
         ({"enum": [1, "a", None]}, "None", None, "2"),
-        ({"type": "string", "minLength": 2, "maxLength": 3}, "a\nb", "a\nb", "abcd"),
+        ({"enum": ["1", 2]}, "1", "1", "3"),
+        ({"type": "array"}, '["x</parameter>y"]', ["x</parameter>y"], "x"),
+        ({"type": "string", "pattern": "^(https|http)://"}, "http://a.b/c", "http://a.b/c", "a http://"),
+        ({"type": "string", "pattern": "^a|[|.](py|js)$"}, "b.py", "b.py", "b.pyc"),
         ({"type": "string", "format": "date"}, "2024-02-29", "2024-02-29", "2023-02-29"),
         ({"type": "string", "format": "email"}, "a@b.org", "a@b.org", "a@b"),
         ({"type": "string", "pattern": "b+"}, "abc", "abc", "ac"),
@@ -283,6 +288,9 @@ def test_a_tagged_value_takes_its_type_from_the_schema(model_of, schema, text, v
         {"anyOf": [{"properties": {"x": {"type": "string"}}}, {"properties": {"y": {"type": "string"}}}]},
         {"properties": {"x": {"type": "string", "pattern": "(?=a)a"}}},
         {"properties": {"x": {"type": "string", "format": "ipv6"}}},
+        {"properties": {"x": {"type": "string", "minLength": 1, "maxLength": 200}}},
+        {"properties": {"x": {"type": "string", "pattern": "^.{1,200}$"}}},
+        {"anyOf": [{"properties": {"x": {"const": "b"}}}, {"properties": {"x": {"const": "a"}}}]},
     ],
 )
 def test_a_tool_that_is_not_strict_takes_any_schema_in_tags(model_of, parameters, backend):
@@ -361,3 +369,43 @@ def test_a_final_message_is_continued_as_transformers_does_it(model_of, name):
     assert model.read(" 42.", messages=messages, continue_final_message=True) == ("", " 42.", [])
     with pytest.raises(RequestError, match="not both"):
         begin(model.input_processor, messages=messages, continue_final_message=True, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4_7"])
+def test_reasoning_can_be_prefilled(model_of, name):
+    body = {"messages": [*HELLO, {"role": "assistant", "content": "<think>Let me"}], "continue_final_message": True}
+    assert re.fullmatch(r"(?s)((?!think>).)*<think>Let me", prompt_text(model_of(name).input_processor, **body))
+    assert model_of(name).read(" see.</think>\n\nYes", **body) == ("see.", "Yes", [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "longest"),
+    [({"maxLength": 3}, 3), ({"maxLength": 500, "minLength": 1}, 500), ({"pattern": "^.{1,300}$"}, 300)],
+)
+def test_a_tagged_string_keeps_to_its_length_and_ends_at_its_tag(real, schema, longest):
+    """With a real vocabulary, in which a lexer has many more states to visit."""
+    function = {"name": "f", "parameters": {"properties": {"x": {"type": "string", **schema}}}, "strict": True}
+    input_processor = input_processor_of(real, published("qwen3_coder"))
+    grammar = begin(input_processor, messages=HELLO, tools=[{"type": "function", "function": function}]).request.grammar
+    compiled = GrammarCompiler(input_processor.tokenizer).compile(grammar)
+
+    def admits(value):
+        matcher = compiled.matcher([])
+        for token in input_processor.tokenizer.encode_plain(qwen_call(value)):
+            if not is_allowed(matcher.allowed(), token):
+                return False
+            matcher.advance(token)
+        return matcher.is_complete()
+
+    text = "a</b> é " * 99 if "maxLength" in schema else "a b é " * 99
+    assert (
+        admits(text[:longest]) and not admits(text[: longest + 1]) and not admits("a\n</parameter>\n<parameter=y>\nb")
+    )
+
+
+@pytest.mark.parametrize(
+    "parameters", [{"additionalProperties": {"type": "string"}}, {"oneOf": [{"properties": {"x": {"type": "string"}}}]}]
+)
+def test_a_tagged_string_of_digits_stays_a_string_wherever_its_schema_stands(model_of, parameters):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    assert model_of("qwen3_coder").read(qwen_call("8080"), tools=tools) == ("", "", [("f", {"x": "8080"})])

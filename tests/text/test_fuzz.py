@@ -2,12 +2,13 @@
 
 import itertools
 
+from baton.text.arguments import ValueType
 from baton.text.reply import CallableTool, Reply, ReplyParser, ReplyShape, Thinking
 from baton.text.reply_formats import REASONING_FORMATS, TOOL_FORMATS
 from tests.support.mutations import fuzz
 
 BITS = ["\n", "\n\n", " ", "\u3000", "text", "é", "<", "{", "}", '"', "\\"]
-TOOL = CallableTool("{}", {"s": frozenset(["string"])})
+TOOL = CallableTool("{}", {"s": ValueType(frozenset(["string"])), "o": ValueType(frozenset(["array"]))})
 
 
 def some_reply(rng):

@@ -10,7 +10,6 @@ from baton.api.generating import as_json, begin_chat
 from baton.api.messages_input import MessagesBody, signature_of
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
-from baton.frontend.messages import CalledFunction
 from baton.frontend.output_processor import OutputProcessor
 from baton.protocol.request import Token
 
@@ -108,9 +107,7 @@ class MessagesAdapter(AnthropicAdapter, BlockAdapter):
                 signature_of(block.text, self._hides_thinking),
             )
             return {"type": "thinking", "thinking": shown, "signature": signature}
-        arguments = CalledFunction(name=block.name, arguments=block.text).arguments  # as far as they go, if cut off
-        given = arguments if isinstance(arguments, dict) else {}
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}
 
     def _ending(self) -> Json:
         reason = "tool_use" if any(block.kind == "call" for block in self.blocks) else "end_turn"

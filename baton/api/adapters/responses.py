@@ -40,7 +40,7 @@ class ResponsesAdapter(BlockAdapter):
         self, body: ResponsesBody, input_processor: InputProcessor, limits: WorkerLimits
     ) -> list[OutputProcessor]:
         body.translate_options()
-        tools, self._namespaced = body.tool_options()
+        tools, self._call_heads = body.tool_options()
         has_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
         options = {"at_most": body.max_output_tokens, "logprobs": body.top_logprobs if has_logprobs else None}
         output_processor = begin_chat(body.messages(), tools, body, input_processor, limits, **options)
@@ -90,12 +90,19 @@ class ResponsesAdapter(BlockAdapter):
         ]
 
     def block_grew(self, block: Block, text: str, tokens: list[Token]) -> list[Json]:
+        if self._is_custom(block):  # its text is known only once its JSON is
+            return []
         scores = {"logprobs": self._logprobs(tokens)} if block.kind == "text" else {}
         return [self._event(block, f"{_STREAMS[block.kind]}.delta", delta=text, **scores)]
 
     def block_closed(self, block: Block) -> list[Json]:
         item, done = self._item(block), f"{_STREAMS[block.kind]}.done"
-        if block.kind == "call":
+        if self._is_custom(block):
+            events = [
+                self._event(block, "custom_tool_call_input.delta", delta=item["input"]),
+                self._event(block, "custom_tool_call_input.done", input=item["input"]),
+            ]
+        elif block.kind == "call":
             events = [self._event(block, done, name=item["name"], arguments=item["arguments"])]
         else:
             (part,) = item["content"]
@@ -140,14 +147,17 @@ class ResponsesAdapter(BlockAdapter):
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
         return {"type": f"response.{kind}", **place, **({} if block.kind == "call" else {"content_index": 0}), **fields}
 
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and self._call_heads[block.name]["type"] == "custom_tool_call"
+
     def _item_id(self, block: Block) -> str:
         return stored_responses.item_id(_ID_PREFIXES[block.kind], self._id, block.index)
 
     def _item(self, block: Block) -> Json:
         head = {"id": self._item_id(block), "status": "incomplete" if block.is_cut_off else "completed"}
         if block.kind == "call":
-            named = self._namespaced.get(block.name, {"name": block.name})
-            return {"type": "function_call", **head, "call_id": block.call_id, **named, "arguments": block.text}
+            given = {"input": block.arguments.get("input", "")} if self._is_custom(block) else {"arguments": block.text}
+            return {**self._call_heads[block.name], **head, "call_id": block.call_id, **given}
         if block.kind == "reasoning":
             return {"type": "reasoning", **head, "summary": [], "content": [self._part(block)]}
         return {"type": "message", **head, "role": "assistant", "content": [self._part(block)]}

@@ -7,7 +7,7 @@ from baton.engine.constraints import Constraints
 from baton.engine.drafting.interface import Draft, Drafter, Guess
 from baton.engine.drafting.payoff import AcceptanceRates, PassTimes, SpeedupEstimate
 from baton.engine.sampling_batch import CachedRequestState, CachedSequence, RunningChunk
-from baton.grammars.interface import GrammarError
+from baton.grammars.interface import GrammarError, is_allowed
 
 _ANY, _FORCED, _LAST_FORCED = "any", "forced", "last forced"
 _PRIORS = {_ANY: 0.7, _FORCED: 0.95, _LAST_FORCED: 0.6}  # the last may merge with the text that follows it
@@ -115,7 +115,7 @@ class Speculator:
             allowed = self._constraints.allowed(req_state, draft.extended)
         except GrammarError:
             return False
-        return allowed is None or bool(allowed[token // 32] >> token % 32 & 1)
+        return allowed is None or is_allowed(allowed, token)
 
     def _extend(self, draft: Draft) -> bool:
         """Adds the last guess to the draft, and returns whether the draft can grow further."""
