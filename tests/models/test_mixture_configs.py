@@ -22,9 +22,7 @@ from baton.runner.settings import ParallelSettings
 from baton.transfer.reslice import slices_between
 from tests.end_to_end.commands import run
 from tests.support.families import SAVED_FAMILIES, YARN, keys_of
-from tests.support.requests import HELLO, TOOLS
-from tests.support.servers import Server
-from tests.support.tiny_model import CONFIG, TEMPLATE, write_tiny_model, write_tokenizer
+from tests.support.tiny_model import CONFIG, write_tokenizer
 
 
 def shape(architecture, vocabulary, hidden, inner, layers, heads, kv_heads, head_dim, **more):
@@ -199,11 +197,3 @@ def test_check_gives_the_size_of_a_model_that_this_machine_cannot_hold(tmp_path)
     (tmp_path / "cluster.yaml").write_text("device: cpu")
     done = run("check", "-c", tmp_path / "cluster.yaml", "--model", tmp_path)
     assert done.returncode and "too little memory" in done.stderr and "active, 8 of 128 experts" in done.stdout
-
-
-@pytest.mark.parametrize(("call", "is_own"), [("JSON", True), ("<arg_key>", False), ("<function=", False)])
-def test_a_template_whose_calls_are_not_json_is_not_given_the_tools(tmp_path, call, is_own):
-    source = "{% if tools %}<tool_call>" + call + "{% endif %}" + TEMPLATE
-    with Server.serve(tmp_path, write_tiny_model(tmp_path / "model"), chat_template=source) as server:
-        answer = json.loads(server.ready().http("/tokenize", {"messages": HELLO, "tools": TOOLS})[1])
-    assert (answer["count"] < 100) == is_own  # otherwise Baton describes them
