@@ -13,7 +13,11 @@ class Conversation:
     def __init__(self, param: str) -> None:
         self._param = param
         self._messages: list[Json] = []
-        self._is_open = False  # the last message is an assistant's, and can take more
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether the last message is an assistant's, which can take more."""
+        return bool(self._messages) and self._messages[-1]["role"] == "assistant"
 
     def say(self, role: str, text: str) -> None:
         last = self._messages[-1] if self._is_open else {}
@@ -47,7 +51,6 @@ class Conversation:
         if len(self._messages) == MAX_MESSAGES:
             raise RequestError(f"{self._param} has more than the limit of {MAX_MESSAGES} messages", self._param)
         self._messages.append(message)
-        self._is_open = message["role"] == "assistant"
 
 
 def unsupported(given: Any, place: str, supported: str) -> RequestError:

@@ -146,7 +146,6 @@ class RequireApiKey:
         headers = dict(scope["headers"])
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         given = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
-        own, *digests = (
-            hashlib.sha256(key.strip()).digest() for key in (self.key.encode(), *given)
-        )  # hides the length
+        # Digests hide the key's length.
+        own, *digests = (hashlib.sha256(key.strip()).digest() for key in (self.key.encode(), *given))
         return any(hmac.compare_digest(own, digest) for digest in digests)

@@ -15,7 +15,7 @@ from baton.frontend.formats import ResponseFormat
 from baton.frontend.messages import MAX_MESSAGES, MAX_TOOLS, ChatMessage, ToolOptions
 from baton.frontend.parameters import MAX_STOP_STRINGS, Effort, StopString
 from baton.frontend.strict import OpenObject
-from baton.text.arguments import as_json
+from baton.text.arguments import json_text
 
 NO_THREADS = "thread_unsupported_request"  # at this code, the tool runner of Anthropic's client goes on without one
 _HIDDEN_THINKING = "thinking-v1:"
@@ -148,7 +148,9 @@ def _as_function(tool: Json, place: str) -> Json:
         raise RequestError(f"{place}: needs an input_schema", place)
     function = {ours: tool[theirs] for theirs, ours in _TOOL_KEYS.items() if tool.get(theirs) is not None}
     if examples := tool.get("input_examples"):
-        function["description"] = f"{function.get('description', '')}\nExamples of input: {as_json(examples)}".lstrip()
+        function["description"] = (
+            f"{function.get('description', '')}\nExamples of input: {json_text(examples)}".lstrip()
+        )
     return {"type": "function", "function": function}
 
 
@@ -172,10 +174,8 @@ def _add_turn(conversation: Conversation, turn: Turn, place: str) -> None:
                 conversation.reason(text or _thinking_in(block.get("signature"), f"{place}.{index}"))
             case "assistant", {"type": "redacted_thinking"}:  # another vendor's, which no model here can read
                 pass
-            case "user", {
-                "type": "tool_result",
-                "tool_use_id": str(call_id),
-            }:  # results go first, to follow their calls
+            case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
+                # Results go before the message's texts, to follow their calls.
                 result = "\n".join(_texts_of(block.get("content") or "", f"{place}.{index}.content"))
                 conversation.answer_call(call_id, f"Error: {result}" if block.get("is_error") else result)
             case role, _:

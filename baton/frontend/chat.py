@@ -130,8 +130,8 @@ class ChatRenderer:
             return history.result_as_text(message)
         if not has_calls:
             return message
-        if self.calls.arguments != JsonArguments():
-            message = history.with_arguments_as_objects(message)
+        if self.calls.arguments != JsonArguments():  # only JSON can write arguments that are not an object
+            message = history.with_arguments(message, lambda given: given if isinstance(given, dict) else {})
         if self._uses_own_tools and traits.calls:
             return traits.calls.shaped(message)
         return history.calls_as_text(message, self.calls)

@@ -3,10 +3,10 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from baton.text.arguments import JsonArguments, as_json
+from baton.text.arguments import JsonArguments, json_text
 from baton.text.reply_formats import NAME, ToolFormat
 
 Message = dict[str, Any]
@@ -30,8 +30,8 @@ def with_tools_described(messages: list[Message], tools: list[dict[str, Any]], c
     if calls.lists_tools_in_system_message:
         if messages[0]["role"] != "system":
             messages = with_instruction(messages, "You are a helpful assistant with some tools.")
-        return [{**messages[0], "tools": as_json([tool["function"] for tool in tools])}, *messages[1:]]
-    listed = "\n".join(as_json(tool["function"]) for tool in tools)
+        return [{**messages[0], "tools": json_text([tool["function"] for tool in tools])}, *messages[1:]]
+    listed = "\n".join(json_text(tool["function"]) for tool in tools)
     arguments = "{...}" if calls.arguments == JsonArguments() else calls.arguments.write({"PARAMETER": "VALUE"})
     example = calls.write([(NAME, arguments)])
     return with_instruction(messages, f"These functions are available:\n{listed}\nTo call one, write:\n{example}")
@@ -44,12 +44,9 @@ def calls_as_text(message: Message, calls: ToolFormat) -> Message:
     return {**rest, "content": "\n".join(filter(None, [message["content"], written]))}
 
 
-def with_arguments_as_objects(message: Message) -> Message:
-    """Empties the arguments that were not a JSON object, which only a format of JSON can write."""
+def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
     calls = [
-        call
-        if isinstance(call["function"]["arguments"], dict)
-        else {**call, "function": {**call["function"], "arguments": {}}}
+        {**call, "function": {**call["function"], "arguments": change(call["function"]["arguments"])}}
         for call in message["tool_calls"]
     ]
     return {**message, "tool_calls": calls}

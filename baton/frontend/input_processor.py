@@ -12,14 +12,14 @@ from typing import Any
 from baton.errors import RequestError
 from baton.frontend.chat import ChatRenderer
 from baton.frontend.formats import as_json
-from baton.frontend.history import ends_with_results
+from baton.frontend.history import Message, ends_with_results
 from baton.frontend.messages import ToolOptions
 from baton.frontend.output_processor import PLAIN_TEXT, OutputProcessor
 from baton.frontend.parameters import CHAT_ONLY_KEYS, Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
 from baton.frontend.reply_grammar import ANY_TEXT, Opening, plan_reply
 from baton.frontend.sampling_defaults import SamplingDefaults
-from baton.grammars.tree import literal, sequence
+from baton.grammars.tree import Node, literal, sequence
 from baton.models.config import ModelConfig, Product
 from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling, ThinkingBudget
 from baton.text.chat_template import ChatTemplate
@@ -135,13 +135,7 @@ class InputProcessor:
         drops_space = False  # a completion continues its prompt, and a format fixes its own first character
         if is_chat:
             drops_space = self.tokenizer.drops_first_space and given.opens_turn and not wanted
-            chat, messages = self._chat_for(tools), prompt
-            prompt, last = chat.render(messages, given, tools), messages[-1]["content"]
-            thinking = chat.thinking_after(prompt, given, last, bool(wanted and wanted["type"] != "json_schema"))
-            opening = Opening(thinking, given.continue_final_message, drops_space, ends_with_results(messages))
-            grammar, shape = plan_reply(chat, opening, wanted, tools)
-            if budget := _budget_of(chat.thinking_budget(given, given.thinking_token_budget), shape):
-                grammar = grammar or ANY_TEXT
+            prompt, grammar, shape, budget = self._plan_chat(prompt, given, tools, wanted, drops_space)
         elif chat_only := [
             key for key in CHAT_ONLY_KEYS if getattr(given, key) != Parameters.model_fields[key].default
         ]:
@@ -182,6 +176,19 @@ class InputProcessor:
         if 0 < self.model.short_context < len(tokens) + params.max_tokens - 1:  # the last token is never run
             request = replace(request, is_long_context=True)
         return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space, marks)
+
+    def _plan_chat(
+        self, messages: list[Message], given: Parameters, tools: ToolOptions, wanted: Node | None, drops_space: bool
+    ) -> tuple[str, Node | None, ReplyShape, ThinkingBudget | None]:
+        """Returns a chat's prompt, and its reply's grammar, shape and thinking budget."""
+        chat = self._chat_for(tools)
+        prompt, last = chat.render(messages, given, tools), messages[-1]["content"]
+        thinking = chat.thinking_after(prompt, given, last, bool(wanted and wanted["type"] != "json_schema"))
+        opening = Opening(thinking, given.continue_final_message, drops_space, ends_with_results(messages))
+        grammar, shape = plan_reply(chat, opening, wanted, tools)
+        if budget := _budget_of(chat.thinking_budget(given, given.thinking_token_budget), shape):
+            grammar = grammar or ANY_TEXT
+        return prompt, grammar, shape, budget
 
     def _chat_for(self, tools: ToolOptions) -> ChatRenderer:
         return self._tool_chat if tools.offered else self._chat

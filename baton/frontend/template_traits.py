@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from baton.errors import RequestError
-from baton.frontend.history import Message
+from baton.frontend.history import Message, with_arguments
 from baton.frontend.parameters import Effort
-from baton.text.arguments import as_json
+from baton.text.arguments import json_text
 from baton.text.chat_template import CLOCK, ChatTemplate
 
 _USER, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
@@ -26,7 +26,7 @@ class CallTraits:
 
     def shaped(self, message: Message) -> Message:
         if self.has_arguments_as_text:
-            message = {**message, "tool_calls": list(map(_with_arguments_as_text, message["tool_calls"]))}
+            message = with_arguments(message, json_text)
         return {**message, "content": None} if self.has_no_content else message
 
 
@@ -70,7 +70,3 @@ class TemplateTraits:
             )
         except RequestError:
             return ""
-
-
-def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
-    return {**call, "function": {**call["function"], "arguments": as_json(call["function"]["arguments"])}}

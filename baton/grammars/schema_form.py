@@ -34,6 +34,15 @@ _VALUE_TYPES: dict[str, Any] = {
     "uniqueItems": bool,
 }
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+JSON_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
 _DRAFTS = {"draft-04": DRAFT4, "draft-06": DRAFT6, "draft-07": DRAFT7}
 
 
@@ -112,6 +121,11 @@ def named_types(node: dict[str, Any]) -> list[Any]:
     """Return a schema's `type` as a list, whether it is one name, a list or absent."""
     named = node.get("type", [])
     return [named] if isinstance(named, str) else named
+
+
+def listed_values(node: dict[str, Any]) -> list[Any] | None:
+    """Return the values that a schema's `const` or `enum` lists, or None if it has neither."""
+    return [node["const"]] if "const" in node else node.get("enum")
 
 
 def _look_up(resolver: Any, reference: Any) -> Any:

@@ -7,7 +7,16 @@ import re
 from typing import Any
 
 from baton.grammars.multiples import with_exact_multiples
-from baton.grammars.schema_form import REF_PREFIX, Schema, flatten, map_children, named_types, subschemas
+from baton.grammars.schema_form import (
+    JSON_TYPES,
+    REF_PREFIX,
+    Schema,
+    flatten,
+    listed_values,
+    map_children,
+    named_types,
+    subschemas,
+)
 
 FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _DAY = "(0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8])"
@@ -23,15 +32,6 @@ _NEGATING = {"not", "if", "oneOf", "contains"}  # narrowing what stands under th
 _MAX_DEPENDENCIES = 6  # each doubles the grammar
 _MAX_BRANCHES = 200
 _MAX_PROOF_DEPTH = 6
-_JSON_TYPES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
 
 
 def rewrite(schema: Schema, lenient: bool) -> Schema:
@@ -125,7 +125,7 @@ class _SchemaRewriter:
     def _excludes(self, first: list[dict[str, Any]], second: list[dict[str, Any]], depth: int) -> bool:
         """Return True if no instance can satisfy both lists of schemas, and False if that cannot be proved."""
         both = first + second
-        types, listed = _types(both), [values for part in both if (values := _values(part)) is not None]
+        types, listed = _types(both), [values for part in both if (values := listed_values(part)) is not None]
         # Python's equality takes true for 1, which only makes this proof fail.
         if not types or (listed and not any(all(value in others for others in listed) for value in listed[0])):
             return True
@@ -150,16 +150,12 @@ def _required(parts: list[dict[str, Any]]) -> list[str]:
     return list(dict.fromkeys(name for part in parts for name in part.get("required", [])))
 
 
-def _values(part: dict[str, Any]) -> list[Any] | None:
-    return [part["const"]] if "const" in part else part.get("enum")
-
-
 def _types(parts: list[dict[str, Any]]) -> set[str]:
     """Return the JSON types that an instance of all these schemas may have. Integers count as numbers."""
-    types = set(_JSON_TYPES.values())
+    types = set(JSON_TYPES.values())
     for part in parts:
         if "type" in part:
             types &= {"number" if name == "integer" else name for name in named_types(part)}
-        if (values := _values(part)) is not None:
-            types &= {_JSON_TYPES[type(value)] for value in values}
+        if (values := listed_values(part)) is not None:
+            types &= {JSON_TYPES[type(value)] for value in values}
     return types

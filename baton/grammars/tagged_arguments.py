@@ -5,9 +5,9 @@ from typing import Any
 from baton.grammars import tree
 from baton.grammars.dialects import alternatives_of, may_match, without_anchors
 from baton.grammars.interface import GrammarError
-from baton.grammars.schema_form import REF_PREFIX, Schema, flatten, named_types
+from baton.grammars.schema_form import JSON_TYPES, REF_PREFIX, Schema, flatten, listed_values, named_types
 from baton.grammars.tree import Node
-from baton.text.arguments import PYTHON_WORDS, TaggedArguments, ValueType, ValueTypes, as_json
+from baton.text.arguments import TaggedArguments, ValueType, ValueTypes
 from baton.text.reply_formats import exactly
 
 _OBJECT_KEYS = {"type", "properties", "required", "additionalProperties", "$defs"}
@@ -20,9 +20,7 @@ _FORMATS = {
     "uri": "^[a-z][a-z0-9+.-]*:([a-zA-Z0-9._~!$&'()*+,;=:@/?#-]|%[0-9a-fA-F]{2})+$",
 }
 _MAX_DEPTH, _MAX_BRANCHES = 4, 64  # of the references and unions that are followed to find a value's types
-_TYPE_NAMES = {str: "string", type(None): "null", bool: "boolean", list: "array", dict: "object"}
 _IMPLIED_TYPES = {"properties": "object", "items": "array"}
-_WORDS = {json_word: word for word, json_word in PYTHON_WORDS.items()}
 
 
 def value_types(schema: Schema) -> ValueTypes:
@@ -32,7 +30,7 @@ def value_types(schema: Schema) -> ValueTypes:
     for name, inner in [(None, flat.get("additionalProperties", True)), *_own_properties(flat, definitions).items()]:
         branches = _branches(inner, definitions)
         kinds = list(map(_types_of, branches))
-        texts = frozenset(value for branch in branches for value in _listed_values(branch) if isinstance(value, str))
+        texts = frozenset(value for branch in branches for value in _allowed_values(branch) if isinstance(value, str))
         types[name] = ValueType(frozenset().union(*kinds) if all(kinds) else frozenset(), texts)
     return types
 
@@ -72,15 +70,15 @@ class _ValueWriter:
             options = [tree.tag("", self._json(schema), self._ending)]
         else:
             options = [option for branch in branches for option in self._options(branch)]
-        values = [value for branch in branches for value in _listed_values(branch) or _simple_values(branch)]
-        words = {_WORDS[word] for value in values if (word := _json_word(value))}
+        values = [value for branch in branches for value in _allowed_values(branch) or _simple_values(branch)]
+        words = {str(value) for value in values if value is None or isinstance(value, bool)}  # as Jinja prints them
         options += [tree.literal(word + self._ending) for word in sorted(words)]
         # Free text covers every other option, and a greedy lexer could not tell them apart.
         free = [option for option in options if option.get("content", {}).get("type") == "any_text"]
         return tree.sequence(tree.either(*(free[:1] or options)), tree.literal(self._syntax.separator))
 
     def _options(self, branch: dict[str, Any]) -> list[Node]:
-        if values := _listed_values(branch):
+        if values := _allowed_values(branch):
             _refuse(branch.keys() - {"type", "enum", "const"}, "a list of values", self._lenient)
             return [tree.literal(TaggedArguments.text_of(value) + self._ending) for value in values]
         types = sorted(_types_of(branch))
@@ -158,25 +156,22 @@ def _branches(schema: Schema, definitions: dict[str, Schema], depth: int = _MAX_
     return branches
 
 
-def _listed_values(branch: dict[str, Any]) -> list[Any]:
-    values, types = [branch["const"]] if "const" in branch else branch.get("enum", []), set(named_types(branch))
+def _allowed_values(branch: dict[str, Any]) -> list[Any]:
+    """Returns the listed values that are of the schema's type."""
+    values, types = listed_values(branch) or [], set(named_types(branch))
     types |= {"number"} if "integer" in types else set()
-    return [value for value in values if not types or _TYPE_NAMES.get(type(value), "number") in types]
+    return [value for value in values if not types or JSON_TYPES[type(value)] in types]
 
 
 def _simple_values(branch: dict[str, Any]) -> list[Any]:
     types = named_types(branch)
-    return [value for value in (True, False, None) if _TYPE_NAMES[type(value)] in types]
-
-
-def _json_word(value: Any) -> str | None:
-    return as_json(value) if value is None or isinstance(value, bool) else None
+    return [value for value in (True, False, None) if JSON_TYPES[type(value)] in types]
 
 
 def _types_of(branch: dict[str, Any]) -> set[str]:
     """Returns the types that a schema allows, or none if it does not say."""
-    if values := _listed_values(branch):
-        return {_TYPE_NAMES.get(type(value), "number") for value in values}
+    if values := _allowed_values(branch):
+        return {JSON_TYPES[type(value)] for value in values}
     return set(named_types(branch)) or {kind for key, kind in _IMPLIED_TYPES.items() if key in branch}
 
 

@@ -43,7 +43,7 @@ class ArgumentSyntax(Protocol):
     def write(self, arguments: Any) -> str: ...
 
 
-def as_json(value: Any) -> str:
+def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -57,7 +57,7 @@ class JsonArguments:
         return _JsonReader()
 
     def write(self, arguments: Any) -> str:
-        return as_json(arguments)
+        return json_text(arguments)
 
 
 class _JsonReader:
@@ -106,7 +106,7 @@ class TaggedArguments:
 
     @staticmethod
     def text_of(value: Any) -> str:
-        return value if isinstance(value, str) else as_json(value)
+        return value if isinstance(value, str) else json_text(value)
 
 
 class _TaggedReader:
@@ -128,7 +128,7 @@ class _TaggedReader:
                 key, has_ended, rest = text[len(syntax.key_begin) :].partition(syntax.key_end)
                 if not has_ended:
                     return Read(written, text, False)
-                written += f"{', ' if self._has_keys else '{'}{as_json(key)}: "
+                written += f"{', ' if self._has_keys else '{'}{json_text(key)}: "
                 self._key, self._has_keys, text = key, True, rest
                 if self._is_streamed:
                     written += '"'
@@ -160,7 +160,7 @@ class _TaggedReader:
 
     def _more(self, text: str) -> str:
         if self._is_streamed:
-            return as_json(text)[1:-1]
+            return json_text(text)[1:-1]
         self._value.append(text)
         return ""
 
@@ -169,14 +169,14 @@ class _TaggedReader:
             return '"'
         text, types = "".join(self._value), self._type.kinds
         if text in self._type.texts:
-            return as_json(text)
+            return json_text(text)
         spelled = PYTHON_WORDS.get(text.strip(), text.strip())
         try:
             kind = _KINDS.get(type(json.loads(spelled, parse_constant=_refuse_constant)), "string")
         except (ValueError, RecursionError):
             kind = "string"
         is_allowed = not types or "string" not in types or kind in types or (kind == "integer" and "number" in types)
-        return spelled if kind != "string" and is_allowed else as_json(text)
+        return spelled if kind != "string" and is_allowed else json_text(text)
 
 
 def _refuse_constant(name: str) -> None:
@@ -199,7 +199,7 @@ class GemmaArguments:
             return "{" + ",".join(f"{key}:{self.write(value)}" for key, value in arguments.items()) + "}"
         if isinstance(arguments, list):
             return "[" + ",".join(map(self.write, arguments)) + "]"
-        return GEMMA_QUOTE + arguments + GEMMA_QUOTE if isinstance(arguments, str) else as_json(arguments)
+        return GEMMA_QUOTE + arguments + GEMMA_QUOTE if isinstance(arguments, str) else json_text(arguments)
 
 
 class _GemmaReader:
@@ -219,9 +219,9 @@ class _GemmaReader:
         value, has_ended, rest = text.partition(GEMMA_QUOTE)
         if has_ended:
             self._in_string = False
-            return as_json(value)[1:], rest
+            return json_text(value)[1:], rest
         shown = len(text) if last else start_of_partial(text, GEMMA_QUOTE)
-        return (as_json(text[:shown])[1:-1], text[shown:]) if shown else None
+        return (json_text(text[:shown])[1:-1], text[shown:]) if shown else None
 
     def _structure(self, text: str) -> tuple[str, str] | None:
         """Returns the JSON of the first item outside a string, and the rest. None means that it is incomplete."""
@@ -231,7 +231,7 @@ class _GemmaReader:
         if self._expects_key and first != "}":
             key, has_ended, rest = text.partition(":")
             self._expects_key = not has_ended
-            return (f"{as_json(key.rstrip())}: ", rest) if has_ended else None
+            return (f"{json_text(key.rstrip())}: ", rest) if has_ended else None
         if first in "{[":
             self._open.append(first)
         elif first in "}]":

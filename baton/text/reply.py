@@ -159,7 +159,9 @@ class ReplyParser:
         elif head is not None and trigger:  # a response format may begin as a call does
             reply.content += trigger
             self._state = self._text
-        return bool(head or (head is not None and trigger))
+        else:
+            return False
+        return True
 
     def _begin_call(self, reply: Reply, name: str) -> None:
         calls, tool = self._shape.calls, self._shape.tools[name]

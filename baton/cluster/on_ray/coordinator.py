@@ -10,7 +10,7 @@ import ray
 from ray.serve.handle import DeploymentHandle
 
 from baton.cluster.on_ray.demands import ResourceDemand
-from baton.cluster.on_ray.replica import call_replica, cause_in, starting
+from baton.cluster.on_ray.replica import ask_replica, call_replica, cause_in, starting
 from baton.cluster.on_ray.worker import AddedWorker
 from baton.cluster.supervisor import LocatedWorker
 from baton.config.schema import ClusterConfig
@@ -112,6 +112,4 @@ class RemoteCoordinator:
         return await call_replica(self._handle, "locate", name, seconds=_ASK_SECONDS)
 
     async def _ask(self, method: str, *args: Any) -> Any:
-        if (answer := await call_replica(self._handle, method, *args, seconds=_ASK_SECONDS)) is None:
-            raise RequestError("the cluster's coordinator is being replaced; try again shortly", status=503)
-        return answer
+        return await ask_replica(self._handle, "the cluster's coordinator", method, *args, seconds=_ASK_SECONDS)

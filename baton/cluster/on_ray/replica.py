@@ -14,7 +14,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from baton.api.http import show_address
-from baton.errors import SetupError, printable
+from baton.errors import RequestError, SetupError, printable
 from baton.host import allow_many_sockets
 
 _add_port = serve_replica.add_port_to_grpc_server
@@ -48,6 +48,13 @@ async def call_replica(handle: DeploymentHandle, method: str, *args: Any, second
     except (TimeoutError, ray.exceptions.RayError, RayServeException):
         answer.cancel()
         return None
+
+
+async def ask_replica(handle: DeploymentHandle, name: str, method: str, *args: Any, seconds: float) -> Any:
+    """Returns an answer that a client's request waits for. With none, the request gets a 503 that names the replica."""
+    if (answer := await call_replica(handle, method, *args, seconds=seconds)) is None:
+        raise RequestError(f"{name} is being replaced; try again shortly", status=503)
+    return answer
 
 
 def cause_in(status: str) -> str:

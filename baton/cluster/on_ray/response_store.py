@@ -6,7 +6,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from baton.api.response_store import MemoryResponseStore, StoredResponse
-from baton.cluster.on_ray.replica import call_replica, starting
+from baton.cluster.on_ray.replica import ask_replica, starting
 from baton.errors import RequestError
 
 _log = logging.getLogger(__name__)
@@ -43,6 +43,5 @@ class RemoteResponseStore:
         return await self._ask("delete", response_id)
 
     async def _ask(self, *args: object) -> Any:
-        if (answer := await call_replica(self._handle, "ask", *args, seconds=_ASK_SECONDS)) is None:
-            raise RequestError("the store of responses is being replaced; try again shortly", status=503)
-        return answer[0]
+        (answer,) = await ask_replica(self._handle, "the store of responses", "ask", *args, seconds=_ASK_SECONDS)
+        return answer

@@ -71,7 +71,7 @@ class LoadDriver:
     async def _session(self, session: UserSession, due: float) -> None:
         has_failed = False
         for call in session.calls:
-            timing = Timing(call, REQUESTS, due, sent=due, ended=due, may_end_early=self.prompts.form == "tools")
+            timing = Timing(call, REQUESTS, due, sent=due, ended=due, may_end_early=self.prompts.offers_tools)
             if has_failed:
                 timing.failure = RequestFailed("not sent", "an earlier turn of its conversation failed")
             else:
@@ -92,7 +92,7 @@ class LoadDriver:
 
         for renewal in itertools.count():
             body = self._body(call, replace(self.prompts, salt=f"{self.prompts.salt}/{renewal}"))
-            timing = Timing(call, STREAMS, time.perf_counter(), may_end_early=self.prompts.form == "tools")
+            timing = Timing(call, STREAMS, time.perf_counter(), may_end_early=self.prompts.offers_tools)
             await send(self.client, self.prompts.path, body, timing, leaves)
             self.played.timings.append(timing)
             if leaves() or timing.failure:

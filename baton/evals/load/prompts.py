@@ -38,6 +38,10 @@ class Prompts:
     def path(self) -> str:
         return "/v1/chat/completions" if self.form in ("chat", "tools") else "/v1/completions"
 
+    @property
+    def offers_tools(self) -> bool:
+        return self.form == "tools"
+
     def fields(self, call: Call) -> Json:
         if call.recording:
             return self._recorded(call.recording)
@@ -45,7 +49,7 @@ class Prompts:
             return {"prompt": self.tokens(call) if self.form == "ids" else self._text(call.prompt)}
         turns = itertools.groupby(call.prompt, lambda segment: _ROLES.get(segment[0].partition(" ")[0], "user"))
         messages = [{"role": role, "content": self._text(tuple(segments))} for role, segments in turns]
-        return self._as_tool_loop(messages) if self.form == "tools" else {"messages": messages}
+        return self._as_tool_loop(messages) if self.offers_tools else {"messages": messages}
 
     def _as_tool_loop(self, plain: list[dict[str, str]]) -> Json:
         """Turns each answer into a tool call, and the question after it into that call's result."""
