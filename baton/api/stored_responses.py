@@ -15,14 +15,16 @@ from baton.api.responses_input import MAX_ITEMS
 from baton.errors import RequestError
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_(\d{1,6})")
-# A body with none of these is not parsed here. The last two are a reference with no type, and a key with escapes.
-_REFERENCE = re.compile(rb'"previous_response_id"\s*:\s*"|"item_reference"|"[a-z]+_[0-9a-f]{32}_|\\u00[5-7]')
 
 
 class _ItemHead(msgspec.Struct):
     type: Any = None
     id: Any = None
     role: Any = None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or bool(self.id and not (self.type or self.role))
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
@@ -50,8 +52,6 @@ async def with_references_resolved(raw: bytes, store: ResponseStore) -> bytes:
     try:
         if (encoding := json.detect_encoding(raw)) != "utf-8":
             raw = raw.decode(encoding).encode()
-        if not _REFERENCE.search(raw):
-            return raw
         check_size(raw)
         fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
         previous = msgspec.json.decode(fields.get("previous_response_id", b"null"), type=str | None)
@@ -61,12 +61,14 @@ async def with_references_resolved(raw: bytes, store: ResponseStore) -> bytes:
         heads = [msgspec.json.decode(item, type=_ItemHead) for item in given[:MAX_ITEMS]]
     except (ValueError, RecursionError):  # the body's own parser will name the fault
         return raw
+    if not previous and not any(head.is_reference for head in heads):
+        return raw
     items, found = list[bytes](), dict[str, StoredResponse]()
     if previous:
         response = await _fetch(store, previous, "previous_response_id", "previous_response_not_found")
         items += response.inputs + response.outputs
     for at, head in enumerate(heads):
-        if head.type == "item_reference" or (head.id and not (head.type or head.role)):
+        if head.is_reference:
             given[at] = await _referred_item(store, str(head.id), found)
     items += given
     if len(raw) - len(fields.get("input", b"")) + sum(map(len, items)) > MAX_BODY_BYTES:
