@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.requests import EXACT, HELLO, PERSON, TOOLS, as_base64, bits, cached_tokens, guided_by
+from tests.support.servers import Server
 from tests.support.tiny_model import CONFIG, EOS, noise, some_tokens
 
 UNIQUE = {"properties": {"a": {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True}}, "required": ["a"]}
@@ -103,3 +104,20 @@ def assert_same_alone_and_together(server, cases):
         assert bits(alone[name]) == bits(together[name]) == expected, name
     server.wait_until_idle()
     return sum(map(cached_tokens, [*alone.values(), *together.values()]))
+
+
+def plain_server(folder, model, registered):
+    keys = {"kv_cache_config": {"enable_block_reuse": False}, **registered}
+    return Server.serve(folder / "plain", model, "--num_threads", 1, **keys)
+
+
+def assert_every_feature_crosses(folder, model, registered, **keys):
+    """Compares a cluster of these keys with a plain worker, and returns what the cluster printed."""
+    with (
+        plain_server(folder, model, registered) as plain,
+        Server.cluster(folder, model, **keys, **registered) as server,
+    ):
+        cases = answered_cases(plain.ready())
+        assert assert_same_alone_and_together(server.ready(), cases) > 0
+        assert server.total("recomputed_requests") == 0 < server.total("blocks_received")
+        return server.output

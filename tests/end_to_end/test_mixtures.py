@@ -12,7 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from baton.models.locate import locate_model
 from benchmarks.perplexity import perplexities
-from tests.end_to_end.cases import answered_cases, assert_same_alone_and_together
+from tests.end_to_end.cases import (
+    assert_every_feature_crosses,
+    plain_server,
+)
 from tests.evals import harness
 from tests.evals.public_sets import write_sets
 from tests.support.families import SAVED_FAMILIES, write_family
@@ -22,11 +25,6 @@ from tests.support.tiny_model import some_tokens
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DRAFTS = {"speculative_config": {"decoding_type": "NGram", "adaptive_draft_len": False}}
-
-
-def plain_server(folder, model, registered):
-    keys = {"kv_cache_config": {"enable_block_reuse": False}, **registered}
-    return Server.serve(folder / "plain", model, "--num_threads", 1, **keys)
 
 
 def expert_tokens(server):
@@ -42,14 +40,8 @@ def test_every_feature_with_the_experts_divided_otherwise_on_each_side(registere
     model = write_family(tmp_path / "model", "glm4_moe")
     context = {"tensor_parallel_size": 2, "moe_expert_parallel_size": 2, "max_num_tokens": 50}
     sides = {"context_servers": context, "generation_servers": {"tp_size": 2, "moe_tensor_parallel_size": 2, **DRAFTS}}
-    with (
-        plain_server(tmp_path, model, registered) as plain,
-        Server.cluster(tmp_path, model, **sides, **registered) as server,
-    ):
-        cases = answered_cases(plain.ready())
-        assert assert_same_alone_and_together(server.ready(), cases) > 0
-        assert server.total("recomputed_requests") == 0 < server.total("blocks_received")
-        assert "tp2pp1ep2" in server.output
+    output = assert_every_feature_crosses(tmp_path, model, registered, **sides)
+    assert "tp2pp1ep2" in output
 
 
 def test_each_experts_load_is_that_of_transformers_in_every_stage(tmp_path):

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from tests.end_to_end.cases import answered_cases, assert_same_alone_and_together
-from tests.end_to_end.test_mixtures import plain_server
+from tests.end_to_end.cases import (
+    assert_every_feature_crosses,
+)
 from tests.support.prediction import write_predicting
 from tests.support.requests import EXACT, bits, cached_tokens
 from tests.support.servers import Server
@@ -31,14 +32,8 @@ NIXL = "nixl" if sys.platform == "linux" else "zmq"
 def test_every_feature_between_unlike_layouts(registered, tmp_path, name, context, generation, transport):
     model, keys = write_predicting(tmp_path / "model", name), {"cache_transceiver_config": {"backend": transport}}
     keys |= {"context_servers": context, "generation_servers": generation, "speculative_config": MTP}
-    with (
-        plain_server(tmp_path, model, registered) as plain,
-        Server.cluster(tmp_path, model, **keys, **registered) as server,
-    ):
-        cases = answered_cases(plain.ready())
-        assert assert_same_alone_and_together(server.ready(), cases) > 0
-        assert server.total("recomputed_requests") == 0 < server.total("blocks_received")
-        assert "attention data parallelism: 2 such pools" in server.output
+    output = assert_every_feature_crosses(tmp_path, model, registered, **keys)
+    assert "attention data parallelism: 2 such pools" in output
 
 
 def test_each_turn_of_a_chat_goes_to_the_worker_that_has_the_last_ones_snapshot(tmp_path):
