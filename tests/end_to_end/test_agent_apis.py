@@ -163,10 +163,25 @@ def test_a_response_that_is_cut_off_is_incomplete_and_can_be_continued(one):
 
 def test_each_api_holds_an_answer_to_its_format(one):
     wanted = {"format": {"type": "json_schema", "name": "person", "schema": PERSON, "strict": True}}
-    response = one.client.responses.create(model="ours", input="Hi", text=wanted, reasoning={"effort": "none"})
+    response = one.client.responses.create(
+        model="ours", input="Hi", text=wanted, reasoning={"effort": "none"}, extra_body={"seed": 0}
+    )
     jsonschema.validate(json.loads(response.output_text), PERSON)
     said = message(one, "No.", output_config={"format": {"type": "json_schema", "schema": PERSON}})
     jsonschema.validate(json.loads(said.content[0].text), PERSON)
+
+
+def assert_gone(responses, *ids):
+    uses = responses.retrieve, responses.delete, lambda id_: responses.create(input="a", previous_response_id=id_)
+    for gone, use in itertools.product(ids, uses):
+        with pytest.raises(openai.NotFoundError, match=f"{gone}.* it has expired"):
+            use(gone)
+
+
+@pytest.mark.parametrize("reference", [{"id": "msg_other"}, {"type": "item_reference", "id": "msg_other"}])
+def test_a_reference_to_an_unknown_item_is_not_found(one, reference):
+    with pytest.raises(openai.NotFoundError, match="'msg_other' was not found"):
+        one.client.responses.create(input=[reference, *HELLO])
 
 
 def test_a_stored_response_is_fetched_continued_and_deleted(one):
@@ -185,16 +200,11 @@ def test_a_stored_response_is_fetched_continued_and_deleted(one):
         post(one, "responses", previous_response_id=by_id["id"], input="And?", **sampled)
     ) > prompt_tokens(by_id)
     unstored = post(one, "responses", input="Hi", store=False, **sampled)["id"]
+    assert_gone(responses, first.id, unstored)
+    assert responses.retrieve(by_id["id"]).id == by_id["id"]
     for number in range(20):  # these push the oldest out
         post(one, "responses", input="Hi", metadata={f"{number}.{key}": "x" * 512 for key in range(24)}, **sampled)
-    for gone in first.id, unstored, by_id["id"]:
-        for use in (
-            responses.retrieve,
-            responses.delete,
-            lambda id_: responses.create(input="a", previous_response_id=id_),
-        ):
-            with pytest.raises(openai.NotFoundError, match=f"{gone}.* it has expired"):
-                use(gone)
+    assert_gone(responses, first.id, unstored, by_id["id"])
 
     logged = [json.loads(line) for line in (one.folder / "log.jsonl").read_text().splitlines()]
     (replay, *_) = (line["body"] for line in logged if line["body"].get("input", [])[-2:] == results)

@@ -98,7 +98,7 @@ def test_agents_bodies(split):
         {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]},
     )
     allowed = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "read_page"}]}
-    stored = json.loads(split.http(APIS["responses"], {"input": "Hi", "max_output_tokens": 2})[1])
+    stored = json.loads(split.http(APIS["responses"], {"input": "Hi", "max_output_tokens": 2, "seed": 1})[1])
     reference = {"type": "item_reference", "id": stored["output"][0]["id"]}
     more = {
         "responses": [
@@ -119,7 +119,7 @@ def test_agents_bodies(split):
     def some_body(rng):
         api = rng.choice(sorted(more))
         body = mutate(rng, [loop.body(api) | each for each in more[api]], keys, ODD)
-        raw = json.dumps(body | {"max_tokens": MOST_TOKENS}).encode()
+        raw = json.dumps(body | {"seed": body.get("seed") or 1, "max_tokens": MOST_TOKENS}).encode()
         return APIS[api], damage(rng, raw, JSON_PIECES) if rng.random() < 0.1 else raw
 
     def check(case):

@@ -58,10 +58,20 @@ def test_a_parameter_reaches_the_engine_from_python(llm, name):
 
 @pytest.mark.parametrize("name", sorted(set(SAMPLING_FIELDS) - {"n", "prompt_logprobs"}))  # a file holds one text
 def test_a_parameter_is_read_from_a_prompt_file(tmp_path, name):
-    fields, _ = example(name)
+    fields, carried = example(name)
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", **fields}))
     (line,) = read_prompts(str(tmp_path / "in.jsonl"))
     assert SamplingParams(**line.parameters) == SamplingParams(**fields)
+    if name != "bad_words":  # which stay texts until there is a tokenizer
+        assert SamplingParams(**line.parameters).sampling_fields()[name] == carried
+
+
+def test_a_prompt_cache_key_gives_its_requests_one_affinity(tiny):
+    server = ScriptedServer(tiny)
+    for key in None, "a", "a", "b":
+        server.post("/v1/chat/completions", {"messages": HELLO, "prompt_cache_key": key})
+    none, first, again, other = (request.affinity for request in server.received)
+    assert none == 0 and first == again and len({none, first, other}) == 3
 
 
 def test_a_priority_and_a_client_reach_the_worker_and_a_users_name_does_not(tiny):

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+from functools import partial
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -409,3 +410,14 @@ def test_a_tagged_string_keeps_to_its_length_and_ends_at_its_tag(real, schema, l
 def test_a_tagged_string_of_digits_stays_a_string_wherever_its_schema_stands(model_of, parameters):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     assert model_of("qwen3_coder").read(qwen_call("8080"), tools=tools) == ("", "", [("f", {"x": "8080"})])
+
+
+def test_verbosity_joins_the_system_message_or_else_the_first_question(tmp_path):
+    write_model_for(tmp_path, published("smollm2"))
+    prompt, brief = partial(prompt_text, input_processor_of(tmp_path)), "\n\nKeep your answers brief."
+    question, system = [{"role": "user", "content": "Why?"}], [{"role": "system", "content": "Be kind."}]
+    for messages, joined in (question, "Why?"), (system + question, "Be kind."):
+        usual = prompt(messages=messages)
+        assert prompt(messages=messages, verbosity="medium") == usual
+        assert prompt(messages=messages, verbosity="low") == usual.replace(joined, joined + brief) != usual
+        assert f"{joined}\n\nGive thorough" in prompt(messages=messages, verbosity="high")
