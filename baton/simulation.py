@@ -16,7 +16,10 @@ from baton.engine.engine import Engine, Executor
 from baton.engine.loop import EngineLoop
 from baton.engine.request_state import ChunkOutput, ScheduledChunk
 from baton.gen_worker.phase import GenerationPhase
+from baton.gen_worker.prefix_pulls import PrefixPulls
 from baton.grammars.interface import Grammar
+from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.store import Copy, CopyFaults, Store
 from baton.protocol import messages as m
 from baton.protocol.request import GrammarSpec
 from baton.router.registry import Session, WorkerRegistry
@@ -66,7 +69,7 @@ class SimulatedCluster(ABC):
 
 
 class SimulatedWorker(ABC):
-    """A worker's real core and loop. It stands in for its own model and transceiver."""
+    """A worker's real core and loop. It stands in for its own model, transceiver and copier."""
 
     name, description = "simulated", b""  # of the transceiver
     timeout_in_leases = 1  # how long a handoff waits for its source
@@ -83,8 +86,14 @@ class SimulatedWorker(ABC):
         self.id, self.clock = worker_id, cluster.clock
         self.steps: deque[list[ScheduledChunk]] = deque()  # planned; the first is running
         engine, timeout = Engine(settings, model, self.compile_grammar, pacing), self.timeout_in_leases * lease_seconds
-        generation = GenerationPhase(engine, self, lambda to, msg: cluster.send_to_worker(self.id, to.id, msg), timeout)
-        self.core = WorkerCore(engine, ContextPhase(engine, lease_seconds), generation, welcome_of(engine, settings))
+        for stores in self.open_stores(settings, engine.layout):
+            engine.kv.add_tier(stores, self)
+
+        def send(peer: m.Peer, message: m.Message) -> None:
+            cluster.send_to_worker(worker_id, peer.id, message)
+
+        phases = ContextPhase(engine, lease_seconds), GenerationPhase(engine, self, send, timeout)
+        self.core = WorkerCore(engine, *phases, PrefixPulls(engine.layout, self, send), welcome_of(engine, settings))
         self._loop = EngineLoop(self.core, self._queue_steps, partial(getattr, self.clock, "now"))
         cluster.workers_by_id[worker_id] = self
 
@@ -94,7 +103,18 @@ class SimulatedWorker(ABC):
 
     @abstractmethod
     def start(self, read: Read) -> None:
-        """Schedules the event `core.generation.on_read_end`."""
+        """Schedules the event `core.on_read_end`."""
+
+    @abstractmethod
+    def open_stores(self, settings: EngineSettings, layout: KVLayout) -> list[list[Store]]:
+        """Returns the stores of each cache tier, one for each pool."""
+
+    @abstractmethod
+    def start_copy(self, copy: Copy, on_end: Callable[[CopyFaults], None]) -> None:
+        """Schedules `on_end`, within an event of this worker's."""
+
+    def abandon_copy(self, copy: Copy) -> None:  # noqa: B027
+        """Lets the copy run to its end."""
 
     def compile_grammar(self, spec: GrammarSpec) -> Future[Grammar]:
         raise AssertionError("this simulation has no grammars")

@@ -3,7 +3,7 @@
 import json
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from baton.engine.loop import EngineLoop, LocalCore
 from baton.engine.request_state import Phase, ScheduledChunk
 from baton.kernels.interface import DTYPES, Kernels
 from baton.kernels.noise import mix
-from baton.kv_cache.source import KVLoad
 from baton.protocol.request import Failure, Outcome, Request, Token
 from baton.runner.model_runner import ModelRunner
 from baton.runner.settings import DeviceSettings, EngineSettings
@@ -144,16 +143,9 @@ class Driven:
 
         pulling = other.engine.add(request, Phase.GENERATION)
         other.engine.scheduler.admit()
-
-        class Sender:
-            def lookup(self, request_id: str, keys: Sequence[bytes], first: int) -> int:
-                return layout.logical_blocks_for(length)
-
-            def load(self, load: KVLoad) -> None:
-                target.write(load.blocks, fill)
-                other.engine.end_load(load)
-
-        other.engine.kv.of(pulling).load_from(Sender(), pulling)
+        load = other.engine.kv.of(pulling).begin_load(pulling, layout.logical_blocks_for(length))
+        target.write(load.blocks, fill)
+        load.end()
         other.engine.take_over(pulling, {0: [first[0].id]}, None, has_kv=True)
         return first + other.generate()[request.id]
 

@@ -31,7 +31,7 @@ from baton.planner.predictions import LoadDemand, Predictor
 from baton.planner.report import describe
 from baton.protocol import messages as m
 from baton.protocol.codec import Codec
-from baton.protocol.prefix_keys import SHORT_KEY_BYTES
+from baton.protocol.prefix_keys import SHORT_KEY_BYTES, checkpoints
 from baton.protocol.request import Request, Sampling, Token
 from baton.router import admission, state
 from baton.router.cache_index import WorkerCache
@@ -53,6 +53,7 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
     "dtype": "bfloat16",
 }
+BLOCKS_A_ROUTING_KEY = 12
 DECISION, HASHING, EVENTS = "routing decisions", "hashing prompts", "cache events"
 REQUESTS, TOKENS, HEARTBEATS = "admission, commands and handoffs", "tokens", "heartbeats"
 
@@ -83,10 +84,13 @@ class ScriptedWorker:
         self.replay, self.engine, self.streams, self.reports, self.free_at = replay, engine, {}, 0, 0.0
         self.costs = replay.deployment.costs.steps.as_costs()
         limits = engine.max_seq_len, engine.num_blocks, engine.max_num_tokens, engine.max_batch_size, True
-        welcome = m.Welcome(0, "", "", "", "", "", engine.tokens_per_block, "", b"", *limits, costs=self.costs)
+        welcome = m.Welcome(
+            0, "", "", "", "", "", engine.tokens_per_block, "", b"", *limits, shares_prefixes=True, costs=self.costs
+        )
         self.state = WorkerState(m.Peer(f"{number:032x}", "10.0.0.1", 20000, b""), frozenset([role]), welcome)
         self.session = Session(f"{role}-{number}", self.state, self.on_command, lambda: None)
-        self.keys = bytearray(random.Random(number).randbytes(SHORT_KEY_BYTES * engine.num_blocks))  # oldest first
+        self.key_count = engine.num_blocks // BLOCKS_A_ROUTING_KEY
+        self.keys = bytearray(random.Random(number).randbytes(SHORT_KEY_BYTES * self.key_count))  # oldest first
 
     def oldest(self, count):
         keys = bytes(self.keys[: count * SHORT_KEY_BYTES])
@@ -108,15 +112,20 @@ class ScriptedWorker:
             case m.Cancel(request_id):
                 self.streams.pop(request_id, None)
             case m.Reserve(request) if self.is_current(request.id):
-                held = self.state.cache.cached_tokens(self.keys_of(request.id)) // self.engine.tokens_per_block
+                held = self.state.cache.hit_blocks(self.keys_of(request.id))
                 self.report(REQUESTS, reserved=[(request.id, held)])
             case m.Prefill(request) | m.Generate(request) if self.is_current(request.id):
                 self.prefill(message)
             case m.Decode(request_id) if self.is_current(request_id):
-                self.begin_stream(request_id, self.cache(self.keys_of(request_id)))
+                self.begin_stream(request_id, self.cache(self.routing_keys(request_id)))
 
     def keys_of(self, request_id):
         return self.replay.registry.lifecycle.routed_requests[request_id].cache_keys(self.state)
+
+    def routing_keys(self, request_id, blocks=None):
+        keys = self.keys_of(request_id)
+        ends = {*checkpoints(len(keys), self.engine.tokens_per_block), len(keys)} - {0}
+        return [keys[end - 1] for end in sorted(ends) if blocks is None or end <= blocks]
 
     def cache(self, keys):
         new = [key for key in keys if key not in self.state.cache.cached]
@@ -143,7 +152,7 @@ class ScriptedWorker:
             return
         index = len(order.generated[0])
         offers = [m.Offer(request.id, first, last, list(range(first, last)), 10)] * (is_split and last > first)
-        events = self.cache(self.keys_of(request.id)[:last])
+        events = self.cache(self.routing_keys(request.id, last))
         tokens = [Token(request.id, index, 0, "length" if request.params.max_tokens == index + 1 else None)] * is_last
         self.report(REQUESTS, cache=events, offers=offers, tokens=tokens)
         if is_last and not is_split and self.is_current(request.id):
@@ -161,7 +170,7 @@ class ScriptedWorker:
         for request_id, stream in list(self.streams.items()):
             stream[0] += 1
             tokens.append(Token(request_id, stream[0] - 1, 0, "length" if stream[0] == stream[1] else None))
-            if stream[0] % self.engine.tokens_per_block == 0:
+            if stream[0] == stream[1] or stream[0] % (16 * self.engine.tokens_per_block) == 0:
                 keys.append(random.randbytes(SHORT_KEY_BYTES))
             if stream[0] == stream[1]:
                 del self.streams[request_id]
@@ -193,7 +202,7 @@ class Replay:
         for worker in self.workers:
             self.registry.begin(worker.session, 0)
             self.registry.lifecycle._placement._table._index.register(worker.state.cache)
-            worker.state.cache.on_events(dict.fromkeys(worker.oldest(worker.engine.num_blocks), True))
+            worker.state.cache.on_events(dict.fromkeys(worker.oldest(worker.key_count), True))
 
     def receive(self, kind, session, message):
         self.watch.counts["bytes received"] += len(frame := self.codec.encode(message))

@@ -1,5 +1,6 @@
-"""The routes by which an operator joins, drains and reassigns workers. They have a key of their own."""
+"""The operator's routes, which join, drain and reassign workers, and empty their caches. They have their own key."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BeforeValidator, Field
@@ -44,12 +45,15 @@ class _AddBody(_RoleBody):
 class Admin:
     """Wraps the app and answers the paths under /admin itself, so that the clients' key opens none of them."""
 
-    def __init__(self, app: ASGIApp, workers: Workers, key: str | None) -> None:
-        self._app, self._workers, self._bodies = app, workers, BodyReader()
+    def __init__(
+        self, app: ASGIApp, workers: Workers, reset_caches: Callable[[], Awaitable[list[str]]], key: str | None
+    ) -> None:
+        self._app, self._workers, self._reset_caches, self._bodies = app, workers, reset_caches, BodyReader()
         routes = [
             Route("/admin/workers", self._list_or_add, methods=["GET", "POST"]),
             Route("/admin/workers/{name}", self._change, methods=["DELETE"]),
             Route("/admin/workers/{name}/{kind}", self._change, methods=["POST"]),
+            Route("/admin/cache/reset", self._reset, methods=["POST"]),
         ]
         handlers = dict.fromkeys((RequestError, HTTPException, 500), error_response)
         own = Starlette(routes=routes, exception_handlers=handlers)
@@ -67,6 +71,9 @@ class Admin:
             else:
                 await self._workers.join(body.url, Change("join", roles=ROLE_NAMES[body.role]))
         return JSONResponse(self._workers.describe())
+
+    async def _reset(self, _: HttpRequest) -> Response:
+        return JSONResponse({"workers": await self._reset_caches()})
 
     async def _change(self, http: HttpRequest) -> Response:
         name, kind = http.path_params["name"], http.path_params.get("kind")

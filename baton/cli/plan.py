@@ -42,6 +42,8 @@ _WORKERS = click.IntRange(1, MAX_INSTANCES)
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="For the arrivals.")
 @click.option("--workers_per_machine", type=_WORKERS, help="[default: as many as the measured cores hold, or 8 GPUs]")
 @click.option("--network_gbits", type=Finite(1e-3, 1e5), help="Gbit/s of KV for a worker, between machines.")
+@click.option("--disk_gbytes", type=Finite(1e-3, 1e4), default=2.0, help="GB/s of a machine's disk tier.")
+@click.option("--host_gbytes", type=Finite(1e-3, 1e4), default=20.0, help="GB/s of a worker's host tier.")
 @click.option("--with_client", is_flag=True, help="The client shares the router's cores, as in `baton bench -c`.")
 @click.option(
     "--simulated_workers", type=click.IntRange(2, MAX_INSTANCES), default=8, help="More are scaled from these."
@@ -90,6 +92,8 @@ def plan(**flags: Any) -> None:
     )
     network = flags["network_gbits"] and flags["network_gbits"] * 1e9 / 8
     deployment = replace(deployment, has_client=flags["with_client"], network_bytes_per_second=network)
+    rates = {f"{tier}_bytes_per_second": 1e9 * flags[f"{tier}_gbytes"] for tier in ("host", "disk")}
+    deployment = replace(deployment, **rates)
     limits = SLO(flags["ttft_ms"], flags["itl_ms"], flags["itl_statistic"])
     demand = LoadDemand(sessions, limits, flags["think_seconds"], flags["requests"], not flags["requests"])
     folder = make_folder(flags["out"], "plan-results") if flags["out"] else None

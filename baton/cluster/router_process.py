@@ -50,7 +50,7 @@ class RouterProcess:
         )
         coordinator = coordinator or LocalCoordinator(plan)
         reconciler = MembershipReconciler(plan, self.connections, self.supervisor, coordinator)
-        self.app = Admin(self.http.app, reconciler, plan.http.admin_key)
+        self.app = Admin(self.http.app, reconciler, self.connections.reset_caches, plan.http.admin_key)
         self.starts = {name: asyncio.Future[StartedWorker]() for name in members_of(plan)}  # done at its first join
         self.tasks = BackgroundTasks()
         self.tasks.start(self.connections.run_ticks(), self._checker.run(), large_bodies.run(), reconciler.run())

@@ -11,6 +11,7 @@ from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys
 from baton.config.http_settings import HttpSettings, http_settings
 from baton.config.schema import EXPERT_KEYS, STATE_KEYS, Address, ClusterConfig, KVCacheConfig, WorkerConfig
 from baton.config.shares import batch_limits, share_cores, share_memory
+from baton.config.tiers import notes_on_tiers, plan_tiers
 from baton.errors import SetupError
 from baton.frontend.input_processor import InputProcessor, InputSettings
 from baton.frontend.prompt_tables import read_adapter
@@ -161,6 +162,10 @@ def make_plan(
     cores = share_cores(workers, on_gpu, roles, host)
     drafters = plan_drafters(workers, model, folder, tokenizer)
     nodes = len({each.numa_node for each in cores})
+    copies = min(on_gpu.count(False), nodes if host.shares_weights else len(workers))  # of the weights, in host memory
+    spare_bytes = host.free_bytes - copies * model.weight_bytes(agreed.dtype, agreed.quantization)
+    tiers = plan_tiers(workers, agreed.layout, spare_bytes)
+    host = replace(host, free_bytes=host.free_bytes - sum(each.host_bytes for each in tiers))
     blocks = share_memory(
         workers, gpus, drafters, model, (agreed.dtype, agreed.quantization), agreed.layout, host, nodes
     )
@@ -186,6 +191,7 @@ def make_plan(
         engine = _engine_settings(
             worker, config, model, files, agreed, cores[place].threads, blocks[place], gpus[place], drafters[place]
         )
+        engine = replace(engine, tiers=tiers[place])
         if debug := worker.debug_config.settings(name, model):  # a graph's replay cannot be looked into
             engine = replace(engine, debug=debug, device=replace(engine.device, graph_sizes=()))
         settings = WorkerSettings(
@@ -244,11 +250,12 @@ def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, 
         yield f"max_seq_len is cut to the model's {model.max_positions}"
     if engine.debug:
         yield f"debug_config slows each step, and writes to {engine.debug.folder}"
+    layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
+    yield from notes_on_tiers(worker.kv_cache_config, engine.tiers, layout)
     if model.kind == "encoder":
         if tokens < engine.max_seq_len:
             yield f"max_num_tokens limits an input to {tokens} tokens, and the model takes {engine.max_seq_len}"
         return
-    layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
     longest = engine.longest_request(layout)
     pool_tokens = engine.num_blocks // layout.groups * layout.tokens_per_block
     if pool_tokens < (worker.kv_cache_config.max_tokens or 0):

@@ -14,7 +14,18 @@ from baton.config import trtllm_keys
 from baton.config.key_errors import describe_error
 from baton.config.launch_keys import NetworkKeys, RayConfig
 from baton.config.operator_keys import AutoscalingConfig, DebugConfig, ObservingKeys, SloConfig
-from baton.config.sections import AS_LIST, AS_NAME, Count, Number, Seconds, Section, Text, as_name, note_no_effect
+from baton.config.sections import (
+    AS_LIST,
+    AS_NAME,
+    Bytes,
+    Count,
+    Number,
+    Seconds,
+    Section,
+    Text,
+    as_name,
+    note_no_effect,
+)
 from baton.config.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError
 from baton.models.config import ModelConfig
@@ -29,6 +40,7 @@ EXPERT_KEYS = "moe_expert_parallel_size", "moe_tensor_parallel_size"
 STATE_KEYS = "state_snapshot_fraction", "mamba_state_cache_interval"
 MAX_TRANSFER_MS = 240_000
 MAX_MODEL_NAMES = 256
+DEFAULT_DISK_CACHE_BYTES = 16 << 30
 _TOOL_PARSER_ALIASES = {"qwen3": "hermes", "llama3_json": "llama3", "qwen3_xml": "qwen3_coder", "glm4": "glm45"}
 _TOOL_PARSER_ALIASES |= {"openai": "gpt_oss"}
 _REASONING_PARSER_ALIASES = dict.fromkeys(["deepseek-r1", "deepseek_r1", "qwen3", "glm45", "kimi_k2"], "think")
@@ -108,6 +120,11 @@ class KVCacheConfig(Section):
     tokens_per_block: Annotated[Count, AfterValidator(_block_size)] = 32
     max_tokens: Count | None = Field(default=None, ge=2)
     free_gpu_memory_fraction: float | None = Field(default=None, gt=0, le=1)
+    host_cache_size: Bytes = 0
+    disk_cache_path: Text | None = None
+    disk_cache_size: Bytes = DEFAULT_DISK_CACHE_BYTES
+    enable_peer_reuse: bool = True
+    load_policy: Annotated[Literal["if_faster", "always"], AS_NAME] = "if_faster"
 
 
 class TransceiverConfig(Section):

@@ -5,7 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    model_validator,
+)
 
 _VALUE_SPELLINGS = {
     **dict.fromkeys(["ucx", "mpi", "mooncake", "libfabric"], "default"),
@@ -31,6 +41,13 @@ def as_number(value: Any) -> Any:
     return value
 
 
+def _as_bytes(value: Any) -> int:
+    try:
+        return int(TypeAdapter(ByteSize | float).validate_python(as_number(value)))
+    except (ValueError, OverflowError):
+        raise ValueError("should be a number of bytes, or a size such as 20GB or 512MiB") from None
+
+
 def _without_nul(text: str) -> str:
     if "\0" in text:  # which no path or name can hold
         raise ValueError("should hold no NUL character")
@@ -40,6 +57,7 @@ def _without_nul(text: str) -> str:
 AS_NAME, AS_LIST = BeforeValidator(as_name), BeforeValidator(as_list)
 Number = Annotated[float, BeforeValidator(as_number)]
 Count = Annotated[int, BeforeValidator(as_number)]
+Bytes = Annotated[int, BeforeValidator(_as_bytes), Field(ge=0, le=1 << 50)]
 Seconds = Annotated[Number, Field(gt=0, le=7 * 86400)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 

@@ -88,6 +88,10 @@ def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[t
     pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
     shared = ", less while others need the memory" if engine.device.gpu is None else ""
     rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}{shared}"))
+    if engine.tiers.host_bytes:
+        rows.append(("", f"host tier: {gibibytes(engine.tiers.host_bytes)}"))
+    if engine.tiers.disk_path:
+        rows.append(("", f"disk tier: up to {gibibytes(engine.tiers.disk_bytes)} in {engine.tiers.disk_path}"))
     if engine.parallel.attention_dp:
         rows.append(
             ("", f"attention data parallelism: {engine.parallel.kv_ranks} such pools, each with its own requests")

@@ -165,7 +165,8 @@ UNSUPPORTED = {
 
 KV_CACHE_NO_EFFECT = _words("""
     event_buffer_max_size kv_cache_event_hash_algo attention_dp_events_gather_period_ms iteration_stats_interval
-    host_cache_size onboard_blocks secondary_offload_min_priority disk_cache_size disk_cache_path
+    onboard_blocks secondary_offload_min_priority cold_tier_offload_min_priority host_cache_bind_to_gpu_numa_node
+    disk_io_threads disk_keep_copy_after_restore disk_write_through disk_protected_copy_fraction
     disk_prefetch_num_reqs copy_on_partial_reuse block_reuse_config use_uvm max_gpu_total_bytes cross_kv_cache_fraction
     use_kv_cache_manager_v2 max_util_for_resume enable_swa_scratch_reuse enable_kv_pool_rebalance pool_ratio avg_seq_len
     kv_pool_rebalance_min_sampled_kv_caches kv_pool_rebalance_cooldown_secs kv_pool_rebalance_ratio_threshold

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from baton.engine.engine import Engine
-from baton.engine.request_state import Phase, RequestState, ScheduledChunk
+from baton.engine.request_state import Phase, RequestState, ScheduledChunk, Sequence
 from baton.kv_cache.block_pool import Holder
 from baton.protocol.messages import Confirm, Confirmed, Lapsed, LeaseMessage, Offer, Prefill, Renew
 
@@ -48,15 +48,19 @@ class ContextPhase:
             if lease and ready > lease.next_block:
                 if not lease.is_holding:
                     chunk.req_state.reservation.hold(Holder.LEASE)
-                    lease.is_holding, lease.deadline = True, now + self._lease_seconds
-                entries = layout.entries_read(lease.next_block, ready, chunk.req_state.context_tokens)
-                blocks = [chunk.sequence.blocks[entry] for entry in entries]
-                if chunk.samplers and (state := chunk.sequence.state):
-                    blocks += state.blocks[: layout.state_blocks()]
-                offers.append(Offer(request.id, lease.next_block, ready, blocks, self._lease_seconds))
-                lease.blocks.update(blocks)
-                lease.next_block = ready
+                    lease.is_holding = True
+                offers.append(self.offer_until(lease, chunk.sequence, ready, bool(chunk.samplers), now))
         return offers
+
+    def offer_until(self, lease: Lease, sequence: Sequence, end: int, is_last: bool, now: float) -> Offer:
+        """Offers the sequence's logical blocks up to `end`. The last offer also has any recurrent state."""
+        layout, first = self._engine.layout, lease.next_block
+        blocks = [sequence.blocks[entry] for entry in layout.entries_read(first, end, lease.req_state.context_tokens)]
+        if is_last and sequence.state:
+            blocks += sequence.state.blocks[: layout.state_blocks()]
+        lease.blocks.update(blocks)
+        lease.next_block, lease.deadline = end, min(lease.deadline, now + self._lease_seconds)
+        return Offer(lease.req_state.request.id, first, end, blocks, self._lease_seconds)
 
     def on_message(self, sender: str, message: LeaseMessage, now: float) -> Confirmed | Lapsed | None:
         lease = self.leases.get(message.request_id)

@@ -13,6 +13,7 @@ from baton.distributed import messages as m
 from baton.distributed.groups import LinkBroken
 from baton.distributed.rank import Rank
 from baton.errors import SetupError, first_line
+from baton.kv_cache.store import Copier, Copy, CopyFaults
 from baton.protocol.codec import Codec
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read, Transceiver
@@ -26,6 +27,8 @@ class Follower:
         self._channel = channel
         self._rank = Rank(settings, threads, rank)
         self._transceiver: Transceiver
+        self._copier: Copier
+        self._copies: dict[int, Copy] = {}
         self._steps: queue.SimpleQueue[m.Step] = queue.SimpleQueue()
         self._permissions: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._reads: dict[int, Read] = {}
@@ -47,6 +50,11 @@ class Follower:
                 self._transceiver.start(read)
             case m.AbandonRead(number) if open_read := self._reads.get(number):
                 self._transceiver.abandon(open_read)
+            case m.StartCopy(number, copy):
+                self._copies[number] = copy
+                self._copier.start_copy(copy, partial(self._on_copy_end, number))
+            case m.AbandonCopy(number) if open_copy := self._copies.get(number):
+                self._copier.abandon_copy(open_copy)
             case m.ReadPermission(may_read):
                 self._permissions.put(may_read)
             case m.ExpectWrites(first, end):
@@ -62,6 +70,9 @@ class Follower:
                 pool, codec = self._rank.kernels.pool_memory(self._rank.cache), Codec(secret, sender)
                 self._transceiver, _ = transport.open(pool, codec, self._on_read_end, self._may_read)
                 self._channel.send(m.Done(description=self._transceiver.description))
+            case m.OpenCopier(media):
+                self._copier = media.open(self._rank.kernels.pool_memory(self._rank.cache))
+                self._channel.send(m.Done())
 
     def _run_steps(self) -> None:
         while True:
@@ -80,6 +91,10 @@ class Follower:
     def _on_read_end(self, read: Read, error: str | None) -> None:
         del self._reads[number := self._numbers.pop(read)]
         self._channel.send(m.ReadEnded(number, error))
+
+    def _on_copy_end(self, number: int, faults: CopyFaults) -> None:
+        del self._copies[number]
+        self._channel.send(m.CopyEnded(number, faults))
 
     def _may_read(self, reader: str, lease: str, blocks: range) -> bool:
         self._channel.send(m.AskReadPermission(reader, lease, blocks.start, blocks.stop))

@@ -98,7 +98,7 @@ class Leader(Rank):
 
     def answers(self) -> list[m.Done]:
         """Waits for one `Done` from each follower."""
-        return [self._wait_for(follower.answers) for follower in self.followers]
+        return [self.answer_of(follower) for follower in self.followers]
 
     @contextlib.contextmanager
     def _naming_lost_rank(self) -> Iterator[None]:
@@ -141,10 +141,10 @@ class Leader(Rank):
             raise SetupError(f"the ranks cannot connect: {first_line(error)}") from None
         self.answers()
 
-    def _wait_for(self, answers: queue.Queue[m.Done]) -> m.Done:
+    def answer_of(self, follower: RemoteRank) -> m.Done:
         while not self.lost.done():
             with contextlib.suppress(queue.Empty):
-                return answers.get(timeout=_POLL_SECONDS)
+                return follower.answers.get(timeout=_POLL_SECONDS)
         raise RankLost(self.lost.result())
 
     def _broadcast(self, message: m.RankMessage) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from baton.kv_cache.media import PoolMedia
+from baton.kv_cache.store import Copy, CopyFaults
 from baton.runner.plan import StepPlan
 from baton.transfer.interface import Read
 from baton.transfer.select import TransportSettings
@@ -16,7 +18,7 @@ class RankMessage(Struct, tag=True, array_like=True):
     pass
 
 
-# From the leader. The first three are each answered with `Done`.
+# From the leader. The first four are each answered with `Done`.
 
 
 class Connect(RankMessage):
@@ -34,6 +36,10 @@ class OpenTransceiver(RankMessage):
     sender: str
 
 
+class OpenCopier(RankMessage):
+    media: PoolMedia
+
+
 class Step(RankMessage):
     plan: StepPlan
 
@@ -49,6 +55,15 @@ class StartRead(RankMessage):
 
 
 class AbandonRead(RankMessage):
+    number: int
+
+
+class StartCopy(RankMessage):
+    number: int
+    copy: Copy
+
+
+class AbandonCopy(RankMessage):
     number: int
 
 
@@ -80,6 +95,11 @@ class ReadEnded(RankMessage):
     error: str | None
 
 
+class CopyEnded(RankMessage):
+    number: int
+    faults: CopyFaults
+
+
 class AskReadPermission(RankMessage):
     """Asks whether a lease covers a peer's read, since only the leader knows the leases."""
 
@@ -91,7 +111,7 @@ class AskReadPermission(RankMessage):
 
 AnyRankMessage = (
     Connect | WarmUp | OpenTransceiver | Step | ExpectWrites | StartRead | AbandonRead | ReadPermission
-    | Done | Failed | Progress | ReadEnded | AskReadPermission
+    | Done | Failed | Progress | ReadEnded | AskReadPermission | OpenCopier | StartCopy | AbandonCopy | CopyEnded
 )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from dataclasses import asdict
 import psutil
 
 from baton.distributed import messages as m
+from baton.kv_cache.store import Copy, CopyFaults
 from baton.lifeline import message_parts
 from baton.processes import ChildDied, start_child
 from baton.runner.settings import EngineSettings
@@ -21,7 +22,7 @@ _SEND_SECONDS = 60  # only a frozen rank leaves its socket full
 
 
 class RemoteRank:
-    """A follower rank's process. It is also that rank's `Transceiver`, once `on_read_end` and `may_read` are set."""
+    """A follower rank's process, and its `Copier`. With `on_read_end` and `may_read`, it is its `Transceiver` too."""
 
     name: str
     description: bytes
@@ -45,6 +46,7 @@ class RemoteRank:
         self._on_lost = on_lost
         self._numbers = itertools.count()
         self._reads: dict[int, Read] = {}
+        self._copies: dict[int, tuple[Copy, Callable[[CopyFaults], None]]] = {}
         ours, theirs = socket.socketpair()
         ours.setblocking(True)
         theirs.setblocking(True)
@@ -86,6 +88,14 @@ class RemoteRank:
         for number in [number for number, other in list(self._reads.items()) if other is read]:
             self.send(m.AbandonRead(number))
 
+    def start_copy(self, copy: Copy, on_end: Callable[[CopyFaults], None]) -> None:
+        self._copies[number := next(self._numbers)] = copy, on_end
+        self.send(m.StartCopy(number, copy))
+
+    def abandon_copy(self, copy: Copy) -> None:
+        for number in [number for number, (other, _) in list(self._copies.items()) if other is copy]:
+            self.send(m.AbandonCopy(number))
+
     def _run(self, setup: dict, theirs: socket.socket, started: Future) -> None:
         try:
             with theirs:
@@ -109,6 +119,8 @@ class RemoteRank:
                 self.progress, self.expert_load = count, expert_load
             case m.ReadEnded(number, error):
                 self.on_read_end(self._reads.pop(number), error)
+            case m.CopyEnded(number, faults):
+                self._copies.pop(number)[1](faults)
             case m.AskReadPermission(reader, lease, first, end):
                 self.send(m.ReadPermission(self.may_read(reader, lease, range(first, end))))
             case m.Done():

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from baton.engine.beams import BeamSearch
+from baton.engine.cache_loader import CacheLoader
 from baton.engine.chunk_budget import Pacing
 from baton.engine.kv_ranks import KVRanks
 from baton.engine.processors import LogitsProcessor
@@ -15,7 +16,6 @@ from baton.errors import RequestError
 from baton.grammars.interface import Grammar
 from baton.kv_cache.block_pool import Holder
 from baton.kv_cache.layout import KVLayout
-from baton.kv_cache.source import KVLoad
 from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Request, Terms, Token
 from baton.runner.settings import EngineSettings
 
@@ -49,7 +49,9 @@ class Engine:
     ) -> None:
         self.layout = model.layout
         self.kv = KVRanks(settings, model.layout, model.copy_block)
-        self.scheduler = Scheduler(self.kv, settings, pacing)
+        times = pacing.times if pacing and not settings.tiers.always_loads else None
+        self.loader = CacheLoader(self.kv, model.layout, times)
+        self.scheduler = Scheduler(self.kv, self.loader, settings, pacing)
         self.pacing = pacing
         self.req_states: dict[str, RequestState] = {}
         self.longest_request = settings.longest_request(model.layout)
@@ -118,19 +120,16 @@ class Engine:
         if blocks := self.kv.of(req_state).pool.unused_among_next(count):
             self._model.expect_writes(blocks)
 
-    def end_load(self, load: KVLoad, error: str | None = None) -> None:
-        """Ends a KV source's load. After a tier's load the request runs; after a handoff it waits for `take_over`."""
-        load.reservation.release(Holder.LOAD)
-        req_state = self.req_states.get(load.request_id)
-        if not req_state or req_state.phase is Phase.GENERATION or Holder.REQUEST not in load.reservation.holders:
-            return
-        if error:
-            self.scheduler.start_over(req_state)
-        else:
-            req_state.move_to(RequestStatus.RUNNING)
-            self.kv.of(req_state).advance(
-                req_state, req_state.lead, load.logical_blocks.stop * self.layout.tokens_per_block
-            )
+    def admit(self, now: float) -> list[RequestState]:
+        self.loader.tick(now)
+        return self.scheduler.admit()
+
+    def reset_cache(self, then: Callable[[str | None], None]) -> None:
+        """Empties the prefix cache and its tiers. Requests that hold KV go on, and leave none of it behind."""
+        for req_state in self.req_states.values():
+            req_state.is_cacheable &= req_state.status is RequestStatus.WAITING
+        self.loader.forget_cached()
+        self.kv.clear(then)
 
     def take_over(
         self, req_state: RequestState, generated: Generated, beam_step: BeamStep | None, has_kv: bool

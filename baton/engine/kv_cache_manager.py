@@ -1,15 +1,16 @@
 """Keeps each sequence's block table: reuse from the prefix cache, copy on write, windows and state."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from baton.engine.request_state import Phase, RequestState, ScheduledChunk, Sequence
 from baton.engine.state_manager import StateManager
-from baton.errors import SetupError
 from baton.kv_cache.block_pool import BlockPool, Holder
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
-from baton.kv_cache.prefix_index import CachedBlock, PrefixIndex
-from baton.kv_cache.source import KVLoad, KVSource
-from baton.protocol.prefix_keys import next_key, root_key
+from baton.kv_cache.prefix_index import PrefixIndex
+from baton.kv_cache.source import KVLoad
+from baton.kv_cache.store import Copier, Store
+from baton.kv_cache.tier import Tier
+from baton.protocol.prefix_keys import is_checkpoint, likely_hit_ends, next_key, root_key
 from baton.runner.settings import EngineSettings
 
 
@@ -22,44 +23,40 @@ class KVCacheManager:
         self.pool = BlockPool(settings.num_blocks, settings.blocks_of(kv_rank).start)
         self.index = PrefixIndex(self.pool, settings.max_cached_prompts)
         self.states = StateManager(settings, layout, self.pool, self.index) if layout.state else None
-        self._tiers: list[KVSource] = []
+        self.tiers: list[Tier] = []
         self._settings = settings
         self._layout = layout
         self._size = layout.tokens_per_block
         self._copy_block = copy_block
         self._reuses_partial_blocks = settings.reuses_partial_blocks and not layout.state
 
-    def add_tier(self, tier: KVSource) -> None:
+    def add_tier(self, store: Store, copier: Copier) -> None:
         """Adds a tier to those that are asked, in order, when a request is admitted."""
-        # A tier fills one pool. Other ranks and a draft head have pools of their own, which would keep stale KV.
-        speculation = self._settings.speculation
-        if self._settings.parallel.ranks > 1 or (speculation and speculation.has_head):
-            raise SetupError("a cache tier cannot serve a worker that has several ranks or a draft head")
-        self._tiers.append(tier)
+        snapshots = self.states.snapshots if self.states else None
+        self.tiers.append(Tier(store, copier, self._layout, self.pool, self.index, snapshots))
 
-    def watch_hits(self, listener: Callable[[bytes, bool], None]) -> None:
-        """Tells `listener` of each key that becomes, or ceases to be, one of `hit_keys`."""
-
-        def on_block(block: CachedBlock, is_cached: bool) -> None:
-            if len(block.tokens) == self._size:
-                listener(block.key, is_cached)
-
+    def watch_routing_keys(self, listener: Callable[[bytes, bool], None]) -> None:
+        """Tells `listener` of each that comes or goes. With a recurrent state, they are the keys of its snapshots."""
         if self.states:
             self.states.snapshots.listeners.append(listener)
         else:
-            self.index.listeners.append(on_block)
-
-    def hit_keys(self) -> Iterable[bytes]:
-        """Returns the keys of the whole logical blocks at which a cache hit can end."""
-        if self.states:
-            return self.states.snapshots.by_key
-        return (key for key, block in self.index.by_key.items() if len(block.tokens) == self._size)
-
-    def has_hit(self, key: bytes) -> bool:
-        return key in (self.states.snapshots.by_key if self.states else self.index.by_key)
+            self.index.on_routing_key = listener
 
     def tokens_found(self, req_state: RequestState) -> int:
-        return len(self._find(req_state)) * self._layout.tokens_per_block
+        """Returns the length of the longest hit, in the pool and then in its tiers."""
+        end, keys = len(self._find(req_state)), self.reusable_keys(req_state)
+        for tier in self.tiers if req_state.phase is not Phase.GENERATION else ():
+            end = tier.lookup(req_state.request.id, keys, end)
+        return end * self._size
+
+    def reusable_keys(self, req_state: RequestState) -> list[bytes]:
+        """Returns the keys of the logical blocks that a hit may cover. The last token is always computed."""
+        if not self._may_reuse(req_state):
+            return []
+        lead = req_state.lead
+        most = ((req_state.context_tokens if req_state.awaits_handoff else len(lead.tokens)) - 1) // self._size
+        self._extend_keys(req_state, lead, most)
+        return lead.keys[1 : most + 1]
 
     def blocks_needed(self, req_state: RequestState, tokens: int) -> int:
         settings, prompt_tokens = self._settings, len(req_state.request.prompt)
@@ -117,28 +114,29 @@ class KVCacheManager:
         while len(table) < -(-end // self._size) * groups:
             table.append(pool.take())
 
-    def load_from_tiers(self, req_state: RequestState) -> bool:
-        """Returns whether a tier has begun to load more of the prompt than the pool has."""
-        return self._may_reuse(req_state) and any(self.load_from(tier, req_state) for tier in self._tiers)
-
-    def load_from(self, source: KVSource, req_state: RequestState) -> bool:
-        """Gives a source blocks to fill with what it holds of the rest of the prompt. Returns whether it holds any."""
+    def begin_load(self, req_state: RequestState, end: int) -> KVLoad:
+        """Takes blocks for the prompt's logical blocks up to `end`, for a KV source to fill."""
         lead, groups = req_state.lead, self._layout.groups
-        first = len(lead.blocks) // groups
-        end = source.lookup(req_state.request.id, lead.keys[1 : (len(lead.tokens) - 1) // self._size + 1], first)
-        position = self._next_position(req_state, end)
-        if end <= first or position < req_state.request.source_tokens:
-            return False
+        first, position = len(lead.blocks) // groups, self._next_position(req_state, end)
         self._release_expired(lead, position)
         lead.blocks += [NO_BLOCK] * ((end - first) * groups)
-        entries = self._layout.entries_read(first, end, position)
-        for entry in entries:
-            lead.blocks[entry] = self.pool.take()
+        entries, blocks = self._layout.entries_to_load(first, end, position), []
+        for index, group in entries:
+            if group < groups:
+                blocks.append(self.pool.take())
+                lead.blocks[index * groups + group] = blocks[-1]
+        if self.states and len(blocks) < len(entries):
+            blocks += self.states.blocks_to_load(req_state, position)
         req_state.reservation.hold(Holder.LOAD)
-        blocks = [lead.blocks[entry] for entry in entries]
-        state = self.states.blocks_to_load(req_state, position) if self.states and end * self._size >= position else []
-        source.load(KVLoad(req_state.request.id, range(first, end), blocks, entries, req_state.reservation, state))
-        return True
+        return KVLoad(range(first, end), blocks, entries, req_state.reservation)
+
+    def accept_load(self, req_state: RequestState, end: int) -> None:
+        """Records that a cached prefix has been loaded up to this logical block, and caches it in the pool."""
+        lead = req_state.lead
+        self.advance(req_state, lead, end * self._size)
+        self._note_hit_end(lead, end)
+        if self.states and lead.state and self._may_cache(req_state):
+            self.states.snapshots.add(lead.keys[end], lead.state.blocks, is_speculative=False)
 
     def advance(self, req_state: RequestState, sequence: Sequence, computed: int, is_draft: bool = False) -> None:
         """Records that the sequence's KV up to `computed` is in place and can be trusted, and caches it.
@@ -147,9 +145,11 @@ class KVCacheManager:
         """
         if (first := sequence.computed // self._size) < (end := computed // self._size):
             self._publish(req_state, sequence, first, end)
+            for tier in self.tiers if self._may_cache(req_state) else ():
+                tier.keep(sequence.keys[first + 1 : end + 1], is_whole=False)
         self._move_on(sequence, computed)
         if self.states and not is_draft:
-            self.states.publish(req_state, sequence, computed)
+            self.states.publish(req_state, sequence, computed, self._may_cache(req_state))
         if sequence is req_state.trunk and computed == len(sequence.tokens) and req_state.phase is not Phase.CONTEXT:
             for branch in req_state.sequences:
                 self.fork(req_state, sequence, branch)
@@ -177,6 +177,10 @@ class KVCacheManager:
         for sequence in sequences:
             whole = sequence.computed // self._size
             self._publish(req_state, sequence, 0, whole)
+            for end in likely_hit_ends(sequence.computed + 1, self._size) if whole else ():
+                self._note_hit_end(sequence, end)
+            for tier in self.tiers if whole else ():
+                tier.keep(sequence.keys[1 : whole + 1], is_whole=True)
             keys += sequence.keys[1 : whole + 1]
             rest = sequence.tokens[whole * self._size : sequence.computed]
             if rest and self._reuses_partial_blocks:
@@ -200,16 +204,11 @@ class KVCacheManager:
         return self._settings.reuses_blocks and not req_state.scores_prompt
 
     def _find(self, req_state: RequestState) -> list[list[int]]:
-        """Returns the blocks of each logical block in the longest usable hit. The last token is always computed."""
-        if not self._may_reuse(req_state):
-            return []
-        layout, lead = self._layout, req_state.lead
-        tokens = req_state.context_tokens if req_state.awaits_handoff else len(lead.tokens)
-        most = (tokens - 1) // self._size
-        self._extend_keys(req_state, lead, most)
+        """Returns the blocks of each logical block in the longest usable hit in the pool."""
+        layout = self._layout
         found: list[list[int]] = []
         usable, complete_from = 0, dict.fromkeys(layout.expiring, 0)
-        for key in lead.keys[1 : most + 1]:
+        for key in self.reusable_keys(req_state):
             cached = self.index.by_key.get(key)
             blocks = cached.blocks if cached else [NO_BLOCK] * layout.groups
             if NO_BLOCK in blocks[: layout.full_groups]:
@@ -221,9 +220,8 @@ class KVCacheManager:
             position = self._next_position(req_state, len(found))
             if all(first <= spec.first_block_read(position, self._size) for spec, first in complete_from.items()):
                 req_state.known_tokens = len(found) * self._size
-                if (
-                    not self.states or req_state.awaits_handoff or self.has_hit(key)
-                ):  # a handoff brings the state with it
+                # A handoff brings the state with it.
+                if not self.states or req_state.awaits_handoff or key in self.states.snapshots.by_key:
                     usable = len(found)
         return found[:usable]
 
@@ -243,8 +241,13 @@ class KVCacheManager:
             self.pool.share(lead.blocks[entry])
             if group < layout.full_groups:
                 req_state.reservation.pin(lead.blocks[entry])
+        self._note_hit_end(lead, len(found))
         if self.states and not req_state.awaits_handoff:
             self.states.start_from(req_state, lead, self.states.snapshots.use(lead.keys[len(found)]), lead.computed)
+
+    def _note_hit_end(self, sequence: Sequence, logical_blocks: int) -> None:
+        if not self.states:
+            self.index.add_routing_key(sequence.keys[logical_blocks])
 
     def _move_on(self, sequence: Sequence, computed: int) -> None:
         self._release_expired(sequence, computed)
@@ -264,10 +267,13 @@ class KVCacheManager:
         if not self._may_cache(req_state):
             return
         self._extend_keys(req_state, sequence, end)
+        prompt_ends = likely_hit_ends(len(req_state.request.prompt), self._size)
         for index in range(first, end):
             start, blocks = index * self._size, self._blocks_at(sequence, index)
             tokens = sequence.tokens[start : start + self._size]
             self.index.add(sequence.keys[index], sequence.keys[index + 1], tokens, blocks)
+            if index + 1 in prompt_ends or is_checkpoint(index + 1, self._size):
+                self._note_hit_end(sequence, index + 1)
             if start + self._size <= len(req_state.request.prompt):
                 for block in blocks[: self._layout.full_groups]:
                     req_state.reservation.pin(block)

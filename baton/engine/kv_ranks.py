@@ -5,6 +5,9 @@ from collections.abc import Callable
 from baton.engine.kv_cache_manager import KVCacheManager
 from baton.engine.request_state import RequestState
 from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.routing_keys import RoutingKeys
+from baton.kv_cache.store import Copier, Store
+from baton.kv_cache.tier import Tier
 from baton.runner.settings import EngineSettings
 
 _REQUESTS_A_HIT = 8  # how many more requests a rank may have, and still get one whose whole prompt it has cached
@@ -17,6 +20,11 @@ class KVRanks:
         ranks = range(settings.parallel.kv_ranks)
         self.managers = [KVCacheManager(settings, layout, copy_block, rank) for rank in ranks]
         self.pools = [manager.pool for manager in self.managers]
+        self.tiers: list[Tier] = []  # of all the pools
+        self.shared_store: Store | None = None  # routers hear of its keys from just one of the workers that use it
+        self.routing_keys = RoutingKeys()
+        for manager in self.managers:
+            manager.watch_routing_keys(self.routing_keys.note)
 
     def of(self, req_state: RequestState) -> KVCacheManager:
         return self.managers[req_state.kv_rank]
@@ -37,14 +45,31 @@ class KVRanks:
                 return True
         return False
 
-    def watch_hits(self, listener: Callable[[bytes, bool], None]) -> None:
-        """Tells `listener` of each key at which a hit can now end in some pool, or can now end in none."""
+    def add_tier(self, stores: list[Store], copier: Copier) -> None:
+        """Adds a tier, with a store for each pool. They may all be the same one."""
+        for manager, store in zip(self.managers, stores, strict=True):
+            manager.add_tier(store, copier)
+            self.tiers.append(manager.tiers[-1])
+        for store in dict.fromkeys(stores):
+            if store.identity:
+                self.shared_store = store
+            else:
+                store.listeners.append(self.routing_keys.note)
 
-        def on_change(key: bytes, is_cached: bool) -> None:
-            listener(key, is_cached or any(manager.has_hit(key) for manager in self.managers))
+    def clear(self, then: Callable[[str | None], None]) -> None:
+        """Empties the prefix cache and every tier. `then` is told what prevented that, if anything did."""
+        problems: list[str | None] = []
+
+        def on_cleared(problem: str | None) -> None:
+            problems.append(problem)
+            if len(problems) > len(self.tiers):
+                then(next(filter(None, problems), None))
 
         for manager in self.managers:
-            manager.watch_hits(on_change if len(self.managers) > 1 else listener)
+            manager.index.clear()
+        for tier in self.tiers:
+            tier.clear(on_cleared)
+        on_cleared(None)
 
     @property
     def reserved_blocks(self) -> int:

@@ -33,11 +33,13 @@ class EngineLoop:
     clock: Callable[[], float]
 
     def turn(self) -> None:
-        """Admits requests, gives the model every step that can be planned, and sends reports while it computes."""
+        """Admits requests, gives the model every step that can be planned, and reports and saves while it computes."""
         core = self.core
         core.admit(self.clock())
         self.run_steps(iter(core.engine.plan, []))
         core.send_reports()
+        for tier in core.engine.kv.tiers:
+            tier.save()
 
     def apply(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput]) -> None:
         self.core.apply(chunks, outputs, self.clock())
@@ -51,7 +53,7 @@ class LocalCore:
     deliver: Callable[[Outcome], None]
 
     def admit(self, now: float) -> None:
-        self.engine.scheduler.admit()
+        self.engine.admit(now)
 
     def apply(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
         self.engine.apply(chunks, outputs)

@@ -9,7 +9,7 @@ from baton.engine.beams import BeamSearch
 from baton.engine.processors import LogitsProcessor
 from baton.grammars.interface import Grammar
 from baton.kv_cache.block_pool import Reservation
-from baton.protocol.request import Generated, Outcome, Request, Terms
+from baton.protocol.request import CacheLoad, Generated, Outcome, Request, Terms
 
 
 class Phase(Enum):
@@ -86,6 +86,8 @@ class RequestState:
     snapshot_blocks: int = 0  # of its reservation, for pending snapshots
     has_begun: bool = False  # to compute, in this reservation
     cached_tokens: int | None = None  # of the prompt, when it first began
+    cache_loads: list[CacheLoad] = field(default_factory=list)
+    failed_loads: int = 0
     is_cacheable: bool = True
     is_head: bool = False  # the start of another worker's prompt, so its token is no part of an answer
     grammar: Future[Grammar] | None = None

@@ -4,6 +4,9 @@
 request of the best priority is never preempted, so some request always gets on.
 """
 
+from functools import partial
+
+from baton.engine.cache_loader import CacheLoader
 from baton.engine.chunk_budget import ChunkBudget, Pacing
 from baton.engine.fair_queue import FairQueue
 from baton.engine.kv_ranks import KVRanks
@@ -17,10 +20,10 @@ _Work = list[tuple[RequestState, Sequence]]
 class Scheduler:
     """Admission reserves what a request needs now if the settings overcommit, and otherwise all that it can need."""
 
-    def __init__(self, kv: KVRanks, settings: EngineSettings, pacing: Pacing | None) -> None:
+    def __init__(self, kv: KVRanks, loader: CacheLoader, settings: EngineSettings, pacing: Pacing | None) -> None:
         self.preemptions = 0
         self._pacing = pacing
-        self._kv = kv
+        self._kv, self._loader = kv, loader
         self._overcommits = settings.overcommits
         self._max_num_tokens = settings.max_num_tokens
         # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
@@ -50,7 +53,8 @@ class Scheduler:
                 self._queue.serve(req_state)
             self._admitted[req_state] = req_state.width
             self._batch_slots_taken += req_state.width
-            awaits_kv = req_state.phase is Phase.GENERATION or self._kv.of(req_state).load_from_tiers(req_state)
+            on_loaded = partial(self._on_loaded, req_state)
+            awaits_kv = req_state.phase is Phase.GENERATION or self._loader.begin(req_state, on_loaded)
             req_state.move_to(RequestStatus.RECEIVING if awaits_kv else RequestStatus.RUNNING)
             admitted.append(req_state)
         return admitted
@@ -192,6 +196,12 @@ class Scheduler:
         if req_state.status is not RequestStatus.WAITING:
             self._evict(req_state)
         req_state.move_to(RequestStatus.DONE)
+
+    def _on_loaded(self, req_state: RequestState, is_intact: bool) -> None:
+        if is_intact:
+            req_state.move_to(RequestStatus.RUNNING)
+        else:
+            self.start_over(req_state)
 
     def _share_of_one_stage(self, work: _Work) -> _Work:
         """Keeps one stage's share of the decodes. A pipeline runs a step in each stage, each with other requests."""

@@ -7,10 +7,8 @@ from baton.kv_cache.block_pool import BlockPool
 from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.prefix_index import PrefixIndex
 from baton.kv_cache.snapshots import StateSnapshots
+from baton.protocol.prefix_keys import UNSURE_TOKENS
 from baton.runner.settings import EngineSettings
-
-# A chat's next turn may differ in the last tokens of a prompt or an answer: templates drop `<think>`, and trim spaces.
-_UNSURE_TOKENS = 8
 
 
 class StateManager:
@@ -54,17 +52,18 @@ class StateManager:
                 table += [self._pool.take() for _ in range(self.snapshot_blocks)]
                 req_state.snapshot_blocks += self.snapshot_blocks
 
-    def publish(self, req_state: RequestState, sequence: Sequence, settled: int) -> None:
+    def publish(self, req_state: RequestState, sequence: Sequence, settled: int, may_cache: bool) -> None:
         """Caches the snapshots that a pass has written. In an answer, each replaces the one before it."""
         state = _state_of(sequence)
         for position in sorted(position for position in state.pending if position <= settled):
             is_in_answer = position > len(req_state.request.prompt)
             is_speculative = not is_in_answer and position not in self._likely_positions(req_state)
-            key = sequence.keys[position // self._size]
-            if self.snapshots.add(key, state.pending[position], is_speculative) and is_in_answer:
-                state.in_answer.append(position)
+            if may_cache:  # not after a reset of the cache
+                key = sequence.keys[position // self._size]
+                if self.snapshots.add(key, state.pending[position], is_speculative) and is_in_answer:
+                    state.in_answer.append(position)
             self._release(req_state, state.pending.pop(position))
-        while len(state.in_answer) > 1 and settled >= state.in_answer[1] + _UNSURE_TOKENS:
+        while len(state.in_answer) > 1 and settled >= state.in_answer[1] + UNSURE_TOKENS:
             self.snapshots.drop(sequence.keys[state.in_answer.pop(0) // self._size])
 
     def drop(self, req_state: RequestState, sequence: Sequence) -> None:
@@ -87,7 +86,7 @@ class StateManager:
 
     def _likely_positions(self, req_state: RequestState) -> list[int]:
         """Returns the end of the prompt, and the place where it parts from the prompts that were cached before."""
-        return [(len(req_state.request.prompt) - _UNSURE_TOKENS) // self._size * self._size, req_state.known_tokens]
+        return [(len(req_state.request.prompt) - UNSURE_TOKENS) // self._size * self._size, req_state.known_tokens]
 
     def _release(self, req_state: RequestState, table: list[int]) -> None:
         req_state.reservation.drop_table(table)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -11,10 +11,9 @@ from baton.engine.request_state import Phase, RequestState, RequestStatus
 from baton.errors import printable
 from baton.kv_cache.source import KVLoad
 from baton.protocol import messages as m
-from baton.transfer.interface import Read, Transceiver
+from baton.transfer.interface import Read, Transceiver, read_of
 
 _log = logging.getLogger(__name__)
-_RENEWALS_PER_LEASE = 4
 
 
 class HandoffStage(Enum):
@@ -39,7 +38,6 @@ class Handoff:
     stage: HandoffStage = HandoffStage.PULLING
     source: m.Peer | None = None  # from the first offer on
     next_block: int = 0  # those before it were cached here, or have been offered
-    offer: m.Offer = field(init=False)  # the latest
     pulled_blocks: int = 0
     first_tokens: m.Decode | None = None
     reads: set[Read] = field(default_factory=set)
@@ -65,7 +63,7 @@ class Handoff:
 
 @dataclass(eq=False)
 class GenerationPhase:
-    """Pulls each prompt's KV from its context worker, which it presents to the engine as a `KVSource`.
+    """Pulls each prompt's KV from its context worker.
 
     The KV is used only once the context worker has confirmed its lease. After any failure, the prompt is recomputed.
     """
@@ -104,40 +102,35 @@ class GenerationPhase:
         if handoff.req_state.status is not RequestStatus.RECEIVING:
             return
         if handoff.source is None:
-            handoff.source, handoff.renew_seconds = source, offer.lease_seconds / _RENEWALS_PER_LEASE
+            handoff.source, handoff.renew_seconds = source, offer.lease_seconds / m.RENEWALS_PER_LEASE
             handoff.renew_at = now + handoff.renew_seconds
         if not offer.first == handoff.next_block < offer.end <= handoff.prompt_blocks:
             self._fail(handoff, "an offer went missing")
             return
-        handoff.offer, handoff.next_block = offer, offer.end
+        handoff.next_block = offer.end
         was_reading = bool(handoff.reads)
-        self._engine.kv.of(handoff.req_state).load_from(self, handoff.req_state)
+        self._pull(handoff, handoff.source, offer)
         if handoff.reads and not was_reading:
             handoff.first_read_at, handoff.last_read_at = min(handoff.first_read_at, now), now
             handoff.deadline = now + self._timeout_seconds
 
-    def lookup(self, request_id: str, keys: Sequence[bytes], first: int) -> int:
-        return self.handoffs[request_id].offer.end
-
-    def load(self, load: KVLoad) -> None:
-        handoff = self.handoffs[load.request_id]
-        offered, targets, paged_groups = handoff.offer.blocks, load.blocks + load.state, self._engine.layout.groups
-        if handoff.source and len(offered) == len(targets) > 0:
-            groups = [entry % paged_groups for entry in load.entries] + [paged_groups] * len(load.state)
-            read = Read(handoff.source, offered, targets, handoff.id, groups)
+    def _pull(self, handoff: Handoff, source: m.Peer, offer: m.Offer) -> None:
+        load = self._engine.kv.of(handoff.req_state).begin_load(handoff.req_state, offer.end)
+        if len(offer.blocks) == len(load.blocks) > 0:
+            read = read_of(source, offer, load, self._engine.layout)
             handoff.reads.add(read)
-            handoff.pulled_blocks += len(offered)
+            handoff.pulled_blocks += len(offer.blocks)
             self._reads[read] = handoff, load
             self._transceiver.start(read)
             return
-        self._engine.end_load(load)
-        if offered or targets:  # with neither, all of the offer is behind the window
-            self._fail(handoff, f"it offered {len(offered)} blocks for {len(targets)}")
+        load.end()
+        if offer.blocks or load.blocks:  # with neither, all of the offer is behind the window
+            self._fail(handoff, f"it offered {len(offer.blocks)} blocks for {len(load.blocks)}")
 
     def on_read_end(self, read: Read, error: str | None, now: float) -> None:
         handoff, load = self._reads.pop(read)
         handoff.reads.remove(read)
-        self._engine.end_load(load, error)
+        load.end()
         if not handoff.reads:
             handoff.read_seconds, handoff.last_read_at = handoff.read_seconds + now - handoff.last_read_at, now
         if not handoff.is_open:
@@ -160,7 +153,7 @@ class GenerationPhase:
         elif handoff.stage is HandoffStage.CONFIRMING and sender == handoff.source.id:
             handoff.move_to(HandoffStage.CONFIRMED)
             self.blocks_received += handoff.pulled_blocks
-            handoff.req_state.is_cacheable = handoff.source.numerics_id == self._numerics_id
+            handoff.req_state.is_cacheable &= handoff.source.numerics_id == self._numerics_id
             self._hand_to_engine(handoff)
 
     def on_first_tokens(self, message: m.Decode) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
+_SLAB_BYTES = 1 << 30
 CopyLines = Callable[[torch.Tensor, Sequence[int], torch.Tensor, Sequence[int]], None]
 
 
@@ -12,7 +14,7 @@ class StagedPool:
     """A `PoolMemory` that copies on a CUDA stream of its own, so that it neither waits for a step nor holds one up.
 
     The streams need no ordering. A step has ended on the card before its blocks are offered or freed,
-    and `read` and `write` have ended on the card before they return.
+    and each copy has ended on the card before its method returns.
     """
 
     is_staged = True
@@ -39,14 +41,38 @@ class StagedPool:
                 self._copy_lines(on_card, range(len(blocks)), self._data, blocks)
         return is_whole
 
+    def host_buffers(self, count: int) -> list[np.ndarray]:
+        """Allocates in slabs, since torch rounds each pinned allocation up to a power of two."""
+        each, buffers = max(1, _SLAB_BYTES // self.block_bytes), list[np.ndarray]()
+        with self._on_stream():
+            for first in range(0, count, each):
+                shape = min(each, count - first), self.block_bytes
+                buffers.extend(torch.empty(shape, dtype=torch.uint8, pin_memory=self._data.is_cuda).numpy())
+        return buffers
+
+    def copy_out(self, blocks: Sequence[int], buffers: Sequence[np.ndarray]) -> None:
+        with self._on_stream():
+            for block, buffer in zip(blocks, buffers, strict=True):
+                torch.from_numpy(buffer).copy_(self._data[block], non_blocking=True)
+
+    def copy_in(self, buffers: Sequence[np.ndarray], blocks: Sequence[int]) -> None:
+        with self._on_stream():
+            for block, buffer in zip(blocks, buffers, strict=True):
+                self._data[block].copy_(torch.from_numpy(buffer), non_blocking=True)
+
     @contextlib.contextmanager
-    def _staging(self, count: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _on_stream(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._stream is not None:
                 # Leaving a stream selects the thread's earlier card, card 0 at first, and so makes a context on it.
                 stack.enter_context(torch.cuda.device(self._stream.device))
                 stack.enter_context(torch.cuda.stream(self._stream))
                 stack.callback(self._stream.synchronize)
+            yield
+
+    @contextlib.contextmanager
+    def _staging(self, count: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        with self._on_stream():
             if count > len(self._pinned):
                 self._on_card = self._data.new_empty(count, self.block_bytes)
                 self._pinned = torch.empty(count, self.block_bytes, dtype=torch.uint8, pin_memory=self._data.is_cuda)

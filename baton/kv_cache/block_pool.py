@@ -79,6 +79,8 @@ class BlockPool:
         self.reserved = 0  # never less than the blocks held, so `take` cannot fail within a reservation
         self.on_evict: Callable[[int], None] = lambda block: None
         self.cached: set[int] = set()
+        self.uncachings: Counter[int] = Counter()  # by block. While its count stands, a cached block is not written
+        self.takes = 0
         self._references: Counter[int] = Counter()
         self._pins: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by no one; oldest first
@@ -101,8 +103,14 @@ class BlockPool:
     def requests(self) -> int:
         return len(self._reservations)
 
+    @property
+    def available(self) -> int:
+        """How many calls of `take` come before a block that is released now is evicted."""
+        return self.limit - len(self._references)
+
     def take(self) -> int:
         """Returns the lowest free block, so that memory already touched is used again and neighbours stay together."""
+        self.takes += 1
         if self._free:
             block = heapq.heappop(self._free)
         elif self.touched < (self.limit if self._idle else self.total):
@@ -110,7 +118,7 @@ class BlockPool:
             self.touched += 1
         else:
             block, _ = self._idle.popitem(last=False)
-            self.cached.remove(block)
+            self.uncache(block)
             self.on_evict(block)
         self._references[block] = 1
         return block
@@ -137,6 +145,7 @@ class BlockPool:
 
     def uncache(self, block: int) -> None:
         self.cached.remove(block)
+        self.uncachings[block] += 1
         if block in self._idle:
             del self._idle[block]
             heapq.heappush(self._free, block)

@@ -121,6 +121,12 @@ class KVLayout:
             if index >= oldest[group]
         ]
 
+    def entries_to_load(self, first: int, end: int, position: int) -> list[tuple[int, int]]:
+        """The same as (logical block, group), and then any state at `position`, whose blocks count as more groups."""
+        entries = [divmod(entry, self.groups) for entry in self.entries_read(first, end, position)]
+        state_blocks = self.state_blocks() if end * self.tokens_per_block >= position else 0
+        return entries + [(end - 1, self.groups + piece) for piece in range(state_blocks)]
+
     def blocks_needed(
         self, tokens: int, chunk_tokens: int, branches: int = 1, shared_tokens: int = 0, draft_tokens: int = 0
     ) -> int:

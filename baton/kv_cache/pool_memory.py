@@ -20,6 +20,15 @@ class PoolMemory(Protocol):
     def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
         """Lets `fill` write the blocks' bytes, and returns whether it had them all. The writes have ended by then."""
 
+    # A cache tier's side. Several threads may call these at once, with any blocks.
+
+    def host_buffers(self, count: int) -> list[np.ndarray]:
+        """Allocates buffers of one block each, in the host memory that this pool copies fastest."""
+
+    def copy_out(self, blocks: Sequence[int], buffers: Sequence[np.ndarray]) -> None: ...
+
+    def copy_in(self, buffers: Sequence[np.ndarray], blocks: Sequence[int]) -> None: ...
+
 
 class HostPool:
     gpu: int | None = None
@@ -36,3 +45,14 @@ class HostPool:
 
     def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
         return fill(self.read(blocks))
+
+    def host_buffers(self, count: int) -> list[np.ndarray]:
+        return list(np.empty((count, self.block_bytes), np.uint8))
+
+    def copy_out(self, blocks: Sequence[int], buffers: Sequence[np.ndarray]) -> None:
+        for block, buffer in zip(blocks, buffers, strict=True):
+            buffer[:] = self._data[block]
+
+    def copy_in(self, buffers: Sequence[np.ndarray], blocks: Sequence[int]) -> None:
+        for block, buffer in zip(blocks, buffers, strict=True):
+            self._data[block] = buffer

@@ -21,12 +21,14 @@ class CachedBlock:
     tokens: tuple[int, ...]
     blocks: list[int]
     prompts: int = 0  # remembered prompts that run through it
+    is_routing_key: bool = False  # routers are told of it
 
 
 class PrefixIndex:
     def __init__(self, pool: BlockPool, max_prompts: int | None) -> None:
         self.by_key: dict[bytes, CachedBlock] = {}
         self.listeners: list[Callable[[CachedBlock, bool], None]] = []  # told of each block that comes or goes
+        self.on_routing_key: Callable[[bytes, bool], None] = lambda key, is_cached: None
         self._pool = pool
         self._max_prompts = max_prompts
         self._children: dict[bytes, list[CachedBlock]] = {}  # sorted by their tokens
@@ -50,6 +52,18 @@ class PrefixIndex:
                 self._pool.cached.add(block)
         for listener in self.listeners if is_new else ():
             listener(cached, True)
+
+    def add_routing_key(self, key: bytes) -> None:
+        if (cached := self.by_key.get(key)) and not cached.is_routing_key:
+            cached.is_routing_key = True
+            self.on_routing_key(key, True)
+
+    def clear(self) -> None:
+        """Forgets every block. Those that requests hold stay theirs."""
+        self._prompts.clear()
+        for block in list(self._by_block):
+            self._pool.uncache(block)
+            self._forget(block)
 
     def closest_child(self, parent: bytes, tokens: Sequence[int]) -> tuple[int, list[int]]:
         """Returns how many of `tokens` the best cached child of `parent` begins with, and that child's blocks."""
@@ -85,6 +99,8 @@ class PrefixIndex:
                 del self._children[cached.parent]
             for listener in self.listeners:
                 listener(cached, False)
+            if cached.is_routing_key:
+                self.on_routing_key(cached.key, False)
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -41,6 +41,9 @@ class StateSnapshots:
             self.drop(next(iter(self._speculative or self._likely)))
         return is_new
 
+    def is_likely(self, key: bytes) -> bool:
+        return key in self._likely
+
     def use(self, key: bytes) -> list[int]:
         self._speculative.pop(key, None)
         self._likely[key] = None

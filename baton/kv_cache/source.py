@@ -1,37 +1,72 @@
-"""KV sources: places outside a worker's pool from which its blocks can be filled."""
+"""KV sources: places outside a worker's pool from which a prompt's cached blocks can be filled."""
 
-from collections.abc import Sequence
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.kv_cache.block_pool import Reservation
+from baton.kv_cache.block_pool import Holder, Reservation
+from baton.protocol.request import Request
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class KVLoad:
-    """Blocks that a source is to fill. They stay out of the pool until the load ends, even if the request does."""
+    """Blocks that are to be filled. They stay out of the pool until the load ends, even if the request does."""
 
-    request_id: str
     logical_blocks: range
-    blocks: list[int]  # in this worker's pool, without those behind a sliding window
-    entries: list[int]  # each block's index in the block table: `logical block * groups + group`
+    blocks: list[int]  # in this worker's pool: those that the next token reads
+    entries: list[tuple[int, int]]  # what each is to hold, as `KVLayout.entries_to_load` lists them
     reservation: Reservation
-    state: list[int]  # for the recurrent state after the last of these tokens, if the model has one
+
+    def end(self) -> None:
+        """Says that nothing more will be written to the blocks."""
+        self.reservation.release(Holder.LOAD)
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch:
+    """Asks a source for a request's logical blocks from `first` on."""
+
+    request: Request
+    tokens: list[int]  # its prompt, and any tokens that it had generated
+    keys: Sequence[bytes]  # of the logical blocks that may be reused
+    first: int
+    end: int  # as `lookup` gave it
+    # Takes blocks for the logical blocks up to an end. Returns None if they are of no use, or no longer wanted.
+    allocate: Callable[[int], KVLoad | None]
+    # Called once, on the engine's loop, when the source writes no more. Its argument says whether all went well.
+    finish: Callable[[bool], None]
+
+
+class Faults:
+    """Counts one source's faults by kind, and logs the first of each."""
+
+    def __init__(self, source: str) -> None:
+        self.counts: Counter[str] = Counter()
+        self._source = source
+
+    def add(self, kind: str, detail: str) -> None:
+        self.counts[kind] += 1
+        if self.counts[kind] == 1:
+            _log.warning(
+                "%s cache fault (%s): %s; later ones of this kind are only counted", self._source, kind, detail
+            )
 
 
 class KVSource(Protocol):
-    """Another worker's pool, or a tier such as host memory. The engine's loop calls it, so no method may block."""
+    """Another worker, or a tier such as host memory. The engine's loop calls it, so no method may block."""
+
+    name: str
+    faults: Faults
 
     def lookup(self, request_id: str, keys: Sequence[bytes], first: int) -> int:
-        """Returns the end of the run of logical blocks that the source holds, from `first` on.
+        """Returns the end of the logical blocks that the source holds from `first` on, with any state after them."""
 
-        `keys` are the prefix keys of the request's logical blocks, as far as they may be reused. For a model with a
-        recurrent state, the run must end where the source has a snapshot of it.
-        """
+    def load(self, fetch: Fetch) -> None:
+        """Begins a fetch. After one fails, `lookup` must not offer the same blocks again."""
 
-    def load(self, load: KVLoad) -> None:
-        """Begins to fill the blocks.
-
-        Once it writes no more, the source calls `Engine.end_load` from the engine's loop. After a failure it must stop
-        claiming those keys.
-        """
+    def abandon(self, fetch: Fetch) -> None:
+        """Finishes a fetch as soon as its writes can be stopped."""

@@ -12,6 +12,7 @@ from baton.errors import printable
 from baton.observe.records import RequestRecord, record_of
 from baton.observe.request_log import RequestLog
 from baton.protocol.histogram import Histogram
+from baton.protocol.request import POOL
 from baton.router.admission import RequestSlots
 from baton.router.connections import WorkerConnections
 from baton.router.lifecycle import LifecycleListener
@@ -55,7 +56,7 @@ class Observer(LifecycleListener):
         if record.output_tokens:
             self.prompt_tokens += record.prompt_tokens
             self.cached_tokens += record.cached_tokens
-            self.queue_times.add(record.spans[0].end)
+            self.queue_times.add(record.queue_time)
         if record.state in ("stop", "length"):
             self.latencies.add(record.latency)
         if self._tracer:
@@ -78,8 +79,10 @@ class Observer(LifecycleListener):
 def _in_words(record: RequestRecord) -> str:
     workers = " then ".join(dict.fromkeys(filter(None, (record.ctx_server, record.gen_server)))) or "no worker"
     first = "" if record.time_to_first_token is None else f", the first after {record.time_to_first_token:.3f} s"
+    tiers = "".join(f", {count} from {tier}" for tier, count in record.cached_tokens_by_tier.items() if tier != POOL)
     return (
-        f"{record.prompt_tokens} prompt tokens ({record.cached_tokens} cached), {record.output_tokens} output tokens "
+        f"{record.prompt_tokens} prompt tokens ({record.cached_tokens} cached{tiers}), "
+        f"{record.output_tokens} output tokens "
         f"in {record.latency:.3f} s{first}, on {workers}"
     )
 
@@ -117,5 +120,5 @@ def _worker(session: Session) -> dict[str, Any]:
         "is_encrypted": worker.peer.is_encrypted,
         "is_draining": worker.is_draining,
         "max_batch_size": worker.limits.max_batch_size,
-        **msgspec.structs.asdict(session.load),
+        **msgspec.to_builtins(session.load),
     }

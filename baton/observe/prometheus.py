@@ -38,6 +38,15 @@ _WORKER_COUNTERS = {
     "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),
     "bad_frames": ("bad_frames", "Frames dropped."),
 }
+# By metric name: its kind, the field of `SourceLoad`, and the help text.
+_TIER_METRICS = {
+    "hit_tokens": (Counter, "hit_tokens", "Cached tokens, by where they were found."),
+    "loaded_bytes": (Counter, "loaded_bytes", "Bytes of cached KV loaded into the pool."),
+    "saved_blocks": (Counter, "saved_blocks", "Blocks saved in a tier."),
+    "skipped_blocks": (Counter, "skipped_blocks", "Blocks that were evicted, or met a fault, before they were saved."),
+    "used_bytes": (Gauge, "used_bytes", "Bytes of a tier that this worker can load."),
+    "max_bytes": (Gauge, "max_bytes", "The size of a tier."),
+}
 _WORKER_RATIOS = {
     "kv_cache_utilization": ("used_blocks", "total_blocks", "The share of the KV pool that is reserved."),
     "kv_cache_hit_rate": ("prefix_cache_hits", "prefix_cache_queries", "Hits over queries, since the start."),
@@ -88,10 +97,20 @@ class MetricsSnapshot(Collector):
         for name, (key, meaning) in _WORKER_HISTOGRAMS.items():
             histograms = {worker: getattr(timings, key) for worker, timings in self._timings.items()}
             yield self._family(Buckets, f"worker_{name}", meaning, ["worker"], histograms)
+        yield from self._tier_metrics()
 
         tokens = dict(_expert_tokens(self._expert_loads))
         meaning = "Tokens that were routed to an expert."
         yield self._family(Counter, "worker_expert_tokens", meaning, ["worker", "layer", "expert"], tokens)
+
+    def _tier_metrics(self) -> Iterator[Metric]:
+        tiers = {(*key, tier): each for key, load in self._loads.items() for tier, each in load.cache_tiers.items()}
+        for name, (kind, key, meaning) in _TIER_METRICS.items():
+            values = {labels: getattr(each, key) for labels, each in tiers.items()}
+            yield self._family(kind, f"worker_cache_tier_{name}", meaning, ["worker", "tier"], values)
+        faults = {(*labels, kind): count for labels, each in tiers.items() for kind, count in each.faults.items()}
+        meaning = "Blocks and operations that failed, and count as misses."
+        yield self._family(Counter, "worker_cache_tier_faults", meaning, ["worker", "tier", "kind"], faults)
 
     def _request_metrics(self, connections: WorkerConnections, observer: Observer) -> Iterator[Metric]:
         latencies = connections.lifecycle.latencies

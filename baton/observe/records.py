@@ -1,5 +1,7 @@
 """A request's statistics, as `/perf_metrics` and `/request_stats` give them."""
 
+from itertools import takewhile
+
 from msgspec import Struct, structs
 
 from baton.router.state import RequestStage, RoutedRequest
@@ -15,6 +17,7 @@ class RequestRecord(Struct, gc=False):
     gen_server: str | None
     prompt_tokens: int
     cached_tokens: int
+    cached_tokens_by_tier: dict[str, int]  # pool, host, disk or peer
     output_tokens: int
     draft_tokens: int
     accepted_draft_tokens: int
@@ -28,6 +31,12 @@ class RequestRecord(Struct, gc=False):
     recomputes: int
     spans: list[TimelineSpan]  # in seconds after the request's arrival
     decisions: list[Decision]  # likewise
+
+    @property
+    def queue_time(self) -> float:
+        """The seconds from its arrival to its first step, which include any load of a cached prefix."""
+        waits = takewhile(lambda span: span.name in ("queued", "load"), self.spans)
+        return max((span.end for span in waits), default=0.0)
 
 
 def record_of(routed: RoutedRequest, now: float, unix_now: float) -> RequestRecord:
@@ -44,6 +53,7 @@ def record_of(routed: RoutedRequest, now: float, unix_now: float) -> RequestReco
         gen_server=last.generation if last else None,
         prompt_tokens=request.source_tokens or len(request.prompt),
         cached_tokens=timeline.cached_tokens,
+        cached_tokens_by_tier=timeline.cached_tokens_by_tier,
         output_tokens=timeline.output_tokens,
         draft_tokens=timeline.draft_tokens,
         accepted_draft_tokens=timeline.accepted_draft_tokens,

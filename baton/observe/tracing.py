@@ -76,11 +76,12 @@ class Tracer:
             "gen_ai.response.model": self._model_name,
             "gen_ai.usage.prompt_tokens": record.prompt_tokens,
             "gen_ai.usage.completion_tokens": record.output_tokens,
-            "gen_ai.latency.time_in_queue": record.spans[0].end if record.spans else None,
+            "gen_ai.latency.time_in_queue": record.queue_time if record.spans else None,
             "gen_ai.latency.time_to_first_token": record.time_to_first_token,
             "gen_ai.latency.e2e": record.latency,
             "baton.outcome": record.state,
             "baton.cached_tokens": record.cached_tokens,
+            **{f"baton.cached_tokens.{tier}": count for tier, count in record.cached_tokens_by_tier.items()},
             "baton.transfer_bytes": record.transfer_bytes,
             "baton.failovers": record.failovers,
         }

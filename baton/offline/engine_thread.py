@@ -100,10 +100,11 @@ class EngineThread:
     def _wait(self) -> bool:
         """Makes the calls that other threads have queued. Returns false once the engine is to stop."""
         with contextlib.suppress(queue.Empty):
-            self._calls.get(timeout=LONGEST_WAIT_SECONDS if self.engine.is_stepping else None)()
+            is_waiting = self.engine.is_stepping or self.engine.loader.is_loading or self._stopped
+            self._calls.get(timeout=LONGEST_WAIT_SECONDS if is_waiting else None)()
             while True:
                 self._calls.get_nowait()()
-        return not self._stopped
+        return not (self._stopped and self._threaded.has_saved())
 
     def _on_model_error(self, error: Exception) -> None:
         self._calls.put(partial(_raise, error))

@@ -56,6 +56,8 @@ class Deployment:
     workers_per_machine: int
     has_client: bool = False  # the load comes from the router's machine, as that of `baton bench -c` does
     network_bytes_per_second: float | None = None  # of a worker, to other machines
+    host_bytes_per_second: float = 20e9  # between a worker's pool and its host tier
+    disk_bytes_per_second: float = 2e9  # of a machine
 
     def layout(self, context: int, generation: int) -> ClusterLayout:
         settings = copy.deepcopy(self.settings)

@@ -120,10 +120,13 @@ def _needs(needs: MachineNeeds, layout: ClusterLayout) -> Iterator[str]:
     )
     yield (
         f"  Network       {8e-9 * needs.kv_bytes_per_second:,.2f} Gbit/s of KV in all, "
-        f"and {8e-9 * needs.busiest_link_bytes_per_second:,.2f} for a worker of the smaller group"
-        if layout.is_split
+        f"and {8e-9 * needs.busiest_link_bytes_per_second:,.2f} for a worker{' of the smaller group' * layout.is_split}"
+        if needs.kv_bytes_per_second
         else "  Network       no KV moves"
     )
+    if shares := needs.cache_hit_shares:
+        sources = ", ".join(f"{share:.0%} from {source}" for source, share in shares.items())
+        yield f"  Cache hits    {sum(shares.values()):.0%} of the prompts' tokens: {sources}"
     if needs.clusters > 1:
         yield (
             f"Routers cannot keep up with that, however many there are. Divide the workers into {needs.clusters} "

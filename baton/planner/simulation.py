@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,9 +17,10 @@ from baton.evals.load.workloads import REQUESTS, Call, UserSession, Workload
 from baton.planner.costs import Work
 from baton.planner.deployment import ClusterLayout, Deployment
 from baton.planner.machine import Machine
+from baton.planner.tiers import Disk
 from baton.planner.worker import MESSAGE_SECONDS, VOCABULARY, TimedWorker, Usage
 from baton.protocol import messages as m
-from baton.protocol.request import Failure, PromptOutput, Request, Sampling, Token
+from baton.protocol.request import CACHE_SOURCES, Failure, PromptOutput, Request, Sampling, Token
 from baton.router import admission
 from baton.router.registry import Session
 from baton.router.settings import Role
@@ -36,9 +38,16 @@ class Traffic:
     """The work that the router, the workers and the network did in one simulation."""
 
     router_seconds: float = 0.0  # of CPU
-    cache_events: int = 0  # once the caches are full, so that each block that enters one evicts another
+    cache_events: int = 0  # once the caches are full, so that each key that enters one evicts another
+    prompt_tokens: int = 0
     recomputes: int = 0
     usage: dict[Role, Usage] = field(default_factory=lambda: {role: Usage() for role in Role})
+
+    @property
+    def hit_shares(self) -> dict[str, float]:
+        """The share of the prompts' tokens that each source had cached."""
+        hits = sum((usage.hit_tokens for usage in self.usage.values()), Counter[str]())
+        return {source: hits[source] / self.prompt_tokens for source in CACHE_SOURCES if hits[source]}
 
 
 class Simulation(SimulatedCluster):
@@ -48,10 +57,11 @@ class Simulation(SimulatedCluster):
         """Starts the layout. `block_factor` blocks count as one, which makes long prompts quick to simulate."""
         super().__init__(layout.router)
         self.traffic = Traffic()
-        self._deployment, self._layout, self._block_factor = deployment, layout, block_factor
+        self._deployment, self._layout = deployment, layout
         self._machines = [
             Machine(self.clock, deployment.costs) for _ in range(0, layout.workers, deployment.workers_per_machine)
         ]
+        self._disks = [Disk(str(number), deployment.disk_bytes_per_second) for number in range(len(self._machines))]
         self._requests, self._is_ticking = 0, False
         costs = deployment.costs
         self._works = [costs.router, costs.client] if deployment.has_client else [costs.router]
@@ -81,6 +91,7 @@ class Simulation(SimulatedCluster):
     def submit(self, call: Call, deliver: Callable[[Token | PromptOutput | Failure], None]) -> None:
         self._requests += 1
         request = Request(str(self._requests), _PROMPTS.tokens(call), Sampling(call.output_tokens, ignore_eos=True))
+        self.traffic.prompt_tokens += len(request.prompt)
         self._charge(lambda work: work.request + work.prompt_token * len(request.prompt))
         lifecycle, settings, now = self.registry.lifecycle, self._layout.router, self.clock.now
         try:
@@ -104,19 +115,16 @@ class Simulation(SimulatedCluster):
             deliver(*args)
 
     def _join(self, role: Role, engine: EngineSettings) -> None:
-        machine = self._machines[len(self.workers_by_id) % len(self._machines)]
-        usage = self.traffic.usage[role]
-        worker = TimedWorker(
-            self, self._deployment, engine, self._layout.lease_seconds, self._layout.paces_on_request, machine, usage
-        )
+        at, layout = len(self.workers_by_id) % len(self._machines), self._layout
+        uses = self._machines[at], self._disks[at], self.traffic.usage[role]
+        worker = TimedWorker(self, self._deployment, engine, layout.lease_seconds, layout.paces_on_request, *uses)
         name, roles = f"{role}-{worker.id}", frozenset([role])
         link = SimulatedLink(_ROUTER, self, self.registry, worker, name, roles, _on_session_end, self._on_message)
         link.send(m.Hello(_ROUTER))
 
     def _on_message(self, session: Session, message: m.Message, now: float) -> None:
         if isinstance(message, m.Report):
-            if message.cache:
-                self.traffic.cache_events += 2 * self._block_factor * sum(message.cache.values())
+            self.traffic.cache_events += 2 * (sum(message.cache.values()) + sum(message.folder.values()))
             if tokens := len(message.tokens):
                 self._charge(lambda work: work.report + work.token * tokens)
         self.registry.on_message(session, message, now)

@@ -113,6 +113,7 @@ class MachineNeeds(Struct):
     handoff_pairs: int
     kv_bytes_per_second: float
     busiest_link_bytes_per_second: float
+    cache_hit_shares: dict[str, float]  # of the prompts' tokens, by source
 
 
 def needs_of(deployment: Deployment, choice: LayoutChoice, rate: float) -> MachineNeeds:
@@ -138,5 +139,6 @@ def needs_of(deployment: Deployment, choice: LayoutChoice, rate: float) -> Machi
         worker_pairs=layout.workers * (layout.workers - 1),
         handoff_pairs=context * generation,
         kv_bytes_per_second=pulled,
-        busiest_link_bytes_per_second=pulled / max(1, min(context, generation)),
+        busiest_link_bytes_per_second=pulled / min(context or generation, generation),
+        cache_hit_shares=traffic.hit_shares,
     )

@@ -1,5 +1,7 @@
 """The planner's simulated worker: its model only takes time, and its link only counts bytes."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -7,11 +9,14 @@ from typing import Any
 from baton.engine.chunk_budget import Pacing
 from baton.engine.request_state import ChunkOutput, ScheduledChunk
 from baton.engine.step_times import StepTimes
+from baton.kv_cache.host_tier import HostStore
 from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.store import Copy, CopyFaults, Store
 from baton.planner.costs import keys_seen
 from baton.planner.deployment import Deployment
 from baton.planner.machine import Machine
-from baton.protocol.request import Outcome, PromptOutput, Token
+from baton.planner.tiers import Channel, Disk
+from baton.protocol.request import HOST, Outcome, PromptOutput, Token, tokens_by_source
 from baton.runner.settings import EngineSettings
 from baton.simulation import SimulatedCluster, SimulatedWorker
 from baton.transfer.interface import Read
@@ -23,11 +28,12 @@ _CHUNK, _BATCH, _POOL = "max_num_tokens", "max_batch_size", "KV pool"
 
 @dataclass
 class Usage:
-    """How busy all the workers of one role were, and how much KV they pulled."""
+    """How busy all the workers of one role were, how much KV they pulled, and what their caches saved."""
 
     # The time that the steps' work would take if every step were full, by the limit that each step came nearest to.
     full_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys([_CHUNK, _BATCH, _POOL], 0.0))
     pulled_bytes: int = 0
+    hit_tokens: Counter[str] = field(default_factory=Counter)  # by source
 
 
 class _Model:
@@ -65,9 +71,11 @@ class TimedWorker(SimulatedWorker):
         lease_seconds: float,
         paces_on_request: bool,
         machine: Machine,
+        disk: Disk,
         usage: Usage,
     ) -> None:
         self._deployment, self._machine, self._usage = deployment, machine, usage
+        self._disk, self._host_link = disk, Channel(deployment.host_bytes_per_second)
         self._peers = cluster.workers_by_id
         self._model = _Model(deployment.model.kv_layout(settings.tokens_per_block, settings.kv_dtype))
         self._link_free_at = 0.0
@@ -88,7 +96,18 @@ class TimedWorker(SimulatedWorker):
             end._link_free_at = max(now, end._link_free_at) + size / rate
         latency = max(0.0, deployment.costs.handoff_seconds - 4 * MESSAGE_SECONDS)  # which includes its messages
         seconds = max(self._link_free_at, source._link_free_at) - now + latency
-        self.clock.after(seconds, self.handle, self.core.generation.on_read_end, read, None)
+        self.clock.after(seconds, self.handle, self.core.on_read_end, read, None)
+
+    def open_stores(self, settings: EngineSettings, layout: KVLayout) -> list[list[Store]]:
+        tiers, size, pools = settings.tiers, layout.block_bytes, range(settings.parallel.kv_ranks)
+        slots = tiers.host_bytes // len(pools) // size
+        host: list[list[Store]] = [[HostStore(slots, size) for _ in pools]] if slots else []
+        return host + ([[self._disk.store_for(tiers, size) for _ in pools]] if tiers.disk_path else [])
+
+    def start_copy(self, copy: Copy, on_end: Callable[[CopyFaults], None]) -> None:
+        channel = self._host_link if copy.store == HOST else self._disk.reads if copy.is_load else self._disk.writes
+        ended = channel.end_of(len(copy.blocks) * self._model.layout.block_bytes, self.clock.now)
+        self.clock.at(ended + MESSAGE_SECONDS, self.handle, lambda _: on_end({}))
 
     def begin_step(self, chunks: list[ScheduledChunk]) -> None:
         steps, model = self._costs, self._deployment.model
@@ -102,7 +121,9 @@ class TimedWorker(SimulatedWorker):
             else:
                 prompt_rows += rows
                 pairs += keys_seen(model, chunk.start, chunk.end)
-            outputs.append(ChunkOutput(self._model.outcomes_of(chunk)))
+            outputs.append(ChunkOutput(outcomes := self._model.outcomes_of(chunk)))
+            if outcomes and isinstance(first := outcomes[0], PromptOutput):
+                self._usage.hit_tokens.update(tokens_by_source(first.cached_tokens, chunk.req_state.cache_loads))
         kv, limits = self.core.engine.kv, self.core.welcome
         fullness, limit = max(
             ((prompt_rows + decodes) / limits.max_num_tokens, _CHUNK),

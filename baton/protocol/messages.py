@@ -7,16 +7,17 @@ nothing. A worker's id names one incarnation, so a restarted worker inherits no 
 from msgspec import Struct, field
 
 from baton.protocol.histogram import Histogram
-from baton.protocol.request import BeamStep, Failure, Generated, PromptOutput, Request, Terms, Token
+from baton.protocol.request import BeamStep, CacheLoad, Failure, Generated, PromptOutput, Request, Terms, Token
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block.
-PROTOCOL_VERSION = 10
+PROTOCOL_VERSION = 11
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
 TRIAL_LEASE = "trial"  # of a read that only tries a link. No request has this id
 TRIAL_SECONDS = 10.0  # for the source's answer, and then for the read
+RENEWALS_PER_LEASE = 4
 MAX_ITERATIONS = 1000  # whose statistics a worker keeps
 
 
@@ -44,6 +45,13 @@ class Offer(Struct):
     end: int
     blocks: list[int]  # of their table entries, the ones that the first decode reads; at the end, any state's
     lease_seconds: float
+
+
+class PrefixSource(Struct, frozen=True):
+    """Another worker that has more of a prompt cached, in its pool or its tiers."""
+
+    peer: Peer
+    blocks: int  # logical ones, as far as the router knows
 
 
 # Over the HTTP port of a `baton serve`.
@@ -97,12 +105,21 @@ class Goodbye(Message):
     """The router needs nothing more of a worker that is draining."""
 
 
+class WatchFolder(Message):
+    """Report the routing keys of the disk tier. A router asks one worker of each `Welcome.folder_id`."""
+
+
+class ResetCache(Message):
+    number: int
+
+
 class Generate(Message):
     """Run both phases here, continuing after the tokens generated so far."""
 
     request: Request
     generated: Generated
     terms: Terms
+    prefix_source: PrefixSource | None = None
 
 
 class Reserve(Message):
@@ -121,6 +138,7 @@ class Prefill(Message):
     reader: str  # the worker that its KV is leased to
     held: int  # logical blocks that the reader has in its own cache
     is_head: bool = False  # the prompt is only the start of the reader's, and the token just signals its end
+    prefix_source: PrefixSource | None = None
 
 
 class Pull(Message):
@@ -164,13 +182,28 @@ class Welcome(Message):
     block_groups: int = 1  # the pool's blocks that one logical block keeps
     pools: int = 1  # each of `pool_blocks`. A request's blocks are all in one
     max_draft_tokens: int = 0
-    has_state: bool = False  # its cache events name only the blocks that a snapshot of the state follows
+    has_gaps: bool = False  # a hit needs no earlier routing key: the model has a recurrent state, or only windows
+    folder_id: str = ""  # equal for workers that can load the same blocks from disk; empty without that tier
+    shares_prefixes: bool = False  # with its peers, in both directions
     costs: StepCosts | None = None  # an encoder has none
     cores_id: str = ""  # equal for workers that take cores from each other
 
     @property
     def pool_tokens(self) -> int:
         return self.pools * self.pool_blocks * self.tokens_per_block // self.block_groups
+
+
+class SourceLoad(Struct):
+    """The counts of one place that cache hits come from. Only a tier saves."""
+
+    hit_tokens: int = 0
+    loaded_bytes: int = 0
+    used_bytes: int = 0
+    max_bytes: int = 0
+    saved_blocks: int = 0
+    skipped_blocks: int = 0
+    is_saving: bool = False
+    faults: dict[str, int] = field(default_factory=dict)  # by kind
 
 
 class Load(Struct):
@@ -193,6 +226,7 @@ class Load(Struct):
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
     bytes_received: int = 0
+    cache_tiers: dict[str, SourceLoad] = field(default_factory=dict)
 
 
 class Timings(Struct):
@@ -230,6 +264,7 @@ class Began(RequestNote):
 
     at: float
     cached_tokens: int
+    loads: list[CacheLoad] = field(default_factory=list)
 
 
 class Pulled(RequestNote):
@@ -255,6 +290,7 @@ class Status(Message):
     timings: Timings | None = None
     iterations: list[Iteration] = field(default_factory=list)
     costs: StepCosts | None = None
+    load_costs: dict[str, float] = field(default_factory=dict)  # by source: loading a token, over computing it
     expert_load: dict[int, list[int]] = field(default_factory=dict)  # by layer: the tokens that chose each expert
 
 
@@ -269,7 +305,8 @@ class Report(Message):
     is_draining: bool = False
     clock: float = 0.0  # the worker's, where there are notes
     notes: list[Note] = field(default_factory=list)
-    cache: dict[bytes, bool] = field(default_factory=dict)  # short keys, and whether each is now cached
+    cache: dict[bytes, bool] = field(default_factory=dict)  # routing keys, and whether each is now in its memory
+    folder: dict[bytes, bool] = field(default_factory=dict)  # likewise on disk, after `WatchFolder`
     refused: list[Failure] = field(default_factory=list)  # never begun; another worker might take them
     declined: list[str] = field(default_factory=list)  # prefills, left to their generation workers
     reserved: list[tuple[str, int]] = field(default_factory=list)  # each request, with `Prefill.held`
@@ -280,9 +317,21 @@ class Report(Message):
     tokens: list[Token] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     links: dict[str, str | None] = field(default_factory=dict)  # for each source that was tried, what went wrong
+    resets: dict[int, str | None] = field(default_factory=dict)  # likewise for each `ResetCache` that has ended
 
 
-# Generation worker to context worker, and its answers.
+# A worker that reads KV to the one that has it, and its answers.
+
+
+class AskPrefix(Message):
+    """Asks for a lease on what is cached of a prompt, from logical block `first` on. `Lapsed` refuses."""
+
+    request: Request  # the lease has its id
+    first: int
+
+
+class PrefixOffered(Message):
+    offer: Offer
 
 
 class Renew(Message):
@@ -341,4 +390,5 @@ LeaseMessage = Renew | Confirm | Release
 AnyMessage = (
     Locate | Located | Describe | Described | Hello | Ping | TryLink | Goodbye | Submission | Pull | Decode | Cancel
     | Welcome | Status | Unregistered | Report | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
+    | WatchFolder | ResetCache | AskPrefix | PrefixOffered
 )  # fmt: skip

@@ -1,5 +1,10 @@
-"""The keys of the prefix cache. Workers index their blocks by them, and tell routers which they have."""
+"""The keys of the prefix cache. Workers index their blocks by them, and tell routers which they have.
 
+Routers hear only of *routing keys*: those at checkpoints, at the ends of prompts and answers, and where a hit has
+ended. A key covers all the tokens before it, so the last one that a prompt has gives a hit that is never too long.
+"""
+
+import functools
 import hashlib
 from array import array
 from collections.abc import Callable, Sequence
@@ -7,6 +12,10 @@ from collections.abc import Callable, Sequence
 from baton.protocol.request import Request
 
 SHORT_KEY_BYTES = 8  # what a router sees; a collision there only misroutes
+UNSURE_TOKENS = (
+    8  # at the end of a prompt or an answer, where a next turn may differ: templates drop `<think>`, and trim
+)
+_CHECKPOINT_TOKENS = 512
 
 # Every field of `Request` is either here, in the order that it is hashed, or in `KV_NEUTRAL_FIELDS`. The exception is
 # `prompt`, which `next_key` hashes block by block. Routers and workers must agree on keys, so an unused feature should
@@ -44,3 +53,22 @@ def short_keys(request: Request, tokens: Sequence[int], tokens_per_block: int) -
         key = next_key(key, tokens[end - tokens_per_block : end])
         keys.append(key[:SHORT_KEY_BYTES])
     return keys
+
+
+def is_checkpoint(blocks: int, tokens_per_block: int) -> bool:
+    """Whether the key after so many logical blocks is always a routing key. They lie closer at a prompt's start."""
+    stride = max(1, _CHECKPOINT_TOKENS // tokens_per_block)
+    return blocks % stride == 0 if blocks >= stride else blocks.bit_count() == 1
+
+
+@functools.lru_cache(1024)
+def checkpoints(blocks: int, tokens_per_block: int) -> list[int]:
+    """Returns the counts of logical blocks, up to `blocks`, for which `is_checkpoint` holds."""
+    stride = max(1, _CHECKPOINT_TOKENS // tokens_per_block)
+    first = [count for count in range(1, min(stride, blocks + 1)) if is_checkpoint(count, tokens_per_block)]
+    return [*first, *range(stride, blocks + 1, stride)]
+
+
+def likely_hit_ends(tokens: int, tokens_per_block: int) -> tuple[int, int]:
+    """Returns after how many logical blocks a hit ends, for a prompt that repeats or continues so many tokens."""
+    return (tokens - 1) // tokens_per_block, max(0, tokens - UNSURE_TOKENS) // tokens_per_block

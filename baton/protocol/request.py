@@ -5,7 +5,7 @@ from typing import Literal
 
 FinishReason = Literal["stop", "length"]
 Generated = dict[int, list[int]]  # the tokens so far of each choice that has not ended
-
+POOL, HOST, DISK, PEER = CACHE_SOURCES = "pool", "host", "disk", "peer"  # where a cache hit can come from
 
 OVERDUE_IN_TTFTS = 3  # after this many times its target, a late prompt gives way to no other
 _AIM = 0.8  # the share of a target that a gap is planned to take, since steps vary
@@ -157,6 +157,25 @@ class PromptOutput:
     first: int  # the chunk's first position
     scores: list[Token] = field(default_factory=list)  # of the prompt's tokens from position `first + 1`
     logits: bytes = field(default=b"", repr=False)  # fp32, from position `first`
+
+
+@dataclass(frozen=True)
+class CacheLoad:
+    """Tokens of a prompt whose KV came from outside the pool. The times are on the worker's clock."""
+
+    source: str
+    tokens: int
+    began: float
+    ended: float
+
+
+def tokens_by_source(cached_tokens: int, loads: list[CacheLoad]) -> dict[str, int]:
+    """Divides a cache hit among its sources. The pool had what no load brought."""
+    tokens = dict.fromkeys(CACHE_SOURCES, 0)
+    for load in reversed(loads):  # an early one's blocks may have been evicted again
+        tokens[load.source] += min(load.tokens, cached_tokens - sum(tokens.values()))
+    tokens[POOL] = cached_tokens - sum(tokens.values())
+    return {source: count for source, count in tokens.items() if count}
 
 
 @dataclass(slots=True)

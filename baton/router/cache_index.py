@@ -1,21 +1,22 @@
 """The router's view of the workers' prefix caches: each on its own, and an index that searches them all at once."""
 
-import bisect
 import heapq
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+
+from baton.protocol.prefix_keys import checkpoints
 
 _SHARDS = 251  # one dict of millions of keys would stall the router whenever it grew
 
 
 class WorkerCache:
-    """The short keys of the blocks that one worker has cached, or will have once its queued prompts are prefilled."""
+    """The routing keys that a worker or a folder has, and all keys of the prompts that are queued for the worker."""
 
     def __init__(self, tokens_per_block: int, reuses_blocks: bool, has_gaps: bool = False) -> None:
-        """It `has_gaps` for a model with a recurrent state, whose hits can end only at a few blocks."""
+        """With `has_gaps`, it may hold a key without those before it."""
         # The garbage collector would walk a set's keys, and leaves such a dict alone.
         self.cached: dict[bytes, None] = {}
         self.expected: Counter[bytes] = Counter()
@@ -25,19 +26,29 @@ class WorkerCache:
         self._reuses_blocks = reuses_blocks
         self._has_gaps = has_gaps
 
-    def cached_tokens(self, keys: list[bytes]) -> int:
-        """Returns the length of the prefix hit. A cache evicts a prompt's end first, so bisection finds it."""
+    def hit_blocks(self, keys: list[bytes], counts_expected: bool = True) -> int:
+        cached, expected = self.cached, self.expected if counts_expected else ()
+        return next((depth for _, depth in self.hits(keys, lambda key: key in cached or key in expected)), 0)
 
-        def lacks(key: bytes) -> bool:
-            return key not in self.cached and key not in self.expected
+    def hits(self, keys: list[bytes], holders_of: Callable[[bytes], int]) -> Iterator[tuple[int, int]]:
+        """Yields masks of caches like this one, each with the length of their hit in blocks.
 
+        A cache evicts a prompt's end first, so bisection finds its last checkpoint. Any later key is before the next.
+        """
         if self._has_gaps:
-            return (
-                next((end for end in range(len(keys), 0, -1) if not lacks(keys[end - 1])), 0) * self._tokens_per_block
-            )
-        if not keys or lacks(keys[0]):
-            return 0
-        return bisect.bisect_left(keys, True, key=lacks) * self._tokens_per_block
+            yield from _last_held(keys, holders_of, -1, 0, len(keys))
+            return
+        ends = checkpoints(len(keys), self._tokens_per_block)
+        searches = [(holders_of(keys[0]), 1, len(ends))] if keys else []
+        while searches:
+            holders, low, high = searches.pop()
+            if holders and low < high:
+                middle = (low + high) // 2
+                having = holders & holders_of(keys[ends[middle] - 1])
+                searches += (having, middle + 1, high), (holders ^ having, low, middle)
+            elif holders:
+                last = ends[low] - 1 if low < len(ends) else len(keys)
+                yield from _last_held(keys, holders_of, holders, ends[low - 1] - 1, last)
 
     def on_events(self, events: dict[bytes, bool]) -> None:
         cached = self.cached
@@ -105,11 +116,11 @@ class CacheIndex:
             if (holders := shard.pop(key, bit)) is not bit and (others := holders & ~bit):
                 shard[key] = others
 
-    def depths(self, keys: list[bytes], has_gaps: bool = False) -> np.ndarray:
+    def depths(self, keys: list[bytes], like: WorkerCache) -> np.ndarray:
         """Returns each slot's prefix hit in blocks. It equals what that worker's `WorkerCache` would find alone."""
         slots = len(self._bits)
         depths = np.zeros(slots, np.int64)
-        for workers, depth in self._scan(keys) if has_gaps else self._bisect(keys):
+        for workers, depth in like.hits(keys, self._holders_of):
             if workers.bit_count() == 1:
                 depths[workers.bit_length() - 1] = depth
             else:
@@ -117,24 +128,16 @@ class CacheIndex:
                 depths[np.unpackbits(bits, count=slots, bitorder="little").view(bool)] = depth
         return depths
 
-    def _bisect(self, keys: list[bytes]) -> Iterator[tuple[int, int]]:
-        """Yields sets of workers, each with the depth of their hit."""
-        searches = [(self._holders_of(keys[0]) if keys else 0, 0, len(keys))]
-        while searches:
-            workers, low, high = searches.pop()
-            if workers and low < high:
-                middle = (low + high) // 2
-                having = workers & self._holders_of(keys[middle])
-                searches += (having, middle + 1, high), (workers ^ having, low, middle)
-            elif workers:
-                yield workers, low
-
-    def _scan(self, keys: list[bytes]) -> Iterator[tuple[int, int]]:
-        found = 0
-        for depth in range(len(keys), 0, -1):
-            if workers := self._holders_of(keys[depth - 1]) & ~found:
-                found |= workers
-                yield workers, depth
-
     def _holders_of(self, key: bytes) -> int:
         return self._holders[hash(key) % _SHARDS].get(key, 0)
+
+
+def _last_held(
+    keys: list[bytes], holders_of: Callable[[bytes], int], holders: int, first: int, end: int
+) -> Iterator[tuple[int, int]]:
+    """Yields parts of `holders`, each with the place after the last of `keys[first:end]` that they hold."""
+    for depth in range(end, first, -1):
+        if having := holders & holders_of(keys[depth - 1]):
+            yield having, depth
+            if not (holders := holders ^ having):
+                return

@@ -11,7 +11,7 @@ from functools import partial
 
 import zmq
 
-from baton.errors import SetupError
+from baton.errors import RequestError, SetupError
 from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
@@ -20,6 +20,7 @@ from baton.router.settings import Role, RouterSettings
 from baton.router.state import WorkerState
 
 _log = logging.getLogger(__name__)
+_RESET_SECONDS = 300.0
 _REFRESH_SECONDS = 1.0
 _IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05
 _MUST_MATCH = {
@@ -121,6 +122,17 @@ class WorkerConnections:
                 while any(session.answered_ping < number for session in asked):
                     self._status_arrived.clear()
                     await self._status_arrived.wait()
+
+    async def reset_caches(self) -> list[str]:
+        """Has every worker empty its prefix cache and tiers, and returns their names."""
+        if not self.registry.sessions:
+            raise RequestError("no worker is available; try again shortly", status=503)
+        results = self.registry.resets.begin((has_ended := asyncio.Event()).set)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(has_ended.wait(), _RESET_SECONDS)
+        if problems := [f"{name}: {problem}" for name, problem in results.items() if problem]:
+            raise RequestError(f"not every cache was emptied ({'; '.join(problems[:8])})", status=502)
+        return sorted(results)
 
     def _send(self, link: WorkerConnection, message: m.Message) -> None:
         with contextlib.suppress(zmq.Again):  # ZMQ has closed the link for good, and its monitor will say so

@@ -15,6 +15,7 @@ from baton.errors import printable
 from baton.protocol import messages as m
 from baton.protocol.request import BeamStep, Failure, Request, Targets, Terms, Token
 from baton.router import lending, reassignment
+from baton.router.cluster_cache import Folders
 from baton.router.placement import Placement, can_send_kv
 from baton.router.settings import Role, RouterSettings
 from baton.router.state import Deliver, Reason, RequestStage, Route, RoutedRequest, WorkerState
@@ -56,6 +57,7 @@ class Lifecycle:
         self._last_loss = self._last_lending = -math.inf
         self._settings = settings
         self._placement = Placement(settings)
+        self._folders = Folders(self._send)
         self._send_to_id = send
 
     @property
@@ -118,6 +120,7 @@ class Lifecycle:
     def worker_joined(self, worker: WorkerState, now: float) -> None:
         self.workers[worker.peer.id] = worker
         self._update_numerics_id()
+        self._folders.worker_joined(worker)
         self.tick(now)
 
     def _update_numerics_id(self) -> None:
@@ -149,6 +152,7 @@ class Lifecycle:
         """
         worker, self._last_loss = self.workers.pop(worker_id), now
         self._update_numerics_id()
+        self._folders.worker_lost(worker, self.workers.values())
         for other in self.workers.values():
             other.awaits_ping = True
         blamed = [worker.suspect] if worker.suspect else [*worker.streams, *worker.prompts, *worker.moved_off]
@@ -190,6 +194,8 @@ class Lifecycle:
         routed_requests = self.routed_requests
         if report.cache:
             worker.cache.on_events(report.cache)
+        if report.folder and worker.folder:
+            worker.folder.on_events(report.folder)
         for refusal in report.refused:
             if routed := routed_requests.get(refusal.request_id):
                 self._on_refusal(routed, worker, refusal, now)
@@ -200,7 +206,9 @@ class Lifecycle:
             if (routed := routed_requests.get(request_id)) and routed.stage is RequestStage.RESERVING:
                 routed.move_to(RequestStage.PREFILLING, now)
                 work = routed.context_request, routed.so_far(), self._terms(routed, now)
-                self._send(routed.route.prefiller, m.Prefill(*work, worker.peer.id, held, routed.route.tail_tokens > 0))
+                route = routed.route
+                prefill = m.Prefill(*work, worker.peer.id, held, route.tail_tokens > 0, route.prefix_source)
+                self._send(route.prefiller, prefill)
         for offer in report.offers:
             if (routed := routed_requests.get(offer.request_id)) and routed.stage is RequestStage.PREFILLING:
                 routed.note_offer(offer.end, now)
@@ -303,9 +311,9 @@ class Lifecycle:
         for routed in dict.fromkeys([*worker.streams, *queued]) if others else ():
             if route := self._placement.route(routed, others, now):
                 has_kv = routed.stage is RequestStage.DECODING and can_send_kv(routed)
-                self._move(
-                    routed, replace(route, context=worker if has_kv else route.context, reason=Reason.DRAIN), now
-                )
+                if has_kv:
+                    route = replace(route, context=worker, prefix_source=None, saved_tokens=0)
+                self._move(routed, replace(route, reason=Reason.DRAIN), now)
         if not (worker.requests or self.keeps_workers):
             worker.is_dismissed = True
             self._send(worker, m.Goodbye())
@@ -330,7 +338,8 @@ class Lifecycle:
         routed.dispatch(route, now)
         self.routed_requests[routed.wire_id] = routed
         work = routed.wire_request, routed.so_far(), self._terms(routed, now)
-        self._send(route.generation, m.Reserve(*work, route.tail_tokens) if route.context else m.Generate(*work))
+        command = m.Reserve(*work, route.tail_tokens) if route.context else m.Generate(*work, route.prefix_source)
+        self._send(route.generation, command)
 
     def _terms(self, routed: RoutedRequest, now: float) -> Terms:
         return Terms(self.targets, routed.route.is_resumed, now - routed.timeline.origin.arrived)

@@ -5,6 +5,7 @@ import numpy as np
 
 from baton.protocol.request import Targets
 from baton.router.affinity import home_of
+from baton.router.cluster_cache import Hits
 from baton.router.forecast import Forecast
 from baton.router.latency_policy import Choice, LatencyPolicy, is_cached_enough
 from baton.router.settings import Role, RouterSettings, Routing
@@ -45,31 +46,30 @@ class Placement:
             return None
         prefillers = has_role[Role.CONTEXT] & (room >= _tokens_to_prefill(routed))
         splits = role is Role.GENERATION and routed.can_be_handed_over and prefillers.any()
-        uncached = self._table.uncached_tokens(routed) if self._knows_caches else 0
+        hits = Hits(self._table, columns, routed)
         # A worker with both roles prefills for itself, or two full ones could wait for each other.
         prefills = has_role[Role.CONTEXT] | (not splits)
-        first = self._pick(role, finishers, routed, columns, uncached, prefills, now)
+        first = self._pick(role, finishers, routed, columns, hits, prefills, now)
         most = self._settings.max_local_prefill_length
-        if role is Role.CONTEXT and self._settings.prefills_by_latency and isinstance(uncached, np.ndarray):
-            has_more = has_role[Role.GENERATION] & is_cached_enough(columns, uncached, first)
+        if role is Role.CONTEXT and self._settings.prefills_by_latency and self._knows_caches:
+            has_more = has_role[Role.GENERATION] & is_cached_enough(columns, hits.work, first)
             holders = has_more & (room >= _tokens_to_finish(routed)) & (columns.streams < columns.batch_slots)
             if holders.any():
-                holder = self._cheapest(holders, uncached, columns, now)
-                return self._route_of(Choice(None, holder, Reason.CACHED), routed, columns, now)
+                holder = self._cheapest(holders, hits.work, columns, now)
+                return self._route_of(Choice(None, holder, Reason.CACHED), routed, columns, hits, now)
         if prefills[first]:
-            return self._route_of(Choice(None, first, Reason.ONE_WORKER), routed, columns, now)
-        if most and routed.uncached_on(self._table.workers[first]) <= most:
-            return self._route_of(Choice(None, first, Reason.LOCAL_LENGTH), routed, columns, now)
-        second = self._pick(Role.CONTEXT, prefillers, routed, columns, uncached, prefills, now)
+            return self._route_of(Choice(None, first, Reason.ONE_WORKER), routed, columns, hits, now)
+        if most and hits.uncached[first] <= most:
+            return self._route_of(Choice(None, first, Reason.LOCAL_LENGTH), routed, columns, hits, now)
+        second = self._pick(Role.CONTEXT, prefillers, routed, columns, hits, prefills, now)
         choice = Choice(second, first, Reason.HANDOFF)
         if self.targets and self._settings.places_by_latency:
-            uncached = uncached if isinstance(uncached, np.ndarray) else self._table.uncached_tokens(routed)
             cheapest = partial(self._cheapest, columns=columns, now=now)
-            policy = LatencyPolicy(self._settings, Forecast(columns, self.targets, now), routed, uncached, cheapest)
+            policy = LatencyPolicy(self._settings, Forecast(columns, self.targets, now), routed, hits.work, cheapest)
             contexts = self._open_to_policy(Role.CONTEXT, prefillers, second)
             generations = self._open_to_policy(Role.GENERATION, finishers & ~prefills, first)
             choice = policy.choose(contexts, generations, first, room >= _tokens_to_finish(routed))
-        return self._route_of(choice, routed, columns, now)
+        return self._route_of(choice, routed, columns, hits, now)
 
     def forecast(self, workers: Collection[WorkerState], now: float) -> Forecast:
         assert self.targets
@@ -79,15 +79,16 @@ class Placement:
         """Returns the workers that the policy may choose among. It keeps to a `router.type` that weighs no latency."""
         return is_able if self._settings.routing[role] == Routing() else np.arange(len(is_able)) == picked
 
-    def _route_of(self, choice: Choice, routed: RoutedRequest, columns: Columns, now: float) -> Route:
+    def _route_of(self, choice: Choice, routed: RoutedRequest, columns: Columns, hits: Hits, now: float) -> Route:
         workers, wait = self._table.workers, None
         prefiller = choice.generation if choice.context is None else choice.context
         if self.targets:
             forecast = Forecast(Columns(*(column[prefiller : prefiller + 1] for column in columns)), self.targets, now)
-            work = forecast.prefill_seconds(routed.tokens, routed.uncached_on(workers[prefiller]))
+            work = forecast.prefill_seconds(routed.tokens, hits.work[prefiller])
             wait = float((forecast.wait_seconds + work * forecast.slowness)[0])
         context = None if choice.context is None else workers[choice.context]
-        return Route(context, workers[choice.generation], choice.reason, routed.attempt > 0, choice.tail_tokens, wait)
+        division = context, workers[choice.generation], choice.reason, routed.attempt > 0, choice.tail_tokens
+        return Route(*division, wait, hits.source_for(prefiller), int(hits.uncached[prefiller] - hits.work[prefiller]))
 
     def note_taken(self, route: Route) -> None:
         self._choices += 1
@@ -100,24 +101,24 @@ class Placement:
         is_able: np.ndarray,
         routed: RoutedRequest,
         columns: Columns,
-        uncached: np.ndarray | int,
+        hits: Hits,
         prefills: np.ndarray,
         now: float,
     ) -> int:
         """Returns the worker that the role's `router.type` picks, with a little in favour of the request's home."""
-        costs, routing = self._costs(role, columns, uncached, prefills), self._settings.routing[role]
-        if (home := home_of(routed, is_able, columns, uncached)) is not None:
+        costs, routing = self._costs(role, columns, hits, prefills), self._settings.routing[role]
+        if (home := home_of(routed, is_able, columns, hits.uncached if self._knows_caches else 0)) is not None:
             counts_tokens = routing.use_tokens or routing.type == "kv_cache_aware"
             costs = costs - (np.arange(len(costs)) == home) * _HOME_STREAMS * (_STREAM_COST if counts_tokens else 1)
         return self._cheapest(is_able, costs, columns, now)
 
-    def _costs(self, role: Role, columns: Columns, uncached: np.ndarray | int, prefills: np.ndarray) -> np.ndarray:
+    def _costs(self, role: Role, columns: Columns, hits: Hits, prefills: np.ndarray) -> np.ndarray:
         routing = self._settings.routing[role]
         if routing.type == "round_robin":
             return np.zeros(len(prefills))
         if routing.type == "load_balancing":
             return columns.prompt_tokens if routing.use_tokens else columns.requests
-        prompt = np.where(prefills, _UNCACHED_COST * uncached + columns.backlog_tokens, _PULLED_COST * uncached)
+        prompt = np.where(prefills, _UNCACHED_COST * hits.work + columns.backlog_tokens, _PULLED_COST * hits.uncached)
         load = columns.prompt_tokens if routing.use_tokens else _STREAM_COST * columns.streams
         return prompt + load + np.where(columns.streams >= columns.batch_slots, _FULL_COST, 0.0)
 

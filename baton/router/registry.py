@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from baton.protocol import messages as m
 from baton.protocol.awake import AwakeTime
+from baton.router.cache_resets import CacheResets
 from baton.router.lifecycle import Lifecycle
 from baton.router.link_trials import LinkTrialTracker
 from baton.router.settings import RouterSettings
@@ -42,6 +43,7 @@ class WorkerRegistry:
         self.lifecycle = Lifecycle(settings, self._send_command)
         self.sessions: dict[str, Session] = {}  # by worker id
         self.links = LinkTrialTracker(self.lifecycle.workers, self._send_command)
+        self.resets = CacheResets(self.lifecycle.workers, self._send_command)
         self._timeout_seconds = settings.worker_timeout_seconds
         self._pings = 0
         self._ping_after_loss = 0  # the number of the first ping since a worker was lost
@@ -57,6 +59,7 @@ class WorkerRegistry:
         if self.sessions.get(worker_id := session.worker.peer.id) is session:
             del self.sessions[worker_id]
             self.links.worker_lost(worker_id)
+            self.resets.worker_lost(worker_id)
             if why and not session.worker.is_dismissed:
                 _log.warning("%s is taken for lost: %s", session.name, why)
             self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
@@ -74,12 +77,14 @@ class WorkerRegistry:
             self.lifecycle.on_report(session.worker, message, now)
             for source_id, problem in message.links.items():
                 self.links.on_result(session.worker.peer.id, source_id, problem, now)
+            for number, problem in message.resets.items():
+                self.resets.on_result(number, session.worker.peer.id, problem)
         elif isinstance(message, m.Status) and message.reports == session.reports:
             session.load, session.answered_ping = message.load, message.ping
             session.timings, session.iterations = message.timings, message.iterations or session.iterations
             session.expert_load = message.expert_load
             session.clock.observe(message.clock, now)
-            session.worker.costs = message.costs
+            session.worker.load_costs, session.worker.costs = message.load_costs, message.costs
             if message.ping >= self._ping_after_loss:
                 self.lifecycle.worker_answered(session.worker, now)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
-from baton.protocol.messages import Peer, Welcome
+from baton.protocol.messages import Peer, PrefixSource, Welcome
 from baton.protocol.prefix_keys import short_keys
 from baton.protocol.request import Failure, Generated, PromptOutput, Request, Sampling, Token
 from baton.protocol.step_costs import StepCosts, pairs_of
@@ -77,7 +77,9 @@ class WorkerState:
     streams: dict["RoutedRequest", None] = field(default_factory=dict)  # that it is to decode
     backlog: Backlog = field(default_factory=Backlog)
     cache: WorkerCache = field(init=False)
+    folder: WorkerCache | None = None  # of its disk tier, which other workers may share
     costs: StepCosts | None = field(init=False)  # as it last reported them
+    load_costs: dict[str, float] = field(default_factory=dict)  # likewise
     decoding: int = 0  # of `streams`, those whose prompts are prefilled
     stream_tokens: int = 0  # of `streams`, prompts and outputs so far
     requests: int = 0  # in either of `prompts` and `streams`
@@ -91,7 +93,7 @@ class WorkerState:
 
     def __post_init__(self) -> None:
         self.costs = self.limits.costs
-        self.cache = WorkerCache(self.limits.tokens_per_block, self.limits.reuses_blocks, self.limits.has_state)
+        self.cache = WorkerCache(self.limits.tokens_per_block, self.limits.reuses_blocks, self.limits.has_gaps)
 
     def __setattr__(self, name: str, value: object) -> None:
         """Marks this worker's row of the `WorkerTable` as stale when a field that placement compares is set."""
@@ -108,6 +110,8 @@ class Route:
     is_resumed: bool = False  # it has run on another worker, so it goes first
     tail_tokens: int = 0  # at the prompt's end, which `generation` computes after the handoff
     expected_wait: float | None = None  # the predicted seconds until its prompt is computed
+    prefix_source: PrefixSource | None = None  # for the worker that prefills it
+    saved_tokens: int = 0  # of prefill, by what that worker will load from disk or from the source
 
     @property
     def prefiller(self) -> WorkerState:
@@ -205,11 +209,18 @@ class RoutedRequest:
         (lone,) = self.generated.values() if len(self.generated) == 1 else [[]]
         return self.request.prompt + lone if lone else self.request.prompt
 
+    @property
+    def tokens_to_cover(self) -> int:
+        """The tokens whose KV a new attempt needs: the prompt's, and those of its unfinished choices."""
+        return len(self.request.prompt) + sum(map(len, self.generated.values()))
+
+    def reusable_keys(self, worker: WorkerState) -> list[bytes]:
+        needs_every_position = self.request.params.prompt_logprobs is not None and not self.has_tokens
+        return [] if needs_every_position else self.cache_keys(worker)
+
     def uncached_on(self, worker: WorkerState) -> int:
-        tokens = len(self.request.prompt) + sum(map(len, self.generated.values()))
-        if self.request.params.prompt_logprobs is not None and not self.has_tokens:  # scores need every position
-            return tokens
-        return tokens - worker.cache.cached_tokens(self.cache_keys(worker))
+        hit_blocks = worker.cache.hit_blocks(self.reusable_keys(worker))
+        return self.tokens_to_cover - hit_blocks * worker.limits.tokens_per_block
 
     def start_over(self) -> None:
         """Forgets the generated tokens. Only a beam search may, since it delivers nothing before its end."""
@@ -221,7 +232,7 @@ class RoutedRequest:
         names = route.context.peer.name if route.context else None, route.generation.peer.name
         self.timeline.on_dispatch(Decision(now, route.reason, *names, route.tail_tokens, route.expected_wait))
         self.context_tokens = len(self.shared_tokens()) - route.tail_tokens
-        self.uncomputed_tokens = max(1, self.uncached_on(route.prefiller) - route.tail_tokens)
+        self.uncomputed_tokens = max(1, self.uncached_on(route.prefiller) - route.saved_tokens - route.tail_tokens)
         self._expected = self.cache_keys(route.prefiller)[
             : self.context_tokens // route.prefiller.limits.tokens_per_block
         ]

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from baton.protocol import messages as m
 from baton.protocol.histogram import Histogram
+from baton.protocol.request import tokens_by_source
 
 MAX_ATTEMPTS = 32  # a timeline keeps the first attempt and the latest ones
 _DRIFT = 5e-4  # the most that NTP slews a clock by
@@ -40,7 +41,7 @@ class Origin:
 
 
 class TimelineSpan(Struct, gc=False):
-    name: str  # queued, prefill, transfer or decode
+    name: str  # queued, load, prefill, transfer or decode
     worker: str | None
     start: float
     end: float
@@ -60,6 +61,7 @@ class Decision(Struct, gc=False):
 @dataclass(slots=True)
 class Attempt:
     decision: Decision
+    load: tuple[float, float] | None = None  # of a cached prefix, from tiers and peers
     prefill_began: float | None = None
     prefill_ended: float | None = None
     transfer: tuple[float, float] | None = None
@@ -89,6 +91,11 @@ class Attempt:
         prefilled = within(self.prefill_ended, self.dispatched, end)
         began = within(self.prefill_began, self.dispatched, prefilled)
         spans = [TimelineSpan("queued", None, since, began)]
+        if self.load:
+            first = within(self.load[0], self.dispatched, began)
+            spans[0].end, last = first, within(self.load[1], first, began)
+            spans.append(TimelineSpan("load", self.context or self.generation, first, last))
+            spans.append(TimelineSpan("queued", None, last, began))
         if self.prefill_began is not None:
             spans.append(TimelineSpan("prefill", self.context or self.generation, began, prefilled))
         ready = prefilled
@@ -114,6 +121,7 @@ class Timeline:
         self.token_times: dict[int, float] = {}  # of each choice's last token; cleared when the request is paused
         self.output_tokens = self.draft_tokens = self.accepted_draft_tokens = 0
         self.cached_tokens = self.transfer_bytes = self.failovers = self.recomputes = 0
+        self.cached_tokens_by_tier: dict[str, int] = {}
         self.transfer_seconds = 0.0
         self.outcome = "cancelled"  # or stop, length, timeout or error
         self.error: str | None = None
@@ -137,8 +145,11 @@ class Timeline:
                 self.recomputes += 1
         elif is_from_prefiller:
             attempt.prefill_began = clock.ours(note.at)
+            if note.loads:
+                attempt.load = clock.ours(note.loads[0].began), clock.ours(note.loads[-1].ended)
             if self.first_token_at is None:
                 self.cached_tokens = note.cached_tokens
+                self.cached_tokens_by_tier = tokens_by_source(note.cached_tokens, note.loads)
         else:
             attempt.decode_began = clock.ours(note.at)
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from baton.protocol.request import DISK, PEER
 from baton.router.cache_index import CacheIndex
 from baton.router.settings import Role
-from baton.router.state import RoutedRequest, WorkerState
+from baton.router.state import WorkerState
 
 _STREAMS_TO_EXPECT = 2
 FEW_WORKERS = 8  # up to this many, asking each costs less than keeping a table and an index
@@ -31,6 +32,9 @@ class Columns(NamedTuple):
     counted_at: np.ndarray
     cores_id: np.ndarray  # 0 for a worker with cores or a GPU of its own
     name_hash: np.ndarray
+    shares_prefixes: np.ndarray
+    disk_cost: np.ndarray  # of loading a token, over computing it
+    peer_cost: np.ndarray
     # From its step costs.
     row_seconds: np.ndarray
     pair_seconds: np.ndarray
@@ -65,7 +69,9 @@ def _row(worker: WorkerState) -> tuple[float, ...]:
     pool = max(1, worker.limits.pool_tokens)
     cores_id = zlib.crc32(worker.limits.cores_id.encode())
     room = worker.limits.max_num_tokens, pool, worker.stream_tokens, worker.backlog.counted_at, cores_id
-    return *roles, *limits, *load, worker.last_chosen, *room, zlib.crc32(worker.peer.id.encode()), *_timings(worker)
+    name_hash, load_costs = zlib.crc32(worker.peer.id.encode()), worker.load_costs
+    loading = worker.limits.shares_prefixes, load_costs.get(DISK, 0.0), load_costs.get(PEER, 0.0)
+    return *roles, *limits, *load, worker.last_chosen, *room, name_hash, *loading, *_timings(worker)
 
 
 class WorkerTable:
@@ -90,16 +96,15 @@ class WorkerTable:
             self._cells[:, position] = _row(self.workers[position])
         return Columns(*self._cells)
 
-    def uncached_tokens(self, routed: RoutedRequest) -> np.ndarray:
-        """Returns the tokens that each worker of the last `columns_of` call would have to compute."""
-        workers = self.workers
-        if len(workers) <= FEW_WORKERS:
-            return np.array([routed.uncached_on(worker) for worker in workers])
+    def hit_blocks(self, keys: list[bytes]) -> np.ndarray:
+        """Returns the hits of the last `columns_of` call's workers, as two rows: in their memory, and on their disk."""
         if self._slots is None:
-            for cache in [worker.cache for worker in workers if worker.cache.index is not self._index]:
-                self._index.register(cache)
-            self._slots = np.array([worker.cache.slot for worker in workers])
-        blocks = self._index.depths(routed.cache_keys(workers[0]), workers[0].limits.has_state)[self._slots]
-        least, most = (routed.uncached_on(workers[position]) for position in (blocks.argmax(), blocks.argmin()))
-        # The two are equal for a request that can use no cache.
-        return np.minimum(most, least + (blocks.max() - blocks) * workers[0].limits.tokens_per_block)
+            caches = [worker.cache for worker in self.workers], [each.folder or each.cache for each in self.workers]
+            if len(self.workers) <= FEW_WORKERS:
+                hits = {cache: cache.hit_blocks(keys) for cache in {*caches[0], *caches[1]}}
+                return np.array([[hits[cache] for cache in row] for row in caches])
+            for cache in [*caches[0], *caches[1]]:
+                if cache.index is not self._index:
+                    self._index.register(cache)
+            self._slots = np.array([[cache.slot for cache in row] for row in caches])
+        return self._index.depths(keys, self.workers[0].cache)[self._slots]

@@ -58,6 +58,21 @@ class SpeculationSettings:
 
 
 @dataclass(frozen=True)
+class TierSettings:
+    """Where a worker finds cached KV outside its pool."""
+
+    host_bytes: int = 0  # of all its ranks together
+    disk_path: str = ""
+    disk_bytes: int = 0  # of the whole folder, whoever writes there
+    uses_peers: bool = True
+    always_loads: bool = False  # even where computing would be faster
+
+    @property
+    def has_stores(self) -> bool:
+        return bool(self.host_bytes or self.disk_path)
+
+
+@dataclass(frozen=True)
 class DebugSettings:
     folder: str
     tensor_names: tuple[str, ...] = ()  # glob patterns
@@ -84,6 +99,7 @@ class EngineSettings:
     max_cached_prompts: int | None = None
     state_snapshot_fraction: float = 0.5  # the most of a pool that cached recurrent states may take
     state_snapshot_interval: int = 256  # tokens of a prompt; 0 takes none but the likeliest
+    tiers: TierSettings = TierSettings()
     max_prompt_table_rows: int | None = None  # of one request
     logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
     device: DeviceSettings = DeviceSettings()

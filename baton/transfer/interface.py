@@ -6,7 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from baton.protocol.messages import ByteRegion, Peer
+from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.source import KVLoad
+from baton.protocol.messages import ByteRegion, Offer, Peer
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Read:
                     continue
             merged.append((source, target, 1))
         return merged
+
+
+def read_of(source: Peer, offer: Offer, load: KVLoad, layout: KVLayout) -> Read:
+    groups = [min(group, layout.groups) for _, group in load.entries]  # a state's blocks are all of one group
+    return Read(source, offer.blocks, load.blocks, offer.request_id, groups)
 
 
 # Called once for each read, from the transceiver's thread, with an error or None. Nothing is written after it.

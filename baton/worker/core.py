@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+from baton.ctx_worker.cached_prefixes import CachedPrefixes
 from baton.ctx_worker.phase import ContextPhase
 from baton.engine.engine import Engine
 from baton.engine.request_state import ChunkOutput, Phase, RequestStatus, ScheduledChunk
 from baton.errors import Overloaded, RequestError
 from baton.gen_worker.phase import GenerationPhase
+from baton.gen_worker.prefix_pulls import PrefixPulls
 from baton.protocol import messages as m
 from baton.protocol.awake import AwakeTime
-from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure
 from baton.protocol.step_costs import StepCosts
 from baton.runner.settings import EngineSettings
+from baton.transfer.interface import Read
 from baton.worker.link_trials import LinkTrials
 from baton.worker.registration import Registration, Reply
 from baton.worker.stats_recorder import StatsRecorder
@@ -42,7 +46,9 @@ def welcome_of(engine: Engine, settings: EngineSettings) -> m.Welcome:
         block_groups=max(1, engine.layout.full_groups),
         pools=len(engine.kv.pools),
         max_draft_tokens=settings.max_draft_tokens,
-        has_state=bool(engine.layout.state),
+        has_gaps=bool(engine.layout.state) or not engine.layout.full_groups,
+        folder_id=engine.kv.shared_store.identity if engine.kv.shared_store else "",
+        shares_prefixes=settings.reuses_blocks and settings.tiers.uses_peers,
     )
 
 
@@ -51,8 +57,9 @@ class WorkerCore:
     engine: Engine
     context: ContextPhase
     generation: GenerationPhase
+    prefix_pulls: PrefixPulls
     welcome: m.Welcome
-    _outer_counts: Callable[[], dict[str, int]] = dict  # the fields of `Load` that only the worker's process knows
+    _outer_counts: Callable[[], dict[str, Any]] = dict  # the fields of `Load` that only the worker's process knows
     _trials: LinkTrials | None = None
     _stats: StatsRecorder | None = None
 
@@ -62,7 +69,12 @@ class WorkerCore:
         self._starting: set[str] = set()  # requests that will finish here, and have no token from here yet
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
-        self.engine.kv.watch_hits(self._on_cache_change)
+        self._prefixes = CachedPrefixes(self.engine, self.context)
+        self.engine.kv.routing_keys.listener = self._on_cache_change
+        if store := self.engine.kv.shared_store:
+            store.listeners.append(self._on_folder_change)
+        if self.welcome.shares_prefixes:
+            self.engine.loader.peers = self.prefix_pulls
         if self._stats:
             self.generation.on_handoff = self._stats.on_handoff
 
@@ -72,6 +84,12 @@ class WorkerCore:
                 reply(answer)
         elif isinstance(message, m.Lapsed) and message.request_id == m.TRIAL_LEASE and self._trials:
             self._trials.on_answer(sender, now)
+        elif isinstance(message, m.AskPrefix):
+            self._prefixes.on_ask(sender, message, reply)
+        elif isinstance(message, m.PrefixOffered):
+            self.prefix_pulls.on_offer(sender, message.offer, now)
+        elif isinstance(message, m.Confirmed | m.Lapsed) and message.request_id in self.prefix_pulls.pulls:
+            self.prefix_pulls.on_lease_reply(sender, message, now)
         elif isinstance(message, m.Confirmed | m.Lapsed):
             self.generation.on_lease_reply(sender, message)
         elif isinstance(message, m.Hello):
@@ -85,7 +103,7 @@ class WorkerCore:
             session.silent_seconds = 0.0
             session.report.is_draining = self._drain_deadline < math.inf  # an operator may have undone the drain
             status = m.Status(message.number, self.load(), session.reports, now)
-            status.costs = self._costs()
+            status.costs, status.load_costs = self._costs(), self.engine.loader.relative_costs()
             if self._stats:
                 self._stats.add_to(status, message.iterations)
             reply(status)
@@ -93,9 +111,23 @@ class WorkerCore:
             self._drop_session(sender)
             reply(m.Unregistered())
 
+    def on_read_end(self, read: Read, error: str | None, now: float) -> None:
+        if read.lease == m.TRIAL_LEASE and self._trials:
+            self._trials.on_read_end(read, error, now)
+        elif read.lease in self.prefix_pulls.pulls:
+            self.prefix_pulls.on_read_end(read, error, now)
+        else:
+            self.generation.on_read_end(read, error, now)
+
+    @property
+    def has_deadlines(self) -> bool:
+        """Whether `tick` has more to watch than the routers' silence."""
+        return bool(self.context.leases or self.generation.handoffs or self.engine.loader.is_loading)
+
     def tick(self, now: float) -> None:
         self.context.expire(now)
         self.generation.tick(now)
+        self.prefix_pulls.tick(now)
         if self._trials:
             self._trials.tick(now)
         elapsed = self._awake.since_last_look(now)
@@ -121,12 +153,13 @@ class WorkerCore:
             self.engine.pacing.now = now
         if self._stats and not self.engine.is_stepping:
             self._stats.on_wake(now)
-        for req_state in self.engine.scheduler.admit():
+        for req_state in self.engine.admit(now):
             if req_state.phase is Phase.GENERATION:
                 request_id, held = req_state.request.id, self.generation.on_admitted(req_state)
                 self._owners[request_id].report.reserved.append((request_id, held))
                 if self._stats:
                     self._stats.on_reservation(req_state)
+        self._prefixes.offer_ready(now)
         if self.context.leases and self.generation.handoffs:
             self._decline_blocked_prefills()
 
@@ -200,12 +233,17 @@ class WorkerCore:
         self.welcome.costs = self._costs()
         session.reply(self.welcome)
         session.report.is_draining = self._drain_deadline < math.inf
-        for key in (key for manager in self.engine.kv.managers for key in manager.hit_keys()):
-            session.add_cache_event(key[:SHORT_KEY_BYTES], True)
+        for key in self.engine.kv.routing_keys.held:
+            session.add_cache_event(key, True)
 
     def _on_cache_change(self, key: bytes, is_cached: bool) -> None:
         for session in self._sessions.values():
-            session.add_cache_event(key[:SHORT_KEY_BYTES], is_cached)
+            session.add_cache_event(key, is_cached)
+
+    def _on_folder_change(self, key: bytes, is_stored: bool) -> None:
+        for session in self._sessions.values():
+            if session.watches_folder:
+                session.add_folder_event(key, is_stored)
 
     def _on_command(self, session: Registration, message: m.Message, now: float) -> None:
         match message:
@@ -221,6 +259,12 @@ class WorkerCore:
                     self._cancel(request_id)
             case m.TryLink(source) if self._trials:
                 self._trials.start(source, session.add_link, now)
+            case m.WatchFolder() if store := self.engine.kv.shared_store:
+                session.watches_folder = True
+                for key in store.routing_keys():
+                    session.add_folder_event(key, True)
+            case m.ResetCache(number):
+                self.engine.reset_cache(partial(session.add_reset, number))
             case m.Goodbye():
                 session.has_said_goodbye = True
 
@@ -245,6 +289,8 @@ class WorkerCore:
         self.engine.req_states[request.id].arrived = now - command.terms.waited_seconds
         if self._stats:
             self._stats.on_submission(command, now)
+        if not isinstance(command, m.Reserve) and command.prefix_source:
+            self.prefix_pulls.sources[request.id] = command.prefix_source
         if not isinstance(command, m.Prefill):
             self._starting.add(request.id)
 
@@ -257,6 +303,7 @@ class WorkerCore:
     def _forget(self, request_id: str) -> None:
         self._owners.pop(request_id, None)
         self._starting.discard(request_id)
+        self.prefix_pulls.sources.pop(request_id, None)
         if self._stats:
             self._stats.forget(request_id)
 

@@ -23,6 +23,7 @@ class Registration:
     commands: int = 0
     reports: int = 0
     has_said_goodbye: bool = False
+    watches_folder: bool = False
 
     def add(self, outcome: Outcome) -> None:
         match outcome:
@@ -38,9 +39,18 @@ class Registration:
                 self.report.failures.append(outcome)
 
     def add_cache_event(self, key: bytes, is_cached: bool) -> None:
-        self.report.cache[key] = is_cached
-        if len(self.report.cache) == _KEYS_PER_REPORT:
+        self._add_event(self.report.cache, key, is_cached)
+
+    def add_folder_event(self, key: bytes, is_stored: bool) -> None:
+        self._add_event(self.report.folder, key, is_stored)
+
+    def _add_event(self, events: dict[bytes, bool], key: bytes, is_held: bool) -> None:
+        events[key] = is_held
+        if len(events) == _KEYS_PER_REPORT:
             self.send_report()
+
+    def add_reset(self, number: int, problem: str | None) -> None:
+        self.report.resets[number] = problem
 
     def add_link(self, source_id: str, problem: str | None) -> None:
         self.report.links[source_id] = problem

@@ -19,6 +19,7 @@ from baton.ctx_worker.phase import ContextPhase
 from baton.distributed.leader import Leader
 from baton.distributed.transfer import open_instance_transceiver
 from baton.gen_worker.phase import GenerationPhase
+from baton.gen_worker.prefix_pulls import PrefixPulls
 from baton.grammars.compiler import BACKENDS, GrammarCompiler
 from baton.protocol import messages as m
 from baton.protocol import sockets
@@ -94,9 +95,10 @@ class WorkerServer:
             is_nixl_only=settings.transport == "nixl",
         )
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, executor.numerics_id)
-        self._trials = LinkTrials(engine.kv.pools[0], transceiver, self._send_to_peer)
+        pulls = PrefixPulls(engine.layout, transceiver, self._send_to_peer)
+        trials = LinkTrials(engine.kv.pools[0], transceiver, self._send_to_peer)
         stats = StatsRecorder(engine, executor.runner.expert_load)
-        self._core = WorkerCore(engine, context, generation, welcome, self._counts, self._trials, stats)
+        self._core = WorkerCore(engine, context, generation, pulls, welcome, self._counts, trials, stats)
         self._settings = settings
         self._tick_seconds, self._next_tick = min(0.05, timeout / 8), -math.inf
 
@@ -116,9 +118,9 @@ class WorkerServer:
     def _wait(self) -> bool:
         """Handles the next messages, calls and deadlines. Returns false once the worker has drained."""
         core = self._core
-        if core.is_drained(time.monotonic()):
+        if core.is_drained(time.monotonic()) and self._threaded.has_saved():
             return False
-        self._loop.turn(self._tick_seconds if core.context.leases or core.generation.handoffs else LONGEST_WAIT_SECONDS)
+        self._loop.turn(self._tick_seconds if core.has_deadlines else LONGEST_WAIT_SECONDS)
         if (now := time.monotonic()) >= self._next_tick:
             core.tick(now)
             self._next_tick = now + self._tick_seconds
@@ -132,8 +134,7 @@ class WorkerServer:
         self._closed_links += sum(1 for _ in sockets.waiting_messages(monitor))
 
     def _on_read_end(self, read: Read, error: str | None) -> None:
-        reader = self._trials if read.lease == m.TRIAL_LEASE else self._core.generation
-        reader.on_read_end(read, error, time.monotonic())
+        self._core.on_read_end(read, error, time.monotonic())
 
     def _receive(self, link: zmq.Socket) -> None:
         for frames in sockets.waiting_messages(link):

@@ -1,14 +1,16 @@
 """Records a worker's steps and handoffs for its routers' statistics. No I/O, no clock."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from itertools import islice
+from typing import Any
 
 from baton.engine.engine import Engine
 from baton.engine.request_state import ChunkOutput, RequestState, ScheduledChunk
 from baton.gen_worker.phase import Handoff
 from baton.protocol import messages as m
+from baton.protocol.request import POOL, tokens_by_source
 
 
 class StatsRecorder:
@@ -21,15 +23,33 @@ class StatsRecorder:
         self._step_began = 0.0
         self._unbegun: dict[str, float | None] = {}  # arrival times; None if the prefill is elsewhere
         self._unsampled: dict[str, float] = {}  # arrival times, until the first token
-        self._queried_tokens = self._hit_tokens = self._bytes_received = 0
+        self._queried_tokens = self._bytes_received = 0
+        self._hit_tokens: Counter[str] = Counter()  # by source
 
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> dict[str, Any]:
         """Returns the recorder's fields of `Load`."""
         return {
             "prefix_cache_queries": self._queried_tokens,
-            "prefix_cache_hits": self._hit_tokens,
+            "prefix_cache_hits": self._hit_tokens.total(),
             "bytes_received": self._bytes_received,
+            "cache_tiers": self._sources(),
         }
+
+    def _sources(self) -> dict[str, m.SourceLoad]:
+        """Under attention data parallelism a tier has several pools, which may share its store."""
+        loader, tiers = self._engine.loader, self._engine.kv.tiers
+        names = [POOL, *(source.name for source in loader.sources)]
+        loads = {name: m.SourceLoad(self._hit_tokens[name], loader.loaded_bytes[name]) for name in names}
+        for faults, name in {source.faults: source.name for source in loader.sources}.items():
+            loads[name].faults = dict(faults.counts + Counter(loads[name].faults))
+        for store in {tier.store for tier in tiers}:
+            loads[store.name].used_bytes += len(store.held) * store.block_bytes
+            loads[store.name].max_bytes += store.capacity * store.block_bytes
+        for tier in tiers:
+            loads[tier.name].saved_blocks += tier.saved_blocks
+            loads[tier.name].skipped_blocks += tier.skipped_blocks
+            loads[tier.name].is_saving |= tier.is_saving
+        return loads
 
     def add_to(self, status: m.Status, iterations: int) -> None:
         status.timings, status.iterations = self.timings, list(islice(reversed(self._iterations), iterations))[::-1]
@@ -43,7 +63,7 @@ class StatsRecorder:
 
     def on_reservation(self, req_state: RequestState) -> None:
         self._queried_tokens += req_state.context_tokens
-        self._hit_tokens += req_state.lead.computed
+        self._hit_tokens[POOL] += req_state.lead.computed
 
     def on_handoff(self, handoff: Handoff, has_kv: bool) -> None:
         size = handoff.pulled_blocks * self._engine.layout.block_bytes if has_kv else 0
@@ -85,10 +105,10 @@ class StatsRecorder:
 
     def _note_firsts(self, chunk: ScheduledChunk, began: float, now: float) -> None:
         if (request_id := chunk.req_state.request.id) in self._unbegun:
-            self.notes.append(m.Began(request_id, began, chunk.start))
+            self.notes.append(m.Began(request_id, began, chunk.start, chunk.req_state.cache_loads))
             if (arrived := self._unbegun.pop(request_id)) is not None:
                 self.timings.queue.add(max(0.0, began - arrived))
                 self._queried_tokens += chunk.req_state.context_tokens
-                self._hit_tokens += chunk.start
+                self._hit_tokens.update(tokens_by_source(chunk.start, chunk.req_state.cache_loads))
         if chunk.samplers and request_id in self._unsampled:
             self.timings.first_token.add(now - self._unsampled.pop(request_id))

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from baton.distributed.leader import open_instance
+from baton.distributed.tiers import InstanceTiers
 from baton.engine.engine import Engine
 from baton.engine.executor import StepExecutor
 from baton.engine.loop import EngineLoop, LoopCore
+from baton.engine.step_times import StepTimes
 from baton.engine.threads import GrammarThreads, ModelThread
 from baton.grammars.compiler import GrammarCompiler
 from baton.kv_cache.memory_watch import MemoryWatch
@@ -19,6 +21,7 @@ from baton.worker.step_pacer import StepPacer
 
 LONGEST_WAIT_SECONDS = 0.5  # for an event while a step runs, so that a hang is noticed
 _CHECK_SECONDS = 0.05
+_SAVING_SECONDS = 5.0  # that an engine which ends waits for its disk tier
 
 
 class Watchdog:
@@ -59,6 +62,12 @@ class ThreadedEngine:
         self.pacer = open_pacer(self.executor)
         grammar_threads = GrammarThreads(grammars, lambda _: call_soon(lambda: None))
         self.engine = engine = Engine(settings, self.executor, grammar_threads.compile, self.pacer.pacing)
+        self._tiers = InstanceTiers(self.executor, settings, call_soon) if settings.tiers.has_stores else None
+        if self._tiers:
+            self._tiers.attach(engine.kv)
+            if not (self.pacer.pacing or settings.tiers.always_loads) and (costs := self.executor.measure_costs()):
+                engine.loader.times = StepTimes(costs)
+        self._saving_ends: float | None = None
         is_on_host = settings.device.gpu is None
         self._memory = [MemoryWatch(pool, engine.layout.block_bytes, is_on_host) for pool in engine.kv.pools]
         self._model = ModelThread(engine, self.executor, settings.parallel.pipeline, self.pacer)
@@ -86,6 +95,13 @@ class ThreadedEngine:
             loop.turn()
         return True
 
+    def has_saved(self) -> bool:
+        """Whether the engine may end: its tiers have what they should, or have had their time since the first call."""
+        self._saving_ends = self._saving_ends or time.monotonic() + _SAVING_SECONDS
+        return time.monotonic() > self._saving_ends or not any(tier.is_saving for tier in self.engine.kv.tiers)
+
     def close(self) -> None:
+        if self._tiers:
+            self._tiers.close()
         self.executor.runner.close()  # first, since the model's thread may be waiting for another rank
         self._model.close()

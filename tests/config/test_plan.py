@@ -304,3 +304,41 @@ def test_use_tokens_is_refused_where_it_could_have_no_effect(plan, where):
 def test_a_key_that_yaml_cannot_read_is_not_shown(plan, key, value):
     with pytest.raises(SetupError, match=f"{key} should be given once, in quotes$"):
         plan(f"{key}: {value}")
+
+
+def tiers_of(cluster):
+    return [astuple(worker.settings.engine.tiers)[:3] for worker in cluster.launched]
+
+
+def test_tiers_are_off_unless_asked_for_and_take_sizes_as_people_write_them(plan, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert tiers_of(plan("port: 0")) == [(0, "", 0)] * 2
+    keys = "kv_cache_config: {host_cache_size: 1.5 gib, disk_cache_path: kv}\n"
+    keys += "context_servers: {kv_cache_config: {host_cache_size: 2e6}}"
+    assert tiers_of(plan(keys)) == [(size, str(tmp_path / "kv"), 16 * GIB) for size in (2_000_000, 3 * GIB // 2)]
+    assert not (tmp_path / "kv").exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "note"),
+    [
+        ("disk_cache_size: 5GB", "disk_cache_size has no effect without disk_cache_path"),
+        ("disk_cache_path: kv, enable_block_reuse: false", "these keys have no effect: disk_cache_path"),
+        ("host_cache_size: 100", "host_cache_size is 100 bytes, which holds nothing"),
+        ("host_cache_size: 100GB", "free memory cuts host_cache_size to 6.40 GiB"),
+    ],
+)
+def test_a_tier_that_cannot_be_as_written_gets_a_note(plan, keys, note):
+    cluster = plan(f"kv_cache_config: {{{keys}}}")
+    assert note in describe_plan(cluster) and not any(path for _, path, _ in tiers_of(cluster))
+
+
+@pytest.mark.parametrize("size", ["lots", "-1", "true", "[1]", ".inf", "5 parsecs"])
+def test_a_bad_size_of_a_tier_is_refused(plan, size):
+    with pytest.raises(SetupError, match="host_cache_size"):
+        plan(f"kv_cache_config: {{host_cache_size: {size}}}")
+
+
+def test_one_folder_has_one_limit(plan):
+    with pytest.raises(SetupError, match="one folder has one limit"):
+        plan("kv_cache_config: {disk_cache_path: kv}\ncontext_servers: {kv_cache_config: {disk_cache_size: 1GB}}")

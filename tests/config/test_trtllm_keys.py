@@ -102,14 +102,14 @@ def test_keys_without_effect_are_listed_once_wherever_they_stand(tiny):
         context_servers: &group
           enable_lm_head_tp_in_adp: true
           moe_config: {backend: CUTLASS}
-          kv_cache_config: {host_cache_size: 9}
+          kv_cache_config: {onboard_blocks: true}
           speculative_config: {decoding_type: ngram, is_keep_all: true}
         generation_servers: *group
     """
     plan = make_plan(read(text, no_effect := set()), tiny, Host(2, 16 * GIB), no_effect)
     assert plan.notes == [
-        "these keys have no effect: autotuner_enabled, enable_lm_head_tp_in_adp, host_cache_size, is_keep_all, "
-        "kv_transfer_timeout_ms beyond 240000, max_tokens_in_buffer, moe_config, print_iter_log"
+        "these keys have no effect: autotuner_enabled, enable_lm_head_tp_in_adp, is_keep_all, "
+        "kv_transfer_timeout_ms beyond 240000, max_tokens_in_buffer, moe_config, onboard_blocks, print_iter_log"
     ]
     assert plan.launched[0].settings.transfer_timeout_seconds == 240
 

@@ -74,10 +74,10 @@ def test_a_thousand_caches_are_searched_together(monkeypatch):
     keys = short_keys(routed.request, routed.request.prompt, BLOCK)
     for worker in workers:
         worker.cache.on_events(dict.fromkeys(keys[: 700 if worker in (workers[77], workers[888]) else 16], True))
-    searches, search = [], WorkerCache.cached_tokens
-    monkeypatch.setattr(WorkerCache, "cached_tokens", lambda *args: searches.append(1) or search(*args))
+    searches, search = [], WorkerCache.hit_blocks
+    monkeypatch.setattr(WorkerCache, "hit_blocks", lambda *args: searches.append(1) or search(*args))
     route = Placement(RouterSettings()).route(routed, workers, 0)
-    assert (route.context, route.generation, len(searches)) == (workers[77], workers[888], 2)
+    assert (route.context, route.generation, len(searches)) == (workers[77], workers[888], 0)
 
 
 def test_a_lost_workers_slot_goes_to_the_next_without_its_keys():
@@ -86,11 +86,11 @@ def test_a_lost_workers_slot_goes_to_the_next_without_its_keys():
         index.register(worker.cache)
         worker.cache.on_events({b"a": True})
     leaves.cache.expect([b"a", b"b"])
-    assert index.depths([b"a", b"b"]).tolist() == [2, 1]
+    assert index.depths([b"a", b"b"], stays.cache).tolist() == [2, 1]
     del leaves
     gc.collect()
     index.register(newcomer := worker_state(Role).cache)
-    assert newcomer.slot == 0 and index.depths([b"a", b"b"]).tolist() == [0, 1]
+    assert newcomer.slot == 0 and index.depths([b"a", b"b"], stays.cache).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("routing", [Routing(), Routing("round_robin"), Routing("load_balancing")])

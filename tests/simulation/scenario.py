@@ -11,13 +11,12 @@ from dataclasses import replace
 
 from tqdm import trange
 
-from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 from baton.protocol.request import Failure, Token
 from baton.router.settings import ROLE_NAMES, Role, RouterSettings, Routing, Slo
-from baton.runner.settings import ParallelSettings, SpeculationSettings
+from baton.runner.settings import ParallelSettings, SpeculationSettings, TierSettings
 from tests.simulation.world import World
 from tests.support import fake_model
-from tests.support.audits import audit_kv
+from tests.support.audits import audit_kv, routing_keys_of
 from tests.support.fake_model import expected_tokens, random_request
 
 C, G = Role.CONTEXT, Role.GENERATION
@@ -34,11 +33,14 @@ ENGINE_KNOBS = {
     ],
     "speculation": [None, SpeculationSettings("NGram", 3)],
     "max_batch_size": [3, 6, 16],
+    "tiers": [TierSettings(uses_peers=False), TierSettings(), TierSettings(50), TierSettings(400, always_loads=True)],
+    "folders": [0, 1, 2],
 }
 FAULTS = [
     *("lost_messages", "late_messages", "broken_reads", "late_reads"),
     *("kills", "drains", "freezes", "cut_offs", "role_changes"),
     *("cancels", "slow_clients"),
+    *("bad_disks", "slow_disks", "cache_resets"),
 ]
 # A value that is listed twice is drawn twice as often.
 KNOBS = {
@@ -101,6 +103,10 @@ def simulate(seed, **pinned):
     audit(world)
     loads = [worker.core.load() for worker in world.workers_by_id.values()]
     counts = {key: sum(getattr(load, key) for load in loads) for key in LOAD_COUNTS}
+    for worker in world.workers_by_id.values():
+        loader = worker.core.engine.loader
+        counts |= {f"from {name}": counts.get(f"from {name}", 0) + size for name, size in loader.loaded_bytes.items()}
+        counts |= {f"{each.name} {kind}": 1 for each in loader.sources for kind in each.faults.counts}
     counts |= Counter(str(each.decision.reason) for routed in routed_requests for each in routed.timeline.attempts)
     return Counter(counts, failovers=world.lifecycle.failovers, moves=world.lifecycle.moves, deaths=world.deaths)
 
@@ -115,6 +121,8 @@ def disturb_worker(world, name):
         world.freeze(name, rng.uniform(0, 12))
     if world.suffers("cut_offs", 0.2):
         world.cut_off(name, rng.uniform(0, 12))
+    if world.suffers("cache_resets", 0.2) and lifecycle.workers:
+        world.registry.resets.begin(lambda: None)
     if world.suffers("role_changes", 0.5) and lifecycle.open_workers:
         lifecycle.assign(rng.choice(lifecycle.open_workers), rng.choice(list(ROLE_NAMES.values())), world.now)
 
@@ -177,8 +185,11 @@ def audit(world):
                 seen.cache.expected,
             )
             assert not any(books) and not seen.suspect, "the router's books do not balance"
-            keys = {key[:SHORT_KEY_BYTES] for manager in core.engine.kv.managers for key in manager.hit_keys()}
-            assert {*seen.cache.cached} == keys
+            assert {*seen.cache.cached} == routing_keys_of(core.engine)
+            assert not worker.folder or {*seen.folder.cached} == {*worker.folder.routing_keys()}
+        assert not (core.engine.loader.is_loading or core.prefix_pulls.pulls or core.prefix_pulls.sources)
+        assert not any(tier.is_saving for tier in core.engine.kv.tiers), "a save never ended"
+    assert not world.registry.resets._open, "a reset never ended"
 
 
 def run_seeds(seeds, **pinned):

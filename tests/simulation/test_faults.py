@@ -4,6 +4,7 @@ import pytest
 
 from baton.ctx_worker.phase import ContextPhase
 from baton.kv_cache.block_pool import Holder, Reservation
+from baton.kv_cache.tier import Tier
 from baton.protocol import messages as m
 from baton.protocol.request import Request, Sampling
 from baton.router.registry import WorkerRegistry
@@ -31,6 +32,7 @@ def test_under_faults_every_answer_is_right_and_every_block_returns(first):
     counts = run_seeds(range(first, first + 50))
     reasons = "handoff", "first_gap", "even_queues", "short_prompt", "prompts_late", "streams_slow", "returned"
     assert set(counts) >= {*LOAD_COUNTS, "failovers", "moves", "deaths", *reasons}, "something never happened"
+    assert set(counts) >= {"from host", "from disk", "from peer", "disk corrupt", "disk full", "disk timeout"}
 
 
 def assert_caught(fault="decoded from the wrong KV"):
@@ -72,6 +74,11 @@ def test_the_simulation_catches_blocks_that_are_not_quarantined(monkeypatch):
             Reservation, name, lambda self, holder, honest=honest: holder is Holder.LOAD or honest(self, holder)
         )
     assert_caught()
+
+
+def test_the_simulation_catches_a_save_of_a_block_that_was_reused_meanwhile(monkeypatch):
+    monkeypatch.setattr(Tier, "_intact", lambda self, batch: dict.fromkeys(batch, False))
+    assert_caught("decoded from the wrong KV|began from the wrong state")
 
 
 def handed_over(world, name, prompt, **sampling):

@@ -9,11 +9,13 @@ from functools import partial
 from baton.engine.chunk_budget import Pacing
 from baton.engine.step_times import StepTimes
 from baton.protocol import messages as m
+from baton.protocol.request import HOST
 from baton.protocol.step_costs import StepCosts
 from baton.router.registry import WorkerRegistry
 from baton.router.settings import RouterSettings
 from baton.simulation import SimulatedCluster, SimulatedLink, SimulatedWorker
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel, fake_grammar
+from tests.support.fake_tiers import FakeFolder, run_copy, stores_for
 from tests.support.in_process import engine_settings
 
 LEASE_SECONDS = 1.0
@@ -25,7 +27,8 @@ COSTS = StepCosts([(1, 0.01), (9, 0.026)], [(1, 0.01), (9, 0.034)], 1e-6, 1e-5)
 class World(SimulatedCluster):
     """`faults` names what may go wrong, each time with `FAULT_CHANCE`. A router's messages have a tenth of that."""
 
-    def __init__(self, seed, roles, layout=LAYOUTS[0], router=None, **settings):
+    def __init__(self, seed, roles, layout=LAYOUTS[0], router=None, folders=0, **settings):
+        self.folders = [FakeFolder(60 * layout.groups, f"folder {number}") for number in range(folders)]
         self.router = router or RouterSettings(lend_idle_workers=False)
         super().__init__(self.router)
         self.rng, self.faults = random.Random(seed), set()
@@ -131,6 +134,8 @@ class FaultyWorker(SimulatedWorker):
         self.world, self.name, self.roles = world, name, roles
         self.is_alive, self.frozen_until, self.cut_off_until = True, 0.0, 0.0
         self.model, self._missed = FakeModel(layout), []
+        self.folder = world.folders[int(name[1:]) % len(world.folders)] if world.folders else None
+        self._slots, self._host_free_at, self._copies = {}, 0.0, {}
         defaults = {
             "num_blocks": 46 * layout.groups + 5 * layout.state_blocks(3),
             "state_snapshot_interval": 12,
@@ -159,9 +164,31 @@ class FaultyWorker(SimulatedWorker):
             error = "broken" if world.suffers("broken_reads") or not source.is_alive else None
             for theirs, ours in zip(read.source_blocks, read.target_blocks, strict=True):
                 self.model.memory[ours] = ["garbage"] * BLOCK if error else list(source.model.memory[theirs])
-            self.handle(self.core.generation.on_read_end, read, error)
+            self.handle(self.core.on_read_end, read, error)
 
         world.after(world.rng.uniform(0, 4 * LEASE_SECONDS if world.suffers("late_reads") else 0.02), copy)
+
+    def open_stores(self, settings, layout):
+        return stores_for(settings, self.folder)
+
+    def start_copy(self, copy, on_end):
+        """The bytes move as the copy ends. Those of host memory keep their order, and a disk may hang for a while."""
+        world = self.world
+        self._copies[copy] = on_end
+        if copy.store == HOST:
+            ends = self._host_free_at = max(self._host_free_at, world.now) + world.rng.uniform(0, 0.02)
+        else:
+            ends = world.now + world.rng.uniform(0, 4 * LEASE_SECONDS if world.suffers("slow_disks") else 0.05)
+        self.clock.at(ends, self.handle, self._end_copy, copy)
+
+    def abandon_copy(self, copy):
+        on_end = self._copies.pop(copy)
+        self.world.after(0, self.handle, lambda _: on_end({}))
+
+    def _end_copy(self, copy, now):
+        if on_end := self._copies.pop(copy, None):
+            fails = partial(self.world.suffers, "bad_disks", 0.3)
+            on_end(run_copy(copy, self.model.memory, self._slots, self.folder, fails))
 
     def _catch_up(self):
         """A frozen worker handles its events, in order, once it thaws."""

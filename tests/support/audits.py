@@ -3,6 +3,7 @@
 from collections import Counter
 
 from baton.kv_cache.layout import NO_BLOCK
+from baton.protocol.prefix_keys import SHORT_KEY_BYTES
 
 
 def audit_pool(pool):
@@ -26,6 +27,15 @@ def audit_kv(engine):
     for manager in engine.kv.managers:
         audit_pool(manager.pool)
         audit_index(manager.index, manager.states.snapshots if manager.states else None)
+
+
+def routing_keys_of(engine):
+    """What a router should know of an engine's own memory."""
+    keys = [key for tier in engine.kv.tiers if not tier.store.identity for key in tier.store.routing_keys()]
+    for manager in engine.kv.managers:
+        keys += [key for key, cached in manager.index.by_key.items() if cached.is_routing_key]
+        keys += manager.states.snapshots.by_key if manager.states else []
+    return {key[:SHORT_KEY_BYTES] for key in keys}
 
 
 def audit_index(index, snapshots):

@@ -24,6 +24,7 @@ PATIENCE_SECONDS = 240  # only a failing test waits this long
 # Measured times then decide nothing: every prompt is handed off whole, in chunks of `max_num_tokens`.
 NO_TARGETS = {"slo": {"ttft_ms": 3_600_000, "itl_ms": 3_600_000}}
 FORCED_HANDOFF = {"lend_idle_workers": False, **NO_TARGETS}
+ALWAYS_LOADS = {"load_policy": "always"}  # of kv_cache_config
 AS_SHIPPED = dict.fromkeys(FORCED_HANDOFF)
 
 
@@ -100,6 +101,8 @@ class Server:
         """A cluster that hands every prompt off, unless `settings` include `AS_SHIPPED`."""
         folder.mkdir(parents=True, exist_ok=True)
         keys = {"model": str(model), "port": 0, **FORCED_HANDOFF, **settings}
+        if keys["slo"] and "urls" not in keys.get("generation_servers", ()):
+            keys["kv_cache_config"] = ALWAYS_LOADS | keys.get("kv_cache_config", {})
         (folder / "cluster.yaml").write_text(yaml.safe_dump(keys))
         return cls(folder, "disaggregated", "-c", "cluster.yaml", env=env)
 

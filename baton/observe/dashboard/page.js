@@ -1,6 +1,7 @@
 "use strict";
 // Whatever comes from the cluster enters the page as text nodes, never as markup.
 const POLL_MS = 1000, PATIENCE_MS = 10000, PLOTTED = 300, BARS = 16;
+const TIERS = ["host", "disk", "peer"];
 const byId = (id) => document.getElementById(id);
 let key = sessionStorage.getItem("baton-key") || "";
 let earlier = { at: 0, workers: new Map() };
@@ -65,13 +66,18 @@ function showCluster(info) {
     });
     byId(role).replaceChildren(...(rows.length ? rows : [element("span", "faint", "None: the others run both phases.")]));
   }
+  const queries = sum((w) => w.prefix_cache_queries);
+  const tierHits = TIERS.map((tier) => [tier, sum((w) => w.cache_tiers[tier]?.hit_tokens ?? 0)]).filter(([, hits]) => hits);
+  const tierFaults = sum((w) => Object.values(w.cache_tiers).flatMap((tier) => Object.values(tier.faults)).reduce((a, b) => a + b, 0));
   const drafts = sum((w) => w.draft_tokens);
   const totals = {
     "Open requests": info.router.open_prompts,
     "Queued": info.router.queued_prompts,
     "Prompt tokens/s": Math.round(sum((w) => rate(w, "prompt_tokens_computed"))),
     "Output tokens/s": Math.round(sum((w) => rate(w, "tokens_generated"))),
-    "Cache hits": percent(sum((w) => w.prefix_cache_hits), sum((w) => w.prefix_cache_queries)),
+    "Cache hits": percent(sum((w) => w.prefix_cache_hits), queries),
+    ...Object.fromEntries(tierHits.map(([tier, hits]) => [`From ${tier}`, percent(hits, queries)])),
+    ...(tierFaults && { "Cache faults": tierFaults }),
     "KV moved": `${Math.round(sum((w) => w.bytes_received) / 1e6)} MB`,
     ...(drafts && { "Drafts accepted": percent(sum((w) => w.accepted_draft_tokens), drafts) }),
     "Failovers": info.router.failovers,
@@ -115,13 +121,16 @@ function showTimelines(records) {
       bar.title = `${span.name}${span.worker ? ` on ${span.worker}` : ""}: ${duration(span.end - span.start)}`;
       return bar;
     });
+    const hits = Object.entries(record.cached_tokens_by_tier).sort((a, b) => b[1] - a[1]);
     const row = element("div", "timeline",
       element("span", record.error ? "problem" : "", record.request_id),
       element("span", "faint", `${record.prompt_tokens} → ${record.output_tokens}`),
       element("div", "track", ...bars),
+      element("span", "faint tiers", hits.map(([tier]) => tier).join(", ")),
       element("span", "faint", duration(record.latency)));
     row.title = `${record.request_id}: ${record.error || record.state}. ${record.prompt_tokens} prompt tokens, ` +
-      `${record.cached_tokens} of them cached, and ${record.output_tokens} output tokens`;
+      `${record.cached_tokens} of them cached${hits.map(([tier, tokens]) => `, ${tokens} from ${tier}`).join("")}, ` +
+      `and ${record.output_tokens} output tokens`;
     return row;
   });
   byId("timelines").replaceChildren(...(rows.length ? rows : [element("span", "faint", "No request yet.")]));
