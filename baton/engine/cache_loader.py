@@ -15,8 +15,7 @@ from baton.kv_cache.source import Fetch, KVLoad, KVSource
 from baton.protocol.request import CacheLoad
 
 _OVERHEAD_BYTES = 2 << 20  # a load's messages and wake-ups take about as long as so many of its bytes
-_HOPED_BYTES_PER_SECOND = 2e9  # until a source is measured
-_HALF_LIFE_SECONDS = 30.0  # of a measurement, so that a source that was slow is tried again
+_HALF_LIFE_SECONDS = 30.0  # of a measurement
 _PATIENCE, _LEAST_PATIENCE_SECONDS = 2.0, 0.5  # how many times the recompute's time a load may take
 _UNTIMED_PATIENCE_SECONDS = 30.0
 _MOST_FAILURES = 2  # of one request's loads
@@ -32,8 +31,8 @@ class LoadRate:
     free_at: float = -math.inf  # when its last load ended. One that waited for that began only then
 
     def seconds_a_byte(self, now: float) -> float:
-        kept = self._kept(now)
-        return (kept * self.seconds + _OVERHEAD_BYTES / _HOPED_BYTES_PER_SECOND) / (kept * self.size + _OVERHEAD_BYTES)
+        """Returns 0 until the source is measured, and ever less while it is not, so that it gets tried."""
+        return self._kept(now) * self.seconds / self.size if self.size else 0.0
 
     def note(self, size: float, seconds: float, now: float) -> None:
         kept = 0.75 * self._kept(now)

@@ -9,7 +9,7 @@ from tests.end_to_end.cases import assert_same_alone_and_together
 from tests.end_to_end.operator_calls import ADMIN_KEY, Metrics, call, timeline
 from tests.support.prediction import write_predicting
 from tests.support.requests import EXACT, bits, cached_tokens
-from tests.support.servers import ALWAYS_LOADS, Server, wait_until
+from tests.support.servers import ALWAYS_LOADS, Server, wait_until_saved
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 
 BODY = {
@@ -21,13 +21,6 @@ BODY = {
     "seed": 1,
 }
 AS_ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
-
-
-def wait_until_saved(server):
-    server.wait_until_idle()
-    wait_until(
-        lambda: not any(t["is_saving"] for w in server.workers() for t in w["cache_tiers"].values()), "all is saved"
-    )
 
 
 def hits(server, plain, body):

@@ -83,11 +83,28 @@ def test_coarser_blocks_change_little(tiny):
     deployment = deployment_of(tiny)
     layout, sessions = deployment.layout(2, 1), workloads.arriving(workloads.synthetic(8, 2100, 4, 2048, 2), 0.3, 1, 0)
     assert block_factor_for(layout, sessions) == 4
-    found = []
+    found, events = [], []
     for simulation in Simulation(deployment, layout), Simulation(deployment, layout, 4):
         mean = statistics.fmean(map(first_token, simulation.play(Workload(sessions)).timings))
-        found.append((mean, simulation.traffic.cache_events, simulation.traffic.usage[Role.GENERATION].pulled_bytes))
+        events.append(simulation.traffic.cache_events)
+        found.append((mean, simulation.traffic.usage[Role.GENERATION].pulled_bytes))
     assert found[1] == pytest.approx(found[0], rel=0.05)
+    assert events[1] == pytest.approx(events[0], rel=0.25)  # a prompt's first checkpoints fall within one block
+
+
+def test_tiers_save_prefill_at_their_own_rates_and_only_where_that_is_faster(tiny):
+    def play(disk_bytes_per_second=1e9, rate=0.01, **cache):
+        deployment = deployment_of(tiny, {"kv_cache_config": {"max_tokens": 2200, **cache}})
+        deployment = replace(deployment, disk_bytes_per_second=disk_bytes_per_second)
+        simulation = Simulation(deployment, deployment.layout(0, 1))
+        sessions = workloads.arriving(workloads.synthetic(12, 32, 2, 2048, 3), rate, 0, 0)
+        return first_token(simulation.play(Workload(sessions)).timings[-1]), simulation.traffic.hit_shares
+
+    (cold, none), (warm, from_disk) = play(), play(disk_cache_path="kv")
+    assert cold > 10 * warm and none.get("pool", 0) < 0.05 and from_disk["disk"] == pytest.approx(0.73, abs=0.03)
+    assert play(2e6, disk_cache_path="kv")[0] == pytest.approx(warm + 2048 * deployments.TOKEN_BYTES / 2e6, rel=0.05)
+    assert play(host_cache_size="10MB")[1]["host"] == pytest.approx(0.73, abs=0.03)
+    assert play(1e5, disk_cache_path="kv", rate=0.2)[1].get("disk", 0) < 0.2
 
 
 def test_a_rate_that_cannot_be_kept_up_passes_only_as_a_short_trial(tiny):

@@ -186,3 +186,10 @@ class Server:
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def wait_until_saved(server):
+    server.wait_until_idle()
+    wait_until(
+        lambda: not any(t["is_saving"] for w in server.workers() for t in w["cache_tiers"].values()), "all is saved"
+    )
