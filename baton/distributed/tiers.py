@@ -34,7 +34,9 @@ class _Part(NamedTuple):
 class InstanceTiers:
     """The stores of an engine's tiers, and their `Copier`. A copy ends when all its parts have."""
 
-    def __init__(self, executor: StepExecutor, settings: EngineSettings, call_soon: Callable[..., None]) -> None:
+    def __init__(
+        self, executor: StepExecutor, kv: KVRanks, settings: EngineSettings, call_soon: Callable[..., None]
+    ) -> None:
         self._after_copies, self._call_soon, self._settings = executor.after_copies, call_soon, settings
         self._open: dict[Copy, dict[Copier, CopyFaults | None]] = {}
         parts, tiers, pools = _parts_of(executor, settings), settings.tiers, range(settings.parallel.kv_ranks)
@@ -58,8 +60,6 @@ class InstanceTiers:
             own_slots = slots * len(pools) if part.rank is None else slots
             media = PoolMedia(own_slots, sections[part.identity] if tiers.disk_path else None)
             self._copiers[_open_copier(executor, part, media)] = part
-
-    def attach(self, kv: KVRanks) -> None:
         for stores in self._stores:
             kv.add_tier(stores, self)
 

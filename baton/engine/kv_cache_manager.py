@@ -145,8 +145,7 @@ class KVCacheManager:
         """
         if (first := sequence.computed // self._size) < (end := computed // self._size):
             self._publish(req_state, sequence, first, end)
-            for tier in self.tiers if self._may_cache(req_state) else ():
-                tier.keep(sequence.keys[first + 1 : end + 1], is_whole=False)
+            self._save(req_state, sequence.keys[first + 1 : end + 1], is_whole=False)
         self._move_on(sequence, computed)
         if self.states and not is_draft:
             self.states.publish(req_state, sequence, computed, self._may_cache(req_state))
@@ -179,8 +178,7 @@ class KVCacheManager:
             self._publish(req_state, sequence, 0, whole)
             for end in likely_hit_ends(sequence.computed + 1, self._size) if whole else ():
                 self._note_hit_end(sequence, end)
-            for tier in self.tiers if whole else ():
-                tier.keep(sequence.keys[1 : whole + 1], is_whole=True)
+            self._save(req_state, sequence.keys[1 : whole + 1], is_whole=True)
             keys += sequence.keys[1 : whole + 1]
             rest = sequence.tokens[whole * self._size : sequence.computed]
             if rest and self._reuses_partial_blocks:
@@ -188,6 +186,10 @@ class KVCacheManager:
                 self.index.add(sequence.keys[whole], keys[-1], rest, self._blocks_at(sequence, whole))
         if keys:
             self.index.remember(next_key(root_key(req_state.request), req_state.request.prompt), keys)
+
+    def _save(self, req_state: RequestState, keys: list[bytes], is_whole: bool) -> None:
+        for tier in self.tiers if keys and self._may_cache(req_state) and req_state.request.is_saved else ():
+            tier.keep(keys, is_whole)
 
     def _unshare(self, block: int) -> int:
         if self.pool.is_private(block):

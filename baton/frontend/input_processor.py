@@ -172,7 +172,9 @@ class InputProcessor:
         label = given.request_id or name
         salt = given.cache_salt if given.cache_prompt else name  # no other request has that salt
         routing: dict[str, Any] = {"priority": given.priority, "affinity": _affinity(given.prompt_cache_key)}
-        request = Request(name, tokens, params, spec, table, salt, label, source_tokens, **routing)
+        request = Request(
+            name, tokens, params, spec, table, salt, label, source_tokens, is_saved=given.cache_prompt, **routing
+        )
         if 0 < self.model.short_context < len(tokens) + params.max_tokens - 1:  # the last token is never run
             request = replace(request, is_long_context=True)
         return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space, marks)

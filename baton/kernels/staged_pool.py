@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
+from baton.errors import SetupError, first_line
+
 _SLAB_BYTES = 1 << 30
 CopyLines = Callable[[torch.Tensor, Sequence[int], torch.Tensor, Sequence[int]], None]
 
@@ -47,7 +49,10 @@ class StagedPool:
         with self._on_stream():
             for first in range(0, count, each):
                 shape = min(each, count - first), self.block_bytes
-                buffers.extend(torch.empty(shape, dtype=torch.uint8, pin_memory=self._data.is_cuda).numpy())
+                try:
+                    buffers.extend(torch.empty(shape, dtype=torch.uint8, pin_memory=self._data.is_cuda).numpy())
+                except RuntimeError as error:
+                    raise SetupError(f"cannot pin host memory; lower host_cache_size ({first_line(error)})") from None
         return buffers
 
     def copy_out(self, blocks: Sequence[int], buffers: Sequence[np.ndarray]) -> None:

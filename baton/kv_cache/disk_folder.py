@@ -19,9 +19,10 @@ from baton.kv_cache.store import Names, Place
 
 MAX_FILES = 1 << 21
 _PAGE_BYTES, _INDEX_BYTES_A_FILE = 4096, 512
-_LOCK_SECONDS = 5.0
+_LOCK_SECONDS = 60.0
+_PAUSE_SECONDS = 0.02  # between the transactions of a long job, since SQLite gives its lock in no order
 _CLAIM_NANOSECONDS = 10 * 10**9  # after this long a file's writer is taken for dead
-_FILES_A_TRANSACTION = 1024
+_FILES_A_TRANSACTION = 256
 _OWN_FILE = re.compile(r"([0-9a-f]{64})\.(?:kv|([0-9a-f]{16})\.tmp)")
 # `writer` is null once a file can be read. `changes` lets other processes follow without listing everything.
 _SCHEMA = """
@@ -134,6 +135,7 @@ class DiskFolder:
         while removed:
             with self._transaction() as index:
                 removed = self._remove(index, "WHERE number <= ? LIMIT ?", last, _FILES_A_TRANSACTION)
+            time.sleep(_PAUSE_SECONDS)
         with self._transaction() as index:  # the names are hashes of prompts. The gap has others list the files anew
             index.execute("DELETE FROM changes")
             index.execute("INSERT INTO changes (name) VALUES (x'')")

@@ -30,7 +30,7 @@ ROOT_KEY_FIELDS: dict[str, Callable[[Request], bytes]] = {
 }
 # Only an encoder-only model is given an `encoding`, and its prefix cache is always off.
 KV_NEUTRAL_FIELDS = frozenset(
-    {"id", "label", "params", "grammar", "encoding", "priority", "address", "user", "affinity"}
+    {"id", "label", "params", "grammar", "encoding", "priority", "address", "user", "affinity", "is_saved"}
 )
 
 

@@ -124,6 +124,7 @@ class Request:
     address: str = ""  # digests of the client's address and of its user there; at equal priorities, they take turns
     user: str = ""
     affinity: int = 0  # a digest of the client's `prompt_cache_key`, for routing; 0 if it sent none
+    is_saved: bool = True  # in the cache tiers
     is_long_context: bool = False  # it may outgrow a LongRoPE model's short factors, so all of it takes the long ones
 
     @property

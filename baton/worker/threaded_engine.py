@@ -62,16 +62,18 @@ class ThreadedEngine:
         self.pacer = open_pacer(self.executor)
         grammar_threads = GrammarThreads(grammars, lambda _: call_soon(lambda: None))
         self.engine = engine = Engine(settings, self.executor, grammar_threads.compile, self.pacer.pacing)
-        self._tiers = InstanceTiers(self.executor, settings, call_soon) if settings.tiers.has_stores else None
-        if self._tiers:
-            self._tiers.attach(engine.kv)
-            if not (self.pacer.pacing or settings.tiers.always_loads) and (costs := self.executor.measure_costs()):
-                engine.loader.times = StepTimes(costs)
+        with self.executor.runner.closed_on_error():
+            self._tiers = self._open_tiers(settings, call_soon) if settings.tiers.has_stores else None
         self._saving_ends: float | None = None
         is_on_host = settings.device.gpu is None
         self._memory = [MemoryWatch(pool, engine.layout.block_bytes, is_on_host) for pool in engine.kv.pools]
         self._model = ModelThread(engine, self.executor, settings.parallel.pipeline, self.pacer)
         self._call_soon = call_soon
+
+    def _open_tiers(self, settings: EngineSettings, call_soon: Callable[..., None]) -> InstanceTiers:
+        if not (self.pacer.pacing or settings.tiers.always_loads) and (costs := self.executor.measure_costs()):
+            self.engine.loader.times = StepTimes(costs)  # the Python API times no steps otherwise
+        return InstanceTiers(self.executor, self.engine.kv, settings, call_soon)
 
     def run(
         self, core: LoopCore, wait: Callable[[], bool], hang_seconds: float, on_error: Callable[[Exception], None]

@@ -66,6 +66,7 @@ def test_every_feature_with_small_pools_and_then_from_disk_after_a_restart(tiny,
         status, reset, _ = call(server, "/admin/cache/reset", method="POST", **AS_ADMIN)
         assert (status, reset) == (200, {"workers": ["context-0", "generation-0"]})
         assert not list(tmp_path.glob("kv/*/*/*")) and server.total("cached_blocks") == 0
+        assert not hits(server, plain, {**chat, "cache_prompt": False})[1] and not list(tmp_path.glob("kv/*/*/*"))
         assert not hits(server, plain, chat)[1]
 
 

@@ -95,6 +95,18 @@ def test_it_asks_for_the_key_and_shows_the_cluster_at_work(page, server):
         assert bar.get_attribute("title").startswith(f"{name} on {worker}: ")
 
 
+def test_it_says_where_a_cache_hit_came_from(page, server):
+    unlock(page, API_KEY)
+    body = {"prompt": some_tokens(40, 9), "max_tokens": 70, "ignore_eos": True, "return_token_ids": True}
+    chat = body["prompt"] + server.complete(**body)["choices"][0]["token_ids"]
+    server.complete(prompt=chat, max_tokens=2, request_id="next turn")
+    row = page.locator(".timeline", has_text="next turn")
+    expect(row.locator(".tiers")).to_have_text("peer, pool")
+    expect(row.locator(".load")).to_be_attached()
+    assert "96 of them cached, 64 from peer, 32 from pool" in row.get_attribute("title")
+    expect(page.locator("#totals")).to_contain_text("From peer")
+
+
 def test_markup_stays_text_and_errors_are_shown(page, server):
     unlock(page, API_KEY)
     server.complete(prompt=MARKUP, max_tokens=2, request_id=MARKUP)

@@ -7,10 +7,14 @@ from unittest import mock
 
 import torch
 
+from baton.kernels import staged_pool
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.interface import KVCache
+from baton.kv_cache.media import PoolMedia
+from baton.kv_cache.store import Copy
 from baton.protocol.codec import Codec
 from baton.protocol.messages import Peer
+from baton.protocol.request import HOST
 from baton.transfer import zmq_backend
 from baton.transfer.interface import Read
 from baton.transfer.select import TransportSettings
@@ -36,6 +40,18 @@ def test_zmq_stages_more_pieces_than_it_asks_for_at_once(device, monkeypatch):
     assert torch.equal(ours[read.target_blocks], theirs[read.source_blocks]) and not ours[6:8].any()
     reader.start(Read(source, [9], [6]))
     assert ends.get(timeout=PATIENCE_SECONDS)[1] and not ours[6:8].any()
+
+
+def test_a_host_tier_takes_blocks_from_a_card_and_gives_them_back(device, monkeypatch):
+    monkeypatch.setattr(staged_pool, "_SLAB_BYTES", 200_000)
+    kernels, ends = TritonKernels(device, "float32"), queue.SimpleQueue()
+    pool, before = kernels.place(noise(9, 20_000)), noise(9, 20_000)
+    copier = PoolMedia(5, None).open(kernels.pool_memory(KVCache(None, pool)))
+    for is_load, blocks, slots in (False, [8, 0, 3], [4, 1, 2]), (True, [1, 2, 7], [2, 4, 1]):
+        copier.start_copy(Copy(HOST, is_load, blocks, [b""] * 3, slots), ends.put)
+        assert ends.get(timeout=PATIENCE_SECONDS) == {}
+    copier.close()
+    assert torch.equal(pool.cpu(), before[[0, 3, 8, 3, 4, 5, 6, 0, 8]])
 
 
 def test_a_mock_nixl_is_told_which_gpu_each_pool_is_on(monkeypatch):
