@@ -6,12 +6,14 @@ import click
 from baton.cli import common
 from baton.errors import RequestError, SetupError
 from baton.frontend.parameters import Parameters
+from baton.kv_cache.layout import QUANTIZED_KV_DTYPES
 from baton.offline.chat_formats import CHAT_FORMATS
 from baton.offline.output_files import Outputs
 from baton.offline.prompt_files import PromptLine, read_prompts
 
 MAX_GENERATIONS = 10_000_000
 _DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "float32"], case_sensitive=False)
+_KV_DTYPES = click.Choice([*_DTYPES.choices, *QUANTIZED_KV_DTYPES], case_sensitive=False)
 _CHATS = click.Choice(["model", *CHAT_FORMATS, "0"], case_sensitive=False)
 _POSITIVE = click.IntRange(min=1)
 _BATCH_FLAGS = "prompt_rounds", "chat", "max_new_tokens", "max_decode_sequences", "flush_every", "metrics"
@@ -51,7 +53,7 @@ _KEY_FLAGS = (
     type=click.IntRange(min=0),
     help="Most prompts kept for reuse; 0 turns reuse off.  [default: what the pool holds]",
 )
-@click.option("--kv_storage_dtype", type=_DTYPES, default="auto", help="auto is the weights' dtype.")
+@click.option("--kv_storage_dtype", type=_KV_DTYPES, default="auto", help="auto is the weights' dtype.")
 @click.option("--dtype", type=_DTYPES, default="auto", help="Of the weights; auto is the checkpoint's.")
 @click.option("--quantization", default="auto", help="q8_0, q4_0 or fp8: quantize 16-bit weights as they load.")
 @click.option("--device", default="auto", help="auto, cpu or cuda.")

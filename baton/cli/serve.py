@@ -47,7 +47,7 @@ from baton.errors import SetupError
     type=float,
     help="The share of free memory that the KV pool may grow to.",
 )
-@click.option("--kv_cache_dtype", help="Default: that of the weights.")
+@click.option("--kv_cache_dtype", help="int8 or fp8 halves the KV. Default: that of the weights.")
 @click.option("--server_role", help="context or generation, if a router will give it only that phase.")
 @trtllm_flags.of_serve
 @click.option(

@@ -16,7 +16,7 @@ from baton.errors import SetupError
 from baton.frontend.input_processor import InputProcessor, InputSettings
 from baton.frontend.prompt_tables import read_adapter
 from baton.host import Host, this_host
-from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.layout import QUANTIZED_KV_DTYPES, KVLayout
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
 from baton.router.settings import Role, RouterSettings, Routing, Slo
@@ -253,6 +253,8 @@ def _notes_on(worker: WorkerConfig, engine: EngineSettings, model: ModelConfig, 
     layout = model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
     yield from notes_on_tiers(worker.kv_cache_config, engine.tiers, layout)
     if model.kind == "encoder":
+        if worker.kv_cache_config.dtype in QUANTIZED_KV_DTYPES:
+            yield f"an encoder keeps no KV, so kv_cache_config.dtype: {worker.kv_cache_config.dtype} has no effect"
         if tokens < engine.max_seq_len:
             yield f"max_num_tokens limits an input to {tokens} tokens, and the model takes {engine.max_seq_len}"
         return
@@ -295,6 +297,8 @@ def _agree(workers: list[WorkerConfig], model: ModelConfig) -> _SharedSettings:
     caches = [worker.kv_cache_config for worker in workers]
     dtype = _agreed_value("dtype", [worker.dtype for worker in workers], model.dtype)
     kv_dtype = _agreed_value("kv_cache_config.dtype", [cache.dtype for cache in caches], dtype)
+    if model.kind == "encoder" and kv_dtype in QUANTIZED_KV_DTYPES:
+        kv_dtype = dtype  # its scratch KV is not quantized, so it keeps its usual numerics id
     quantization = _agreed_value("quantization", [worker.quantization for worker in workers], "")
     if (stored := model.weights_name("")) and quantization not in stored.lower():
         raise SetupError(f"quantization: {quantization} is for 16-bit weights, and these are {stored} already")

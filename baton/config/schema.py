@@ -104,6 +104,7 @@ def parse_address(url: Any) -> tuple[str, int]:
 
 
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], AS_NAME]
+KVDtype = Annotated[Literal["auto", "bfloat16", "float16", "float32", "int8", "fp8"], AS_NAME]
 Address = Annotated[tuple[str, int], BeforeValidator(parse_address)]
 Registry = dict[Annotated[str, Field(min_length=1), AfterValidator(str.lower)], Text]  # names match in any case
 
@@ -116,7 +117,7 @@ class KVCacheConfig(Section):
     max_cached_prompts: Count | None = Field(default=None, ge=1)
     state_snapshot_fraction: float = Field(default=EngineSettings.state_snapshot_fraction, ge=0, le=1)
     mamba_state_cache_interval: Count = Field(default=EngineSettings.state_snapshot_interval, ge=0)
-    dtype: Dtype = "auto"
+    dtype: KVDtype = "auto"
     tokens_per_block: Annotated[Count, AfterValidator(_block_size)] = 32
     max_tokens: Count | None = Field(default=None, ge=2)
     free_gpu_memory_fraction: float | None = Field(default=None, gt=0, le=1)

@@ -16,7 +16,7 @@ import torch
 
 from baton.core_board import CoreBoard
 from baton.kernels.staged_pool import StagedPool
-from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.layout import QUANTIZED_KV_DTYPES, SCALE_BYTES, KVLayout
 from baton.kv_cache.pool_memory import HostPool, PoolMemory
 from baton.kv_cache.span_state import SpanState
 from baton.kv_cache.spec import LatentSpec, StateSpec
@@ -25,6 +25,7 @@ from baton.kv_cache.spec import LatentSpec, StateSpec
 NUMERICS_VERSION = 1
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+POOL_DTYPES = DTYPES | dict.fromkeys(QUANTIZED_KV_DTYPES, torch.uint8)  # by the KV's dtype
 
 # The keys that a token attends to: all up to its own, only those after the encoder's input, or that whole input.
 MaskType = Literal["earlier", "target", "source"]
@@ -98,12 +99,26 @@ class KVCache:
         """Returns a view of one layer in every block: [blocks, kv_heads, 2, head_dim * tokens_per_block] of KV.
 
         A latent is [blocks, 1, tokens_per_block, head_dim], and a state is [blocks, heads, 1, piece] of fp32.
+        Of quantized KV, these are the codes.
         """
-        size, heads = self.layout.layer_elements(layer), len(self.layout.heads_of(layer))
-        own, spec = self.data.narrow(1, self.layout.place_of(layer)[1] * size, size), self.layout.specs[layer]
+        heads, spec, tokens = self._heads(layer), self.layout.specs[layer], self.layout.tokens_per_block
         if isinstance(spec, StateSpec):
-            return own.view(torch.float32).unflatten(1, (heads, 1, -1))
-        return own.unflatten(1, (heads, self.layout.tokens_per_block if isinstance(spec, LatentSpec) else 2, -1))
+            return heads.view(torch.float32).unflatten(2, (1, -1))
+        return heads[..., : spec.head_elements * tokens].unflatten(
+            2, (tokens if isinstance(spec, LatentSpec) else 2, -1)
+        )
+
+    def scales_of(self, layer: int) -> torch.Tensor | None:
+        """Returns a view of any scales of a layer's KV: [blocks, kv_heads, 2, tokens_per_block], the keys' first."""
+        if not self.layout.is_quantized:
+            return None
+        scales = self._heads(layer)[..., -SCALE_BYTES * self.layout.tokens_per_block :]
+        return scales.view(torch.bfloat16).unflatten(2, (2, -1))
+
+    def _heads(self, layer: int) -> torch.Tensor:
+        size = self.layout.layer_elements(layer)
+        own = self.data.narrow(1, self.layout.place_of(layer)[1] * size, size)
+        return own.unflatten(1, (len(self.layout.heads_of(layer)), -1))
 
 
 @dataclass(frozen=True)
@@ -227,8 +242,8 @@ class Kernels(ABC):
         return self.find_operation("stack_experts", parts[0].format)(self, parts)
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
-        data = torch.empty(num_blocks, layout.block_elements, dtype=DTYPES[layout.dtype], device=self.torch_device)
-        return KVCache(layout, data)
+        dtype = POOL_DTYPES[layout.dtype]
+        return KVCache(layout, torch.empty(num_blocks, layout.block_elements, dtype=dtype, device=self.torch_device))
 
     def expect_writes(self, cache: KVCache, blocks: range) -> None:  # noqa: B027
         """Hints that these unused blocks are about to be filled. It returns at once, and any thread may call it."""

@@ -7,8 +7,17 @@ from functools import cached_property, partial
 from baton.kv_cache.spec import PANEL, CacheSpec, StateSpec
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+QUANTIZED_KV_DTYPES = ("int8", "fp8")
+KV_DTYPE_BYTES = DTYPE_BYTES | dict.fromkeys(QUANTIZED_KV_DTYPES, 1)
+SCALE_BYTES = 4  # of one token in one head of quantized KV: a bf16 for its key, and one for its value
 NO_BLOCK = -1  # in a block table: behind a sliding window, and never read
 _MOST_PADDING = 0.1
+
+
+def head_token_bytes(spec: CacheSpec, dtype: str) -> int:
+    """The bytes that one head keeps for one token, with any scales."""
+    has_scales = dtype in QUANTIZED_KV_DTYPES and not isinstance(spec, StateSpec)
+    return spec.head_elements * KV_DTYPE_BYTES[dtype] + (SCALE_BYTES if has_scales else 0)
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,9 @@ class KVLayout:
     A sequence's recurrent state takes a fixed number of the same blocks, which are in no block table. Each holds the
     next `state_piece_floats` of every head of every state layer, so ranks divide it as they do any other block. Those
     layers count as one more group, after the table's.
+
+    In quantized KV an element is a byte. A head has its codes where its spec puts the keys and values, and then its
+    scales as [2][tokens]: the keys', and the values'. A latent's key scale is that of the part after its value.
     """
 
     specs: tuple[CacheSpec, ...]  # one for each layer; none for an encoder, whose requests need no blocks
@@ -31,6 +43,19 @@ class KVLayout:
     dtype: str
     held_heads: tuple[range, ...] | None = None  # a rank's KV heads in each layer; None is the whole model
     first_position: int = 0  # earlier slots are never written, and no token sees them
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype in QUANTIZED_KV_DTYPES
+
+    @property
+    def element_bytes(self) -> int:
+        return KV_DTYPE_BYTES[self.dtype]
+
+    @property
+    def float_dtype(self) -> str:
+        """The dtype of what goes with the KV and is never quantized, such as a draft head's pool."""
+        return "bfloat16" if self.is_quantized else self.dtype
 
     @cached_property
     def state(self) -> StateSpec | None:
@@ -56,7 +81,8 @@ class KVLayout:
         """The groups of each distinct spec. Specs that keep every token come first."""
         paged = dict.fromkeys(spec for spec in self.specs if spec != self.state)
         specs = sorted(paged, key=lambda spec: not spec.keeps_all)
-        counts = _count_groups([(spec.kv_heads * spec.head_elements, self.specs.count(spec)) for spec in specs])
+        kinds = [(spec.kv_heads * head_token_bytes(spec, self.dtype), self.specs.count(spec)) for spec in specs]
+        counts = _count_groups(kinds)
         return {spec: range(sum(counts[:index]), sum(counts[: index + 1])) for index, spec in enumerate(specs)}
 
     @cached_property
@@ -94,10 +120,17 @@ class KVLayout:
         """The layer's group, and its index within that group's blocks."""
         return next((group, held.index(layer)) for group, held in enumerate(self.layers_by_group) if layer in held)
 
-    def layer_elements(self, layer: int) -> int:
+    def layer_bytes(self, layer: int) -> int:
         if self.specs[layer] == self.state:
-            return len(self.heads_of(layer)) * self.state_piece_floats * 4 // DTYPE_BYTES[self.dtype]
-        return len(self.heads_of(layer)) * self.specs[layer].head_elements * self.tokens_per_block
+            return len(self.heads_of(layer)) * self.state_piece_floats * 4
+        return len(self.heads_of(layer)) * head_token_bytes(self.specs[layer], self.dtype) * self.tokens_per_block
+
+    def layer_elements(self, layer: int) -> int:
+        return self.layer_bytes(layer) // self.element_bytes
+
+    def head_stride(self, layer: int) -> int:
+        """The elements from one to the next of a layer's heads in a block."""
+        return self.layer_elements(layer) // len(self.heads_of(layer))
 
     @cached_property
     def block_elements(self) -> int:
@@ -105,7 +138,7 @@ class KVLayout:
 
     @property
     def block_bytes(self) -> int:
-        return self.block_elements * DTYPE_BYTES[self.dtype]
+        return self.block_elements * self.element_bytes
 
     def logical_blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.tokens_per_block)

@@ -28,7 +28,7 @@ class Model(Protocol):
     tensor_names: list[str]  # the activations that `debug_config` can dump
     embedding_name: str = ""  # the token embedding's name in the checkpoint
     embedding: Any = None  # this rank's columns of that matrix, if it holds any
-    # A pass over each request's source tokens that comes before `forward`, and fills the cross-attention KV.
+    # A pass over each request's source tokens that comes before `forward`. It uses the cache only as scratch.
     encode: Callable[[ForwardContext], Rows] | None = None
     # Writes the spans' embeddings to the tensor that `ForwardContext.read_input` reads, if no kernel looks them up.
     embed_inputs: Callable[[Sequence[TokenSpan], Any], None] | None = None
@@ -37,6 +37,10 @@ class Model(Protocol):
         """Returns how many matrix elements a rank holds. Norms and biases are too small to count."""
 
     def load_weights(self, load: Loader) -> None: ...
+
+    def store_encoded(self, ctx: ForwardContext, encoded: Rows) -> Rows:
+        """Fills the cross-attention KV from the result of `encode`, and returns that result."""
+        return encoded
 
     def forward(self, ctx: ForwardContext) -> Rows:
         """Returns this rank's columns of the output or, before the last pipeline stage, the hidden states."""

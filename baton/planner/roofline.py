@@ -7,7 +7,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from baton.errors import SetupError, did_you_mean
-from baton.kv_cache.layout import DTYPE_BYTES
+from baton.kv_cache.layout import head_token_bytes
 from baton.models.config import ModelConfig
 from baton.planner.costs import VERSION, Costs, Hardware, Steps, Work
 
@@ -84,7 +84,7 @@ def estimate(
         return _STEP_SECONDS + drawn * _SEQUENCE_SECONDS + products + gathers + states
 
     specs = model.specs_read
-    key_bytes = sum(-(-spec.kv_heads // ranks) * spec.head_elements for spec in specs) * DTYPE_BYTES[kv_dtype]
+    key_bytes = sum(-(-spec.kv_heads // ranks) * head_token_bytes(spec, kv_dtype) for spec in specs)
     steps = Steps(
         prefill=[(rows, step(rows, 1)) for rows in _ROWS],
         decode=[(rows, step(rows, rows)) for rows in _ROWS],

@@ -18,7 +18,7 @@ from baton.errors import SetupError
 from baton.files import write_atomically
 from baton.kernels.experts import ExpertMatrices
 from baton.kernels.interface import Kernels, KVCache, MaskType, Matrix, Ops, Rows, TokenSpan
-from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
+from baton.kv_cache.layout import KVLayout, head_token_bytes
 from baton.runner.settings import EngineSettings
 
 FORMAT_VERSION = 1
@@ -153,7 +153,7 @@ class Inspector:
             for keys, pairs in (_attended(span, layout, layer, sees) for span in spans if not span.is_foreign):
                 spec = layout.spec_of(layer)
                 totals.flops += 2 * pairs * self._heads * spec.pair_products
-                totals.bytes += keys * spec.kv_heads * spec.head_elements * DTYPE_BYTES[layout.dtype]
+                totals.bytes += keys * spec.kv_heads * head_token_bytes(spec, layout.dtype)
         self._since = time.perf_counter()
 
     def _write_tensors(self, iteration: int) -> None:

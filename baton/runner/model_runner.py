@@ -13,7 +13,7 @@ from baton.kernels.interface import Forward, Kernels, KVCache, Ops, Rows, TokenS
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.spec import CacheSpec
 from baton.models.config import ModelConfig, read_model_config
-from baton.models.forward_context import ForwardContext, Peers
+from baton.models.forward_context import ForwardContext, Peers, read_rows
 from baton.models.heads.config import read_head_config
 from baton.models.layers.rotary import shared_rotaries
 from baton.models.parts import divide
@@ -24,6 +24,7 @@ from baton.runner.expert_load import ExpertLoad
 from baton.runner.inspector import Inspector
 from baton.runner.plan import PersistentBatch, StepPlan
 from baton.runner.settings import SCORED_ROWS, EngineSettings
+from baton.runner.source_encoder import InPoolEncoder, ScratchEncoder, SourceEncoder
 from baton.runner.spans import at_kv_rank, spans_of, split_sources, with_working_blocks
 
 # Finishes a pass and returns its logits. The calling thread calls the argument once the pass is under way.
@@ -102,8 +103,8 @@ class ModelRunner:
         self.features = kernels.place(torch.zeros(settings.max_num_tokens, len(self._tapped) * config.hidden_size))
         self.step_features = self.features  # the same for the last step, which a pipeline cuts into several passes
         self._inspector = Inspector(settings, kernels, rank, len(self.part.heads)) if settings.debug else None
-        self.forward = self._prepare(self.model.forward)
-        self._encode = self._prepare(self.model.encode) if self.model.encode else None
+        self.forward = self._prepare(self.model.forward, self.cache)
+        self.encoder = self._open_encoder(self.model.encode) if self.model.encode else None
 
     @property
     def max_logit_rows(self) -> int:
@@ -130,12 +131,15 @@ class ModelRunner:
         return weights.digests
 
     def _allocate_cache(self) -> KVCache:
-        """Allocates the KV pool or, for a model that keeps no KV, one layer's worth that every layer reuses."""
-        settings = self._settings
         if self.layout.specs:
-            return self.kernels.allocate_cache(self.part.of_layout(self.layout), settings.num_blocks)
+            return self.kernels.allocate_cache(self.part.of_layout(self.layout), self._settings.num_blocks)
+        return self._allocate_scratch()
+
+    def _allocate_scratch(self) -> KVCache:
+        """Allocates one layer's worth of KV that every layer of an encoder reuses. It is never quantized."""
+        settings, spec = self._settings, CacheSpec(len(self.part.kv_heads(self.config.kv_heads)), self.config.head_dim)
         scratch = replace(
-            self.layout, specs=(CacheSpec(len(self.part.kv_heads(self.config.kv_heads)), self.config.head_dim),)
+            self.layout, specs=(spec,), dtype=settings.dtype if self.layout.is_quantized else self.layout.dtype
         )
         inputs = min(settings.max_batch_size, settings.max_num_tokens)  # each may leave its last block part empty
         return self.kernels.allocate_cache(scratch, scratch.logical_blocks_for(settings.max_num_tokens) + inputs)
@@ -147,9 +151,18 @@ class ModelRunner:
             torch.zeros(self._settings.max_num_tokens if is_needed else 0, self.config.hidden_size)
         )
 
-    def _prepare(self, forward: Callable[[ForwardContext], Rows]) -> Forward:
+    def _open_encoder(self, encode: Callable[[ForwardContext], Rows]) -> SourceEncoder:
+        store = self.model.store_encoded
+        if not self.layout.is_quantized:
+            return InPoolEncoder(self._prepare(lambda ctx: store(ctx, encode(ctx)), self.cache), self.cache)
+        scratch = self._allocate_scratch()
+        encoded = self.kernels.place(torch.zeros(self._settings.max_num_tokens, self.config.hidden_size))
+        storing = self._prepare(lambda ctx: store(ctx, read_rows(ctx.ops, encoded)), self.cache)
+        return ScratchEncoder(self._prepare(encode, scratch), scratch, encoded, storing, self.cache)
+
+    def _prepare(self, forward: Callable[[ForwardContext], Rows], cache: KVCache) -> Forward:
         # A back end may keep `record`. It must not refer to the runner, or a cycle would hold the pool's memory.
-        cache, part, incoming, peers, inspector = self.cache, self.part, self.incoming, self._peers, self._inspector
+        part, incoming, peers, inspector = self.part, self.incoming, self._peers, self._inspector
         taps = dict(zip(self._tapped, self.features.split(self.config.hidden_size, 1), strict=False))
 
         def record(ops: Ops) -> Rows:
@@ -160,8 +173,8 @@ class ModelRunner:
 
     @within_gpu_memory()
     def warm_up(self, num_tokens: int) -> None:
-        if self._encode:
-            self.kernels.warm_up(self._encode, self.cache, 0)
+        for forward, cache in self.encoder.passes if self.encoder else ():
+            self.kernels.warm_up(forward, cache, 0)
         self.kernels.warm_up(self.forward, self.cache, num_tokens if self.config.product == "text" else 0)
 
     def start(self, plan: StepPlan) -> StartedPass:
@@ -186,7 +199,7 @@ class ModelRunner:
         spans = spans_of(plan, self.batch, self.config.vocab_size, self.part.hidden)
         if self.part.own_mixers:
             spans = [at_kv_rank(span, self._kv_rank, self._blocks.start) for span in spans]
-        return split_sources(spans) if self._encode else ([], spans)
+        return split_sources(spans) if self.encoder else ([], spans)
 
     @contextlib.contextmanager
     def watching(self, iteration: int | None) -> Iterator[None]:
@@ -200,10 +213,10 @@ class ModelRunner:
         return self._expert_load.by_layer()
 
     def encode(self, sources: Sequence[TokenSpan]) -> None:
-        if self._encode and sources:
+        if self.encoder and sources:
             if self._inspector:
                 self._inspector.begin_pass(sources)
-            self._encode(sources)
+            self.encoder.run(sources)
 
     def run_pass(self, spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None) -> torch.Tensor:
         if self._inspector:

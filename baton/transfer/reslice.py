@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from baton.errors import SetupError
-from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
+from baton.kv_cache.layout import KVLayout
 from baton.models.config import ModelConfig
 from baton.models.parts import divide
 from baton.protocol.messages import ByteRegion, Peer
@@ -84,7 +84,7 @@ def _overlap(source: KVLayout, target: KVLayout, group: int) -> RegionPair | Non
         return None
 
     def region_in(layout: KVLayout) -> ByteRegion:
-        layer_bytes, held = layout.layer_elements(first) * DTYPE_BYTES[layout.dtype], layout.heads_of(first)
+        layer_bytes, held = layout.layer_bytes(first), layout.heads_of(first)
         head_bytes, index = layer_bytes // len(held), layout.place_of(first)[1]
         first_byte = held.index(heads[0]) * head_bytes
         return ByteRegion(layout.block_bytes, layer_bytes, index, len(layers), first_byte, len(heads) * head_bytes)

@@ -17,7 +17,17 @@ from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, Relay
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
 from baton.kernels.cpu.target import INTEGERS, TARGET
 from baton.kernels.cpu.threads import ThreadPool
-from baton.kernels.interface import DTYPES, Forward, Kernels, KVCache, Ops, Rows, SampleResult, SampleSpec, TokenSpan
+from baton.kernels.interface import (
+    POOL_DTYPES,
+    Forward,
+    Kernels,
+    KVCache,
+    Ops,
+    Rows,
+    SampleResult,
+    SampleSpec,
+    TokenSpan,
+)
 from baton.kv_cache.layout import KVLayout
 from baton.shared_memory import SharedFile, can_share
 
@@ -58,7 +68,7 @@ class CpuKernels(Kernels):
         return True
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
-        return KVCache(layout, memory.zeros((num_blocks, layout.block_elements), DTYPES[layout.dtype]))
+        return KVCache(layout, memory.zeros((num_blocks, layout.block_elements), POOL_DTYPES[layout.dtype]))
 
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         self._committer.submit(memory.commit, cache.data[blocks.start : blocks.stop])

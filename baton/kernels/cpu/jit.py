@@ -23,6 +23,7 @@ def source_digest(kernels: Path) -> str:
         *sorted(kernels.glob("cpu/**/*.py")),
         kernels / "noise.py",
         kernels / "quantized.py",
+        kernels / "quantized_kv.py",
         kernels / "recurrent.py",
     ]:
         digest.update(source.read_bytes())

@@ -19,7 +19,8 @@ LANES = 16
 
 F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-_STORED_AS = {"float32": F32, "bfloat16": I16, "bfloat16_pairs": I16, "float16": ir.HalfType()}
+_STORED_AS = {"float32": F32, "bfloat16": I16, "bfloat16_pairs": I16, "float16": ir.HalfType(), "int8": I8, "fp8": I8}
+FP8_FACTOR = 256.0  # E4M3's bits, moved into an fp16, mean this much less
 
 
 class Vector(types.Type):
@@ -72,18 +73,40 @@ def emit_prefetch(b: Any, address: Any) -> None:
 
 
 def _shaped_like(value: Any, element: Any) -> Any:
-    return ir.VectorType(element, LANES) if isinstance(value.type, ir.VectorType) else element
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
 def emit_widen(b: Any, stored: Any, element: str) -> Any:
-    floats, ints = _shaped_like(stored, F32), _shaped_like(stored, I32)
+    """Converts to fp32. An fp8 comes out divided by `FP8_FACTOR`, which its scale makes up for."""
+    floats, ints, shorts = (_shaped_like(stored, each) for each in (F32, I32, I16))
+    if element == "int8":
+        return b.sitofp(stored, floats)
+    if element == "fp8":
+        bits = b.and_(b.shl(b.sext(stored, shorts), shorts(7)), shorts(0xBF80))
+        return b.fpext(b.bitcast(bits, _shaped_like(stored, ir.HalfType())), floats)
     if element.startswith("bfloat16"):
         return b.bitcast(b.shl(b.zext(stored, ints), ints(16)), floats)
     return b.fpext(stored, floats) if element == "float16" else stored
 
 
+def _emit_to_fp8(b: Any, value: Any) -> Any:
+    floats, ints = value.type, _shaped_like(value, I32)
+    bits = b.bitcast(value, ints)
+    size = b.and_(bits, ints(0x7FFFFFFF))
+    half_step = b.add(b.and_(b.lshr(size, ints(20)), ints(1)), ints(0x7FFFF))
+    normal = b.sub(b.lshr(b.add(size, half_step), ints(20)), ints(120 << 3))
+    subnormal = b.bitcast(b.fadd(b.bitcast(size, floats), floats(2.0**14)), ints)  # whose last bit is worth 2**-9
+    code = b.select(b.icmp_signed("<", size, ints(121 << 23)), subnormal, normal)
+    return b.trunc(b.or_(code, b.and_(b.lshr(bits, ints(24)), ints(0x80))), _shaped_like(value, I8))
+
+
 def emit_narrow(b: Any, value: Any, element: str) -> Any:
-    """Rounds to nearest, ties to even."""
+    """Rounds to nearest, ties to even. For 8 bits, the value must be within the format's range."""
+    if element == "int8":  # the sum has the whole number in its low bits
+        rounded = b.bitcast(b.fadd(value, value.type(1.5 * 2**23)), _shaped_like(value, I32))
+        return b.trunc(rounded, _shaped_like(value, I8))
+    if element == "fp8":
+        return _emit_to_fp8(b, value)
     if element == "bfloat16":
         ints = _shaped_like(value, I32)
         bits = b.bitcast(value, ints)
@@ -92,9 +115,12 @@ def emit_narrow(b: Any, value: Any, element: str) -> Any:
     return b.fptrunc(value, _shaped_like(value, ir.HalfType())) if element == "float16" else value
 
 
+def _emit_stored(b: Any, address: Any, element: str) -> Any:
+    return b.load(b.bitcast(address, ir.VectorType(_STORED_AS[element], LANES).as_pointer()), align=1)
+
+
 def emit_load(b: Any, address: Any, element: str) -> Any:
-    stored = b.load(b.bitcast(address, ir.VectorType(_STORED_AS[element], LANES).as_pointer()), align=2)
-    return emit_widen(b, stored, element)
+    return emit_widen(b, _emit_stored(b, address, element), element)
 
 
 def emit_store(b: Any, address: Any, stored: Any) -> None:
@@ -178,21 +204,26 @@ def load(typing_context: Any, source: Any) -> Any:
 
 
 @intrinsic
-def transpose(typing_context: Any, source: Any, stride: Any, target: Any) -> Any:
-    """Writes the 16 by 16 elements at `source`, whose rows are `stride` apart, column by column as fp32."""
+def transpose(typing_context: Any, source: Any, stride: Any, target: Any, factors: Any) -> Any:
+    """Writes the 16 by 16 elements at `source`, whose rows are `stride` apart, column by column as fp32.
+
+    `factors` is None, or a vector with a factor for each row.
+    """
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        stored = ir.VectorType(_STORED_AS[source.element], LANES).as_pointer()
-        rows = [b.load(b.bitcast(b.gep(args[0], [b.mul(args[1], I64(row))]), stored), align=2) for row in range(LANES)]
+        rows = [_emit_stored(b, b.gep(args[0], [b.mul(args[1], I64(row))]), source.element) for row in range(LANES)]
         for size in 1, 2, 4, 8:  # squares of this size change places across the diagonal
             low = INTS([LANES + lane - size if lane & size else lane for lane in range(LANES)])
             high = INTS([LANES + lane if lane & size else lane + size for lane in range(LANES)])
             pairs = [(rows[row & ~size], rows[row | size], high if row & size else low) for row in range(LANES)]
             rows = [b.shuffle_vector(*each) for each in pairs]
         for index, row in enumerate(rows):
-            emit_store(b, b.gep(args[2], [I64(index * LANES)]), emit_widen(b, row, source.element))
+            column = emit_widen(b, row, source.element)
+            emit_store(
+                b, b.gep(args[2], [I64(index * LANES)]), b.fmul(column, args[3]) if factors == vector else column
+            )
 
-    return types.none(source, types.int64, target), emit
+    return types.none(source, types.int64, target, factors), emit
 
 
 @instruction(types.none, Pointer("float32"), vector)

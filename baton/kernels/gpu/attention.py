@@ -8,6 +8,8 @@ A tile or split that a query cannot see changes none of its bits.
 A long span does all that in one program. A short one gives its splits to many programs, to fill the card, and a second
 kernel merges them. Both use `_take_in` and `_merge`, on at least 64 lines, so that sm_90 always uses `wgmma`.
 A latent's tiles all have fewer, so it never does. Its scores are a dot over its value part, continued over its end.
+
+Quantized KV is scaled and rounded to bf16 as it is loaded. The rest is as with bf16 KV.
 """
 
 from typing import NamedTuple
@@ -16,6 +18,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels.gpu.elementary import INFINITY, LOG2_E, divide, tree_sum
+from baton.kernels.gpu.quantized_kv import to_levels
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.kv_cache.spec import LatentSpec
 
@@ -88,6 +91,15 @@ def _keys_of(tile: tl.tensor, WINDOW: tl.constexpr, FIRST: tl.constexpr, SEES: t
 
 
 @triton.jit
+def _load_kv(at: tl.tensor, live: tl.tensor, scale: tl.tensor, AXIS: tl.constexpr, KV: tl.constexpr) -> tl.tensor:
+    """Loads a tile whose vectors lie along `AXIS`. With quantized KV, `scale` has a number for each."""
+    tile = tl.load(at, live, 0)
+    if scale is not None:
+        tile = (to_levels(tile, KV) * tl.expand_dims(scale, AXIS)).to(tl.bfloat16)
+    return tile
+
+
+@triton.jit
 def _take_in(
     peak: tl.tensor,
     total: tl.tensor,
@@ -100,6 +112,7 @@ def _take_in(
     end: tl.tensor,
     table: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     scale: tl.tensor,
     bias: tl.tensor,
     head: tl.tensor,
@@ -113,24 +126,37 @@ def _take_in(
     SEES: tl.constexpr,
     REACH: tl.constexpr,
     KEYS: tl.constexpr,
+    KV: tl.constexpr,
 ) -> tl.tensor:
     """Takes the softmax over the tile of keys from `start`. Only the blocks of positions `oldest` to `end` exist."""
     key, column = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS), tl.arange(0, query.shape[1])
     # Keys lie along the slots, where a mask would break up the loads. So a block that exists is read in their place.
     logical = tl.minimum(tl.maximum(key // SLOTS, oldest // SLOTS), (end - 1) // SLOTS)
     block = tl.load(table + logical * GROUPS).to(tl.int64) * BLOCK_SIZE
+    is_written = (key >= oldest) & (key < end)
+    if scales is None:
+        key_scale: tl.constexpr = None
+        value_scale: tl.constexpr = None
+    else:  # a slot that was never written may have NaN for a scale
+        own_scales = scales + block // 2 + key % SLOTS
+        key_scale = tl.load(own_scales).to(tl.float32)
+        value_scale = tl.where(is_written, tl.load(own_scales + SLOTS).to(tl.float32), 0.0)
     if query_end is None:
-        keys = tl.load(cache + (block + key % SLOTS)[None, :] + column[:, None] * SLOTS, column[:, None] < DIM, 0.0)
+        slot = block + key % SLOTS
+        if scales is not None:  # Triton fails to compile copies of 16 of these bytes at a time for sm_80
+            slot = tl.max_contiguous(slot, 8)
+        at = cache + slot[None, :] + column[:, None] * SLOTS
         lines = cache + block + (SLOTS + key % SLOTS) * DIM
-        scores = tl.dot(query, keys, input_precision="ieee")
+        scores = tl.dot(query, _load_kv(at, column[:, None] < DIM, key_scale, 0, KV), input_precision="ieee")
     else:
         lines, last = cache + block + key % SLOTS * DIM, VALUE_DIM + tl.arange(0, query_end.shape[1])[:, None]
-        keys = tl.load(lines[None, :] + column[:, None], column[:, None] < VALUE_DIM, 0.0)
+        keys = _load_kv(lines[None, :] + column[:, None], column[:, None] < VALUE_DIM, value_scale, 0, KV)
         scores = tl.dot(query, keys, input_precision="ieee")
-        scores = tl.dot(query_end, tl.load(lines[None, :] + last, last < DIM, 0.0), scores, input_precision="ieee")
+        ends = _load_kv(lines[None, :] + last, last < DIM, key_scale, 0, KV)
+        scores = tl.dot(query_end, ends, scores, input_precision="ieee")
     column = tl.program_id(2) * mixed.shape[1] + tl.arange(0, mixed.shape[1])
-    is_written = ((key >= oldest) & (key < end))[:, None] & (column < VALUE_DIM)[None, :]
-    values = tl.load(lines[:, None] + column[None, :], is_written, 0.0)
+    live = is_written[:, None] & (column < VALUE_DIM)[None, :]
+    values = _load_kv(lines[:, None] + column[None, :], live, value_scale, 1, KV)
 
     is_seen = key[None, :] < end if SEES == "source" else key[None, :] <= position[:, None]
     if WINDOW > 0:
@@ -167,6 +193,7 @@ def _finish(total: tl.tensor, mixed: tl.tensor, places: tl.tensor, live: tl.tens
 def attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     tables: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,
@@ -191,10 +218,12 @@ def attend(
     QUERY_COLUMNS: tl.constexpr,
     END_COLUMNS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    KV: tl.constexpr,
 ) -> None:
     """Attends for one tile. `scale` includes log2(e). With `stats`, each split's result goes there and to `out`.
 
-    A latent is wider than its values. It counts as several KV heads that all lie in one place.
+    A latent is wider than its values. It counts as several KV heads that all lie in one place: `HEAD_SIZE` is 0.
     """
     SHARING: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tiles + tl.program_id(0) // KV_HEADS * _FIELDS, tl.program_id(0) % KV_HEADS
@@ -209,11 +238,15 @@ def attend(
         at = ((tl.load(tile) + token).to(tl.int64) * HEADS + head)[:, None]
         query = tl.load(queries + at * DIM + depth, (token < tokens)[:, None] & (depth < VALUE_DIM), 0.0)
         position, table = first + tl.minimum(token, tokens - 1), tables + tl.load(tile + 3) + group
+        own = cache + kv_head * HEAD_SIZE
+        if scales is None:
+            own_scales: tl.constexpr = None
+        else:
+            own_scales = scales + kv_head * (HEAD_SIZE // 2)
         if VALUE_DIM < DIM:
-            own, last = cache, VALUE_DIM + tl.arange(0, END_COLUMNS)[None, :]
+            last = VALUE_DIM + tl.arange(0, END_COLUMNS)[None, :]
             query_end = tl.load(queries + at * DIM + last, (token < tokens)[:, None] & (last < DIM), 0.0)
         else:
-            own = cache + kv_head * (2 * DIM * SLOTS)
             query_end: tl.constexpr = None  # type: ignore[no-redef]
         if stats is None:
             all_peak, all_total, all_mixed = _only_sinks(sinks, head, LINES, COLUMNS)
@@ -221,8 +254,8 @@ def attend(
             # One loop, so that the loads run ahead across the edge of a split.
             for start in range(oldest // KEYS * KEYS, end, KEYS):
                 peak, total, mixed = _take_in(
-                    peak, total, mixed, query, query_end, position, start, oldest, end, table, own, scale, bias, head,
-                    DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
+                    peak, total, mixed, query, query_end, position, start, oldest, end, table, own, own_scales, scale,
+                    bias, head, DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS, KV,
                 )  # fmt: skip
                 edge = start + KEYS
                 if (edge >= end) | (edge % _SPLIT == 0):
@@ -235,8 +268,9 @@ def attend(
                 since, until = tl.maximum(split * _SPLIT, oldest // KEYS * KEYS), tl.minimum((split + 1) * _SPLIT, end)
                 for start in range(since, until, KEYS):
                     peak, total, mixed = _take_in(
-                        peak, total, mixed, query, query_end, position, start, oldest, end, table, own, scale, bias,
-                        head, DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
+                        peak, total, mixed, query, query_end, position, start, oldest, end, table, own, own_scales,
+                        scale, bias, head, DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
+                        KV,
                     )  # fmt: skip
                 slot = (tl.load(tile + 4) + token * splits + split).to(tl.int64) * HEADS + head
                 tl.store(out + slot[:, None] * VALUE_DIM + column, mixed, live)

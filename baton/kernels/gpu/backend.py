@@ -14,7 +14,18 @@ from baton.kernels.gpu.interpreter import Interpreter
 from baton.kernels.gpu.launcher import OPERATIONS
 from baton.kernels.gpu.probe import why_unfit
 from baton.kernels.gpu.program import Program
-from baton.kernels.interface import DTYPES, Forward, Kernels, KVCache, Ops, Penalties, Rows, SampleResult, SampleSpec
+from baton.kernels.interface import (
+    DTYPES,
+    POOL_DTYPES,
+    Forward,
+    Kernels,
+    KVCache,
+    Ops,
+    Penalties,
+    Rows,
+    SampleResult,
+    SampleSpec,
+)
 from baton.kernels.staged_pool import StagedPool
 from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.pool_memory import PoolMemory
@@ -50,7 +61,7 @@ class TritonKernels(Kernels):
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         self.device.release_spare_memory()
-        return KVCache(layout, self.device.empty(num_blocks, layout.block_elements, dtype=DTYPES[layout.dtype]))
+        return KVCache(layout, self.device.empty(num_blocks, layout.block_elements, dtype=POOL_DTYPES[layout.dtype]))
 
     def copy_block(self, cache: KVCache, source: int, target: int) -> None:
         self.copy_lines(cache.data, [source], cache.data, [target])

@@ -34,7 +34,7 @@ def _from_table(code: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _from_fp8(code: tl.tensor) -> tl.tensor:
+def from_fp8(code: tl.tensor) -> tl.tensor:
     """Widens E4M3 through fp16, which any card can."""
     half = (((code & 128) << 8) | ((code & 127) << 7)).to(tl.int16).to(tl.float16, bitcast=True)
     return half.to(tl.float32) * 256.0
@@ -62,7 +62,7 @@ def dequantized(
     if FORM.bits > LOW:
         code |= tl.reshape(_plane(words + LOW, block < end_block, FORM.bits - LOW), SHAPE) << LOW
     if FORM.levels == "fp8":
-        level = _from_fp8(code)
+        level = from_fp8(code)
     elif FORM.levels == "linear":
         level = (code - (1 << FORM.bits - 1 if FORM.minimum == "" else 0)).to(tl.float32)
     elif FORM.levels == "iq4":
@@ -82,7 +82,7 @@ def dequantized(
         own = subscales + (line[:, None] * (BLOCKS * 32 // FORM.group) + group) * BYTES
         factor = tl.load(own, inside, 0).to(tl.int32)
         if FORM.subscale == "fp8":
-            scale *= _from_fp8(factor)
+            scale *= from_fp8(factor)
         elif FORM.subscale == "nibbles":
             scale *= (factor & 15).to(tl.float32)
             minimum *= (factor >> 4).to(tl.float32)

@@ -29,7 +29,9 @@ from baton.kernels.quantized import QuantizedMatrix
 from baton.kernels.recurrent import Recurrence
 from baton.kernels.reference import backend as reference
 from baton.kernels.reference.backend import ReferenceBatch, ReferenceKernels
+from baton.kernels.reference.kv import read_kv, write_kv
 from baton.kv_cache.span_state import trial_state
+from baton.kv_cache.spec import LatentSpec
 
 _log = logging.getLogger(__name__)
 WAY_OUT = "set `kernels: reference` to serve with the plain torch kernels, which are slow and do not keep the same bits"
@@ -38,6 +40,8 @@ _LOGIT_ROWS = 20
 # Of a row's largest value. It is several roundings to bf16; a kernel that is wrong misses by far more.
 _TOLERANCE = 0.03
 _FP8_TOLERANCE = 0.25  # inputs that are rounded to E4M3 keep four bits
+_FP8_KV_TOLERANCE = 0.08  # a near tie may round to the next level, and the last step is 1/14 of the largest
+_PLAIN_BYTE = 0x3C  # a moderate number as a code, and as both halves of a scale
 _NEAR_TIES = 0.01  # the share of rows in which rounding may lead a router to another expert
 
 
@@ -55,6 +59,23 @@ def _noise(shape: Sequence[int]) -> torch.Tensor:
 
 def _fill_with_noise(_: torch.Tensor, target: torch.Tensor) -> None:
     target.copy_(_noise(target.shape))
+
+
+def _fill_cache_with_noise(cache: KVCache, table: Sequence[int]) -> None:
+    """Random bytes would be wild scales, so a quantized cache gets its noise through the reference."""
+    layout, size = cache.layout, cache.layout.tokens_per_block
+    if not layout.is_quantized:
+        _fill_with_noise(cache.data, cache.data)
+        return
+    cache.data.zero_()
+    for group, layers in enumerate(layout.layers_by_group[: layout.groups]):
+        own = table[group :: layout.groups]
+        blocks, slots = [block for block in own for _ in range(size)], [*range(size)] * len(own)
+        for layer in layers:
+            spec = layout.spec_of(layer)
+            key_dim = spec.head_dim - spec.value_dim if isinstance(spec, LatentSpec) else spec.head_dim
+            both = _noise((len(blocks), spec.kv_heads, key_dim + spec.output_dim)).to(cache.data.device, torch.float32)
+            write_kv(cache, layer, blocks, slots, both[..., :key_dim], both[..., key_dim:])
 
 
 def _kind_of(arg: Any) -> object:
@@ -98,7 +119,7 @@ class _OperationChecker:
         span = TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)
         span.state, self._batch = trial_state(layout, len(blocks), count), ReferenceBatch([span])
         self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks) + layout.state_blocks())
-        self._cache.data.copy_(_noise(self._cache.data.shape))
+        _fill_cache_with_noise(self._cache, blocks)
         self._launcher = self._launcher_with(attention.tiles_for(layout)[0])
 
     def _launcher_with(self, tile: Tile) -> Launcher:
@@ -143,13 +164,22 @@ class _OperationChecker:
         if ours.numel():  # keys and values may be stored with no queries beside them
             self._compare(name, ours, expected.to(result.parts.dtype), self._tolerance(used), spared)
         for layer in layers:
-            self._compare("the KV cache", cache.of_layer(layer).flatten(0, 2), theirs.of_layer(layer).flatten(0, 2))
+            self._compare_cache(theirs, layer)
         others: list[Tile] = [*tiles.of_products(gpu.dtype)[1:]] if used.products or used.grouped else []
         others += tiles.of_attention(cache.layout)[1:] if used.attention_masks else []
         is_defined = ~expected.isnan().all(1)  # which the slots of another rank's experts are not
         for tile in others:
             self._try(tile, name, lambda ops: run(ops, list(map(copy.copy, args))), ours, is_defined)
         return result
+
+    def _compare_cache(self, theirs: KVCache, layer: int) -> None:
+        caches, layout = (self._cache, theirs), theirs.layout
+        if not layout.is_quantized or layout.specs[layer] == layout.state:
+            ours, expected = (each.of_layer(layer).flatten(0, 2) for each in caches)
+        else:
+            blocks = list(self._batch.spans[0].blocks[layout.place_of(layer)[0] :: layout.groups])
+            ours, expected = (torch.cat(read_kv(each, layer, blocks), 3).flatten(0, 2) for each in caches)
+        self._compare("the KV cache", ours, expected, _FP8_KV_TOLERANCE if layout.dtype == "fp8" else _TOLERANCE)
 
     def _try(
         self, tile: Tile, name: str, run: Callable[[Ops], LazySum], first: torch.Tensor, rows: torch.Tensor
@@ -184,7 +214,7 @@ class _OperationChecker:
 def check_graphs(program: Program, cache: KVCache, size: int) -> None:
     """Checks that a replay gives the bits of plain launches, in the pool's first blocks, which are not in use yet."""
     blocks, source = range(cache.layout.groups), int("source" in program.survey.attention_masks)
-    cache.data[: len(blocks)] = 1
+    cache.data[: len(blocks)] = _PLAIN_BYTE if cache.layout.is_quantized else 1
     for token in _some_tokens(program, 2):
         spans = [
             TokenSpan([token], source, blocks, 1, source=source, state=trial_state(cache.layout, len(blocks)))

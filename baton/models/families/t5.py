@@ -93,15 +93,18 @@ class T5(Decoder):
 
     def encode(self, ctx: ForwardContext) -> Rows:
         x = ctx.section("encoder.embedding", ctx.embed(self.embedding))
+        # Self-attention borrows the cache's first layer, which may get its cross-attention KV afterwards.
+        borrowed = ctx.cache.layout.layers_by_group[0][0]
         for index, layer in enumerate(self._encoder):
-            # Self-attention borrows the first decoder layer's cache, which gets its cross-attention KV afterwards.
-            x = layer.forward(ctx, x, f"encoder.layers.{index}", cache_layer=ctx.part.layers[0])
-        x = self._encoder_norm.forward(ctx, x)
+            x = layer.forward(ctx, x, f"encoder.layers.{index}", cache_layer=borrowed)
+        return self._encoder_norm.forward(ctx, x)
+
+    def store_encoded(self, ctx: ForwardContext, encoded: Rows) -> Rows:
         for index in ctx.part.layers:
             ctx.layer_name, ctx.cache_layer = f"layers.{index}", index
             if cross := self.layers[index].cross_attention:
-                cross.sublayer.store(ctx, x)
-        return ctx.section("encoder.output", x)
+                cross.sublayer.store(ctx, encoded)
+        return ctx.section("encoder.output", encoded)
 
     def _holds_embedding(self, part: ModelShard) -> bool:
         return True

@@ -35,10 +35,11 @@ class HeadConfig(ABC):
         A block holds the KV of the head's one layer, and then the target's projected features.
         Slot i holds the pair of token i and the features of position i - 1. So a block depends on no token after its
         own, and the target's prefix-cache key covers it. Slot 0 has no pair.
+        The pool is never quantized, since the features have no scales.
         """
         spec = self.spec_beside(next(iter(target.groups_by_spec)))
         layers = 1 + -(-self.layer.hidden_size // (spec.kv_heads * spec.head_elements))
-        return KVLayout((spec,) * layers, target.tokens_per_block, target.dtype, first_position=1)
+        return KVLayout((spec,) * layers, target.tokens_per_block, target.float_dtype, first_position=1)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -97,13 +98,14 @@ def describe(compiled):
     }
 
 
-def compile_model(architecture, shape, dtype, tiles):
+def compile_model(architecture, shape, dtype, tiles, kv_dtype=None):
     """`tiles` is "first" or "all"."""
     device = Compiler(architecture)
     kernels = TritonKernels(device, dtype)
     with tempfile.TemporaryDirectory() as folder:
         limits = {"num_blocks": 40000, "max_seq_len": 1024, "max_batch_size": 64, "max_num_tokens": 1024}
-        executor = load(settings_for(Path(folder), SHAPES[shape], dtype, **limits), kernels, device.place)
+        settings = settings_for(Path(folder), SHAPES[shape], dtype, **limits)
+        executor = load(replace(settings, kv_dtype=kv_dtype or dtype), kernels, device.place)
     if executor.runner.config.kind != "decoder":
         return compile_encoder(executor.runner, device)
     program, blocks, vocab_size = executor.forward, range(32 * executor.layout.groups), executor.vocab_size
@@ -167,7 +169,7 @@ def compile_quantized(architecture):
 
 
 def run(runner, spans):
-    sources, spans = split_sources(spans) if runner._encode else ([], spans)
+    sources, spans = split_sources(spans) if runner.encoder else ([], spans)
     runner.encode(sources)
     runner.run_pass(spans, None)
 
@@ -176,7 +178,7 @@ def compile_encoder(runner, device):
     is_t5 = runner.config.kind == "encoder-decoder"
     products, shapes = matmul.tiles_for(runner.forward.dtype), attention.tiles_for(runner.cache.layout)
     for device.label, lengths in (("first", [100]), ("other", [1, 99, 300]), ("compiled again", [17, 3, 1, 40])):
-        for program in filter(None, (runner.forward, runner._encode)):
+        for program in [runner.forward, *(each for each, _ in (runner.encoder.passes if is_t5 else ()))]:
             program.tiles.dropped = {*products[1:], *shapes[1 if device.label == "first" else 2 :]}
         run(runner, [TokenSpan([1] * (length + is_t5), 0, range(32), 1, source=length) for length in lengths])
         if is_t5:

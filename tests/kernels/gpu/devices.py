@@ -23,7 +23,7 @@ class BoundedInterpreter(Interpreter):
     def empty(self, *shape, dtype=torch.float32):
         tensor = super().empty(*shape, dtype=dtype)
         if tensor.numel() < 2**28:
-            tensor.fill_(torch.nan if dtype.is_floating_point else 2**30)
+            tensor.fill_(torch.nan if dtype.is_floating_point else min(2**30, torch.iinfo(dtype).max))
         return tensor
 
     def _interpret(self, kernel, grid, args):

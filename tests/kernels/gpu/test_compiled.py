@@ -69,10 +69,17 @@ def test_compiled_kernels_of_quantized_weights(architecture):
         (90, "phi3", "float16", "first"),
         (90, "bert", "bfloat16", "first"),
         (80, "t5", "bfloat16", "first"),
+        (80, "llama", "bfloat16 fp8", "first"),
+        (90, "llama", "float16 int8", "first"),
+        (90, "gemma4", "bfloat16 int8", "first"),
+        (80, "deepseek", "bfloat16 int8", "first"),
+        (90, "deepseek", "bfloat16 fp8", "first"),
+        (90, "t5", "bfloat16 fp8", "first"),
     ],
 )
 def test_compiled_kernels(architecture, shape, dtype, tiles):
-    reports = compiled(architecture, shape, dtype, tiles)
+    dtype, *kv_dtype = dtype.split()
+    reports = compiled(architecture, shape, dtype, tiles, *kv_dtype)
     kernels = {report["kernel"] for report in reports}
     if shape in ("bert", "t5"):
         assert kernels >= {"product", "attend", "rotate_and_store"}

@@ -8,6 +8,9 @@ is 16 chains, by position % 16; each output is one chain over the positions. Slo
 anything, NaN included: their scores are selected out, and their values never enter a chain. A tile that
 lies wholly behind a token's window is skipped, and blocks behind every token's window need not exist.
 A sink is the first score, and its weight begins the first of the total's chains.
+
+With quantized KV the chains run over the codes. A finished score is multiplied by its key's scale, before any bias, and
+a weight by its value's scale once the total has it. A latent's key has two scales, which its codes take first.
 """
 
 from typing import Any, get_args
@@ -20,6 +23,7 @@ from baton.kernels.by_head import heads_together
 from baton.kernels.cpu.elementary import exp
 from baton.kernels.cpu.jit import inline_kernel, kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, multiply
+from baton.kernels.cpu.quantized_kv import is_quantized, load_scales, scales_of
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid
 from baton.kernels.cpu.records import QUERY_TILE
 from baton.kernels.cpu.vectors import (
@@ -53,11 +57,14 @@ def cache_fields(cache: KVCache, layer: int) -> dict[str, Any]:
     assert layout.tokens_per_block % LANES == 0 and KEY_TILE % layout.tokens_per_block == 0
     return {
         "data": cache.of_layer(layer),
+        "element": layout.dtype,
         "groups": layout.groups,
         "group": layout.place_of(layer)[0],
         "window": spec.window or _NO_WINDOW,
         "first_position": layout.first_position,
         "block_stride": cache.data.stride(0),
+        "head_stride": layout.head_stride(layer),
+        "code_bytes": spec.head_elements * layout.tokens_per_block,  # of a quantized head, whose scales follow them
         "tokens_per_block": layout.tokens_per_block,
         "block_shift": layout.tokens_per_block.bit_length() - 1,  # decode would spend much of its attention dividing
         "kv_heads": spec.kv_heads,
@@ -81,14 +88,14 @@ def attend(
     dim, is_latent = fields["head_dim"], isinstance(cache.layout.specs[layer], LatentSpec)
     heads, key_elements = queries.width // dim, 0 if is_latent else dim * fields["tokens_per_block"]
     if is_latent:  # as if it were several KV heads in one place, with their keys where their values are
-        fields["kv_heads"] = heads // heads_together(heads, _LATENT_HEADS)
+        fields |= {"kv_heads": heads // heads_together(heads, _LATENT_HEADS), "head_stride": 0}
     kv_heads = fields["kv_heads"]
     padded, rows, parts = dim + LANES, QUERY_TILE * (heads // kv_heads), -(-dim // MAX_DEPTH)
     return recorder.record(
         _attention_task,
         queries.resized(heads * fields["output_dim"]),
         grid=TaskGrid("query_tiles", 1, kv_heads),
-        scratch_floats=KEY_TILE * (1 + padded) + rows * (padded + (1 + parts) * LEFT_STRIDE + 2 * LANES),
+        scratch_floats=KEY_TILE * (3 + padded) + rows * (padded + (1 + parts) * LEFT_STRIDE + 2 * LANES),
         source=queries,
         scale=float(scale),
         sees=get_args(MaskType).index(sees),
@@ -113,6 +120,28 @@ def _values_at(op: Any, paged: Any, position: int) -> Any:
     head, table, _ = paged
     block = table[(position >> op.block_shift) * op.groups + op.group]
     return head + (block * op.block_stride + op.key_elements + (position & (op.tokens_per_block - 1)) * op.head_dim)
+
+
+@inline_kernel
+def _scales_at(op: Any, paged: Any, position: int) -> Any:
+    """Returns where the scale of a position's key is. That of its value is `tokens_per_block` further on."""
+    slot = position & (op.tokens_per_block - 1)
+    return scales_of(op, _keys_at(op, paged, position - slot)) + slot
+
+
+@inline_kernel
+def _stage_scales(op: Any, paged: Any, first: int, count: int, staged: Any) -> None:
+    """Widens the scales of a tile's keys, and those of its values to KEY_TILE further on."""
+    for offset in range(0, count, LANES):
+        scales = _scales_at(op, paged, first + offset)
+        store(staged + offset, load_scales(scales, paged[0]))
+        store(staged + (KEY_TILE + offset), load_scales(scales + op.tokens_per_block, paged[0]))
+
+
+@inline_kernel
+def _apply_scales(row: Any, scales: Any) -> None:
+    for i in range(0, KEY_TILE, LANES):
+        store(row + i, load(row + i) * load(scales + i))
 
 
 @inline_kernel
@@ -159,6 +188,20 @@ def _mix_in_place(op: Any, paged: Any, first: int, count: int, left: Any, sums: 
         position += steps
 
 
+@inline_kernel
+def _stage_latents(op: Any, paged: Any, first: int, panel: Any) -> None:
+    dim, latents = op.head_dim, _values_at(op, paged, first)
+    if not is_quantized(latents):
+        for i in range(0, dim, LANES):
+            transpose(latents + i, dim, panel + i * LANES, None)
+        return
+    scales = _scales_at(op, paged, first)
+    for begin, end, at in (np.int64(0), op.output_dim, op.tokens_per_block), (op.output_dim, dim, np.int64(0)):
+        factors = load_scales(scales + at, latents)
+        for i in range(begin, end, LANES):  # what runs past a part's end is written over by the next
+            transpose(latents + i, dim, panel + i * LANES, factors)
+
+
 @kernel
 def _score_staged(
     op: Any, paged: Any, first: int, count: int, queries: Any, scores: Any, zeros: Any, staged: Any
@@ -171,9 +214,7 @@ def _score_staged(
             for i in range(dim):
                 store(staged + (offset * dim + i * LANES), load(keys + i * slots))
         else:
-            keys = _values_at(op, paged, first + offset)
-            for i in range(0, dim, LANES):
-                transpose(keys + i, dim, staged + (offset * dim + i * LANES))
+            _stage_latents(op, paged, first + offset, staged + offset * dim)
     right = (staged, np.int64(LANES), dim * LANES, dim, (count + LANES - 1) // LANES)
     _score(queries, right, scores, zeros, (address_of(staged), np.int64(0)))
 
@@ -255,13 +296,14 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
     rows, source, is_causal = tokens * group, integers_at(batch.sources)[first_row], op.sees != SEES_SOURCE
     end = position + tokens if is_causal else source
     view = (source if op.sees == SEES_TARGET else op.first_position, 0 if is_causal else source)
-    paged = (cache + kv_head * 2 * op.key_elements, table, end)
+    paged = (cache + kv_head * op.head_stride, table, end)
     next_row = min(first_row + tokens, batch.own_rows - 1)
     next_table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[next_row])
     following = (paged[0], next_table, integers_at(batch.positions)[next_row])
 
     zeros = floats_at(task.scratch)
-    staged = zeros + KEY_TILE
+    scales = zeros + KEY_TILE
+    staged = scales + 2 * KEY_TILE
     queries = staged + KEY_TILE * (dim + LANES)
     outputs = queries + (dim + MAX_DEPTH - 1) // MAX_DEPTH * rows * LEFT_STRIDE
     scores = outputs + rows * padded
@@ -297,11 +339,15 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
             _score_in_place(op, paged, first + gone, count - gone, left, weights + gone, zeros)
         else:
             _score_staged(op, paged, first + gone, count - gone, left, weights + gone, zeros, staged)
+        if is_quantized(cache):
+            _stage_scales(op, paged, first + gone, count - gone, scales + gone)
 
         for token in range(earliest, latest + 1):
             seen = _seen(op, view, position + token, first, count)
             for row in range(token * group, (token + 1) * group):
                 state = (peaks + row * LANES, totals + row * LANES, outputs + row * padded)
+                if is_quantized(cache) and op.key_elements:
+                    _apply_scales(scores + row * LEFT_STRIDE, scales)
                 if op.bias:
                     head = kv_head * group + row - token * group
                     _add_bias(op, head, first - position - token, count, scores + row * LEFT_STRIDE)
@@ -309,6 +355,8 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
                     _scores_to_weights(scores + row * LEFT_STRIDE, (np.int64(0), np.int64(KEY_TILE)), state, padded)
                 else:
                     _scores_to_weights(scores + row * LEFT_STRIDE, seen, state, padded)
+                if is_quantized(cache):
+                    _apply_scales(scores + row * LEFT_STRIDE, scales + KEY_TILE)
 
         all_from, all_to = (
             _seen(op, view, position + latest, first, count)[0],

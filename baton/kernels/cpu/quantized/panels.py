@@ -11,11 +11,9 @@ import torch
 from llvmlite import ir
 
 from baton.kernels.cpu.quantized.emitter import Emitter
-from baton.kernels.cpu.vectors import F32, I8, I16, I32, I64, LANES
+from baton.kernels.cpu.vectors import F32, FP8_FACTOR, I8, I16, I32, I64, LANES, emit_widen
 from baton.kernels.interface import DTYPES
 from baton.kernels.quantized import BLOCK, TABLES, QuantFormat, QuantRows
-
-FP8_FACTOR = 256.0  # E4M3's bits, moved into an fp16, mean this much less
 
 
 @dataclass(frozen=True)
@@ -102,9 +100,7 @@ class BlockDecoder:
         return self._from_fp8(self._item(I8, 1, self._block, LANES * depth))
 
     def _from_fp8(self, codes: Any) -> Any:
-        b, shorts = self._b, ir.VectorType(I16, self._b.lanes)
-        bits = b.and_(b.shl(b.sext(codes, shorts), shorts(7)), shorts(0xBF80))
-        return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), b.lanes)), b.floats)
+        return emit_widen(self._b, codes, "fp8")
 
     def scale_and_minimum(self, group: int) -> tuple[Any, Any]:
         """Returns the factor of a group's levels, and the term beside it or None."""

@@ -7,7 +7,7 @@ from baton.kernels.gpu import attention
 from baton.kernels.gpu.device import power_of_two
 from baton.kernels.gpu.elementary import LOG2_E
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
-from baton.kernels.interface import KVCache, MaskType
+from baton.kernels.interface import DTYPES, KVCache, MaskType
 from baton.kv_cache.spec import LatentSpec
 
 _ENOUGH_PROGRAMS, _FEWEST_LANES = 512, 4  # a lane takes every nth split of a tile
@@ -25,7 +25,7 @@ def attend(
     sinks: torch.Tensor | None = None,
 ) -> LazySum:
     device, batch, layout, spec = gpu.device, gpu.batch, cache.layout, cache.layout.spec_of(layer)
-    source, (group, _) = gpu.settled(queries, cache.data.dtype), layout.place_of(layer)
+    source, (group, _) = gpu.settled(queries, DTYPES[layout.float_dtype]), layout.place_of(layer)
     dim, columns = spec.output_dim, attention.padded_dim(spec.output_dim)
     heads, window, mixed = source.shape[1] // spec.head_dim, spec.window, min(columns, attention.MOST_VALUE_COLUMNS)
     kv_heads = heads // heads_together(heads, attention.LATENT_HEADS) if isinstance(spec, LatentSpec) else spec.kv_heads
@@ -34,6 +34,7 @@ def attend(
         survey.sharing_heads = max(survey.sharing_heads, heads // kv_heads)
     out = device.empty(1, len(source), heads * dim, dtype=gpu.dtype)
     geometry = kv_heads, spec.head_dim, dim, layout.tokens_per_block, layout.groups, cache.data.stride(0)
+    head_size = 0 if isinstance(spec, LatentSpec) else layout.head_stride(layer)
     for shape, tiles in batch.tiles.items():
         count = tiles.shape[0] // attention.TILE_FIELDS
         programs, lanes = count * kv_heads, 1
@@ -45,6 +46,7 @@ def attend(
         args = (
             source,
             cache.of_layer(layer),
+            cache.scales_of(layer),
             batch.tables,
             tiles,
             target,
@@ -56,13 +58,13 @@ def attend(
         )
         seen = window, layout.first_position, sees, 0 if bias is None else bias.shape[1] // 2
         tile = (
-            attention.keys_per_tile(dim, layout.dtype),
+            attention.keys_per_tile(dim, layout.float_dtype),
             lines,
             columns,
             attention.padded_dim(spec.head_dim - dim),
             mixed,
         )
-        sizes = heads, *geometry, *seen, *tile
+        sizes = heads, *geometry, *seen, *tile, head_size, layout.dtype
         device.launch(
             attention.attend, (programs, lanes, -(-dim // mixed)), *args, *sizes, warps=shape.warps, stages=shape.stages
         )

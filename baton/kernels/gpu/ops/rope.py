@@ -1,12 +1,13 @@
-"""RoPE, fused with the write of keys and values to the cache. Queries are rounded to the cache's dtype."""
+"""RoPE, fused with the write of keys and values to the cache. Queries are rounded to the dtype that attention uses."""
 
 import triton
 import triton.language as tl
 
 from baton.kernels.gpu.device import power_of_two
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
+from baton.kernels.gpu.quantized_kv import magnitudes, scale_for, to_codes
 from baton.kernels.gpu.rowwise import TILE_ELEMENTS, cover, load_sum
-from baton.kernels.interface import KVCache, Rotary
+from baton.kernels.interface import DTYPES, KVCache, Rotary
 
 
 @OPERATIONS.register()
@@ -25,12 +26,13 @@ def _rotate(gpu: Launcher, qkv: LazySum, rotary: Rotary, cache: KVCache, layer: 
     heads = width // spec.head_dim - 2 * stored_heads
     if survey := gpu.survey:
         survey.layout, survey.positions = layout, rotary.positions
-    queries = gpu.device.empty(1, rows, heads * spec.head_dim, dtype=cache.data.dtype)
+    queries = gpu.device.empty(1, rows, heads * spec.head_dim, dtype=DTYPES[layout.float_dtype])
     grid, tile = cover(rows * width // spec.head_dim, spec.head_dim // 2, True, TILE_ELEMENTS // 2)
-    places = batch.positions, batch.table_starts, batch.tables, cache.of_layer(layer)
+    places = batch.positions, batch.table_starts, batch.tables, cache.of_layer(layer), cache.scales_of(layer)
     args = source, rotary.cos, rotary.sin, *places, queries, batch.long_contexts, rows, layout.place_of(layer)[0]
     sizes = parts, heads, stored_heads, spec.head_dim, layout.tokens_per_block, layout.groups, cache.data.stride(0)
-    gpu.device.launch(rotate_and_store, grid, *args, *sizes, rotary.cos.shape[1], rotary.short_positions, *tile)
+    turns, stored = (rotary.cos.shape[1], rotary.short_positions), (layout.head_stride(layer), layout.dtype)
+    gpu.device.launch(rotate_and_store, grid, *args, *sizes, *turns, *tile, *stored)
     return LazySum(queries)
 
 
@@ -53,6 +55,7 @@ def rotate_and_store(
     table_starts: tl.tensor,
     tables: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     queries: tl.tensor,
     long_contexts: tl.tensor,
     rows: tl.int32,
@@ -68,6 +71,8 @@ def rotate_and_store(
     SHORT_POSITIONS: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    KV: tl.constexpr,
 ) -> None:
     """Works on lines, each one query, key or value head of a row. A row whose table starts below 0 is padding."""
     HALF: tl.constexpr = DIM // 2
@@ -84,23 +89,27 @@ def rotate_and_store(
     angle = _table_row(position, long_contexts + row, row < rows, SHORT_POSITIONS) * PAIRS + column
     turns = live & (column < PAIRS)
     cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
-    first, second = (x * cos - y * sin).to(cache.dtype.element_ty), (y * cos + x * sin).to(cache.dtype.element_ty)
+    is_value = head >= HEADS + KV_HEADS
+    x, y = tl.where(is_value, x, x * cos - y * sin), tl.where(is_value, y, y * cos + x * sin)
 
     query = queries + (row * HEADS + head) * DIM
-    tl.store(query + low, first, live & (head < HEADS))
-    tl.store(query + high, second, live & (head < HEADS))
+    tl.store(query + low, x.to(queries.dtype.element_ty), live & (head < HEADS))
+    tl.store(query + high, y.to(queries.dtype.element_ty), live & (head < HEADS))
 
-    block = (
-        cache + tl.load(tables + table + position // SLOTS * GROUPS + group, table >= 0, 0).to(tl.int64) * BLOCK_SIZE
-    )
-    is_key = live & (table >= 0) & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    key = block + (head - HEADS) * (2 * DIM * SLOTS) + position % SLOTS
-    tl.store(key + low * SLOTS, first, is_key)
-    tl.store(key + high * SLOTS, second, is_key)
-    is_value = live & (table >= 0) & (head >= HEADS + KV_HEADS)
-    value = block + (head - HEADS - KV_HEADS) * (2 * DIM * SLOTS) + (SLOTS + position % SLOTS) * DIM
-    tl.store(value + low, x.to(cache.dtype.element_ty), is_value)
-    tl.store(value + high, y.to(cache.dtype.element_ty), is_value)
+    block = tl.load(tables + table + position // SLOTS * GROUPS + group, table >= 0, 0).to(tl.int64) * BLOCK_SIZE
+    own, slot = block + (head - tl.where(is_value, HEADS + KV_HEADS, HEADS)) * HEAD_SIZE, position % SLOTS
+    is_stored = (table >= 0) & (head >= HEADS)
+    if scales is None:
+        first, second = x.to(cache.dtype.element_ty), y.to(cache.dtype.element_ty)
+    else:
+        scale = scale_for(tl.max(tl.maximum(magnitudes(x), magnitudes(y)), 1, keep_dims=True), KV)
+        tl.store(scales + own // 2 + tl.where(is_value, SLOTS, 0) + slot, scale.to(tl.bfloat16), is_stored)
+        first, second = to_codes(x, scale, KV), to_codes(y, scale, KV)
+    key, value = cache + own + slot, cache + own + (SLOTS + slot) * DIM
+    tl.store(key + low * SLOTS, first, live & is_stored & ~is_value)
+    tl.store(key + high * SLOTS, second, live & is_stored & ~is_value)
+    tl.store(value + low, first, live & is_stored & is_value)
+    tl.store(value + high, second, live & is_stored & is_value)
 
 
 @OPERATIONS.register()
@@ -120,12 +129,13 @@ def rope_and_store_latent(
         survey.layout, survey.positions = layout, rotary.positions
     (_, rows, rank), sources = latent.parts.shape, map(gpu.settled, (queries, absorbed, latent, key))
     heads = absorbed.parts.shape[2] // rank
-    out = gpu.device.empty(1, rows, heads * (rank + 2 * pairs), dtype=cache.data.dtype)
-    places = batch.positions, batch.long_contexts, batch.table_starts, batch.tables, cache.of_layer(layer), out
+    out = gpu.device.empty(1, rows, heads * (rank + 2 * pairs), dtype=DTYPES[layout.float_dtype])
+    stored = cache.of_layer(layer), cache.scales_of(layer)
+    places = batch.positions, batch.long_contexts, batch.table_starts, batch.tables, *stored, out
     sizes = heads, queries.parts.shape[2] // heads, rank, pairs, is_interleaved, rotary.short_positions
     geometry = layout.tokens_per_block, layout.groups, cache.data.stride(0), power_of_two(max(rank, pairs))
     args = *sources, rotary.cos, rotary.sin, *places, layout.place_of(layer)[0]
-    gpu.device.launch(rotate_and_store_latent, (rows, heads + 1), *args, *sizes, *geometry, warps=2)
+    gpu.device.launch(rotate_and_store_latent, (rows, heads + 1), *args, *sizes, *geometry, layout.dtype, warps=2)
     return LazySum(out)
 
 
@@ -142,6 +152,7 @@ def rotate_and_store_latent(
     table_starts: tl.tensor,
     tables: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     group: tl.int32,
     HEADS: tl.constexpr,
@@ -154,25 +165,46 @@ def rotate_and_store_latent(
     GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
+    KV: tl.constexpr,
 ) -> None:
     """Writes one head of one row. The head after the last is the row's latent, which goes to the cache."""
     DIM: tl.constexpr = RANK + 2 * PAIRS
     row, head, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, COLUMNS)
     position, table = tl.load(positions + row), tl.load(table_starts + row)
+    line, turns = row * HEADS + head, column < PAIRS
     if head < HEADS:
-        line = row * HEADS + head
-        begin, end, target = absorbed + line * RANK, queries + (line + 1) * QUERY_DIM - 2 * PAIRS, out + line * DIM
+        begin, end = absorbed + line * RANK, queries + (line + 1) * QUERY_DIM - 2 * PAIRS
     else:
-        block = tl.load(tables + table + position // SLOTS * GROUPS + group, table >= 0, 0).to(tl.int64)
         begin, end = latents + row * RANK, keys + row * (2 * PAIRS)
-        target = cache + block * BLOCK_SIZE + position % SLOTS * DIM
-    is_written, turns = (head < HEADS) | (table >= 0), column < PAIRS
-    tl.store(
-        target + column, tl.load(begin + column, column < RANK).to(out.dtype.element_ty), is_written & (column < RANK)
-    )
+    plain = tl.load(begin + column, column < RANK, 0.0)
     x = tl.load(end + (2 * column if IS_INTERLEAVED else column), turns, 0.0)
     y = tl.load(end + (2 * column + 1 if IS_INTERLEAVED else column + PAIRS), turns, 0.0)
     angle = _table_row(position, long_contexts + row, table >= 0, SHORT_POSITIONS) * PAIRS + column
     cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
-    tl.store(target + RANK + column, (x * cos - y * sin).to(out.dtype.element_ty), is_written & turns)
-    tl.store(target + RANK + PAIRS + column, (y * cos + x * sin).to(out.dtype.element_ty), is_written & turns)
+    x, y = x * cos - y * sin, y * cos + x * sin
+    if head < HEADS:
+        _store_joined(out + line * DIM, plain, x, y, RANK, PAIRS)
+    elif table >= 0:
+        block = tl.load(tables + table + position // SLOTS * GROUPS + group).to(tl.int64) * BLOCK_SIZE
+        target = cache + block + position % SLOTS * DIM
+        if scales is None:
+            _store_joined(target, plain, x, y, RANK, PAIRS)
+        else:
+            of_key = scale_for(tl.max(tl.maximum(magnitudes(x), magnitudes(y)), 0, keep_dims=True), KV)
+            of_value = scale_for(tl.max(magnitudes(plain), 0, keep_dims=True), KV)
+            own = scales + block // 2 + position % SLOTS + tl.arange(0, 1)
+            tl.store(own, of_key.to(tl.bfloat16))
+            tl.store(own + SLOTS, of_value.to(tl.bfloat16))
+            _store_joined(
+                target, to_codes(plain, of_value, KV), to_codes(x, of_key, KV), to_codes(y, of_key, KV), RANK, PAIRS
+            )
+
+
+@triton.jit
+def _store_joined(
+    target: tl.tensor, plain: tl.tensor, x: tl.tensor, y: tl.tensor, RANK: tl.constexpr, PAIRS: tl.constexpr
+) -> None:
+    column = tl.arange(0, plain.shape[0])
+    tl.store(target + column, plain.to(target.dtype.element_ty), column < RANK)
+    tl.store(target + RANK + column, x.to(target.dtype.element_ty), column < PAIRS)
+    tl.store(target + RANK + PAIRS + column, y.to(target.dtype.element_ty), column < PAIRS)

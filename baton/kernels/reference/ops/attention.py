@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from baton.kernels.interface import KVCache, MaskType, Rotary, TokenSpan
 from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
+from baton.kernels.reference.kv import read_kv, write_kv
 from baton.kv_cache.layout import KVLayout
-from baton.kv_cache.spec import LatentSpec
 
 
 @OPERATIONS.register()
@@ -19,9 +19,7 @@ def rope_and_store(
     spec = cache.layout.spec_of(layer)
     heads, (blocks, slots) = qkv.unflatten(1, (-1, spec.head_dim)), _places(batch, cache.layout, layer)
     rotated = _rotated(batch, heads[:, : -spec.kv_heads], rotary)
-    keys, values = _keys_and_values(cache, layer)
-    keys[blocks, :, slots] = rotated[:, -spec.kv_heads :].to(keys.dtype)
-    values[blocks, :, slots] = heads[:, -spec.kv_heads :].to(values.dtype)
+    write_kv(cache, layer, blocks, slots, rotated[:, -spec.kv_heads :], heads[:, -spec.kv_heads :])
     return rotated[:, : -spec.kv_heads].flatten(1)
 
 
@@ -53,7 +51,7 @@ def rope_and_store_latent(
     ends = torch.cat([ends[:, :, ::2], ends[:, :, 1::2]], 2) if is_interleaved else ends
     joined = torch.cat([torch.cat([absorbed, latent[:, None]], 1), _rotated(batch, ends, rotary)], 2)
     blocks, slots = _places(batch, cache.layout, layer)
-    cache.of_layer(layer)[blocks, 0, slots] = joined[:, -1].to(cache.data.dtype)
+    write_kv(cache, layer, blocks, slots, joined[:, -1:, -width:], latent[:, None])
     return joined[:, :-1].flatten(1)
 
 
@@ -102,8 +100,8 @@ def attend(
         window = spec.window or span.start + len(rows)
         oldest = max(cache.layout.first_position, span.start + 1 - window, span.source * (sees == "target"))
         keys, values = (
-            part[_table(span, cache.layout, layer)].transpose(0, 1).flatten(1, 2)[:, oldest:end].float()
-            for part in _keys_and_values(cache, layer)
+            part.transpose(0, 1).flatten(1, 2)[:, oldest:end]
+            for part in read_kv(cache, layer, _table(span, cache.layout, layer))
         )
         ages = positions[:, None] - torch.arange(oldest, end)
         heads = rows.view(len(rows), -1, spec.head_dim).transpose(0, 1)
@@ -122,13 +120,3 @@ def attend(
 
 def _table(span: TokenSpan, layout: KVLayout, layer: int) -> list[int]:
     return list(span.blocks[layout.place_of(layer)[0] :: layout.groups])
-
-
-def _keys_and_values(cache: KVCache, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns views of one layer's keys and values, both [blocks, kv_heads, tokens_per_block, head_dim]."""
-    spec, tokens = cache.layout.specs[layer], cache.layout.tokens_per_block
-    if isinstance(spec, LatentSpec):
-        return cache.of_layer(layer), cache.of_layer(layer)[..., : spec.value_dim]
-    dim = spec.head_dim
-    keys, values = cache.of_layer(layer).unbind(2)
-    return keys.unflatten(2, (dim, tokens)).transpose(2, 3), values.unflatten(2, (tokens, dim))
