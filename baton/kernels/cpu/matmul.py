@@ -8,6 +8,8 @@ two: a 32-bit word a column, the even depth in its high half. That is the half w
 instruction adds first, and a product of two bf16 is exact in fp32, so that instruction and FMA give the same bits.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -88,7 +90,7 @@ def _emit_depths(b: Any, element: str, panel: Any) -> list[Any]:
     return [b.bitcast(half, FLOATS) for half in (b.and_(words, INTS(-65536)), b.shl(words, INTS(16)))]
 
 
-def _emit_step(b: Any, element: str, sums: list[list[Any]], rows: list[Any], panels: list[Any]) -> list[list[Any]]:
+def emit_step(b: Any, element: str, sums: list[list[Any]], rows: list[Any], panels: list[Any]) -> list[list[Any]]:
     """Adds one step to sums[row][panel]; `rows` and `panels` point at that step."""
     if element == _PAIRS and TARGET.bf16_dot:
         words = [_emit_words(b, panel) for panel in panels]
@@ -106,7 +108,7 @@ def _emit_step(b: Any, element: str, sums: list[list[Any]], rows: list[Any], pan
     return sums
 
 
-def _emit_tile(b: Any, element: str, height: int, width: int, args: Any) -> None:
+def _emit_tile(b: Any, element: str, args: Any, height: int, width: int) -> None:
     left, right, step_stride, panel_stride, steps, start, start_stride, out, out_stride, ahead, ahead_bytes = args
     left_step = 2 if element == _PAIRS and not TARGET.bf16_dot else 1
     rows = [b.gep(left, [I64(row * LEFT_STRIDE)]) for row in range(height)]
@@ -127,7 +129,7 @@ def _emit_tile(b: Any, element: str, height: int, width: int, args: Any) -> None
     for panel in range(width):
         emit_prefetch(b, b.gep(upcoming, [b.mul(panel_stride, I64(panel))]))
     rows_now = [b.gep(row, [b.mul(step, I64(left_step))]) for row in rows]
-    after = _emit_step(b, element, before, rows_now, [b.gep(panel, [b.mul(step, step_stride)]) for panel in panels])
+    after = emit_step(b, element, before, rows_now, [b.gep(panel, [b.mul(step, step_stride)]) for panel in panels])
     following = b.add(step, I64(1))
     step.add_incoming(I64(0), entry)
     step.add_incoming(following, loop)
@@ -142,21 +144,29 @@ def _emit_tile(b: Any, element: str, height: int, width: int, args: Any) -> None
             emit_store(b, outputs[row][panel], after[row][panel])
 
 
+def emit_switch(
+    b: Any, height: Any, width: Any, shapes: list[tuple[int, int]], emit_tile: Callable[[int, int], None]
+) -> None:
+    """Emits a tile for each of the shapes, and a jump to the one of this height and width."""
+    done = b.append_basic_block()
+    switch = b.switch(b.add(b.mul(height, I64(8)), width), done)
+    for rows, panels in shapes:
+        case = b.append_basic_block()
+        switch.add_case(I64(rows * 8 + panels), case)
+        b.position_at_end(case)
+        emit_tile(rows, panels)
+        b.branch(done)
+    b.position_at_end(done)
+
+
 @intrinsic
 def _tile(typing_context: Any, height: Any, width: Any, operands: Any) -> Any:
     """Runs the loop generated for this shape."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         values = [b.extract_value(args[2], index) for index in range(len(operands))]
-        done = b.append_basic_block()
-        switch = b.switch(b.add(b.mul(args[0], I64(8)), args[1]), done)
-        for rows, panels in _shapes(operands[1].element):
-            case = b.append_basic_block()
-            switch.add_case(I64(rows * 8 + panels), case)
-            b.position_at_end(case)
-            _emit_tile(b, operands[1].element, rows, panels, values)
-            b.branch(done)
-        b.position_at_end(done)
+        element = operands[1].element
+        emit_switch(b, args[0], args[1], _shapes(element), partial(_emit_tile, b, element, values))
 
     return types.none(types.int64, types.int64, operands), emit
 

@@ -23,7 +23,9 @@ from baton.kernels.by_head import heads_together
 from baton.kernels.cpu.elementary import exp
 from baton.kernels.cpu.jit import inline_kernel, kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, multiply
-from baton.kernels.cpu.quantized_kv import is_quantized, load_scales, scales_of
+from baton.kernels.cpu.paged_kv import KEY_TILE, keys_at, scales_at, values_at
+from baton.kernels.cpu.quantized_decode import TABLE_FLOATS, list_pieces, mix_codes, score_codes
+from baton.kernels.cpu.quantized_kv import is_quantized, load_scales
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid
 from baton.kernels.cpu.records import QUERY_TILE
 from baton.kernels.cpu.vectors import (
@@ -45,7 +47,6 @@ from baton.kernels.cpu.vectors import (
 from baton.kernels.interface import KVCache, MaskType
 from baton.kv_cache.spec import LatentSpec
 
-KEY_TILE = 128  # changing it changes the bits
 SEES_TARGET, SEES_SOURCE = map(get_args(MaskType).index, ("target", "source"))
 _NO_WINDOW = 1 << 40
 _LATENT_HEADS = 8  # of one task. More would leave threads idle in a decode, and fewer would each stage the same keys
@@ -95,7 +96,7 @@ def attend(
         _attention_task,
         queries.resized(heads * fields["output_dim"]),
         grid=TaskGrid("query_tiles", 1, kv_heads),
-        scratch_floats=KEY_TILE * (3 + padded) + rows * (padded + (1 + parts) * LEFT_STRIDE + 2 * LANES),
+        scratch_floats=KEY_TILE * (3 + padded) + TABLE_FLOATS + rows * (padded + (1 + parts) * LEFT_STRIDE + 2 * LANES),
         source=queries,
         scale=float(scale),
         sees=get_args(MaskType).index(sees),
@@ -109,31 +110,10 @@ def attend(
 
 
 @inline_kernel
-def _keys_at(op: Any, paged: Any, position: int) -> Any:
-    head, table, _ = paged
-    block = table[(position >> op.block_shift) * op.groups + op.group]
-    return head + (block * op.block_stride + (position & (op.tokens_per_block - 1)))
-
-
-@inline_kernel
-def _values_at(op: Any, paged: Any, position: int) -> Any:
-    head, table, _ = paged
-    block = table[(position >> op.block_shift) * op.groups + op.group]
-    return head + (block * op.block_stride + op.key_elements + (position & (op.tokens_per_block - 1)) * op.head_dim)
-
-
-@inline_kernel
-def _scales_at(op: Any, paged: Any, position: int) -> Any:
-    """Returns where the scale of a position's key is. That of its value is `tokens_per_block` further on."""
-    slot = position & (op.tokens_per_block - 1)
-    return scales_of(op, _keys_at(op, paged, position - slot)) + slot
-
-
-@inline_kernel
 def _stage_scales(op: Any, paged: Any, first: int, count: int, staged: Any) -> None:
     """Widens the scales of a tile's keys, and those of its values to KEY_TILE further on."""
     for offset in range(0, count, LANES):
-        scales = _scales_at(op, paged, first + offset)
+        scales = scales_at(op, paged, first + offset)
         store(staged + offset, load_scales(scales, paged[0]))
         store(staged + (KEY_TILE + offset), load_scales(scales + op.tokens_per_block, paged[0]))
 
@@ -160,7 +140,7 @@ def _score_in_place(op: Any, paged: Any, first: int, count: int, queries: Any, s
     """Scores one token, which is bound by memory: reads each block of keys in place, and prefetches its values."""
     slots = op.tokens_per_block
     for offset in range(0, count, slots):
-        keys, values = _keys_at(op, paged, first + offset), _values_at(op, paged, first + offset)
+        keys, values = keys_at(op, paged, first + offset), values_at(op, paged, first + offset)
         right = (keys, slots, np.int64(LANES), op.head_dim, (min(slots, count - offset) + LANES - 1) // LANES)
         ahead = (address_of(values), address_of(values) - address_of(keys))
         _score(queries, right, scores + offset, zeros, ahead)
@@ -176,13 +156,13 @@ def _mix_in_place(op: Any, paged: Any, first: int, count: int, left: Any, sums: 
     slots, end = op.tokens_per_block, paged[2]
     position = first
     while position < first + count:
-        values, steps = _values_at(op, paged, position), min(slots - (position & (slots - 1)), first + count - position)
+        values, steps = values_at(op, paged, position), min(slots - (position & (slots - 1)), first + count - position)
         ahead = (address_of(values), np.int64(0))
         size = address_of(values + slots * op.head_dim) - address_of(values)
         if position + KEY_TILE < end:
-            ahead = (address_of(_keys_at(op, paged, position + KEY_TILE)), size)
+            ahead = (address_of(keys_at(op, paged, position + KEY_TILE)), size)
         elif position % KEY_TILE < following[2]:
-            ahead = (address_of(_keys_at(op, following, position % KEY_TILE)), size)
+            ahead = (address_of(keys_at(op, following, position % KEY_TILE)), size)
         right = (values, op.head_dim, np.int64(LANES), steps, sums[1] // LANES)
         multiply((weights + (position - first), rows), right, sums, sums, ahead)
         position += steps
@@ -190,12 +170,12 @@ def _mix_in_place(op: Any, paged: Any, first: int, count: int, left: Any, sums: 
 
 @inline_kernel
 def _stage_latents(op: Any, paged: Any, first: int, panel: Any) -> None:
-    dim, latents = op.head_dim, _values_at(op, paged, first)
+    dim, latents = op.head_dim, values_at(op, paged, first)
     if not is_quantized(latents):
         for i in range(0, dim, LANES):
             transpose(latents + i, dim, panel + i * LANES, None)
         return
-    scales = _scales_at(op, paged, first)
+    scales = scales_at(op, paged, first)
     for begin, end, at in (np.int64(0), op.output_dim, op.tokens_per_block), (op.output_dim, dim, np.int64(0)):
         factors = load_scales(scales + at, latents)
         for i in range(begin, end, LANES):  # what runs past a part's end is written over by the next
@@ -210,7 +190,7 @@ def _score_staged(
     dim, slots = op.head_dim, op.tokens_per_block
     for offset in range(0, count, LANES):
         if op.key_elements:
-            keys = _keys_at(op, paged, first + offset)
+            keys = keys_at(op, paged, first + offset)
             for i in range(dim):
                 store(staged + (offset * dim + i * LANES), load(keys + i * slots))
         else:
@@ -224,7 +204,7 @@ def _stage_values(op: Any, paged: Any, first: int, count: int, staged: Any) -> N
     """Widens values to fp32 panels of [16 dimensions][position][16]."""
     dim = op.head_dim
     for offset in range(0, count, LANES):
-        values = _values_at(op, paged, first + offset)
+        values = values_at(op, paged, first + offset)
         for i in range(0, op.output_dim, LANES):
             for slot in range(LANES):
                 store(staged + (i * KEY_TILE + (offset + slot) * LANES), load(values + (slot * dim + i)))
@@ -254,8 +234,9 @@ def _add_bias(op: Any, head: int, distance: int, count: int, scores: Any) -> Non
 
 
 @inline_kernel
-def _scores_to_weights(scores: Any, seen: Any, state: Any, padded_dim: int) -> None:
-    """Takes one row's online softmax over one more tile."""
+def _scores_to_weights(scores: Any, seen: Any, state: Any, padded_dim: int, scaling: Any) -> None:
+    """Takes one row's online softmax over one more tile. `scaling` is the cache, and any scales of its values."""
+    cache, value_scales = scaling
     peak, total, output = state
     hidden, visible = seen
     for i in range(hidden):
@@ -272,7 +253,7 @@ def _scores_to_weights(scores: Any, seen: Any, state: Any, padded_dim: int) -> N
     added = splat(0.0)
     for i in range(0, visible, LANES):
         weights = exp(load(scores + i) - new_peak)
-        store(scores + i, weights)
+        store(scores + i, weights * load(value_scales + i) if is_quantized(cache) else weights)
         added = added + weights
     if top == peak[0]:  # the factor would be exactly 1
         store(total, load(total) + added)
@@ -303,7 +284,8 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
 
     zeros = floats_at(task.scratch)
     scales = zeros + KEY_TILE
-    staged = scales + 2 * KEY_TILE
+    tables = address_of(scales + 2 * KEY_TILE)
+    staged = scales + (2 * KEY_TILE + TABLE_FLOATS)
     queries = staged + KEY_TILE * (dim + LANES)
     outputs = queries + (dim + MAX_DEPTH - 1) // MAX_DEPTH * rows * LEFT_STRIDE
     scores = outputs + rows * padded
@@ -335,7 +317,11 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
         gone = max(0, oldest - first) // op.tokens_per_block * op.tokens_per_block
         top, height = earliest * group, (latest + 1 - earliest) * group
         left, weights = (queries + top * LEFT_STRIDE, height, rows * LEFT_STRIDE), scores + top * LEFT_STRIDE
-        if tokens == 1 and op.key_elements:
+        if tokens == 1 and is_quantized(cache):
+            list_pieces(op, paged, following, first, gone, count, tables)
+        if tokens == 1 and op.key_elements and is_quantized(cache):
+            score_codes(op, cache, tables, gone, count, left, weights, zeros)
+        elif tokens == 1 and op.key_elements:
             _score_in_place(op, paged, first + gone, count - gone, left, weights + gone, zeros)
         else:
             _score_staged(op, paged, first + gone, count - gone, left, weights + gone, zeros, staged)
@@ -345,23 +331,25 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
         for token in range(earliest, latest + 1):
             seen = _seen(op, view, position + token, first, count)
             for row in range(token * group, (token + 1) * group):
+                own, scaling = scores + row * LEFT_STRIDE, (cache, scales + KEY_TILE)
                 state = (peaks + row * LANES, totals + row * LANES, outputs + row * padded)
                 if is_quantized(cache) and op.key_elements:
-                    _apply_scales(scores + row * LEFT_STRIDE, scales)
+                    _apply_scales(own, scales)
                 if op.bias:
                     head = kv_head * group + row - token * group
-                    _add_bias(op, head, first - position - token, count, scores + row * LEFT_STRIDE)
+                    _add_bias(op, head, first - position - token, count, own)
                 if seen[0] == 0 and seen[1] == KEY_TILE:  # as constants, so that its loops unroll
-                    _scores_to_weights(scores + row * LEFT_STRIDE, (np.int64(0), np.int64(KEY_TILE)), state, padded)
+                    _scores_to_weights(own, (np.int64(0), np.int64(KEY_TILE)), state, padded, scaling)
                 else:
-                    _scores_to_weights(scores + row * LEFT_STRIDE, seen, state, padded)
-                if is_quantized(cache):
-                    _apply_scales(scores + row * LEFT_STRIDE, scales + KEY_TILE)
+                    _scores_to_weights(own, seen, state, padded, scaling)
 
         all_from, all_to = (
             _seen(op, view, position + latest, first, count)[0],
             _seen(op, view, position + earliest, first, count)[1],
         )
+        if tokens == 1 and is_quantized(cache):
+            mix_codes(op, cache, tables, all_from, count, (weights, rows), (outputs, padded))
+            continue
         if tokens == 1:
             seen_weights = (weights + all_from, rows)
             _mix_in_place(op, paged, first + all_from, count - all_from, seen_weights, (outputs, padded), following)
