@@ -342,3 +342,18 @@ def test_a_bad_size_of_a_tier_is_refused(plan, size):
 def test_one_folder_has_one_limit(plan):
     with pytest.raises(SetupError, match="one folder has one limit"):
         plan("kv_cache_config: {disk_cache_path: kv}\ncontext_servers: {kv_cache_config: {disk_cache_size: 1GB}}")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8"])
+def test_a_pool_of_quantized_kv_has_more_blocks_in_the_same_memory(plan, dtype):
+    usual, small = (plan(f"kv_cache_config: {{dtype: {each}}}", free_bytes=3 * GIB // 2) for each in ("auto", dtype))
+    fewer, more = (each.launched[0].settings.engine.num_blocks for each in (usual, small))
+    assert more / fewer == pytest.approx(4 * CONFIG["head_dim"] / (2 * CONFIG["head_dim"] + 4), rel=1e-3)
+    sizes = [re.search(r"KV pool: .* in (\w+), up to ([\d.]+)", describe_plan(each)) for each in (usual, small)]
+    assert sizes[1].groups() == (dtype, sizes[0][2])
+
+
+def test_an_encoder_has_no_kv_to_quantize_and_says_so(plan, bert):
+    planned = plan("kv_cache_config: {dtype: int8}", model=bert)
+    assert {each.settings.engine.kv_dtype for each in planned.launched} == {planned.model.dtype}
+    assert "kv_cache_config.dtype: int8 has no effect" in describe_plan(planned)

@@ -60,6 +60,7 @@ def command(monkeypatch, tmp_path):
             "kv_cache_dtype: fp32\nkv_cache_config: {max_tokens: 64}",
             "kv_cache_config: {dtype: float32, max_tokens: 64}",
         ),
+        ("kv_cache_dtype: FP8", "kv_cache_config: {dtype: fp8}"),
         ("kv_cache_dtype: FP16\nkv_cache_config: {dtype: float16}", "kv_cache_config: {dtype: float16}"),
         (
             "build_config: {max_seq_len: 99, max_input_len: 9, plugin_config: {tokens_per_block: 64}}",
@@ -149,8 +150,8 @@ def test_a_groups_drafter_and_graphs_replace_the_top_levels():
         ("generation_servers: {enable_lora: true}", "generation_servers: enable_lora is not supported"),
         ("pytorch_backend_config: {load_format: dummy}", "load_format 'dummy' is not supported"),
         (
-            "kv_cache_dtype: fp8",
-            "kv_cache_config.dtype should be 'auto', 'bfloat16', 'float16' or 'float32', not 'fp8'",
+            "kv_cache_dtype: nvfp4",
+            "kv_cache_config.dtype should be 'auto', 'bfloat16', 'float16', 'float32', 'int8' or 'fp8', not 'nvfp4'",
         ),
         ("kv_cache_config: {max_attention_window: [512]}", "max_attention_window is not supported"),
         ("disagg_cluster: {cluster_uri: unused}", "list the workers under urls"),

@@ -106,15 +106,15 @@ def assert_same_alone_and_together(server, cases):
     return sum(map(cached_tokens, [*alone.values(), *together.values()]))
 
 
-def plain_server(folder, model, registered):
-    keys = {"kv_cache_config": {"enable_block_reuse": False}, **registered}
+def plain_server(folder, model, registered, kv_dtype="auto"):
+    keys = {"kv_cache_config": {"enable_block_reuse": False, "dtype": kv_dtype}, **registered}
     return Server.serve(folder / "plain", model, "--num_threads", 1, **keys)
 
 
 def assert_every_feature_crosses(folder, model, registered, **keys):
     """Compares a cluster of these keys with a plain worker, and returns what the cluster printed."""
     with (
-        plain_server(folder, model, registered) as plain,
+        plain_server(folder, model, registered, keys.get("kv_cache_config", {}).get("dtype", "auto")) as plain,
         Server.cluster(folder, model, **keys, **registered) as server,
     ):
         cases = answered_cases(plain.ready())

@@ -17,6 +17,14 @@ GOLDEN = {1: {"bfloat16": "f383a75fda405962", "float16": "40e3e95a5ccb973b", "fl
 GOLDEN_FAMILIES = {
     1: {"qwen3_5": "02b7b506fe3402f9", "granite_hybrid": "5e25d8a8a8ef176f", "deepseek_v3": "78c112b27ed461b4"}
 }
+GOLDEN_KV = {
+    1: {
+        "int8": "5b824227ccce12e0",
+        "fp8": "31136024dba6b10d",
+        "int8 latent": "72dfbdf7aafd107a",
+        "fp8 latent": "1bbbe8da30a4b9aa",
+    }
+}
 _HASHED_FORM = "Drawn(token={}, logprob={}, top_logprobs={})"  # spelled out, so that a rename changes no hash
 
 
@@ -24,13 +32,20 @@ def family_fingerprints():
     return {name: _fingerprint(partial(write_family, name=name)) for name in GOLDEN_FAMILIES[NUMERICS_VERSION]}
 
 
+def kv_fingerprints():
+    models = {"": write_tiny_model, " latent": partial(write_family, name="deepseek_v3")}
+    return {
+        dtype + name: _fingerprint(write, kv_dtype=dtype) for name, write in models.items() for dtype in ("int8", "fp8")
+    }
+
+
 def fingerprint(dtype):
     return _fingerprint(partial(write_tiny_model, dtype=dtype, intermediate_size=333, attention_bias=True))
 
 
-def _fingerprint(write):
+def _fingerprint(write, **settings):
     with tempfile.TemporaryDirectory() as folder:
-        runner = load_executor(write(Path(folder)), threads=2)
+        runner = load_executor(write(Path(folder)), threads=2, **settings)
     digest, tokens, start = hashlib.sha256(), some_tokens(200), 0
     for count in (1, 2, 3, 4, 5, 6, 7, 60, 60, 1, 50, 1):  # every tile height, on both sides of a key tile's edge
         logits = runner.forward([span_after(runner.layout, tokens[start : start + count], start, len(tokens), count)])

@@ -11,7 +11,7 @@ import pytest
 
 from baton.kernels.cpu.target import CPU_FEATURES, TARGET
 from baton.kernels.interface import DTYPES, NUMERICS_VERSION
-from tests.kernels.golden import GOLDEN, GOLDEN_FAMILIES, family_fingerprints, fingerprint
+from tests.kernels.golden import GOLDEN, GOLDEN_FAMILIES, GOLDEN_KV, family_fingerprints, fingerprint, kv_fingerprints
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
@@ -46,6 +46,10 @@ def test_this_cpu_gives_the_golden_bits_of_states_and_latents():
     assert family_fingerprints() == GOLDEN_FAMILIES[NUMERICS_VERSION]
 
 
+def test_this_cpu_gives_the_golden_bits_with_quantized_kv():
+    assert kv_fingerprints() == GOLDEN_KV[NUMERICS_VERSION]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CPUS if not can_run(name)])
 def test_the_tiles_of_a_target_that_this_cpu_cannot_run_give_the_golden_bits(name, tmp_path):
@@ -59,7 +63,8 @@ def test_each_x86_target_compiles_to_its_own_instructions_and_the_golden_bits(na
     runs = can_run(name) and name != TARGET.name  # this CPU's own target is tested above
     compiled = run("compile_and_run", str(runs), cache=tmp_path, cpu=CPUS[name])
     assembly = compiled["assembly"]
-    assert compiled["hashes"] == (GOLDEN[NUMERICS_VERSION] | GOLDEN_FAMILIES[NUMERICS_VERSION] if runs else None)
+    golden = GOLDEN[NUMERICS_VERSION] | GOLDEN_FAMILIES[NUMERICS_VERSION] | GOLDEN_KV[NUMERICS_VERSION]
+    assert compiled["hashes"] == (golden if runs else None)
     assert compiled["target"] == name
     assert set(re.findall(r"vfmadd\d+ps.*%([yz]mm)", assembly)) == {"ymm" if name == "avx2" else "zmm"}
     assert bool(re.search(r"vdpbf16ps.*%zmm", assembly)) == (name == "avx512_bf16")

@@ -5,7 +5,7 @@ import torch
 
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.layout import KVLayout
-from baton.kv_cache.spec import attention_spec
+from baton.kv_cache.spec import LatentSpec, attention_spec
 
 FULL, SLIDING = attention_spec(2, 8), attention_spec(2, 8, window=8)
 
@@ -38,3 +38,20 @@ def test_layers_of_different_sizes_share_a_pool_without_overlap():
         view.fill_(layer)
     for layer, (spec, view) in enumerate(zip(specs, views, strict=True)):
         assert torch.equal(view, torch.full((spec.kv_heads, 2, spec.head_dim * 16), float(layer)))
+
+
+def test_a_quantized_head_has_its_scales_within_its_own_bytes():
+    """That is all that re-slicing between ranks knows of them."""
+    specs = (FULL, LatentSpec(1, 20, value_dim=14), SLIDING, FULL)
+    layout = KVLayout(specs, 16, "int8")
+    cache = ReferenceKernels().allocate_cache(layout, 1)
+    for layer, spec in enumerate(specs):
+        size = (spec.head_elements + 4) * 16
+        assert layout.layer_bytes(layer) == spec.kv_heads * size
+        for head in range(spec.kv_heads):
+            cache.data.zero_()
+            cache.of_layer(layer)[0, head] = 1
+            cache.scales_of(layer)[0, head] = -1.5  # which has no zero byte
+            first = layout.place_of(layer)[1] * layout.layer_bytes(layer) + head * size
+            assert cache.data[0].nonzero().flatten().tolist() == list(range(first, first + size))
+    assert cache.data.nbytes == layout.block_bytes

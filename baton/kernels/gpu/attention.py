@@ -155,6 +155,8 @@ def _take_in(
         ends = _load_kv(lines[None, :] + last, last < DIM, key_scale, 0, KV)
         scores = tl.dot(query_end, ends, scores, input_precision="ieee")
     column = tl.program_id(2) * mixed.shape[1] + tl.arange(0, mixed.shape[1])
+    if scales is not None and mixed.shape[1] == KEYS:  # a square tile of keys is copied as the values' is
+        column = tl.max_contiguous(column, 8)
     live = is_written[:, None] & (column < VALUE_DIM)[None, :]
     values = _load_kv(lines[:, None] + column[None, :], live, value_scale, 1, KV)
 

@@ -70,6 +70,7 @@ def test_compiled_kernels_of_quantized_weights(architecture):
         (90, "bert", "bfloat16", "first"),
         (80, "t5", "bfloat16", "first"),
         (80, "llama", "bfloat16 fp8", "first"),
+        (80, "gpt_oss", "bfloat16 int8", "first"),  # its tiles of keys and values are square
         (90, "llama", "float16 int8", "first"),
         (90, "gemma4", "bfloat16 int8", "first"),
         (80, "deepseek", "bfloat16 int8", "first"),
