@@ -149,7 +149,7 @@ def test_tiles_that_differ_or_do_not_fit_are_dropped(device, tmp_path, monkeypat
         device,
         monkeypatch,
         attention.attend,
-        lambda args, options: options["num_stages"] == 5 and args[5] is None,
+        lambda args, options: options["num_stages"] == 5 and args[6] is None,
         too_large,
     )
     spoil(device, monkeypatch, attention.merge_splits, lambda *_: True, last_bit_of(3))
@@ -167,7 +167,7 @@ def test_tiles_that_differ_or_do_not_fit_are_dropped(device, tmp_path, monkeypat
         (norms.add_and_norm, 5, "rms_norm"),
         (matmul.product, 3, "linear"),
         (rope.rotate_and_store, 6, "the KV cache"),
-        (attention.attend, 4, "attend"),
+        (attention.attend, 5, "attend"),
         (sampling.choose, 4, "sampling"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
