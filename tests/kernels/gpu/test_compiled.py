@@ -101,7 +101,8 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
         assert matching(r".*approx.*") <= {"ex2.approx.ftz.f32", "ex2.approx.f32"}, where
         has_dots = kernel in ("product", "product_by_head", "attend")
         is_fp32 = dtype == "float32" or report["is_fp32_product"]  # as a router's is
-        assert bool(matching(r"fma\.")) == (has_dots and is_fp32), where
+        # sm_80 has no bf16 product, so it scales an int8 code by an FMA that adds -0.
+        assert bool(matching(r"fma\.(?!rn\.bf16)" if kv_dtype else r"fma\.")) == (has_dots and is_fp32), where
         family = {80: "mma.sync.aligned.m16n8k16", 90: "wgmma.mma_async.sync.aligned.m64"}
         family = family[80 if (shape, kernel) == ("deepseek", "attend") else architecture]  # few lines fit beside it
         used = matching(r"mma\.sync\.aligned\.\w+|wgmma\.mma_async\.sync\.aligned\.m\d+")
