@@ -11,7 +11,7 @@ from baton.distributed.leader import Leader
 from baton.distributed.messages import OpenCopier
 from baton.engine.executor import StepExecutor
 from baton.engine.kv_ranks import KVRanks
-from baton.kv_cache.block_files import FORMAT_VERSION, HEADER_BYTES, Section
+from baton.kv_cache.block_files import FORMAT_VERSION, Section, section_bytes
 from baton.kv_cache.copier import PoolCopier
 from baton.kv_cache.disk_folder import DiskFolder
 from baton.kv_cache.disk_tier import DiskStore
@@ -47,7 +47,7 @@ class InstanceTiers:
         if slots:
             self._stores.append([HostStore(slots, block_bytes, pool * slots) for pool in pools])
 
-        sizes = {part.identity: HEADER_BYTES + part.block_bytes for part in parts}
+        sizes = {part.identity: section_bytes(part.block_bytes) for part in parts}
         *offsets, file_bytes = itertools.accumulate(sizes.values(), initial=0)
         layout_id = hashlib.sha256(repr((FORMAT_VERSION, executor.numerics_id, sizes)).encode()).digest()[:8]
         sections = {name: Section(executor.numerics_id, layout_id, at) for name, at in zip(sizes, offsets, strict=True)}

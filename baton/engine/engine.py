@@ -8,6 +8,7 @@ from typing import Protocol
 from baton.engine.beams import BeamSearch
 from baton.engine.cache_loader import CacheLoader
 from baton.engine.chunk_budget import Pacing
+from baton.engine.kv_cache_manager import KVCacheManager
 from baton.engine.kv_ranks import KVRanks
 from baton.engine.processors import LogitsProcessor
 from baton.engine.request_state import ChunkOutput, Phase, RequestState, RequestStatus, ScheduledChunk, Sequence
@@ -20,6 +21,7 @@ from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Ou
 from baton.runner.settings import EngineSettings
 
 _STATES_AHEAD = 4  # a running state, and the snapshots that a request usually leaves
+_MOST_BYTES_AHEAD = 256 << 20
 
 
 class Executor(Protocol):
@@ -114,10 +116,17 @@ class Engine:
         """Gets memory ready while the other worker prefills: first writes to it would double the handoff's time."""
         tokens, held = req_state.context_tokens, req_state.lead.computed // self.layout.tokens_per_block
         count = len(self.layout.entries_read(held, self.layout.logical_blocks_for(tokens), tokens))
-        self._expect_writes(req_state, count + self.layout.state_blocks())
+        self._expect_writes(self.kv.of(req_state), count + self.layout.state_blocks())
 
-    def _expect_writes(self, req_state: RequestState, count: int) -> None:
-        if blocks := self.kv.of(req_state).pool.unused_among_next(count):
+    def expect_loads(self) -> None:
+        """Gets memory ready for a long prefix from a tier: first writes to it would take most of the load's time."""
+        for kv in self.kv.managers:
+            if stored := max((tier.store.capacity for tier in kv.tiers), default=0):
+                longest = self.layout.blocks_needed(self.longest_request, self._max_num_tokens)
+                self._expect_writes(kv, min(stored, longest, _MOST_BYTES_AHEAD // self.layout.block_bytes))
+
+    def _expect_writes(self, kv: KVCacheManager, count: int) -> None:
+        if blocks := kv.pool.newly_expected(count):
             self._model.expect_writes(blocks)
 
     def admit(self, now: float) -> list[RequestState]:
@@ -276,7 +285,8 @@ class Engine:
         del self.req_states[req_state.request.id]
         self.scheduler.remove(req_state)
         # A snapshot into memory that was never used would double its step's time.
-        self._expect_writes(req_state, _STATES_AHEAD * self.layout.state_blocks())
+        self._expect_writes(self.kv.of(req_state), _STATES_AHEAD * self.layout.state_blocks())
+        self.expect_loads()
 
     def _check(self, req_state: RequestState) -> None:
         """Refuses a request that would take the kernels outside the model or the pool, since they check no bounds."""

@@ -43,12 +43,12 @@ class StagedPool:
                 self._copy_lines(on_card, range(len(blocks)), self._data, blocks)
         return is_whole
 
-    def host_buffers(self, count: int) -> list[np.ndarray]:
+    def host_buffers(self, count: int, size: int) -> list[np.ndarray]:
         """Allocates in slabs, since torch rounds each pinned allocation up to a power of two."""
-        each, buffers = max(1, _SLAB_BYTES // self.block_bytes), list[np.ndarray]()
+        each, buffers = max(1, _SLAB_BYTES // size), list[np.ndarray]()
         with self._on_stream():
             for first in range(0, count, each):
-                shape = min(each, count - first), self.block_bytes
+                shape = min(each, count - first), size
                 try:
                     buffers.extend(torch.empty(shape, dtype=torch.uint8, pin_memory=self._data.is_cuda).numpy())
                 except RuntimeError as error:

@@ -86,6 +86,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by no one; oldest first
         self._free: list[int] = []  # a heap
         self.touched = 0  # blocks that have ever been used. On a CPU the others take no memory
+        self._expected = 0
         self._reservations: set[Reservation] = set()
 
     def reserve(self, size: int, pins: Collection[int] = ()) -> Reservation | None:
@@ -123,9 +124,11 @@ class BlockPool:
         self._references[block] = 1
         return block
 
-    def unused_among_next(self, count: int) -> range:
-        """The blocks that this many calls of `take` would use for the first time."""
-        return range(self.first + self.touched, self.first + min(self.limit, self.touched + count - len(self._free)))
+    def newly_expected(self, count: int) -> range:
+        """Returns the unused blocks that this many calls of `take` would get. Each is returned only once."""
+        start, end = max(self.touched, self._expected), min(self.limit, self.touched + count - len(self._free))
+        self._expected = max(start, end)
+        return range(self.first + start, self.first + end)
 
     def share(self, block: int) -> None:
         if block != NO_BLOCK:

@@ -19,20 +19,21 @@ class TierFault(Exception):
 
 
 class Medium(ABC):
-    """Holds the bytes of one pool's stored blocks. `spare` is a buffer of one block, which a method may use."""
+    """Holds the bytes of one pool's stored blocks. Each block that is under way has a `spare` buffer."""
 
     readers = 0  # threads for loads alone. With none, loads and saves run in order on one thread
+    spare_bytes = 1
 
     @abstractmethod
     def read(self, name: bytes, place: Place, spare: np.ndarray) -> np.ndarray:
         """Returns a block's bytes, or raises `TierFault`."""
 
+    @abstractmethod
     def buffer_for(self, place: Place, spare: np.ndarray) -> np.ndarray:
-        """Returns the buffer that a block is copied to, before `write` gets it."""
-        return spare
+        """Returns the buffer that a block is copied to, before `write` is called."""
 
-    def write(self, name: bytes, place: Place, data: np.ndarray) -> None:  # noqa: B027
-        """Stores a block's bytes, or raises `TierFault`."""
+    def write(self, name: bytes, place: Place, spare: np.ndarray) -> None:  # noqa: B027
+        """Stores the block that was copied to its buffer, or raises `TierFault`."""
 
 
 @dataclass(eq=False)
@@ -64,10 +65,10 @@ class PoolCopier:
         for store, medium in media.items():
             saves = self._queues[store, False] = _Pieces()
             loads = self._queues[store, True] = _Pieces() if medium.readers else saves
-            self._threads += [saves, *[loads] * medium.readers]
-        for pieces in self._threads:
-            spares = pool.host_buffers(self._piece_blocks)
-            threading.Thread(target=self._run, args=(pieces, spares), name="tier-copies", daemon=True).start()
+            for pieces in saves, *[loads] * medium.readers:
+                spares = pool.host_buffers(self._piece_blocks, medium.spare_bytes)
+                threading.Thread(target=self._run, args=(pieces, spares), name="tier-copies", daemon=True).start()
+                self._threads.append(pieces)
 
     def start_copy(self, copy: Copy, on_end: Callable[[CopyFaults], None]) -> None:
         positions = range(len(copy.blocks))
@@ -116,9 +117,9 @@ class PoolCopier:
         medium = self._media[copy.store]
         buffers = {at: medium.buffer_for(copy.places[at], spare) for at, spare in spares.items()}
         self._pool.copy_out([copy.blocks[at] % self._pool.blocks for at in buffers], [*buffers.values()])
-        for at, data in buffers.items():
+        for at, spare in spares.items():
             try:
-                medium.write(copy.names[at], copy.places[at], data)
+                medium.write(copy.names[at], copy.places[at], spare)
             except TierFault as fault:
                 progress.faults[at] = fault.args
 

@@ -18,7 +18,7 @@ from baton.kv_cache.block_files import FORMAT_VERSION, MAGIC
 from baton.kv_cache.store import Names, Place
 
 MAX_FILES = 1 << 21
-_PAGE_BYTES, _INDEX_BYTES_A_FILE = 4096, 512
+_INDEX_BYTES_A_FILE = 512
 _LOCK_SECONDS = 60.0
 _PAUSE_SECONDS = 0.02  # between the transactions of a long job, since SQLite gives its lock in no order
 _CLAIM_NANOSECONDS = 10 * 10**9  # after this long a file's writer is taken for dead
@@ -63,9 +63,11 @@ class DiskFolder:
         self.root = Path(path, f"baton-kv-{os.getuid()}")
         self.index = self.root / f"index-{FORMAT_VERSION}.sqlite"
         self.identity = ""  # of the index, once `changes` has read it
-        self.charged_bytes = max(file_bytes + -file_bytes % _PAGE_BYTES + _INDEX_BYTES_A_FILE, limit_bytes // MAX_FILES)
+        self.charged_bytes = max(file_bytes + _INDEX_BYTES_A_FILE, limit_bytes // MAX_FILES)
         self._limit_bytes, self.layout_id = limit_bytes, layout_id
         self._last_change = 0
+        self._connection: sqlite3.Connection | None = None
+        self._opened: os.stat_result
 
     def path_of(self, name: bytes) -> str:
         return self._path(name + self.layout_id, None)
@@ -102,6 +104,7 @@ class DiskFolder:
 
     def commit(self, drafts: dict[bytes, Place], written: Collection[bytes]) -> None:
         """Gives the drafts that were `written` their names, unless their claims have gone meanwhile."""
+        left = dict(drafts)
         try:
             with self._transaction() as index:
                 for name, draft in drafts.items():
@@ -110,8 +113,9 @@ class DiskFolder:
                         self._remove(index, *own)
                     elif index.execute(f"UPDATE files SET writer = NULL {own[0]}", own[1:]).rowcount:
                         os.rename(str(draft), self.path_of(name))
+                        del left[name]
         finally:  # on a full disk, the index may fail too
-            for draft in drafts.values():
+            for draft in left.values():
                 Path(str(draft)).unlink(missing_ok=True)
 
     def touch(self, names: Names) -> None:
@@ -155,6 +159,11 @@ class DiskFolder:
                 if (name not in known or writer not in (None, known[name])) and _is_block_file(path, bool(writer)):
                     path.unlink(missing_ok=True)
 
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
     def _path(self, row: bytes, writer: str | None) -> str:
         return f"{self.root}/{row[:1].hex()}/{row.hex()}.{f'{bytes.fromhex(writer).hex()}.tmp' if writer else 'kv'}"
 
@@ -177,15 +186,27 @@ class DiskFolder:
 
     @contextlib.contextmanager
     def _transaction(self, begin: str = "BEGIN IMMEDIATE") -> Iterator[sqlite3.Connection]:
-        """Opens the index each time, since anyone may have deleted it or the folder."""
-        self._make_private()
-        with contextlib.closing(sqlite3.connect(self.index, _LOCK_SECONDS, isolation_level=None)) as index:
-            index.execute("PRAGMA synchronous = OFF")  # a power cut costs only cached blocks
-            if not index.execute("PRAGMA user_version").fetchone()[0]:
-                index.executescript(_SCHEMA)
-            index.execute(begin)
+        try:
+            (index := self._connect()).execute(begin)
             yield index
             index.execute("COMMIT")
+        except BaseException:
+            self.close()  # which rolls back
+            raise
+
+    def _connect(self) -> sqlite3.Connection:
+        """Opens the index again if anyone has deleted or replaced it."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._connection and os.path.samestat(self._opened, os.stat(self.index)):
+                return self._connection
+        self.close()
+        self._make_private()
+        self._opened = os.stat(self.index)
+        index = self._connection = sqlite3.connect(self.index, _LOCK_SECONDS, isolation_level=None)
+        index.execute("PRAGMA synchronous = OFF")  # a power cut costs only cached blocks
+        if not index.execute("PRAGMA user_version").fetchone()[0]:
+            index.executescript(_SCHEMA)
+        return index
 
     def _make_private(self) -> None:
         self.root.mkdir(0o700, parents=True, exist_ok=True)

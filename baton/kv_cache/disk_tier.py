@@ -70,6 +70,7 @@ class DiskStore(Store):
                 self._follow()
                 continue
             if operation is None:
+                self._folder.close()
                 return
             result = self._attempt(operation[0])
             self._follow(partial(self._call_soon, operation[1], *result))

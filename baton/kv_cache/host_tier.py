@@ -69,7 +69,7 @@ class HostSlots(Medium):
     """One pool's part of the slots. Its copies run in order, so a slot is read before a later save reuses it."""
 
     def __init__(self, pool: PoolMemory, count: int) -> None:
-        self._slots = pool.host_buffers(count)
+        self._slots = pool.host_buffers(count, pool.block_bytes)
 
     def read(self, name: bytes, place: Place, spare: np.ndarray) -> np.ndarray:
         return self.buffer_for(place, spare)

@@ -16,4 +16,4 @@ class PoolMedia:
 
     def open(self, pool: PoolMemory) -> PoolCopier:
         media: dict[str, Medium] = {HOST: HostSlots(pool, self.host_slots)} if self.host_slots else {}
-        return PoolCopier(pool, media | ({DISK: BlockFiles(self.section)} if self.section else {}))
+        return PoolCopier(pool, media | ({DISK: BlockFiles(self.section, pool.block_bytes)} if self.section else {}))

@@ -22,8 +22,8 @@ class PoolMemory(Protocol):
 
     # A cache tier's side. Several threads may call these at once, with any blocks.
 
-    def host_buffers(self, count: int) -> list[np.ndarray]:
-        """Allocates buffers of one block each, in the host memory that this pool copies fastest."""
+    def host_buffers(self, count: int, size: int) -> list[np.ndarray]:
+        """Allocates buffers of `size` bytes each, in the host memory that this pool copies fastest."""
 
     def copy_out(self, blocks: Sequence[int], buffers: Sequence[np.ndarray]) -> None: ...
 
@@ -46,8 +46,8 @@ class HostPool:
     def write(self, blocks: Sequence[int], fill: Callable[[memoryview], bool]) -> bool:
         return fill(self.read(blocks))
 
-    def host_buffers(self, count: int) -> list[np.ndarray]:
-        return list(np.empty((count, self.block_bytes), np.uint8))
+    def host_buffers(self, count: int, size: int) -> list[np.ndarray]:
+        return list(np.empty((count, size), np.uint8))
 
     def copy_out(self, blocks: Sequence[int], buffers: Sequence[np.ndarray]) -> None:
         for block, buffer in zip(blocks, buffers, strict=True):

@@ -53,7 +53,8 @@ class Tier:
         self._copier, self._layout, self._pool, self._index, self._snapshots = copier, layout, pool, index, snapshots
         self._batch_blocks = max(1, min(_MOST_BATCH_BLOCKS, _BATCH_BYTES // store.block_bytes))
         self._runs: deque[_Run] = deque()
-        self._queued_keys = 0
+        self._least_keys = min(self._batch_blocks, pool.total // 8) // layout.groups
+        self._queued_keys = self._whole_runs = 0
         self._operations: deque[Callable[[], None]] = deque()  # of the runs that were last taken from the queue
         self._is_busy = False
         self._loads: dict[Fetch, Copy] = {}
@@ -102,6 +103,7 @@ class Tier:
             due = self._pool.takes + self._pool.available - int(_OVERLAP_SHARE * self.store.capacity) - len(keys)
         self._runs.append(_Run(keys, is_whole, due))
         self._queued_keys += len(keys)
+        self._whole_runs += is_whole
         while self._queued_keys > 2 * _POOLS_QUEUED * self._pool.total:
             self.skipped_blocks += len(self._next_run().keys)
 
@@ -122,29 +124,34 @@ class Tier:
         """Empties the tier. Empty the pool's cache first, which voids a save that is under way."""
         self._runs.clear()
         self._operations.clear()
-        self._queued_keys = 0
+        self._queued_keys = self._whole_runs = 0
         self.store.clear(then)
 
     @property
     def _is_due(self) -> bool:
-        is_long = self._queued_keys > _POOLS_QUEUED * self._pool.total
-        return bool(self._runs) and (is_long or self._runs[0].due <= self._pool.takes)
+        """Each operation has a fixed cost, so blocks wait for a batch to fill, or for their sequence to end."""
+        if self._queued_keys > _POOLS_QUEUED * self._pool.total:
+            return True
+        is_enough = self._whole_runs > 0 or self._queued_keys > self._least_keys
+        return is_enough and self._runs[0].due <= self._pool.takes
 
     def _next_run(self) -> _Run:
-        self._queued_keys -= len(self._runs[0].keys)
-        return self._runs.popleft()
+        run = self._runs.popleft()
+        self._queued_keys -= len(run.keys)
+        self._whole_runs -= run.is_whole
+        return run
 
     def _plan(self) -> None:
         """Turns due runs into operations. A prefix is saved from its start, and evicted from its end."""
         unsaved: dict[bytes, _Unsaved] = {}
         used: Names = {}
-        while self._is_due and len(unsaved) < self._batch_blocks and not used:
+        while self._runs and len(unsaved) < self._batch_blocks and not used:
             blocks = dict(self._cached_blocks(run := self._next_run()))
             unsaved |= {name: each for name, each in blocks.items() if name not in self.store.held}
             used = {name: blocks[name].is_routing_key for name in reversed(blocks)} if run.is_whole else {}
         touch = [partial(self.store.touch, used, self._on_done)] if used else []
         pending = iter(unsaved.items())
-        if unsaved:
+        if unsaved and used.keys() - unsaved.keys():
             self._operations += touch  # or the rest of a prefix could evict its start
         while batch := dict(itertools.islice(pending, self._batch_blocks)):
             self._operations.append(partial(self._claim, batch))

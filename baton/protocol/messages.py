@@ -10,7 +10,7 @@ from baton.protocol.histogram import Histogram
 from baton.protocol.request import BeamStep, CacheLoad, Failure, Generated, PromptOutput, Request, Terms, Token
 from baton.protocol.step_costs import StepCosts
 
-# Raise this with any change to the messages or to the layout of a KV block.
+# Raise this with any change to the messages or to the layout of a KV block. That has a version on disk too.
 PROTOCOL_VERSION = 11
 
 HEARTBEAT_SECONDS = 1.0

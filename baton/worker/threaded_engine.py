@@ -73,7 +73,9 @@ class ThreadedEngine:
     def _open_tiers(self, settings: EngineSettings, call_soon: Callable[..., None]) -> InstanceTiers:
         if not (self.pacer.pacing or settings.tiers.always_loads) and (costs := self.executor.measure_costs()):
             self.engine.loader.times = StepTimes(costs)  # the Python API times no steps otherwise
-        return InstanceTiers(self.executor, self.engine.kv, settings, call_soon)
+        tiers = InstanceTiers(self.executor, self.engine.kv, settings, call_soon)
+        self.engine.expect_loads()
+        return tiers
 
     def run(
         self, core: LoopCore, wait: Callable[[], bool], hang_seconds: float, on_error: Callable[[Exception], None]

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 from baton.kv_cache import disk_folder
-from baton.kv_cache.block_files import HEADER_BYTES, BlockFiles, Section
+from baton.kv_cache.block_files import HEADER_BYTES, BlockFiles, Section, section_bytes
 from baton.kv_cache.copier import PoolCopier
 from baton.kv_cache.disk_folder import DiskFolder
 from baton.kv_cache.disk_tier import DiskStore
@@ -45,9 +45,9 @@ class Disk:
 
     def __init__(self, path, files=100, layout_id=b"layout 1", numerics_id="numerics 1"):
         self.calls, self.data = queue.Queue(), np.zeros((64, BLOCK_BYTES), np.uint8)
-        self.folder = DiskFolder(str(path), files * FILE_BYTES, layout_id, HEADER_BYTES + BLOCK_BYTES)
+        self.folder = DiskFolder(str(path), files * FILE_BYTES, layout_id, section_bytes(BLOCK_BYTES))
         self.store = DiskStore(self.folder, files * FILE_BYTES, lambda *call: self.calls.put(call))
-        self.medium = BlockFiles(Section(numerics_id, layout_id, 0))
+        self.medium = BlockFiles(Section(numerics_id, layout_id, 0), BLOCK_BYTES)
         self.copier = PoolCopier(HostPool(self.data), {DISK: self.medium})
         self.refresh()
 
@@ -125,7 +125,7 @@ def test_a_damaged_file_is_a_miss_of_its_own_kind(disk):
     whole = own.path(0).read_bytes()
     own.path(0).write_bytes(whole[:-1])
     own.path(1).write_bytes(b"")
-    own.path(2).write_bytes(own.path(2).read_bytes()[:-1] + b"?")
+    own.path(2).write_bytes(own.path(2).read_bytes()[:-5000] + b"?" * 5000)
     own.path(3).write_bytes(whole)
     own.path(4).write_bytes(b"Dear diary" * 1000)
     own.path(5).write_bytes(own.path(5).read_bytes().replace(b"BATON-KV\x01", b"BATON-KV\x02"))
@@ -242,7 +242,7 @@ def fill_the_disk(path):
     (own := Disk(path)).save([1])
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     places, _ = own.write([2])
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
     copy = Copy(DISK, False, [0], [*places], [*places.values()])
     assert own.ask(partial(own.copier.start_copy, copy))[0][0][0] == "full"
     own.ask(partial(own.store.commit, places, {}))
