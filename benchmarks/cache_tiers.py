@@ -179,13 +179,13 @@ def main():
         own.set_defaults(run=run)
     parsers[restart].add_argument("--tokens", type=int, default=4096)
     parsers[restart].add_argument("--rounds", type=int, default=5)
-    parsers[writing].add_argument("--rounds", type=int, default=20)
-    for run, one_in in (trace, 24), (simulated, 2):
+    parsers[writing].add_argument("--rounds", type=int, default=30)
+    for run, one_in in (trace, 24), (simulated, 8):
         parsers[run].add_argument("--trace", type=Path, required=True, help="mooncake_conversation_trace.jsonl")
         parsers[run].add_argument("--one_in", type=int, default=one_in, help="keep one conversation in this many")
-    parsers[trace].add_argument("--rate", type=float, required=True, help="requests a second")
-    parsers[simulated].add_argument("--rates", type=float, nargs="+", default=[6, 8, 10])
-    parsers[simulated].add_argument("--workers", type=int, default=12)
+    parsers[trace].add_argument("--rate", type=float, default=2.6, help="requests a second")
+    parsers[simulated].add_argument("--rates", type=float, nargs="+", default=[3, 4, 4.5])
+    parsers[simulated].add_argument("--workers", type=int, default=4)
     parsers[simulated].add_argument("--disk_gbytes", type=float, default=7)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

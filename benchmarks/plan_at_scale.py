@@ -11,12 +11,12 @@ import json
 import random
 import tempfile
 import time
+import tracemalloc
 from collections import Counter, defaultdict
 from functools import partial, wraps
 from pathlib import Path
 
 import numpy as np
-import psutil
 import zmq
 
 from baton.evals.load import workloads
@@ -316,11 +316,12 @@ def main():
     layout, simulated = plan.choice.layout, plan.choice.simulated.best.trial.groups[workloads.REQUESTS]
     if not layout.is_split:  # a split gives the router more to do
         layout = halves
-    replay, process = Replay(deployment, layout, simulated.itl_ms.p50 / 1000), psutil.Process()
-    before = process.memory_info().rss
+    replay = Replay(deployment, layout, simulated.itl_ms.p50 / 1000)
+    tracemalloc.start()
     replay.fill_caches()
+    gibibytes = tracemalloc.get_traced_memory()[0] / 2**30
+    tracemalloc.stop()
     blocks = sum(count * layout.engines[role].num_blocks for role, count in layout.counts.items() if count)
-    gibibytes = (process.memory_info().rss - before) / 2**30
     print(f"\nThe keys of {blocks:,} cached blocks take {gibibytes:.2f} GiB of a router")
     say("Replaying the trace")
     rate = plan.choice.goodput

@@ -86,10 +86,11 @@ def generated(model, prompts, **keys):
     ]
 
 
-def test_the_python_api_saves_before_it_closes(tiny, tmp_path):
-    keys, prompts = {"kv_cache_config": {"disk_cache_path": tmp_path, **ALWAYS_LOADS}}, [some_tokens(200)]
-    (first, none), (second, found) = (generated(tiny, prompts, **keys) for _ in range(2))
-    assert first == second and (none, found) == ([0], [192])
+def test_the_python_api_saves_before_it_closes_and_dtypes_of_one_size_share_no_file(tiny, tmp_path):
+    for dtype in "int8", "fp8":
+        cache = {"disk_cache_path": tmp_path, "dtype": dtype, **ALWAYS_LOADS}
+        (first, none), (second, found) = (generated(tiny, [some_tokens(200)], kv_cache_config=cache) for _ in range(2))
+        assert first == second and (none, found) == ([0], [192])
 
 
 MTP = {"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 2, "adaptive_draft_len": False}}

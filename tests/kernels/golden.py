@@ -8,6 +8,7 @@ from pathlib import Path
 
 from baton.kernels.interface import NUMERICS_VERSION, SampleSpec
 from baton.kernels.noise import noise_key
+from baton.kv_cache.block_files import BlockFiles, Section
 from tests.support.families import write_family
 from tests.support.in_process import load_executor, span_after
 from tests.support.tiny_model import NUM_TOKENS, some_tokens, write_tiny_model
@@ -25,6 +26,8 @@ GOLDEN_KV = {
         "fp8 latent": "1bbbe8da30a4b9aa",
     }
 }
+# By the numerics version and the version of the disk tier's format. Old files must not be read in a new layout.
+GOLDEN_FILES = {(1, 1): {"bfloat16": "c449d3acb67ffe74", "int8": "4178e065b1434976"}}
 _HASHED_FORM = "Drawn(token={}, logprob={}, top_logprobs={})"  # spelled out, so that a rename changes no hash
 
 
@@ -55,3 +58,16 @@ def _fingerprint(write, **settings):
         digest.update(f"[{', '.join(_HASHED_FORM.format(*astuple(each)) for each in drawn)}]".encode())
         start += count
     return digest.hexdigest()[:16]
+
+
+def block_file_fingerprint(kv_dtype):
+    """Hashes the disk tier's file of a block, whose bytes a later release must read as this one meant them."""
+    with tempfile.TemporaryDirectory() as folder:
+        runner = load_executor(write_tiny_model(Path(folder)), kv_dtype=kv_dtype)
+        runner.forward([span_after(runner.layout, some_tokens(32), 0, 32)])
+        pool, path = runner.kernels.pool_memory(runner.cache), f"{folder}/block"
+        files = BlockFiles(Section("a numerics id", b"a layout", 0), pool.block_bytes)
+        (spare,) = pool.host_buffers(1, files.spare_bytes)
+        pool.copy_out([0], [files.buffer_for(path, spare)])
+        files.write(b"a name", path, spare)
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]

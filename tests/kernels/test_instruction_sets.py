@@ -11,7 +11,17 @@ import pytest
 
 from baton.kernels.cpu.target import CPU_FEATURES, TARGET
 from baton.kernels.interface import DTYPES, NUMERICS_VERSION
-from tests.kernels.golden import GOLDEN, GOLDEN_FAMILIES, GOLDEN_KV, family_fingerprints, fingerprint, kv_fingerprints
+from baton.kv_cache.block_files import FORMAT_VERSION
+from tests.kernels.golden import (
+    GOLDEN,
+    GOLDEN_FAMILIES,
+    GOLDEN_FILES,
+    GOLDEN_KV,
+    block_file_fingerprint,
+    family_fingerprints,
+    fingerprint,
+    kv_fingerprints,
+)
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"
@@ -40,6 +50,11 @@ def can_run(name):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_this_cpu_gives_the_golden_bits(dtype):
     assert fingerprint(dtype) == GOLDEN[NUMERICS_VERSION][dtype]
+
+
+def test_a_blocks_file_has_the_golden_bytes():
+    expected = GOLDEN_FILES[NUMERICS_VERSION, FORMAT_VERSION]
+    assert {dtype: block_file_fingerprint(dtype) for dtype in expected} == expected
 
 
 def test_this_cpu_gives_the_golden_bits_of_states_and_latents():
