@@ -1,5 +1,6 @@
 """The base class of every section of a settings file, and the value types that sections share."""
 
+import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ def as_number(value: Any) -> Any:
 
 def _as_bytes(value: Any) -> int:
     try:
-        return int(TypeAdapter(ByteSize | float).validate_python(as_number(value)))
+        return math.ceil(TypeAdapter(ByteSize | float).validate_python(as_number(value)))
     except (ValueError, OverflowError):
         raise ValueError("should be a number of bytes, or a size such as 20GB or 512MiB") from None
 

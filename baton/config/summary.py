@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 import psutil
+from pydantic import ByteSize
 
 from baton.api.http import show_address
 from baton.config.plan import LOOPBACK, ClusterPlan, LaunchedWorker
@@ -89,9 +90,14 @@ def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[t
     shared = ", less while others need the memory" if engine.device.gpu is None else ""
     rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}{shared}"))
     if engine.tiers.host_bytes:
-        rows.append(("", f"host tier: {gibibytes(engine.tiers.host_bytes)}"))
+        rows.append(("", f"host tier: {_size(engine.tiers.host_bytes)}"))
     if engine.tiers.disk_path:
-        rows.append(("", f"disk tier: up to {gibibytes(engine.tiers.disk_bytes)} in {engine.tiers.disk_path}"))
+        rows.append(
+            (
+                "",
+                f"disk tier: up to {_size(engine.tiers.disk_bytes)} in {engine.tiers.disk_path}",
+            )
+        )
     if engine.parallel.attention_dp:
         rows.append(
             ("", f"attention data parallelism: {engine.parallel.kv_ranks} such pools, each with its own requests")
@@ -134,6 +140,10 @@ def describe_ready(plan: ClusterPlan, port: int, rows: list[tuple[str, str]]) ->
         curl += ' -H "Authorization: Bearer $BATON_API_KEY"'
     table = format_table([*rows, ("dashboard", f"{url}/dashboard")])
     return f"{table}\nReady at {url} after {seconds:.1f} s. Try:\n  {curl}"
+
+
+def _size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")
 
 
 def _targets(ttft_seconds: float | None, itl_seconds: float | None) -> str:

@@ -42,6 +42,10 @@ def notes_on_tiers(cache: KVCacheConfig, tiers: TierSettings, layout: KVLayout) 
         return
     if "disk_cache_size" in cache.model_fields_set and cache.disk_cache_size and not cache.disk_cache_path:
         yield "disk_cache_size has no effect without disk_cache_path"
+    if cache.disk_cache_path and not cache.disk_cache_size:
+        yield "disk_cache_path has no effect, since disk_cache_size is 0"
+    if os.path.isfile(tiers.disk_path):
+        yield f"warning: disk_cache_path is a file, so nothing can be saved: {tiers.disk_path}"
     if tiers.host_bytes < cache.host_cache_size:
         yield f"free memory cuts host_cache_size to {gibibytes(tiers.host_bytes)}"
     for key, size in ("host_cache_size", tiers.host_bytes), ("disk_cache_size", tiers.disk_bytes):

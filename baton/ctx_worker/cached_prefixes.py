@@ -20,7 +20,8 @@ class CachedPrefixes:
         self._ready: list[tuple[Lease, Reply, bool]] = []
 
     def on_ask(self, reader: str, ask: m.AskPrefix, reply: Reply) -> None:
-        req_state = None if ask.request.id in self._context.leases else self._reserve(ask)
+        is_open = self._engine.loader.peers and ask.request.id not in self._context.leases
+        req_state = self._reserve(ask) if is_open else None
         if req_state is None:
             reply(m.Lapsed(ask.request.id))
             return

@@ -145,7 +145,7 @@ class KVCacheManager:
         """
         if (first := sequence.computed // self._size) < (end := computed // self._size):
             self._publish(req_state, sequence, first, end)
-            self._save(req_state, sequence.keys[first + 1 : end + 1], is_whole=False)
+            self._save(req_state, sequence, first, end, is_whole=False)
         self._move_on(sequence, computed)
         if self.states and not is_draft:
             self.states.publish(req_state, sequence, computed, self._may_cache(req_state))
@@ -178,7 +178,7 @@ class KVCacheManager:
             self._publish(req_state, sequence, 0, whole)
             for end in likely_hit_ends(sequence.computed + 1, self._size) if whole else ():
                 self._note_hit_end(sequence, end)
-            self._save(req_state, sequence.keys[1 : whole + 1], is_whole=True)
+            self._save(req_state, sequence, 0, whole, is_whole=True)
             keys += sequence.keys[1 : whole + 1]
             rest = sequence.tokens[whole * self._size : sequence.computed]
             if rest and self._reuses_partial_blocks:
@@ -187,9 +187,9 @@ class KVCacheManager:
         if keys:
             self.index.remember(next_key(root_key(req_state.request), req_state.request.prompt), keys)
 
-    def _save(self, req_state: RequestState, keys: list[bytes], is_whole: bool) -> None:
-        for tier in self.tiers if keys and self._may_cache(req_state) and req_state.request.is_saved else ():
-            tier.keep(keys, is_whole)
+    def _save(self, req_state: RequestState, sequence: Sequence, first: int, end: int, is_whole: bool) -> None:
+        for tier in self.tiers if self._may_cache(req_state) and req_state.request.is_saved else ():
+            tier.keep(sequence.keys[first + 1 : end + 1], first, is_whole)
 
     def _unshare(self, block: int) -> int:
         if self.pool.is_private(block):

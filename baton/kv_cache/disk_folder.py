@@ -1,12 +1,14 @@
 """The disk tier's folder, and the SQLite index through which any number of processes share it. Every call blocks.
 
-A file's row is made before the file and removed after it, so a kill at any point leaves no more than the size limit.
-The index uses a rollback journal, since a write-ahead log does not work across hosts.
+A file's row is committed before the file is made, and its removal after the file is gone. So a kill at any point
+leaves no more than the size limit. The index has a rollback journal, since a write-ahead log fails across hosts.
 """
 
 import contextlib
+import errno
 import os
 import re
+import shutil
 import sqlite3
 import stat
 import time
@@ -19,6 +21,7 @@ from baton.kv_cache.store import Names, Place
 
 MAX_FILES = 1 << 21
 _INDEX_BYTES_A_FILE = 512
+_SHARE_LEFT_FREE, _MOST_BYTES_LEFT_FREE = 0.02, 1 << 30
 _LOCK_SECONDS = 60.0
 _PAUSE_SECONDS = 0.02  # between the transactions of a long job, since SQLite gives its lock in no order
 _CLAIM_NANOSECONDS = 10 * 10**9  # after this long a file's writer is taken for dead
@@ -65,7 +68,8 @@ class DiskFolder:
         self.identity = ""  # of the index, once `changes` has read it
         self.charged_bytes = max(file_bytes + _INDEX_BYTES_A_FILE, limit_bytes // MAX_FILES)
         self._limit_bytes, self.layout_id = limit_bytes, layout_id
-        self._last_change = 0
+        self.faults: list[OSError] = []  # that stopped no more than one file. The caller takes them
+        self._last_change, self._must_list = 0, False
         self._connection: sqlite3.Connection | None = None
         self._opened: os.stat_result
 
@@ -77,12 +81,13 @@ class DiskFolder:
         with self._transaction("BEGIN") as index:
             ((identity,),) = index.execute("SELECT id FROM folder")
             rows = index.execute("SELECT * FROM changes WHERE number > ?", [self._last_change]).fetchall()
-            is_listing = identity != self.identity or bool(rows and rows[0][0] > self._last_change + 1)
+            has_missed_some = bool(rows) and rows[0][0] > self._last_change + 1
+            is_listing = identity != self.identity or has_missed_some or self._must_list
             if is_listing:
                 rows = index.execute("SELECT number, name, routed FROM files WHERE writer IS NULL").fetchall()
             ((last,),) = index.execute("SELECT ifnull(max(number), 0) FROM changes")
         own = {name.removesuffix(self.layout_id): routed for _, name, routed in rows if name.endswith(self.layout_id)}
-        self.identity, self._last_change = identity, last
+        self.identity, self._last_change, self._must_list = identity, last, False
         return Changes({name: None if routed is None else bool(routed) for name, routed in own.items()}, is_listing)
 
     def claim(self, names: Names) -> dict[bytes, Place]:
@@ -94,8 +99,11 @@ class DiskFolder:
                 self._remove(index, "WHERE name = ? AND writer NOTNULL AND used < ?", row, now - _CLAIM_NANOSECONDS)
                 if not index.execute(_ROWS + "WHERE name = ?", [row]).fetchall():
                     claimed.append(name)
-            del claimed[self._limit_bytes // self.charged_bytes :]
-            self._evict(index, len(claimed) * self.charged_bytes)
+            limit_bytes = self._present_limit(index)
+            if len(claimed) * self.charged_bytes > limit_bytes < self._limit_bytes:
+                self.faults.append(OSError(errno.ENOSPC, "the disk has too little free space", str(self.root)))
+            del claimed[limit_bytes // self.charged_bytes :]
+            self._evict(index, limit_bytes - len(claimed) * self.charged_bytes)
             rows = [(name + self.layout_id, self.charged_bytes, now, writer, names[name]) for name in claimed]
             index.executemany("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?)", rows)
         for shard in {name[:1].hex() for name in claimed}:
@@ -109,11 +117,12 @@ class DiskFolder:
             with self._transaction() as index:
                 for name, draft in drafts.items():
                     own = "WHERE name = ? AND writer = ?", name + self.layout_id, str(draft).split(".")[-2]
-                    if name not in written:
-                        self._remove(index, *own)
-                    elif index.execute(f"UPDATE files SET writer = NULL {own[0]}", own[1:]).rowcount:
-                        os.rename(str(draft), self.path_of(name))
-                        del left[name]
+                    if name in written and index.execute(_ROWS + own[0], own[1:]).fetchall():
+                        with self._noting_faults():
+                            os.rename(str(draft), self.path_of(name))
+                            del left[name]
+                            index.execute(f"UPDATE files SET writer = NULL {own[0]}", own[1:])
+                    self._remove(index, *own)
         finally:  # on a full disk, the index may fail too
             for draft in left.values():
                 Path(str(draft)).unlink(missing_ok=True)
@@ -122,7 +131,8 @@ class DiskFolder:
         uses = enumerate(names.items(), time.time_ns())
         with self._transaction() as index:
             index.executemany(
-                "UPDATE files SET used = iif(writer IS NULL, ?, used), routed = routed OR ? WHERE name = ?",
+                "UPDATE files SET used = CASE WHEN writer IS NULL THEN ? ELSE used END, routed = routed OR ? "
+                "WHERE name = ?",
                 [(used, is_routing_key, name + self.layout_id) for used, (name, is_routing_key) in uses],
             )
 
@@ -133,6 +143,7 @@ class DiskFolder:
 
     def clear(self) -> None:
         """Removes the files of every layout id, a few at a time, so that other processes can go on."""
+        self._must_list = True  # the caller has forgotten them all, and some may stay
         with self._transaction("BEGIN") as index:
             ((last,),) = index.execute("SELECT max(number) FROM files")
         removed = 1
@@ -148,7 +159,7 @@ class DiskFolder:
     def tidy(self) -> None:
         """Applies a limit that was lowered, and removes Baton's files that the index has lost, as in a power cut."""
         with self._transaction() as index:
-            self._evict(index, 0)
+            self._evict(index, self._limit_bytes)
         for shard in self.root.glob("[0-9a-f][0-9a-f]/"):
             found = [each for each in map(_OWN_FILE.fullmatch, os.listdir(shard)) if each]
             with self._transaction("BEGIN") as index:
@@ -157,7 +168,8 @@ class DiskFolder:
             for file in found:
                 name, writer, path = bytes.fromhex(file[1]), file[2], shard / file[0]
                 if (name not in known or writer not in (None, known[name])) and _is_block_file(path, bool(writer)):
-                    path.unlink(missing_ok=True)
+                    with self._noting_faults():
+                        path.unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._connection:
@@ -167,8 +179,14 @@ class DiskFolder:
     def _path(self, row: bytes, writer: str | None) -> str:
         return f"{self.root}/{row[:1].hex()}/{row.hex()}.{f'{bytes.fromhex(writer).hex()}.tmp' if writer else 'kv'}"
 
-    def _evict(self, index: sqlite3.Connection, room_bytes: int) -> None:
-        while index.execute("SELECT bytes FROM folder").fetchone()[0] + room_bytes > self._limit_bytes:
+    def _present_limit(self, index: sqlite3.Connection) -> int:
+        """Returns the size limit, or less if the disk would otherwise fill up."""
+        disk = shutil.disk_usage(self.root)
+        spare_bytes = disk.free - min(_MOST_BYTES_LEFT_FREE, int(_SHARE_LEFT_FREE * disk.total))
+        return max(0, min(self._limit_bytes, _used_bytes(index) + spare_bytes))
+
+    def _evict(self, index: sqlite3.Connection, most_bytes: int) -> None:
+        while _used_bytes(index) > most_bytes:
             if not self._remove(index, "ORDER BY used, number DESC LIMIT 1"):
                 raise ValueError("its total differs from its rows")
         kept = "(SELECT 2 * files + 64 FROM folder)"
@@ -177,12 +195,19 @@ class DiskFolder:
     def _remove(self, index: sqlite3.Connection, which: str, *values: object) -> int:
         rows = index.execute(_ROWS + which, values).fetchall()
         for name, writer in rows:
-            for path in {self._path(name, writer), self._path(name, None)}:  # a writer may have died after renaming
-                with contextlib.suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
-                    os.unlink(path)
             if not index.execute("DELETE FROM files WHERE name = ?", [name]).rowcount:
                 raise ValueError("a row cannot be found by its name")
+            for path in {self._path(name, writer), self._path(name, None)}:  # a writer may have died after renaming
+                with self._noting_faults(), contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                    os.unlink(path)
         return len(rows)
+
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.faults.append(error)
 
     @contextlib.contextmanager
     def _transaction(self, begin: str = "BEGIN IMMEDIATE") -> Iterator[sqlite3.Connection]:
@@ -212,11 +237,15 @@ class DiskFolder:
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         found = self.root.lstat()
         if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-            raise PermissionError(13, "not a folder of this user's own", str(self.root))
+            raise PermissionError(errno.EACCES, "not a folder of this user's own", str(self.root))
         if found.st_mode & 0o077:
             self.root.chmod(0o700)
         if not self.index.exists():  # closing it otherwise would release this process's locks on it
             self.index.touch(0o600)
+
+
+def _used_bytes(index: sqlite3.Connection) -> int:
+    return int(index.execute("SELECT bytes FROM folder").fetchone()[0])
 
 
 def _is_block_file(path: Path, is_draft: bool) -> bool:

@@ -16,7 +16,8 @@ from baton.protocol.request import DISK
 _POLL_SECONDS = 0.5  # for what other workers have saved or evicted
 _START_SECONDS = 20.0  # that a worker waits for the index. After that it serves, and the tier joins in when it can
 _SQLITE_KINDS = {sqlite3.SQLITE_FULL: "full", sqlite3.SQLITE_READONLY: "denied", sqlite3.SQLITE_CANTOPEN: "denied"}
-_SQLITE_KINDS |= {sqlite3.SQLITE_BUSY: "timeout", sqlite3.SQLITE_IOERR: "io", sqlite3.SQLITE_NOLFS: "io"}
+_SQLITE_KINDS |= {sqlite3.SQLITE_BUSY: "timeout", sqlite3.SQLITE_CORRUPT: "index", sqlite3.SQLITE_NOTADB: "index"}
+_SQLITE_KINDS |= dict.fromkeys([sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT], "index")  # as from a damaged schema
 
 _Then = Callable[[Any, str | None], None]  # gets an operation's result, and what went wrong
 
@@ -87,16 +88,20 @@ class DiskStore(Store):
             self._attempt(self._folder.tidy)
 
     def _attempt(self, work: Callable[[], Any], is_counted: bool = True) -> tuple[Any, str | None]:
+        """Returns the work's result, and the last thing that went wrong in it."""
+        result, faults = None, []
         try:
-            return work(), None
+            result = work()
         except OSError as error:
-            kind, detail = fault_of(error).args
+            self._folder.faults.append(error)
         except (sqlite3.Error, AttributeError, TypeError, ValueError) as error:  # a damaged row may hold anything
-            kind = _SQLITE_KINDS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "index")
-            detail = f"{self._folder.index}: {error}"
+            kind = _SQLITE_KINDS.get(getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF, "io")
+            faults.append((kind, f"{self._folder.index}: {error}"))
             if kind == "index":
                 with contextlib.suppress(OSError):
                     self._folder.index.unlink()
-        if is_counted:
-            self._call_soon(self.faults.add, kind, detail)
-        return None, detail
+        while self._folder.faults:
+            faults.append(fault_of(self._folder.faults.pop()).args)
+        for fault in faults if is_counted else ():
+            self._call_soon(self.faults.add, *fault)
+        return result, faults[-1][1] if faults else None

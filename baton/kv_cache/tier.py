@@ -94,8 +94,11 @@ class Tier:
             self.store.drop([copy.names[position] for position in faults])
         fetch.finish(copy is not None and not faults)
 
-    def keep(self, keys: Sequence[bytes], is_whole: bool) -> None:
-        """Queues logical blocks that the pool has cached. A whole sequence's also count as used, its start last."""
+    def keep(self, keys: Sequence[bytes], first: int, is_whole: bool) -> None:
+        """Queues cached logical blocks from `first` on. A whole sequence's also count as used, its start last."""
+        most = (self.store.capacity - self._layout.state_blocks()) // self._layout.groups
+        if not (keys := keys[: max(0, most - first)]):  # more would only evict the sequence's own start
+            return
         due = 0
         if not (self.store.is_write_through or self._snapshots):  # a snapshot may go long before the pool is full
             if not is_whole:
@@ -190,9 +193,13 @@ class Tier:
         for fault in faults.values():
             self.faults.add(*fault)
         written = self._intact({name: batch[name] for position, name in enumerate(batch) if position not in faults})
-        self.saved_blocks += len(written)
-        self.skipped_blocks += len(batch) - len(written)
-        self.store.commit(places, written, self._on_done)
+        self.store.commit(places, written, partial(self._on_committed, places))
+
+    def _on_committed(self, places: dict[bytes, Place]) -> None:
+        saved = sum(name in self.store.held for name in places)
+        self.saved_blocks += saved
+        self.skipped_blocks += len(places) - saved
+        self._on_done()
 
     def _on_done(self) -> None:
         self._is_busy = False

@@ -324,6 +324,8 @@ def test_tiers_are_off_unless_asked_for_and_take_sizes_as_people_write_them(plan
     [
         ("disk_cache_size: 5GB", "disk_cache_size has no effect without disk_cache_path"),
         ("disk_cache_path: kv, enable_block_reuse: false", "these keys have no effect: disk_cache_path"),
+        ("disk_cache_path: kv, disk_cache_size: 0", "disk_cache_path has no effect, since disk_cache_size is 0"),
+        ("host_cache_size: 0.5", "host_cache_size is 1 bytes, which holds nothing"),
         ("host_cache_size: 100", "host_cache_size is 100 bytes, which holds nothing"),
         ("host_cache_size: 100GB", "free memory cuts host_cache_size to 6.40 GiB"),
     ],

@@ -39,7 +39,7 @@ def test_every_feature_with_small_pools_and_then_from_disk_after_a_restart(tiny,
         tmp_path, tiny, **keys, context_servers={"kv_cache_config": {"host_cache_size": "9MB"}}
     ) as server:
         answer, tiers = hits(server.ready(), plain, BODY)
-        assert not tiers and f"disk tier: up to 0.05 GiB in {tmp_path / 'kv'}" in server.output
+        assert not tiers and f"disk tier: up to 47.7 MiB in {tmp_path / 'kv'}" in server.output
         assert_same_alone_and_together(server, cases)
         assert hits(server, plain, BODY)[1] == {"host": 288}
         assert Metrics(server)("worker_cache_tier_hit_tokens_total", tier="host", worker="context-0") >= 288

@@ -1,5 +1,7 @@
 """The disk tier's real files, index and threads, under every fault of a file system."""
 
+import contextlib
+import errno
 import logging
 import os
 import queue
@@ -7,6 +9,7 @@ import random
 import resource
 import shutil
 import signal
+import sqlite3
 import stat
 import subprocess
 import sys
@@ -14,6 +17,7 @@ import tempfile
 import threading
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -214,6 +218,46 @@ def test_a_lost_or_damaged_index_leaves_a_tier_that_works_within_its_limit(disk,
     assert own.ask(own.store.clear) == (None,) and not block_files(tmp_path)
 
 
+def test_what_a_failed_clear_left_is_found_again(disk, monkeypatch):
+    monkeypatch.setattr(disk_folder, "_LOCK_SECONDS", 0.01)
+    (own := disk()).save(range(5))
+    with contextlib.closing(sqlite3.connect(own.folder.index, isolation_level=None)) as frozen:
+        frozen.execute("BEGIN IMMEDIATE")
+        assert "locked" in own.ask(own.store.clear)[0]
+    assert own.held() == list(range(5)) and not own.load(range(5))
+
+
+def test_a_file_that_cannot_be_made_or_removed_stops_no_other(disk, monkeypatch):
+    own, unlink = disk(10), os.unlink
+    own.path(2).mkdir(parents=True)
+    own.save(range(5))
+    assert own.held() == [0, 1, 3, 4] and own.store.faults.counts == {"io": 1}
+
+    def refusing(path, **options):
+        if str(path) == str(own.path(0)):
+            raise PermissionError(errno.EPERM, "immutable", path)
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", refusing)
+    own.save(range(10, 20))
+    assert own.held() == list(range(10, 20))
+    assert "immutable" in own.ask(own.store.clear)[0] and not own.held() and not own.path(10).exists()
+
+
+def test_on_a_small_disk_it_evicts_early_and_leaves_some_room(disk, tmp_path, monkeypatch):
+    def usage(_):
+        return SimpleNamespace(total=50 * FILE_BYTES, free=(room - len(block_files(tmp_path))) * FILE_BYTES)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    own, room = disk(1000), 21
+    for first in range(0, 50, 10):
+        own.save(range(first, first + 10))
+    assert own.held() == list(range(30, 50)) and not own.store.faults.counts
+    room = 0
+    own.save([50])
+    assert not own.held() and own.store.faults.counts == {"full": 1}
+
+
 def in_a_child(tmp_path, script):
     code = f"from tests.kv_cache.test_disk_tier import *\npath = Path({str(tmp_path)!r})\n{script.__name__}(path)"
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -265,7 +309,7 @@ def lose_the_right_to_write(path):
     for number in range(3, 9):
         own.save([number])
     assert own.store.faults.counts["denied"] > 5 and own.held() == [1] and not own.load([1])
-    assert "denied" in own.ask(own.store.clear)[0]
+    assert own.ask(own.store.clear)[0] and own.held() == [1]
 
 
 @pytest.mark.parametrize("script", [fill_the_disk, lose_the_right_to_write])

@@ -102,6 +102,14 @@ def test_a_full_tier_evicts_the_end_of_the_prefix_that_was_used_longest_ago():
     assert Tiered(folder=engine.folder).hits(PROMPT) == {DISK: 4 * BLOCK}
 
 
+@pytest.mark.parametrize("layout", [LAYOUTS[0], TWO_WINDOWS])
+def test_a_prompt_that_is_longer_than_the_tier_keeps_its_start(layout):
+    keys = {"num_blocks": 120 * layout.groups, "max_num_tokens": 16}
+    prompt, folder = PROMPT * 12, FakeFolder(20 * layout.groups)
+    Tiered(layout, folder, **keys).hits(prompt)
+    assert [Tiered(layout, folder, **keys).hits(prompt) for _ in range(2)] == [{DISK: 20 * BLOCK}] * 2
+
+
 def test_a_tier_that_never_answers_delays_no_step_and_its_queue_is_bounded():
     engine = Tiered(folder=FakeFolder(1000), num_blocks=12)
     for number in range(60):
