@@ -1,6 +1,7 @@
 """Cache tiers and peers as users run them: the same bits from wherever the KV comes."""
 
 import signal
+from concurrent.futures import Future
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.end_to_end.cases import assert_same_alone_and_together
 from tests.end_to_end.operator_calls import ADMIN_KEY, Metrics, call, timeline
 from tests.support.prediction import write_predicting
 from tests.support.requests import EXACT, bits, cached_tokens
-from tests.support.servers import ALWAYS_LOADS, Server, wait_until_saved
+from tests.support.servers import ALWAYS_LOADS, Server, wait_until, wait_until_saved
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 
 BODY = {
@@ -77,13 +78,21 @@ def test_a_chats_next_turn_pulls_the_last_answer_from_the_generation_worker(spli
     assert hits(split, plain, second)[1] == {"pool": 288, "peer": 96}
 
 
+def is_saving(llm):
+    driver, answer = llm._opened().driver, Future()
+    driver._calls.put(lambda: answer.set_result(any(tier.is_saving for tier in driver.engine.kv.tiers)))
+    return answer.result()
+
+
 def generated(model, prompts, **keys):
     """Returns the bits of each answer, and its cached tokens."""
+    results = []
     with LLM(model, num_threads=1, **keys) as llm:
-        results = [llm.generate([prompt], SamplingParams(max_tokens=40, seed=1, logprobs=2))[0] for prompt in prompts]
-    return [(each.outputs[0].token_ids, each.outputs[0].logprobs) for each in results], [
-        r.cached_tokens for r in results
-    ]
+        for prompt in prompts:
+            wait_until(lambda: not is_saving(llm), "all is saved")  # or this prompt could evict the last one first
+            results += llm.generate([prompt], SamplingParams(max_tokens=40, seed=1, logprobs=2))
+    answers = [(each.outputs[0].token_ids, each.outputs[0].logprobs) for each in results]
+    return answers, [each.cached_tokens for each in results]
 
 
 def test_the_python_api_saves_before_it_closes_and_dtypes_of_one_size_share_no_file(tiny, tmp_path):
