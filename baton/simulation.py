@@ -28,7 +28,6 @@ from baton.router.state import WorkerState
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read
 from baton.worker.core import WorkerCore, welcome_of
-from baton.worker.registration import Reply
 
 
 class Clock:
@@ -127,7 +126,7 @@ class SimulatedWorker(ABC):
         event(*args, self.clock.now)
         self._loop.turn()
 
-    def receive(self, sender: str, message: m.Message, reply: Reply) -> None:
+    def receive(self, sender: str, message: m.Message, reply: m.Reply) -> None:
         self.handle(self.core.on_message, sender, message, reply)
 
     def end_step(self, outputs: list[ChunkOutput], now: float) -> None:

@@ -92,12 +92,7 @@ def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[t
     if engine.tiers.host_bytes:
         rows.append(("", f"host tier: {_size(engine.tiers.host_bytes)}"))
     if engine.tiers.disk_path:
-        rows.append(
-            (
-                "",
-                f"disk tier: up to {_size(engine.tiers.disk_bytes)} in {engine.tiers.disk_path}",
-            )
-        )
+        rows.append(("", f"disk tier: up to {_size(engine.tiers.disk_bytes)} in {engine.tiers.disk_path}"))
     if engine.parallel.attention_dp:
         rows.append(
             ("", f"attention data parallelism: {engine.parallel.kv_ranks} such pools, each with its own requests")

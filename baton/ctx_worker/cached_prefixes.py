@@ -1,6 +1,5 @@
 """Offers a worker's cached prefixes to its peers, under the same leases as a handoff's. No I/O, no clock."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from baton.ctx_worker.phase import ContextPhase, Lease
@@ -9,17 +8,15 @@ from baton.engine.request_state import Phase, RequestState, RequestStatus, Seque
 from baton.kv_cache.block_pool import Holder
 from baton.protocol import messages as m
 
-Reply = Callable[[m.Message], None]
-
 
 class CachedPrefixes:
     """A prefix in a tier is first loaded into the pool. It never waits for room: the reader can compute it."""
 
     def __init__(self, engine: Engine, context: ContextPhase) -> None:
         self._engine, self._context = engine, context
-        self._ready: list[tuple[Lease, Reply, bool]] = []
+        self._ready: list[tuple[Lease, m.Reply, bool]] = []
 
-    def on_ask(self, reader: str, ask: m.AskPrefix, reply: Reply) -> None:
+    def on_ask(self, reader: str, ask: m.AskPrefix, reply: m.Reply) -> None:
         is_open = self._engine.loader.peers and ask.request.id not in self._context.leases
         req_state = self._reserve(ask) if is_open else None
         if req_state is None:

@@ -53,7 +53,7 @@ class InstanceTiers:
         sections = {name: Section(executor.numerics_id, layout_id, at) for name, at in zip(sizes, offsets, strict=True)}
         if tiers.disk_path:
             folder = DiskFolder(tiers.disk_path, tiers.disk_bytes, layout_id, file_bytes)
-            self._stores.append([DiskStore(folder, tiers.disk_bytes, call_soon)] * len(pools))
+            self._stores.append([DiskStore(folder, call_soon)] * len(pools))
 
         self._copiers: dict[Copier, _Part] = {}
         for part in parts:

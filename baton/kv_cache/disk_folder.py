@@ -67,6 +67,7 @@ class DiskFolder:
         self.index = self.root / f"index-{FORMAT_VERSION}.sqlite"
         self.identity = ""  # of the index, once `changes` has read it
         self.charged_bytes = max(file_bytes + _INDEX_BYTES_A_FILE, limit_bytes // MAX_FILES)
+        self.capacity = limit_bytes // self.charged_bytes
         self._limit_bytes, self.layout_id = limit_bytes, layout_id
         self.faults: list[OSError] = []  # that stopped no more than one file. The caller takes them
         self._last_change, self._must_list = 0, False

@@ -23,9 +23,9 @@ _Then = Callable[[Any, str | None], None]  # gets an operation's result, and wha
 
 
 class DiskStore(Store):
-    def __init__(self, folder: DiskFolder, limit_bytes: int, call_soon: Callable[..., None]) -> None:
+    def __init__(self, folder: DiskFolder, call_soon: Callable[..., None]) -> None:
         """`call_soon` hands a call to the engine's loop, which must not be running yet."""
-        super().__init__(DISK, limit_bytes // folder.charged_bytes, folder.charged_bytes)
+        super().__init__(DISK, folder.capacity, folder.charged_bytes)
         self._folder, self._call_soon = folder, call_soon
         self._operations: queue.Queue[tuple[Callable[[], Any], _Then] | None] = queue.Queue()
         self._is_failing = False

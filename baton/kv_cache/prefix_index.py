@@ -27,7 +27,7 @@ class CachedBlock:
 class PrefixIndex:
     def __init__(self, pool: BlockPool, max_prompts: int | None) -> None:
         self.by_key: dict[bytes, CachedBlock] = {}
-        self.listeners: list[Callable[[CachedBlock, bool], None]] = []  # told of each block that comes or goes
+        self.on_forget: Callable[[bytes], None] = lambda key: None
         self.on_routing_key: Callable[[bytes, bool], None] = lambda key, is_cached: None
         self._pool = pool
         self._max_prompts = max_prompts
@@ -41,7 +41,6 @@ class PrefixIndex:
         if all(block == NO_BLOCK or block in self._by_block for block in blocks):
             return
         cached = self.by_key.get(key)
-        is_new = cached is None
         if cached is None:
             cached = self.by_key[key] = CachedBlock(key, parent, tuple(tokens), [NO_BLOCK] * len(blocks))
             bisect.insort(self._children.setdefault(parent, []), cached, key=_TOKENS)
@@ -50,8 +49,6 @@ class PrefixIndex:
                 cached.blocks[group] = block
                 self._by_block[block] = cached
                 self._pool.cached.add(block)
-        for listener in self.listeners if is_new else ():
-            listener(cached, True)
 
     def add_routing_key(self, key: bytes) -> None:
         if (cached := self.by_key.get(key)) and not cached.is_routing_key:
@@ -97,8 +94,7 @@ class PrefixIndex:
             del self.by_key[cached.key], siblings[bisect.bisect_left(siblings, cached.tokens, key=_TOKENS)]
             if not siblings:
                 del self._children[cached.parent]
-            for listener in self.listeners:
-                listener(cached, False)
+            self.on_forget(cached.key)
             if cached.is_routing_key:
                 self.on_routing_key(cached.key, False)
 

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from baton.kv_cache.block_pool import BlockPool
-from baton.kv_cache.prefix_index import CachedBlock, PrefixIndex
+from baton.kv_cache.prefix_index import PrefixIndex
 
 _SPECULATIVE_SHARE = 0.25  # of `most`, or one long prompt's would push out of the pool what is really reused
 
@@ -24,7 +24,7 @@ class StateSnapshots:
         self._speculative: OrderedDict[bytes, None] = OrderedDict()
         self._likely: OrderedDict[bytes, None] = OrderedDict()
         self._on_other_evict, pool.on_evict = pool.on_evict, self._on_evict
-        index.listeners.append(self._on_block_change)
+        index.on_forget = self.drop
 
     def add(self, key: bytes, blocks: Sequence[int], is_speculative: bool) -> bool:
         """Caches blocks that nothing will write again. Returns whether the key had no snapshot before."""
@@ -67,7 +67,3 @@ class StateSnapshots:
             self.drop(self._keys_by_block[block])
         else:
             self._on_other_evict(block)
-
-    def _on_block_change(self, block: CachedBlock, is_cached: bool) -> None:
-        if not is_cached:
-            self.drop(block.key)

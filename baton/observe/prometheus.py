@@ -38,14 +38,14 @@ _WORKER_COUNTERS = {
     "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),
     "bad_frames": ("bad_frames", "Frames dropped."),
 }
-# By metric name: its kind, the field of `SourceLoad`, and the help text.
+# By the field of `SourceLoad`: the metric's kind, and the help text.
 _TIER_METRICS = {
-    "hit_tokens": (Counter, "hit_tokens", "Cached tokens, by where they were found."),
-    "loaded_bytes": (Counter, "loaded_bytes", "Bytes of cached KV loaded into the pool."),
-    "saved_blocks": (Counter, "saved_blocks", "Blocks saved in a tier."),
-    "skipped_blocks": (Counter, "skipped_blocks", "Blocks that were evicted, or met a fault, before they were saved."),
-    "used_bytes": (Gauge, "used_bytes", "Bytes of a tier that this worker can load."),
-    "max_bytes": (Gauge, "max_bytes", "The size of a tier."),
+    "hit_tokens": (Counter, "Cached tokens, by where they were found."),
+    "loaded_bytes": (Counter, "Bytes of cached KV loaded into the pool."),
+    "saved_blocks": (Counter, "Blocks saved in a tier."),
+    "skipped_blocks": (Counter, "Blocks that were evicted, or met a fault, before they were saved."),
+    "used_bytes": (Gauge, "Bytes of a tier that this worker can load."),
+    "max_bytes": (Gauge, "The size of a tier."),
 }
 _WORKER_RATIOS = {
     "kv_cache_utilization": ("used_blocks", "total_blocks", "The share of the KV pool that is reserved."),
@@ -105,8 +105,8 @@ class MetricsSnapshot(Collector):
 
     def _tier_metrics(self) -> Iterator[Metric]:
         tiers = {(*key, tier): each for key, load in self._loads.items() for tier, each in load.cache_tiers.items()}
-        for name, (kind, key, meaning) in _TIER_METRICS.items():
-            values = {labels: getattr(each, key) for labels, each in tiers.items()}
+        for name, (kind, meaning) in _TIER_METRICS.items():
+            values = {labels: getattr(each, name) for labels, each in tiers.items()}
             yield self._family(kind, f"worker_cache_tier_{name}", meaning, ["worker", "tier"], values)
         faults = {(*labels, kind): count for labels, each in tiers.items() for kind, count in each.faults.items()}
         meaning = "Blocks and operations that failed, and count as misses."

@@ -118,9 +118,10 @@ def _needs(needs: MachineNeeds, layout: ClusterLayout) -> Iterator[str]:
         f"  Connections   {layout.workers:,} from each router; {needs.worker_pairs:,} tried between workers, "
         f"of which handoffs use {needs.handoff_pairs:,}"
     )
+    worker = "a worker of the smaller group" if layout.is_split else "a worker"
     yield (
         f"  Network       {8e-9 * needs.kv_bytes_per_second:,.2f} Gbit/s of KV in all, "
-        f"and {8e-9 * needs.busiest_link_bytes_per_second:,.2f} for a worker{' of the smaller group' * layout.is_split}"
+        f"and {8e-9 * needs.busiest_link_bytes_per_second:,.2f} for {worker}"
         if needs.kv_bytes_per_second
         else "  Network       no KV moves"
     )

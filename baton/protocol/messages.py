@@ -4,6 +4,8 @@ A request's id on the wire names one attempt at it, so a late message from a wor
 nothing. A worker's id names one incarnation, so a restarted worker inherits no lease.
 """
 
+from collections.abc import Callable
+
 from msgspec import Struct, field
 
 from baton.protocol.histogram import Histogram
@@ -385,6 +387,7 @@ class BlockData(Message):
     number: int
 
 
+Reply = Callable[[Message], None]
 Submission = Generate | Reserve | Prefill
 LeaseMessage = Renew | Confirm | Release
 AnyMessage = (

@@ -20,7 +20,7 @@ from baton.protocol.step_costs import StepCosts
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read
 from baton.worker.link_trials import LinkTrials
-from baton.worker.registration import Registration, Reply
+from baton.worker.registration import Registration
 from baton.worker.stats_recorder import StatsRecorder
 
 MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
@@ -78,7 +78,7 @@ class WorkerCore:
         if self._stats:
             self.generation.on_handoff = self._stats.on_handoff
 
-    def on_message(self, sender: str, message: m.Message, reply: Reply, now: float) -> None:
+    def on_message(self, sender: str, message: m.Message, reply: m.Reply, now: float) -> None:
         if isinstance(message, m.LeaseMessage):
             if answer := self.context.on_message(sender, message, now):
                 reply(answer)

@@ -1,12 +1,10 @@
 """A worker's side of its session with one router, and the report that it is gathering for it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from baton.protocol import messages as m
 from baton.protocol.request import BeamStep, Failure, Outcome, PromptOutput, Token
 
-Reply = Callable[[m.Message], None]
 # These keep a report within a frame: a beam search ends with all its tokens, and a new router gets the whole cache.
 _TOKENS_PER_REPORT, _KEYS_PER_REPORT = 4096, 65536
 _EMPTY_REPORT = m.Report()
@@ -17,7 +15,7 @@ class Registration:
     """One router's session. If the router falls silent or a command is lost, the worker frees its requests."""
 
     router: str
-    reply: Reply
+    reply: m.Reply
     silent_seconds: float = 0.0
     report: m.Report = field(default_factory=m.Report)
     commands: int = 0

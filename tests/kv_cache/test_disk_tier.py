@@ -50,7 +50,7 @@ class Disk:
     def __init__(self, path, files=100, layout_id=b"layout 1", numerics_id="numerics 1"):
         self.calls, self.data = queue.Queue(), np.zeros((64, BLOCK_BYTES), np.uint8)
         self.folder = DiskFolder(str(path), files * FILE_BYTES, layout_id, section_bytes(BLOCK_BYTES))
-        self.store = DiskStore(self.folder, files * FILE_BYTES, lambda *call: self.calls.put(call))
+        self.store = DiskStore(self.folder, lambda *call: self.calls.put(call))
         self.medium = BlockFiles(Section(numerics_id, layout_id, 0), BLOCK_BYTES)
         self.copier = PoolCopier(HostPool(self.data), {DISK: self.medium})
         self.refresh()

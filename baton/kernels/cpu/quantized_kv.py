@@ -24,6 +24,7 @@ from baton.kernels.cpu.vectors import (
     lane_max,
     larger,
     load,
+    pointer_cast,
     splat,
     vector,
 )
@@ -48,16 +49,8 @@ def _constant_by_element(values: dict[str, float]) -> Any:
 
 _largest_level = _constant_by_element(LARGEST_LEVELS)
 _load_factor = _constant_by_element({"fp8": FP8_FACTOR})
-
-
-@instruction(Pointer("bfloat16"), types.int64)
-def _scales_at(b: Any, address: Any) -> Any:
-    return b.inttoptr(address, I16.as_pointer())
-
-
-@instruction(types.CPointer(types.uint8), types.int64)
-def _bytes_at(b: Any, address: Any) -> Any:
-    return b.inttoptr(address, I8.as_pointer())
+_scales_at = pointer_cast(Pointer("bfloat16"), I16)
+_bytes_at = pointer_cast(types.CPointer(types.uint8), I8)
 
 
 @inline_kernel

@@ -151,19 +151,14 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]],
 # Pointers.
 
 
-@instruction(Pointer("float32"), types.int64)
-def floats_at(b: Any, address: Any) -> Any:
-    return b.inttoptr(address, F32.as_pointer())
+def pointer_cast(result: Any, element: Any) -> Any:
+    """Returns an instruction that turns an address into a pointer of type `result`."""
+    return instruction(result, types.int64)(lambda b, address: b.inttoptr(address, element.as_pointer()))
 
 
-@instruction(types.CPointer(types.int64), types.int64)
-def integers_at(b: Any, address: Any) -> Any:
-    return b.inttoptr(address, I64.as_pointer())
-
-
-@instruction(types.CPointer(types.int32), types.int64)
-def words_at(b: Any, address: Any) -> Any:
-    return b.inttoptr(address, I32.as_pointer())
+floats_at = pointer_cast(Pointer("float32"), F32)
+integers_at = pointer_cast(types.CPointer(types.int64), I64)
+words_at = pointer_cast(types.CPointer(types.int32), I32)
 
 
 @intrinsic
