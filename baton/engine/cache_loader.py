@@ -82,6 +82,8 @@ class CacheLoader:
     def relative_costs(self) -> dict[str, float]:
         """Returns, by source, the time of loading a token over that of computing it."""
         layout, row_seconds = self._layout, self.times.costs().row_seconds if self.times else math.inf
+        if row_seconds <= 0:  # a small model's measured curve can end flat, and then a load saves nothing
+            return {source.name: 1.0 for source in self.sources}
         token_bytes = layout.full_groups * layout.block_bytes / layout.tokens_per_block
         return {s.name: token_bytes * self.rates[s.name].seconds_a_byte(self._now) / row_seconds for s in self.sources}
 

@@ -191,3 +191,9 @@ def test_random_requests_get_their_own_tokens_through_small_tiers(seed):
     assert (engine.loader.loaded_bytes or layout.state) and not engine.kv.reserved_blocks  # a state seldom hits
     for request in requests:
         assert [tokens for _, tokens in sorted(engine.tokens[request.id].items())] == expected_tokens(request)
+
+
+def test_a_load_saves_nothing_where_a_longer_step_was_measured_as_no_slower():
+    loader, flat = Tiered(host_blocks=8).loader, [(1, 0.001), (4, 0.005), (8, 0.005)]
+    loader.times = StepTimes(StepCosts(flat, flat, 0, 0))
+    assert loader.relative_costs() == {HOST: 1.0}
