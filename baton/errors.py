@@ -32,6 +32,11 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def describe_failure(error: BaseException) -> str:
+    """A `SetupError`'s whole message, or another error's first line."""
+    return str(error) if isinstance(error, SetupError) else first_line(error)
+
+
 def printable(text: str) -> str:
     """The text as one line for a terminal, with control characters spelled out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.ctx_worker.phase import ContextPhase
 from baton.engine.chunk_budget import Pacing
 from baton.engine.engine import Engine, Executor
@@ -28,6 +30,7 @@ from baton.router.state import WorkerState
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read
 from baton.worker.core import WorkerCore, welcome_of
+from baton.worker.weights_keeper import ModelLoader
 
 
 class Clock:
@@ -67,11 +70,12 @@ class SimulatedCluster(ABC):
         self.send(sender, receiver, self.workers_by_id[receiver].receive, sender, message, reply)
 
 
-class SimulatedWorker(ABC):
-    """A worker's real core and loop. It stands in for its own model, transceiver and copier."""
+class SimulatedWorker(ModelLoader, ABC):
+    """A worker's real core and loop. It stands in for its own transceiver, copier and model loader."""
 
     name, description = "simulated", b""  # of the transceiver
     timeout_in_leases = 1  # how long a handoff waits for its source
+    model_id = ""  # of the weights that it starts with
 
     def __init__(
         self,
@@ -92,7 +96,8 @@ class SimulatedWorker(ABC):
             cluster.send_to_worker(worker_id, peer.id, message)
 
         phases = ContextPhase(engine, lease_seconds), GenerationPhase(engine, self, send, timeout)
-        self.core = WorkerCore(engine, *phases, PrefixPulls(engine.layout, self, send), welcome_of(engine, settings))
+        welcome = replace(welcome_of(engine, settings), model_id=self.model_id)
+        self.core = WorkerCore(engine, *phases, PrefixPulls(engine.layout, self, send), welcome, self)
         self._loop = EngineLoop(self.core, self._queue_steps, partial(getattr, self.clock, "now"))
         cluster.workers_by_id[worker_id] = self
 

@@ -7,12 +7,13 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from baton.distributed import messages as m
 from baton.distributed.groups import LinkBroken
 from baton.distributed.rank import Rank
-from baton.errors import SetupError, first_line
+from baton.errors import SetupError, describe_failure
 from baton.kv_cache.store import Copier, Copy, CopyFaults
 from baton.protocol.codec import Codec
 from baton.runner.settings import EngineSettings
@@ -29,13 +30,14 @@ class Follower:
         self._transceiver: Transceiver
         self._copier: Copier
         self._copies: dict[int, Copy] = {}
-        self._steps: queue.SimpleQueue[m.Step] = queue.SimpleQueue()
+        self._steps: queue.SimpleQueue[m.Step | m.DropWeights | m.KeepPool] = queue.SimpleQueue()
+        self._loads = ThreadPoolExecutor(1, "load")
         self._permissions: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._reads: dict[int, Read] = {}
         self._numbers: dict[Read, int] = {}
 
     def serve(self) -> None:
-        self._channel.send(m.Done(self._rank.digests))
+        self._channel.send(m.Done(self._rank.digests, adaptable=self._rank.adaptable))
         for name, work in {"model": self._run_steps, "progress": self._report_progress}.items():
             threading.Thread(target=partial(report_failure, self._channel, work), name=name, daemon=True).start()
         while True:
@@ -43,8 +45,12 @@ class Follower:
 
     def _handle(self, message: m.RankMessage) -> None:
         match message:
-            case m.Step():
+            case m.Step() | m.DropWeights() | m.KeepPool():
                 self._steps.put(message)
+            case m.LoadWeights(handle, folder):
+                self._loads.submit(self._load, partial(self._rank.load_weights, handle, folder))
+            case m.LoadAdapter(slot, adapter_id, data):
+                self._loads.submit(self._load, partial(self._rank.load_adapter, slot, adapter_id, data))
             case m.StartRead(number, read):
                 self._reads[number], self._numbers[read] = read, number
                 self._transceiver.start(read)
@@ -76,9 +82,22 @@ class Follower:
 
     def _run_steps(self) -> None:
         while True:
-            self._rank.batch.update(plan := self._steps.get().plan)
-            if plan.chunks:
-                self._rank.prepare_step(plan)(None, None)
+            match self._steps.get():
+                case m.Step(plan):
+                    self._rank.batch.update(plan)
+                    if plan.chunks:
+                        self._rank.prepare_step(plan)(None, None)
+                case m.DropWeights(handle):
+                    self._rank.drop_weights(handle)
+                case m.KeepPool(is_kept):
+                    self._rank.keep_pool(is_kept)
+
+    def _load(self, work: Callable[[], dict[str, str] | None]) -> None:
+        try:
+            done = m.Done(work() or {})
+        except Exception as error:  # whatever a bad file causes, the rank goes on serving
+            done = m.Done(problem=describe_failure(error))
+        self._channel.send(done)
 
     def _report_progress(self) -> None:
         reported = m.Progress(0, {})
@@ -110,5 +129,5 @@ def report_failure(channel: m.RankChannel, work: Callable[[], None]) -> None:
             time.sleep(BLAME_SECONDS)
             channel.send(m.Failed(f"it lost its link to another rank: {error}"))
         except (SetupError, OSError, EOFError, MemoryError) as error:
-            channel.send(m.Failed(str(error) if isinstance(error, SetupError) else first_line(error)))
+            channel.send(m.Failed(describe_failure(error)))
     os._exit(1)

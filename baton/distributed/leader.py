@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 
 import torch
 
@@ -57,6 +58,7 @@ class Leader(Rank):
             super().__init__(settings, threads, self.rank)
             for loaded in self.answers():
                 self.digests |= loaded.digests
+                self.adaptable = self.adaptable | loaded.adaptable
             self._connect(sockets[self.rank])
         self._logits = empty_logits(self.max_logit_rows, self.config.output_width, self.cache.data.device)
 
@@ -87,6 +89,34 @@ class Leader(Rank):
     def expect_writes(self, blocks: range) -> None:
         self._broadcast(m.ExpectWrites(blocks.start, blocks.stop))
         super().expect_writes(blocks)
+
+    def load_weights(self, handle: int, folder: str) -> dict[str, str]:
+        return self._load_everywhere(m.LoadWeights(handle, folder), partial(super().load_weights, handle, folder))
+
+    def drop_weights(self, handle: int) -> None:
+        self._broadcast(m.DropWeights(handle))
+        super().drop_weights(handle)
+
+    def load_adapter(self, slot: int, adapter_id: str, data: bytes) -> None:
+        own = partial(super().load_adapter, slot, adapter_id, data)
+        self._load_everywhere(m.LoadAdapter(slot, adapter_id, data), own)
+
+    def keep_pool(self, is_kept: bool) -> None:
+        super().keep_pool(is_kept)
+        self._broadcast(m.KeepPool(is_kept))
+
+    def _load_everywhere(self, message: m.RankMessage, own: Callable[[], dict[str, str] | None]) -> dict[str, str]:
+        """Returns the digests of all ranks, or raises once all have ended."""
+        self._broadcast(message)
+        try:
+            digests = own() or {}
+        finally:
+            answers = self.answers()
+        for answer in answers:
+            if answer.problem:
+                raise SetupError(answer.problem)
+            digests |= answer.digests
+        return digests
 
     def close(self) -> None:
         self._is_closed = True

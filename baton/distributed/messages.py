@@ -18,7 +18,7 @@ class RankMessage(Struct, tag=True, array_like=True):
     pass
 
 
-# From the leader. The first four are each answered with `Done`.
+# From the leader. The first six are each answered with `Done`.
 
 
 class Connect(RankMessage):
@@ -40,8 +40,27 @@ class OpenCopier(RankMessage):
     media: PoolMedia
 
 
+class LoadWeights(RankMessage):
+    handle: int
+    folder: str
+
+
+class LoadAdapter(RankMessage):
+    slot: int
+    adapter_id: str
+    data: bytes
+
+
 class Step(RankMessage):
     plan: StepPlan
+
+
+class DropWeights(RankMessage):
+    handle: int
+
+
+class KeepPool(RankMessage):
+    is_kept: bool
 
 
 class ExpectWrites(RankMessage):
@@ -79,6 +98,8 @@ class Done(RankMessage):
 
     digests: dict[str, str] = {}
     description: bytes = b""
+    adaptable: dict[str, tuple[int, int]] = {}
+    problem: str | None = None  # why a load failed
 
 
 class Failed(RankMessage):
@@ -112,6 +133,7 @@ class AskReadPermission(RankMessage):
 AnyRankMessage = (
     Connect | WarmUp | OpenTransceiver | Step | ExpectWrites | StartRead | AbandonRead | ReadPermission
     | Done | Failed | Progress | ReadEnded | AskReadPermission | OpenCopier | StartCopy | AbandonCopy | CopyEnded
+    | LoadWeights | LoadAdapter | DropWeights | KeepPool
 )  # fmt: skip
 
 

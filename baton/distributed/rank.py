@@ -48,7 +48,7 @@ class Rank(ModelRunner):
         meanwhile: Callable[[], None] | None,
     ) -> int:
         """Runs this rank's share. Only the leader has `logits` to fill. Returns how many of their rows were filled."""
-        with torch.cuda.device_of(self.cache.data), self.watching(plan.iteration):
+        with torch.cuda.device_of(self.cache.data), self.watching(plan):
             self.copy_blocks(plan.copies)
             self.encode(sources)
             filled = done = 0

@@ -1,7 +1,7 @@
 """Takes one worker's requests through steps. A step is `Engine.plan`, a run on the executor, and `Engine.apply`."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -54,7 +54,8 @@ class Engine:
         times = pacing.times if pacing and not settings.tiers.always_loads else None
         self.loader = CacheLoader(self.kv, model.layout, times)
         self.scheduler = Scheduler(self.kv, self.loader, settings, pacing)
-        self.pacing = pacing
+        self.pacing, self.adapters = pacing, self.scheduler.adapters
+        self.weights: Collection[str] = {""}  # the versions that a request may name
         self.req_states: dict[str, RequestState] = {}
         self.longest_request = settings.longest_request(model.layout)
         self.steps = 0
@@ -202,6 +203,10 @@ class Engine:
     def is_stepping(self) -> bool:
         return bool(self._under_way)
 
+    def weights_in_use(self) -> set[str]:
+        stepping = (chunks[0].req_state for chunks in self._under_way)
+        return {req_state.request.weights for req_state in (*self.req_states.values(), *stepping)}
+
     def take_outcomes(self) -> list[Outcome]:
         """Returns the outcomes since the last call. A request's last one comes once it has left `req_states`."""
         outcomes, self._outcomes = self._outcomes, []
@@ -291,6 +296,10 @@ class Engine:
     def _check(self, req_state: RequestState) -> None:
         """Refuses a request that would take the kernels outside the model or the pool, since they check no bounds."""
         request, table = req_state.request, req_state.request.prompt_table
+        if request.weights not in self.weights:
+            raise RequestError("this worker is asleep, or lacks the weights that the request began with", status=503)
+        if request.adapter and not self.adapters.slots:
+            raise RequestError("this worker takes no LoRA adapters; start it with enable_lora", "model")
         if table and len(table.data) != 4 * table.rows * self._model.hidden_size:
             raise RequestError(f"a prompt table's rows must be {self._model.hidden_size} wide")
         if table and self._max_table_rows is not None and table.rows > self._max_table_rows:

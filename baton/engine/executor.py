@@ -20,12 +20,13 @@ from baton.engine.sampler import Sampler
 from baton.engine.sampling_batch import Hooks, RunningChunk, SamplingBatch
 from baton.engine.step_times import measure_costs
 from baton.errors import RequestError
-from baton.kernels.interface import NUMERICS_VERSION, SampleSpec
+from baton.kernels.interface import NUMERICS_VERSION, Forward, SampleSpec
 from baton.kernels.noise import mix
 from baton.kv_cache.span_state import trial_state
+from baton.protocol.identity import numerics_id_of, short_hash
 from baton.protocol.request import Request, Sampling
 from baton.protocol.step_costs import StepCosts
-from baton.runner.model_runner import ModelRunner, StartedPass, short_hash, within_gpu_memory
+from baton.runner.model_runner import ModelRunner, StartedPass, within_gpu_memory
 from baton.runner.plan import NewSequence, PlannedChunk, StepPlan, TableUpdate
 from baton.runner.settings import EngineSettings
 
@@ -56,14 +57,14 @@ class StepExecutor:
         self._processors = {name: load_processor(name, path) for name, path in settings.logits_processors.items()}
         self.runner = runner = open_runner()
         config, kernels = runner.config, runner.kernels
-        self.kernels, self.layout, self.cache, self.forward = kernels, runner.layout, runner.cache, runner.forward
+        self.kernels, self.layout, self.cache = kernels, runner.layout, runner.cache
         self.config_id = config.identity
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self._num_tokens = min(num_tokens, config.vocab_size)
-        self.model_id = short_hash(
-            sorted(runner.digests.items()), config.identity, settings.dtype, self._num_tokens, sorted(stop_tokens)
-        )
-        self.numerics_id = short_hash(self.model_id, settings.kv_dtype, kernels.family, NUMERICS_VERSION)
+        self._model_facts = config.identity, settings.dtype, self._num_tokens, sorted(stop_tokens)
+        self.model_id = self.weights_id(runner.digests)
+        self.numerics_id = numerics_id_of(self.model_id, settings.kv_dtype, kernels.family, NUMERICS_VERSION)
+        self.handles = {self.model_id: 0}  # the runner's, for each version of the weights
         self._settings = settings
         self._sampler = sampler = Sampler(kernels, self._num_tokens, stop_tokens)
         self._pooler = None if config.product == "text" else Pooler(config)
@@ -76,6 +77,13 @@ class StepExecutor:
             with runner.closed_on_error(), within_gpu_memory():
                 drafter = open_drafter(settings, runner, sampler.guess, self._num_tokens)
             self.speculator = Speculator(drafter, sampler.constraints, encode, self._num_tokens)
+
+    @property
+    def forward(self) -> Forward:
+        return self.runner.forward
+
+    def weights_id(self, digests: dict[str, str]) -> str:
+        return short_hash(sorted(digests.items()), *self._model_facts)
 
     def warm_up(self) -> None:
         """Compiles or loads every kernel that a request can reach."""
@@ -147,6 +155,7 @@ class StepExecutor:
     def step_of(self, chunks: list[ScheduledChunk]) -> RunningStep:
         """Builds the plan of chunks that have just been scheduled."""
         plan, hooks = self._plans.build(chunks)
+        plan.weights = self.handles[chunks[0].req_state.request.weights or self.model_id]
         if plan.copies:
             self._copied = Future()
         return RunningStep(plan, hooks, self._copied if plan.copies else None)

@@ -72,6 +72,17 @@ class KVRanks:
         on_cleared(None)
 
     @property
+    def is_idle(self) -> bool:
+        return not any(pool.requests for pool in self.pools) and not any(tier.is_saving for tier in self.tiers)
+
+    def set_closed(self, is_closed: bool) -> None:
+        """Closing forgets what idle pools have cached, and keeps requests out. The tiers keep their blocks."""
+        for manager in self.managers:
+            manager.pool.is_closed = is_closed
+            if is_closed:
+                manager.index.clear()
+
+    @property
     def reserved_blocks(self) -> int:
         return sum(pool.reserved for pool in self.pools)
 

@@ -6,6 +6,7 @@ request of the best priority is never preempted, so some request always gets on.
 
 from functools import partial
 
+from baton.engine.adapter_cache import AdapterCache
 from baton.engine.cache_loader import CacheLoader
 from baton.engine.chunk_budget import ChunkBudget, Pacing
 from baton.engine.fair_queue import FairQueue
@@ -21,6 +22,7 @@ class Scheduler:
     """Admission reserves what a request needs now if the settings overcommit, and otherwise all that it can need."""
 
     def __init__(self, kv: KVRanks, loader: CacheLoader, settings: EngineSettings, pacing: Pacing | None) -> None:
+        self.adapters = AdapterCache(settings.lora.slots if settings.lora else 0)
         self.preemptions = 0
         self._pacing = pacing
         self._kv, self._loader = kv, loader
@@ -31,6 +33,7 @@ class Scheduler:
         self._batch_slots_taken = 0
         self._max_draft_tokens = settings.max_draft_tokens
         self._stages = settings.parallel.pipeline
+        self._last_weights = ""
         self._queue = FairQueue()
         self._admitted: dict[RequestState, int] = {}  # oldest first, with its batch slots
         self._short_of_room: set[RequestState] = set()
@@ -46,8 +49,11 @@ class Scheduler:
         admitted = []
         while self.queued and self._batch_slots_taken < self._batch_slots and not self._short_of_room:
             req_state = self._queue.first()
+            if not self.adapters.has_room(req_state.request):
+                break
             if not self._kv.reserve(req_state, self._tokens_to_hold(req_state)):
                 break
+            self.adapters.admit(req_state)
             self._queue.admit(req_state)
             if req_state.phase is Phase.GENERATION:
                 self._queue.serve(req_state)
@@ -63,11 +69,11 @@ class Scheduler:
         """Returns the next step's chunks. Decodes get their token first, and prefills fill the rest of the budget."""
         work = [
             (req_state, s)
-            for req_state in self._runnable()
+            for req_state in self.adapters.ready_among(self._runnable())
             for s in self._in_turn(req_state)
             if s.computed < len(s.tokens)
         ]
-        del work[self._batch_slots :]
+        work = self._of_one_version(work)[: self._batch_slots]
         decodes = [pair for pair in work if _is_one_short(pair[1])]
         prompts = [pair for pair in work if not _is_one_short(pair[1])] if len(decodes) < len(work) else []
         prompts.sort(key=lambda pair: pair[0].rank)
@@ -130,6 +136,15 @@ class Scheduler:
             self._kv.of(chunk.req_state).prepare(chunk)
         self._make_room_for_drafts(chunks, min(self._max_num_tokens - len(chunks), SCORED_ROWS))
         return chunks
+
+    def _of_one_version(self, work: _Work) -> _Work:
+        """Keeps the work of one version of the weights. While several have requests, they take turns."""
+        if len({req_state.request.weights for req_state, _ in work}) < 2:
+            return work
+        can_go_on = {each.request.weights for each, sequence in work if each.can_sample or not _is_one_short(sequence)}
+        in_turn = sorted(can_go_on, key=lambda weights: (weights <= self._last_weights, weights))
+        self._last_weights = in_turn[0] if in_turn else ""
+        return [pair for pair in work if pair[0].request.weights == self._last_weights]
 
     def _time_budget(self, decodes: _Work, prompts: _Work) -> ChunkBudget | None:
         if not (self._pacing and prompts):

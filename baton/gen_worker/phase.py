@@ -72,7 +72,7 @@ class GenerationPhase:
     _transceiver: Transceiver
     _send: Callable[[m.Peer, m.LeaseMessage], None]
     _timeout_seconds: float
-    _numerics_id: str = ""
+    _arithmetic_id: str = ""
 
     def __post_init__(self) -> None:
         self.handoffs: dict[str, Handoff] = {}
@@ -153,7 +153,7 @@ class GenerationPhase:
         elif handoff.stage is HandoffStage.CONFIRMING and sender == handoff.source.id:
             handoff.move_to(HandoffStage.CONFIRMED)
             self.blocks_received += handoff.pulled_blocks
-            handoff.req_state.is_cacheable &= handoff.source.numerics_id == self._numerics_id
+            handoff.req_state.is_cacheable &= handoff.source.arithmetic_id == self._arithmetic_id
             self._hand_to_engine(handoff)
 
     def on_first_tokens(self, message: m.Decode) -> None:

@@ -76,6 +76,7 @@ class TokenSpan:
     state: SpanState | None = None  # if the model has recurrent layers
     kv_rank: int = 0  # under attention data parallelism, the rank that has its KV
     is_foreign: bool = False  # that is another rank, so the operations on the cache get none of its rows
+    adapter_slot: int = 0  # of its LoRA adapter; 0 is none
 
     @property
     def is_source(self) -> bool:
@@ -218,9 +219,15 @@ class Kernels(ABC):
         """Puts a tensor, such as a gain or a RoPE table, where the operations can read it."""
         return tensor.to(self.torch_device).contiguous()
 
-    def sharing(self, name: str) -> AbstractContextManager[None]:
-        """Shares the matrices packed in this block with processes that pack the same ones under the same name."""
+    def sharing(self, name: str) -> AbstractContextManager[object]:
+        """Shares the matrices packed in this block with processes that pack the same ones under the same name.
+
+        Later processes find them for as long as the value that this gives is kept.
+        """
         return nullcontext()
+
+    def new_arena(self) -> Any:
+        """Returns the memory in which `pack_lora` lays one adapter's terms end to end, if the back end has such."""
 
     def share_cores(self, board: CoreBoard) -> bool:
         """Makes the kernels' threads obey the board's gates from now on. Returns whether this back end can."""
@@ -268,6 +275,21 @@ class Kernels(ABC):
 
         `num_tokens` is 0 for an encoder's pass, which is not sampled from.
         """
+
+    def tuning_of(self, forward: Forward) -> Any:
+        """Returns what `warm_up` has chosen for a pass. It refers to no weights."""
+
+    def retune(self, forward: Forward, tuning: Any) -> None:  # noqa: B027
+        """Readies a pass over other weights of the same shapes, between two steps. It compiles nothing."""
+
+    def release_cache(self, cache: KVCache) -> None:
+        """Frees the pool's memory, and with it all KV. Nothing may touch the pool before `restore_cache`."""
+        cache.data.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+
+    def restore_cache(self, cache: KVCache) -> None:
+        """The pool may come back at another address, so each pass needs `retune`."""
+        cache.data.untyped_storage().resize_(cache.data.nbytes)
 
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         """Returns logits that the caller may change, and pass on as `SampleSpec.processed`."""

@@ -81,6 +81,7 @@ class BlockPool:
         self.cached: set[int] = set()
         self.uncachings: Counter[int] = Counter()  # by block. While its count stands, a cached block is not written
         self.takes = 0
+        self.is_closed = False  # its memory has been given back
         self._references: Counter[int] = Counter()
         self._pins: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by no one; oldest first
@@ -91,7 +92,8 @@ class BlockPool:
 
     def reserve(self, size: int, pins: Collection[int] = ()) -> Reservation | None:
         """Returns None if there is no room. `size` includes the cached blocks in `pins`."""
-        if not self._has_room(size - sum(block in self._pins for block in pins), is_alone=not self._reservations):
+        extra = size - sum(block in self._pins for block in pins)
+        if self.is_closed or not self._has_room(extra, is_alone=not self._reservations):
             return None
         self.reserved += size
         reservation = Reservation(self, size)

@@ -57,8 +57,8 @@ def locate_tokenizer(name: str) -> Path:
     return _locate("tokenizer", name, None, _TOKENIZER_FILES, _TOKENIZER_FILES[:2])
 
 
-def locate_adapter(name: str) -> Path:
-    return _locate("prompt adapter", name, None, ADAPTER_FILES, ADAPTER_FILES)
+def locate_adapter(name: str, kind: str = "prompt adapter") -> Path:
+    return _locate(kind, name, None, ADAPTER_FILES, ADAPTER_FILES)
 
 
 def locate_draft_head(name: str, with_weights: bool) -> Path:

@@ -9,17 +9,20 @@ from collections.abc import Callable
 from msgspec import Struct, field
 
 from baton.protocol.histogram import Histogram
+from baton.protocol.identity import numerics_id_of
 from baton.protocol.request import BeamStep, CacheLoad, Failure, Generated, PromptOutput, Request, Terms, Token
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block. That has a version on disk too.
-PROTOCOL_VERSION = 11
+PROTOCOL_VERSION = 12
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
 TRIAL_LEASE = "trial"  # of a read that only tries a link. No request has this id
 TRIAL_SECONDS = 10.0  # for the source's answer, and then for the read
 RENEWALS_PER_LEASE = 4
+TRIAL_MARK = "?"
+ADAPTER_PIECE_BYTES = 1 << 20
 MAX_ITERATIONS = 1000  # whose statistics a worker keeps
 
 
@@ -34,7 +37,7 @@ class Peer(Struct, frozen=True):
     host: str
     port: int
     pool: bytes  # its transceiver's own description
-    numerics_id: str = ""
+    arithmetic_id: str = ""  # see `Welcome`
     is_encrypted: bool = False
     name: str = ""  # as the operator knows it
 
@@ -54,6 +57,28 @@ class PrefixSource(Struct, frozen=True):
 
     peer: Peer
     blocks: int  # logical ones, as far as the router knows
+
+
+class WeightsRef(Struct, frozen=True):
+    id: str = ""  # as `Welcome.model_id`
+    source: str = ""  # a folder, a GGUF file or a hub id. Empty is the one that each worker started from
+
+
+class Holdings(Struct):
+    """The weights that a worker has, in answer to a `Hold`."""
+
+    number: int = 0  # of that `Hold`
+    weights: list[str] = field(default_factory=list)
+    trials: dict[str, str] = field(default_factory=dict)  # the id that each trial's checkpoint turned out to have
+    problems: dict[str, str] = field(default_factory=dict)  # by id or trial: why it cannot be served
+    is_asleep: bool = False
+    is_settled: bool = True  # it has nothing left to load or free
+
+
+class LoraLimits(Struct):
+    slots: int
+    max_rank: int
+    modules: dict[str, tuple[int, int]]  # the outputs and inputs of each that can be adapted
 
 
 # Over the HTTP port of a `baton serve`.
@@ -115,6 +140,26 @@ class ResetCache(Message):
     number: int
 
 
+class Hold(Message):
+    """All the versions of the weights that the router needs. A worker keeps what any of its routers needs.
+
+    Until a session's first, that is all that `Welcome.holdings` lists.
+    """
+
+    number: int
+    weights: dict[str, str]  # sources by id, or by a name that begins with `TRIAL_MARK` where the id is not yet known
+    is_asleep: bool = False
+
+
+class AdapterPiece(Message):
+    """Answers one of `Report.adapter_reads`. `size` is 0 if the router no longer has the adapter."""
+
+    id: str
+    offset: int
+    size: int
+    data: bytes
+
+
 class Generate(Message):
     """Run both phases here, continuing after the tokens generated so far."""
 
@@ -168,7 +213,7 @@ class Welcome(Message):
     pid: int
     config_id: str  # these two a router can work out too, without the weights
     tokenizer_id: str
-    model_id: str  # a hash of weights, config and weight dtype
+    model_id: str  # a hash of the weights that it started with, their config and their dtype
     numerics_id: str  # that, the KV dtype, the kernel family and the numerics version
     kv_dtype: str
     tokens_per_block: int
@@ -189,6 +234,21 @@ class Welcome(Message):
     shares_prefixes: bool = False  # with its peers, in both directions
     costs: StepCosts | None = None  # an encoder has none
     cores_id: str = ""  # equal for workers that take cores from each other
+    kernel_family: str = ""
+    numerics_version: int = 0
+    holdings: Holdings = field(default_factory=Holdings)
+    lora: LoraLimits | None = None
+    adapters: list[str] = field(default_factory=list)  # the ids of those in its slots
+
+    def numerics_id_for(self, weights_id: str) -> str:
+        if weights_id in ("", self.model_id):
+            return self.numerics_id
+        return numerics_id_of(weights_id, self.kv_dtype, self.kernel_family, self.numerics_version)
+
+    @property
+    def arithmetic_id(self) -> str:
+        """Equal for workers that give the same bits from the same weights."""
+        return f"{self.kernel_family} {self.numerics_version}" if self.kernel_family else ""
 
     @property
     def pool_tokens(self) -> int:
@@ -228,6 +288,7 @@ class Load(Struct):
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
     bytes_received: int = 0
+    adapter_loads: int = 0
     cache_tiers: dict[str, SourceLoad] = field(default_factory=dict)
 
 
@@ -320,6 +381,9 @@ class Report(Message):
     failures: list[Failure] = field(default_factory=list)
     links: dict[str, str | None] = field(default_factory=dict)  # for each source that was tried, what went wrong
     resets: dict[int, str | None] = field(default_factory=dict)  # likewise for each `ResetCache` that has ended
+    holdings: Holdings | None = None
+    adapters: list[str] | None = None  # those in its slots, if they have changed
+    adapter_reads: dict[str, int] = field(default_factory=dict)  # by id: the offset of the piece that it needs next
 
 
 # A worker that reads KV to the one that has it, and its answers.
@@ -393,5 +457,5 @@ LeaseMessage = Renew | Confirm | Release
 AnyMessage = (
     Locate | Located | Describe | Described | Hello | Ping | TryLink | Goodbye | Submission | Pull | Decode | Cancel
     | Welcome | Status | Unregistered | Report | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
-    | WatchFolder | ResetCache | AskPrefix | PrefixOffered
+    | WatchFolder | ResetCache | AskPrefix | PrefixOffered | Hold | AdapterPiece
 )  # fmt: skip

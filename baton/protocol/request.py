@@ -126,6 +126,8 @@ class Request:
     affinity: int = 0  # a digest of the client's `prompt_cache_key`, for routing; 0 if it sent none
     is_saved: bool = True  # in the cache tiers
     is_long_context: bool = False  # it may outgrow a LongRoPE model's short factors, so all of it takes the long ones
+    weights: str = ""  # the id of the version that all of it runs on; empty for the one that a worker started with
+    adapter: str = ""  # the content hash of its LoRA adapter
 
     @property
     def given_prompt(self) -> list[int]:

@@ -73,7 +73,7 @@ class Hits:
     def source_for(self, position: int) -> m.PrefixSource | None:
         """Returns the peer that has the most, if that is more than this worker has and in the same numerics."""
         (source, blocks), limits = self._longest, self._table.workers[position].limits
-        if source and limits.shares_prefixes and source.limits.numerics_id == limits.numerics_id:
+        if source and limits.shares_prefixes and source.limits.arithmetic_id == limits.arithmetic_id:
             return m.PrefixSource(source.peer, blocks) if blocks > self._at_hand[position] else None
         return None
 

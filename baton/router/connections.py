@@ -181,6 +181,8 @@ class WorkerConnections:
             self._first_welcome, self._first_model = welcome, model
         first = self._first_welcome
         for key, label in _MUST_MATCH.items():
+            if key == "model_id" and self.lifecycle.versions.has_swapped:  # it is told which weights to load
+                continue
             if (theirs := getattr(welcome, key)) != (ours := getattr(first, key)):
                 if key == "model_id":
                     theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._first_model!r}"
@@ -192,9 +194,10 @@ class WorkerConnections:
             )
         if duplicate := self.registry.sessions.get(worker_id):
             raise SetupError(f"it is the same worker as {duplicate.name}; write its URL one way")
-        if welcome.numerics_id != first.numerics_id:
+        if welcome.arithmetic_id != first.arithmetic_id:
+            ids = (each.numerics_id_for(self.lifecycle.versions.current.id) for each in (welcome, first))
             warning = "%s has numerics id %s, and the cluster %s: answers may differ from worker to worker"
-            _log.warning(warning, link.name, welcome.numerics_id, first.numerics_id)
+            _log.warning(warning, link.name, *ids)
 
     def _admit(self, link: WorkerConnection, worker_id: str, welcome: m.Welcome) -> None:
         self._check_welcome(link, worker_id, welcome)
@@ -204,7 +207,7 @@ class WorkerConnections:
             return
         address = link.address
         host = welcome.advertised_address or address.host
-        peer = m.Peer(worker_id, host, address.port, welcome.pool, welcome.numerics_id, address.is_encrypted, link.name)
+        peer = m.Peer(worker_id, host, address.port, welcome.pool, welcome.arithmetic_id, address.is_encrypted, link.name)
         link.welcome = welcome
         if not welcome.pool_blocks:  # an encoder has one phase, and no KV to send
             link.roles = frozenset([Role.GENERATION])

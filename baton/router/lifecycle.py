@@ -6,12 +6,14 @@ Failover, draining, lending and a client that stops reading all come down to tha
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from weakref import WeakValueDictionary
 
 from baton.errors import printable
+from baton.models.lora_file import LoraFile
 from baton.protocol import messages as m
 from baton.protocol.request import BeamStep, Failure, Request, Targets, Terms, Token
 from baton.router import lending, reassignment
@@ -21,6 +23,7 @@ from baton.router.settings import Role, RouterSettings
 from baton.router.state import Deliver, Reason, RequestStage, Route, RoutedRequest, WorkerState
 from baton.router.targets import targets_of
 from baton.router.timeline import Origin, TokenLatencies
+from baton.router.versions import WeightVersions
 
 _log = logging.getLogger(__name__)
 WORKER_WAIT_SECONDS = 300.0  # how long a request that no worker can take waits for one to be restarted
@@ -56,7 +59,10 @@ class Lifecycle:
         self.keeps_workers = False  # if set, a drained worker is not dismissed, as more requests may yet come for it
         self._last_loss = self._last_lending = -math.inf
         self._settings = settings
-        self._placement = Placement(settings)
+        self.is_held = False  # an operator has paused it, and no request is on a worker
+        self.versions = WeightVersions(self.workers, self._send)
+        self.adapter_files: MutableMapping[str, LoraFile] = WeakValueDictionary()  # by id, while a name or request has one
+        self._placement = Placement(settings, self.versions.lacking)
         self._folders = Folders(self._send)
         self._send_to_id = send
 
@@ -83,10 +89,14 @@ class Lifecycle:
 
     def submit(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> RoutedRequest:
         routed = RoutedRequest(request, deliver, now, origin)
-        if route := self._route(routed, self.workers.values(), now):
+        self.versions.pin(request.weights)
+        if not self.is_held and (route := self._route(routed, self.workers.values(), now)):
             self._dispatch(routed, route, now)
+        elif self.is_held or self.versions.is_awaited(request.weights):
+            self.waiting[routed] = None
         else:
-            self._fail(routed, "no worker is available; try again shortly", 503, now)
+            problem = self.versions.problem_with(request.weights) or "no worker is available; try again shortly"
+            self._fail(routed, problem, 503, now)
         return routed
 
     def cancel(self, routed: RoutedRequest, now: float, outcome: str = "cancelled", error: str | None = None) -> None:
@@ -117,14 +127,31 @@ class Lifecycle:
         for routed in [*self.routed_requests.values(), *self.waiting, *self.paused]:
             self._fail(routed, message, 503, now)
 
+    def hold(self, is_held: bool, now: float) -> None:
+        """Takes every request off its workers, or lets them go on."""
+        if is_held != self.is_held:
+            self.is_held = is_held
+            for routed in list(self.routed_requests.values()):
+                self._withdraw(routed, RequestStage.WAITING, now)
+                routed.timeline.token_times.clear()
+            for routed in self.waiting:
+                routed.since = now
+            self._place_waiting(now)
+
+    def set_weights(self, weights: m.WeightsRef | None, sleep_level: int) -> None:
+        self.versions.set(weights, sleep_level)
+        self._update_numerics_id()
+
     def worker_joined(self, worker: WorkerState, now: float) -> None:
         self.workers[worker.peer.id] = worker
+        self.versions.worker_joined(worker)
         self._update_numerics_id()
         self._folders.worker_joined(worker)
         self.tick(now)
 
     def _update_numerics_id(self) -> None:
-        self.numerics_id = "+".join(sorted({worker.limits.numerics_id for worker in self.workers.values()}))
+        ids = {worker.limits.numerics_id_for(self.versions.current.id) for worker in self.workers.values()}
+        self.numerics_id = "+".join(sorted(ids))
 
     def assign(self, worker: WorkerState, roles: frozenset[Role], now: float) -> None:
         """Gives a worker these roles, and its share of their work."""
@@ -152,6 +179,7 @@ class Lifecycle:
         """
         worker, self._last_loss = self.workers.pop(worker_id), now
         self._update_numerics_id()
+        self.versions.worker_lost(worker)
         self._folders.worker_lost(worker, self.workers.values())
         for other in self.workers.values():
             other.awaits_ping = True
@@ -196,6 +224,14 @@ class Lifecycle:
             worker.cache.on_events(report.cache)
         if report.folder and worker.folder:
             worker.folder.on_events(report.folder)
+        if report.holdings:
+            self.versions.on_holdings(worker, report.holdings)
+        if report.adapters is not None:
+            worker.adapters = set(report.adapters)
+        for adapter, offset in report.adapter_reads.items():
+            file = self.adapter_files.get(adapter)
+            size, data = (file.size, file.read(offset, m.ADAPTER_PIECE_BYTES)) if file else (0, b"")
+            self._send(worker, m.AdapterPiece(adapter, offset, size, data))
         for refusal in report.refused:
             if routed := routed_requests.get(refusal.request_id):
                 self._on_refusal(routed, worker, refusal, now)
@@ -230,7 +266,7 @@ class Lifecycle:
             if routed := routed_requests.get(failure.request_id):
                 self._fail(routed, failure.message, failure.status, now)
         worker.is_draining |= report.is_draining
-        if report.is_draining or (report.under_way and self.waiting):
+        if report.is_draining or ((report.under_way or report.holdings) and self.waiting):
             self.tick(now)
         elif self._settings.places_by_latency and now - self._last_lending >= _LENDING_SECONDS:
             self._lend(now)
@@ -286,6 +322,8 @@ class Lifecycle:
 
     def _place_waiting(self, now: float) -> None:
         """Places the waiting requests. A worker takes one suspect (a last retry) at a time, until that has sampled."""
+        if self.is_held:
+            return
         workers = [worker for worker in self.workers.values() if not worker.awaits_ping] if self.waiting else []
         if len(workers) < len(self.workers) and now - self._last_loss < _PING_WAIT_SECONDS:
             return  # or the first to answer would get them all
@@ -295,7 +333,9 @@ class Lifecycle:
             if is_suspect and suspects_must_wait:
                 continue
             if (route := self._route(routed, workers, now) if workers else None) is None:
-                if now - routed.since > WORKER_WAIT_SECONDS:
+                if problem := self.versions.problem_with(routed.request.weights):
+                    self._fail(routed, problem, 503, now)
+                elif now - routed.since > WORKER_WAIT_SECONDS:
                     self._fail(routed, f"no worker could take the request for {WORKER_WAIT_SECONDS:g} s", 503, now)
             elif is_suspect and any(worker.suspect for worker in route.workers):
                 suspects_must_wait = True
@@ -352,6 +392,7 @@ class Lifecycle:
         self._withdraw(routed, RequestStage.ENDED, now)
         routed.timeline.outcome, routed.timeline.error = outcome, error
         self.listener.on_end(routed, now)
+        self.versions.unpin(routed.request.weights)
 
     def _withdraw(self, routed: RoutedRequest, stage: RequestStage, now: float, tell_workers: bool = True) -> None:
         self.waiting.pop(routed, None)

@@ -17,13 +17,16 @@ _UNCACHED_COST = 4.0  # it also delays every later prompt, and evicts another pr
 _PULLED_COST = 0.125
 _STREAM_COST = 256.0
 _HOME_STREAMS = 1.5  # the home of a `prompt_cache_key` is chosen until it is busier by more than one stream
+_ADAPTER_REQUESTS = 8  # how many more requests a worker may have, and still get one whose adapter it holds
 _FULL_COST = 2.0**45  # above any other cost, and low enough that sums with it stay exact
 
 
 class Placement:
     """Picks each role's cheapest worker, and asks the latency policy. A tie goes to the one chosen longest ago."""
 
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, lacking: Collection[WorkerState] = ()) -> None:
+        """`lacking` is kept up to date with the workers that lack some version of the weights."""
+        self._lacking = lacking
         self.targets: Targets | None = None
         self._settings = settings
         self._table = WorkerTable()
@@ -36,8 +39,8 @@ class Placement:
             return None
         columns = self._table.columns_of(workers)
         room = columns.max_seq_len
-        if routed.refused_by:
-            room = room * [worker not in routed.refused_by for worker in workers]
+        if routed.refused_by or self._lacking:
+            room = room * [_is_open_to(worker, routed) for worker in workers]
         has_role = {Role.CONTEXT: columns.is_context > 0, Role.GENERATION: columns.is_generation > 0}
         for role in has_role if routed.request.params.max_tokens == 1 else reversed(has_role):
             if (finishers := has_role[role] & (room >= _tokens_to_finish(routed))).any():
@@ -45,6 +48,9 @@ class Placement:
         else:
             return None
         prefillers = has_role[Role.CONTEXT] & (room >= _tokens_to_prefill(routed))
+        if adapter := routed.request.adapter:
+            has_adapter = np.array([adapter in worker.adapters for worker in workers])
+            finishers, prefillers = (_preferring(has_adapter, each, columns) for each in (finishers, prefillers))
         splits = role is Role.GENERATION and routed.can_be_handed_over and prefillers.any()
         hits = Hits(self._table, columns, routed)
         # A worker with both roles prefills for itself, or two full ones could wait for each other.
@@ -134,6 +140,19 @@ class Placement:
         return next((each for each in in_order if workers[each].backlog.wait_seconds(now) <= longest_wait), best)
 
 
+def _preferring(is_preferred: np.ndarray, is_able: np.ndarray, columns: Columns) -> np.ndarray:
+    """Returns the able workers that are preferred, unless they are full or much busier than another."""
+    if not is_able.any():
+        return is_able
+    is_near = columns.requests <= columns.requests[is_able].min() + _ADAPTER_REQUESTS
+    chosen = is_able & is_preferred & is_near & (columns.streams < columns.batch_slots)
+    return chosen if chosen.any() else is_able
+
+
+def _is_open_to(worker: WorkerState, routed: RoutedRequest) -> bool:
+    return worker not in routed.refused_by and worker.has(routed.request.weights)
+
+
 def _tokens_to_finish(routed: RoutedRequest) -> int:
     return len(routed.request.prompt) + routed.request.params.max_tokens
 
@@ -144,11 +163,11 @@ def _tokens_to_prefill(routed: RoutedRequest) -> int:
 
 
 def can_finish(worker: WorkerState, routed: RoutedRequest) -> bool:
-    return _tokens_to_finish(routed) <= worker.limits.max_seq_len and worker not in routed.refused_by
+    return _tokens_to_finish(routed) <= worker.limits.max_seq_len and _is_open_to(worker, routed)
 
 
 def can_prefill(worker: WorkerState, routed: RoutedRequest) -> bool:
-    return _tokens_to_prefill(routed) <= worker.limits.max_seq_len and worker not in routed.refused_by
+    return _tokens_to_prefill(routed) <= worker.limits.max_seq_len and _is_open_to(worker, routed)
 
 
 def can_send_kv(routed: RoutedRequest) -> bool:

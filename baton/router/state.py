@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
-from baton.protocol.messages import Peer, PrefixSource, Welcome
+from baton.protocol.messages import Hold, Holdings, Peer, PrefixSource, Welcome
 from baton.protocol.prefix_keys import short_keys
 from baton.protocol.request import Failure, Generated, PromptOutput, Request, Sampling, Token
 from baton.protocol.step_costs import StepCosts, pairs_of
@@ -90,10 +90,18 @@ class WorkerState:
     is_draining: bool = False
     is_dismissed: bool = False  # it has drained, and was told that it may exit
     last_chosen: int = 0
+    hold: Hold = field(default_factory=lambda: Hold(0, {}))  # the last that it was sent
+    holdings: Holdings = field(default_factory=Holdings)  # its last answer
+    weights: frozenset[str] = field(init=False)  # the versions that it can be sent requests for
+    adapters: set[str] = field(init=False)  # that it has, or has been sent requests for
 
     def __post_init__(self) -> None:
         self.costs = self.limits.costs
         self.cache = WorkerCache(self.limits.tokens_per_block, self.limits.reuses_blocks, self.limits.has_gaps)
+        self.weights, self.adapters = frozenset(self.limits.holdings.weights), set(self.limits.adapters)
+
+    def has(self, weights_id: str) -> bool:
+        return not weights_id or weights_id in self.weights
 
     def __setattr__(self, name: str, value: object) -> None:
         """Marks this worker's row of the `WorkerTable` as stale when a field that placement compares is set."""
@@ -246,6 +254,8 @@ class RoutedRequest:
         route.prefiller.cache.expect(self._expected)
         for worker in route.workers:
             self._count_on(worker, 1)
+            if self.request.adapter:
+                worker.adapters.add(self.request.adapter)
 
     def note_offer(self, blocks: int, now: float) -> None:
         worker, self.has_offered = self.route.prefiller, True

@@ -1,10 +1,10 @@
 """Holds one rank's shard of a model and its KV pool, and runs forward passes on them."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,11 +15,14 @@ from baton.kv_cache.spec import CacheSpec
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.forward_context import ForwardContext, Peers, read_rows
 from baton.models.heads.config import read_head_config
+from baton.models.interface import Model
 from baton.models.layers.rotary import shared_rotaries
 from baton.models.parts import divide
+from baton.models.weights.adapters import AdapterSlots
 from baton.models.weights.checkpoint import Checkpoint, Weights
 from baton.models.weights.files import files_stamp
 from baton.models.weights.loader import Loader
+from baton.protocol.identity import short_hash
 from baton.runner.expert_load import ExpertLoad
 from baton.runner.inspector import Inspector
 from baton.runner.plan import PersistentBatch, StepPlan
@@ -56,10 +59,6 @@ def open_checkpoint(settings: EngineSettings, config: ModelConfig, rank: int = 0
     return Checkpoint(Path(settings.model_folder), settings.dtype, names, *formats, rank, ranks, experts)
 
 
-def short_hash(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
 @contextlib.contextmanager
 def within_gpu_memory() -> Iterator[None]:
     try:
@@ -75,7 +74,24 @@ def _tapped_layers(settings: EngineSettings, config: ModelConfig) -> tuple[int, 
     return ()
 
 
+@dataclass
+class _Version:
+    """One version of the weights, with its recorded passes."""
+
+    model: Model
+    forward: Forward
+    encoder: SourceEncoder | None
+    shared: object  # lets other workers find the packed weights
+    is_tuned: bool = False
+
+    @property
+    def forwards(self) -> list[Forward]:
+        return [self.forward, *(forward for forward, _ in (self.encoder.passes if self.encoder else ()))]
+
+
 class ModelRunner:
+    """The weights that it starts with have the handle 0. Another thread may load more, and adapters, between steps."""
+
     @within_gpu_memory()
     def __init__(
         self,
@@ -93,18 +109,36 @@ class ModelRunner:
         self._kv_rank = self.part.rank if self.part.own_mixers else 0
         self._blocks = settings.blocks_of(self._kv_rank)
         self.layout = config.kv_layout(settings.tokens_per_block, settings.kv_dtype)  # of the whole model
-        self.model = config.build_model()
-        self.digests = self._load_weights(weights, rank)
+        lora, self._rank = settings.lora, rank
+        self.adapters = AdapterSlots(kernels, lora.slots, lora.max_rank, settings.dtype) if lora else None
+        self.adaptable = self.adapters.modules if self.adapters else {}
+        self._rotaries = shared_rotaries(kernels, settings.longest_request(self.layout))
+        self._counters: dict[str, torch.Tensor] = {}
+        model, load, shared = self._load_model(weights or self._open_checkpoint(settings.model_folder))
+        layers = [layer for layer in config.experts.layers if layer in self.part.layers] if config.experts else []
+        self.digests, self._expert_load = load.digests, ExpertLoad(layers, load.expert_loads)
         self.cache = self._allocate_cache()
         self.batch = PersistentBatch()
-        self.incoming = self._allocate_incoming()
+        self.incoming = self._allocate_incoming(model)
         self._tapped = _tapped_layers(settings, config)
         # The hidden states that entered the tapped layers, side by side, for each row of the last pass.
         self.features = kernels.place(torch.zeros(settings.max_num_tokens, len(self._tapped) * config.hidden_size))
         self.step_features = self.features  # the same for the last step, which a pipeline cuts into several passes
         self._inspector = Inspector(settings, kernels, rank, len(self.part.heads)) if settings.debug else None
-        self.forward = self._prepare(self.model.forward, self.cache)
-        self.encoder = self._open_encoder(self.model.encode) if self.model.encode else None
+        self._versions, self._handle = {0: self._version_of(model, shared)}, 0
+        self._versions[0].is_tuned, self._tunings = True, list[Any]()
+
+    @property
+    def model(self) -> Model:
+        return self._versions[self._handle].model
+
+    @property
+    def forward(self) -> Forward:
+        return self._versions[self._handle].forward
+
+    @property
+    def encoder(self) -> SourceEncoder | None:
+        return self._versions[self._handle].encoder
 
     @property
     def max_logit_rows(self) -> int:
@@ -112,23 +146,51 @@ class ModelRunner:
         settings = self._settings
         return settings.max_batch_size + SCORED_ROWS if self.config.product == "text" else settings.max_num_tokens
 
-    def _load_weights(self, weights: Weights | None, rank: int) -> dict[str, str]:
-        """Loads this rank's shard, and returns the digests of the tensors that fell to this rank to hash."""
-        settings, config, tensor = self._settings, self.config, self._settings.parallel.tensor
-        sharing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if weights is None:
-            weights, stamp = (
-                open_checkpoint(settings, config, rank % tensor, tensor),
-                files_stamp(Path(settings.model_folder)),
-            )
-            formats = settings.dtype, settings.quantization, config.quantization
-            sharing = self.kernels.sharing(short_hash(stamp, config.identity, formats, self.part))
-        rotaries = shared_rotaries(self.kernels, settings.longest_request(self.layout))
-        with sharing:
-            self.model.load_weights(load := Loader(weights, self.kernels, self.part, rotaries))
-        layers = [layer for layer in config.experts.layers if layer in self.part.layers] if config.experts else []
-        self._expert_load = ExpertLoad(layers, load.expert_loads)
-        return weights.digests
+    @within_gpu_memory()
+    def load_weights(self, handle: int, folder: str) -> dict[str, str]:
+        """Loads another version beside those in use. Returns the digests of the tensors that fell to it to hash."""
+        checkpoint = self._open_checkpoint(folder)
+        checkpoint.wants_finite = True
+        model, load, shared = self._load_model(checkpoint)
+        self._versions[handle] = self._version_of(model, shared)
+        return load.digests
+
+    def drop_weights(self, handle: int) -> None:
+        self._versions.pop(handle, None)
+
+    @within_gpu_memory()
+    def load_adapter(self, slot: int, adapter_id: str, data: bytes) -> None:
+        assert self.adapters
+        self.adapters.load(slot, adapter_id, data)
+
+    @within_gpu_memory()
+    def keep_pool(self, is_kept: bool) -> None:
+        """Frees the pool's memory, or takes it back. No step may be under way."""
+        (self.kernels.restore_cache if is_kept else self.kernels.release_cache)(self.cache)
+        for version in list(self._versions.values()):
+            version.is_tuned = False
+
+    def _open_checkpoint(self, folder: str) -> Checkpoint:
+        tensor = self._settings.parallel.tensor
+        return open_checkpoint(replace(self._settings, model_folder=folder), self.config, self._rank % tensor, tensor)
+
+    def _load_model(self, weights: Weights) -> tuple[Model, Loader, object]:
+        """Loads this rank's shard. Files' weights are shared with the host's other workers, through the last result."""
+        settings, config, model = self._settings, self.config, self.config.build_model()
+        load = Loader(weights, self.kernels, self.part, self._rotaries)
+        load.adapters, load.counters = self.adapters, self._counters
+        if not isinstance(weights, Checkpoint):
+            model.load_weights(load)
+            return model, load, None
+        formats = settings.dtype, settings.quantization, config.quantization, bool(self.adapters)
+        with self.kernels.sharing(short_hash(weights.stamp, config.identity, formats, self.part)) as shared:
+            model.load_weights(load)
+        if files_stamp(weights.folder) != weights.stamp:
+            raise SetupError(f"the weights in {weights.folder} changed while they were read")
+        return model, load, shared
+
+    def _version_of(self, model: Model, shared: object) -> _Version:
+        return _Version(model, self._prepare(model.forward, self.cache), self._open_encoder(model), shared)
 
     def _allocate_cache(self) -> KVCache:
         if self.layout.specs:
@@ -144,15 +206,17 @@ class ModelRunner:
         inputs = min(settings.max_batch_size, settings.max_num_tokens)  # each may leave its last block part empty
         return self.kernels.allocate_cache(scratch, scratch.logical_blocks_for(settings.max_num_tokens) + inputs)
 
-    def _allocate_incoming(self) -> torch.Tensor:
+    def _allocate_incoming(self, model: Model) -> torch.Tensor:
         """Allocates the input of a pass that does not begin by looking up tokens."""
-        is_needed = self.model.embed_inputs or 0 not in self.part.layers
+        is_needed = model.embed_inputs or 0 not in self.part.layers
         return self.kernels.place(
             torch.zeros(self._settings.max_num_tokens if is_needed else 0, self.config.hidden_size)
         )
 
-    def _open_encoder(self, encode: Callable[[ForwardContext], Rows]) -> SourceEncoder:
-        store = self.model.store_encoded
+    def _open_encoder(self, model: Model) -> SourceEncoder | None:
+        encode, store = model.encode, model.store_encoded
+        if encode is None:
+            return None
         if not self.layout.is_quantized:
             return InPoolEncoder(self._prepare(lambda ctx: store(ctx, encode(ctx)), self.cache), self.cache)
         scratch = self._allocate_scratch()
@@ -176,6 +240,7 @@ class ModelRunner:
         for forward, cache in self.encoder.passes if self.encoder else ():
             self.kernels.warm_up(forward, cache, 0)
         self.kernels.warm_up(self.forward, self.cache, num_tokens if self.config.product == "text" else 0)
+        self._tunings = list(map(self.kernels.tuning_of, self._versions[0].forwards))
 
     def start(self, plan: StepPlan) -> StartedPass:
         """Starts a plan that `batch` has been updated with. Steps must be finished in the order of their starts."""
@@ -183,7 +248,7 @@ class ModelRunner:
         sources, spans = self.spans_of(plan)
 
         def finish(meanwhile: Callable[[], None] | None) -> torch.Tensor:
-            with self.watching(plan.iteration):
+            with self.watching(plan):
                 self.encode(sources)
                 return self.run_pass(spans, meanwhile) if spans else self.incoming.new_empty(0, self.config.vocab_size)
 
@@ -196,17 +261,23 @@ class ModelRunner:
 
     def spans_of(self, plan: StepPlan) -> tuple[list[TokenSpan], list[TokenSpan]]:
         """Returns the spans for `encode` and the spans for `run_pass`."""
-        spans = spans_of(plan, self.batch, self.config.vocab_size, self.part.hidden)
+        slots = self.adapters.slot_of if self.adapters else {"": 0}
+        spans = spans_of(plan, self.batch, self.config.vocab_size, self.part.hidden, slots)
         if self.part.own_mixers:
             spans = [at_kv_rank(span, self._kv_rank, self._blocks.start) for span in spans]
-        return split_sources(spans) if self.encoder else ([], spans)
+        return split_sources(spans) if self.config.kind == "encoder-decoder" else ([], spans)
 
     @contextlib.contextmanager
-    def watching(self, iteration: int | None) -> Iterator[None]:
-        """Surrounds a step, for `debug_config` and the experts' load. A trial at start-up has no iteration."""
-        with self._inspector.step(iteration) if self._inspector else contextlib.nullcontext():
+    def watching(self, plan: StepPlan) -> Iterator[None]:
+        """Surrounds a step: it chooses the weights, and serves `debug_config` and the experts' load."""
+        self._handle, version = plan.weights, self._versions[plan.weights]
+        if not version.is_tuned:
+            for forward, tuning in zip(version.forwards, self._tunings, strict=False):
+                self.kernels.retune(forward, tuning)
+            version.is_tuned = True
+        with self._inspector.step(plan.iteration) if self._inspector else contextlib.nullcontext():
             yield
-        self._expert_load.end_step(is_trial=iteration is None)
+        self._expert_load.end_step(is_trial=plan.iteration is None)
 
     def expert_load(self) -> dict[int, list[int]]:
         """Returns, by layer, how many tokens have chosen each expert. Any thread may call it."""

@@ -53,6 +53,7 @@ class StepPlan:
     dropped: list[int] = field(default_factory=list)  # sequences that ended or were preempted
     copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target) blocks to copy before the pass
     iteration: int | None = None  # None in a trial pass at start-up
+    weights: int = 0  # the runner's handle of the version that all its chunks use
 
 
 class PersistentBatch:

@@ -73,6 +73,12 @@ class TierSettings:
 
 
 @dataclass(frozen=True)
+class LoraSettings:
+    slots: int = 8  # adapters that a worker holds at once
+    max_rank: int = 64
+
+
+@dataclass(frozen=True)
 class DebugSettings:
     folder: str
     tensor_names: tuple[str, ...] = ()  # glob patterns
@@ -105,6 +111,7 @@ class EngineSettings:
     device: DeviceSettings = DeviceSettings()
     parallel: ParallelSettings = ParallelSettings()
     speculation: SpeculationSettings | None = None
+    lora: LoraSettings | None = None
     overlaps: bool = False  # a step of decodes is planned while the one before it runs
     debug: DebugSettings | None = None
 

@@ -1,7 +1,7 @@
 """A request's tokens as the kernels take them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,13 +14,16 @@ from baton.protocol.request import PromptTable
 from baton.runner.plan import PersistentBatch, StepPlan
 
 
-def spans_of(plan: StepPlan, batch: PersistentBatch, vocab_size: int, columns: range) -> list[TokenSpan]:
+def spans_of(
+    plan: StepPlan, batch: PersistentBatch, vocab_size: int, columns: range, adapter_slots: Mapping[str, int]
+) -> list[TokenSpan]:
     """Returns the plan's chunks for a rank that embeds these columns of the hidden state."""
     spans = []
     for chunk in plan.chunks:
         request, blocks = batch.requests[chunk.sequence], batch.tables[chunk.sequence]
         span = TokenSpan(chunk.tokens, chunk.start, blocks, chunk.logit_rows, source=request.source_tokens)
         span.is_long_context, span.state, span.kv_rank = request.is_long_context, chunk.state, chunk.kv_rank
+        span.adapter_slot = adapter_slots[request.adapter]
         if request.encoding:
             span.second_segment = request.encoding.second_segment
         if virtual := with_table(span, request.prompt_table, vocab_size).virtual:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.ctx_worker.cached_prefixes import CachedPrefixes
 from baton.ctx_worker.phase import ContextPhase
 from baton.engine.engine import Engine
@@ -19,9 +21,11 @@ from baton.protocol.request import Failure
 from baton.protocol.step_costs import StepCosts
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read
+from baton.worker.adapter_fetcher import AdapterFetcher
 from baton.worker.link_trials import LinkTrials
 from baton.worker.registration import Registration
 from baton.worker.stats_recorder import StatsRecorder
+from baton.worker.weights_keeper import ModelLoader, WeightsKeeper
 
 MAX_REQUESTS = 16384  # from all routers together; each router bounds its own
 
@@ -59,6 +63,7 @@ class WorkerCore:
     generation: GenerationPhase
     prefix_pulls: PrefixPulls
     welcome: m.Welcome
+    loader: ModelLoader
     _outer_counts: Callable[[], dict[str, Any]] = dict  # the fields of `Load` that only the worker's process knows
     _trials: LinkTrials | None = None
     _stats: StatsRecorder | None = None
@@ -70,6 +75,9 @@ class WorkerCore:
         self._drain_deadline = math.inf
         self._awake = AwakeTime()
         self._prefixes = CachedPrefixes(self.engine, self.context)
+        self.keeper = WeightsKeeper(self.engine, self.loader, self.welcome.model_id)
+        self.keeper.on_change = self._on_holdings_change
+        self.fetcher = AdapterFetcher(self.engine, self.loader, self._owners, self._cancel, self._on_adapters_change)
         self.engine.kv.routing_keys.listener = self._on_cache_change
         if store := self.engine.kv.shared_store:
             store.listeners.append(self._on_folder_change)
@@ -149,6 +157,7 @@ class WorkerCore:
         return not is_needed or now > self._drain_deadline
 
     def admit(self, now: float) -> None:
+        self.keeper.turn(now)
         if self.engine.pacing:
             self.engine.pacing.now = now
         if self._stats and not self.engine.is_stepping:
@@ -218,6 +227,7 @@ class WorkerCore:
             draft_tokens=self.engine.draft_tokens,
             accepted_draft_tokens=self.engine.accepted_draft_tokens,
             overlapped_steps=self.engine.overlapped_steps,
+            adapter_loads=self.engine.adapters.loads,
             queued_requests=self.engine.scheduler.queued,
             **self._outer_counts(),
             **(self._stats.counts() if self._stats else {}),
@@ -230,11 +240,20 @@ class WorkerCore:
         for earlier in [other for other, known in self._sessions.items() if known.router == session.router]:
             self._drop_session(earlier)
         self._sessions[sender] = session
-        self.welcome.costs = self._costs()
-        session.reply(self.welcome)
+        self.keeper.join(session)
+        holdings, adapters = self.keeper.holdings(session), self.engine.adapters.held
+        session.reply(replace(self.welcome, costs=self._costs(), holdings=holdings, adapters=adapters))
         session.report.is_draining = self._drain_deadline < math.inf
         for key in self.engine.kv.routing_keys.held:
             session.add_cache_event(key, True)
+
+    def _on_holdings_change(self) -> None:
+        for session in self._sessions.values():
+            session.report.holdings = self.keeper.holdings(session)
+
+    def _on_adapters_change(self) -> None:
+        for session in self._sessions.values():
+            session.report.adapters = self.engine.adapters.held
 
     def _on_cache_change(self, key: bytes, is_cached: bool) -> None:
         for session in self._sessions.values():
@@ -265,6 +284,11 @@ class WorkerCore:
                     session.add_folder_event(key, True)
             case m.ResetCache(number):
                 self.engine.reset_cache(partial(session.add_reset, number))
+            case m.Hold():
+                self.keeper.hold(session, message)
+                session.report.holdings = self.keeper.holdings(session)
+            case m.AdapterPiece():
+                self.fetcher.on_piece(session, message)
             case m.Goodbye():
                 session.has_said_goodbye = True
 
@@ -311,3 +335,5 @@ class WorkerCore:
         session = self._sessions.pop(sender)
         for request_id in [request_id for request_id, owner in self._owners.items() if owner is session]:
             self._cancel(request_id)
+        self.keeper.leave(session)
+        self.fetcher.on_session_end(session)

@@ -21,6 +21,7 @@ from baton.distributed.transfer import open_instance_transceiver
 from baton.gen_worker.phase import GenerationPhase
 from baton.gen_worker.prefix_pulls import PrefixPulls
 from baton.grammars.compiler import BACKENDS, GrammarCompiler
+from baton.kernels.interface import NUMERICS_VERSION
 from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
@@ -70,7 +71,7 @@ class WorkerServer:
         self._loop.watch(sockets.disconnections_of(self._socket), self._count_closed_links)
         self._closed_links = 0
 
-        timeout = settings.transfer_timeout_seconds
+        timeout, lora = settings.transfer_timeout_seconds, settings.engine.lora
         context = ContextPhase(engine, timeout)
         transceiver, self.transport_note = open_instance_transceiver(
             executor,
@@ -93,12 +94,18 @@ class WorkerServer:
             advertised_address=settings.network.advertised_address,
             cores_id=self._threaded.pacer.cores_id,
             is_nixl_only=settings.transport == "nixl",
+            kernel_family=executor.kernels.family,
+            numerics_version=NUMERICS_VERSION,
+            lora=m.LoraLimits(lora.slots, lora.max_rank, executor.runner.adaptable) if lora else None,
         )
-        generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, executor.numerics_id)
+        # NIXL pins the pool, except in host memory that only this host's workers read.
+        is_on_host, loader = settings.engine.device.gpu is None, self._threaded.loader
+        loader.frees_pool = settings.transport == "zmq" or (is_on_host and settings.transport == "default")
+        generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, welcome.arithmetic_id)
         pulls = PrefixPulls(engine.layout, transceiver, self._send_to_peer)
         trials = LinkTrials(engine.kv.pools[0], transceiver, self._send_to_peer)
         stats = StatsRecorder(engine, executor.runner.expert_load)
-        self._core = WorkerCore(engine, context, generation, pulls, welcome, self._counts, trials, stats)
+        self._core = WorkerCore(engine, context, generation, pulls, welcome, loader, self._counts, trials, stats)
         self._settings = settings
         self._tick_seconds, self._next_tick = min(0.05, timeout / 8), -math.inf
 

@@ -17,6 +17,7 @@ from baton.kv_cache.memory_watch import MemoryWatch
 from baton.protocol.awake import AwakeTime
 from baton.runner.settings import EngineSettings
 from baton.text.tokenizer import Tokenizer
+from baton.worker.model_loader import ThreadedLoader
 from baton.worker.step_pacer import StepPacer
 
 LONGEST_WAIT_SECONDS = 0.5  # for an event while a step runs, so that a hang is noticed
@@ -69,6 +70,7 @@ class ThreadedEngine:
         self._memory = [MemoryWatch(pool, engine.layout.block_bytes, is_on_host) for pool in engine.kv.pools]
         self._model = ModelThread(engine, self.executor, settings.parallel.pipeline, self.pacer)
         self._call_soon = call_soon
+        self.loader = ThreadedLoader(self.executor, settings, call_soon)
 
     def _open_tiers(self, settings: EngineSettings, call_soon: Callable[..., None]) -> InstanceTiers:
         if not (self.pacer.pacing or settings.tiers.always_loads) and (costs := self.executor.measure_costs()):
@@ -109,3 +111,4 @@ class ThreadedEngine:
             self._tiers.close()
         self.executor.runner.close()  # first, since the model's thread may be waiting for another rank
         self._model.close()
+        self.loader.close()

@@ -60,7 +60,7 @@ def test_no_prefix_is_pulled_where_it_may_not_or_cannot_be(why):
     world = World(0, [[G], [G]], router=IN_TURN, tiers=TierSettings(uses_peers=why != "turned off"))
     run(world, PROMPT)
     if why == "numerics":
-        world.lifecycle.workers["w0.0"].limits.numerics_id = "another"
+        world.lifecycle.workers["w0.0"].limits.kernel_family = "another"
     index = world.workers["w0"].core.engine.kv.managers[0].index
     evict = index.clear if why == "evicted meanwhile" else lambda: None
     run(world, PROMPT, meanwhile=evict, cache_salt="tenant" * (why == "salt"))

@@ -47,6 +47,7 @@ class ModelDrafter(Drafter):
             max_seq_len=min(settings.max_seq_len, config.max_positions),
             parallel=ParallelSettings(),
             speculation=None,
+            lora=None,
         )
         self._model = ModelRunner(own, target.kernels)
         self._longest = own.longest_request(self._model.layout)

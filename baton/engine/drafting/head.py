@@ -15,7 +15,8 @@ from baton.engine.drafting.payoff import PassTimes
 from baton.engine.sampling_batch import RunningChunk
 from baton.kernels.interface import KVCache, SampleSpec, TokenSpan, empty_logits
 from baton.models.heads.interface import DraftHead
-from baton.runner.model_runner import Copies, ModelRunner, short_hash
+from baton.protocol.identity import short_hash
+from baton.runner.model_runner import Copies, ModelRunner
 from baton.runner.settings import EngineSettings
 from baton.runner.spans import with_table
 

@@ -28,6 +28,7 @@ from baton.kernels.interface import (
     SampleSpec,
     TokenSpan,
 )
+from baton.kernels.lora import ROW_SETS
 from baton.kv_cache.layout import KVLayout
 from baton.shared_memory import SharedFile, can_share
 
@@ -43,7 +44,6 @@ class CpuKernels(Kernels):
         self._threads = ThreadPool(threads)
         self._committer = ThreadPoolExecutor(1, "commit")
         self.arena = Arena()
-        self._sealed: list[Arena] = []  # later workers find a shared one only while it is open
         self._progress = np.zeros(1, np.int64)
         self._scratch = torch.empty(threads, 0)
         self._scratch_addresses = np.zeros(threads, np.int64)
@@ -53,15 +53,20 @@ class CpuKernels(Kernels):
         return int(self._progress[0])
 
     @contextmanager
-    def sharing(self, name: str) -> Iterator[None]:
+    def sharing(self, name: str) -> Iterator[Arena]:
+        self.arena = Arena()
         with suppress(OSError):  # such as a limit on file sizes; the weights are then this worker's own
             if can_share():
                 nodes = "+".join(map(str, numa_cpus()))  # workers that keep to a node have a copy there
                 self.arena = SharedArena(SharedFile(jit.CACHE_DIRECTORY / "weights", f"{name}-{nodes}"))
-        yield
-        self.arena.seal()
-        self._sealed.append(self.arena)
-        self.arena = Arena()
+        try:
+            yield self.arena
+            self.arena.seal()
+        finally:
+            self.arena = Arena()
+
+    def new_arena(self) -> Arena:
+        return Arena()
 
     def share_cores(self, board: CoreBoard) -> bool:
         self._threads.board = board
@@ -72,6 +77,12 @@ class CpuKernels(Kernels):
 
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         self._committer.submit(memory.commit, cache.data[blocks.start : blocks.stop])
+
+    def release_cache(self, cache: KVCache) -> None:
+        memory.release(cache.data)
+
+    def restore_cache(self, cache: KVCache) -> None:
+        """Does nothing, since the pool's pages come back as they are written."""
 
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
         recorder = ProgramRecorder(self._threads.threads)
@@ -84,7 +95,7 @@ class CpuKernels(Kernels):
 
         def run(spans: Sequence[TokenSpan], meanwhile: Callable[[], None] | None = None) -> torch.Tensor:
             batch, _arrays_in_use = describe_batch(spans, recorder.batch_words)
-            counts = {field: int(batch[field][0]) for field in ("rows", "own_rows", "logit_rows")}
+            counts = {field: int(batch[field][0]) for field in ROW_SETS}
             assert counts["rows"] <= max_tokens and counts["logit_rows"] <= max_logit_rows
             args = kernels(), batch, self._scratches(recorder.scratch_floats), self._progress, self._threads.gates
             self._load(run_forward, _NO_OPERATIONS, *args)

@@ -7,6 +7,7 @@ import numpy as np
 
 from baton.kernels.cpu import records
 from baton.kernels.interface import TokenSpan
+from baton.kernels.lora import BLOCK_FIELDS, ROW_SETS, blocks_by_slot
 from baton.kernels.recurrent import STATE_FIELDS, describe_state
 
 
@@ -46,6 +47,10 @@ def describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, 
         *(len(positions), positions, long_contexts, sources, table_starts, tables),
         *(len(logit_rows), logit_rows, len(tile_starts) - 1, tile_starts, len(states) // STATE_FIELDS, states),
     ]
+    has_adapters = any(span.adapter_slot for span in spans)
+    for which in ROW_SETS:
+        blocks, places = blocks_by_slot(spans, which, records.LORA_ROWS) if has_adapters else ([], [])
+        parts += len(blocks) // BLOCK_FIELDS, blocks, places
     joined: list[int] = []
     for part in parts:
         if isinstance(part, list):

@@ -34,6 +34,11 @@ def return_freed_memory() -> None:
         _libc.malloc_trim(0)
 
 
+def release(whole: torch.Tensor) -> None:
+    """Gives a result of `zeros` back to the system. It stays mapped."""
+    _libc.madvise(ctypes.c_void_p(whole.data_ptr()), ctypes.c_size_t(whole.nbytes), mmap.MADV_DONTNEED)
+
+
 def commit(part: torch.Tensor) -> None:
     """Takes the page faults of a first write now, and changes no byte. Before Linux 5.14 it does nothing.
 

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from baton.kernels.lora import ROW_SETS
+
 # Weights are padded to whole strips of four panels, and so are the rows of every activation buffer.
 STRIP = 64
 QUERY_TILE = 64  # the most tokens in one task of attention; it affects only speed
+LORA_ROWS = 24  # likewise in one of an adapter
 
 
 def _record(*integers: str, floats: tuple[str, ...] = ()) -> np.dtype:
@@ -52,6 +55,8 @@ BATCH = _record(
     "query_tile_starts",  # [query_tiles + 1]: the own rows at which attention's tasks begin
     "states",
     "state_records",  # [states, STATE_FIELDS]
+    # For each set of rows, the results of `blocks_by_slot`: a count of blocks, the blocks, and their places.
+    *(f"{name}_{part}" for name in ROW_SETS for part in ("lora", "lora_blocks", "lora_places")),
     "counts",  # the record itself, which is followed by the counts of `ProgramRecorder.new_count`
 )
 

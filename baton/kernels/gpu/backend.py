@@ -1,5 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from subprocess import CalledProcessError
+from typing import Any
 
 import numpy as np
 import torch
@@ -108,6 +109,16 @@ class TritonKernels(Kernels):
             raise SetupError(
                 f"the Triton kernels do not run on {self.device.name}: {cause}; {self_check.WAY_OUT}"
             ) from error
+
+    def tuning_of(self, forward: Forward) -> Any:
+        assert isinstance(forward, Program)
+        return forward.tuning
+
+    def retune(self, forward: Forward, tuning: Any) -> None:
+        assert isinstance(forward, Program)
+        forward.tiles, sizes, pads = tuning
+        with self.device.active():
+            forward.capture(sizes, pads)
 
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         copies = self.device.empty(len(rows), logits.shape[1])

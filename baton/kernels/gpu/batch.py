@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import torch
 from baton.kernels.gpu.attention import SPLIT_KEYS, TILE_FIELDS, AttentionTile
 from baton.kernels.gpu.device import Device
 from baton.kernels.interface import TokenSpan
+from baton.kernels.lora import BLOCK_FIELDS, ROW_SETS, blocks_by_slot
 from baton.kernels.recurrent import STATE_FIELDS, describe_state
 
 # A slot holds one split's result for one token. Short spans that find none left are done whole, to the same bits.
@@ -17,6 +19,7 @@ MOST_SLOTS = 4096
 _ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is off 16 bytes
 _TALL_FROM_TOKENS = 256
 _FILLERS = 0, -1, 0, 0, -1, -1  # of the arrays that have an entry for each row
+LORA_ROWS = 16  # in a block of rows that share an adapter
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,15 @@ class Batch:
     slots: int
     most_splits: int
     states: torch.Tensor  # [spans * STATE_FIELDS]
+    adapters: dict[str, tuple[torch.Tensor, torch.Tensor]]  # `blocks_by_slot` of each set of rows
 
 
 class BatchLayout:
     """A batch's index arrays on the host, before it is known whether a CUDA graph will run them."""
 
-    def __init__(self, spans: Sequence[TokenSpan], shapes: Sequence[AttentionTile], sharing_heads: int) -> None:
+    def __init__(
+        self, spans: Sequence[TokenSpan], shapes: Sequence[AttentionTile], sharing_heads: int, has_adapters: bool = False
+    ) -> None:
         """`shapes` are the attention tiles that may be used; of two that suit a span, the later is the faster."""
         self.tokens: list[int] = []
         self._positions: list[int] = []
@@ -49,6 +55,9 @@ class BatchLayout:
         self._states: list[int] = []
         self._virtual: list[torch.Tensor] = []
         self._slots = self._most_splits = 0
+        self._adapters = [
+            part for which in (ROW_SETS if has_adapters else ()) for part in blocks_by_slot(spans, which, LORA_ROWS)
+        ]
         wholes = [shape for shape in shapes if not shape.is_split]
         self._short = next((shape for shape in shapes if shape.is_split), wholes[0] if wholes else shapes[0])
         self._tiles: dict[AttentionTile, list[tuple[int, ...]]] = {shape: [] for shape in shapes}
@@ -89,30 +98,38 @@ class BatchLayout:
 
     def send(self, device: Device) -> Batch:
         tiles = {shape: list(itertools.chain(*listed)) for shape, listed in self._tiles.items() if listed}
-        words, cuts = _join([*self._by_row, self._states, *tiles.values(), self._tables or [0]])
+        words, cuts = _join([*self._adapters, *self._by_row, self._states, *tiles.values(), self._tables or [0]])
         sent = device.upload(words)
+        adapters, cuts = self._take_adapters(sent, cuts)
         tokens, marks, positions, long_contexts, table_starts, logit_rows, states, *tile_parts, tables = (
             sent[cut] for cut in cuts
         )
         virtual = device.upload(torch.cat(self._virtual).numpy()) if self._virtual else device.empty(1)
         by_shape = dict(zip(tiles, tile_parts, strict=True))
         of_rows = tokens, marks, positions, long_contexts, table_starts, logit_rows
-        return Batch(*of_rows, tables, virtual, by_shape, self._slots, self._most_splits, states)
+        return Batch(*of_rows, tables, virtual, by_shape, self._slots, self._most_splits, states, adapters)
 
     def padded(self, rows: int) -> tuple[np.ndarray, list[slice]]:
         """Returns the arrays padded to `rows`. A padding row has no table, so it writes no KV."""
         tiles = list(itertools.chain(*self._tiles[self._short]))
         filled = [part + [filler] * (rows - len(part)) for part, filler in zip(self._by_row, _FILLERS, strict=True)]
         states = self._states + [0] * (rows * STATE_FIELDS - len(self._states))
-        return _join([*filled, states, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
+        sizes = itertools.cycle([rows * BLOCK_FIELDS, rows])
+        adapters = [part + [0] * (size - len(part)) for part, size in zip(self._adapters, sizes, strict=False)]
+        return _join([*adapters, *filled, states, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
 
     def graph_batch(self, rows: int, words: torch.Tensor, most_splits: int) -> Batch:
         """Returns the batch that is in `words` whenever `padded(rows)` of any layout has been written there."""
-        *cuts, tables = self.padded(rows)[1]
+        adapters, (*cuts, tables) = self._take_adapters(words, self.padded(rows)[1])
         tokens, marks, positions, long_contexts, table_starts, logit_rows, states, tiles = (words[cut] for cut in cuts)
         slots, unread = min(MOST_SLOTS, rows * most_splits), words.view(torch.float32)
         of_rows = tokens, marks, positions, long_contexts, table_starts, logit_rows
-        return Batch(*of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits, states)
+        return Batch(*of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits, states, adapters)
+
+    def _take_adapters(self, words: torch.Tensor, cuts: list[slice]) -> tuple[dict[str, Any], list[slice]]:
+        """Returns `Batch.adapters`, which come first, and the other cuts."""
+        own = [words[cut] for cut in cuts[: len(self._adapters)]]
+        return dict(zip(ROW_SETS, zip(own[::2], own[1::2], strict=True), strict=False)), cuts[len(own) :]
 
     @property
     def _by_row(self) -> list[list[int]]:
@@ -122,7 +139,8 @@ class BatchLayout:
 
 def graph_words(rows: int, table_entries: int) -> int:
     """Returns the most words that `BatchLayout.padded` returns for spans with so many entries each."""
-    return rows * (len(_FILLERS) + STATE_FIELDS + TILE_FIELDS + table_entries) + (len(_FILLERS) + 3) * _ALIGNMENT
+    each_row = len(_FILLERS) + STATE_FIELDS + TILE_FIELDS + len(ROW_SETS) * (BLOCK_FIELDS + 1) + table_entries
+    return rows * each_row + (len(_FILLERS) + 2 * len(ROW_SETS) + 3) * _ALIGNMENT
 
 
 def _join(parts: list[list[int]]) -> tuple[np.ndarray, list[slice]]:

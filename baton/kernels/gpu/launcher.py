@@ -45,6 +45,7 @@ class PassRequirements:
     positions: int = 512  # as a layer with RoPE sets it. A pipeline stage may have none
     sharing_heads: int = 1  # query heads for each KV head
     is_on_logit_rows: bool = False
+    has_adapters: bool = False
     # Each distinct product, and whether it runs on the logit rows alone.
     products: dict[object, tuple[PlainMatrix, Activation | None, bool]] = field(default_factory=dict)
     grouped: list[PlainMatrix] = field(default_factory=list)  # the experts of each grouped product
@@ -59,6 +60,13 @@ class Launcher:
     batch: Batch
     survey: PassRequirements | None = None
     is_on_logit_rows: bool = False  # the others have been dropped
+    is_on_own_rows: bool = False  # between two `relay_rows`
+
+    @property
+    def adapter_blocks(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The results of `blocks_by_slot` for the rows that are left."""
+        which = "logit_rows" if self.is_on_logit_rows else "own_rows" if self.is_on_own_rows else "rows"
+        return self.batch.adapters.get(which, (self.batch.tokens[:0], self.batch.tokens[:0]))
 
     @property
     def row_marks(self) -> torch.Tensor:

@@ -63,7 +63,7 @@ class Program:
     def lay_out(self, spans: Sequence[TokenSpan], shapes: Sequence[attention.AttentionTile] = ()) -> BatchLayout:
         kv = self.survey.layout
         shapes = shapes or (self.tiles.of_attention(kv) if kv else [attention.AttentionTile(self.max_tokens, 0, 0)])
-        return BatchLayout(spans, shapes, self.survey.sharing_heads)
+        return BatchLayout(spans, shapes, self.survey.sharing_heads, self.survey.has_adapters)
 
     def launch(self, batch: Batch, into: torch.Tensor | None = None) -> torch.Tensor:
         launcher = Launcher(self.device, self.dtype, self.tiles, batch)
@@ -98,6 +98,11 @@ class Program:
             work = partial(self.launch, batch, self._output)
             work()  # loads the kernels, which a capture must not
             self._graphs[size] = device.capture(work)
+
+    @property
+    def tuning(self) -> tuple[Tiles, list[int], bool]:
+        """The tiles, and the arguments of `capture`."""
+        return self.tiles, self._sizes, self._pads
 
     def _graph_size(self, rows: int) -> int:
         """Returns the rows of the graph that runs this many, or 0 if none fits."""

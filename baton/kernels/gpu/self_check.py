@@ -24,6 +24,7 @@ from baton.kernels.gpu.quantized_matmul import uses_fp8_cores
 from baton.kernels.gpu.tiles import Tile, Tiles
 from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, Rotary, SampleSpec, TokenSpan
 from baton.kernels.joined import JoinedMatrix
+from baton.kernels.lora import AdaptedMatrix
 from baton.kernels.noise import mix
 from baton.kernels.quantized import QuantizedMatrix
 from baton.kernels.recurrent import Recurrence
@@ -86,6 +87,8 @@ def _kind_of(arg: Any) -> object:
         return arg.kind, arg.bias is None, arg.whole_outputs
     if isinstance(arg, JoinedMatrix):
         return tuple(map(_kind_of, arg.parts))
+    if isinstance(arg, AdaptedMatrix):
+        return _kind_of(arg.base), arg.slots.most_depth
     if isinstance(arg, ExpertMatrices):
         return _kind_of(arg.stacked)
     if isinstance(arg, Router):

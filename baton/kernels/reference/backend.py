@@ -17,6 +17,8 @@ class ReferenceBatch:
 
     spans: Sequence[TokenSpan]
     device: torch.device = Kernels.torch_device
+    is_on_logit_rows: bool = False  # the others have been dropped
+    is_on_own_rows: bool = False  # between two `relay_rows`
 
     def by_span(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.split(x, [len(span.tokens) for span in self.spans])

@@ -15,7 +15,7 @@ import torch
 from baton.errors import SetupError
 from baton.kernels.interface import DTYPES, format_of
 from baton.kernels.quantized import QuantizedWeight, QuantRows
-from baton.models.weights.files import StoredQuantization, WeightNames, reader_for
+from baton.models.weights.files import StoredQuantization, WeightNames, files_stamp, reader_for
 from baton.models.weights.quantize import quantize
 from baton.models.weights.stacked_experts import unstacked
 from baton.models.weights.stored_module import StoredModule
@@ -61,10 +61,12 @@ class Checkpoint:
         experts: int = 0,
     ) -> None:
         """The `ranks` that read the same tensors share out the hashing, so each touches little but its own slices."""
-        self._folder, self._dtype, self._rank, self._ranks = folder, DTYPES[dtype], rank, ranks
+        self.folder, self._dtype, self._rank, self._ranks = folder, DTYPES[dtype], rank, ranks
         self._stored, self._quantization = stored, "" if stored and stored.name else quantization
         self.digests: dict[str, str] = {}
+        self.wants_finite = False  # whether to refuse dense weights as a diverged training run leaves them
         self.tensors = unstacked(names.apply(self._list_tensors()), experts)
+        self.stamp = files_stamp(folder)
         self._keys_by_module = defaultdict[str, list[str]](list)
         for module, _, key in (name.rpartition(".") for name in self.tensors):
             if key not in ("bias", "e_score_correction_bias", *UNUSED_SCALES):
@@ -77,7 +79,7 @@ class Checkpoint:
         name = f"{module}.weight"
         weight = self._unpack(module, outputs, inputs) or self._read(name, (outputs, inputs))
         if isinstance(weight, torch.Tensor) and self._quantization:
-            weight = replace(quantize(weight, self._quantization, is_table), label=f"{name} in {self._folder}")
+            weight = replace(quantize(weight, self._quantization, is_table), label=f"{name} in {self.folder}")
             self._hash(f"{name} as", partial(repr, weight.form))
         return self._checked(weight) if isinstance(weight, QuantizedWeight) else weight
 
@@ -88,16 +90,16 @@ class Checkpoint:
         return bool(self._keys_by_module.get(module))
 
     def _list_tensors(self) -> dict[str, Callable[[], Stored]]:
-        reader = reader_for(self._folder)
-        paths = reader.files(self._folder)
+        reader = reader_for(self.folder)
+        paths = reader.files(self.folder)
         return {name: partial(reader.read_tensor, path, name) for path in paths for name in reader.list_tensors(path)}
 
     def _open(self, name: str, shape: tuple[int, ...]) -> Stored:
         if name not in self.tensors:
-            raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
+            raise SetupError(f"the checkpoint in {self.folder} has no tensor {name}")
         if (tensor := self.tensors[name]()).shape != shape:
             raise SetupError(
-                f"{name} in {self._folder} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+                f"{name} in {self.folder} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
         return tensor
 
@@ -113,12 +115,18 @@ class Checkpoint:
             return tensor
         if tensor.dtype not in DTYPES.values():
             raise SetupError(
-                f"{name} in {self._folder} is {format_of(tensor)}, and config.json does not say how it is quantized"
+                f"{name} in {self.folder} is {format_of(tensor)}, and config.json does not say how it is quantized"
             )
         if dtype or not self._stored or len(shape) > 1:  # a quantized file's gains and biases keep their precision
             tensor = tensor.to(dtype or self._dtype)
-        self._hash(name, partial(digest_of, tensor))
+        self._hash(name, partial(self._finite_digest, name, tensor))
         return tensor
+
+    def _finite_digest(self, name: str, tensor: torch.Tensor) -> str:
+        # A sum is NaN or infinite if a term is, and takes a tenth of the time of testing each.
+        if self.wants_finite and not tensor.sum().isfinite() and not tensor.isfinite().all():
+            raise SetupError(f"{name} in {self.folder} holds a value that is not finite")
+        return digest_of(tensor)
 
     def _unpack(self, module: str, outputs: int, inputs: int) -> QuantizedWeight | None:
         """Returns a matrix that is stored as several tensors, or None if this one is not."""
@@ -126,13 +134,13 @@ class Checkpoint:
             return None
         tensors: dict[str, Any] = {key: self.tensors[f"{module}.{key}"]() for key in self._keys_by_module[module]}
         scheme = importlib.import_module(f"baton.models.weights.schemes.{self._stored.scheme}")
-        weight = scheme.unpack(StoredModule(module, str(self._folder), tensors, outputs, inputs, self._stored))
+        weight = scheme.unpack(StoredModule(module, str(self.folder), tensors, outputs, inputs, self._stored))
         if weight is None:
             return None
         for key, tensor in tensors.items():
             self._hash(f"{module}.{key}", partial(digest_of, tensor))
         self._hash(f"{module}.weight as", partial(repr, (weight.form, self._stored.zero_offset)))
-        return replace(weight, label=f"{module} in {self._folder}")
+        return replace(weight, label=f"{module} in {self.folder}")
 
     def _hash(self, name: str, digest: Callable[[], str]) -> None:
         if zlib.crc32(name.encode()) % self._ranks == self._rank:

@@ -78,6 +78,10 @@ class WeightNames:
 
     def apply(self, stored: dict[str, T]) -> dict[str, T]:
         """Returns the same values under the names that the layers use."""
+        stored = self.renamed(stored)
+        return {name: stored[other] for name, other in self.fallbacks.items() if other in stored} | stored
+
+    def renamed(self, stored: dict[str, T]) -> dict[str, T]:
         for pattern, replacement in self.renames.items():
             stored = {re.sub(pattern, replacement, name): value for name, value in stored.items()}
-        return {name: stored[other] for name, other in self.fallbacks.items() if other in stored} | stored
+        return stored

@@ -17,11 +17,13 @@ from baton.kernels.recurrent import Recurrence
 from baton.kernels.routing import RoutingRule
 from baton.models.recurrent_sizes import RecurrentSizes
 from baton.models.shard import ModelShard
+from baton.models.weights.adapters import AdapterSlots
 from baton.models.weights.checkpoint import Stored, Weights
 from baton.models.weights.recurrence import load_recurrence
 from baton.models.weights.segments import Segment
 
 Outputs = tuple[int, range]  # how many outputs a projection has, and which of them this rank holds
+_IN_ONE_PART = 1 << 30  # a GPU does not cut up the inputs of so tall a matrix, so it sums as in a gated product
 
 
 class Loader:
@@ -29,6 +31,8 @@ class Loader:
         self.read, self._read_matrix, self.kernels, self.part = checkpoint.read, checkpoint.read_matrix, kernels, part
         self.rotary = rotary  # from a layer's RoPE and head size to its tables
         self.expert_loads: list[torch.Tensor] = []  # the `Router.load` of each mixture of experts, in order
+        self.adapters: AdapterSlots | None = None  # if set, each projection of a layer can take LoRA terms
+        self.counters: dict[str, torch.Tensor] = {}  # by router. A later version of the weights counts on in them
         self._checkpoint, self.has_module, self.digests = checkpoint, checkpoint.has_module, checkpoint.digests
 
     def for_part(self, part: ModelShard) -> "Loader":
@@ -76,13 +80,17 @@ class Loader:
 
         weights = own_rows(lambda module, height: self._read_matrix(module, height, inputs, is_table))
         biases = own_rows(lambda module, height: self.read(f"{module}.bias", height)) if has_bias else []
-        runs, parts = _runs_of_one_format(weights), []
+        runs, parts, adapters = _runs_of_one_format(weights), [], None if is_table else self.adapters
         for run in runs:
             weight, bias = _stacked(weights[run]), torch.cat(biases[run]) if biases else None
-            if gated and len(runs) == 1:
-                return self.kernels.pack_gated(weight, bias)
-            parts.append(self.kernels.pack(weight, bias, sum(each.outputs for each in segments[run])))
-        return parts[0] if len(parts) == 1 else JoinedMatrix.of(parts)
+            if not gated or len(runs) > 1:
+                parts.append(self.kernels.pack(weight, bias, sum(each.outputs for each in segments[run])))
+            elif adapters:  # the terms come before the gate
+                parts.append(self.kernels.pack(weight, bias, _IN_ONE_PART))
+            else:
+                parts.append(self.kernels.pack_gated(weight, bias))
+        matrix = parts[0] if len(parts) == 1 else JoinedMatrix.of(parts)
+        return adapters.adapted(matrix, segments, inputs) if adapters else matrix
 
     def by_head(self, weight: torch.Tensor) -> Matrix:
         """Packs this rank's heads of [heads, outputs, inputs]."""
@@ -103,19 +111,21 @@ class Loader:
         weight = self.place(self._checkpoint.read_fp32(f"{module}.weight", rule.experts, hidden).clone())
         own = {key: self.place(self._checkpoint.read_fp32(name, rule.experts).clone()) for key, name in vectors.items()}
         own["scales"] = own.get("scales", self.place(torch.ones(rule.experts))) * scale
-        return Router(rule, weight, load=self.place(torch.zeros(rule.experts, dtype=torch.int64)), **own)
+        counter = self.counters.setdefault(module, self.place(torch.zeros(rule.experts, dtype=torch.int64)))
+        return Router(rule, weight, load=counter, **own)
 
     def experts(self, module: str, rule: RoutingRule, hidden: int, inner: int, has_bias: bool) -> tuple[Matrix, Matrix]:
         """Packs this rank's part of a layer's experts: their gated up projections, and their down projections."""
         is_fused = self.has_module(f"{module}.0.gate_up_proj")
         up = ["gate_up_proj"] if is_fused else ["gate_proj", "up_proj"]
-        held, stacks = self.part.experts(rule.experts), []
+        held, stacks, plain = self.part.experts(rule.experts), [], copy.copy(self)
+        plain.adapters = None
         for names, inputs, sizes in (up, hidden, [inner, inner]), (["down_proj"], inner, [hidden]):
             outputs, parts = [(size, self.part.expert_columns(size)) for size in sizes], []
             for expert in range(rule.experts):
                 modules = [f"{module}.{expert}.{name}" for name in names]
                 if expert in held:
-                    parts.append(self.matrix(modules, inputs, outputs, has_bias, gated=len(sizes) > 1))
+                    parts.append(plain.matrix(modules, inputs, outputs, has_bias, gated=len(sizes) > 1))
                 else:
                     self._pass_over(modules, inputs, sum(sizes) // len(modules), has_bias)
             stacks.append(self._stack(module, rule, held, parts))

@@ -24,7 +24,15 @@ def join_columns(gpu: Launcher, left: LazySum, right: LazySum) -> LazySum:
 def gate(gpu: Launcher, gates: LazySum, ups: LazySum, activation: Activation) -> LazySum:
     _, rows, width = gates.parts.shape
     out, (grid, tile) = gpu.device.empty(1, rows, width, dtype=gpu.dtype), cover(rows, width)
-    gpu.device.launch(gated, grid, gpu.settled(gates), gpu.settled(ups), out, rows, activation, width, *tile)
+    gpu.device.launch(gated, grid, gpu.settled(gates), gpu.settled(ups), out, rows, activation, width, 0, *tile)
+    return LazySum(out)
+
+
+@OPERATIONS.register()
+def gate_halves(gpu: Launcher, x: LazySum, activation: Activation) -> LazySum:
+    both, rows, width = gpu.settled(x), x.parts.shape[1], x.parts.shape[2] // 2
+    out, (grid, tile) = gpu.device.empty(1, rows, width, dtype=gpu.dtype), cover(rows, width)
+    gpu.device.launch(gated, grid, both, both, out, rows, activation, width, width, *tile)
     return LazySum(out)
 
 
@@ -53,10 +61,11 @@ def gated(
     rows: tl.int32,
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
+    FIRST_UP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, live = own_tile(rows, WIDTH, ROWS, COLUMNS)
-    place = row * WIDTH + column
-    y = apply_gate(tl.load(gates + place, live, 0.0), tl.load(ups + place, live, 0.0), ACTIVATION)
-    tl.store(out + place, y.to(out.dtype.element_ty), live)
+    place = row * (FIRST_UP + WIDTH) + column
+    y = apply_gate(tl.load(gates + place, live, 0.0), tl.load(ups + FIRST_UP + place, live, 0.0), ACTIVATION)
+    tl.store(out + row * WIDTH + column, y.to(out.dtype.element_ty), live)

@@ -48,7 +48,7 @@ def relay(gpu: Launcher, x: LazySum | None, width: int, move: Move) -> LazySum:
 @OPERATIONS.register()
 def relay_rows(gpu: Launcher, x: LazySum, is_to_own: bool, move: Move) -> LazySum:
     source = gpu.settled(x, x.parts.dtype if x.is_settled and is_to_own else torch.float32)
-    rows = (gpu.batch.positions if is_to_own else gpu.batch.tokens).shape[0]
+    rows, gpu.is_on_own_rows = (gpu.batch.positions if is_to_own else gpu.batch.tokens).shape[0], is_to_own
     out = gpu.device.empty(1, rows, source.shape[1], dtype=source.dtype)
     gpu.device.queue(partial(move, source, out[0]))
     return LazySum(out)

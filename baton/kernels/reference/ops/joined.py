@@ -19,3 +19,9 @@ def join_columns(batch: ReferenceBatch, left: torch.Tensor, right: torch.Tensor)
 def gate(batch: ReferenceBatch, gates: torch.Tensor, ups: torch.Tensor, activation: Activation) -> torch.Tensor:
     """Returns activation(gates) * ups."""
     return activate(torch.cat([gates, ups], 1), activation)
+
+
+@OPERATIONS.register()
+def gate_halves(batch: ReferenceBatch, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """Returns `gate` of the first half of the columns and the second."""
+    return activate(x, activation)

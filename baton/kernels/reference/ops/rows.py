@@ -36,7 +36,7 @@ def look_up(
 @OPERATIONS.register()
 def keep_logit_rows(batch: ReferenceBatch, x: torch.Tensor) -> torch.Tensor:
     """Returns only the rows that `TokenSpan.logit_rows` asks for, in order."""
-    parts = zip(batch.spans, batch.by_span(x), strict=True)
+    parts, batch.is_on_logit_rows = zip(batch.spans, batch.by_span(x), strict=True), True
     return torch.cat([rows[span.logit_offsets.start : span.logit_offsets.stop] for span, rows in parts])
 
 
@@ -52,6 +52,6 @@ def relay(batch: ReferenceBatch, x: torch.Tensor | None, width: int, move: Move)
 @OPERATIONS.register()
 def relay_rows(batch: ReferenceBatch, x: torch.Tensor, is_to_own: bool, move: Move) -> torch.Tensor:
     """Relays from all the batch's rows to those of the spans that are not foreign, or else from those to all."""
-    spans = batch.own.spans if is_to_own else batch.spans
+    spans, batch.is_on_own_rows = batch.own.spans if is_to_own else batch.spans, is_to_own
     move(x, result := x.new_empty(sum(len(span.tokens) for span in spans), x.shape[1]))
     return result

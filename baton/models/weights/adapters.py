@@ -1,0 +1,52 @@
+"""One rank's part of the LoRA adapters in use. The slots outlast the weights, so a swap reloads no adapter."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+
+from baton.kernels.interface import DTYPES, Kernels, Matrix
+from baton.kernels.lora import ADAPTED, RANK_UNIT, AdaptedMatrix, LoraSlots, LoraTerm
+from baton.models.weights.segments import Segment
+
+
+class _Site(NamedTuple):
+    segments: Sequence[Segment]
+    slots: LoraSlots
+
+
+class AdapterSlots:
+    def __init__(self, kernels: Kernels, count: int, max_rank: int, dtype: str) -> None:
+        self.modules: dict[str, tuple[int, int]] = {}  # the outputs and inputs of those that can be adapted
+        self.slot_of = {"": 0}  # by adapter id
+        self._kernels, self._count, self._dtype = kernels, count, DTYPES[dtype]
+        self._most_rank = max_rank + -max_rank % RANK_UNIT
+        self._sites: dict[str, _Site] = {}
+
+    def adapted(self, base: Matrix, segments: Sequence[Segment], inputs: int) -> AdaptedMatrix:
+        if (key := repr(segments)) not in self._sites:
+            outputs = sum(len(rows) for each in segments for rows in each.own)
+            slots = LoraSlots(self._kernels, self._count, outputs, len(segments) * self._most_rank, self._dtype)
+            self._sites[key] = _Site(segments, slots)
+            self.modules |= {each.module: (each.height, inputs) for each in segments}
+        return AdaptedMatrix(*ADAPTED, base.elements, base.nbytes, base, self._sites[key].slots)
+
+    def load(self, slot: int, adapter_id: str, data: bytes) -> None:
+        """Puts the bytes of a `LoraFile` in a slot that no step uses. Steps may run meanwhile."""
+        head, _, file = data.partition(b"\n")
+        by_module, tensors, arena = json.loads(head), safetensors.torch.load(file), self._kernels.new_arena()
+        self.slot_of = {other: at for other, at in self.slot_of.items() if at != slot}
+        for segments, slots in self._sites.values():
+            terms, first = [], 0
+            for segment in segments:
+                if segment.module in by_module:
+                    down, up, scale = by_module[segment.module]
+                    own = torch.cat([tensors[up][rows.start : rows.stop] for rows in segment.own])
+                    terms.append(LoraTerm(first, tensors[down].to(self._dtype), own.to(self._dtype), scale))
+                first += sum(map(len, segment.own))
+            if sum(len(term.down) + -len(term.down) % RANK_UNIT for term in terms) > slots.most_depth:
+                raise ValueError(f"its rank is above this worker's max_lora_rank of {self._most_rank}")
+            slots.fill(self._kernels, slot, terms, arena)
+        self.slot_of = self.slot_of | {adapter_id: slot}
