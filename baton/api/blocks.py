@@ -41,7 +41,7 @@ class BlockAdapter(GeneratingAdapter):
     """Gathers one choice's blocks. A subclass says which events each change of a block is, and what the answer is."""
 
     def __init__(self, body: Any, input_processor: InputProcessor, limits: WorkerLimits, numerics_id: str) -> None:
-        for key in ("n", "prompt_logprobs"):
+        for key in ("n", "prompt_logprobs", "return_routed_experts"):
             if getattr(body, key) != GeneratingBody.model_fields[key].default:
                 raise RequestError(f"this API has no place for {key}; use /v1/chat/completions", key)
         super().__init__(body, input_processor, limits, numerics_id)

@@ -6,6 +6,7 @@ from functools import partial
 
 from baton.api.bodies import Json
 from baton.api.generating import ENCODER, GeneratingAdapter, GeneratingBody, as_json, finite, token_name
+from baton.api.routed_experts import as_base64_npy, check_repeated_experts
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
@@ -29,11 +30,13 @@ class TextAdapter(GeneratingAdapter):
     whole_object: str  # the `object` of an answer
     chunk_object: str
     writes_prompts = False  # whether a choice opens with its prompt's text or scores, which takes long to write
+    has_top_prompt_logprobs = False  # whether a whole answer has them beside its choices too, as vLLM's chats do
 
     def __init__(self, body: TextBody, input_processor: InputProcessor, limits: WorkerLimits, numerics_id: str) -> None:
         super().__init__(body, input_processor, limits, numerics_id)
         self._stream_options, self._n, self._prompt_logprobs = body.stream_options, body.n, body.prompt_logprobs
-        self.writes_prompts |= body.prompt_logprobs is not None
+        self.writes_prompts |= body.prompt_logprobs is not None or body.return_routed_experts
+        check_repeated_experts(self.output_processors)
         self._generated = 0
         self._begun: set[int] = set()  # indices of choices
         self._open_choices = len(self.output_processors) * body.n
@@ -66,7 +69,11 @@ class TextAdapter(GeneratingAdapter):
             for prompt, events in enumerate(by_prompt)
             for whole in OutputEvent.join(events, self._n)
         ]
-        return f'{as_json({**self._head, "usage": self.usage()})[:-1]},"choices":[{",".join(choices)}]}}'.encode()
+        head = as_json({**self._head, "usage": self.usage()})[:-1]
+        if self.has_top_prompt_logprobs and self._prompt_logprobs is not None:
+            entries = _prompt_logprobs(self.output_processors[0], self._prompt_logprobs)
+            head += f',"prompt_logprobs":{"".join(ENCODER.iterencode(entries))}'
+        return f'{head},"choices":[{",".join(choices)}]}}'.encode()
 
     def write_events(self, arrived: Arrived) -> bytes:
         options, chunks = self._stream_options, []
@@ -98,6 +105,8 @@ class TextAdapter(GeneratingAdapter):
             choice["prompt_logprobs"] = _prompt_logprobs(output_processor, self._prompt_logprobs)
         if self.returns_token_ids:
             choice["token_ids"] = [token.id for token in event.tokens]
+        if event.routed_experts is not None:
+            choice["routed_experts"] = as_base64_npy(event.routed_experts)
         params = output_processor.request.params
         if scored * max(params.logprobs or 0, params.prompt_logprobs or 0) > _MOST_LOGPROBS_AT_ONCE:
             return "".join(ENCODER.iterencode(choice))  # slower, but the fast encoder holds the GIL to its end
@@ -113,12 +122,18 @@ class TextAdapter(GeneratingAdapter):
 
 
 def _prompt_logprobs(output_processor: OutputProcessor, count: int) -> list[Json | None]:
-    """Returns each prompt position's log-probabilities by token id, with the prompt's own token first."""
+    """Returns each prompt position's log-probabilities by token id, with the prompt's own token first.
+
+    That token has a rank only if it is among the `count` likeliest.
+    """
     name = partial(token_name, output_processor.tokenizer)
 
     def entry(token: Token) -> Json:
-        listed = [(token.id, token.logprob), *token.top_logprobs[:count]]
-        return {str(other): {"logprob": finite(value), "decoded_token": name(other)} for other, value in listed}
+        listed = [(None, (token.id, token.logprob)), *enumerate(token.top_logprobs[:count], 1)]
+        return {
+            str(other): {"logprob": finite(value), "rank": rank, "decoded_token": name(other)}
+            for rank, (other, value) in listed
+        }
 
     return [None, *(None if token.logprob is None else entry(token) for token in output_processor.prompt_scores)]
 

@@ -8,7 +8,7 @@ import torch
 from baton.distributed.collectives import Collectives
 from baton.kernels.interface import TokenSpan
 from baton.runner.model_runner import ModelRunner, open_kernels
-from baton.runner.plan import StepPlan
+from baton.runner.plan import PlannedChunk, StepPlan
 from baton.runner.settings import EngineSettings
 from baton.runner.spans import batches_of
 
@@ -30,6 +30,7 @@ class Rank(ModelRunner):
         self._stages = settings.parallel.pipeline
         self._least_rows = _LEAST_ROWS_ON_CPU if settings.device.gpu is None else _LEAST_ROWS_ON_GPU
         self.step_features = torch.empty_like(self.features)
+        self._step_experts: list[torch.Tensor] = []  # of each of the last step's passes
         # Each rank of the last stage has some of the logits, and all of an encoder's result.
         vocabularies = [len(part.vocabulary) for part in self.collectives.stage]
         self._widths = [self.config.output_width] if self.config.kind == "encoder" else vocabularies
@@ -37,13 +38,18 @@ class Rank(ModelRunner):
     def prepare_step(self, plan: StepPlan) -> Callable[[torch.Tensor | None, Callable[[], None] | None], int]:
         """Reads a plan's spans from the batch, and returns a function that runs them."""
         sources, spans = self.spans_of(plan)
-        return partial(self._run, plan, sources, micro_batches(spans, self._stages, self._least_rows))
+        returns_experts = any(self.batch.requests[chunk.sequence].params.return_routed_experts for chunk in plan.chunks)
+        return partial(self._run, plan, sources, micro_batches(spans, self._stages, self._least_rows), returns_experts)
+
+    def routed_experts(self, chunks: Sequence[PlannedChunk]) -> torch.Tensor:
+        return torch.cat(self._step_experts)
 
     def _run(
         self,
         plan: StepPlan,
         sources: list[TokenSpan],
         batches: list[list[TokenSpan]],
+        returns_experts: bool,
         logits: torch.Tensor | None,
         meanwhile: Callable[[], None] | None,
     ) -> int:
@@ -51,6 +57,7 @@ class Rank(ModelRunner):
         with torch.cuda.device_of(self.cache.data), self.watching(plan.iteration):
             self.copy_blocks(plan.copies)
             self.encode(sources)
+            self._step_experts.clear()
             filled = done = 0
             for batch in batches:
                 rows = sum(len(span.tokens) for span in batch)
@@ -67,8 +74,21 @@ class Rank(ModelRunner):
                 else:
                     self.collectives.send(features)
                     self.collectives.send(result)
+                if returns_experts:
+                    self._pass_experts_on(batch)
             # The leader offers or frees blocks next, and only logits show that every rank has written its KV.
             if not (batches and any(span.logit_rows for span in batches[-1])):
                 self.kernels.finish()
                 self.collectives.fence(self.cache.data.device)
         return filled
+
+    def _pass_experts_on(self, batch: list[TokenSpan]) -> None:
+        """Adds this stage's routed experts to those of the stages before. All ranks of a stage route every row."""
+        ids = self.expert_ids.of_pass(batch)
+        if 0 not in self.part.layers:
+            self.collectives.receive(earlier := torch.empty_like(ids))
+            ids += earlier
+        if self.collectives.is_last_stage:
+            self._step_experts.append(ids)
+        else:
+            self.collectives.send(ids)

@@ -16,6 +16,7 @@ from baton.engine.plan_builder import PlanBuilder
 from baton.engine.pooler import Pooler
 from baton.engine.processors import LogitsProcessor, for_one_request, load_processor
 from baton.engine.request_state import ChunkOutput, ScheduledChunk
+from baton.engine.routed_experts import add_routed_experts
 from baton.engine.sampler import Sampler
 from baton.engine.sampling_batch import Hooks, RunningChunk, SamplingBatch
 from baton.engine.step_times import measure_costs
@@ -171,6 +172,7 @@ class StepExecutor:
         outputs = {}
         if step.chunks and step.started:
             results = (self._pooler or self._sampler).sample(step.chunks, step.started)
+            add_routed_experts(self.runner, step.chunks, results)
             for chunk, outcomes in zip(step.chunks, results, strict=True):
                 outputs[chunk.planned.sequence] = ChunkOutput(outcomes, len(chunk.draft), chunk.accepted)
             if self.speculator:

@@ -151,8 +151,7 @@ class RequestState:
 
     @property
     def scores_prompt(self) -> bool:
-        params = self.request.params
-        return (params.prompt_logprobs is not None or params.context_logits) and self.is_before_first_token
+        return self.request.params.scores_prompt and self.is_before_first_token
 
     @property
     def goes_on_alone(self) -> bool:

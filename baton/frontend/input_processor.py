@@ -18,6 +18,7 @@ from baton.frontend.output_processor import PLAIN_TEXT, OutputProcessor
 from baton.frontend.parameters import CHAT_ONLY_KEYS, Parameters, PromptOptions
 from baton.frontend.prompt_tables import read_adapter
 from baton.frontend.reply_grammar import ANY_TEXT, Opening, plan_reply
+from baton.frontend.routed_experts import experts_reader
 from baton.frontend.sampling_defaults import SamplingDefaults
 from baton.grammars.tree import Node, literal, sequence
 from baton.models.config import ModelConfig, Product
@@ -175,9 +176,11 @@ class InputProcessor:
         request = Request(
             name, tokens, params, spec, table, salt, label, source_tokens, is_saved=given.cache_prompt, **routing
         )
-        if 0 < self.model.short_context < len(tokens) + params.max_tokens - 1:  # the last token is never run
+        short = self.model.short_context
+        if short and (given.long_context or short < len(tokens) + params.max_tokens - 1):  # the last is never run
             request = replace(request, is_long_context=True)
-        return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space, marks)
+        experts = experts_reader(self.model, params)
+        return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space, marks, experts)
 
     def _plan_chat(
         self, messages: list[Message], given: Parameters, tools: ToolOptions, wanted: Node | None, drops_space: bool

@@ -5,8 +5,11 @@ from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from baton.errors import RequestError
 from baton.frontend.parameters import Parameters
+from baton.frontend.routed_experts import ExpertsReader
 from baton.grammars.answers import parts_to_validate
 from baton.grammars.tree import Node
 from baton.protocol.request import FinishReason, PromptOutput, Request, Token
@@ -30,11 +33,13 @@ class OutputEvent:
     stop_reason: str | int | None = None  # the client's own stop string or stop token
     to_validate: list[tuple[str, str]] = field(default_factory=list)  # (schema, text), to check before passing it on
     reasoning_tokens: int = 0  # how many more of the choice's tokens are now known to be reasoning, or its marks
+    routed_experts: np.ndarray | None = field(default=None, compare=False)  # of the positions that ran to draw them
 
     @staticmethod
     def join(events: Sequence["OutputEvent"], choices: int) -> list["OutputEvent"]:
         """Returns one event for each choice, with all its text."""
         wholes, texts = [OutputEvent(choice) for choice in range(choices)], [list[str]() for _ in range(choices)]
+        experts = [list[np.ndarray]() for _ in range(choices)]
         for event in events:
             whole = wholes[event.choice]
             texts[event.choice].append(event.text)
@@ -43,8 +48,10 @@ class OutputEvent:
             whole.reasoning_tokens += event.reasoning_tokens
             whole.offsets += event.offsets
             whole.finish_reason, whole.stop_reason = event.finish_reason, event.stop_reason
-        for whole, parts in zip(wholes, texts, strict=True):
-            whole.text = "".join(parts)
+            if event.routed_experts is not None:
+                experts[event.choice].append(event.routed_experts)
+        for whole, parts, ids in zip(wholes, texts, experts, strict=True):
+            whole.text, whole.routed_experts = "".join(parts), np.concatenate(ids) if ids else None
         return wholes
 
 
@@ -78,6 +85,7 @@ class OutputProcessor:
         wanted: Node | None = None,
         drops_space: bool = False,
         marks: Collection[int] = (),
+        experts: ExpertsReader | None = None,
     ) -> None:
         self.request = request
         self.tokenizer = tokenizer
@@ -85,6 +93,7 @@ class OutputProcessor:
         self.cached_tokens = 0
         self.prompt_scores: list[Token] = []
         self.context_logits = bytearray()
+        self.experts = experts
         specials = tokenizer.specials_in(given.stop)
         self.open_choices = {
             choice: _ChoiceState(
@@ -114,6 +123,8 @@ class OutputProcessor:
         self.cached_tokens = output.cached_tokens
         self.prompt_scores += output.scores
         self.context_logits += output.logits
+        if self.experts:
+            self.experts.on_prompt(output)
 
     def on_token(self, token: Token) -> OutputEvent | None:
         """Returns the token's event, or None if the token came after its choice's stop string."""
@@ -123,6 +134,8 @@ class OutputProcessor:
             event = OutputEvent(token.choice, finish_reason="length")
         else:
             event = self._event(choice, token)
+        if self.experts:
+            event.routed_experts = self.experts.before(token)
         if event.finish_reason:
             del self.open_choices[token.choice]
         return event

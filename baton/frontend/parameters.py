@@ -103,6 +103,8 @@ class Parameters(PromptOptions):
     guided_decoding_backend: Literal["auto", "xgrammar", "llguidance"] | None = None
     guided_decoding_lenient: bool | None = None
     prompt_logprobs: TopLogprobs | None = None
+    return_routed_experts: bool = False
+    long_context: bool = False  # LongRoPE's long factors, however short the request
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     use_beam_search: bool = False
     best_of: int | None = Field(None, ge=1, le=MAX_CHOICES)

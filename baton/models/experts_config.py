@@ -20,6 +20,11 @@ class ExpertsConfig:
     shared_size: int = 0  # the inner size of the expert that every token uses, if there is one
     scale: float = 1.0  # of the routed experts' weights
 
+    @property
+    def id_dtype(self) -> str:
+        """The NumPy dtype in which the ids of routed experts are sent and returned."""
+        return "u1" if self.rule.experts <= 256 else "<u2"
+
     def parameters_a_layer(self, part: ModelShard, hidden_size: int) -> int:
         """Returns the matrix elements that a rank holds of one layer's routed experts."""
         up, down = len(part.expert_columns(self.inner_size)), len(part.expert_columns(hidden_size))

@@ -49,6 +49,7 @@ class ForwardContext:
     peers: Peers | None = None  # None without tensor parallelism
     taps: Mapping[int, torch.Tensor] = field(default_factory=dict)  # each gets the hidden states that enter its layer
     hook: TensorHook | None = None
+    expert_ids: Mapping[str, torch.Tensor] = field(default_factory=dict)  # by layer name: where its router keeps them
     layer_name: str = ""  # the layer that is running, as in "layers.3"
     cache_layer: int = 0  # the layer of the cache that its mixer uses
     layer_inputs: Rows = None  # the stage's per-layer embeddings, for a model that has them

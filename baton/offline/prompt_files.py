@@ -18,7 +18,7 @@ _PROMPT_KEYS = ("prompt", "messages", "text", "turns")
 _ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
 # These keys ask for more than the one text that a prompt's file holds, or for what only a server has.
 _REFUSED = {"tools", "functions", "echo", "suffix", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"}
-_REFUSED |= {"logits_processors", "prompt_embedding_table"}
+_REFUSED |= {"logits_processors", "prompt_embedding_table", "return_routed_experts"}
 # Data sets have a column named "grammar".
 _PARAMETERS = {*Parameters.model_fields, *FORMAT_KEYS, *_ALIASES} - _REFUSED - {"grammar"}
 _KEYS = {*_PROMPT_KEYS, *_PARAMETERS, *_REFUSED}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
 
 from baton.frontend.output_processor import OutputEvent
@@ -22,6 +23,7 @@ class Output:
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
     generation_logits: torch.Tensor | None = field(repr=False, compare=False)  # [tokens, vocabulary]
+    routed_experts: np.ndarray | None = field(repr=False, compare=False)  # [positions, layers with experts, top_k]
 
     @staticmethod
     def of(event: OutputEvent, has_logprobs: bool, ending: Ending | None = None) -> "Output":
@@ -35,6 +37,7 @@ class Output:
             [token.logprob for token in tokens if token.logprob is not None] if has_logprobs else None,
             [dict(token.top_logprobs) for token in tokens] if has_logprobs else None,
             as_rows(bytearray().join(token.logits for token in tokens), len(tokens)),
+            event.routed_experts,
         )
 
 

@@ -66,6 +66,12 @@ class Sampling:
     logits_processors: tuple[str, ...] = ()
     context_logits: bool = False
     generation_logits: bool = False
+    return_routed_experts: bool = False
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the answer needs each position of the prompt to run through the whole model, on one worker."""
+        return self.prompt_logprobs is not None or self.context_logits or self.return_routed_experts
 
 
 @dataclass(frozen=True)
@@ -147,6 +153,7 @@ class Token:
     choice: int = 0
     is_stop_token: bool = False  # it ended the choice, and is no part of its text
     logits: bytes = field(default=b"", repr=False)  # fp32, where they were asked for
+    experts: bytes = field(default=b"", repr=False)  # likewise, those of the generated token before it
 
 
 @dataclass(slots=True)
@@ -158,6 +165,7 @@ class PromptOutput:
     first: int  # the chunk's first position
     scores: list[Token] = field(default_factory=list)  # of the prompt's tokens from position `first + 1`
     logits: bytes = field(default=b"", repr=False)  # fp32, from position `first`
+    experts: bytes = field(default=b"", repr=False)  # routed experts' ids, from position `first`
 
 
 @dataclass(frozen=True)

@@ -170,7 +170,7 @@ class RoutedRequest:
     def can_have_tail(self) -> bool:
         """Whether the prompt can be cut in two. Scores and an encoder need all of it on one worker."""
         params, request = self.request.params, self.request
-        is_whole = params.prompt_logprobs is not None or params.context_logits or request.source_tokens
+        is_whole = params.scores_prompt or request.source_tokens
         return (
             len(request.prompt) > 1 and self.sequences == 1 and not (is_whole or params.beam_width or self.has_tokens)
         )
@@ -215,7 +215,7 @@ class RoutedRequest:
         return len(self.request.prompt) + sum(map(len, self.generated.values()))
 
     def reusable_keys(self, worker: WorkerState) -> list[bytes]:
-        needs_every_position = self.request.params.prompt_logprobs is not None and not self.has_tokens
+        needs_every_position = self.request.params.scores_prompt and not self.has_tokens
         return [] if needs_every_position else self.cache_keys(worker)
 
     def uncached_on(self, worker: WorkerState) -> int:

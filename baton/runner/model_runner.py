@@ -20,9 +20,10 @@ from baton.models.parts import divide
 from baton.models.weights.checkpoint import Checkpoint, Weights
 from baton.models.weights.files import files_stamp
 from baton.models.weights.loader import Loader
+from baton.runner.expert_ids import ExpertIds
 from baton.runner.expert_load import ExpertLoad
 from baton.runner.inspector import Inspector
-from baton.runner.plan import PersistentBatch, StepPlan
+from baton.runner.plan import PersistentBatch, PlannedChunk, StepPlan
 from baton.runner.settings import SCORED_ROWS, EngineSettings
 from baton.runner.source_encoder import InPoolEncoder, ScratchEncoder, SourceEncoder
 from baton.runner.spans import at_kv_rank, spans_of, split_sources, with_working_blocks
@@ -102,6 +103,7 @@ class ModelRunner:
         # The hidden states that entered the tapped layers, side by side, for each row of the last pass.
         self.features = kernels.place(torch.zeros(settings.max_num_tokens, len(self._tapped) * config.hidden_size))
         self.step_features = self.features  # the same for the last step, which a pipeline cuts into several passes
+        self.expert_ids = ExpertIds(config, self.part, self._tapped, kernels, settings.max_num_tokens)
         self._inspector = Inspector(settings, kernels, rank, len(self.part.heads)) if settings.debug else None
         self.forward = self._prepare(self.model.forward, self.cache)
         self.encoder = self._open_encoder(self.model.encode) if self.model.encode else None
@@ -164,10 +166,11 @@ class ModelRunner:
         # A back end may keep `record`. It must not refer to the runner, or a cycle would hold the pool's memory.
         part, incoming, peers, inspector = self.part, self.incoming, self._peers, self._inspector
         taps = dict(zip(self._tapped, self.features.split(self.config.hidden_size, 1), strict=False))
+        expert_ids = self.expert_ids.by_layer_name
 
         def record(ops: Ops) -> Rows:
             ops, hook = (inspector.counting(ops), inspector.see) if inspector else (ops, None)
-            return forward(ForwardContext(ops, cache, part, incoming, peers, taps, hook))
+            return forward(ForwardContext(ops, cache, part, incoming, peers, taps, hook, expert_ids))
 
         return self.kernels.prepare(record, self._settings.max_num_tokens, self.max_logit_rows)
 
@@ -211,6 +214,10 @@ class ModelRunner:
     def expert_load(self) -> dict[int, list[int]]:
         """Returns, by layer, how many tokens have chosen each expert. Any thread may call it."""
         return self._expert_load.by_layer()
+
+    def routed_experts(self, chunks: Sequence[PlannedChunk]) -> torch.Tensor:
+        """Returns `ExpertIds.of_pass` for the step that has just finished, if one of its requests asks for that."""
+        return self.expert_ids.of_pass(chunks)
 
     def encode(self, sources: Sequence[TokenSpan]) -> None:
         if self.encoder and sources:

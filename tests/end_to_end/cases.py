@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from baton.models.config import read_model_config
 from tests.support.requests import EXACT, HELLO, PERSON, TOOLS, as_base64, bits, cached_tokens, guided_by
 from tests.support.servers import Server
 from tests.support.tiny_model import CONFIG, EOS, noise, some_tokens
@@ -9,7 +10,7 @@ from tests.support.tiny_model import CONFIG, EOS, noise, some_tokens
 UNIQUE = {"properties": {"a": {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True}}, "required": ["a"]}
 
 
-def answered_cases(plain):
+def answered_cases(plain, has_experts=False):
     """Returns each request's body by name, with the plain worker's answer to that request alone."""
     base = {**EXACT, "prompt": some_tokens(40), "max_tokens": 24, "seed": 0, "temperature": 0}
     bodies = {}
@@ -74,6 +75,9 @@ def answered_cases(plain):
         "a special stop": {"stop": "<|start|>", "logit_bias": {str(EOS - 1): 5}, "temperature": 1, "n": 3},
         "adapter": {"prompt_adapter": "pirate"},
     }
+    if has_experts:
+        for name in ("sampled 300", "long answer", "guided sampled", "one token", "n", "beams"):
+            bodies[f"{name}, with its experts"] = {**bodies[name], "return_routed_experts": True}
     for seed in (1, 2):
         table, virtual = as_base64(noise(20, CONFIG["hidden_size"], seed=seed)), CONFIG["vocab_size"]
         bodies[f"table {seed}"] = {
@@ -117,7 +121,7 @@ def assert_every_feature_crosses(folder, model, registered, **keys):
         plain_server(folder, model, registered, keys.get("kv_cache_config", {}).get("dtype", "auto")) as plain,
         Server.cluster(folder, model, **keys, **registered) as server,
     ):
-        cases = answered_cases(plain.ready())
+        cases = answered_cases(plain.ready(), bool(read_model_config(model).experts))
         assert assert_same_alone_and_together(server.ready(), cases) > 0
         assert server.total("recomputed_requests") == 0 < server.total("blocks_received")
         return server.output

@@ -11,7 +11,7 @@ from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model
 
 def family_requests():
     stem = some_tokens(150)
-    kinds = [{}, {"n": 3}, {"beam_width": 3, "n": 2}, {"prompt_logprobs": 1}]
+    kinds = [{}, {"n": 3}, {"beam_width": 3, "n": 2}, {"prompt_logprobs": 1, "return_routed_experts": True}]
     return [
         Request(
             str(index), stem[:shared] + some_tokens(5, 1 + index), Sampling(40, 1.0, logprobs=2, **kinds[index % 4])

@@ -18,13 +18,14 @@ USED_IN_FRONTEND = {
     *("truncate_prompt_tokens", "prompt_adapter", "cache_salt", "request_id", "use_beam_search", "best_of"),
     *("response_format", "guided_decoding_backend", "guided_decoding_lenient"),
     *("priority", "stop", "include_stop_str_in_output", "skip_special_tokens"),
-    *("cache_prompt", "prompt_cache_key", "thinking_token_budget"),
+    *("cache_prompt", "prompt_cache_key", "thinking_token_budget", "long_context"),
 }
 # Fields that are worked out, or that HTTP and Python spell differently.
 SET_BY_CALLER = {"beam_width", "logprobs", "logits_processors", "context_logits", "generation_logits"}
 # By the type of a parameter's default: another value, and how `Sampling` holds it.
 OTHER_VALUES = {float: (0.5, 0.5), list: ([7], (7,)), dict: ({7: 1.0}, ((7, 1.0),))}
 OWN_VALUES = {"allowed_token_ids": ([7], (7,)), "bad_words": (["the"], ((257,), (258,)))}
+FOR_DENSE_MODELS = [name for name in SAMPLING_FIELDS if name != "return_routed_experts"]
 
 
 def example(name):
@@ -40,7 +41,7 @@ def test_no_parameter_is_declared_and_then_dropped():
     assert {field.name for field in dataclasses.fields(Sampling)} - set(SAMPLING_FIELDS) == SET_BY_CALLER
 
 
-@pytest.mark.parametrize("name", SAMPLING_FIELDS)
+@pytest.mark.parametrize("name", FOR_DENSE_MODELS)
 def test_a_parameter_reaches_the_worker_over_http(tiny, name):
     server, (fields, carried) = ScriptedServer(tiny), example(name)
     server.post("/v1/completions", {"prompt": "a", **fields})
@@ -48,7 +49,7 @@ def test_a_parameter_reaches_the_worker_over_http(tiny, name):
     assert [getattr(request.params, name) for request in server.received] == [carried, carried]
 
 
-@pytest.mark.parametrize("name", SAMPLING_FIELDS)
+@pytest.mark.parametrize("name", FOR_DENSE_MODELS)
 def test_a_parameter_reaches_the_engine_from_python(llm, name):
     fields, carried = example(name)
     (submitted,) = llm._opened().submit([("a", SamplingParams(**fields))])
@@ -56,7 +57,7 @@ def test_a_parameter_reaches_the_engine_from_python(llm, name):
     assert getattr(submitted.output_processor.request.params, name) == carried
 
 
-@pytest.mark.parametrize("name", sorted(set(SAMPLING_FIELDS) - {"n", "prompt_logprobs"}))  # a file holds one text
+@pytest.mark.parametrize("name", sorted(set(FOR_DENSE_MODELS) - {"n", "prompt_logprobs"}))  # a file holds one text
 def test_a_parameter_is_read_from_a_prompt_file(tmp_path, name):
     fields, carried = example(name)
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "a", **fields}))

@@ -33,6 +33,17 @@ def test_ties_go_to_the_lower_id_and_every_token_is_counted(rule, kernels):
     assert router.load.tolist() == [ROWS] * rule.top_k + [0] * (rule.experts - rule.top_k)
 
 
+def assert_keeps_the_ids_that_fit(kernels, rule):
+    x, router, kept = noise(50, 40), router_for(kernels, rule, 40), kernels.place(torch.full((40, rule.top_k), -1.0))
+    ids = rows(program(kernels, x, lambda ops, x: ops.route(x, router, kept[:30])), 0, 50)[:, : rule.top_k]
+    assert kept.tolist() == ids[:30].tolist() + [[-1] * rule.top_k] * 10
+
+
+@pytest.mark.parametrize("kernels", [ReferenceKernels(), CpuKernels(3)], ids=["reference", "cpu"])
+def test_a_router_keeps_the_ids_that_fit(kernels):
+    assert_keeps_the_ids_that_fit(kernels, RULES[0])
+
+
 @pytest.mark.parametrize("rule", RULES[:3])
 def test_a_row_that_is_not_a_number_spoils_no_other(rule):
     x, kernels = noise(30, 96), CpuKernels(2)

@@ -68,6 +68,12 @@ def test_decisions_are_those_of_the_plain_rules(seed):
             workers[rng.randrange(len(workers))] = any_worker(rng)
 
 
+@pytest.mark.parametrize("wish", [{}, {"prompt_logprobs": 0}, {"return_routed_experts": True}], ids=str)
+def test_a_prompt_that_is_reported_on_has_no_tail_and_expects_no_cache_hit(wish):
+    routed = RoutedRequest(Request("r", list(range(40)), Sampling(9, **wish)), print, 0)
+    assert routed.can_have_tail == bool(routed.reusable_keys(worker_state(Role))) == (not wish)
+
+
 def test_a_thousand_caches_are_searched_together(monkeypatch):
     workers = [worker_state([role]) for role in Role for _ in range(500)]
     routed = RoutedRequest(Request("r", list(range(4000)), Sampling(9)), print, 0)

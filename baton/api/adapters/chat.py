@@ -23,6 +23,7 @@ class ChatBody(TextBody, ToolOptions):
 class ChatAdapter(TextAdapter):
     body_type = ChatBody
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    has_top_prompt_logprobs = True
 
     def begin(self, body: ChatBody, input_processor: InputProcessor, limits: WorkerLimits) -> list[OutputProcessor]:
         self._reasoning_tokens = 0

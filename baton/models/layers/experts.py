@@ -56,7 +56,8 @@ class Experts(Sublayer):
 
     def forward(self, ctx: ForwardContext, x: Rows, routed_by: Rows | None = None) -> Any:
         """The router reads `routed_by`, if that is given."""
-        choices = ctx.named("router", ctx.ops.route(x if routed_by is None else routed_by, self._router))
+        kept_ids = ctx.expert_ids.get(ctx.layer_name)
+        choices = ctx.named("router", ctx.ops.route(x if routed_by is None else routed_by, self._router, kept_ids))
         return x, choices, ctx.ops.expert_linear(x, choices, self._up, self.config.activation)
 
     def project(self, ctx: ForwardContext, x: Any, residual: Rows | None) -> Rows:

@@ -17,7 +17,7 @@ from tests.kernels.expert_cases import RULES, mixture
 from tests.kernels.gpu.devices import CheckedKernels
 from tests.kernels.gpu.test_model import spoil
 from tests.kernels.gpu.test_operations import rows
-from tests.kernels.test_experts import routing
+from tests.kernels.test_experts import assert_keeps_the_ids_that_fit, routing
 from tests.kernels.test_operations import program
 from tests.support.families import SAVED_FAMILIES, write_family
 from tests.support.in_process import generate, load_executor, span_after
@@ -39,6 +39,10 @@ def test_route(device, rule):
     assert torch.equal(router.load.cpu(), counted.load) and torch.equal(rows(run, 5, 1), whole[5:6])
     tied = routing(TritonKernels(device, "float32"), x, rule, torch.zeros(rule.experts, 40))[0]
     assert rows(tied, 0, 2)[:, : rule.top_k].tolist() == [list(range(rule.top_k))] * 2
+
+
+def test_a_router_keeps_the_ids_that_fit(device):
+    assert_keeps_the_ids_that_fit(TritonKernels(device, "float32"), RULES[0])
 
 
 @pytest.mark.parametrize(("name", "error"), [("float16", 2e-3), ("mxfp4", 2e-3), ("awq", 2e-3), ("fp8", 0.08)])
@@ -125,7 +129,7 @@ def test_a_worker_refuses_to_serve_with_a_wrong_kernel(device, tmp_path, monkeyp
 def test_ranks_divide_the_experts_on_the_triton_kernels_too(tmp_path):
     model, requests = (
         write_family(tmp_path, "gpt_oss", **SMALL),
-        [Request("a", some_tokens(9), Sampling(2, logprobs=2))],
+        [Request("a", some_tokens(9), Sampling(2, logprobs=2, return_routed_experts=True))],
     )
     graphs = () if torch.cuda.is_available() else (2,)  # ranks that share a real card cannot capture their gathers
     cards = DeviceSettings(0, graph_sizes=graphs, other_gpus=(0,))

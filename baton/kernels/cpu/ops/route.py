@@ -34,7 +34,9 @@ _LOWEST = float(np.finfo(np.float32).min)  # an expert that is chosen or shut ou
 
 
 @OPERATIONS.register()
-def route(recorder: ProgramRecorder, x: RecordedRows, router: Router) -> RecordedRows:
+def route(
+    recorder: ProgramRecorder, x: RecordedRows, router: Router, kept_ids: torch.Tensor | None = None
+) -> RecordedRows:
     rule, padding = router.rule, -router.rule.experts % LANES
     weight = F.pad(router.weight, (0, 0, 0, padding)).unflatten(0, (-1, LANES)).mT.contiguous()
     bias, choice_bias = (
@@ -52,6 +54,8 @@ def route(recorder: ProgramRecorder, x: RecordedRows, router: Router) -> Recorde
         choice_bias=choice_bias,
         scales=router.scales,
         load=router.load,
+        kept_ids=kept_ids,
+        kept_rows=0 if kept_ids is None else len(kept_ids),
         experts=rule.experts,
         padded=len(bias),
         is_softmax=rule.scoring == "softmax",
@@ -155,6 +159,9 @@ def _route_task(op: Any, batch: Any, task: Any, weights: Any) -> None:
             expert = int(target[choice])
             target[top_k + choice] = scores[expert] / total * floats_at(op.scales)[expert]
             counts[expert] = counts[expert] + np.float32(1)
+        if first + row < op.kept_rows:
+            for choice in range(top_k):
+                floats_at(op.kept_ids)[(first + row) * top_k + choice] = target[choice]
     for expert in range(op.experts):
         if counts[expert]:
             fetch_add(op.load + 8 * expert, np.int64(counts[expert]))

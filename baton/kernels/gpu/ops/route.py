@@ -20,14 +20,15 @@ _SCORES_AT_ONCE, _SLOTS_AT_ONCE = 512, 1024  # by one program
 
 
 @OPERATIONS.register()
-def route(gpu: Launcher, x: LazySum, router: Router) -> Choices:
+def route(gpu: Launcher, x: LazySum, router: Router, kept_ids: torch.Tensor | None = None) -> Choices:
     device, rule = gpu.device, router.rule
     matrix = DenseMatrix("float32", router.weight.numel(), router.weight.nbytes, router.weight, router.bias)
     logits = matmul.multiply(device, gpu.settled(x), matrix, None, matmul.tiles_for(torch.float32)[-1])
     parts, rows, _ = logits.shape
     out, (grid, tile) = device.empty(1, rows, 2 * rule.top_k), cover(rows, rule.experts, True, _SCORES_AT_ONCE)
-    args = logits, router.choice_bias, router.scales, gpu.row_marks, out, rows, parts, rule, router.chooses_by_logits
-    device.launch(choose_experts, grid, *args, *tile)
+    tensors = logits, router.choice_bias, router.scales, gpu.row_marks, out, kept_ids
+    kept_rows = 0 if kept_ids is None else len(kept_ids)
+    device.launch(choose_experts, grid, *tensors, rows, kept_rows, parts, rule, router.chooses_by_logits, *tile)
     slots = device.empty(rule.experts, 1 + rows, dtype=torch.int32)
     columns = power_of_two(rule.top_k, least=2)
     sizes = rows, rule.top_k, _SLOTS_AT_ONCE // columns, columns
@@ -51,14 +52,16 @@ def _ranked(keys: tl.tensor, exists: tl.tensor) -> tl.tensor:
     return tl.where(exists, tl.where(keys > _LOWEST, keys, _LOWEST), -INFINITY)  # NaN ranks last
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "kept_rows"])
 def choose_experts(
     parts: tl.tensor,
     choice_bias: tl.tensor,
     scales: tl.tensor,
     row_marks: tl.tensor,
     out: tl.tensor,
+    kept_ids: tl.tensor,
     rows: tl.int32,
+    kept_rows: tl.int32,
     PARTS: tl.constexpr,
     RULE: tl.constexpr,
     BY_LOGITS: tl.constexpr,
@@ -93,9 +96,13 @@ def choose_experts(
     is_taken = _largest(keys, expert, RULE.top_k)
     if RULE.normalizes:
         scores = divide(scores, tree_sum(tl.where(is_taken, scores, 0.0))[:, None] + 1e-20)
-    places, live = out + row * (2 * RULE.top_k) + tl.cumsum(is_taken.to(tl.int32), 1) - 1, is_taken & (row < rows)
+    choice, live = tl.cumsum(is_taken.to(tl.int32), 1) - 1, is_taken & (row < rows)
+    places = out + row * (2 * RULE.top_k) + choice
     is_real = tl.load(row_marks + row, row < rows, -1) >= 0
-    tl.store(places, tl.where(is_real, expert, -1).to(tl.float32), live)
+    ids = tl.where(is_real, expert, -1).to(tl.float32)
+    tl.store(places, ids, live)
+    if kept_ids is not None:
+        tl.store(kept_ids + row * RULE.top_k + choice, ids, live & (row < kept_rows))
     tl.store(places + RULE.top_k, scores * tl.load(scales + expert, exists, 0.0), live)
 
 

@@ -19,8 +19,11 @@ OPERATIONS.register(_FORMATS, "stack_experts")(stack_plain)
 
 
 @OPERATIONS.register()
-def route(batch: ReferenceBatch, x: torch.Tensor, router: Router) -> torch.Tensor:
-    """Returns each token's choices. No token is dropped, and a tie goes to the lower id."""
+def route(batch: ReferenceBatch, x: torch.Tensor, router: Router, kept_ids: torch.Tensor | None = None) -> torch.Tensor:
+    """Returns each token's choices. No token is dropped, and a tie goes to the lower id.
+
+    The ids are also written to `kept_ids`, [rows, top_k] of fp32, as far as its rows go, to be read after the pass.
+    """
     rule, logits = router.rule, F.linear(x, router.weight, router.bias)
     scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
     keys = logits if router.chooses_by_logits else scores if router.choice_bias is None else scores + router.choice_bias
@@ -34,6 +37,8 @@ def route(batch: ReferenceBatch, x: torch.Tensor, router: Router) -> torch.Tenso
     if rule.normalizes:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     router.load.add_(ids.flatten().bincount(minlength=rule.experts))
+    if kept_ids is not None:
+        kept_ids[: len(ids)] = ids[: len(kept_ids)]
     return torch.cat([ids.float(), weights * router.scales[ids]], 1)
 
 
