@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from baton.config import trtllm_keys
+from baton.config.model_list import read_model_list
 from baton.config.schema import ClusterConfig, GroupConfig, KVCacheConfig, validate
 from baton.config.yaml_file import parse_yaml
 
@@ -87,7 +88,9 @@ def test_every_yaml_example_is_valid():
     blocks = [(page, text) for page in PAGES for text in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text())]
     assert blocks
     for page, text in blocks:
-        if not (settings := parse_yaml(text, page.name)).keys() & {"applications", "apiversion"}:  # Ray's own files
+        if "models" in (settings := parse_yaml(text, page.name)):
+            read_model_list(settings, {}, page.name)
+        elif not settings.keys() & {"applications", "apiversion"}:  # Ray's own files
             validate(ClusterConfig, settings, page.name, set())
 
 

@@ -21,6 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton import __version__
 from baton.api.adapter import LocalAdapter, ModelAdapter, not_ready, short_digest
 from baton.api.adapters import load_adapters
+from baton.api.bodies import Json
 from baton.api.exchange import BodyReader, RequireApiKey, UntilHangUp, error_response, stream, whole_response
 from baton.api.observability import PAGE_PATHS, ObservingRoutes
 from baton.api.preparation import LargeBodies, prepare
@@ -62,6 +63,17 @@ class Access:
     describe_model: Callable[[], m.Described] | None = None  # for a joining router that was given no model
 
 
+def model_card(name: str) -> Json:
+    card = {"id": name, "display_name": name, "object": "model", "created": int(time.time()), "owned_by": "baton"}
+    return card | {"type": "model", "created_at": datetime.now(UTC).isoformat(timespec="seconds")}  # Anthropic's names
+
+
+def with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(app, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=_EXPOSED_HEADERS)
+
+
 class HttpServer:
     """The ASGI app of a router, in `app`. The launcher sets `is_open` once all its workers have joined."""
 
@@ -86,10 +98,9 @@ class HttpServer:
         self._large_bodies = large_bodies
         self._bodies = BodyReader()
         self._store = store or MemoryResponseStore(settings.response_store_bytes, settings.response_store_seconds)
-        card = {"object": "model", "created": int(time.time()), "owned_by": "baton"}
-        card |= {"type": "model", "created_at": datetime.now(UTC).isoformat(timespec="seconds")}  # Anthropic's names
-        self._model_cards = {each: {"id": each, "display_name": each, **card} for each in input_processor.model_names}
+        self._model_cards = {each: model_card(each) for each in input_processor.model_names}
         self.observer = connections.lifecycle.listener = Observer(settings.observing, name)
+        self.observing = ObservingRoutes(connections, self.observer, self.request_slots, name)
         routes = [
             *(Route(path, partial(self._post, adapter), methods=["POST"]) for path, adapter in load_adapters().items()),
             *(route for adapter in load_adapters().values() for route in adapter.other_routes(self._store)),
@@ -98,7 +109,7 @@ class HttpServer:
             Route("/version", lambda _: JSONResponse({"version": __version__})),
             Route("/health", self._health),
             Route("/cluster_info", self._cluster_info),
-            *ObservingRoutes(connections, self.observer, self.request_slots, name).routes(),
+            *self.observing.routes(),
         ]
         if access.join_codec:
             routes.append(Route("/join", partial(self._join, access.join_codec, access), methods=["POST"]))
@@ -108,10 +119,11 @@ class HttpServer:
         )
         if access.api_key:
             self.app = RequireApiKey(self.app, access.api_key, {"/health", "/join", *PAGE_PATHS}, refuse=self._refuse)
-        if origins := access.cors_origins:
-            self.app = CORSMiddleware(
-                self.app, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=_EXPOSED_HEADERS
-            )
+        self.app = with_cors(self.app, access.cors_origins)
+
+    def model_cards(self) -> dict[str, Json]:
+        """Returns the card of each name that a request's `model` may have now."""
+        return self._model_cards
 
     @property
     def is_ready(self) -> bool:
@@ -148,7 +160,7 @@ class HttpServer:
 
     async def _models(self, http: HttpRequest) -> Response:
         self._input_processor.check_model(asked := http.path_params.get("name"))
-        cards = self._model_cards
+        cards = self.model_cards()
         return JSONResponse(cards[asked] if asked else {"object": "list", "data": list(cards.values())})
 
     async def _post(self, kind: Any, http: HttpRequest) -> Response:

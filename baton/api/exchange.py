@@ -135,17 +135,18 @@ class RequireApiKey:
     refuse: Callable[[HttpRequest, Exception], Awaitable[Response]] = error_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in self.open_paths or self._has_key(scope):
+        if scope["type"] != "http" or scope["path"] in self.open_paths or has_key(scope, self.key):
             await self.app(scope, receive, send)
             return
         problem = f"the {self.key_name} is missing or wrong; send it as `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
         refusal = await self.refuse(HttpRequest(scope), RequestError(problem, None, 401, "invalid_api_key"))
         await refusal(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        headers = dict(scope["headers"])
-        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-        given = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
-        # Digests hide the key's length.
-        own, *digests = (hashlib.sha256(key.strip()).digest() for key in (self.key.encode(), *given))
-        return any(hmac.compare_digest(own, digest) for digest in digests)
+
+def has_key(scope: Scope, key: str) -> bool:
+    headers = dict(scope["headers"])
+    scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+    given = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+    # Digests hide the key's length.
+    own, *digests = (hashlib.sha256(each.strip()).digest() for each in (key.encode(), *given))
+    return any(hmac.compare_digest(own, digest) for digest in digests)

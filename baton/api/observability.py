@@ -27,6 +27,7 @@ from baton.router.connections import WorkerConnections
 from baton.router.timeline import WorkerClock
 
 PAGE_PATHS = "/", "/dashboard"  # the page holds no data, and asks for the API key itself
+METRICS_PATHS = "/metrics", "/prometheus/metrics"  # the second is TensorRT-LLM's
 MAX_ROWS = 10_000  # of one answer, which the router's loop has to make
 _USUAL_ITERATIONS, _USUAL_REQUESTS = 100, 1000
 
@@ -54,6 +55,13 @@ def _dashboard() -> tuple[str, dict[str, str]]:
     return page, {"Content-Security-Policy": f"default-src 'none'; {'; '.join(hashes.values())}; {rest}"}
 
 
+def page_routes(has_several_models: bool = False) -> list[Route]:
+    page, headers = _dashboard()
+    if has_several_models:
+        page = page.replace("<body>", "<body data-several-models>")
+    return [Route(path, lambda _: HTMLResponse(page, headers=headers)) for path in PAGE_PATHS]
+
+
 @dataclass(eq=False)
 class ObservingRoutes:
     connections: WorkerConnections
@@ -62,19 +70,20 @@ class ObservingRoutes:
     model_name: str
 
     def routes(self) -> list[Route]:
-        page, headers = _dashboard()
         return [
-            Route("/metrics", self._metrics),
-            Route("/prometheus/metrics", self._metrics),  # TensorRT-LLM's path
+            *(Route(path, self._metrics) for path in METRICS_PATHS),
             Route("/perf_metrics", self._perf_metrics),
             Route("/request_stats", self._request_stats),
             Route("/iteration_stats", self._iteration_stats),
-            *(Route(path, lambda _: HTMLResponse(page, headers=headers)) for path in PAGE_PATHS),
+            *page_routes(),
         ]
 
-    async def _metrics(self, _: HttpRequest) -> Response:
+    async def snapshot(self) -> MetricsSnapshot:
         await self.connections.refresh_loads()
-        snapshot = MetricsSnapshot(self.connections, self.observer, self.slots, self.model_name)
+        return MetricsSnapshot(self.connections, self.observer, self.slots, self.model_name)
+
+    async def _metrics(self, _: HttpRequest) -> Response:
+        snapshot = await self.snapshot()
         return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _perf_metrics(self, http: HttpRequest) -> Response:

@@ -7,10 +7,14 @@ from baton.cli import common
 from baton.cli.disaggregated import launch_option, read_file
 from baton.cluster.learned_model import describe_without_model
 from baton.cluster.secret import cluster_secret
+from baton.cluster.several_models import describe_models
+from baton.config.joint_plan import UnreadableModel, plan_models
+from baton.config.model_list import ModelEntry
 from baton.config.plan import plan_only
 from baton.config.summary import describe_plan, describe_size
 from baton.config.url_plan import plan_urls
 from baton.errors import SetupError
+from baton.host import this_host
 from baton.models.config import read_model_config
 from baton.models.locate import locate_model
 
@@ -22,6 +26,9 @@ def check(path: Path, launch: bool, **flags: Any) -> None:
     """Validate a cluster's file and print the resolved plan. Starts nothing, and fetches no weights."""
     no_effect: set[str] = set()
     config = read_file(path, no_effect, launch, **flags)
+    if isinstance(config, list):
+        _check_models(config)
+        return
     if config.cluster_secret_file:
         cluster_secret(True, config.cluster_secret_file)
     if not config.model:
@@ -39,3 +46,13 @@ def check(path: Path, launch: bool, **flags: Any) -> None:
         print(f"{config.model} is supported: {describe_size(model)}")
         raise
     print(describe_plan(plan))
+
+
+def _check_models(entries: list[ModelEntry]) -> None:
+    for entry in entries:
+        if entry.config.cluster_secret_file:
+            with entry.named_in_errors():
+                cluster_secret(True, entry.config.cluster_secret_file)
+    print(describe_models(models := plan_models(entries, this_host())))
+    if unreadable := [model for model in models if isinstance(model, UnreadableModel)]:
+        raise SetupError("; ".join(f"{model.entry.source}: {model.problem}" for model in unreadable))

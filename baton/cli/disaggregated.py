@@ -4,21 +4,34 @@ from typing import Any
 
 import click
 
+from baton.api.http import open_port
 from baton.cli import common, trtllm_flags
 from baton.cluster.learned_model import learn_model, model_source_url
-from baton.cluster.start_stop import StartClock, answering_not_ready
+from baton.cluster.several_models import run_models
+from baton.cluster.start_stop import StartClock, answering_not_ready, report_address
 from baton.cluster.url_servers import servers_running
-from baton.config.http_settings import refuse_open_access
+from baton.config.http_settings import http_settings, refuse_open_access
+from baton.config.joint_plan import plan_models
+from baton.config.model_list import ModelEntry, read_model_list
 from baton.config.schema import ClusterConfig, validate
 from baton.config.url_plan import plan_urls
+from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
+from baton.host import this_host
 
 launch_option = click.option("--launch", is_flag=True, help="Also start the workers whose urls are on this machine.")
 
 
-def read_file(path: Path, no_effect: set[str], launch: bool, **flags: Any) -> ClusterConfig:
+def read_file(path: Path, no_effect: set[str], launch: bool, **flags: Any) -> ClusterConfig | list[ModelEntry]:
     """Reads and checks a cluster's file. It may name no model if the router can learn that from a joined worker."""
-    config = validate(ClusterConfig, common.file_settings(path, **flags), str(path), no_effect)
+    if "models" in (settings := read_yaml(path)):
+        if launch:
+            raise SetupError(f"--launch does not go with models; remove the urls in {path}, or start those workers")
+        entries = read_model_list(settings, common.given(**flags), str(path))
+        refuse_open_access(entries[0].config)
+        http_settings(entries[0].config)  # so that its errors blame no entry
+        return entries
+    config = validate(ClusterConfig, settings | common.given(**flags), str(path), no_effect)
     if not config.model and (launch or not model_source_url(config)):
         raise SetupError(f"{path} names no model{' to launch' if launch else ''}; add `model:` to it, or pass --model")
     if not config.model and config.revision:
@@ -47,6 +60,9 @@ def disaggregated(path: Path, server_start_timeout: int, launch: bool, **flags: 
     """Start the router and its context and generation workers."""
     no_effect: set[str] = set()
     config, clock = read_file(path, no_effect, launch, **flags), StartClock(server_start_timeout)
+    if isinstance(config, list):
+        _launch_models(config, server_start_timeout)
+        return
     with contextlib.ExitStack() as servers:
         if launch:
             with answering_not_ready(config):
@@ -57,3 +73,10 @@ def disaggregated(path: Path, server_start_timeout: int, launch: bool, **flags: 
             with answering_not_ready(config):
                 config = learn_model(config, clock)
         common.launch(config, no_effect, clock.seconds_left)
+
+
+def _launch_models(entries: list[ModelEntry], start_timeout_seconds: float) -> None:
+    shared = entries[0].config
+    with open_port(shared.hostname, shared.port) as listener:
+        report_address(shared, listener.getsockname()[1])
+        run_models(plan_models(entries, this_host()), listener, start_timeout_seconds)

@@ -31,13 +31,13 @@ def run_cluster(
         for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, shutdown.on_signal, number)
         router = RouterProcess(plan, input_processor, secret)
-        server = _Uvicorn(uvicorn_config(router.app, plan.http, timeout_graceful_shutdown=2))
+        server = UvicornWithoutSignals(uvicorn_config(router.app, plan.http, timeout_graceful_shutdown=2))
         serving = asyncio.ensure_future(server.serve(copies_for_bursts(listener)))
         try:
             await router.tasks.run_until(
                 asyncio.shield(serving),  # it is asked to exit instead, so that it sends the last answers
                 shutdown.stop.wait(),
-                _drain_when_asked(router, plan, shutdown),
+                drain_when_asked(router, plan, shutdown),
                 _open_when_started(router, plan, listener.getsockname()[1], start_timeout_seconds),
                 *(router.supervisor.keep_launched(each, router.starts[each.settings.name]) for each in plan.launched),
             )
@@ -54,7 +54,7 @@ def run_cluster(
         runner.run(serve())
 
 
-class _Uvicorn(uvicorn.Server):
+class UvicornWithoutSignals(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the launcher handles them
@@ -76,7 +76,7 @@ async def _open_when_started(router: RouterProcess, plan: ClusterPlan, port: int
     await asyncio.Future()
 
 
-async def _drain_when_asked(router: RouterProcess, plan: ClusterPlan, shutdown: Shutdown) -> None:
+async def drain_when_asked(router: RouterProcess, plan: ClusterPlan, shutdown: Shutdown) -> None:
     await shutdown.drain.wait()
     was_open, lifecycle = router.http.is_open, router.connections.lifecycle
     router.close(fails_requests=False)

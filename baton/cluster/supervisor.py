@@ -60,6 +60,7 @@ class Supervisor:
             except ChildDied as death:
                 if not started.done():
                     raise SetupError(f"{name} {death} while starting") from None
+                self.problems[name] = SetupError(f"{name} {death}")
                 if not death.was_clean:
                     await backoff.wait(f"{name} {death}")
                 elif self._is_draining:
@@ -69,6 +70,7 @@ class Supervisor:
             except SetupError as error:
                 if not started.done():
                     raise
+                self.problems[name] = error
                 await backoff.wait(str(error))
 
     async def keep_joined(self, worker: JoinedWorker, started: asyncio.Future[StartedWorker] | None) -> None:

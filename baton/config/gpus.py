@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.config.schema import WorkerConfig
@@ -54,7 +55,9 @@ def probe_gpus() -> list[Gpu]:
     return [Gpu(index, **fields) for index, fields in enumerate(json.loads(printed.splitlines()[-1]))]
 
 
-def assign_gpus(workers: list[WorkerConfig]) -> tuple[list[Cards], list[str]]:
+def assign_gpus(
+    workers: list[WorkerConfig], find: Callable[[], list[Gpu]] | None = None
+) -> tuple[list[Cards], list[str]]:
     """Returns each worker's GPUs, and notes. A rank takes the least shared GPU that it may use, then the emptiest."""
     given: list[Cards] = [[None] * worker.parallel.ranks for worker in workers]
     if all(worker.device == "cpu" for worker in workers):
@@ -63,7 +66,7 @@ def assign_gpus(workers: list[WorkerConfig]) -> tuple[list[Cards], list[str]]:
     if os.environ.get("TRITON_INTERPRET") == "1":  # it stands in only where a GPU was asked for
         found = [Gpu(0, "Triton's interpreter", this_host().free_bytes // 2)] if needs_gpu else []
     else:
-        found = find_gpus()
+        found = (find or find_gpus)()
     usable = [gpu for gpu in found if not gpu.problem]
     notes = [f"GPU {gpu.index} is not used: {gpu.problem}" for gpu in found if gpu.problem]
     if needs_gpu and not usable:

@@ -54,6 +54,8 @@ def _hint(key: str, section: type[Section], whole_file: type[Section], elsewhere
         return f"; it belongs under {' or '.join(GROUPS)}{elsewhere}"
     if homes := [name for name, other in sections.items() if key in other.model_fields]:
         return f"; it belongs under {' or '.join(homes)}"
+    if key == "models":
+        return "; only `baton disaggregated` and `baton check` take a list of models, at the top level of their file"
     if key == "host":
         return "; did you mean 'hostname'?"
     old_names = {*FLATTENED, *(old.rpartition(".")[2] for old in RENAMED)} - {key}

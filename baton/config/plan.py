@@ -4,13 +4,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from urllib.parse import quote
 
 from baton.config.checks import check_autoscaling, check_launcher_keys
 from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
 from baton.config.http_settings import HttpSettings, http_settings
 from baton.config.schema import EXPERT_KEYS, STATE_KEYS, Address, ClusterConfig, KVCacheConfig, WorkerConfig
-from baton.config.shares import batch_limits, share_cores, share_memory
+from baton.config.shares import Allotment, batch_limits, share_cores, share_memory
 from baton.config.tiers import notes_on_tiers, plan_tiers
 from baton.errors import SetupError
 from baton.frontend.input_processor import InputProcessor, InputSettings
@@ -95,6 +96,10 @@ def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False
         no_effect,
         joinable,
     )
+    return plan, open_input_processor(plan)
+
+
+def open_input_processor(plan: ClusterPlan) -> InputProcessor:
     input_processor = InputProcessor(plan.files, plan.model)
     for name, table in input_processor.adapters.items():
         for worker in plan.launched:
@@ -103,7 +108,7 @@ def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False
                     f"prompt adapter {name!r} has {table.rows} rows, and a request may have {most} "
                     "(max_prompt_embedding_table_size divided by max_batch_size)"
                 )
-    return plan, input_processor
+    return input_processor
 
 
 def make_plan(
@@ -113,6 +118,7 @@ def make_plan(
     no_effect: set[str],
     joinable: bool = False,
     only: str | None = None,
+    allotment: Allotment | None = None,
 ) -> ClusterPlan:
     """Plans a cluster. `joinable` lets other routers use its workers; `only` names the one worker to run here."""
     assert config.model
@@ -154,20 +160,23 @@ def make_plan(
     if config.launcher == "ray":  # each worker keeps to the CPUs that it reserves
         host = replace(host, shares_cores=False)
     on_cpu = {"device": "cpu"} if is_outline else {}
-    gpus, gpu_notes = assign_gpus([worker.model_copy(update=on_cpu) for *_, worker in wanted])
+    if allotment:
+        gpus, gpu_notes = allotment.gpus, allotment.gpu_notes
+    else:
+        gpus, gpu_notes = assign_gpus([worker.model_copy(update=on_cpu) for *_, worker in wanted])
     workers = [
         _with_batch_limits(w, model, is_mixed, adapter_rows, own[0]) for (*_, w), own in zip(wanted, gpus, strict=True)
     ]
     on_gpu, roles = [any(own) for own in gpus], [role for role, *_ in wanted]
-    cores = share_cores(workers, on_gpu, roles, host)
+    cores = allotment.cores if allotment else share_cores(workers, on_gpu, roles, host)
     drafters = plan_drafters(workers, model, folder, tokenizer)
     nodes = len({each.numa_node for each in cores})
     copies = min(on_gpu.count(False), nodes if host.shares_weights else len(workers))  # of the weights, in host memory
     spare_bytes = host.free_bytes - copies * model.weight_bytes(agreed.dtype, agreed.quantization)
-    tiers = plan_tiers(workers, agreed.layout, spare_bytes)
+    tiers = allotment.tiers if allotment else plan_tiers(workers, agreed.layout, spare_bytes)
     host = replace(host, free_bytes=host.free_bytes - sum(each.host_bytes for each in tiers))
     blocks = share_memory(
-        workers, gpus, drafters, model, (agreed.dtype, agreed.quantization), agreed.layout, host, nodes
+        workers, gpus, drafters, model, (agreed.dtype, agreed.quantization), agreed.layout, host, nodes, allotment
     )
     no_effect = no_effect if any(map(any, gpus)) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
     if not model.experts:
@@ -192,7 +201,8 @@ def make_plan(
             worker, config, model, files, agreed, cores[place].threads, blocks[place], gpus[place], drafters[place]
         )
         engine = replace(engine, tiers=tiers[place])
-        if debug := worker.debug_config.settings(name, model):  # a graph's replay cannot be looked into
+        dumps = f"{quote(allotment.model_name, safe='')}/{name}" if allotment else name
+        if debug := worker.debug_config.settings(dumps, model):  # a graph's replay cannot be looked into
             engine = replace(engine, debug=debug, device=replace(engine.device, graph_sizes=()))
         settings = WorkerSettings(
             name=name,
@@ -207,6 +217,7 @@ def make_plan(
             paces_on_request=is_mixed and bool(written.max_num_tokens),
             numa_node=cores[place].numa_node,
             network=config.network(shares_workers),
+            model_name=allotment.model_name if allotment else "",
         )
         launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
         if index == 0:

@@ -13,7 +13,7 @@ from baton.models.config import ModelConfig
 from baton.models.parts import divide
 from baton.models.shard import ModelShard
 from baton.router.settings import Role
-from baton.runner.settings import SCORED_ROWS
+from baton.runner.settings import SCORED_ROWS, TierSettings
 
 Formats = tuple[str, str]  # the weights' dtype and quantization
 _LIBRARY_BYTES = 500 << 20  # what a process that has imported torch holds
@@ -36,6 +36,27 @@ class Cores:
     threads: int  # of each rank
     is_flexible: bool = False  # the host's other workers may take some
     numa_node: int | None = None
+
+
+@dataclass(frozen=True)
+class MemoryNeed:
+    """What a model's ranks on one device need before any KV."""
+
+    ranks: int
+    weight_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """A model's part of a machine that has other models too. Each list has an item for each launched worker."""
+
+    model_name: str
+    gpus: list[Cards]
+    gpu_notes: list[str]
+    cores: list[Cores]
+    tiers: list[TierSettings]
+    spare_bytes: dict[Gpu | None, int]  # for the KV of each rank on a device
 
 
 def gibibytes(size: int) -> str:
@@ -92,8 +113,37 @@ def share_memory(
     layout: KVLayout,
     host: Host,
     nodes: int = 1,
+    allotment: Allotment | None = None,
 ) -> list[int]:
     """The most KV blocks that each worker can have: as many as its tightest rank. Each of `nodes` has the weights."""
+    if allotment:
+        spare_bytes = allotment.spare_bytes
+    else:
+        needs = memory_needs(workers, gpus, drafters, model, formats, host, nodes)
+        spare_bytes = {gpu: _spare_bytes_each(need, host, gpu) for gpu, need in needs.items()}
+    instances = _instances(workers, gpus, drafters, model)
+    return [min(_most_blocks(rank, spare_bytes[rank.gpu], layout) for rank in instance) for instance in instances]
+
+
+def memory_needs(
+    workers: list[WorkerConfig],
+    gpus: list[Cards],
+    drafters: list[PlannedDrafter | None],
+    model: ModelConfig,
+    formats: Formats,
+    host: Host,
+    nodes: int,
+) -> dict[Gpu | None, MemoryNeed]:
+    ranks = [rank for instance in _instances(workers, gpus, drafters, model) for rank in instance]
+    return {
+        gpu: _need([rank for rank in ranks if rank.gpu == gpu], model, formats, host, gpu, nodes)
+        for gpu in dict.fromkeys(rank.gpu for rank in ranks)
+    }
+
+
+def _instances(
+    workers: list[WorkerConfig], gpus: list[Cards], drafters: list[PlannedDrafter | None], model: ModelConfig
+) -> list[list[_Rank]]:
     instances = []
     for worker, cards, drafter in zip(workers, gpus, drafters, strict=True):
         parts = divide(model, *astuple(worker.parallel_for(model)))
@@ -101,12 +151,7 @@ def share_memory(
         instances.append(
             [_Rank(worker, part, cards[at], drafter if at == leader else None) for at, part in enumerate(parts)]
         )
-    ranks = [rank for instance in instances for rank in instance]
-    spare_bytes = {
-        gpu: _spare_bytes_each([rank for rank in ranks if rank.gpu == gpu], model, formats, host, gpu, nodes)
-        for gpu in dict.fromkeys(rank.gpu for rank in ranks)
-    }
-    return [min(_most_blocks(rank, spare_bytes[rank.gpu], layout) for rank in instance) for instance in instances]
+    return instances
 
 
 def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
@@ -125,10 +170,10 @@ def _most_blocks(rank: _Rank, spare_bytes: int, layout: KVLayout) -> int:
     return pool_bytes // block_bytes
 
 
-def _spare_bytes_each(
+def _need(
     ranks: list[_Rank], model: ModelConfig, formats: Formats, host: Host, gpu: Gpu | None, nodes: int
-) -> int:
-    """Returns the bytes of host or GPU memory left for each rank's KV, after weights, activations and libraries."""
+) -> MemoryNeed:
+    """Adds up the host or GPU memory of the ranks' weights, activations and libraries."""
     row = 4 * (3 * model.hidden_size + 3 * (model.heads + model.kv_heads) * model.head_dim + model.intermediate_size)
     latent = max((spec.head_dim for spec in model.cache_specs if isinstance(spec, LatentSpec)), default=0)
     row += 4 * 3 * model.heads * latent
@@ -145,11 +190,16 @@ def _spare_bytes_each(
     are_shared = host.shares_weights and not gpu and all(rank.worker.kernels != "reference" for rank in ranks)
     weights = sum(model.weight_bytes(*formats, part) for part in ([*set(parts)] * nodes if are_shared else parts))
     weights += sum(rank.drafter.weight_bytes(*formats) for rank in ranks if rank.drafter)
-    needed, free_bytes = weights + activations + others, (gpu or host).free_bytes
+    return MemoryNeed(len(ranks), weights, weights + activations + others)
+
+
+def _spare_bytes_each(need: MemoryNeed, host: Host, gpu: Gpu | None) -> int:
+    """Returns the bytes of host or GPU memory left for each rank's KV."""
+    needed, free_bytes = need.total_bytes, (gpu or host).free_bytes
     if needed > free_bytes:
         where = f" on GPU {gpu.index} ({gpu.name})" if gpu else ""
         raise SetupError(
-            f"too little memory{where}: {len(ranks)} worker process(es) with {gibibytes(weights)} of weights in all "
-            f"need {gibibytes(needed)} before any KV, and {gibibytes(free_bytes)} is available"
+            f"too little memory{where}: {need.ranks} worker process(es) with {gibibytes(need.weight_bytes)} of weights "
+            f"in all need {gibibytes(needed)} before any KV, and {gibibytes(free_bytes)} is available"
         )
-    return (free_bytes - needed) // len(ranks)
+    return (free_bytes - needed) // need.ranks

@@ -87,7 +87,7 @@ async def connect(url: str, api_key: str | None, model: str | None, timeout_seco
         cards = await _model_cards(Client(session, root, _MODEL_LIST_SECONDS), is_optional=bool(model))
         is_baton = any(card.owned_by == "baton" for card in cards)
         if model and is_baton and model not in [card.id for card in cards]:
-            raise SetupError(f"{url} serves {cards[0].id!r}, not {model!r}")
+            raise SetupError(f"{url} serves {', '.join(repr(card.id) for card in cards)}, not {model!r}")
         yield Client(session, root, timeout_seconds, model or cards[0].id, is_baton)
 
 

@@ -162,3 +162,20 @@ class MetricsSnapshot(Collector):
             else:
                 family.add_metric([self._model_name, *own], value)
         return family
+
+
+class MergedMetrics(Collector):
+    """Several models' snapshots. A scrape may declare each metric only once, so their series are put together."""
+
+    def __init__(self, snapshots: list[MetricsSnapshot], is_ready: dict[str, bool]) -> None:
+        self._snapshots, self._is_ready = snapshots, is_ready
+
+    def collect(self) -> Iterator[Metric]:
+        ready = Gauge("baton_model_ready", "1 while the model takes requests.", labels=["model_name"])
+        for name, is_ready in self._is_ready.items():
+            ready.add_metric([name], is_ready)
+        families: dict[str, Metric] = {ready.name: ready}
+        for family in itertools.chain.from_iterable(each.collect() for each in self._snapshots):
+            merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            merged.samples += family.samples
+        yield from families.values()

@@ -1,5 +1,6 @@
 """Writes a line of JSON for each accepted request. The body holds what the router chose, so it can be replayed."""
 
+import functools
 import json
 import logging
 import os
@@ -7,6 +8,7 @@ import queue
 import re
 import threading
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from baton.errors import SetupError
@@ -31,6 +33,19 @@ def compact_json(value: Any) -> str:
         return _TEXT_OR_INFINITY.sub(lambda found: found[1] or "1e999", json.dumps(value, separators=(",", ":")))
 
 
+@dataclass
+class _FileEnd:
+    """What one process's logs of a file share: a pipe or a full disk may take a line in parts."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    is_mid_line: bool = False  # the disk took only a part of the last line
+
+
+@functools.cache
+def _end_of(real_path: str) -> _FileEnd:
+    return _FileEnd()
+
+
 class RequestLog:
     """Appends lines on a thread, so a slow disk stalls no stream. Routers may share the file, and it may be moved."""
 
@@ -43,7 +58,7 @@ class RequestLog:
         self._lines: queue.SimpleQueue[tuple[Fields, bytes, Fields] | None] = queue.SimpleQueue()
         # Each count has one thread that writes it.
         self._added_bytes = self._done_bytes = self._skipped = self._failed = 0
-        self._is_mid_line = False  # the disk took only a part of the last line
+        self._end = _end_of(os.path.realpath(path))
         self._thread = threading.Thread(target=self._write_all, name="request log", daemon=True)
         self._thread.start()
 
@@ -75,7 +90,8 @@ class RequestLog:
         while line := self._lines.get():
             head, body, late_fields = line
             try:
-                self._write(head, body, late_fields)
+                with self._end.lock:
+                    self._write(head, body, late_fields)
                 is_failing = False
             except OSError as error:
                 if not is_failing:
@@ -87,11 +103,11 @@ class RequestLog:
         # Joined as text: parsing a large body again would hold the GIL.
         start = compact_json(head)[:-1] + ',"body":'
         tail = "," + compact_json(late_fields)[1:] if late_fields else "}"
-        parts = b"\n" if self._is_mid_line else b"", start.encode(), memoryview(body)[:-1], tail.encode(), b"}\n"
+        parts = b"\n" if self._end.is_mid_line else b"", start.encode(), memoryview(body)[:-1], tail.encode(), b"}\n"
         data, file = b"".join(parts), _open(self._path)
         try:
             while data:
                 written = os.write(file, data)
-                self._is_mid_line, data = not data.endswith(b"\n", 0, written), data[written:]
+                self._end.is_mid_line, data = not data.endswith(b"\n", 0, written), data[written:]
         finally:
             os.close(file)

@@ -28,7 +28,8 @@ def main() -> None:
         gc.freeze()
         gc.enable()
         settings = msgspec.convert(setup["settings"], WorkerSettings)
-        logging.basicConfig(format=f"{settings.name}: %(message)s", stream=sys.stderr)
+        label = f"{settings.model_name}: {settings.name}" if settings.model_name else settings.name
+        logging.basicConfig(format=f"{label.replace('%', '%%')}: %(message)s", stream=sys.stderr)
         settings.network.enter()
         server = WorkerServer(settings, setup["secret"])
     except (SetupError, OSError, MemoryError) as error:

@@ -18,3 +18,4 @@ class WorkerSettings:
     paces_on_request: bool = False  # chunks are sized by time only if the router has `slo.itl_ms`
     numa_node: int | None = None  # whose cores it keeps to
     network: NetworkSettings = field(default_factory=NetworkSettings)
+    model_name: str = ""  # for its log lines, where the router has several models

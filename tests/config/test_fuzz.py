@@ -15,6 +15,7 @@ from baton.config.trtllm_keys import FLATTENED, RENAMED
 from baton.errors import SetupError
 from tests.support.mutations import ODD, damage, fuzz, mutate
 
+CONFIGS = Path(__file__).parents[2] / "configs"
 RARE = """
 advertised_address: localhost
 worker_ports: 20000-20099
@@ -52,7 +53,7 @@ def test_cluster_files(tiny, registered, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, target in {"tiny": tiny, "adapter": registered["prompt_adapters"]["pirate"]}.items():
         Path(name).symlink_to(target)
-    examples = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+    examples = [path for path in sorted(CONFIGS.glob("*.yaml")) if path.stem != "models"]
     named = {"tokenizer": "tiny", "prompt_adapters": {"pirate": "adapter"}, "ssl_certfile": None}
     named |= {"speculative_config": {"decoding_type": "DraftTarget", "speculative_model": "tiny", "max_draft_len": 2}}
     corpus = [*(yaml.safe_load(path.read_text()) for path in examples), yaml.safe_load(RARE), named]

@@ -26,7 +26,7 @@ from tests.support.tiny_model import CONFIG, write_tiny_model
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.name)
+@pytest.mark.parametrize("config", [path for path in CONFIGS if path.stem != "models"], ids=lambda path: path.name)
 def test_check_prints_the_plan_of_every_example(config, tiny):
     done = run_here("check", "-c", config, "--model", tiny)
     assert done.returncode == 0 and str(tiny) in done.stdout and "http://localhost:8000" in done.stdout

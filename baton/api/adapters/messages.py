@@ -43,6 +43,8 @@ class AnthropicAdapter(Adapter):
 
 @serves("/v1/messages/count_tokens")
 class CountTokensAdapter(AnthropicAdapter, LocalAdapter):
+    product = "text"  # among several models, only those that chat can count a chat's tokens
+
     @staticmethod
     def answer(limits: WorkerLimits | None, input_processor: InputProcessor, raw: bytes) -> bytes:
         body = parse_body(MessagesBody, raw)

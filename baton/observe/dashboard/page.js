@@ -6,6 +6,8 @@ const byId = (id) => document.getElementById(id);
 let key = sessionStorage.getItem("baton-key") || "";
 let earlier = { at: 0, workers: new Map() };
 let trying = null;
+const hasSeveralModels = "severalModels" in document.body.dataset;
+let model = hasSeveralModels ? new URLSearchParams(location.search).get("model") : null;
 
 class NeedsKey extends Error {}
 
@@ -30,9 +32,13 @@ function duration(seconds) {
 const percent = (part, whole) => `${Math.round((100 * part) / Math.max(1, whole))}%`;
 
 // Paths are relative, so the page also works behind a proxy's prefix.
-async function call(path, options = { signal: AbortSignal.timeout(PATIENCE_MS) }) {
+function ask(path, options = { signal: AbortSignal.timeout(PATIENCE_MS) }) {
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
+  return fetch(path, { ...options, headers });
+}
+
+async function call(path, options) {
+  const response = await ask(path, options);
   if (response.status === 401) throw new NeedsKey("The API key is missing or wrong.");
   if (!response.ok) {
     const answer = await response.json().catch(() => null);
@@ -41,7 +47,21 @@ async function call(path, options = { signal: AbortSignal.timeout(PATIENCE_MS) }
   return response;
 }
 
-const read = async (path) => (await call(path)).json();
+const ofModel = (path) => (model ? `${path}${path.includes("?") ? "&" : "?"}model=${encodeURIComponent(model)}` : path);
+const read = async (path) => (await call(ofModel(path))).json();
+
+// Offers the choice of models, and returns the health of the chosen one. Only the key's holder is told their names.
+async function showModels() {
+  const { models } = await (await ask("health")).json();
+  if (!models) throw new NeedsKey();
+  const names = Object.keys(models), choice = byId("models");
+  if (!names.includes(model)) model = names.find((name) => models[name].status === "ready") ?? names[0];
+  if (choice.hidden) choice.replaceChildren(...names.map((name) => new Option(name, name, false, name === model)));
+  choice.hidden = false;
+  return models[model];
+}
+
+byId("models").addEventListener("change", ({ target }) => (location.search = new URLSearchParams({ model: target.value })));
 
 function meter(label, part, whole) {
   const filled = element("div", "");
@@ -151,10 +171,14 @@ function askForKey(problem) {
 
 async function poll() {
   try {
-    if (!document.hidden) {
+    const health = hasSeveralModels && !document.hidden && (await showModels());
+    if (health?.status === "failed") {
+      showStatus(`Failed: ${health.cause}`, true);
+      byId("main").hidden = true;
+    } else if (!document.hidden) {
       const [info, live, ended] = await Promise.all(
         ["cluster_info", `request_stats?limit=${BARS / 2}`, `perf_metrics?limit=${PLOTTED}`].map(read));
-      byId("model").textContent ||= (await read("v1/models")).data[0].id;
+      if (!hasSeveralModels) byId("model").textContent ||= (await read("v1/models")).data[0].id;
       showCluster(info);
       plot("ttft", ended, "time_to_first_token");
       plot("itl", ended, "time_per_output_token");
@@ -183,6 +207,7 @@ byId("key-form").addEventListener("submit", (event) => {
 function requestBody() {
   const prompt = byId("prompt").value, schema = byId("schema").value.trim();
   const body = JSON.stringify({
+    ...(model && { model }),
     ...(byId("is-chat").checked ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
     max_tokens: byId("max-tokens").valueAsNumber,
     temperature: byId("temperature").valueAsNumber,
