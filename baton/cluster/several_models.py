@@ -56,7 +56,7 @@ def run_models(
         runs = [_ModelRun(model, store, shutdown, start_timeout_seconds) for model in models]
         front = Front([run.served for run in runs], store, http.api_key, http.admin_key, http.cors_origins)
         server = UvicornWithoutSignals(uvicorn_config(front, http, timeout_graceful_shutdown=2))
-        announcing = _announce_when_settled(runs, listener.getsockname()[1])
+        announcing = _announce_when_settled(runs, shutdown, listener.getsockname()[1])
         serving = asyncio.ensure_future(server.serve(copies_for_bursts(listener)))
         running = [asyncio.ensure_future(run.run()) for run in runs]
         tasks = BackgroundTasks()
@@ -177,12 +177,13 @@ def _worker_problem(router: RouterProcess) -> str | None:
     return "no worker takes requests" + (f" ({'; '.join(problems[:4])})" if problems else "")
 
 
-async def _announce_when_settled(runs: list[_ModelRun], port: int) -> None:
+async def _announce_when_settled(runs: list[_ModelRun], shutdown: Shutdown, port: int) -> None:
     """Prints the line that scripts wait for, once no model is still starting. It never returns."""
     print("Starting; the first start on a machine also compiles the kernels.", flush=True)
     for run in runs:
         await run.is_settled.wait()
-    if plans := [run.plan for run in runs if run.plan and run.served.has_opened and not run.served.failure]:
+    plans = [run.plan for run in runs if run.plan and run.served.has_opened and not run.served.failure]
+    if plans and not shutdown.has_begun:
         states = [(run.served.name, printable(": ".join(filter(None, run.served.health())))) for run in runs]
         print(f"The models:\n{describe_ready(plans[0], port, states)}", flush=True)
     await asyncio.Future()

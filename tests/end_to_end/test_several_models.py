@@ -190,7 +190,7 @@ def test_a_hung_start_a_crash_loop_and_a_bug_leave_another_model_to_serve_and_dr
         assert server.http("/health")[0] == server.http("/v1/completions", body)[0] == 503
         gate.unlink()
         assert json.loads(list(events)[-1])["choices"][0]["finish_reason"] == "length"
-        assert server.process.wait(PATIENCE_SECONDS) == 0
+        assert server.process.wait(PATIENCE_SECONDS) == 0 and "Ready at" not in server.output
         wait_until(lambda: all(map(is_gone, children)), "no process is left")
 
 
