@@ -16,6 +16,12 @@ def expand_home(name: str | Path) -> Path:
     return Path(os.path.expanduser(name))
 
 
+def absolute_if_local(source: str) -> str:
+    """Makes a path mean the same in a process with another working directory. A hub id stays as it is."""
+    path = expand_home(source)
+    return str(path.absolute()) if os.path.exists(path) else source
+
+
 def cache_folder() -> Path:
     """The folder for compiled kernels, evaluation data and files learned from a worker. It may not exist yet."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -30,7 +30,6 @@ from baton.router.state import WorkerState
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read
 from baton.worker.core import WorkerCore, welcome_of
-from baton.worker.weights_keeper import ModelLoader
 
 
 class Clock:
@@ -70,12 +69,13 @@ class SimulatedCluster(ABC):
         self.send(sender, receiver, self.workers_by_id[receiver].receive, sender, message, reply)
 
 
-class SimulatedWorker(ModelLoader, ABC):
-    """A worker's real core and loop. It stands in for its own transceiver, copier and model loader."""
+class SimulatedWorker(ABC):
+    """A worker's real core and loop. It stands in for its own model, transceiver and copier."""
 
     name, description = "simulated", b""  # of the transceiver
     timeout_in_leases = 1  # how long a handoff waits for its source
     model_id = ""  # of the weights that it starts with
+    loader: Any = None  # a `ModelLoader`, if the simulation has swaps or adapters
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class SimulatedWorker(ModelLoader, ABC):
 
         phases = ContextPhase(engine, lease_seconds), GenerationPhase(engine, self, send, timeout)
         welcome = replace(welcome_of(engine, settings), model_id=self.model_id)
-        self.core = WorkerCore(engine, *phases, PrefixPulls(engine.layout, self, send), welcome, self)
+        self.core = WorkerCore(engine, *phases, PrefixPulls(engine.layout, self, send), welcome, self.loader)
         self._loop = EngineLoop(self.core, self._queue_steps, partial(getattr, self.clock, "now"))
         cluster.workers_by_id[worker_id] = self
 
@@ -117,13 +117,13 @@ class SimulatedWorker(ModelLoader, ABC):
     def start_copy(self, copy: Copy, on_end: Callable[[CopyFaults], None]) -> None:
         """Schedules `on_end`, within an event of this worker's."""
 
-    def abandon_copy(self, copy: Copy) -> None:  # noqa: B027
+    def abandon_copy(self, copy: Copy) -> None:
         """Lets the copy run to its end."""
 
     def compile_grammar(self, spec: GrammarSpec) -> Future[Grammar]:
         raise AssertionError("this simulation has no grammars")
 
-    def abandon(self, read: Read) -> None:  # noqa: B027
+    def abandon(self, read: Read) -> None:
         """Does nothing: like NIXL, a simulated transceiver cannot stop a read."""
 
     def handle(self, event: Callable[..., None], *args: Any) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -18,6 +19,7 @@ from baton.frontend.strict import StrictObject
 from baton.models.config import Product
 from baton.observe.request_log import compact_json
 from baton.router.generation import Arrived
+from baton.router.serving import Binding
 
 MAX_ENCODER_INPUTS = 2048
 
@@ -47,8 +49,10 @@ class LocalAdapter(Adapter, ABC):
 
     @staticmethod
     @abstractmethod
-    def answer(limits: WorkerLimits | None, input_processor: InputProcessor, raw: bytes) -> bytes:
-        """Returns the answer's JSON. `limits` is None while the cluster is not ready."""
+    def answer(
+        limits: WorkerLimits | None, loras: Collection[str], input_processor: InputProcessor, raw: bytes
+    ) -> bytes:
+        """Returns the answer's JSON. `limits` is None until the cluster is ready. `loras` are adapters' names."""
 
 
 class ModelBody(StrictObject):
@@ -70,9 +74,9 @@ class ModelAdapter(Adapter, ABC):
     product: ClassVar[Product]
     streams = False  # whether to answer with `write_events` and `write_end`, in place of `write_whole`
     logged_body: bytes | None = None
+    lora_id = ""  # of the LoRA adapter that the body's `model` names
 
     def __init__(self, body: Any, input_processor: InputProcessor, limits: WorkerLimits, numerics_id: str) -> None:
-        input_processor.check_model(body.model)
         self.output_processors = self.begin(body, input_processor, limits)
         self.request_timeout: float | None = body.request_timeout
         self.user = short_digest(body.user, body.safety_identifier)
@@ -83,11 +87,14 @@ class ModelAdapter(Adapter, ABC):
 
     @classmethod
     def prepare(
-        cls, limits: WorkerLimits, numerics_id: str, is_logged: bool, input_processor: InputProcessor, raw: bytes
+        cls, limits: WorkerLimits, binding: Binding, is_logged: bool, input_processor: InputProcessor, raw: bytes
     ) -> Self:
         """Does all the work that comes before the workers': parsing, templates and tokenizing."""
         body = parse_body(cls.body_type, raw)
-        adapter = cls(body, input_processor, limits, numerics_id)
+        input_processor.check_model(body.model, binding.adapters)
+        lora_id = binding.adapters.get(body.model or "", "")
+        adapter = cls(body, input_processor, limits, binding.fingerprint(lora_id))
+        adapter.lora_id = lora_id
         if is_logged:
             adapter.pin_choices(sent := json.loads(raw), body)
             adapter.logged_body = compact_json(sent).encode()

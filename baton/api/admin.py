@@ -1,6 +1,6 @@
 """The operator's routes, which join, drain and reassign workers, and empty their caches. They have their own key."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BeforeValidator, Field
@@ -18,7 +18,7 @@ from baton.frontend.strict import StrictObject
 from baton.router.scaling.members import Change
 from baton.router.settings import ROLE_NAMES
 
-_MAX_BODY_BYTES = 1 << 16
+MAX_BODY_BYTES = 1 << 16
 RoleName = Annotated[
     Literal["context", "generation", "both"],
     BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name),
@@ -43,10 +43,15 @@ class _AddBody(_RoleBody):
 
 
 class Admin:
-    """Wraps the app and answers the paths under /admin itself, so that the clients' key opens none of them."""
+    """Wraps the app and answers /admin and `more_routes` itself, so that the clients' key opens none of them."""
 
     def __init__(
-        self, app: ASGIApp, workers: Workers, reset_caches: Callable[[], Awaitable[list[str]]], key: str | None
+        self,
+        app: ASGIApp,
+        workers: Workers,
+        reset_caches: Callable[[], Awaitable[list[str]]],
+        key: str | None,
+        more_routes: Sequence[Route] = (),
     ) -> None:
         self._app, self._workers, self._reset_caches, self._bodies = app, workers, reset_caches, BodyReader()
         routes = [
@@ -54,18 +59,20 @@ class Admin:
             Route("/admin/workers/{name}", self._change, methods=["DELETE"]),
             Route("/admin/workers/{name}/{kind}", self._change, methods=["POST"]),
             Route("/admin/cache/reset", self._reset, methods=["POST"]),
+            *more_routes,
         ]
+        self._paths = {route.path for route in more_routes}
         handlers = dict.fromkeys((RequestError, HTTPException, 500), error_response)
         own = Starlette(routes=routes, exception_handlers=handlers)
         self._own: ASGIApp = RequireApiKey(own, key, (), "admin key") if key else _refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_own = scope["type"] == "http" and scope["path"].startswith("/admin/")
+        is_own = scope["type"] == "http" and (scope["path"].startswith("/admin/") or scope["path"] in self._paths)
         await (self._own if is_own else self._app)(scope, receive, send)
 
     async def _list_or_add(self, http: HttpRequest) -> Response:
         if http.method == "POST":
-            body = parse_body(_AddBody, await self._bodies.read(http, _MAX_BODY_BYTES))
+            body = parse_body(_AddBody, await self._bodies.read(http, MAX_BODY_BYTES))
             if body.url is None:
                 await self._workers.change(Change("start", roles=ROLE_NAMES[body.role]))
             else:
@@ -78,7 +85,7 @@ class Admin:
     async def _change(self, http: HttpRequest) -> Response:
         name, kind = http.path_params["name"], http.path_params.get("kind")
         if kind == "role":
-            body = parse_body(_RoleBody, await self._bodies.read(http, _MAX_BODY_BYTES))
+            body = parse_body(_RoleBody, await self._bodies.read(http, MAX_BODY_BYTES))
             await self._workers.change(Change(kind, name, ROLE_NAMES[body.role]))
         elif kind in (None, "drain", "resume"):
             await self._workers.change(Change(kind or "remove", name))

@@ -36,6 +36,7 @@ from baton.protocol.request import GrammarSpec
 from baton.router.admission import RequestSlot, RequestSlots, check_length, check_wait
 from baton.router.connections import WorkerConnections
 from baton.router.generation import Deadline, generate
+from baton.router.serving import Binding, ServingControl
 from baton.router.settings import Role, RouterSettings
 
 _OPEN_PROMPTS_BEYOND_QUEUE = 2048
@@ -98,6 +99,8 @@ class HttpServer:
         self._large_bodies = large_bodies
         self._bodies = BodyReader()
         self._store = store or MemoryResponseStore(settings.response_store_bytes, settings.response_store_seconds)
+        self.files, self.model_names = input_processor.settings, input_processor.model_names
+        self.serving = ServingControl(connections.lifecycle, input_processor.model)
         self._model_cards = {each: model_card(each) for each in input_processor.model_names}
         self.observer = connections.lifecycle.listener = Observer(settings.observing, name)
         self.observing = ObservingRoutes(connections, self.observer, self.request_slots, name)
@@ -123,7 +126,9 @@ class HttpServer:
 
     def model_cards(self) -> dict[str, Json]:
         """Returns the card of each name that a request's `model` may have now."""
-        return self._model_cards
+        base = self._model_cards[parent := self.model_names[0]]
+        own = {name: {"id": name, "display_name": name, "parent": parent} for name in self.serving.adapters}
+        return self._model_cards | {name: base | card for name, card in own.items()}
 
     @property
     def is_ready(self) -> bool:
@@ -159,7 +164,7 @@ class HttpServer:
         return Response(codec.encode(m.Located(peer.port, peer.is_encrypted, self._input_processor.model_name)))
 
     async def _models(self, http: HttpRequest) -> Response:
-        self._input_processor.check_model(asked := http.path_params.get("name"))
+        self._input_processor.check_model(asked := http.path_params.get("name"), self.serving.adapters)
         cards = self.model_cards()
         return JSONResponse(cards[asked] if asked else {"object": "list", "data": list(cards.values())})
 
@@ -170,7 +175,7 @@ class HttpServer:
     async def _answer_locally(
         self, kind: type[LocalAdapter], raw: bytes, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        preparation = partial(kind.answer, self._limits() if self.is_ready else None)
+        preparation = partial(kind.answer, self._limits() if self.is_ready else None, tuple(self.serving.adapters))
         with RequestSlot(self.request_slots):
             answer = await prepare(preparation, self._input_processor, raw, self._large_bodies)
         await Response(answer, media_type="application/json")(scope, receive, send)
@@ -179,36 +184,72 @@ class HttpServer:
         self._input_processor.require(kind.product)
         if not self.is_ready:
             raise not_ready()
-        lifecycle, began, log = self._connections.lifecycle, time.monotonic(), self.observer.request_log
+        lifecycle, began = self._connections.lifecycle, time.monotonic()
         address = short_digest(scope["client"][0] if scope.get("client") else "")
         # A refusal should not cost even the parsing, but that may show it to be another user's.
         if lifecycle.queued >= self._settings.max_queued_requests and not _USER_KEY.search(raw):
             check_length(lifecycle, self._settings, 1, began, address, short_digest(None, None))
-        preparation = partial(kind.prepare, self._limits(), lifecycle.numerics_id, log is not None)
         with RequestSlot(self.request_slots) as slot:
             raw = await kind.recall(raw, self._store)
-            adapter = await prepare(preparation, self._input_processor, raw, self._large_bodies)
-            output_processors = adapter.output_processors
-            for output_processor in output_processors:
-                output_processor.request = replace(output_processor.request, address=address, user=adapter.user)
-            origin = self.observer.origin(scope, began, adapter.request_id)
-            scope["baton.request_id"] = adapter.request_id  # for `error_response`
-            slot.grow_to(len(output_processors))
-            deadline = Deadline(began, min(self._settings.request_timeout, adapter.request_timeout or float("inf")))
-            slot.evict_after(deadline.seconds_left + _GRACE_SECONDS)
-            await self._settle_grammar(output_processors, deadline)
-            check_length(lifecycle, self._settings, len(output_processors), time.monotonic(), address, adapter.user)
-            check_wait(lifecycle, self._settings, output_processors[0].request, time.monotonic())
-            if log and adapter.logged_body:
-                late = adapter.late_choices()
-                log.add(scope["path"], adapter.request_id, adapter.numerics_id, adapter.logged_body, late)
-            arrivals = generate(lifecycle, output_processors, self._grammars.validate, deadline, origin)
-            async with aclosing(arrivals):
-                if adapter.streams:
-                    await stream(arrivals, adapter, self._store, slot.watching(send))
-                else:
-                    response = await whole_response(arrivals, adapter, self._store)
-                    await response(scope, receive, send)
+            while True:  # a request that meets a pause is prepared again, for the weights and adapters after it
+                with self.serving.bound() as binding:
+                    adapter, deadline = await self._prepare(kind, raw, binding, address, began, slot, scope)
+                    if not self.serving.is_paused:
+                        await self._run(adapter, address, deadline, slot, scope, receive, send)
+                        return
+                await deadline.within(self.serving.wait_until_resumed())
+                if not self.is_ready:
+                    raise not_ready()
+
+    async def _prepare(
+        self,
+        kind: type[ModelAdapter],
+        raw: bytes,
+        binding: Binding,
+        address: str,
+        began: float,
+        slot: RequestSlot,
+        scope: Scope,
+    ) -> tuple[ModelAdapter, Deadline]:
+        preparation = partial(kind.prepare, self._limits(), binding, self.observer.request_log is not None)
+        adapter = await prepare(preparation, self._input_processor, raw, self._large_bodies)
+        chosen = {"address": address, "user": adapter.user, "weights": binding.weights, "adapter": adapter.lora_id}
+        for output_processor in adapter.output_processors:
+            output_processor.request = replace(output_processor.request, **chosen)  # type: ignore[arg-type]
+        scope["baton.request_id"] = adapter.request_id  # for `error_response`
+        slot.grow_to(len(adapter.output_processors))
+        deadline = Deadline(began, min(self._settings.request_timeout, adapter.request_timeout or float("inf")))
+        slot.evict_after(deadline.seconds_left + _GRACE_SECONDS)
+        await self._settle_grammar(adapter.output_processors, deadline)
+        return adapter, deadline
+
+    async def _run(
+        self,
+        adapter: ModelAdapter,
+        address: str,
+        deadline: Deadline,
+        slot: RequestSlot,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        lifecycle, log, output_processors = (
+            self._connections.lifecycle,
+            self.observer.request_log,
+            adapter.output_processors,
+        )
+        check_length(lifecycle, self._settings, len(output_processors), time.monotonic(), address, adapter.user)
+        check_wait(lifecycle, self._settings, output_processors[0].request, time.monotonic())
+        if log and adapter.logged_body:
+            log.add(scope["path"], adapter.request_id, adapter.numerics_id, adapter.logged_body, adapter.late_choices())
+        origin = self.observer.origin(scope, deadline.began, adapter.request_id)
+        arrivals = generate(lifecycle, output_processors, self._grammars.validate, deadline, origin)
+        async with aclosing(arrivals):
+            if adapter.streams:
+                await stream(arrivals, adapter, self._store, slot.watching(send))
+            else:
+                response = await whole_response(arrivals, adapter, self._store)
+                await response(scope, receive, send)
 
     async def _settle_grammar(self, output_processors: list[OutputProcessor], deadline: Deadline) -> None:
         if grammar := output_processors[0].request.grammar:

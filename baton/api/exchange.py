@@ -1,6 +1,8 @@
 """The HTTP side of one request: checking its key, reading its body, writing its answer, and noticing a hang-up."""
 
 import asyncio
+import base64
+import contextlib
 import hashlib
 import hmac
 import math
@@ -146,7 +148,10 @@ class RequireApiKey:
 def has_key(scope: Scope, key: str) -> bool:
     headers = dict(scope["headers"])
     scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-    given = bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+    given = [bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+    if scheme.lower() == b"basic":  # a client that takes only a URL, as TRL's does, can have the key as its password
+        with contextlib.suppress(ValueError):
+            given.append(base64.b64decode(bearer).partition(b":")[2])
     # Digests hide the key's length.
     own, *digests = (hashlib.sha256(each.strip()).digest() for each in (key.encode(), *given))
     return any(hmac.compare_digest(own, digest) for digest in digests)

@@ -85,12 +85,12 @@ def begin_chat(
     return input_processor.begin(prompt, body, limits, default_max_tokens=None, tools=tools, **arguments)
 
 
-def logprob_entries(tokenizer: Tokenizer, tokens: list[Token]) -> list[Json]:
+def logprob_entries(tokenizer: Tokenizer, tokens: list[Token], as_ids: bool = False) -> list[Json]:
     """Returns the tokens' log-probabilities as OpenAI's chats and responses list them."""
 
     def entry(token_id: int, logprob: float | None) -> Json:
         spelling = list(tokenizer.spelling(token_id))
-        return {"token": token_name(tokenizer, token_id), "logprob": finite(logprob), "bytes": spelling}
+        return {"token": token_name(tokenizer, token_id, as_ids), "logprob": finite(logprob), "bytes": spelling}
 
     return [
         {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top_logprobs]}
@@ -98,8 +98,10 @@ def logprob_entries(tokenizer: Tokenizer, tokens: list[Token]) -> list[Json]:
     ]
 
 
-def token_name(tokenizer: Tokenizer, token_id: int) -> str:
+def token_name(tokenizer: Tokenizer, token_id: int, as_id: bool = False) -> str:
     """Returns a token's text. A part of a character is spelled as bytes, so that no two tokens share a name."""
+    if as_id:
+        return f"token_id:{token_id}"
     spelling = tokenizer.spelling(token_id)
     try:
         return spelling.decode()

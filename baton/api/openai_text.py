@@ -24,20 +24,21 @@ class StreamOptions(OpenObject):
 
 class TextBody(GeneratingBody):
     stream_options: StreamOptions = StreamOptions()
+    return_tokens_as_token_ids: bool = False  # in log-probabilities
 
 
 class TextAdapter(GeneratingAdapter):
     whole_object: str  # the `object` of an answer
     chunk_object: str
     writes_prompts = False  # whether a choice opens with its prompt's text or scores, which takes long to write
-    has_top_prompt_logprobs = False  # whether a whole answer has them beside its choices too, as vLLM's chats do
+    has_prompt_at_top = False  # whether the prompt's ids and scores stand beside the choices, as in vLLM's chats
 
     def __init__(self, body: TextBody, input_processor: InputProcessor, limits: WorkerLimits, numerics_id: str) -> None:
         super().__init__(body, input_processor, limits, numerics_id)
         self._stream_options, self._n, self._prompt_logprobs = body.stream_options, body.n, body.prompt_logprobs
         self.writes_prompts |= body.prompt_logprobs is not None or body.return_routed_experts
         check_repeated_experts(self.output_processors)
-        self._generated = 0
+        self._generated, self.names_tokens_by_id = 0, body.return_tokens_as_token_ids
         self._begun: set[int] = set()  # indices of choices
         self._open_choices = len(self.output_processors) * body.n
         self._head: Json = {
@@ -70,7 +71,9 @@ class TextAdapter(GeneratingAdapter):
             for whole in OutputEvent.join(events, self._n)
         ]
         head = as_json({**self._head, "usage": self.usage()})[:-1]
-        if self.has_top_prompt_logprobs and self._prompt_logprobs is not None:
+        if self.has_prompt_at_top and self.returns_token_ids:
+            head += f',"prompt_token_ids":{as_json(self.output_processors[0].request.given_prompt)}'
+        if self.has_prompt_at_top and self._prompt_logprobs is not None:
             entries = _prompt_logprobs(self.output_processors[0], self._prompt_logprobs)
             head += f',"prompt_logprobs":{"".join(ENCODER.iterencode(entries))}'
         return f'{head},"choices":[{",".join(choices)}]}}'.encode()
@@ -105,6 +108,8 @@ class TextAdapter(GeneratingAdapter):
             choice["prompt_logprobs"] = _prompt_logprobs(output_processor, self._prompt_logprobs)
         if self.returns_token_ids:
             choice["token_ids"] = [token.id for token in event.tokens]
+            if not self.has_prompt_at_top and not self.streams:
+                choice["prompt_token_ids"] = output_processor.request.given_prompt
         if event.routed_experts is not None:
             choice["routed_experts"] = as_base64_npy(event.routed_experts)
         params = output_processor.request.params

@@ -50,6 +50,17 @@ model_file_options = together(
     click.option("--generation_config", help="auto takes the model's sampling defaults; trtllm takes OpenAI's."),
 )
 server_options = together(
+    click.option(
+        "--lora_modules",
+        multiple=True,
+        metavar="NAME=PATH ...",
+        callback=lambda _, __, modules: list(modules) or None,
+        help="LoRA adapters, which a request chooses by its `model`.",
+    ),
+    click.option("--enable_lora", is_flag=True, default=None, help="Take adapters that are loaded while it runs."),
+    click.option("--max_loras", type=int, help="Most adapters that a worker holds at once. Default: 8."),
+    click.option("--max_lora_rank", type=int, help="The highest rank of an adapter. Default: 64."),
+    click.option("--max_cpu_loras", type=int, hidden=True),
     click.option("--tool_parser", help="auto, off, or a format such as hermes or qwen3_coder."),
     click.option("--reasoning_parser", help="auto, off, or a format such as think."),
     click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),

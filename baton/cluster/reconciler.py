@@ -18,12 +18,13 @@ from baton.errors import RequestError, SetupError
 from baton.router.connections import WorkerConnections
 from baton.router.registry import Session
 from baton.router.scaling.coordinator import Coordinator
-from baton.router.scaling.members import Change, Member, Membership
+from baton.router.scaling.members import AdapterRef, Change, Member, Membership, Serving
 from baton.router.scaling.samples import LoadSample, LoadSampler
+from baton.router.serving import ServingControl
 from baton.router.settings import Role, role_name
 
 _LONGEST_SYNC_SECONDS, _SAMPLES_PER_WINDOW = 0.5, 16
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _HURRIED_SECONDS = 0.05, 0.02
 _ONE_PHASE = frozenset([Role.GENERATION])
 
 
@@ -64,13 +65,25 @@ class MembershipReconciler:
     """Applies each new membership to this router, and passes the admin routes' changes to the coordinator."""
 
     def __init__(
-        self, plan: ClusterPlan, connections: WorkerConnections, supervisor: Supervisor, coordinator: CoordinatorClient
+        self,
+        plan: ClusterPlan,
+        connections: WorkerConnections,
+        supervisor: Supervisor,
+        coordinator: CoordinatorClient,
+        serving: ServingControl,
     ) -> None:
         self._plan = plan
         self._connections = connections
         self._supervisor = supervisor
         self._coordinator = coordinator
-        self._membership = Membership(members_of(plan))
+        self._serving = serving
+        adapters = {name: AdapterRef(source) for name, source in plan.files.lora_modules.items()}
+        self._membership = Membership(members_of(plan), serving=Serving(adapters=adapters))
+        serving.adopt(self._membership.serving)
+        self.has_synced = asyncio.Event()  # so that a router which replaces another serves what that one did
+        self._applied = 0
+        self._awaited: dict[asyncio.Future[None], int] = {}  # each with the version that all routers must carry out
+        self._hurry = asyncio.Event()
         self._join_tasks: dict[str, asyncio.Future[None]] = {}  # one for each worker that was added at run time
         self._leave_tasks: dict[str, asyncio.Future[None]] = {}  # one for each that is being removed
         connections.on_session = self._on_session
@@ -84,11 +97,36 @@ class MembershipReconciler:
             while self._plan.is_changeable:
                 sample = sampler.take(time.monotonic()) if autoscaling else LoadSample()
                 with contextlib.suppress(RequestError):  # nothing changes until the coordinator is back
-                    self._adopt(await self._coordinator.sync(name, self._membership, sample))
-                await asyncio.sleep(seconds)
+                    await self._sync(name, sample)
+                self._hurry.clear()
+                is_behind = self._awaited or self._applied < self._membership.version
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_HURRIED_SECONDS if is_behind else seconds):
+                        await self._hurry.wait()
+            self.has_synced.set()
             await asyncio.Future()
         finally:
             await cancel_all([*self._join_tasks.values(), *self._leave_tasks.values()])
+
+    async def _sync(self, name: str, sample: LoadSample) -> None:
+        if self._serving.is_settled:
+            self._applied = self._membership.version
+        membership = await self._coordinator.sync(name, replace(self._membership, applied=self._applied), sample)
+        self._adopt(membership)
+        self.has_synced.set()
+        for done, version in self._awaited.items():
+            if version <= membership.applied and not done.done():
+                done.set_result(None)
+
+    async def serve(self, **changes: Any) -> None:
+        """Changes fields of `Serving`, and returns once every router has carried that out."""
+        self._adopt(membership := await self._coordinator.change(self._membership, Change("serve", serving=changes)))
+        self._awaited[done := asyncio.Future[None]()] = membership.version
+        self._hurry.set()
+        try:
+            await done
+        finally:
+            del self._awaited[done]
 
     def describe(self) -> dict[str, Any]:
         sessions, members = self._sessions(), self._membership.members
@@ -146,6 +184,7 @@ class MembershipReconciler:
         if membership.version <= self._membership.version:
             return
         before, self._membership, sessions = self._membership.members, membership, self._sessions()
+        self._serving.adopt(membership.serving)
         for name, member in membership.members.items():
             if member.is_added and name not in self._join_tasks:
                 self._join_tasks[name] = asyncio.ensure_future(self._keep_connected(name, member))

@@ -10,6 +10,8 @@ from baton.api.admin import Admin
 from baton.api.app import Access, HttpServer
 from baton.api.http import show_address
 from baton.api.response_store import ResponseStore
+from baton.api.serving_actions import ServingActions
+from baton.api.training_routes import training_routes
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.learned_model import describe_model
@@ -49,8 +51,10 @@ class RouterProcess:
             plan.router, self.connections, input_processor, self._checker, large_bodies, access, store
         )
         coordinator = coordinator or LocalCoordinator(plan)
-        reconciler = MembershipReconciler(plan, self.connections, self.supervisor, coordinator)
-        self.app = Admin(self.http.app, reconciler, self.connections.reset_caches, plan.http.admin_key)
+        reconciler = MembershipReconciler(plan, self.connections, self.supervisor, coordinator, self.http.serving)
+        self.has_synced = reconciler.has_synced
+        training = training_routes(ServingActions(self.http, self.connections, reconciler.serve))
+        self.app = Admin(self.http.app, reconciler, self.connections.reset_caches, plan.http.admin_key, training)
         self.starts = {name: asyncio.Future[StartedWorker]() for name in members_of(plan)}  # done at its first join
         self.tasks = BackgroundTasks()
         self.tasks.start(self.connections.run_ticks(), self._checker.run(), large_bodies.run(), reconciler.run())
@@ -72,12 +76,15 @@ class RouterProcess:
     async def open(self) -> None:
         """Begins to take requests, once the helper processes have started and the KV links have been tried."""
         await self._checker.wait_until_started()
-        await self.connections.wait_for_link_trials()
+        await self.http.serving.check_adapters()
+        if not self.http.serving.state.sleep_level:
+            await self.connections.wait_for_link_trials()
         gc.freeze()
         self.http.is_open = True
 
     def close(self, fails_requests: bool) -> None:
         """Answers new requests with a 503, and the open ones too if `fails_requests`."""
         self.http.is_open = False
+        self.http.serving.close()
         if fails_requests:
             self.connections.lifecycle.fail_all("the server is shutting down", time.monotonic())

@@ -42,6 +42,8 @@ class PlannedDrafter:
 def worker_keys(config: ClusterConfig, role: Role) -> WorkerConfig:
     """Returns a role's merged keys. Context workers get the generation side's draft head, but no draft model."""
     keys = config.groups_by_role[role].over(config)
+    if config.takes_lora:
+        keys = keys.model_copy(update={"enable_lora": True})
     if role is Role.GENERATION:
         return keys
     own, theirs = keys.speculative_config, config.generation_servers.over(config).speculative_config

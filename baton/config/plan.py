@@ -10,6 +10,7 @@ from baton.config.checks import check_autoscaling, check_launcher_keys
 from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
 from baton.config.http_settings import HttpSettings, http_settings
+from baton.config.lora_keys import check_takes_lora, locate_lora_modules
 from baton.config.schema import EXPERT_KEYS, STATE_KEYS, Address, ClusterConfig, KVCacheConfig, WorkerConfig
 from baton.config.shares import Allotment, batch_limits, share_cores, share_memory
 from baton.config.tiers import notes_on_tiers, plan_tiers
@@ -146,7 +147,12 @@ def make_plan(
         tool_parser=config.tool_parser,
         reasoning_parser=config.reasoning_parser,
         generation_config=config.generation_config,
+        lora_modules=locate_lora_modules(config.lora_modules, config.lora_folders, (name, *aliases)),
     )
+    if config.takes_lora:
+        check_takes_lora(model)
+    elif any(keys.lora_config.model_fields_set for keys in (config, *groups.values())):
+        no_effect = no_effect | {"lora_config (with enable_lora: false)"}
     has_one_phase = config.context_servers.size or (joinable and config.is_meant_for_one_role)
     is_mixed = not has_one_phase and model.kind != "encoder"
 
@@ -389,5 +395,6 @@ def _engine_settings(
         device=device_settings(worker, cards),
         parallel=worker.parallel_for(model),
         speculation=drafter.settings if drafter else None,
+        lora=worker.lora_config.settings() if worker.enable_lora else None,
         overlaps=worker.overlaps(default=any(cards) or threads > 1),
     )

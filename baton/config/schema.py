@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, Va
 from baton.config import trtllm_keys
 from baton.config.key_errors import describe_error
 from baton.config.launch_keys import NetworkKeys, RayConfig
+from baton.config.lora_keys import LoraConfig, LoraModules
 from baton.config.operator_keys import AutoscalingConfig, DebugConfig, ObservingKeys, SloConfig
 from baton.config.sections import (
     AS_LIST,
@@ -184,6 +185,8 @@ class WorkerConfig(Section):
     kv_cache_config: KVCacheConfig = KVCacheConfig()
     cache_transceiver_config: TransceiverConfig = TransceiverConfig()
     speculative_config: SpeculativeConfig | None = None
+    enable_lora: bool | None = None  # None: if the file has other keys for adapters
+    lora_config: LoraConfig = LoraConfig()
     debug_config: DebugConfig = DebugConfig()
     disable_overlap_scheduler: bool | None = None
     enable_overlap_scheduler: bool | None = None  # its older name, and the opposite
@@ -281,6 +284,7 @@ class ServingConfig(WorkerConfig):
     chat_template: Text | None = None
     logits_processors: Registry = {}
     prompt_adapters: Registry = {}
+    lora_modules: LoraModules = {}
     guided_decoding_lenient: bool = False
     tool_parser: Annotated[str, BeforeValidator(_tool_parser)] = "auto"
     reasoning_parser: Annotated[str, BeforeValidator(_reasoning_parser)] = "auto"
@@ -336,6 +340,23 @@ class ClusterConfig(ServerConfig):
         """The `slo` keys, or else the autoscaler's."""
         keys = self.autoscaling or self.slo
         return SloConfig(ttft_ms=self.slo.ttft_ms or keys.ttft_ms, itl_ms=self.slo.itl_ms or keys.itl_ms)
+
+    @property
+    def lora_folders(self) -> list[str]:
+        return [folder for keys in (self, *self.groups.values()) for folder in keys.lora_config.lora_dir]
+
+    @property
+    def takes_lora(self) -> bool:
+        """Whether the workers take adapters. A request needs its adapter in both phases, so all do or none."""
+        levels = self, *self.groups.values()
+        switches = {keys.enable_lora for keys in levels} - {None}
+        if False in switches and (True in switches or self.lora_modules or self.lora_folders):
+            raise SetupError("enable_lora is false, but the file also turns adapters on; every worker must take them")
+        return (
+            True in switches
+            if switches
+            else bool(self.lora_modules or any(k.lora_config.model_fields_set for k in levels))
+        )
 
     @property
     def groups(self) -> dict[str, GroupConfig]:

@@ -7,7 +7,7 @@ from baton.config.gpus import Cards, Gpu, overhead_bytes
 from baton.config.schema import WorkerConfig
 from baton.errors import SetupError
 from baton.host import Host
-from baton.kv_cache.layout import KVLayout
+from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
 from baton.kv_cache.spec import LatentSpec
 from baton.models.config import ModelConfig
 from baton.models.parts import divide
@@ -190,6 +190,8 @@ def _need(
     are_shared = host.shares_weights and not gpu and all(rank.worker.kernels != "reference" for rank in ranks)
     weights = sum(model.weight_bytes(*formats, part) for part in ([*set(parts)] * nodes if are_shared else parts))
     weights += sum(rank.drafter.weight_bytes(*formats) for rank in ranks if rank.drafter)
+    adapted = (rank for rank in ranks if rank.worker.enable_lora)
+    others += sum(rank.worker.lora_config.most_bytes(model, rank.part, DTYPE_BYTES[formats[0]]) for rank in adapted)
     return MemoryNeed(len(ranks), weights, weights + activations + others)
 
 

@@ -16,6 +16,8 @@ RENAMED = {
     "hf_revision": "revision",
     "otlp_traces_endpoint": "otlp_config.otlp_traces_endpoint",
     "plugin_config.tokens_per_block": "kv_cache_config.tokens_per_block",
+    "max_loras": "lora_config.max_loras",
+    "max_lora_rank": "lora_config.max_lora_rank",
     "kv_cache_dtype": "kv_cache_config.dtype",
     "kv_cache_free_gpu_memory_fraction": "free_gpu_memory_fraction",
     "cuda_graph_batch_sizes": "cuda_graph_config.batch_sizes",
@@ -124,7 +126,7 @@ NO_EFFECT = (
         num_postprocess_workers postprocess_tokenizer_dir num_serve_frontends num_input_processor_workers
         num_media_load_workers num_workers node_id gen_strip_message_history gen_tokids_ctxbytes tokenizer_mode
         trust_remote_code internal_request_auth_key fail_fast_on_attention_window_too_large peft_cache_config
-        max_lora_rank max_loras max_cpu_loras media_io_kwargs video_pruning_rate multimodal_config
+        max_cpu_loras enable_sleep enable_sleep_mode sleep_config media_io_kwargs video_pruning_rate multimodal_config
     """),
     # Logs and statistics.
     *_words("""
@@ -139,7 +141,6 @@ UNSUPPORTED = {
     **_refused(
         "quant_config calib_config force_dynamic_quantization", "serve a quantized checkpoint, or set `quantization`"
     ),
-    **_refused("enable_lora lora_config", "there are no LoRA adapters"),
     **_refused("enable_prompt_adapter max_prompt_adapter_token", "name the adapters under prompt_adapters"),
     **_refused("sparse_attention_config kv_cache_compression_config", "attention is exact"),
     **_refused("model_kwargs", "edit the model's config.json"),
@@ -156,7 +157,6 @@ UNSUPPORTED = {
     ),
     **_refused("mm_encoder_only enable_visual_gen visual_gen_args", "only text is served"),
     **_refused("grpc", "the API is HTTP"),
-    **_refused("enable_sleep enable_sleep_mode sleep_config", "a worker keeps its memory until it ends"),
     **_refused(
         "disagg_cluster disagg_cluster_uri disagg_coordinator_url metadata_server_config_file",
         "list the workers under urls",

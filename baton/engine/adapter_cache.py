@@ -24,9 +24,10 @@ class _Slot:
 class AdapterCache:
     """A request is admitted once its adapter has a slot, and runs once that is filled. The longest idle gives way."""
 
+    # Set by the owner. It begins to fill a slot with a request's adapter, and calls `on_loaded` in a later event.
+    load: Callable[[Request, int], None]
+
     def __init__(self, slots: int) -> None:
-        # Must begin to fill a slot with a request's adapter. `on_loaded` follows, and no sooner than the next event.
-        self.load: Callable[[Request, int], None] = lambda request, slot: None
         self.slots = slots
         self.loads = 0
         self._slots: dict[str, _Slot] = {}  # by adapter id, the last used last

@@ -5,7 +5,7 @@ import secrets
 import uuid
 import zlib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ class InputSettings:
     reasoning_parser: str
     generation_config: str = "auto"
     aliases: tuple[str, ...] = ()  # the model's other names
+    lora_modules: dict[str, str] = field(default_factory=dict)  # folders by name
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,9 @@ class InputProcessor:
         self.settings = settings
         self.model = model
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            served = ", ".join(map(repr, self.model_names))
+    def check_model(self, name: str | None, loras: Collection[str] = ()) -> None:
+        if name and name not in self.model_names and name not in loras:
+            served = ", ".join(map(repr, [*self.model_names, *loras]))
             message = f"the model {name[:200]!r} is not served here; this server has {served}"
             raise RequestError(message, "model", 404, "model_not_found")
 

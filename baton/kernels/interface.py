@@ -226,7 +226,7 @@ class Kernels(ABC):
         """
         return nullcontext()
 
-    def new_arena(self) -> Any:
+    def new_arena(self) -> Any:  # noqa: B027
         """Returns the memory in which `pack_lora` lays one adapter's terms end to end, if the back end has such."""
 
     def share_cores(self, board: CoreBoard) -> bool:
@@ -276,7 +276,7 @@ class Kernels(ABC):
         `num_tokens` is 0 for an encoder's pass, which is not sampled from.
         """
 
-    def tuning_of(self, forward: Forward) -> Any:
+    def tuning_of(self, forward: Forward) -> Any:  # noqa: B027
         """Returns what `warm_up` has chosen for a pass. It refers to no weights."""
 
     def retune(self, forward: Forward, tuning: Any) -> None:  # noqa: B027

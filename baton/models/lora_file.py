@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter that PEFT saved. This file imports no torch, since routers keep the adapters for their workers."""
+"""Reads a LoRA adapter that PEFT saved. This file imports no torch, since routers keep the adapters."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ MAX_ADAPTER_BYTES = 2 << 30
 MAX_ADAPTERS = 1024  # that have a name at once
 _MAX_PATTERNS = 4096
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-_OTHER_TOWERS = re.compile(r"(?:^|\.)(?:vision_tower|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector)\.")
+_OTHER_TOWERS = re.compile(
+    r"(?:^|\.)(?:vision_tower|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+)
 _EXPONENT_BITS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 _HONOURED = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
 # These only steer training or choose the modules, which the tensors show. PEFT overrules `fan_in_fan_out` for a Linear.
@@ -33,7 +35,10 @@ _NEUTRAL = {
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
 }
 # The other ways to initialize, such as PiSSA's, also change the base model.
-_HARMLESS: dict[str, tuple[Any, ...]] = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_HARMLESS: dict[str, tuple[Any, ...]] = {
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
 
 
 class LoraFile:
@@ -85,6 +90,13 @@ class LoraFile:
                 raise SetupError(f"LoRA adapter {self.source!r} adapts {printable(module[:200])}, but {problem}")
 
 
+def check_adapter_name(name: str, model_names: Collection[str]) -> None:
+    if name in model_names:
+        raise SetupError(f"an adapter cannot be named {name!r}, as the model itself is")
+    if not (0 < len(name) <= 256 and name.isprintable()):
+        raise SetupError(f"an adapter's name must be 1 to 256 printable characters, unlike {name[:100]!r}")
+
+
 def read_options(folder: Path) -> dict[str, Any]:
     """Returns `adapter_config.json`, unless it asks for mathematics other than LoRA's."""
     options = read_json_object(path := folder / ADAPTER_FILES[0])
@@ -122,7 +134,9 @@ def _read_bytes(path: Path) -> bytes:
             raise SetupError(f"{path} is larger than the limit of {MAX_ADAPTER_BYTES >> 30} GiB")
         return path.read_bytes()
     except OSError as error:
-        hint = "; a .bin file is not read, so save the adapter as safetensors" if path.with_suffix(".bin").exists() else ""
+        hint = (
+            "; a .bin file is not read, so save the adapter as safetensors" if path.with_suffix(".bin").exists() else ""
+        )
         raise SetupError(f"cannot read {path}: {error.strerror}{hint}") from None
 
 

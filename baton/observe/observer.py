@@ -89,6 +89,7 @@ def _in_words(record: RequestRecord) -> str:
 
 def cluster_info(connections: WorkerConnections, observer: Observer, slots: RequestSlots) -> dict[str, Any]:
     lifecycle, targets = connections.lifecycle, connections.lifecycle.targets
+    weights_id = lifecycle.versions.current.id
     sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
     return {
         "router": {
@@ -103,12 +104,13 @@ def cluster_info(connections: WorkerConnections, observer: Observer, slots: Requ
             "failed_links": connections.registry.links.failed,
         },
         "current_workers": {
-            f"{role}_servers": [_worker(each) for each in sessions if role in each.worker.roles] for role in Role
+            f"{role}_servers": [_worker(each, weights_id) for each in sessions if role in each.worker.roles]
+            for role in Role
         },
     }
 
 
-def _worker(session: Session) -> dict[str, Any]:
+def _worker(session: Session, weights_id: str) -> dict[str, Any]:
     worker = session.worker
     return {
         "name": session.name,
@@ -116,7 +118,8 @@ def _worker(session: Session) -> dict[str, Any]:
         "port": worker.peer.port,
         "pid": worker.limits.pid,
         "transport": worker.limits.transport,
-        "numerics_id": worker.limits.numerics_id,
+        "numerics_id": worker.limits.numerics_id_for(weights_id),
+        "adapters": len(worker.adapters),
         "is_encrypted": worker.peer.is_encrypted,
         "is_draining": worker.is_draining,
         "max_batch_size": worker.limits.max_batch_size,

@@ -6,21 +6,38 @@ import math
 import os
 import queue
 import threading
+import time
+import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 from baton.engine.loop import LocalCore
 from baton.errors import RequestError, first_line
 from baton.frontend.output_processor import violation_error
 from baton.grammars.compiler import GrammarCompiler
 from baton.grammars.validation import violation
+from baton.kernels.interface import NUMERICS_VERSION
 from baton.offline.request import OfflineRequest
-from baton.protocol.request import Failure, Outcome, PromptOutput, Token
+from baton.protocol.identity import numerics_id_of
+from baton.protocol.messages import TRIAL_MARK, Hold, WeightsRef
+from baton.protocol.request import Failure, Outcome, PromptOutput, Request, Token
 from baton.text.tokenizer import Tokenizer
 from baton.worker.settings import WorkerSettings
 from baton.worker.threaded_engine import LONGEST_WAIT_SECONDS, ThreadedEngine
+from baton.worker.weights_keeper import WeightsKeeper
 
 _log = logging.getLogger(__name__)
+
+
+class _Swap(NamedTuple):
+    trial: str
+    source: str
+    aborts: bool
+    check: Callable[[set[str]], None]
+    done: Future[str]
 
 
 def _raise(error: Exception) -> None:
@@ -43,6 +60,10 @@ class EngineThread:
         self._hang_seconds = worker.hang_timeout_seconds if worker.engine.parallel.ranks > 1 else math.inf
         self._pid = os.getpid()
         self._requests: dict[str, OfflineRequest] = {}
+        self._settings, self._weights = worker.engine, WeightsRef(self.executor.model_id)
+        self._keeper = WeightsKeeper(self.engine, self._threaded.loader, self._weights.id)
+        self._keeper.join(None)
+        self._swap: _Swap | None = None
         self._is_closed = False
         self._stopped: RequestError | None = None
         self._stopping = threading.RLock()  # no request may be submitted between the last call and the thread's end
@@ -51,12 +72,24 @@ class EngineThread:
 
     def submit(self, requests: list[OfflineRequest]) -> None:
         """Queues the requests together, in order."""
+        self._call_unless_stopped(partial(self._add, requests))
+
+    def _call_unless_stopped(self, work: Callable[[], None]) -> None:
         if os.getpid() != self._pid:
             raise RequestError("an LLM does not survive a fork; make one in each process", status=500)
         with self._stopping:
             if self._stopped:
                 raise self._stopped
-            self._calls.put(partial(self._add, requests))
+            self._calls.put(work)
+
+    def swap(self, source: str, aborts: bool, check: Callable[[set[str]], None]) -> str:
+        """Loads other weights for the requests after this, and returns their numerics id. One call at a time.
+
+        `check` gets the names of the tensors that were read, and may refuse the weights with a RequestError.
+        """
+        swap = _Swap(TRIAL_MARK + uuid.uuid4().hex, source, aborts, check, Future())
+        self._call_unless_stopped(partial(self._begin_swap, swap))
+        return swap.done.result()
 
     def cancel(self, requests: list[OfflineRequest]) -> None:
         self._calls.put(partial(self._cancel, requests))
@@ -71,7 +104,7 @@ class EngineThread:
             self._drop_model()
 
     def _drop_model(self) -> None:
-        for name in ("engine", "executor", "_threaded"):
+        for name in ("engine", "executor", "_threaded", "_keeper"):
             vars(self).pop(name, None)
 
     def _stop(self, reason: RequestError) -> None:
@@ -81,7 +114,7 @@ class EngineThread:
 
     def _loop(self) -> None:
         try:
-            core = LocalCore(self.engine, self._deliver)
+            core, self.engine.adapters.load = LocalCore(self.engine, self._deliver), self._load_adapter
             if not self._threaded.run(core, self._wait, self._hang_seconds, self._on_model_error):
                 problem = f"the ranks have made no progress for {self._hang_seconds:g} s (worker_timeout_seconds)"
                 self._stop(RequestError(problem, status=500))
@@ -94,6 +127,9 @@ class EngineThread:
                 self._calls.get()()
         for request in self._requests.values():
             request.end(self._stopped)
+        if self._swap:
+            self._swap.done.set_exception(self._stopped or RequestError("this LLM is closed", status=503))
+        del self.engine.adapters.load  # which refers back to this object
         if self._is_closed:  # a logits processor or the garbage collector asked, and could not wait for this thread
             self._drop_model()
 
@@ -104,10 +140,52 @@ class EngineThread:
             self._calls.get(timeout=LONGEST_WAIT_SECONDS if is_waiting else None)()
             while True:
                 self._calls.get_nowait()()
+        self._keeper.turn(time.monotonic())
+        if self._swap:
+            self._end_swap_if_loaded(self._swap)
         return not (self._stopped and self._threaded.has_saved())
 
     def _on_model_error(self, error: Exception) -> None:
         self._calls.put(partial(_raise, error))
+
+    def _hold(self, trial: dict[str, str]) -> None:
+        """Keeps the present weights and any trial's. Earlier ones go once their last request has ended."""
+        self._keeper.hold(None, Hold(0, {self._weights.id: self._weights.source, **trial}))
+        self._keeper.turn(time.monotonic())
+
+    def _begin_swap(self, swap: _Swap) -> None:
+        self._swap = swap
+        if not self._stopped:
+            self._hold({swap.trial: swap.source})
+
+    def _end_swap_if_loaded(self, swap: _Swap) -> None:
+        holdings = self._keeper.holdings(None)
+        if swap.trial not in holdings.trials.keys() | holdings.problems.keys():
+            return
+        try:
+            if problem := holdings.problems.get(swap.trial):
+                raise RequestError(f"the weights were not changed: {problem}")
+            swap.check(self._threaded.loader.tensor_names)
+            self._weights = WeightsRef(holdings.trials[swap.trial], swap.source)
+            for request_id in list(self._requests) if swap.aborts else ():
+                self._abort(request_id, RequestError("update_weights aborted the open requests", status=503))
+            kernels = self.executor.kernels.family, NUMERICS_VERSION
+            swap.done.set_result(numerics_id_of(self._weights.id, self._settings.kv_dtype, *kernels))
+        except RequestError as error:
+            swap.done.set_exception(error)
+        self._swap = None
+        self._hold({})
+
+    def _load_adapter(self, request: Request, slot: int) -> None:
+        file = self._requests[request.id].adapter
+        assert file
+        self._threaded.loader.load_adapter(slot, file.id, file.read(0, file.size), partial(self._on_adapter, file.id))
+
+    def _on_adapter(self, adapter_id: str, problem: str | None) -> None:
+        self.engine.adapters.on_loaded(adapter_id, not problem)
+        for request_id, request in list(self._requests.items()):
+            if problem and request.adapter and request.adapter.id == adapter_id:
+                self._abort(request_id, RequestError(problem, status=500))
 
     def _add(self, requests: list[OfflineRequest]) -> None:
         for request in requests:
@@ -115,7 +193,11 @@ class EngineThread:
             try:
                 if self._stopped:
                     raise self._stopped
-                self.engine.add(request.output_processor.request, processors=request.processors)
+                chosen: dict[str, Any] = {
+                    "weights": self._weights.id,
+                    "adapter": request.adapter.id if request.adapter else "",
+                }
+                self.engine.add(replace(request.output_processor.request, **chosen), processors=request.processors)
                 self._requests[request.output_processor.request.id] = request
             except RequestError as error:
                 request.end(error)

@@ -1,3 +1,4 @@
+import os
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -5,6 +6,7 @@ from typing import Any, Self
 from baton.errors import RequestError
 from baton.frontend.input_processor import Prompt
 from baton.offline.local_model import Loaded, as_batch
+from baton.offline.named_tensors import NamedTensors
 from baton.offline.params import SamplingParams
 from baton.offline.request import Listener, OfflineRequest
 from baton.offline.results import Output, Result
@@ -36,6 +38,23 @@ class LLM(Loaded):
         updates = Listener()
         (request,) = self._opened().submit([(prompt, _checked(params or SamplingParams()))], updates)
         return OutputStream(self, request, updates)
+
+    def update_weights(self, weights: "str | os.PathLike[str] | NamedTensors", abort: bool = False) -> str:
+        """Serves other weights of the same shape, and returns the `system_fingerprint` that a cluster gives them.
+
+        `weights` is a checkpoint, or some or all of its tensors by name. Open requests finish on the old weights,
+        unless `abort` ends them. If this raises a `RequestError`, the old weights go on serving.
+        """
+        return self._opened().weights.update(weights, abort)
+
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Reads a PEFT adapter, for `SamplingParams(lora=name)`. It replaces any that has this name."""
+        self._opened().weights.load_adapter(name, os.fspath(path))
+
+    def unload_lora(self, name: str) -> None:
+        """Forgets an adapter's name. Its open requests finish."""
+        (weights := self._opened().weights).adapter_named(name)
+        del weights.adapters[name]
 
 
 class OutputStream:

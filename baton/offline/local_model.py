@@ -15,6 +15,7 @@ from baton.errors import RequestError, SetupError
 from baton.frontend.input_processor import COMPLETION_MAX_TOKENS, Prompt, WorkerLimits
 from baton.frontend.messages import ChatMessage
 from baton.offline.engine_thread import EngineThread
+from baton.offline.local_weights import LocalWeights
 from baton.offline.params import SamplingParams
 from baton.offline.request import Listener, OfflineRequest
 from baton.protocol.request import PromptTable
@@ -36,6 +37,11 @@ class LocalModel:
         own, longest = worker.engine, self.driver.engine.longest_request
         sizes = own.num_blocks, own.tokens_per_block, own.max_num_tokens, own.max_draft_tokens
         self.limits = WorkerLimits(longest, *sizes, own.kv_dtype)
+        try:
+            self.weights = LocalWeights(self.driver, plan.files, plan.model, own)
+        except BaseException:
+            self.driver.close()
+            raise
 
     def submit(
         self,
@@ -51,6 +57,7 @@ class LocalModel:
             try:
                 if id(params) not in tables:
                     tables[id(params)] = params.prompt_table(self.input_processor.width)
+                request.adapter = self.weights.adapter_named(params.lora)
                 request.processors = for_one_request(map(self._processor, params.logits_processors))
                 request.output_processor = self.input_processor.begin(
                     _as_prompt(prompt),
@@ -89,6 +96,8 @@ class Loaded:
     def close(self) -> None:
         """Ends what is still running with an error, and frees the model."""
         self._close_driver()
+        if self._model:
+            self._model.weights.close()
         self._model = None
 
     def __enter__(self) -> Self:
@@ -106,6 +115,8 @@ class Loaded:
 def _paths_as_text(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _paths_as_text(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_paths_as_text, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -20,6 +20,7 @@ class SamplingParams(Parameters):
     logprobs: TopLogprobs | None = None
     logits_processors: list[Any] = Field([], max_length=MAX_PROCESSORS)  # callables, or registered names
     prompt_embedding_table: Any = Field(None, repr=False)  # a tensor or an array
+    lora: str | None = None  # the name of an adapter
     return_context_logits: bool = False
     return_generation_logits: bool = False
 

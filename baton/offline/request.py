@@ -7,6 +7,7 @@ import time
 from baton.engine.processors import LogitsProcessor
 from baton.errors import RequestError
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
+from baton.models.lora_file import LoraFile
 from baton.offline.results import Ending, Output, Result, as_rows
 
 Listener = queue.Queue[tuple["OfflineRequest", OutputEvent | None]]  # gets each event of a request, then None
@@ -18,6 +19,7 @@ class OfflineRequest:
     ) -> None:
         self.output_processor = output_processor  # None if the request was refused
         self.processors: list[LogitsProcessor] = []
+        self.adapter: LoraFile | None = None
         self.events: list[OutputEvent] = []  # only ever appended to
         self.error: RequestError | None = None
         self.has_ended = threading.Event()

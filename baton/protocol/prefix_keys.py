@@ -27,8 +27,12 @@ ROOT_KEY_FIELDS: dict[str, Callable[[Request], bytes]] = {
     # Each of an encoder's tokens attends to all the others, the later ones too.
     "source_tokens": lambda request: array("I", request.prompt[: request.source_tokens]).tobytes(),
     "is_long_context": lambda request: hashlib.sha256(b"long context").digest() if request.is_long_context else b"",
-    "weights": lambda request: hashlib.sha256(f"weights {request.weights}".encode()).digest() if request.weights else b"",
-    "adapter": lambda request: hashlib.sha256(f"adapter {request.adapter}".encode()).digest() if request.adapter else b"",
+    "weights": lambda request: (
+        hashlib.sha256(f"weights {request.weights}".encode()).digest() if request.weights else b""
+    ),
+    "adapter": lambda request: (
+        hashlib.sha256(f"adapter {request.adapter}".encode()).digest() if request.adapter else b""
+    ),
 }
 # Only an encoder-only model is given an `encoding`, and its prefix cache is always off.
 KV_NEUTRAL_FIELDS = frozenset(

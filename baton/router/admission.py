@@ -109,6 +109,8 @@ class RequestSlot:
         self.count = count
 
     def evict_after(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(seconds, self.evict)
 
     def evict(self) -> None:

@@ -207,7 +207,9 @@ class WorkerConnections:
             return
         address = link.address
         host = welcome.advertised_address or address.host
-        peer = m.Peer(worker_id, host, address.port, welcome.pool, welcome.arithmetic_id, address.is_encrypted, link.name)
+        peer = m.Peer(
+            worker_id, host, address.port, welcome.pool, welcome.arithmetic_id, address.is_encrypted, link.name
+        )
         link.welcome = welcome
         if not welcome.pool_blocks:  # an encoder has one phase, and no KV to send
             link.roles = frozenset([Role.GENERATION])

@@ -185,9 +185,10 @@ class ModelRunner:
             model.load_weights(load)
             return model, load, None
         formats = settings.dtype, settings.quantization, config.quantization, bool(self.adapters)
-        with self.kernels.sharing(short_hash(weights.stamp, config.identity, formats, self.part)) as shared:
+        stamp = files_stamp(weights.folder)
+        with self.kernels.sharing(short_hash(stamp, config.identity, formats, self.part)) as shared:
             model.load_weights(load)
-        if files_stamp(weights.folder) != weights.stamp:
+        if files_stamp(weights.folder) != stamp:
             raise SetupError(f"the weights in {weights.folder} changed while they were read")
         return model, load, shared
 

@@ -15,11 +15,14 @@ def locate_new_weights(source: str, served: ModelConfig, settings: EngineSetting
     config = read_model_config(locate_model(source, with_weights=False, with_tokenizer=False))
     for name in (each.name for each in fields(served) if each.name != "dtype"):
         if (theirs := getattr(config, name, None)) != (ours := getattr(served, name)):
-            theirs, ours = (getattr(each, "architecture", None) or getattr(each, "name", each) for each in (theirs, ours))
-            raise SetupError(f"{source} is another kind of model: its {name} is {theirs}, and the served one's is {ours}")
+            theirs, ours = (
+                getattr(each, "architecture", None) or getattr(each, "name", each) for each in (theirs, ours)
+            )
+            raise SetupError(
+                f"{source} is another kind of model: its {name} is {theirs}, and the served one's is {ours}"
+            )
     needed, free = served.weight_bytes(settings.dtype, settings.quantization), this_host().free_bytes
     if settings.device.gpu is None and needed > free:
-        raise SetupError(
-            f"another copy of the weights takes {needed >> 20:,} MiB, and {free >> 20:,} are free; sleep at level 2 first"
-        )
+        sizes = f"{needed >> 20:,} MiB, and {free >> 20:,} are free"
+        raise SetupError(f"another copy of the weights takes {sizes}; sleep at level 2 first")
     return locate_model(source, with_tokenizer=False)

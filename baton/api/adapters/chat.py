@@ -23,7 +23,7 @@ class ChatBody(TextBody, ToolOptions):
 class ChatAdapter(TextAdapter):
     body_type = ChatBody
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-    has_top_prompt_logprobs = True
+    has_prompt_at_top = True
 
     def begin(self, body: ChatBody, input_processor: InputProcessor, limits: WorkerLimits) -> list[OutputProcessor]:
         self._reasoning_tokens = 0
@@ -52,7 +52,10 @@ class ChatAdapter(TextAdapter):
         choice: Json = {"delta": message} if self.streams else {"message": {**message, "refusal": None}}
         choice["logprobs"] = None
         if output_processor.request.params.logprobs is not None:
-            choice["logprobs"] = {"content": logprob_entries(output_processor.tokenizer, event.tokens), "refusal": None}
+            choice["logprobs"] = {
+                "content": logprob_entries(output_processor.tokenizer, event.tokens, self.names_tokens_by_id),
+                "refusal": None,
+            }
         if event.finish_reason == "stop" and index in self._calling and not isinstance(event.stop_reason, str):
             choice["finish_reason"] = "tool_calls"
         return choice

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pydantic import ValidatorFunctionWrapHandler, field_validator
@@ -71,7 +73,8 @@ class CompletionAdapter(TextAdapter):
         if self._echoes and is_first:
             tokens = [Token("", 0, output_processor.request.prompt[0]), *output_processor.prompt_scores, *tokens]
             offsets = echoed_offsets + offsets
-        return {"text": text, "logprobs": _logprobs(output_processor.tokenizer, tokens, offsets, count)}
+        name = partial(token_name, output_processor.tokenizer, as_id=self.names_tokens_by_id)
+        return {"text": text, "logprobs": _logprobs(name, tokens, offsets, count)}
 
 
 def _check_repeated_bytes(request: Request, prompts: int) -> None:
@@ -97,15 +100,15 @@ def _echo(prompt: str | list[int], request: Request, tokenizer: Tokenizer, adds_
     return "".join(parts), offsets
 
 
-def _logprobs(tokenizer: Tokenizer, tokens: list[Token], offsets: list[int], count: int) -> Json:
+def _logprobs(name: Callable[[int], str], tokens: list[Token], offsets: list[int], count: int) -> Json:
     """Returns a choice's `logprobs`. A prompt's first token has none, and nor has a virtual token."""
 
     def alternatives(token: Token) -> Json:
         listed = [*token.top_logprobs[:count], (token.id, token.logprob)]
-        return {token_name(tokenizer, other): finite(value) for other, value in listed}
+        return {name(other): finite(value) for other, value in listed}
 
     return {
-        "tokens": [token_name(tokenizer, token.id) for token in tokens],
+        "tokens": [name(token.id) for token in tokens],
         "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token in tokens],
         "top_logprobs": [None if token.logprob is None else alternatives(token) for token in tokens],
         "text_offset": offsets,

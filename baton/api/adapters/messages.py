@@ -1,5 +1,7 @@
 """Anthropic's Messages API."""
 
+from collections.abc import Collection
+
 import msgspec
 
 from baton.api.adapter import Adapter, LocalAdapter
@@ -46,9 +48,11 @@ class CountTokensAdapter(AnthropicAdapter, LocalAdapter):
     product = "text"  # among several models, only those that chat can count a chat's tokens
 
     @staticmethod
-    def answer(limits: WorkerLimits | None, input_processor: InputProcessor, raw: bytes) -> bytes:
+    def answer(
+        limits: WorkerLimits | None, loras: Collection[str], input_processor: InputProcessor, raw: bytes
+    ) -> bytes:
         body = parse_body(MessagesBody, raw)
-        input_processor.check_model(body.model)
+        input_processor.check_model(body.model, loras)
         messages, tools = body.as_chat()
         pieces = input_processor.tokenize([message.for_template() for message in messages], body, tools)
         return msgspec.json.encode({"input_tokens": sum(map(len, pieces))})

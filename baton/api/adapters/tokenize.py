@@ -1,5 +1,7 @@
 """vLLM's /tokenize and /detokenize."""
 
+from collections.abc import Collection
+
 import msgspec
 from pydantic import Field
 
@@ -28,11 +30,13 @@ class DetokenizeBody(StrictObject):
 @serves("/tokenize")
 class TokenizeAdapter(LocalAdapter):
     @staticmethod
-    def answer(limits: WorkerLimits | None, input_processor: InputProcessor, raw: bytes) -> bytes:
+    def answer(
+        limits: WorkerLimits | None, loras: Collection[str], input_processor: InputProcessor, raw: bytes
+    ) -> bytes:
         if limits is None:
             raise not_ready()
         body = parse_body(TokenizeBody, raw)
-        input_processor.check_model(body.model)
+        input_processor.check_model(body.model, loras)
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages", "prompt")
         prompt = [message.for_template() for message in body.messages] if body.messages else body.prompt or ""
@@ -48,9 +52,11 @@ class TokenizeAdapter(LocalAdapter):
 @serves("/detokenize")
 class DetokenizeAdapter(LocalAdapter):
     @staticmethod
-    def answer(limits: WorkerLimits | None, input_processor: InputProcessor, raw: bytes) -> bytes:
+    def answer(
+        limits: WorkerLimits | None, loras: Collection[str], input_processor: InputProcessor, raw: bytes
+    ) -> bytes:
         body, tokenizer = parse_body(DetokenizeBody, raw), input_processor.tokenizer
-        input_processor.check_model(body.model)
+        input_processor.check_model(body.model, loras)
         check_token_ids(body.tokens, len(tokenizer.token_bytes), "tokens")
         spell = tokenizer.token_bytes.__getitem__ if body.skip_special_tokens else tokenizer.spelling
         return msgspec.json.encode({"prompt": b"".join(map(spell, body.tokens)).decode(errors="replace")})

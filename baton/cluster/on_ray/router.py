@@ -104,6 +104,7 @@ class RouterReplica:
             remote = None if coordinator is None else RemoteCoordinator(coordinator)
             responses = None if store is None else RemoteResponseStore(store)
             self._router = router = RouterProcess(self._plan, input_processor, secret, remote, responses)
+            await router.tasks.run_until(router.has_synced.wait())
             for demand, actor in zip(demands, actors, strict=True):
                 locate = partial(call_replica, actor, "locate", seconds=_ASK_SECONDS)
                 started = router.starts[demand.name]

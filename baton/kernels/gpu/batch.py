@@ -43,7 +43,11 @@ class BatchLayout:
     """A batch's index arrays on the host, before it is known whether a CUDA graph will run them."""
 
     def __init__(
-        self, spans: Sequence[TokenSpan], shapes: Sequence[AttentionTile], sharing_heads: int, has_adapters: bool = False
+        self,
+        spans: Sequence[TokenSpan],
+        shapes: Sequence[AttentionTile],
+        sharing_heads: int,
+        has_adapters: bool = False,
     ) -> None:
         """`shapes` are the attention tiles that may be used; of two that suit a span, the later is the faster."""
         self.tokens: list[int] = []
@@ -124,7 +128,9 @@ class BatchLayout:
         tokens, marks, positions, long_contexts, table_starts, logit_rows, states, tiles = (words[cut] for cut in cuts)
         slots, unread = min(MOST_SLOTS, rows * most_splits), words.view(torch.float32)
         of_rows = tokens, marks, positions, long_contexts, table_starts, logit_rows
-        return Batch(*of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits, states, adapters)
+        return Batch(
+            *of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits, states, adapters
+        )
 
     def _take_adapters(self, words: torch.Tensor, cuts: list[slice]) -> tuple[dict[str, Any], list[slice]]:
         """Returns `Batch.adapters`, which come first, and the other cuts."""

@@ -120,6 +120,7 @@ class _OperationChecker:
         source = start or (count if "source" in program.survey.attention_masks else 0)
         tokens = _some_tokens(program, count - start)
         span = TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)
+        span.adapter_slot = int(program.survey.has_adapters)  # an empty slot, which is enough to compile their kernels
         span.state, self._batch = trial_state(layout, len(blocks), count), ReferenceBatch([span])
         self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks) + layout.state_blocks())
         _fill_cache_with_noise(self._cache, blocks)

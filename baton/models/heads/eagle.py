@@ -40,16 +40,16 @@ class HeadWeights(Checkpoint):
         """Warns of tensors that nothing has read. A head of another design would otherwise just draft badly."""
         if unread := sorted(name for name in self.tensors.keys() - self.digests if not name.endswith(_NOT_NEEDED)):
             names = ", ".join(unread[:5])
-            _log.warning("the EAGLE-3 head in %s may draft badly: it has unknown tensors (%s)", self._folder, names)
+            _log.warning("the EAGLE-3 head in %s may draft badly: it has unknown tensors (%s)", self.folder, names)
 
     def _list_tensors(self) -> dict[str, Callable[[], Stored]]:
-        if all(path.is_file() for path in weight_files(self._folder)):
+        if all(path.is_file() for path in weight_files(self.folder)):
             return super()._list_tensors()
         try:  # the authors publish this format; `weights_only` runs no code from it
-            loaded = torch.load(self._folder / PICKLED_FILE, "cpu", weights_only=True)
+            loaded = torch.load(self.folder / PICKLED_FILE, "cpu", weights_only=True)
             return {str(name): tensor.detach for name, tensor in loaded.items() if isinstance(tensor, torch.Tensor)}
         except Exception as error:
-            raise SetupError(f"cannot read {self._folder / PICKLED_FILE}: {first_line(error)}") from None
+            raise SetupError(f"cannot read {self.folder / PICKLED_FILE}: {first_line(error)}") from None
 
 
 class EagleHead(DraftHead):

@@ -15,7 +15,7 @@ import torch
 from baton.errors import SetupError
 from baton.kernels.interface import DTYPES, format_of
 from baton.kernels.quantized import QuantizedWeight, QuantRows
-from baton.models.weights.files import StoredQuantization, WeightNames, files_stamp, reader_for
+from baton.models.weights.files import StoredQuantization, WeightNames, reader_for
 from baton.models.weights.quantize import quantize
 from baton.models.weights.stacked_experts import unstacked
 from baton.models.weights.stored_module import StoredModule
@@ -66,7 +66,6 @@ class Checkpoint:
         self.digests: dict[str, str] = {}
         self.wants_finite = False  # whether to refuse dense weights as a diverged training run leaves them
         self.tensors = unstacked(names.apply(self._list_tensors()), experts)
-        self.stamp = files_stamp(folder)
         self._keys_by_module = defaultdict[str, list[str]](list)
         for module, _, key in (name.rpartition(".") for name in self.tensors):
             if key not in ("bias", "e_score_correction_bias", *UNUSED_SCALES):

@@ -23,6 +23,7 @@ class Coordinator:
         self._autoscaler = Autoscaler(autoscaling) if autoscaling else None
         self._most_instances = autoscaling.max_instances if autoscaling else None
         self._samples: dict[str, tuple[float, LoadSample]] = {}  # by router
+        self._applied: dict[str, int] = {}  # likewise
         self._numbers = itertools.count()
 
     def sync(self, router: str, known: Membership, sample: LoadSample, now: float) -> Membership:
@@ -34,11 +35,16 @@ class Coordinator:
             whole = merged(each for _, each in self._samples.values())
             for change in self._autoscaler.step(whole, self.membership.members, now):
                 self._apply(change)
-        return self.membership
+        self._applied = {name: self._applied.get(name, 0) for name in self._samples} | {router: known.applied}
+        return replace(self.membership, applied=min(self._applied.values()))
 
     def change(self, known: Membership, change: Change, now: float) -> Membership:
         """Applies an operator's change."""
         self._adopt(known)
+        if change.kind == "serve":
+            serving = self.membership.serving.updated(change.serving)
+            self.membership = replace(self.membership, version=self.membership.version + 1, serving=serving)
+            return self.membership
         self._apply(change)
         if self._autoscaler:
             self._autoscaler.hold(now)
@@ -47,6 +53,8 @@ class Coordinator:
     def _adopt(self, known: Membership) -> None:
         if known.version > self.membership.version:
             self.membership = known
+        elif not self.membership.version:  # the routers have read the file's adapters
+            self.membership = replace(self.membership, serving=known.serving)
 
     def _apply(self, change: Change) -> None:
         members, name = dict(self.membership.members), change.name
@@ -68,7 +76,8 @@ class Coordinator:
         if all(each.is_drained for each in members.values()):
             raise RequestError(f"{name} is the last worker that takes requests", status=409)
         if members != self.membership.members:
-            self.membership = Membership(members, self.membership.version + 1, f"{name} {done}: {change.reason}")
+            version, note = self.membership.version + 1, f"{name} {done}: {change.reason}"
+            self.membership = replace(self.membership, members=members, version=version, last_change=note)
             _log.warning("%s", self.membership.last_change)
 
     def _add(self, change: Change, members: dict[str, Member]) -> str:

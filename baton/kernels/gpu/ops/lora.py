@@ -64,7 +64,11 @@ def own_rows(
     """Returns the slot's record, the block's rows, and which of those exist. A block that only pads has slot 0."""
     block, place = blocks + tl.program_id(0) * _BLOCK_FIELDS, tl.arange(0, ROWS)[:, None]
     live = place < tl.load(block + 2)
-    return table + tl.load(block) * _TABLE_FIELDS, tl.load(places + tl.load(block + 1) + place, live, 0).to(tl.int64), live
+    return (
+        table + tl.load(block) * _TABLE_FIELDS,
+        tl.load(places + tl.load(block + 1) + place, live, 0).to(tl.int64),
+        live,
+    )
 
 
 @triton.jit
