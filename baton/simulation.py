@@ -117,13 +117,13 @@ class SimulatedWorker(ABC):
     def start_copy(self, copy: Copy, on_end: Callable[[CopyFaults], None]) -> None:
         """Schedules `on_end`, within an event of this worker's."""
 
-    def abandon_copy(self, copy: Copy) -> None:
+    def abandon_copy(self, copy: Copy) -> None:  # noqa: B027
         """Lets the copy run to its end."""
 
     def compile_grammar(self, spec: GrammarSpec) -> Future[Grammar]:
         raise AssertionError("this simulation has no grammars")
 
-    def abandon(self, read: Read) -> None:
+    def abandon(self, read: Read) -> None:  # noqa: B027
         """Does nothing: like NIXL, a simulated transceiver cannot stop a read."""
 
     def handle(self, event: Callable[..., None], *args: Any) -> None:

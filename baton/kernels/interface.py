@@ -282,14 +282,8 @@ class Kernels(ABC):
     def retune(self, forward: Forward, tuning: Any) -> None:  # noqa: B027
         """Readies a pass over other weights of the same shapes, between two steps. It compiles nothing."""
 
-    def release_cache(self, cache: KVCache) -> None:
-        """Frees the pool's memory, and with it all KV. Nothing may touch the pool before `restore_cache`."""
-        cache.data.untyped_storage().resize_(0)
-        torch.cuda.empty_cache()
-
-    def restore_cache(self, cache: KVCache) -> None:
-        """The pool may come back at another address, so each pass needs `retune`."""
-        cache.data.untyped_storage().resize_(cache.data.nbytes)
+    def keep_cache(self, cache: KVCache, is_kept: bool) -> None:  # noqa: B027
+        """Frees the pool's memory, and with it all KV, or takes it back. Each pass then needs `retune`."""
 
     def copy_rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
         """Returns logits that the caller may change, and pass on as `SampleSpec.processed`."""

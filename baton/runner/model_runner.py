@@ -168,7 +168,7 @@ class ModelRunner:
     @within_gpu_memory()
     def keep_pool(self, is_kept: bool) -> None:
         """Frees the pool's memory, or takes it back. No step may be under way."""
-        (self.kernels.restore_cache if is_kept else self.kernels.release_cache)(self.cache)
+        self.kernels.keep_cache(self.cache, is_kept)
         for version in list(self._versions.values()):
             version.is_tuned = False
 

@@ -71,7 +71,7 @@ def command(monkeypatch, tmp_path):
         ("tool_parser: Qwen3\nreasoning_parser: DeepSeek-R1", "tool_parser: hermes\nreasoning_parser: think"),
         ("cache_transceiver_config: {backend: Ucx}", "cache_transceiver_config: {backend: default}"),
         ("max_seq_len: none\ndtype: 'NULL'\npytorch_backend_config: None\nkv_cache_dtype:", ""),
-        ("enable_lora: 'false'\nlora_config: {}\nquant_config: {quant_algo: None}\ncheckpoint_format: HF", ""),
+        ("enable_prompt_adapter: 'false'\nquant_config: {quant_algo: None}\ncheckpoint_format: HF", ""),
         ("context_servers: {urls: [' HTTP://A:1/', 'https://b:2']}", "context_servers: {urls: ['a:1', 'b:2']}"),
         (NGRAM % "prompt_lookup_num_tokens: 4, is_use_oldest: true", NGRAM % "max_draft_len: 4"),
         (
@@ -147,7 +147,7 @@ def test_a_groups_drafter_and_graphs_replace_the_top_levels():
         (NGRAM % "greedy_sampling: false", "greedy_sampling False is not supported"),
         ("max_draft_len: 3", "it belongs under speculative_config"),
         ("quant_config: {quant_algo: FP8}", "quant_config is not supported; serve a quantized checkpoint"),
-        ("generation_servers: {enable_lora: true}", "generation_servers: enable_lora is not supported"),
+        ("generation_servers: {grpc: true}", "generation_servers: grpc is not supported"),
         ("pytorch_backend_config: {load_format: dummy}", "load_format 'dummy' is not supported"),
         (
             "kv_cache_dtype: nvfp4",

@@ -53,7 +53,7 @@ class Model:
         for _ in range(int(seconds / TICK)):
             self.now, known = self.now + TICK, self.coordinator.membership
             membership = self.coordinator.sync("router", known, self.sample(prefill, decode), self.now)
-            self.changes += [self.now] * (membership is not known)
+            self.changes += [self.now] * (membership.version != known.version)
             self.ready_at = {name: self.ready_at.get(name, self.now + START_SECONDS) for name in membership.members}
         return self.ratio
 

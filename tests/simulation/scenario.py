@@ -13,7 +13,8 @@ from tqdm import trange
 
 from baton.protocol.request import Failure, Token
 from baton.router.settings import ROLE_NAMES, Role, RouterSettings, Routing, Slo
-from baton.runner.settings import ParallelSettings, SpeculationSettings, TierSettings
+from baton.runner.settings import LoraSettings, ParallelSettings, SpeculationSettings, TierSettings
+from tests.simulation.operator import Operator
 from tests.simulation.world import World
 from tests.support import fake_model
 from tests.support.audits import audit_kv, routing_keys_of
@@ -35,12 +36,14 @@ ENGINE_KNOBS = {
     "max_batch_size": [3, 6, 16],
     "tiers": [TierSettings(uses_peers=False), TierSettings(), TierSettings(50), TierSettings(400, always_loads=True)],
     "folders": [0, 1, 2],
+    "lora": [None, LoraSettings(1), LoraSettings(2)],
 }
 FAULTS = [
     *("lost_messages", "late_messages", "broken_reads", "late_reads"),
     *("kills", "drains", "freezes", "cut_offs", "role_changes"),
     *("cancels", "slow_clients"),
     *("bad_disks", "slow_disks", "cache_resets"),
+    *("swaps", "pauses"),
 ]
 # A value that is listed twice is drawn twice as often.
 KNOBS = {
@@ -59,6 +62,7 @@ KNOBS = {
     **{fault: [False, True, True] for fault in FAULTS},
 }
 LOAD_COUNTS = "recomputed_requests", "blocks_received", "pauses", "accepted_draft_tokens", "overlapped_steps"
+LOAD_COUNTS += ("adapter_loads",)
 
 
 def knobs_of(seed):
@@ -80,6 +84,7 @@ def simulate(seed, **pinned):
     world = World(seed, knobs["roles"], knobs["kv_layout"], router, **{name: knobs[name] for name in ENGINE_KNOBS})
     world.faults = {fault for fault in FAULTS if knobs[fault]}
     rng, answers, cut, routed_requests = world.rng, [], set(), []
+    operator = Operator(world)
     for index in range(30):
         request = random_request(rng, f"r{index}", [request for request, _ in answers], 24, knobs["grammar_share"])
         request = replace(
@@ -87,7 +92,10 @@ def simulate(seed, **pinned):
             priority=rng.choice(knobs["priorities"]),
             address=rng.choice(knobs["clients"]),
             user=rng.choice(knobs["clients"]),
+            adapter=operator.some_adapter() if knobs["lora"] else "",
         )
+        operator.act()
+        request = replace(request, weights=world.lifecycle.versions.current.id)
         if world.lifecycle.open_workers:  # otherwise the router is not ready, and takes no request
             answers.append((request, received := []))
             routed_requests.append(world.submit(request, received.append))
@@ -97,6 +105,7 @@ def simulate(seed, **pinned):
     world.run_for(5)
     world.faults = set()
     world.run_for(13)  # the longest freeze
+    operator.wait_until_done()
     settle(world)
     for request, received in answers:
         assert_answered(request, received, cut)
@@ -108,6 +117,7 @@ def simulate(seed, **pinned):
         counts |= {f"from {name}": counts.get(f"from {name}", 0) + size for name, size in loader.loaded_bytes.items()}
         counts |= {f"{each.name} {kind}": 1 for each in loader.sources for kind in each.faults.counts}
     counts |= Counter(str(each.decision.reason) for routed in routed_requests for each in routed.timeline.attempts)
+    counts |= operator.counts | {"sleeps": sum(worker.model.sleeps for worker in world.workers_by_id.values())}
     return Counter(counts, failovers=world.lifecycle.failovers, moves=world.lifecycle.moves, deaths=world.deaths)
 
 
@@ -188,6 +198,8 @@ def audit(world):
             assert {*seen.cache.cached} == routing_keys_of(core.engine)
             assert not worker.folder or {*seen.folder.cached} == {*worker.folder.routing_keys()}
         assert not (core.engine.loader.is_loading or core.prefix_pulls.pulls or core.prefix_pulls.sources)
+        assert worker.model.weights == {lifecycle.versions.current.id}, "a worker has the wrong weights in memory"
+        assert not core.fetcher.fetches, "an adapter never arrived"
         assert not any(tier.is_saving for tier in core.engine.kv.tiers), "a save never ended"
     assert not world.registry.resets._open, "a reset never ended"
 

@@ -3,11 +3,14 @@ import itertools
 import pytest
 
 from baton.ctx_worker.phase import ContextPhase
+from baton.engine import adapter_cache
 from baton.kv_cache.block_pool import Holder, Reservation
 from baton.kv_cache.tier import Tier
 from baton.protocol import messages as m
+from baton.protocol.prefix_keys import ROOT_KEY_FIELDS
 from baton.protocol.request import Request, Sampling
 from baton.router.registry import WorkerRegistry
+from baton.router.versions import WeightVersions
 from tests.simulation.scenario import FAULTS, KNOBS, LOAD_COUNTS, C, G, assert_answered, audit, knobs_of, run_seeds
 from tests.simulation.world import World
 from tests.support import fake_model
@@ -33,6 +36,7 @@ def test_under_faults_every_answer_is_right_and_every_block_returns(first):
     reasons = "handoff", "first_gap", "even_queues", "short_prompt", "prompts_late", "streams_slow", "returned"
     assert set(counts) >= {*LOAD_COUNTS, "failovers", "moves", "deaths", *reasons}, "something never happened"
     assert set(counts) >= {"from host", "from disk", "from peer", "disk corrupt", "disk full", "disk timeout"}
+    assert set(counts) >= {"swaps beside open requests", "refused swaps", "sleeps"}
 
 
 def assert_caught(fault="decoded from the wrong KV"):
@@ -79,6 +83,23 @@ def test_the_simulation_catches_blocks_that_are_not_quarantined(monkeypatch):
 def test_the_simulation_catches_a_save_of_a_block_that_was_reused_meanwhile(monkeypatch):
     monkeypatch.setattr(Tier, "_intact", lambda self, batch: dict.fromkeys(batch, False))
     assert_caught("decoded from the wrong KV|began from the wrong state")
+
+
+@pytest.mark.parametrize("field", ["weights", "adapter"])
+def test_the_simulation_catches_kv_of_other_weights_or_of_another_adapter(monkeypatch, field):
+    monkeypatch.delitem(ROOT_KEY_FIELDS, field)
+    assert_caught("decoded from the wrong KV|began from the wrong state")
+
+
+def test_the_simulation_catches_weights_that_are_dropped_under_an_open_request(monkeypatch):
+    monkeypatch.setattr(WeightVersions, "pin", lambda self, weights_id: None)
+    monkeypatch.setattr(WeightVersions, "unpin", lambda self, weights_id: None)
+    assert_caught("a request was lost|a wrong answer")
+
+
+def test_the_simulation_catches_an_adapter_that_is_evicted_under_a_step(monkeypatch):
+    monkeypatch.setattr(adapter_cache, "_USES", {Holder.REQUEST})
+    assert_caught("ran on the wrong adapter")
 
 
 def handed_over(world, name, prompt, **sampling):

@@ -16,6 +16,7 @@ from baton.router.settings import RouterSettings
 from baton.simulation import SimulatedCluster, SimulatedLink, SimulatedWorker
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel, fake_grammar
 from tests.support.fake_tiers import FakeFolder, run_copy, stores_for
+from tests.support.fake_weights import FIRST_WEIGHTS, FakeLoader
 from tests.support.in_process import engine_settings
 
 LEASE_SECONDS = 1.0
@@ -35,6 +36,7 @@ class World(SimulatedCluster):
         self.lifecycle, self._registries = self.registry.lifecycle, [self.registry]
         self.poison = None  # the id of a request that kills any worker that samples for it
         self.deaths = 0
+        self.checkpoints = {}  # the id of the weights at each path
         self.workers = {}  # the living, by name
         self.after = self.clock.after
         self._link_ids, self._link_free_at = itertools.count(), defaultdict(float)
@@ -129,11 +131,13 @@ class World(SimulatedCluster):
 
 class FaultyWorker(SimulatedWorker):
     timeout_in_leases = 2  # so that a lease can lapse while its reader still waits
+    model_id = FIRST_WEIGHTS
 
     def __init__(self, world, name, worker_id, roles, layout, changes):
         self.world, self.name, self.roles = world, name, roles
         self.is_alive, self.frozen_until, self.cut_off_until = True, 0.0, 0.0
         self.model, self._missed = FakeModel(layout), []
+        self.loader = FakeLoader(self)
         self.folder = world.folders[int(name[1:]) % len(world.folders)] if world.folders else None
         self._slots, self._host_free_at, self._copies = {}, 0.0, {}
         defaults = {

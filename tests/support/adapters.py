@@ -3,9 +3,11 @@
 import json
 
 import torch
-import transformers
 from safetensors.torch import save_file
 
+from baton.models.lora_file import LoraFile
+from baton.runner.settings import LoraSettings
+from tests.support.in_process import load_executor
 from tests.support.tiny_model import noise
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -14,8 +16,11 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 def save_with_peft(model_folder, folder, seed=0, **options):
     """Returns the fp32 `peft` model whose adapter was saved. Its B matrices, which start as zeros, are made random."""
     import peft
+    import transformers
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        model_folder, dtype=torch.float32, experts_implementation="eager"
+    )
     model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", **options})).eval()
     for index, (name, weight) in enumerate(model.named_parameters()):
         if ".lora_" in name:
@@ -43,3 +48,17 @@ def write_lora(model_folder, folder, seed=0, rank=4, targets=PROJECTIONS, size=1
     options = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets, **options}
     (folder / "adapter_config.json").write_text(json.dumps(options))
     return folder
+
+
+def with_adapters(model_folder, folders, kernels=None, threads=1, max_rank=64, **changes):
+    """Returns an executor that has the adapters in its slots, from 1 on."""
+    executor = load_executor(model_folder, kernels, threads, lora=LoraSettings(4, max_rank), **changes)
+    fill_slots(executor.runner, folders, max_rank)
+    return executor
+
+
+def fill_slots(runner, folders, max_rank=64):
+    for slot, folder in enumerate(folders, 1):
+        file = LoraFile(str(folder), runner.config)
+        file.check_fits(runner.adaptable, max_rank)
+        runner.load_adapter(slot, file.id, file.read(0, file.size))

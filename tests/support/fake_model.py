@@ -23,6 +23,7 @@ from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.spec import StateSpec, attention_spec
 from baton.protocol.request import BeamStep, GrammarSpec, PromptOutput, PromptTable, Request, Sampling, Token
 from baton.runner.plan import PersistentBatch
+from tests.support.fake_weights import FIRST_WEIGHTS
 
 BLOCK, VOCABULARY, STOP_TOKEN = 4, 50, 0
 
@@ -76,6 +77,7 @@ class FakeModel:
         self.plans, self._builder, self._batch = deque(), PlanBuilder(), SamplingBatch(PersistentBatch())
         self.memory = defaultdict(lambda: [None] * BLOCK)
         self._constraints = Constraints(VOCABULARY, [STOP_TOKEN])
+        self.weights, self.adapters, self.is_asleep, self.sleeps = {FIRST_WEIGHTS}, {}, False, 0
 
     def copy_block(self, source, target):
         self.memory[target] = list(self.memory[source])
@@ -94,9 +96,13 @@ class FakeModel:
     def run(self):
         """Runs the oldest plan, and sees nothing else of the engine."""
         plan, hooks = self.plans.popleft()
+        chunks = self._batch.update(plan, hooks)
+        requests = [chunk.req_state.request for chunk in chunks]
+        versions = {request.weights or FIRST_WEIGHTS for request in requests}
+        assert len(versions) <= 1 and versions <= self.weights and not self.is_asleep, "ran on the wrong weights"
+        assert {request.adapter for request in requests} <= {"", *self.adapters.values()}, "ran on the wrong adapter"
         outputs = {
-            chunk.planned.sequence: ChunkOutput(self._step(chunk), len(chunk.draft), chunk.accepted)
-            for chunk in self._batch.update(plan, hooks)
+            chunk.planned.sequence: ChunkOutput(self._step(chunk), len(chunk.draft), chunk.accepted) for chunk in chunks
         }
         return [outputs.get(planned.sequence, ChunkOutput([])) for planned in plan.chunks]
 
@@ -122,7 +128,7 @@ class FakeModel:
 
     def _compute(self, chunk):
         layout, request = self.layout, chunk.req_state.request
-        start = hash((request.cache_salt, request.prompt_table))
+        start = hash((request.cache_salt, request.prompt_table, request.weights, request.adapter))
         prefixes = list(
             itertools.accumulate(
                 chunk.sequence.tokens[: chunk.end] + chunk.draft, lambda *pair: hash(pair), initial=start
@@ -179,6 +185,7 @@ def outcome(request, tokens, choice, allowed=None):
     """Returns what follows `tokens`. Without `allowed`, it works out what the grammar allows from those tokens."""
     allowed = allowed or _allowed_after(request, tokens)
     index, luck = len(tokens) - len(request.prompt), zlib.crc32(bytes([choice, *tokens]))
+    luck = zlib.crc32((request.weights + request.adapter).encode(), luck)
 
     def token(token_id):
         reason = "stop" if token_id == STOP_TOKEN else "length" if index + 1 == request.params.max_tokens else None

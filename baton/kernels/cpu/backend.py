@@ -78,11 +78,9 @@ class CpuKernels(Kernels):
     def expect_writes(self, cache: KVCache, blocks: range) -> None:
         self._committer.submit(memory.commit, cache.data[blocks.start : blocks.stop])
 
-    def release_cache(self, cache: KVCache) -> None:
-        memory.release(cache.data)
-
-    def restore_cache(self, cache: KVCache) -> None:
-        """Does nothing, since the pool's pages come back as they are written."""
+    def keep_cache(self, cache: KVCache, is_kept: bool) -> None:
+        if not is_kept:  # its pages come back as they are written
+            memory.release(cache.data)
 
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
         recorder = ProgramRecorder(self._threads.threads)

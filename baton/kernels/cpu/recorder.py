@@ -81,6 +81,7 @@ class ProgramRecorder:
         self.scratch_floats = 1
         self.batch_words = len(_BATCH_FIELDS)
         self.opcodes: dict[tuple[Any, Any], int] = {}  # by task kernel and signature
+        self.kept: list[object] = []  # owners of memory that an operation finds by address
         self._calls: list[_RecordedCall] = []
         self._buffers: dict[RecordedRows, torch.Tensor] = {}
         self._arguments: list[np.ndarray] = []

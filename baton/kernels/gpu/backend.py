@@ -91,7 +91,7 @@ class TritonKernels(Kernels):
         assert isinstance(forward, Program)
         try:
             with self.device.active():
-                self_check.check_operations(forward)
+                self_check.check_operations(forward, self)
                 if num_tokens:
                     self_check.check_sampling(forward, self, num_tokens)
                 if self.device.can_time:
@@ -109,6 +109,11 @@ class TritonKernels(Kernels):
             raise SetupError(
                 f"the Triton kernels do not run on {self.device.name}: {cause}; {self_check.WAY_OUT}"
             ) from error
+
+    def keep_cache(self, cache: KVCache, is_kept: bool) -> None:
+        """The pool's views all keep their storage, which may come back at another address."""
+        cache.data.untyped_storage().resize_(cache.data.nbytes if is_kept else 0)
+        self.device.release_spare_memory()
 
     def tuning_of(self, forward: Forward) -> Any:
         assert isinstance(forward, Program)

@@ -4,11 +4,12 @@ Each distinct operation of the model must be close to the reference on the same 
 tile shape. The first shape always sets the bits, so workers that drop different shapes still agree.
 """
 
+import contextlib
 import copy
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from baton.kernels.gpu.quantized_matmul import uses_fp8_cores
 from baton.kernels.gpu.tiles import Tile, Tiles
 from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, Rotary, SampleSpec, TokenSpan
 from baton.kernels.joined import JoinedMatrix
-from baton.kernels.lora import AdaptedMatrix
+from baton.kernels.lora import RANK_UNIT, AdaptedMatrix, LoraTerm
 from baton.kernels.noise import mix
 from baton.kernels.quantized import QuantizedMatrix
 from baton.kernels.recurrent import Recurrence
@@ -102,16 +103,16 @@ def _kind_of(arg: Any) -> object:
     return arg if isinstance(arg, str | bool) else type(arg)
 
 
-def check_operations(program: Program) -> None:
+def check_operations(program: Program, kernels: Kernels) -> None:
     """Drops the tile shapes that differ or do not fit the card, and compiles the others."""
-    program.forward(Ops(_OperationChecker(program).call))
+    program.forward(Ops(_OperationChecker(program, kernels).call))
 
 
 class _OperationChecker:
     """Runs a pass's operations over a cache of its own, and checks the first of each kind."""
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._checked = program, set[object]()
+    def __init__(self, program: Program, kernels: Kernels) -> None:
+        self._program, self._kernels, self._checked = program, kernels, set[object]()
         layout, count = program.survey.layout, min(_TOKENS, program.survey.positions)
         assert layout
         blocks = range(layout.logical_blocks_for(count) * layout.groups)[::-1]
@@ -120,10 +121,11 @@ class _OperationChecker:
         source = start or (count if "source" in program.survey.attention_masks else 0)
         tokens = _some_tokens(program, count - start)
         span = TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)
-        span.adapter_slot = int(program.survey.has_adapters)  # an empty slot, which is enough to compile their kernels
+        span.adapter_slot = int(program.survey.has_adapters)
         span.state, self._batch = trial_state(layout, len(blocks), count), ReferenceBatch([span])
         self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks) + layout.state_blocks())
         _fill_cache_with_noise(self._cache, blocks)
+        self._is_on_logit_rows = False
         self._launcher = self._launcher_with(attention.tiles_for(layout)[0])
 
     def _launcher_with(self, tile: Tile) -> Launcher:
@@ -140,13 +142,30 @@ class _OperationChecker:
                 for a, b in itertools.pairwise(edges)
             ]
         batch = program.lay_out(spans, [shape]).send(program.device)
-        return Launcher(program.device, program.dtype, Tiles(set(every) - {product}), batch)
+        return Launcher(
+            program.device, program.dtype, Tiles(set(every) - {product}), batch, None, self._is_on_logit_rows
+        )
+
+    @contextlib.contextmanager
+    def _with_an_adapter(self, args: list[Any]) -> Iterator[None]:
+        """Gives an adapted matrix a term of noise while it is checked. No request has filled a slot yet."""
+        adapted = [arg.slots for arg in args if isinstance(arg, AdaptedMatrix)]
+        for slots in adapted:
+            inputs = args[0].parts.shape[2]
+            down, up = (_noise(shape).to(slots.dtype) for shape in ((RANK_UNIT, inputs), (slots.outputs, RANK_UNIT)))
+            slots.terms[1] = [LoraTerm(0, self._kernels.place(down), self._kernels.place(up), inputs**-0.5)]
+            slots.fill(self._kernels, 1, [LoraTerm(0, down, up, inputs**-0.5)], None)
+        yield
+        for slots in adapted:
+            slots.fill(self._kernels, 1, [], None)
+            del slots.terms[1]
 
     def call(self, name: str, /, *given: Any, **named: Any) -> LazySum:
         def run(ops: Ops, values: list[Any]) -> Any:
             return ops.call(name, *values[: len(given)], **dict(zip(named, values[len(given) :], strict=True)))
 
-        gpu, tiles, cache = self._launcher, self._program.tiles, self._cache
+        gpu, cache = self._launcher, self._cache
+        self._is_on_logit_rows = gpu.is_on_logit_rows
         args: list[Any] = [cache if isinstance(arg, KVCache) else arg for arg in (*given, *named.values())]
         if name.startswith("relay"):  # each rank checks itself alone, so noise stands in for what the others would send
             return run(OPERATIONS.bind(gpu), [*args[:-1], _fill_with_noise])
@@ -155,6 +174,11 @@ class _OperationChecker:
         if key in self._checked:
             return run(OPERATIONS.bind(gpu), args)
         self._checked.add(key)
+        with self._with_an_adapter(args):
+            return self._check(name, run, args, layers)
+
+    def _check(self, name: str, run: Callable[[Ops, list[Any]], Any], args: list[Any], layers: list[int]) -> LazySum:
+        gpu, tiles, cache = self._launcher, self._program.tiles, self._cache
         theirs = KVCache(cache.layout, cache.data.clone())
         plain = [gpu.settled(arg) if isinstance(arg, LazySum) else theirs if arg is cache else arg for arg in args]
         expected = run(reference.OPERATIONS.bind(self._batch), plain)

@@ -25,6 +25,7 @@ from baton.kernels.gpu.device import Device
 from baton.kernels.interface import Penalties, SampleSpec, TokenSpan
 from baton.kernels.joined import JoinedMatrix
 from baton.kv_cache.span_state import trial_state
+from baton.runner.settings import LoraSettings
 from baton.runner.spans import split_sources
 from benchmarks.gpu_model import LLAMA_8B, load, settings_for
 from benchmarks.state_models import GRANITE_H_350M, LATENT_LAYERS, QWEN_0_8B
@@ -168,6 +169,18 @@ def compile_quantized(architecture):
     return reports
 
 
+def compile_lora(architecture):
+    """Compiles an 8B model's pass with adapters, for a prompt and then for other batches."""
+    device = Compiler(architecture)
+    with tempfile.TemporaryDirectory() as folder:
+        limits = {"num_blocks": 400, "max_seq_len": 1024, "max_batch_size": 64, "max_num_tokens": 1024}
+        settings = replace(settings_for(Path(folder), SHAPES["llama"], "bfloat16", **limits), lora=LoraSettings())
+        program = load(settings, TritonKernels(device, "bfloat16"), device.place).forward
+    for device.label, lengths in ("first", [100]), ("compiled again", [1] * 17), ("compiled again", [3, 1, 40]):
+        program([TokenSpan([1] * n, 0, range(32), 1, adapter_slot=1 + at % 3) for at, n in enumerate(lengths)])
+    return [report for report in device.reports.values() if report["kernel"] in ("shrink", "expand")]
+
+
 def run(runner, spans):
     sources, spans = split_sources(spans) if runner.encoder else ([], spans)
     runner.encode(sources)
@@ -187,4 +200,7 @@ def compile_encoder(runner, device):
 
 
 if __name__ == "__main__":
-    print(json.dumps((compile_model if sys.argv[2:] else compile_quantized)(int(sys.argv[1]), *sys.argv[2:])))
+    if sys.argv[2:] == ["lora"]:
+        print(json.dumps(compile_lora(int(sys.argv[1]))))
+    else:
+        print(json.dumps((compile_model if sys.argv[2:] else compile_quantized)(int(sys.argv[1]), *sys.argv[2:])))

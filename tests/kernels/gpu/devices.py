@@ -1,6 +1,7 @@
 """An interpreter that refuses any access outside the tensors of a launch, which a card might let pass unseen."""
 
 import threading
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -19,6 +20,7 @@ class BoundedInterpreter(Interpreter):
         super().__init__()
         self._patching = threading.Lock()
         self.by_address = []  # tensors that a kernel is told of inside another
+        self.placed = weakref.WeakValueDictionary()  # likewise, an adapter's
 
     def empty(self, *shape, dtype=torch.float32):
         tensor = super().empty(*shape, dtype=dtype)
@@ -27,7 +29,9 @@ class BoundedInterpreter(Interpreter):
         return tensor
 
     def _interpret(self, kernel, grid, args):
-        extents = [_extent(arg) for arg in (*args, *self.by_address) if isinstance(arg, torch.Tensor)]
+        extents = [
+            _extent(arg) for arg in (*args, *self.by_address, *self.placed.values()) if isinstance(arg, torch.Tensor)
+        ]
         builder = interpreter.interpreter_builder
         load, store = (
             partial(type(builder).create_masked_load, builder),
@@ -55,6 +59,12 @@ def _extent(tensor):
 
 
 class CheckedKernels(TritonKernels):
+    def place(self, tensor):
+        placed = super().place(tensor)
+        if isinstance(self.device, BoundedInterpreter):
+            self.device.placed[id(placed)] = placed
+        return placed
+
     def sample(self, logits, draws, num_tokens):
         self.device.by_address = [logits, *(draw.processed for draw in draws)]
         return super().sample(logits, draws, num_tokens)

@@ -110,3 +110,16 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
         if shape == "llama" and (kernel, label) != ("attend", "first"):  # what speed needs; that tile is the fallback
             assert report["spilled_bytes"] <= {80: 512, 90: 128}[architecture], where
             assert not has_dots or (16 in report["async_copy_bytes"] and report["copies_left_running"] > 0), where
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_compiled_kernels_of_adapters(architecture):
+    reports = compiled(architecture, "lora")
+    assert {report["kernel"] for report in reports} == {"shrink", "expand"}
+    for report in reports:
+        instructions = " ".join(report["instructions"])
+        assert report["label"] == "first" and report["shared_bytes"] <= SHARED_BYTES["least"], report
+        assert not re.search(rf"(^| )({UNSAFE}|fma\.rn\.f)", instructions) and not report["float_sum_terms"], report
+        assert "mma.sync.aligned.m16n8k16" in instructions and not report["spilled_bytes"], report
+        assert 16 in report["async_copy_bytes"], report

@@ -12,6 +12,7 @@ from baton.kernels.gpu.ops import experts, route
 from baton.kernels.interface import TokenSpan, VirtualTokens
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.protocol.request import Request, Sampling
+from baton.runner.plan import StepPlan
 from baton.runner.settings import DeviceSettings, ParallelSettings
 from tests.kernels.expert_cases import RULES, mixture
 from tests.kernels.gpu.devices import CheckedKernels
@@ -99,7 +100,7 @@ def test_a_graph_replays_any_routing_and_its_padding_uses_no_expert(device, tmp_
     ]
 
     def run():
-        with runner.watching(0):
+        with runner.watching(StepPlan(iteration=0)):
             return [runner.forward(spans).clone() for spans in steps]
 
     expected = run()

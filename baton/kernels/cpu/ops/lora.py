@@ -61,6 +61,7 @@ def pack_lora(
 @OPERATIONS.register()
 def add_lora(recorder: ProgramRecorder, y: RecordedRows, x: RecordedRows, slots: LoraSlots) -> RecordedRows:
     assert y.width == slots.outputs and x.per_token == 1
+    recorder.kept.append(slots)
     is_paired, count = slots.dtype == torch.bfloat16, f"{x.count_field}_lora"
     shares = min(_PANELS, -(-recorder.threads // _THREADS_A_BLOCK))
     common: dict[str, Any] = {

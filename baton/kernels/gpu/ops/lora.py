@@ -53,7 +53,7 @@ def add_lora(gpu: Launcher, y: LazySum, x: LazySum, slots: LoraSlots) -> LazySum
     shrunk, strips = gpu.device.empty(len(source), slots.most_depth, dtype=slots.dtype), -(-slots.outputs // _STRIP)
     args = shrunk, slots.table, blocks, places, source.shape[1], slots.most_depth, LORA_ROWS, RANK_UNIT
     gpu.device.launch(shrink, (count, slots.most_depth // RANK_UNIT), source, *args, _INPUTS, stages=3)
-    gpu.device.launch(expand, (count, strips), sums, *args, slots.outputs, _STRIP)
+    gpu.device.launch(expand, (count, strips), sums, *args, slots.outputs, _STRIP, stages=2)
     return LazySum(sums[None])
 
 
@@ -72,6 +72,12 @@ def own_rows(
 
 
 @triton.jit
+def matrices_of(slot: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """The compiler uses wide loads only from an address that it knows to be aligned."""
+    return tl.multiple_of(tl.load(slot + 1).to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit
 def shrink(
     x: tl.tensor,
     shrunk: tl.tensor,
@@ -87,7 +93,7 @@ def shrink(
     slot, row, live = own_rows(table, blocks, places, ROWS)
     if tl.program_id(1) * RANKS < tl.load(slot):
         rank = tl.program_id(1) * RANKS + tl.arange(0, RANKS)[None, :]
-        down = tl.load(slot + 1).to(tl.pointer_type(x.dtype.element_ty)) + rank.to(tl.int64) * INPUTS
+        down = matrices_of(slot, x) + rank.to(tl.int64) * INPUTS
         total = tl.full([ROWS, RANKS], 0.0, tl.float32)
         for first in range(0, INPUTS, STEP):
             column = first + tl.arange(0, STEP)
@@ -115,11 +121,11 @@ def expand(
     slot, row, live = own_rows(table, blocks, places, ROWS)
     if tl.load(slot) > 0:
         column, width = tl.program_id(1) * STRIP + tl.arange(0, STRIP)[None, :], tl.num_programs(1) * STRIP
-        up = tl.load(slot + 1).to(tl.pointer_type(shrunk.dtype.element_ty)) + tl.load(slot) * INPUTS + column
+        up = matrices_of(slot, shrunk) + tl.multiple_of(tl.load(slot), RANKS) * INPUTS + column
         depths = tl.load(slot + 3).to(tl.pointer_type(tl.int64)) + 2 * tl.program_id(1)
         total = tl.full([ROWS, STRIP], 0.0, tl.float32)
         for first in range(tl.load(depths), tl.load(depths + 1), RANKS):
-            rank = first + tl.arange(0, RANKS)
+            rank = tl.multiple_of(first, RANKS) + tl.arange(0, RANKS)
             inputs = tl.load(shrunk + row * MOST_DEPTH + rank[None, :], live, 0.0)
             total = tl.dot(inputs, tl.load(up + rank[:, None] * width), total, input_precision="ieee")
         place, is_written = sums + row * OUTPUTS + column, live & (column < OUTPUTS)
