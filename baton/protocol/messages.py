@@ -114,6 +114,7 @@ class Hello(Message):
     """Begins a session, under its sender's id. Whatever the router's earlier sessions had on this worker is dropped."""
 
     router: str
+    only_watches: bool = False  # it sends no request, and so has no say in the worker's weights or sleep
 
 
 class Ping(Message):

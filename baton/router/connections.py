@@ -66,6 +66,7 @@ class WorkerConnections:
         self._first_welcome: m.Welcome | None = None  # what every later worker has to match
         self.generation_limits: m.Welcome | None = None  # of the last generation worker to join, even if it is gone
         self.bad_frames = 0
+        self.only_watches = False  # for a supervisor that is no router
         self.on_session: Callable[[Session], None] = lambda session: None  # called before the worker gets any work
         self._own_files = {"model config": config_id, "tokenizer": tokenizer_id}
         self._model = self._first_model = model  # names, since a hash alone tells the operator little
@@ -82,7 +83,8 @@ class WorkerConnections:
         asyncio.get_running_loop().add_reader(link.disconnections.fileno(), self._check_connection, link)
         self._check_connection(link)  # a descriptor signals only once its socket has been found empty
         try:
-            self._send(link, m.Hello(self._router_id if roles else codec.sender))  # a check must end no session
+            router = self._router_id if roles else codec.sender  # a check must end no session
+            self._send(link, m.Hello(router, self.only_watches or not roles))
             await asyncio.wait_for(link.joined, m.SILENCE_SECONDS)
         except BaseException:
             self.leave(link)
@@ -181,8 +183,8 @@ class WorkerConnections:
             self._first_welcome, self._first_model = welcome, model
         first = self._first_welcome
         for key, label in _MUST_MATCH.items():
-            if key == "model_id" and self.lifecycle.versions.has_swapped:  # it is told which weights to load
-                continue
+            if key == "model_id" and (self.only_watches or self.lifecycle.versions.has_swapped):
+                continue  # its routers tell it which weights to load
             if (theirs := getattr(welcome, key)) != (ours := getattr(first, key)):
                 if key == "model_id":
                     theirs, ours = f"{theirs} of {model!r}", f"{ours} of {self._first_model!r}"

@@ -101,7 +101,7 @@ class WorkerCore:
         elif isinstance(message, m.Confirmed | m.Lapsed):
             self.generation.on_lease_reply(sender, message)
         elif isinstance(message, m.Hello):
-            self._register(sender, Registration(message.router, reply))
+            self._register(sender, Registration(message.router, reply, message.only_watches))
         elif (session := self._sessions.get(sender)) is None:
             reply(m.Unregistered())
         elif not isinstance(message, m.Ping):
@@ -240,7 +240,8 @@ class WorkerCore:
         for earlier in [other for other, known in self._sessions.items() if known.router == session.router]:
             self._drop_session(earlier)
         self._sessions[sender] = session
-        self.keeper.join(session)
+        if not session.only_watches:
+            self.keeper.join(session)
         holdings, adapters = self.keeper.holdings(session), self.engine.adapters.held
         session.reply(replace(self.welcome, costs=self._costs(), holdings=holdings, adapters=adapters))
         session.report.is_draining = self._drain_deadline < math.inf
@@ -284,7 +285,7 @@ class WorkerCore:
                     session.add_folder_event(key, True)
             case m.ResetCache(number):
                 self.engine.reset_cache(partial(session.add_reset, number))
-            case m.Hold():
+            case m.Hold() if not session.only_watches:
                 self.keeper.hold(session, message)
                 session.report.holdings = self.keeper.holdings(session)
             case m.AdapterPiece():

@@ -16,6 +16,7 @@ class Registration:
 
     router: str
     reply: m.Reply
+    only_watches: bool = False
     silent_seconds: float = 0.0
     report: m.Report = field(default_factory=m.Report)
     commands: int = 0

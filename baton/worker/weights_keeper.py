@@ -41,7 +41,7 @@ class WeightsKeeper:
 
     def holdings(self, owner: object) -> m.Holdings:
         state = list(self._sources), dict(self._trials), dict(self._problems), self.is_asleep, self._is_settled
-        return m.Holdings(self._holds[owner].number, *state)
+        return m.Holdings(hold.number if (hold := self._holds.get(owner)) else 0, *state)
 
     def join(self, owner: object) -> None:
         """Adds an owner that needs things as they are, until its first `hold`."""
@@ -53,7 +53,7 @@ class WeightsKeeper:
         self._is_settled, self._has_work = False, True
 
     def leave(self, owner: object) -> None:
-        del self._holds[owner]
+        self._holds.pop(owner, None)
         self._has_work = True
 
     def turn(self, now: float) -> None:

@@ -48,3 +48,18 @@ class Metrics:
         found = [s.value for s in self.samples if s.name == f"baton_{name}" and labels.items() <= s.labels.items()]
         assert found, f"there is no {name} with {labels}"
         return sum(found)
+
+
+def operate(server, path, body=None, expect=200, method="POST"):
+    """Calls one of the trainers' routes, and returns its answer, or its error's message."""
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(server.url + path, data, {"X-Api-Key": ADMIN_KEY}, method=method)
+    try:
+        response = urllib.request.urlopen(request, None, PATIENCE_SECONDS)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        text = response.read().decode()
+    assert response.status == expect, text
+    answer = json.loads(text) if "json" in response.headers["Content-Type"] else text
+    return answer if expect == 200 else answer["error"]["message"]

@@ -3,6 +3,7 @@
 A new feature adds a request to `cases.py`, or a cluster here.
 """
 
+import itertools
 import json
 import sys
 from collections import Counter
@@ -10,8 +11,9 @@ from collections import Counter
 import pytest
 
 from tests.end_to_end.cases import assert_same_alone_and_together
+from tests.end_to_end.operator_calls import ADMIN_KEY, operate
 from tests.engine.test_invariance import each_alone, family_requests
-from tests.support.requests import EXACT, cached_tokens
+from tests.support.requests import EXACT, bits, cached_tokens
 from tests.support.servers import AS_SHIPPED, Server
 from tests.support.tiny_model import FAMILIES, write_tiny_model
 
@@ -30,6 +32,7 @@ LAYOUTS = {
     },
 }
 TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+NGRAM = {"decoding_type": "NGram", "max_draft_len": 3, "adaptive_draft_len": False}
 # test_ray.py gives the same cases to a tensor-parallel generation worker.
 DIVIDED = [
     pytest.param(TENSOR, PIPELINE, "default", id="tp2-pp2"),
@@ -102,6 +105,38 @@ def test_the_latency_policy_on_shared_cores(tiny, registered, cases, tmp_path, s
         assert server.total("recomputed_requests") == 0 and server.router_info()["slo"]["itl_ms"] > 0
         if slo:
             assert reasons(server)["first_gap"] > 20 and server.total("blocks_received") > 0
+
+
+@pytest.fixture(scope="module")
+def adapted_cases(cases, loras, retrained):
+    """The cases in turn on the base model and on each adapter, with the answers of the other weights."""
+    models = itertools.cycle([None, *loras])
+    bodies = {name: body | {"model": next(models)} for name, (body, _) in cases.items()}
+    bodies |= {f"one prompt on {model}": cases["greedy 300"][0] | {"model": model} for model in [None, *loras]}
+    answers = {name: (body, bits(retrained.complete(**body))) for name, body in bodies.items()}
+    assert len({str(answer["choices"]) for name, (_, answer) in answers.items() if "one prompt on" in name}) == 4
+    return answers
+
+
+@pytest.mark.parametrize(
+    ("context", "generation"),
+    [
+        ({"max_num_tokens": 50}, {"speculative_config": NGRAM, "lora_config": {"max_loras": 2}}),
+        pytest.param(TENSOR | {"enable_attention_dp": True}, TENSOR | PIPELINE, marks=pytest.mark.slow),
+    ],
+    ids=["more adapters than slots", "divided"],
+)
+def test_adapters_on_swapped_weights(
+    tiny, trained, loras, registered, cases, adapted_cases, tmp_path, context, generation
+):
+    keys = {"context_servers": context, "generation_servers": generation, "lora_modules": loras, "admin_key": ADMIN_KEY}
+    keys["kv_cache_config"] = {"host_cache_size": "8MB", "disk_cache_path": "blocks"}
+    with Server.cluster(tmp_path, tiny, **keys, **registered) as server:
+        assert_same_alone_and_together(server.ready(), cases)  # which also fills every cache with the old weights' KV
+        operate(server, "/admin/weights", {"model": str(trained)})
+        assert assert_same_alone_and_together(server, adapted_cases) > 0
+        assert server.total("recomputed_requests") == 0 and server.total("adapter_loads", "context") == 3
+        assert (server.total("adapter_loads", "generation") > 3) == ("lora_config" in generation)
 
 
 def test_sliding_windows_with_reuse_across_a_split(tmp_path):

@@ -38,6 +38,7 @@ class _WorkerMonitor:
     async def start(self, config: ClusterConfig, demand: ResourceDemand, workers: int, secret: str, name: str) -> None:
         with starting():
             self._plan, self._connections = await asyncio.to_thread(self._prepare, config, demand, workers, secret)
+            self._connections.only_watches = True
             self._supervisor, self._started = Supervisor(self._connections, secret), asyncio.Future[StartedWorker]()
             (worker,) = self._plan.launched
             worker = replace(worker, settings=replace(worker.settings, name=name))
