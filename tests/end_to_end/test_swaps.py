@@ -18,7 +18,7 @@ from tests.end_to_end.sabotage import BODIES, pids, stream
 from tests.support.adapters import write_lora
 from tests.support.families import rewrite
 from tests.support.requests import EXACT, HELLO, bits, cached_tokens
-from tests.support.servers import Server, free_port_range, frozen, wait_until
+from tests.support.servers import Server, free_port_range, frozen, listening, wait_until
 from tests.support.tiny_model import some_tokens, write_tiny_model
 
 BODY = {**EXACT, "prompt": some_tokens(100), "max_tokens": 12, "seed": 1, "ignore_eos": True}
@@ -262,19 +262,22 @@ def test_joined_workers_serve_each_router_its_own_weights(tiny, trained, loras, 
 
 @pytest.mark.slow
 def test_every_router_on_ray_has_a_change_once_its_call_returns(tiny, trained, loras, plain, retrained, tmp_path):
-    port = free_port_range(3)
+    port = free_port_range(4)
     keys = {
         "launcher": "ray",
-        "ray": {"router_replicas": 2, "direct_ingress_ports": [port + 1, port + 2]},
+        "ray": {"router_replicas": 2, "direct_ingress_ports": [port + 1, port + 3]},
         "port": port,
     }
     with Server.cluster(tmp_path, tiny, enable_lora=True, admin_key=ADMIN_KEY, num_threads=1, **keys) as server:
         server.ready()
 
         def answers(**changes):
+            """Asks each router at its own port."""
             found = []
-            for server.url in (f"http://localhost:{each}" for each in (port + 1, port + 2)):
-                found.append(answer(server, **changes))
+            for _, own in listening(server.children()):
+                if port < own <= port + 3:
+                    server.url = f"http://localhost:{own}"
+                    found.append(answer(server, **changes))
             return found
 
         assert answers() == [answer(plain)] * 2
@@ -287,14 +290,15 @@ def test_every_router_on_ray_has_a_change_once_its_call_returns(tiny, trained, l
         operate(server, "/wake_up")
 
         def routers():
-            return [each for each in server.children() if "outer" in " ".join(each.cmdline()[:1])]
+            with suppress(psutil.Error):  # a process has ended meanwhile
+                return [each for each in server.children() if "outer" in " ".join(each.cmdline()[:1])]
 
-        (first, _) = routers()
+        first, _ = wait_until(routers, "both are found")
         first.kill()
-        wait_until(lambda: len(routers()) == 2 and first not in routers(), "it has been replaced")
+        wait_until(lambda: len(found := routers() or ()) == 2 and first not in found, "it has been replaced")
 
         def both_answer():
             with suppress(OSError, AssertionError):
-                return answers(model="added")
+                return len(found := answers(model="added")) == 2 and found
 
         assert wait_until(both_answer, "both routers answer") == [answer(retrained, model="tall")] * 2
