@@ -1,6 +1,6 @@
 """What LoRA adapters cost, and how long a swap of the weights takes, on a default 1x1 cluster.
 
-    python -m benchmarks.adapters [--model MODEL] [--quantization q4_0] [--peft]
+python -m benchmarks.adapters [--model MODEL] [--quantization q4_0] [--peft]
 """
 
 import argparse

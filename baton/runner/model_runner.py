@@ -116,6 +116,8 @@ class ModelRunner:
         self._rotaries = shared_rotaries(kernels, settings.longest_request(self.layout))
         self._counters: dict[str, torch.Tensor] = {}
         model, load, shared = self._load_model(weights or self._open_checkpoint(settings.model_folder))
+        if self.adapters:
+            self.adapters.is_sealed = True
         layers = [layer for layer in config.experts.layers if layer in self.part.layers] if config.experts else []
         self.digests, self._expert_load = load.digests, ExpertLoad(layers, load.expert_loads)
         self.cache = self._allocate_cache()

@@ -23,7 +23,6 @@ from baton.models.weights.recurrence import load_recurrence
 from baton.models.weights.segments import Segment
 
 Outputs = tuple[int, range]  # how many outputs a projection has, and which of them this rank holds
-_IN_ONE_PART = 1 << 30  # a GPU does not cut up the inputs of so tall a matrix, so it sums as in a gated product
 
 
 class Loader:
@@ -83,14 +82,14 @@ class Loader:
         runs, parts, adapters = _runs_of_one_format(weights), [], None if is_table else self.adapters
         for run in runs:
             weight, bias = _stacked(weights[run]), torch.cat(biases[run]) if biases else None
-            if not gated or len(runs) > 1:
-                parts.append(self.kernels.pack(weight, bias, sum(each.outputs for each in segments[run])))
-            elif adapters:  # the terms come before the gate
-                parts.append(self.kernels.pack(weight, bias, _IN_ONE_PART))
+            if not (is_gated := gated and len(runs) == 1):
+                part = self.kernels.pack(weight, bias, sum(each.outputs for each in segments[run]))
+            elif adapters:
+                part = self.kernels.find_operation("pack_gated_for_lora")(self.kernels, weight, bias)
             else:
-                parts.append(self.kernels.pack_gated(weight, bias))
-        matrix = parts[0] if len(parts) == 1 else JoinedMatrix.of(parts)
-        return adapters.adapted(matrix, segments, inputs) if adapters else matrix
+                part = self.kernels.pack_gated(weight, bias)
+            parts.append(adapters.adapted(part, segments[run], inputs, is_gated) if adapters else part)
+        return parts[0] if len(parts) == 1 else JoinedMatrix.of(parts)
 
     def by_head(self, weight: torch.Tensor) -> Matrix:
         """Packs this rank's heads of [heads, outputs, inputs]."""

@@ -33,20 +33,13 @@ def _join_task(op: Any, batch: Any, task: Any, _: Any) -> None:
 
 @OPERATIONS.register()
 def gate(recorder: ProgramRecorder, gates: RecordedRows, ups: RecordedRows, activation: Activation) -> RecordedRows:
-    target = gates.resized(gates.width)
-    return recorder.record(_gate_task, target, source=gates, ups=ups, first_up=0, **activation_fields(activation))
-
-
-@OPERATIONS.register()
-def gate_halves(recorder: ProgramRecorder, x: RecordedRows, activation: Activation) -> RecordedRows:
-    target = x.resized(x.width // 2)
-    return recorder.record(_gate_task, target, source=x, ups=x, first_up=target.width, **activation_fields(activation))
+    return recorder.record(
+        _gate_task, gates.resized(gates.width), source=gates, ups=ups, **activation_fields(activation)
+    )
 
 
 @kernel
 def _gate_task(op: Any, batch: Any, task: Any, _: Any) -> None:
     for row in task_rows(task):
-        gates, target = floats_at(op.source) + row * op.source_stride, floats_at(op.target) + row * op.target_stride
-        ups = floats_at(op.ups) + (row * op.source_stride + op.first_up)
-        for column in range(0, op.target_width, LANES):
-            store(target + column, gated(op, load(gates + column), load(ups + column)))
+        for at in range(row * op.source_stride, row * op.source_stride + op.source_width, LANES):
+            store(floats_at(op.target) + at, gated(op, load(floats_at(op.source) + at), load(floats_at(op.ups) + at)))

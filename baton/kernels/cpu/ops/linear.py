@@ -1,11 +1,11 @@
 """Linear layers, plain and activated, on packed weights. A task is one block of rows times one strip of columns.
 
-Order: bias, then the chain over the inputs (see matmul), then the residual.
+Order: bias, then the chain over the inputs (see matmul), then any adapter's term, then the residual.
 """
 
 import math
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from baton.kernels.cpu.elementary import gelu, relu, tanh, tanh_gelu
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.matmul import LEFT_STRIDE, MAX_DEPTH, TILE_ROWS, multiply, store_operand, widen_step
 from baton.kernels.cpu.ops.packing import PackedMatrix
+from baton.kernels.cpu.quantized.routines import call
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.row_blocks import (
@@ -43,21 +44,36 @@ _FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (3, 512)
 _TAKES_TURNS, _WIDE_TILE_ROWS, _TURN_STEPS = TARGET.accumulators == TILE_ROWS and not IS_INTEL, 2, 32
 
 
+class AddedTerms(NamedTuple):
+    """What makes a product add adapters' terms to each strip, while its sums are still in the L1 cache."""
+
+    add_terms: int = 0  # the address of the function in `lora.py`, and two of its arguments
+    terms: Any = None
+    shrunk: RecordedRows | None = None
+
+
+NO_TERMS = AddedTerms()
+
+
 def register_linear(formats: Collection[str], record: Callable[..., RecordedRows]) -> None:
     """Registers the products for some formats. `record` takes the arguments of `_record`."""
 
     @OPERATIONS.register(formats)
     def linear(
-        recorder: ProgramRecorder, x: RecordedRows, weights: Any, residual: RecordedRows | None = None
+        recorder: ProgramRecorder,
+        x: RecordedRows,
+        weights: Any,
+        residual: RecordedRows | None = None,
+        terms: AddedTerms = NO_TERMS,
     ) -> RecordedRows:
         assert residual is None or (residual.width, residual.count_field) == (weights.outputs, x.count_field)
-        return record(recorder, x, weights, None, residual)
+        return record(recorder, x, weights, None, residual, terms=terms)
 
     @OPERATIONS.register(formats)
     def activated_linear(
-        recorder: ProgramRecorder, x: RecordedRows, weights: Any, activation: Activation
+        recorder: ProgramRecorder, x: RecordedRows, weights: Any, activation: Activation, terms: AddedTerms = NO_TERMS
     ) -> RecordedRows:
-        return record(recorder, x, weights, activation, None)
+        return record(recorder, x, weights, activation, None, terms=terms)
 
     @OPERATIONS.register(formats)
     def expert_linear(
@@ -78,9 +94,10 @@ def _record(
     activation: Activation | None,
     residual: Any,
     grouping: Grouping | None = None,
+    terms: AddedTerms = NO_TERMS,
 ) -> RecordedRows:
     assert x.width == weights.inputs
-    fields = _product_fields(weights)
+    fields = _product_fields(weights) | terms._asdict()
     blocks = row_blocks(recorder, x, weights, fields["block_rows"], grouping)
     return recorder.record(
         _linear_task, source=x, residual=residual, **fields, **activation_fields(activation), **blocks
@@ -165,7 +182,9 @@ def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, 
 
 
 @kernel
-def write_strip(op: Any, first: int, height: int, strip: int, sums: Any) -> None:
+def write_strip(op: Any, batch: Any, first: int, height: int, strip: int, sums: Any) -> None:
+    if op.add_terms:
+        call(op.add_terms, (op.terms, batch.counts, op.shrunk, first, height, strip, address_of(sums), np.int64(0)))
     target, residual = floats_at(op.target), floats_at(op.residual)
     for row in range(height):
         line, offset = sums + row * STRIP, target_row(op, first + row) * op.target_stride
@@ -198,7 +217,7 @@ def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     if not is_staged(op, task):
         _stage_rows(op, first, height, np.int64(0), staged, weights)
     _multiply_strip(op, staged, height, weights, bias_of(op, expert) + strip * STRIP, sums, widened)
-    write_strip(op, first, height, strip, sums)
+    write_strip(op, batch, first, height, strip, sums)
 
 
 @kernel

@@ -10,7 +10,7 @@ import numpy as np
 from baton.kernels.activation import Activation
 from baton.kernels.cpu.activations import activation_fields
 from baton.kernels.cpu.jit import kernel
-from baton.kernels.cpu.ops.linear import register_linear, write_strip
+from baton.kernels.cpu.ops.linear import NO_TERMS, AddedTerms, register_linear, write_strip
 from baton.kernels.cpu.ops.quantized_packing import QuantizedPanels
 from baton.kernels.cpu.quantized.inputs import PART
 from baton.kernels.cpu.quantized.products import FEW_ROWS
@@ -44,6 +44,7 @@ def _record(
     activation: Activation | None,
     residual: Any,
     grouping: Grouping | None = None,
+    terms: AddedTerms = NO_TERMS,
 ) -> RecordedRows:
     assert x.width == weights.inputs
     products, (_, strips, panel_bytes) = products_for(weights.form, INTEGERS), weights.panels.shape
@@ -68,6 +69,7 @@ def _record(
         part_groups=PART // weights.form.group,
         staged_bytes=products.staged.size,
         decoded_bytes=decoded_bytes,
+        **terms._asdict(),
         **routine_addresses(weights.form, INTEGERS),
         **activation_fields(activation),
         **row_blocks(recorder, x, weights, block_rows, grouping),
@@ -140,7 +142,7 @@ def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
             store(sums + (row * STRIP + column), load(bias_of(op, expert) + (strip * STRIP + column)))
     weights = address_of(panels) + offset_of(op, expert) + strip * op.strip_bytes
     _multiply_strip(op, height, weights, staged, decoded, task.scratch)
-    write_strip(op, first, height, strip, sums)
+    write_strip(op, batch, first, height, strip, sums)
 
 
 @OPERATIONS.register(QUANTIZED)

@@ -20,6 +20,7 @@ from baton.kernels.lora import (
     TABLE_FIELDS,
     LoraSlots,
     LoraTerm,
+    in_strips,
     register_products,
     stack_terms,
 )
@@ -37,8 +38,11 @@ def pack_lora(
     """Returns the depth, and the addresses of both matrices, the scales and the strips' depths."""
     if not terms:
         return [0] * TABLE_FIELDS, None
-    down, up, scales, depths = stack_terms(terms, slots.outputs, _STRIP)
-    memory = [kernels.place(each) for each in (torch.cat([down.flatten(), up.T.flatten()]), scales, depths)]
+    down, up, scales = stack_terms(terms, slots.outputs)
+    up, depths = in_strips(up, _STRIP)
+    memory = [
+        kernels.place(each) for each in (torch.cat([down.flatten(), up.flatten(0, 1).T.flatten()]), scales, depths)
+    ]
     return [len(down), *(each.data_ptr() for each in memory)], memory
 
 
