@@ -36,6 +36,7 @@ _WORKER_COUNTERS = {
     "preemptions": ("pauses", "Requests preempted for want of KV blocks."),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified."),
     "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),
+    "lora_loads": ("adapter_loads", "LoRA adapters loaded into a slot."),
     "bad_frames": ("bad_frames", "Frames dropped."),
 }
 # By the field of `SourceLoad`: the metric's kind, and the help text.
