@@ -86,8 +86,13 @@ def main() -> None:
                 body = {
                     "prompt": tokenizer.apply_chat_template(list(chats), add_generation_prompt=True, tokenize=False),
                     "seed": [rng.getrandbits(32) for _ in chats],
-                    "n": GROUP, "max_tokens": MAX_TOKENS, "temperature": 1, "top_p": 1, "top_k": 0,
-                    "logprobs": 0, "return_token_ids": True,
+                    "n": GROUP,
+                    "max_tokens": MAX_TOKENS,
+                    "temperature": 1,
+                    "top_p": 1,
+                    "top_k": 0,
+                    "logprobs": 0,
+                    "return_token_ids": True,
                 }
                 choices = post(f"{args.url}/v1/completions", body, api_key)["choices"]
                 digest.update(json.dumps(choices).encode())

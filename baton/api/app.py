@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -100,6 +100,7 @@ class HttpServer:
         self._bodies = BodyReader()
         self._store = store or MemoryResponseStore(settings.response_store_bytes, settings.response_store_seconds)
         self.files, self.model_names = input_processor.settings, input_processor.model_names
+        self.names_on_port: Callable[[], Collection[str]] = self.model_cards  # more, where models share the port
         self.serving = ServingControl(connections.lifecycle, input_processor.model)
         self._model_cards = {each: model_card(each) for each in input_processor.model_names}
         self.observer = connections.lifecycle.listener = Observer(settings.observing, name)

@@ -77,6 +77,8 @@ class ServingActions:
     async def load_adapter(self, name: str, source: str, replaces: bool) -> None:
         def check_name() -> None:
             check_adapter_name(name, self.http.model_names)
+            if name not in self.serving.adapters and name in self.http.names_on_port():
+                raise SetupError(f"another model on this port, or an adapter of one, is named {name!r}")
             if name in self.serving.adapters and not replaces:
                 raise SetupError(f"an adapter named {name!r} is loaded; unload it first, or set load_inplace")
             if len({*self.serving.state.adapters, name}) > MAX_ADAPTERS:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -53,7 +54,11 @@ def run_models(
             http_settings(shared),
             MemoryResponseStore(shared.response_store_bytes, shared.response_store_seconds),
         )
-        runs = [_ModelRun(model, store, shutdown, start_timeout_seconds) for model in models]
+
+        def names() -> list[str]:
+            return [name for run in runs for name in run.served.cards()]
+
+        runs: list[_ModelRun] = [_ModelRun(model, store, shutdown, start_timeout_seconds, names) for model in models]
         front = Front([run.served for run in runs], store, http.api_key, http.admin_key, http.cors_origins)
         server = UvicornWithoutSignals(uvicorn_config(front, http, timeout_graceful_shutdown=2))
         announcing = _announce_when_settled(runs, shutdown, listener.getsockname()[1])
@@ -87,13 +92,14 @@ class _ModelRun:
         store: ResponseStore,
         shutdown: Shutdown,
         start_timeout_seconds: float,
+        names_on_port: Callable[[], list[str]],
     ) -> None:
         """Raises a SetupError for a key that names an unusable file, since that is a mistake in the cluster's file."""
         self.plan = model.plan if isinstance(model, PlannedModel) else None
         self.served = ServedModel(model.entry.names, self.plan.model.product if self.plan else None)
         self.is_settled = asyncio.Event()  # it has opened, or never will
         self._model, self._store, self._shutdown = model, store, shutdown
-        self._start_timeout_seconds = start_timeout_seconds
+        self._start_timeout_seconds, self._names_on_port = start_timeout_seconds, names_on_port
         self._router: RouterProcess | None = None
         config = model.entry.config
         with model.entry.named_in_errors():
@@ -131,6 +137,7 @@ class _ModelRun:
             model = await asyncio.to_thread(model.planned_again)
         plan = replace(model.plan, http=replace(model.plan.http, cors_origins=[]))  # the front adds those headers
         self._router = router = RouterProcess(plan, model.input_processor, self._secret, store=self._store)
+        router.http.names_on_port = self._names_on_port
         self.served.http, self.served.app = router.http, router.app
         self.served.worker_problem = partial(_worker_problem, router)
         await router.tasks.run_until(

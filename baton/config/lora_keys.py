@@ -59,11 +59,16 @@ def _by_name(given: Any) -> Any:
 LoraModules = Annotated[dict[str, Text], BeforeValidator(_by_name), Field(max_length=MAX_ADAPTERS)]
 
 
+def name_of_folder(folder: str) -> str:
+    """Returns the name of an adapter of `lora_dir`."""
+    return PurePath(absolute_if_local(folder)).name
+
+
 def locate_lora_modules(named: dict[str, str], folders: Iterable[str], model_names: Collection[str]) -> dict[str, str]:
-    """Returns the folder of each adapter, by name. One of `lora_dir` has the last part of its path as its name."""
+    """Returns the folder of each adapter, by name."""
     sources = dict(named)
     for folder in dict.fromkeys(folders):
-        if sources.setdefault(name := PurePath(absolute_if_local(folder)).name, folder) != folder:
+        if sources.setdefault(name := name_of_folder(folder), folder) != folder:
             raise SetupError(f"lora_config.lora_dir: two adapters would be named {name!r}; name them in lora_modules")
     for name, source in sources.items():
         try:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from baton.config.lora_keys import name_of_folder
 from baton.config.schema import ClusterConfig, GroupConfig, validate
 from baton.config.sections import as_list, is_null
 from baton.config.trtllm_keys import GROUPS, translate
@@ -70,6 +71,10 @@ def read_model_list(settings: Keys, flags: Keys, source: str) -> list[ModelEntry
                     f"{source}: models entries {first} and {number} are both served as {name!r}; "
                     "give each its own served_model_name"
                 )
+    for number, entry in enumerate(entries, 1):
+        for name in [*entry.config.lora_modules, *map(name_of_folder, entry.config.lora_folders)]:
+            if (first := owners.setdefault(name, number)) != number:
+                raise SetupError(f"{entry.source}: its adapter's name {name[:256]!r} is also served by entry {first}")
     return entries
 
 

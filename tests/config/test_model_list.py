@@ -84,12 +84,14 @@ def test_a_key_of_the_port_is_refused_in_an_entry(key):
         ("models: [{model: a, models: []}]", "models of its own"),
         ("models: [{model: a, server_role: context}]", "server_role is for"),
         ("models: [{model: a}, {model: b, served_model_name: [c, a]}]", "entries 1 and 2 are both served as 'a'"),
+        ("models: [{model: a, lora_modules: {b: x}}, {model: b}]", "name 'b' is also served by entry 2"),
+        ("lora_config: {lora_dir: x/y}\nmodels: [{model: a}, {model: b}]", "name 'y' is also served by entry 1"),
         ("model: a\nmodels: [{model: b}]", "model cannot stand beside models"),
         ("hf_revision: a\nmodels: [{model: b}]", "revision cannot stand beside models"),
         ("launcher: Ray\nmodels: [{model: a}]", "does not go with `launcher: ray`"),
         (yaml.safe_dump({"models": [{}] * (MAX_MODELS + 1)}), f"above the limit of {MAX_MODELS}"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_mistakes_are_named(text, named):
     with pytest.raises(SetupError) as error:

@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
 from tests.end_to_end.commands import run
-from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY, Metrics, call
+from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY, Metrics, call, operate
 from tests.end_to_end.test_dashboard import browser, send, unlock  # noqa: F401
 from tests.support.hub import Hub
 from tests.support.servers import FORCED_HANDOFF, PATIENCE_SECONDS, Server, is_gone, wait_until
@@ -60,7 +60,7 @@ def server(tiny, bert, tmp_path_factory):
     path = write_file(
         folder,
         entry("broken", lose_a_tensor(shutil.copytree(bert, folder / "broken")), **ONE_WORKER),
-        entry(["chat", "alias"], Hub.REPO, **FORCED_HANDOFF),
+        entry(["chat", "alias"], Hub.REPO, enable_lora=True, **FORCED_HANDOFF),
         entry("embed", bert, **ONE_WORKER),
         entry("absent", folder / "absent"),
         api_key=API_KEY,
@@ -106,6 +106,18 @@ def test_every_api_reaches_its_model(server):
     assert responses.create(**short, previous_response_id=first.id).usage.input_tokens > first.usage.input_tokens
     responses.delete(first.id)
     assert call(server, f"/v1/responses/{first.id}")[0] == 404
+
+
+def test_an_adapter_belongs_to_its_model_and_takes_no_other_models_name(server, loras):
+    def load(name, expect=200):
+        body = {"lora_name": name, "lora_path": loras["small"]}
+        return operate(server, "/v1/load_lora_adapter?model=chat", body, expect)
+
+    load("tuned")
+    assert server.client.models.retrieve("tuned").parent == "chat"
+    tuned, base = (server.complete(prompt="the", seed=1, model=name)["choices"] for name in ("tuned", "chat"))
+    assert tuned != base and "'embed'" in load("embed", 400)
+    operate(server, "/v1/unload_lora_adapter?model=chat", {"lora_name": "tuned"})
 
 
 def test_a_model_that_failed_at_the_start_names_the_cause(server):

@@ -87,6 +87,17 @@ def test_every_trainers_route_needs_the_admin_key(server, split):
     assert call(server, "/is_paused", Authorization="Basic ?")[0] == 401
 
 
+def test_a_rollout_has_the_token_ids_that_trainers_ask_for(server):
+    (choice,) = server.complete(**BODY, return_tokens_as_token_ids=True)["choices"]
+    assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in choice["token_ids"]]
+    assert choice["prompt_token_ids"] == BODY["prompt"]
+    chat = server.complete(
+        messages=HELLO, logprobs=True, return_tokens_as_token_ids=True, return_token_ids=True, max_tokens=2
+    )
+    assert chat["prompt_token_ids"] == call(server, "/tokenize", {"messages": HELLO}, **server.headers)[1]["tokens"]
+    assert chat["choices"][0]["logprobs"]["content"][0]["token"] == f"token_id:{chat['choices'][0]['token_ids'][0]}"
+
+
 def test_an_adapter_is_listed_and_chosen_in_every_api(server):
     assert [(card.id, getattr(card, "parent", None)) for card in server.client.models.list()][1:] == [
         ("whole", server.model)

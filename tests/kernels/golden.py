@@ -9,6 +9,8 @@ from pathlib import Path
 from baton.kernels.interface import NUMERICS_VERSION, SampleSpec
 from baton.kernels.noise import noise_key
 from baton.kv_cache.block_files import BlockFiles, Section
+from baton.runner.settings import LoraSettings
+from tests.support.adapters import fill_slots, write_lora
 from tests.support.families import write_family
 from tests.support.in_process import load_executor, span_after
 from tests.support.tiny_model import NUM_TOKENS, some_tokens, write_tiny_model
@@ -26,6 +28,7 @@ GOLDEN_KV = {
         "fp8 latent": "1bbbe8da30a4b9aa",
     }
 }
+GOLDEN_LORA = {1: {"adapter": "240e5b09f24dfa31", "adapter on q4_0": "2a76e533a89d25ad"}}
 # By the numerics version and the version of the disk tier's format. Old files must not be read in a new layout.
 GOLDEN_FILES = {(1, 1): {"bfloat16": "c449d3acb67ffe74", "int8": "4178e065b1434976"}}
 _HASHED_FORM = "Drawn(token={}, logprob={}, top_logprobs={})"  # spelled out, so that a rename changes no hash
@@ -42,16 +45,25 @@ def kv_fingerprints():
     }
 
 
+def lora_fingerprints():
+    write = partial(write_tiny_model, hidden_size=96, intermediate_size=352, head_dim=16)
+    bases = {"adapter": {}, "adapter on q4_0": {"quantization": "q4_0"}}
+    return {name: _fingerprint(write, lora=LoraSettings(1, 64), **keys) for name, keys in bases.items()}
+
+
 def fingerprint(dtype):
     return _fingerprint(partial(write_tiny_model, dtype=dtype, intermediate_size=333, attention_bias=True))
 
 
 def _fingerprint(write, **settings):
     with tempfile.TemporaryDirectory() as folder:
-        runner = load_executor(write(Path(folder)), threads=2, **settings)
+        runner = load_executor(model := write(Path(folder)), threads=2, **settings)
+        if slot := int("lora" in settings):
+            fill_slots(runner.runner, [write_lora(model, model / "adapter", rank=19)])
     digest, tokens, start = hashlib.sha256(), some_tokens(200), 0
     for count in (1, 2, 3, 4, 5, 6, 7, 60, 60, 1, 50, 1):  # every tile height, on both sides of a key tile's edge
-        logits = runner.forward([span_after(runner.layout, tokens[start : start + count], start, len(tokens), count)])
+        span = span_after(runner.layout, tokens[start : start + count], start, len(tokens), count, adapter_slot=slot)
+        logits = runner.forward([span])
         draws = [SampleSpec(row, 0.8, 50, 0.9, noise_key(1, 0, start + row), 3) for row in range(count)]
         digest.update(logits.contiguous().numpy().tobytes())
         drawn = runner.kernels.sample(logits, draws, NUM_TOKENS)

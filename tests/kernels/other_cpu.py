@@ -38,7 +38,7 @@ def compile_and_run(can_run):
     """Returns the assembly of every kernel for bf16 and, if this CPU can run that, every golden hash."""
     from baton.kernels.cpu import jit
     from baton.kernels.cpu.backend import CpuKernels
-    from tests.kernels.golden import family_fingerprints, fingerprint, kv_fingerprints
+    from tests.kernels.golden import family_fingerprints, fingerprint, kv_fingerprints, lora_fingerprints
 
     compiled, callback, assembly = {}, jit.callback, []
 
@@ -60,6 +60,7 @@ def compile_and_run(can_run):
         fingerprint("bfloat16")
         family_fingerprints()
         kv_fingerprints()
+        lora_fingerprints()
         kernels, ones = CpuKernels(1), torch.ones(1, 16)
         table = kernels.pack(ones.bfloat16())
 
@@ -71,6 +72,7 @@ def compile_and_run(can_run):
     hashes = None
     if can_run == "True":
         hashes = {dtype: fingerprint(dtype) for dtype in DTYPES} | family_fingerprints() | kv_fingerprints()
+        hashes |= lora_fingerprints()
     return {"target": target.TARGET.name, "assembly": "".join(assembly), "hashes": hashes}
 
 

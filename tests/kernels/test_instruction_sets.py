@@ -17,10 +17,12 @@ from tests.kernels.golden import (
     GOLDEN_FAMILIES,
     GOLDEN_FILES,
     GOLDEN_KV,
+    GOLDEN_LORA,
     block_file_fingerprint,
     family_fingerprints,
     fingerprint,
     kv_fingerprints,
+    lora_fingerprints,
 )
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
@@ -65,6 +67,10 @@ def test_this_cpu_gives_the_golden_bits_with_quantized_kv():
     assert kv_fingerprints() == GOLDEN_KV[NUMERICS_VERSION]
 
 
+def test_this_cpu_gives_the_golden_bits_with_an_adapter():
+    assert lora_fingerprints() == GOLDEN_LORA[NUMERICS_VERSION]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CPUS if not can_run(name)])
 def test_the_tiles_of_a_target_that_this_cpu_cannot_run_give_the_golden_bits(name, tmp_path):
@@ -79,7 +85,7 @@ def test_each_x86_target_compiles_to_its_own_instructions_and_the_golden_bits(na
     compiled = run("compile_and_run", str(runs), cache=tmp_path, cpu=CPUS[name])
     assembly = compiled["assembly"]
     golden = GOLDEN[NUMERICS_VERSION] | GOLDEN_FAMILIES[NUMERICS_VERSION] | GOLDEN_KV[NUMERICS_VERSION]
-    assert compiled["hashes"] == (golden if runs else None)
+    assert compiled["hashes"] == (golden | GOLDEN_LORA[NUMERICS_VERSION] if runs else None)
     assert compiled["target"] == name
     assert set(re.findall(r"vfmadd\d+ps.*%([yz]mm)", assembly)) == {"ymm" if name == "avx2" else "zmm"}
     assert bool(re.search(r"vdpbf16ps.*%zmm", assembly)) == (name == "avx512_bf16")

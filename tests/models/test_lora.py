@@ -11,8 +11,10 @@ from baton.errors import SetupError
 from baton.kernels.interface import TokenSpan
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.models.config import read_model_config
+from baton.models.locate import locate_model
 from baton.models.lora_file import LoraFile
 from baton.runner.settings import LoraSettings
+from tests.models.quantized.write_gguf import HERE, SOURCES
 from tests.support.adapters import PROJECTIONS, save_with_peft, with_adapters, write_lora
 from tests.support.families import SAVED_FAMILIES, write_family
 from tests.support.in_process import load_executor, span_after
@@ -93,6 +95,14 @@ def test_a_row_has_the_same_bits_whatever_its_batch_mates_use(tmp_path, changes)
         assert torch.equal(alone.forward([span]), plain.forward([span])) == (span.adapter_slot == 0)
     expected = with_adapters(model, adapters, ReferenceKernels(), **changes).forward(spans)
     assert (together - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_a_gguf_base_takes_the_adapter_of_its_source_though_its_rows_were_reordered(tmp_path, name):
+    adapters = [write_lora(source := SOURCES[name](tmp_path / "source"), tmp_path / "adapter")]
+    converted = with_adapters(locate_model(str(HERE / f"{name}-Q8_0.gguf")), adapters)
+    assert torch.equal(logits_of(converted), logits_of(with_adapters(source, adapters, quantization="q8_0")))
+    assert not torch.equal(logits_of(converted), logits_of(converted, 0))
 
 
 def test_a_slot_keeps_nothing_of_the_adapter_before(tiny, tmp_path):

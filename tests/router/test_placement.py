@@ -74,6 +74,18 @@ def test_a_prompt_that_is_reported_on_has_no_tail_and_expects_no_cache_hit(wish)
     assert routed.can_have_tail == bool(routed.reusable_keys(worker_state(Role))) == (not wish)
 
 
+@pytest.mark.parametrize(("batch_slots", "in_a_row"), [(64, 9), (3, 3)])
+def test_a_worker_that_holds_the_adapter_is_preferred_until_it_is_full_or_much_busier(batch_slots, in_a_row):
+    placement, chosen = Placement(RouterSettings()), []
+    workers = [worker_state([Role.GENERATION], batch_slots=batch_slots) for _ in range(3)]
+    workers[1].adapters.add("mine")
+    for token in range(in_a_row + 1):
+        routed = RoutedRequest(Request("r", [token] * 9, Sampling(9), adapter="mine"), print, 0)
+        routed.dispatch(route := placement.route(routed, workers, 0), 0)
+        chosen.append(route.generation is workers[1])
+    assert chosen == [True] * in_a_row + [False]
+
+
 def test_a_thousand_caches_are_searched_together(monkeypatch):
     workers = [worker_state([role]) for role in Role for _ in range(500)]
     routed = RoutedRequest(Request("r", list(range(4000)), Sampling(9)), print, 0)
