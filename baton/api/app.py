@@ -129,7 +129,9 @@ class HttpServer:
         """Returns the card of each name that a request's `model` may have now."""
         base = self._model_cards[parent := self.model_names[0]]
         own = {name: {"id": name, "display_name": name, "parent": parent} for name in self.serving.adapters}
-        return self._model_cards | {name: base | card for name, card in own.items()}
+        cards = self._model_cards | {name: base | card for name, card in own.items()}
+        limit = {"max_model_len": self._limits().max_seq_len} if self.is_ready else {}  # vLLM's, which TRL reads
+        return {name: card | limit for name, card in cards.items()}
 
     @property
     def is_ready(self) -> bool:
@@ -143,6 +145,8 @@ class HttpServer:
     async def _health(self, _: HttpRequest) -> Response:
         if not self.is_ready:
             raise not_ready()
+        if problem := self.serving.weights_problem:
+            raise RequestError(problem, status=503)
         return JSONResponse({"status": "ok"})
 
     async def _cluster_info(self, _: HttpRequest) -> Response:
@@ -183,7 +187,7 @@ class HttpServer:
 
     async def _answer(self, kind: type[ModelAdapter], raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         self._input_processor.require(kind.product)
-        if not self.is_ready:
+        if not (self.is_ready or (self.is_open and self.serving.is_paused)):
             raise not_ready()
         lifecycle, began = self._connections.lifecycle, time.monotonic()
         address = short_digest(scope["client"][0] if scope.get("client") else "")
@@ -192,15 +196,23 @@ class HttpServer:
             check_length(lifecycle, self._settings, 1, began, address, short_digest(None, None))
         with RequestSlot(self.request_slots) as slot:
             raw = await kind.recall(raw, self._store)
+            if not self.is_ready:  # without a worker's limits, it cannot even be checked yet
+                await self._wait_out_pause(Deadline(began, self._settings.request_timeout))
             while True:  # a request that meets a pause is prepared again, for the weights and adapters after it
                 with self.serving.bound() as binding:
                     adapter, deadline = await self._prepare(kind, raw, binding, address, began, slot, scope)
                     if not self.serving.is_paused:
                         await self._run(adapter, address, deadline, slot, scope, receive, send)
                         return
-                await deadline.within(self.serving.wait_until_resumed())
-                if not self.is_ready:
-                    raise not_ready()
+                await self._wait_out_pause(deadline)
+
+    async def _wait_out_pause(self, deadline: Deadline) -> None:
+        try:
+            await deadline.within(self.serving.wait_until_resumed())
+        except RequestError as error:
+            raise RequestError(f"{error}, since an operator has paused the cluster", status=504) from None
+        if not self.is_ready:
+            raise not_ready()
 
     async def _prepare(
         self,

@@ -152,7 +152,8 @@ class Front:
 
     def _only_one(self, models: list[ServedModel], advice: str) -> ServedModel:
         if len(models) > 1:
-            message = f"this server has several models; {advice}, to choose among {_listed(models)}"
+            names = ", ".join(repr(name) for model in models for name in model.names)
+            message = f"this server has several models; {advice}, to choose among {names}"
             raise RequestError(message, "model", code="model_required")
         return models[0]
 

@@ -48,7 +48,9 @@ class ServedModel:
             return "starting", None
         if not self.http.is_open:
             return "stopping", None
-        return ("ready", None) if self.http.is_ready else ("unavailable", self.worker_problem())
+        if not self.http.is_ready:
+            return "unavailable", self.worker_problem()
+        return ("unavailable", problem) if (problem := self.http.serving.weights_problem) else ("ready", None)
 
     def refusal(self) -> RequestError:
         """Returns the 503 for a request that the model cannot take, and counts it."""

@@ -9,7 +9,7 @@ from baton.api.app import HttpServer
 from baton.api.bodies import Json
 from baton.errors import RequestError, SetupError
 from baton.files import absolute_if_local
-from baton.models.lora_file import MAX_ADAPTERS, check_adapter_name
+from baton.models.lora_file import MAX_ADAPTERS, check_adapter_name, check_takes_lora
 from baton.router.connections import WorkerConnections
 from baton.router.scaling.members import AdapterRef, PauseMode
 
@@ -71,7 +71,9 @@ class ServingActions:
             await self._serve(sleep_level=min(1, self.serving.state.sleep_level))
             return
         await self._serve(sleep_level=0, pause=None)
-        if problem := self._lifecycle.versions.problem_with(self._lifecycle.versions.current.id):
+        if not self.http.is_ready:
+            raise not_ready()
+        if problem := self.serving.weights_problem:
             raise RequestError(f"{problem}; load others with POST /admin/weights", status=409)
 
     async def load_adapter(self, name: str, source: str, replaces: bool) -> None:
@@ -87,6 +89,7 @@ class ServingActions:
         if not self.http.is_ready:
             raise not_ready()
         try:
+            check_takes_lora(self.serving.model)
             check_name()
             file = await self.serving.read_adapter(absolute_if_local(source))
             check_name()

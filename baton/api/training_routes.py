@@ -29,6 +29,7 @@ class _Weights(StrictObject):
 class _WeightsFromDisk(StrictObject):
     model_path: Source
     abort_all_requests: bool = False
+    load_format: Literal["auto", "safetensors"] = "auto"
     flush_cache: bool = True  # either way, no request is served from the old weights' KV
 
 
@@ -41,10 +42,12 @@ class _Adapter(StrictObject):
     lora_name: str = Field(min_length=1, max_length=256)
     lora_path: Source
     load_inplace: bool = False
+    pinned: Literal[False] = False
 
 
 class _Pause(StrictObject):
     mode: Annotated[PauseMode, BeforeValidator(lambda mode: _SGLANG_MODES.get(str(mode), mode))] = "abort"
+    wait_for_inflight_requests: bool = False  # vLLM's other way to say `wait`
     clear_cache: bool = False
 
 
@@ -119,10 +122,12 @@ def _add_weights(route: Any, actions: ServingActions) -> None:
 
     @route("/server_info", _Info, "GET")
     async def server_info(_: _Info) -> Any:
-        """The part of vLLM's answer by which TRL chooses to send adapters, and not whole weights."""
+        """The parts of vLLM's answer that TRL reads, such as to choose to send adapters, and not whole weights."""
         limits = actions.serving.lora_limits
         lora = limits and {"max_loras": limits.slots, "max_lora_rank": limits.max_rank}
-        return {"vllm_config": {"lora_config": lora, "parallel_config": {"data_parallel_size": 1}}}
+        model = {"logprobs_mode": "raw_logprobs", "return_sampling_mask": False}
+        parallel = {"data_parallel_size": 1}  # since one call reaches every worker
+        return {"vllm_config": {"model_config": model, "lora_config": lora, "parallel_config": parallel}}
 
 
 def _add_adapters(route: Any, actions: ServingActions) -> None:
@@ -155,7 +160,7 @@ def _add_pauses(route: Any, actions: ServingActions) -> None:
     @route("/pause", _Pause)
     @route("/pause_generation", _Pause)
     async def pause(body: _Pause) -> Any:
-        await actions.pause(body.mode)
+        await actions.pause("wait" if body.wait_for_inflight_requests else body.mode)
         if body.clear_cache:
             await actions.connections.reset_caches()
         return {"status": "paused"}

@@ -5,7 +5,7 @@ import logging
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from baton.api.http import show_address
 from baton.cluster.locate_worker import locate_worker
@@ -53,10 +53,11 @@ class Supervisor:
 
     async def keep_launched(self, worker: LaunchedWorker, started: asyncio.Future[StartedWorker]) -> None:
         """Runs a worker as a child. Its first start must succeed; after that it is restarted whenever it ends."""
-        name, backoff = worker.settings.name, RestartBackoff()
+        name, backoff, first_weights = worker.settings.name, RestartBackoff(), ""
         while True:
             try:
-                await self._run_child(worker, started)
+                engine = replace(worker.settings.engine, first_weights=first_weights)
+                await self._run_child(replace(worker, settings=replace(worker.settings, engine=engine)), started)
             except ChildDied as death:
                 if not started.done():
                     raise SetupError(f"{name} {death} while starting") from None
@@ -71,6 +72,8 @@ class Supervisor:
                 if not started.done():
                     raise
                 self.problems[name] = error
+                # A trainer may have removed either the first weights or the served ones, so it tries them in turn.
+                first_weights = "" if first_weights else self._connections.lifecycle.versions.current.source
                 await backoff.wait(str(error))
 
     async def keep_joined(self, worker: JoinedWorker, started: asyncio.Future[StartedWorker] | None) -> None:

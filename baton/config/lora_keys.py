@@ -10,7 +10,6 @@ from pydantic import BeforeValidator, Field
 from baton.config.sections import AS_LIST, Count, Section, Text, Unsupported
 from baton.errors import SetupError
 from baton.files import absolute_if_local
-from baton.kernels.activation import is_gated
 from baton.models.config import ModelConfig
 from baton.models.locate import locate_adapter
 from baton.models.lora_file import MAX_ADAPTERS, check_adapter_name, read_options
@@ -78,8 +77,3 @@ def locate_lora_modules(named: dict[str, str], folders: Iterable[str], model_nam
             raise SetupError(f"lora_modules: {name[:100]}: {error}") from None
         sources[name] = str(located)
     return sources
-
-
-def check_takes_lora(model: ModelConfig) -> None:
-    if model.kind != "decoder" or not is_gated(model.activation):
-        raise SetupError(f"LoRA adapters are for decoder-only models, and {model.family.architecture} is not one")

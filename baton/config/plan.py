@@ -10,7 +10,7 @@ from baton.config.checks import check_autoscaling, check_launcher_keys
 from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
 from baton.config.http_settings import HttpSettings, http_settings
-from baton.config.lora_keys import check_takes_lora, locate_lora_modules
+from baton.config.lora_keys import locate_lora_modules
 from baton.config.schema import EXPERT_KEYS, STATE_KEYS, Address, ClusterConfig, KVCacheConfig, WorkerConfig
 from baton.config.shares import Allotment, batch_limits, share_cores, share_memory
 from baton.config.tiers import notes_on_tiers, plan_tiers
@@ -21,6 +21,7 @@ from baton.host import Host, this_host
 from baton.kv_cache.layout import QUANTIZED_KV_DTYPES, KVLayout
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
+from baton.models.lora_file import check_takes_lora
 from baton.router.settings import Role, RouterSettings, Routing, Slo
 from baton.runner.settings import EngineSettings
 from baton.worker.settings import WorkerSettings

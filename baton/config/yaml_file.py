@@ -11,11 +11,16 @@ from baton.errors import SetupError, first_line
 from baton.files import read_text
 
 MAX_FILE_BYTES = 1 << 20
+_TEXT = "tag:yaml.org,2002:str"
 _TEXT_KEYS = ("model", "served_model_name", "revision", "hf_revision")  # `revision: 0123456` is not a number
 
 
 class _Loader(yaml.SafeLoader):
     """A loader that lowers the case of keys, and refuses a repeated key, of which PyYAML would keep the last."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._by_name: set[yaml.Node] = set()  # mappings whose keys are the user's own names, and stay as written
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
@@ -30,14 +35,19 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
-                key.value = key.value.lower()
+                if node not in self._by_name:
+                    key.value = key.value.lower()
+                elif not key.tag.endswith(":merge"):
+                    key.tag = _TEXT
+                if key.value == "lora_modules":
+                    self._by_name.add(value)
                 if key.value in seen:
                     problem = f"the key {reprlib.repr(key.value)} appears twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
                 for each in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if key.value in _TEXT_KEYS and each.tag.endswith((":int", ":float", ":timestamp")):
-                        each.tag = "tag:yaml.org,2002:str"
+                        each.tag = _TEXT
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:

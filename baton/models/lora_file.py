@@ -16,6 +16,7 @@ import safetensors
 
 from baton.errors import SetupError, first_line, printable
 from baton.files import read_json_object
+from baton.kernels.activation import is_gated
 from baton.models.config import ModelConfig
 from baton.models.locate import ADAPTER_FILES, locate_adapter
 
@@ -88,6 +89,11 @@ class LoraFile:
                 problem = f"its rank is {rank}, above the limit of {max_rank} (lora_config.max_lora_rank)"
             if problem:
                 raise SetupError(f"LoRA adapter {self.source!r} adapts {printable(module[:200])}, but {problem}")
+
+
+def check_takes_lora(model: ModelConfig) -> None:
+    if model.kind != "decoder" or not is_gated(model.activation):
+        raise SetupError(f"LoRA adapters are for decoder-only models, and {model.family.architecture} is not one")
 
 
 def check_adapter_name(name: str, model_names: Collection[str]) -> None:

@@ -136,6 +136,8 @@ class MetricsSnapshot(Collector):
             ("num_requests_waiting", "Prompts that await their first token.", lifecycle.queued),
             ("num_requests_paused", "Prompts whose clients have stopped reading.", len(lifecycle.paused)),
             ("failed_links", "Links over which a worker cannot read another's KV.", len(failed_links)),
+            ("is_paused", "1 while an operator has paused the cluster.", int(lifecycle.versions.is_paused)),
+            ("sleep_level", "How deeply the workers sleep, from 0 to 2.", lifecycle.versions.sleep_level),
         ):
             yield self._family(Gauge, name, meaning, [], {(): value})
         lost_lines = observer.request_log.lost_lines if observer.request_log else 0
@@ -146,6 +148,7 @@ class MetricsSnapshot(Collector):
             ("failovers", "Requests that lost a worker, and went on elsewhere.", lifecycle.failovers),
             ("moves", "Requests moved for a drain, a loan or a change of role.", lifecycle.moves),
             ("role_changes", "Times that a worker changed role.", lifecycle.role_changes),
+            ("weight_swaps", "Times that the weights were swapped.", lifecycle.versions.swaps),
             ("request_log_lost_lines", "Lines of the request log that could not be written.", lost_lines),
         ):
             yield self._family(Counter, name, meaning, [], {(): value})

@@ -16,6 +16,7 @@ from baton.models.weights.readers import safetensors as safetensors_reader
 from baton.models.weights.stacked_experts import unstacked
 
 NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+_HEAD = "lm_head.weight"
 _OWN_FILE = "~given.safetensors"  # files are read in the order of their names, and the last one's tensors win
 
 
@@ -52,8 +53,14 @@ class Overlay:
         """Refuses a name that loading did not ask for, since a mistyped one would leave the old tensor in place."""
         experts = model.experts.rule.experts if model.experts else 0
         own = unstacked(model.family.weight_names.renamed(dict.fromkeys(self.names, torch.Tensor)), experts)
-        if model.tied_embeddings and f"{model.build_model().embedding_name}.weight" in own:
-            own.pop("lm_head.weight", None)
+        if model.tied_embeddings and (tied := {f"{model.build_model().embedding_name}.weight", _HEAD}) <= own.keys():
+            stored = model.family.weight_names.renamed({name: name for name in self.names})
+            with safetensors.safe_open(self.folder / _OWN_FILE, "pt") as file:
+                if not torch.equal(*(file.get_tensor(stored[name]) for name in tied)):
+                    raise RequestError(
+                        f"the weights were not changed: {_HEAD} differs from the embeddings it is tied to"
+                    )
+            del own[_HEAD]
         if unread := sorted(own.keys() - read):
             raise RequestError(f"the weights were not changed: the model has no tensor {unread[0][:200]!r}")
 

@@ -183,7 +183,7 @@ class WorkerConnections:
             self._first_welcome, self._first_model = welcome, model
         first = self._first_welcome
         for key, label in _MUST_MATCH.items():
-            if key == "model_id" and (self.only_watches or self.lifecycle.versions.has_swapped):
+            if key == "model_id" and (self.only_watches or self.lifecycle.versions.swaps):
                 continue  # its routers tell it which weights to load
             if (theirs := getattr(welcome, key)) != (ours := getattr(first, key)):
                 if key == "model_id":

@@ -40,7 +40,7 @@ class ServingControl:
     def __init__(self, lifecycle: Lifecycle, model: ModelConfig) -> None:
         self.state = Serving()
         self.adapters: dict[str, LoraFile] = {}  # by name. It is replaced and never changed, so a request can keep it
-        self._lifecycle, self._model = lifecycle, model
+        self._lifecycle, self.model = lifecycle, model
         self._ids: dict[str, str] = {}
         self._reading: dict[AdapterRef, asyncio.Task[None]] = {}
         self._files: dict[AdapterRef, LoraFile | SetupError] = {}
@@ -51,6 +51,11 @@ class ServingControl:
     @property
     def is_paused(self) -> bool:
         return self.state.pause is not None
+
+    @property
+    def weights_problem(self) -> str | None:
+        """Why no worker can load the weights that new requests need, if none can."""
+        return self._lifecycle.versions.problem_with(self._lifecycle.versions.current.id)
 
     @property
     def is_settled(self) -> bool:
@@ -98,6 +103,12 @@ class ServingControl:
             lifecycle.fail_all("an operator aborted the open requests; send this one again", now)
         if state.weights != before.weights:
             lifecycle.set_weights(state.weights, lifecycle.versions.sleep_level)
+            _log.info("new requests get the weights of %r", lifecycle.versions.current.source)
+        if (state.pause, state.sleep_level) != (before.pause, before.sleep_level):
+            _log.info(
+                "%s, at sleep level %d", f"paused ({state.pause})" if state.pause else "resumed", state.sleep_level
+            )
+        lifecycle.versions.is_paused = self.is_paused
         self._awaits_workers |= state.sleep_level != before.sleep_level
         (self._is_resumed.clear if state.pause else self._is_resumed.set)()
         self._follow_sleep()
@@ -126,7 +137,7 @@ class ServingControl:
     async def read_adapter(self, source: str) -> LoraFile:
         """Returns an adapter that the workers can serve. `adopt` finds it by its id, as long as it is kept."""
         self._check_fits(None)
-        self._check_fits(file := await asyncio.to_thread(LoraFile, source, self._model))
+        self._check_fits(file := await asyncio.to_thread(LoraFile, source, self.model))
         return self._lifecycle.adapter_files.setdefault(file.id, file)
 
     @contextlib.asynccontextmanager
@@ -163,7 +174,7 @@ class ServingControl:
 
     async def _read(self, ref: AdapterRef) -> None:
         try:
-            file = await asyncio.to_thread(LoraFile, ref.source, self._model)
+            file = await asyncio.to_thread(LoraFile, ref.source, self.model)
             if ref.id not in ("", file.id):
                 raise SetupError(f"{ref.source} has changed since another router loaded it")
             self._files[ref] = self._lifecycle.adapter_files.setdefault(file.id, file)

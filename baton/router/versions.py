@@ -37,7 +37,8 @@ class Trial:
 class WeightVersions:
     def __init__(self, workers: Mapping[str, WorkerState], send: Callable[[WorkerState, m.Message], None]) -> None:
         self.current = m.WeightsRef()  # of new requests. At first it is what the first worker started with
-        self.has_swapped = False
+        self.swaps = 0
+        self.is_paused = False  # by an operator
         self.trial: Trial | None = None
         self.sleep_level = 0  # 1 frees the KV pools, and 2 the weights too
         self.lacking: set[WorkerState] = set()  # workers that cannot serve every version in use
@@ -83,7 +84,7 @@ class WeightVersions:
             if self._users[self.current.id]:
                 self._retired[self.current.id] = self.current.source
             self._retired.pop(weights.id, None)
-            self.current, self.has_swapped = weights, True
+            self.current, self.swaps = weights, self.swaps + 1
         self.sleep_level = sleep_level
         self._tell_all()
 

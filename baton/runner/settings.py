@@ -98,6 +98,7 @@ class EngineSettings:
     max_seq_len: int
     max_batch_size: int
     max_num_tokens: int
+    first_weights: str = ""  # a checkpoint to start on, in place of the tensors in `model_folder`
     quantization: str = ""  # applied to a dense checkpoint as it loads
     overcommits: bool = True  # MAX_UTILIZATION
     reuses_blocks: bool = True

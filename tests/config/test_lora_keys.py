@@ -67,6 +67,11 @@ def test_a_mistake_is_named(planned, text, cause):
         planned(text)
 
 
+def test_names_stay_as_written(planned):
+    made = planned("LoRA_Modules: {SQL: one, sql: two, org/Llama-3.1: one, 2024: one, on: two, 1.10: two}")
+    assert [*made.files.lora_modules] == ["SQL", "sql", "org/Llama-3.1", "2024", "on", "1.10"]
+
+
 def test_an_encoder_takes_none(planned, bert):
     with pytest.raises(SetupError, match="decoder-only"):
         planned("{enable_lora: true, context_servers: {num_instances: 0}}", model=bert)

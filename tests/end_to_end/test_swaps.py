@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from tests.support.adapters import write_lora
 from tests.support.families import rewrite
 from tests.support.requests import EXACT, HELLO, bits, cached_tokens
 from tests.support.servers import Server, free_port_range, frozen, listening, wait_until
-from tests.support.tiny_model import some_tokens, write_tiny_model
+from tests.support.tiny_model import CONFIG, some_tokens, write_tiny_model
 
 BODY = {**EXACT, "prompt": some_tokens(100), "max_tokens": 12, "seed": 1, "ignore_eos": True}
 LONG = BODIES["sampled"]
@@ -84,6 +85,7 @@ def test_every_trainers_route_needs_the_admin_key(server, split):
     password = base64.b64encode(f"trainer:{ADMIN_KEY}".encode()).decode()
     info = call(server, "/server_info?config_format=json", Authorization=f"Basic {password}")[1]
     assert info["vllm_config"]["lora_config"] == {"max_loras": 8, "max_lora_rank": 64}
+    assert info["vllm_config"]["model_config"]["logprobs_mode"] == "raw_logprobs"
     assert call(server, "/is_paused", Authorization="Basic ?")[0] == 401
 
 
@@ -102,6 +104,7 @@ def test_an_adapter_is_listed_and_chosen_in_every_api(server):
     assert [(card.id, getattr(card, "parent", None)) for card in server.client.models.list()][1:] == [
         ("whole", server.model)
     ]
+    assert {card.max_model_len for card in server.client.models.list()} == {CONFIG["max_position_embeddings"]}
     claude = anthropic.Anthropic(base_url=server.url, api_key=API_KEY)
 
     def texts(model):
@@ -213,7 +216,9 @@ def test_a_pause_keeps_open_requests_on_their_weights_and_gives_new_ones_the_nex
         assert all(each["is_asleep"] for each in state(server)["workers"]) and not (running.done() or later.done())
         assert "asleep" in operate(server, "/resume", expect=409)
         assert "level 2" in operate(server, "/sleep?level=2&mode=keep", expect=400)
-        assert server.http("/v1/completions", BODY | {"request_timeout": 0.05})[0] == 504
+        status, text = server.http("/v1/completions", BODY | {"request_timeout": 0.05})
+        assert status == 504 and "paused" in text
+        assert len(re.findall(r"(?m)^baton_(is_paused|sleep_level)\S* 1\.0$", server.http("/metrics")[1])) == 2
         assert server.http("/v1/completions", BODY | {"max_tokens": -1})[0] == 400
         operate(server, "/wake_up")
         assert running.result() == expected["sampled"] and later.result() == answer(retrained)
@@ -253,9 +258,24 @@ def test_sleep_frees_memory_and_waking_needs_weights_that_are_still_there(server
     write_tiny_model(folder)  # as a trainer does that has one folder
     assert "no longer holds the weights" in operate(server, "/wake_up", expect=409)
     status, text = server.http("/v1/completions", BODY)
-    assert status == 503 and "no longer holds the weights" in text
+    assert status == server.http("/health")[0] == 503 and "no longer holds the weights" in text
     swap(server, folder)
-    assert answer(server) == answer(plain)
+    assert answer(server) == answer(plain) and server.http("/health")[0] == 200
+
+
+@pytest.mark.slow
+def test_a_lone_worker_restarts_during_a_pause_though_the_first_weights_are_gone(tiny, trained, retrained, tmp_path):
+    first = shutil.copytree(tiny, tmp_path / "first")
+    with Server.serve(tmp_path, first, env={"BATON_ADMIN_KEY": ADMIN_KEY}) as server, ThreadPoolExecutor(1) as client:
+        swap(server.ready(), trained)
+        (first / "model.safetensors").unlink()
+        operate(server, "/pause")
+        os.kill(server.workers()[0]["pid"], signal.SIGKILL)
+        wait_until(lambda: not server.workers(), "the router has noticed")
+        waiting = client.submit(answer, server)
+        wait_until(lambda: server.router_info()["open_prompts"] == 1 and server.workers(), "a worker is back")
+        operate(server, "/resume")
+        assert waiting.result() == answer(retrained)
 
 
 @pytest.mark.slow

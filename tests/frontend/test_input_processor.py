@@ -10,6 +10,7 @@ from baton.errors import RequestError, SetupError
 from baton.frontend.input_processor import WorkerLimits
 from baton.grammars.compiler import GrammarCompiler
 from baton.protocol.request import Token
+from baton.router.serving import Binding
 from tests.api.harness import input_processor_of
 from tests.support.requests import HELLO, TOOLS
 from tests.support.sentencepiece import write_sentencepiece
@@ -26,7 +27,9 @@ MAKERS = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 20, "rep
 
 def prepare(input_processor, **body):
     kind = ChatAdapter if "messages" in body else CompletionAdapter
-    return kind.prepare(WorkerLimits(9999, 9999, 32, 99), "", True, input_processor, json.dumps(body).encode())
+    return kind.prepare(
+        WorkerLimits(9999, 9999, 32, 99), Binding("", "", {}), True, input_processor, json.dumps(body).encode()
+    )
 
 
 def begin(input_processor, **body):

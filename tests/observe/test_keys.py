@@ -95,7 +95,11 @@ def test_the_request_log_holds_the_time_that_a_template_tells_and_survives_its_d
 
     def begin(fields):
         prepared = ChatAdapter.prepare(
-            WorkerLimits(99, 99, 32, 99), "", True, input_processor, json.dumps(fields).encode("utf-16")
+            WorkerLimits(99, 99, 32, 99),
+            Binding("", "", {}),
+            True,
+            input_processor,
+            json.dumps(fields).encode("utf-16"),
         )
         return prepared.logged_body, prepared.output_processors[0].request
 

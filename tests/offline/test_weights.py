@@ -58,11 +58,21 @@ def test_the_state_dict_of_a_family_whose_files_name_tensors_otherwise(tmp_path,
         assert answer(llm) == answer_of(tmp_path / "saved", tokenizer=model) != first
 
 
+def test_a_tied_head_must_equal_its_embeddings(tmp_path):
+    model = write_tiny_model(tmp_path, tie_word_embeddings=True)
+    table = load_file(model / "model.safetensors")[name := "model.embed_tokens.weight"]
+    with LLM(model) as llm:
+        assert llm.update_weights({name: table, "lm_head.weight": table}) == llm.update_weights(model)
+        with pytest.raises(RequestError, match="it is tied to"):
+            llm.update_weights({name: table, "lm_head.weight": 2 * table})
+
+
 def test_bad_tensors_change_nothing(tiny):
     name, causes = "model.norm.weight", {}
     causes["no tensor 'model.nrom.weight'"] = {"model.nrom.weight": torch.ones(72), name: torch.ones(72)}
     causes["has shape"], causes["not finite"] = {name: torch.ones(71)}, {name: torch.full([72], torch.nan)}
     causes["names with their tensors"], causes["is not a folder"] = {name: [1.0]}, tiny / "absent"
+    causes["at most 32 bits"] = {name: torch.ones(72).double()}
     with LLM(tiny) as llm:
         first = answer(llm)
         for cause, weights in causes.items():

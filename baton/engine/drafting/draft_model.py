@@ -42,6 +42,7 @@ class ModelDrafter(Drafter):
         self._settings = own = replace(
             settings,
             model_folder=folder,
+            first_weights="",
             num_blocks=logical_blocks * layout.groups
             + min(DRAFTED_STATES, settings.max_batch_size) * self._state_blocks,
             max_seq_len=min(settings.max_seq_len, config.max_positions),

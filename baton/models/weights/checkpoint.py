@@ -113,9 +113,12 @@ class Checkpoint:
             self._hash(name, tensor.digest)
             return tensor
         if tensor.dtype not in DTYPES.values():
-            raise SetupError(
-                f"{name} in {self.folder} is {format_of(tensor)}, and config.json does not say how it is quantized"
+            cause = (
+                "Baton reads floats of at most 32 bits"
+                if tensor.dtype == torch.float64
+                else "config.json does not say how it is quantized"
             )
+            raise SetupError(f"{name} in {self.folder} is {format_of(tensor)}, and {cause}")
         if dtype or not self._stored or len(shape) > 1:  # a quantized file's gains and biases keep their precision
             tensor = tensor.to(dtype or self._dtype)
         self._hash(name, partial(self._finite_digest, name, tensor))
