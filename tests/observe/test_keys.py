@@ -19,6 +19,7 @@ from baton.observe import request_log
 from baton.observe.observer import Observer
 from baton.observe.request_log import RequestLog
 from baton.protocol.request import Request, Sampling
+from baton.router.serving import Binding
 from baton.router.state import RoutedRequest
 from tests.support.collector import attributes
 from tests.support.requests import HELLO
