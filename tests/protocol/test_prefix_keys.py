@@ -21,7 +21,8 @@ def test_each_field_of_a_request_is_in_the_keys_or_declared_not_to_change_kv():
 
 @pytest.mark.parametrize("name", ROOT_KEY_FIELDS)
 def test_a_field_in_the_root_key_changes_the_keys(name):
-    assert first_key(replace(PLAIN, **{name: (CHANGES | {"is_long_context": True})[name]})) != first_key(PLAIN)
+    value = (CHANGES | {"is_long_context": True, "weights": "other", "adapter": "other"})[name]
+    assert first_key(replace(PLAIN, **{name: value})) != first_key(PLAIN)
 
 
 def test_keys_keep_their_bytes():

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import safetensors.torch
 import torch
 
 from baton.errors import SetupError
@@ -41,8 +40,10 @@ class AdapterSlots:
 
     def load(self, slot: int, adapter_id: str, data: bytes) -> None:
         """Puts the bytes of a `LoraFile` in a slot that no step uses. Steps may run meanwhile."""
+        from safetensors.torch import load  # `benchmarks.gpu` runs a model without this package
+
         head, _, file = data.partition(b"\n")
-        by_module, tensors, arena = json.loads(head), safetensors.torch.load(file), self._kernels.new_arena()
+        by_module, tensors, arena = json.loads(head), load(file), self._kernels.new_arena()
         self.slot_of = {other: at for other, at in self.slot_of.items() if at != slot}
         for segments, slots in self._sites.values():
             terms, first = [], 0

@@ -176,7 +176,7 @@ def test_a_worker_refuses_to_serve_with_a_wrong_kernel(device, tmp_path, monkeyp
     _, runner = smallest(device, tmp_path)
     runner.forward.tiles.dropped = set(matmul.tiles_for(torch.bfloat16)[1:])
     if named == "sampling":
-        monkeypatch.setattr(self_check, "check_operations", lambda _: None)
+        monkeypatch.setattr(self_check, "check_operations", lambda *_: None)
     spoil(device, monkeypatch, kernel, lambda *_: True, lambda args: args[output].zero_())
     with pytest.raises(SetupError, match=f"{named} disagrees with the reference; set `kernels: reference`"):
         runner.warm_up()

@@ -86,5 +86,6 @@ def test_the_start_up_check_refuses_wrong_kv(device, tmp_path, monkeypatch, modu
     if device.place.type != "cpu":
         pytest.skip("a card keeps the kernels that it has compiled")
     monkeypatch.setattr(module, name, wrong)
+    runner = model(device, tmp_path, TINY, "int8")
     with pytest.raises(SetupError, match=f"{what} disagrees with the reference"):
-        self_check.check_operations(model(device, tmp_path, TINY, "int8").forward)
+        self_check.check_operations(runner.forward, runner.kernels)
