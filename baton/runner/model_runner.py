@@ -26,7 +26,6 @@ from baton.protocol.identity import short_hash
 from baton.runner.expert_ids import ExpertIds
 from baton.runner.expert_load import ExpertLoad
 from baton.runner.inspector import Inspector
-from baton.runner.new_weights import locate_new_weights
 from baton.runner.plan import PersistentBatch, PlannedChunk, StepPlan
 from baton.runner.settings import SCORED_ROWS, EngineSettings
 from baton.runner.source_encoder import InPoolEncoder, ScratchEncoder, SourceEncoder
@@ -116,8 +115,8 @@ class ModelRunner:
         self.adaptable = self.adapters.modules if self.adapters else {}
         self._rotaries = shared_rotaries(kernels, settings.longest_request(self.layout))
         self._counters: dict[str, torch.Tensor] = {}
-        other = settings.first_weights and str(locate_new_weights(settings.first_weights, config, settings))
-        model, load, shared = self._load_model(weights or self._open_checkpoint(other or settings.model_folder))
+        folder = settings.first_weights or settings.model_folder
+        model, load, shared = self._load_model(weights or self._open_checkpoint(folder))
         if self.adapters:
             self.adapters.is_sealed = True
         layers = [layer for layer in config.experts.layers if layer in self.part.layers] if config.experts else []

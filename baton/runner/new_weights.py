@@ -1,6 +1,6 @@
 """Finds a checkpoint that is to replace a model's weights, and checks it before any tensor is read."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from baton.errors import SetupError
@@ -8,6 +8,13 @@ from baton.host import this_host
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.locate import locate_model
 from baton.runner.settings import EngineSettings
+
+
+def with_first_weights_located(settings: EngineSettings) -> EngineSettings:
+    if not (source := settings.first_weights):
+        return settings
+    served = read_model_config(Path(settings.model_folder))
+    return replace(settings, first_weights=str(locate_new_weights(source, served, settings)))
 
 
 def locate_new_weights(source: str, served: ModelConfig, settings: EngineSettings) -> Path:

@@ -25,6 +25,7 @@ from baton.kernels.interface import NUMERICS_VERSION
 from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
+from baton.runner.new_weights import with_first_weights_located
 from baton.text.tokenizer import Tokenizer
 from baton.transfer.interface import Read
 from baton.transfer.select import TransportSettings
@@ -56,8 +57,9 @@ class WorkerServer:
         grammars = GrammarCompiler(tokenizer, owns_process=True)
         self._codec = Codec(secret)
         self._loop = sockets.SocketLoop(self._codec.link_key)
+        located = with_first_weights_located(settings.engine)
         self._threaded = ThreadedEngine(
-            settings.engine, settings.threads, tokenizer, grammars, self._loop.call_soon, partial(open_pacer, settings)
+            located, settings.threads, tokenizer, grammars, self._loop.call_soon, partial(open_pacer, settings)
         )
         engine, executor = self._threaded.engine, self._threaded.executor
         self.instruction_set = executor.kernels.instruction_set
