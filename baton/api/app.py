@@ -104,7 +104,7 @@ class HttpServer:
         self.serving = ServingControl(connections.lifecycle, input_processor.model)
         self._model_cards = {each: model_card(each) for each in input_processor.model_names}
         self.observer = connections.lifecycle.listener = Observer(settings.observing, name)
-        self.observing = ObservingRoutes(connections, self.observer, self.request_slots, name)
+        self.observing = ObservingRoutes(connections, self.observer, self.request_slots, name, self.serving)
         routes = [
             *(Route(path, partial(self._post, adapter), methods=["POST"]) for path, adapter in load_adapters().items()),
             *(route for adapter in load_adapters().values() for route in adapter.other_routes(self._store)),
@@ -226,9 +226,14 @@ class HttpServer:
     ) -> tuple[ModelAdapter, Deadline]:
         preparation = partial(kind.prepare, self._limits(), binding, self.observer.request_log is not None)
         adapter = await prepare(preparation, self._input_processor, raw, self._large_bodies)
-        chosen = {"address": address, "user": adapter.user, "weights": binding.weights, "adapter": adapter.lora_id}
         for output_processor in adapter.output_processors:
-            output_processor.request = replace(output_processor.request, **chosen)  # type: ignore[arg-type]
+            output_processor.request = replace(
+                output_processor.request,
+                address=address,
+                user=adapter.user,
+                weights=binding.weights,
+                adapter=adapter.lora_id,
+            )
         scope["baton.request_id"] = adapter.request_id  # for `error_response`
         slot.grow_to(len(adapter.output_processors))
         deadline = Deadline(began, min(self._settings.request_timeout, adapter.request_timeout or float("inf")))
@@ -246,11 +251,8 @@ class HttpServer:
         receive: Receive,
         send: Send,
     ) -> None:
-        lifecycle, log, output_processors = (
-            self._connections.lifecycle,
-            self.observer.request_log,
-            adapter.output_processors,
-        )
+        lifecycle, log = self._connections.lifecycle, self.observer.request_log
+        output_processors = adapter.output_processors
         check_length(lifecycle, self._settings, len(output_processors), time.monotonic(), address, adapter.user)
         check_wait(lifecycle, self._settings, output_processors[0].request, time.monotonic())
         if log and adapter.logged_body:

@@ -131,7 +131,7 @@ class Front:
     def _owners(self, name: str) -> list[ServedModel]:
         """A name from the file wins over those that a model gains while it runs."""
         by_file = [model for model in self._models if name in model.names]
-        return by_file or [model for model in self._models if name in model.cards()]
+        return by_file or [model for model in self._models if model.http and name in model.http.serving.adapters]
 
     def _named(self, name: str) -> ServedModel:
         if not (owners := self._owners(name)):

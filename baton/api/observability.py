@@ -24,6 +24,7 @@ from baton.observe.records import record_of
 from baton.protocol import messages as m
 from baton.router.admission import RequestSlots
 from baton.router.connections import WorkerConnections
+from baton.router.serving import ServingControl
 from baton.router.timeline import WorkerClock
 
 PAGE_PATHS = "/", "/dashboard"  # the page holds no data, and asks for the API key itself
@@ -68,6 +69,7 @@ class ObservingRoutes:
     observer: Observer
     slots: RequestSlots
     model_name: str
+    serving: ServingControl
 
     def routes(self) -> list[Route]:
         return [
@@ -80,7 +82,7 @@ class ObservingRoutes:
 
     async def snapshot(self) -> MetricsSnapshot:
         await self.connections.refresh_loads()
-        return MetricsSnapshot(self.connections, self.observer, self.slots, self.model_name)
+        return MetricsSnapshot(self.connections, self.observer, self.slots, self.model_name, self.serving.is_paused)
 
     async def _metrics(self, _: HttpRequest) -> Response:
         snapshot = await self.snapshot()

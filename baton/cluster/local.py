@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import uvicorn
 
@@ -26,10 +26,7 @@ def run_cluster(
 ) -> None:
     """Serves until SIGINT, SIGTERM or SIGHUP."""
 
-    async def serve() -> None:
-        shutdown = Shutdown()
-        for number in stop_signals():
-            asyncio.get_running_loop().add_signal_handler(number, shutdown.on_signal, number)
+    async def serve(shutdown: Shutdown) -> None:
         router = RouterProcess(plan, input_processor, secret)
         server = UvicornWithoutSignals(uvicorn_config(router.app, plan.http, timeout_graceful_shutdown=2))
         serving = asyncio.ensure_future(server.serve(copies_for_bursts(listener)))
@@ -49,9 +46,21 @@ def run_cluster(
 
     secret = cluster_secret(plan.shares_workers, plan.secret_file)
     print(describe_plan(plan), flush=True)
+    run_with_signals(serve)
+
+
+def run_with_signals(serve: Callable[[Shutdown], Awaitable[None]]) -> None:
+    """Runs a server on uvicorn's choice of event loop, and passes the stop signals to it."""
+
+    async def main() -> None:
+        shutdown = Shutdown()
+        for number in stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, shutdown.on_signal, number)
+        await serve(shutdown)
+
     allow_many_sockets()
     with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
-        runner.run(serve())
+        runner.run(main())
 
 
 class UvicornWithoutSignals(uvicorn.Server):

@@ -8,14 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import uvicorn
-
 from baton.api.front import Front
 from baton.api.http import copies_for_bursts
 from baton.api.response_store import MemoryResponseStore, ResponseStore
 from baton.api.served_model import ServedModel
 from baton.cluster.fetch_weights import fetch_weights, may_lack_weights
-from baton.cluster.local import UvicornWithoutSignals, drain_when_asked
+from baton.cluster.local import UvicornWithoutSignals, drain_when_asked, run_with_signals
 from baton.cluster.router_process import RouterProcess
 from baton.cluster.secret import cluster_secret
 from baton.cluster.start_stop import Shutdown, start_timeout_error, uvicorn_config
@@ -24,10 +22,8 @@ from baton.config.http_settings import http_settings
 from baton.config.joint_plan import PlannedModel, UnreadableModel
 from baton.config.summary import describe_plan, describe_ready, describe_workers, format_table
 from baton.errors import SetupError, first_line, printable
-from baton.host import allow_many_sockets
 from baton.observe.model_logs import logging_for, name_models_in_logs
 from baton.observe.request_log import RequestLog
-from baton.processes import stop_signals
 
 _log = logging.getLogger(__name__)
 
@@ -46,14 +42,9 @@ def run_models(
 ) -> None:
     """Serves until SIGINT, SIGTERM or SIGHUP. Raises a SetupError once every model has failed."""
 
-    async def serve() -> None:
-        shutdown, shared = Shutdown(), models[0].entry.config
-        for number in stop_signals():
-            asyncio.get_running_loop().add_signal_handler(number, shutdown.on_signal, number)
-        http, store = (
-            http_settings(shared),
-            MemoryResponseStore(shared.response_store_bytes, shared.response_store_seconds),
-        )
+    async def serve(shutdown: Shutdown) -> None:
+        http = http_settings(shared := models[0].entry.config)
+        store = MemoryResponseStore(shared.response_store_bytes, shared.response_store_seconds)
 
         def names() -> list[str]:
             return [name for run in runs for name in run.served.cards()]
@@ -78,9 +69,7 @@ def run_models(
 
     print(describe_models(models), flush=True)
     name_models_in_logs()
-    allow_many_sockets()
-    with asyncio.Runner(loop_factory=uvicorn.Config("", log_config=None).get_loop_factory()) as runner:
-        runner.run(serve())
+    run_with_signals(serve)
 
 
 class _ModelRun:
@@ -177,9 +166,7 @@ class _ModelRun:
             await router.tasks.stop()
 
 
-def _worker_problem(router: RouterProcess) -> str | None:
-    if router.connections.lifecycle.open_workers:
-        return None
+def _worker_problem(router: RouterProcess) -> str:
     problems = list(dict.fromkeys(map(str, router.supervisor.problems.values())))
     return "no worker takes requests" + (f" ({'; '.join(problems[:4])})" if problems else "")
 

@@ -64,9 +64,9 @@ class StepExecutor:
         self._num_tokens = min(num_tokens, config.vocab_size)
         self._model_facts = config.identity, settings.dtype, self._num_tokens, sorted(stop_tokens)
         self.model_id = self.weights_id(runner.digests)
-        self.numerics_id = numerics_id_of(self.model_id, settings.kv_dtype, kernels.family, NUMERICS_VERSION)
-        self.handles = {self.model_id: 0}  # the runner's, for each version of the weights
         self._settings = settings
+        self.numerics_id = self.numerics_id_for(self.model_id)
+        self.handles = {self.model_id: 0}  # the runner's, for each version of the weights
         self._sampler = sampler = Sampler(kernels, self._num_tokens, stop_tokens)
         self._pooler = None if config.product == "text" else Pooler(config)
         self._iterations = itertools.count()
@@ -85,6 +85,9 @@ class StepExecutor:
 
     def weights_id(self, digests: dict[str, str]) -> str:
         return short_hash(sorted(digests.items()), *self._model_facts)
+
+    def numerics_id_for(self, weights_id: str) -> str:
+        return numerics_id_of(weights_id, self._settings.kv_dtype, self.kernels.family, NUMERICS_VERSION)
 
     def warm_up(self) -> None:
         """Compiles or loads every kernel that a request can reach."""

@@ -75,9 +75,9 @@ class MetricsSnapshot(Collector):
     """The metrics at one moment. Make it on the router's loop; `collect`, the slow part, may run on another thread."""
 
     def __init__(
-        self, connections: WorkerConnections, observer: Observer, slots: RequestSlots, model_name: str
+        self, connections: WorkerConnections, observer: Observer, slots: RequestSlots, model_name: str, is_paused: bool
     ) -> None:
-        self._model_name = model_name
+        self._model_name, self._is_paused = model_name, is_paused
         sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
         self._loads = {(each.name,): each.load for each in sessions}
         self._timings = {(each.name,): each.timings for each in sessions if each.timings}
@@ -136,7 +136,7 @@ class MetricsSnapshot(Collector):
             ("num_requests_waiting", "Prompts that await their first token.", lifecycle.queued),
             ("num_requests_paused", "Prompts whose clients have stopped reading.", len(lifecycle.paused)),
             ("failed_links", "Links over which a worker cannot read another's KV.", len(failed_links)),
-            ("is_paused", "1 while an operator has paused the cluster.", int(lifecycle.versions.is_paused)),
+            ("is_paused", "1 while an operator has paused the cluster.", int(self._is_paused)),
             ("sleep_level", "How deeply the workers sleep, from 0 to 2.", lifecycle.versions.sleep_level),
         ):
             yield self._family(Gauge, name, meaning, [], {(): value})

@@ -12,16 +12,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from baton.engine.loop import LocalCore
 from baton.errors import RequestError, first_line
 from baton.frontend.output_processor import violation_error
 from baton.grammars.compiler import GrammarCompiler
 from baton.grammars.validation import violation
-from baton.kernels.interface import NUMERICS_VERSION
 from baton.offline.request import OfflineRequest
-from baton.protocol.identity import numerics_id_of
 from baton.protocol.messages import TRIAL_MARK, Hold, WeightsRef
 from baton.protocol.request import Failure, Outcome, PromptOutput, Request, Token
 from baton.text.tokenizer import Tokenizer
@@ -60,7 +58,7 @@ class EngineThread:
         self._hang_seconds = worker.hang_timeout_seconds if worker.engine.parallel.ranks > 1 else math.inf
         self._pid = os.getpid()
         self._requests: dict[str, OfflineRequest] = {}
-        self._settings, self._weights = worker.engine, WeightsRef(self.executor.model_id)
+        self._weights = WeightsRef(self.executor.model_id)
         self._keeper = WeightsKeeper(self.engine, self._threaded.loader, self._weights.id)
         self._keeper.join(None)
         self._swap: _Swap | None = None
@@ -169,8 +167,7 @@ class EngineThread:
             self._weights = WeightsRef(holdings.trials[swap.trial], swap.source)
             for request_id in list(self._requests) if swap.aborts else ():
                 self._abort(request_id, RequestError("update_weights aborted the open requests", status=503))
-            kernels = self.executor.kernels.family, NUMERICS_VERSION
-            swap.done.set_result(numerics_id_of(self._weights.id, self._settings.kv_dtype, *kernels))
+            swap.done.set_result(self.executor.numerics_id_for(self._weights.id))
         except RequestError as error:
             swap.done.set_exception(error)
         self._swap = None
@@ -193,11 +190,9 @@ class EngineThread:
             try:
                 if self._stopped:
                     raise self._stopped
-                chosen: dict[str, Any] = {
-                    "weights": self._weights.id,
-                    "adapter": request.adapter.id if request.adapter else "",
-                }
-                self.engine.add(replace(request.output_processor.request, **chosen), processors=request.processors)
+                adapter = request.adapter.id if request.adapter else ""
+                bound = replace(request.output_processor.request, weights=self._weights.id, adapter=adapter)
+                self.engine.add(bound, processors=request.processors)
                 self._requests[request.output_processor.request.id] = request
             except RequestError as error:
                 request.end(error)

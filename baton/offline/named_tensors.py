@@ -32,7 +32,8 @@ class Overlay:
         if reader_for(base) is not safetensors_reader:
             raise RequestError("named tensors can replace only those of a safetensors checkpoint; give a path")
         if earlier:
-            tensors = safetensors.torch.load_file(earlier.folder / _OWN_FILE) | tensors
+            with safetensors.safe_open(earlier.folder / _OWN_FILE, "pt") as file:
+                tensors |= {name: file.get_tensor(name) for name in {*file.keys()} - self.names}
         self._directory = tempfile.TemporaryDirectory(prefix="baton-weights-")
         self.folder = Path(self._directory.name)
         is_intact = all(path.is_file() for path in weight_files(base)) and files_stamp(base) == base_stamp

@@ -61,9 +61,8 @@ class Lifecycle:
         self._settings = settings
         self.is_held = False  # an operator has paused it, and no request is on a worker
         self.versions = WeightVersions(self.workers, self._send)
-        self.adapter_files: MutableMapping[str, LoraFile] = (
-            WeakValueDictionary()
-        )  # by id, while a name or request has one
+        # By id, while a name or a request has one.
+        self.adapter_files: MutableMapping[str, LoraFile] = WeakValueDictionary()
         self._placement = Placement(settings, self.versions.lacking)
         self._folders = Folders(self._send)
         self._send_to_id = send

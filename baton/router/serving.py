@@ -108,7 +108,6 @@ class ServingControl:
             _log.info(
                 "%s, at sleep level %d", f"paused ({state.pause})" if state.pause else "resumed", state.sleep_level
             )
-        lifecycle.versions.is_paused = self.is_paused
         self._awaits_workers |= state.sleep_level != before.sleep_level
         (self._is_resumed.clear if state.pause else self._is_resumed.set)()
         self._follow_sleep()

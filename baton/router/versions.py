@@ -38,7 +38,6 @@ class WeightVersions:
     def __init__(self, workers: Mapping[str, WorkerState], send: Callable[[WorkerState, m.Message], None]) -> None:
         self.current = m.WeightsRef()  # of new requests. At first it is what the first worker started with
         self.swaps = 0
-        self.is_paused = False  # by an operator
         self.trial: Trial | None = None
         self.sleep_level = 0  # 1 frees the KV pools, and 2 the weights too
         self.lacking: set[WorkerState] = set()  # workers that cannot serve every version in use

@@ -25,8 +25,8 @@ def served(folder, name, product="text"):
     async def app(scope, receive, send):
         await JSONResponse({"by": name, "body": (await receive())["body"].decode("latin-1")})(scope, receive, send)
 
-    http, cards = ScriptedServer(folder).server, {name: model_card(name)}
-    http.model_cards = lambda: cards
+    http = ScriptedServer(folder).server
+    http.model_cards = lambda: {each: model_card(each) for each in (name, *http.serving.adapters)}
     return ServedModel((name,), product, http, app, has_opened=True)
 
 
@@ -91,11 +91,11 @@ def test_the_only_able_model_needs_no_name(models):
 
 
 def test_names_may_come_and_go(models):
-    a, b, _ = (model.cards() for model in models)
-    b |= {"tuned": model_card("tuned"), "a": model_card("a")}
+    a, b, _ = (model.http.serving.adapters for model in models)
+    b |= {"tuned": None, "a": None}
     assert [card["id"] for card in ask(models, "/v1/models").json()["data"]] == ["a", "b", "tuned", "e"]
     assert [ask(models, "/v1/completions", {"model": name}).json()["by"] for name in ("tuned", "a")] == ["b", "a"]
-    a["tuned"] = model_card("tuned")
+    a["tuned"] = None
     assert ask(models, "/v1/completions", {"model": "tuned"}).status_code == 409
     del a["tuned"], b["tuned"]
     assert ask(models, "/v1/models/tuned").status_code == 404
