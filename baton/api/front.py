@@ -116,7 +116,8 @@ class Front:
         name = _model_named_in(raw)
         model = self._named(name) if name else self._able_to_give(getattr(kind, "product", None))
         state, cause = model.health()
-        if cause or state in ("starting", "stopping"):  # otherwise the model's own app knows best
+        may_wait = state == "unavailable" and model.http and model.http.serving.is_paused
+        if (cause and not may_wait) or state in ("starting", "stopping"):  # otherwise the model's own app knows best
             raise model.refusal()
         unread: list[Message] = [{"type": "http.request", "body": raw}]
 

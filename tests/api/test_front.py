@@ -14,6 +14,7 @@ from baton.api.front import Front
 from baton.api.response_store import MemoryResponseStore
 from baton.api.served_model import ServedModel
 from baton.observe.request_log import RequestLog
+from baton.router.scaling.members import Serving
 from tests.api.harness import ScriptedServer
 
 ORIGIN = "https://app.example"
@@ -128,6 +129,14 @@ def test_health_is_good_while_any_model_is_ready(models):
     assert [ask(models, f"/health?model={name}").status_code for name in "abex"] == [503, 503, 200, 404]
     models[2].http.is_open = False
     assert ask(models, "/health").status_code == 503
+
+
+def test_a_paused_model_gets_its_requests_though_it_has_no_worker(models):
+    http, models[0].worker_problem = models[0].http, lambda: "no worker takes requests"
+    http._connections.lifecycle.workers.clear()
+    assert ask(models, "/v1/completions", {"model": "a"}).status_code == 503
+    http.serving.state = Serving(pause="wait")
+    assert ask(models, "/v1/completions", {"model": "a"}).json()["by"] == "a"
 
 
 def test_a_request_that_waits_for_a_failed_model_is_ended(models, monkeypatch):
