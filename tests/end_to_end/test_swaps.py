@@ -8,6 +8,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import anthropic
 import psutil
@@ -18,6 +19,7 @@ from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY, call, operate
 from tests.end_to_end.sabotage import BODIES, pids, stream
 from tests.support.adapters import write_lora
 from tests.support.families import rewrite
+from tests.support.hub import Hub
 from tests.support.requests import EXACT, HELLO, bits, cached_tokens
 from tests.support.servers import Server, free_port_range, frozen, listening, wait_until
 from tests.support.tiny_model import CONFIG, some_tokens, write_tiny_model
@@ -136,6 +138,15 @@ def test_other_weights_under_an_old_name_get_none_of_its_kv(server, trained, lor
     operate(server, "/unload_lora_adapter", {"lora_name": "policy"})
     assert server.http("/v1/completions", BODY | {"model": "policy"})[0] == 404
     assert "no adapter is named" in operate(server, "/v1/unload_lora_adapter", {"lora_name": "policy"}, 404)
+
+
+@pytest.mark.slow
+def test_an_adapter_comes_from_the_hub_at_the_start_and_later(trained, loras, retrained, tmp_path):
+    with Hub(tmp_path, {"main": Path(loras["small"])}) as hub:
+        env = hub.env | {"BATON_ADMIN_KEY": ADMIN_KEY}
+        with Server.serve(tmp_path, trained, "--lora-modules", f"first={Hub.REPO}", env=env) as server:
+            load(server.ready(), "later", Hub.REPO)
+            assert answer(server, model="first") == answer(server, model="later") == answer(retrained, model="small")
 
 
 def test_a_bad_adapter_is_refused_with_its_cause(server, tiny, tmp_path):
