@@ -235,6 +235,8 @@ class HttpServer:
                 adapter=adapter.lora_id,
             )
         scope["baton.request_id"] = adapter.request_id  # for `error_response`
+        if adapter.lora_id and adapter.output_processors[0].request.images:
+            self._connections.lifecycle.adapter_files[adapter.lora_id].check_takes_images()
         slot.grow_to(len(adapter.output_processors))
         deadline = Deadline(began, min(self._settings.request_timeout, adapter.request_timeout or float("inf")))
         slot.evict_after(deadline.seconds_left + _GRACE_SECONDS)

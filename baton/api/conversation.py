@@ -4,7 +4,8 @@ from typing import Any
 
 from baton.api.bodies import Json
 from baton.errors import RequestError
-from baton.frontend.messages import MAX_MESSAGES, ChatMessage
+from baton.frontend.messages import MAX_MESSAGES, ChatMessage, marked_image
+from baton.text.image_marks import MarkedImage
 
 
 class Conversation:
@@ -51,6 +52,13 @@ class Conversation:
         if len(self._messages) == MAX_MESSAGES:
             raise RequestError(f"{self._param} has more than the limit of {MAX_MESSAGES} messages", self._param)
         self._messages.append(message)
+
+
+def image_at(url: str, detail: Any, place: str) -> MarkedImage:
+    try:
+        return marked_image(url, detail)
+    except ValueError as error:
+        raise RequestError(f"{place}: {error}", place) from None
 
 
 def unsupported(given: Any, place: str, supported: str) -> RequestError:

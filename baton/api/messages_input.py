@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
@@ -16,6 +17,7 @@ from baton.frontend.messages import MAX_MESSAGES, MAX_TOOLS, ChatMessage, ToolOp
 from baton.frontend.parameters import MAX_STOP_STRINGS, Effort, StopString
 from baton.frontend.strict import OpenObject
 from baton.text.arguments import json_text
+from baton.text.image_marks import MarkedImage, join_parts
 
 NO_THREADS = "thread_unsupported_request"  # at this code, the tool runner of Anthropic's client goes on without one
 _HIDDEN_THINKING = "thinking-v1:"
@@ -155,17 +157,19 @@ def _as_function(tool: Json, place: str) -> Json:
 
 
 def _add_turn(conversation: Conversation, turn: Turn, place: str) -> None:
-    texts: list[str] = []  # neighbouring text blocks are one text
+    texts: list[str | MarkedImage] = []  # neighbouring texts and images are one message
 
     def say_texts() -> None:
         if texts:
-            conversation.say(turn.role, "\n".join(texts))
+            conversation.say(turn.role, join_parts(texts))
             texts.clear()
 
     for index, block in enumerate(_blocks_of(turn.content, place) or [{"type": "text", "text": ""}]):
-        match turn.role, _as_text(block):
+        match turn.role, _image_in(block, f"{place}.{index}") or _as_text(block):
             case _, {"type": "text", "text": str(text)}:
                 texts.append(text)
+            case "user", MarkedImage() as image:
+                texts.append(image)
             case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 say_texts()
                 conversation.call(call_id, name, arguments)
@@ -176,10 +180,10 @@ def _add_turn(conversation: Conversation, turn: Turn, place: str) -> None:
                 pass
             case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
                 # Results go before the message's texts, to follow their calls.
-                result = "\n".join(_texts_of(block.get("content") or "", f"{place}.{index}.content"))
+                result = join_parts(_result_parts(block.get("content") or "", f"{place}.{index}.content"))
                 conversation.answer_call(call_id, f"Error: {result}" if block.get("is_error") else result)
             case role, _:
-                others = {"assistant": ", tool_use, thinking", "user": ", tool_result"}.get(role, "")
+                others = {"assistant": ", tool_use, thinking", "user": ", image, tool_result"}.get(role, "")
                 raise unsupported(block, f"{place}.{index}", f"text{others}")
     say_texts()
 
@@ -195,6 +199,22 @@ def _as_text(block: Any) -> Any:
     return block
 
 
+def _image_in(block: Any, place: str) -> MarkedImage | None:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return MarkedImage(f"data:;base64,{data}")
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return MarkedImage(url.strip())
+        case {"type": "image", "source": source}:
+            raise unsupported(source, f"{place}.source", "base64, url")
+    return None
+
+
+def _result_parts(content: Any, place: str) -> Iterator[str | MarkedImage]:
+    for index, block in enumerate(_blocks_of(content, place)):
+        yield _image_in(block, f"{place}.{index}") or _text_of(block, f"{place}.{index}", "text, image")
+
+
 def _blocks_of(content: Any, place: str) -> list[Any]:
     if not isinstance(content, str | list):
         raise RequestError(f"{place}: must be a text or a list of blocks", place)
@@ -202,8 +222,11 @@ def _blocks_of(content: Any, place: str) -> list[Any]:
 
 
 def _texts_of(content: Any, place: str) -> list[str]:
-    blocks = list(map(_as_text, _blocks_of(content, place)))
-    for index, block in enumerate(blocks):
-        if not (isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)):
-            raise unsupported(block, f"{place}.{index}", "text")
-    return [block["text"] for block in blocks]
+    return [_text_of(block, f"{place}.{index}", "text") for index, block in enumerate(_blocks_of(content, place))]
+
+
+def _text_of(block: Any, place: str, supported: str) -> str:
+    match _as_text(block):
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise unsupported(block, place, supported)

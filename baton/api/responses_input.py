@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from baton.api.bodies import Json
-from baton.api.conversation import Conversation, unsupported
+from baton.api.conversation import Conversation, image_at, unsupported
 from baton.api.generating import GeneratingBody
 from baton.errors import RequestError
 from baton.frontend.formats import ResponseFormat
@@ -14,6 +14,7 @@ from baton.frontend.messages import MAX_MESSAGES, MAX_TOOLS, ChatMessage, ToolOp
 from baton.frontend.parameters import Effort, TopLogprobs, Verbosity
 from baton.frontend.strict import OpenObject
 from baton.grammars.dialects import without_anchors
+from baton.text.image_marks import MarkedImage, has_marks, join_parts
 
 MAX_ITEMS = 4 * MAX_MESSAGES
 _CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call"}
@@ -151,7 +152,9 @@ def _add_item(conversation: Conversation, item: Json, place: str) -> None:
         case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": output}:
             conversation.answer_call(call_id, _text_of(output, f"{place}.output"))
         case {"type": "reasoning"}:
-            conversation.reason(_text_of(item.get("content") or item.get("summary") or "", f"{place}.content"))
+            if has_marks(text := _text_of(item.get("content") or item.get("summary") or "", f"{place}.content")):
+                raise RequestError(f"{place}: reasoning cannot hold an image", place)
+            conversation.reason(text)
         case typed:
             raise unsupported(typed, place, _ITEM_TYPES)
 
@@ -161,13 +164,17 @@ def _text_of(content: Any, place: str) -> str:
         return content
     if not isinstance(content, list):
         raise RequestError(f"{place}: must be a text or a list of parts", place)
-    texts = []
+    texts: list[str | MarkedImage] = []
     for index, part in enumerate(content):
         match part:
             case {"type": "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text", "text": str(text)}:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": "input_image", "image_url": str(url)}:
+                texts.append(image_at(url, part.get("detail"), f"{place}.{index}"))
+            case {"type": "input_image", "file_id": str()}:
+                raise RequestError(f"{place}.{index}: give an image_url; files are not stored here", f"{place}.{index}")
             case _:
-                raise unsupported(part, f"{place}.{index}", "input_text, output_text, refusal")
-    return "\n".join(texts)
+                raise unsupported(part, f"{place}.{index}", "input_text, input_image, output_text, refusal")
+    return join_parts(texts)

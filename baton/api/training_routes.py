@@ -117,7 +117,7 @@ def _add_weights(route: Any, actions: ServingActions) -> None:
 
     @route("/reset_encoder_cache", _Nothing)
     async def reset_encoder(_: _Nothing) -> Any:
-        """An encoder's results are cached only as KV, under the weights that computed them."""
+        await actions.connections.reset_caches(only_images=True)
         return {"success": True}
 
     @route("/server_info", _Info, "GET")

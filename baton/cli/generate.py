@@ -16,7 +16,7 @@ _DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32", "bfloat16", "float16", "
 _KV_DTYPES = click.Choice([*_DTYPES.choices, *QUANTIZED_KV_DTYPES], case_sensitive=False)
 _CHATS = click.Choice(["model", *CHAT_FORMATS, "0"], case_sensitive=False)
 _POSITIVE = click.IntRange(min=1)
-_BATCH_FLAGS = "prompt_rounds", "chat", "max_new_tokens", "max_decode_sequences", "flush_every", "metrics"
+_BATCH_FLAGS = "prompt_rounds", "chat", "max_new_tokens", "max_decode_sequences", "flush_every", "metrics", "images"
 _KEY_FLAGS = (
     "device",
     "kernels",
@@ -36,6 +36,8 @@ _KEY_FLAGS = (
 @click.option(
     "--input", "inputs", multiple=True, metavar="FILE", help="Text with a prompt a line, or JSONL; - is stdin."
 )
+@click.option("--image", "images", multiple=True, metavar="FILE", help="Goes before each prompt. May be repeated.")
+@click.option("--allowed_media_domains", multiple=True, metavar="HOST", help="Images may be downloaded from it.")
 @click.option("--out_prefix", default="gen", help="Prompt n goes to <out_prefix>_<n>.txt.")
 @click.option("--overwrite", is_flag=True, help="Replace all the files of an earlier run with this prefix.")
 @click.option("--max_new_tokens", type=_POSITIVE, default=128)
@@ -99,6 +101,7 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
     kept = flags["prefix_cache_entries"]
     return {
         **{key: flags[key] for key in _KEY_FLAGS},
+        **({"allowed_media_domains": list(hosts)} if (hosts := flags["allowed_media_domains"]) else {}),
         "max_seq_len": flags["max_session_tokens"],
         "max_batch_size": flags["max_decode_sequences"],
         "kv_cache_config": {

@@ -25,16 +25,24 @@ class LargeBodyHelpers:
     def __init__(self, input_processor: InputProcessor) -> None:
         self._tokenizer = input_processor.tokenizer
         setup = {"settings": pickle.dumps((input_processor.settings, input_processor.model))}
-        self._helper = HelperProcess("the reader of large bodies", __name__, setup, MAX_CPU_SECONDS)
+        name = "the reader of large bodies"
+        self._helpers = [HelperProcess(name, __name__, setup, MAX_CPU_SECONDS) for _ in range(_CHILDREN)]
+        # The last used goes first, since it has a conversation's earlier turns and images cached.
+        self._idle = asyncio.LifoQueue[HelperProcess]()
+        for helper in self._helpers:
+            self._idle.put_nowait(helper)
 
     async def run(self) -> None:
-        await run_together(*(self._helper.run(on_demand=True) for _ in range(_CHILDREN)))
+        await run_together(*(helper.run(on_demand=True) for helper in self._helpers))
 
     async def prepare(self, preparation: Preparation[Result], raw: bytes) -> Result:
+        helper = await self._idle.get()
         try:
-            answer = await self._helper.ask(preparation=pickle.dumps(preparation), raw=raw)
+            answer = await helper.ask(preparation=pickle.dumps(preparation), raw=raw)
         except TooCostly as error:
             raise RequestError(f"the body cannot be read: it {error}", status=413) from None
+        finally:
+            self._idle.put_nowait(helper)
         result = await asyncio.to_thread(_Unpickler(answer["result"], self._tokenizer).load)
         if isinstance(result, RequestError):
             raise result

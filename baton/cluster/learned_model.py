@@ -20,12 +20,13 @@ from baton.errors import SetupError
 from baton.files import cache_folder, write_atomically
 from baton.frontend.input_processor import InputSettings
 from baton.models.sentence_files import SENTENCE_FILES
+from baton.models.vision_config import PROCESSOR_FILES
 from baton.protocol.codec import MAX_FRAME_BYTES
 from baton.protocol.messages import Described
 from baton.text import tiktoken_file
 from baton.text.chat_template import TEMPLATE_FILES
 
-_MODEL_FILES = ("config.json", "generation_config.json", *SENTENCE_FILES)
+_MODEL_FILES = ("config.json", "generation_config.json", *PROCESSOR_FILES, *SENTENCE_FILES)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", tiktoken_file.NAME)
 _KEYS = ("tool_parser", "reasoning_parser", "guided_decoding_backend", "generation_config")
 _MAX_FILES_BYTES = MAX_FRAME_BYTES - (1 << 20)

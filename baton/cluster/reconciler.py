@@ -143,7 +143,8 @@ class MembershipReconciler:
     async def change(self, change: Change) -> None:
         if self._plan.model.kind == "encoder" and change.roles - _ONE_PHASE:
             raise RequestError("an encoder has one phase, so all its workers have the role generation", "role")
-        open_names = [name for name, session in self._sessions().items() if not session.worker.is_draining]
+        takers = self._connections.lifecycle.open_workers
+        open_names = [name for name, session in self._sessions().items() if session.worker in takers]
         if change.kind in ("drain", "remove") and open_names == [change.name]:
             raise RequestError(f"{change.name} is the last worker that takes requests", status=409)
         self._adopt(await self._coordinator.change(self._membership, change))

@@ -2,12 +2,14 @@
 
 from baton.config.schema import ClusterConfig
 from baton.errors import SetupError
+from baton.models.config import ModelConfig
+from baton.router.settings import PHASES, Role
 
 
 def check_launcher_keys(config: ClusterConfig) -> list[str]:
     if config.launcher != "ray":
         return ["the ray section has no effect without `launcher: ray`"] if "ray" in config.model_fields_set else []
-    if config.gpus or config.context_servers.gpus or config.generation_servers.gpus:
+    if any(keys.gpus for keys in (config, *config.groups.values())):
         raise SetupError("Ray chooses the GPUs; in place of gpus, set CUDA_VISIBLE_DEVICES for each node's Ray")
     if config.advertised_address:
         raise SetupError("under Ray, use `ray start --node-ip-address` in place of advertised_address")
@@ -34,6 +36,24 @@ def check_autoscaling(config: ClusterConfig) -> list[str]:
             raise SetupError("autoscaling.max_instances does not go with urls: Ray adds workers like those it started")
         return []
     notes = ["autoscaling.max_instances has no effect without `launcher: ray`"] if most > total else []
-    if not config.context_servers.size or total <= keys.min_context_instances + keys.min_generation_instances:
+    if (
+        not config.context_servers.size
+        or total - counts.get(Role.ENCODER, 0) <= keys.min_context_instances + keys.min_generation_instances
+    ):
         notes.append("autoscaling has no worker to shift until one more joins")
     return notes
+
+
+def check_image_keys(config: ClusterConfig, model: ModelConfig) -> set[str]:
+    """Returns the keys for images that have no effect."""
+    takes_images, encoders = model.vision and config.limit_mm_per_prompt.image, config.encoder_servers
+    if encoders and encoders.size:
+        if not takes_images:
+            cause = "limit_mm_per_prompt allows none" if model.vision else "this model takes none"
+            raise SetupError(f"encoder_servers are for images, and {cause}")
+        if any(url in config.groups_by_role[role].urls for url in encoders.urls for role in PHASES):
+            raise SetupError("a URL of encoder_servers cannot be in another group too")
+        if encoders.parallel.ranks > 1 or encoders.router or encoders.speculative_config:
+            raise SetupError("encoder_servers take no parallel sizes, router or speculative_config; add instances")
+    unused = {"allowed_media_domains", "mm_processor_kwargs", "encoder_cache_size"} & config.model_fields_set
+    return set() if takes_images else {f"{key} (without images)" for key in unused}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.config.schema import ClusterConfig, WorkerConfig
+from baton.config.schema import EXPERT_KEYS, ClusterConfig, WorkerConfig, validate
 from baton.config.speculation_keys import SpeculativeConfig
 from baton.errors import SetupError
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
@@ -13,6 +13,8 @@ from baton.models.locate import locate_draft_head, locate_model
 from baton.router.settings import Role
 from baton.runner.settings import DRAFTED_STATES, HEADS, SpeculationSettings
 from baton.text.tokenizer import Tokenizer
+
+_ENCODER_POOL_TOKENS = 4096  # it keeps no KV, but its start-up trials and each job take a block
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ def worker_keys(config: ClusterConfig, role: Role) -> WorkerConfig:
         keys = keys.model_copy(update={"enable_lora": True})
     if role is Role.GENERATION:
         return keys
+    if role is Role.ENCODER:
+        return _for_encoding(keys)
     own, theirs = keys.speculative_config, config.generation_servers.over(config).speculative_config
     is_its_own = "speculative_config" in config.context_servers.model_fields_set
     if theirs and theirs.decoding_type in HEADS:
@@ -59,6 +63,20 @@ def worker_keys(config: ClusterConfig, role: Role) -> WorkerConfig:
     if own and own.decoding_type == "DraftTarget" and not (is_its_own or config.lend_idle_workers):
         return keys.model_copy(update={"speculative_config": None})
     return keys
+
+
+def _for_encoding(keys: WorkerConfig) -> WorkerConfig:
+    """Leaves out what an encoder worker would inherit and never use."""
+    kept = keys.kv_cache_config.model_dump(exclude_unset=True, include={"dtype", "tokens_per_block"})
+    unused = {
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+        "enable_attention_dp",
+        "speculative_config",
+        *EXPERT_KEYS,
+    }
+    cache = {"kv_cache_config": kept | {"max_tokens": _ENCODER_POOL_TOKENS, "enable_block_reuse": False}}
+    return validate(WorkerConfig, keys.model_dump(exclude_unset=True, exclude=unused) | cache, "encoder_servers", set())
 
 
 def fetch_drafters(workers: list[WorkerConfig]) -> None:

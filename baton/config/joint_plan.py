@@ -131,7 +131,9 @@ def _find_needs(each: _Claimant, host: Host) -> None:
     drafters = plan_drafters(workers, plan.model, each.folder, plan.files.tokenizer_folder)
     formats, nodes = (engines[0].dtype, engines[0].quantization), len({cores.numa_node for cores in each.cores})
     each.layout = plan.model.kv_layout(engines[0].tokens_per_block, engines[0].kv_dtype)
-    each.needs = memory_needs(workers, each.cards, drafters, plan.model, formats, host, nodes)
+    each.needs = memory_needs(
+        workers, each.cards, drafters, each.entry.config.loaded_part(plan.model), formats, host, nodes
+    )
     each.tiers = plan_tiers(each.workers, each.layout, sys.maxsize)
 
 

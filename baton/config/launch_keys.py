@@ -84,4 +84,5 @@ class RayConfig(Section):
     oversubscribe: bool = True
     context_labels: Labels = {}
     generation_labels: Labels = {}
+    encoder_labels: Labels = {}
     router_labels: Labels = {}

@@ -8,7 +8,7 @@ from typing import Any
 from baton.config.lora_keys import name_of_folder
 from baton.config.schema import ClusterConfig, GroupConfig, validate
 from baton.config.sections import as_list, is_null
-from baton.config.trtllm_keys import GROUPS, translate
+from baton.config.trtllm_keys import ALL_GROUPS, translate
 from baton.errors import SetupError
 
 MAX_MODELS = 32
@@ -102,7 +102,7 @@ def _read_entry(own: Any, defaults: Keys, flags: Keys, source: str) -> ModelEntr
 def _with_defaults(own: Keys, defaults: Keys) -> Keys:
     """Merges an entry over the defaults. Its worker keys win over those of the defaults' groups too."""
     for_workers = {key: value for key, value in own.items() if key in GroupConfig.model_fields}
-    groups = {name: _kept(keys, for_workers, 1) for name in GROUPS if isinstance(keys := defaults.get(name), dict)}
+    groups = {name: _kept(keys, for_workers, 1) for name in ALL_GROUPS if isinstance(keys := defaults.get(name), dict)}
     return _merged(_kept(defaults | groups, own, 2), own)
 
 

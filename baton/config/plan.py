@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from urllib.parse import quote
 
-from baton.config.checks import check_autoscaling, check_launcher_keys
+from baton.config.checks import check_autoscaling, check_image_keys, check_launcher_keys
 from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
 from baton.config.http_settings import HttpSettings, http_settings
@@ -22,7 +22,7 @@ from baton.kv_cache.layout import QUANTIZED_KV_DTYPES, KVLayout
 from baton.models.config import ModelConfig, read_model_config
 from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
 from baton.models.lora_file import check_takes_lora
-from baton.router.settings import Role, RouterSettings, Routing, Slo
+from baton.router.settings import PHASES, Role, RouterSettings, Routing, Slo
 from baton.runner.settings import EngineSettings
 from baton.worker.settings import WorkerSettings
 
@@ -128,7 +128,7 @@ def make_plan(
     if not config.generation_servers.size:
         raise SetupError("generation_servers.num_instances must be at least 1")
     addresses = dict.fromkeys(address for group in groups.values() for address in group.urls)
-    joined = [JoinedWorker(frozenset(role for role in Role if a in groups[role].urls), a) for a in addresses]
+    joined = [JoinedWorker(frozenset(role for role in groups if a in groups[role].urls), a) for a in addresses]
     http = http_settings(config)
     shares_workers = joinable or bool(joined or (http.admin_key and config.advertised_address))
 
@@ -149,7 +149,9 @@ def make_plan(
         reasoning_parser=config.reasoning_parser,
         generation_config=config.generation_config,
         lora_modules=locate_lora_modules(config.lora_modules, config.lora_folders, (name, *aliases)),
+        images=config.image_settings(),
     )
+    no_effect = no_effect | check_image_keys(config, model)
     if config.takes_lora:
         check_takes_lora(model)
     elif any(keys.lora_config.model_fields_set for keys in (config, *groups.values())):
@@ -183,7 +185,15 @@ def make_plan(
     tiers = allotment.tiers if allotment else plan_tiers(workers, agreed.layout, spare_bytes)
     host = replace(host, free_bytes=host.free_bytes - sum(each.host_bytes for each in tiers))
     blocks = share_memory(
-        workers, gpus, drafters, model, (agreed.dtype, agreed.quantization), agreed.layout, host, nodes, allotment
+        workers,
+        gpus,
+        drafters,
+        config.loaded_part(model),
+        (agreed.dtype, agreed.quantization),
+        agreed.layout,
+        host,
+        nodes,
+        allotment,
     )
     no_effect = no_effect if any(map(any, gpus)) or is_outline else no_effect.union(*map(gpu_keys_set, workers))
     if not model.experts:
@@ -226,8 +236,8 @@ def make_plan(
             network=config.network(shares_workers),
             model_name=allotment.model_name if allotment else "",
         )
-        launched.append(LaunchedWorker(frozenset(Role) if joinable else frozenset([role]), settings))
-        if index == 0:
+        launched.append(LaunchedWorker(frozenset(PHASES) if joinable else frozenset([role]), settings))
+        if index == 0 and role is not Role.ENCODER:
             notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
     router = _router_settings(config)
     return ClusterPlan(
@@ -236,12 +246,12 @@ def make_plan(
 
 
 def launched_workers(config: ClusterConfig) -> list[tuple[Role, int, WorkerConfig]]:
-    groups, keys = config.groups_by_role, {role: worker_keys(config, role) for role in Role}
-    return [(role, index, keys[role]) for role in Role for index in range(groups[role].launched)]
+    keys = {role: worker_keys(config, role) for role in config.groups_by_role}
+    return [(role, at, keys[role]) for role, group in config.groups_by_role.items() for at in range(group.launched)]
 
 
 def _router_settings(config: ClusterConfig) -> RouterSettings:
-    chosen = {role: group.router for role, group in config.groups_by_role.items()}
+    chosen = {role: config.groups_by_role[role].router for role in PHASES}
     shared = config.router.model_dump()
     routing = {
         role: Routing(**shared | (own.model_dump(exclude_unset=True) if own else {})) for role, own in chosen.items()
@@ -249,7 +259,7 @@ def _router_settings(config: ClusterConfig) -> RouterSettings:
     # Each place where `use_tokens` is set must reach a role whose routing weighs a load.
     asking = [[role] for role, own in chosen.items() if own and own.use_tokens]
     if config.router.use_tokens:
-        asking.append(list(Role))
+        asking.append(list(PHASES))
     if any(all(routing[role].type == "round_robin" for role in roles) for roles in asking):
         raise SetupError("router.use_tokens would have no effect, since round_robin weighs no load; remove one of them")
     return RouterSettings(
@@ -392,6 +402,8 @@ def _engine_settings(
         state_snapshot_fraction=cache.state_snapshot_fraction,
         state_snapshot_interval=cache.mamba_state_cache_interval,
         max_prompt_table_rows=None if table_rows is None else table_rows // max_batch_size,
+        takes_images=bool(config.limit_mm_per_prompt.image),
+        encoder_cache_bytes=config.encoder_cache_size,
         logits_processors=config.logits_processors,
         device=device_settings(worker, cards),
         parallel=worker.parallel_for(model),

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
 from baton.config import trtllm_keys
+from baton.config.image_keys import ImageKeys
 from baton.config.key_errors import describe_error
 from baton.config.launch_keys import NetworkKeys, RayConfig
 from baton.config.lora_keys import LoraConfig, LoraModules
@@ -276,7 +277,7 @@ class GroupConfig(WorkerConfig):
         return self.launched or len(self.urls)
 
 
-class ServingConfig(WorkerConfig):
+class ServingConfig(WorkerConfig, ImageKeys):
     """The keys that `LLM` takes: a worker's, and those that all workers share."""
 
     revision: Text | None = None
@@ -310,7 +311,7 @@ class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
     request_timeout: Seconds = RouterSettings.request_timeout
     drain_timeout_seconds: Number = Field(default=RouterSettings.drain_timeout_seconds, ge=0)
     report_addr: Text | None = None
-    server_role: Annotated[Literal["context", "generation"] | None, AS_NAME] = None
+    server_role: Annotated[Literal["context", "generation", "encoder"] | None, AS_NAME] = None
 
     @property
     def is_meant_for_one_role(self) -> bool:
@@ -334,6 +335,7 @@ class ClusterConfig(ServerConfig):
     autoscaling: AutoscalingConfig | None = None
     context_servers: GroupConfig = GroupConfig()
     generation_servers: GroupConfig = GroupConfig()
+    encoder_servers: GroupConfig | None = None
 
     @property
     def targets(self) -> SloConfig:
@@ -360,11 +362,12 @@ class ClusterConfig(ServerConfig):
 
     @property
     def groups(self) -> dict[str, GroupConfig]:
-        return {"context_servers": self.context_servers, "generation_servers": self.generation_servers}
+        return {f"{role}_servers": group for role, group in self.groups_by_role.items()}
 
     @property
     def groups_by_role(self) -> dict[Role, GroupConfig]:
-        return {Role.CONTEXT: self.context_servers, Role.GENERATION: self.generation_servers}
+        groups = {Role.CONTEXT: self.context_servers, Role.GENERATION: self.generation_servers}
+        return groups | {Role.ENCODER: self.encoder_servers} if self.encoder_servers else groups
 
 
 Kind = TypeVar("Kind", bound=Section)

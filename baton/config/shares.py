@@ -189,6 +189,10 @@ def _need(
     parts = [rank.part for rank in ranks]
     are_shared = host.shares_weights and not gpu and all(rank.worker.kernels != "reference" for rank in ranks)
     weights = sum(model.weight_bytes(*formats, part) for part in ([*set(parts)] * nodes if are_shared else parts))
+    if model.vision:  # each instance's leader has the whole tower
+        leaders = sum(rank.part.rank == 0 and model.layers - 1 in rank.part.layers for rank in ranks)
+        weights += min(leaders, nodes if are_shared else leaders) * model.vision.parameters * DTYPE_BYTES[formats[0]]
+        activations += leaders * model.vision.working_bytes(DTYPE_BYTES[formats[0]])
     weights += sum(rank.drafter.weight_bytes(*formats) for rank in ranks if rank.drafter)
     adapted = (rank for rank in ranks if rank.worker.enable_lora)
     others += sum(rank.worker.lora_config.most_bytes(model, rank.part, DTYPE_BYTES[formats[0]]) for rank in adapted)

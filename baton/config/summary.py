@@ -56,6 +56,10 @@ def describe_plan(plan: ClusterPlan) -> str:
     if weights := model.weights_name(plan.launched[0].settings.engine.quantization if plan.launched else ""):
         size += f", {weights} weights"
     rows = [("model", f"{plan.files.name}: {size}"), ("router", str(plan.http))]
+    if model.vision and (images := plan.files.images).max_images:
+        remote = f", and from {', '.join(images.allowed_domains)}" if images.allowed_domains else ""
+        tower = f"a vision tower of {model.vision.parameters / 1e6:,.0f}M parameters"
+        rows.append(("images", f"{tower}; up to {images.max_images} a request, in data: URLs{remote}"))
     for worker in plan.launched:
         rows += worker_rows(worker.settings.name, worker, plan)
     for joined in plan.joined:
@@ -85,6 +89,8 @@ def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[t
     rows = [(label, f"{_runs_on(settings)}, {engine.dtype}, {limits}, max_seq_len {engine.max_seq_len}")]
     if plan.model.kind == "encoder":
         return rows
+    if Role.ENCODER in worker.roles:
+        return [(label, f"{_runs_on(settings)}, {engine.dtype}, encodes images")]
     layout = plan.model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
     pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
     shared = ", less while others need the memory" if engine.device.gpu is None else ""

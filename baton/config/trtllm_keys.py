@@ -9,6 +9,7 @@ from baton.config.sections import Unsupported, as_name, is_null
 from baton.errors import SetupError
 
 GROUPS = ("context_servers", "generation_servers")
+ALL_GROUPS = (*GROUPS, "encoder_servers")
 FLATTENED = ("pytorch_backend_config", "build_config", "plugin_config")  # their keys belong one level up
 RENAMED = {
     "tp_size": "tensor_parallel_size",
@@ -34,7 +35,7 @@ RENAMED = {
 def translate(settings: dict[str, Any], source: str) -> dict[str, Any]:
     """A copy of a file's settings under Baton's names. `source` names the file in an error."""
     ours = _translate_level(settings, source)
-    for group in GROUPS:
+    for group in ALL_GROUPS:
         if isinstance(ours.get(group), dict):
             ours[group] = _translate_level(ours[group], f"{source}: {group}")
     return ours
@@ -155,7 +156,8 @@ UNSUPPORTED = {
         "post_processor_hook custom_module_dirs middleware kv_connector_config ray_worker_extension_cls",
         "TensorRT-LLM's plug-ins are not loaded",
     ),
-    **_refused("mm_encoder_only enable_visual_gen visual_gen_args", "only text is served"),
+    **_refused("mm_encoder_only", "use encoder_servers"),
+    **_refused("enable_visual_gen visual_gen_args", "only text is generated"),
     **_refused("grpc", "the API is HTTP"),
     **_refused(
         "disagg_cluster disagg_cluster_uri disagg_coordinator_url metadata_server_config_file",

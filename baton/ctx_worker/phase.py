@@ -45,7 +45,7 @@ class ContextPhase:
             request = chunk.req_state.request
             lease = self.leases.get(request.id)
             ready = layout.logical_blocks_for(chunk.end) if chunk.samplers else chunk.end // layout.tokens_per_block
-            if lease and ready > lease.next_block:
+            if lease and ready > lease.next_block and not chunk.encoding:
                 if not lease.is_holding:
                     chunk.req_state.reservation.hold(Holder.LEASE)
                     lease.is_holding = True

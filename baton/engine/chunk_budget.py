@@ -72,7 +72,11 @@ class ChunkBudget:
     """The time of one step. Decodes are added first, and each prompt then gets the rows that fit."""
 
     def __init__(
-        self, pacing: Pacing, prompts: list[tuple[RequestState, Sequence]], streams: Iterable[RequestState]
+        self,
+        pacing: Pacing,
+        prompts: list[tuple[RequestState, Sequence]],
+        streams: Iterable[RequestState],
+        encoding_left: Callable[[RequestState], float],
     ) -> None:
         """`streams` are the requests whose next token waits for this step."""
         self._pacing, self._times, self._threads = pacing, pacing.times, pacing.threads()
@@ -81,7 +85,9 @@ class ChunkBudget:
         slowness, costs = pacing.slowness, self._times.costs()
         self._costs, self._prompts, queued_seconds = costs, [], 0.0
         for req_state, sequence in prompts:
-            queued_seconds += (seconds := slowness * costs.prompt_seconds(sequence.computed, len(sequence.tokens)))
+            encoding = encoding_left(req_state) * costs.row_seconds if req_state.crops else 0.0
+            seconds = slowness * (costs.prompt_seconds(sequence.computed, len(sequence.tokens)) + encoding)
+            queued_seconds += seconds
             targets = req_state.terms.targets
             if targets and pacing.is_on_request and not (targets.is_given or targets.is_ttft_given):
                 targets = None
@@ -115,6 +121,14 @@ class ChunkBudget:
             self._work, self._has_prompt = work.with_chunk(start, end), True
             self._pacing.planned_seconds += self._costs.prompt_seconds(start, end)
         return end
+
+    def take_encoding(self, most: float) -> float | None:
+        """Returns how much encoding fits, in tokens of prefill, or None. A step's first prompt gets a least slice."""
+        allowed = self._gap_seconds if self._has_prompt else self._make_room()
+        left = allowed - (self._times.seconds(self._work, self._threads) if self._work.rows else 0.0)
+        cost = max(0.0, min(most, left / self._times.encoding_seconds(self._threads)))
+        self._pacing.planned_seconds += cost * self._costs.row_seconds
+        return None if self._has_prompt and cost < 1 else cost
 
     def _make_room(self) -> float:
         """Returns the step's seconds. If the decodes leave prompts too little, it takes more cores, or more time."""

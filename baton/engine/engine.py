@@ -8,6 +8,7 @@ from typing import Protocol
 from baton.engine.beams import BeamSearch
 from baton.engine.cache_loader import CacheLoader
 from baton.engine.chunk_budget import Pacing
+from baton.engine.encoder_cache import EncoderCache
 from baton.engine.kv_cache_manager import KVCacheManager
 from baton.engine.kv_ranks import KVRanks
 from baton.engine.processors import LogitsProcessor
@@ -17,6 +18,7 @@ from baton.errors import RequestError
 from baton.grammars.interface import Grammar
 from baton.kv_cache.block_pool import Holder
 from baton.kv_cache.layout import KVLayout
+from baton.models.vision_config import VisionConfig
 from baton.protocol.request import BeamStep, Failure, Generated, GrammarSpec, Outcome, Request, Terms, Token
 from baton.runner.settings import EngineSettings
 
@@ -30,6 +32,7 @@ class Executor(Protocol):
     layout: KVLayout
     vocab_size: int
     hidden_size: int
+    vision: VisionConfig | None
 
     def copy_block(self, source: int, target: int) -> None:
         """Copies a block at the start of the step that is being planned, before anything in it writes the source."""
@@ -53,7 +56,8 @@ class Engine:
         self.kv = KVRanks(settings, model.layout, model.copy_block)
         times = pacing.times if pacing and not settings.tiers.always_loads else None
         self.loader = CacheLoader(self.kv, model.layout, times)
-        self.scheduler = Scheduler(self.kv, self.loader, settings, pacing)
+        self.images = EncoderCache(settings, model.vision)
+        self.scheduler = Scheduler(self.kv, self.loader, self.images, settings, pacing)
         self.pacing, self.adapters = pacing, self.scheduler.adapters
         self.weights: Collection[str] = {""}  # the versions that a request may name
         self.req_states: dict[str, RequestState] = {}
@@ -138,6 +142,7 @@ class Engine:
         """Empties the prefix cache and its tiers. Requests that hold KV go on, and leave none of it behind."""
         for req_state in self.req_states.values():
             req_state.is_cacheable &= req_state.status is RequestStatus.WAITING
+        self.images.clear()
         self.loader.forget_cached()
         self.kv.clear(then)
 
@@ -181,6 +186,10 @@ class Engine:
         for req_state in dict.fromkeys(chunk.req_state for chunk in chunks):
             req_state.reservation.release(Holder.STEP)
         for chunk, output in zip(chunks, outputs, strict=True):
+            if chunk.encoding:
+                if output.embeddings:
+                    self.images.on_encoded(chunk.encoding.state, output.embeddings)
+                continue
             req_state = chunk.req_state
             self.prompt_tokens_computed += max(0, min(chunk.end, len(req_state.request.prompt)) - chunk.start)
             self.draft_tokens += output.draft_tokens
@@ -307,6 +316,8 @@ class Engine:
                 f"the prompt table has {table.rows} rows, and a request may have {self._max_table_rows} "
                 "(max_prompt_embedding_table_size divided by max_batch_size)"
             )
+        if request.images:
+            self.images.check(request, req_state.phase)
         ids = self._model.vocab_size + (table.rows if table else 0)
         if not request.prompt or any(not 0 <= min(s.tokens) <= max(s.tokens) < ids for s in req_state.sequences):
             raise RequestError(f"a prompt needs at least one token, with ids from 0 to {ids - 1}")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -40,6 +41,7 @@ class RunningStep:
     chunks: list[RunningChunk] = field(default_factory=list)  # without those that ended after they were planned
     drafts: list[Draft] = field(default_factory=list)
     started: StartedPass | None = None
+    encode: Callable[[], bytes] | None = None  # runs a slice of an image, after the pass
 
 
 class StepExecutor:
@@ -60,7 +62,7 @@ class StepExecutor:
         config, kernels = runner.config, runner.kernels
         self.kernels, self.layout, self.cache = kernels, runner.layout, runner.cache
         self.config_id = config.identity
-        self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
+        self.vocab_size, self.hidden_size, self.vision = config.vocab_size, config.hidden_size, runner.vision
         self._num_tokens = min(num_tokens, config.vocab_size)
         self._model_facts = config.identity, settings.dtype, self._num_tokens, sorted(stop_tokens)
         self.model_id = self.weights_id(runner.digests)
@@ -158,11 +160,18 @@ class StepExecutor:
 
     def step_of(self, chunks: list[ScheduledChunk]) -> RunningStep:
         """Builds the plan of chunks that have just been scheduled."""
-        plan, hooks = self._plans.build(chunks)
+        encoding = chunks[-1].encoding
+        plan, hooks = self._plans.build(chunks[:-1] if encoding else chunks)
         plan.weights = self.handles[chunks[0].req_state.request.weights or self.model_id]
         if plan.copies:
             self._copied = Future()
-        return RunningStep(plan, hooks, self._copied if plan.copies else None)
+        step = RunningStep(plan, hooks, self._copied if plan.copies else None)
+        if encoding:
+            weights = next(iter(encoding.state.users)).request.weights
+            encoder, tower = self.runner.image_encoder, self.runner.tower_of(self.handles[weights or self.model_id])
+            assert encoder and tower
+            step.encode = partial(encoder.run, tower, encoding.state.crop, encoding.pixels, encoding.work)
+        return step
 
     def begin(self, step: RunningStep) -> None:
         """Drafts, and sends the plan to any other ranks. Earlier pipeline stages set to work at once."""
@@ -190,11 +199,12 @@ class StepExecutor:
             if self.speculator:
                 self.speculator.learn(step.drafts)
                 self.speculator.drafter.follow(step.chunks)
+        encoded = [ChunkOutput([], embeddings=step.encode())] if step.encode else []
         self.kernels.finish()  # a chunk that draws no token has not been waited for, and its blocks are offered next
         if step.copied:
             with self._in_order:
                 step.copied.set_result(None)
-        return [outputs.get(planned.sequence) or ChunkOutput([]) for planned in step.plan.chunks]
+        return [outputs.get(planned.sequence) or ChunkOutput([]) for planned in step.plan.chunks] + encoded
 
     def run(self, chunks: list[ScheduledChunk]) -> list[ChunkOutput]:
         self.begin(step := self.step_of(chunks))

@@ -10,7 +10,7 @@ from baton.kv_cache.prefix_index import PrefixIndex
 from baton.kv_cache.source import KVLoad
 from baton.kv_cache.store import Copier, Store
 from baton.kv_cache.tier import Tier
-from baton.protocol.prefix_keys import is_checkpoint, likely_hit_ends, next_key, root_key
+from baton.protocol.prefix_keys import is_checkpoint, keyed_tokens, likely_hit_ends, next_key, root_key
 from baton.runner.settings import EngineSettings
 
 
@@ -85,7 +85,7 @@ class KVCacheManager:
         lead, found = req_state.lead, self._find(req_state)
         whole, count, blocks = max(lead.computed, len(found) * self._size), 0, list[int]()
         if self._reuses_partial_blocks and self._may_reuse(req_state):
-            rest = lead.tokens[whole : min(whole + self._size, len(lead.tokens) - 1)]
+            rest = keyed_tokens(req_state.request, lead.tokens, whole, min(whole + self._size, len(lead.tokens) - 1))
             count, blocks = self.index.closest_child(lead.keys[whole // self._size], rest)
         if whole + count < req_state.request.source_tokens:  # an encoder cannot go on from a part of its input
             return
@@ -172,7 +172,7 @@ class KVCacheManager:
         """Caches all that these sequences have computed, each one's partial last block too. They write no more."""
         if not self._may_cache(req_state):
             return
-        keys = []
+        request, keys = req_state.request, []
         for sequence in sequences:
             whole = sequence.computed // self._size
             self._publish(req_state, sequence, 0, whole)
@@ -180,12 +180,13 @@ class KVCacheManager:
                 self._note_hit_end(sequence, end)
             self._save(req_state, sequence, 0, whole, is_whole=True)
             keys += sequence.keys[1 : whole + 1]
-            rest = sequence.tokens[whole * self._size : sequence.computed]
+            rest = keyed_tokens(request, sequence.tokens, whole * self._size, sequence.computed)
             if rest and self._reuses_partial_blocks:
                 keys.append(next_key(sequence.keys[whole], rest))
                 self.index.add(sequence.keys[whole], keys[-1], rest, self._blocks_at(sequence, whole))
         if keys:
-            self.index.remember(next_key(root_key(req_state.request), req_state.request.prompt), keys)
+            prompt = keyed_tokens(request, request.prompt, 0, len(request.prompt))
+            self.index.remember(next_key(root_key(request), prompt), keys)
 
     def _save(self, req_state: RequestState, sequence: Sequence, first: int, end: int, is_whole: bool) -> None:
         for tier in self.tiers if self._may_cache(req_state) and req_state.request.is_saved else ():
@@ -203,7 +204,7 @@ class KVCacheManager:
         return self._settings.reuses_blocks and req_state.is_cacheable
 
     def _may_reuse(self, req_state: RequestState) -> bool:
-        return self._settings.reuses_blocks and not req_state.scores_prompt
+        return self._settings.reuses_blocks and not req_state.scores_prompt and req_state.phase is not Phase.ENCODING
 
     def _find(self, req_state: RequestState) -> list[list[int]]:
         """Returns the blocks of each logical block in the longest usable hit in the pool."""
@@ -269,14 +270,15 @@ class KVCacheManager:
         if not self._may_cache(req_state):
             return
         self._extend_keys(req_state, sequence, end)
-        prompt_ends = likely_hit_ends(len(req_state.request.prompt), self._size)
+        request = req_state.request
+        prompt_ends = *likely_hit_ends(len(request.prompt), self._size), request.images_end // self._size
         for index in range(first, end):
             start, blocks = index * self._size, self._blocks_at(sequence, index)
-            tokens = sequence.tokens[start : start + self._size]
+            tokens = keyed_tokens(request, sequence.tokens, start, start + self._size)
             self.index.add(sequence.keys[index], sequence.keys[index + 1], tokens, blocks)
             if index + 1 in prompt_ends or is_checkpoint(index + 1, self._size):
                 self._note_hit_end(sequence, index + 1)
-            if start + self._size <= len(req_state.request.prompt):
+            if start + self._size <= len(request.prompt):
                 for block in blocks[: self._layout.full_groups]:
                     req_state.reservation.pin(block)
 
@@ -285,7 +287,7 @@ class KVCacheManager:
         if not keys:
             keys.append(root_key(req_state.request))
         for start in range((len(keys) - 1) * self._size, logical_blocks * self._size, self._size):
-            keys.append(next_key(keys[-1], sequence.tokens[start : start + self._size]))
+            keys.append(next_key(keys[-1], keyed_tokens(req_state.request, sequence.tokens, start, start + self._size)))
 
     def _blocks_at(self, sequence: Sequence, index: int) -> list[int]:
         return sequence.blocks[index * self._layout.groups : (index + 1) * self._layout.groups]

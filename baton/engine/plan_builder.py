@@ -41,6 +41,8 @@ class PlanBuilder:
             samplers = [sent[sampler].id for sampler in chunk.samplers]
             planned = PlannedChunk(own.id, chunk.start, tokens, samplers, chunk.is_scored, chunk.is_decode, chunk.room)
             planned.kv_rank = chunk.req_state.kv_rank
+            if chunk.req_state.crops:
+                planned.image_rows = _image_rows(chunk)
             if state := chunk.sequence.state:
                 planned.state = SpanState(list(state.blocks), 0, 0, list(state.pending.items()))
             plan.chunks.append(planned)
@@ -73,3 +75,12 @@ class PlanBuilder:
                 hooks[new.id] = Hooks(req_state.grammar, req_state.processors)
             sent[sequence], sequence.parent = _Sent(new.id), None
             plan.new_sequences.append(new)
+
+
+def _image_rows(chunk: ScheduledChunk) -> bytes:
+    parts = []
+    for crop, state in chunk.req_state.crops.items():
+        row_bytes, rows = len(state.embeddings) // crop.tokens, memoryview(state.embeddings)
+        first, end = (row_bytes * max(0, position - crop.start) for position in (chunk.start, chunk.end))
+        parts.append(rows[first:end])
+    return b"".join(parts)

@@ -9,7 +9,7 @@ from baton.engine.beams import BeamSearch
 from baton.engine.processors import LogitsProcessor
 from baton.grammars.interface import Grammar
 from baton.kv_cache.block_pool import Reservation
-from baton.protocol.request import CacheLoad, Generated, Outcome, Request, Terms
+from baton.protocol.request import CacheLoad, Generated, ImageCrop, Outcome, Request, Terms
 
 
 class Phase(Enum):
@@ -18,6 +18,7 @@ class Phase(Enum):
     BOTH = auto()
     CONTEXT = auto()  # the prompt and the first token
     GENERATION = auto()  # the rest, from KV that another worker computed
+    ENCODING = auto()  # only an image's crop, for the worker that has the prompt
 
 
 class RequestStatus(Enum):
@@ -59,6 +60,29 @@ class Sequence:
     state: RecurrentState | None = None  # if the model has one
 
 
+CropKey = tuple[str, str, str]  # a crop's id, the version of the weights and the cache salt
+
+
+@dataclass(eq=False)
+class CropState:
+    """An image crop on its way from pixels to embeddings. All the requests that have it share this."""
+
+    key: CropKey
+    crop: ImageCrop
+    users: dict["RequestState", None] = field(default_factory=dict)
+    pixels: bytes = field(default=b"", repr=False)  # from their arrival until the last slice is planned
+    planned: int = 0  # of its tokens times the tower's stages
+    embeddings: bytes = field(default=b"", repr=False)  # fp32
+    is_cacheable: bool = True
+
+
+class EncodingSlice(NamedTuple):
+    state: CropState
+    pixels: bytes
+    work: range  # counted as `CropState.planned` is
+    cost: float  # in tokens of prefill
+
+
 class Rank(NamedTuple):
     """A request's place in line. The lowest is admitted and prefilled first."""
 
@@ -93,6 +117,7 @@ class RequestState:
     grammar: Future[Grammar] | None = None
     processors: list[LogitsProcessor] = field(default_factory=list)
     beams: BeamSearch | None = None
+    crops: dict[ImageCrop, CropState] = field(default_factory=dict)  # those that it has yet to prefill
 
     def continue_after(self, generated: Generated) -> None:
         """Keeps the listed choices, each with its tokens so far."""
@@ -177,6 +202,7 @@ class ScheduledChunk:
     is_scored: bool = False  # the logits of all its positions are wanted
     is_ahead: bool = False  # planned while its sequence's last step ran; until `settle`, `end` is an upper bound
     room: int = 0  # for draft tokens after `end`
+    encoding: EncodingSlice | None = None  # such a chunk has no tokens, and is the last of its step
 
     @property
     def is_decode(self) -> bool:
@@ -195,3 +221,4 @@ class ChunkOutput(NamedTuple):
     outcomes: list[Outcome]
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    embeddings: bytes = b""  # after a crop's last slice

@@ -9,6 +9,7 @@ from functools import partial
 from baton.engine.adapter_cache import AdapterCache
 from baton.engine.cache_loader import CacheLoader
 from baton.engine.chunk_budget import ChunkBudget, Pacing
+from baton.engine.encoder_cache import EncoderCache
 from baton.engine.fair_queue import FairQueue
 from baton.engine.kv_ranks import KVRanks
 from baton.engine.request_state import Phase, RequestState, RequestStatus, ScheduledChunk, Sequence
@@ -21,11 +22,13 @@ _Work = list[tuple[RequestState, Sequence]]
 class Scheduler:
     """Admission reserves what a request needs now if the settings overcommit, and otherwise all that it can need."""
 
-    def __init__(self, kv: KVRanks, loader: CacheLoader, settings: EngineSettings, pacing: Pacing | None) -> None:
+    def __init__(
+        self, kv: KVRanks, loader: CacheLoader, images: EncoderCache, settings: EngineSettings, pacing: Pacing | None
+    ) -> None:
         self.adapters = AdapterCache(settings.lora.slots if settings.lora else 0)
         self.preemptions = 0
         self._pacing = pacing
-        self._kv, self._loader = kv, loader
+        self._kv, self._loader, self._images = kv, loader, images
         self._overcommits = settings.overcommits
         self._max_num_tokens = settings.max_num_tokens
         # With no more sequences than tokens, every decode gets its token and a prefill still gets at least one.
@@ -70,6 +73,7 @@ class Scheduler:
         work = [
             (req_state, s)
             for req_state in self.adapters.ready_among(self._runnable())
+            if not req_state.request.images or self._images.can_go_on(req_state)
             for s in self._in_turn(req_state)
             if s.computed < len(s.tokens)
         ]
@@ -97,10 +101,18 @@ class Scheduler:
             # While its grammar compiles, a sequence computes all but its last token.
             last = len(sequence.tokens) if req_state.can_sample else len(sequence.tokens) - 1
             end = min(last, start + (min(budget, scored_rows) if is_scored else budget))
+            most = self._images.ready_until(req_state, end) if req_state.crops else end
+            if most < end and self._images.can_encode(req_state):  # first, so that the prompt's chunks stay long
+                chunks += self._encoding_chunk(req_state, budget, time_budget)
+                budget = 0
+                break
+            end = most
             if time_budget and _is_one_short(sequence):
                 time_budget.add_decode(start + 1)
             elif time_budget and start >= source and (fitting := time_budget.take(start, end)) < end:
                 end, budget = fitting, fitting - start  # no later prompt overtakes it
+            if req_state.crops and (whole := self._images.whole_end(req_state, start, end, most)) != end:
+                end, budget = whole, max(0, whole - start)
             if end > start:
                 if end == len(sequence.tokens):
                     self._queue.serve(req_state)
@@ -150,7 +162,18 @@ class Scheduler:
         if not (self._pacing and prompts):
             return None
         arriving = [req_state for req_state in self._admitted if req_state.awaits_second_token]
-        return ChunkBudget(self._pacing, prompts, [*(req_state for req_state, _ in decodes), *arriving])
+        streams = [*(req_state for req_state, _ in decodes), *arriving]
+        return ChunkBudget(self._pacing, prompts, streams, self._images.cost_left)
+
+    def _encoding_chunk(
+        self, req_state: RequestState, budget: int, time_budget: ChunkBudget | None
+    ) -> list[ScheduledChunk]:
+        """Gives the rest of a step to the images that a request is waiting for, if any of its time is left."""
+        cost = time_budget.take_encoding(budget) if time_budget else budget
+        if cost is None:
+            return []
+        encoding, position = self._images.take_slice(req_state, cost), req_state.lead.computed
+        return [ScheduledChunk(req_state, req_state.lead, position, position, [], encoding=encoding)]
 
     def _running(self) -> list[RequestState]:
         return [req_state for req_state in self._admitted if req_state.status is RequestStatus.RUNNING]
@@ -277,6 +300,7 @@ class Scheduler:
         self._short_of_room.discard(req_state)
         self._kv.of(req_state).leave_in_cache(req_state, [*req_state.active, *req_state.ended])
         req_state.reservation.release(Holder.REQUEST)
+        self._images.release(req_state)
 
 
 def _is_one_short(sequence: Sequence) -> bool:

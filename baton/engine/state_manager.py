@@ -85,8 +85,10 @@ class StateManager:
         return [position for position in dict.fromkeys(wanted) if start < position <= last]
 
     def _likely_positions(self, req_state: RequestState) -> list[int]:
-        """Returns the end of the prompt, and the place where it parts from the prompts that were cached before."""
-        return [(len(req_state.request.prompt) - UNSURE_TOKENS) // self._size * self._size, req_state.known_tokens]
+        """Returns the ends of the prompt and of its images, and where it parts from the prompts cached before it."""
+        request, size = req_state.request, self._size
+        likely = [(len(request.prompt) - UNSURE_TOKENS) // size * size, req_state.known_tokens]
+        return [*likely, request.images_end // size * size] if request.images else likely
 
     def _release(self, req_state: RequestState, table: list[int]) -> None:
         req_state.reservation.drop_table(table)

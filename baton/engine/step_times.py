@@ -13,6 +13,7 @@ _PATIENCE_SECONDS = 3.0
 _KEY_IN_PAIRS = 4  # a decode's one query cannot fill the tiles of attention
 _MEMORY_STEPS = 256  # after this many, an unused correction is forgotten, so that a size that was slow is tried again
 _LEAST_WEIGHT = 0.1
+_LEAST_SECONDS = 1e-9  # a small model's measured curve can end flat
 _SCALING = 0.7  # until it is measured, time goes with the threads to the minus this power
 
 
@@ -71,22 +72,34 @@ class StepTimes:
         self._steps = 0
         self._by_size: dict[tuple[int, int], _Correction] = {}
         self._latest = {threads: _Correction(1.0)}  # by threads
+        self._encoding: dict[int, _Correction] = {}  # likewise; a vision tower has a speed of its own
 
     def seconds(self, work: StepWork, threads: int) -> float:
-        return self._costs.seconds(*work) * self._ratio(work.rows, threads)
+        seconds = work.encoding * self.encoding_seconds(threads) if work.encoding else 0.0
+        if work.encoding and not work.rows:
+            return seconds
+        return seconds + self._predicted(work) * self._ratio(work.rows, threads)
+
+    def encoding_seconds(self, threads: int) -> float:
+        """Returns the time of as much encoding as has the arithmetic of one token of prefill."""
+        known = self._encoding.get(threads)
+        return max(self._costs.row_seconds, _LEAST_SECONDS) * (known.ratio if known else self.threads / threads)
 
     def note(self, work: StepWork, threads: int, seconds: float) -> None:
         """Learns from a step that had these threads throughout. One stall moves a prediction only a little."""
+        if work.encoding:
+            self._note_encoding(work, threads, seconds)
+            return
         self._steps += 1
         key, expected = (threads, (work.rows - 1).bit_length()), self._ratio(work.rows, threads)
         if not self._is_fresh(self._by_size.get(key)):
             self._by_size[key] = _Correction(expected)
         correction = self._latest[threads] = self._by_size[key]
         correction.count, correction.last_step = correction.count + 1, self._steps
-        ratio = min(seconds / self._costs.seconds(*work), 1.5 * expected)
+        ratio = min(seconds / self._predicted(work), 1.5 * expected)
         correction.ratio += (ratio - correction.ratio) * max(_LEAST_WEIGHT, 1 / (correction.count + 1))
         if work.rows == 1 and threads == self.threads:  # it creeps towards the median, but falls fast from far above
-            lone, known = seconds * self._costs.lone_seconds / self._costs.seconds(*work), self._lone_seconds
+            lone, known = seconds * self._costs.lone_seconds / self._predicted(work), self._lone_seconds
             self._lone_seconds *= 0.9 if lone < 0.7 * known else 0.997 if lone < known else 1.002
 
     def costs(self) -> StepCosts:
@@ -106,6 +119,16 @@ class StepTimes:
         ratio = self._ratio(1 << largest, self.threads)
         attention = ratio * costs.pair_seconds, ratio * costs.key_seconds
         return StepCosts(_never_falling(corrected(costs.prefill)), _never_falling(corrected(costs.decode)), *attention)
+
+    def _predicted(self, work: StepWork) -> float:
+        return self._costs.seconds(work.prompt_rows, work.decodes, work.pairs, work.keys)
+
+    def _note_encoding(self, work: StepWork, threads: int, seconds: float) -> None:
+        correction = self._encoding.setdefault(threads, _Correction(self.threads / threads))
+        expected = work.encoding * self.encoding_seconds(threads)
+        error = min(1.5, max(0.5, (seconds - self.seconds(work, threads) + expected) / expected))
+        correction.count += 1
+        correction.ratio *= 1 + (error - 1) * max(_LEAST_WEIGHT, 1 / (correction.count + 1))
 
     def _is_fresh(self, correction: _Correction | None) -> bool:
         return correction is not None and self._steps - correction.last_step < _MEMORY_STEPS

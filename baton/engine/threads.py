@@ -93,7 +93,7 @@ class ModelThread:
         chunks, step, described = begun.popleft()
         outputs = self._executor.finish(step)
         # A pipeline's steps overlap, and a step that was planned ahead skips the sequences that have ended.
-        self._pacer.end(described, self._stages == 1 and len(step.chunks) == len(chunks))
+        self._pacer.end(described, self._stages == 1 and len(step.chunks) == len(step.plan.chunks))
         on_step_end(chunks, outputs)
 
 

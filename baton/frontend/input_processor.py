@@ -1,18 +1,23 @@
 """Makes a request out of a prompt and its parameters: template, tokens, limits, seed and grammar are fixed here."""
 
 import bisect
+import copy
 import secrets
 import uuid
 import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from baton.errors import RequestError
+from baton.files import read_json_object
 from baton.frontend.chat import ChatRenderer
 from baton.frontend.formats import as_json
 from baton.frontend.history import Message, ends_with_results
+from baton.frontend.images.processor import ImageProcessor, ImagePrompt
+from baton.frontend.images.sources import Downloads, ImageSettings
 from baton.frontend.messages import ToolOptions
 from baton.frontend.output_processor import PLAIN_TEXT, OutputProcessor
 from baton.frontend.parameters import CHAT_ONLY_KEYS, Parameters, PromptOptions
@@ -21,9 +26,11 @@ from baton.frontend.reply_grammar import ANY_TEXT, Opening, plan_reply
 from baton.frontend.routed_experts import experts_reader
 from baton.frontend.sampling_defaults import SamplingDefaults
 from baton.grammars.tree import Node, literal, sequence
-from baton.models.config import ModelConfig, Product
-from baton.protocol.request import GrammarSpec, PromptTable, Request, Sampling, ThinkingBudget
+from baton.models.config import ModelConfig, Product, find_family
+from baton.models.vision_config import PROCESSOR_FILES
+from baton.protocol.request import GrammarSpec, ImageCrop, Pixels, PromptTable, Request, Sampling, ThinkingBudget
 from baton.text.chat_template import ChatTemplate
+from baton.text.image_marks import has_marks
 from baton.text.long_text import PIECE_CHARS
 from baton.text.reply import ReplyShape, Thinking
 from baton.text.tokenizer import Tokenizer
@@ -32,6 +39,7 @@ from baton.text.turn_cache import TurnCache
 COMPLETION_MAX_TOKENS = 16
 _SEED_BITS = 53  # a JavaScript client can send the seed back unchanged
 _NO_TOOLS = ToolOptions()
+_MOST_COUNTED_TOKENS = 1 << 16  # of the images in a prompt that is only tokenized
 
 _WAYS_TO_ASK: dict[Product, str] = {
     "text": "/v1/completions, or baton.LLM",
@@ -56,6 +64,7 @@ class InputSettings:
     generation_config: str = "auto"
     aliases: tuple[str, ...] = ()  # the model's other names
     lora_modules: dict[str, str] = field(default_factory=dict)  # folders by name
+    images: ImageSettings = field(default_factory=ImageSettings)
 
 
 @dataclass(frozen=True)
@@ -81,8 +90,14 @@ class InputProcessor:
         self.model_names = settings.name, *settings.aliases
         self.width = model.hidden_size
         self.tokenizer = Tokenizer(settings.tokenizer_folder, settings.folder)
-        default = ChatTemplate(settings.tokenizer_folder, settings.chat_template)
-        for_tools = None if settings.chat_template else ChatTemplate(settings.tokenizer_folder, name="tool_use")
+        vision = model.vision if settings.images.max_images else None
+        self.images = ImageProcessor(model, vision, settings.images, self.tokenizer) if vision else None
+        self._downloads: Downloads = {}
+        template = partial(
+            ChatTemplate, settings.tokenizer_folder, placeholder=model.vision.placeholder if model.vision else ""
+        )
+        default = template(settings.chat_template)
+        for_tools = None if settings.chat_template else template(name="tool_use")
         named = {"default": default, "tool_use": for_tools}
         self.templates = {name: template for name, template in named.items() if template and template.exists}
         self.adapters = {name: read_adapter(name, folder, self.width) for name, folder in settings.adapters.items()}
@@ -93,6 +108,12 @@ class InputProcessor:
         self.sampling_defaults = SamplingDefaults(settings.folder if settings.generation_config == "auto" else None)
         self.settings = settings
         self.model = model
+
+    def with_downloads(self, downloads: Downloads) -> Self:
+        """Returns a view of this processor that also has these images."""
+        view = copy.copy(self)
+        view._downloads = downloads
+        return view
 
     def check_model(self, name: str | None, loras: Collection[str] = ()) -> None:
         if name and name not in self.model_names and name not in loras:
@@ -109,7 +130,10 @@ class InputProcessor:
         self, prompt: str | list[dict[str, Any]], options: PromptOptions, tools: ToolOptions
     ) -> Iterator[list[int]]:
         """Yields the prompt's tokens, in pieces."""
-        text = prompt if isinstance(prompt, str) else self._chat_for(tools).render(prompt, options, tools)
+        text = prompt if isinstance(prompt, str) else self._render(prompt, options, tools)
+        if self.images and has_marks(text):
+            encode = partial(self.tokenizer.encode, add_special_tokens=_adds_special_tokens(options, True))
+            return iter([self.images.expand(text, encode, self._downloads, None, _MOST_COUNTED_TOKENS).tokens])
         return self.tokenizer.encode_in_pieces(text, _adds_special_tokens(options, not isinstance(prompt, str)))
 
     def begin(
@@ -143,7 +167,7 @@ class InputProcessor:
         ]:
             raise RequestError(f"{chat_only[0]} applies only to a chat", chat_only[0])
         table = self._choose_table(given.prompt_adapter, table)
-        tokens = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
+        tokens, crops, pixels = self._tokens(prompt, is_chat, given, table.rows if table else 0, limits)
         source_tokens = 0
         if self.model.start_token is not None:
             _check_for_encoder(tokens, table, limits, sampling)
@@ -175,26 +199,45 @@ class InputProcessor:
         salt = given.cache_salt if given.cache_prompt else name  # no other request has that salt
         routing: dict[str, Any] = {"priority": given.priority, "affinity": _affinity(given.prompt_cache_key)}
         request = Request(
-            name, tokens, params, spec, table, salt, label, source_tokens, is_saved=given.cache_prompt, **routing
+            name,
+            tokens,
+            params,
+            spec,
+            table,
+            salt,
+            label,
+            source_tokens,
+            is_saved=given.cache_prompt,
+            images=tuple(crops),
+            **routing,
         )
         short = self.model.short_context
         if short and (given.long_context or short < len(tokens) + params.max_tokens - 1):  # the last is never run
             request = replace(request, is_long_context=True)
         experts = experts_reader(self.model, params)
-        return OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space, marks, experts)
+        output_processor = OutputProcessor(request, self.tokenizer, given, shape, wanted, drops_space, marks, experts)
+        output_processor.pixels = pixels
+        return output_processor
 
     def _plan_chat(
         self, messages: list[Message], given: Parameters, tools: ToolOptions, wanted: Node | None, drops_space: bool
     ) -> tuple[str, Node | None, ReplyShape, ThinkingBudget | None]:
         """Returns a chat's prompt, and its reply's grammar, shape and thinking budget."""
         chat = self._chat_for(tools)
-        prompt, last = chat.render(messages, given, tools), messages[-1]["content"]
+        prompt, last = self._render(messages, given, tools), messages[-1]["content"]
         thinking = chat.thinking_after(prompt, given, last, bool(wanted and wanted["type"] != "json_schema"))
         opening = Opening(thinking, given.continue_final_message, drops_space, ends_with_results(messages))
         grammar, shape = plan_reply(chat, opening, wanted, tools)
         if budget := _budget_of(chat.thinking_budget(given, given.thinking_token_budget), shape):
             grammar = grammar or ANY_TEXT
         return prompt, grammar, shape, budget
+
+    def _render(self, messages: list[Message], options: PromptOptions, tools: ToolOptions) -> str:
+        if not self.images and any(has_marks(message["content"]) for message in messages):
+            cause = "limit_mm_per_prompt allows none" if self.model.vision else _why_no_tower(self.settings.folder)
+            problem = f"the model {self.model_name!r} takes no images: {cause}"
+            raise RequestError(problem, "messages", code="model_not_supported")
+        return self._chat_for(tools).render(messages, options, tools)
 
     def _chat_for(self, tools: ToolOptions) -> ChatRenderer:
         return self._tool_chat if tools.offered else self._chat
@@ -236,32 +279,42 @@ class InputProcessor:
 
     def _tokens(
         self, prompt: Any, is_chat: bool, given: Parameters, table_rows: int, limits: WorkerLimits
-    ) -> list[int]:
-        """Returns the prompt's token ids. A prompt table's rows go first, unless the given ids place them."""
+    ) -> ImagePrompt:
+        """Returns the prompt's tokens and images. A prompt table's rows go first, unless the given ids place them."""
         param, vocab_size = "messages" if is_chat else "prompt", self.model.vocab_size
         if (keep := given.truncate_prompt_tokens) == -1:
             keep = limits.max_seq_len - table_rows - (given.max_tokens or 1)
             keep = max(1, keep if self.model.kind == "decoder" else min(keep - 1, limits.longest_input))
         tokens, ids, is_whole = prompt, vocab_size + table_rows, True
+        crops, pixels = list[ImageCrop](), Pixels()
         if isinstance(prompt, str):
-            ids, adds_special_tokens = vocab_size, _adds_special_tokens(given, is_chat)
-            if keep and keep < limits.max_seq_len:
-                tokens = self.tokenizer.encode_end(prompt, adds_special_tokens, keep)
-            elif is_chat and not adds_special_tokens:
-                tokens = self._turns.encode(prompt, given.cache_salt, max(limits.max_seq_len, PIECE_CHARS))
+            ids, encode = vocab_size, partial(self._encode, is_chat, given, limits)
+            if self.images and has_marks(prompt):
+                salt = given.cache_salt if given.cache_prompt else None
+                tokens, crops, pixels = self.images.expand(prompt, encode, self._downloads, salt, limits.max_seq_len)
+            elif keep and keep < limits.max_seq_len:
+                tokens = self.tokenizer.encode_end(prompt, _adds_special_tokens(given, is_chat), keep)
             else:
-                tokens = self.tokenizer.encode(prompt, adds_special_tokens, most=limits.max_seq_len)
+                tokens = encode(prompt)
             is_whole = len(prompt) <= PIECE_CHARS and len(tokens) <= PIECE_CHARS
         if not tokens:
             raise RequestError("the prompt is empty", param)
         check_token_ids(tokens, ids, param)
+        if keep and has_marks(prompt) and len(tokens) > keep:
+            raise RequestError("a prompt that has images cannot be truncated", "truncate_prompt_tokens")
         if keep:
             tokens = tokens[-keep:]
         if max(tokens) < vocab_size:
             tokens = [*range(vocab_size, vocab_size + table_rows), *tokens]
+            crops = [replace(crop, start=crop.start + table_rows) for crop in crops]
         if len(tokens) >= limits.max_seq_len:
             raise _too_long(f"the prompt has {len(tokens)} tokens{'' if is_whole else ' or more'}", param, limits)
-        return tokens
+        return ImagePrompt(tokens, crops, pixels)
+
+    def _encode(self, is_chat: bool, given: Parameters, limits: WorkerLimits, text: str) -> list[int]:
+        if (adds_special_tokens := _adds_special_tokens(given, is_chat)) or not is_chat:
+            return self.tokenizer.encode(text, adds_special_tokens, most=limits.max_seq_len)
+        return self._turns.encode(text, given.cache_salt, max(limits.max_seq_len, PIECE_CHARS))
 
 
 def check_token_ids(ids: Collection[int], vocab_size: int, param: str, prefix: str = "") -> None:
@@ -287,6 +340,15 @@ def _budget_of(tokens: int | None, shape: ReplyShape) -> ThinkingBudget | None:
     return ThinkingBudget(
         tokens, "" if shape.thinking is Thinking.BEGUN else shape.reasoning.begin, shape.reasoning.end
     )
+
+
+def _why_no_tower(folder: Path) -> str:
+    keys = read_json_object(folder / "config.json")
+    if "vision_config" not in keys:
+        return "it has no vision tower"
+    if (family := find_family(keys)) and family.read_vision:
+        return f"its folder has no {PROCESSOR_FILES[0]}"
+    return "its kind of vision tower is not supported"
 
 
 def _affinity(key: str | None) -> int:

@@ -9,9 +9,11 @@ from pydantic_core import from_json
 
 from baton.errors import RequestError
 from baton.frontend.strict import OpenObject, StrictObject
+from baton.text.image_marks import MarkedImage, join_parts
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
+_DETAILS = None, "auto", "low", "high", "original"
 _SHOWN_KEYS = "name", "description", "parameters"
 
 
@@ -54,13 +56,7 @@ class ChatMessage(OpenObject):
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
-        texts = [
-            part.get(part["type"]) if isinstance(part, dict) and part.get("type") in ("text", "refusal") else None
-            for part in content
-        ]
-        if not all(isinstance(text, str) for text in texts):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-        return "\n".join(map(str, texts))
+        return join_parts(map(_text_or_image, content))
 
     @model_validator(mode="after")
     def _says_something(self) -> "ChatMessage":
@@ -134,6 +130,26 @@ class ToolOptions(StrictObject):
         if mode == "required" and not names:
             raise RequestError("tool_choice requires a tool, and there is none", "tool_choice")
         return {name: schemas[name] for name in names}, mode == "required", is_single or not self.parallel_tool_calls
+
+
+def marked_image(url: str, detail: Any) -> MarkedImage:
+    if detail not in _DETAILS:
+        raise ValueError("an image's detail must be auto, low, high or original")
+    return MarkedImage(url.strip(), detail == "low")
+
+
+def _text_or_image(part: Any) -> str | MarkedImage:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": {"url": str(url)} as image}:
+            return marked_image(url, image.get("detail"))
+        case {"type": "image_url", "image_url": str(url)}:
+            return marked_image(url, part.get("detail"))
+    raise ValueError(
+        'only parts like {"type": "text", "text": "..."} and {"type": "image_url", "image_url": {"url": "..."}} '
+        "are supported"
+    )
 
 
 def _json_or_its_start(text: str) -> Any:

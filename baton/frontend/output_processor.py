@@ -12,7 +12,7 @@ from baton.frontend.parameters import Parameters
 from baton.frontend.routed_experts import ExpertsReader
 from baton.grammars.answers import parts_to_validate
 from baton.grammars.tree import Node
-from baton.protocol.request import FinishReason, PromptOutput, Request, Token
+from baton.protocol.request import FinishReason, Pixels, PromptOutput, Request, Token
 from baton.text.detokenizer import Detokenizer
 from baton.text.reply import Reply, ReplyParser, ReplyShape, Thinking
 from baton.text.tokenizer import Tokenizer
@@ -88,6 +88,7 @@ class OutputProcessor:
         experts: ExpertsReader | None = None,
     ) -> None:
         self.request = request
+        self.pixels: Pixels = {}  # of its images, until whoever runs the request takes them
         self.tokenizer = tokenizer
         self._has_short_ids = shape.calls.ids == "nine_characters"
         self.cached_tokens = 0

@@ -70,8 +70,8 @@ class GenerationPhase:
 
     _engine: Engine
     _transceiver: Transceiver
-    _send: Callable[[m.Peer, m.LeaseMessage], None]
-    _timeout_seconds: float
+    send: Callable[[m.Peer, m.Message], None]
+    timeout_seconds: float
     _arithmetic_id: str = ""
 
     def __post_init__(self) -> None:
@@ -112,7 +112,7 @@ class GenerationPhase:
         self._pull(handoff, handoff.source, offer)
         if handoff.reads and not was_reading:
             handoff.first_read_at, handoff.last_read_at = min(handoff.first_read_at, now), now
-            handoff.deadline = now + self._timeout_seconds
+            handoff.deadline = now + self.timeout_seconds
 
     def _pull(self, handoff: Handoff, source: m.Peer, offer: m.Offer) -> None:
         load = self._engine.kv.of(handoff.req_state).begin_load(handoff.req_state, offer.end)
@@ -139,10 +139,10 @@ class GenerationPhase:
             self._fail(handoff, error)
             return
         all_offered = handoff.next_block == handoff.prompt_blocks
-        handoff.deadline = now + self._timeout_seconds if handoff.reads or all_offered else math.inf
+        handoff.deadline = now + self.timeout_seconds if handoff.reads or all_offered else math.inf
         if all_offered and not handoff.reads:
             handoff.move_to(HandoffStage.CONFIRMING)
-            self._send(read.source, m.Confirm(handoff.id))
+            self.send(read.source, m.Confirm(handoff.id))
 
     def on_lease_reply(self, sender: str, reply: m.Confirmed | m.Lapsed) -> None:
         handoff = self.handoffs.get(reply.request_id)
@@ -169,10 +169,10 @@ class GenerationPhase:
     def tick(self, now: float) -> None:
         for handoff in [handoff for handoff in self.handoffs.values() if handoff.source and handoff.is_open]:
             if now > handoff.deadline:
-                self._fail(handoff, f"no answer in {self._timeout_seconds:g} s")
+                self._fail(handoff, f"no answer in {self.timeout_seconds:g} s")
             elif now >= handoff.renew_at and handoff.stage is HandoffStage.PULLING and handoff.source:
                 handoff.renew_at = now + handoff.renew_seconds
-                self._send(handoff.source, m.Renew(handoff.id))
+                self.send(handoff.source, m.Renew(handoff.id))
 
     def cancel(self, request_id: str) -> None:
         handoff = self.handoffs.pop(request_id, None)
@@ -190,7 +190,7 @@ class GenerationPhase:
         for read in handoff.reads:
             self._transceiver.abandon(read)
         if handoff.source:
-            self._send(handoff.source, m.Release(handoff.id))
+            self.send(handoff.source, m.Release(handoff.id))
 
     def _hand_to_engine(self, handoff: Handoff) -> None:
         """Starts the decode once the transfer has ended and the first token has come, in either order."""

@@ -32,6 +32,7 @@ MaskType = Literal["earlier", "target", "source"]
 Rows: TypeAlias = Any  # activations, one row a token, in the back end's own form
 Weight: TypeAlias = Any  # a matrix to pack: a dense tensor, or an object that names its own `format`
 Move = Callable[[torch.Tensor, torch.Tensor], None]  # reads the first [rows, width], and fills the second
+AXES = 3  # of multi-axis RoPE: time, height and width
 _OVERRUN_FLOATS = 64
 
 
@@ -70,17 +71,23 @@ class TokenSpan:
     blocks: Sequence[int]  # the sequence's block table, covering these tokens too
     logit_rows: int  # how many of the last tokens need logits; of an encoder's input, the first ones
     virtual: VirtualTokens | None = None
-    source: int = 0  # the sequence begins with this many tokens of an encoder's input
+    source: int = 0  # tokens before this position see all up to it: it ends an encoder's input, or the span's image
     second_segment: int = 0  # where a pair's second text begins, for a model that marks it
     is_long_context: bool = False  # the sequence takes LongRoPE's long factors
     state: SpanState | None = None  # if the model has recurrent layers
     kv_rank: int = 0  # under attention data parallelism, the rank that has its KV
     is_foreign: bool = False  # that is another rank, so the operations on the cache get none of its rows
     adapter_slot: int = 0  # of its LoRA adapter; 0 is none
+    axis_positions: Sequence[int] = ()  # each token's on RoPE's `AXES`, if they are not all its place in the sequence
+
+    @property
+    def positions_by_axis(self) -> Sequence[int]:
+        plain = range(self.start, self.start + len(self.tokens))
+        return self.axis_positions or [position for position in plain for _ in range(AXES)]
 
     @property
     def is_source(self) -> bool:
-        """Whether the span is an encoder's input. Such tokens all see each other, so the span cannot be chunked."""
+        """Whether the span is an encoder's input or an image whose tokens all see each other, and cannot be chunked."""
         return self.start < self.source
 
     @property
@@ -130,6 +137,7 @@ class Rotary:
     sin: torch.Tensor
     # LongRoPE's rows with short factors, which come first. A span that is long-context, or is past them, skips them.
     short_positions: int = 0
+    axes: torch.Tensor | None = None  # [pairs], int64: which of a token's positions each pair turns by
 
     @property
     def positions(self) -> int:
@@ -210,6 +218,10 @@ class Kernels(ABC):
 
         A back end may call `forward` once and replay it, so it must not depend on the batch.
         """
+
+    def prepare_in_turn(self, forwards: Sequence[Callable[[Ops], Rows]], max_tokens: int) -> list[Forward]:
+        """Prepares passes that may share their memory, since a result need only last until any of them runs."""
+        return [self.prepare(forward, max_tokens, 1) for forward in forwards]
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, draws: Sequence[SampleSpec], num_tokens: int) -> list[SampleResult]:

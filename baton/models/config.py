@@ -24,6 +24,7 @@ from baton.models.recurrent_sizes import RecurrentSizes
 from baton.models.rope_config import RopeConfig, short_positions
 from baton.models.sentence_files import Pooling
 from baton.models.shard import ModelShard
+from baton.models.vision_config import VisionConfig, read_processor
 from baton.models.weights.files import StoredQuantization, WeightNames
 
 Product = Literal["text", "embeddings", "scores"]
@@ -55,7 +56,9 @@ class Family:
     weight_names: WeightNames = field(default_factory=WeightNames)
     defaults: dict[str, Any] = field(default_factory=dict)  # for keys that config.json leaves out
     product: Product = "text"
-    text_part_of: str = ""  # a multimodal architecture whose `text_config` is this family; only that part is loaded
+    text_part_of: str = ""  # a multimodal architecture whose `text_config` is this family
+    # Reads that architecture's tower, from config.json, the image processor's keys and the text model's config.
+    read_vision: Callable[[ConfigFile, ConfigFile, "ModelConfig"], VisionConfig] | None = None
     reads: tuple[str, ...] = ()  # keys that it honours, and that other families refuse
 
     def __repr__(self) -> str:
@@ -113,6 +116,7 @@ class ModelConfig(Capabilities):
     mlp_bias: bool = False
     dtype: str  # of the dense weights
     quantization: StoredQuantization | None = field(default=None, repr=False)  # of the files
+    vision: VisionConfig | None = field(default=None, repr=False)
 
     def extended(self, kind: type[C], **more: Any) -> C:
         """Returns these settings and `more` as a subclass."""
@@ -266,7 +270,8 @@ def parse_model_config(keys: dict[str, Any], folder: Path) -> ModelConfig:
         supported = ", ".join(family.architecture for family in all_families())
         raise SetupError(f"architecture {name!r} is not supported; supported: {supported} (model at {folder})")
     if name == family.text_part_of and isinstance(keys.get("text_config"), dict):
-        keys = keys | keys["text_config"]
+        # The LM head belongs to the outer model, so `transformers` ties it by the outer key.
+        keys = keys | keys["text_config"] | {key: keys[key] for key in keys.keys() & {"tie_word_embeddings"}}
     file = ConfigFile(family.defaults | keys, folder)
     for key in _UNSUPPORTED_KEYS.keys() - set(family.reads):
         file.only(key, *_UNSUPPORTED_KEYS[key])
@@ -283,7 +288,15 @@ def parse_model_config(keys: dict[str, Any], folder: Path) -> ModelConfig:
         raise file.error("the layers' num_key_value_heads must divide each other and num_attention_heads")
     if any(spec.head_dim % 2 for spec in config.attention_specs):
         raise file.error("each layer's head_dim must be even")
+    if family.read_vision and file.get("vision_config") and (processor := read_processor(file)):
+        return replace(config, vision=_checked(family.read_vision(file, processor, config), file))
     return config
+
+
+def _checked(vision: VisionConfig, file: ConfigFile) -> VisionConfig:
+    if vision.hidden_size % (2 * vision.heads) or vision.hidden_size // vision.heads > _MAX_HEAD_DIM:
+        raise file.error(f"the vision tower's heads must have an even size of at most {_MAX_HEAD_DIM}")
+    return vision
 
 
 def _architecture(keys: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ MAX_LAYERS = 4096
 class ConfigFile:
     keys: dict[str, Any]
     folder: Path
+    name: str = "config.json"
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.keys.get(key, default)
@@ -44,6 +45,11 @@ class ConfigFile:
             raise self.error(f"{key} must be a list of whole numbers, not {reprlib.repr(listed)}")
         return listed
 
+    def section(self, key: str, defaults: dict[str, Any] | None = None) -> "ConfigFile":
+        if not isinstance(keys := self.get(key) or {}, dict):
+            raise self.error(f"{key} must be an object, not {reprlib.repr(keys)}")
+        return replace(self, keys=(defaults or {}) | keys)
+
     def only(self, key: str, *supported: Any) -> None:
         """Refuses a key that would change the mathematics, unless it is absent or has one of these values."""
         if (value := self.get(key)) is not None and value not in supported:
@@ -59,4 +65,4 @@ class ConfigFile:
         return stored_dtype(self.folder) or str(self.get("dtype") or self.get("torch_dtype") or "float32")
 
     def error(self, problem: str) -> SetupError:
-        return SetupError(f"{self.folder / 'config.json'}: {problem}")
+        return SetupError(f"{self.folder / self.name}: {problem}")

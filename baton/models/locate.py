@@ -12,6 +12,7 @@ from baton.models.config import find_family, read_model_config
 from baton.models.gguf import choice
 from baton.models.quantization import GPTQ_FILE, MODELOPT_FILE
 from baton.models.sentence_files import MODULES_FILE, SENTENCE_FILES
+from baton.models.vision_config import PROCESSOR_FILES
 from baton.models.weights.files import PICKLED_FILE, weight_files
 from baton.models.weights.readers.safetensors import INDEX_FILE
 from baton.text import tiktoken_file
@@ -125,6 +126,8 @@ def _fetch_usage_files(model: str, folder: Path) -> None:
     family = find_family(read_json_object(folder / "config.json"))
     if not family or family.product == "text":
         _download("model", model, folder, ["generation_config.json"])
+        if family and family.read_vision:
+            _download_if_reachable("model", model, folder, list(PROCESSOR_FILES))  # without them, images are refused
     elif family.product == "scores":
         _download_if_reachable("model", model, folder, SENTENCE_FILES)  # its config.json says how to score
     else:

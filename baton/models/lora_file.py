@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from baton.errors import SetupError, first_line, printable
+from baton.errors import RequestError, SetupError, first_line, printable
 from baton.files import read_json_object
 from baton.kernels.activation import is_gated
 from baton.models.config import ModelConfig
@@ -25,7 +25,7 @@ MAX_ADAPTERS = 1024  # that have a name at once
 _MAX_PATTERNS = 4096
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _OTHER_TOWERS = re.compile(
-    r"(?:^|\.)(?:vision_tower|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+    r"(?:^|\.)(?:vision_tower|vision_model|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector|connector)\."
 )
 _EXPONENT_BITS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 _HONOURED = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
@@ -53,11 +53,13 @@ class LoraFile:
         self.source, folder = source, locate_adapter(source, "LoRA adapter")
         options, data = read_options(folder), _read_bytes(path := folder / ADAPTER_FILES[1])
         self.shapes: dict[str, tuple[int, int, int]] = {}  # by module: outputs, inputs, rank
-        terms = {}
-        for stored, pair in _pairs_in(path, data).items():
+        terms, pairs = {}, _pairs_in(path, data)
+        # PEFT's `all-linear` reaches a tower even where only text is trained, and then leaves those terms at zero.
+        self.adapts_tower = any(_OTHER_TOWERS.search(name) and not pair["B"][2] for name, pair in pairs.items())
+        for stored, pair in pairs.items():
             if not _OTHER_TOWERS.search(stored):  # text never passes through those
                 (module,) = model.family.weight_names.renamed({f"{stored}.weight": None})
-                (down, (rank, inputs)), (up, (outputs, _)) = pair["A"], pair["B"]
+                (down, (rank, inputs), _), (up, (outputs, _), _) = pair["A"], pair["B"]
                 self.shapes[module := module.removesuffix(".weight")] = outputs, inputs, rank
                 terms[module] = down, up, _scale_of(options, stored, rank, path)
         if not terms:
@@ -75,6 +77,11 @@ class LoraFile:
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._copy.fileno(), size, offset)
+
+    def check_takes_images(self) -> None:
+        if self.adapts_tower:
+            problem = "this adapter changes the vision tower, which takes no LoRA terms; merge it to use it with images"
+            raise RequestError(problem, "model")
 
     def check_fits(self, modules: Mapping[str, tuple[int, int]], max_rank: int) -> None:
         """`modules` has the outputs and inputs of each module that can be adapted."""
@@ -146,13 +153,13 @@ def _read_bytes(path: Path) -> bytes:
         raise SetupError(f"cannot read {path}: {error.strerror}{hint}") from None
 
 
-def _pairs_in(path: Path, data: bytes) -> dict[str, dict[str, tuple[str, list[int]]]]:
-    """Returns the name and shape of each module's A and B."""
+def _pairs_in(path: Path, data: bytes) -> dict[str, dict[str, tuple[str, list[int], bool]]]:
+    """Returns the name and shape of each module's A and B, and whether it is all zeros."""
     try:
         tensors = sorted(safetensors.deserialize(data), key=lambda pair: pair[0])
     except safetensors.SafetensorError as error:
         raise SetupError(f"cannot read {path}: {first_line(error)}") from None
-    pairs: dict[str, dict[str, tuple[str, list[int]]]] = {}
+    pairs: dict[str, dict[str, tuple[str, list[int], bool]]] = {}
     for name, tensor in tensors:
         label = f"{printable(name[:200])} in {path}"
         if not (parts := _TENSOR_NAME.fullmatch(name)):
@@ -160,9 +167,9 @@ def _pairs_in(path: Path, data: bytes) -> dict[str, dict[str, tuple[str, list[in
         if tensor["dtype"] not in _EXPONENT_BITS or len(tensor["shape"]) != 2 or not tensor["data"]:
             raise SetupError(f"{label} must be a matrix of bf16, fp16 or fp32")
         words, exponent = _EXPONENT_BITS[tensor["dtype"]]
-        if (np.frombuffer(tensor["data"], words) & exponent).max() == exponent:
+        if (largest := (np.frombuffer(tensor["data"], words) & exponent).max()) == exponent:
             raise SetupError(f"{label} holds a value that is not finite")
-        pairs.setdefault(parts[1], {})[parts[2]] = name, tensor["shape"]
+        pairs.setdefault(parts[1], {})[parts[2]] = name, tensor["shape"], not largest
     for module, pair in pairs.items():
         if len(pair) < 2 or pair["A"][1][0] != pair["B"][1][1]:
             raise SetupError(f"{printable(module[:200])} in {path} needs a lora_A and a lora_B of one rank")

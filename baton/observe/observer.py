@@ -17,7 +17,7 @@ from baton.router.admission import RequestSlots
 from baton.router.connections import WorkerConnections
 from baton.router.lifecycle import LifecycleListener
 from baton.router.registry import Session
-from baton.router.settings import Observing, Role
+from baton.router.settings import PHASES, Observing, Role
 from baton.router.state import RoutedRequest
 from baton.router.timeline import Origin
 
@@ -105,7 +105,7 @@ def cluster_info(connections: WorkerConnections, observer: Observer, slots: Requ
         },
         "current_workers": {
             f"{role}_servers": [_worker(each, weights_id) for each in sessions if role in each.worker.roles]
-            for role in Role
+            for role in (Role if any(each.worker.is_encoder for each in sessions) else PHASES)
         },
     }
 

@@ -36,6 +36,10 @@ _WORKER_COUNTERS = {
     "preemptions": ("pauses", "Requests preempted for want of KV blocks."),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified."),
     "spec_decode_num_accepted_tokens": ("accepted_draft_tokens", "Draft tokens accepted."),
+    "image_crops_encoded": ("crops_encoded", "Crops of images that the worker's own vision tower has encoded."),
+    "image_crops_received": ("crops_received", "Crops of images whose embeddings came from an encoder worker."),
+    "image_crop_cache_hits": ("crop_cache_hits", "Crops of images whose embeddings were at hand, or under way."),
+    "image_pixel_bytes": ("pixel_bytes_received", "Bytes of pixels received from routers."),
     "lora_loads": ("adapter_loads", "LoRA adapters loaded into a slot."),
     "bad_frames": ("bad_frames", "Frames dropped."),
 }

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from baton.errors import RequestError, printable
 from baton.frontend.output_processor import OutputEvent
 from baton.offline.chat_formats import CHAT_FORMATS
+from baton.offline.images import from_folder, with_images_first
 from baton.offline.local_model import LocalModel
 from baton.offline.output_files import OutputFile, Outputs
 from baton.offline.params import SamplingParams
@@ -39,6 +40,7 @@ class BatchOptions:
     max_decode_sequences: int
     flush_every: int
     metrics: bool
+    images: tuple[str, ...] = ()  # of every prompt
 
 
 def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions) -> int:
@@ -53,6 +55,8 @@ def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions
     _say(f"Loading {options.model}")
     local = LocalModel(options.model, settings, "command line")
     engine = local.driver.engine
+    if not local.input_processor.images and any(entry.images for entry in entries):
+        _say("baton: the model takes no images, so the input's have no effect")
     with contextlib.closing(local.driver):
         batch, start = _Batch(local, outputs, options, total), time.perf_counter()
         with batch.catching_interrupts():
@@ -131,16 +135,23 @@ class _Batch:
         params = SamplingParams(**{"seed": FIRST_SEED + number, **self._options.sampling, **entry.parameters})
         return params.model_copy(update={key: [*getattr(params, key), *own] for key, own in self._format_stops.items()})
 
+    def _prompt(self, entry: PromptLine) -> Any:
+        wraps = self._wraps_text and isinstance(entry.prompt, str) and entry.prompt
+        prompt = [{"role": "user", "content": entry.prompt}] if wraps else entry.prompt
+        listed = (each if isinstance(each, list) else [each] for each in entry.images.values())
+        own = [from_folder(entry.folder, image) for images in listed for image in images]
+        images = [*self._options.images, *(own if self._model.input_processor.images else ())]
+        return with_images_first(prompt, images) if images else prompt
+
     def _start(self, starting: list[tuple[int, PromptLine]]) -> None:
         work, states = [], []
         for number, entry in starting:
             try:
-                params = self._params(number, entry)
+                params, prompt = self._params(number, entry), self._prompt(entry)
             except RequestError as error:
                 self.lines.append(ReportLine(number, entry.place, str(error)))
                 continue
-            wraps = self._wraps_text and isinstance(entry.prompt, str) and entry.prompt
-            work.append(([{"role": "user", "content": entry.prompt}] if wraps else entry.prompt, params))
+            work.append((prompt, params))
             file = OutputFile(self._outputs, number, self._options.flush_every)
             states.append((ReportLine(number, entry.place), file))
         requests = self._model.submit(work, self._updates, self._options.max_new_tokens)

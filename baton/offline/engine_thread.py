@@ -15,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 from baton.engine.loop import LocalCore
+from baton.engine.request_state import CropState
 from baton.errors import RequestError, first_line
 from baton.frontend.output_processor import violation_error
 from baton.grammars.compiler import GrammarCompiler
@@ -113,6 +114,7 @@ class EngineThread:
     def _loop(self) -> None:
         try:
             core, self.engine.adapters.load = LocalCore(self.engine, self._deliver), self._load_adapter
+            self.engine.images.on_missing = self._give_pixels
             if not self._threaded.run(core, self._wait, self._hang_seconds, self._on_model_error):
                 problem = f"the ranks have made no progress for {self._hang_seconds:g} s (worker_timeout_seconds)"
                 self._stop(RequestError(problem, status=500))
@@ -127,7 +129,7 @@ class EngineThread:
             request.end(self._stopped)
         if self._swap:
             self._swap.done.set_exception(self._stopped or RequestError("this LLM is closed", status=503))
-        del self.engine.adapters.load  # which refers back to this object
+        del self.engine.adapters.load, self.engine.images.on_missing  # which refer back to this object
         if self._is_closed:  # a logits processor or the garbage collector asked, and could not wait for this thread
             self._drop_model()
 
@@ -177,6 +179,9 @@ class EngineThread:
         file = self._requests[request.id].adapter
         assert file
         self._threaded.loader.load_adapter(slot, file.id, file.read(0, file.size), partial(self._on_adapter, file.id))
+
+    def _give_pixels(self, state: CropState) -> None:
+        self.engine.images.give_pixels(state, self._requests[next(iter(state.users)).request.id].pixels[state.crop.id])
 
     def _on_adapter(self, adapter_id: str, problem: str | None) -> None:
         self.engine.adapters.on_loaded(adapter_id, not problem)

@@ -1,24 +1,32 @@
 """A loaded model that takes prompts. `LLM`, `Encoder` and `baton generate` are built on it."""
 
+import asyncio
 import numbers
 import operator
 import os
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, Self
 
 from baton.config.plan import plan_and_fetch
 from baton.config.schema import ClusterConfig, ServingConfig, validate
 from baton.engine.processors import LogitsProcessor, for_one_request
 from baton.errors import RequestError, SetupError
+from baton.frontend.images.sources import NeedsDownloads, download
 from baton.frontend.input_processor import COMPLETION_MAX_TOKENS, Prompt, WorkerLimits
 from baton.frontend.messages import ChatMessage
+from baton.frontend.output_processor import OutputProcessor
 from baton.offline.engine_thread import EngineThread
+from baton.offline.images import with_images_named
 from baton.offline.local_weights import LocalWeights
 from baton.offline.params import SamplingParams
 from baton.offline.request import Listener, OfflineRequest
 from baton.protocol.request import PromptTable
+
+_MOST_PIXEL_BYTES = 512 << 20  # of one call's open requests
 
 
 class LocalModel:
@@ -50,29 +58,70 @@ class LocalModel:
         default_max_tokens: int = COMPLETION_MAX_TOKENS,
     ) -> list[OfflineRequest]:
         """Starts a request for each prompt. A refused prompt's request has already ended, with its error."""
-        requests = []
+        requests: list[OfflineRequest] = []
+        started, with_pixels = 0, deque[OfflineRequest]()
+        try:
+            for request in self._prepared(work, listener, default_max_tokens):
+                requests.append(request)
+                if request.pixels:  # a long list's images are decoded only as the engine comes to them
+                    with_pixels.append(request)
+                    started = self._start(requests, started)
+                    while sum(len(data) for each in with_pixels for data in each.pixels.values()) > _MOST_PIXEL_BYTES:
+                        with_pixels.popleft().has_ended.wait()
+            self._start(requests, started)
+        except BaseException:
+            self.driver.cancel(requests[:started])
+            raise
+        return requests
+
+    def _start(self, requests: list[OfflineRequest], first: int) -> int:
+        self.driver.submit([request for request in requests[first:] if not request.has_ended.is_set()])
+        return len(requests)
+
+    def _prepared(
+        self, work: list[tuple[Any, SamplingParams]], listener: Listener | None, default_max_tokens: int
+    ) -> Iterator[OfflineRequest]:
         tables: dict[int, PromptTable | None] = {}  # prompts that share their parameters share one copy
         for prompt, params in work:
-            requests.append(request := OfflineRequest(params.n, listener))
+            request = OfflineRequest(params.n, listener)
             try:
                 if id(params) not in tables:
                     tables[id(params)] = params.prompt_table(self.input_processor.width)
                 request.adapter = self.weights.adapter_named(params.lora)
                 request.processors = for_one_request(map(self._processor, params.logits_processors))
-                request.output_processor = self.input_processor.begin(
-                    _as_prompt(prompt),
-                    params,
-                    self.limits,
-                    default_max_tokens,
-                    tables[id(params)],
-                    logprobs=params.logprobs,
-                    context_logits=params.return_context_logits,
-                    generation_logits=params.return_generation_logits,
-                )
+                begun = self._begin(prompt, params, default_max_tokens, tables[id(params)])
+                if request.adapter and begun.pixels:
+                    request.adapter.check_takes_images()
+                request.output_processor, request.pixels, begun.pixels = begun, begun.pixels, {}
             except RequestError as error:
                 request.end(error)
-        self.driver.submit([request for request in requests if not request.has_ended.is_set()])
-        return requests
+            yield request
+
+    def _begin(
+        self, given: Any, params: SamplingParams, default_max_tokens: int, table: PromptTable | None
+    ) -> OutputProcessor:
+        images: dict[str, Any] = {}
+        prompt = _as_prompt(given, images)
+
+        def begin() -> OutputProcessor:
+            return self.input_processor.with_downloads(images).begin(
+                prompt,
+                params,
+                self.limits,
+                default_max_tokens,
+                table,
+                logprobs=params.logprobs,
+                context_logits=params.return_context_logits,
+                generation_logits=params.return_generation_logits,
+            )
+
+        try:
+            return begin()
+        except NeedsDownloads as needed:
+            work = download(needed.urls, self.input_processor.settings.images.allowed_domains)
+        with ThreadPoolExecutor(1) as thread:  # the caller's own may be running an event loop
+            images |= thread.submit(asyncio.run, work).result()
+        return begin()
 
     def _processor(self, given: Any) -> LogitsProcessor:
         if isinstance(given, str):
@@ -136,11 +185,11 @@ def text_or_ids(prompt: Any) -> str | list[int]:
     return prompt if isinstance(prompt, str) else [operator.index(token) for token in prompt]
 
 
-def _as_prompt(given: Any) -> Prompt:
+def _as_prompt(given: Any, images: dict[str, Any]) -> Prompt:
     try:
         items = given if isinstance(given, str | bytes | Mapping) else list(given)
         if isinstance(items, list) and items and all(isinstance(item, dict) for item in items):
-            return [ChatMessage.checked(item).for_template() for item in items]
+            return [ChatMessage.checked(with_images_named(item, images)).for_template() for item in items]
         return text_or_ids(items)
     except RequestError as error:
         raise RequestError(f"a message is not valid: {error}", "prompt") from None

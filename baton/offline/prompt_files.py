@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
@@ -21,7 +21,9 @@ _REFUSED = {"tools", "functions", "echo", "suffix", "logprobs", "top_logprobs", 
 _REFUSED |= {"logits_processors", "prompt_embedding_table", "return_routed_experts"}
 # Data sets have a column named "grammar".
 _PARAMETERS = {*Parameters.model_fields, *FORMAT_KEYS, *_ALIASES} - _REFUSED - {"grammar"}
-_KEYS = {*_PROMPT_KEYS, *_PARAMETERS, *_REFUSED}
+_IMAGE_KEYS = "image", "images"
+_KEYS = {*_PROMPT_KEYS, *_IMAGE_KEYS, *_PARAMETERS, *_REFUSED}
+_READ_OR_REFUSED = _PARAMETERS | _REFUSED
 _name_of = field_namer(_KEYS)
 
 
@@ -34,10 +36,17 @@ class PromptLine:
     problem: str | None = None
     parameters: dict[str, Any] = field(default_factory=dict)
     unread_keys: tuple[str, ...] = ()
+    images: dict[str, Any] = field(default_factory=dict)  # by key: a path or URL, or a list of them
+    folder: Path = Path()  # that its paths start from
 
 
 def read_prompts(name: str) -> list[PromptLine]:
     """Returns the prompts of a file, or of standard input if `name` is `-`. Blank lines are skipped."""
+    folder = Path(name).parent
+    return [replace(line, folder=folder) for line in _read_lines(name)]
+
+
+def _read_lines(name: str) -> list[PromptLine]:
     if is_table(Path(name)):
         return list(map(_from_cells, read_csv(Path(name), ["prompt", "text", "messages"], _KEYS)))
     suffix = Path(name).suffix.lower()
@@ -78,6 +87,8 @@ def _from_cells(row: DataRow) -> PromptLine:
             fields[key] = parse_json(cell, f"{row.place}, stop") if cell.startswith('["') else cell.replace("\\n", "\n")
         elif not cell.strip() or (key in _REFUSED and cell.strip().lower() in ("false", "0")):
             continue
+        elif key in _IMAGE_KEYS:
+            fields[key] = parse_json(cell, f"{row.place}, {key}") if cell.startswith('["') else cell.strip()
         elif kind is int:
             fields[key] = row.count(key, -1, 2**31)
         elif kind is float:
@@ -121,6 +132,7 @@ def _entry(place: str, value: Any) -> PromptLine:
     if fields.get("n", 1) not in (1, "1"):
         return PromptLine(place, problem="n must be 1, as a prompt has one file; --prompt_rounds repeats the prompts")
     parameters = {_ALIASES.get(name, name): fields[name] for name in fields if name in _PARAMETERS}
-    unread = tuple(name for name in fields if name != key and name not in _PARAMETERS and name not in _REFUSED)
+    images = {name: fields[name] for name in _IMAGE_KEYS if fields.get(name)}
+    unread = tuple(name for name in fields if name not in (key, *_IMAGE_KEYS) and name not in _READ_OR_REFUSED)
     is_turns = key == "turns" and isinstance(fields[key], list) and fields[key]
-    return PromptLine(place, fields[key][0] if is_turns else fields[key], None, parameters, unread)
+    return PromptLine(place, fields[key][0] if is_turns else fields[key], None, parameters, unread, images)

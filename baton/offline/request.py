@@ -9,6 +9,7 @@ from baton.errors import RequestError
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
 from baton.models.lora_file import LoraFile
 from baton.offline.results import Ending, Output, Result, as_rows
+from baton.protocol.request import Pixels
 
 Listener = queue.Queue[tuple["OfflineRequest", OutputEvent | None]]  # gets each event of a request, then None
 
@@ -20,6 +21,7 @@ class OfflineRequest:
         self.output_processor = output_processor  # None if the request was refused
         self.processors: list[LogitsProcessor] = []
         self.adapter: LoraFile | None = None
+        self.pixels: Pixels = {}  # until it ends
         self.events: list[OutputEvent] = []  # only ever appended to
         self.error: RequestError | None = None
         self.has_ended = threading.Event()
@@ -42,6 +44,7 @@ class OfflineRequest:
 
     def end(self, error: RequestError | None = None) -> None:
         self.error, self._seconds = error, time.perf_counter() - self._submitted
+        self.pixels = {}
         self.has_ended.set()
         if self._listener:
             self._listener.put((self, None))

@@ -23,7 +23,7 @@ from baton.protocol import messages as m
 from baton.protocol.request import CACHE_SOURCES, Failure, PromptOutput, Request, Sampling, Token
 from baton.router import admission
 from baton.router.registry import Session
-from baton.router.settings import Role
+from baton.router.settings import PHASES, Role
 from baton.runner.settings import EngineSettings
 from baton.simulation import SimulatedCluster, SimulatedLink
 
@@ -41,7 +41,7 @@ class Traffic:
     cache_events: int = 0  # once the caches are full, so that each key that enters one evicts another
     prompt_tokens: int = 0
     recomputes: int = 0
-    usage: dict[Role, Usage] = field(default_factory=lambda: {role: Usage() for role in Role})
+    usage: dict[Role, Usage] = field(default_factory=lambda: {role: Usage() for role in PHASES})
 
     @property
     def hit_shares(self) -> dict[str, float]:

@@ -40,6 +40,7 @@ class _Model:
     """A model that computes nothing, and always draws token 0."""
 
     vocab_size, hidden_size = VOCABULARY, 1
+    vision: Any = None
 
     def __init__(self, layout: KVLayout) -> None:
         self.layout = layout

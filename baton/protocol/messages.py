@@ -14,7 +14,7 @@ from baton.protocol.request import BeamStep, CacheLoad, Failure, Generated, Prom
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block. That has a version on disk too.
-PROTOCOL_VERSION = 12
+PROTOCOL_VERSION = 13
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -22,7 +22,7 @@ TRIAL_LEASE = "trial"  # of a read that only tries a link. No request has this i
 TRIAL_SECONDS = 10.0  # for the source's answer, and then for the read
 RENEWALS_PER_LEASE = 4
 TRIAL_MARK = "?"
-ADAPTER_PIECE_BYTES = 1 << 20
+PIECE_BYTES = 1 << 20  # of an adapter, or of a crop's pixels or embeddings
 MAX_ITERATIONS = 1000  # whose statistics a worker keeps
 
 
@@ -139,6 +139,21 @@ class WatchFolder(Message):
 
 class ResetCache(Message):
     number: int
+    only_images: bool = False  # the encoded ones
+
+
+class UseEncoders(Message):
+    """The workers that are to encode the images of this router's requests. With none, each worker does so itself."""
+
+    encoders: list[Peer]
+
+
+class PixelPiece(Message):
+    """Answers one of `Report.pixel_reads`. It has a connection of its own, and is not counted as a command."""
+
+    crop_id: str
+    offset: int
+    data: bytes
 
 
 class Hold(Message):
@@ -290,6 +305,10 @@ class Load(Struct):
     prefix_cache_hits: int = 0
     bytes_received: int = 0
     adapter_loads: int = 0
+    crops_encoded: int = 0  # of images, by this worker's own tower
+    crops_received: int = 0  # from encoder workers
+    crop_cache_hits: int = 0
+    pixel_bytes_received: int = 0
     cache_tiers: dict[str, SourceLoad] = field(default_factory=dict)
 
 
@@ -385,6 +404,7 @@ class Report(Message):
     holdings: Holdings | None = None
     adapters: list[str] | None = None  # those in its slots, if they have changed
     adapter_reads: dict[str, int] = field(default_factory=dict)  # by id: the offset of the piece that it needs next
+    pixel_reads: dict[str, int] = field(default_factory=dict)  # likewise, by crop id
 
 
 # A worker that reads KV to the one that has it, and its answers.
@@ -423,6 +443,23 @@ class Lapsed(Message):
     request_id: str
 
 
+# A worker that prefills an image to an encoder worker, and its answer.
+
+
+class AskEmbeddings(Message):
+    """Asks for the embeddings of the request's only crop. The encoder keeps at it while this is repeated."""
+
+    request: Request
+    router: str  # which has the pixels
+    offset: int
+
+
+class EmbeddingPiece(Message):
+    request_id: str
+    offset: int
+    data: bytes | None  # empty while the crop is being encoded; None is a refusal
+
+
 # The ZMQ transceiver's own link.
 
 
@@ -458,5 +495,6 @@ LeaseMessage = Renew | Confirm | Release
 AnyMessage = (
     Locate | Located | Describe | Described | Hello | Ping | TryLink | Goodbye | Submission | Pull | Decode | Cancel
     | Welcome | Status | Unregistered | Report | LeaseMessage | Confirmed | Lapsed | ReadBlocks | BlockData
-    | WatchFolder | ResetCache | AskPrefix | PrefixOffered | Hold | AdapterPiece
+    | WatchFolder | ResetCache | AskPrefix | PrefixOffered | Hold | AdapterPiece | UseEncoders | PixelPiece
+    | AskEmbeddings | EmbeddingPiece
 )  # fmt: skip

@@ -4,10 +4,12 @@ Routers hear only of *routing keys*: those at checkpoints, at the ends of prompt
 ended. A key covers all the tokens before it, so the last one that a prompt has gives a hit that is never too long.
 """
 
+import bisect
 import functools
 import hashlib
 from array import array
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from baton.protocol.request import Request
 
@@ -16,10 +18,12 @@ UNSURE_TOKENS = (
     8  # at the end of a prompt or an answer, where a next turn may differ: templates drop `<think>`, and trim
 )
 _CHECKPOINT_TOKENS = 512
+_ABOVE_TOKENS = 1 << 32
+_START = attrgetter("start")
 
-# Every field of `Request` is either here, in the order that it is hashed, or in `KV_NEUTRAL_FIELDS`. The exception is
-# `prompt`, which `next_key` hashes block by block. Routers and workers must agree on keys, so an unused feature should
-# add no bytes, and a used one should add a digest.
+# Every field of `Request` is either here, in the order that it is hashed, or in `KV_NEUTRAL_FIELDS`. The exceptions
+# are `prompt` and `images`, which `next_key` hashes block by block. Routers and workers must agree on keys, so an
+# unused feature should add no bytes, and a used one should add a digest.
 ROOT_KEY_FIELDS: dict[str, Callable[[Request], bytes]] = {
     # The salt changes no KV, but keeps tenants apart.
     "cache_salt": lambda request: hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest(),
@@ -48,15 +52,31 @@ def root_key(request: Request) -> bytes:
     return digest.digest()
 
 
-def next_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.sha256(b"next" + parent + array("I", tokens).tobytes()).digest()
+def keyed_tokens(request: Request, tokens: list[int], start: int, end: int) -> list[int]:
+    """Returns `tokens[start:end]` as the cache compares them: an image crop's whole hash stands for its first token.
+
+    So the text before an image is shared with other prompts, and nothing from the image on is, unless it is the same.
+    """
+    keyed, images = tokens[start:end], request.images
+    for index in range(bisect.bisect_left(images, start, key=_START), len(images)) if images else ():
+        if (offset := images[index].start - start) >= len(keyed):
+            break
+        keyed[offset] = _ABOVE_TOKENS + int(images[index].id, 16)
+    return keyed
 
 
-def short_keys(request: Request, tokens: Sequence[int], tokens_per_block: int) -> list[bytes]:
+def next_key(parent: bytes, keyed: Sequence[int]) -> bytes:
+    try:
+        return hashlib.sha256(b"next" + parent + array("I", keyed).tobytes()).digest()
+    except OverflowError:
+        return hashlib.sha256(b"crop" + parent + repr(list(keyed)).encode()).digest()
+
+
+def short_keys(request: Request, tokens: list[int], tokens_per_block: int) -> list[bytes]:
     """Returns the short key of each full logical block that a worker could reuse. The last token is never reused."""
-    key, keys, tokens = root_key(request), [], array("I", tokens)
+    key, keys, keyed = root_key(request), [], keyed_tokens(request, tokens, 0, len(tokens))
     for end in range(tokens_per_block, len(tokens), tokens_per_block):
-        key = next_key(key, tokens[end - tokens_per_block : end])
+        key = next_key(key, keyed[end - tokens_per_block : end])
         keys.append(key[:SHORT_KEY_BYTES])
     return keys
 

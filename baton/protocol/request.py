@@ -102,6 +102,28 @@ class PromptTable:
 
 
 @dataclass(frozen=True)
+class ImageCrop:
+    """A part of an image that the vision tower encodes by itself, such as a tile. Its pixels travel apart from it."""
+
+    id: str  # a hash of its size and pixels
+    start: int  # the position of its first token in the prompt
+    rows: int  # of tokens, which follow each other row by row
+    columns: int
+    cost: float  # the arithmetic of encoding it, in tokens of prefill
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+Pixels = dict[str, bytes]  # by crop id: RGB, row by row
+
+
+@dataclass(frozen=True)
 class PoolingParams:
     """The options of a pooling request. The answer is one token, whose `logits` hold the vector, score or rows."""
 
@@ -134,6 +156,12 @@ class Request:
     is_long_context: bool = False  # it may outgrow a LongRoPE model's short factors, so all of it takes the long ones
     weights: str = ""  # the id of the version that all of it runs on; empty for the one that a worker started with
     adapter: str = ""  # the content hash of its LoRA adapter
+    images: tuple[ImageCrop, ...] = ()  # in the prompt's order
+
+    @property
+    def images_end(self) -> int:
+        """The position after the last image's last token, or 0."""
+        return self.images[-1].end if self.images else 0
 
     @property
     def given_prompt(self) -> list[int]:

@@ -13,6 +13,7 @@ class StepWork(NamedTuple):
     decodes: int = 0
     pairs: float = 0.0  # of a prompt's token and a key that it attends to
     keys: float = 0.0  # that the decodes read
+    encoding: float = 0.0  # the arithmetic of encoding images, in tokens of prefill
 
     @property
     def rows(self) -> int:
@@ -21,8 +22,8 @@ class StepWork(NamedTuple):
     def with_chunk(self, start: int, end: int) -> "StepWork":
         """Returns this work and the tokens of one sequence from `start` to `end`. A single token is a decode."""
         if end - start == 1:
-            return StepWork(self.prompt_rows, self.decodes + 1, self.pairs, self.keys + end)
-        return StepWork(self.prompt_rows + end - start, self.decodes, self.pairs + pairs_of(start, end), self.keys)
+            return StepWork(self.prompt_rows, self.decodes + 1, self.pairs, self.keys + end, self.encoding)
+        return self._replace(prompt_rows=self.prompt_rows + end - start, pairs=self.pairs + pairs_of(start, end))
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,13 @@ class CacheResets:
         self._numbers = itertools.count()
         self._open: dict[int, _Reset] = {}
 
-    def begin(self, on_end: Callable[[], None]) -> Results:
+    def begin(self, on_end: Callable[[], None], only_images: bool = False) -> Results:
         """Returns the results, which fill in as the workers answer. There must be a worker."""
         awaited = {worker_id: worker.peer.name or worker_id for worker_id, worker in self._workers.items()}
         reset = self._open[number := next(self._numbers)] = _Reset(awaited, {}, on_end)
         reset.results |= dict.fromkeys(awaited.values(), "it has not finished")
         for worker_id in awaited:
-            self._send(worker_id, m.ResetCache(number))
+            self._send(worker_id, m.ResetCache(number, only_images))
         return reset.results
 
     def on_result(self, number: int, worker_id: str, problem: str | None) -> None:

@@ -50,6 +50,7 @@ class WorkerConnection:
     disconnections: zmq.Socket
     welcome: m.Welcome = field(init=False)
     session: Session | None = None
+    pixel_socket: zmq.Socket | None = None  # from the first image on, so that none holds up a command
     is_open: bool = True
     joined: asyncio.Future[None] = field(default_factory=asyncio.Future)
     lost: asyncio.Event = field(default_factory=asyncio.Event)
@@ -100,6 +101,8 @@ class WorkerConnections:
             self.registry.end(link.session, time.monotonic())
         link.is_open = False
         link.socket.disable_monitor()
+        if link.pixel_socket:
+            link.pixel_socket.close()
         for watched in (link.socket, link.disconnections):
             asyncio.get_running_loop().remove_reader(watched.fileno())
             watched.close()
@@ -125,11 +128,11 @@ class WorkerConnections:
                     self._status_arrived.clear()
                     await self._status_arrived.wait()
 
-    async def reset_caches(self) -> list[str]:
-        """Has every worker empty its prefix cache and tiers, and returns their names."""
+    async def reset_caches(self, only_images: bool = False) -> list[str]:
+        """Has every worker empty its prefix cache, its tiers and its encoded images, and returns their names."""
         if not self.registry.sessions:
             raise RequestError("no worker is available; try again shortly", status=503)
-        results = self.registry.resets.begin((has_ended := asyncio.Event()).set)
+        results = self.registry.resets.begin((has_ended := asyncio.Event()).set, only_images)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(has_ended.wait(), _RESET_SECONDS)
         if problems := [f"{name}: {problem}" for name, problem in results.items() if problem]:
@@ -141,6 +144,15 @@ class WorkerConnections:
             link.socket.send(link.codec.encode(message))
         # A ZMQ descriptor signals an edge, and a send may have used it up.
         asyncio.get_running_loop().call_soon(self._receive, link)
+
+    def _send_pixels(self, link: WorkerConnection, message: m.Message) -> None:
+        if link.pixel_socket is None or sockets.is_closed_for_good(link.pixel_socket):
+            if link.pixel_socket:
+                link.pixel_socket.close()
+            address = link.address
+            link.pixel_socket = sockets.connect(address.host, address.port, link.codec.link_key, address.is_encrypted)
+        with contextlib.suppress(zmq.Again):  # the worker will ask again
+            link.pixel_socket.send(link.codec.encode(message), copy=False)
 
     def _receive(self, link: WorkerConnection) -> None:
         while link.is_open and sockets.is_readable(link.socket):
@@ -218,7 +230,9 @@ class WorkerConnections:
         if Role.GENERATION in link.roles:
             self.generation_limits = welcome
         worker = WorkerState(peer, link.roles, welcome)
-        link.session = Session(link.name, worker, partial(self._send, link), link.lost.set)
+        link.session = Session(
+            link.name, worker, partial(self._send, link), link.lost.set, partial(self._send_pixels, link)
+        )
         self.on_session(link.session)
         self.registry.begin(link.session, time.monotonic())
         if welcome.pool_blocks:

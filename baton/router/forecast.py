@@ -33,6 +33,11 @@ class Forecast:
         done = np.minimum(self._now - columns.counted_at, columns.max_num_tokens * columns.row_seconds * slowness)
         return np.maximum(0.0, columns.backlog_seconds * slowness - done)
 
+    def prompt_seconds(self, routed: RoutedRequest, uncached: np.ndarray | int) -> np.ndarray:
+        """Returns `prefill_seconds`, and the time to encode the images among those tokens."""
+        encoding = routed.encoding_from(routed.tokens - uncached)
+        return self.prefill_seconds(routed.tokens, uncached) + encoding * self.columns.row_seconds
+
     def prefill_seconds(self, tokens: int, uncached: np.ndarray | int) -> np.ndarray:
         """Returns the work of a prompt's last `uncached` tokens, on a worker that has nothing else to do."""
         pairs = pairs_of(tokens - uncached, tokens)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from baton.errors import RequestError
 from baton.frontend.output_processor import OutputEvent, OutputProcessor
-from baton.protocol.request import Failure, PromptOutput, Request, Token
+from baton.protocol.request import Failure, PromptOutput, Token
 from baton.router.lifecycle import Lifecycle
 from baton.router.state import RoutedRequest
 from baton.router.timeline import Origin
@@ -55,17 +55,19 @@ class _Inbox:
         self._most_unread = MAX_UNREAD_TOKENS + _UNREAD_STEPS * choices
         self._is_pausing = self._is_closed = False
 
-    async def submit(self, requests: list[Request], origin: Origin | None) -> None:
+    async def submit(self, output_processors: list[OutputProcessor], origin: Origin | None) -> None:
         """Submits the prompts. Hashing and sending a long list takes a while, so other streams get turns between."""
         work = 0
-        for index, request in enumerate(requests):
+        for index, output_processor in enumerate(output_processors):
             if work > _WORK_AT_ONCE:
                 work = 0
                 await asyncio.sleep(_TURN_SECONDS)
                 if self._is_closed:
                     return
+            request, pixels, output_processor.pixels = output_processor.request, output_processor.pixels, {}
+            self._lifecycle.pixels.check_room(pixels)
             self.routed_requests.append(
-                self._lifecycle.submit(request, partial(self._put, index), time.monotonic(), origin)
+                self._lifecycle.submit(request, partial(self._put, index), time.monotonic(), origin, pixels)
             )
             if self._is_pausing:
                 self._lifecycle.pause(self.routed_requests[-1], time.monotonic())
@@ -119,7 +121,7 @@ async def generate(
     timer = asyncio.get_running_loop().call_later(deadline.seconds_left, lambda: inbox.close(deadline.error()))
     arrivals, events = inbox.arrivals, Arrived()
     try:
-        await inbox.submit([output_processor.request for output_processor in output_processors], origin)
+        await inbox.submit(output_processors, origin)
         while open_choices:
             if events and (arrivals.empty() or len(events) == _MOST_AT_ONCE):
                 yield events

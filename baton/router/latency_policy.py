@@ -57,7 +57,7 @@ class LatencyPolicy:
     def choose(self, contexts: np.ndarray, generations: np.ndarray, generation: int, can_finish: np.ndarray) -> Choice:
         """The masks have the workers of each role that may be chosen, and `generation` is its role's pick."""
         forecast = self.forecast
-        work = forecast.prefill_seconds(self.routed.tokens, self.uncached)
+        work = forecast.prompt_seconds(self.routed, self.uncached)
         first_token = forecast.wait_seconds + work * forecast.slowness
         # Every worker's tokens weigh alike here, or noise in their step costs would outweigh their queues.
         costs = first_token + _UNCACHED_WEIGHT * self.uncached * work[generation] / self.uncached[generation]
@@ -122,7 +122,7 @@ class LatencyPolicy:
         if forecast.shares_cores_with(context)[generation]:  # a tail gains no core, and it puts gaps at risk
             lead -= forecast.targets.ttft_seconds / 2
         token_seconds = forecast.prefill_seconds(routed.tokens, 1)[generation] * forecast.slowness[generation]
-        most = _MOST_TAIL_SHARE * min(self.uncached[context], self.uncached[generation])
+        most = min(routed.longest_tail, _MOST_TAIL_SHARE * min(self.uncached[context], self.uncached[generation]))
         if (tokens := int(min(min(slack, lead) / token_seconds, most))) > 1:
             return Choice(context, generation, Reason.EVEN_QUEUES, tokens)
         # The second token waits for the handoff, any step that is under way, and its own step.

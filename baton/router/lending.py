@@ -81,11 +81,13 @@ class Lender:
             if forecast.shares_cores_with(giver)[taker] and givers is self._contexts and margin:
                 continue  # it would gain no core
             for routed in islice(reversed(late.prompts), min(_CANDIDATES, max(0, len(late.prompts) - 1))):
-                is_untouched = late.backlog.tokens - routed.uncomputed_tokens > late.limits.max_num_tokens
+                is_untouched = (
+                    late.backlog.tokens - routed.uncomputed_tokens - routed.unencoded > late.limits.max_num_tokens
+                )
                 has_begun = routed.has_tokens or routed.has_offered or routed.timeline.attempts[-1].prefill_began
                 if has_begun or not is_untouched or routed.attempt > 1:  # once, or errors could keep it moving
                     continue
-                own = forecast.prefill_seconds(routed.tokens, routed.uncached_on(idle))[taker]
+                own = forecast.prompt_seconds(routed, routed.uncached_on(idle))[taker]
                 if 2 * waits[taker] + own * forecast.slowness[taker] + margin >= waits[giver]:
                     continue
                 has_room = routed.route.generation is idle or forecast.fullness(routed)[taker] <= 1

@@ -15,9 +15,10 @@ from weakref import WeakValueDictionary
 from baton.errors import printable
 from baton.models.lora_file import LoraFile
 from baton.protocol import messages as m
-from baton.protocol.request import BeamStep, Failure, Request, Targets, Terms, Token
+from baton.protocol.request import BeamStep, Failure, Pixels, Request, Targets, Terms, Token
 from baton.router import lending, reassignment
 from baton.router.cluster_cache import Folders
+from baton.router.images import EncoderDirectory, PixelStore
 from baton.router.placement import Placement, can_send_kv
 from baton.router.settings import Role, RouterSettings
 from baton.router.state import Deliver, Reason, RequestStage, Route, RoutedRequest, WorkerState
@@ -65,11 +66,14 @@ class Lifecycle:
         self.adapter_files: MutableMapping[str, LoraFile] = WeakValueDictionary()
         self._placement = Placement(settings, self.versions.lacking)
         self._folders = Folders(self._send)
+        self.pixels = PixelStore()
+        self._encoders = EncoderDirectory(self.workers.values(), self._send)
         self._send_to_id = send
 
     @property
     def open_workers(self) -> list[WorkerState]:
-        return [worker for worker in self.workers.values() if not worker.is_draining]
+        """The workers that take requests."""
+        return [worker for worker in self.workers.values() if not (worker.is_draining or worker.is_encoder)]
 
     @property
     def targets(self) -> Targets | None:
@@ -88,7 +92,10 @@ class Lifecycle:
         route = self._route(RoutedRequest(request, lambda _: None, now), self.workers.values(), now)
         return route.prefiller if route else None
 
-    def submit(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> RoutedRequest:
+    def submit(
+        self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None, pixels: Pixels | None = None
+    ) -> RoutedRequest:
+        self.pixels.add(request, pixels or {})
         routed = RoutedRequest(request, deliver, now, origin)
         self.versions.pin(request.weights)
         if not self.is_held and (route := self._route(routed, self.workers.values(), now)):
@@ -148,6 +155,7 @@ class Lifecycle:
         self.versions.worker_joined(worker)
         self._update_numerics_id()
         self._folders.worker_joined(worker)
+        self._encoders.worker_joined(worker)
         self.tick(now)
 
     def _update_numerics_id(self) -> None:
@@ -182,6 +190,7 @@ class Lifecycle:
         self._update_numerics_id()
         self.versions.worker_lost(worker)
         self._folders.worker_lost(worker, self.workers.values())
+        self._encoders.update()
         for other in self.workers.values():
             other.awaits_ping = True
         blamed = [worker.suspect] if worker.suspect else [*worker.streams, *worker.prompts, *worker.moved_off]
@@ -202,6 +211,7 @@ class Lifecycle:
                 self._withdraw(routed, RequestStage.WAITING, now)
 
     def tick(self, now: float) -> None:
+        self._encoders.update()
         self._placement.targets = targets_of(self._settings, self.workers.values())
         self._place_waiting(now)
         for worker in [worker for worker in self.workers.values() if worker.is_draining and not worker.is_dismissed]:
@@ -231,7 +241,7 @@ class Lifecycle:
             worker.adapters = set(report.adapters)
         for adapter, offset in report.adapter_reads.items():
             file = self.adapter_files.get(adapter)
-            size, data = (file.size, file.read(offset, m.ADAPTER_PIECE_BYTES)) if file else (0, b"")
+            size, data = (file.size, file.read(offset, m.PIECE_BYTES)) if file else (0, b"")
             self._send(worker, m.AdapterPiece(adapter, offset, size, data))
         for refusal in report.refused:
             if routed := routed_requests.get(refusal.request_id):
@@ -394,6 +404,7 @@ class Lifecycle:
         routed.timeline.outcome, routed.timeline.error = outcome, error
         self.listener.on_end(routed, now)
         self.versions.unpin(routed.request.weights)
+        self.pixels.remove(routed.request)
 
     def _withdraw(self, routed: RoutedRequest, stage: RequestStage, now: float, tell_workers: bool = True) -> None:
         self.waiting.pop(routed, None)

@@ -90,7 +90,7 @@ class Placement:
         prefiller = choice.generation if choice.context is None else choice.context
         if self.targets:
             forecast = Forecast(Columns(*(column[prefiller : prefiller + 1] for column in columns)), self.targets, now)
-            work = forecast.prefill_seconds(routed.tokens, hits.work[prefiller])
+            work = forecast.prompt_seconds(routed, hits.work[prefiller])
             wait = float((forecast.wait_seconds + work * forecast.slowness)[0])
         context = None if choice.context is None else workers[choice.context]
         division = context, workers[choice.generation], choice.reason, routed.attempt > 0, choice.tail_tokens

@@ -3,6 +3,7 @@
 Both sides count their messages, so a lost one ends the session instead of spoiling or stalling an answer.
 """
 
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Session:
     worker: WorkerState
     send: Callable[[m.Message], None]
     on_end: Callable[[], None]
+    send_pixels: Callable[[m.Message], None] | None = None  # apart from the commands, where it has a way to
     load: m.Load = field(default_factory=m.Load)
     answered_ping: int = -1
     commands: int = 0
@@ -75,6 +77,8 @@ class WorkerRegistry:
             if message.notes:
                 self._take_notes(session, message, now)
             self.lifecycle.on_report(session.worker, message, now)
+            for piece in filter(None, itertools.starmap(self.lifecycle.pixels.piece, message.pixel_reads.items())):
+                (session.send_pixels or session.send)(piece)
             for source_id, problem in message.links.items():
                 self.links.on_result(session.worker.peer.id, source_id, problem, now)
             for number, problem in message.resets.items():

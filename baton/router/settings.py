@@ -7,9 +7,13 @@ from enum import StrEnum
 class Role(StrEnum):
     CONTEXT = "context"
     GENERATION = "generation"
+    ENCODER = "encoder"  # of images. Such a worker has no other role, and is given no request
 
 
-ROLE_NAMES = {**{role.value: frozenset([role]) for role in Role}, "both": frozenset(Role)}
+PHASES = Role.CONTEXT, Role.GENERATION
+
+
+ROLE_NAMES = {**{role.value: frozenset([role]) for role in PHASES}, "both": frozenset(PHASES)}
 
 
 def role_name(roles: frozenset[Role]) -> str:
@@ -51,7 +55,7 @@ class Routing:
 
 @dataclass(frozen=True)
 class RouterSettings:
-    routing: dict[Role, Routing] = field(default_factory=lambda: dict.fromkeys(Role, Routing()))
+    routing: dict[Role, Routing] = field(default_factory=lambda: dict.fromkeys(PHASES, Routing()))
     max_local_prefill_length: int | None = None  # these two are None where the latency policy decides
     lend_idle_workers: bool | None = None
     max_retries: int = 2

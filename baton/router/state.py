@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
+from typing import Any
 
 from baton.protocol.messages import Hold, Holdings, Peer, PrefixSource, Welcome
 from baton.protocol.prefix_keys import short_keys
@@ -100,6 +101,10 @@ class WorkerState:
         self.cache = WorkerCache(self.limits.tokens_per_block, self.limits.reuses_blocks, self.limits.has_gaps)
         self.weights, self.adapters = frozenset(self.limits.holdings.weights), set(self.limits.adapters)
 
+    @property
+    def is_encoder(self) -> bool:
+        return Role.ENCODER in self.roles
+
     def has(self, weights_id: str) -> bool:
         return not weights_id or weights_id in self.weights
 
@@ -144,6 +149,7 @@ class RoutedRequest:
         self.route: Route  # from its first attempt on
         self.context_tokens = len(request.prompt)  # that this attempt computes, or finds cached, before it samples
         self.uncomputed_tokens = 0  # those that it has yet to compute, as far as the router can tell
+        self.unencoded = 0  # likewise the encoding of its images, in tokens of prefill
         self.tokens = len(request.prompt)  # and all that its choices have generated
         self.has_offered = False
         self.crashes = 0  # how many workers were lost while they ran it
@@ -175,13 +181,16 @@ class RoutedRequest:
         return self.request.params.beam_width or self.request.params.n
 
     @property
+    def longest_tail(self) -> int:
+        """The tokens that may be left to a generation worker: never an image's, nor the one after it."""
+        return len(self.request.prompt) - self.request.images_end - 1
+
+    @property
     def can_have_tail(self) -> bool:
         """Whether the prompt can be cut in two. Scores and an encoder need all of it on one worker."""
         params, request = self.request.params, self.request
         is_whole = params.scores_prompt or request.source_tokens
-        return (
-            len(request.prompt) > 1 and self.sequences == 1 and not (is_whole or params.beam_width or self.has_tokens)
-        )
+        return self.longest_tail > 0 and self.sequences == 1 and not (is_whole or params.beam_width or self.has_tokens)
 
     @property
     def is_placed(self) -> bool:
@@ -230,6 +239,10 @@ class RoutedRequest:
         hit_blocks = worker.cache.hit_blocks(self.reusable_keys(worker))
         return self.tokens_to_cover - hit_blocks * worker.limits.tokens_per_block
 
+    def encoding_from(self, positions: Any) -> Any:
+        """Returns what the crops that end after a position cost, in tokens of prefill. It also takes an array."""
+        return sum(round(crop.cost) * (crop.end > positions) for crop in self.request.images)
+
     def start_over(self) -> None:
         """Forgets the generated tokens. Only a beam search may, since it delivers nothing before its end."""
         self.generated, self.order = self.request.nothing_generated(), _ChoiceOrder(deque(range(self.request.params.n)))
@@ -241,6 +254,7 @@ class RoutedRequest:
         self.timeline.on_dispatch(Decision(now, route.reason, *names, route.tail_tokens, route.expected_wait))
         self.context_tokens = len(self.shared_tokens()) - route.tail_tokens
         self.uncomputed_tokens = max(1, self.uncached_on(route.prefiller) - route.saved_tokens - route.tail_tokens)
+        self.unencoded = self.encoding_from(self.context_tokens - self.uncomputed_tokens)
         self._expected = self.cache_keys(route.prefiller)[
             : self.context_tokens // route.prefiller.limits.tokens_per_block
         ]
@@ -250,7 +264,7 @@ class RoutedRequest:
         self._count_tail(1, now)
         self.move_to(RequestStage.RESERVING if route.context else RequestStage.STARTING, now)
         route.generation.streams[self] = route.prefiller.prompts[self] = None
-        route.prefiller.backlog.change(self.uncomputed_tokens + TOKENS_PER_PROMPT, now)
+        route.prefiller.backlog.change(self.uncomputed_tokens + self.unencoded + TOKENS_PER_PROMPT, now)
         route.prefiller.cache.expect(self._expected)
         for worker in route.workers:
             self._count_on(worker, 1)
@@ -261,9 +275,10 @@ class RoutedRequest:
         worker, self.has_offered = self.route.prefiller, True
         left = max(0, self.context_tokens - blocks * worker.limits.tokens_per_block)
         if left < self.uncomputed_tokens:
-            worker.backlog.change(left - self.uncomputed_tokens, now, is_progress=True)
+            unencoded = self.encoding_from(self.context_tokens - left)
+            worker.backlog.change(left + unencoded - self.uncomputed_tokens - self.unencoded, now, is_progress=True)
             worker.backlog.pairs -= self._uncomputed_pairs()
-            self.uncomputed_tokens = left
+            self.uncomputed_tokens, self.unencoded = left, unencoded
             worker.backlog.pairs += self._uncomputed_pairs()
 
     def move_to(self, stage: RequestStage, now: float) -> None:
@@ -272,7 +287,8 @@ class RoutedRequest:
             prefiller = self.route.prefiller
             del prefiller.prompts[self]
             was_computed = stage not in _OFF_WORKERS or not self.generated
-            prefiller.backlog.change(-self.uncomputed_tokens - TOKENS_PER_PROMPT, now, is_progress=was_computed)
+            left = self.uncomputed_tokens + self.unencoded + TOKENS_PER_PROMPT
+            prefiller.backlog.change(-left, now, is_progress=was_computed)
             prefiller.backlog.pairs -= self._uncomputed_pairs()
             prefiller.cache.stop_expecting(self._expected)
             if stage not in _OFF_WORKERS:

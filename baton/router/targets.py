@@ -17,7 +17,7 @@ _STRETCHED_ITL_SECONDS, _LEAST_STRETCH = 0.1, 2.0
 
 def targets_of(settings: RouterSettings, workers: Collection[WorkerState]) -> Targets | None:
     """Returns None while no worker has step costs. Only a default gap gives way to late prompts."""
-    timed = [(worker, worker.costs.lone_seconds) for worker in workers if worker.costs]
+    timed = [(worker, worker.costs.lone_seconds) for worker in workers if worker.costs and not worker.is_encoder]
     if not timed:
         return None
     decoding = [seconds for worker, seconds in timed if Role.GENERATION in worker.roles]
@@ -25,7 +25,7 @@ def targets_of(settings: RouterSettings, workers: Collection[WorkerState]) -> Ta
     ttft = settings.slo.ttft_seconds or max(_LEAST_TTFT_SECONDS, _TTFT_IN_LONE_GAPS * lone)
     if itl := settings.slo.itl_seconds:
         return Targets(ttft, itl, is_given=True)
-    is_split = any(Role.GENERATION not in worker.roles for worker in workers)
+    is_split = any(worker.roles == {Role.CONTEXT} for worker in workers)
     itl = max(_LEAST_ITL_SECONDS, _ITL_IN_LONE_GAPS * lone)
     most_stretch = max(_LEAST_STRETCH, _STRETCHED_ITL_SECONDS / itl) if is_split else math.inf
     if settings.autoscaling:  # it would take stretched gaps for a lack of generation workers

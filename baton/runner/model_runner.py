@@ -25,6 +25,7 @@ from baton.models.weights.loader import Loader
 from baton.protocol.identity import short_hash
 from baton.runner.expert_ids import ExpertIds
 from baton.runner.expert_load import ExpertLoad
+from baton.runner.image_encoder import ImageEncoder, LoadedTower
 from baton.runner.inspector import Inspector
 from baton.runner.plan import PersistentBatch, PlannedChunk, StepPlan
 from baton.runner.settings import SCORED_ROWS, EngineSettings
@@ -84,6 +85,8 @@ class _Version:
     encoder: SourceEncoder | None
     shared: object  # lets other workers find the packed weights
     is_tuned: bool = False
+    tower: LoadedTower | None = None
+    shared_tower: object = None
 
     @property
     def forwards(self) -> list[Forward]:
@@ -132,6 +135,12 @@ class ModelRunner:
         self._inspector = Inspector(settings, kernels, rank, len(self.part.heads)) if settings.debug else None
         self._versions, self._handle = {0: self._version_of(model, shared)}, 0
         self._versions[0].is_tuned, self._tunings = True, list[Any]()
+        self.vision = config.vision if settings.takes_images else None
+        self.image_encoder: ImageEncoder | None = None
+        if self.vision and rank == settings.parallel.leader:  # the other ranks get its embeddings in the plan
+            longest = settings.longest_request(self.layout)
+            self.image_encoder = ImageEncoder(config, self.vision, kernels, settings.dtype, longest)
+            self.digests |= self._load_tower(self._versions[0], folder)
 
     @property
     def model(self) -> Model:
@@ -157,8 +166,12 @@ class ModelRunner:
         checkpoint = self._open_checkpoint(folder)
         checkpoint.wants_finite = True
         model, load, shared = self._load_model(checkpoint)
-        self._versions[handle] = self._version_of(model, shared)
-        return load.digests
+        version = self._version_of(model, shared)
+        digests, self._versions[handle] = load.digests | self._load_tower(version, folder, wants_finite=True), version
+        return digests
+
+    def tower_of(self, handle: int) -> LoadedTower | None:
+        return self._versions[handle].tower
 
     def drop_weights(self, handle: int) -> None:
         self._versions.pop(handle, None)
@@ -194,6 +207,21 @@ class ModelRunner:
         if files_stamp(weights.folder) != stamp:
             raise SetupError(f"the weights in {weights.folder} changed while they were read")
         return model, load, shared
+
+    def _load_tower(self, version: _Version, folder: str, wants_finite: bool = False) -> dict[str, str]:
+        """Loads the whole tower, and returns its digests. `quantization` leaves it alone, as published files do."""
+        if not self.image_encoder:
+            return {}
+        settings = replace(self._settings, model_folder=folder, quantization="")
+        checkpoint = open_checkpoint(settings, self.config)
+        checkpoint.wants_finite = wants_finite
+        name = short_hash(files_stamp(checkpoint.folder), self.vision, settings.dtype, self.config.quantization)
+        try:
+            with self.kernels.sharing(name) as version.shared_tower:
+                version.tower = self.image_encoder.load(checkpoint)
+        except SetupError as error:
+            raise SetupError(f"{error}; to serve only text, set `limit_mm_per_prompt: {{image: 0}}`") from None
+        return checkpoint.digests | {"vision config": repr(self.vision)}
 
     def _version_of(self, model: Model, shared: object) -> _Version:
         return _Version(model, self._prepare(model.forward, self.cache), self._open_encoder(model), shared)
@@ -247,6 +275,8 @@ class ModelRunner:
         for forward, cache in self.encoder.passes if self.encoder else ():
             self.kernels.warm_up(forward, cache, 0)
         self.kernels.warm_up(self.forward, self.cache, num_tokens if self.config.product == "text" else 0)
+        if self.image_encoder and (tower := self._versions[0].tower):
+            self.image_encoder.warm_up(tower)
         self._tunings = list(map(self.kernels.tuning_of, self._versions[0].forwards))
 
     def start(self, plan: StepPlan) -> StartedPass:
@@ -269,7 +299,7 @@ class ModelRunner:
     def spans_of(self, plan: StepPlan) -> tuple[list[TokenSpan], list[TokenSpan]]:
         """Returns the spans for `encode` and the spans for `run_pass`."""
         slots = self.adapters.slot_of if self.adapters else {"": 0}
-        spans = spans_of(plan, self.batch, self.config.vocab_size, self.part.hidden, slots)
+        spans = spans_of(plan, self.batch, self.config, self.part.hidden, slots)
         if self.part.own_mixers:
             spans = [at_kv_rank(span, self._kv_rank, self._blocks.start) for span in spans]
         return split_sources(spans) if self.config.kind == "encoder-decoder" else ([], spans)

@@ -43,6 +43,7 @@ class PlannedChunk:
     logit_rows: int = 0  # set by the executor
     state: SpanState | None = None  # the executor sets its positions
     kv_rank: int = 0
+    image_rows: bytes = field(default=b"", repr=False)  # the fp32 embeddings of its tokens that lie in images
 
 
 @dataclass(slots=True)

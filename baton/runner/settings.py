@@ -108,6 +108,8 @@ class EngineSettings:
     state_snapshot_interval: int = 256  # tokens of a prompt; 0 takes none but the likeliest
     tiers: TierSettings = TierSettings()
     max_prompt_table_rows: int | None = None  # of one request
+    takes_images: bool = True  # if the model has a vision tower
+    encoder_cache_bytes: int = 256 << 20  # of the embeddings of images that no request is using
     logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
     device: DeviceSettings = DeviceSettings()
     parallel: ParallelSettings = ParallelSettings()

@@ -7,15 +7,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from baton.kernels.interface import TokenSpan, VirtualTokens
+from baton.kernels.interface import AXES, TokenSpan, VirtualTokens
 from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.span_state import trial_state
-from baton.protocol.request import PromptTable
+from baton.models.config import ModelConfig
+from baton.protocol.request import ImageCrop, PromptTable
 from baton.runner.plan import PersistentBatch, StepPlan
 
 
 def spans_of(
-    plan: StepPlan, batch: PersistentBatch, vocab_size: int, columns: range, adapter_slots: Mapping[str, int]
+    plan: StepPlan, batch: PersistentBatch, config: ModelConfig, columns: range, adapter_slots: Mapping[str, int]
 ) -> list[TokenSpan]:
     """Returns the plan's chunks for a rank that embeds these columns of the hidden state."""
     spans = []
@@ -26,10 +27,48 @@ def spans_of(
         span.adapter_slot = adapter_slots[request.adapter]
         if request.encoding:
             span.second_segment = request.encoding.second_segment
-        if virtual := with_table(span, request.prompt_table, vocab_size).virtual:
+        with_table(span, request.prompt_table, config.vocab_size)
+        if chunk.image_rows:
+            _add_image_rows(span, request.images, chunk.image_rows)
+        if virtual := span.virtual:
             virtual.rows = virtual.rows[:, columns.start : columns.stop].contiguous()
-        spans.append(span)
+        vision = config.vision if request.images else None
+        if vision and vision.rope_axes:
+            span.axis_positions = axis_positions(request.images, span.start, span.start + len(span.tokens))
+        spans += _apart_at_images(span, request.images) if vision and vision.is_bidirectional else [span]
     return spans
+
+
+def _add_image_rows(span: TokenSpan, crops: Sequence[ImageCrop], data: bytes) -> None:
+    start, end = span.start, span.start + len(span.tokens)
+    offsets = [at - start for crop in crops for at in range(max(start, crop.start), min(end, crop.end))]
+    rows = torch.frombuffer(bytearray(data), dtype=torch.float32).view(len(offsets), -1)
+    if table := span.virtual:
+        offsets, rows = table.offsets + offsets, torch.cat([table.rows, rows])
+    span.virtual = VirtualTokens(offsets, rows)
+
+
+def axis_positions(crops: Sequence[ImageCrop], start: int, end: int) -> list[int]:
+    """Returns the time, row and column of each token. Text goes on from an image's largest, on all three alike."""
+    positions: list[int] = []
+    saved = 0  # how many fewer positions than tokens the crops so far have taken
+    for crop in crops:
+        positions += (at - saved for at in range(start, min(end, crop.start)) for _ in range(AXES))
+        for at in range(max(start, crop.start), min(end, crop.end)):
+            first, (row, column) = crop.start - saved, divmod(at - crop.start, crop.columns)
+            positions += first, first + row, first + column
+        start, saved = max(start, crop.end), saved + crop.tokens - max(crop.rows, crop.columns)
+    return positions + [at - saved for at in range(start, end) for _ in range(AXES)]
+
+
+def _apart_at_images(span: TokenSpan, crops: Sequence[ImageCrop]) -> list[TokenSpan]:
+    """Gives each crop a span of its own, whose tokens all see each other."""
+    start, end = span.start, span.start + len(span.tokens)
+    ends = {max(start, crop.start): crop.end for crop in crops if crop.start < end and start < crop.end}
+    edges = sorted({start, end, *ends, *ends.values()})
+    assert edges[-1] == end, "the scheduler ends no chunk inside such a crop"
+    pieces = (_piece(span, first - start, stop - start) for first, stop in itertools.pairwise(edges))
+    return [replace(piece, source=ends.get(piece.start, 0)) for piece in pieces]
 
 
 def at_kv_rank(span: TokenSpan, kv_rank: int, first_block: int) -> TokenSpan:
@@ -93,6 +132,7 @@ def _piece(span: TokenSpan, begin: int, end: int) -> TokenSpan:
         return span
     logit_rows = max(0, end - max(begin, len(span.tokens) - span.logit_rows))
     piece = replace(span, tokens=span.tokens[begin:end], start=span.start + begin, logit_rows=logit_rows, virtual=None)
+    piece.axis_positions = span.axis_positions[AXES * begin : AXES * end]
     if span.state:
         piece.state = span.state.between(piece.start, span.start + end, is_first=not begin)
     if span.virtual and (kept := [row for row, offset in enumerate(span.virtual.offsets) if begin <= offset < end]):

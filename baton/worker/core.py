@@ -22,6 +22,8 @@ from baton.protocol.step_costs import StepCosts
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read
 from baton.worker.adapter_fetcher import AdapterFetcher
+from baton.worker.encoder_jobs import EncoderJobs
+from baton.worker.image_fetcher import ImageFetcher
 from baton.worker.link_trials import LinkTrials
 from baton.worker.registration import Registration
 from baton.worker.stats_recorder import StatsRecorder
@@ -78,6 +80,10 @@ class WorkerCore:
         self.keeper = WeightsKeeper(self.engine, self.loader, self.welcome.model_id)
         self.keeper.on_change = self._on_holdings_change
         self.fetcher = AdapterFetcher(self.engine, self.loader, self._owners, self._cancel, self._on_adapters_change)
+        peers = self.generation.send, self._cancel, self.generation.timeout_seconds, self.welcome.arithmetic_id
+        self.images = ImageFetcher(self.engine, self._owners, *peers)
+        self.encoder_jobs = EncoderJobs(self.engine, self._owners, self._sessions.values(), self._cancel)
+        self._now = 0.0  # of the present turn
         self.engine.kv.routing_keys.listener = self._on_cache_change
         if store := self.engine.kv.shared_store:
             store.listeners.append(self._on_folder_change)
@@ -100,6 +106,12 @@ class WorkerCore:
             self.prefix_pulls.on_lease_reply(sender, message, now)
         elif isinstance(message, m.Confirmed | m.Lapsed):
             self.generation.on_lease_reply(sender, message)
+        elif isinstance(message, m.PixelPiece):
+            self.images.on_pixels(message)
+        elif isinstance(message, m.AskEmbeddings):
+            self.encoder_jobs.on_ask(sender, message, reply, now)
+        elif isinstance(message, m.EmbeddingPiece):
+            self.images.on_embeddings(sender, message, now)
         elif isinstance(message, m.Hello):
             self._register(sender, Registration(message.router, reply, message.only_watches))
         elif (session := self._sessions.get(sender)) is None:
@@ -130,7 +142,8 @@ class WorkerCore:
     @property
     def has_deadlines(self) -> bool:
         """Whether `tick` has more to watch than the routers' silence."""
-        return bool(self.context.leases or self.generation.handoffs or self.engine.loader.is_loading)
+        has_images = self.images.fetches or self.encoder_jobs.jobs
+        return bool(self.context.leases or self.generation.handoffs or self.engine.loader.is_loading or has_images)
 
     def tick(self, now: float) -> None:
         self.context.expire(now)
@@ -153,11 +166,14 @@ class WorkerCore:
     def is_drained(self, now: float) -> bool:
         if self._drain_deadline == math.inf:
             return False
-        is_needed = self.context.leases or not all(session.has_said_goodbye for session in self._sessions.values())
+        is_read = self.context.leases or self.encoder_jobs.jobs
+        is_needed = is_read or not all(session.has_said_goodbye for session in self._sessions.values())
         return not is_needed or now > self._drain_deadline
 
     def admit(self, now: float) -> None:
+        self._now = now
         self.keeper.turn(now)
+        self.encoder_jobs.turn(now)
         if self.engine.pacing:
             self.engine.pacing.now = now
         if self._stats and not self.engine.is_stepping:
@@ -196,6 +212,8 @@ class WorkerCore:
         self.engine.apply(chunks, outputs)
 
     def send_reports(self) -> None:
+        self.encoder_jobs.turn(self._now)  # the plan may have found their crops cached
+        self.images.turn(self._now)
         while self._stats and self._stats.notes:
             note = self._stats.notes.popleft()
             if session := self._owners.get(note.request_id):
@@ -228,6 +246,10 @@ class WorkerCore:
             accepted_draft_tokens=self.engine.accepted_draft_tokens,
             overlapped_steps=self.engine.overlapped_steps,
             adapter_loads=self.engine.adapters.loads,
+            crops_encoded=self.engine.images.encoded,
+            crops_received=self.images.crops_received,
+            crop_cache_hits=self.engine.images.hits,
+            pixel_bytes_received=self.images.pixel_bytes_received,
             queued_requests=self.engine.scheduler.queued,
             **self._outer_counts(),
             **(self._stats.counts() if self._stats else {}),
@@ -283,6 +305,11 @@ class WorkerCore:
                 session.watches_folder = True
                 for key in store.routing_keys():
                     session.add_folder_event(key, True)
+            case m.UseEncoders(encoders):
+                session.encoders = encoders
+            case m.ResetCache(number, only_images=True):
+                self.engine.images.clear()
+                session.add_reset(number, None)
             case m.ResetCache(number):
                 self.engine.reset_cache(partial(session.add_reset, number))
             case m.Hold() if not session.only_watches:

@@ -23,6 +23,7 @@ class Registration:
     reports: int = 0
     has_said_goodbye: bool = False
     watches_folder: bool = False
+    encoders: list[m.Peer] = field(default_factory=list)
 
     def add(self, outcome: Outcome) -> None:
         match outcome:

@@ -84,7 +84,7 @@ class StatsRecorder:
         self.now = self._step_began = now
         step = m.Iteration(engine.steps, began, now - began, len(engine.req_states), engine.scheduler.queued)
         step.used_blocks, step.cached_blocks = engine.kv.reserved_blocks, engine.kv.cached_blocks
-        for chunk, (_, drafted, accepted) in zip(chunks, outputs, strict=True):
+        for chunk, (_, drafted, accepted, _) in zip(chunks, outputs, strict=True):
             if chunk.end - chunk.start > 1 or chunk.start < len(chunk.req_state.request.prompt):
                 step.num_context_requests += 1
                 step.num_context_tokens += chunk.end - chunk.start

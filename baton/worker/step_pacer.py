@@ -56,10 +56,12 @@ class StepPacer:
 
     def describe(self, chunks: list[ScheduledChunk]) -> _Step:
         work = reduce(lambda work, chunk: work.with_chunk(chunk.start, chunk.end), chunks, StepWork())
+        if encoding := chunks[-1].encoding:
+            work = work._replace(encoding=encoding.cost)
         if not self.pacing:
             return _Step(work, math.inf, QueuedPrompts())
         targets = self.pacing.tightest(chunk.req_state for chunk in chunks if chunk.is_decode or chunk.is_ahead)
-        queued = self.pacing.queued if work.prompt_rows else QueuedPrompts()
+        queued = self.pacing.queued if work.prompt_rows or work.encoding else QueuedPrompts()
         return _Step(work, targets.gap_seconds(self.pacing.stretch(targets, queued)) if targets else math.inf, queued)
 
     def begin(self, step: _Step) -> None:

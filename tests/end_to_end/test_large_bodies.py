@@ -51,8 +51,7 @@ def test_the_work_ends_when_its_client_leaves(split):
     def cpu_seconds():
         return {helper: sum(helper.cpu_times()[:2]) for helper in helpers(split)}
 
-    for _ in range(2):  # so that both helpers have started
-        split.http("/tokenize", {"prompt": "a", **PADDING})
+    split.http("/tokenize", {"prompt": "a", **PADDING})  # so that the helper which goes first has started
     before, url = cpu_seconds(), urlsplit(split.url)
     body = json.dumps({"prompt": TEXT * ((31 << 20) // len(TEXT))}).encode()
     with socket.create_connection((url.hostname, url.port)) as client:

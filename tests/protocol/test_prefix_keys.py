@@ -16,7 +16,9 @@ def first_key(request):
 
 
 def test_each_field_of_a_request_is_in_the_keys_or_declared_not_to_change_kv():
-    assert sorted(field.name for field in fields(Request)) == sorted(["prompt", *ROOT_KEY_FIELDS, *KV_NEUTRAL_FIELDS])
+    assert sorted(field.name for field in fields(Request)) == sorted(
+        ["prompt", "images", *ROOT_KEY_FIELDS, *KV_NEUTRAL_FIELDS]
+    )
 
 
 @pytest.mark.parametrize("name", ROOT_KEY_FIELDS)

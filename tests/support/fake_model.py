@@ -70,7 +70,7 @@ def _as_mask(tokens):
 
 
 class FakeModel:
-    vocab_size, hidden_size = VOCABULARY, 1
+    vocab_size, hidden_size, vision = VOCABULARY, 1, None
 
     def __init__(self, layout=LAYOUTS[0]):
         self.layout = layout

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.protocol.messages import ADAPTER_PIECE_BYTES
+from baton.protocol.messages import PIECE_BYTES
 
 FIRST_WEIGHTS = "first"
 
@@ -18,7 +18,7 @@ class FakeAdapter:
         return len(self.id)
 
     def read(self, offset, size):
-        assert size == ADAPTER_PIECE_BYTES
+        assert size == PIECE_BYTES
         return self.id[offset : offset + 1].encode()
 
 

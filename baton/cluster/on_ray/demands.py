@@ -54,7 +54,7 @@ def make_demands(config: ClusterConfig, outline: ClusterPlan, nodes: list[Node])
         (role,) = worker.roles
         keys = config.groups_by_role[role].over(config)
         ranks, threads = worker.settings.engine.parallel.ranks, worker.settings.threads if keys.num_threads else 1
-        labels = config.ray.context_labels if role is Role.CONTEXT else config.ray.generation_labels
+        labels = getattr(config.ray, f"{role}_labels")
         demand = ResourceDemand(worker.settings.name, worker.roles, threads, ranks, threads * ranks, ranks, labels)
         if keys.device == "cpu" or (keys.device == "auto" and not any(map(demand.may_run_on, nodes))):
             demand = replace(demand, gpus=0)

@@ -49,6 +49,7 @@ class ModelDrafter(Drafter):
             parallel=ParallelSettings(),
             speculation=None,
             lora=None,
+            takes_images=False,
         )
         self._model = ModelRunner(own, target.kernels)
         self._longest = own.longest_request(self._model.layout)

@@ -13,7 +13,7 @@ from baton.kernels.cpu import jit, memory, records
 from baton.kernels.cpu.arena import Arena, SharedArena
 from baton.kernels.cpu.batch import describe_batch
 from baton.kernels.cpu.forward import run_forward
-from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, Relay
+from baton.kernels.cpu.recorder import OPERATIONS, Buffers, ProgramRecorder, Relay
 from baton.kernels.cpu.sampling import run_sampling, sampling_scratch_floats
 from baton.kernels.cpu.target import INTEGERS, TARGET
 from baton.kernels.cpu.threads import ThreadPool
@@ -83,9 +83,18 @@ class CpuKernels(Kernels):
             memory.release(cache.data)
 
     def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Forward:
+        return self._prepare(forward, max_tokens, max_logit_rows, {})
+
+    def prepare_in_turn(self, forwards: Sequence[Callable[[Ops], Rows]], max_tokens: int) -> list[Forward]:
+        buffers: Buffers = {}
+        return [self._prepare(forward, max_tokens, 1, buffers) for forward in forwards]
+
+    def _prepare(
+        self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int, buffers: Buffers
+    ) -> Forward:
         recorder = ProgramRecorder(self._threads.threads)
         result = forward(OPERATIONS.bind(recorder))
-        program, output = recorder.assemble(result, max_tokens, max_logit_rows)
+        program, output = recorder.assemble(result, max_tokens, max_logit_rows, buffers)
 
         @functools.cache
         def kernels() -> np.ndarray:

@@ -42,9 +42,11 @@ def describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, 
         if span.state:
             states += describe_state(span, first_own, tables)
     tile_starts.append(len(positions))
+    by_axis = [span for span in spans if not span.is_foreign] if any(span.axis_positions for span in spans) else []
+    axis_positions = [position for span in by_axis for position in span.positions_by_axis]
     parts: list[Any] = [  # in the record's order
         *(len(tokens), tokens, virtual_rows),
-        *(len(positions), positions, long_contexts, sources, table_starts, tables),
+        *(len(positions), positions, long_contexts, len(by_axis), axis_positions, sources, table_starts, tables),
         *(len(logit_rows), logit_rows, len(tile_starts) - 1, tile_starts, len(states) // STATE_FIELDS, states),
     ]
     has_adapters = any(span.adapter_slot for span in spans)

@@ -17,6 +17,7 @@ from baton.kernels.interface import Move, format_of
 from baton.kernels.operations import OperationTable
 
 OPERATIONS = OperationTable("CPU", "baton.kernels.cpu.ops")
+Buffers = dict[tuple[int, int], list[torch.Tensor]]  # by shape
 _ROWS_PER_TASK = 8
 _BATCH_FIELDS = records.BATCH.names or ()
 _BATCH_AND_TASK = numba.from_dtype(records.BATCH), numba.typeof(records.KernelTask(0, 0, 0, 0))
@@ -126,12 +127,12 @@ class ProgramRecorder:
         return target
 
     def assemble(
-        self, result: RecordedRows, max_tokens: int, max_logit_rows: int
+        self, result: RecordedRows, max_tokens: int, max_logit_rows: int, buffers: Buffers
     ) -> tuple[list[np.ndarray | Relay], torch.Tensor]:
-        """Returns the pass's tables and relays in order, and the buffer of `result`."""
+        """Returns the pass's tables and relays in order, and the buffer of `result`. It uses and adds to `buffers`."""
         used = [[rows for rows in call.fields.values() if isinstance(rows, RecordedRows)] for call in self._calls]
         last_use = {rows: index for index, each in enumerate(used) for rows in each} | {result: len(used)}
-        spare: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+        spare = defaultdict(list, {shape: list(each) for shape, each in buffers.items()})
 
         def shape_of(rows: RecordedRows) -> tuple[int, int]:
             return (max_logit_rows if rows.count_field == "logit_rows" else max_tokens) * rows.per_token, rows.stride
@@ -141,7 +142,10 @@ class ProgramRecorder:
 
         for index, call in enumerate(self._calls):
             shape = shape_of(target := call.fields["target"])
-            self._buffers[target] = spare[shape].pop() if spare[shape] else memory.zeros(shape, torch.float32)
+            if not spare[shape]:
+                spare[shape].append(memory.zeros(shape, torch.float32))
+                buffers.setdefault(shape, []).extend(spare[shape])
+            self._buffers[target] = spare[shape].pop()
             for rows in {rows for rows in used[index] if last_use[rows] == index}:
                 spare[shape_of(rows)].append(self._buffers[rows])
         program: list[np.ndarray | Relay] = []

@@ -46,6 +46,8 @@ BATCH = _record(
     "own_rows",  # of the spans that are not foreign
     "positions",  # [own_rows]
     "long_contexts",  # [own_rows]: 1 where the sequence takes LongRoPE's long factors
+    "has_axis_positions",
+    "axis_positions",  # [own_rows, AXES]
     "sources",  # [own_rows]
     "table_starts",  # [own_rows]: where the row's block table begins in `tables`
     "tables",

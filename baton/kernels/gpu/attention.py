@@ -86,7 +86,7 @@ def _keys_of(tile: tl.tensor, WINDOW: tl.constexpr, FIRST: tl.constexpr, SEES: t
         oldest = tl.maximum(oldest, FIRST)
     if SEES == "target":
         oldest = tl.maximum(oldest, tl.load(tile + 5))
-    end = tl.load(tile + 5) if SEES == "source" else first + tl.load(tile + 1)
+    end = tl.load(tile + 5) if SEES == "source" else tl.maximum(first + tl.load(tile + 1), tl.load(tile + 5))
     return oldest, end
 
 
@@ -107,6 +107,7 @@ def _take_in(
     query: tl.tensor,
     query_end: tl.tensor,
     position: tl.tensor,
+    newest: tl.tensor,
     start: tl.tensor,
     oldest: tl.tensor,
     end: tl.tensor,
@@ -160,7 +161,7 @@ def _take_in(
     live = is_written[:, None] & (column < VALUE_DIM)[None, :]
     values = _load_kv(lines[:, None] + column[None, :], live, value_scale, 1, KV)
 
-    is_seen = key[None, :] < end if SEES == "source" else key[None, :] <= position[:, None]
+    is_seen = key[None, :] < end if SEES == "source" else key[None, :] <= newest[:, None]
     if WINDOW > 0:
         is_seen &= key[None, :] > position[:, None] - WINDOW
     if FIRST > 0 or SEES == "target":
@@ -240,7 +241,7 @@ def attend(
         at = ((tl.load(tile) + token).to(tl.int64) * HEADS + head)[:, None]
         query = tl.load(queries + at * DIM + depth, (token < tokens)[:, None] & (depth < VALUE_DIM), 0.0)
         position, table = first + tl.minimum(token, tokens - 1), tables + tl.load(tile + 3) + group
-        own = cache + kv_head * HEAD_SIZE
+        own, newest = cache + kv_head * HEAD_SIZE, tl.maximum(position, tl.load(tile + 5) - 1)
         if scales is None:
             own_scales: tl.constexpr = None
         else:
@@ -256,8 +257,8 @@ def attend(
             # One loop, so that the loads run ahead across the edge of a split.
             for start in range(oldest // KEYS * KEYS, end, KEYS):
                 peak, total, mixed = _take_in(
-                    peak, total, mixed, query, query_end, position, start, oldest, end, table, own, own_scales, scale,
-                    bias, head, DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS, KV,
+                    peak, total, mixed, query, query_end, position, newest, start, oldest, end, table, own, own_scales,
+                    scale, bias, head, DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS, KV,
                 )  # fmt: skip
                 edge = start + KEYS
                 if (edge >= end) | (edge % _SPLIT == 0):
@@ -270,9 +271,9 @@ def attend(
                 since, until = tl.maximum(split * _SPLIT, oldest // KEYS * KEYS), tl.minimum((split + 1) * _SPLIT, end)
                 for start in range(since, until, KEYS):
                     peak, total, mixed = _take_in(
-                        peak, total, mixed, query, query_end, position, start, oldest, end, table, own, own_scales,
-                        scale, bias, head, DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES, REACH, KEYS,
-                        KV,
+                        peak, total, mixed, query, query_end, position, newest, start, oldest, end, table, own,
+                        own_scales, scale, bias, head, DIM, VALUE_DIM, SLOTS, GROUPS, BLOCK_SIZE, WINDOW, FIRST, SEES,
+                        REACH, KEYS, KV,
                     )  # fmt: skip
                 slot = (tl.load(tile + 4) + token * splits + split).to(tl.int64) * HEADS + head
                 tl.store(out + slot[:, None] * VALUE_DIM + column, mixed, live)

@@ -10,7 +10,7 @@ import torch
 
 from baton.kernels.gpu.attention import SPLIT_KEYS, TILE_FIELDS, AttentionTile
 from baton.kernels.gpu.device import Device
-from baton.kernels.interface import TokenSpan
+from baton.kernels.interface import AXES, TokenSpan
 from baton.kernels.lora import BLOCK_FIELDS, ROW_SETS, blocks_by_slot
 from baton.kernels.recurrent import STATE_FIELDS, describe_state
 
@@ -37,6 +37,7 @@ class Batch:
     most_splits: int
     states: torch.Tensor  # [spans * STATE_FIELDS]
     adapters: dict[str, tuple[torch.Tensor, torch.Tensor]]  # `blocks_by_slot` of each set of rows
+    axis_positions: torch.Tensor  # [positions * AXES], if the model's RoPE has axes
 
 
 class BatchLayout:
@@ -48,6 +49,7 @@ class BatchLayout:
         shapes: Sequence[AttentionTile],
         sharing_heads: int,
         has_adapters: bool = False,
+        has_axes: bool = False,
     ) -> None:
         """`shapes` are the attention tiles that may be used; of two that suit a span, the later is the faster."""
         self.tokens: list[int] = []
@@ -58,6 +60,8 @@ class BatchLayout:
         self._tables: list[int] = []
         self._states: list[int] = []
         self._virtual: list[torch.Tensor] = []
+        self._axes = AXES if has_axes else 0
+        self._axis_positions: list[int] = []
         self._slots = self._most_splits = 0
         self._adapters = [
             part for which in (ROW_SETS if has_adapters else ()) for part in blocks_by_slot(spans, which, LORA_ROWS)
@@ -82,10 +86,12 @@ class BatchLayout:
             self._long_contexts += [span.is_long_context] * count
             self._table_starts += [table] * count
             self._tables += span.blocks
+            if has_axes:
+                self._axis_positions += span.positions_by_axis
             if span.state:
                 self._states += describe_state(span, row, self._tables)
 
-            shape, splits = self._short, -(-(span.start + count) // SPLIT_KEYS)
+            shape, splits = self._short, -(-max(span.start + count, span.source) // SPLIT_KEYS)
             if wholes and (count > shape.tokens(sharing_heads) or self._slots + count * splits > MOST_SLOTS):
                 shape = [each for each in wholes if count >= _TALL_FROM_TOKENS or each.lines == wholes[0].lines][-1]
             step = shape.tokens(sharing_heads)
@@ -102,16 +108,17 @@ class BatchLayout:
 
     def send(self, device: Device) -> Batch:
         tiles = {shape: list(itertools.chain(*listed)) for shape, listed in self._tiles.items() if listed}
-        words, cuts = _join([*self._adapters, *self._by_row, self._states, *tiles.values(), self._tables or [0]])
+        others = self._axis_positions, self._states, *tiles.values(), self._tables or [0]
+        words, cuts = _join([*self._adapters, *self._by_row, *others])
         sent = device.upload(words)
         adapters, cuts = self._take_adapters(sent, cuts)
-        tokens, marks, positions, long_contexts, table_starts, logit_rows, states, *tile_parts, tables = (
+        tokens, marks, positions, long_contexts, table_starts, logit_rows, axes, states, *tile_parts, tables = (
             sent[cut] for cut in cuts
         )
         virtual = device.upload(torch.cat(self._virtual).numpy()) if self._virtual else device.empty(1)
         by_shape = dict(zip(tiles, tile_parts, strict=True))
         of_rows = tokens, marks, positions, long_contexts, table_starts, logit_rows
-        return Batch(*of_rows, tables, virtual, by_shape, self._slots, self._most_splits, states, adapters)
+        return Batch(*of_rows, tables, virtual, by_shape, self._slots, self._most_splits, states, adapters, axes)
 
     def padded(self, rows: int) -> tuple[np.ndarray, list[slice]]:
         """Returns the arrays padded to `rows`. A padding row has no table, so it writes no KV."""
@@ -120,16 +127,19 @@ class BatchLayout:
         states = self._states + [0] * (rows * STATE_FIELDS - len(self._states))
         sizes = itertools.cycle([rows * BLOCK_FIELDS, rows])
         adapters = [part + [0] * (size - len(part)) for part, size in zip(self._adapters, sizes, strict=False)]
-        return _join([*adapters, *filled, states, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
+        axes = self._axis_positions + [0] * (rows * self._axes - len(self._axis_positions))
+        return _join([*adapters, *filled, axes, states, tiles + [0] * (rows * TILE_FIELDS - len(tiles)), self._tables])
 
     def graph_batch(self, rows: int, words: torch.Tensor, most_splits: int) -> Batch:
         """Returns the batch that is in `words` whenever `padded(rows)` of any layout has been written there."""
         adapters, (*cuts, tables) = self._take_adapters(words, self.padded(rows)[1])
-        tokens, marks, positions, long_contexts, table_starts, logit_rows, states, tiles = (words[cut] for cut in cuts)
+        tokens, marks, positions, long_contexts, table_starts, logit_rows, axes, states, tiles = (
+            words[cut] for cut in cuts
+        )
         slots, unread = min(MOST_SLOTS, rows * most_splits), words.view(torch.float32)
         of_rows = tokens, marks, positions, long_contexts, table_starts, logit_rows
         return Batch(
-            *of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits, states, adapters
+            *of_rows, words[tables.start :], unread, {self._short: tiles}, slots, most_splits, states, adapters, axes
         )
 
     def _take_adapters(self, words: torch.Tensor, cuts: list[slice]) -> tuple[dict[str, Any], list[slice]]:
@@ -145,8 +155,8 @@ class BatchLayout:
 
 def graph_words(rows: int, table_entries: int) -> int:
     """Returns the most words that `BatchLayout.padded` returns for spans with so many entries each."""
-    each_row = len(_FILLERS) + STATE_FIELDS + TILE_FIELDS + len(ROW_SETS) * (BLOCK_FIELDS + 1) + table_entries
-    return rows * each_row + (len(_FILLERS) + 2 * len(ROW_SETS) + 3) * _ALIGNMENT
+    each_row = len(_FILLERS) + AXES + STATE_FIELDS + TILE_FIELDS + len(ROW_SETS) * (BLOCK_FIELDS + 1) + table_entries
+    return rows * each_row + (len(_FILLERS) + 2 * len(ROW_SETS) + 4) * _ALIGNMENT
 
 
 def _join(parts: list[list[int]]) -> tuple[np.ndarray, list[slice]]:

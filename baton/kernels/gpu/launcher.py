@@ -46,6 +46,7 @@ class PassRequirements:
     sharing_heads: int = 1  # query heads for each KV head
     is_on_logit_rows: bool = False
     has_adapters: bool = False
+    has_axes: bool = False  # in its RoPE
     # Each distinct product, and whether it runs on the logit rows alone.
     products: dict[object, tuple[PlainMatrix, Activation | None, bool]] = field(default_factory=dict)
     grouped: list[PlainMatrix] = field(default_factory=list)  # the experts of each grouped product

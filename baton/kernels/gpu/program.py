@@ -63,7 +63,7 @@ class Program:
     def lay_out(self, spans: Sequence[TokenSpan], shapes: Sequence[attention.AttentionTile] = ()) -> BatchLayout:
         kv = self.survey.layout
         shapes = shapes or (self.tiles.of_attention(kv) if kv else [attention.AttentionTile(self.max_tokens, 0, 0)])
-        return BatchLayout(spans, shapes, self.survey.sharing_heads, self.survey.has_adapters)
+        return BatchLayout(spans, shapes, self.survey.sharing_heads, self.survey.has_adapters, self.survey.has_axes)
 
     def launch(self, batch: Batch, into: torch.Tensor | None = None) -> torch.Tensor:
         launcher = Launcher(self.device, self.dtype, self.tiles, batch)

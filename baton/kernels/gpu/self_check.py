@@ -23,7 +23,7 @@ from baton.kernels.gpu.launcher import OPERATIONS, Choices, Launcher, LazySum, P
 from baton.kernels.gpu.program import Program
 from baton.kernels.gpu.quantized_matmul import uses_fp8_cores
 from baton.kernels.gpu.tiles import Tile, Tiles
-from baton.kernels.interface import Kernels, KVCache, Matrix, Ops, Penalties, Rotary, SampleSpec, TokenSpan
+from baton.kernels.interface import AXES, Kernels, KVCache, Matrix, Ops, Penalties, Rotary, SampleSpec, TokenSpan
 from baton.kernels.joined import JoinedMatrix
 from baton.kernels.lora import RANK_UNIT, AdaptedMatrix, LoraTerm
 from baton.kernels.noise import mix
@@ -122,6 +122,8 @@ class _OperationChecker:
         tokens = _some_tokens(program, count - start)
         span = TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)
         span.adapter_slot = int(program.survey.has_adapters)
+        if program.survey.has_axes:
+            span.axis_positions = [at // (axis + 1) for at in range(start, count) for axis in range(AXES)]
         span.state, self._batch = trial_state(layout, len(blocks), count), ReferenceBatch([span])
         self._cache = ReferenceKernels(program.device.place).allocate_cache(layout, len(blocks) + layout.state_blocks())
         _fill_cache_with_noise(self._cache, blocks)

@@ -1,4 +1,4 @@
-"""Gemma 3's text model: mostly sliding-window layers, with a norm before and after each sublayer."""
+"""Gemma 3: mostly sliding-window layers, with a norm before and after each sublayer."""
 
 import math
 from functools import partial
@@ -11,6 +11,7 @@ from baton.models.layers.attention import Attention
 from baton.models.layers.layer import Layer, Residual
 from baton.models.layers.mlp import MLP
 from baton.models.layers.norms import RMSNorm
+from baton.models.vision.siglip import read_gemma3
 from baton.models.weights.files import WeightNames
 
 _DEFAULTS = {
@@ -29,6 +30,10 @@ _DEFAULTS = {
 }
 # A checkpoint that also has a vision tower keeps the text model under one of these prefixes.
 NAMES = WeightNames({r"^language_model\.": "", r"^model\.language_model\.": "model."})
+_TOWER_NAMES = {
+    r"^(model\.)?vision_tower\.(vision_model\.)?": "vision_model.",
+    r"^model\.(?=multi_modal_projector)": "",
+}
 
 
 def read_config(family: Family, file: ConfigFile) -> ModelConfig:
@@ -50,5 +55,15 @@ def build(config: ModelConfig) -> Decoder:
     return Decoder(config, layers, norm("model.norm"), embedding_scale=math.sqrt(config.hidden_size))
 
 
-_MULTIMODAL = "Gemma3ForConditionalGeneration"
-FAMILIES = [Family("Gemma3ForCausalLM", "gemma3_text", read_config, build, NAMES, _DEFAULTS, text_part_of=_MULTIMODAL)]
+FAMILIES = [
+    Family(
+        "Gemma3ForCausalLM",
+        "gemma3_text",
+        read_config,
+        build,
+        WeightNames(NAMES.renames | _TOWER_NAMES),
+        _DEFAULTS,
+        text_part_of="Gemma3ForConditionalGeneration",
+        read_vision=read_gemma3,
+    )
+]

@@ -1,6 +1,7 @@
-"""Qwen3-Next, and the text model of Qwen3.5: mostly gated-delta layers, with gated attention in between."""
+"""Qwen3-Next and Qwen3.5: mostly gated-delta layers, with gated attention in between."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from baton.models.config import Family, ModelConfig
 from baton.models.config_file import ConfigFile
@@ -15,6 +16,7 @@ from baton.models.layers.prediction import PredictionLayer
 from baton.models.layers.recurrent import GatedDelta
 from baton.models.recurrent_config import read_recurrent
 from baton.models.recurrent_sizes import RecurrentSizes
+from baton.models.vision.qwen import read_vision
 from baton.models.weights.files import WeightNames
 
 STATE_SIZES = {
@@ -31,7 +33,7 @@ _KEYS = STATE_SIZES | {
     "num_key_value_heads": 4,
 }
 _MOE_KEYS = _KEYS | {"num_key_value_heads": 2, "num_experts_per_tok": 8, "norm_topk_prob": True}
-_NAMES = WeightNames({r"^model\.language_model\.": "model."})  # in a checkpoint that also has a vision tower
+_NAMES = WeightNames({r"^model\.language_model\.": "model.", r"^model\.visual\.": "visual."})  # with a vision tower
 _GAIN_OFFSET = 1.0  # of every norm but the gated-delta layers' own
 
 
@@ -77,8 +79,9 @@ def build(config: QwenHybridConfig) -> Decoder:
 
 _NEXT_KEYS = _MOE_KEYS | {"num_experts_per_tok": 10}
 _DENSE, _MOE = "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"
+_WITH_TOWER = partial(Family, build=build, weight_names=_NAMES, read_vision=read_vision)
 FAMILIES = [
     Family("Qwen3NextForCausalLM", "qwen3_next", read_moe_config, build, defaults=_NEXT_KEYS),
-    Family("Qwen3_5ForCausalLM", "qwen3_5_text", read_config, build, _NAMES, _KEYS, text_part_of=_DENSE),
-    Family("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", read_moe_config, build, _NAMES, _MOE_KEYS, text_part_of=_MOE),
+    _WITH_TOWER("Qwen3_5ForCausalLM", "qwen3_5_text", read_config, defaults=_KEYS, text_part_of=_DENSE),
+    _WITH_TOWER("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", read_moe_config, defaults=_MOE_KEYS, text_part_of=_MOE),
 ]

@@ -1,6 +1,6 @@
 """Multi-head attention over the paged KV cache: self-attention, and cross-attention to an encoder's output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.kv_cache.spec import attention_spec
 from baton.models.config import ModelConfig
@@ -78,6 +78,8 @@ class Attention(Mixer):
         outputs = [(config.hidden_size, part.hidden)]
         self._out = load.matrix([prefix + self.out], config.heads * config.head_dim, outputs, config.attention_out_bias)
         self._rotary = load.rotary(self._rope, config.head_dim)
+        if config.vision and config.vision.rope_axes:
+            self._rotary = replace(self._rotary, axes=load.place(config.vision.rope_axes))
         self._sinks = None
         if self.sinks:
             self._sinks = load.vector(prefix + self.sinks, config.heads)[part.heads.start : part.heads.stop].clone()

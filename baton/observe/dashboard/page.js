@@ -6,6 +6,7 @@ const byId = (id) => document.getElementById(id);
 let key = sessionStorage.getItem("baton-key") || "";
 let earlier = { at: 0, workers: new Map() };
 let trying = null;
+let picture = null;  // as a data: URL
 const hasSeveralModels = "severalModels" in document.body.dataset;
 let model = hasSeveralModels ? new URLSearchParams(location.search).get("model") : null;
 
@@ -86,6 +87,13 @@ function showCluster(info) {
     });
     byId(role).replaceChildren(...(rows.length ? rows : [element("span", "faint", "None: the others run both phases.")]));
   }
+  const encoders = groups.encoder_servers ?? [];
+  byId("encoders").hidden = !encoders.length;
+  byId("encoder").replaceChildren(...encoders.map((w) => element("div", "worker",
+    element("b", "", w.name, element("span", "problem", w.is_draining ? " draining" : "")),
+    element("span", "", `${w.crops_encoded} crops encoded`),
+    element("span", "", `${w.crop_cache_hits} cache hits`),
+    element("span", "", `${w.active_requests} open`))));
   const queries = sum((w) => w.prefix_cache_queries);
   const tierHits = TIERS.map((tier) => [tier, sum((w) => w.cache_tiers[tier]?.hit_tokens ?? 0)]).filter(([, hits]) => hits);
   const tierFaults = sum((w) => Object.values(w.cache_tiers).flatMap((tier) => Object.values(tier.faults)).reduce((a, b) => a + b, 0));
@@ -204,11 +212,38 @@ byId("key-form").addEventListener("submit", (event) => {
   poll();
 });
 
+function showPicture(url) {
+  picture = url;
+  byId("preview").hidden = byId("no-picture").hidden = !url;
+  byId("is-chat").disabled = Boolean(url);
+  if (url) {
+    byId("preview").src = url;
+    byId("is-chat").checked = true;
+  } else {
+    byId("picture").value = "";
+  }
+}
+
+function takePicture(file) {
+  if (!file) return showPicture(null);
+  const reader = new FileReader();
+  reader.onload = () => showPicture(reader.result);
+  reader.readAsDataURL(file);
+}
+
+byId("picture").addEventListener("change", ({ target }) => takePicture(target.files[0]));
+byId("no-picture").addEventListener("click", () => showPicture(null));
+byId("prompt").addEventListener("paste", ({ clipboardData }) => {
+  const file = [...clipboardData.files].find((each) => each.type.startsWith("image/"));
+  if (file) takePicture(file);
+});
+
 function requestBody() {
   const prompt = byId("prompt").value, schema = byId("schema").value.trim();
+  const content = picture ? [{ type: "image_url", image_url: { url: picture } }, { type: "text", text: prompt }] : prompt;
   const body = JSON.stringify({
     ...(model && { model }),
-    ...(byId("is-chat").checked ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
+    ...(byId("is-chat").checked ? { messages: [{ role: "user", content }] } : { prompt }),
     max_tokens: byId("max-tokens").valueAsNumber,
     temperature: byId("temperature").valueAsNumber,
     stream: true,

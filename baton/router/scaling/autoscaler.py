@@ -11,7 +11,7 @@ from statistics import fmean
 
 from baton.router.scaling.members import Change, Member
 from baton.router.scaling.samples import LoadSample
-from baton.router.settings import Autoscaling, Role
+from baton.router.settings import PHASES, Autoscaling, Role
 
 _MOST_OF_A_WINDOW = 0.7
 # The load that a role may be left with, where 1 is all that it can bear within its target.
@@ -51,7 +51,7 @@ class Autoscaler:
 
     def step(self, sample: LoadSample, members: dict[str, Member], now: float) -> list[Change]:
         live = {name: each for name, each in members.items() if name in sample.batch_slots and not each.is_drained}
-        workers = {role: [name for name, member in live.items() if member.roles == {role}] for role in Role}
+        workers = {role: [name for name, member in live.items() if member.roles == {role}] for role in PHASES}
         if self._watched_since is None or workers != self._workers:
             self._watched_since, self._workers, self._slack_since = now, workers, {}
             self._readings.clear()
@@ -61,9 +61,9 @@ class Autoscaler:
             self._readings.popleft()
         if now - self._watched_since < window:
             return []
-        short = [role for role in Role if fmean(r.is_short[role] for r in self._readings) >= _MOST_OF_A_WINDOW]
-        loads = {role: fmean(reading.load_with_one_less[role] for reading in self._readings) for role in Role}
-        slack = [role for role in Role if loads[role] < _LOAD_AFTER_A_REMOVAL and not short]
+        short = [role for role in PHASES if fmean(r.is_short[role] for r in self._readings) >= _MOST_OF_A_WINDOW]
+        loads = {role: fmean(reading.load_with_one_less[role] for reading in self._readings) for role in PHASES}
+        slack = [role for role in PHASES if loads[role] < _LOAD_AFTER_A_REMOVAL and not short]
         self._slack_since = {role: self._slack_since.get(role, now) for role in slack}
         if now - self._changed < self._settings.cooldown_seconds * self._backoff:
             return []
@@ -120,7 +120,7 @@ class Autoscaler:
         return max(self._gap, now - self._gap_seen_at)
 
     def _read(self, sample: LoadSample, now: float) -> _Reading:
-        settings, contexts, generations = self._settings, *(self._workers[role] for role in Role)
+        settings, contexts, generations = self._settings, *(self._workers[role] for role in PHASES)
         gap = self._gap_between_tokens(sample, now)
         if sample.gaps >= _GAPS_TO_TRUST and max(sample.decoding.values(), default=0) <= 1:
             self._quickest_gap = min(self._quickest_gap or gap, gap)
@@ -136,7 +136,7 @@ class Autoscaler:
             Role.GENERATION: (gap > itl and streams > len(generations))
             or (is_late and (lacks_slots or (not contexts and own_prompts > len(generations)))),
         }
-        loads = dict.fromkeys(Role, math.inf)
+        loads = dict.fromkeys(PHASES, math.inf)
         if (left := len(contexts) - 1) >= settings.min_context_instances:
             loads[Role.CONTEXT] = sum(sample.prefilling[name] > 0 for name in contexts) / left
         if (left := len(generations) - 1) >= settings.min_generation_instances:

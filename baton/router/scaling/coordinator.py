@@ -8,7 +8,7 @@ from baton.errors import RequestError
 from baton.router.scaling.autoscaler import Autoscaler
 from baton.router.scaling.members import MAX_MEMBERS, Change, Member, Membership
 from baton.router.scaling.samples import LoadSample, merged
-from baton.router.settings import Autoscaling, role_name
+from baton.router.settings import Autoscaling, Role, role_name
 
 _log = logging.getLogger(__name__)
 _STALE_SAMPLE_SECONDS = 3.0
@@ -64,6 +64,8 @@ class Coordinator:
         elif (member := members.get(name)) is None:
             raise RequestError(f"no worker is named {name[:200]!r}", status=404)
         elif change.kind == "role":
+            if Role.ENCODER in member.roles:
+                raise RequestError(f"{name} only encodes images, and has no KV pool for another role", "role", 409)
             members[name], done = replace(member, roles=change.roles), f"takes the role {role_name(change.roles)}"
         elif change.kind == "remove":
             if not member.is_added:
@@ -73,7 +75,7 @@ class Coordinator:
         else:
             members[name] = replace(member, is_drained=change.kind == "drain")
             done = "is drained" if change.kind == "drain" else "is put back to work"
-        if all(each.is_drained for each in members.values()):
+        if all(each.is_drained or Role.ENCODER in each.roles for each in members.values()):
             raise RequestError(f"{name} is the last worker that takes requests", status=409)
         if members != self.membership.members:
             version, note = self.membership.version + 1, f"{name} {done}: {change.reason}"

@@ -64,7 +64,7 @@ class LoadSampler:
         sample.gaps, sample.gap_seconds = self._gaps.take()
         for session in self._sessions.values():
             name, worker = session.name, session.worker
-            if worker.is_draining:
+            if worker.is_draining or worker.is_encoder:
                 continue
             sample.batch_slots[name] = batch_slots = worker.limits.max_batch_size
             stages = Counter(routed.stage for routed in worker.streams)

@@ -274,7 +274,8 @@ def _attention_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
     table = integers_at(batch.tables + 8 * integers_at(batch.table_starts)[first_row])
     dim, output_dim, padded = op.head_dim, op.output_dim, round_up(op.output_dim, LANES)
     group = op.source_width // dim // op.kv_heads
-    rows, source, is_causal = tokens * group, integers_at(batch.sources)[first_row], op.sees != SEES_SOURCE
+    rows, source = tokens * group, integers_at(batch.sources)[first_row]
+    is_causal = op.sees != SEES_SOURCE and position >= source
     end = position + tokens if is_causal else source
     view = (source if op.sees == SEES_TARGET else op.first_position, 0 if is_causal else source)
     paged = (cache + kv_head * op.head_stride, table, end)

@@ -7,7 +7,7 @@ from baton.kernels.cpu.ops.attention import cache_fields
 from baton.kernels.cpu.quantized_kv import quantize, scales_of
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, task_rows
 from baton.kernels.cpu.vectors import LANES, address_of, floats_at, integers_at
-from baton.kernels.interface import KVCache, Rotary
+from baton.kernels.interface import AXES, KVCache, Rotary
 
 
 @OPERATIONS.register()
@@ -32,19 +32,32 @@ def _record(
 
 
 def _scratch_floats(fields: dict[str, Any]) -> int:
-    """Room for a key before it is quantized, and then for its codes."""
-    return 2 * (fields["head_dim"] + LANES)
+    """Room for a key before it is quantized, then for its codes, and then for a row's angles."""
+    return 3 * (fields["head_dim"] + LANES)
 
 
 def _rotary_fields(rotary: Rotary) -> dict[str, Any]:
-    return {"cos": rotary.cos, "sin": rotary.sin, "pairs": rotary.cos.shape[1], "short": rotary.short_positions}
+    tables = {"cos": rotary.cos, "sin": rotary.sin, "axes": rotary.axes}
+    return tables | {"pairs": rotary.cos.shape[1], "short": rotary.short_positions}
 
 
 @inline_kernel
-def _angles(op: Any, batch: Any, row: int) -> Any:
-    position = integers_at(batch.positions)[row]
-    line = position + op.short if integers_at(batch.long_contexts)[row] or position >= op.short else position
-    return floats_at(op.cos) + line * op.pairs, floats_at(op.sin) + line * op.pairs
+def _line_of(op: Any, batch: Any, row: int, position: int) -> int:
+    return op.pairs * (
+        position + op.short if integers_at(batch.long_contexts)[row] or position >= op.short else position
+    )
+
+
+@inline_kernel
+def _angles(op: Any, batch: Any, task: Any, row: int) -> Any:
+    if not (op.axes and batch.has_axis_positions):
+        line = _line_of(op, batch, row, integers_at(batch.positions)[row])
+        return floats_at(op.cos) + line, floats_at(op.sin) + line
+    cos = floats_at(task.scratch) + 2 * (op.head_dim + LANES)
+    for i in range(op.pairs):
+        line = _line_of(op, batch, row, integers_at(batch.axis_positions)[row * AXES + integers_at(op.axes)[i]])
+        cos[i], cos[op.pairs + i] = floats_at(op.cos)[line + i], floats_at(op.sin)[line + i]
+    return cos, cos + op.pairs
 
 
 @inline_kernel
@@ -77,7 +90,7 @@ def _rotate_queries(op: Any, row: int, angles: Any) -> Any:
 def _rope_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
     dim, slots = op.head_dim, op.tokens_per_block
     for row in task_rows(task):
-        slot, angles = integers_at(batch.positions)[row] & (slots - 1), _angles(op, batch, row)
+        slot, angles = integers_at(batch.positions)[row] & (slots - 1), _angles(op, batch, task, row)
         keys, block = _rotate_queries(op, row, angles), cache + _block_of(op, batch, row) * op.block_stride
         for head in range(op.kv_heads):
             cached, value = block + head * op.head_stride, keys + (op.kv_heads + head) * dim
@@ -92,7 +105,7 @@ def _quantizing_rope_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
     dim, slots, key = op.head_dim, op.tokens_per_block, floats_at(task.scratch)
     spare = address_of(key + (dim + LANES))
     for row in task_rows(task):
-        slot, angles = integers_at(batch.positions)[row] & (slots - 1), _angles(op, batch, row)
+        slot, angles = integers_at(batch.positions)[row] & (slots - 1), _angles(op, batch, task, row)
         keys, block = _rotate_queries(op, row, angles), cache + _block_of(op, batch, row) * op.block_stride
         for head in range(op.kv_heads):
             cached, value = block + head * op.head_stride, keys + (op.kv_heads + head) * dim
@@ -137,9 +150,9 @@ def _join_and_rotate(op: Any, begin: Any, end: Any, angles: Any, target: Any) ->
 
 
 @inline_kernel
-def _join_row(op: Any, batch: Any, row: int, joined_latent: Any) -> None:
+def _join_row(op: Any, batch: Any, task: Any, row: int, joined_latent: Any) -> None:
     """Writes a row's queries to the target, and its latent and rotated key to `joined_latent`."""
-    angles = _angles(op, batch, row)
+    angles = _angles(op, batch, task, row)
     for head in range(op.heads):
         absorbed = floats_at(op.absorbed) + (row * op.absorbed_stride + head * op.output_dim)
         end = row * op.source_stride + (head + 1) * (op.source_width // op.heads) - 2 * op.pairs
@@ -153,7 +166,7 @@ def _join_row(op: Any, batch: Any, row: int, joined_latent: Any) -> None:
 def _latent_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
     for row in task_rows(task):
         slot = integers_at(batch.positions)[row] & (op.tokens_per_block - 1)
-        _join_row(op, batch, row, cache + (_block_of(op, batch, row) * op.block_stride + slot * op.head_dim))
+        _join_row(op, batch, task, row, cache + (_block_of(op, batch, row) * op.block_stride + slot * op.head_dim))
 
 
 @kernel
@@ -165,7 +178,7 @@ def _quantizing_latent_task(op: Any, batch: Any, task: Any, cache: Any) -> None:
             integers_at(batch.positions)[row] & (slots - 1),
             cache + _block_of(op, batch, row) * op.block_stride,
         )
-        _join_row(op, batch, row, joined)
+        _join_row(op, batch, task, row, joined)
         scales = scales_of(op, block)
         scales[slot] = quantize(joined + width, dim - width, block + (slot * dim + width), 1, spare)
         scales[slots + slot] = quantize(joined, width, block + slot * dim, 1, spare)

@@ -7,7 +7,9 @@ from baton.kernels.gpu.device import power_of_two
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
 from baton.kernels.gpu.quantized_kv import magnitudes, scale_for, to_codes
 from baton.kernels.gpu.rowwise import TILE_ELEMENTS, cover, load_sum
-from baton.kernels.interface import DTYPES, KVCache, Rotary
+from baton.kernels.interface import AXES, DTYPES, KVCache, Rotary
+
+_AXES = tl.constexpr(AXES)
 
 
 @OPERATIONS.register()
@@ -26,10 +28,12 @@ def _rotate(gpu: Launcher, qkv: LazySum, rotary: Rotary, cache: KVCache, layer: 
     heads = width // spec.head_dim - 2 * stored_heads
     if survey := gpu.survey:
         survey.layout, survey.positions = layout, rotary.positions
+        survey.has_axes |= rotary.axes is not None
     queries = gpu.device.empty(1, rows, heads * spec.head_dim, dtype=DTYPES[layout.float_dtype])
     grid, tile = cover(rows * width // spec.head_dim, spec.head_dim // 2, True, TILE_ELEMENTS // 2)
     places = batch.positions, batch.table_starts, batch.tables, cache.of_layer(layer), cache.scales_of(layer)
-    args = source, rotary.cos, rotary.sin, *places, queries, batch.long_contexts, rows, layout.place_of(layer)[0]
+    tables = rotary.cos, rotary.sin, rotary.axes, None if rotary.axes is None else batch.axis_positions
+    args = source, *tables, *places, queries, batch.long_contexts, rows, layout.place_of(layer)[0]
     sizes = parts, heads, stored_heads, spec.head_dim, layout.tokens_per_block, layout.groups, cache.data.stride(0)
     turns, stored = (rotary.cos.shape[1], rotary.short_positions), (layout.head_stride(layer), layout.dtype)
     gpu.device.launch(rotate_and_store, grid, *args, *sizes, *turns, *tile, *stored)
@@ -51,6 +55,8 @@ def rotate_and_store(
     parts: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
+    axes: tl.tensor,
+    axis_positions: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
     tables: tl.tensor,
@@ -86,8 +92,12 @@ def rotate_and_store(
     x = load_sum(parts, line * DIM + low, live, part_size, PARTS)
     y = load_sum(parts, line * DIM + high, live, part_size, PARTS)
     position, table = tl.load(positions + row, row < rows, 0), tl.load(table_starts + row, row < rows, -1)
-    angle = _table_row(position, long_contexts + row, row < rows, SHORT_POSITIONS) * PAIRS + column
     turns = live & (column < PAIRS)
+    if axes is None:
+        turned_by = position
+    else:
+        turned_by = tl.load(axis_positions + row * _AXES + tl.load(axes + column, column < PAIRS, 0), turns, 0)
+    angle = _table_row(turned_by, long_contexts + row, row < rows, SHORT_POSITIONS) * PAIRS + column
     cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
     is_value = head >= HEADS + KV_HEADS
     x, y = tl.where(is_value, x, x * cos - y * sin), tl.where(is_value, y, y * cos + x * sin)

@@ -1,11 +1,12 @@
 """RoPE, the write to the cache, and paged attention."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.interface import KVCache, MaskType, Rotary, TokenSpan
+from baton.kernels.interface import AXES, KVCache, MaskType, Rotary, TokenSpan
 from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch
 from baton.kernels.reference.kv import read_kv, write_kv
 from baton.kv_cache.layout import KVLayout
@@ -66,12 +67,14 @@ def _places(batch: ReferenceBatch, layout: KVLayout, layer: int) -> tuple[list[i
 
 def _rotated(batch: ReferenceBatch, heads: torch.Tensor, rotary: Rotary) -> torch.Tensor:
     short, pairs = rotary.short_positions, rotary.cos.shape[1]
-    rows = [
+    lines = [
         position + short if span.is_long_context or position >= short else position
         for span in batch.own.spans
-        for position in range(span.start, span.start + len(span.tokens))
+        for position in (replace(span, axis_positions=()) if rotary.axes is None else span).positions_by_axis
     ]
-    cos, sin = rotary.cos[rows, None], rotary.sin[rows, None]
+    by_axis = torch.tensor(lines, dtype=torch.int64, device=rotary.cos.device).view(-1, AXES)
+    by_pair = by_axis[:, [0] * pairs if rotary.axes is None else rotary.axes]
+    cos, sin = rotary.cos.gather(0, by_pair)[:, None], rotary.sin.gather(0, by_pair)[:, None]
     first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
@@ -89,6 +92,7 @@ def attend(
 ) -> torch.Tensor:
     """Attends, within the layer's window, to the cache, which already holds the batch's own KV.
 
+    A span that begins before its `source` sees ahead, as far as that.
     `bias` is [heads, 2 * reach + 1]. A score gains the entry for its key's position less its query's, clamped.
     `sinks` has a score for each head, which joins the softmax and has no value.
     """
@@ -96,7 +100,7 @@ def attend(
     outputs = [queries.new_empty(0, queries.shape[1] // spec.head_dim * spec.output_dim)]
     for span, rows in zip(batch.own.spans, batch.own.by_span(queries), strict=True):
         positions = torch.arange(span.start, span.start + len(rows))
-        end = span.source if sees == "source" else span.start + len(rows)
+        end = span.source if sees == "source" else max(span.source, span.start + len(rows))
         window = spec.window or span.start + len(rows)
         oldest = max(cache.layout.first_position, span.start + 1 - window, span.source * (sees == "target"))
         keys, values = (
@@ -105,7 +109,7 @@ def attend(
         )
         ages = positions[:, None] - torch.arange(oldest, end)
         heads = rows.view(len(rows), -1, spec.head_dim).transpose(0, 1)
-        mask = (((ages >= 0) | (sees == "source")) & (ages < window)).to(rows.device)
+        mask = (((ages >= 0) | (sees == "source" or span.is_source)) & (ages < window)).to(rows.device)
         if bias is not None:
             reach = bias.shape[1] // 2
             mask = torch.where(mask, bias[:, reach - ages.clamp(-reach, reach)], -math.inf)
