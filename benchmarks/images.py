@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from baton import LLM, SamplingParams
 from baton.host import this_host
 from tests.support.servers import AS_SHIPPED, Server
-from tests.support.vision_models import SMOLVLM, data_url, question, real_pictures, saved
+from tests.support.vision_models import SMOLVLM, data_url, question, real_pictures, saved, shortfalls
 
 SECOND_QUESTION = "Is it day or night?"
 
@@ -54,14 +55,28 @@ def gaps_beside(server, file):
     return [later - earlier for earlier, later in itertools.pairwise(times)], asked.result()
 
 
+def compare_answers(name, processor, pictures):
+    exact = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    with LLM(name) as llm:
+        for label, (image, text) in pictures.items():
+            (result,) = llm.generate(chat := [question(image, text)], SamplingParams(max_tokens=48, temperature=0))
+            below = shortfalls(exact, processor, chat, result)
+            same = f"{below.count(0)} of {len(below)} tokens are theirs, the others within {max(below):.3f}"
+            print(f"{label:10}{same}: {result.outputs[0].text[:70]!r}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLVLM)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"], help="of transformers; the best counts")
     parser.add_argument("--set", type=json.loads, default={}, help="keys of the cluster's file, as JSON")
+    parser.add_argument("--answers", action="store_true", help="compare greedy answers with fp32, in place of times")
     args = parser.parse_args()
     torch.set_num_threads(this_host().cores)
     processor, pictures = AutoProcessor.from_pretrained(args.model), real_pictures()
+    if args.answers:
+        compare_answers(args.model, processor, pictures)
+        return
     models = [AutoModelForImageTextToText.from_pretrained(args.model, dtype=dtype) for dtype in args.dtypes]
     model = min(models, key=lambda each: min(their_seconds(each, processor, *pictures["sign"]) for _ in range(2)))
     with (

@@ -48,7 +48,7 @@ from baton.errors import SetupError
     help="The share of free memory that the KV pool may grow to.",
 )
 @click.option("--kv_cache_dtype", help="int8 or fp8 halves the KV. Default: that of the weights.")
-@click.option("--server_role", help="context or generation, if a router will give it only that phase.")
+@click.option("--server_role", help="context, generation or encoder, if a router will give it only that work.")
 @trtllm_flags.of_serve
 @click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any key, as kv_cache_config.dtype=fp16. It wins."

@@ -87,7 +87,7 @@ class ImageEncoder:
 
     def run(self, loaded: LoadedTower, crop: ImageCrop, pixels: bytes, work: range) -> bytes:
         """Does the next slice of a crop. After the last, it returns the embeddings in fp32; before that, nothing."""
-        if not loaded.is_tuned:
+        if self._tuning and not loaded.is_tuned:
             for forward in loaded.passes:
                 self._kernels.retune(forward, self._tuning)
             loaded.is_tuned = True

@@ -12,7 +12,7 @@ from baton.protocol import messages as m
 from baton.protocol.codec import Codec
 from baton.protocol.request import Failure, Token
 from baton.router.lifecycle import Lifecycle
-from baton.router.settings import Role, RouterSettings
+from baton.router.settings import PHASES, RouterSettings
 from baton.router.state import WorkerState
 
 
@@ -37,7 +37,7 @@ class ScriptedServer:
     def add_worker(self, numerics_id):
         welcome = m.Welcome(0, "", "", "", numerics_id, "", 32, "", b"", 999, 999, 999, 8, False)
         self.lifecycle.worker_joined(
-            WorkerState(m.Peer(numerics_id, "", 0, b""), frozenset(Role), welcome), time.monotonic()
+            WorkerState(m.Peer(numerics_id, "", 0, b""), frozenset(PHASES), welcome), time.monotonic()
         )
 
     async def settle(self, grammar):

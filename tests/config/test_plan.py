@@ -13,7 +13,7 @@ from baton.config.summary import describe_plan
 from baton.core_board import can_share_cores
 from baton.errors import SetupError
 from baton.host import Host, numa_cpus, this_host
-from baton.router.settings import Role
+from baton.router.settings import PHASES, Role
 from baton.shared_memory import can_share
 from tests.support.tiny_model import CONFIG
 
@@ -122,7 +122,7 @@ def test_the_pools_together_fit_in_memory_and_a_vast_model_does_not(plan, tmp_pa
 
 def test_a_url_in_both_groups_is_one_worker_with_both_roles(plan):
     made = plan("context_servers: {urls: ['a:1']}\ngeneration_servers: {urls: ['a:1', '[::1]:2']}")
-    assert [(w.address, w.roles) for w in made.joined] == [(("a", 1), set(Role)), (("::1", 2), {Role.GENERATION})]
+    assert [(w.address, w.roles) for w in made.joined] == [(("a", 1), set(PHASES)), (("::1", 2), {Role.GENERATION})]
 
 
 @pytest.mark.parametrize(

@@ -214,7 +214,7 @@ def test_every_hidden_flag_is_a_key_that_is_sorted():
         ("serve m --grpc", "", "command line: grpc is not supported"),
         ("serve m --generation_config mine", "", "generation_config should be 'auto' or 'trtllm'"),
         ("serve m --kv_cache_dtype nvfp4", "", "not 'nvfp4'"),
-        ("serve m --server_role MM_ENCODER", "", "'context' or 'generation'"),
+        ("serve m --server_role MM_ENCODER", "", "'generation' or 'encoder'"),
         ("serve m --tp_size 16 --config f.yaml", "pp_size: 8", "128, above the limit of 64 ranks"),
         ("serve m --set max_batch_size", "", "--set takes KEY=VALUE"),
         ("serve m --set max_batchsize=1", "", "--set: unknown key 'max_batchsize'"),

@@ -369,7 +369,7 @@ IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
         (
             "responses",
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-            "input.0.content.0: the type 'input_image'",
+            "input.0.content.0: a field of this input_image is missing",
         ),
         ("responses", {"input": [{"type": "function_call", "name": "f"}]}, "this function_call is missing"),
         ("responses", {"input": []}, "input is missing"),
@@ -385,7 +385,7 @@ IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
             {"tools": [{"type": "web_search_20250305", "name": "s"}]},
             "'web_search_20250305' is not supported",
         ),
-        ("messages", {"messages": [IMAGE]}, "messages.0.content.0: the type 'image'"),
+        ("messages", {"messages": [IMAGE]}, "messages.0.content.0.source: must be an object with a type"),
         ("messages", {"tool_choice": {"type": "tool", "name": "x"}}, "'x', which is not among"),
         ("messages", {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
         ("messages", {"mcp_servers": [{}]}, "mcp_servers"),

@@ -14,6 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.end_to_end.operator_calls import API_KEY
 from tests.support.servers import PATIENCE_SECONDS, Server
 from tests.support.tiny_model import REAL_MODEL, some_tokens
+from tests.support.vision_models import http_question, picture, write_vision_model
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror='window.ran=1'><b>&amp;</b></pre><script>window.ran=1</script>"
@@ -121,3 +122,24 @@ def test_markup_stays_text_and_errors_are_shown(page, server):
     expect(page.locator("#verdict")).to_contain_text("<b>x</b>")
     assert page.locator("img, #output *, #verdict *, #timelines b, main script").count() == 0
     assert page.evaluate("window.ran") is None
+
+
+def test_the_prompt_box_takes_a_picture(browser, tmp_path):
+    model = write_vision_model(tmp_path / "model", "idefics3")
+    picture().save(tmp_path / "picture.png")
+    with Server.cluster(tmp_path, model, encoder_servers={}) as server, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(f"{server.ready().url}/dashboard")
+        page.get_by_label("Picture, if any").set_input_files(tmp_path / "picture.png")
+        expect(page.get_by_alt_text("The chosen picture")).to_have_js_property("naturalWidth", 70)
+        page.get_by_label("Max tokens").fill("8")
+        for parts in (picture(), "Well?"), ("Well?",):
+            send(page, "Well?", "")
+            expected = server.complete(messages=[http_question(*parts)], max_tokens=8, temperature=0)
+            expect(page.locator("#output")).to_have_js_property(
+                "textContent", expected["choices"][0]["message"]["content"]
+            )
+            expect(page.locator("#verdict")).to_contain_text("finish reason")
+            if parts[1:]:
+                page.get_by_role("button", name="Remove").click()
+        expect(page.locator("#encoder")).to_contain_text("10 crops encoded")

@@ -1,13 +1,13 @@
 """The rules of routing, worker by worker and with no index: what `Placement` has to decide."""
 
-from baton.router.settings import Role
+from baton.router.settings import PHASES, Role
 
 
 def plain_route(settings, routed, workers, now):
     """The context worker, if there is one, and the generation worker."""
     workers = [worker for worker in workers if worker not in routed.refused_by]
     tokens = len(routed.request.prompt) + routed.request.params.max_tokens
-    by_role = {role: [w for w in workers if role in w.roles and tokens <= w.limits.max_seq_len] for role in Role}
+    by_role = {role: [w for w in workers if role in w.roles and tokens <= w.limits.max_seq_len] for role in PHASES}
     has_one_token = routed.request.params.max_tokens == 1
     stands_in = not by_role[Role.GENERATION] or (has_one_token and by_role[Role.CONTEXT])
     role = Role.CONTEXT if stands_in else Role.GENERATION

@@ -11,7 +11,7 @@ from baton.protocol.prefix_keys import short_keys
 from baton.protocol.request import Request, Sampling
 from baton.router.cache_index import CacheIndex, WorkerCache
 from baton.router.placement import Placement
-from baton.router.settings import Role, RouterSettings, Routing
+from baton.router.settings import PHASES, Role, RouterSettings, Routing
 from baton.router.state import RequestStage, RoutedRequest, WorkerState
 from tests.router.plain_placement import plain_route
 
@@ -30,7 +30,7 @@ def worker_state(roles, longest=10_000, batch_slots=8, reuses=True):
 
 
 def any_worker(rng):
-    roles = rng.choice([[Role.CONTEXT], [Role.GENERATION]] * 3 + [list(Role)])
+    roles = rng.choice([[Role.CONTEXT], [Role.GENERATION]] * 3 + [list(PHASES)])
     return worker_state(roles, rng.choice([40, 60, 999]), rng.choice([1, 2, 8]), rng.random() < 0.9)
 
 
@@ -38,7 +38,7 @@ def any_worker(rng):
 def test_decisions_are_those_of_the_plain_rules(seed):
     """Caches have holes, workers come, go and change roles, and requests are placed again with their tokens so far."""
     rng = random.Random(seed)
-    routing = {role: rng.choice(ROUTINGS) for role in Role}
+    routing = {role: rng.choice(ROUTINGS) for role in PHASES}
     settings = RouterSettings(routing, rng.choice([0, 0, 10]), max_queue_seconds=rng.choice([None, 0.5]))
     placement, workers = Placement(settings), [any_worker(rng) for _ in range(rng.choice([2, 5, 12, 40]))]
     prompts, placed = [[]], []
@@ -71,7 +71,7 @@ def test_decisions_are_those_of_the_plain_rules(seed):
 @pytest.mark.parametrize("wish", [{}, {"prompt_logprobs": 0}, {"return_routed_experts": True}], ids=str)
 def test_a_prompt_that_is_reported_on_has_no_tail_and_expects_no_cache_hit(wish):
     routed = RoutedRequest(Request("r", list(range(40)), Sampling(9, **wish)), print, 0)
-    assert routed.can_have_tail == bool(routed.reusable_keys(worker_state(Role))) == (not wish)
+    assert routed.can_have_tail == bool(routed.reusable_keys(worker_state(PHASES))) == (not wish)
 
 
 @pytest.mark.parametrize(("batch_slots", "in_a_row"), [(64, 9), (3, 3)])
@@ -87,7 +87,7 @@ def test_a_worker_that_holds_the_adapter_is_preferred_until_it_is_full_or_much_b
 
 
 def test_a_thousand_caches_are_searched_together(monkeypatch):
-    workers = [worker_state([role]) for role in Role for _ in range(500)]
+    workers = [worker_state([role]) for role in PHASES for _ in range(500)]
     routed = RoutedRequest(Request("r", list(range(4000)), Sampling(9)), print, 0)
     keys = short_keys(routed.request, routed.request.prompt, BLOCK)
     for worker in workers:
@@ -99,7 +99,7 @@ def test_a_thousand_caches_are_searched_together(monkeypatch):
 
 
 def test_a_lost_workers_slot_goes_to_the_next_without_its_keys():
-    index, stays, leaves = CacheIndex(), worker_state(Role), worker_state(Role)
+    index, stays, leaves = CacheIndex(), worker_state(PHASES), worker_state(PHASES)
     for worker in (leaves, stays):
         index.register(worker.cache)
         worker.cache.on_events({b"a": True})
@@ -107,14 +107,14 @@ def test_a_lost_workers_slot_goes_to_the_next_without_its_keys():
     assert index.depths([b"a", b"b"], stays.cache).tolist() == [2, 1]
     del leaves
     gc.collect()
-    index.register(newcomer := worker_state(Role).cache)
+    index.register(newcomer := worker_state(PHASES).cache)
     assert newcomer.slot == 0 and index.depths([b"a", b"b"], stays.cache).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("routing", [Routing(), Routing("round_robin"), Routing("load_balancing")])
 def test_routers_agree_on_a_cache_keys_home_and_leave_it_when_it_is_busy(routing):
     def workers_of_a_router():
-        workers = [worker_state([role]) for role in Role for _ in range(4)]
+        workers = [worker_state([role]) for role in PHASES for _ in range(4)]
         for number, worker in enumerate(workers):
             worker.peer = m.Peer(f"worker {number}", "", 0, b"")
         return workers
@@ -124,7 +124,7 @@ def test_routers_agree_on_a_cache_keys_home_and_leave_it_when_it_is_busy(routing
         placement.note_taken(route := placement.route(routed, workers, 0))
         return routed, route, (route.context.peer.id, route.generation.peer.id)
 
-    placement, ours = Placement(RouterSettings(dict.fromkeys(Role, routing))), workers_of_a_router()
+    placement, ours = Placement(RouterSettings(dict.fromkeys(PHASES, routing))), workers_of_a_router()
     homes = [place(key, ours)[2] for key in range(1, 200)]
     assert homes == [place(key, workers_of_a_router()[::-1])[2] for key in range(1, 200)]
     assert min(Counter(worker for home in homes for worker in home).values()) > 30

@@ -18,6 +18,7 @@ from tests.simulation.operator import Operator
 from tests.simulation.world import World
 from tests.support import fake_model
 from tests.support.audits import audit_kv, routing_keys_of
+from tests.support.fake_images import fake_vision, with_images
 from tests.support.fake_model import expected_tokens, random_request
 
 C, G = Role.CONTEXT, Role.GENERATION
@@ -36,6 +37,7 @@ ENGINE_KNOBS = {
     "max_batch_size": [3, 6, 16],
     "tiers": [TierSettings(uses_peers=False), TierSettings(), TierSettings(50), TierSettings(400, always_loads=True)],
     "folders": [0, 1, 2],
+    "encoder_cache_bytes": [0, 60],
     "lora": [None, LoraSettings(1), LoraSettings(2)],
 }
 FAULTS = [
@@ -58,11 +60,13 @@ KNOBS = {
     "clients": ["a", "abc"],
     "grammar_share": [0, 0.5],
     "stop_string_share": [0, 0.3],
+    "vision": [None, fake_vision(is_bidirectional=False), fake_vision(is_bidirectional=True)],
+    "encoders": [0, 0, 1, 2],
     **ENGINE_KNOBS,
     **{fault: [False, True, True] for fault in FAULTS},
 }
 LOAD_COUNTS = "recomputed_requests", "blocks_received", "pauses", "accepted_draft_tokens", "overlapped_steps"
-LOAD_COUNTS += ("adapter_loads",)
+LOAD_COUNTS += "adapter_loads", "crops_encoded", "crops_received", "crop_cache_hits"
 
 
 def knobs_of(seed):
@@ -81,7 +85,8 @@ def simulate(seed, **pinned):
         max_retries=100,
         worker_timeout_seconds=4,
     )
-    world = World(seed, knobs["roles"], knobs["kv_layout"], router, **{name: knobs[name] for name in ENGINE_KNOBS})
+    roles = [*knobs["roles"], *[(Role.ENCODER,)] * (knobs["encoders"] if knobs["vision"] else 0)]
+    world = World(seed, roles, knobs["kv_layout"], router, **{name: knobs[name] for name in (*ENGINE_KNOBS, "vision")})
     world.faults = {fault for fault in FAULTS if knobs[fault]}
     rng, answers, cut, routed_requests = world.rng, [], set(), []
     operator = Operator(world)
@@ -94,13 +99,15 @@ def simulate(seed, **pinned):
             user=rng.choice(knobs["clients"]),
             adapter=operator.some_adapter() if knobs["lora"] else "",
         )
+        if knobs["vision"] and rng.random() < 0.7:
+            request = with_images(rng, request)
         operator.act()
         request = replace(request, weights=world.lifecycle.versions.current.id)
         if world.lifecycle.open_workers:  # otherwise the router is not ready, and takes no request
             answers.append((request, received := []))
             routed_requests.append(world.submit(request, received.append))
             disturb_client(world, routed_requests[-1], knobs["stop_string_share"], cut)
-        disturb_worker(world, f"w{rng.randrange(len(knobs['roles']))}")
+        disturb_worker(world, f"w{rng.randrange(len(roles))}")
         world.run_for(rng.uniform(0, 0.3))
     world.run_for(5)
     world.faults = set()
@@ -178,6 +185,7 @@ def assert_answered(request, received, cut=()):
 def audit(world):
     lifecycle = world.lifecycle
     assert not (lifecycle.routed_requests or lifecycle.waiting or lifecycle.paused), "a request never ended"
+    assert not lifecycle.pixels.held_bytes, "the router has kept pixels"
     for worker in world.workers.values():
         core, load = worker.core, worker.core.load()
         audit_kv(core.engine)
@@ -200,6 +208,7 @@ def audit(world):
         assert not (core.engine.loader.is_loading or core.prefix_pulls.pulls or core.prefix_pulls.sources)
         assert worker.model.weights == {lifecycle.versions.current.id}, "a worker has the wrong weights in memory"
         assert not core.fetcher.fetches, "an adapter never arrived"
+        assert not (core.images.fetches or core.encoder_jobs.jobs or core.engine.images._in_use), "a crop was kept"
         assert not any(tier.is_saving for tier in core.engine.kv.tiers), "a save never ended"
     assert not world.registry.resets._open, "a reset never ended"
 

@@ -12,7 +12,7 @@ from baton.protocol.request import Failure, Request, Sampling
 from baton.router.admission import check_length, check_wait
 from baton.router.backlog import Backlog
 from baton.router.lifecycle import WORKER_WAIT_SECONDS
-from baton.router.settings import Role, RouterSettings, Routing
+from baton.router.settings import PHASES, RouterSettings, Routing
 from baton.router.state import RequestStage
 from baton.worker import core, registration
 from tests.simulation.scenario import C, G, assert_answered, audit, settle
@@ -22,7 +22,7 @@ from tests.support.fake_model import expected_tokens
 
 class Cluster(World):
     def __init__(self, roles, routing=None, engine=None, **router):
-        router = RouterSettings(dict.fromkeys(Role, routing or Routing()), **{"lend_idle_workers": False, **router})
+        router = RouterSettings(dict.fromkeys(PHASES, routing or Routing()), **{"lend_idle_workers": False, **router})
         super().__init__(0, roles, router=router, **{"num_blocks": 400, **(engine or {})})
         self.lifecycle.workers = dict(sorted(self.lifecycle.workers.items()))  # as if they had joined in order
         self.answers = []

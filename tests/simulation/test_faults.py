@@ -39,7 +39,7 @@ def test_under_faults_every_answer_is_right_and_every_block_returns(first):
     assert set(counts) >= {"swaps beside open requests", "refused swaps", "sleeps"}
 
 
-def assert_caught(fault="decoded from the wrong KV"):
+def assert_caught(fault="decoded from the wrong KV|began from the wrong state"):
     with pytest.raises(AssertionError, match=fault):
         run_seeds(SEEDS)
 

@@ -14,6 +14,7 @@ from baton.protocol.step_costs import StepCosts
 from baton.router.registry import WorkerRegistry
 from baton.router.settings import RouterSettings
 from baton.simulation import SimulatedCluster, SimulatedLink, SimulatedWorker
+from tests.support.fake_images import pixels_of
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel, fake_grammar
 from tests.support.fake_tiers import FakeFolder, run_copy, stores_for
 from tests.support.fake_weights import FIRST_WEIGHTS, FakeLoader
@@ -28,7 +29,8 @@ COSTS = StepCosts([(1, 0.01), (9, 0.026)], [(1, 0.01), (9, 0.034)], 1e-6, 1e-5)
 class World(SimulatedCluster):
     """`faults` names what may go wrong, each time with `FAULT_CHANCE`. A router's messages have a tenth of that."""
 
-    def __init__(self, seed, roles, layout=LAYOUTS[0], router=None, folders=0, **settings):
+    def __init__(self, seed, roles, layout=LAYOUTS[0], router=None, folders=0, vision=None, **settings):
+        self.vision = vision
         self.folders = [FakeFolder(60 * layout.groups, f"folder {number}") for number in range(folders)]
         self.router = router or RouterSettings(lend_idle_workers=False)
         super().__init__(self.router)
@@ -57,7 +59,7 @@ class World(SimulatedCluster):
         self.clock.now = end
 
     def submit(self, request, deliver=lambda _: None):
-        return self.lifecycle.submit(request, deliver, self.now)
+        return self.lifecycle.submit(request, deliver, self.now, pixels=pixels_of(request))
 
     def suffers(self, fault, share=1.0):
         return fault in self.faults and self.rng.random() < FAULT_CHANCE * share
@@ -136,7 +138,7 @@ class FaultyWorker(SimulatedWorker):
     def __init__(self, world, name, worker_id, roles, layout, changes):
         self.world, self.name, self.roles = world, name, roles
         self.is_alive, self.frozen_until, self.cut_off_until = True, 0.0, 0.0
-        self.model, self._missed = FakeModel(layout), []
+        self.model, self._missed = FakeModel(layout, world.vision), []
         self.loader = FakeLoader(self)
         self.folder = world.folders[int(name[1:]) % len(world.folders)] if world.folders else None
         self._slots, self._host_free_at, self._copies = {}, 0.0, {}
@@ -182,7 +184,7 @@ class FaultyWorker(SimulatedWorker):
         if copy.store == HOST:
             ends = self._host_free_at = max(self._host_free_at, world.now) + world.rng.uniform(0, 0.02)
         else:
-            ends = world.now + world.rng.uniform(0, 4 * LEASE_SECONDS if world.suffers("slow_disks") else 0.05)
+            ends = world.now + world.rng.uniform(0, 4 * LEASE_SECONDS if world.suffers("slow_disks", 3) else 0.05)
         self.clock.at(ends, self.handle, self._end_copy, copy)
 
     def abandon_copy(self, copy):

@@ -23,6 +23,7 @@ from baton.kv_cache.layout import NO_BLOCK, KVLayout
 from baton.kv_cache.spec import StateSpec, attention_spec
 from baton.protocol.request import BeamStep, GrammarSpec, PromptOutput, PromptTable, Request, Sampling, Token
 from baton.runner.plan import PersistentBatch
+from tests.support.fake_images import FakeTower, check_image_rows, tokens_with_images
 from tests.support.fake_weights import FIRST_WEIGHTS
 
 BLOCK, VOCABULARY, STOP_TOKEN = 4, 50, 0
@@ -70,10 +71,10 @@ def _as_mask(tokens):
 
 
 class FakeModel:
-    vocab_size, hidden_size, vision = VOCABULARY, 1, None
+    vocab_size, hidden_size = VOCABULARY, 1
 
-    def __init__(self, layout=LAYOUTS[0]):
-        self.layout = layout
+    def __init__(self, layout=LAYOUTS[0], vision=None):
+        self.layout, self.vision, self._tower, self._encodings = layout, vision, FakeTower(), deque()
         self.plans, self._builder, self._batch = deque(), PlanBuilder(), SamplingBatch(PersistentBatch())
         self.memory = defaultdict(lambda: [None] * BLOCK)
         self._constraints = Constraints(VOCABULARY, [STOP_TOKEN])
@@ -90,7 +91,8 @@ class FakeModel:
 
     def note(self, chunks):
         """Keeps the plan of a step that has just been scheduled, for `run`."""
-        self.plans.append(self._builder.build(chunks))
+        self._encodings.append([chunk.encoding for chunk in chunks if chunk.encoding])
+        self.plans.append(self._builder.build([chunk for chunk in chunks if not chunk.encoding]))
         return chunks
 
     def run(self):
@@ -104,7 +106,8 @@ class FakeModel:
         outputs = {
             chunk.planned.sequence: ChunkOutput(self._step(chunk), len(chunk.draft), chunk.accepted) for chunk in chunks
         }
-        return [outputs.get(planned.sequence, ChunkOutput([])) for planned in plan.chunks]
+        encoded = [ChunkOutput([], embeddings=self._tower.run(each)) for each in self._encodings.popleft()]
+        return [outputs.get(planned.sequence, ChunkOutput([])) for planned in plan.chunks] + encoded
 
     def _step(self, chunk):
         """Runs one chunk, with a draft of any length that is mostly right."""
@@ -129,11 +132,11 @@ class FakeModel:
     def _compute(self, chunk):
         layout, request = self.layout, chunk.req_state.request
         start = hash((request.cache_salt, request.prompt_table, request.weights, request.adapter))
-        prefixes = list(
-            itertools.accumulate(
-                chunk.sequence.tokens[: chunk.end] + chunk.draft, lambda *pair: hash(pair), initial=start
-            )
-        )
+        tokens = chunk.sequence.tokens[: chunk.end] + chunk.draft
+        if self.vision:
+            check_image_rows(chunk, self.vision.is_bidirectional)
+            tokens = tokens_with_images(request, tokens)
+        prefixes = list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=start))
         for group, (layer, *_) in enumerate(layout.layers_by_group[: layout.groups]):
             window = layout.specs[layer].window
             oldest = max(0, chunk.start + 1 - window) if window else 0

@@ -17,6 +17,7 @@ from tests.support.families import keys_of
 from tests.support.tiny_model import CONFIG, FAMILIES, NUM_TOKENS, noise, write_tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+NEAR_TIE = 0.15  # in log-probability; about one step of a bf16 logit
 _SIGLIP = {
     "hidden_size": 40,
     "intermediate_size": 53,
@@ -137,6 +138,18 @@ def their_inputs(folder, name, messages):
 def images_in(messages):
     parts = (part for each in messages if isinstance(each["content"], list) for part in each["content"])
     return [part["image"] for part in parts if part["type"] == "image"]
+
+
+def shortfalls(model, processor, chat, result, **processor_keys):
+    """Returns how far below their likeliest token each of a greedy `Result`'s tokens is, in log-probability."""
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    inputs = processor(text=text, images=images_in(chat), return_tensors="pt", **processor_keys)
+    assert inputs["input_ids"][0].tolist() == result.prompt_token_ids
+    tokens = result.outputs[0].token_ids
+    whole = {"input_ids": torch.tensor([result.prompt_token_ids + tokens[:-1]]), "attention_mask": None}
+    with torch.no_grad():
+        logits = model(**{**inputs, **whole}).logits[0, -len(tokens) :].float()
+    return (logits.max(1).values - logits[range(len(tokens)), tokens]).tolist()
 
 
 def picture(width=70, height=50, seed=0):

@@ -30,7 +30,7 @@ def test_a_template_file_wins_and_may_mark_generations(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(
         "{{ bos_token }}{% generation %}{{ messages|tojson }}{%- endgeneration %}"
     )
-    assert ChatTemplate(tmp_path).render(["<é>"]) == '<s>["<é>"]'
+    assert ChatTemplate(tmp_path).render([{"content": "<é>"}]) == '<s>[{"content": "<é>"}]'
 
 
 @pytest.mark.parametrize(

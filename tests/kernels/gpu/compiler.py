@@ -4,6 +4,7 @@ The model's tensors have no memory, so a step that read anything back from the c
 """
 
 import contextlib
+import copy
 import json
 import re
 import subprocess
@@ -25,15 +26,18 @@ from baton.kernels.gpu.device import Device
 from baton.kernels.interface import Penalties, SampleSpec, TokenSpan
 from baton.kernels.joined import JoinedMatrix
 from baton.kv_cache.span_state import trial_state
+from baton.models.config import read_model_config
+from baton.runner.image_encoder import ImageEncoder
 from baton.runner.settings import LoraSettings
 from baton.runner.spans import split_sources
-from benchmarks.gpu_model import LLAMA_8B, load, settings_for
+from benchmarks.gpu_model import LLAMA_8B, RandomWeights, load, settings_for
 from benchmarks.state_models import GRANITE_H_350M, LATENT_LAYERS, QWEN_0_8B
 from tests.kernels.expert_cases import mixture
 from tests.support.encoder_shapes import TINY_SCORER, TINY_T5
 from tests.support.families import keys_of
 from tests.support.quantized_matrices import FORMATS, random_weight
 from tests.support.tiny_model import CONFIG, FAMILIES
+from tests.support.vision_models import MODELS
 
 _GEMMA_12B = {"hidden_size": 3840, "intermediate_size": 15360, "head_dim": 256, "sliding_window": 1024}
 _GPT_OSS_20B = {"hidden_size": 2880, "intermediate_size": 2880, "head_dim": 64, "num_attention_heads": 64}
@@ -181,6 +185,30 @@ def compile_lora(architecture):
     return [report for report in device.reports.values() if report["kernel"] in ("shrink", "expand")]
 
 
+def compile_tower(architecture, name):
+    """Compiles a tower of the published width, whose heads have 72 columns: first as a worker starts, then on crops."""
+    device, spec = Compiler(architecture), MODELS[name]
+    kernels, keys = TritonKernels(device, "bfloat16"), copy.deepcopy(spec["keys"])
+    keys["vision_config"] |= {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_attention_heads": 16,
+        "num_heads": 16,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "preprocessor_config.json").write_text(json.dumps(spec["processor"][1]))
+        settings_for(Path(folder), keys | {"architectures": [spec["architecture"]]}, "bfloat16")
+        config = read_model_config(Path(folder))
+    encoder = ImageEncoder(config, config.vision, kernels, "bfloat16", 4096)
+    for forward in encoder.load(RandomWeights("bfloat16", torch.device("cpu"))).passes:
+        forward.tiles.dropped = set(matmul.tiles_for(torch.bfloat16)[1:])
+        encoder._inputs.tensors = [torch.empty(1)] * 2
+        for device.label, count in ("first", 4), ("first", 144), ("compiled again", 20), ("compiled again", 132):
+            if count <= forward.max_tokens:
+                forward([TokenSpan([0] * count, 0, range(5), 0, source=144)])
+    return list(device.reports.values())
+
+
 def run(runner, spans):
     sources, spans = split_sources(spans) if runner.encoder else ([], spans)
     runner.encode(sources)
@@ -202,5 +230,7 @@ def compile_encoder(runner, device):
 if __name__ == "__main__":
     if sys.argv[2:] == ["lora"]:
         print(json.dumps(compile_lora(int(sys.argv[1]))))
+    elif sys.argv[2:3] == ["tower"]:
+        print(json.dumps(compile_tower(int(sys.argv[1]), sys.argv[3])))
     else:
         print(json.dumps((compile_model if sys.argv[2:] else compile_quantized)(int(sys.argv[1]), *sys.argv[2:])))

@@ -123,3 +123,14 @@ def test_compiled_kernels_of_adapters(architecture):
         assert not re.search(rf"(^| )({UNSAFE}|fma\.rn\.f)", instructions) and not report["float_sum_terms"], report
         assert "mma.sync.aligned.m16n8k16" in instructions and not report["spilled_bytes"], report
         assert 16 in report["async_copy_bytes"], report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "name"), [(80, "gemma3"), (90, "qwen3_5")])
+def test_compiled_kernels_of_towers(architecture, name):
+    reports = compiled(architecture, "tower", name)
+    assert {report["kernel"] for report in reports} >= {"product", "attend", "rotate_and_store"}
+    for report in reports:
+        assert report["label"] == "first" and report["shared_bytes"] <= SHARED_BYTES[architecture], report
+        assert not re.search(rf"(^| )({UNSAFE}|fma\.rn\.f)", " ".join(report["instructions"])), report
+        assert report["float_sum_terms"] in ([], [2]), report

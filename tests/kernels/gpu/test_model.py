@@ -166,7 +166,7 @@ def test_tiles_that_differ_or_do_not_fit_are_dropped(device, tmp_path, monkeypat
     [
         (norms.add_and_norm, 5, "rms_norm"),
         (matmul.product, 3, "linear"),
-        (rope.rotate_and_store, 6, "the KV cache"),
+        (rope.rotate_and_store, 8, "the KV cache"),
         (attention.attend, 5, "attend"),
         (sampling.choose, 4, "sampling"),
     ],

@@ -30,6 +30,7 @@ def attend(
     heads, window, mixed = source.shape[1] // spec.head_dim, spec.window, min(columns, attention.MOST_VALUE_COLUMNS)
     kv_heads = heads // heads_together(heads, attention.LATENT_HEADS) if isinstance(spec, LatentSpec) else spec.kv_heads
     if survey := gpu.survey:
+        survey.layout = layout
         survey.attention_masks.add(sees)
         survey.sharing_heads = max(survey.sharing_heads, heads // kv_heads)
     out = device.empty(1, len(source), heads * dim, dtype=gpu.dtype)
