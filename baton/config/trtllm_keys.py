@@ -30,18 +30,19 @@ RENAMED = {
     "speculative_config.pytorch_weights_path": "speculative_config.speculative_model",
     "speculative_config.pytorch_eagle_weights_path": "speculative_config.speculative_model",
 }
+_RENAMED_AT_TOP = {"multimodal_config.encoder_cache_max_bytes": "encoder_cache_size"}
 
 
 def translate(settings: dict[str, Any], source: str) -> dict[str, Any]:
     """A copy of a file's settings under Baton's names. `source` names the file in an error."""
-    ours = _translate_level(settings, source)
+    ours = _translate_level(settings, source, is_top=True)
     for group in ALL_GROUPS:
         if isinstance(ours.get(group), dict):
             ours[group] = _translate_level(ours[group], f"{source}: {group}")
     return ours
 
 
-def _translate_level(settings: dict[str, Any], source: str) -> dict[str, Any]:
+def _translate_level(settings: dict[str, Any], source: str, is_top: bool = False) -> dict[str, Any]:
     """Translates the top level or one group. Pydantic's aliases cannot move a key into another section."""
     ours = dict(settings)
 
@@ -66,7 +67,11 @@ def _translate_level(settings: dict[str, Any], source: str) -> dict[str, Any]:
         ours.pop(section, None)
         for key, value in inner.items():
             put(f"{section}.{key}", RENAMED.get(f"{section}.{key}", str(key)), value)
-    for old, new in RENAMED.items():
+    # In a group, this key says that other workers encode. There it has no effect: any worker may have to stand in.
+    if is_top and _are_equal(ours.get("disable_mm_encoder"), True):
+        del ours["disable_mm_encoder"]
+        put("disable_mm_encoder", "limit_mm_per_prompt.image", 0)
+    for old, new in (RENAMED | _RENAMED_AT_TOP if is_top else RENAMED).items():
         section, _, key = old.rpartition(".")
         if not section:
             put(old, new, ours.pop(key, None))

@@ -50,7 +50,7 @@ class ImageEncoder:
     """Holds the states and the KV of the crop that is under way. Its work is counted in tokens times stages."""
 
     def __init__(self, model: ModelConfig, vision: VisionConfig, kernels: Kernels, dtype: str, positions: int) -> None:
-        """`positions` is the longest request, which no crop can outgrow."""
+        """No crop has more tokens than `positions`. An encoder worker's KV pool may hold fewer."""
         self._model, self._vision, self._kernels = model, vision, kernels
         patches = min(vision.most_tokens, positions) * vision.token_patches
         per_pass = _PASS_PATCHES_ON_CPU if kernels.torch_device.type == "cpu" else _PASS_PATCHES_ON_GPU

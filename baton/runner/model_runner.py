@@ -138,8 +138,7 @@ class ModelRunner:
         self.vision = config.vision if settings.takes_images else None
         self.image_encoder: ImageEncoder | None = None
         if self.vision and rank == settings.parallel.leader:  # the other ranks get its embeddings in the plan
-            longest = settings.longest_request(self.layout)
-            self.image_encoder = ImageEncoder(config, self.vision, kernels, settings.dtype, longest)
+            self.image_encoder = ImageEncoder(config, self.vision, kernels, settings.dtype, settings.max_seq_len)
             self.digests |= self._load_tower(self._versions[0], folder)
 
     @property

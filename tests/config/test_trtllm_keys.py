@@ -66,6 +66,8 @@ def command(monkeypatch, tmp_path):
             "build_config: {max_seq_len: 99, max_input_len: 9, plugin_config: {tokens_per_block: 64}}",
             "max_seq_len: 99\nkv_cache_config: {tokens_per_block: 64}",
         ),
+        ("disable_mm_encoder: true", "limit_mm_per_prompt: {image: 0}"),
+        ("disable_mm_encoder: false\nmultimodal_config: {encoder_cache_max_bytes: 9}", "encoder_cache_size: 9"),
         ("tp_size: 2\npp_size: '4'", "tensor_parallel_size: 2\npipeline_parallel_size: 4"),
         ("hf_revision: 0123456\nserved_model_name: 3.10", "revision: '0123456'\nserved_model_name: '3.10'"),
         ("tool_parser: Qwen3\nreasoning_parser: DeepSeek-R1", "tool_parser: hermes\nreasoning_parser: think"),

@@ -1,10 +1,12 @@
 """Images in one engine: the same bits however they are sliced, batched, divided or cached, and no work done twice."""
 
 import functools
+import json
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from baton import LLM, SamplingParams
@@ -14,9 +16,12 @@ from baton.engine.step_times import StepTimes
 from baton.offline import local_model
 from baton.protocol.request import ImageCrop, Request, Sampling, Targets, Terms, Token
 from baton.protocol.step_costs import StepCosts
+from tests.support.drafters import DEEP, random_head
 from tests.support.fake_images import fake_vision, pixels_of
 from tests.support.fake_model import BLOCK, FakeModel
-from tests.support.in_process import engine_settings
+from tests.support.families import rewrite
+from tests.support.in_process import engine_settings, load_executor
+from tests.support.prediction import write_predicting
 from tests.support.tiny_model import CONFIG, noise
 from tests.support.vision_models import TOWERS, picture, question, saved, write_vision_model
 
@@ -39,6 +44,7 @@ VARIANTS = {
     "small steps": {"max_num_tokens": 40, "max_batch_size": 9, "kv_cache_config": {"tokens_per_block": 16}},
     "drafts": {"speculative_config": {"decoding_type": "NGram", "max_draft_len": 3, "adaptive_draft_len": False}},
     "tensor parallel": pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
+    "attention DP": pytest.param({"tensor_parallel_size": 2, "enable_attention_dp": True}, marks=pytest.mark.slow),
     "pipeline": pytest.param({"pipeline_parallel_size": 2, "max_num_tokens": 200}, marks=pytest.mark.slow),
 }
 
@@ -68,6 +74,44 @@ def test_the_bits_are_one_plain_workers(folders, name, keys):
     with LLM(folders(name), max_seq_len=1024, **keys) as llm:
         assert answers(llm, CASES) == expected
         assert answers(llm, CASES[::-1]) == expected[::-1]
+
+
+def with_prediction_layer(folder, tmp_path):
+    layer = load_file(write_predicting(tmp_path / "predicting", "qwen3_5") / "model.safetensors")
+    text = json.loads((folder / "config.json").read_text())["text_config"] | {"mtp_num_hidden_layers": 1}
+    return rewrite(folder, lambda own: own | {key: layer[key] for key in layer if "mtp" in key}, text_config=text)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gemma3", "DraftTarget"), ("idefics3", "Eagle3"), ("qwen3_5", "MTP")])
+def test_a_drafter_changes_no_bit(folders, tmp_path, name, kind):
+    folder, drafter = write_vision_model(tmp_path / "model", name, **DEEP if kind == "Eagle3" else {}), None
+    if kind == "MTP":
+        with_prediction_layer(folder, tmp_path)
+    else:
+        drafter = str(random_head().save(tmp_path / "head") if kind == "Eagle3" else folder)
+    drafts = {"decoding_type": kind, "speculative_model": drafter, "adaptive_draft_len": False}
+    with LLM(folder, max_seq_len=1024, max_num_tokens=64, max_batch_size=9, speculative_config=drafts) as llm:
+        assert answers(llm, CASES) == answers(llm, CASES) == plain_answers(folder)
+        assert llm._opened().driver.engine.draft_tokens
+
+
+def test_preemption_changes_no_bit_with_quantized_weights_and_kv(folders):
+    cases = [([question(picture(seed=seed), "Well?")], GREEDY | {"max_tokens": 150}) for seed in range(3)]
+    keys, pool = {"max_seq_len": 256, "quantization": "q8_0"}, {"dtype": "int8", "enable_block_reuse": False}
+    with LLM(folders("gemma3"), kv_cache_config=pool, **keys) as llm:
+        expected = answers(llm, cases)
+    with LLM(folders("gemma3"), kv_cache_config=pool | {"max_tokens": 256}, encoder_cache_size=0, **keys) as llm:
+        assert answers(llm, cases) == expected
+        assert llm._opened().driver.engine.images.encoded > len(cases), "no request was recomputed"
+
+
+def test_a_crop_may_have_more_tokens_than_an_encoder_workers_pool(folders):
+    def embeddings(blocks):
+        runner = load_executor(folders("qwen3_5"), num_blocks=blocks, max_seq_len=1024, max_batch_size=1).runner
+        work, pixels = range(90 * runner.vision.stages), picture(80, 72).tobytes()
+        return runner.image_encoder.run(runner.tower_of(0), ImageCrop("a", 0, 9, 10, 1), pixels, work)
+
+    assert embeddings(2) == embeddings(400) != b""
 
 
 @pytest.mark.parametrize("name", TOWERS)

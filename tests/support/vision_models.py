@@ -94,9 +94,10 @@ MODELS = {
 TOWERS = ["idefics3", "gemma3", "qwen3_5"]  # one of each kind
 
 
-def write_vision_model(folder, name, seed=0, dtype="bfloat16"):
+def write_vision_model(folder, name, seed=0, dtype="bfloat16", **text_keys):
     spec = MODELS[name]
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(spec["keys"])))
+    keys = spec["keys"] | {"text_config": spec["keys"]["text_config"] | text_keys}
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(keys)))
     model = getattr(transformers, spec["architecture"])(config)
     for tensor_name, tensor in model.state_dict().items():
         is_gain = "norm" in tensor_name and tensor_name.endswith("weight")
