@@ -16,13 +16,10 @@ from baton.api.exchange import BodyReader, RequireApiKey, error_response
 from baton.errors import RequestError
 from baton.frontend.strict import StrictObject
 from baton.router.scaling.members import Change
-from baton.router.settings import ROLE_NAMES
+from baton.router.settings import ROLE_NAMES, Role
 
 MAX_BODY_BYTES = 1 << 16
-RoleName = Annotated[
-    Literal["context", "generation", "both"],
-    BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name),
-]
+_IN_ANY_CASE = BeforeValidator(lambda name: name.strip().lower() if isinstance(name, str) else name)
 
 
 class Workers(Protocol):
@@ -35,10 +32,11 @@ class Workers(Protocol):
 
 
 class _RoleBody(StrictObject):
-    role: RoleName
+    role: Annotated[Literal["context", "generation", "both"], _IN_ANY_CASE]
 
 
-class _AddBody(_RoleBody):
+class _AddBody(StrictObject):
+    role: Annotated[Literal["context", "generation", "both", "encoder"], _IN_ANY_CASE]
     url: str | None = Field(None, max_length=1024)
 
 
@@ -73,10 +71,13 @@ class Admin:
     async def _list_or_add(self, http: HttpRequest) -> Response:
         if http.method == "POST":
             body = parse_body(_AddBody, await self._bodies.read(http, MAX_BODY_BYTES))
-            if body.url is None:
-                await self._workers.change(Change("start", roles=ROLE_NAMES[body.role]))
+            roles = ROLE_NAMES.get(body.role, frozenset([Role.ENCODER]))
+            if body.url is not None:
+                await self._workers.join(body.url, Change("join", roles=roles))
+            elif Role.ENCODER in roles:
+                raise RequestError("an encoder is added by the url of its `baton serve`", "url")
             else:
-                await self._workers.join(body.url, Change("join", roles=ROLE_NAMES[body.role]))
+                await self._workers.change(Change("start", roles=roles))
         return JSONResponse(self._workers.describe())
 
     async def _reset(self, _: HttpRequest) -> Response:

@@ -1,4 +1,4 @@
-"""Prepares large request bodies in child processes, where they stall no stream and can be abandoned.
+"""Prepares bodies that are large or have images in child processes, where they stall no stream and can be abandoned.
 
 The router and its own children exchange pickles over their pipes. Nothing that a client sent is ever unpickled.
 """
@@ -14,11 +14,13 @@ from baton.cluster.helper import HelperProcess, TooCostly
 from baton.cluster.tasks import run_together
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor
+from baton.host import this_host
 from baton.lifeline import Lifeline
 from baton.text.tokenizer import Tokenizer
 
 MAX_CPU_SECONDS = 300.0
-_CHILDREN = 2  # so that one slow body holds up no other
+_FEWEST_CHILDREN = 2  # so that one slow body holds up no other
+_MOST_CHILDREN, _CORES_PER_CHILD = 16, 4
 
 
 class LargeBodyHelpers:
@@ -26,7 +28,8 @@ class LargeBodyHelpers:
         self._tokenizer = input_processor.tokenizer
         setup = {"settings": pickle.dumps((input_processor.settings, input_processor.model))}
         name = "the reader of large bodies"
-        self._helpers = [HelperProcess(name, __name__, setup, MAX_CPU_SECONDS) for _ in range(_CHILDREN)]
+        children = min(max(_FEWEST_CHILDREN, this_host().cores // _CORES_PER_CHILD), _MOST_CHILDREN)
+        self._helpers = [HelperProcess(name, __name__, setup, MAX_CPU_SECONDS) for _ in range(children)]
         # The last used goes first, since it has a conversation's earlier turns and images cached.
         self._idle = asyncio.LifoQueue[HelperProcess]()
         for helper in self._helpers:

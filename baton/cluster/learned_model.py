@@ -4,6 +4,7 @@ The files travel in the answer, so the router needs neither the worker's disk no
 """
 
 import hashlib
+import json
 import os
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from baton.cluster.locate_worker import describe_worker
 from baton.cluster.secret import cluster_secret
 from baton.cluster.start_stop import StartClock
 from baton.config.http_settings import http_settings
-from baton.config.schema import Address, ClusterConfig
+from baton.config.image_keys import ImageKeys
+from baton.config.schema import Address, ClusterConfig, validate
 from baton.config.summary import format_table
 from baton.errors import SetupError
 from baton.files import cache_folder, write_atomically
@@ -40,6 +42,8 @@ def describe_model(settings: InputSettings, templates: dict[str, str]) -> Descri
     paths = {name: path for name, path in paths.items() if name in needed or path.exists()}
     values = settings.tool_parser, settings.reasoning_parser, settings.grammar_backend, settings.generation_config
     keys = dict(zip(_KEYS, values, strict=True))
+    images = {"limit_mm_per_prompt": {"image": settings.images.max_images}}
+    keys["images"] = json.dumps(images | {"mm_processor_kwargs": settings.images.processor_keys})
     written = {TEMPLATE_FILES[name]: source.encode() for name, source in templates.items()}
     files, problem = {}, None
     try:
@@ -68,6 +72,8 @@ def learn_model(config: ClusterConfig, clock: StartClock) -> ClusterConfig:
         raise SetupError(f"{name} cannot send the files of {model.name!r}: {model.problem}; pass --model")
     folder = _write_to_cache(model.files)
     learned: dict[str, object] = {key: model.keys[key] for key in _KEYS if model.keys.get(key, "auto") != "auto"}
+    images = validate(ImageKeys, json.loads(model.keys["images"]), name, set())
+    learned |= {key: value for key, value in images if value != ImageKeys.model_fields[key].default}
     learned |= {"served_model_name": [model.name, *model.aliases], "model": str(folder)}
     if any(group.launched for group in config.groups.values()):
         if not os.path.isdir(model.folder):

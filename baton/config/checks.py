@@ -1,7 +1,8 @@
 """Checks across the sections of a cluster's file. Each raises a SetupError, or returns notes for the operator."""
 
-from baton.config.schema import ClusterConfig
+from baton.config.schema import ClusterConfig, KVCacheConfig
 from baton.errors import SetupError
+from baton.host import Host
 from baton.models.config import ModelConfig
 from baton.router.settings import PHASES, Role
 
@@ -44,16 +45,25 @@ def check_autoscaling(config: ClusterConfig) -> list[str]:
     return notes
 
 
-def check_image_keys(config: ClusterConfig, model: ModelConfig) -> set[str]:
+def check_image_keys(config: ClusterConfig, model: ModelConfig, host: Host) -> set[str]:
     """Returns the keys for images that have no effect."""
     takes_images, encoders = model.vision and config.limit_mm_per_prompt.image, config.encoder_servers
     if encoders and encoders.size:
         if not takes_images:
-            cause = "limit_mm_per_prompt allows none" if model.vision else "this model takes none"
+            cause = (
+                "limit_mm_per_prompt allows none" if model.vision else f"this model takes none: {model.why_no_vision}"
+            )
             raise SetupError(f"encoder_servers are for images, and {cause}")
         if any(url in config.groups_by_role[role].urls for url in encoders.urls for role in PHASES):
             raise SetupError("a URL of encoder_servers cannot be in another group too")
-        if encoders.parallel.ranks > 1 or encoders.router or encoders.speculative_config:
-            raise SetupError("encoder_servers take no parallel sizes, router or speculative_config; add instances")
+        if encoders.parallel.ranks > 1:
+            raise SetupError("encoder_servers take no parallel sizes; add instances")
+        pool_keys = KVCacheConfig.model_fields.keys() - {"dtype", "tokens_per_block"}
+        given = encoders.model_fields_set | encoders.kv_cache_config.model_fields_set
+        if useless := given & {"router", "speculative_config", "max_seq_len", *pool_keys}:
+            raise SetupError(f"encoder_servers run no prompts, so they take no {min(useless)}")
+    is_sized = takes_images and "encoder_cache_size" in config.model_fields_set and config.launcher != "ray"
+    if is_sized and config.encoder_cache_size > host.free_bytes:
+        raise SetupError(f"encoder_cache_size is more than the {host.free_bytes / 2**30:.1f} GiB of free memory")
     unused = {"allowed_media_domains", "mm_processor_kwargs", "encoder_cache_size"} & config.model_fields_set
     return set() if takes_images else {f"{key} (without images)" for key in unused}

@@ -73,6 +73,7 @@ def _for_encoding(keys: WorkerConfig) -> WorkerConfig:
         "pipeline_parallel_size",
         "enable_attention_dp",
         "speculative_config",
+        "max_seq_len",
         *EXPERT_KEYS,
     }
     cache = {"kv_cache_config": kept | {"max_tokens": _ENCODER_POOL_TOKENS, "enable_block_reuse": False}}

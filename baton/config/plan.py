@@ -151,7 +151,7 @@ def make_plan(
         lora_modules=locate_lora_modules(config.lora_modules, config.lora_folders, (name, *aliases)),
         images=config.image_settings(),
     )
-    no_effect = no_effect | check_image_keys(config, model)
+    no_effect = no_effect | check_image_keys(config, model, host)
     if config.takes_lora:
         check_takes_lora(model)
     elif any(keys.lora_config.model_fields_set for keys in (config, *groups.values())):
@@ -174,7 +174,8 @@ def make_plan(
     else:
         gpus, gpu_notes = assign_gpus([worker.model_copy(update=on_cpu) for *_, worker in wanted])
     workers = [
-        _with_batch_limits(w, model, is_mixed, adapter_rows, own[0]) for (*_, w), own in zip(wanted, gpus, strict=True)
+        _with_batch_limits(w, config.loaded_part(model), is_mixed, adapter_rows, own[0])
+        for (*_, w), own in zip(wanted, gpus, strict=True)
     ]
     on_gpu, roles = [any(own) for own in gpus], [role for role, *_ in wanted]
     cores = allotment.cores if allotment else share_cores(workers, on_gpu, roles, host)
@@ -238,6 +239,8 @@ def make_plan(
         )
         launched.append(LaunchedWorker(frozenset(PHASES) if joinable else frozenset([role]), settings))
         if index == 0 and role is not Role.ENCODER:
+            if written.max_num_tokens not in (None, tokens := worker.max_num_tokens):
+                notes.append(f"{name}: max_num_tokens is raised to {tokens}, since one step computes a whole image")
             notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
     router = _router_settings(config)
     return ClusterPlan(
@@ -361,6 +364,8 @@ def _with_batch_limits(
     longest_inputs = {"decoder": 0, "encoder": model.max_positions, "encoder-decoder": DEFAULT_LONGEST_SOURCE}
     usual = DEFAULT_MAX_NUM_TOKENS_ON_GPU if gpu else DEFAULT_MAX_NUM_TOKENS
     tokens = tokens or max(usual, _TOKENS_PER_BATCH_SLOT * batch, longest_inputs[model.kind])
+    if model.vision and model.vision.is_bidirectional:  # any worker may have to compute a prompt, after a failover
+        tokens = max(tokens, model.vision.most_tokens)
     return worker.model_copy(update={"max_batch_size": batch, "max_num_tokens": tokens})
 
 

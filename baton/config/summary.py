@@ -12,6 +12,7 @@ from baton.api.http import show_address
 from baton.config.plan import LOOPBACK, ClusterPlan, LaunchedWorker
 from baton.config.shares import gibibytes
 from baton.models.config import ModelConfig
+from baton.models.vision_config import NO_TOWER
 from baton.router.connections import WorkerConnection
 from baton.router.settings import Role
 from baton.runner.settings import EngineSettings
@@ -56,7 +57,9 @@ def describe_plan(plan: ClusterPlan) -> str:
     if weights := model.weights_name(plan.launched[0].settings.engine.quantization if plan.launched else ""):
         size += f", {weights} weights"
     rows = [("model", f"{plan.files.name}: {size}"), ("router", str(plan.http))]
-    if model.vision and (images := plan.files.images).max_images:
+    if (images := plan.files.images).max_images and model.why_no_vision != NO_TOWER:
+        rows.append(("images", f"none are taken: {model.why_no_vision}"))
+    elif images.max_images and model.vision:
         remote = f", and from {', '.join(images.allowed_domains)}" if images.allowed_domains else ""
         tower = f"a vision tower of {model.vision.parameters / 1e6:,.0f}M parameters"
         rows.append(("images", f"{tower}; up to {images.max_images} a request, in data: URLs{remote}"))

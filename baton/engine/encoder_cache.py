@@ -28,7 +28,7 @@ class EncoderCache:
         self._under_way: CropState | None = None
 
     def check(self, request: Request, phase: Phase) -> None:
-        """Refuses crops that the tower or a step has no room for."""
+        """Refuses crops that the tower has no room for."""
         if not (vision := self._vision):
             raise RequestError("this worker has loaded no vision tower (limit_mm_per_prompt)")
         end, settings = 0, self._settings
@@ -41,9 +41,6 @@ class EncoderCache:
             return
         if end >= len(request.prompt):
             raise RequestError("a prompt cannot end inside an image")
-        if vision.is_bidirectional and vision.most_tokens > settings.max_num_tokens:
-            sizes = f"{vision.most_tokens} tokens in one step, and max_num_tokens is {settings.max_num_tokens}"
-            raise RequestError(f"this model computes an image's {sizes}")
         if vision.is_bidirectional and vision.most_tokens > SCORED_ROWS and request.params.scores_prompt:
             raise RequestError("this model cannot score a prompt that has an image", "prompt_logprobs")
 

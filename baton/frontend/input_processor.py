@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from baton.errors import RequestError
-from baton.files import read_json_object
 from baton.frontend.chat import ChatRenderer
 from baton.frontend.formats import as_json
 from baton.frontend.history import Message, ends_with_results
@@ -26,8 +25,7 @@ from baton.frontend.reply_grammar import ANY_TEXT, Opening, plan_reply
 from baton.frontend.routed_experts import experts_reader
 from baton.frontend.sampling_defaults import SamplingDefaults
 from baton.grammars.tree import Node, literal, sequence
-from baton.models.config import ModelConfig, Product, find_family
-from baton.models.vision_config import PROCESSOR_FILES
+from baton.models.config import ModelConfig, Product
 from baton.protocol.request import GrammarSpec, ImageCrop, Pixels, PromptTable, Request, Sampling, ThinkingBudget
 from baton.text.chat_template import ChatTemplate
 from baton.text.image_marks import has_marks
@@ -92,7 +90,7 @@ class InputProcessor:
         self.tokenizer = Tokenizer(settings.tokenizer_folder, settings.folder)
         vision = model.vision if settings.images.max_images else None
         self.images = ImageProcessor(model, vision, settings.images, self.tokenizer) if vision else None
-        self._downloads: Downloads = {}
+        self._downloads: Downloads | None = {}
         template = partial(
             ChatTemplate, settings.tokenizer_folder, placeholder=model.vision.placeholder if model.vision else ""
         )
@@ -109,8 +107,10 @@ class InputProcessor:
         self.settings = settings
         self.model = model
 
-    def with_downloads(self, downloads: Downloads) -> Self:
-        """Returns a view of this processor that also has these images."""
+    def with_downloads(self, downloads: Downloads | None) -> Self:
+        """Returns a view of this processor that also has these images. With None, any image raises `HasImages`."""
+        if not self.images:
+            return self
         view = copy.copy(self)
         view._downloads = downloads
         return view
@@ -234,7 +234,7 @@ class InputProcessor:
 
     def _render(self, messages: list[Message], options: PromptOptions, tools: ToolOptions) -> str:
         if not self.images and any(has_marks(message["content"]) for message in messages):
-            cause = "limit_mm_per_prompt allows none" if self.model.vision else _why_no_tower(self.settings.folder)
+            cause = "limit_mm_per_prompt allows none" if self.model.vision else self.model.why_no_vision
             problem = f"the model {self.model_name!r} takes no images: {cause}"
             raise RequestError(problem, "messages", code="model_not_supported")
         return self._chat_for(tools).render(messages, options, tools)
@@ -340,15 +340,6 @@ def _budget_of(tokens: int | None, shape: ReplyShape) -> ThinkingBudget | None:
     return ThinkingBudget(
         tokens, "" if shape.thinking is Thinking.BEGUN else shape.reasoning.begin, shape.reasoning.end
     )
-
-
-def _why_no_tower(folder: Path) -> str:
-    keys = read_json_object(folder / "config.json")
-    if "vision_config" not in keys:
-        return "it has no vision tower"
-    if (family := find_family(keys)) and family.read_vision:
-        return f"its folder has no {PROCESSOR_FILES[0]}"
-    return "its kind of vision tower is not supported"
 
 
 def _affinity(key: str | None) -> int:

@@ -24,7 +24,7 @@ from baton.models.recurrent_sizes import RecurrentSizes
 from baton.models.rope_config import RopeConfig, short_positions
 from baton.models.sentence_files import Pooling
 from baton.models.shard import ModelShard
-from baton.models.vision_config import VisionConfig, read_processor
+from baton.models.vision_config import NO_TOWER, PROCESSOR_FILES, VisionConfig, read_processor
 from baton.models.weights.files import StoredQuantization, WeightNames
 
 Product = Literal["text", "embeddings", "scores"]
@@ -117,6 +117,7 @@ class ModelConfig(Capabilities):
     dtype: str  # of the dense weights
     quantization: StoredQuantization | None = field(default=None, repr=False)  # of the files
     vision: VisionConfig | None = field(default=None, repr=False)
+    why_no_vision: str = field(default=NO_TOWER, repr=False)
 
     def extended(self, kind: type[C], **more: Any) -> C:
         """Returns these settings and `more` as a subclass."""
@@ -288,12 +289,18 @@ def parse_model_config(keys: dict[str, Any], folder: Path) -> ModelConfig:
         raise file.error("the layers' num_key_value_heads must divide each other and num_attention_heads")
     if any(spec.head_dim % 2 for spec in config.attention_specs):
         raise file.error("each layer's head_dim must be even")
-    if family.read_vision and file.get("vision_config") and (processor := read_processor(file)):
-        return replace(config, vision=_checked(family.read_vision(file, processor, config), file))
-    return config
+    try:
+        return replace(config, vision=_read_vision(config, file)) if file.get("vision_config") else config
+    except SetupError as error:  # its text can still be served. Clients see the cause, so it has no path
+        return replace(config, why_no_vision=str(error).replace(f"{folder}/", ""))
 
 
-def _checked(vision: VisionConfig, file: ConfigFile) -> VisionConfig:
+def _read_vision(config: ModelConfig, file: ConfigFile) -> VisionConfig:
+    if not config.family.read_vision:
+        raise SetupError("its kind of vision tower is not supported")
+    if not (processor := read_processor(file)):
+        raise SetupError(f"its folder has no {PROCESSOR_FILES[0]}")
+    vision = config.family.read_vision(file, processor, config)
     if vision.hidden_size % (2 * vision.heads) or vision.hidden_size // vision.heads > _MAX_HEAD_DIM:
         raise file.error(f"the vision tower's heads must have an even size of at most {_MAX_HEAD_DIM}")
     return vision

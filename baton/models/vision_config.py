@@ -17,6 +17,7 @@ else:
 PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 CHANNELS = 3
 CURVES: dict[str, Activation] = {"gelu": "gelu", "gelu_new": "gelu_new", "gelu_pytorch_tanh": "gelu_new"}
+NO_TOWER = "it has no vision tower"
 _LEAST_SLICE_PATCHES = 16  # fewer would only wait for a layer's weights
 _MOST_RESAMPLE = 5  # of Pillow's filters
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from baton.errors import RequestError, printable
 from baton.frontend.output_processor import OutputEvent
 from baton.offline.chat_formats import CHAT_FORMATS
-from baton.offline.images import from_folder, with_images_first
+from baton.offline.images import from_folder, with_images_first, with_paths_from
 from baton.offline.local_model import LocalModel
 from baton.offline.output_files import OutputFile, Outputs
 from baton.offline.params import SamplingParams
@@ -136,11 +136,11 @@ class _Batch:
         return params.model_copy(update={key: [*getattr(params, key), *own] for key, own in self._format_stops.items()})
 
     def _prompt(self, entry: PromptLine) -> Any:
-        wraps = self._wraps_text and isinstance(entry.prompt, str) and entry.prompt
-        prompt = [{"role": "user", "content": entry.prompt}] if wraps else entry.prompt
         listed = (each if isinstance(each, list) else [each] for each in entry.images.values())
         own = [from_folder(entry.folder, image) for images in listed for image in images]
         images = [*self._options.images, *(own if self._model.input_processor.images else ())]
+        wraps = self._wraps_text and isinstance(entry.prompt, str) and (entry.prompt or images)
+        prompt = [{"role": "user", "content": entry.prompt}] if wraps else with_paths_from(entry.folder, entry.prompt)
         return with_images_first(prompt, images) if images else prompt
 
     def _start(self, starting: list[tuple[int, PromptLine]]) -> None:

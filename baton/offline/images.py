@@ -1,6 +1,8 @@
 """The images of the Python API and `baton generate`, which may also be files, bytes or Pillow's."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -32,10 +34,27 @@ def from_folder(folder: Path, given: Any) -> Any:
     return folder / os.path.expanduser(given) if is_path else given
 
 
+def with_paths_from(folder: Path, prompt: Any) -> Any:
+    """Applies `from_folder` to each image of a chat. Any other prompt stays as it is."""
+    if not (isinstance(prompt, list) and all(isinstance(each, dict) for each in prompt)):
+        return prompt
+    return [_with_sources(message, partial(from_folder, folder)) for message in prompt]
+
+
 def with_images_named(message: dict[str, Any], images: dict[str, Any]) -> dict[str, Any]:
     """Returns the message with only `image_url` parts. An image that has no URL gets one, and is added to `images`."""
 
-    def named(part: Any) -> Any:
+    def url_of(given: Any) -> str:
+        if not is_url(given):
+            source, given = _read(given), f"given:{len(images)}"
+            images[given] = source
+        return given
+
+    return _with_sources(message, url_of)
+
+
+def _with_sources(message: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    def changed(part: Any) -> Any:
         match part:
             case {"type": "image_url", "image_url": {"url": given} as fields}:
                 detail = fields.get("detail")
@@ -45,13 +64,10 @@ def with_images_named(message: dict[str, Any], images: dict[str, Any]) -> dict[s
                 given, detail = next((part[key] for key in _IMAGE_KEYS if key in part), None), part.get("detail")
             case _:
                 return part
-        if not is_url(given):
-            source, given = _read(given), f"given:{len(images)}"
-            images[given] = source
-        return {"type": "image_url", "image_url": {"url": given, "detail": detail}}
+        return {"type": "image_url", "image_url": {"url": change(given), "detail": detail}}
 
     content = message.get("content")
-    return {**message, "content": list(map(named, content))} if isinstance(content, list) else message
+    return {**message, "content": list(map(changed, content))} if isinstance(content, list) else message
 
 
 def is_url(given: Any) -> bool:

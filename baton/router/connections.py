@@ -24,7 +24,7 @@ _RESET_SECONDS = 300.0
 _REFRESH_SECONDS = 1.0
 _IDLE_TICK_SECONDS, _BUSY_TICK_SECONDS = 0.5, 0.05
 _MUST_MATCH = {
-    "model_id": "model (weights, config, dtype, quantization and stop tokens)",
+    "model_id": "model (weights, config, dtype, quantization, stop tokens and whether it takes images)",
     "kv_dtype": "KV dtype",
     "tokens_per_block": "tokens_per_block",
 }

@@ -40,6 +40,20 @@ def test_an_encoder_worker_inherits_no_ranks_no_drafter_and_no_large_pool(model)
     assert "in data: URLs, and from *.example.com" in describe_plan(plan)
 
 
+def test_a_step_is_made_large_enough_for_an_image_whose_tokens_see_each_other(tmp_path):
+    folder, text = write_vision_model(tmp_path, "gemma3"), "generation_servers: {max_num_tokens: 8, max_batch_size: 8}"
+    plan, without = plan_of(folder, text), plan_of(folder, text + "\nlimit_mm_per_prompt: {image: 0}")
+    assert [each.launched[1].settings.engine.max_num_tokens for each in (plan, without)] == [36, 8]
+    assert "generation-0: max_num_tokens is raised to 36" in describe_plan(plan) and not without.notes
+
+
+def test_a_tower_that_cannot_be_read_leaves_the_text_to_be_served(tmp_path):
+    (write_vision_model(tmp_path, "gemma3") / "preprocessor_config.json").write_text('{"size": {"height": 64}}')
+    plan = plan_of(tmp_path, "")
+    assert "size must be the vision tower's image_size" in describe_plan(plan)
+    assert not plan.model.vision and str(tmp_path) not in plan.model.why_no_vision
+
+
 def test_launch_starts_an_encoder_at_its_url_with_the_keys_for_images(model):
     urls = "".join(f"{role}_servers: {{urls: ['localhost:{port}']}}\n" for port, role in enumerate(Role, 1))
     servers = plan_urls(read(model, urls + "encoder_cache_size: 9"), set(), with_weights=False).servers.values()
@@ -53,6 +67,8 @@ def test_launch_starts_an_encoder_at_its_url_with_the_keys_for_images(model):
         ("allowed_media_domains: ['*']", "should be a host's name or address"),
         ("limit_mm_per_prompt: {image: 1025}", "1024"),
         ("limit_mm_per_prompt: {image: 0}\nencoder_servers: {}", "limit_mm_per_prompt allows none"),
+        ("encoder_servers: {kv_cache_config: {host_cache_size: 1GiB}}", "take no host_cache_size"),
+        ("encoder_cache_size: 1000GiB", "more than the 16.0 GiB of free memory"),
         ("encoder_servers: {tp_size: 2}", "take no parallel sizes"),
         ("encoder_servers: {urls: ['a:1']}\ncontext_servers: {urls: ['a:1']}", "cannot be in another group"),
     ],

@@ -3,15 +3,19 @@
 import asyncio
 import base64
 import http.server
+import json
 import os
+import re
 import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anthropic
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from baton import LLM, SamplingParams
@@ -155,7 +159,17 @@ def test_a_tools_result_may_be_a_screenshot(cluster):
     assert counted == cluster.complete(**CASES["a result"])["usage"]["prompt_tokens"]
 
 
-def test_a_large_body_is_decoded_in_a_helper_to_the_same_bits(cluster):
+def test_the_routers_own_process_decodes_no_picture(cluster):
+    def peak_bytes():
+        status = Path(f"/proc/{cluster.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10
+
+    before, file = peak_bytes(), saved(Image.new("RGBA", (8192, 8192), (9, 0, 0, 128)))
+    assert choices(cluster, {"messages": [http_question(file)], **GREEDY})
+    assert len(file) < 1 << 19 and peak_bytes() - before < 100 << 20
+
+
+def test_a_large_body_gives_the_same_bits(cluster):
     padded = saved(ONE) + bytes(2 << 20)
     body = CASES["greedy"] | {"messages": [http_question(padded, "What is this?")]}
     assert choices(cluster, body) == choices(cluster, CASES["greedy"])
@@ -164,7 +178,11 @@ def test_a_large_body_is_decoded_in_a_helper_to_the_same_bits(cluster):
 class _Pictures(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
-        places = {"/moved": "/one", "/away": f"http://localhost:{self.server.server_port}/away-one", "/loop": "/loop"}
+        places = {
+            "/moved": "/one?sig=%7E%2F%3A",
+            "/away": f"http://localhost:{self.server.server_port}/away-one",
+            "/loop": "/loop",
+        }
         status = 302 if self.path in places else 404 if self.path == "/gone" else 200
         self.send_response(status)
         self.send_header("Location", places.get(self.path, ""))
@@ -204,7 +222,7 @@ def test_only_allowed_hosts_are_called_even_after_a_redirect(cluster, oracle, si
     assert "'127.0.0.1' is not in allowed_media_domains" in refusal(oracle, "/one") and not site.paths
     assert choices(cluster, at_url(f"{site.url}/moved")) == choices(cluster, CASES["greedy"])
     assert "'localhost' is not in allowed_media_domains" in refusal(cluster, "/away")
-    assert site.paths == ["/moved", "/one", "/away"]
+    assert site.paths == ["/moved", "/one?sig=%7E%2F%3A", "/away"]
     assert "redirects more than 5 times" in refusal(cluster, "/loop")
     assert "status 404" in refusal(cluster, "/gone")
     assert "larger than the limit of 20 MiB" in refusal(cluster, "/large")
@@ -240,13 +258,16 @@ def test_the_python_api_takes_every_kind_of_source(model, oracle, site, tmp_path
 def test_baton_generate_takes_images_by_flag_and_in_files(model, oracle, tmp_path):
     (tmp_path / "set").mkdir()
     ONE.save(tmp_path / "one.png"), OTHER.save(tmp_path / "set" / "other.png")
-    (tmp_path / "set" / "in.jsonl").write_text(
-        '{"prompt": "B", "image": "other.png"}\n{"prompt": "C", "images": ["x"]}'
+    lines = [{"prompt": text, "image": "other.png"} for text in ("B", "")]
+    lines += (
+        {"messages": [{"role": "user", "content": [{"type": "image", "image": "other.png"}]}]},
+        {"prompt": "C", "images": ["x"]},
     )
+    (tmp_path / "set" / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     flags = ["--image", "one.png", "--input", "set/in.jsonl", "--max_new_tokens", "12"]
     ran = subprocess.run([*BATON, "generate", model, "A", *flags], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 1 and "cannot read the image 'set/x'" in ran.stderr
-    for number, parts in enumerate([(ONE, "A"), (ONE, OTHER, "B")]):
+    for number, parts in enumerate([(ONE, "A"), (ONE, OTHER, "B"), (ONE, OTHER), (ONE, OTHER)]):
         (expected,) = choices(oracle, {"messages": [http_question(*parts)], "max_tokens": 12, "temperature": 0})
         assert (tmp_path / f"gen_{number}.txt").read_bytes().decode() == expected["message"]["content"]
 
@@ -271,6 +292,20 @@ def test_encoder_workers_do_the_encoding_and_their_loss_changes_no_bit(model, or
             assert asked.result() == choices(oracle, about(20))
         assert server.total("crops_encoded", "context") > 0
         server.wait_until_idle()
+
+
+def test_a_router_learns_its_workers_keys_and_takes_an_encoder_at_run_time(model, oracle, tmp_path):
+    keys = {"mm_processor_kwargs": {"do_image_splitting": False}, "limit_mm_per_prompt": {"image": 1}}
+    with Server.serve(tmp_path / "worker", model, **keys) as worker:
+        groups = {"context_servers": {"num_instances": 0}, "generation_servers": {"urls": [worker.ready().url]}}
+        (tmp_path / "router.yaml").write_text(json.dumps({"port": 0, "admin_key": ADMIN_KEY, **groups}))
+        with Server(tmp_path, "disaggregated", "-c", "router.yaml") as router:
+            assert "by the url" in admin(router.ready(), "", {"role": "encoder"}, expect=400)
+            admin(router, "", {"role": "encoder", "url": oracle.url})
+            wait_until(lambda: "encoder_servers" in call(router, "/cluster_info")[1], "the encoder has joined")
+            assert choices(router, about(40)) == choices(worker, about(40)) != choices(oracle, about(40))
+            assert router.total("crops_received", "generation") == 1
+            assert "may have 1" in call(router, "/v1/chat/completions", CASES["choices"])[1]["error"]["message"]
 
 
 @pytest.mark.slow

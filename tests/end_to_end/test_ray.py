@@ -28,6 +28,7 @@ from tests.support.servers import (
     listening,
     wait_until,
 )
+from tests.support.vision_models import http_question, picture, write_vision_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Linux only")]
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -116,6 +117,16 @@ def test_a_private_ray_goes_with_a_launcher_that_is_killed(tiny, tmp_path):
     wait_until(lambda: is_gone(janitor), "it has cleared up")
     assert all(map(is_gone, agents)) and not folder.exists()
     wait_until(lambda: all(map(is_gone, processes)), "Ray is gone")
+
+
+def test_an_encoder_worker_joins_and_encodes(ray, tmp_path):
+    model, body = write_vision_model(tmp_path, "idefics3"), {"messages": [http_question(picture())], "max_tokens": 2}
+    with ray.launch(model, encoder_servers={}, context_servers={"num_instances": 0}) as server:
+        server.ready().complete(**body)
+        assert server.total("crops_received", "generation") == server.total("crops_encoded", "encoder") == 10
+        server.process.terminate()
+        server.process.wait()
+    assert ray.actors_and_groups() == []
 
 
 def test_a_worker_that_cannot_start_is_one_line_and_leaves_nothing(tiny, ray):

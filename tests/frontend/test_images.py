@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from baton.errors import RequestError, SetupError
 from baton.frontend.images import processor
@@ -49,6 +49,12 @@ def png(width, height, depth, colour, rows):
     )
 
 
+def with_xmp(size):
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", "x" * size, zip=True)
+    return info
+
+
 def left_half_clear(image):
     clear = image.convert("RGBA")
     clear.paste((9, 9, 9, 0), (0, 0, 24, 32))
@@ -81,6 +87,7 @@ AS_SAVED = {
     ),
     "cmyk": (saved(PICTURE.convert("CMYK"), "JPEG", quality=100), PICTURE, 4),
     "damaged exif": (saved(PICTURE, exif=b"Exif\0\0not a TIFF"), PICTURE, 0),
+    "an editor's long history": (saved(PICTURE, pnginfo=with_xmp(2 << 20)), PICTURE, 0),
     "webp": (saved(PICTURE, "WEBP", lossless=True), PICTURE, 0),
     "animated webp": (saved(PICTURE, "WEBP", lossless=True, save_all=True, append_images=[GREY]), PICTURE, 0),
     "animated gif": (saved(GREY, "GIF", save_all=True, append_images=[PICTURE]), GREY, 0),
@@ -112,6 +119,15 @@ def test_a_photograph_is_turned_upright(kind, orientation):
     stored = upright if orientation < 5 else upright.transpose(1, 0, 2)
     stored = stored[:: -1 if orientation in (3, 4, 6, 7) else 1, :: -1 if orientation in (2, 3, 7, 8) else 1]
     assert np.abs(decoded(with_exif(Image.fromarray(stored), orientation, kind)) - upright).max() <= 4
+
+
+def test_wide_integers_of_a_pillow_image_are_not_taken_for_16_bits():
+    assert as_rgb(GREY.convert("I")) == GREY.convert("RGB")
+
+
+def test_line_breaks_do_not_count_against_the_limit():
+    payload = base64.encodebytes(bytes(20 << 20)).decode().replace("\n", "\r\n")
+    assert len(inline_bytes(f"data:;base64,{payload}")) == 20 << 20
 
 
 def test_base64_as_tools_write_it():

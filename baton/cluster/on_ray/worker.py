@@ -59,7 +59,7 @@ class _WorkerMonitor:
 
     async def locate(self) -> LocatedWorker | None:
         """Returns where the worker listens, or None while it is draining or restarting."""
-        if not (workers := self._connections.lifecycle.open_workers):
+        if not (workers := [each for each in self._connections.lifecycle.workers.values() if not each.is_draining]):
             return None
         peer, started = workers[0].peer, self._started.result()
         address = Address(peer.host, peer.port, peer.is_encrypted)

@@ -5,7 +5,7 @@ import io
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from baton.errors import RequestError, first_line
 
@@ -26,6 +26,7 @@ _BY_ORIENTATION = {
 _TOO_MANY = f"more than the limit of {MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} a side"
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ours is the lower limit
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's XMP can take megabytes
 
 
 def open_image(source: bytes | Image.Image) -> Image.Image:
@@ -52,10 +53,11 @@ def as_rgb(image: Image.Image) -> Image.Image:
         turn = None
         with contextlib.suppress(Exception):  # viewers show a picture whose EXIF is damaged
             turn = _BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        if image.mode.startswith("I"):
+        if image.mode.startswith("I;16"):
             image = _with_8_bits(image)
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image if image.mode == "RGBA" else image.convert("RGBA")
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         image = image if image.mode == "RGB" else image.convert("RGB")
         return image if turn is None else image.transpose(turn)
     except Exception as error:
@@ -65,7 +67,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 def _with_8_bits(grey: Image.Image) -> Image.Image:
     """Scales 16 bits down. Pillow would clip them, and so turn all but the darkest pixels white."""
     levels = np.asarray(grey)
-    scaled = (levels.clip(0, 0xFFFF) >> 8).astype(np.uint8)
+    scaled = (levels >> 8).astype(np.uint8)
     if isinstance(clear := grey.info.get("transparency"), int):
         scaled[levels == clear] = 255
     return Image.fromarray(scaled)

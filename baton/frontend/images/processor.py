@@ -15,6 +15,7 @@ from baton.frontend.images.decoding import as_rgb, open_image
 from baton.frontend.images.sources import (
     MAX_IMAGE_BYTES,
     Downloads,
+    HasImages,
     ImageSettings,
     NeedsDownloads,
     check_allowed,
@@ -58,9 +59,16 @@ class ImageProcessor:
         self._lock = threading.Lock()
 
     def expand(
-        self, prompt: str, encode: Callable[[str], list[int]], downloads: Downloads, salt: str | None, most_tokens: int
+        self,
+        prompt: str,
+        encode: Callable[[str], list[int]],
+        downloads: Downloads | None,
+        salt: str | None,
+        most_tokens: int,
     ) -> ImagePrompt:
         """Tokenizes a prompt that has images' marks. A `salt` of None leaves nothing of them behind."""
+        if downloads is None:
+            raise HasImages
         parts = split_marks(prompt)
         sources = self._read([part for part in parts if isinstance(part, MarkedImage)], downloads)
         texts, crops, image_tokens = [""], list[_Crop](), 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,10 @@ class ImageSettings:
     processor_keys: dict[str, Any] = field(default_factory=dict)
 
 
+class HasImages(Exception):
+    """A request has images, and its preparation was not to decode any."""
+
+
 class NeedsDownloads(RequestError):
     """A request's images are at allowed URLs. Its caller is to `download` them, and to prepare it again."""
 
@@ -46,7 +51,7 @@ def is_inline(url: str) -> bool:
 def inline_bytes(url: str) -> bytes:
     """Returns the file in a `data:` URL. Its stated type is not trusted, since clients often get that wrong."""
     head, _, payload = url.partition(",")
-    if len(payload) - payload.count("\n") > 4 * MAX_IMAGE_BYTES // 3 + 4:
+    if len(payload) - payload.count("\n") - payload.count("\r") > 4 * MAX_IMAGE_BYTES // 3 + 4:
         raise too_large()
     try:
         data = unquote_to_bytes(payload)
@@ -59,13 +64,18 @@ def too_large() -> RequestError:
     return RequestError(f"it is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
 
 
-def check_allowed(url: Any, domains: Collection[str]) -> Any:
-    """Returns the URL as the HTTP client parses it, so that the host that is checked is the one that is called."""
+def _parsed(url: str) -> Any:
+    """Leaves a URL's escapes as they are, since a signature may cover them, unless it needs more."""
     from aiohttp.client import URL  # a server that never downloads need not load it
 
+    return URL(url, encoded=bool(re.fullmatch(r"[!-~]*", url)))
+
+
+def check_allowed(url: Any, domains: Collection[str]) -> Any:
+    """Returns the URL as the HTTP client parses it, so that the host that is checked is the one that is called."""
     try:
-        parsed = URL(url)
-        host = (parsed.raw_host or "").lower().removesuffix(".")
+        parsed = _parsed(url) if isinstance(url, str) else url
+        host, _ = (parsed.raw_host or "").lower().removesuffix("."), parsed.port  # which may not be a number
     except ValueError:
         raise RequestError("its URL is not valid") from None
     if parsed.scheme not in ("http", "https") or not host:
@@ -87,7 +97,7 @@ async def download(urls: list[str], domains: Collection[str]) -> dict[str, bytes
         for _ in range(1 + MAX_REDIRECTS):
             async with session.get(target, allow_redirects=False) as response:
                 if response.status in _REDIRECTS and (location := response.headers.get("Location")):
-                    target = check_allowed(target.join(type(target)(location)), domains)
+                    target = check_allowed(target.join(_parsed(location)), domains)
                     continue
                 if response.status != 200:
                     raise RequestError(f"its server answered with status {response.status}")
