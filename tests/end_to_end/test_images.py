@@ -302,7 +302,7 @@ def test_a_router_learns_its_workers_keys_and_takes_an_encoder_at_run_time(model
         with Server(tmp_path, "disaggregated", "-c", "router.yaml") as router:
             assert "by the url" in admin(router.ready(), "", {"role": "encoder"}, expect=400)
             admin(router, "", {"role": "encoder", "url": oracle.url})
-            wait_until(lambda: "encoder_servers" in call(router, "/cluster_info")[1], "the encoder has joined")
+            wait_for_state(router, oracle.url.removeprefix("http://"), "active")
             assert choices(router, about(40)) == choices(worker, about(40)) != choices(oracle, about(40))
             assert router.total("crops_received", "generation") == 1
             assert "may have 1" in call(router, "/v1/chat/completions", CASES["choices"])[1]["error"]["message"]
