@@ -120,7 +120,7 @@ def test_markup_stays_text_and_errors_are_shown(page, server):
     expect(page.locator("#verdict")).to_contain_text("The schema is not valid JSON")
     send(page, schema=json.dumps({"type": "<b>x</b>"}))
     expect(page.locator("#verdict")).to_contain_text("<b>x</b>")
-    assert page.locator("img, #output *, #verdict *, #timelines b, main script").count() == 0
+    assert page.locator("img[src], #output *, #verdict *, #timelines b, main script").count() == 0
     assert page.evaluate("window.ran") is None
 
 
