@@ -21,7 +21,7 @@ def locate_new_weights(source: str, served: ModelConfig, settings: EngineSetting
     """`source` is a folder, a GGUF file or a hub id."""
     config = read_model_config(locate_model(source, with_weights=False, with_tokenizer=False))
     # A trainer often saves no image processor, and the tower's tensors are checked as they are read.
-    for name in (each.name for each in fields(served) if each.name not in ("dtype", "vision")):
+    for name in (each.name for each in fields(served) if each.name not in ("dtype", "vision", "why_no_vision")):
         if (theirs := getattr(config, name, None)) != (ours := getattr(served, name)):
             theirs, ours = (
                 getattr(each, "architecture", None) or getattr(each, "name", each) for each in (theirs, ours)

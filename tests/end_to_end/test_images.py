@@ -233,6 +233,10 @@ def test_the_python_api_takes_every_kind_of_source(model, oracle, site, tmp_path
     with pytest.raises(RequestError, match=r"downloads may take 0\.2 s"):
         asyncio.run(sources.download([f"{site.url}/slow"], ["127.0.0.1"]))
     monkeypatch.undo()
+    monkeypatch.setattr(sources, "MAX_DOWNLOAD_BYTES", len(saved(ONE)))
+    with pytest.raises(RequestError, match="MiB in all"):
+        asyncio.run(sources.download([f"{site.url}/one", f"{site.url}/two"], ["127.0.0.1"]))
+    monkeypatch.undo()
     ONE.save(path := tmp_path / "one.png")
     kinds = [
         ONE,

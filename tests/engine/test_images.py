@@ -143,6 +143,13 @@ def test_new_weights_encode_again(folders):
         )
 
 
+def test_new_weights_need_no_image_processor(folders, tmp_path):
+    (write_vision_model(tmp_path, "gemma3", 1) / "preprocessor_config.json").unlink()
+    with LLM(folders("gemma3"), max_seq_len=1024) as llm:
+        llm.update_weights(tmp_path)
+        assert answers(llm, CASES[:1]) == plain_answers(folders("gemma3", 1))[:1]
+
+
 def test_a_long_list_holds_few_pixels_at_once(folders, monkeypatch):
     monkeypatch.setattr(local_model, "_MOST_PIXEL_BYTES", 3 * 48 * 48 * 3)
     with LLM(folders("gemma3"), max_seq_len=1024) as llm:
