@@ -167,7 +167,7 @@ class StepExecutor:
             self._copied = Future()
         step = RunningStep(plan, hooks, self._copied if plan.copies else None)
         if encoding:
-            weights = next(iter(encoding.state.users)).request.weights
+            weights = encoding.state.first_user.request.weights
             encoder, tower = self.runner.image_encoder, self.runner.tower_of(self.handles[weights or self.model_id])
             assert encoder and tower
             step.encode = partial(encoder.run, tower, encoding.state.crop, encoding.pixels, encoding.work)

@@ -75,6 +75,10 @@ class CropState:
     embeddings: bytes = field(default=b"", repr=False)  # fp32
     is_cacheable: bool = True
 
+    @property
+    def first_user(self) -> "RequestState":
+        return next(iter(self.users))
+
 
 class EncodingSlice(NamedTuple):
     state: CropState

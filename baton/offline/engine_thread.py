@@ -181,7 +181,7 @@ class EngineThread:
         self._threaded.loader.load_adapter(slot, file.id, file.read(0, file.size), partial(self._on_adapter, file.id))
 
     def _give_pixels(self, state: CropState) -> None:
-        self.engine.images.give_pixels(state, self._requests[next(iter(state.users)).request.id].pixels[state.crop.id])
+        self.engine.images.give_pixels(state, self._requests[state.first_user.request.id].pixels[state.crop.id])
 
     def _on_adapter(self, adapter_id: str, problem: str | None) -> None:
         self.engine.adapters.on_loaded(adapter_id, not problem)

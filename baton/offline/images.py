@@ -18,8 +18,8 @@ _IMAGE_KEYS = "image", "image_pil", "url", "path"  # as `transformers` and vLLM 
 
 def with_images_first(messages: Any, images: list[Any]) -> Any:
     """Puts images before the text of the first message that is the user's."""
-    is_chat = isinstance(messages, list) and all(isinstance(each, dict) for each in messages)
-    at = next((at for at, each in enumerate(messages) if each.get("role") == "user"), None) if is_chat else None
+    chat = messages if _is_chat(messages) else []
+    at = next((at for at, each in enumerate(chat) if each.get("role") == "user"), None)
     if at is None:
         raise RequestError("an image needs a chat with a message of the user's, and so a chat template")
     content = messages[at].get("content")
@@ -36,7 +36,7 @@ def from_folder(folder: Path, given: Any) -> Any:
 
 def with_paths_from(folder: Path, prompt: Any) -> Any:
     """Applies `from_folder` to each image of a chat. Any other prompt stays as it is."""
-    if not (isinstance(prompt, list) and all(isinstance(each, dict) for each in prompt)):
+    if not _is_chat(prompt):
         return prompt
     return [_with_sources(message, partial(from_folder, folder)) for message in prompt]
 
@@ -68,6 +68,10 @@ def _with_sources(message: dict[str, Any], change: Callable[[Any], Any]) -> dict
 
     content = message.get("content")
     return {**message, "content": list(map(changed, content))} if isinstance(content, list) else message
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and all(isinstance(each, dict) for each in prompt)
 
 
 def is_url(given: Any) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import xxhash
 
 from baton.engine.engine import Engine
-from baton.engine.request_state import CropState, Phase, RequestState
+from baton.engine.request_state import CropState, Phase
 from baton.protocol import messages as m
 from baton.protocol.request import Failure, Request, Sampling
 from baton.worker.registration import Registration
@@ -101,7 +101,7 @@ class ImageFetcher:
 
     def _fetch_of(self, state: CropState, now: float) -> _Fetch:
         """Returns the crop's fetch, or a new one if its router or its encoder is of no more use."""
-        user, fetch = _first_user(state), self.fetches.get(state)
+        user, fetch = state.first_user, self.fetches.get(state)
         session = self._owners[user.request.id]
         if fetch and fetch.encoder and now - fetch.heard_at > self._timeout_seconds:
             if fetch.encoder.id not in self._shunned:
@@ -121,12 +121,8 @@ class ImageFetcher:
         return _Fetch(f"image {next(self._numbers)}", state, session, encoder, now)
 
 
-def _first_user(state: CropState) -> RequestState:
-    return next(iter(state.users))
-
-
 def _job_of(fetch: _Fetch) -> Request:
     """Returns a request for only this crop. It has two tokens so that no scheduler takes it for a stream."""
-    request = _first_user(fetch.state).request
+    request = fetch.state.first_user.request
     kept = {key: getattr(request, key) for key in ("cache_salt", "weights", "priority", "address", "user")}
     return Request(fetch.id, [0, 0], Sampling(1), images=(replace(fetch.state.crop, start=0),), **kept)
