@@ -2,8 +2,9 @@
 PYTHON ?= python3
 CONFIG ?= configs/disagg.yaml
 BIN := .venv/bin
-# Two at a time. tests/conftest.py groups and orders them.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+# Two at a time, so no idle thread may spin on the other's core. tests/conftest.py groups and orders them.
+PYTEST := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # Serving needs none of the test and lint tools, which take half a gigabyte.
 INSTALLED := .venv/installed
 DEV_INSTALLED := .venv/installed-dev

@@ -1,5 +1,6 @@
 """As a program: compiles what a model launches, for a card that is not here, and prints what came of each kernel.
 
+Each line of its input is a JSON list of `compile_case`'s arguments, and gets a line of reports, or a traceback.
 The model's tensors have no memory, so a step that read anything back from the card would fail.
 """
 
@@ -10,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from dataclasses import replace
 from pathlib import Path
 
@@ -227,10 +229,17 @@ def compile_encoder(runner, device):
     return list(device.reports.values())
 
 
+def compile_case(architecture, *args):
+    if args == ("lora",):
+        return compile_lora(architecture)
+    if args[:1] == ("tower",):
+        return compile_tower(architecture, args[1])
+    return (compile_model if args else compile_quantized)(architecture, *args)
+
+
 if __name__ == "__main__":
-    if sys.argv[2:] == ["lora"]:
-        print(json.dumps(compile_lora(int(sys.argv[1]))))
-    elif sys.argv[2:3] == ["tower"]:
-        print(json.dumps(compile_tower(int(sys.argv[1]), sys.argv[3])))
-    else:
-        print(json.dumps((compile_model if sys.argv[2:] else compile_quantized)(int(sys.argv[1]), *sys.argv[2:])))
+    for line in sys.stdin:
+        try:
+            print(json.dumps(compile_case(*json.loads(line))), flush=True)
+        except Exception:
+            print(json.dumps(traceback.format_exc()), flush=True)

@@ -27,15 +27,27 @@ MORE_KERNELS["granite_hybrid"] = {*MORE_KERNELS["qwen3_5"], "scale_columns"}
 MORE_KERNELS["deepseek"] = {"product_by_head", "rotate_and_store_latent", "scale_columns"}
 
 
-def compiled(*args):
-    command = [sys.executable, "-m", "tests.kernels.gpu.compiler", *map(str, args)]
+@pytest.fixture(scope="module")
+def compiled():
+    """Asks one process for every case, since its imports take as long as a small case does."""
+
+    def ask(*args):
+        print(json.dumps(args), file=child.stdin, flush=True)
+        reports = json.loads(child.stdout.readline())
+        assert isinstance(reports, list), reports
+        return reports
+
+    command = [sys.executable, "-m", "tests.kernels.gpu.compiler"]
     env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "1"}
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3], env=env))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[3], env=env, **pipes) as child:
+        yield ask
+        child.kill()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_compiled_kernels_of_quantized_weights(architecture):
+def test_compiled_kernels_of_quantized_weights(compiled, architecture):
     reports = compiled(architecture)
     assert {report["kernel"] for report in reports} >= {"look_up_quantized", "reorder", "side_by_side", "gated"}
     assert {report["format"] for report in reports if "product" in report["kernel"]} == set(FORMATS)
@@ -78,7 +90,7 @@ def test_compiled_kernels_of_quantized_weights(architecture):
         (90, "t5", "bfloat16 fp8", "first"),
     ],
 )
-def test_compiled_kernels(architecture, shape, dtype, tiles):
+def test_compiled_kernels(compiled, architecture, shape, dtype, tiles):
     dtype, *kv_dtype = dtype.split()
     reports = compiled(architecture, shape, dtype, tiles, *kv_dtype)
     kernels = {report["kernel"] for report in reports}
@@ -114,7 +126,7 @@ def test_compiled_kernels(architecture, shape, dtype, tiles):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_compiled_kernels_of_adapters(architecture):
+def test_compiled_kernels_of_adapters(compiled, architecture):
     reports = compiled(architecture, "lora")
     assert {report["kernel"] for report in reports} == {"shrink", "expand"}
     for report in reports:
@@ -127,7 +139,7 @@ def test_compiled_kernels_of_adapters(architecture):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "name"), [(80, "gemma3"), (90, "qwen3_5")])
-def test_compiled_kernels_of_towers(architecture, name):
+def test_compiled_kernels_of_towers(compiled, architecture, name):
     reports = compiled(architecture, "tower", name)
     assert {report["kernel"] for report in reports} >= {"product", "attend", "rotate_and_store"}
     for report in reports:
