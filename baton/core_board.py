@@ -28,7 +28,7 @@ from baton.shared_memory import SharedFile
 MAX_MEMBERS, MAX_THREADS = 256, 1024
 CLAIM_SECONDS = 2.0  # that a claim lasts unless it is renewed
 MOST_RESERVED_SHARE = 0.8  # of the cores' time, so that decodes cannot starve a prefill
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _OPEN, _SHUT = 0, 1  # any other value of a gate is the nanosecond at which it shuts
 _LONGEST_TURN_SECONDS = 5.0
 _FUTEX_CALLS = {"x86_64": 202, "aarch64": 98}
@@ -42,6 +42,7 @@ class Kind(IntEnum):
     FIXED = 1  # runs all its threads, and has no gates
     FLEXIBLE = 2  # takes its part of whatever is left
     RESERVED = 3  # needs `cores` to meet a target, and takes more only if nobody else wants them
+    BACKFILL = 4  # as FLEXIBLE, for a step of batch requests alone
 
 
 class Claim(NamedTuple):
@@ -59,7 +60,7 @@ def divide_cores(claims: list[Claim], cores: int) -> list[int]:
     """Returns how many threads each claim may run. An idle worker's are not limited."""
     by_kind = {kind: [index for index, claim in enumerate(claims) if claim.kind == kind] for kind in Kind}
     free = max(1, cores - sum(int(claims[index].cores) for index in by_kind[Kind.FIXED]))
-    reserved, flexible = by_kind[Kind.RESERVED], by_kind[Kind.FLEXIBLE]
+    reserved, flexible = by_kind[Kind.RESERVED], by_kind[Kind.BACKFILL] + by_kind[Kind.FLEXIBLE]
     wanted, load = sum(int(claims[index].cores) for index in reserved), sum(claims[index].load for index in reserved)
     if wanted > free or load > MOST_RESERVED_SHARE * free:
         reserved, flexible, wanted = [], sorted(reserved + flexible), 0

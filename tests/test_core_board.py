@@ -7,7 +7,10 @@ import pytest
 
 from baton import core_board
 from baton.core_board import MAX_THREADS, Claim, CoreBoard, Kind, board_name, can_share_cores, divide_cores
+from baton.engine.step_times import StepTimes
+from baton.worker.step_pacer import StepPacer
 from tests.engine.test_invariance import by_choice, each_alone, family_requests
+from tests.engine.test_scheduling_order import COSTS
 from tests.support.in_process import run_engine
 
 IDLE, PREFILL = Claim(), Claim(Kind.FLEXIBLE)
@@ -109,3 +112,11 @@ def test_cores_that_come_and_go_between_tiles_change_no_bit(tiny, boards, monkey
         thief.join()
         theirs.release()
     assert by_choice(got) == each_alone(tiny, requests) and 0 in waits
+
+
+@on_linux
+@pytest.mark.parametrize(("claim", "is_pressed"), [(PREFILL, True), (decode(1), True), (Claim(Kind.BACKFILL), False)])
+def test_batch_work_waits_for_a_neighbours_live_step_and_not_for_its_batch_work(boards, claim, is_pressed):
+    own, other = boards(2)
+    other.claim(claim)
+    assert StepPacer(StepTimes(COSTS), board=own).pacing.is_pressed_nearby() == is_pressed

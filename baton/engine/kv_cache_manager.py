@@ -20,7 +20,9 @@ class KVCacheManager:
     def __init__(
         self, settings: EngineSettings, layout: KVLayout, copy_block: Callable[[int, int], None], kv_rank: int = 0
     ) -> None:
-        self.pool = BlockPool(settings.num_blocks, settings.blocks_of(kv_rank).start)
+        # A job runs its shared prefixes one after the other, so it need not fill the cache or push others out of it.
+        for_batch = min(2 * layout.logical_blocks_for(settings.max_seq_len) * layout.groups, settings.num_blocks // 2)
+        self.pool = BlockPool(settings.num_blocks, settings.blocks_of(kv_rank).start, for_batch)
         self.index = PrefixIndex(self.pool, settings.max_cached_prompts)
         self.states = StateManager(settings, layout, self.pool, self.index) if layout.state else None
         self.tiers: list[Tier] = []
@@ -57,6 +59,11 @@ class KVCacheManager:
         most = ((req_state.context_tokens if req_state.awaits_handoff else len(lead.tokens)) - 1) // self._size
         self._extend_keys(req_state, lead, most)
         return lead.keys[1 : most + 1]
+
+    def first_uncached_key(self, req_state: RequestState) -> bytes | None:
+        """Returns the key of the first whole block that the request would have to compute, and could share."""
+        keys = self.reusable_keys(req_state)[req_state.lead.computed // self._size :]
+        return next((key for key in keys if key not in self.index.by_key), None)
 
     def blocks_needed(self, req_state: RequestState, tokens: int) -> int:
         settings, prompt_tokens = self._settings, len(req_state.request.prompt)
@@ -183,13 +190,22 @@ class KVCacheManager:
             rest = keyed_tokens(request, sequence.tokens, whole * self._size, sequence.computed)
             if rest and self._reuses_partial_blocks:
                 keys.append(next_key(sequence.keys[whole], rest))
-                self.index.add(sequence.keys[whole], keys[-1], rest, self._blocks_at(sequence, whole))
+                self._add(req_state, sequence.keys[whole], keys[-1], rest, self._blocks_at(sequence, whole))
         if keys:
             prompt = keyed_tokens(request, request.prompt, 0, len(request.prompt))
             self.index.remember(next_key(root_key(request), prompt), keys)
 
+    def _add(self, req_state: RequestState, parent: bytes, key: bytes, tokens: list[int], blocks: list[int]) -> None:
+        fresh = set(blocks) - self.pool.cached if req_state.request.is_batch else None
+        self.index.add(parent, key, tokens, blocks)
+        if fresh is None:
+            self.pool.transient.difference_update(blocks)
+        else:
+            self.pool.transient |= fresh & self.pool.cached
+
     def _save(self, req_state: RequestState, sequence: Sequence, first: int, end: int, is_whole: bool) -> None:
-        for tier in self.tiers if self._may_cache(req_state) and req_state.request.is_saved else ():
+        is_saved = req_state.request.is_saved and not req_state.request.is_batch
+        for tier in self.tiers if is_saved and self._may_cache(req_state) else ():
             tier.keep(sequence.keys[first + 1 : end + 1], first, is_whole)
 
     def _unshare(self, block: int) -> int:
@@ -275,7 +291,7 @@ class KVCacheManager:
         for index in range(first, end):
             start, blocks = index * self._size, self._blocks_at(sequence, index)
             tokens = keyed_tokens(request, sequence.tokens, start, start + self._size)
-            self.index.add(sequence.keys[index], sequence.keys[index + 1], tokens, blocks)
+            self._add(req_state, sequence.keys[index], sequence.keys[index + 1], tokens, blocks)
             if index + 1 in prompt_ends or is_checkpoint(index + 1, self._size):
                 self._note_hit_end(sequence, index + 1)
             if start + self._size <= len(request.prompt):

@@ -1,14 +1,16 @@
 """Decides which requests are admitted, and how many tokens each computes. It does no I/O and reads no clock.
 
 `FairQueue` gives the order. Only the head of the queue is ever looked at, so a long queue costs nothing, and the oldest
-request of the best priority is never preempted, so some request always gets on.
+request of the best priority is never preempted, so some request always gets on. Batch requests have a queue of their
+own, and get only the room and the time that the live ones leave.
 """
 
 from functools import partial
 
 from baton.engine.adapter_cache import AdapterCache
+from baton.engine.backfill import Backfill
 from baton.engine.cache_loader import CacheLoader
-from baton.engine.chunk_budget import ChunkBudget, Pacing
+from baton.engine.chunk_budget import ChunkBudget, Pacing, StepBudget
 from baton.engine.encoder_cache import EncoderCache
 from baton.engine.fair_queue import FairQueue
 from baton.engine.kv_ranks import KVRanks
@@ -27,7 +29,7 @@ class Scheduler:
     ) -> None:
         self.adapters = AdapterCache(settings.lora.slots if settings.lora else 0)
         self.preemptions = 0
-        self._pacing = pacing
+        self._pacing, self._backfill = pacing, Backfill(pacing, kv)
         self._kv, self._loader, self._images = kv, loader, images
         self._overcommits = settings.overcommits
         self._max_num_tokens = settings.max_num_tokens
@@ -37,29 +39,38 @@ class Scheduler:
         self._max_draft_tokens = settings.max_draft_tokens
         self._stages = settings.parallel.pipeline
         self._last_weights = ""
-        self._queue = FairQueue()
+        self._queue, self._batch_queue = FairQueue(), FairQueue()
+        self._admitted_batch: dict[RequestState, None] = {}  # oldest first
         self._admitted: dict[RequestState, int] = {}  # oldest first, with its batch slots
         self._short_of_room: set[RequestState] = set()
 
     @property
     def queued(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + len(self._batch_queue)
+
+    @property
+    def has_batch(self) -> bool:
+        return bool(self._admitted_batch)
 
     def add(self, req_state: RequestState) -> None:
-        self._queue.add(req_state)
+        self._queue_of(req_state).add(req_state)
 
     def admit(self) -> list[RequestState]:
         admitted = []
-        while self.queued and self._batch_slots_taken < self._batch_slots and not self._short_of_room:
-            req_state = self._queue.first()
+        while self.queued and self._batch_slots_taken < self._batch_slots:
+            req_state = (queue := self._queue or self._batch_queue).first()
+            if any(req_state.request.is_batch or not other.request.is_batch for other in self._short_of_room):
+                break
             if not self.adapters.has_room(req_state.request):
                 break
             if not self._kv.reserve(req_state, self._tokens_to_hold(req_state)):
                 break
             self.adapters.admit(req_state)
-            self._queue.admit(req_state)
+            queue.admit(req_state)
             if req_state.phase is Phase.GENERATION:
-                self._queue.serve(req_state)
+                queue.serve(req_state)
+            if req_state.request.is_batch:
+                self._admitted_batch[req_state] = None
             self._admitted[req_state] = req_state.width
             self._batch_slots_taken += req_state.width
             on_loaded = partial(self._on_loaded, req_state)
@@ -67,6 +78,14 @@ class Scheduler:
             req_state.move_to(RequestStatus.RECEIVING if awaits_kv else RequestStatus.RUNNING)
             admitted.append(req_state)
         return admitted
+
+    def batch_to_evict(self) -> RequestState | None:
+        """Returns the newest batch request whose room a live one is waiting for. Call it after `admit`."""
+        if not (self._admitted_batch and self._is_live_waiting()):
+            return None
+        lacks_slot = self._batch_slots_taken >= self._batch_slots  # a slot is free at once, and blocks after their step
+        newest_first = reversed(self._admitted_batch)
+        return next((each for each in newest_first if lacks_slot or Holder.STEP not in each.reservation.holders), None)
 
     def plan(self) -> list[ScheduledChunk]:
         """Returns the next step's chunks. Decodes get their token first, and prefills fill the rest of the budget."""
@@ -77,12 +96,8 @@ class Scheduler:
             for s in self._in_turn(req_state)
             if s.computed < len(s.tokens)
         ]
-        work = self._of_one_version(work)[: self._batch_slots]
-        decodes = [pair for pair in work if _is_one_short(pair[1])]
-        prompts = [pair for pair in work if not _is_one_short(pair[1])] if len(decodes) < len(work) else []
-        prompts.sort(key=lambda pair: pair[0].rank)
-        time_budget = self._time_budget(decodes, prompts)
-        work = decodes + (time_budget.prompts_in_order() if time_budget else prompts)
+        self._backfill.on_plan()
+        work, time_budget = self._with_backfill(work) if self._admitted_batch else self._in_order(work)
         if self._stages > 1:
             work = self._share_of_one_stage(work)
         chunks: list[ScheduledChunk] = []
@@ -115,7 +130,7 @@ class Scheduler:
                 end, budget = whole, max(0, whole - start)
             if end > start:
                 if end == len(sequence.tokens):
-                    self._queue.serve(req_state)
+                    self._queue_of(req_state).serve(req_state)
                 ready = req_state.sequences if sequence is req_state.trunk else [sequence]
                 samplers = [other for other in ready if len(other.tokens) == end]
                 chunks.append(ScheduledChunk(req_state, sequence, start, end, samplers, is_scored))
@@ -134,6 +149,8 @@ class Scheduler:
             for chunk in running
             if chunk.req_state.status is RequestStatus.RUNNING and chunk.sequence in chunk.req_state.active
         ]
+        if self._admitted_batch and (len(self._admitted) > len(self._admitted_batch) or self._is_pressed()):
+            return []  # how many of them fit is decided anew for each step
         if len(live) < len(sequences) or not all(chunk.is_ahead or chunk.is_decode for chunk in live):
             return []
         chunks = []
@@ -149,6 +166,46 @@ class Scheduler:
         self._make_room_for_drafts(chunks, min(self._max_num_tokens - len(chunks), SCORED_ROWS))
         return chunks
 
+    def _in_order(self, work: _Work) -> tuple[_Work, StepBudget | None]:
+        """Returns live work, decodes first, and the time that the step gives its prompts."""
+        decodes, prompts = self._decodes_and_prompts(work)
+        if not (self._pacing and prompts):
+            return decodes + prompts, None
+        budget = ChunkBudget(self._pacing, prompts, self._streams(decodes), self._images.cost_left)
+        return decodes + budget.prompts_in_order(), budget
+
+    def _with_backfill(self, work: _Work) -> tuple[_Work, StepBudget | None]:
+        """Adds batch work to a step in which the live requests only decode, for as long as their gaps allow."""
+        live = [pair for pair in work if not pair[0].request.is_batch]
+        live, live_budget = self._in_order(live)
+        versions = {req_state.request.weights for req_state, _ in live[:1]}
+        batch = [pair for pair in work if pair[0].request.is_batch and versions <= {pair[0].request.weights}]
+        if not batch or self._is_pressed() or not all(_is_one_short(sequence) for _, sequence in live):
+            return live, live_budget
+        batch, budget = self._backfill.fill(live, self._streams(live), *self._decodes_and_prompts(batch))
+        return (live + batch)[: self._batch_slots], budget
+
+    def _decodes_and_prompts(self, work: _Work) -> tuple[_Work, _Work]:
+        work = self._of_one_version(work)[: self._batch_slots]
+        decodes = [pair for pair in work if _is_one_short(pair[1])]
+        prompts = [pair for pair in work if not _is_one_short(pair[1])] if len(decodes) < len(work) else []
+        return decodes, sorted(prompts, key=lambda pair: pair[0].rank)
+
+    def _streams(self, decodes: _Work) -> list[RequestState]:
+        """Returns the live requests whose next token waits for this step."""
+        arriving = [each for each in self._admitted if each.awaits_second_token and not each.request.is_batch]
+        return [*(req_state for req_state, _ in decodes), *arriving]
+
+    def _queue_of(self, req_state: RequestState) -> FairQueue:
+        return self._batch_queue if req_state.request.is_batch else self._queue
+
+    def _is_live_waiting(self) -> bool:
+        return bool(self._queue) or any(not each.request.is_batch for each in self._short_of_room)
+
+    def _is_pressed(self) -> bool:
+        """Whether live requests want this worker's room, or the cores that it shares."""
+        return self._is_live_waiting() or bool(self._pacing and self._pacing.is_pressed_nearby())
+
     def _of_one_version(self, work: _Work) -> _Work:
         """Keeps the work of one version of the weights. While several have requests, they take turns."""
         if len({req_state.request.weights for req_state, _ in work}) < 2:
@@ -158,15 +215,8 @@ class Scheduler:
         self._last_weights = in_turn[0] if in_turn else ""
         return [pair for pair in work if pair[0].request.weights == self._last_weights]
 
-    def _time_budget(self, decodes: _Work, prompts: _Work) -> ChunkBudget | None:
-        if not (self._pacing and prompts):
-            return None
-        arriving = [req_state for req_state in self._admitted if req_state.awaits_second_token]
-        streams = [*(req_state for req_state, _ in decodes), *arriving]
-        return ChunkBudget(self._pacing, prompts, streams, self._images.cost_left)
-
     def _encoding_chunk(
-        self, req_state: RequestState, budget: int, time_budget: ChunkBudget | None
+        self, req_state: RequestState, budget: int, time_budget: StepBudget | None
     ) -> list[ScheduledChunk]:
         """Gives the rest of a step to the images that a request is waiting for, if any of its time is left."""
         cost = time_budget.take_encoding(budget) if time_budget else budget
@@ -187,6 +237,8 @@ class Scheduler:
     def _make_room_for_drafts(self, chunks: list[ScheduledChunk], rows: int) -> None:
         """Shares out the rows that prefills have left among the drafts. No request is preempted for a draft."""
         decodes = [chunk for chunk in chunks if chunk.is_decode] if self._max_draft_tokens else []
+        if self._admitted_batch:  # beside live streams, the step's time has been shared out without drafts
+            decodes = [chunk for chunk in decodes if not chunk.req_state.request.is_batch] or decodes
         for taken, chunk in enumerate(decodes):
             room = min(
                 self._max_draft_tokens, -(-rows // (len(decodes) - taken)), chunk.req_state.most_tokens - chunk.end
@@ -227,10 +279,10 @@ class Scheduler:
         if req_state.phase is Phase.GENERATION:
             req_state.phase = Phase.BOTH
         req_state.move_to(RequestStatus.WAITING)
-        self._queue.add(req_state, is_preempted=True)
+        self._queue_of(req_state).add(req_state, is_preempted=True)
 
     def remove(self, req_state: RequestState) -> None:
-        self._queue.remove(req_state)
+        self._queue_of(req_state).remove(req_state)
         if req_state.status is not RequestStatus.WAITING:
             self._evict(req_state)
         req_state.move_to(RequestStatus.DONE)
@@ -297,6 +349,7 @@ class Scheduler:
 
     def _evict(self, req_state: RequestState) -> None:
         self._batch_slots_taken -= self._admitted.pop(req_state)
+        self._admitted_batch.pop(req_state, None)
         self._short_of_room.discard(req_state)
         self._kv.of(req_state).leave_in_cache(req_state, [*req_state.active, *req_state.ended])
         req_state.reservation.release(Holder.REQUEST)

@@ -71,14 +71,20 @@ class Reservation:
 class BlockPool:
     """Reference-counted blocks. A cached block that no one holds keeps its content until it is evicted, LRU first."""
 
-    def __init__(self, total: int, first: int = 0) -> None:
-        """The blocks are numbered from `first`, so that ranks with pools of their own have no number in common."""
+    def __init__(self, total: int, first: int = 0, most_transient: int = 0) -> None:
+        """The blocks are numbered from `first`, so that ranks with pools of their own have no number in common.
+
+        Beyond `most_transient` idle blocks of those in `transient`, the oldest is taken before any other memory.
+        """
         self.first = first
         self.total = total
         self.limit = total  # lower while the host's memory is shared; only a request that is alone may go beyond it
         self.reserved = 0  # never less than the blocks held, so `take` cannot fail within a reservation
         self.on_evict: Callable[[int], None] = lambda block: None
         self.cached: set[int] = set()
+        self.transient: set[int] = set()  # of those, the ones that only batch requests have used
+        self._idle_transient: OrderedDict[int, None] = OrderedDict()
+        self._most_transient = most_transient
         self.uncachings: Counter[int] = Counter()  # by block. While its count stands, a cached block is not written
         self.takes = 0
         self.is_closed = False  # its memory has been given back
@@ -114,6 +120,9 @@ class BlockPool:
     def take(self) -> int:
         """Returns the lowest free block, so that memory already touched is used again and neighbours stay together."""
         self.takes += 1
+        if not self._free and len(self._idle_transient) > self._most_transient:
+            self.uncache(oldest := next(iter(self._idle_transient)))
+            self.on_evict(oldest)
         if self._free:
             block = heapq.heappop(self._free)
         elif self.touched < (self.limit if self._idle else self.total):
@@ -136,12 +145,15 @@ class BlockPool:
         if block != NO_BLOCK:
             if block not in self._references:
                 del self._idle[block]
+                self._idle_transient.pop(block, None)
             self._references[block] += 1
 
     def release(self, block: int) -> None:
         if block != NO_BLOCK and _count_down(self._references, block):
             if block in self.cached:
                 self._idle[block] = None
+                if block in self.transient:
+                    self._idle_transient[block] = None
             else:
                 heapq.heappush(self._free, block)
 
@@ -150,6 +162,8 @@ class BlockPool:
 
     def uncache(self, block: int) -> None:
         self.cached.remove(block)
+        self.transient.discard(block)
+        self._idle_transient.pop(block, None)
         self.uncachings[block] += 1
         if block in self._idle:
             del self._idle[block]

@@ -50,24 +50,30 @@ class Observer(LifecycleListener):
         return Origin(arrived, request_id, tracing)
 
     def on_end(self, routed: RoutedRequest, now: float) -> None:
-        self.recent.append(record := record_of(routed, now, time.time()))
+        record = record_of(routed, now, time.time())
         self.outcomes[record.state] += 1
         self.output_tokens += record.output_tokens
         if record.output_tokens:
             self.prompt_tokens += record.prompt_tokens
             self.cached_tokens += record.cached_tokens
-            self.queue_times.add(record.queue_time)
-        if record.state in ("stop", "length"):
-            self.latencies.add(record.latency)
+        if not routed.request.is_batch:  # a job would bury the live requests, whose latencies are what matters
+            self._note_latencies(record)
         if self._tracer:
             self._tracer.add(record, routed.request.params, routed.timeline.origin.trace_headers)
-        if record.error:
+        if record.error and not routed.request.is_batch:  # its job tries again, or keeps the error
             # The prompts of one HTTP request share their origin, and fail together.
             if self._last_failure != (failure := (routed.timeline.origin, record.error)):
                 _log.warning("request %s failed: %s", printable(record.request_id), printable(record.error))
             self._last_failure = failure
         elif _log.isEnabledFor(logging.INFO):
             _log.info("request %s ended (%s): %s", printable(record.request_id), record.state, _in_words(record))
+
+    def _note_latencies(self, record: RequestRecord) -> None:
+        self.recent.append(record)
+        if record.output_tokens:
+            self.queue_times.add(record.queue_time)
+        if record.state in ("stop", "length"):
+            self.latencies.add(record.latency)
 
     def close(self) -> None:
         """Flushes the request log and the traces, blocking for a few seconds at most."""

@@ -14,7 +14,7 @@ from baton.protocol.request import BeamStep, CacheLoad, Failure, Generated, Prom
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block. That has a version on disk too.
-PROTOCOL_VERSION = 13
+PROTOCOL_VERSION = 14
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -392,6 +392,7 @@ class Report(Message):
     folder: dict[bytes, bool] = field(default_factory=dict)  # likewise on disk, after `WatchFolder`
     refused: list[Failure] = field(default_factory=list)  # never begun; another worker might take them
     declined: list[str] = field(default_factory=list)  # prefills, left to their generation workers
+    evicted: list[str] = field(default_factory=list)  # batch requests that it dropped, to make room for others
     reserved: list[tuple[str, int]] = field(default_factory=list)  # each request, with `Prefill.held`
     offers: list[Offer] = field(default_factory=list)
     under_way: list[str] = field(default_factory=list)  # it has sampled for them, and needs no other worker

@@ -7,6 +7,7 @@ FinishReason = Literal["stop", "length"]
 Generated = dict[int, list[int]]  # the tokens so far of each choice that has not ended
 POOL, HOST, DISK, PEER = CACHE_SOURCES = "pool", "host", "disk", "peer"  # where a cache hit can come from
 
+BATCH_PRIORITY = 2**63 - 1  # the lowest of all. Such a request runs only on what the others leave idle
 OVERDUE_IN_TTFTS = 3  # after this many times its target, a late prompt gives way to no other
 _AIM = 0.8  # the share of a target that a gap is planned to take, since steps vary
 _STRETCH_FROM, _STRETCH_A_TTFT = 0.3, 12  # early, so that a burst of prompts still finds room
@@ -157,6 +158,10 @@ class Request:
     weights: str = ""  # the id of the version that all of it runs on; empty for the one that a worker started with
     adapter: str = ""  # the content hash of its LoRA adapter
     images: tuple[ImageCrop, ...] = ()  # in the prompt's order
+
+    @property
+    def is_batch(self) -> bool:
+        return self.priority == BATCH_PRIORITY
 
     @property
     def images_end(self) -> int:

@@ -56,6 +56,7 @@ class Lifecycle:
         self.moves = 0  # for a drain, a loan or a change of role
         self.role_changes = 0
         self.latencies = TokenLatencies()
+        self._batch_latencies = TokenLatencies()  # which no target and no autoscaler is about
         self.listener = LifecycleListener()
         self.keeps_workers = False  # if set, a drained worker is not dismissed, as more requests may yet come for it
         self._last_loss = self._last_lending = -math.inf
@@ -81,8 +82,9 @@ class Lifecycle:
 
     @property
     def queued(self) -> int:
-        """The number of prompts that have yet to be prefilled."""
-        return len(self.waiting) + sum(len(worker.prompts) for worker in self.workers.values())
+        """The number of live prompts that have yet to be prefilled."""
+        waiting = sum(not routed.request.is_batch for routed in self.waiting)
+        return waiting + sum(len(worker.prompts) for worker in self.workers.values())
 
     def queued_requests(self) -> Iterator[RoutedRequest]:
         return chain(self.waiting, *(worker.prompts for worker in self.workers.values()))
@@ -131,9 +133,10 @@ class Lifecycle:
         if routed.stage is RequestStage.PAUSED:
             self._withdraw(routed, RequestStage.WAITING, now)
 
-    def fail_all(self, message: str, now: float) -> None:
+    def fail_all(self, message: str, now: float, spares_live: bool = False) -> None:
         for routed in [*self.routed_requests.values(), *self.waiting, *self.paused]:
-            self._fail(routed, message, 503, now)
+            if routed.request.is_batch or not spares_live:
+                self._fail(routed, message, 503, now)
 
     def hold(self, is_held: bool, now: float) -> None:
         """Takes every request off its workers, or lets them go on."""
@@ -166,6 +169,8 @@ class Lifecycle:
         """Gives a worker these roles, and its share of their work."""
         if roles != worker.roles:
             self.role_changes += 1
+            for routed in worker.batch_requests:
+                self._withdraw(routed, RequestStage.WAITING, now)
         worker.roles = roles
         workers = [other for other in self.open_workers if not other.awaits_ping]
         if worker in workers:
@@ -193,7 +198,8 @@ class Lifecycle:
         self._encoders.update()
         for other in self.workers.values():
             other.awaits_ping = True
-        blamed = [worker.suspect] if worker.suspect else [*worker.streams, *worker.prompts, *worker.moved_off]
+        running = [*worker.streams, *worker.prompts, *worker.batch_requests, *worker.moved_off]
+        blamed = [worker.suspect] if worker.suspect else running
         if may_have_crashed and not worker.is_draining:
             for routed in set(blamed):
                 is_yet_to_come = routed.stage is RequestStage.RESERVING and worker is not routed.route.generation
@@ -249,6 +255,9 @@ class Lifecycle:
         for request_id in report.declined:
             if routed := routed_requests.get(request_id):
                 self._prefill_on_generation_worker(routed, now)
+        for request_id in report.evicted:
+            if routed := routed_requests.get(request_id):
+                self._withdraw(routed, RequestStage.WAITING, now)
         for request_id, held in report.reserved:
             if (routed := routed_requests.get(request_id)) and routed.stage is RequestStage.RESERVING:
                 routed.move_to(RequestStage.PREFILLING, now)
@@ -277,7 +286,7 @@ class Lifecycle:
             if routed := routed_requests.get(failure.request_id):
                 self._fail(routed, failure.message, failure.status, now)
         worker.is_draining |= report.is_draining
-        if report.is_draining or ((report.under_way or report.holdings) and self.waiting):
+        if report.is_draining or ((report.under_way or report.holdings or report.evicted) and self.waiting):
             self.tick(now)
         elif self._settings.places_by_latency and now - self._last_lending >= _LENDING_SECONDS:
             self._lend(now)
@@ -311,7 +320,8 @@ class Lifecycle:
         so_far.append(token.id)
         routed.count_token()
         routed.order.add(token)
-        self.latencies.on_token(routed.timeline, token.choice, routed.request.params.beam_width > 0, now)
+        latencies = self._batch_latencies if routed.request.is_batch else self.latencies
+        latencies.on_token(routed.timeline, token.choice, routed.request.params.beam_width > 0, now)
         if token.finish_reason:
             del routed.generated[token.choice]
         if not routed.generated:
@@ -359,13 +369,13 @@ class Lifecycle:
         """Moves requests off a draining worker, except prefills under way and those that have nowhere to go."""
         queued = [r for r in worker.prompts if not r.has_offered and not (r.route.context and r.has_tokens)]
         others = [other for other in self.open_workers if not other.awaits_ping]
-        for routed in dict.fromkeys([*worker.streams, *queued]) if others else ():
+        for routed in dict.fromkeys([*worker.streams, *queued, *worker.batch_requests]) if others else ():
             if route := self._placement.route(routed, others, now):
-                has_kv = routed.stage is RequestStage.DECODING and can_send_kv(routed)
+                has_kv = routed.stage is RequestStage.DECODING and can_send_kv(routed) and not routed.request.is_batch
                 if has_kv:
                     route = replace(route, context=worker, prefix_source=None, saved_tokens=0)
                 self._move(routed, replace(route, reason=Reason.DRAIN), now)
-        if not (worker.requests or self.keeps_workers):
+        if not (worker.requests or worker.batch.requests or self.keeps_workers):
             worker.is_dismissed = True
             self._send(worker, m.Goodbye())
 

@@ -5,6 +5,7 @@ import numpy as np
 
 from baton.protocol.request import Targets
 from baton.router.affinity import home_of
+from baton.router.batch_policy import BatchPolicy, with_batch_load
 from baton.router.cluster_cache import Hits
 from baton.router.forecast import Forecast
 from baton.router.latency_policy import Choice, LatencyPolicy, is_cached_enough
@@ -38,6 +39,8 @@ class Placement:
         if not workers:
             return None
         columns = self._table.columns_of(workers)
+        if routed.request.is_batch:
+            columns = with_batch_load(columns, self._table.workers)
         room = columns.max_seq_len
         if routed.refused_by or self._lacking:
             room = room * [_is_open_to(worker, routed) for worker in workers]
@@ -69,12 +72,19 @@ class Placement:
             return self._route_of(Choice(None, first, Reason.LOCAL_LENGTH), routed, columns, hits, now)
         second = self._pick(Role.CONTEXT, prefillers, routed, columns, hits, prefills, now)
         choice = Choice(second, first, Reason.HANDOFF)
-        if self.targets and self._settings.places_by_latency:
-            cheapest = partial(self._cheapest, columns=columns, now=now)
+        cheapest = partial(self._cheapest, columns=columns, now=now)
+        generations = self._open_to_policy(Role.GENERATION, finishers & ~prefills, first)
+        if routed.request.is_batch:
+            costs = _UNCACHED_COST * hits.work + columns.backlog_tokens
+            batch_policy = BatchPolicy(self._settings, self._table.workers, columns, costs, cheapest)
+            choice = batch_policy.choose(second, first, generations, room >= _tokens_to_finish(routed))
+        elif self.targets and self._settings.places_by_latency:
             policy = LatencyPolicy(self._settings, Forecast(columns, self.targets, now), routed, hits.work, cheapest)
             contexts = self._open_to_policy(Role.CONTEXT, prefillers, second)
-            generations = self._open_to_policy(Role.GENERATION, finishers & ~prefills, first)
             choice = policy.choose(contexts, generations, first, room >= _tokens_to_finish(routed))
+            may_be_in_long_step = self._table.workers[choice.generation].batch.streams
+            if may_be_in_long_step and choice.reason is Reason.HANDOFF and routed.can_have_tail:
+                choice = choice._replace(reason=Reason.FIRST_GAP, tail_tokens=1)
         return self._route_of(choice, routed, columns, hits, now)
 
     def forecast(self, workers: Collection[WorkerState], now: float) -> Forecast:

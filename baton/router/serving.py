@@ -76,13 +76,17 @@ class ServingControl:
             min(each.slots for each in limits), min(each.max_rank for each in limits), limits[0].modules
         )
 
+    @property
+    def binding(self) -> Binding:
+        return Binding(self._lifecycle.versions.current.id, self._lifecycle.numerics_id, self._ids)
+
     @contextlib.contextmanager
     def bound(self) -> Iterator[Binding]:
         """Keeps the present weights and adapters for a request, whatever is swapped or unloaded during the block."""
         versions, _files_in_use = self._lifecycle.versions, self.adapters
         versions.pin(weights := versions.current.id)
         try:
-            yield Binding(weights, self._lifecycle.numerics_id, self._ids)
+            yield self.binding
         finally:
             versions.unpin(weights)
             self._follow_sleep()

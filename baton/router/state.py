@@ -49,6 +49,7 @@ class Reason(StrEnum):
     DECLINED = "declined"
     DRAIN = "drain"
     ROLE_CHANGE = "role_change"
+    BACKFILL = "backfill"
 
 
 _OFF_WORKERS = {RequestStage.WAITING, RequestStage.PAUSED, RequestStage.ENDED}
@@ -67,24 +68,31 @@ _PREFILLED = {RequestStage.HANDING_OVER, RequestStage.DECODING}
 _BEFORE_DECODING = {*_QUEUED, RequestStage.HANDING_OVER}
 
 
-@dataclass(eq=False, slots=True)
-class WorkerState:
-    """A router's record of one worker. The counts are of this router's requests alone."""
+@dataclass(eq=False, slots=True, kw_only=True)
+class WorkerLoad:
+    """The requests that this router has placed on one worker."""
 
-    peer: Peer
-    roles: frozenset[Role]
-    limits: Welcome
     prompts: dict["RoutedRequest", None] = field(default_factory=dict)  # that it has yet to prefill, oldest first
     streams: dict["RoutedRequest", None] = field(default_factory=dict)  # that it is to decode
     backlog: Backlog = field(default_factory=Backlog)
-    cache: WorkerCache = field(init=False)
-    folder: WorkerCache | None = None  # of its disk tier, which other workers may share
-    costs: StepCosts | None = field(init=False)  # as it last reported them
-    load_costs: dict[str, float] = field(default_factory=dict)  # likewise
     decoding: int = 0  # of `streams`, those whose prompts are prefilled
     stream_tokens: int = 0  # of `streams`, prompts and outputs so far
     requests: int = 0  # in either of `prompts` and `streams`
     prompt_tokens: int = 0  # of those requests
+
+
+@dataclass(eq=False, slots=True)
+class WorkerState(WorkerLoad):
+    """A router's record of one worker. Its own counts are of live requests, since no batch request delays those."""
+
+    peer: Peer
+    roles: frozenset[Role]
+    limits: Welcome
+    batch: WorkerLoad = field(default_factory=WorkerLoad)
+    cache: WorkerCache = field(init=False)
+    folder: WorkerCache | None = None  # of its disk tier, which other workers may share
+    costs: StepCosts | None = field(init=False)  # as it last reported them
+    load_costs: dict[str, float] = field(default_factory=dict)  # likewise
     suspect: "RoutedRequest | None" = None  # a request on its last retry, which takes the blame if the worker dies
     moved_off: dict["RoutedRequest", float] = field(default_factory=dict)  # when; its step may have had them still
     awaits_ping: bool = False  # it has not answered a ping since another worker was lost
@@ -104,6 +112,10 @@ class WorkerState:
     @property
     def is_encoder(self) -> bool:
         return Role.ENCODER in self.roles
+
+    @property
+    def batch_requests(self) -> list["RoutedRequest"]:
+        return list(self.batch.streams | self.batch.prompts)
 
     def has(self, weights_id: str) -> bool:
         return not weights_id or weights_id in self.weights
@@ -216,7 +228,7 @@ class RoutedRequest:
 
     def count_token(self) -> None:
         self.tokens, self._counted_tokens = self.tokens + 1, self._counted_tokens + 1
-        self.route.generation.stream_tokens += 1
+        self._load(self.route.generation).stream_tokens += 1
 
     def so_far(self) -> Generated:
         return {choice: list(tokens) for choice, tokens in self.generated.items()}
@@ -259,12 +271,13 @@ class RoutedRequest:
             : self.context_tokens // route.prefiller.limits.tokens_per_block
         ]
         self._counted_tokens = self.tokens
-        route.generation.stream_tokens += self.tokens
-        route.prefiller.backlog.pairs += self._uncomputed_pairs()
+        prefiller, generation = self._load(route.prefiller), self._load(route.generation)
+        generation.stream_tokens += self.tokens
+        prefiller.backlog.pairs += self._uncomputed_pairs()
         self._count_tail(1, now)
         self.move_to(RequestStage.RESERVING if route.context else RequestStage.STARTING, now)
-        route.generation.streams[self] = route.prefiller.prompts[self] = None
-        route.prefiller.backlog.change(self.uncomputed_tokens + self.unencoded + TOKENS_PER_PROMPT, now)
+        generation.streams[self] = prefiller.prompts[self] = None
+        prefiller.backlog.change(self.uncomputed_tokens + self.unencoded + TOKENS_PER_PROMPT, now)
         route.prefiller.cache.expect(self._expected)
         for worker in route.workers:
             self._count_on(worker, 1)
@@ -272,8 +285,8 @@ class RoutedRequest:
                 worker.adapters.add(self.request.adapter)
 
     def note_offer(self, blocks: int, now: float) -> None:
-        worker, self.has_offered = self.route.prefiller, True
-        left = max(0, self.context_tokens - blocks * worker.limits.tokens_per_block)
+        worker, self.has_offered = self._load(self.route.prefiller), True
+        left = max(0, self.context_tokens - blocks * self.route.prefiller.limits.tokens_per_block)
         if left < self.uncomputed_tokens:
             unencoded = self.encoding_from(self.context_tokens - left)
             worker.backlog.change(left + unencoded - self.uncomputed_tokens - self.unencoded, now, is_progress=True)
@@ -284,24 +297,24 @@ class RoutedRequest:
     def move_to(self, stage: RequestStage, now: float) -> None:
         assert stage in _NEXT[self.stage], f"{self.stage} cannot become {stage}"
         if self.stage in _QUEUED and stage not in _QUEUED:
-            prefiller = self.route.prefiller
+            prefiller = self._load(self.route.prefiller)
             del prefiller.prompts[self]
             was_computed = stage not in _OFF_WORKERS or not self.generated
             left = self.uncomputed_tokens + self.unencoded + TOKENS_PER_PROMPT
             prefiller.backlog.change(-left, now, is_progress=was_computed)
             prefiller.backlog.pairs -= self._uncomputed_pairs()
-            prefiller.cache.stop_expecting(self._expected)
+            self.route.prefiller.cache.stop_expecting(self._expected)
             if stage not in _OFF_WORKERS:
                 self.timeline.attempts[-1].prefill_ended = now
             if self.route.context:
                 self._count_on(self.route.context, -1)
         if (change := (stage in _PREFILLED) - (self.stage in _PREFILLED)) != 0:
-            self.route.generation.decoding += change
+            self._load(self.route.generation).decoding += change
         if self.stage in _BEFORE_DECODING and stage not in _BEFORE_DECODING:
             self._count_tail(-1, now)
         if self.is_placed and stage in _OFF_WORKERS:
-            del self.route.generation.streams[self]
-            self.route.generation.stream_tokens -= self._counted_tokens
+            del (generation := self._load(self.route.generation)).streams[self]
+            generation.stream_tokens -= self._counted_tokens
             self.timeline.attempts[-1].ended = now
             self._count_on(self.route.generation, -1)
         if self.is_placed and (stage in _OFF_WORKERS or stage is RequestStage.DECODING):
@@ -310,18 +323,21 @@ class RoutedRequest:
                     worker.suspect = None
         self.stage, self.since = stage, now
 
+    def _load(self, worker: WorkerState) -> WorkerLoad:
+        return worker.batch if self.request.is_batch else worker
+
     def _uncomputed_pairs(self) -> int:
         return pairs_of(max(0, self.context_tokens - self.uncomputed_tokens), self.context_tokens)
 
     def _count_tail(self, sign: int, now: float) -> None:
         if (tokens := self.route.tail_tokens) > 1:  # a single token takes no longer than a decode
-            backlog = self.route.generation.backlog
+            backlog = self._load(self.route.generation).backlog
             backlog.pairs += sign * pairs_of(self.context_tokens, self.context_tokens + tokens)
             backlog.change(sign * tokens, now, is_progress=sign < 0)
 
     def _count_on(self, worker: WorkerState, sign: int) -> None:
-        worker.requests += sign
-        worker.prompt_tokens += sign * len(self.request.prompt)
+        (load := self._load(worker)).requests += sign
+        load.prompt_tokens += sign * len(self.request.prompt)
 
     def cache_keys(self, worker: WorkerState) -> list[bytes]:
         """Returns the prefix keys of `shared_tokens`. They suit every worker, since a cluster has one block size."""

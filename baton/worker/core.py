@@ -143,7 +143,8 @@ class WorkerCore:
     def has_deadlines(self) -> bool:
         """Whether `tick` has more to watch than the routers' silence."""
         has_images = self.images.fetches or self.encoder_jobs.jobs
-        return bool(self.context.leases or self.generation.handoffs or self.engine.loader.is_loading or has_images)
+        may_wait = self.engine.loader.is_loading or self.engine.scheduler.has_batch  # for a neighbour's cores
+        return bool(self.context.leases or self.generation.handoffs or may_wait or has_images)
 
     def tick(self, now: float) -> None:
         self.context.expire(now)
@@ -178,7 +179,12 @@ class WorkerCore:
             self.engine.pacing.now = now
         if self._stats and not self.engine.is_stepping:
             self._stats.on_wake(now)
-        for req_state in self.engine.admit(now):
+        admitted = self.engine.admit(now)
+        while victim := self.engine.scheduler.batch_to_evict():
+            self._owners[victim.request.id].report.evicted.append(victim.request.id)
+            self._cancel(victim.request.id)
+            admitted += self.engine.admit(now)
+        for req_state in admitted:
             if req_state.phase is Phase.GENERATION:
                 request_id, held = req_state.request.id, self.generation.on_admitted(req_state)
                 self._owners[request_id].report.reserved.append((request_id, held))
@@ -264,7 +270,8 @@ class WorkerCore:
         self._sessions[sender] = session
         if not session.only_watches:
             self.keeper.join(session)
-        holdings, adapters = self.keeper.holdings(session), self.engine.adapters.held
+        # An earlier session's trial is about to be forgotten, so the router must not count on its weights.
+        holdings, adapters = replace(self.keeper.holdings(session), trials={}), self.engine.adapters.held
         session.reply(replace(self.welcome, costs=self._costs(), holdings=holdings, adapters=adapters))
         session.report.is_draining = self._drain_deadline < math.inf
         for key in self.engine.kv.routing_keys.held:

@@ -59,7 +59,9 @@ class StatsRecorder:
         if isinstance(command, m.Reserve):
             self._unbegun[command.request.id] = None
         else:
-            self._unbegun[command.request.id] = self._unsampled[command.request.id] = now
+            self._unbegun[command.request.id] = now
+            if not command.request.is_batch:
+                self._unsampled[command.request.id] = now
 
     def on_reservation(self, req_state: RequestState) -> None:
         self._queried_tokens += req_state.context_tokens
@@ -107,7 +109,8 @@ class StatsRecorder:
         if (request_id := chunk.req_state.request.id) in self._unbegun:
             self.notes.append(m.Began(request_id, began, chunk.start, chunk.req_state.cache_loads))
             if (arrived := self._unbegun.pop(request_id)) is not None:
-                self.timings.queue.add(max(0.0, began - arrived))
+                if not chunk.req_state.request.is_batch:
+                    self.timings.queue.add(max(0.0, began - arrived))
                 self._queried_tokens += chunk.req_state.context_tokens
                 self._hit_tokens.update(tokens_by_source(chunk.start, chunk.req_state.cache_loads))
         if chunk.samplers and request_id in self._unsampled:

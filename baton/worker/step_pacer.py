@@ -34,6 +34,7 @@ class _Step(NamedTuple):
     work: StepWork
     gap_seconds: float  # that its streams aim for; infinite if it has none
     queued: QueuedPrompts
+    is_backfill: bool = False  # it has only batch requests
 
 
 class StepPacer:
@@ -47,7 +48,8 @@ class StepPacer:
         fixed_cores: int = 0,
     ) -> None:
         """`fixed_cores` is 0 for a worker whose threads obey the board's gates."""
-        self.pacing = Pacing(times, is_on_request, self._sure_threads, self._queued_nearby) if times else None
+        nearby = self._queued_nearby, self._is_pressed_nearby
+        self.pacing = Pacing(times, is_on_request, self._sure_threads, *nearby) if times else None
         self.cores_id = board.name if board and not fixed_cores else ""
         self._board, self._fixed_cores = board, fixed_cores
         self._last_tokens_at = -math.inf
@@ -58,8 +60,9 @@ class StepPacer:
         work = reduce(lambda work, chunk: work.with_chunk(chunk.start, chunk.end), chunks, StepWork())
         if encoding := chunks[-1].encoding:
             work = work._replace(encoding=encoding.cost)
-        if not self.pacing:
-            return _Step(work, math.inf, QueuedPrompts())
+        is_backfill = all(chunk.req_state.request.is_batch for chunk in chunks)
+        if is_backfill or not self.pacing:
+            return _Step(work, math.inf, QueuedPrompts(), is_backfill)
         targets = self.pacing.tightest(chunk.req_state for chunk in chunks if chunk.is_decode or chunk.is_ahead)
         queued = self.pacing.queued if work.prompt_rows or work.encoding else QueuedPrompts()
         return _Step(work, targets.gap_seconds(self.pacing.stretch(targets, queued)) if targets else math.inf, queued)
@@ -70,7 +73,7 @@ class StepPacer:
 
     def end(self, step: _Step, is_typical: bool) -> None:
         ended = now()
-        self._last_tokens_at = ended if step.work.decodes else -math.inf
+        self._last_tokens_at = ended if step.work.decodes and not step.is_backfill else -math.inf
         if self.pacing and is_typical and 0 < self._threads == self._threads_now():
             self.pacing.times.note(step.work, self._threads, ended - self._began)
 
@@ -91,6 +94,9 @@ class StepPacer:
         others = self._neighbours()
         return QueuedPrompts(sum(each.prompts for each in others), sum(each.prompt_seconds for each in others))
 
+    def _is_pressed_nearby(self) -> bool:
+        return any(each.kind in (Kind.FLEXIBLE, Kind.RESERVED) or each.prompts for each in self._neighbours())
+
     def _sure_threads(self) -> int:
         assert self.pacing
         threads = self.pacing.times.threads
@@ -106,7 +112,8 @@ class StepPacer:
 
     def _claim(self, step: _Step) -> int:
         if board := self._board:
-            claim = Claim(Kind.FIXED if self._fixed_cores else Kind.FLEXIBLE, self._fixed_cores, 0.0, *step.queued)
+            kind = Kind.BACKFILL if step.is_backfill else Kind.FLEXIBLE
+            claim = Claim(Kind.FIXED if self._fixed_cores else kind, self._fixed_cores, 0.0, *step.queued)
             if not self._fixed_cores and (reservation := self._reservation(step, board)):
                 claim, seconds = reservation
                 has_taker = any(each.kind == Kind.FLEXIBLE for each in board.others())

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tqdm import trange
 
-from baton.protocol.request import Failure, Token
+from baton.protocol.request import BATCH_PRIORITY, Failure, Token
 from baton.router.settings import ROLE_NAMES, Role, RouterSettings, Routing, Slo
 from baton.runner.settings import LoraSettings, ParallelSettings, SpeculationSettings, TierSettings
 from tests.simulation.operator import Operator
@@ -56,7 +56,7 @@ KNOBS = {
     "max_local_prefill_length": [None, None, 0, 5],
     "lend_idle_workers": [False, True, None, None],
     "slo": [Slo(), Slo(0.1, 0.02), Slo(0.5, 0.04), Slo(0.2, 1)],
-    "priorities": [[0], [-1, 0, 0, 7]],
+    "priorities": [[0], [-1, 0, 0, 7], [0, BATCH_PRIORITY, BATCH_PRIORITY]],
     "clients": ["a", "abc"],
     "grammar_share": [0, 0.5],
     "stop_string_share": [0, 0.3],
@@ -191,17 +191,10 @@ def audit(world):
         audit_kv(core.engine)
         assert load.used_blocks == load.active_requests == len(core.generation.handoffs) == 0, "a block never came back"
         if seen := lifecycle.workers.get(worker.id):
-            books = (
-                seen.requests,
-                seen.prompt_tokens,
-                seen.backlog.tokens,
-                seen.backlog.pairs,
-                seen.decoding,
-                seen.stream_tokens,
-                seen.prompts,
-                seen.streams,
-                seen.cache.expected,
-            )
+            books = [seen.cache.expected]
+            for own in seen, seen.batch:
+                books += own.requests, own.prompt_tokens, own.backlog.tokens, own.backlog.pairs
+                books += own.decoding, own.stream_tokens, own.prompts, own.streams
             assert not any(books) and not seen.suspect, "the router's books do not balance"
             assert {*seen.cache.cached} == routing_keys_of(core.engine)
             assert not worker.folder or {*seen.folder.cached} == {*worker.folder.routing_keys()}

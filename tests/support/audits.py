@@ -11,6 +11,7 @@ def audit_pool(pool):
     pool.audit_counts()
     assert sorted([*pool._references, *pool._idle, *pool._free]) == list(range(pool.first, pool.first + pool.touched))
     assert pool._idle.keys() == pool.cached - pool._references.keys()
+    assert pool.transient <= pool.cached and pool._idle_transient.keys() == pool.transient & pool._idle.keys()
     references = Counter()
     for reservation in pool._reservations:
         held = [block for table in reservation.tables.values() for block in table if block != NO_BLOCK]
