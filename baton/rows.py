@@ -11,7 +11,7 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from baton.errors import SetupError, first_line
 from baton.files import read_text
@@ -24,6 +24,7 @@ _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
 _QUOTED = re.compile(r""""[^"]*"|["']""")  # hidden from the sniffer, whose search for quotes is quadratic
 _GROUP_MARKS = {",": ",", ";": "."}  # where the decimal mark is a comma, spreadsheets part cells by semicolons
 _EXCEL_HINT = re.compile(r'("?)sep=([,;\t|])\1(?=\r?\n)', re.IGNORECASE)
+_Row = TypeVar("_Row")
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,15 @@ class DataRow:
     place: str  # its file and line
     fields: dict[str, Any]  # by name in snake case, without nulls
     group_mark: str | None = None  # between thousands, where the file's delimiter tells
+    problem: str | None = None  # with its cells, for a reader that goes on after a bad row
 
     def refuse(self, problem: str) -> NoReturn:
         raise SetupError(f"{self.place}: {problem}")
+
+    def checked(self) -> "DataRow":
+        if self.problem:
+            self.refuse(self.problem)
+        return self
 
     def get(self, key: str, kind: Any, what: str) -> Any:
         if key not in self.fields:
@@ -116,37 +123,44 @@ def read_jsonl(path: Path, known: Collection[str] = ()) -> list[DataRow]:
 
 
 def read_csv(path: Path, key_columns: Sequence[str], known: Collection[str] = ()) -> list[DataRow]:
+    rows = csv_rows(path, io.StringIO(read_text(path, MAX_DATA_BYTES)), key_columns, known)
+    return [row.checked() for row in rows]
+
+
+def csv_rows(
+    path: Path, text_lines: Iterator[str], key_columns: Sequence[str], known: Collection[str] = ()
+) -> Iterator[DataRow]:
     """The rows of a table. Its header is the line that names one of `key_columns`; lines above that are a title."""
-    text, delimiters = _read_table(path)
+    head, delimiters = _without_hint("".join(itertools.islice(text_lines, MAX_TITLE_LINES + 1)))
     name_of = field_namer([*key_columns, *known])
-    lines = text.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
+    lines = head.split("\n")
     if not (header := _find_header(lines, delimiters, lambda cells: set(map(name_of, cells)) & set(key_columns))):
         first = reprlib.repr(next(filter(str.strip, lines), ""))
         raise SetupError(f"{path}: a header should name a column {' or '.join(key_columns)}; the first line is {first}")
     number, delimiter = header
     start = sum(len(line) + 1 for line in lines[:number])
-    records = _records(path, text[start:], delimiter, number + 1, is_spaced=f"{delimiter} " in lines[number])
+    rest = itertools.chain(io.StringIO(head[start:]), text_lines)
+    records = _records(path, rest, delimiter, number + 1, is_spaced=f"{delimiter} " in lines[number])
     place, cells = next(records)
     columns = list(map(name_of, cells))
     if twice := [name for name in [*key_columns, *known] if columns.count(name) > 1]:
         raise SetupError(f"{place}: the header has the column {twice[0]} twice")
-    # A spreadsheet may leave out the empty cells at a row's end.
-    padded = ((place, cells + [""] * (len(columns) - len(cells))) for place, cells in records)
-    return _not_empty([_row(place, columns, cells, delimiter) for place, cells in padded], path)
+    for place, cells in itertools.chain(_not_empty(list(itertools.islice(records, 1)), path), records):
+        # A spreadsheet may leave out the empty cells at a row's end.
+        yield _row(place, columns, cells + [""] * (len(columns) - len(cells)), delimiter)
 
 
 def read_headless_csv(path: Path, columns: Sequence[str]) -> list[DataRow]:
     """The rows of a table that needs no header, and whose last column holds no separator, as MMLU's letter does."""
-    text, delimiters = _read_table(path)
-    records = _records(path, text, max(delimiters, key=text.rstrip().rfind), 1, is_spaced=False)
+    text, delimiters = _without_hint(read_text(path, MAX_DATA_BYTES))
+    records = _records(path, io.StringIO(text), max(delimiters, key=text.rstrip().rfind), 1, is_spaced=False)
     after_title = itertools.dropwhile(lambda record: _filled(record[1]) == 1, records)
-    return _not_empty([_row(place, columns, cells) for place, cells in after_title], path)
+    return _not_empty([_row(place, columns, cells).checked() for place, cells in after_title], path)
 
 
-def _read_table(path: Path) -> tuple[str, str]:
-    """A table's text, and the delimiters that it may have."""
+def _without_hint(text: str) -> tuple[str, str]:
+    """A table's text without Excel's `sep=` line, and the delimiters that it may have."""
     csv.field_size_limit(MAX_DATA_BYTES)
-    text = read_text(path, MAX_DATA_BYTES)
     if hint := _EXCEL_HINT.match(text):
         return text[hint.end() :], hint[2]  # its line break stays, so lines keep their numbers
     return text, _DELIMITERS
@@ -183,10 +197,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _records(
-    path: Path, text: str, delimiter: str, first_line_number: int, is_spaced: bool
+    path: Path, lines: Iterable[str], delimiter: str, first_line_number: int, is_spaced: bool
 ) -> Iterator[tuple[str, list[str]]]:
     """The place and cells of each row that is not empty."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = first_line_number
     try:
         for cells in reader:
@@ -199,7 +213,7 @@ def _records(
 
 def _row(place: str, columns: Sequence[str], cells: list[str], delimiter: str = "") -> DataRow:
     if len(cells) < len(columns) or _filled(cells[len(columns) :]):
-        raise SetupError(f"{place}: has {len(cells)} columns, and should have {len(columns)}")
+        return DataRow(place, {}, problem=f"has {len(cells)} columns, and should have {len(columns)}")
     fields = {name: cell for name, cell in zip(columns, cells, strict=False) if name}
     return DataRow(place, fields, _GROUP_MARKS.get(delimiter))
 
@@ -217,7 +231,7 @@ def parse_json(text: str, place: str) -> Any:
     return value
 
 
-def _not_empty(rows: list[DataRow], path: Path) -> list[DataRow]:
+def _not_empty(rows: list[_Row], path: Path) -> list[_Row]:
     if not rows:
         raise SetupError(f"{path} has no rows")
     return rows

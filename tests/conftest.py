@@ -39,6 +39,7 @@ def pytest_collection_modifyitems(items):
 def private_user_secret(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("BATON_CLUSTER_SECRET", raising=False)
         yield
 

@@ -4,12 +4,13 @@ import asyncio
 import re
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Protocol
 
+import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -21,14 +22,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton import __version__
 from baton.api.adapter import LocalAdapter, ModelAdapter, not_ready, short_digest
 from baton.api.adapters import load_adapters
-from baton.api.bodies import Json
+from baton.api.bodies import BATCH_OPENING, Json
 from baton.api.exchange import BodyReader, RequireApiKey, UntilHangUp, error_response, stream, whole_response
+from baton.api.model_facts import lasting_facts
 from baton.api.observability import PAGE_PATHS, ObservingRoutes
 from baton.api.preparation import LargeBodies, prepare
 from baton.api.response_store import MemoryResponseStore, ResponseStore
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
+from baton.host import this_host
 from baton.observe.observer import Observer, cluster_info
 from baton.protocol import messages as m
 from baton.protocol.codec import REFUSAL, BadFrame, Codec
@@ -41,6 +44,8 @@ from baton.router.settings import Role, RouterSettings
 
 _OPEN_PROMPTS_BEYOND_QUEUE = 2048
 _MAX_JOIN_BYTES = 4096
+_CORES_PER_BATCH_TURN = 8
+_LONGEST_JOB_SECONDS = 30 * 86400.0
 _EXPOSED_HEADERS = ["Retry-After", "X-Request-Id", "Request-Id"]
 _USER_KEY = re.compile(rb'"(?:user|safety_identifier|user_id)"\s*:')
 _GRACE_SECONDS = 10.0  # for a client to read that its request has timed out
@@ -87,11 +92,16 @@ class HttpServer:
         large_bodies: LargeBodies,
         access: Access,
         store: ResponseStore | None = None,
+        more_routes: Sequence[Route] = (),
     ) -> None:
         """`store` is one that several routers share. By default a router has its own."""
         name = input_processor.model_name
         self.is_open = False
         self.request_slots = RequestSlots(self._most_open_prompts)
+        # However many batch requests there are, a live one finds a slot, a thread and a helper process.
+        self._batch_slots = RequestSlots(self._most_open_prompts)
+        self._batch_turns = asyncio.Semaphore(max(1, min(this_host().cores, 64) // _CORES_PER_BATCH_TURN))
+        self._facts = lasting_facts(input_processor)
         self._settings = settings
         self._connections = connections
         self._input_processor = input_processor
@@ -114,6 +124,7 @@ class HttpServer:
             Route("/health", self._health),
             Route("/cluster_info", self._cluster_info),
             *self.observing.routes(),
+            *more_routes,
         ]
         if access.join_codec:
             routes.append(Route("/join", partial(self._join, access.join_codec, access), methods=["POST"]))
@@ -130,8 +141,21 @@ class HttpServer:
         base = self._model_cards[parent := self.model_names[0]]
         own = {name: {"id": name, "display_name": name, "parent": parent} for name in self.serving.adapters}
         cards = self._model_cards | {name: base | card for name, card in own.items()}
-        limit = {"max_model_len": self._limits().max_seq_len} if self.is_ready else {}  # vLLM's, which TRL reads
-        return {name: card | limit for name, card in cards.items()}
+        if not self.is_ready:
+            return cards
+        limit = {"max_model_len": self._limits().max_seq_len}  # vLLM's, which TRL reads
+        return {name: card | limit | {"baton": self._facts_of(name)} for name, card in cards.items()}
+
+    def _facts_of(self, name: str) -> Json:
+        lifecycle, binding = self._connections.lifecycle, self.serving.binding
+        adapter = binding.adapters.get(name, "")
+        facts = msgspec.structs.replace(
+            self._facts,
+            fingerprints={"weights": binding.weights, "adapter": adapter} | self._facts.fingerprints,
+            system_fingerprint=binding.fingerprint(adapter),
+            batch_slots=sum(worker.limits.max_batch_size for worker in lifecycle.open_workers),
+        )
+        return msgspec.structs.asdict(facts)
 
     @property
     def is_ready(self) -> bool:
@@ -194,10 +218,10 @@ class HttpServer:
         # A refusal should not cost even the parsing, but that may show it to be another user's.
         if lifecycle.queued >= self._settings.max_queued_requests and not _USER_KEY.search(raw):
             check_length(lifecycle, self._settings, 1, began, address, short_digest(None, None))
-        with RequestSlot(self.request_slots) as slot:
+        with RequestSlot(self._batch_slots if raw.startswith(BATCH_OPENING) else self.request_slots) as slot:
             raw = await kind.recall(raw, self._store)
             if not self.is_ready:  # without a worker's limits, it cannot even be checked yet
-                await self._wait_out_pause(Deadline(began, self._settings.request_timeout))
+                await self._wait_out_pause(Deadline(began, self._longest_seconds(raw.startswith(BATCH_OPENING))))
             while True:  # a request that meets a pause is prepared again, for the weights and adapters after it
                 with self.serving.bound() as binding:
                     adapter, deadline = await self._prepare(kind, raw, binding, address, began, slot, scope)
@@ -225,7 +249,8 @@ class HttpServer:
         scope: Scope,
     ) -> tuple[ModelAdapter, Deadline]:
         preparation = partial(kind.prepare, self._limits(), binding, self.observer.request_log is not None)
-        adapter = await prepare(preparation, self._input_processor, raw, self._large_bodies)
+        turn = self._batch_turns if raw.startswith(BATCH_OPENING) else nullcontext()
+        adapter = await prepare(preparation, self._input_processor, raw, self._large_bodies, turn)
         for output_processor in adapter.output_processors:
             output_processor.request = replace(
                 output_processor.request,
@@ -238,7 +263,8 @@ class HttpServer:
         if adapter.lora_id and adapter.output_processors[0].request.images:
             self._connections.lifecycle.adapter_files[adapter.lora_id].check_takes_images()
         slot.grow_to(len(adapter.output_processors))
-        deadline = Deadline(began, min(self._settings.request_timeout, adapter.request_timeout or float("inf")))
+        longest = self._longest_seconds(raw.startswith(BATCH_OPENING) and adapter.output_processors[0].request.is_batch)
+        deadline = Deadline(began, min(longest, adapter.request_timeout or float("inf")))
         slot.evict_after(deadline.seconds_left + _GRACE_SECONDS)
         await self._settle_grammar(adapter.output_processors, deadline)
         return adapter, deadline
@@ -273,6 +299,10 @@ class HttpServer:
             grammar = await deadline.within(self._grammars.settle(grammar))
             for output_processor in output_processors:
                 output_processor.request = replace(output_processor.request, grammar=grammar)
+
+    def _longest_seconds(self, is_of_job: bool) -> float:
+        """A job's request may wait behind live traffic or a pause for as long as its job lasts."""
+        return _LONGEST_JOB_SECONDS if is_of_job else self._settings.request_timeout
 
     def _most_open_prompts(self) -> int:
         batch_slots = sum(worker.limits.max_batch_size for worker in self._connections.lifecycle.workers.values())

@@ -10,8 +10,10 @@ from pydantic_core import from_json
 from baton.errors import RequestError, did_you_mean, first_line
 from baton.frontend.parameters import FORMAT_KEYS, Parameters
 from baton.frontend.strict import StrictObject
+from baton.protocol.request import BATCH_PRIORITY
 
 MAX_BODY_BYTES = 32 << 20
+BATCH_OPENING = b'{"priority":%d' % BATCH_PRIORITY  # a job's bodies begin so, and are known before they are parsed
 MAX_BRACKETS, MAX_COMMAS = 1 << 19, 1 << 22  # each value takes tens of bytes once it is parsed
 _HINTS = {"recursion": "; a body may be nested 200 levels deep", "hex escape": "; is that a lone surrogate?"}
 

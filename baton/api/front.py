@@ -62,6 +62,7 @@ class Front:
         api_key: str | None,
         admin_key: str | None,
         cors_origins: Sequence[str],
+        more_routes: Sequence[Route] = (),
     ) -> None:
         """The models' apps must share `store`, and leave CORS to the front."""
         self._models, self._api_key, self._admin_key, self._bodies = models, api_key, admin_key, BodyReader()
@@ -74,6 +75,7 @@ class Front:
             Route("/health", self._health),
             *(Route(path, self._metrics) for path in METRICS_PATHS),
             *page_routes(has_several_models=True),
+            *more_routes,
         ]
         handlers = dict.fromkeys((RequestError, HTTPException, 500), error_response)
         self._own = Starlette(routes=self._routes, exception_handlers=handlers)

@@ -25,6 +25,19 @@ def open_port(hostname: str, port: int) -> socket.socket:
         raise SetupError(f"cannot listen on {show_address(hostname, port)!r}: {first_line(error)}") from None
 
 
+def reserve_port(listener: socket.socket) -> socket.socket:
+    """Closes a listener so that another process can open its port with SO_REUSEPORT.
+
+    Until the returned socket is closed, the system gives that port to no one who asks for any free one.
+    """
+    holder, address = socket.socket(listener.family), listener.getsockname()
+    for option in socket.SO_REUSEADDR, socket.SO_REUSEPORT:
+        holder.setsockopt(socket.SOL_SOCKET, option, 1)
+    listener.close()
+    holder.bind(address)
+    return holder
+
+
 def copies_for_bursts(listener: socket.socket) -> list[socket.socket]:
     """Returns the listener and copies of it, so that a burst of connections is accepted quickly.
 

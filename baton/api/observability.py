@@ -97,7 +97,8 @@ class ObservingRoutes:
     async def _request_stats(self, http: HttpRequest) -> Response:
         lifecycle, now, unix_now = self.connections.lifecycle, time.monotonic(), time.time()
         routed_requests = chain(lifecycle.routed_requests.values(), lifecycle.waiting, lifecycle.paused)
-        by_age = sorted(routed_requests, key=lambda routed: routed.timeline.origin.arrived)
+        live = (routed for routed in routed_requests if not routed.request.is_batch)
+        by_age = sorted(live, key=lambda routed: routed.timeline.origin.arrived)
         return _as_json([record_of(routed, now, unix_now) for routed in by_age[: _limit(http, _USUAL_REQUESTS)]])
 
     async def _iteration_stats(self, http: HttpRequest) -> Response:

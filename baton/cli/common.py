@@ -98,8 +98,8 @@ def file_settings(path: Path, **flags: Any) -> dict[str, Any]:
 def read_cluster_file(path: Path, no_effect: set[str], **flags: Any) -> ClusterConfig:
     if "models" in (settings := file_settings(path, **flags)):
         raise SetupError(
-            f"{path} lists models, and this command measures one; start the file with `baton disaggregated`, "
-            "and give --url and --model NAME in place of -c"
+            f"{path} lists models, and this command starts one; start the file with `baton disaggregated`, "
+            "and give its --url and the model's name in place of -c"
         )
     config = validate(ClusterConfig, settings, str(path), no_effect)
     if not config.model:

@@ -135,8 +135,9 @@ class MembershipReconciler:
             if not (session := sessions.get(name)):
                 return {"name": name, "role": role_name(members[name].roles), "state": "absent", "requests": 0}
             worker = session.worker
-            state = "active" if not worker.is_draining else "draining" if worker.requests else "drained"
-            return {"name": name, "role": role_name(worker.roles), "state": state, "requests": worker.requests}
+            requests = worker.requests + worker.batch.requests
+            state = "active" if not worker.is_draining else "draining" if requests else "drained"
+            return {"name": name, "role": role_name(worker.roles), "state": state, "requests": requests}
 
         return {"workers": [row(name) for name in members | sessions], "last_change": self._membership.last_change}
 

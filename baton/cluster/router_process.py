@@ -12,6 +12,8 @@ from baton.api.http import show_address
 from baton.api.response_store import ResponseStore
 from baton.api.serving_actions import ServingActions
 from baton.api.training_routes import training_routes
+from baton.batches.routes import BatchRoutes
+from baton.batches.service import BatchService
 from baton.cluster.grammar_checker import GrammarChecker
 from baton.cluster.large_bodies import LargeBodyHelpers
 from baton.cluster.learned_model import describe_model
@@ -47,8 +49,10 @@ class RouterProcess:
         )
         join_codec = Codec(secret) if plan.is_joinable else None
         access = Access(plan.http.cors_origins, plan.http.api_key, join_codec, describe)
+        batches = BatchService(plan.batches) if plan.batches else None
+        more_routes = BatchRoutes(batches).routes() if batches else []
         self.http = HttpServer(
-            plan.router, self.connections, input_processor, self._checker, large_bodies, access, store
+            plan.router, self.connections, input_processor, self._checker, large_bodies, access, store, more_routes
         )
         coordinator = coordinator or LocalCoordinator(plan)
         reconciler = MembershipReconciler(plan, self.connections, self.supervisor, coordinator, self.http.serving)
@@ -58,6 +62,8 @@ class RouterProcess:
         self.starts = {name: asyncio.Future[StartedWorker]() for name in members_of(plan)}  # done at its first join
         self.tasks = BackgroundTasks()
         self.tasks.start(self.connections.run_ticks(), self._checker.run(), large_bodies.run(), reconciler.run())
+        if batches:
+            self.tasks.start(batches.run(self.http.app, plan.http.api_key))
         for worker in plan.joined:
             self.tasks.start(self.supervisor.keep_joined(worker, self.starts[show_address(*worker.address)]))
 
@@ -83,8 +89,7 @@ class RouterProcess:
         self.http.is_open = True
 
     def close(self, fails_requests: bool) -> None:
-        """Answers new requests with a 503, and the open ones too if `fails_requests`."""
+        """Answers new requests with a 503, and the open ones too if `fails_requests`. No batch request is kept."""
         self.http.is_open = False
         self.http.serving.close()
-        if fails_requests:
-            self.connections.lifecycle.fail_all("the server is shutting down", time.monotonic())
+        self.connections.lifecycle.fail_all("the server is shutting down", time.monotonic(), not fails_requests)

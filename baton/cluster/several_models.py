@@ -12,12 +12,15 @@ from baton.api.front import Front
 from baton.api.http import copies_for_bursts
 from baton.api.response_store import MemoryResponseStore, ResponseStore
 from baton.api.served_model import ServedModel
+from baton.batches.routes import BatchRoutes
+from baton.batches.service import BatchService
 from baton.cluster.fetch_weights import fetch_weights, may_lack_weights
 from baton.cluster.local import UvicornWithoutSignals, drain_when_asked, run_with_signals
 from baton.cluster.router_process import RouterProcess
 from baton.cluster.secret import cluster_secret
 from baton.cluster.start_stop import Shutdown, start_timeout_error, uvicorn_config
 from baton.cluster.tasks import BackgroundTasks, cancel_all, run_together
+from baton.config.batch_settings import batch_settings
 from baton.config.http_settings import http_settings
 from baton.config.joint_plan import PlannedModel, UnreadableModel
 from baton.config.summary import describe_plan, describe_ready, describe_workers, format_table
@@ -50,12 +53,15 @@ def run_models(
             return [name for run in runs for name in run.served.cards()]
 
         runs: list[_ModelRun] = [_ModelRun(model, store, shutdown, start_timeout_seconds, names) for model in models]
-        front = Front([run.served for run in runs], store, http.api_key, http.admin_key, http.cors_origins)
+        batches = BatchService(batch_settings(shared, "models"))
+        access = http.api_key, http.admin_key, http.cors_origins
+        front = Front([run.served for run in runs], store, *access, BatchRoutes(batches).routes())
         server = UvicornWithoutSignals(uvicorn_config(front, http, timeout_graceful_shutdown=2))
         announcing = _announce_when_settled(runs, shutdown, listener.getsockname()[1])
         serving = asyncio.ensure_future(server.serve(copies_for_bursts(listener)))
         running = [asyncio.ensure_future(run.run()) for run in runs]
         tasks = BackgroundTasks()
+        tasks.start(batches.run(front, http.api_key))
         try:
             # The server is asked to exit instead of being cancelled, so that it sends the last answers.
             await tasks.run_until(asyncio.shield(serving), shutdown.stop.wait(), asyncio.wait(running), announcing)
@@ -124,7 +130,8 @@ class _ModelRun:
             if self._shutdown.has_begun:
                 return
             model = await asyncio.to_thread(model.planned_again)
-        plan = replace(model.plan, http=replace(model.plan.http, cors_origins=[]))  # the front adds those headers
+        # The front adds the CORS headers, and keeps the batch jobs.
+        plan = replace(model.plan, http=replace(model.plan.http, cors_origins=[]), batches=None)
         self._router = router = RouterProcess(plan, model.input_processor, self._secret, store=self._store)
         router.http.names_on_port = self._names_on_port
         self.served.http, self.served.app = router.http, router.app

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.config.lora_keys import name_of_folder
-from baton.config.schema import ClusterConfig, GroupConfig, validate
+from baton.config.schema import BATCH_KEYS, ClusterConfig, GroupConfig, validate
 from baton.config.sections import as_list, is_null
 from baton.config.trtllm_keys import ALL_GROUPS, translate
 from baton.errors import SetupError
 
 MAX_MODELS = 32
-# The keys of the port, of its process, and of its one store of responses.
+# The keys of the port, of its process, and of its stores of responses and batch jobs.
 SHARED_KEYS = (
     *("hostname", "port", "report_addr", "ssl_certfile", "ssl_keyfile", "cors_origins"),
     *("api_key", "admin_key", "allow_unauthenticated"),
     *("launcher", "ray", "log_level", "response_store_bytes", "response_store_seconds"),
+    *BATCH_KEYS,
 )
 _ENTRY_KEYS = "model", "served_model_name", "revision"
 _ENTRY_FLAGS = *_ENTRY_KEYS, "tokenizer", "chat_template"

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from urllib.parse import quote
 
+from baton.batches.settings import BatchSettings
+from baton.config.batch_settings import batch_settings
 from baton.config.checks import check_autoscaling, check_image_keys, check_launcher_keys
 from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
@@ -57,6 +59,7 @@ class ClusterPlan:
     is_joinable: bool  # other routers may use this cluster's worker
     secret_file: str | None
     notes: list[str]
+    batches: BatchSettings | None  # None where the port is shared with other models
     is_outline: bool = False  # under Ray, each worker's device and pool are settled later, on its own node
 
     @property
@@ -242,9 +245,9 @@ def make_plan(
             if written.max_num_tokens not in (None, tokens := worker.max_num_tokens):
                 notes.append(f"{name}: max_num_tokens is raised to {tokens}, since one step computes a whole image")
             notes += [f"{settings.name}: {note}" for note in _notes_on(worker, engine, model, is_mixed)]
-    router = _router_settings(config)
+    router, batches = _router_settings(config), batch_settings(config, files.name)
     return ClusterPlan(
-        files, model, http, router, launched, joined, joinable, config.cluster_secret_file, notes, is_outline
+        files, model, http, router, launched, joined, joinable, config.cluster_secret_file, notes, batches, is_outline
     )
 
 

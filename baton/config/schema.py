@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
+from baton.batches.settings import BatchSettings
 from baton.config import trtllm_keys
 from baton.config.image_keys import ImageKeys
 from baton.config.key_errors import describe_error
@@ -42,6 +43,7 @@ EXPERT_KEYS = "moe_expert_parallel_size", "moe_tensor_parallel_size"
 STATE_KEYS = "state_snapshot_fraction", "mamba_state_cache_interval"
 MAX_TRANSFER_MS = 240_000
 MAX_MODEL_NAMES = 256
+BATCH_KEYS = "enable_batches", "batch_dir", "batch_dir_size", "batch_keep_days"
 DEFAULT_DISK_CACHE_BYTES = 16 << 30
 _TOOL_PARSER_ALIASES = {"qwen3": "hermes", "llama3_json": "llama3", "qwen3_xml": "qwen3_coder", "glm4": "glm45"}
 _TOOL_PARSER_ALIASES |= {"openai": "gpt_oss"}
@@ -305,6 +307,10 @@ class ServerConfig(ServingConfig, NetworkKeys, ObservingKeys):
     slo: SloConfig = SloConfig()
     response_store_bytes: Count = Field(default=RouterSettings.response_store_bytes, ge=0)
     response_store_seconds: Seconds = RouterSettings.response_store_seconds
+    enable_batches: bool = True
+    batch_dir: Text | None = None
+    batch_dir_size: Bytes = BatchSettings.max_bytes
+    batch_keep_days: Number = Field(default=BatchSettings.keep_days, gt=0, le=3650)
     max_retries: Count = Field(default=RouterSettings.max_retries, ge=0, le=100)
     max_queued_requests: Count = Field(default=RouterSettings.max_queued_requests, ge=1, le=1 << 20)
     max_queue_seconds: Seconds | None = RouterSettings.max_queue_seconds

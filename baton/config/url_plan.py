@@ -18,7 +18,10 @@ from baton.worker.settings import WorkerSettings
 
 _WORKER_KEYS = set(WorkerConfig.model_fields)
 _GROUP_KEYS = set(GroupConfig.model_fields) - _WORKER_KEYS
-_SERVER_KEYS = (set(ServerConfig.model_fields) - _WORKER_KEYS - {"report_addr"}) | {"model", "served_model_name"}
+_SERVER_KEYS = (set(ServerConfig.model_fields) - _WORKER_KEYS - {"report_addr", "batch_dir"}) | {
+    "model",
+    "served_model_name",
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) ->
     together = config.model_copy(update=as_if_launched)
     plan, _ = plan_and_fetch(together, set()) if with_weights else plan_only(together, set())
 
-    shared = config.model_dump(exclude_unset=True, include=_SERVER_KEYS)
+    shared = config.model_dump(exclude_unset=True, include=_SERVER_KEYS) | {"enable_batches": False}
     order = [(name, url) for name in places for url in places[name]]
     servers: dict[Address, dict[str, Any]] = {}
     own_workers: dict[str, dict[str, Any]] = {}

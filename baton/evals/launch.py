@@ -67,18 +67,19 @@ async def check_reachable(targets: list[Target]) -> None:
 async def reach(target: Target, log: Path, timeout_seconds: float) -> AsyncIterator[Client]:
     """Yields a client of the target. A target with no URL is started for the block, and its output added to `log`."""
     async with contextlib.AsyncExitStack() as stack:
-        url, pid = (target.url, None) if target.url else await stack.enter_async_context(_cluster(target, log))
+        url, pid = (target.url, None) if target.url else await stack.enter_async_context(started_cluster(target, log))
         client = await stack.enter_async_context(connect(url, target.api_key, target.model, timeout_seconds))
         client.pid = pid
         yield client
 
 
 @contextlib.asynccontextmanager
-async def _cluster(target: Target, log: Path) -> AsyncIterator[tuple[str, int]]:
+async def started_cluster(target: Target, log: Path) -> AsyncIterator[tuple[str, int]]:
+    """Starts a target for the block, and yields its URL and the id of its router's process."""
     say(f"Starting {target.name}; its output goes to {log}")
     # The settings may hold a secret. A file with no name cannot be left behind.
     with tempfile.TemporaryFile("w+") as settings, log.open("a") as output:
-        yaml.safe_dump(target.settings, settings)
+        yaml.safe_dump({**(target.settings or {}), "enable_batches": False}, settings)  # stored jobs are a server's
         settings.seek(0)
         print(f"--- {target.name}", file=output, flush=True)
         start = output.tell()
@@ -86,17 +87,22 @@ async def _cluster(target: Target, log: Path) -> AsyncIterator[tuple[str, int]]:
         process = start_child("baton", "disaggregated", "-c", "/dev/stdin", one_thread=False, **options)
     try:
         while True:  # the cluster has a start timeout of its own
-            has_ended = process.poll() is not None
+            has_failed = process.poll() is not None
             printed = log.read_bytes()[start:].decode(errors="replace")
             if ready := re.search(r"^Ready at (\S+) ", printed, re.MULTILINE):
                 break
-            if has_ended:
+            if has_failed:
                 last_line = printed.strip().rpartition("\n")[2].removeprefix("baton: error: ")
                 raise SetupError(f"{target.name} did not start: {last_line or f'exit code {process.returncode}'}")
             await asyncio.sleep(_POLL_SECONDS)
         yield ready[1], process.pid
     finally:
         _stop(process)
+
+
+def has_ended(pid: int) -> bool:
+    """Whether the router of a `started_cluster` has ended. Nothing waits for it until the block does."""
+    return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -10,12 +10,12 @@ import os
 import re
 import shutil
 import sqlite3
-import stat
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from baton.files import make_private_folder
 from baton.kv_cache.block_files import FORMAT_VERSION, MAGIC
 from baton.kv_cache.store import Names, Place
 
@@ -235,12 +235,7 @@ class DiskFolder:
         return index
 
     def _make_private(self) -> None:
-        self.root.mkdir(0o700, parents=True, exist_ok=True)
-        found = self.root.lstat()
-        if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-            raise PermissionError(errno.EACCES, "not a folder of this user's own", str(self.root))
-        if found.st_mode & 0o077:
-            self.root.chmod(0o700)
+        make_private_folder(self.root)
         if not self.index.exists():  # closing it otherwise would release this process's locks on it
             self.index.touch(0o600)
 

@@ -15,18 +15,15 @@ from tqdm import tqdm
 
 from baton.errors import RequestError, printable
 from baton.frontend.output_processor import OutputEvent
-from baton.offline.chat_formats import CHAT_FORMATS
-from baton.offline.images import from_folder, with_images_first, with_paths_from
+from baton.offline.chat_formats import CHAT_FORMATS, stop_parameters
 from baton.offline.local_model import LocalModel
 from baton.offline.output_files import OutputFile, Outputs
 from baton.offline.params import SamplingParams
-from baton.offline.prompt_files import PromptLine
+from baton.offline.prompt_lines import FIRST_SEED, PromptLine, describe_unread
 from baton.offline.report import ReportLine, describe_generations, describe_totals
 from baton.offline.request import Listener, OfflineRequest
 
-FIRST_SEED = 42
 _WAKE_SECONDS = 0.1  # to notice an interrupt
-_MOST_NAMED_KEYS = 20
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,8 @@ def run_batch(entries: list[PromptLine], outputs: Outputs, options: BatchOptions
     settings = dict(options.settings)
     if options.chat in CHAT_FORMATS:
         settings["chat_template"] = CHAT_FORMATS[options.chat].template
-    if unread := sorted({key[:40] for entry in entries for key in entry.unread_keys}):
-        _say(f"baton: these keys of the input have no effect: {', '.join(unread[:_MOST_NAMED_KEYS])}")
+    if unread := {key for entry in entries for key in entry.unread_keys}:
+        _say(describe_unread(unread))
     total = len(entries) * options.prompt_rounds
     _say(f"Loading {options.model}")
     local = LocalModel(options.model, settings, "command line")
@@ -89,7 +86,7 @@ class _Batch:
         if options.chat != "0" and not self._wraps_text:
             _say("baton: the model has no chat template, so prompts are continued as raw text")
         local.input_processor.sampling_defaults.prefer_greedy()
-        self._format_stops = self._stops()
+        self._format_stops = stop_parameters(options.chat, local.input_processor.tokenizer.id_of, _say)
         self._tokens = 0
         interval = 0.1 if sys.stderr.isatty() else 10  # a log needs few lines
         self._bar = tqdm(total=total, unit="prompt", mininterval=interval, miniters=0, smoothing=0)
@@ -117,37 +114,21 @@ class _Batch:
                 self._write(*self._updates.get(bool(self._running), _WAKE_SECONDS))
             self._bar.update(len(self.lines) - self._bar.n)
 
-    def _stops(self) -> dict[str, Any]:
-        """Returns the chat format's stop parameters. A marker that is not one of the tokens is matched as text."""
-        markers = CHAT_FORMATS[self._options.chat].stops if self._options.chat in CHAT_FORMATS else ()
-        tokens = {marker: self._model.input_processor.tokenizer.id_of(marker) for marker in markers}
-        if markers and tokens[markers[0]] is None:
-            _say(f"baton: the tokenizer has no {markers[0]}; is --chat {self._options.chat} this model's format?")
-        return {
-            "stop_token_ids": [token for token in tokens.values() if token is not None],
-            "stop": [marker for marker, token in tokens.items() if token is None],
-        }
-
     def _params(self, number: int, entry: PromptLine) -> SamplingParams:
         """Returns a prompt's own parameters over the flags. With no seed from either, each generation has its own."""
-        if entry.problem:
-            raise RequestError(entry.problem)
+        if entry.problem or entry.batch_line:
+            raise RequestError(entry.problem or "a line in OpenAI's batch format needs --output")
         params = SamplingParams(**{"seed": FIRST_SEED + number, **self._options.sampling, **entry.parameters})
         return params.model_copy(update={key: [*getattr(params, key), *own] for key, own in self._format_stops.items()})
-
-    def _prompt(self, entry: PromptLine) -> Any:
-        listed = (each if isinstance(each, list) else [each] for each in entry.images.values())
-        own = [from_folder(entry.folder, image) for images in listed for image in images]
-        images = [*self._options.images, *(own if self._model.input_processor.images else ())]
-        wraps = self._wraps_text and isinstance(entry.prompt, str) and (entry.prompt or images)
-        prompt = [{"role": "user", "content": entry.prompt}] if wraps else with_paths_from(entry.folder, entry.prompt)
-        return with_images_first(prompt, images) if images else prompt
 
     def _start(self, starting: list[tuple[int, PromptLine]]) -> None:
         work, states = [], []
         for number, entry in starting:
             try:
-                params, prompt = self._params(number, entry), self._prompt(entry)
+                params = self._params(number, entry)
+                prompt = entry.full_prompt(
+                    self._options.images, self._wraps_text, bool(self._model.input_processor.images)
+                )
             except RequestError as error:
                 self.lines.append(ReportLine(number, entry.place, str(error)))
                 continue

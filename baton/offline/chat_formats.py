@@ -1,6 +1,8 @@
 """The chat formats that `baton generate --chat` can put in place of a model's own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,19 @@ CHAT_FORMATS = {
         ("<end_of_turn>", "<eos>"),
     ),
 }
+
+
+def stop_markers(chat: str) -> tuple[str, ...]:
+    return CHAT_FORMATS[chat].stops if chat in CHAT_FORMATS else ()
+
+
+def stop_parameters(chat: str, id_of: Callable[[str], int | None], say: Callable[[str], None]) -> dict[str, list[Any]]:
+    """Returns a format's stop parameters. A marker that is not one of the tokens is matched as text."""
+    markers = stop_markers(chat)
+    tokens = {marker: id_of(marker) for marker in markers}
+    if markers and tokens[markers[0]] is None:
+        say(f"baton: the tokenizer has no {markers[0]}; is --chat {chat} this model's format?")
+    return {
+        "stop_token_ids": [token for token in tokens.values() if token is not None],
+        "stop": [marker for marker, token in tokens.items() if token is None],
+    }

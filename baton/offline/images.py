@@ -1,10 +1,11 @@
 """The images of the Python API and `baton generate`, which may also be files, bytes or Pillow's."""
 
+import base64
 import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -51,6 +52,15 @@ def with_images_named(message: dict[str, Any], images: dict[str, Any]) -> dict[s
         return given
 
     return _with_sources(message, url_of)
+
+
+def with_images_inline(prompt: Any) -> Any:
+    """Returns a chat with each image that has no URL in a `data:` one, for a server. Other prompts stay as they are."""
+
+    def url_of(given: Any) -> str:
+        return given if is_url(given) else f"data:;base64,{base64.b64encode(cast(bytes, _read(given))).decode()}"
+
+    return [_with_sources(message, url_of) for message in prompt] if _is_chat(prompt) else prompt
 
 
 def _with_sources(message: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:

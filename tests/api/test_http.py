@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import socket
 
+import pytest
 import uvloop
 
-from baton.api.http import copies_for_bursts, open_port
+from baton.api.http import copies_for_bursts, open_port, reserve_port
 
 
 def test_a_burst_of_connections_is_accepted_in_a_few_turns_of_the_loop():
@@ -29,3 +30,13 @@ def test_a_burst_of_connections_is_accepted_in_a_few_turns_of_the_loop():
             return len(transports)
 
     assert uvloop.run(accept_for(16)) == 64
+
+
+def test_a_reserved_port_stays_taken_until_the_process_that_it_is_kept_for_listens():
+    address = (listener := open_port("127.0.0.1", 0)).getsockname()
+    with reserve_port(listener):
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(address)
+        successor = socket.create_server(address, reuse_port=True)
+    with successor, socket.create_connection(address) as client, successor.accept()[0] as accepted:
+        assert accepted.getpeername() == client.getsockname()

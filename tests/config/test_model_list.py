@@ -118,8 +118,8 @@ def test_a_damaged_list_is_read_or_refused():
         (["disaggregated", "--served_model_name", "x"], "--served_model_name is for one model"),
         (["disaggregated", "--launch"], "--launch does not go with models"),
         (["disaggregated", "--launcher", "ray"], "does not go with `launcher: ray`"),
-        (["bench"], "give --url and --model NAME"),
-        (["eval"], "give --url and --model NAME"),
+        (["bench"], "give its --url and the model's name"),
+        (["eval"], "give its --url and the model's name"),
         (["plan", "--gpu", "H100", "--rate", 1], "only `baton disaggregated` and `baton check` take a list"),
     ],
 )

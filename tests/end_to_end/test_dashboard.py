@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from tests.end_to_end.operator_calls import API_KEY
+from tests.support.batch_files import request_line, submit
 from tests.support.servers import PATIENCE_SECONDS, Server
 from tests.support.tiny_model import REAL_MODEL, some_tokens
 from tests.support.vision_models import http_question, picture, write_vision_model
@@ -143,3 +145,16 @@ def test_the_prompt_box_takes_a_picture(browser, tmp_path):
             if parts[1:]:
                 page.get_by_role("button", name="Remove").click()
         expect(page.locator("#encoder")).to_contain_text("10 crops encoded")
+
+
+def test_it_lists_batch_jobs_with_their_progress(page, server):
+    unlock(page, API_KEY)
+    expect(page.locator("#main")).to_be_visible()
+    expect(page.locator("#batches")).to_be_hidden()
+    submit(server, [request_line(MARKUP, {"prompt": "x"})] * 2)
+    job = submit(server, [{"prompt": "x", "max_tokens": 1}] * 5000)
+    running, failed = page.locator(".job").nth(0), page.locator(".job").nth(1)
+    expect(running).to_contain_text(re.compile(rf"{job.id}in progress\d+ of 5000 completed.* requests/s, .* left"))
+    expect(failed).to_contain_text("<b>&amp;</b>")
+    server.client.batches.cancel(job.id)
+    expect(running).to_contain_text("cancelled")

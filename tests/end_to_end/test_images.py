@@ -22,6 +22,7 @@ from baton import LLM, SamplingParams
 from baton.errors import RequestError
 from baton.frontend.images import sources
 from tests.end_to_end.operator_calls import ADMIN_KEY, admin, call, wait_for_state
+from tests.support.batch_files import bodies_of, read_results
 from tests.support.servers import BATON, Server, wait_until
 from tests.support.vision_models import (
     NEAR_TIE,
@@ -271,9 +272,16 @@ def test_baton_generate_takes_images_by_flag_and_in_files(model, oracle, tmp_pat
     flags = ["--image", "one.png", "--input", "set/in.jsonl", "--max_new_tokens", "12"]
     ran = subprocess.run([*BATON, "generate", model, "A", *flags], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 1 and "cannot read the image 'set/x'" in ran.stderr
+    job = [*BATON, "generate", oracle.model, "A", *flags, "--url", oracle.url, "--output", "out", "--resume"]
+    subprocess.run(job, cwd=tmp_path, check=False)
+    *answered, failed = read_results((tmp_path / "out").read_text())
+    assert "line 4: cannot read the image 'set/x'" in failed["error"]["message"]
+    ONE.save(tmp_path / "set" / "other.png")
+    assert b"line 1 is different, as are 2 later" in subprocess.run(job, cwd=tmp_path, capture_output=True).stderr
     for number, parts in enumerate([(ONE, "A"), (ONE, OTHER, "B"), (ONE, OTHER), (ONE, OTHER)]):
         (expected,) = choices(oracle, {"messages": [http_question(*parts)], "max_tokens": 12, "temperature": 0})
         assert (tmp_path / f"gen_{number}.txt").read_bytes().decode() == expected["message"]["content"]
+        assert bodies_of(answered)[number]["choices"][0]["message"] == expected["message"]
 
 
 def test_encoder_workers_do_the_encoding_and_their_loss_changes_no_bit(model, oracle, tmp_path):

@@ -16,6 +16,7 @@ import yaml
 
 from tests.end_to_end.cases import assert_same_alone_and_together
 from tests.end_to_end.sabotage import arm, pids, stream
+from tests.support.batch_files import bodies_of, results_in, submit, wait_for_job
 from tests.support.ray_nodes import RayCluster
 from tests.support.requests import bits
 from tests.support.servers import (
@@ -83,6 +84,8 @@ def test_a_private_ray_gives_the_same_bits_is_closed_to_others_and_drains(tiny, 
             for name in ("long answer", "n guided", "beams"):
                 assert bits(server.complete(**cases[name][0])) == cases[name][1]
         first = json.loads(server.http("/v1/responses", {"input": "Hi", "max_output_tokens": 2})[1])
+        job = wait_for_job(server, submit(server, [cases["long answer"][0]]))  # through the proxy, to either router
+        assert bits(*bodies_of(results_in(server, job.output_file_id))) == cases["long answer"][1]
         server.url = direct[0]  # the other router
         assert json.loads(server.http(f"/v1/responses/{first['id']}")[1]) == first
         assert server.total("recomputed_requests") == 0 < server.total("blocks_received")

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from tests.end_to_end.commands import run
 from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY, Metrics, call, operate
 from tests.end_to_end.test_dashboard import browser, send, unlock  # noqa: F401
+from tests.support.batch_files import bodies_of, results_in, submit, wait_for_job
 from tests.support.hub import Hub
 from tests.support.servers import FORCED_HANDOFF, PATIENCE_SECONDS, Server, is_gone, wait_until
 from tests.support.tiny_encoders import TEXTS
@@ -86,6 +87,15 @@ def test_answers_have_the_bits_of_a_model_that_is_served_alone(server, plain, al
     assert np.array_equal(np.float32([each.embedding for each in embedded.data]), alone.embed(TEXTS))
     streamed = "".join(json.loads(event)["choices"][0]["text"] for event in server.events(**bodies[0]))
     assert streamed == answers[0].result()["choices"][0]["text"]
+
+
+def test_a_batch_job_reaches_its_model_whatever_has_become_of_the_others(server, alone):
+    bodies = [{"input": TEXTS, "model": name} for name in ("embed", "chat", None)]
+    job = wait_for_job(server, submit(server, bodies, "/v1/embeddings"))
+    (answer,) = bodies_of(results_in(server, job.output_file_id))
+    assert np.array_equal(np.float32([each["embedding"] for each in answer["data"]]), alone.embed(TEXTS))
+    codes = [result["error"]["code"] for result in results_in(server, job.error_file_id)]
+    assert codes == ["model_not_supported", "model_required"]
 
 
 def test_every_api_reaches_its_model(server):

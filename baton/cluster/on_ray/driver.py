@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import time
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from baton.api.http import reserve_port
 from baton.cluster.on_ray import NO_HAPROXY
 from baton.cluster.on_ray.app import bind, ingress_variables, live_nodes
 from baton.cluster.on_ray.demands import make_demands
@@ -22,7 +24,7 @@ from baton.cluster.start_stop import Shutdown, announce_drain, report_address, s
 from baton.config.plan import ClusterPlan
 from baton.config.schema import ClusterConfig, WorkerConfig
 from baton.config.summary import describe_plan, describe_ready
-from baton.errors import SetupError, first_line
+from baton.errors import SetupError
 from baton.processes import stop_signals
 from baton.protocol.messages import TRIAL_SECONDS
 
@@ -35,12 +37,13 @@ _SHUTDOWN_ASK_SECONDS = 2.0
 # This command closes the routers itself, which shows in /health, and waits for their requests.
 _NO_WAIT_FOR_BALANCERS = {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}
 _QUIET = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # Serve's controller warns of its own code
+_SHARES_PORT = {"SERVE_SOCKET_REUSE_PORT_ENABLED": "1"}  # a joined Ray may have turned it off
 
 
 class RayDriver:
-    def __init__(self, config: ClusterConfig, outline: ClusterPlan, host: str, port: int) -> None:
+    def __init__(self, config: ClusterConfig, outline: ClusterPlan, listener: socket.socket) -> None:
         self._config, self._outline = with_absolute_paths(config), outline
-        self._host, self._port = host, port
+        self._listener, (self._host, self._port) = listener, listener.getsockname()[:2]
         self._demands = make_demands(config, outline, live_nodes())
         self._shutdown = Shutdown()
 
@@ -50,7 +53,8 @@ class RayDriver:
         deadline = time.monotonic() + start_timeout_seconds
         for demand in self._demands:
             print(f"  {demand.name} reserves {demand}", flush=True)
-        self._deploy()
+        with reserve_port(self._listener):  # or one of Ray's many sockets might get it before Serve's proxy does
+            self._deploy()
         report_address(self._config, self._port)
         print("Starting; the first start on a machine also compiles the kernels.", flush=True)
         if states := self._wait_until_started(deadline, start_timeout_seconds):
@@ -67,17 +71,18 @@ class RayDriver:
                 "ssl_keyfile": os.path.abspath(http.keyfile or http.certfile),
             }
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        variables = shared | _QUIET | _SHARES_PORT | ingress_variables(self._config)
         try:
             serve.start(
                 proxy_location="HeadOnly",
                 http_options=options,
                 logging_config={"log_level": "CRITICAL", "enable_access_log": False},
-                controller_options={"runtime_env": {"env_vars": shared | _QUIET | ingress_variables(self._config)}},
+                controller_options={"runtime_env": {"env_vars": variables}},
             )
             app = bind(self._config, self._outline, self._demands, **shared)
             serve.run_many([serve.RunTarget(app, APP_NAME, "/")], wait_for_applications_running=False)
         except (ray.exceptions.RayError, RayServeException, RuntimeError, TimeoutError) as error:
-            raise SetupError(f"Ray Serve did not start: {first_line(error)}") from None
+            raise SetupError(f"Ray Serve did not start: {cause_in(str(error))}") from None
 
     def _wait_until_started(self, deadline: float, timeout_seconds: float) -> list[RouterState]:
         """Returns the routers' states once the cluster is ready, or none if a signal comes first."""
@@ -164,7 +169,8 @@ def with_absolute_paths(config: ClusterConfig) -> ClusterConfig:
         return {"speculative_config": own.model_copy(update={"speculative_model": absolute(own.speculative_model)})}
 
     update: dict[str, Any] = {key: absolute(getattr(config, key)) for key in ("model", "tokenizer", "chat_template")}
-    update["request_log"] = config.request_log and os.path.abspath(os.path.expanduser(config.request_log))
+    for key in ("request_log", "batch_dir"):  # which may not exist yet
+        update[key] = (name := getattr(config, key)) and os.path.abspath(os.path.expanduser(name))
     update |= drafter_of(config)
     update |= {name: group.model_copy(update=drafter_of(group)) for name, group in config.groups.items()}
     update["prompt_adapters"] = {name: absolute(place) for name, place in config.prompt_adapters.items()}

@@ -49,7 +49,6 @@ def run_on_ray(config: ClusterConfig, no_effect: set[str], start_timeout_seconds
     """Serves until SIGINT, SIGTERM or SIGHUP."""
     is_private = config.ray.address == "local"
     with open_port(config.hostname, config.port) as listener:
-        host, port = listener.getsockname()[:2]
         # On other nodes, each worker fetches the weights for itself.
         outline, _ = (plan_and_fetch if is_private else plan_only)(config, no_effect)
         cluster_secret(outline.shares_workers, outline.secret_file)
@@ -57,8 +56,7 @@ def run_on_ray(config: ClusterConfig, no_effect: set[str], start_timeout_seconds
         with _private_ray() if is_private else _joined_ray(config.ray.address):
             from baton.cluster.on_ray.driver import RayDriver
 
-            listener.close()  # Serve's proxy opens it again
-            RayDriver(config, outline, host, port).run(start_timeout_seconds)
+            RayDriver(config, outline, listener).run(start_timeout_seconds)
 
 
 @contextlib.contextmanager

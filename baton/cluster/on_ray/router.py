@@ -19,6 +19,7 @@ from baton.cluster.on_ray.replica import call_replica, starting
 from baton.cluster.on_ray.response_store import RemoteResponseStore
 from baton.cluster.router_process import RouterProcess
 from baton.cluster.supervisor import NoAnswer
+from baton.config.batch_settings import batch_settings
 from baton.config.http_settings import refuse_open_access
 from baton.config.plan import ClusterPlan, plan_only
 from baton.config.schema import ClusterConfig
@@ -101,6 +102,9 @@ class RouterReplica:
             self._host, self._proxy_port = await asyncio.to_thread(_proxy_address)
             refuse_open_access(config.model_copy(update={"hostname": self._host}))
             self._plan, input_processor = await asyncio.to_thread(plan_only, config, set())
+            # Several applications may serve one model behind one port.
+            name = f"{serve.get_replica_context().app_name} {self._plan.files.name}"
+            self._plan = replace(self._plan, batches=batch_settings(config, name))
             remote = None if coordinator is None else RemoteCoordinator(coordinator)
             responses = None if store is None else RemoteResponseStore(store)
             self._router = router = RouterProcess(self._plan, input_processor, secret, remote, responses)

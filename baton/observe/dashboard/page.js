@@ -1,10 +1,11 @@
 "use strict";
 // Whatever comes from the cluster enters the page as text nodes, never as markup.
-const POLL_MS = 1000, PATIENCE_MS = 10000, PLOTTED = 300, BARS = 16;
+const POLL_MS = 1000, PATIENCE_MS = 10000, PLOTTED = 300, BARS = 16, JOBS = 100;
 const TIERS = ["host", "disk", "peer"];
 const byId = (id) => document.getElementById(id);
 let key = sessionStorage.getItem("baton-key") || "";
 let earlier = { at: 0, workers: new Map() };
+let firstSeen = new Map();  // each running job's time and count, for its rate
 let trying = null;
 let picture = null;  // as a data: URL
 const hasSeveralModels = "severalModels" in document.body.dataset;
@@ -164,6 +165,32 @@ function showTimelines(records) {
   byId("timelines").replaceChildren(...(rows.length ? rows : [element("span", "faint", "No request yet.")]));
 }
 
+function timeLeft(seconds) {
+  const [size, unit] = [[86400, "days"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
+  return `${Math.ceil(seconds / size)} ${unit}`;
+}
+
+function showJobs(page) {
+  const now = performance.now() / 1000, seen = new Map();
+  byId("batches").hidden = !page.data.length;
+  byId("batches-summary").textContent = page.has_more ? `the newest ${JOBS}` : "";
+  byId("jobs").replaceChildren(...page.data.map((job) => {
+    const { total, completed, failed } = job.request_counts, finished = completed + failed;
+    let note = job.errors?.data[0].message ?? new Date(1000 * job.created_at).toLocaleString();
+    if (job.status === "in_progress" && !job.errors) {
+      const [since, before] = seen.set(job.id, firstSeen.get(job.id) ?? [now, finished]).get(job.id);
+      const rate = (finished - before) / (now - since);
+      if (rate > 0) note = `${+rate.toPrecision(3)} requests/s, ${timeLeft((total - finished) / rate)} left`;
+    }
+    return element("div", "job",
+      element("span", "", job.id),
+      element("b", ["failed", "expired"].includes(job.status) ? "problem" : "", job.status.replace("_", " ")),
+      meter(`${completed} of ${total} completed${failed ? `, ${failed} failed` : ""}`, finished, total),
+      element("span", job.errors ? "problem" : "faint", note));
+  }));
+  firstSeen = seen;
+}
+
 function showStatus(text, isProblem) {
   byId("status").textContent = text;
   byId("status").className = isProblem ? "problem" : "";
@@ -188,6 +215,7 @@ async function poll() {
         ["cluster_info", `request_stats?limit=${BARS / 2}`, `perf_metrics?limit=${PLOTTED}`].map(read));
       if (!hasSeveralModels) byId("model").textContent ||= (await read("v1/models")).data[0].id;
       showCluster(info);
+      showJobs(await read(`v1/batches?limit=${JOBS}`).catch(() => ({ data: [] })));
       plot("ttft", ended, "time_to_first_token");
       plot("itl", ended, "time_per_output_token");
       const hasEnded = (one) => ended.some((other) =>

@@ -1,0 +1,1 @@
+"""Batch jobs: many requests in one file, whose results survive any interruption."""
