@@ -29,7 +29,9 @@ _OPEN_IN_BATCHES = 2  # so that a worker always has the next request at hand
 _MOST_OPEN_PROMPTS, _MOST_OPEN_BYTES = 4096, 64 << 20
 _MOST_AT_ONCE = 16  # lines that start together, after which a router's live streams get a turn
 # How often a line may get each status before that is its result. The server is seen to be well between two tries.
-_MOST_TRIES = {429: math.inf, 503: 100, 401: 2, 404: 2}
+# A 502 blames a line for its workers' deaths. It may only have been near them, but each try may cost more workers.
+_MOST_TRIES = {429: math.inf, 503: 100, 502: 4, 401: 2, 404: 2}
+_WATCH_SECONDS = 10.0
 
 
 class _Problem(msgspec.Struct):
@@ -70,6 +72,8 @@ class JobRunner:
 
     async def run(self) -> None:
         await self._check_server()
+        watch = asyncio.create_task(self._watch_server())
+        watch.add_done_callback(self._on_end)
         with ThreadPoolExecutor(1, "batch") as thread:
             try:
                 while self._has_more or self._open or self._results or self._failure:
@@ -83,7 +87,7 @@ class JobRunner:
                     if self._open and len(taken) < _MOST_AT_ONCE:
                         await self._has_changed.wait()
             finally:
-                for task in filter(None, [*self._open, self._recheck]):
+                for task in filter(None, [*self._open, self._recheck, watch]):
                     task.cancel()
                 thread.submit(self._write_and_take, 0, 0)
 
@@ -106,8 +110,8 @@ class JobRunner:
         self._open_prompts, self._open_bytes = self._open_prompts + line.prompts, self._open_bytes + len(line.body)
 
     def _on_end(self, task: asyncio.Task[None]) -> None:
-        line = self._open.pop(task)
-        self._open_prompts, self._open_bytes = self._open_prompts - line.prompts, self._open_bytes - len(line.body)
+        if line := self._open.pop(task, None):
+            self._open_prompts, self._open_bytes = self._open_prompts - line.prompts, self._open_bytes - len(line.body)
         if not task.cancelled():
             self._failure = task.exception() or self._failure
         self._has_changed.set()
@@ -147,6 +151,13 @@ class JobRunner:
         except ValueError:
             cause = f"the server answers with HTTP {status}, and not in JSON"
         return 503, b"", _Answer(error=_Problem(cause, "server_error"))
+
+    async def _watch_server(self) -> None:
+        """A line may take any time, so only another question tells a frozen server from a busy one."""
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if not self._recheck or self._recheck.done():
+                await wait_until_ready(self.server, (), self.patience_seconds, self.on_wait)
 
     async def _check_server(self, after_seconds: float = 0.0) -> None:
         """Waits until the job's models are ready, and checks that they are the same."""

@@ -61,11 +61,11 @@ def test_only_two_batches_are_open_at_a_time(run):
 
 
 def test_a_line_outlasts_overload_restarts_and_a_proxys_pages(run):
-    server = FakeServer(*[refusal(429)] * 150, refusal(503), hang_up, (502, b"<html>"))
-    assert [result["error"] for result in run(server)] == [None] and server.posts == 154
+    server = FakeServer(*[refusal(429)] * 150, refusal(503), hang_up, (502, b"<html>"), *[refusal(502)] * 3)
+    assert [result["error"] for result in run(server)] == [None] and server.posts == 157
 
 
-@pytest.mark.parametrize(("status", "tries"), [(400, 1), (500, 1), (502, 1), (504, 1), (503, 100)])
+@pytest.mark.parametrize(("status", "tries"), [(400, 1), (500, 1), (502, 4), (504, 1), (503, 100)])
 def test_a_lasting_failure_is_the_lines_result(run, status, tries):
     (result,) = run(server := FakeServer(*[refusal(status)] * 200))
     assert (result["response"]["status_code"], result["error"]["code"], server.posts) == (status, "refused", tries)
@@ -89,6 +89,29 @@ def test_a_job_gives_up_on_a_model_that_stays_away(run):
 
     with pytest.raises(Unavailable, match="'m' is not ready"):
         run(FakeServer(fail), patience_seconds=0)
+
+
+def test_a_job_gives_up_on_a_server_that_freezes_and_waits_for_one_that_is_only_slow(run, monkeypatch):
+    class Slow(FakeServer):
+        looks = 0
+
+        async def call(self, path, body=None):
+            self.looks += body is None
+            while body and self.looks < 5:
+                await asyncio.sleep(0)
+            return await super().call(path, body)
+
+    class Frozen(FakeServer):
+        async def call(self, path, body=None):
+            if body:
+                self.posts += 1
+                await asyncio.Future()
+            return hang_up(self) if self.posts else await super().call(path)
+
+    monkeypatch.setattr(runner, "_WATCH_SECONDS", 0)
+    assert [result["error"] for result in run(Slow(), patience_seconds=0)] == [None]
+    with pytest.raises(Unavailable, match="gone"):
+        run(Frozen(), patience_seconds=0)
 
 
 def test_other_arithmetic_is_a_change_and_a_lost_worker_of_a_mixed_cluster_is_not():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from baton.host import allow_many_sockets
 
 _CONNECT_SECONDS, _CARDS_SECONDS = 30, 30
 _KEPT_SECONDS = 2  # of an idle connection; the server closes it after 5
+_PROBE_SECONDS = 30
 
 
 @dataclass
@@ -43,6 +45,15 @@ class RemoteServer:
         await asyncio.gather(*(self.call("/health") for _ in range(count)), return_exceptions=True)
 
 
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A line would wait for ever on a connection that a restarted host or a firewall has forgotten."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
+        made.setsockopt(socket.IPPROTO_TCP, option, _PROBE_SECONDS)
+    return made
+
+
 @contextlib.asynccontextmanager
 async def reach_server(target: Target, log: Path) -> AsyncIterator[RemoteServer]:
     allow_many_sockets()
@@ -53,6 +64,6 @@ async def reach_server(target: Target, log: Path) -> AsyncIterator[RemoteServer]
             target = replace(target, settings=keys | {"api_key": (key := secrets.token_hex(32))})
             url, pid = await stack.enter_async_context(started_cluster(target, log))
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEPT_SECONDS)
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEPT_SECONDS, socket_factory=_probing_socket)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector, headers=headers))
         yield RemoteServer(session, url.rstrip("/").removesuffix("/v1"), pid, log)
