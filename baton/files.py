@@ -16,7 +16,7 @@ from baton.errors import SetupError, first_line
 
 MAX_JSON_BYTES = 256 << 20  # the largest tokenizer files are about 35 MiB
 _NOT_UTF_8 = "not UTF-8 text; save the file as UTF-8"
-_HAS_NUL = "holds NUL bytes, as UTF-16 without a byte order mark does; save it as UTF-8"
+_HAS_NUL = "holds NUL bytes, as UTF-16 without a byte order mark or a compressed file does; save it as UTF-8"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 

@@ -154,6 +154,7 @@ class HttpServer:
             fingerprints={"weights": binding.weights, "adapter": adapter} | self._facts.fingerprints,
             system_fingerprint=binding.fingerprint(adapter),
             batch_slots=sum(worker.limits.max_batch_size for worker in lifecycle.open_workers),
+            max_seq_len=self._limits().max_seq_len,
         )
         return msgspec.structs.asdict(facts)
 

@@ -18,6 +18,7 @@ class ModelFacts(Struct):
     fingerprints: dict[str, str]  # by the name of a part, for people to read
     system_fingerprint: str = ""
     batch_slots: int = 0  # of all its workers
+    max_seq_len: int = 0
 
 
 def lasting_facts(input_processor: InputProcessor) -> ModelFacts:

@@ -52,6 +52,10 @@ def _answer(folder: Path, job: Json, is_listed: bool = False, ending: tuple[str,
                 return {"errors": as_errors(error.code, str(error), error.line_number)}
             except SetupError as error:
                 return {"errors": as_errors("invalid_file", str(error))}
+            if not answer["models"]:
+                _, first = next(work.pending())
+                problem = f"no line can run; {first.place}: {first.problem}"
+                return {"errors": as_errors("invalid_request", problem, first.line_number)}
         if not ending:
             return answer | {"counts": asdict(work.note_results(folder / RESULTS))}
         completed, failed = (open_private(folder / name) for name in OUTPUTS.values())

@@ -14,6 +14,7 @@ from baton.api.adapter import ModelAdapter
 from baton.api.adapters import load_adapters
 from baton.api.bodies import MAX_BODY_BYTES, Json
 from baton.errors import RequestError, first_line
+from baton.frontend.parameters import Parameters
 from baton.text.chat_template import CLOCK
 
 MAX_LINES = 10_000_000
@@ -21,6 +22,7 @@ MAX_LINE_CHARS = MAX_BODY_BYTES
 MAX_NAME_CHARS = 1024  # of a custom_id or a model
 LINE_KEYS = "custom_id", "method", "url", "body"
 _LIMIT_KEYS = "max_output_tokens", "max_tokens", "max_completion_tokens"
+_BODY_KEYS = {"model", *_LIMIT_KEYS, *Parameters.model_fields} - {"request_id"}  # others beside a body are notes
 _PROMPT_KEYS = "tools", "instructions", "system", "query", "messages", "input", "prompt"  # in a template's usual order
 _CHARS_PER_PIECE, _MOST_PIECES = 128, 8192  # a piece is about one KV block
 
@@ -74,6 +76,8 @@ def parse_line(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and error.pos >= len(text.rstrip()):
+            raise RequestError("not valid JSON: each value must end on its own line, as `jq -c` writes it") from None
         raise RequestError(f"not valid JSON: {getattr(error, 'msg', first_line(error))}") from None
 
 
@@ -113,6 +117,8 @@ def read_line(value: Any, place: str, line_number: int, index: int, choices: Job
             raise RequestError(f"url is {url}, and the batch's endpoint is {choices.endpoint}")
         if not isinstance(body, dict):
             raise RequestError(f"body should be an object, not {reprlib.repr(body)}")
+        if misplaced := sorted(fields.keys() & _BODY_KEYS - body.keys()):
+            raise RequestError(f"{misplaced[0]} belongs in the body")
         as_bytes(body)
         line = Line(place, line_number, custom_id, digest_of(choices.salt, custom_id, url, body))
         return with_request(line, url, body, index, choices), sort_key(body)

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +70,7 @@ def found_in(path: Path) -> Iterator[FoundResult]:
     if not path.exists():
         return
     with path.open("r+b") as file:
-        offset = 0
+        offset = file.seek(len(BOM_UTF8) if file.read(len(BOM_UTF8)) == BOM_UTF8 else 0)  # an editor's
         for number, text in enumerate(file, 1):
             size, is_ended = len(text), text.endswith(b"\n")
             try:
@@ -77,6 +78,9 @@ def found_in(path: Path) -> Iterator[FoundResult]:
             except (ValueError, RecursionError):
                 if not is_ended:
                     file.truncate(offset)
+                elif number == 1 and text.strip():  # that one is synced at once, so something else wrote this
+                    problem = "if the file was saved again, save it in UTF-8 with one result on each line"
+                    raise SetupError(f"{path}, line 1 is no result of this job; {problem}") from None
             else:
                 if not (parts := _ID.fullmatch(str(head.id))):
                     raise SetupError(f"{path}, line {number} is no result of this job")

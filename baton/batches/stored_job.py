@@ -66,7 +66,7 @@ class StoredJob:
         if errors := listed.get("errors"):
             return errors
         self._total, counts, pins = listed["total"], Counts(**listed["counts"]), self._job["fingerprints"]
-        if pins is None and not (pins := await self._first_pins(listed["models"])) and listed["models"]:
+        if pins is None and not (pins := await self._first_pins(listed["models"])):
             self._total = None
             return as_errors("model_not_found", f"the model {listed['models'][0]!r} is not served here")
         begun = {"fingerprints": pins, "model": next(iter(pins), None), "errors": None}

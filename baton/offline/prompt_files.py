@@ -14,8 +14,19 @@ from typing import Any, BinaryIO
 from baton.batches.lines import MAX_LINE_CHARS
 from baton.errors import SetupError
 from baton.files import TextLine, decoding_problem, filled_lines, read_stream, text_lines
-from baton.offline.prompt_lines import COLUMNS, PromptLine, from_cells, from_json, from_value, has_prompt, is_batch_line
+from baton.offline.prompt_lines import (
+    COLUMNS,
+    PromptLine,
+    from_cells,
+    from_json,
+    from_value,
+    has_prompt,
+    is_batch_line,
+    resembles_batch_line,
+)
 from baton.rows import MAX_DATA_BYTES, csv_rows, is_table
+
+_JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 
 
 def read_prompts(name: str) -> list[PromptLine]:
@@ -77,19 +88,19 @@ def _table_entries(file: BinaryIO, name: str, is_job: bool) -> Iterator[PromptLi
 def _entries(file: BinaryIO, name: str, is_job: bool) -> Iterator[PromptLine]:
     lines, suffix = functools.partial(_lines, file, name, is_job), Path(name).suffix.lower()
     head = [line.text for line in itertools.islice(filled_lines(lines()), 2)]
+    # Batch lines are known in any file, or the model would answer their JSON as if it were a prompt.
+    if is_job and suffix not in _JSON_SUFFIXES and any(map(_is_meant_as_batch_line, filled_lines(lines()))):
+        suffix = ".json"
     if suffix != ".txt" and (whole := _one_value(file, name, suffix, head)) is not None:
         if isinstance(whole, list):
-            yield from (from_value(f"{name}, item {number}", item) for number, item in enumerate(whole, 1))
+            yield from (from_value(f"{name}, item {number}", item, is_job) for number, item in enumerate(whole, 1))
         else:
-            yield from_value(name, whole)
+            yield from_value(name, whole, is_job)
         return
-    if suffix == ".txt":
-        is_jsonl = is_job and any(is_batch_line(_json_or_none(text)) for text in head)
-    else:
-        is_jsonl = suffix in (".jsonl", ".ndjson", ".json") or _is_jsonl(filled_lines(lines()))
+    is_jsonl = suffix in _JSON_SUFFIXES or (suffix != ".txt" and _is_jsonl(filled_lines(lines())))
     for number, text, problem in filled_lines(lines()):
         place = f"{name}, line {number}"
-        yield from_json(place, text) if is_jsonl and not problem else PromptLine(place, text, problem)
+        yield from_json(place, text, is_job) if is_jsonl and not problem else PromptLine(place, text, problem)
 
 
 def _one_value(file: BinaryIO, name: str, suffix: str, head: list[str]) -> Any:
@@ -103,6 +114,10 @@ def _one_value(file: BinaryIO, name: str, suffix: str, head: list[str]) -> Any:
     with contextlib.suppress(SetupError):  # the reader of lines names the fault
         return _json_or_none(read_stream(file, name, MAX_DATA_BYTES)) if head[0].lstrip()[0] in '{["' else None
     return None
+
+
+def _is_meant_as_batch_line(line: TextLine) -> bool:
+    return resembles_batch_line(line.text) or (line.text[0] == "{" and is_batch_line(_json_or_none(line.text)))
 
 
 def _is_list_of_entries(text: str) -> bool:

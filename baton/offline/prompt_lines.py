@@ -1,13 +1,14 @@
 """One entry of the input of `baton generate`, from a value of JSON or a table's row."""
 
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
-from baton.batches.lines import LINE_KEYS, parse_line
+from baton.batches.lines import LINE_KEYS, batch_routes, parse_line
 from baton.errors import RequestError
 from baton.frontend.parameters import FORMAT_KEYS, Parameters
 from baton.offline.images import from_folder, with_images_first, with_paths_from
@@ -61,6 +62,17 @@ def is_batch_line(value: Any) -> bool:
     return {"custom_id", "url", "body"} <= keys
 
 
+def resembles_batch_line(text: str) -> bool:
+    """Whether a text begins as JSON does and gives a batch's `url`, however it is quoted or broken into lines."""
+    return text.lstrip().startswith(("{", "[", '"')) and bool(_batch_url().search(text))
+
+
+@functools.cache
+def _batch_url() -> re.Pattern[str]:
+    routes = "|".join(re.escape(path.removeprefix("/v1")) for path in batch_routes())
+    return re.compile(rf"""["']url\\?["'] ?: ?\\?["'](/v1)?({routes})\\?["']""", re.IGNORECASE)
+
+
 def has_prompt(value: Any) -> bool:
     return isinstance(value, dict) and any(_name_of(key) in _PROMPT_KEYS for key in value)
 
@@ -99,14 +111,16 @@ def _cell_type(key: str) -> object:
     return get_origin(kind) or kind
 
 
-def from_json(place: str, line: str) -> PromptLine:
+def from_json(place: str, line: str, is_job: bool) -> PromptLine:
     try:
-        return from_value(place, parse_line(line))
+        return from_value(place, parse_line(line), is_job)
     except RequestError as error:
         return PromptLine(place, problem=str(error))
 
 
-def from_value(place: str, value: Any) -> PromptLine:
+def from_value(place: str, value: Any, is_job: bool = False) -> PromptLine:
+    if is_job and isinstance(value, str) and resembles_batch_line(value):
+        return PromptLine(place, problem="it is a batch line that was turned into JSON twice")
     if not isinstance(value, dict):
         return PromptLine(place, value)
     fields = {_name_of(key): given for key, given in value.items() if given is not None}

@@ -57,6 +57,8 @@ def test_a_job_fills_in_only_what_a_line_leaves_out_and_its_route_takes():
         ({"body": {"temperature": float("nan")}}, "not valid JSON"),
         ({"body": {"priority": "high"}}, "priority should be a whole number"),
         ({"body": {"model": {}}}, "model should be text"),
+        ({"model": "m"}, "model belongs in the body"),
+        ({"Temperature": 0}, "temperature belongs in the body"),
     ],
 )
 def test_a_bad_line_names_its_fault(changes, problem):
@@ -126,6 +128,17 @@ def test_another_jobs_results_are_refused_and_left_alone(work, tmp_path):
         assert path.read_bytes() == text
 
 
+def test_results_that_were_saved_again_are_kept_or_refused_and_never_run_twice(work, tmp_path):
+    first, second, _ = results_of(work)
+    (path := tmp_path / "results").write_text((first + second).decode(), "utf-8-sig", newline="\r\n")
+    assert work.note_results(path) == Counts(2)
+    for text in first.decode().encode("utf-16"), json.dumps(json.loads(first), indent=1).encode():
+        path.write_bytes(text)
+        with pytest.raises(SetupError, match="save it in UTF-8 with one result on each line"):
+            work.note_results(path)
+        assert path.read_bytes() == text
+
+
 def test_nothing_is_written_after_a_torn_line(work, tmp_path):
     class FullOnce(io.FileIO):
         def write(self, data):
@@ -188,6 +201,29 @@ def test_a_tables_bad_row_fails_alone(tmp_path):
 @pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.txt", "in"])
 def test_batch_lines_are_known_under_any_name_and_with_other_keys(tmp_path, name):
     values = [request_line(custom_id, {"prompt": "x"}) | {"text": "a note"} for custom_id in "ab"]
-    saved = ["\n".join(map(json.dumps, values))]
-    for text in saved if name == "in.txt" else [*saved, json.dumps(values), json.dumps(values, indent=1)]:
+    for text in "\n".join(map(json.dumps, values)), json.dumps(values), json.dumps(values, indent=1):
         assert [line.digest for line in lines_in(tmp_path / name, text)] == [read(each)[0].digest for each in values]
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.txt", "in"])
+@pytest.mark.parametrize(
+    ("write", "problem"),
+    [
+        (lambda value: json.dumps(value, indent=2), "each value must end on its own line"),
+        (str, "not valid JSON"),
+        (lambda value: json.dumps(value | {"url": "/v1/complete"}), "url should be one of"),
+        (lambda value: json.dumps(json.dumps(value)), "turned into JSON twice"),
+        (lambda value: json.dumps({"url": value["url"], "body": value["body"]}), "custom_id is missing"),
+    ],
+)
+def test_miswritten_batch_lines_are_not_taken_for_prompts(tmp_path, name, write, problem):
+    lines = lines_in(tmp_path / name, "\n".join(write(request_line(each, {"prompt": "x"})) for each in "ab"))
+    assert problem in lines[0].problem and all(line.problem for line in lines)
+
+
+def test_a_title_fails_alone_and_a_prompt_may_speak_of_batch_lines(tmp_path):
+    line = json.dumps(request_line("a", {"prompt": "x"}))
+    lines = lines_in(tmp_path / "in.txt", f"# My batch\n# One line\n{line}")
+    assert [(each.custom_id, bool(each.problem)) for each in lines] == [(None, True), (None, True), ("a", False)]
+    for name, text in ("in.txt", f'Explain {line}\n{{"url": "/home"}}'), ("in", json.dumps({"prompt": line})):
+        assert all(each.custom_id.startswith("prompt-") for each in lines_in(tmp_path / name, text))

@@ -145,12 +145,35 @@ def test_a_changed_input_flag_or_model_is_refused_with_what_changed(generate, pl
     assert (tmp_path / "out.jsonl").read_bytes() == before
 
 
+def test_a_chosen_limit_on_context_is_compared_with_the_clusters(generate, plain, tmp_path):
+    write_batch(tmp_path / "in.jsonl", SAMPLED[:2])
+    generate("--url", plain.url, *FILES)
+    began = (manifest := tmp_path / "out.jsonl.job/job.txt").read_text()
+    chosen = began.replace('"is_length_given":false', '"is_length_given":true')
+    for text in chosen, began.replace('"max_seq_len":', '"max_seq_len":9'):
+        manifest.write_text(text)
+        assert text != began and generate("--url", plain.url, *FILES, "--resume").exit_code == 0
+    manifest.write_text(chosen.replace('"max_seq_len":', '"max_seq_len":9'))
+    with pytest.raises(SetupError, match=r"limit on context was 9(\d+) tokens, and is now \1; give --max_session"):
+        generate("--url", plain.url, *FILES, "--resume")
+
+
+def test_a_signal_while_the_input_is_read_leaves_nothing(tmp_path):
+    command = [*BATON, "generate", "absent", "--input", "-", "--output", "out.jsonl"]
+    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(b"x" * (1 << 20))  # more than a pipe holds, so it returns only once the command reads
+        process.terminate()
+        assert b"Interrupted" in process.communicate()[1]
+    assert process.returncode == 143 and not os.listdir(tmp_path)
+
+
 def test_what_cannot_work_is_refused_before_a_model_is_looked_for(generate, tmp_path):
     (tmp_path / "in.jsonl").write_text((json.dumps(request_line("a", {"prompt": "x"})) + "\n") * 2)
     for flags, problem in [
         (FILES, "line 2: the custom_id 'a' is repeated"),
         ([*FILES[:3], "in.jsonl"], "both an input and the output"),
         ([*FILES[:3], "-"], "must name a file"),
+        ([*FILES[:3], "/dev/null"], "must name a file"),
         ([*FILES[:3], "no/out"], "there is no folder"),
         ([*FILES, "--chat", "gemma"], "--chat is for plain prompts"),
     ]:
@@ -170,7 +193,8 @@ def test_what_cannot_work_is_refused_before_a_model_is_looked_for(generate, tmp_
 @pytest.mark.slow
 def test_a_started_worker_dies_with_the_command_and_a_split_ends_its_job(generate, tiny, uninterrupted, tmp_path):
     write_batch(tmp_path / "in.jsonl", SAMPLED)
-    with subprocess.Popen([*BATON, "generate", tiny, *FILES], stderr=subprocess.DEVNULL) as process:
+    command = [*BATON, "generate", tiny, *FILES, "--max_session_tokens", "512"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         wait_until(lambda: (out := tmp_path / "out.jsonl").exists() and out.stat().st_size, "a line has finished")
         process.send_signal(signal.SIGSTOP)
         with pytest.raises(SetupError, match="another `baton generate` is writing"):
@@ -178,7 +202,7 @@ def test_a_started_worker_dies_with_the_command_and_a_split_ends_its_job(generat
         children = psutil.Process(process.pid).children(recursive=True)
         process.kill()
     wait_until(lambda: all(map(is_gone, children)), "its cluster has ended")
-    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump({"model": str(tiny), **FORCED_HANDOFF}))
+    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump({"model": str(tiny), "max_seq_len": 512, **FORCED_HANDOFF}))
     assert generate("-c", "cluster.yaml", *FILES, "--resume").exit_code == 0
     assert answers_of(results(tmp_path)) == uninterrupted
 

@@ -58,6 +58,7 @@ def test_an_input_of_which_nothing_can_run_fails_the_job(server):
     for lines, code, line in [
         ([request_line("a", SHORT[0])] * 2, "duplicate_custom_id", 2),
         ([], "empty_file", None),
+        ([request_line("chat", {"messages": []})], "invalid_request", 1),
         ([{"model": "gpt-4o", "prompt": "x"}], "model_not_found", None),
     ]:
         job = wait_for_job(server, submit(server, lines))

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from filelock import FileLock, Timeout
 
-from baton.batches.models import Pins
+from baton.batches.models import ModelChanged, Pins
 from baton.batches.results import Counts
 from baton.batches.work_list import WorkList
 from baton.errors import SetupError, first_line
@@ -31,6 +31,14 @@ class Manifest(msgspec.Struct):
     flags: dict[str, Any]  # those that shape answers
     total: int = 0
     models: Pins = {}  # by the name that lines give, which is empty if they give none
+    max_seq_len: int = 0
+    is_length_given: bool = False  # by --max_session_tokens
+
+    def check_length(self, now: int, is_given: bool) -> None:
+        """A limit that the user chose is part of the job. A cluster's own is not, since clusters may differ."""
+        if now != (was := self.max_seq_len) and (is_given or self.is_length_given):
+            problem = f"its limit on context was {was} tokens, and is now {now}"
+            raise ModelChanged(f"{problem}; give --max_session_tokens {was}, or a cluster with that max_seq_len")
 
 
 class _Version(msgspec.Struct):
@@ -39,8 +47,8 @@ class _Version(msgspec.Struct):
 
 class JobFolder:
     def __init__(self, output: str, inputs: tuple[str, ...]) -> None:
-        self.results = Path(os.path.realpath(expand_home(output)))
-        if output == "-" or output.endswith("/") or (self.results.exists() and not self.results.is_file()):
+        self.results = Path(os.path.realpath(given := expand_home(output)))
+        if output == "-" or output.endswith("/") or (given.exists() and not given.is_file()):
             raise SetupError(f"--output must name a file that can be read again, not {output!r}")
         if not self.results.parent.is_dir():
             raise SetupError(f"cannot write {output}: there is no folder {self.results.parent}")

@@ -10,7 +10,17 @@ from typing import Any
 
 from baton.api.bodies import Json
 from baton.api.model_facts import ModelFacts
-from baton.batches.lines import JobChoices, Line, bad_line, digest_of, name_in, read_line, sort_key, with_request
+from baton.batches.lines import (
+    LINE_KEYS,
+    JobChoices,
+    Line,
+    bad_line,
+    digest_of,
+    name_in,
+    read_line,
+    sort_key,
+    with_request,
+)
 from baton.errors import RequestError, SetupError, printable
 from baton.frontend.parameters import Parameters
 from baton.frontend.sampling_defaults import wants_draw
@@ -39,6 +49,7 @@ class JobInputs:
                 flag = "--image" if self.images else "--chat"
                 raise SetupError(f"{flag} is for plain prompts, and {place} is in OpenAI's batch format")
             else:
+                self._note_unread(entry.batch_line.keys() - LINE_KEYS)
                 yield read_line(entry.batch_line, *at, index, self.choices)
 
     def _plain_line(self, entry: PromptLine, place: str, line_number: int, index: int) -> tuple[Line, bytes]:
@@ -54,9 +65,12 @@ class JobInputs:
         except RequestError as error:
             return bad_line(place, line_number, str(error), self.choices, custom_id), b""
         self.has_prompts, self.has_own_images = True, self.has_own_images or bool(entry.images)
-        if len(self.unread_keys) < MOST_NAMED_KEYS:
-            self.unread_keys |= {*entry.unread_keys} - {"custom_id"}
+        self._note_unread({*entry.unread_keys} - {"custom_id"})
         return line, key
+
+    def _note_unread(self, keys: set[str]) -> None:
+        if len(self.unread_keys) < MOST_NAMED_KEYS:
+            self.unread_keys |= keys
 
     def as_request(self, index: int, line: Line, model: ModelFacts, stops: dict[str, list[Any]]) -> Line:
         """Gives a plain prompt's line the request that `baton generate` would run for it without --output."""

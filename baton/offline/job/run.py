@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import signal
 import sqlite3
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -36,10 +38,12 @@ from baton.offline.job.folder import JobFolder, Manifest
 from baton.offline.job.inputs import JobInputs
 from baton.offline.job.server import reach_server
 from baton.offline.prompt_lines import FIRST_SEED, PromptLine, describe_unread
+from baton.processes import stop_signals
 
 PATIENCE_SECONDS = 300.0  # for a cluster that has stopped answering
 _PROGRESS_SECONDS = 0.2
 _GO_ON = "--resume goes on from here"
+_INTERRUPTED = f"Interrupted; {_GO_ON}."
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,27 @@ class JobOptions:
 
     def answer_flags(self) -> dict[str, Any]:
         flags = {"max_new_tokens" if key == "max_tokens" else key: value for key, value in self.defaults.items()}
-        flags |= {"chat": self.chat, "image": list(map(_digest_of_image, self.images))}
-        return flags | ({"max_session_tokens": self.max_session_tokens} if self.max_session_tokens else {})
+        return flags | {"chat": self.chat, "image": list(map(_digest_of_image, self.images))}
 
 
 def _digest_of_image(name: str) -> str:
     with contextlib.suppress(OSError, ValueError), expand_home(name).open("rb") as file:
         return hashlib.sha256(file.read(1 << 30)).hexdigest()
     return hashlib.sha256(ascii(name).encode()).hexdigest()  # a URL
+
+
+@contextlib.contextmanager
+def _ending_at_a_signal() -> Iterator[None]:
+    """Ends by an exception, so that the scratch copies of the input and the results are removed."""
+
+    def end(number: int, _: object) -> None:
+        say(_INTERRUPTED)
+        sys.exit(128 + number)
+
+    with contextlib.ExitStack() as stack:
+        for number in stop_signals():
+            stack.callback(signal.signal, number, signal.signal(number, end))
+        yield
 
 
 def run_job(entries: Iterable[PromptLine], folder: JobFolder, options: JobOptions) -> int:
@@ -73,14 +90,16 @@ def run_job(entries: Iterable[PromptLine], folder: JobFolder, options: JobOption
             manifest = folder.manifest_for(options.answer_flags(), options.resumes, options.overwrites)
             choices = JobChoices(FIRST_SEED, manifest.clock, options.defaults)
             inputs = JobInputs(choices, options.chat, options.images, options.max_new_tokens)
-            contents = work.fill(inputs.lines(entries))
-            if manifest.total:
-                folder.check_input(work, manifest.total, contents.total)
+            with _ending_at_a_signal():
+                contents = work.fill(inputs.lines(entries))
+                if manifest.total:
+                    folder.check_input(work, manifest.total, contents.total)
             if inputs.unread_keys:
                 say(describe_unread(inputs.unread_keys))
             job = _Job(folder, options, manifest, inputs, work, contents)
-            seconds, ran = run_until_signal(job.run(), f"Interrupted; {_GO_ON}.")
-            counts, tokens = folder.put_in_order(work)
+            seconds, ran = run_until_signal(job.run(), _INTERRUPTED)
+            with _ending_at_a_signal():
+                counts, tokens = folder.put_in_order(work)
     except (OSError, sqlite3.Error) as error:
         raise SetupError(f"cannot write beside {folder.results}: {describe_disk_error(error)}; {_GO_ON}") from None
     except Unavailable as error:
@@ -110,6 +129,8 @@ class _Job:
             names = self._served_names(*await read_cards(server))
             facts = await wait_until_ready(server, names.values(), PATIENCE_SECONDS, _on_wait)
             names = self._begin_or_resume(names, facts)
+            if self.options.defaults and facts and all(each.product != "text" for each in facts.values()):
+                say("baton: the model generates no text, so the flags for sampling and length have no effect")
             plain = facts[names[""]] if self.inputs.has_prompts else None
             stops = await self._prepare_for_prompts(server, names[""], plain) if plain else {}
             counts = self.work.note_results(self.folder.results)
@@ -143,7 +164,10 @@ class _Job:
     def _begin_or_resume(self, names: dict[str, str], facts: dict[str, ModelFacts]) -> dict[str, str]:
         """Returns the `names` that the job began with. A model may have another path or name by now."""
         manifest, now = self.manifest, pins_of(facts)
+        length = min((each.max_seq_len for each in facts.values()), default=0)
+        is_length_given = self.options.max_session_tokens is not None
         if not manifest.total:
+            manifest.max_seq_len, manifest.is_length_given = length, is_length_given
             manifest.total, manifest.models = self.contents.total, {asked: now[name] for asked, name in names.items()}
             self.folder.begin(manifest, self.work)
         try:
@@ -151,6 +175,7 @@ class _Job:
                 if asked not in names:
                     raise ModelChanged(f"the model {asked!r} is no longer served")
                 check_unchanged({names[asked]: pin}, now)
+            manifest.check_length(length, is_length_given)
         except ModelChanged as error:
             raise SetupError(f"cannot resume {self.folder.results.name}: {error}") from None
         return {asked: names[asked] for asked in manifest.models}
