@@ -115,6 +115,12 @@ def make_private_folder(folder: Path) -> None:
         folder.chmod(0o700)
 
 
+def make_private_database(path: Path) -> None:
+    """Makes an empty file for SQLite that only this user can read, unless there is one."""
+    if not path.exists():  # closing it otherwise would release this process's locks on it
+        path.touch(0o600)
+
+
 def open_private(path: Path) -> BinaryIO:
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 

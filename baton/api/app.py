@@ -24,7 +24,7 @@ from baton.api.adapter import LocalAdapter, ModelAdapter, not_ready, short_diges
 from baton.api.adapters import load_adapters
 from baton.api.bodies import BATCH_OPENING, Json
 from baton.api.exchange import BodyReader, RequireApiKey, UntilHangUp, error_response, stream, whole_response
-from baton.api.model_facts import lasting_facts
+from baton.api.model_facts import ModelFacts, lasting_facts
 from baton.api.observability import PAGE_PATHS, ObservingRoutes
 from baton.api.preparation import LargeBodies, prepare
 from baton.api.response_store import MemoryResponseStore, ResponseStore
@@ -143,18 +143,18 @@ class HttpServer:
         cards = self._model_cards | {name: base | card for name, card in own.items()}
         if not self.is_ready:
             return cards
-        limit = {"max_model_len": self._limits().max_seq_len}  # vLLM's, which TRL reads
-        return {name: card | limit | {"baton": self._facts_of(name)} for name, card in cards.items()}
+        slots = sum(worker.limits.max_batch_size for worker in self._connections.lifecycle.open_workers)
+        shared = msgspec.structs.replace(self._facts, batch_slots=slots, max_seq_len=self._limits().max_seq_len)
+        limit = {"max_model_len": shared.max_seq_len}  # vLLM's, which TRL reads
+        return {name: card | limit | {"baton": self._facts_of(name, shared)} for name, card in cards.items()}
 
-    def _facts_of(self, name: str) -> Json:
-        lifecycle, binding = self._connections.lifecycle, self.serving.binding
+    def _facts_of(self, name: str, shared: ModelFacts) -> Json:
+        binding = self.serving.binding
         adapter = binding.adapters.get(name, "")
         facts = msgspec.structs.replace(
-            self._facts,
-            fingerprints={"weights": binding.weights, "adapter": adapter} | self._facts.fingerprints,
+            shared,
+            fingerprints={"weights": binding.weights, "adapter": adapter} | shared.fingerprints,
             system_fingerprint=binding.fingerprint(adapter),
-            batch_slots=sum(worker.limits.max_batch_size for worker in lifecycle.open_workers),
-            max_seq_len=self._limits().max_seq_len,
         )
         return msgspec.structs.asdict(facts)
 

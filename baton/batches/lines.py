@@ -1,5 +1,6 @@
 """Turns a line of OpenAI's batch format into the request that a job sends."""
 
+import functools
 import hashlib
 import json
 import reprlib
@@ -52,6 +53,7 @@ class JobChoices:
     endpoint: str | None = None  # the only route that lines may call
 
 
+@functools.cache
 def batch_routes() -> dict[str, type[ModelAdapter]]:
     return {path: adapter for path, adapter in load_adapters().items() if issubclass(adapter, ModelAdapter)}
 

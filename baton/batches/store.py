@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, Literal
 from baton.api.bodies import Json
 from baton.batches.settings import BatchSettings
 from baton.errors import RequestError, SetupError
-from baton.files import make_private_folder, open_private, sync_folder
+from baton.files import make_private_database, make_private_folder, open_private, sync_folder
 
 FORMAT_VERSION = 1
 MAX_ENTRIES, MAX_OPEN_JOBS = 100_000, 1000  # files and jobs, each
@@ -191,8 +191,7 @@ class BatchStore:
     def _writing(self) -> Iterator[sqlite3.Connection]:
         for folder in self.root, self.root / "files", self.root / "batches":
             make_private_folder(folder)
-        if not self._index.exists():  # closing it otherwise would release this process's locks on it
-            self._index.touch(0o600)
+        make_private_database(self._index)
         with contextlib.closing(self._connect()) as db, db:
             db.execute("BEGIN IMMEDIATE")
             yield db

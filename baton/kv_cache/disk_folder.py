@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from baton.files import make_private_folder
+from baton.files import make_private_database, make_private_folder
 from baton.kv_cache.block_files import FORMAT_VERSION, MAGIC
 from baton.kv_cache.store import Names, Place
 
@@ -236,8 +236,7 @@ class DiskFolder:
 
     def _make_private(self) -> None:
         make_private_folder(self.root)
-        if not self.index.exists():  # closing it otherwise would release this process's locks on it
-            self.index.touch(0o600)
+        make_private_database(self.index)
 
 
 def _used_bytes(index: sqlite3.Connection) -> int:
