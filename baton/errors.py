@@ -9,10 +9,16 @@ class SetupError(Exception):
 
 
 class RequestError(Exception):
-    """A request that will not be answered. `status` is its HTTP status, `param` the field at fault."""
+    """A request that will not be answered. `status` is its HTTP status, `param` the field at fault.
 
-    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
-        super().__init__(message)
+    A detail that may quote a prompt or an answer goes in `private`. Only the client gets it, after the message.
+    """
+
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str | None = None, private: str = ""
+    ) -> None:
+        super().__init__(f"{message}: {private}" if private else message)
+        self.for_operator = message
         self.param = param
         self.status = status
         self.code = code
@@ -39,7 +45,7 @@ def describe_failure(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """The text as one line for a terminal, with control characters spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -171,6 +171,6 @@ class SimulatedLink:
         if self.session:
             self.on_message(self.session, message, self.cluster.clock.now)
         elif isinstance(message, m.Welcome) and not self.is_closed:
-            state = WorkerState(m.Peer(self.worker.id, "", 0, b""), self.roles, message)
+            state = WorkerState(m.Peer(self.worker.id, "", 0, b"", name=self.worker_name), self.roles, message)
             self.session = Session(self.worker_name, state, self.send, self.on_session_end)
             self.registry.begin(self.session, self.cluster.clock.now)

@@ -87,10 +87,17 @@ class ModelAdapter(Adapter, ABC):
 
     @classmethod
     def prepare(
-        cls, limits: WorkerLimits, binding: Binding, is_logged: bool, input_processor: InputProcessor, raw: bytes
+        cls,
+        limits: WorkerLimits,
+        binding: Binding,
+        is_logged: bool,
+        request_id: str,
+        input_processor: InputProcessor,
+        raw: bytes,
     ) -> Self:
         """Does all the work that comes before the workers': parsing, templates and tokenizing."""
-        body = parse_body(cls.body_type, raw)
+        body: Any = parse_body(cls.body_type, raw)
+        body.request_id = body.request_id or request_id
         input_processor.check_model(body.model, binding.adapters)
         lora_id = binding.adapters.get(body.model or "", "")
         adapter = cls(body, input_processor, limits, binding.fingerprint(lora_id))

@@ -20,22 +20,26 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton import __version__
+from baton.api.access_log import call_of, take_id_from_body
 from baton.api.adapter import LocalAdapter, ModelAdapter, not_ready, short_digest
 from baton.api.adapters import load_adapters
 from baton.api.bodies import BATCH_OPENING, Json
+from baton.api.dashboard import PAGE_PATHS
 from baton.api.exchange import BodyReader, RequireApiKey, UntilHangUp, error_response, stream, whole_response
 from baton.api.model_facts import ModelFacts, lasting_facts
-from baton.api.observability import PAGE_PATHS, ObservingRoutes
+from baton.api.observability import ObservingRoutes
 from baton.api.preparation import LargeBodies, prepare
 from baton.api.response_store import MemoryResponseStore, ResponseStore
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
 from baton.host import this_host
-from baton.observe.observer import Observer, cluster_info
+from baton.observe.calls import HttpCall
+from baton.observe.observer import Observer
+from baton.observe.status import ClusterView
 from baton.protocol import messages as m
 from baton.protocol.codec import REFUSAL, BadFrame, Codec
-from baton.protocol.request import GrammarSpec
+from baton.protocol.request import Awaited, GrammarSpec
 from baton.router.admission import RequestSlot, RequestSlots, check_length, check_wait
 from baton.router.connections import WorkerConnections
 from baton.router.generation import Deadline, generate
@@ -48,6 +52,7 @@ _CORES_PER_BATCH_TURN = 8
 _LONGEST_JOB_SECONDS = 30 * 86400.0
 _EXPOSED_HEADERS = ["Retry-After", "X-Request-Id", "Request-Id"]
 _USER_KEY = re.compile(rb'"(?:user|safety_identifier|user_id)"\s*:')
+_PROBES = "/health", "/status"  # refusing one is its answer: the dashboard learns so that it needs a key
 _GRACE_SECONDS = 10.0  # for a client to read that its request has timed out
 
 
@@ -113,8 +118,9 @@ class HttpServer:
         self.names_on_port: Callable[[], Collection[str]] = self.model_cards  # more, where models share the port
         self.serving = ServingControl(connections.lifecycle, input_processor.model)
         self._model_cards = {each: model_card(each) for each in input_processor.model_names}
-        self.observer = connections.lifecycle.listener = Observer(settings.observing, name)
-        self.observing = ObservingRoutes(connections, self.observer, self.request_slots, name, self.serving)
+        self.observer = connections.lifecycle.listener = Observer(settings.observing, name, connections.lifecycle)
+        self._view = ClusterView(connections, self.observer, self.request_slots, name, self.serving)
+        self.observing = ObservingRoutes(self._view)
         routes = [
             *(Route(path, partial(self._post, adapter), methods=["POST"]) for path, adapter in load_adapters().items()),
             *(route for adapter in load_adapters().values() for route in adapter.other_routes(self._store)),
@@ -123,6 +129,7 @@ class HttpServer:
             Route("/version", lambda _: JSONResponse({"version": __version__})),
             Route("/health", self._health),
             Route("/cluster_info", self._cluster_info),
+            Route("/status", self._status),
             *self.observing.routes(),
             *more_routes,
         ]
@@ -163,8 +170,10 @@ class HttpServer:
         return self.is_open and bool(self._connections.lifecycle.open_workers)
 
     async def _refuse(self, http: HttpRequest, error: Exception) -> Response:
-        if isinstance(error, RequestError) and http.scope["path"] != "/health":
+        if isinstance(error, RequestError) and http.scope["path"] not in _PROBES:
             self.observer.refusals[error.status] += 1
+            if http.method == "POST":  # such as one without the key, which reached no route
+                call_of(http.scope).on_end = self.observer.on_answered
         return await error_response(http, error)
 
     async def _health(self, _: HttpRequest) -> Response:
@@ -176,8 +185,11 @@ class HttpServer:
 
     async def _cluster_info(self, _: HttpRequest) -> Response:
         await self._connections.refresh_loads()
-        info = cluster_info(self._connections, self.observer, self.request_slots)
-        return JSONResponse({"is_ready": self.is_ready, **info})
+        return JSONResponse({"is_ready": self.is_ready, **self._view.info()})
+
+    async def _status(self, _: HttpRequest) -> Response:
+        await self._connections.refresh_loads()
+        return JSONResponse(self._view.status(self.is_open))
 
     async def _join(self, codec: Codec, access: Access, http: HttpRequest) -> Response:
         """Tells another router about this one's worker or model. The cluster secret stands in for the API key."""
@@ -200,7 +212,8 @@ class HttpServer:
 
     async def _post(self, kind: Any, http: HttpRequest) -> Response:
         answer = self._answer_locally if issubclass(kind, LocalAdapter) else self._answer
-        return UntilHangUp(partial(answer, kind, await self._bodies.read(http)))
+        take_id_from_body(call_of(http.scope), raw := await self._bodies.read(http))
+        return UntilHangUp(partial(answer, kind, raw))
 
     async def _answer_locally(
         self, kind: type[LocalAdapter], raw: bytes, scope: Scope, receive: Receive, send: Send
@@ -211,27 +224,31 @@ class HttpServer:
         await Response(answer, media_type="application/json")(scope, receive, send)
 
     async def _answer(self, kind: type[ModelAdapter], raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        call = call_of(scope)
+        call.is_batch, call.on_end = raw.startswith(BATCH_OPENING), self.observer.on_answered
         self._input_processor.require(kind.product)
         if not (self.is_ready or (self.is_open and self.serving.is_paused)):
             raise not_ready()
-        lifecycle, began = self._connections.lifecycle, time.monotonic()
+        lifecycle = self._connections.lifecycle
         address = short_digest(scope["client"][0] if scope.get("client") else "")
         # A refusal should not cost even the parsing, but that may show it to be another user's.
         if lifecycle.queued >= self._settings.max_queued_requests and not _USER_KEY.search(raw):
-            check_length(lifecycle, self._settings, 1, began, address, short_digest(None, None))
-        with RequestSlot(self._batch_slots if raw.startswith(BATCH_OPENING) else self.request_slots) as slot:
+            check_length(lifecycle, self._settings, 1, time.monotonic(), address, short_digest(None, None))
+        slots = self._batch_slots if call.is_batch else self.request_slots
+        with self.observer.answering(call), RequestSlot(slots) as slot:
             raw = await kind.recall(raw, self._store)
             if not self.is_ready:  # without a worker's limits, it cannot even be checked yet
-                await self._wait_out_pause(Deadline(began, self._longest_seconds(raw.startswith(BATCH_OPENING))))
+                await self._wait_out_pause(Deadline(call.arrived, self._longest_seconds(call.is_batch)), call)
             while True:  # a request that meets a pause is prepared again, for the weights and adapters after it
                 with self.serving.bound() as binding:
-                    adapter, deadline = await self._prepare(kind, raw, binding, address, began, slot, scope)
+                    adapter, deadline = await self._prepare(kind, raw, binding, address, slot, call)
                     if not self.serving.is_paused:
                         await self._run(adapter, address, deadline, slot, scope, receive, send)
                         return
-                await self._wait_out_pause(deadline)
+                await self._wait_out_pause(deadline, call)
 
-    async def _wait_out_pause(self, deadline: Deadline) -> None:
+    async def _wait_out_pause(self, deadline: Deadline, call: HttpCall) -> None:
+        call.waits.begin(Awaited.OPERATOR, None, time.monotonic())
         try:
             await deadline.within(self.serving.wait_until_resumed())
         except RequestError as error:
@@ -240,17 +257,12 @@ class HttpServer:
             raise not_ready()
 
     async def _prepare(
-        self,
-        kind: type[ModelAdapter],
-        raw: bytes,
-        binding: Binding,
-        address: str,
-        began: float,
-        slot: RequestSlot,
-        scope: Scope,
+        self, kind: type[ModelAdapter], raw: bytes, binding: Binding, address: str, slot: RequestSlot, call: HttpCall
     ) -> tuple[ModelAdapter, Deadline]:
-        preparation = partial(kind.prepare, self._limits(), binding, self.observer.request_log is not None)
-        turn = self._batch_turns if raw.startswith(BATCH_OPENING) else nullcontext()
+        call.waits.begin(Awaited.PREPARATION, None, time.monotonic())
+        is_logged = self.observer.request_log is not None
+        preparation = partial(kind.prepare, self._limits(), binding, is_logged, call.request_id)
+        turn = self._batch_turns if call.is_batch else nullcontext()
         adapter = await prepare(preparation, self._input_processor, raw, self._large_bodies, turn)
         for output_processor in adapter.output_processors:
             output_processor.request = replace(
@@ -260,14 +272,16 @@ class HttpServer:
                 weights=binding.weights,
                 adapter=adapter.lora_id,
             )
-        scope["baton.request_id"] = adapter.request_id  # for `error_response`
+        call.request_id = adapter.request_id
         if adapter.lora_id and adapter.output_processors[0].request.images:
             self._connections.lifecycle.adapter_files[adapter.lora_id].check_takes_images()
         slot.grow_to(len(adapter.output_processors))
-        longest = self._longest_seconds(raw.startswith(BATCH_OPENING) and adapter.output_processors[0].request.is_batch)
-        deadline = Deadline(began, min(longest, adapter.request_timeout or float("inf")))
+        call.is_batch &= adapter.output_processors[0].request.is_batch
+        deadline = Deadline(
+            call.arrived, min(self._longest_seconds(call.is_batch), adapter.request_timeout or float("inf"))
+        )
         slot.evict_after(deadline.seconds_left + _GRACE_SECONDS)
-        await self._settle_grammar(adapter.output_processors, deadline)
+        await self._settle_grammar(adapter.output_processors, deadline, call)
         return adapter, deadline
 
     async def _run(
@@ -286,17 +300,20 @@ class HttpServer:
         check_wait(lifecycle, self._settings, output_processors[0].request, time.monotonic())
         if log and adapter.logged_body:
             log.add(scope["path"], adapter.request_id, adapter.numerics_id, adapter.logged_body, adapter.late_choices())
-        origin = self.observer.origin(scope, deadline.began, adapter.request_id)
-        arrivals = generate(lifecycle, output_processors, self._grammars.validate, deadline, origin)
+        call = call_of(scope)
+        arrivals = generate(lifecycle, output_processors, self._grammars.validate, deadline, call)
         async with aclosing(arrivals):
             if adapter.streams:
-                await stream(arrivals, adapter, self._store, slot.watching(send))
+                await stream(arrivals, adapter, self._store, call, slot.watching(send))
             else:
-                response = await whole_response(arrivals, adapter, self._store)
+                response = await whole_response(arrivals, adapter, self._store, call)
                 await response(scope, receive, send)
 
-    async def _settle_grammar(self, output_processors: list[OutputProcessor], deadline: Deadline) -> None:
+    async def _settle_grammar(
+        self, output_processors: list[OutputProcessor], deadline: Deadline, call: HttpCall
+    ) -> None:
         if grammar := output_processors[0].request.grammar:
+            call.waits.begin(Awaited.GRAMMAR, None, time.monotonic())
             grammar = await deadline.within(self._grammars.settle(grammar))
             for output_processor in output_processors:
                 output_processor.request = replace(output_processor.request, grammar=grammar)

@@ -8,7 +8,6 @@ import hmac
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
-from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -16,11 +15,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from baton.api.access_log import call_of, id_for_header
 from baton.api.adapter import Adapter, ModelAdapter
 from baton.api.adapters import load_adapters
 from baton.api.bodies import MAX_BODY_BYTES
 from baton.api.response_store import ResponseStore
 from baton.errors import Overloaded, RequestError
+from baton.observe.calls import CLIENT_CLOSED, HttpCall
 from baton.router.generation import Arrived
 from baton.router.lifecycle import OUT_OF_RETRIES
 
@@ -43,8 +44,12 @@ class UntilHangUp(Response):
         finally:
             hang_up.cancel()
             answering.cancel()
-        if answering.done() and not answering.cancelled():
+        if has_hung_up := not answering.done():
+            await asyncio.wait([answering])  # so that its prompts have ended before it is logged
+        if not answering.cancelled():
             answering.result()
+        elif (call := call_of(scope)).status == CLIENT_CLOSED:
+            call.cause = "its client hung up" if has_hung_up else "its client had stopped reading"
 
 
 class BodyReader:
@@ -83,19 +88,23 @@ async def _write(writer: Callable[[Arrived], bytes], arrived: Arrived, adapter: 
     return await asyncio.to_thread(writer, arrived) if adapter.is_slow_to_write(arrived) else writer(arrived)
 
 
-def _id_headers(adapter: Adapter | type[Adapter], label: str) -> dict[str, str]:
-    return dict.fromkeys(adapter.id_headers, quote(label))
+def _id_headers(adapter: Adapter | type[Adapter], call: HttpCall) -> dict[str, str]:
+    return dict.fromkeys(adapter.id_headers, id_for_header(call))
 
 
-async def whole_response(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, store: ResponseStore) -> Response:
+async def whole_response(
+    arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, store: ResponseStore, call: HttpCall
+) -> Response:
     answer = await _write(adapter.write_whole, [event async for events in arrivals for event in events], adapter)
     await adapter.save(store)
-    return Response(answer, headers=_id_headers(adapter, adapter.request_id), media_type="application/json")
+    return Response(answer, headers=_id_headers(adapter, call), media_type="application/json")
 
 
-async def stream(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, store: ResponseStore, send: Send) -> None:
+async def stream(
+    arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, store: ResponseStore, call: HttpCall, send: Send
+) -> None:
     arrived: Arrived | None = await anext(arrivals)  # until the first token, an error can still have its own status
-    ids = _id_headers(adapter, adapter.request_id)
+    ids = _id_headers(adapter, call)
     headers = [*_STREAM_HEADERS, *((name.encode(), value.encode()) for name, value in ids.items())]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
@@ -105,6 +114,7 @@ async def stream(arrivals: AsyncIterator[Arrived], adapter: ModelAdapter, store:
             arrived = await anext(arrivals, None)
         ending = adapter.write_end(None)
     except RequestError as error:
+        call.fail(error)
         ending = adapter.write_end(error)
     await adapter.save(store)
     await send({"type": "http.response.body", "body": ending})
@@ -116,7 +126,8 @@ async def error_response(http: HttpRequest, error: Exception) -> Response:
     elif not isinstance(error, RequestError):
         error = RequestError("internal error; the server's log has the details", status=500)
     adapter = load_adapters().get(http.scope["path"], Adapter)
-    headers = _id_headers(adapter, label) if (label := http.scope.get("baton.request_id")) else {}
+    (call := call_of(http.scope)).fail(error)
+    headers = _id_headers(adapter, call)
     if error.status in (429, 503):
         headers["Retry-After"] = str(min(60, max(1, math.ceil(getattr(error, "retry_seconds", 1)))))
     elif error.status == 401:

@@ -16,11 +16,13 @@ from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton import __version__
+from baton.api.access_log import call_of, take_id_from_body
 from baton.api.adapters import load_adapters
 from baton.api.app import with_cors
-from baton.api.bodies import Json
+from baton.api.bodies import BATCH_OPENING, Json
+from baton.api.dashboard import PAGE_PATHS, page_routes
 from baton.api.exchange import BodyReader, RequireApiKey, error_response, has_key
-from baton.api.observability import METRICS_PATHS, PAGE_PATHS, page_routes
+from baton.api.observability import METRICS_PATHS
 from baton.api.response_store import ResponseStore
 from baton.api.served_model import ServedModel
 from baton.errors import RequestError, first_line
@@ -74,7 +76,7 @@ class Front:
             Route("/version", lambda _: JSONResponse({"version": __version__})),
             Route("/health", self._health),
             *(Route(path, self._metrics) for path in METRICS_PATHS),
-            *page_routes(has_several_models=True),
+            *page_routes(),
             *more_routes,
         ]
         handlers = dict.fromkeys((RequestError, HTTPException, 500), error_response)
@@ -109,14 +111,19 @@ class Front:
                 model = self._named(name)
             else:
                 model = self._only_one(self._models, f"add ?model=NAME to {http.method} {scope['path'][:200]}")
+            call_of(scope).model = model.name
             await model.answer(scope, receive, send)
         except RequestError as error:
             await (await error_response(http, error))(scope, receive, send)
 
     async def _post(self, kind: Any, http: HttpRequest) -> ASGIApp:
-        raw = await self._bodies.read(http)
+        take_id_from_body(call := call_of(http.scope), raw := await self._bodies.read(http))
+        call.is_batch = raw.startswith(BATCH_OPENING)
         name = _model_named_in(raw)
         model = self._named(name) if name else self._able_to_give(getattr(kind, "product", None))
+        call.model = model.name
+        if model.http:
+            call.on_end = model.http.observer.on_answered
         state, cause = model.health()
         may_wait = state == "unavailable" and model.http and model.http.serving.is_paused
         if (cause and not may_wait) or state in ("starting", "stopping"):  # otherwise the model's own app knows best

@@ -1,42 +1,39 @@
 """The routes that show what a router and its workers are doing."""
 
 import asyncio
-import base64
-import hashlib
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib import resources
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request as HttpRequest
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from baton.api.adapters import load_adapters
+from baton.api.dashboard import page_routes
 from baton.errors import RequestError
-from baton.observe.observer import Observer
 from baton.observe.prometheus import MetricsSnapshot
-from baton.observe.records import record_of
+from baton.observe.records import RequestRecord, record_of
+from baton.observe.search import FILTERS, Query, find_requests
+from baton.observe.status import ClusterView
 from baton.protocol import messages as m
-from baton.router.admission import RequestSlots
-from baton.router.connections import WorkerConnections
-from baton.router.serving import ServingControl
 from baton.router.timeline import WorkerClock
 
-PAGE_PATHS = "/", "/dashboard"  # the page holds no data, and asks for the API key itself
 METRICS_PATHS = "/metrics", "/prometheus/metrics"  # the second is TensorRT-LLM's
 MAX_ROWS = 10_000  # of one answer, which the router's loop has to make
-_USUAL_ITERATIONS, _USUAL_REQUESTS = 100, 1000
+MAX_MATCHES = 1000
+_USUAL_ITERATIONS, _USUAL_REQUESTS, _USUAL_MATCHES = 100, 1000, 20
 
 
-def _limit(http: HttpRequest, default: int) -> int:
+def _limit(http: HttpRequest, default: int, most: int = MAX_ROWS) -> int:
     text = http.query_params.get("limit", str(default))
-    if not (re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) <= MAX_ROWS):
-        raise RequestError(f"limit must be a whole number from 1 to {MAX_ROWS}", "limit")
+    if not (re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) <= most):
+        raise RequestError(f"limit must be a whole number from 1 to {most}", "limit")
     return int(text)
 
 
@@ -44,36 +41,19 @@ def _as_json(value: Any) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
-def _dashboard() -> tuple[str, dict[str, str]]:
-    """Returns the page, with its style and script inlined, and headers that let nothing else in it run or load."""
-    folder, hashes = resources.files("baton.observe") / "dashboard", {}
-    page = (folder / "page.html").read_text("utf-8")
-    for tag, name in (("style", "page.css"), ("script", "page.js")):
-        text = (folder / name).read_text("utf-8")
-        page = page.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
-        hashes[tag] = f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
-    rest = "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    return page, {"Content-Security-Policy": f"default-src 'none'; {'; '.join(hashes.values())}; {rest}"}
-
-
-def page_routes(has_several_models: bool = False) -> list[Route]:
-    page, headers = _dashboard()
-    if has_several_models:
-        page = page.replace("<body>", "<body data-several-models>")
-    return [Route(path, lambda _: HTMLResponse(page, headers=headers)) for path in PAGE_PATHS]
+def _spellings(request_id: str) -> set[str]:
+    """An answer's `id` is its request's id after a prefix, and users look for either."""
+    return {request_id, *(request_id.removeprefix(adapter.id_prefix) for adapter in load_adapters().values())}
 
 
 @dataclass(eq=False)
 class ObservingRoutes:
-    connections: WorkerConnections
-    observer: Observer
-    slots: RequestSlots
-    model_name: str
-    serving: ServingControl
+    view: ClusterView
 
     def routes(self) -> list[Route]:
         return [
             *(Route(path, self._metrics) for path in METRICS_PATHS),
+            Route("/requests", self._requests),
             Route("/perf_metrics", self._perf_metrics),
             Route("/request_stats", self._request_stats),
             Route("/iteration_stats", self._iteration_stats),
@@ -81,31 +61,40 @@ class ObservingRoutes:
         ]
 
     async def snapshot(self) -> MetricsSnapshot:
-        await self.connections.refresh_loads()
-        return MetricsSnapshot(self.connections, self.observer, self.slots, self.model_name, self.serving.is_paused)
+        view = self.view
+        await view.connections.refresh_loads()
+        return MetricsSnapshot(view.connections, view.observer, view.slots, view.model_name, view.serving.is_paused)
 
     async def _metrics(self, _: HttpRequest) -> Response:
         snapshot = await self.snapshot()
         return Response(await asyncio.to_thread(generate_latest, snapshot), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    async def _requests(self, http: HttpRequest) -> Response:
+        if (show := http.query_params.get("show", "all")) not in FILTERS:
+            raise RequestError(f"show must be one of {', '.join(FILTERS)}", "show")
+        text = http.query_params.get("search", "").strip().lower()
+        texts = frozenset(filter(None, _spellings(text))) or frozenset([""])
+        query = Query(texts, show, http.query_params.get("key"), _limit(http, _USUAL_MATCHES, MAX_MATCHES))
+        return _as_json(find_requests(self.view.connections.lifecycle, self.view.observer, query))
+
     async def _perf_metrics(self, http: HttpRequest) -> Response:
-        wanted = http.query_params.get("request_id")
-        names = wanted and {wanted, *(wanted.removeprefix(adapter.id_prefix) for adapter in load_adapters().values())}
-        records = (record for record in reversed(self.observer.recent) if not names or record.request_id in names)
+        records: Iterable[RequestRecord] = reversed(self.view.observer.recent)
+        if wanted := http.query_params.get("request_id"):
+            names = _spellings(wanted)
+            records = (each for each in records if each.request_id in names or each.client_request_id == wanted)
         return _as_json(list(islice(records, _limit(http, MAX_ROWS)))[::-1])
 
     async def _request_stats(self, http: HttpRequest) -> Response:
-        lifecycle, now, unix_now = self.connections.lifecycle, time.monotonic(), time.time()
-        routed_requests = chain(lifecycle.routed_requests.values(), lifecycle.waiting, lifecycle.paused)
-        live = (routed for routed in routed_requests if not routed.request.is_batch)
-        by_age = sorted(live, key=lambda routed: routed.timeline.origin.arrived)
-        return _as_json([record_of(routed, now, unix_now) for routed in by_age[: _limit(http, _USUAL_REQUESTS)]])
+        lifecycle, now, unix_now = self.view.connections.lifecycle, time.monotonic(), time.time()
+        by_age = sorted(lifecycle.live_requests(), key=lambda routed: routed.timeline.origin.arrived)
+        oldest = by_age[: _limit(http, _USUAL_REQUESTS)]
+        return _as_json([record_of(routed, now, unix_now, lifecycle.targets) for routed in oldest])
 
     async def _iteration_stats(self, http: HttpRequest) -> Response:
         count = _limit(http, _USUAL_ITERATIONS)
-        count = min(count, m.MAX_ITERATIONS, max(1, MAX_ROWS // max(1, len(self.connections.registry.sessions))))
-        await self.connections.refresh_loads(count)
-        sessions = sorted(self.connections.registry.sessions.values(), key=lambda session: session.name)
+        count = min(count, m.MAX_ITERATIONS, max(1, MAX_ROWS // max(1, len(self.view.sessions))))
+        await self.view.connections.refresh_loads(count)
+        sessions = self.view.sessions
         to_unix = time.time() - time.monotonic()
 
         def shown(step: m.Iteration, clock: WorkerClock) -> dict[str, Any]:

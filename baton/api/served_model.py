@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton.api.app import HttpServer, model_card
 from baton.api.bodies import Json
 from baton.errors import RequestError
+from baton.logs import log_context
 from baton.models.config import Product
-from baton.observe.model_logs import logging_for
 
 State = Literal["starting", "ready", "unavailable", "stopping", "failed"]
 _LAST_WORDS_SECONDS = 2.0  # for the open requests of a failed model to send their own errors
@@ -73,7 +73,7 @@ class ServedModel:
         try:
             async with asyncio.timeout(None) as timeout:
                 self._open_requests.add(timeout)
-                with logging_for(self.name):
+                with log_context(model=self.name):
                     await self.app(dict(scope), receive, send)
         except TimeoutError:
             if not timeout.expired():

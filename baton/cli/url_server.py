@@ -1,11 +1,11 @@
 """The process of a `baton serve` that `--launch` started. Its keys come through a pipe, as they may hold secrets."""
 
 import contextlib
-import logging
 import os
 import signal
 
 from baton.lifeline import Lifeline
+from baton.logs import log_context
 
 
 def main() -> None:
@@ -15,9 +15,12 @@ def main() -> None:
     from baton.errors import SetupError
 
     setup = lifeline.receive()
-    logging.basicConfig(format=f"baton: {setup['name'].replace('%', '%%')}: %(message)s")
     try:
-        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):  # the launcher shows the plan
+        with (
+            open(os.devnull, "w") as nowhere,
+            contextlib.redirect_stdout(nowhere),  # the launcher shows the plan
+            log_context(server=setup["name"]),
+        ):
             serve_alone(setup["settings"], set())
     except SetupError as error:
         lifeline.send(error=str(error))

@@ -62,10 +62,11 @@ class GrammarChecker:
         self._verdicts.move_to_end(key)
         verdict = self._verdicts[key]
         if tool := verdict.get("tool"):
-            raise RequestError(f"the parameters of tool {tool!r} cannot be enforced: {verdict['problem']}", "tools")
+            message = f"the parameters of tool {tool!r} cannot be enforced"
+            raise RequestError(message, "tools", private=verdict["problem"])
         if problem := verdict.get("problem"):
             hint = "" if spec.lenient or "json_schema" not in spec.tree else " (guided_decoding_lenient skips keywords)"
-            raise RequestError(f"the format cannot be enforced: {problem}{hint}", "response_format")
+            raise RequestError("the format cannot be enforced", "response_format", private=problem + hint)
         relaxed = tuple(verdict["relaxed_tools"])
         return replace(spec, backend=verdict["backend"], lenient=verdict["lenient"], relaxed_tools=relaxed)
 

@@ -15,6 +15,7 @@ from baton.config.plan import ClusterPlan
 from baton.config.summary import describe_plan, describe_ready, describe_workers
 from baton.frontend.input_processor import InputProcessor
 from baton.host import allow_many_sockets
+from baton.logs import start_logs
 from baton.processes import stop_signals
 
 _QUIET_WAIT_SECONDS = 5
@@ -46,6 +47,7 @@ def run_cluster(
 
     secret = cluster_secret(plan.shares_workers, plan.secret_file)
     print(describe_plan(plan), flush=True)
+    start_logs(plan.router.observing.logs, "router")
     run_with_signals(serve)
 
 

@@ -79,6 +79,7 @@ class MembershipReconciler:
         self._serving = serving
         adapters = {name: AdapterRef(source) for name, source in plan.files.lora_modules.items()}
         self._membership = Membership(members_of(plan), serving=Serving(adapters=adapters))
+        connections.members = self._membership.members
         serving.adopt(self._membership.serving)
         self.has_synced = asyncio.Event()  # so that a router which replaces another serves what that one did
         self._applied = 0
@@ -139,7 +140,8 @@ class MembershipReconciler:
             state = "active" if not worker.is_draining else "draining" if requests else "drained"
             return {"name": name, "role": role_name(worker.roles), "state": state, "requests": requests}
 
-        return {"workers": [row(name) for name in members | sessions], "last_change": self._membership.last_change}
+        last_change = self._membership.changes[-1].message if self._membership.changes else ""
+        return {"workers": [row(name) for name in members | sessions], "last_change": last_change}
 
     async def change(self, change: Change) -> None:
         if self._plan.model.kind == "encoder" and change.roles - _ONE_PHASE:
@@ -185,6 +187,10 @@ class MembershipReconciler:
     def _adopt(self, membership: Membership) -> None:
         if membership.version <= self._membership.version:
             return
+        for change in membership.changes if self.has_synced.is_set() else ():  # or they are older than this router
+            if change.version > self._membership.version:
+                self._connections.lifecycle.events.add(change.kind, change.name, change.message, time.monotonic())
+        self._connections.members = membership.members
         before, self._membership, sessions = self._membership.members, membership, self._sessions()
         self._serving.adopt(membership.serving)
         for name, member in membership.members.items():

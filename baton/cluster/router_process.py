@@ -6,6 +6,7 @@ import sys
 import time
 from functools import partial
 
+from baton.api.access_log import AccessLog
 from baton.api.admin import Admin
 from baton.api.app import Access, HttpServer
 from baton.api.http import show_address
@@ -63,7 +64,7 @@ class RouterProcess:
         self.tasks = BackgroundTasks()
         self.tasks.start(self.connections.run_ticks(), self._checker.run(), large_bodies.run(), reconciler.run())
         if batches:
-            self.tasks.start(batches.run(self.http.app, plan.http.api_key))
+            self.tasks.start(batches.run(AccessLog(self.http.app), plan.http.api_key))
         for worker in plan.joined:
             self.tasks.start(self.supervisor.keep_joined(worker, self.starts[show_address(*worker.address)]))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from baton.api.access_log import AccessLog
 from baton.api.front import Front
 from baton.api.http import copies_for_bursts
 from baton.api.response_store import MemoryResponseStore, ResponseStore
@@ -25,7 +26,7 @@ from baton.config.http_settings import http_settings
 from baton.config.joint_plan import PlannedModel, UnreadableModel
 from baton.config.summary import describe_plan, describe_ready, describe_workers, format_table
 from baton.errors import SetupError, first_line, printable
-from baton.observe.model_logs import logging_for, name_models_in_logs
+from baton.logs import log_context, start_logs
 from baton.observe.request_log import RequestLog
 
 _log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def run_models(
         serving = asyncio.ensure_future(server.serve(copies_for_bursts(listener)))
         running = [asyncio.ensure_future(run.run()) for run in runs]
         tasks = BackgroundTasks()
-        tasks.start(batches.run(front, http.api_key))
+        tasks.start(batches.run(AccessLog(front), http.api_key))
         try:
             # The server is asked to exit instead of being cancelled, so that it sends the last answers.
             await tasks.run_until(asyncio.shield(serving), shutdown.stop.wait(), asyncio.wait(running), announcing)
@@ -74,7 +75,7 @@ def run_models(
             raise SetupError(f"every model has failed: {causes}")
 
     print(describe_models(models), flush=True)
-    name_models_in_logs()
+    start_logs(models[0].entry.config.logs, "router")
     run_with_signals(serve)
 
 
@@ -104,7 +105,7 @@ class _ModelRun:
 
     async def run(self) -> None:
         """Returns once the model has drained or failed."""
-        with logging_for(self.served.name):
+        with log_context(model=self.served.name):
             try:
                 await self._serve()
             except SetupError as error:

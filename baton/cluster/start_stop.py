@@ -15,6 +15,7 @@ import uvicorn
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from baton.api.access_log import AccessLog
 from baton.api.exchange import error_response
 from baton.api.http import open_port, show_address
 from baton.config.http_settings import HttpSettings, http_settings
@@ -34,7 +35,7 @@ def start_timeout_error(seconds: float, late: list[str]) -> SetupError:
 
 def uvicorn_config(app: ASGIApp, http: HttpSettings, **options: Any) -> uvicorn.Config:
     options |= {"ssl_certfile": http.certfile, "ssl_keyfile": http.keyfile}
-    return uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", **options)
+    return uvicorn.Config(AccessLog(app), log_config=None, access_log=False, lifespan="off", **options)
 
 
 class StartClock:
@@ -103,7 +104,10 @@ class Shutdown:
         return self.drain.is_set() or self.stop.is_set()
 
     def on_signal(self, number: int, _frame: object = None) -> None:
-        (self.drain if number == signal.SIGTERM and not self.has_begun else self.stop).set()
+        drains, name = number == signal.SIGTERM and not self.has_begun, signal.Signals(number).name
+        outcome = "taking no new requests, and stopping once the open ones end" if drains else "stopping now"
+        _log.warning("got %s; %s", name, outcome, extra={"fields": {"event": "signal", "signal": name}})
+        (self.drain if drains else self.stop).set()
 
 
 def announce_drain(open_prompts: int, seconds: float) -> None:

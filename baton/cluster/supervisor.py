@@ -1,11 +1,11 @@
 """Keeps each worker connected to the router: started and restarted as a child, or found at its URL or Ray actor."""
 
 import asyncio
-import logging
 import signal
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from baton.api.http import show_address
 from baton.cluster.locate_worker import locate_worker
@@ -17,7 +17,6 @@ from baton.processes import ChildDied, ChildProcess, child_process
 from baton.router.connections import Address, WorkerConnections
 from baton.router.settings import Role
 
-_log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 _REFUSED_SECONDS = 30.0  # before a worker that was refused is tried again
 _EXIT_SECONDS = 0.5  # a dying worker's sockets close just before its exit shows
@@ -49,11 +48,13 @@ class Supervisor:
         self._connections = connections
         self._children: set[ChildProcess] = set()
         self._restart_seconds: dict[str, float] = {}  # how long each may take, judged by its first start
+        self._worker_ids: dict[str, str] = {}  # of the process that each name last had
         self._is_draining = False
 
     async def keep_launched(self, worker: LaunchedWorker, started: asyncio.Future[StartedWorker]) -> None:
         """Runs a worker as a child. Its first start must succeed; after that it is restarted whenever it ends."""
-        name, backoff, first_weights = worker.settings.name, RestartBackoff(), ""
+        name, first_weights = worker.settings.name, ""
+        backoff = RestartBackoff(partial(self._add_event, "exited", name))
         while True:
             try:
                 engine = replace(worker.settings.engine, first_weights=first_weights)
@@ -105,7 +106,7 @@ class Supervisor:
                 if must_join and not started.done():
                     raise
                 if str(error) != str(self.problems.get(name)):
-                    _log.warning("%s", error)
+                    self._add_event("absent", name, str(error))
                 self.problems[name] = error
                 await asyncio.sleep(0 if isinstance(error, NoAnswer) else _REFUSED_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
@@ -116,6 +117,9 @@ class Supervisor:
         for child in self._children:
             child.send_signal(signal.SIGTERM)
         return list(self._children)
+
+    def _add_event(self, kind: str, name: str, message: str) -> None:
+        self._connections.lifecycle.events.add(kind, name, message, time.monotonic())
 
     async def _run_child(self, worker: LaunchedWorker, started: asyncio.Future[StartedWorker]) -> None:
         name, began = worker.settings.name, time.monotonic()
@@ -143,6 +147,7 @@ class Supervisor:
                 await asyncio.wait([dying], timeout=_EXIT_SECONDS)
                 if not dying.done():
                     joining.result()
+                self._connections.lose(name, f"it {dying.result()}")  # unless its sockets have told that already
                 raise dying.result()
             finally:
                 self._children.remove(child)
@@ -157,10 +162,14 @@ class Supervisor:
         except (TimeoutError, OSError):
             raise NoAnswer(f"{name} does not answer on port {worker.address.port}") from None
         try:
-            if started.done():
-                _log.warning("%s has joined again (pid %d)", name, link.welcome.pid)
-            else:
+            assert link.session
+            earlier, self._worker_ids[name] = self._worker_ids.get(name), link.session.worker.peer.id
+            if not started.done():
                 started.set_result(StartedWorker(link, worker.instruction_set, worker.transport_note))
+            elif earlier == self._worker_ids[name]:
+                self._add_event("rejoined", name, f"{name} has joined again (pid {link.welcome.pid})")
+            else:
+                self._add_event("restarted", name, f"{name} has restarted, and joined again (pid {link.welcome.pid})")
             await link.lost.wait()
         finally:
             self._connections.leave(link)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 _log = logging.getLogger(__name__)
@@ -54,12 +54,13 @@ async def run_together(*coroutines: Awaitable[Any]) -> None:
 class RestartBackoff:
     """The pause before a process is restarted. It doubles for as long as the process keeps failing soon."""
 
-    def __init__(self) -> None:
+    def __init__(self, report: Callable[[str], None] = _log.warning) -> None:
+        self._report = report
         self._seconds, self._started_at = _FIRST_BACKOFF_SECONDS, time.monotonic()
 
     async def wait(self, problem: str, has_failed: bool = True) -> None:
         if not has_failed or time.monotonic() - self._started_at > 2 * _LONGEST_BACKOFF_SECONDS:
             self._seconds = _FIRST_BACKOFF_SECONDS
-        _log.warning("%s; starting it again in %g s", problem, self._seconds)
+        self._report(f"{problem}; starting it again in {self._seconds:g} s")
         await asyncio.sleep(self._seconds)
         self._seconds, self._started_at = min(2 * self._seconds, _LONGEST_BACKOFF_SECONDS), time.monotonic()

@@ -16,7 +16,7 @@ MAX_MODELS = 32
 SHARED_KEYS = (
     *("hostname", "port", "report_addr", "ssl_certfile", "ssl_keyfile", "cors_origins"),
     *("api_key", "admin_key", "allow_unauthenticated"),
-    *("launcher", "ray", "log_level", "response_store_bytes", "response_store_seconds"),
+    *("launcher", "ray", "log_level", "log_format", "response_store_bytes", "response_store_seconds"),
     *BATCH_KEYS,
 )
 _ENTRY_KEYS = "model", "served_model_name", "revision"

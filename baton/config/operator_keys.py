@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from baton.config.sections import AS_LIST, AS_NAME, Count, Number, Seconds, Section, Text, as_name
 from baton.errors import SetupError, did_you_mean
 from baton.files import expand_home
+from baton.logs import LogSettings
 from baton.models.config import ModelConfig
 from baton.router.scaling.members import MAX_MEMBERS
 from baton.router.settings import Autoscaling, Observing
@@ -58,12 +59,17 @@ class ObservingKeys(Section):
     perf_metrics_max_requests: Count = Field(default=Observing.recent_requests, ge=0, le=MAX_RECENT_REQUESTS)
     request_log: Text | None = None
     otlp_config: OtlpConfig = OtlpConfig()
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level)] = "warning"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level)] = "info"
+    log_format: Annotated[Literal["text", "json"], AS_NAME] = "text"
+
+    @property
+    def logs(self) -> LogSettings:
+        return LogSettings(self.log_level, self.log_format)
 
     def observing(self) -> Observing:
         otlp, log = self.otlp_config, self.request_log and os.path.expanduser(self.request_log)
         return Observing(
-            self.perf_metrics_max_requests, log, otlp.otlp_traces_endpoint, otlp.settled_protocol(), self.log_level
+            self.perf_metrics_max_requests, log, otlp.otlp_traces_endpoint, otlp.settled_protocol(), self.logs
         )
 
 

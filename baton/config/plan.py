@@ -239,6 +239,7 @@ def make_plan(
             numa_node=cores[place].numa_node,
             network=config.network(shares_workers),
             model_name=allotment.model_name if allotment else "",
+            logs=config.logs,
         )
         launched.append(LaunchedWorker(frozenset(PHASES) if joinable else frozenset([role]), settings))
         if index == 0 and role is not Role.ENCODER:

@@ -16,6 +16,7 @@ from baton.engine.fair_queue import FairQueue
 from baton.engine.kv_ranks import KVRanks
 from baton.engine.request_state import Phase, RequestState, RequestStatus, ScheduledChunk, Sequence
 from baton.kv_cache.block_pool import Holder
+from baton.protocol.request import Awaited
 from baton.runner.settings import SCORED_ROWS, EngineSettings
 
 _Work = list[tuple[RequestState, Sequence]]
@@ -43,6 +44,7 @@ class Scheduler:
         self._admitted_batch: dict[RequestState, None] = {}  # oldest first
         self._admitted: dict[RequestState, int] = {}  # oldest first, with its batch slots
         self._short_of_room: set[RequestState] = set()
+        self._queue_awaits = Awaited.BATCH_SLOT  # what stopped its head, and so holds up the rest
 
     @property
     def queued(self) -> int:
@@ -57,13 +59,10 @@ class Scheduler:
 
     def admit(self) -> list[RequestState]:
         admitted = []
-        while self.queued and self._batch_slots_taken < self._batch_slots:
+        while self.queued:
             req_state = (queue := self._queue or self._batch_queue).first()
-            if any(req_state.request.is_batch or not other.request.is_batch for other in self._short_of_room):
-                break
-            if not self.adapters.has_room(req_state.request):
-                break
-            if not self._kv.reserve(req_state, self._tokens_to_hold(req_state)):
+            if lacking := self._reserve(req_state):
+                self._queue_awaits = lacking
                 break
             self.adapters.admit(req_state)
             queue.admit(req_state)
@@ -78,6 +77,30 @@ class Scheduler:
             req_state.move_to(RequestStatus.RECEIVING if awaits_kv else RequestStatus.RUNNING)
             admitted.append(req_state)
         return admitted
+
+    def _reserve(self, req_state: RequestState) -> Awaited | None:
+        """Reserves a request's blocks, or returns what it lacks."""
+        if self._batch_slots_taken >= self._batch_slots:
+            return Awaited.BATCH_SLOT
+        if any(req_state.request.is_batch or not other.request.is_batch for other in self._short_of_room):
+            return Awaited.KV_BLOCKS
+        if not self.adapters.has_room(req_state.request):
+            return Awaited.ADAPTER
+        return None if self._kv.reserve(req_state, self._tokens_to_hold(req_state)) else Awaited.KV_BLOCKS
+
+    def awaited_by(self, req_state: RequestState) -> Awaited | None:
+        """Returns what keeps a request out of the steps. One that is receiving its KV counts as under way."""
+        if req_state.status is not RequestStatus.RUNNING:
+            return self._queue_awaits if req_state.status is RequestStatus.WAITING else None
+        if req_state in self._short_of_room:
+            return Awaited.KV_BLOCKS
+        if req_state.request.adapter and not self.adapters.ready_among([req_state]):
+            return Awaited.ADAPTER
+        if not req_state.can_sample and _is_one_short(req_state.lead):
+            return Awaited.GRAMMAR
+        if req_state.crops and self._images.ready_until(req_state, end := req_state.lead.computed + 1) < end:
+            return Awaited.IMAGES
+        return None if req_state.has_begun else Awaited.TURN
 
     def batch_to_evict(self) -> RequestState | None:
         """Returns the newest batch request whose room a live one is waiting for. Call it after `admit`."""
@@ -339,7 +362,7 @@ class Scheduler:
                 if not preemptible:
                     self._short_of_room.add(req_state)
                     break
-                self.preemptions += 1
+                self.preemptions, self._queue_awaits = self.preemptions + 1, Awaited.KV_BLOCKS
                 self.start_over(preemptible.pop())
 
     def _tokens_to_hold(self, req_state: RequestState) -> int:

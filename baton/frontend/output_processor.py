@@ -56,8 +56,7 @@ class OutputEvent:
 
 
 def violation_error(problem: str) -> RequestError:
-    message = f"the answer does not satisfy its format: {problem}"
-    return RequestError(message, "response_format", 422, "schema_violation")
+    return RequestError("the answer does not satisfy its format", "response_format", 422, "schema_violation", problem)
 
 
 @dataclass

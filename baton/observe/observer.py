@@ -1,56 +1,58 @@
-"""Records each request that ends, for the statistics, the log and the tracer, and describes the cluster's state."""
+"""Records each request that ends, for the statistics, the dashboard and the tracer."""
 
-import logging
+import contextlib
 import time
 from collections import Counter, deque
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import msgspec
-from starlette.types import Scope
-
-from baton.errors import printable
-from baton.observe.records import RequestRecord, record_of
+from baton.observe.calls import CLIENT_CLOSED, HttpCall
+from baton.observe.records import RequestRecord, record_of, unplaced_record
 from baton.observe.request_log import RequestLog
 from baton.protocol.histogram import Histogram
-from baton.protocol.request import POOL
-from baton.router.admission import RequestSlots
-from baton.router.connections import WorkerConnections
-from baton.router.lifecycle import LifecycleListener
-from baton.router.registry import Session
-from baton.router.settings import PHASES, Observing, Role
+from baton.protocol.request import Awaited
+from baton.router.lifecycle import Lifecycle, LifecycleListener
+from baton.router.settings import Observing
 from baton.router.state import RoutedRequest
-from baton.router.timeline import Origin
 
 if TYPE_CHECKING:
     from baton.observe.tracing import Tracer
 
-_log = logging.getLogger(__name__)
-_TRACE_HEADERS = (b"traceparent", b"tracestate")
-
 
 class Observer(LifecycleListener):
-    def __init__(self, settings: Observing, model_name: str) -> None:
+    def __init__(self, settings: Observing, model_name: str, lifecycle: Lifecycle) -> None:
         self.recent: deque[RequestRecord] = deque(maxlen=settings.recent_requests)
+        self.unplaced: deque[RequestRecord] = deque(maxlen=settings.recent_requests)  # so a flood pushes out no other
         self.outcomes: Counter[str] = Counter()
         self.refusals: Counter[int] = Counter()  # by HTTP status
+        self.last_overload: tuple[float, str] | None = None  # when a request last got a 429, and why
         self.latencies, self.queue_times = Histogram(), Histogram()
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
         self.request_log = RequestLog(settings.request_log) if settings.request_log else None
-        self._last_failure: tuple[Origin, str] | None = None
+        self._lifecycle = lifecycle
+        self._open_calls: dict[HttpCall, None] = {}
         self._tracer: Tracer | None = None
         if settings.traces_endpoint:
             from baton.observe import tracing  # the SDK takes time to load
 
             self._tracer = tracing.Tracer(settings.traces_endpoint, settings.traces_protocol, model_name)
-        logging.getLogger("baton").setLevel(settings.log_level.upper())
 
-    def origin(self, scope: Scope, arrived: float, request_id: str) -> Origin:
-        headers = scope["headers"] if self._tracer else ()
-        tracing = {name.decode(): value.decode("latin-1") for name, value in headers if name in _TRACE_HEADERS}
-        return Origin(arrived, request_id, tracing)
+    @property
+    def preparing(self) -> list[HttpCall]:
+        """The live requests that the router has read, and not yet submitted."""
+        return [call for call in self._open_calls if not (call.prompts or call.is_batch)]
+
+    @contextlib.contextmanager
+    def answering(self, call: HttpCall) -> Iterator[None]:
+        call.arrived, self._open_calls[call] = time.monotonic(), None
+        call.waits.begin(Awaited.PREPARATION, None, call.arrived)
+        try:
+            yield
+        finally:
+            del self._open_calls[call]
 
     def on_end(self, routed: RoutedRequest, now: float) -> None:
-        record = record_of(routed, now, time.time())
+        record, origin = record_of(routed, now, time.time(), self._lifecycle.targets), routed.timeline.origin
         self.outcomes[record.state] += 1
         self.output_tokens += record.output_tokens
         if record.output_tokens:
@@ -59,14 +61,22 @@ class Observer(LifecycleListener):
         if not routed.request.is_batch:  # a job would bury the live requests, whose latencies are what matters
             self._note_latencies(record)
         if self._tracer:
-            self._tracer.add(record, routed.request.params, routed.timeline.origin.trace_headers)
-        if record.error and not routed.request.is_batch:  # its job tries again, or keeps the error
-            # The prompts of one HTTP request share their origin, and fail together.
-            if self._last_failure != (failure := (routed.timeline.origin, record.error)):
-                _log.warning("request %s failed: %s", printable(record.request_id), printable(record.error))
-            self._last_failure = failure
-        elif _log.isEnabledFor(logging.INFO):
-            _log.info("request %s ended (%s): %s", printable(record.request_id), record.state, _in_words(record))
+            self._tracer.add(record, routed.request.params, origin.trace_headers)
+        if isinstance(origin, HttpCall):
+            origin.records.append(record)
+
+    def on_answered(self, call: HttpCall) -> None:
+        """Gives a request's records its HTTP status, which is known only after they have ended."""
+        records, now = call.records, time.monotonic()
+        if not (call.prompts or call.is_batch):
+            records = [unplaced_record(call, call.outcome, now, time.time(), self._lifecycle.targets)]
+            self.unplaced += records
+        for record in records:
+            record.status = call.status
+            if call.status != CLIENT_CLOSED:
+                record.error = record.error or call.cause
+        if call.status == 429 and call.cause and not call.is_batch:
+            self.last_overload = now, call.cause
 
     def _note_latencies(self, record: RequestRecord) -> None:
         self.recent.append(record)
@@ -80,54 +90,3 @@ class Observer(LifecycleListener):
         for part in (self.request_log, self._tracer):
             if part:
                 part.close()
-
-
-def _in_words(record: RequestRecord) -> str:
-    workers = " then ".join(dict.fromkeys(filter(None, (record.ctx_server, record.gen_server)))) or "no worker"
-    first = "" if record.time_to_first_token is None else f", the first after {record.time_to_first_token:.3f} s"
-    tiers = "".join(f", {count} from {tier}" for tier, count in record.cached_tokens_by_tier.items() if tier != POOL)
-    return (
-        f"{record.prompt_tokens} prompt tokens ({record.cached_tokens} cached{tiers}), "
-        f"{record.output_tokens} output tokens "
-        f"in {record.latency:.3f} s{first}, on {workers}"
-    )
-
-
-def cluster_info(connections: WorkerConnections, observer: Observer, slots: RequestSlots) -> dict[str, Any]:
-    lifecycle, targets = connections.lifecycle, connections.lifecycle.targets
-    weights_id = lifecycle.versions.current.id
-    sessions = sorted(connections.registry.sessions.values(), key=lambda session: session.name)
-    return {
-        "router": {
-            "open_prompts": slots.taken,
-            "queued_prompts": lifecycle.queued,
-            "paused_prompts": len(lifecycle.paused),
-            "failovers": lifecycle.failovers,
-            "moves": lifecycle.moves,
-            "slo": targets and {"ttft_ms": 1000 * targets.ttft_seconds, "itl_ms": 1000 * targets.itl_seconds},
-            "refusals": observer.refusals[429],
-            "bad_frames": connections.bad_frames,
-            "failed_links": connections.registry.links.failed,
-        },
-        "current_workers": {
-            f"{role}_servers": [_worker(each, weights_id) for each in sessions if role in each.worker.roles]
-            for role in (Role if any(each.worker.is_encoder for each in sessions) else PHASES)
-        },
-    }
-
-
-def _worker(session: Session, weights_id: str) -> dict[str, Any]:
-    worker = session.worker
-    return {
-        "name": session.name,
-        "host": worker.peer.host,
-        "port": worker.peer.port,
-        "pid": worker.limits.pid,
-        "transport": worker.limits.transport,
-        "numerics_id": worker.limits.numerics_id_for(weights_id),
-        "adapters": len(worker.adapters),
-        "is_encrypted": worker.peer.is_encrypted,
-        "is_draining": worker.is_draining,
-        "max_batch_size": worker.limits.max_batch_size,
-        **msgspec.to_builtins(session.load),
-    }

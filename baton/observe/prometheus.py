@@ -151,6 +151,7 @@ class MetricsSnapshot(Collector):
             ("generation_tokens", "Output tokens of requests that have ended.", observer.output_tokens),
             ("failovers", "Requests that lost a worker, and went on elsewhere.", lifecycle.failovers),
             ("moves", "Requests moved for a drain, a loan or a change of role.", lifecycle.moves),
+            ("lost_workers", "Times that a worker was taken for lost.", connections.registry.losses),
             ("role_changes", "Times that a worker changed role.", lifecycle.role_changes),
             ("weight_swaps", "Times that the weights were swapped.", lifecycle.versions.swaps),
             ("request_log_lost_lines", "Lines of the request log that could not be written.", lost_lines),

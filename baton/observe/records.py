@@ -1,36 +1,50 @@
-"""A request's statistics, as `/perf_metrics` and `/request_stats` give them."""
+"""A request's statistics, as `/perf_metrics`, `/request_stats` and `/requests` give them."""
 
-from itertools import takewhile
+from itertools import groupby, takewhile
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
+from baton.protocol.request import Targets
 from baton.router.state import RequestStage, RoutedRequest
-from baton.router.timeline import Decision, TimelineSpan
+from baton.router.timeline import Decision, Move, Origin, TimelineSpan
+from baton.router.waits import Wait
+
+_STALL_IN_GAPS = 10  # one gap may pass its target by a machine's noise, but not by this factor
 
 
-class RequestRecord(Struct, gc=False):
+class RequestRecord(Struct, gc=False, kw_only=True):
+    key: str  # unique in this router, since requests may share an id
     request_id: str
+    client_request_id: str | None
     state: str  # its stage, or how it ended
-    error: str | None
+    status: int | None = None  # of its HTTP answer, once that is over
+    error: str | None = None
     arrival_time: float  # Unix time, by the router's clock
-    ctx_server: str | None  # the worker that last prefilled it
-    gen_server: str | None
-    prompt_tokens: int
-    cached_tokens: int
-    cached_tokens_by_tier: dict[str, int]  # pool, host, disk or peer
-    output_tokens: int
-    draft_tokens: int
-    accepted_draft_tokens: int
-    time_to_first_token: float | None
-    time_per_output_token: float | None
+    ctx_server: str | None = None  # the worker that last prefilled it
+    gen_server: str | None = None
+    workers: list[str] = field(default_factory=list)  # of all its attempts, in order
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    cached_tokens_by_tier: dict[str, int] = field(default_factory=dict)  # pool, host, disk or peer
+    output_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    time_to_first_token: float | None = None
+    time_per_output_token: float | None = None
+    longest_gap: float | None = None
+    longest_gap_ended: float | None = None
+    stalled_seconds: float = 0.0  # of its decoding, in steps with other requests' prompts
     latency: float
-    transfer_bytes: int
-    transfer_seconds: float
-    attempts: int
-    failovers: int
-    recomputes: int
-    spans: list[TimelineSpan]  # in seconds after the request's arrival
-    decisions: list[Decision]  # likewise
+    missed_targets: list[str] = field(default_factory=list)
+    transfer_bytes: int = 0
+    transfer_seconds: float = 0.0
+    attempts: int = 0
+    failovers: int = 0
+    recomputes: int = 0
+    spans: list[TimelineSpan]  # all times from here on are in seconds after the request's arrival
+    waits: list[Wait]
+    moves: list[Move] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
 
     @property
     def queue_time(self) -> float:
@@ -39,18 +53,38 @@ class RequestRecord(Struct, gc=False):
         return max((span.end for span in waits), default=0.0)
 
 
-def record_of(routed: RoutedRequest, now: float, unix_now: float) -> RequestRecord:
-    timeline, request = routed.timeline, routed.request
-    arrived, first = timeline.origin.arrived, timeline.first_token_at
+def key_of(origin: Origin, index: int = 0) -> str:
+    return f"{origin.serial}-{index}"
+
+
+def missed_targets(routed: RoutedRequest, targets: Targets | None, now: float) -> list[str]:
+    """Returns which of `ttft` and `itl` a request has missed so far. One that has missed any counts as slow."""
+    timeline, missed = routed.timeline, list[str]()
+    if targets and (timeline.first_token_at or now) - timeline.origin.arrived > targets.ttft_seconds:
+        missed.append("ttft")
+    if targets and max(_mean_gap(routed) or 0.0, _longest_gap(routed, now) / _STALL_IN_GAPS) > targets.itl_seconds:
+        missed.append("itl")
+    return missed
+
+
+def record_of(routed: RoutedRequest, now: float, unix_now: float, targets: Targets | None = None) -> RequestRecord:
+    timeline, request, origin = routed.timeline, routed.request, routed.timeline.origin
+    arrived, first = origin.arrived, timeline.first_token_at
     last = timeline.attempts[-1] if timeline.attempts else None
-    gaps = 0 if request.params.beam_width else timeline.output_tokens / request.params.n - 1
+    names = (name for each in timeline.attempts for name in (each.context, each.generation) if name)
+    waits, longest_gap = _since(arrived, timeline.waits.until(now)), _longest_gap(routed, now)
+    gap_ended = now if longest_gap > timeline.longest_gap else timeline.longest_gap_ended
+    spans = [TimelineSpan(s.name, s.worker, s.start - arrived, s.end - arrived) for s in timeline.spans(now)]
     return RequestRecord(
-        request_id=timeline.origin.request_id or request.id,
+        key=key_of(origin, timeline.index),
+        request_id=origin.request_id or request.id,
+        client_request_id=origin.client_request_id,
         state=timeline.outcome if routed.stage is RequestStage.ENDED else routed.stage.name.lower(),
         error=timeline.error,
         arrival_time=unix_now - (now - arrived),
         ctx_server=(last.context or last.generation) if last else None,
         gen_server=last.generation if last else None,
+        workers=[name for name, _ in groupby(names)],
         prompt_tokens=request.source_tokens or len(request.prompt),
         cached_tokens=timeline.cached_tokens,
         cached_tokens_by_tier=timeline.cached_tokens_by_tier,
@@ -58,13 +92,64 @@ def record_of(routed: RoutedRequest, now: float, unix_now: float) -> RequestReco
         draft_tokens=timeline.draft_tokens,
         accepted_draft_tokens=timeline.accepted_draft_tokens,
         time_to_first_token=None if first is None else first - arrived,
-        time_per_output_token=(timeline.last_token_at - first) / gaps if first is not None and gaps > 0 else None,
+        time_per_output_token=_mean_gap(routed),
+        longest_gap=None if gap_ended is None else longest_gap,
+        longest_gap_ended=None if gap_ended is None else gap_ended - arrived,
+        stalled_seconds=timeline.stalled_seconds,
         latency=now - arrived,
+        missed_targets=missed_targets(routed, targets, now),
         transfer_bytes=timeline.transfer_bytes,
         transfer_seconds=timeline.transfer_seconds,
         attempts=routed.attempt,
         failovers=timeline.failovers,
         recomputes=timeline.recomputes,
-        spans=[TimelineSpan(s.name, s.worker, s.start - arrived, s.end - arrived) for s in timeline.spans(now)],
+        spans=_with_causes(spans, waits),
+        waits=waits,
+        moves=[Move(move.at - arrived, move.worker, move.cause) for move in timeline.moves],
         decisions=[structs.replace(each.decision, at=each.dispatched - arrived) for each in timeline.attempts],
     )
+
+
+def unplaced_record(origin: Origin, state: str, now: float, unix_now: float, targets: Targets | None) -> RequestRecord:
+    """Returns the record of a request that is still being prepared, or that ended before any worker got it."""
+    latency, waits = now - origin.arrived, _since(origin.arrived, origin.waits.until(now))
+    return RequestRecord(
+        key=key_of(origin),
+        request_id=origin.request_id,
+        client_request_id=origin.client_request_id,
+        state=state,
+        arrival_time=unix_now - latency,
+        latency=latency,
+        missed_targets=["ttft"] if targets and latency > targets.ttft_seconds else [],
+        spans=_with_causes([TimelineSpan("queued", None, 0.0, latency)], waits),
+        waits=waits,
+    )
+
+
+def _mean_gap(routed: RoutedRequest) -> float | None:
+    timeline, params = routed.timeline, routed.request.params
+    gaps = 0 if params.beam_width else timeline.output_tokens / params.n - 1
+    if timeline.first_token_at is None or gaps <= 0:
+        return None
+    return (timeline.last_token_at - timeline.first_token_at) / gaps
+
+
+def _longest_gap(routed: RoutedRequest, now: float) -> float:
+    """Counts a gap that is still growing too, so that a stream that hangs is seen while it does."""
+    timeline = routed.timeline
+    return max(timeline.longest_gap, now - timeline.last_token_at if timeline.token_times else 0.0)
+
+
+def _since(arrived: float, waits: list[Wait]) -> list[Wait]:
+    return [Wait(wait.awaits, wait.worker, wait.start - arrived, wait.end - arrived) for wait in waits]
+
+
+def overlap(span: TimelineSpan, wait: Wait) -> float:
+    return max(0.0, min(span.end, wait.end) - max(span.start, wait.start))
+
+
+def _with_causes(spans: list[TimelineSpan], waits: list[Wait]) -> list[TimelineSpan]:
+    for span in spans:
+        if span.name == "queued" and (within := [wait for wait in waits if overlap(span, wait)]):
+            span.awaits = max((overlap(span, wait), wait.awaits) for wait in within)[1]
+    return spans

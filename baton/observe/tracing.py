@@ -56,7 +56,8 @@ class Tracer:
             root.set_status(StatusCode.ERROR, record.error)
         inside = set_span_in_context(root)
         for span in record.spans:
-            attributes = {"baton.worker": span.worker} if span.worker else None
+            known = {"baton.worker": span.worker, "baton.awaits": span.awaits}
+            attributes = {key: str(value) for key, value in known.items() if value}
             child = self._tracer.start_span(span.name, inside, attributes=attributes, start_time=at(span.start))
             child.end(at(span.end))
         root.end(at(record.latency))

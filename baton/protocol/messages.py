@@ -10,11 +10,11 @@ from msgspec import Struct, field
 
 from baton.protocol.histogram import Histogram
 from baton.protocol.identity import numerics_id_of
-from baton.protocol.request import BeamStep, CacheLoad, Failure, Generated, PromptOutput, Request, Terms, Token
+from baton.protocol.request import Awaited, BeamStep, CacheLoad, Failure, Generated, PromptOutput, Request, Terms, Token
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block. That has a version on disk too.
-PROTOCOL_VERSION = 14
+PROTOCOL_VERSION = 15
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -362,7 +362,18 @@ class Drafted(RequestNote):
     accepted: int
 
 
-Note = Began | Pulled | Drafted
+class Waiting(RequestNote):
+    at: float
+    awaits: Awaited | None  # None: it waits no longer
+
+
+class Stalled(RequestNote):
+    """The request's token came from a step that also computed other requests' prompts."""
+
+    seconds: float
+
+
+Note = Began | Pulled | Drafted | Waiting | Stalled
 
 
 class Status(Message):

@@ -1,6 +1,7 @@
 """A request and its answer, as plain data. The engine uses these too, so they import no messaging library."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -11,6 +12,22 @@ BATCH_PRIORITY = 2**63 - 1  # the lowest of all. Such a request runs only on wha
 OVERDUE_IN_TTFTS = 3  # after this many times its target, a late prompt gives way to no other
 _AIM = 0.8  # the share of a target that a gap is planned to take, since steps vary
 _STRETCH_FROM, _STRETCH_A_TTFT = 0.3, 12  # early, so that a burst of prompts still finds room
+
+
+class Awaited(StrEnum):
+    """What a request is waiting for. `docs/observability.md` explains each."""
+
+    PREPARATION = "preparation"
+    GRAMMAR = "grammar"
+    BATCH_SLOT = "batch_slot"
+    KV_BLOCKS = "kv_blocks"
+    ADAPTER = "adapter"
+    IMAGES = "images"
+    TURN = "turn"
+    WORKER = "worker"
+    SILENT_WORKER = "silent_worker"
+    CLIENT = "client"
+    OPERATOR = "operator"
 
 
 @dataclass(frozen=True)

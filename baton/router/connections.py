@@ -16,6 +16,7 @@ from baton.protocol import messages as m
 from baton.protocol import sockets
 from baton.protocol.codec import BadFrame, Codec
 from baton.router.registry import Session, WorkerRegistry
+from baton.router.scaling.members import Member
 from baton.router.settings import Role, RouterSettings
 from baton.router.state import WorkerState
 
@@ -64,6 +65,7 @@ class WorkerConnections:
     ) -> None:
         self.registry = WorkerRegistry(settings)
         self.lifecycle = self.registry.lifecycle
+        self.members: dict[str, Member] = {}  # the workers that there should be, by name
         self._first_welcome: m.Welcome | None = None  # what every later worker has to match
         self.generation_limits: m.Welcome | None = None  # of the last generation worker to join, even if it is gone
         self.bad_frames = 0
@@ -106,6 +108,10 @@ class WorkerConnections:
         for watched in (link.socket, link.disconnections):
             asyncio.get_running_loop().remove_reader(watched.fileno())
             watched.close()
+
+    def lose(self, name: str, why: str) -> None:
+        for session in [session for session in self.registry.sessions.values() if session.name == name]:
+            self.registry.end(session, time.monotonic(), why)
 
     async def run_ticks(self) -> None:
         while True:

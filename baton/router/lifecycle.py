@@ -4,7 +4,6 @@ The router holds all that a request needs, so it can be taken off its workers at
 Failover, draining, lending and a client that stops reading all come down to that.
 """
 
-import logging
 import math
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from dataclasses import replace
@@ -12,21 +11,20 @@ from functools import partial
 from itertools import chain
 from weakref import WeakValueDictionary
 
-from baton.errors import printable
 from baton.models.lora_file import LoraFile
 from baton.protocol import messages as m
-from baton.protocol.request import BeamStep, Failure, Pixels, Request, Targets, Terms, Token
+from baton.protocol.request import Awaited, BeamStep, Failure, Pixels, Request, Targets, Terms, Token
 from baton.router import lending, reassignment
 from baton.router.cluster_cache import Folders
+from baton.router.events import LOST, EventLog
 from baton.router.images import EncoderDirectory, PixelStore
 from baton.router.placement import Placement, can_send_kv
 from baton.router.settings import Role, RouterSettings
 from baton.router.state import Deliver, Reason, RequestStage, Route, RoutedRequest, WorkerState
 from baton.router.targets import targets_of
-from baton.router.timeline import Origin, TokenLatencies
+from baton.router.timeline import Move, Origin, TokenLatencies
 from baton.router.versions import WeightVersions
 
-_log = logging.getLogger(__name__)
 WORKER_WAIT_SECONDS = 300.0  # how long a request that no worker can take waits for one to be restarted
 OUT_OF_RETRIES = 502
 _LENDING_SECONDS = 0.05  # between two looks at the balance of the roles
@@ -55,6 +53,7 @@ class Lifecycle:
         self.failovers = 0
         self.moves = 0  # for a drain, a loan or a change of role
         self.role_changes = 0
+        self.events = EventLog()
         self.latencies = TokenLatencies()
         self._batch_latencies = TokenLatencies()  # which no target and no autoscaler is about
         self.listener = LifecycleListener()
@@ -89,6 +88,11 @@ class Lifecycle:
     def queued_requests(self) -> Iterator[RoutedRequest]:
         return chain(self.waiting, *(worker.prompts for worker in self.workers.values()))
 
+    def live_requests(self) -> Iterator[RoutedRequest]:
+        """Yields the open requests, except those of batch jobs."""
+        every = chain(self.routed_requests.values(), self.waiting, self.paused)
+        return (routed for routed in every if not routed.request.is_batch)
+
     def prefiller_for(self, request: Request, now: float) -> WorkerState | None:
         """Returns the worker whose queue the request would join."""
         route = self._route(RoutedRequest(request, lambda _: None, now), self.workers.values(), now)
@@ -103,7 +107,7 @@ class Lifecycle:
         if not self.is_held and (route := self._route(routed, self.workers.values(), now)):
             self._dispatch(routed, route, now)
         elif self.is_held or self.versions.is_awaited(request.weights):
-            self.waiting[routed] = None
+            self._wait(routed, now)
         else:
             problem = self.versions.problem_with(request.weights) or "no worker is available; try again shortly"
             self._fail(routed, problem, 503, now)
@@ -147,6 +151,7 @@ class Lifecycle:
                 routed.timeline.token_times.clear()
             for routed in self.waiting:
                 routed.since = now
+                self._wait(routed, now)
             self._place_waiting(now)
 
     def set_weights(self, weights: m.WeightsRef | None, sleep_level: int) -> None:
@@ -185,7 +190,7 @@ class Lifecycle:
             worker.awaits_ping = False
             self._place_waiting(now)
 
-    def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float) -> None:
+    def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float, silent_seconds: float = 0.0) -> None:
         """Fails a lost worker's requests over.
 
         A crash uses up a retry of each request that was running there or, if one was on its last retry, of that alone.
@@ -206,14 +211,15 @@ class Lifecycle:
                 if routed in worker.moved_off or not is_yet_to_come:
                     routed.crashes += 1
         for routed in [routed for routed in self.routed_requests.values() if routed.needs(worker)]:
+            since = max(now - silent_seconds, routed.since, routed.timeline.last_token_at)
+            routed.timeline.waits.begin(Awaited.SILENT_WORKER, worker.peer.name, since)
             if routed.crashes > (retries := self._settings.max_retries):
                 problem = f"the request lost its worker {retries + 1} time(s), and may be the cause (max_retries)"
                 self._fail(routed, problem, OUT_OF_RETRIES, now)
             else:
                 self.failovers += 1
                 routed.timeline.failovers += 1
-                request_id = printable(routed.timeline.origin.request_id)
-                _log.warning("request %s lost %s, and goes on elsewhere", request_id, worker.peer.name)
+                self._note_move(routed, worker, LOST, now)
                 self._withdraw(routed, RequestStage.WAITING, now)
 
     def tick(self, now: float) -> None:
@@ -263,6 +269,7 @@ class Lifecycle:
                 routed.move_to(RequestStage.PREFILLING, now)
                 work = routed.context_request, routed.so_far(), self._terms(routed, now)
                 route = routed.route
+                routed.timeline.waits.begin(Awaited.TURN, route.prefiller.peer.name, now)
                 prefill = m.Prefill(*work, worker.peer.id, held, route.tail_tokens > 0, route.prefix_source)
                 self._send(route.prefiller, prefill)
         for offer in report.offers:
@@ -285,7 +292,9 @@ class Lifecycle:
         for failure in report.failures:
             if routed := routed_requests.get(failure.request_id):
                 self._fail(routed, failure.message, failure.status, now)
-        worker.is_draining |= report.is_draining
+        if report.is_draining and not worker.is_draining:
+            worker.is_draining, name = True, worker.peer.name
+            self.events.add("drained", name, f"{name} is draining: its process was told to stop", now)
         if report.is_draining or ((report.under_way or report.holdings or report.evicted) and self.waiting):
             self.tick(now)
         elif self._settings.places_by_latency and now - self._last_lending >= _LENDING_SECONDS:
@@ -306,6 +315,7 @@ class Lifecycle:
         generation = routed.route.generation
         suspect = generation.suspect
         self.moves += 1
+        self._note_move(routed, routed.route.prefiller, Reason.DECLINED, now)
         self._withdraw(routed, RequestStage.WAITING, now)
         self._dispatch(routed, Route(None, generation, Reason.DECLINED, is_resumed=True), now)
         generation.suspect = suspect
@@ -385,6 +395,8 @@ class Lifecycle:
             return
         self.moves += 1
         old_id, old_route = routed.wire_id, routed.route
+        keeps_generation = route.generation is old_route.generation
+        self._note_move(routed, old_route.prefiller if keeps_generation else old_route.generation, route.reason, now)
         ran_on = [w for w in old_route.workers if routed.needs(w) and routed.stage is not RequestStage.RESERVING]
         self._withdraw(routed, RequestStage.WAITING, now, tell_workers=False)
         self._dispatch(routed, route, now)
@@ -392,6 +404,11 @@ class Lifecycle:
             self._send(worker, m.Cancel(old_id))
         for worker in ran_on:
             worker.moved_off[routed] = now
+
+    def _note_move(self, routed: RoutedRequest, left: WorkerState, cause: str, now: float) -> None:
+        routed.timeline.moves.append(Move(now, left.peer.name, cause))
+        if not routed.request.is_batch:
+            self.events.add_move(routed.timeline.origin.request_id, left.peer.name, cause, now)
 
     def _dispatch(self, routed: RoutedRequest, route: Route, now: float) -> None:
         self.waiting.pop(routed, None)
@@ -427,10 +444,15 @@ class Lifecycle:
         routed.move_to(stage, now)
         if stage is RequestStage.PAUSED:
             self.paused.add(routed)
+            routed.timeline.waits.begin(Awaited.CLIENT, None, now)
         elif stage is RequestStage.WAITING:
-            self.waiting[routed] = None
+            self._wait(routed, now)
             if routed.request.params.beam_width:
                 routed.start_over()
+
+    def _wait(self, routed: RoutedRequest, now: float) -> None:
+        self.waiting[routed] = None
+        routed.timeline.waits.begin(Awaited.OPERATOR if self.is_held else Awaited.WORKER, None, now)
 
     def _send(self, worker: WorkerState, message: m.Message) -> None:
         if self.workers.get(worker.peer.id) is worker:

@@ -1,12 +1,11 @@
 """Checks that workers can read each other's KV. Each pair is tried both ways when the later one joins. No I/O."""
 
-import logging
 from collections.abc import Callable
 
 from baton.protocol import messages as m
+from baton.router.events import EventLog
 from baton.router.state import WorkerState
 
-_log = logging.getLogger(__name__)
 RETRY_SECONDS = 30.0
 
 Pair = tuple[str, str]  # the ids of a reader and a source
@@ -15,7 +14,10 @@ Pair = tuple[str, str]  # the ids of a reader and a source
 class LinkTrialTracker:
     """Tracks the failed links, and retries each until it works. A handoff over one falls back to a recompute."""
 
-    def __init__(self, workers: dict[str, WorkerState], send: Callable[[str, m.Message], None]) -> None:
+    def __init__(
+        self, workers: dict[str, WorkerState], send: Callable[[str, m.Message], None], events: EventLog
+    ) -> None:
+        self._events = events
         self.untried: set[Pair] = set()
         self._workers = workers
         self._send = send
@@ -49,10 +51,11 @@ class LinkTrialTracker:
         self.untried.discard(pair)
         if problem:
             if pair not in self._problems:
-                _log.warning("%s cannot read KV from %s at %s: %s", reader, source.peer.name, source.peer.host, problem)
+                message = f"{reader} cannot read KV from {source.peer.name} at {source.peer.host}: {problem}"
+                self._events.add("link", reader, message, now)
             self._problems[pair], self._retries[pair] = problem, now + RETRY_SECONDS
         elif self._problems.pop(pair, None):
-            _log.warning("%s can now read KV from %s", reader, source.peer.name)
+            self._events.add("link", reader, f"{reader} can now read KV from {source.peer.name}", now)
 
     def tick(self, now: float) -> None:
         for pair in [pair for pair, due in self._retries.items() if now >= due]:

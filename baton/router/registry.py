@@ -4,7 +4,6 @@ Both sides count their messages, so a lost one ends the session instead of spoil
 """
 
 import itertools
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -13,11 +12,10 @@ from baton.protocol.awake import AwakeTime
 from baton.router.cache_resets import CacheResets
 from baton.router.lifecycle import Lifecycle
 from baton.router.link_trials import LinkTrialTracker
+from baton.router.load_history import LoadHistory
 from baton.router.settings import RouterSettings
 from baton.router.state import WorkerState
 from baton.router.timeline import WorkerClock
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -44,7 +42,9 @@ class WorkerRegistry:
     def __init__(self, settings: RouterSettings) -> None:
         self.lifecycle = Lifecycle(settings, self._send_command)
         self.sessions: dict[str, Session] = {}  # by worker id
-        self.links = LinkTrialTracker(self.lifecycle.workers, self._send_command)
+        self.history = LoadHistory()
+        self.losses = 0
+        self.links = LinkTrialTracker(self.lifecycle.workers, self._send_command, self.lifecycle.events)
         self.resets = CacheResets(self.lifecycle.workers, self._send_command)
         self._timeout_seconds = settings.worker_timeout_seconds
         self._pings = 0
@@ -63,8 +63,9 @@ class WorkerRegistry:
             self.links.worker_lost(worker_id)
             self.resets.worker_lost(worker_id)
             if why and not session.worker.is_dismissed:
-                _log.warning("%s is taken for lost: %s", session.name, why)
-            self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
+                self.losses += 1
+                self.lifecycle.events.add("lost", session.name, f"{session.name} is taken for lost: {why}", now)
+            self.lifecycle.worker_lost(worker_id, may_have_crashed, now, session.silent_seconds)
             self._ping_after_loss = self.ping_all()
             session.on_end()
 
@@ -87,6 +88,7 @@ class WorkerRegistry:
             session.load, session.answered_ping = message.load, message.ping
             session.timings, session.iterations = message.timings, message.iterations or session.iterations
             session.expert_load = message.expert_load
+            self.history.add(session.name, session.worker.peer.id, message, now)
             session.clock.observe(message.clock, now)
             session.worker.load_costs, session.worker.costs = message.load_costs, message.costs
             if message.ping >= self._ping_after_loss:
@@ -121,7 +123,7 @@ class WorkerRegistry:
         session.clock.observe(report.clock, now)
         for note in report.notes:
             if routed := self.lifecycle.routed_requests.get(note.request_id):
-                routed.timeline.on_note(note, session.worker is routed.route.prefiller, session.clock)
+                routed.timeline.on_note(note, session.worker.peer.name, session.clock)
 
     def _send_command(self, worker_id: str, message: m.Message) -> None:
         session = self.sessions[worker_id]

@@ -39,6 +39,7 @@ class ServingControl:
 
     def __init__(self, lifecycle: Lifecycle, model: ModelConfig) -> None:
         self.state = Serving()
+        self.is_closed = False
         self.adapters: dict[str, LoraFile] = {}  # by name. It is replaced and never changed, so a request can keep it
         self._lifecycle, self.model = lifecycle, model
         self._ids: dict[str, str] = {}
@@ -96,6 +97,7 @@ class ServingControl:
 
     def close(self) -> None:
         """Lets no request wait for a resume that will not come."""
+        self.is_closed = True
         self._is_resumed.set()
         if self.state.sleep_level:
             self._lifecycle.fail_all("the server is shutting down", time.monotonic())
@@ -107,11 +109,13 @@ class ServingControl:
             lifecycle.fail_all("an operator aborted the open requests; send this one again", now)
         if state.weights != before.weights:
             lifecycle.set_weights(state.weights, lifecycle.versions.sleep_level)
-            _log.info("new requests get the weights of %r", lifecycle.versions.current.source)
+            message = f"new requests get the weights of {lifecycle.versions.current.source!r}"
+            lifecycle.events.add("weights", None, message, now, logging.INFO)
         if (state.pause, state.sleep_level) != (before.pause, before.sleep_level):
-            _log.info(
-                "%s, at sleep level %d", f"paused ({state.pause})" if state.pause else "resumed", state.sleep_level
+            kind, how = (
+                ("paused", f" ({state.pause}, sleep level {state.sleep_level})") if state.pause else ("resumed", "")
             )
+            lifecycle.events.add(kind, None, f"an operator has {kind} the cluster{how}", now, logging.INFO)
         self._awaits_workers |= state.sleep_level != before.sleep_level
         (self._is_resumed.clear if state.pause else self._is_resumed.set)()
         self._follow_sleep()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from baton.logs import LogSettings
+
 
 class Role(StrEnum):
     CONTEXT = "context"
@@ -26,7 +28,7 @@ class Observing:
     request_log: str | None = None
     traces_endpoint: str | None = None
     traces_protocol: str = "grpc"
-    log_level: str = "warning"
+    logs: LogSettings = field(default_factory=LogSettings)
 
 
 @dataclass(frozen=True)

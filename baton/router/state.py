@@ -152,7 +152,7 @@ class RoutedRequest:
 
     def __init__(self, request: Request, deliver: Deliver, now: float, origin: Origin | None = None) -> None:
         self.request = request
-        self.timeline = Timeline(origin or Origin(now))
+        self.timeline = Timeline(origin or Origin(now), now)
         self.deliver = deliver
         self.generated = request.nothing_generated()
         self.stage = RequestStage.WAITING

@@ -1,15 +1,20 @@
 """Records when and where each part of a request ran. All times are on the router's clock. No I/O, no clock."""
 
+import itertools
 import math
+from collections import deque
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from baton.protocol import messages as m
 from baton.protocol.histogram import Histogram
-from baton.protocol.request import tokens_by_source
+from baton.protocol.request import Awaited, tokens_by_source
+from baton.router.waits import Waits
 
 MAX_ATTEMPTS = 32  # a timeline keeps the first attempt and the latest ones
+RECENT_GAPS = 10_000
+_SERIALS = itertools.count(1)
 _DRIFT = 5e-4  # the most that NTP slews a clock by
 
 
@@ -31,13 +36,17 @@ class WorkerClock:
         return theirs + self._offset
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Origin:
-    """A request's arrival time, and the ids by which its client and its trace know it."""
+    """What the prompts of one request share: its arrival, its ids, and what it waited for before it was submitted."""
 
     arrived: float
     request_id: str = ""  # as the client is told it, for all its prompts
     trace_headers: dict[str, str] = field(default_factory=dict)
+    client_request_id: str | None = None  # its `X-Request-Id`
+    waits: Waits = field(default_factory=Waits)
+    serial: int = field(default_factory=_SERIALS.__next__)  # unlike an id, it is unique in this router
+    prompts: int = 0  # that have been submitted
 
 
 class TimelineSpan(Struct, gc=False):
@@ -45,6 +54,13 @@ class TimelineSpan(Struct, gc=False):
     worker: str | None
     start: float
     end: float
+    awaits: Awaited | None = None  # of a queued span: its longest wait
+
+
+class Move(Struct, gc=False):
+    at: float
+    worker: str  # that the request left
+    cause: str  # lost, or the `Reason` of its next placement
 
 
 class Decision(Struct, gc=False):
@@ -113,16 +129,20 @@ class Attempt:
 
 
 class Timeline:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, now: float) -> None:
         self.origin = origin
+        self.index, origin.prompts = origin.prompts, origin.prompts + 1
         self.attempts: list[Attempt] = []
+        self.moves: deque[Move] = deque(maxlen=MAX_ATTEMPTS)
+        self.waits = Waits(origin.waits.until(now))
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
         self.token_times: dict[int, float] = {}  # of each choice's last token; cleared when the request is paused
         self.output_tokens = self.draft_tokens = self.accepted_draft_tokens = 0
         self.cached_tokens = self.transfer_bytes = self.failovers = self.recomputes = 0
         self.cached_tokens_by_tier: dict[str, int] = {}
-        self.transfer_seconds = 0.0
+        self.transfer_seconds = self.stalled_seconds = self.longest_gap = 0.0
+        self.longest_gap_ended: float | None = None
         self.outcome = "cancelled"  # or stop, length, timeout or error
         self.error: str | None = None
         self._skipped_until = 0.0  # the end of the last attempt that was not kept
@@ -131,8 +151,9 @@ class Timeline:
         if len(self.attempts) == MAX_ATTEMPTS:
             self._skipped_until = self.attempts.pop(1).ended or decision.at
         self.attempts.append(Attempt(decision))
+        self.waits.begin(Awaited.TURN, decision.gen_server, decision.at)
 
-    def on_note(self, note: m.Note, is_from_prefiller: bool, clock: WorkerClock) -> None:
+    def on_note(self, note: m.Note, worker: str, clock: WorkerClock) -> None:
         attempt = self.attempts[-1]
         if isinstance(note, m.Drafted):
             self.draft_tokens += note.tokens
@@ -143,7 +164,24 @@ class Timeline:
             self.transfer_seconds += note.seconds
             if not note.has_kv:
                 self.recomputes += 1
-        elif is_from_prefiller:
+        elif isinstance(note, m.Stalled):
+            self.stalled_seconds += note.seconds
+        elif isinstance(note, m.Waiting):
+            self._on_waiting(note.awaits, worker, clock.ours(note.at))
+        else:
+            self._on_began(note, worker, clock)
+
+    def _on_waiting(self, awaits: Awaited | None, worker: str, at: float) -> None:
+        if awaits:
+            self.waits.begin(awaits, worker, at)
+        elif self.waits.current and self.waits.current.worker == worker:
+            self.waits.end(at)
+
+    def _on_began(self, note: m.Began, worker: str, clock: WorkerClock) -> None:
+        attempt = self.attempts[-1]
+        if self.waits.current and self.waits.current.awaits is Awaited.TURN:
+            self._on_waiting(None, worker, clock.ours(note.at))
+        if worker == (attempt.context or attempt.generation):
             attempt.prefill_began = clock.ours(note.at)
             if note.loads:
                 attempt.load = clock.ours(note.loads[0].began), clock.ours(note.loads[-1].ended)
@@ -167,10 +205,14 @@ class TokenLatencies:
     def __init__(self) -> None:
         self.first_tokens = Histogram()
         self.token_gaps = Histogram()
+        self.recent_gaps: deque[float] = deque(maxlen=RECENT_GAPS)  # buckets are too coarse for a percentile
 
     def on_token(self, timeline: Timeline, choice: int, is_beam: bool, now: float) -> None:
         if (before := timeline.token_times.get(choice)) is not None:
-            self.token_gaps.add(now - before)
+            self.token_gaps.add(gap := now - before)
+            self.recent_gaps.append(gap)
+            if gap >= timeline.longest_gap:
+                timeline.longest_gap, timeline.longest_gap_ended = gap, now
         elif timeline.first_token_at is None:
             timeline.first_token_at = now
             self.first_tokens.add(now - timeline.origin.arrived)

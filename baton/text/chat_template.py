@@ -100,8 +100,8 @@ class ChatTemplate:
         try:
             return self._template.render({"documents": None, **self._special_tokens, **given, **fixed})
         except Exception as error:  # a template is a program, and may raise anything
-            problem = f"the model's chat template refused the messages: {first_line(error)}"
-            raise RequestError(problem, "messages") from None
+            problem = "the model's chat template refused the messages"
+            raise RequestError(problem, "messages", private=first_line(error)) from None
 
 
 def _refuse(message: str) -> NoReturn:

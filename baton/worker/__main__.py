@@ -1,15 +1,14 @@
 """The process of a worker. Its settings and the secret come through a pipe, never the command line."""
 
 import gc
-import logging
 import os
 import signal
-import sys
 import threading
 
 from baton.errors import SetupError, first_line
 from baton.host import numa_cpus
 from baton.lifeline import Lifeline, exit_on_thread_error
+from baton.logs import start_logs
 
 
 def main() -> None:
@@ -22,14 +21,13 @@ def main() -> None:
     try:
         import msgspec
 
-        from baton.worker.server import WorkerServer
+        from baton.worker.server import WorkerServer, exit_now
         from baton.worker.settings import WorkerSettings
 
         gc.freeze()
         gc.enable()
         settings = msgspec.convert(setup["settings"], WorkerSettings)
-        label = f"{settings.model_name}: {settings.name}" if settings.model_name else settings.name
-        logging.basicConfig(format=f"{label.replace('%', '%%')}: %(message)s", stream=sys.stderr)
+        start_logs(settings.logs, settings.name, settings.model_name)
         settings.network.enter()
         server = WorkerServer(settings, setup["secret"])
     except (SetupError, OSError, MemoryError) as error:
@@ -40,7 +38,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: server.drain())
     details = {"instruction_set": server.instruction_set, "transport_note": server.transport_note}
     launcher.send(port=server.port, is_encrypted=server.is_encrypted, **details)
-    os._exit(0 if server.serve() else 1)  # without waiting for its threads, one of which may be the hung one
+    exit_now(0 if server.serve() else 1)
 
 
 if __name__ == "__main__":

@@ -220,6 +220,8 @@ class WorkerCore:
     def send_reports(self) -> None:
         self.encoder_jobs.turn(self._now)  # the plan may have found their crops cached
         self.images.turn(self._now)
+        if self._stats:
+            self._stats.on_plan(self._now)
         while self._stats and self._stats.notes:
             note = self._stats.notes.popleft()
             if session := self._owners.get(note.request_id):

@@ -10,6 +10,7 @@ import os
 import time
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 import torch
@@ -39,15 +40,21 @@ from baton.worker.threaded_engine import LONGEST_WAIT_SECONDS, ThreadedEngine
 _log = logging.getLogger(__name__)
 
 
+def exit_now(code: int) -> NoReturn:
+    """Writes out the log, and exits without waiting for other threads, one of which may have hung."""
+    logging.shutdown()
+    os._exit(code)
+
+
 def _end_instance(reason: str) -> None:
     """Exits at once, from any thread: the model's thread may be waiting for the rank that is gone."""
     _log.error("%s, so the instance ends", reason)
-    os._exit(1)
+    exit_now(1)
 
 
 def _end_in_error(error: Exception) -> None:
     _log.error("the model has failed", exc_info=error)
-    os._exit(1)
+    exit_now(1)
 
 
 class WorkerServer:
@@ -122,6 +129,7 @@ class WorkerServer:
 
     def drain(self) -> None:
         """Begins a drain. Any thread or a signal handler may call it."""
+        self._loop.call_soon(_log.warning, "got SIGTERM; it exits once its requests have moved or ended")
         self._loop.call_soon(self._core.drain, time.monotonic() + self._settings.drain_timeout_seconds)
 
     def _wait(self) -> bool:

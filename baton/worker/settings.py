@@ -1,5 +1,6 @@
 from dataclasses import dataclass, field
 
+from baton.logs import LogSettings
 from baton.protocol.sockets import NetworkSettings
 from baton.runner.settings import EngineSettings
 
@@ -19,3 +20,4 @@ class WorkerSettings:
     numa_node: int | None = None  # whose cores it keeps to
     network: NetworkSettings = field(default_factory=NetworkSettings)
     model_name: str = ""  # for its log lines, where the router has several models
+    logs: LogSettings = field(default_factory=LogSettings)

@@ -11,6 +11,9 @@ from baton.engine.request_state import ChunkOutput, RequestState, ScheduledChunk
 from baton.gen_worker.phase import Handoff
 from baton.protocol import messages as m
 from baton.protocol.request import POOL, tokens_by_source
+from baton.worker.wait_watcher import WaitWatcher
+
+_LEAST_STALL_SECONDS = 0.01  # a shorter step is not worth a note to each of its streams
 
 
 class StatsRecorder:
@@ -19,6 +22,7 @@ class StatsRecorder:
         self.now = -math.inf  # of the last event; a clock may read below zero
         self.timings = m.Timings()
         self._engine, self._expert_load = engine, expert_load
+        self._waits = WaitWatcher(engine, self.notes.append)
         self._iterations: deque[m.Iteration] = deque(maxlen=m.MAX_ITERATIONS)
         self._step_began = 0.0
         self._unbegun: dict[str, float | None] = {}  # arrival times; None if the prefill is elsewhere
@@ -56,6 +60,7 @@ class StatsRecorder:
         status.expert_load = self._expert_load()
 
     def on_submission(self, command: m.Submission, now: float) -> None:
+        self._waits.on_submission(command, now)
         if isinstance(command, m.Reserve):
             self._unbegun[command.request.id] = None
         else:
@@ -80,34 +85,44 @@ class StatsRecorder:
         """Notes that the model is idle, so the next step begins now. One planned ahead begins as the last ends."""
         self._step_began = now
 
+    def on_plan(self, now: float) -> None:
+        self.now = max(self.now, now)
+        self._waits.look(now)
+
     def on_step(self, chunks: list[ScheduledChunk], outputs: list[ChunkOutput], now: float) -> None:
         """Records a step. Call it before the engine applies that step."""
         engine, began = self._engine, self._step_began
         self.now = self._step_began = now
         step = m.Iteration(engine.steps, began, now - began, len(engine.req_states), engine.scheduler.queued)
         step.used_blocks, step.cached_blocks = engine.kv.reserved_blocks, engine.kv.cached_blocks
+        streams = []
         for chunk, (_, drafted, accepted, _) in zip(chunks, outputs, strict=True):
             if chunk.end - chunk.start > 1 or chunk.start < len(chunk.req_state.request.prompt):
                 step.num_context_requests += 1
                 step.num_context_tokens += chunk.end - chunk.start
             else:
                 step.num_generation_sequences += chunk.end - chunk.start
+                streams.append(chunk.req_state)
             if drafted:
                 step.num_draft_tokens += drafted
                 step.num_accepted_tokens += accepted
                 self.notes.append(m.Drafted(chunk.req_state.request.id, drafted, accepted))
         for chunk in chunks if self._unbegun or self._unsampled else ():
             self._note_firsts(chunk, began, now)
+        if step.num_context_tokens > 1 and step.seconds >= _LEAST_STALL_SECONDS:
+            self.notes.extend(m.Stalled(each.request.id, step.seconds) for each in dict.fromkeys(streams))
         self._iterations.append(step)
         self.timings.iteration.add(now - began)
 
     def forget(self, request_id: str) -> None:
         self._unbegun.pop(request_id, None)
         self._unsampled.pop(request_id, None)
+        self._waits.forget(request_id)
 
     def _note_firsts(self, chunk: ScheduledChunk, began: float, now: float) -> None:
         if (request_id := chunk.req_state.request.id) in self._unbegun:
             self.notes.append(m.Began(request_id, began, chunk.start, chunk.req_state.cache_loads))
+            self._waits.on_began(request_id)
             if (arrived := self._unbegun.pop(request_id)) is not None:
                 if not chunk.req_state.request.is_batch:
                     self.timings.queue.add(max(0.0, began - arrived))

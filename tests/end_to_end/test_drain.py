@@ -28,6 +28,8 @@ def test_a_worker_moves_its_streams_and_a_cluster_finishes_them(tiny, registered
             assert server.http("/v1/completions", {"prompt": "x"})[0] == 503
         assert seen + list(events) == expected["n"]
         assert server.process.wait() == 0 and "Traceback" not in server.output
+        assert "WARNING generation-0: got SIGTERM" in server.output and "WARNING router: got SIGTERM" in server.output
+        assert "request guided moves off generation-0, since that worker was draining" in server.output
         wait_until(lambda: all(map(is_gone, children)), "every child is gone")
 
 

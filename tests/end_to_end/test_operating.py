@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton.models.config import read_model_config
+from tests.end_to_end.commands import assert_one_line, run_here
 from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY, Metrics, admin, call, timeline, wait_for_state
 from tests.end_to_end.sabotage import prompt_tokens, stream
 from tests.support.collector import attributes
@@ -85,6 +86,15 @@ def test_a_timeline_is_right_though_every_clock_differs(watched):
     assert [call(watched, f"/perf_metrics?limit={bad}")[0] for bad in ("0", "x", "10001", "%D9%A3")] == [400] * 4
 
 
+def test_status_needs_the_key_and_tells_of_a_worker_that_has_stopped_answering(watched):
+    assert_one_line(run_here("status", watched.url, "--api_key", "wrong"), "BATON_API_KEY")
+    with ThreadPoolExecutor(1) as client, frozen(pid_of(watched, "context-0")):
+        client.submit(watched.complete, prompt="a", max_tokens=2)
+        wait_until(lambda: "stopped answering" in call(watched, "/status")[1]["limit"], "the silence is noticed")
+        done = run_here("status", watched.url, "--api_key", API_KEY)
+    assert done.returncode == 3 and ": degraded\ncontext-0 limits the cluster: it has stopped" in done.stdout
+
+
 def test_a_trace_continues_the_clients(watched, collector):
     trace, parent = "ab" * 16, "cd" * 8
     body = {"prompt": some_tokens(40, 9), "max_tokens": 4, "ignore_eos": True, "request_id": "traced"}
@@ -130,8 +140,8 @@ def test_logs_and_headers_carry_the_request_id_as_text(watched):
     for extra in ({}, {"logits_processors": ["broken"]}):
         _, answer, headers = call(watched, "/v1/completions", body | extra)
         assert ("error" in answer) == bool(extra) and headers["x-request-id"] == "%C3%A9%0D%0Abaton%3A%20forged"
-    watched.wait_for_output(r"request é\\r\\nbaton: forged ended \(\w+\): \d+ prompt tokens .* on context-0")
-    watched.wait_for_output(r"request é\\r\\nbaton: forged failed: .*broken")
+    watched.wait_for_output(r"request é\\r\\nbaton: forged ended \(200, \w+\): .* \d+ prompt tokens .* on context-0")
+    watched.wait_for_output(r"request é\\r\\nbaton: forged failed \(500\): .*broken")
     assert "\nbaton: forged" not in watched.output and "a secret prompt" not in watched.output
 
 
@@ -139,7 +149,15 @@ def test_each_key_opens_only_its_own_routes(watched, plain):
     def status(path, key, method="GET"):
         return call(watched, path, method=method, Authorization=f"Bearer {key}")[0]
 
-    for path in ("/metrics", "/prometheus/metrics", "/perf_metrics", "/request_stats", "/iteration_stats"):
+    for path in (
+        "/metrics",
+        "/prometheus/metrics",
+        "/perf_metrics",
+        "/request_stats",
+        "/iteration_stats",
+        "/status",
+        "/requests",
+    ):
         assert status(path, "wrong") == status(path, ADMIN_KEY) == 401
     assert status("/admin/workers", API_KEY) == status("/admin/workers/context-0/drain", "", "POST") == 401
     refusal = call(plain, "/admin/workers")
@@ -199,6 +217,12 @@ def test_roles_change_and_workers_drain_in_the_middle_of_a_stream(watched, plain
     watched.wait_until_idle()
     assert {worker["pid"] for worker in watched.workers()} == pids and watched.router_info()["failovers"] == failovers
     assert Metrics(watched)("role_changes_total") == 4
+    told = {(event["kind"], event["message"]) for event in call(watched, "/status")[1]["events"]}
+    assert told >= {
+        ("role_changed", "context-0 takes the role generation: an operator asked"),
+        ("drained", "context-0 is drained: an operator asked"),
+        ("moved", "1 request moved off context-0, since that worker was draining"),
+    }
 
 
 def test_a_server_joins_takes_a_stream_and_leaves(watched, plain):
@@ -219,6 +243,8 @@ def test_a_server_joins_takes_a_stream_and_leaves(watched, plain):
     admin(watched, f"/{name}", method="DELETE")
     wait_for_state(watched, name, None)
     assert "taken for lost" not in watched.output and plain.http("/health")[0] == 200
+    status = call(watched, "/status")[1]
+    assert status["state"] == "ready" and [event["kind"] for event in status["events"]].count("scaled") == 2
 
 
 def test_a_worker_that_is_started_again_keeps_its_role_and_its_loss_is_counted(watched, plain):
@@ -229,7 +255,7 @@ def test_a_worker_that_is_started_again_keeps_its_role_and_its_loss_is_counted(w
             os.kill(pid_of(watched, name), signal.SIGKILL)
             watched.wait_for_output(f"{name} .*; starting it again")
     assert timeline(watched, "tools")["failovers"] == Metrics(watched)("failovers_total") - before == 1
-    assert "request tools lost generation-0" in watched.output
+    assert "request tools moves off generation-0, since that worker was lost" in watched.output
     for name in ("generation-0", "generation-1"):
         wait_for_state(watched, name, "active")
     assert admin(watched)["generation-1"]["role"] == "context"

@@ -15,7 +15,7 @@ import yaml
 from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
-from tests.end_to_end.commands import run
+from tests.end_to_end.commands import run, run_here
 from tests.end_to_end.operator_calls import ADMIN_KEY, API_KEY, Metrics, call, operate
 from tests.end_to_end.test_dashboard import browser, send, unlock  # noqa: F401
 from tests.support.batch_files import bodies_of, results_in, submit, wait_for_job
@@ -135,7 +135,7 @@ def test_a_model_that_failed_at_the_start_names_the_cause(server):
     assert health["status"] == "degraded"
     for name, cause in {"broken": "word_embeddings", "absent": "is not a folder"}.items():
         assert cause in health["models"][name]["cause"]
-        assert re.search(rf"baton: {name}: it has failed.*{cause}", server.output)
+        assert re.search(rf"ERROR {name}: router: it has failed.*{cause}", server.output)
         for path, body in ("/v1/embeddings", {"model": name, "input": "a"}), (f"/cluster_info?model={name}", None):
             status, text = server.http(path, body)
             assert status == 503 and cause in text
@@ -157,7 +157,14 @@ def test_each_model_has_its_own_workers_metrics_and_log_lines(server):
     assert [metrics("workers", model_name=name) for name in ("chat", "embed", "broken")] == [2, 1, 0]
     assert [metrics("model_ready", model_name=name) for name in ("chat", "embed", "broken", "absent")] == [1, 1, 0, 0]
 
-    assert "baton: chat: request to-chat ended" in server.output and "baton: embed: request " in server.output
+    server.wait_for_output("(?s)INFO chat: router: request to-chat ended.*INFO embed: router: request ")
+    done = run_here("status", server.url, "--api_key", API_KEY)
+    assert re.findall(r"(?m)^(\w+): (ready|unavailable)$", done.stdout)[:3] == [
+        ("chat", "ready"),
+        ("embed", "ready"),
+        ("broken", "unavailable"),
+    ]
+    assert done.returncode == 3 and "is not a folder" in done.stdout
     log = server.folder / "requests.jsonl"
     wait_until(lambda: '"to-chat"' in (text := log.read_text()) and '"embed"' in text, "both are logged")
 
@@ -175,7 +182,7 @@ def test_the_dashboard_offers_a_choice_of_model(server, browser):  # noqa: F811
         page.get_by_label("Model").select_option("embed")
         expect(page.locator("#context")).to_contain_text("None")
         page.get_by_label("Model").select_option("absent")
-        expect(page.get_by_role("status").first).to_contain_text("is not a folder")
+        expect(page.locator("#limit")).to_contain_text("is not a folder")
         assert not problems
 
 

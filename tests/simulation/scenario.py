@@ -8,10 +8,14 @@ import random
 import sys
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 from tqdm import trange
 
+from baton.observe.explanation import time_spent
+from baton.observe.records import record_of
 from baton.protocol.request import BATCH_PRIORITY, Failure, Token
+from baton.router.lifecycle import LifecycleListener
 from baton.router.settings import ROLE_NAMES, Role, RouterSettings, Routing, Slo
 from baton.runner.settings import LoraSettings, ParallelSettings, SpeculationSettings, TierSettings
 from tests.simulation.operator import Operator
@@ -69,6 +73,14 @@ LOAD_COUNTS = "recomputed_requests", "blocks_received", "pauses", "accepted_draf
 LOAD_COUNTS += "adapter_loads", "crops_encoded", "crops_received", "crop_cache_hits"
 
 
+class Ends(LifecycleListener):
+    def __init__(self):
+        self.records = []
+
+    def on_end(self, routed, now):
+        self.records.append(record_of(routed, now, now))
+
+
 def knobs_of(seed):
     """Each knob has a generator of its own, so no knob depends on another, or changes when one is added."""
     return {name: random.Random(f"{name} {seed}").choice(values) for name, values in KNOBS.items()}
@@ -89,7 +101,8 @@ def simulate(seed, **pinned):
     world = World(seed, roles, knobs["kv_layout"], router, **{name: knobs[name] for name in (*ENGINE_KNOBS, "vision")})
     world.faults = {fault for fault in FAULTS if knobs[fault]}
     rng, answers, cut, routed_requests = world.rng, [], set(), []
-    operator = Operator(world)
+    operator, ended = Operator(world), Ends()
+    world.lifecycle.listener = ended
     for index in range(30):
         request = random_request(rng, f"r{index}", [request for request, _ in answers], 24, knobs["grammar_share"])
         request = replace(
@@ -117,6 +130,7 @@ def simulate(seed, **pinned):
     for request, received in answers:
         assert_answered(request, received, cut)
     audit(world)
+    audit_records(ended.records)
     loads = [worker.core.load() for worker in world.workers_by_id.values()]
     counts = {key: sum(getattr(load, key) for load in loads) for key in LOAD_COUNTS}
     for worker in world.workers_by_id.values():
@@ -204,6 +218,14 @@ def audit(world):
         assert not (core.images.fetches or core.encoder_jobs.jobs or core.engine.images._in_use), "a crop was kept"
         assert not any(tier.is_saving for tier in core.engine.kv.tiers), "a save never ended"
     assert not world.registry.resets._open, "a reset never ended"
+
+
+def audit_records(records):
+    """A request's waits follow each other, and with its stages they account for no more than its latency."""
+    for record in records:
+        moments = [0, *(moment for wait in record.waits for moment in (wait.start, wait.end)), record.latency]
+        assert all(earlier <= later + 1e-9 for earlier, later in pairwise(moments)), record
+        assert min(seconds for _, seconds in time_spent(record)) > -1e-9, record
 
 
 def run_seeds(seeds, **pinned):

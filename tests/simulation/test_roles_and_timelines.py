@@ -4,27 +4,16 @@ import pytest
 
 from baton.engine.engine import Engine
 from baton.gen_worker.phase import Handoff
-from baton.observe.observer import Observer
-from baton.observe.records import record_of
 from baton.protocol.request import Request, Sampling
-from baton.router.lifecycle import LifecycleListener
 from baton.router.scaling.samples import LoadSampler
-from baton.router.settings import ROLE_NAMES, Observing, RouterSettings
+from baton.router.settings import ROLE_NAMES, RouterSettings
 from baton.router.timeline import MAX_ATTEMPTS, Decision, Origin, Timeline, WorkerClock
 from baton.worker.stats_recorder import StatsRecorder
-from tests.simulation.scenario import C, G, assert_answered, audit, settle
+from tests.simulation.scenario import C, Ends, G, assert_answered, audit, settle
 from tests.simulation.test_decisions import Cluster
 from tests.simulation.world import World
 from tests.support.fake_model import BLOCK, FakeModel, random_request
 from tests.support.in_process import engine_settings
-
-
-class Ends(LifecycleListener):
-    def __init__(self):
-        self.records = []
-
-    def on_end(self, routed, now):
-        self.records.append(record_of(routed, now, now))
 
 
 def worker(world, name):
@@ -115,19 +104,9 @@ def test_a_worker_whose_first_event_is_a_handoff_reports_its_own_clock(moment):
 
 
 def test_a_request_that_moves_without_end_keeps_a_bounded_timeline():
-    timeline = Timeline(Origin(0))
+    timeline = Timeline(Origin(0), 0)
     for second in range(1000):
         timeline.on_dispatch(Decision(second, "drain", None, "w"))
         timeline.attempts[-1].ended = second + 1
     spans = timeline.spans(1000)
     assert len(spans) == MAX_ATTEMPTS and all(span.end - span.start == 1 for span in spans) and spans[-1].end == 1000
-
-
-def test_the_prompts_of_a_request_that_fail_together_are_logged_once(caplog):
-    world = World(0, [[C], [G]])
-    world.lifecycle.listener = Observer(Observing(), "model")
-    for name in "ab":
-        for index in range(3):
-            world.lifecycle.submit(Request(f"{name}{index}", [1, 2], Sampling(9)), print, world.now, Origin(0, name))
-    world.lifecycle.fail_all("it is stopping", world.now)
-    assert caplog.messages == [f"request {name} failed: it is stopping" for name in "ab"]

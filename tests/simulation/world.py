@@ -14,6 +14,7 @@ from baton.protocol.step_costs import StepCosts
 from baton.router.registry import WorkerRegistry
 from baton.router.settings import RouterSettings
 from baton.simulation import SimulatedCluster, SimulatedLink, SimulatedWorker
+from baton.worker.stats_recorder import StatsRecorder
 from tests.support.fake_images import pixels_of
 from tests.support.fake_model import BLOCK, LAYOUTS, FakeModel, fake_grammar
 from tests.support.fake_tiers import FakeFolder, run_copy, stores_for
@@ -151,6 +152,8 @@ class FaultyWorker(SimulatedWorker):
         settings = engine_settings(tokens_per_block=BLOCK, **defaults | changes)
         pacing = Pacing(StepTimes(COSTS)) if world.router.places_by_latency else None
         super().__init__(world, worker_id, settings, self.model, LEASE_SECONDS, pacing)
+        self.core._stats = stats = StatsRecorder(self.core.engine, dict)
+        self.core.generation.on_handoff = stats.on_handoff
 
     def handle(self, event, *args):
         self._missed.append((event, args))

@@ -8,6 +8,7 @@ from baton.errors import SetupError
 from baton.kv_cache.block_pool import BlockPool
 from baton.protocol import messages as m
 from baton.protocol import sockets
+from baton.router.events import EventLog
 from baton.router.link_trials import RETRY_SECONDS, LinkTrialTracker
 from baton.worker.link_trials import LinkTrials
 from tests.support.audits import audit_pool
@@ -61,7 +62,7 @@ def test_a_read_that_never_ends_keeps_one_block_however_often_it_is_tried(reader
 
 def test_a_failed_link_is_named_once_and_tried_until_it_works(caplog):
     sessions, sent = {}, []
-    links = LinkTrialTracker(sessions, lambda reader, order: sent.append(reader + order.source.id))
+    links = LinkTrialTracker(sessions, lambda reader, order: sent.append(reader + order.source.id), EventLog())
     for name in "abc":
         sessions[name] = SimpleNamespace(peer=m.Peer(name, "there", 1, b"", name=name))
         links.worker_joined(name)

@@ -105,7 +105,7 @@ def bind(
         )
     if config.ray.router_replicas > 1:
         store = _deployment(ResponseStoreReplica, name="responses", **shared).bind(
-            config.response_store_bytes, config.response_store_seconds
+            config.response_store_bytes, config.response_store_seconds, config.logs
         )
     keys = {"api_key": outline.http.api_key, "admin_key": outline.http.admin_key}
     return routers.bind(config.model_copy(update=keys), demands, actors, secret, coordinator, store)

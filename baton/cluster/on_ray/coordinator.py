@@ -35,7 +35,7 @@ class CoordinatorReplica:
         workers: int,
         secret: str,
     ) -> None:
-        with starting():
+        with starting(config.logs, "coordinator"):
             autoscaling = config.autoscaling.settings() if config.autoscaling else None
             self._coordinator = Coordinator(members, autoscaling, starts_instances=bool(demands))
         self._config, self._demands, self._secret = config, demands, secret

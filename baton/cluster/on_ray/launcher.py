@@ -24,6 +24,7 @@ from baton.config.plan import plan_and_fetch, plan_only
 from baton.config.schema import ClusterConfig
 from baton.errors import SetupError, first_line
 from baton.host import this_host
+from baton.logs import start_logs
 
 _ALWAYS = {
     # On any system, this keeps a new node on loopback, and leaves a joined one its address. Without it, Ray looks up
@@ -47,6 +48,7 @@ _CONNECT_SECONDS = 5.0
 
 def run_on_ray(config: ClusterConfig, no_effect: set[str], start_timeout_seconds: float) -> None:
     """Serves until SIGINT, SIGTERM or SIGHUP."""
+    start_logs(config.logs, "launcher")
     is_private = config.ray.address == "local"
     with open_port(config.hostname, config.port) as listener:
         # On other nodes, each worker fetches the weights for itself.

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,17 +15,18 @@ from ray.serve.handle import DeploymentHandle
 from baton.api.http import show_address
 from baton.errors import RequestError, SetupError, printable
 from baton.host import allow_many_sockets
+from baton.logs import LogSettings, start_logs
 
 _add_port = serve_replica.add_port_to_grpc_server
 
 
 @contextlib.contextmanager
-def starting() -> Iterator[None]:
+def starting(logs: LogSettings, source: str) -> Iterator[None]:
     """Prepares an actor's process. A `SetupError` reaches the operator as one line of Serve's status."""
     allow_many_sockets()
     _keep_to_the_nodes_address()
-    log = logging.getLogger("baton")
-    log.handlers, log.propagate = [logging.StreamHandler(sys.__stderr__)], False
+    start_logs(logs, source, logger="baton")
+    logging.getLogger("baton").propagate = False
     try:
         yield
     except SetupError as error:

@@ -8,6 +8,7 @@ from ray.serve.handle import DeploymentHandle
 from baton.api.response_store import MemoryResponseStore, StoredResponse
 from baton.cluster.on_ray.replica import ask_replica, starting
 from baton.errors import RequestError
+from baton.logs import LogSettings
 
 _log = logging.getLogger(__name__)
 _ASK_SECONDS = 10.0
@@ -16,8 +17,8 @@ _ASK_SECONDS = 10.0
 class ResponseStoreReplica:
     """Answers in tuples, since None means that the replica did not answer."""
 
-    def __init__(self, max_bytes: int, max_seconds: float) -> None:
-        with starting():
+    def __init__(self, max_bytes: int, max_seconds: float, logs: LogSettings) -> None:
+        with starting(logs, "response store"):
             self._store = MemoryResponseStore(max_bytes, max_seconds)
 
     async def ask(self, method: str, *args: object) -> tuple[object]:

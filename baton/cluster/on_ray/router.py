@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from baton.api.access_log import AccessLog
 from baton.cluster.on_ray.coordinator import RemoteCoordinator
 from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.replica import call_replica, starting
@@ -98,7 +99,7 @@ class RouterReplica:
     ) -> None:
         self._direct_ports = config.ray.direct_ingress_ports
         self._open_streams: set[MergingSend] = set()
-        with starting():
+        with starting(config.logs, "router"):
             self._host, self._proxy_port = await asyncio.to_thread(_proxy_address)
             refuse_open_access(config.model_copy(update={"hostname": self._host}))
             self._plan, input_processor = await asyncio.to_thread(plan_only, config, set())
@@ -125,10 +126,10 @@ class RouterReplica:
             if scope["type"] == "lifespan":
                 await Starlette()(scope, receive, send)
             elif self._direct_ports and scope["server"][1] != self._proxy_port:
-                await self._router.app(scope, receive, send)
+                await AccessLog(self._router.app)(scope, receive, send)
             else:
                 with contextlib.closing(MergingSend(send, self._open_streams)) as merging:
-                    await self._router.app(scope, receive, merging)
+                    await AccessLog(self._router.app)(scope, receive, merging)
 
         return app
 

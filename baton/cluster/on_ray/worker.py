@@ -36,7 +36,7 @@ class _WorkerMonitor:
         self._supervisor: Supervisor | None = None
 
     async def start(self, config: ClusterConfig, demand: ResourceDemand, workers: int, secret: str, name: str) -> None:
-        with starting():
+        with starting(config.logs, f"monitor of {name}"):
             self._plan, self._connections = await asyncio.to_thread(self._prepare, config, demand, workers, secret)
             self._connections.only_watches = True
             self._supervisor, self._started = Supervisor(self._connections, secret), asyncio.Future[StartedWorker]()

@@ -120,7 +120,7 @@ async def download(urls: list[str], domains: Collection[str]) -> dict[str, bytes
             cause = f"a request's downloads may take {DOWNLOAD_SECONDS:g} s"
         except (RequestError, aiohttp.ClientError, ValueError) as error:
             cause = first_line(error)
-        raise RequestError(f"the image at {url[:200]!r} could not be downloaded: {cause}", "messages")
+        raise RequestError("an image could not be downloaded", "messages", private=f"{cause} ({url[:200]!r})")
 
     deadline = asyncio.get_running_loop().time() + DOWNLOAD_SECONDS
     headers = {"User-Agent": f"baton/{__version__}", "Accept-Encoding": "identity"}

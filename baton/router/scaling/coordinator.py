@@ -1,16 +1,16 @@
 """The one place where a cluster's membership changes, however many routers it has. No I/O, no clock."""
 
 import itertools
-import logging
 from dataclasses import replace
 
 from baton.errors import RequestError
 from baton.router.scaling.autoscaler import Autoscaler
-from baton.router.scaling.members import MAX_MEMBERS, Change, Member, Membership
+from baton.router.scaling.members import MAX_MEMBERS, Change, Member, Membership, PastChange
 from baton.router.scaling.samples import LoadSample, merged
 from baton.router.settings import Autoscaling, Role, role_name
 
-_log = logging.getLogger(__name__)
+_KEPT_CHANGES = 32
+_EVENT_KINDS = {"role": "role_changed", "drain": "drained", "resume": "resumed"}  # the others are scaling
 _STALE_SAMPLE_SECONDS = 3.0
 
 
@@ -78,9 +78,11 @@ class Coordinator:
         if all(each.is_drained or Role.ENCODER in each.roles for each in members.values()):
             raise RequestError(f"{name} is the last worker that takes requests", status=409)
         if members != self.membership.members:
-            version, note = self.membership.version + 1, f"{name} {done}: {change.reason}"
-            self.membership = replace(self.membership, members=members, version=version, last_change=note)
-            _log.warning("%s", self.membership.last_change)
+            version, kind = self.membership.version + 1, _EVENT_KINDS.get(change.kind, "scaled")
+            changes = *self.membership.changes, PastChange(version, kind, name, f"{name} {done}: {change.reason}")
+            self.membership = replace(
+                self.membership, members=members, version=version, changes=changes[-_KEPT_CHANGES:]
+            )
 
     def _add(self, change: Change, members: dict[str, Member]) -> str:
         if len(members) >= MAX_MEMBERS:

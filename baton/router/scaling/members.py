@@ -41,11 +41,18 @@ class Serving:
         return replace(replace(self, **changes), adapters=adapters, aborts=self.aborts + changes.get("aborts", 0))
 
 
+class PastChange(NamedTuple):
+    version: int  # that it made
+    kind: str  # of its event
+    name: str
+    message: str
+
+
 @dataclass(frozen=True)
 class Membership:
     members: dict[str, Member]  # by name
     version: int = 0
-    last_change: str = ""
+    changes: tuple[PastChange, ...] = ()  # the latest ones, so that a router which syncs seldom misses none
     serving: Serving = field(default_factory=Serving)
     applied: int = 0  # the last version that a router has carried out or, from the coordinator, that all have
 

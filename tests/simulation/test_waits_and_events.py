@@ -1,0 +1,229 @@
+"""What a request is said to have waited for, and what is said to have happened, on the simulated clock."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from baton.observe.explanation import explain
+from baton.observe.observer import Observer
+from baton.observe.records import record_of
+from baton.observe.search import Query, find_requests
+from baton.observe.status import ClusterView
+from baton.protocol.request import GrammarSpec, Request, Sampling, Targets
+from baton.router import events
+from baton.router.admission import RequestSlots
+from baton.router.scaling.members import Member
+from baton.router.serving import ServingControl
+from baton.router.settings import Observing
+from baton.router.timeline import Origin
+from baton.router.waits import MAX_WAITS, Waits
+from baton.runner.settings import LoraSettings
+from tests.simulation.scenario import C, G, settle
+from tests.simulation.test_decisions import Cluster
+from tests.support.fake_model import fake_grammar
+from tests.support.fake_weights import FakeAdapter
+
+
+class Watched(Cluster):
+    def __init__(self, monkeypatch, roles, **engine):
+        super().__init__(roles, engine=engine)
+        clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now)
+        for module in ("status", "search"):
+            monkeypatch.setattr(f"baton.observe.{module}.time", clock)
+        self.observer = self.lifecycle.listener = Observer(Observing(), "model", self.lifecycle)
+        members = {name: Member(worker.roles) for name, worker in self.workers.items()}
+        connections = SimpleNamespace(registry=self.registry, lifecycle=self.lifecycle, members=members)
+        serving = ServingControl(self.lifecycle, None)
+        self._view = ClusterView(connections, self.observer, RequestSlots(int), "model", serving)
+
+    def submit(self, request, deliver=lambda _: None):
+        return self.lifecycle.submit(request, deliver, self.now, Origin(self.now, request.id))
+
+    def stream(self, name, tokens=60, **fields):
+        return self.submit(Request(name, [len(name), 2, 3], Sampling(tokens, ignore_eos=True), **fields))
+
+    def status(self):
+        return self._view.status(is_open=True)
+
+    def record(self, routed, targets=None):
+        return record_of(routed, self.now, self.now, targets)
+
+    def find(self, show="all", text="", limit=20):
+        found = find_requests(self.lifecycle, self.observer, Query(frozenset([text]), show, None, limit))
+        return [row["request_id"] for row in found["requests"]]
+
+    def lose(self, name):
+        session = self.registry.sessions[self.workers[name].id]
+        self.kill(name)
+        self.registry.end(session, self.now, "its connection closed")
+
+
+@pytest.mark.parametrize(("roles", "holder"), [([[C], [G]], "w1"), ([[C, G]], "w0")])
+@pytest.mark.parametrize(
+    ("engine", "awaits", "words", "limit"),
+    [
+        ({"max_batch_size": 1}, "batch_slot", "a batch slot", "Batch slots limit"),
+        ({"num_blocks": 20, "overcommits": False}, "kv_blocks", "KV blocks", "KV memory limits"),
+        ({"lora": LoraSettings(1)}, "adapter", "its adapter", "Adapters limit"),
+    ],
+)
+def test_a_queued_request_says_what_it_awaits_and_where(monkeypatch, roles, holder, engine, awaits, words, limit):
+    cluster = Watched(monkeypatch, roles, **engine)
+    adapters = [FakeAdapter("a"), FakeAdapter("b")] if "lora" in engine else []
+    cluster.lifecycle.adapter_files |= {each.id: each for each in adapters}
+    cluster.stream("first", adapter="a" if adapters else "")
+    cluster.run_for(0.4)
+    second = cluster.stream("second", 20, adapter="b" if adapters else "")
+    cluster.run_for(0.3)
+    assert [(span.name, span.awaits) for span in cluster.record(second).spans] == [("queued", awaits)]
+    sentence = cluster.status()["limit"]
+    assert sentence.startswith(limit) and "1 request " in sentence and f" on {holder} " in sentence
+    settle(cluster)
+    first, second = cluster.observer.recent
+    assert f"waiting for {words} on {holder}" in explain(second)
+    longest = max(second.waits, key=lambda wait: wait.end - wait.start)
+    assert second.arrival_time + longest.end == pytest.approx(first.arrival_time + first.latency, abs=0.15)
+    assert cluster.status()["limit"] == "Nothing limits the cluster: it is idle."
+
+
+def test_a_prompt_behind_another_waits_for_its_turn(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    _, second = cluster.ask([1] * 200), cluster.ask([2] * 20)
+    cluster.run_for(0.3)
+    assert [span.awaits for span in cluster.record(second).spans] == ["turn"]
+    assert cluster.status()["limit"] == "Prefill limits the cluster, with 1 request waiting behind other prompts on w0."
+
+
+def test_a_grammar_that_compiles_at_the_generation_worker_is_a_wait_in_mid_stream(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    engine, compiled = cluster.workers["w1"].core.engine, []
+    quickly = engine._compile_grammar
+
+    def slowly(spec):
+        compiled.append(type(quickly(spec))())
+        cluster.after(2, cluster.workers["w1"].handle, lambda _: compiled[0].set_result(fake_grammar(spec)))
+        return compiled[0]
+
+    engine._compile_grammar = slowly
+    cluster.stream("guided", 5, grammar=GrammarSpec("a"))
+    settle(cluster)
+    (record,) = cluster.observer.recent
+    assert record.time_to_first_token < 0.5 and record.longest_gap > 1.5
+    assert " s waiting for its grammar to compile on w1" in explain(record).split(",")[0]
+
+
+def test_a_preempted_stream_waits_for_blocks(monkeypatch):
+    cluster = Watched(monkeypatch, [[C, G]], num_blocks=20, overcommits=True, reuses_blocks=False)
+    cluster.stream("a"), cluster.stream("bb")
+    settle(cluster)
+    late = cluster.observer.recent[-1]
+    assert cluster.status()["totals"]["preemptions"] and "waiting for KV blocks on w0" in explain(late)
+    assert max(wait.start for wait in late.waits) > late.time_to_first_token
+
+
+def test_a_stream_that_shares_steps_with_a_prompt_says_so(monkeypatch):
+    cluster = Watched(monkeypatch, [[C, G]])
+    stream = cluster.stream("stream", 30)
+    cluster.run_for(0.2)
+    assert cluster.record(stream).stalled_seconds == 0
+    cluster.ask([1] * 300)
+    settle(cluster)
+    assert "decoding in steps shared with others' prompts" in explain(cluster.observer.recent[0]).split(",")[0]
+
+
+def test_one_stall_shows_in_the_percentile_though_the_mean_hides_it(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    stream = cluster.stream("stream", 90)
+    cluster.run_for(0.5)
+    cluster.freeze("w1", 3.5)
+    cluster.run_for(3.2)
+    status, targets = cluster.status(), Targets(10, 0.1)
+    assert status["state"] == "degraded" and status["limit"].startswith("w1 limits the cluster: it has stopped")
+    assert cluster.record(stream, targets).missed_targets == ["itl"]
+    while not cluster.observer.recent:
+        cluster.run_for(0.01)
+    record, gaps = cluster.record(stream, targets), cluster.status()["token_gaps"]
+    assert record.time_per_output_token < 0.1 and record.missed_targets == ["itl"]
+    assert gaps["median"] < 0.05 and gaps["p99"] == record.longest_gap == pytest.approx(3.5, abs=0.1)
+
+
+def test_a_frozen_worker_is_blamed_for_the_time_until_it_was_lost(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    cluster.stream("held")
+    cluster.run_for(0.5)
+    cluster.freeze("w1", 30)
+    cluster.run_for(15)
+    said = explain(cluster.observer.recent[0])
+    assert " s with no answer from w1" in said.split(",")[0] and "since that worker was lost" in said
+    assert cluster.status()["problems"] == ["w1 is taken for lost: it has been silent for 8 s"]
+
+
+def test_a_loss_names_the_requests_that_moved_and_no_total_runs_backwards(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    cluster.stream("short", 2)
+    cluster.stream("a", 200), cluster.stream("bb", 200)
+    cluster.run_for(2)
+    before = cluster.status()
+    assert before["state"] == "ready" and before["totals"]["bytes_received"] > 0
+    cluster.lose("w1")
+    status = cluster.status()
+    assert [(e["kind"], e["worker"], e["request_ids"]) for e in status["events"]] == [
+        ("moved", "w1", ["a", "bb"]),
+        ("lost", "w1", []),
+    ]
+    assert (status["state"], status["workers"][1]["state"], status["lost_workers"]) == ("degraded", "absent", 1)
+    assert sorted(cluster.find("moved")) == ["a", "bb"] and status["totals"] == before["totals"]
+    cluster.run_for(10)
+    assert cluster.status()["state"] == "ready"
+    assert cluster.status()["totals"]["bytes_received"] >= before["totals"]["bytes_received"]
+
+    counted = cluster.status()["totals"]
+    cluster.cut_off("w0", 10)  # it then joins again as the same process, with the counts that it had
+    cluster.run_for(15)
+    assert cluster.status()["totals"] == counted and cluster.status()["lost_workers"] == 2
+    cluster.lose("w0"), cluster.lose("w1")
+    assert cluster.status()["state"] == "unavailable" and "No worker takes requests" in cluster.status()["limit"]
+
+
+def test_pauses_are_put_down_to_whoever_caused_them(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    stream, lifecycle = cluster.stream("stream"), cluster.lifecycle
+    cluster.run_for(0.3)
+    lifecycle.pause(stream, cluster.now)
+    cluster.run_for(2)
+    assert cluster.status()["limit"].startswith("Slow clients limit")
+    lifecycle.hold(True, cluster.now), lifecycle.resume(stream, cluster.now)
+    cluster.run_for(3)
+    lifecycle.hold(False, cluster.now)
+    settle(cluster)
+    said = explain(record := cluster.observer.recent[0])
+    assert "3 s waiting for an operator's pause to end, 2 s waiting for its client to read" in said
+    assert record.longest_gap < 0.2
+
+
+def test_the_newest_requests_are_listed_however_many_are_open(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]], max_batch_size=1)
+    cluster.stream("Ended", 2)
+    cluster.run_for(1)
+    for number in range(30):
+        cluster.stream(f"open {number}", 200)
+        cluster.run_for(0.01)
+    assert cluster.find(limit=4) == ["open 29", "open 28", "open 27", "Ended"]
+    assert cluster.find("open", limit=2) == ["open 29", "open 28"] and cluster.find("failed") == []
+    assert cluster.find(text="n 2", limit=99)[-2:] == ["open 20", "open 2"] and cluster.find(text="ended") == ["Ended"]
+    cluster.lifecycle.fail_all("it is stopping", cluster.now)
+    assert len(cluster.find("failed", limit=99)) == 30
+
+
+def test_routine_moves_hide_no_loss_and_everything_is_bounded():
+    log, waits = events.EventLog(), Waits()
+    log.add("lost", "w", "w is lost", 0)
+    for number in range(3000):
+        log.add_move(f"r{number}", "w", "returned", number)
+        log.add_move(f"r{number}", "w", "lost", 0)
+        waits.begin("batch_slot" if number % 2 else "kv_blocks", "w", number if number < 10 else number + 99)
+    moved, lost, *routine = log.newest_first()
+    assert (lost.kind, moved.requests, len(moved.request_ids)) == ("lost", 3000, events.MAX_NAMED_REQUESTS)
+    assert len(routine) == events.MAX_ROUTINE_EVENTS
+    kept = waits.until(0)
+    assert len(kept) == MAX_WAITS and max(wait.end - wait.start for wait in kept) == 100
