@@ -15,6 +15,7 @@ from baton.api.response_store import ResponseStore
 from baton.errors import RequestError
 from baton.frontend.input_processor import InputProcessor, WorkerLimits
 from baton.frontend.output_processor import OutputProcessor
+from baton.frontend.parameters import Name
 from baton.frontend.strict import StrictObject
 from baton.models.config import Product
 from baton.observe.request_log import compact_json
@@ -59,6 +60,7 @@ class ModelBody(StrictObject):
     """The fields that every `ModelAdapter`'s body has."""
 
     model: str | None = None
+    request_id: Name | None = None
     request_timeout: float | None = Field(None, gt=0)  # seconds; it can only shorten the server's
     user: Any = None  # either of these tells apart the clients behind one address
     safety_identifier: Any = None
@@ -96,7 +98,7 @@ class ModelAdapter(Adapter, ABC):
         raw: bytes,
     ) -> Self:
         """Does all the work that comes before the workers': parsing, templates and tokenizing."""
-        body: Any = parse_body(cls.body_type, raw)
+        body = parse_body(cls.body_type, raw)
         body.request_id = body.request_id or request_id
         input_processor.check_model(body.model, binding.adapters)
         lora_id = binding.adapters.get(body.model or "", "")

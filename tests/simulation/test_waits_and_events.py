@@ -1,5 +1,6 @@
 """What a request is said to have waited for, and what is said to have happened, on the simulated clock."""
 
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +21,7 @@ from baton.router.waits import MAX_WAITS, Waits
 from baton.runner.settings import LoraSettings
 from tests.simulation.scenario import C, G, settle
 from tests.simulation.test_decisions import Cluster
-from tests.support.fake_model import fake_grammar
+from tests.support.fake_model import VOCABULARY, fake_grammar
 from tests.support.fake_weights import FakeAdapter
 
 
@@ -28,7 +29,8 @@ class Watched(Cluster):
     def __init__(self, monkeypatch, roles, **engine):
         super().__init__(roles, engine=engine)
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now)
-        for module in ("status", "search"):
+        monkeypatch.setattr("tests.support.fake_model.STOP_TOKEN", VOCABULARY)  # so that every stream runs to its end
+        for module in ("status", "search", "observer"):
             monkeypatch.setattr(f"baton.observe.{module}.time", clock)
         self.observer = self.lifecycle.listener = Observer(Observing(), "model", self.lifecycle)
         members = {name: Member(worker.roles) for name, worker in self.workers.items()}
@@ -40,7 +42,7 @@ class Watched(Cluster):
         return self.lifecycle.submit(request, deliver, self.now, Origin(self.now, request.id))
 
     def stream(self, name, tokens=60, **fields):
-        return self.submit(Request(name, [len(name), 2, 3], Sampling(tokens, ignore_eos=True), **fields))
+        return self.submit(Request(name, [len(name), 2, 3], Sampling(tokens), **fields))
 
     def status(self):
         return self._view.status(is_open=True)
@@ -96,16 +98,10 @@ def test_a_prompt_behind_another_waits_for_its_turn(monkeypatch):
 
 def test_a_grammar_that_compiles_at_the_generation_worker_is_a_wait_in_mid_stream(monkeypatch):
     cluster = Watched(monkeypatch, [[C], [G]])
-    engine, compiled = cluster.workers["w1"].core.engine, []
-    quickly = engine._compile_grammar
-
-    def slowly(spec):
-        compiled.append(type(quickly(spec))())
-        cluster.after(2, cluster.workers["w1"].handle, lambda _: compiled[0].set_result(fake_grammar(spec)))
-        return compiled[0]
-
-    engine._compile_grammar = slowly
-    cluster.stream("guided", 5, grammar=GrammarSpec("a"))
+    worker, compiled, spec = cluster.workers["w1"], Future(), GrammarSpec("a")
+    worker.core.engine._compile_grammar = lambda _: compiled
+    cluster.after(2, worker.handle, lambda _: compiled.set_result(fake_grammar(spec)))
+    cluster.stream("guided", 5, grammar=spec)
     settle(cluster)
     (record,) = cluster.observer.recent
     assert record.time_to_first_token < 0.5 and record.longest_gap > 1.5
