@@ -89,7 +89,7 @@ def test_every_yaml_example_is_valid():
     assert blocks
     for page, text in blocks:
         if "models" in (settings := parse_yaml(text, page.name)):
-            read_model_list(settings, {}, page.name)
+            read_model_list(settings, page.name)
         elif not settings.keys() & {"applications", "apiversion"}:  # Ray's own files
             validate(ClusterConfig, settings, page.name, set())
 

@@ -16,8 +16,8 @@ from baton.rows import parse_json
 
 _LIMITS = ("ttft_ms", "itl_ms", "itl_statistic")
 # These flags name the targets or the output, so they are not saved as settings of the measurement.
-_NOT_SETTINGS = ("path", "splits", "urls", "model", "api_key", "out", "include", "step_costs", "rounds")
-_STEP_COST_FLAGS = {"step_costs", "rounds", "path", "model", "out", "timeout"}
+_NOT_SETTINGS = ("path", "splits", "urls", "model", "api_key", "out", "include", "step_costs", "rounds", "assignments")
+_STEP_COST_FLAGS = {"step_costs", "rounds", "path", "assignments", "model", "out", "timeout"}
 _MAY_DIFFER = ("prompt_seed", "timeout", "rate", "concurrency", "warm_up", "precision")
 
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from baton.cli import common
+from baton.cli import common, worker_flags
 from baton.cli.disaggregated import launch_option, read_file
 from baton.cluster.learned_model import describe_without_model
 from baton.cluster.secret import cluster_secret
@@ -21,6 +21,8 @@ from baton.models.locate import locate_model
 
 @click.command()
 @common.cluster_options
+@worker_flags.options
+@common.set_option
 @launch_option
 def check(path: Path, launch: bool, **flags: Any) -> None:
     """Validate a cluster's file and print the resolved plan. Starts nothing, and fetches no weights."""

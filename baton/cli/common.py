@@ -1,7 +1,7 @@
 """The options and the steps that several commands share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from baton.cluster.local import run_cluster
 from baton.cluster.on_ray.launcher import run_on_ray
 from baton.cluster.start_stop import report_address
 from baton.config.http_settings import refuse_open_access
+from baton.config.overrides import Overrides
 from baton.config.plan import plan_and_fetch
 from baton.config.schema import ClusterConfig, validate
 from baton.config.yaml_file import read_yaml
@@ -42,6 +43,13 @@ name_option = click.option(
     callback=lambda _, __, names: list(names) or None,
     help="The model's name in the API; repeat it for several. Default: as it was given.",
 )
+set_option = click.option(
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Any key, such as kv_cache_config.dtype=fp16. It wins over the file and the flags. May be repeated.",
+)
 
 model_file_options = together(
     click.option("--revision", help="The model's branch, tag or commit on the hub."),
@@ -61,7 +69,7 @@ server_options = together(
     click.option("--max_loras", type=int, help="Most adapters that a worker holds at once. Default: 8."),
     click.option("--max_lora_rank", type=int, help="The highest rank of an adapter. Default: 64."),
     click.option("--max_cpu_loras", type=int, hidden=True),
-    click.option("--tool_parser", help="auto, off, or a format such as hermes or qwen3_coder."),
+    click.option("--tool_parser", "--tool_call_parser", help="auto, off, or a format such as hermes or qwen3_coder."),
     click.option("--reasoning_parser", help="auto, off, or a format such as think."),
     click.option("--ssl_certfile", help="A PEM certificate: serve HTTPS."),
     click.option("--ssl_keyfile", help="Its key, if that is not in the same file."),
@@ -90,21 +98,25 @@ def given(**flags: Any) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
 
 
-def file_settings(path: Path, **flags: Any) -> dict[str, Any]:
-    """The keys of a cluster's file, with the flags that were given in their place."""
-    return read_yaml(path) | given(**flags)
+def file_settings(path: Path, assignments: Iterable[str] = (), **flags: Any) -> dict[str, Any]:
+    """The keys of a cluster's file, with the flags that were given and those of `--set` in their place."""
+    return Overrides.of({}, assignments).over(read_yaml(path) | given(**flags), str(path))
 
 
-def read_cluster_file(path: Path, no_effect: set[str], **flags: Any) -> ClusterConfig:
+def read_cluster_file(path: Path, no_effect: set[str], assignments: Iterable[str] = (), **flags: Any) -> ClusterConfig:
     if "models" in (settings := file_settings(path, **flags)):
         raise SetupError(
             f"{path} lists models, and this command starts one; start the file with `baton disaggregated`, "
             "and give its --url and the model's name in place of -c"
         )
-    config = validate(ClusterConfig, settings, str(path), no_effect)
+    config = cluster_config(settings, str(path), Overrides.of({}, assignments), no_effect)
     if not config.model:
         raise SetupError(f"{path} names no model; add `model:` to it, or pass --model")
     return config
+
+
+def cluster_config(settings: dict[str, Any], source: str, overrides: Overrides, no_effect: set[str]) -> ClusterConfig:
+    return overrides.read(functools.partial(validate, ClusterConfig, no_effect=no_effect), settings, source)
 
 
 def launch(config: ClusterConfig, no_effect: set[str], start_timeout_seconds: float, joinable: bool = False) -> None:

@@ -1,11 +1,12 @@
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from baton.api.http import open_port
-from baton.cli import common, trtllm_flags
+from baton.cli import common, trtllm_flags, worker_flags
 from baton.cluster.learned_model import learn_model, model_source_url
 from baton.cluster.several_models import run_models
 from baton.cluster.start_stop import StartClock, answering_not_ready, report_address
@@ -13,7 +14,8 @@ from baton.cluster.url_servers import servers_running
 from baton.config.http_settings import http_settings, refuse_open_access
 from baton.config.joint_plan import plan_models
 from baton.config.model_list import ModelEntry, read_model_list
-from baton.config.schema import ClusterConfig, validate
+from baton.config.overrides import Overrides
+from baton.config.schema import ClusterConfig
 from baton.config.url_plan import plan_urls
 from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
@@ -22,16 +24,19 @@ from baton.host import this_host
 launch_option = click.option("--launch", is_flag=True, help="Also start the workers whose urls are on this machine.")
 
 
-def read_file(path: Path, no_effect: set[str], launch: bool, **flags: Any) -> ClusterConfig | list[ModelEntry]:
+def read_file(
+    path: Path, no_effect: set[str], launch: bool, assignments: Iterable[str] = (), **flags: Any
+) -> ClusterConfig | list[ModelEntry]:
     """Reads and checks a cluster's file. It may name no model if the router can learn that from a joined worker."""
+    overrides = Overrides.of(worker_flags.as_keys(flags), assignments)
     if "models" in (settings := read_yaml(path)):
         if launch:
             raise SetupError(f"--launch does not go with models; remove the urls in {path}, or start those workers")
-        entries = read_model_list(settings, common.given(**flags), str(path))
+        entries = overrides.read(read_model_list, settings, str(path))
         refuse_open_access(entries[0].config)
         http_settings(entries[0].config)  # so that its errors blame no entry
         return entries
-    config = validate(ClusterConfig, settings | common.given(**flags), str(path), no_effect)
+    config = common.cluster_config(settings, str(path), overrides, no_effect)
     if not config.model and (launch or not model_source_url(config)):
         raise SetupError(f"{path} names no model{' to launch' if launch else ''}; add `model:` to it, or pass --model")
     if not config.model and config.revision:
@@ -46,6 +51,8 @@ def read_file(path: Path, no_effect: set[str], launch: bool, **flags: Any) -> Cl
 
 @click.command()
 @common.cluster_options
+@worker_flags.options
+@common.set_option
 @click.option(
     "-t",
     "--server_start_timeout",

@@ -1,12 +1,15 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from baton.cli import common
+from baton.config.overrides import Overrides
+from baton.config.schema import ServingConfig, validate
 from baton.errors import RequestError, SetupError
 from baton.evals.targets import AGGREGATED, AS_WRITTEN, Target, split_target, url_target
 from baton.frontend.parameters import Parameters
@@ -41,6 +44,7 @@ _NO_PROMPT = "there is no prompt; give some after MODEL, or with --input"
 @click.option("--output", metavar="FILE", help="Run a batch job, and write OpenAI's result lines to this one file.")
 @click.option("--resume", is_flag=True, help="Go on with the job of --output, or start it if it has no result yet.")
 @common.config_option(help="Run the job on this cluster. MODEL is then optional.")
+@common.set_option
 @click.option("--url", metavar="URL", help="Run the job on a cluster that is up. MODEL is then optional.")
 @click.option("--api_key", envvar="OPENAI_API_KEY", help="For --url.  [default: $OPENAI_API_KEY]")
 @click.option("--image", "images", multiple=True, metavar="FILE", help="Goes before each prompt. May be repeated.")
@@ -48,8 +52,16 @@ _NO_PROMPT = "there is no prompt; give some after MODEL, or with --input"
 @click.option("--out_prefix", default="gen", help="Prompt n goes to <out_prefix>_<n>.txt.")
 @click.option("--overwrite", is_flag=True, help="Replace --output, or all of an earlier run's files with this prefix.")
 @click.option("--max_new_tokens", type=_POSITIVE, default=128)
-@click.option("--max_session_tokens", type=click.IntRange(min=2), default=2048, help="Prompt plus generation.")
-@click.option("--max_decode_sequences", type=click.IntRange(1, 4096), default=32, help="Most prompts that run at once.")
+@click.option(
+    "--max_session_tokens", "--max_model_len", type=click.IntRange(min=2), default=2048, help="Prompt plus generation."
+)
+@click.option(
+    "--max_decode_sequences",
+    "--max_num_seqs",
+    type=click.IntRange(1, 4096),
+    default=32,
+    help="Most prompts that run at once.",
+)
 @click.option("--flush_every", type=_POSITIVE, default=8, help="Tokens between writes to a file.")
 @click.option("--temperature", type=float, help="[default: the model's own, or greedy if it has no sampling defaults]")
 @click.option("--top_p", type=float, help="[default: the model's own, or 1]")
@@ -110,7 +122,7 @@ def generate(model: str | None, prompts: tuple[str, ...], inputs: tuple[str, ...
 
 def _refuse(names: set[str], reason: str) -> None:
     if names:
-        flag = {"path": "-c"}.get(name := min(names), f"--{name}")
+        flag = {"path": "-c", "assignments": "--set"}.get(name := min(names), f"--{name}")
         raise click.UsageError(f"{flag} {reason}")
 
 
@@ -149,21 +161,23 @@ def _target(model: str | None, flags: dict[str, Any], given: set[str]) -> Target
     """Returns the job's cluster: the one at --url, that of -c, or one worker."""
     template = {"chat_template": CHAT_FORMATS[flags["chat"]].template} if flags["chat"] in CHAT_FORMATS else {}
     if flags["url"]:
-        unused = given & {"path", *_WORKER_FLAGS, *_FILE_FLAGS} | ({"chat"} if template else set())
+        unused = given & {"path", "assignments", *_WORKER_FLAGS, *_FILE_FLAGS} | ({"chat"} if template else set())
         _refuse(unused, "does not go with --url, whose server has its own settings")
         return url_target(flags["url"], model, (flags["api_key"] or "").strip())
     _refuse(given & {"api_key"}, "is for --url")
     if not flags["path"]:
         return replace(split_target(AGGREGATED, {"model": model} | _settings(flags) | template), name=str(model))
-    _refuse(given & _WORKER_FLAGS, "does not go with -c; set its key in the file")
+    _refuse(given & _WORKER_FLAGS, "does not go with -c; set its key in the file, or with --set")
     keys = {"model": model, **{key: flags[key] for key in _FILE_FLAGS}, **template}
-    common.read_cluster_file(flags["path"], set(), **keys)
-    return replace(split_target(AS_WRITTEN, common.file_settings(flags["path"], **keys)), name=str(flags["path"]))
+    common.read_cluster_file(flags["path"], set(), flags["assignments"], **keys)
+    settings = common.file_settings(flags["path"], flags["assignments"], **keys)
+    return replace(split_target(AS_WRITTEN, settings), name=str(flags["path"]))
 
 
 def _settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keys of the one worker that runs without -c or --url."""
     kept = flags["prefix_cache_entries"]
-    return {
+    settings = {
         **{key: flags[key] for key in (*_KEY_FLAGS, *_FILE_FLAGS)},
         **({"allowed_media_domains": list(hosts)} if (hosts := flags["allowed_media_domains"]) else {}),
         "max_seq_len": flags["max_session_tokens"],
@@ -174,3 +188,6 @@ def _settings(flags: dict[str, Any]) -> dict[str, Any]:
             "max_cached_prompts": kept or None,
         },
     }
+    overrides = Overrides.of({}, flags["assignments"])
+    overrides.read(partial(validate, ServingConfig, no_effect=set()), settings, "command line")
+    return overrides.over(settings, "command line")

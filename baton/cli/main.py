@@ -13,17 +13,17 @@ from baton.cli.check import check
 from baton.cli.disaggregated import disaggregated
 from baton.cli.eval import evaluate
 from baton.cli.generate import generate
+from baton.cli.group import CommandGroup
 from baton.cli.plan import plan
 from baton.cli.serve import serve
 from baton.cli.status import status
-from baton.cli.trtllm_flags import ServeByDefault
 from baton.errors import SetupError, printable
 
 _SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lambda token: token.replace("-", "_")}
 
 
 @click.group(
-    cls=ServeByDefault,
+    cls=CommandGroup,
     commands=[disaggregated, serve, status, check, generate, evaluate, bench, plan],
     context_settings=_SETTINGS,
 )

@@ -24,6 +24,7 @@ class Finite(click.FloatRange):
 
 target_options = common.together(
     common.config_option(help="A cluster's YAML file."),
+    common.set_option,
     click.option(
         "--splits",
         multiple=True,
@@ -42,8 +43,8 @@ target_options = common.together(
 
 def cluster_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """The keys of the `-c` file, validated here so that an error names the file and not a split."""
-    common.read_cluster_file(flags["path"], set(), model=flags["model"])
-    return common.file_settings(flags["path"], model=flags["model"])
+    common.read_cluster_file(flags["path"], set(), flags["assignments"], model=flags["model"])
+    return common.file_settings(flags["path"], flags["assignments"], model=flags["model"])
 
 
 def targets_of(flags: dict[str, Any], with_baseline: bool = False) -> list[Target]:
@@ -57,6 +58,8 @@ def targets_of(flags: dict[str, Any], with_baseline: bool = False) -> list[Targe
         targets = [split_target(name, settings) for name in names]
     elif names:
         raise click.UsageError("--splits needs a cluster's file; give -c FILE")
+    elif flags["assignments"]:
+        raise click.UsageError("--set needs a cluster's file; give -c FILE")
     api_key = (flags["api_key"] or "").strip()
     targets += [url_target(url, None if path else flags["model"], api_key) for url in flags["urls"]]
     for number, target in enumerate(targets):

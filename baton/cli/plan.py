@@ -10,7 +10,8 @@ import click
 from baton.cli import bench_workload, common
 from baton.cli.measuring import Finite
 from baton.config.operator_keys import MAX_MILLISECONDS
-from baton.config.schema import MAX_INSTANCES, MAX_RANKS, ClusterConfig, validate
+from baton.config.overrides import Overrides
+from baton.config.schema import MAX_INSTANCES, MAX_RANKS
 from baton.config.yaml_file import read_yaml
 from baton.errors import SetupError
 from baton.evals.load import workloads
@@ -26,8 +27,16 @@ _WORKERS = click.IntRange(1, MAX_INSTANCES)
 @click.option("--costs", type=Path, metavar="FILE", help="Step costs from `baton bench --step_costs`, or their folder.")
 @click.option("--gpu", metavar="NAME", help="In their place, an estimate from a GPU's data sheet, such as H100.")
 @common.config_option(help="A cluster's file to start from.")
+@common.set_option
 @click.option("--model", help="A hub id or folder.  [default: the file's, or that of the costs]")
-@click.option("--tp_size", type=click.IntRange(1, MAX_RANKS), help="GPUs to a worker, in place of the file's.")
+@click.option(
+    "-tp",
+    "--tp_size",
+    "--tensor_parallel_size",
+    "tp_size",
+    type=click.IntRange(1, MAX_RANKS),
+    help="GPUs to a worker, in place of the file's.",
+)
 @click.option("--rate", type=Finite(1e-4, 1e6), help="Requests a second to plan for.  [default: a trace's own]")
 @click.option("--workers", type=_WORKERS, help="Find the best layout of this many, and not the fewest for the rate.")
 @click.option("--splits", multiple=True, metavar="LIST", help="Compare only these, named as for `baton bench`.")
@@ -65,7 +74,9 @@ def plan(**flags: Any) -> None:
     _refuse_idle_flags(flags)
     source = read_costs(expand_home(flags["costs"])) if flags["costs"] else card_named(flags["gpu"])
     settings = read_yaml(expand_home(flags["path"])) if flags["path"] else {}
-    targets = validate(ClusterConfig, settings, str(flags["path"]), set()).targets.model_dump(exclude_none=True)
+    overrides, name = Overrides.of({}, flags["assignments"]), str(flags["path"])
+    targets = common.cluster_config(settings, name, overrides, set()).targets.model_dump(exclude_none=True)
+    settings = overrides.over(settings, name)
     # The file's targets are the default limits, and the limits are the cluster's targets where it has none.
     flags |= {key: value for key, value in targets.items() if key not in bench_workload.given_flags(flags)}
     slo = {key: min(flags[key], MAX_MILLISECONDS) for key in ("ttft_ms", "itl_ms")} | targets

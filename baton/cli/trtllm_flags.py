@@ -1,29 +1,8 @@
 """`trtllm-serve`'s remaining flags. Each becomes the key of the same name, and is validated as that key."""
 
-import os
-
 import click
 
 from baton.cli import common
-
-
-class ServeByDefault(click.Group):
-    """A group that reads `baton MODEL` as `baton serve MODEL`, if MODEL is a folder, is a file or has a slash."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        first = args[0] if args else "-"
-        is_model = first not in self.commands and first[:1] != "-" and ("/" in first or os.path.exists(first))
-        return super().parse_args(ctx, _with_one_value_a_flag(["serve", *args] if is_model else args))
-
-
-def _with_one_value_a_flag(args: list[str]) -> list[str]:
-    """vLLM's `--lora-modules` takes any number of values, and click's flags a fixed number, so the flag is repeated."""
-    spread: list[str] = []
-    for arg in args:
-        follows_a_value = len(spread) > 1 and spread[-2].replace("_", "-") == "--lora-modules"
-        is_another = follows_a_value and not arg.startswith("-") and ("=" in arg or arg.startswith("{"))
-        spread += [spread[-2], arg] if is_another else [arg]
-    return spread
 
 
 def _hidden(names: str, is_flag: bool = False) -> list[common.Decorator]:

@@ -4,9 +4,8 @@ import reprlib
 
 from pydantic import ValidationError
 
+from baton.config.key_hints import hint_for
 from baton.config.sections import Section
-from baton.config.trtllm_keys import FLATTENED, GROUPS, RENAMED
-from baton.errors import did_you_mean
 
 _UNKNOWN_KEY = ("extra_forbidden", "invalid_key")
 # By the type of the error, filled in from its context.
@@ -31,11 +30,8 @@ def describe_error(error: ValidationError, kind: type[Section], whole_file: type
     problem = min(error.errors(), key=lambda each: each["type"] not in _UNKNOWN_KEY)  # a typo explains a missing key
     path = list(map(str, problem["loc"]))
     if problem["type"] in _UNKNOWN_KEY:
-        key, section = path.pop(), kind
-        for name in path:
-            section = section.subsections()[name]
-        elsewhere = "" if path or kind is whole_file else " of a cluster's file"
-        message = f"unknown key {reprlib.repr(key)}{_hint(key, section, whole_file, elsewhere)}"
+        key = path.pop()
+        message = f"unknown key {reprlib.repr(key)}{hint_for(key, path, kind, whole_file)}"
     elif template := _MESSAGES.get(problem["type"]):
         message = template.format_map(problem.get("ctx", {}))
     else:
@@ -43,20 +39,3 @@ def describe_error(error: ValidationError, kind: type[Section], whole_file: type
     if message.startswith("should"):
         return f"{'.'.join(path)} {message}, not {reprlib.repr(problem['input'])}"
     return f"{'.'.join(path)}: {message}" if path else message
-
-
-def _hint(key: str, section: type[Section], whole_file: type[Section], elsewhere: str) -> str:
-    """Returns a hint for an unknown key: the section that it belongs in, or the key that it resembles."""
-    sections = whole_file.subsections()
-    if key in whole_file.model_fields:
-        return f"; it belongs at the top level{elsewhere}"
-    if key in sections[GROUPS[0]].model_fields:
-        return f"; it belongs under {' or '.join(GROUPS)}{elsewhere}"
-    if homes := [name for name, other in sections.items() if key in other.model_fields]:
-        return f"; it belongs under {' or '.join(homes)}"
-    if key == "models":
-        return "; only `baton disaggregated` and `baton check` take a list of models, at the top level of their file"
-    if key == "host":
-        return "; did you mean 'hostname'?"
-    old_names = {*FLATTENED, *(old.rpartition(".")[2] for old in RENAMED)} - {key}
-    return did_you_mean(key, [*section.model_fields, *section.no_effect, *section.unsupported, *old_names])

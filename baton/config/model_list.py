@@ -19,15 +19,14 @@ SHARED_KEYS = (
     *("launcher", "ray", "log_level", "log_format", "response_store_bytes", "response_store_seconds"),
     *BATCH_KEYS,
 )
-_ENTRY_KEYS = "model", "served_model_name", "revision"
-_ENTRY_FLAGS = *_ENTRY_KEYS, "tokenizer", "chat_template"
+ENTRY_KEYS = "model", "served_model_name", "revision"
 # Each pair says one thing in two ways, so either key replaces both defaults.
-_ALTERNATIVES = (
+ALTERNATIVES = (
     {"disable_overlap_scheduler", "enable_overlap_scheduler"},
     {"num_instances", "urls"},
     {"iterations", "debug_tensors_max_iterations"},
 )
-_FRACTION = "free_gpu_memory_fraction"
+FRACTION = "free_gpu_memory_fraction"
 Keys = dict[str, Any]
 
 
@@ -46,24 +45,21 @@ class ModelEntry:
             raise SetupError(f"{self.source}: {error}") from None
 
 
-def read_model_list(settings: Keys, flags: Keys, source: str) -> list[ModelEntry]:
-    """Returns the entries of `models`, each merged over the file's other keys. `flags` win over both."""
+def read_model_list(settings: Keys, source: str) -> list[ModelEntry]:
+    """Returns the entries of `models`, each merged over the file's other keys."""
     listed = settings["models"]
     if not isinstance(listed, list) or not listed:
         raise SetupError(f"{source}: models should be a list, with a `- model: ...` entry for each model")
     if len(listed) > MAX_MODELS:
         raise SetupError(f"{source}: models lists {len(listed)} models, above the limit of {MAX_MODELS}")
-    for flag in _ENTRY_FLAGS:
-        if flag in flags:
-            raise SetupError(f"--{flag} is for one model, and {source} lists models; set {flag} in an entry")
     defaults = translate({key: value for key, value in settings.items() if key != "models"}, source)
-    for key in _ENTRY_KEYS:
+    for key in ENTRY_KEYS:
         if not is_null(defaults.get(key)):
             raise SetupError(f"{source}: {key} cannot stand beside models; move it into an entry")
-    if validate(ClusterConfig, defaults | flags, source, set()).launcher == "ray":
+    if validate(ClusterConfig, defaults, source, set()).launcher == "ray":
         raise SetupError(f"{source}: models does not go with `launcher: ray`; give each model a file of its own")
 
-    entries = [_read_entry(own, defaults, flags, f"{source}: models entry {at + 1}") for at, own in enumerate(listed)]
+    entries = [_read_entry(own, defaults, f"{source}: models entry {at + 1}") for at, own in enumerate(listed)]
     owners: dict[str, int] = {}
     for number, entry in enumerate(entries, 1):
         for name in entry.names:
@@ -79,7 +75,7 @@ def read_model_list(settings: Keys, flags: Keys, source: str) -> list[ModelEntry
     return entries
 
 
-def _read_entry(own: Any, defaults: Keys, flags: Keys, source: str) -> ModelEntry:
+def _read_entry(own: Any, defaults: Keys, source: str) -> ModelEntry:
     if not isinstance(own, dict):
         raise SetupError(f"{source} should be a section of `key: value` lines, such as `- model: ...`")
     names = as_list(own.get("served_model_name") or own.get("model"))
@@ -92,7 +88,7 @@ def _read_entry(own: Any, defaults: Keys, flags: Keys, source: str) -> ModelEntr
         if key in own:
             raise SetupError(f"{source}: all the models share {key}; move it to the top level, beside models")
     no_effect: set[str] = set()
-    config = validate(ClusterConfig, _with_defaults(own, defaults) | flags, source, no_effect)
+    config = validate(ClusterConfig, _with_defaults(own, defaults), source, no_effect)
     if not config.model:
         raise SetupError(f"{source} names no model; add `model:` to it")
     if config.server_role:
@@ -109,13 +105,13 @@ def _with_defaults(own: Keys, defaults: Keys) -> Keys:
 
 def _kept(defaults: Keys, own: Keys, depth: int) -> Keys:
     """Returns the defaults that `own` does not replace, looking into `depth` levels of sections."""
-    replaced = set(own).union(*(pair for pair in _ALTERNATIVES if pair & own.keys()))
-    if isinstance(cache := own.get("kv_cache_config"), dict) and _FRACTION in cache:
-        replaced.add(_FRACTION)
+    replaced = set(own).union(*(pair for pair in ALTERNATIVES if pair & own.keys()))
+    if isinstance(cache := own.get("kv_cache_config"), dict) and FRACTION in cache:
+        replaced.add(FRACTION)
     kept = {}
     for key, value in defaults.items():
-        if isinstance(value, dict) and key == "kv_cache_config" and _FRACTION in own:  # its other spelling
-            value = {name: each for name, each in value.items() if name != _FRACTION}
+        if isinstance(value, dict) and key == "kv_cache_config" and FRACTION in own:  # its other spelling
+            value = {name: each for name, each in value.items() if name != FRACTION}
         is_whole = key == "speculative_config" or not depth  # one drafter's keys do not suit another
         if key not in replaced:
             kept[key] = value

@@ -42,6 +42,14 @@ def translate(settings: dict[str, Any], source: str) -> dict[str, Any]:
     return ours
 
 
+def our_name(key: str) -> str:
+    """Baton's name for a dotted key of the top level or of a group."""
+    section, _, rest = key.partition(".")
+    if key not in RENAMED and section in FLATTENED and rest:
+        return our_name(rest)
+    return RENAMED.get(key, key)
+
+
 def _translate_level(settings: dict[str, Any], source: str, is_top: bool = False) -> dict[str, Any]:
     """Translates the top level or one group. Pydantic's aliases cannot move a key into another section."""
     ours = dict(settings)

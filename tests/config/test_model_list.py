@@ -10,6 +10,7 @@ from baton.config import gpus
 from baton.config.gpus import Gpu
 from baton.config.joint_plan import plan_models
 from baton.config.model_list import MAX_MODELS, SHARED_KEYS, read_model_list
+from baton.config.overrides import Overrides
 from baton.config.plan import make_plan
 from baton.config.schema import ClusterConfig
 from baton.config.yaml_file import parse_yaml
@@ -44,7 +45,7 @@ models:
 
 
 def read(text, **flags):
-    return read_model_list(parse_yaml(text, "c.yaml"), flags, "c.yaml")
+    return Overrides.of(flags).read(read_model_list, parse_yaml(text, "c.yaml"), "c.yaml")
 
 
 def test_an_entry_is_merged_over_the_top_level():
@@ -104,7 +105,7 @@ def test_a_damaged_list_is_read_or_refused():
 
     def check(settings):
         try:
-            return "read" if "models" in settings and read_model_list(settings, {}, "c.yaml") else "refused"
+            return "read" if "models" in settings and read_model_list(settings, "c.yaml") else "refused"
         except SetupError:
             return "refused"
 
@@ -143,7 +144,7 @@ def test_check_prints_every_plan_of_the_example_and_names_an_unreadable_model(ti
 
 def plan(*models, host=Host(8, 16 * GIB, shares_cores=True), **defaults):  # noqa: B008
     listed = [{**keys, "model": str(model), "served_model_name": f"m{at}"} for at, (model, keys) in enumerate(models)]
-    return plan_models(read_model_list({"models": listed, **defaults}, {}, "c.yaml"), host)
+    return plan_models(read_model_list({"models": listed, **defaults}, "c.yaml"), host)
 
 
 def settings(models):

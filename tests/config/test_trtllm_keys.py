@@ -158,7 +158,7 @@ def test_a_groups_drafter_and_graphs_replace_the_top_levels():
         ("kv_cache_config: {max_attention_window: [512]}", "max_attention_window is not supported"),
         ("disagg_cluster: {cluster_uri: unused}", "list the workers under urls"),
         ("pytorch_backend_config: {use_cuda_grpah: true}", "did you mean 'use_cuda_graph'?"),
-        ("enable_autotunner: true", "did you mean 'enable_autotuner'?"),
+        ("enable_autotunner: true", "'enable_autotunner'; `baton schema` lists the keys"),
         ("pytorch_backend_config: true", "pytorch_backend_config must be a section"),
         ("pytorch_backend_config: &a {pytorch_backend_config: *a}", "unknown key 'pytorch_backend_config'"),
         ("kv_cache_config: 3\nkv_cache_dtype: auto", "kv_cache_config must be a section"),
