@@ -68,7 +68,7 @@ def plan(**flags: Any) -> None:
     """
     from baton.evals.load.metrics import SLO
     from baton.planner.costs import read_costs
-    from baton.planner.deployment import normalized, without
+    from baton.planner.deployment import config_of, normalized, refuse_unmeasured_ranks, without
     from baton.planner.roofline import card_named
 
     _refuse_idle_flags(flags)
@@ -101,6 +101,8 @@ def plan(**flags: Any) -> None:
     deployment = command.open_deployment(
         settings | common.given(model=flags["model"]), source, flags["workers_per_machine"]
     )
+    if flags["tp_size"] and flags["costs"]:  # here, since a split would replace the flag's value
+        refuse_unmeasured_ranks(config_of(deployment.settings), deployment.model, deployment.costs, "--tp_size")
     network = flags["network_gbits"] and flags["network_gbits"] * 1e9 / 8
     deployment = replace(deployment, has_client=flags["with_client"], network_bytes_per_second=network)
     rates = {f"{tier}_bytes_per_second": 1e9 * flags[f"{tier}_gbytes"] for tier in ("host", "disk")}
@@ -115,7 +117,7 @@ def plan(**flags: Any) -> None:
     print(describe(report))
     command.write_files(folder := folder or make_folder(None, "plan-results"), report)
     say(f"The plan is in {folder}")
-    if report.needs:
+    if report.is_enough:
         say(f"Start it with: baton disaggregated -c {shlex.quote(str(folder / command.CLUSTER_FILE))}")
     sys.exit(0 if report.is_enough else 1)
 

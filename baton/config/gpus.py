@@ -4,11 +4,12 @@ import ctypes
 import json
 import os
 import subprocess
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baton.config.schema import WorkerConfig
+from baton.config.schema import MAX_RANKS, WorkerConfig
 from baton.errors import SetupError
 from baton.host import this_host
 from baton.models.config import ModelConfig
@@ -27,6 +28,7 @@ class Gpu:
     name: str = ""
     free_bytes: int = 0
     problem: str | None = None  # why it cannot be used
+    is_assumed: bool = False  # by `baton check`, where no GPU is visible. Its memory is unknown, and so has no limit
 
 
 Cards = list[Gpu | None]  # of an instance's ranks; None is the CPU
@@ -56,17 +58,22 @@ def probe_gpus() -> list[Gpu]:
 
 
 def assign_gpus(
-    workers: list[WorkerConfig], find: Callable[[], list[Gpu]] | None = None
+    workers: list[WorkerConfig], find: Callable[[], list[Gpu]] | None = None, may_assume: bool = False
 ) -> tuple[list[Cards], list[str]]:
-    """Returns each worker's GPUs, and notes. A rank takes the least shared GPU that it may use, then the emptiest."""
+    """Returns each worker's GPUs, and notes. A rank takes the least shared GPU that it may use, then the emptiest.
+
+    With `may_assume`, GPUs that are asked for are taken to exist if none is visible. Such a plan cannot be started.
+    """
     given: list[Cards] = [[None] * worker.parallel.ranks for worker in workers]
     if all(worker.device == "cpu" for worker in workers):
         return given, []
-    needs_gpu = any(worker.device == "cuda" or (worker.device == "auto" and worker.gpus) for worker in workers)
+    needs_gpu = any(map(asks_for_gpu, workers))
     if os.environ.get("TRITON_INTERPRET") == "1":  # it stands in only where a GPU was asked for
         found = [Gpu(0, "Triton's interpreter", this_host().free_bytes // 2)] if needs_gpu else []
     else:
         found = (find or find_gpus)()
+    if is_assumed := may_assume and needs_gpu and not found:
+        found = [_assumed(index) for index in range(min(MAX_RANKS, sum(map(len, given))))]
     usable = [gpu for gpu in found if not gpu.problem]
     notes = [f"GPU {gpu.index} is not used: {gpu.problem}" for gpu in found if gpu.problem]
     if needs_gpu and not usable:
@@ -77,7 +84,7 @@ def assign_gpus(
     # Workers that name their GPUs choose first, so that the others can keep out of their way.
     for index, worker in sorted(enumerate(workers), key=lambda pair: not pair[1].gpus):
         if worker.device != "cpu" and usable:
-            choices = [_named(number, found) for number in worker.gpus] or usable
+            choices = [_assumed(at) if is_assumed else _named(at, found) for at in worker.gpus] or usable
             cards = given[index]
             for rank in range(len(cards)):
                 cards[rank] = gpu = min(
@@ -89,6 +96,14 @@ def assign_gpus(
     if len({gpu and gpu.name for cards in given for gpu in cards}) > 1:
         notes.append("warning: the workers are on different kinds of device, and an answer's bits may depend on which")
     return given, notes
+
+
+def asks_for_gpu(worker: WorkerConfig) -> bool:
+    return worker.device == "cuda" or (worker.device == "auto" and bool(worker.gpus))
+
+
+def _assumed(index: int) -> Gpu:
+    return Gpu(index, "assumed", sys.maxsize, is_assumed=True)
 
 
 def _named(index: int, found: list[Gpu]) -> Gpu:

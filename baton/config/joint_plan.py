@@ -62,7 +62,9 @@ class _Claimant:
         return Allotment(self.entry.names[0], self.cards, self.gpu_notes, self.cores, self.tiers, spare_bytes)
 
 
-def plan_models(entries: list[ModelEntry], host: Host) -> list[PlannedModel | UnreadableModel]:
+def plan_models(
+    entries: list[ModelEntry], host: Host, may_assume_gpus: bool = False
+) -> list[PlannedModel | UnreadableModel]:
     """Plans every entry, and fetches no weights. Keys that cannot work, or too little memory, raise a SetupError."""
     models: dict[str, PlannedModel | UnreadableModel] = {}
     claimants = []
@@ -75,7 +77,7 @@ def plan_models(entries: list[ModelEntry], host: Host) -> list[PlannedModel | Un
             models[entry.source] = UnreadableModel(entry, str(error))
         else:
             claimants.append(_Claimant(entry, folder, [worker for *_, worker in launched_workers(config)]))
-    _share_gpus(claimants)
+    _share_gpus(claimants, may_assume_gpus)
     _share_cores(claimants, host)
     for each in claimants:
         with each.entry.named_in_errors():
@@ -93,12 +95,12 @@ def plan_models(entries: list[ModelEntry], host: Host) -> list[PlannedModel | Un
     return [models[entry.source] for entry in entries]
 
 
-def _share_gpus(claimants: list[_Claimant]) -> None:
+def _share_gpus(claimants: list[_Claimant], may_assume: bool) -> None:
     find = functools.cache(gpus.find_gpus)  # each search takes seconds
     for each in claimants:
         with each.entry.named_in_errors():
-            _, each.gpu_notes = gpus.assign_gpus(each.workers, find)
-    cards = iter(gpus.assign_gpus([worker for each in claimants for worker in each.workers], find)[0])
+            _, each.gpu_notes = gpus.assign_gpus(each.workers, find, may_assume)
+    cards = iter(gpus.assign_gpus([worker for each in claimants for worker in each.workers], find, may_assume)[0])
     for each in claimants:
         each.cards = list(islice(cards, len(each.workers)))
 

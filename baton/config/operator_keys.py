@@ -21,7 +21,7 @@ MAX_RECENT_REQUESTS = 100_000
 MAX_LISTED = 1024
 MAX_MILLISECONDS = 86_400_000
 _DUMPED_ITERATIONS = 4
-_LEVELS = {"trace": "debug", "verbose": "debug", "warn": "warning", "internal_error": "error"}
+LEVEL_ALIASES = {"trace": "debug", "verbose": "debug", "warn": "warning", "internal_error": "error"}
 _OTLP_HTTP_PORT = 4318
 
 
@@ -34,7 +34,7 @@ def _endpoint(text: str) -> str:
 
 
 def _level(value: Any) -> Any:
-    return _LEVELS.get(as_name(value), as_name(value)) if isinstance(value, str) else value
+    return LEVEL_ALIASES.get(as_name(value), as_name(value)) if isinstance(value, str) else value
 
 
 Milliseconds = Annotated[Number, Field(gt=0, le=MAX_MILLISECONDS)]

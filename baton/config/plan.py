@@ -40,6 +40,7 @@ LOOPBACK = "127.0.0.1"
 class LaunchedWorker:
     roles: frozenset[Role]
     settings: WorkerSettings
+    has_assumed_gpus: bool = False  # so the size of its KV pool is not known
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,9 @@ def plan_and_fetch(
     return plan, input_processor
 
 
-def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False) -> tuple[ClusterPlan, InputProcessor]:
+def plan_only(
+    config: ClusterConfig, no_effect: set[str], joinable: bool = False, may_assume_gpus: bool = False
+) -> tuple[ClusterPlan, InputProcessor]:
     """Plans a cluster on this machine, and fetches no weights."""
     assert config.model
     plan = make_plan(
@@ -100,6 +103,7 @@ def plan_only(config: ClusterConfig, no_effect: set[str], joinable: bool = False
         this_host(),
         no_effect,
         joinable,
+        may_assume_gpus=may_assume_gpus,
     )
     return plan, open_input_processor(plan)
 
@@ -124,6 +128,7 @@ def make_plan(
     joinable: bool = False,
     only: str | None = None,
     allotment: Allotment | None = None,
+    may_assume_gpus: bool = False,
 ) -> ClusterPlan:
     """Plans a cluster. `joinable` lets other routers use its workers; `only` names the one worker to run here."""
     assert config.model
@@ -175,7 +180,8 @@ def make_plan(
     if allotment:
         gpus, gpu_notes = allotment.gpus, allotment.gpu_notes
     else:
-        gpus, gpu_notes = assign_gpus([worker.model_copy(update=on_cpu) for *_, worker in wanted])
+        placed = [worker.model_copy(update=on_cpu) for *_, worker in wanted]
+        gpus, gpu_notes = assign_gpus(placed, may_assume=may_assume_gpus)
     workers = [
         _with_batch_limits(w, config.loaded_part(model), is_mixed, adapter_rows, own[0])
         for (*_, w), own in zip(wanted, gpus, strict=True)
@@ -241,7 +247,8 @@ def make_plan(
             model_name=allotment.model_name if allotment else "",
             logs=config.logs,
         )
-        launched.append(LaunchedWorker(frozenset(PHASES) if joinable else frozenset([role]), settings))
+        is_assumed = any(gpu and gpu.is_assumed for gpu in gpus[place])
+        launched.append(LaunchedWorker(frozenset(PHASES) if joinable else frozenset([role]), settings, is_assumed))
         if index == 0 and role is not Role.ENCODER:
             if written.max_num_tokens not in (None, tokens := worker.max_num_tokens):
                 notes.append(f"{name}: max_num_tokens is raised to {tokens}, since one step computes a whole image")

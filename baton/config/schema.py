@@ -45,10 +45,10 @@ MAX_TRANSFER_MS = 240_000
 MAX_MODEL_NAMES = 256
 BATCH_KEYS = "enable_batches", "batch_dir", "batch_dir_size", "batch_keep_days"
 DEFAULT_DISK_CACHE_BYTES = 16 << 30
-_TOOL_PARSER_ALIASES = {"qwen3": "hermes", "llama3_json": "llama3", "qwen3_xml": "qwen3_coder", "glm4": "glm45"}
-_TOOL_PARSER_ALIASES |= {"openai": "gpt_oss"}
-_REASONING_PARSER_ALIASES = dict.fromkeys(["deepseek-r1", "deepseek_r1", "qwen3", "glm45", "kimi_k2"], "think")
-_REASONING_PARSER_ALIASES |= {"openai_gptoss": "gpt_oss"}
+TOOL_PARSER_ALIASES = {"qwen3": "hermes", "llama3_json": "llama3", "qwen3_xml": "qwen3_coder", "glm4": "glm45"}
+TOOL_PARSER_ALIASES |= {"openai": "gpt_oss"}
+REASONING_PARSER_ALIASES = dict.fromkeys(["deepseek-r1", "deepseek_r1", "qwen3", "glm45", "kimi_k2"], "think")
+REASONING_PARSER_ALIASES |= {"openai_gptoss": "gpt_oss"}
 
 
 def _parser(formats: Iterable[str], aliases: dict[str, str], value: Any) -> str:
@@ -59,8 +59,8 @@ def _parser(formats: Iterable[str], aliases: dict[str, str], value: Any) -> str:
     return name
 
 
-_reasoning_parser = partial(_parser, REASONING_FORMATS, _REASONING_PARSER_ALIASES)
-_tool_parser = partial(_parser, TOOL_FORMATS, _TOOL_PARSER_ALIASES)
+_reasoning_parser = partial(_parser, REASONING_FORMATS, REASONING_PARSER_ALIASES)
+_tool_parser = partial(_parser, TOOL_FORMATS, TOOL_PARSER_ALIASES)
 
 
 def _generation_config(value: Any) -> Any:

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-_VALUE_SPELLINGS = {
+VALUE_SPELLINGS = {
     **dict.fromkeys(["ucx", "mpi", "mooncake", "libfabric"], "default"),
     **dict.fromkeys(["fp16", "half"], "float16"),
     "gpu": "cuda",
@@ -29,7 +29,7 @@ _VALUE_SPELLINGS = {
 
 def as_name(value: Any) -> Any:
     """A named choice in lower case, and in Baton's spelling."""
-    return _VALUE_SPELLINGS.get(name := value.strip().lower(), name) if isinstance(value, str) else value
+    return VALUE_SPELLINGS.get(name := value.strip().lower(), name) if isinstance(value, str) else value
 
 
 def as_list(value: Any) -> Any:
@@ -42,7 +42,7 @@ def as_number(value: Any) -> Any:
     return value
 
 
-def _as_bytes(value: Any) -> int:
+def as_bytes(value: Any) -> int:
     try:
         return math.ceil(TypeAdapter(ByteSize | float).validate_python(as_number(value)))
     except (ValueError, OverflowError):
@@ -58,7 +58,7 @@ def _without_nul(text: str) -> str:
 AS_NAME, AS_LIST = BeforeValidator(as_name), BeforeValidator(as_list)
 Number = Annotated[float, BeforeValidator(as_number)]
 Count = Annotated[int, BeforeValidator(as_number)]
-Bytes = Annotated[int, BeforeValidator(_as_bytes), Field(ge=0, le=1 << 50)]
+Bytes = Annotated[int, BeforeValidator(as_bytes), Field(ge=0, le=1 << 50)]
 Seconds = Annotated[Number, Field(gt=0, le=7 * 86400)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 

@@ -13,7 +13,7 @@ from baton.kv_cache.span_state import MAX_DRAFT_TOKENS
 
 MAX_NGRAM_TOKENS = 64
 _DEFAULT_DRAFT_TOKENS, _DEFAULT_FIXED_DRAFT_TOKENS = 8, 3
-_TYPES = {"ngram": "NGram", "drafttarget": "DraftTarget", "eagle3": "Eagle3", "eagle": "Eagle3", "mtp": "MTP"}
+DECODING_TYPES = {"ngram": "NGram", "drafttarget": "DraftTarget", "eagle3": "Eagle3", "eagle": "Eagle3", "mtp": "MTP"}
 _OWN_KEYS = {
     "max_matching_ngram_size": ("NGram",),
     "speculative_model": ("DraftTarget", "Eagle3"),
@@ -42,10 +42,10 @@ class SpeculativeConfig(Section):
         supported = "NGram, DraftTarget, Eagle3 or MTP"
         if is_null(given := fields.get("decoding_type")):
             raise ValueError(f"decoding_type is missing; give {supported}")
-        if not isinstance(given, str) or (name := re.sub(r"[\s_-]", "", given.lower())) not in _TYPES:
-            hint = did_you_mean(given, _TYPES) if isinstance(given, str) else ""
+        if not isinstance(given, str) or (name := re.sub(r"[\s_-]", "", given.lower())) not in DECODING_TYPES:
+            hint = did_you_mean(given, DECODING_TYPES) if isinstance(given, str) else ""
             raise ValueError(f"decoding_type {reprlib.repr(given)} is not supported, only {supported}{hint}")
-        return {**fields, "decoding_type": _TYPES[name]}
+        return {**fields, "decoding_type": DECODING_TYPES[name]}
 
     @model_validator(mode="after")
     def _fits_its_type(self) -> Self:

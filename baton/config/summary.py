@@ -29,6 +29,12 @@ _BETWEEN_HOSTS = (
     "zmq, encrypted, between hosts; on a trusted fabric, `cache_transceiver_config.backend: nixl` is faster"
 )
 
+_UNCHECKED = (
+    "no GPU is visible here, so the plan assumes the cards that `gpus` lists, or else one for each rank",
+    "whether they exist, can run Baton's kernels and hold the weights; the KV pools' sizes",
+    "cores and host memory are this machine's; run `baton check` again on the one with the cards",
+)
+
 
 @dataclass(frozen=True)
 class StartedWorker:
@@ -81,7 +87,14 @@ def describe_plan(plan: ClusterPlan) -> str:
     if plan.launched and not is_encoder:
         transport = plan.launched[0].settings.transport
         rows.append(("transport", "nixl within a host, otherwise zmq" if transport == "default" else transport))
-    return format_table(rows + [("note", note) for note in plan.notes])
+    return format_table(rows + [("note", note) for note in plan.notes] + unchecked_rows(plan.launched))
+
+
+def unchecked_rows(workers: list[LaunchedWorker]) -> list[tuple[str, str]]:
+    """Says what `baton check` could not know, if it had to assume these workers' GPUs."""
+    if not any(worker.has_assumed_gpus for worker in workers):
+        return []
+    return list(zip(("assumed", "not checked", ""), _UNCHECKED, strict=True))
 
 
 def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[tuple[str, str]]:
@@ -95,9 +108,13 @@ def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[t
     if Role.ENCODER in worker.roles:
         return [(label, f"{_runs_on(settings)}, {engine.dtype}, encodes images")]
     layout = plan.model.kv_layout(engine.tokens_per_block, engine.kv_dtype)
-    pool = f"{engine.num_blocks} blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}"
-    shared = ", less while others need the memory" if engine.device.gpu is None else ""
-    rows.append(("", f"KV pool: {pool}, up to {gibibytes(engine.num_blocks * layout.block_bytes)}{shared}"))
+    blocks, is_sized = f"blocks of {engine.tokens_per_block} tokens in {engine.kv_dtype}", not worker.has_assumed_gpus
+    if is_sized:
+        size = gibibytes(engine.num_blocks * layout.block_bytes)
+        shared = ", less while others need the memory" if engine.device.gpu is None else ""
+        rows.append(("", f"KV pool: {engine.num_blocks} {blocks}, up to {size}{shared}"))
+    else:
+        rows.append(("", f"KV pool: {blocks}; how many depends on the card's free memory"))
     if engine.tiers.host_bytes:
         rows.append(("", f"host tier: {_size(engine.tiers.host_bytes)}"))
     if engine.tiers.disk_path:
@@ -107,14 +124,12 @@ def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[t
             ("", f"attention data parallelism: {engine.parallel.kv_ranks} such pools, each with its own requests")
         )
     if state_blocks := layout.state_blocks(engine.max_draft_tokens):
-        snapshots = engine.most_snapshots(layout)
-        rows.append(
-            ("", f"a sequence's recurrent state takes {state_blocks} blocks; up to {snapshots} snapshots are cached")
-        )
+        snapshots = f"; up to {engine.most_snapshots(layout)} snapshots are cached" if is_sized else ""
+        rows.append(("", f"a sequence's recurrent state takes {state_blocks} blocks{snapshots}"))
     if Role.GENERATION in worker.roles:
         rows.append(("", _decoding(engine, settings.threads)))
         whole = engine.num_blocks // layout.blocks_needed(engine.longest_request(layout), engine.max_num_tokens)
-        if whole < engine.max_batch_size and not engine.overcommits:
+        if is_sized and whole < engine.max_batch_size and not engine.overcommits:
             rows.append(("", f"that is {whole} chat(s) at once without a max_tokens; MAX_UTILIZATION admits more"))
     return rows
 

@@ -12,7 +12,7 @@ from baton.config.drafters import worker_keys
 from baton.config.gpus import gpu_keys_set
 from baton.config.plan import ClusterPlan, plan_and_fetch, plan_only
 from baton.config.schema import Address, ClusterConfig, GroupConfig, ServerConfig, WorkerConfig
-from baton.config.summary import format_table, worker_rows
+from baton.config.summary import format_table, unchecked_rows, worker_rows
 from baton.protocol.sockets import resolve
 from baton.worker.settings import WorkerSettings
 
@@ -43,7 +43,10 @@ def is_local(host: str) -> bool:
 
 
 def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) -> UrlPlan:
-    """Plans the local servers, and adds ignored keys to `no_effect`. A URL in both groups takes generation's keys."""
+    """Plans the local servers, and adds ignored keys to `no_effect`. A URL in both groups takes generation's keys.
+
+    Without weights the plan is only for show, so it may assume GPUs.
+    """
     local = {url: name for name, group in config.groups.items() for url in group.urls if is_local(url[0])}
     if not local:
         return UrlPlan({}, config, "No URL is on this machine, so --launch starts nothing more.")
@@ -57,7 +60,7 @@ def plan_urls(config: ClusterConfig, no_effect: set[str], with_weights: bool) ->
         for name, group in config.groups.items()
     }
     together = config.model_copy(update=as_if_launched)
-    plan, _ = plan_and_fetch(together, set()) if with_weights else plan_only(together, set())
+    plan, _ = plan_and_fetch(together, set()) if with_weights else plan_only(together, set(), may_assume_gpus=True)
 
     shared = config.model_dump(exclude_unset=True, include=_SERVER_KEYS) | {"enable_batches": False}
     order = [(name, url) for name in places for url in places[name]]
@@ -83,6 +86,7 @@ def _describe(plan: ClusterPlan, names: dict[str, str]) -> str:
     """Describes the workers in `names`, under their URLs. The router's own plan describes the rest."""
     local = [worker for worker in plan.launched if worker.settings.name in names]
     rows = [row for worker in local for row in worker_rows(names[worker.settings.name], worker, plan)]
+    rows += unchecked_rows(local)
     parted = [note.partition(": ") for note in plan.notes]
     notes = [f"{names[about]}: {text}" for about, _, text in parted if about in names]
     notes += [note for note in plan.notes if note.startswith(("GPU", "warning"))]

@@ -95,12 +95,14 @@ def write_files(folder: Path, report: PlanReport) -> None:
 
 
 def _write_cluster_file(path: Path, report: PlanReport, needs: MachineNeeds) -> None:
-    """Writes the recommended layout as a file for `baton disaggregated -c`."""
+    """Writes the chosen layout as a file for `baton disaggregated -c`."""
     choice, settings = report.choice, _planned_settings(report.choice, needs)
     comments = [
         f"From baton plan: {in_words(choice.layout)}, for a goodput of {choice.goodput:.4g} requests/s.",
         f"Step costs: {report.deployment.costs.origin}.",
     ]
+    if not report.is_enough:
+        comments.append(f"That is short of the {report.rate:.4g} requests/s that were asked for.")
     if needs.clusters > 1:
         comments.append(f"This is one of {needs.clusters} clusters that share those workers and requests.")
     mode = 0o600 if settings.keys() & _SECRETS else 0o666

@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from baton.errors import SetupError
 from baton.evals.targets import AS_WRITTEN, split_target
 from baton.host import Host
 from baton.models.config import ModelConfig
+from baton.models.parts import divide
 from baton.planner.costs import Costs
 from baton.router.settings import Role, RouterSettings
 from baton.runner.settings import EngineSettings
@@ -71,15 +72,16 @@ class Deployment:
 
     def split(self, name: str) -> ClusterLayout:
         """Returns the layout with this name, which is read as `baton bench --splits` reads it."""
-        return self._resolved(name, _split_settings(name, self.settings))
+        return self._resolved(name, _split_settings(name, self.settings), is_named=name.partition(":")[0] != AS_WRITTEN)
 
-    def _resolved(self, name: str, settings: Settings) -> ClusterLayout:
+    def _resolved(self, name: str, settings: Settings, is_named: bool = False) -> ClusterLayout:
         costs, hardware = self.costs, self.costs.hardware
         config = config_of(settings, f"layout {name}")
         counts = {role: config.groups[group].launched for role, group in GROUPS.items()}
-        for role, group in GROUPS.items():
-            if counts[role]:
-                _refuse_other_workers(config.groups[group].over(config), costs)
+        workers = [config.groups[group].over(config) for role, group in GROUPS.items() if counts[role]]
+        for worker in workers:
+            _refuse_other_workers(worker, costs)
+        _refuse_other_ranks(workers, self.model, costs, name, is_named)
         pinned = {"model": settings["model"], **settings, **costs.worker_keys}
         plan = outline(pinned, self.folder, Host(hardware.cores, sys.maxsize), not costs.is_on_cpu)
         keys = {role: worker for role, _, worker in launched_workers(config)}
@@ -158,12 +160,49 @@ def _split_settings(name: str, settings: Settings) -> Settings:
     return {key: value for key, value in split.items() if key not in _PORT_KEYS} | kept
 
 
+def refuse_unmeasured_ranks(keys: WorkerConfig, model: ModelConfig, costs: Costs, source: str) -> None:
+    """Refuses a worker with other ranks than were measured. `source` names what gives it those."""
+    if (ranks := keys.tensor_parallel_size) != costs.hardware.ranks:
+        divide(model, *astuple(keys.parallel_for(model)))  # no measurement would help a size that the model refuses
+        raise SetupError(
+            f"{source} gives each worker {ranks} rank(s), but the step costs were measured with "
+            f"{costs.hardware.ranks}, and hold for no other number; measure again with `baton bench -c FILE "
+            f"--step_costs --set tensor_parallel_size={ranks}`, or give --gpu for an estimate"
+        )
+
+
+def _refuse_other_ranks(
+    workers: list[WorkerConfig], model: ModelConfig, costs: Costs, layout: str, is_named: bool
+) -> None:
+    """`is_named` says that the layout's name, such as `1x1`, set its ranks, and not the file."""
+    planned = costs.hardware.ranks
+    sizes = [w.tensor_parallel_size if "tensor_parallel_size" in w.model_fields_set else planned for w in workers]
+    if set(sizes) == {planned}:
+        return
+    if len(set(sizes)) > 1:
+        raise SetupError(
+            f"in layout {layout}, context workers have {sizes[0]} rank(s) and generation workers {sizes[1]}; "
+            "roles that differ in ranks are not modelled"
+        )
+    if is_named and sizes[0] == 1:
+        raise SetupError(
+            f"the plan is for workers of {planned} ranks, but layout {layout} gives each 1; "
+            f"a split must name its ranks, as agg-tp{planned} and tp{planned}xtp{planned} do"
+        )
+    if costs.source == "measured":
+        refuse_unmeasured_ranks(workers[0], model, costs, f"layout {layout}")
+    divide(model, *astuple(workers[0].parallel_for(model)))
+    raise SetupError(
+        f"layout {layout} gives each worker {sizes[0]} ranks, but the plan is for {planned}; "
+        f"give --tp_size {sizes[0]}, and that many ranks to every split"
+    )
+
+
 def _refuse_other_workers(keys: WorkerConfig, costs: Costs) -> None:
     refuse_pipelines(keys)
-    for key, value in ({"quantization": "unquantized weights"} | costs.worker_keys).items():
+    needed = {"quantization": "unquantized weights"} | costs.worker_keys
+    del needed["tensor_parallel_size"]
+    for key, value in needed.items():
         if key in keys.model_fields_set and (given := getattr(keys, key)) not in (value, "auto", None):
             cure = "change it, or measure with it" if costs.source == "measured" else "leave it out"
-            if key == "tensor_parallel_size":
-                cure = "measure with it" if costs.source == "measured" else f"give --tp_size {given}"
-                cure += f", or give each worker {value} rank(s), as the split tp{value}xtp{value} does"
             raise SetupError(f"{key} is {given}, and the step costs are for {value}; {cure}")

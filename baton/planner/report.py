@@ -88,7 +88,12 @@ def _verdict(report: PlanReport) -> Iterator[str]:
             yield f"Nearly idle, {simulated.layout.name} had a p90 TTFT of {group.ttft_ms.p90:.0f} ms{gaps}."
         return
     estimated = "an estimated" if report.deployment.costs.source == "estimate" else "a"
-    yield f"Recommended: {in_words(choice.layout)}, for {estimated} goodput of {choice.goodput:.4g} requests/s."
+    goodput = f"{estimated} goodput of {choice.goodput:.4g} requests/s"
+    if report.is_enough:
+        yield f"Recommended: {in_words(choice.layout)}, for {goodput}."
+    else:
+        yield f"None of these layouts reaches {report.rate:.4g} requests/s."
+        yield f"The best of them is {in_words(choice.layout)}, with {goodput}."
     if choice.layout.workers != simulated.layout.workers:
         yield f"That is {simulated.layout.name} scaled up; --simulated_workers sets how many are simulated."
     rivals = [
@@ -104,7 +109,7 @@ def _verdict(report: PlanReport) -> Iterator[str]:
     if report.rate and report.is_enough:
         yield f"It has {choice.goodput / report.rate - 1:.0%} to spare at {report.rate:.4g} requests/s."
     elif report.rate:
-        yield f"That is short of {report.rate:.4g} requests/s. Without --workers or --splits, the plan finds how many."
+        yield "Without --workers or --splits, the plan finds how many workers that rate needs."
 
 
 def _needs(needs: MachineNeeds, layout: ClusterLayout) -> Iterator[str]:
@@ -175,12 +180,17 @@ def _cells(prediction: Prediction | None) -> list[str]:
 def plot(path: Path, report: PlanReport) -> None:
     options, limits = report.options, report.limits
     places, names = range(len(options)), [printable(option.layout.name) for option in options]
-    colors = ["C2" if o is report.choice.simulated and o.best else "C0" if o.layout.is_split else "C7" for o in options]
+    chosen, legend = (
+        ("C2", "green: recommended") if report.is_enough else ("C3", "red: the best, but short of the rate")
+    )
+    colors = [
+        chosen if o is report.choice.simulated and o.best else "C0" if o.layout.is_split else "C7" for o in options
+    ]
     with figure(path, report.title, 11, min(30, 2.2 + 0.4 * len(options))) as drawing:
         goodput, *others = drawing.subplots(1, 3, sharey=True)
         goodput.set_title("Goodput (requests/s)")
         goodput.bar_label(goodput.barh(places, [o.goodput for o in options], color=colors), fmt="{:.4g}", padding=2)
-        goodput.set_xlabel("green: recommended; grey: aggregated")
+        goodput.set_xlabel(f"{legend}; grey: aggregated")
         goodput.set_yticks(places, names)
         goodput.invert_yaxis()
         goodput.margins(x=0.15)

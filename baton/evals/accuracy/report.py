@@ -1,5 +1,6 @@
 """The verdicts as a table, a JSON file and a plot."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,28 @@ from baton.evals.output import RESULTS_FILE, figure, table, write_json
 VERSION = 1
 PLOT_FILE = "accuracy.png"
 _PLOT_COLUMNS = 4
+_OTHER_SCORES = 6  # the column
+_METRICS = {
+    "accuracy": "the percentage of right answers",
+    "by_last_number": "the percentage right if an answer's last number counts, with or without ####",
+    "unnormalised": "the percentage right if a choice's log-probability is not divided by its length",
+    "schema_valid": "the percentage of answers that fit their JSON schema",
+    "perplexity": "per token; lower is better",
+    "word_perplexity": "per word; lower is better",
+}
 
 
 def describe(tasks: list[Task], verdicts: list[Verdict]) -> str:
-    rows = [["task", "target", "n", "failed", "score", "95% interval", "also", "exact", "statistical"]]
+    rows = [["task", "target", "samples", "failed", "score", "95% interval", "other scores", "exact", "statistical"]]
     notes = [f"{task.name}: {task.note}" for task in tasks if task.note]
+    pass_marks: dict[str, None] = {}  # targets with one reference share a line
     for verdict in verdicts:
         main = next(iter(verdict.scores.values()), None)
-        also = ", ".join(f"{name} {score.value:.1f}" for name, score in verdict.scores.items() if score is not main)
+        others = ", ".join(f"{name} {score.value:.1f}" for name, score in verdict.scores.items() if score is not main)
         counts = [str(verdict.samples), str(verdict.failed)]
-        rows.append([verdict.task, verdict.target, *counts, *_score(main), also, _exact(verdict), _test(verdict)])
+        rows.append([verdict.task, verdict.target, *counts, *_score(main), others, _exact(verdict), _test(verdict)])
+        if pass_mark := _pass_mark(verdict):
+            pass_marks[f"{verdict.task}: {pass_mark}"] = None
         if main and main.samples < (answered := verdict.samples - verdict.failed):
             notes.append(f"{verdict.target}, {verdict.task}: {main.samples} of {answered} samples have a score")
         if kl := verdict.kl_divergence:
@@ -47,7 +60,11 @@ def describe(tasks: list[Task], verdicts: list[Verdict]) -> str:
         notes.append("PASSED")
     else:
         notes.append("ANSWERED. Nothing was compared: give a second target, or --reference.")
-    return "\n".join([table(rows, numeric=(2, 3, 4, 5)), "", *map(printable, notes)])
+    if not any(row[_OTHER_SCORES] for row in rows[1:]):
+        rows = [row[:_OTHER_SCORES] + row[_OTHER_SCORES + 1 :] for row in rows]
+    paragraphs = [_legend(verdicts), list(pass_marks), notes]
+    texts = ["\n".join(map(printable, lines)) for lines in paragraphs if lines]
+    return "\n\n".join([table(rows, numeric=(2, 3, 4, 5)), *texts])
 
 
 def save(folder: Path, settings: dict[str, Any], tasks: list[Task], verdicts: list[Verdict]) -> None:
@@ -61,6 +78,40 @@ def save(folder: Path, settings: dict[str, Any], tasks: list[Task], verdicts: li
     }
     write_json(folder / RESULTS_FILE, results)
     _plot(folder / PLOT_FILE, tasks, verdicts)
+
+
+def _legend(verdicts: list[Verdict]) -> list[str]:
+    """Says what the table's columns hold."""
+
+    def described(metrics: Iterable[str]) -> str:
+        return "; ".join(f"{name} ({_METRICS[name]})" if name in _METRICS else name for name in dict.fromkeys(metrics))
+
+    lines = ["failed: the samples whose request got an error"]
+    if tested := described(name for verdict in verdicts for name in list(verdict.scores)[:1]):
+        lines.append(f"score: {tested}")
+    if others := described(name for verdict in verdicts for name in list(verdict.scores)[1:]):
+        lines.append(f"other scores, on which no verdict depends: {others}")
+    if any(verdict.exact for verdict in verdicts):
+        lines.append("exact: the samples whose tokens and log-probabilities equal the baseline's, bit for bit")
+    if any(verdict.statistical for verdict in verdicts):
+        lines.append("statistical: the score against a reference, which is --reference or else the baseline's score")
+    return lines
+
+
+def _pass_mark(verdict: Verdict) -> str | None:
+    """Explains where the statistical test's threshold comes from."""
+    if not (test := verdict.statistical):
+        return None
+    metric, score = next(iter(verdict.scores.items()))
+    if test.threshold is None:
+        return "one document says nothing of how much a perplexity varies, so any passes."
+    margin, reference = abs(test.reference - test.threshold), f"the reference of {test.reference:.1f}"
+    chance = f"chance can explain in {score.samples:,} samples, at 95% confidence"
+    if metric == "perplexity":
+        return f"a perplexity passes at {test.threshold:.1f} or less: {reference}, plus the {margin:.1f} that {chance}."
+    if test.threshold <= 0:
+        return f"any score passes: {reference} is within the {margin:.1f} points that {chance}."
+    return f"a score passes at {test.threshold:.1f} or more: {reference}, less the {margin:.1f} points that {chance}."
 
 
 def _score(score: Score | None) -> tuple[str, str]:
@@ -83,7 +134,7 @@ def _test(verdict: Verdict) -> str:
         return "no reference"
     if test.threshold is None or test.threshold <= 0:
         return f"cannot fail (reference {test.reference:.1f})"
-    bound = f"{'at most' if 'perplexity' in verdict.scores else 'at least'} {test.threshold:.1f}"
+    bound = f"needs {test.threshold:.1f} or {'less' if 'perplexity' in verdict.scores else 'more'}"
     return f"pass ({bound}{f'; {test.weakness}' if test.weakness else ''})" if test.passed else f"FAIL ({bound})"
 
 
