@@ -11,7 +11,7 @@ DEV_INSTALLED := .venv/installed-dev
 # Where util-linux is at hand, the cluster stops even if make is killed outright.
 END_WITH_MAKE := $(shell setpriv --pdeathsig TERM true 2>/dev/null && echo setpriv --pdeathsig TERM)
 
-.PHONY: serve test test-slow lint bench model templates bytecode browser
+.PHONY: serve test test-slow lint keys bench model templates bytecode browser
 
 serve: $(INSTALLED)
 	exec $(END_WITH_MAKE) $(BIN)/baton disaggregated -c $(CONFIG) $(ARGS)
@@ -27,6 +27,11 @@ lint: $(DEV_INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The reference of keys and the editors' schema, from the keys' fields and baton/config/keys.yaml.
+keys: $(INSTALLED)
+	$(BIN)/python -m baton schema > configs/schema.json
+	$(BIN)/python -m baton schema --markdown > docs/keys.md
 
 bench: $(DEV_INSTALLED)
 	$(BIN)/python -m benchmarks.versus_transformers $(ARGS)

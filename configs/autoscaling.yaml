@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Three workers, whose roles the autoscaler changes to suit the load. docs/operating.md explains the keys.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 autoscaling:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # A cluster that stays responsive under more load than it can serve. docs/operating.md explains the keys.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_queue_seconds: 1

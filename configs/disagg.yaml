@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # One context worker and one generation worker on this machine.
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
 hostname: localhost

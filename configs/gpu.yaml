@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # One context worker and one generation worker on NVIDIA GPUs: a card each, or both on one card if need be.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 device: cuda  # refuse to start without a GPU. `gpus: [2, 3]`, here or in a group, picks the cards

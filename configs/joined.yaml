@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # A router that joins workers that you start yourself, in any order. It fetches the model's config from them.
 #   baton serve MODEL --port 8001 --config configs/worker.yaml
 #   baton serve MODEL --port 8002 --config configs/worker.yaml

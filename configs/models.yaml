@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # A chat model beside an embedding model, on one port. docs/deployment.md explains how requests choose between them.
 hostname: localhost
 port: 8000

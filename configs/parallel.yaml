@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Each worker has two ranks. The two groups may have different layouts: KV is re-sliced during the transfer.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 context_servers:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # One context worker and one generation worker as Ray actors, behind Ray Serve. docs/deployment.md explains the keys.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 launcher: ray

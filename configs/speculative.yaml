@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The generation worker drafts from n-grams, and from text that a grammar forces. Answers do not change.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 generation_servers:

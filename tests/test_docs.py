@@ -4,8 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from baton.cli.main import baton
 from baton.config import trtllm_keys
+from baton.config.key_docs import key_docs, key_fields, topics
 from baton.config.model_list import read_model_list
 from baton.config.schema import ClusterConfig, GroupConfig, KVCacheConfig, validate
 from baton.config.yaml_file import parse_yaml
@@ -28,25 +31,6 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-def keys_of(section):
-    """The dotted path of each key. A group's keys have no prefix, as most may stand at the top level too."""
-    keys, subsections = set(), section.subsections()
-    for name in section.model_fields:
-        if name not in subsections:
-            keys.add(name)
-        elif subsections[name] is GroupConfig:
-            keys |= keys_of(GroupConfig)
-        else:
-            keys |= {f"{name}.{key}" for key in keys_of(subsections[name])}
-    return keys
-
-
-def documented_keys():
-    """The code in the first column of each table whose header begins with `Key`."""
-    tables = [table for page in PAGES for table in re.findall(r"(?m)^\| Key \|.*\n((?:\|.*\n?)+)", prose(page))]
-    return {key for table in tables for row in table.splitlines() for key in code_spans(row.split("|")[1])}
-
-
 @each_page
 def test_every_link_leads_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose(page)):
@@ -58,24 +42,45 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
-def test_every_key_has_a_row_in_a_table_of_keys():
-    assert keys_of(ClusterConfig) - documented_keys() == set()
+def test_every_key_has_a_meaning_and_every_meaning_a_key():
+    described = [key for topic in topics() for key, doc in topic.keys.items() if doc.meaning.strip()]
+    assert sorted(described) == sorted([*key_fields(), "models"]), "see baton/config/keys.yaml"
 
 
-def test_every_key_in_a_table_of_keys_exists():
-    assert documented_keys() - keys_of(ClusterConfig) - ClusterConfig.subsections().keys() == set()
-
-
-def test_a_new_key_is_missed_even_if_its_name_is_on_some_page():
+def test_a_new_key_is_missed_even_if_another_section_has_its_name():
     class LargerCache(KVCacheConfig):
-        max_seq_len: int = 0  # documented, but not in this section
+        max_seq_len: int = 0
 
     class LargerCluster(ClusterConfig):
-        model_name: str = ""
         size: int = 0
         kv_cache_config: LargerCache = LargerCache()
 
-    assert keys_of(LargerCluster) - documented_keys() == {"model_name", "size", "kv_cache_config.max_seq_len"}
+    assert key_fields(LargerCluster).keys() - key_docs().keys() == {"size", "kv_cache_config.max_seq_len"}
+
+
+def test_a_default_is_written_in_words_only_where_the_field_leaves_it_open():
+    left_open = (None, "auto", [], {}, -1, 0, GroupConfig())
+    worded = {key: field.default for key, field in key_fields().items() if key_docs()[key].default}
+    assert {key: value for key, value in worded.items() if value is False or value not in left_open} == {}
+
+
+@pytest.mark.parametrize(("flags", "path"), [([], "configs/schema.json"), (["--markdown"], "docs/keys.md")])
+def test_the_generated_files_are_current(flags, path):
+    is_current = (
+        CliRunner().invoke(baton, ["schema", *flags], catch_exceptions=False).stdout == (ROOT / path).read_text()
+    )
+    assert is_current, "run `make keys`"
+
+
+def test_only_the_generated_page_has_tables_of_keys():
+    assert [page.name for page in PAGES if re.search(r"(?m)^\| Key \|", prose(page))] == ["keys.md"]
+
+
+def test_the_page_on_vllm_names_only_flags_that_work():
+    text = prose(ROOT / "docs" / "vllm.md")
+    named = {flag.replace("-", "_") for flag in re.findall(r"`(-+[a-z][\w-]*)", text)}
+    flags = {flag for option in baton.commands["serve"].params for flag in (*option.opts, *option.secondary_opts)}
+    assert len(named) > 20 and named <= {flag.replace("-", "_") for flag in flags}
 
 
 def test_the_page_on_trtllm_names_every_key_that_is_renamed_or_refused():

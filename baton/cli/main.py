@@ -15,6 +15,7 @@ from baton.cli.eval import evaluate
 from baton.cli.generate import generate
 from baton.cli.group import CommandGroup
 from baton.cli.plan import plan
+from baton.cli.schema import schema
 from baton.cli.serve import serve
 from baton.cli.status import status
 from baton.errors import SetupError, printable
@@ -24,7 +25,7 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lamb
 
 @click.group(
     cls=CommandGroup,
-    commands=[disaggregated, serve, status, check, generate, evaluate, bench, plan],
+    commands=[disaggregated, serve, status, check, generate, evaluate, bench, plan, schema],
     context_settings=_SETTINGS,
 )
 @click.version_option(__version__, prog_name="baton")

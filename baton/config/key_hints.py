@@ -51,14 +51,16 @@ def hint_for(key: str, path: list[str], kind: type[Section], whole_file: type[Se
     if key in vllm_keys.ADVICE:
         return f"; that is vLLM's: {vllm_keys.ADVICE[key]}"
 
-    usable = [*section.model_fields, *places]
-    if kind is whole_file:  # a cluster's file refuses this one
-        usable = [name for name in usable if name != "server_role"]
+    # Of these two fields, one is only accepted, and a cluster's file refuses the other.
+    useless = ["eagle3_one_model", *(["server_role"] if kind is whole_file else [])]
+    usable = [name for name in (*section.model_fields, *places) if name not in useless]
     renamed = {old.rpartition(".")[2]: new for old, new in (RENAMED | vllm_keys.RENAMED).items()}
     # The ignored and refused keys compete too, or a slip in one of them would be taken for some other key.
-    known = [*usable, *renamed, "models", *section.no_effect, *section.unsupported, *FLATTENED]
+    known = [*usable, *renamed, "models", *section.no_effect, *section.unsupported, *FLATTENED, *useless]
     meant = _OTHER_NAMES.get(key) or closest_name(key, known)
     if meant in usable:
+        if meant not in section.model_fields:  # a key that can stand here is likelier than one that must move
+            meant = closest_name(key, [name for name in section.model_fields if name in usable]) or meant
         return f"; did you mean '{meant}'{'' if meant in section.model_fields else f', {place_of(meant)}'}?"
     if meant in renamed or (meant == "models" and not path and kind is whole_file):
         return f"; did you mean '{renamed.get(meant, meant)}'?"

@@ -46,11 +46,13 @@ def _advice(names: str, advice: str) -> dict[str, str]:
 # What to do where no key takes the same value. Each key that these name is in backquotes.
 ADVICE = {
     **_advice("enforce_eager", "set `use_cuda_graph` to false"),
-    **_advice("compilation_config optimization_level", "nothing is compiled; CUDA graphs have `cuda_graph_config`"),
+    **_advice(
+        "compilation_config optimization_level", "torch.compile is not used; CUDA graphs have `cuda_graph_config`"
+    ),
     **_advice("enable_auto_tool_choice", "tool calls are always read, unless `tool_parser` is off"),
     **_advice("enable_reasoning", "reasoning is always read, unless `reasoning_parser` is off"),
     **_advice(
-        "data_parallel_size data_parallel_size_local dp_size",
+        "data_parallel_size data_parallel_size_local",
         "set a group's `num_instances` in a cluster's file, or `enable_attention_dp` within a worker",
     ),
     **_advice("enable_expert_parallel", "set `moe_expert_parallel_size` to the value of `tensor_parallel_size`"),

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 # Two hosts under Ray. Start Ray with --labels host=a on host A and host=b on host B, then run this file on host A.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 launcher: ray

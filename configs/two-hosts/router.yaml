@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 # Without Ray, on host A (10.0.0.1): the router and a context worker. docs/deployment.md has the commands.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 hostname: localhost  # where the router's HTTP port listens

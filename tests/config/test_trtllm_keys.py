@@ -1,13 +1,11 @@
 """TensorRT-LLM's keys and flags, over its releases: each is mapped, listed as having no effect, or refused by name."""
 
 import re
-import shlex
 from pathlib import Path
 
 import click
 import pytest
 
-from baton.cli import common
 from baton.cli.main import baton
 from baton.config import gpus, trtllm_keys
 from baton.config.gpus import Gpu
@@ -27,67 +25,51 @@ def read(text, no_effect=None):
     return validate(ClusterConfig, parse_yaml(text, "file"), "file", set() if no_effect is None else no_effect)
 
 
-@pytest.fixture
-def command(monkeypatch, tmp_path):
-    """Runs a command line up to its launch, and returns what would be launched and the keys without effect."""
-    monkeypatch.chdir(tmp_path)
+SPELLINGS = [
+    (
+        "pytorch_backend_config: {use_cuda_graph: true, cuda_graph_batch_sizes: [1, 8], kv_cache_dtype: half,"
+        " cuda_graph_padding_enabled: false, load_format: AUTO}",
+        "use_cuda_graph: true\ncuda_graph_config: {batch_sizes: [1, 8], enable_padding: false}\n"
+        "kv_cache_config: {dtype: float16}",
+    ),
+    (
+        "context_servers: {cuda_graph_max_batch_size: '8'}",
+        "context_servers: {cuda_graph_config: {max_batch_size: 8}}",
+    ),
+    ("cuda_graph_config: {padding_enabled: 'False'}", "cuda_graph_config: {enable_padding: false}"),
+    (
+        "kv_cache_dtype: fp32\nkv_cache_config: {max_tokens: 64}",
+        "kv_cache_config: {dtype: float32, max_tokens: 64}",
+    ),
+    ("kv_cache_dtype: FP8", "kv_cache_config: {dtype: fp8}"),
+    ("kv_cache_dtype: FP16\nkv_cache_config: {dtype: float16}", "kv_cache_config: {dtype: float16}"),
+    (
+        "build_config: {max_seq_len: 99, max_input_len: 9, plugin_config: {tokens_per_block: 64}}",
+        "max_seq_len: 99\nkv_cache_config: {tokens_per_block: 64}",
+    ),
+    ("disable_mm_encoder: true", "limit_mm_per_prompt: {image: 0}"),
+    ("disable_mm_encoder: false\nmultimodal_config: {encoder_cache_max_bytes: 9}", "encoder_cache_size: 9"),
+    ("tp_size: 2\npp_size: '4'", "tensor_parallel_size: 2\npipeline_parallel_size: 4"),
+    ("hf_revision: 0123456\nserved_model_name: 3.10", "revision: '0123456'\nserved_model_name: '3.10'"),
+    ("tool_parser: Qwen3\nreasoning_parser: DeepSeek-R1", "tool_parser: hermes\nreasoning_parser: think"),
+    ("cache_transceiver_config: {backend: Ucx}", "cache_transceiver_config: {backend: default}"),
+    ("max_seq_len: none\ndtype: 'NULL'\npytorch_backend_config: None\nkv_cache_dtype:", ""),
+    ("enable_prompt_adapter: 'false'\nquant_config: {quant_algo: None}\ncheckpoint_format: HF", ""),
+    ("context_servers: {urls: [' HTTP://A:1/', 'https://b:2']}", "context_servers: {urls: ['a:1', 'b:2']}"),
+    (NGRAM % "prompt_lookup_num_tokens: 4, is_use_oldest: true", NGRAM % "max_draft_len: 4"),
+    (
+        "speculative_config: {decoding_type: Draft_Target, speculative_model_dir: d}",
+        "speculative_config: {decoding_type: DraftTarget, speculative_model: d}",
+    ),
+    (
+        "speculative_config: {decoding_type: EAGLE, pytorch_weights_path: d, eagle3_one_model: 'no',"
+        " greedy_sampling: true, dynamic_tree_max_topK: 4}",
+        "speculative_config: {decoding_type: Eagle3, speculative_model: d, eagle3_one_model: false}",
+    ),
+]
 
-    def command(line, file=""):
-        launched = []
-        monkeypatch.setattr(common, "launch", lambda config, no_effect, *_, **__: launched.append((config, no_effect)))
-        Path("f.yaml").write_text(file)
-        baton(shlex.split(line), standalone_mode=False)
-        return launched[0] if launched else None
 
-    return command
-
-
-@pytest.mark.parametrize(
-    ("theirs", "ours"),
-    [
-        (
-            "pytorch_backend_config: {use_cuda_graph: true, cuda_graph_batch_sizes: [1, 8], kv_cache_dtype: half,"
-            " cuda_graph_padding_enabled: false, load_format: AUTO}",
-            "use_cuda_graph: true\ncuda_graph_config: {batch_sizes: [1, 8], enable_padding: false}\n"
-            "kv_cache_config: {dtype: float16}",
-        ),
-        (
-            "context_servers: {cuda_graph_max_batch_size: '8'}",
-            "context_servers: {cuda_graph_config: {max_batch_size: 8}}",
-        ),
-        ("cuda_graph_config: {padding_enabled: 'False'}", "cuda_graph_config: {enable_padding: false}"),
-        (
-            "kv_cache_dtype: fp32\nkv_cache_config: {max_tokens: 64}",
-            "kv_cache_config: {dtype: float32, max_tokens: 64}",
-        ),
-        ("kv_cache_dtype: FP8", "kv_cache_config: {dtype: fp8}"),
-        ("kv_cache_dtype: FP16\nkv_cache_config: {dtype: float16}", "kv_cache_config: {dtype: float16}"),
-        (
-            "build_config: {max_seq_len: 99, max_input_len: 9, plugin_config: {tokens_per_block: 64}}",
-            "max_seq_len: 99\nkv_cache_config: {tokens_per_block: 64}",
-        ),
-        ("disable_mm_encoder: true", "limit_mm_per_prompt: {image: 0}"),
-        ("disable_mm_encoder: false\nmultimodal_config: {encoder_cache_max_bytes: 9}", "encoder_cache_size: 9"),
-        ("tp_size: 2\npp_size: '4'", "tensor_parallel_size: 2\npipeline_parallel_size: 4"),
-        ("hf_revision: 0123456\nserved_model_name: 3.10", "revision: '0123456'\nserved_model_name: '3.10'"),
-        ("tool_parser: Qwen3\nreasoning_parser: DeepSeek-R1", "tool_parser: hermes\nreasoning_parser: think"),
-        ("cache_transceiver_config: {backend: Ucx}", "cache_transceiver_config: {backend: default}"),
-        ("max_seq_len: none\ndtype: 'NULL'\npytorch_backend_config: None\nkv_cache_dtype:", ""),
-        ("enable_prompt_adapter: 'false'\nquant_config: {quant_algo: None}\ncheckpoint_format: HF", ""),
-        ("context_servers: {urls: [' HTTP://A:1/', 'https://b:2']}", "context_servers: {urls: ['a:1', 'b:2']}"),
-        (NGRAM % "prompt_lookup_num_tokens: 4, is_use_oldest: true", NGRAM % "max_draft_len: 4"),
-        (
-            "speculative_config: {decoding_type: Draft_Target, speculative_model_dir: d}",
-            "speculative_config: {decoding_type: DraftTarget, speculative_model: d}",
-        ),
-        (
-            "speculative_config: {decoding_type: EAGLE, pytorch_weights_path: d, eagle3_one_model: 'no',"
-            " greedy_sampling: true, dynamic_tree_max_topK: 4}",
-            "speculative_config: {decoding_type: Eagle3, speculative_model: d, eagle3_one_model: false}",
-        ),
-    ],
-    ids=lambda text: text[:24],
-)
+@pytest.mark.parametrize(("theirs", "ours"), SPELLINGS, ids=lambda text: text[:24])
 def test_another_spelling_reads_like_ours(theirs, ours):
     assert read(theirs).model_dump(exclude_unset=True) == read(ours).model_dump(exclude_unset=True)
 

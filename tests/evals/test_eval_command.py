@@ -10,6 +10,7 @@ from baton.config.schema import ClusterConfig
 from baton.errors import SetupError
 from baton.evals.accuracy.evaluator import Completion
 from baton.evals.accuracy.journal import SampleRecord
+from baton.evals.accuracy.report import describe
 from baton.evals.accuracy.samples import Task
 from baton.evals.accuracy.verdicts import judge, score
 from baton.evals.targets import split_names, split_target
@@ -48,13 +49,41 @@ def test_one_bit_of_one_logprob_is_found(numbers, tmp_path):
 
 @pytest.mark.parametrize(
     ("right", "reference", "code", "said"),
-    [(32, 80, 0, "pass (at least 63.5)"), (31, 80, 1, "FAIL (at least 63.5)"), (0, 1.4, 0, "cannot fail (reference")],
+    [
+        (32, 80, 0, "pass (needs 63.5 or more)"),
+        (31, 80, 1, "FAIL (needs 63.5 or more)"),
+        (
+            31,
+            80,
+            1,
+            "passes at 63.5 or more: the reference of 80.0, less the 16.5 points that chance can explain in 50",
+        ),
+        (0, 1.4, 0, "cannot fail (reference"),
+        (0, 1.4, 0, "any score passes: the reference of 1.4 is within the"),
+    ],
 )
 def test_the_statistical_verdict(numbers, tmp_path, right, reference, code, said):
     with Scripted(knows(right)) as server:
         ran = run("eval", tmp_path, "--url", server.url, "--tasks", numbers, "--reference", f"numbers={reference}")
     assert ran.results["verdicts"][0]["statistical"]["threshold"] == pytest.approx(reference - 16.45)
     assert (ran.code, ran.results["passed"]) == (code, not code) and said in ran.printed
+
+
+@pytest.mark.parametrize(
+    ("marks", "said"),
+    [
+        ({"accuracy": True}, "score: accuracy (the percentage of right answers)"),
+        ({"accuracy": True, "by_last_number": True}, "by_last_number (the percentage right if"),
+        ({"accuracy": True, "unnormalised": True}, "unnormalised (the percentage right if"),
+        ({"accuracy": True, "schema_valid": True}, "schema_valid (the percentage of answers that fit"),
+        ({"loss": 8, "tokens": 4, "words": 2}, "a perplexity passes at 90.0 or less: the reference of 90.0, plus"),
+    ],
+)
+def test_the_report_explains_every_score_and_has_no_empty_column(marks, said):
+    task = Task("t", [], ("perplexity", "word_perplexity") if "loss" in marks else tuple(marks))
+    records = [SampleRecord(1, "t", "t", "s", "k", "m", marks)] * 50
+    printed = describe([task], [judge(task, records, None, 90, "auto")])
+    assert said in printed and ("other scores" in printed.splitlines()[0]) == (len(marks) > 1)
 
 
 def test_intervals():

@@ -124,7 +124,9 @@ def test_named_splits_are_compared_and_a_rate_out_of_reach_is_said_to_be(costs, 
     splits = "agg,agg:max_num_tokens=16:max_batch_size=4"
     ran = run("plan", tmp_path / "out", "--costs", costs, "--splits", splits, "--rate", 50, *fixed, *SMALL, *STEADY)
     whole, chunked = figures(ran)["layouts"]
-    assert ran.code == 1 and "short of 50 requests/s" in ran.printed and chunked["goodput"] > whole["goodput"]
+    assert ran.code == 1 and chunked["goodput"] > whole["goodput"]
+    assert "None of these layouts reaches 50 requests/s" in ran.printed and "Recommended" not in ran.printed
+    assert "short of the 50 requests/s" in (ran.folder / "cluster.yaml").read_text()
     assert yaml.safe_load((ran.folder / "cluster.yaml").read_text())["max_num_tokens"] == 16
 
 
@@ -180,7 +182,15 @@ def test_an_estimate_says_so_everywhere_and_stays_under_the_data_sheet(llama, tm
         ("--costs COSTS --workers 1 --requests 2 --output_tokens 1", "give more --requests"),
         ("--costs COSTS --rate 1e6 --simulated_workers 2 --requests 30 --output_tokens 2", "several clusters"),
         ("--gpu H100 --model LLAMA --splits tp2xtp2", "give --tp_size 2"),
-        ("--gpu H100 --model LLAMA --splits 1x1 --tp_size 2", "the split tp2xtp2"),
+        ("--gpu H100 --model LLAMA --splits 1x1 --tp_size 4", "workers of 4 ranks, but layout 1x1 gives each 1; a"),
+        ("--gpu H100 --model LLAMA --splits agg -tp 4", "must name its ranks, as agg-tp4 and tp4xtp4 do"),
+        ("--gpu H100 --model LLAMA --splits tp2xtp4 --tp_size 4", "roles that differ in ranks are not modelled"),
+        ("--gpu H100 --model LLAMA --rate 1 --tp_size 64", "the model has only 32 attention heads"),
+        ("--costs COSTS --rate 1 --tp_size 2", "--tp_size gives each worker 2 rank(s), but the step costs were meas"),
+        ("--costs COSTS --splits 1x1 --tp_size 2", "--step_costs --set tensor_parallel_size=2"),
+        ("--costs COSTS --splits tp2xtp2", "layout tp2xtp2 gives each worker 2 rank(s), but the step costs were"),
+        ("--costs COSTS --rate 1 --tp_size 64", "attention heads"),
+        ("--costs COSTS --rate 1 --set num_threads=4", "num_threads is 4, and the step costs are for 1"),
         ("--gpu H10 --rate 1", "did you mean 'h100'"),
         ("--gpu H100 --rate 1", "needs a model"),
     ],
