@@ -46,7 +46,7 @@ def _advice(command: click.Command, name: str) -> str:
     if name == "model" and any(param.name == name for param in command.params):
         return f"give the model first, as in `baton {command.name} MODEL`"
     if advice := vllm_keys.ADVICE.get(first) or vllm_keys.ADVICE.get(stem):
-        return f"that is vLLM's: {advice}" + (" (--set KEY=VALUE sets a key)" if "`" in advice else "")
+        return f"that is vLLM's flag; here, {advice}" + (" (--set KEY=VALUE sets a key)" if "`" in advice else "")
     if first == "speculative_config":
         return "use --set speculative_config.decoding_type=TYPE, and that section's other keys"
     if key := _key_named(name) or _key_named(stem):

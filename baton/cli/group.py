@@ -16,7 +16,9 @@ class CommandGroup(click.Group):
         """Reads `baton MODEL` as `baton serve MODEL`, if MODEL is a folder, is a file or has a slash."""
         first = args[0] if args else "-"
         is_model = first not in self.commands and first[:1] != "-" and ("/" in first or os.path.exists(first))
-        return super().parse_args(ctx, _with_one_value_a_flag(["serve", *args] if is_model else args))
+        if is_model and "serve" in self.commands:
+            args = ["serve", *args]
+        return super().parse_args(ctx, _with_one_value_a_flag(args))
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

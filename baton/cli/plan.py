@@ -68,21 +68,20 @@ def plan(**flags: Any) -> None:
     """
     from baton.evals.load.metrics import SLO
     from baton.planner.costs import read_costs
-    from baton.planner.deployment import config_of, normalized, refuse_unmeasured_ranks, without
+    from baton.planner.deployment import config_of, refuse_unmeasured_ranks
     from baton.planner.roofline import card_named
 
     _refuse_idle_flags(flags)
     source = read_costs(expand_home(flags["costs"])) if flags["costs"] else card_named(flags["gpu"])
     settings = read_yaml(expand_home(flags["path"])) if flags["path"] else {}
-    overrides, name = Overrides.of({}, flags["assignments"]), str(flags["path"])
+    settings, name = settings | common.given(model=flags["model"]), str(flags["path"])
+    overrides = Overrides.of(common.given(tensor_parallel_size=flags["tp_size"]), flags["assignments"])
     targets = common.cluster_config(settings, name, overrides, set()).targets.model_dump(exclude_none=True)
     settings = overrides.over(settings, name)
     # The file's targets are the default limits, and the limits are the cluster's targets where it has none.
     flags |= {key: value for key, value in targets.items() if key not in bench_workload.given_flags(flags)}
     slo = {key: min(flags[key], MAX_MILLISECONDS) for key in ("ttft_ms", "itl_ms")} | targets
     settings = {key: value for key, value in settings.items() if str(key).lower() != "slo"} | {"slo": slo}
-    if flags["tp_size"]:
-        settings = without(normalized(settings), "tensor_parallel_size") | {"tensor_parallel_size": flags["tp_size"]}
     whole_trace = bench_workload.sessions_of(flags, flags["requests"] or MAX_REQUESTS) if flags["trace"] else None
 
     def sessions(requests: int) -> tuple[UserSession, ...]:
@@ -98,9 +97,7 @@ def plan(**flags: Any) -> None:
     from baton.planner.predictions import LoadDemand, Predictor
     from baton.planner.report import describe
 
-    deployment = command.open_deployment(
-        settings | common.given(model=flags["model"]), source, flags["workers_per_machine"]
-    )
+    deployment = command.open_deployment(settings, source, flags["workers_per_machine"])
     if flags["tp_size"] and flags["costs"]:  # here, since a split would replace the flag's value
         refuse_unmeasured_ranks(config_of(deployment.settings), deployment.model, deployment.costs, "--tp_size")
     network = flags["network_gbits"] and flags["network_gbits"] * 1e9 / 8

@@ -49,7 +49,7 @@ def hint_for(key: str, path: list[str], kind: type[Section], whole_file: type[Se
     if key in vllm_keys.RENAMED:
         return f"; that is vLLM's name, and Baton's is {vllm_keys.RENAMED[key]}"
     if key in vllm_keys.ADVICE:
-        return f"; that is vLLM's: {vllm_keys.ADVICE[key]}"
+        return f"; that is vLLM's key; here, {vllm_keys.ADVICE[key]}"
 
     # Of these two fields, one is only accepted, and a cluster's file refuses the other.
     useless = ["eagle3_one_model", *(["server_role"] if kind is whole_file else [])]

@@ -99,6 +99,6 @@ ADVICE = {
         max_logprobs max_seq_len_to_capture model_impl prefix_caching_hash_algo response_role root_path ssl_ca_certs
         tool_parser_plugin uds
         """,
-        "Baton has no such setting",
+        "there is no such setting",
     ),
 }

@@ -170,7 +170,7 @@ def test_vllms_flags_can_undo_a_files_keys(command):
         ("serve m --swap-space=4", "`kv_cache_config.host_cache_size`"),
         ("serve m --no-enable-chunked-prefill", "prefill is always chunked"),
         ("serve m --no-enable-lora", "use --set enable_lora=false"),
-        ("serve m --max-logprobs 5", "Baton has no such setting"),
+        ("serve m --max-logprobs 5", "there is no such setting"),
         ("serve m --max-num-partial-prefills 2", "no key has that name either"),
         ("serve m --max-num-seq 2", "did you mean --max_num_seqs?"),
         ("serve m --launcher ray", "launcher is a key of a cluster's file"),

@@ -36,7 +36,7 @@ def hint(text, kind=ClusterConfig):
         ("max_model_len: 1", "that is vLLM's name, and Baton's is max_seq_len"),
         ("generation_servers: {max-num-seqs: 1}", "that is vLLM's name, and Baton's is max_batch_size"),
         ("max_modle_len: 1", "did you mean 'max_seq_len'?"),
-        ("enforce_eager: true", "that is vLLM's: set `use_cuda_graph` to false"),
+        ("enforce_eager: true", "that is vLLM's key; here, set `use_cuda_graph` to false"),
         ("speculative_config: {decoding_type: NGram, num_speculative_tokens: 1}", "speculative_config.max_draft_len"),
         *((f"{key}: 1", NO_HINT) for key in ("default_max_tokens", "max_new_tokens", "min_batch_size", "dp_size")),
         *((f"{key}: 1", NO_HINT) for key in ("temperature", "num_gpus", "server_rol", "quant_confg", "''", "_")),

@@ -189,6 +189,7 @@ def test_an_estimate_says_so_everywhere_and_stays_under_the_data_sheet(llama, tm
         ("--costs COSTS --rate 1 --tp_size 2", "--tp_size gives each worker 2 rank(s), but the step costs were meas"),
         ("--costs COSTS --splits 1x1 --tp_size 2", "--step_costs --set tensor_parallel_size=2"),
         ("--costs COSTS --splits tp2xtp2", "layout tp2xtp2 gives each worker 2 rank(s), but the step costs were"),
+        ("--gpu H100 --model LLAMA --rate 1 --tp_size 2 --set tp_size=64", "tensor_parallel_size is 64"),
         ("--costs COSTS --rate 1 --tp_size 64", "attention heads"),
         ("--costs COSTS --rate 1 --set num_threads=4", "num_threads is 4, and the step costs are for 1"),
         ("--gpu H10 --rate 1", "did you mean 'h100'"),

@@ -91,11 +91,11 @@ def _legend(verdicts: list[Verdict]) -> list[str]:
         lines.append(f"score: {tested}")
     if others := described(name for verdict in verdicts for name in list(verdict.scores)[1:]):
         lines.append(f"other scores, on which no verdict depends: {others}")
-    if any(verdict.exact for verdict in verdicts):
-        lines.append("exact: the samples whose tokens and log-probabilities equal the baseline's, bit for bit")
-    if any(verdict.statistical for verdict in verdicts):
-        lines.append("statistical: the score against a reference, which is --reference or else the baseline's score")
-    return lines
+    return [
+        *lines,
+        "exact: the samples whose tokens and log-probabilities equal, bit for bit, those of the baseline target",
+        "statistical: the score against a reference, which is --reference or else the baseline's score",
+    ]
 
 
 def _pass_mark(verdict: Verdict) -> str | None:
