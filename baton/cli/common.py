@@ -79,6 +79,8 @@ server_options = together(
     click.option("--advertised_address", metavar="HOST", help="Where other machines' workers reach this one's."),
     click.option("--worker_ports", metavar="FIRST-LAST", help="The ports that workers listen on. Default: any."),
     click.option("--ucx_devices", metavar="NAMES", help="The network devices that `backend: nixl` uses. Default: all."),
+    click.option("-l", "--log_level", help="debug, info, warning or error. Default: info, which logs each request."),
+    click.option("--log_format", help="text or json. Default: text."),
     click.option("-r", "--request_timeout", type=float, help="Seconds that a request may take. Default: 3600."),
 )
 # A cluster's file, and the flags that win over it.

@@ -27,7 +27,7 @@ _OF_BOTH = [
 of_serve = common.together(
     *_OF_BOTH,
     *_hidden("""
-        backend log_level hf_revision max_beam_width gpus_per_node context_parallel_size|cp_size
+        backend hf_revision max_beam_width gpus_per_node context_parallel_size|cp_size
         moe_cluster_parallel_size|cluster_size num_postprocess_workers
         num_serve_frontends num_input_processor_workers num_media_load_workers otlp_traces_endpoint media_io_kwargs
         video_pruning_rate agent_percentage agent_types custom_tokenizer post_processor_hook
@@ -43,5 +43,5 @@ of_serve = common.together(
 )
 
 of_disaggregated = common.together(
-    *_OF_BOTH, *_hidden("log_level|l schedule_style|s metrics_log_interval metadata_server_config_file|m")
+    *_OF_BOTH, *_hidden("schedule_style|s metrics_log_interval metadata_server_config_file|m")
 )

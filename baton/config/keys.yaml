@@ -394,8 +394,9 @@
 - title: Monitoring
   about: See [monitoring](observability.md).
   keys:
-    log_level: "The least severe lines that are logged: `debug`, `info`, `warning` or `error`"
-    perf_metrics_max_requests: How many finished requests' timelines are kept, up to 100,000
+    log_level: "The least severe lines of [the log](troubleshooting.md#the-log): `debug`, `info`, `warning` or `error`"
+    log_format: "`text`, or `json` for one object on each line"
+    perf_metrics_max_requests: How many finished requests' timelines are kept, up to 100,000. As many refused ones are kept beside them
     request_log: The path of [the request log](observability.md#the-request-log)
     otlp_config: OpenTelemetry traces
     otlp_config.otlp_traces_endpoint: The collector that gets [traces](observability.md#traces)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.end_to_end.commands import assert_one_line, run_here
 from tests.end_to_end.operator_calls import call, timeline
-from tests.support.requests import HELLO, guided_by
+from tests.support.requests import HELLO, scripted
 from tests.support.servers import free_port_range
 
 HEAD = r"(?m)^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}[+-]\d\d:\d\d "
@@ -55,29 +55,31 @@ def test_an_id_in_the_body_wins_and_the_header_is_kept_beside_it(split):
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "said"),
+    ("body", "said"),
     [
-        ("/v1/completions", {"max_tokens": 10**7}, r"INFO refused \(400\): .*max_tokens"),
-        ("/v1/completions", {"model": "other"}, r"INFO refused \(404\): .*'other'"),
-        ("/v1/completions", {"guided_regex": "canary("}, r"INFO refused \(400\): the format cannot be enforced;"),
-        ("/v1/completions", {"logits_processors": ["broken"]}, r"ERROR failed \(500\): .*'broken' failed"),
-        ("/v1/completions", {"request_timeout": 1e-9}, r"WARNING failed \(504\): .*request_timeout"),
-        (
-            "/v1/completions",
-            {
-                "response_format": guided_by({"enum": ["canary"], "not": {"const": "canary"}} | {"type": "string"}),
-                "guided_decoding_lenient": True,
-            },
-            r"INFO failed \(422(, stop)?\): the answer does not satisfy its format;",
-        ),
+        ({"max_tokens": 10**7}, r"INFO refused \(400\): .*max_tokens"),
+        ({"model": "other"}, r"INFO refused \(404\): .*'other'"),
+        ({"guided_regex": "canary("}, r"INFO refused \(400\): the format cannot be enforced;"),
+        ({"logits_processors": ["broken"]}, r"ERROR failed \(500\): .*'broken' failed"),
+        ({"request_timeout": 1e-9}, r"WARNING failed \(504\): .*request_timeout"),
     ],
 )
-def test_a_failure_is_logged_and_listed_with_its_cause_and_none_of_its_text(split, path, body, said):
+def test_a_failure_is_logged_and_listed_with_its_cause_and_none_of_its_text(split, body, said):
     own = f"failing-{next(iter(body))}"
-    status, answer, headers = call(split, path, {"prompt": "the canary sings", "request_id": own, **body})
+    status, answer, headers = call(split, "/v1/completions", {"prompt": "the canary sings", "request_id": own, **body})
     assert re.match(said, line_of(split, own)) and headers["x-request-id"] == own
     (record,) = found(split, f"show=failed&search={own}")
     assert record["status"] == status and answer["error"]["message"].startswith(record["error"])
+    assert "canary" not in split.output + json.dumps(record)
+
+
+def test_an_answer_that_breaks_its_format_is_a_failure_that_only_the_client_sees_quoted(split):
+    schema = {"type": "object", "additionalProperties": {"type": "null"}, "minProperties": 2}
+    body = scripted(split, {"prompt": "x", "guided_json": schema}, '{"canary":null,"canary":null}')
+    status, answer, _ = call(split, "/v1/completions", body, **{"X-Request-Id": "violation"})
+    (record,) = found(split, "show=failed&search=violation")
+    assert status == record["status"] == 422 and "canary" in answer["error"]["message"]
+    assert "the answer does not satisfy its format; POST" in line_of(split, record["request_id"])
     assert "canary" not in split.output + json.dumps(record)
 
 

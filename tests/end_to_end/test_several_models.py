@@ -159,11 +159,8 @@ def test_each_model_has_its_own_workers_metrics_and_log_lines(server):
 
     server.wait_for_output("(?s)INFO chat: router: request to-chat ended.*INFO embed: router: request ")
     done = run_here("status", server.url, "--api_key", API_KEY)
-    assert re.findall(r"(?m)^(\w+): (ready|unavailable)$", done.stdout)[:3] == [
-        ("chat", "ready"),
-        ("embed", "ready"),
-        ("broken", "unavailable"),
-    ]
+    states = sorted(re.findall(r"(?m)^\w+: (?:ready|unavailable)$", done.stdout))
+    assert states == ["absent: unavailable", "broken: unavailable", "chat: ready", "embed: ready"]
     assert done.returncode == 3 and "is not a folder" in done.stdout
     log = server.folder / "requests.jsonl"
     wait_until(lambda: '"to-chat"' in (text := log.read_text()) and '"embed"' in text, "both are logged")
@@ -205,7 +202,7 @@ def test_a_hung_start_a_crash_loop_and_a_bug_leave_another_model_to_serve_and_dr
         lose_a_tensor(tmp_path / "embed")
         (worker,) = call(server, "/cluster_info?model=embed")[1]["current_workers"]["generation_servers"]
         os.kill(worker["pid"], signal.SIGKILL)
-        server.wait_for_output("baton: embed: .*word_embeddings.*starting it again")
+        server.wait_for_output("embed: router: .*word_embeddings.*starting it again")
         assert embedding_is_refused_for("word_embeddings")
         (tmp_path / "bug-embed").touch()
         wait_until(lambda: embedding_is_refused_for("KeyError: 'on purpose'"), "the bug has struck")

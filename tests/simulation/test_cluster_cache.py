@@ -134,5 +134,5 @@ def test_a_reset_names_the_worker_that_did_not_do_it():
     world.kill("w1")
     results = world.registry.resets.begin(lambda: ends.append(True))
     world.run_for(5)
-    assert ends and results == {"w0.0": None, "w1.1": "it was lost before it answered"}
+    assert ends and results == {"w0": None, "w1": "it was lost before it answered"}
     assert not world.folders[0].held and not any(worker.cache.cached for worker in world.lifecycle.workers.values())

@@ -215,8 +215,9 @@ def test_routine_moves_hide_no_loss_and_everything_is_bounded():
     log, waits = events.EventLog(), Waits()
     log.add("lost", "w", "w is lost", 0)
     for number in range(3000):
-        log.add_move(f"r{number}", "w", "returned", number)
         log.add_move(f"r{number}", "w", "lost", 0)
+    for number in range(3000):
+        log.add_move(f"r{number}", "w", "returned", number)
         waits.begin("batch_slot" if number % 2 else "kv_blocks", "w", number if number < 10 else number + 99)
     moved, lost, *routine = log.newest_first()
     assert (lost.kind, moved.requests, len(moved.request_ids)) == ("lost", 3000, events.MAX_NAMED_REQUESTS)
