@@ -176,6 +176,9 @@ class Timeline:
             self.waits.begin(awaits, worker, at)
         elif self.waits.current and self.waits.current.worker == worker:
             self.waits.end(at)
+            attempt = self.attempts[-1]
+            if attempt.prefill_began is None and worker == (attempt.context or attempt.generation):
+                attempt.prefill_began = at  # `Began` says it better, but only once the first step has ended
 
     def _on_began(self, note: m.Began, worker: str, clock: WorkerClock) -> None:
         attempt = self.attempts[-1]

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from tests.end_to_end.commands import run_here
+from tests.end_to_end.commands import run
 from tests.end_to_end.operator_calls import API_KEY, call
 from tests.support.batch_files import request_line, submit
 from tests.support.servers import PATIENCE_SECONDS, Server, free_port_range, frozen, wait_until
@@ -148,7 +148,7 @@ def test_stop_works_beside_an_invalid_field_and_a_long_answer_scrolls(page, serv
     with frozen(server.workers("context")[0]["pid"]):
         send(page)
         page.get_by_label("Max tokens").fill("")
-        page.get_by_role("button", name="Stop").click()
+        page.get_by_role("button", name="Stop", exact=True).click()
         expect(page.locator("#verdict")).to_have_text("Stopped.")
     page.set_viewport_size({"width": 360, "height": 700})
     page.get_by_label("Max tokens").fill("900")
@@ -235,7 +235,7 @@ def test_the_page_alone_or_the_log_alone_tells_of_a_kill_and_of_a_slow_request(b
             slow = clients.submit(server.complete, **body, request_id="behind")
             expect(page.locator(".timeline").first).to_contain_text("queued: batch slotslow")
             expect(page.locator("#limit")).to_contain_text("Batch slots limit the cluster, with 1 request waiting")
-            assert page.locator("#limit").text_content() in run_here("status", server.url).stdout
+            assert page.locator("#limit").text_content() in run("status", server.url).stdout
 
             kv_moved = call(server, "/status")[1]["totals"]["bytes_received"]
             hidden = model.rename(tmp_path / "hidden")  # so that no worker can start again yet

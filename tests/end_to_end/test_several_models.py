@@ -212,7 +212,7 @@ def test_a_hung_start_a_crash_loop_and_a_bug_leave_another_model_to_serve_and_dr
         events, children = server.events(**body, logits_processors=["gate"]), server.children()
         next(events)
         server.process.terminate()
-        server.wait_for_output("baton: chat: finishing 1 open request")
+        server.wait_for_output("chat: router: finishing 1 open request")
         assert server.http("/health")[0] == server.http("/v1/completions", body)[0] == 503
         gate.unlink()
         assert json.loads(list(events)[-1])["choices"][0]["finish_reason"] == "length"

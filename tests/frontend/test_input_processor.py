@@ -28,7 +28,7 @@ MAKERS = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 20, "rep
 def prepare(input_processor, **body):
     kind = ChatAdapter if "messages" in body else CompletionAdapter
     return kind.prepare(
-        WorkerLimits(9999, 9999, 32, 99), Binding("", "", {}), True, input_processor, json.dumps(body).encode()
+        WorkerLimits(9999, 9999, 32, 99), Binding("", "", {}), True, "", input_processor, json.dumps(body).encode()
     )
 
 

@@ -19,7 +19,9 @@ from baton.observe import request_log
 from baton.observe.observer import Observer
 from baton.observe.request_log import RequestLog
 from baton.protocol.request import Request, Sampling
+from baton.router.lifecycle import Lifecycle
 from baton.router.serving import Binding
+from baton.router.settings import RouterSettings
 from baton.router.state import RoutedRequest
 from tests.support.collector import attributes
 from tests.support.requests import HELLO
@@ -82,7 +84,8 @@ def test_the_endpoint_tells_the_protocol(tiny, endpoint, protocol):
 
 
 def test_a_failure_is_traced_over_grpc_and_sent_before_the_exit(tiny, collector):
-    observer = Observer(read(tiny, f"otlp_traces_endpoint: {collector.listen_to_grpc()}").observing(), "m")
+    settings = read(tiny, f"otlp_traces_endpoint: {collector.listen_to_grpc()}").observing()
+    observer = Observer(settings, "m", Lifecycle(RouterSettings(), print))
     routed = RoutedRequest(Request("over grpc", [1], Sampling(1)), print, 0)
     routed.timeline.error = "no worker"
     observer.on_end(routed, 2)
@@ -99,6 +102,7 @@ def test_the_request_log_holds_the_time_that_a_template_tells_and_survives_its_d
             WorkerLimits(99, 99, 32, 99),
             Binding("", "", {}),
             True,
+            "",
             input_processor,
             json.dumps(fields).encode("utf-16"),
         )

@@ -96,6 +96,14 @@ def test_a_prompt_behind_another_waits_for_its_turn(monkeypatch):
     assert cluster.status()["limit"] == "Prefill limits the cluster, with 1 request waiting behind other prompts on w0."
 
 
+def test_a_first_step_that_never_ends_counts_as_prefill(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    cluster.workers["w0"].begin_step = lambda chunks: None
+    stuck = cluster.stream("stuck")
+    cluster.run_for(6)
+    assert " s in prefill on w0" in explain(cluster.record(stuck)).split(",")[0]
+
+
 def test_a_grammar_that_compiles_at_the_generation_worker_is_a_wait_in_mid_stream(monkeypatch):
     cluster = Watched(monkeypatch, [[C], [G]])
     worker, compiled, spec = cluster.workers["w1"], Future(), GrammarSpec("a")
