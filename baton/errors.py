@@ -18,7 +18,7 @@ class RequestError(Exception):
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None, private: str = ""
     ) -> None:
         super().__init__(f"{message}: {private}" if private else message)
-        self.for_operator = message
+        self.for_operator, self.private = message, private
         self.param = param
         self.status = status
         self.code = code

@@ -22,14 +22,16 @@ def call_of(scope: Scope) -> HttpCall:
         headers = dict(scope["headers"])
         given = headers.get(_ID_HEADER, b"").decode(errors="replace").strip()[:MAX_NAME_CHARS] or None
         tracing = {name.decode(): headers[name].decode("latin-1") for name in _TRACE_HEADERS if name in headers}
-        ids = given or uuid.uuid4().hex, tracing, given
+        ids = uuid.uuid4().hex, tracing, given
         scope["baton.call"] = HttpCall(time.monotonic(), *ids, method=scope["method"], path=scope["path"][:200])
     return scope["baton.call"]
 
 
 def id_for_header(call: HttpCall) -> str:
-    """An id that came in a header goes back as it came. A body's may hold anything, so it is percent-encoded."""
-    return quote(call.request_id, _PRINTABLE if call.request_id == call.client_request_id else "/")
+    """The client's header goes back as it came, unless the body gave an id. That is percent-encoded."""
+    if call.client_request_id and not call.has_id_from_body:
+        return quote(call.client_request_id, _PRINTABLE)
+    return quote(call.request_id)
 
 
 class _Labelled(msgspec.Struct):
@@ -40,7 +42,7 @@ def take_id_from_body(call: HttpCall, raw: bytes) -> None:
     """Reads `request_id` alone, so that a body which is refused is logged under it too."""
     if b'"request_id"' in raw:
         with contextlib.suppress(ValueError, RecursionError):  # the body's own parser says what is wrong
-            call.request_id = (msgspec.json.decode(raw, type=_Labelled).request_id or call.request_id)[:MAX_NAME_CHARS]
+            call.rename((msgspec.json.decode(raw, type=_Labelled).request_id or call.request_id)[:MAX_NAME_CHARS])
 
 
 @dataclass(eq=False)

@@ -172,5 +172,5 @@ def short_digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def not_ready() -> RequestError:
-    return RequestError("the cluster is starting, stopping or has no live worker", status=503)
+def not_ready(why: str = "is starting, stopping or has no live worker") -> RequestError:
+    return RequestError(f"the cluster {why}", status=503)

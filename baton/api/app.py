@@ -169,6 +169,11 @@ class HttpServer:
     def is_ready(self) -> bool:
         return self.is_open and bool(self._connections.lifecycle.open_workers)
 
+    def _not_ready(self) -> RequestError:
+        if self.is_open:
+            return not_ready("has no live worker")
+        return not_ready("is stopping" if self.serving.is_closed else "is starting")
+
     async def _refuse(self, http: HttpRequest, error: Exception) -> Response:
         if isinstance(error, RequestError) and http.scope["path"] not in _PROBES:
             self.observer.refusals[error.status] += 1
@@ -178,7 +183,7 @@ class HttpServer:
 
     async def _health(self, _: HttpRequest) -> Response:
         if not self.is_ready:
-            raise not_ready()
+            raise self._not_ready()
         if problem := self.serving.weights_problem:
             raise RequestError(problem, status=503)
         return JSONResponse({"status": "ok"})
@@ -228,7 +233,7 @@ class HttpServer:
         call.is_batch, call.on_end = raw.startswith(BATCH_OPENING), self.observer.on_answered
         self._input_processor.require(kind.product)
         if not (self.is_ready or (self.is_open and self.serving.is_paused)):
-            raise not_ready()
+            raise self._not_ready()
         lifecycle = self._connections.lifecycle
         address = short_digest(scope["client"][0] if scope.get("client") else "")
         # A refusal should not cost even the parsing, but that may show it to be another user's.
@@ -254,7 +259,7 @@ class HttpServer:
         except RequestError as error:
             raise RequestError(f"{error}, since an operator has paused the cluster", status=504) from None
         if not self.is_ready:
-            raise not_ready()
+            raise self._not_ready()
 
     async def _prepare(
         self, kind: type[ModelAdapter], raw: bytes, binding: Binding, address: str, slot: RequestSlot, call: HttpCall
@@ -272,7 +277,7 @@ class HttpServer:
                 weights=binding.weights,
                 adapter=adapter.lora_id,
             )
-        call.request_id = adapter.request_id
+        call.rename(adapter.request_id)
         if adapter.lora_id and adapter.output_processors[0].request.images:
             self._connections.lifecycle.adapter_files[adapter.lora_id].check_takes_images()
         slot.grow_to(len(adapter.output_processors))

@@ -27,6 +27,7 @@ from baton.api.response_store import ResponseStore
 from baton.api.served_model import ServedModel
 from baton.errors import RequestError, first_line
 from baton.models.config import Product
+from baton.observe.calls import HttpCall
 from baton.observe.prometheus import MergedMetrics
 
 
@@ -89,10 +90,19 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._own(scope, receive, send)
-        elif self._admin_key and self._is_for_operator(scope, self._admin_key):
+            return
+        call_of(scope).on_end = self._on_unclaimed_end
+        if self._admin_key and self._is_for_operator(scope, self._admin_key):
             await RequireApiKey(self._by_query, self._admin_key, (), "admin key")(scope, receive, send)
         else:
             await self._for_clients(scope, receive, send)
+
+    def _on_unclaimed_end(self, call: HttpCall) -> None:
+        """A request that was refused before it had a model is listed under every model, so that it can be found."""
+        is_unclaimed = call.status >= 400 and not call.model and call.path in load_adapters()
+        for model in self._models if is_unclaimed else ():
+            if model.http:
+                model.http.observer.on_answered(call)
 
     def _is_own(self, scope: Scope) -> bool:
         return any(route.matches(scope)[0] != Match.NONE for route in self._routes)

@@ -66,7 +66,7 @@ class ResponsesBody(GeneratingBody):
             try:
                 self.response_format = ResponseFormat.checked(wanted)
             except RequestError as error:
-                raise RequestError(f"text.format.{error}", "text.format") from None
+                raise RequestError(f"text.format.{error.for_operator}", "text.format", private=error.private) from None
 
     def messages(self) -> list[ChatMessage]:
         if not self.input:

@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import logging
 import sys
 import time
 from functools import partial
 
+from baton import __version__
 from baton.api.access_log import AccessLog
 from baton.api.admin import Admin
 from baton.api.app import Access, HttpServer
@@ -26,6 +28,8 @@ from baton.config.summary import StartedWorker
 from baton.frontend.input_processor import InputProcessor
 from baton.protocol.codec import Codec
 from baton.router.connections import WorkerConnections
+
+_log = logging.getLogger(__name__)
 
 
 class RouterProcess:
@@ -88,6 +92,8 @@ class RouterProcess:
             await self.connections.wait_for_link_trials()
         gc.freeze()
         self.http.is_open = True
+        message = "Baton %s takes requests for %r, on %d worker(s)"
+        _log.info(message, __version__, self.http.model_names[0], len(self.started_workers))
 
     def close(self, fails_requests: bool) -> None:
         """Answers new requests with a 503, and the open ones too if `fails_requests`. No batch request is kept."""

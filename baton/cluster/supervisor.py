@@ -149,6 +149,8 @@ class Supervisor:
                     joining.result()
                 self._connections.lose(name, f"it {dying.result()}")  # unless its sockets have told that already
                 raise dying.result()
+            except NoAnswer as error:
+                raise NoAnswer(f"{error}, so Baton has killed it") from None
             finally:
                 self._children.remove(child)
                 await cancel_all([joining, dying])

@@ -15,7 +15,7 @@ from baton.config import trtllm_keys
 from baton.config.key_docs import default_in_words, is_size, key_docs, key_fields
 from baton.config.model_list import MAX_MODELS, SHARED_KEYS
 from baton.config.operator_keys import LEVEL_ALIASES
-from baton.config.schema import REASONING_PARSER_ALIASES, TOOL_PARSER_ALIASES, ClusterConfig, GroupConfig
+from baton.config.schema import BLOCK_SIZES, REASONING_PARSER_ALIASES, TOOL_PARSER_ALIASES, ClusterConfig, GroupConfig
 from baton.config.sections import AS_LIST, VALUE_SPELLINGS, Section, Unsupported
 from baton.config.speculation_keys import DECODING_TYPES
 from baton.text.reply_formats import REASONING_FORMATS, TOOL_FORMATS
@@ -114,6 +114,7 @@ def _irregular(path: str) -> Schema | None:
         listed = _one_or_list({"type": ["string", "object"], "required": ["name", "path"]})
         return _any_of({"type": "object", "additionalProperties": _TEXT}, listed)
     return {
+        "kv_cache_config.tokens_per_block": {"enum": [*BLOCK_SIZES, *map(str, BLOCK_SIZES)]},
         "model": _NAME,
         "revision": _NAME,
         "served_model_name": _one_or_list(_NAME),

@@ -42,6 +42,8 @@ def hint_for(key: str, path: list[str], kind: type[Section], whole_file: type[Se
         return f"; did you mean '{key}'?"
     if path[-1:] == ["speculative_config"] and key in ("method", "model"):
         return f"; Baton calls it {'decoding_type' if key == 'method' else 'speculative_model'}"
+    if key == "max_tokens":  # moving it would shrink the KV pool
+        return "; each request limits its own output, and kv_cache_config.max_tokens is the size of the KV pool"
     if key in places:
         return f"; it belongs {place_of(key)}"
     if key == "models":

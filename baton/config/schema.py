@@ -39,6 +39,7 @@ from baton.text.reply_formats import REASONING_FORMATS, TOOL_FORMATS
 MAX_INSTANCES = 1024
 MAX_RANKS = 64  # of one instance
 MAX_GRAPHS = 128
+BLOCK_SIZES = 16, 32, 64, 128
 EXPERT_KEYS = "moe_expert_parallel_size", "moe_tensor_parallel_size"
 STATE_KEYS = "state_snapshot_fraction", "mamba_state_cache_interval"
 MAX_TRANSFER_MS = 240_000
@@ -69,7 +70,7 @@ def _generation_config(value: Any) -> Any:
 
 
 def _block_size(tokens: int) -> int:
-    if tokens not in (16, 32, 64, 128):
+    if tokens not in BLOCK_SIZES:
         raise ValueError("should be 16, 32, 64 or 128")
     return tokens
 

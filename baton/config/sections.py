@@ -24,6 +24,7 @@ VALUE_SPELLINGS = {
     "gpu": "cuda",
     "bf16": "bfloat16",
     "fp32": "float32",
+    "fp8_e4m3": "fp8",
 }
 
 

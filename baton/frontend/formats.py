@@ -70,7 +70,7 @@ class ResponseFormat(OpenObject):
         try:
             return tree.checked(self.format or {"type": "triggered_tags", "triggers": self.triggers, "tags": tags})
         except ValueError as error:
-            raise RequestError(f"structural_tag: {error}", _PARAM) from None
+            raise RequestError("structural_tag is not valid", _PARAM, private=str(error)) from None
 
 
 def as_json(value: Any, param: str = _PARAM) -> str:

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from baton.observe.explanation import counted
 from baton.observe.observer import Observer
 from baton.protocol.request import Awaited
 from baton.router.lifecycle import Lifecycle
+from baton.router.registry import Session, WorkerRegistry
 from baton.router.state import RequestStage
 
 _NOTICED_SECONDS = 0.1  # any request waits a moment for something
@@ -30,34 +30,36 @@ _LIMITS: dict[str, str] = {
 }
 
 
-def what_limits(
-    lifecycle: Lifecycle, observer: Observer, workers: list[dict[str, Any]], is_degraded: bool, now: float
-) -> str:
-    """`workers` are the rows of `/status`."""
-    said = _held_by_silence(lifecycle, workers) or _commonest_wait(lifecycle, observer, now)
-    said = said or _busiest_worker(lifecycle, workers)
-    overload = observer.last_overload
-    refusing = overload[1] if overload and now - overload[0] < _OVERLOAD_SECONDS else None
-    if refusing:
-        return (
-            f"{said}; new requests are refused: {refusing}." if said else f"Admission limits the cluster: {refusing}."
-        )
+def what_limits(registry: WorkerRegistry, observer: Observer, is_degraded: bool, now: float) -> str:
+    said = _held_by_silence(registry) or _commonest_wait(registry, observer, now) or _busiest_worker(registry, now)
+    if observer.last_overload and (ago := now - observer.last_overload[0]) < _OVERLOAD_SECONDS:
+        refused = f'refused a request {ago:.0f} s ago, saying "{observer.last_overload[1]}"'
+        return f"{said}; the router {refused}." if said else f"Admission limited the cluster: it {refused}."
     if said:
         return f"{said}."
-    count = len(observer.preparing) + sum(1 for _ in lifecycle.live_requests())
-    load = f"it has {counted(count, 'open request')}, and no queue" if count else "it is idle"
-    if not count and lifecycle.routed_requests:
+    own = len(observer.preparing) + sum(1 for _ in registry.lifecycle.live_requests())
+    if count := own + sum(map(_of_other_routers, registry.sessions.values())):
+        load = f"it has {counted(count, 'open request')}, and no queue"
+    elif registry.lifecycle.routed_requests:
         load = "only batch jobs are running, and they give way to live requests"
-    return f"The cluster is degraded, but {load}." if is_degraded else f"Nothing limits the cluster: {load}."
+    else:
+        load = "it is idle"
+    if is_degraded:
+        return f"The cluster is degraded, but that holds up no request: {load}."
+    return f"Nothing limits the cluster: {load}."
 
 
-def _held_by_silence(lifecycle: Lifecycle, workers: list[dict[str, Any]]) -> str | None:
-    silent = {row["name"] for row in workers if row["state"] == "silent"}
-    held = {worker.peer.name: worker.requests for worker in lifecycle.workers.values() if worker.peer.name in silent}
-    if not any(held.values()):
+def _of_other_routers(session: Session) -> int:
+    return 0 if session.is_silent else session.other_requests
+
+
+def _held_by_silence(registry: WorkerRegistry) -> str | None:
+    waits = (routed.timeline.waits.current for routed in registry.lifecycle.live_requests())
+    held = Counter(wait.worker for wait in waits if wait and wait.awaits is Awaited.SILENT_WORKER)
+    if not held:
         return None
-    name = max(held, key=held.__getitem__)
-    return f"{name} limits the cluster: it has stopped answering, and holds {counted(held[name], 'request')}"
+    ((name, count),) = held.most_common(1)
+    return f"{name} limits the cluster: it has stopped answering, and holds up {counted(count, 'request')}"
 
 
 def _current_waits(lifecycle: Lifecycle, observer: Observer) -> Iterator[tuple[str, str | None, float]]:
@@ -66,17 +68,22 @@ def _current_waits(lifecycle: Lifecycle, observer: Observer) -> Iterator[tuple[s
         if wait := call.waits.current:
             yield wait.awaits, wait.worker, wait.start
     for routed in lifecycle.live_requests():
-        if wait := routed.timeline.waits.current:
+        wait, is_prefilled = routed.timeline.waits.current, routed.stage is RequestStage.HANDING_OVER
+        if wait and not (is_prefilled and wait.awaits is Awaited.TURN):  # that is only the rest of a step
             yield wait.awaits, wait.worker, wait.start
-        elif routed.stage is RequestStage.HANDING_OVER and not routed.route.tail_tokens:
+        elif is_prefilled and not (wait or routed.route.tail_tokens):
             yield _HANDOFF, routed.route.generation.peer.name, routed.since
 
 
-def _commonest_wait(lifecycle: Lifecycle, observer: Observer, now: float) -> str | None:
+def _commonest_wait(registry: WorkerRegistry, observer: Observer, now: float) -> str | None:
     places = defaultdict[str, Counter[str | None]](Counter)
-    for awaits, worker, since in _current_waits(lifecycle, observer):
+    for awaits, worker, since in _current_waits(registry.lifecycle, observer):
         if now - since >= _NOTICED_SECONDS:
             places[awaits][worker] += 1
+    for session in filter(_of_other_routers, registry.sessions.values()):
+        for awaits, count in session.live_requests.items():
+            if awaits and (awaits != Awaited.TURN or count > 1):  # a lone one may have only just come
+                places[awaits][session.name] = count
     if not places:
         return None
     awaits = max(places, key=lambda each: places[each].total())
@@ -86,12 +93,12 @@ def _commonest_wait(lifecycle: Lifecycle, observer: Observer, now: float) -> str
     return _LIMITS[awaits].format(requests=counted(places[awaits].total(), "request"), where=where)
 
 
-def _busiest_worker(lifecycle: Lifecycle, workers: list[dict[str, Any]]) -> str | None:
-    loaded = {worker.peer.name: worker for worker in lifecycle.workers.values() if worker.requests}
-    row = max((row for row in workers if row["name"] in loaded), key=lambda row: row["busy"], default=None)
-    if row is None or row["busy"] < _SATURATED:
+def _busiest_worker(registry: WorkerRegistry, now: float) -> str | None:
+    counts = {each.name: each.worker.requests + _of_other_routers(each) for each in registry.sessions.values()}
+    rates = {name: registry.history.rates(name, now) for name, count in counts.items() if count}
+    name = max(rates, key=lambda each: rates[each].busy, default=None)
+    if name is None or rates[name].busy < _SATURATED:
         return None
-    worker = loaded[row["name"]]
-    phase = "Prefill" if worker.prompts else "Decode"
-    load = f"is computing {row['busy']:.0%} of the time, for {counted(worker.requests, 'request')}"
-    return f"{phase} speed limits the cluster: {row['name']} {load}, and nothing is queued"
+    prompt_rate, output_rate, busy = rates[name]
+    work = f"{prompt_rate:,.0f} prompt and {output_rate:,.0f} output tokens/s for {counted(counts[name], 'request')}"
+    return f"The speed of {name} limits the cluster: it computes {busy:.0%} of the time, at {work}"

@@ -28,10 +28,15 @@ class HttpCall(Origin):
     path: str
     model: str = ""  # where the port has several
     is_batch: bool = False
+    has_id_from_body: bool = False
     status: int = CLIENT_CLOSED  # an error in the middle of a stream takes the place of its 200
     cause: str | None = None  # of any status but a success. It holds no prompt and no answer
     records: list[RequestRecord] = field(default_factory=list)  # of its prompts that have ended
     on_end: Callable[["HttpCall"], None] = lambda call: None
+
+    def rename(self, request_id: str) -> None:
+        if request_id != self.request_id:
+            self.request_id, self.has_id_from_body = request_id, True
 
     def fail(self, error: RequestError) -> None:
         self.status, self.cause = error.status, error.for_operator

@@ -21,7 +21,6 @@ _WAITS = {
     Awaited.OPERATOR: "waiting for an operator's pause to end",
 }
 _STAGES = {"load": "loading its cached prefix", "prefill": "in prefill", "decode": "decoding"}
-_MISSES = {"ttft": "the first token", "itl": "the time between tokens"}
 
 
 def duration(seconds: float) -> str:
@@ -57,13 +56,23 @@ def time_spent(record: RequestRecord) -> list[tuple[str, float]]:
     return sorted(parts.items(), key=lambda part: -part[1])
 
 
+def _miss(record: RequestRecord, name: str) -> str:
+    target = f"(target {duration(record.missed_targets[name])})"
+    if name == "itl":
+        mean = (
+            "" if record.time_per_output_token is None else f"{duration(record.time_per_output_token)} on average and "
+        )
+        return f"its gaps between tokens were {mean}{duration(record.longest_gap or 0.0)} at most {target}"
+    if record.time_to_first_token is None:
+        return f"it had no token after {duration(record.latency)} {target}"
+    return f"its first token took {duration(record.time_to_first_token)} {target}"
+
+
 def explain(record: RequestRecord) -> str:
     parts = [part for part in time_spent(record)[:_NAMED_PARTS] if part[1] >= _NAMED_SHARE * record.latency]
     said = ["it spent " + ", ".join(f"{duration(seconds)} {words}" for words, seconds in parts)] if parts else []
     if record.missed_targets:
-        said.insert(
-            0, f"slow: it missed the target for {' and '.join(map(_MISSES.__getitem__, record.missed_targets))}"
-        )
+        said.insert(0, "slow: " + ", and ".join(_miss(record, name) for name in record.missed_targets))
     losses_first = sorted(record.moves, key=lambda move: move.cause != LOST)
     moves = sorted(losses_first[:_NAMED_MOVES], key=lambda move: move.at)
     said += [f"it moved off {move.worker} after {duration(move.at)}, since {why_moved(move.cause)}" for move in moves]

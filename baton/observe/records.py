@@ -35,7 +35,7 @@ class RequestRecord(Struct, gc=False, kw_only=True):
     longest_gap_ended: float | None = None
     stalled_seconds: float = 0.0  # of its decoding, in steps with other requests' prompts
     latency: float
-    missed_targets: list[str] = field(default_factory=list)
+    missed_targets: dict[str, float] = field(default_factory=dict)
     transfer_bytes: int = 0
     transfer_seconds: float = 0.0
     attempts: int = 0
@@ -57,13 +57,13 @@ def key_of(origin: Origin, index: int = 0) -> str:
     return f"{origin.serial}-{index}"
 
 
-def missed_targets(routed: RoutedRequest, targets: Targets | None, now: float) -> list[str]:
-    """Returns which of `ttft` and `itl` a request has missed so far. One that has missed any counts as slow."""
-    timeline, missed = routed.timeline, list[str]()
+def missed_targets(routed: RoutedRequest, targets: Targets | None, now: float) -> dict[str, float]:
+    """Returns the seconds of each target, `ttft` or `itl`, that a request has missed. With any, it is slow."""
+    timeline, missed = routed.timeline, dict[str, float]()
     if targets and (timeline.first_token_at or now) - timeline.origin.arrived > targets.ttft_seconds:
-        missed.append("ttft")
+        missed["ttft"] = targets.ttft_seconds
     if targets and max(_mean_gap(routed) or 0.0, _longest_gap(routed, now) / _STALL_IN_GAPS) > targets.itl_seconds:
-        missed.append("itl")
+        missed["itl"] = targets.itl_seconds
     return missed
 
 
@@ -120,7 +120,7 @@ def unplaced_record(origin: Origin, state: str, now: float, unix_now: float, tar
         state=state,
         arrival_time=unix_now - latency,
         latency=latency,
-        missed_targets=["ttft"] if targets and latency > targets.ttft_seconds else [],
+        missed_targets={"ttft": targets.ttft_seconds} if targets and latency > targets.ttft_seconds else {},
         spans=_with_causes([TimelineSpan("queued", None, 0.0, latency)], waits),
         waits=waits,
     )

@@ -9,7 +9,6 @@ import numpy as np
 
 from baton.observe.bottleneck import what_limits
 from baton.observe.observer import Observer
-from baton.protocol import messages as m
 from baton.router.admission import RequestSlots
 from baton.router.connections import WorkerConnections
 from baton.router.events import Event
@@ -18,7 +17,7 @@ from baton.router.serving import ServingControl
 from baton.router.settings import PHASES, Role, role_name
 
 VERSION = 1  # of `/status`
-_SILENT_SECONDS = 2.5 * m.HEARTBEAT_SECONDS
+_DEPARTURES = "lost", "left", "exited", "absent"  # kinds of events
 _LISTED_PROBLEMS = 20
 _SHOWN_COUNTS = (
     *("queued_requests", "used_blocks", "cached_blocks", "total_blocks", "prefix_cache_hits", "prefix_cache_queries"),
@@ -65,7 +64,7 @@ class ClusterView:
             state, limit = obstacle
         else:
             state = "degraded" if problems else "ready"
-            limit = what_limits(lifecycle, self.observer, workers, bool(problems), now)
+            limit = what_limits(registry, self.observer, bool(problems), now)
         return {
             "version": VERSION,
             "model": self.model_name,
@@ -111,18 +110,19 @@ class ClusterView:
     def _worker_rows(self, events: list[Event], is_open: bool, now: float) -> list[dict[str, Any]]:
         registry = self.connections.registry
         rows = {each.name: _live_row(each) | registry.history.rates(each.name, now)._asdict() for each in self.sessions}
-        news = {event.worker: event.message for event in reversed(events) if event.kind in ("lost", "exited", "absent")}
+        news = {event.worker: event for event in reversed(events) if event.kind in _DEPARTURES}
         for name in self.connections.members.keys() - rows.keys():
             member = self.connections.members[name]
             is_starting = not registry.history.has_seen(name) and (member.is_added or not is_open) and name not in news
             state = "starting" if is_starting else "drained" if member.is_drained else "absent"
-            problem = news.get(name, f"{name} is not connected") if state == "absent" else None
+            last = f"; {now - news[name].at:.0f} s ago: {news[name].message}" if name in news else ""
+            problem = f"{name} is absent{last}" if state == "absent" else None
             rows[name] = {"name": name, "role": role_name(member.roles), "state": state, "problem": problem}
         return [rows[name] for name in sorted(rows)]
 
 
 def _live_row(session: Session) -> dict[str, Any]:
-    worker, load, is_silent = session.worker, session.load, session.silent_seconds > _SILENT_SECONDS
+    worker, load, is_silent = session.worker, session.load, session.is_silent
     state = "active" if not worker.is_draining else "draining" if load.active_requests else "drained"
     return {
         "name": session.name,

@@ -94,6 +94,8 @@ def _verdict(report: PlanReport) -> Iterator[str]:
     else:
         yield f"None of these layouts reaches {report.rate:.4g} requests/s."
         yield f"The best of them is {in_words(choice.layout)}, with {goodput}."
+    if (ranks := report.deployment.costs.hardware.ranks) > 1:
+        yield f"Each worker has {ranks} ranks{'' if report.deployment.costs.is_on_cpu else ', and a GPU for each'}."
     if choice.layout.workers != simulated.layout.workers:
         yield f"That is {simulated.layout.name} scaled up; --simulated_workers sets how many are simulated."
     rivals = [

@@ -386,6 +386,7 @@ class Status(Message):
     costs: StepCosts | None = None
     load_costs: dict[str, float] = field(default_factory=dict)  # by source: loading a token, over computing it
     expert_load: dict[int, list[int]] = field(default_factory=dict)  # by layer: the tokens that chose each expert
+    live_requests: dict[str, int] = field(default_factory=dict)  # of all routers, by what they await, or by ""
 
 
 class Unregistered(Message):

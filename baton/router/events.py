@@ -21,7 +21,7 @@ _CAUSES = {
 }
 _ROUTINE_CAUSES: dict[str, str] = {
     Reason.PROMPTS_LATE: "prompts were queued there",
-    Reason.STREAMS_SLOW: "streams were slow there",
+    Reason.STREAMS_SLOW: "that worker was full or slow",
     Reason.RETURNED: "the work went back to its own role",
     Reason.DECLINED: "that worker declined its prefill",
 }

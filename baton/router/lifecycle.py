@@ -190,7 +190,7 @@ class Lifecycle:
             worker.awaits_ping = False
             self._place_waiting(now)
 
-    def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float, silent_seconds: float = 0.0) -> None:
+    def worker_lost(self, worker_id: str, may_have_crashed: bool, now: float) -> None:
         """Fails a lost worker's requests over.
 
         A crash uses up a retry of each request that was running there or, if one was on its last retry, of that alone.
@@ -211,8 +211,6 @@ class Lifecycle:
                 if routed in worker.moved_off or not is_yet_to_come:
                     routed.crashes += 1
         for routed in [routed for routed in self.routed_requests.values() if routed.needs(worker)]:
-            since = max(now - silent_seconds, routed.since, routed.timeline.last_token_at)
-            routed.timeline.waits.begin(Awaited.SILENT_WORKER, worker.peer.name, since)
             if routed.crashes > (retries := self._settings.max_retries):
                 problem = f"the request lost its worker {retries + 1} time(s), and may be the cause (max_retries)"
                 self._fail(routed, problem, OUT_OF_RETRIES, now)

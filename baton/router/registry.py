@@ -17,6 +17,8 @@ from baton.router.settings import RouterSettings
 from baton.router.state import WorkerState
 from baton.router.timeline import WorkerClock
 
+SILENT_SECONDS = 2.5 * m.HEARTBEAT_SECONDS  # a shorter silence may be only one late heartbeat
+
 
 @dataclass(eq=False)
 class Session:
@@ -32,9 +34,12 @@ class Session:
     commands: int = 0
     reports: int = 0
     silent_seconds: float = 0.0
+    is_silent: bool = False  # for long enough to tell the operator
     clock: WorkerClock = field(default_factory=WorkerClock)
     timings: m.Timings | None = None
     expert_load: dict[int, list[int]] = field(default_factory=dict)
+    live_requests: dict[str, int] = field(default_factory=dict)  # see `Status`
+    other_requests: int = 0  # of those, the ones from other routers
     iterations: list[m.Iteration] = field(default_factory=list)  # as they were last asked for
 
 
@@ -65,13 +70,18 @@ class WorkerRegistry:
             if why and not session.worker.is_dismissed:
                 self.losses += 1
                 self.lifecycle.events.add("lost", session.name, f"{session.name} is taken for lost: {why}", now)
-            self.lifecycle.worker_lost(worker_id, may_have_crashed, now, session.silent_seconds)
+            elif why:
+                self.lifecycle.events.add("left", session.name, f"{session.name} has drained, and left", now)
+            self._blame_silence(session, now)
+            self.lifecycle.worker_lost(worker_id, may_have_crashed, now)
             self._ping_after_loss = self.ping_all()
             session.on_end()
 
     def on_message(self, session: Session, message: m.Message, now: float) -> None:
         if self.sessions.get(session.worker.peer.id) is not session:
             return
+        if session.is_silent:
+            self._on_first_answer(session, now)
         session.silent_seconds = 0.0
         if isinstance(message, m.Report) and message.number == session.reports + 1:
             session.reports += 1
@@ -87,7 +97,8 @@ class WorkerRegistry:
         elif isinstance(message, m.Status) and message.reports == session.reports:
             session.load, session.answered_ping = message.load, message.ping
             session.timings, session.iterations = message.timings, message.iterations or session.iterations
-            session.expert_load = message.expert_load
+            session.expert_load, session.live_requests = message.expert_load, message.live_requests
+            session.other_requests = max(0, sum(message.live_requests.values()) - session.worker.requests)
             self.history.add(session.name, session.worker.peer.id, message, now)
             session.clock.observe(message.clock, now)
             session.worker.load_costs, session.worker.costs = message.load_costs, message.costs
@@ -102,6 +113,8 @@ class WorkerRegistry:
             session.silent_seconds += elapsed
             if session.silent_seconds > self._timeout_seconds:
                 self.end(session, now, f"it has been silent for {self._timeout_seconds:g} s")
+            elif session.silent_seconds > SILENT_SECONDS:
+                self._on_silence(session, now)
         if now >= self._next_ping:
             self._next_ping = now + min(m.HEARTBEAT_SECONDS, self._timeout_seconds / 4)
             self.ping_all()
@@ -118,6 +131,24 @@ class WorkerRegistry:
         for session in self.sessions.values():
             session.send(m.Ping(self._pings, session.commands, iterations))
         return self._pings
+
+    def _on_silence(self, session: Session, now: float) -> None:
+        if not session.is_silent:
+            session.is_silent = True
+            self.lifecycle.events.add("silent", session.name, f"{session.name} has stopped answering", now)
+        self._blame_silence(session, now)
+
+    def _blame_silence(self, session: Session, now: float) -> None:
+        for routed in self.lifecycle.routed_requests.values():
+            if routed.is_held_up_by(session.worker):
+                since = max(now - session.silent_seconds, routed.since, routed.timeline.last_token_at)
+                routed.timeline.waits.begin_silence(session.worker.peer.name, since)
+
+    def _on_first_answer(self, session: Session, now: float) -> None:
+        session.is_silent, message = False, f"{session.name} answers again, after {session.silent_seconds:.1f} s"
+        self.lifecycle.events.add("answering", session.name, message, now)
+        for routed in self.lifecycle.routed_requests.values():
+            routed.timeline.waits.end_silence(session.worker.peer.name, now)
 
     def _take_notes(self, session: Session, report: m.Report, now: float) -> None:
         session.clock.observe(report.clock, now)

@@ -226,6 +226,12 @@ class RoutedRequest:
         is_decoding = self.stage is RequestStage.DECODING
         return worker is self.route.generation or (worker is self.route.context and not is_decoding)
 
+    def is_held_up_by(self, worker: WorkerState) -> bool:
+        """Whether a request that is placed cannot get on while the worker is silent."""
+        if self.stage is RequestStage.HANDING_OVER:
+            return self.needs(worker)
+        return worker is (self.route.prefiller if self.stage is RequestStage.PREFILLING else self.route.generation)
+
     def count_token(self) -> None:
         self.tokens, self._counted_tokens = self.tokens + 1, self._counted_tokens + 1
         self._load(self.route.generation).stream_tokens += 1

@@ -164,6 +164,7 @@ class Timeline:
             self.transfer_seconds += note.seconds
             if not note.has_kv:
                 self.recomputes += 1
+            self.waits.begin(Awaited.TURN, worker, max(attempt.prefill_ended or 0.0, *attempt.transfer or [0.0]))
         elif isinstance(note, m.Stalled):
             self.stalled_seconds += note.seconds
         elif isinstance(note, m.Waiting):

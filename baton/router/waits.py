@@ -24,6 +24,7 @@ class Waits:
         self.current: Wait | None = None
         self._ended = list(earlier)
         self._last_change = float("-inf")
+        self._before_silence: Wait | None = None
 
     def begin(self, awaits: Awaited, worker: str | None, at: float) -> None:
         if not (self.current and (self.current.awaits, self.current.worker) == (awaits, worker)):
@@ -36,6 +37,18 @@ class Waits:
             self._ended, self.current = self.until(self._last_change), None
             if len(self._ended) > MAX_WAITS:
                 self._ended.remove(min(self._ended, key=lambda wait: wait.end - wait.start))
+
+    def begin_silence(self, worker: str, at: float) -> None:
+        if not (self.current and self.current.awaits is Awaited.SILENT_WORKER):
+            self._before_silence = self.current
+            self.begin(Awaited.SILENT_WORKER, worker, at)
+
+    def end_silence(self, worker: str, at: float) -> None:
+        """Goes back to the wait that the silence interrupted, since the worker tells only of changes."""
+        if self.current and (self.current.awaits, self.current.worker) == (Awaited.SILENT_WORKER, worker):
+            self.end(at)
+            if self._before_silence:
+                self.begin(self._before_silence.awaits, self._before_silence.worker, at)
 
     def until(self, now: float) -> list[Wait]:
         """Returns the waits in order, with the current one cut off at `now`."""

@@ -1,5 +1,6 @@
 """Tells a worker's routers what each of its requests is waiting for. No I/O, no clock."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from baton.engine.engine import Engine
@@ -30,6 +31,9 @@ class WaitWatcher:
     def forget(self, request_id: str) -> None:
         self._told.pop(request_id, None)
         self._arrivals.pop(request_id, None)
+
+    def counts(self) -> dict[str, int]:
+        return Counter(str(awaits or "") for awaits in self._told.values())
 
     def look(self, now: float) -> None:
         """Notes each change. Call it after the steps have been planned."""

@@ -92,6 +92,7 @@ def test_every_key_without_effect_is_accepted_but_not_offered(marks):
     "text",
     [
         "default_max_tokens: 1",
+        "kv_cache_config: {tokens_per_block: 33}",
         "max_model_len: 1",
         "generation_servers: {kv_cache_config: {max_tokenz: 4}}",
         "generation_servers: {port: 1}",

@@ -30,6 +30,10 @@ def hint(text, kind=ClusterConfig):
         ("tp_sise: 1", "did you mean 'tensor_parallel_size'?"),
         ("ep_size: 1", "did you mean 'moe_expert_parallel_size'?"),
         ("modles: []", "did you mean 'models'?"),
+        (
+            "max_tokens: 1",
+            "each request limits its own output, and kv_cache_config.max_tokens is the size of the KV pool",
+        ),
         ("tokens_per_blok: 1", "did you mean 'tokens_per_block', under kv_cache_config?"),
         ("num_instance: 1", "did you mean 'num_instances', under context_servers or generation_servers?"),
         ("context_servers: {log_levl: info}", "did you mean 'log_level', at the top level?"),

@@ -264,14 +264,14 @@ def test_the_page_alone_or_the_log_alone_tells_of_a_kill_and_of_a_slow_request(b
         with Server.serve(tmp_path / "second", model, "--port", keys["port"], "--served_model_name", "second"):
             expect(page.locator("#model")).to_have_text("second")
             expect(page.locator("#status")).to_have_text("Ready")
-            expect(page.locator(".event, .timeline")).to_have_count(0)
+            expect(page.locator(".event, .timeline", has_text="generation-0")).to_have_count(0)
         assert not problems
 
     lines = [json.loads(line) for line in server.output.partition("curl ")[2].splitlines()[1:]]
     assert any(line.get("event") == "exited" and "generation-0 was killed" in line["message"] for line in lines)
     assert [line["request_id"] for line in lines if line.get("event") == "moved"] == ["moved", "behind"]
     (behind,) = [line for line in lines if line.get("event") == "request" and line["request_id"] == "behind"]
-    assert (behind["status"], behind["missed_targets"], behind["failovers"]) == (200, ["ttft"], 1)
+    assert (behind["status"], behind["missed_targets"], behind["failovers"]) == (200, {"ttft": 0.5}, 1)
     assert "waiting for a batch slot on generation-0" in behind["explanation"] and lines[-1]["signal"] == "SIGINT"
 
 

@@ -25,7 +25,8 @@ def test_a_worker_moves_its_streams_and_a_cluster_finishes_them(tiny, registered
         with frozen(held):
             server.process.terminate()
             wait_until(lambda: server.http("/health")[0] == 503, "it is draining")
-            assert server.http("/v1/completions", {"prompt": "x"})[0] == 503
+            status, text = server.http("/v1/completions", {"prompt": "x"})
+            assert status == 503 and "the cluster is stopping" in text
         assert seen + list(events) == expected["n"]
         assert server.process.wait() == 0 and "Traceback" not in server.output
         assert "WARNING generation-0: got SIGTERM" in server.output and "WARNING router: got SIGTERM" in server.output

@@ -13,6 +13,7 @@ from tests.support.requests import HELLO, scripted
 from tests.support.servers import free_port_range
 
 HEAD = r"(?m)^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}[+-]\d\d:\d\d "
+CANARY_TAG = {"begin": "canary", "schema": {}, "end": ">"}
 
 
 def line_of(server, request_id):
@@ -36,13 +37,15 @@ def found(server, query):
         ("/v1/responses", {"input": "a", "max_output_tokens": 3}),
     ],
 )
-def test_a_request_gets_one_line_under_the_id_that_it_came_with(split, path, body):
+def test_a_request_gets_one_line_with_the_id_that_it_came_with(split, path, body):
     own = f"Root=1;{path.replace('/', ':')}"
     limit = {} if "input" in body else {"max_tokens": 3}
-    status, _, headers = call(split, path, {**body, **limit, "ignore_eos": True}, **{"X-Request-Id": own})
+    status, answer, headers = call(split, path, {**body, **limit, "ignore_eos": True}, **{"X-Request-Id": own})
     assert (status, headers.get_all("x-request-id")) == (200, [own])
-    expected = rf"INFO ended \(200, length\): POST {path} in .*, first token .*, longest gap .*; "
-    assert re.match(rf"{expected}.* output tokens on context-0 then generation-0; it spent", line_of(split, own))
+    assert own not in answer["id"]  # a client may repeat its header, and tell answers apart by their ids
+    line = line_of(split, timeline(split, own)["request_id"])
+    expected = rf"INFO ended \(200, length, X-Request-Id {own}\): POST {path} in .*, first token .*, longest gap .*; "
+    assert re.match(rf"{expected}.* output tokens on context-0 then generation-0; it spent", line)
     assert timeline(split, own)["status"] == 200
 
 
@@ -60,6 +63,10 @@ def test_an_id_in_the_body_wins_and_the_header_is_kept_beside_it(split):
         ({"max_tokens": 10**7}, r"INFO refused \(400\): .*max_tokens"),
         ({"model": "other"}, r"INFO refused \(404\): .*'other'"),
         ({"guided_regex": "canary("}, r"INFO refused \(400\): the format cannot be enforced;"),
+        (
+            {"response_format": {"type": "structural_tag", "structures": [CANARY_TAG], "triggers": ["<"]}},
+            r"INFO refused \(400\): structural_tag is not valid;",
+        ),
         ({"logits_processors": ["broken"]}, r"ERROR failed \(500\): .*'broken' failed"),
         ({"request_timeout": 1e-9}, r"WARNING failed \(504\): .*request_timeout"),
     ],

@@ -158,6 +158,9 @@ def test_each_model_has_its_own_workers_metrics_and_log_lines(server):
     assert [metrics("model_ready", model_name=name) for name in ("chat", "embed", "broken", "absent")] == [1, 1, 0, 0]
 
     server.wait_for_output("(?s)INFO chat: router: request to-chat ended.*INFO embed: router: request ")
+    server.http("/v1/completions", {"model": "nobody's", "prompt": "a", "request_id": "unclaimed"})
+    (unclaimed,) = wait_until(lambda: call(server, "/requests?model=chat&search=unclaimed")[1]["requests"], "listed")
+    assert unclaimed["status"] == 404
     done = run_here("status", server.url, "--api_key", API_KEY)
     states = sorted(re.findall(r"(?m)^\w+: (?:ready|unavailable)$", done.stdout))
     assert states == ["absent: unavailable", "broken: unavailable", "chat: ready", "embed: ready"]
@@ -174,6 +177,8 @@ def test_the_dashboard_offers_a_choice_of_model(server, browser):  # noqa: F811
         page.goto(f"{server.url}/dashboard")
         unlock(page, API_KEY)
         expect(page.get_by_label("Model")).to_have_value("chat")
+        expect(page.locator("#status")).to_have_text("Degraded")
+        expect(page.locator("#problems")).to_contain_text("Another model, broken, has failed.")
         send(page, "Hello", "")
         expect(page.locator("#verdict")).to_contain_text("finish reason")
         page.get_by_label("Model").select_option("embed")

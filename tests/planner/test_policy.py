@@ -38,7 +38,9 @@ class Played(LifecycleListener):
 
 def test_a_quiet_cluster_hands_long_prompts_off_and_keeps_short_ones(tiny):
     long, short = Played(tiny, [(500, 4), (10, 4)], 0.1).records
-    assert [(each.reason, each.ctx_server, each.tail_tokens) for each in long.decisions] == [("handoff", "", 0)]
+    assert [(each.reason, each.ctx_server, each.tail_tokens) for each in long.decisions] == [
+        ("handoff", "context-0", 0)
+    ]
     assert [(each.reason, each.ctx_server) for each in short.decisions] == [("short_prompt", None)]
     assert long.decisions[0].expected_wait == pytest.approx(long.time_to_first_token, rel=0.05)
 

@@ -1,11 +1,12 @@
 """What a request is said to have waited for, and what is said to have happened, on the simulated clock."""
 
+import re
 from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
 
-from baton.observe.explanation import explain
+from baton.observe.explanation import explain, time_spent
 from baton.observe.observer import Observer
 from baton.observe.records import record_of
 from baton.observe.search import Query, find_requests
@@ -143,11 +144,12 @@ def test_one_stall_shows_in_the_percentile_though_the_mean_hides_it(monkeypatch)
     cluster.run_for(3.2)
     status, targets = cluster.status(), Targets(10, 0.1)
     assert status["state"] == "degraded" and status["limit"].startswith("w1 limits the cluster: it has stopped")
-    assert cluster.record(stream, targets).missed_targets == ["itl"]
+    assert cluster.record(stream, targets).missed_targets == {"itl": 0.1}
     while not cluster.observer.recent:
         cluster.run_for(0.01)
     record, gaps = cluster.record(stream, targets), cluster.status()["token_gaps"]
-    assert record.time_per_output_token < 0.1 and record.missed_targets == ["itl"]
+    assert record.time_per_output_token < 0.1 and record.missed_targets == {"itl": 0.1}
+    assert re.match(r"slow: its gaps .* ms on average and 3.\d+ s at most \(target 100 ms\);", explain(record))
     assert gaps["median"] < 0.05 and gaps["p99"] == record.longest_gap == pytest.approx(3.5, abs=0.1)
 
 
@@ -159,7 +161,56 @@ def test_a_frozen_worker_is_blamed_for_the_time_until_it_was_lost(monkeypatch):
     cluster.run_for(15)
     said = explain(cluster.observer.recent[0])
     assert " s with no answer from w1" in said.split(",")[0] and "since that worker was lost" in said
-    assert cluster.status()["problems"] == ["w1 is taken for lost: it has been silent for 8 s"]
+    (problem,) = cluster.status()["problems"]
+    assert re.fullmatch(r"w1 is absent; [78] s ago: w1 is taken for lost: it has been silent for 8 s", problem)
+
+
+@pytest.mark.parametrize(("frozen", "has_begun"), [("w0", False), ("w1", False), ("w1", True)])
+def test_a_freeze_that_ends_in_time_is_an_event_and_is_blamed_for_what_it_held_up(monkeypatch, frozen, has_begun):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    if has_begun:
+        cluster.stream("held")
+        cluster.run_for(0.5)
+    cluster.freeze(frozen, 5)
+    if not has_begun:
+        cluster.stream("held")
+    settle(cluster)
+    first, *rest = time_spent(record := cluster.observer.recent[0])
+    assert first == (f"with no answer from {frozen}", pytest.approx(5, abs=0.2)) and not record.moves
+    assert dict(rest)["decoding on w1"] > 1
+    assert [event["kind"] for event in cluster.status()["events"]] == ["answering", "silent"]
+
+
+def test_a_worker_that_left_is_not_given_the_cause_of_an_earlier_outage(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    cluster.lose("w1")
+    cluster.run_for(5)
+    session = cluster.registry.sessions[cluster.workers["w1"].id]
+    session.worker.is_dismissed = True
+    cluster.registry.end(session, cluster.now, "its connection closed")
+    assert cluster.status()["problems"] == ["w1 is absent; 0 s ago: w1 has drained, and left"]
+
+
+def test_the_sentence_counts_the_requests_of_other_routers(monkeypatch):
+    cluster = Watched(monkeypatch, [[C, G]], max_batch_size=1)
+    other = cluster.add_router([[C, G]])
+    other.submit(Request("a", [1, 2], Sampling(400)), lambda _: None, cluster.now)
+    cluster.run_for(5)
+    assert re.match(r"The speed of w0 limits .* output tokens/s for 1 request\.", cluster.status()["limit"])
+    other.submit(Request("b", [1, 2], Sampling(9)), lambda _: None, cluster.now)
+    cluster.run_for(1.5)
+    assert cluster.status()["limit"].startswith("Batch slots limit the cluster, with 1 request waiting for one on w0")
+
+
+def test_a_refusal_is_told_in_the_past_tense_and_soon_forgotten(monkeypatch):
+    cluster = Watched(monkeypatch, [[C], [G]])
+    cluster.observer.last_overload = cluster.now, "it is full"
+    cluster.run_for(3)
+    assert (
+        cluster.status()["limit"] == 'Admission limited the cluster: it refused a request 3 s ago, saying "it is full".'
+    )
+    cluster.run_for(3)
+    assert cluster.status()["limit"].startswith("Nothing limits")
 
 
 def test_a_loss_names_the_requests_that_moved_and_no_total_runs_backwards(monkeypatch):

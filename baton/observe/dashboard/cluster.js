@@ -1,6 +1,6 @@
 // The workers, the totals, the events and the batch jobs.
 const JOBS = 100, TIERS = ["host", "disk", "peer"], NAMED_REQUESTS = 5;
-const TROUBLE = ["lost", "exited", "absent", "link"];  // kinds of events
+const TROUBLE = ["lost", "silent", "exited", "absent", "link"];  // kinds of events
 let firstSeen = new Map();  // each running job's time and count, for its rate
 
 function meter(label, part, whole) {
@@ -19,11 +19,11 @@ function workerRow(w, role) {
     const counts = [`${w.crops_encoded} crops encoded`, `${w.crop_cache_hits} cache hits`, `${open} open`];
     return element("div", "worker", name, ...counts.map((count) => element("span", "", count)));
   }
-  const rate = Math.round(role === "context" ? w.prompt_tokens_per_second : w.output_tokens_per_second);
+  const rates = `${Math.round(w.prompt_tokens_per_second)} prompt, ${Math.round(w.output_tokens_per_second)} output tokens/s`;
   return element("div", "worker", name,
     meter(`${w.running_requests} of ${w.max_batch_size} batch slots`, w.running_requests, w.max_batch_size),
     meter(`KV ${percent(w.used_blocks, w.total_blocks)}`, w.used_blocks, w.total_blocks),
-    element("span", "", `${rate} tokens/s, ${percent(w.busy, 1)} busy, ${w.queued_requests} queued`));
+    element("div", "", element("div", "", `${percent(w.busy, 1)} busy, ${w.queued_requests} queued`), element("div", "faint", rates)));
 }
 
 function showWorkers(workers) {

@@ -71,5 +71,5 @@ async function call(path, options) {
 }
 
 async function read(path, query = {}) {
-  return (await call(`${path}?${new URLSearchParams({ ...query, ...(model && { model }) })}`)).json();
+  return (await call(`${path}?${new URLSearchParams({ ...(model && { model }), ...query })}`)).json();
 }

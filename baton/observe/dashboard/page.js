@@ -3,7 +3,7 @@ const POLL_MS = 1000;
 let lastAnswer = null;  // by the browser's clock
 let routerStart = null;
 
-// Offers any choice of models, and returns the health of the chosen one. Only the key's holder is told their names.
+// Offers any choice of models, and returns the health of each. Only the key's holder is told their names.
 async function showModels() {
   const { models = {} } = await (await ask("health")).json().catch(() => ({}));
   const names = Object.keys(models), choice = byId("models");
@@ -11,7 +11,16 @@ async function showModels() {
   fill(choice, [names, model], () => names.map((name) => new Option(name, name, false, name === model)));
   choice.hidden = !names.length;
   byId("model").hidden = !choice.hidden;
-  return models[model];
+  return models;
+}
+
+// Trouble with any model of the port shows, whichever is chosen.
+async function otherModelsProblems(models) {
+  const others = Object.entries(models).filter(([name]) => name !== model);
+  const states = await Promise.all(others.map(async ([name, { status }]) =>
+    [name, status === "ready" ? (await read("status", { model: name })).state : status]));
+  return states.filter(([, state]) => state !== "ready")
+    .map(([name, state]) => `Another model, ${name}, ${state === "failed" ? "has" : "is"} ${state}.`);
 }
 
 function showState(state, sentence, problems = []) {
@@ -24,6 +33,7 @@ function showState(state, sentence, problems = []) {
 
 function askForKey(problem) {
   showState("locked", "");
+  say("model", "");
   byId("key-problem").textContent = problem;
   byId("main").hidden = true;
   byId("key-form").hidden = false;
@@ -31,7 +41,7 @@ function askForKey(problem) {
 }
 
 async function refresh() {
-  const health = await showModels();
+  const models = await showModels(), health = models[model];
   if (["failed", "starting"].includes(health?.status)) {
     byId("main").hidden = true;
     return showState(health.status, health.cause ?? "The model is starting.");
@@ -43,14 +53,15 @@ async function refresh() {
     byId("hold").checked = false;
     routerStart = status.started;
   }
-  const [ended, jobs] = await Promise.all([
+  const [others, ended, jobs] = await Promise.all([
+    otherModelsProblems(models),
     read("perf_metrics", { limit: PLOTTED }),
     read("v1/batches", { limit: JOBS }).catch(() => ({ data: [] })),
     listRequests(),
     followSelected()]);
   byId("main").hidden = false;
   say("model", status.model);
-  showState(status.state, status.limit, status.problems);
+  showState(others.length && status.state === "ready" ? "degraded" : status.state, status.limit, [...status.problems, ...others]);
   showTotals(status);
   showWorkers(status.workers);
   showEvents(status.events);

@@ -1,5 +1,5 @@
 // The latencies of recent requests over time, with the cluster's events marked.
-const PLOTTED = 300, PLOT_HEIGHT = 140, MARKED_BEFORE_SECONDS = 60, LABEL_WIDTH = 6.5;  // of a letter
+const PLOTTED = 300, PLOT_HEIGHT = 140, MARKED_BEFORE_SECONDS = 60, LABEL_WIDTH = 7.5;  // of a letter
 let plotted = null;
 
 function shape(tag, attributes, ...children) {

@@ -26,12 +26,12 @@ function stateOf(record) {
 }
 
 function requestParts(record, seconds) {
-  const flags = [record.missed_targets.length && "slow", record.failovers ? "failed over" : record.moves.length && "moved"]
+  const flags = [Object.keys(record.missed_targets).length && "slow", record.failovers ? "failed over" : record.moves.length && "moved"]
     .filter(Boolean);
   const tiers = Object.entries(record.cached_tokens_by_tier).sort((a, b) => b[1] - a[1]).map(([tier]) => tier);
   const why = record.error ?? (flags.length ? record.explanation : "");
   return [
-    element("span", "id", record.request_id),
+    element("span", "id", [...new Set([record.client_request_id ?? record.request_id, record.request_id])].join(" · ")),
     element("span", "facts",
       element("b", record.error ? "problem" : "", stateOf(record)),
       ...flags.map((flag) => element("b", "flag", flag)),
@@ -85,6 +85,7 @@ function showDetails(record) {
     "Arrived": clock(record.arrival_time),
     "Latency": timed(record.latency),
     "First token": timed(record.time_to_first_token),
+    "Mean gap": timed(record.time_per_output_token),
     "Longest gap": timed(record.longest_gap),
     "Tokens": record.attempts && `${record.prompt_tokens} in the prompt (${record.cached_tokens} cached${hits.join("")}), ` +
       `and ${record.output_tokens} of output`,
