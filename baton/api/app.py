@@ -282,9 +282,8 @@ class HttpServer:
             self._connections.lifecycle.adapter_files[adapter.lora_id].check_takes_images()
         slot.grow_to(len(adapter.output_processors))
         call.is_batch &= adapter.output_processors[0].request.is_batch
-        deadline = Deadline(
-            call.arrived, min(self._longest_seconds(call.is_batch), adapter.request_timeout or float("inf"))
-        )
+        longest = self._longest_seconds(call.is_batch)
+        deadline = Deadline(call.arrived, min(longest, adapter.request_timeout or longest))
         slot.evict_after(deadline.seconds_left + _GRACE_SECONDS)
         await self._settle_grammar(adapter.output_processors, deadline, call)
         return adapter, deadline

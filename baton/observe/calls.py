@@ -79,7 +79,7 @@ class HttpCall(Origin):
             "cached_tokens_by_tier": slowest.cached_tokens_by_tier,
             "latency": latency,
             **{name: msgspec.to_builtins(getattr(slowest, name)) for name in _OF_THE_SLOWEST},
-            "explanation": explain(slowest) if records or slowest.waits else None,
+            "explanation": explain(slowest, latency) if records or slowest.waits else None,
         }
 
     def _in_words(self, fields: dict[str, Any]) -> str:
@@ -96,6 +96,5 @@ class HttpCall(Origin):
                 f" and {counted(fields['output_tokens'], 'output token')}"
                 f" on {' then '.join(fields['workers']) or 'no worker'}"
             )
-        return f"request {self.request_id} {self.outcome} ({how}): " + "; ".join(
-            filter(None, [*parts, fields["explanation"]])
-        )
+        said = "; ".join(filter(None, [*parts, fields["explanation"]]))
+        return f"request {self.request_id} {self.outcome} ({how}): {said}"

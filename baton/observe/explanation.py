@@ -7,6 +7,7 @@ from baton.protocol.request import Awaited
 from baton.router.events import LOST, why_moved
 
 _NAMED_SHARE, _NAMED_PARTS, _NAMED_MOVES = 0.05, 4, 3
+_LEAST_SENDING_SECONDS = 0.05
 _WAITS = {
     Awaited.PREPARATION: "reading and tokenizing it",
     Awaited.GRAMMAR: "waiting for its grammar to compile",
@@ -68,7 +69,8 @@ def _miss(record: RequestRecord, name: str) -> str:
     return f"its first token took {duration(record.time_to_first_token)} {target}"
 
 
-def explain(record: RequestRecord) -> str:
+def explain(record: RequestRecord, answered_seconds: float = 0.0) -> str:
+    """`answered_seconds` is how long after the request's arrival its answer was over, if that is known."""
     parts = [part for part in time_spent(record)[:_NAMED_PARTS] if part[1] >= _NAMED_SHARE * record.latency]
     said = ["it spent " + ", ".join(f"{duration(seconds)} {words}" for words, seconds in parts)] if parts else []
     if record.missed_targets:
@@ -80,4 +82,6 @@ def explain(record: RequestRecord) -> str:
         said.append(f"it moved {counted(more, 'more time')}")
     if record.recomputes:
         said.append("its handoff failed, so its prompt was computed again")
+    if (sending := answered_seconds - record.latency) > max(_LEAST_SENDING_SECONDS, _NAMED_SHARE * record.latency):
+        said.append(f"the router then took {duration(sending)} to get the answer to its client")
     return "; ".join(said)

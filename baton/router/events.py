@@ -28,7 +28,7 @@ _ROUTINE_CAUSES: dict[str, str] = {
 
 
 def why_moved(cause: str) -> str:
-    return _CAUSES.get(cause) or _ROUTINE_CAUSES[cause]
+    return _CAUSES.get(cause) or _ROUTINE_CAUSES.get(cause, cause)
 
 
 @dataclass

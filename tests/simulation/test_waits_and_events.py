@@ -254,6 +254,7 @@ def test_pauses_are_put_down_to_whoever_caused_them(monkeypatch):
     said = explain(record := cluster.observer.recent[0])
     assert "3 s waiting for an operator's pause to end, 2 s waiting for its client to read" in said
     assert record.longest_gap < 0.2
+    assert explain(record, record.latency + 4) == f"{said}; the router then took 4 s to get the answer to its client"
 
 
 def test_the_newest_requests_are_listed_however_many_are_open(monkeypatch):
