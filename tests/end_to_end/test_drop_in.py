@@ -164,7 +164,7 @@ def test_a_launched_server_is_started_again_and_dies_with_the_launcher(tiny, pla
     (tmp_path / "joined.yaml").write_text(yaml.safe_dump(example))
     with Server(tmp_path, "disaggregated", "-c", "joined.yaml", "--launch", "--model", tiny) as server:
         psutil.Process(server.ready().workers("context")[0]["pid"]).parent().kill()
-        server.wait_for_output(f"{url} has joined again")
+        server.wait_for_output(f"{url} has restarted, and joined again")
         assert bits(server.complete(**BODY)) == bits(plain.complete(**BODY))
         assert server.total("blocks_received", "generation") > 0
         children = server.children()

@@ -46,7 +46,8 @@ def test_an_instance_is_added_under_load_and_removed_after_it(tiny, plain, tmp_p
         wait_until(lambda: is_gone(process) and is_gone(actor), "it has been removed")
         wait_for_state(server, "added-0", None)
         changes = re.findall(r"(\S+) (is added|is removed|takes the role)", server.output)
-        assert changes == [("added-0", "is added"), ("added-0", "is removed")]
+        # Each router logs every change.
+        assert list(dict.fromkeys(changes)) == [("added-0", "is added"), ("added-0", "is removed")]
 
         admin(server, "/context-0/role", {"role": "both"})
         wait_until(lambda: all(admin(server)["context-0"]["role"] == "both" for _ in range(20)), "both routers agree")

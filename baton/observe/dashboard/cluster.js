@@ -23,7 +23,8 @@ function workerRow(w, role) {
   return element("div", "worker", name,
     meter(`${w.running_requests} of ${w.max_batch_size} batch slots`, w.running_requests, w.max_batch_size),
     meter(`KV ${percent(w.used_blocks, w.total_blocks)}`, w.used_blocks, w.total_blocks),
-    element("div", "", element("div", "", `${percent(w.busy, 1)} busy, ${w.queued_requests} queued`), element("div", "faint", rates)));
+    element("div", "",
+      element("div", "", `${percent(w.busy, 1)} busy, ${w.queued_requests} queued`), element("div", "faint", rates)));
 }
 
 function showWorkers(workers) {

@@ -25,9 +25,8 @@ function eventMarks(events, x, top, bottom, width) {
 }
 
 // The picture is drawn at the size that it has on the screen, so that its text is never scaled down.
-function plot(id, points, allEvents, span) {
+function plot(id, points, events, span) {
   const width = byId(id).clientWidth, [left, right, top, bottom] = [52, width - 6, 22, PLOT_HEIGHT - 20];
-  const events = allEvents.filter((event) => event.time >= span[0]);
   if (!points.length && !events.length) return byId(id).replaceChildren();
   const highest = Math.max(0, ...points.map((point) => point.value)) || 1;
   const unit = 10 ** Math.floor(Math.log10(highest)), most = unit * Math.ceil(highest / unit);
@@ -55,7 +54,9 @@ function showPlots(status, records) {
   const since = times.length ? Math.min(...times) - MARKED_BEFORE_SECONDS : 0;
   const events = status.events.filter((event) => event.kind !== "rebalanced" && event.time >= since);
   times.push(...events.map((event) => event.time));
-  for (const [id, points] of [["ttft", firsts], ["itl", gaps]]) plot(id, points, events, [Math.min(...times), Math.max(...times)]);
+  const span = [Math.min(...times), Math.max(...times)];
+  plot("ttft", firsts, events, span);
+  plot("itl", gaps, events, span);
 
   const sorted = firsts.map((point) => point.value).sort((a, b) => a - b), all = status.token_gaps;
   const at = (share) => duration(sorted[Math.ceil(share * sorted.length) - 1]);

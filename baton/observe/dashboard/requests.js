@@ -26,8 +26,8 @@ function stateOf(record) {
 }
 
 function requestParts(record, seconds) {
-  const flags = [Object.keys(record.missed_targets).length && "slow", record.failovers ? "failed over" : record.moves.length && "moved"]
-    .filter(Boolean);
+  const moved = record.failovers ? "failed over" : record.moves.length && "moved";
+  const flags = [Object.keys(record.missed_targets).length && "slow", moved].filter(Boolean);
   const tiers = Object.entries(record.cached_tokens_by_tier).sort((a, b) => b[1] - a[1]).map(([tier]) => tier);
   const why = record.error ?? (flags.length ? record.explanation : "");
   return [
