@@ -92,12 +92,11 @@ class ObservingRoutes:
 
     async def _iteration_stats(self, http: HttpRequest) -> Response:
         count = _limit(http, _USUAL_ITERATIONS)
-        count = min(count, m.MAX_ITERATIONS, max(1, MAX_ROWS // max(1, len(self.view.sessions))))
+        count = min(count, m.MAX_ITERATIONS, max(1, MAX_ROWS // max(1, len(self.view.connections.registry.sessions))))
         await self.view.connections.refresh_loads(count)
-        sessions = self.view.sessions
         to_unix = time.time() - time.monotonic()
 
         def shown(step: m.Iteration, clock: WorkerClock) -> dict[str, Any]:
             return msgspec.structs.asdict(step) | {"timestamp": clock.ours(step.timestamp) + to_unix}
 
-        return _as_json({s.name: [shown(step, s.clock) for step in s.iterations[-count:]] for s in sessions})
+        return _as_json({s.name: [shown(step, s.clock) for step in s.iterations[-count:]] for s in self.view.sessions})

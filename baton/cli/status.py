@@ -1,6 +1,5 @@
 import json
 import os
-from typing import Any
 from urllib.parse import urlencode
 
 import aiohttp
@@ -8,10 +7,9 @@ import click
 
 from baton.cli.status_text import describe
 from baton.errors import SetupError
-from baton.evals.client import Client, RequestFailed
+from baton.evals.client import Client, Json, RequestFailed
 from baton.evals.launch import run_until_signal
 
-Json = dict[str, Any]
 NOT_READY = 3  # the exit code, since 1 says that the question failed
 _PATIENCE_SECONDS = 10
 

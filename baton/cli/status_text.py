@@ -1,13 +1,12 @@
 """Lays out a router's `/status` for a terminal."""
 
 from datetime import datetime
-from typing import Any
 
 from baton.errors import printable
+from baton.evals.client import Json
 from baton.evals.output import table
 from baton.observe.explanation import counted, duration
 
-Json = dict[str, Any]
 _NAMED_REQUESTS = 5
 _HEADER = (
     "worker",

@@ -150,6 +150,7 @@ def overlap(span: TimelineSpan, wait: Wait) -> float:
 
 def _with_causes(spans: list[TimelineSpan], waits: list[Wait]) -> list[TimelineSpan]:
     for span in spans:
-        if span.name == "queued" and (within := [wait for wait in waits if overlap(span, wait)]):
-            span.awaits = max((overlap(span, wait), wait.awaits) for wait in within)[1]
+        if span.name == "queued":
+            within = [(seconds, wait.awaits) for wait in waits if (seconds := overlap(span, wait))]
+            span.awaits = max(within)[1] if within else None
     return spans

@@ -15,7 +15,7 @@ _STRETCH_FROM, _STRETCH_A_TTFT = 0.3, 12  # early, so that a burst of prompts st
 
 
 class Awaited(StrEnum):
-    """What a request is waiting for. `docs/observability.md` explains each."""
+    """What a request is waiting for. `docs/troubleshooting.md` explains each."""
 
     PREPARATION = "preparation"
     GRAMMAR = "grammar"

@@ -17,7 +17,7 @@ from baton.router.settings import RouterSettings
 from baton.router.state import WorkerState
 from baton.router.timeline import WorkerClock
 
-SILENT_SECONDS = 2.5 * m.HEARTBEAT_SECONDS  # a shorter silence may be only one late heartbeat
+_SILENT_SECONDS = 2.5 * m.HEARTBEAT_SECONDS  # a shorter silence may be only one late heartbeat
 
 
 @dataclass(eq=False)
@@ -34,13 +34,16 @@ class Session:
     commands: int = 0
     reports: int = 0
     silent_seconds: float = 0.0
-    is_silent: bool = False  # for long enough to tell the operator
     clock: WorkerClock = field(default_factory=WorkerClock)
     timings: m.Timings | None = None
     expert_load: dict[int, list[int]] = field(default_factory=dict)
     live_requests: dict[str, int] = field(default_factory=dict)  # see `Status`
     other_requests: int = 0  # of those, the ones from other routers
     iterations: list[m.Iteration] = field(default_factory=list)  # as they were last asked for
+
+    @property
+    def is_silent(self) -> bool:
+        return self.silent_seconds > _SILENT_SECONDS
 
 
 class WorkerRegistry:
@@ -110,11 +113,14 @@ class WorkerRegistry:
     def tick(self, now: float) -> None:
         elapsed = self._awake.since_last_look(now)
         for session in list(self.sessions.values()):
+            was_silent = session.is_silent
             session.silent_seconds += elapsed
             if session.silent_seconds > self._timeout_seconds:
                 self.end(session, now, f"it has been silent for {self._timeout_seconds:g} s")
-            elif session.silent_seconds > SILENT_SECONDS:
-                self._on_silence(session, now)
+            elif session.is_silent:
+                if not was_silent:
+                    self.lifecycle.events.add("silent", session.name, f"{session.name} has stopped answering", now)
+                self._blame_silence(session, now)
         if now >= self._next_ping:
             self._next_ping = now + min(m.HEARTBEAT_SECONDS, self._timeout_seconds / 4)
             self.ping_all()
@@ -132,12 +138,6 @@ class WorkerRegistry:
             session.send(m.Ping(self._pings, session.commands, iterations))
         return self._pings
 
-    def _on_silence(self, session: Session, now: float) -> None:
-        if not session.is_silent:
-            session.is_silent = True
-            self.lifecycle.events.add("silent", session.name, f"{session.name} has stopped answering", now)
-        self._blame_silence(session, now)
-
     def _blame_silence(self, session: Session, now: float) -> None:
         for routed in self.lifecycle.routed_requests.values():
             if routed.is_held_up_by(session.worker):
@@ -145,7 +145,7 @@ class WorkerRegistry:
                 routed.timeline.waits.begin_silence(session.worker.peer.name, since)
 
     def _on_first_answer(self, session: Session, now: float) -> None:
-        session.is_silent, message = False, f"{session.name} answers again, after {session.silent_seconds:.1f} s"
+        message = f"{session.name} answers again, after {session.silent_seconds:.1f} s"
         self.lifecycle.events.add("answering", session.name, message, now)
         for routed in self.lifecycle.routed_requests.values():
             routed.timeline.waits.end_silence(session.worker.peer.name, now)

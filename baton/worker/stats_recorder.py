@@ -57,7 +57,7 @@ class StatsRecorder:
 
     def add_to(self, status: m.Status, iterations: int) -> None:
         status.timings, status.iterations = self.timings, list(islice(reversed(self._iterations), iterations))[::-1]
-        status.expert_load, status.live_requests = self._expert_load(), dict(self._waits.counts())
+        status.expert_load, status.live_requests = self._expert_load(), self._waits.counts()
 
     def on_submission(self, command: m.Submission, now: float) -> None:
         self._waits.on_submission(command, now)

@@ -33,7 +33,7 @@ class WaitWatcher:
         self._arrivals.pop(request_id, None)
 
     def counts(self) -> dict[str, int]:
-        return Counter(str(awaits or "") for awaits in self._told.values())
+        return dict(Counter(str(awaits or "") for awaits in self._told.values()))
 
     def look(self, now: float) -> None:
         """Notes each change. Call it after the steps have been planned."""

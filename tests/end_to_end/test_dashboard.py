@@ -96,6 +96,7 @@ def test_it_asks_for_the_key_and_shows_the_cluster_at_work(page, server):
     assert json.loads(page.locator("#output").text_content()).keys() >= {"city", "country"}
     for plot in ("#ttft", "#itl"):
         expect(page.locator(f"{plot} circle").nth(count)).to_be_attached()
+    expect(page.locator("#itl-summary")).to_contain_text(re.compile(r"p99 .*, longest .* of the last [\d,]+ gaps"))
     for name, worker in (("prefill", "context-0"), ("transfer", "generation-0"), ("decode", "generation-0")):
         bar = page.locator(f".timeline .{name}").first
         assert bar.get_attribute("title").startswith(f"{name} on {worker}: ")
