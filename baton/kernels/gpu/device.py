@@ -23,7 +23,7 @@ class Device:
 
     def __init__(self, place: torch.device, architecture: str, name: str) -> None:
         self.place = place
-        self.name = name
+        self.name, self.architecture = name, architecture
         self.family = f"{architecture} triton {triton.__version__}"
         self.has_fp8 = not architecture.startswith(("sm_7", "sm_80", "sm_86", "sm_87"))  # tensor cores for it
         self.launches = self.marks_passed = 0

@@ -32,7 +32,7 @@ def multiply(
 class Tiles:
     def __init__(self, dropped: Iterable[Tile] = ()) -> None:
         self.dropped = set(dropped)
-        self._chosen: dict[tuple[object, ...], matmul.MatmulTile] = {}
+        self.chosen: dict[tuple[object, ...], matmul.MatmulTile] = {}
 
     def of_attention(self, layout: KVLayout) -> list[attention.AttentionTile]:
         return [tile for tile in attention.tiles_for(layout) if tile not in self.dropped]
@@ -44,9 +44,9 @@ class Tiles:
         self, matrix: PlainMatrix, dtype: torch.dtype, activation: Activation | None, rows: int
     ) -> matmul.MatmulTile:
         key = matrix.kind, activation, _class_of(rows)
-        if key not in self._chosen or self._chosen[key] in self.dropped:
-            self._chosen[key] = self._candidates(dtype, _class_of(rows))[0]
-        return self._chosen[key]
+        if key not in self.chosen or self.chosen[key] in self.dropped:
+            self.chosen[key] = self._candidates(dtype, _class_of(rows))[0]
+        return self.chosen[key]
 
     def tune(
         self, device: Device, matrix: PlainMatrix, dtype: torch.dtype, activation: Activation | None, most_rows: int
@@ -60,7 +60,7 @@ class Tiles:
                     tile: device.seconds(functools.partial(multiply, device, x, matrix, activation, tile))
                     for tile in self._candidates(dtype, rows)
                 }
-                self._chosen[matrix.kind, activation, rows] = min(seconds, key=seconds.__getitem__)
+                self.chosen[matrix.kind, activation, rows] = min(seconds, key=seconds.__getitem__)
 
     def _candidates(self, dtype: torch.dtype, rows: int) -> list[matmul.MatmulTile]:
         """Returns the tile shapes nearest the batch's height, nearest first."""
