@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import resource
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class Host:
     shares_weights: bool = False
     shares_cores: bool = False
     numa_cores: dict[int, int] = field(default_factory=dict)  # by node; empty under a CPU quota, which spans them
+    worker_node: int = 0  # for a worker that spans several machines: which of them this is
 
 
 def allow_many_sockets() -> None:
@@ -43,6 +45,20 @@ def numa_cpus(nodes: Path = _NODES) -> dict[int, set[int]]:
         if (cpu := int(link.name.removeprefix("cpu"))) in os.sched_getaffinity(0):
             found.setdefault(int(link.parent.name.removeprefix("node")), set()).add(cpu)
     return dict(sorted(found.items()))
+
+
+@contextlib.contextmanager
+def on_cpus(cpus: set[int] | None) -> Iterator[None]:
+    """Keeps the calling thread to these CPUs during the block. Threads that it starts meanwhile stay there."""
+    if not cpus:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 @functools.cache

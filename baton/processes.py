@@ -62,12 +62,16 @@ class ChildProcess:
     def is_alive(self) -> bool:
         return self._process.returncode is None
 
+    def tell(self, **fields: Any) -> None:
+        assert self._process.stdin
+        self._process.stdin.writelines(message_parts(fields))
+
     async def ask(self, **fields: Any) -> dict[str, Any]:
         """Sends one message and returns the reply. Raises `ChildDied` if the child ends first."""
         assert self._process.stdin and self._process.stdout
         line = b""
         if not self._process.stdin.is_closing():
-            self._process.stdin.writelines(message_parts(fields))
+            self.tell(**fields)
             line = await self._process.stdout.readline()
         if not line.endswith(b"\n"):
             raise await self.death()
@@ -89,9 +93,9 @@ class ChildProcess:
 
 
 @contextlib.asynccontextmanager
-async def child_process(module: str, one_thread: bool = True) -> AsyncIterator[ChildProcess]:
+async def child_process(module: str, one_thread: bool = True, **options: Any) -> AsyncIterator[ChildProcess]:
     """Starts a child as `start_child` does, but on the event loop, and kills it when the block ends."""
-    options = _popen_options(one_thread)
+    options = _popen_options(one_thread) | options
     child = ChildProcess(await asyncio.create_subprocess_exec(*_PYTHON, module, limit=_MAX_LINE_BYTES, **options))
     try:
         yield child

@@ -1,6 +1,6 @@
 """Checks across the sections of a cluster's file. Each raises a SetupError, or returns notes for the operator."""
 
-from baton.config.schema import ClusterConfig, KVCacheConfig
+from baton.config.schema import ClusterConfig, KVCacheConfig, WorkerConfig
 from baton.errors import SetupError
 from baton.host import Host
 from baton.models.config import ModelConfig
@@ -20,6 +20,23 @@ def check_launcher_keys(config: ClusterConfig) -> list[str]:
         if (count := ports[1] - ports[0] + 1) < config.ray.router_replicas and not config.ray.router_labels:
             raise SetupError(f"ray.direct_ingress_ports has {count} port(s) for {config.ray.router_replicas} routers")
     return []
+
+
+def check_nodes(config: ClusterConfig, role: str, worker: WorkerConfig) -> None:
+    if (nodes := worker.num_nodes) == 1:
+        return
+    if config.launcher != "ray" or config.ray.address == "local":
+        raise SetupError(f"num_nodes is {nodes}, which needs `launcher: ray` and the `ray.address` of a running Ray")
+    if (ranks := worker.parallel.ranks) % nodes:
+        raise SetupError(
+            f"num_nodes is {nodes}, which must divide tensor_parallel_size times pipeline_parallel_size; "
+            f"for {role}_servers, that is {ranks}"
+        )
+    if worker.kv_cache_config.disk_cache_path:
+        raise SetupError(
+            f"disk_cache_path does not go with num_nodes: {nodes}, since all of a worker's ranks write each file; "
+            "use host_cache_size"
+        )
 
 
 def check_autoscaling(config: ClusterConfig) -> list[str]:

@@ -71,6 +71,7 @@ def _for_encoding(keys: WorkerConfig) -> WorkerConfig:
     unused = {
         "tensor_parallel_size",
         "pipeline_parallel_size",
+        "num_nodes",
         "enable_attention_dp",
         "speculative_config",
         "max_seq_len",

@@ -85,12 +85,13 @@ def assign_gpus(
     for index, worker in sorted(enumerate(workers), key=lambda pair: not pair[1].gpus):
         if worker.device != "cpu" and usable:
             choices = [_assumed(at) if is_assumed else _named(at, found) for at in worker.gpus] or usable
-            cards = given[index]
-            for rank in range(len(cards)):
-                cards[rank] = gpu = min(
-                    choices, key=lambda gpu: (cards.count(gpu), sharers[gpu], -(gpu.free_bytes >> 30))
+            cards: Cards = []
+            for _ in range(worker.ranks_per_node):
+                cards.append(
+                    gpu := min(choices, key=lambda gpu: (cards.count(gpu), sharers[gpu], -(gpu.free_bytes >> 30)))
                 )
                 sharers[gpu] += 1
+            given[index] = cards * worker.num_nodes  # each node plans for itself, and reads its own ranks' part
             if len(set(cards)) < len(cards) and _SHARED_CARD not in notes:
                 notes.append(_SHARED_CARD)
     if len({gpu and gpu.name for cards in given for gpu in cards}) > 1:
@@ -133,7 +134,7 @@ def device_settings(worker: WorkerConfig, cards: Cards) -> DeviceSettings:
     sizes = graphs.batch_sizes
     if sizes is None:
         sizes = [1, 2, 4, *range(8, 128, 8), *range(128, _LARGEST_DEFAULT_GRAPH + 1, 32)]
-    gathers_through_host = worker.tensor_parallel_size > 1 and len(set(indices)) < len(indices)
+    gathers_through_host = worker.tensor_parallel_size > 1 and len(set(indices)) < worker.ranks_per_node
     rows_vary = worker.tensor_parallel_size > 1 and worker.enable_attention_dp  # each rank's share of a batch does
     has_graphs = worker.use_cuda_graph and not (uses_reference or gathers_through_host or rows_vary)
     cut = sorted({min(size, most) for size in sizes}) if has_graphs else []

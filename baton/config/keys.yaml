@@ -89,6 +89,7 @@
   keys:
     tensor_parallel_size: The [ranks](engine.md#parallel-layouts) of a worker that share each layer
     pipeline_parallel_size: The [stages](engine.md#parallel-layouts) that a worker's layers are divided into
+    num_nodes: Under Ray, the [machines](deployment.md#a-worker-on-several-nodes) that each worker's ranks are spread over
     moe_expert_parallel_size:
       default: 1, or what the other two sizes leave
       meaning: >-

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from baton.batches.settings import BatchSettings
 from baton.config.batch_settings import batch_settings
-from baton.config.checks import check_autoscaling, check_image_keys, check_launcher_keys
+from baton.config.checks import check_autoscaling, check_image_keys, check_launcher_keys, check_nodes
 from baton.config.drafters import PlannedDrafter, fetch_drafters, plan_drafters, worker_keys
 from baton.config.gpus import Cards, Gpu, assign_gpus, device_settings, gpu_keys_set
 from baton.config.http_settings import HttpSettings, http_settings
@@ -25,7 +25,7 @@ from baton.models.config import ModelConfig, read_model_config
 from baton.models.locate import locate_adapter, locate_model, locate_tokenizer
 from baton.models.lora_file import check_takes_lora
 from baton.router.settings import PHASES, Role, RouterSettings, Routing, Slo
-from baton.runner.settings import EngineSettings
+from baton.runner.settings import EngineSettings, NodeSettings
 from baton.worker.settings import WorkerSettings
 
 DEFAULT_MAX_BATCH_SIZE = 64
@@ -170,6 +170,8 @@ def make_plan(
     tables = (read_adapter(name, place, model.hidden_size) for name, place in adapters.items())
     adapter_rows = max((table.rows for table in tables), default=1)
     wanted = launched_workers(config)
+    for role, _, worker in wanted:
+        check_nodes(config, role, worker)
     agreed = _agree([worker for *_, worker in wanted], model)
     wanted = [(role, index, worker) for role, index, worker in wanted if only in (None, f"{role}-{index}")]
     launcher_notes, is_outline = check_launcher_keys(config), config.launcher == "ray" and not only
@@ -191,7 +193,8 @@ def make_plan(
     drafters = plan_drafters(workers, model, folder, tokenizer)
     nodes = len({each.numa_node for each in cores})
     copies = min(on_gpu.count(False), nodes if host.shares_weights else len(workers))  # of the weights, in host memory
-    spare_bytes = host.free_bytes - copies * model.weight_bytes(agreed.dtype, agreed.quantization)
+    spread = min((worker.num_nodes for worker in workers), default=1)
+    spare_bytes = host.free_bytes - copies * model.weight_bytes(agreed.dtype, agreed.quantization) // spread
     tiers = allotment.tiers if allotment else plan_tiers(workers, agreed.layout, spare_bytes)
     host = replace(host, free_bytes=host.free_bytes - sum(each.host_bytes for each in tiers))
     blocks = share_memory(
@@ -227,7 +230,7 @@ def make_plan(
         engine = _engine_settings(
             worker, config, model, files, agreed, cores[place].threads, blocks[place], gpus[place], drafters[place]
         )
-        engine = replace(engine, tiers=tiers[place])
+        engine = replace(engine, tiers=tiers[place], device=replace(engine.device, numa_nodes=cores[place].rank_nodes))
         dumps = f"{quote(allotment.model_name, safe='')}/{name}" if allotment else name
         if debug := worker.debug_config.settings(dumps, model):  # a graph's replay cannot be looked into
             engine = replace(engine, debug=debug, device=replace(engine.device, graph_sizes=()))
@@ -423,6 +426,7 @@ def _engine_settings(
         logits_processors=config.logits_processors,
         device=device_settings(worker, cards),
         parallel=worker.parallel_for(model),
+        nodes=NodeSettings(worker.num_nodes, silence_seconds=config.worker_timeout_seconds),
         speculation=drafter.settings if drafter else None,
         lora=worker.lora_config.settings() if worker.enable_lora else None,
         overlaps=worker.overlaps(default=any(cards) or threads > 1),

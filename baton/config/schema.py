@@ -180,6 +180,7 @@ class WorkerConfig(Section):
     max_prompt_embedding_table_size: Count | None = Field(default=None, ge=0)
     tensor_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
     pipeline_parallel_size: Count = Field(default=1, ge=1, le=MAX_RANKS)
+    num_nodes: Count = Field(default=1, ge=1, le=MAX_RANKS)
     moe_expert_parallel_size: Count = Field(default=-1, ge=-1, le=MAX_RANKS)  # below 1 follows from the other sizes
     moe_tensor_parallel_size: Count = Field(default=-1, ge=-1, le=MAX_RANKS)
     enable_attention_dp: bool = False
@@ -208,6 +209,10 @@ class WorkerConfig(Section):
     @property
     def parallel(self) -> ParallelSettings:
         return ParallelSettings(self.tensor_parallel_size, self.pipeline_parallel_size)
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.parallel.ranks // self.num_nodes
 
     def parallel_for(self, model: ModelConfig) -> ParallelSettings:
         """Returns `parallel` with what depends on the model. One without experts has no use for their keys."""

@@ -36,6 +36,7 @@ class Cores:
     threads: int  # of each rank
     is_flexible: bool = False  # the host's other workers may take some
     numa_node: int | None = None
+    rank_nodes: tuple[int, ...] = ()  # the NUMA node of each of several ranks
 
 
 @dataclass(frozen=True)
@@ -85,19 +86,28 @@ def share_cores(workers: list[WorkerConfig], on_gpu: list[bool], roles: list[Rol
     shares = []
     for place, threads in enumerate(_even_threads(workers, host.cores)):
         node, cores = nodes[place % len(nodes)] if is_bound else (None, host.cores)
-        shares.append(Cores(cores, True, node) if is_flexible[place] else Cores(threads))
+        rank_nodes = () if on_gpu[place] else _numa_nodes_of_ranks(workers[place], threads, host)
+        shares.append(Cores(cores, True, node) if is_flexible[place] else Cores(threads, rank_nodes=rank_nodes))
     return shares
+
+
+def _numa_nodes_of_ranks(worker: WorkerConfig, threads: int, host: Host) -> tuple[int, ...]:
+    """Gives each NUMA node an equal run of the ranks, if they divide so and each node has the cores for its run."""
+    each, extra = divmod(worker.ranks_per_node, len(host.numa_cores) or 1)
+    if len(host.numa_cores) < 2 or extra or each * threads > min(host.numa_cores.values()):
+        return ()
+    return tuple(node for node in host.numa_cores for _ in range(each)) * worker.num_nodes
 
 
 def _even_threads(workers: list[WorkerConfig], cores: int) -> list[int]:
     """Shares the cores that no `num_threads` claims evenly. The first workers, which prefill, get any left over."""
-    claimed = sum((worker.num_threads or 0) * worker.parallel.ranks for worker in workers)
-    unset = sum(worker.parallel.ranks for worker in workers if not worker.num_threads)
+    claimed = sum((worker.num_threads or 0) * worker.ranks_per_node for worker in workers)
+    unset = sum(worker.ranks_per_node for worker in workers if not worker.num_threads)
     each, extra = divmod(max(0, cores - claimed), unset or 1)
     threads = []
     for worker in workers:
-        if not worker.num_threads and extra >= worker.parallel.ranks:
-            extra -= worker.parallel.ranks
+        if not worker.num_threads and extra >= worker.ranks_per_node:
+            extra -= worker.ranks_per_node
             threads.append(each + 1)
         else:
             threads.append(worker.num_threads or max(1, each))
@@ -121,7 +131,7 @@ def share_memory(
     else:
         needs = memory_needs(workers, gpus, drafters, model, formats, host, nodes)
         spare_bytes = {gpu: _spare_bytes_each(need, host, gpu) for gpu, need in needs.items()}
-    instances = _instances(workers, gpus, drafters, model)
+    instances = _instances(workers, gpus, drafters, model, host)
     return [min(_most_blocks(rank, spare_bytes[rank.gpu], layout) for rank in instance) for instance in instances]
 
 
@@ -134,7 +144,7 @@ def memory_needs(
     host: Host,
     nodes: int,
 ) -> dict[Gpu | None, MemoryNeed]:
-    ranks = [rank for instance in _instances(workers, gpus, drafters, model) for rank in instance]
+    ranks = [rank for instance in _instances(workers, gpus, drafters, model, host) for rank in instance]
     return {
         gpu: _need([rank for rank in ranks if rank.gpu == gpu], model, formats, host, gpu, nodes)
         for gpu in dict.fromkeys(rank.gpu for rank in ranks)
@@ -142,15 +152,19 @@ def memory_needs(
 
 
 def _instances(
-    workers: list[WorkerConfig], gpus: list[Cards], drafters: list[PlannedDrafter | None], model: ModelConfig
+    workers: list[WorkerConfig],
+    gpus: list[Cards],
+    drafters: list[PlannedDrafter | None],
+    model: ModelConfig,
+    host: Host,
 ) -> list[list[_Rank]]:
+    """Returns each worker's ranks on this machine."""
     instances = []
     for worker, cards, drafter in zip(workers, gpus, drafters, strict=True):
         parts = divide(model, *astuple(worker.parallel_for(model)))
         leader = worker.parallel.leader
-        instances.append(
-            [_Rank(worker, part, cards[at], drafter if at == leader else None) for at, part in enumerate(parts)]
-        )
+        own = [at for at in range(len(parts)) if at // worker.ranks_per_node == host.worker_node]
+        instances.append([_Rank(worker, parts[at], cards[at], drafter if at == leader else None) for at in own])
     return instances
 
 

@@ -174,11 +174,15 @@ def _targets(ttft_seconds: float | None, itl_seconds: float | None) -> str:
 
 def _runs_on(settings: WorkerSettings) -> str:
     device, parallel = settings.engine.device, settings.engine.parallel
-    cards = "+".join(map(str, (device.gpu, *device.other_gpus)))
+    cards = "+".join(map(str, (device.gpu, *device.other_gpus)[: settings.engine.ranks_per_node]))
     threads = f"{settings.threads} thread(s){' a rank' if parallel.ranks > 1 else ''}"
     if settings.shares_cores:
         threads = f"up to {threads}" + ("" if settings.numa_node is None else f" on NUMA node {settings.numa_node}")
+    if device.numa_nodes:
+        threads += f" on NUMA nodes {'+'.join(map(str, dict.fromkeys(device.numa_nodes)))}"
     place = threads if device.gpu is None else f"GPU {cards}"
+    if (nodes := settings.engine.nodes.count) > 1:
+        place += f", on each of {nodes} nodes"
     experts = f"ep{parallel.expert}" if parallel.expert > 1 else ""
     return f"tp{parallel.tensor}pp{parallel.pipeline}{experts}, {place}" if parallel.ranks > 1 else place
 

@@ -58,7 +58,7 @@ ADVICE = {
     **_advice("enable_expert_parallel", "set `moe_expert_parallel_size` to the value of `tensor_parallel_size`"),
     **_advice(
         "distributed_executor_backend nnodes node_rank master_addr master_port headless",
-        "a cluster spans hosts through `urls`, or with `launcher` set to ray",
+        "a cluster spans hosts through `urls`, or with `launcher` set to ray, where `num_nodes` lets one worker do so",
     ),
     **_advice("kv_transfer_config", "`baton disaggregated` moves KV, by `cache_transceiver_config.backend`"),
     **_advice(

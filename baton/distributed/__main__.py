@@ -1,4 +1,4 @@
-"""The process of a follower rank, which its leader starts."""
+"""The process of a follower rank, which its leader or its node's agent starts."""
 
 import gc
 import signal
@@ -19,7 +19,9 @@ def main() -> None:
     import torch
 
     from baton.distributed.follower import Follower, report_failure
+    from baton.distributed.links import RankLinks
     from baton.distributed.messages import RankChannel
+    from baton.runner.new_weights import with_first_weights_located
     from baton.runner.settings import EngineSettings
 
     gc.freeze()
@@ -27,8 +29,11 @@ def main() -> None:
 
     def serve() -> None:
         torch.set_num_threads(1)
-        settings = msgspec.convert(setup["settings"], EngineSettings)
-        follower = Follower(channel, settings, setup["threads"], setup["rank"])
+        settings = msgspec.convert(setup["settings"], EngineSettings, str_keys=True)
+        if setup["agent"]:
+            settings = with_first_weights_located(settings)
+        links = msgspec.convert(setup["links"], RankLinks, str_keys=True)
+        follower = Follower(channel, settings, setup["threads"], setup["rank"], links)
         gc.freeze()
         follower.serve()
 

@@ -3,19 +3,22 @@
 import contextlib
 import os
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from baton.distributed import messages as m
+from baton.distributed.collectives import Collectives
 from baton.distributed.groups import LinkBroken
+from baton.distributed.links import RankLinks
 from baton.distributed.rank import Rank
 from baton.errors import SetupError, describe_failure
 from baton.kv_cache.store import Copier, Copy, CopyFaults
 from baton.protocol.codec import Codec
+from baton.runner.new_weights import locate_new_weights
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import Read, Transceiver
 
@@ -24,9 +27,12 @@ BLAME_SECONDS = 2.0  # a broken link is reported late, so that the death which b
 
 
 class Follower:
-    def __init__(self, channel: m.RankChannel, settings: EngineSettings, threads: int, rank: int) -> None:
-        self._channel = channel
-        self._rank = Rank(settings, threads, rank)
+    def __init__(
+        self, channel: m.RankChannel, settings: EngineSettings, threads: int, rank: int, links: RankLinks
+    ) -> None:
+        self._channel, self._settings = channel, settings
+        self._rank = Rank(settings, threads, rank, Collectives(settings, rank, links))
+        self._is_beside_leader = settings.parallel.leader in settings.ranks_beside(rank)
         self._transceiver: Transceiver
         self._copier: Copier
         self._copies: dict[int, Copy] = {}
@@ -37,7 +43,8 @@ class Follower:
         self._numbers: dict[Read, int] = {}
 
     def serve(self) -> None:
-        self._channel.send(m.Done(self._rank.digests, adaptable=self._rank.adaptable))
+        rank = self._rank
+        self._channel.send(m.Done(rank.digests, adaptable=rank.adaptable, facts=rank.facts, mesh=rank.mesh_address))
         for name, work in {"model": self._run_steps, "progress": self._report_progress}.items():
             threading.Thread(target=partial(report_failure, self._channel, work), name=name, daemon=True).start()
         while True:
@@ -47,8 +54,8 @@ class Follower:
         match message:
             case m.Step() | m.DropWeights() | m.KeepPool():
                 self._steps.put(message)
-            case m.LoadWeights(handle, folder):
-                self._loads.submit(self._load, partial(self._rank.load_weights, handle, folder))
+            case m.LoadWeights(handle, folder, source):
+                self._loads.submit(self._load, partial(self._load_weights, handle, folder, source))
             case m.LoadAdapter(slot, adapter_id, data):
                 self._loads.submit(self._load, partial(self._rank.load_adapter, slot, adapter_id, data))
             case m.StartRead(number, read):
@@ -65,14 +72,15 @@ class Follower:
                 self._permissions.put(may_read)
             case m.ExpectWrites(first, end):
                 self._rank.expect_writes(range(first, end))
-            case m.Connect(sockets, store_file):
-                peers = {rank: socket.socket(fileno=end) for rank, end in sockets.items()}
-                self._rank.collectives.connect(peers, store_file)
+            case m.Connect(meshes, store):
+                self._rank.connect(meshes, store)
                 self._channel.send(m.Done())
             case m.WarmUp(num_tokens):
                 self._rank.warm_up(num_tokens)
                 self._channel.send(m.Done())
             case m.OpenTransceiver(transport, secret, sender):
+                if not self._is_beside_leader:
+                    transport = replace(transport, host=self._settings.nodes.address)
                 pool, codec = self._rank.kernels.pool_memory(self._rank.cache), Codec(secret, sender)
                 self._transceiver, _ = transport.open(pool, codec, self._on_read_end, self._may_read)
                 self._channel.send(m.Done(description=self._transceiver.description))
@@ -91,6 +99,11 @@ class Follower:
                     self._rank.drop_weights(handle)
                 case m.KeepPool(is_kept):
                     self._rank.keep_pool(is_kept)
+
+    def _load_weights(self, handle: int, folder: str, source: str) -> dict[str, str]:
+        if not self._is_beside_leader:
+            folder = str(locate_new_weights(source or self._settings.model_folder, self._rank.config, self._settings))
+        return self._rank.load_weights(handle, folder)
 
     def _load(self, work: Callable[[], dict[str, str] | None]) -> None:
         try:

@@ -1,23 +1,18 @@
-"""The ways for some ranks of an instance to exchange tensors: socket pairs, or NCCL between GPUs."""
+"""The interface of ranks that exchange tensors, and its plainest form: socket pairs on one host."""
 
 import contextlib
-import datetime
 import queue
 import select
 import socket
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-import torch.distributed as dist
 
 from baton.errors import first_line
 
-# Only a last resort: the leader learns of a dead rank from its pipe, and a watchdog of a frozen one.
-_NCCL_TIMEOUT = datetime.timedelta(minutes=30)
-_MOST_UNRECEIVED = 64  # sends that a stage may be ahead of the next
+MOST_UNRECEIVED = 64  # sends that a stage may be ahead of the next
 
 
 class LinkBroken(Exception):
@@ -53,71 +48,40 @@ class SocketGroup:
             peer.setblocking(False)
 
     def all_gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
-        _exchange(dict.fromkeys(self._peers.values(), _bytes_of(sent)), self._receive_buffers(pieces))
+        _exchange(dict.fromkeys(self._peers.values(), bytes_of(sent)), self._receive_buffers(pieces))
         pieces[self._index] = sent
 
     def gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
         if self._index:
-            _exchange({self._peers[0]: _bytes_of(sent)}, {})
+            _exchange({self._peers[0]: bytes_of(sent)}, {})
         else:
             pieces[0] = sent
             _exchange({}, self._receive_buffers(pieces))
 
     def send(self, sent: torch.Tensor) -> None:
         if self._unsent is None:
-            self._unsent = queue.Queue(_MOST_UNRECEIVED)
+            self._unsent = queue.Queue(MOST_UNRECEIVED)
             threading.Thread(target=self._send_all, args=[self._unsent], name="next stage", daemon=True).start()
         self._unsent.put(sent)
 
     def receive(self, buffer: torch.Tensor) -> None:
-        _exchange({}, {self._peers[0]: _bytes_of(buffer)})
+        _exchange({}, {self._peers[0]: bytes_of(buffer)})
 
     def abort(self) -> None:
         """Does nothing: a rank's sockets close when it dies, which ends every wait for it."""
 
     def _receive_buffers(self, pieces: torch.Tensor) -> dict[socket.socket, memoryview]:
-        whole = _bytes_of(pieces)
+        whole = bytes_of(pieces)
         size = len(whole) // len(pieces)
         return {peer: whole[rank * size : (rank + 1) * size] for rank, peer in self._peers.items()}
 
     def _send_all(self, unsent: queue.Queue[torch.Tensor]) -> None:
         with contextlib.suppress(LinkBroken):  # the leader hears of that rank's death, and ends this one
             while True:
-                _exchange({self._peers[1]: _bytes_of(unsent.get())}, {})
+                _exchange({self._peers[1]: bytes_of(unsent.get())}, {})
 
 
-class NcclGroup:
-    def __init__(self, store_file: str, name: str, rank: int, size: int) -> None:
-        """The ranks meet through `store_file`, in a folder that only their user can enter."""
-        backends: Any = dist  # which ones it has depends on its build
-        options = backends.ProcessGroupNCCL.Options()
-        options._timeout = _NCCL_TIMEOUT
-        store = dist.PrefixStore(name, dist.FileStore(store_file, -1))
-        self._group = backends.ProcessGroupNCCL(store, rank, size, options)
-        self._to_first = backends.GatherOptions()
-        self._to_first.rootRank = 0
-        self._unreceived: deque[tuple[Any, torch.Tensor]] = deque()
-
-    def all_gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
-        _or_broken(lambda: self._group.allgather([list(pieces)], [sent]).wait())
-
-    def gather(self, sent: torch.Tensor, pieces: torch.Tensor) -> None:
-        _or_broken(lambda: self._group.gather([list(pieces)] if len(pieces) else [], [sent], self._to_first).wait())
-
-    def send(self, sent: torch.Tensor) -> None:
-        while len(self._unreceived) >= _MOST_UNRECEIVED:
-            _or_broken(self._unreceived[0][0].wait)
-            self._unreceived.popleft()
-        self._unreceived.append((_or_broken(lambda: self._group.send([sent], 1, 0)), sent))
-
-    def receive(self, buffer: torch.Tensor) -> None:
-        _or_broken(lambda: self._group.recv([buffer], 0, 0).wait())
-
-    def abort(self) -> None:
-        self._group.abort()
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
+def bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.view(torch.uint8).numpy().data.cast("B")
 
 
@@ -149,10 +113,3 @@ def _move_some(left: dict[socket.socket, memoryview], move: Callable[[socket.soc
             left[peer] = data[count:]
         else:
             del left[peer]
-
-
-def _or_broken(call: Callable[[], Any]) -> Any:
-    try:
-        return call()
-    except RuntimeError as error:
-        raise LinkBroken(first_line(error)) from None

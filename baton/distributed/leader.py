@@ -1,8 +1,7 @@
 import contextlib
 import queue
-import socket
-import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -10,9 +9,11 @@ from functools import partial
 import torch
 
 from baton.distributed import messages as m
-from baton.distributed.collectives import Collectives, socket_pairs
+from baton.distributed.collectives import Collectives
 from baton.distributed.follower import BLAME_SECONDS
 from baton.distributed.groups import LinkBroken
+from baton.distributed.links import open_links
+from baton.distributed.nccl import serve_store
 from baton.distributed.rank import Rank
 from baton.distributed.remote import RemoteRank
 from baton.errors import SetupError, first_line
@@ -37,6 +38,15 @@ def open_instance(settings: EngineSettings, threads: int) -> ModelRunner:
     return ModelRunner(settings, open_kernels(settings, threads))
 
 
+def _merged_digests(own: dict[str, str], answers: list[m.Done]) -> dict[str, str]:
+    """Returns the digests of all ranks. Where two nodes have read one tensor, they must have found the same."""
+    digests = dict(own)
+    for name, digest in (item for answer in answers for item in answer.digests.items()):
+        if digests.setdefault(name, digest) != digest:
+            raise SetupError(f"a worker's nodes have different weights: their {name} differs")
+    return digests
+
+
 class Leader(Rank):
     """The rank that the engine calls as if it ran the whole model. When one rank is lost, it kills the others."""
 
@@ -47,19 +57,27 @@ class Leader(Rank):
         self.lost: Future[str] = Future()
         self._losing = threading.Lock()
         self._is_closed = False
-        self.collectives = Collectives(settings, self.rank)
-        self._store_folder: tempfile.TemporaryDirectory[str] | None = None
+        self._store = contextlib.ExitStack()
         allow_many_sockets()
-        sockets = socket_pairs(parallel)
+        links, instance = open_links(parallel, settings.ranks_beside(self.rank)), uuid.uuid4().hex
+        self.collectives = Collectives(settings, self.rank, links[self.rank])
         with self.closed_on_error(), self._watching_start():
             for rank in range(parallel.ranks):
                 if rank != self.rank:
-                    self.followers.append(RemoteRank(settings, threads, rank, sockets[rank], self._lose))
-            super().__init__(settings, threads, self.rank)
-            for loaded in self.answers():
-                self.digests |= loaded.digests
-                self.adaptable = self.adaptable | loaded.adaptable
-            self._connect(sockets[self.rank])
+                    self.followers.append(RemoteRank(settings, threads, rank, links.get(rank), instance, self._lose))
+            super().__init__(settings, threads, self.rank, self.collectives)
+            loaded = self.answers()
+            for follower, each in zip(self.followers, loaded, strict=True):
+                self.adaptable = self.adaptable | each.adaptable
+                for what, ours in self.facts.items():
+                    if (theirs := each.facts[what]) != ours:
+                        where = follower.host or "the same node"
+                        raise SetupError(
+                            f"a worker's ranks need the same {what}, but rank {self.rank} has {ours}, "
+                            f"and rank {follower.rank} on {where} has {theirs}"
+                        )
+            self.digests = _merged_digests(self.digests, loaded)
+            self._connect(loaded)
         self._logits = empty_logits(self.max_logit_rows, self.config.output_width, self.cache.data.device)
 
     def warm_up(self, num_tokens: int) -> None:
@@ -90,8 +108,9 @@ class Leader(Rank):
         self._broadcast(m.ExpectWrites(blocks.start, blocks.stop))
         super().expect_writes(blocks)
 
-    def load_weights(self, handle: int, folder: str) -> dict[str, str]:
-        return self._load_everywhere(m.LoadWeights(handle, folder), partial(super().load_weights, handle, folder))
+    def load_weights(self, handle: int, folder: str, source: str = "") -> dict[str, str]:
+        own = partial(super().load_weights, handle, folder)
+        return self._load_everywhere(m.LoadWeights(handle, folder, source), own)
 
     def drop_weights(self, handle: int) -> None:
         self._broadcast(m.DropWeights(handle))
@@ -112,19 +131,16 @@ class Leader(Rank):
             digests = own() or {}
         finally:
             answers = self.answers()
-        for answer in answers:
-            if answer.problem:
-                raise SetupError(answer.problem)
-            digests |= answer.digests
-        return digests
+        if problem := next((answer.problem for answer in answers if answer.problem), None):
+            raise SetupError(problem)
+        return _merged_digests(digests, answers)
 
     def close(self) -> None:
         self._is_closed = True
         for follower in self.followers:
             follower.kill()
         self.collectives.abort()
-        if self._store_folder:
-            self._store_folder.cleanup()
+        self._store.close()
 
     def answers(self) -> list[m.Done]:
         """Waits for one `Done` from each follower."""
@@ -158,15 +174,13 @@ class Leader(Rank):
         finally:
             has_started.set()
 
-    def _connect(self, sockets: dict[int, socket.socket]) -> None:
-        store_file = ""
-        if self.collectives.uses_nccl:
-            self._store_folder = tempfile.TemporaryDirectory(prefix="baton-ranks-")
-            store_file = f"{self._store_folder.name}/store"
-        for follower in self.followers:
-            follower.send(m.Connect(follower.sockets, store_file))
+    def _connect(self, loaded: list[m.Done]) -> None:
+        addresses = {follower.rank: each.mesh for follower, each in zip(self.followers, loaded, strict=True)}
+        meshes = {rank: address for rank, address in {**addresses, self.rank: self.mesh_address}.items() if address}
         try:
-            self.collectives.connect(sockets, store_file)
+            store = self._store.enter_context(serve_store(self._settings.nodes)) if self._settings.uses_nccl else None
+            self._broadcast(m.Connect(meshes, store))
+            self.connect(meshes, store)
         except RuntimeError as error:
             raise SetupError(f"the ranks cannot connect: {first_line(error)}") from None
         self.answers()

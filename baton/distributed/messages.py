@@ -1,4 +1,4 @@
-"""What an instance's leader and its other ranks say to each other, over a socket pair that no one else has."""
+"""What an instance's leader and its other ranks say to each other, over a socket pair, or a tunnel between nodes."""
 
 import threading
 from multiprocessing.connection import Connection
@@ -22,8 +22,8 @@ class RankMessage(Struct, tag=True, array_like=True):
 
 
 class Connect(RankMessage):
-    sockets: dict[int, int]  # the descriptor that the follower inherited for each other rank
-    store_file: str
+    meshes: dict[int, tuple[str, int]]  # where each rank listens, if they span nodes without NCCL
+    store: tuple[str, int] | None  # where they meet under NCCL
 
 
 class WarmUp(RankMessage):
@@ -43,6 +43,7 @@ class OpenCopier(RankMessage):
 class LoadWeights(RankMessage):
     handle: int
     folder: str
+    source: str  # by which a rank on another node finds its own folder
 
 
 class LoadAdapter(RankMessage):
@@ -100,6 +101,8 @@ class Done(RankMessage):
     description: bytes = b""
     adaptable: dict[str, tuple[int, int]] = {}
     problem: str | None = None  # why a load failed
+    facts: dict[str, str] = {}  # on which all ranks must agree
+    mesh: tuple[str, int] | None = None
 
 
 class Failed(RankMessage):

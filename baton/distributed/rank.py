@@ -6,7 +6,10 @@ from functools import partial
 import torch
 
 from baton.distributed.collectives import Collectives
-from baton.kernels.interface import TokenSpan
+from baton.distributed.mesh import Mesh
+from baton.distributed.nccl import NcclGroup, StorePlace
+from baton.host import numa_cpus, on_cpus
+from baton.kernels.interface import NUMERICS_VERSION, TokenSpan
 from baton.runner.model_runner import ModelRunner, open_kernels
 from baton.runner.plan import PlannedChunk, StepPlan
 from baton.runner.settings import EngineSettings
@@ -24,9 +27,17 @@ def micro_batches(spans: Sequence[TokenSpan], stages: int, least_rows: int) -> l
 
 
 class Rank(ModelRunner):
-    def __init__(self, settings: EngineSettings, threads: int, rank: int) -> None:
-        self.collectives = Collectives(settings, rank)
-        super().__init__(settings, open_kernels(settings, threads, rank), None, rank, self.collectives)
+    def __init__(self, settings: EngineSettings, threads: int, rank: int, collectives: Collectives) -> None:
+        self.collectives = collectives
+        # Threads that start in this block keep to the node, and memory lands on the node of the thread that fills it.
+        numa_nodes = settings.device.numa_nodes
+        self._on_numa_node = partial(on_cpus, numa_cpus().get(numa_nodes[rank]) if numa_nodes else None)
+        with self._on_numa_node():
+            super().__init__(settings, open_kernels(settings, threads, rank), None, rank, collectives)
+        self._mesh = Mesh(settings.nodes, rank) if settings.nodes.count > 1 and not settings.uses_nccl else None
+        self.mesh_address = self._mesh.address if self._mesh else None
+        kernels = f"{self.kernels.family}, numerics version {NUMERICS_VERSION}"
+        self.facts = {"kernels": kernels, "model configs": self.config.identity}
         self._stages = settings.parallel.pipeline
         self._least_rows = _LEAST_ROWS_ON_CPU if settings.device.gpu is None else _LEAST_ROWS_ON_GPU
         self.step_features = torch.empty_like(self.features)
@@ -34,6 +45,24 @@ class Rank(ModelRunner):
         # Each rank of the last stage has some of the logits, and all of an encoder's result.
         vocabularies = [len(part.vocabulary) for part in self.collectives.stage]
         self._widths = [self.config.output_width] if self.config.kind == "encoder" else vocabularies
+
+    def connect(self, meshes: dict[int, tuple[str, int]], store: StorePlace | None) -> None:
+        if store:
+            self.collectives.connect(partial(NcclGroup, store, self._settings.nodes, self._rank))
+        else:
+            self.collectives.connect(partial(self._mesh.join, meshes) if self._mesh else None)
+
+    def warm_up(self, num_tokens: int) -> None:
+        with self._on_numa_node():
+            super().warm_up(num_tokens)
+
+    def load_weights(self, handle: int, folder: str, source: str = "") -> dict[str, str]:
+        with self._on_numa_node():
+            return super().load_weights(handle, folder)
+
+    def expect_writes(self, blocks: range) -> None:
+        with self._on_numa_node():
+            super().expect_writes(blocks)
 
     def prepare_step(self, plan: StepPlan) -> Callable[[torch.Tensor | None, Callable[[], None] | None], int]:
         """Reads a plan's spans from the batch, and returns a function that runs them."""
@@ -54,7 +83,7 @@ class Rank(ModelRunner):
         meanwhile: Callable[[], None] | None,
     ) -> int:
         """Runs this rank's share. Only the leader has `logits` to fill. Returns how many of their rows were filled."""
-        with torch.cuda.device_of(self.cache.data), self.watching(plan):
+        with self._on_numa_node(), torch.cuda.device_of(self.cache.data), self.watching(plan):
             self.copy_blocks(plan.copies)
             self.encode(sources)
             self._step_experts.clear()

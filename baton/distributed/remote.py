@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import json
 import queue
 import socket
 import struct
@@ -12,6 +13,7 @@ from dataclasses import asdict
 import psutil
 
 from baton.distributed import messages as m
+from baton.distributed.links import RankLinks
 from baton.kv_cache.store import Copy, CopyFaults
 from baton.lifeline import message_parts
 from baton.processes import ChildDied, start_child
@@ -34,11 +36,13 @@ class RemoteRank:
         settings: EngineSettings,
         threads: int,
         rank: int,
-        sockets: dict[int, socket.socket],
+        links: RankLinks | None,
+        instance: str,
         on_lost: Callable[[str], None],
     ) -> None:
-        """The rank inherits `sockets`, which are then closed in this process."""
-        self.sockets = {peer: end.fileno() for peer, end in sockets.items()}
+        """The rank inherits `links`, which are then closed in this process. With none, it runs on another node."""
+        agent = None if links else settings.nodes.agents[rank // settings.ranks_per_node]
+        self.host, self._links = agent[0] if agent else "", links or RankLinks()
         self.rank = rank
         self.progress = 0
         self.expert_load: dict[int, list[int]] = {}
@@ -53,14 +57,14 @@ class RemoteRank:
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_SECONDS, 0))
         self._channel = m.RankChannel(ours.detach())
         setup = {"settings": asdict(settings), "threads": threads, "rank": rank, "channel": theirs.fileno()}
+        setup |= {"links": asdict(self._links), "agent": agent, "instance": instance}
         started: Future[subprocess.Popen[bytes]] = Future()
         # Linux kills the child when the thread that started it ends, so the listening thread starts it.
         threading.Thread(target=self._run, args=(setup, theirs, started), name=f"rank-{rank}", daemon=True).start()
         try:
             self._process = started.result()
         finally:
-            for end in sockets.values():
-                end.close()
+            self._links.close()
 
     def send(self, message: m.RankMessage) -> None:
         try:
@@ -99,19 +103,20 @@ class RemoteRank:
     def _run(self, setup: dict, theirs: socket.socket, started: Future) -> None:
         try:
             with theirs:
-                inherited = [theirs.fileno(), *self.sockets.values()]
-                process = start_child("baton.distributed", stdout=subprocess.DEVNULL, bufsize=0, pass_fds=inherited)
+                module = "baton.distributed.tunnel" if self.host else "baton.distributed"
+                process = start_child(module, bufsize=0, pass_fds=[theirs.fileno(), *self._links.descriptors])
         except OSError as error:
             started.set_exception(error)
             return
         started.set_result(process)
-        assert process.stdin
-        with process.stdin:
+        assert process.stdin and process.stdout
+        with process.stdin, process.stdout:
             with contextlib.suppress(OSError, EOFError):
                 process.stdin.writelines(message_parts(setup))
                 while True:
                     self._on_message(self._channel.receive())
-            self._on_lost(f"rank {self.rank} {ChildDied(process.wait())}")
+            told = process.stdout.readline() if self.host else b""  # by a tunnel, of the real rank's end
+            self._on_lost(f"rank {self.rank} {json.loads(told)['end'] if told else ChildDied(process.wait())}")
 
     def _on_message(self, message: m.RankMessage) -> None:
         match message:
@@ -126,4 +131,4 @@ class RemoteRank:
             case m.Done():
                 self.answers.put(message)
             case m.Failed(problem):
-                self._on_lost(f"rank {self.rank} failed: {problem}")
+                self._on_lost(f"rank {self.rank}{f' on {self.host}' if self.host else ''} failed: {problem}")

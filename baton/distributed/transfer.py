@@ -36,7 +36,7 @@ def open_instance_transceiver(
         return transport.open(pool, Codec(secret, sender), whole.on_part_end, may_its_worker_read)
 
     own, note = open_local(runner.cache, rank_id(worker_id, parallel.leader, parallel.ranks))
-    ranks = [own]
+    ranks, hosts = [own], {}
     if isinstance(runner, Leader):
         for follower in runner.followers:
             follower.name, follower.on_read_end = own.name, whole.on_part_end
@@ -45,8 +45,9 @@ def open_instance_transceiver(
         for follower, opened in zip(runner.followers, runner.answers(), strict=True):
             follower.description = opened.description
         ranks = [*runner.followers[: runner.rank], own, *runner.followers[runner.rank :]]
+        hosts = {follower.rank: follower.host for follower in runner.followers if follower.host}
     if drafter and drafter.cache:
-        whole.attach(ranks, open_local(drafter.cache, drafter_id(worker_id))[0], drafter.identity)
+        whole.attach(ranks, hosts, open_local(drafter.cache, drafter_id(worker_id))[0], drafter.identity)
     else:
-        whole.attach(ranks)
+        whole.attach(ranks, hosts)
     return whole, note

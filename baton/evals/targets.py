@@ -1,6 +1,7 @@
 """The targets that eval and bench measure: a running server, or a cluster's file in one of several splits."""
 
 import copy
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -137,6 +138,8 @@ def _group_keys(side: str, written: dict[str, Any]) -> dict[str, int]:
     assert found
     instances, tensor, pipeline, expert = (int(number or 1) for number in found.groups())
     keys = {"num_instances": instances, "tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+    if str(written.get("num_nodes")).isdecimal():  # as many of the file's nodes as these ranks divide among
+        keys["num_nodes"] = math.gcd(int(written["num_nodes"]), tensor * pipeline)
     if found[4] or str(written.get("tensor_parallel_size", 1)) != str(tensor):
         keys |= {key: -1 for key in EXPERT_KEYS if key in written}
     return keys | {"moe_expert_parallel_size": expert} if found[4] else keys

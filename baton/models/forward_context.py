@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Protocol
 
 import torch
 
+from baton.kernels.all_gather import AllGather
 from baton.kernels.interface import KVCache, Matrix, Ops, Rows, TokenSpan
 from baton.models.shard import ModelShard, column_shares
 
@@ -19,25 +19,24 @@ class Peers(Protocol):
 
     stage: list[ModelShard]  # of the ranks that hold the same layers, this one included
 
-    def gather(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
-        """Fills `whole` with the columns of all the ranks, side by side."""
+    def in_stage(self, widths: list[int]) -> AllGather:
+        """Returns the move that sets the columns of all the ranks side by side. A rank gives its first `widths`."""
 
-    def gather_in_expert_group(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
-        """Does the same among the ranks that hold the same experts."""
+    def in_expert_group(self, widths: list[int]) -> AllGather:
+        """Returns the same among the ranks that hold the same experts."""
 
-    def take_expert_sum(self, total: torch.Tensor) -> None:
-        """Fills `total` with what the rank that has the same columns in the expert group before passes on."""
+    def from_previous_expert_group(self, width: int) -> AllGather:
+        """Returns the move that receives from the rank that has the same columns in the expert group before."""
 
-    def pass_expert_sum(self, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
-        """Passes `own` on to the next expert group, and fills `whole` with the columns of the last group."""
+    def to_next_expert_group(self, width: int) -> AllGather: ...
 
     def begin_pass(self, spans: Sequence[TokenSpan]) -> None:
         """Notes, for the two methods below, which rank has the KV of each row."""
 
     def take_own_rows(self, whole: torch.Tensor, own: torch.Tensor) -> None: ...
 
-    def gather_rows(self, own: torch.Tensor, whole: torch.Tensor) -> None:
-        """Fills `whole` with the rows of all the ranks, in the batch's order."""
+    def of_own_rows(self) -> AllGather:
+        """Returns the move that joins the rows of all the ranks, in the batch's order."""
 
 
 @dataclass
@@ -62,7 +61,7 @@ class ForwardContext:
         if not self.peers:
             return x
         widths = [width_of(part) for part in self.peers.stage]
-        return self.ops.relay(x, sum(widths), partial(self.peers.gather, widths))
+        return self.ops.relay(x, sum(widths), self.peers.in_stage(widths))
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
         return self.all_gather(self.ops.embed(table, scale), lambda part: len(part.hidden))
@@ -77,7 +76,7 @@ class ForwardContext:
         """Joins the columns of an expert's product, which the ranks that hold it divide."""
         if not self.peers or self.part.group_ranks == 1:
             return slots
-        return self.ops.relay(slots, width, partial(self.peers.gather_in_expert_group, self._expert_widths(width)))
+        return self.ops.relay(slots, width, self.peers.in_expert_group(self._expert_widths(width)))
 
     def add_experts(self, slots: Rows, choices: Rows, experts: int, width: int, residual: Rows | None) -> Rows:
         """Returns the residual plus each token's weighted slots, of which this rank has some experts and columns.
@@ -89,11 +88,14 @@ class ForwardContext:
             return ops.add_experts(slots, choices, held, residual)
         own = self.part.expert_columns(width)
         if self.part.expert_group:
-            start = ops.relay(choices, len(own), lambda _, total: peers.take_expert_sum(total))
+            start = ops.relay(choices, len(own), peers.from_previous_expert_group(len(own)))
         else:
             start = None if residual is None else ops.take_columns(residual, own)
         total = ops.add_experts(slots, choices, held, start)
-        return ops.relay(total, width, partial(peers.pass_expert_sum, self._expert_widths(width)))
+        if self.part.expert_group < self.part.expert_groups - 1:
+            ops.relay(total, len(own), peers.to_next_expert_group(len(own)))
+        of_earlier_groups = [0] * (self.part.ranks - self.part.group_ranks)
+        return ops.relay(total, width, peers.in_stage(of_earlier_groups + self._expert_widths(width)))
 
     def _expert_widths(self, width: int) -> list[int]:
         return list(map(len, column_shares(width, self.part.group_ranks)))

@@ -151,6 +151,8 @@ def outline(settings: Settings, folder: Path, host: Host, is_for_gpus: bool) -> 
 def refuse_pipelines(keys: WorkerConfig) -> None:
     if keys.pipeline_parallel_size > 1:
         raise SetupError("the steps of a pipeline are not modelled; leave pipeline_parallel_size at 1")
+    if keys.num_nodes > 1:
+        raise SetupError("the links between a worker's nodes are not modelled; leave num_nodes at 1")
 
 
 def _split_settings(name: str, settings: Settings) -> Settings:

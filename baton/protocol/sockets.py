@@ -53,7 +53,7 @@ def allowed_ports() -> range | None:
     return range(int(first), int(last) + 1) if last else None
 
 
-def _open(kind: int, host: str, max_frame_bytes: int) -> tuple[zmq.Socket, str]:
+def _open(kind: int, host: str, max_frame_bytes: int, options: dict[int, int] | None) -> tuple[zmq.Socket, str]:
     address = resolve(host)
     context: zmq.Context = zmq.Context.instance()
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
@@ -63,6 +63,8 @@ def _open(kind: int, host: str, max_frame_bytes: int) -> tuple[zmq.Socket, str]:
     link.ipv6 = ":" in address
     # At a high-water mark ZMQ would drop or block. The live requests bound these queues instead.
     link.sndhwm = 0
+    for option, value in (options or {}).items():
+        link.set(option, value)
     return link, f"tcp://[{address}]" if ":" in address else f"tcp://{address}"
 
 
@@ -76,13 +78,19 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(resolve(host)).is_loopback
 
 
-def listen(host: str, key: bytes, max_frame_bytes: int = _MAX_READ_BYTES) -> tuple[zmq.Socket, int]:
+def listen(
+    host: str,
+    key: bytes,
+    max_frame_bytes: int = _MAX_READ_BYTES,
+    always_encrypts: bool = False,
+    options: dict[int, int] | None = None,
+) -> tuple[zmq.Socket, int]:
     """Opens a ROUTER socket on a free port. Beyond loopback it speaks only CURVE.
 
     Both halves of its key come from the cluster secret. A handshake needs the public half, so only members begin one.
     """
-    link, endpoint = _open(zmq.ROUTER, host, max_frame_bytes)
-    if not is_loopback(host):
+    link, endpoint = _open(zmq.ROUTER, host, max_frame_bytes, options)
+    if always_encrypts or not is_loopback(host):
         link.curve_server, link.curve_secretkey = True, z85.encode(key)
     ports = allowed_ports()
     for port in ports or ["*"]:
@@ -98,9 +106,16 @@ def listen(host: str, key: bytes, max_frame_bytes: int = _MAX_READ_BYTES) -> tup
     raise SetupError(problem)
 
 
-def connect(host: str, port: int, key: bytes, is_encrypted: bool, max_frame_bytes: int = _MAX_READ_BYTES) -> zmq.Socket:
+def connect(
+    host: str,
+    port: int,
+    key: bytes,
+    is_encrypted: bool,
+    max_frame_bytes: int = _MAX_READ_BYTES,
+    options: dict[int, int] | None = None,
+) -> zmq.Socket:
     """Opens a DEALER socket. It is encrypted if the listener says that it is, and always beyond loopback."""
-    link, endpoint = _open(zmq.DEALER, host, max_frame_bytes)
+    link, endpoint = _open(zmq.DEALER, host, max_frame_bytes, options)
     if is_encrypted or not is_loopback(host):
         link.curve_serverkey = zmq.curve_public(z85.encode(key))
         link.curve_publickey, link.curve_secretkey = zmq.curve_keypair()

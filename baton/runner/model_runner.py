@@ -160,8 +160,11 @@ class ModelRunner:
         return settings.max_batch_size + SCORED_ROWS if self.config.product == "text" else settings.max_num_tokens
 
     @within_gpu_memory()
-    def load_weights(self, handle: int, folder: str) -> dict[str, str]:
-        """Loads another version beside those in use. Returns the digests of the tensors that fell to it to hash."""
+    def load_weights(self, handle: int, folder: str, source: str = "") -> dict[str, str]:
+        """Loads another version beside those in use. Returns the digests of the tensors that fell to it to hash.
+
+        Other nodes find their own folder by its `source`, which is empty for the model that they started with.
+        """
         checkpoint = self._open_checkpoint(folder)
         checkpoint.wants_finite = True
         model, load, shared = self._load_model(checkpoint)
@@ -188,8 +191,14 @@ class ModelRunner:
             version.is_tuned = False
 
     def _open_checkpoint(self, folder: str) -> Checkpoint:
-        tensor = self._settings.parallel.tensor
-        return open_checkpoint(replace(self._settings, model_folder=folder), self.config, self._rank % tensor, tensor)
+        """A stage's ranks on each node hash all its tensors between them, so that nodes' files can be compared."""
+        settings, rank, tensor = (
+            replace(self._settings, model_folder=folder),
+            self._rank,
+            self._settings.parallel.tensor,
+        )
+        readers = [other for other in settings.ranks_beside(rank) if other // tensor == rank // tensor]
+        return open_checkpoint(settings, self.config, readers.index(rank), len(readers))
 
     def _load_model(self, weights: Weights) -> tuple[Model, Loader, object]:
         """Loads this rank's shard. Files' weights are shared with the host's other workers, through the last result."""

@@ -14,7 +14,8 @@ def with_first_weights_located(settings: EngineSettings) -> EngineSettings:
     if not (source := settings.first_weights):
         return settings
     served = read_model_config(Path(settings.model_folder))
-    return replace(settings, first_weights=str(locate_new_weights(source, served, settings)))
+    folder = locate_new_weights(source, served, settings)
+    return replace(settings, first_weights=str(folder), first_weights_source=source)
 
 
 def locate_new_weights(source: str, served: ModelConfig, settings: EngineSettings) -> Path:
@@ -29,7 +30,8 @@ def locate_new_weights(source: str, served: ModelConfig, settings: EngineSetting
             raise SetupError(
                 f"{source} is another kind of model: its {name} is {theirs}, and the served one's is {ours}"
             )
-    needed, free = served.weight_bytes(settings.dtype, settings.quantization), this_host().free_bytes
+    needed = served.weight_bytes(settings.dtype, settings.quantization) // settings.nodes.count
+    free = this_host().free_bytes
     if settings.device.gpu is None and needed > free:
         sizes = f"{needed >> 20:,} MiB, and {free >> 20:,} are free"
         raise SetupError(f"another copy of the weights takes {sizes}; sleep at level 2 first")

@@ -17,11 +17,12 @@ class DeviceSettings:
     graph_sizes: tuple[int, ...] = ()  # rows of each CUDA graph
     pads_graphs: bool = True  # a batch may be padded to the next size
     other_gpus: tuple[int, ...] = ()  # of the ranks after the first
+    numa_nodes: tuple[int, ...] = ()  # whose cores and memory each of several ranks on a CPU keeps to
 
 
 @dataclass(frozen=True)
 class ParallelSettings:
-    """How one instance's model is divided. Its ranks are processes of one machine, which its worker starts."""
+    """How one instance's model is divided. Its ranks are processes, which its worker starts."""
 
     tensor: int = 1
     pipeline: int = 1
@@ -41,6 +42,17 @@ class ParallelSettings:
     def leader(self) -> int:
         """The rank that has the engine: the first of the last stage, where the logits come out."""
         return self.ranks - self.tensor
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """The machines that one instance spans. Each has an equal run of its ranks."""
+
+    count: int = 1
+    address: str = ""  # at which the others reach this one
+    key: str = field(default="", repr=False)  # hex; it authenticates and encrypts the links between them
+    agents: dict[int, tuple[str, int]] = field(default_factory=dict)  # by node: where its ranks are started
+    silence_seconds: float = 8.0  # after which a node counts as lost
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,7 @@ class EngineSettings:
     max_batch_size: int
     max_num_tokens: int
     first_weights: str = ""  # a checkpoint to start on, in place of the tensors in `model_folder`
+    first_weights_source: str = ""  # what it was found by, which another node resolves for itself
     quantization: str = ""  # applied to a dense checkpoint as it loads
     overcommits: bool = True  # MAX_UTILIZATION
     reuses_blocks: bool = True
@@ -113,6 +126,7 @@ class EngineSettings:
     logits_processors: dict[str, str] = field(default_factory=dict)  # import paths by name
     device: DeviceSettings = DeviceSettings()
     parallel: ParallelSettings = ParallelSettings()
+    nodes: NodeSettings = field(default_factory=NodeSettings)
     speculation: SpeculationSettings | None = None
     lora: LoraSettings | None = None
     overlaps: bool = False  # a step of decodes is planned while the one before it runs
@@ -121,6 +135,21 @@ class EngineSettings:
     @property
     def max_draft_tokens(self) -> int:
         return self.speculation.max_draft_tokens if self.speculation else 0
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.parallel.ranks // self.nodes.count
+
+    @property
+    def uses_nccl(self) -> bool:
+        """NCCL refuses two ranks on one card. Those go through the host."""
+        device = self.device
+        return device.gpu is not None and len({device.gpu, *device.other_gpus}) == self.ranks_per_node
+
+    def ranks_beside(self, rank: int) -> range:
+        """Returns the ranks on this rank's node, itself among them."""
+        first = rank - rank % self.ranks_per_node
+        return range(first, first + self.ranks_per_node)
 
     def blocks_of(self, kv_rank: int) -> range:
         """Returns the numbers that one pool's blocks have in the instance."""

@@ -29,6 +29,7 @@ class _Pools(msgspec.Struct, array_like=True):
     descriptions: list[bytes]  # of each rank's transceiver
     drafter: str = ""  # the identity of a drafter whose KV goes with the first group's blocks
     drafter_description: bytes = b""
+    hosts: dict[int, str] = {}  # of the ranks that are not on the worker's own node
 
     def holding(self, block: int) -> tuple[int, int, int | None]:
         return self.tensor, self.pipeline, block // self.blocks_each if self.blocks_each else None
@@ -127,11 +128,17 @@ class ReslicingTransceiver:
         self._wholes: dict[Read, Read] = {}  # by part
         self._has_warned = False
 
-    def attach(self, ranks: list[Transceiver], drafter: Transceiver | None = None, drafter_identity: str = "") -> None:
+    def attach(
+        self,
+        ranks: list[Transceiver],
+        hosts: dict[int, str],
+        drafter: Transceiver | None = None,
+        drafter_identity: str = "",
+    ) -> None:
         """Sets the transceivers that read the parts. Open each with `on_part_end`."""
         self._ranks, self._drafter, self._drafter_identity = ranks, drafter, drafter_identity
         pools = self._own
-        pools.descriptions = [rank.description for rank in ranks]
+        pools.descriptions, pools.hosts = [rank.description for rank in ranks], hosts
         pools.drafter, pools.drafter_description = drafter_identity, drafter.description if drafter else b""
         self.name, self.description = ranks[0].name, msgspec.msgpack.encode(pools)
 
@@ -200,5 +207,5 @@ class ReslicingTransceiver:
 
 
 def _rank_of(peer: Peer, pools: _Pools, rank: int) -> Peer:
-    descriptions = pools.descriptions
-    return msgspec.structs.replace(peer, id=rank_id(peer.id, rank, len(descriptions)), pool=descriptions[rank])
+    own_id, host = rank_id(peer.id, rank, len(pools.descriptions)), pools.hosts.get(rank, peer.host)
+    return msgspec.structs.replace(peer, id=own_id, host=host, pool=pools.descriptions[rank])

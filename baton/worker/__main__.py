@@ -26,7 +26,7 @@ def main() -> None:
 
         gc.freeze()
         gc.enable()
-        settings = msgspec.convert(setup["settings"], WorkerSettings)
+        settings = msgspec.convert(setup["settings"], WorkerSettings, str_keys=True)
         start_logs(settings.logs, settings.name, settings.model_name)
         settings.network.enter()
         server = WorkerServer(settings, setup["secret"])

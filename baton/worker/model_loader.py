@@ -20,7 +20,7 @@ class ThreadedLoader:
         self._thread, self._handles = ThreadPoolExecutor(1, "load"), itertools.count(1)
 
     def load_weights(self, source: str, then: Callable[[str, str | None], None]) -> None:
-        self._thread.submit(self._load_weights, next(self._handles), source or self._settings.model_folder, then)
+        self._thread.submit(self._load_weights, next(self._handles), source, then)
 
     def drop_weights(self, weights_id: str) -> None:
         self._executor.runner.drop_weights(self._executor.handles.pop(weights_id))
@@ -49,7 +49,8 @@ class ThreadedLoader:
     def _load_weights(self, handle: int, source: str, then: Callable[[str, str | None], None]) -> None:
         runner = self._executor.runner
         try:
-            digests = runner.load_weights(handle, str(locate_new_weights(source, runner.config, self._settings)))
+            folder = locate_new_weights(source or self._settings.model_folder, runner.config, self._settings)
+            digests = runner.load_weights(handle, str(folder), source)
         except Exception as error:  # whatever a bad checkpoint causes, the old weights go on serving
             runner.drop_weights(handle)
             self._call_soon(then, "", describe_failure(error))

@@ -156,6 +156,6 @@ def open_pacer(settings: WorkerSettings, executor: StepExecutor) -> StepPacer:
     is_flexible = (
         board and settings.shares_cores and settings.threads <= board.cores and executor.kernels.share_cores(board)
     )
-    fixed_cores = 0 if is_flexible else settings.threads * engine.parallel.ranks
+    fixed_cores = 0 if is_flexible else settings.threads * engine.ranks_per_node
     times = StepTimes(costs, settings.threads) if costs else None
     return StepPacer(times, settings.paces_on_request, board, fixed_cores)

@@ -12,8 +12,8 @@ from baton.cli.disaggregated import read_file
 from baton.cluster.on_ray import worker as actors
 from baton.cluster.on_ray.demands import Node, make_demands
 from baton.cluster.on_ray.driver import with_absolute_paths
+from baton.cluster.on_ray.node_plan import plan_on_node
 from baton.cluster.on_ray.router import MergingSend
-from baton.cluster.on_ray.worker import plan_on_node
 from baton.config import gpus
 from baton.config.plan import make_plan
 from baton.config.schema import ClusterConfig, validate

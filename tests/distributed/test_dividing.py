@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from baton.distributed.collectives import Collectives
+from baton.distributed.links import RankLinks
 from baton.distributed.rank import micro_batches
 from baton.errors import SetupError
 from baton.kernels.interface import KVCache, TokenSpan, VirtualTokens
@@ -58,7 +59,9 @@ def test_each_rank_holds_its_share_alone_and_together_they_hash_the_whole(tiny):
         engine_settings(tiny, parallel=ParallelSettings(2, 2)),
         ModelRunner(engine_settings(tiny), Counting()),
     )
-    shards = [ModelRunner(settings, Counting(), None, rank, Collectives(settings, rank)) for rank in range(4)]
+    shards = [
+        ModelRunner(settings, Counting(), None, rank, Collectives(settings, rank, RankLinks())) for rank in range(4)
+    ]
     assert [shard.kernels.packed for shard in shards] == [shard.model.parameters(shard.part) for shard in shards]
     assert sum(shard.kernels.packed for shard in shards) == whole.kernels.packed == whole.config.parameters
     assert all(4 * shard.cache.data.nbytes == whole.cache.data.nbytes for shard in shards)

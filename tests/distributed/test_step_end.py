@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from baton.distributed.collectives import Collectives, socket_pairs
+from baton.distributed.collectives import Collectives
+from baton.distributed.links import open_links
 from baton.distributed.rank import Rank
 from baton.protocol.request import Request, Sampling
 from baton.runner.plan import NewSequence, PlannedChunk, StepPlan, TableUpdate
@@ -38,12 +39,15 @@ CHUNK, ENCODER_ALONE = plan_of(0), plan_of(len(PROMPT))
 )
 def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step, parallel):
     model = write_t5(tmp_path) if step is ENCODER_ALONE else write_tiny_model(tmp_path, num_hidden_layers=4)
-    gather = Collectives.gather
+    in_stage = Collectives.in_stage
 
-    def gather_and_dawdle(collectives, *args):
-        gather(collectives, *args)
-        if collectives is not leader.collectives:
-            time.sleep(0.03)
+    def gather_and_dawdle(collectives, widths):
+        def move(*args):
+            in_stage(collectives, widths)(*args)
+            if collectives is not leader.collectives:
+                time.sleep(0.03)
+
+        return move
 
     def follow(rank):
         time.sleep(0.1)
@@ -52,11 +56,12 @@ def test_a_step_with_no_logits_waits_for_slow_ranks(tmp_path, monkeypatch, step,
     def pools():
         return [rank.cache.data[:2].clone().view(torch.uint8) for rank in ranks]
 
-    monkeypatch.setattr(Collectives, "gather", gather_and_dawdle)
-    ranks = [Rank(engine_settings(model, parallel=parallel), 1, rank) for rank in range(parallel.ranks)]
+    monkeypatch.setattr(Collectives, "in_stage", gather_and_dawdle)
+    settings, links = engine_settings(model, parallel=parallel), open_links(parallel, range(parallel.ranks))
+    ranks = [Rank(settings, 1, rank, Collectives(settings, rank, own)) for rank, own in links.items()]
     leader = ranks[parallel.leader]
-    for rank, sockets in zip(ranks, socket_pairs(parallel), strict=True):
-        rank.collectives.connect(sockets)
+    for rank in ranks:
+        rank.collectives.connect()
         rank.batch.update(step)
     with ThreadPoolExecutor(len(ranks)) as threads:
         list(threads.map(lambda rank: rank.warm_up(1), ranks))

@@ -113,9 +113,10 @@ def bind(
 
 def _placed(demand: ResourceDemand) -> dict[str, Any]:
     options = {
-        "placement_group_bundles": [demand.bundle],
-        "placement_group_strategy": "PACK",
+        "placement_group_bundles": [demand.bundle] * demand.nodes,
+        "placement_group_strategy": "STRICT_SPREAD" if demand.nodes > 1 else "PACK",
         "ray_actor_options": {"num_cpus": demand.cpus, "num_gpus": demand.gpus},
         "max_ongoing_requests": 1024,  # routers that ask where it is
     }
-    return options | ({"placement_group_bundle_label_selector": [demand.labels]} if demand.labels else {})
+    selectors = {"placement_group_bundle_label_selector": [demand.labels] * demand.nodes}
+    return options | (selectors if demand.labels else {})

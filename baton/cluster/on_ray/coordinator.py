@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 from ray.serve.handle import DeploymentHandle
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.cluster.on_ray.demands import ResourceDemand
 from baton.cluster.on_ray.replica import ask_replica, call_replica, cause_in, starting
@@ -41,6 +42,7 @@ class CoordinatorReplica:
         self._config, self._demands, self._secret = config, demands, secret
         self._most_workers = workers
         self._actors: dict[str, Any] = {}
+        self._placement_groups: dict[Any, Any] = {}  # by actor; None unless its worker spans nodes
         self._ready: set[str] = set()
         self._stopping: set[asyncio.Future[None]] = set()
         self._problems: dict[str, str] = {}
@@ -81,9 +83,20 @@ class CoordinatorReplica:
 
     def _start(self, name: str, group: Role) -> Any:
         like = next((demand for demand in self._demands if group in demand.roles), self._demands[0])
-        options = {"num_cpus": like.cpus, "num_gpus": like.gpus, "max_restarts": -1}
-        actor: Any = ray.remote(AddedWorker).options(**options, label_selector=like.labels or None)
-        return actor.remote(self._config, like, self._most_workers, self._secret, name)
+        options: dict[str, Any] = {"num_cpus": like.cpus, "num_gpus": like.gpus, "max_restarts": -1}
+        placed = None
+        if like.nodes > 1:
+            selectors = [like.labels] * like.nodes if like.labels else None
+            placed = ray.util.placement_group(
+                [like.bundle] * like.nodes, "STRICT_SPREAD", bundle_label_selector=selectors
+            )
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(placed, 0)
+        else:
+            options["label_selector"] = like.labels or None
+        kind: Any = ray.remote(AddedWorker).options(**options)
+        actor = kind.remote(self._config, like, self._most_workers, self._secret, name)
+        self._placement_groups[actor] = placed
+        return actor
 
     async def _stop(self, name: str, actor: Any) -> None:
         with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
@@ -92,6 +105,8 @@ class CoordinatorReplica:
         self._ready.discard(name)
         self._problems.pop(name, None)
         ray.kill(actor)
+        if placed := self._placement_groups.pop(actor):
+            ray.util.remove_placement_group(placed)
 
 
 class RemoteCoordinator:

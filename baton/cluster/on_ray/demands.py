@@ -20,15 +20,17 @@ class Node:
 
 @dataclass(frozen=True)
 class ResourceDemand:
-    """The resources that one worker reserves. They are one bundle, so that its ranks share a machine."""
+    """The resources that one worker reserves. They are one bundle for each of its nodes."""
 
     name: str
     roles: frozenset[Role]
     threads: int  # of each rank
-    ranks: int
+    ranks: int  # this and the next two are for each node
     cpus: float
     gpus: float
     labels: dict[str, str] = field(default_factory=dict)
+    nodes: int = 1
+    leader_node: int = 0  # which of them has the worker's own process, and the first bundle
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -41,7 +43,8 @@ class ResourceDemand:
     def __str__(self) -> str:
         labels = ", ".join(f"{key}={value}" for key, value in self.labels.items())
         gpus = f" and {self.gpus:g} GPU(s)" if self.gpus else ""
-        return f"{self.cpus:g} CPU(s){gpus}" + (f" on a node with {labels}" if labels else "")
+        place = f" on each of {self.nodes} nodes" if self.nodes > 1 else " on a node" if labels else ""
+        return f"{self.cpus:g} CPU(s){gpus}{place}" + (f" with {labels}" if labels else "")
 
 
 def make_demands(config: ClusterConfig, outline: ClusterPlan, nodes: list[Node]) -> list[ResourceDemand]:
@@ -53,9 +56,11 @@ def make_demands(config: ClusterConfig, outline: ClusterPlan, nodes: list[Node])
     for worker in outline.launched:
         (role,) = worker.roles
         keys = config.groups_by_role[role].over(config)
-        ranks, threads = worker.settings.engine.parallel.ranks, worker.settings.threads if keys.num_threads else 1
+        engine = worker.settings.engine
+        ranks, threads = engine.ranks_per_node, worker.settings.threads if keys.num_threads else 1
         labels = getattr(config.ray, f"{role}_labels")
         demand = ResourceDemand(worker.settings.name, worker.roles, threads, ranks, threads * ranks, ranks, labels)
+        demand = replace(demand, nodes=engine.nodes.count, leader_node=engine.parallel.leader // ranks)
         if keys.device == "cpu" or (keys.device == "auto" and not any(map(demand.may_run_on, nodes))):
             demand = replace(demand, gpus=0)
         demands.append(demand)
@@ -63,13 +68,13 @@ def make_demands(config: ClusterConfig, outline: ClusterPlan, nodes: list[Node])
 
     count = len(demands)
     if demands and config.autoscaling and (spares := (config.autoscaling.max_instances or 0) - count) > 0:
-        largest = max(range(count), key=lambda index: (demands[index].gpus, demands[index].cpus))
+        largest = max(range(count), key=lambda at: (demands[at].nodes, demands[at].gpus, demands[at].cpus))
         demands, is_elastic = demands + [demands[largest]] * spares, is_elastic + [is_elastic[largest]] * spares
 
     def with_threads(threads: int) -> list[ResourceDemand]:
         return [
             replace(demand, threads=threads, cpus=threads * demand.ranks)
-            if elastic and any(map(demand.may_run_on, nodes))
+            if elastic and sum(map(demand.may_run_on, nodes)) >= demand.nodes
             else demand
             for demand, elastic in zip(demands, is_elastic, strict=True)
         ]
@@ -105,13 +110,14 @@ def _round_gpus(amount: float) -> float:
 
 
 def _fits(demands: list[ResourceDemand], nodes: list[Node]) -> bool:
-    """Whether the workers fit on the nodes. One that no node suits will wait for a new node, and is left out."""
+    """Whether the workers fit on the nodes. One that too few nodes suit will wait for more, and is left out."""
     free = list(nodes)
     for demand in sorted(demands, key=lambda demand: (not demand.labels, -demand.gpus, -demand.cpus)):
-        if suited := [index for index, node in enumerate(nodes) if demand.may_run_on(node)]:
+        suited = [index for index, node in enumerate(nodes) if demand.may_run_on(node)]
+        if len(suited) >= demand.nodes:
             able = [i for i in suited if free[i].cpus + 1e-6 >= demand.cpus and free[i].gpus + 1e-6 >= demand.gpus]
-            if not able:
+            if len(able) < demand.nodes:
                 return False
-            index = max(able, key=lambda i: free[i].cpus)  # Ray spreads them out too
-            free[index] = Node(free[index].cpus - demand.cpus, free[index].gpus - demand.gpus)
+            for index in sorted(able, key=lambda i: -free[i].cpus)[: demand.nodes]:  # Ray spreads them out too
+                free[index] = Node(free[index].cpus - demand.cpus, free[index].gpus - demand.gpus)
     return True

@@ -5,24 +5,20 @@ import math
 import time
 from dataclasses import replace
 
-import ray
-
 from baton.cluster.on_ray.demands import ResourceDemand
+from baton.cluster.on_ray.node_plan import plan_on_this_node
+from baton.cluster.on_ray.other_nodes import OtherNodes
 from baton.cluster.on_ray.replica import starting
 from baton.cluster.supervisor import LocatedWorker, Supervisor
 from baton.cluster.tasks import BackgroundTasks
-from baton.config.drafters import fetch_drafters
-from baton.config.plan import ClusterPlan, launched_workers, make_plan, weight_bytes
+from baton.config.plan import ClusterPlan
 from baton.config.schema import ClusterConfig
 from baton.config.summary import StartedWorker
-from baton.host import Host, this_host
-from baton.models.config import read_model_config
-from baton.models.locate import locate_model
+from baton.errors import SetupError
 from baton.router.connections import Address, WorkerConnections
 from baton.text.tokenizer import Tokenizer
 
 RETRY_SECONDS = 30.0
-_BYTES_BESIDE_WEIGHTS = 2 << 30
 
 
 class _WorkerMonitor:
@@ -34,26 +30,27 @@ class _WorkerMonitor:
     def __init__(self) -> None:
         self._tasks = BackgroundTasks()
         self._supervisor: Supervisor | None = None
+        self._other_nodes: OtherNodes | None = None
 
     async def start(self, config: ClusterConfig, demand: ResourceDemand, workers: int, secret: str, name: str) -> None:
         with starting(config.logs, f"monitor of {name}"):
+            self._other_nodes = OtherNodes(config, demand, workers, name)
             self._plan, self._connections = await asyncio.to_thread(self._prepare, config, demand, workers, secret)
             self._connections.only_watches = True
             self._supervisor, self._started = Supervisor(self._connections, secret), asyncio.Future[StartedWorker]()
             (worker,) = self._plan.launched
-            worker = replace(worker, settings=replace(worker.settings, name=name))
+            engine = await self._other_nodes.added_to(worker.settings.engine)
+            worker = replace(worker, settings=replace(worker.settings, name=name, engine=engine))
+            self._plan = replace(self._plan, launched=[worker])
             keeping = self._supervisor.keep_launched(worker, self._started)
-            self._tasks.start(self._connections.run_ticks(), keeping)
+            self._tasks.start(self._connections.run_ticks(), self._other_nodes.keep(), keeping)
             await self._tasks.run_until(self._started)
 
     @staticmethod
     def _prepare(
         config: ClusterConfig, demand: ResourceDemand, workers: int, secret: str
     ) -> tuple[ClusterPlan, WorkerConnections]:
-        node_id = ray.get_runtime_context().get_node_id()
-        node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
-        sharers = max(1, min(workers, int(node["Resources"].get("CPU", 0) / demand.cpus)))
-        plan = plan_on_node(config, demand, this_host(), node["NodeManagerAddress"], sharers)
+        plan = plan_on_this_node(config, demand, workers, demand.leader_node)
         tokenizer = Tokenizer(plan.files.tokenizer_folder, plan.files.folder)
         return plan, WorkerConnections(plan.router, secret, plan.model.identity, tokenizer.identity)
 
@@ -73,6 +70,8 @@ class _WorkerMonitor:
         for child in self._supervisor.drain_workers() if self._supervisor else ():
             await child.death()
         await self._tasks.stop()
+        if self._other_nodes:
+            self._other_nodes.close()
 
 
 class WorkerActor(_WorkerMonitor):
@@ -103,10 +102,18 @@ class AddedWorker:
         if not self._starting.done():
             return None
         self._starting.result()
+        try:
+            await self._monitor.check_health()
+        except SetupError:  # it has lost a node. Ray finds another for that bundle
+            self._starting = asyncio.ensure_future(self._start(after=self._monitor))
+            self._monitor = _WorkerMonitor()
+            return None
         return await self._monitor.locate()
 
-    async def _start(self) -> None:
+    async def _start(self, after: _WorkerMonitor | None = None) -> None:
         try:
+            if after:
+                await after.stop()
             await self._monitor.start(*self._start_args)
         except Exception:
             await self._monitor.stop()
@@ -115,24 +122,3 @@ class AddedWorker:
 
     async def stop(self) -> None:
         await self._monitor.stop()
-
-
-def plan_on_node(config: ClusterConfig, demand: ResourceDemand, host: Host, address: str, sharers: int) -> ClusterPlan:
-    """Returns a plan of this worker alone. `sharers` is how many workers may share the node's memory."""
-    assert config.model
-    folder = locate_model(config.model, True, config.revision, not config.tokenizer)
-    role = f"{min(demand.roles)}_servers"
-    group = getattr(config, role)
-    update: dict[str, object] = {"device": "cuda" if demand.gpus else "cpu"}
-    if 0 < demand.gpus < 1:  # Ray does not enforce a fraction of a GPU, so the KV pool must keep to it
-        fraction = group.over(config).kv_memory_fraction * demand.gpus
-        update["kv_cache_config"] = group.kv_cache_config.model_copy(update={"free_gpu_memory_fraction": fraction})
-    config = config.model_copy(update={role: group.model_copy(update=update)})
-
-    fetch_drafters([keys for own, _, keys in launched_workers(config) if own in demand.roles])
-    fixed_bytes = min(host.free_bytes, weight_bytes(config, read_model_config(folder)) + _BYTES_BESIDE_WEIGHTS)
-    share = replace(host, free_bytes=fixed_bytes + (host.free_bytes - fixed_bytes) // sharers)
-    plan = make_plan(config, folder, share, set(), only=demand.name)
-    (worker,) = plan.launched
-    settings = replace(worker.settings, host=address, threads=demand.threads)
-    return replace(plan, launched=[replace(worker, settings=settings)])

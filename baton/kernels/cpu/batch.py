@@ -15,6 +15,7 @@ def describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, 
     """Returns the batch's record, which begins a buffer of so many `words`, and the array that it points into."""
     tokens: list[int] = []
     virtual_rows: list[int] = []
+    own_places: list[int] = []
     positions: list[int] = []
     long_contexts: list[int] = []
     sources: list[int] = []
@@ -31,6 +32,7 @@ def describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, 
             for offset, row in zip(virtual.offsets, virtual.rows, strict=True):
                 virtual_rows[first + offset] = row.data_ptr()
         logit_rows += [first + offset for offset in span.logit_offsets]
+        own_places += [-1] * count if span.is_foreign else range(first_own, first_own + count)
         if span.is_foreign:
             continue
         positions += range(span.start, span.start + count)
@@ -45,7 +47,7 @@ def describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, 
     by_axis = [span for span in spans if not span.is_foreign] if any(span.axis_positions for span in spans) else []
     axis_positions = [position for span in by_axis for position in span.positions_by_axis]
     parts: list[Any] = [  # in the record's order
-        *(len(tokens), tokens, virtual_rows),
+        *(len(tokens), tokens, virtual_rows, own_places),
         *(len(positions), positions, long_contexts, len(by_axis), axis_positions, sources, table_starts, tables),
         *(len(logit_rows), logit_rows, len(tile_starts) - 1, tile_starts, len(states) // STATE_FIELDS, states),
     ]

@@ -21,6 +21,7 @@ def source_digest(kernels: Path) -> str:
     digest = hashlib.sha256(f"{numba.__version__} {CPU_NAME} {CPU_FEATURES}".encode())
     for source in [
         *sorted(kernels.glob("cpu/**/*.py")),
+        kernels / "all_gather.py",
         kernels / "lora.py",
         kernels / "noise.py",
         kernels / "quantized.py",

@@ -141,11 +141,11 @@ class ProgramRecorder:
             return self._buffers[rows][:, : rows.width]
 
         for index, call in enumerate(self._calls):
-            shape = shape_of(target := call.fields["target"])
-            if not spare[shape]:
-                spare[shape].append(memory.zeros(shape, torch.float32))
-                buffers.setdefault(shape, []).extend(spare[shape])
-            self._buffers[target] = spare[shape].pop()
+            if (target := call.fields["target"]) not in self._buffers:  # two operations may make one result
+                if not spare[shape := shape_of(target)]:
+                    spare[shape].append(memory.zeros(shape, torch.float32))
+                    buffers.setdefault(shape, []).extend(spare[shape])
+                self._buffers[target] = spare[shape].pop()
             for rows in {rows for rows in used[index] if last_use[rows] == index}:
                 spare[shape_of(rows)].append(self._buffers[rows])
         program: list[np.ndarray | Relay] = []

@@ -24,11 +24,12 @@ from baton.kernels.cpu.vectors import I8, I32, I64, emit_call, instruction
 
 _LINE_BYTES = 64  # each counter has a cache line to itself
 _SPINS_BEFORE_YIELD = 200
+_YIELDS_BEFORE_SLEEP, _SLEEP_MICROSECONDS = 50_000, 200  # a wait that long is for a rank that compiles, or is frozen
 _X86 = TARGET.family == "x86"
 _FLUSH_DENORMALS = 0x8040 if _X86 else 1 << 24  # MXCSR's FTZ and DAZ; FPCR's FZ
 _VOID = ir.VoidType()
 
-for _name in "sched_yield", "clock_gettime":
+for _name in "sched_yield", "clock_gettime", "usleep":
     binding.add_symbol(_name, ctypes.cast(ctypes.CDLL(None)[_name], ctypes.c_void_p).value)
 
 
@@ -60,6 +61,11 @@ def _pause(b: Any) -> None:
 @instruction(types.int32)
 def _yield_core(b: Any) -> Any:
     return emit_call(b, "sched_yield", I32)
+
+
+@instruction(types.int32)
+def _sleep(b: Any) -> Any:
+    return emit_call(b, "usleep", I32, I32(_SLEEP_MICROSECONDS))
 
 
 def _emit_set_float_mode(b: Any, mode: Any) -> None:
@@ -132,6 +138,20 @@ def wait_for(stage: int, tasks: int) -> None:
             _pause()
         else:
             _yield_core()
+
+
+@kernel
+def wait_for_process(counter: int, count: int, is_aborted: int) -> None:
+    """Waits until another process has raised a shared counter to `count`, or the word at `is_aborted` is set."""
+    spins = 0
+    while _read(counter) < count and not _read(is_aborted):
+        spins += 1
+        if spins < _SPINS_BEFORE_YIELD:
+            _pause()
+        elif spins < _YIELDS_BEFORE_SLEEP:
+            _yield_core()
+        else:
+            _sleep()
 
 
 class ThreadPool:

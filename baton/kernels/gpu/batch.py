@@ -13,6 +13,7 @@ from baton.kernels.gpu.device import Device
 from baton.kernels.interface import AXES, TokenSpan
 from baton.kernels.lora import BLOCK_FIELDS, ROW_SETS, blocks_by_slot
 from baton.kernels.recurrent import STATE_FIELDS, describe_state
+from baton.kv_cache.span_state import MAX_DRAFT_TOKENS
 
 # A slot holds one split's result for one token. Short spans that find none left are done whole, to the same bits.
 MOST_SLOTS = 4096
@@ -69,6 +70,7 @@ class BatchLayout:
         wholes = [shape for shape in shapes if not shape.is_split]
         self._short = next((shape for shape in shapes if shape.is_split), wholes[0] if wholes else shapes[0])
         self._tiles: dict[AttentionTile, list[tuple[int, ...]]] = {shape: [] for shape in shapes}
+        self.suits_a_graph = _suits_a_graph(spans)
         virtual_rows = 0
         for span in spans:
             row, count, table = len(self.tokens), len(span.tokens), len(self._tables)
@@ -91,8 +93,9 @@ class BatchLayout:
             if span.state:
                 self._states += describe_state(span, row, self._tables)
 
-            shape, splits = self._short, -(-max(span.start + count, span.source) // SPLIT_KEYS)
-            if wholes and (count > shape.tokens(sharing_heads) or self._slots + count * splits > MOST_SLOTS):
+            shape, splits = self._short, _splits_of(span)
+            is_long = count > shape.tokens(sharing_heads) or self._slots + count * splits > MOST_SLOTS
+            if wholes and is_long and not self.suits_a_graph:
                 shape = [each for each in wholes if count >= _TALL_FROM_TOKENS or each.lines == wholes[0].lines][-1]
             step = shape.tokens(sharing_heads)
             for done in reversed(range(0, count, step)):  # the tiles with the most keys start first
@@ -100,11 +103,6 @@ class BatchLayout:
                 self._tiles[shape].append((row + done, tokens, span.start + done, table, self._slots, span.source))
                 if shape.is_split:
                     self._slots, self._most_splits = self._slots + tokens * splits, max(self._most_splits, splits)
-
-    @property
-    def suits_a_graph(self) -> bool:
-        """Whether the spans are all short, as in decode or draft verification."""
-        return not self._virtual and not any(tiles for shape, tiles in self._tiles.items() if shape != self._short)
 
     def send(self, device: Device) -> Batch:
         tiles = {shape: list(itertools.chain(*listed)) for shape, listed in self._tiles.items() if listed}
@@ -151,6 +149,20 @@ class BatchLayout:
     def _by_row(self) -> list[list[int]]:
         marks = [0] * len(self.tokens)
         return [self.tokens, marks, self._positions, self._long_contexts, self._table_starts, self.logit_rows]
+
+
+def _suits_a_graph(spans: Sequence[TokenSpan]) -> bool:
+    """Whether the spans are all short, as in decode or draft verification.
+
+    Only the step's plan may decide, and never a rank's heads or tiles: a graph pads its rows, so ranks that disagreed
+    would wait for ever in collectives of different sizes.
+    """
+    are_short = all(len(span.tokens) <= 1 + MAX_DRAFT_TOKENS and not span.virtual for span in spans)
+    return are_short and sum(len(span.tokens) * _splits_of(span) for span in spans) <= MOST_SLOTS
+
+
+def _splits_of(span: TokenSpan) -> int:
+    return -(-max(span.start + len(span.tokens), span.source) // SPLIT_KEYS)
 
 
 def graph_words(rows: int, table_entries: int) -> int:

@@ -23,7 +23,7 @@ class OnOwnRequests(Sublayer):
         assert ctx.peers
         alone = replace(ctx, part=ctx.part.mixers, peers=None)
         own = self.mixer.forward(alone, ctx.ops.relay_rows(x, True, ctx.peers.take_own_rows))
-        return ctx.ops.relay_rows(self.mixer.project(alone, own, None), False, ctx.peers.gather_rows)
+        return ctx.ops.relay_rows(self.mixer.project(alone, own, None), False, ctx.peers.of_own_rows())
 
     def project(self, ctx: ForwardContext, x: Rows, residual: Rows | None) -> Rows:
         return x if residual is None else ctx.ops.scale_and_add(x, 1.0, residual)

@@ -1,4 +1,4 @@
-"""Operations that look up, select or pass on whole rows."""
+"""Operations that look up or select whole rows."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows
 from baton.kernels.cpu.records import STRIP
 from baton.kernels.cpu.vectors import LANES, floats_at, integers_at, load, store
 from baton.kernels.dense import DENSE_FORMATS
-from baton.kernels.interface import Move
 
 
 @OPERATIONS.register(DENSE_FORMATS)
@@ -46,13 +45,3 @@ def _keep_task(op: Any, batch: Any, task: Any, _: Any) -> None:
         source = floats_at(op.source) + integers_at(batch.logit_row_indices)[row] * op.source_stride
         for column in range(0, op.source_width, LANES):
             store(floats_at(op.target) + (row * op.target_stride + column), load(source + column))
-
-
-@OPERATIONS.register()
-def relay(recorder: ProgramRecorder, x: RecordedRows | None, width: int, move: Move) -> RecordedRows:
-    return recorder.record_relay(move, x, x.resized(width) if x else RecordedRows(width))
-
-
-@OPERATIONS.register()
-def relay_rows(recorder: ProgramRecorder, x: RecordedRows, is_to_own: bool, move: Move) -> RecordedRows:
-    return recorder.record_relay(move, x, RecordedRows(x.width, "own_rows" if is_to_own else "rows"))
