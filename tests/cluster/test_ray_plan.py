@@ -89,6 +89,37 @@ def test_a_worker_is_sized_on_its_node_and_agrees_with_the_other_group(tiny, mon
     assert whole.device.gpu == 0 and half.num_blocks / whole.num_blocks == pytest.approx(0.5, abs=0.01)
 
 
+SPREAD = {"ray": {"address": "auto"}, "num_nodes": 2, "context_servers": {"num_instances": 0}}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "keys", "expected"),
+    [
+        ([Node(8), Node(6)], {}, (3, 6, 0)),
+        ([Node(8)], {}, (1, 2, 0)),  # it waits for a second node
+        ([Node(8, 2), Node(8, 2)], {}, (1, 2, 2)),
+        ([Node(8, 2)] * 3, {"generation_servers": {"num_instances": 2}}, (1, 2, 1)),
+    ],
+)
+def test_a_worker_on_two_nodes_reserves_half_its_ranks_on_each(tiny, nodes, keys, expected):
+    demand = make_demands(*outline_of(tiny, tp_size=2, pp_size=2, **SPREAD, **keys), nodes)[0]
+    assert (demand.threads, demand.cpus, demand.gpus, demand.nodes, demand.leader_node) == (*expected, 2, 1)
+
+
+def test_each_node_plans_for_its_own_ranks(tiny, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(gpus, "find_gpus", lambda: [gpus.Gpu(0, "card", 8 << 30)])
+
+    def engine(nodes):
+        config, outline = outline_of(tiny, tp_size=2, kv_cache_config={"max_tokens": 10**9}, **SPREAD | nodes)
+        (demand,) = make_demands(config, outline, [Node(6, 1)] * 2)
+        return plan_on_node(config, demand, HOST, "10.0.0.2", 1).launched[0].settings.engine
+
+    spread, crowded = engine({}), engine({"num_nodes": 1})
+    assert spread.uses_nccl and spread.device.graph_sizes and spread.nodes.address == "10.0.0.2"
+    assert not crowded.uses_nccl and spread.num_blocks > 2 * crowded.num_blocks
+
+
 def test_a_worker_on_a_crowded_node_sets_aside_its_weights_as_they_are_held(tiny):
     def blocks(**keys):
         cache = {"max_tokens": 10**9, "dtype": "float16"}
@@ -109,6 +140,9 @@ def test_a_worker_on_a_crowded_node_sets_aside_its_weights_as_they_are_held(tiny
         ({"ray": {"direct_ingress_ports": "8000-8010"}}, "includes port"),
         ({"ray": {"direct_ingress_ports": "9000-9000", "router_replicas": 2}}, r"1 port\(s\) for 2 routers"),
         ({"generation_servers": {"gpus": [1]}}, "CUDA_VISIBLE_DEVICES"),
+        ({"num_nodes": 2, "tp_size": 2}, "needs `launcher: ray` and the `ray.address` of a running Ray"),
+        ({**SPREAD, "tp_size": 3}, "num_nodes is 2, which must divide .* generation_servers, that is 3"),
+        ({**SPREAD, "tp_size": 2, "kv_cache_config": {"disk_cache_path": "kv"}}, "disk_cache_path does not go with"),
         ({"advertised_address": "10.0.0.1"}, "--node-ip-address"),
         ({"advertised_address": "0.0.0.0"}, "as others see it"),
         ({"advertised_address": "10.0.0.1:80"}, "no scheme or port"),

@@ -247,6 +247,21 @@ def test_workers_share_the_cores_of_a_host_or_of_a_numa_node(plan, text, shares)
     assert [(w.settings.threads, w.settings.shares_cores, w.settings.numa_node) for w in launched] == shares
 
 
+@pytest.mark.parametrize(
+    ("text", "nodes"),
+    [
+        ("tp_size: 2", (0, 2)),
+        ("tp_size: 2\npp_size: 2", (0, 0, 2, 2)),
+        ("tp_size: 3", ()),
+        ("tp_size: 2\nnum_threads: 5", ()),
+    ],
+)
+def test_ranks_keep_to_numa_nodes_if_they_divide_among_them_and_fit(plan, text, nodes):
+    made = plan(f"{text}\ncontext_servers: {{num_instances: 0}}", numa_cores={0: 4, 2: 4})
+    assert made.launched[0].settings.engine.device.numa_nodes == nodes
+    assert ("a rank on NUMA nodes 0+2" in describe_plan(made)) == bool(nodes)
+
+
 def test_numa_nodes_count_only_the_cpus_that_may_be_used(tmp_path, monkeypatch):
     for node, cpu in (0, 0), (0, 1), (1, 2), (1, 3), (2, 4):
         (tmp_path / f"node{node}" / f"cpu{cpu}").mkdir(parents=True)

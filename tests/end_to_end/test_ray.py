@@ -174,6 +174,41 @@ def test_streams_outlive_an_actor_and_a_node_and_a_killed_launcher_leaves_nothin
         assert ray.actors_and_groups() == []
 
 
+def test_a_worker_over_two_nodes_gives_the_same_bits_and_outlives_a_rank_and_a_node(tiny, registered, expected, ray):
+    def rank_on(node):
+        (rank,) = [each for each in node.children(recursive=True) if each.cmdline()[-1:] == ["baton.distributed"]]
+        return rank.pid
+
+    labels = {"context_labels": {"host": "a"}, "generation_labels": {"pool": "wide"}}
+    nodes = [ray.add_node(f"127.0.0.{at}", pool="wide") for at in (2, 3)]
+    spread = {"tensor_parallel_size": 2, "num_nodes": 2}
+    with ray.launch(tiny, labels, num_threads=1, generation_servers=spread, **registered) as server:
+        leader = pids(server.ready())["generation"]
+        (other,) = [node for node in nodes if not runs_on(node, leader)]
+        assert "on each of 2 nodes" in server.output
+        assert list(stream(server, "n")) == expected["n"] and server.total("blocks_received") > 0
+
+        arm(server, "guided", 40, rank_on(other), signal.SIGKILL)
+        assert list(stream(server, "guided")) == expected["guided"] and server.router_info()["failovers"] == 1
+        assert pids(server)["generation"] != leader
+
+        arm(server, "sampled", 40, rank := rank_on(other), signal.SIGSTOP)
+        events = stream(server, "sampled")
+        seen = [next(events)]
+        wait_until(lambda: is_stopped(rank), "the stream is under way")
+        ray.kill(other)
+        assert seen + list(events) == expected["sampled"] and server.router_info()["failovers"] == 2
+        nodes.append(ray.add_node("127.0.0.4", pool="wide"))
+        pids(server)
+        assert list(stream(server, "tools")) == expected["tools"] and server.total("blocks_received", "generation") > 0
+        assert server.router_info()["failed_links"] == []  # so the context worker reads from both nodes too
+        server.process.terminate()
+        server.process.wait()
+    assert ray.actors_and_groups() == []
+    for node in nodes:
+        ray.kill(node)
+
+
 def test_serve_deploy(tiny, registered, expected, ray):
     example, port = yaml.safe_load((CONFIGS / "ray-serve/deploy.yaml").read_text()), free_port_range(1)
     example["http_options"]["port"] = port

@@ -43,8 +43,8 @@ class RayCluster:
         }
         self._head = {"gcs_server_port": port, "dashboard_port": port + 1, "include_dashboard": True}
 
-    def add_node(self, **labels):
-        options = {"labels": labels}
+    def add_node(self, address=None, **labels):
+        options = {"labels": labels, "node_ip_address": address}
         options |= {"gcs_address": self.address, "include_log_monitor": False} if self._nodes else self._head
         command = [sys.executable, "-P", __file__, json.dumps(options)]
         paths = [str(Path(__file__).parents[2]), str(Path(__file__).parent / "plugins")]

@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+import torch
 
 from baton.config import gpus
 from baton.config.gpus import Gpu
@@ -9,6 +10,9 @@ from baton.config.plan import make_plan
 from baton.config.schema import ClusterConfig, validate
 from baton.errors import SetupError
 from baton.host import Host
+from baton.kernels.gpu.attention import TILE_FIELDS, AttentionTile
+from baton.kernels.gpu.batch import BatchLayout
+from baton.kernels.interface import TokenSpan
 from baton.worker.settings import WorkerSettings
 from benchmarks.gpu_model import LLAMA_8B, settings_for
 
@@ -96,6 +100,18 @@ def test_graph_sizes(plan, keys, sizes):
 def test_refusals(plan, cards, keys, message):
     with pytest.raises(SetupError, match=message):
         plan(cards, **keys)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 16, 17, 22, 65, 66])
+def test_ranks_with_uneven_heads_or_other_tiles_agree_on_a_graph(tokens):
+    spans = [TokenSpan([0] * tokens, 300, range(20), 1), TokenSpan([0], 7, [0], 1)]
+    whole, split = AttentionTile(64, 4, 2), AttentionTile(64, 4, 5, is_split=True)
+    layouts = [BatchLayout(spans, shapes, heads) for heads in (1, 3, 4, 7) for shapes in ([whole, split], [whole])]
+    assert {layout.suits_a_graph for layout in layouts} == {tokens <= 65}
+    for layout in layouts if tokens <= 65 else ():  # a graph has one kind of tile, which must cover every row
+        words = torch.from_numpy(layout.padded(72)[0])
+        (tiles,) = layout.graph_batch(72, words, 2).tiles.values()
+        assert tiles.view(-1, TILE_FIELDS)[:, 1].sum() == tokens + 1
 
 
 def test_notes(plan):
