@@ -219,8 +219,8 @@ def test_chunks_that_wait_are_merged_and_none_is_held_back():
     asyncio.run(run())
 
 
-def test_an_added_worker_whose_start_failed_is_started_again(monkeypatch):
-    outcomes, stopped = [SetupError("the disk is full"), None], []
+def test_an_added_worker_whose_start_failed_or_that_lost_a_node_is_started_again(monkeypatch):
+    outcomes, stopped = [SetupError("the disk is full"), None, None], []
 
     class Monitor:
         async def start(self, *orders):
@@ -229,6 +229,10 @@ def test_an_added_worker_whose_start_failed_is_started_again(monkeypatch):
 
         async def locate(self):
             return "its address"
+
+        async def check_health(self):
+            if self in lost:
+                raise SetupError("added-0 has lost one of its nodes")
 
         async def stop(self):
             stopped.append(self)
@@ -241,10 +245,13 @@ def test_an_added_worker_whose_start_failed_is_started_again(monkeypatch):
     async def scenario():
         with pytest.raises(SetupError, match="the disk is full"):
             await ask()
-        assert len(stopped) == 1 and len(outcomes) == 1
+        assert len(stopped) == 1 and len(outcomes) == 2
         clock.monotonic = lambda: actors.RETRY_SECONDS
         assert await ask() == "its address"
+        lost.append(added._monitor)
+        assert await ask() == "its address" and stopped[1:] == lost and not outcomes
 
+    lost = []
     monkeypatch.setattr(actors, "_WorkerMonitor", Monitor)
     monkeypatch.setattr(actors, "time", clock := SimpleNamespace(monotonic=lambda: 0.0))
     added = actors.AddedWorker(None, None, 1, "", "added-0")
