@@ -21,6 +21,7 @@ _POLL_SECONDS = 0.25
 _REFUSED_SECONDS = 30.0  # before a worker that was refused is tried again
 _EXIT_SECONDS = 0.5  # a dying worker's sockets close just before its exit shows
 _LEAST_RESTART_SECONDS = 60.0
+_LEAST_GPU_RESTART_SECONDS = 1800.0  # the first start may have found kernels on disk that a restart has to compile
 
 
 class NoAnswer(SetupError):
@@ -129,7 +130,8 @@ class Supervisor:
                     details = await child.ask(settings=asdict(worker.settings), secret=self.secret)
             except TimeoutError:
                 raise SetupError(f"{name} did not start in {timeout:.0f} s") from None
-            self._restart_seconds.setdefault(name, max(_LEAST_RESTART_SECONDS, 5 * (time.monotonic() - began)))
+            least = _LEAST_RESTART_SECONDS if worker.settings.engine.device.gpu is None else _LEAST_GPU_RESTART_SECONDS
+            self._restart_seconds.setdefault(name, max(least, 5 * (time.monotonic() - began)))
             if "error" in details:
                 raise SetupError(details["error"])
             address = Address(local_name(worker.settings.host), details["port"], details["is_encrypted"])

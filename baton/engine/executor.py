@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from baton.engine.drafting.interface import Draft
@@ -22,7 +23,7 @@ from baton.engine.sampler import Sampler
 from baton.engine.sampling_batch import Hooks, RunningChunk, SamplingBatch
 from baton.engine.step_times import measure_costs
 from baton.errors import RequestError
-from baton.kernels.interface import NUMERICS_VERSION, Forward, SampleSpec
+from baton.kernels.interface import NUMERICS_VERSION, Forward, Penalties, SampleSpec
 from baton.kernels.noise import mix
 from baton.kv_cache.span_state import trial_state
 from baton.protocol.identity import numerics_id_of, short_hash
@@ -99,7 +100,7 @@ class StepExecutor:
             if self.runner.config.kind != "decoder":
                 self._try_pass([PlannedChunk(0, 0, [0], logit_rows=1 if self._pooler else 0)])
             if not self._pooler:
-                self._try_step(1, 1)
+                self._try_sampling(self._try_step(1, 1))
             if self.speculator and settings.speculation:
                 self.speculator.drafter.warm_up(settings.speculation.adapts)
                 if settings.speculation.adapts:
@@ -133,7 +134,7 @@ class StepExecutor:
         self.runner.batch.update(plan)
         return self.runner.start(plan)(None)
 
-    def _try_step(self, rows: int, logit_rows: int, are_drafts: bool = False) -> None:
+    def _try_step(self, rows: int, logit_rows: int, are_drafts: bool = False) -> torch.Tensor:
         start, layout = self._trial_source_tokens, self.layout
         tokens = [mix(0, row) % self._num_tokens for row in range(rows)]  # equal ones would all use the same experts
         # Each span reads and writes a whole state, so rows that stand for a prompt or a draft go together.
@@ -142,7 +143,14 @@ class StepExecutor:
         for first, end in itertools.pairwise([*range(alone), *range(alone, rows, size), rows]):
             drawn, state = max(0, min(end, logit_rows) - first), trial_state(layout, layout.groups, end - first)
             chunks.append(PlannedChunk(0, start, tokens[first:end], logit_rows=drawn, state=state))
-        self.kernels.sample(self._try_pass(chunks), [SampleSpec(0)], self._num_tokens)
+        self.kernels.sample(logits := self._try_pass(chunks), [SampleSpec(0)], self._num_tokens)
+        return logits
+
+    def _try_sampling(self, logits: torch.Tensor) -> None:
+        """Uses every sampling kernel on whole logits. A rank's own warm-up sees only its share of their width."""
+        copies, ids, one = self.kernels.copy_rows(logits, [0]), np.arange(1), np.ones(1, np.float32)
+        self.kernels.penalize(copies, {0: Penalties(ids, one[0], ids, one, one[0], ids, one)})
+        self.kernels.sample(logits, [SampleSpec(0, 1.0, logprobs=1, processed=copies[0])], self._num_tokens)
 
     def copy_block(self, source: int, target: int) -> None:
         self._plans.copies.append((source, target))

@@ -60,7 +60,7 @@ class ImageEncoder:
         self._states = torch.empty(patches, vision.hidden_size, device=kernels.torch_device)
         self._rotaries, self._inputs = shared_rotaries(kernels, patches), _Inputs()
         self._embeddings: list[bytes] = []
-        self._tuning: Any = None
+        self._tunings: list[Any] = []  # of each stage
         mean, std = (np.array(each, np.float32)[:, None] for each in (vision.mean, vision.std))
         self._levels = ((np.arange(256) * vision.rescale).astype(np.float32) - mean) / std  # [channel, byte]
 
@@ -80,16 +80,17 @@ class ImageEncoder:
         return LoadedTower(tower, [*passes, projector])
 
     def warm_up(self, loaded: LoadedTower) -> None:
-        """Checks and tunes the first layer, which stands for all, and compiles the rest on a crop of one token."""
-        self._kernels.warm_up(loaded.passes[1], self._cache, 0)
-        self._tuning = self._kernels.tuning_of(loaded.passes[1])
+        """Checks and tunes every stage, and then runs a crop of one token."""
+        for forward in loaded.passes:
+            self._kernels.warm_up(forward, self._cache, 0)
+        self._tunings, loaded.is_tuned = list(map(self._kernels.tuning_of, loaded.passes)), True
         self.run(loaded, ImageCrop("", 0, 1, 1, 0), bytes(self._vision.token_bytes), range(self._vision.stages))
 
     def run(self, loaded: LoadedTower, crop: ImageCrop, pixels: bytes, work: range) -> bytes:
         """Does the next slice of a crop. After the last, it returns the embeddings in fp32; before that, nothing."""
-        if self._tuning and not loaded.is_tuned:
-            for forward in loaded.passes:
-                self._kernels.retune(forward, self._tuning)
+        if self._tunings and not loaded.is_tuned:
+            for forward, tuning in zip(loaded.passes, self._tunings, strict=True):
+                self._kernels.retune(forward, tuning)
             loaded.is_tuned = True
         if not work.start:
             self._embeddings = []

@@ -24,10 +24,13 @@ from baton.runner.spans import with_table
 class HeadDrafter(Drafter):
     cache: KVCache
 
-    def __init__(self, settings: EngineSettings, target: ModelRunner, sample: SampleFunction, head: DraftHead) -> None:
+    def __init__(
+        self, settings: EngineSettings, target: ModelRunner, sample: SampleFunction, num_tokens: int, head: DraftHead
+    ) -> None:
         kernels, vocab_size, hidden = target.kernels, target.config.vocab_size, target.config.hidden_size
         self.identity, self._target_ids = short_hash(sorted(head.digests.items())), head.target_ids
         self._target, self._sample, self._size = target, sample, settings.tokens_per_block
+        self._num_tokens = num_tokens
         blocks = settings.num_blocks * settings.parallel.kv_ranks
         self.cache = kernels.allocate_cache(head.config.kv_layout(target.layout), blocks)
         spare = self.cache.data[:, self.cache.layout.layer_elements(0) :]
@@ -50,8 +53,11 @@ class HeadDrafter(Drafter):
     def warm_up(self, measures: bool) -> None:
         def run(rows: int) -> None:
             logits = self._widen(self._forward([TokenSpan([0], 1, [0], 1)] * rows))
-            self._target.kernels.sample(logits, [SampleSpec(row, logprobs=0) for row in range(rows)], logits.shape[1])
+            self._target.kernels.sample(logits, [SampleSpec(row, logprobs=0) for row in range(rows)], self._num_tokens)
 
+        # With no tokens to sample, a pass gets no graphs. Their check runs it twice, and this one overwrites its input.
+        for forward in (self._project, self._forward):
+            self._target.kernels.warm_up(forward, self.cache, 0)
         self._project([TokenSpan([0], 0, [0], 0)])
         run(1)
         if measures:

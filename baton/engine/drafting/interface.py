@@ -49,7 +49,7 @@ class Drafter:
         return 0.0
 
     def warm_up(self, measures: bool) -> None:
-        """Compiles the kernels and, if `measures`, times the passes that `seconds_for` estimates from."""
+        """Gives each of its passes to `Kernels.warm_up` and, if `measures`, times them for `seconds_for`."""
 
     def begin_step(self, copies: Copies) -> None:
         """Begins a step, in which the target copies these blocks."""

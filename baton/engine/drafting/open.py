@@ -25,11 +25,10 @@ def open_drafter(settings: EngineSettings, target: ModelRunner, sample: SampleFu
         case "DraftTarget":
             return ModelDrafter(settings, target, sample, num_tokens)
         case "Eagle3":
-            return HeadDrafter(
-                settings, target, sample, _eagle(settings, target, Path(settings.speculation.model_folder))
-            )
+            head = _eagle(settings, target, Path(settings.speculation.model_folder))
+            return HeadDrafter(settings, target, sample, num_tokens, head)
         case "MTP":
-            return HeadDrafter(settings, target, sample, _mtp(settings, target))
+            return HeadDrafter(settings, target, sample, num_tokens, _mtp(settings, target))
 
 
 def _eagle(settings: EngineSettings, target: ModelRunner, folder: Path) -> EagleHead:

@@ -1,4 +1,6 @@
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from subprocess import CalledProcessError
 from typing import Any
 
@@ -11,10 +13,13 @@ from baton.errors import SetupError, first_line
 from baton.kernels.gpu import draws as drawing
 from baton.kernels.gpu import rowwise, self_check
 from baton.kernels.gpu.device import Device, power_of_two
+from baton.kernels.gpu.disk_cache import keep_compiled_kernels
 from baton.kernels.gpu.interpreter import Interpreter
 from baton.kernels.gpu.launcher import OPERATIONS
+from baton.kernels.gpu.precompile import compiling_ahead, launch_every_variant
 from baton.kernels.gpu.probe import why_unfit
 from baton.kernels.gpu.program import Program
+from baton.kernels.gpu.tile_store import TileStore
 from baton.kernels.interface import (
     DTYPES,
     POOL_DTYPES,
@@ -32,6 +37,7 @@ from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.pool_memory import PoolMemory
 
 _COPIED_WORDS = 4096  # by one program
+_SEGMENT_BYTES = 2 << 20  # torch takes a multiple of this from CUDA for a large tensor
 _NO_HEADERS = "a compiler that Triton calls has failed (are Python's headers installed?)"
 
 
@@ -40,6 +46,7 @@ def open_device(index: int) -> Device:
         return Interpreter()
     if problem := why_unfit(index):
         raise SetupError(f"GPU {index} cannot be used: {problem}")
+    keep_compiled_kernels()
     major, minor = torch.cuda.get_device_capability(index)
     return Device(torch.device("cuda", index), f"sm_{major}{minor}", torch.cuda.get_device_name(index))
 
@@ -54,15 +61,22 @@ class TritonKernels(Kernels):
         self.instruction_set = f"{device.name} ({device.family})"
         self._dtype = DTYPES[dtype]
         self._graph_sizes, self._pads_graphs = graph_sizes, pads_graphs
+        self._tile_store = TileStore()
         self._waits = 0
 
     @property
     def progress(self) -> int:
-        return self.device.launches + self.device.marks_passed + self._waits
+        return self.device.launches + self.device.kernels_compiled + self.device.marks_passed + self._waits
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         self.device.release_spare_memory()
-        return KVCache(layout, self.device.empty(num_blocks, layout.block_elements, dtype=POOL_DTYPES[layout.dtype]))
+        dtype, elements = POOL_DTYPES[layout.dtype], num_blocks * layout.block_elements
+        memory = self.device.empty(self._pool_bytes(elements * dtype.itemsize) // dtype.itemsize, dtype=dtype)
+        return KVCache(layout, memory[:elements].view(num_blocks, layout.block_elements))
+
+    def _pool_bytes(self, used_bytes: int) -> int:
+        """Fills the pool's segment. torch would give the rest to another tensor, and a sleep could then free none."""
+        return used_bytes + -used_bytes % _SEGMENT_BYTES if self.torch_device.type == "cuda" else used_bytes
 
     def copy_block(self, cache: KVCache, source: int, target: int) -> None:
         self.copy_lines(cache.data, [source], cache.data, [target])
@@ -88,23 +102,46 @@ class TritonKernels(Kernels):
         return Program(self.device, self._dtype, forward, max_tokens, max_logit_rows)
 
     def warm_up(self, forward: Forward, cache: KVCache, num_tokens: int) -> None:
+        """Only the graphs call collectives, so ranks stay in step whatever each finds on disk."""
         assert isinstance(forward, Program)
+        with self._setting_up():
+            self.compile(forward, cache, num_tokens)
+            self._check_and_tune(forward)
+            if num_tokens:
+                self_check.check_sampling(forward, self, num_tokens)
+            sizes = [size for size in self._graph_sizes if num_tokens and size <= forward.max_tokens]
+            forward.capture(sizes, self._pads_graphs)
+            if sizes:
+                self_check.check_graphs(forward, cache, min(sizes))
+            self.copy_block(cache, 0, 0)
+
+    def compile(self, program: Program, cache: KVCache | None = None, num_tokens: int = 0) -> None:
+        """Compiles, in parallel, the kernels that checking and serving this pass will launch."""
+        if not self.device.can_compile:
+            return
+        with compiling_ahead(self.device) as recorder:
+            recording = copy.copy(self)
+            recording.device = recorder
+            launch_every_variant(program, recorder)
+            if num_tokens:
+                self_check.sample_noise(program, recording, num_tokens)
+            if cache:
+                recording.copy_lines(cache.data, [0], cache.data, [0])
+
+    def _check_and_tune(self, program: Program) -> None:
+        self_check.check_operations(program, self)
+        if self.device.can_time:
+            self._tile_store.tune(program)
+        self.device.release_spare_memory()
+
+    @contextlib.contextmanager
+    def _setting_up(self) -> Iterator[None]:
         try:
             with self.device.active():
-                self_check.check_operations(forward, self)
-                if num_tokens:
-                    self_check.check_sampling(forward, self, num_tokens)
-                if self.device.can_time:
-                    forward.tune()
-                self.device.release_spare_memory()
-                sizes = [size for size in self._graph_sizes if num_tokens and size <= forward.max_tokens]
-                forward.capture(sizes, self._pads_graphs)
-                if sizes:
-                    self_check.check_graphs(forward, cache, min(sizes))
-                self.copy_block(cache, 0, 0)
+                yield
         except torch.OutOfMemoryError:
             raise
-        except (TritonError, RuntimeError, OSError, CalledProcessError) as error:  # an old driver, a read-only cache
+        except (TritonError, RuntimeError, OSError, CalledProcessError) as error:  # an old driver, no C compiler
             cause = _NO_HEADERS if isinstance(error, CalledProcessError) else first_line(error)
             raise SetupError(
                 f"the Triton kernels do not run on {self.device.name}: {cause}; {self_check.WAY_OUT}"
@@ -112,16 +149,23 @@ class TritonKernels(Kernels):
 
     def keep_cache(self, cache: KVCache, is_kept: bool) -> None:
         """The pool's views all keep their storage, which may come back at another address."""
-        cache.data.untyped_storage().resize_(cache.data.nbytes if is_kept else 0)
+        self.device.release_spare_memory()
+        cache.data.untyped_storage().resize_(self._pool_bytes(cache.data.nbytes) if is_kept else 0)
         self.device.release_spare_memory()
 
     def tuning_of(self, forward: Forward) -> Any:
         assert isinstance(forward, Program)
-        return forward.tuning
+        return *forward.tuning, self_check.kinds_of(forward)
 
     def retune(self, forward: Forward, tuning: Any) -> None:
+        """Weights that are stored in another format than the first ones are compiled for, checked and tuned too."""
         assert isinstance(forward, Program)
-        forward.tiles, sizes, pads = tuning
+        forward.tiles, sizes, pads, checked = tuning
+        if unchecked := self_check.kinds_of(forward) - checked:
+            with self._setting_up():
+                self.compile(forward)
+                self._check_and_tune(forward)
+            checked |= unchecked
         with self.device.active():
             forward.capture(sizes, pads)
 

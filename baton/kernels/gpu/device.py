@@ -1,8 +1,11 @@
 """The CUDA calls of the Triton back end. `interpreter.py` offers the same without a card."""
 
+import gc
 import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,9 @@ import torch
 import triton
 
 _LARGER_THAN_L2_BYTES = 256 << 20
+MOST_MARKS = 1024  # more than CUDA lets the host run ahead by, so the card has passed those that are dropped
+# torch allows a process one capture at a time, and its emptying of the cache would spoil another thread's.
+_NO_OTHER_CAPTURE = threading.Lock()
 
 
 def power_of_two(size: int, least: int = 1) -> int:
@@ -19,15 +25,16 @@ def power_of_two(size: int, least: int = 1) -> int:
 class Device:
     """One card. Work is queued on the calling thread's current stream, and only `wait` and `download` wait for it."""
 
-    can_time = True
+    can_time = can_compile = True
 
     def __init__(self, place: torch.device, architecture: str, name: str) -> None:
         self.place = place
         self.name, self.architecture = name, architecture
         self.family = f"{architecture} triton {triton.__version__}"
         self.has_fp8 = not architecture.startswith(("sm_7", "sm_80", "sm_86", "sm_87"))  # tensor cores for it
-        self.launches = self.marks_passed = 0
-        self._marks: list[torch.cuda.Event] = []
+        self.launches = self.kernels_compiled = self._marks_passed = 0
+        self._marks: deque[torch.cuda.Event] = deque(maxlen=MOST_MARKS)
+        self._marks_lock = threading.Lock()
         self._first_graph: torch.cuda.CUDAGraph | None = None  # its memory lasts as long as it does
         self._graph_stream: torch.cuda.Stream | None = None
 
@@ -63,16 +70,28 @@ class Device:
         return copy.numpy()
 
     def mark(self) -> None:
-        """Queues an event that `wait` counts as the card passes it, so that a long step is not taken as hung."""
+        """Queues an event that `marks_passed` counts, so that a long step is not taken as hung."""
         if self.place.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            self._marks.append(torch.cuda.current_stream(self.place).record_event())
+            event = torch.cuda.current_stream(self.place).record_event()
+            with self._marks_lock:
+                self._marks.append(event)
+
+    @property
+    def marks_passed(self) -> int:
+        """Asks the card how far it has come, without waiting. Any thread may read it."""
+        with self._marks_lock:
+            if self._marks:
+                with self.active():  # or a thread that has made no CUDA call yet gets a context on card 0
+                    while self._marks and self._marks[0].query():
+                        self._marks.popleft()
+                        self._marks_passed += 1
+            return self._marks_passed
 
     def wait(self) -> None:
-        marks, self._marks = self._marks, []
-        for mark in marks:
-            mark.synchronize()
-            self.marks_passed += 1
         torch.cuda.current_stream(self.place).synchronize()
+        with self._marks_lock:
+            self._marks_passed += len(self._marks)
+            self._marks.clear()
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Returns what repeats the launches of `work`, whose kernels must be loaded already.
@@ -83,7 +102,8 @@ class Device:
             self._graph_stream = torch.cuda.Stream(self.place)  # torch's own may be on another card
         graph, memory = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
         # Other threads, another engine's or the caller's own, may go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, memory, self._graph_stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, memory, self._graph_stream, capture_error_mode="thread_local")
+        with _NO_OTHER_CAPTURE, _without_collection(), capturing:
             work()
         self._first_graph = self._first_graph or graph
         return graph.replay
@@ -104,4 +124,17 @@ class Device:
 
     def release_spare_memory(self) -> None:
         """Frees torch's cached memory, since other workers may share the card."""
-        torch.cuda.empty_cache()
+        with _NO_OTHER_CAPTURE:
+            torch.cuda.empty_cache()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The collector could destroy the graphs of dropped weights, and CUDA ends a capture in which that happens."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -24,12 +24,18 @@ _STEP = 16  # the depth of a tensor-core instruction
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter's state is global
 
 
+class _Capture(threading.local):
+    """As on a card, a capture holds the work of its own thread alone."""
+
+    work: list[Callable[[], None]] | None = None
+
+
 class Interpreter(Device):
-    can_time = False
+    can_time = can_compile = False
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), "interpreter", "Triton's interpreter")
-        self._captured: list[Callable[[], None]] | None = None
+        self._capture = _Capture()
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -38,29 +44,29 @@ class Interpreter(Device):
         self.queue(functools.partial(self._interpret, kernel, grid, args))
 
     def queue(self, work: Callable[[], None]) -> None:
-        if self._captured is None:
+        if self._capture.work is None:
             work()
         else:
-            self._captured.append(work)
+            self._capture.work.append(work)
 
     def _interpret(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
         with _ONE_AT_A_TIME, _corrected(), np.errstate(all="ignore"):
             kernel[grid](*args)
 
     def upload(self, array: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
-        assert self._captured is None, "a graph would keep reading this pinned memory after it was given back"
+        assert self._capture.work is None, "a graph would keep reading this pinned memory after it was given back"
         return super().upload(array, into)
 
     def wait(self) -> None:
-        assert self._captured is None, "a capture cannot wait for the card"
+        assert self._capture.work is None, "a capture cannot wait for the card"
 
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Records launches as a CUDA graph does: nothing runs yet, and each launch keeps its grid and arguments."""
-        launches = self._captured = []
+        launches = self._capture.work = []
         try:
             work()
         finally:
-            self._captured = None
+            self._capture.work = None
 
         def replay() -> None:
             for launch in launches:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from baton.kernels.activation import Activation
 from baton.kernels.gpu import attention
 from baton.kernels.gpu.batch import Batch, BatchLayout, graph_words
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, PassRequirements
+from baton.kernels.gpu.matmul import PlainMatrix
 from baton.kernels.gpu.tiles import Tiles
 from baton.kernels.interface import Ops, TokenSpan
 from baton.kv_cache.span_state import MAX_DRAFT_TOKENS
@@ -34,9 +36,7 @@ class Program:
         self.max_tokens, self.max_logit_rows = max_tokens, max_logit_rows
         self.tiles = Tiles()
         self.survey = PassRequirements()
-        dry = _DryRun(torch.device("cpu"), "none", "a dry run")
-        nothing = BatchLayout([], [attention.AttentionTile(1, 0, 0)], 1).send(dry)
-        self.width: int = forward(OPERATIONS.bind(Launcher(dry, dtype, Tiles(), nothing, self.survey))).parts.shape[2]
+        self.width: int = forward(self.dry_ops(self.survey)).parts.shape[2]
         self.replays = 0
         self._graphs: dict[int, Callable[[], None]] = {}  # by rows
         self._sizes: list[int] = []
@@ -60,6 +60,12 @@ class Program:
             meanwhile()
         return result
 
+    def dry_ops(self, survey: PassRequirements | None = None) -> Ops:
+        """Returns operations that run nothing, over no tokens."""
+        dry = _DryRun(torch.device("cpu"), "none", "a dry run")
+        nothing = BatchLayout([], [attention.AttentionTile(1, 0, 0)], 1).send(dry)
+        return OPERATIONS.bind(Launcher(dry, self.dtype, Tiles(), nothing, survey))
+
     def lay_out(self, spans: Sequence[TokenSpan], shapes: Sequence[attention.AttentionTile] = ()) -> BatchLayout:
         kv = self.survey.layout
         shapes = shapes or (self.tiles.of_attention(kv) if kv else [attention.AttentionTile(self.max_tokens, 0, 0)])
@@ -70,15 +76,18 @@ class Program:
         result = self.forward(OPERATIONS.bind(launcher))
         return launcher.settled(result) if into is None else launcher.write(result, into)
 
+    @property
+    def products(self) -> list[tuple[PlainMatrix, Activation | None, int]]:
+        """Each distinct product, and the most rows that it gets."""
+        return [
+            (matrix, activation, self.max_logit_rows if is_on_logit_rows else self.max_tokens)
+            for matrix, activation, is_on_logit_rows in self.survey.products.values()
+        ]
+
     def tune(self) -> None:
-        for matrix, activation, is_on_logit_rows in self.survey.products.values():
-            self.tiles.tune(
-                self.device,
-                matrix,
-                self.dtype,
-                activation,
-                self.max_logit_rows if is_on_logit_rows else self.max_tokens,
-            )
+        """Times every product's tiles afresh, whatever is stored."""
+        for matrix, activation, most_rows in self.products:
+            self.tiles.tune(self.device, matrix, self.dtype, activation, most_rows)
 
     def capture(self, sizes: Sequence[int], pads: bool) -> None:
         """Captures a CUDA graph for each size. The batches are all padding, so the pool is not touched."""

@@ -4,36 +4,49 @@ Each distinct operation of the model must be close to the reference on the same 
 tile shape. The first shape always sets the bits, so workers that drop different shapes still agree.
 """
 
-import contextlib
 import copy
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from triton.runtime.errors import OutOfResources
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources, PTXASError
 
-from baton.errors import SetupError
+from baton.errors import SetupError, first_line
 from baton.kernels.experts import ExpertMatrices, Router
 from baton.kernels.gpu import attention, matmul
 from baton.kernels.gpu.launcher import OPERATIONS, Choices, Launcher, LazySum, PassRequirements
 from baton.kernels.gpu.program import Program
 from baton.kernels.gpu.quantized_matmul import uses_fp8_cores
 from baton.kernels.gpu.tiles import Tile, Tiles
-from baton.kernels.interface import AXES, Kernels, KVCache, Matrix, Ops, Penalties, Rotary, SampleSpec, TokenSpan
+from baton.kernels.interface import (
+    AXES,
+    Kernels,
+    KVCache,
+    Matrix,
+    Ops,
+    Penalties,
+    Rotary,
+    SampleResult,
+    SampleSpec,
+    TokenSpan,
+)
 from baton.kernels.joined import JoinedMatrix
-from baton.kernels.lora import RANK_UNIT, AdaptedMatrix, LoraTerm
+from baton.kernels.lora import RANK_UNIT, AdaptedMatrix, LoraSlots, LoraTerm
 from baton.kernels.noise import mix
 from baton.kernels.quantized import QuantizedMatrix
 from baton.kernels.recurrent import Recurrence
 from baton.kernels.reference import backend as reference
 from baton.kernels.reference.backend import ReferenceBatch, ReferenceKernels
 from baton.kernels.reference.kv import read_kv, write_kv
+from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.span_state import trial_state
-from baton.kv_cache.spec import LatentSpec
+from baton.kv_cache.spec import CacheSpec, LatentSpec
 
 _log = logging.getLogger(__name__)
 WAY_OUT = "set `kernels: reference` to serve with the plain torch kernels, which are slow and do not keep the same bits"
@@ -44,6 +57,7 @@ _TOLERANCE = 0.03
 _FP8_TOLERANCE = 0.25  # inputs that are rounded to E4M3 keep four bits
 _FP8_KV_TOLERANCE = 0.08  # a near tie may round to the next level, and the last step is 1/14 of the largest
 _PLAIN_BYTE = 0x3C  # a moderate number as a code, and as both halves of a scale
+_UNUSED_LAYOUT = KVLayout((CacheSpec(1, 16),), 16, "float32")  # for a pass that has no KV
 _NEAR_TIES = 0.01  # the share of rows in which rounding may lead a router to another expert
 
 
@@ -103,8 +117,20 @@ def _kind_of(arg: Any) -> object:
     return arg if isinstance(arg, str | bool) else type(arg)
 
 
+def kinds_of(program: Program) -> set[object]:
+    """Returns the pass's distinct operations. The check of a pass holds for any other that has no further ones."""
+    ops, kinds = program.dry_ops(), set[object]()
+
+    def call(name: str, /, *given: Any, **named: Any) -> Any:
+        kinds.add((name, *map(_kind_of, (*given, *named.values()))))
+        return ops.call(name, *given, **named)
+
+    program.forward(Ops(call))
+    return kinds
+
+
 def check_operations(program: Program, kernels: Kernels) -> None:
-    """Drops the tile shapes that differ or do not fit the card, and compiles the others."""
+    """Drops the tile shapes that differ or do not fit the card. It writes no KV or adapter that serving reads."""
     program.forward(Ops(_OperationChecker(program, kernels).call))
 
 
@@ -113,8 +139,7 @@ class _OperationChecker:
 
     def __init__(self, program: Program, kernels: Kernels) -> None:
         self._program, self._kernels, self._checked = program, kernels, set[object]()
-        layout, count = program.survey.layout, min(_TOKENS, program.survey.positions)
-        assert layout
+        layout, count = program.survey.layout or _UNUSED_LAYOUT, min(_TOKENS, program.survey.positions)
         blocks = range(layout.logical_blocks_for(count) * layout.groups)[::-1]
         # An encoder's input is all source. A decoder that follows one finds noise in the source's place.
         start = count // 2 if "target" in program.survey.attention_masks else 0
@@ -148,19 +173,20 @@ class _OperationChecker:
             program.device, program.dtype, Tiles(set(every) - {product}), batch, None, self._is_on_logit_rows
         )
 
-    @contextlib.contextmanager
-    def _with_an_adapter(self, args: list[Any]) -> Iterator[None]:
-        """Gives an adapted matrix a term of noise while it is checked. No request has filled a slot yet."""
-        adapted = [arg.slots for arg in args if isinstance(arg, AdaptedMatrix)]
-        for slots in adapted:
-            inputs = args[0].parts.shape[2]
-            down, up = (_noise(shape).to(slots.dtype) for shape in ((RANK_UNIT, inputs), (slots.outputs, RANK_UNIT)))
-            slots.terms[1] = [LoraTerm(0, self._kernels.place(down), self._kernels.place(up), inputs**-0.5)]
-            slots.fill(self._kernels, 1, [LoraTerm(0, down, up, inputs**-0.5)], None)
-        yield
-        for slots in adapted:
-            slots.fill(self._kernels, 1, [], None)
-            del slots.terms[1]
+    def _own(self, arg: Any) -> Any:
+        """Puts the check's own in the place of an argument that an operation writes to."""
+        if isinstance(arg, Router):
+            return replace(arg, load=arg.load.clone())
+        return self._cache if isinstance(arg, KVCache) else arg
+
+    def _with_an_adapter(self, matrix: AdaptedMatrix, inputs: int) -> AdaptedMatrix:
+        """Returns the matrix with slots of its own, which hold a term of noise."""
+        real, place = matrix.slots, self._kernels.place
+        slots = LoraSlots(self._kernels, 1, real.outputs, real.most_depth, real.dtype, real.is_gated)
+        down, up = (_noise(shape).to(slots.dtype) for shape in ((RANK_UNIT, inputs), (slots.outputs, RANK_UNIT)))
+        slots.terms[1] = [LoraTerm(0, place(down), place(up), inputs**-0.5)]
+        slots.fill(self._kernels, 1, [LoraTerm(0, down, up, inputs**-0.5)], None)
+        return replace(matrix, slots=slots)
 
     def call(self, name: str, /, *given: Any, **named: Any) -> LazySum:
         def run(ops: Ops, values: list[Any]) -> Any:
@@ -168,7 +194,7 @@ class _OperationChecker:
 
         gpu, cache = self._launcher, self._cache
         self._is_on_logit_rows = gpu.is_on_logit_rows
-        args: list[Any] = [cache if isinstance(arg, KVCache) else arg for arg in (*given, *named.values())]
+        args = [self._own(arg) for arg in (*given, *named.values())]
         if name.startswith("relay"):  # each rank checks itself alone, so noise stands in for what the others would send
             return run(OPERATIONS.bind(gpu), [*args[:-1], _fill_with_noise])
         layers = [layer for arg, layer in itertools.pairwise(args) if arg is cache]
@@ -176,8 +202,10 @@ class _OperationChecker:
         if key in self._checked:
             return run(OPERATIONS.bind(gpu), args)
         self._checked.add(key)
-        with self._with_an_adapter(args):
-            return self._check(name, run, args, layers)
+        for at, arg in enumerate(args):
+            if isinstance(arg, AdaptedMatrix):
+                args[at] = self._with_an_adapter(arg, args[0].parts.shape[2])
+        return self._check(name, run, args, layers)
 
     def _check(self, name: str, run: Callable[[Ops, list[Any]], Any], args: list[Any], layers: list[int]) -> LazySum:
         gpu, tiles, cache = self._launcher, self._program.tiles, self._cache
@@ -221,6 +249,12 @@ class _OperationChecker:
             _log.info("%s does not fit %s, and is not used", tile, self._program.device.name)
             self._program.tiles.dropped.add(tile)
             return
+        except torch.OutOfMemoryError:
+            raise
+        except (CompilationError, PTXASError, RuntimeError) as error:  # the last is how a compiler's pass fails
+            _log.warning("%s fails in %s, and is not used: %s", tile, name, first_line(error))
+            self._program.tiles.dropped.add(tile)
+            return
         if not torch.equal(other[rows].view(torch.int32), first[rows].view(torch.int32)):
             _log.warning("%s gives other bits in %s on %s, and is not used", tile, name, self._program.device.name)
             self._program.tiles.dropped.add(tile)
@@ -254,22 +288,26 @@ def check_graphs(program: Program, cache: KVCache, size: int) -> None:
             raise _refuse(program, "a CUDA graph gives other bits than plain launches (try `cuda_graph_config: null`)")
 
 
-def check_sampling(program: Program, kernels: Kernels, num_tokens: int) -> None:
+def sample_noise(program: Program, kernels: Kernels, num_tokens: int) -> list[SampleResult]:
+    """Draws from a row of noise in ways that use every sampling kernel."""
     random = np.random.default_rng(0)
     logits = torch.from_numpy(random.normal(0, 3, (1, max(program.width, num_tokens))).astype(np.float32))
     allowed = random.integers(-(2**31), 2**31, -(-num_tokens // 32)).astype(np.int32)
     some, amounts = np.arange(min(num_tokens, 40)), np.full(min(num_tokens, 40), 0.5, np.float32)
     penalties = Penalties(some, np.float32(1.3), some, amounts, np.float32(0.2), some, 20 * amounts)
-    answers = []
-    for each, rows in ((kernels, kernels.place(logits)), (ReferenceKernels(), logits)):
-        processed = each.copy_rows(rows, [0])
-        each.penalize(processed, {0: penalties})
-        draws = [
-            SampleSpec(0, logprobs=3, processed=processed[0]),
-            SampleSpec(0, 1.5, 50, 0.8, mix(1, 0), 0, allowed),
-            SampleSpec(0, 1.0, 0, 0.5, mix(1, 1), min_p=0.01),
-        ]
-        answers.append(each.sample(rows, draws, num_tokens))
+    rows = kernels.place(logits)
+    processed = kernels.copy_rows(rows, [0])
+    kernels.penalize(processed, {0: penalties})
+    draws = [
+        SampleSpec(0, logprobs=3, processed=processed[0]),
+        SampleSpec(0, 1.5, 50, 0.8, mix(1, 0), 0, allowed),
+        SampleSpec(0, 1.0, 0, 0.5, mix(1, 1), min_p=0.01),
+    ]
+    return kernels.sample(rows, draws, num_tokens)
+
+
+def check_sampling(program: Program, kernels: Kernels, num_tokens: int) -> None:
+    answers = [sample_noise(program, each, num_tokens) for each in (kernels, ReferenceKernels())]
     for ours, expected in zip(*answers, strict=True):
         ids = [[drawn.token, *(token for token, _ in drawn.top_logprobs)] for drawn in (ours, expected)]
         if ids[0] != ids[1] or not abs((ours.logprob or 0) - (expected.logprob or 0)) < 1e-3:

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from baton.kernels.gpu.backend import TritonKernels, open_device
 from baton.kernels.gpu.interpreter import Interpreter
@@ -29,8 +30,10 @@ class BoundedInterpreter(Interpreter):
         return tensor
 
     def _interpret(self, kernel, grid, args):
+        # A descriptor's loads and stores reach the two methods below, masked by the shape that it claims.
+        given = [arg.base if isinstance(arg, TensorDescriptor) else arg for arg in args]
         extents = [
-            _extent(arg) for arg in (*args, *self.by_address, *self.placed.values()) if isinstance(arg, torch.Tensor)
+            _extent(arg) for arg in (*given, *self.by_address, *self.placed.values()) if isinstance(arg, torch.Tensor)
         ]
         builder = interpreter.interpreter_builder
         load, store = (
@@ -46,8 +49,8 @@ class BoundedInterpreter(Interpreter):
 
         with (
             self._patching,
-            mock.patch.object(builder, "create_masked_load", lambda *a: (check(a[0], a[1]), load(*a))[1]),
-            mock.patch.object(builder, "create_masked_store", lambda *a: (check(a[0], a[2]), store(*a))[1]),
+            mock.patch.object(builder, "create_masked_load", lambda *a, **k: (check(a[0], a[1]), load(*a, **k))[1]),
+            mock.patch.object(builder, "create_masked_store", lambda *a, **k: (check(a[0], a[2]), store(*a, **k))[1]),
         ):
             super()._interpret(kernel, grid, args)
 

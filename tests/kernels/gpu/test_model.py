@@ -14,7 +14,6 @@ from baton.engine.processors import LogitsProcessor
 from baton.errors import SetupError
 from baton.kernels.gpu import attention, matmul, sampling, self_check
 from baton.kernels.gpu.backend import TritonKernels
-from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.ops import norms, rope
 from baton.kernels.interface import NUMERICS_VERSION, TokenSpan
 from baton.kernels.reference.backend import ReferenceKernels
@@ -243,16 +242,3 @@ def test_each_attention_layer_queues_a_progress_mark(device, tmp_path, monkeypat
     monkeypatch.setattr(device, "mark", marked := mock.Mock(wraps=device.mark))
     last_logits(smallest(device, tmp_path)[1], [1])
     assert marked.call_count == TINY["num_hidden_layers"]
-
-
-def test_wait_counts_each_mark_of_a_mock_stream_as_it_passes(monkeypatch):
-    card, stream, seen = Device(torch.device("cuda", 0), "sm_90", "a mock"), mock.Mock(), []
-    kernels = TritonKernels(card, "bfloat16")
-    stream.record_event.return_value.synchronize = lambda: seen.append(kernels.progress)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", mock.Mock(side_effect=[False, True, False]))
-    for _ in range(3):
-        card.mark()
-    card.wait()
-    card.wait()
-    assert seen == [0, 1]
