@@ -144,6 +144,7 @@ class _OperationChecker:
         # An encoder's input is all source. A decoder that follows one finds noise in the source's place.
         start = count // 2 if "target" in program.survey.attention_masks else 0
         source = start or (count if "source" in program.survey.attention_masks else 0)
+        start = max(start, layout.first_position)  # an earlier token would have nothing to attend to
         tokens = _some_tokens(program, count - start)
         span = TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)
         span.adapter_slot = int(program.survey.has_adapters)

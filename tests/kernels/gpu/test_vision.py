@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from baton.engine.engine import Engine
+from baton.kernels.gpu import matmul
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.protocol.request import ImageCrop, Request, Sampling
 from tests.kernels.gpu.devices import CheckedKernels
@@ -16,6 +17,8 @@ def logits_after_an_image(folder, kernels, warms_up=False, **limits):
     limits |= {"num_blocks": 64, "max_seq_len": 64, "max_batch_size": 1}
     executor = load_executor(folder, kernels, **limits)
     if warms_up:
+        for program in (executor.forward, *executor.runner.tower_of(0).passes):
+            program.tiles.dropped = set(matmul.tiles_for(program.dtype)[1:])  # to save time
         executor.warm_up()
     rows, columns = (2, 3) if executor.vision.rope_axes else (6, 6)
     pixels = picture(*(executor.vision.token_side * count for count in (columns, rows))).tobytes()

@@ -17,6 +17,7 @@ from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.spec import attention_spec
 from baton.runner.settings import SpeculationSettings
+from tests.kernels.gpu.devices import CheckedKernels
 from tests.kernels.gpu.test_model import spoil
 from tests.support.in_process import load_executor
 from tests.support.prediction import write_predicting
@@ -55,10 +56,12 @@ def test_every_prepared_pass_is_warmed_up(deep, drafters, tmp_path, part):
 
 
 @pytest.mark.slow
-def test_an_eagle_head_passes_its_check_unless_a_kernel_is_wrong(device, deep, drafters, monkeypatch):
-    drafts = SpeculationSettings("Eagle3", 2, drafters["Eagle3"], adapts=False)
+@pytest.mark.parametrize("head", ["Eagle3", "MTP"])
+def test_a_head_passes_its_check_unless_a_kernel_is_wrong(device, deep, drafters, tmp_path, monkeypatch, head):
+    folder = write_predicting(tmp_path, "deepseek_v3") if head == "MTP" else deep
+    drafts = SpeculationSettings(head, 2, drafters.get(head, ""), adapts=False)
     limits = {"num_blocks": 8, "max_seq_len": 20, "max_batch_size": 2, "max_num_tokens": 16}
-    drafter = load_executor(deep, TritonKernels(device, "bfloat16"), speculation=drafts, **limits).speculator.drafter
+    drafter = load_executor(folder, CheckedKernels(device, "bfloat16"), speculation=drafts, **limits).speculator.drafter
     for program in (drafter._project, drafter._forward):
         program.tiles.dropped = set(matmul.tiles_for(torch.bfloat16)[1:])  # to save time
     drafter.warm_up(False)
