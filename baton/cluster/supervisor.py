@@ -16,6 +16,7 @@ from baton.errors import SetupError
 from baton.processes import ChildDied, ChildProcess, child_process
 from baton.router.connections import Address, WorkerConnections
 from baton.router.settings import Role
+from baton.runner.settings import EngineSettings
 
 _POLL_SECONDS = 0.25
 _REFUSED_SECONDS = 30.0  # before a worker that was refused is tried again
@@ -37,6 +38,12 @@ class LocatedWorker:
 
 
 Locate = Callable[[], Awaitable[LocatedWorker | None]]
+
+
+def restart_seconds(engine: EngineSettings, first_start_seconds: float) -> float:
+    """Returns how long a worker may take to start again."""
+    least = _LEAST_RESTART_SECONDS if engine.device.gpu is None else _LEAST_GPU_RESTART_SECONDS
+    return max(least, 5 * first_start_seconds)
 
 
 class Supervisor:
@@ -130,8 +137,7 @@ class Supervisor:
                     details = await child.ask(settings=asdict(worker.settings), secret=self.secret)
             except TimeoutError:
                 raise SetupError(f"{name} did not start in {timeout:.0f} s") from None
-            least = _LEAST_RESTART_SECONDS if worker.settings.engine.device.gpu is None else _LEAST_GPU_RESTART_SECONDS
-            self._restart_seconds.setdefault(name, max(least, 5 * (time.monotonic() - began)))
+            self._restart_seconds.setdefault(name, restart_seconds(worker.settings.engine, time.monotonic() - began))
             if "error" in details:
                 raise SetupError(details["error"])
             address = Address(local_name(worker.settings.host), details["port"], details["is_encrypted"])

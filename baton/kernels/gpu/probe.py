@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 
 import torch
 
@@ -19,7 +20,16 @@ def why_unfit(index: int) -> str | None:
         return f"only {count} GPU(s) are visible"
     if (capability := torch.cuda.get_device_capability(index)) < _OLDEST:
         return f"{torch.cuda.get_device_name(index)} is sm_{capability[0]}{capability[1]}, and the kernels need sm_80"
+    if not has_code_for(capability, built := torch.cuda.get_arch_list()):
+        card = f"{torch.cuda.get_device_name(index)} is sm_{capability[0]}{capability[1]}"
+        return f"{card}, and torch {torch.__version__} was built for {', '.join(built)}; install another build"
     return None if importlib.util.find_spec("triton") else "Triton is not installed"
+
+
+def has_code_for(capability: tuple[int, int], built: list[str]) -> bool:
+    """Machine code also runs on later cards of its major version, and PTX (`compute_`) on all later ones."""
+    codes = [(kind, divmod(int(number), 10)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(built))]
+    return not codes or any(own <= capability and (kind == "compute" or own[0] == capability[0]) for kind, own in codes)
 
 
 def _describe(index: int) -> dict[str, object]:

@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import MOST_MARKS, Device
 from baton.kernels.gpu.interpreter import Interpreter
+from baton.kernels.gpu.probe import has_code_for
 from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.spec import attention_spec
 
@@ -103,6 +104,19 @@ def test_the_interpreters_capture_leaves_out_other_threads():
     assert done == ["copy"]
     replay()
     assert done == ["copy"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "runs"),
+    [
+        ((8, 9), ["sm_80", "sm_86", "sm_90"], True),
+        ((12, 0), ["sm_80", "sm_90a", "sm_100"], False),
+        ((12, 0), ["sm_90", "compute_90"], True),
+        ((8, 0), ["sm_86", "compute_90"], False),
+    ],
+)
+def test_a_card_needs_a_torch_that_has_code_for_it(capability, built, runs):
+    assert has_code_for(capability, built) == runs
 
 
 @triton.jit

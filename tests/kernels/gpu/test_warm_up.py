@@ -9,6 +9,7 @@ import pytest
 import torch
 from filelock import FileLock, Timeout
 
+from baton.cluster.supervisor import restart_seconds
 from baton.errors import SetupError
 from baton.kernels.gpu import disk_cache, matmul, precompile
 from baton.kernels.gpu.backend import TritonKernels
@@ -16,10 +17,10 @@ from baton.kernels.interface import TokenSpan
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.kv_cache.layout import KVLayout
 from baton.kv_cache.spec import attention_spec
-from baton.runner.settings import SpeculationSettings
+from baton.runner.settings import DeviceSettings, SpeculationSettings
 from tests.kernels.gpu.devices import CheckedKernels
 from tests.kernels.gpu.test_model import spoil
-from tests.support.in_process import load_executor
+from tests.support.in_process import engine_settings, load_executor
 from tests.support.prediction import write_predicting
 from tests.support.tiny_encoders import write_encoder
 from tests.support.tiny_model import noise
@@ -170,6 +171,10 @@ def test_a_worker_waits_for_another_but_not_for_ever(start, tmp_path, monkeypatc
         with ThreadPoolExecutor(1) as other:
             other.submit(disk_cache.taking_turns("compiling")(lambda: None)).result()
     assert caplog.text.count("waiting for another worker, which is compiling") == 1
+
+
+def test_a_restart_has_time_to_compile_though_the_first_start_was_quick():
+    assert restart_seconds(engine_settings(), 5) < 600 < restart_seconds(engine_settings(device=DeviceSettings(0)), 5)
 
 
 def test_a_long_compilation_is_reported_and_counts_as_progress(device, monkeypatch, caplog):
