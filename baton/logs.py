@@ -47,19 +47,28 @@ def start_logs(settings: LogSettings, source: str, model: str = "", logger: str 
     logging.captureWarnings(logger is None)
 
 
+def own_log() -> tuple[LogSettings, str, str] | None:
+    """Returns the arguments with which this process called `start_logs` for all loggers, if it did."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(formatter := handler.formatter, LineFormatter):
+            level = logging.getLevelName(logging.getLogger("baton").level)
+            return LogSettings(level.lower(), formatter.log_format), formatter.source, formatter.model
+    return None
+
+
 class LineFormatter(logging.Formatter):
     """A JSON line also has the dictionary that its call gave as `extra={"fields": ...}`."""
 
     def __init__(self, log_format: str, source: str, model: str = "") -> None:
         super().__init__()
-        self._is_json = log_format == "json"
+        self.log_format, self.source, self.model = log_format, source, model
         self._names = {"model": model, "source": source} if model else {"source": source}
 
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).astimezone().isoformat(timespec="milliseconds")
         names, message = {**_CONTEXT.get({}), **self._names}, record.getMessage()
         trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
-        if self._is_json:
+        if self.log_format == "json":
             head = {"version": VERSION, "time": moment, "level": record.levelname.lower(), **names}
             return json.dumps({**head, "message": message, **getattr(record, "fields", {}), **trace})
         line = f"{moment} {record.levelname} {printable(': '.join([*names.values(), message]))}"

@@ -21,6 +21,15 @@ def test_a_line_has_its_time_level_and_source_and_text_cannot_forge_another():
     assert datetime.fromisoformat(moment).timestamp() == pytest.approx(record.created, abs=0.002)
 
 
+def test_a_process_can_tell_its_children_how_it_logs(monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
+    monkeypatch.setattr(logging, "captureWarnings", lambda _: None)
+    assert logs.own_log() is None
+    with caplog.at_level("ERROR", "baton"):  # which puts the level back
+        logs.start_logs(*(given := (logs.LogSettings("debug", "json"), "context-0", "chat")))
+        assert logs.own_log() == given
+
+
 def test_a_json_line_is_one_line_even_with_a_traceback():
     try:
         raise ValueError("on\npurpose")

@@ -12,12 +12,15 @@ from dataclasses import dataclass
 from baton.config.schema import MAX_RANKS, WorkerConfig
 from baton.errors import SetupError
 from baton.host import this_host
+from baton.kv_cache.spec import MOST_SLOTS
 from baton.models.config import ModelConfig
+from baton.models.shard import ModelShard
 from baton.processes import ChildDied, start_child
-from baton.runner.settings import SCORED_ROWS, DeviceSettings
+from baton.runner.settings import HEADS, SCORED_ROWS, DeviceSettings
 
 _PROBE_SECONDS = 180
 _RUNTIME_BYTES = 1200 << 20  # a CUDA context, loaded kernels and graphs, and the start-up check's memory
+_HEAD_ROWS = 10  # of hidden states for each token: three copies of three tapped layers, and the draft head's own
 _SHARED_CARD = "warning: ranks of one instance share a GPU, so they exchange tensors through the host, which is slow"
 _LARGEST_DEFAULT_GRAPH = 512  # rows. A larger step takes the card longer than its launches take the host
 
@@ -141,10 +144,14 @@ def device_settings(worker: WorkerConfig, cards: Cards) -> DeviceSettings:
     return DeviceSettings(indices[0], uses_reference, tuple(cut), graphs.enable_padding, tuple(indices[1:]))
 
 
-def overhead_bytes(worker: WorkerConfig, model: ModelConfig) -> int:
-    """Returns the GPU memory that a worker needs beside weights, activations and KV."""
+def overhead_bytes(worker: WorkerConfig, model: ModelConfig, part: ModelShard) -> int:
+    """Returns the GPU memory that a rank needs beside weights, activations and KV."""
     assert worker.max_batch_size and worker.max_num_tokens
     logits = 4 * (worker.max_batch_size + SCORED_ROWS) * 4 * model.vocab_size  # the graphs', and the sampler's
     parts = worker.max_num_tokens * 4 * 4 * model.hidden_size
     rotary = 2 * min(worker.max_seq_len or model.max_positions, model.max_positions) * 4 * model.head_dim
-    return _RUNTIME_BYTES + logits + parts + rotary
+    widest = max((spec.output_dim for spec in model.attention_specs), default=0)
+    splits = 2 * MOST_SLOTS * len(part.mixers.heads) * 4 * widest  # the graphs', and those of plain launches
+    has_head = worker.speculative_config and worker.speculative_config.decoding_type in HEADS
+    features = worker.max_num_tokens * 4 * _HEAD_ROWS * model.hidden_size if has_head else 0
+    return _RUNTIME_BYTES + logits + parts + rotary + splits + features

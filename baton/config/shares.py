@@ -199,7 +199,9 @@ def _need(
         (batch + tokens) * row + (batch + SCORED_ROWS) * 4 * model.output_width
         for batch, tokens in (batch_limits(rank.worker) for rank in ranks)
     )
-    others = sum(overhead_bytes(rank.worker, model) for rank in ranks) if gpu else (len(ranks) + 1) * _LIBRARY_BYTES
+    others = (len(ranks) + 1) * _LIBRARY_BYTES
+    if gpu:
+        others = sum(overhead_bytes(rank.worker, model, rank.part) for rank in ranks)
     parts = [rank.part for rank in ranks]
     are_shared = host.shares_weights and not gpu and all(rank.worker.kernels != "reference" for rank in ranks)
     weights = sum(model.weight_bytes(*formats, part) for part in ([*set(parts)] * nodes if are_shared else parts))

@@ -6,12 +6,15 @@ import sys
 import threading
 
 from baton.lifeline import Lifeline, exit_on_thread_error
+from baton.logs import LogSettings, start_logs
 
 
 def main() -> None:
     setup = Lifeline().receive()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a draining instance needs all its ranks
         signal.signal(number, signal.SIG_IGN)
+    if log := setup.get("log"):
+        start_logs(LogSettings(**log[0]), *log[1:])
     threading.excepthook = exit_on_thread_error
     sys.setswitchinterval(0.001)
     gc.disable()  # the imports make no garbage, and collections would take a tenth of the start

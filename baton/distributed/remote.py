@@ -16,6 +16,7 @@ from baton.distributed import messages as m
 from baton.distributed.links import RankLinks
 from baton.kv_cache.store import Copy, CopyFaults
 from baton.lifeline import message_parts
+from baton.logs import own_log
 from baton.processes import ChildDied, start_child
 from baton.runner.settings import EngineSettings
 from baton.transfer.interface import MayRead, OnReadEnd, Read
@@ -58,6 +59,8 @@ class RemoteRank:
         self._channel = m.RankChannel(ours.detach())
         setup = {"settings": asdict(settings), "threads": threads, "rank": rank, "channel": theirs.fileno()}
         setup |= {"links": asdict(self._links), "agent": agent, "instance": instance}
+        if log := own_log():
+            setup["log"] = asdict(log[0]), f"rank {rank} of {log[1]}", log[2]
         started: Future[subprocess.Popen[bytes]] = Future()
         # Linux kills the child when the thread that started it ends, so the listening thread starts it.
         threading.Thread(target=self._run, args=(setup, theirs, started), name=f"rank-{rank}", daemon=True).start()

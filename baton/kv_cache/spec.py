@@ -5,6 +5,10 @@ from typing import ClassVar
 
 PANEL = 16
 
+# On a GPU, attention cuts a long context into splits, and a slot holds one split's result for one token. Short spans
+# that find none left are done whole, to the same bits.
+MOST_SLOTS = 4096
+
 
 @dataclass(frozen=True)
 class CacheSpec:

@@ -14,9 +14,8 @@ from baton.kernels.interface import AXES, TokenSpan
 from baton.kernels.lora import BLOCK_FIELDS, ROW_SETS, blocks_by_slot
 from baton.kernels.recurrent import STATE_FIELDS, describe_state
 from baton.kv_cache.span_state import MAX_DRAFT_TOKENS
+from baton.kv_cache.spec import MOST_SLOTS
 
-# A slot holds one split's result for one token. Short spans that find none left are done whole, to the same bits.
-MOST_SLOTS = 4096
 _ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is off 16 bytes
 _TALL_FROM_TOKENS = 256
 _FILLERS = 0, -1, 0, 0, -1, -1  # of the arrays that have an entry for each row

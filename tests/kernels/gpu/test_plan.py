@@ -7,12 +7,14 @@ import torch
 from baton.config import gpus
 from baton.config.gpus import Gpu
 from baton.config.plan import make_plan
-from baton.config.schema import ClusterConfig, validate
+from baton.config.schema import ClusterConfig, WorkerConfig, validate
 from baton.errors import SetupError
 from baton.host import Host
 from baton.kernels.gpu.attention import TILE_FIELDS, AttentionTile
 from baton.kernels.gpu.batch import BatchLayout
 from baton.kernels.interface import TokenSpan
+from baton.models.config import read_model_config
+from baton.models.parts import divide
 from baton.worker.settings import WorkerSettings
 from benchmarks.gpu_model import LLAMA_8B, settings_for
 
@@ -124,3 +126,9 @@ def test_the_probe_says_why_it_finds_no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (found,) = gpus.probe_gpus()
     assert "without CUDA" in found.problem or "finds no GPU" in found.problem
+
+
+def test_a_ranks_memory_allows_for_attentions_splits_of_its_own_heads(tmp_path, plan):
+    worker, model = WorkerConfig(max_batch_size=8, max_num_tokens=64), read_model_config(tmp_path)
+    whole, half = (gpus.overhead_bytes(worker, model, divide(model, ranks)[0]) for ranks in (1, 2))
+    assert whole - half == 64 << 20  # of 16 heads of 128 floats, in 4,096 slots, twice
