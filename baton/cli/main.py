@@ -10,6 +10,7 @@ import click
 from baton import __version__
 from baton.cli.bench import bench
 from baton.cli.check import check
+from baton.cli.check_gpu import check_gpu
 from baton.cli.disaggregated import disaggregated
 from baton.cli.eval import evaluate
 from baton.cli.generate import generate
@@ -25,7 +26,7 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "token_normalize_func": lamb
 
 @click.group(
     cls=CommandGroup,
-    commands=[disaggregated, serve, status, check, generate, evaluate, bench, plan, schema],
+    commands=[disaggregated, serve, status, check, check_gpu, generate, evaluate, bench, plan, schema],
     context_settings=_SETTINGS,
 )
 @click.version_option(__version__, prog_name="baton")

@@ -18,6 +18,7 @@ from baton.router.settings import PHASES, Role, role_name
 
 VERSION = 1  # of `/status`
 _DEPARTURES = "lost", "left", "exited", "absent"  # kinds of events
+_LISTED_LINKS = 100  # there is one for each pair of workers, each way
 _LISTED_PROBLEMS = 20
 _SHOWN_COUNTS = (
     *("queued_requests", "used_blocks", "cached_blocks", "total_blocks", "prefix_cache_hits", "prefix_cache_queries"),
@@ -79,6 +80,7 @@ class ClusterView:
             "totals": registry.history.totals(),
             "token_gaps": _percentiles(np.array(lifecycle.latencies.recent_gaps)),
             "workers": workers,
+            "links": registry.links.slowest(_LISTED_LINKS),
             "events": [_event_row(event, unix_now - now) for event in events],
         }
 

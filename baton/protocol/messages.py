@@ -14,7 +14,7 @@ from baton.protocol.request import Awaited, BeamStep, CacheLoad, Failure, Genera
 from baton.protocol.step_costs import StepCosts
 
 # Raise this with any change to the messages or to the layout of a KV block. That has a version on disk too.
-PROTOCOL_VERSION = 15
+PROTOCOL_VERSION = 16
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # after this long, a worker frees a router's requests
@@ -124,7 +124,7 @@ class Ping(Message):
 
 
 class TryLink(Message):
-    """Read one block from this worker, and report whether that worked."""
+    """Read from this worker, and report whether that worked, and how fast."""
 
     source: Peer
 
@@ -393,6 +393,14 @@ class Unregistered(Message):
     """The session is over: it has expired, or a command of it went missing."""
 
 
+class LinkResult(Struct, frozen=True):
+    """What came of a `TryLink`."""
+
+    problem: str | None = None  # why the source cannot be read
+    bytes_per_second: float = 0.0
+    why_slow: str | None = None  # the likely cause, if the rate is too low for the reader's device
+
+
 class Report(Message):
     """All that one turn of a worker's loop has for one router. Its lists are read in this order."""
 
@@ -412,8 +420,8 @@ class Report(Message):
     beam_steps: list[BeamStep] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    links: dict[str, str | None] = field(default_factory=dict)  # for each source that was tried, what went wrong
-    resets: dict[int, str | None] = field(default_factory=dict)  # likewise for each `ResetCache` that has ended
+    links: dict[str, LinkResult] = field(default_factory=dict)  # for each source that was tried
+    resets: dict[int, str | None] = field(default_factory=dict)  # what went wrong in each `ResetCache` that ended
     holdings: Holdings | None = None
     adapters: list[str] | None = None  # those in its slots, if they have changed
     adapter_reads: dict[str, int] = field(default_factory=dict)  # by id: the offset of the piece that it needs next

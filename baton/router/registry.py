@@ -93,8 +93,8 @@ class WorkerRegistry:
             self.lifecycle.on_report(session.worker, message, now)
             for piece in filter(None, itertools.starmap(self.lifecycle.pixels.piece, message.pixel_reads.items())):
                 (session.send_pixels or session.send)(piece)
-            for source_id, problem in message.links.items():
-                self.links.on_result(session.worker.peer.id, source_id, problem, now)
+            for source_id, result in message.links.items():
+                self.links.on_result(session.worker.peer.id, source_id, result, now)
             for number, problem in message.resets.items():
                 self.resets.on_result(number, session.worker.peer.id, problem)
         elif isinstance(message, m.Status) and message.reports == session.reports:

@@ -37,6 +37,9 @@ class NixlTransceiver:
             os.environ["UCX_MM_ERROR_HANDLING"] = "y"  # NIXL takes no transport that cannot report a dead peer
         elif is_loopback(host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        if pool.gpu is not None:
+            # Without NVLink, UCX leaves CUDA IPC to writes, and takes a read through host memory or even TCP.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         # NIXL logs a failed read in several lines of its own, and the worker reports it anyway.
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
         os.environ.setdefault("UCX_LOG_LEVEL", "fatal")

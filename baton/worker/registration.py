@@ -52,8 +52,8 @@ class Registration:
     def add_reset(self, number: int, problem: str | None) -> None:
         self.report.resets[number] = problem
 
-    def add_link(self, source_id: str, problem: str | None) -> None:
-        self.report.links[source_id] = problem
+    def add_link(self, source_id: str, result: m.LinkResult) -> None:
+        self.report.links[source_id] = result
 
     def send_report(self) -> None:
         if self.report != _EMPTY_REPORT:

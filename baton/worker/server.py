@@ -31,6 +31,7 @@ from baton.text.tokenizer import Tokenizer
 from baton.transfer.interface import Read
 from baton.transfer.select import TransportSettings
 from baton.worker.core import WorkerCore, welcome_of
+from baton.worker.link_speed import LinkSpeed
 from baton.worker.link_trials import LinkTrials
 from baton.worker.settings import WorkerSettings
 from baton.worker.stats_recorder import StatsRecorder
@@ -112,7 +113,8 @@ class WorkerServer:
         loader.frees_pool = settings.transport == "zmq" or (is_on_host and settings.transport == "default")
         generation = GenerationPhase(engine, transceiver, self._send_to_peer, timeout, welcome.arithmetic_id)
         pulls = PrefixPulls(engine.layout, transceiver, self._send_to_peer)
-        trials = LinkTrials(engine.kv.pools[0], transceiver, self._send_to_peer)
+        speed = LinkSpeed(engine.layout.block_bytes, transceiver.name, executor.cache.data.is_cuda)
+        trials = LinkTrials(engine.kv.pools[0], transceiver, self._send_to_peer, speed)
         stats = StatsRecorder(engine, executor.runner.expert_load)
         self._core = WorkerCore(engine, context, generation, pulls, welcome, loader, self._counts, trials, stats)
         self._settings = settings

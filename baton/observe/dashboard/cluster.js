@@ -1,6 +1,6 @@
 // The workers, the totals, the events and the batch jobs.
 const JOBS = 100, TIERS = ["host", "disk", "peer"], NAMED_REQUESTS = 5;
-const TROUBLE = ["lost", "silent", "exited", "absent", "link"];  // kinds of events
+const TROUBLE = ["lost", "silent", "exited", "absent", "link", "slow_link"];  // kinds of events
 let firstSeen = new Map();  // each running job's time and count, for its rate
 
 function meter(label, part, whole) {

@@ -1,18 +1,20 @@
 """Each kernel's time, beside torch's way to do the same. Both are replayed as CUDA graphs, from a cold L2."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from baton.engine.executor import StepExecutor
+from baton.gpu_check.parts import Finding
 from baton.kernels.gpu import draws
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
-from baton.kernels.interface import Ops, Rotary, SampleSpec, TokenSpan
+from baton.kernels.gpu.program import Program
+from baton.kernels.interface import Matrix, Ops, Rotary, SampleSpec, TokenSpan
 
 
 @dataclass
@@ -21,8 +23,16 @@ class Timing:
     seconds: float
     peer: str
     peer_seconds: float
-    bytes_moved: int
+    bytes_moved: int = 0
     flops: int = 0
+
+    def finding(self) -> Finding:
+        text = f"{self.seconds * 1e6:,.1f} us, {self.seconds / self.peer_seconds:.2f} of the time of {self.peer}"
+        if self.bytes_moved:
+            text += f"; {self.bytes_moved / self.seconds / 1e9:,.0f} GB/s"
+        if self.flops:
+            text += f"; {self.flops / self.seconds / 1e12:,.1f} TFLOP/s"
+        return Finding(self.name, text, None, asdict(self))
 
 
 def _replayed(device: Device, work: Callable[[], object]) -> float:
@@ -38,7 +48,17 @@ def limits(device: Device, dtype: torch.dtype, side: int) -> tuple[float, float]
     return data.nbytes / device.seconds(data.sum), 2 * side**3 / device.seconds(partial(F.linear, square, square))
 
 
-def time_kernels(runner: StepExecutor, batch: int, context: int, prompt: int) -> Iterator[Timing]:
+def time_product(program: Program, matrix: Matrix, shape: tuple[int, int], rows: int, adapter_slot: int) -> Timing:
+    """Times a matrix of any format, beside a dense one of its shape."""
+    device, dtype, (outputs, inputs) = program.device, program.dtype, shape
+    x, dense = (torch.randn(height, inputs, device=device.place).to(dtype) for height in (rows, outputs))
+    batch = program.lay_out([TokenSpan([0] * rows, 0, range(rows), 0, adapter_slot=adapter_slot)]).send(device)
+    ours = partial(OPERATIONS.bind(Launcher(device, dtype, program.tiles, batch)).linear, LazySum(x[None]), matrix)
+    times = _replayed(device, ours), "dense cuBLAS", _replayed(device, partial(F.linear, x, dense))
+    return Timing(f"GEMM {rows} x {inputs} x {outputs}", *times, matrix.nbytes, 2 * rows * inputs * outputs)
+
+
+def time_kernels(runner: Any, batch: int, context: int, prompt: int) -> Iterator[Timing]:
     program, layout = runner.forward, runner.layout
     device, dtype, hidden = program.device, program.dtype, runner.hidden_size
     heads, dim = program.survey.sharing_heads * layout.specs[0].kv_heads, layout.specs[0].head_dim
