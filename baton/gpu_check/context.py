@@ -2,7 +2,7 @@
 
 import tempfile
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,12 +15,25 @@ from baton.gpu_check.parts import Finding, Options
 from baton.kernels.gpu import matmul
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device
+from baton.kernels.gpu.program import Program
+from baton.kernels.interface import Ops, Rows
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.runner.settings import EngineSettings
 
 T = TypeVar("T")
 # Of a row's length. Rounding to bf16 gives about a fifth of it over a few layers, and a wrong kernel far more.
 TOLERANCE = 0.05
+
+
+class _FewTiles(TritonKernels):
+    """Leaves the products the first tile shape, the lowest and the tallest, since each must be compiled."""
+
+    def prepare(self, forward: Callable[[Ops], Rows], max_tokens: int, max_logit_rows: int) -> Program:
+        program = super().prepare(forward, max_tokens, max_logit_rows)
+        every = matmul.tiles_for(program.dtype)
+        lowest, *_, tallest = sorted(every, key=lambda tile: tile.rows)
+        program.tiles.dropped |= set(every) - {every[0], lowest, tallest}
+        return program
 
 
 @dataclass
@@ -32,8 +45,8 @@ class Context:
     def sized(self, real: T, tiny: T) -> T:
         return tiny if self.options.is_tiny else real
 
-    def kernels(self, graph_sizes: Sequence[int] = (), dtype: str = "") -> TritonKernels:
-        return TritonKernels(self.device, dtype or self.options.dtype, graph_sizes)
+    def kernels(self, graph_sizes: Sequence[int] = (), dtype: str = "", every_tile: bool = False) -> TritonKernels:
+        return (TritonKernels if every_tile else _FewTiles)(self.device, dtype or self.options.dtype, graph_sizes)
 
     def reference(self) -> ReferenceKernels:
         return ReferenceKernels(self.device.place)
@@ -43,12 +56,6 @@ class Context:
         tokens, blocks = self.sized((1024, 512), (24, 48))
         limits = {"max_seq_len": tokens, "max_num_tokens": 2 * tokens, "max_batch_size": 8, "num_blocks": blocks}
         return settings_for(Path(tempfile.mkdtemp(dir=self.folder)), shape, self.options.dtype, **limits | changes)
-
-    def keep_few_tiles(self, program: Any) -> None:
-        """Leaves a pass's products the first tile shape, the lowest and the tallest, since each must be compiled."""
-        every = matmul.tiles_for(program.dtype)
-        by_height = sorted(every, key=lambda tile: tile.rows)
-        program.tiles.dropped |= set(every) - {every[0], by_height[0], *self.sized(by_height[-1:], [])}
 
 
 def guarded(subject: str, findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -71,7 +78,7 @@ def start_up(program: Any, warm_up: Any) -> Finding:
     return Finding("start-up", text, True, {"dropped_tiles": dropped})
 
 
-def closeness(ours: torch.Tensor, expected: torch.Tensor, tolerance: float = TOLERANCE) -> Finding:
+def closeness(ours: torch.Tensor, expected: torch.Tensor, *, tolerance: float = TOLERANCE) -> Finding:
     """Judges the median row, since rounding may lead a router to another expert in a few."""
     ours, expected = ours.float().cpu(), expected.float().cpu()
     errors = (ours - expected).norm(dim=1) / expected.norm(dim=1)

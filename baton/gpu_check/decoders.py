@@ -30,7 +30,7 @@ def check_dense(context: Context) -> Iterator[Finding]:
     length, generated, batch = context.sized((750, 32, 64), (38, 2, 2))
     limits = {"max_batch_size": batch, "max_seq_len": 2 * length, "max_num_tokens": context.sized(4096, length)}
     settings = context.settings(shape, num_blocks=batch * (length // 32 + 3), **limits)
-    runner = load(settings, context.kernels(sorted({1, batch // 2, batch})), place)
+    runner = load(settings, context.kernels(sorted({1, batch // 2, batch}), every_tile=True), place)
     yield start_up(runner.forward, runner.warm_up)
     yield _accuracy(settings, runner, length)
     yield from _invariance(context, settings, runner, length, generated, batch - 1, (13, length // 2 + 1))
@@ -41,12 +41,10 @@ def check_cases(context: Context, *names: str) -> Iterator[Finding]:
         yield from guarded(name, _check_case(context, DECODERS[name]))
 
 
-def load_case(context: Context, shape: Shape, **changes: Any) -> tuple[EngineSettings, StepExecutor]:
+def load_case(context: Context, shape: Shape) -> tuple[EngineSettings, StepExecutor]:
     kv_dtype = shape.kv_dtype or context.options.dtype
-    settings = context.settings(shape.keys(context.options.is_tiny), kv_dtype=kv_dtype, **changes)
-    runner = load(settings, context.kernels(context.sized((1, 8), (2,))), context.device.place)
-    context.keep_few_tiles(runner.forward)
-    return settings, runner
+    settings = context.settings(shape.keys(context.options.is_tiny), kv_dtype=kv_dtype)
+    return settings, load(settings, context.kernels(context.sized((1, 8), (2,))), context.device.place)
 
 
 def prompt_span(runner: StepExecutor, length: int, logit_rows: int) -> TokenSpan:
@@ -60,7 +58,7 @@ def _check_case(context: Context, shape: Shape) -> Iterator[Finding]:
     length, generated, mates = context.sized((300, 8, 5), (14, 2, 1))
     yield start_up(runner.forward, runner.warm_up)
     spans, reference = [prompt_span(runner, length, _SCORED)], load(settings, context.reference(), context.device.place)
-    yield closeness(runner.forward(spans), reference.forward(spans), TOLERANCE * (2 if shape.kv_dtype else 1))
+    yield closeness(runner.forward(spans), reference.forward(spans), tolerance=TOLERANCE * (2 if shape.kv_dtype else 1))
     del reference
     yield from _invariance(context, settings, runner, length, generated, mates, (length // 2 + 1,))
 

@@ -12,7 +12,6 @@ from baton.gpu_check.context import Context, closeness, start_up
 from baton.gpu_check.engines import Driven, load, some_tokens
 from baton.gpu_check.parts import Finding
 from baton.gpu_check.shapes import DECODERS, SMALL_LLAMA
-from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.interface import Kernels
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.models.config import read_model_config
@@ -47,20 +46,9 @@ def eagle_settings(context: Context) -> EngineSettings:
     return replace(settings, speculation=SpeculationSettings("Eagle3", _DRAFT_TOKENS, str(head), adapts=False))
 
 
-class _FewTiles(TritonKernels):
-    """Reaches the passes that a drafter prepares for itself."""
-
-    context: Context
-
-    def prepare(self, *args: Any, **named: Any) -> Any:
-        self.context.keep_few_tiles(program := super().prepare(*args, **named))
-        return program
-
-
 def _check(context: Context, settings: EngineSettings) -> Iterator[Finding]:
     length, generated = context.sized((300, 12), (5, 4))
-    kernels = _FewTiles(context.device, settings.dtype, [1 + _DRAFT_TOKENS])
-    kernels.context = context
+    kernels = context.kernels([1 + _DRAFT_TOKENS])
 
     def loaded(settings: EngineSettings, kernels: Kernels) -> Any:
         return load(settings, kernels, context.device.place)

@@ -4,26 +4,17 @@ from collections.abc import Iterator
 
 import torch
 
-from baton.engine.executor import StepExecutor
 from baton.gpu_check.context import Context, closeness, guarded, same_bits, start_up
 from baton.gpu_check.decoders import load_case
 from baton.gpu_check.engines import Driven, load, some_tokens
 from baton.gpu_check.parts import Finding
 from baton.gpu_check.shapes import ENCODERS
 from baton.protocol.request import PoolingParams, Request, Sampling
-from baton.runner.settings import EngineSettings
 
 
 def check(context: Context, *names: str) -> Iterator[Finding]:
     for name in names:
         yield from guarded(name, _check(context, name))
-
-
-def load_encoder(context: Context, name: str) -> tuple[EngineSettings, StepExecutor]:
-    settings, runner = load_case(context, ENCODERS[name])
-    for forward, _ in runner.runner.encoder.passes if runner.runner.encoder else ():
-        context.keep_few_tiles(forward)
-    return settings, runner
 
 
 def outputs(context: Context, driven: Driven, generated: int = 1) -> torch.Tensor:
@@ -42,7 +33,7 @@ def outputs(context: Context, driven: Driven, generated: int = 1) -> torch.Tenso
 
 
 def _check(context: Context, name: str) -> Iterator[Finding]:
-    settings, runner = load_encoder(context, name)
+    settings, runner = load_case(context, ENCODERS[name])
     yield start_up(runner.forward, runner.warm_up)
     reference = load(settings, context.reference(), context.device.place)
     yield closeness(*(outputs(context, Driven(settings, each)) for each in (runner, reference)))

@@ -28,7 +28,8 @@ QUANTIZED_FORMATS = {name.lower(): form for name, (form, _) in gguf_types.TYPES.
     "gptq": QuantFormat(4, span=128),  # with its inputs reordered
     "int8": QuantFormat(8, span=WHOLE_ROW, scale="bfloat16"),
 }
-_FP8_TOLERANCE = 0.25  # tensor cores for FP8 round the inputs to four bits, in each product of the pass
+# Tensor cores for FP8 round the inputs to four bits, in each product of the pass.
+_TOLERANCES = {"float16": 0.01, "float32": 1e-4, "fp8": 0.25, "fp8_block": 0.25}
 _EXPERTS, _HEADS = 3, 2
 ADAPTER_SLOTS = 2, 3  # the check at start-up takes slot 1
 
@@ -51,7 +52,10 @@ def random_weight(name: str, outputs: int, inputs: int, dtype: torch.dtype, is_t
     spans, groups = -(-inputs // form.span), -(-inputs // BLOCK) * BLOCK // form.group
     largest = {"linear": 1 << form.bits, "iq4": 128, "fp4": 12, "fp8": 1}[form.levels]
     largest *= {"": 1, "int8": 64, "nibbles": 8, "fp8": 1}[form.subscale]
-    scales = torch.from_numpy(random.uniform(-4, 4, (outputs, spans, form.scales_a_span)) / largest * inputs**-0.5)
+    # Scales are alike in size, or a few outputs would outweigh the rest, and their rounding would decide a row's error.
+    sizes = random.uniform(-1, 1, (outputs, spans, form.scales_a_span))
+    sizes += 2 * np.sign(sizes)
+    scales = torch.from_numpy(sizes / largest * inputs**-0.5)
     if form.minimum == "zero_point":
         scales[..., 1] = torch.from_numpy(codes(form.bits, False, outputs, spans))
     subscales = codes(8, form.subscale == "fp8", outputs, groups, form.subscales_a_group) if form.subscale else None
@@ -66,7 +70,7 @@ class FormatPass:
     def __init__(self, context: Context, name: str, kernels: Kernels, dtype: str) -> None:
         self._name, self._kernels, self._dtype = name, kernels, DTYPES[dtype]
         self.width = width = context.sized(4096, 288 if name in QUANTIZED_FORMATS else 32)  # past a span of 256
-        self.vocab_size, inner, self.most_rows = context.sized((512, 1024, 512), (16, 32, 12))
+        self.vocab_size, inner, self.most_rows = context.sized((512, 1024, 512), (16, 64, 12))
         self._table = kernels.pack(random_weight(name, self.vocab_size, width, self._dtype, is_table=True))
         hidden = context.sized(width, 32)
         self.product, self._gated = self._matrix(hidden, width), self._matrix(2 * inner, hidden, is_gated=True)
@@ -140,22 +144,22 @@ def _copy(source: torch.Tensor, target: torch.Tensor) -> None:
 def load_pass(context: Context, name: str) -> tuple[FormatPass, Kernels, str]:
     dtype = name if name in DTYPES else context.options.dtype
     kernels = context.kernels(dtype=dtype)
-    ours = FormatPass(context, name, kernels, dtype)
-    context.keep_few_tiles(ours.run)
-    return ours, kernels, dtype
+    return FormatPass(context, name, kernels, dtype), kernels, dtype
 
 
 def _check(context: Context, name: str) -> Iterator[Finding]:
     ours, kernels, dtype = load_pass(context, name)
     yield start_up(ours.run, lambda: kernels.warm_up(ours.run, ours.cache, 0))
-    blocks, slots = range(len(ours.cache.data)), (*ADAPTER_SLOTS, 0) if name == "lora" else (0, 0, 0)
+    blocks, half = range(len(ours.cache.data)), ours.most_rows // 2
+    slots = (*ADAPTER_SLOTS, *ADAPTER_SLOTS, 0) if name == "lora" else (0,) * 5
     spans = [
         TokenSpan(some_tokens(count, ours.vocab_size, at), 0, blocks, 0, adapter_slot=slots[at])
-        for at, count in enumerate((ours.most_rows, 1, 1))
+        for at, count in enumerate((half, half, 1, 1, 1))
     ]
     together = ours.run(spans).clone()
     expected = FormatPass(context, name, context.reference(), dtype).run(spans)
-    yield closeness(together, expected, _FP8_TOLERANCE if name.startswith("fp8") else TOLERANCE)
+    for rows in (slice(half), slice(half, None)) if name == "lora" else (slice(None),):  # each adapter's
+        yield closeness(together[rows], expected[rows], tolerance=_TOLERANCES.get(name, TOLERANCE))
     ours.run.capture([4], pads=True)
-    few, how = ours.run(spans[1:]), f"in a padded graph as among {len(together)} rows"
+    few, how = ours.run(spans[2:]), f"in a padded graph as among {len(together)} rows"
     yield same_bits("batch and graph", few, together[-len(few) :], how, ours.run.replays == 1)

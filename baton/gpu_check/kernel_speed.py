@@ -120,13 +120,13 @@ def time_kernels(runner: Any, batch: int, context: int, prompt: int) -> Iterator
     # These upload their arguments, so they are timed as plain launches.
     logits = 3 * noise(batch, runner.vocab_size, dtype=torch.float32)
     allowed = np.full(-(-runner.vocab_size // 32), 0x55555555, np.int32)
-    for name, draw, theirs in (
+    for name, draw, in_torch in (
         ("greedy", SampleSpec(0), partial(logits.argmax, 1)),
         ("bitmask + greedy", SampleSpec(0, allowed=allowed), partial(logits.argmax, 1)),
         ("top-p sampling", SampleSpec(0, 0.8, top_p=0.9), lambda: logits.softmax(1).sort(1)[0].cumsum(1)),
     ):
         ours = partial(draws.start_sampling, device, logits, [draw] * batch, runner.vocab_size)
-        yield Timing(f"{name} {batch}", device.seconds(ours), "torch", device.seconds(theirs), logits.nbytes)
+        yield Timing(f"{name} {batch}", device.seconds(ours), "torch", device.seconds(in_torch), logits.nbytes)
     data, blocks = runner.cache.data, range(0, len(runner.cache.data), max(1, len(runner.cache.data) // 32))
     gathered, index = data[: len(blocks)].clone(), torch.tensor(blocks, device=device.place)
     ours = partial(runner.kernels.copy_lines, data, blocks, gathered, range(len(blocks)))

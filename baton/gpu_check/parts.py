@@ -39,7 +39,7 @@ class Part:
     name: str
     function: str  # module:name. It takes a `Context` and then `args`, and yields findings
     args: tuple[str, ...] = ()
-    gib: int = 4  # about how much of the card it takes
+    gib: int = 5  # about how much of the card it takes
     needs: tuple[str, ...] = ()  # modules beyond torch, Triton and NumPy
     after: str = ""  # a part that must end first
     is_timed: bool = False  # it then has the card and the host to itself
@@ -50,7 +50,7 @@ def _part(name: str, function: str, *args: str, **fields: object) -> Part:
 
 
 def _served(layout: str, *needs: str) -> Part:
-    return _part(f"serve-{layout}", "serving:check_layout", layout, gib=5, needs=_SERVING + needs, after="serve-plain")
+    return _part(f"serve-{layout}", "serving:check_layout", layout, needs=_SERVING + needs, after="serve-plain")
 
 
 CARD = _part("card", "card:describe")

@@ -74,7 +74,7 @@ def scrub(text: str) -> str:
     for folder in sorted(folders.keys() - {"/"}, key=len, reverse=True):
         text = re.sub(rf"(?<![\w>]){re.escape(folder)}(?![\w-])", folders[folder], text)
     host = socket.gethostname()
-    for name, label in (host, "<host>"), (host.partition(".")[0], "<host>"), (os.environ.get("USER"), "<user>"):
+    for name, label in (host, "<host>"), (host.partition(".")[0], "<host>"), (os.environ.get("USER", ""), "<user>"):
         if name:
             text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", label, text)
     return _ADDRESS.sub("<address>", text)

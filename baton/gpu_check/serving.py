@@ -76,8 +76,7 @@ def _handoff(url: str, transport: str) -> Iterator[Finding]:
     text += "".join(f"; {link['problem']}" for link in failed)
     yield Finding("handoff", text, blocks > 0 and used == transport and not again and not failed)
     for link in _ask(f"{url}/status")["links"]:
-        rate = link["bytes_per_second"]
-        text = f"{link['reader']} reads {link['source']} at {rate / 1e6:,.0f} MB/s"
+        text = f"{link['reader']} reads {link['source']} at {link['bytes_per_second'] / 1e6:,.1f} MB/s"
         yield Finding("link", text + (f", which is slow: {link['why_slow']}" if link["why_slow"] else ""), None, link)
 
 
@@ -120,7 +119,7 @@ def _cluster(context: Context, name: str, keys: dict[str, Any], reuses_blocks: b
     # The cluster has keys and ports of its own. It stays in this process's group, which the parent ends as one.
     env = {key: value for key, value in os.environ.items() if not key.startswith("BATON_") or "CACHE" in key}
     with log.open("wb") as output:
-        options = {"stdout": output, "stderr": output, "env": env, "start_new_session": False}
+        options: dict[str, Any] = {"stdout": output, "stderr": output, "env": env, "start_new_session": False}
         server = start_child("baton", "disaggregated", "-c", str(file), preexec_fn=die_with_parent, **options)
     with log.open(errors="replace") as printed:
         try:

@@ -7,6 +7,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from baton.errors import first_line
 from baton.gpu_check import kernel_speed
 from baton.gpu_check.context import Context, guarded
 from baton.gpu_check.decoders import load_case, prompt_span
-from baton.gpu_check.encoders import load_encoder, outputs
+from baton.gpu_check.encoders import outputs
 from baton.gpu_check.engines import TOKENS_PER_BLOCK, Driven, load, some_tokens
 from baton.gpu_check.formats import ADAPTER_SLOTS, QUANTIZED_FORMATS, load_pass
 from baton.gpu_check.kernel_speed import Timing
@@ -27,7 +28,6 @@ from baton.gpu_check.shapes import DECODERS, DENSE, ENCODERS, VISION
 from baton.gpu_check.vision import RandomTower, vision_settings
 from baton.kernels.gpu.device import Device
 from baton.kernels.interface import DTYPES, TokenSpan
-from baton.kv_cache.span_state import trial_state
 from baton.models.config import read_model_config
 from baton.protocol.request import Request, Sampling
 from baton.runner.settings import EngineSettings
@@ -43,11 +43,9 @@ def time_dense(context: Context) -> Iterator[Finding]:
     device, dtype = context.device, context.options.dtype
     batch, length, prompt, steps, square = context.sized((64, 1024, 4096, 32, 8192), (2, 8, 20, 2, 64))
     shape = DENSE.keys(context.options.is_tiny) | {"num_hidden_layers": _timed_layers(context)}
-    limits = {"max_batch_size": batch, "max_num_tokens": prompt, "max_seq_len": 2 * prompt}
+    limits = {"max_batch_size": batch, "max_num_tokens": prompt, "max_seq_len": 2 * prompt + TOKENS_PER_BLOCK}
     settings = context.settings(shape, num_blocks=batch * (-(-(length + 2 * steps) // TOKENS_PER_BLOCK) + 2), **limits)
-    runner = load(settings, context.kernels(sorted({1, batch})), device.place)
-    if context.options.is_tiny:
-        context.keep_few_tiles(runner.forward)
+    runner = load(settings, context.kernels(sorted({1, batch}), every_tile=not context.options.is_tiny), device.place)
     runner.warm_up()
     read_rate, peak = kernel_speed.limits(device, DTYPES[dtype], square)
     figures = {"read_bytes_per_second": read_rate, "flops_per_second": peak, "layers": shape["num_hidden_layers"]}
@@ -131,12 +129,14 @@ def time_families(context: Context) -> Iterator[Finding]:
         runner.forward.capture([1], pads=False)  # type: ignore[attr-defined]
         both, length = (runner, load(settings, context.reference(), place)), context.sized(1000, 8)
         prompt = prompt_span(runner, length, 1)
-        token = TokenSpan([0], length - 1, prompt.blocks, 1, state=trial_state(runner.layout, len(prompt.blocks)))
+        token = TokenSpan(
+            [0], length - 1, prompt.blocks, 1, state=prompt.state and replace(prompt.state, held=length - 1)
+        )
         for work, span in (f"prefill {length}", prompt), ("decode", token):
             yield beside(work, *(partial(each.forward, [span]) for each in both))
 
     def encoder(name: str) -> Iterator[Finding]:
-        settings, runner = load_encoder(context, name)
+        settings, runner = load_case(context, ENCODERS[name])
         both = runner, load(settings, context.reference(), place)
         yield beside(
             "batch", *(partial(outputs, context, Driven(settings, each, reuses_blocks=False)) for each in both)
@@ -145,8 +145,6 @@ def time_families(context: Context) -> Iterator[Finding]:
     def tower(name: str) -> Iterator[Finding]:
         settings = vision_settings(context, name)
         both = [RandomTower(context, settings, each) for each in (context.kernels(), context.reference())]
-        for forward in both[0].loaded.passes:
-            context.keep_few_tiles(forward)
         yield beside("tower", *(each.embeddings for each in both))
 
     for names, timed in (DECODERS, decoder), (ENCODERS, encoder), (VISION, tower):

@@ -56,15 +56,12 @@ class RandomTower:
 def _check(context: Context, name: str) -> Iterator[Finding]:
     settings = vision_settings(context, name)
     ours, reference = (RandomTower(context, settings, each) for each in (context.kernels(), context.reference()))
-    for forward in ours.loaded.passes:
-        context.keep_few_tiles(forward)
     yield start_up(ours.loaded.passes[1], lambda: ours.encoder.warm_up(ours.loaded))
     whole, some = ours.embeddings(), ours.side**2 // 2 + 1
     yield closeness(whole, reference.embeddings())
     yield same_bits("slices", ours.embeddings(some), whole, f"encoded {some} tokens at a time")
 
     models = [load(settings, each, context.device.place) for each in (context.kernels(), context.reference())]
-    context.keep_few_tiles(models[0].forward)
     span = prompt_span(models[0], len(whole), 16)
     span.virtual = VirtualTokens(list(range(len(whole))), whole)
     span.source = len(whole) if ours.vision.is_bidirectional else 0

@@ -1,5 +1,8 @@
 """The GPU path as users start it."""
 
+import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,37 +11,51 @@ import pytest
 
 from baton import LLM, SamplingParams
 from tests.support.requests import EXACT, PERSON, bits, cached_tokens, guided_by
-from tests.support.servers import Server
+from tests.support.servers import BATON, Server
 from tests.support.tiny_model import some_tokens, write_tiny_model
 
 ABSENT = "ray zmq nixl xgrammar llguidance pydantic msgspec numba click yaml psutil safetensors tokenizers transformers"
 ABSENT += " huggingface_hub jinja2 jsonschema starlette uvicorn gguf"
-BARE_BOX = f"""
-import runpy, sys
-sys.modules.update(dict.fromkeys({ABSENT.split()}))
-runpy.run_module("benchmarks.gpu", run_name="__main__")
-"""
 
 
-def on_a_bare_box(*flags):
-    command = [sys.executable, "-c", BARE_BOX, *flags]
-    return subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+def on_a_bare_box(folder, *flags):
+    """Runs the command from the checkout, with `ABSENT` missing in its child processes too."""
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT.split()}))")
+    command = [sys.executable, "-m", "benchmarks.gpu", "--report", folder / "report.json", *flags]
+    env = {**os.environ, "PYTHONPATH": str(folder)}
+    return subprocess.run(command, cwd=Path(__file__).parents[3], env=env, capture_output=True, text=True)
+
+
+def verdicts_in(folder):
+    return {part["name"]: part["verdict"] for part in json.loads((folder / "report.json").read_text())["parts"]}
 
 
 @pytest.mark.slow
-def test_the_check_command_runs_on_a_bare_box():
-    done = on_a_bare_box("--shape", "tiny")
+def test_the_check_command_runs_on_a_bare_box(tmp_path):
+    parts = "dense", "serve-zmq", "drafts", "vision", "speed-dense"
+    done = on_a_bare_box(tmp_path, "--shape", "tiny", *(f"--only={part}" for part in parts))
     assert done.returncode == 0, done.stdout + done.stderr
-    for check in ("start-up", "accuracy", "batch", "chunk", "cache hit", "handoff"):
-        assert f"ok      {check}:" in done.stdout
-    for beside in ("cuBLAS", "SDPA", "transformers is left out", "decode 2 at 8", "prefill 20"):
+    for check in ("start-up", "accuracy", "graphs", "batch", "chunk", "cache hit", "handoff", "drafts", "slices"):
+        assert re.search(f"ok  .* {check}:", done.stdout)
+    for beside in ("cuBLAS", "SDPA", "transformers: left out", "decode 2 at 8", "prefill 20"):
         assert beside in done.stdout
+    skipped = [name for name, verdict in verdicts_in(tmp_path).items() if verdict == "skipped"]
+    assert skipped == ["serve-plain", "serve-zmq", "drafts-mtp"] and "not installed: safetensors" in done.stdout
 
 
-def test_without_a_gpu_the_check_command_says_so(monkeypatch):
+@pytest.mark.slow
+def test_the_check_command_serves_through_a_handoff(tmp_path):
+    command = [*BATON, "check-gpu", "--shape", "tiny", "--only", "serve-nixl", "--report", tmp_path / "report.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert verdicts_in(tmp_path) == dict.fromkeys(["card", "serve-plain", "serve-nixl"], "passed")
+    assert "blocks came over nixl" in done.stdout and "generation-0 reads context-0 at" in done.stdout
+
+
+def test_without_a_gpu_the_check_command_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = on_a_bare_box()
+    done = on_a_bare_box(tmp_path)
     assert done.returncode == 1 and done.stderr.startswith("error: GPU 0 cannot be used: torch")
 
 

@@ -1,10 +1,12 @@
 """A pool on a card, between transceivers."""
 
+import os
 import queue
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 
 from baton.kernels import staged_pool
@@ -17,6 +19,7 @@ from baton.protocol.messages import Peer
 from baton.protocol.request import HOST
 from baton.transfer import zmq_backend
 from baton.transfer.interface import Read
+from baton.transfer.nixl_backend import NixlTransceiver
 from baton.transfer.select import TransportSettings
 from tests.support.servers import PATIENCE_SECONDS
 from tests.support.tiny_model import noise
@@ -73,6 +76,19 @@ def test_a_mock_nixl_is_told_which_gpu_each_pool_is_on(monkeypatch):
         expected = [mock.call(segment, [piece]), mock.call(nixl.VRAM_SEG, [(1020, 20, 0)])]
         assert nixl.nixlXferDList.call_args_list[-2:] == expected
         agent.loadRemoteMD.assert_called_with(b"metadata")
+
+
+@pytest.mark.parametrize(("gpu", "given", "used"), [(0, None, "on"), (0, "auto", "auto"), (None, None, None)])
+def test_a_mock_nixl_may_read_over_cuda_ipc_without_nvlink_unless_the_user_says(monkeypatch, gpu, given, used):
+    name, nixl, seen = "UCX_CUDA_IPC_ENABLE_GET_ZCOPY", mock.MagicMock(), []
+    nixl.nixlAgent.return_value.getLocalMD.return_value = b""
+    nixl.nixlAgent.return_value.createBackend = lambda *_: seen.append(os.environ.get(name))
+    monkeypatch.setitem(sys.modules, "nixl", SimpleNamespace(_bindings=nixl))
+    monkeypatch.setattr(NixlTransceiver, "_enter_gpu", lambda _: None)
+    monkeypatch.setattr(NixlTransceiver, "_run", lambda _: None)
+    with mock.patch.dict(os.environ, {name: given} if given else {}, clear=True):
+        opened("nixl", SimpleNamespace(address=0, blocks=4, block_bytes=10, gpu=gpu), None)
+    assert seen == [used]
 
 
 def test_staging_enters_a_mock_card_before_its_stream(device, monkeypatch):
