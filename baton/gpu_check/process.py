@@ -50,15 +50,17 @@ class PartProcess:
         lines = [json.loads(line) for line in self._findings.read_text().split("\n")[:-1]]
         findings, code = [line for line in lines if "name" in line], self._child.returncode
         failed = [finding["name"] for finding in findings if finding["passes"] is False]
+        output = self._output.read_text(errors="replace")
         if cut_short:
             verdict, reason = FAILED if failed else cut_short[0], cut_short[1]
         elif code or len(findings) == len(lines):  # its last line says that it got to the end
             verdict, reason = FAILED, f"its process {ChildDied(code)}"
+            if code > 0 and output.strip():  # as when torch does not import
+                reason += f": {output.strip().splitlines()[-1]}"
         elif not findings:
             verdict, reason = FAILED, "it checked nothing"
         else:
             verdict, reason = FAILED if failed else PASSED, ", ".join(failed)
-        output = self._output.read_text(errors="replace")
         if len(output) > _KEPT_OUTPUT_CHARS:  # whole lines, since a part of a private name would not be recognized
             output = output[-_KEPT_OUTPUT_CHARS:].partition("\n")[2]
         return Outcome(self.part.name, verdict, reason, round(time.monotonic() - self.started, 1), findings, output)

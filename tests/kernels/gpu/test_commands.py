@@ -18,9 +18,9 @@ ABSENT = "ray zmq nixl xgrammar llguidance pydantic msgspec numba click yaml psu
 ABSENT += " huggingface_hub jinja2 jsonschema starlette uvicorn gguf"
 
 
-def on_a_bare_box(folder, *flags):
-    """Runs the command from the checkout, with `ABSENT` missing in its child processes too."""
-    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT.split()}))")
+def on_a_bare_box(folder, *flags, absent=ABSENT):
+    """Runs the command from the checkout, with packages missing in its child processes too."""
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent.split()}))")
     command = [sys.executable, "-m", "benchmarks.gpu", "--report", folder / "report.json", *flags]
     env = {**os.environ, "PYTHONPATH": str(folder)}
     return subprocess.run(command, cwd=Path(__file__).parents[3], env=env, capture_output=True, text=True)
@@ -57,6 +57,12 @@ def test_without_a_gpu_the_check_command_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = on_a_bare_box(tmp_path)
     assert done.returncode == 1 and done.stderr.startswith("error: GPU 0 cannot be used: torch")
+
+
+def test_without_torch_the_check_command_says_so(tmp_path):
+    done = on_a_bare_box(tmp_path, absent="torch")
+    assert done.returncode == 1 and "ModuleNotFoundError: import of torch" in done.stderr
+    assert verdicts_in(tmp_path)["card"] == "failed"
 
 
 @pytest.fixture(scope="module")
