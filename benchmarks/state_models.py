@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from baton.gpu_check.engines import some_tokens
 from baton.models.config import read_model_config
-from benchmarks.gpu_model import some_tokens
 from tests.support.families import rewrite
 from tests.support.prediction import guessing_well, names_of
 from tests.support.requests import cached_tokens

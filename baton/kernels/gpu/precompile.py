@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,6 @@ import numpy as np
 import torch
 import triton
 
-from baton.host import this_host
 from baton.kernels.gpu import attention, matmul
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.disk_cache import kernels_folder, taking_turns
@@ -76,7 +76,7 @@ def compiling_ahead(device: Device) -> Iterator[Device]:
 
     A kernel that fails to compile raises its error when it is really launched.
     """
-    recorder, threads = _Recorder(device), min(_MOST_THREADS, this_host().cores)
+    recorder, threads = _Recorder(device), min(_MOST_THREADS, len(os.sched_getaffinity(0)))
     with device.active(), _Compilers(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         try:
             yield recorder

@@ -19,13 +19,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from baton.gpu_check.engines import LLAMA_8B, Driven, load, settings_for
 from baton.kernels.gpu import precompile, rowwise, self_check
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device
 from baton.kernels.gpu.disk_cache import keep_compiled_kernels
 from baton.protocol.request import ImageCrop, Request, Sampling
 from baton.runner.settings import LoraSettings, SpeculationSettings
-from benchmarks.gpu_model import LLAMA_8B, Driven, load, settings_for
 from tests.support.in_process import engine_settings, load_executor
 
 

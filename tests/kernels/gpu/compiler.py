@@ -22,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from baton.gpu_check.engines import LLAMA_8B, RandomWeights, load, settings_for
 from baton.kernels.gpu import attention, draws, matmul
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.device import Device
@@ -32,7 +33,6 @@ from baton.models.config import read_model_config
 from baton.runner.image_encoder import ImageEncoder
 from baton.runner.settings import LoraSettings
 from baton.runner.spans import split_sources
-from benchmarks.gpu_model import LLAMA_8B, RandomWeights, load, settings_for
 from benchmarks.state_models import GRANITE_H_350M, LATENT_LAYERS, QWEN_0_8B
 from tests.kernels.expert_cases import mixture
 from tests.support.encoder_shapes import TINY_SCORER, TINY_T5

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from baton.gpu_check.engines import Driven, load, settings_for, some_tokens
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.protocol.request import PoolingParams, Request, Sampling
-from benchmarks.gpu_model import Driven, load, settings_for, some_tokens
 from tests.kernels.gpu.devices import CheckedKernels
 from tests.support.encoder_shapes import TINY_BERT, TINY_SCORER, TINY_T5
 

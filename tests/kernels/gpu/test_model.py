@@ -12,6 +12,7 @@ from triton.runtime.errors import OutOfResources
 
 from baton.engine.processors import LogitsProcessor
 from baton.errors import SetupError
+from baton.gpu_check.engines import TINY, Driven, load, settings_for
 from baton.kernels.gpu import attention, matmul, sampling, self_check
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.ops import norms, rope
@@ -20,7 +21,6 @@ from baton.kernels.reference.backend import ReferenceKernels
 from baton.protocol.request import Request, Sampling
 from baton.runner.model_runner import open_kernels
 from baton.runner.settings import DeviceSettings
-from benchmarks.gpu_model import TINY, Driven, load, settings_for
 from tests.kernels.gpu.devices import CheckedKernels
 from tests.support.in_process import engine_settings, last_logits, load_executor
 from tests.support.tiny_model import FAMILIES, some_tokens, write_tiny_model

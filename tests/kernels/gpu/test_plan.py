@@ -9,6 +9,7 @@ from baton.config.gpus import Gpu
 from baton.config.plan import make_plan
 from baton.config.schema import ClusterConfig, WorkerConfig, validate
 from baton.errors import SetupError
+from baton.gpu_check.engines import LLAMA_8B, settings_for
 from baton.host import Host
 from baton.kernels.gpu.attention import TILE_FIELDS, AttentionTile
 from baton.kernels.gpu.batch import BatchLayout
@@ -16,7 +17,6 @@ from baton.kernels.interface import TokenSpan
 from baton.models.config import read_model_config
 from baton.models.parts import divide
 from baton.worker.settings import WorkerSettings
-from benchmarks.gpu_model import LLAMA_8B, settings_for
 
 GIB = 1 << 30
 TWO = [Gpu(0, "H100", 79 * GIB), Gpu(1, "H100", 79 * GIB)]

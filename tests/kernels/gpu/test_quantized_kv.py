@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from baton.errors import SetupError
+from baton.gpu_check.engines import TINY, load, settings_for
 from baton.kernels.gpu import attention, self_check
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.gpu.ops import rope
 from baton.kernels.gpu.quantized_kv import scale_for, to_levels
 from baton.kv_cache.layout import QUANTIZED_KV_DTYPES
-from benchmarks.gpu_model import TINY, load, settings_for
 from tests.kernels import quantized_kv_cases as cases
 from tests.kernels.gpu.devices import CheckedKernels
 from tests.kernels.gpu.test_model import LIMITS
