@@ -17,6 +17,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from baton.kernels.gpu.architecture import Architecture
 from baton.kernels.gpu.elementary import INFINITY, LOG2_E, divide, tree_sum
 from baton.kernels.gpu.quantized_kv import to_levels
 from baton.kv_cache.layout import DTYPE_BYTES, KVLayout
@@ -26,6 +27,7 @@ SPLIT_KEYS = 256
 MOST_VALUE_COLUMNS = 256  # of one program, whose registers hold their sums. A wider head's programs each score it all
 LATENT_HEADS = 16  # the most in one tile
 TILE_FIELDS = 6  # first row, tokens, first position, table start, first slot, source
+_TABLE_BYTES = 1024  # of shared memory, for the entries of the block table that are loaded ahead
 _SPLIT, _FIELDS = tl.constexpr(SPLIT_KEYS), tl.constexpr(TILE_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
@@ -52,14 +54,29 @@ def keys_per_tile(head_dim: int, dtype: str) -> int:
 
 
 def tiles_for(layout: KVLayout) -> tuple[AttentionTile, ...]:
-    """Returns the tile shapes. The first sets the bits, and fits the shared memory of every supported card."""
+    """Returns the tile shapes, of which the first sets the bits. `fitted` adapts each to a card and a layer."""
     if layout.dtype == "float32":
         return AttentionTile(16, 4, 1), AttentionTile(16, 4, 1, is_split=True)
     if any(isinstance(spec, LatentSpec) for spec in layout.specs):  # 64 of its wide queries would not fit
-        return AttentionTile(32, 4, 1), AttentionTile(32, 4, 2, is_split=True), AttentionTile(32, 4, 2)
+        lines = 16 if layout.is_quantized else 32  # widening the keys takes the registers of the other 16
+        return AttentionTile(lines, 4, 1), AttentionTile(32, 4, 2, is_split=True), AttentionTile(lines, 4, 2)
     # Stages are shared between the block table and the blocks. With fewer than 5, no load overlaps the arithmetic.
     tall = (AttentionTile(128, 8, 5),) if all(spec.head_dim <= 128 for spec in layout.specs) else ()
     return AttentionTile(64, 4, 2), AttentionTile(64, 4, 5, is_split=True), AttentionTile(64, 4, 5), *tall
+
+
+def fitted(tile: AttentionTile, card: Architecture, layout: KVLayout, value_dim: int, has_bias: bool) -> AttentionTile:
+    """Returns the tile with enough warps to hold its sums in registers, and only stages that the card has room for."""
+    columns, keys = padded_dim(value_dim), keys_per_tile(value_dim, layout.float_dtype)
+    mixed, size = min(columns, MOST_VALUE_COLUMNS), DTYPE_BYTES[layout.float_dtype]
+    # A thread has two sums for each element: the split's, and the merged one. `wgmma` needs no registers for operands.
+    most_elements = 64 if card.mma == "wgmma" and tile.lines >= 64 else 32
+    warps = 8 if tile.lines * mixed > most_elements * 32 * tile.warps else tile.warps
+    queries, weights = tile.lines * columns * size, tile.lines * keys * size if tile.lines < mixed else 0
+    stage = keys * (columns + mixed) * layout.element_bytes + (tile.lines * keys * 4 if has_bias else 0)
+    widened = keys * mixed * size if layout.is_quantized else 0
+    needed = queries + weights + widened + (3 if card.has_async_mma else 2) * stage + _TABLE_BYTES
+    return tile._replace(warps=warps, stages=tile.stages if needed <= card.shared_bytes else min(tile.stages, 2))
 
 
 @triton.jit

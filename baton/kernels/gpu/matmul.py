@@ -35,9 +35,10 @@ class MatmulTile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    is_persistent: bool = False  # see `persistent_matmul`
 
 
-# The first sets the bits that the others must match, and fits the shared memory of every supported card.
+# The first sets the bits that the others must match. `tiles.fitted` cuts each down to what a card can hold.
 _TENSOR_CORE_TILES = (
     MatmulTile(64, 64, 64, 4, 4),
     MatmulTile(16, 64, 256, 4, 4),
@@ -49,6 +50,8 @@ _TENSOR_CORE_TILES = (
     MatmulTile(128, 128, 64, 8, 4),
     MatmulTile(256, 128, 64, 8, 3),
     MatmulTile(128, 256, 64, 8, 4),
+    MatmulTile(128, 128, 64, 8, 4, is_persistent=True),
+    MatmulTile(256, 128, 64, 8, 3, is_persistent=True),
 )
 _FP32_TILES = (MatmulTile(64, 64, 32, 4, 3), MatmulTile(16, 64, 32, 4, 3))
 
@@ -197,6 +200,17 @@ def _expert_tile(
 
 
 @triton.jit
+def banded_tile(
+    tile: tl.tensor, rows: tl.tensor, OUTPUTS: tl.constexpr, TILE_ROWS: tl.constexpr, WRITTEN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the first row and the first output of the tile with this number."""
+    ACROSS: tl.constexpr = (OUTPUTS + WRITTEN - 1) // WRITTEN
+    band, within = tile // (_BAND * ACROSS), tile % (_BAND * ACROSS)
+    height = tl.minimum((rows + TILE_ROWS - 1) // TILE_ROWS - band * _BAND, _BAND)
+    return (band * _BAND + within % height) * TILE_ROWS, within // height * WRITTEN
+
+
+@triton.jit
 def place_tile(
     rows: tl.tensor,
     slots: tl.tensor,
@@ -214,10 +228,9 @@ def place_tile(
     WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if IS_GATED else TILE_OUTPUTS
     ACROSS: tl.constexpr = (OUTPUTS + WRITTEN - 1) // WRITTEN
     if slots is None:
-        band, within = tl.program_id(0) // (_BAND * ACROSS), tl.program_id(0) % (_BAND * ACROSS)
-        height = tl.minimum((rows + TILE_ROWS - 1) // TILE_ROWS - band * _BAND, _BAND)
-        row = (band * _BAND + within % height) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        read, first = tl.minimum(row, rows - 1), within // height * WRITTEN
+        first_row, first = banded_tile(tl.program_id(0), rows, OUTPUTS, TILE_ROWS, WRITTEN)
+        row = first_row + tl.arange(0, TILE_ROWS)
+        read = tl.minimum(row, rows - 1)
     else:
         tile = tl.program_id(0) // ACROSS
         expert, row, has_slots = _expert_tile(rows, slots, tile, FIRST_EXPERT, EXPERTS, TOP_K, TILE_ROWS)
@@ -251,17 +264,30 @@ def finish_tile(
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
     WRITTEN: tl.constexpr = TILE_OUTPUTS // 2 if IS_GATED else TILE_OUTPUTS
-    part = tl.program_id(1)
-    # Transposed first: the compiler folds a sum that directly follows a lone dot into the start of its chain.
-    y = tl.trans(sums)
-    if bias is not None:
-        y += tl.load(bias + line, part == 0, 0.0).to(tl.float32)[None, :]
+    y = with_bias(sums, bias, line)
     if IS_GATED:
         pairs = tl.permute(tl.reshape(y, [TILE_ROWS, WRITTEN // 8, 2, 8]), (0, 1, 3, 2))
         gate, up = tl.split(tl.reshape(pairs, [TILE_ROWS, WRITTEN, 2]))
         y = apply_gate(gate, up, ACTIVATION)
     elif ACTIVATION != "":
         y = activate(y, ACTIVATION)
-    column = first + tl.arange(0, WRITTEN)
-    places = out + (part.to(tl.int64) * rows + row)[:, None] * OUTPUTS + column[None, :]
+    store_tile(y, out, rows, row, first, OUTPUTS)
+
+
+@triton.jit
+def with_bias(sums: tl.tensor, bias: tl.tensor, line: tl.tensor) -> tl.tensor:
+    """Returns [rows, lines], with any bias added in the first part."""
+    # Transposed first: the compiler folds a sum that directly follows a lone dot into the start of its chain.
+    y = tl.trans(sums)
+    if bias is not None:
+        y += tl.load(bias + line, tl.program_id(1) == 0, 0.0).to(tl.float32)[None, :]
+    return y
+
+
+@triton.jit
+def store_tile(
+    y: tl.tensor, out: tl.tensor, rows: tl.tensor, row: tl.tensor, first: tl.tensor, OUTPUTS: tl.constexpr
+) -> None:
+    column = first + tl.arange(0, y.shape[1])
+    places = out + (tl.program_id(1).to(tl.int64) * rows + row)[:, None] * OUTPUTS + column[None, :]
     tl.store(places, y.to(out.dtype.element_ty), (row < rows)[:, None] & (column < OUTPUTS)[None, :])

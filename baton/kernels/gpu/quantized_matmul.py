@@ -19,12 +19,31 @@ from baton.kernels.quantized import BLOCK, QuantizedMatrix
 _FP8_SPAN = tl.constexpr(128)
 _FP8_LARGEST = tl.constexpr(448.0)
 _ROUNDED_ROWS = 16  # by one program
+_LONGEST_SIDE = 128
 
 
 def uses_fp8_cores(device: Device, matrix: QuantizedMatrix, dtype: torch.dtype) -> bool:
     form = matrix.form
     is_fp8 = form.levels == "fp8" and form.span >= _FP8_SPAN.value and matrix.order is None
     return is_fp8 and device.has_fp8 and dtype != torch.float32
+
+
+def narrowed(device: Device, matrix: QuantizedMatrix, dtype: torch.dtype, tile: MatmulTile) -> MatmulTile:
+    """Returns the nearest tile that leaves a thread the registers to dequantize in, or to scale each span's sums."""
+    rows, outputs, inputs = (min(side, _LONGEST_SIDE) for side in tile[:3])
+    if uses_fp8_cores(device, matrix, dtype):
+        inputs = _FP8_SPAN.value
+    return tile._replace(rows=rows, outputs=outputs, inputs=inputs)
+
+
+def shared_bytes(device: Device, matrix: QuantizedMatrix, dtype: torch.dtype, tile: MatmulTile) -> tuple[int, int]:
+    """Returns the most shared memory that a program takes for each buffer of its pipeline, and beside them."""
+    form, weights = matrix.form, tile.outputs * tile.inputs
+    if uses_fp8_cores(device, matrix, dtype):
+        return (tile.rows + tile.outputs) * (tile.inputs + 4), 0
+    # Scales of under four bytes are not loaded ahead.
+    scales = weights // form.group * form.scales_a_span * 4 if form.scale == "float32" else 0
+    return tile.rows * tile.inputs * dtype.itemsize + weights * form.bits // 8 + scales, weights * dtype.itemsize
 
 
 def multiply(

@@ -4,6 +4,7 @@ import torch
 
 from baton.kernels.by_head import heads_together
 from baton.kernels.gpu import attention
+from baton.kernels.gpu.architecture import architecture_of
 from baton.kernels.gpu.device import power_of_two
 from baton.kernels.gpu.elementary import LOG2_E
 from baton.kernels.gpu.launcher import OPERATIONS, Launcher, LazySum
@@ -44,6 +45,7 @@ def attend(
             target, stats = device.empty(batch.slots, heads, dim), device.empty(batch.slots, heads, 2)
             lanes = min(batch.most_splits, max(_FEWEST_LANES, _ENOUGH_PROGRAMS // programs))
         lines = power_of_two(heads // kv_heads, least=shape.lines)
+        fit = attention.fitted(shape._replace(lines=lines), architecture_of(device), layout, dim, bias is not None)
         args = (
             source,
             cache.of_layer(layer),
@@ -67,7 +69,7 @@ def attend(
         )
         sizes = heads, *geometry, *seen, *tile, head_size, layout.dtype
         device.launch(
-            attention.attend, (programs, lanes, -(-dim // mixed)), *args, *sizes, warps=shape.warps, stages=shape.stages
+            attention.attend, (programs, lanes, -(-dim // mixed)), *args, *sizes, warps=fit.warps, stages=fit.stages
         )
         if shape.is_split:
             merged = max(1, 512 // columns)
