@@ -154,7 +154,7 @@ def tower(device, name):
 
 def lora(device):
     program = _loaded(device, "llama", lora=LoraSettings()).forward
-    device.only = {"shrink", "expand"}
+    device.only = device.only or {"shrink", "expand"}  # the others are Llama's
     for device.label, lengths in ("first", [100]), (AGAIN, [1] * 17), (AGAIN, [3, 1, 40]):
         program([TokenSpan([1] * n, 0, range(32), 1, adapter_slot=1 + at % 3) for at, n in enumerate(lengths)])
 

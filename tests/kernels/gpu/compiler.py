@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for cards that are not here, and prints each spill and each broken rule.
 
     python -m tests.kernels.gpu.compiler                       # every case for every architecture
-    python -m tests.kernels.gpu.compiler -a 86 -c "head eagle"
+    python -m tests.kernels.gpu.compiler -a 86 -c "head eagle" -k attend
 
 Triton keeps what it compiles, so a second run takes only the kernels that changed.
 """
@@ -10,12 +10,14 @@ import argparse
 import contextlib
 import json
 import multiprocessing
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import torch
 import triton
@@ -33,13 +35,13 @@ _SHOWN = ("LINES", "DIM", "TILE_ROWS", "TILE_OUTPUTS", "WRITTEN", "TILE_INPUTS",
 class Compiler(Device):
     """A device whose launches compile their kernels, and run nothing."""
 
-    def __init__(self, architecture):
+    def __init__(self, architecture, only=()):
         super().__init__(torch.device("meta"), f"sm_{architecture}", "no card")
         self.target = GPUTarget("cuda", architecture, 32)
         self.backend = make_backend(self.target)
         self.reports = {}
         self.label = None
-        self.only = None  # the names of the kernels to compile, if not all
+        self.only = set(only)  # the names of the kernels to compile, if not all
 
     def active(self):
         return contextlib.nullcontext()
@@ -97,9 +99,9 @@ def describe(compiled):
     }
 
 
-def compile_case(architecture, case):
+def compile_case(architecture, case, only=()):
     """Returns a report on each kernel that the case launches, or else a traceback."""
-    device, (kind, *args) = Compiler(architecture), case.split()
+    device, (kind, *args) = Compiler(architecture, only), case.split()
     try:
         KINDS[kind](device, *args)
     except Exception:
@@ -107,16 +109,17 @@ def compile_case(architecture, case):
     return [report | {"faults": list(faults_of(report))} for report in device.reports.values()]
 
 
-def compile_matrix(architectures, cases, jobs):
+def compile_matrix(architectures, cases, only, jobs):
     """Prints each case as it ends, and returns the number of faults."""
     pairs, kernels, faults = [(number, case) for case in cases for number in architectures], {}, 0
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        for (number, case), reports in zip(pairs, pool.map(compile_case, *zip(*pairs, strict=True)), strict=True):
+        results = pool.map(partial(compile_case, only=only), *zip(*pairs, strict=True))
+        for (number, case), reports in zip(pairs, results, strict=True):
             if isinstance(reports, str):
                 print(f"sm_{number} {case}: FAULT\n{reports}", flush=True)
                 faults += 1
                 continue
-            most = max(report["shared_bytes"] for report in reports)
+            most = max((report["shared_bytes"] for report in reports), default=0)
             print(f"sm_{number} {case}: {len(reports)} kernels, up to {most / 1024:.1f} KiB shared", flush=True)
             for report in reports:
                 notes = [f"FAULT: {fault}" for fault in report["faults"]]
@@ -133,6 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-a", "--architectures", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
     parser.add_argument("-c", "--cases", nargs="+", default=CASES, help=f"of: {'; '.join(CASES)}")
+    parser.add_argument("-k", "--kernels", nargs="+", default=(), help="compile only those with these names")
     parser.add_argument("-j", "--jobs", type=int, help="processes; one for each core by default")
     parser.add_argument("--serve", action="store_true", help="answer each JSON line of [architecture, case] on stdin")
     args = parser.parse_args()
@@ -140,11 +144,12 @@ def main():
         parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
     if unknown := [case for case in args.cases if case.partition(" ")[0] not in KINDS]:
         parser.error(f"{unknown[0]!r} is no case; each begins with one of {', '.join(KINDS)}")
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"  # as in some releases, so that a launch has to turn it off
     if args.serve:
         for line in sys.stdin:
             print(json.dumps(compile_case(*json.loads(line))), flush=True)
     else:
-        sys.exit(1 if compile_matrix(args.architectures, args.cases, args.jobs) else 0)
+        sys.exit(1 if compile_matrix(args.architectures, args.cases, args.kernels, args.jobs) else 0)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def compiled():
         return reports
 
     command = [sys.executable, "-m", "tests.kernels.gpu.compiler", "--serve"]
-    env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "1"}
+    env = {**os.environ, "TRITON_INTERPRET": "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=env, **pipes) as child:
         yield ask
