@@ -69,14 +69,14 @@ def fitted(tile: AttentionTile, card: Architecture, layout: KVLayout, value_dim:
     """Returns the tile with enough warps to hold its sums in registers, and only stages that the card has room for."""
     columns, keys = padded_dim(value_dim), keys_per_tile(value_dim, layout.float_dtype)
     mixed, size = min(columns, MOST_VALUE_COLUMNS), DTYPE_BYTES[layout.float_dtype]
-    # A thread has two sums for each element: the split's, and the merged one. `wgmma` needs no registers for operands.
-    most_elements = 64 if card.mma == "wgmma" and tile.lines >= 64 else 32
-    warps = 8 if tile.lines * mixed > most_elements * 32 * tile.warps else tile.warps
+    # Four warps hold so many sums twice: the split's, and the merged ones. `wgmma` needs no registers for operands.
+    warps = 8 if tile.lines * mixed > (8192 if card.mma == "wgmma" and tile.lines >= 64 else 4096) else tile.warps
     queries, weights = tile.lines * columns * size, tile.lines * keys * size if tile.lines < mixed else 0
     stage = keys * (columns + mixed) * layout.element_bytes + (tile.lines * keys * 4 if has_bias else 0)
-    widened = keys * mixed * size if layout.is_quantized else 0
-    needed = queries + weights + widened + (3 if card.has_async_mma else 2) * stage + _TABLE_BYTES
-    return tile._replace(warps=warps, stages=tile.stages if needed <= card.shared_bytes else min(tile.stages, 2))
+    beside = queries + weights + (keys * mixed * size if layout.is_quantized else 0) + _TABLE_BYTES
+    fits = beside + (3 if card.has_async_mma else 2) * stage <= card.shared_bytes
+    would_spill = has_bias and tile.lines > 64 and card.mma == "tcgen05.mma"  # the addresses of the biases
+    return tile._replace(warps=warps, stages=tile.stages if fits and not would_spill else min(tile.stages, 2))
 
 
 @triton.jit

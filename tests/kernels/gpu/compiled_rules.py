@@ -14,7 +14,7 @@ _ANY_FAMILY = r"mma\.sync\.aligned\.m\d+n\d+|wgmma\.mma_async\.sync\.aligned\.m\
 _UNSAFE = r"(add|sub|mul)(\.ftz)?\.f(32|64)|(atom|red)\.|.*tf32|div\.full"
 _PRODUCTS = ("product", "persistent_product", "quantized_product", "fp8_product", "product_by_head", "shrink", "expand")
 _MOST_SPILLED_BYTES = 256  # of a thread
-_MOST_SPILLED_BY_HEAVY_ATTENTION = 640  # which widens 8-bit KV, or has heads of over 256
+_MOST_SPILLED_BY_HEAVY_ATTENTION = 640  # which widens 8-bit KV, adds a bias, or has heads of over 256
 
 
 def faults_of(report):
@@ -28,7 +28,7 @@ def faults_of(report):
         yield f"needs {report['tensor_memory_columns']} columns of tensor memory"
     if report["scratch_bytes"]:
         yield "needs an allocator for its scratch memory"
-    is_heavy = kernel == "attend" and (report["has_8_bit_kv"] or report["shape"]["dim"] > 256)
+    is_heavy = kernel == "attend" and (report["has_8_bit_kv"] or report["has_bias"] or report["shape"]["dim"] > 256)
     if report["spilled_bytes"] > (_MOST_SPILLED_BY_HEAVY_ATTENTION if is_heavy else _MOST_SPILLED_BYTES):
         yield f"spills {report['spilled_bytes']} bytes"
     has_tma = bool(_matching(report, r"cp\.async\.bulk\.tensor"))

@@ -72,6 +72,7 @@ def describe_arguments(bound, options):
         "shape": shown,
         "is_fp32": isinstance(x, torch.Tensor) and x.dtype == torch.float32,
         "is_latent": is_attention and bound["VALUE_DIM"] < bound["DIM"],
+        "has_bias": bound.get("bias") is not None,
         "has_8_bit_kv": is_attention and bound["scales"] is not None,
     }
 
