@@ -75,7 +75,7 @@ def fitted(tile: AttentionTile, card: Architecture, layout: KVLayout, value_dim:
     stage = keys * (columns + mixed) * layout.element_bytes + (tile.lines * keys * 4 if has_bias else 0)
     beside = queries + weights + (keys * mixed * size if layout.is_quantized else 0) + _TABLE_BYTES
     fits = beside + (3 if card.has_async_mma else 2) * stage <= card.shared_bytes
-    would_spill = has_bias and tile.lines > 64 and card.mma == "tcgen05.mma"  # the addresses of the biases
+    would_spill = has_bias and not tile.is_split and card.mma == "tcgen05.mma"  # the addresses of the biases
     return tile._replace(warps=warps, stages=tile.stages if fits and not would_spill else min(tile.stages, 2))
 
 
