@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from baton.gpu_check.engines import LLAMA_8B, RandomWeights, load, settings_for
 from baton.kernels.gpu import draws, matmul, tiles
 from baton.kernels.gpu.backend import TritonKernels
 from baton.kernels.interface import Penalties, SampleSpec, TokenSpan
@@ -29,7 +30,6 @@ from baton.models.weights.loader import Loader
 from baton.runner.image_encoder import ImageEncoder
 from baton.runner.settings import LoraSettings
 from baton.runner.spans import split_sources
-from benchmarks.gpu_model import LLAMA_8B, RandomWeights, load, settings_for
 from benchmarks.state_models import GRANITE_H_350M, LATENT_LAYERS, QWEN_0_8B
 from tests.kernels.expert_cases import CLAMPED, mixture
 from tests.support.encoder_shapes import TINY_SCORER, TINY_T5
