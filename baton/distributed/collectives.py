@@ -123,9 +123,7 @@ class Collectives:
         return all(rank in self._local_ranks for rank in ranks)
 
     def _of_columns(self, ranks: Ranks, widths: list[int]) -> AllGather:
-        first = sum(widths[: (index := ranks.index(self._rank))])
-        columns = range(first, first + widths[index])
-        return AllGather(partial(self._gather_columns, ranks, widths), self._stagings.get(ranks), columns)
+        return AllGather(partial(self._gather_columns, ranks, widths), self._stagings.get(ranks), widths)
 
     def _gather_columns(self, ranks: Ranks, widths: list[int], own: torch.Tensor, whole: torch.Tensor) -> None:
         if not len(own):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from baton.runner.settings import ParallelSettings
 
 Ranks = tuple[int, ...]
-_MEMORY_BYTES = 1 << 50  # sparse, with room for the staging of every group
+_MEMORY_BYTES = 1 << 56  # sparse, with room for the staging of every group
 
 
 @dataclass(frozen=True)

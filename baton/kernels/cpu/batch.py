@@ -15,7 +15,9 @@ def describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, 
     """Returns the batch's record, which begins a buffer of so many `words`, and the array that it points into."""
     tokens: list[int] = []
     virtual_rows: list[int] = []
-    own_places: list[int] = []
+    foreign_ranks: list[int] = []
+    rank_places: list[int] = []
+    rows_by_rank: dict[int, int] = {}
     positions: list[int] = []
     long_contexts: list[int] = []
     sources: list[int] = []
@@ -32,7 +34,10 @@ def describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, 
             for offset, row in zip(virtual.offsets, virtual.rows, strict=True):
                 virtual_rows[first + offset] = row.data_ptr()
         logit_rows += [first + offset for offset in span.logit_offsets]
-        own_places += [-1] * count if span.is_foreign else range(first_own, first_own + count)
+        rank = span.kv_rank if span.is_foreign else -1
+        end = rows_by_rank[rank] = rows_by_rank.get(rank, 0) + count
+        foreign_ranks += [rank] * count
+        rank_places += range(end - count, end)
         if span.is_foreign:
             continue
         positions += range(span.start, span.start + count)
@@ -47,7 +52,7 @@ def describe_batch(spans: Sequence[TokenSpan], words: int) -> tuple[np.ndarray, 
     by_axis = [span for span in spans if not span.is_foreign] if any(span.axis_positions for span in spans) else []
     axis_positions = [position for span in by_axis for position in span.positions_by_axis]
     parts: list[Any] = [  # in the record's order
-        *(len(tokens), tokens, virtual_rows, own_places),
+        *(len(tokens), tokens, virtual_rows, foreign_ranks, rank_places),
         *(len(positions), positions, long_contexts, len(by_axis), axis_positions, sources, table_starts, tables),
         *(len(logit_rows), logit_rows, len(tile_starts) - 1, tile_starts, len(states) // STATE_FIELDS, states),
     ]

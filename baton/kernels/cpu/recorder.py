@@ -1,7 +1,8 @@
 """Records a model's forward pass as a table of operations, and gives each result a buffer."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -83,6 +84,9 @@ class ProgramRecorder:
         self.batch_words = len(_BATCH_FIELDS)
         self.opcodes: dict[tuple[Any, Any], int] = {}  # by task kernel and signature
         self.kept: list[object] = []  # owners of memory that an operation finds by address
+        self.turns = Counter[object]()  # for operations that take turns with some memory: how many so far, by its owner
+        self.endings: list[Callable[[], object]] = []  # record what must follow the pass's last operation
+        self._tenants: dict[object, RecordedRows] = {}  # the last rows that were placed in each such memory
         self._calls: list[_RecordedCall] = []
         self._buffers: dict[RecordedRows, torch.Tensor] = {}
         self._arguments: list[np.ndarray] = []
@@ -112,6 +116,8 @@ class ProgramRecorder:
         `op` is a record of `target` and the `fields`, with tensors and rows as addresses and None as 0. `source` and
         `target` also get a `_width` and a `_stride`. `data` arrives as a `Pointer` to `element`, by default its dtype.
         """
+        placed = (rows for rows in fields.values() if isinstance(rows, RecordedRows) and rows in self._buffers)
+        assert all(rows in self._tenants.values() for rows in placed), "these rows have been overwritten"
         fields["target"] = target
         for name in ("source", "target"):
             if rows := fields.get(name):
@@ -122,6 +128,15 @@ class ProgramRecorder:
         self._calls.append(_RecordedCall(task_kernel, fields, data, element, grid, panel_bytes))
         return target
 
+    def can_place(self, rows: RecordedRows) -> bool:
+        """Whether these rows come from the operation just recorded, and have no buffer yet."""
+        return rows is self._calls[-1].fields["target"] and rows not in self._buffers
+
+    def place(self, rows: RecordedRows, buffer: torch.Tensor, memory_name: object) -> None:
+        """Has rows written into the caller's memory. They last until other rows are placed under the same name."""
+        assert self.can_place(rows) and buffer.shape[1] == rows.stride
+        self._buffers[rows], self._tenants[memory_name] = buffer, rows
+
     def record_relay(self, move: Move, source: RecordedRows | None, target: RecordedRows) -> RecordedRows:
         self._calls.append(_RecordedCall(move, {"source": source, "target": target}))
         return target
@@ -130,6 +145,9 @@ class ProgramRecorder:
         self, result: RecordedRows, max_tokens: int, max_logit_rows: int, buffers: Buffers
     ) -> tuple[list[np.ndarray | Relay], torch.Tensor]:
         """Returns the pass's tables and relays in order, and the buffer of `result`. It uses and adds to `buffers`."""
+        for ending in self.endings:
+            ending()
+        placed = set(self._buffers)
         used = [[rows for rows in call.fields.values() if isinstance(rows, RecordedRows)] for call in self._calls]
         last_use = {rows: index for index, each in enumerate(used) for rows in each} | {result: len(used)}
         spare = defaultdict(list, {shape: list(each) for shape, each in buffers.items()})
@@ -141,12 +159,12 @@ class ProgramRecorder:
             return self._buffers[rows][:, : rows.width]
 
         for index, call in enumerate(self._calls):
-            if (target := call.fields["target"]) not in self._buffers:  # two operations may make one result
+            if (target := call.fields["target"]) not in placed:
                 if not spare[shape := shape_of(target)]:
                     spare[shape].append(memory.zeros(shape, torch.float32))
                     buffers.setdefault(shape, []).extend(spare[shape])
                 self._buffers[target] = spare[shape].pop()
-            for rows in {rows for rows in used[index] if last_use[rows] == index}:
+            for rows in {rows for rows in used[index] if last_use[rows] == index} - placed:
                 spare[shape_of(rows)].append(self._buffers[rows])
         program: list[np.ndarray | Relay] = []
         for are_relays, calls in itertools.groupby(self._calls, lambda call: call.grid is None):

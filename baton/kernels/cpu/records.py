@@ -43,7 +43,8 @@ BATCH = _record(
     "rows",
     "tokens",  # [rows]
     "virtual_rows",  # [rows]: the address of a token's own embedding, or 0
-    "own_places",  # [rows]: a row's place among the own rows, or -1
+    "foreign_ranks",  # [rows]: the rank that has the row's KV, or -1 for this one
+    "rank_places",  # [rows]: the row's place among those of that rank
     "own_rows",  # of the spans that are not foreign
     "positions",  # [own_rows]
     "long_contexts",  # [own_rows]: 1 where the sequence takes LongRoPE's long factors

@@ -37,6 +37,7 @@ from baton.kernels.experts import ExpertMatrices
 MAX_BLOCK_ROWS = 96
 _PANELS = STRIP // LANES
 _HALF_STRIP = STRIP // 2
+_STAGED_AT = MAX_BLOCK_ROWS * STRIP + MAX_DEPTH * LANES  # in a thread's scratch, after the sums and a widened panel
 # A product of many rows prefetches the whole next strip. One of few rows is bound by memory: on Zen 3 it gains from
 # prefetching the next lines, and on Ice Lake that hinders the core's own prefetcher, by a tenth.
 _FEW_ROWS, _NEAR_BYTES = (5, 0) if IS_INTEL else (3, 512)
@@ -121,7 +122,7 @@ def _product_fields(weights: PackedMatrix) -> dict[str, Any]:
     widens_first = TARGET.accumulators == TILE_ROWS and weights.format == "float16"
     return weights.layout | {
         "data": weights.panels,
-        "scratch_floats": MAX_BLOCK_ROWS * STRIP + MAX_DEPTH * LANES + parts * block_rows * LEFT_STRIDE,
+        "scratch_floats": _STAGED_AT + parts * block_rows * LEFT_STRIDE,
         "inputs": inputs,
         "block_rows": block_rows,
         "part_depths": math.ceil(inputs / parts / LANES) * LANES,  # the inputs are staged and multiplied in such parts
@@ -146,8 +147,9 @@ def _stage_rows(op: Any, first: int, height: int, first_input: int, staged: Any,
 
 
 @kernel
-def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, sums: Any, widened: Any) -> None:
-    """Multiplies the staged rows by one strip. Each part continues the chains that the last one left in `sums`."""
+def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, panels: int, bias: Any, sums: Any) -> None:
+    """Multiplies the staged rows by a strip's first panels. Each part continues the chains left in `sums`."""
+    widened = sums + MAX_BLOCK_ROWS * STRIP
     step_stride, part_steps = op.step_depths * LANES, op.part_depths // op.step_depths
     panel_stride, step_bytes = op.strips * op.steps * step_stride, op.step_bytes
     distance = _NEAR_BYTES if height <= _FEW_ROWS else op.steps * step_bytes
@@ -157,7 +159,7 @@ def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, 
         turn, distance = _TURN_STEPS, _TURN_STEPS * step_bytes
     for first in range(0, op.steps, part_steps):
         steps = min(part_steps, op.steps - first)
-        for panel in range(_PANELS if widen else 1):
+        for panel in range(panels if widen else 1):
             part = weights + (panel * panel_stride + first * step_stride)
             out = (sums + panel * LANES, np.int64(STRIP))
             start = out if first else (bias + panel * LANES, np.int64(0))
@@ -175,7 +177,7 @@ def _multiply_strip(op: Any, staged: Any, height: int, weights: Any, bias: Any, 
             else:
                 for done in range(0, steps, turn):
                     count, at = min(turn, steps - done), part + done * step_stride
-                    right = (at, step_stride, panel_stride, count, np.int64(_PANELS))
+                    right = (at, step_stride, panel_stride, count, panels)
                     ahead = (address_of(at) + distance, count * step_bytes)
                     multiply((staged + done * op.step_depths, height), right, out if done else start, out, ahead)
         staged = staged + height * LEFT_STRIDE
@@ -212,11 +214,13 @@ def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     elements = op.step_depths * LANES  # of a step
     weights = panels + (offset_of(op, expert) * elements // op.step_bytes + strip * op.steps * elements)
     sums = floats_at(task.scratch)
-    widened = sums + MAX_BLOCK_ROWS * STRIP
-    staged = widened + MAX_DEPTH * LANES
+    staged = sums + _STAGED_AT
     if not is_staged(op, task):
         _stage_rows(op, first, height, np.int64(0), staged, weights)
-    _multiply_strip(op, staged, height, weights, bias_of(op, expert) + strip * STRIP, sums, widened)
+    # A rank's share often ends in half a strip. The rest of its sums only reach the row's padding.
+    is_half = op.activation < SWIGLU and op.target_width - strip * STRIP <= _HALF_STRIP
+    panels = np.int64(_PANELS // 2 if is_half else _PANELS)
+    _multiply_strip(op, staged, height, weights, panels, bias_of(op, expert) + strip * STRIP, sums)
     write_strip(op, batch, first, height, strip, sums)
 
 
@@ -226,11 +230,10 @@ def _by_head_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     strips, outputs = op.strips // op.heads, op.target_width // op.heads  # of each head
     head, column = strip // strips, strip % strips * STRIP
     weights, sums = panels + strip * op.steps * op.step_depths * LANES, floats_at(task.scratch)
-    widened = sums + MAX_BLOCK_ROWS * STRIP
-    staged = widened + MAX_DEPTH * LANES
+    staged = sums + _STAGED_AT
     if task.previous < 0 or task.previous // strips != task.number // strips:
         _stage_rows(op, first, height, head * (op.source_width // op.heads), staged, weights)
-    _multiply_strip(op, staged, height, weights, floats_at(op.bias), sums, widened)
+    _multiply_strip(op, staged, height, weights, np.int64(_PANELS), floats_at(op.bias), sums)
     for row in range(height):
         target = floats_at(op.target) + ((first + row) * op.target_stride + head * outputs + column)
         for i in range(min(STRIP, outputs - column)):
