@@ -73,6 +73,7 @@ class _RecordedCall(NamedTuple):
     element: str = "float32"
     grid: TaskGrid | None = None  # None for a relay
     panel_bytes: int = 0
+    is_optional: bool = False
 
 
 class ProgramRecorder:
@@ -85,6 +86,7 @@ class ProgramRecorder:
         self.opcodes: dict[tuple[Any, Any], int] = {}  # by task kernel and signature
         self.kept: list[object] = []  # owners of memory that an operation finds by address
         self.turns = Counter[object]()  # for operations that take turns with some memory: how many so far, by its owner
+        self.fresh_shares: dict[RecordedRows, torch.Tensor] = {}  # of the last all-gather, until the next barrier
         self.endings: list[Callable[[], object]] = []  # record what must follow the pass's last operation
         self._tenants: dict[object, RecordedRows] = {}  # the last rows that were placed in each such memory
         self._calls: list[_RecordedCall] = []
@@ -109,12 +111,14 @@ class ProgramRecorder:
         grid: TaskGrid | None = None,
         scratch_floats: int = 0,
         panel_bytes: int = 0,
+        is_optional: bool = False,
         **fields: Any,
     ) -> RecordedRows:
         """Adds an operation whose tasks each run `task_kernel(op, batch, task, data)`, and returns `target`.
 
         `op` is a record of `target` and the `fields`, with tensors and rows as addresses and None as 0. `source` and
         `target` also get a `_width` and a `_stride`. `data` arrives as a `Pointer` to `element`, by default its dtype.
+        An operation that `is_optional` is left out if nothing reads its target.
         """
         placed = (rows for rows in fields.values() if isinstance(rows, RecordedRows) and rows in self._buffers)
         assert all(rows in self._tenants.values() for rows in placed), "these rows have been overwritten"
@@ -125,7 +129,7 @@ class ProgramRecorder:
         self.scratch_floats = max(self.scratch_floats, scratch_floats)
         element = element or ("float32" if data is None else format_of(data))
         grid = grid or TaskGrid(target.count_field, items_each=target.per_token)
-        self._calls.append(_RecordedCall(task_kernel, fields, data, element, grid, panel_bytes))
+        self._calls.append(_RecordedCall(task_kernel, fields, data, element, grid, panel_bytes, is_optional))
         return target
 
     def can_place(self, rows: RecordedRows) -> bool:
@@ -148,6 +152,11 @@ class ProgramRecorder:
         for ending in self.endings:
             ending()
         placed = set(self._buffers)
+        read = {
+            id(result),
+            *(id(each) for call in self._calls for name, each in call.fields.items() if name != "target"),
+        }
+        self._calls = [call for call in self._calls if not call.is_optional or id(call.fields["target"]) in read]
         used = [[rows for rows in call.fields.values() if isinstance(rows, RecordedRows)] for call in self._calls]
         last_use = {rows: index for index, each in enumerate(used) for rows in each} | {result: len(used)}
         spare = defaultdict(list, {shape: list(each) for shape, each in buffers.items()})
@@ -173,9 +182,9 @@ class ProgramRecorder:
                 continue
             for call in calls:
                 source, target = call.fields["source"], call.fields["target"]
-                read = view_of(source) if source else view_of(target)[:, :0]
+                given = view_of(source) if source else view_of(target)[:, :0]
                 count_fields = (source or target).count_field, target.count_field
-                program.append(Relay(call.function, read, view_of(target), count_fields, target.per_token))
+                program.append(Relay(call.function, given, view_of(target), count_fields, target.per_token))
         return program, view_of(result)
 
     def _table_of(self, calls: list[_RecordedCall]) -> np.ndarray:

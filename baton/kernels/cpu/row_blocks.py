@@ -11,6 +11,8 @@ import torch
 
 from baton.kernels.cpu.jit import inline_kernel, kernel
 from baton.kernels.cpu.recorder import ProgramRecorder, RecordedRows, TaskGrid
+from baton.kernels.cpu.records import STRIP
+from baton.kernels.cpu.shares import join_row
 from baton.kernels.cpu.vectors import floats_at, integers_at, round_up
 
 _BLOCK_FIELDS = 3  # first, height, expert
@@ -34,9 +36,30 @@ class Grouping(NamedTuple):
 
 
 def row_blocks(
+    recorder: ProgramRecorder,
+    x: RecordedRows,
+    weights: Any,
+    block_rows: int,
+    scratch_floats: int,
+    grouping: Grouping | None,
+) -> dict[str, Any]:
+    """Returns a product's source, target, grid and scratch, and what the functions below read, for `record`."""
+    shares = recorder.fresh_shares.get(x)
+    return {
+        "source": x if shares is None else None,
+        "source_width": x.width,
+        "source_stride": x.stride,
+        "shares": shares,
+        "ranks": 0 if shares is None else len(shares),
+        "joined_at": scratch_floats,
+        "scratch_floats": scratch_floats + (0 if shares is None else x.stride + STRIP),
+        **_blocks(recorder, x, weights, block_rows, grouping),
+    }
+
+
+def _blocks(
     recorder: ProgramRecorder, x: RecordedRows, weights: Any, block_rows: int, grouping: Grouping | None
 ) -> dict[str, Any]:
-    """Returns a product's target and grid, and the fields that the functions below read, as keywords of `record`."""
     strips, bias = weights.panels.shape[1], weights.bias
     if grouping is None:
         return {
@@ -125,8 +148,13 @@ def target_row(op: Any, place: int) -> int:
 
 
 @inline_kernel
-def source_row(op: Any, place: int) -> Any:
-    return floats_at(op.source) + target_row(op, place) // op.slots_a_source * op.source_stride
+def source_row(op: Any, task: Any, place: int) -> Any:
+    """Returns a row of the input. One that is joined from the ranks' shares lasts until the next call."""
+    row = target_row(op, place) // op.slots_a_source
+    if not op.shares:
+        return floats_at(op.source) + row * op.source_stride
+    join_row(task.scratch + 4 * op.joined_at, op.shares, op.ranks, row)
+    return floats_at(task.scratch) + op.joined_at
 
 
 @inline_kernel

@@ -99,18 +99,16 @@ def _record(
 ) -> RecordedRows:
     assert x.width == weights.inputs
     fields = _product_fields(weights) | terms._asdict()
-    blocks = row_blocks(recorder, x, weights, fields["block_rows"], grouping)
-    return recorder.record(
-        _linear_task, source=x, residual=residual, **fields, **activation_fields(activation), **blocks
-    )
+    blocks = row_blocks(recorder, x, weights, fields["block_rows"], fields.pop("scratch_floats"), grouping)
+    return recorder.record(_linear_task, residual=residual, **fields, **activation_fields(activation), **blocks)
 
 
 @OPERATIONS.register(DENSE_FORMATS)
 def linear_by_head(recorder: ProgramRecorder, x: RecordedRows, weights: HeadMatrices) -> RecordedRows:
     fields = _product_fields(weights.stacked)
-    fields |= row_blocks(recorder, x, weights.stacked, fields["block_rows"], None)
+    fields |= row_blocks(recorder, x, weights.stacked, fields["block_rows"], fields.pop("scratch_floats"), None)
     fields["target"] = x.resized(weights.heads * weights.outputs)
-    return recorder.record(_by_head_task, source=x, heads=weights.heads, **fields)
+    return recorder.record(_by_head_task, heads=weights.heads, **fields)
 
 
 def _product_fields(weights: PackedMatrix) -> dict[str, Any]:
@@ -135,15 +133,15 @@ register_linear(DENSE_FORMATS, _record)
 
 
 @kernel
-def _stage_rows(op: Any, first: int, height: int, first_input: int, staged: Any, weights: Any) -> None:
+def _stage_rows(op: Any, task: Any, first: int, height: int, first_input: int, staged: Any, weights: Any) -> None:
     """Copies input rows into `staged`, as [part][row][LEFT_STRIDE]."""
-    for begin in range(0, op.inputs, op.part_depths):
-        depths = min(op.part_depths, op.inputs - begin)
-        for row in range(first, first + height):
-            source = source_row(op, row) + (first_input + begin)
+    for row in range(height):
+        source, line = source_row(op, task, first + row) + first_input, staged + row * LEFT_STRIDE
+        for begin in range(0, op.inputs, op.part_depths):
+            depths = min(op.part_depths, op.inputs - begin)
             for column in range(0, depths, LANES):
-                store_operand(staged, column, first_lanes(load(source + column), depths - column, 0.0), weights)
-            staged = staged + LEFT_STRIDE
+                store_operand(line, column, first_lanes(load(source + (begin + column)), depths - column, 0.0), weights)
+            line = line + height * LEFT_STRIDE
 
 
 @kernel
@@ -216,7 +214,7 @@ def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     sums = floats_at(task.scratch)
     staged = sums + _STAGED_AT
     if not is_staged(op, task):
-        _stage_rows(op, first, height, np.int64(0), staged, weights)
+        _stage_rows(op, task, first, height, np.int64(0), staged, weights)
     # A rank's share often ends in half a strip. The rest of its sums only reach the row's padding.
     is_half = op.activation < SWIGLU and op.target_width - strip * STRIP <= _HALF_STRIP
     panels = np.int64(_PANELS // 2 if is_half else _PANELS)
@@ -232,7 +230,7 @@ def _by_head_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     weights, sums = panels + strip * op.steps * op.step_depths * LANES, floats_at(task.scratch)
     staged = sums + _STAGED_AT
     if task.previous < 0 or task.previous // strips != task.number // strips:
-        _stage_rows(op, first, height, head * (op.source_width // op.heads), staged, weights)
+        _stage_rows(op, task, first, height, head * (op.source_width // op.heads), staged, weights)
     _multiply_strip(op, staged, height, weights, np.int64(_PANELS), floats_at(op.bias), sums)
     for row in range(height):
         target = floats_at(op.target) + ((first + row) * op.target_stride + head * outputs + column)

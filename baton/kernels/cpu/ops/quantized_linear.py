@@ -52,12 +52,11 @@ def _record(
     block_rows = max(48, min(_MAX_BLOCK_ROWS, _STAGED_BYTES // row_bytes))
     block_rows += -block_rows % products.tile_rows
     decoded_bytes = PART // weights.form.group * products.decoded_bytes
+    scratch_floats = block_rows * STRIP + (decoded_bytes + (block_rows + products.tile_rows) * row_bytes) // 4
     return recorder.record(
         _linear_task,
         data=weights.panels,
         element="float32",
-        scratch_floats=block_rows * STRIP + (decoded_bytes + (block_rows + products.tile_rows) * row_bytes) // 4,
-        source=x,
         residual=residual,
         order=weights.order,
         block_rows=block_rows,
@@ -72,7 +71,7 @@ def _record(
         **terms._asdict(),
         **routine_addresses(weights.form, INTEGERS),
         **activation_fields(activation),
-        **row_blocks(recorder, x, weights, block_rows, grouping),
+        **row_blocks(recorder, x, weights, block_rows, scratch_floats, grouping),
     )
 
 
@@ -80,11 +79,11 @@ register_linear(QUANTIZED, _record)
 
 
 @kernel
-def _stage_rows(op: Any, first: int, height: int, expert: int, staged: int, spare: Any) -> None:
+def _stage_rows(op: Any, task: Any, first: int, height: int, expert: int, staged: int, spare: Any) -> None:
     """Stages the input rows, as [part][row]. A part that is short or reordered is first copied to `spare`."""
     order = words_at(op.order + 4 * expert * op.source_width)
     for row in range(height):
-        source = source_row(op, first + row)
+        source = source_row(op, task, first + row)
         for begin in range(0, op.source_width, PART):
             part, count = source + begin, min(PART, op.source_width - begin)
             if op.order:
@@ -136,7 +135,7 @@ def _linear_task(op: Any, batch: Any, task: Any, panels: Any) -> None:
     sums, decoded = floats_at(task.scratch), task.scratch + 4 * op.block_rows * STRIP
     staged = decoded + op.decoded_bytes
     if not is_staged(op, task):
-        _stage_rows(op, first, height, expert, staged, floats_at(decoded))
+        _stage_rows(op, task, first, height, expert, staged, floats_at(decoded))
     for row in range(height):
         for column in range(0, STRIP, LANES):
             store(sums + (row * STRIP + column), load(bias_of(op, expert) + (strip * STRIP + column)))

@@ -1,32 +1,32 @@
 """Operations that pass rows on: to Python between two runs of compiled code, or to other ranks within one.
 
 In an all-gather through a `Staging`, the operation that makes a rank's share writes it straight into shared memory. A
-barrier follows, and then each rank copies all the shares into its own result.
+barrier follows, and then each rank copies all the shares into its own result. A product reads the shares instead, and
+if nothing else wants the result, it is never made.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from numba import types
-from numba.core import cgutils
 
 from baton.kernels.all_gather import SLOT_BYTES, AllGather, Staging
 from baton.kernels.cpu import threads as pool
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.recorder import OPERATIONS, ProgramRecorder, RecordedRows, TaskGrid, task_rows
-from baton.kernels.cpu.vectors import I8, instruction, integers_at
+from baton.kernels.cpu.shares import copy_floats, copy_share, join_row
+from baton.kernels.cpu.vectors import integers_at
 from baton.kernels.interface import Move
 
 _ONE_TASK = TaskGrid("rows", 1 << 30)  # even where no logit row is left, so that the buffers' turns are fixed
-_SHARE_FIELDS = 3  # address, stride, width
 
 
 @OPERATIONS.register()
 def relay(recorder: ProgramRecorder, x: RecordedRows | None, width: int, move: Move) -> RecordedRows:
     if x and isinstance(move, AllGather) and move.staging:
-        shares = _share(recorder, x, move.staging, move.widths)
-        return recorder.record(_join_columns_task, x.resized(width), shares=shares, ranks=len(shares))
+        shares, whole = _share(recorder, x, move.staging, move.widths), x.resized(width)
+        recorder.fresh_shares = {whole: shares}
+        return recorder.record(_join_columns_task, whole, is_optional=True, shares=shares, ranks=len(shares))
     return recorder.record_relay(move, x, x.resized(width) if x else RecordedRows(width))
 
 
@@ -41,7 +41,7 @@ def relay_rows(recorder: ProgramRecorder, x: RecordedRows, is_to_own: bool, move
 
 
 def _share(recorder: ProgramRecorder, x: RecordedRows, staging: Staging, widths: Sequence[int]) -> torch.Tensor:
-    """Shares `x` and waits for the other ranks. Returns a line of `_SHARE_FIELDS` for each."""
+    """Shares `x` and waits for the other ranks. Returns the table of all their shares."""
     turn = recorder.turns[staging]
     buffers = [staging.buffer(index, turn, x.per_token, x.resized(each).stride) for index, each in enumerate(widths)]
     if width := widths[staging.index]:
@@ -58,6 +58,7 @@ def _share(recorder: ProgramRecorder, x: RecordedRows, staging: Staging, widths:
 
 def _record_barrier(recorder: ProgramRecorder, staging: Staging) -> None:
     recorder.turns[staging] += 1
+    recorder.fresh_shares = {}
     fields: dict[str, Any] = {"header": staging.header, "index": staging.index, "ranks": staging.ranks}
     recorder.record(_barrier_task, RecordedRows(1), grid=_ONE_TASK, **fields)
 
@@ -69,25 +70,16 @@ def _barrier_task(op: Any, batch: Any, task: Any, _: Any) -> None:
         pool.wait_for_process(op.header + (1 + rank) * SLOT_BYTES, reached, op.header)
 
 
-@instruction(types.none, types.int64, types.int64, types.int64)
-def _copy_floats(b: Any, target: Any, source: Any, count: Any) -> None:
-    cgutils.raw_memcpy(b, b.inttoptr(target, I8.as_pointer()), b.inttoptr(source, I8.as_pointer()), count, 4)
-
-
 @kernel
 def _copy_task(op: Any, batch: Any, task: Any, _: Any) -> None:
     for row in task_rows(task):
-        _copy_floats(op.target + 4 * row * op.target_stride, op.source + 4 * row * op.source_stride, op.target_width)
+        copy_floats(op.target + 4 * row * op.target_stride, op.source + 4 * row * op.source_stride, op.target_width)
 
 
 @kernel
 def _join_columns_task(op: Any, batch: Any, task: Any, _: Any) -> None:
     for row in task_rows(task):
-        target = op.target + 4 * row * op.target_stride
-        for rank in range(op.ranks):
-            share = integers_at(op.shares + 8 * _SHARE_FIELDS * rank)
-            _copy_floats(target, share[0] + 4 * row * share[1], share[2])
-            target += 4 * share[2]
+        join_row(op.target + 4 * row * op.target_stride, op.shares, op.ranks, row)
 
 
 @kernel
@@ -95,13 +87,11 @@ def _own_rows_task(op: Any, batch: Any, task: Any, _: Any) -> None:
     for row in task_rows(task):
         if integers_at(batch.foreign_ranks)[row] < 0:
             target = op.target + 4 * integers_at(batch.rank_places)[row] * op.target_stride
-            _copy_floats(target, op.source + 4 * row * op.source_stride, op.source_width)
+            copy_floats(target, op.source + 4 * row * op.source_stride, op.source_width)
 
 
 @kernel
 def _join_rows_task(op: Any, batch: Any, task: Any, _: Any) -> None:
     for row in task_rows(task):
-        rank = integers_at(batch.foreign_ranks)[row]
-        share = integers_at(op.shares + 8 * _SHARE_FIELDS * (op.index if rank < 0 else rank))
-        source = share[0] + 4 * integers_at(batch.rank_places)[row] * share[1]
-        _copy_floats(op.target + 4 * row * op.target_stride, source, share[2])
+        rank, place = integers_at(batch.foreign_ranks)[row], integers_at(batch.rank_places)[row]
+        copy_share(op.target + 4 * row * op.target_stride, op.shares, op.index if rank < 0 else rank, place)
