@@ -87,7 +87,7 @@ class ProgramRecorder:
         self.kept: list[object] = []  # owners of memory that an operation finds by address
         self.turns = Counter[object]()  # for operations that take turns with some memory: how many so far, by its owner
         self.fresh_shares: dict[RecordedRows, torch.Tensor] = {}  # of the last all-gather, until the next barrier
-        self.endings: list[Callable[[], object]] = []  # record what must follow the pass's last operation
+        self.endings: list[Callable[[], None]] = []  # record what must follow the pass's last operation
         self._tenants: dict[object, RecordedRows] = {}  # the last rows that were placed in each such memory
         self._calls: list[_RecordedCall] = []
         self._buffers: dict[RecordedRows, torch.Tensor] = {}

@@ -6,6 +6,7 @@ if nothing else wants the result, it is never made.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,11 +50,17 @@ def _share(recorder: ProgramRecorder, x: RecordedRows, staging: Staging, widths:
             x = recorder.record(_copy_task, x.resized(width), source=x)
         recorder.place(x, buffers[staging.index], (staging, turn % 2))
     _record_barrier(recorder, staging)
-    if not turn:  # the next pass begins with the first buffers again, so a pass must take an even number of turns
-        recorder.endings.append(lambda: recorder.turns[staging] % 2 and _record_barrier(recorder, staging))
+    if not turn:
+        recorder.endings.append(partial(_even_out_turns, recorder, staging))
     shares = torch.tensor([[each.data_ptr(), each.shape[1], at] for each, at in zip(buffers, widths, strict=True)])
     recorder.kept += staging, shares
     return shares
+
+
+def _even_out_turns(recorder: ProgramRecorder, staging: Staging) -> None:
+    """The next pass begins with the first buffers again, so this one must not end with them."""
+    if recorder.turns[staging] % 2:
+        _record_barrier(recorder, staging)
 
 
 def _record_barrier(recorder: ProgramRecorder, staging: Staging) -> None:
