@@ -40,6 +40,7 @@ class Collectives:
         stage_pairs = [pair for pair in (self._before, self._after) if 0 <= pair[0] < pair[1] < parallel.ranks]
         self._wanted = [*gathering, *stage_pairs]
         self._groups: dict[Ranks, ProcessGroup] = {}
+        self._unaborted: list[ProcessGroup] = []
         self._sockets = {peer: socket.socket(fileno=end) for peer, end in links.sockets.items()}
         self._memory = None if links.memory is None else open(links.memory, "rb")  # noqa: SIM115
         self._stagings = {
@@ -55,6 +56,7 @@ class Collectives:
                 self._groups[ranks] = join(ranks)
             else:
                 self._groups[ranks] = SocketGroup([self._sockets.get(rank) for rank in ranks])
+            self._unaborted.append(self._groups[ranks])
 
     def in_stage(self, widths: list[int]) -> AllGather:
         return self._of_columns(self._own_stage, widths)
@@ -116,8 +118,8 @@ class Collectives:
         self._is_aborted = True  # first, so that whoever stops waiting finds it
         for staging in self._stagings.values():
             staging.abort()
-        for group in list(self._groups.values()):
-            group.abort()
+        while self._unaborted:
+            self._unaborted.pop().abort()
 
     def _is_local(self, ranks: Ranks) -> bool:
         return all(rank in self._local_ranks for rank in ranks)

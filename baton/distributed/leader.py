@@ -12,7 +12,7 @@ from baton.distributed import messages as m
 from baton.distributed.collectives import Collectives
 from baton.distributed.follower import BLAME_SECONDS
 from baton.distributed.groups import LinkBroken
-from baton.distributed.links import open_links
+from baton.distributed.links import RankLinks, open_links
 from baton.distributed.nccl import serve_store
 from baton.distributed.rank import Rank
 from baton.distributed.remote import RemoteRank
@@ -59,23 +59,15 @@ class Leader(Rank):
         self._is_closed = False
         self._store = contextlib.ExitStack()
         allow_many_sockets()
-        links, instance = open_links(parallel, settings.ranks_beside(self.rank)), uuid.uuid4().hex
-        self.collectives = Collectives(settings, self.rank, links[self.rank])
+        links = open_links(parallel, settings.ranks_beside(self.rank))
+        self.collectives = Collectives(settings, self.rank, links.pop(self.rank))
         with self.closed_on_error(), self._watching_start():
-            for rank in range(parallel.ranks):
-                if rank != self.rank:
-                    self.followers.append(RemoteRank(settings, threads, rank, links.get(rank), instance, self._lose))
+            self._start_followers(settings, threads, links)
             super().__init__(settings, threads, self.rank, self.collectives)
             loaded = self.answers()
             for follower, each in zip(self.followers, loaded, strict=True):
+                self._require_same_facts(follower, each.facts)
                 self.adaptable = self.adaptable | each.adaptable
-                for what, ours in self.facts.items():
-                    if (theirs := each.facts[what]) != ours:
-                        where = follower.host or "the same node"
-                        raise SetupError(
-                            f"a worker's ranks need the same {what}, but rank {self.rank} has {ours}, "
-                            f"and rank {follower.rank} on {where} has {theirs}"
-                        )
             self.digests = _merged_digests(self.digests, loaded)
             self._connect(loaded)
         self._logits = empty_logits(self.max_logit_rows, self.config.output_width, self.cache.data.device)
@@ -173,6 +165,25 @@ class Leader(Rank):
             yield
         finally:
             has_started.set()
+
+    def _start_followers(self, settings: EngineSettings, threads: int, links: dict[int, RankLinks]) -> None:
+        instance = uuid.uuid4().hex
+        try:
+            for rank in range(settings.parallel.ranks):
+                if rank != self.rank:
+                    own = links.pop(rank, None)
+                    self.followers.append(RemoteRank(settings, threads, rank, own, instance, self._lose))
+        finally:
+            for unused in links.values():
+                unused.close()
+
+    def _require_same_facts(self, follower: RemoteRank, theirs: dict[str, str]) -> None:
+        for what, ours in self.facts.items():
+            if theirs[what] != ours:
+                raise SetupError(
+                    f"a worker's ranks need the same {what}, but rank {self.rank} has {ours}, "
+                    f"and rank {follower.rank} on {follower.host or 'the same node'} has {theirs[what]}"
+                )
 
     def _connect(self, loaded: list[m.Done]) -> None:
         addresses = {follower.rank: each.mesh for follower, each in zip(self.followers, loaded, strict=True)}
