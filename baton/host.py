@@ -38,6 +38,12 @@ def allow_many_sockets() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
+def is_stopped(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
 def numa_cpus(nodes: Path = _NODES) -> dict[int, set[int]]:
     """Returns the CPUs that this process may use on each NUMA node that has any."""
     found: dict[int, set[int]] = {}

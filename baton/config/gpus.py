@@ -16,7 +16,7 @@ from baton.kv_cache.spec import MOST_SLOTS
 from baton.models.config import ModelConfig
 from baton.models.shard import ModelShard
 from baton.processes import ChildDied, start_child
-from baton.runner.settings import HEADS, SCORED_ROWS, DeviceSettings
+from baton.runner.settings import HEADS, SCORED_ROWS, DeviceSettings, is_interpreted
 
 _PROBE_SECONDS = 180
 _RUNTIME_BYTES = 1200 << 20  # a CUDA context, loaded kernels and graphs, and the start-up check's memory
@@ -71,7 +71,7 @@ def assign_gpus(
     if all(worker.device == "cpu" for worker in workers):
         return given, []
     needs_gpu = any(map(asks_for_gpu, workers))
-    if os.environ.get("TRITON_INTERPRET") == "1":  # it stands in only where a GPU was asked for
+    if is_interpreted():  # it stands in only where a GPU was asked for
         found = [Gpu(0, "Triton's interpreter", this_host().free_bytes // 2)] if needs_gpu else []
     else:
         found = (find or find_gpus)()

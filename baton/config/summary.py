@@ -100,7 +100,9 @@ def unchecked_rows(workers: list[LaunchedWorker]) -> list[tuple[str, str]]:
 def worker_rows(label: str, worker: LaunchedWorker, plan: ClusterPlan) -> list[tuple[str, str]]:
     settings, engine = worker.settings, worker.settings.engine
     if plan.is_outline:
-        return [(label, f"a Ray actor, {engine.dtype}; its device and KV pool depend on its node")]
+        ranks = f", {_layout_of(engine)}" if engine.parallel.ranks > 1 else ""
+        ranks += f" over {engine.nodes.count} nodes" if engine.nodes.count > 1 else ""
+        return [(label, f"a Ray actor{ranks}, {engine.dtype}; its device and KV pool depend on its node")]
     limits = f"max_batch_size {engine.max_batch_size}, max_num_tokens {engine.max_num_tokens}"
     rows = [(label, f"{_runs_on(settings)}, {engine.dtype}, {limits}, max_seq_len {engine.max_seq_len}")]
     if plan.model.kind == "encoder":
@@ -183,8 +185,12 @@ def _runs_on(settings: WorkerSettings) -> str:
     place = threads if device.gpu is None else f"GPU {cards}"
     if (nodes := settings.engine.nodes.count) > 1:
         place += f", on each of {nodes} nodes"
-    experts = f"ep{parallel.expert}" if parallel.expert > 1 else ""
-    return f"tp{parallel.tensor}pp{parallel.pipeline}{experts}, {place}" if parallel.ranks > 1 else place
+    return f"{_layout_of(settings.engine)}, {place}" if parallel.ranks > 1 else place
+
+
+def _layout_of(engine: EngineSettings) -> str:
+    parallel = engine.parallel
+    return f"tp{parallel.tensor}pp{parallel.pipeline}" + (f"ep{parallel.expert}" if parallel.expert > 1 else "")
 
 
 def _decoding(engine: EngineSettings, threads: int) -> str:

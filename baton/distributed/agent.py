@@ -13,7 +13,8 @@ import zmq.asyncio
 from baton.distributed.links import RankLinks, open_links
 from baton.distributed.tunnel import DATA, END, PIECE_BYTES, START, keep_alive
 from baton.errors import first_line
-from baton.processes import child_process
+from baton.host import is_stopped
+from baton.processes import ChildProcess, child_process
 from baton.protocol import sockets
 from baton.runner.settings import EngineSettings
 
@@ -30,6 +31,7 @@ class NodeAgent:
         self.address = nodes.address, port
         self._socket = zmq.asyncio.Socket.from_socket(self._listener)
         self._instance = ""
+        self._ending: list[asyncio.Task[None]] = []  # of earlier instances' ranks
         self._unclaimed: dict[int, RankLinks] = {}
         self._ranks: dict[bytes, tuple[asyncio.Task[None], asyncio.StreamWriter]] = {}  # by their tunnels' routes
 
@@ -42,14 +44,15 @@ class NodeAgent:
                 elif route in self._ranks and not (writer := self._ranks[route][1]).is_closing():
                     writer.write(data)
         finally:
-            await self._end_instance()
+            self._end_instance()
+            await asyncio.gather(*self._ending, return_exceptions=True)
             self._listener.close()
 
     async def _start(self, route: bytes, setup: dict[str, Any]) -> None:
         with contextlib.suppress(zmq.ZMQError):  # the tunnel has gone again
             await self._socket.send_multipart([route, DATA, b""])
-            if setup["instance"] != self._instance:  # the worker has restarted, and its old ranks hold the memory
-                await self._end_instance()
+            if setup["instance"] != self._instance:  # the worker has restarted
+                self._end_instance()
                 self._instance = setup["instance"]
                 self._unclaimed = open_links(self._settings.parallel, self._settings.ranks_beside(setup["rank"]))
             ours, theirs = socket.socketpair()
@@ -57,10 +60,11 @@ class NodeAgent:
             running = self._run(route, setup, self._unclaimed.pop(setup["rank"]), theirs, reader)
             self._ranks[route] = asyncio.create_task(running), writer
 
-    async def _end_instance(self) -> None:
+    def _end_instance(self) -> None:
+        self._ending = [task for task in self._ending if not task.done()]
         for task, writer in self._ranks.values():
             task.cancel()
-            await asyncio.wait([task])
+            self._ending.append(task)
             writer.close()
         for links in self._unclaimed.values():
             links.close()
@@ -81,6 +85,8 @@ class NodeAgent:
         with contextlib.suppress(zmq.ZMQError):  # the tunnel has gone, so the rank is killed
             async with contextlib.AsyncExitStack() as stack:
                 try:
+                    if self._ending:  # they hold the memory, and on a GPU may take long to give it back
+                        await asyncio.wait(self._ending)
                     starting = child_process("baton.distributed", pass_fds=[channel.fileno(), *links.descriptors])
                     child = await stack.enter_async_context(starting)
                 except OSError as error:
@@ -90,11 +96,12 @@ class NodeAgent:
                     channel.close()
                     links.close()
                 child.tell(**setup | own)
-                await self._pass_on(reader, route)
-                await self._socket.send_multipart([route, END, str(await child.death()).encode()])
+                end = await self._pass_on(child, reader, route)
+                await self._socket.send_multipart([route, END, end.encode()])
 
-    async def _pass_on(self, reader: asyncio.StreamReader, route: bytes) -> None:
-        """Sends what the rank writes, until it ends. While it is quiet, empty messages find out if its tunnel lives."""
+    async def _pass_on(self, child: ChildProcess, reader: asyncio.StreamReader, route: bytes) -> str:
+        """Sends what the rank writes, and returns how it ended. Empty messages find out whether its tunnel lives."""
+        stopped_seconds = 0.0
         with contextlib.suppress(ConnectionError):
             while not reader.at_eof():
                 data = b""
@@ -102,3 +109,8 @@ class NodeAgent:
                     async with asyncio.timeout(_PROBE_SECONDS):
                         data = await reader.read(PIECE_BYTES)
                 await self._socket.send_multipart([route, DATA, data])
+                # The leader cannot see this, and has no step to watch while it starts.
+                stopped_seconds = stopped_seconds + _PROBE_SECONDS if not data and is_stopped(child.pid) else 0.0
+                if stopped_seconds > self._settings.nodes.silence_seconds:
+                    return "is frozen"
+        return str(await child.death())

@@ -47,15 +47,16 @@ def _listen(address: str) -> socket.socket:
     raise SetupError(f"the ranks have no port to meet at on {address} ({problem}); widen worker_ports")
 
 
-def interface_of(address: str) -> str:
-    """Returns the value of NCCL_SOCKET_IFNAME that keeps NCCL to a node's address. Without one, it is loopback."""
+def interface_of(nodes: NodeSettings) -> str:
+    """Returns the NCCL_SOCKET_IFNAME that keeps NCCL to the node's address or, within one node, to loopback."""
+    address = nodes.address if nodes.count > 1 else None
     named = (name for name, own in psutil.net_if_addrs().items() if address in [each.address for each in own])
     return f"={next(named, 'lo')}"
 
 
 class NcclGroup:
     def __init__(self, place: StorePlace, nodes: NodeSettings, rank: int, ranks: Ranks) -> None:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(nodes.address))
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(nodes))
         backends: Any = dist  # which ones it has depends on its build
         options = backends.ProcessGroupNCCL.Options()
         options._timeout = _TIMEOUT

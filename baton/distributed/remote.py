@@ -10,10 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict
 
-import psutil
-
 from baton.distributed import messages as m
 from baton.distributed.links import RankLinks
+from baton.host import is_stopped
 from baton.kv_cache.store import Copy, CopyFaults
 from baton.lifeline import message_parts
 from baton.logs import own_log
@@ -79,9 +78,7 @@ class RemoteRank:
 
     @property
     def is_stopped(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
-        return False
+        return is_stopped(self._process.pid)
 
     def kill(self) -> None:
         self._process.kill()

@@ -1,10 +1,10 @@
-"""The parts of the check, most valuable first, and the options that they share. It imports only Python's library."""
+"""The parts of the check, most valuable first, and the options that they share. It imports no other package."""
 
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.errors import SetupError
+from baton.runner.settings import is_interpreted
 
 SHAPES = "llama-8b", "tiny"
 DTYPES = "bfloat16", "float16", "float32"
@@ -112,13 +112,11 @@ class Options:
 
     def choose(self, parts: tuple[Part, ...]) -> list[Part]:
         """Returns the parts that the flags ask for, with those that they come after."""
-        parts = tuple(part for part in parts if not (self.checks_only and part.is_timed))
         for prefix in self.only:
-            if not any(part.name.startswith(prefix) for part in parts):
+            if not (named := [part for part in parts if part.name.startswith(prefix)]):
                 raise SetupError(f"--only {prefix} names no part; there are {', '.join(part.name for part in parts)}")
+            if self.checks_only and all(part.is_timed for part in named):
+                raise SetupError(f"--only {prefix} names only timed parts, which --checks_only leaves out")
+        parts = tuple(part for part in parts if not (self.checks_only and part.is_timed))
         asked = [part for part in parts if part.name.startswith(tuple(self.only) or "")]
         return [part for part in parts if part in asked or any(each.after == part.name for each in asked)]
-
-
-def is_interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"

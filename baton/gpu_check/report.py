@@ -1,5 +1,6 @@
 """The report that a user can send: a JSON file that is rewritten as each part ends, with nothing private in it."""
 
+import contextlib
 import json
 import os
 import re
@@ -45,6 +46,13 @@ class Report:
     @property
     def verdict(self) -> str:
         return FAILED if self.counts[FAILED] else "incomplete" if self.counts[NOT_RUN] else PASSED
+
+    def begin(self) -> None:
+        """Sets an earlier report aside, since it may have taken scarce time on a card, and writes this one."""
+        with contextlib.suppress(OSError):  # `write` names the cause
+            if self.path.is_file():
+                self.path.replace(f"{self.path}.previous")
+        self.write()
 
     def write(self) -> None:
         parts = _scrubbed([asdict(outcome) for outcome in self.outcomes.values()])

@@ -1,19 +1,25 @@
 """Runs the parts within the budget: the checks side by side, and then the timed ones, one at a time."""
 
+import contextlib
 import importlib.util
+import signal
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from baton.errors import SetupError, printable
-from baton.gpu_check.parts import CARD, PARTS, Options, Part, is_interpreted
+from baton.gpu_check.parts import CARD, PARTS, Options, Part
 from baton.gpu_check.process import PartProcess
 from baton.gpu_check.report import FAILED, NOT_RUN, PASSED, SKIPPED, Outcome, Report
+from baton.processes import stop_signals
+from baton.runner.settings import is_interpreted
 
 INCOMPLETE_EXIT_CODE = 3
 _CHECKS_SHARE = 0.7  # of the budget, if there are parts to time
-_PART_SHARE = 0.5  # a part that takes more of the budget has hung
+_PART_SHARE, _LEAST_PART_SECONDS = 0.5, 300  # a part that takes more of the budget, and longer, has hung
 _HOST_GIB_A_PART = 3
 _POLL_SECONDS = 0.05
 _MARKS = {True: "ok", False: "FAILED", None: ""}
@@ -24,9 +30,9 @@ def check_gpu(options: Options, parts: tuple[Part, ...] = PARTS) -> int:
     chosen, budget, began = options.choose(parts), options.budget_seconds, time.monotonic()
     flags = {name: value for name, value in asdict(options).items() if name != "report"}
     report = Report(Path(options.report), flags, [part.name for part in (CARD, *chosen)])
-    report.write()
-    with tempfile.TemporaryDirectory(prefix="baton-check-", ignore_cleanup_errors=True) as folder:
-        runner = PartRunner(options, Path(folder), report, _PART_SHARE * budget)
+    report.begin()
+    with _stoppable(report), tempfile.TemporaryDirectory(prefix="baton-check-", ignore_cleanup_errors=True) as folder:
+        runner = PartRunner(options, Path(folder), report, max(_PART_SHARE * budget, _LEAST_PART_SECONDS))
         runner.run([CARD], began + budget)
         card = report.outcomes[CARD.name]
         if card.verdict != PASSED:
@@ -45,6 +51,22 @@ def check_gpu(options: Options, parts: tuple[Part, ...] = PARTS) -> int:
     if report.counts[NOT_RUN]:
         print("Compiled kernels are kept, so another run gets further. See also --budget and --only.")
     return {PASSED: 0, FAILED: 1}.get(report.verdict, INCOMPLETE_EXIT_CODE)
+
+
+@contextlib.contextmanager
+def _stoppable(report: Report) -> Iterator[None]:
+    """Turns Ctrl-C and SIGTERM into an exit that removes the parts' checkpoints."""
+
+    def stop(number: int, _: object) -> None:
+        print(f"\nStopped. The parts that had ended are in {report.path}", file=sys.stderr)
+        sys.exit(128 + number)
+
+    before = {number: signal.signal(number, stop) for number in stop_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @dataclass

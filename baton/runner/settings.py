@@ -1,5 +1,6 @@
 """An engine's settings, with every default already resolved."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +9,11 @@ from baton.kv_cache.layout import KVLayout
 SCORED_ROWS = 128  # most prompt positions and drafts in a step that get logits, at 4 bytes a vocabulary entry
 DRAFTED_STATES = 16  # sequences that a draft model keeps a recurrent state for; a larger batch gains little from drafts
 HEADS = "Eagle3", "MTP"
+
+
+def is_interpreted() -> bool:
+    """Whether Triton's interpreter stands in for a GPU. It reads the variable as Triton does, without importing it."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "y", "on", "yes", "true")
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from baton.cluster.on_ray.router import MergingSend
 from baton.config import gpus
 from baton.config.plan import make_plan
 from baton.config.schema import ClusterConfig, validate
+from baton.config.summary import describe_plan
 from baton.errors import SetupError
 from baton.host import Host
 from baton.protocol.sockets import NetworkSettings
@@ -102,7 +103,9 @@ SPREAD = {"ray": {"address": "auto"}, "num_nodes": 2, "context_servers": {"num_i
     ],
 )
 def test_a_worker_on_two_nodes_reserves_half_its_ranks_on_each(tiny, nodes, keys, expected):
-    demand = make_demands(*outline_of(tiny, tp_size=2, pp_size=2, **SPREAD, **keys), nodes)[0]
+    config, outline = outline_of(tiny, tp_size=2, pp_size=2, **SPREAD, **keys)
+    assert "a Ray actor, tp2pp2 over 2 nodes" in describe_plan(outline)
+    demand = make_demands(config, outline, nodes)[0]
     assert (demand.threads, demand.cpus, demand.gpus, demand.nodes, demand.leader_node) == (*expected, 2, 1)
 
 

@@ -6,6 +6,7 @@ import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -164,4 +165,8 @@ def test_nccls_groups_meet_and_exchange_with_gloo_in_nccls_place(monkeypatch, no
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     with serve_store(nodes) as place:
         assert_exchanges(partial(NcclGroup, place, nodes))
-    assert interface_of(nodes.address) == "=lo"
+
+
+def test_nccl_leaves_loopback_only_for_a_worker_that_spans_nodes(monkeypatch):
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: {"eth7": [SimpleNamespace(address="10.0.0.2")]})
+    assert [interface_of(NodeSettings(count, "10.0.0.2")) for count in (1, 2)] == ["=lo", "=eth7"]

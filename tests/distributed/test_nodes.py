@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -25,10 +26,11 @@ slow = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def other_node(model, parallel, **changes):
+def other_node(model, parallel, agents_patience=120):
     """Runs an agent for the node without the leader, and gives the leader's `NodeSettings`."""
     nodes = NodeSettings(2, "127.0.0.2", secrets.token_hex(32), silence_seconds=120)
-    settings, loop = engine_settings(model, parallel=parallel, nodes=nodes, **changes), asyncio.new_event_loop()
+    settings = engine_settings(model, parallel=parallel, nodes=replace(nodes, silence_seconds=agents_patience))
+    loop = asyncio.new_event_loop()
     agent = NodeAgent(settings, 1)
     serving = loop.create_task(agent.serve())
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([serving])])
@@ -79,6 +81,16 @@ def test_nodes_with_different_files_are_refused(tiny, tmp_path, changes, named):
     parallel = ParallelSettings(2)
     with other_node(write_tiny_model(tmp_path, **changes), parallel) as nodes, pytest.raises(SetupError, match=named):
         Leader(engine_settings(tiny, parallel=parallel, nodes=nodes), 1)
+
+
+@slow
+def test_a_remote_rank_that_is_frozen_while_starting_is_named(tiny):
+    parallel = ParallelSettings(2)
+    with other_node(tiny, parallel, agents_patience=4) as nodes, ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(Leader, engine_settings(tiny, parallel=parallel, nodes=nodes), 1)
+        wait_until(own_ranks, "the rank has started")[0].suspend()
+        with pytest.raises(SetupError, match=r"rank 1 on 127\.0\.0\.2 is frozen"):
+            loading.result()
 
 
 @slow

@@ -1,5 +1,7 @@
 import contextlib
 import copy
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from subprocess import CalledProcessError
 from typing import Any
@@ -38,6 +40,7 @@ from baton.kv_cache.pool_memory import PoolMemory
 
 _COPIED_WORDS = 4096  # by one program
 _SEGMENT_BYTES = 2 << 20  # torch takes a multiple of this from CUDA for a large tensor
+_LONGEST_SET_UP_SECONDS = 1800  # that the watchdog waits for a pass to be compiled, checked and tuned
 _NO_HEADERS = "a compiler that Triton calls has failed (are Python's headers installed?)"
 
 
@@ -62,11 +65,13 @@ class TritonKernels(Kernels):
         self._dtype = DTYPES[dtype]
         self._graph_sizes, self._pads_graphs = graph_sizes, pads_graphs
         self._tile_store = TileStore()
-        self._waits = 0
+        self._waits, self._set_up_by = 0, -math.inf
 
     @property
     def progress(self) -> int:
-        return self.device.launches + self.device.kernels_compiled + self.device.marks_passed + self._waits
+        if time.monotonic() < self._set_up_by:  # new weights may compile, or wait for a lock, within a step
+            self._waits += 1
+        return self.device.launches + self.device.marks_passed + self._waits
 
     def allocate_cache(self, layout: KVLayout, num_blocks: int) -> KVCache:
         self.device.release_spare_memory()
@@ -136,6 +141,7 @@ class TritonKernels(Kernels):
 
     @contextlib.contextmanager
     def _setting_up(self) -> Iterator[None]:
+        self._set_up_by = time.monotonic() + _LONGEST_SET_UP_SECONDS
         try:
             with self.device.active():
                 yield
@@ -146,6 +152,8 @@ class TritonKernels(Kernels):
             raise SetupError(
                 f"the Triton kernels do not run on {self.device.name}: {cause}; {self_check.WAY_OUT}"
             ) from error
+        finally:
+            self._set_up_by = -math.inf
 
     def keep_cache(self, cache: KVCache, is_kept: bool) -> None:
         """The pool's views all keep their storage, which may come back at another address."""

@@ -32,7 +32,7 @@ class Device:
         self.name, self.architecture = name, architecture
         self.family = f"{architecture} triton {triton.__version__}"
         self.has_fp8 = not architecture.startswith(("sm_7", "sm_80", "sm_86", "sm_87"))  # tensor cores for it
-        self.launches = self.kernels_compiled = self._marks_passed = 0
+        self.launches = self._marks_passed = 0
         self._marks: deque[torch.cuda.Event] = deque(maxlen=MOST_MARKS)
         self._marks_lock = threading.Lock()
         self._first_graph: torch.cuda.CUDAGraph | None = None  # its memory lasts as long as it does

@@ -83,22 +83,20 @@ def compiling_ahead(device: Device) -> Iterator[Device]:
             if pool.jobs:
                 with taking_turns("compiling the same kernels", device.family, sorted(recorder.names), len(pool.jobs)):
                     pool.may_begin.set()
-                    _wait_and_report(device, pool.jobs, threads)
+                    _wait_and_report(pool.jobs, threads)
         finally:
             for job in pool.jobs:
                 job.cancel()
             pool.may_begin.set()
 
 
-def _wait_and_report(device: Device, jobs: Sequence[Future[Any]], threads: int) -> None:
-    began, before = time.monotonic(), device.kernels_compiled
+def _wait_and_report(jobs: Sequence[Future[Any]], threads: int) -> None:
+    began = time.monotonic()
     if left := wait(jobs, _QUIET_SECONDS).not_done:
         _log.info("compiling %d kernels on %d thread(s), to keep in %s", len(jobs), threads, kernels_folder())
         while left := wait(left, _REPORT_SECONDS).not_done:
-            device.kernels_compiled = before + len(jobs) - len(left)
             _log.info("compiled %d of %d kernels", len(jobs) - len(left), len(jobs))
         _log.info("compiled %d kernels in %.0f s", len(jobs), time.monotonic() - began)
-    device.kernels_compiled = before + len(jobs)
 
 
 def launch_every_variant(program: Program, recorder: Device) -> None:

@@ -42,7 +42,8 @@ class TileStore:
             path = gpu_cache_folder() / "tiles" / f"{name}.json"
             with contextlib.ExitStack() as stack:
                 if not (found := self._known.get(name) or _read(path, usable)):
-                    stack.enter_context(taking_turns("timing the same tiles", name))
+                    # One at a time, whatever its product: workers that share a card would spoil each other's times.
+                    stack.enter_context(taking_turns("timing tiles", device.name))
                     found = _read(path, usable)
                 if not found:
                     _log.info("timing the tiles of product %d of %d, %d by %d", number, len(products), *matrix.shape)

@@ -1,12 +1,14 @@
 """What `baton check-gpu` covers, how it goes on after a failure, and what its report leaves out."""
 
 import json
+import signal
 import socket
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from baton.errors import SetupError
 from baton.gpu_check import decoders, formats, process, run, vision
@@ -82,14 +84,14 @@ def test_a_wrong_kernel_a_crash_and_a_hang_are_reported_and_the_rest_goes_on(tmp
         Part("wrong", f"{faulty}:with_a_wrong_kernel"),
         Part("crash", f"{faulty}:crash"),
         Part("dependent", sound, after="crash"),
-        Part("hang", f"{faulty}:hang", (str(clock_file), "60")),
+        Part("hang", f"{faulty}:hang", (str(clock_file), "600")),
         Part("absent", sound, needs=("no_such_package",)),
         Part("sound", sound),
-        Part("cut", f"{faulty}:hang", (str(clock_file), "100")),
+        Part("cut", f"{faulty}:hang", (str(clock_file), "1000")),
         Part("late", sound),
     )
     path = tmp_path / "report.json"
-    assert run.check_gpu(Options(shape="tiny", budget=100, jobs=1, report=str(path)), parts) == 1
+    assert run.check_gpu(Options(shape="tiny", budget=1000, jobs=1, report=str(path)), parts) == 1
     report = json.loads(path.read_text())
     found = {part["name"]: part for part in report["parts"]}
     assert {name: (part["verdict"], part["reason"]) for name, part in found.items()} == {
@@ -97,7 +99,7 @@ def test_a_wrong_kernel_a_crash_and_a_hang_are_reported_and_the_rest_goes_on(tmp
         "wrong": ("failed", "q4_0 error"),
         "crash": ("failed", "its process ended on signal 11"),
         "dependent": ("not run", "it needs crash to pass"),
-        "hang": ("failed", "it did not end in 50 s"),
+        "hang": ("failed", "it did not end in 500 s"),
         "absent": ("skipped", "not installed: no_such_package"),
         "sound": ("passed", ""),
         "cut": ("not run", "the budget ran out before it ended"),
@@ -147,6 +149,27 @@ def test_a_report_is_incomplete_until_its_parts_end_and_holds_nothing_private(tm
     assert part["reason"] == part["output"] == part["findings"][0]["text"] == expected
 
 
+def test_a_stopped_run_removes_its_files_and_keeps_the_report_before(tmp_path, monkeypatch, capsys):
+    def stop(runner, *_):
+        folders.append(runner.folder)
+        assert runner.part_seconds == 300  # a short budget makes no part look hung
+        signal.raise_signal(signal.SIGTERM)
+
+    folders, handler = [], signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(run.PartRunner, "run", stop)
+    (path := tmp_path / "report.json").write_text("earlier")
+    with pytest.raises(SystemExit, match="143"):
+        run.check_gpu(Options(budget=12, report=str(path)))
+    assert not folders[0].exists() and str(path) in capsys.readouterr().err
+    assert (tmp_path / "report.json.previous").read_text() == "earlier" and signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.parametrize("value", ["1", "true", "ON", "y", "Yes", "0", "false", "2", ""])
+def test_the_interpreters_variable_is_read_as_triton_reads_it(monkeypatch, value):
+    monkeypatch.setenv("TRITON_INTERPRET", value)
+    assert Options().is_tiny == triton.knobs.runtime.interpret
+
+
 def test_only_takes_the_parts_that_those_it_names_come_after():
     chosen = Options(only=("serve-z", "drafts")).choose(PARTS)
     assert [part.name for part in chosen] == ["serve-plain", "serve-zmq", "drafts-eagle", "drafts-mtp"]
@@ -157,6 +180,7 @@ def test_only_takes_the_parts_that_those_it_names_come_after():
     ("flags", "named"),
     [
         ({"only": ("nothing",)}, "--only nothing names no part; there are dense, "),
+        ({"only": ("speed",), "checks_only": True}, "names only timed parts"),
         ({"budget": 0}, "--budget must be at least 1"),
         ({"report": "/dev/null/report.json"}, "cannot write /dev/null/report.json"),
     ],

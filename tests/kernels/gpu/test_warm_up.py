@@ -2,7 +2,7 @@
 
 import json
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -177,15 +177,18 @@ def test_a_restart_has_time_to_compile_though_the_first_start_was_quick():
     assert restart_seconds(engine_settings(), 5) < 600 < restart_seconds(engine_settings(device=DeviceSettings(0)), 5)
 
 
-def test_a_long_compilation_is_reported_and_counts_as_progress(device, monkeypatch, caplog):
-    caplog.set_level(logging.INFO)
-    kernels, jobs, seen = TritonKernels(device, "float32"), [Future() for _ in range(3)], []
-
-    def wait(left, _):
-        seen.append(kernels.progress)
-        return mock.Mock(not_done=left[1:])
-
-    monkeypatch.setattr(precompile, "wait", wait)
-    precompile._wait_and_report(device, jobs, 2)
-    assert [*seen, kernels.progress] == [0, 0, 2, 3]
+def test_a_long_compile_is_logged(monkeypatch, caplog):
+    caplog.set_level("INFO", "baton")
+    monkeypatch.setattr(precompile, "wait", lambda left, _: mock.Mock(not_done=left[1:]))
+    precompile._wait_and_report([1, 2, 3], 2)
     assert "compiling 3 kernels on 2 thread(s)" in caplog.text and "compiled 2 of 3 kernels" in caplog.text
+
+
+def test_the_watchdog_sees_progress_while_a_pass_is_set_up_but_not_for_ever(device, monkeypatch):
+    kernels = TritonKernels(device, "float16")
+    with kernels._setting_up():
+        assert kernels.progress < kernels.progress
+    assert kernels.progress == kernels.progress
+    monkeypatch.setattr("baton.kernels.gpu.backend._LONGEST_SET_UP_SECONDS", 0)
+    with kernels._setting_up():
+        assert kernels.progress == kernels.progress
