@@ -2,7 +2,6 @@
 
 import json
 import signal
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -21,7 +20,7 @@ from tests.evals.public_sets import write_sets
 from tests.support.families import SAVED_FAMILIES, write_family
 from tests.support.requests import EXACT, bits
 from tests.support.servers import Server, wait_until
-from tests.support.tiny_model import some_tokens
+from tests.support.tiny_model import PROSE, some_tokens
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DRAFTS = {"speculative_config": {"decoding_type": "NGram", "adaptive_draft_len": False}}
@@ -84,7 +83,7 @@ def test_a_family_across_a_split_and_a_failover(registered, tmp_path, name):
 
 @pytest.mark.slow
 def test_granites_perplexity_is_that_of_transformers():
-    folder, text = locate_model(GRANITE), (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    folder, text = locate_model(GRANITE), PROSE.read_text()
     tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     ours, theirs = perplexities(folder, folder, [tokens[first : first + 512] for first in range(0, 2048, 512)])
     assert ours == pytest.approx(theirs, rel=0.005)

@@ -18,8 +18,7 @@ from tests.support.families import write_family
 from tests.support.in_process import generate, load_executor, run_engine, span_after
 from tests.support.prediction import write_predicting
 from tests.support.tiny_encoders import tokens_of
-from tests.support.tiny_model import some_tokens
-from tests.test_docs import ROOT
+from tests.support.tiny_model import PROSE, some_tokens
 
 # With windows and sinks, with layers of other sizes that share KV, with a recurrent state, and with latents.
 FAMILIES = ["gpt_oss", "gemma4", "qwen3_5", "deepseek_v3"]
@@ -100,7 +99,7 @@ def test_each_dtype_has_its_own_numerics_id_and_its_own_cost(tiny):
 @pytest.mark.slow
 def test_int8_costs_the_real_model_under_a_hundredth_of_its_perplexity(real):
     executors = {dtype: load_executor(real, threads=2, kv_dtype=dtype) for dtype in ("bfloat16", "int8")}
-    tokens = Tokenizer(real).encode_plain((ROOT / "docs/architecture.md").read_text())
+    tokens = Tokenizer(real).encode_plain(PROSE.read_text())
     scores = kv_dtypes.accuracy(executors, [tokens[first : first + 512] for first in range(0, 2048, 512)])
     (usual, _), (perplexity, divergence) = scores.values()
     assert perplexity == pytest.approx(usual, rel=0.01) and 0 < divergence < 0.003

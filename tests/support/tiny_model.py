@@ -1,6 +1,7 @@
 """Tiny checkpoints with awkward sizes and a padded vocabulary, the same bits on every machine."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = Path(__file__).with_name("prose.txt")  # a fixed copy of a page, so that editing the docs moves no figure
 
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("e", "r"), ('"', ":"), ("{", '"'), ('"', "}"), ("a", "b")]
 SPECIALS = ["<|start|>", "<|end|>"]

@@ -1,7 +1,6 @@
 """Whole quantized models: right by `transformers`, the same bits however they run, and taken everywhere."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,7 +26,7 @@ from tests.models.quantized.write_gguf import HERE, MIXED, SOURCES
 from tests.support.drafters import DRAFTERS
 from tests.support.in_process import generate, last_logits, load_executor, run_engine
 from tests.support.tiny_encoders import TEXTS
-from tests.support.tiny_model import some_tokens, write_tiny_model
+from tests.support.tiny_model import PROSE, some_tokens, write_tiny_model
 
 ON_LOADING = ["q8_0", "q4_0", "fp8"]
 CROWDED = {"overcommits": True, "max_num_tokens": 50, "num_blocks": 30, "tokens_per_block": 16}
@@ -63,7 +62,7 @@ def test_quantizing_on_loading_is_right_and_invariant(quantization, tmp_path):
 
 @pytest.mark.slow
 def test_rounded_activations_cost_a_real_model_under_a_percent_of_perplexity(real):
-    tokens = Tokenizer(real).encode_plain((Path(__file__).parents[3] / "docs/architecture.md").read_text())
+    tokens = Tokenizer(real).encode_plain(PROSE.read_text())
     parts = [tokens[:512], tokens[512:1024]]
     ours, same, original, divergence, bound = quantized_accuracy.compare(real, real, parts, quantization="q4_0")
     assert ours == pytest.approx(same, rel=0.01) and original < same and divergence / 3 < bound < divergence

@@ -18,7 +18,7 @@ from tests.support.families import YARN, as_mxfp4, write_family
 from tests.support.prediction import write_predicting
 from tests.support.sentencepiece import write_sentencepiece
 from tests.support.tiny_encoders import write_encoder
-from tests.support.tiny_model import FAMILIES, NUM_TOKENS, SPECIALS
+from tests.support.tiny_model import FAMILIES, NUM_TOKENS, PROSE, SPECIALS
 
 HERE = Path(__file__).parent / "gguf"
 BF16 = HERE.with_name("gguf_16bit")
@@ -93,7 +93,7 @@ def _write_sentencepiece(folder):
     """Gives a model a tokenizer that SentencePiece has trained, and records how that splits `TEXTS`."""
     import sentencepiece
 
-    lines = Path(__file__).parents[3].joinpath("docs/architecture.md").read_text().splitlines()
+    lines = PROSE.read_text().splitlines()
     keys = {"model_type": "bpe", "byte_fallback": True, "character_coverage": 0.98, "vocab_size": _GEMMA["vocab_size"]}
     keys |= {"normalization_rule_name": "identity", "add_dummy_prefix": False, "remove_extra_whitespaces": False}
     with (folder / "tokenizer.model").open("wb") as file:
