@@ -24,6 +24,7 @@ from baton.evals.load.metrics import SLO
 from baton.evals.load.prompts import Prompts
 from baton.evals.load.traces import read_trace
 from baton.evals.output import say, table
+from baton.gpu_check import engines
 from baton.host import allow_many_sockets
 from baton.planner.command import answer, open_deployment
 from baton.planner.costs import keys_seen
@@ -41,18 +42,7 @@ from baton.router.registry import Session, WorkerRegistry
 from baton.router.state import WorkerState
 from baton.simulation import Clock
 
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "dtype": "bfloat16",
-}
+LLAMA_8B = engines.LLAMA_8B | {"dtype": "bfloat16"}
 BLOCKS_A_ROUTING_KEY = 12
 DECISION, HASHING, EVENTS = "routing decisions", "hashing prompts", "cache events"
 REQUESTS, TOKENS, HEARTBEATS = "admission, commands and handoffs", "tokens", "heartbeats"

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from baton.gpu_check.engines import some_tokens
+from baton.kernels.noise import some_tokens
 from baton.models.config import read_model_config
 from tests.support.families import rewrite
 from tests.support.prediction import guessing_well, names_of

@@ -90,9 +90,8 @@ def assign_gpus(
             choices = [_assumed(at) if is_assumed else _named(at, found) for at in worker.gpus] or usable
             cards: Cards = []
             for _ in range(worker.ranks_per_node):
-                cards.append(
-                    gpu := min(choices, key=lambda gpu: (cards.count(gpu), sharers[gpu], -(gpu.free_bytes >> 30)))
-                )
+                gpu = min(choices, key=lambda gpu: (cards.count(gpu), sharers[gpu], -(gpu.free_bytes >> 30)))
+                cards.append(gpu)
                 sharers[gpu] += 1
             given[index] = cards * worker.num_nodes  # each node plans for itself, and reads its own ranks' part
             if len(set(cards)) < len(cards) and _SHARED_CARD not in notes:

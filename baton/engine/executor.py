@@ -24,7 +24,7 @@ from baton.engine.sampling_batch import Hooks, RunningChunk, SamplingBatch
 from baton.engine.step_times import measure_costs
 from baton.errors import RequestError
 from baton.kernels.interface import NUMERICS_VERSION, Forward, Penalties, SampleSpec
-from baton.kernels.noise import mix
+from baton.kernels.noise import some_tokens
 from baton.kv_cache.span_state import trial_state
 from baton.protocol.identity import numerics_id_of, short_hash
 from baton.protocol.request import Request, Sampling
@@ -136,7 +136,7 @@ class StepExecutor:
 
     def _try_step(self, rows: int, logit_rows: int, are_drafts: bool = False) -> torch.Tensor:
         start, layout = self._trial_source_tokens, self.layout
-        tokens = [mix(0, row) % self._num_tokens for row in range(rows)]  # equal ones would all use the same experts
+        tokens = some_tokens(rows, self._num_tokens)
         # Each span reads and writes a whole state, so rows that stand for a prompt or a draft go together.
         alone, size = 0 if are_drafts else logit_rows, layout.tokens_per_block if layout.state else 1
         chunks = []

@@ -9,11 +9,12 @@ import torch
 
 from baton.engine.executor import StepExecutor
 from baton.gpu_check.context import TOLERANCE, Context, closeness, guarded, start_up
-from baton.gpu_check.engines import Driven, load, some_tokens
+from baton.gpu_check.engines import Driven, load
 from baton.gpu_check.parts import Finding
 from baton.gpu_check.shapes import DECODERS, DENSE, Shape
 from baton.kernels.dense import DenseMatrix
 from baton.kernels.interface import DTYPES, Ops, TokenSpan
+from baton.kernels.noise import some_tokens
 from baton.kernels.reference.backend import OPERATIONS, ReferenceBatch, ReferenceKernels
 from baton.kv_cache.span_state import trial_state
 from baton.protocol.request import Request, Sampling, Token

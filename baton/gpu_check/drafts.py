@@ -9,10 +9,11 @@ import torch
 
 from baton.gpu_check.checkpoints import RecordedWeights, write_checkpoint
 from baton.gpu_check.context import Context, closeness, start_up
-from baton.gpu_check.engines import Driven, load, some_tokens
+from baton.gpu_check.engines import Driven, load
 from baton.gpu_check.parts import Finding
 from baton.gpu_check.shapes import DECODERS, SMALL_LLAMA
 from baton.kernels.interface import Kernels
+from baton.kernels.noise import some_tokens
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.models.config import read_model_config
 from baton.models.heads.config import read_eagle_config

@@ -6,9 +6,10 @@ import torch
 
 from baton.gpu_check.context import Context, closeness, guarded, same_bits, start_up
 from baton.gpu_check.decoders import load_case
-from baton.gpu_check.engines import Driven, load, some_tokens
+from baton.gpu_check.engines import Driven, load
 from baton.gpu_check.parts import Finding
 from baton.gpu_check.shapes import ENCODERS
+from baton.kernels.noise import some_tokens
 from baton.protocol.request import PoolingParams, Request, Sampling
 
 

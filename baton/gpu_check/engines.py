@@ -15,7 +15,6 @@ from baton.engine.executor import StepExecutor
 from baton.engine.loop import EngineLoop, LocalCore
 from baton.engine.request_state import Phase, ScheduledChunk
 from baton.kernels.interface import DTYPES, Kernels
-from baton.kernels.noise import mix
 from baton.protocol.request import Failure, Outcome, Request, Token
 from baton.runner.model_runner import ModelRunner
 from baton.runner.settings import DeviceSettings, EngineSettings
@@ -94,10 +93,6 @@ def load(settings: EngineSettings, kernels: Kernels, place: torch.device) -> Ste
     return StepExecutor(
         settings, lambda: ModelRunner(settings, kernels, RandomWeights(settings.dtype, place)), 2**30, ()
     )
-
-
-def some_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:
-    return [mix(seed, index) % vocab_size for index in range(count)]
 
 
 class Driven:

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from baton.gpu_check.context import TOLERANCE, Context, closeness, guarded, same_bits, start_up
-from baton.gpu_check.engines import TOKENS_PER_BLOCK, some_tokens
+from baton.gpu_check.engines import TOKENS_PER_BLOCK
 from baton.gpu_check.parts import Finding
 from baton.kernels.by_head import HeadMatrices
 from baton.kernels.experts import ExpertMatrices, Router
 from baton.kernels.interface import DTYPES, Kernels, Matrix, Ops, Rotary, Rows, TokenSpan
 from baton.kernels.joined import JoinedMatrix
 from baton.kernels.lora import ADAPTED, RANK_UNIT, AdaptedMatrix, LoraSlots, LoraTerm
+from baton.kernels.noise import some_tokens
 from baton.kernels.quantized import BLOCK, WHOLE_ROW, QuantFormat, QuantizedWeight, QuantRows
 from baton.kernels.routing import RoutingRule
 from baton.kv_cache.layout import KVLayout

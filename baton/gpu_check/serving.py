@@ -16,9 +16,10 @@ from baton.errors import SetupError
 from baton.gpu_check.card import second_card
 from baton.gpu_check.checkpoints import write_byte_tokenizer, write_checkpoint
 from baton.gpu_check.context import Context
-from baton.gpu_check.engines import settings_for, some_tokens
+from baton.gpu_check.engines import settings_for
 from baton.gpu_check.parts import Finding
 from baton.gpu_check.shapes import SMALL_LLAMA
+from baton.kernels.noise import some_tokens
 from baton.lifeline import die_with_parent
 from baton.processes import start_child
 

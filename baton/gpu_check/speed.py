@@ -20,7 +20,7 @@ from baton.gpu_check import kernel_speed
 from baton.gpu_check.context import Context, guarded
 from baton.gpu_check.decoders import load_case, prompt_span
 from baton.gpu_check.encoders import outputs
-from baton.gpu_check.engines import TOKENS_PER_BLOCK, Driven, load, some_tokens
+from baton.gpu_check.engines import TOKENS_PER_BLOCK, Driven, load
 from baton.gpu_check.formats import ADAPTER_SLOTS, QUANTIZED_FORMATS, load_pass
 from baton.gpu_check.kernel_speed import Timing
 from baton.gpu_check.parts import Finding
@@ -28,6 +28,7 @@ from baton.gpu_check.shapes import DECODERS, DENSE, ENCODERS, VISION
 from baton.gpu_check.vision import RandomTower, vision_settings
 from baton.kernels.gpu.device import Device
 from baton.kernels.interface import DTYPES, TokenSpan
+from baton.kernels.noise import some_tokens
 from baton.models.config import read_model_config
 from baton.protocol.request import Request, Sampling
 from baton.runner.settings import EngineSettings

@@ -27,3 +27,8 @@ def noise_key(seed: int, choice_index: int, position: int) -> int:
 @functools.lru_cache(4096)
 def _choice_key(seed: int, choice_index: int) -> int:
     return mix(mix(seed, 0), choice_index)
+
+
+def some_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:
+    """Returns varied tokens for a trial or a check. Equal ones would all use the same experts."""
+    return [mix(seed, index) % vocab_size for index in range(count)]

@@ -192,11 +192,8 @@ class ModelRunner:
 
     def _open_checkpoint(self, folder: str) -> Checkpoint:
         """A stage's ranks on each node hash all its tensors between them, so that nodes' files can be compared."""
-        settings, rank, tensor = (
-            replace(self._settings, model_folder=folder),
-            self._rank,
-            self._settings.parallel.tensor,
-        )
+        settings = replace(self._settings, model_folder=folder)
+        rank, tensor = self._rank, settings.parallel.tensor
         readers = [other for other in settings.ranks_beside(rank) if other // tensor == rank // tensor]
         return open_checkpoint(settings, self.config, readers.index(rank), len(readers))
 

@@ -38,7 +38,7 @@ from baton.kernels.interface import (
 )
 from baton.kernels.joined import JoinedMatrix
 from baton.kernels.lora import RANK_UNIT, AdaptedMatrix, LoraSlots, LoraTerm
-from baton.kernels.noise import mix
+from baton.kernels.noise import mix, some_tokens
 from baton.kernels.quantized import QuantizedMatrix
 from baton.kernels.recurrent import Recurrence
 from baton.kernels.reference import backend as reference
@@ -63,10 +63,6 @@ _NEAR_TIES = 0.01  # the share of rows in which rounding may lead a router to an
 
 def _refuse(program: Program, what: str) -> SetupError:
     return SetupError(f"on {program.device.name}, the Triton kernels fail their start-up check: {what}; {WAY_OUT}")
-
-
-def _some_tokens(program: Program, count: int) -> list[int]:
-    return [mix(0, index) % program.survey.vocab_size for index in range(count)]
 
 
 def _noise(shape: Sequence[int]) -> torch.Tensor:
@@ -145,7 +141,7 @@ class _OperationChecker:
         start = count // 2 if "target" in program.survey.attention_masks else 0
         source = start or (count if "source" in program.survey.attention_masks else 0)
         start = max(start, layout.first_position)  # an earlier token would have nothing to attend to
-        tokens = _some_tokens(program, count - start)
+        tokens = some_tokens(count - start, program.survey.vocab_size)
         span = TokenSpan(tokens, start, blocks, min(len(tokens), _LOGIT_ROWS), source=source)
         span.adapter_slot = int(program.survey.has_adapters)
         if program.survey.has_axes:
@@ -280,7 +276,7 @@ def check_graphs(program: Program, cache: KVCache, size: int) -> None:
     """Checks that a replay gives the bits of plain launches, in the pool's first blocks, which are not in use yet."""
     blocks, source = range(cache.layout.groups), int("source" in program.survey.attention_masks)
     cache.data[: len(blocks)] = _PLAIN_BYTE if cache.layout.is_quantized else 1
-    for token in _some_tokens(program, 2):
+    for token in some_tokens(2, program.survey.vocab_size):
         spans = [
             TokenSpan([token], source, blocks, 1, source=source, state=trial_state(cache.layout, len(blocks)))
         ] * size

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from baton.gpu_check.engines import Driven, load, settings_for, some_tokens
+from baton.gpu_check.engines import Driven, load, settings_for
+from baton.kernels.noise import some_tokens
 from baton.kernels.reference.backend import ReferenceKernels
 from baton.protocol.request import PoolingParams, Request, Sampling
 from tests.kernels.gpu.devices import CheckedKernels
